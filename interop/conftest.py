@@ -1,0 +1,50 @@
+"""Gives tests a server and a client: Outlast, or Temporal with `--server temporal`."""
+
+import asyncio
+
+import pytest
+from temporalio.client import Client
+
+import servers
+
+
+def pytest_addoption(parser):
+    parser.addoption("--server", choices=["outlast", "temporal"], default="outlast", help="server to test")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("server") == "temporal":
+        for item in items:
+            if marker := item.get_closest_marker("outlast_only"):
+                item.add_marker(pytest.mark.skip(reason=f"Temporal differs: {marker.args[0]}"))
+
+
+@pytest.fixture(scope="session")
+def event_loop():
+    loop = asyncio.new_event_loop()
+    yield loop
+    loop.close()
+
+
+@pytest.fixture(scope="session")
+def make_server(pytestconfig):
+    return getattr(servers, pytestconfig.getoption("server"))
+
+
+@pytest.fixture(scope="session")
+def server(make_server, tmp_path_factory):
+    """Shared by all tests, so each uses workflow ids and task queues of its own."""
+    with make_server(tmp_path_factory.mktemp("server")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+async def client(server):
+    return await Client.connect(server.address)
+
+
+@pytest.fixture
+def own_server(make_server, tmp_path):
+    """A server that the test may kill and restart."""
+    with make_server(tmp_path) as server:
+        yield server

@@ -1,0 +1,114 @@
+"""Starts Outlast or Temporal on loopback, kills it, and starts it again on the same store and port."""
+
+import json
+import os
+import random
+import socket
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+import grpc
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, WorkflowServiceStub
+
+ROOT = Path(__file__).resolve().parent.parent
+OUTLAST = os.environ.get("OUTLAST", str(ROOT / "target/debug/outlast"))
+CLI_ENV = os.environ | {"TEMPORAL_VERSION_CHECK_DISABLED": "1"}
+
+# Features that Outlast always has, and that Temporal keeps behind a switch.
+TEMPORAL_FEATURES: Mapping[str, object] = {
+    "frontend.WorkflowPauseEnabled": True,
+    "frontend.activityAPIsEnabled": True,
+    "system.enableActivityEagerExecution": True,
+    "system.enableCrossNamespaceCommands": True,
+}
+
+
+def free_address() -> str:
+    """Picks below the ephemeral range, where no outgoing connection takes the port during a restart."""
+    while True:
+        port = random.SystemRandom().randrange(15_000, 32_000)
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+        return f"127.0.0.1:{port}"
+
+
+class Server:
+    """A server process. Leaving its `with` block stops it and, for Outlast, checks its store."""
+
+    process: subprocess.Popen[bytes]
+
+    def __init__(self, argv: Sequence[str], address: str, store: Path, check: Sequence[str] = ()) -> None:
+        self.argv, self.address, self.store, self.check = argv, address, store, check
+        self.log = store.with_suffix(".log")
+
+    def start(self) -> None:
+        """Returns once the server describes the namespace `default`."""
+        with self.log.open("a") as log:
+            self.process = subprocess.Popen(self.argv, env=CLI_ENV, stdout=log, stderr=log)
+        deadline = time.monotonic() + 60
+        while self.process.poll() is None and time.monotonic() < deadline:
+            if self._answers():
+                return
+            time.sleep(0.02)
+        self.kill()
+        raise RuntimeError(f"{self.argv[0]} did not start:\n{self.log.read_text()[-2000:]}")
+
+    def kill(self) -> None:
+        """Sends SIGKILL."""
+        self.process.kill()
+        self.process.wait()
+
+    def restart(self) -> None:
+        self.kill()
+        self.start()
+
+    def _answers(self) -> bool:
+        # A channel of its own each time, because a shared one backs off after a refused connection.
+        options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
+        with grpc.insecure_channel(self.address, options) as channel:
+            try:
+                request = DescribeNamespaceRequest(namespace="default")
+                WorkflowServiceStub(channel).DescribeNamespace(request, timeout=5)
+            except grpc.RpcError:
+                return False
+        return True
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        status = self.process.poll()
+        self.kill()
+        if status not in (None, 0, -9):
+            raise RuntimeError(f"the server died with status {status}:\n{self.log.read_text()[-2000:]}")
+        if self.check:
+            checked = subprocess.run(self.check, capture_output=True, text=True)
+            if checked.returncode != 0:
+                raise RuntimeError(f"{self.store} fails its check:\n{checked.stdout}{checked.stderr}")
+
+
+def outlast(folder: Path, settings: Mapping[str, object] | None = None) -> Server:
+    """An Outlast server with its store in `folder`. Each setting becomes a `--set`."""
+    address, store = free_address(), folder / "outlast.db"
+    argv = [OUTLAST, "serve", "--store", str(store), "--listen", address, "--http-listen", free_address()]
+    for key, value in (settings or {}).items():
+        argv += ["--set", f"{key}={value if isinstance(value, str) else json.dumps(value)}"]
+    return Server(argv, address, store, check=[OUTLAST, "check", "--store", str(store)])
+
+
+def temporal(folder: Path, settings: Mapping[str, object] | None = None) -> Server:
+    """A Temporal server with its store in `folder`. Each setting becomes a dynamic config value."""
+    address, store = free_address(), folder / "temporal.db"
+    host, port = address.split(":")
+    argv = ["temporal", "server", "start-dev", "--headless", "--ip", host, "--port", port]
+    argv += ["--db-filename", str(store), "--sqlite-pragma", "journal_mode=wal", "--log-level", "error"]
+    for key, value in {**TEMPORAL_FEATURES, **(settings or {})}.items():
+        argv += ["--dynamic-config-value", f"{key}={json.dumps(value)}"]
+    return Server(argv, address, store)
