@@ -1,11 +1,14 @@
 """Gives tests a server and a client: Outlast, or Temporal with `--server temporal`."""
 
 import asyncio
+from functools import partial
+from uuid import uuid4
 
 import pytest
 from temporalio.client import Client
 
 import servers
+from by_hand import Hand
 
 
 def pytest_addoption(parser):
@@ -48,3 +51,19 @@ def own_server(make_server, tmp_path):
     """A server that the test may kill and restart."""
     with make_server(tmp_path) as server:
         yield server
+
+
+@pytest.fixture
+def name():
+    """The test's workflow id and task queue."""
+    return f"test-{uuid4()}"
+
+
+@pytest.fixture
+def start(client, name):
+    return partial(client.start_workflow, id=name, task_queue=name)
+
+
+@pytest.fixture
+def hand(client, name):
+    return Hand(client, name)

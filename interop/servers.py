@@ -20,9 +20,16 @@ CLI_ENV = os.environ | {"TEMPORAL_VERSION_CHECK_DISABLED": "1"}
 # Features that Outlast always has, and that Temporal keeps behind a switch.
 TEMPORAL_FEATURES: Mapping[str, object] = {
     "frontend.WorkflowPauseEnabled": True,
-    "frontend.activityAPIsEnabled": True,
     "system.enableActivityEagerExecution": True,
     "system.enableCrossNamespaceCommands": True,
+}
+# Without its built-in pauses, Temporal is quicker and exposes tests that pass only on a slow server.
+TEMPORAL_HASTE: Mapping[str, object] = {
+    "history.timerProcessorMaxTimeShift": "10ms",
+    "history.transferProcessorEnsureCloseBeforeDelete": False,
+    "history.workflowIdReuseMinimalInterval": "0s",
+    "matching.numTaskqueueReadPartitions": 1,
+    "matching.numTaskqueueWritePartitions": 1,
 }
 
 
@@ -109,6 +116,6 @@ def temporal(folder: Path, settings: Mapping[str, object] | None = None) -> Serv
     host, port = address.split(":")
     argv = ["temporal", "server", "start-dev", "--headless", "--ip", host, "--port", port]
     argv += ["--db-filename", str(store), "--sqlite-pragma", "journal_mode=wal", "--log-level", "error"]
-    for key, value in {**TEMPORAL_FEATURES, **(settings or {})}.items():
+    for key, value in {**TEMPORAL_FEATURES, **TEMPORAL_HASTE, **(settings or {})}.items():
         argv += ["--dynamic-config-value", f"{key}={json.dumps(value)}"]
     return Server(argv, address, store)
