@@ -153,7 +153,7 @@ class Inputs(Random):
                     details = {"data": self.payloads()}
                     made = command("record_marker", marker_name="mark", details=details, **extras)
                 case "upsert":
-                    made = self._upsert()
+                    made = self._upsert(workflow)
                 case "cancel activity":
                     event_id = activities.pop(self.randrange(len(activities)))
                     made = command("request_cancel_activity_task", scheduled_event_id=event_id)
@@ -162,9 +162,12 @@ class Inputs(Random):
             commands.append(made | self.some(0.2, user_metadata={"summary": payload("a command")}))
         return commands
 
-    def _upsert(self) -> Fields:
-        value = payload(self.choice(["one", "two", None]))
-        if self.chance(0.5):
+    def _upsert(self, workflow: Workflow) -> Fields:
+        # Only a present key is deleted: on a run that has none, Temporal stores the null.
+        info, memo = workflow.seen.workflow_execution_info, self.chance(0.5)
+        present = "x" in info.memo.fields if memo else KEYWORD in info.search_attributes.indexed_fields
+        value = payload(self.choice(["one", None if present else "two"]))
+        if memo:
             return command("modify_workflow_properties", upserted_memo={"fields": {"x": value}})
         attributes = {"indexed_fields": {KEYWORD: value}}
         return command("upsert_workflow_search_attributes", search_attributes=attributes)

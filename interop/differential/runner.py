@@ -39,6 +39,10 @@ class Cache:
 
 
 async def play(address: str, seeds: Iterable[int], jobs: int, expected: Transcripts) -> Transcripts:
+    """With nothing `expected` the server is the reference, and a stuck seed gets three tries.
+
+    An overloaded Temporal can drop the updates that it holds in memory.
+    """
     slots = asyncio.Semaphore(jobs)
     async with grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
         attributes = {KEYWORD: IndexedValueType.INDEXED_VALUE_TYPE_KEYWORD}
@@ -51,7 +55,11 @@ async def play(address: str, seeds: Iterable[int], jobs: int, expected: Transcri
 
         async def one(seed: int) -> tuple[int, list[str]]:
             async with slots:
-                return seed, await Sequence(channel, seed).play(expected.get(seed))
+                for _ in range(1 if expected else 3):
+                    lines = await Sequence(channel, seed).play(expected.get(seed))
+                    if not lines[-1].startswith("stuck"):
+                        break
+                return seed, lines
 
         return dict(await asyncio.gather(*map(one, seeds)))
 

@@ -16,6 +16,7 @@ from temporalio.api.enums.v1 import workflow_pb2 as enums
 
 from .driver import ACCEPTED, COMPLETED, NAMESPACE, Driver, Fields, Patience, Stuck, Update, Workflow
 from .inputs import HOUR, SOON, Inputs, accepted, command, readmitted
+from .transcript import event_name
 
 STEPS = 50
 UNHANDLED_COMMAND = WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_UNHANDLED_COMMAND
@@ -193,6 +194,10 @@ class Sequence(Driver):
         *_, scheduled = w.events("WorkflowTaskScheduled").values()
         sticky = scheduled.task_queue.name.endswith("-sticky")
         w.hold(await self.poll("PollWorkflowTaskQueue", w.queue(sticky)))
+        news = [event_name(event) for event in w.task.history.events if event.event_id > len(w.history)]
+        waiting = any(not update.accepted for update in w.updates)
+        if waiting and (not w.task.messages or "WorkflowTaskTimedOut" in news):
+            raise Stuck("a task that brings the admitted update within 5 s")
 
     async def complete_task(self, w: Workflow) -> None:
         pick, taste = self.pick, self.taste
@@ -345,11 +350,14 @@ class Sequence(Driver):
 
         async def wait() -> Any:
             reply = await first
-            while reply and getattr(reply, "stage", stage) < stage:
-                policy = request["wait_policy"]
-                reply = await self.ask(
-                    "PollWorkflowExecutionUpdate", update_ref=reply.update_ref, wait_policy=policy
-                )
+            if reply:
+                answer = reply.responses[1].update_workflow if with_start else reply
+                while answer.stage < stage:
+                    again = {"update_ref": answer.update_ref, "wait_policy": request["wait_policy"]}
+                    if not (later := await self.ask("PollWorkflowExecutionUpdate", **again)):
+                        return later
+                    answer.stage = later.stage
+                    answer.outcome.MergeFrom(later.outcome)
             return reply
 
         call, patience = asyncio.create_task(wait()), Patience()
