@@ -10,7 +10,10 @@ from differential.transcript import compare
 
 SEEDS = range(6)
 
-pytestmark = pytest.mark.skipif(not shutil.which("temporal"), reason="needs the Temporal CLI on PATH")
+pytestmark = [
+    pytest.mark.timeout(300),
+    pytest.mark.skipif(not shutil.which("temporal"), reason="needs the Temporal CLI on PATH"),
+]
 
 
 @pytest.fixture(scope="module")

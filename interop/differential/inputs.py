@@ -122,7 +122,7 @@ class Inputs(Random):
     def plain_commands(self, workflow: Workflow) -> list[Fields]:
         """Commands whose effects are complete when the reply comes."""
         cancelled = workflow.events("ActivityTaskCancelRequested").values()
-        pending = {activity.activity_id for activity in workflow.seen.pending_activities}
+        pending = {a.activity_id: a.HasField("last_started_time") for a in workflow.seen.pending_activities}
         activities = [
             event_id
             for event_id, event in workflow.events("ActivityTaskScheduled").items()
@@ -136,6 +136,10 @@ class Inputs(Random):
             if timer.timer_id not in gone and timer.start_to_fire_timeout.seconds > SHORT_S
         ]
         commands: list[Fields] = []
+        for event_id, event in workflow.events("ActivityTaskScheduled").items():
+            if event_id in activities and pending[event.activity_id] and self.chance(0.7):
+                activities.remove(event_id)
+                commands.append(command("request_cancel_activity_task", scheduled_event_id=event_id))
         for _ in range(self.choice([0, 1, 1, 2, 3])):
             weights: dict[str, float] = {"activity": 5, "timer": 2, "marker": 1, "upsert": 2}
             weights |= {"cancel activity": 2 * bool(activities), "cancel timer": 3 * bool(timers)}

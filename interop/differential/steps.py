@@ -90,12 +90,12 @@ class Sequence(Driver):
             self.signal_with_start: startable / 3,
             self.update_with_start: startable * taste["update"] / 6,
             self.repeat: 0.7 * any(run_id == w.run_id for run_id, _, _ in w.sent),
-            self.signal: 1.5,
+            self.signal: 5 if running_activities(w) else 1.5,
             self.cancel: 0.3,
             self.terminate: 0.1 * taste["close"] if root else 0.7,
             self.read: 1.5,
-            self.take_task: 10 * w.scheduled,
-            self.complete_task: 8 * bool(w.task),
+            self.take_task: (25 if running_activities(w) else 10) * w.scheduled,
+            self.complete_task: (30 if running_activities(w) else 8) * bool(w.task),
             self.fail_task: taste["trouble"] * can_fail,
             self.send_bad_commands: 1.5 * taste["trouble"] * can_fail,
             self.use_stale_token: 0.3 * taste["trouble"] * bool(w.stale_tokens),
@@ -301,7 +301,7 @@ class Sequence(Driver):
         running = running_activities(w)
         tasks = running if running and pick.chance(0.85) else w.activities
         cancelling = bool(w.events("ActivityTaskCancelRequested"))
-        method = pick.choices(list(reports), [3, 5, 2, 4 if cancelling else 0.5])[0]
+        method = pick.choices(list(reports), [3, 5, 2, 10 if cancelling else 0.5])[0]
         if tasks and pick.chance(0.7):
             await self.call(method, task_token=pick.choice(tasks).task_token, **reports[method])
         else:
