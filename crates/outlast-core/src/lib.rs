@@ -1,0 +1,29 @@
+//! The rules of Outlast, as pure state machines.
+//!
+//! Knows nothing of async, SQL or clocks: time and randomness arrive in a [`Context`], and what
+//! should happen next leaves as data.
+
+mod activity;
+pub mod calendar;
+mod context;
+mod error;
+mod events;
+mod limits;
+mod machine;
+pub mod namespace;
+mod retry;
+pub mod run;
+pub mod search;
+mod state;
+mod time;
+pub mod validate;
+
+pub use activity::shorten as shorten_failure;
+pub use context::Context;
+pub use error::{Error, Result};
+pub use events::{Events, Excerpt};
+pub use limits::Limits;
+pub use machine::{
+    Address, Alias, Change, Family, Found, Key, Kind, Machine, NamespaceKey, QueueId, State, Task, Ticket,
+};
+pub use time::{Time, span, wire_span};

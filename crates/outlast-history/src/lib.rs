@@ -1,0 +1,59 @@
+//! Hosts the state machines: caches them, commits their steps in groups, wakes them, and carries
+//! their messages.
+//!
+//! Knows nothing of gRPC. Spawns no thread, and takes time and randomness from a [`World`].
+
+pub mod host;
+mod namespaces;
+mod workflows;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use host::Shared;
+pub use namespaces::Namespaces;
+use outlast_core::{Limits, Result, Time};
+use outlast_store::Store;
+pub use workflows::{Delivery, HistoryReader, Workflows, check};
+
+/// The source of all that is not deterministic.
+#[async_trait]
+pub trait World: Send + Sync {
+    fn now(&self) -> Time;
+
+    fn entropy(&self) -> u128;
+
+    /// Lets about this much of the time that `now` tells go by.
+    async fn sleep(&self, duration: Duration) {
+        tokio::time::sleep(duration).await;
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Options {
+    pub limits: Limits,
+    /// Roughly how much memory idle machines may keep.
+    pub cache_bytes: usize,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { limits: Limits::default(), cache_bytes: 32 << 20 }
+    }
+}
+
+/// Every service, on one store.
+pub struct Engine {
+    pub shared: Arc<Shared>,
+    pub namespaces: Arc<Namespaces>,
+    pub workflows: Arc<Workflows>,
+}
+
+impl Engine {
+    /// Nothing wakes until [`Shared::start_timers`], so that more services can join first.
+    pub async fn open(store: Arc<dyn Store>, world: Arc<dyn World>, options: Options) -> Result<Self> {
+        let shared = Shared::open(store, world, options).await?;
+        Ok(Self { namespaces: Namespaces::open(&shared).await?, workflows: Workflows::new(&shared), shared })
+    }
+}

@@ -1,0 +1,51 @@
+//! The messages that cross the wire: Temporal's API, and the tokens that Outlast hands out.
+//!
+//! Holds no logic.
+
+mod spliced;
+pub mod token;
+
+pub use spliced::{HoldsHistory, Spliced};
+pub use temporalio_protos::{google::rpc, grpc::health::v1 as health};
+
+/// Temporal's messages and enums, in one namespace.
+pub mod api {
+    pub use prost_wkt_types::{Any, Duration, FieldMask, Timestamp};
+    pub use temporalio_protos::temporal::api::{
+        activity::v1::ActivityOptions,
+        batch::v1::*,
+        command::v1::{command::Attributes as CommandKind, *},
+        common::v1::*,
+        enums::v1::*,
+        errordetails::v1::*,
+        failure::v1::{failure::FailureInfo, *},
+        filter::v1::*,
+        history::v1::{history_event::Attributes as EventKind, *},
+        namespace::v1::*,
+        operatorservice::v1::*,
+        protocol::v1::{Message as ProtocolMessage, message::SequencingId},
+        query::v1::*,
+        replication::v1::*,
+        schedule::v1::*,
+        sdk::v1::{EventGroupMarker, UserMetadata},
+        taskqueue::v1::*,
+        update::v1 as update,
+        worker::v1::*,
+        workflow::v1::{OnConflictOptions, *},
+        workflowservice::v1::*,
+    };
+}
+
+/// The whole API, as an encoded `FileDescriptorSet`.
+pub static DESCRIPTORS: &[u8] = include_bytes!(env!("DESCRIPTOR_PATH"));
+
+/// Wraps a message with its type URL.
+pub fn pack<M: prost::Name>(message: &M) -> api::Any {
+    api::Any { type_url: format!("type.googleapis.com/{}", M::full_name()), value: message.encode_to_vec() }
+}
+
+/// The message in `any`, if it is a valid `M`.
+pub fn unpack<M: prost::Name + Default>(any: &api::Any) -> Option<M> {
+    let name = any.type_url.rsplit('/').next()?;
+    (name == M::full_name()).then(|| M::decode(any.value.as_slice()).ok())?
+}

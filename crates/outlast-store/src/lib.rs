@@ -1,0 +1,121 @@
+//! Where machines, their histories and their backlog are kept.
+//!
+//! Knows nothing of workflow rules: state and events are bytes here.
+
+mod sqlite;
+
+use std::ops::Range;
+
+use async_trait::async_trait;
+use outlast_core::{Address, Alias, Change, Events, Key, Kind, NamespaceKey, QueueId, Ticket, Time};
+pub use sqlite::{OpenError, Sqlite};
+
+pub type Result<T, E = StoreError> = std::result::Result<T, E>;
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum StoreError {
+    /// Nothing of the write landed. Reload before writing again.
+    #[error("the store refused: {0}")]
+    Refused(String),
+    /// If it was a write, it may have landed.
+    #[error("the store failed: {0}")]
+    Failed(String),
+}
+
+impl From<StoreError> for outlast_core::Error {
+    fn from(error: StoreError) -> Self {
+        Self::Unavailable(error.to_string())
+    }
+}
+
+/// A stored machine.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Record {
+    pub key: Key,
+    pub version: i64,
+    pub wake_at: Option<Time>,
+    /// The last whole state, followed by every patch since.
+    pub state: Vec<u8>,
+    /// How much of `state` is patches.
+    pub patch_bytes: usize,
+}
+
+/// What one step did to one family. It lands whole or not at all.
+#[derive(Clone, Debug)]
+pub struct Write {
+    /// If a write fails, so does every later one of its lane in the group.
+    pub lane: u64,
+    pub address: Address,
+    pub edits: Vec<Edit>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Edit {
+    pub key: Key,
+    /// The version that must be there, and that rises by one. Zero creates the family's current machine.
+    pub version: i64,
+    pub change: Option<Change>,
+    /// Left out, it stays as it is.
+    pub wake_at: Option<Option<Time>>,
+    pub fate: Fate,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Fate {
+    #[default]
+    Stays,
+    /// It stops being current, and is found by these aliases from now on.
+    Retires(Vec<Alias>),
+    /// It goes, with its history and these aliases.
+    Goes(Vec<Alias>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Alarm {
+    pub at: Time,
+    pub key: Key,
+    pub address: Address,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct BacklogSize {
+    pub count: u64,
+    pub oldest: Option<Time>,
+}
+
+#[async_trait]
+pub trait Store: Send + Sync {
+    /// Returns when the writes are durable, with a result for each. The caller sends one group at a time.
+    async fn commit(&self, group: Vec<Write>) -> Vec<Result<()>>;
+
+    /// The current machine is found by [`Alias::Current`] and by its key only.
+    async fn load(&self, address: &Address, alias: &Alias) -> Result<Option<Record>>;
+
+    /// The batches that hold `ids`, in order. Stops after the one that passes `bytes_max`.
+    async fn events(&self, key: Key, ids: Range<i64>, bytes_max: usize) -> Result<Vec<Events>>;
+
+    /// The machines that are to wake before `before`, earliest first.
+    async fn alarms(&self, before: Time, limit: usize) -> Result<Vec<Alarm>>;
+
+    /// The head of a queue: by priority, then by age.
+    async fn backlog(&self, queue: &QueueId, limit: usize) -> Result<Vec<Ticket>>;
+
+    async fn backlog_size(&self, queue: &QueueId) -> Result<BacklogSize>;
+
+    /// The queues that have a backlog.
+    async fn queues(&self) -> Result<Vec<QueueId>>;
+
+    /// The names after `after` that have a current machine, in order.
+    async fn names(
+        &self,
+        namespace: NamespaceKey,
+        kind: Kind,
+        after: &str,
+        limit: usize,
+    ) -> Result<Vec<String>>;
+
+    /// Every machine after `after`, in order of key.
+    async fn scan(&self, after: Key, limit: usize) -> Result<Vec<(Address, Key)>>;
+
+    async fn last_key(&self) -> Result<Key>;
+}

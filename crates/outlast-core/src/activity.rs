@@ -1,0 +1,312 @@
+//! The life of one activity: attempts, timeouts, heartbeats and retries.
+//!
+//! Knows nothing of the workflow that scheduled it, or of history.
+
+use std::time::Duration;
+
+use outlast_proto::api::*;
+use prost::Message;
+
+use crate::state::Row;
+use crate::time::tighter;
+use crate::{Context, NamespaceKey, QueueId, Result, Task, Time, require, retry, validate, wire_span};
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Activity {
+    #[prost(int64, tag = 1)]
+    pub scheduled_event_id: i64,
+    #[prost(string, tag = 2)]
+    pub id: String,
+    #[prost(string, tag = 3)]
+    pub type_name: String,
+    #[prost(message, required, tag = 4)]
+    pub options: ActivityOptions,
+    /// Kept once an operator has changed `options`.
+    #[prost(message, optional, boxed, tag = 5)]
+    pub original_options: Option<Box<ActivityOptions>>,
+    #[prost(message, required, tag = 6)]
+    pub scheduled_at: Time,
+    #[prost(int64, tag = 7)]
+    pub cancel_requested_event_id: i64,
+    #[prost(int32, tag = 8)]
+    pub attempt: i32,
+    #[prost(enumeration = "Phase", tag = 9)]
+    pub phase: i32,
+    /// When this attempt could, or can, first be started.
+    #[prost(message, required, tag = 10)]
+    pub ready_at: Time,
+    #[prost(message, optional, tag = 11)]
+    pub started_at: Option<Time>,
+    #[prost(fixed64, tag = 12)]
+    pub stamp: u64,
+    #[prost(string, tag = 13)]
+    pub worker: String,
+    #[prost(message, optional, tag = 14)]
+    pub heartbeat_details: Option<Payloads>,
+    #[prost(message, optional, tag = 15)]
+    pub heartbeat_at: Option<Time>,
+    #[prost(message, optional, boxed, tag = 16)]
+    pub last_failure: Option<Box<Failure>>,
+    #[prost(message, optional, tag = 17)]
+    pub last_failed_at: Option<Time>,
+    #[prost(message, optional, boxed, tag = 18)]
+    pub pause: Option<Box<pending_activity_info::PauseInfo>>,
+    /// Its whole workflow is paused.
+    #[prost(bool, tag = 19)]
+    pub is_held: bool,
+    /// It was reset while running; the reset applies when this attempt ends.
+    #[prost(bool, tag = 20)]
+    pub is_reset: bool,
+    #[prost(bool, tag = 21)]
+    pub reset_clears_heartbeat: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
+pub enum Phase {
+    Queued = 0,
+    Running = 1,
+    BackingOff = 2,
+}
+
+impl Row for Activity {
+    type Key = i64;
+
+    fn key(&self) -> i64 {
+        self.scheduled_event_id
+    }
+
+    fn name(&self) -> Option<&str> {
+        Some(&self.id)
+    }
+
+    fn deadline(&self) -> Option<Time> {
+        let backoff = (self.phase() == Phase::BackingOff).then_some(self.ready_at);
+        crate::time::earliest([backoff, self.next_timeout().map(|(at, _)| at)])
+    }
+}
+
+/// Fills in the defaults, and refuses what makes no sense. Zero means unlimited.
+pub fn normalise(cx: &Context, options: &mut ActivityOptions, run_timeout: Duration) -> Result<()> {
+    validate::task_queue(&cx.limits, &mut options.task_queue)?;
+    validate::priority(options.priority.as_ref())?;
+    retry::normalise(options.retry_policy.get_or_insert_default())?;
+    let overall = validate::duration("schedule_to_close_timeout", options.schedule_to_close_timeout)?;
+    let queued = validate::duration("schedule_to_start_timeout", options.schedule_to_start_timeout)?;
+    let attempt = validate::duration("start_to_close_timeout", options.start_to_close_timeout)?;
+    let heartbeat = validate::duration("heartbeat_timeout", options.heartbeat_timeout)?;
+    require!(
+        !overall.is_zero() || !attempt.is_zero(),
+        "start_to_close_timeout or schedule_to_close_timeout must be set"
+    );
+    let overall = tighter(overall, run_timeout);
+    let attempt = tighter(attempt, overall);
+    options.schedule_to_close_timeout = wire_span(overall);
+    options.schedule_to_start_timeout = wire_span(tighter(queued, overall));
+    options.start_to_close_timeout = wire_span(attempt);
+    options.heartbeat_timeout = wire_span(heartbeat.min(attempt));
+    Ok(())
+}
+
+impl Activity {
+    pub fn is_running(&self) -> bool {
+        self.phase() == Phase::Running
+    }
+
+    pub fn is_cancel_requested(&self) -> bool {
+        self.cancel_requested_event_id != 0
+    }
+
+    fn is_waiting_for_worker(&self) -> bool {
+        self.phase() == Phase::Queued && self.pause.is_none() && !self.is_held
+    }
+
+    /// Its place in the backlog, if it belongs there.
+    pub fn task(&self, namespace: NamespaceKey) -> Option<Task> {
+        self.is_waiting_for_worker().then(|| {
+            let name = self.options.task_queue.as_ref().map(|queue| queue.name.clone()).unwrap_or_default();
+            Task {
+                queue: QueueId { namespace, kind: TaskQueueType::Activity, name },
+                priority: self.options.priority.clone().unwrap_or_default(),
+                ready_at: self.ready_at,
+                id: self.scheduled_event_id,
+            }
+        })
+    }
+
+    fn give_up_at(&self) -> Option<Time> {
+        self.scheduled_at.deadline(self.options.schedule_to_close_timeout)
+    }
+
+    pub fn next_timeout(&self) -> Option<(Time, TimeoutType)> {
+        let started_at = self.started_at.filter(|_| self.is_running());
+        let heard_at = started_at.map(|at| at.max(self.heartbeat_at.unwrap_or(at)));
+        let queued_at = self.is_waiting_for_worker().then_some(self.ready_at);
+        [
+            (started_at, self.options.start_to_close_timeout, TimeoutType::StartToClose),
+            (queued_at, self.options.schedule_to_start_timeout, TimeoutType::ScheduleToStart),
+            (Some(self.scheduled_at), self.options.schedule_to_close_timeout, TimeoutType::ScheduleToClose),
+            (heard_at, self.options.heartbeat_timeout, TimeoutType::Heartbeat),
+        ]
+        .into_iter()
+        .filter_map(|(since, timeout, kind)| Some((since?.deadline(timeout)?, kind)))
+        .min()
+    }
+
+    pub fn start(&mut self, cx: &Context, worker: &str) {
+        self.set_phase(Phase::Running);
+        (self.started_at, self.stamp, self.worker) = (Some(cx.now), cx.new_stamp(), worker.to_owned());
+    }
+
+    /// Has the present attempt wait for a worker from `ready_at` on.
+    pub fn requeue(&mut self, now: Time, ready_at: Time) {
+        self.set_phase(if ready_at > now { Phase::BackingOff } else { Phase::Queued });
+        (self.ready_at, self.started_at, self.stamp) = (ready_at, None, 0);
+    }
+
+    /// A backoff under way follows the new retry policy.
+    pub fn set_options(&mut self, now: Time, options: ActivityOptions) {
+        let replaced = std::mem::replace(&mut self.options, options);
+        self.original_options.get_or_insert(Box::new(replaced));
+        if let (Phase::BackingOff, Some(failed_at), Some(policy)) =
+            (self.phase(), self.last_failed_at, &self.options.retry_policy)
+        {
+            self.requeue(now, now.max(failed_at + retry::backoff(policy, self.attempt - 1)));
+        }
+    }
+
+    pub fn heartbeat(&mut self, now: Time, details: Option<Payloads>) {
+        (self.heartbeat_at, self.heartbeat_details) = (Some(now), details);
+    }
+
+    pub fn clear_heartbeat(&mut self) {
+        (self.heartbeat_at, self.heartbeat_details) = (None, None);
+    }
+
+    /// Ends the present attempt and arranges the next, or says why there is none.
+    pub fn retry(&mut self, cx: &Context, failure: &Failure) -> Result<(), RetryState> {
+        if self.is_cancel_requested() {
+            return Err(RetryState::CancelRequested);
+        }
+        if let Some(FailureInfo::TimeoutFailureInfo(info)) = &failure.failure_info
+            && matches!(info.timeout_type(), TimeoutType::ScheduleToStart | TimeoutType::ScheduleToClose)
+        {
+            return Err(RetryState::Timeout);
+        }
+        let policy = self.options.retry_policy.as_ref();
+        let delay = match retry::delay(policy, self.attempt, failure, cx.now, self.give_up_at()) {
+            // The operator who paused it gets the chance to mend it.
+            Err(RetryState::MaximumAttemptsReached | RetryState::Timeout) if self.pause.is_some() => {
+                Duration::ZERO
+            }
+            delay => delay?,
+        };
+        self.attempt = self.attempt.saturating_add(1);
+        self.last_failure = Some(Box::new(shorten(failure, cx.limits.retry_failure_bytes)));
+        self.last_failed_at = Some(cx.now);
+        self.is_reset = false;
+        if std::mem::take(&mut self.reset_clears_heartbeat) {
+            self.clear_heartbeat();
+        }
+        self.requeue(cx.now, cx.now + delay);
+        Ok(())
+    }
+
+    /// Acts on the deadline that has come. If that ends the activity, gives its failure.
+    pub fn wake(&mut self, cx: &Context) -> Option<(Failure, RetryState)> {
+        let Some((_, kind)) = self.next_timeout().filter(|(at, _)| *at <= cx.now) else {
+            self.requeue(cx.now, self.ready_at);
+            return None;
+        };
+        let mut failure = timeout(format!("activity {kind:?} timeout"), kind);
+        let retry_state = self.retry(cx, &failure).err()?;
+        if retry_state == RetryState::Timeout
+            && matches!(kind, TimeoutType::StartToClose | TimeoutType::Heartbeat)
+        {
+            let message = "activity ScheduleToClose timeout leaves no time for another attempt";
+            failure = timeout(message.to_owned(), TimeoutType::ScheduleToClose);
+        }
+        if let Some(FailureInfo::TimeoutFailureInfo(info)) = &mut failure.failure_info {
+            info.last_heartbeat_details = self.heartbeat_details.clone();
+        }
+        failure.cause = self.last_failure.clone();
+        Some((failure, retry_state))
+    }
+
+    pub fn describe(&self) -> PendingActivityInfo {
+        let state = match (self.is_running(), self.pause.is_some()) {
+            _ if self.is_cancel_requested() => PendingActivityState::CancelRequested,
+            (true, true) => PendingActivityState::PauseRequested,
+            (true, false) => PendingActivityState::Started,
+            (false, true) => PendingActivityState::Paused,
+            (false, false) => PendingActivityState::Scheduled,
+        };
+        let retry_at = (self.phase() == Phase::BackingOff && self.pause.is_none()).then_some(self.ready_at);
+        PendingActivityInfo {
+            activity_id: self.id.clone(),
+            activity_type: Some(self.type_name.clone().into()),
+            state: state.into(),
+            heartbeat_details: self.heartbeat_details.clone(),
+            last_heartbeat_time: self.heartbeat_at.and_then(Time::wire),
+            last_started_time: self.started_at.and_then(Time::wire),
+            attempt: self.attempt,
+            maximum_attempts: self.options.retry_policy.as_ref().map_or(0, |policy| policy.maximum_attempts),
+            scheduled_time: self.ready_at.wire(),
+            expiration_time: self.give_up_at().and_then(Time::wire),
+            last_failure: self.last_failure.as_deref().cloned(),
+            last_worker_identity: self.worker.clone(),
+            current_retry_interval: retry_at
+                .zip(self.last_failed_at)
+                .and_then(|(to, from)| wire_span(to - from)),
+            last_attempt_complete_time: self.last_failed_at.and_then(Time::wire),
+            next_attempt_schedule_time: retry_at.and_then(Time::wire),
+            paused: self.pause.is_some(),
+            pause_info: self.pause.as_deref().cloned(),
+            priority: self.options.priority.clone(),
+            activity_options: Some(self.options.clone()),
+            ..Default::default()
+        }
+    }
+}
+
+pub fn timeout(message: String, kind: TimeoutType) -> Failure {
+    let info = TimeoutFailureInfo { timeout_type: kind.into(), last_heartbeat_details: None };
+    let failure_info = Some(FailureInfo::TimeoutFailureInfo(info));
+    Failure { message, source: "Server".to_owned(), failure_info, ..Default::default() }
+}
+
+pub fn server_failure(message: impl Into<String>, non_retryable: bool) -> Failure {
+    let failure_info = Some(FailureInfo::ServerFailureInfo(ServerFailureInfo { non_retryable }));
+    Failure { message: message.into(), failure_info, ..Default::default() }
+}
+
+/// A failure that is too large becomes the cause of a server failure, with as much of its text as fits.
+pub fn shorten(failure: &Failure, bytes_max: usize) -> Failure {
+    if failure.encoded_len() <= bytes_max {
+        return failure.clone();
+    }
+    let mut room = bytes_max;
+    let mut cut = |text: &str| {
+        let kept = &text[..text.floor_char_boundary(room)];
+        room -= kept.len();
+        kept.to_owned()
+    };
+    let failure_info = match &failure.failure_info {
+        Some(FailureInfo::ApplicationFailureInfo(info)) => {
+            let info = ApplicationFailureInfo {
+                r#type: cut(&info.r#type),
+                non_retryable: info.non_retryable,
+                ..Default::default()
+            };
+            Some(FailureInfo::ApplicationFailureInfo(info))
+        }
+        _ => None,
+    };
+    let cause = Failure {
+        failure_info,
+        source: cut(&failure.source),
+        message: cut(&failure.message),
+        stack_trace: cut(&failure.stack_trace),
+        ..Default::default()
+    };
+    Failure { cause: Some(Box::new(cause)), ..server_failure("Failure exceeds size limit.", false) }
+}

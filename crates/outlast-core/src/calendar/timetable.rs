@@ -1,0 +1,197 @@
+//! The matching engine: finds the first second that some calendar or interval names and no
+//! exclusion does.
+//!
+//! It walks day by day, in stretches of one month and one UTC offset, where wall-clock time is plain
+//! arithmetic. Days that look alike are searched once, so a spec that never matches is cheap too.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use jiff::Timestamp;
+use jiff::civil::Date;
+use jiff::tz::TimeZone;
+
+pub const DAY_SECONDS: i64 = 86_400;
+
+/// How many times one search may consult a rule before it gives up at the end of a day.
+const WORK_MAX: usize = 2_000_000;
+
+/// A set of numbers below 128.
+#[derive(Clone, Copy, Debug)]
+pub struct Set(pub u128);
+
+impl Set {
+    fn has(self, value: impl Into<i64>) -> bool {
+        let value = value.into();
+        (0..128).contains(&value) && self.0 >> value & 1 == 1
+    }
+
+    fn first_from(self, value: i64) -> Option<i64> {
+        let rest = self.0 >> value;
+        (rest != 0).then(|| value + i64::from(rest.trailing_zeros()))
+    }
+}
+
+/// Matches a wall-clock time when every field does.
+#[derive(Clone, Copy, Debug)]
+pub struct Calendar {
+    pub seconds: Set,
+    pub minutes: Set,
+    pub hours: Set,
+    pub days: Set,
+    pub months: Set,
+    pub weekdays: Set,
+    /// Counted from `FIRST_YEAR`. `None` is every year.
+    pub years: Option<Set>,
+}
+
+impl Calendar {
+    pub const FIRST_YEAR: i32 = 2000;
+
+    pub fn on_either_day_field(self) -> [Calendar; 2] {
+        [Calendar { days: Set(!0), ..self }, Calendar { weekdays: Set(!0), ..self }]
+    }
+
+    fn has_month_of(&self, date: Date) -> bool {
+        let year = i32::from(date.year()) - Self::FIRST_YEAR;
+        self.months.has(date.month()) && self.years.is_none_or(|years| years.has(year))
+    }
+
+    fn lasts_all_day(&self) -> bool {
+        [self.hours, self.minutes, self.seconds].map(|set| set.0.count_ones()) == [24, 60, 60]
+    }
+
+    /// The first match at or after `time`, both in seconds since midnight.
+    fn first_time_from(&self, time: i64) -> Option<i64> {
+        let (hour, minute, second) = (time / 3600, time / 60 % 60, time % 60);
+        let from = |hour, minute, second| {
+            let (hour, minute) = (self.hours.first_from(hour)?, self.minutes.first_from(minute)?);
+            Some(hour * 3600 + minute * 60 + self.seconds.first_from(second)?)
+        };
+        let this_hour = self.hours.has(hour);
+        (from(hour, minute, second).filter(|_| this_hour && self.minutes.has(minute)))
+            .or_else(|| from(hour, minute + 1, 0).filter(|_| this_hour))
+            .or_else(|| from(hour + 1, 0, 0))
+    }
+}
+
+/// Matches `phase` plus every multiple of `period`, in seconds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Interval {
+    pub period: i64,
+    pub phase: i64,
+}
+
+impl Interval {
+    fn wait_from(self, time: i64) -> i64 {
+        (self.phase - time).rem_euclid(self.period)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Timetable {
+    pub zone: TimeZone,
+    pub calendars: Vec<Calendar>,
+    pub intervals: Vec<Interval>,
+    pub exclusions: Vec<Calendar>,
+}
+
+pub enum Found {
+    At(i64),
+    /// The search ran out of work here, past its start, with no match so far.
+    NotBefore(i64),
+    Nothing,
+}
+
+/// The rules that apply on one day. Equal days have the same matching times.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Day {
+    calendars: Vec<usize>,
+    /// With phases counted from midnight.
+    intervals: Vec<Interval>,
+    exclusions: Vec<usize>,
+}
+
+impl Timetable {
+    /// The first match in a span of Unix seconds.
+    pub fn first(&self, span: Range<i64>) -> Found {
+        let mut barren_days = BTreeSet::new();
+        let mut work = 0;
+        let mut at = span.start;
+        while at < span.end {
+            let Ok(instant) = Timestamp::from_second(at) else { break };
+            let offset = self.zone.to_offset(instant);
+            let date = offset.to_datetime(instant).date();
+            let shift = self.zone.following(instant).next().map(|shift| shift.timestamp().as_second());
+            // Past the end of a zone file that has no rule for the future, jiff repeats the last shift.
+            let stretch_end = shift.filter(|shift| (at + 1..span.end).contains(shift)).unwrap_or(span.end);
+            let in_month = |rules: &[Calendar]| -> Vec<usize> {
+                (0..rules.len()).filter(|&i| rules[i].has_month_of(date)).collect()
+            };
+            let (calendars, exclusions) = (in_month(&self.calendars), in_month(&self.exclusions));
+            work += self.calendars.len() + self.exclusions.len();
+
+            let weekdays = (i64::from(date.weekday().to_sunday_zero_offset())..).map(|weekday| weekday % 7);
+            for (day, weekday) in (date.day()..=date.days_in_month()).zip(weekdays) {
+                let midnight = at - (at + i64::from(offset.seconds())).rem_euclid(DAY_SECONDS);
+                let times = at - midnight..DAY_SECONDS.min(stretch_end - midnight);
+                let today = |rules: &[Calendar], indexes: &[usize]| {
+                    let applies = |&i: &usize| rules[i].days.has(day) && rules[i].weekdays.has(weekday);
+                    indexes.iter().copied().filter(applies).collect()
+                };
+                let day = Day {
+                    calendars: today(&self.calendars, &calendars),
+                    intervals: (self.intervals.iter())
+                        .map(|&interval| Interval { phase: interval.wait_from(midnight), ..interval })
+                        .filter(|interval| interval.phase < DAY_SECONDS)
+                        .collect(),
+                    exclusions: today(&self.exclusions, &exclusions),
+                };
+                work += calendars.len() + self.intervals.len() + exclusions.len();
+                let shut = day.exclusions.iter().any(|&i| self.exclusions[i].lasts_all_day());
+                if !shut && !barren_days.contains(&day) {
+                    if let Some(time) = self.first_in_day(&day, times.clone(), &mut work) {
+                        return Found::At(midnight + time);
+                    } else if times == (0..DAY_SECONDS) {
+                        barren_days.insert(day);
+                    }
+                }
+                at = midnight + times.end;
+                if work > WORK_MAX && at < span.end {
+                    return Found::NotBefore(at);
+                } else if at == stretch_end {
+                    break;
+                }
+            }
+        }
+        Found::Nothing
+    }
+
+    /// Goes a minute at a time, leaping over the minutes in which nothing is due.
+    fn first_in_day(&self, day: &Day, times: Range<i64>, work: &mut usize) -> Option<i64> {
+        let calendars = || day.calendars.iter().map(|&i| &self.calendars[i]);
+        let mut from = times.start;
+        loop {
+            *work += day.calendars.len() + day.intervals.len() + day.exclusions.len();
+            let due = (calendars().filter_map(|calendar| calendar.first_time_from(from)))
+                .chain(day.intervals.iter().map(|interval| from + interval.wait_from(from)))
+                .min()
+                .filter(|&due| due < times.end)?;
+            let minute = due - due % 60;
+            let seconds_of = |calendar: &Calendar| {
+                let applies = calendar.hours.has(due / 3600) && calendar.minutes.has(due / 60 % 60);
+                if applies { calendar.seconds.0 } else { 0 }
+            };
+            let mut seconds = calendars().fold(0, |seconds, calendar| seconds | seconds_of(calendar));
+            for interval in &day.intervals {
+                let ticks = (interval.wait_from(minute)..60).step_by(interval.period.min(60) as usize);
+                ticks.for_each(|second| seconds |= 1 << second);
+            }
+            day.exclusions.iter().for_each(|&i| seconds &= !seconds_of(&self.exclusions[i]));
+            if let Some(second) = Set(seconds).first_from(due % 60) {
+                return Some(minute + second).filter(|&time| time < times.end);
+            }
+            from = minute + 60;
+        }
+    }
+}

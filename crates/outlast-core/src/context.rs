@@ -1,0 +1,66 @@
+//! All that a step may know of the world outside its own state.
+
+use std::cell::{Cell, RefCell};
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::namespace::{Directory, Namespace};
+use crate::{Limits, NamespaceKey, Time};
+
+pub struct Context {
+    pub now: Time,
+    pub limits: Arc<Limits>,
+    pub namespace: Arc<Namespace>,
+    pub directory: Arc<Directory>,
+    entropy: Cell<u128>,
+    warnings: RefCell<Vec<String>>,
+}
+
+impl Context {
+    pub fn new(
+        now: Time,
+        entropy: u128,
+        limits: Arc<Limits>,
+        directory: Arc<Directory>,
+        namespace: NamespaceKey,
+    ) -> Self {
+        // A deleted namespace's machines still take steps, on their way out.
+        let namespace = directory.by_key(namespace).cloned().unwrap_or_default();
+        Self { now, limits, namespace, directory, entropy: entropy.into(), warnings: RefCell::default() }
+    }
+
+    /// For checking what a command sends to another namespace.
+    pub(crate) fn in_namespace(&self, name: &str) -> Self {
+        let key = self.directory.by_name(name).unwrap_or(&self.namespace).key();
+        Self::new(self.now, self.random(), self.limits.clone(), self.directory.clone(), key)
+    }
+
+    /// Stretches the step's entropy. Multiplying by an odd number loses none of it.
+    fn random(&self) -> u128 {
+        let next = self.entropy.get().wrapping_mul(0x2360_ed05_1fc6_5da4_4385_df64_9fcc_f645).wrapping_add(1);
+        self.entropy.set(next);
+        next
+    }
+
+    pub fn new_id(&self) -> String {
+        uuid::Builder::from_random_bytes(self.random().to_be_bytes()).into_uuid().to_string()
+    }
+
+    /// Never zero, which stands for no stamp.
+    pub fn new_stamp(&self) -> u64 {
+        (self.random() >> 64) as u64 | 1
+    }
+
+    /// A random part of `most`.
+    pub fn jitter(&self, most: Duration) -> Duration {
+        most.mul_f64((self.new_stamp() >> 12) as f64 / (1u64 << 52) as f64)
+    }
+
+    pub fn warn(&self, text: String) {
+        self.warnings.borrow_mut().push(text);
+    }
+
+    pub fn take_warnings(&self) -> Vec<String> {
+        self.warnings.take()
+    }
+}

@@ -1,0 +1,75 @@
+//! Why a call was refused. Each variant tells the caller what to do next.
+
+use outlast_proto::api::{Failure, ResourceExhaustedCause};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Error {
+    /// The request is wrong, and would be wrong again.
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0}")]
+    NotFound(String),
+    #[error("Namespace {0} is not found.")]
+    NamespaceNotFound(String),
+    #[error("Namespace {0} already exists.")]
+    NamespaceExists(String),
+    #[error("{message}")]
+    AlreadyStarted { message: String, run_id: String, request_id: String },
+    /// The request is fine, but not in the present state.
+    #[error("{0}")]
+    Precondition(String),
+    /// The workflow cannot take a query or update until its tasks succeed.
+    #[error("{0}")]
+    NotReady(String),
+    #[error("{0}")]
+    QueryFailed(String, Option<Box<Failure>>),
+    /// Try again later.
+    #[error("{1}")]
+    Exhausted(ResourceExhaustedCause, String),
+    /// Try again. The call may or may not have taken effect.
+    #[error("{0}")]
+    Unavailable(String),
+    #[error("{0}")]
+    DeadlineExceeded(String),
+    #[error("{0}")]
+    Denied(String),
+    #[error("{0}")]
+    Unimplemented(String),
+    /// One part of an update-with-start failed: 0 is the start, 1 the update.
+    #[error("Update-with-Start could not be executed.")]
+    InOperation(usize, Box<Error>),
+    /// A fault in the server or its store.
+    #[error("{0}")]
+    Internal(String),
+}
+
+impl Error {
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::Invalid(message.into())
+    }
+
+    pub fn not_found(message: impl Into<String>) -> Self {
+        Self::NotFound(message.into())
+    }
+
+    pub fn damaged(cause: impl std::fmt::Display) -> Self {
+        Self::Internal(format!("stored data is damaged: {cause}"))
+    }
+
+    pub fn in_operation(self, index: usize) -> Self {
+        Self::InOperation(index, Box::new(self))
+    }
+}
+
+/// Returns [`Error::Invalid`] with the formatted message unless the condition holds.
+#[macro_export]
+macro_rules! require {
+    ($condition:expr, $($message:tt)+) => {
+        match $condition {
+            true => {}
+            false => return Err($crate::Error::Invalid(format!($($message)+)).into()),
+        }
+    };
+}

@@ -1,0 +1,93 @@
+//! The limits on what callers and workflows may do. Each is a setting.
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+macro_rules! limits {
+    ($(#[doc = $meaning:literal] $name:ident = $default:expr,)*) => {
+        #[derive(Clone, Debug, PartialEq)]
+        pub struct Limits {
+            $(#[doc = $meaning] pub $name: usize,)*
+        }
+
+        impl Default for Limits {
+            fn default() -> Self {
+                Self { $($name: $default,)* }
+            }
+        }
+
+        impl Limits {
+            /// Each limit's name, meaning and value.
+            pub fn each(&mut self) -> Vec<(&'static str, &'static str, &mut usize)> {
+                vec![$((stringify!($name), $meaning.trim(), &mut self.$name),)*]
+            }
+        }
+    };
+}
+
+limits! {
+    /// Largest gRPC request, after decompression.
+    request_bytes = 4 * MIB,
+    /// Longest id or name.
+    id_bytes = 1000,
+    /// Largest input, result, failure or heartbeat.
+    payload_bytes = 2 * MIB,
+    /// A payload larger than this is logged.
+    payload_bytes_warn = 512 * KIB,
+    /// Largest memo of a run.
+    memo_bytes = 2 * MIB,
+    /// Most search attributes on a run.
+    search_attributes = 100,
+    /// Largest value of one search attribute.
+    search_attribute_bytes = 2 * KIB,
+    /// Largest total of a run's search attributes.
+    search_attributes_bytes = 40 * KIB,
+    /// A run with more events is terminated.
+    history_events = 51_200,
+    /// A run that passes this many events is logged.
+    history_events_warn = 10_240,
+    /// Continue-as-new is suggested from this many events.
+    history_events_suggest = 4096,
+    /// A run with a larger history is terminated.
+    history_bytes = 50 * MIB,
+    /// A run whose history passes this size is logged.
+    history_bytes_warn = 10 * MIB,
+    /// Continue-as-new is suggested from this history size.
+    history_bytes_suggest = 4 * MIB,
+    /// A running workflow task fails when more events than this wait behind it.
+    buffered_events = 100,
+    /// A running workflow task fails when more bytes than this wait behind it.
+    buffered_bytes = 2 * MIB,
+    /// Most pending activities of a run.
+    pending_activities = 2000,
+    /// Most pending children of a run.
+    pending_children = 2000,
+    /// Most signals that a run may be sending at once.
+    pending_signals = 2000,
+    /// Most cancel requests that a run may be sending at once.
+    pending_cancels = 2000,
+    /// Most signals that a run may receive.
+    signals = 10_000,
+    /// Most updates that a run may accept.
+    updates = 2000,
+    /// Continue-as-new is suggested from this many updates.
+    updates_suggest = 1800,
+    /// Most unfinished updates of a run.
+    updates_in_flight = 10,
+    /// Largest total of the updates that wait for a worker.
+    updates_in_flight_bytes = 20 * MIB,
+    /// Most queries that may wait for a run's next workflow task.
+    held_queries = 100,
+    /// Most calls that may wait for one workflow id to change.
+    waiters = 2000,
+    /// Most task polls that may be open on the server.
+    polls = 50_000,
+    /// The failure kept between an activity's attempts is cut to this size.
+    retry_failure_bytes = 4 * KIB,
+    /// Most events in a page of history.
+    history_page_events = 256,
+    /// Most rows in a page of a list.
+    list_page_rows = 1000,
+    /// Shortest retention that a namespace may have.
+    retention_seconds_min = 3600,
+}

@@ -1,0 +1,196 @@
+//! What every state machine has in common, and the forms in which its changes are stored.
+
+use outlast_proto::api::{Priority, TaskQueueType};
+
+use crate::{Context, Events, Result, Time};
+
+/// A namespace as rows name it. A namespace that is deleted and registered again gets a new one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct NamespaceKey(pub i64);
+
+/// Names one stored machine. Keys rise, so fresh work stays on neighbouring pages.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Key(pub i64);
+
+/// The kind of a machine. The numbers are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Kind(pub u8);
+
+impl Kind {
+    pub const NAMESPACE: Kind = Kind(1);
+    pub const RUN: Kind = Kind(2);
+}
+
+/// Names a [`Family`]: for runs, a workflow id.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Address {
+    pub namespace: NamespaceKey,
+    pub kind: Kind,
+    pub name: String,
+}
+
+/// Picks one machine of a family.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Alias {
+    Current,
+    Key(Key),
+    Id(String),
+    /// The one that took the start or reset with this request id.
+    Start(String),
+    /// The one that took the signal with this request id.
+    Signal(String),
+}
+
+impl Alias {
+    /// In the API, an empty run id means the current run.
+    pub fn run(run_id: &str) -> Self {
+        if run_id.is_empty() { Self::Current } else { Self::Id(run_id.to_owned()) }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct QueueId {
+    pub namespace: NamespaceKey,
+    pub kind: TaskQueueType,
+    pub name: String,
+}
+
+/// Work that a machine has ready for a worker.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Task {
+    pub queue: QueueId,
+    pub priority: Priority,
+    pub ready_at: Time,
+    /// Tells apart the tasks of one machine.
+    pub id: i64,
+}
+
+impl Task {
+    /// From 1, which goes first, to 5.
+    pub fn rank(&self) -> i32 {
+        if self.priority.priority_key == 0 { 3 } else { self.priority.priority_key.min(5) }
+    }
+}
+
+/// A task in the backlog, with the way back to its machine.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Ticket {
+    pub task: Task,
+    pub owner: Key,
+    pub owner_name: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum State {
+    Whole(Vec<u8>),
+    /// Goes after what is stored already.
+    Patch(Vec<u8>),
+}
+
+/// What a step did to one machine.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Change {
+    pub state: State,
+    pub events: Vec<Events>,
+    pub dequeued: Vec<Task>,
+    pub enqueued: Vec<Task>,
+}
+
+impl From<State> for Change {
+    fn from(state: State) -> Self {
+        Self { state, events: Vec::new(), dequeued: Vec::new(), enqueued: Vec::new() }
+    }
+}
+
+pub trait Machine: Sized + Send + 'static {
+    const KIND: Kind;
+
+    /// `state` is the last whole state, followed by every patch since.
+    fn restore(state: &[u8]) -> Result<Self>;
+
+    /// Learns where it is stored: after `restore`, and before its first `save`.
+    fn place(&mut self, _: Key) {}
+
+    /// Follows every step that succeeds, before its machines are saved.
+    fn conclude(_: &mut Family<Self>, _: &Context) {}
+
+    /// Ends a step. Returns nothing if the step changed nothing; a patch only if `may_patch`.
+    fn save(&mut self, may_patch: bool) -> Option<Change>;
+
+    /// Forgets all that the step did.
+    fn undo(&mut self);
+
+    /// When the machine next needs waking. Waking it early must be harmless.
+    fn next_deadline(&self) -> Option<Time>;
+
+    /// Whether the machine is to leave the store, with its history, at the end of this step.
+    fn is_deleted(&self) -> bool;
+
+    /// A step's `now` is never before this.
+    fn latest_time(&self) -> Time {
+        Time::default()
+    }
+
+    /// The aliases that still find this machine once another has taken its place.
+    fn aliases(&self) -> Vec<Alias> {
+        Vec::new()
+    }
+
+    fn answers_to(&self, _: &Alias) -> bool {
+        false
+    }
+
+    /// Whether it took the place of another.
+    fn has_predecessor(&self) -> bool {
+        false
+    }
+
+    /// Memory held beyond what its stored state suggests.
+    fn extra_bytes(&self) -> usize {
+        0
+    }
+}
+
+/// The machines of one name that a step can see. They change in one commit.
+pub struct Family<M> {
+    pub current: Option<M>,
+    /// An earlier one, if that is what the step's alias found.
+    pub past: Option<M>,
+    /// One that the step creates, to take the place of `current`.
+    pub next: Option<M>,
+    pub found: Found,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Found {
+    Nothing,
+    Current,
+    Past,
+}
+
+impl<M> Default for Family<M> {
+    fn default() -> Self {
+        Self { current: None, past: None, next: None, found: Found::Nothing }
+    }
+}
+
+impl<M> Family<M> {
+    /// The machine that the step's alias names.
+    pub fn found(&mut self) -> Option<&mut M> {
+        match self.found {
+            Found::Nothing => None,
+            Found::Current => self.current.as_mut(),
+            Found::Past => self.past.as_mut(),
+        }
+    }
+
+    /// The machine that will be current when the step ends.
+    pub fn newest(&mut self) -> Option<&mut M> {
+        self.next.as_mut().or(self.current.as_mut())
+    }
+
+    /// Oldest first.
+    pub fn members(&mut self) -> impl Iterator<Item = &mut M> {
+        [&mut self.past, &mut self.current, &mut self.next].into_iter().flatten()
+    }
+}

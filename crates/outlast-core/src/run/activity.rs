@@ -1,0 +1,362 @@
+//! A workflow's activities, and the events that they write.
+
+use outlast_proto::api::*;
+use outlast_proto::token::{TaskKind, TaskToken};
+use prost::Message;
+
+use super::Run;
+use super::commands::{BadCommand, Decision, Obeyed};
+use super::history::event;
+use crate::activity::{self, Activity, server_failure, shorten};
+use crate::{Context, Error, Excerpt, Result, Time, require, search, span, validate};
+
+/// How a worker names the activity that it speaks of.
+pub enum ActivityRef {
+    Token(TaskToken),
+    Id(String),
+}
+
+pub enum ActivityReport {
+    Heartbeat(Option<Payloads>),
+    Completed(Option<Payloads>),
+    Failed { failure: Option<Box<Failure>>, last_heartbeat: Option<Payloads> },
+    Canceled(Option<Payloads>),
+}
+
+/// An activity task, but for its input, which is in the Scheduled event.
+pub struct ActivityOffer {
+    pub token: TaskToken,
+    pub response: PollActivityTaskQueueResponse,
+    pub scheduled: Excerpt,
+}
+
+/// What `own` leaves unset, it takes from `inherited`.
+pub(super) fn inherit_priority(inherited: Option<&Priority>, own: Option<Priority>) -> Option<Priority> {
+    let Some(mut priority) = inherited.cloned() else { return own };
+    // Merging skips default values.
+    priority.merge(own.unwrap_or_default().encode_to_vec().as_slice()).expect("it was just encoded");
+    Some(priority)
+}
+
+impl Run {
+    pub(super) fn schedule_activity(
+        &mut self,
+        d: &mut Decision,
+        command: ScheduleActivityTaskCommandAttributes,
+    ) -> Obeyed {
+        let limits = &d.cx.limits;
+        validate::name(limits, "activity_id", &command.activity_id)?;
+        validate::name(
+            limits,
+            "activity_type.name",
+            command.activity_type.as_ref().map_or("", |kind| &kind.name),
+        )?;
+        let mut options = ActivityOptions {
+            task_queue: command.task_queue,
+            schedule_to_close_timeout: command.schedule_to_close_timeout,
+            schedule_to_start_timeout: command.schedule_to_start_timeout,
+            start_to_close_timeout: command.start_to_close_timeout,
+            heartbeat_timeout: command.heartbeat_timeout,
+            retry_policy: command.retry_policy,
+            priority: command.priority,
+            start_delay: None,
+        };
+        activity::normalise(d.cx, &mut options, span(self.origin.started.workflow_run_timeout))?;
+        validate::payload(d.cx, "ScheduleActivityTaskCommandAttributes.Input", command.input.as_ref())
+            .map_err(BadCommand::too_large)?;
+        let cause = WorkflowTaskFailedCause::PendingActivitiesLimitExceeded;
+        BadCommand::check_pending(cause, "activities", self.activities.len(), limits.pending_activities)?;
+        if self.activities.named(&command.activity_id).is_some() {
+            let detail = format!("activity {:?} is pending already", command.activity_id);
+            return Err(BadCommand::because(WorkflowTaskFailedCause::ScheduleActivityDuplicateId, detail));
+        }
+        let id = self.write(d.event(ActivityTaskScheduledEventAttributes {
+            activity_id: command.activity_id,
+            activity_type: command.activity_type,
+            header: command.header,
+            input: command.input,
+            task_queue: options.task_queue,
+            schedule_to_close_timeout: options.schedule_to_close_timeout,
+            schedule_to_start_timeout: options.schedule_to_start_timeout,
+            start_to_close_timeout: options.start_to_close_timeout,
+            heartbeat_timeout: options.heartbeat_timeout,
+            retry_policy: options.retry_policy,
+            priority: options.priority,
+            workflow_task_completed_event_id: d.completed_id,
+            ..Default::default()
+        }));
+        d.eager_activities.extend(command.request_eager_execution.then_some(id));
+        Ok(())
+    }
+
+    pub(super) fn on_activity_scheduled(
+        &mut self,
+        id: i64,
+        at: Time,
+        event: &ActivityTaskScheduledEventAttributes,
+    ) {
+        self.activities.insert(Activity {
+            scheduled_event_id: id,
+            id: event.activity_id.clone(),
+            type_name: event.activity_type.clone().unwrap_or_default().name,
+            options: ActivityOptions {
+                task_queue: event.task_queue.clone(),
+                schedule_to_close_timeout: event.schedule_to_close_timeout,
+                schedule_to_start_timeout: event.schedule_to_start_timeout,
+                start_to_close_timeout: event.start_to_close_timeout,
+                heartbeat_timeout: event.heartbeat_timeout,
+                retry_policy: event.retry_policy.clone(),
+                priority: inherit_priority(self.recorded.priority.as_ref(), event.priority.clone()),
+                start_delay: None,
+            },
+            scheduled_at: at,
+            ready_at: at,
+            attempt: 1,
+            is_held: self.recorded.pause.is_some(),
+            ..Default::default()
+        });
+    }
+
+    pub(super) fn cancel_activity(
+        &mut self,
+        d: &mut Decision,
+        RequestCancelActivityTaskCommandAttributes { scheduled_event_id }: RequestCancelActivityTaskCommandAttributes,
+    ) -> Obeyed {
+        let is_running = self.activities.get(&scheduled_event_id).map(Activity::is_running);
+        let ends_it = |held: &HistoryEvent| {
+            use EventType::*;
+            matches!(
+                held.event_type(),
+                ActivityTaskCompleted | ActivityTaskFailed | ActivityTaskTimedOut | ActivityTaskCanceled
+            ) && held.get_initial_command_event_id() == Some(scheduled_event_id)
+        };
+        require!(
+            is_running.is_some() || self.buffered_events().any(ends_it),
+            "no pending activity has the scheduled_event_id {scheduled_event_id}"
+        );
+        let workflow_task_completed_event_id = d.completed_id;
+        self.write(d.event(ActivityTaskCancelRequestedEventAttributes {
+            scheduled_event_id,
+            workflow_task_completed_event_id,
+        }));
+        if is_running == Some(false) {
+            // Held, because the worker has predicted the ids of the command events that follow.
+            let canceled = self.canceled_unstarted(d.cx, scheduled_event_id, &d.identity);
+            self.hold(canceled);
+        }
+        Ok(())
+    }
+
+    fn canceled_unstarted(&self, cx: &Context, id: i64, identity: &str) -> HistoryEvent {
+        let details = Payloads { payloads: vec![search::json_payload(&"ACTIVITY_ID_NOT_STARTED".into())] };
+        event(cx, self.canceled(id, 0, Some(details), identity))
+    }
+
+    fn canceled(
+        &self,
+        id: i64,
+        started_event_id: i64,
+        details: Option<Payloads>,
+        identity: &str,
+    ) -> EventKind {
+        EventKind::from(ActivityTaskCanceledEventAttributes {
+            details,
+            latest_cancel_requested_event_id: self.activity(id).cancel_requested_event_id,
+            scheduled_event_id: id,
+            started_event_id,
+            identity: identity.to_owned(),
+            ..Default::default()
+        })
+    }
+
+    fn activity(&self, id: i64) -> &Activity {
+        self.activities.get(&id).expect("the activity is pending")
+    }
+
+    pub(super) fn edit_activity<T>(&mut self, id: i64, edit: impl FnOnce(&mut Activity) -> T) -> T {
+        self.activities.edit(&id, edit).expect("the activity is pending")
+    }
+
+    /// Starts an activity that waits in the backlog.
+    pub fn start_activity(&mut self, cx: &Context, id: i64, identity: &str) -> ActivityOffer {
+        self.edit_activity(id, |activity| activity.start(cx, identity));
+        let activity = self.activity(id);
+        let token = self.token(TaskKind::Activity, id, activity.stamp);
+        let response = PollActivityTaskQueueResponse {
+            task_token: token.encode_to_vec(),
+            workflow_namespace: cx.namespace.name().to_owned(),
+            workflow_type: self.origin.started.workflow_type.clone(),
+            workflow_execution: Some(self.execution()),
+            activity_type: Some(activity.type_name.clone().into()),
+            activity_id: activity.id.clone(),
+            heartbeat_details: activity.heartbeat_details.clone(),
+            scheduled_time: activity.scheduled_at.wire(),
+            current_attempt_scheduled_time: activity.ready_at.wire(),
+            started_time: cx.now.wire(),
+            attempt: activity.attempt,
+            schedule_to_close_timeout: activity.options.schedule_to_close_timeout,
+            start_to_close_timeout: activity.options.start_to_close_timeout,
+            heartbeat_timeout: activity.options.heartbeat_timeout,
+            retry_policy: activity.options.retry_policy.clone(),
+            priority: activity.options.priority.clone(),
+            ..Default::default()
+        };
+        ActivityOffer { token, response, scheduled: self.excerpt(id..id + 1) }
+    }
+
+    /// The task never reached the worker that it was started for.
+    pub fn take_back_activity(&mut self, cx: &Context, token: TaskToken) {
+        let Ok(activity) = self.find_activity(&ActivityRef::Token(token)) else { return };
+        let id = activity.scheduled_event_id;
+        if activity.is_cancel_requested() {
+            self.receive(cx, self.canceled_unstarted(cx, id, ""));
+        } else {
+            self.edit_activity(id, |activity| activity.requeue(cx.now, activity.ready_at));
+        }
+    }
+
+    fn find_activity(&self, reference: &ActivityRef) -> Result<&Activity> {
+        self.require_open()?;
+        let found = match reference {
+            ActivityRef::Token(token) => self
+                .activities
+                .get(&token.scheduled_event_id)
+                .filter(|activity| activity.stamp == token.stamp),
+            ActivityRef::Id(id) => self.activities.named(id),
+        };
+        found.ok_or_else(not_running)
+    }
+
+    /// Takes what a worker has to say. The response matters for heartbeats only.
+    pub fn report_activity(
+        &mut self,
+        cx: &Context,
+        reference: &ActivityRef,
+        report: ActivityReport,
+        identity: &str,
+    ) -> Result<RecordActivityTaskHeartbeatResponse> {
+        let activity = self.find_activity(reference)?;
+        let id = activity.scheduled_event_id;
+        let mut response = RecordActivityTaskHeartbeatResponse {
+            cancel_requested: activity.is_cancel_requested(),
+            activity_paused: activity.pause.is_some(),
+            activity_reset: activity.is_reset,
+        };
+        if !activity.is_running() {
+            if !matches!((reference, &report), (ActivityRef::Id(_), ActivityReport::Completed(_))) {
+                return Err(not_running());
+            }
+            self.edit_activity(id, |activity| activity.start(cx, identity));
+        }
+        let is_too_large =
+            |what: &str, payloads: &Option<Payloads>| validate::payload(cx, what, payloads.as_ref()).is_err();
+        let refusal = match &report {
+            ActivityReport::Heartbeat(details) if is_too_large("heartbeat details", details) => {
+                Some("Heartbeat details exceed size limit.")
+            }
+            ActivityReport::Completed(result) if is_too_large("activity result", result) => {
+                Some("Complete result exceeds size limit.")
+            }
+            ActivityReport::Canceled(details) if is_too_large("cancellation details", details) => {
+                Some("Cancel details exceed size limit.")
+            }
+            _ => None,
+        };
+        match report {
+            _ if let Some(message) = refusal => {
+                response.cancel_requested = true;
+                self.fail_activity(cx, id, server_failure(message, true), identity);
+            }
+            ActivityReport::Heartbeat(details) => {
+                self.edit_activity(id, |activity| activity.heartbeat(cx.now, details))
+            }
+            ActivityReport::Completed(result) => {
+                let completed = ActivityTaskCompletedEventAttributes {
+                    result,
+                    scheduled_event_id: id,
+                    started_event_id: self.write_activity_started(cx, id),
+                    identity: identity.to_owned(),
+                    ..Default::default()
+                };
+                self.receive(cx, event(cx, completed));
+            }
+            ActivityReport::Failed { failure, last_heartbeat } => {
+                if last_heartbeat.is_some() && !is_too_large("heartbeat details", &last_heartbeat) {
+                    self.edit_activity(id, |activity| activity.heartbeat(cx.now, last_heartbeat));
+                }
+                let mut failure = *failure.unwrap_or_default();
+                if failure.encoded_len() > cx.limits.payload_bytes {
+                    let cause = shorten(&failure, cx.limits.payload_bytes_warn).cause;
+                    failure = Failure { cause, ..server_failure("Failure exceeds size limit.", true) };
+                }
+                self.fail_activity(cx, id, failure, identity);
+            }
+            ActivityReport::Canceled(details) => {
+                require!(response.cancel_requested, "the activity was not asked to cancel");
+                let started_event_id = self.write_activity_started(cx, id);
+                self.receive(cx, event(cx, self.canceled(id, started_event_id, details, identity)));
+            }
+        }
+        Ok(response)
+    }
+
+    fn fail_activity(&mut self, cx: &Context, id: i64, failure: Failure, identity: &str) {
+        let Err(retry_state) = self.edit_activity(id, |activity| activity.retry(cx, &failure)) else {
+            return;
+        };
+        let failed = ActivityTaskFailedEventAttributes {
+            failure: Some(failure),
+            scheduled_event_id: id,
+            started_event_id: self.write_activity_started(cx, id),
+            identity: identity.to_owned(),
+            retry_state: retry_state.into(),
+            ..Default::default()
+        };
+        self.receive(cx, event(cx, failed));
+    }
+
+    pub(super) fn wake_activity(&mut self, cx: &Context) {
+        let id = self.activities.next_due().expect("an activity is due").scheduled_event_id;
+        let Some((failure, retry_state)) = self.edit_activity(id, |activity| activity.wake(cx)) else {
+            return;
+        };
+        let timed_out = ActivityTaskTimedOutEventAttributes {
+            failure: Some(failure),
+            scheduled_event_id: id,
+            started_event_id: self.write_activity_started(cx, id),
+            retry_state: retry_state.into(),
+        };
+        self.admit(event(cx, timed_out));
+    }
+
+    /// Only the last attempt is recorded, and only when it ends. Gives the event's id, if it has one yet.
+    fn write_activity_started(&mut self, cx: &Context, id: i64) -> i64 {
+        let activity = self.activity(id);
+        let Some(started_at) = activity.started_at else { return 0 };
+        let started = ActivityTaskStartedEventAttributes {
+            scheduled_event_id: id,
+            identity: activity.worker.clone(),
+            request_id: cx.new_id(),
+            attempt: activity.attempt,
+            last_failure: activity.last_failure.as_deref().cloned(),
+            ..Default::default()
+        };
+        self.admit(HistoryEvent { event_time: started_at.wire(), ..event(cx, started) })
+    }
+
+    /// Keeps every activity from workers, or lets them go again.
+    pub(super) fn hold_activities(&mut self, now: Time, is_held: bool) {
+        for id in self.activities.keys() {
+            self.edit_activity(id, |activity| {
+                activity.is_held = is_held;
+                if !is_held && !activity.is_running() {
+                    activity.requeue(now, activity.ready_at.max(now));
+                }
+            });
+        }
+    }
+}
+
+fn not_running() -> Error {
+    Error::not_found("invalid activityID or activity already timed out or invoking workflow is completed")
+}

@@ -1,0 +1,101 @@
+//! The one function through which an event takes effect.
+
+use outlast_proto::api::*;
+
+use super::Run;
+use crate::Time;
+
+impl Run {
+    /// A buffered event arrives here with id 0, and not again when it is flushed.
+    pub(super) fn apply(&mut self, event: &HistoryEvent) {
+        use EventKind::*;
+        use WorkflowExecutionStatus as Status;
+        let (id, at) = (event.event_id, Time::from(event.event_time.unwrap_or_default()));
+        if at > self.working.latest_at {
+            self.working.latest_at = at;
+        }
+        let Some(attributes) = &event.attributes else { return };
+        match attributes {
+            WorkflowExecutionStartedEventAttributes(a) => self.on_started(at, a, &event.user_metadata),
+            WorkflowExecutionCompletedEventAttributes(a) => {
+                self.on_closed(at, Status::Completed, &a.new_execution_run_id)
+            }
+            WorkflowExecutionFailedEventAttributes(a) => {
+                self.on_closed(at, Status::Failed, &a.new_execution_run_id)
+            }
+            WorkflowExecutionTimedOutEventAttributes(a) => {
+                self.on_closed(at, Status::TimedOut, &a.new_execution_run_id)
+            }
+            WorkflowExecutionContinuedAsNewEventAttributes(a) => {
+                self.on_closed(at, Status::ContinuedAsNew, &a.new_execution_run_id)
+            }
+            WorkflowExecutionCanceledEventAttributes(_) => self.on_closed(at, Status::Canceled, ""),
+            WorkflowExecutionTerminatedEventAttributes(_) => self.on_closed(at, Status::Terminated, ""),
+
+            WorkflowExecutionSignaledEventAttributes(_) => self.recorded.signal_count += 1,
+            WorkflowExecutionCancelRequestedEventAttributes(_) => self.recorded.is_cancel_requested = true,
+            WorkflowExecutionOptionsUpdatedEventAttributes(a) => self.on_options_updated(id, a),
+            WorkflowExecutionPausedEventAttributes(a) => self.on_paused(at, Some(a)),
+            WorkflowExecutionUnpausedEventAttributes(_) => self.on_paused(at, None),
+            UpsertWorkflowSearchAttributesEventAttributes(a) => {
+                self.upsert_search_attributes(&a.search_attributes)
+            }
+            WorkflowPropertiesModifiedEventAttributes(a) => self.upsert_memo(&a.upserted_memo),
+
+            WorkflowTaskScheduledEventAttributes(a) => self.on_task_scheduled(id, at, a),
+            WorkflowTaskStartedEventAttributes(_) => self.on_task_started(id, at),
+            WorkflowTaskCompletedEventAttributes(a) => self.on_task_completed(id, at, a),
+            WorkflowTaskFailedEventAttributes(a) if a.cause() == WorkflowTaskFailedCause::ResetWorkflow => {
+                self.on_reset(at, &a.new_run_id)
+            }
+            WorkflowTaskFailedEventAttributes(_) | WorkflowTaskTimedOutEventAttributes(_) => {
+                self.working.task = None
+            }
+
+            ActivityTaskScheduledEventAttributes(a) => self.on_activity_scheduled(id, at, a),
+            ActivityTaskCancelRequestedEventAttributes(a) => {
+                self.activities
+                    .edit(&a.scheduled_event_id, |activity| activity.cancel_requested_event_id = id);
+            }
+            ActivityTaskCompletedEventAttributes(a) => self.activities.remove(&a.scheduled_event_id),
+            ActivityTaskFailedEventAttributes(a) => self.activities.remove(&a.scheduled_event_id),
+            ActivityTaskTimedOutEventAttributes(a) => self.activities.remove(&a.scheduled_event_id),
+            ActivityTaskCanceledEventAttributes(a) => self.activities.remove(&a.scheduled_event_id),
+
+            TimerStartedEventAttributes(a) => self.on_timer_started(id, at, a),
+            TimerFiredEventAttributes(a) => self.timers.remove(&a.started_event_id),
+            TimerCanceledEventAttributes(a) => self.timers.remove(&a.started_event_id),
+
+            StartChildWorkflowExecutionInitiatedEventAttributes(a) => self.on_child_initiated(id, a),
+            ChildWorkflowExecutionStartedEventAttributes(a) => self.on_child_started(id, a),
+            StartChildWorkflowExecutionFailedEventAttributes(a) => self.on_child_ended(a.initiated_event_id),
+            ChildWorkflowExecutionCompletedEventAttributes(a) => self.on_child_ended(a.initiated_event_id),
+            ChildWorkflowExecutionFailedEventAttributes(a) => self.on_child_ended(a.initiated_event_id),
+            ChildWorkflowExecutionCanceledEventAttributes(a) => self.on_child_ended(a.initiated_event_id),
+            ChildWorkflowExecutionTimedOutEventAttributes(a) => self.on_child_ended(a.initiated_event_id),
+            ChildWorkflowExecutionTerminatedEventAttributes(a) => self.on_child_ended(a.initiated_event_id),
+
+            SignalExternalWorkflowExecutionInitiatedEventAttributes(a) => self.on_signal_initiated(id, a),
+            ExternalWorkflowExecutionSignaledEventAttributes(a) => self.outbox.remove(&a.initiated_event_id),
+            SignalExternalWorkflowExecutionFailedEventAttributes(a) => {
+                self.outbox.remove(&a.initiated_event_id)
+            }
+            RequestCancelExternalWorkflowExecutionInitiatedEventAttributes(a) => {
+                self.on_cancel_initiated(id, a)
+            }
+            ExternalWorkflowExecutionCancelRequestedEventAttributes(a) => {
+                self.outbox.remove(&a.initiated_event_id)
+            }
+            RequestCancelExternalWorkflowExecutionFailedEventAttributes(a) => {
+                self.outbox.remove(&a.initiated_event_id)
+            }
+
+            WorkflowExecutionUpdateAdmittedEventAttributes(a) => self.on_update_admitted(a),
+            WorkflowExecutionUpdateAcceptedEventAttributes(a) => self.on_update_accepted(id, a),
+            WorkflowExecutionUpdateCompletedEventAttributes(a) => self.on_update_completed(id, a),
+
+            // Markers and ActivityTaskStarted are for workers and readers alone.
+            _ => {}
+        }
+    }
+}

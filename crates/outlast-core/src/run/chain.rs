@@ -1,0 +1,220 @@
+//! Successors: continue-as-new, workflow retries and cron.
+
+use std::time::Duration;
+
+use outlast_proto::api::*;
+use prost::Message;
+
+use super::commands::{BadCommand, Decision, Obeyed};
+use super::history::event;
+use super::{Run, start};
+use crate::calendar::Cron;
+use crate::{Context, Time, retry, span, validate, wire_span};
+
+const RUNS_PER_SECOND_MAX: u32 = 100;
+
+/// Counts a chain's runs within one second, so that a loop cannot spin.
+#[derive(Clone, Copy, PartialEq, Message)]
+pub(super) struct Burst {
+    #[prost(message, required, tag = 1)]
+    since: Time,
+    #[prost(uint32, tag = 2)]
+    runs: u32,
+}
+
+impl Run {
+    #[expect(deprecated, reason = "workers still read the failure from the event")]
+    pub(super) fn continue_as_new(
+        &mut self,
+        d: &mut Decision,
+        command: ContinueAsNewWorkflowExecutionCommandAttributes,
+    ) -> Obeyed {
+        let (cx, old) = (d.cx, &self.origin.started);
+        let or_old = |own, old| if own == Some(Default::default()) { old } else { Option::or(own, old) };
+        let mut request = StartWorkflowExecutionRequest {
+            workflow_id: old.workflow_id.clone(),
+            workflow_type: command
+                .workflow_type
+                .filter(|kind| !kind.name.is_empty())
+                .or(old.workflow_type.clone()),
+            task_queue: command.task_queue.filter(|queue| !queue.name.is_empty()).or(old.task_queue.clone()),
+            workflow_execution_timeout: old.workflow_execution_timeout,
+            workflow_run_timeout: or_old(command.workflow_run_timeout, old.workflow_run_timeout),
+            workflow_task_timeout: or_old(command.workflow_task_timeout, old.workflow_task_timeout),
+            input: command.input,
+            header: command.header,
+            memo: command.memo,
+            search_attributes: command.search_attributes,
+            retry_policy: command.retry_policy,
+            cron_schedule: command.cron_schedule,
+            continued_failure: command.failure,
+            last_completion_result: command.last_completion_result,
+            ..Default::default()
+        };
+        let backoff = validate::duration("backoff_start_interval", command.backoff_start_interval)?;
+        self.check_start_command(cx, &mut request)?;
+        start::check_sizes(cx, &request).map_err(BadCommand::too_large)?;
+
+        let mut next = start::first_attributes(cx, "", request);
+        next.initiator =
+            if command.initiator == 0 { ContinueAsNewInitiator::Workflow.into() } else { command.initiator };
+        let continued = WorkflowExecutionContinuedAsNewEventAttributes {
+            workflow_type: next.workflow_type.clone(),
+            task_queue: next.task_queue.clone(),
+            input: next.input.clone(),
+            workflow_run_timeout: next.workflow_run_timeout,
+            workflow_task_timeout: next.workflow_task_timeout,
+            workflow_task_completed_event_id: d.completed_id,
+            backoff_start_interval: command.backoff_start_interval,
+            initiator: next.initiator,
+            failure: next.continued_failure.clone(),
+            last_completion_result: next.last_completion_result.clone(),
+            header: next.header.clone(),
+            memo: next.memo.clone(),
+            search_attributes: next.search_attributes.clone(),
+            new_execution_run_id: self.succeed(cx, next, backoff, d.user_metadata.clone()),
+            ..Default::default()
+        };
+        self.close(cx, d.event(continued));
+        Ok(())
+    }
+
+    /// Checks a command that starts a run in the namespace of `cx`.
+    pub(super) fn check_start_command(
+        &self,
+        cx: &Context,
+        request: &mut StartWorkflowExecutionRequest,
+    ) -> Obeyed {
+        crate::search::normalise(&cx.namespace, &mut request.search_attributes)
+            .map_err(|error| BadCommand::because(WorkflowTaskFailedCause::BadSearchAttributes, error))?;
+        Ok(start::normalise(cx, request)?)
+    }
+
+    /// Makes the next cron run, if any, and gives its id.
+    pub(super) fn follow_completion(&mut self, cx: &Context, result: &Option<Payloads>) -> String {
+        let Some(backoff) = self.cron_backoff(cx) else { return String::new() };
+        let next = WorkflowExecutionStartedEventAttributes {
+            last_completion_result: result.clone(),
+            ..self.repeat(ContinueAsNewInitiator::CronSchedule, 1)
+        };
+        self.succeed(cx, next, backoff, self.origin.user_metadata.clone())
+    }
+
+    /// Makes the retry or the next cron run, if any, and gives its id.
+    pub(super) fn follow_failure(&mut self, cx: &Context, failure: &Failure) -> (RetryState, String) {
+        let WorkflowExecutionStartedEventAttributes { retry_policy, attempt, .. } = &self.origin.started;
+        let delay =
+            retry::delay(retry_policy.as_ref(), *attempt, failure, cx.now, self.recorded.execution_deadline);
+        let (retry_state, backoff, mut next) = match (delay, self.cron_backoff(cx)) {
+            (Ok(delay), _) => (
+                RetryState::InProgress,
+                delay,
+                self.repeat(ContinueAsNewInitiator::Retry, attempt.saturating_add(1)),
+            ),
+            (Err(state), Some(backoff)) => {
+                (state, backoff, self.repeat(ContinueAsNewInitiator::CronSchedule, 1))
+            }
+            (Err(state), None) => return (state, String::new()),
+        };
+        next.continued_failure = Some(failure.clone());
+        (retry_state, self.succeed(cx, next, backoff, self.origin.user_metadata.clone()))
+    }
+
+    fn repeat(
+        &self,
+        initiator: ContinueAsNewInitiator,
+        attempt: i32,
+    ) -> WorkflowExecutionStartedEventAttributes {
+        WorkflowExecutionStartedEventAttributes {
+            initiator: initiator.into(),
+            attempt,
+            ..self.origin.started.clone()
+        }
+    }
+
+    fn cron_backoff(&self, cx: &Context) -> Option<Duration> {
+        let schedule = Some(&self.origin.started.cron_schedule).filter(|text| !text.is_empty())?;
+        let cron = Cron::parse(schedule).ok()?;
+        let after = |time: Time| cron.next_after(time.into()).map(Time::from);
+        // Counting from this run's own time keeps `@every` from drifting. Missed times are skipped.
+        let next = after(self.execution_time()).filter(|next| *next > cx.now).or_else(|| after(cx.now))?;
+        Some(next - cx.now)
+    }
+
+    /// Creates the next run of the chain, to be committed with this one's close. Gives its id.
+    fn succeed(
+        &mut self,
+        cx: &Context,
+        next: WorkflowExecutionStartedEventAttributes,
+        backoff: Duration,
+        user_metadata: Option<UserMetadata>,
+    ) -> String {
+        let second = Duration::from_secs(1);
+        let ongoing = self.working.burst.filter(|burst| cx.now < burst.since + second);
+        let burst = match ongoing {
+            Some(Burst { since, runs }) if runs < RUNS_PER_SECOND_MAX => Burst { since, runs: runs + 1 },
+            Some(Burst { since, .. }) => Burst { since: since + second, runs: 1 },
+            None => Burst { since: cx.now, runs: 1 },
+        };
+        let (run_id, old) = (cx.new_id(), &self.origin.started);
+        let started = WorkflowExecutionStartedEventAttributes {
+            original_execution_run_id: run_id.clone(),
+            first_execution_run_id: old.first_execution_run_id.clone(),
+            continued_execution_run_id: self.run_id().to_owned(),
+            first_workflow_task_backoff: wire_span(backoff.max(burst.since - cx.now)),
+            workflow_execution_expiration_time: self.recorded.execution_deadline.and_then(Time::wire),
+            parent_workflow_namespace: old.parent_workflow_namespace.clone(),
+            parent_workflow_namespace_id: old.parent_workflow_namespace_id.clone(),
+            parent_workflow_execution: old.parent_workflow_execution.clone(),
+            parent_initiated_event_id: old.parent_initiated_event_id,
+            root_workflow_execution: old.root_workflow_execution.clone(),
+            priority: self.recorded.priority.clone(),
+            prev_auto_reset_points: self.inherited_reset_points(cx),
+            identity: String::new(),
+            eager_execution_accepted: false,
+            ..next
+        };
+        let mut run = Run::blank(self.namespace(), run_id.clone());
+        run.working.burst = Some(burst);
+        run.write(HistoryEvent { user_metadata, ..event(cx, started) });
+        run.ensure_task(cx);
+        self.successor = Some(Box::new(run));
+        run_id
+    }
+
+    /// When the first workflow task was due.
+    pub(super) fn execution_time(&self) -> Time {
+        let planned = self.origin.first_started_at + span(self.origin.started.first_workflow_task_backoff);
+        self.recorded.reset_at.unwrap_or(planned)
+    }
+
+    /// The next run of the chain.
+    pub fn successor_run_id(&self) -> Option<&str> {
+        Some(self.recorded.successor_run_id.as_str()).filter(|run_id| !run_id.is_empty())
+    }
+}
+
+/// Shows a close that has a successor as ContinuedAsNew, for clients that follow nothing else.
+#[expect(deprecated, reason = "those clients read the failure from the event")]
+pub fn as_continued(closing: HistoryEvent) -> HistoryEvent {
+    let mut continued = WorkflowExecutionContinuedAsNewEventAttributes::default();
+    match closing.attributes.clone() {
+        Some(EventKind::WorkflowExecutionCompletedEventAttributes(a)) => {
+            (continued.new_execution_run_id, continued.last_completion_result) =
+                (a.new_execution_run_id, a.result);
+        }
+        Some(EventKind::WorkflowExecutionFailedEventAttributes(a)) => {
+            (continued.new_execution_run_id, continued.failure) = (a.new_execution_run_id, a.failure);
+        }
+        Some(EventKind::WorkflowExecutionTimedOutEventAttributes(a)) => {
+            continued.new_execution_run_id = a.new_execution_run_id;
+            continued.failure = Some(super::close::run_timeout());
+        }
+        _ => {}
+    }
+    if continued.new_execution_run_id.is_empty() {
+        return closing;
+    }
+    let event_type = EventType::WorkflowExecutionContinuedAsNew.into();
+    HistoryEvent { event_type, attributes: Some(continued.into()), ..closing }
+}

@@ -1,0 +1,101 @@
+//! Rebuilds a run from its history alone, and compares it with the stored state.
+
+use std::fmt::Debug;
+
+use outlast_proto::api::HistoryEvent;
+
+use super::Run;
+use super::outbox::Errand;
+use crate::Machine;
+use crate::activity::Activity;
+
+pub struct Rebuild<'a> {
+    stored: &'a Run,
+    rebuilt: Run,
+}
+
+impl<'a> Rebuild<'a> {
+    pub fn of(stored: &'a Run) -> Self {
+        Self { stored, rebuilt: Run::blank(stored.namespace(), stored.run_id().to_owned()) }
+    }
+
+    /// Takes the next events of the history.
+    pub fn replay(&mut self, events: Vec<HistoryEvent>) -> Result<(), String> {
+        for event in events {
+            let (id, expected) = (event.event_id, self.rebuilt.next_event_id());
+            if id != expected {
+                return Err(format!("event {id} stands where event {expected} should"));
+            } else if !self.rebuilt.is_open() {
+                return Err(format!("event {id} follows the close of the run"));
+            }
+            self.rebuilt.write(event);
+        }
+        // Lets go of the events.
+        self.rebuilt.save(true);
+        Ok(())
+    }
+
+    /// Names each part in which the two differ.
+    pub fn differences(mut self) -> Vec<String> {
+        self.stored.buffered_events().for_each(|event| self.rebuilt.apply(event));
+        let mut found = Vec::new();
+        macro_rules! compare {
+            ($($name:literal: |$run:ident| $part:expr,)*) => {$(
+                let (stored, rebuilt) = ({ let $run = self.stored; $part }, { let $run = &self.rebuilt; $part });
+                found.extend((stored != rebuilt).then(|| difference($name, &stored, &rebuilt)));
+            )*};
+        }
+        compare! {
+            "start": |run| &*run.origin,
+            "progress": |run| &*run.recorded,
+            "workflow task": |run| run.written_task(),
+            "activities": |run| run.activities.iter().filter(|_| run.is_open()).map(as_scheduled).collect::<Vec<_>>(),
+            "timers": |run| run.timers.iter().collect::<Vec<_>>(),
+            "children": |run| run.children.iter().collect::<Vec<_>>(),
+            "outbox": |run| run.awaited_answers(),
+            "updates": |run| run.updates.iter().collect::<Vec<_>>(),
+            "memo": |run| run.memo.iter().collect::<Vec<_>>(),
+            "search attributes": |run| run.search_attributes.iter().collect::<Vec<_>>(),
+            "reset points": |run| &*run.reset_points,
+        }
+        found
+    }
+}
+
+fn difference(part: &str, stored: &impl Debug, rebuilt: &impl Debug) -> String {
+    let (stored, rebuilt) = (format!("{stored:#?}"), format!("{rebuilt:#?}"));
+    let (stored, rebuilt) = (stored.lines().chain(["nothing"]), rebuilt.lines().chain(["nothing"]));
+    // Payloads are not for a report.
+    match stored
+        .zip(rebuilt)
+        .find(|(a, b)| a != b)
+        .filter(|(a, b)| !a.contains("data") && !b.contains("data"))
+    {
+        Some((a, b)) => format!("{part}: stored has `{}` where history gives `{}`", a.trim(), b.trim()),
+        None => format!("{part}: a value differs from what history gives"),
+    }
+}
+
+/// The part of an activity that history records.
+fn as_scheduled(activity: &Activity) -> impl PartialEq + Debug {
+    let options = activity.original_options.as_deref().unwrap_or(&activity.options);
+    let Activity {
+        scheduled_event_id, id, type_name, scheduled_at, cancel_requested_event_id, is_held, ..
+    } = activity;
+    // Its priority may come from an option change that was still buffered.
+    let options = outlast_proto::api::ActivityOptions { priority: None, ..options.clone() };
+    (scheduled_event_id, id, type_name, scheduled_at, cancel_requested_event_id, is_held, options)
+}
+
+impl Run {
+    fn written_task(&self) -> Option<(i64, i64)> {
+        let task = self.working.task.as_ref().filter(|task| task.unwritten.is_empty())?;
+        Some((task.scheduled_id, task.started_id))
+    }
+
+    /// The messages whose answer history is waiting for.
+    fn awaited_answers(&self) -> Vec<&super::outbox::Envelope> {
+        let is_awaited = |errand| matches!(errand, Errand::StartChild | Errand::Signal | Errand::Cancel);
+        self.outbox.iter().filter(|envelope| self.is_open() && is_awaited(envelope.errand())).collect()
+    }
+}

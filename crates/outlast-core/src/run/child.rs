@@ -1,0 +1,366 @@
+//! Child workflows, from both sides.
+//!
+//! The parent picks the child's first run id. That id names the child's whole chain in every message,
+//! so a repeated start, a reset on either side, or a later use of the workflow id confuses nobody.
+
+use outlast_proto::api::*;
+use prost::Message;
+
+use super::activity::inherit_priority;
+use super::commands::{BadCommand, Decision, Obeyed};
+use super::history::event;
+use super::outbox::{Answer, Envelope, Errand, Letter, Refusal, resolve_namespace};
+use super::task::SERVER_IDENTITY;
+use super::{Run, start};
+use crate::state::Row;
+use crate::{Context, Error, Family, Result, validate};
+
+#[derive(Clone, PartialEq, Message)]
+pub(super) struct Child {
+    #[prost(int64, tag = 1)]
+    pub initiated_event_id: i64,
+    /// Zero while that event is buffered.
+    #[prost(int64, tag = 2)]
+    pub started_event_id: i64,
+    #[prost(bool, tag = 3)]
+    pub is_started: bool,
+    #[prost(string, tag = 4)]
+    namespace: String,
+    #[prost(string, tag = 5)]
+    namespace_id: String,
+    #[prost(message, required, tag = 6)]
+    pub first_run: WorkflowExecution,
+    #[prost(string, tag = 7)]
+    pub type_name: String,
+    #[prost(enumeration = "ParentClosePolicy", tag = 8)]
+    pub close_policy: i32,
+}
+
+impl Row for Child {
+    type Key = i64;
+
+    fn key(&self) -> i64 {
+        self.initiated_event_id
+    }
+}
+
+impl Child {
+    fn envelope(&self, id: i64, errand: Errand) -> Envelope {
+        Envelope::new(id, errand, &self.namespace, &self.namespace_id, self.first_run.clone())
+    }
+
+    /// The parent's event for the event that closed the child's last run.
+    fn outcome(&self, last_run: WorkflowExecution, closing: EventKind) -> EventKind {
+        macro_rules! outcome {
+            ($attributes:ident { $($field:ident: $value:expr),* }) => {
+                EventKind::from($attributes {
+                    namespace: self.namespace.clone(),
+                    namespace_id: self.namespace_id.clone(),
+                    workflow_execution: Some(last_run),
+                    workflow_type: Some(self.type_name.clone().into()),
+                    initiated_event_id: self.initiated_event_id,
+                    started_event_id: self.started_event_id,
+                    $($field: $value),*
+                })
+            };
+        }
+        match closing {
+            EventKind::WorkflowExecutionCompletedEventAttributes(a) => {
+                outcome!(ChildWorkflowExecutionCompletedEventAttributes { result: a.result })
+            }
+            EventKind::WorkflowExecutionFailedEventAttributes(a) => {
+                outcome!(ChildWorkflowExecutionFailedEventAttributes {
+                    failure: a.failure,
+                    retry_state: a.retry_state
+                })
+            }
+            EventKind::WorkflowExecutionCanceledEventAttributes(a) => {
+                outcome!(ChildWorkflowExecutionCanceledEventAttributes { details: a.details })
+            }
+            EventKind::WorkflowExecutionTimedOutEventAttributes(a) => {
+                outcome!(ChildWorkflowExecutionTimedOutEventAttributes { retry_state: a.retry_state })
+            }
+            _ => outcome!(ChildWorkflowExecutionTerminatedEventAttributes {}),
+        }
+    }
+}
+
+/// The command and its event name these fields as the request does.
+macro_rules! start_request {
+    ($from:ident) => {
+        StartWorkflowExecutionRequest {
+            workflow_id: $from.workflow_id,
+            workflow_type: $from.workflow_type,
+            task_queue: $from.task_queue,
+            input: $from.input,
+            workflow_execution_timeout: $from.workflow_execution_timeout,
+            workflow_run_timeout: $from.workflow_run_timeout,
+            workflow_task_timeout: $from.workflow_task_timeout,
+            workflow_id_reuse_policy: $from.workflow_id_reuse_policy,
+            retry_policy: $from.retry_policy,
+            cron_schedule: $from.cron_schedule,
+            header: $from.header,
+            memo: $from.memo,
+            search_attributes: $from.search_attributes,
+            priority: $from.priority,
+            versioning_override: $from.versioning_override,
+            ..Default::default()
+        }
+    };
+}
+
+/// The parent's side.
+impl Run {
+    #[expect(deprecated, reason = "a command may still name another namespace")]
+    pub(super) fn start_child(
+        &mut self,
+        d: &mut Decision,
+        command: StartChildWorkflowExecutionCommandAttributes,
+    ) -> Obeyed {
+        let (namespace, namespace_id) = resolve_namespace(d.cx, command.namespace)?;
+        let close_policy = match validate::known("parent_close_policy", command.parent_close_policy)? {
+            ParentClosePolicy::Unspecified => ParentClosePolicy::Terminate,
+            policy => policy,
+        };
+        let mut request = start_request!(command);
+        request.task_queue = request.task_queue.filter(|queue| !queue.name.is_empty());
+        request.task_queue.get_or_insert_with(|| self.task_queue().to_owned().into());
+        self.check_start_command(&d.cx.in_namespace(&namespace), &mut request)?;
+        start::check_sizes(d.cx, &request).map_err(BadCommand::too_large)?;
+        let cause = WorkflowTaskFailedCause::PendingChildWorkflowsLimitExceeded;
+        BadCommand::check_pending(cause, "children", self.children.len(), d.cx.limits.pending_children)?;
+        self.write(d.event(StartChildWorkflowExecutionInitiatedEventAttributes {
+            namespace,
+            namespace_id,
+            workflow_id: request.workflow_id,
+            workflow_type: request.workflow_type,
+            task_queue: request.task_queue,
+            input: request.input,
+            workflow_execution_timeout: request.workflow_execution_timeout,
+            workflow_run_timeout: request.workflow_run_timeout,
+            workflow_task_timeout: request.workflow_task_timeout,
+            workflow_id_reuse_policy:
+                command.workflow_id_reuse_policy.max(WorkflowIdReusePolicy::AllowDuplicate.into()),
+            retry_policy: request.retry_policy,
+            cron_schedule: request.cron_schedule,
+            header: request.header,
+            memo: request.memo,
+            search_attributes: request.search_attributes,
+            priority: request.priority,
+            parent_close_policy: close_policy.into(),
+            control: command.control,
+            workflow_task_completed_event_id: d.completed_id,
+            ..Default::default()
+        }));
+        Ok(())
+    }
+
+    pub(super) fn on_child_initiated(
+        &mut self,
+        id: i64,
+        event: &StartChildWorkflowExecutionInitiatedEventAttributes,
+    ) {
+        let child = Child {
+            initiated_event_id: id,
+            namespace: event.namespace.clone(),
+            namespace_id: event.namespace_id.clone(),
+            first_run: WorkflowExecution {
+                workflow_id: event.workflow_id.clone(),
+                run_id: self.derived_id(id),
+            },
+            type_name: event.workflow_type.clone().unwrap_or_default().name,
+            close_policy: event.parent_close_policy,
+            ..Default::default()
+        };
+        self.outbox.insert(child.envelope(id, Errand::StartChild));
+        self.children.insert(child);
+    }
+
+    #[expect(deprecated, reason = "`control` is echoed to the worker that set it")]
+    pub(super) fn child_start_answered(
+        &mut self,
+        cx: &Context,
+        envelope: Envelope,
+        initiated: StartChildWorkflowExecutionInitiatedEventAttributes,
+        refusal: Option<Refusal>,
+    ) {
+        if !self.is_open() {
+            // Nobody will record the start now, but the child must not wait for that for ever.
+            return self.outbox.insert(Envelope { errand: Errand::GreetChild.into(), ..envelope });
+        }
+        let Envelope { id: initiated_event_id, namespace, namespace_id, to, .. } = envelope;
+        let answer = match refusal {
+            None => EventKind::from(ChildWorkflowExecutionStartedEventAttributes {
+                namespace,
+                namespace_id,
+                initiated_event_id,
+                workflow_execution: Some(to),
+                workflow_type: initiated.workflow_type,
+                header: initiated.header,
+            }),
+            Some(refusal) => EventKind::from(StartChildWorkflowExecutionFailedEventAttributes {
+                namespace,
+                namespace_id,
+                initiated_event_id,
+                workflow_id: to.workflow_id,
+                workflow_type: initiated.workflow_type,
+                cause: match refusal {
+                    Refusal::NoNamespace => StartChildWorkflowExecutionFailedCause::NamespaceNotFound.into(),
+                    _ => StartChildWorkflowExecutionFailedCause::WorkflowAlreadyExists.into(),
+                },
+                control: initiated.control,
+                workflow_task_completed_event_id: initiated.workflow_task_completed_event_id,
+            }),
+        };
+        self.receive(cx, event(cx, answer));
+    }
+
+    pub(super) fn on_child_started(&mut self, id: i64, event: &ChildWorkflowExecutionStartedEventAttributes) {
+        let greeting = self.children.edit(&event.initiated_event_id, |child| {
+            (child.is_started, child.started_event_id) = (true, id);
+            child.first_run = event.workflow_execution.clone().unwrap_or_default();
+            child.envelope(child.initiated_event_id, Errand::GreetChild)
+        });
+        greeting.into_iter().for_each(|greeting| self.outbox.insert(greeting));
+    }
+
+    pub(super) fn on_child_ended(&mut self, initiated_event_id: i64) {
+        self.children.remove(&initiated_event_id);
+        self.outbox.remove(&initiated_event_id);
+    }
+
+    pub(super) fn take_child_report(
+        &mut self,
+        cx: &Context,
+        letter: &Letter,
+        closing: EventKind,
+    ) -> Result<Answer> {
+        let child = self.children.get(&letter.parent_initiated_id).filter(|_| self.is_open());
+        if let Some(child) = child.filter(|child| child.first_run.run_id == letter.from_first_run_id) {
+            if !child.is_started {
+                return Err(Error::Unavailable(
+                    "the parent has yet to record the start of this child".into(),
+                ));
+            }
+            self.receive(cx, event(cx, child.outcome(letter.from.clone(), closing)));
+        }
+        Ok(Answer::Done)
+    }
+
+    /// After a reset, the parent may wait for a child that has since been deleted.
+    pub(super) fn child_vanished(&mut self, cx: &Context, initiated_event_id: i64) {
+        if let Some(child) = self.children.get(&initiated_event_id).filter(|_| self.is_open()) {
+            let closing = WorkflowExecutionTerminatedEventAttributes::default().into();
+            self.receive(cx, event(cx, child.outcome(child.first_run.clone(), closing)));
+        }
+    }
+
+    /// The run has just closed: tell its children and its parent.
+    pub(super) fn post_farewells(&mut self) {
+        // What the closing task itself asked for was never sent, and now is not.
+        let first_unsent = self.recorded.before().last_event_id + 1;
+        for id in self.outbox.keys().into_iter().filter(|id| *id >= first_unsent) {
+            self.outbox.remove(&id);
+        }
+        if !self.working.reset_run_id.is_empty() {
+            // The run that the reset made takes over both duties, and resends what it still needs.
+            return;
+        }
+        let sent = self.children.iter().filter(|child| child.initiated_event_id < first_unsent);
+        let errands = sent.filter_map(|child| match child.close_policy() {
+            ParentClosePolicy::Abandon => None,
+            ParentClosePolicy::RequestCancel => Some((child, Errand::CancelChild)),
+            _ => Some((child, Errand::TerminateChild)),
+        });
+        for ((child, errand), id) in errands.zip(self.next_event_id()..) {
+            self.outbox.insert(child.envelope(id, errand));
+        }
+        if self.recorded.successor_run_id.is_empty() {
+            self.post_report();
+        }
+    }
+}
+
+/// The child's side.
+impl Run {
+    fn post_report(&mut self) {
+        let started = &self.origin.started;
+        let Some(parent) = started.parent_workflow_execution.clone() else { return };
+        let (namespace, namespace_id) =
+            (&started.parent_workflow_namespace, &started.parent_workflow_namespace_id);
+        // A new id each time: an answer to an earlier report must not stand for this one.
+        let id =
+            self.outbox.iter().next_back().map_or(0, |last| last.id).max(self.recorded.last_event_id) + 1;
+        self.outbox.insert(Envelope::new(id, Errand::ReportToParent, namespace, namespace_id, parent));
+    }
+
+    pub(super) fn root(&self) -> WorkflowExecution {
+        self.origin.started.root_workflow_execution.clone().unwrap_or_else(|| self.execution())
+    }
+}
+
+impl Family<Run> {
+    pub(super) fn start_as_child(
+        &mut self,
+        cx: &Context,
+        letter: &Letter,
+        initiated: StartChildWorkflowExecutionInitiatedEventAttributes,
+    ) -> Answer {
+        if self.found().is_some() {
+            return Answer::Done;
+        }
+        let mut request = start_request!(initiated);
+        request.priority = inherit_priority(letter.priority.as_ref(), request.priority);
+        request.user_metadata = letter.user_metadata.clone();
+        start::resolve(cx, &mut request);
+        if self.make_room(cx, &request).is_err() {
+            return Answer::Refused(Refusal::AlreadyExists);
+        }
+        let run = self.next.insert(Run::first(cx, letter.envelope.to.run_id.clone(), request, |started| {
+            started.parent_workflow_namespace = letter.from_namespace.name.clone();
+            started.parent_workflow_namespace_id = letter.from_namespace.id.clone();
+            started.parent_workflow_execution = Some(letter.from.clone());
+            started.parent_initiated_event_id = letter.envelope.id;
+            started.root_workflow_execution = Some(letter.root.clone());
+        }));
+        run.working.awaits_parent = true;
+        Answer::Done
+    }
+
+    pub(super) fn greet_child(&mut self, cx: &Context, letter: &Letter) -> Answer {
+        let is_current =
+            self.current.as_ref().is_some_and(|run| run.first_run_id() == letter.envelope.to.run_id);
+        let Some(run) = (if is_current { self.current.as_mut() } else { self.found() }) else {
+            return Answer::Refused(Refusal::NoWorkflow);
+        };
+        let later =
+            [&run.working.reset_run_id, &run.recorded.successor_run_id].into_iter().find(|id| !id.is_empty());
+        if let Some(run_id) = later {
+            return Answer::Forward(run_id.clone());
+        } else if !run.is_open() {
+            run.post_report();
+        } else if run.working.awaits_parent {
+            run.working.awaits_parent = false;
+            run.ensure_task(cx);
+        }
+        Answer::Done
+    }
+
+    pub(super) fn follow_parent_close(&mut self, cx: &Context, letter: &Letter) -> Answer {
+        match self.found().filter(|run| run.first_run_id() == letter.envelope.to.run_id) {
+            Some(run) if letter.envelope.errand() == Errand::TerminateChild => {
+                run.terminate_for(cx, "by parent close policy");
+            }
+            Some(run) => {
+                let requested = WorkflowExecutionCancelRequestedEventAttributes {
+                    external_workflow_execution: Some(letter.from.clone()),
+                    identity: SERVER_IDENTITY.to_owned(),
+                    ..Default::default()
+                };
+                run.take_cancel_request(cx, event(cx, requested));
+            }
+            None => {}
+        }
+        Answer::Done
+    }
+}

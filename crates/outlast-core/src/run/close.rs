@@ -1,0 +1,130 @@
+//! The ways in which a run ends.
+
+use outlast_proto::api::*;
+
+use super::Run;
+use super::commands::{BadCommand, Decision, Obeyed};
+use super::history::event;
+use super::task::SERVER_IDENTITY;
+use crate::activity::timeout;
+use crate::{Context, Error, Result, Time, validate};
+
+pub(super) fn run_timeout() -> Failure {
+    timeout("workflow timeout".to_owned(), TimeoutType::StartToClose)
+}
+
+impl Run {
+    pub(super) fn complete(
+        &mut self,
+        d: &mut Decision,
+        command: CompleteWorkflowExecutionCommandAttributes,
+    ) -> Obeyed {
+        validate::payload(d.cx, "CompleteWorkflowExecutionCommandAttributes.Result", command.result.as_ref())
+            .map_err(BadCommand::too_large)?;
+        let completed = WorkflowExecutionCompletedEventAttributes {
+            new_execution_run_id: self.follow_completion(d.cx, &command.result),
+            result: command.result,
+            workflow_task_completed_event_id: d.completed_id,
+        };
+        self.close(d.cx, d.event(completed));
+        Ok(())
+    }
+
+    pub(super) fn fail(
+        &mut self,
+        d: &mut Decision,
+        command: FailWorkflowExecutionCommandAttributes,
+    ) -> Obeyed {
+        let failure = command.failure.ok_or_else(|| Error::invalid("failure is not set"))?;
+        validate::causes(Some(&failure))?;
+        validate::payload(d.cx, "FailWorkflowExecutionCommandAttributes.Failure", Some(&failure))
+            .map_err(BadCommand::too_large)?;
+        let (retry_state, new_execution_run_id) = self.follow_failure(d.cx, &failure);
+        let failed = WorkflowExecutionFailedEventAttributes {
+            failure: Some(failure),
+            retry_state: retry_state.into(),
+            workflow_task_completed_event_id: d.completed_id,
+            new_execution_run_id,
+        };
+        self.close(d.cx, d.event(failed));
+        Ok(())
+    }
+
+    pub(super) fn cancel(
+        &mut self,
+        d: &mut Decision,
+        command: CancelWorkflowExecutionCommandAttributes,
+    ) -> Obeyed {
+        validate::payload(d.cx, "CancelWorkflowExecutionCommandAttributes.Details", command.details.as_ref())
+            .map_err(BadCommand::too_large)?;
+        let (details, workflow_task_completed_event_id) = (command.details, d.completed_id);
+        self.close(
+            d.cx,
+            d.event(WorkflowExecutionCanceledEventAttributes { details, workflow_task_completed_event_id }),
+        );
+        Ok(())
+    }
+
+    pub(super) fn time_out(&mut self, cx: &Context) {
+        let (retry_state, new_execution_run_id) = match self.recorded.execution_deadline {
+            Some(deadline) if deadline <= cx.now => (RetryState::Timeout, String::new()),
+            _ => self.follow_failure(cx, &run_timeout()),
+        };
+        self.force_task_to_fail(cx);
+        let retry_state = retry_state.into();
+        self.close(
+            cx,
+            event(cx, WorkflowExecutionTimedOutEventAttributes { retry_state, new_execution_run_id }),
+        );
+    }
+
+    pub fn terminate(&mut self, cx: &Context, request: TerminateWorkflowExecutionRequest) -> Result<()> {
+        validate::length(&cx.limits, "identity", &request.identity)?;
+        validate::payload(cx, "reason", Some(&request.reason))?;
+        validate::payload(cx, "details", request.details.as_ref())?;
+        validate::links(&request.links)?;
+        self.require_open()?;
+        self.require_chain(&request.first_execution_run_id)?;
+        let TerminateWorkflowExecutionRequest { reason, details, identity, links, .. } = request;
+        let terminated = event(cx, WorkflowExecutionTerminatedEventAttributes { reason, details, identity });
+        self.force_task_to_fail(cx);
+        self.close(cx, HistoryEvent { links, ..terminated });
+        Ok(())
+    }
+
+    /// The server's own decision to end the run, if it is open.
+    pub(super) fn terminate_for(&mut self, cx: &Context, reason: &str) {
+        if self.is_open() {
+            let (reason, identity) = (reason.to_owned(), SERVER_IDENTITY.to_owned());
+            self.force_task_to_fail(cx);
+            self.close(
+                cx,
+                event(cx, WorkflowExecutionTerminatedEventAttributes { reason, identity, details: None }),
+            );
+        }
+    }
+
+    /// The run and its history go, once its parent and children have been told.
+    pub fn delete(&mut self, cx: &Context) {
+        self.terminate_for(cx, "Delete workflow execution");
+        self.working.is_doomed = true;
+    }
+
+    pub(super) fn close(&mut self, cx: &Context, closing: HistoryEvent) {
+        // All that can still be held are the cancellations of activities that never started.
+        self.buffer.clear();
+        self.write(closing);
+        self.working.expires_at = Some(cx.now + cx.namespace.retention());
+        self.post_farewells();
+    }
+
+    pub(super) fn on_closed(&mut self, at: Time, status: WorkflowExecutionStatus, successor_run_id: &str) {
+        self.recorded.set_status(status);
+        self.recorded.closed_at = Some(at);
+        self.recorded.successor_run_id = successor_run_id.to_owned();
+        (self.working.task, self.working.sticky) = (None, None);
+        self.timers.clear();
+        // Activities stay, for whoever asks what the run was waiting on.
+        self.hold_activities(at, true);
+    }
+}

@@ -1,0 +1,329 @@
+//! Completing a workflow task: its commands take effect all together, or not at all.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use outlast_proto::api::*;
+use outlast_proto::token::TaskToken;
+
+use super::Run;
+use super::history::event;
+use super::task::Sticky;
+use crate::activity::server_failure;
+use crate::{Context, Error, Machine, Result, require, validate, wire_span};
+
+/// How long tasks may do nothing but ask for another.
+const HEARTBEATS_MAX: Duration = Duration::from_secs(30 * 60);
+const STICKY_WAIT_DEFAULT: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub struct Completion {
+    /// The next task is started, to go back in the response.
+    pub has_next_task: bool,
+    /// Activities that the worker offers to run itself, by scheduled event id.
+    pub eager_activities: Vec<i64>,
+    /// Set if the task was discarded, so that its event ids will be used again.
+    pub reset_history_event_id: i64,
+}
+
+/// What the commands of one task share.
+pub(super) struct Decision<'a> {
+    pub cx: &'a Context,
+    pub completed_id: i64,
+    pub identity: String,
+    /// Buffered events that the worker has not seen.
+    pub unseen_events: usize,
+    pub eager_activities: Vec<i64>,
+    /// Of the command at hand.
+    pub user_metadata: Option<UserMetadata>,
+    group_markers: Vec<EventGroupMarker>,
+}
+
+impl Decision<'_> {
+    /// The event for the command at hand.
+    pub fn event(&mut self, attributes: impl Into<EventKind>) -> HistoryEvent {
+        let (user_metadata, event_group_markers) =
+            (self.user_metadata.take(), std::mem::take(&mut self.group_markers));
+        HistoryEvent { user_metadata, event_group_markers, ..event(self.cx, attributes) }
+    }
+}
+
+pub(super) struct BadCommand {
+    /// Left out, it is the usual cause for that kind of command.
+    cause: Option<WorkflowTaskFailedCause>,
+    detail: String,
+    /// Trying again cannot help, so the run ends.
+    is_fatal: bool,
+}
+
+pub(super) type Obeyed = Result<(), BadCommand>;
+
+impl BadCommand {
+    pub fn because(cause: WorkflowTaskFailedCause, detail: impl ToString) -> Self {
+        Self { cause: Some(cause), detail: detail.to_string(), is_fatal: false }
+    }
+
+    pub fn too_large(error: Error) -> Self {
+        Self {
+            cause: Some(WorkflowTaskFailedCause::PayloadsTooLarge),
+            detail: error.to_string(),
+            is_fatal: true,
+        }
+    }
+
+    pub fn check_pending(cause: WorkflowTaskFailedCause, what: &str, pending: usize, limit: usize) -> Obeyed {
+        let detail = || format!("the number of pending {what}, {pending}, has reached the limit of {limit}");
+        if pending < limit { Ok(()) } else { Err(Self::because(cause, detail())) }
+    }
+
+    fn or_cause(mut self, usual: WorkflowTaskFailedCause) -> Self {
+        self.cause.get_or_insert(usual);
+        self
+    }
+}
+
+impl From<Error> for BadCommand {
+    fn from(error: Error) -> Self {
+        Self { cause: None, detail: error.to_string(), is_fatal: false }
+    }
+}
+
+impl Run {
+    /// The outer error changes nothing. The inner one goes to the worker too, but has ended the task.
+    #[expect(deprecated, reason = "workers still send their version in these fields")]
+    pub fn complete_task(
+        &mut self,
+        cx: &Context,
+        token: &TaskToken,
+        request: RespondWorkflowTaskCompletedRequest,
+    ) -> Result<Result<Completion>> {
+        let sticky = check(cx, &request)?;
+        let task = self.task_for(token)?;
+        let (attempt, is_forced) = (task.attempt, request.force_create_new_workflow_task);
+        let is_heartbeat = is_forced && request.commands.is_empty() && request.messages.is_empty();
+        let heartbeats_since = is_heartbeat.then(|| task.heartbeats_since.unwrap_or(task.scheduled_at));
+        if heartbeats_since.is_some_and(|since| cx.now - since > HEARTBEATS_MAX) {
+            self.time_out_task(cx);
+            return Ok(Err(Error::not_found("workflow task heartbeat timeout")));
+        }
+
+        let mut completion = Completion::default();
+        let completed = WorkflowTaskCompletedEventAttributes {
+            scheduled_event_id: task.scheduled_id,
+            started_event_id: task.started_id,
+            identity: request.identity.clone(),
+            binary_checksum: request.binary_checksum.clone(),
+            worker_version: request.worker_version_stamp.clone().or_else(|| {
+                let build_id = request.deployment_options.as_ref()?.build_id.clone();
+                (!build_id.is_empty()).then_some(WorkerVersionStamp { build_id, use_versioning: false })
+            }),
+            sdk_metadata: request.sdk_metadata.clone(),
+            metering_metadata: request.metering_metadata,
+            ..Default::default()
+        };
+        let completed_id = if task.is_speculative && self.leaves_no_trace(&request) {
+            self.working.task = None;
+            completion.reset_history_event_id = self.recorded.previous_started_id;
+            0
+        } else {
+            self.write_task_events();
+            self.write(event(cx, completed))
+        };
+        let mut decision = Decision {
+            cx,
+            completed_id,
+            identity: request.identity,
+            unseen_events: self.buffer.len(),
+            eager_activities: Vec::new(),
+            user_metadata: None,
+            group_markers: Vec::new(),
+        };
+        self.working.sticky = sticky;
+        if let Err(bad) = self.obey_all(&mut decision, request.commands, request.messages) {
+            self.undo();
+            return self.fail_for_bad_command(cx, bad, attempt, decision.identity).map(Err);
+        }
+        completion.eager_activities = decision.eager_activities;
+
+        match (is_forced, request.return_new_workflow_task) {
+            (false, _) => self.reject_unprocessed_updates(),
+            (true, false) => self.recall_updates(),
+            (true, true) => {}
+        }
+        if self.is_open() && (self.flush() || is_forced) {
+            self.ensure_task(cx);
+        }
+        self.ensure_task_for_updates(cx);
+        if self.has_task() {
+            self.task_mut().heartbeats_since = heartbeats_since;
+            if request.return_new_workflow_task {
+                self.start_task(cx, &decision.identity);
+                completion.has_next_task = true;
+            }
+        }
+        Ok(Ok(completion))
+    }
+
+    fn obey_all(
+        &mut self,
+        decision: &mut Decision,
+        commands: Vec<Command>,
+        messages: Vec<ProtocolMessage>,
+    ) -> Obeyed {
+        let order: Vec<_> = messages.iter().map(|message| message.id.clone()).collect();
+        let mut messages = messages.into_iter().map(|message| (message.id.clone(), message)).collect();
+        for command in commands {
+            self.obey(decision, command, &mut messages)?;
+        }
+        let mut unreferenced = order.iter().filter_map(|id| messages.remove(id));
+        let obeyed = unreferenced.try_for_each(|message| self.obey_message(decision, message));
+        obeyed.map_err(|bad| bad.or_cause(WorkflowTaskFailedCause::BadUpdateWorkflowExecutionMessage))
+    }
+
+    fn obey(
+        &mut self,
+        d: &mut Decision,
+        command: Command,
+        messages: &mut BTreeMap<String, ProtocolMessage>,
+    ) -> Obeyed {
+        use {CommandKind::*, WorkflowTaskFailedCause::*};
+        let attributes = command.attributes.expect("commands were checked for attributes");
+        if is_close(&attributes) && d.unseen_events > 0 {
+            return Err(BadCommand::because(UnhandledCommand, ""));
+        }
+        (d.user_metadata, d.group_markers) = (command.user_metadata, command.event_group_markers);
+        let (obeyed, usual_cause) = match attributes {
+            ScheduleActivityTaskCommandAttributes(a) => {
+                (self.schedule_activity(d, a), BadScheduleActivityAttributes)
+            }
+            RequestCancelActivityTaskCommandAttributes(a) => {
+                (self.cancel_activity(d, a), BadRequestCancelActivityAttributes)
+            }
+            StartTimerCommandAttributes(a) => (self.start_timer(d, a), BadStartTimerAttributes),
+            CancelTimerCommandAttributes(a) => (self.cancel_timer(d, a), BadCancelTimerAttributes),
+            RecordMarkerCommandAttributes(a) => (self.record_marker(d, a), BadRecordMarkerAttributes),
+            CompleteWorkflowExecutionCommandAttributes(a) => {
+                (self.complete(d, a), BadCompleteWorkflowExecutionAttributes)
+            }
+            FailWorkflowExecutionCommandAttributes(a) => {
+                (self.fail(d, a), BadFailWorkflowExecutionAttributes)
+            }
+            CancelWorkflowExecutionCommandAttributes(a) => {
+                (self.cancel(d, a), BadCancelWorkflowExecutionAttributes)
+            }
+            ContinueAsNewWorkflowExecutionCommandAttributes(a) => {
+                (self.continue_as_new(d, a), BadContinueAsNewAttributes)
+            }
+            StartChildWorkflowExecutionCommandAttributes(a) => {
+                (self.start_child(d, a), BadStartChildExecutionAttributes)
+            }
+            SignalExternalWorkflowExecutionCommandAttributes(a) => {
+                (self.signal_external(d, a), BadSignalWorkflowExecutionAttributes)
+            }
+            RequestCancelExternalWorkflowExecutionCommandAttributes(a) => {
+                (self.cancel_external(d, a), BadRequestCancelExternalWorkflowExecutionAttributes)
+            }
+            UpsertWorkflowSearchAttributesCommandAttributes(a) => {
+                (self.change_search_attributes(d, a), BadSearchAttributes)
+            }
+            ModifyWorkflowPropertiesCommandAttributes(a) => {
+                (self.change_memo(d, a), BadModifyWorkflowPropertiesAttributes)
+            }
+            ProtocolMessageCommandAttributes(a) => {
+                let obeyed = match messages.remove(&a.message_id) {
+                    Some(message) => self.obey_message(d, message),
+                    None => Err(Error::invalid("message_id names no message of this task").into()),
+                };
+                (obeyed, BadUpdateWorkflowExecutionMessage)
+            }
+            ScheduleNexusOperationCommandAttributes(_) | RequestCancelNexusOperationCommandAttributes(_) => {
+                (Err(Error::invalid("Nexus operations are not supported").into()), FeatureDisabled)
+            }
+        };
+        obeyed.map_err(|bad| bad.or_cause(usual_cause))
+    }
+
+    fn record_marker(&mut self, d: &mut Decision, command: RecordMarkerCommandAttributes) -> Obeyed {
+        validate::name(&d.cx.limits, "marker_name", &command.marker_name)?;
+        validate::causes(command.failure.as_ref())?;
+        validate::payload(d.cx, "RecordMarkerCommandAttributes.Details", Some(&command))
+            .map_err(BadCommand::too_large)?;
+        let RecordMarkerCommandAttributes { marker_name, details, header, failure } = command;
+        let workflow_task_completed_event_id = d.completed_id;
+        self.write(d.event(MarkerRecordedEventAttributes {
+            marker_name,
+            details,
+            header,
+            failure,
+            workflow_task_completed_event_id,
+        }));
+        Ok(())
+    }
+
+    /// Gives the worker's error: as `Ok` if the failure is recorded.
+    fn fail_for_bad_command(
+        &mut self,
+        cx: &Context,
+        bad: BadCommand,
+        attempt: i32,
+        identity: String,
+    ) -> Result<Error> {
+        let cause = bad.cause.unwrap_or_default();
+        let is_unhandled = cause == WorkflowTaskFailedCause::UnhandledCommand;
+        // SDKs compare this text.
+        let message = if is_unhandled { format!("{cause:?}") } else { format!("{cause:?}: {}", bad.detail) };
+        if attempt > 1 && !is_unhandled && !bad.is_fatal {
+            // The worker will only say the same again, so the task is left to time out.
+            return Err(Error::Invalid(message));
+        }
+        if !is_unhandled {
+            self.refuse_sent_updates();
+        }
+        let failure = Some(server_failure(&message, false));
+        let failed = WorkflowTaskFailedEventAttributes {
+            cause: cause.into(),
+            failure,
+            identity,
+            ..Default::default()
+        };
+        self.end_task_in_failure(cx, failed);
+        if bad.is_fatal {
+            self.terminate_for(cx, &message);
+        }
+        self.ensure_task(cx);
+        Ok(Error::Invalid(message))
+    }
+}
+
+/// Checks the request's shape, and gives the stickiness that it asks for.
+fn check(cx: &Context, request: &RespondWorkflowTaskCompletedRequest) -> Result<Option<Sticky>> {
+    validate::length(&cx.limits, "identity", &request.identity)?;
+    for (index, command) in request.commands.iter().enumerate() {
+        let attributes = command.attributes.as_ref();
+        let attributes =
+            attributes.ok_or_else(|| Error::Invalid(format!("commands[{index}] has no attributes")))?;
+        require!(
+            !is_close(attributes) || index + 1 == request.commands.len(),
+            "invalid command sequence: commands[{index}] closes the workflow, and must be the last command"
+        );
+    }
+    let Some(StickyExecutionAttributes { worker_task_queue: Some(queue), schedule_to_start_timeout }) =
+        &request.sticky_attributes
+    else {
+        return Ok(None);
+    };
+    validate::name(&cx.limits, "sticky_attributes.worker_task_queue.name", &queue.name)?;
+    let wait = validate::duration("sticky_attributes.schedule_to_start_timeout", *schedule_to_start_timeout)?;
+    let wait = if wait.is_zero() { STICKY_WAIT_DEFAULT } else { wait };
+    Ok(Some(Sticky { queue: queue.name.clone(), timeout: wire_span(wait) }))
+}
+
+fn is_close(command: &CommandKind) -> bool {
+    matches!(
+        command,
+        CommandKind::CompleteWorkflowExecutionCommandAttributes(_)
+            | CommandKind::FailWorkflowExecutionCommandAttributes(_)
+            | CommandKind::CancelWorkflowExecutionCommandAttributes(_)
+            | CommandKind::ContinueAsNewWorkflowExecutionCommandAttributes(_)
+    )
+}

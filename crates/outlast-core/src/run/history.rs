@@ -1,0 +1,186 @@
+//! How events enter history: at once, or through the buffer behind a running workflow task.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use bytes::Bytes;
+use outlast_proto::api::*;
+use prost::Message;
+
+use super::Run;
+use crate::state::Row;
+use crate::{Context, Excerpt, events};
+
+/// An event that has taken effect, and waits for its id.
+#[derive(Clone, PartialEq, Message)]
+pub(super) struct Buffered {
+    #[prost(int64, tag = 1)]
+    pub arrival: i64,
+    #[prost(message, required, tag = 2)]
+    pub event: HistoryEvent,
+}
+
+impl Row for Buffered {
+    type Key = i64;
+
+    fn key(&self) -> i64 {
+        self.arrival
+    }
+}
+
+pub(super) fn event(cx: &Context, attributes: impl Into<EventKind>) -> HistoryEvent {
+    let attributes = attributes.into();
+    let event_type = attributes.event_type().into();
+    HistoryEvent { event_time: cx.now.wire(), event_type, attributes: Some(attributes), ..Default::default() }
+}
+
+impl Run {
+    pub fn next_event_id(&self) -> i64 {
+        self.recorded.last_event_id + 1
+    }
+
+    pub fn excerpt(&self, ids: Range<i64>) -> Excerpt {
+        self.tail.excerpt(self.key, ids, self.next_event_id())
+    }
+
+    /// The events of a transient or speculative task, encoded. They follow the stored ones.
+    pub fn unwritten_events(&self) -> Bytes {
+        let mut bytes = Vec::new();
+        let unwritten = self.working.task.iter().flat_map(|task| &task.unwritten);
+        unwritten.for_each(|event| events::encode(event, &mut bytes));
+        bytes.into()
+    }
+
+    pub fn buffered_events(&self) -> impl Iterator<Item = &HistoryEvent> {
+        self.buffer.iter().map(|buffered| &buffered.event)
+    }
+
+    /// Adds an event that has taken effect already.
+    pub(super) fn append(&mut self, event: &HistoryEvent) {
+        assert_eq!(event.event_id, self.next_event_id(), "history would have a gap");
+        self.recorded.last_event_id = event.event_id;
+        self.recorded.history_bytes += self.tail.push(event) as i64;
+    }
+
+    /// Adds an event that never waits in the buffer. Returns its id.
+    pub(super) fn write(&mut self, mut event: HistoryEvent) -> i64 {
+        assert!(self.is_open(), "an event was added to a closed run");
+        event.event_id = self.next_event_id();
+        self.append(&event);
+        self.apply(&event);
+        event.event_id
+    }
+
+    /// Adds an event from outside. Returns its id, or 0 if it has to wait.
+    pub(super) fn admit(&mut self, event: HistoryEvent) -> i64 {
+        self.make_way_for_event();
+        if self.running_task().is_none() {
+            return self.write(event);
+        }
+        // The worker was promised the next event ids.
+        self.hold(event);
+        0
+    }
+
+    /// Adds an event from outside that the workflow has to see.
+    pub(super) fn receive(&mut self, cx: &Context, event: HistoryEvent) {
+        self.admit(event);
+        self.ensure_task(cx);
+    }
+
+    pub(super) fn hold(&mut self, event: HistoryEvent) {
+        self.apply(&event);
+        let arrival = self.buffer.iter().next_back().map_or(0, |last| last.arrival + 1);
+        self.buffer.insert(Buffered { arrival, event });
+    }
+
+    /// Orders and numbers the buffered events. Returns whether there were any.
+    pub(super) fn flush(&mut self) -> bool {
+        let mut events: Vec<_> = self.buffered_events().cloned().collect();
+        self.buffer.clear();
+        // SDKs expect outcomes last.
+        events.sort_by_key(|event| is_outcome(event.event_type()));
+        let mut started_ids = BTreeMap::new();
+        for event in &mut events {
+            let id = self.next_event_id();
+            event.event_id = id;
+            match &mut event.attributes {
+                Some(EventKind::ActivityTaskStartedEventAttributes(started)) => {
+                    started_ids.insert(started.scheduled_event_id, id);
+                }
+                Some(EventKind::ChildWorkflowExecutionStartedEventAttributes(started)) => {
+                    started_ids.insert(started.initiated_event_id, id);
+                    self.children.edit(&started.initiated_event_id, |child| child.started_event_id = id);
+                }
+                Some(EventKind::WorkflowExecutionOptionsUpdatedEventAttributes(options)) => {
+                    self.starts.edit(&options.attached_request_id, |start| start.event_id = id);
+                }
+                Some(other) => {
+                    if let Some((begun_by, started_id)) = outcome_links(other) {
+                        *started_id = started_ids.get(&begun_by).copied().unwrap_or(*started_id);
+                    }
+                }
+                None => {}
+            }
+            self.append(event);
+        }
+        !events.is_empty()
+    }
+
+    /// Checked after every step, whatever made the history grow.
+    pub(super) fn enforce_limits(&mut self, cx: &Context) {
+        let limits = &cx.limits;
+        if self.buffer.len() > limits.buffered_events || self.buffer.bytes() > limits.buffered_bytes {
+            self.force_task_to_fail(cx);
+            self.ensure_task(cx);
+        }
+        let size =
+            |recorded: &super::Recorded| (recorded.last_event_id as usize, recorded.history_bytes as usize);
+        let (before, (events, bytes)) = (size(self.recorded.before()), size(&self.recorded));
+        if !self.is_open() || before.0 == events {
+            return;
+        }
+        if events > limits.history_events {
+            self.terminate_for(cx, "Workflow history count exceeds limit.");
+        } else if bytes > limits.history_bytes {
+            self.terminate_for(cx, "Workflow history size exceeds limit.");
+        } else if (before.0..events).contains(&limits.history_events_warn)
+            || (before.1..bytes).contains(&limits.history_bytes_warn)
+        {
+            cx.warn(format!("history has grown to {events} events and {bytes} bytes; continue as new"));
+        }
+    }
+}
+
+fn is_outcome(kind: EventType) -> bool {
+    use EventType::*;
+    matches!(
+        kind,
+        ActivityTaskCompleted
+            | ActivityTaskFailed
+            | ActivityTaskTimedOut
+            | ActivityTaskCanceled
+            | ChildWorkflowExecutionCompleted
+            | ChildWorkflowExecutionFailed
+            | ChildWorkflowExecutionTimedOut
+            | ChildWorkflowExecutionCanceled
+            | ChildWorkflowExecutionTerminated
+    )
+}
+
+/// For the outcome of an activity or child: the event that began it, and its link to its Started event.
+pub(super) fn outcome_links(kind: &mut EventKind) -> Option<(i64, &mut i64)> {
+    use EventKind::*;
+    Some(match kind {
+        ActivityTaskCompletedEventAttributes(a) => (a.scheduled_event_id, &mut a.started_event_id),
+        ActivityTaskFailedEventAttributes(a) => (a.scheduled_event_id, &mut a.started_event_id),
+        ActivityTaskTimedOutEventAttributes(a) => (a.scheduled_event_id, &mut a.started_event_id),
+        ActivityTaskCanceledEventAttributes(a) => (a.scheduled_event_id, &mut a.started_event_id),
+        ChildWorkflowExecutionCompletedEventAttributes(a) => (a.initiated_event_id, &mut a.started_event_id),
+        ChildWorkflowExecutionFailedEventAttributes(a) => (a.initiated_event_id, &mut a.started_event_id),
+        ChildWorkflowExecutionTimedOutEventAttributes(a) => (a.initiated_event_id, &mut a.started_event_id),
+        ChildWorkflowExecutionCanceledEventAttributes(a) => (a.initiated_event_id, &mut a.started_event_id),
+        ChildWorkflowExecutionTerminatedEventAttributes(a) => (a.initiated_event_id, &mut a.started_event_id),
+        _ => return None,
+    })
+}

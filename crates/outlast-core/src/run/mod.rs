@@ -1,0 +1,411 @@
+//! One run of a workflow. Each file beside this one holds one feature whole.
+//!
+//! What history records changes only in [`Run::apply`], so that live commands, reset and
+//! `outlast check` cannot disagree. What history does not record is in [`Working`] and in the
+//! tables that say so.
+
+mod activity;
+mod apply;
+mod chain;
+mod check;
+mod child;
+mod close;
+mod commands;
+mod describe;
+mod history;
+mod operator;
+mod outbox;
+mod properties;
+mod query;
+mod reset;
+mod signal;
+mod start;
+mod task;
+mod timer;
+mod update;
+
+use std::time::Duration;
+
+use outlast_proto::api::*;
+use outlast_proto::token::{TaskKind, TaskToken};
+use prost::Message;
+
+pub use activity::{ActivityOffer, ActivityRef, ActivityReport};
+pub use chain::as_continued;
+pub use check::Rebuild;
+pub use commands::Completion;
+pub use operator::{ActivityChange, ActivitySelector};
+pub use outbox::{Answer, Letter};
+pub use query::QueryRoute;
+pub use reset::{Reapplied, ResetPlan};
+pub use signal::signal_alias;
+pub use start::{Started, split_signal_with_start};
+pub use task::TaskOffer;
+pub use update::{UpdateProgress, check_update};
+
+use crate::activity::Activity;
+use crate::events::Tail;
+use crate::state::{self, Part, Table, Tracked};
+use crate::time::earliest;
+use crate::{
+    Alias, Change, Context, Error, Family, Key, Kind, Machine, NamespaceKey, Result, State, Task, Time,
+};
+
+#[derive(Default)]
+pub struct Run {
+    origin: Tracked<Origin>,
+    recorded: Tracked<Recorded>,
+    working: Tracked<Working>,
+    activities: Table<Activity>,
+    timers: Table<timer::Timer>,
+    children: Table<child::Child>,
+    updates: Table<update::Update>,
+    memo: Table<properties::Property>,
+    search_attributes: Table<properties::Property>,
+    reset_points: Tracked<ResetPoints>,
+    outbox: Table<outbox::Envelope>,
+    // History records none of the next four.
+    buffer: Table<history::Buffered>,
+    admitted: Table<update::Admitted>,
+    starts: Table<start::StartRequest>,
+    signals: Table<signal::SignalRequest>,
+    // The rest is not stored.
+    key: Key,
+    tail: Tail,
+    successor: Option<Box<Run>>,
+    /// Updates that this step ended without an event.
+    dropped_updates: Vec<(String, Result<Failure>)>,
+}
+
+/// What never changes.
+#[derive(Clone, PartialEq, Message)]
+struct Origin {
+    #[prost(int64, tag = 1)]
+    namespace: i64,
+    #[prost(string, tag = 2)]
+    run_id: String,
+    /// Event 1. It keeps its payloads only if a retry or cron run may need them.
+    #[prost(message, required, tag = 3)]
+    started: WorkflowExecutionStartedEventAttributes,
+    #[prost(message, optional, tag = 4)]
+    user_metadata: Option<UserMetadata>,
+    #[prost(message, required, tag = 5)]
+    first_started_at: Time,
+}
+
+/// What follows from history.
+#[derive(Clone, PartialEq, Message)]
+struct Recorded {
+    #[prost(enumeration = "WorkflowExecutionStatus", tag = 1)]
+    status: i32,
+    #[prost(int64, tag = 2)]
+    last_event_id: i64,
+    #[prost(int64, tag = 3)]
+    history_bytes: i64,
+    /// The Started event of the last workflow task that completed.
+    #[prost(int64, tag = 4)]
+    previous_started_id: i64,
+    /// Set until the first workflow task is scheduled.
+    #[prost(message, optional, tag = 5)]
+    first_task_at: Option<Time>,
+    #[prost(message, optional, tag = 6)]
+    run_deadline: Option<Time>,
+    #[prost(message, optional, tag = 7)]
+    execution_deadline: Option<Time>,
+    #[prost(message, optional, tag = 8)]
+    closed_at: Option<Time>,
+    #[prost(string, tag = 9)]
+    successor_run_id: String,
+    #[prost(bool, tag = 10)]
+    is_cancel_requested: bool,
+    #[prost(uint64, tag = 11)]
+    signal_count: u64,
+    /// Accepted, and not yet completed.
+    #[prost(uint64, tag = 12)]
+    open_update_count: u64,
+    #[prost(message, optional, tag = 13)]
+    priority: Option<Priority>,
+    #[prost(message, optional, boxed, tag = 14)]
+    pause: Option<Box<operator::Pause>>,
+    #[prost(message, optional, tag = 15)]
+    reset_at: Option<Time>,
+    /// The run that the latest reset made, and so the one that wrote the events since.
+    #[prost(string, tag = 16)]
+    reset_as: String,
+}
+
+/// What history does not record.
+#[derive(Clone, PartialEq, Message)]
+struct Working {
+    #[prost(message, optional, tag = 1)]
+    task: Option<task::WorkflowTask>,
+    /// Workflow tasks that have failed in a row.
+    #[prost(int32, tag = 2)]
+    task_failures: i32,
+    #[prost(message, optional, tag = 3)]
+    sticky: Option<task::Sticky>,
+    #[prost(message, required, tag = 4)]
+    latest_at: Time,
+    #[prost(int64, tag = 5)]
+    transitions: i64,
+    /// The workflow tried to close, and was refused for events that it had not seen.
+    #[prost(bool, tag = 6)]
+    is_closing: bool,
+    #[prost(bool, tag = 7)]
+    awaits_parent: bool,
+    #[prost(bool, tag = 8)]
+    has_predecessor: bool,
+    #[prost(message, optional, tag = 9)]
+    burst: Option<chain::Burst>,
+    /// The run that a reset made from this one, or in its place.
+    #[prost(string, tag = 10)]
+    reset_run_id: String,
+    #[prost(message, optional, tag = 11)]
+    expires_at: Option<Time>,
+    /// To be deleted as soon as its outbox is empty.
+    #[prost(bool, tag = 12)]
+    is_doomed: bool,
+}
+
+/// How soon after a crash the outbox is taken up again.
+const OUTBOX_RETRY: Duration = Duration::from_secs(1);
+
+impl Run {
+    fn blank(namespace: NamespaceKey, run_id: String) -> Self {
+        let mut run = Self::default();
+        (run.origin.namespace, run.origin.run_id) = (namespace.0, run_id);
+        run
+    }
+
+    /// A part's place here is its stored number.
+    fn parts(&mut self) -> [&mut dyn Part; 15] {
+        [
+            &mut self.origin,
+            &mut self.recorded,
+            &mut self.working,
+            &mut self.activities,
+            &mut self.timers,
+            &mut self.children,
+            &mut self.updates,
+            &mut self.memo,
+            &mut self.search_attributes,
+            &mut self.reset_points,
+            &mut self.outbox,
+            &mut self.buffer,
+            &mut self.admitted,
+            &mut self.starts,
+            &mut self.signals,
+        ]
+    }
+
+    pub fn namespace(&self) -> NamespaceKey {
+        NamespaceKey(self.origin.namespace)
+    }
+
+    pub fn key(&self) -> Key {
+        self.key
+    }
+
+    pub fn workflow_id(&self) -> &str {
+        &self.origin.started.workflow_id
+    }
+
+    pub fn run_id(&self) -> &str {
+        &self.origin.run_id
+    }
+
+    pub fn first_run_id(&self) -> &str {
+        &self.origin.started.first_execution_run_id
+    }
+
+    pub fn execution(&self) -> WorkflowExecution {
+        WorkflowExecution { workflow_id: self.workflow_id().to_owned(), run_id: self.run_id().to_owned() }
+    }
+
+    pub fn status(&self) -> WorkflowExecutionStatus {
+        self.recorded.status()
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.recorded.closed_at.is_none()
+    }
+
+    fn require_open(&self) -> Result<()> {
+        self.is_open().then_some(()).ok_or_else(|| Error::not_found("workflow execution already completed"))
+    }
+
+    fn task_queue(&self) -> &str {
+        self.origin.started.task_queue.as_ref().map_or("", |queue| &queue.name)
+    }
+
+    pub fn token(&self, kind: TaskKind, scheduled_event_id: i64, stamp: u64) -> TaskToken {
+        let WorkflowExecution { workflow_id, run_id } = self.execution();
+        let namespace = self.origin.namespace;
+        TaskToken { kind: kind.into(), namespace, workflow_id, run_id, scheduled_event_id, stamp }
+    }
+
+    /// What the step so far has taken out of the backlog, and what it has put in.
+    pub fn backlog_changes(&self) -> (Vec<Task>, Vec<Task>) {
+        let workflow = (
+            self.queued_task(self.working.before(), self.recorded.before()),
+            self.queued_task(&self.working, &self.recorded),
+        );
+        let queued = |activity: Option<&Activity>| activity?.task(self.namespace());
+        let activities = self.activities.changes().map(|(before, after)| (queued(before), queued(after)));
+        let (mut dequeued, mut enqueued) = (Vec::new(), Vec::new());
+        for (before, after) in std::iter::once(workflow).chain(activities).filter(|(a, b)| a != b) {
+            dequeued.extend(before);
+            enqueued.extend(after);
+        }
+        (dequeued, enqueued)
+    }
+
+    /// All of its tasks that wait for a worker.
+    pub fn backlog(&self) -> Vec<Task> {
+        let activities = self.activities.iter().filter_map(|activity| activity.task(self.namespace()));
+        self.queued_task(&self.working, &self.recorded).into_iter().chain(activities).collect()
+    }
+
+    /// Whether `task` still waits for a worker.
+    pub fn has_queued(&self, task: &Task) -> bool {
+        let queued = match task.queue.kind {
+            TaskQueueType::Workflow => self.queued_task(&self.working, &self.recorded),
+            _ => self.activities.get(&task.id).and_then(|activity| activity.task(self.namespace())),
+        };
+        queued.as_ref() == Some(task)
+    }
+
+    /// Does all that is due, in the order in which it fell due.
+    pub fn wake(&mut self, cx: &Context) {
+        type Alarm = (Option<Time>, fn(&mut Run, &Context));
+        let (last_event_id, buffered) = (self.recorded.last_event_id, self.buffer.len());
+        while self.is_open() {
+            let alarms: [Alarm; 4] = [
+                (self.recorded.run_deadline, Self::time_out),
+                (self.task_deadline(), Self::wake_task),
+                (self.timers.next_deadline(), Self::fire_timer),
+                (self.activities.next_deadline(), Self::wake_activity),
+            ];
+            let due = alarms.into_iter().filter(|(at, _)| at.is_some_and(|at| at <= cx.now));
+            let Some((_, ring)) = due.min_by_key(|(at, _)| *at) else { break };
+            ring(self, cx);
+        }
+        if (last_event_id, buffered) != (self.recorded.last_event_id, self.buffer.len()) {
+            self.ensure_task(cx);
+        }
+    }
+
+    /// Whether the run has outlived its namespace's retention.
+    pub fn is_expired(&self, now: Time) -> bool {
+        self.working.expires_at.is_some_and(|at| at <= now)
+    }
+}
+
+impl Machine for Run {
+    const KIND: Kind = Kind::RUN;
+
+    fn restore(bytes: &[u8]) -> Result<Self> {
+        let mut run = Self::default();
+        state::load(&mut run.parts(), bytes)?;
+        (run.recorded.last_event_id > 0).then_some(run).ok_or_else(|| Error::damaged("a run has no events"))
+    }
+
+    fn place(&mut self, key: Key) {
+        self.key = key;
+    }
+
+    fn conclude(family: &mut Family<Self>, cx: &Context) {
+        for run in family.members() {
+            run.enforce_limits(cx);
+            run.abandon_updates();
+        }
+        if let Some(successor) = family.current.as_mut().and_then(|run| run.successor.take()) {
+            family.next = Some(*successor);
+        }
+        if let (Some(previous), Some(next)) = (&family.current, &mut family.next) {
+            assert!(!previous.is_open(), "a workflow id would have two open runs");
+            next.working.has_predecessor = true;
+        }
+    }
+
+    fn save(&mut self, may_patch: bool) -> Option<Change> {
+        self.dropped_updates.clear();
+        if !self.parts().iter().any(|part| part.is_changed()) {
+            self.undo();
+            return None;
+        }
+        assert!(
+            self.buffer.is_empty() || self.running_task().is_some(),
+            "events are buffered behind no task"
+        );
+        self.working.transitions += 1;
+        let (dequeued, enqueued) = self.backlog_changes();
+        let needed_from =
+            if self.is_open() { self.recorded.previous_started_id + 1 } else { self.recorded.last_event_id };
+        let events = self.tail.save(needed_from, self.next_event_id());
+        let has_just_closed = self.recorded.before().closed_at != self.recorded.closed_at;
+        let state = match may_patch && !has_just_closed {
+            true => State::Patch(state::save(&mut self.parts(), false)),
+            false => State::Whole(state::save(&mut self.parts(), true)),
+        };
+        Some(Change { state, events, dequeued, enqueued })
+    }
+
+    fn undo(&mut self) {
+        self.parts().into_iter().for_each(|part| part.undo());
+        self.tail.undo();
+        self.successor = None;
+        self.dropped_updates.clear();
+    }
+
+    fn next_deadline(&self) -> Option<Time> {
+        let outbox = self.has_mail().then(|| self.working.latest_at + OUTBOX_RETRY);
+        if !self.is_open() {
+            return earliest([outbox, self.working.expires_at]);
+        }
+        let (timer, activity) = (self.timers.next_deadline(), self.activities.next_deadline());
+        earliest([outbox, self.recorded.run_deadline, self.task_deadline(), timer, activity])
+    }
+
+    fn is_deleted(&self) -> bool {
+        self.working.is_doomed && !self.has_mail()
+    }
+
+    fn latest_time(&self) -> Time {
+        self.working.latest_at
+    }
+
+    fn aliases(&self) -> Vec<Alias> {
+        let starts = self.starts.keys().into_iter().map(Alias::Start);
+        let signals = self.signals.keys().into_iter().map(Alias::Signal);
+        starts.chain(signals).chain([Alias::Id(self.run_id().to_owned())]).collect()
+    }
+
+    fn answers_to(&self, alias: &Alias) -> bool {
+        match alias {
+            Alias::Id(run_id) => self.run_id() == run_id,
+            Alias::Start(request_id) => self.starts.get(request_id).is_some(),
+            Alias::Signal(request_id) => self.signals.get(request_id).is_some(),
+            Alias::Current | Alias::Key(_) => false,
+        }
+    }
+
+    fn has_predecessor(&self) -> bool {
+        self.working.has_predecessor
+    }
+
+    fn extra_bytes(&self) -> usize {
+        self.tail.bytes_held()
+    }
+}
+
+impl Family<Run> {
+    /// The run that the step's alias names.
+    pub fn run(&mut self) -> Result<&mut Run> {
+        self.found().ok_or_else(no_such_run)
+    }
+}
+
+fn no_such_run() -> Error {
+    Error::not_found("workflow execution not found")
+}

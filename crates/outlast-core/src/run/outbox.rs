@@ -1,0 +1,299 @@
+//! Messages to other runs. Each stays in the sender's state until it is answered, and is
+//! delivered at least once, so a receiver must take a repeat in its stride.
+
+use outlast_proto::api::*;
+use prost::Message;
+use uuid::Uuid;
+
+use super::history::event;
+use super::task::SERVER_IDENTITY;
+use super::{Run, signal};
+use crate::namespace::Directory;
+use crate::state::Row;
+use crate::{Alias, Context, Error, Excerpt, Family, NamespaceKey, Result, validate};
+
+#[derive(Clone, PartialEq, Message)]
+pub(super) struct Envelope {
+    /// Orders the outbox. For a command's message, it is the id of its Initiated event.
+    #[prost(int64, tag = 1)]
+    pub id: i64,
+    #[prost(enumeration = "Errand", tag = 2)]
+    pub errand: i32,
+    #[prost(string, tag = 3)]
+    pub namespace: String,
+    #[prost(string, tag = 4)]
+    pub namespace_id: String,
+    #[prost(message, required, tag = 5)]
+    pub to: WorkflowExecution,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
+pub(super) enum Errand {
+    StartChild = 0,
+    /// The parent has recorded the start: the child may run, or must say again how it ended.
+    GreetChild = 1,
+    TerminateChild = 2,
+    CancelChild = 3,
+    ReportToParent = 4,
+    Signal = 5,
+    Cancel = 6,
+}
+
+impl Envelope {
+    pub fn new(id: i64, errand: Errand, namespace: &str, namespace_id: &str, to: WorkflowExecution) -> Self {
+        Self {
+            id,
+            errand: errand.into(),
+            namespace: namespace.to_owned(),
+            namespace_id: namespace_id.to_owned(),
+            to,
+        }
+    }
+}
+
+impl Row for Envelope {
+    type Key = i64;
+
+    fn key(&self) -> i64 {
+        self.id
+    }
+}
+
+/// A message on its way, with what its receiver must know of the sender.
+#[derive(Clone)]
+pub struct Letter {
+    pub(super) envelope: Envelope,
+    /// Differs from the envelope's once the letter has been forwarded along a chain.
+    to_run_id: String,
+    pub(super) from: WorkflowExecution,
+    pub(super) from_namespace: NamespaceInfo,
+    pub(super) from_first_run_id: String,
+    pub(super) root: WorkflowExecution,
+    pub(super) priority: Option<Priority>,
+    pub(super) parent_initiated_id: i64,
+    request_id: String,
+    /// The sender's event that holds the payloads, to be read and enclosed before delivery.
+    pub source: Option<Excerpt>,
+    contents: Option<EventKind>,
+    pub(super) user_metadata: Option<UserMetadata>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Answer {
+    Done,
+    Refused(Refusal),
+    /// The letter is for this later run of the chain.
+    Forward(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Refusal {
+    NoNamespace,
+    NoWorkflow,
+    AlreadyExists,
+    TooManySignals,
+}
+
+impl Answer {
+    pub const NO_NAMESPACE: Answer = Answer::Refused(Refusal::NoNamespace);
+}
+
+impl Letter {
+    pub fn id(&self) -> i64 {
+        self.envelope.id
+    }
+
+    /// Letters with the same receiver must be delivered in order.
+    pub fn receiver(&self) -> (&str, &str) {
+        (&self.envelope.namespace, &self.envelope.to.workflow_id)
+    }
+
+    /// The receiver's namespace, unless it is gone or another has taken its name.
+    pub fn namespace(&self, directory: &Directory) -> Option<NamespaceKey> {
+        let namespace = directory.by_name(&self.envelope.namespace).ok()?;
+        (namespace.id() == self.envelope.namespace_id).then(|| namespace.key())
+    }
+
+    pub fn alias(&self) -> Alias {
+        match self.envelope.errand() {
+            Errand::TerminateChild | Errand::CancelChild | Errand::ReportToParent => Alias::Current,
+            Errand::StartChild | Errand::GreetChild | Errand::Cancel => Alias::run(&self.to_run_id),
+            Errand::Signal => signal::signal_alias(&self.to_run_id, &self.request_id),
+        }
+    }
+
+    pub fn enclose(&mut self, event: HistoryEvent) {
+        (self.contents, self.user_metadata) = (event.attributes, event.user_metadata);
+    }
+
+    /// Once delivered, it may wait for thousands of others to be.
+    pub fn discard_payloads(&mut self) {
+        match &mut self.contents {
+            Some(EventKind::StartChildWorkflowExecutionInitiatedEventAttributes(a)) => {
+                (a.input, a.memo) = (None, None)
+            }
+            Some(EventKind::SignalExternalWorkflowExecutionInitiatedEventAttributes(a)) => a.input = None,
+            _ => {}
+        }
+    }
+
+    pub fn forward(&mut self, run_id: String) {
+        self.to_run_id = run_id;
+    }
+
+    fn is_to_itself(&self) -> bool {
+        self.envelope.namespace_id == self.from_namespace.id
+            && self.envelope.to.workflow_id == self.from.workflow_id
+    }
+}
+
+/// The name and id of the namespace that a command names. An unknown one is refused on delivery.
+pub(super) fn resolve_namespace(cx: &Context, name: String) -> Result<(String, String)> {
+    validate::length(&cx.limits, "namespace", &name)?;
+    let name = if name.is_empty() { cx.namespace.name().to_owned() } else { name };
+    let id = cx.directory.by_name(&name).map(|namespace| namespace.id().to_owned()).unwrap_or_default();
+    Ok((name, id))
+}
+
+impl Run {
+    pub fn has_mail(&self) -> bool {
+        !self.outbox.is_empty()
+    }
+
+    /// How many messages of a kind are on their way. Counted only when that could reach `limit`.
+    pub(super) fn posted(&self, errand: Errand, limit: usize) -> usize {
+        if self.outbox.len() < limit {
+            0
+        } else {
+            self.outbox.iter().filter(|sent| sent.errand() == errand).count()
+        }
+    }
+
+    /// An id for what the event `event_id` asks for, which a reset to a later point leaves the same.
+    pub(super) fn derived_id(&self, event_id: i64) -> String {
+        let author = match self.recorded.reset_as.as_str() {
+            "" => &self.origin.started.original_execution_run_id,
+            run_id => run_id,
+        };
+        Uuid::new_v5(&Uuid::NAMESPACE_OID, format!("{author}/{event_id}").as_bytes()).to_string()
+    }
+
+    /// The outbox, oldest first.
+    pub fn letters<'a>(&'a self, cx: &'a Context) -> impl Iterator<Item = Letter> + 'a {
+        let NamespaceInfo { name, id, .. } = &cx.namespace.info;
+        self.outbox.iter().map(|envelope| {
+            let source = match envelope.errand() {
+                Errand::StartChild | Errand::Signal | Errand::Cancel => Some(envelope.id),
+                Errand::ReportToParent => Some(self.recorded.last_event_id),
+                Errand::GreetChild | Errand::TerminateChild | Errand::CancelChild => None,
+            };
+            Letter {
+                envelope: envelope.clone(),
+                to_run_id: envelope.to.run_id.clone(),
+                from: self.execution(),
+                from_namespace: NamespaceInfo { name: name.clone(), id: id.clone(), ..Default::default() },
+                from_first_run_id: self.first_run_id().to_owned(),
+                root: self.root(),
+                priority: self.recorded.priority.clone(),
+                parent_initiated_id: self.origin.started.parent_initiated_event_id,
+                request_id: self.derived_id(envelope.id),
+                source: source.map(|id| self.excerpt(id..id + 1)),
+                contents: None,
+                user_metadata: None,
+            }
+        })
+    }
+
+    /// Takes the receiver's final answer.
+    pub fn acknowledge(&mut self, cx: &Context, letter: Letter, answer: Answer) {
+        let id = letter.envelope.id;
+        if self.outbox.get(&id) != Some(&letter.envelope) {
+            return;
+        }
+        let refusal = if let Answer::Refused(refusal) = answer { Some(refusal) } else { None };
+        self.outbox.remove(&id);
+        match (letter.envelope.errand(), letter.contents) {
+            (
+                Errand::StartChild,
+                Some(EventKind::StartChildWorkflowExecutionInitiatedEventAttributes(initiated)),
+            ) => {
+                self.child_start_answered(cx, letter.envelope, initiated, refusal);
+            }
+            (Errand::GreetChild, _) if refusal.is_some() => self.child_vanished(cx, id),
+            (Errand::Signal | Errand::Cancel, Some(initiated)) if self.is_open() => {
+                self.receive(cx, event(cx, signal::delivery_event(id, initiated, refusal)));
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Family<Run> {
+    /// The step's alias is the letter's. An error means that the letter should come again.
+    pub fn deliver(&mut self, cx: &Context, letter: &Letter) -> Result<Answer> {
+        match (letter.envelope.errand(), &letter.contents) {
+            (
+                Errand::StartChild,
+                Some(EventKind::StartChildWorkflowExecutionInitiatedEventAttributes(initiated)),
+            ) => Ok(self.start_as_child(cx, letter, initiated.clone())),
+            (Errand::GreetChild, _) => Ok(self.greet_child(cx, letter)),
+            (Errand::TerminateChild | Errand::CancelChild, _) => Ok(self.follow_parent_close(cx, letter)),
+            (Errand::ReportToParent, Some(closing)) => match &mut self.current {
+                Some(parent) => parent.take_child_report(cx, letter, closing.clone()),
+                None => Ok(Answer::Done),
+            },
+            (
+                Errand::Signal,
+                Some(EventKind::SignalExternalWorkflowExecutionInitiatedEventAttributes(initiated)),
+            ) => {
+                let target = self.signal_target(&letter.to_run_id).ok();
+                let Some(run) = target.filter(|run| run.hears(letter, initiated.child_workflow_only)) else {
+                    return Ok(Answer::Refused(Refusal::NoWorkflow));
+                };
+                let request = SignalWorkflowExecutionRequest {
+                    signal_name: initiated.signal_name.clone(),
+                    input: initiated.input.clone(),
+                    header: initiated.header.clone(),
+                    identity: SERVER_IDENTITY.to_owned(),
+                    request_id: letter.request_id.clone(),
+                    ..Default::default()
+                };
+                match run.signal(cx, request, Some(letter.from.clone())) {
+                    Err(Error::NotFound(_)) => Ok(Answer::Refused(Refusal::NoWorkflow)),
+                    Err(Error::Invalid(_)) => Ok(Answer::Refused(Refusal::TooManySignals)),
+                    other => other.map(|()| Answer::Done),
+                }
+            }
+            (
+                Errand::Cancel,
+                Some(EventKind::RequestCancelExternalWorkflowExecutionInitiatedEventAttributes(initiated)),
+            ) => {
+                let Some(run) = self.found().filter(|run| run.hears(letter, initiated.child_workflow_only))
+                else {
+                    return Ok(Answer::Refused(Refusal::NoWorkflow));
+                };
+                let requested = WorkflowExecutionCancelRequestedEventAttributes {
+                    cause: initiated.reason.clone(),
+                    external_initiated_event_id: letter.envelope.id,
+                    external_workflow_execution: Some(letter.from.clone()),
+                    identity: SERVER_IDENTITY.to_owned(),
+                };
+                run.take_cancel_request(cx, event(cx, requested));
+                Ok(Answer::Done)
+            }
+            _ => Err(Error::damaged("a message does not match its event")),
+        }
+    }
+}
+
+impl Run {
+    fn hears(&self, letter: &Letter, only_as_child: bool) -> bool {
+        let started = &self.origin.started;
+        let is_child = started.parent_workflow_namespace_id == letter.from_namespace.id
+            && started
+                .parent_workflow_execution
+                .as_ref()
+                .is_some_and(|p| p.workflow_id == letter.from.workflow_id);
+        !letter.is_to_itself() && (is_child || !only_as_child)
+    }
+}

@@ -1,0 +1,87 @@
+//! A run's memo and search attributes.
+
+use std::collections::HashMap;
+
+use outlast_proto::api::*;
+use prost::Message;
+
+use super::Run;
+use super::commands::{BadCommand, Decision, Obeyed};
+use crate::state::{Row, Table};
+use crate::{require, search, validate};
+
+#[derive(Clone, PartialEq, Message)]
+pub(super) struct Property {
+    #[prost(string, tag = 1)]
+    name: String,
+    #[prost(message, required, tag = 2)]
+    value: Payload,
+}
+
+impl Row for Property {
+    type Key = String;
+
+    fn key(&self) -> String {
+        self.name.clone()
+    }
+}
+
+impl Table<Property> {
+    fn upsert<'a>(&mut self, fields: impl Iterator<Item = (&'a String, &'a Payload)>, drops_nulls: bool) {
+        for (name, value) in fields {
+            if drops_nulls && search::is_removal(value) {
+                self.remove(name);
+            } else {
+                self.insert(Property { name: name.clone(), value: value.clone() });
+            }
+        }
+    }
+
+    pub fn fields(&self) -> HashMap<String, Payload> {
+        self.iter().map(|property| (property.name.clone(), property.value.clone())).collect()
+    }
+}
+
+impl Run {
+    pub(super) fn upsert_memo(&mut self, memo: &Option<Memo>) {
+        // A memo given at the start may hold nulls and empty lists as values.
+        let is_change = self.recorded.last_event_id > 1;
+        self.memo.upsert(memo.iter().flat_map(|memo| &memo.fields), is_change);
+    }
+
+    pub(super) fn upsert_search_attributes(&mut self, attributes: &Option<SearchAttributes>) {
+        self.search_attributes.upsert(attributes.iter().flat_map(|all| &all.indexed_fields), true);
+    }
+
+    pub(super) fn change_memo(
+        &mut self,
+        d: &mut Decision,
+        command: ModifyWorkflowPropertiesCommandAttributes,
+    ) -> Obeyed {
+        let upserted_memo = command.upserted_memo.filter(|memo| !memo.fields.is_empty());
+        require!(upserted_memo.is_some(), "upserted_memo is empty");
+        let workflow_task_completed_event_id = d.completed_id;
+        self.write(d.event(WorkflowPropertiesModifiedEventAttributes {
+            upserted_memo,
+            workflow_task_completed_event_id,
+        }));
+        validate::memo_size(&d.cx.limits, self.memo.bytes()).map_err(BadCommand::too_large)
+    }
+
+    pub(super) fn change_search_attributes(
+        &mut self,
+        d: &mut Decision,
+        command: UpsertWorkflowSearchAttributesCommandAttributes,
+    ) -> Obeyed {
+        let mut search_attributes = command.search_attributes.filter(|all| !all.indexed_fields.is_empty());
+        require!(search_attributes.is_some(), "search_attributes is empty");
+        search::normalise(&d.cx.namespace, &mut search_attributes)?;
+        let workflow_task_completed_event_id = d.completed_id;
+        self.write(d.event(UpsertWorkflowSearchAttributesEventAttributes {
+            search_attributes,
+            workflow_task_completed_event_id,
+        }));
+        let merged = self.search_attributes.iter().map(|property| (&property.name, &property.value));
+        search::check_size(&d.cx.limits, merged).map_err(BadCommand::too_large)
+    }
+}

@@ -1,0 +1,67 @@
+//! Queries write nothing. All that a run decides is how one reaches a worker that has seen every event.
+
+use std::time::Duration;
+
+use outlast_proto::api::*;
+use outlast_proto::token::TaskKind;
+
+use super::update::FAILING_ATTEMPT;
+use super::{Run, TaskOffer};
+use crate::{Error, QueueId, Result, Time, span};
+
+pub enum QueryRoute {
+    Rejected(WorkflowExecutionStatus),
+    /// Ride on the next workflow task to start, or ask again once none is pending.
+    WithTask,
+    /// In a task of its own: for a while on the sticky queue, then on the normal one.
+    Alone {
+        sticky: Option<(QueueId, Duration)>,
+        normal: QueueId,
+    },
+}
+
+impl Run {
+    pub fn route_query(&self, condition: QueryRejectCondition, give_up_at: Time) -> Result<QueryRoute> {
+        use WorkflowExecutionStatus::{Completed, Paused};
+        let is_rejected = match condition {
+            _ if self.status() == Paused => true,
+            QueryRejectCondition::NotOpen => !self.is_open(),
+            QueryRejectCondition::NotCompletedCleanly => !self.is_open() && self.status() != Completed,
+            _ => false,
+        };
+        let not_ready = |message: &str| Err(Error::NotReady(message.to_owned()));
+        if is_rejected {
+            Ok(QueryRoute::Rejected(self.status()))
+        } else if !self.is_open() && self.recorded.previous_started_id == 0 {
+            not_ready("Workflow execution closed before WorkflowTaskStarted event")
+        } else if self.recorded.first_task_at.is_some_and(|at| at > give_up_at) {
+            not_ready("Workflow task is not scheduled yet.")
+        } else if self.has_task() && self.working.task_failures + 1 >= FAILING_ATTEMPT {
+            not_ready("Unable to query workflow due to Workflow Task in failed state.")
+        } else if self.has_task_coming() {
+            Ok(QueryRoute::WithTask)
+        } else {
+            let sticky =
+                self.working.sticky.as_ref().map(|it| (self.workflow_queue(&it.queue), span(it.timeout)));
+            Ok(QueryRoute::Alone { sticky, normal: self.normal_queue() })
+        }
+    }
+
+    pub fn has_task_coming(&self) -> bool {
+        self.is_open() && (self.has_task() || self.recorded.first_task_at.is_some())
+    }
+
+    pub fn normal_queue(&self) -> QueueId {
+        self.workflow_queue(self.task_queue())
+    }
+
+    /// `stamp` will tell whose answer it is.
+    pub fn offer_query(&self, query: WorkflowQuery, stamp: u64, is_sticky: bool) -> TaskOffer {
+        let mut offer = self.offer(self.token(TaskKind::Query, 0, stamp), is_sticky);
+        if is_sticky {
+            offer.history = self.excerpt(self.next_event_id()..i64::MAX);
+        }
+        offer.response.query = Some(query);
+        offer
+    }
+}

@@ -1,0 +1,214 @@
+//! Reset: a new run that shares a run's history up to one workflow task, and the points to reset to.
+
+use outlast_proto::api::*;
+
+use super::history::{event, outcome_links};
+use super::task::SERVER_IDENTITY;
+use super::{Run, no_such_run, update};
+use crate::{Context, Error, Family, Result, Time, require, validate};
+
+const RESET_POINTS_MAX: usize = 20;
+
+/// A checked request.
+pub struct ResetPlan {
+    request: ResetWorkflowExecutionRequest,
+    /// The events before the reset point.
+    pub kept: Vec<HistoryEvent>,
+    pub reapplied: Reapplied,
+}
+
+/// Collects what happened after the reset point and must not be lost.
+pub struct Reapplied {
+    keeps_signals: bool,
+    keeps_updates: bool,
+    events: Vec<HistoryEvent>,
+}
+
+impl ResetPlan {
+    pub fn new(cx: &Context, request: ResetWorkflowExecutionRequest) -> Result<Self> {
+        validate::name(&cx.limits, "request_id", &request.request_id)?;
+        validate::length(&cx.limits, "identity", &request.identity)?;
+        validate::payload(cx, "reason", Some(&request.reason))?;
+        if !request.post_reset_operations.is_empty() {
+            return Err(Error::Unimplemented("post_reset_operations are not supported".into()));
+        }
+        let kept = |kind| !request.reset_reapply_exclude_types().any(|excluded| excluded == kind);
+        let old_style = request.reset_reapply_type();
+        let reapplied = Reapplied {
+            keeps_signals: kept(ResetReapplyExcludeType::Signal) && old_style != ResetReapplyType::None,
+            keeps_updates: kept(ResetReapplyExcludeType::Update)
+                && !matches!(old_style, ResetReapplyType::None | ResetReapplyType::Signal),
+            events: Vec::new(),
+        };
+        Ok(Self { request, kept: Vec::new(), reapplied })
+    }
+
+    /// The id of the first event that is not kept.
+    pub fn point(&self, base: &Run) -> Result<i64> {
+        let (point, last) = (self.request.workflow_task_finish_event_id, base.recorded.last_event_id);
+        require!((2..=last).contains(&point), "workflow_task_finish_event_id must be from 2 to {last}");
+        Ok(point)
+    }
+}
+
+impl Reapplied {
+    /// Events of children count only from the base run, since their ids mean nothing in another.
+    pub fn consider(&mut self, event: HistoryEvent, is_from_base: bool) {
+        use EventType::*;
+        let is_kept = match event.event_type() {
+            WorkflowExecutionSignaled => self.keeps_signals,
+            WorkflowExecutionUpdateAdmitted | WorkflowExecutionUpdateAccepted => self.keeps_updates,
+            WorkflowExecutionOptionsUpdated => true,
+            ChildWorkflowExecutionStarted
+            | StartChildWorkflowExecutionFailed
+            | ChildWorkflowExecutionCompleted
+            | ChildWorkflowExecutionFailed
+            | ChildWorkflowExecutionCanceled
+            | ChildWorkflowExecutionTimedOut
+            | ChildWorkflowExecutionTerminated => is_from_base,
+            _ => false,
+        };
+        self.events.extend(is_kept.then_some(event));
+    }
+}
+
+impl Family<Run> {
+    /// The step's alias names the base run. Gives the new run's id.
+    pub fn reset(&mut self, cx: &Context, plan: ResetPlan) -> Result<String> {
+        let ResetPlan { request, kept, reapplied } = plan;
+        let (base, run_id) = (self.found().ok_or_else(no_such_run)?, cx.new_id());
+        let mut run = Run::blank(base.namespace(), run_id.clone());
+        kept.into_iter().for_each(|event| _ = run.write(event));
+        require!(
+            run.has_task(),
+            "workflow_task_finish_event_id {} does not end a workflow task",
+            request.workflow_task_finish_event_id
+        );
+        if run.running_task().is_none() {
+            run.start_task(cx, SERVER_IDENTITY);
+        }
+        let info = FailureInfo::ResetWorkflowFailureInfo(Default::default());
+        let failed = WorkflowTaskFailedEventAttributes {
+            scheduled_event_id: run.task_mut().scheduled_id,
+            started_event_id: run.task_mut().started_id,
+            cause: WorkflowTaskFailedCause::ResetWorkflow.into(),
+            failure: Some(Failure {
+                message: request.reason.clone(),
+                failure_info: Some(info),
+                ..Default::default()
+            }),
+            identity: SERVER_IDENTITY.to_owned(),
+            base_run_id: base.run_id().to_owned(),
+            new_run_id: run_id.clone(),
+            ..Default::default()
+        };
+        let failed_id = run.write(event(cx, failed));
+        run.remember_start(request.request_id, EventType::WorkflowTaskFailed, failed_id);
+        reapplied.events.into_iter().for_each(|event| run.reapply(cx, event));
+        run.ensure_task(cx);
+
+        base.working.reset_run_id = run_id.clone();
+        if let Some(current) = self.current.as_mut().filter(|current| current.is_open()) {
+            if current.first_run_id() == run.first_run_id() {
+                current.working.reset_run_id = run_id.clone();
+            }
+            current.force_task_to_fail(cx);
+            let (reason, identity) = (request.reason, "history-resetter".to_owned());
+            current.close(
+                cx,
+                event(cx, WorkflowExecutionTerminatedEventAttributes { reason, identity, details: None }),
+            );
+        }
+        self.next = Some(run);
+        Ok(run_id)
+    }
+}
+
+impl Run {
+    pub fn was_reset_by(&self, request_id: &str) -> bool {
+        self.starts.get(request_id).is_some_and(|start| start.event_type() == EventType::WorkflowTaskFailed)
+    }
+
+    fn reapply(&mut self, cx: &Context, earlier: HistoryEvent) {
+        let is_unstarted = |id| self.children.get(id).is_some_and(|child| !child.is_started);
+        let admitted = |request: Option<outlast_proto::api::update::Request>| {
+            let request = request.filter(|request| !self.knows_update(update::id_of(request)))?;
+            let origin = UpdateAdmittedEventOrigin::Reapply.into();
+            Some(WorkflowExecutionUpdateAdmittedEventAttributes { request: Some(request), origin }.into())
+        };
+        let attributes = match earlier.attributes {
+            Some(EventKind::WorkflowExecutionUpdateAdmittedEventAttributes(a)) => admitted(a.request),
+            Some(EventKind::WorkflowExecutionUpdateAcceptedEventAttributes(a)) => {
+                admitted(a.accepted_request)
+            }
+            Some(EventKind::ChildWorkflowExecutionStartedEventAttributes(a)) => {
+                is_unstarted(&a.initiated_event_id).then(|| a.into())
+            }
+            Some(EventKind::StartChildWorkflowExecutionFailedEventAttributes(a)) => {
+                is_unstarted(&a.initiated_event_id).then(|| a.into())
+            }
+            other => other.and_then(|mut other| {
+                if let Some((initiated_id, started_id)) = outcome_links(&mut other) {
+                    *started_id =
+                        self.children.get(&initiated_id).filter(|child| child.is_started)?.started_event_id;
+                }
+                Some(other)
+            }),
+        };
+        if let Some(attributes) = attributes {
+            let (links, worker_may_ignore) = (earlier.links, earlier.worker_may_ignore);
+            self.write(HistoryEvent { links, worker_may_ignore, ..event(cx, attributes) });
+        }
+    }
+
+    /// Timeouts start over, but timers keep their time.
+    pub(super) fn on_reset(&mut self, at: Time, run_id: &str) {
+        self.working.task = None;
+        let (started, recorded) = (&self.origin.started, &mut *self.recorded);
+        (recorded.reset_at, recorded.reset_as) = (Some(at), run_id.to_owned());
+        recorded.execution_deadline = at.deadline(started.workflow_execution_timeout);
+        recorded.run_deadline = at.deadline(started.workflow_run_timeout).or(recorded.execution_deadline);
+        for id in self.activities.keys() {
+            self.edit_activity(id, |activity| (activity.scheduled_at, activity.ready_at) = (at, at));
+        }
+    }
+
+    /// Remembers the first task that each build of the worker completed.
+    #[expect(deprecated, reason = "workers still send their version in these fields")]
+    pub(super) fn note_reset_point(
+        &mut self,
+        id: i64,
+        at: Time,
+        completed: &WorkflowTaskCompletedEventAttributes,
+    ) {
+        let build_id = completed.worker_version.as_ref().map_or("", |version| &version.build_id);
+        let checksum = &completed.binary_checksum;
+        let is_same =
+            |point: &ResetPointInfo| point.build_id == build_id && point.binary_checksum == *checksum;
+        if (build_id.is_empty() && checksum.is_empty()) || self.reset_points.points.iter().any(is_same) {
+            return;
+        }
+        let point = ResetPointInfo {
+            build_id: build_id.to_owned(),
+            binary_checksum: checksum.clone(),
+            run_id: self.run_id().to_owned(),
+            first_workflow_task_completed_id: id,
+            create_time: at.wire(),
+            expire_time: None,
+            resettable: true,
+        };
+        let points = &mut self.reset_points.points;
+        points.push(point);
+        points.drain(..points.len().saturating_sub(RESET_POINTS_MAX));
+    }
+
+    /// The points that a successor takes over, each good for as long as its run is kept.
+    pub(super) fn inherited_reset_points(&self, cx: &Context) -> Option<ResetPoints> {
+        let mut points = self.reset_points.points.clone();
+        points.retain_mut(|point| {
+            point.expire_time = point.expire_time.or((cx.now + cx.namespace.retention()).wire());
+            point.expire_time.is_some_and(|at| Time::from(at) > cx.now)
+        });
+        (!points.is_empty()).then_some(ResetPoints { points })
+    }
+}

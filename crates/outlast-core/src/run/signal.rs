@@ -1,0 +1,278 @@
+//! Signals and cancel requests: receiving them, and sending them to other workflows.
+
+use outlast_proto::api::*;
+use prost::Message;
+
+use super::commands::{BadCommand, Decision, Obeyed};
+use super::history::event;
+use super::outbox::{Envelope, Errand, Refusal};
+use super::{Run, no_such_run};
+use crate::state::Row;
+use crate::{Alias, Context, Error, Family, Result, require, validate};
+
+/// A signal that this run has taken, so that it is not taken again.
+#[derive(Clone, PartialEq, Message)]
+pub(super) struct SignalRequest {
+    #[prost(string, tag = 1)]
+    id: String,
+}
+
+impl Row for SignalRequest {
+    type Key = String;
+
+    fn key(&self) -> String {
+        self.id.clone()
+    }
+}
+
+/// The alias of a signal's step. Without a run id, an earlier run may have taken the signal already.
+pub fn signal_alias(run_id: &str, request_id: &str) -> Alias {
+    if run_id.is_empty() && !request_id.is_empty() {
+        Alias::Signal(request_id.to_owned())
+    } else {
+        Alias::run(run_id)
+    }
+}
+
+pub(super) fn check(cx: &Context, request: &SignalWorkflowExecutionRequest) -> Result<()> {
+    validate::name(&cx.limits, "signal_name", &request.signal_name)?;
+    validate::length(&cx.limits, "request_id", &request.request_id)?;
+    validate::length(&cx.limits, "identity", &request.identity)?;
+    validate::links(&request.links)?;
+    validate::payload(cx, "signal input", request.input.as_ref())
+}
+
+impl Family<Run> {
+    pub fn signal(&mut self, cx: &Context, request: SignalWorkflowExecutionRequest) -> Result<()> {
+        check(cx, &request)?;
+        let run =
+            self.signal_target(request.workflow_execution.as_ref().map_or("", |named| &named.run_id))?;
+        run.signal(cx, request, None)
+    }
+
+    pub(super) fn signal_target(&mut self, run_id: &str) -> Result<&mut Run> {
+        match run_id.is_empty() && self.found().is_none() {
+            true => self.current.as_mut().ok_or_else(no_such_run),
+            false => self.run(),
+        }
+    }
+}
+
+impl Run {
+    pub(super) fn signal(
+        &mut self,
+        cx: &Context,
+        request: SignalWorkflowExecutionRequest,
+        sender: Option<WorkflowExecution>,
+    ) -> Result<()> {
+        if self.signals.get(&request.request_id).is_some() {
+            return Ok(());
+        }
+        self.require_open()?;
+        let limit = cx.limits.signals;
+        require!(
+            self.recorded.signal_count < limit as u64,
+            "exceeded the limit of {limit} signals for one run"
+        );
+        self.require_not_closing()?;
+        if !request.request_id.is_empty() {
+            self.signals.insert(SignalRequest { id: request.request_id });
+        }
+        let signaled = WorkflowExecutionSignaledEventAttributes {
+            signal_name: request.signal_name,
+            input: request.input,
+            identity: request.identity,
+            header: request.header,
+            external_workflow_execution: sender,
+            ..Default::default()
+        };
+        self.receive(cx, HistoryEvent { links: request.links, ..event(cx, signaled) });
+        Ok(())
+    }
+
+    /// A steady stream of signals must not keep a run from ever closing.
+    pub(super) fn require_not_closing(&self) -> Result<()> {
+        if self.working.is_closing && self.running_task().is_some() {
+            let message = "workflow operation can not be applied because workflow is closing";
+            return Err(Error::Exhausted(ResourceExhaustedCause::BusyWorkflow, message.to_owned()));
+        }
+        Ok(())
+    }
+
+    /// A caller may name the chain that it means, so as not to hit a later use of the workflow id.
+    pub fn require_chain(&self, first_run_id: &str) -> Result<()> {
+        (first_run_id.is_empty() || first_run_id == self.first_run_id()).then_some(()).ok_or_else(no_such_run)
+    }
+
+    pub fn request_cancel(
+        &mut self,
+        cx: &Context,
+        request: RequestCancelWorkflowExecutionRequest,
+    ) -> Result<()> {
+        validate::length(&cx.limits, "request_id", &request.request_id)?;
+        validate::length(&cx.limits, "identity", &request.identity)?;
+        validate::payload(cx, "reason", Some(&request.reason))?;
+        validate::links(&request.links)?;
+        if self.is_open() {
+            self.require_chain(&request.first_execution_run_id)?;
+        }
+        let (cause, identity) = (request.reason, request.identity);
+        let requested =
+            WorkflowExecutionCancelRequestedEventAttributes { cause, identity, ..Default::default() };
+        self.take_cancel_request(cx, HistoryEvent { links: request.links, ..event(cx, requested) });
+        Ok(())
+    }
+
+    pub(super) fn take_cancel_request(&mut self, cx: &Context, requested: HistoryEvent) {
+        if self.is_open() && !self.recorded.is_cancel_requested {
+            self.admit(requested);
+            self.ensure_task_now(cx);
+        }
+    }
+
+    #[expect(deprecated, reason = "a command may still name another namespace")]
+    pub(super) fn signal_external(
+        &mut self,
+        d: &mut Decision,
+        command: SignalExternalWorkflowExecutionCommandAttributes,
+    ) -> Obeyed {
+        let limits = &d.cx.limits;
+        let target = command.execution.unwrap_or_default();
+        let (namespace, namespace_id) = check_target(d.cx, command.namespace, &target)?;
+        validate::name(limits, "signal_name", &command.signal_name)?;
+        let (cause, pending) = (
+            WorkflowTaskFailedCause::PendingSignalsLimitExceeded,
+            self.posted(Errand::Signal, limits.pending_signals),
+        );
+        BadCommand::check_pending(cause, "signals", pending, limits.pending_signals)?;
+        validate::payload(
+            d.cx,
+            "SignalExternalWorkflowExecutionCommandAttributes.Input",
+            command.input.as_ref(),
+        )
+        .map_err(BadCommand::too_large)?;
+        self.write(d.event(SignalExternalWorkflowExecutionInitiatedEventAttributes {
+            workflow_task_completed_event_id: d.completed_id,
+            namespace,
+            namespace_id,
+            workflow_execution: Some(target),
+            signal_name: command.signal_name,
+            input: command.input,
+            control: command.control,
+            child_workflow_only: command.child_workflow_only,
+            header: command.header,
+        }));
+        Ok(())
+    }
+
+    #[expect(deprecated, reason = "a command may still name another namespace")]
+    pub(super) fn cancel_external(
+        &mut self,
+        d: &mut Decision,
+        command: RequestCancelExternalWorkflowExecutionCommandAttributes,
+    ) -> Obeyed {
+        let target = WorkflowExecution { workflow_id: command.workflow_id, run_id: command.run_id };
+        let (namespace, namespace_id) = check_target(d.cx, command.namespace, &target)?;
+        let (cause, limit) =
+            (WorkflowTaskFailedCause::PendingRequestCancelLimitExceeded, d.cx.limits.pending_cancels);
+        BadCommand::check_pending(cause, "cancel requests", self.posted(Errand::Cancel, limit), limit)?;
+        self.write(d.event(RequestCancelExternalWorkflowExecutionInitiatedEventAttributes {
+            workflow_task_completed_event_id: d.completed_id,
+            namespace,
+            namespace_id,
+            workflow_execution: Some(target),
+            control: command.control,
+            child_workflow_only: command.child_workflow_only,
+            reason: command.reason,
+        }));
+        Ok(())
+    }
+
+    pub(super) fn on_signal_initiated(
+        &mut self,
+        id: i64,
+        a: &SignalExternalWorkflowExecutionInitiatedEventAttributes,
+    ) {
+        let target = a.workflow_execution.clone().unwrap_or_default();
+        self.outbox.insert(Envelope::new(id, Errand::Signal, &a.namespace, &a.namespace_id, target));
+    }
+
+    pub(super) fn on_cancel_initiated(
+        &mut self,
+        id: i64,
+        a: &RequestCancelExternalWorkflowExecutionInitiatedEventAttributes,
+    ) {
+        let target = a.workflow_execution.clone().unwrap_or_default();
+        self.outbox.insert(Envelope::new(id, Errand::Cancel, &a.namespace, &a.namespace_id, target));
+    }
+}
+
+fn check_target(cx: &Context, namespace: String, target: &WorkflowExecution) -> Result<(String, String)> {
+    validate::name(&cx.limits, "workflow_id", &target.workflow_id)?;
+    validate::run_id("run_id", &target.run_id)?;
+    super::outbox::resolve_namespace(cx, namespace)
+}
+
+/// The event that tells the sender how its signal or cancel request went.
+#[expect(deprecated, reason = "the Go SDK matches these events by `control`")]
+pub(super) fn delivery_event(
+    initiated_event_id: i64,
+    initiated: EventKind,
+    refusal: Option<Refusal>,
+) -> EventKind {
+    use {
+        CancelExternalWorkflowExecutionFailedCause as CancelCause,
+        SignalExternalWorkflowExecutionFailedCause as SignalCause,
+    };
+    match (initiated, refusal) {
+        (EventKind::SignalExternalWorkflowExecutionInitiatedEventAttributes(a), None) => {
+            EventKind::from(ExternalWorkflowExecutionSignaledEventAttributes {
+                initiated_event_id,
+                namespace: a.namespace,
+                namespace_id: a.namespace_id,
+                workflow_execution: a.workflow_execution,
+                control: a.control,
+            })
+        }
+        (EventKind::SignalExternalWorkflowExecutionInitiatedEventAttributes(a), Some(refusal)) => {
+            let cause = match refusal {
+                Refusal::NoNamespace => SignalCause::NamespaceNotFound,
+                Refusal::TooManySignals => SignalCause::SignalCountLimitExceeded,
+                _ => SignalCause::ExternalWorkflowExecutionNotFound,
+            };
+            EventKind::from(SignalExternalWorkflowExecutionFailedEventAttributes {
+                cause: cause.into(),
+                workflow_task_completed_event_id: a.workflow_task_completed_event_id,
+                initiated_event_id,
+                namespace: a.namespace,
+                namespace_id: a.namespace_id,
+                workflow_execution: a.workflow_execution,
+                control: a.control,
+            })
+        }
+        (EventKind::RequestCancelExternalWorkflowExecutionInitiatedEventAttributes(a), None) => {
+            EventKind::from(ExternalWorkflowExecutionCancelRequestedEventAttributes {
+                initiated_event_id,
+                namespace: a.namespace,
+                namespace_id: a.namespace_id,
+                workflow_execution: a.workflow_execution,
+            })
+        }
+        (EventKind::RequestCancelExternalWorkflowExecutionInitiatedEventAttributes(a), Some(refusal)) => {
+            let cause = match refusal {
+                Refusal::NoNamespace => CancelCause::NamespaceNotFound,
+                _ => CancelCause::ExternalWorkflowExecutionNotFound,
+            };
+            EventKind::from(RequestCancelExternalWorkflowExecutionFailedEventAttributes {
+                cause: cause.into(),
+                workflow_task_completed_event_id: a.workflow_task_completed_event_id,
+                initiated_event_id,
+                namespace: a.namespace,
+                namespace_id: a.namespace_id,
+                workflow_execution: a.workflow_execution,
+                control: a.control,
+            })
+        }
+        _ => unreachable!("only signals and cancel requests have delivery events"),
+    }
+}

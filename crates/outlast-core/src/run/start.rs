@@ -1,0 +1,382 @@
+//! Starting a run, and what happens when its workflow id is taken.
+
+use std::time::Duration;
+
+use outlast_proto::api::*;
+use prost::Message;
+
+use super::Run;
+use super::history::event;
+use crate::calendar::Cron;
+use crate::state::Row;
+use crate::time::{earliest, tighter};
+use crate::{Context, Error, Family, Result, Time, require, retry, search, span, validate, wire_span};
+
+const TASK_TIMEOUT_DEFAULT: Duration = Duration::from_secs(10);
+const TASK_TIMEOUT_MAX: Duration = Duration::from_secs(120);
+
+/// A request that started this run, reset into it, or was attached to it.
+#[derive(Clone, PartialEq, Message)]
+pub(super) struct StartRequest {
+    #[prost(string, tag = 1)]
+    pub id: String,
+    #[prost(enumeration = "EventType", tag = 2)]
+    pub event_type: i32,
+    /// Zero while the event is buffered.
+    #[prost(int64, tag = 3)]
+    pub event_id: i64,
+}
+
+impl Row for StartRequest {
+    type Key = String;
+
+    fn key(&self) -> String {
+        self.id.clone()
+    }
+}
+
+pub struct Started {
+    pub run_id: String,
+    pub first_run_id: String,
+    /// False if the request joined a run that another had started.
+    pub is_own: bool,
+    pub status: WorkflowExecutionStatus,
+}
+
+/// Fills in the defaults, and refuses what makes no sense. Children and successors pass through here too.
+pub(super) fn normalise(cx: &Context, request: &mut StartWorkflowExecutionRequest) -> Result<()> {
+    let limits = &cx.limits;
+    validate::name(limits, "workflow_id", &request.workflow_id)?;
+    validate::name(limits, "workflow_type.name", &request.workflow_type.get_or_insert_default().name)?;
+    validate::task_queue(limits, &mut request.task_queue)?;
+    validate::length(limits, "request_id", &request.request_id)?;
+    validate::length(limits, "identity", &request.identity)?;
+    validate::priority(request.priority.as_ref())?;
+    validate::links(&request.links)?;
+    validate::user_metadata(request.user_metadata.as_ref())?;
+    validate::causes(request.continued_failure.as_ref())?;
+    search::normalise(&cx.namespace, &mut request.search_attributes)?;
+    request.retry_policy.iter_mut().try_for_each(retry::normalise)?;
+    if !request.completion_callbacks.is_empty() || request.versioning_override.is_some() {
+        return Err(Error::Unimplemented(
+            "completion_callbacks and versioning_override are not supported".into(),
+        ));
+    }
+
+    let execution = validate::duration("workflow_execution_timeout", request.workflow_execution_timeout)?;
+    let run = tighter(validate::duration("workflow_run_timeout", request.workflow_run_timeout)?, execution);
+    let task = validate::duration("workflow_task_timeout", request.workflow_task_timeout)?;
+    let task = if task.is_zero() { TASK_TIMEOUT_DEFAULT } else { task.min(TASK_TIMEOUT_MAX) };
+    request.workflow_execution_timeout = wire_span(execution);
+    request.workflow_run_timeout = wire_span(run);
+    request.workflow_task_timeout = wire_span(tighter(task, run));
+
+    let delay = validate::duration("workflow_start_delay", request.workflow_start_delay)?;
+    if !request.cron_schedule.is_empty() {
+        require!(delay.is_zero(), "cron_schedule and workflow_start_delay may not be used together");
+        let cron = Cron::parse(&request.cron_schedule);
+        let cron = cron.map_err(|cause| Error::Invalid(format!("invalid cron_schedule: {cause}")))?;
+        require!(cron.next_after(cx.now.into()).is_some(), "cron_schedule never matches");
+    }
+    check_policies(request)
+}
+
+/// Spells out what a checked request means at this moment.
+#[expect(deprecated, reason = "clients still send TERMINATE_IF_RUNNING")]
+pub(super) fn resolve(cx: &Context, request: &mut StartWorkflowExecutionRequest) {
+    if request.workflow_id_reuse_policy() == WorkflowIdReusePolicy::TerminateIfRunning {
+        request.set_workflow_id_conflict_policy(WorkflowIdConflictPolicy::TerminateExisting);
+    }
+    if !request.cron_schedule.is_empty()
+        && let Some(first) =
+            Cron::parse(&request.cron_schedule).ok().and_then(|cron| cron.next_after(cx.now.into()))
+    {
+        request.workflow_start_delay = wire_span(Time::from(first) - cx.now);
+    }
+}
+
+#[expect(deprecated, reason = "clients still send TERMINATE_IF_RUNNING")]
+fn check_policies(request: &StartWorkflowExecutionRequest) -> Result<()> {
+    use {WorkflowIdConflictPolicy as Conflict, WorkflowIdReusePolicy as Reuse};
+    let reuse = validate::known("workflow_id_reuse_policy", request.workflow_id_reuse_policy)?;
+    let conflict = validate::known("workflow_id_conflict_policy", request.workflow_id_conflict_policy)?;
+    match (reuse, conflict) {
+        (Reuse::TerminateIfRunning, Conflict::Unspecified) => {}
+        (Reuse::TerminateIfRunning, _) | (Reuse::RejectDuplicate, Conflict::TerminateExisting) => {
+            return Err(Error::Invalid(format!(
+                "workflow_id_reuse_policy {reuse:?} may not be used with workflow_id_conflict_policy {conflict:?}"
+            )));
+        }
+        _ => {}
+    }
+    let options = request.on_conflict_options.unwrap_or_default();
+    require!(
+        options.attach_request_id || !options.attach_completion_callbacks,
+        "on_conflict_options.attach_completion_callbacks needs attach_request_id"
+    );
+    Ok(())
+}
+
+/// Apart from [`normalise`], because in a command a breach ends the run.
+pub(super) fn check_sizes(cx: &Context, request: &StartWorkflowExecutionRequest) -> Result<()> {
+    validate::payload(cx, "input", request.input.as_ref())?;
+    validate::memo_size(&cx.limits, request.memo.as_ref().map_or(0, Message::encoded_len))?;
+    search::check_size(&cx.limits, request.search_attributes.iter().flat_map(|all| &all.indexed_fields))
+}
+
+/// Event 1 for the first run of a chain.
+pub(super) fn first_attributes(
+    cx: &Context,
+    run_id: &str,
+    request: StartWorkflowExecutionRequest,
+) -> WorkflowExecutionStartedEventAttributes {
+    let expires_at = cx.now.deadline(request.workflow_execution_timeout);
+    WorkflowExecutionStartedEventAttributes {
+        workflow_id: request.workflow_id,
+        workflow_type: request.workflow_type,
+        task_queue: request.task_queue,
+        input: request.input,
+        header: request.header,
+        memo: request.memo,
+        search_attributes: request.search_attributes,
+        workflow_execution_timeout: request.workflow_execution_timeout,
+        workflow_run_timeout: request.workflow_run_timeout,
+        workflow_task_timeout: request.workflow_task_timeout,
+        workflow_execution_expiration_time: expires_at.and_then(Time::wire),
+        first_workflow_task_backoff: wire_span(span(request.workflow_start_delay)),
+        initiator: match request.cron_schedule.is_empty() {
+            true => ContinueAsNewInitiator::Unspecified.into(),
+            false => ContinueAsNewInitiator::CronSchedule.into(),
+        },
+        cron_schedule: request.cron_schedule,
+        retry_policy: request.retry_policy,
+        continued_failure: request.continued_failure,
+        last_completion_result: request.last_completion_result,
+        identity: request.identity,
+        priority: request.priority,
+        eager_execution_accepted: request.request_eager_execution,
+        attempt: 1,
+        original_execution_run_id: run_id.to_owned(),
+        first_execution_run_id: run_id.to_owned(),
+        ..Default::default()
+    }
+}
+
+impl Family<Run> {
+    /// The step's alias is the request id.
+    pub fn start(&mut self, cx: &Context, mut request: StartWorkflowExecutionRequest) -> Result<Started> {
+        normalise(cx, &mut request)?;
+        check_sizes(cx, &request)?;
+        resolve(cx, &mut request);
+        if let Some(run) = self.found()
+            && let Some(earlier) = run.starts.get(&request.request_id)
+        {
+            return Ok(run.started(earlier.event_type() == EventType::WorkflowExecutionStarted));
+        }
+        if let Some(run) = self.make_room(cx, &request)? {
+            run.attach(cx, request);
+            return Ok(run.started(false));
+        }
+        let identity = request.identity.clone();
+        let run = self.next.insert(Run::first(cx, cx.new_id(), request, |_| {}));
+        run.ensure_task(cx);
+        if run.origin.started.eager_execution_accepted {
+            run.start_task(cx, &identity);
+        }
+        Ok(run.started(true))
+    }
+
+    /// As [`Self::start`], unless the current run has this update already.
+    pub fn start_for_update(
+        &mut self,
+        cx: &Context,
+        request: StartWorkflowExecutionRequest,
+        update_id: &str,
+    ) -> Result<Started> {
+        match &self.current {
+            Some(run) if run.has_update_to_wait_for(update_id) => Ok(run.started(false)),
+            _ => self.start(cx, request),
+        }
+    }
+
+    /// The step's alias is the signal's.
+    pub fn signal_with_start(
+        &mut self,
+        cx: &Context,
+        mut start: StartWorkflowExecutionRequest,
+        signal: SignalWorkflowExecutionRequest,
+    ) -> Result<Started> {
+        let conflict = start.workflow_id_conflict_policy();
+        require!(
+            conflict != WorkflowIdConflictPolicy::Fail,
+            "workflow_id_conflict_policy Fail is not allowed here"
+        );
+        normalise(cx, &mut start)?;
+        check_sizes(cx, &start)?;
+        resolve(cx, &mut start);
+        super::signal::check(cx, &signal)?;
+        if let Some(run) = self.found().filter(|run| run.signals.get(&signal.request_id).is_some()) {
+            return Ok(run.started(run.starts.get(&signal.request_id).is_some()));
+        }
+        if start.workflow_id_conflict_policy() == WorkflowIdConflictPolicy::Unspecified {
+            start.set_workflow_id_conflict_policy(WorkflowIdConflictPolicy::UseExisting);
+        }
+        if let Some(run) = self.make_room(cx, &start)? {
+            run.signal(cx, signal, None)?;
+            run.ensure_task_now(cx);
+            return Ok(run.started(false));
+        }
+        let run = self.next.insert(Run::first(cx, cx.new_id(), start, |_| {}));
+        run.signal(cx, signal, None)?;
+        Ok(run.started(true))
+    }
+
+    /// Applies the reuse and conflict policies. Gives the open run, if the request is to use it.
+    pub(super) fn make_room(
+        &mut self,
+        cx: &Context,
+        request: &StartWorkflowExecutionRequest,
+    ) -> Result<Option<&mut Run>> {
+        let Some(run) = &mut self.current else { return Ok(None) };
+        let obstacle = if run.is_open() {
+            match request.workflow_id_conflict_policy() {
+                WorkflowIdConflictPolicy::UseExisting => return Ok(Some(run)),
+                WorkflowIdConflictPolicy::TerminateExisting => {
+                    run.terminate_for(cx, "TerminateIfRunning WorkflowIdReusePolicy");
+                    return Ok(None);
+                }
+                _ => "is already running",
+            }
+        } else {
+            match request.workflow_id_reuse_policy() {
+                WorkflowIdReusePolicy::RejectDuplicate => {
+                    "already finished, and the reuse policy rejects duplicates"
+                }
+                WorkflowIdReusePolicy::AllowDuplicateFailedOnly
+                    if run.status() == WorkflowExecutionStatus::Completed =>
+                {
+                    "already finished successfully, and the reuse policy allows duplicates only after failure"
+                }
+                _ => return Ok(None),
+            }
+        };
+        let start = run.starts.iter().find(|start| start.event_type() == EventType::WorkflowExecutionStarted);
+        Err(Error::AlreadyStarted {
+            message: format!(
+                "Workflow execution {obstacle}. WorkflowId: {}, RunId: {}.",
+                run.workflow_id(),
+                run.run_id()
+            ),
+            run_id: run.run_id().to_owned(),
+            request_id: start.map(|start| start.id.clone()).unwrap_or_default(),
+        })
+    }
+}
+
+impl Run {
+    /// The first run of a chain, with event 1 and no task yet.
+    pub(super) fn first(
+        cx: &Context,
+        run_id: String,
+        mut request: StartWorkflowExecutionRequest,
+        amend: impl FnOnce(&mut WorkflowExecutionStartedEventAttributes),
+    ) -> Self {
+        request.request_eager_execution &= span(request.workflow_start_delay).is_zero();
+        let (request_id, links) =
+            (std::mem::take(&mut request.request_id), std::mem::take(&mut request.links));
+        let user_metadata = request.user_metadata.take();
+        let mut attributes = first_attributes(cx, &run_id, request);
+        amend(&mut attributes);
+        let mut run = Self::blank(cx.namespace.key(), run_id);
+        run.write(HistoryEvent { user_metadata, links, ..event(cx, attributes) });
+        run.remember_start(request_id, EventType::WorkflowExecutionStarted, 1);
+        run
+    }
+
+    pub(super) fn remember_start(&mut self, id: String, event_type: EventType, event_id: i64) {
+        if !id.is_empty() {
+            self.starts.insert(StartRequest { id, event_type: event_type.into(), event_id });
+        }
+    }
+
+    pub(super) fn started(&self, is_own: bool) -> Started {
+        let (run_id, first_run_id) = (self.run_id().to_owned(), self.first_run_id().to_owned());
+        Started { run_id, first_run_id, is_own, status: self.status() }
+    }
+
+    fn attach(&mut self, cx: &Context, request: StartWorkflowExecutionRequest) {
+        let Some(options) = request.on_conflict_options else { return };
+        let attached_request_id = if options.attach_request_id { request.request_id } else { String::new() };
+        let links = if options.attach_links { request.links } else { Vec::new() };
+        let attributes =
+            WorkflowExecutionOptionsUpdatedEventAttributes { attached_request_id, ..Default::default() };
+        self.admit(HistoryEvent { links, worker_may_ignore: true, ..event(cx, attributes) });
+    }
+
+    pub(super) fn on_started(
+        &mut self,
+        at: Time,
+        attributes: &WorkflowExecutionStartedEventAttributes,
+        user_metadata: &Option<UserMetadata>,
+    ) {
+        self.upsert_memo(&attributes.memo);
+        self.upsert_search_attributes(&attributes.search_attributes);
+        let mut started = attributes.clone();
+        *self.reset_points = started.prev_auto_reset_points.take().unwrap_or_default();
+        started.continued_failure = None;
+        if started.retry_policy.is_none() && started.cron_schedule.is_empty() {
+            (started.input, started.header, started.last_completion_result) = (None, None, None);
+            (started.memo, started.search_attributes) = (None, None);
+        }
+        let first_task_at = at + span(started.first_workflow_task_backoff);
+        let recorded = &mut *self.recorded;
+        recorded.set_status(WorkflowExecutionStatus::Running);
+        recorded.priority = started.priority.clone();
+        recorded.first_task_at = Some(first_task_at);
+        recorded.execution_deadline = started.workflow_execution_expiration_time.map(Time::from);
+        recorded.run_deadline =
+            earliest([recorded.execution_deadline, first_task_at.deadline(started.workflow_run_timeout)]);
+        let origin = &mut *self.origin;
+        (origin.started, origin.user_metadata, origin.first_started_at) =
+            (started, user_metadata.clone(), at);
+    }
+}
+
+pub fn split_signal_with_start(
+    request: SignalWithStartWorkflowExecutionRequest,
+) -> (StartWorkflowExecutionRequest, SignalWorkflowExecutionRequest) {
+    let signal = SignalWorkflowExecutionRequest {
+        signal_name: request.signal_name,
+        input: request.signal_input,
+        identity: request.identity.clone(),
+        request_id: request.request_id.clone(),
+        header: request.header.clone(),
+        links: request.links.clone(),
+        ..Default::default()
+    };
+    let start = StartWorkflowExecutionRequest {
+        workflow_id: request.workflow_id,
+        workflow_type: request.workflow_type,
+        task_queue: request.task_queue,
+        input: request.input,
+        workflow_execution_timeout: request.workflow_execution_timeout,
+        workflow_run_timeout: request.workflow_run_timeout,
+        workflow_task_timeout: request.workflow_task_timeout,
+        identity: request.identity,
+        request_id: request.request_id,
+        workflow_id_reuse_policy: request.workflow_id_reuse_policy,
+        workflow_id_conflict_policy: request.workflow_id_conflict_policy,
+        retry_policy: request.retry_policy,
+        cron_schedule: request.cron_schedule,
+        memo: request.memo,
+        search_attributes: request.search_attributes,
+        header: request.header,
+        workflow_start_delay: request.workflow_start_delay,
+        user_metadata: request.user_metadata,
+        links: request.links,
+        versioning_override: request.versioning_override,
+        priority: request.priority,
+        ..Default::default()
+    };
+    (start, signal)
+}

@@ -1,0 +1,93 @@
+//! Durable timers.
+
+use outlast_proto::api::*;
+use prost::Message;
+
+use super::Run;
+use super::commands::{BadCommand, Decision, Obeyed};
+use super::history::event;
+use crate::state::Row;
+use crate::{Context, Error, Time, span, validate, wire_span};
+
+#[derive(Clone, PartialEq, Message)]
+pub(super) struct Timer {
+    #[prost(int64, tag = 1)]
+    started_event_id: i64,
+    #[prost(string, tag = 2)]
+    id: String,
+    #[prost(message, required, tag = 3)]
+    fire_at: Time,
+}
+
+impl Row for Timer {
+    type Key = i64;
+
+    fn key(&self) -> i64 {
+        self.started_event_id
+    }
+
+    fn name(&self) -> Option<&str> {
+        Some(&self.id)
+    }
+
+    fn deadline(&self) -> Option<Time> {
+        Some(self.fire_at)
+    }
+}
+
+impl Run {
+    pub(super) fn start_timer(&mut self, d: &mut Decision, command: StartTimerCommandAttributes) -> Obeyed {
+        validate::name(&d.cx.limits, "timer_id", &command.timer_id)?;
+        let duration = validate::duration("start_to_fire_timeout", command.start_to_fire_timeout)?;
+        if self.timers.named(&command.timer_id).is_some() {
+            let detail = format!("timer {:?} is pending already", command.timer_id);
+            return Err(BadCommand::because(WorkflowTaskFailedCause::StartTimerDuplicateId, detail));
+        }
+        self.write(d.event(TimerStartedEventAttributes {
+            timer_id: command.timer_id,
+            start_to_fire_timeout: wire_span(duration),
+            workflow_task_completed_event_id: d.completed_id,
+        }));
+        Ok(())
+    }
+
+    pub(super) fn cancel_timer(&mut self, d: &mut Decision, command: CancelTimerCommandAttributes) -> Obeyed {
+        let timer_id = command.timer_id;
+        validate::name(&d.cx.limits, "timer_id", &timer_id)?;
+        let pending = self.timers.named(&timer_id).map(|timer| timer.started_event_id);
+        let started_event_id = pending
+            .or_else(|| self.unfire_timer(&timer_id).inspect(|_| d.unseen_events -= 1))
+            .ok_or_else(|| Error::Invalid(format!("timer {timer_id:?} is not pending")))?;
+        self.write(d.event(TimerCanceledEventAttributes {
+            timer_id,
+            started_event_id,
+            workflow_task_completed_event_id: d.completed_id,
+            identity: d.identity.clone(),
+        }));
+        Ok(())
+    }
+
+    /// The workflow cancelled the timer before it could know that it had fired.
+    fn unfire_timer(&mut self, timer_id: &str) -> Option<i64> {
+        let (arrival, started_event_id) =
+            self.buffer.iter().find_map(|held| match &held.event.attributes {
+                Some(EventKind::TimerFiredEventAttributes(fired)) if fired.timer_id == timer_id => {
+                    Some((held.arrival, fired.started_event_id))
+                }
+                _ => None,
+            })?;
+        self.buffer.remove(&arrival);
+        Some(started_event_id)
+    }
+
+    pub(super) fn fire_timer(&mut self, cx: &Context) {
+        let Timer { id: timer_id, started_event_id, .. } =
+            self.timers.next_due().expect("a timer is due").clone();
+        self.admit(event(cx, TimerFiredEventAttributes { timer_id, started_event_id }));
+    }
+
+    pub(super) fn on_timer_started(&mut self, id: i64, at: Time, started: &TimerStartedEventAttributes) {
+        let fire_at = at + span(started.start_to_fire_timeout);
+        self.timers.insert(Timer { started_event_id: id, id: started.timer_id.clone(), fire_at });
+    }
+}

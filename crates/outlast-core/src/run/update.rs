@@ -1,0 +1,318 @@
+//! Updates: a request that the workflow may refuse without leaving a trace, or accept and answer.
+
+use outlast_proto::api::{self, *};
+use outlast_proto::{pack, unpack};
+use prost::Message;
+
+use super::Run;
+use super::commands::{Decision, Obeyed};
+use super::task::WorkflowTask;
+use crate::state::Row;
+use crate::{Context, Error, Excerpt, Limits, Result, require, validate};
+
+/// From this attempt of its workflow task on, a run takes no updates or queries.
+pub(super) const FAILING_ATTEMPT: i32 = 3;
+/// Events that a capable worker can unlearn when a speculative task is discarded.
+const DISCARDABLE_EVENTS: i64 = 10;
+
+/// An update that history records.
+#[derive(Clone, PartialEq, Message)]
+pub(super) struct Update {
+    #[prost(string, tag = 1)]
+    id: String,
+    /// Zero for one that a reset put back, until it is accepted again.
+    #[prost(int64, tag = 2)]
+    accepted_event_id: i64,
+    #[prost(int64, tag = 3)]
+    completed_event_id: i64,
+}
+
+impl Row for Update {
+    type Key = String;
+
+    fn key(&self) -> String {
+        self.id.clone()
+    }
+}
+
+/// An update that waits for a worker's verdict.
+#[derive(Clone, PartialEq, Message)]
+pub(super) struct Admitted {
+    #[prost(int64, tag = 1)]
+    arrival: i64,
+    #[prost(message, required, tag = 2)]
+    request: api::update::Request,
+    /// The stamp of the task that carried it, or zero.
+    #[prost(fixed64, tag = 3)]
+    sent_with: u64,
+}
+
+impl Row for Admitted {
+    type Key = i64;
+
+    fn key(&self) -> i64 {
+        self.arrival
+    }
+
+    fn name(&self) -> Option<&str> {
+        Some(id_of(&self.request))
+    }
+}
+
+pub(super) fn id_of(request: &api::update::Request) -> &str {
+    request.meta.as_ref().map_or("", |meta| &meta.update_id)
+}
+
+pub enum UpdateProgress {
+    Admitted,
+    Accepted,
+    /// The outcome is in this event.
+    Completed(Excerpt),
+    Failed(Box<Failure>),
+}
+
+pub fn check_update(limits: &Limits, request: &api::update::Request) -> Result<()> {
+    require!(request.meta.is_some(), "request.meta is not set");
+    validate::length(limits, "request.meta.update_id", id_of(request))?;
+    validate::name(limits, "request.input.name", request.input.as_ref().map_or("", |input| &input.name))?;
+    if !request.completion_callbacks.is_empty() {
+        return Err(Error::Unimplemented("request.completion_callbacks are not supported".into()));
+    }
+    Ok(())
+}
+
+fn server_refusal(kind: &str, message: &str) -> Failure {
+    let info = ApplicationFailureInfo { r#type: kind.to_owned(), non_retryable: true, ..Default::default() };
+    let failure_info = Some(FailureInfo::ApplicationFailureInfo(info));
+    Failure { message: message.to_owned(), source: "Server".to_owned(), failure_info, ..Default::default() }
+}
+
+impl Run {
+    pub(super) fn has_update_to_wait_for(&self, id: &str) -> bool {
+        let is_completed = self.updates.get(id).is_some_and(|update| update.completed_event_id != 0);
+        is_completed || (self.is_open() && self.knows_update(id))
+    }
+
+    pub(super) fn knows_update(&self, id: &str) -> bool {
+        self.updates.get(id).is_some() || self.admitted.named(id).is_some()
+    }
+
+    /// Does nothing for an update that the run knows already.
+    pub fn admit_update(&mut self, cx: &Context, request: api::update::Request) -> Result<()> {
+        let limits = &cx.limits;
+        validate::payload(cx, "update input", request.input.as_ref())?;
+        if self.knows_update(id_of(&request)) {
+            return Ok(());
+        }
+        self.require_open()?;
+        if self.recorded.pause.is_some() {
+            return Err(Error::Precondition("Workflow is paused. Cannot update the workflow.".into()));
+        }
+        if self.working.task_failures + 1 >= FAILING_ATTEMPT {
+            let message = "Unable to perform workflow execution update due to Workflow Task in failed state.";
+            return Err(Error::NotReady(message.into()));
+        }
+        self.require_not_closing()?;
+        if self.updates.len() + self.admitted.len() >= limits.updates {
+            return Err(Error::Precondition(format!(
+                "the run has reached its limit of {} updates",
+                limits.updates
+            )));
+        }
+        let in_flight = self.admitted.len() + self.recorded.open_update_count as usize;
+        if in_flight >= limits.updates_in_flight
+            || self.admitted.bytes() + request.encoded_len() > limits.updates_in_flight_bytes
+        {
+            let message = format!("the run has too many or too large updates in flight: {in_flight}");
+            return Err(Error::Exhausted(ResourceExhaustedCause::ConcurrentLimit, message));
+        }
+        let arrival = self.admitted.iter().next_back().map_or(0, |last| last.arrival + 1);
+        self.admitted.insert(Admitted { arrival, request, sent_with: 0 });
+        self.ensure_task_for_updates(cx);
+        Ok(())
+    }
+
+    /// Where an update stands, at the end of a step.
+    pub fn update_progress(&self, id: &str) -> Result<UpdateProgress> {
+        if let Some((_, ending)) = self.dropped_updates.iter().find(|(dropped, _)| dropped == id) {
+            return ending.clone().map(|failure| UpdateProgress::Failed(failure.into()));
+        }
+        Ok(match self.updates.get(id) {
+            Some(&Update { completed_event_id: id @ 1.., .. }) => {
+                UpdateProgress::Completed(self.excerpt(id..id + 1))
+            }
+            Some(Update { accepted_event_id: 1.., .. }) if self.is_open() => UpdateProgress::Accepted,
+            Some(Update { accepted_event_id: 1.., .. }) => {
+                let message =
+                    "Workflow Update failed because the Workflow completed before the Update completed.";
+                UpdateProgress::Failed(server_refusal("AcceptedUpdateCompletedWorkflow", message).into())
+            }
+            _ if self.is_open() && self.knows_update(id) => UpdateProgress::Admitted,
+            _ => return Err(Error::NotFound(format!("update {id:?} not found"))),
+        })
+    }
+
+    pub(super) fn ensure_task_for_updates(&mut self, cx: &Context) {
+        if self.admitted.is_empty() || !self.is_open() || self.has_task() || self.working.awaits_parent {
+            return;
+        }
+        if self.recorded.first_task_at.is_some() {
+            self.ensure_task_now(cx);
+        } else if self.recorded.pause.is_none() {
+            self.schedule_task(cx, true);
+        }
+    }
+
+    /// Whether a speculative task that ends like this can be forgotten.
+    pub(super) fn leaves_no_trace(&self, request: &RespondWorkflowTaskCompletedRequest) -> bool {
+        let can_unlearn =
+            request.capabilities.is_some_and(|can| can.discard_speculative_workflow_task_with_events);
+        let delivered_events = self.recorded.last_event_id - self.recorded.previous_started_id - 1;
+        let is_rejection = |message: &ProtocolMessage| {
+            message.body.as_ref().and_then(unpack::<api::update::Rejection>).is_some()
+        };
+        request.commands.is_empty()
+            && !request.force_create_new_workflow_task
+            && request.messages.iter().all(is_rejection)
+            && delivered_events <= if can_unlearn { DISCARDABLE_EVENTS } else { 0 }
+    }
+
+    fn admitted_where(&self, is_sent: bool) -> Vec<i64> {
+        self.admitted.iter().filter(|update| (update.sent_with != 0) == is_sent).map(Row::key).collect()
+    }
+
+    pub(super) fn send_updates(&mut self, stamp: u64) {
+        for arrival in self.admitted_where(false) {
+            self.admitted.edit(&arrival, |update| update.sent_with = stamp);
+        }
+    }
+
+    /// The next task has to carry them again.
+    pub(super) fn recall_updates(&mut self) {
+        for arrival in self.admitted_where(true) {
+            self.admitted.edit(&arrival, |update| update.sent_with = 0);
+        }
+    }
+
+    pub(super) fn update_messages(&self, task: &WorkflowTask) -> Vec<ProtocolMessage> {
+        let message = |Admitted { request, .. }: &Admitted| ProtocolMessage {
+            id: format!("{}/request", id_of(request)),
+            protocol_instance_id: id_of(request).to_owned(),
+            body: Some(pack(request)),
+            sequencing_id: Some(SequencingId::EventId(task.started_id - 1)),
+        };
+        self.admitted.iter().filter(|update| update.sent_with == task.stamp).map(message).collect()
+    }
+
+    fn drop_updates(&mut self, arrivals: Vec<i64>, ending: impl Fn() -> Result<Failure>) {
+        for arrival in arrivals {
+            let id = self.admitted.get(&arrival).map(|update| id_of(&update.request).to_owned());
+            self.dropped_updates.extend(id.map(|id| (id, ending())));
+            self.admitted.remove(&arrival);
+        }
+    }
+
+    pub(super) fn reject_unprocessed_updates(&mut self) {
+        if self.is_open() {
+            let message =
+                "The worker completed its task without a word on the update. It may not support updates.";
+            self.drop_updates(self.admitted_where(true), || Ok(server_refusal("UnprocessedUpdate", message)));
+        }
+    }
+
+    /// The task that carried them made a bad command, and would make it again.
+    pub(super) fn refuse_sent_updates(&mut self) {
+        let message = "Unable to perform workflow execution update due to unexpected workflow task failure.";
+        self.drop_updates(self.admitted_where(true), || Err(Error::NotReady(message.into())));
+    }
+
+    /// A closed run will accept no more.
+    pub(super) fn abandon_updates(&mut self) {
+        if self.is_open() {
+            return;
+        }
+        let goes_on = !self.recorded.successor_run_id.is_empty() || !self.working.reset_run_id.is_empty();
+        self.drop_updates(self.admitted.keys(), || match goes_on {
+            true => Err(Error::Exhausted(ResourceExhaustedCause::BusyWorkflow, "workflow is closing".into())),
+            false => Err(Error::not_found("workflow update was aborted by closing workflow")),
+        });
+    }
+
+    pub(super) fn obey_message(&mut self, d: &mut Decision, message: ProtocolMessage) -> Obeyed {
+        let (id, body) = (message.protocol_instance_id, message.body.unwrap_or_default());
+        let recorded = self.updates.get(&id).cloned();
+        let admitted = self.admitted.named(&id).cloned();
+        let awaits_verdict =
+            admitted.is_some() || recorded.as_ref().is_some_and(|it| it.accepted_event_id == 0);
+        if let Some(rejection) = unpack::<api::update::Rejection>(&body) {
+            require!(awaits_verdict, "update {id:?} is rejected, but was not waiting for a verdict");
+            validate::causes(rejection.failure.as_ref())?;
+            admitted.iter().for_each(|update| self.admitted.remove(&update.arrival));
+            self.dropped_updates.push((id, Ok(rejection.failure.unwrap_or_default())));
+        } else if !self.is_open() {
+            // It comes after the command that closed the run, where no event can go.
+        } else if let Some(acceptance) = unpack::<api::update::Acceptance>(&body) {
+            require!(awaits_verdict, "update {id:?} is accepted, but was not waiting for a verdict");
+            admitted.iter().for_each(|update| self.admitted.remove(&update.arrival));
+            self.write(d.event(WorkflowExecutionUpdateAcceptedEventAttributes {
+                protocol_instance_id: id,
+                accepted_request_message_id: acceptance.accepted_request_message_id,
+                accepted_request_sequencing_event_id: acceptance.accepted_request_sequencing_event_id,
+                accepted_request: admitted.map(|update| update.request),
+            }));
+        } else if let Some(api::update::Response { meta, outcome }) = unpack(&body) {
+            let open =
+                recorded.filter(|update| update.accepted_event_id != 0 && update.completed_event_id == 0);
+            let open =
+                open.ok_or_else(|| Error::Invalid(format!("update {id:?} is answered, but is not open")))?;
+            require!(meta.as_ref().is_some_and(|meta| meta.update_id == id), "meta.update_id is not {id:?}");
+            require!(outcome.is_some(), "outcome is not set");
+            if let Some(api::update::outcome::Value::Failure(failure)) =
+                outcome.as_ref().and_then(|it| it.value.as_ref())
+            {
+                validate::causes(Some(failure))?;
+            }
+            validate::payload(d.cx, "update outcome", outcome.as_ref())
+                .map_err(super::commands::BadCommand::too_large)?;
+            let accepted_event_id = open.accepted_event_id;
+            self.write(d.event(WorkflowExecutionUpdateCompletedEventAttributes {
+                meta,
+                outcome,
+                accepted_event_id,
+            }));
+        } else {
+            return Err(
+                Error::invalid("a message is no valid update Acceptance, Rejection or Response").into()
+            );
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_update_admitted(&mut self, event: &WorkflowExecutionUpdateAdmittedEventAttributes) {
+        let id = event.request.as_ref().map_or("", id_of).to_owned();
+        self.updates.insert(Update { id, ..Default::default() });
+    }
+
+    pub(super) fn on_update_accepted(
+        &mut self,
+        id: i64,
+        event: &WorkflowExecutionUpdateAcceptedEventAttributes,
+    ) {
+        self.recorded.open_update_count += 1;
+        self.updates.insert(Update {
+            id: event.protocol_instance_id.clone(),
+            accepted_event_id: id,
+            completed_event_id: 0,
+        });
+    }
+
+    pub(super) fn on_update_completed(
+        &mut self,
+        id: i64,
+        event: &WorkflowExecutionUpdateCompletedEventAttributes,
+    ) {
+        self.recorded.open_update_count = self.recorded.open_update_count.saturating_sub(1);
+        self.updates
+            .edit(&event.meta.clone().unwrap_or_default().update_id, |update| update.completed_event_id = id);
+    }
+}

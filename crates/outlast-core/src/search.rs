@@ -1,0 +1,156 @@
+//! Search attributes: their names, types and values.
+
+use std::collections::HashMap;
+
+use outlast_proto::api::{IndexedValueType as Type, Payload, SearchAttributes};
+use serde_json::Value as Json;
+
+use crate::namespace::Namespace;
+use crate::{Error, Limits, Result, Time, require};
+
+/// Attributes that are fields of every run.
+pub const SYSTEM: &[(&str, Type)] = &[
+    ("CloseTime", Type::Datetime),
+    ("ExecutionDuration", Type::Int),
+    ("ExecutionStatus", Type::Keyword),
+    ("ExecutionTime", Type::Datetime),
+    ("HistoryLength", Type::Int),
+    ("HistorySizeBytes", Type::Int),
+    ("ParentRunId", Type::Keyword),
+    ("ParentWorkflowId", Type::Keyword),
+    ("RootRunId", Type::Keyword),
+    ("RootWorkflowId", Type::Keyword),
+    ("RunId", Type::Keyword),
+    ("StartTime", Type::Datetime),
+    ("StateTransitionCount", Type::Int),
+    ("TaskQueue", Type::Keyword),
+    ("WorkflowId", Type::Keyword),
+    ("WorkflowType", Type::Keyword),
+];
+
+/// Attributes that exist in every namespace, and that the server or the SDKs set.
+pub const PREDEFINED: &[(&str, Type)] = &[
+    ("BinaryChecksums", Type::KeywordList),
+    ("BuildIds", Type::KeywordList),
+    ("TemporalChangeVersion", Type::KeywordList),
+    ("TemporalPauseInfo", Type::KeywordList),
+    ("TemporalReportedProblems", Type::KeywordList),
+    ("TemporalSchedulePaused", Type::Bool),
+    ("TemporalScheduledById", Type::Keyword),
+    ("TemporalScheduledStartTime", Type::Datetime),
+];
+
+pub fn find(attributes: &[(&str, Type)], name: &str) -> Option<Type> {
+    attributes.iter().find(|(known, _)| *known == name).map(|(_, kind)| *kind)
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Value {
+    Text(String),
+    Keyword(String),
+    Int(i64),
+    Double(f64),
+    Bool(bool),
+    Datetime(Time),
+    KeywordList(Vec<String>),
+}
+
+impl Value {
+    /// Gives nothing for null and the empty list, which stand for no value.
+    pub fn parse(name: &str, kind: Type, payload: &Payload) -> Result<Option<Value>> {
+        if is_removal(payload) {
+            return Ok(None);
+        }
+        let value = serde_json::from_slice(&payload.data).ok().and_then(|json| Self::from_json(kind, json));
+        let wrong = || Error::Invalid(format!("invalid value for search attribute {name} of type {kind:?}"));
+        value.map(Some).ok_or_else(wrong)
+    }
+
+    fn from_json(kind: Type, json: Json) -> Option<Value> {
+        Some(match (kind, json) {
+            (Type::KeywordList, Json::String(only)) => Self::KeywordList(vec![only]),
+            (Type::KeywordList, list) => Self::KeywordList(serde_json::from_value(list).ok()?),
+            (_, Json::Array(mut list)) if list.len() == 1 && !list[0].is_array() => {
+                Self::from_json(kind, list.pop()?)?
+            }
+            (Type::Text, Json::String(text)) => Self::Text(text),
+            (Type::Keyword, Json::String(text)) => Self::Keyword(text),
+            (Type::Int, number) => Self::Int(number.as_i64()?),
+            (Type::Double, number) => Self::Double(number.as_f64()?),
+            (Type::Bool, Json::Bool(value)) => Self::Bool(value),
+            (Type::Datetime, Json::String(text)) => {
+                Self::Datetime(text.parse::<jiff::Timestamp>().ok()?.into())
+            }
+            _ => return None,
+        })
+    }
+
+    pub fn into_payload(self) -> Payload {
+        let (kind, json) = match self {
+            Self::Text(text) => (Type::Text, text.into()),
+            Self::Keyword(text) => (Type::Keyword, text.into()),
+            Self::Int(number) => (Type::Int, number.into()),
+            Self::Double(number) => (Type::Double, number.into()),
+            Self::Bool(value) => (Type::Bool, value.into()),
+            Self::Datetime(time) => (Type::Datetime, jiff::Timestamp::from(time).to_string().into()),
+            Self::KeywordList(list) => (Type::KeywordList, list.into()),
+        };
+        let mut payload = json_payload(&json);
+        label(&mut payload, kind);
+        payload
+    }
+}
+
+pub fn json_payload(json: &Json) -> Payload {
+    let metadata = HashMap::from([("encoding".to_owned(), b"json/plain".to_vec())]);
+    Payload { metadata, data: json.to_string().into_bytes(), ..Default::default() }
+}
+
+fn label(payload: &mut Payload, kind: Type) {
+    payload.metadata.insert("type".to_owned(), format!("{kind:?}").into_bytes());
+}
+
+/// Upserting one of these deletes the key, in memos too.
+pub fn is_removal(payload: &Payload) -> bool {
+    match payload.metadata.get("encoding").map(Vec::as_slice) {
+        Some(b"binary/null") => true,
+        Some(b"json/plain") => matches!(payload.data.trim_ascii(), b"null" | b"[]"),
+        _ => false,
+    }
+}
+
+/// Checks names and values, and labels each value with its type.
+pub fn normalise(namespace: &Namespace, attributes: &mut Option<SearchAttributes>) -> Result<()> {
+    let mut fields: Vec<_> = attributes.iter_mut().flat_map(|all| &mut all.indexed_fields).collect();
+    fields.sort_by_key(|(name, _)| *name);
+    for (name, payload) in fields {
+        require!(find(SYSTEM, name).is_none(), "{name} attribute can't be set in SearchAttributes");
+        let kind = namespace.search_attribute(name).ok_or_else(|| {
+            Error::Invalid(format!(
+                "Namespace {} has no mapping defined for search attribute {name}",
+                namespace.name()
+            ))
+        })?;
+        Value::parse(name, kind, payload)?;
+        label(payload, kind);
+    }
+    Ok(())
+}
+
+pub fn check_size<'a>(
+    limits: &Limits,
+    fields: impl IntoIterator<Item = (&'a String, &'a Payload)>,
+) -> Result<()> {
+    let mut sizes: Vec<_> = fields.into_iter().map(|(name, payload)| (name, payload.data.len())).collect();
+    sizes.sort();
+    let (count, limit) = (sizes.len(), limits.search_attributes);
+    require!(count <= limit, "number of search attributes {count} exceeds limit {limit}");
+    for &(name, bytes) in &sizes {
+        let limit = limits.search_attribute_bytes;
+        require!(bytes <= limit, "search attribute {name} value size {bytes} exceeds size limit {limit}");
+    }
+    let total: usize = sizes.iter().map(|(name, bytes)| name.len() + bytes).sum();
+    let limit = limits.search_attributes_bytes;
+    require!(total <= limit, "total size of search attributes {total} exceeds size limit {limit}");
+    Ok(())
+}

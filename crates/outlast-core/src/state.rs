@@ -1,0 +1,259 @@
+//! State that knows what the present step changed.
+//!
+//! That one fact gives patches, whose size follows the step and not the state; undo, so that a
+//! refused call changes nothing; and the backlog, which is the difference between two states.
+//!
+//! Stored state is a protobuf message. Part `n` puts its values in field `2n`, and the keys that it
+//! removed in field `2n + 1`. A later value replaces an earlier one.
+
+use std::borrow::Borrow;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::{Deref, DerefMut};
+
+use prost::encoding::{decode_key, decode_varint, message};
+use prost::{DecodeError, Message};
+
+use crate::{Error, Result, Time};
+
+pub trait Part {
+    fn is_changed(&self) -> bool;
+    fn save(&mut self, tag: u32, whole: bool, out: &mut Vec<u8>);
+    fn load(&mut self, value: &[u8], is_removal: bool) -> Result<(), DecodeError>;
+    fn undo(&mut self);
+}
+
+/// A part's place in the list is its stored number: add new parts at the end.
+pub fn save(parts: &mut [&mut dyn Part], whole: bool) -> Vec<u8> {
+    let mut out = Vec::with_capacity(1024);
+    for (part, number) in parts.iter_mut().zip(1..) {
+        part.save(2 * number, whole, &mut out);
+    }
+    out
+}
+
+pub fn load(parts: &mut [&mut dyn Part], mut state: &[u8]) -> Result<()> {
+    while !state.is_empty() {
+        let (tag, _) = decode_key(&mut state).map_err(Error::damaged)?;
+        let length = decode_varint(&mut state).map_err(Error::damaged)?;
+        let value =
+            state.split_off(..length as usize).ok_or_else(|| Error::damaged("a value is cut short"))?;
+        let part = parts.get_mut((tag as usize / 2).wrapping_sub(1));
+        let part = part.ok_or_else(|| Error::damaged("a part is unknown"))?;
+        part.load(value, tag % 2 == 1).map_err(Error::damaged)?;
+    }
+    Ok(())
+}
+
+/// A small value, stored whole when it changes.
+#[derive(Default)]
+pub struct Tracked<T> {
+    value: T,
+    before: Option<Box<T>>,
+}
+
+impl<T> Tracked<T> {
+    /// The value when the step began.
+    pub fn before(&self) -> &T {
+        self.before.as_deref().unwrap_or(&self.value)
+    }
+}
+
+impl<T> Deref for Tracked<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+impl<T: Clone> DerefMut for Tracked<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        self.before.get_or_insert_with(|| Box::new(self.value.clone()));
+        &mut self.value
+    }
+}
+
+impl<T: Message + Default + PartialEq> Part for Tracked<T> {
+    fn is_changed(&self) -> bool {
+        self.before.as_deref().is_some_and(|before| *before != self.value)
+    }
+
+    fn save(&mut self, tag: u32, whole: bool, out: &mut Vec<u8>) {
+        if self.before.take().is_some() || whole {
+            message::encode(tag, &self.value, out);
+        }
+    }
+
+    fn load(&mut self, value: &[u8], _: bool) -> Result<(), DecodeError> {
+        T::decode(value).map(|value| self.value = value)
+    }
+
+    fn undo(&mut self) {
+        if let Some(before) = self.before.take() {
+            self.value = *before;
+        }
+    }
+}
+
+pub trait Row: Message + Default + Clone + PartialEq {
+    type Key: Message + Default + Clone + Ord;
+
+    fn key(&self) -> Self::Key;
+
+    /// A second way to find the row. It must not change.
+    fn name(&self) -> Option<&str> {
+        None
+    }
+
+    fn deadline(&self) -> Option<Time> {
+        None
+    }
+}
+
+/// A collection that may grow large. No operation but iteration costs more than its logarithm.
+pub struct Table<R: Row> {
+    rows: BTreeMap<R::Key, Box<R>>,
+    names: BTreeSet<(String, R::Key)>,
+    deadlines: BTreeSet<(Time, R::Key)>,
+    bytes: usize,
+    before: BTreeMap<R::Key, Option<Box<R>>>,
+}
+
+impl<R: Row> Default for Table<R> {
+    fn default() -> Self {
+        let (rows, before) = Default::default();
+        Self { rows, before, names: BTreeSet::new(), deadlines: BTreeSet::new(), bytes: 0 }
+    }
+}
+
+impl<R: Row> Table<R> {
+    pub fn len(&self) -> usize {
+        self.rows.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.rows.is_empty()
+    }
+
+    /// The encoded size of all rows.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = &R> {
+        self.rows.values().map(Box::as_ref)
+    }
+
+    pub fn keys(&self) -> Vec<R::Key> {
+        self.rows.keys().cloned().collect()
+    }
+
+    pub fn get<Q: Ord + ?Sized>(&self, key: &Q) -> Option<&R>
+    where
+        R::Key: Borrow<Q>,
+    {
+        self.rows.get(key).map(Box::as_ref)
+    }
+
+    pub fn named(&self, name: &str) -> Option<&R> {
+        let (found, key) = self.names.range((name.to_owned(), R::Key::default())..).next()?;
+        self.get(key).filter(|_| found == name)
+    }
+
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.deadlines.first().map(|(deadline, _)| *deadline)
+    }
+
+    /// The row whose deadline is next.
+    pub fn next_due(&self) -> Option<&R> {
+        self.get(&self.deadlines.first()?.1)
+    }
+
+    /// The rows that the step touched, as they were and as they are.
+    pub fn changes(&self) -> impl Iterator<Item = (Option<&R>, Option<&R>)> {
+        self.before.iter().map(|(key, before)| (before.as_deref(), self.get(key)))
+    }
+
+    pub fn insert(&mut self, row: R) {
+        let key = row.key();
+        let old = self.take(&key);
+        self.before.entry(key).or_insert(old);
+        self.put(Box::new(row));
+    }
+
+    pub fn remove(&mut self, key: &R::Key) {
+        if let Some(old) = self.take(key) {
+            self.before.entry(key.clone()).or_insert(Some(old));
+        }
+    }
+
+    pub fn clear(&mut self) {
+        for key in self.keys() {
+            self.remove(&key);
+        }
+    }
+
+    pub fn edit<T>(&mut self, key: &R::Key, edit: impl FnOnce(&mut R) -> T) -> Option<T> {
+        let mut row = self.take(key)?;
+        self.before.entry(key.clone()).or_insert_with(|| Some(row.clone()));
+        let result = edit(&mut row);
+        self.put(row);
+        Some(result)
+    }
+
+    fn put(&mut self, row: Box<R>) {
+        self.names.extend(row.name().map(|name| (name.to_owned(), row.key())));
+        self.deadlines.extend(row.deadline().map(|deadline| (deadline, row.key())));
+        self.bytes += row.encoded_len();
+        self.rows.insert(row.key(), row);
+    }
+
+    fn take(&mut self, key: &R::Key) -> Option<Box<R>> {
+        let row = self.rows.remove(key)?;
+        if let Some(name) = row.name() {
+            self.names.remove(&(name.to_owned(), key.clone()));
+        }
+        if let Some(deadline) = row.deadline() {
+            self.deadlines.remove(&(deadline, key.clone()));
+        }
+        self.bytes -= row.encoded_len();
+        Some(row)
+    }
+}
+
+impl<R: Row> Part for Table<R> {
+    fn is_changed(&self) -> bool {
+        self.changes().any(|(before, after)| before != after)
+    }
+
+    fn save(&mut self, tag: u32, whole: bool, out: &mut Vec<u8>) {
+        let touched = std::mem::take(&mut self.before);
+        if whole {
+            return self.iter().for_each(|row| message::encode(tag, row, out));
+        }
+        for key in touched.keys() {
+            match self.get(key) {
+                Some(row) => message::encode(tag, row, out),
+                None => message::encode(tag + 1, key, out),
+            }
+        }
+    }
+
+    fn load(&mut self, value: &[u8], is_removal: bool) -> Result<(), DecodeError> {
+        if is_removal {
+            self.take(&R::Key::decode(value)?);
+        } else {
+            let row = R::decode(value)?;
+            self.take(&row.key());
+            self.put(Box::new(row));
+        }
+        Ok(())
+    }
+
+    fn undo(&mut self) {
+        for (key, before) in std::mem::take(&mut self.before) {
+            self.take(&key);
+            before.into_iter().for_each(|row| self.put(row));
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! The handlers, by topic. A method that no file adds answers UNIMPLEMENTED.
+
+mod activities;
+mod namespaces;
+mod queues;
+mod system;
+mod tasks;
+mod updates;
+mod workflows;
+
+use crate::routes::Routes;
+
+pub fn routes() -> Routes {
+    let mut routes = Routes::default();
+    activities::add(&mut routes);
+    namespaces::add(&mut routes);
+    queues::add(&mut routes);
+    system::add(&mut routes);
+    tasks::add(&mut routes);
+    updates::add(&mut routes);
+    workflows::add(&mut routes);
+    routes
+}

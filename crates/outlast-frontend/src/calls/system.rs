@@ -1,0 +1,56 @@
+//! What clients ask when they connect.
+
+use outlast_core::Result;
+use outlast_proto::api::*;
+use outlast_proto::health::{HealthCheckRequest, HealthCheckResponse, health_check_response::ServingStatus};
+
+use crate::call::Call;
+use crate::routes::Routes;
+
+/// The version of Temporal whose behaviour is matched. Clients compare it with what they need.
+const API_VERSION: &str = "1.31.0";
+pub const CLUSTER_NAME: &str = "active";
+
+pub fn add(routes: &mut Routes) {
+    routes.add(system_info).add(cluster_info).add(health);
+}
+
+async fn system_info(_: Call, _: GetSystemInfoRequest) -> Result<GetSystemInfoResponse> {
+    let capabilities = get_system_info_response::Capabilities {
+        signal_and_query_header: true,
+        internal_error_differentiation: true,
+        activity_failure_include_heartbeat: true,
+        encoded_failure_attributes: true,
+        // Workers then stamp tasks with their build id, which replay and reset points use.
+        build_id_based_versioning: true,
+        upsert_memo: true,
+        eager_workflow_start: true,
+        sdk_metadata: true,
+        ..Default::default()
+    };
+    Ok(GetSystemInfoResponse { server_version: API_VERSION.to_owned(), capabilities: Some(capabilities) })
+}
+
+async fn cluster_info(call: Call, _: GetClusterInfoRequest) -> Result<GetClusterInfoResponse> {
+    let directory = call.shared().directory();
+    let oldest = directory.iter().min_by_key(|namespace| namespace.key());
+    Ok(GetClusterInfoResponse {
+        server_version: API_VERSION.to_owned(),
+        cluster_id: oldest.map(|namespace| namespace.id().to_owned()).unwrap_or_default(),
+        cluster_name: CLUSTER_NAME.to_owned(),
+        history_shard_count: 1,
+        persistence_store: "sqlite".to_owned(),
+        visibility_store: "sqlite".to_owned(),
+        ..Default::default()
+    })
+}
+
+async fn health(_: Call, request: HealthCheckRequest) -> Result<HealthCheckResponse> {
+    let status = match request.service.as_str() {
+        ""
+        | "temporal.api.workflowservice.v1.WorkflowService"
+        | "temporal.api.operatorservice.v1.OperatorService" => ServingStatus::Serving,
+        _ => ServingStatus::ServiceUnknown,
+    };
+    Ok(HealthCheckResponse { status: status.into() })
+}

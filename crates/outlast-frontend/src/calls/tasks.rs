@@ -1,0 +1,60 @@
+//! How workers answer workflow tasks and queries.
+
+use outlast_core::{NamespaceKey, Result, validate};
+use outlast_proto::Spliced;
+use outlast_proto::api::*;
+use outlast_proto::token::TaskKind;
+
+use crate::call::Call;
+use crate::routes::Routes;
+
+pub fn add(routes: &mut Routes) {
+    routes.add(complete).add(fail).add(answer_query).add(clear_stickiness);
+}
+
+async fn complete(
+    call: Call,
+    request: RespondWorkflowTaskCompletedRequest,
+) -> Result<Spliced<RespondWorkflowTaskCompletedResponse>> {
+    let token = call.token(&request.namespace, &request.task_token, TaskKind::Workflow)?;
+    call.workflows().complete_task(token, request).await
+}
+
+async fn fail(
+    call: Call,
+    request: RespondWorkflowTaskFailedRequest,
+) -> Result<RespondWorkflowTaskFailedResponse> {
+    let token = call.token(&request.namespace, &request.task_token, TaskKind::Workflow)?;
+    call.workflows()
+        .on_run(NamespaceKey(token.namespace), &token.execution(), |run, cx| {
+            run.fail_task(cx, &token, request)
+        })
+        .await?;
+    Ok(Default::default())
+}
+
+async fn answer_query(
+    call: Call,
+    request: RespondQueryTaskCompletedRequest,
+) -> Result<RespondQueryTaskCompletedResponse> {
+    let token = call.token(&request.namespace, &request.task_token, TaskKind::Query)?;
+    validate::causes(request.failure.as_ref())?;
+    let RespondQueryTaskCompletedRequest { completed_type, query_result, error_message, failure, .. } =
+        request;
+    let answer =
+        WorkflowQueryResult { result_type: completed_type, answer: query_result, error_message, failure };
+    call.workflows().answer_query(&token, answer)?;
+    Ok(Default::default())
+}
+
+async fn clear_stickiness(
+    call: Call,
+    request: ResetStickyTaskQueueRequest,
+) -> Result<ResetStickyTaskQueueResponse> {
+    let execution = request.execution.unwrap_or_default();
+    let clear = call.workflows().on_run(call.key(&request.namespace)?, &execution, |run, _| {
+        run.clear_stickiness();
+        Ok(Default::default())
+    });
+    clear.await
+}

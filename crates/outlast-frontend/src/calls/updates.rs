@@ -1,0 +1,59 @@
+//! Updates, and update-with-start.
+
+use outlast_core::{Error, Result, require};
+use outlast_proto::api::execute_multi_operation_request::operation::Operation;
+use outlast_proto::api::execute_multi_operation_response::{Response, response::Response as Part};
+use outlast_proto::api::*;
+
+use super::workflows::{HISTORY_WAIT, Subject};
+use crate::call::Call;
+use crate::routes::Routes;
+
+pub fn add(routes: &mut Routes) {
+    routes.add(update).add(poll).add(update_with_start);
+}
+
+async fn update(
+    call: Call,
+    request: UpdateWorkflowExecutionRequest,
+) -> Result<UpdateWorkflowExecutionResponse> {
+    call.workflows().update(call.key(&request.namespace)?, request, call.long_poll(HISTORY_WAIT)).await
+}
+
+async fn poll(
+    call: Call,
+    request: PollWorkflowExecutionUpdateRequest,
+) -> Result<PollWorkflowExecutionUpdateResponse> {
+    let reference = request.update_ref.ok_or_else(|| Error::invalid("update_ref is not set"))?;
+    let (namespace, until) = (call.key(&request.namespace)?, call.long_poll(HISTORY_WAIT));
+    let UpdateWorkflowExecutionResponse { outcome, stage, update_ref, .. } =
+        call.workflows().poll_update(namespace, reference, request.wait_policy, until).await?;
+    Ok(PollWorkflowExecutionUpdateResponse { outcome, stage, update_ref, ..Default::default() })
+}
+
+async fn update_with_start(
+    call: Call,
+    request: ExecuteMultiOperationRequest,
+) -> Result<ExecuteMultiOperationResponse> {
+    let namespace = call.key(&request.namespace)?;
+    let operations: Vec<_> = request.operations.into_iter().map(|operation| operation.operation).collect();
+    let Ok([Some(Operation::StartWorkflow(mut start)), Some(Operation::UpdateWorkflow(update))]) =
+        <[_; 2]>::try_from(operations)
+    else {
+        return Err(Error::invalid("operations must be exactly a start and an update"));
+    };
+    for named in [&start.namespace, &update.namespace] {
+        require!(
+            named.is_empty() || *named == request.namespace,
+            "an operation's namespace differs from the request's"
+        );
+    }
+    start.namespace = request.namespace;
+    let subject = Subject::of(&start);
+    let (started, updated) =
+        call.workflows().update_with_start(namespace, start, update, call.long_poll(HISTORY_WAIT)).await?;
+    let parts = [Part::StartWorkflow(subject.response(started)), Part::UpdateWorkflow(updated)];
+    Ok(ExecuteMultiOperationResponse {
+        responses: parts.map(|part| Response { response: Some(part) }).into(),
+    })
+}

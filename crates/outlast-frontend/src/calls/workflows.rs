@@ -1,0 +1,220 @@
+//! What clients do to workflows.
+
+use std::time::Duration;
+
+use outlast_core::run::{Started, signal_alias, split_signal_with_start};
+use outlast_core::{Result, validate};
+use outlast_proto::Spliced;
+use outlast_proto::api::link::workflow_event::{EventReference, Reference, RequestIdReference};
+use outlast_proto::api::*;
+
+use crate::call::Call;
+use crate::routes::Routes;
+
+pub const HISTORY_WAIT: Duration = Duration::from_secs(20);
+const QUERY_WAIT: Duration = Duration::from_secs(60);
+
+pub fn add(routes: &mut Routes) {
+    routes
+        .add(start)
+        .add(signal)
+        .add(signal_with_start)
+        .add(query)
+        .add(cancel)
+        .add(terminate)
+        .add(reset)
+        .add(delete);
+    routes.add(describe).add(history).add(history_in_reverse).add(pause).add(unpause).add(set_options);
+}
+
+async fn start(
+    call: Call,
+    request: StartWorkflowExecutionRequest,
+) -> Result<Spliced<StartWorkflowExecutionResponse>> {
+    let (namespace, subject) = (call.key(&request.namespace)?, Subject::of(&request));
+    let (started, task) = call.workflows().start(namespace, request).await?;
+    let (eager_workflow_task, history) = task.map_or((None, None), |task| (Some(task.message), task.history));
+    Ok(Spliced {
+        message: StartWorkflowExecutionResponse { eager_workflow_task, ..subject.response(started) },
+        history,
+    })
+}
+
+/// What a start's response says of its request.
+pub struct Subject {
+    event: link::WorkflowEvent,
+    attached_request_id: Option<String>,
+}
+
+impl Subject {
+    pub fn of(request: &StartWorkflowExecutionRequest) -> Self {
+        let (namespace, workflow_id) = (request.namespace.clone(), request.workflow_id.clone());
+        let attaches = request.on_conflict_options.is_some_and(|options| options.attach_request_id);
+        let attached_request_id = attaches.then(|| request.request_id.clone());
+        Self {
+            event: link::WorkflowEvent { namespace, workflow_id, ..Default::default() },
+            attached_request_id,
+        }
+    }
+
+    pub fn response(self, started: Started) -> StartWorkflowExecutionResponse {
+        let reference = match self.attached_request_id.filter(|_| !started.is_own) {
+            Some(request_id) => {
+                let event_type = EventType::WorkflowExecutionOptionsUpdated.into();
+                Reference::RequestIdRef(RequestIdReference { request_id, event_type })
+            }
+            None => Reference::EventRef(EventReference {
+                event_id: 1,
+                event_type: EventType::WorkflowExecutionStarted.into(),
+            }),
+        };
+        let event =
+            link::WorkflowEvent { run_id: started.run_id.clone(), reference: Some(reference), ..self.event };
+        StartWorkflowExecutionResponse {
+            run_id: started.run_id,
+            first_execution_run_id: started.first_run_id,
+            started: started.is_own,
+            status: started.status.into(),
+            link: Some(Link { variant: Some(link::Variant::WorkflowEvent(event)) }),
+            eager_workflow_task: None,
+        }
+    }
+}
+
+async fn signal(
+    call: Call,
+    request: SignalWorkflowExecutionRequest,
+) -> Result<SignalWorkflowExecutionResponse> {
+    let WorkflowExecution { workflow_id, run_id } = request.workflow_execution.clone().unwrap_or_default();
+    let (namespace, alias) = (call.key(&request.namespace)?, signal_alias(&run_id, &request.request_id));
+    call.workflows()
+        .on_family(namespace, &workflow_id, alias, |turn| turn.family.signal(&turn.cx, request))
+        .await?;
+    Ok(Default::default())
+}
+
+async fn signal_with_start(
+    call: Call,
+    request: SignalWithStartWorkflowExecutionRequest,
+) -> Result<SignalWithStartWorkflowExecutionResponse> {
+    let (namespace, workflow_id) = (call.key(&request.namespace)?, request.workflow_id.clone());
+    let alias = signal_alias("", &request.request_id);
+    let (start, signal) = split_signal_with_start(request);
+    let both = call.workflows().on_family(namespace, &workflow_id, alias, |turn| {
+        turn.family.signal_with_start(&turn.cx, start, signal)
+    });
+    let Started { run_id, first_run_id: first_execution_run_id, is_own: started, .. } = both.await?;
+    Ok(SignalWithStartWorkflowExecutionResponse {
+        run_id,
+        first_execution_run_id,
+        started,
+        signal_link: None,
+    })
+}
+
+async fn query(call: Call, request: QueryWorkflowRequest) -> Result<QueryWorkflowResponse> {
+    call.workflows().query(call.key(&request.namespace)?, request, call.short_wait(QUERY_WAIT)).await
+}
+
+async fn cancel(
+    call: Call,
+    request: RequestCancelWorkflowExecutionRequest,
+) -> Result<RequestCancelWorkflowExecutionResponse> {
+    let mut execution = request.workflow_execution.clone().unwrap_or_default();
+    if !request.first_execution_run_id.is_empty() {
+        // The caller means the chain, wherever it has got to.
+        validate::run_id("run_id", &std::mem::take(&mut execution.run_id))?;
+    }
+    call.workflows()
+        .on_run(call.key(&request.namespace)?, &execution, |run, cx| run.request_cancel(cx, request))
+        .await?;
+    Ok(Default::default())
+}
+
+async fn terminate(
+    call: Call,
+    request: TerminateWorkflowExecutionRequest,
+) -> Result<TerminateWorkflowExecutionResponse> {
+    let execution = request.workflow_execution.clone().unwrap_or_default();
+    call.workflows()
+        .on_run(call.key(&request.namespace)?, &execution, |run, cx| run.terminate(cx, request))
+        .await?;
+    Ok(Default::default())
+}
+
+async fn reset(call: Call, request: ResetWorkflowExecutionRequest) -> Result<ResetWorkflowExecutionResponse> {
+    Ok(ResetWorkflowExecutionResponse {
+        run_id: call.workflows().reset(call.key(&request.namespace)?, request).await?,
+    })
+}
+
+async fn delete(
+    call: Call,
+    request: DeleteWorkflowExecutionRequest,
+) -> Result<DeleteWorkflowExecutionResponse> {
+    let execution = request.workflow_execution.unwrap_or_default();
+    let delete = call.workflows().on_run(call.key(&request.namespace)?, &execution, |run, cx| {
+        run.delete(cx);
+        Ok(Default::default())
+    });
+    delete.await
+}
+
+async fn describe(
+    call: Call,
+    request: DescribeWorkflowExecutionRequest,
+) -> Result<DescribeWorkflowExecutionResponse> {
+    let execution = request.execution.unwrap_or_default();
+    call.workflows().on_run(call.key(&request.namespace)?, &execution, |run, _| Ok(run.describe())).await
+}
+
+async fn history(
+    call: Call,
+    request: GetWorkflowExecutionHistoryRequest,
+) -> Result<Spliced<GetWorkflowExecutionHistoryResponse>> {
+    call.workflows()
+        .history(call.key(&request.namespace)?, request, call.reader, call.long_poll(HISTORY_WAIT))
+        .await
+}
+
+async fn history_in_reverse(
+    call: Call,
+    request: GetWorkflowExecutionHistoryReverseRequest,
+) -> Result<GetWorkflowExecutionHistoryReverseResponse> {
+    call.workflows().history_in_reverse(call.key(&request.namespace)?, request).await
+}
+
+async fn pause(call: Call, request: PauseWorkflowExecutionRequest) -> Result<PauseWorkflowExecutionResponse> {
+    let execution =
+        WorkflowExecution { workflow_id: request.workflow_id.clone(), run_id: request.run_id.clone() };
+    call.workflows()
+        .on_run(call.key(&request.namespace)?, &execution, |run, cx| run.pause(cx, request))
+        .await?;
+    Ok(Default::default())
+}
+
+async fn unpause(
+    call: Call,
+    request: UnpauseWorkflowExecutionRequest,
+) -> Result<UnpauseWorkflowExecutionResponse> {
+    let execution =
+        WorkflowExecution { workflow_id: request.workflow_id.clone(), run_id: request.run_id.clone() };
+    call.workflows()
+        .on_run(call.key(&request.namespace)?, &execution, |run, cx| run.unpause(cx, request))
+        .await?;
+    Ok(Default::default())
+}
+
+async fn set_options(
+    call: Call,
+    request: UpdateWorkflowExecutionOptionsRequest,
+) -> Result<UpdateWorkflowExecutionOptionsResponse> {
+    let execution = request.workflow_execution.clone().unwrap_or_default();
+    let options = call
+        .workflows()
+        .on_run(call.key(&request.namespace)?, &execution, |run, cx| run.set_options(cx, request));
+    Ok(UpdateWorkflowExecutionOptionsResponse {
+        workflow_execution_options: Some(options.await?),
+        ..Default::default()
+    })
+}

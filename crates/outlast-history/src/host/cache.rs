@@ -1,0 +1,77 @@
+//! The families that are in memory. One that is in use stays, so a name never has two.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+
+use outlast_core::Address;
+use parking_lot::Mutex;
+
+/// Entries looked at for each one asked for. More than one, so that the cache can shrink.
+const SWEEP_STEPS: usize = 4;
+const EMPTY_ENTRY_BYTES: usize = 4096;
+
+pub trait Evictable {
+    fn is_idle(&self) -> bool;
+}
+
+pub struct Entry<T> {
+    pub address: Address,
+    pub value: T,
+    bytes: AtomicUsize,
+    was_used: AtomicBool,
+}
+
+pub struct Cache<T> {
+    bytes_max: usize,
+    bytes: AtomicUsize,
+    entries: Mutex<Entries<T>>,
+}
+
+struct Entries<T> {
+    by_address: HashMap<Address, Arc<Entry<T>>>,
+    /// A clock: an entry that was used since its last turn gets another.
+    ring: VecDeque<Arc<Entry<T>>>,
+}
+
+impl<T: Evictable> Cache<T> {
+    pub fn new(bytes_max: usize) -> Self {
+        let entries = Mutex::new(Entries { by_address: HashMap::new(), ring: VecDeque::new() });
+        Self { bytes_max, bytes: AtomicUsize::new(0), entries }
+    }
+
+    pub fn get(&self, address: Address, create: impl FnOnce() -> T) -> Arc<Entry<T>> {
+        let mut entries = self.entries.lock();
+        self.sweep(&mut entries);
+        if let Some(entry) = entries.by_address.get(&address) {
+            entry.was_used.store(true, Relaxed);
+            return entry.clone();
+        }
+        let entry = Arc::new(Entry { address, value: create(), bytes: 0.into(), was_used: true.into() });
+        self.weigh(&entry, 0);
+        entries.by_address.insert(entry.address.clone(), entry.clone());
+        entries.ring.push_back(entry.clone());
+        entry
+    }
+
+    pub fn weigh(&self, entry: &Entry<T>, bytes: usize) {
+        let bytes = EMPTY_ENTRY_BYTES + bytes;
+        self.bytes.fetch_add(bytes.wrapping_sub(entry.bytes.swap(bytes, Relaxed)), Relaxed);
+    }
+
+    fn sweep(&self, entries: &mut Entries<T>) {
+        for _ in 0..SWEEP_STEPS {
+            let Some(entry) = entries.ring.pop_front_if(|_| self.bytes.load(Relaxed) > self.bytes_max) else {
+                return;
+            };
+            // The map and the ring hold one reference each, and only this lock gives out more.
+            if entry.was_used.swap(false, Relaxed) || Arc::strong_count(&entry) > 2 || !entry.value.is_idle()
+            {
+                entries.ring.push_back(entry);
+            } else {
+                entries.by_address.remove(&entry.address);
+                self.bytes.fetch_sub(entry.bytes.load(Relaxed), Relaxed);
+            }
+        }
+    }
+}

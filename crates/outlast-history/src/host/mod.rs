@@ -1,0 +1,202 @@
+//! What any kind of machine needs to live: a [`Service`] adds only what is particular to its kind.
+
+mod cache;
+mod commit;
+mod step;
+mod timers;
+mod turn;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+
+use bytes::BytesMut;
+use commit::Committer;
+use outlast_core::namespace::Directory;
+use outlast_core::{Address, Alias, Error, Events, Excerpt, Key, Limits, Machine, NamespaceKey, Result};
+use outlast_matching::Matching;
+use outlast_proto::api::HistoryEvent;
+use outlast_store::Store;
+use parking_lot::RwLock;
+pub use step::Held;
+use timers::Timers;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+pub use turn::{Turn, Watch};
+
+use crate::{Delivery, Options, World};
+
+/// Runs the machines of one kind.
+pub trait Service: Sized + Send + Sync + 'static {
+    type Machine: Machine;
+    /// What a family keeps in memory only. It is lost when the family leaves the cache.
+    type Live: Default + Send;
+
+    fn host(&self) -> &Host<Self>;
+
+    /// The found machine's deadline may have come. If it stays due, this is called again in a second.
+    fn wake(self: &Arc<Self>, _: &mut Turn<Self>) {}
+
+    /// Follows every step that succeeds, and is part of its commit. It must not create a machine.
+    fn conclude(self: &Arc<Self>, _: &mut Turn<Self>) {}
+
+    /// Applies `input` in its family's turn, and returns once all that it saw and did is durable.
+    /// If it fails, or the future is dropped before it runs, nothing changes.
+    fn step<T: Send>(
+        self: &Arc<Self>,
+        namespace: NamespaceKey,
+        name: &str,
+        alias: Alias,
+        input: impl FnOnce(&mut Turn<Self>) -> Result<T> + Send,
+    ) -> impl Future<Output = Result<T>> + Send {
+        async move {
+            let outcome = self.hold(namespace, name).await.apply(alias, input).await?;
+            outcome.durable().await
+        }
+    }
+
+    /// Keeps the family's turn over several steps.
+    fn hold(
+        self: &Arc<Self>,
+        namespace: NamespaceKey,
+        name: &str,
+    ) -> impl Future<Output = Held<'_, Self>> + Send {
+        Held::new(self, Address { namespace, kind: Self::Machine::KIND, name: name.to_owned() })
+    }
+}
+
+pub struct Host<S: Service> {
+    pub shared: Arc<Shared>,
+    cache: cache::Cache<step::Cell<S>>,
+}
+
+impl<S: Service> Host<S> {
+    /// Builds a service around a new host, and has the timers wake its machines.
+    pub fn install(shared: &Arc<Shared>, build: impl FnOnce(Self) -> S) -> Arc<S> {
+        let service =
+            Arc::new(build(Self { shared: shared.clone(), cache: cache::Cache::new(shared.cache_bytes) }));
+        shared.timers.register(&service);
+        service
+    }
+}
+
+/// What all hosts share.
+pub struct Shared {
+    pub store: Arc<dyn Store>,
+    pub world: Arc<dyn World>,
+    pub limits: Arc<Limits>,
+    pub matching: Arc<Matching<Delivery>>,
+    directory: RwLock<Arc<Directory>>,
+    committer: Committer,
+    timers: Timers,
+    last_key: AtomicI64,
+    cache_bytes: usize,
+    tasks: TaskTracker,
+    draining: CancellationToken,
+    stopping: CancellationToken,
+}
+
+impl Shared {
+    pub(crate) async fn open(
+        store: Arc<dyn Store>,
+        world: Arc<dyn World>,
+        options: Options,
+    ) -> Result<Arc<Self>> {
+        let (committer, jobs) = Committer::new();
+        let shared = Arc::new(Self {
+            last_key: store.last_key().await?.0.into(),
+            matching: Matching::new(store.clone(), options.limits.polls),
+            store,
+            world,
+            limits: Arc::new(options.limits),
+            cache_bytes: options.cache_bytes,
+            directory: RwLock::default(),
+            committer,
+            timers: Timers::default(),
+            tasks: TaskTracker::new(),
+            draining: CancellationToken::new(),
+            stopping: CancellationToken::new(),
+        });
+        shared.tasks.spawn(commit::run(shared.clone(), jobs));
+        Ok(shared)
+    }
+
+    pub fn start_timers(self: &Arc<Self>) {
+        self.spawn(timers::run(self.clone()));
+    }
+
+    pub fn directory(&self) -> Arc<Directory> {
+        self.directory.read().clone()
+    }
+
+    pub(crate) fn edit_directory(&self, edit: impl FnOnce(&mut Directory)) {
+        edit(Arc::make_mut(&mut self.directory.write()));
+    }
+
+    fn new_key(&self) -> Key {
+        Key(self.last_key.fetch_add(1, Relaxed) + 1)
+    }
+
+    /// Work in the background. It is dropped at any await when the server stops, as in a crash.
+    pub fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.spawn(self.stopping.clone().run_until_cancelled_owned(work));
+    }
+
+    /// Ends long polls, so that the calls in flight can finish.
+    pub fn drain(&self) {
+        self.draining.cancel();
+        self.matching.close();
+    }
+
+    pub async fn drained(&self) {
+        self.draining.cancelled().await;
+    }
+
+    /// Finishes the commits under way, and all else at once.
+    pub async fn stop(&self) {
+        self.drain();
+        self.stopping.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+
+    /// The events of `excerpt`, or as many of the first as come to about `bytes_max`.
+    pub async fn read(&self, excerpt: &Excerpt, bytes_max: usize) -> Result<Events> {
+        let Excerpt { key, stored, cached } = excerpt;
+        if stored.is_empty() {
+            return Ok(cached.clone());
+        }
+        let (mut bytes, mut end) = (BytesMut::new(), stored.start);
+        for batch in self.store.events(*key, stored.clone(), bytes_max).await? {
+            if batch.ids.start > end {
+                return Err(Error::damaged(format!("event {end} is missing")));
+            }
+            let part = batch.slice(end..stored.end)?;
+            bytes.extend_from_slice(&part.bytes);
+            end = part.ids.end;
+        }
+        if end == stored.start {
+            return Err(Error::not_found("the workflow's history has been deleted"));
+        } else if end == cached.ids.start {
+            bytes.extend_from_slice(&cached.bytes);
+            end = cached.ids.end;
+        }
+        Ok(Events { ids: stored.start..end, bytes: bytes.freeze() })
+    }
+
+    /// The one event of `excerpt`.
+    pub async fn read_event(&self, excerpt: &Excerpt) -> Result<HistoryEvent> {
+        self.read(excerpt, 0).await?.decode()?.pop().ok_or_else(|| Error::damaged("an event is missing"))
+    }
+
+    /// Every event of `excerpt`, a page at a time.
+    pub async fn read_each(&self, mut excerpt: Excerpt, mut take: impl FnMut(HistoryEvent)) -> Result<()> {
+        loop {
+            let page = self.read(&excerpt, 1 << 20).await?;
+            page.decode()?.into_iter().for_each(&mut take);
+            if page.ids.end >= excerpt.stored.end {
+                return Ok(());
+            }
+            excerpt.stored.start = page.ids.end;
+        }
+    }
+}

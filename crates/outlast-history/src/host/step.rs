@@ -1,0 +1,315 @@
+//! One step: load, apply, save, submit. Once loaded, it never awaits, so it cannot be half done.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use outlast_core::{
+    Address, Alias, Context, Error, Family, Found, Key, Machine, Result, State, Task, Ticket, Time,
+};
+use outlast_store::{Edit, Fate, Write};
+use tokio::sync::{Mutex, OwnedMutexGuard};
+
+use super::cache::{Entry, Evictable};
+use super::commit::{Action, Lane, Receipt};
+use super::turn::{Turn, Watcher};
+use super::{Service, Shared};
+
+/// A state smaller than this is always written whole.
+const PATCH_FROM_BYTES: usize = 2048;
+/// A deadline that moves away by less is not written: waking early is harmless.
+const WAKE_SLACK: Duration = Duration::from_secs(60);
+const WAKE_AGAIN: Duration = Duration::from_secs(1);
+
+pub struct Cell<S: Service> {
+    lane: Arc<Lane>,
+    loaded: Arc<Mutex<Option<Loaded<S>>>>,
+}
+
+impl<S: Service> Cell<S> {
+    fn new(lane: Lane) -> Self {
+        Self { lane: Arc::new(lane), loaded: Arc::default() }
+    }
+}
+
+impl<S: Service> Evictable for Cell<S> {
+    fn is_idle(&self) -> bool {
+        self.lane.is_idle()
+    }
+}
+
+struct Loaded<S: Service> {
+    family: Family<S::Machine>,
+    current: Row,
+    live: S::Live,
+    watchers: Vec<Watcher<S::Machine>>,
+    /// Past machines are not cached, so their writes must land before they are read again.
+    has_written_past: bool,
+}
+
+/// What the store holds, or soon will, of one machine.
+#[derive(Clone, Copy, Default)]
+struct Row {
+    key: Key,
+    version: i64,
+    wake_at: Option<Time>,
+    whole_bytes: usize,
+    patch_bytes: usize,
+}
+
+/// A family's turn.
+pub struct Held<'a, S: Service> {
+    service: &'a Arc<S>,
+    loaded: OwnedMutexGuard<Option<Loaded<S>>>,
+    entry: Arc<Entry<Cell<S>>>,
+}
+
+pub struct Outcome<T> {
+    result: Result<T>,
+    receipt: Receipt,
+}
+
+impl<T> Outcome<T> {
+    /// Even a refusal waits: it may rest on a write that has yet to land.
+    pub async fn durable(self) -> Result<T> {
+        self.receipt.wait().await?;
+        self.result
+    }
+}
+
+impl<'a, S: Service> Held<'a, S> {
+    pub(super) async fn new(service: &'a Arc<S>, address: Address) -> Self {
+        let entry =
+            service.host().cache.get(address, || Cell::new(service.host().shared.committer.new_lane()));
+        Self { service, loaded: entry.value.loaded.clone().lock_owned().await, entry }
+    }
+
+    /// As [`Service::step`].
+    pub async fn step<T>(
+        &mut self,
+        alias: Alias,
+        input: impl FnOnce(&mut Turn<S>) -> Result<T>,
+    ) -> Result<T> {
+        self.apply(alias, input).await?.durable().await
+    }
+
+    pub(super) async fn apply<T>(
+        &mut self,
+        alias: Alias,
+        input: impl FnOnce(&mut Turn<S>) -> Result<T>,
+    ) -> Result<Outcome<T>> {
+        if self.loaded.is_none() || self.entry.value.lane.has_failed.load(SeqCst) {
+            self.reload().await?;
+        }
+        let past = self.find(&alias).await?;
+        let outcome = catch_unwind(AssertUnwindSafe(|| self.run(past, input)));
+        outcome.map_err(|_| {
+            // The state may be half changed, but nothing of it was submitted.
+            *self.loaded = None;
+            Error::Internal("the server hit a fault of its own; the call changed nothing".into())
+        })
+    }
+
+    fn shared(&self) -> &'a Arc<Shared> {
+        &self.service.host().shared
+    }
+
+    /// Waits until nothing of this family is on its way to the store.
+    async fn settle(&mut self) -> Result<()> {
+        self.shared().committer.submit(&self.entry.value.lane, None, Vec::new()).wait().await
+    }
+
+    async fn reload(&mut self) -> Result<()> {
+        *self.loaded = None;
+        _ = self.settle().await;
+        self.entry.value.lane.has_failed.store(false, SeqCst);
+        let (machine, current) = self.load(&Alias::Current).await?.unzip();
+        *self.loaded = Some(Loaded {
+            family: Family { current: machine, ..Family::default() },
+            current: current.unwrap_or_default(),
+            live: S::Live::default(),
+            watchers: Vec::new(),
+            has_written_past: false,
+        });
+        Ok(())
+    }
+
+    async fn load(&mut self, alias: &Alias) -> Result<Option<(S::Machine, Row)>> {
+        let Some(record) = self.shared().store.load(&self.entry.address, alias).await? else {
+            return Ok(None);
+        };
+        let mut machine = S::Machine::restore(&record.state)?;
+        machine.place(record.key);
+        let (whole_bytes, patch_bytes) = (record.state.len() - record.patch_bytes, record.patch_bytes);
+        let row = Row {
+            key: record.key,
+            version: record.version,
+            wake_at: record.wake_at,
+            whole_bytes,
+            patch_bytes,
+        };
+        Ok(Some((machine, row)))
+    }
+
+    fn loaded(&mut self) -> &mut Loaded<S> {
+        self.loaded.as_mut().expect("the family was loaded")
+    }
+
+    /// Points the family at the machine that `alias` names. Gives its row, if it is a past one.
+    async fn find(&mut self, alias: &Alias) -> Result<Row> {
+        let Loaded { family, current: row, has_written_past, .. } = self.loaded();
+        let current = family.current.as_ref();
+        let is_current = current.is_some_and(|machine| match alias {
+            Alias::Current => true,
+            Alias::Key(key) => *key == row.key,
+            _ => machine.answers_to(alias),
+        });
+        let may_be_past = match alias {
+            Alias::Current => false,
+            Alias::Key(_) | Alias::Id(_) => true,
+            Alias::Start(_) | Alias::Signal(_) => current.is_some_and(Machine::has_predecessor),
+        };
+        family.found = if is_current { Found::Current } else { Found::Nothing };
+        if is_current || !may_be_past {
+            return Ok(Row::default());
+        }
+        if *has_written_past {
+            self.settle().await?;
+            self.loaded().has_written_past = false;
+        }
+        let Some((machine, row)) = self.load(alias).await? else { return Ok(Row::default()) };
+        let family = &mut self.loaded().family;
+        (family.past, family.found) = (Some(machine), Found::Past);
+        Ok(row)
+    }
+
+    fn run<T>(&mut self, mut past: Row, input: impl FnOnce(&mut Turn<S>) -> Result<T>) -> Outcome<T> {
+        let (service, shared, entry) = (self.service, self.shared(), &self.entry);
+        let Loaded { family, current, live, watchers, has_written_past } =
+            self.loaded.as_mut().expect("it was loaded");
+        let address = &entry.address;
+        let now = family.members().map(|machine| machine.latest_time()).fold(shared.world.now(), Time::max);
+        let cx = Context::new(
+            now,
+            shared.world.entropy(),
+            shared.limits.clone(),
+            shared.directory(),
+            address.namespace,
+        );
+        let pin = &|| entry.clone() as _;
+        let mut turn = Turn { cx, address, family, live, watchers, actions: Vec::new(), pin, is_wake: false };
+        let result = input(&mut turn);
+        let mut saving = Saving { shared, address, now, edits: Vec::new(), actions: Vec::new() };
+        if result.is_ok() {
+            S::Machine::conclude(turn.family, &turn.cx);
+            let next_key = turn.family.next.as_mut().map(|next| {
+                let key = shared.new_key();
+                next.place(key);
+                key
+            });
+            service.conclude(&mut turn);
+            turn.ask_watchers();
+            for warning in turn.cx.take_warnings() {
+                tracing::warn!(namespace = ?turn.cx.namespace.name(), id = ?address.name, "{warning}");
+            }
+            let Turn { family, actions, is_wake, .. } = turn;
+            let woken = is_wake.then_some(family.found);
+            if let Some(machine) = &mut family.past {
+                *has_written_past |= saving.save(machine, &mut past, woken == Some(Found::Past), false);
+            }
+            if let Some(machine) = &mut family.current {
+                saving.save(machine, current, woken == Some(Found::Current), next_key.is_some());
+            }
+            if let Some(key) = next_key {
+                *has_written_past |= family.current.is_some();
+                *current = Row { key, ..Row::default() };
+                family.current = family.next.take();
+                family.current.iter_mut().for_each(|machine| _ = saving.save(machine, current, false, false));
+            }
+            *has_written_past |= family.current.take_if(|machine| machine.is_deleted()).is_some();
+            saving.actions.extend(actions);
+        } else {
+            drop(turn);
+            family.next = None;
+            family.members().for_each(Machine::undo);
+        }
+        family.past = None;
+        // State in memory takes several times its encoded size.
+        let bytes =
+            |machine: &S::Machine| 4 * (current.whole_bytes + current.patch_bytes) + machine.extra_bytes();
+        service.host().cache.weigh(entry, family.current.as_ref().map_or(0, bytes));
+
+        let (Saving { edits, actions, .. }, lane) = (saving, &entry.value.lane);
+        let write = (!edits.is_empty()).then(|| Write { lane: lane.id, address: address.clone(), edits });
+        Outcome { result, receipt: shared.committer.submit(lane, write, actions) }
+    }
+}
+
+/// Turns what a step did into edits, and into news for the timers and task queues.
+struct Saving<'a> {
+    shared: &'a Arc<Shared>,
+    address: &'a Address,
+    now: Time,
+    edits: Vec<Edit>,
+    actions: Vec<Action>,
+}
+
+impl Saving<'_> {
+    /// Returns whether there is anything to write.
+    fn save(&mut self, machine: &mut impl Machine, row: &mut Row, was_woken: bool, retires: bool) -> bool {
+        // Patches may grow as large as the whole, which keeps the cost of a step constant on average.
+        let change = machine.save(row.whole_bytes >= PATCH_FROM_BYTES && row.patch_bytes < row.whole_bytes);
+        let fate = match machine.is_deleted() {
+            true => Fate::Goes(machine.aliases()),
+            false if retires => Fate::Retires(machine.aliases()),
+            false => Fate::Stays,
+        };
+        let wake_at = match (machine.next_deadline(), row.wake_at) {
+            _ if machine.is_deleted() => None,
+            (Some(due), _) if was_woken && due <= self.now => Some(self.now + WAKE_AGAIN),
+            (due, _) if was_woken => due,
+            (_, stored) if change.is_none() => stored,
+            (Some(due), Some(stored)) if (stored..stored + WAKE_SLACK).contains(&due) => Some(stored),
+            (due, _) => due,
+        };
+        let (key, has_moved) = (row.key, wake_at != row.wake_at);
+        if has_moved || was_woken {
+            let (shared, address) = (self.shared.clone(), self.address.clone());
+            self.actions.push(Box::new(move || shared.timers.set(key, address, wake_at)));
+        }
+        if change.is_none() && fate == Fate::Stays && !has_moved {
+            return false;
+        }
+        if let Some(change) = &change {
+            match &change.state {
+                State::Whole(bytes) => (row.whole_bytes, row.patch_bytes) = (bytes.len(), 0),
+                State::Patch(bytes) => row.patch_bytes += bytes.len(),
+            }
+            self.tell_queues(key, &change.dequeued, &change.enqueued);
+        }
+        self.edits.push(Edit {
+            key,
+            version: row.version,
+            change,
+            wake_at: has_moved.then_some(wake_at),
+            fate,
+        });
+        (row.version, row.wake_at) = (row.version + 1, wake_at);
+        true
+    }
+
+    fn tell_queues(&mut self, owner: Key, dequeued: &[Task], enqueued: &[Task]) {
+        if dequeued.is_empty() && enqueued.is_empty() {
+            return;
+        }
+        let ticket =
+            |task: &Task| Ticket { task: task.clone(), owner, owner_name: self.address.name.clone() };
+        let [gone, new]: [Vec<_>; 2] = [dequeued, enqueued].map(|tasks| tasks.iter().map(ticket).collect());
+        let matching = self.shared.matching.clone();
+        self.actions.push(Box::new(move || {
+            gone.iter().for_each(|ticket| matching.retire(ticket));
+            new.into_iter().for_each(|ticket| matching.offer(ticket));
+        }));
+    }
+}

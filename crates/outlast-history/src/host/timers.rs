@@ -1,0 +1,184 @@
+//! Wakes machines at their `wake_at`. There is no timer queue: the near future is paged in from
+//! that one index, and a new deadline inside the page comes straight here.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use outlast_core::{Address, Alias, Key, Kind, Machine, Result, Time};
+use outlast_store::Alarm;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::{Service, Shared};
+
+const LOOK_AHEAD: Duration = Duration::from_secs(5);
+const PAGE_ALARMS: usize = 2048;
+const ALARMS_MAX: usize = 4 * PAGE_ALARMS;
+/// Leaves room in each commit for the callers' own work.
+const WAKES_AT_ONCE: usize = 256;
+const RETRY: Duration = Duration::from_secs(1);
+/// The wall clock may jump, so no sleep is trusted for longer.
+const SLEEP_MAX: Duration = Duration::from_secs(1);
+
+type Waker = Box<dyn Fn(Address, Key) -> BoxFuture<'static, Result<()>> + Send + Sync>;
+
+#[derive(Default)]
+pub struct Timers {
+    wakers: Mutex<BTreeMap<Kind, Waker>>,
+    page: Mutex<Page>,
+    has_changed: Notify,
+}
+
+#[derive(Default)]
+struct Page {
+    /// Every stored deadline before this is in `alarms` or in `waking`.
+    horizon: Time,
+    alarms: BTreeMap<(Time, Key), Address>,
+    times: BTreeMap<Key, Time>,
+    /// Includes those that wait to try again.
+    waking: BTreeSet<Key>,
+    wakes_running: usize,
+}
+
+impl Page {
+    fn remove(&mut self, key: Key) {
+        if let Some(at) = self.times.remove(&key) {
+            self.alarms.remove(&(at, key));
+        }
+    }
+
+    fn insert(&mut self, Alarm { at, key, address }: Alarm) {
+        self.remove(key);
+        if at <= self.horizon {
+            self.times.insert(key, at);
+            self.alarms.insert((at, key), address);
+        }
+        if self.alarms.len() > ALARMS_MAX
+            && let Some(((at, key), _)) = self.alarms.pop_last()
+        {
+            self.times.remove(&key);
+            self.horizon = self.horizon.min(at);
+        }
+    }
+
+    fn next(&self) -> Option<Time> {
+        self.alarms.first_key_value().map(|((at, _), _)| *at)
+    }
+
+    fn take_due(&mut self, now: Time) -> Option<(Key, Address)> {
+        self.next().filter(|at| *at <= now && self.wakes_running < WAKES_AT_ONCE)?;
+        let ((_, key), address) = self.alarms.pop_first()?;
+        self.times.remove(&key);
+        self.waking.insert(key);
+        self.wakes_running += 1;
+        Some((key, address))
+    }
+}
+
+impl Timers {
+    pub fn register<S: Service>(&self, service: &Arc<S>) {
+        let service = Arc::downgrade(service);
+        let waker = move |address: Address, key| {
+            let service = service.upgrade();
+            async move {
+                let Some(service) = service else { return std::future::pending().await };
+                let wake = |turn: &mut super::Turn<S>| {
+                    turn.is_wake = true;
+                    service.wake(turn);
+                    Ok(())
+                };
+                service.step(address.namespace, &address.name, Alias::Key(key), wake).await
+            }
+            .boxed()
+        };
+        self.wakers.lock().insert(S::Machine::KIND, Box::new(waker));
+    }
+
+    /// The machine's `wake_at` has been committed.
+    pub fn set(&self, key: Key, address: Address, at: Option<Time>) {
+        let mut page = self.page.lock();
+        let next = page.next();
+        match at {
+            Some(at) => page.insert(Alarm { at, key, address }),
+            None => page.remove(key),
+        }
+        if page.next().is_some_and(|at| next.is_none_or(|next| at < next)) {
+            self.has_changed.notify_one();
+        }
+    }
+
+    pub fn distrust(&self) {
+        self.page.lock().horizon = Time::default();
+        self.has_changed.notify_one();
+    }
+}
+
+pub async fn run(shared: Arc<Shared>) {
+    let timers = &shared.timers;
+    loop {
+        let now = shared.world.now();
+        while let Some((key, address)) = { timers.page.lock().take_due(now) } {
+            shared.spawn(wake(shared.clone(), key, address));
+        }
+        let next = {
+            let page = timers.page.lock();
+            let next = page.next().map_or(page.horizon, |at| at.min(page.horizon));
+            if page.wakes_running < WAKES_AT_ONCE { next } else { Time::MAX }
+        };
+        if next > now {
+            tokio::select! {
+                biased;
+                () = timers.has_changed.notified() => {}
+                () = shared.world.sleep((next - now).min(SLEEP_MAX)) => {}
+            }
+        } else if let Err(error) = page_in(&shared, now).await {
+            tracing::error!(%error, "cannot read the next deadlines");
+            timers.distrust();
+            tokio::time::sleep(RETRY).await;
+        }
+    }
+}
+
+async fn page_in(shared: &Shared, now: Time) -> Result<()> {
+    let limit = {
+        let mut page = shared.timers.page.lock();
+        // From here on, a commit that the read misses reaches the page directly.
+        page.horizon = now + LOOK_AHEAD;
+        PAGE_ALARMS + page.waking.len()
+    };
+    let alarms = shared.store.alarms(now + LOOK_AHEAD, limit).await?;
+    let mut page = shared.timers.page.lock();
+    if let Some(last) = alarms.get(limit - 1) {
+        page.horizon = page.horizon.min(last.at);
+    }
+    for alarm in alarms {
+        // What is there already may be newer than the read. The earlier of the two is always safe.
+        let is_later = page.times.get(&alarm.key).is_some_and(|at| *at <= alarm.at);
+        if !is_later && !(page.waking.contains(&alarm.key) && alarm.at <= now) {
+            page.insert(alarm);
+        }
+    }
+    Ok(())
+}
+
+async fn wake(shared: Arc<Shared>, key: Key, address: Address) {
+    let timers = &shared.timers;
+    let work = timers.wakers.lock().get(&address.kind).map(|waker| waker(address.clone(), key));
+    let result = match work {
+        Some(work) => work.await,
+        None => Err(outlast_core::Error::damaged("a machine is of an unknown kind")),
+    };
+    timers.page.lock().wakes_running -= 1;
+    timers.has_changed.notify_one();
+    if let Err(error) = &result {
+        tracing::error!(id = ?address.name, %error, "cannot act on a deadline");
+        tokio::time::sleep(RETRY).await;
+    }
+    timers.page.lock().waking.remove(&key);
+    if result.is_err() {
+        timers.set(key, address, Some(Time::default()));
+    }
+}

@@ -1,0 +1,85 @@
+//! What a step sees, and how it asks for things to happen later.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use outlast_core::{Address, Context, Error, Family, Result};
+use outlast_proto::api::ResourceExhaustedCause;
+use tokio::sync::oneshot;
+use tokio::time::Instant;
+
+use super::commit::Action;
+use super::{Service, Shared};
+
+pub struct Turn<'a, S: Service> {
+    pub cx: Context,
+    pub address: &'a Address,
+    pub family: &'a mut Family<S::Machine>,
+    pub live: &'a mut S::Live,
+    pub(super) watchers: &'a mut Vec<Watcher<S::Machine>>,
+    pub(super) actions: Vec<Action>,
+    pub(super) pin: &'a dyn Fn() -> Arc<dyn Any + Send + Sync>,
+    pub(super) is_wake: bool,
+}
+
+/// Returns whether it still has to wait. Given no family, it only sees whether its caller is still there.
+pub(super) type Watcher<M> = Box<dyn FnMut(Option<(&mut Family<M>, &mut Vec<Action>)>) -> bool + Send>;
+
+impl<S: Service> Turn<'_, S> {
+    /// Runs `action` once the step is durable, in order with those of the family's other steps.
+    /// It is dropped if the step or its commit fails. It must not block.
+    pub fn after_commit(&mut self, action: impl FnOnce() + Send + 'static) {
+        self.actions.push(Box::new(action));
+    }
+
+    /// Keeps the family, and so its `live` state, in memory.
+    pub fn pin(&self) -> Arc<dyn Any + Send + Sync> {
+        (self.pin)()
+    }
+
+    /// Asks `look` at the end of this step and of each later one, until it finds something.
+    pub fn watch<T: Send + 'static>(
+        &mut self,
+        mut look: impl FnMut(&mut Family<S::Machine>) -> Option<T> + Send + 'static,
+    ) -> Result<Watch<T>> {
+        if self.watchers.len() >= self.cx.limits.waiters {
+            self.watchers.retain_mut(|watcher| watcher(None));
+        }
+        if self.watchers.len() >= self.cx.limits.waiters {
+            let message = format!("{} calls are waiting on this id already", self.watchers.len());
+            return Err(Error::Exhausted(ResourceExhaustedCause::ConcurrentLimit, message));
+        }
+        let (sender, found) = oneshot::channel();
+        let mut sender = Some(sender);
+        self.watchers.push(Box::new(move |sight| {
+            let Some(waiting) = sender.take().filter(|sender| !sender.is_closed()) else { return false };
+            match sight.and_then(|(family, actions)| Some((look(family)?, actions))) {
+                Some((value, actions)) => actions.push(Box::new(move || drop(waiting.send(value)))),
+                None => sender = Some(waiting),
+            }
+            sender.is_some()
+        }));
+        Ok(Watch { found, _pin: self.pin() })
+    }
+
+    pub(super) fn ask_watchers(&mut self) {
+        self.watchers.retain_mut(|watcher| watcher(Some((self.family, &mut self.actions))));
+    }
+}
+
+pub struct Watch<T> {
+    found: oneshot::Receiver<T>,
+    _pin: Arc<dyn Any + Send + Sync>,
+}
+
+impl<T> Watch<T> {
+    /// What was found, once it is durable; or nothing, at `until` or when the server drains.
+    pub async fn wait(self, shared: &Shared, until: Instant) -> Result<Option<T>> {
+        tokio::select! {
+            biased;
+            found = self.found => found.map(Some).map_err(|_| Error::Unavailable("the state had to be reloaded".into())),
+            () = tokio::time::sleep_until(until) => Ok(None),
+            () = shared.drained() => Ok(None),
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! `outlast check`: is all that is stored what the histories say it should be?
+
+use std::collections::BTreeMap;
+
+use outlast_core::run::{Rebuild, Run};
+use outlast_core::{Address, Alias, Key, Kind, Machine, QueueId, Result};
+use outlast_store::Store;
+
+/// Reports each fault, and gives the number of runs. The store must not change meanwhile.
+pub async fn check(store: &dyn Store, mut report: impl FnMut(String)) -> Result<u64> {
+    let mut queued: BTreeMap<QueueId, u64> =
+        store.queues().await?.into_iter().map(|queue| (queue, 0)).collect();
+    let (mut runs, mut after) = (0, Key(0));
+    while let page @ [.., (_, last)] = store.scan(after, 1000).await?.as_slice() {
+        after = *last;
+        for (address, key) in page.iter().filter(|(address, _)| address.kind == Kind::RUN) {
+            runs += 1;
+            let faults = check_run(store, address, *key, &mut queued)
+                .await
+                .unwrap_or_else(|error| vec![error.to_string()]);
+            faults.into_iter().for_each(|fault| report(format!("workflow {:?}: {fault}", address.name)));
+        }
+    }
+    for (queue, expected) in queued {
+        let found = store.backlog_size(&queue).await?.count;
+        if found != expected {
+            report(format!(
+                "task queue {:?} holds {found} tasks, where its runs wait for {expected}",
+                queue.name
+            ));
+        }
+    }
+    Ok(runs)
+}
+
+async fn check_run(
+    store: &dyn Store,
+    address: &Address,
+    key: Key,
+    queued: &mut BTreeMap<QueueId, u64>,
+) -> Result<Vec<String>> {
+    let Some(record) = store.load(address, &Alias::Key(key)).await? else { return Ok(Vec::new()) };
+    let run = Run::restore(&record.state)?;
+    run.backlog().into_iter().for_each(|task| *queued.entry(task.queue).or_default() += 1);
+
+    let (mut rebuild, mut next_id, mut replayed) = (Rebuild::of(&run), 1, Ok(()));
+    while replayed.is_ok()
+        && let batches @ [.., last] = store.events(key, next_id..i64::MAX, 1 << 20).await?.as_slice()
+    {
+        next_id = last.ids.end;
+        for batch in batches {
+            replayed = replayed.and(rebuild.replay(batch.decode()?));
+        }
+    }
+    let mut faults = replayed.map_or_else(|fault| vec![fault], |()| rebuild.differences());
+
+    let is_found_by = async |alias| {
+        Result::<_>::Ok(store.load(address, &alias).await?.is_some_and(|found| found.key == key))
+    };
+    if !is_found_by(Alias::Current).await?
+        && (run.is_open() || !is_found_by(Alias::Id(run.run_id().to_owned())).await?)
+    {
+        faults.push("its workflow id does not lead to it".to_owned());
+    }
+    // A deadline that stays due, as an undelivered message's does, is rightly put off.
+    if run
+        .next_deadline()
+        .is_some_and(|due| record.wake_at.is_none_or(|at| at > due && !run.has_mail() && run.is_open()))
+    {
+        faults.push("it would not wake for its next deadline".to_owned());
+    }
+    Ok(faults.into_iter().map(|fault| format!("run {}: {fault}", run.run_id())).collect())
+}

@@ -1,0 +1,205 @@
+//! Getting tasks to pollers: in the commit that makes them if a poller waits, or else from the backlog.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use outlast_core::run::{ActivityOffer, Run, TaskOffer};
+use outlast_core::{Alias, Context, Error, Machine, NamespaceKey, Result, Task, Ticket};
+use outlast_matching::{Owner, Poller};
+use outlast_proto::Spliced;
+use outlast_proto::api::*;
+use outlast_proto::token::{PageToken, TaskKind, TaskToken};
+use prost::Message;
+
+use super::Workflows;
+use super::query::HeldQueries;
+use crate::host::{Service, Shared, Turn};
+
+/// A sticky queue that was not polled for this long is skipped.
+pub(super) const STICKY_SILENCE: Duration = Duration::from_secs(10);
+pub(super) const PAGE_BYTES: usize = 1 << 20;
+const START_RETRY: Duration = Duration::from_secs(1);
+
+pub enum Delivery {
+    Workflow(Box<Handover<TaskOffer>>),
+    Activity(Box<Handover<ActivityOffer>>),
+}
+
+/// A started task on its way to a worker. If it is dropped on the way, its run takes it back.
+pub struct Handover<O> {
+    offer: O,
+    recall: Recall,
+}
+
+struct Recall(Option<(Arc<Workflows>, TaskToken)>);
+
+impl Drop for Recall {
+    fn drop(&mut self) {
+        let Some((workflows, token)) = self.0.take() else { return };
+        if token.kind() == TaskKind::Query {
+            return workflows.take_back_query(&token);
+        }
+        workflows.shared().clone().spawn(async move {
+            let execution = token.execution();
+            let recall = workflows.on_run(NamespaceKey(token.namespace), &execution, |run, cx| {
+                match token.kind() {
+                    TaskKind::Activity => run.take_back_activity(cx, token),
+                    _ => run.take_back_task(cx, &token),
+                }
+                Ok(())
+            });
+            // If this fails too, the task times out.
+            _ = recall.await;
+        });
+    }
+}
+
+impl Handover<TaskOffer> {
+    pub(super) async fn complete(
+        mut self,
+        shared: &Shared,
+    ) -> Result<Spliced<PollWorkflowTaskQueueResponse>> {
+        let TaskOffer { token, mut response, history, unwritten } = self.offer;
+        let page = shared.read(&history, PAGE_BYTES).await?;
+        let end = history.cached.ids.end;
+        let events = if page.ids.end < end {
+            let token = PageToken {
+                run_id: token.run_id,
+                next_event_id: page.ids.end,
+                end_event_id: Some(end),
+                unwritten,
+            };
+            response.next_page_token = token.encode_to_vec();
+            page.bytes
+        } else {
+            join(page.bytes, &unwritten)
+        };
+        self.recall.0 = None;
+        Ok(Spliced { message: response, history: Some(events) })
+    }
+}
+
+pub(super) fn join(events: Bytes, more: &[u8]) -> Bytes {
+    if more.is_empty() { events } else { [&events, more].concat().into() }
+}
+
+impl Handover<ActivityOffer> {
+    pub(super) async fn complete(mut self, shared: &Shared) -> Result<PollActivityTaskQueueResponse> {
+        let event = shared.read_event(&self.offer.scheduled).await?;
+        let Some(EventKind::ActivityTaskScheduledEventAttributes(scheduled)) = event.attributes else {
+            return Err(Error::damaged("an activity has no Scheduled event"));
+        };
+        self.recall.0 = None;
+        Ok(PollActivityTaskQueueResponse {
+            input: scheduled.input,
+            header: scheduled.header,
+            ..self.offer.response
+        })
+    }
+}
+
+impl Workflows {
+    pub(super) fn hand_over(self: &Arc<Self>, offer: TaskOffer) -> Handover<TaskOffer> {
+        Handover { recall: Recall(Some((self.clone(), offer.token.clone()))), offer }
+    }
+
+    pub(super) fn hand_over_activity(self: &Arc<Self>, offer: ActivityOffer) -> Handover<ActivityOffer> {
+        Handover { recall: Recall(Some((self.clone(), offer.token.clone()))), offer }
+    }
+
+    /// The run's running task, with the queries that wait for it.
+    pub(super) fn hand_over_task(
+        self: &Arc<Self>,
+        run: &Run,
+        queries: &HeldQueries,
+        is_partial: bool,
+    ) -> Option<Handover<TaskOffer>> {
+        let mut offer = run.offer_task(is_partial)?;
+        offer.response.queries = queries.of(run);
+        Some(self.hand_over(offer))
+    }
+
+    fn start_for(
+        self: &Arc<Self>,
+        run: &mut Run,
+        cx: &Context,
+        queries: &HeldQueries,
+        task: &Task,
+        identity: &str,
+    ) -> Delivery {
+        if task.queue.kind == TaskQueueType::Activity {
+            return Delivery::Activity(
+                self.hand_over_activity(run.start_activity(cx, task.id, identity)).into(),
+            );
+        }
+        let is_sticky = run.start_task(cx, identity);
+        Delivery::Workflow(self.hand_over_task(run, queries, is_sticky).expect("it has just started").into())
+    }
+
+    /// Starts each task that the step has made ready, if a poller waits for it.
+    pub(super) fn dispatch(self: &Arc<Self>, turn: &mut Turn<Self>) {
+        let matching = &self.shared().matching;
+        let Some(run) = turn.family.newest().filter(|run| run.is_open()) else { return };
+        let (_, mut ready) = run.backlog_changes();
+        if let Some(first) = ready.first()
+            && run.awaited_sticky_queue().as_ref() == Some(&first.queue)
+            && !matching.was_polled_within(&first.queue, STICKY_SILENCE)
+        {
+            run.skip_sticky_queue();
+            (_, ready) = run.backlog_changes();
+        }
+        let claimed = ready.iter().filter_map(|task| Some((task, matching.claim(&task.queue)?)));
+        let deliveries: Vec<_> = claimed
+            .map(|(task, poller)| {
+                (self.start_for(run, &turn.cx, turn.live, task, &poller.poll.identity), poller)
+            })
+            .collect();
+        if !deliveries.is_empty() {
+            turn.after_commit(|| {
+                deliveries.into_iter().for_each(|(delivery, poller)| poller.deliver(delivery))
+            });
+        }
+    }
+
+    fn start_from_backlog(self: &Arc<Self>, turn: &mut Turn<Self>, ticket: Ticket, poller: Poller<Delivery>) {
+        let run = turn.family.found().map(|run| {
+            // A task whose time ran out a moment ago must not start.
+            if run.next_deadline().is_some_and(|at| at <= turn.cx.now) {
+                run.wake(&turn.cx);
+            }
+            run
+        });
+        if let Some(run) = run.filter(|run| run.has_queued(&ticket.task)) {
+            let delivery = self.start_for(run, &turn.cx, turn.live, &ticket.task, &poller.poll.identity);
+            turn.after_commit(|| poller.deliver(delivery));
+        } else {
+            let matching = self.shared().matching.clone();
+            turn.after_commit(move || {
+                matching.retire(&ticket);
+                matching.put_back_poller(poller);
+            });
+        }
+    }
+}
+
+impl Owner<Delivery> for Workflows {
+    fn start(self: Arc<Self>, ticket: Ticket, poller: Poller<Delivery>) {
+        self.shared().clone().spawn(async move {
+            let start = self.step(
+                ticket.task.queue.namespace,
+                &ticket.owner_name,
+                Alias::Key(ticket.owner),
+                |turn| {
+                    self.start_from_backlog(turn, ticket.clone(), poller);
+                    Ok(())
+                },
+            );
+            if let Err(error) = start.await {
+                tracing::error!(id = ?ticket.owner_name, %error, "cannot start a task");
+                tokio::time::sleep(START_RETRY).await;
+                self.shared().matching.offer(ticket);
+            }
+        });
+    }
+}

@@ -1,0 +1,120 @@
+//! The service that hosts runs. Its files follow what callers want of them.
+
+mod check;
+mod courier;
+mod dispatch;
+mod query;
+mod read;
+mod reset;
+mod update;
+mod worker;
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Weak};
+
+pub use check::check;
+pub use dispatch::Delivery;
+use outlast_core::run::{Run, Started};
+use outlast_core::{Alias, Context, Family, Key, NamespaceKey, Result, validate};
+use outlast_proto::Spliced;
+use outlast_proto::api::*;
+use parking_lot::Mutex;
+pub use read::HistoryReader;
+
+use crate::host::{Host, Service, Shared, Turn};
+
+pub struct Workflows {
+    host: Host<Self>,
+    /// The runs whose outbox is being delivered.
+    couriers: Mutex<BTreeSet<Key>>,
+    answers: query::Answers,
+}
+
+impl Service for Workflows {
+    type Machine = Run;
+    type Live = query::HeldQueries;
+
+    fn host(&self) -> &Host<Self> {
+        &self.host
+    }
+
+    fn wake(self: &Arc<Self>, turn: &mut Turn<Self>) {
+        let Some(run) = turn.family.found() else { return };
+        run.wake(&turn.cx);
+        if run.is_expired(turn.cx.now) {
+            run.delete(&turn.cx);
+        }
+    }
+
+    fn conclude(self: &Arc<Self>, turn: &mut Turn<Self>) {
+        self.dispatch(turn);
+        self.send_mail(turn);
+        turn.live.release(turn.family);
+    }
+}
+
+impl Workflows {
+    pub(crate) fn new(shared: &Arc<Shared>) -> Arc<Self> {
+        let workflows = Host::install(shared, |host| Self {
+            host,
+            couriers: Mutex::default(),
+            answers: Default::default(),
+        });
+        shared.matching.set_owner(Arc::downgrade(&workflows) as Weak<_>);
+        workflows
+    }
+
+    fn shared(&self) -> &Arc<Shared> {
+        &self.host.shared
+    }
+
+    /// A step on a workflow id, which the caller has yet to be trusted with.
+    pub async fn on_family<T: Send>(
+        self: &Arc<Self>,
+        namespace: NamespaceKey,
+        workflow_id: &str,
+        alias: Alias,
+        input: impl FnOnce(&mut Turn<Self>) -> Result<T> + Send,
+    ) -> Result<T> {
+        validate::name(&self.shared().limits, "workflow_id", workflow_id)?;
+        if let Alias::Id(run_id) = &alias {
+            validate::run_id("run_id", run_id)?;
+        }
+        self.step(namespace, workflow_id, alias, input).await
+    }
+
+    /// A step on the run that `execution` names.
+    pub async fn on_run<T: Send>(
+        self: &Arc<Self>,
+        namespace: NamespaceKey,
+        execution: &WorkflowExecution,
+        input: impl FnOnce(&mut Run, &Context) -> Result<T> + Send,
+    ) -> Result<T> {
+        let alias = Alias::run(&execution.run_id);
+        self.on_family(namespace, &execution.workflow_id, alias, |turn| input(turn.family.run()?, &turn.cx))
+            .await
+    }
+
+    pub async fn start(
+        self: &Arc<Self>,
+        namespace: NamespaceKey,
+        request: StartWorkflowExecutionRequest,
+    ) -> Result<(Started, Option<Spliced<PollWorkflowTaskQueueResponse>>)> {
+        let (workflow_id, alias) = (request.workflow_id.clone(), Alias::Start(request.request_id.clone()));
+        let is_eager = request.request_eager_execution;
+        let start = self.on_family(namespace, &workflow_id, alias, |turn| {
+            let started = turn.family.start(&turn.cx, request)?;
+            let run = member(turn.family, &started.run_id).filter(|_| is_eager && started.is_own);
+            Ok((run.and_then(|run| run.offer_eager_task()).map(|offer| self.hand_over(offer)), started))
+        });
+        Ok(match start.await? {
+            (Some(task), started) => (started, Some(task.complete(self.shared()).await?)),
+            (None, started) => (started, None),
+        })
+    }
+}
+
+/// The run with this id, if the step can see it.
+fn member<'a>(family: &'a mut Family<Run>, run_id: &str) -> Option<&'a mut Run> {
+    family.members().find(|run| run.run_id() == run_id)
+}

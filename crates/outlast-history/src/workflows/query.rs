@@ -1,0 +1,216 @@
+//! Queries: held for the next workflow task, or sent in a task of their own.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use outlast_core::run::{QueryRoute, Run};
+use outlast_core::{Alias, Error, Family, NamespaceKey, QueueId, Result, Time, validate};
+use outlast_proto::api::*;
+use outlast_proto::token::TaskToken;
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+use tokio::time::Instant;
+
+use super::dispatch::STICKY_SILENCE;
+use super::{Delivery, Workflows, member};
+
+/// How long a query waits for a first sign of a worker.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// A worker whose slots are all taken does not poll, so a while without polls is allowed.
+const WORKER_SILENCE: Duration = Duration::from_secs(20);
+
+type Reply = oneshot::Sender<WorkflowQueryResult>;
+
+/// The queries that wait for a workflow task, by id.
+#[derive(Default)]
+pub struct HeldQueries(BTreeMap<String, (String, WorkflowQuery, Reply)>);
+
+impl HeldQueries {
+    pub(super) fn of(&self, run: &Run) -> HashMap<String, WorkflowQuery> {
+        let own =
+            self.0.iter().filter(|(_, (run_id, _, reply))| run_id == run.run_id() && !reply.is_closed());
+        own.map(|(id, (_, query, _))| (id.clone(), query.clone())).collect()
+    }
+
+    /// Gives the action that sends the answers.
+    pub(super) fn take_answered(
+        &mut self,
+        mut answers: HashMap<String, WorkflowQueryResult>,
+    ) -> impl FnOnce() + use<> {
+        let ids: Vec<_> = self.0.keys().filter(|id| answers.contains_key(*id)).cloned().collect();
+        let answered: Vec<_> =
+            ids.iter().filter_map(|id| Some((self.0.remove(id)?.2, answers.remove(id)?))).collect();
+        move || answered.into_iter().for_each(|(reply, answer)| drop(reply.send(answer)))
+    }
+
+    /// Lets go of those that no task will carry. Their callers look for another way.
+    pub(super) fn release(&mut self, family: &mut Family<Run>) {
+        self.0.retain(|_, (run_id, _, reply)| {
+            let route =
+                member(family, run_id).map(|run| run.route_query(QueryRejectCondition::None, Time::MAX));
+            !reply.is_closed() && matches!(route, Some(Ok(QueryRoute::WithTask)))
+        });
+    }
+}
+
+/// The queries that are out in tasks of their own, by namespace and stamp.
+#[derive(Default)]
+pub(super) struct Answers(Mutex<HashMap<(i64, u64), Reply>>);
+
+struct Expected<'a>(&'a Answers, (i64, u64));
+
+impl Drop for Expected<'_> {
+    fn drop(&mut self) {
+        self.0.0.lock().remove(&self.1);
+    }
+}
+
+struct Query {
+    namespace: NamespaceKey,
+    execution: WorkflowExecution,
+    query: WorkflowQuery,
+    condition: QueryRejectCondition,
+    give_up_at: Time,
+}
+
+impl Workflows {
+    pub async fn query(
+        self: &Arc<Self>,
+        namespace: NamespaceKey,
+        request: QueryWorkflowRequest,
+        until: Instant,
+    ) -> Result<QueryWorkflowResponse> {
+        let query = Query {
+            namespace,
+            condition: request.query_reject_condition(),
+            execution: request.execution.unwrap_or_default(),
+            query: request.query.unwrap_or_default(),
+            give_up_at: self.shared().world.now() + until.duration_since(Instant::now()),
+        };
+        validate::name(&self.shared().limits, "query.query_type", &query.query.query_type)?;
+        let queue = self.on_run(namespace, &query.execution, |run, cx| {
+            validate::payload(cx, "query.query_args", query.query.query_args.as_ref())
+                .map(|()| run.normal_queue())
+        });
+        let queue = queue.await?;
+        let no_worker = || {
+            Error::Precondition(format!(
+                "no poller seen for task queue {:?} recently, worker may be down",
+                queue.name
+            ))
+        };
+        let is_silent = || !self.shared().matching.was_polled_within(&queue, WORKER_SILENCE);
+        let mut asking = std::pin::pin!(self.ask(&query));
+        loop {
+            let look_at = until.min(Instant::now() + PATIENCE);
+            tokio::select! {
+                biased;
+                response = &mut asking => return response,
+                () = self.shared().drained() => return Err(Error::Unavailable("the server is shutting down".into())),
+                () = tokio::time::sleep_until(look_at) => {}
+            }
+            if is_silent() {
+                return Err(no_worker());
+            } else if look_at == until {
+                return Err(Error::DeadlineExceeded("query timed out before a worker answered it".into()));
+            }
+        }
+    }
+
+    async fn ask(self: &Arc<Self>, query: &Query) -> Result<QueryWorkflowResponse> {
+        let WorkflowExecution { workflow_id, run_id } = &query.execution;
+        loop {
+            let (reply, held) = oneshot::channel();
+            let routing = self.on_family(query.namespace, workflow_id, Alias::run(run_id), |turn| {
+                let run = turn.family.run()?;
+                let route = run.route_query(query.condition, query.give_up_at)?;
+                if let QueryRoute::WithTask = route {
+                    turn.live.0.retain(|_, (_, _, reply)| !reply.is_closed());
+                    if turn.live.0.len() >= turn.cx.limits.held_queries {
+                        let message = "too many queries wait for this workflow's next task".to_owned();
+                        return Err(Error::Exhausted(ResourceExhaustedCause::BusyWorkflow, message));
+                    }
+                    turn.live
+                        .0
+                        .insert(turn.cx.new_id(), (run.run_id().to_owned(), query.query.clone(), reply));
+                }
+                Ok((route, turn.pin()))
+            });
+            let (route, _pin) = routing.await?;
+            let answer = match route {
+                QueryRoute::Rejected(status) => {
+                    let query_rejected = Some(QueryRejected { status: status.into() });
+                    return Ok(QueryWorkflowResponse { query_rejected, ..Default::default() });
+                }
+                QueryRoute::WithTask => held.await.ok(),
+                QueryRoute::Alone { sticky: Some((queue, wait)), .. } => {
+                    self.ask_sticky(query, &queue, wait).await?
+                }
+                QueryRoute::Alone { normal, .. } => self.ask_alone(query, &normal, false).await?,
+            };
+            match answer {
+                Some(answer) if answer.result_type() == QueryResultType::Answered => {
+                    return Ok(QueryWorkflowResponse { query_result: answer.answer, ..Default::default() });
+                }
+                Some(answer) => {
+                    return Err(Error::QueryFailed(answer.error_message, answer.failure.map(Box::new)));
+                }
+                None => {}
+            }
+        }
+    }
+
+    async fn ask_sticky(
+        self: &Arc<Self>,
+        query: &Query,
+        queue: &QueueId,
+        wait: Duration,
+    ) -> Result<Option<WorkflowQueryResult>> {
+        if self.shared().matching.was_polled_within(queue, STICKY_SILENCE)
+            && let Ok(answer) = tokio::time::timeout(wait, self.ask_alone(query, queue, true)).await
+        {
+            return answer;
+        }
+        let forget = |run: &mut Run, _: &_| {
+            run.clear_stickiness();
+            Ok(None)
+        };
+        self.on_run(query.namespace, &query.execution, forget).await
+    }
+
+    /// Gives nothing if the run has moved on meanwhile, so that the query needs routing again.
+    async fn ask_alone(
+        self: &Arc<Self>,
+        query: &Query,
+        queue: &QueueId,
+        is_sticky: bool,
+    ) -> Result<Option<WorkflowQueryResult>> {
+        let matching = &self.shared().matching;
+        let Some(poller) = matching.next_poller(queue).await else { return Ok(None) };
+        let offer = self.on_run(query.namespace, &query.execution, |run, cx| {
+            Ok((!run.has_task_coming())
+                .then(|| run.offer_query(query.query.clone(), cx.new_stamp(), is_sticky)))
+        });
+        let Some(offer) = offer.await? else {
+            matching.put_back_poller(poller);
+            return Ok(None);
+        };
+        let (reply, answer) = oneshot::channel();
+        let expected = Expected(&self.answers, (offer.token.namespace, offer.token.stamp));
+        self.answers.0.lock().insert(expected.1, reply);
+        poller.deliver(Delivery::Workflow(self.hand_over(offer).into()));
+        Ok(answer.await.ok())
+    }
+
+    pub fn answer_query(&self, token: &TaskToken, answer: WorkflowQueryResult) -> Result<()> {
+        let reply = self.answers.0.lock().remove(&(token.namespace, token.stamp));
+        _ = reply.ok_or_else(|| Error::not_found("query task not found, or already expired"))?.send(answer);
+        Ok(())
+    }
+
+    /// The query's task never reached its worker, so its caller looks for another.
+    pub(super) fn take_back_query(&self, token: &TaskToken) {
+        self.answers.0.lock().remove(&(token.namespace, token.stamp));
+    }
+}

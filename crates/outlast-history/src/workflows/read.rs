@@ -1,0 +1,152 @@
+//! Reading a run's history: in pages, as it grows, only its end, or backwards.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use outlast_core::run::{Run, as_continued};
+use outlast_core::{Alias, Error, Excerpt, NamespaceKey, Result, require};
+use outlast_proto::Spliced;
+use outlast_proto::api::*;
+use outlast_proto::token::PageToken;
+use prost::Message;
+use tokio::time::Instant;
+
+use super::dispatch::{PAGE_BYTES, join};
+use super::{Workflows, member};
+
+/// What the caller's headers say of it.
+#[derive(Clone, Copy)]
+pub struct HistoryReader {
+    /// It follows `new_execution_run_id` from any close event.
+    pub follows_next_run: bool,
+    /// It shows history to people, who should not see events that may never be stored.
+    pub is_viewer: bool,
+}
+
+/// What a run had to offer a reader.
+struct Sight {
+    excerpt: Excerpt,
+    next_event_id: i64,
+    is_open: bool,
+    has_successor: bool,
+    unwritten: Bytes,
+}
+
+impl Sight {
+    fn of(run: &Run, ids: std::ops::Range<i64>) -> Self {
+        Self {
+            excerpt: run.excerpt(ids),
+            next_event_id: run.next_event_id(),
+            is_open: run.is_open(),
+            has_successor: run.successor_run_id().is_some(),
+            unwritten: run.unwritten_events(),
+        }
+    }
+}
+
+impl Workflows {
+    fn page_events(&self, asked: i32) -> i64 {
+        let most = self.shared().limits.history_page_events.clamp(1, i32::MAX as usize) as i32;
+        if asked > 0 { asked.min(most) } else { most }.into()
+    }
+
+    pub async fn history(
+        self: &Arc<Self>,
+        namespace: NamespaceKey,
+        request: GetWorkflowExecutionHistoryRequest,
+        reader: HistoryReader,
+        until: Instant,
+    ) -> Result<Spliced<GetWorkflowExecutionHistoryResponse>> {
+        let only_close = request.history_event_filter_type() == HistoryEventFilterType::CloseEvent;
+        let (execution, waits) = (request.execution.unwrap_or_default(), request.wait_new_event);
+        let mut token = place(&request.next_page_token, execution.run_id, 1)?;
+        let from = token.next_event_id;
+        let to = from
+            .saturating_add(self.page_events(request.maximum_page_size))
+            .min(token.end_event_id.unwrap_or(i64::MAX));
+        let look = move |run: &Run| match only_close {
+            true => (!run.is_open()).then(|| Sight::of(run, run.next_event_id() - 1..i64::MAX)),
+            false => {
+                (!waits || !run.is_open() || run.next_event_id() > from).then(|| Sight::of(run, from..to))
+            }
+        };
+        let first_look =
+            self.on_family(namespace, &execution.workflow_id, Alias::run(&token.run_id), |turn| {
+                let run = turn.family.run()?;
+                let (sight, run_id) = (look(run), run.run_id().to_owned());
+                token.run_id.clone_from(&run_id);
+                let watch = (waits && sight.is_none())
+                    .then(|| turn.watch(move |family| look(member(family, &run_id)?)));
+                Ok((sight, watch.transpose()?))
+            });
+        let sight = match first_look.await? {
+            (_, Some(watch)) => watch.wait(self.shared(), until).await?,
+            (sight, None) => sight,
+        };
+        let (events, goes_on) = match sight {
+            None => (Bytes::new(), waits),
+            Some(sight) if only_close && sight.has_successor && !reader.follows_next_run => {
+                let events = vec![as_continued(self.shared().read_event(&sight.excerpt).await?)];
+                (History { events }.encode_to_vec().into(), false)
+            }
+            Some(sight) => {
+                let page = self.shared().read(&sight.excerpt, PAGE_BYTES).await?;
+                token.next_event_id = page.ids.end;
+                let is_last = page.ids.end >= token.end_event_id.unwrap_or(sight.next_event_id);
+                match token.end_event_id {
+                    _ if !is_last => (page.bytes, true),
+                    Some(_) => (join(page.bytes, &token.unwritten), false),
+                    None if waits || reader.is_viewer => (page.bytes, waits && sight.is_open),
+                    None => (join(page.bytes, &sight.unwritten), false),
+                }
+            }
+        };
+        let next_page_token = if goes_on { token.encode_to_vec() } else { Vec::new() };
+        let message = GetWorkflowExecutionHistoryResponse { next_page_token, ..Default::default() };
+        Ok(Spliced { message, history: Some(events) })
+    }
+
+    pub async fn history_in_reverse(
+        self: &Arc<Self>,
+        namespace: NamespaceKey,
+        request: GetWorkflowExecutionHistoryReverseRequest,
+    ) -> Result<GetWorkflowExecutionHistoryReverseResponse> {
+        let WorkflowExecution { workflow_id, run_id } = request.execution.unwrap_or_default();
+        let token = place(&request.next_page_token, run_id, i64::MAX)?;
+        let count = self.page_events(request.maximum_page_size);
+        let execution = WorkflowExecution { workflow_id, run_id: token.run_id };
+        let page = self.on_run(namespace, &execution, |run, _| {
+            let end = run.next_event_id().min(token.next_event_id.saturating_add(1));
+            Ok((run.run_id().to_owned(), run.excerpt((end - count).max(1)..end)))
+        });
+        let (run_id, excerpt) = page.await?;
+        let (mut events, mut bytes) = (std::collections::VecDeque::new(), 0);
+        let keep_newest = |event: HistoryEvent| {
+            bytes += event.encoded_len();
+            events.push_front(event);
+            while bytes > PAGE_BYTES && events.len() > 1 {
+                bytes -= events.pop_back().map_or(0, |oldest| oldest.encoded_len());
+            }
+        };
+        self.shared().read_each(excerpt, keep_newest).await?;
+        let next_event_id = events.back().map_or(0, |oldest| oldest.event_id - 1);
+        let token = (next_event_id > 0)
+            .then(|| PageToken { run_id, next_event_id, ..Default::default() }.encode_to_vec());
+        let history = Some(History { events: events.into() });
+        Ok(GetWorkflowExecutionHistoryReverseResponse { history, next_page_token: token.unwrap_or_default() })
+    }
+}
+
+/// Where a read goes on, or where it begins if it has no token.
+fn place(token: &[u8], run_id: String, first_event_id: i64) -> Result<PageToken> {
+    if token.is_empty() {
+        return Ok(PageToken { run_id, next_event_id: first_event_id, ..Default::default() });
+    }
+    let token = PageToken::decode(token).ok().filter(|token| {
+        !token.run_id.is_empty()
+            && (1..=token.end_event_id.unwrap_or(i64::MAX)).contains(&token.next_event_id)
+    });
+    let token = token.ok_or_else(|| Error::invalid("next_page_token is not valid"))?;
+    require!(run_id.is_empty() || run_id == token.run_id, "next_page_token belongs to another run");
+    Ok(token)
+}

@@ -1,0 +1,190 @@
+//! Sending an update and waiting for it.
+
+use std::sync::Arc;
+
+use outlast_core::run::{Started, UpdateProgress, check_update};
+use outlast_core::{Alias, Error, NamespaceKey, Result, require};
+use outlast_proto::api::update::{Outcome, Request, UpdateRef, WaitPolicy, outcome};
+use outlast_proto::api::{UpdateWorkflowExecutionLifecycleStage as Stage, *};
+use tokio::time::Instant;
+
+use super::{Workflows, member};
+use crate::host::{Turn, Watch};
+
+struct Waiting {
+    reference: UpdateRef,
+    watch: Watch<Result<UpdateProgress>>,
+}
+
+/// Waits from this step on, so that a rejection, which leaves no trace, cannot be missed.
+fn watch(turn: &mut Turn<Workflows>, run_id: String, update_id: String, stage: Stage) -> Result<Waiting> {
+    let execution = WorkflowExecution { workflow_id: turn.address.name.clone(), run_id: run_id.clone() };
+    let reference = UpdateRef { workflow_execution: Some(execution), update_id: update_id.clone() };
+    let watch = turn.watch(move |family| match member(family, &run_id)?.update_progress(&update_id) {
+        Ok(UpdateProgress::Admitted) if stage > Stage::Admitted => None,
+        Ok(UpdateProgress::Accepted) if stage > Stage::Accepted => None,
+        progress => Some(progress),
+    })?;
+    Ok(Waiting { reference, watch })
+}
+
+fn admit(turn: &mut Turn<Workflows>, run_id: String, mut request: Request, stage: Stage) -> Result<Waiting> {
+    let update_id = &mut request.meta.get_or_insert_default().update_id;
+    if update_id.is_empty() {
+        *update_id = turn.cx.new_id();
+    }
+    let update_id = update_id.clone();
+    member(turn.family, &run_id).expect("the step has just seen this run").admit_update(&turn.cx, request)?;
+    watch(turn, run_id, update_id, stage)
+}
+
+impl Workflows {
+    fn check_request(&self, request: UpdateWorkflowExecutionRequest) -> Result<(Request, Stage)> {
+        let update = request.request.unwrap_or_default();
+        check_update(&self.shared().limits, &update)?;
+        match request.wait_policy.unwrap_or_default().lifecycle_stage() {
+            Stage::Admitted => {
+                Err(Error::Denied("waiting only until an update is admitted is not allowed".into()))
+            }
+            Stage::Unspecified => Ok((update, Stage::Completed)),
+            stage => Ok((update, stage)),
+        }
+    }
+
+    pub async fn update(
+        self: &Arc<Self>,
+        namespace: NamespaceKey,
+        mut request: UpdateWorkflowExecutionRequest,
+        until: Instant,
+    ) -> Result<UpdateWorkflowExecutionResponse> {
+        let (execution, chain) =
+            (request.workflow_execution.take().unwrap_or_default(), request.first_execution_run_id.clone());
+        let (update, stage) = self.check_request(request)?;
+        let waiting =
+            self.on_family(namespace, &execution.workflow_id, Alias::run(&execution.run_id), |turn| {
+                let run = turn.family.run()?;
+                run.require_chain(&chain)?;
+                let run_id = run.run_id().to_owned();
+                admit(turn, run_id, update, stage)
+            });
+        self.await_update(namespace, waiting.await?, until).await
+    }
+
+    pub async fn poll_update(
+        self: &Arc<Self>,
+        namespace: NamespaceKey,
+        reference: UpdateRef,
+        policy: Option<WaitPolicy>,
+        until: Instant,
+    ) -> Result<UpdateWorkflowExecutionResponse> {
+        let (execution, stage) =
+            (reference.workflow_execution.unwrap_or_default(), policy.unwrap_or_default().lifecycle_stage());
+        let waiting =
+            self.on_family(namespace, &execution.workflow_id, Alias::run(&execution.run_id), |turn| {
+                let run_id = turn.family.run()?.run_id().to_owned();
+                watch(turn, run_id, reference.update_id, stage)
+            });
+        self.await_update(namespace, waiting.await?, until).await
+    }
+
+    /// Both take effect in one commit, or neither does.
+    pub async fn update_with_start(
+        self: &Arc<Self>,
+        namespace: NamespaceKey,
+        start: StartWorkflowExecutionRequest,
+        request: UpdateWorkflowExecutionRequest,
+        until: Instant,
+    ) -> Result<(Started, UpdateWorkflowExecutionResponse)> {
+        check_start(&start).map_err(|error| error.in_operation(0))?;
+        let checked = check_target(&start, &request).and_then(|()| self.check_request(request));
+        let (update, stage) = checked.map_err(|error| error.in_operation(1))?;
+        let update_id = update.meta.clone().unwrap_or_default().update_id;
+        loop {
+            let both = self.on_family(
+                namespace,
+                &start.workflow_id,
+                Alias::Start(start.request_id.clone()),
+                |turn| {
+                    let started = turn
+                        .family
+                        .start_for_update(&turn.cx, start.clone(), &update_id)
+                        .map_err(|e| e.in_operation(0))?;
+                    let waiting = admit(turn, started.run_id.clone(), update.clone(), stage)
+                        .map_err(|e| e.in_operation(1))?;
+                    Ok((started, waiting))
+                },
+            );
+            let (started, waiting) = both.await?;
+            match self.await_update(namespace, waiting, until).await {
+                // The run that it joined closed before seeing it. The caller wants a new one then.
+                Err(Error::NotFound(_)) if !started.is_own && Instant::now() < until => {}
+                response => return Ok((started, response.map_err(|error| error.in_operation(1))?)),
+            }
+        }
+    }
+
+    async fn await_update(
+        self: &Arc<Self>,
+        namespace: NamespaceKey,
+        waiting: Waiting,
+        until: Instant,
+    ) -> Result<UpdateWorkflowExecutionResponse> {
+        let Waiting { reference, watch } = waiting;
+        let progress = match watch.wait(self.shared(), until).await? {
+            Some(progress) => progress?,
+            None => {
+                let execution = reference.workflow_execution.clone().unwrap_or_default();
+                match self
+                    .on_run(namespace, &execution, |run, _| run.update_progress(&reference.update_id))
+                    .await
+                {
+                    // It was rejected just now. The caller sends it again, and hears why.
+                    Err(Error::NotFound(_)) => UpdateProgress::Admitted,
+                    progress => progress?,
+                }
+            }
+        };
+        let (stage, outcome) = match progress {
+            UpdateProgress::Admitted => (Stage::Admitted, None),
+            UpdateProgress::Accepted => (Stage::Accepted, None),
+            UpdateProgress::Failed(failure) => {
+                (Stage::Completed, Some(Outcome { value: Some(outcome::Value::Failure(*failure)) }))
+            }
+            UpdateProgress::Completed(event) => match self.shared().read_event(&event).await?.attributes {
+                Some(EventKind::WorkflowExecutionUpdateCompletedEventAttributes(done)) => {
+                    (Stage::Completed, done.outcome)
+                }
+                _ => return Err(Error::damaged("an update has no Completed event")),
+            },
+        };
+        Ok(UpdateWorkflowExecutionResponse {
+            update_ref: Some(reference),
+            outcome,
+            stage: stage.into(),
+            ..Default::default()
+        })
+    }
+}
+
+fn check_start(start: &StartWorkflowExecutionRequest) -> Result<()> {
+    require!(start.cron_schedule.is_empty(), "cron_schedule is not allowed with an update");
+    require!(
+        start.workflow_start_delay.unwrap_or_default() == Default::default(),
+        "workflow_start_delay is not allowed with an update"
+    );
+    require!(!start.request_eager_execution, "request_eager_execution is not allowed with an update");
+    Ok(())
+}
+
+fn check_target(
+    start: &StartWorkflowExecutionRequest,
+    update: &UpdateWorkflowExecutionRequest,
+) -> Result<()> {
+    let WorkflowExecution { workflow_id, run_id } = update.workflow_execution.clone().unwrap_or_default();
+    require!(workflow_id == start.workflow_id, "the update's workflow_id differs from the start's");
+    require!(
+        run_id.is_empty() && update.first_execution_run_id.is_empty(),
+        "run ids are not allowed with a start"
+    );
+    Ok(())
+}

@@ -1,0 +1,77 @@
+//! What workers call: polls, and the completion of workflow tasks.
+
+use std::sync::Arc;
+
+use outlast_core::{Alias, NamespaceKey, Result};
+use outlast_matching::Poll;
+use outlast_proto::Spliced;
+use outlast_proto::api::*;
+use outlast_proto::token::TaskToken;
+
+use super::{Delivery, Workflows};
+
+impl Workflows {
+    pub async fn poll_workflow_task(&self, poll: Poll) -> Result<Spliced<PollWorkflowTaskQueueResponse>> {
+        match self.shared().matching.poll(poll).await? {
+            Some(Delivery::Workflow(task)) => task.complete(self.shared()).await,
+            _ => Ok(Spliced::default()),
+        }
+    }
+
+    pub async fn poll_activity_task(&self, poll: Poll) -> Result<PollActivityTaskQueueResponse> {
+        match self.shared().matching.poll(poll).await? {
+            Some(Delivery::Activity(task)) => task.complete(self.shared()).await,
+            _ => Ok(Default::default()),
+        }
+    }
+
+    pub async fn complete_task(
+        self: &Arc<Self>,
+        token: TaskToken,
+        mut request: RespondWorkflowTaskCompletedRequest,
+    ) -> Result<Spliced<RespondWorkflowTaskCompletedResponse>> {
+        let (identity, answers) = (request.identity.clone(), std::mem::take(&mut request.query_results));
+        let step = self.on_family(
+            NamespaceKey(token.namespace),
+            &token.workflow_id,
+            Alias::run(&token.run_id),
+            |turn| {
+                let run = turn.family.run()?;
+                let completion = match run.complete_task(&turn.cx, &token, request)? {
+                    Ok(completion) => completion,
+                    Err(error) => return Ok(Err(error)),
+                };
+                // Before the next task is given the queries that are left.
+                let answered = turn.live.take_answered(answers);
+                let next_task =
+                    completion.has_next_task.then(|| self.hand_over_task(run, turn.live, true)).flatten();
+                let mut activities = Vec::new();
+                if !completion.eager_activities.is_empty() {
+                    let (_, ready) = run.backlog_changes();
+                    for task in ready
+                        .iter()
+                        .filter(|task| completion.eager_activities.binary_search(&task.id).is_ok())
+                    {
+                        activities
+                            .push(self.hand_over_activity(run.start_activity(&turn.cx, task.id, &identity)));
+                    }
+                }
+                turn.after_commit(answered);
+                Ok(Ok((next_task, activities, completion.reset_history_event_id)))
+            },
+        );
+        let (next_task, activities, reset_history_event_id) = step.await??;
+        let mut response = Spliced::<RespondWorkflowTaskCompletedResponse>::default();
+        response.message.reset_history_event_id = reset_history_event_id;
+        // The completion is durable, so it must not fail now. A task that cannot be read is taken back.
+        if let Some(task) = next_task
+            && let Ok(task) = task.complete(self.shared()).await
+        {
+            (response.message.workflow_task, response.history) = (Some(task.message), task.history);
+        }
+        for activity in activities {
+            response.message.activity_tasks.extend(activity.complete(self.shared()).await.ok());
+        }
+        Ok(response)
+    }
+}

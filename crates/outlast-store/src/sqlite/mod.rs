@@ -1,0 +1,168 @@
+//! The embedded store: one SQLite file, one writer, a few readers.
+
+mod open;
+mod read;
+mod write;
+
+use std::fs::File;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+pub use open::OpenError;
+use outlast_core::{Address, Alias, Events, Key, Kind, NamespaceKey, QueueId, Ticket, Time};
+use parking_lot::Mutex;
+use rusqlite::{Connection, ErrorCode};
+use tokio::sync::Semaphore;
+
+use crate::{Alarm, BacklogSize, Record, Result, Store, StoreError, Write};
+
+const READERS: usize = 4;
+
+pub struct Sqlite {
+    // Readers close first, so that the writer's close folds the log into the file.
+    readers: Arc<Pool>,
+    writer: Arc<Pool>,
+    _lock: Option<File>,
+}
+
+struct Pool {
+    idle: Mutex<Vec<Connection>>,
+    permits: Arc<Semaphore>,
+}
+
+impl Pool {
+    fn new(connections: Vec<Connection>) -> Arc<Self> {
+        Arc::new(Self { permits: Semaphore::new(connections.len()).into(), idle: Mutex::new(connections) })
+    }
+
+    async fn run<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let permit = self.permits.clone().acquire_owned().await.expect("the semaphore is never closed");
+        let pool = self.clone();
+        let done = tokio::task::spawn_blocking(move || {
+            let connection = pool.idle.lock().pop().expect("there is a connection for each permit");
+            let result = work(&connection);
+            pool.idle.lock().push(connection);
+            drop(permit);
+            result
+        });
+        Ok(done.await.map_err(|error| StoreError::Failed(error.to_string()))??)
+    }
+}
+
+impl Sqlite {
+    /// Creates the file if need be. No other server can open it meanwhile.
+    pub fn open(path: &Path) -> Result<Self, OpenError> {
+        let (writer, lock) = open::writer(path)?;
+        let readers = (0..READERS).map(|_| open::reader(path)).collect::<Result<_, _>>()?;
+        Ok(Self { readers: Pool::new(readers), writer: Pool::new(vec![writer]), _lock: Some(lock) })
+    }
+
+    /// Sees the file as it is now, whatever a server goes on to write. Refuses writes.
+    pub fn snapshot(path: &Path) -> Result<Self, OpenError> {
+        open::snapshot(path).map(Self::on_one_connection)
+    }
+
+    /// Keeps nothing.
+    pub fn in_memory() -> Result<Self, OpenError> {
+        open::in_memory().map(Self::on_one_connection)
+    }
+
+    fn on_one_connection(connection: Connection) -> Self {
+        let pool = Pool::new(vec![connection]);
+        Self { readers: pool.clone(), writer: pool, _lock: None }
+    }
+}
+
+#[async_trait]
+impl Store for Sqlite {
+    async fn commit(&self, group: Vec<Write>) -> Vec<Result<()>> {
+        let count = group.len();
+        self.writer
+            .run(move |db| write::group(db, &group))
+            .await
+            .unwrap_or_else(|error| vec![Err(error); count])
+    }
+
+    async fn load(&self, address: &Address, alias: &Alias) -> Result<Option<Record>> {
+        let (address, alias) = (address.clone(), alias.clone());
+        self.readers.run(move |db| read::record(db, &address, &alias)).await
+    }
+
+    async fn events(&self, key: Key, ids: Range<i64>, bytes_max: usize) -> Result<Vec<Events>> {
+        self.readers.run(move |db| read::events(db, key, ids, bytes_max)).await
+    }
+
+    async fn alarms(&self, before: Time, limit: usize) -> Result<Vec<Alarm>> {
+        self.readers.run(move |db| read::alarms(db, before, limit)).await
+    }
+
+    async fn backlog(&self, queue: &QueueId, limit: usize) -> Result<Vec<Ticket>> {
+        let queue = queue.clone();
+        self.readers.run(move |db| read::backlog(db, &queue, limit)).await
+    }
+
+    async fn backlog_size(&self, queue: &QueueId) -> Result<BacklogSize> {
+        let queue = queue.clone();
+        self.readers.run(move |db| read::backlog_size(db, &queue)).await
+    }
+
+    async fn queues(&self) -> Result<Vec<QueueId>> {
+        self.readers.run(read::queues).await
+    }
+
+    async fn names(
+        &self,
+        namespace: NamespaceKey,
+        kind: Kind,
+        after: &str,
+        limit: usize,
+    ) -> Result<Vec<String>> {
+        let after = after.to_owned();
+        self.readers.run(move |db| read::names(db, namespace, kind, &after, limit)).await
+    }
+
+    async fn scan(&self, after: Key, limit: usize) -> Result<Vec<(Address, Key)>> {
+        self.readers.run(move |db| read::scan(db, after, limit)).await
+    }
+
+    async fn last_key(&self) -> Result<Key> {
+        self.readers
+            .run(|db| {
+                db.query_row("SELECT coalesce(max(key), 0) FROM machines", [], |row| row.get(0).map(Key))
+            })
+            .await
+    }
+}
+
+impl From<rusqlite::Error> for StoreError {
+    fn from(error: rusqlite::Error) -> Self {
+        match error.sqlite_error_code() {
+            None | Some(ErrorCode::ConstraintViolation | ErrorCode::TooBig | ErrorCode::DatabaseCorrupt) => {
+                Self::Refused(error.to_string())
+            }
+            Some(_) => Self::Failed(error.to_string()),
+        }
+    }
+}
+
+/// The highest number within a machine, in the tables `history` and `patches`.
+const NUMBER_MAX: i64 = (1 << 24) - 1;
+
+fn row_id(key: Key, number: i64) -> i64 {
+    key.0 << 24 | number.clamp(0, NUMBER_MAX)
+}
+
+fn alias_text(alias: &Alias) -> String {
+    match alias {
+        Alias::Current => String::new(),
+        Alias::Key(key) => format!("key:{}", key.0),
+        Alias::Id(id) => format!("id:{id}"),
+        Alias::Start(id) => format!("start:{id}"),
+        Alias::Signal(id) => format!("signal:{id}"),
+    }
+}

@@ -1,0 +1,137 @@
+//! Opening the file: is it ours, is it free, and how is it synced.
+
+use std::fs::{self, File, OpenOptions, TryLockError};
+use std::io::{self, ErrorKind, Read};
+use std::path::{Path, PathBuf};
+
+use rusqlite::config::DbConfig;
+use rusqlite::{Connection, OpenFlags};
+
+/// "Outl", in the place that SQLite keeps for the file's owner.
+const APPLICATION_ID: i32 = 0x4f75_746c;
+const FORMAT: i32 = 1;
+
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    #[error("another Outlast server is using it")]
+    InUse,
+    #[error("it is not an Outlast store; it was left as it is")]
+    Foreign,
+    #[error("it has format {0}, and this version of Outlast reads up to {FORMAT}; it was left as it is")]
+    Newer(i32),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error(transparent)]
+    Sqlite(#[from] rusqlite::Error),
+}
+
+pub fn writer(path: &Path) -> Result<(Connection, File), OpenError> {
+    // Closing any handle on a file drops this process's SQLite locks on it, so a store that may be
+    // open is locked before it is looked at. Nothing is put beside a file that is not ours.
+    let early_lock = lock_path(path).ok().filter(|lock| lock.exists()).map(|path| lock(&path)).transpose()?;
+    match read_header(path) {
+        Ok(header) if !header.is_empty() => check_header(&header)?,
+        Err(error) if error.kind() != ErrorKind::NotFound => return Err(error.into()),
+        _ => drop(create_private(path)?),
+    }
+    let lock = early_lock.map_or_else(|| lock(&lock_path(path)?), Ok)?;
+
+    let db = connect(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+    // The format may have changed in the log alone, which a refusal must not fold into the file.
+    db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+    let format = check_format(&db)?;
+    db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
+    db.execute_batch("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA checkpoint_fullfsync = ON")?;
+    if format == 0 {
+        // Before the log exists, so that the header says whose file it is.
+        create_schema(&db)?;
+    }
+    // Fewer checkpoints write a hot page to the file less often.
+    db.execute_batch(
+        "PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 4000; PRAGMA journal_size_limit = 33554432;
+         PRAGMA cache_size = -16384",
+    )?;
+    Ok((db, lock))
+}
+
+pub fn reader(path: &Path) -> Result<Connection, OpenError> {
+    connect(path, OpenFlags::SQLITE_OPEN_READ_ONLY)
+}
+
+pub fn snapshot(path: &Path) -> Result<Connection, OpenError> {
+    check_header(&read_header(path)?)?;
+    let db = reader(path)?;
+    db.execute_batch("BEGIN")?;
+    check_format(&db)?;
+    Ok(db)
+}
+
+pub fn in_memory() -> Result<Connection, OpenError> {
+    let db = Connection::open_in_memory()?;
+    db.set_prepared_statement_cache_capacity(64);
+    create_schema(&db)?;
+    Ok(db)
+}
+
+fn connect(path: &Path, access: OpenFlags) -> Result<Connection, OpenError> {
+    // An absolute path cannot be taken for a URI.
+    let db = Connection::open_with_flags(fs::canonicalize(path)?, access | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
+    db.set_prepared_statement_cache_capacity(64);
+    Ok(db)
+}
+
+fn create_schema(db: &Connection) -> rusqlite::Result<()> {
+    let schema = include_str!("schema.sql");
+    db.execute_batch(&format!(
+        "PRAGMA auto_vacuum = INCREMENTAL;
+         BEGIN; {schema} PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT}; COMMIT"
+    ))
+}
+
+fn read_header(path: &Path) -> io::Result<Vec<u8>> {
+    let mut header = Vec::new();
+    File::open(path)?.take(100).read_to_end(&mut header)?;
+    Ok(header)
+}
+
+/// Reads the bytes itself: SQLite would roll back or checkpoint another program's database.
+fn check_header(header: &[u8]) -> Result<(), OpenError> {
+    let number = |offset: usize| header.get(offset..)?.first_chunk().copied().map(i32::from_be_bytes);
+    match (header.starts_with(b"SQLite format 3\0"), number(68), number(60)) {
+        (true, Some(APPLICATION_ID), Some(..=FORMAT)) => Ok(()),
+        (true, Some(APPLICATION_ID), Some(format)) => Err(OpenError::Newer(format)),
+        _ => Err(OpenError::Foreign),
+    }
+}
+
+fn check_format(db: &Connection) -> Result<i32, OpenError> {
+    let format = db.query_row("PRAGMA user_version", [], |row| row.get(0))?;
+    if format > FORMAT { Err(OpenError::Newer(format)) } else { Ok(format) }
+}
+
+/// Beside the real file, so that a link to it leads to the same lock.
+fn lock_path(path: &Path) -> io::Result<PathBuf> {
+    let mut name = fs::canonicalize(path)?.into_os_string();
+    name.push("-lock");
+    Ok(name.into())
+}
+
+fn lock(path: &Path) -> Result<File, OpenError> {
+    let file = create_private(path)?;
+    match file.try_lock() {
+        Ok(()) => Ok(file),
+        Err(TryLockError::WouldBlock) => Err(OpenError::InUse),
+        Err(TryLockError::Error(error)) => Err(error.into()),
+    }
+}
+
+/// SQLite gives its log the same permissions.
+fn create_private(path: &Path) -> io::Result<File> {
+    let mut options = OpenOptions::new();
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    let file = options.write(true).create(true).truncate(false).open(path)?;
+    #[cfg(unix)]
+    file.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o600))?;
+    Ok(file)
+}

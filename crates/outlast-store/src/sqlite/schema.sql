@@ -1,0 +1,51 @@
+CREATE TABLE machines (
+    key        INTEGER PRIMARY KEY,
+    namespace  INTEGER NOT NULL,
+    kind       INTEGER NOT NULL,
+    name       TEXT NOT NULL,
+    version    INTEGER NOT NULL,
+    wake_at_us INTEGER,
+    -- Empty if it is large: SQLite copies a whole row to change any of it.
+    state      BLOB NOT NULL
+) STRICT;
+
+CREATE INDEX alarms ON machines (wake_at_us) WHERE wake_at_us IS NOT NULL;
+
+-- The empty alias names the current machine, so the key allows a workflow id only one.
+CREATE TABLE aliases (
+    namespace INTEGER NOT NULL,
+    kind      INTEGER NOT NULL,
+    name      TEXT NOT NULL,
+    alias     TEXT NOT NULL,
+    key       INTEGER NOT NULL,
+    PRIMARY KEY (namespace, kind, name, alias)
+) STRICT, WITHOUT ROWID;
+
+-- In the next two tables, the low 24 bits of `id` are a number within a machine, and the rest is its
+-- key. Such a table needs no index, and keeps large values out of its inner pages.
+
+-- Number 0 is a large whole state. Patches follow from 1.
+CREATE TABLE patches (
+    id    INTEGER PRIMARY KEY,
+    bytes BLOB NOT NULL
+) STRICT;
+
+-- The number is the id of the batch's last event.
+CREATE TABLE history (
+    id             INTEGER PRIMARY KEY,
+    first_event_id INTEGER NOT NULL,
+    events         BLOB NOT NULL
+) STRICT;
+
+CREATE TABLE backlog (
+    namespace   INTEGER NOT NULL,
+    kind        INTEGER NOT NULL,
+    queue       TEXT NOT NULL,
+    rank        INTEGER NOT NULL,
+    ready_at_us INTEGER NOT NULL,
+    owner       INTEGER NOT NULL,
+    task        INTEGER NOT NULL,
+    owner_name  TEXT NOT NULL,
+    priority    BLOB NOT NULL,
+    PRIMARY KEY (namespace, kind, queue, rank, ready_at_us, owner, task)
+) STRICT, WITHOUT ROWID;

@@ -1,0 +1,167 @@
+//! The `outlast` command.
+
+mod dev_server;
+
+use std::io::{IsTerminal, Write};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, Parser, Subcommand};
+use outlast::settings::IN_MEMORY;
+use outlast::{Server, Settings, store_file};
+use outlast_history::Engine;
+use outlast_store::Sqlite;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// A durable workflow engine that speaks Temporal's API.
+#[derive(Parser)]
+#[command(name = "outlast", version)]
+enum Cli {
+    /// Run the server.
+    Serve(Flags),
+    /// Print every setting: its meaning, its value and where that came from.
+    Config(Flags),
+    /// Rebuild every run from its history, and compare it with what is stored.
+    Check(Flags),
+    /// Stand in for `temporal server`, as the SDKs' test helpers call it.
+    #[command(subcommand)]
+    Server(ServerCommand),
+}
+
+#[derive(Subcommand)]
+enum ServerCommand {
+    /// Run a server for development and tests.
+    StartDev(dev_server::Flags),
+}
+
+/// Flags outrank OUTLAST_* variables, which outrank the file.
+#[derive(Args)]
+struct Flags {
+    /// The file that holds everything, or :memory: [default: outlast.db]
+    #[arg(long, value_name = "FILE")]
+    store: Option<String>,
+    /// The address for SDKs and the Temporal CLI [default: 127.0.0.1:7233]
+    #[arg(long, value_name = "ADDRESS")]
+    listen: Option<String>,
+    /// The address for the health check [default: 127.0.0.1:8233]
+    #[arg(long, value_name = "ADDRESS")]
+    http_listen: Option<String>,
+    /// Listen beyond loopback, with no authentication
+    #[arg(long)]
+    allow_anonymous: bool,
+    /// A TOML file of settings
+    #[arg(long, value_name = "FILE", env = "OUTLAST_CONFIG")]
+    config: Option<PathBuf>,
+    /// Any setting that `outlast config` lists
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+}
+
+impl Flags {
+    fn settings(self) -> Result<Settings> {
+        let mut settings = Settings::default();
+        self.config.iter().try_for_each(|path| settings.read_file(path))?;
+        let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+        settings.read_variables(std::env::vars_os().map(|(name, value)| (text(name), text(value))))?;
+        for assignment in &self.set {
+            let (key, value) =
+                assignment.split_once('=').with_context(|| format!("--set {assignment:?} has no ="))?;
+            settings.set(key, value, "flag --set")?;
+        }
+        let flags = [
+            ("store", self.store),
+            ("listen", self.listen),
+            ("http-listen", self.http_listen),
+            ("allow-anonymous", self.allow_anonymous.then(|| true.to_string())),
+        ];
+        for (flag, value) in flags {
+            value.iter().try_for_each(|value| settings.set(flag, value, &format!("flag --{flag}")))?;
+        }
+        Ok(settings)
+    }
+}
+
+fn main() -> Result<()> {
+    match Cli::parse() {
+        Cli::Serve(flags) => serve(&flags.settings()?, async |_| Ok(())),
+        Cli::Config(flags) => {
+            say(&flags.settings()?.to_string());
+            Ok(())
+        }
+        Cli::Check(flags) => check(&flags.settings()?),
+        Cli::Server(ServerCommand::StartDev(flags)) => flags.run(),
+    }
+}
+
+/// A reader that has gone is no reason to fail.
+fn say(text: &str) {
+    _ = std::io::stdout().write_all(text.as_bytes());
+}
+
+fn serve(settings: &Settings, prepare: impl AsyncFnOnce(&Engine) -> Result<()>) -> Result<()> {
+    let log =
+        tracing_subscriber::fmt().with_writer(std::io::stderr).with_ansi(std::io::stderr().is_terminal());
+    log.with_max_level(settings.log_level).with_target(false).log_internal_errors(false).init();
+    ensure!((1..=1024).contains(&settings.threads), "threads must be from 1 to 1024");
+    let mut runtime = match settings.threads {
+        1 => tokio::runtime::Builder::new_current_thread(),
+        _ => tokio::runtime::Builder::new_multi_thread(),
+    };
+    runtime.worker_threads(settings.threads).enable_all().build()?.block_on(async {
+        let stop = stop_signal()?;
+        let server = Server::start_with(settings, prepare).await?;
+        say(&greeting(settings, &server)?);
+        stop.await;
+        server.stop().await;
+        Ok(())
+    })
+}
+
+fn greeting(settings: &Settings, server: &Server) -> Result<String> {
+    let data = match settings.store.as_str() {
+        IN_MEMORY => "in memory only; it is lost when the server stops".to_owned(),
+        path => std::path::absolute(path)?.display().to_string(),
+    };
+    let health = server.http_address.map(|address| format!("  Health:   http://{address}/health\n"));
+    Ok(format!(
+        "Outlast {} is ready.\n  Connect:  {} (Temporal SDKs and the `temporal` CLI; namespace \"default\")\n{}  Data:     {data}\n",
+        env!("CARGO_PKG_VERSION"),
+        server.grpc_address,
+        health.unwrap_or_default(),
+    ))
+}
+
+/// Listens from now on, so that a signal during start-up is not fatal.
+#[cfg(unix)]
+fn stop_signal() -> Result<impl Future<Output = ()>> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}
+
+#[cfg(not(unix))]
+fn stop_signal() -> Result<impl Future<Output = ()>> {
+    Ok(async { _ = tokio::signal::ctrl_c().await })
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn check(settings: &Settings) -> Result<()> {
+    let store = Sqlite::snapshot(store_file(&settings.store)?);
+    let store = store.with_context(|| format!("cannot open the store {:?}", settings.store))?;
+    let mut faults = 0;
+    let report = |fault| {
+        faults += 1;
+        say(&format!("{fault}\n"));
+    };
+    let runs = outlast_history::check(&store, report).await?;
+    ensure!(faults == 0, "found {faults} faults in {runs} runs");
+    say(&format!("{runs} runs match their histories.\n"));
+    Ok(())
+}

@@ -1,0 +1,144 @@
+//! Puts the parts together, and takes them down in order.
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use outlast_core::{Error, Time, wire_span};
+use outlast_frontend::Frontend;
+use outlast_history::{Engine, World};
+use outlast_proto::api::RegisterNamespaceRequest;
+use outlast_store::Sqlite;
+use tokio::net::TcpListener;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use crate::Settings;
+use crate::settings::IN_MEMORY;
+
+const DEFAULT_RETENTION: Duration = Duration::from_secs(3 * 86_400);
+/// How long calls in flight get to finish when the server stops.
+const GRACE: Duration = Duration::from_secs(3);
+
+struct RealWorld;
+
+impl World for RealWorld {
+    fn now(&self) -> Time {
+        jiff::Timestamp::now().into()
+    }
+
+    fn entropy(&self) -> u128 {
+        uuid::Uuid::new_v4().as_u128()
+    }
+}
+
+pub struct Server {
+    frontend: Arc<Frontend>,
+    pub grpc_address: SocketAddr,
+    pub http_address: Option<SocketAddr>,
+    listeners: JoinSet<()>,
+    stop: CancellationToken,
+}
+
+impl Server {
+    pub async fn start(settings: &Settings) -> Result<Self> {
+        Self::start_with(settings, async |_| Ok(())).await
+    }
+
+    /// Runs `prepare` before the first call is served.
+    pub async fn start_with(
+        settings: &Settings,
+        prepare: impl AsyncFnOnce(&Engine) -> Result<()>,
+    ) -> Result<Self> {
+        let grpc = resolve("listen", &settings.listen, settings.allow_anonymous).await?;
+        let http = match settings.http_listen.as_str() {
+            "" => None,
+            address => Some(resolve("http_listen", address, settings.allow_anonymous).await?),
+        };
+        let store = match settings.store.as_str() {
+            IN_MEMORY => Sqlite::in_memory(),
+            path => Sqlite::open(store_file(path)?),
+        };
+        let store = store.with_context(|| format!("cannot open the store {:?}", settings.store))?;
+        let grpc = bind(grpc).await?;
+        let http = if let Some(address) = http { Some(bind(address).await?) } else { None };
+
+        let engine = Engine::open(Arc::new(store), Arc::new(RealWorld), settings.engine.clone()).await?;
+        if engine.shared.directory().iter().next().is_none() {
+            register(&engine, "default").await?;
+        }
+        prepare(&engine).await?;
+        engine.shared.start_timers();
+
+        let mut server = Self {
+            frontend: Frontend::new(engine),
+            grpc_address: grpc.local_addr()?,
+            http_address: http.as_ref().map(TcpListener::local_addr).transpose()?,
+            listeners: JoinSet::new(),
+            stop: CancellationToken::new(),
+        };
+        server.listeners.spawn(outlast_frontend::serve_grpc(
+            server.frontend.clone(),
+            grpc,
+            server.stop.clone(),
+        ));
+        if let Some(http) = http {
+            server.listeners.spawn(outlast_frontend::serve_http(http, server.stop.clone()));
+        }
+        Ok(server)
+    }
+
+    /// Ends the polls, lets the other calls finish, and waits for the last commit.
+    pub async fn stop(self) {
+        let shared = &self.frontend.engine().shared;
+        self.stop.cancel();
+        shared.drain();
+        _ = tokio::time::timeout(GRACE, self.listeners.join_all()).await;
+        shared.stop().await;
+    }
+}
+
+/// Registers a namespace with the default retention, unless it exists.
+pub async fn register(engine: &Engine, name: &str) -> Result<()> {
+    let least = Duration::from_secs(engine.shared.limits.retention_seconds_min as u64);
+    let request = RegisterNamespaceRequest {
+        namespace: name.to_owned(),
+        workflow_execution_retention_period: wire_span(DEFAULT_RETENTION.max(least)),
+        ..Default::default()
+    };
+    match engine.namespaces.register(request).await {
+        Ok(()) | Err(Error::NamespaceExists(_)) => Ok(()),
+        Err(error) => Err(error).with_context(|| format!("cannot register the namespace {name:?}")),
+    }
+}
+
+pub fn store_file(store: &str) -> Result<&Path> {
+    // Only the scheme is shown, since a URL may hold a password.
+    let scheme = store.split_once("://").map(|(scheme, _)| scheme);
+    ensure!(
+        scheme.is_none(),
+        "store must be a file or {IN_MEMORY}; {}:// is not supported",
+        scheme.unwrap_or_default()
+    );
+    ensure!(!store.is_empty(), "store is empty");
+    Ok(Path::new(store))
+}
+
+async fn resolve(setting: &str, address: &str, allow_anonymous: bool) -> Result<SocketAddr> {
+    let found = tokio::net::lookup_host(address).await.ok().and_then(|found| found.min());
+    let found = found.with_context(|| {
+        format!("{setting} must be a host and port, as in 127.0.0.1:7233, not {address:?}")
+    })?;
+    ensure!(
+        allow_anonymous || found.ip().to_canonical().is_loopback(),
+        "{setting} is {address}, where anyone on the network could read and change every workflow. \
+         Use a loopback address, or pass --allow-anonymous if the network is trusted"
+    );
+    Ok(found)
+}
+
+async fn bind(address: SocketAddr) -> Result<TcpListener> {
+    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
+}

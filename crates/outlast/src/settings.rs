@@ -1,0 +1,173 @@
+//! Every setting, with its one name: a key in the file, `--set KEY=VALUE`, and `OUTLAST_KEY`.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path;
+use std::str::FromStr;
+
+use anyhow::{Context, Result, anyhow, bail};
+use outlast_history::Options;
+use tracing::level_filters::LevelFilter;
+
+pub const IN_MEMORY: &str = ":memory:";
+const VARIABLE_PREFIX: &str = "OUTLAST_";
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub store: String,
+    pub listen: String,
+    pub http_listen: String,
+    pub allow_anonymous: bool,
+    pub log_level: LevelFilter,
+    pub threads: usize,
+    pub engine: Options,
+    /// Where each value that is not a default came from.
+    sources: BTreeMap<String, String>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            store: "outlast.db".to_owned(),
+            listen: "127.0.0.1:7233".to_owned(),
+            http_listen: "127.0.0.1:8233".to_owned(),
+            allow_anonymous: false,
+            log_level: LevelFilter::INFO,
+            threads: std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2).min(8)),
+            engine: Options::default(),
+            sources: BTreeMap::new(),
+        }
+    }
+}
+
+struct Setting<'a> {
+    key: String,
+    meaning: &'static str,
+    value: &'a mut dyn Value,
+}
+
+trait Value {
+    fn assign(&mut self, text: &str) -> Result<(), &'static str>;
+    fn to_toml(&self) -> toml::Value;
+}
+
+macro_rules! values {
+    ($($kind:ty: $expected:literal, $to_toml:expr;)*) => {$(
+        impl Value for $kind {
+            fn assign(&mut self, text: &str) -> Result<(), &'static str> {
+                <$kind>::from_str(text).map(|value| *self = value).map_err(|_| $expected)
+            }
+
+            fn to_toml(&self) -> toml::Value {
+                $to_toml(self).into()
+            }
+        }
+    )*};
+}
+
+values! {
+    String: "text", String::clone;
+    bool: "true or false", bool::clone;
+    usize: "a whole number, not negative", |number: &usize| i64::try_from(*number).unwrap_or(i64::MAX);
+    LevelFilter: "off, error, warn, info, debug or trace", LevelFilter::to_string;
+}
+
+impl Settings {
+    fn each(&mut self) -> Vec<Setting<'_>> {
+        let general: [(_, _, &mut dyn Value); _] = [
+            ("store", "The file that holds everything, or :memory: to keep nothing.", &mut self.store),
+            ("listen", "The address for SDKs and the Temporal CLI (gRPC).", &mut self.listen),
+            (
+                "http_listen",
+                "The address for the health check (HTTP), or empty for none.",
+                &mut self.http_listen,
+            ),
+            (
+                "allow_anonymous",
+                "Lets the server listen beyond loopback, with no authentication.",
+                &mut self.allow_anonymous,
+            ),
+            ("log_level", "The least important messages that are logged.", &mut self.log_level),
+            ("threads", "Threads that serve calls. The store has its own.", &mut self.threads),
+            ("cache_bytes", "Roughly how much memory idle workflows may keep.", &mut self.engine.cache_bytes),
+        ];
+        let general = general.map(|(key, meaning, value)| Setting { key: key.to_owned(), meaning, value });
+        let limits = self.engine.limits.each().into_iter();
+        let limits =
+            limits.map(|(name, meaning, value)| Setting { key: format!("limits.{name}"), meaning, value });
+        general.into_iter().chain(limits).collect()
+    }
+
+    fn keys(&mut self) -> Vec<String> {
+        self.each().into_iter().map(|setting| setting.key).collect()
+    }
+
+    /// `source` says where the value came from, for errors and for `outlast config`.
+    pub fn set(&mut self, key: &str, text: &str, source: &str) -> Result<()> {
+        let key = key.replace('-', "_");
+        let Some(setting) = self.each().into_iter().find(|setting| setting.key == key) else {
+            bail!("{source}: there is no setting {key:?}; did you mean {:?}?", nearest(&key, self.keys()).0);
+        };
+        setting
+            .value
+            .assign(text)
+            .map_err(|expected| anyhow!("{source}: {key} must be {expected}, not {text:?}"))?;
+        self.sources.insert(key, source.to_owned());
+        Ok(())
+    }
+
+    pub fn read_file(&mut self, path: &Path) -> Result<()> {
+        let source = format!("file {}", path.display());
+        let text = std::fs::read_to_string(path).with_context(|| format!("cannot read the {source}"))?;
+        let table = text.parse().with_context(|| format!("the {source} is not valid TOML"))?;
+        self.read_table("", table, &source)
+    }
+
+    fn read_table(&mut self, prefix: &str, table: toml::Table, source: &str) -> Result<()> {
+        table.into_iter().try_for_each(|(name, value)| match (format!("{prefix}{name}"), value) {
+            (key, toml::Value::Table(inner)) => self.read_table(&format!("{key}."), inner, source),
+            (key, toml::Value::String(text)) => self.set(&key, &text, source),
+            (key, toml::Value::Array(_)) => bail!("{source}: {key} must be a single value, not a list"),
+            (key, other) => self.set(&key, &other.to_string(), source),
+        })
+    }
+
+    /// A variable far from every setting is left alone: Kubernetes, for one, sets `OUTLAST_PORT`.
+    pub fn read_variables(&mut self, variables: impl IntoIterator<Item = (String, String)>) -> Result<()> {
+        let keys: BTreeMap<_, _> =
+            self.keys().into_iter().map(|key| (key.replace('.', "_").to_uppercase(), key)).collect();
+        for (variable, text) in variables {
+            let Some(name) = variable.strip_prefix(VARIABLE_PREFIX).filter(|name| *name != "CONFIG") else {
+                continue;
+            };
+            if let Some(key) = keys.get(name) {
+                self.set(key, &text, &format!("variable {variable}"))?;
+            } else if let (meant, 0.6..) = nearest(&name.to_uppercase(), keys.keys().cloned()) {
+                bail!("the variable {variable} is no setting; did you mean {VARIABLE_PREFIX}{meant}?");
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The candidate most like `name`, and how alike they are, from 0 to 1.
+fn nearest(name: &str, candidates: impl IntoIterator<Item = String>) -> (String, f64) {
+    let likeness = |candidate: &str| {
+        let last_part = candidate.rsplit('.').next().unwrap_or(candidate);
+        strsim::normalized_damerau_levenshtein(name, candidate)
+            .max(strsim::normalized_damerau_levenshtein(name, last_part))
+    };
+    let scored = candidates.into_iter().map(|candidate| (likeness(&candidate), candidate));
+    scored.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(score, name)| (name, score)).unwrap_or_default()
+}
+
+/// A valid settings file, with each value's meaning and source.
+impl fmt::Display for Settings {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        for Setting { key, meaning, value } in self.clone().each() {
+            let source = self.sources.get(&key).map_or("default", String::as_str).escape_debug();
+            writeln!(out, "# {meaning}\n{key} = {}  # {source}\n", value.to_toml())?;
+        }
+        Ok(())
+    }
+}
