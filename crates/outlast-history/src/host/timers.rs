@@ -157,7 +157,8 @@ async fn page_in(shared: &Shared, now: Time) -> Result<()> {
     for alarm in alarms {
         // What is there already may be newer than the read. The earlier of the two is always safe.
         let is_later = page.times.get(&alarm.key).is_some_and(|at| *at <= alarm.at);
-        if !is_later && !(page.waking.contains(&alarm.key) && alarm.at <= now) {
+        let is_under_way = page.waking.contains(&alarm.key) && alarm.at <= now;
+        if !is_later && !is_under_way {
             page.insert(alarm);
         }
     }

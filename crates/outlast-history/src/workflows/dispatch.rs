@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use outlast_core::run::{ActivityOffer, Run, TaskOffer};
-use outlast_core::{Alias, Context, Error, Machine, NamespaceKey, Result, Task, Ticket};
+use outlast_core::{Alias, Context, Error, NamespaceKey, Result, Task, Ticket};
 use outlast_matching::{Owner, Poller};
 use outlast_proto::Spliced;
 use outlast_proto::api::*;
@@ -163,13 +163,9 @@ impl Workflows {
     }
 
     fn start_from_backlog(self: &Arc<Self>, turn: &mut Turn<Self>, ticket: Ticket, poller: Poller<Delivery>) {
-        let run = turn.family.found().map(|run| {
-            // A task whose time ran out a moment ago must not start.
-            if run.next_deadline().is_some_and(|at| at <= turn.cx.now) {
-                run.wake(&turn.cx);
-            }
-            run
-        });
+        let mut run = turn.family.found();
+        // A task whose time ran out a moment ago must not start.
+        run.iter_mut().for_each(|run| run.wake(&turn.cx));
         if let Some(run) = run.filter(|run| run.has_queued(&ticket.task)) {
             let delivery = self.start_for(run, &turn.cx, turn.live, &ticket.task, &poller.poll.identity);
             turn.after_commit(|| poller.deliver(delivery));

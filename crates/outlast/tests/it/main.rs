@@ -1,0 +1,7 @@
+//! Tests of the whole server, over real sockets and files.
+
+mod bad_input;
+mod commands;
+mod compatibility;
+mod dispatch;
+mod support;
