@@ -22,10 +22,10 @@ pub struct Fixture {
 
 /// `call!(fixture.method, Request { fields })` fills in the namespace and the other fields.
 macro_rules! call {
-    ($fixture:ident . $method:ident, $request:ident { $($fields:tt)* }) => {
+    ($fixture:ident . $method:ident, $request:ident { $($field:ident $(: $value:expr)?),* $(,)? }) => {
         async {
             #[allow(clippy::needless_update)]
-            let mut request = $request { $($fields)* ..Default::default() };
+            let mut request = $request { $($field $(: $value)?,)* ..Default::default() };
             if request.namespace.is_empty() {
                 request.namespace = "default".to_owned();
             }
