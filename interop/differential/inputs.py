@@ -169,7 +169,8 @@ class Inputs(Random):
     def _upsert(self, workflow: Workflow) -> Fields:
         # Only a present key is deleted: on a run that has none, Temporal stores the null.
         info, memo = workflow.seen.workflow_execution_info, self.chance(0.5)
-        present = "x" in info.memo.fields if memo else KEYWORD in info.search_attributes.indexed_fields
+        fields, key = (info.memo.fields, "x") if memo else (info.search_attributes.indexed_fields, KEYWORD)
+        present = key in fields and fields[key].data != b"null"
         value = payload(self.choice(["one", None if present else "two"]))
         if memo:
             return command("modify_workflow_properties", upserted_memo={"fields": {"x": value}})

@@ -115,7 +115,9 @@ class Sequence(Driver):
         reply = self.record(method, await self.ask_past_throttle(method, request, request))
         if reply and getattr(reply, "eager_workflow_task", None) and reply.eager_workflow_task.task_token:
             w.hold(reply.eager_workflow_task)
-        if reply:
+        # Intended difference: Temporal lets a repeated signal-with-start replace its own run.
+        replaces = method.startswith("SignalWith") and "TERMINATE" in str(self.build(method, request))
+        if reply and not replaces:
             w.sent.append((getattr(reply, "run_id", w.run_id), method, request))
 
     async def ask_past_throttle(self, method: str, request: Fields, start: Fields) -> Any:
@@ -179,10 +181,13 @@ class Sequence(Driver):
 
     async def reset(self, w: Workflow) -> None:
         ends = w.events("WorkflowTaskCompleted", "WorkflowTaskFailed")
+        # Intended difference: Temporal cannot reset into the write that began an eager start.
+        is_eager = w.history[0].workflow_execution_started_event_attributes.eager_execution_accepted
+        unstarted = min(ends) if is_eager else min(ends) - 1
         await self.call(
             "ResetWorkflowExecution",
             workflow_execution={**w.target, "run_id": w.run_id},
-            workflow_task_finish_event_id=self.pick.choice([*ends, *ends, min(ends) - 1, 1]),
+            workflow_task_finish_event_id=self.pick.choice([*ends, *ends, unstarted, 1]),
             reason="again",
             request_id=self.pick.name("request"),
             reset_reapply_exclude_types=self.pick.choice([[], [], [], [1], [2]]),

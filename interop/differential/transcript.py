@@ -24,6 +24,24 @@ IGNORED = {
     "worker versions": """BuildIds auto_reset_points prev_auto_reset_points fork_event_version
         most_recent_worker_version_stamp""",
 }
+# Intended differences in single fields, as patterns of whole lines. docs/compatibility.md lists them.
+INTENDED = {
+    "newer than Temporal 1.31": [r".*([Ss]tart_?[Ww]orkflow(Execution)?)\.first_execution_run_id="],
+    "filled in where Temporal leaves them empty": [
+        r"WorkflowTaskStarted\.identity=",
+        r"WorkflowExecutionContinuedAsNew\.initiator=",
+        r"\w+ExternalWorkflowExecutionInitiated\.namespace=",
+        r"\w+(External|Child)WorkflowExecutionFailed\.workflow_task_completed_event_id=",
+        r"RequestCancelExternalWorkflowExecutionFailed\.control=",
+        r".*start_workflow\.link\.workflow_event\.namespace=",
+        r".*pending_activities\S*\.(priority\.|non_retryable_error_types)",
+    ],
+    "left out where Temporal gives a zero time, a deleted key or a request id of its own": [
+        r".*request_id_infos\[<uuid>",
+        r".*\.run_expiration_time=",
+        r"DescribeWorkflowExecution\S*fields\S*=null\(",
+    ],
+}
 # Intended difference: Temporal delays the successor of a run shorter than 1 s. Waits under a
 # minute are left out of these fields. The other intended differences are never provoked.
 BACKOFFS = {"first_workflow_task_backoff", "backoff_start_interval"}
@@ -31,6 +49,7 @@ SHORT_S = 60
 
 OUR_FAILURE = "it broke"
 _IGNORED = {name for names in IGNORED.values() for name in names.split()}
+_INTENDED = re.compile("|".join(pattern for patterns in INTENDED.values() for pattern in patterns))
 _EVENT_NAMES = {n: name[len("EVENT_TYPE_") :].title().replace("_", "") for name, n in EventType.items()}
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
@@ -48,7 +67,9 @@ class Transcript:
         self._runs: dict[str, str] = {}
 
     def note(self, line: str) -> None:
-        self.lines.append(_UUID.sub("<uuid>", line.replace(self._prefix, "")))
+        line = _UUID.sub("<uuid>", line.replace(self._prefix, ""))
+        if not _INTENDED.match(line):
+            self.lines.append(line)
 
     def request(self, method: str, request: Message) -> None:
         fields = (line[1:] for line in self._flatten("", request))

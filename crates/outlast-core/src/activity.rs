@@ -241,6 +241,12 @@ impl Activity {
             (false, false) => PendingActivityState::Scheduled,
         };
         let retry_at = (self.phase() == Phase::BackingOff && self.pause.is_none()).then_some(self.ready_at);
+        let queue = |queue: &TaskQueue| TaskQueue {
+            name: queue.name.clone(),
+            normal_name: queue.name.clone(),
+            kind: 0,
+        };
+        let task_queue = self.options.task_queue.as_ref().map(queue);
         PendingActivityInfo {
             activity_id: self.id.clone(),
             activity_type: Some(self.type_name.clone().into()),
@@ -262,7 +268,7 @@ impl Activity {
             paused: self.pause.is_some(),
             pause_info: self.pause.as_deref().cloned(),
             priority: self.options.priority.clone(),
-            activity_options: Some(self.options.clone()),
+            activity_options: Some(ActivityOptions { task_queue, ..self.options.clone() }),
             ..Default::default()
         }
     }

@@ -33,6 +33,12 @@ impl<M: HoldsHistory> Reply<Bytes> for Spliced<M> {
     }
 }
 
+/// The cause comes last in the text, after a path that nesting can make very long.
+fn undecodable(error: &prost::DecodeError) -> Error {
+    let text = error.to_string();
+    Error::invalid(&text[text.ceil_char_boundary(text.len().saturating_sub(300))..])
+}
+
 impl Routes {
     pub fn add<Request, Response, Form, Work>(&mut self, handle: fn(Call, Request) -> Work) -> &mut Self
     where
@@ -48,7 +54,7 @@ impl Routes {
         };
         let handler = move |call, bytes| match Request::decode(bytes) {
             Ok(request) => handle(call, request).map(|response| Ok(response?.into_bytes().into())).boxed(),
-            Err(error) => std::future::ready(Err(Error::Invalid(error.to_string()))).boxed(),
+            Err(error) => std::future::ready(Err(undecodable(&error))).boxed(),
         };
         assert!(self.0.insert(path, Box::new(handler)).is_none(), "{method} has two handlers");
         self

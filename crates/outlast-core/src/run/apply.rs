@@ -16,7 +16,7 @@ impl Run {
         }
         let Some(attributes) = &event.attributes else { return };
         match attributes {
-            WorkflowExecutionStartedEventAttributes(a) => self.on_started(at, a, &event.user_metadata),
+            WorkflowExecutionStartedEventAttributes(a) => self.on_started(at, a, event),
             WorkflowExecutionCompletedEventAttributes(a) => {
                 self.on_closed(at, Status::Completed, &a.new_execution_run_id)
             }

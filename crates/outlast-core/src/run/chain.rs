@@ -87,6 +87,7 @@ impl Run {
     ) -> Obeyed {
         crate::search::normalise(&cx.namespace, &mut request.search_attributes)
             .map_err(|error| BadCommand::because(WorkflowTaskFailedCause::BadSearchAttributes, error))?;
+        request.workflow_run_timeout.get_or_insert_default();
         Ok(start::normalise(cx, request)?)
     }
 
@@ -97,7 +98,7 @@ impl Run {
             last_completion_result: result.clone(),
             ..self.repeat(ContinueAsNewInitiator::CronSchedule, 1)
         };
-        self.succeed(cx, next, backoff, self.origin.user_metadata.clone())
+        self.succeed(cx, next, backoff, None)
     }
 
     /// Makes the retry or the next cron run, if any, and gives its id.
@@ -117,7 +118,7 @@ impl Run {
             (Err(state), None) => return (state, String::new()),
         };
         next.continued_failure = Some(failure.clone());
-        (retry_state, self.succeed(cx, next, backoff, self.origin.user_metadata.clone()))
+        (retry_state, self.succeed(cx, next, backoff, None))
     }
 
     fn repeat(
@@ -176,7 +177,7 @@ impl Run {
         };
         let mut run = Run::blank(self.namespace(), run_id.clone());
         run.working.burst = Some(burst);
-        run.write(HistoryEvent { user_metadata, ..event(cx, started) });
+        run.write(HistoryEvent { user_metadata, links: self.origin.links.clone(), ..event(cx, started) });
         run.ensure_task(cx);
         self.successor = Some(Box::new(run));
         run_id

@@ -89,7 +89,7 @@ fn as_scheduled(activity: &Activity) -> impl PartialEq + Debug {
 
 impl Run {
     fn written_task(&self) -> Option<(i64, i64)> {
-        let task = self.working.task.as_ref().filter(|task| task.unwritten.is_empty())?;
+        let task = self.working.task.as_ref().filter(|task| self.is_open() && task.unwritten.is_empty())?;
         Some((task.scheduled_id, task.started_id))
     }
 

@@ -313,7 +313,7 @@ impl Family<Run> {
         request.priority = inherit_priority(letter.priority.as_ref(), request.priority);
         request.user_metadata = letter.user_metadata.clone();
         start::resolve(cx, &mut request);
-        if self.make_room(cx, &request).is_err() {
+        if self.make_room(cx, &request, &letter.envelope.to.run_id).is_err() {
             return Answer::Refused(Refusal::AlreadyExists);
         }
         let run = self.next.insert(Run::first(cx, letter.envelope.to.run_id.clone(), request, |started| {

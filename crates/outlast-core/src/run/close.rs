@@ -7,10 +7,20 @@ use super::commands::{BadCommand, Decision, Obeyed};
 use super::history::event;
 use super::task::SERVER_IDENTITY;
 use crate::activity::timeout;
-use crate::{Context, Error, Result, Time, validate};
+use crate::{Context, Error, Result, Time, search, validate};
 
 pub(super) fn run_timeout() -> Failure {
     timeout("workflow timeout".to_owned(), TimeoutType::StartToClose)
+}
+
+pub(super) fn terminated(
+    cx: &Context,
+    reason: &str,
+    identity: &str,
+    details: Option<Payloads>,
+) -> HistoryEvent {
+    let (reason, identity) = (reason.to_owned(), identity.to_owned());
+    event(cx, WorkflowExecutionTerminatedEventAttributes { reason, details, identity })
 }
 
 impl Run {
@@ -70,9 +80,8 @@ impl Run {
             Some(deadline) if deadline <= cx.now => (RetryState::Timeout, String::new()),
             _ => self.follow_failure(cx, &run_timeout()),
         };
-        self.force_task_to_fail(cx);
         let retry_state = retry_state.into();
-        self.close(
+        self.end_by_force(
             cx,
             event(cx, WorkflowExecutionTimedOutEventAttributes { retry_state, new_execution_run_id }),
         );
@@ -86,21 +95,28 @@ impl Run {
         self.require_open()?;
         self.require_chain(&request.first_execution_run_id)?;
         let TerminateWorkflowExecutionRequest { reason, details, identity, links, .. } = request;
-        let terminated = event(cx, WorkflowExecutionTerminatedEventAttributes { reason, details, identity });
-        self.force_task_to_fail(cx);
-        self.close(cx, HistoryEvent { links, ..terminated });
+        let reason = if reason.is_empty() { "terminated by user via frontend".to_owned() } else { reason };
+        self.end_by_force(cx, HistoryEvent { links, ..terminated(cx, &reason, &identity, details) });
         Ok(())
     }
 
-    /// The server's own decision to end the run, if it is open.
+    /// The server's own decision to end the run.
     pub(super) fn terminate_for(&mut self, cx: &Context, reason: &str) {
+        self.end_by_force(cx, terminated(cx, reason, SERVER_IDENTITY, None));
+    }
+
+    /// A start has asked to replace the run.
+    pub(super) fn make_way_for(&mut self, cx: &Context, run_id: &str) {
+        let payloads = vec![search::json_payload(&format!("terminated by new runID: {run_id}").into())];
+        let reason = "TerminateIfRunning WorkflowIdReusePolicy";
+        self.end_by_force(cx, terminated(cx, reason, SERVER_IDENTITY, Some(Payloads { payloads })));
+    }
+
+    /// Closes the run, if it is open, whatever its worker is doing.
+    pub(super) fn end_by_force(&mut self, cx: &Context, closing: HistoryEvent) {
         if self.is_open() {
-            let (reason, identity) = (reason.to_owned(), SERVER_IDENTITY.to_owned());
             self.force_task_to_fail(cx);
-            self.close(
-                cx,
-                event(cx, WorkflowExecutionTerminatedEventAttributes { reason, identity, details: None }),
-            );
+            self.close(cx, closing);
         }
     }
 
@@ -122,9 +138,10 @@ impl Run {
         self.recorded.set_status(status);
         self.recorded.closed_at = Some(at);
         self.recorded.successor_run_id = successor_run_id.to_owned();
-        (self.working.task, self.working.sticky) = (None, None);
+        self.working.sticky = None;
+        self.working.task.iter_mut().for_each(|task| task.unwritten.clear());
         self.timers.clear();
-        // Activities stay, for whoever asks what the run was waiting on.
+        // Tasks stay, for whoever asks what the run was waiting on.
         self.hold_activities(at, true);
     }
 }

@@ -67,7 +67,7 @@ impl Run {
             started_time: task.started_at.and_then(Time::wire),
             attempt: task.attempt,
         });
-        let requests = self.starts.iter().map(|start| {
+        let requests = self.starts.iter().filter(|start| !self.was_reset_by(&start.id)).map(|start| {
             let (event_type, event_id) = (start.event_type, start.event_id);
             (start.id.clone(), RequestIdInfo { event_type, event_id, buffered: event_id == 0 })
         });

@@ -47,7 +47,13 @@ impl Run {
     pub fn unwritten_events(&self) -> Bytes {
         let mut bytes = Vec::new();
         let unwritten = self.working.task.iter().flat_map(|task| &task.unwritten);
-        unwritten.for_each(|event| events::encode(event, &mut bytes));
+        // New events may have taken their ids. The task gets others when it starts.
+        let ids = self.next_event_id()..;
+        unwritten
+            .zip(ids)
+            .take_while(|(event, id)| event.event_id == *id)
+            .map(|(event, _)| event)
+            .for_each(|event| events::encode(event, &mut bytes));
         bytes.into()
     }
 

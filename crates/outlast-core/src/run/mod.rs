@@ -91,6 +91,8 @@ struct Origin {
     user_metadata: Option<UserMetadata>,
     #[prost(message, required, tag = 5)]
     first_started_at: Time,
+    #[prost(message, repeated, tag = 6)]
+    links: Vec<Link>,
 }
 
 /// What follows from history.

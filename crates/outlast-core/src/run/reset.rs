@@ -103,6 +103,7 @@ impl Family<Run> {
             ..Default::default()
         };
         let failed_id = run.write(event(cx, failed));
+        run.remember_start(base.start_request_id(), EventType::WorkflowExecutionStarted, 1);
         run.remember_start(request.request_id, EventType::WorkflowTaskFailed, failed_id);
         reapplied.events.into_iter().for_each(|event| run.reapply(cx, event));
         run.ensure_task(cx);
@@ -112,12 +113,7 @@ impl Family<Run> {
             if current.first_run_id() == run.first_run_id() {
                 current.working.reset_run_id = run_id.clone();
             }
-            current.force_task_to_fail(cx);
-            let (reason, identity) = (request.reason, "history-resetter".to_owned());
-            current.close(
-                cx,
-                event(cx, WorkflowExecutionTerminatedEventAttributes { reason, identity, details: None }),
-            );
+            current.end_by_force(cx, super::close::terminated(cx, &request.reason, "history-resetter", None));
         }
         self.next = Some(run);
         Ok(run_id)

@@ -67,8 +67,7 @@ pub(super) fn normalise(cx: &Context, request: &mut StartWorkflowExecutionReques
     let run = tighter(validate::duration("workflow_run_timeout", request.workflow_run_timeout)?, execution);
     let task = validate::duration("workflow_task_timeout", request.workflow_task_timeout)?;
     let task = if task.is_zero() { TASK_TIMEOUT_DEFAULT } else { task.min(TASK_TIMEOUT_MAX) };
-    request.workflow_execution_timeout = wire_span(execution);
-    request.workflow_run_timeout = wire_span(run);
+    request.workflow_run_timeout = if run.is_zero() { request.workflow_run_timeout } else { wire_span(run) };
     request.workflow_task_timeout = wire_span(tighter(task, run));
 
     let delay = validate::duration("workflow_start_delay", request.workflow_start_delay)?;
@@ -173,12 +172,13 @@ impl Family<Run> {
         {
             return Ok(run.started(earlier.event_type() == EventType::WorkflowExecutionStarted));
         }
-        if let Some(run) = self.make_room(cx, &request)? {
+        let run_id = cx.new_id();
+        if let Some(run) = self.make_room(cx, &request, &run_id)? {
             run.attach(cx, request);
             return Ok(run.started(false));
         }
         let identity = request.identity.clone();
-        let run = self.next.insert(Run::first(cx, cx.new_id(), request, |_| {}));
+        let run = self.next.insert(Run::first(cx, run_id, request, |_| {}));
         run.ensure_task(cx);
         if run.origin.started.eager_execution_accepted {
             run.start_task(cx, &identity);
@@ -216,17 +216,18 @@ impl Family<Run> {
         resolve(cx, &mut start);
         super::signal::check(cx, &signal)?;
         if let Some(run) = self.found().filter(|run| run.signals.get(&signal.request_id).is_some()) {
-            return Ok(run.started(run.starts.get(&signal.request_id).is_some()));
+            return Ok(run.started(false));
         }
         if start.workflow_id_conflict_policy() == WorkflowIdConflictPolicy::Unspecified {
             start.set_workflow_id_conflict_policy(WorkflowIdConflictPolicy::UseExisting);
         }
-        if let Some(run) = self.make_room(cx, &start)? {
+        let run_id = cx.new_id();
+        if let Some(run) = self.make_room(cx, &start, &run_id)? {
             run.signal(cx, signal, None)?;
             run.ensure_task_now(cx);
             return Ok(run.started(false));
         }
-        let run = self.next.insert(Run::first(cx, cx.new_id(), start, |_| {}));
+        let run = self.next.insert(Run::first(cx, run_id, start, |_| {}));
         run.signal(cx, signal, None)?;
         Ok(run.started(true))
     }
@@ -236,13 +237,14 @@ impl Family<Run> {
         &mut self,
         cx: &Context,
         request: &StartWorkflowExecutionRequest,
+        run_id: &str,
     ) -> Result<Option<&mut Run>> {
         let Some(run) = &mut self.current else { return Ok(None) };
         let obstacle = if run.is_open() {
             match request.workflow_id_conflict_policy() {
                 WorkflowIdConflictPolicy::UseExisting => return Ok(Some(run)),
                 WorkflowIdConflictPolicy::TerminateExisting => {
-                    run.terminate_for(cx, "TerminateIfRunning WorkflowIdReusePolicy");
+                    run.make_way_for(cx, run_id);
                     return Ok(None);
                 }
                 _ => "is already running",
@@ -260,7 +262,6 @@ impl Family<Run> {
                 _ => return Ok(None),
             }
         };
-        let start = run.starts.iter().find(|start| start.event_type() == EventType::WorkflowExecutionStarted);
         Err(Error::AlreadyStarted {
             message: format!(
                 "Workflow execution {obstacle}. WorkflowId: {}, RunId: {}.",
@@ -268,7 +269,7 @@ impl Family<Run> {
                 run.run_id()
             ),
             run_id: run.run_id().to_owned(),
-            request_id: start.map(|start| start.id.clone()).unwrap_or_default(),
+            request_id: run.start_request_id(),
         })
     }
 }
@@ -299,6 +300,12 @@ impl Run {
         }
     }
 
+    pub(super) fn start_request_id(&self) -> String {
+        let start =
+            self.starts.iter().find(|start| start.event_type() == EventType::WorkflowExecutionStarted);
+        start.map(|start| start.id.clone()).unwrap_or_default()
+    }
+
     pub(super) fn started(&self, is_own: bool) -> Started {
         let (run_id, first_run_id) = (self.run_id().to_owned(), self.first_run_id().to_owned());
         Started { run_id, first_run_id, is_own, status: self.status() }
@@ -317,7 +324,7 @@ impl Run {
         &mut self,
         at: Time,
         attributes: &WorkflowExecutionStartedEventAttributes,
-        user_metadata: &Option<UserMetadata>,
+        event: &HistoryEvent,
     ) {
         self.upsert_memo(&attributes.memo);
         self.upsert_search_attributes(&attributes.search_attributes);
@@ -338,7 +345,8 @@ impl Run {
             earliest([recorded.execution_deadline, first_task_at.deadline(started.workflow_run_timeout)]);
         let origin = &mut *self.origin;
         (origin.started, origin.user_metadata, origin.first_started_at) =
-            (started, user_metadata.clone(), at);
+            (started, event.user_metadata.clone(), at);
+        origin.links = event.links.clone();
     }
 }
 

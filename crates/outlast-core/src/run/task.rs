@@ -78,7 +78,7 @@ pub struct TaskOffer {
 
 impl Run {
     pub fn has_task(&self) -> bool {
-        self.working.task.is_some()
+        self.is_open() && self.working.task.is_some()
     }
 
     pub(super) fn running_task(&self) -> Option<&WorkflowTask> {
@@ -100,7 +100,7 @@ impl Run {
 
     /// Takes the state as arguments, to serve for both ends of a step.
     pub(super) fn queued_task(&self, working: &Working, recorded: &Recorded) -> Option<Task> {
-        let task = working.task.as_ref()?;
+        let task = working.task.as_ref().filter(|_| recorded.closed_at.is_none())?;
         (task.started_id == 0 && task.backoff_until.is_none() && recorded.pause.is_none()).then(|| Task {
             queue: self.workflow_queue(match task.sticky_queue.as_str() {
                 "" => self.task_queue(),
@@ -188,6 +188,7 @@ impl Run {
 
     /// Puts the task's own events into history, if they are not there yet.
     pub(super) fn write_task_events(&mut self) {
+        self.recorded.first_task_at = None;
         let task = self.task_mut();
         task.is_speculative = false;
         std::mem::take(&mut task.unwritten).iter().for_each(|event| self.append(event));
@@ -398,7 +399,9 @@ impl Run {
         at: Time,
         scheduled: &WorkflowTaskScheduledEventAttributes,
     ) {
-        self.recorded.first_task_at = None;
+        if id <= self.recorded.last_event_id {
+            self.recorded.first_task_at = None;
+        }
         self.working.task = Some(WorkflowTask {
             scheduled_id: id,
             scheduled_at: at,

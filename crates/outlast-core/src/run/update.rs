@@ -81,6 +81,10 @@ pub fn check_update(limits: &Limits, request: &api::update::Request) -> Result<(
     Ok(())
 }
 
+fn aborted() -> Error {
+    Error::not_found("workflow update was aborted by closing workflow")
+}
+
 fn server_refusal(kind: &str, message: &str) -> Failure {
     let info = ApplicationFailureInfo { r#type: kind.to_owned(), non_retryable: true, ..Default::default() };
     let failure_info = Some(FailureInfo::ApplicationFailureInfo(info));
@@ -128,7 +132,7 @@ impl Run {
         }
         let arrival = self.admitted.iter().next_back().map_or(0, |last| last.arrival + 1);
         self.admitted.insert(Admitted { arrival, request, sent_with: 0 });
-        self.ensure_task_for_updates(cx);
+        self.ensure_task_for_updates(cx, true);
         Ok(())
     }
 
@@ -152,14 +156,12 @@ impl Run {
         })
     }
 
-    pub(super) fn ensure_task_for_updates(&mut self, cx: &Context) {
+    pub(super) fn ensure_task_for_updates(&mut self, cx: &Context, is_speculative: bool) {
         if self.admitted.is_empty() || !self.is_open() || self.has_task() || self.working.awaits_parent {
             return;
         }
-        if self.recorded.first_task_at.is_some() {
-            self.ensure_task_now(cx);
-        } else if self.recorded.pause.is_none() {
-            self.schedule_task(cx, true);
+        if self.recorded.pause.is_none() {
+            self.schedule_task(cx, is_speculative);
         }
     }
 
@@ -234,7 +236,7 @@ impl Run {
         let goes_on = !self.recorded.successor_run_id.is_empty() || !self.working.reset_run_id.is_empty();
         self.drop_updates(self.admitted.keys(), || match goes_on {
             true => Err(Error::Exhausted(ResourceExhaustedCause::BusyWorkflow, "workflow is closing".into())),
-            false => Err(Error::not_found("workflow update was aborted by closing workflow")),
+            false => Err(aborted()),
         });
     }
 
@@ -251,6 +253,7 @@ impl Run {
             self.dropped_updates.push((id, Ok(rejection.failure.unwrap_or_default())));
         } else if !self.is_open() {
             // It comes after the command that closed the run, where no event can go.
+            self.drop_updates(admitted.iter().map(Row::key).collect(), || Err(aborted()));
         } else if let Some(acceptance) = unpack::<api::update::Acceptance>(&body) {
             require!(awaits_verdict, "update {id:?} is accepted, but was not waiting for a verdict");
             admitted.iter().for_each(|update| self.admitted.remove(&update.arrival));

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use outlast::{Server, Settings};
 use outlast_core::wire_span;
-pub use outlast_proto::api::operator_service_client::OperatorServiceClient;
 pub use outlast_proto::api::workflow_service_client::WorkflowServiceClient;
 use outlast_proto::api::*;
 use tempfile::TempDir;
@@ -94,8 +93,13 @@ impl Fixture {
         commands: impl IntoIterator<Item = CommandKind>,
     ) -> PollWorkflowTaskQueueResponse {
         let task = self.poll().await;
-        let (task_token, commands) =
-            (task.task_token.clone(), commands.into_iter().map(Command::from).collect());
+        let (task_token, commands) = (
+            task.task_token.clone(),
+            commands
+                .into_iter()
+                .map(|kind| Command { attributes: Some(kind), ..Default::default() })
+                .collect(),
+        );
         call!(
             self.respond_workflow_task_completed,
             RespondWorkflowTaskCompletedRequest { task_token, commands }
