@@ -1,0 +1,216 @@
+//! Starting a workflow.
+
+use std::borrow::Borrow;
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+
+use super::{Client, TaskQueue, WorkflowHandle, request_id, rpc};
+use crate::api::{self, WorkflowIdConflictPolicy};
+use crate::{Context, Data, Definition, Error, Result, Signal};
+
+/// The settings that a client and a parent share. The type has a `request` and an `encoded` method.
+macro_rules! start_options {
+    () => {
+        /// Limits the workflow with all its retries and continuations.
+        pub fn execution_timeout(mut self, limit: Duration) -> Self {
+            self.request.workflow_execution_timeout = api::duration(limit);
+            self
+        }
+
+        /// Limits one run.
+        pub fn run_timeout(mut self, limit: Duration) -> Self {
+            self.request.workflow_run_timeout = api::duration(limit);
+            self
+        }
+
+        /// How soon a workflow task moves on from a worker that died. The default is 10 s.
+        pub fn task_timeout(mut self, limit: Duration) -> Self {
+            self.request.workflow_task_timeout = api::duration(limit);
+            self
+        }
+
+        /// Runs the whole workflow again if it fails. By default it does not.
+        pub fn retry(mut self, retry: $crate::Retry) -> Self {
+            self.request.retry_policy = retry.to_policy();
+            self
+        }
+
+        /// Runs it again and again, at the times that five cron fields give in UTC.
+        pub fn cron(mut self, expression: impl Into<String>) -> Self {
+            self.request.cron_schedule = expression.into();
+            self
+        }
+
+        /// Whether the id of a workflow that has ended may be used again. By default it may.
+        pub fn if_ended(mut self, policy: api::WorkflowIdReusePolicy) -> Self {
+            self.request.set_workflow_id_reuse_policy(policy);
+            self
+        }
+
+        /// Adds a note that lists show but cannot filter by.
+        pub fn memo(mut self, key: &str, value: impl serde::Serialize) -> Self {
+            let value = self.encoded($crate::data::attribute(value), true);
+            self.request.memo.get_or_insert_default().fields.insert(key.into(), value);
+            self
+        }
+
+        /// Adds a value that lists can filter by. The namespace must know `key`.
+        pub fn search_attribute(mut self, key: &str, value: impl serde::Serialize) -> Self {
+            let value = self.encoded($crate::data::attribute(value), false);
+            self.request.search_attributes.get_or_insert_default().indexed_fields.insert(key.into(), value);
+            self
+        }
+    };
+}
+pub(crate) use start_options;
+
+/// A workflow to configure and then await, which starts it.
+#[must_use = "nothing happens until this is awaited"]
+pub struct Start<O> {
+    client: Client,
+    request: api::StartWorkflowExecutionRequest,
+    signal: Option<(&'static str, Option<api::Payloads>)>,
+    /// The first value that could not be encoded.
+    error: Option<Error>,
+    output: PhantomData<fn() -> O>,
+}
+
+impl TaskQueue {
+    /// Starts a workflow. At most one with this `id` runs at a time, so let the id name the thing
+    /// that it is about, such as `order-7`.
+    pub fn start<I: Data, O: Data>(
+        &self,
+        workflow: impl Definition<Context, I, O>,
+        id: impl Into<String>,
+        input: impl Borrow<I>,
+    ) -> Start<O> {
+        let request = api::StartWorkflowExecutionRequest {
+            namespace: self.client.namespace().into(),
+            workflow_id: id.into(),
+            workflow_type: Some(workflow.name().into()),
+            task_queue: api::queue(&self.name),
+            identity: self.client.identity().into(),
+            request_id: request_id(),
+            ..Default::default()
+        };
+        let mut start =
+            Start { client: self.client.clone(), request, signal: None, error: None, output: PhantomData };
+        start.request.input = start.or_keep_error(self.client.converter().arguments(input.borrow()));
+        start
+    }
+}
+
+impl<O> Start<O> {
+    start_options!();
+
+    /// What to do if a workflow with this id is running. By default the start fails with
+    /// `AlreadyExists`, unless it carries a signal.
+    pub fn if_running(mut self, policy: WorkflowIdConflictPolicy) -> Self {
+        self.request.set_workflow_id_conflict_policy(policy);
+        self
+    }
+
+    /// Waits this long before the first step.
+    pub fn delay(mut self, delay: Duration) -> Self {
+        self.request.workflow_start_delay = api::duration(delay);
+        self
+    }
+
+    /// Signals the workflow, and starts it only if it is not running.
+    pub fn with_signal<T: Data>(mut self, signal: Signal<T>, value: impl Borrow<T>) -> Self {
+        let input = self.client.converter().arguments(value.borrow());
+        self.signal = Some((signal.name, self.or_keep_error(input)));
+        self
+    }
+
+    fn encoded(&mut self, payload: Result<api::Payload>, sealed: bool) -> api::Payload {
+        let payload = payload.and_then(|it| if sealed { self.client.converter().seal(it) } else { Ok(it) });
+        self.or_keep_error(payload)
+    }
+
+    fn or_keep_error<T: Default>(&mut self, result: Result<T>) -> T {
+        result.unwrap_or_else(|error| {
+            self.error.get_or_insert(error);
+            T::default()
+        })
+    }
+
+    pub(super) fn into_scheduled(self) -> Result<api::NewWorkflowExecutionInfo> {
+        let Self { request: start, signal, error, .. } = self;
+        error.map_or(Ok(()), Err)?;
+        let policies = start.workflow_id_conflict_policy + start.workflow_id_reuse_policy;
+        if signal.is_some()
+            || start.workflow_start_delay.is_some()
+            || !start.cron_schedule.is_empty()
+            || policies > 0
+        {
+            return Err(Error::new("a scheduled workflow can have no signal, delay, cron or id policy"));
+        }
+        Ok(api::NewWorkflowExecutionInfo {
+            workflow_id: start.workflow_id,
+            workflow_type: start.workflow_type,
+            task_queue: start.task_queue,
+            input: start.input,
+            workflow_execution_timeout: start.workflow_execution_timeout,
+            workflow_run_timeout: start.workflow_run_timeout,
+            workflow_task_timeout: start.workflow_task_timeout,
+            retry_policy: start.retry_policy,
+            memo: start.memo,
+            search_attributes: start.search_attributes,
+            ..Default::default()
+        })
+    }
+}
+
+impl<O: 'static> IntoFuture for Start<O> {
+    type Output = Result<WorkflowHandle<O>>;
+    type IntoFuture = BoxFuture<'static, Self::Output>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        let Self { client, request, signal, error, .. } = self;
+        Box::pin(async move {
+            error.map_or(Ok(()), Err)?;
+            let id = request.workflow_id.clone();
+            let run_id = match signal {
+                None => rpc!(client, start_workflow_execution, request).await?.run_id,
+                Some((name, input)) => {
+                    rpc!(client, signal_with_start_workflow_execution, with_signal(request, name, input))
+                        .await?
+                        .run_id
+                }
+            };
+            Ok(WorkflowHandle::new(client, id, run_id))
+        })
+    }
+}
+
+fn with_signal(
+    start: api::StartWorkflowExecutionRequest,
+    name: &str,
+    signal_input: Option<api::Payloads>,
+) -> api::SignalWithStartWorkflowExecutionRequest {
+    api::SignalWithStartWorkflowExecutionRequest {
+        signal_name: name.into(),
+        signal_input,
+        namespace: start.namespace,
+        workflow_id: start.workflow_id,
+        workflow_type: start.workflow_type,
+        task_queue: start.task_queue,
+        input: start.input,
+        workflow_execution_timeout: start.workflow_execution_timeout,
+        workflow_run_timeout: start.workflow_run_timeout,
+        workflow_task_timeout: start.workflow_task_timeout,
+        identity: start.identity,
+        request_id: start.request_id,
+        workflow_id_reuse_policy: start.workflow_id_reuse_policy,
+        workflow_id_conflict_policy: start.workflow_id_conflict_policy,
+        retry_policy: start.retry_policy,
+        cron_schedule: start.cron_schedule,
+        memo: start.memo,
+        search_attributes: start.search_attributes,
+        workflow_start_delay: start.workflow_start_delay,
+        ..Default::default()
+    }
+}

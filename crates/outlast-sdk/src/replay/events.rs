@@ -1,0 +1,110 @@
+//! Applies the events that come from outside a run: outcomes, signals, cancellation and reset.
+
+use std::task::Waker;
+
+use super::Fault;
+use super::scope::{self, Scope};
+use crate::Error;
+use crate::api::{self, Event, Failure, FailureInfo, TimeoutType, WorkflowTaskFailedCause};
+
+/// No code runs here. It sees all of a task's events at once, so it can never cancel a timer whose
+/// firing is already in history, or end without having had the chance to read a signal.
+pub fn apply(event_id: i64, event: &Event) -> Result<(), Fault> {
+    scope::with(|scope| apply_to(scope, event_id, event))
+}
+
+fn apply_to(scope: &mut Scope, event_id: i64, event: &Event) -> Result<(), Fault> {
+    use Event::*;
+    let decode =
+        |failure: &Option<Failure>| scope.converter.decode_error(failure.clone()).map_err(Fault::new);
+    let activity = |scheduled_event_id, cause| {
+        let info = api::ActivityFailureInfo { scheduled_event_id, ..Default::default() };
+        let error = Error::with_info("activity failed", FailureInfo::ActivityFailureInfo(info));
+        (scheduled_event_id, Err(error.caused_by(cause)))
+    };
+    let child = |initiated_event_id, execution: &Option<_>, cause| {
+        let workflow_execution = execution.clone();
+        let info = api::ChildWorkflowExecutionFailureInfo {
+            initiated_event_id,
+            workflow_execution,
+            ..Default::default()
+        };
+        let error =
+            Error::with_info("child workflow failed", FailureInfo::ChildWorkflowExecutionFailureInfo(info));
+        (initiated_event_id, Err(error.caused_by(cause)))
+    };
+    let refused =
+        |id, cause: &str| (id, Err(Error::application(cause, format!("the server refused: {cause}"))));
+
+    let (begun_at, outcome) = match event {
+        TimerFiredEventAttributes(a) => (a.started_event_id, Ok(None)),
+        ActivityTaskCompletedEventAttributes(a) => (a.scheduled_event_id, Ok(a.result.clone())),
+        ActivityTaskFailedEventAttributes(a) => activity(a.scheduled_event_id, decode(&a.failure)?),
+        ActivityTaskTimedOutEventAttributes(a) => activity(a.scheduled_event_id, decode(&a.failure)?),
+        ActivityTaskCanceledEventAttributes(a) => activity(a.scheduled_event_id, Error::cancelled()),
+        ChildWorkflowExecutionCompletedEventAttributes(a) => (a.initiated_event_id, Ok(a.result.clone())),
+        ChildWorkflowExecutionFailedEventAttributes(a) => {
+            child(a.initiated_event_id, &a.workflow_execution, decode(&a.failure)?)
+        }
+        ChildWorkflowExecutionCanceledEventAttributes(a) => {
+            child(a.initiated_event_id, &a.workflow_execution, Error::cancelled())
+        }
+        ChildWorkflowExecutionTimedOutEventAttributes(a) => {
+            child(a.initiated_event_id, &a.workflow_execution, Error::timed_out(TimeoutType::StartToClose))
+        }
+        ChildWorkflowExecutionTerminatedEventAttributes(a) => {
+            child(a.initiated_event_id, &a.workflow_execution, Error::terminated(""))
+        }
+        StartChildWorkflowExecutionFailedEventAttributes(a) => {
+            refused(a.initiated_event_id, &format!("{:?}", a.cause()))
+        }
+        ExternalWorkflowExecutionSignaledEventAttributes(a) => (a.initiated_event_id, Ok(None)),
+        SignalExternalWorkflowExecutionFailedEventAttributes(a) => {
+            refused(a.initiated_event_id, &format!("{:?}", a.cause()))
+        }
+        ExternalWorkflowExecutionCancelRequestedEventAttributes(a) => (a.initiated_event_id, Ok(None)),
+        RequestCancelExternalWorkflowExecutionFailedEventAttributes(a) => {
+            refused(a.initiated_event_id, &format!("{:?}", a.cause()))
+        }
+        other => {
+            take_note(scope, event_id, other);
+            return Ok(());
+        }
+    };
+    scope.ledger.resolve_event(begun_at, outcome);
+    Ok(())
+}
+
+fn take_note(scope: &mut Scope, event_id: i64, event: &Event) {
+    match event {
+        Event::WorkflowExecutionStartedEventAttributes(start) => {
+            // A reset copies this event, so its run id is the one under which the code first ran.
+            scope.reseed(&start.original_execution_run_id);
+            if !start.workflow_id.is_empty() {
+                scope.info.workflow_id.clone_from(&start.workflow_id);
+            }
+            scope.info.name = start.workflow_type.clone().unwrap_or_default().name;
+            scope.info.task_queue = start.task_queue.clone().unwrap_or_default().name;
+            scope.info.attempt = start.attempt.unsigned_abs();
+            scope.info.parent_id = start.parent_workflow_execution.clone().map(|parent| parent.workflow_id);
+            scope.start = start.clone();
+        }
+        Event::WorkflowTaskFailedEventAttributes(failed)
+            if failed.cause() == WorkflowTaskFailedCause::ResetWorkflow =>
+        {
+            scope.reseed(&failed.new_run_id);
+        }
+        Event::WorkflowExecutionSignaledEventAttributes(signal) => {
+            let queue = scope.signals.entry(signal.signal_name.clone()).or_default();
+            queue.push_back((event_id, signal.input.clone()));
+        }
+        Event::WorkflowExecutionCancelRequestedEventAttributes(_) => {
+            scope.cancelled = true;
+            scope.ledger.ops.values_mut().filter_map(|op| op.waker.take()).for_each(Waker::wake);
+        }
+        Event::ChildWorkflowExecutionStartedEventAttributes(child) => {
+            scope.ledger.child_started(child.initiated_event_id);
+        }
+        _ => {}
+    }
+}

@@ -1,0 +1,177 @@
+//! Polls a run's tasks in an order that depends on its history alone.
+
+use std::cell::Cell;
+use std::collections::{BTreeMap, VecDeque};
+use std::future::poll_fn;
+use std::rc::Rc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::task::{Poll, Wake, Waker};
+
+use futures_util::FutureExt;
+use futures_util::future::LocalBoxFuture;
+use parking_lot::Mutex;
+
+use super::scope::{self, Scope};
+use super::{Fault, Site, threads};
+
+pub const FOREIGN_ADVICE: &str = "Workflow code may await only what its `Context` gives: \
+    use `ctx.sleep` for time, `ctx.spawn` for tasks, `ctx.wait_until` for locks and channels, \
+    and an activity for I/O.";
+
+#[derive(Default)]
+pub struct Executor {
+    tasks: BTreeMap<u64, Task>,
+    spawned: u64,
+    ready: Arc<Ready>,
+    /// Waiting on something that any progress might change.
+    watchers: Vec<Waker>,
+    /// Whether code has moved on since the watchers last looked.
+    changed: bool,
+    /// Whether code has moved on since this was last reset.
+    pub progressed: bool,
+    /// The `waits` of the task being polled.
+    current: Option<Rc<()>>,
+    pub shielded: bool,
+}
+
+struct Task {
+    future: LocalBoxFuture<'static, ()>,
+    bell: Arc<Bell>,
+    /// Every pending wait holds a clone. A stalled task with none awaits something that is not ours.
+    waits: Rc<()>,
+    shielded: bool,
+}
+
+#[derive(Default)]
+struct Ready {
+    queue: Mutex<VecDeque<u64>>,
+    woken_from_outside: OnceLock<Site>,
+}
+
+struct Bell {
+    task: u64,
+    queued: AtomicBool,
+    last_site: Mutex<Site>,
+    ready: Arc<Ready>,
+}
+
+thread_local! {
+    /// The queue of the run that this thread is inside. It is only compared.
+    static INSIDE: Cell<*const Ready> = const { Cell::new(std::ptr::null()) };
+}
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        if INSIDE.get() != Arc::as_ptr(&self.ready) {
+            self.ready.woken_from_outside.get_or_init(|| *self.last_site.lock());
+        } else if !self.queued.swap(true, Relaxed) {
+            self.ready.queue.lock().push_back(self.task);
+        }
+    }
+}
+
+impl Executor {
+    /// Until [`leave`], a wake on this thread counts as coming from the run itself.
+    pub fn enter(&self) {
+        INSIDE.set(Arc::as_ptr(&self.ready));
+    }
+
+    pub fn spawn(&mut self, site: Site, future: impl Future<Output = ()> + 'static) {
+        self.spawned += 1;
+        let (task, ready) = (self.spawned, self.ready.clone());
+        let bell = Arc::new(Bell { task, queued: false.into(), last_site: site.into(), ready });
+        bell.clone().wake();
+        let (future, shielded) = (future.boxed_local(), self.shielded);
+        self.tasks.insert(task, Task { future, bell, waits: Rc::default(), shielded });
+        self.note_progress();
+    }
+
+    pub fn watch(&mut self, waker: &Waker) {
+        if !self.watchers.last().is_some_and(|last| last.will_wake(waker)) {
+            self.watchers.push(waker.clone());
+        }
+    }
+
+    pub fn note_progress(&mut self) {
+        (self.changed, self.progressed) = (true, true);
+    }
+
+    /// The next task to poll. Watchers go last, so they see what everything else did.
+    fn next(&mut self) -> Option<Task> {
+        loop {
+            let id = self.ready.queue.lock().pop_front();
+            match id.map(|id| self.tasks.remove(&id)) {
+                Some(Some(task)) => {
+                    task.bell.queued.store(false, Relaxed);
+                    (self.current, self.shielded) = (Some(task.waits.clone()), task.shielded);
+                    return Some(task);
+                }
+                Some(None) => {}
+                None if std::mem::take(&mut self.changed) => self.watchers.drain(..).for_each(Waker::wake),
+                None => return None,
+            }
+        }
+    }
+}
+
+pub fn leave() {
+    INSIDE.set(std::ptr::null());
+}
+
+/// Polls until every task waits for something new, or the workflow has ended.
+pub fn settle() -> Result<(), Fault> {
+    threads::restart_watch();
+    scope::with(|scope| scope.executor.changed = true);
+    loop {
+        while let Some(deliver) = scope::with(Scope::next_handled_signal) {
+            deliver();
+        }
+        let next = scope::with(|scope| if scope.ledger.closed { None } else { scope.executor.next() });
+        let Some(mut task) = next else { break };
+        let waker = Waker::from(task.bell.clone());
+        threads::note_site(*task.bell.last_site.lock());
+        let poll = task.future.as_mut().poll(&mut std::task::Context::from_waker(&waker));
+        scope::with(|scope| (scope.executor.current, scope.executor.shielded) = Default::default());
+        if poll.is_pending() {
+            let site = threads::last_site().expect("a site was noted before the poll");
+            *task.bell.last_site.lock() = site;
+            if Rc::strong_count(&task.waits) == 1 && !task.bell.queued.load(Relaxed) {
+                let what = format!("the workflow awaited a foreign future after {site}. {FOREIGN_ADVICE}");
+                return Err(Fault::non_deterministic(what));
+            }
+            scope::with(|scope| scope.executor.tasks.insert(task.bell.task, task));
+        }
+    }
+    match scope::with(|scope| scope.executor.ready.woken_from_outside.get().copied()) {
+        Some(site) => Err(Fault::non_deterministic(format!(
+            "a foreign future woke the workflow near {site}. {FOREIGN_ADVICE}"
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// The one way in which workflow code waits. `check` must leave the waker where news will reach it.
+pub async fn wait<T>(site: Site, mut check: impl FnMut(&Waker) -> Option<T>) -> T {
+    let mut waiting = None;
+    poll_fn(|cx| {
+        threads::note_site(site);
+        let value = check(cx.waker());
+        scope::with(|scope| match value {
+            Some(value) => {
+                scope.executor.note_progress();
+                Poll::Ready(value)
+            }
+            None => {
+                waiting.clone_from(&scope.executor.current);
+                Poll::Pending
+            }
+        })
+    })
+    .await
+}
+
+/// Drops the tasks while the run is still entered, since their destructors may use it.
+pub fn drop_tasks() {
+    drop(scope::with(|scope| std::mem::take(&mut scope.executor.tasks)));
+}

@@ -1,0 +1,94 @@
+//! Signals, queries and updates, on the receiving side.
+
+use std::panic::Location;
+use std::rc::Rc;
+
+use futures_util::FutureExt;
+
+use super::{Context, watch};
+use crate::api::{Payload, Payloads};
+use crate::data::parse;
+use crate::replay::{Site, or_fault, scope};
+use crate::{Data, Query, Result, Signal, Update};
+
+impl Context {
+    /// Takes the oldest unread signal of this name, waiting for one if need be. Dropping the future
+    /// loses none. A signal whose value has the wrong type is logged and skipped.
+    #[track_caller]
+    pub fn signal<T: Data>(self, signal: Signal<T>) -> impl Future<Output = Result<T>> {
+        let site = Location::caller();
+        watch(site, move || take_signal(signal, site))
+    }
+
+    /// Takes the oldest unread signal of this name, if there is one.
+    #[track_caller]
+    pub fn try_signal<T: Data>(self, signal: Signal<T>) -> Option<T> {
+        take_signal(signal, Location::caller())
+    }
+
+    /// Calls `handler` for each signal of this name, from the next `await` on, including those that
+    /// came earlier. Handlers of all names are called in the order that their signals arrived.
+    #[track_caller]
+    pub fn on_signal<T: Data>(self, signal: Signal<T>, handler: impl Fn(T) + 'static) {
+        let site = Location::caller();
+        let handler = Rc::new(move |input| read_signal(signal, input, site).into_iter().for_each(&handler));
+        scope::change(|scope| scope.handlers.signals.insert(signal.name, handler));
+    }
+
+    /// Answers a query, also after the workflow has ended. The handler may only read.
+    #[track_caller]
+    pub fn on_query<I: Data, O: Data>(self, query: Query<I, O>, handler: impl Fn(I) -> O + 'static) {
+        let converter = scope::converter();
+        let handler = Rc::new(move |input| converter.encode(&handler(converter.decode(input)?)));
+        scope::change(|scope| scope.handlers.queries.insert(query.name, handler));
+    }
+
+    /// Handles an update, each request in a task of its own. Register it before the first `await`,
+    /// since an update with no handler is refused.
+    #[track_caller]
+    pub fn on_update<I: Data, O: Data>(
+        self,
+        update: Update<I, O>,
+        handler: impl AsyncFn(I) -> Result<O> + 'static,
+    ) {
+        self.on_validated_update(update, |_| Ok(()), handler);
+    }
+
+    /// Like [`on_update`](Self::on_update), but a request that `validator` refuses leaves no trace in
+    /// the history. The validator may only read, and does not run in replay.
+    #[track_caller]
+    pub fn on_validated_update<I: Data, O: Data>(
+        self,
+        update: Update<I, O>,
+        validator: impl Fn(&I) -> Result<()> + 'static,
+        handler: impl AsyncFn(I) -> Result<O> + 'static,
+    ) {
+        let (site, handler) = (Location::caller(), Rc::new(handler));
+        let prepare = Rc::new(move |arguments: Vec<Payload>, validate| {
+            let (input, handler) = (parse(&arguments)?, handler.clone());
+            if validate {
+                validator(&input)?;
+            }
+            Ok(async move { Ok(or_fault(scope::converter().encode(&handler(input).await?), site)) }
+                .boxed_local())
+        });
+        scope::change(|scope| scope.handlers.updates.insert(update.name, (prepare, site)));
+    }
+
+    /// Waits until no update handler is running. One that outlives the workflow fails for its caller.
+    #[track_caller]
+    pub fn updates_finished(self) -> impl Future<Output = Result<()>> {
+        self.wait_until(|| scope::with(|scope| scope.updates_running == 0))
+    }
+}
+
+fn take_signal<T: Data>(signal: Signal<T>, site: Site) -> Option<T> {
+    let next = || scope::change(|scope| scope.signals.get_mut(signal.name)?.pop_front());
+    std::iter::from_fn(next).find_map(|(_, input)| read_signal(signal, input, site))
+}
+
+/// A malformed signal must not jam the workflow, but a missing key must not lose a good one.
+fn read_signal<T: Data>(signal: Signal<T>, input: Option<Payloads>, site: Site) -> Option<T> {
+    let value = parse(&or_fault(scope::converter().open_all(input), site));
+    value.inspect_err(|error| tracing::warn!(name = signal.name, %error, "skipped a signal")).ok()
+}

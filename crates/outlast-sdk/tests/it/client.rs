@@ -1,0 +1,85 @@
+use futures_util::TryStreamExt;
+use outlast_sdk::client::{Code, When, WorkflowExecutionStatus, WorkflowIdConflictPolicy};
+use outlast_sdk::{Context, Error, ErrorKind, Result, Retry};
+
+use crate::support::{DAY, MOMENT, Scene, eventually, scenarios};
+
+scenarios!(
+    an_id_runs_once_at_a_time,
+    a_result_follows_retries,
+    lists_filter_by_what_the_workflow_set,
+    a_schedule_is_paused_updated_and_triggered,
+);
+
+async fn nap(ctx: Context, (): ()) -> Result<()> {
+    ctx.sleep(DAY).await
+}
+
+async fn an_id_runs_once_at_a_time(scene: &Scene) -> Result<()> {
+    assert_eq!(scene.handle().cancel().await.unwrap_err().kind(), ErrorKind::Rpc(Code::NotFound));
+    let first = scene.start(nap, ()).await?;
+    assert_eq!(scene.start(nap, ()).await.unwrap_err().kind(), ErrorKind::Rpc(Code::AlreadyExists));
+    assert_eq!(
+        scene.start(nap, ()).if_running(WorkflowIdConflictPolicy::UseExisting).await?.run_id(),
+        first.run_id()
+    );
+    first.terminate("enough").await?;
+    let error = first.result().await.unwrap_err();
+    assert_eq!((error.kind(), error.message()), (ErrorKind::Terminated, "enough"));
+    Ok(())
+}
+
+async fn a_result_follows_retries(scene: &Scene) -> Result<()> {
+    async fn flow(ctx: Context, (): ()) -> Result<u32> {
+        Some(ctx.info().attempt).filter(|&attempt| attempt > 1).ok_or_else(|| Error::new("not yet"))
+    }
+    let _worker = scene.work(|worker| worker.workflow(flow));
+    assert_eq!(
+        scene.start(flow, ()).retry(Retry::attempts(2).delays(MOMENT, MOMENT)).await?.result().await?,
+        2
+    );
+    Ok(())
+}
+
+async fn lists_filter_by_what_the_workflow_set(scene: &Scene) -> Result<()> {
+    // Every namespace has this attribute.
+    const TAGS: &str = "TemporalChangeVersion";
+    async fn flow(ctx: Context, (): ()) -> Result<()> {
+        let mut tags: Vec<String> = ctx.search_attribute(TAGS)?.unwrap();
+        tags.push(ctx.info().workflow_id);
+        ctx.set_search_attribute(TAGS, tags);
+        ctx.set_memo("note", "hello");
+        Ok(())
+    }
+    let _worker = scene.work(|worker| worker.workflow(flow));
+    scene.start(flow, ()).search_attribute(TAGS, ["first"]).await?;
+    let query = format!("{TAGS}='{}' AND ExecutionStatus='Completed'", scene.id());
+    let run = eventually(async || scene.client.list(&query).try_next().await.unwrap()).await;
+    assert_eq!((&*run.name, run.status), ("flow", WorkflowExecutionStatus::Completed));
+    assert_eq!(run.search_attribute::<Vec<String>>(TAGS)?.unwrap(), ["first", scene.id()]);
+    assert_eq!(run.memo::<String>("note")?.unwrap(), "hello");
+    Ok(())
+}
+
+async fn a_schedule_is_paused_updated_and_triggered(scene: &Scene) -> Result<()> {
+    async fn echo(_: Context, number: u32) -> Result<u32> {
+        Ok(number)
+    }
+    let _worker = scene.queue.worker().settings(scene.settings.clone()).workflow(echo).spawn();
+    let schedule = scene.client.schedule(scene.id());
+    let status = async || schedule.describe().await.unwrap();
+    schedule.create(When::cron("0 3 29 2 *").time_zone("Europe/Paris"), scene.start(echo, 1)).await?;
+    schedule.pause().await?;
+    eventually(async || status().await.paused.then_some(())).await;
+    schedule.update(When::every(1000 * DAY), scene.start(echo, 2)).await?;
+    let gap = |times: Vec<std::time::SystemTime>| times.get(1)?.duration_since(times[0]).ok();
+    eventually(async || gap(status().await.next_times).filter(|&gap| gap == 1000 * DAY)).await;
+    schedule.trigger().await?;
+    let id = eventually(async || status().await.recent_workflow_ids.pop()).await;
+    assert_eq!(scene.client.workflow(echo, id).result().await?, 2);
+    assert!(status().await.paused);
+
+    let listed = async || scene.client.schedules().try_any(async |it| it.id() == scene.id()).await.unwrap();
+    eventually(async || listed().await.then_some(())).await;
+    schedule.delete().await
+}
