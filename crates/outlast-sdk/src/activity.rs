@@ -71,8 +71,7 @@ impl ActivityContext {
 
     /// The latest heartbeat, which at first is the one that an earlier attempt left.
     pub fn progress<T: Data>(&self) -> Result<Option<T>> {
-        let progress = self.progress.borrow().clone().filter(|progress| !progress.payloads.is_empty());
-        progress.map(|progress| self.converter.decode(Some(progress))).transpose()
+        self.converter.optional(self.progress.borrow().clone())
     }
 
     /// Waits until the activity is cancelled or its worker must stop. Return the error to confirm.

@@ -46,6 +46,10 @@ impl Converter {
         parse(&self.open_all(payloads)?)
     }
 
+    pub fn optional<T: Data>(&self, payloads: Option<Payloads>) -> Result<Option<T>> {
+        self.field(payloads.and_then(|all| all.payloads.into_iter().next()))
+    }
+
     pub fn field<T: Data>(&self, payload: Option<Payload>) -> Result<Option<T>> {
         payload.map(|payload| parse(&[self.open(payload)?])).transpose()
     }
@@ -102,7 +106,9 @@ impl Converter {
             None => payload,
         };
         match encoding(&payload) {
-            b"json/plain" | b"json/protobuf" | b"binary/plain" | b"binary/null" => Ok(payload),
+            b"json/plain" | b"json/protobuf" | b"binary/plain" | b"binary/protobuf" | b"binary/null" => {
+                Ok(payload)
+            }
             other => Err(Error::new(format!(
                 "cannot read a payload with the encoding `{}`; is a codec missing?",
                 other.escape_ascii()
@@ -141,7 +147,9 @@ pub(crate) fn parse<T: Data>(payloads: &[Payload]) -> Result<T> {
     fn one<T: Data>(payload: &Payload) -> serde_json::Result<T> {
         match encoding(payload) {
             b"binary/null" => T::deserialize(Value::Null),
-            b"binary/plain" => T::deserialize(SeqDeserializer::new(payload.data.iter().copied())),
+            b"binary/plain" | b"binary/protobuf" => {
+                T::deserialize(SeqDeserializer::new(payload.data.iter().copied()))
+            }
             _ => serde_json::from_slice(&payload.data),
         }
     }

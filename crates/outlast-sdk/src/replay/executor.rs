@@ -156,6 +156,11 @@ pub async fn wait<T>(site: Site, mut check: impl FnMut(&Waker) -> Option<T>) -> 
     let mut waiting = None;
     poll_fn(|cx| {
         threads::note_site(site);
+        // A handler that was just registered gets its backlog first, even if this wait is already over.
+        if scope::with(|scope| scope.signal_due().is_some()) {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
         let value = check(cx.waker());
         scope::with(|scope| match value {
             Some(value) => {

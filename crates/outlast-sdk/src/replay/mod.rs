@@ -6,13 +6,15 @@
 
 mod events;
 pub(crate) mod executor;
+mod fault;
 pub(crate) mod ledger;
 mod replayer;
 mod run;
 pub(crate) mod scope;
 #[cfg(test)]
 mod tests;
-pub(crate) mod threads;
+mod threads;
+mod updates;
 
 use std::collections::HashMap;
 use std::panic::Location;
@@ -21,42 +23,16 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 
+pub(crate) use fault::{Fault, or_fault, panic_message};
 pub use replayer::{ReplayReport, Replayer};
-pub(crate) use run::{Completion, Progress, Run, panic_message};
+pub(crate) use run::{Completion, Progress, Run};
 pub(crate) use threads::{BLOCKING_LIMIT, Remote, Threads};
 
-use crate::api::{Payloads, WorkflowTaskFailedCause as Cause};
+use crate::api::Payloads;
 use crate::{Context, Data, Result};
 
 /// The place in workflow code that asked for something.
 pub(crate) type Site = &'static Location<'static>;
-
-/// Why a workflow task cannot go on. The workflow is unharmed, and waits for working code.
-#[derive(Debug)]
-pub(crate) struct Fault {
-    pub cause: Cause,
-    pub message: String,
-}
-
-impl Fault {
-    pub fn new(message: impl ToString) -> Self {
-        Self { cause: Cause::WorkflowWorkerUnhandledFailure, message: message.to_string() }
-    }
-
-    pub fn non_deterministic(message: String) -> Self {
-        Self { cause: Cause::NonDeterministicError, message }
-    }
-
-    /// Leaves workflow code at once, so that it cannot mistake the fault for an error to handle.
-    pub fn raise(self) -> ! {
-        std::panic::resume_unwind(Box::new(self))
-    }
-}
-
-/// Unwraps what only a change of code or keys can mend, such as a result that cannot be read.
-pub(crate) fn or_fault<T>(result: Result<T>, site: Site) -> T {
-    result.unwrap_or_else(|error| Fault::new(format!("{error} (at {site})")).raise())
-}
 
 pub(crate) type Outcome = Result<Option<Payloads>>;
 type Main = dyn Fn(Option<Payloads>) -> LocalBoxFuture<'static, Outcome> + Send + Sync;

@@ -4,19 +4,15 @@
 //! results of local activities arrive one by one, each followed by another stall. Each of those leaves
 //! an event behind the task, in order, so replay can read ahead and deliver them at the same points.
 
-use std::any::Any;
 use std::collections::{BTreeMap, HashMap};
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, LazyLock, Once};
+use std::sync::{Arc, LazyLock};
 
-use prost::Message as _;
 use tracing::Dispatch;
 
-use super::executor::{self, FOREIGN_ADVICE, settle};
+use super::executor::{self, settle};
 use super::ledger::{self, LOCAL_ACTIVITY, LocalRequest, OpId, OpKind, PATCH, SIDE_EFFECT, Step, mismatch};
 use super::scope::{self, CURRENT, Scope, TaskFacts};
-use super::threads::{self, PANIC_SITE};
-use super::{Fault, Outcome, Site, Workflows};
+use super::{Fault, Outcome, Site, Workflows, events, fault, threads, updates};
 use crate::api::{self, Event, EventType, HistoryEvent, update};
 use crate::data::Converter;
 use crate::{Error, Result};
@@ -50,7 +46,6 @@ pub enum Progress {
 }
 
 /// The answer to a workflow task.
-#[derive(Default)]
 pub struct Completion {
     pub commands: Vec<api::Command>,
     pub messages: Vec<api::Message>,
@@ -62,7 +57,6 @@ pub struct Completion {
 
 impl Run {
     pub fn new(workflows: Arc<Workflows>, converter: Converter, workflow_id: String) -> Self {
-        note_panic_sites();
         let span = tracing::info_span!("workflow", id = workflow_id);
         let mut scope = Box::new(Scope { converter, ..Scope::default() });
         scope.info.workflow_id = workflow_id;
@@ -105,20 +99,7 @@ impl Run {
         };
         self.enter(false, |run| {
             run.activate(started, TaskFacts::default())?;
-            let mut requests: Vec<_> = run.admitted.split_off(&run.previous_task).into_iter().collect();
-            run.admitted.extend(requests.clone());
-            for message in messages {
-                let request =
-                    update::Request::decode(&*message.body.unwrap_or_default().value).map_err(Fault::new)?;
-                if !requests.iter().any(|(_, known)| update_id(known) == update_id(&request)) {
-                    let event_id = match message.sequencing_id {
-                        Some(api::SequencingId::EventId(event_id)) => event_id,
-                        _ => started.event_id - 1,
-                    };
-                    requests.push((event_id, request));
-                }
-            }
-            requests.into_iter().try_for_each(|(event_id, request)| deliver_update(request, event_id, false))
+            updates::deliver_new(run.admitted.range(run.previous_task..), messages)
         })?;
         Ok(self.progress())
     }
@@ -197,10 +178,10 @@ impl Run {
         CURRENT.set(self.scope.take());
         scope::with(|scope| scope.executor.enter());
         threads::swap_site(self.last_site);
-        let result = catch_unwind(AssertUnwindSafe(|| action(self)));
+        let result = fault::catch(|| action(self));
         executor::leave();
         (self.scope, self.last_site) = (CURRENT.take(), threads::swap_site(None));
-        result.unwrap_or_else(|panic| Err(fault_of(panic)))
+        result?
     }
 
     fn read(&mut self, event: &HistoryEvent, later: &[HistoryEvent]) -> Result<(), Fault> {
@@ -229,7 +210,7 @@ impl Run {
                 self.last_news = id;
                 match Step::of_event(attributes) {
                     Some(step) => scope::with(|scope| confirm(scope, id, &step))?,
-                    None => super::events::apply(id, attributes)?,
+                    None => events::apply(id, attributes)?,
                 }
             }
             None if event.worker_may_ignore => {}
@@ -242,41 +223,30 @@ impl Run {
         let recorded =
             || later.iter().take_while(|event| event.event_type() != EventType::WorkflowTaskScheduled);
         let mut facts = TaskFacts { replaying: true, ..TaskFacts::default() };
-        for event in recorded() {
-            if let Some(Event::MarkerRecordedEventAttributes(marker)) = &event.attributes {
-                match Step::marker(&marker.marker_name, &marker.details) {
-                    step if step.is_patch() => drop(facts.patches.insert(step.name)),
-                    Step { kind: SIDE_EFFECT, .. } => {
-                        facts.side_effects.push_back(marker.details.get("value").cloned())
-                    }
-                    _ => {}
+        let markers = || {
+            recorded().filter_map(|event| match &event.attributes {
+                Some(Event::MarkerRecordedEventAttributes(it)) => {
+                    Some((Step::marker(&it.marker_name, &it.details), it))
                 }
+                _ => None,
+            })
+        };
+        for (step, marker) in markers() {
+            if step.is_patch() {
+                facts.patches.insert(step.name);
+            } else if step.kind == SIDE_EFFECT {
+                facts.side_effects.push_back(marker.details.get("value").cloned());
             }
         }
         self.activate(started, facts)?;
-        for event in recorded() {
-            match &event.attributes {
-                Some(Event::WorkflowExecutionUpdateAcceptedEventAttributes(accepted)) => {
-                    let admitted =
-                        || self.admitted.values().find(|it| update_id(it) == accepted.protocol_instance_id);
-                    let request = accepted.accepted_request.as_ref().or_else(admitted).cloned();
-                    deliver_update(request.unwrap_or_default(), event.event_id, true)?;
-                }
-                Some(Event::MarkerRecordedEventAttributes(marker))
-                    if marker.marker_name == LOCAL_ACTIVITY =>
-                {
-                    let op = OpId(ledger::marker_text(&marker.details, "id").parse().unwrap_or_default());
-                    let outcome = match marker.failure.clone() {
-                        None => Ok(marker.details.get("value").cloned()),
-                        failure => Err(scope::converter().decode_error(failure).map_err(Fault::new)?),
-                    };
-                    // If the code did not ask for it, matching says so when it reaches the marker.
-                    if !deliver_local_result(op, outcome)? {
-                        break;
-                    }
-                }
-                _ => {}
-            }
+        updates::deliver_recorded(&self.admitted, recorded())?;
+        for (_, marker) in markers().filter(|(step, _)| step.kind == LOCAL_ACTIVITY) {
+            let op = OpId(ledger::marker_text(&marker.details, "id").parse().unwrap_or_default());
+            let outcome = match marker.failure.clone() {
+                None => Ok(marker.details.get("value").cloned()),
+                failure => Err(scope::converter().decode_error(failure).map_err(Fault::new)?),
+            };
+            deliver_local_result(op, outcome)?;
         }
         scope::with(|scope| scope.messages.clear());
         Ok(())
@@ -350,8 +320,8 @@ fn confirm(scope: &mut Scope, event_id: i64, recorded: &Step) -> Result<(), Faul
     }
 }
 
-/// Returns false if the code no longer waits for this result.
-fn deliver_local_result(id: OpId, outcome: Outcome) -> Result<bool, Fault> {
+/// Ignores a result that the code does not wait for. In replay, its marker then fails to match.
+fn deliver_local_result(id: OpId, outcome: Outcome) -> Result<(), Fault> {
     let wanted = scope::with(|scope| {
         let op = scope.ledger.ops.get(&id).filter(|_| !scope.ledger.closed)?;
         let (OpKind::Local { name, running: Some(_) }, site) = (&op.kind, op.site) else { return None };
@@ -363,71 +333,7 @@ fn deliver_local_result(id: OpId, outcome: Outcome) -> Result<bool, Fault> {
         scope.ledger.resolve(id, outcome.map_err(|error| Error::from_failure(*error.failure)));
         Some(())
     });
-    wanted.map_or(Ok(false), |()| settle().map(|()| true))
-}
-
-/// A replayed update was accepted once, so its validator has no say.
-fn deliver_update(request: update::Request, event_id: i64, replayed: bool) -> Result<(), Fault> {
-    if scope::with(|scope| scope.ledger.closed) {
-        return Ok(());
-    }
-    let (id, input) = (update_id(&request).to_owned(), request.input.clone().unwrap_or_default());
-    let (converter, handlers) =
-        scope::with(|scope| (scope.converter.clone(), scope.handlers.updates.clone()));
-    let prepare = || {
-        let (handler, site) = handlers
-            .get(input.name.as_str())
-            .ok_or_else(|| Error::unknown("update", &input.name, handlers.keys()))?;
-        let arguments = converter.open_all(input.args)?;
-        Ok((scope::read_only(|| handler(arguments, !replayed))?, *site))
-    };
-    let prepared = catch_unwind(AssertUnwindSafe(prepare));
-    let (work, site) = match prepared.unwrap_or_else(|panic| Err(Error::new(fault_of(panic).message))) {
-        Ok(prepared) => prepared,
-        Err(error) if replayed => {
-            return Err(mismatch(
-                event_id,
-                Step::new("update", input.name),
-                format!("cannot take it: {error}"),
-            ));
-        }
-        Err(error) => {
-            let rejection = update::Rejection {
-                rejected_request_message_id: format!("{id}/request"),
-                rejected_request_sequencing_event_id: event_id,
-                rejected_request: Some(request),
-                failure: Some(converter.encode_error(error)),
-            };
-            scope::with(|scope| scope.send(&id, "reject", &rejection));
-            return Ok(());
-        }
-    };
-    let meta = request.meta.clone();
-    let acceptance = update::Acceptance {
-        accepted_request_message_id: format!("{id}/request"),
-        accepted_request_sequencing_event_id: event_id,
-        accepted_request: Some(request),
-    };
-    scope::with(|scope| {
-        scope.record(&id, "accept", &acceptance, site);
-        scope.updates_running += 1;
-        scope.executor.spawn(site, async move {
-            let value = Some(match work.await {
-                Ok(result) => update::outcome::Value::Success(result.unwrap_or_default()),
-                Err(error) => update::outcome::Value::Failure(converter.encode_error(error)),
-            });
-            let response = update::Response { meta, outcome: Some(update::Outcome { value }) };
-            scope::with(|scope| {
-                scope.record(&id, "complete", &response, site);
-                scope.updates_running -= 1;
-            });
-        });
-    });
-    settle()
-}
-
-fn update_id(request: &update::Request) -> &str {
-    request.meta.as_ref().map_or("", |meta| &meta.update_id)
+    wanted.map_or(Ok(()), |()| settle())
 }
 
 fn warn_of_loose_ends(scope: &Scope) {
@@ -436,37 +342,5 @@ fn warn_of_loose_ends(scope: &Scope) {
     }
     if scope.updates_running > 0 {
         tracing::warn!(count = scope.updates_running, "the workflow ended before its updates finished");
-    }
-}
-
-/// A panic's location is shown only to the hook. The hook that was there before still runs.
-fn note_panic_sites() {
-    static INSTALLED: Once = Once::new();
-    INSTALLED.call_once(|| {
-        let previous = std::panic::take_hook();
-        std::panic::set_hook(Box::new(move |panic| {
-            let _ = PANIC_SITE.try_with(|site| site.set(panic.location().map(ToString::to_string)));
-            previous(panic);
-        }));
-    });
-}
-
-pub fn panic_message(panic: &(dyn Any + Send)) -> &str {
-    let owned = || panic.downcast_ref::<String>().map(String::as_str);
-    panic.downcast_ref::<&str>().copied().or_else(owned).unwrap_or("no message")
-}
-
-fn fault_of(panic: Box<dyn Any + Send>) -> Fault {
-    let panic = match panic.downcast::<Fault>() {
-        Ok(fault) => return *fault,
-        Err(panic) => panic,
-    };
-    let (message, site) = (panic_message(&*panic), PANIC_SITE.take().unwrap_or_default());
-    if message.contains("Tokio 1.x runtime") {
-        Fault::non_deterministic(format!(
-            "the workflow used a Tokio timer, task or socket at {site}. {FOREIGN_ADVICE}"
-        ))
-    } else {
-        Fault::new(format!("the workflow panicked at {site}: {message}"))
     }
 }

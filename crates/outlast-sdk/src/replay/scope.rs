@@ -7,7 +7,6 @@ use std::rc::Rc;
 use std::task::Waker;
 use std::time::SystemTime;
 
-use prost::Name;
 use uuid::Uuid;
 
 use super::executor::{self, Executor};
@@ -62,6 +61,8 @@ pub struct TaskFacts {
     pub history_bytes: i64,
     pub continue_as_new_suggested: bool,
     pub replaying: bool,
+    /// Whether every update that the task brought has reached its handler.
+    pub updates_delivered: bool,
     /// The markers that the task recorded, when it is replayed.
     pub patches: BTreeSet<String>,
     pub side_effects: VecDeque<Option<Payloads>>,
@@ -116,33 +117,19 @@ impl Scope {
         Uuid::new_v5(&self.seed, &self.draws.to_be_bytes())
     }
 
-    /// The call that delivers the oldest signal that has a handler.
+    /// The name of the oldest undelivered signal that has a handler.
+    pub fn signal_due(&self) -> Option<&'static str> {
+        let arrival = |&name: &&'static str| Some((self.signals.get(name)?.front()?.0, name));
+        self.handlers.signals.keys().filter_map(arrival).min().map(|(_, name)| name)
+    }
+
+    /// The call that delivers that signal.
     pub fn next_handled_signal(&mut self) -> Option<impl FnOnce() + use<>> {
-        let arrival = |name: &str| Some(self.signals.get(name)?.front()?.0);
-        let waiting =
-            self.handlers.signals.iter().filter_map(|(name, handler)| Some((arrival(name)?, name, handler)));
-        let (_, name, handler) = waiting.min_by_key(|&(event_id, ..)| event_id)?;
-        let (handler, (_, input)) = (handler.clone(), self.signals.get_mut(*name)?.pop_front()?);
+        let name = self.signal_due()?;
+        let (handler, (_, input)) =
+            (self.handlers.signals[name].clone(), self.signals.get_mut(name)?.pop_front()?);
         self.executor.note_progress();
         Some(move || handler(input))
-    }
-
-    pub fn send<M: Name>(&mut self, update_id: &str, verb: &str, body: &M) -> String {
-        let id = format!("{update_id}/{verb}");
-        let type_url = format!("type.googleapis.com/{}", M::full_name());
-        self.messages.push(api::Message {
-            id: id.clone(),
-            protocol_instance_id: update_id.into(),
-            sequencing_id: None,
-            body: Some(prost_wkt_types::Any { type_url, value: body.encode_to_vec() }),
-        });
-        id
-    }
-
-    /// Sends a message that becomes an event, at this place among the commands.
-    pub fn record<M: Name>(&mut self, update_id: &str, verb: &str, body: &M, site: Site) {
-        let message_id = self.send(update_id, verb, body);
-        self.ledger.issue(api::ProtocolMessageCommandAttributes { message_id }, None, site);
     }
 
     pub fn close(&mut self, command: impl Into<CommandAttributes>, site: Site) {

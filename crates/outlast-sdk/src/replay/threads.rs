@@ -2,7 +2,6 @@
 //!
 //! No async runtime exists on these threads, so its timers and sockets fail loudly in workflow code.
 
-use std::cell::Cell;
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
@@ -30,7 +29,6 @@ struct Pulse {
 
 thread_local! {
     static PULSE: Arc<Mutex<Pulse>> = Arc::default();
-    pub static PANIC_SITE: Cell<Option<String>> = const { Cell::new(None) };
 }
 
 pub fn note_site(site: Site) {

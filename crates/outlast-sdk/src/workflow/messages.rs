@@ -75,10 +75,11 @@ impl Context {
         scope::change(|scope| scope.handlers.updates.insert(update.name, (prepare, site)));
     }
 
-    /// Waits until no update handler is running. One that outlives the workflow fails for its caller.
+    /// Waits until every update that has arrived is answered. Call it before returning, because an
+    /// update that outlives the workflow fails.
     #[track_caller]
     pub fn updates_finished(self) -> impl Future<Output = Result<()>> {
-        self.wait_until(|| scope::with(|scope| scope.updates_running == 0))
+        self.wait_until(|| scope::with(|scope| scope.task.updates_delivered && scope.updates_running == 0))
     }
 }
 

@@ -197,8 +197,7 @@ impl Context {
 
     /// The result of the last successful run of a cron workflow or a schedule.
     pub fn last_result<T: Data>(self) -> Result<Option<T>> {
-        let result = scope::with(|scope| scope.start.last_completion_result.clone());
-        result.map(|result| scope::converter().decode(Some(result))).transpose()
+        scope::converter().optional(scope::with(|scope| scope.start.last_completion_result.clone()))
     }
 
     /// A value of the memo.

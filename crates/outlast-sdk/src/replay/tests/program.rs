@@ -24,6 +24,7 @@ pub enum Node {
     Observe,
     Signal,
     Condition,
+    UpdatesFinished,
     Sequence(Vec<Node>),
     Join(Vec<Node>),
     Race(Box<[Node; 2]>),
@@ -57,6 +58,7 @@ impl Node {
         match kind {
             0 => Self::Observe,
             1 => Self::Signal,
+            2 if flag => Self::UpdatesFinished,
             2 => Self::Condition,
             3..6 => Self::step(rng, name),
             6..9 => Self::Sequence((0..width).map(|_| inner()).collect()),
@@ -106,6 +108,7 @@ fn run(ctx: Context, node: Node, log: State<Vec<String>>) -> LocalBoxFuture<'sta
             Node::Memo => format!("{:?}", (ctx.memo::<usize>("seen"), ctx.set_memo("seen", seen))),
             Node::Observe => format!("{:?}", (ctx.now(), ctx.uuid(), ctx.random(0..9), ctx.history_length())),
             Node::Signal => format!("{:?}", ctx.signal(Signal::<u32>::named("go")).await),
+            Node::UpdatesFinished => format!("{:?}", ctx.updates_finished().await),
             Node::Condition => {
                 let later = ctx.now() + 20 * second;
                 format!("{:?}", ctx.wait_until(|| log.read(Vec::len) > seen + 2 || ctx.now() > later).await)
