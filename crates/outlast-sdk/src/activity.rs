@@ -47,6 +47,7 @@ impl ActivityContext {
 
     /// The same on every attempt of this activity, and on no other. Give it to a payment provider,
     /// and a retry cannot charge twice. A new run of the workflow, as after a reset, has new keys.
+    /// A local activity's key may change if its workflow task fails, so do not pay from one.
     pub fn idempotency_key(&self) -> String {
         format!("{}-{}", self.info.run_id, self.info.activity_id)
     }

@@ -25,6 +25,7 @@ impl Engine {
         let request = api::PollActivityTaskQueueRequest {
             namespace: self.client.namespace().into(),
             task_queue: api::queue(&self.queue),
+            worker_instance_key: self.sticky_queue.name.clone(),
             identity: self.client.identity().into(),
             ..Default::default()
         };
@@ -96,7 +97,7 @@ impl Engine {
             loop {
                 attempt += 1;
                 let api::WorkflowExecution { workflow_id, run_id } = execution.clone();
-                let (name, activity_id) = (request.name.into(), request.op.0.to_string());
+                let (name, activity_id) = (request.name.into(), format!("local-{}", request.op.0));
                 let ctx = self.context(
                     ActivityInfo { name, activity_id, workflow_id, run_id, attempt },
                     progress.clone(),

@@ -4,6 +4,7 @@
 
 mod activities;
 mod cache;
+mod engine;
 mod metrics;
 mod workflows;
 
@@ -13,24 +14,17 @@ use std::num::NonZero;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::{BoxFuture, FutureExt, try_join_all};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use futures_util::future::{BoxFuture, FutureExt};
 use tokio::task::JoinHandle;
-use tokio_util::sync::{CancellationToken, DropGuard};
-use tokio_util::task::TaskTracker;
+use tokio_util::sync::DropGuard;
 
+use engine::Engine;
 pub use metrics::Metrics;
 
 use crate::activity::Shared;
-use crate::api::{self, Payloads};
-use crate::client::{Code, rpc};
-use crate::replay::{BLOCKING_LIMIT, Outcome, Threads, Workflows};
-use crate::{
-    ActivityContext, Client, Context, Data, Definition, Error, ErrorKind, Replayer, Result, TaskQueue,
-};
-
-/// How long activities get to confirm a stop before they are dropped.
-const STOP_GRACE: Duration = Duration::from_secs(2);
+use crate::api::Payloads;
+use crate::replay::{BLOCKING_LIMIT, Outcome, Workflows};
+use crate::{ActivityContext, Context, Data, Definition, Replayer, Result, TaskQueue};
 
 type ActivityFn = dyn Fn(ActivityContext, Option<Payloads>) -> BoxFuture<'static, Outcome> + Send + Sync;
 
@@ -177,31 +171,7 @@ impl Worker {
 
     /// Works in the background, on the current Tokio runtime.
     pub fn spawn(self) -> RunningWorker {
-        let Self { queue: TaskQueue { client, name }, settings, workflows, activities, shared } = self;
-        let slots = |count: usize| Arc::new(Semaphore::new(count.min(Semaphore::MAX_PERMITS)));
-        let engine = Arc::new(Engine {
-            sticky_queue: api::TaskQueue {
-                name: format!("{}-{}", client.identity(), uuid::Uuid::new_v4()),
-                kind: api::TaskQueueKind::Sticky.into(),
-                normal_name: name.clone(),
-            },
-            client,
-            queue: name,
-            workflows: Arc::new(workflows),
-            activities,
-            shared: Arc::new(shared),
-            threads: Threads::new(settings.workflow_threads, settings.blocking_limit),
-            cache: cache::Cache::new(settings.cached_workflows_max),
-            workflow_slots: slots(settings.workflow_tasks_max),
-            activity_slots: slots(settings.activities_max),
-            local_activity_slots: slots(settings.activities_max),
-            settings,
-            counts: Default::default(),
-            tasks: TaskTracker::new(),
-            draining: CancellationToken::new(),
-            stopping: CancellationToken::new(),
-            killed: CancellationToken::new(),
-        });
+        let engine = Engine::new(self);
         let _drain = engine.draining.clone().drop_guard();
         RunningWorker { task: tokio::spawn(engine.clone().work()), engine, _drain }
     }
@@ -226,114 +196,6 @@ impl RunningWorker {
     pub async fn shutdown(self) -> Result<()> {
         self.engine.draining.cancel();
         self.task.await?
-    }
-}
-
-struct Engine {
-    client: Client,
-    queue: String,
-    sticky_queue: api::TaskQueue,
-    settings: Settings,
-    workflows: Arc<Workflows>,
-    activities: HashMap<&'static str, Arc<ActivityFn>>,
-    shared: Arc<Shared>,
-    threads: Threads,
-    cache: cache::Cache,
-    counts: parking_lot::Mutex<Metrics>,
-    workflow_slots: Arc<Semaphore>,
-    activity_slots: Arc<Semaphore>,
-    local_activity_slots: Arc<Semaphore>,
-    tasks: TaskTracker,
-    /// The three stages of shutdown: take no new tasks, ask activities to stop, drop what is left.
-    draining: CancellationToken,
-    stopping: CancellationToken,
-    killed: CancellationToken,
-}
-
-impl Engine {
-    async fn work(self: Arc<Self>) -> Result<()> {
-        let polled = self.draining.run_until_cancelled(self.poll_all()).await.unwrap_or(Ok(()));
-        if let Err(error) = &polled {
-            tracing::error!(%error, queue = self.queue, "the worker cannot run");
-        }
-        self.draining.cancel();
-        self.tasks.close();
-        for (grace, next_stage) in
-            [(self.settings.shutdown_grace, &self.stopping), (STOP_GRACE, &self.killed)]
-        {
-            let _ = tokio::time::timeout(grace, self.tasks.wait()).await;
-            next_stage.cancel();
-        }
-        // This spares each cached run the wait for the sticky timeout.
-        let request = api::ShutdownWorkerRequest {
-            namespace: self.client.namespace().into(),
-            sticky_task_queue: self.sticky_queue.name.clone(),
-            identity: self.client.identity().into(),
-            ..Default::default()
-        };
-        let _ = tokio::time::timeout(STOP_GRACE, self.client.service().shutdown_worker(request)).await;
-        self.cache.clear();
-        polled
-    }
-
-    async fn poll_all(self: &Arc<Self>) -> Result<()> {
-        let Settings { workflow_tasks_max, activities_max, pollers, workflow_threads, .. } = self.settings;
-        if workflow_tasks_max < 2 || [activities_max, pollers, workflow_threads].contains(&0) {
-            return Err(Error::new(
-                "a worker needs room for 2 workflow tasks, 1 activity, 1 poller and 1 thread",
-            ));
-        }
-        if self.workflows.is_empty() && self.activities.is_empty() {
-            return Err(Error::new("the worker has no workflows and no activities"));
-        }
-        self.check_namespace().await?;
-        let mut loops = Vec::new();
-        // An open poll holds a slot, so neither queue's pollers may be able to hold them all.
-        for _ in 0..if self.workflows.is_empty() { 0 } else { pollers.min(workflow_tasks_max / 2) } {
-            let sticky = (self.settings.cached_workflows_max > 0).then(|| self.sticky_queue.clone());
-            for queue in [api::queue(&self.queue), sticky].into_iter().flatten() {
-                loops.push(
-                    self.poll_forever(&self.workflow_slots, move |slot| {
-                        self.poll_workflow(queue.clone(), slot)
-                    })
-                    .boxed(),
-                );
-            }
-        }
-        for _ in 0..if self.activities.is_empty() { 0 } else { pollers } {
-            loops.push(self.poll_forever(&self.activity_slots, |slot| self.poll_activity(slot)).boxed());
-        }
-        try_join_all(loops).await.map(drop)
-    }
-
-    /// A server that is away may come back, but a mistyped namespace or key will not mend itself.
-    async fn check_namespace(&self) -> Result<()> {
-        let request =
-            api::DescribeNamespaceRequest { namespace: self.client.namespace().into(), ..Default::default() };
-        match rpc!(self.client, describe_namespace, request).await {
-            Err(error) if matches!(error.kind(), ErrorKind::Rpc(Code::NotFound | Code::Unauthenticated)) => {
-                Err(error)
-            }
-            _ => Ok(()),
-        }
-    }
-
-    async fn poll_forever<Poll: Future<Output = Result<()>>>(
-        &self,
-        slots: &Arc<Semaphore>,
-        poll: impl Fn(OwnedSemaphorePermit) -> Poll,
-    ) -> Result<()> {
-        loop {
-            if let Err(error) = poll(slots.clone().acquire_owned().await?).await {
-                tracing::warn!(%error, queue = self.queue, "a poll failed");
-                self.counts.lock().poll_errors += 1;
-                tokio::time::sleep(Duration::from_secs(1)).await;
-            }
-        }
-    }
-
-    fn spawn(&self, slot: OwnedSemaphorePermit, task: impl Future<Output = ()> + Send + 'static) {
-        self.tasks.spawn(self.killed.clone().run_until_cancelled_owned(Box::pin(task)).map(|_| drop(slot)));
     }
 }
 

@@ -34,6 +34,7 @@ impl Engine {
         let request = api::PollWorkflowTaskQueueRequest {
             namespace: self.client.namespace().into(),
             task_queue: Some(queue),
+            worker_instance_key: self.sticky_queue.name.clone(),
             identity: self.client.identity().into(),
             ..Default::default()
         };

@@ -12,6 +12,7 @@ scenarios!(
     a_changed_workflow_is_caught_and_then_patched,
     evicted_runs_are_rebuilt_from_paged_history,
     shutdown_hands_a_long_activity_to_the_next_worker,
+    the_smallest_worker_works_and_a_smaller_one_is_refused,
 );
 
 const FLOW: Workflow<(), u32> = Workflow::named("flow");
@@ -139,5 +140,28 @@ async fn shutdown_hands_a_long_activity_to_the_next_worker(scene: &Scene) -> Res
     first.shutdown().await?;
     let _second = work();
     assert_eq!(handle.result().await?, (40, 1));
+    Ok(())
+}
+
+async fn the_smallest_worker_works_and_a_smaller_one_is_refused(scene: &Scene) -> Result<()> {
+    async fn alone(ctx: ActivityContext, (): ()) -> Result<()> {
+        Log::note(&ctx, "in");
+        tokio::time::sleep(MOMENT).await;
+        Log::note(&ctx, "out");
+        Ok(())
+    }
+    async fn flow(ctx: Context, (): ()) -> Result<()> {
+        try_join_all((0..4).map(|_| ctx.activity(alone, ()))).await.map(drop)
+    }
+    let settings =
+        |workflow_tasks_max| Settings { workflow_tasks_max, activities_max: 1, ..scene.settings.clone() };
+    let refused =
+        scene.queue.worker().settings(settings(1)).workflow(flow).run_until(std::future::pending::<()>());
+    assert!(refused.await.unwrap_err().message().contains("room for 2 workflow tasks"));
+
+    let log = Log::default();
+    let _worker = scene.work(|it| it.settings(settings(2)).workflow(flow).activity(alone).share(log.clone()));
+    scene.run(flow, ()).await?;
+    assert_eq!(log.lines(), ["in", "out"].repeat(4));
     Ok(())
 }
