@@ -50,7 +50,9 @@ async def run_workflows(client: Client, queue: str, count: int) -> None:
 
     async def lane() -> None:
         for number in numbers:
-            result = await client.execute_workflow(ThreeSteps.run, number, id=uuid.uuid4().hex, task_queue=queue)
+            result = await client.execute_workflow(
+                ThreeSteps.run, number, id=uuid.uuid4().hex, task_queue=queue
+            )
             assert result == number + 3
 
     await asyncio.gather(*(lane() for _ in range(IN_FLIGHT)))
@@ -77,7 +79,9 @@ async def main() -> None:
     args = parser.parse_args()
     client = await Client.connect(args.address)
     if args.work:
-        return await Worker(client, task_queue=args.work, workflows=[ThreeSteps], activities=[increment]).run()
+        return await Worker(
+            client, task_queue=args.work, workflows=[ThreeSteps], activities=[increment]
+        ).run()
     workers = {
         "Rust": [args.rust_worker, args.address],
         "Python": [sys.executable, __file__, args.address, "--work"],
