@@ -111,7 +111,8 @@ fn run(ctx: Context, node: Node, log: State<Vec<String>>) -> LocalBoxFuture<'sta
             Node::UpdatesFinished => format!("{:?}", ctx.updates_finished().await),
             Node::Condition => {
                 let later = ctx.now() + 20 * second;
-                format!("{:?}", ctx.wait_until(|| log.read(Vec::len) > seen + 2 || ctx.now() > later).await)
+                let waited = ctx.wait_until(|| log.read(Vec::len) > seen + 2 || ctx.now() > later).await;
+                format!("{waited:?} at {:?}", ctx.now())
             }
             Node::Sequence(nodes) => {
                 for node in nodes {

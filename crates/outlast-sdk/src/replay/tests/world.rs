@@ -44,6 +44,8 @@ pub struct World {
     /// What may happen next, by the event that made it possible.
     possible: BTreeMap<i64, Event>,
     last_completed_task: i64,
+    /// It does not go back when a task is discarded.
+    clock_s: i64,
     pub discarded_tasks: usize,
 }
 
@@ -51,8 +53,16 @@ impl World {
     pub fn new(seed: u64, stormy: bool) -> Self {
         let (events, commands, possible) = Default::default();
         let rng = fastrand::Rng::with_seed(seed);
-        let mut world =
-            Self { rng, stormy, events, commands, possible, last_completed_task: 0, discarded_tasks: 0 };
+        let mut world = Self {
+            rng,
+            stormy,
+            events,
+            commands,
+            possible,
+            last_completed_task: 0,
+            clock_s: 0,
+            discarded_tasks: 0,
+        };
         let (workflow_type, original_execution_run_id) = (Some("main".into()), seed.to_string());
         world.push(make!(WorkflowExecutionStartedEventAttributes {
             workflow_type,
@@ -117,7 +127,8 @@ impl World {
 
     fn push(&mut self, attributes: impl Into<Event>) -> i64 {
         let (event_id, attributes) = (self.next_id(), attributes.into());
-        let event_time = Some(prost_wkt_types::Timestamp { seconds: event_id, nanos: 0 });
+        self.clock_s += 1;
+        let event_time = Some(prost_wkt_types::Timestamp { seconds: self.clock_s, nanos: 0 });
         let (event_type, attributes) = (attributes.event_type().into(), Some(attributes));
         self.events.push(make!(HistoryEvent { event_id, event_time, event_type, attributes }));
         event_id
