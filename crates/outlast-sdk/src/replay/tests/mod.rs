@@ -25,29 +25,36 @@ fn replay(program: Node, history: &[HistoryEvent]) -> Result<(), Fault> {
     new_run(&program.compile()).replay(history)
 }
 
+/// Plays one program in one world twice: with the run always cached, and with random evictions.
+#[track_caller]
+fn check_eviction(seed: u64, program: Node) -> World {
+    let (code, mut rng) = (program.clone().compile(), Rng::with_seed(!seed));
+    let play = |evict: &mut dyn FnMut() -> bool| {
+        World::new(seed, true).play(&code, evict).unwrap_or_else(|fault| panic!("seed {seed}: {fault:?}"))
+    };
+    let (kept, evicted) = (play(&mut || false), play(&mut || rng.u8(..3) == 0));
+    assert!(kept.commands == evicted.commands && kept.events == evicted.events, "seed {seed}: {program:?}");
+    new_run(&code).replay(&kept.events).unwrap();
+    kept
+}
+
 #[test]
 fn eviction_changes_neither_commands_nor_results() {
     let seeds = std::env::var("REPLAY_SEEDS").map_or(200, |count| count.parse().unwrap());
-    let (mut kinds, mut discarded_tasks) = (HashSet::new(), 0);
+    let mut kinds = HashSet::new();
     for seed in 0..seeds {
         let mut rng = Rng::with_seed(seed);
-        let program = Node::Sequence(vec![Node::random(&mut rng, 3), Node::random(&mut rng, 2)]);
-        let code = program.clone().compile();
-        let play = |evict: &mut dyn FnMut() -> bool| {
-            World::new(seed, true).play(&code, evict).unwrap_or_else(|fault| panic!("seed {seed}: {fault:?}"))
-        };
-        let (kept, evicted) = (play(&mut || false), play(&mut || rng.u8(..3) == 0));
-        assert!(
-            kept.commands == evicted.commands && kept.events == evicted.events,
-            "seed {seed}: {program:?}"
-        );
-        new_run(&code).replay(&kept.events).unwrap();
-        kinds.extend(kept.events.iter().map(HistoryEvent::event_type));
-        discarded_tasks += kept.discarded_tasks;
+        let program = Node::Sequence([0, 3, 2].map(|depth| Node::random(&mut rng, depth)).into());
+        kinds.extend(check_eviction(seed, program).events.iter().map(HistoryEvent::event_type));
     }
     // The programs must keep reaching every kind of event that the world can make.
     assert_eq!(kinds.len(), 25, "{kinds:?}");
-    assert!(discarded_tasks > 0);
+}
+
+#[test]
+fn code_that_moves_on_in_a_discarded_task_leaves_no_trace() {
+    let play = |seed| check_eviction(seed, Node::Sequence(vec![Node::Condition; 20])).discarded_tasks;
+    assert!((0..30).map(play).sum::<usize>() > 0);
 }
 
 /// Changes random sequences of steps. Each change must be caught, unless it is behind a patch.

@@ -110,7 +110,7 @@ fn run(ctx: Context, node: Node, log: State<Vec<String>>) -> LocalBoxFuture<'sta
             Node::Signal => format!("{:?}", ctx.signal(Signal::<u32>::named("go")).await),
             Node::UpdatesFinished => format!("{:?}", ctx.updates_finished().await),
             Node::Condition => {
-                let later = ctx.now() + 20 * second;
+                let later = ctx.now() + 3 * second;
                 let waited = ctx.wait_until(|| log.read(Vec::len) > seen + 2 || ctx.now() > later).await;
                 format!("{waited:?} at {:?}", ctx.now())
             }
