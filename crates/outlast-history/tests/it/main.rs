@@ -1,0 +1,100 @@
+//! What the host does when a step or its commit goes wrong.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use outlast_core::run::Run;
+use outlast_core::{Context, Error, NamespaceKey, Result, Time};
+use outlast_history::{Engine, Options, World};
+use outlast_proto::api::*;
+use outlast_store::Sqlite;
+use tempfile::TempDir;
+
+const NAMESPACE: NamespaceKey = NamespaceKey(1);
+
+#[derive(Default)]
+struct Standstill(AtomicU64);
+
+impl World for Standstill {
+    fn now(&self) -> Time {
+        Time { micros: 1 }
+    }
+
+    fn entropy(&self) -> u128 {
+        self.0.fetch_add(1, Relaxed).into()
+    }
+}
+
+struct Fixture {
+    engine: Engine,
+    /// A way to the file behind the server's back.
+    intruder: rusqlite::Connection,
+    _folder: TempDir,
+}
+
+impl Fixture {
+    /// With the workflows `a` and `b`, which have two events each.
+    async fn new() -> Self {
+        let folder = TempDir::new().unwrap();
+        let path = folder.path().join("store.db");
+        let store = Arc::new(Sqlite::open(&path).unwrap());
+        let engine = Engine::open(store, Arc::new(Standstill::default()), Options::default()).await.unwrap();
+        for workflow_id in ["a", "b"] {
+            let request = StartWorkflowExecutionRequest {
+                workflow_id: workflow_id.into(),
+                workflow_type: Some("Order".into()),
+                task_queue: Some("orders".to_owned().into()),
+                ..Default::default()
+            };
+            let start =
+                engine.workflows.on_family(NAMESPACE, workflow_id, outlast_core::Alias::Current, |turn| {
+                    turn.family.start(&turn.cx, request)
+                });
+            start.await.unwrap();
+        }
+        Self { engine, intruder: rusqlite::Connection::open(path).unwrap(), _folder: folder }
+    }
+
+    async fn on<T: Send>(
+        &self,
+        id: &str,
+        input: impl FnOnce(&mut Run, &Context) -> Result<T> + Send,
+    ) -> Result<T> {
+        let execution = WorkflowExecution { workflow_id: id.into(), run_id: String::new() };
+        self.engine.workflows.on_run(NAMESPACE, &execution, input).await
+    }
+
+    async fn events(&self, id: &str) -> Result<i64> {
+        self.on(id, |run, _| Ok(run.next_event_id() - 1)).await
+    }
+}
+
+fn terminate(run: &mut Run, cx: &Context) -> Result<()> {
+    run.terminate(cx, Default::default())
+}
+
+#[tokio::test]
+async fn a_panic_fails_its_own_call_and_changes_nothing() {
+    let fixture = Fixture::new().await;
+    let result = fixture.on::<()>("a", |run, cx| terminate(run, cx).map(|()| panic!("halfway"))).await;
+    assert!(matches!(result, Err(Error::Internal(_))), "{result:?}");
+    assert_eq!(fixture.events("a").await, Ok(2));
+    fixture.on("a", terminate).await.unwrap();
+    assert_eq!(fixture.events("a").await, Ok(3));
+}
+
+#[tokio::test]
+async fn nothing_is_answered_from_a_write_that_the_store_refuses() {
+    let fixture = Fixture::new().await;
+    fixture.intruder.execute("UPDATE machines SET version = version + 1 WHERE name = 'a'", []).unwrap();
+    let (write, read, neighbour) =
+        tokio::join!(biased; fixture.on("a", terminate), fixture.events("a"), fixture.on("b", terminate));
+    assert!(
+        matches!((&write, &read), (Err(Error::Unavailable(_)), Err(Error::Unavailable(_)))),
+        "{write:?} {read:?}"
+    );
+    assert_eq!(neighbour, Ok(()));
+
+    assert_eq!(fixture.events("a").await, Ok(2));
+    fixture.on("a", terminate).await.unwrap();
+}

@@ -1,0 +1,236 @@
+//! What the host relies on, from any store.
+
+use std::ops::Range;
+
+use outlast_core::{Address, Alias, Change, Events, Key, Kind, NamespaceKey, QueueId, State, Task, Time};
+use outlast_proto::api::TaskQueueType;
+use outlast_store::{Edit, Fate, Record, Sqlite, Store, StoreError, Write};
+
+/// Runs each case on each kind of store.
+macro_rules! contract {
+    ($($case:ident,)*) => {
+        mod in_a_file {$(
+            #[tokio::test]
+            async fn $case() {
+                let folder = tempfile::tempdir().unwrap();
+                super::$case(&super::Sqlite::open(&folder.path().join("store.db")).unwrap()).await;
+            }
+        )*}
+
+        mod in_memory {$(
+            #[tokio::test]
+            async fn $case() {
+                super::$case(&super::Sqlite::in_memory().unwrap()).await;
+            }
+        )*}
+    };
+}
+
+contract! {
+    state_is_the_last_whole_and_the_patches_since,
+    a_stale_version_is_refused,
+    a_refusal_takes_the_rest_of_its_lane_and_nothing_else,
+    a_name_has_one_current_machine,
+    names_are_exact,
+    a_machine_goes_with_all_that_is_its_own,
+    events_come_in_whole_batches,
+    alarms_come_earliest_first,
+    a_task_is_queued_until_it_is_taken_out,
+}
+
+pub fn address(name: &str) -> Address {
+    Address { namespace: NamespaceKey(1), kind: Kind::RUN, name: name.to_owned() }
+}
+
+fn changing(key: i64, version: i64, change: Change) -> Edit {
+    Edit { key: Key(key), version, change: Some(change), ..Edit::default() }
+}
+
+pub fn whole(key: i64, version: i64, state: &str) -> Edit {
+    changing(key, version, State::Whole(state.into()).into())
+}
+
+fn with(key: i64, version: i64, amend: impl FnOnce(&mut Change)) -> Edit {
+    let mut edit = whole(key, version, "state");
+    amend(edit.change.as_mut().unwrap());
+    edit
+}
+
+fn write(lane: u64, name: &str, edits: impl IntoIterator<Item = Edit>) -> Write {
+    Write { lane, address: address(name), edits: edits.into_iter().collect() }
+}
+
+pub async fn commit(
+    store: &dyn Store,
+    name: &str,
+    edits: impl IntoIterator<Item = Edit>,
+) -> Result<(), StoreError> {
+    store.commit(vec![write(0, name, edits)]).await.remove(0)
+}
+
+async fn load(store: &dyn Store, name: &str, alias: Alias) -> Option<Record> {
+    store.load(&address(name), &alias).await.unwrap()
+}
+
+pub async fn state(store: &dyn Store, name: &str) -> Option<String> {
+    Some(String::from_utf8(load(store, name, Alias::Current).await?.state).unwrap())
+}
+
+fn batch(ids: Range<i64>) -> Events {
+    Events { bytes: vec![ids.start as u8; 10].into(), ids }
+}
+
+fn at(micros: i64) -> Time {
+    Time { micros }
+}
+
+async fn state_is_the_last_whole_and_the_patches_since(store: &dyn Store) {
+    let mut versions = 0..;
+    for size in [10, 100_000, 10] {
+        let base = "x".repeat(size);
+        commit(store, "a", [whole(1, versions.next().unwrap(), &base)]).await.unwrap();
+        for patch in ["1", "22"] {
+            let edit = changing(1, versions.next().unwrap(), State::Patch(patch.into()).into());
+            commit(store, "a", [edit]).await.unwrap();
+        }
+        let record = load(store, "a", Alias::Current).await.unwrap();
+        assert!(record.state == format!("{base}122").as_bytes());
+        assert_eq!((record.patch_bytes, record.version), (3, versions.start));
+    }
+}
+
+async fn a_stale_version_is_refused(store: &dyn Store) {
+    commit(store, "a", [whole(1, 0, "first"), whole(1, 1, "second")]).await.unwrap();
+    for version in [0, 1, 3] {
+        let result = commit(store, "a", [whole(1, version, "stale")]).await;
+        assert!(matches!(result, Err(StoreError::Refused(_))), "{version}: {result:?}");
+    }
+    assert_eq!(state(store, "a").await.unwrap(), "second");
+}
+
+async fn a_refusal_takes_the_rest_of_its_lane_and_nothing_else(store: &dyn Store) {
+    let group = vec![
+        write(1, "a", [whole(1, 0, "before")]),
+        write(2, "b", [whole(2, 0, "before")]),
+        write(1, "a", [whole(1, 1, "half"), whole(1, 9, "stale")]),
+        write(1, "a", [whole(1, 1, "after")]),
+        write(2, "b", [whole(2, 1, "after")]),
+    ];
+    let landed: Vec<_> = store.commit(group).await.iter().map(Result::is_ok).collect();
+    assert_eq!(landed, [true, true, false, false, true]);
+    assert_eq!(state(store, "a").await.unwrap(), "before");
+    assert_eq!(state(store, "b").await.unwrap(), "after");
+}
+
+async fn a_name_has_one_current_machine(store: &dyn Store) {
+    commit(store, "a", [whole(1, 0, "old")]).await.unwrap();
+    commit(store, "a", [whole(2, 0, "rival")]).await.unwrap_err();
+
+    let aliases = vec![Alias::Id("x".into()), Alias::Start("y".into()), Alias::Signal("z".into())];
+    let retiring = Edit { key: Key(1), version: 1, fate: Fate::Retires(aliases.clone()), ..Edit::default() };
+    commit(store, "a", [retiring, whole(2, 0, "new")]).await.unwrap();
+    assert_eq!(state(store, "a").await.unwrap(), "new");
+    for alias in aliases.into_iter().chain([Alias::Key(Key(1))]) {
+        assert_eq!(load(store, "a", alias.clone()).await.unwrap().state, b"old");
+        assert_eq!(load(store, "b", alias).await, None);
+    }
+    assert_eq!(load(store, "a", Alias::Start("x".into())).await, None);
+}
+
+async fn names_are_exact(store: &dyn Store) {
+    let long = "é".repeat(500);
+    let names = ["%", "'); --", "A", "a", "a\0", "a\0b", "a ", &long, "😀"];
+    for (key, name) in (1..).zip(names) {
+        commit(store, name, [whole(key, 0, name)]).await.unwrap();
+    }
+    for name in names {
+        assert_eq!(state(store, name).await.unwrap(), name);
+    }
+    assert_eq!(store.names(NamespaceKey(1), Kind::RUN, "A", 3).await.unwrap(), names[3..6]);
+    assert_eq!(store.scan(Key(4), 1).await.unwrap(), [(address("a\0"), Key(5))]);
+    assert_eq!(store.last_key().await.unwrap(), Key(9));
+    for other in [
+        Address { namespace: NamespaceKey(2), ..address("a") },
+        Address { kind: Kind::NAMESPACE, ..address("a") },
+    ] {
+        for alias in [Alias::Current, Alias::Key(Key(4))] {
+            assert_eq!(store.load(&other, &alias).await.unwrap(), None);
+        }
+    }
+}
+
+async fn a_machine_goes_with_all_that_is_its_own(store: &dyn Store) {
+    let aliases = vec![Alias::Id("old".into())];
+    let machine =
+        |key| Edit { wake_at: Some(Some(at(1))), ..with(key, 0, |change| change.events = vec![batch(1..3)]) };
+    commit(store, "a", [Edit { fate: Fate::Retires(aliases.clone()), ..machine(1) }, machine(2)])
+        .await
+        .unwrap();
+    let going = Edit { key: Key(1), version: 1, fate: Fate::Goes(aliases.clone()), ..Edit::default() };
+    commit(store, "a", [going]).await.unwrap();
+
+    assert_eq!(load(store, "a", aliases[0].clone()).await, None);
+    assert_eq!(store.events(Key(1), 1..3, 100).await.unwrap(), []);
+    assert_eq!(store.alarms(at(2), 10).await.unwrap().len(), 1);
+    assert_eq!(load(store, "a", Alias::Current).await.unwrap().key, Key(2));
+    assert_eq!(store.events(Key(2), 1..3, 100).await.unwrap(), [batch(1..3)]);
+}
+
+async fn events_come_in_whole_batches(store: &dyn Store) {
+    let batches = [1..3, 3..4, 4..9].map(batch);
+    for (key, name) in [(1, "a"), (2, "b")] {
+        commit(store, name, [with(key, 0, |change| change.events = batches.to_vec())]).await.unwrap();
+    }
+    let cases = [
+        (1..i64::MAX, 100, 0..3),
+        (2..4, 100, 0..2),
+        (5..6, 100, 2..3),
+        (1..9, 15, 0..2),
+        (1..9, 0, 0..1),
+        (9..20, 100, 0..0),
+    ];
+    for (ids, bytes_max, expected) in cases {
+        assert_eq!(store.events(Key(1), ids.clone(), bytes_max).await.unwrap(), batches[expected], "{ids:?}");
+    }
+    // History is append-only.
+    commit(store, "a", [with(1, 1, |change| change.events = vec![batch(4..9)])]).await.unwrap_err();
+}
+
+async fn alarms_come_earliest_first(store: &dyn Store) {
+    for (key, wake_at) in [(1, at(30)), (2, at(10)), (3, at(20)), (4, Time::MAX)] {
+        commit(store, &key.to_string(), [Edit { wake_at: Some(Some(wake_at)), ..whole(key, 0, "") }])
+            .await
+            .unwrap();
+    }
+    let due = async |before, limit| {
+        store.alarms(at(before), limit).await.unwrap().iter().map(|alarm| alarm.key.0).collect::<Vec<_>>()
+    };
+    assert_eq!((due(30, 9).await, due(99, 1).await), (vec![2, 3], vec![2]));
+
+    commit(store, "2", [Edit { wake_at: Some(None), ..whole(2, 1, "") }]).await.unwrap();
+    commit(store, "3", [whole(3, 1, "the alarm stays")]).await.unwrap();
+    assert_eq!(due(i64::MAX, 9).await, [3, 1, 4]);
+}
+
+async fn a_task_is_queued_until_it_is_taken_out(store: &dyn Store) {
+    let queue = QueueId { namespace: NamespaceKey(1), kind: TaskQueueType::Activity, name: "q".into() };
+    let task = |id, priority_key, ready_at| Task {
+        queue: queue.clone(),
+        priority: outlast_proto::api::Priority { priority_key, ..Default::default() },
+        ready_at: at(ready_at),
+        id,
+    };
+    let tasks = vec![task(1, 0, 20), task(2, 5, 5), task(3, 1, 30), task(4, 3, 10)];
+    commit(store, "a", [with(1, 0, |change| change.enqueued = tasks.clone())]).await.unwrap();
+    let head = async |limit| {
+        store.backlog(&queue, limit).await.unwrap().iter().map(|ticket| ticket.task.id).collect::<Vec<_>>()
+    };
+    assert_eq!((head(9).await, head(1).await), (vec![3, 4, 1, 2], vec![3]));
+    let size = store.backlog_size(&queue).await.unwrap();
+    assert_eq!((size.count, size.oldest), (4, Some(at(5))));
+    let other = QueueId { kind: TaskQueueType::Workflow, ..queue.clone() };
+    assert_eq!(store.backlog(&other, 9).await.unwrap(), []);
+
+    commit(store, "a", [with(1, 1, |change| change.dequeued = tasks)]).await.unwrap();
+    assert_eq!((head(9).await, store.queues().await.unwrap()), (vec![], vec![]));
+}

@@ -1,0 +1,91 @@
+//! What is particular to a store in a file.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use outlast_store::{OpenError, Sqlite};
+use rusqlite::Connection;
+use tempfile::TempDir;
+
+use crate::contract::{commit, state, whole};
+
+fn new_path() -> (TempDir, PathBuf) {
+    let folder = TempDir::new().unwrap();
+    let path = folder.path().join("a store?#%.db");
+    (folder, path)
+}
+
+/// Gives the reason, having seen that nothing in the folder has changed.
+fn refusal(path: &Path) -> OpenError {
+    let contents = || -> BTreeMap<_, _> {
+        let files = fs::read_dir(path.parent().unwrap()).unwrap().map(|file| file.unwrap().path());
+        files.map(|file| (file.clone(), fs::read(file).unwrap())).collect()
+    };
+    let before = contents();
+    assert!(Sqlite::snapshot(path).is_err());
+    let error = Sqlite::open(path).err().expect("the file was opened");
+    assert!(contents() == before, "the folder changed");
+    error
+}
+
+#[tokio::test]
+async fn a_second_server_is_refused_and_a_reader_is_not() {
+    let (_folder, path) = new_path();
+    let store = Sqlite::open(&path).unwrap();
+    commit(&store, "a", [whole(1, 0, "first")]).await.unwrap();
+    assert!(matches!(Sqlite::open(&path), Err(OpenError::InUse)));
+
+    let snapshot = Sqlite::snapshot(&path).unwrap();
+    commit(&store, "a", [whole(1, 1, "second")]).await.unwrap();
+    assert_eq!(state(&snapshot, "a").await.unwrap(), "first");
+    commit(&snapshot, "b", [whole(2, 0, "")]).await.unwrap_err();
+
+    drop((snapshot, store));
+    assert_eq!(state(&Sqlite::open(&path).unwrap(), "a").await.unwrap(), "second");
+}
+
+#[test]
+fn a_file_that_is_not_ours_is_left_as_it_is() {
+    let (_folder, path) = new_path();
+    fs::write(&path, "my notes").unwrap();
+    assert!(matches!(refusal(&path), OpenError::Foreign));
+
+    // With a log that SQLite would fold into the file.
+    let (_folder, path) = new_path();
+    let other = Connection::open(&path).unwrap();
+    other.execute_batch("PRAGMA journal_mode = WAL; CREATE TABLE notes (text)").unwrap();
+    assert!(matches!(refusal(&path), OpenError::Foreign));
+}
+
+#[test]
+fn a_newer_format_is_left_as_it_is() {
+    let (_folder, path) = new_path();
+    drop(Sqlite::open(&path).unwrap());
+    Connection::open(&path).unwrap().execute_batch("PRAGMA user_version = 99").unwrap();
+    assert!(matches!(refusal(&path), OpenError::Newer(99)));
+}
+
+#[cfg(unix)]
+#[tokio::test]
+async fn only_its_owner_can_read_it() {
+    use std::os::unix::fs::PermissionsExt;
+    let (folder, path) = new_path();
+    fs::write(&path, "").unwrap();
+    let store = Sqlite::open(&path).unwrap();
+    commit(&store, "a", [whole(1, 0, "secret")]).await.unwrap();
+    let files = fs::read_dir(&folder).unwrap();
+    let modes: Vec<_> =
+        files.map(|file| file.unwrap().metadata().unwrap().permissions().mode() & 0o777).collect();
+    // The store, its log, the log's index and the lock.
+    assert_eq!(modes, [0o600; 4]);
+}
+
+#[cfg(unix)]
+#[test]
+fn a_link_leads_to_the_same_lock() {
+    let (folder, path) = new_path();
+    let (_store, link) = (Sqlite::open(&path).unwrap(), folder.path().join("link.db"));
+    std::os::unix::fs::symlink(&path, &link).unwrap();
+    assert!(matches!(Sqlite::open(&link), Err(OpenError::InUse)));
+}
