@@ -313,6 +313,7 @@ class Sequence(Driver):
             ids = sorted(activity.activity_id for activity in w.seen.pending_activities)
             target = w.target | pick.some(run_id=w.run_id)
             target["activity_id"] = pick.choice(ids or ["unknown"])
+            failed.pop("last_heartbeat_details", None)  # Intended difference: Temporal drops them here.
             await self.call(f"{method}ById", **target, **reports[method])
 
     # Updates and queries
