@@ -5,7 +5,7 @@ Fields go to protobuf constructors, which take dicts for messages and names for 
 
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 from uuid import uuid4
 
 from temporalio.api.command.v1 import Command
@@ -94,6 +94,12 @@ class Hand:
     async def call(self, method: str, **fields: Any) -> Any:
         request = getattr(service, f"{pascal_case(method)}Request")(namespace=self.namespace, **fields)
         return await getattr(self.client.workflow_service, method)(request, timeout=seconds(PATIENCE_S))
+
+    async def register(self, retention_s: int = 3600, **fields: Any) -> Self:
+        """Registers its namespace."""
+        retention = seconds(retention_s)
+        await self.call("register_namespace", workflow_execution_retention_period=retention, **fields)
+        return self
 
     def _start_fields(self) -> dict[str, Any]:
         return {"workflow_id": self.id, "workflow_type": {"name": "ByHand"}, "task_queue": self.queue}

@@ -1,5 +1,6 @@
 """Starts Outlast or Temporal on loopback, kills it, and starts it again on the same store and port."""
 
+import asyncio
 import json
 import os
 import random
@@ -52,12 +53,12 @@ class Server:
 
     def __init__(self, argv: Sequence[str], address: str, store: Path, check: Sequence[str] = ()) -> None:
         self.argv, self.address, self.store, self.check = argv, address, store, check
-        self.log = store.with_suffix(".log")
+        self.log, self.env = store.with_suffix(".log"), CLI_ENV
 
     def start(self) -> None:
         """Returns once the server describes the namespace `default`."""
         with self.log.open("a") as log:
-            self.process = subprocess.Popen(self.argv, env=CLI_ENV, stdout=log, stderr=log)
+            self.process = subprocess.Popen(self.argv, env=self.env, stdout=log, stderr=log)
         deadline = time.monotonic() + 60
         while self.process.poll() is None and time.monotonic() < deadline:
             if self._answers():
@@ -74,6 +75,18 @@ class Server:
     def restart(self) -> None:
         self.kill()
         self.start()
+
+    async def cli(self, line: str, *more: str, namespace: str = "default", status: int = 0) -> str:
+        """Runs the `temporal` CLI on the words of `line`, then `more`, and returns what it printed."""
+        argv = ["temporal", *line.split(), *more, "--address", self.address]
+        argv += ["--namespace", namespace] if namespace else []
+        argv += ["--disable-config-file", "--disable-config-env", "--color", "never"]
+        process = await asyncio.create_subprocess_exec(
+            *argv, env=CLI_ENV, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+        )
+        out, errors = (stream.decode() for stream in await process.communicate())
+        assert process.returncode == status, out + errors
+        return out + errors if status else out
 
     def _answers(self) -> bool:
         # A channel of its own each time, because a shared one backs off after a refused connection.

@@ -1,30 +1,16 @@
 """The official `temporal` CLI."""
 
-import asyncio
 import json
-from asyncio.subprocess import DEVNULL, PIPE
 
 import pytest
 
-from servers import CLI_ENV
 from support import eventually, worker
 from workflows import Echo, Notebook
 
 
 @pytest.fixture
 def cli(server):
-    async def run(line, status=0):
-        """Runs the CLI, and returns what it printed."""
-        argv = ["temporal", *line.split(), "--address", server.address, "--namespace", "default"]
-        argv += ["--disable-config-file", "--disable-config-env", "--color", "never"]
-        process = await asyncio.create_subprocess_exec(
-            *argv, env=CLI_ENV, stdin=DEVNULL, stdout=PIPE, stderr=PIPE
-        )
-        out, errors = (stream.decode() for stream in await process.communicate())
-        assert process.returncode == status, out + errors
-        return out + errors if status else out
-
-    return run
+    return server.cli
 
 
 @pytest.fixture

@@ -90,4 +90,8 @@ limits! {
     list_page_rows = 1000,
     /// Shortest retention that a namespace may have.
     retention_seconds_min = 3600,
+    /// Most calls a second to a namespace that sets no limit of its own, or 0 for any number.
+    namespace_calls_per_second = 0,
+    /// Most task polls that may be open in a namespace that sets no limit of its own, or 0 for any number.
+    namespace_polls = 40_000,
 }

@@ -8,6 +8,18 @@ use crate::{Context, Events, Result, Time};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct NamespaceKey(pub i64);
 
+impl NamespaceKey {
+    /// Holds what belongs to no namespace, such as the namespaces themselves.
+    pub const ROOT: NamespaceKey = NamespaceKey(0);
+}
+
+/// A namespace is named by the key of its registration.
+impl From<NamespaceKey> for Key {
+    fn from(namespace: NamespaceKey) -> Self {
+        Self(namespace.0)
+    }
+}
+
 /// Names one stored machine. Keys rise, so fresh work stays on neighbouring pages.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key(pub i64);
@@ -125,6 +137,12 @@ pub trait Machine: Sized + Send + 'static {
 
     /// Whether the machine is to leave the store, with its history, at the end of this step.
     fn is_deleted(&self) -> bool;
+
+    /// Its namespace has been deleted. Returns whether it will see to its own deletion, as it must
+    /// if it has tasks to withdraw or others to tell. Otherwise it is removed as it is.
+    fn wind_up(&mut self, _: &Context) -> bool {
+        false
+    }
 
     /// A step's `now` is never before this.
     fn latest_time(&self) -> Time {

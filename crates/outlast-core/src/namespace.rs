@@ -8,8 +8,18 @@ use outlast_proto::api::*;
 use prost::Message;
 
 use crate::state::{self, Part, Tracked};
-use crate::{Change, Context, Error, Key, Kind, Machine, NamespaceKey, Result, State, Time};
+use crate::{Alias, Change, Context, Error, Key, Kind, Limits, Machine, NamespaceKey, Result, State, Time};
 use crate::{require, search, span, validate};
+
+pub const CLUSTER_NAME: &str = "active";
+
+/// Keys of a namespace's data that start like this are its settings.
+const SETTING_PREFIX: &str = "outlast.";
+const CALLS_PER_SECOND: &str = "outlast.calls_per_second";
+const POLLS: &str = "outlast.polls";
+const INFO_BYTES_MAX: usize = 64 << 10;
+/// A step that began just before its namespace was deleted may yet add a machine.
+const STRAGGLERS: Duration = Duration::from_secs(2);
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Namespace {
@@ -21,6 +31,16 @@ pub struct Namespace {
     pub config: NamespaceConfig,
     #[prost(btree_map = "string, enumeration(IndexedValueType)", tag = 4)]
     pub search_attributes: BTreeMap<String, i32>,
+    #[prost(uint32, optional, tag = 10)]
+    own_calls_per_second: Option<u32>,
+    #[prost(uint32, optional, tag = 11)]
+    own_polls: Option<u32>,
+    /// It is deleted, and what it holds is to go from this time on.
+    #[prost(message, optional, tag = 12)]
+    purge_at: Option<Time>,
+    /// It is deleted, and all that it held has gone.
+    #[prost(bool, tag = 13)]
+    is_empty: bool,
 }
 
 impl Namespace {
@@ -38,6 +58,119 @@ impl Namespace {
 
     pub fn retention(&self) -> Duration {
         span(self.config.workflow_execution_retention_ttl)
+    }
+
+    pub fn is_in_service(&self) -> bool {
+        matches!(self.info.state(), NamespaceState::Registered | NamespaceState::Deprecated)
+    }
+
+    /// Zero is no limit.
+    pub fn calls_per_second(&self, limits: &Limits) -> usize {
+        self.own_calls_per_second.map_or(limits.namespace_calls_per_second, |own| own as usize)
+    }
+
+    /// Zero is no limit.
+    pub fn polls(&self, limits: &Limits) -> usize {
+        self.own_polls.map_or(limits.namespace_polls, |own| own as usize)
+    }
+
+    /// Where histories are to be archived.
+    pub fn history_archive(&self) -> Option<&str> {
+        let config = &self.config;
+        (config.history_archival_state() == ArchivalState::Enabled).then_some(&config.history_archival_uri)
+    }
+
+    /// Where the list of closed runs is to be archived.
+    pub fn listing_archive(&self) -> Option<&str> {
+        let config = &self.config;
+        (config.visibility_archival_state() == ArchivalState::Enabled)
+            .then_some(&config.visibility_archival_uri)
+    }
+
+    /// What the request leaves empty stays as it is. The caller vouches for its archive URIs.
+    pub fn update(&mut self, cx: &Context, request: UpdateNamespaceRequest) -> Result<()> {
+        require_local(request.promote_namespace, &request.replication_config.unwrap_or_default())?;
+        self.update_info(request.update_info.unwrap_or_default())?;
+        let (config, wanted) = (&mut self.config, request.config.unwrap_or_default());
+        if wanted.bad_binaries.is_some_and(|bad| !bad.binaries.is_empty())
+            || !request.delete_bad_binary.is_empty()
+            || !wanted.custom_search_attribute_aliases.is_empty()
+        {
+            return Err(Error::Unimplemented(
+                "bad binaries and search attribute aliases are not supported".into(),
+            ));
+        }
+        if let retention @ Some(_) = wanted.workflow_execution_retention_ttl {
+            let least = Duration::from_secs(cx.limits.retention_seconds_min.max(1) as u64);
+            require!(
+                validate::duration("retention", retention)? >= least,
+                "retention must be at least {least:?}"
+            );
+            config.workflow_execution_retention_ttl = retention;
+        }
+        set_archive(
+            "history",
+            (&mut config.history_archival_state, &mut config.history_archival_uri),
+            (wanted.history_archival_state, wanted.history_archival_uri),
+        )?;
+        set_archive(
+            "visibility",
+            (&mut config.visibility_archival_state, &mut config.visibility_archival_uri),
+            (wanted.visibility_archival_state, wanted.visibility_archival_uri),
+        )
+    }
+
+    fn update_info(&mut self, wanted: UpdateNamespaceInfo) -> Result<()> {
+        let info = &mut self.info;
+        match validate::known("state", wanted.state)? {
+            NamespaceState::Unspecified => {}
+            state @ (NamespaceState::Registered | NamespaceState::Deprecated) => info.set_state(state),
+            _ => {
+                return Err(Error::invalid(
+                    "state must be Registered or Deprecated; to delete, use DeleteNamespace",
+                ));
+            }
+        }
+        for (text, wanted) in
+            [(&mut info.description, wanted.description), (&mut info.owner_email, wanted.owner_email)]
+        {
+            if !wanted.is_empty() {
+                *text = wanted;
+            }
+        }
+        for (key, value) in BTreeMap::from_iter(wanted.data) {
+            if key.starts_with(SETTING_PREFIX) {
+                let setting = match key.as_str() {
+                    CALLS_PER_SECOND => &mut self.own_calls_per_second,
+                    POLLS => &mut self.own_polls,
+                    _ => {
+                        return Err(Error::Invalid(format!(
+                            "the settings in data are {CALLS_PER_SECOND} and {POLLS}, not {key:?}"
+                        )));
+                    }
+                };
+                *setting = value.parse().ok();
+                require!(
+                    setting.is_some() || value.is_empty(),
+                    "{key} must be a whole number or empty, not {value:?}"
+                );
+            }
+            match value.is_empty() {
+                true => info.data.remove(&key),
+                false => info.data.insert(key, value),
+            };
+        }
+        let bytes = info.encoded_len();
+        require!(
+            bytes <= INFO_BYTES_MAX,
+            "description and data come to {bytes} bytes, where {INFO_BYTES_MAX} are allowed"
+        );
+        Ok(())
+    }
+
+    pub fn delete(&mut self, cx: &Context) {
+        self.info.set_state(NamespaceState::Deleted);
+        self.purge_at = Some(cx.now + STRAGGLERS);
     }
 
     /// The type of an attribute that a run may be given.
@@ -63,41 +196,82 @@ impl Namespace {
     }
 }
 
-/// A namespace, as a machine.
+/// Turns one kind of archival on or off. What has been archived must stay where it can be found.
+fn set_archive(kind: &str, (state, uri): (&mut i32, &mut String), wanted: (i32, String)) -> Result<()> {
+    if validate::known::<ArchivalState>(&format!("{kind}_archival_state"), wanted.0)?
+        != ArchivalState::Unspecified
+    {
+        *state = wanted.0;
+    }
+    if uri.is_empty() {
+        *uri = wanted.1;
+    } else {
+        require!(
+            wanted.1.is_empty() || wanted.1 == *uri,
+            "{kind}_archival_uri is {uri}, and cannot be changed"
+        );
+    }
+    require!(*state != ArchivalState::Enabled as i32 || !uri.is_empty(), "{kind}_archival_uri is not set");
+    Ok(())
+}
+
+fn require_local(is_global: bool, replication: &NamespaceReplicationConfig) -> Result<()> {
+    require!(!is_global, "global namespaces are not supported");
+    require!(replication.state() != ReplicationState::Handover, "handover is not supported");
+    let mut clusters =
+        replication.clusters.iter().map(|it| &it.cluster_name).chain([&replication.active_cluster_name]);
+    require!(
+        clusters.all(|name| name.is_empty() || name == CLUSTER_NAME),
+        "the only cluster is {CLUSTER_NAME:?}"
+    );
+    Ok(())
+}
+
+/// A namespace, as a machine. Once deleted it stays until it is empty, though its name is free.
 #[derive(Default)]
 pub struct Registration(Tracked<Namespace>);
 
 impl Registration {
     pub fn new(cx: &Context, request: RegisterNamespaceRequest) -> Result<Self> {
         validate::name(&cx.limits, "namespace", &request.namespace)?;
-        let retention = request.workflow_execution_retention_period;
-        let least = Duration::from_secs(cx.limits.retention_seconds_min as u64).max(Duration::from_secs(1));
-        require!(
-            validate::duration("workflow_execution_retention_period", retention)? >= least,
-            "workflow_execution_retention_period must be at least {least:?}"
-        );
-        require!(!request.is_global_namespace, "is_global_namespace is not supported");
-        let mut registration = Self::default();
-        *registration.0 = Namespace {
-            key: 0,
-            info: NamespaceInfo {
-                name: request.namespace,
-                id: cx.new_id(),
-                state: NamespaceState::Registered.into(),
-                description: request.description,
-                owner_email: request.owner_email,
-                data: request.data,
+        let mut registration = Self::of_cluster(cx);
+        let namespace = registration.edit();
+        namespace.info.name = request.namespace;
+        namespace.info.set_state(NamespaceState::Registered);
+        namespace.config.set_history_archival_state(ArchivalState::Disabled);
+        namespace.config.set_visibility_archival_state(ArchivalState::Disabled);
+        let RegisterNamespaceRequest {
+            description, owner_email, data, clusters, active_cluster_name, ..
+        } = request;
+        let first_update = UpdateNamespaceRequest {
+            update_info: Some(UpdateNamespaceInfo { description, owner_email, data, state: 0 }),
+            config: Some(NamespaceConfig {
+                workflow_execution_retention_ttl: request
+                    .workflow_execution_retention_period
+                    .or(Some(Default::default())),
+                history_archival_state: request.history_archival_state,
+                history_archival_uri: request.history_archival_uri,
+                visibility_archival_state: request.visibility_archival_state,
+                visibility_archival_uri: request.visibility_archival_uri,
                 ..Default::default()
-            },
-            config: NamespaceConfig {
-                workflow_execution_retention_ttl: retention,
-                history_archival_state: ArchivalState::Disabled.into(),
-                visibility_archival_state: ArchivalState::Disabled.into(),
-                ..Default::default()
-            },
-            search_attributes: BTreeMap::new(),
+            }),
+            replication_config: Some(NamespaceReplicationConfig { active_cluster_name, clusters, state: 0 }),
+            promote_namespace: request.is_global_namespace,
+            ..Default::default()
         };
+        namespace.update(cx, first_update)?;
         Ok(registration)
+    }
+
+    /// The one with no name is no namespace. It only holds the cluster's id.
+    pub fn of_cluster(cx: &Context) -> Self {
+        let mut registration = Self::default();
+        registration.0.info.id = cx.new_id();
+        registration
+    }
+
+    pub fn note_emptied(&mut self) {
+        (self.0.purge_at, self.0.is_empty) = (None, true);
     }
 
     pub fn namespace(&self) -> &Namespace {
@@ -133,15 +307,19 @@ impl Machine for Registration {
     }
 
     fn next_deadline(&self) -> Option<Time> {
-        None
+        self.0.purge_at
     }
 
     fn is_deleted(&self) -> bool {
-        false
+        self.0.is_empty
+    }
+
+    fn aliases(&self) -> Vec<Alias> {
+        vec![Alias::Id(self.0.id().to_owned())]
     }
 }
 
-/// Every namespace, at one moment.
+/// Every namespace, at one moment. One that is deleted is found only by its key, until it is empty.
 #[derive(Clone, Default)]
 pub struct Directory {
     by_key: BTreeMap<NamespaceKey, Arc<Namespace>>,
@@ -151,8 +329,17 @@ pub struct Directory {
 impl Directory {
     pub fn insert(&mut self, namespace: Namespace) {
         let namespace = Arc::new(namespace);
-        self.by_name.insert(namespace.name().to_owned(), namespace.clone());
+        if namespace.is_in_service() {
+            self.by_name.insert(namespace.name().to_owned(), namespace.clone());
+        } else if self.by_name.get(namespace.name()).is_some_and(|named| named.key == namespace.key) {
+            self.by_name.remove(namespace.name());
+        }
         self.by_key.insert(namespace.key(), namespace);
+    }
+
+    /// Forgets one that was deleted.
+    pub fn remove(&mut self, key: NamespaceKey) {
+        self.by_key.remove(&key);
     }
 
     pub fn by_key(&self, key: NamespaceKey) -> Option<&Arc<Namespace>> {

@@ -1,6 +1,6 @@
 //! What a handler knows of its call, beside the request.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use http::HeaderMap;
@@ -9,10 +9,12 @@ use outlast_core::{Error, Limits, NamespaceKey, Result, require};
 use outlast_history::host::Shared;
 use outlast_history::{Engine, HistoryReader, Workflows};
 use outlast_proto::token::{TaskKind, TaskToken};
+use outlast_system::System;
 use prost::Message;
 use tokio::time::Instant;
 
 use crate::Frontend;
+use crate::admission::{Admission, Pass, Purpose};
 
 /// A long poll ends this long before the caller would give up on it.
 const MARGIN: Duration = Duration::from_secs(1);
@@ -22,6 +24,8 @@ pub struct Call {
     /// How long the caller will wait, if it said.
     pub timeout: Option<Duration>,
     pub reader: HistoryReader,
+    purpose: Purpose,
+    pass: OnceLock<Result<Pass>>,
 }
 
 impl Call {
@@ -31,7 +35,20 @@ impl Call {
             follows_next_run: header("supported-features").contains("follows-next-run-id"),
             is_viewer: matches!(header("client-name"), "temporal-cli" | "temporal-ui"),
         };
-        Self { frontend, timeout: parse_timeout(header("grpc-timeout")), reader }
+        let timeout = parse_timeout(header("grpc-timeout"));
+        Self { frontend, timeout, reader, purpose: Purpose::Other, pass: OnceLock::new() }
+    }
+
+    pub fn with_purpose(self, purpose: Purpose) -> Self {
+        Self { purpose, ..self }
+    }
+
+    pub fn system(&self) -> &System {
+        &self.frontend.system
+    }
+
+    pub fn admission(&self) -> &Admission {
+        &self.frontend.admission
     }
 
     pub fn engine(&self) -> &Engine {
@@ -50,8 +67,15 @@ impl Call {
         &self.engine().workflows
     }
 
+    /// The first namespace that a call asks for is the one whose limits it counts against.
     pub fn namespace(&self, name: &str) -> Result<Arc<Namespace>> {
-        self.shared().directory().by_name(name).cloned()
+        let namespace = self.shared().directory().by_name(name)?.clone();
+        self.admit(&namespace).map(|()| namespace)
+    }
+
+    fn admit(&self, namespace: &Namespace) -> Result<()> {
+        let pass = self.pass.get_or_init(|| self.admission().admit(self.limits(), namespace, self.purpose));
+        pass.as_ref().map(drop).map_err(Error::clone)
     }
 
     pub fn key(&self, namespace: &str) -> Result<NamespaceKey> {
@@ -66,8 +90,13 @@ impl Call {
             .filter(|it| it.kind() == kind && it.stamp != 0 && !it.run_id.is_empty());
         let token =
             token.ok_or_else(|| Error::Invalid(format!("task_token is not a valid {kind:?} task token")))?;
-        let is_at_home = namespace.is_empty() || self.key(namespace)?.0 == token.namespace;
-        require!(is_at_home, "task_token is from another namespace");
+        if namespace.is_empty() {
+            let directory = self.shared().directory();
+            let home = directory.by_key(NamespaceKey(token.namespace)).filter(|it| it.is_in_service());
+            self.admit(home.ok_or_else(|| Error::not_found("the task's namespace is not found"))?)?;
+        } else {
+            require!(self.key(namespace)?.0 == token.namespace, "task_token is from another namespace");
+        }
         Ok(token)
     }
 

@@ -2,6 +2,7 @@
 //!
 //! Knows nothing of how anything is stored. The rules, and most validation, are in the core.
 
+mod admission;
 mod call;
 mod calls;
 mod grpc;
@@ -12,18 +13,21 @@ use std::sync::Arc;
 
 pub use grpc::serve_grpc;
 use outlast_history::Engine;
+use outlast_system::System;
 use routes::Routes;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
 pub struct Frontend {
     engine: Engine,
+    system: System,
+    admission: admission::Admission,
     routes: Routes,
 }
 
 impl Frontend {
-    pub fn new(engine: Engine) -> Arc<Self> {
-        Arc::new(Self { engine, routes: calls::routes() })
+    pub fn new(engine: Engine, system: System) -> Arc<Self> {
+        Arc::new(Self { engine, system, admission: Default::default(), routes: calls::routes() })
     }
 
     pub fn engine(&self) -> &Engine {

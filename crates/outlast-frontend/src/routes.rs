@@ -9,6 +9,7 @@ use outlast_core::{Error, Result};
 use outlast_proto::{HoldsHistory, Spliced};
 use prost::{Message, Name};
 
+use crate::admission::Purpose;
 use crate::call::Call;
 
 pub type Handler = Box<dyn Fn(Call, Bytes) -> BoxFuture<'static, Result<Bytes>> + Send + Sync>;
@@ -52,8 +53,11 @@ impl Routes {
             package @ "temporal.api.operatorservice.v1" => format!("/{package}.OperatorService/{method}"),
             package => format!("/{package}.Health/{}", method.trim_start_matches("Health")),
         };
-        let handler = move |call, bytes| match Request::decode(bytes) {
-            Ok(request) => handle(call, request).map(|response| Ok(response?.into_bytes().into())).boxed(),
+        let purpose = Purpose::of(method);
+        let handler = move |call: Call, bytes| match Request::decode(bytes) {
+            Ok(request) => handle(call.with_purpose(purpose), request)
+                .map(|response| Ok(response?.into_bytes().into()))
+                .boxed(),
             Err(error) => std::future::ready(Err(undecodable(&error))).boxed(),
         };
         assert!(self.0.insert(path, Box::new(handler)).is_none(), "{method} has two handlers");

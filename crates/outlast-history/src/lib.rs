@@ -15,7 +15,7 @@ use host::Shared;
 pub use namespaces::Namespaces;
 use outlast_core::{Limits, Result, Time};
 use outlast_store::Store;
-pub use workflows::{Delivery, HistoryReader, Workflows, check};
+pub use workflows::{Archiver, Delivery, HistoryReader, Workflows, check, place};
 
 /// The source of all that is not deterministic.
 #[async_trait]

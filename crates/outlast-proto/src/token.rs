@@ -50,4 +50,7 @@ pub struct PageToken {
     /// That task's own events, if they are not stored.
     #[prost(bytes = "bytes", tag = 4)]
     pub unwritten: Bytes,
+    /// Where in an archived history to look for the next event.
+    #[prost(uint64, tag = 5)]
+    pub archive_offset: u64,
 }

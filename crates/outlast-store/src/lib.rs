@@ -114,6 +114,12 @@ pub trait Store: Send + Sync {
         limit: usize,
     ) -> Result<Vec<String>>;
 
+    /// The first machines of a namespace, of every kind, current or past.
+    async fn residents(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<(Address, Key)>>;
+
+    /// Gives a little unused space back to the system, if there is much. Returns whether to go on.
+    async fn reclaim(&self) -> Result<bool>;
+
     /// Every machine after `after`, in order of key.
     async fn scan(&self, after: Key, limit: usize) -> Result<Vec<(Address, Key)>>;
 

@@ -1,1 +1,39 @@
-//! x
+//! The work that goes on in the background: archival, batches, and giving back space.
+//!
+//! Knows nothing of gRPC.
+
+mod archive;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use archive::{Archive, Roots};
+use outlast_history::Engine;
+use outlast_store::Store;
+
+const RECLAIM_EVERY: Duration = Duration::from_secs(5);
+/// Leaves most of the writer's time to commits.
+const RECLAIM_PAUSE: Duration = Duration::from_millis(20);
+
+pub struct System {
+    pub archive: Arc<Archive>,
+}
+
+impl System {
+    /// Must come before the engine's timers start.
+    pub fn start(engine: &Engine, archive_roots: Roots) -> Self {
+        engine.shared.spawn(reclaim(engine.shared.store.clone()));
+        Self { archive: Archive::new(engine, archive_roots) }
+    }
+}
+
+async fn reclaim(store: Arc<dyn Store>) {
+    let mut has_more = false;
+    loop {
+        tokio::time::sleep(if has_more { RECLAIM_PAUSE } else { RECLAIM_EVERY }).await;
+        has_more = store.reclaim().await.unwrap_or_else(|error| {
+            tracing::error!(%error, "cannot give back unused space");
+            false
+        });
+    }
+}

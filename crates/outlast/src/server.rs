@@ -11,6 +11,7 @@ use outlast_frontend::Frontend;
 use outlast_history::{Engine, World};
 use outlast_proto::api::RegisterNamespaceRequest;
 use outlast_store::Sqlite;
+use outlast_system::{Roots, System};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
@@ -57,6 +58,7 @@ impl Server {
             "" => None,
             address => Some(resolve("http_listen", address, settings.allow_anonymous).await?),
         };
+        let archive_roots = Roots::open(&settings.archive_roots)?;
         let store = match settings.store.as_str() {
             IN_MEMORY => Sqlite::in_memory(),
             path => Sqlite::open(store_file(path)?),
@@ -69,11 +71,12 @@ impl Server {
         if engine.shared.directory().iter().next().is_none() {
             register(&engine, "default").await?;
         }
+        let system = System::start(&engine, archive_roots);
         prepare(&engine).await?;
         engine.shared.start_timers();
 
         let mut server = Self {
-            frontend: Frontend::new(engine),
+            frontend: Frontend::new(engine, system),
             grpc_address: grpc.local_addr()?,
             http_address: http.as_ref().map(TcpListener::local_addr).transpose()?,
             listeners: JoinSet::new(),

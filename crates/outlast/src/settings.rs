@@ -20,6 +20,7 @@ pub struct Settings {
     pub allow_anonymous: bool,
     pub log_level: LevelFilter,
     pub threads: usize,
+    pub archive_roots: String,
     pub engine: Options,
     /// Where each value that is not a default came from.
     sources: BTreeMap<String, String>,
@@ -34,6 +35,7 @@ impl Default for Settings {
             allow_anonymous: false,
             log_level: LevelFilter::INFO,
             threads: std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2).min(8)),
+            archive_roots: String::new(),
             engine: Options::default(),
             sources: BTreeMap::new(),
         }
@@ -89,6 +91,11 @@ impl Settings {
             ),
             ("log_level", "The least important messages that are logged.", &mut self.log_level),
             ("threads", "Threads that serve calls. The store has its own.", &mut self.threads),
+            (
+                "archive_roots",
+                "The file:// folders and s3:// buckets under which namespaces may archive, between commas.",
+                &mut self.archive_roots,
+            ),
             ("cache_bytes", "Roughly how much memory idle workflows may keep.", &mut self.engine.cache_bytes),
         ];
         let general = general.map(|(key, meaning, value)| Setting { key: key.to_owned(), meaning, value });

@@ -5,6 +5,7 @@ use outlast_proto::api::*;
 use super::Run;
 use super::commands::{BadCommand, Decision, Obeyed};
 use super::history::event;
+use super::retention::Retention;
 use super::task::SERVER_IDENTITY;
 use crate::activity::timeout;
 use crate::{Context, Error, Result, Time, search, validate};
@@ -130,7 +131,7 @@ impl Run {
         // All that can still be held are the cancellations of activities that never started.
         self.buffer.clear();
         self.write(closing);
-        self.working.expires_at = Some(cx.now + cx.namespace.retention());
+        self.working.retention = Some(Retention::begin(cx));
         self.post_farewells();
     }
 

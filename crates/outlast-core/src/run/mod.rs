@@ -18,6 +18,7 @@ mod outbox;
 mod properties;
 mod query;
 mod reset;
+mod retention;
 mod signal;
 mod start;
 mod task;
@@ -38,6 +39,7 @@ pub use operator::{ActivityChange, ActivitySelector};
 pub use outbox::{Answer, Letter};
 pub use query::QueryRoute;
 pub use reset::{Reapplied, ResetPlan};
+pub use retention::Unarchived;
 pub use signal::signal_alias;
 pub use start::{Started, split_signal_with_start};
 pub use task::TaskOffer;
@@ -163,7 +165,7 @@ struct Working {
     #[prost(string, tag = 10)]
     reset_run_id: String,
     #[prost(message, optional, tag = 11)]
-    expires_at: Option<Time>,
+    retention: Option<retention::Retention>,
     /// To be deleted as soon as its outbox is empty.
     #[prost(bool, tag = 12)]
     is_doomed: bool,
@@ -296,11 +298,6 @@ impl Run {
             self.ensure_task(cx);
         }
     }
-
-    /// Whether the run has outlived its namespace's retention.
-    pub fn is_expired(&self, now: Time) -> bool {
-        self.working.expires_at.is_some_and(|at| at <= now)
-    }
 }
 
 impl Machine for Run {
@@ -363,7 +360,7 @@ impl Machine for Run {
     fn next_deadline(&self) -> Option<Time> {
         let outbox = self.has_mail().then(|| self.working.latest_at + OUTBOX_RETRY);
         if !self.is_open() {
-            return earliest([outbox, self.working.expires_at]);
+            return earliest([outbox, self.working.retention.map(retention::Retention::deadline)]);
         }
         let (timer, activity) = (self.timers.next_deadline(), self.activities.next_deadline());
         earliest([outbox, self.recorded.run_deadline, self.task_deadline(), timer, activity])
@@ -371,6 +368,11 @@ impl Machine for Run {
 
     fn is_deleted(&self) -> bool {
         self.working.is_doomed && !self.has_mail()
+    }
+
+    fn wind_up(&mut self, cx: &Context) -> bool {
+        self.delete(cx);
+        true
     }
 
     fn latest_time(&self) -> Time {

@@ -1,6 +1,7 @@
 //! What clients ask when they connect.
 
 use outlast_core::Result;
+use outlast_core::namespace::CLUSTER_NAME;
 use outlast_proto::api::*;
 use outlast_proto::health::{HealthCheckRequest, HealthCheckResponse, health_check_response::ServingStatus};
 
@@ -9,10 +10,9 @@ use crate::routes::Routes;
 
 /// The version of Temporal whose behaviour is matched. Clients compare it with what they need.
 const API_VERSION: &str = "1.31.0";
-pub const CLUSTER_NAME: &str = "active";
 
 pub fn add(routes: &mut Routes) {
-    routes.add(system_info).add(cluster_info).add(health);
+    routes.add(system_info).add(cluster_info).add(list_clusters).add(health);
 }
 
 async fn system_info(_: Call, _: GetSystemInfoRequest) -> Result<GetSystemInfoResponse> {
@@ -32,17 +32,27 @@ async fn system_info(_: Call, _: GetSystemInfoRequest) -> Result<GetSystemInfoRe
 }
 
 async fn cluster_info(call: Call, _: GetClusterInfoRequest) -> Result<GetClusterInfoResponse> {
-    let directory = call.shared().directory();
-    let oldest = directory.iter().min_by_key(|namespace| namespace.key());
     Ok(GetClusterInfoResponse {
         server_version: API_VERSION.to_owned(),
-        cluster_id: oldest.map(|namespace| namespace.id().to_owned()).unwrap_or_default(),
+        cluster_id: call.engine().namespaces.cluster_id().await?,
         cluster_name: CLUSTER_NAME.to_owned(),
         history_shard_count: 1,
         persistence_store: "sqlite".to_owned(),
         visibility_store: "sqlite".to_owned(),
         ..Default::default()
     })
+}
+
+async fn list_clusters(call: Call, _: ListClustersRequest) -> Result<ListClustersResponse> {
+    let cluster = ClusterMetadata {
+        cluster_name: CLUSTER_NAME.to_owned(),
+        cluster_id: call.engine().namespaces.cluster_id().await?,
+        initial_failover_version: 1,
+        history_shard_count: 1,
+        is_connection_enabled: true,
+        ..Default::default()
+    };
+    Ok(ListClustersResponse { clusters: vec![cluster], next_page_token: Vec::new() })
 }
 
 async fn health(_: Call, request: HealthCheckRequest) -> Result<HealthCheckResponse> {

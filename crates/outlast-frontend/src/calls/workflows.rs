@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use outlast_core::run::{Started, signal_alias, split_signal_with_start};
-use outlast_core::{Result, validate};
+use outlast_core::{Error, Result, validate};
 use outlast_proto::Spliced;
 use outlast_proto::api::link::workflow_event::{EventReference, Reference, RequestIdReference};
 use outlast_proto::api::*;
@@ -172,9 +172,18 @@ async fn history(
     call: Call,
     request: GetWorkflowExecutionHistoryRequest,
 ) -> Result<Spliced<GetWorkflowExecutionHistoryResponse>> {
-    call.workflows()
-        .history(call.key(&request.namespace)?, request, call.reader, call.long_poll(HISTORY_WAIT))
-        .await
+    let namespace = call.namespace(&request.namespace)?;
+    let has_archive = !namespace.config.history_archival_uri.is_empty() && !request.skip_archival;
+    let again = has_archive.then(|| request.clone());
+    let stored =
+        call.workflows().history(namespace.key(), request, call.reader, call.long_poll(HISTORY_WAIT));
+    match (stored.await, again) {
+        (Err(missing @ Error::NotFound(_)), Some(request)) => {
+            let archived = Box::pin(call.system().archive.history(&namespace, request, call.reader));
+            archived.await?.ok_or(missing)
+        }
+        (stored, _) => stored,
+    }
 }
 
 async fn history_in_reverse(

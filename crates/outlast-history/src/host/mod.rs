@@ -2,21 +2,25 @@
 
 mod cache;
 mod commit;
+mod courier;
+mod purge;
 mod step;
 mod timers;
 mod turn;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 use bytes::BytesMut;
 use commit::Committer;
+pub use courier::Courier;
 use outlast_core::namespace::Directory;
 use outlast_core::{Address, Alias, Error, Events, Excerpt, Key, Limits, Machine, NamespaceKey, Result};
 use outlast_matching::Matching;
 use outlast_proto::api::HistoryEvent;
 use outlast_store::Store;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 pub use step::Held;
 use timers::Timers;
 use tokio_util::sync::CancellationToken;
@@ -67,14 +71,20 @@ pub trait Service: Sized + Send + Sync + 'static {
 pub struct Host<S: Service> {
     pub shared: Arc<Shared>,
     cache: cache::Cache<step::Cell<S>>,
+    /// The machines whose mail is being carried.
+    couriers: Mutex<BTreeSet<Key>>,
 }
 
 impl<S: Service> Host<S> {
     /// Builds a service around a new host, and has the timers wake its machines.
     pub fn install(shared: &Arc<Shared>, build: impl FnOnce(Self) -> S) -> Arc<S> {
-        let service =
-            Arc::new(build(Self { shared: shared.clone(), cache: cache::Cache::new(shared.cache_bytes) }));
+        let service = Arc::new(build(Self {
+            shared: shared.clone(),
+            cache: cache::Cache::new(shared.cache_bytes),
+            couriers: Mutex::default(),
+        }));
         shared.timers.register(&service);
+        shared.erasers.register(&service);
         service
     }
 }
@@ -88,6 +98,7 @@ pub struct Shared {
     directory: RwLock<Arc<Directory>>,
     committer: Committer,
     timers: Timers,
+    erasers: purge::Erasers,
     last_key: AtomicI64,
     cache_bytes: usize,
     tasks: TaskTracker,
@@ -112,6 +123,7 @@ impl Shared {
             directory: RwLock::default(),
             committer,
             timers: Timers::default(),
+            erasers: Default::default(),
             tasks: TaskTracker::new(),
             draining: CancellationToken::new(),
             stopping: CancellationToken::new(),

@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use outlast_core::{
-    Address, Alias, Context, Error, Family, Found, Key, Machine, Result, State, Task, Ticket, Time,
+    Address, Alias, Context, Error, Family, Found, Key, Machine, NamespaceKey, Result, State, Task, Ticket,
+    Time,
 };
 use outlast_store::{Edit, Fate, Write};
 use tokio::sync::{Mutex, OwnedMutexGuard};
@@ -111,6 +112,21 @@ impl<'a, S: Service> Held<'a, S> {
         })
     }
 
+    /// Removes a machine of a deleted namespace, or has it begin to remove itself.
+    pub(super) async fn erase(&mut self, key: Key) -> Result<()> {
+        let wind_up =
+            |turn: &mut Turn<S>| Ok(turn.family.found().is_some_and(|machine| machine.wind_up(&turn.cx)));
+        if self.step(Alias::Key(key), wind_up).await? {
+            return Ok(());
+        }
+        let Some((machine, Row { version, .. })) = self.load(&Alias::Key(key)).await? else { return Ok(()) };
+        *self.loaded = None;
+        let edits = vec![Edit { key, version, fate: Fate::Goes(machine.aliases()), ..Edit::default() }];
+        let lane = &self.entry.value.lane;
+        let write = Write { lane: lane.id, address: self.entry.address.clone(), edits };
+        self.shared().committer.submit(lane, Some(write), Vec::new()).wait().await
+    }
+
     fn shared(&self) -> &'a Arc<Shared> {
         &self.service.host().shared
     }
@@ -199,7 +215,13 @@ impl<'a, S: Service> Held<'a, S> {
         );
         let pin = &|| entry.clone() as _;
         let mut turn = Turn { cx, address, family, live, watchers, actions: Vec::new(), pin, is_wake: false };
-        let result = input(&mut turn);
+        let mut result = input(&mut turn);
+        if turn.family.next.is_some()
+            && address.namespace != NamespaceKey::ROOT
+            && !turn.cx.namespace.is_in_service()
+        {
+            result = Err(Error::NamespaceNotFound(turn.cx.namespace.name().to_owned()));
+        }
         let mut saving = Saving { shared, address, now, edits: Vec::new(), actions: Vec::new() };
         if result.is_ok() {
             S::Machine::conclude(turn.family, &turn.cx);

@@ -69,6 +69,7 @@ impl Handover<TaskOffer> {
                 next_event_id: page.ids.end,
                 end_event_id: Some(end),
                 unwritten,
+                archive_offset: 0,
             };
             response.next_page_token = token.encode_to_vec();
             page.bytes

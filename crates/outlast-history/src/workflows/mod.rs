@@ -10,16 +10,16 @@ mod update;
 mod worker;
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 pub use check::check;
 pub use dispatch::Delivery;
 use outlast_core::run::{Run, Started};
-use outlast_core::{Alias, Context, Family, Key, NamespaceKey, Result, validate};
+use outlast_core::{Address, Alias, Context, Family, Key, NamespaceKey, Result, validate};
 use outlast_proto::Spliced;
 use outlast_proto::api::*;
 use parking_lot::Mutex;
-pub use read::HistoryReader;
+pub use read::{HistoryReader, place};
 
 use crate::host::{Host, Service, Shared, Turn};
 
@@ -28,6 +28,12 @@ pub struct Workflows {
     /// The runs whose outbox is being delivered.
     couriers: Mutex<BTreeSet<Key>>,
     answers: query::Answers,
+    archiver: OnceLock<Weak<dyn Archiver>>,
+}
+
+pub trait Archiver: Send + Sync {
+    /// Sets about archiving the run. It is asked again, ever less often, until the run is told that it is done.
+    fn archive(self: Arc<Self>, address: Address, key: Key);
 }
 
 impl Service for Workflows {
@@ -41,8 +47,11 @@ impl Service for Workflows {
     fn wake(self: &Arc<Self>, turn: &mut Turn<Self>) {
         let Some(run) = turn.family.found() else { return };
         run.wake(&turn.cx);
-        if run.is_expired(turn.cx.now) {
-            run.delete(&turn.cx);
+        if run.expire(&turn.cx)
+            && let Some(archiver) = self.archiver.get().and_then(Weak::upgrade)
+        {
+            let (address, key) = (turn.address.clone(), run.key());
+            turn.after_commit(move || archiver.archive(address, key));
         }
     }
 
@@ -59,9 +68,14 @@ impl Workflows {
             host,
             couriers: Mutex::default(),
             answers: Default::default(),
+            archiver: OnceLock::new(),
         });
         shared.matching.set_owner(Arc::downgrade(&workflows) as Weak<_>);
         workflows
+    }
+
+    pub fn set_archiver(&self, archiver: Weak<dyn Archiver>) {
+        assert!(self.archiver.set(archiver).is_ok(), "runs have one archiver");
     }
 
     fn shared(&self) -> &Arc<Shared> {

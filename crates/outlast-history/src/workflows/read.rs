@@ -45,7 +45,7 @@ impl Sight {
 }
 
 impl Workflows {
-    fn page_events(&self, asked: i32) -> i64 {
+    pub fn page_events(&self, asked: i32) -> i64 {
         let most = self.shared().limits.history_page_events.clamp(1, i32::MAX as usize) as i32;
         if asked > 0 { asked.min(most) } else { most }.into()
     }
@@ -138,7 +138,7 @@ impl Workflows {
 }
 
 /// Where a read goes on, or where it begins if it has no token.
-fn place(token: &[u8], run_id: String, first_event_id: i64) -> Result<PageToken> {
+pub fn place(token: &[u8], run_id: String, first_event_id: i64) -> Result<PageToken> {
     if token.is_empty() {
         return Ok(PageToken { run_id, next_event_id: first_event_id, ..Default::default() });
     }

@@ -39,6 +39,12 @@ impl Fixture {
         let path = folder.path().join("store.db");
         let store = Arc::new(Sqlite::open(&path).unwrap());
         let engine = Engine::open(store, Arc::new(Standstill::default()), Options::default()).await.unwrap();
+        let request = RegisterNamespaceRequest {
+            namespace: "default".into(),
+            workflow_execution_retention_period: Some(Duration { seconds: 3600, nanos: 0 }),
+            ..Default::default()
+        };
+        engine.namespaces.register(request).await.unwrap();
         for workflow_id in ["a", "b"] {
             let request = StartWorkflowExecutionRequest {
                 workflow_id: workflow_id.into(),

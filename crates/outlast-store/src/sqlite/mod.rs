@@ -2,6 +2,7 @@
 
 mod open;
 mod read;
+mod reclaim;
 mod write;
 
 use std::fs::File;
@@ -124,6 +125,14 @@ impl Store for Sqlite {
     ) -> Result<Vec<String>> {
         let after = after.to_owned();
         self.readers.run(move |db| read::names(db, namespace, kind, &after, limit)).await
+    }
+
+    async fn residents(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<(Address, Key)>> {
+        self.readers.run(move |db| read::residents(db, namespace, limit)).await
+    }
+
+    async fn reclaim(&self) -> Result<bool> {
+        self.writer.run(reclaim::step).await
     }
 
     async fn scan(&self, after: Key, limit: usize) -> Result<Vec<(Address, Key)>> {

@@ -123,6 +123,11 @@ pub fn names(
     all(db, sql, params![namespace.0, kind.0, after, limit as i64], |row| row.get(0))
 }
 
+pub fn residents(db: &Connection, namespace: NamespaceKey, limit: usize) -> Result<Vec<(Address, Key)>> {
+    let sql = "SELECT DISTINCT namespace, kind, name, key FROM aliases WHERE namespace = ? LIMIT ?";
+    all(db, sql, [namespace.0, limit as i64], |row| Ok((address(row)?, Key(row.get(3)?))))
+}
+
 pub fn scan(db: &Connection, after: Key, limit: usize) -> Result<Vec<(Address, Key)>> {
     let sql = "SELECT namespace, kind, name, key FROM machines WHERE key > ? ORDER BY key LIMIT ?";
     all(db, sql, [after.0, limit as i64], |row| Ok((address(row)?, Key(row.get(3)?))))

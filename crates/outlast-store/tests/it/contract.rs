@@ -33,6 +33,7 @@ contract! {
     a_name_has_one_current_machine,
     names_are_exact,
     a_machine_goes_with_all_that_is_its_own,
+    a_namespace_has_each_resident_once,
     events_come_in_whole_batches,
     alarms_come_earliest_first,
     a_task_is_queued_until_it_is_taken_out,
@@ -174,6 +175,20 @@ async fn a_machine_goes_with_all_that_is_its_own(store: &dyn Store) {
     assert_eq!(store.alarms(at(2), 10).await.unwrap().len(), 1);
     assert_eq!(load(store, "a", Alias::Current).await.unwrap().key, Key(2));
     assert_eq!(store.events(Key(2), 1..3, 100).await.unwrap(), [batch(1..3)]);
+}
+
+async fn a_namespace_has_each_resident_once(store: &dyn Store) {
+    let aliases = vec![Alias::Id("x".into()), Alias::Start("y".into())];
+    commit(store, "a", [Edit { fate: Fate::Retires(aliases), ..whole(1, 0, "") }, whole(2, 0, "")])
+        .await
+        .unwrap();
+    let abroad = Address { namespace: NamespaceKey(2), ..address("a") };
+    store.commit(vec![Write { address: abroad, ..write(0, "", [whole(3, 0, "")]) }]).await.remove(0).unwrap();
+
+    let mut residents = store.residents(NamespaceKey(1), 9).await.unwrap();
+    residents.sort();
+    assert_eq!(residents, [(address("a"), Key(1)), (address("a"), Key(2))]);
+    assert_eq!(store.residents(NamespaceKey(1), 1).await.unwrap().len(), 1);
 }
 
 async fn events_come_in_whole_batches(store: &dyn Store) {

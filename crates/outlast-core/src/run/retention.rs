@@ -1,0 +1,85 @@
+//! What becomes of a closed run: it is archived if its namespace asks, and deleted when it expires.
+
+use std::time::Duration;
+
+use prost::Message;
+
+use super::Run;
+use crate::namespace::Namespace;
+use crate::{Context, Time};
+
+const ARCHIVE_RETRY_FIRST: Duration = Duration::from_secs(2);
+const ARCHIVE_RETRY_MAX: Duration = Duration::from_secs(600);
+
+#[derive(Clone, Copy, PartialEq, Message)]
+pub(super) struct Retention {
+    #[prost(message, required, tag = 1)]
+    expires_at: Time,
+    /// The next attempt to archive. Expiry waits for it.
+    #[prost(message, optional, tag = 2)]
+    archive_at: Option<Time>,
+    #[prost(uint32, tag = 3)]
+    archive_attempts: u32,
+    #[prost(bool, tag = 4)]
+    is_history_archived: bool,
+    #[prost(bool, tag = 5)]
+    is_listing_archived: bool,
+}
+
+/// The URIs under which a run has yet to be archived.
+#[derive(Clone, Default, PartialEq)]
+pub struct Unarchived {
+    pub history: Option<String>,
+    pub listing: Option<String>,
+}
+
+impl Retention {
+    pub fn begin(cx: &Context) -> Self {
+        let kept = Self { expires_at: cx.now + cx.namespace.retention(), ..Self::default() };
+        Self { archive_at: kept.unarchived(&cx.namespace).map(|_| cx.now), ..kept }
+    }
+
+    pub fn deadline(self) -> Time {
+        self.archive_at.unwrap_or(self.expires_at)
+    }
+
+    fn unarchived(self, namespace: &Namespace) -> Option<Unarchived> {
+        let unarchived = Unarchived {
+            history: namespace.history_archive().filter(|_| !self.is_history_archived).map(str::to_owned),
+            listing: namespace.listing_archive().filter(|_| !self.is_listing_archived).map(str::to_owned),
+        };
+        (unarchived != Unarchived::default()).then_some(unarchived)
+    }
+}
+
+impl Run {
+    /// Deletes a run whose time is up. Returns whether it is time for an attempt to archive it.
+    pub fn expire(&mut self, cx: &Context) -> bool {
+        let due = self.working.retention.filter(|it| it.deadline() <= cx.now && !self.working.is_doomed);
+        let (Some(mut retention), Some(closed_at)) = (due, self.recorded.closed_at) else { return false };
+        // A retention that has been lengthened covers the runs that were closed already.
+        retention.expires_at = retention.expires_at.max(closed_at + cx.namespace.retention());
+        retention.archive_at = retention.unarchived(&cx.namespace).map(|_| {
+            retention.archive_attempts += 1;
+            let pause = ARCHIVE_RETRY_FIRST * (1 << (retention.archive_attempts - 1).min(16));
+            cx.now + pause.min(ARCHIVE_RETRY_MAX)
+        });
+        self.working.retention = Some(retention);
+        if retention.deadline() <= cx.now {
+            self.delete(cx);
+        }
+        retention.archive_at.is_some()
+    }
+
+    pub fn unarchived(&self, cx: &Context) -> Option<Unarchived> {
+        self.working.retention.filter(|_| !self.working.is_doomed)?.unarchived(&cx.namespace)
+    }
+
+    pub fn note_archived(&mut self, done: &Unarchived) {
+        if let Some(retention) = &mut self.working.retention {
+            retention.is_history_archived |= done.history.is_some();
+            retention.is_listing_archived |= done.listing.is_some();
+            retention.archive_at = None;
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! An archived history is one object: an encoded `History`, written and read as a stream.
+
+use bytes::{Buf, Bytes, BytesMut};
+use futures_util::TryStreamExt;
+use futures_util::stream::BoxStream;
+use object_store::buffered::BufWriter;
+use object_store::{GetOptions, GetRange};
+use outlast_core::namespace::Namespace;
+use outlast_core::run::as_continued;
+use outlast_core::{Error, Excerpt, Result};
+use outlast_history::HistoryReader;
+use outlast_proto::Spliced;
+use outlast_proto::api::*;
+use prost::Message;
+use prost::encoding::decode_varint;
+use tokio::io::AsyncWriteExt;
+use uuid::Uuid;
+
+use super::{Archive, Place, hash, unreadable, unwritable};
+
+const PAGE_BYTES: usize = 1 << 20;
+/// The least that S3 takes as a part of an upload.
+const PART_BYTES: usize = 5 << 20;
+
+impl Archive {
+    fn history_place(
+        &self,
+        uri: &str,
+        namespace: &Namespace,
+        workflow_id: &str,
+        run_id: &str,
+    ) -> Result<Place> {
+        let run_id = Uuid::try_parse(run_id).map_err(|_| Error::invalid("run_id is not a UUID"))?.to_string();
+        let folder = self.place(uri, namespace, "history")?.join(&run_id[..2]);
+        Ok(folder.join(&format!("{run_id}_{}.pb", hash(workflow_id))))
+    }
+
+    pub(super) async fn put_history(
+        &self,
+        uri: &str,
+        namespace: &Namespace,
+        execution: &WorkflowExecution,
+        mut events: Excerpt,
+    ) -> Result<()> {
+        let Place { store, path } =
+            self.history_place(uri, namespace, &execution.workflow_id, &execution.run_id)?;
+        let mut object = BufWriter::with_capacity(store, path, PART_BYTES).with_max_concurrency(1);
+        let mut is_whole = false;
+        while !is_whole {
+            let copied = async {
+                let page = self.shared.read(&events, PAGE_BYTES).await?;
+                (is_whole, events.stored.start) = (page.ids.end >= events.stored.end, page.ids.end);
+                object.put(page.bytes).await.map_err(unwritable)
+            };
+            if let Err(error) = copied.await {
+                _ = object.abort().await;
+                return Err(error);
+            }
+        }
+        object.shutdown().await.map_err(unwritable)
+    }
+
+    /// Gives nothing unless the request names a run, and that run is in the archive.
+    pub async fn history(
+        &self,
+        namespace: &Namespace,
+        request: GetWorkflowExecutionHistoryRequest,
+        reader: HistoryReader,
+    ) -> Result<Option<Spliced<GetWorkflowExecutionHistoryResponse>>> {
+        let only_close = request.history_event_filter_type() == HistoryEventFilterType::CloseEvent;
+        let WorkflowExecution { workflow_id, run_id } = request.execution.unwrap_or_default();
+        let mut token = outlast_history::place(&request.next_page_token, run_id, 1)?;
+        // A workflow task's history ends in events that were never stored.
+        if token.run_id.is_empty() || token.end_event_id.is_some() {
+            return Ok(None);
+        }
+        let uri = &namespace.config.history_archival_uri;
+        let place = self.history_place(uri, namespace, &workflow_id, &token.run_id)?;
+        let Some(mut source) = Source::open(place, token.archive_offset).await? else { return Ok(None) };
+
+        let count = self.workflows.page_events(request.maximum_page_size) as usize;
+        let (mut events, mut bytes) = (Vec::new(), 0);
+        while (only_close || (events.len() < count && bytes < PAGE_BYTES))
+            && let Some(event) = source.next().await?
+        {
+            if only_close {
+                events = vec![event];
+            } else if event.event_id >= token.next_event_id {
+                (bytes, token.next_event_id) = (bytes + event.encoded_len(), event.event_id + 1);
+                events.push(event);
+            }
+        }
+        if only_close && !reader.follows_next_run {
+            events = events.into_iter().map(as_continued).collect();
+        }
+        token.archive_offset = source.offset;
+        let message = GetWorkflowExecutionHistoryResponse {
+            history: Some(History { events }),
+            next_page_token: if source.offset < source.size { token.encode_to_vec() } else { Vec::new() },
+            archived: true,
+            ..Default::default()
+        };
+        Ok(Some(Spliced { message, history: None }))
+    }
+}
+
+/// The events of an object, from some place on.
+struct Source {
+    chunks: BoxStream<'static, object_store::Result<Bytes>>,
+    buffer: BytesMut,
+    offset: u64,
+    size: u64,
+}
+
+impl Source {
+    async fn open(Place { store, path }: Place, offset: u64) -> Result<Option<Self>> {
+        let options =
+            GetOptions { range: (offset > 0).then_some(GetRange::Offset(offset)), ..Default::default() };
+        match store.get_opts(&path, options).await {
+            Ok(object) => Ok(Some(Self {
+                size: object.meta.size,
+                offset,
+                chunks: object.into_stream(),
+                buffer: BytesMut::new(),
+            })),
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            Err(error) => Err(unreadable(error)),
+        }
+    }
+
+    async fn next(&mut self) -> Result<Option<HistoryEvent>> {
+        while self.offset < self.size {
+            // An event is one byte of field number, its length, and itself.
+            if let Some(mut rest) = self.buffer.get(1..)
+                && let Ok(length) = decode_varint(&mut rest)
+                && let Some(event) = rest.get(..length as usize)
+            {
+                let taken = self.buffer.len() - rest.len() + event.len();
+                let event = HistoryEvent::decode(event).map_err(Error::damaged)?;
+                self.buffer.advance(taken);
+                self.offset += taken as u64;
+                return Ok(Some(event));
+            }
+            let chunk = self.chunks.try_next().await.map_err(unreadable)?;
+            self.buffer
+                .extend_from_slice(&chunk.ok_or_else(|| Error::damaged("an archived history is cut short"))?);
+        }
+        Ok(None)
+    }
+}

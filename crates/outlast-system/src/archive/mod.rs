@@ -1,0 +1,128 @@
+//! Copies closed runs to a folder or a bucket, and reads them back.
+//!
+//! No caller's text is ever part of a path: names are made of times, UUIDs and hashes.
+
+mod history;
+mod listing;
+mod roots;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures_util::{StreamExt, stream};
+use outlast_core::namespace::Namespace;
+use outlast_core::{Address, Alias, Error, Key, NamespaceKey, Result};
+use outlast_history::host::{Service, Shared};
+use outlast_history::{Archiver, Engine, Workflows};
+use outlast_proto::api::ArchivalState;
+use parking_lot::Mutex;
+use roots::Place;
+pub use roots::Roots;
+use uuid::Uuid;
+
+/// For each namespace, so that one whose bucket is slow holds up no other.
+const RUNS_AT_ONCE: usize = 16;
+/// A run that finds no room asks again later.
+const RUNS_WAITING_MAX: usize = 4096;
+
+pub struct Archive {
+    shared: Arc<Shared>,
+    workflows: Arc<Workflows>,
+    roots: Roots,
+    /// A namespace is here for as long as a task works through its runs.
+    waiting: Mutex<BTreeMap<NamespaceKey, BTreeMap<Key, Address>>>,
+}
+
+impl Archiver for Archive {
+    fn archive(self: Arc<Self>, address: Address, key: Key) {
+        let (mut waiting, namespace) = (self.waiting.lock(), address.namespace);
+        let runs = waiting.entry(namespace).or_insert_with(|| {
+            self.shared.spawn(self.clone().work_through(namespace));
+            BTreeMap::new()
+        });
+        if runs.len() < RUNS_WAITING_MAX {
+            runs.insert(key, address);
+        }
+    }
+}
+
+impl Archive {
+    pub(crate) fn new(engine: &Engine, roots: Roots) -> Arc<Self> {
+        let (shared, workflows) = (engine.shared.clone(), engine.workflows.clone());
+        let archive = Arc::new(Self { shared, workflows, roots, waiting: Mutex::default() });
+        engine.workflows.set_archiver(Arc::<Self>::downgrade(&archive));
+        archive
+    }
+
+    /// Vouches for the URI that a caller wants in place of `old`, or picks one if one is needed.
+    pub fn approve(&self, state: ArchivalState, uri: &mut String, old: &str) -> Result<()> {
+        if state == ArchivalState::Enabled && uri.is_empty() {
+            *uri = if old.is_empty() { self.roots.first().unwrap_or_default() } else { old }.to_owned();
+        }
+        // Archival can be turned off even if its root is no longer allowed.
+        let is_in_question = state == ArchivalState::Enabled || !(uri.is_empty() || uri == old);
+        if is_in_question { self.roots.resolve(uri).map(drop) } else { Ok(()) }
+    }
+
+    fn place(&self, uri: &str, namespace: &Namespace, kind: &str) -> Result<Place> {
+        let root = self.roots.resolve(uri).map_err(|refusal| Error::Precondition(refusal.to_string()))?;
+        Ok(root.join(namespace.id()).join(kind))
+    }
+
+    async fn work_through(self: Arc<Self>, namespace: NamespaceKey) {
+        let take_all = || {
+            let mut waiting = self.waiting.lock();
+            let runs = waiting.get_mut(&namespace).map(std::mem::take).filter(|runs| !runs.is_empty());
+            runs.or_else(|| waiting.remove(&namespace).and(None))
+        };
+        while let Some(runs) = take_all() {
+            let copies = stream::iter(runs).map(|(key, address)| self.copy(address, key));
+            let results: Vec<_> = copies.buffer_unordered(RUNS_AT_ONCE).collect().await;
+            let errors: Vec<_> = results.into_iter().filter_map(Result::err).collect();
+            if let (Some(error), Some(namespace)) =
+                (errors.first(), self.shared.directory().by_key(namespace))
+            {
+                let (namespace, runs) = (namespace.name(), errors.len());
+                tracing::error!(?namespace, runs, %error, "cannot archive; the runs are kept until it works");
+            }
+        }
+    }
+
+    /// A repeat writes the same objects again.
+    async fn copy(&self, address: Address, key: Key) -> Result<()> {
+        let look = self.workflows.step(address.namespace, &address.name, Alias::Key(key), |turn| {
+            let (run, cx) = (turn.family.found(), &turn.cx);
+            Ok(run.and_then(|run| {
+                Some((run.unarchived(cx)?, run.info(), run.excerpt(1..i64::MAX), cx.namespace.clone()))
+            }))
+        });
+        let Some((owed, info, events, namespace)) = look.await? else { return Ok(()) };
+        // The history goes first, so that whatever is listed can be read.
+        if let Some(uri) = &owed.history {
+            self.put_history(uri, &namespace, &info.execution.clone().unwrap_or_default(), events).await?;
+        }
+        if let Some(uri) = &owed.listing {
+            self.put_listing(uri, &namespace, &info).await?;
+        }
+        let note = self.workflows.step(address.namespace, &address.name, Alias::Key(key), |turn| {
+            turn.family.found().into_iter().for_each(|run| run.note_archived(&owed));
+            Ok(())
+        });
+        note.await
+    }
+}
+
+/// Stands for a workflow id in the name of an object.
+fn hash(workflow_id: &str) -> String {
+    Uuid::new_v5(&Uuid::NAMESPACE_OID, workflow_id.as_bytes()).simple().to_string()
+}
+
+fn unwritable(cause: impl std::fmt::Display) -> Error {
+    Error::Unavailable(cause.to_string())
+}
+
+/// The cause can name the server's folders and keys, so only the log has it.
+fn unreadable(error: object_store::Error) -> Error {
+    tracing::error!(%error, "cannot read the archive");
+    Error::Unavailable("the archive cannot be read; the server's log says why".into())
+}

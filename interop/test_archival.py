@@ -1,0 +1,146 @@
+"""Archival to a folder, and to a bucket of SeaweedFS on loopback."""
+
+import asyncio
+import os
+import subprocess
+import urllib.request
+from functools import partial
+
+import pytest
+from temporalio.client import Client
+
+import servers
+from by_hand import Hand, command, finish, payloads
+from support import PATIENCE_S, eventually, refused
+
+pytestmark = pytest.mark.outlast_only("its development server has no archive")
+
+KEYS = {"AWS_ACCESS_KEY_ID": "archivist", "AWS_SECRET_ACCESS_KEY": "only-for-this-test"}
+PLAIN_ENV = {key: value for key, value in os.environ.items() if not key.startswith("AWS_")}
+PLAIN_ENV |= {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
+
+
+@pytest.fixture(scope="module")
+async def s3_url(tmp_path_factory):
+    """The address of a server that has the bucket `old`, and that checks signatures."""
+    folder, ports = tmp_path_factory.mktemp("s3"), set()
+    while len(ports) < 8:
+        ports.add(servers.free_address().split(":")[1])
+    names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
+    port = dict(zip(names, ports, strict=True))
+    argv = ["weed", "server", "-s3", "-ip=127.0.0.1", f"-dir={folder}", "-master.telemetry=false"]
+    argv += ["-master.raftHashicorp", "-master.electionTimeout=1s", "-master.volumeSizeLimitMB=64"]
+    argv += ["-volume.max=32", "-volume.minFreeSpace=0", "-s3.port.iceberg=0"]
+    argv += [f"-{name}={number}" for name, number in port.items()]
+
+    async def has_bucket():
+        assert weed.poll() is None, (folder / "log").read_text()[-2000:]
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{port['filer.port']}/buckets/old/x", b"x", method="PUT"
+        )
+        try:
+            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=5).close()
+        except OSError:
+            return False
+        return True
+
+    with (folder / "log").open("w") as log:
+        weed = subprocess.Popen(argv, cwd=folder, env=PLAIN_ENV | KEYS, stdout=log, stderr=log)
+    try:
+        await eventually(has_bucket)
+        yield f"http://127.0.0.1:{port['s3.port']}"
+    finally:
+        weed.kill()
+        weed.wait()
+
+
+def archiving_server(folder, root, **env):
+    server = servers.outlast(folder, {"archive_roots": root, "limits.retention_seconds_min": 1})
+    server.env = PLAIN_ENV | env
+    return server
+
+
+@pytest.fixture(params=["folder", "bucket"])
+def archive(request, tmp_path):
+    """A running server that may archive."""
+    root, env = f"file://{tmp_path}/archive", {}
+    if request.param == "bucket":
+        root, env = "s3://old/outlast", KEYS | {"AWS_ENDPOINT_URL": request.getfixturevalue("s3_url")}
+    with archiving_server(tmp_path, root, **env) as server:
+        yield server
+
+
+async def archived_hand(server, workflow_id="order", namespace="brief"):
+    """A hand in a new namespace that archives, and keeps runs for a second."""
+    states = "--history-archival-state enabled --visibility-archival-state enabled"
+    await server.cli(f"operator namespace create --retention 1s {states}", namespace=namespace)
+    return Hand(await Client.connect(server.address), workflow_id, namespace, queue="orders")
+
+
+async def test_a_history_is_read_from_the_archive_once_its_run_is_gone(archive):
+    hand = await archived_hand(archive, "../é ?#%/order")
+    # Enough for an upload in parts, and for several pages.
+    markers = [command("record_marker", marker_name="m", details={"d": payloads("x" * 20_000)})] * 150
+    run_id = await hand.begin(*markers)
+    await hand.signal("more")
+    await hand.decide(*markers)
+    await hand.signal("end")
+    task = await hand.poll()
+    before = await hand.history()
+    await hand.complete(task, finish("paid"))
+    await eventually(hand.is_gone)
+    archive.restart()
+
+    after = await hand.history(run_id)
+    assert (after[: len(before)], len(after)) == (before, len(before) + 2)
+    read = partial(hand.call, "get_workflow_execution_history", execution=hand.execution | {"run_id": run_id})
+    ending = await read(history_event_filter_type="HISTORY_EVENT_FILTER_TYPE_CLOSE_EVENT")
+    assert ending.archived and list(ending.history.events) == after[-1:]
+    with refused("NOT_FOUND"):
+        await read(skip_archival=True)
+    shown = await archive.cli(f"workflow show -r {run_id} -w", hand.id, namespace=hand.namespace)
+    assert "WorkflowExecutionCompleted" in shown
+
+    for stranger in (
+        Hand(hand.client, "other", hand.namespace),
+        await archived_hand(archive, hand.id, "other"),
+    ):
+        with refused("NOT_FOUND"):
+            await stranger.history(run_id)
+
+
+async def test_a_run_outlives_its_retention_until_it_is_archived(tmp_path, s3_url):
+    env = KEYS | {"AWS_ENDPOINT_URL": s3_url}
+    with archiving_server(tmp_path, "s3://old", **env | {"AWS_SECRET_ACCESS_KEY": "wrong"}) as server:
+        hand = await archived_hand(server)
+        witness = await Hand(hand.client, "order", "unarchived").register(retention_s=2)
+        run_id = await hand.begin(finish())
+        await witness.begin(finish())
+        await eventually(witness.is_gone)
+        await eventually(lambda: asyncio.to_thread(server.log.read_text), lambda log: "cannot archive" in log)
+        assert not await hand.is_gone()
+
+        server.env = PLAIN_ENV | env
+        server.restart()
+        await eventually(hand.is_gone)
+        assert (await hand.kinds(run_id))[-1] == "WorkflowExecutionCompleted"
+
+
+async def test_a_namespace_archives_only_under_a_root_and_never_moves(tmp_path):
+    with archiving_server(tmp_path, f"file://{tmp_path}/archive") as server:
+        update = "operator namespace update --history-archival-state enabled --history-uri"
+        for outside in "archive2", "archive/../up", "outlast.db":
+            assert "archival URI" in await server.cli(update, f"file://{tmp_path}/{outside}", status=1)
+        await server.cli(update, f"file://{tmp_path}/archive/team")
+        assert "cannot be changed" in await server.cli(update, f"file://{tmp_path}/archive", status=1)
+
+        run_id = await Hand(await Client.connect(server.address), "order").begin(finish())
+        await eventually(lambda: asyncio.to_thread(list, tmp_path.glob(f"archive/team/**/{run_id}_*.pb")))
+        assert (tmp_path / "archive").stat().st_mode & 0o777 == 0o700
+
+
+def test_a_bucket_needs_keys(tmp_path):
+    nowhere = f"http://{servers.free_address()}"
+    server = archiving_server(tmp_path, "s3://old", AWS_ENDPOINT_URL=nowhere, AWS_METADATA_ENDPOINT=nowhere)
+    ended = subprocess.run(server.argv, env=server.env, capture_output=True, text=True, timeout=PATIENCE_S)
+    assert ended.returncode != 0 and "AWS_ACCESS_KEY_ID" in ended.stderr
