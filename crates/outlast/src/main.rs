@@ -4,6 +4,7 @@ mod dev_server;
 
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
+use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser, Subcommand};
@@ -83,8 +84,15 @@ impl Flags {
     }
 }
 
-fn main() -> Result<()> {
-    match Cli::parse() {
+fn main() -> ExitCode {
+    // The causes on one line, with no backtrace: these are the user's to mend.
+    let Err(error) = run(Cli::parse()) else { return ExitCode::SUCCESS };
+    eprintln!("Error: {error:#}");
+    ExitCode::FAILURE
+}
+
+fn run(command: Cli) -> Result<()> {
+    match command {
         Cli::Serve(flags) => serve(&flags.settings()?, async |_| Ok(())),
         Cli::Config(flags) => {
             say(&flags.settings()?.to_string());
