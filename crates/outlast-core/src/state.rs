@@ -228,6 +228,10 @@ impl<R: Row> Part for Table<R> {
 
     fn save(&mut self, tag: u32, whole: bool, out: &mut Vec<u8>) {
         let touched = std::mem::take(&mut self.before);
+        if self.is_empty() && !touched.is_empty() {
+            // An emptied tree keeps its last node.
+            *self = Self::default();
+        }
         if whole {
             return self.iter().for_each(|row| message::encode(tag, row, out));
         }

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 /// Entries looked at for each one asked for. More than one, so that the cache can shrink.
 const SWEEP_STEPS: usize = 4;
-const EMPTY_ENTRY_BYTES: usize = 4096;
+const EMPTY_ENTRY_BYTES: usize = 1024;
 
 pub trait Evictable {
     fn is_idle(&self) -> bool;

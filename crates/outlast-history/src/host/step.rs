@@ -260,7 +260,7 @@ impl<'a, S: Service> Held<'a, S> {
         // State in memory takes several times its encoded size.
         let bytes =
             |machine: &S::Machine| 4 * (current.whole_bytes + current.patch_bytes) + machine.extra_bytes();
-        service.host().cache.weigh(entry, family.current.as_ref().map_or(0, bytes));
+        service.host().cache.weigh(entry, size_of::<Loaded<S>>() + family.current.as_ref().map_or(0, bytes));
 
         let (Saving { edits, actions, .. }, lane) = (saving, &entry.value.lane);
         let write = (!edits.is_empty()).then(|| Write { lane: lane.id, address: address.clone(), edits });

@@ -76,6 +76,8 @@ pub fn in_memory() -> Result<Connection, OpenError> {
 fn connect(path: &Path, access: OpenFlags) -> Result<Connection, OpenError> {
     // An absolute path cannot be taken for a URI.
     let db = Connection::open_with_flags(fs::canonicalize(path)?, access | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
+    // Otherwise a statement whose plan might depend on its values is parsed anew each time.
+    db.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
     db.set_prepared_statement_cache_capacity(64);
     Ok(db)
 }
