@@ -64,8 +64,11 @@ impl Workflows {
         let to = from
             .saturating_add(self.page_events(request.maximum_page_size))
             .min(token.end_event_id.unwrap_or(i64::MAX));
+        // The CLI cannot describe a paused run unless it is given some event as the closing one.
+        let shows_end =
+            move |run: &Run| !run.is_open() || (!waits && run.status() == WorkflowExecutionStatus::Paused);
         let look = move |run: &Run| match only_close {
-            true => (!run.is_open()).then(|| Sight::of(run, run.next_event_id() - 1..i64::MAX)),
+            true => shows_end(run).then(|| Sight::of(run, run.next_event_id() - 1..i64::MAX)),
             false => {
                 (!waits || !run.is_open() || run.next_event_id() > from).then(|| Sight::of(run, from..to))
             }
