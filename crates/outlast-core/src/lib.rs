@@ -13,6 +13,7 @@ mod machine;
 pub mod namespace;
 mod retry;
 pub mod run;
+pub mod schedule;
 pub mod search;
 mod state;
 mod time;

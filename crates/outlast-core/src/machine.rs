@@ -31,6 +31,7 @@ pub struct Kind(pub u8);
 impl Kind {
     pub const NAMESPACE: Kind = Kind(1);
     pub const RUN: Kind = Kind(2);
+    pub const SCHEDULE: Kind = Kind(3);
 }
 
 /// Names a [`Family`]: for runs, a workflow id.

@@ -5,6 +5,7 @@
 
 pub mod host;
 mod namespaces;
+mod schedules;
 mod workflows;
 
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use host::Shared;
 pub use namespaces::Namespaces;
 use outlast_core::{Limits, Result, Time};
 use outlast_store::Store;
+pub use schedules::Schedules;
 pub use workflows::{Archiver, Delivery, HistoryReader, Workflows, check, place};
 
 /// The source of all that is not deterministic.
@@ -48,12 +50,15 @@ pub struct Engine {
     pub shared: Arc<Shared>,
     pub namespaces: Arc<Namespaces>,
     pub workflows: Arc<Workflows>,
+    pub schedules: Arc<Schedules>,
 }
 
 impl Engine {
     /// Nothing wakes until [`Shared::start_timers`], so that more services can join first.
     pub async fn open(store: Arc<dyn Store>, world: Arc<dyn World>, options: Options) -> Result<Self> {
         let shared = Shared::open(store, world, options).await?;
-        Ok(Self { namespaces: Namespaces::open(&shared).await?, workflows: Workflows::new(&shared), shared })
+        let workflows = Workflows::new(&shared);
+        let schedules = Schedules::new(&shared, &workflows);
+        Ok(Self { namespaces: Namespaces::open(&shared).await?, workflows, schedules, shared })
     }
 }

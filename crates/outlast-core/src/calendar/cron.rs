@@ -43,11 +43,13 @@ impl Cron {
         let after = after.as_nanosecond().div_euclid(1_000_000_000) as i64;
         let next = match &self.0 {
             Recurrence::Every { seconds } => after + seconds,
-            Recurrence::On(timetable) => match timetable.first(after + 1..after + LOOKAHEAD_SECONDS) {
-                Found::At(next) => next,
-                // Only exclusions can exhaust a search this short, and cron has none.
-                Found::NotBefore(_) | Found::Nothing => return None,
-            },
+            Recurrence::On(timetable) => {
+                match timetable.first(after + 1..after + LOOKAHEAD_SECONDS, &mut 0) {
+                    Found::At(next) => next,
+                    // Only exclusions can exhaust a search this short, and cron has none.
+                    Found::NotBefore(_) | Found::Nothing => return None,
+                }
+            }
         };
         Timestamp::from_second(next).ok()
     }

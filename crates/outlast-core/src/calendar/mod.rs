@@ -14,6 +14,7 @@ mod timetable;
 pub use cron::Cron;
 pub use duration::parse_duration;
 pub use spec::{Next, Spec};
+pub(crate) use timetable::WORK_MAX;
 
 use jiff::tz::{TimeZone, TimeZoneDatabase};
 

@@ -9,7 +9,7 @@ use outlast_proto::api::{self, CalendarSpec, IntervalSpec, ScheduleSpec};
 use uuid::Uuid;
 
 use super::cron::{Body, split_zone};
-use super::timetable::{Found, Interval, Timetable};
+use super::timetable::{Found, Interval, Timetable, WORK_MAX};
 use super::{fields, parse_duration, trimmed, zone_named};
 
 /// Calendars, cron strings, intervals and exclusions, taken together.
@@ -61,24 +61,31 @@ impl Spec {
 
     /// The first nominal time later than `after`. Its jitter depends only on it, the spec and the seed.
     pub fn next_after(&self, after: Timestamp, jitter_seed: &str) -> Next {
+        self.search(after, jitter_seed, &mut 0)
+    }
+
+    /// As [`Self::next_after`], for a caller that must stop in time. A thousand plain searches add as
+    /// much to `work` as one that runs out.
+    pub fn search(&self, after: Timestamp, jitter_seed: &str, work: &mut usize) -> Next {
+        *work += WORK_MAX / 1000;
         let from = (after.as_nanosecond().div_euclid(1_000_000_000) as i64 + 1).max(self.lifetime.start);
         let time = |ms| Timestamp::from_millisecond(ms).expect("the horizon is far below the last timestamp");
-        match self.timetable.first(from..self.lifetime.end) {
+        match self.timetable.first(from..self.lifetime.end, work) {
             Found::At(at) => Next::At {
                 nominal: time(at * 1000),
-                actual: time(at * 1000 + self.delay_ms(at, jitter_seed)),
+                actual: time(at * 1000 + self.delay_ms(at, jitter_seed, work)),
             },
             Found::NotBefore(at) => Next::NotBefore(time((at - 1) * 1000)),
             Found::Nothing => Next::Never,
         }
     }
 
-    fn delay_ms(&self, nominal: i64, seed: &str) -> i64 {
+    fn delay_ms(&self, nominal: i64, seed: &str, work: &mut usize) -> i64 {
         if self.jitter_ms == 0 {
             return 0;
         }
         let reach = (nominal + self.jitter_ms / 1000 + 1).min(HORIZON);
-        let room_ms = match self.timetable.first(nominal + 1..reach) {
+        let room_ms = match self.timetable.first(nominal + 1..reach, work) {
             Found::At(following) | Found::NotBefore(following) => (following - nominal) * 1000,
             Found::Nothing => self.jitter_ms,
         };

@@ -14,7 +14,7 @@ use jiff::tz::TimeZone;
 pub const DAY_SECONDS: i64 = 86_400;
 
 /// How many times one search may consult a rule before it gives up at the end of a day.
-const WORK_MAX: usize = 2_000_000;
+pub const WORK_MAX: usize = 2_000_000;
 
 /// A set of numbers below 128.
 #[derive(Clone, Copy, Debug)]
@@ -113,10 +113,10 @@ struct Day {
 }
 
 impl Timetable {
-    /// The first match in a span of Unix seconds.
-    pub fn first(&self, span: Range<i64>) -> Found {
+    /// The first match in a span of Unix seconds. Adds to `work`, which has no bearing on the result.
+    pub fn first(&self, span: Range<i64>, work: &mut usize) -> Found {
         let mut barren_days = BTreeSet::new();
-        let mut work = 0;
+        let work_max = *work + WORK_MAX;
         let mut at = span.start;
         while at < span.end {
             let Ok(instant) = Timestamp::from_second(at) else { break };
@@ -129,7 +129,7 @@ impl Timetable {
                 (0..rules.len()).filter(|&i| rules[i].has_month_of(date)).collect()
             };
             let (calendars, exclusions) = (in_month(&self.calendars), in_month(&self.exclusions));
-            work += self.calendars.len() + self.exclusions.len();
+            *work += self.calendars.len() + self.exclusions.len();
 
             let weekdays = (i64::from(date.weekday().to_sunday_zero_offset())..).map(|weekday| weekday % 7);
             for (day, weekday) in (date.day()..=date.days_in_month()).zip(weekdays) {
@@ -147,17 +147,17 @@ impl Timetable {
                         .collect(),
                     exclusions: today(&self.exclusions, &exclusions),
                 };
-                work += calendars.len() + self.intervals.len() + exclusions.len();
+                *work += calendars.len() + self.intervals.len() + exclusions.len();
                 let shut = day.exclusions.iter().any(|&i| self.exclusions[i].lasts_all_day());
                 if !shut && !barren_days.contains(&day) {
-                    if let Some(time) = self.first_in_day(&day, times.clone(), &mut work) {
+                    if let Some(time) = self.first_in_day(&day, times.clone(), work) {
                         return Found::At(midnight + time);
                     } else if times == (0..DAY_SECONDS) {
                         barren_days.insert(day);
                     }
                 }
                 at = midnight + times.end;
-                if work > WORK_MAX && at < span.end {
+                if *work > work_max && at < span.end {
                     return Found::NotBefore(at);
                 } else if at == stretch_end {
                     break;

@@ -288,9 +288,7 @@ impl Run {
         let Some(parent) = started.parent_workflow_execution.clone() else { return };
         let (namespace, namespace_id) =
             (&started.parent_workflow_namespace, &started.parent_workflow_namespace_id);
-        // A new id each time: an answer to an earlier report must not stand for this one.
-        let id =
-            self.outbox.iter().next_back().map_or(0, |last| last.id).max(self.recorded.last_event_id) + 1;
+        let id = self.next_letter_id();
         self.outbox.insert(Envelope::new(id, Errand::ReportToParent, namespace, namespace_id, parent));
     }
 

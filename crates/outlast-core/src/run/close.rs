@@ -133,6 +133,7 @@ impl Run {
         self.write(closing);
         self.working.retention = Some(Retention::begin(cx));
         self.post_farewells();
+        self.post_to_schedule(cx);
     }
 
     pub(super) fn on_closed(&mut self, at: Time, status: WorkflowExecutionStatus, successor_run_id: &str) {

@@ -19,6 +19,7 @@ mod properties;
 mod query;
 mod reset;
 mod retention;
+mod scheduled;
 mod signal;
 mod start;
 mod task;
@@ -40,6 +41,8 @@ pub use outbox::{Answer, Letter};
 pub use query::QueryRoute;
 pub use reset::{Reapplied, ResetPlan};
 pub use retention::Unarchived;
+pub use scheduled::Ending;
+pub(crate) use scheduled::check_start;
 pub use signal::signal_alias;
 pub use start::{Started, split_signal_with_start};
 pub use task::TaskOffer;
@@ -169,6 +172,9 @@ struct Working {
     /// To be deleted as soon as its outbox is empty.
     #[prost(bool, tag = 12)]
     is_doomed: bool,
+    /// Passes to its successors, and to the runs that resets make from it.
+    #[prost(message, optional, boxed, tag = 15)]
+    scheduled_by: Option<Box<scheduled::ScheduledBy>>,
 }
 
 /// How soon after a crash the outbox is taken up again.

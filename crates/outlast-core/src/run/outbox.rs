@@ -37,6 +37,8 @@ pub(super) enum Errand {
     ReportToParent = 4,
     Signal = 5,
     Cancel = 6,
+    /// Goes to a schedule id and the request id of an action, in place of a workflow id and run id.
+    ReportToSchedule = 7,
 }
 
 impl Envelope {
@@ -74,7 +76,7 @@ pub struct Letter {
     request_id: String,
     /// The sender's event that holds the payloads, to be read and enclosed before delivery.
     pub source: Option<Excerpt>,
-    contents: Option<EventKind>,
+    pub(super) contents: Option<EventKind>,
     pub(super) user_metadata: Option<UserMetadata>,
 }
 
@@ -116,7 +118,10 @@ impl Letter {
 
     pub fn alias(&self) -> Alias {
         match self.envelope.errand() {
-            Errand::TerminateChild | Errand::CancelChild | Errand::ReportToParent => Alias::Current,
+            Errand::TerminateChild
+            | Errand::CancelChild
+            | Errand::ReportToParent
+            | Errand::ReportToSchedule => Alias::Current,
             Errand::StartChild | Errand::GreetChild | Errand::Cancel => Alias::run(&self.to_run_id),
             Errand::Signal => signal::signal_alias(&self.to_run_id, &self.request_id),
         }
@@ -160,6 +165,11 @@ impl Run {
         !self.outbox.is_empty()
     }
 
+    /// For a report. It is new each time: an answer to an earlier report must not stand for this one.
+    pub(super) fn next_letter_id(&self) -> i64 {
+        self.outbox.iter().next_back().map_or(0, |last| last.id).max(self.recorded.last_event_id) + 1
+    }
+
     /// How many messages of a kind are on their way. Counted only when that could reach `limit`.
     pub(super) fn posted(&self, errand: Errand, limit: usize) -> usize {
         if self.outbox.len() < limit {
@@ -184,7 +194,7 @@ impl Run {
         self.outbox.iter().map(|envelope| {
             let source = match envelope.errand() {
                 Errand::StartChild | Errand::Signal | Errand::Cancel => Some(envelope.id),
-                Errand::ReportToParent => Some(self.recorded.last_event_id),
+                Errand::ReportToParent | Errand::ReportToSchedule => Some(self.recorded.last_event_id),
                 Errand::GreetChild | Errand::TerminateChild | Errand::CancelChild => None,
             };
             Letter {

@@ -78,6 +78,7 @@ impl Family<Run> {
         let ResetPlan { request, kept, reapplied } = plan;
         let (base, run_id) = (self.found().ok_or_else(no_such_run)?, cx.new_id());
         let mut run = Run::blank(base.namespace(), run_id.clone());
+        run.working.scheduled_by.clone_from(&base.working.scheduled_by);
         kept.into_iter().for_each(|event| _ = run.write(event));
         require!(
             run.has_task(),

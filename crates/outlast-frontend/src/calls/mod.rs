@@ -3,6 +3,7 @@
 mod activities;
 mod namespaces;
 mod queues;
+mod schedules;
 mod system;
 mod tasks;
 mod updates;
@@ -15,6 +16,7 @@ pub fn routes() -> Routes {
     activities::add(&mut routes);
     namespaces::add(&mut routes);
     queues::add(&mut routes);
+    schedules::add(&mut routes);
     system::add(&mut routes);
     tasks::add(&mut routes);
     updates::add(&mut routes);

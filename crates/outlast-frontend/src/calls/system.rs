@@ -26,6 +26,7 @@ async fn system_info(_: Call, _: GetSystemInfoRequest) -> Result<GetSystemInfoRe
         upsert_memo: true,
         eager_workflow_start: true,
         sdk_metadata: true,
+        supports_schedules: true,
         ..Default::default()
     };
     Ok(GetSystemInfoResponse { server_version: API_VERSION.to_owned(), capabilities: Some(capabilities) })

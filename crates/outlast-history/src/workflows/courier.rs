@@ -1,76 +1,31 @@
-//! Delivers outboxes: at least once, in order for each receiver, and never in the sender's turn.
+//! Delivers the outboxes of runs, in order for each receiver.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, Weak};
 
 use futures_util::{StreamExt, stream};
-use outlast_core::run::{Answer, Letter};
-use outlast_core::{Address, Alias, Key, Result};
+use outlast_core::run::{Answer, Letter, Run};
+use outlast_core::{Context, Error, Key, NamespaceKey, Result};
 
 use super::Workflows;
-use crate::host::{Service, Turn};
+use crate::host::{Courier, Service};
 
 const RECEIVERS_AT_ONCE: usize = 64;
-const RETRY_FIRST: Duration = Duration::from_millis(20);
-const RETRY_MAX: Duration = Duration::from_secs(5);
 
-impl Workflows {
-    /// Sees to it that each run with mail has a courier. After a crash, a wake leads here.
-    pub(super) fn send_mail(self: &Arc<Self>, turn: &mut Turn<Self>) {
-        let senders: Vec<_> =
-            turn.family.members().filter(|run| run.has_mail()).map(|run| run.key()).collect();
-        for key in senders {
-            let (workflows, address) = (self.clone(), turn.address.clone());
-            turn.after_commit(move || {
-                if workflows.couriers.lock().insert(key) {
-                    workflows.shared().spawn(workflows.clone().carry(address, key));
-                }
-            });
-        }
+impl Courier for Workflows {
+    type Letter = Letter;
+    type Answer = Answer;
+
+    fn sender(run: &Run) -> Option<Key> {
+        run.has_mail().then(|| run.key())
     }
 
-    async fn carry(self: Arc<Self>, sender: Address, key: Key) {
-        let (mut answers, mut pause) = (Vec::new(), RETRY_FIRST);
-        loop {
-            let has_failed = match self.collect(&sender, key, std::mem::take(&mut answers)).await {
-                Ok(letters) if letters.is_empty() => return,
-                Ok(letters) => {
-                    answers = self.deliver_all(letters).await;
-                    answers.is_empty()
-                }
-                Err(_) => true,
-            };
-            if has_failed {
-                tokio::time::sleep(pause).await;
-            }
-            pause = if has_failed { (pause * 2).min(RETRY_MAX) } else { RETRY_FIRST };
-        }
+    fn exchange(run: &mut Run, cx: &Context, answers: Vec<(Letter, Answer)>) -> Vec<Letter> {
+        answers.into_iter().for_each(|(letter, answer)| run.acknowledge(cx, letter, answer));
+        run.letters(cx).collect()
     }
 
-    /// Hands in the answers, and takes what is in the outbox then. With nothing, the courier is dismissed.
-    async fn collect(
-        self: &Arc<Self>,
-        sender: &Address,
-        key: Key,
-        answers: Vec<(Letter, Answer)>,
-    ) -> Result<Vec<Letter>> {
-        self.step(sender.namespace, &sender.name, Alias::Key(key), |turn| {
-            let mut letters = Vec::new();
-            if let Some(run) = turn.family.found() {
-                answers.into_iter().for_each(|(letter, answer)| run.acknowledge(&turn.cx, letter, answer));
-                letters.extend(run.letters(&turn.cx));
-            }
-            if letters.is_empty() {
-                let workflows = self.clone();
-                turn.after_commit(move || _ = workflows.couriers.lock().remove(&key));
-            }
-            Ok(letters)
-        })
-        .await
-    }
-
-    async fn deliver_all(self: &Arc<Self>, letters: Vec<Letter>) -> Vec<(Letter, Answer)> {
+    async fn deliver_all(self: &Arc<Self>, _: NamespaceKey, letters: Vec<Letter>) -> Vec<(Letter, Answer)> {
         let mut by_receiver = BTreeMap::<_, Vec<_>>::new();
         for letter in letters {
             let (namespace, workflow_id) = letter.receiver();
@@ -81,7 +36,9 @@ impl Workflows {
         answers.sort_by_key(|(letter, _)| letter.id());
         answers
     }
+}
 
+impl Workflows {
     /// Stops at the first letter that must come again.
     async fn deliver_in_order(self: &Arc<Self>, letters: Vec<Letter>) -> Vec<(Letter, Answer)> {
         let mut answers = Vec::new();
@@ -104,6 +61,14 @@ impl Workflows {
         let Some(namespace) = letter.namespace(&self.shared().directory()) else {
             return Ok(Answer::NO_NAMESPACE);
         };
+        if let Some(ending) = letter.ending() {
+            let schedules = self.schedules.get().and_then(Weak::upgrade);
+            let schedules = schedules.ok_or_else(|| Error::Unavailable("schedules are not served".into()))?;
+            return schedules
+                .take_ending(namespace, letter.receiver().1, ending)
+                .await
+                .map(|()| Answer::Done);
+        }
         loop {
             let (_, workflow_id) = letter.receiver();
             match self

@@ -9,7 +9,6 @@ mod reset;
 mod update;
 mod worker;
 
-use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock, Weak};
 
 pub use check::check;
@@ -18,15 +17,15 @@ use outlast_core::run::{Run, Started};
 use outlast_core::{Address, Alias, Context, Family, Key, NamespaceKey, Result, validate};
 use outlast_proto::Spliced;
 use outlast_proto::api::*;
-use parking_lot::Mutex;
 pub use read::{HistoryReader, place};
 
-use crate::host::{Host, Service, Shared, Turn};
+use crate::Schedules;
+use crate::host::{Courier, Host, Service, Shared, Turn};
 
 pub struct Workflows {
     host: Host<Self>,
-    /// The runs whose outbox is being delivered.
-    couriers: Mutex<BTreeSet<Key>>,
+    /// Told when a workflow that one of them started has ended.
+    pub(crate) schedules: OnceLock<Weak<Schedules>>,
     answers: query::Answers,
     archiver: OnceLock<Weak<dyn Archiver>>,
 }
@@ -66,7 +65,7 @@ impl Workflows {
     pub(crate) fn new(shared: &Arc<Shared>) -> Arc<Self> {
         let workflows = Host::install(shared, |host| Self {
             host,
-            couriers: Mutex::default(),
+            schedules: OnceLock::new(),
             answers: Default::default(),
             archiver: OnceLock::new(),
         });

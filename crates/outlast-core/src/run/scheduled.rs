@@ -1,0 +1,91 @@
+//! Runs that a schedule starts. The last run of the chain tells the schedule how it ended, so a
+//! schedule neither polls nor keeps anything in memory.
+
+use outlast_proto::api::*;
+use prost::Message;
+
+use super::outbox::{Envelope, Errand};
+use super::{Letter, Run, close, start};
+use crate::{Context, Family, Result, Time};
+
+/// The action that started a chain.
+#[derive(Clone, PartialEq, Message)]
+pub(super) struct ScheduledBy {
+    #[prost(string, tag = 1)]
+    schedule_id: String,
+    #[prost(string, tag = 2)]
+    request_id: String,
+}
+
+/// How the chain that an action started has ended.
+#[derive(Clone, Debug, Default)]
+pub struct Ending {
+    pub request_id: String,
+    pub first_run_id: String,
+    pub status: WorkflowExecutionStatus,
+    pub result: Option<Payloads>,
+    pub failure: Option<Failure>,
+}
+
+/// Refuses what a start would refuse, and fills in the same defaults.
+pub(crate) fn check_start(cx: &Context, request: &mut StartWorkflowExecutionRequest) -> Result<()> {
+    start::normalise(cx, request)?;
+    start::check_sizes(cx, request)
+}
+
+impl Family<Run> {
+    /// The step's alias is the request id. Gives the id of the chain's first run, and when it started.
+    pub fn start_scheduled(
+        &mut self,
+        cx: &Context,
+        schedule_id: &str,
+        request: StartWorkflowExecutionRequest,
+    ) -> Result<(String, Time)> {
+        let by = ScheduledBy { schedule_id: schedule_id.to_owned(), request_id: request.request_id.clone() };
+        // A repeat is recognised even if it is no longer valid, or the first run has been deleted.
+        if let Some(run) = self.members().find(|run| run.working.scheduled_by.as_deref() == Some(&by)) {
+            return Ok((run.first_run_id().to_owned(), run.origin.first_started_at));
+        }
+        let started = self.start(cx, request)?;
+        if let Some(run) = &mut self.next {
+            run.working.scheduled_by = Some(Box::new(by));
+        }
+        Ok((started.first_run_id, cx.now))
+    }
+
+    /// The open run of the chain that began with `first_run_id`.
+    pub fn open_run_of(&mut self, first_run_id: &str) -> Option<&mut Run> {
+        self.current.as_mut().filter(|run| run.is_open() && run.first_run_id() == first_run_id)
+    }
+}
+
+impl Run {
+    /// The run has just closed.
+    pub(super) fn post_to_schedule(&mut self, cx: &Context) {
+        let is_last = self.recorded.successor_run_id.is_empty() && self.working.reset_run_id.is_empty();
+        let Some(by) = self.working.scheduled_by.as_ref().filter(|_| is_last) else { return };
+        let to = WorkflowExecution { workflow_id: by.schedule_id.clone(), run_id: by.request_id.clone() };
+        let (id, namespace) = (self.next_letter_id(), &cx.namespace);
+        self.outbox.insert(Envelope::new(id, Errand::ReportToSchedule, namespace.name(), namespace.id(), to));
+    }
+}
+
+impl Letter {
+    /// What the letter says, if its receiver is a schedule.
+    pub fn ending(&self) -> Option<Ending> {
+        use WorkflowExecutionStatus::*;
+        let closing =
+            self.contents.as_ref().filter(|_| self.envelope.errand() == Errand::ReportToSchedule)?;
+        let (status, result, failure) = match closing {
+            EventKind::WorkflowExecutionCompletedEventAttributes(a) => (Completed, a.result.clone(), None),
+            EventKind::WorkflowExecutionFailedEventAttributes(a) => (Failed, None, a.failure.clone()),
+            EventKind::WorkflowExecutionTimedOutEventAttributes(_) => {
+                (TimedOut, None, Some(close::run_timeout()))
+            }
+            EventKind::WorkflowExecutionCanceledEventAttributes(_) => (Canceled, None, None),
+            _ => (Terminated, None, None),
+        };
+        let (request_id, first_run_id) = (self.envelope.to.run_id.clone(), self.from_first_run_id.clone());
+        Some(Ending { request_id, first_run_id, status, result, failure })
+    }
+}

@@ -1,0 +1,279 @@
+//! What a schedule asks of workflows, and what it hears back. An errand is run at least once, and
+//! takes effect at most once.
+
+use std::sync::Arc;
+
+use outlast_proto::api::*;
+
+use super::edit::NOTES_BYTES_MAX;
+use super::{Action, Definition, Running, Schedule, Visit};
+use crate::run::{Ending, Run};
+use crate::search::Value;
+use crate::{Alias, Context, Error, Family, Result, Time};
+
+const IDENTITY: &str = "temporal-scheduler";
+const RECENT_ACTIONS: usize = 10;
+
+pub struct Errand {
+    schedule_id: String,
+    action_id: u64,
+    job: Job,
+}
+
+enum Job {
+    Start {
+        action: Action,
+        request_id: String,
+        /// Shared, since it holds the payloads.
+        template: Arc<StartWorkflowExecutionRequest>,
+    },
+    Visit {
+        execution: WorkflowExecution,
+        visit: Visit,
+        asked_at: Time,
+    },
+    /// Nothing but another step.
+    GoOn,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Answer {
+    Done,
+    Started {
+        run_id: String,
+        at: Time,
+    },
+    IdIsTaken,
+    /// The start would be refused again, for this reason.
+    Refused(String),
+}
+
+impl Definition {
+    pub(super) fn workflow_id(&self, nominal: Time) -> String {
+        match self.policies.keep_original_workflow_id {
+            true => self.workflow.workflow_id.clone(),
+            false => format!("{}-{}", self.workflow.workflow_id, jiff::Timestamp::from(whole(nominal))),
+        }
+    }
+
+    fn request_id(&self, action_id: u64) -> String {
+        format!("{}-{action_id}", self.seed)
+    }
+
+    /// All of a start that is the same for every action.
+    pub(super) fn template(&self) -> StartWorkflowExecutionRequest {
+        let workflow = self.workflow.clone();
+        let mut search_attributes = workflow.search_attributes.unwrap_or_default();
+        let by = Value::Keyword(self.id.clone()).into_payload();
+        search_attributes.indexed_fields.insert("TemporalScheduledById".to_owned(), by);
+        StartWorkflowExecutionRequest {
+            workflow_type: workflow.workflow_type,
+            task_queue: workflow.task_queue,
+            input: workflow.input,
+            workflow_execution_timeout: workflow.workflow_execution_timeout,
+            workflow_run_timeout: workflow.workflow_run_timeout,
+            workflow_task_timeout: workflow.workflow_task_timeout,
+            retry_policy: workflow.retry_policy,
+            memo: workflow.memo,
+            search_attributes: Some(search_attributes),
+            header: workflow.header,
+            user_metadata: workflow.user_metadata,
+            versioning_override: workflow.versioning_override,
+            priority: workflow.priority,
+            identity: IDENTITY.to_owned(),
+            workflow_id_reuse_policy: match self.policies.keep_original_workflow_id {
+                true => WorkflowIdReusePolicy::AllowDuplicate.into(),
+                false => WorkflowIdReusePolicy::RejectDuplicate.into(),
+            },
+            ..Default::default()
+        }
+    }
+}
+
+fn whole(time: Time) -> Time {
+    Time { micros: time.micros - time.micros.rem_euclid(1_000_000) }
+}
+
+impl Action {
+    pub(super) fn request(
+        &self,
+        mut template: StartWorkflowExecutionRequest,
+    ) -> StartWorkflowExecutionRequest {
+        let at = Value::Datetime(whole(self.nominal)).into_payload();
+        let attributes = &mut template.search_attributes.get_or_insert_default().indexed_fields;
+        attributes.insert("TemporalScheduledStartTime".to_owned(), at);
+        if self.is_manual {
+            template.set_workflow_id_reuse_policy(WorkflowIdReusePolicy::AllowDuplicate);
+        }
+        StartWorkflowExecutionRequest { workflow_id: self.workflow_id.clone(), ..template }
+    }
+}
+
+impl Errand {
+    /// The workflow id, and the alias, of the step in which to [`Errand::run`] it. With none, it is done.
+    pub fn target(&self) -> Option<(&str, Alias)> {
+        match &self.job {
+            Job::Start { action, request_id, .. } => {
+                Some((&action.workflow_id, Alias::Start(request_id.clone())))
+            }
+            Job::Visit { execution, .. } => Some((&execution.workflow_id, Alias::Current)),
+            Job::GoOn => None,
+        }
+    }
+
+    /// An error means that the errand should come again.
+    pub fn run(&self, cx: &Context, runs: &mut Family<Run>) -> Result<Answer> {
+        match &self.job {
+            Job::Start { action, request_id, template } => {
+                let mut request = action.request(StartWorkflowExecutionRequest::clone(template));
+                request.request_id.clone_from(request_id);
+                match runs.start_scheduled(cx, &self.schedule_id, request) {
+                    Ok((run_id, at)) => Ok(Answer::Started { run_id, at }),
+                    Err(Error::AlreadyStarted { .. }) => Ok(Answer::IdIsTaken),
+                    Err(error @ (Error::Exhausted(..) | Error::Unavailable(_))) => Err(error),
+                    Err(error) => Ok(Answer::Refused(error.to_string())),
+                }
+            }
+            Job::Visit { execution, visit, .. } => {
+                let run = runs.open_run_of(&execution.run_id);
+                let run = run.ok_or_else(|| Error::Unavailable("news of its end is on the way".into()))?;
+                let (identity, reason) = (IDENTITY.to_owned(), "by schedule overlap policy".to_owned());
+                match visit {
+                    Visit::None | Visit::Look => {}
+                    Visit::Cancel => run.request_cancel(
+                        cx,
+                        RequestCancelWorkflowExecutionRequest { identity, reason, ..Default::default() },
+                    )?,
+                    Visit::Terminate => run.terminate(
+                        cx,
+                        TerminateWorkflowExecutionRequest { identity, reason, ..Default::default() },
+                    )?,
+                }
+                Ok(Answer::Done)
+            }
+            Job::GoOn => Ok(Answer::Done),
+        }
+    }
+}
+
+impl Schedule {
+    pub fn has_errands(&self) -> bool {
+        let has_visit = self.progress.running.as_ref().is_some_and(|running| running.visit() != Visit::None);
+        !self.is_deleted && (has_visit || self.progress.has_more || !self.starts.is_empty())
+    }
+
+    pub fn errands(&self, cx: &Context) -> Vec<Errand> {
+        let errand = |action_id, job| Errand { schedule_id: self.definition.id.clone(), action_id, job };
+        let (mut errands, mut plain) = (Vec::new(), None);
+        for action in self.starts.iter() {
+            let template = match self.is_running(action.id) {
+                true => Arc::new(StartWorkflowExecutionRequest {
+                    last_completion_result: self.legacy.result.clone(),
+                    continued_failure: self.legacy.failure.clone(),
+                    ..self.definition.template()
+                }),
+                false => plain.get_or_insert_with(|| Arc::new(self.definition.template())).clone(),
+            };
+            let request_id = self.definition.request_id(action.id);
+            errands.push(errand(action.id, Job::Start { action: action.clone(), request_id, template }));
+        }
+        if let Some(running) = self.progress.running.as_ref().filter(|running| running.visit() != Visit::None)
+            && let Some(execution) = running.execution.clone()
+        {
+            let job = Job::Visit { execution, visit: running.visit(), asked_at: cx.now };
+            errands.push(errand(running.action_id, job));
+        }
+        errands.extend(self.progress.has_more.then(|| errand(0, Job::GoOn)));
+        errands
+    }
+
+    fn is_running(&self, action_id: u64) -> bool {
+        self.progress.running.as_ref().is_some_and(|running| running.action_id == action_id)
+    }
+
+    pub fn acknowledge(&mut self, cx: &Context, errand: Errand, answer: Answer) {
+        match errand.job {
+            Job::Start { action, .. } if self.starts.get(&action.id).is_some() => {
+                self.record(cx, action, answer)
+            }
+            Job::Visit { visit, asked_at, .. } if self.is_running(errand.action_id) => {
+                let Some(running) = &mut self.progress.running else { return };
+                running.open_at = asked_at;
+                if running.visit() <= visit {
+                    running.set_visit(Visit::None);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    #[expect(deprecated, reason = "no other field can say why nothing starts")]
+    fn record(&mut self, cx: &Context, action: Action, answer: Answer) {
+        self.starts.remove(&action.id);
+        let running = self.progress.running.take_if(|running| running.action_id == action.id);
+        match answer {
+            Answer::Started { run_id, at } => {
+                let execution = Some(WorkflowExecution { workflow_id: action.workflow_id, run_id });
+                if let Some(running) = running {
+                    self.progress.running = Some(Running { execution: execution.clone(), ..running });
+                }
+                let info = &mut *self.info;
+                info.action_count += 1;
+                info.invalid_schedule_error.clear();
+                info.recent_actions.push(ScheduleActionResult {
+                    schedule_time: action.actual.wire(),
+                    actual_time: at.wire(),
+                    start_workflow_result: execution,
+                    start_workflow_status: WorkflowExecutionStatus::Running.into(),
+                });
+                info.recent_actions.drain(..info.recent_actions.len().saturating_sub(RECENT_ACTIONS));
+            }
+            Answer::Refused(cause) => {
+                let text = format!("the schedule could not start {:?}: {cause}", action.workflow_id);
+                cx.warn(text.clone());
+                self.pause_on_failure(format!("paused because {text}"));
+                self.info.invalid_schedule_error = text;
+            }
+            Answer::IdIsTaken | Answer::Done => self.info.overlap_skipped += 1,
+        }
+    }
+
+    /// An error means that the news should come again.
+    pub fn take_ending(&mut self, ending: Ending) -> Result<()> {
+        let action_id = ending.request_id.strip_prefix(&self.definition.seed);
+        let Some(action_id) = action_id.and_then(|rest| rest.strip_prefix('-')?.parse().ok()) else {
+            return Ok(());
+        };
+        // A run is kept until its news is taken. So it is there to recognise a repeat of its start.
+        if self.starts.get(&action_id).is_some() {
+            return Err(Error::Unavailable("the start has yet to be recorded".into()));
+        }
+        for recent in &mut self.info.recent_actions {
+            if recent.start_workflow_result.as_ref().is_some_and(|run| run.run_id == ending.first_run_id) {
+                recent.set_start_workflow_status(ending.status);
+            }
+        }
+        let Some(running) = self.progress.running.take_if(|running| running.action_id == action_id) else {
+            return Ok(());
+        };
+        if ending.status == WorkflowExecutionStatus::Completed {
+            (self.legacy.result, self.legacy.failure) = (ending.result, None);
+        } else if let Some(failure) = ending.failure {
+            let id = running.execution.unwrap_or_default().workflow_id;
+            self.pause_on_failure(match ending.status {
+                WorkflowExecutionStatus::TimedOut => format!("paused due to workflow timeout: {id}"),
+                _ => format!("paused due to workflow failure: {id}: {}", failure.message),
+            });
+            self.legacy.failure = Some(failure);
+        }
+        Ok(())
+    }
+
+    fn pause_on_failure(&mut self, mut notes: String) {
+        if self.definition.policies.pause_on_failure && !self.state.paused {
+            // An update sends the notes back, so they must pass its check.
+            notes.truncate(notes.floor_char_boundary(NOTES_BYTES_MAX));
+            self.set_paused(true, notes);
+        }
+    }
+}

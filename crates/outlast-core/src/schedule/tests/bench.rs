@@ -1,0 +1,271 @@
+//! One schedule and the runs that it starts, with the host's part played by hand. The schedule is
+//! restored from its stored form after every step.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use outlast_proto::api::{self, *};
+
+use crate::namespace::{Directory, Registration};
+use crate::run::Run;
+use crate::schedule::Schedule;
+use crate::{Alias, Context, Family, Found, Key, Machine, NamespaceKey, Result, State, Time, wire_span};
+
+/// Seconds after the start of 2027.
+pub fn at(seconds: i64) -> Time {
+    Time { micros: (1_798_761_600 + seconds) * 1_000_000 }
+}
+
+pub fn seconds(count: u64) -> Option<api::Duration> {
+    wire_span(Duration::from_secs(count))
+}
+
+/// Starts `job` every ten seconds.
+pub fn plan(overlap: ScheduleOverlapPolicy) -> api::Schedule {
+    let workflow = NewWorkflowExecutionInfo {
+        workflow_id: "job".into(),
+        workflow_type: Some("Job".into()),
+        task_queue: Some("jobs".to_owned().into()),
+        ..Default::default()
+    };
+    api::Schedule {
+        spec: every("10s"),
+        action: Some(ScheduleAction { action: Some(schedule_action::Action::StartWorkflow(workflow)) }),
+        policies: Some(SchedulePolicies { overlap_policy: overlap.into(), ..Default::default() }),
+        state: Some(ScheduleState::default()),
+    }
+}
+
+pub fn every(period: &str) -> Option<ScheduleSpec> {
+    Some(ScheduleSpec { cron_string: vec![format!("@every {period}")], ..Default::default() })
+}
+
+#[derive(Default)]
+pub struct Bench {
+    pub now: Time,
+    pub directory: Arc<Directory>,
+    pub stored: Vec<u8>,
+    /// By workflow id, oldest first.
+    pub runs: BTreeMap<String, Vec<Run>>,
+    steps: u128,
+}
+
+impl Bench {
+    /// The schedule is created at second 0.
+    pub fn new(schedule: api::Schedule) -> Self {
+        let mut bench = Self::empty();
+        bench.create(schedule).unwrap();
+        bench
+    }
+
+    pub fn empty() -> Self {
+        let mut bench = Self { now: at(0), ..Self::default() };
+        let request = RegisterNamespaceRequest {
+            namespace: "default".into(),
+            workflow_execution_retention_period: seconds(86_400),
+            ..Default::default()
+        };
+        let mut registration = Registration::new(&bench.cx(), request).unwrap();
+        registration.place(Key(1));
+        Arc::make_mut(&mut bench.directory).insert(registration.namespace().clone());
+        bench
+    }
+
+    pub fn cx(&mut self) -> Context {
+        self.steps += 1;
+        let entropy = self.steps.wrapping_mul(0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c835);
+        Context::new(self.now, entropy, Arc::default(), self.directory.clone(), NamespaceKey(1))
+    }
+
+    pub fn schedule(&self) -> Schedule {
+        Schedule::restore(&self.stored).unwrap()
+    }
+
+    pub fn info(&self) -> ScheduleInfo {
+        self.schedule().describe().info.unwrap()
+    }
+
+    pub fn state(&self) -> ScheduleState {
+        self.schedule().describe().schedule.unwrap().state.unwrap()
+    }
+
+    pub fn step<T>(&mut self, input: impl FnOnce(&mut Family<Schedule>, &Context) -> Result<T>) -> Result<T> {
+        let current = (!self.stored.is_empty()).then(|| self.schedule());
+        let (mut family, cx) = (Family { current, found: Found::Current, ..Family::default() }, self.cx());
+        let output = input(&mut family, &cx)?;
+        Schedule::conclude(&mut family, &cx);
+        let may_patch = family.next.is_none() && !self.steps.is_multiple_of(5);
+        match family.newest().and_then(|schedule| schedule.save(may_patch)).map(|change| change.state) {
+            _ if family.newest().is_some_and(|schedule| schedule.is_deleted()) => self.stored.clear(),
+            Some(State::Whole(bytes)) => self.stored = bytes,
+            Some(State::Patch(bytes)) => self.stored.extend(bytes),
+            None => {}
+        }
+        Ok(output)
+    }
+
+    pub fn step_runs<T>(
+        &mut self,
+        workflow_id: &str,
+        alias: Alias,
+        input: impl FnOnce(&mut Family<Run>, &Context) -> T,
+    ) -> T {
+        let (cx, mut runs) = (self.cx(), self.runs.remove(workflow_id).unwrap_or_default());
+        let mut family = Family { current: runs.pop(), ..Family::default() };
+        if family.current.as_ref().is_some_and(|run| alias == Alias::Current || run.answers_to(&alias)) {
+            family.found = Found::Current;
+        } else if let Some(index) = runs.iter().position(|run| run.answers_to(&alias)) {
+            (family.past, family.found) = (Some(runs.remove(index)), Found::Past);
+        }
+        let output = input(&mut family, &cx);
+        Run::conclude(&mut family, &cx);
+        runs.extend([family.past, family.current, family.next].into_iter().flatten());
+        self.runs.insert(workflow_id.to_owned(), runs);
+        output
+    }
+
+    pub fn create(&mut self, schedule: api::Schedule) -> Result<()> {
+        let request =
+            CreateScheduleRequest { schedule_id: "s".into(), schedule: Some(schedule), ..Default::default() };
+        self.step(|family, cx| family.create(cx, request))?;
+        self.settle();
+        Ok(())
+    }
+
+    pub fn update(&mut self, edit: impl FnOnce(&mut api::Schedule)) {
+        let mut schedule = self.schedule().describe().schedule;
+        schedule.iter_mut().next().map(edit);
+        let request = UpdateScheduleRequest { schedule, ..Default::default() };
+        self.step(|family, cx| family.schedule()?.update(cx, request)).unwrap();
+        self.settle();
+    }
+
+    /// Leaves the errands undone.
+    pub fn send(&mut self, request_id: &str, patch: SchedulePatch) -> Result<()> {
+        let request =
+            PatchScheduleRequest { request_id: request_id.into(), patch: Some(patch), ..Default::default() };
+        self.step(|family, cx| family.schedule()?.patch(cx, request).map(drop))
+    }
+
+    pub fn patch(&mut self, patch: SchedulePatch) {
+        self.send("", patch).unwrap();
+        self.settle();
+    }
+
+    /// Wakes the schedule, if it has asked for that.
+    pub fn wake(&mut self) {
+        if self.schedule().next_deadline().is_some_and(|due| due <= self.now) {
+            self.step(|_, _| Ok(())).unwrap();
+        }
+    }
+
+    /// One round of the schedule's courier. An answer that `is_lost` stands for a crash. Returns
+    /// whether any was taken.
+    pub fn run_errands(&mut self, mut is_lost: impl FnMut() -> bool) -> bool {
+        let mut answers = Vec::new();
+        for errand in self.schedule().errands(&self.cx()) {
+            let answer = match errand.target() {
+                Some((id, alias)) => self.step_runs(id, alias, |runs, cx| errand.run(cx, runs)).ok(),
+                None => Some(crate::schedule::Answer::Done),
+            };
+            answers.extend(answer.filter(|_| !is_lost()).map(|answer| (errand, answer)));
+        }
+        let has_answers = !answers.is_empty();
+        let acknowledge = |family: &mut Family<Schedule>, cx: &Context| {
+            let schedule = family.schedule()?;
+            answers.into_iter().for_each(|(errand, answer)| schedule.acknowledge(cx, errand, answer));
+            Ok(())
+        };
+        has_answers && self.step(acknowledge).is_ok()
+    }
+
+    /// As [`Self::run_errands`], for the couriers of the runs.
+    pub fn bring_news(&mut self, mut is_lost: impl FnMut() -> bool) -> bool {
+        let (cx, mut runs, mut has_answers) = (self.cx(), std::mem::take(&mut self.runs), false);
+        for run in runs.values_mut().flatten() {
+            for mut letter in run.letters(&cx).collect::<Vec<_>>() {
+                let closing = letter.source.take().unwrap().cached.decode().unwrap().pop().unwrap();
+                letter.enclose(closing);
+                let ending = letter.ending().unwrap();
+                if self.step(|family, _| family.schedule()?.take_ending(ending)).is_ok() && !is_lost() {
+                    run.acknowledge(&cx, letter, crate::run::Answer::Done);
+                    has_answers = true;
+                }
+            }
+        }
+        self.runs = runs;
+        has_answers
+    }
+
+    pub fn settle(&mut self) {
+        while self.run_errands(|| false) || self.bring_news(|| false) {}
+    }
+
+    /// Lets time pass with the server up.
+    pub fn live_until(&mut self, second: i64) {
+        while let Some(due) = self.schedule().next_deadline().filter(|due| *due <= at(second)) {
+            self.now = due.max(self.now);
+            self.wake();
+            self.settle();
+        }
+        self.now = at(second);
+    }
+
+    /// Lets time pass with the server down.
+    pub fn sleep_until(&mut self, second: i64) {
+        self.now = at(second);
+        self.wake();
+        self.settle();
+    }
+
+    pub fn open_runs(&self) -> impl Iterator<Item = &Run> {
+        self.runs.values().flatten().filter(|run| run.is_open())
+    }
+
+    /// The first open run answers its task with `command`. The news is not yet brought.
+    pub fn command(&mut self, command: impl Into<CommandKind>) {
+        let id = self.open_runs().next().expect("a run is open").workflow_id().to_owned();
+        let commands = vec![Command { attributes: Some(command.into()), ..Default::default() }];
+        self.step_runs(&id, Alias::Current, |family, cx| {
+            let run = family.run().unwrap();
+            run.wake(cx);
+            run.start_task(cx, "worker");
+            let token = run.offer_task(false).unwrap().token;
+            let request = RespondWorkflowTaskCompletedRequest { commands, ..Default::default() };
+            run.complete_task(cx, &token, request).unwrap().unwrap();
+        });
+    }
+
+    pub fn end(&mut self, command: impl Into<CommandKind>) {
+        self.command(command);
+        self.settle();
+    }
+
+    /// Each run, as the nominal second in its id and its status.
+    #[track_caller]
+    pub fn check(&self, expected: &str) {
+        let show = |run: &Run| {
+            let is_doomed =
+                run.is_open() && !events(run, EventType::WorkflowExecutionCancelRequested).is_empty();
+            let status = if is_doomed { "Cancelling".to_owned() } else { format!("{:?}", run.status()) };
+            nominal(run).map_or(status.clone(), |second| format!("{second} {status}"))
+        };
+        assert_eq!(self.runs.values().flatten().map(show).collect::<Vec<_>>().join(", "), expected);
+    }
+
+    pub fn nominal_seconds(&self) -> Vec<i64> {
+        self.runs.values().flatten().filter_map(nominal).collect()
+    }
+}
+
+fn nominal(run: &Run) -> Option<i64> {
+    let time: jiff::Timestamp = run.workflow_id().strip_prefix("job-")?.parse().unwrap();
+    Some((time.as_microsecond() - at(0).micros) / 1_000_000)
+}
+
+pub fn events(run: &Run, kind: EventType) -> Vec<HistoryEvent> {
+    let mut events = run.excerpt(1..i64::MAX).cached.decode().unwrap();
+    events.retain(|event| event.event_type() == kind);
+    events
+}

@@ -1,0 +1,191 @@
+//! The service that hosts schedules, and runs their errands among the workflows.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use outlast_core::run::Ending;
+use outlast_core::schedule::{Answer, Errand, Schedule, Times};
+use outlast_core::{Alias, Context, Key, NamespaceKey, Result, require, validate};
+use outlast_proto::api::*;
+use tokio::time::Instant;
+
+use crate::Workflows;
+use crate::host::{Courier, Host, Service, Shared, Turn, Watch};
+
+const ERRANDS_AT_ONCE: usize = 32;
+/// A trigger is durable before this wait, which only lets its caller see the result.
+const TRIGGER_WAIT: Duration = Duration::from_secs(2);
+
+pub struct Schedules {
+    host: Host<Self>,
+    workflows: Arc<Workflows>,
+}
+
+impl Service for Schedules {
+    type Machine = Schedule;
+    type Live = ();
+
+    fn host(&self) -> &Host<Self> {
+        &self.host
+    }
+
+    fn conclude(self: &Arc<Self>, turn: &mut Turn<Self>) {
+        self.send_mail(turn);
+    }
+}
+
+impl Courier for Schedules {
+    type Letter = Errand;
+    type Answer = Answer;
+
+    fn sender(schedule: &Schedule) -> Option<Key> {
+        schedule.has_errands().then(|| schedule.key())
+    }
+
+    fn exchange(schedule: &mut Schedule, cx: &Context, answers: Vec<(Errand, Answer)>) -> Vec<Errand> {
+        answers.into_iter().for_each(|(errand, answer)| schedule.acknowledge(cx, errand, answer));
+        schedule.errands(cx)
+    }
+
+    async fn deliver_all(
+        self: &Arc<Self>,
+        from: NamespaceKey,
+        errands: Vec<Errand>,
+    ) -> Vec<(Errand, Answer)> {
+        let runs = stream::iter(errands).map(|errand| self.run(from, errand)).buffered(ERRANDS_AT_ONCE);
+        runs.collect::<Vec<_>>().await.into_iter().flatten().collect()
+    }
+}
+
+impl Schedules {
+    pub(crate) fn new(shared: &Arc<Shared>, workflows: &Arc<Workflows>) -> Arc<Self> {
+        let schedules = Host::install(shared, |host| Self { host, workflows: workflows.clone() });
+        workflows.schedules.get_or_init(|| Arc::downgrade(&schedules));
+        schedules
+    }
+
+    async fn run(&self, namespace: NamespaceKey, errand: Errand) -> Option<(Errand, Answer)> {
+        let Some((workflow_id, alias)) = errand.target() else { return Some((errand, Answer::Done)) };
+        let step =
+            self.workflows.step(namespace, workflow_id, alias, |turn| errand.run(&turn.cx, turn.family));
+        let answer = step.await.inspect_err(|error| tracing::debug!(%error, "an errand will be run again"));
+        Some((errand, answer.ok()?))
+    }
+
+    /// News for a schedule that is gone is dropped.
+    pub(crate) async fn take_ending(
+        self: &Arc<Self>,
+        namespace: NamespaceKey,
+        id: &str,
+        ending: Ending,
+    ) -> Result<()> {
+        self.step(namespace, id, Alias::Current, |turn| {
+            turn.family.found().map_or(Ok(()), |it| it.take_ending(ending))
+        })
+        .await
+    }
+
+    /// A step on a schedule id, which the caller has yet to be trusted with.
+    async fn on<T: Send>(
+        self: &Arc<Self>,
+        namespace: NamespaceKey,
+        id: &str,
+        input: impl FnOnce(&mut Turn<Self>) -> Result<T> + Send,
+    ) -> Result<T> {
+        validate::name(&self.host.shared.limits, "schedule_id", id)?;
+        self.step(namespace, id, Alias::Current, input).await
+    }
+
+    /// Gives the conflict token.
+    pub async fn create(
+        self: &Arc<Self>,
+        namespace: NamespaceKey,
+        request: CreateScheduleRequest,
+    ) -> Result<Vec<u8>> {
+        let id = request.schedule_id.clone();
+        let step = self.on(namespace, &id, |turn| {
+            let trigger = turn.family.create(&turn.cx, request)?;
+            Ok((turn.family.schedule()?.conflict_token(), watch(turn, trigger)))
+        });
+        let (token, trigger) = step.await?;
+        self.wait_for(trigger).await;
+        Ok(token)
+    }
+
+    pub async fn update(
+        self: &Arc<Self>,
+        namespace: NamespaceKey,
+        request: UpdateScheduleRequest,
+    ) -> Result<()> {
+        let id = request.schedule_id.clone();
+        self.on(namespace, &id, |turn| turn.family.schedule()?.update(&turn.cx, request)).await
+    }
+
+    pub async fn patch(
+        self: &Arc<Self>,
+        namespace: NamespaceKey,
+        request: PatchScheduleRequest,
+    ) -> Result<()> {
+        let id = request.schedule_id.clone();
+        let step = self.on(namespace, &id, |turn| {
+            let trigger = turn.family.schedule()?.patch(&turn.cx, request)?;
+            Ok(watch(turn, trigger))
+        });
+        self.wait_for(step.await?).await;
+        Ok(())
+    }
+
+    async fn wait_for(&self, trigger: Option<Watch<()>>) {
+        if let Some(trigger) = trigger {
+            _ = trigger.wait(&self.host.shared, Instant::now() + TRIGGER_WAIT).await;
+        }
+    }
+
+    /// The workflows that it started go on.
+    pub async fn delete(self: &Arc<Self>, namespace: NamespaceKey, id: &str) -> Result<()> {
+        self.on(namespace, id, |turn| turn.family.schedule().map(Schedule::delete)).await
+    }
+
+    pub async fn describe(
+        self: &Arc<Self>,
+        namespace: NamespaceKey,
+        id: &str,
+    ) -> Result<DescribeScheduleResponse> {
+        let step = self.on(namespace, id, |turn| {
+            let schedule = turn.family.schedule()?;
+            Ok((schedule.describe(), schedule.future_times(turn.cx.now)))
+        });
+        let (mut response, mut times) = step.await?;
+        response.info.get_or_insert_default().future_action_times = gather(&mut times).await;
+        Ok(response)
+    }
+
+    pub async fn matching_times(
+        self: &Arc<Self>,
+        namespace: NamespaceKey,
+        request: ListScheduleMatchingTimesRequest,
+    ) -> Result<Vec<Timestamp>> {
+        let step =
+            self.on(namespace, &request.schedule_id, |turn| turn.family.schedule()?.matching_times(&request));
+        let mut times = step.await?;
+        let found = gather(&mut times).await;
+        require!(!times.have_given_up(), "the spec is too intricate to search so long a period");
+        Ok(found)
+    }
+}
+
+fn watch(turn: &mut Turn<Schedules>, trigger: Option<u64>) -> Option<Watch<()>> {
+    let trigger = trigger?;
+    turn.watch(move |family| family.newest().is_none_or(|it| it.has_settled(trigger)).then_some(())).ok()
+}
+
+/// An intricate spec is slow to search, so others get to run in between.
+async fn gather(times: &mut Times) -> Vec<Timestamp> {
+    let mut found = Vec::new();
+    for time in times {
+        found.extend(time);
+        tokio::task::yield_now().await;
+    }
+    found
+}

@@ -1,0 +1,244 @@
+"""Schedules, through the Python SDK and through raw calls."""
+
+import asyncio
+from datetime import UTC, datetime, timedelta
+from functools import partial
+
+import pytest
+from temporalio import workflow
+from temporalio.client import (
+    Client,
+    Schedule,
+    ScheduleActionStartWorkflow,
+    ScheduleBackfill,
+    ScheduleIntervalSpec,
+    SchedulePolicy,
+    ScheduleSpec,
+    ScheduleState,
+)
+from temporalio.client import ScheduleOverlapPolicy as Overlap
+from temporalio.common import SearchAttributeKey
+
+from by_hand import Hand, command, failure, finish, values
+from support import eventually, refused, seconds, worker
+
+EVERY_SECOND = ScheduleSpec(intervals=[ScheduleIntervalSpec(seconds(1))])
+PAST = datetime(2020, 1, 1, tzinfo=UTC)
+NOMINAL_TIME = SearchAttributeKey.for_datetime("TemporalScheduledStartTime")
+SCHEDULE_ID = SearchAttributeKey.for_keyword("TemporalScheduledById")
+WHOLE_DAY = {"second": [{"end": 59}], "minute": [{"end": 59}], "hour": [{"end": 23}]}
+ANY_DATE = {"day_of_month": [{"start": 1, "end": 31}], "month": [{"start": 1, "end": 12}]}
+
+
+def excluding(first_weekday, last_weekday):
+    weekdays = {"day_of_week": [{"start": first_weekday, "end": last_weekday}]}
+    return {"exclude_structured_calendar": [WHOLE_DAY | ANY_DATE | weekdays]}
+
+
+@pytest.fixture
+async def call(hand):
+    """Calls a method on the schedule that has the test's name, and deletes that in the end."""
+    created = []
+
+    async def call(method, **fields):
+        if method in ("create_schedule", "update_schedule"):
+            action = {"workflow_id": hand.id, "workflow_type": {"name": "ByHand"}, "task_queue": hand.queue}
+            schedule = {part: fields.pop(part, {}) for part in ("spec", "policies", "state")}
+            fields["schedule"] = schedule | {"action": {"start_workflow": action}}
+        if method == "create_schedule":
+            fields.setdefault("request_id", "first")
+        response = await hand.call(method, schedule_id=hand.id, **fields)
+        created.append(method)
+        return response
+
+    yield call
+    if created and "delete_schedule" not in created:
+        await call("delete_schedule")
+
+
+async def info_of(call):
+    return (await call("describe_schedule")).info
+
+
+def backfill(count, policy):
+    """Of a schedule that matches every second."""
+    period = {"start_time": PAST, "end_time": PAST + seconds(count - 1)}
+    return {"backfill_request": [period | {"overlap_policy": f"SCHEDULE_OVERLAP_POLICY_{policy}"}]}
+
+
+PAUSED = {"spec": {"cron_string": ["@every 1s"]}, "state": {"paused": True}}
+
+
+@pytest.mark.parametrize(
+    ("zone", "cron", "start", "times"),
+    [
+        ("Africa/Cairo", "59 9 * * *", "04-28", ["04-28 07:59", "04-29 07:59", "04-30 06:59", "05-01 06:59"]),
+        ("America/New_York", "30 2 * * *", "03-13", ["03-13 07:30", "03-15 06:30", "03-16 06:30"]),
+        ("Australia/Lord_Howe", "0 12 2,3 * *", "10-01", ["10-02 01:30", "10-03 01:00"]),
+    ],
+)
+async def test_matching_times_follow_daylight_saving(call, zone, cron, start, times):
+    await call("create_schedule", spec={"cron_string": [cron], "timezone_name": zone}, state={"paused": True})
+    start_time = datetime.fromisoformat(f"2027-{start}T00:00Z")
+    period = {"start_time": start_time, "end_time": start_time + timedelta(days=4)}
+    listed = await call("list_schedule_matching_times", **period)
+    assert [f"{time.ToDatetime():%m-%d %H:%M}" for time in listed.start_time] == times
+
+
+slow_on_temporal = partial(pytest.param, marks=pytest.mark.outlast_only("it searches second by second"))
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        {"interval": [{"interval": timedelta(days=7)}]} | excluding(4, 4),
+        {"cron_string": ["0 0 31 2 *"]},
+        {"cron_string": ["* * * * *"], "end_time": PAST},
+        slow_on_temporal({"cron_string": ["* * * * * * *"]} | excluding(0, 6)),
+        slow_on_temporal({"interval": [{"interval": seconds(1)}], "jitter": seconds(9)} | excluding(0, 6)),
+    ],
+)
+async def test_a_spec_that_never_matches_has_no_times(call, spec):
+    await call("create_schedule", spec=spec)
+    assert not (await info_of(call)).future_action_times
+    period = {"start_time": PAST, "end_time": datetime(9999, 1, 1)}
+    assert not (await call("list_schedule_matching_times", **period)).start_time
+
+
+@pytest.mark.outlast_only("it drops the update and reports success")
+async def test_a_second_update_with_the_same_conflict_token_is_refused(call):
+    token = (await call("create_schedule")).conflict_token
+    first = partial(call, "update_schedule", conflict_token=token, request_id="1", state={"notes": "first"})
+    await first()
+    before = await call("describe_schedule")
+    with refused("FAILED_PRECONDITION"):
+        await call("update_schedule", conflict_token=token, request_id="2", state={"notes": "second"})
+    # The first one, resent, is no conflict.
+    await first()
+    assert await call("describe_schedule") == before
+    assert before.schedule.state.notes == "first"
+
+
+@pytest.mark.outlast_only("it accepts these")
+@pytest.mark.parametrize("method", ["create_schedule", "update_schedule"])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"state": {"limited_actions": True, "remaining_actions": -1}},
+        {"policies": {"catchup_window": seconds(-1)}},
+        {"policies": {"overlap_policy": 99}},
+        {"spec": {"jitter": seconds(-1)}},
+    ],
+)
+async def test_numbers_out_of_range_are_refused(call, method, fields):
+    if method == "update_schedule":
+        await call("create_schedule")
+    with refused("INVALID_ARGUMENT"):
+        await call(method, **fields)
+
+
+async def test_an_id_is_taken_until_it_is_deleted(call):
+    await call("create_schedule")
+    await call("create_schedule")
+    with refused("ALREADY_EXISTS"):
+        await call("create_schedule", request_id="another")
+    await call("delete_schedule")
+    with refused("NOT_FOUND"):
+        await call("patch_schedule", patch={"pause": "now"})
+
+
+async def test_each_run_waits_for_the_last_and_is_told_its_result(call, hand):
+    await call("create_schedule", **PAUSED, initial_patch=backfill(2, "BUFFER_ALL"))
+    first = await hand.poll()
+    assert first.workflow_execution.workflow_id == f"{hand.id}-2020-01-01T00:00:00Z"
+    await hand.complete(first, command("continue_as_new_workflow_execution"))
+    assert (await info_of(call)).buffer_size == 1
+    await hand.decide(finish("paid"))
+    second = await hand.poll()
+    assert second.workflow_execution.workflow_id == f"{hand.id}-2020-01-01T00:00:01Z"
+    started = second.history.events[0].workflow_execution_started_event_attributes
+    assert values(started.last_completion_result) == ["paid"]
+
+
+@pytest.mark.parametrize(
+    ("policy", "event"),
+    [
+        ("CANCEL_OTHER", "WorkflowExecutionCancelRequested"),
+        ("TERMINATE_OTHER", "WorkflowExecutionTerminated"),
+    ],
+)
+async def test_a_trigger_stops_the_running_workflow(client, call, hand, policy, event):
+    await call("create_schedule", **PAUSED, initial_patch=backfill(1, "SKIP"))
+    await hand.decide()
+    trigger = {"overlap_policy": f"SCHEDULE_OVERLAP_POLICY_{policy}"}
+    await call("patch_schedule", patch={"trigger_immediately": trigger})
+    await Hand(client, f"{hand.id}-2020-01-01T00:00:00Z").event(event)
+    if policy == "CANCEL_OTHER":
+        assert (await info_of(call)).action_count == 1
+        await hand.decide(command("cancel_workflow_execution"))
+    await eventually(lambda: info_of(call), lambda info: info.action_count == 2)
+
+
+async def test_a_failure_pauses(call, hand):
+    await call("create_schedule", spec=PAUSED["spec"], policies={"pause_on_failure": True})
+    await hand.decide(command("fail_workflow_execution", failure=failure("declined")))
+    described = await eventually(lambda: call("describe_schedule"), lambda it: it.schedule.state.paused)
+    assert described.schedule.state.notes.endswith(": declined")
+    assert described.info.action_count == 1
+
+
+SEEN = set()
+
+
+@workflow.defn
+class Witness:
+    @workflow.run
+    async def run(self) -> None:
+        info = workflow.info()
+        attributes = info.typed_search_attributes
+        SEEN.add((attributes[SCHEDULE_ID], attributes[NOMINAL_TIME], info.run_id))
+
+
+@pytest.mark.outlast_only("it limits the rate of starts")
+async def test_each_action_happens_once_while_the_server_is_killed_again_and_again(own_server):
+    client, kills, ticks, share = await Client.connect(own_server.address), 6, 8, 40
+    action = partial(ScheduleActionStartWorkflow, Witness.run, task_queue="witness", task_timeout=seconds(2))
+    limited = ScheduleState(limited_actions=True, remaining_actions=ticks)
+    handles = {}
+    for overlap in (Overlap.ALLOW_ALL, Overlap.BUFFER_ALL):
+        for name, state in [
+            (f"clock {overlap}", limited),
+            (f"backfill {overlap}", ScheduleState(paused=True)),
+        ]:
+            schedule = Schedule(action(id=name), EVERY_SECOND, SchedulePolicy(overlap), state)
+            handles[name] = await client.create_schedule(name, schedule)
+    backfilled = [handle for name, handle in handles.items() if name.startswith("backfill")]
+
+    async with worker(client, "witness", Witness, max_cached_workflows=0):
+        for kill in range(kills):
+            period = ScheduleBackfill(PAST + seconds(kill * share), PAST + seconds((kill + 1) * share - 1))
+            await asyncio.gather(*(handle.backfill(period) for handle in backfilled))
+            # The first kills come between a decision and its start, or a start and its record.
+            await asyncio.sleep(0.005 * (3**kill - 1))
+            await asyncio.to_thread(own_server.restart)
+            await eventually(
+                lambda: asyncio.gather(backfilled[0].describe(), return_exceptions=True), answered
+            )
+
+        for name, handle in handles.items():
+            count = kills * share if handle in backfilled else ticks
+
+            async def times(name=name):
+                return sorted(time for schedule, time, _ in SEEN if schedule == name)
+
+            # In stages, so that each has its own patience.
+            for stage in [*range(share, count, share), count]:
+                seen = await eventually(times, lambda times, stage=stage: len(times) >= stage)
+            first = PAST if handle in backfilled else seen[0]
+            assert seen == [first + seconds(second) for second in range(count)]
+            info = (await eventually(handle.describe, lambda it, n=count: it.info.num_actions >= n)).info
+            assert (info.num_actions, info.num_actions_skipped_overlap) == (count, 0)
+
+
+def answered(results):
+    return not isinstance(results[0], Exception)
