@@ -9,7 +9,7 @@ use prost::Message;
 
 use crate::state::Row;
 use crate::time::tighter;
-use crate::{Context, NamespaceKey, QueueId, Result, Task, Time, require, retry, validate, wire_span};
+use crate::{Context, NamespaceKey, QueueId, Result, Seat, Task, Time, require, retry, validate, wire_span};
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Activity {
@@ -59,6 +59,9 @@ pub struct Activity {
     pub is_reset: bool,
     #[prost(bool, tag = 21)]
     pub reset_clears_heartbeat: bool,
+    /// Kept once an operator has changed `options` under the running attempt.
+    #[prost(message, optional, boxed, tag = 30)]
+    pub options_at_start: Option<Box<ActivityOptions>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
@@ -122,15 +125,20 @@ impl Activity {
 
     /// Its place in the backlog, if it belongs there.
     pub fn task(&self, namespace: NamespaceKey) -> Option<Task> {
-        self.is_waiting_for_worker().then(|| {
-            let name = self.options.task_queue.as_ref().map(|queue| queue.name.clone()).unwrap_or_default();
-            Task {
-                queue: QueueId { namespace, kind: TaskQueueType::Activity, name },
-                priority: self.options.priority.clone().unwrap_or_default(),
-                ready_at: self.ready_at,
-                id: self.scheduled_event_id,
-            }
+        self.is_waiting_for_worker().then(|| Task {
+            queue: queue_of(namespace, &self.options),
+            priority: self.options.priority.clone().unwrap_or_default(),
+            ready_at: self.ready_at,
+            id: self.scheduled_event_id,
+            takes_seat: true,
         })
+    }
+
+    /// An attempt keeps the seat that it was given, whatever becomes of the options.
+    pub fn seat(&self, namespace: NamespaceKey) -> Option<Seat> {
+        let options = self.options_at_start.as_deref().unwrap_or(&self.options);
+        let key = options.priority.as_ref().map_or("", |priority| &priority.fairness_key);
+        self.is_running().then(|| Seat { queue: queue_of(namespace, options), key: key.to_owned() })
     }
 
     fn give_up_at(&self) -> Option<Time> {
@@ -160,12 +168,15 @@ impl Activity {
     /// Has the present attempt wait for a worker from `ready_at` on.
     pub fn requeue(&mut self, now: Time, ready_at: Time) {
         self.set_phase(if ready_at > now { Phase::BackingOff } else { Phase::Queued });
-        (self.ready_at, self.started_at, self.stamp) = (ready_at, None, 0);
+        (self.ready_at, self.started_at, self.stamp, self.options_at_start) = (ready_at, None, 0, None);
     }
 
     /// A backoff under way follows the new retry policy.
     pub fn set_options(&mut self, now: Time, options: ActivityOptions) {
         let replaced = std::mem::replace(&mut self.options, options);
+        if self.is_running() {
+            self.options_at_start.get_or_insert(Box::new(replaced.clone()));
+        }
         self.original_options.get_or_insert(Box::new(replaced));
         if let (Phase::BackingOff, Some(failed_at), Some(policy)) =
             (self.phase(), self.last_failed_at, &self.options.retry_policy)
@@ -272,6 +283,11 @@ impl Activity {
             ..Default::default()
         }
     }
+}
+
+fn queue_of(namespace: NamespaceKey, options: &ActivityOptions) -> QueueId {
+    let name = options.task_queue.as_ref().map(|queue| queue.name.clone()).unwrap_or_default();
+    QueueId { namespace, kind: TaskQueueType::Activity, name }
 }
 
 pub fn timeout(message: String, kind: TimeoutType) -> Failure {

@@ -11,6 +11,7 @@ mod events;
 mod limits;
 mod machine;
 pub mod namespace;
+pub mod queue;
 mod retry;
 pub mod run;
 pub mod schedule;
@@ -24,7 +25,6 @@ pub use context::Context;
 pub use error::{Error, Result};
 pub use events::{Events, Excerpt};
 pub use limits::Limits;
-pub use machine::{
-    Address, Alias, Change, Family, Found, Key, Kind, Machine, NamespaceKey, QueueId, State, Task, Ticket,
-};
+pub use machine::{Address, Alias, Change, Family, Found, Key, Kind, Machine, NamespaceKey, State};
+pub use queue::{QueueId, Seat, Task, Ticket};
 pub use time::{Time, span, wire_span};

@@ -1,8 +1,6 @@
 //! What every state machine has in common, and the forms in which its changes are stored.
 
-use outlast_proto::api::{Priority, TaskQueueType};
-
-use crate::{Context, Events, Result, Time};
+use crate::{Context, Events, Result, Seat, Task, Time};
 
 /// A namespace as rows name it. A namespace that is deleted and registered again gets a new one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -61,38 +59,6 @@ impl Alias {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct QueueId {
-    pub namespace: NamespaceKey,
-    pub kind: TaskQueueType,
-    pub name: String,
-}
-
-/// Work that a machine has ready for a worker.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Task {
-    pub queue: QueueId,
-    pub priority: Priority,
-    pub ready_at: Time,
-    /// Tells apart the tasks of one machine.
-    pub id: i64,
-}
-
-impl Task {
-    /// From 1, which goes first, to 5.
-    pub fn rank(&self) -> i32 {
-        if self.priority.priority_key == 0 { 3 } else { self.priority.priority_key.min(5) }
-    }
-}
-
-/// A task in the backlog, with the way back to its machine.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Ticket {
-    pub task: Task,
-    pub owner: Key,
-    pub owner_name: String,
-}
-
 #[derive(Clone, Debug, PartialEq)]
 pub enum State {
     Whole(Vec<u8>),
@@ -107,11 +73,14 @@ pub struct Change {
     pub events: Vec<Events>,
     pub dequeued: Vec<Task>,
     pub enqueued: Vec<Task>,
+    pub vacated: Vec<Seat>,
+    pub seated: Vec<Seat>,
 }
 
 impl From<State> for Change {
     fn from(state: State) -> Self {
-        Self { state, events: Vec::new(), dequeued: Vec::new(), enqueued: Vec::new() }
+        let (events, dequeued, enqueued, vacated, seated) = Default::default();
+        Self { state, events, dequeued, enqueued, vacated, seated }
     }
 }
 

@@ -41,6 +41,8 @@ pub struct Namespace {
     /// It is deleted, and all that it held has gone.
     #[prost(bool, tag = 13)]
     is_empty: bool,
+    #[prost(message, repeated, tag = 15)]
+    pub policies: Vec<crate::queue::Policy>,
 }
 
 impl Namespace {

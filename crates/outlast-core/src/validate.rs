@@ -76,9 +76,14 @@ pub fn causes(failure: Option<&Failure>) -> Result<()> {
 pub fn priority(priority: Option<&Priority>) -> Result<()> {
     let Some(priority) = priority else { return Ok(()) };
     require!(priority.priority_key >= 0, "priority.priority_key is negative");
-    require!(priority.fairness_key.len() <= 64, "priority.fairness_key is longer than 64 bytes");
+    fairness_key("priority.fairness_key", &priority.fairness_key)?;
     let weight = priority.fairness_weight;
     require!(weight >= 0.0 && weight.is_finite(), "priority.fairness_weight is negative or not a number");
+    Ok(())
+}
+
+pub fn fairness_key(field: &str, key: &str) -> Result<()> {
+    require!(key.len() <= 64, "{field} is longer than 64 bytes");
     Ok(())
 }
 

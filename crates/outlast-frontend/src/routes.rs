@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use outlast_core::{Error, Result};
-use outlast_proto::{HoldsHistory, Spliced};
+use outlast_proto::{HoldsHistory, Spliced, own};
 use prost::{Message, Name};
 
 use crate::admission::Purpose;
@@ -51,6 +51,7 @@ impl Routes {
         let path = match Request::PACKAGE {
             package @ "temporal.api.workflowservice.v1" => format!("/{package}.WorkflowService/{method}"),
             package @ "temporal.api.operatorservice.v1" => format!("/{package}.OperatorService/{method}"),
+            own::PACKAGE => own::path::<Request>(),
             package => format!("/{package}.Health/{}", method.trim_start_matches("Health")),
         };
         let purpose = Purpose::of(method);

@@ -30,11 +30,9 @@ impl Service for Namespaces {
         let members = turn.family.members().map(|it| (it.namespace().clone(), it.is_deleted()));
         for (namespace, is_gone) in Vec::from_iter(members) {
             let shared = self.host.shared.clone();
-            turn.after_commit(move || {
-                shared.edit_directory(|directory| match is_gone {
-                    true => directory.remove(namespace.key()),
-                    false => directory.insert(namespace),
-                })
+            turn.after_commit(move || match is_gone {
+                true => shared.withdraw(namespace.key()),
+                false => shared.publish(namespace),
             });
         }
     }
@@ -85,7 +83,7 @@ impl Namespaces {
                 && let Some(record) = shared.store.load(&address, &Alias::Key(key)).await?
             {
                 let namespace = Registration::restore(&record.state)?.namespace().clone();
-                shared.edit_directory(|directory| directory.insert(namespace));
+                shared.publish(namespace);
             }
         }
         Ok(namespaces)

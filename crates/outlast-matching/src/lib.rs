@@ -3,18 +3,25 @@
 //! Knows nothing of what a task means, and stores nothing. It may offer a task that is no longer
 //! there: the task's [`Owner`] decides. `D` is whatever the owner hands to a poller.
 
+mod backlog;
+mod level;
+mod limiter;
 mod queue;
+mod rate;
 mod window;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use outlast_core::{Error, QueueId, Result, Ticket, Time};
+use outlast_core::queue::Policy;
+use outlast_core::{Error, NamespaceKey, QueueId, Result, Seat, Task, Ticket, Time};
 use outlast_proto::api::ResourceExhaustedCause;
 use outlast_store::Store;
 use parking_lot::Mutex;
-use queue::Queue;
+pub use queue::Status;
+use queue::{Queue, Read};
+pub use rate::PERIOD as RATE_PERIOD;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
@@ -24,8 +31,9 @@ const MEMORY: Duration = Duration::from_secs(300);
 const FAREWELL: Duration = Duration::from_secs(10);
 const RELOAD_RETRY: Duration = Duration::from_secs(1);
 
-pub trait Owner<D>: Send + Sync {
-    /// Starts the task for the poller. The ticket stays out until it is retired or put back.
+pub trait Owner<D: Send>: Send + Sync {
+    /// Starts the task for the poller, which it must keep until that start is committed or has failed.
+    /// The ticket stays out until it is retired or put back.
     fn start(self: Arc<Self>, ticket: Ticket, poller: Poller<D>);
 }
 
@@ -34,33 +42,50 @@ pub struct Poll {
     pub identity: String,
     /// Names one run of one worker, or is empty.
     pub worker_key: String,
+    /// The tasks a second that its worker allows the whole queue.
+    pub rate: Option<f64>,
     pub now: Time,
     pub until: Instant,
 }
 
 /// A poll that waits. Dropping it ends the poll with no task.
-pub struct Poller<D> {
+pub struct Poller<D: Send + 'static> {
     pub poll: Poll,
     number: u64,
     reply: oneshot::Sender<D>,
+    /// For the task that it has been paired with.
+    permit: Option<Permit<D>>,
 }
 
-impl<D> Poller<D> {
+impl<D: Send> Poller<D> {
     /// If the poll has gone meanwhile, `delivery` is dropped.
     pub fn deliver(self, delivery: D) {
         _ = self.reply.send(delivery);
     }
 }
 
-pub struct Matching<D> {
+/// Leave to start one task. It counts against the queue's caps until it is dropped, by when the store
+/// must know how the start went.
+pub struct Permit<D: Send + 'static>(Option<(Arc<Matching<D>>, Seat)>);
+
+impl<D: Send> Drop for Permit<D> {
+    fn drop(&mut self) {
+        if let Some((matching, seat)) = self.0.take() {
+            matching.change(&seat.queue, false, |queue| queue.end_start(&seat.key));
+        }
+    }
+}
+
+pub struct Matching<D: Send + 'static> {
     store: Arc<dyn Store>,
     owner: OnceLock<Weak<dyn Owner<D>>>,
     polls_max: usize,
     state: Mutex<State<D>>,
 }
 
-struct State<D> {
+struct State<D: Send + 'static> {
     queues: BTreeMap<QueueId, Queue<D>>,
+    policies: BTreeMap<NamespaceKey, BTreeMap<QueueId, Arc<Policy>>>,
     departed_workers: BTreeMap<String, Instant>,
     polls_open: usize,
     polls_ever: u64,
@@ -72,6 +97,7 @@ impl<D: Send + 'static> Matching<D> {
     pub fn new(store: Arc<dyn Store>, polls_max: usize) -> Arc<Self> {
         let state = State {
             queues: BTreeMap::new(),
+            policies: BTreeMap::new(),
             departed_workers: BTreeMap::new(),
             polls_open: 0,
             polls_ever: 0,
@@ -91,7 +117,7 @@ impl<D: Send + 'static> Matching<D> {
         let (id, until) = (poll.queue.clone(), poll.until);
         let Some(number) = self.state.lock().open_poll(&poll, self.polls_max)? else { return Ok(None) };
         let open = OpenPoll { matching: self, queue: id, number };
-        self.put_back_poller(Poller { poll, number, reply });
+        self.put_back_poller(Poller { poll, number, reply, permit: None });
         if let Ok(delivery) = tokio::time::timeout_at(until, &mut delivery).await {
             return Ok(delivery.ok());
         }
@@ -100,9 +126,22 @@ impl<D: Send + 'static> Matching<D> {
         Ok(delivery.await.ok())
     }
 
-    /// A poller for a task that is not in the backlog, if one waits and no task is ahead.
-    pub fn claim(&self, queue: &QueueId) -> Option<Poller<D>> {
-        self.state.lock().queues.get_mut(queue)?.claim()
+    /// A poller for a task that is not in the backlog, if one waits and no task or limit is in the way.
+    /// As for [`Owner::start`], it must be kept until the start is committed.
+    pub fn claim(self: &Arc<Self>, task: &Task) -> Option<Poller<D>> {
+        let poller = self.state.lock().queues.get_mut(&task.queue)?.claim(task)?;
+        Some(Poller { permit: Some(self.permit(task)), ..poller })
+    }
+
+    /// Leave to start a task without a poll, if no limit applies to it and it would pass no other key's.
+    pub fn permit_eager(self: &Arc<Self>, task: &Task) -> Option<Permit<D>> {
+        let is_allowed = self.state.lock().queue(&task.queue).start_eagerly(task);
+        is_allowed.then(|| self.permit(task))
+    }
+
+    fn permit(self: &Arc<Self>, task: &Task) -> Permit<D> {
+        let seat = || Seat { queue: task.queue.clone(), key: task.priority.fairness_key.clone() };
+        Permit(task.takes_seat.then(|| (self.clone(), seat())))
     }
 
     /// The next poller, ahead of the backlog.
@@ -113,7 +152,8 @@ impl<D: Send + 'static> Matching<D> {
     }
 
     /// For a poller that got no task after all.
-    pub fn put_back_poller(self: &Arc<Self>, poller: Poller<D>) {
+    pub fn put_back_poller(self: &Arc<Self>, mut poller: Poller<D>) {
+        poller.permit = None;
         let is_wanted = |state: &State<D>| {
             !state.is_closed && !state.departed_workers.contains_key(&poller.poll.worker_key)
         };
@@ -124,27 +164,45 @@ impl<D: Send + 'static> Matching<D> {
 
     /// The ticket's row has been committed, or its start has failed.
     pub fn offer(self: &Arc<Self>, ticket: Ticket) {
-        self.change(&ticket.task.queue.clone(), false, |queue| queue.window.offer(ticket));
+        self.change(&ticket.task.queue.clone(), false, |queue| queue.backlog.offer(ticket));
     }
 
     /// The ticket's row is gone.
     pub fn retire(self: &Arc<Self>, ticket: &Ticket) {
-        self.change(&ticket.task.queue, false, |queue| queue.window.retire(ticket));
+        self.change(&ticket.task.queue, false, |queue| queue.backlog.retire(ticket));
     }
 
-    /// A commit with an unknown outcome may have added rows that were never offered.
-    pub fn distrust_windows(self: &Arc<Self>) {
+    /// The seat's release has been committed.
+    pub fn vacate(self: &Arc<Self>, seat: &Seat) {
+        self.change(&seat.queue, false, |queue| queue.vacate(&seat.key));
+    }
+
+    /// A commit with an unknown outcome may have added rows, or freed seats, that nobody was told of.
+    pub fn distrust(self: &Arc<Self>) {
         let ids: Vec<_> = self.state.lock().queues.keys().cloned().collect();
-        ids.iter().for_each(|id| self.change(id, false, |queue| queue.window.distrust()));
+        ids.iter().for_each(|id| self.change(id, false, Queue::distrust));
+    }
+
+    /// No task starts against the namespace's policies once this has returned.
+    pub fn configure(self: &Arc<Self>, namespace: NamespaceKey, policies: &[Policy]) {
+        let id = |policy: &Policy| QueueId { namespace, kind: policy.kind(), name: policy.name.clone() };
+        let new: BTreeMap<_, _> = policies.iter().map(|it| (id(it), Arc::new(it.clone()))).collect();
+        let old = match new.is_empty() {
+            true => self.state.lock().policies.remove(&namespace),
+            false => self.state.lock().policies.insert(namespace, new.clone()),
+        };
+        let old = old.unwrap_or_default();
+        for id in old.keys().chain(new.keys()).filter(|id| old.get(id) != new.get(id)) {
+            self.change(id, false, |queue| queue.set_policy(new.get(id).cloned().unwrap_or_default()));
+        }
     }
 
     pub fn was_polled_within(&self, queue: &QueueId, period: Duration) -> bool {
         self.state.lock().queues.get(queue).is_some_and(|queue| queue.was_polled_within(period))
     }
 
-    /// Each recent poller's identity, and when it last polled.
-    pub fn pollers(&self, queue: &QueueId, now: Time) -> Vec<(String, Time)> {
-        self.state.lock().queues.get(queue).map_or_else(Vec::new, |queue| queue.recent_pollers(now))
+    pub fn status(&self, queue: &QueueId, now: Time) -> Status {
+        self.state.lock().queues.get(queue).map(|queue| queue.status(now)).unwrap_or_default()
     }
 
     /// Ends a worker's polls, and lets its sticky queue be skipped at once.
@@ -165,45 +223,81 @@ impl<D: Send + 'static> Matching<D> {
         state.queues.values_mut().for_each(|queue| queue.end_polls(|_| true));
     }
 
-    /// Changes a queue, then does whatever that has made possible. Only a poller brings a queue into memory.
+    /// Changes a queue, then does whatever that has made possible. Only a worker brings a queue into memory.
     fn change(self: &Arc<Self>, id: &QueueId, creates: bool, change: impl FnOnce(&mut Queue<D>)) {
         let mut state = self.state.lock();
         let queue = match state.queues.get_mut(id) {
             Some(queue) => queue,
-            None if creates => state.queues.entry(id.clone()).or_default(),
+            None if creates => state.queue(id),
             None => return,
         };
         change(queue);
-        let pairs: Vec<_> = std::iter::from_fn(|| queue.next_pair()).collect();
-        let reload = queue.begin_reload();
+        let progress = queue.advance();
         drop(state);
-        if let Some(limit) = reload {
-            tokio::spawn(self.clone().reload(id.clone(), limit));
+        if let Some(read) = progress.read {
+            tokio::spawn(self.clone().read(id.clone(), read));
         }
-        for (ticket, poller) in pairs {
-            let Some(owner) = self.owner.get().and_then(Weak::upgrade) else { return };
-            owner.start(ticket, poller);
+        if let Some(at) = progress.alarm {
+            tokio::spawn(Self::ring(Arc::downgrade(self), id.clone(), at));
+        }
+        for (ticket, poller) in progress.pairs {
+            let poller = Poller { permit: Some(self.permit(&ticket.task)), ..poller };
+            if let Some(owner) = self.owner.get().and_then(Weak::upgrade) {
+                owner.start(ticket, poller);
+            }
         }
     }
 
-    async fn reload(self: Arc<Self>, id: QueueId, limit: usize) {
-        let head = self.store.backlog(&id, limit).await;
-        if let Err(error) = &head {
-            tracing::error!(queue = ?id.name, %error, "cannot read a task queue's backlog");
-            tokio::time::sleep(RELOAD_RETRY).await;
+    async fn ring(matching: Weak<Self>, id: QueueId, at: Instant) {
+        tokio::time::sleep_until(at).await;
+        matching.upgrade().inspect(|matching| matching.change(&id, false, |_| {}));
+    }
+
+    async fn read(self: Arc<Self>, id: QueueId, read: Read) {
+        match read {
+            Read::Heads(heads) => {
+                let rows = patiently(&id, self.store.backlog(&id, heads.clone()).await).await;
+                self.change(&id, false, |queue| queue.backlog.end_read(&heads, rows));
+            }
+            Read::Seats(scopes) => {
+                let taken = patiently(&id, self.store.seats(&id, scopes).await).await;
+                self.change(&id, false, |queue| queue.limiter.end_count(taken));
+            }
         }
-        self.change(&id, false, |queue| queue.window.end_reload(head.ok(), limit));
     }
 }
 
-impl<D> State<D> {
-    /// Gives no number to the poll of a worker that has shut down.
-    fn open_poll(&mut self, poll: &Poll, polls_max: usize) -> Result<Option<u64>> {
+/// A read that fails is made again, but not at once.
+async fn patiently<T>(queue: &QueueId, read: outlast_store::Result<T>) -> Option<T> {
+    if let Err(error) = &read {
+        tracing::error!(queue = ?queue.name, %error, "cannot read a task queue");
+        tokio::time::sleep(RELOAD_RETRY).await;
+    }
+    read.ok()
+}
+
+impl<D: Send> State<D> {
+    /// Brings the queue into memory, if need be.
+    fn queue(&mut self, id: &QueueId) -> &mut Queue<D> {
+        if !self.queues.contains_key(id) {
+            self.sweep();
+            let policy = self.policies.get(&id.namespace).and_then(|policies| policies.get(id));
+            self.queues.insert(id.clone(), Queue::new(policy.cloned().unwrap_or_default()));
+        }
+        self.queues.get_mut(id).expect("it is there now")
+    }
+
+    fn sweep(&mut self) {
         if self.swept_at.elapsed() > FAREWELL {
             self.swept_at = Instant::now();
             self.departed_workers.retain(|_, at| at.elapsed() < FAREWELL);
             self.queues.retain(|_, queue| queue.is_in_use());
         }
+    }
+
+    /// Gives no number to the poll of a worker that has shut down.
+    fn open_poll(&mut self, poll: &Poll, polls_max: usize) -> Result<Option<u64>> {
+        self.sweep();
         if self.is_closed {
             return Err(Error::Unavailable("the server is shutting down".into()));
         } else if self.departed_workers.contains_key(&poll.worker_key) {
@@ -219,13 +313,13 @@ impl<D> State<D> {
 }
 
 /// Takes a poller out of its queue, however its poll ends.
-struct OpenPoll<'a, D> {
+struct OpenPoll<'a, D: Send + 'static> {
     matching: &'a Matching<D>,
     queue: QueueId,
     number: u64,
 }
 
-impl<D> Drop for OpenPoll<'_, D> {
+impl<D: Send> Drop for OpenPoll<'_, D> {
     fn drop(&mut self) {
         let mut state = self.matching.state.lock();
         state.polls_open -= 1;

@@ -1,44 +1,79 @@
 //! One task queue's pollers, and their pairing with its tasks.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
-use outlast_core::{Ticket, Time};
+use outlast_core::queue::{Policy, RANKS, WHOLE_QUEUE};
+use outlast_core::{Task, Ticket, Time};
+use outlast_store::Heads;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use crate::window::Window;
+use crate::backlog::{Backlog, slot};
+use crate::level::Next;
+use crate::limiter::{Limiter, Vacancy};
+use crate::rate::Meter;
 use crate::{MEMORY, Poll, Poller};
 
 const IDENTITIES_MAX: usize = 1000;
 
-pub struct Queue<D> {
-    pub window: Window,
+pub struct Queue<D: Send + 'static> {
+    pub backlog: Backlog,
+    pub limiter: Limiter,
     /// Longest waiting first.
     pollers: BTreeMap<u64, Poller<D>>,
     /// Callers who each want the next poller.
     claimants: VecDeque<oneshot::Sender<Poller<D>>>,
     polled_at: Option<Instant>,
-    identities: BTreeMap<String, Time>,
+    /// When each last polled, and the rate that it asked for.
+    identities: BTreeMap<String, (Time, Option<f64>)>,
+    /// When a rate limit that holds pollers back is looked at again.
+    alarm: Option<Instant>,
+    dispatched: [Meter; RANKS as usize],
 }
 
-impl<D> Default for Queue<D> {
-    fn default() -> Self {
-        let (window, pollers, claimants, identities) = Default::default();
-        Self { window, pollers, claimants, identities, polled_at: None }
+/// What a queue wants done.
+pub struct Progress<D: Send + 'static> {
+    pub pairs: Vec<(Ticket, Poller<D>)>,
+    pub read: Option<Read>,
+    pub alarm: Option<Instant>,
+}
+
+/// A queue makes one at a time, and hands out no task meanwhile: it might not be the right one.
+pub enum Read {
+    Heads(Heads),
+    Seats(Vec<String>),
+}
+
+/// What only memory knows of a queue.
+#[derive(Default)]
+pub struct Status {
+    /// Each recent poller's identity, when it last polled, and the rate that it asked for.
+    pub pollers: Vec<(String, Time, Option<f64>)>,
+    pub worker_rate: Option<f64>,
+    pub is_throttled: bool,
+    /// For each rank, the tasks added and dispatched in a second.
+    pub rates: [(f64, f64); RANKS as usize],
+}
+
+impl<D: Send> Queue<D> {
+    pub fn new(policy: Arc<Policy>) -> Self {
+        let (backlog, pollers, claimants, identities, dispatched) = Default::default();
+        let limiter = Limiter::new(policy);
+        Self { backlog, limiter, pollers, claimants, identities, dispatched, polled_at: None, alarm: None }
     }
-}
 
-impl<D> Queue<D> {
     pub fn add_poller(&mut self, poller: Poller<D>) {
-        let Poll { identity, now, .. } = &poller.poll;
+        let Poll { identity, now, rate, .. } = &poller.poll;
+        self.limiter.worker_rate = *rate;
         self.polled_at = Some(Instant::now());
         if let Some(last) = self.identities.get_mut(identity) {
-            *last = *now;
+            *last = (*now, *rate);
         } else {
-            self.identities.retain(|_, last| *now - *last < MEMORY);
+            self.identities.retain(|_, (last, _)| *now - *last < MEMORY);
             self.identities
-                .extend((self.identities.len() < IDENTITIES_MAX).then(|| (identity.clone(), *now)));
+                .extend((self.identities.len() < IDENTITIES_MAX).then(|| (identity.clone(), (*now, *rate))));
         }
         self.pollers.insert(poller.number, poller);
     }
@@ -64,46 +99,142 @@ impl<D> Queue<D> {
         self.claimants.push_back(claimant);
     }
 
-    pub fn claim(&mut self) -> Option<Poller<D>> {
-        self.window.is_drained().then(|| self.next_poller())?
+    pub fn claim(&mut self, task: &Task) -> Option<Poller<D>> {
+        let now = Instant::now();
+        let is_clear = !self.pollers.is_empty()
+            && !self.is_reading()
+            && self.limiter.allows(task, now)
+            && self.backlog.is_clear_for(task, &self.limiter, now);
+        let poller = is_clear.then(|| self.next_poller())??;
+        self.backlog.added[slot(task.rank())].mark(now);
+        self.begin_start(task, now);
+        Some(poller)
+    }
+
+    pub fn start_eagerly(&mut self, task: &Task) -> bool {
+        let is_allowed = !self.limiter.applies_to(task) && !self.backlog.has_rivals_of(task);
+        if is_allowed {
+            self.limiter.begin_start(task, Instant::now());
+        }
+        is_allowed
+    }
+
+    fn begin_start(&mut self, task: &Task, now: Instant) {
+        self.limiter.begin_start(task, now);
+        self.dispatched[slot(task.rank())].mark(now);
+    }
+
+    /// The start may have failed, or have been counted twice.
+    pub fn end_start(&mut self, key: &str) {
+        self.limiter.end_start(key);
+        self.vacate(key);
+    }
+
+    pub fn vacate(&mut self, key: &str) {
+        self.limiter.note_vacancy(key);
+        if !key.is_empty() && self.limiter.policy.cap(key).is_some() {
+            self.backlog.unpark(key);
+        }
+    }
+
+    pub fn set_policy(&mut self, policy: Arc<Policy>) {
+        self.limiter.policy = policy;
+        self.distrust();
+    }
+
+    pub fn distrust(&mut self) {
+        self.limiter.forget_rooms();
+        self.backlog.distrust();
+    }
+
+    fn is_reading(&self) -> bool {
+        self.backlog.is_reading() || self.limiter.is_counting()
     }
 
     fn next_poller(&mut self) -> Option<Poller<D>> {
-        let live =
-            std::iter::from_fn(|| self.pollers.pop_first()).find(|(_, poller)| !poller.reply.is_closed())?;
+        let (_, poller) = self.has_poller().then(|| self.pollers.pop_first())??;
         self.polled_at = Some(Instant::now());
-        Some(live.1)
+        Some(poller)
     }
 
-    /// Serves claimants first.
-    pub fn next_pair(&mut self) -> Option<(Ticket, Poller<D>)> {
-        while !self.claimants.is_empty() {
-            let poller = self.next_poller()?;
-            if let Err(poller) = self.claimants.pop_front()?.send(poller) {
+    fn has_poller(&mut self) -> bool {
+        while let Some(first) = self.pollers.first_entry().filter(|first| first.get().reply.is_closed()) {
+            first.remove();
+        }
+        !self.pollers.is_empty()
+    }
+
+    /// Serves claimants, and then as many tasks as pollers and limits allow.
+    pub fn advance(&mut self) -> Progress<D> {
+        while !self.claimants.is_empty()
+            && let Some(poller) = self.next_poller()
+        {
+            if let Err(poller) = self.claimants.pop_front().expect("a claimant waits").send(poller) {
                 self.pollers.insert(poller.number, poller);
             }
         }
-        let poller = self.window.has_ticket().then(|| self.next_poller())??;
-        Some((self.window.take()?, poller))
+        let (mut progress, now) = (Progress { pairs: Vec::new(), read: None, alarm: None }, Instant::now());
+        while !self.is_reading() && self.has_poller() {
+            match self.next(now) {
+                (rank, Next::Take(line)) => {
+                    let ticket =
+                        self.backlog.take(rank, &line, &self.limiter).expect("the line has a ticket");
+                    let (_, poller) = self.pollers.pop_first().expect("a poller waits");
+                    self.polled_at = Some(now);
+                    self.begin_start(&ticket.task, now);
+                    progress.pairs.push((ticket, poller));
+                }
+                (rank, Next::ReadLine(line)) => {
+                    progress.read = Some(Read::Heads(self.backlog.begin_read(rank, Some(line), now)));
+                }
+                (rank, Next::ReadPage) => {
+                    progress.read = Some(Read::Heads(self.backlog.begin_read(rank, None, now)));
+                }
+                (_, Next::Count(scopes)) => {
+                    self.limiter.begin_count(&scopes);
+                    progress.read = Some(Read::Seats(scopes));
+                }
+                (_, Next::Rest(until)) => {
+                    progress.alarm =
+                        until.filter(|until| self.alarm.is_none_or(|set| set <= now || *until < set));
+                    self.alarm = progress.alarm.or(self.alarm);
+                    break;
+                }
+            }
+        }
+        progress
     }
 
-    /// How many rows to read, if pollers wait while the store may hold more.
-    pub fn begin_reload(&mut self) -> Option<usize> {
-        (!self.pollers.is_empty()).then(|| self.window.begin_reload())?
+    /// The limits of the whole queue come before those of its keys.
+    fn next(&mut self, now: Instant) -> (i32, Next) {
+        match (self.limiter.vacancy(WHOLE_QUEUE), self.limiter.wait(now)) {
+            (Vacancy::Free, None) => self.backlog.next(&self.limiter, now),
+            (Vacancy::Uncounted, None) => (RANKS, Next::Count(vec![WHOLE_QUEUE.to_owned()])),
+            (_, until) => (RANKS, Next::Rest(until)),
+        }
     }
 
     pub fn was_polled_within(&self, period: Duration) -> bool {
         !self.pollers.is_empty() || self.polled_at.is_some_and(|at| at.elapsed() < period)
     }
 
-    pub fn recent_pollers(&self, now: Time) -> Vec<(String, Time)> {
-        let recent = self.identities.iter().filter(|(_, last)| now - **last < MEMORY);
-        recent.map(|(identity, last)| (identity.clone(), *last)).collect()
+    pub fn status(&self, now: Time) -> Status {
+        let recent = self.identities.iter().filter(|(_, (last, _))| now - *last < MEMORY);
+        let instant = Instant::now();
+        let rates =
+            |slot: usize| (self.backlog.added[slot].rate(instant), self.dispatched[slot].rate(instant));
+        Status {
+            pollers: recent.map(|(identity, (last, rate))| (identity.clone(), *last, *rate)).collect(),
+            worker_rate: self.limiter.worker_rate,
+            is_throttled: !self.pollers.is_empty() && self.alarm.is_some_and(|at| at > instant),
+            rates: std::array::from_fn(rates),
+        }
     }
 
     pub fn is_in_use(&self) -> bool {
         self.was_polled_within(MEMORY)
-            || self.window.is_busy()
+            || self.backlog.is_busy()
+            || self.limiter.is_busy()
             || self.claimants.iter().any(|it| !it.is_closed())
     }
 }

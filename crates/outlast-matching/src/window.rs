@@ -1,105 +1,56 @@
-//! The part of one queue's backlog that is in memory.
+//! The part of one line that is in memory.
 //!
 //! Rows do not commit in the order of their keys, so there is no cursor: a reload reads from the head.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use outlast_core::{Key, Ticket, Time};
 
-const TICKETS_MAX: usize = 256;
+/// The order within a line. It ends with the rest of the priority, so that news of a task as it was
+/// before its priority changed cannot be taken for news of the task as it is.
+pub type Place = (Time, Key, i64, i32, u32);
 
-/// The order of the backlog.
-type Place = (i32, Time, Key, i64);
-
-fn place(ticket: &Ticket) -> Place {
-    (ticket.task.rank(), ticket.task.ready_at, ticket.owner, ticket.task.id)
+pub fn place(Ticket { task, owner, .. }: &Ticket) -> Place {
+    (task.ready_at, *owner, task.id, task.priority.priority_key, task.priority.fairness_weight.to_bits())
 }
 
 #[derive(Default)]
 pub struct Window {
     tickets: BTreeMap<Place, Ticket>,
-    /// With their owners, to be started.
-    out: BTreeSet<Place>,
-    /// The store has no rows but these.
-    is_whole: bool,
-    reload: Option<Reload>,
-}
-
-/// What was offered during a read, which may not have seen it.
-#[derive(Default)]
-struct Reload {
-    arrivals: BTreeMap<Place, Ticket>,
-    has_lost_track: bool,
+    /// The store has no rows but these, and those that are being started.
+    pub is_whole: bool,
 }
 
 impl Window {
-    pub fn has_ticket(&self) -> bool {
-        !self.tickets.is_empty()
+    pub fn new(tickets: impl Iterator<Item = Ticket>, is_whole: bool) -> Self {
+        Self { tickets: tickets.map(|ticket| (place(&ticket), ticket)).collect(), is_whole }
+    }
+
+    pub fn head(&self) -> Option<&Ticket> {
+        self.tickets.values().next()
     }
 
     pub fn is_drained(&self) -> bool {
         self.is_whole && self.tickets.is_empty()
     }
 
-    pub fn is_busy(&self) -> bool {
-        self.reload.is_some() || !self.out.is_empty()
-    }
-
     pub fn take(&mut self) -> Option<Ticket> {
-        let (place, ticket) = self.tickets.pop_first()?;
-        self.out.insert(place);
-        Some(ticket)
-    }
-
-    pub fn offer(&mut self, ticket: Ticket) {
-        let place = place(&ticket);
-        self.out.remove(&place);
-        match &mut self.reload {
-            Some(reload) if reload.arrivals.len() < TICKETS_MAX => {
-                drop(reload.arrivals.insert(place, ticket))
-            }
-            Some(reload) => reload.has_lost_track = true,
-            None => self.admit(place, ticket),
-        }
+        Some(self.tickets.pop_first()?.1)
     }
 
     /// Leaves in the store a ticket that belongs behind rows which are not in memory.
-    fn admit(&mut self, place: Place, ticket: Ticket) {
+    pub fn admit(&mut self, ticket: Ticket, depth: usize) {
+        let place = place(&ticket);
         if self.is_whole || self.tickets.last_key_value().is_some_and(|(last, _)| place < *last) {
             self.tickets.insert(place, ticket);
         }
-        if self.tickets.len() > TICKETS_MAX {
+        if self.tickets.len() > depth {
             self.tickets.pop_last();
             self.is_whole = false;
         }
     }
 
-    pub fn retire(&mut self, ticket: &Ticket) {
-        let place = place(ticket);
-        self.out.remove(&place);
-        self.tickets.remove(&place);
-        self.reload.iter_mut().for_each(|reload| drop(reload.arrivals.remove(&place)));
-    }
-
-    pub fn distrust(&mut self) {
-        self.is_whole = false;
-        self.reload.iter_mut().for_each(|reload| reload.has_lost_track = true);
-    }
-
-    /// How many rows to read, if a read is called for.
-    pub fn begin_reload(&mut self) -> Option<usize> {
-        (!self.is_whole && self.tickets.is_empty() && self.reload.is_none()).then(|| {
-            self.reload = Some(Reload::default());
-            TICKETS_MAX + self.out.len()
-        })
-    }
-
-    /// `head` is missing if the read failed.
-    pub fn end_reload(&mut self, head: Option<Vec<Ticket>>, limit: usize) {
-        let (Some(reload), Some(head)) = (self.reload.take(), head) else { return };
-        self.is_whole = head.len() < limit && !reload.has_lost_track;
-        let rows = head.into_iter().map(|ticket| (place(&ticket), ticket));
-        self.tickets.extend(rows.filter(|(place, _)| !self.out.contains(place)));
-        reload.arrivals.into_iter().for_each(|(place, ticket)| self.admit(place, ticket));
+    pub fn remove(&mut self, place: &Place) {
+        self.tickets.remove(place);
     }
 }

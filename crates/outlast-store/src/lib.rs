@@ -7,6 +7,7 @@ mod sqlite;
 use std::ops::Range;
 
 use async_trait::async_trait;
+use outlast_core::queue::Line;
 use outlast_core::{Address, Alias, Change, Events, Key, Kind, NamespaceKey, QueueId, Ticket, Time};
 pub use sqlite::{OpenError, Sqlite};
 
@@ -77,10 +78,22 @@ pub struct Alarm {
     pub address: Address,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+/// Asks for the oldest `depth` tasks in each of a rank's first `lines` lines, counting from `from`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Heads {
+    pub rank: i32,
+    pub from: Line,
+    pub lines: usize,
+    pub depth: usize,
+}
+
+/// Of one rank.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct BacklogSize {
+    pub rank: i32,
     pub count: u64,
-    pub oldest: Option<Time>,
+    pub oldest: Time,
+    pub recent_count: u64,
 }
 
 #[async_trait]
@@ -97,12 +110,16 @@ pub trait Store: Send + Sync {
     /// The machines that are to wake before `before`, earliest first.
     async fn alarms(&self, before: Time, limit: usize) -> Result<Vec<Alarm>>;
 
-    /// The head of a queue: by priority, then by age.
-    async fn backlog(&self, queue: &QueueId, limit: usize) -> Result<Vec<Ticket>>;
+    /// By line, then by age. The cost must not follow the length of a line.
+    async fn backlog(&self, queue: &QueueId, heads: Heads) -> Result<Vec<Ticket>>;
 
-    async fn backlog_size(&self, queue: &QueueId) -> Result<BacklogSize>;
+    /// For each rank that has tasks, in order.
+    async fn backlog_size(&self, queue: &QueueId, recent_from: Time) -> Result<Vec<BacklogSize>>;
 
-    /// The queues that have a backlog.
+    /// How many seats are taken in each of these [scopes](outlast_core::queue::scopes).
+    async fn seats(&self, queue: &QueueId, scopes: Vec<String>) -> Result<Vec<u64>>;
+
+    /// The queues that have a backlog, or seats taken.
     async fn queues(&self) -> Result<Vec<QueueId>>;
 
     /// The names after `after` that have a current machine, in order.

@@ -1,6 +1,7 @@
 //! The `outlast` command.
 
 mod dev_server;
+mod queue;
 
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
@@ -26,6 +27,9 @@ enum Cli {
     Config(Flags),
     /// Rebuild every run from its history, and compare it with what is stored.
     Check(Flags),
+    /// Cap how many activities and workflows each fairness key may run at once.
+    #[command(subcommand)]
+    Queue(queue::Command),
     /// Stand in for `temporal server`, as the SDKs' test helpers call it.
     #[command(subcommand)]
     Server(ServerCommand),
@@ -99,6 +103,7 @@ fn run(command: Cli) -> Result<()> {
             Ok(())
         }
         Cli::Check(flags) => check(&flags.settings()?),
+        Cli::Queue(command) => command.run().map(|table| say(&table)),
         Cli::Server(ServerCommand::StartDev(flags)) => flags.run(),
     }
 }

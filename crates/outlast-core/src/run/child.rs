@@ -10,6 +10,7 @@ use super::activity::inherit_priority;
 use super::commands::{BadCommand, Decision, Obeyed};
 use super::history::event;
 use super::outbox::{Answer, Envelope, Errand, Letter, Refusal, resolve_namespace};
+use super::seat::key_of;
 use super::task::SERVER_IDENTITY;
 use super::{Run, start};
 use crate::state::Row;
@@ -322,6 +323,10 @@ impl Family<Run> {
             started.root_workflow_execution = Some(letter.root.clone());
         }));
         run.working.awaits_parent = true;
+        let key = key_of(&letter.priority);
+        run.working.shares_seat = !key.is_empty()
+            && key == key_of(&run.recorded.priority)
+            && letter.from_queue == run.normal_queue();
         Answer::Done
     }
 

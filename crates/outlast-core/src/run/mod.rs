@@ -20,6 +20,7 @@ mod query;
 mod reset;
 mod retention;
 mod scheduled;
+mod seat;
 mod signal;
 mod start;
 mod task;
@@ -175,6 +176,12 @@ struct Working {
     /// Passes to its successors, and to the runs that resets make from it.
     #[prost(message, optional, boxed, tag = 15)]
     scheduled_by: Option<Box<scheduled::ScheduledBy>>,
+    /// Set once its turn has come: the fairness key under which it is counted, or empty.
+    #[prost(string, optional, tag = 30)]
+    seat: Option<String>,
+    /// It is a child that runs on its parent's seat, since the parent may be waiting for it.
+    #[prost(bool, tag = 31)]
+    shares_seat: bool,
 }
 
 /// How soon after a crash the outbox is taken up again.
@@ -262,12 +269,7 @@ impl Run {
         );
         let queued = |activity: Option<&Activity>| activity?.task(self.namespace());
         let activities = self.activities.changes().map(|(before, after)| (queued(before), queued(after)));
-        let (mut dequeued, mut enqueued) = (Vec::new(), Vec::new());
-        for (before, after) in std::iter::once(workflow).chain(activities).filter(|(a, b)| a != b) {
-            dequeued.extend(before);
-            enqueued.extend(after);
-        }
-        (dequeued, enqueued)
+        differences(std::iter::once(workflow).chain(activities))
     }
 
     /// All of its tasks that wait for a worker.
@@ -330,6 +332,7 @@ impl Machine for Run {
         if let (Some(previous), Some(next)) = (&family.current, &mut family.next) {
             assert!(!previous.is_open(), "a workflow id would have two open runs");
             next.working.has_predecessor = true;
+            next.inherit_seat(previous);
         }
     }
 
@@ -344,7 +347,7 @@ impl Machine for Run {
             "events are buffered behind no task"
         );
         self.working.transitions += 1;
-        let (dequeued, enqueued) = self.backlog_changes();
+        let ((dequeued, enqueued), (vacated, seated)) = (self.backlog_changes(), self.seat_changes());
         let needed_from =
             if self.is_open() { self.recorded.previous_started_id + 1 } else { self.recorded.last_event_id };
         let events = self.tail.save(needed_from, self.next_event_id());
@@ -353,7 +356,7 @@ impl Machine for Run {
             true => State::Patch(state::save(&mut self.parts(), false)),
             false => State::Whole(state::save(&mut self.parts(), true)),
         };
-        Some(Change { state, events, dequeued, enqueued })
+        Some(Change { state, events, dequeued, enqueued, vacated, seated })
     }
 
     fn undo(&mut self) {
@@ -414,6 +417,16 @@ impl Family<Run> {
     pub fn run(&mut self) -> Result<&mut Run> {
         self.found().ok_or_else(no_such_run)
     }
+}
+
+/// What has gone and what is new, given each thing as it was and as it is.
+fn differences<T: PartialEq>(pairs: impl Iterator<Item = (Option<T>, Option<T>)>) -> (Vec<T>, Vec<T>) {
+    let (mut gone, mut new) = (Vec::new(), Vec::new());
+    for (before, after) in pairs.filter(|(before, after)| before != after) {
+        gone.extend(before);
+        new.extend(after);
+    }
+    (gone, new)
 }
 
 fn no_such_run() -> Error {

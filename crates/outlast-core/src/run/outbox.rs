@@ -10,7 +10,7 @@ use super::task::SERVER_IDENTITY;
 use super::{Run, signal};
 use crate::namespace::Directory;
 use crate::state::Row;
-use crate::{Alias, Context, Error, Excerpt, Family, NamespaceKey, Result, validate};
+use crate::{Alias, Context, Error, Excerpt, Family, NamespaceKey, QueueId, Result, validate};
 
 #[derive(Clone, PartialEq, Message)]
 pub(super) struct Envelope {
@@ -72,6 +72,7 @@ pub struct Letter {
     pub(super) from_first_run_id: String,
     pub(super) root: WorkflowExecution,
     pub(super) priority: Option<Priority>,
+    pub(super) from_queue: QueueId,
     pub(super) parent_initiated_id: i64,
     request_id: String,
     /// The sender's event that holds the payloads, to be read and enclosed before delivery.
@@ -205,6 +206,7 @@ impl Run {
                 from_first_run_id: self.first_run_id().to_owned(),
                 root: self.root(),
                 priority: self.recorded.priority.clone(),
+                from_queue: self.normal_queue(),
                 parent_initiated_id: self.origin.started.parent_initiated_event_id,
                 request_id: self.derived_id(envelope.id),
                 source: source.map(|id| self.excerpt(id..id + 1)),

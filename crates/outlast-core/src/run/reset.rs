@@ -87,6 +87,8 @@ impl Family<Run> {
         );
         if run.running_task().is_none() {
             run.start_task(cx, SERVER_IDENTITY);
+            // No worker has it, so it has yet to wait its turn.
+            run.working.seat = None;
         }
         let info = FailureInfo::ResetWorkflowFailureInfo(Default::default());
         let failed = WorkflowTaskFailedEventAttributes {

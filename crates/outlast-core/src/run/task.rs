@@ -109,6 +109,7 @@ impl Run {
             priority: recorded.priority.clone().unwrap_or_default(),
             ready_at: task.scheduled_at,
             id: 0,
+            takes_seat: super::seat::needs_seat(working, recorded),
         })
     }
 
@@ -210,6 +211,7 @@ impl Run {
     pub fn start_task(&mut self, cx: &Context, identity: &str) -> bool {
         let task = self.working.task.as_ref().expect("the run has a workflow task");
         let is_sticky = !task.sticky_queue.is_empty();
+        self.take_seat();
         if !is_sticky && self.working.sticky.is_some() {
             self.clear_stickiness();
         }

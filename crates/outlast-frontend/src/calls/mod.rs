@@ -2,6 +2,7 @@
 
 mod activities;
 mod namespaces;
+mod polls;
 mod queues;
 mod schedules;
 mod system;
@@ -15,6 +16,7 @@ pub fn routes() -> Routes {
     let mut routes = Routes::default();
     activities::add(&mut routes);
     namespaces::add(&mut routes);
+    polls::add(&mut routes);
     queues::add(&mut routes);
     schedules::add(&mut routes);
     system::add(&mut routes);

@@ -1,127 +1,168 @@
-//! Task queues: polling them and describing them.
+//! Describing task queues, and setting their limits.
 
-use std::time::Duration;
-
-use outlast_core::{Error, QueueId, Result, validate, wire_span};
-use outlast_matching::Poll;
-use outlast_proto::Spliced;
+use outlast_core::namespace::Namespace;
+use outlast_core::queue::{RANKS, WHOLE_QUEUE};
+use outlast_core::{Context, QueueId, Result, Time, require, validate, wire_span};
+use outlast_matching::{RATE_PERIOD, Status};
+use outlast_proto::api::describe_task_queue_response::EffectiveRateLimit;
 use outlast_proto::api::*;
+use outlast_proto::own::{Caps, QueueCapsRequest, QueueCapsResponse, Usage};
 
 use crate::call::Call;
 use crate::routes::Routes;
 
-const POLL_WAIT: Duration = Duration::from_secs(60);
-const POLL_TIMEOUT_MIN: Duration = Duration::from_secs(2);
-
 pub fn add(routes: &mut Routes) {
-    routes.add(poll_workflow_task).add(poll_activity_task).add(shut_down_worker).add(describe);
+    routes.add(describe).add(list_partitions).add(configure).add(caps);
 }
 
-fn queue_id(call: &Call, namespace: &str, kind: TaskQueueType, queue: Option<TaskQueue>) -> Result<QueueId> {
-    let (namespace, name) = (call.key(namespace)?, queue.unwrap_or_default().name);
+pub fn queue_id(call: &Call, namespace: &str, kind: TaskQueueType, name: String) -> Result<QueueId> {
+    let namespace = call.key(namespace)?;
     validate::name(call.limits(), "task_queue.name", &name)?;
     Ok(QueueId { namespace, kind, name })
 }
 
-fn poll(
-    call: &Call,
-    queue: QueueId,
-    identity: String,
-    worker_key: String,
-    is_versioned: bool,
-) -> Result<Poll> {
-    validate::length(call.limits(), "identity", &identity)?;
-    validate::length(call.limits(), "worker_instance_key", &worker_key)?;
-    if call.timeout.is_some_and(|timeout| timeout < POLL_TIMEOUT_MIN) {
-        return Err(Error::Precondition(format!("a poll needs a deadline of at least {POLL_TIMEOUT_MIN:?}")));
-    } else if is_versioned {
-        // Serving it as unversioned would hand it workflows that it cannot replay.
-        return Err(Error::Unimplemented("worker versioning is not implemented by Outlast".into()));
-    }
-    Ok(Poll { queue, identity, worker_key, now: call.shared().world.now(), until: call.long_poll(POLL_WAIT) })
-}
-
-/// The same fields say so in both kinds of poll.
-macro_rules! is_versioned {
-    ($request:ident) => {{
-        #[expect(deprecated, reason = "workers still ask for versioning in the old way")]
-        let old_way = $request.worker_version_capabilities.is_some_and(|version| version.use_versioning);
-        old_way
-            || $request
-                .deployment_options
-                .is_some_and(|it| it.worker_versioning_mode() == WorkerVersioningMode::Versioned)
-    }};
-}
-
-async fn poll_workflow_task(
-    call: Call,
-    request: PollWorkflowTaskQueueRequest,
-) -> Result<Spliced<PollWorkflowTaskQueueResponse>> {
-    let queue = queue_id(&call, &request.namespace, TaskQueueType::Workflow, request.task_queue)?;
-    let poll = poll(&call, queue, request.identity, request.worker_instance_key, is_versioned!(request))?;
-    call.workflows().poll_workflow_task(poll).await
-}
-
-async fn poll_activity_task(
-    call: Call,
-    request: PollActivityTaskQueueRequest,
-) -> Result<PollActivityTaskQueueResponse> {
-    let queue = queue_id(&call, &request.namespace, TaskQueueType::Activity, request.task_queue)?;
-    let poll = poll(&call, queue, request.identity, request.worker_instance_key, is_versioned!(request))?;
-    call.workflows().poll_activity_task(poll).await
-}
-
-async fn shut_down_worker(call: Call, request: ShutdownWorkerRequest) -> Result<ShutdownWorkerResponse> {
-    validate::length(call.limits(), "worker_instance_key", &request.worker_instance_key)?;
-    let sticky = QueueId {
-        namespace: call.key(&request.namespace)?,
-        kind: TaskQueueType::Workflow,
-        name: request.sticky_task_queue,
-    };
-    call.shared().matching.release_worker(&request.worker_instance_key, &sticky);
-    Ok(Default::default())
-}
-
 #[expect(deprecated, reason = "the CLI asks in the enhanced mode")]
 async fn describe(call: Call, request: DescribeTaskQueueRequest) -> Result<DescribeTaskQueueResponse> {
-    let describe_kind = async |kind| {
-        let queue = queue_id(&call, &request.namespace, kind, request.task_queue.clone())?;
-        let now = call.shared().world.now();
-        let pollers = call.shared().matching.pollers(&queue, now).into_iter();
-        let pollers = pollers.map(|(identity, at)| PollerInfo {
-            identity,
-            last_access_time: at.wire(),
+    if request.api_mode() != DescribeTaskQueueMode::Enhanced {
+        return describe_kind(&call, &request, request.task_queue_type().max(TaskQueueType::Workflow)).await;
+    }
+    let mut version = TaskQueueVersionInfo::default();
+    for kind in [TaskQueueType::Workflow, TaskQueueType::Activity] {
+        if request.task_queue_types.is_empty() || request.task_queue_types().any(|wanted| wanted == kind) {
+            let DescribeTaskQueueResponse { pollers, stats, .. } =
+                describe_kind(&call, &request, kind).await?;
+            version.types_info.insert(kind.into(), TaskQueueTypeInfo { pollers, stats });
+        }
+    }
+    Ok(DescribeTaskQueueResponse { versions_info: [(String::new(), version)].into(), ..Default::default() })
+}
+
+#[expect(deprecated, reason = "older clients ask for the status")]
+async fn describe_kind(
+    call: &Call,
+    request: &DescribeTaskQueueRequest,
+    kind: TaskQueueType,
+) -> Result<DescribeTaskQueueResponse> {
+    let queue =
+        queue_id(call, &request.namespace, kind, request.task_queue.clone().unwrap_or_default().name)?;
+    let (policy, now) = (call.namespace(&request.namespace)?.policy(&queue), call.shared().world.now());
+    let status = call.shared().matching.status(&queue, now);
+    let pollers = status.pollers.iter().map(|(identity, at, rate)| PollerInfo {
+        identity: identity.clone(),
+        last_access_time: at.wire(),
+        rate_per_second: rate.unwrap_or_default(),
+        ..Default::default()
+    });
+    let rate = policy.rate().map(|rate| (rate, RateLimitSource::Api));
+    let rate = rate.or(status.worker_rate.map(|rate| (rate, RateLimitSource::Worker)));
+    let mut response = DescribeTaskQueueResponse {
+        pollers: pollers.collect(),
+        effective_rate_limit: rate.map(|(rate, source)| EffectiveRateLimit {
+            requests_per_second: rate as f32,
+            rate_limit_source: source.into(),
+        }),
+        config: request.report_config.then_some(policy.config),
+        ..Default::default()
+    };
+    if request.report_stats || request.include_task_queue_status {
+        let (total, by_rank) = stats(call, &queue, &status, now).await?;
+        response.task_queue_status = request.include_task_queue_status.then(|| TaskQueueStatus {
+            backlog_count_hint: total.approximate_backlog_count,
+            rate_per_second: rate.map_or(0.0, |(rate, _)| rate),
             ..Default::default()
         });
-        let mut info = TaskQueueTypeInfo { pollers: pollers.collect(), stats: None };
-        if request.report_stats || request.include_task_queue_status {
-            let backlog = call.shared().store.backlog_size(&queue).await?;
-            info.stats = Some(TaskQueueStats {
-                approximate_backlog_count: backlog.count as i64,
-                approximate_backlog_age: wire_span(now - backlog.oldest.unwrap_or(now)),
-                ..Default::default()
-            });
+        (response.stats, response.stats_by_priority_key) = (Some(total), by_rank.into_iter().collect());
+    }
+    Ok(response)
+}
+
+/// Of the whole queue, and of each rank that is in use.
+async fn stats(
+    call: &Call,
+    queue: &QueueId,
+    status: &Status,
+    now: Time,
+) -> Result<(TaskQueueStats, Vec<(i32, TaskQueueStats)>)> {
+    let recent_from = Time { micros: now.micros - RATE_PERIOD.as_micros() as i64 };
+    let sizes = call.shared().store.backlog_size(queue, recent_from).await?;
+    let of = |ranks: std::ops::RangeInclusive<i32>| {
+        let sizes = || sizes.iter().filter(|size| ranks.contains(&size.rank));
+        let rates =
+            || (1..).zip(status.rates).filter(|(rank, _)| ranks.contains(rank)).map(|(_, rates)| rates);
+        // A queue that nobody polls is not metered, but then all that was added is still there.
+        let still_there =
+            sizes().map(|size| size.recent_count).sum::<u64>() as f64 / RATE_PERIOD.as_secs_f64();
+        let count = sizes().map(|size| size.count).sum::<u64>();
+        TaskQueueStats {
+            approximate_backlog_count: count as i64,
+            approximate_backlog_age: wire_span(now - sizes().map(|size| size.oldest).min().unwrap_or(now)),
+            tasks_add_rate: rates().map(|(added, _)| added).sum::<f64>().max(still_there) as f32,
+            tasks_dispatch_rate: rates().map(|(_, dispatched)| dispatched).sum::<f64>() as f32,
+            rate_limiting_active: status.is_throttled && count > 0,
         }
-        Result::<_>::Ok(info)
     };
-    let mut response = DescribeTaskQueueResponse::default();
-    if request.api_mode() == DescribeTaskQueueMode::Enhanced {
-        let mut version = TaskQueueVersionInfo::default();
-        let kinds = [TaskQueueType::Workflow, TaskQueueType::Activity].into_iter();
-        for kind in kinds.filter(|kind| {
-            request.task_queue_types.is_empty() || request.task_queue_types().any(|it| it == *kind)
-        }) {
-            version.types_info.insert(kind.into(), describe_kind(kind).await?);
+    let by_rank = (1..=RANKS).map(|rank| (rank, of(rank..=rank)));
+    let is_used = |stats: &TaskQueueStats| stats.approximate_backlog_count > 0 || stats.tasks_add_rate > 0.0;
+    Ok((of(1..=RANKS), by_rank.filter(|(_, stats)| is_used(stats)).collect()))
+}
+
+/// A queue is all in one piece.
+async fn list_partitions(
+    call: Call,
+    request: ListTaskQueuePartitionsRequest,
+) -> Result<ListTaskQueuePartitionsResponse> {
+    let name = request.task_queue.unwrap_or_default().name;
+    let queue = queue_id(&call, &request.namespace, TaskQueueType::Workflow, name)?;
+    let partitions = vec![TaskQueuePartitionMetadata { key: queue.name, ..Default::default() }];
+    Ok(ListTaskQueuePartitionsResponse {
+        activity_task_queue_partitions: partitions.clone(),
+        workflow_task_queue_partitions: partitions,
+    })
+}
+
+async fn configure(
+    call: Call,
+    request: UpdateTaskQueueConfigRequest,
+) -> Result<UpdateTaskQueueConfigResponse> {
+    let (name, kind) =
+        (request.namespace.clone(), validate::known("task_queue_type", request.task_queue_type)?);
+    let queue = queue_id(&call, &name, kind, request.task_queue.clone())?;
+    require!(kind != TaskQueueType::Unspecified, "task_queue_type is not set");
+    let edit = |cx: &Context, namespace: &mut Namespace| {
+        let mut policy = namespace.policy(&queue);
+        policy.configure(cx, request)?;
+        namespace.set_policy(policy.clone())?;
+        Ok(UpdateTaskQueueConfigResponse { config: Some(policy.config) })
+    };
+    call.engine().namespaces.edit(&name, edit).await
+}
+
+async fn caps(call: Call, request: QueueCapsRequest) -> Result<QueueCapsResponse> {
+    let QueueCapsRequest { namespace: name, task_queue, fairness_key: key, activities, workflows } = request;
+    validate::fairness_key("fairness_key", &key)?;
+    let activity_queue = queue_id(&call, &name, TaskQueueType::Activity, task_queue)?;
+    let workflow_queue = QueueId { kind: TaskQueueType::Workflow, ..activity_queue.clone() };
+    let edit = |_: &Context, namespace: &mut Namespace| {
+        for (queue, cap) in [(&activity_queue, activities), (&workflow_queue, workflows)] {
+            let Some(cap) = cap else { continue };
+            let mut policy = namespace.policy(queue);
+            policy.set_cap(&key, cap.running_max);
+            namespace.set_policy(policy)?;
         }
-        response.versions_info.insert(String::new(), version);
-    } else {
-        let TaskQueueTypeInfo { pollers, stats } =
-            describe_kind(request.task_queue_type().max(TaskQueueType::Workflow)).await?;
-        let backlog_count_hint = stats.unwrap_or_default().approximate_backlog_count;
-        response.task_queue_status = request
-            .include_task_queue_status
-            .then(|| TaskQueueStatus { backlog_count_hint, ..Default::default() });
-        (response.pollers, response.stats) = (pollers, stats);
+        Ok([&activity_queue, &workflow_queue].map(|queue| namespace.policy(queue)))
+    };
+    let policies = call.engine().namespaces.edit(&name, edit).await?;
+
+    let mut keys = std::collections::BTreeSet::from([WHOLE_QUEUE.to_owned(), key.clone()]);
+    keys.extend(policies.iter().filter(|_| key.is_empty()).flat_map(|policy| policy.caps.keys().cloned()));
+    let mut response = QueueCapsResponse::default();
+    let kinds = [(activity_queue, &mut response.activities), (workflow_queue, &mut response.workflows)];
+    for ((queue, Caps { whole_queue, each_key, keys: usages }), policy) in kinds.into_iter().zip(policies) {
+        let taken = call.shared().store.seats(&queue, keys.iter().cloned().collect()).await?;
+        let usage =
+            |(key, running): (&String, u64)| (key.clone(), Usage { running, running_max: policy.cap(key) });
+        usages.extend(keys.iter().zip(taken).map(usage));
+        (*whole_queue, *each_key) = (usages.remove(WHOLE_QUEUE).unwrap_or_default(), policy.default_cap);
     }
     Ok(response)
 }

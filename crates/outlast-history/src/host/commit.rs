@@ -121,7 +121,7 @@ async fn commit(shared: &Shared, group: &mut Vec<Job>) {
     }
     if results.iter().any(|result| matches!(result, Err(StoreError::Failed(_)))) {
         // The writes may have landed, and with them tasks and deadlines that nobody was told of.
-        shared.matching.distrust_windows();
+        shared.matching.distrust();
         shared.timers.distrust();
     }
     let mut results = results.into_iter();

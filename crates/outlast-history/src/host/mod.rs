@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use bytes::BytesMut;
 use commit::Committer;
 pub use courier::Courier;
-use outlast_core::namespace::Directory;
+use outlast_core::namespace::{Directory, Namespace};
 use outlast_core::{Address, Alias, Error, Events, Excerpt, Key, Limits, Machine, NamespaceKey, Result};
 use outlast_matching::Matching;
 use outlast_proto::api::HistoryEvent;
@@ -140,8 +140,14 @@ impl Shared {
         self.directory.read().clone()
     }
 
-    pub(crate) fn edit_directory(&self, edit: impl FnOnce(&mut Directory)) {
-        edit(Arc::make_mut(&mut self.directory.write()));
+    pub(crate) fn publish(&self, namespace: Namespace) {
+        self.matching.configure(namespace.key(), &namespace.policies);
+        Arc::make_mut(&mut self.directory.write()).insert(namespace);
+    }
+
+    pub(crate) fn withdraw(&self, namespace: NamespaceKey) {
+        self.matching.configure(namespace, &[]);
+        Arc::make_mut(&mut self.directory.write()).remove(namespace);
     }
 
     fn new_key(&self) -> Key {

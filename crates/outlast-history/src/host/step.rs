@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use outlast_core::{
-    Address, Alias, Context, Error, Family, Found, Key, Machine, NamespaceKey, Result, State, Task, Ticket,
-    Time,
+    Address, Alias, Change, Context, Error, Family, Found, Key, Machine, NamespaceKey, Result, State, Task,
+    Ticket, Time,
 };
 use outlast_store::{Edit, Fate, Write};
 use tokio::sync::{Mutex, OwnedMutexGuard};
@@ -308,7 +308,7 @@ impl Saving<'_> {
                 State::Whole(bytes) => (row.whole_bytes, row.patch_bytes) = (bytes.len(), 0),
                 State::Patch(bytes) => row.patch_bytes += bytes.len(),
             }
-            self.tell_queues(key, &change.dequeued, &change.enqueued);
+            self.tell_queues(key, change);
         }
         self.edits.push(Edit {
             key,
@@ -321,17 +321,18 @@ impl Saving<'_> {
         true
     }
 
-    fn tell_queues(&mut self, owner: Key, dequeued: &[Task], enqueued: &[Task]) {
-        if dequeued.is_empty() && enqueued.is_empty() {
+    fn tell_queues(&mut self, owner: Key, Change { dequeued, enqueued, vacated, .. }: &Change) {
+        if dequeued.is_empty() && enqueued.is_empty() && vacated.is_empty() {
             return;
         }
         let ticket =
             |task: &Task| Ticket { task: task.clone(), owner, owner_name: self.address.name.clone() };
         let [gone, new]: [Vec<_>; 2] = [dequeued, enqueued].map(|tasks| tasks.iter().map(ticket).collect());
-        let matching = self.shared.matching.clone();
+        let (matching, vacated) = (self.shared.matching.clone(), vacated.clone());
         self.actions.push(Box::new(move || {
             gone.iter().for_each(|ticket| matching.retire(ticket));
             new.into_iter().for_each(|ticket| matching.offer(ticket));
+            vacated.iter().for_each(|seat| matching.vacate(seat));
         }));
     }
 }

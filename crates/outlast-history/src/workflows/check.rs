@@ -2,14 +2,22 @@
 
 use std::collections::BTreeMap;
 
+use outlast_core::queue::{WHOLE_QUEUE, scopes};
 use outlast_core::run::{Rebuild, Run};
-use outlast_core::{Address, Alias, Key, Kind, Machine, QueueId, Result};
+use outlast_core::{Address, Alias, Key, Kind, Machine, QueueId, Result, Seat, Time};
 use outlast_store::Store;
+
+/// What the runs say that a queue should hold.
+#[derive(Default)]
+struct Expected {
+    tasks: u64,
+    seats: BTreeMap<String, u64>,
+}
 
 /// Reports each fault, and gives the number of runs. The store must not change meanwhile.
 pub async fn check(store: &dyn Store, mut report: impl FnMut(String)) -> Result<u64> {
-    let mut queued: BTreeMap<QueueId, u64> =
-        store.queues().await?.into_iter().map(|queue| (queue, 0)).collect();
+    let mut queued: BTreeMap<QueueId, Expected> =
+        store.queues().await?.into_iter().map(|queue| (queue, Expected::default())).collect();
     let (mut runs, mut after) = (0, Key(0));
     while let page @ [.., (_, last)] = store.scan(after, 1000).await?.as_slice() {
         after = *last;
@@ -21,13 +29,17 @@ pub async fn check(store: &dyn Store, mut report: impl FnMut(String)) -> Result<
             faults.into_iter().for_each(|fault| report(format!("workflow {:?}: {fault}", address.name)));
         }
     }
-    for (queue, expected) in queued {
-        let found = store.backlog_size(&queue).await?.count;
-        if found != expected {
-            report(format!(
-                "task queue {:?} holds {found} tasks, where its runs wait for {expected}",
-                queue.name
-            ));
+    for (queue, Expected { tasks, mut seats }) in queued {
+        let QueueId { name, .. } = &queue;
+        let found: u64 = store.backlog_size(&queue, Time::MAX).await?.iter().map(|size| size.count).sum();
+        if found != tasks {
+            report(format!("task queue {name:?} holds {found} tasks, where its runs wait for {tasks}"));
+        }
+        seats.entry(WHOLE_QUEUE.to_owned()).or_default();
+        let counted = store.seats(&queue, seats.keys().cloned().collect()).await?;
+        for ((scope, held), found) in seats.iter().zip(counted).filter(|((_, held), found)| *held != found) {
+            let whose = if scope == WHOLE_QUEUE { "in all".to_owned() } else { format!("for {scope:?}") };
+            report(format!("task queue {name:?} counts {found} running {whose}, where its runs have {held}"));
         }
     }
     Ok(runs)
@@ -37,11 +49,15 @@ async fn check_run(
     store: &dyn Store,
     address: &Address,
     key: Key,
-    queued: &mut BTreeMap<QueueId, u64>,
+    queued: &mut BTreeMap<QueueId, Expected>,
 ) -> Result<Vec<String>> {
     let Some(record) = store.load(address, &Alias::Key(key)).await? else { return Ok(Vec::new()) };
     let run = Run::restore(&record.state)?;
-    run.backlog().into_iter().for_each(|task| *queued.entry(task.queue).or_default() += 1);
+    run.backlog().into_iter().for_each(|task| queued.entry(task.queue).or_default().tasks += 1);
+    for Seat { queue, key } in run.seats() {
+        let seats = &mut queued.entry(queue).or_default().seats;
+        scopes(&key).for_each(|scope| *seats.entry(scope.to_owned()).or_default() += 1);
+    }
 
     let (mut rebuild, mut next_id, mut replayed) = (Rebuild::of(&run), 1, Ok(()));
     while replayed.is_ok()

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use outlast_core::run::{ActivityOffer, Run, TaskOffer};
-use outlast_core::{Alias, Context, Error, NamespaceKey, Result, Task, Ticket};
+use outlast_core::{Alias, Context, Error, NamespaceKey, QueueId, Result, Task, Ticket, validate};
 use outlast_matching::{Owner, Poller};
 use outlast_proto::Spliced;
 use outlast_proto::api::*;
@@ -150,7 +150,7 @@ impl Workflows {
             run.skip_sticky_queue();
             (_, ready) = run.backlog_changes();
         }
-        let claimed = ready.iter().filter_map(|task| Some((task, matching.claim(&task.queue)?)));
+        let claimed = ready.iter().filter_map(|task| Some((task, matching.claim(task)?)));
         let deliveries: Vec<_> = claimed
             .map(|(task, poller)| {
                 (self.start_for(run, &turn.cx, turn.live, task, &poller.poll.identity), poller)
@@ -161,6 +161,45 @@ impl Workflows {
                 deliveries.into_iter().for_each(|(delivery, poller)| poller.deliver(delivery))
             });
         }
+    }
+
+    /// Starts those of the activities `ids` that their queues let the worker have at once.
+    pub(super) fn start_eagerly(
+        self: &Arc<Self>,
+        turn: &mut Turn<Self>,
+        ids: &[i64],
+        identity: &str,
+    ) -> Vec<Handover<ActivityOffer>> {
+        let Some(run) = turn.family.found().filter(|_| !ids.is_empty()) else { return Vec::new() };
+        let (_, ready) = run.backlog_changes();
+        let wanted = ready.iter().filter(|task| ids.binary_search(&task.id).is_ok());
+        let (activities, permits): (_, Vec<_>) = wanted
+            .filter_map(|task| {
+                let permit = self.shared().matching.permit_eager(task)?;
+                Some((self.hand_over_activity(run.start_activity(&turn.cx, task.id, identity)), permit))
+            })
+            .unzip();
+        turn.after_commit(|| drop(permits));
+        activities
+    }
+
+    /// Makes an eager start an ordinary one, unless its queue lets it begin at once.
+    pub(super) fn vet_eager_start(
+        &self,
+        turn: &mut Turn<Self>,
+        request: &mut StartWorkflowExecutionRequest,
+    ) -> Result<()> {
+        validate::task_queue(&turn.cx.limits, &mut request.task_queue)?;
+        validate::priority(request.priority.as_ref())?;
+        let name = request.task_queue.clone().unwrap_or_default().name;
+        let queue = QueueId { namespace: turn.address.namespace, kind: TaskQueueType::Workflow, name };
+        let priority = request.priority.clone().unwrap_or_default();
+        let takes_seat = !priority.fairness_key.is_empty();
+        let first_task = Task { queue, priority, ready_at: turn.cx.now, id: 0, takes_seat };
+        let permit = self.shared().matching.permit_eager(&first_task);
+        request.request_eager_execution = permit.is_some();
+        turn.after_commit(|| drop(permit));
+        Ok(())
     }
 
     fn start_from_backlog(self: &Arc<Self>, turn: &mut Turn<Self>, ticket: Ticket, poller: Poller<Delivery>) {

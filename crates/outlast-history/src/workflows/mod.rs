@@ -111,11 +111,14 @@ impl Workflows {
     pub async fn start(
         self: &Arc<Self>,
         namespace: NamespaceKey,
-        request: StartWorkflowExecutionRequest,
+        mut request: StartWorkflowExecutionRequest,
     ) -> Result<(Started, Option<Spliced<PollWorkflowTaskQueueResponse>>)> {
         let (workflow_id, alias) = (request.workflow_id.clone(), Alias::Start(request.request_id.clone()));
         let is_eager = request.request_eager_execution;
         let start = self.on_family(namespace, &workflow_id, alias, |turn| {
+            if is_eager {
+                self.vet_eager_start(turn, &mut request)?;
+            }
             let started = turn.family.start(&turn.cx, request)?;
             let run = member(turn.family, &started.run_id).filter(|_| is_eager && started.is_own);
             Ok((run.and_then(|run| run.offer_eager_task()).map(|offer| self.hand_over(offer)), started))

@@ -45,17 +45,7 @@ impl Workflows {
                 let answered = turn.live.take_answered(answers);
                 let next_task =
                     completion.has_next_task.then(|| self.hand_over_task(run, turn.live, true)).flatten();
-                let mut activities = Vec::new();
-                if !completion.eager_activities.is_empty() {
-                    let (_, ready) = run.backlog_changes();
-                    for task in ready
-                        .iter()
-                        .filter(|task| completion.eager_activities.binary_search(&task.id).is_ok())
-                    {
-                        activities
-                            .push(self.hand_over_activity(run.start_activity(&turn.cx, task.id, &identity)));
-                    }
-                }
+                let activities = self.start_eagerly(turn, &completion.eager_activities, &identity);
                 turn.after_commit(answered);
                 Ok(Ok((next_task, activities, completion.reset_history_event_id)))
             },

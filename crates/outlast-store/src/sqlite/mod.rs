@@ -1,6 +1,7 @@
 //! The embedded store: one SQLite file, one writer, a few readers.
 
 mod open;
+mod queues;
 mod read;
 mod reclaim;
 mod write;
@@ -17,7 +18,7 @@ use parking_lot::Mutex;
 use rusqlite::{Connection, ErrorCode};
 use tokio::sync::Semaphore;
 
-use crate::{Alarm, BacklogSize, Record, Result, Store, StoreError, Write};
+use crate::{Alarm, BacklogSize, Heads, Record, Result, Store, StoreError, Write};
 
 const READERS: usize = 4;
 
@@ -102,18 +103,25 @@ impl Store for Sqlite {
         self.readers.run(move |db| read::alarms(db, before, limit)).await
     }
 
-    async fn backlog(&self, queue: &QueueId, limit: usize) -> Result<Vec<Ticket>> {
+    async fn backlog(&self, queue: &QueueId, heads: Heads) -> Result<Vec<Ticket>> {
         let queue = queue.clone();
-        self.readers.run(move |db| read::backlog(db, &queue, limit)).await
+        self.readers.run(move |db| queues::backlog(db, &queue, heads)).await
     }
 
-    async fn backlog_size(&self, queue: &QueueId) -> Result<BacklogSize> {
+    async fn backlog_size(&self, queue: &QueueId, recent_from: Time) -> Result<Vec<BacklogSize>> {
         let queue = queue.clone();
-        self.readers.run(move |db| read::backlog_size(db, &queue)).await
+        self.readers.run(move |db| queues::backlog_size(db, &queue, recent_from)).await
+    }
+
+    async fn seats(&self, queue: &QueueId, scopes: Vec<String>) -> Result<Vec<u64>> {
+        let queue = queue.clone();
+        self.readers
+            .run(move |db| scopes.iter().map(|scope| queues::seats(db, &queue, scope)).collect())
+            .await
     }
 
     async fn queues(&self) -> Result<Vec<QueueId>> {
-        self.readers.run(read::queues).await
+        self.readers.run(queues::in_use).await
     }
 
     async fn names(

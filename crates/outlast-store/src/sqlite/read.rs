@@ -2,15 +2,13 @@
 
 use std::ops::Range;
 
-use outlast_core::{Address, Alias, Events, Key, Kind, NamespaceKey, QueueId, Task, Ticket, Time};
-use prost::Message;
-use rusqlite::types::FromSqlError;
+use outlast_core::{Address, Alias, Events, Key, Kind, NamespaceKey, Time};
 use rusqlite::{Connection, Params, Result, Row, params};
 
 use super::{NUMBER_MAX, alias_text, row_id};
-use crate::{Alarm, BacklogSize, Record};
+use crate::{Alarm, Record};
 
-fn all<T>(
+pub fn all<T>(
     db: &Connection,
     sql: &str,
     params: impl Params,
@@ -84,31 +82,6 @@ pub fn alarms(db: &Connection, before: Time, limit: usize) -> Result<Vec<Alarm>>
     let sql = "SELECT namespace, kind, name, key, wake_at_us FROM machines WHERE wake_at_us < ? ORDER BY wake_at_us LIMIT ?";
     all(db, sql, [before.micros, limit as i64], |row| {
         Ok(Alarm { address: address(row)?, key: Key(row.get(3)?), at: Time { micros: row.get(4)? } })
-    })
-}
-
-pub fn backlog(db: &Connection, queue: &QueueId, limit: usize) -> Result<Vec<Ticket>> {
-    let sql = "SELECT priority, ready_at_us, task, owner, owner_name FROM backlog
-               WHERE (namespace, kind, queue) = (?, ?, ?) ORDER BY rank, ready_at_us, owner, task LIMIT ?";
-    all(db, sql, params![queue.namespace.0, queue.kind as i32, queue.name, limit as i64], |row| {
-        let priority = Message::decode(row.get_ref(0)?.as_blob()?).map_err(FromSqlError::other)?;
-        let task =
-            Task { queue: queue.clone(), priority, ready_at: Time { micros: row.get(1)? }, id: row.get(2)? };
-        Ok(Ticket { task, owner: Key(row.get(3)?), owner_name: row.get(4)? })
-    })
-}
-
-pub fn backlog_size(db: &Connection, queue: &QueueId) -> Result<BacklogSize> {
-    let sql = "SELECT count(*), min(ready_at_us) FROM backlog WHERE (namespace, kind, queue) = (?, ?, ?)";
-    db.prepare_cached(sql)?.query_row(params![queue.namespace.0, queue.kind as i32, queue.name], |row| {
-        Ok(BacklogSize { count: row.get::<_, i64>(0)? as u64, oldest: time(row, 1)? })
-    })
-}
-
-pub fn queues(db: &Connection) -> Result<Vec<QueueId>> {
-    all(db, "SELECT DISTINCT namespace, kind, queue FROM backlog", [], |row| {
-        let kind = row.get::<_, i32>(1)?.try_into().map_err(FromSqlError::other)?;
-        Ok(QueueId { namespace: NamespaceKey(row.get(0)?), kind, name: row.get(2)? })
     })
 }
 

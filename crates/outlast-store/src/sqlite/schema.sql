@@ -37,15 +37,28 @@ CREATE TABLE history (
     events         BLOB NOT NULL
 ) STRICT;
 
+-- Each line's rows lie together, so a long line is passed over in one seek.
 CREATE TABLE backlog (
-    namespace   INTEGER NOT NULL,
-    kind        INTEGER NOT NULL,
-    queue       TEXT NOT NULL,
-    rank        INTEGER NOT NULL,
-    ready_at_us INTEGER NOT NULL,
-    owner       INTEGER NOT NULL,
-    task        INTEGER NOT NULL,
-    owner_name  TEXT NOT NULL,
-    priority    BLOB NOT NULL,
-    PRIMARY KEY (namespace, kind, queue, rank, ready_at_us, owner, task)
+    namespace    INTEGER NOT NULL,
+    kind         INTEGER NOT NULL,
+    queue        TEXT NOT NULL,
+    rank         INTEGER NOT NULL,
+    fairness_key TEXT NOT NULL,
+    takes_seat   INTEGER NOT NULL,
+    ready_at_us  INTEGER NOT NULL,
+    owner        INTEGER NOT NULL,
+    task         INTEGER NOT NULL,
+    owner_name   TEXT NOT NULL,
+    priority     BLOB NOT NULL,
+    PRIMARY KEY (namespace, kind, queue, rank, fairness_key, takes_seat, ready_at_us, owner, task)
+) STRICT, WITHOUT ROWID;
+
+-- The scope is a fairness key, or empty for the whole queue. A row goes when its count is zero.
+CREATE TABLE seats (
+    namespace INTEGER NOT NULL,
+    kind      INTEGER NOT NULL,
+    queue     TEXT NOT NULL,
+    scope     TEXT NOT NULL,
+    taken     INTEGER NOT NULL,
+    PRIMARY KEY (namespace, kind, queue, scope)
 ) STRICT, WITHOUT ROWID;

@@ -2,11 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use outlast_core::{Address, Alias, Change, Key, State, Task};
-use prost::Message;
+use outlast_core::{Address, Alias, Change, Key, State};
 use rusqlite::{Connection, Error, Params, Result, params};
 
-use super::{NUMBER_MAX, alias_text, row_id};
+use super::{NUMBER_MAX, alias_text, queues, row_id};
 use crate::{Edit, Fate, StoreError, Write};
 
 const INLINE_STATE_BYTES_MAX: usize = 3000;
@@ -37,12 +36,14 @@ pub fn group(db: &Connection, writes: &[Write]) -> Result<Vec<crate::Result<()>>
             };
             continue 'again;
         }
+        let landed = writes.iter().enumerate().filter(|(index, _)| result(&refused, *index).is_ok());
+        queues::put_seats(db, landed.flat_map(|(_, write)| &write.edits).flat_map(|edit| &edit.change))?;
         transaction.commit()?;
         return Ok((0..writes.len()).map(|index| result(&refused, index)).collect());
     }
 }
 
-fn run(db: &Connection, sql: &str, params: impl Params) -> Result<usize> {
+pub fn run(db: &Connection, sql: &str, params: impl Params) -> Result<usize> {
     db.prepare_cached(sql)?.execute(params)
 }
 
@@ -124,31 +125,7 @@ fn put_change(db: &Connection, address: &Address, edit: &Edit, change: &Change) 
         let row = params![row_id(edit.key, batch.ids.end - 1), batch.ids.start, &batch.bytes[..]];
         run(db, "INSERT INTO history VALUES (?, ?, ?)", row)?;
     }
-    for task @ Task { queue, .. } in &change.dequeued {
-        let sql = "DELETE FROM backlog WHERE (namespace, kind, queue, rank, ready_at_us, owner, task) = (?, ?, ?, ?, ?, ?, ?)";
-        let at = task.ready_at.micros;
-        run(
-            db,
-            sql,
-            params![queue.namespace.0, queue.kind as i32, queue.name, task.rank(), at, edit.key.0, task.id],
-        )?;
-    }
-    for task @ Task { queue, .. } in &change.enqueued {
-        let (at, priority) = (task.ready_at.micros, task.priority.encode_to_vec());
-        let row = params![
-            queue.namespace.0,
-            queue.kind as i32,
-            queue.name,
-            task.rank(),
-            at,
-            edit.key.0,
-            task.id,
-            address.name,
-            priority
-        ];
-        run(db, "INSERT INTO backlog VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)?;
-    }
-    Ok(())
+    queues::put_tasks(db, edit.key, &address.name, change)
 }
 
 fn all_rows(key: Key) -> [i64; 2] {

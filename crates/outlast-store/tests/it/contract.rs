@@ -2,9 +2,12 @@
 
 use std::ops::Range;
 
-use outlast_core::{Address, Alias, Change, Events, Key, Kind, NamespaceKey, QueueId, State, Task, Time};
+use outlast_core::queue::Line;
+use outlast_core::{
+    Address, Alias, Change, Events, Key, Kind, NamespaceKey, QueueId, Seat, State, Task, Time,
+};
 use outlast_proto::api::TaskQueueType;
-use outlast_store::{Edit, Fate, Record, Sqlite, Store, StoreError, Write};
+use outlast_store::{Edit, Fate, Heads, Record, Sqlite, Store, StoreError, Write};
 
 /// Runs each case on each kind of store.
 macro_rules! contract {
@@ -37,6 +40,7 @@ contract! {
     events_come_in_whole_batches,
     alarms_come_earliest_first,
     a_task_is_queued_until_it_is_taken_out,
+    seats_are_counted_for_each_key_and_in_all,
 }
 
 pub fn address(name: &str) -> Address {
@@ -227,25 +231,65 @@ async fn alarms_come_earliest_first(store: &dyn Store) {
     assert_eq!(due(i64::MAX, 9).await, [3, 1, 4]);
 }
 
+fn queue() -> QueueId {
+    QueueId { namespace: NamespaceKey(1), kind: TaskQueueType::Activity, name: "q".into() }
+}
+
 async fn a_task_is_queued_until_it_is_taken_out(store: &dyn Store) {
-    let queue = QueueId { namespace: NamespaceKey(1), kind: TaskQueueType::Activity, name: "q".into() };
-    let task = |id, priority_key, ready_at| Task {
-        queue: queue.clone(),
-        priority: outlast_proto::api::Priority { priority_key, ..Default::default() },
+    let task = |(id, priority_key, key, takes_seat, ready_at): (_, _, &str, _, _)| Task {
+        queue: queue(),
+        priority: outlast_proto::api::Priority {
+            priority_key,
+            fairness_key: key.into(),
+            fairness_weight: 2.0,
+        },
         ready_at: at(ready_at),
         id,
+        takes_seat,
     };
-    let tasks = vec![task(1, 0, 20), task(2, 5, 5), task(3, 1, 30), task(4, 3, 10)];
+    // In the order of lines, which is that of bytes.
+    let tasks = [
+        (0, 0, "", true, 50),
+        (1, 0, "B", true, 50),
+        (2, 0, "a", false, 40),
+        (4, 3, "a", true, 10),
+        (3, 0, "a", true, 20),
+        (5, 0, "a\0", false, 30),
+        (6, 9, "", true, 5),
+    ];
+    let tasks = tasks.map(task).to_vec();
     commit(store, "a", [with(1, 0, |change| change.enqueued = tasks.clone())]).await.unwrap();
-    let head = async |limit| {
-        store.backlog(&queue, limit).await.unwrap().iter().map(|ticket| ticket.task.id).collect::<Vec<_>>()
+    let heads = async |queue, rank, (key, takes_seat): (&str, _), lines, depth| {
+        let heads = Heads { rank, from: Line { key: key.into(), takes_seat }, lines, depth };
+        store.backlog(&queue, heads).await.unwrap().into_iter().map(|ticket| ticket.task).collect::<Vec<_>>()
     };
-    assert_eq!((head(9).await, head(1).await), (vec![3, 4, 1, 2], vec![3]));
-    let size = store.backlog_size(&queue).await.unwrap();
-    assert_eq!((size.count, size.oldest), (4, Some(at(5))));
-    let other = QueueId { kind: TaskQueueType::Workflow, ..queue.clone() };
-    assert_eq!(store.backlog(&other, 9).await.unwrap(), []);
+    assert_eq!(heads(queue(), 3, ("", false), 9, 9).await, tasks[..6]);
+    assert_eq!(heads(queue(), 3, ("C", true), 2, 1).await, tasks[2..4]);
+    assert_eq!(heads(queue(), 3, ("a", true), 1, 9).await, tasks[3..5]);
+    assert_eq!(heads(queue(), 5, ("", false), 9, 9).await, tasks[6..]);
+    assert_eq!(heads(QueueId { kind: TaskQueueType::Workflow, ..queue() }, 3, ("", false), 9, 9).await, []);
+    let sizes = store.backlog_size(&queue(), at(40)).await.unwrap();
+    let sizes: Vec<_> = sizes.iter().map(|it| (it.rank, it.count, it.oldest, it.recent_count)).collect();
+    assert_eq!(sizes, [(3, 6, at(10), 3), (5, 1, at(5), 0)]);
 
     commit(store, "a", [with(1, 1, |change| change.dequeued = tasks)]).await.unwrap();
-    assert_eq!((head(9).await, store.queues().await.unwrap()), (vec![], vec![]));
+    assert_eq!(store.queues().await.unwrap(), []);
+}
+
+async fn seats_are_counted_for_each_key_and_in_all(store: &dyn Store) {
+    let seats =
+        |keys: &[&str]| keys.iter().map(|key| Seat { queue: queue(), key: key.to_string() }).collect();
+    let taken = async || store.seats(&queue(), ["", "a", "b"].map(String::from).to_vec()).await.unwrap();
+    let group = vec![
+        write(1, "a", [with(1, 0, |change| change.seated = seats(&["a", "a", "b", ""]))]),
+        write(2, "b", [with(2, 0, |change| change.seated = seats(&["a"])), whole(2, 9, "stale")]),
+        write(1, "a", [with(1, 1, |change| change.vacated = seats(&["b"]))]),
+    ];
+    store.commit(group).await;
+    assert_eq!((taken().await, store.queues().await.unwrap()), (vec![3, 2, 0], vec![queue()]));
+    for (version, keys, left) in [(2, &["a"][..], [2, 1, 0]), (3, &["a", ""], [0, 0, 0])] {
+        commit(store, "a", [with(1, version, |change| change.vacated = seats(keys))]).await.unwrap();
+        assert_eq!(taken().await, left);
+    }
+    assert_eq!(store.queues().await.unwrap(), []);
 }

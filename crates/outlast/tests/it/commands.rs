@@ -128,6 +128,7 @@ async fn check_finds_what_is_out_of_step() {
     let damages = [
         ("DELETE FROM history", "progress"),
         ("DELETE FROM backlog", "holds 0 tasks"),
+        ("INSERT INTO seats SELECT namespace, kind, queue, '', 1 FROM backlog", "counts 1 running"),
         ("UPDATE machines SET wake_at_us = NULL", "would not wake"),
         ("UPDATE machines SET state = x'ff' WHERE name = 'w'", "damaged"),
         ("DELETE FROM aliases WHERE name = 'w'", "does not lead to it"),

@@ -1,0 +1,7 @@
+//! Task queues on a real store, with an owner that does no more than keep the rows true.
+
+mod caps;
+mod order;
+mod polls;
+mod rates;
+mod rig;

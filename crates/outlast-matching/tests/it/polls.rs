@@ -1,0 +1,44 @@
+//! How polls begin and end.
+
+use outlast_core::{Error, QueueId};
+use outlast_matching::Poll;
+
+use crate::rig::*;
+
+#[tokio::test]
+async fn the_longest_waiting_live_poll_is_served_first() {
+    let rig = Rig::new();
+    rig.waiting(poll(PATIENCE)).await.abort();
+    let (first, second) = (rig.waiting(poll(PATIENCE)).await, rig.waiting(poll(PATIENCE)).await);
+    let tasks = rig.add([key(""), key("")]).await;
+    assert_eq!([first.await.unwrap().unwrap(), second.await.unwrap().unwrap()].as_slice(), tasks);
+}
+
+#[tokio::test]
+async fn a_poll_outlives_a_ticket_whose_task_is_gone() {
+    let rig = Rig::new();
+    let poll = rig.waiting(poll(PATIENCE)).await;
+    rig.matching.offer(ticket(&rig.task(key(""))));
+    let tasks = rig.add([key("")]).await;
+    assert_eq!(poll.await.unwrap().as_slice(), tasks);
+}
+
+#[tokio::test]
+async fn a_worker_that_shuts_down_gets_no_more_tasks() {
+    let rig = Rig::new();
+    let of_worker = || Poll { worker_key: "w1".into(), ..poll(PATIENCE) };
+    let open = rig.waiting(of_worker()).await;
+    rig.matching.release_worker("w1", &QueueId { name: "sticky".into(), ..queue() });
+    let tasks = rig.add([key("")]).await;
+    assert_eq!((open.await.unwrap(), rig.matching.poll(of_worker()).await.unwrap()), (None, None));
+    assert_eq!(rig.take(1).await, tasks);
+}
+
+#[tokio::test]
+async fn closing_ends_polls_and_refuses_more() {
+    let rig = Rig::new();
+    let open = rig.waiting(poll(PATIENCE)).await;
+    rig.matching.close();
+    assert_eq!(open.await.unwrap(), None);
+    assert!(matches!(rig.matching.poll(poll(PATIENCE)).await, Err(Error::Unavailable(_))));
+}

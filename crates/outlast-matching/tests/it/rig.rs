@@ -1,0 +1,174 @@
+//! One activity queue, and the least that a host does for it.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use outlast_core::namespace::Namespace;
+use outlast_core::queue::Policy;
+use outlast_core::{Address, Change, Key, Kind, NamespaceKey, QueueId, Seat, State, Task, Ticket, Time};
+use outlast_matching::{Matching, Owner, Poll, Poller};
+use outlast_proto::api::{Priority, TaskQueueType};
+use outlast_store::{Edit, Sqlite, Store, Write};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+/// Only there to end a failing test.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+/// How long a poll that should get nothing is given to get something.
+pub const GLANCE: Duration = Duration::from_millis(100);
+
+pub struct Rig {
+    pub matching: Arc<Matching<Task>>,
+    ledger: Arc<Ledger>,
+}
+
+/// What outlives a restart.
+struct Ledger {
+    store: Arc<Sqlite>,
+    /// All tasks belong to one machine, and this is its version.
+    version: tokio::sync::Mutex<i64>,
+    queued: Mutex<BTreeMap<i64, Task>>,
+    last_id: Mutex<i64>,
+    namespace: Mutex<Namespace>,
+}
+
+pub fn queue() -> QueueId {
+    QueueId { namespace: NamespaceKey(0), kind: TaskQueueType::Activity, name: "q".into() }
+}
+
+pub fn key(key: &str) -> Priority {
+    Priority { fairness_key: key.into(), ..Priority::default() }
+}
+
+pub fn poll(wait: Duration) -> Poll {
+    let (identity, worker_key, now) = Default::default();
+    Poll { queue: queue(), identity, worker_key, rate: None, now, until: Instant::now() + wait }
+}
+
+pub fn keys(tasks: &[Task]) -> Vec<&str> {
+    tasks.iter().map(|task| task.priority.fairness_key.as_str()).collect()
+}
+
+pub fn ticket(task: &Task) -> Ticket {
+    Ticket { task: task.clone(), owner: Key(1), owner_name: "w".into() }
+}
+
+fn seat(task: &Task) -> Seat {
+    Seat { queue: queue(), key: task.priority.fairness_key.clone() }
+}
+
+impl Rig {
+    pub fn new() -> Arc<Self> {
+        let (version, queued, last_id, namespace) = Default::default();
+        let store = Arc::new(Sqlite::in_memory().unwrap());
+        Self::on(Arc::new(Ledger { store, version, queued, last_id, namespace }))
+    }
+
+    fn on(ledger: Arc<Ledger>) -> Arc<Self> {
+        let rig = Arc::new(Self { matching: Matching::new(ledger.store.clone(), 1000), ledger });
+        rig.matching.set_owner(Arc::downgrade(&rig) as Weak<_>);
+        rig.matching.configure(queue().namespace, &rig.ledger.namespace.lock().policies);
+        rig
+    }
+
+    pub fn restart(&self) -> Arc<Self> {
+        self.matching.close();
+        Self::on(self.ledger.clone())
+    }
+
+    pub fn set(&self, edit: impl FnOnce(&mut Policy)) {
+        let mut namespace = self.ledger.namespace.lock();
+        let mut policy = namespace.policy(&queue());
+        edit(&mut policy);
+        namespace.set_policy(policy).unwrap();
+        self.matching.configure(queue().namespace, &namespace.policies);
+    }
+
+    pub fn task(&self, priority: Priority) -> Task {
+        let mut id = self.ledger.last_id.lock();
+        *id += 1;
+        Task { queue: queue(), priority, ready_at: Time { micros: *id }, id: *id, takes_seat: true }
+    }
+
+    /// Tells matching nothing.
+    pub async fn commit(&self, amend: impl FnOnce(&mut Change)) -> Change {
+        let mut change = Change::from(State::Whole(Vec::new()));
+        amend(&mut change);
+        let mut version = self.ledger.version.lock().await;
+        let edit = Edit { key: Key(1), version: *version, change: Some(change.clone()), ..Edit::default() };
+        let address = Address { namespace: NamespaceKey(0), kind: Kind::RUN, name: "w".into() };
+        self.ledger
+            .store
+            .commit(vec![Write { lane: 0, address, edits: vec![edit] }])
+            .await
+            .remove(0)
+            .unwrap();
+        *version += 1;
+        self.ledger.queued.lock().extend(change.enqueued.iter().map(|task| (task.id, task.clone())));
+        change
+    }
+
+    pub async fn add(&self, priorities: impl IntoIterator<Item = Priority>) -> Vec<Task> {
+        let tasks = priorities.into_iter().map(|priority| self.task(priority)).collect();
+        let tasks = self.commit(|change| change.enqueued = tasks).await.enqueued;
+        tasks.iter().for_each(|task| self.matching.offer(ticket(task)));
+        tasks
+    }
+
+    pub async fn seat(&self, task: &Task) {
+        self.commit(|change| change.seated.push(seat(task))).await;
+    }
+
+    pub async fn finish(&self, task: &Task) {
+        self.commit(|change| change.vacated.push(seat(task))).await;
+        self.matching.vacate(&seat(task));
+    }
+
+    pub async fn take(&self, count: usize) -> Vec<Task> {
+        let mut tasks = Vec::new();
+        for _ in 0..count {
+            tasks.push(self.matching.poll(poll(PATIENCE)).await.unwrap().expect("a task should come"));
+        }
+        tasks
+    }
+
+    pub async fn assert_none_comes(&self) {
+        assert_eq!(self.matching.poll(poll(GLANCE)).await.unwrap(), None);
+    }
+
+    /// A poll that is in the queue by the time this returns.
+    pub async fn waiting(&self, poll: Poll) -> tokio::task::JoinHandle<Option<Task>> {
+        let matching = self.matching.clone();
+        let poll = tokio::spawn(async move { matching.poll(poll).await.unwrap() });
+        tokio::task::yield_now().await;
+        poll
+    }
+
+    /// Asks until the queue has read what it needs.
+    pub async fn claim(&self, task: &Task) -> Poller<Task> {
+        let give_up_at = Instant::now() + PATIENCE;
+        loop {
+            if let Some(poller) = self.matching.claim(task) {
+                return poller;
+            }
+            assert!(Instant::now() < give_up_at, "no poller could be claimed");
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    }
+}
+
+impl Owner<Task> for Rig {
+    fn start(self: Arc<Self>, ticket: Ticket, poller: Poller<Task>) {
+        tokio::spawn(async move {
+            let Some(task) = self.ledger.queued.lock().remove(&ticket.task.id) else {
+                self.matching.retire(&ticket);
+                return self.matching.put_back_poller(poller);
+            };
+            self.commit(|change| (change.dequeued, change.seated) = (vec![task.clone()], vec![seat(&task)]))
+                .await;
+            self.matching.retire(&ticket);
+            poller.deliver(task);
+        });
+    }
+}

@@ -1,0 +1,116 @@
+//! The tables `backlog` and `seats`.
+
+use std::collections::BTreeMap;
+
+use outlast_core::queue::{Line, scopes};
+use outlast_core::{Change, Key, NamespaceKey, QueueId, Task, Ticket, Time};
+use prost::Message;
+use rusqlite::types::FromSqlError;
+use rusqlite::{Connection, OptionalExtension, Result, Row, params};
+
+use super::read::all;
+use super::write::run;
+use crate::{BacklogSize, Heads};
+
+/// Parameters that begin with a queue's three columns.
+macro_rules! in_queue {
+    ($queue:expr, $($rest:expr),*) => {
+        params![$queue.namespace.0, $queue.kind as i32, $queue.name, $($rest),*]
+    };
+}
+
+pub fn put_tasks(db: &Connection, Key(owner): Key, owner_name: &str, change: &Change) -> Result<()> {
+    for task @ Task { queue, priority, ready_at, id, takes_seat } in &change.dequeued {
+        let sql = "DELETE FROM backlog
+                   WHERE (namespace, kind, queue, rank, fairness_key, takes_seat, ready_at_us, owner, task)
+                       = (?, ?, ?, ?, ?, ?, ?, ?, ?)";
+        let key = &priority.fairness_key;
+        run(db, sql, in_queue![queue, task.rank(), key, takes_seat, ready_at.micros, owner, id])?;
+    }
+    for task @ Task { queue, priority, ready_at, id, takes_seat } in &change.enqueued {
+        let (key, priority) = (&priority.fairness_key, priority.encode_to_vec());
+        let row =
+            in_queue![queue, task.rank(), key, takes_seat, ready_at.micros, owner, id, owner_name, priority];
+        run(db, "INSERT INTO backlog VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)?;
+    }
+    Ok(())
+}
+
+/// Takes a whole group's changes, since they mostly cancel out.
+pub fn put_seats<'a>(db: &Connection, changes: impl Iterator<Item = &'a Change>) -> Result<()> {
+    let mut sums = BTreeMap::<_, i64>::new();
+    for change in changes {
+        for (seats, step) in [(&change.vacated, -1), (&change.seated, 1)] {
+            for seat in seats {
+                scopes(&seat.key).for_each(|scope| *sums.entry((&seat.queue, scope)).or_default() += step);
+            }
+        }
+    }
+    for ((queue, scope), sum) in sums.into_iter().filter(|(_, sum)| *sum != 0) {
+        let last = "DELETE FROM seats WHERE (namespace, kind, queue, scope) = (?, ?, ?, ?) AND taken + ? = 0";
+        if sum > 0 || run(db, last, in_queue![queue, scope, sum])? == 0 {
+            let sql =
+                "INSERT INTO seats VALUES (?, ?, ?, ?, ?5) ON CONFLICT DO UPDATE SET taken = taken + ?5";
+            run(db, sql, in_queue![queue, scope, sum])?;
+        }
+    }
+    Ok(())
+}
+
+pub fn seats(db: &Connection, queue: &QueueId, scope: &str) -> Result<u64> {
+    let sql = "SELECT taken FROM seats WHERE (namespace, kind, queue, scope) = (?, ?, ?, ?)";
+    let taken = db.prepare_cached(sql)?.query_row(in_queue![queue, scope], |row| count(row, 0));
+    Ok(taken.optional()?.unwrap_or(0))
+}
+
+fn count(row: &Row, column: usize) -> Result<u64> {
+    row.get(column).map(i64::unsigned_abs)
+}
+
+pub fn backlog(
+    db: &Connection,
+    queue: &QueueId,
+    Heads { rank, from, lines, depth }: Heads,
+) -> Result<Vec<Ticket>> {
+    let sql = "SELECT priority, ready_at_us, task, takes_seat, owner, owner_name FROM backlog
+               WHERE (namespace, kind, queue, rank) = (?, ?, ?, ?) AND (fairness_key, takes_seat) >= (?, ?)
+               ORDER BY fairness_key, takes_seat, ready_at_us, owner, task";
+    let ticket = |row: &Row| {
+        let priority = Message::decode(row.get_ref(0)?.as_blob()?).map_err(FromSqlError::other)?;
+        let (ready_at, id, takes_seat) = (Time { micros: row.get(1)? }, row.get(2)?, row.get(3)?);
+        let task = Task { queue: queue.clone(), priority, ready_at, id, takes_seat };
+        Ok(Ticket { task, owner: Key(row.get(4)?), owner_name: row.get(5)? })
+    };
+    let (mut statement, mut tickets) = (db.prepare_cached(sql)?, Vec::new());
+    let mut next = (from.key, i32::from(from.takes_seat));
+    for _ in 0..lines {
+        let mut line = None;
+        for ticket in statement.query_map(in_queue![queue, rank, next.0, next.1], ticket)?.take(depth) {
+            let ticket = ticket?;
+            if *line.get_or_insert_with(|| ticket.task.line()) != ticket.task.line() {
+                break;
+            }
+            tickets.push(ticket);
+        }
+        let Some(Line { key, takes_seat }) = line else { break };
+        next = (key, i32::from(takes_seat) + 1);
+    }
+    Ok(tickets)
+}
+
+pub fn backlog_size(db: &Connection, queue: &QueueId, recent_from: Time) -> Result<Vec<BacklogSize>> {
+    let sql = "SELECT rank, count(*), min(ready_at_us), sum(ready_at_us >= ?4) FROM backlog
+               WHERE (namespace, kind, queue) = (?1, ?2, ?3) GROUP BY rank ORDER BY rank";
+    all(db, sql, in_queue![queue, recent_from.micros], |row| {
+        let oldest = Time { micros: row.get(2)? };
+        Ok(BacklogSize { rank: row.get(0)?, count: count(row, 1)?, oldest, recent_count: count(row, 3)? })
+    })
+}
+
+pub fn in_use(db: &Connection) -> Result<Vec<QueueId>> {
+    let sql = "SELECT namespace, kind, queue FROM backlog UNION SELECT namespace, kind, queue FROM seats";
+    all(db, sql, [], |row| {
+        let kind = row.get::<_, i32>(1)?.try_into().map_err(FromSqlError::other)?;
+        Ok(QueueId { namespace: NamespaceKey(row.get(0)?), kind, name: row.get(2)? })
+    })
+}
