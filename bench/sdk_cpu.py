@@ -1,9 +1,10 @@
 """Compares the CPU that a Rust and a Python worker spend on a workflow of three activities.
 
-    cargo build --release -p outlast-sdk --example bench_worker
-    python bench/sdk_cpu.py 127.0.0.1:7233
+    cargo build --release --workspace --bins --examples
+    python3 bench/sdk_cpu.py
 
-Needs Linux, the `temporalio` package and a running server. Both workers keep their default settings.
+Needs Linux and the `temporalio` package. It starts an Outlast server of its own.
+Both workers keep their default settings.
 """
 
 import argparse
@@ -18,6 +19,9 @@ from datetime import timedelta
 from temporalio import activity, workflow
 from temporalio.client import Client
 from temporalio.worker import Worker
+
+with workflow.unsafe.imports_passed_through():
+    import servers
 
 IN_FLIGHT = 32
 WARM_UP_WORKFLOWS = 32
@@ -72,22 +76,21 @@ async def cpu_ms_per_workflow(client: Client, worker: Sequence[str], count: int)
 
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("address")
-    parser.add_argument("--workflows", type=int, default=500)
-    parser.add_argument("--rust-worker", default="target/release/examples/bench_worker")
-    parser.add_argument("--work", metavar="QUEUE", help="be the Python worker")
+    parser.add_argument("--workflows", type=int, default=2000)
+    parser.add_argument("--work", nargs=2, metavar=("ADDRESS", "QUEUE"), help="be the Python worker")
     args = parser.parse_args()
-    client = await Client.connect(args.address)
     if args.work:
-        return await Worker(
-            client, task_queue=args.work, workflows=[ThreeSteps], activities=[increment]
-        ).run()
+        client, queue = await Client.connect(args.work[0]), args.work[1]
+        return await Worker(client, task_queue=queue, workflows=[ThreeSteps], activities=[increment]).run()
     workers = {
-        "Rust": [args.rust_worker, args.address],
-        "Python": [sys.executable, __file__, args.address, "--work"],
+        "Rust": [servers.program("RUST_WORKER", servers.TARGET / "release/examples/bench_worker")],
+        "Python": [sys.executable, __file__, "--work"],
     }
-    for name, worker in workers.items():
-        print(f"{name}: {await cpu_ms_per_workflow(client, worker, args.workflows):.2f} ms of CPU a workflow")
+    with servers.outlast() as server:
+        client = await Client.connect(server.address)
+        for name, worker in workers.items():
+            cpu_ms = await cpu_ms_per_workflow(client, [*worker, server.address], args.workflows)
+            print(f"{name}: {cpu_ms:.2f} ms of CPU a workflow")
 
 
 if __name__ == "__main__":

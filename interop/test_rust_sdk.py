@@ -1,8 +1,9 @@
-"""The Rust SDK beside the Python SDK and the CLI. Needs `cargo build -p outlast-sdk --examples`."""
+"""The Rust SDK beside the Python SDK and the CLI, and its own suite on Temporal."""
 
 import asyncio
 import json
 import os
+import re
 import socket
 import subprocess
 import time
@@ -10,7 +11,6 @@ import uuid
 from contextlib import asynccontextmanager, closing, contextmanager
 from datetime import timedelta
 from http.client import HTTPConnection
-from pathlib import Path
 
 import pytest
 from google.protobuf import json_format
@@ -23,7 +23,9 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 import servers
 
-EXAMPLES = Path(os.environ.get("RUST_EXAMPLES", servers.ROOT / "target/debug/examples"))
+pytestmark = pytest.mark.timeout(300, func_only=True)
+
+EXAMPLES = servers.ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug/examples"
 KEY = "0123456789abcdef0123456789abcdef"
 SECRET = "swordfish"
 
@@ -122,6 +124,18 @@ def show(server, workflow_id, *flags):
     return output("temporal", "workflow", "show", "--address", server.address, "-w", workflow_id, *flags)
 
 
+def cargo(command, *arguments, **variables):
+    argv = ["cargo", command, "--workspace", "--locked", *arguments]
+    done = subprocess.run(argv, cwd=servers.ROOT, env=os.environ | variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module", autouse=True)
+def built():
+    cargo("build", "--all-targets")
+
+
 @pytest.fixture
 def codec_address():
     address = servers.free_address()
@@ -133,6 +147,25 @@ def codec_address():
                     break
             time.sleep(0.02)
         yield address
+
+
+def test_the_scenarios_pass_on_temporal(tmp_path):
+    """`cargo test` runs the same scenarios on Outlast."""
+    with servers.temporal(tmp_path) as server:
+        arguments = [
+            "--test",
+            "it",
+            "--",
+            "::cache_on",
+            "::cache_off",
+            "--include-ignored",
+            "--test-threads=6",
+        ]
+        report = cargo("test", *arguments, TEST_SERVER_ADDRESS=server.address)
+        counted = output("temporal", "workflow", "count", "--address", server.address)
+    cached, uncached = (re.findall(rf"(\S+)::cache_{state} ... ok", report) for state in ["on", "off"])
+    assert cached and sorted(cached) == sorted(uncached)
+    assert int(counted.split()[-1]) >= 2 * len(cached)
 
 
 async def test_each_language_calls_the_other(client, server):
@@ -173,17 +206,24 @@ async def test_a_history_saved_by_the_cli_replays(client, server, tmp_path):
         await call_python(client, queue)
     saved, history = tmp_path / "history.json", show(server, queue, "--output", "json")
     assert json.loads(history)["events"]
-    for text, status in [(history, 0), (history.replace('"reverse"', '"rotate"'), 1)]:
-        saved.write_text(text)
+    old_style = re.sub(r"EVENT_TYPE_(\w+)", lambda name: name[1].title().replace("_", ""), history)
+    changed = history.replace('"reverse"', '"rotate"')
+    for data, complaint in [
+        (history.encode(), ""),
+        (history.replace("\n", "\r\n").encode("utf-8-sig"), ""),
+        (old_style.encode(), ""),
+        (history.encode("utf-16"), "UTF-8"),
+        (b"{}", "no events"),
+        (changed.encode(), "has activity `rotate`, but the code asked for activity `reverse`"),
+    ]:
+        saved.write_bytes(data)
         replay = subprocess.run([EXAMPLES / "polyglot", "replay", saved], capture_output=True, text=True)
-        assert replay.returncode == status, replay.stderr
-    assert "has activity `rotate`, but the code asked for activity `reverse`" in replay.stderr
+        assert replay.returncode == bool(complaint) and complaint in replay.stderr, replay.stderr
 
 
 @pytest.mark.parametrize(
     ("example", "words"),
     [
-        ("order_saga", "refunded 1200 cents\nreleased the piano\nErr(activity failed: too heavy to ship)"),
         ("approval", "Err(that is no lower)\nit is now 4000 cents\nfinance approved 4000 cents"),
         ("long_activity", "attempt 2 begins at row 50"),
         ("cron", "made report number 1"),

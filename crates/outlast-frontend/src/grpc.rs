@@ -8,7 +8,6 @@ use std::time::Duration;
 use bytes::{Buf, BufMut, Bytes};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use hyper::body::Incoming;
 use hyper::server::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use outlast_core::Error;
@@ -75,7 +74,13 @@ impl Frontend {
         }
     }
 
-    async fn answer(self: Arc<Self>, request: http::Request<Incoming>) -> http::Response<tonic::body::Body> {
+    /// Answers one gRPC request. Dropping the future cancels the call.
+    pub async fn answer(
+        self: Arc<Self>,
+        request: http::Request<
+            impl hyper::body::Body<Error: Into<tonic::codegen::StdError> + Send> + Send + 'static,
+        >,
+    ) -> http::Response<tonic::body::Body> {
         let handler = match self.routes.find(request.uri().path()) {
             Ok(handler) => handler,
             Err(error) => return status::from_error(error).into_http(),

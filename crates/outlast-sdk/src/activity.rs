@@ -21,6 +21,16 @@ pub struct ActivityContext {
     pub(crate) shared: Arc<Shared>,
     pub(crate) progress: watch::Sender<Option<Payloads>>,
     pub(crate) stop: CancellationToken,
+    pub(crate) origin: Option<Origin>,
+}
+
+/// The workflow task that began a local activity. Until the server has its completion, the task
+/// may run again with more events, and number its calls differently.
+#[derive(Clone, Default)]
+pub(crate) struct Origin {
+    /// Asks the worker to complete the task now.
+    pub needed: CancellationToken,
+    pub recorded: CancellationToken,
 }
 
 /// Which attempt of which activity is running.
@@ -47,8 +57,14 @@ impl ActivityContext {
 
     /// The same on every attempt of this activity, and on no other. Give it to a payment provider,
     /// and a retry cannot charge twice. A new run of the workflow, as after a reset, has new keys.
-    /// A local activity's key may change if its workflow task fails, so do not pay from one.
-    pub fn idempotency_key(&self) -> String {
+    ///
+    /// It waits only in a local activity, for one more workflow task: the call must be in the
+    /// history before it can have a lasting name.
+    pub async fn idempotency_key(&self) -> String {
+        if let Some(origin) = &self.origin {
+            origin.needed.cancel();
+            origin.recorded.cancelled().await;
+        }
         format!("{}-{}", self.info.run_id, self.info.activity_id)
     }
 

@@ -10,7 +10,7 @@ use outlast_core::{Error, Time, wire_span};
 use outlast_frontend::Frontend;
 use outlast_history::{Engine, World};
 use outlast_proto::api::RegisterNamespaceRequest;
-use outlast_store::Sqlite;
+use outlast_store::{Sqlite, Store};
 use outlast_system::{Roots, System};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
@@ -23,7 +23,7 @@ const DEFAULT_RETENTION: Duration = Duration::from_secs(3 * 86_400);
 /// How long calls in flight get to finish when the server stops.
 const GRACE: Duration = Duration::from_secs(3);
 
-struct RealWorld;
+pub(crate) struct RealWorld;
 
 impl World for RealWorld {
     fn now(&self) -> Time {
@@ -58,25 +58,12 @@ impl Server {
             "" => None,
             address => Some(resolve("http_listen", address, settings.allow_anonymous).await?),
         };
-        let archive_roots = Roots::open(&settings.archive_roots)?;
-        let store = match settings.store.as_str() {
-            IN_MEMORY => Sqlite::in_memory(),
-            path => Sqlite::open(store_file(path)?),
-        };
-        let store = store.with_context(|| format!("cannot open the store {:?}", settings.store))?;
+        let store = open_store(settings)?;
         let grpc = bind(grpc).await?;
         let http = if let Some(address) = http { Some(bind(address).await?) } else { None };
 
-        let engine = Engine::open(Arc::new(store), Arc::new(RealWorld), settings.engine.clone()).await?;
-        if engine.shared.directory().iter().next().is_none() {
-            register(&engine, "default").await?;
-        }
-        let system = System::start(&engine, archive_roots);
-        prepare(&engine).await?;
-        engine.shared.start_timers();
-
         let mut server = Self {
-            frontend: Frontend::new(engine, system),
+            frontend: start_engine(settings, store, Arc::new(RealWorld), prepare).await?,
             grpc_address: grpc.local_addr()?,
             http_address: http.as_ref().map(TcpListener::local_addr).transpose()?,
             listeners: JoinSet::new(),
@@ -95,12 +82,43 @@ impl Server {
 
     /// Ends the polls, lets the other calls finish, and waits for the last commit.
     pub async fn stop(self) {
-        let shared = &self.frontend.engine().shared;
         self.stop.cancel();
-        shared.drain();
-        _ = tokio::time::timeout(GRACE, self.listeners.join_all()).await;
-        shared.stop().await;
+        stop_engine(&self.frontend, self.listeners.join_all()).await;
     }
+}
+
+pub(crate) fn open_store(settings: &Settings) -> Result<Arc<dyn Store>> {
+    let store = match settings.store.as_str() {
+        IN_MEMORY => Sqlite::in_memory(),
+        path => Sqlite::open(store_file(path)?),
+    };
+    Ok(Arc::new(store.with_context(|| format!("cannot open the store {:?}", settings.store))?))
+}
+
+/// All of a server but its listeners, and so all of an embedded one.
+pub(crate) async fn start_engine(
+    settings: &Settings,
+    store: Arc<dyn Store>,
+    world: Arc<dyn World>,
+    prepare: impl AsyncFnOnce(&Engine) -> Result<()>,
+) -> Result<Arc<Frontend>> {
+    let archive_roots = Roots::open(&settings.archive_roots)?;
+    let engine = Engine::open(store, world, settings.engine.clone()).await?;
+    if engine.shared.directory().iter().next().is_none() {
+        register(&engine, "default").await?;
+    }
+    let system = System::start(&engine, archive_roots);
+    prepare(&engine).await?;
+    engine.shared.start_timers();
+    Ok(Frontend::new(engine, system))
+}
+
+/// `calls` is ready once no call is in flight.
+pub(crate) async fn stop_engine(frontend: &Frontend, calls: impl Future) {
+    let shared = &frontend.engine().shared;
+    shared.drain();
+    _ = tokio::time::timeout(GRACE, calls).await;
+    shared.stop().await;
 }
 
 /// Registers a namespace with the default retention, unless it exists.

@@ -247,6 +247,17 @@ impl Run {
         self.recorded.closed_at.is_none()
     }
 
+    /// Whether it moves on without time passing: a task is ready or running, or a message is on its way.
+    pub fn is_busy(&self) -> bool {
+        let is_running = self.running_task().is_some() || self.activities.iter().any(Activity::is_running);
+        self.has_mail() || self.is_open() && (is_running || !self.backlog().is_empty())
+    }
+
+    /// Whether its last workflow task went wrong, with nothing new to mend it.
+    pub fn is_failing(&self) -> bool {
+        self.is_open() && self.working.task_failures > 0
+    }
+
     fn require_open(&self) -> Result<()> {
         self.is_open().then_some(()).ok_or_else(|| Error::not_found("workflow execution already completed"))
     }

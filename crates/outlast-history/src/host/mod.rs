@@ -136,6 +136,11 @@ impl Shared {
         self.spawn(timers::run(self.clone()));
     }
 
+    /// The world's time has jumped ahead, so deadlines are due sooner than the timers expect.
+    pub fn note_time_jump(&self) {
+        self.timers.distrust();
+    }
+
     pub fn directory(&self) -> Arc<Directory> {
         self.directory.read().clone()
     }

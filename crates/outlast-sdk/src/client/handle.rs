@@ -103,23 +103,24 @@ impl<O> WorkflowHandle<O> {
 
     /// Sends an update and waits for its result.
     pub async fn update<I: Data, R: Data>(&self, update: Update<I, R>, input: impl Borrow<I>) -> Result<R> {
-        self.update_with_id(&request_id(), update, input).await
+        self.start_update(&request_id(), update, input).await?.await
     }
 
-    /// Like [`update`](Self::update), but a run takes each id once, and repeats its answer.
-    pub async fn update_with_id<I: Data, R: Data>(
+    /// Sends an update and waits only until the workflow has accepted or refused it. The future that
+    /// this returns gives the result or the refusal. A run takes each id once, and repeats its answer.
+    pub async fn start_update<I: Data, R: Data, V: Borrow<I>>(
         &self,
         update_id: &str,
         update: Update<I, R>,
-        input: impl Borrow<I>,
-    ) -> Result<R> {
-        let (client, converter) = (&self.client, self.client.converter());
-        let wait_policy = Some(update::WaitPolicy { lifecycle_stage: Stage::Completed.into() });
-        let args = converter.arguments(input.borrow())?;
+        input: V,
+    ) -> Result<impl Future<Output = Result<R>> + use<O, I, R, V>> {
+        let client = self.client.clone();
+        let until = |stage: Stage| Some(update::WaitPolicy { lifecycle_stage: stage.into() });
+        let args = client.converter().arguments(input.borrow())?;
         let request = api::UpdateWorkflowExecutionRequest {
             namespace: client.namespace().into(),
             workflow_execution: self.latest(),
-            wait_policy,
+            wait_policy: until(Stage::Accepted),
             request: Some(update::Request {
                 meta: Some(update::Meta { update_id: update_id.into(), identity: client.identity().into() }),
                 input: Some(update::Input { name: update.name.into(), args, header: None }),
@@ -134,17 +135,24 @@ impl<O> WorkflowHandle<O> {
                 break response;
             }
         };
-        let (namespace, identity, update_ref) =
-            (request.namespace, client.identity().into(), accepted.update_ref);
-        let poll = api::PollWorkflowExecutionUpdateRequest { namespace, update_ref, identity, wait_policy };
-        let mut outcome = accepted.outcome;
-        loop {
-            outcome = match outcome.and_then(|outcome| outcome.value) {
-                Some(update::outcome::Value::Success(result)) => return converter.decode(Some(result)),
-                Some(update::outcome::Value::Failure(failure)) => return Err(converter.error(Some(failure))),
-                None => rpc!(client, poll_workflow_execution_update, poll.clone()).await?.outcome,
-            };
-        }
+        let poll = api::PollWorkflowExecutionUpdateRequest {
+            namespace: request.namespace,
+            update_ref: accepted.update_ref,
+            identity: client.identity().into(),
+            wait_policy: until(Stage::Completed),
+        };
+        Ok(async move {
+            let (mut outcome, converter) = (accepted.outcome, client.converter());
+            loop {
+                outcome = match outcome.and_then(|outcome| outcome.value) {
+                    Some(update::outcome::Value::Success(result)) => return converter.decode(Some(result)),
+                    Some(update::outcome::Value::Failure(failure)) => {
+                        return Err(converter.error(Some(failure)));
+                    }
+                    None => rpc!(client, poll_workflow_execution_update, poll.clone()).await?.outcome,
+                };
+            }
+        })
     }
 
     /// Asks the workflow to stop. It gets to clean up, and may refuse.

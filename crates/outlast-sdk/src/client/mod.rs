@@ -8,8 +8,8 @@ mod start;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
-use futures_util::{StreamExt, TryStreamExt};
 
 pub use crate::api::{
     ParentClosePolicy, ScheduleOverlapPolicy, TimeoutType, WorkflowExecutionStatus, WorkflowIdConflictPolicy,
@@ -17,6 +17,8 @@ pub use crate::api::{
 };
 pub use connection::{ClientBuilder, Transport};
 pub(crate) use connection::{Connection, is_oversized, rpc};
+/// For reading lists: `try_next`, `try_collect`.
+pub use futures_util::TryStreamExt;
 pub use handle::WorkflowHandle;
 pub use schedule::{Schedule, ScheduleStatus, When};
 pub use start::Start;

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 
-use super::{Client, TaskQueue, WorkflowHandle, request_id, rpc};
+use super::{Client, Code, TaskQueue, WorkflowHandle, request_id, rpc};
 use crate::api::{self, WorkflowIdConflictPolicy};
-use crate::{Context, Data, Definition, Error, Result, Signal};
+use crate::{Context, Data, Definition, Error, ErrorKind, Result, Signal};
 
 /// The settings that a client and a parent share. The type has a `request` and an `encoded` method.
 macro_rules! start_options {
@@ -72,6 +72,7 @@ pub struct Start<O> {
     client: Client,
     request: api::StartWorkflowExecutionRequest,
     signal: Option<(&'static str, Option<api::Payloads>)>,
+    is_once: bool,
     /// The first value that could not be encoded.
     error: Option<Error>,
     output: PhantomData<fn() -> O>,
@@ -95,8 +96,8 @@ impl TaskQueue {
             request_id: request_id(),
             ..Default::default()
         };
-        let mut start =
-            Start { client: self.client.clone(), request, signal: None, error: None, output: PhantomData };
+        let (client, output) = (self.client.clone(), PhantomData);
+        let mut start = Start { client, request, signal: None, is_once: false, error: None, output };
         start.request.input = start.or_keep_error(self.client.converter().arguments(input.borrow()));
         start
     }
@@ -110,6 +111,13 @@ impl<O> Start<O> {
     pub fn if_running(mut self, policy: WorkflowIdConflictPolicy) -> Self {
         self.request.set_workflow_id_conflict_policy(policy);
         self
+    }
+
+    /// Gives the workflow that has this id, running or ended, and starts one only if there is none.
+    /// A program that crashed can then simply start it again. An id is free again once the
+    /// namespace's retention has passed. A signal for a workflow that has ended is still an error.
+    pub fn once(self) -> Self {
+        Self { is_once: true, ..self.if_ended(api::WorkflowIdReusePolicy::RejectDuplicate) }
     }
 
     /// Waits this long before the first step.
@@ -169,12 +177,17 @@ impl<O: 'static> IntoFuture for Start<O> {
     type IntoFuture = BoxFuture<'static, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        let Self { client, request, signal, error, .. } = self;
+        let Self { client, request, signal, is_once, error, .. } = self;
         Box::pin(async move {
             error.map_or(Ok(()), Err)?;
             let id = request.workflow_id.clone();
             let run_id = match signal {
-                None => rpc!(client, start_workflow_execution, request).await?.run_id,
+                None => match rpc!(client, start_workflow_execution, request).await {
+                    Err(error) if is_once && error.kind() == ErrorKind::Rpc(Code::AlreadyExists) => {
+                        String::new()
+                    }
+                    started => started?.run_id,
+                },
                 Some((name, input)) => {
                     rpc!(client, signal_with_start_workflow_execution, with_signal(request, name, input))
                         .await?

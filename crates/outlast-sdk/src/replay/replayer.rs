@@ -90,7 +90,7 @@ impl Replayer {
     /// Replays a file written by `temporal workflow show --output json`.
     pub async fn replay_file(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        let history = tokio::fs::read(path).await.map_err(Error::from).and_then(|json| api::from_json(&json));
+        let history = read_history(path).await;
         self.replay(history.map_err(|error| error.context(format!("cannot read {}", path.display())))?).await
     }
 
@@ -119,4 +119,14 @@ impl Replayer {
         };
         replayed.await.map_err(|fault| Error::application(&format!("{:?}", fault.cause), fault.message))
     }
+}
+
+async fn read_history(path: &Path) -> Result<History> {
+    let json = tokio::fs::read_to_string(path).await?;
+    let mut history: History = api::from_json(json.trim_start_matches('\u{feff}').as_bytes())?;
+    // Older tools spell the types another way, and those read as unspecified.
+    for event in &mut history.events {
+        event.event_type = event.attributes.as_ref().map_or(event.event_type, |it| it.event_type().into());
+    }
+    Ok(history)
 }

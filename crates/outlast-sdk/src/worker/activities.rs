@@ -11,6 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use super::{ActivityFn, Engine};
+use crate::activity::Origin;
 use crate::api::{self, Payloads, PollActivityTaskQueueResponse as Task, TimeoutType};
 use crate::client::{Code, is_oversized, rpc};
 use crate::replay::ledger::LocalRequest;
@@ -53,7 +54,7 @@ impl Engine {
             run_id: if run_id.is_empty() { std::mem::take(&mut task.activity_run_id) } else { run_id },
             attempt: task.attempt.unsigned_abs(),
         };
-        let ctx = self.context(info, watch::Sender::new(task.heartbeat_details.take()));
+        let ctx = self.context(info, watch::Sender::new(task.heartbeat_details.take()), None);
         let (input, beats) = (task.input.take(), ctx.progress.subscribe());
         let attempt = async {
             let limit = api::span(task.start_to_close_timeout).unwrap_or(Duration::MAX);
@@ -91,6 +92,7 @@ impl Engine {
         activity: Arc<ActivityFn>,
         request: LocalRequest,
         execution: api::WorkflowExecution,
+        origin: Origin,
     ) -> Outcome {
         let attempts = async {
             let (progress, mut attempt) = (watch::Sender::new(None), 0);
@@ -98,10 +100,8 @@ impl Engine {
                 attempt += 1;
                 let api::WorkflowExecution { workflow_id, run_id } = execution.clone();
                 let (name, activity_id) = (request.name.into(), format!("local-{}", request.op.0));
-                let ctx = self.context(
-                    ActivityInfo { name, activity_id, workflow_id, run_id, attempt },
-                    progress.clone(),
-                );
+                let info = ActivityInfo { name, activity_id, workflow_id, run_id, attempt };
+                let ctx = self.context(info, progress.clone(), Some(origin.clone()));
                 let slot = self.local_activity_slots.acquire().await?;
                 let outcome =
                     self.attempt(activity.clone(), ctx, request.input.clone(), request.start_to_close).await;
@@ -123,15 +123,15 @@ impl Engine {
         })
     }
 
-    fn context(&self, info: ActivityInfo, progress: watch::Sender<Option<Payloads>>) -> ActivityContext {
+    fn context(
+        &self,
+        info: ActivityInfo,
+        progress: watch::Sender<Option<Payloads>>,
+        origin: Option<Origin>,
+    ) -> ActivityContext {
         let (converter, shared) = (self.client.converter().clone(), self.shared.clone());
-        ActivityContext {
-            info: Arc::new(info),
-            converter,
-            shared,
-            progress,
-            stop: self.stopping.child_token(),
-        }
+        let (info, stop) = (Arc::new(info), self.stopping.child_token());
+        ActivityContext { info, converter, shared, progress, stop, origin }
     }
 
     /// `None` if the attempt passed its limit and was dropped.

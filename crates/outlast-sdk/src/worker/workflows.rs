@@ -9,11 +9,12 @@ use tokio::time::Instant;
 
 use super::Engine;
 use super::cache::Cached;
+use crate::activity::Origin;
 use crate::api::{self, CommandAttributes, Event, HistoryEvent, PollWorkflowTaskQueueResponse as Task};
 use crate::client::{is_oversized, rpc};
 use crate::replay::ledger::OpId;
 use crate::replay::{Completion, Fault, Outcome, Progress, Remote, Run};
-use crate::{Error, Result};
+use crate::{Error, Result, race};
 
 /// The share of a task's timeout after which it is completed, and another is asked for, so that local
 /// activities can go on.
@@ -81,7 +82,8 @@ impl Engine {
         if run.is_none() {
             *locals = LocalActivities::new();
         }
-        let (run, completion) = match self.run_task(&mut task, received, run, locals).await {
+        let origin = Origin::default();
+        let (run, completion) = match self.run_task(&mut task, received, run, locals, &origin).await {
             Ok(ran) => ran,
             Err(fault) => {
                 self.fail_task(&task, fault).await;
@@ -111,7 +113,9 @@ impl Engine {
         let mut keep =
             !closed && if unfinished { next.is_some() } else { self.settings.cached_workflows_max > 0 };
         let mut started_event_id = task.started_event_id;
-        if keep && response.reset_history_event_id > 0 {
+        if response.reset_history_event_id == 0 {
+            origin.recorded.cancel();
+        } else if keep {
             started_event_id = response.reset_history_event_id;
             keep = run.call(move |run| Ok(run.discard_task(started_event_id))).await.unwrap_or(false);
         }
@@ -167,6 +171,7 @@ impl Engine {
         received: Instant,
         run: Option<Remote>,
         locals: &mut LocalActivities,
+        origin: &Origin,
     ) -> Result<(Remote, Completion), Fault> {
         let events = self.events(task, run.is_none()).await?;
         let run = run.map_or_else(|| self.host(task), Ok)?;
@@ -182,14 +187,19 @@ impl Engine {
                 let activity = self.find_activity(request.name).map_err(Fault::new)?;
                 let (op, unwanted, execution) =
                     (request.op, request.unwanted.clone(), task.workflow_execution.clone());
-                let outcome =
-                    self.clone().run_local_activity(activity, request, execution.unwrap_or_default());
+                let outcome = self.clone().run_local_activity(
+                    activity,
+                    request,
+                    execution.unwrap_or_default(),
+                    origin.clone(),
+                );
                 locals.spawn(unwanted.run_until_cancelled_owned(async move { (op, outcome.await) }));
             }
             // The deadline goes first, or a stream of quick results could outlast the task.
+            let must_end = race(tokio::time::sleep_until(heartbeat_at), origin.needed.cancelled());
             progress = tokio::select! {
                 biased;
-                () = tokio::time::sleep_until(heartbeat_at) => Progress::Finished(run.call(|run| Ok(run.finish_task())).await?),
+                _ = must_end => Progress::Finished(run.call(|run| Ok(run.finish_task())).await?),
                 Some(joined) = locals.join_next() => match joined.map_err(Fault::new)? {
                     Some((op, outcome)) => run.call(move |run| run.finish_local_activity(op, outcome)).await?,
                     None => Progress::AwaitsLocalActivities(Vec::new()),

@@ -5,4 +5,5 @@ mod caps;
 mod commands;
 mod compatibility;
 mod dispatch;
+mod sdk;
 mod support;

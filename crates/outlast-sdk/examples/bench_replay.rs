@@ -1,4 +1,4 @@
-//! Times the replay of a history of 10,000 events: `cargo bench -p outlast-sdk`.
+//! Times the replay of a history of 10,000 events. Build it with `--release`.
 //!
 //! The time runs from decoded events in memory to the verdict, and includes freeing them.
 

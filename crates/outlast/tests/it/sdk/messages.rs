@@ -4,7 +4,7 @@ use outlast_sdk::protos::history::v1::history_event::Attributes;
 use outlast_sdk::protos::workflowservice::v1::ResetWorkflowExecutionRequest;
 use outlast_sdk::{ActivityContext, Context, Error, Query, Result, Signal, Update, join};
 
-use crate::support::{Log, MOMENT, Scene, scenarios};
+use super::support::{Log, MOMENT, Scene, scenarios};
 
 scenarios!(
     signals_arrive_in_order_and_a_malformed_one_is_skipped,
@@ -88,8 +88,8 @@ async fn refused_updates_leave_no_trace(scene: &Scene) -> Result<()> {
     assert!(refusal(handle.update(Update::<(), _>::named("nope"), ()).await).contains("no update is named"));
     assert_eq!(scene.events().await.len(), 4);
 
-    assert_eq!(handle.update_with_id("once", ADD, 5).await?, 1);
-    assert_eq!(handle.update_with_id("once", ADD, 5).await?, 1);
+    assert_eq!(handle.start_update("once", ADD, 5).await?.await?, 1);
+    assert_eq!(handle.start_update("once", ADD, 5).await?.await?, 1);
     assert_eq!(refusal(handle.update(ADD, 0).await), "zero");
     assert_eq!(refusal(handle.update(ADD, 13).await), "unlucky");
     assert_eq!(handle.update(ADD, 6).await?, 2);

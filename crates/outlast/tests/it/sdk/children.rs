@@ -1,7 +1,7 @@
 use outlast_sdk::client::{ParentClosePolicy, WorkflowExecutionStatus};
 use outlast_sdk::{Context, Error, Result, Signal, join, race};
 
-use crate::support::{DAY, MOMENT, Scene, scenarios};
+use super::support::{DAY, MOMENT, Scene, scenarios};
 
 scenarios!(
     children_answer_fail_and_stop,

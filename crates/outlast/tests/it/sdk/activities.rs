@@ -1,10 +1,10 @@
 use outlast_sdk::client::TimeoutType;
 use outlast_sdk::protos::enums::v1::EventType;
 use outlast_sdk::{Activity, ActivityContext, Binary, Context, Error, ErrorKind, Result, Retry, Signal};
-use outlast_sdk::{join, try_join_all};
+use outlast_sdk::{WorkflowHandle, join, try_join_all};
 use serde::{Deserialize, Serialize};
 
-use crate::support::{DAY, Log, MOMENT, SECOND, Scene, scenarios};
+use super::support::{DAY, Log, MOMENT, SECOND, Scene, scenarios};
 
 scenarios!(
     a_wide_fan_out_keeps_its_order,
@@ -14,6 +14,7 @@ scenarios!(
     cancellation_waits_for_the_activity_and_then_compensates,
     a_lost_race_cancels_the_loser,
     local_activities_retry_and_outlast_their_task,
+    a_local_activity_keeps_its_key_when_its_task_fails,
     an_oversized_result_fails_the_activity,
 );
 
@@ -67,7 +68,7 @@ async fn retries_share_a_key_and_a_typed_error_ends_them(scene: &Scene) -> Resul
     let log = Log::default();
     let _worker = scene.work(|worker| {
         worker.workflow(flow).share(log.clone()).activity(charge).activity_as(charge, async |ctx, ()| {
-            Log::note(&ctx, ctx.idempotency_key());
+            Log::note(&ctx, ctx.idempotency_key().await);
             match ctx.info().attempt {
                 1 => Err(std::io::Error::other("the line is down"))?,
                 2 => panic!("a panic is retried too"),
@@ -214,6 +215,37 @@ async fn local_activities_retry_and_outlast_their_task(scene: &Scene) -> Result<
     lines.sort();
     assert_eq!(lines, ["1", "2", "meanwhile"]);
     assert_eq!(scene.count(EventType::WorkflowTaskTimedOut).await, 0);
+    Ok(())
+}
+
+async fn a_local_activity_keeps_its_key_when_its_task_fails(scene: &Scene) -> Result<()> {
+    const TIP: Signal<()> = Signal::named("tip");
+    async fn pay(ctx: ActivityContext, what: String) -> Result<()> {
+        Log::note(&ctx, format!("{what} {}", ctx.idempotency_key().await));
+        match ctx.shared::<Log>().lines().len() {
+            1 => Err(Error::new("again")),
+            // The workflow may not end past a signal, so the task fails and this result is lost.
+            2 => ctx.shared::<WorkflowHandle<()>>().signal(TIP, ()).await,
+            _ => Ok(()),
+        }
+    }
+    async fn flow(ctx: Context, (): ()) -> Result<()> {
+        let pay = |what: &str| ctx.local_activity(pay, what.to_owned()).retry(quickly(2));
+        // Were the first task to run again with the signal, the tip would take the bill's place.
+        if ctx.try_signal(TIP).is_some() {
+            pay("tip").await?;
+        }
+        pay("bill").await?;
+        if ctx.try_signal(TIP).is_some() { pay("tip").await } else { Ok(()) }
+    }
+    let log = Log::default();
+    let _worker = scene.work(|it| it.workflow(flow).activity(pay).share(log.clone()).share(scene.handle()));
+    scene.run(flow, ()).await?;
+    let lines = log.lines();
+    let [bill, retried, repeated, tip] = &lines[..] else { panic!("{lines:?}") };
+    assert!(bill.starts_with("bill") && bill == retried && bill == repeated, "{lines:?}");
+    assert!(tip.starts_with("tip") && tip[4..] != bill[5..], "{lines:?}");
+    assert_eq!(scene.count(EventType::WorkflowTaskFailed).await, 1);
     Ok(())
 }
 

@@ -12,25 +12,27 @@ pub const SECOND: Duration = Duration::from_secs(1);
 pub const DAY: Duration = Duration::from_hours(24);
 
 /// The only place that knows where the server is.
-pub async fn client() -> Client {
-    let address = std::env::var("TEST_SERVER_ADDRESS").expect("TEST_SERVER_ADDRESS names no server");
-    Client::connect(&address).await.unwrap()
+async fn client() -> Client {
+    match std::env::var("TEST_SERVER_ADDRESS") {
+        Ok(address) => Client::connect(&address).await.unwrap(),
+        Err(_) => outlast::Embedded::open(":memory:").await.unwrap().client(),
+    }
 }
 
 /// Makes two tests of each `async fn(&Scene) -> Result<()>`: with the cache on, and with it off.
 macro_rules! scenarios {
-    ($($name:ident),+ $(,)?) => {$(
+    ($($(#[$mark:meta])? $name:ident),+ $(,)?) => {$(
         mod $name {
             #[tokio::test]
-            #[ignore = "needs a server at TEST_SERVER_ADDRESS"]
+            $(#[$mark])?
             async fn cache_on() {
-                crate::support::Scene::play(100, super::$name).await;
+                crate::sdk::support::Scene::play(100, super::$name).await;
             }
 
             #[tokio::test]
-            #[ignore = "needs a server at TEST_SERVER_ADDRESS"]
+            $(#[$mark])?
             async fn cache_off() {
-                crate::support::Scene::play(0, super::$name).await;
+                crate::sdk::support::Scene::play(0, super::$name).await;
             }
         }
     )+};
