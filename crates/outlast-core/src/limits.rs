@@ -88,6 +88,14 @@ limits! {
     history_page_events = 256,
     /// Most rows in a page of a list.
     list_page_rows = 1000,
+    /// Longest query of a list or count.
+    query_bytes = 64 * KIB,
+    /// A list or count is stopped after this many milliseconds.
+    query_ms = 8000,
+    /// Most groups in a count.
+    count_groups = 10_000,
+    /// A workflow task or activity that fails this often in a row is reported as a problem; 0 reports none.
+    problem_failures = 5,
     /// Shortest retention that a namespace may have.
     retention_seconds_min = 3600,
     /// Most calls a second to a namespace that sets no limit of its own, or 0 for any number.

@@ -1,5 +1,6 @@
 //! What every state machine has in common, and the forms in which its changes are stored.
 
+use crate::search::Listing;
 use crate::{Context, Events, Result, Seat, Task, Time};
 
 /// A namespace as rows name it. A namespace that is deleted and registered again gets a new one.
@@ -75,12 +76,14 @@ pub struct Change {
     pub enqueued: Vec<Task>,
     pub vacated: Vec<Seat>,
     pub seated: Vec<Seat>,
+    /// What lists are to show from now on. Left out, they show what they did.
+    pub listing: Option<Listing>,
 }
 
 impl From<State> for Change {
     fn from(state: State) -> Self {
         let (events, dequeued, enqueued, vacated, seated) = Default::default();
-        Self { state, events, dequeued, enqueued, vacated, seated }
+        Self { state, events, dequeued, enqueued, vacated, seated, listing: None }
     }
 }
 
@@ -119,7 +122,7 @@ pub trait Machine: Sized + Send + 'static {
         Time::default()
     }
 
-    /// The aliases that still find this machine once another has taken its place.
+    /// The aliases that still find this machine once another has taken its place. Lists need an id.
     fn aliases(&self) -> Vec<Alias> {
         Vec::new()
     }

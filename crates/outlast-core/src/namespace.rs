@@ -196,6 +196,14 @@ impl Namespace {
         self.insert_search_attributes(name.to_owned(), kind);
         Ok(())
     }
+
+    /// Runs keep their values. Removing what is not there does nothing.
+    pub fn remove_search_attribute(&mut self, name: &str) -> Result<()> {
+        let built_in = search::find(search::SYSTEM, name).or(search::find(search::PREDEFINED, name));
+        require!(built_in.is_none(), "search attribute {name} is built in, and cannot be removed");
+        self.search_attributes.remove(name);
+        Ok(())
+    }
 }
 
 /// Turns one kind of archival on or off. What has been archived must stay where it can be found.

@@ -6,6 +6,7 @@
 pub mod host;
 mod namespaces;
 mod schedules;
+mod search;
 mod workflows;
 
 use std::sync::Arc;
@@ -17,6 +18,7 @@ pub use namespaces::Namespaces;
 use outlast_core::{Limits, Result, Time};
 use outlast_store::Store;
 pub use schedules::Schedules;
+pub use search::{Counted, Listed};
 pub use workflows::{Archiver, Delivery, HistoryReader, Workflows, check, place};
 
 /// The source of all that is not deterministic.

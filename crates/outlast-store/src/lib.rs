@@ -2,6 +2,8 @@
 //!
 //! Knows nothing of workflow rules: state and events are bytes here.
 
+mod page;
+mod plan;
 mod sqlite;
 
 use std::ops::Range;
@@ -9,6 +11,7 @@ use std::ops::Range;
 use async_trait::async_trait;
 use outlast_core::queue::Line;
 use outlast_core::{Address, Alias, Change, Events, Key, Kind, NamespaceKey, QueueId, Ticket, Time};
+pub use page::{Cursor, Page, Search, Tally};
 pub use sqlite::{OpenError, Sqlite};
 
 pub type Result<T, E = StoreError> = std::result::Result<T, E>;
@@ -67,7 +70,7 @@ pub enum Fate {
     Stays,
     /// It stops being current, and is found by these aliases from now on.
     Retires(Vec<Alias>),
-    /// It goes, with its history and these aliases.
+    /// It goes, with its history, its listing and these aliases.
     Goes(Vec<Alias>),
 }
 
@@ -141,4 +144,10 @@ pub trait Store: Send + Sync {
     async fn scan(&self, after: Key, limit: usize) -> Result<Vec<(Address, Key)>>;
 
     async fn last_key(&self) -> Result<Key>;
+
+    /// Sees every commit that has returned, and delays none. Dropping the future ends the work.
+    async fn list(&self, search: Search, after: Option<Cursor>) -> Result<Page>;
+
+    /// As `list`.
+    async fn count(&self, search: Search) -> Result<Tally>;
 }

@@ -37,6 +37,7 @@ const DYNAMIC_CONFIG: &[(&str, &str)] = &[
     ("limit.numPendingCancelRequests.error", "pending_cancels"),
     ("limit.numPendingChildExecutions.error", "pending_children"),
     ("limit.numPendingSignals.error", "pending_signals"),
+    ("system.numConsecutiveWorkflowTaskProblemsToTriggerSearchAttribute", "problem_failures"),
 ];
 
 #[derive(clap::Args)]

@@ -1,19 +1,14 @@
-//! A run, as Describe and lists show it.
+//! A run, as Describe shows it.
 
 use outlast_proto::api::*;
 
 use super::Run;
 use crate::activity::Activity;
-use crate::search::Value;
 use crate::{Time, wire_span};
 
 impl Run {
     pub fn info(&self) -> WorkflowExecutionInfo {
         let (started, recorded) = (&self.origin.started, &self.recorded);
-        let mut indexed_fields = self.search_attributes.fields();
-        for (name, list) in self.derived_attributes().into_iter().filter(|(_, list)| !list.is_empty()) {
-            indexed_fields.insert(name.to_owned(), Value::KeywordList(list).into_payload());
-        }
         WorkflowExecutionInfo {
             execution: Some(self.execution()),
             r#type: started.workflow_type.clone(),
@@ -31,21 +26,11 @@ impl Run {
             root_execution: Some(self.root()),
             first_run_id: self.first_run_id().to_owned(),
             memo: Some(Memo { fields: self.memo.fields() }),
-            search_attributes: Some(SearchAttributes { indexed_fields }),
+            search_attributes: Some(SearchAttributes { indexed_fields: self.all_search_attributes() }),
             auto_reset_points: Some(self.reset_points.clone()),
             priority: recorded.priority.clone(),
             ..Default::default()
         }
-    }
-
-    /// The search attributes that the server keeps up.
-    fn derived_attributes(&self) -> [(&'static str, Vec<String>); 1] {
-        let builds = self.reset_points.points.iter().filter(|point| !point.build_id.is_empty());
-        let mut build_ids: Vec<_> = builds.map(|point| format!("unversioned:{}", point.build_id)).collect();
-        if self.recorded.previous_started_id != 0 {
-            build_ids.insert(0, "unversioned".to_owned());
-        }
-        [("BuildIds", build_ids)]
     }
 
     pub fn describe(&self) -> DescribeWorkflowExecutionResponse {

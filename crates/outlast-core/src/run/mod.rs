@@ -13,10 +13,12 @@ mod close;
 mod commands;
 mod describe;
 mod history;
+mod listing;
 mod operator;
 mod outbox;
 mod properties;
 mod query;
+mod report;
 mod reset;
 mod retention;
 mod scheduled;
@@ -51,6 +53,7 @@ pub use update::{UpdateProgress, check_update};
 
 use crate::activity::Activity;
 use crate::events::Tail;
+use crate::search::Listing;
 use crate::state::{self, Part, Table, Tracked};
 use crate::time::earliest;
 use crate::{
@@ -70,12 +73,13 @@ pub struct Run {
     search_attributes: Table<properties::Property>,
     reset_points: Tracked<ResetPoints>,
     outbox: Table<outbox::Envelope>,
-    // History records none of the next four.
+    // History records none of the rest.
+    reported: Tracked<report::Reported>,
     buffer: Table<history::Buffered>,
     admitted: Table<update::Admitted>,
     starts: Table<start::StartRequest>,
     signals: Table<signal::SignalRequest>,
-    // The rest is not stored.
+    // These are not stored.
     key: Key,
     tail: Tail,
     successor: Option<Box<Run>>,
@@ -182,6 +186,8 @@ struct Working {
     /// It is a child that runs on its parent's seat, since the parent may be waiting for it.
     #[prost(bool, tag = 31)]
     shares_seat: bool,
+    #[prost(message, optional, tag = 20)]
+    trouble: Option<report::Trouble>,
 }
 
 /// How soon after a crash the outbox is taken up again.
@@ -195,7 +201,7 @@ impl Run {
     }
 
     /// A part's place here is its stored number.
-    fn parts(&mut self) -> [&mut dyn Part; 15] {
+    fn parts(&mut self) -> [&mut dyn Part; 16] {
         [
             &mut self.origin,
             &mut self.recorded,
@@ -212,6 +218,7 @@ impl Run {
             &mut self.admitted,
             &mut self.starts,
             &mut self.signals,
+            &mut self.reported,
         ]
     }
 
@@ -345,6 +352,7 @@ impl Machine for Run {
             next.working.has_predecessor = true;
             next.inherit_seat(previous);
         }
+        family.members().for_each(|run| run.report(cx));
     }
 
     fn save(&mut self, may_patch: bool) -> Option<Change> {
@@ -362,12 +370,13 @@ impl Machine for Run {
         let needed_from =
             if self.is_open() { self.recorded.previous_started_id + 1 } else { self.recorded.last_event_id };
         let events = self.tail.save(needed_from, self.next_event_id());
+        let listing = self.is_listing_changed().then(|| Listing::of_run(&self.info()));
         let has_just_closed = self.recorded.before().closed_at != self.recorded.closed_at;
         let state = match may_patch && !has_just_closed {
             true => State::Patch(state::save(&mut self.parts(), false)),
             false => State::Whole(state::save(&mut self.parts(), true)),
         };
-        Some(Change { state, events, dequeued, enqueued, vacated, seated })
+        Some(Change { state, events, dequeued, enqueued, vacated, seated, listing })
     }
 
     fn undo(&mut self) {

@@ -356,6 +356,9 @@ impl Run {
     }
 
     fn end_task_badly(&mut self, ending: HistoryEvent, counts: bool) {
+        if counts && self.working.sticky.is_none() {
+            self.note_trouble(&ending);
+        }
         if self.task_mut().is_transient() {
             self.working.task = None;
         } else {
@@ -427,6 +430,8 @@ impl Run {
     ) {
         (self.working.task, self.working.task_failures, self.working.is_closing) = (None, 0, false);
         self.recorded.previous_started_id = completed.started_event_id;
+        self.working.trouble = None;
         self.note_reset_point(id, at, completed);
+        self.note_build(completed);
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use outlast_core::run::{ActivityRef, ActivityReport, Rebuild, Run, signal_alias};
+use outlast_core::search::Listing;
 use outlast_core::{Alias, Context, Error, Family, Found, Machine, NamespaceKey, Result, State, Time};
 use outlast_proto::api::*;
 use outlast_proto::token::TaskToken;
@@ -19,6 +20,7 @@ pub struct Stage {
     steps: u128,
     family: Family<Run>,
     stored: Vec<u8>,
+    listing: Option<Listing>,
     history: Vec<HistoryEvent>,
     task: TaskToken,
     activities: BTreeMap<String, TaskToken>,
@@ -178,6 +180,9 @@ impl Stage {
             self.history.push(event);
         }
         let restored = Run::restore(&self.stored).unwrap();
+        // A step that leaves out the listing must not have changed it.
+        self.listing = change.listing.or(self.listing.take());
+        assert_eq!(self.listing, Some(Listing::of_run(&restored.info())));
         let mut rebuild = Rebuild::of(&restored);
         rebuild.replay(self.history.clone()).unwrap();
         assert_eq!(rebuild.differences(), [""; 0]);

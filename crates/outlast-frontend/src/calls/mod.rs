@@ -5,6 +5,7 @@ mod namespaces;
 mod polls;
 mod queues;
 mod schedules;
+mod search;
 mod system;
 mod tasks;
 mod updates;
@@ -19,6 +20,7 @@ pub fn routes() -> Routes {
     polls::add(&mut routes);
     queues::add(&mut routes);
     schedules::add(&mut routes);
+    search::add(&mut routes);
     system::add(&mut routes);
     tasks::add(&mut routes);
     updates::add(&mut routes);

@@ -105,6 +105,7 @@ fn description(limits: &Limits, namespace: &Namespace) -> DescribeNamespaceRespo
         sync_update: true,
         async_update: true,
         workflow_pause: true,
+        reported_problems_search_attribute: limits.problem_failures > 0,
         worker_poll_complete_on_shutdown: true,
         ..Default::default()
     };

@@ -27,6 +27,7 @@ async fn system_info(_: Call, _: GetSystemInfoRequest) -> Result<GetSystemInfoRe
         eager_workflow_start: true,
         sdk_metadata: true,
         supports_schedules: true,
+        count_group_by_execution_status: true,
         ..Default::default()
     };
     Ok(GetSystemInfoResponse { server_version: API_VERSION.to_owned(), capabilities: Some(capabilities) })

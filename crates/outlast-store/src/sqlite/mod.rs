@@ -1,9 +1,11 @@
 //! The embedded store: one SQLite file, one writer, a few readers.
 
+mod listings;
 mod open;
 mod queues;
 mod read;
 mod reclaim;
+mod searchers;
 mod write;
 
 use std::fs::File;
@@ -16,15 +18,19 @@ pub use open::OpenError;
 use outlast_core::{Address, Alias, Events, Key, Kind, NamespaceKey, QueueId, Ticket, Time};
 use parking_lot::Mutex;
 use rusqlite::{Connection, ErrorCode};
+use searchers::Searchers;
 use tokio::sync::Semaphore;
 
-use crate::{Alarm, BacklogSize, Heads, Record, Result, Store, StoreError, Write};
+use crate::{
+    Alarm, BacklogSize, Cursor, Heads, Page, Record, Result, Search, Store, StoreError, Tally, Write,
+};
 
 const READERS: usize = 4;
 
 pub struct Sqlite {
     // Readers close first, so that the writer's close folds the log into the file.
     readers: Arc<Pool>,
+    searchers: Searchers,
     writer: Arc<Pool>,
     _lock: Option<File>,
 }
@@ -43,11 +49,18 @@ impl Pool {
         self: &Arc<Self>,
         work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T> {
+        self.run_mut(|db| work(db)).await
+    }
+
+    async fn run_mut<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&mut Connection) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T> {
         let permit = self.permits.clone().acquire_owned().await.expect("the semaphore is never closed");
         let pool = self.clone();
         let done = tokio::task::spawn_blocking(move || {
-            let connection = pool.idle.lock().pop().expect("there is a connection for each permit");
-            let result = work(&connection);
+            let mut connection = pool.idle.lock().pop().expect("there is a connection for each permit");
+            let result = work(&mut connection);
             pool.idle.lock().push(connection);
             drop(permit);
             result
@@ -60,8 +73,11 @@ impl Sqlite {
     /// Creates the file if need be. No other server can open it meanwhile.
     pub fn open(path: &Path) -> Result<Self, OpenError> {
         let (writer, lock) = open::writer(path)?;
-        let readers = (0..READERS).map(|_| open::reader(path)).collect::<Result<_, _>>()?;
-        Ok(Self { readers: Pool::new(readers), writer: Pool::new(vec![writer]), _lock: Some(lock) })
+        let pool = |count| (0..count).map(|_| open::reader(path)).collect::<Result<_, _>>().map(Pool::new);
+        let writer = Pool::new(vec![writer]);
+        let log = (open::beside(path, "-wal")?, writer.clone());
+        let searchers = Searchers::new(pool(searchers::CONNECTIONS)?, Some(log));
+        Ok(Self { readers: pool(READERS)?, searchers, writer, _lock: Some(lock) })
     }
 
     /// Sees the file as it is now, whatever a server goes on to write. Refuses writes.
@@ -76,7 +92,12 @@ impl Sqlite {
 
     fn on_one_connection(connection: Connection) -> Self {
         let pool = Pool::new(vec![connection]);
-        Self { readers: pool.clone(), writer: pool, _lock: None }
+        Self {
+            readers: pool.clone(),
+            searchers: Searchers::new(pool.clone(), None),
+            writer: pool,
+            _lock: None,
+        }
     }
 }
 
@@ -153,6 +174,14 @@ impl Store for Sqlite {
                 db.query_row("SELECT coalesce(max(key), 0) FROM machines", [], |row| row.get(0).map(Key))
             })
             .await
+    }
+
+    async fn list(&self, search: Search, after: Option<Cursor>) -> Result<Page> {
+        self.searchers.run(search, move |reader| reader.list(after.clone())).await
+    }
+
+    async fn count(&self, search: Search) -> Result<Tally> {
+        self.searchers.run(search, |reader| reader.count()).await
     }
 }
 

@@ -113,8 +113,12 @@ fn check_format(db: &Connection) -> Result<i32, OpenError> {
 
 /// Beside the real file, so that a link to it leads to the same lock.
 fn lock_path(path: &Path) -> io::Result<PathBuf> {
+    beside(path, "-lock")
+}
+
+pub fn beside(path: &Path, suffix: &str) -> io::Result<PathBuf> {
     let mut name = fs::canonicalize(path)?.into_os_string();
-    name.push("-lock");
+    name.push(suffix);
     Ok(name.into())
 }
 

@@ -62,3 +62,22 @@ CREATE TABLE seats (
     taken     INTEGER NOT NULL,
     PRIMARY KEY (namespace, kind, queue, scope)
 ) STRICT, WITHOUT ROWID;
+
+-- What lists know of a machine. The summary comes last, so that a filter need not read it.
+CREATE TABLE listings (
+    key        INTEGER PRIMARY KEY,
+    attributes BLOB NOT NULL,
+    summary    BLOB NOT NULL
+) STRICT;
+
+-- The one index of all attributes. `plan.rs` says what goes in.
+CREATE TABLE terms (
+    namespace  INTEGER NOT NULL,
+    kind       INTEGER NOT NULL,
+    name       BLOB NOT NULL,
+    value      BLOB NOT NULL,
+    closed_us  INTEGER NOT NULL,
+    started_us INTEGER NOT NULL,
+    key        INTEGER NOT NULL,
+    PRIMARY KEY (namespace, kind, name, value, closed_us, started_us, key)
+) STRICT, WITHOUT ROWID;

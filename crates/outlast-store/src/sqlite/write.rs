@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use outlast_core::{Address, Alias, Change, Key, State};
 use rusqlite::{Connection, Error, Params, Result, params};
 
-use super::{NUMBER_MAX, alias_text, queues, row_id};
+use super::{NUMBER_MAX, alias_text, listings, queues, row_id};
 use crate::{Edit, Fate, StoreError, Write};
 
 const INLINE_STATE_BYTES_MAX: usize = 3000;
@@ -62,6 +62,7 @@ fn apply(db: &Connection, address: &Address, edit: &Edit) -> Result<()> {
         }
         Fate::Goes(aliases) => {
             run(db, "DELETE FROM machines WHERE key = ?", [edit.key.0])?;
+            listings::put(db, address, edit.key, None)?;
             run(db, "DELETE FROM history WHERE id BETWEEN ? AND ?", all_rows(edit.key))?;
             run(db, "DELETE FROM patches WHERE id BETWEEN ? AND ?", all_rows(edit.key))?;
             aliases
@@ -117,6 +118,9 @@ fn put_change(db: &Connection, address: &Address, edit: &Edit, change: &Change) 
             let previous: i64 = db.prepare_cached(sql)?.query_row([first, last], |row| row.get(0))?;
             run(db, "INSERT INTO patches VALUES (?, ?)", params![last.min(previous + 1), bytes])?;
         }
+    }
+    if let Some(listing) = &change.listing {
+        listings::put(db, address, edit.key, Some(listing))?;
     }
     for batch in &change.events {
         if batch.ids.end > NUMBER_MAX {

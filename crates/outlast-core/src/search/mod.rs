@@ -1,14 +1,27 @@
-//! Search attributes: their names, types and values.
+//! Search attributes: their names, types and values. Beside this file, listings and the query language.
+
+mod listing;
+mod literal;
+mod parse;
+mod query;
+mod text;
+mod tokens;
 
 use std::collections::HashMap;
+use std::sync::LazyLock;
 
 use outlast_proto::api::{IndexedValueType as Type, Payload, SearchAttributes};
 use serde_json::Value as Json;
 
+pub use listing::{Attributes, Listing, decode_integer};
+pub use parse::Vocabulary;
+pub use query::{Condition, Direction, Filter, Query, Test, every, only, starting_with};
+pub use text::words;
+
 use crate::namespace::Namespace;
 use crate::{Error, Limits, Result, Time, require};
 
-/// Attributes that are fields of every run.
+/// Attributes that are fields of every run. A place here is a stored number: add at the end.
 pub const SYSTEM: &[(&str, Type)] = &[
     ("CloseTime", Type::Datetime),
     ("ExecutionDuration", Type::Int),
@@ -30,9 +43,12 @@ pub const SYSTEM: &[(&str, Type)] = &[
 
 /// Attributes that exist in every namespace, and that the server or the SDKs set.
 pub const PREDEFINED: &[(&str, Type)] = &[
+    ("BatcherNamespace", Type::Keyword),
+    ("BatcherUser", Type::Keyword),
     ("BinaryChecksums", Type::KeywordList),
     ("BuildIds", Type::KeywordList),
     ("TemporalChangeVersion", Type::KeywordList),
+    ("TemporalNamespaceDivision", Type::Keyword),
     ("TemporalPauseInfo", Type::KeywordList),
     ("TemporalReportedProblems", Type::KeywordList),
     ("TemporalSchedulePaused", Type::Bool),
@@ -42,6 +58,51 @@ pub const PREDEFINED: &[(&str, Type)] = &[
 
 pub fn find(attributes: &[(&str, Type)], name: &str) -> Option<Type> {
     attributes.iter().find(|(known, _)| *known == name).map(|(_, kind)| *kind)
+}
+
+/// An attribute, as listings and queries name it.
+#[derive(Clone, Debug)]
+pub struct Field {
+    pub name: String,
+    pub kind: Type,
+    /// What a system attribute is stored as: a byte that is no text by itself.
+    code: Option<[u8; 1]>,
+}
+
+const FIRST_CODE: u8 = 0x80;
+
+static SYSTEM_FIELDS: LazyLock<Vec<Field>> =
+    LazyLock::new(|| SYSTEM.iter().map(|(name, kind)| Field::new(name, *kind)).collect());
+
+impl Field {
+    pub fn new(name: &str, kind: Type) -> Self {
+        let code =
+            SYSTEM.iter().position(|(known, _)| *known == name).map(|place| [FIRST_CODE + place as u8]);
+        Self { name: name.to_owned(), kind, code }
+    }
+
+    pub fn system(name: &'static str) -> &'static Self {
+        SYSTEM_FIELDS.iter().find(|field| field.name == name).expect("it is a system attribute")
+    }
+
+    pub fn stored_name(&self) -> &[u8] {
+        self.code.as_ref().map_or(self.name.as_bytes(), |code| code)
+    }
+
+    /// The system attribute that is stored under this name, if one is.
+    pub fn stored_as(stored_name: &[u8]) -> Option<&'static Self> {
+        let [code] = stored_name else { return None };
+        SYSTEM_FIELDS.get(usize::from(code.checked_sub(FIRST_CODE)?))
+    }
+
+    /// What gives its value where it is not stored: most runs are their own root.
+    pub fn fallback(&self) -> Option<&'static Self> {
+        match self.name.as_str() {
+            "RootWorkflowId" => Some(Self::system("WorkflowId")),
+            "RootRunId" => Some(Self::system("RunId")),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -85,15 +146,27 @@ impl Value {
         })
     }
 
+    pub fn kind(&self) -> Type {
+        match self {
+            Self::Text(_) => Type::Text,
+            Self::Keyword(_) => Type::Keyword,
+            Self::Int(_) => Type::Int,
+            Self::Double(_) => Type::Double,
+            Self::Bool(_) => Type::Bool,
+            Self::Datetime(_) => Type::Datetime,
+            Self::KeywordList(_) => Type::KeywordList,
+        }
+    }
+
     pub fn into_payload(self) -> Payload {
-        let (kind, json) = match self {
-            Self::Text(text) => (Type::Text, text.into()),
-            Self::Keyword(text) => (Type::Keyword, text.into()),
-            Self::Int(number) => (Type::Int, number.into()),
-            Self::Double(number) => (Type::Double, number.into()),
-            Self::Bool(value) => (Type::Bool, value.into()),
-            Self::Datetime(time) => (Type::Datetime, jiff::Timestamp::from(time).to_string().into()),
-            Self::KeywordList(list) => (Type::KeywordList, list.into()),
+        let kind = self.kind();
+        let json = match self {
+            Self::Text(text) | Self::Keyword(text) => text.into(),
+            Self::Int(number) => number.into(),
+            Self::Double(number) => number.into(),
+            Self::Bool(value) => value.into(),
+            Self::Datetime(time) => jiff::Timestamp::from(time).to_string().into(),
+            Self::KeywordList(list) => list.into(),
         };
         let mut payload = json_payload(&json);
         label(&mut payload, kind);
@@ -108,6 +181,19 @@ pub fn json_payload(json: &Json) -> Payload {
 
 fn label(payload: &mut Payload, kind: Type) {
     payload.metadata.insert("type".to_owned(), format!("{kind:?}").into_bytes());
+}
+
+fn labelled_type(payload: &Payload) -> Option<Type> {
+    Some(match payload.metadata.get("type")?.as_slice() {
+        b"Text" => Type::Text,
+        b"Keyword" => Type::Keyword,
+        b"Int" => Type::Int,
+        b"Double" => Type::Double,
+        b"Bool" => Type::Bool,
+        b"Datetime" => Type::Datetime,
+        b"KeywordList" => Type::KeywordList,
+        _ => return None,
+    })
 }
 
 /// Upserting one of these deletes the key, in memos too.

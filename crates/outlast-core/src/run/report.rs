@@ -1,0 +1,145 @@
+//! The search attributes that the server keeps up: what is stuck, what is paused, and which builds ran.
+
+use std::collections::{BTreeSet, HashMap};
+
+use outlast_proto::api::*;
+use prost::Message;
+
+use super::Run;
+use crate::Context;
+use crate::activity::Activity;
+use crate::search::Value;
+
+const ENTRIES_MAX: usize = 50;
+const ENTRY_BYTES_MAX: usize = 1100;
+const BUILDS_MAX: usize = 20;
+
+#[derive(Clone, PartialEq, Message)]
+pub(super) struct Reported {
+    #[prost(string, repeated, tag = 1)]
+    problems: Vec<String>,
+    #[prost(string, repeated, tag = 2)]
+    pauses: Vec<String>,
+    #[prost(string, repeated, tag = 3)]
+    builds: Vec<String>,
+}
+
+/// The workflow tasks that have gone wrong since one last completed.
+#[derive(Clone, Copy, PartialEq, Message)]
+pub(super) struct Trouble {
+    #[prost(uint32, tag = 1)]
+    count: u32,
+    /// Workers leave a retry that fails again to time out, so a timeout does not replace this.
+    #[prost(enumeration = "WorkflowTaskFailedCause", optional, tag = 2)]
+    cause: Option<i32>,
+}
+
+impl Run {
+    /// `ending` is the failure or timeout of a task that had no stale state to blame.
+    pub(super) fn note_trouble(&mut self, ending: &HistoryEvent) {
+        let trouble = self.working.trouble.get_or_insert_default();
+        trouble.count = trouble.count.saturating_add(1);
+        if let Some(EventKind::WorkflowTaskFailedEventAttributes(failed)) = &ending.attributes {
+            trouble.cause = Some(failed.cause);
+        }
+    }
+
+    #[expect(deprecated, reason = "workers still send their version in this field")]
+    pub(super) fn note_build(&mut self, completed: &WorkflowTaskCompletedEventAttributes) {
+        if self.reported.builds.is_empty() {
+            self.reported.builds.push("unversioned".to_owned());
+        }
+        let Some(version) = completed.worker_version.as_ref().filter(|it| !it.build_id.is_empty()) else {
+            return;
+        };
+        let entry = entry("unversioned:", &version.build_id);
+        if !self.reported.builds.contains(&entry) {
+            let builds = &mut self.reported.builds;
+            builds.push(entry);
+            builds.drain(1..builds.len().saturating_sub(BUILDS_MAX).max(1));
+        }
+    }
+
+    /// Looks at every activity only after a step in which one's failure or pause came or went.
+    pub(super) fn report(&mut self, cx: &Context) {
+        let signs = |it: &Activity| (it.attempt.max(1) - 1, it.pause.is_some());
+        let is_news = self.working.before().trouble != self.working.trouble
+            || self.recorded.before().status != self.recorded.status
+            || (self.activities.changes()).any(|(before, after)| {
+                before.map(signs).unwrap_or_default() != after.map(signs).unwrap_or_default()
+            });
+        if is_news {
+            (self.reported.problems, self.reported.pauses) = (self.problems(cx), self.pauses());
+        }
+    }
+
+    fn problems(&self, cx: &Context) -> Vec<String> {
+        let (mut problems, enough) = (Vec::new(), cx.limits.problem_failures);
+        if !self.is_open() || enough == 0 {
+            return problems;
+        }
+        // Non-determinism does not pass by itself, so once is enough.
+        let is_lasting = |it: &Trouble| it.cause() == WorkflowTaskFailedCause::NonDeterministicError;
+        if let Some(trouble) = self.working.trouble.filter(|it| it.count as usize >= enough || is_lasting(it))
+        {
+            let (category, cause) = match trouble.cause {
+                Some(_) => ("WorkflowTaskFailed", format!("{:?}", trouble.cause())),
+                None => ("WorkflowTaskTimedOut", "StartToClose".to_owned()),
+            };
+            problems.extend([entry("category=", category), format!("cause={category}Cause{cause}")]);
+        }
+        let mut of_activities = BTreeSet::new();
+        for activity in self.activities.iter().filter(|activity| activity.attempt as usize > enough) {
+            // A failure that was shortened is the cause of the one that is kept.
+            let failures = std::iter::successors(activity.last_failure.as_deref(), |it| it.cause.as_deref());
+            let described = failures.take(2).find_map(|failure| match failure.failure_info.as_ref()? {
+                FailureInfo::TimeoutFailureInfo(info) => {
+                    Some(("ActivityTimedOut", format!("ActivityTimedOutCause{:?}", info.timeout_type())))
+                }
+                FailureInfo::ApplicationFailureInfo(info) => Some(("ActivityFailed", info.r#type.clone())),
+                _ => None,
+            });
+            let (category, cause) = described.unwrap_or(("ActivityFailed", String::new()));
+            of_activities.extend([
+                (0, entry("category=", category)),
+                (1, entry("activityType=", &activity.type_name)),
+            ]);
+            of_activities.extend((!cause.is_empty()).then(|| (2, entry("cause=", &cause))));
+        }
+        problems
+            .into_iter()
+            .chain(of_activities.into_iter().map(|(_, entry)| entry))
+            .take(ENTRIES_MAX)
+            .collect()
+    }
+
+    fn pauses(&self) -> Vec<String> {
+        let mut pauses = Vec::new();
+        if let Some(pause) = &self.recorded.pause {
+            pauses.push(entry("Workflow:", self.workflow_id()));
+            pauses.extend((!pause.info.reason.is_empty()).then(|| entry("Reason:", &pause.info.reason)));
+        }
+        let types: BTreeSet<_> =
+            self.activities.iter().filter(|it| it.pause.is_some()).map(|it| &it.type_name).collect();
+        pauses.extend(types.into_iter().take(ENTRIES_MAX).map(|name| entry("property:activityType=", name)));
+        pauses
+    }
+
+    /// The workflow's own, and the server's.
+    pub(super) fn all_search_attributes(&self) -> HashMap<String, Payload> {
+        let Reported { problems, pauses, builds } = &*self.reported;
+        let mut fields = self.search_attributes.fields();
+        for (name, list) in
+            [("TemporalReportedProblems", problems), ("TemporalPauseInfo", pauses), ("BuildIds", builds)]
+        {
+            if !list.is_empty() {
+                fields.insert(name.to_owned(), Value::KeywordList(list.clone()).into_payload());
+            }
+        }
+        fields
+    }
+}
+
+fn entry(label: &str, text: &str) -> String {
+    [label, &text[..text.floor_char_boundary(ENTRY_BYTES_MAX)]].concat()
+}

@@ -1,0 +1,162 @@
+//! What lists know of a machine.
+//!
+//! Values are encoded so that their bytes sort as they do, after a byte for their type. Stores and
+//! filters then compare only bytes, and mean the same on every database.
+
+use outlast_proto::api::{IndexedValueType as Type, SearchAttributes};
+use prost::encoding::{decode_varint, encode_varint};
+
+use super::{Field, Value, labelled_type};
+use crate::Time;
+use crate::namespace::Namespace;
+
+/// The same for every kind of machine, so the ids, types and statuses of all go by a workflow's names.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Listing {
+    /// What queries see: names and values in turn, each after its length. A list repeats its name.
+    #[prost(bytes, tag = 1)]
+    pub attributes: Vec<u8>,
+    /// Whatever else a list shows, in a form of the machine's choosing.
+    #[prost(bytes, tag = 2)]
+    pub summary: Vec<u8>,
+}
+
+impl Listing {
+    /// `name` must be the machine's own. Open machines list first, and then the latest to close.
+    pub fn new(name: &str, started_at: Time, closed_at: Option<Time>, summary: Vec<u8>) -> Self {
+        let mut listing = Self { attributes: Vec::with_capacity(256), summary };
+        listing.add("StartTime", Value::Datetime(started_at));
+        if let Some(at) = closed_at {
+            listing.add("CloseTime", Value::Datetime(at.max(started_at)));
+        }
+        listing.add("WorkflowId", Value::Keyword(name.to_owned()));
+        listing
+    }
+
+    /// Each name may be added once.
+    pub fn add(&mut self, name: &str, value: Value) {
+        let field = Field::new(name, value.kind());
+        for value in value.encode() {
+            for part in [field.stored_name(), &value] {
+                encode_varint(part.len() as u64, &mut self.attributes);
+                self.attributes.extend_from_slice(part);
+            }
+        }
+    }
+
+    /// They must have been through [`super::normalise`].
+    pub fn add_search_attributes(&mut self, attributes: &SearchAttributes) {
+        let mut fields: Vec<_> = attributes.indexed_fields.iter().collect();
+        fields.sort_by_key(|(name, _)| *name);
+        for (name, payload) in fields {
+            if let Some(Ok(Some(value))) =
+                labelled_type(payload).map(|kind| Value::parse(name, kind, payload))
+            {
+                self.add(name, value);
+            }
+        }
+    }
+
+    pub fn attributes(&self) -> Attributes<'_> {
+        Attributes(&self.attributes)
+    }
+
+    /// Those that the namespace still has.
+    pub fn search_attributes(&self, namespace: &Namespace) -> SearchAttributes {
+        let entries: Vec<_> = self.attributes().entries().collect();
+        let fields = entries.chunk_by(|a, b| a.0 == b.0).filter_map(|entries| {
+            let name = str::from_utf8(entries[0].0).ok()?;
+            let value = Value::decode(entries.iter().map(|(_, value)| *value))?;
+            (namespace.search_attribute(name)? == value.kind())
+                .then(|| (name.to_owned(), value.into_payload()))
+        });
+        SearchAttributes { indexed_fields: fields.collect() }
+    }
+}
+
+/// A listing's attributes, read where they lie.
+#[derive(Clone, Copy)]
+pub struct Attributes<'a>(pub &'a [u8]);
+
+impl<'a> Attributes<'a> {
+    /// Stored names, and encoded values.
+    pub fn entries(mut self) -> impl Iterator<Item = (&'a [u8], &'a [u8])> {
+        let mut part = move || {
+            let length = decode_varint(&mut self.0).ok()?;
+            self.0.split_off(..length as usize)
+        };
+        std::iter::from_fn(move || Some((part()?, part()?)))
+    }
+
+    /// A value from when the name had another type does not count.
+    pub fn values(self, field: &Field) -> impl Iterator<Item = &'a [u8]> {
+        let named = move |field: &Field| {
+            let name = field.stored_name();
+            self.entries().any(|entry| entry.0 == name)
+        };
+        let source = field.fallback().filter(|_| !named(field)).unwrap_or(field);
+        let (name, kind) = (source.stored_name(), field.kind as u8);
+        self.entries()
+            .filter(move |entry| entry.0 == name && entry.1.first() == Some(&kind))
+            .map(|entry| entry.1)
+    }
+
+    pub fn get(self, field: &Field) -> Option<Value> {
+        Value::decode(self.values(field))
+    }
+}
+
+const SIGN: u64 = 1 << 63;
+
+pub(super) fn encode_integer(kind: Type, number: i64) -> Vec<u8> {
+    encode(kind, &(number as u64 ^ SIGN).to_be_bytes())
+}
+
+pub(super) fn encode(kind: Type, body: &[u8]) -> Vec<u8> {
+    [&[kind as u8], body].concat()
+}
+
+/// Of an encoded Int or Datetime.
+pub fn decode_integer(value: &[u8]) -> Option<i64> {
+    Some((u64::from_be_bytes(*value.get(1..)?.first_chunk()?) ^ SIGN) as i64)
+}
+
+impl Value {
+    /// One value, but for a list: one for each member.
+    pub(super) fn encode(self) -> Vec<Vec<u8>> {
+        let kind = self.kind();
+        vec![match self {
+            Self::Text(text) | Self::Keyword(text) => encode(kind, text.as_bytes()),
+            Self::Int(number) | Self::Datetime(Time { micros: number }) => encode_integer(kind, number),
+            Self::Bool(value) => encode(kind, &[value.into()]),
+            Self::Double(number) => {
+                // Adding zero makes one value of the two zeros.
+                let bits = (number + 0.0).to_bits();
+                encode(kind, &(if bits & SIGN == 0 { bits | SIGN } else { !bits }).to_be_bytes())
+            }
+            Self::KeywordList(list) => {
+                return list.iter().map(|text| encode(kind, text.as_bytes())).collect();
+            }
+        }]
+    }
+
+    pub fn decode<'a>(mut values: impl Iterator<Item = &'a [u8]>) -> Option<Self> {
+        let first = values.next()?;
+        let text = |value: &[u8]| String::from_utf8(value.get(1..)?.to_vec()).ok();
+        Some(match Type::try_from(i32::from(*first.first()?)).ok()? {
+            Type::Text => Self::Text(text(first)?),
+            Type::Keyword => Self::Keyword(text(first)?),
+            Type::KeywordList => {
+                Self::KeywordList([first].into_iter().chain(values).filter_map(text).collect())
+            }
+            Type::Int => Self::Int(decode_integer(first)?),
+            Type::Datetime => Self::Datetime(Time { micros: decode_integer(first)? }),
+            Type::Bool => Self::Bool(*first.get(1)? != 0),
+            Type::Double => {
+                let bits = u64::from_be_bytes(*first[1..].first_chunk()?);
+                Self::Double(f64::from_bits(if bits & SIGN == 0 { !bits } else { bits ^ SIGN }))
+            }
+            Type::Unspecified => return None,
+        })
+    }
+}

@@ -1,0 +1,132 @@
+//! A checked query, and what it says of a listing.
+//!
+//! This is the only evaluator. A store's indexes merely spare it the listings that cannot match.
+
+use std::ops::Range;
+
+use outlast_proto::api::IndexedValueType as Type;
+
+use super::text::{self, Pattern};
+use super::{Attributes, Field};
+
+#[derive(Clone, Debug, Default)]
+pub struct Query {
+    pub filter: Filter,
+    pub order: Vec<(Field, Direction)>,
+    pub group: Option<Field>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    Ascending,
+    Descending,
+}
+
+/// `NOT` has been pushed down into the conditions.
+#[derive(Clone, Debug)]
+pub enum Filter {
+    All(Vec<Filter>),
+    Any(Vec<Filter>),
+    Is(Condition),
+}
+
+impl Default for Filter {
+    fn default() -> Self {
+        Self::All(Vec::new())
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Condition {
+    pub field: Field,
+    pub test: Test,
+    pub is_negated: bool,
+}
+
+#[derive(Clone, Debug)]
+pub enum Test {
+    Present,
+    /// Of encoded values: in order, and apart.
+    Within(Vec<Range<Vec<u8>>>),
+    Like(Pattern),
+    /// The text has the words of one of these, side by side.
+    Phrases(Vec<Vec<String>>),
+}
+
+impl Filter {
+    pub fn matches(&self, attributes: Attributes) -> bool {
+        match self {
+            Self::All(parts) => parts.iter().all(|part| part.matches(attributes)),
+            Self::Any(parts) => parts.iter().any(|part| part.matches(attributes)),
+            Self::Is(condition) => condition.holds(attributes),
+        }
+    }
+}
+
+impl Condition {
+    fn holds(&self, attributes: Attributes) -> bool {
+        let mut values = attributes.values(&self.field).peekable();
+        // As in SQL, a missing value passes neither a test nor its opposite. A missing list or text is empty.
+        let is_known = values.peek().is_some()
+            || matches!(self.test, Test::Present)
+            || matches!(self.field.kind, Type::KeywordList | Type::Text);
+        is_known && values.any(|value| self.accepts(value)) != self.is_negated
+    }
+
+    fn accepts(&self, value: &[u8]) -> bool {
+        let text = || str::from_utf8(&value[1..]).unwrap_or_default();
+        match &self.test {
+            Test::Present => true,
+            Test::Within(ranges) => {
+                let first_not_before = ranges.partition_point(|range| range.end.as_slice() <= value);
+                ranges.get(first_not_before).is_some_and(|range| range.start.as_slice() <= value)
+            }
+            Test::Like(pattern) if self.field.kind == Type::Text => pattern.matches(&text::fold(text())),
+            Test::Like(pattern) => pattern.matches(text()),
+            Test::Phrases(phrases) => {
+                let words = text::words(text());
+                phrases.iter().any(|phrase| words.windows(phrase.len()).any(|window| window == phrase))
+            }
+        }
+    }
+}
+
+impl Query {
+    /// Bytes that sort as `ORDER BY` asks. Missing values go last, and a list goes by its member that
+    /// would come first.
+    pub fn sort_key(&self, attributes: Attributes) -> Vec<u8> {
+        let mut key = Vec::new();
+        for (field, direction) in &self.order {
+            let (value, flip) = match direction {
+                Direction::Ascending => (attributes.values(field).min(), 0),
+                Direction::Descending => (attributes.values(field).max(), 0xff),
+            };
+            key.push(value.is_none().into());
+            // A value ends in two zeros, which sort before any way of going on.
+            for &byte in value.unwrap_or_default() {
+                key.push(byte ^ flip);
+                key.extend((byte == 0).then_some(1 ^ flip));
+            }
+            key.extend([flip; 2]);
+        }
+        key
+    }
+}
+
+/// The range that holds just this encoded value.
+pub fn only(value: Vec<u8>) -> Range<Vec<u8>> {
+    let end = [value.as_slice(), &[0]].concat();
+    value..end
+}
+
+/// The range of the encoded texts that start with `prefix`. No UTF-8 has a byte of 255.
+pub fn starting_with(kind: Type, prefix: &str) -> Range<Vec<u8>> {
+    let start = super::listing::encode(kind, prefix.as_bytes());
+    let end = [start.as_slice(), &[0xff]].concat();
+    start..end
+}
+
+/// The range of all values of a type.
+pub fn every(kind: Type) -> Range<Vec<u8>> {
+    vec![kind as u8]..vec![kind as u8 + 1]
+}

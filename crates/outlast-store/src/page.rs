@@ -1,0 +1,125 @@
+//! What lists and counts ask and answer, and how a page is picked from the matches. Knows nothing of SQL.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use outlast_core::search::{Attributes, Direction, Listing, Query};
+use outlast_core::{Kind, NamespaceKey};
+
+use crate::plan::{OPEN, Plan, Position};
+
+#[derive(Clone, Debug)]
+pub struct Search {
+    pub namespace: NamespaceKey,
+    pub kind: Kind,
+    pub query: Query,
+    /// Most rows in a page, or most groups in a count.
+    pub limit: usize,
+}
+
+/// A listing's place in one order. It depends on no other listing, so paging from it skips and repeats none.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Cursor {
+    #[prost(bytes, tag = 1)]
+    sort_key: Vec<u8>,
+    #[prost(message, required, tag = 2)]
+    position: Position,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Page {
+    pub listings: Vec<Listing>,
+    /// Set if more follow.
+    pub next: Option<Cursor>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Tally {
+    pub total: u64,
+    /// By encoded value. If there are more than the limit, counting has stopped early.
+    pub groups: BTreeMap<Vec<u8>, u64>,
+}
+
+/// A page ends after about this much, well inside what clients accept.
+const PAGE_BYTES: usize = 1 << 20;
+
+type Rank = (Vec<u8>, Reverse<Position>);
+
+/// Keeps the first matches after a cursor, and one more to tell whether a page follows.
+pub struct Picker<'a> {
+    search: &'a Search,
+    after: Option<Rank>,
+    best: BTreeSet<Rank>,
+}
+
+impl<'a> Picker<'a> {
+    pub fn new(search: &'a Search, after: Option<Cursor>) -> Self {
+        Self { search, after: after.map(|it| (it.sort_key, Reverse(it.position))), best: BTreeSet::new() }
+    }
+
+    fn leading_order(&self) -> Option<(&str, Direction)> {
+        self.search.query.order.first().map(|(field, direction)| (field.name.as_str(), *direction))
+    }
+
+    /// Leaves out what it can of the pages before.
+    pub fn plan(&self) -> Plan<'a> {
+        let mut plan = Plan::new(&self.search.query.filter);
+        if let Some((_, Reverse(last))) = self.after {
+            let started = &mut plan.started_us;
+            match self.leading_order() {
+                None => plan.before = Some(last),
+                Some(("StartTime", Direction::Ascending)) => {
+                    started.start = started.start.max(last.started_us)
+                }
+                Some(("StartTime", _)) => started.end = started.end.min(last.started_us.saturating_add(1)),
+                Some(_) => {}
+            }
+        }
+        plan
+    }
+
+    pub fn offer(&mut self, attributes: Attributes, key: i64) {
+        let rank = (self.search.query.sort_key(attributes), Reverse(Position::of(attributes, key)));
+        if self.after.as_ref().is_none_or(|after| rank > *after)
+            && self.worst().is_none_or(|worst| rank < *worst)
+        {
+            self.best.insert(rank);
+            if self.best.len() > self.search.limit + 1 {
+                self.best.pop_last();
+            }
+        }
+    }
+
+    /// Once it is full.
+    fn worst(&self) -> Option<&Rank> {
+        self.best.last().filter(|_| self.best.len() > self.search.limit)
+    }
+
+    /// Whether nothing from `position` on, in the usual order, could make the page.
+    pub fn is_done_at(&self, position: Position) -> bool {
+        self.worst().is_some_and(|(_, Reverse(worst))| match self.leading_order() {
+            None => true,
+            // Nothing starts after it closes.
+            Some(("StartTime", Direction::Descending)) => position.closed_us < worst.started_us,
+            Some(("CloseTime", Direction::Descending)) => {
+                worst.closed_us != OPEN && position.closed_us < worst.closed_us
+            }
+            Some(_) => false,
+        })
+    }
+
+    pub fn into_page<E>(self, mut load: impl FnMut(i64) -> Result<Listing, E>) -> Result<Page, E> {
+        let (mut page, mut bytes, mut last) = (Page::default(), 0, None);
+        for (sort_key, Reverse(position)) in self.best {
+            if page.listings.len() == self.search.limit || bytes > PAGE_BYTES {
+                return Ok(Page { next: last, ..page });
+            }
+            let listing = load(position.key)?;
+            // On the wire, each attribute has a payload around it.
+            bytes += listing.summary.len() + 2 * listing.attributes.len();
+            page.listings.push(listing);
+            last = Some(Cursor { sort_key, position });
+        }
+        Ok(page)
+    }
+}

@@ -1,0 +1,293 @@
+//! How listings are indexed, and which parts of the index a filter needs. Knows nothing of SQL.
+//!
+//! There is one index, of terms: an attribute, a value, and the [`Position`] of a listing that has it.
+//! So the listings with one value lie in the order of a list, and a page costs only its own rows.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use outlast_core::search::{self, Attributes, Condition, Field, Filter, Test, decode_integer, every, only};
+use outlast_proto::api::IndexedValueType as Type;
+
+/// Counting a scan's rows stops here. Fewer are sorted quicker than the rest are passed over.
+pub const MANY: u64 = 20_000;
+/// More scans than this are read one after another.
+const MERGED_MAX: usize = 64;
+
+/// Stands for the close time of what is open.
+pub const OPEN: i64 = i64::MAX - 1;
+
+/// Every listing has a term under this name, for the class of its lifetime. Within a class, start
+/// times follow close times closely, so a range of either is a short stretch of the index.
+const LIFETIME: &[u8] = b"";
+/// Where each class starts: at zero, a quarter of a second, and then every factor of 8 up to a year.
+const LIFETIMES_US: [i64; 11] =
+    [0, 1 << 18, 1 << 21, 1 << 24, 1 << 27, 1 << 30, 1 << 33, 1 << 36, 1 << 39, 1 << 42, 1 << 45];
+const LIFETIME_OPEN: u8 = u8::MAX;
+
+/// Lists go from the greatest to the least.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, prost::Message)]
+pub struct Position {
+    #[prost(int64, tag = 1)]
+    pub closed_us: i64,
+    #[prost(int64, tag = 2)]
+    pub started_us: i64,
+    #[prost(int64, tag = 3)]
+    pub key: i64,
+}
+
+impl Position {
+    fn first(closed_us: i64, started_us: i64) -> Self {
+        Self { closed_us, started_us, key: i64::MIN }
+    }
+
+    pub fn of(attributes: Attributes, key: i64) -> Self {
+        let time = |name| attributes.values(Field::system(name)).next().and_then(decode_integer);
+        Self { closed_us: time("CloseTime").unwrap_or(OPEN), started_us: time("StartTime").unwrap_or(0), key }
+    }
+}
+
+/// A stored name, a value, and a position.
+pub type Term<'a> = (&'a [u8], Vec<u8>, Position);
+
+pub fn terms(attributes: Attributes<'_>, key: i64) -> BTreeSet<Term<'_>> {
+    let position = Position::of(attributes, key);
+    let class = match position.closed_us {
+        OPEN => LIFETIME_OPEN,
+        closed => LIFETIMES_US[1..].partition_point(|least| *least <= closed - position.started_us) as u8,
+    };
+    let mut terms = BTreeSet::from([(LIFETIME, vec![class], position)]);
+    for (name, value) in attributes.entries().filter(|(name, _)| is_indexed(name)) {
+        match value.split_first() {
+            Some((&kind, text)) if kind == Type::Text as u8 => {
+                // The empty word is there for IS NOT NULL to find.
+                let words = search::words(&String::from_utf8_lossy(text)).into_iter().chain([String::new()]);
+                terms.extend(words.map(|word| (name, word_term(&word), position)));
+            }
+            _ => _ = terms.insert((name, value.to_vec(), position)),
+        }
+    }
+    terms
+}
+
+fn word_term(word: &str) -> Vec<u8> {
+    search::starting_with(Type::Text, word).start
+}
+
+/// A term costs three row writes in a run's life, so of what every run has, little is indexed.
+fn is_indexed(stored_name: &[u8]) -> bool {
+    match Field::stored_as(stored_name) {
+        Some(field) => {
+            matches!(&*field.name, "ExecutionStatus" | "WorkflowType" | "ParentWorkflowId" | "RootWorkflowId")
+        }
+        None => stored_name != b"BuildIds",
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Scan {
+    /// The machines with these names, which the store has an index of anyway.
+    Names(Range<Vec<u8>>),
+    Terms {
+        name: Vec<u8>,
+        values: Range<Vec<u8>>,
+        positions: Range<Position>,
+    },
+}
+
+impl Scan {
+    /// Whether it gives its listings in the order of a list.
+    pub fn is_ordered(&self) -> bool {
+        matches!(self, Self::Terms { values, .. } if is_one(values))
+    }
+}
+
+fn is_one(values: &Range<Vec<u8>>) -> bool {
+    values.end.strip_suffix(&[0]) == Some(&values.start)
+}
+
+pub fn can_merge(scans: &[Scan]) -> bool {
+    scans.len() <= MERGED_MAX && scans.iter().all(Scan::is_ordered)
+}
+
+/// A filter, with what it says of times drawn out.
+pub struct Plan<'a> {
+    pub started_us: Range<i64>,
+    closed_us: Range<i64>,
+    /// Where the page before ended, if the list is in its usual order.
+    pub before: Option<Position>,
+    rest: Vec<&'a Filter>,
+}
+
+/// Scans that hold every match between them, and about how many rows they have.
+type Cover = (u64, Vec<Scan>);
+
+impl<'a> Plan<'a> {
+    pub fn new(filter: &'a Filter) -> Self {
+        let always = i64::MIN..i64::MAX;
+        let mut plan = Self { started_us: always.clone(), closed_us: always, before: None, rest: Vec::new() };
+        let parts = if let Filter::All(parts) = filter { parts } else { std::slice::from_ref(filter) };
+        for part in parts {
+            if plan.take_times(part).is_none() {
+                plan.rest.push(part);
+            }
+        }
+        plan
+    }
+
+    fn take_times(&mut self, part: &Filter) -> Option<()> {
+        let Filter::Is(Condition { field, test, is_negated }) = part else { return None };
+        let (window, open) = match field.name.as_str() {
+            "StartTime" => (&mut self.started_us, i64::MAX),
+            "CloseTime" => (&mut self.closed_us, OPEN),
+            _ => return None,
+        };
+        let least = |bound: &Vec<u8>| match decode_integer(bound) {
+            // A byte beyond the eight is how a bound says "just after".
+            Some(micros) => micros + i64::from(bound.len() > 9),
+            None if *bound == every(Type::Datetime).start => i64::MIN,
+            None => open,
+        };
+        let allowed = match (test, is_negated) {
+            (Test::Present, false) => i64::MIN..open,
+            (Test::Present, true) => open..i64::MAX,
+            (Test::Within(ranges), false) if ranges.len() == 1 => {
+                least(&ranges[0].start)..least(&ranges[0].end)
+            }
+            _ => return None,
+        };
+        *window = window.start.max(allowed.start)..window.end.min(allowed.end);
+        Some(())
+    }
+
+    /// The shortest scans that hold every match. `size` counts a scan's rows, up to a limit.
+    pub fn scans<E>(&self, size: &mut impl FnMut(&Scan, u64) -> Result<u64, E>) -> Result<Vec<Scan>, E> {
+        let everything = self.everything();
+        Ok(match self.cheapest(self.rest.iter().copied(), size)? {
+            Some(cover) if can_merge(&cover.1) && self.started_us.end == i64::MAX => cover.1,
+            Some(cover) => {
+                [cover, measure(everything, size)?].into_iter().min_by_key(cost).unwrap_or_default().1
+            }
+            None => everything,
+        })
+    }
+
+    /// Scans that hold each match once and, but for start times, nothing else. Their terms can be counted.
+    pub fn exact_scans(&self) -> Option<Vec<Scan>> {
+        match self.rest[..] {
+            [] => Some(self.everything()),
+            [Filter::Is(condition @ Condition { field, test, .. })] if field.fallback().is_none() => {
+                let scans = self.condition(condition)?;
+                let is_exact = match (test, field.kind) {
+                    (Test::Like(_) | Test::Phrases(_), _) => false,
+                    (_, Type::KeywordList | Type::Text) => scans.len() == 1 && can_merge(&scans),
+                    _ => field.name != "WorkflowId",
+                };
+                is_exact.then_some(scans)
+            }
+            _ => None,
+        }
+    }
+
+    /// The same for counting by the values of `field`.
+    pub fn exact_scan_of(&self, field: &Field) -> Option<Scan> {
+        let is_exact = self.rest.is_empty() && is_indexed(field.stored_name()) && field.fallback().is_none();
+        is_exact.then(|| self.of_values(field, every(field.kind)))
+    }
+
+    fn cheapest<'f, E>(
+        &self,
+        parts: impl Iterator<Item = &'f Filter>,
+        size: &mut impl FnMut(&Scan, u64) -> Result<u64, E>,
+    ) -> Result<Option<Cover>, E> {
+        let covers: Vec<_> = parts.map(|part| self.cover(part, size)).collect::<Result<_, E>>()?;
+        Ok(covers.into_iter().flatten().min_by_key(cost))
+    }
+
+    fn cover<E>(
+        &self,
+        filter: &Filter,
+        size: &mut impl FnMut(&Scan, u64) -> Result<u64, E>,
+    ) -> Result<Option<Cover>, E> {
+        match filter {
+            Filter::Is(condition) => self.condition(condition).map(|scans| measure(scans, size)).transpose(),
+            Filter::All(parts) => self.cheapest(parts.iter(), size),
+            Filter::Any(parts) => {
+                let (mut rows, mut scans) = (0, Vec::new());
+                for part in parts {
+                    let Some(cover) = self.cover(part, size)? else { return Ok(None) };
+                    rows += cover.0;
+                    scans.extend(cover.1);
+                }
+                Ok(Some((rows.min(MANY), scans)))
+            }
+        }
+    }
+
+    fn condition(&self, Condition { field, test, is_negated }: &Condition) -> Option<Vec<Scan>> {
+        let (is_name, has_terms) = (field.name == "WorkflowId", is_indexed(field.stored_name()));
+        let ranges = match (test, field.kind) {
+            _ if *is_negated || !(is_name || has_terms) => return None,
+            (Test::Present | Test::Like(_), Type::Text) => vec![only(word_term(""))],
+            (Test::Present, kind) => vec![every(kind)],
+            (Test::Within(ranges), _) => ranges.clone(),
+            (Test::Like(pattern), kind) => vec![search::starting_with(kind, &pattern.prefix())],
+            (Test::Phrases(phrases), _) => {
+                let longest = phrases.iter().filter_map(|words| words.iter().max_by_key(|word| word.len()));
+                longest.map(|word| only(word_term(word))).collect()
+            }
+        };
+        let name = |bound: &[u8]| bound.strip_prefix(&[Type::Keyword as u8]).unwrap_or(&[0xff]).to_vec();
+        let mut scans = Vec::new();
+        for values in ranges {
+            // A run that is its own root has no term for that.
+            if is_name || field.fallback().is_some() {
+                scans.push(Scan::Names(name(&values.start)..name(&values.end)));
+            }
+            scans.extend(has_terms.then(|| self.of_values(field, values)));
+        }
+        Some(scans)
+    }
+
+    fn of_values(&self, field: &Field, values: Range<Vec<u8>>) -> Scan {
+        self.of_terms(field.stored_name(), values, self.closing(self.started_us.start..i64::MAX))
+    }
+
+    fn everything(&self) -> Vec<Scan> {
+        let Range { start, end } = self.started_us;
+        let longest = LIFETIMES_US[1..].iter().map(|longest| end.saturating_add(*longest)).chain([i64::MAX]);
+        let closed = LIFETIMES_US
+            .iter()
+            .zip(longest)
+            .map(|(least, end)| self.closing(start.saturating_add(*least)..end));
+        let open =
+            self.closed_us.contains(&OPEN).then(|| Position::first(OPEN, start)..Position::first(OPEN, end));
+        let classes = (0..).zip(closed).chain(open.map(|positions| (LIFETIME_OPEN, positions)));
+        classes.map(|(class, positions)| self.of_terms(LIFETIME, only(vec![class]), positions)).collect()
+    }
+
+    /// The positions with a close time that both the filter and `times` allow.
+    fn closing(&self, times: Range<i64>) -> Range<Position> {
+        let (start, end) = (times.start.max(self.closed_us.start), times.end.min(self.closed_us.end));
+        Position::first(start, i64::MIN)..Position::first(end, i64::MIN)
+    }
+
+    fn of_terms(&self, name: &[u8], values: Range<Vec<u8>>, Range { start, end }: Range<Position>) -> Scan {
+        Scan::Terms {
+            name: name.to_vec(),
+            values,
+            positions: start..self.before.map_or(end, |it| it.min(end)),
+        }
+    }
+}
+
+fn measure<E>(scans: Vec<Scan>, size: &mut impl FnMut(&Scan, u64) -> Result<u64, E>) -> Result<Cover, E> {
+    let rows = scans.iter().try_fold(0, |rows, scan| Ok(rows + size(scan, MANY - rows)?))?;
+    Ok((rows, scans))
+}
+
+/// Of two long ways, the one that can stop at a full page wins, and then the one that is not by status.
+fn cost((rows, scans): &Cover) -> (u64, bool, bool) {
+    let status = Field::system("ExecutionStatus").stored_name();
+    (*rows, !can_merge(scans), matches!(scans.first(), Some(Scan::Terms { name, .. }) if name == status))
+}

@@ -1,0 +1,204 @@
+//! Writing, listing and counting listings. The SQL is fixed: a query only picks what to bind.
+
+use std::collections::{BTreeSet, BinaryHeap, HashSet};
+use std::ops::ControlFlow;
+
+use outlast_core::search::{Attributes, Listing};
+use outlast_core::{Address, Key};
+use rusqlite::types::ValueRef;
+use rusqlite::{CachedStatement, Connection, OptionalExtension, Result, Rows, params};
+
+use crate::page::Picker;
+use crate::plan::{self, Plan, Position, Scan, Term};
+use crate::{Cursor, Page, Search, Tally};
+
+/// Writes only the terms that differ from those of the listing that it replaces.
+pub fn put(db: &Connection, address: &Address, Key(key): Key, listing: Option<&Listing>) -> Result<()> {
+    let sql = "SELECT attributes FROM listings WHERE key = ?";
+    let old: Option<Vec<u8>> = db.prepare_cached(sql)?.query_row([key], |row| row.get(0)).optional()?;
+    let [old, new] = [old.as_deref().map(Attributes), listing.map(Listing::attributes)]
+        .map(|attributes| attributes.map(|it| plan::terms(it, key)).unwrap_or_default());
+    let on_terms = |sql, terms: &BTreeSet<Term>, but: &BTreeSet<Term>| {
+        terms.iter().filter(|term| !but.contains(term)).try_for_each(|(name, value, at)| {
+            let row =
+                params![address.namespace.0, address.kind.0, name, value, at.closed_us, at.started_us, key];
+            db.prepare_cached(sql)?.execute(row).map(drop)
+        })
+    };
+    let sql = "DELETE FROM terms WHERE (namespace, kind, name, value, closed_us, started_us, key) = (?, ?, ?, ?, ?, ?, ?)";
+    on_terms(sql, &old, &new)?;
+    on_terms("INSERT OR IGNORE INTO terms VALUES (?, ?, ?, ?, ?, ?, ?)", &new, &old)?;
+    match listing {
+        Some(Listing { attributes, summary }) => {
+            let sql = "INSERT INTO listings VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET attributes = ?2, summary = ?3";
+            db.prepare_cached(sql)?.execute(params![key, attributes, summary])
+        }
+        None => db.prepare_cached("DELETE FROM listings WHERE key = ?")?.execute([key]),
+    }
+    .map(drop)
+}
+
+/// One search, which must run inside one transaction.
+pub struct Reader<'a> {
+    pub db: &'a Connection,
+    pub search: &'a Search,
+    /// Asked between rows, since judging one is work that SQLite does not see.
+    pub must_stop: &'a dyn Fn() -> Result<()>,
+}
+
+impl<'a> Reader<'a> {
+    pub fn list(&self, after: Option<Cursor>) -> Result<Page> {
+        let mut picker = Picker::new(self.search, after);
+        self.each_match(&picker.plan(), |attributes, key, position| {
+            if position.is_some_and(|position| picker.is_done_at(position)) {
+                return ControlFlow::Break(());
+            }
+            picker.offer(attributes, key);
+            ControlFlow::Continue(())
+        })?;
+        let mut load = self.db.prepare_cached("SELECT attributes, summary FROM listings WHERE key = ?")?;
+        picker.into_page(|key| {
+            load.query_row([key], |row| Ok(Listing { attributes: row.get(0)?, summary: row.get(1)? }))
+        })
+    }
+
+    pub fn count(&self) -> Result<Tally> {
+        let Search { query, limit, .. } = self.search;
+        let (plan, mut tally) = (Plan::new(&query.filter), Tally::default());
+        let by_value = query.group.as_ref().map(|field| plan.exact_scan_of(field));
+        let (Some(scans), None | Some(Some(_))) = (plan.exact_scans(), &by_value) else {
+            self.each_match(&plan, |attributes, _, _| {
+                tally.total += 1;
+                for value in
+                    query.group.iter().flat_map(|field| attributes.values(field)).collect::<BTreeSet<_>>()
+                {
+                    *tally.groups.entry(value.to_vec()).or_default() += 1;
+                }
+                if tally.groups.len() > *limit { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            })?;
+            return Ok(tally);
+        };
+        for scan in &scans {
+            let mut statement = self.prepare("SELECT count(*)", scan, Some(&plan), "")?;
+            tally.total += statement.raw_query().next()?.map_or(Ok(0), |row| row.get::<_, i64>(0))? as u64;
+        }
+        if let Some(scan) = by_value.flatten() {
+            let mut statement =
+                self.prepare("SELECT value, count(*)", &scan, Some(&plan), "GROUP BY value")?;
+            let groups = statement.raw_query().mapped(|row| Ok((row.get(0)?, row.get::<_, i64>(1)? as u64)));
+            tally.groups = groups.take(limit + 1).collect::<Result<_>>()?;
+        }
+        Ok(tally)
+    }
+
+    /// Visits each once. If they come in the usual order, their positions come with them.
+    fn each_match(
+        &self,
+        plan: &Plan,
+        mut visit: impl FnMut(Attributes, i64, Option<Position>) -> ControlFlow<()>,
+    ) -> Result<()> {
+        let scans = plan.scans(&mut |scan, most| self.size(scan, most))?;
+        let mut load = self.db.prepare_cached("SELECT attributes FROM listings WHERE key = ?")?;
+        let mut is_last = |key: i64, position| -> Result<bool> {
+            (self.must_stop)()?;
+            let mut rows = load.query([key])?;
+            let Some(row) = rows.next()? else { return Ok(false) };
+            let attributes = Attributes(row.get_ref(0)?.as_blob()?);
+            Ok(self.search.query.filter.matches(attributes) && visit(attributes, key, position).is_break())
+        };
+        if plan::can_merge(&scans) {
+            return self.merge(plan, &scans, |position| is_last(position.key, Some(position)));
+        }
+        let mut seen = HashSet::new();
+        for scan in &scans {
+            for key in self.prepare("SELECT key", scan, Some(plan), "")?.raw_query().mapped(|row| row.get(0))
+            {
+                let key = key?;
+                if seen.insert(key) && is_last(key, None)? {
+                    return Ok(());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn merge(
+        &self,
+        plan: &Plan,
+        scans: &[Scan],
+        mut is_last: impl FnMut(Position) -> Result<bool>,
+    ) -> Result<()> {
+        let order = "ORDER BY closed_us DESC, started_us DESC, key DESC";
+        let prepare = |scan| self.prepare("SELECT closed_us, started_us, key", scan, Some(plan), order);
+        let mut statements = scans.iter().map(prepare).collect::<Result<Vec<_>>>()?;
+        let mut streams: Vec<_> = statements.iter_mut().map(|statement| statement.raw_query()).collect();
+        let next = |rows: &mut Rows| -> Result<_> {
+            let Some(row) = rows.next()? else { return Ok(None) };
+            Ok(Some(Position { closed_us: row.get(0)?, started_us: row.get(1)?, key: row.get(2)? }))
+        };
+        let (mut heads, mut last) = (BinaryHeap::new(), None);
+        for (index, rows) in streams.iter_mut().enumerate() {
+            heads.extend(next(rows)?.map(|position| (position, index)));
+        }
+        while let Some((position, index)) = heads.pop() {
+            if last.replace(position) != Some(position) && is_last(position)? {
+                break;
+            }
+            heads.extend(next(&mut streams[index])?.map(|position| (position, index)));
+        }
+        Ok(())
+    }
+
+    fn size(&self, scan: &Scan, most: u64) -> Result<u64> {
+        (self.must_stop)()?;
+        let mut statement = self.prepare("SELECT count(*) FROM (SELECT 1", scan, None, "LIMIT +:most)")?;
+        statement.raw_bind_parameter(":most", most as i64)?;
+        Ok(statement.raw_query().next()?.map_or(Ok(0), |row| row.get::<_, i64>(0))? as u64)
+    }
+
+    /// With a plan, terms outside its start times are left out.
+    fn prepare(
+        &self,
+        select: &str,
+        scan: &Scan,
+        plan: Option<&Plan>,
+        end: &str,
+    ) -> Result<CachedStatement<'a>> {
+        let (number, blob) = (ValueRef::Integer, ValueRef::Blob);
+        let mut values = vec![number(self.search.namespace.0), number(self.search.kind.0.into())];
+        let mut sql = format!("{select} FROM ");
+        match scan {
+            Scan::Names(names) => {
+                sql += "aliases WHERE (namespace, kind) = (?, ?) AND name >= ? AND name < ?
+                        AND (alias = '' OR alias >= 'id:' AND alias < 'id;')";
+                values.extend([ValueRef::Text(&names.start), ValueRef::Text(&names.end)]);
+            }
+            Scan::Terms { name, values: range, positions } => {
+                sql += "terms WHERE (namespace, kind, name) = (?, ?, ?)";
+                values.extend([blob(name), blob(&range.start)]);
+                if scan.is_ordered() {
+                    sql += " AND value = ?";
+                } else {
+                    sql += " AND value >= ? AND value < ?";
+                    values.push(blob(&range.end));
+                }
+                // Within one value these are the ends of the scan. Across values they only drop rows.
+                if scan.is_ordered() || plan.is_some() {
+                    sql += " AND (closed_us, started_us, key) >= (?, ?, ?) AND (closed_us, started_us, key) < (?, ?, ?)";
+                    let ends = [positions.start, positions.end];
+                    values
+                        .extend(ends.iter().flat_map(|it| [it.closed_us, it.started_us, it.key]).map(number));
+                }
+                if let Some(plan) = plan {
+                    sql += " AND +started_us >= ? AND +started_us < ?";
+                    values.extend([plan.started_us.start, plan.started_us.end].map(number));
+                }
+            }
+        }
+        let mut statement = self.db.prepare_cached(&format!("{sql} {end}"))?;
+        for (index, value) in (1..).zip(values) {
+            statement.raw_bind_parameter::<usize, _>(index, value)?;
+        }
+        Ok(statement)
+    }
+}
