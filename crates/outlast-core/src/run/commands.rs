@@ -153,9 +153,7 @@ impl Run {
         if self.is_open() && (self.flush() || is_forced) {
             self.ensure_task(cx);
         }
-        let has_news =
-            self.recorded.last_event_id > self.recorded.previous_started_id + 1 && completed_id != 0;
-        self.ensure_task_for_updates(cx, request.return_new_workflow_task && !has_news);
+        self.ensure_task_for_updates(cx, request.return_new_workflow_task);
         if self.has_task() {
             self.task_mut().heartbeats_since = heartbeats_since;
             if request.return_new_workflow_task {

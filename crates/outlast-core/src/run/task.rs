@@ -326,8 +326,9 @@ impl Run {
     ) {
         let task = self.task_mut();
         (failed.scheduled_event_id, failed.started_event_id) = (task.scheduled_id, task.started_id);
-        self.working.is_closing |= failed.cause() == WorkflowTaskFailedCause::UnhandledCommand;
+        let is_closing = failed.cause() == WorkflowTaskFailedCause::UnhandledCommand;
         self.end_task_badly(event(cx, failed), true);
+        self.working.is_closing = is_closing;
     }
 
     /// Ends the running task, if there is one, so that the buffer can be flushed.
@@ -365,6 +366,8 @@ impl Run {
             self.write_task_events();
             self.write(ending);
         }
+        // The task may have been waiting for a signal that was refused.
+        self.working.is_closing = false;
         // A sticky worker may only have had stale state, and new events may mend the fault.
         let was_sticky = self.working.sticky.take().is_some();
         let starts_afresh = self.flush() || was_sticky || !counts;
