@@ -89,7 +89,7 @@ class Sequence(Driver):
             self.start: startable,
             self.signal_with_start: startable / 3,
             self.update_with_start: startable * taste["update"] / 6,
-            self.repeat: 0.7 * any(run_id == w.run_id for run_id, _, _ in w.sent),
+            self.repeat: 0.7 * bool(self.repeatable(w)),
             self.signal: 5 if running_activities(w) else 1.5,
             self.cancel: 0.3,
             self.terminate: 0.1 * taste["close"] if root else 0.7,
@@ -99,7 +99,8 @@ class Sequence(Driver):
             self.fail_task: taste["trouble"] * can_fail,
             self.send_bad_commands: 1.5 * taste["trouble"] * can_fail,
             self.use_stale_token: 0.3 * taste["trouble"] * bool(w.stale_tokens),
-            self.reset_sticky: 0.5 * (w.sticky and not w.scheduled),
+            # Intended difference: Temporal forgets this call if the running task then fails.
+            self.reset_sticky: 0.5 * (w.sticky and not w.scheduled and not w.task),
             self.take_activity: 8 * taste["activity"] * bool(due_activities(w)),
             self.report_activity: taste["activity"] * (12 * bool(running_activities(w)) + 0.1 + busy),
             self.update: taste["update"] * bool(w.events("WorkflowTaskScheduled")),
@@ -147,9 +148,13 @@ class Sequence(Driver):
         request |= self.pick.some(0.1, workflow_start_delay=HOUR)
         await self.send(w, "SignalWithStartWorkflowExecution", request)
 
+    def repeatable(self, w: Workflow) -> list[tuple[str, Fields]]:
+        # Intended difference: Temporal starts a new run for a signal-with-start resent to a closed one.
+        sent = [(method, request) for run_id, method, request in w.sent if run_id == w.run_id]
+        return [(method, request) for method, request in sent if w.open or "SignalWith" not in method]
+
     async def repeat(self, w: Workflow) -> None:
-        _, method, request = self.pick.choice([sent for sent in w.sent if sent[0] == w.run_id])
-        await self.send(w, method, request)
+        await self.send(w, *self.pick.choice(self.repeatable(w)))
 
     def addressed(self, w: Workflow) -> Fields:
         execution = w.target | self.pick.some(run_id=w.run_id)
@@ -181,9 +186,10 @@ class Sequence(Driver):
 
     async def reset(self, w: Workflow) -> None:
         ends = w.events("WorkflowTaskCompleted", "WorkflowTaskFailed")
-        # Intended difference: Temporal cannot reset into the write that began an eager start.
-        is_eager = w.history[0].workflow_execution_started_event_attributes.eager_execution_accepted
-        unstarted = min(ends) if is_eager else min(ends) - 1
+        # Intended difference: Temporal cannot reset into one write, which may hold a whole first task.
+        began = w.history[0].workflow_execution_started_event_attributes
+        is_one_write = began.eager_execution_accepted or began.first_workflow_task_backoff.seconds
+        unstarted = min(ends) if is_one_write else min(ends) - 1
         await self.call(
             "ResetWorkflowExecution",
             workflow_execution={**w.target, "run_id": w.run_id},

@@ -146,6 +146,10 @@ impl Run {
             Some(EventKind::StartChildWorkflowExecutionFailedEventAttributes(a)) => {
                 is_unstarted(&a.initiated_event_id).then(|| a.into())
             }
+            // It is the reset that sends the signal now.
+            Some(EventKind::WorkflowExecutionSignaledEventAttributes(a)) => Some(
+                WorkflowExecutionSignaledEventAttributes { external_workflow_execution: None, ..a }.into(),
+            ),
             other => other.and_then(|mut other| {
                 if let Some((initiated_id, started_id)) = outcome_links(&mut other) {
                     *started_id =
