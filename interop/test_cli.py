@@ -215,6 +215,15 @@ async def test_schedule_create_describe_toggle_update_and_delete(cli, name, sche
     await cli(f"schedule trigger {schedule}", status=1)
 
 
+async def test_schedule_list(cli, name, schedule):
+    await eventually(lambda: cli("schedule list --long"), lambda printed: name in printed)
+    listed = json.loads(await cli("schedule list --query TemporalSchedulePaused=true -o json"))
+    (entry,) = [entry for entry in listed if entry["scheduleId"] == name]
+    assert [time[11:] for time in entry["info"]["futureActionTimes"]] == ["03:00:00Z"] * 5
+    assert name not in await cli("schedule list --query TemporalSchedulePaused=false")
+    await cli(f"schedule delete {schedule}")
+
+
 async def test_schedule_trigger_and_backfill(cli, hand, schedule):
     await cli(f"schedule trigger {schedule}")
     triggered = (await hand.poll()).workflow_execution.workflow_id

@@ -129,6 +129,10 @@ async def test_deletion_frees_the_name_at_once_and_every_row_in_spite_of_a_crash
     await hand.decide(hand.activity(), Hand(client, "child", "doomed").as_child())
     task = await hand.poll_activity()
     await asyncio.gather(*(Hand(client, f"queued-{number}", "doomed").start() for number in range(150)))
+    busy = {"backfill_request": [{"start_time": {}, "end_time": {"seconds": 10**9}}]}
+    action = {"workflow_id": "job", "workflow_type": {"name": "ByHand"}, "task_queue": hand.queue}
+    schedule = {"spec": {"cron_string": ["@every 1s"]}, "action": {"start_workflow": action}}
+    await hand.call("create_schedule", schedule_id="busy", schedule=schedule, initial_patch=busy)
 
     await delete(hand)
     await hand.register()

@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 from temporalio import workflow
+from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest
 from temporalio.client import (
     Client,
     Schedule,
@@ -19,7 +20,7 @@ from temporalio.client import (
 from temporalio.client import ScheduleOverlapPolicy as Overlap
 from temporalio.common import SearchAttributeKey
 
-from by_hand import Hand, command, failure, finish, values
+from by_hand import Hand, command, failure, finish, payloads, values
 from support import eventually, refused, seconds, worker
 
 EVERY_SECOND = ScheduleSpec(intervals=[ScheduleIntervalSpec(seconds(1))])
@@ -185,6 +186,87 @@ async def test_a_failure_pauses(call, hand):
     described = await eventually(lambda: call("describe_schedule"), lambda it: it.schedule.state.paused)
     assert described.schedule.state.notes.endswith(": declined")
     assert described.info.action_count == 1
+
+
+@pytest.fixture
+async def shops(client, name):
+    """A namespace with five schedules. The odd ones are in the north, and the first two are paused."""
+    hand = await Hand(client, name, namespace=name).register()
+    request = AddSearchAttributesRequest(namespace=name, search_attributes={"Region": 2})
+    await client.operator_service.add_search_attributes(request)
+    for number in range(5):
+        action = {"workflow_id": "job", "workflow_type": {"name": f"Job{number}"}, "task_queue": hand.queue}
+        spec, state = {"cron_string": ["0 0 29 2 *"]}, {"paused": number < 2}
+        await hand.call(
+            "create_schedule",
+            schedule_id=f"shop-{number}",
+            schedule={"spec": spec, "state": state, "action": {"start_workflow": action}},
+            memo={"fields": {"number": payloads(number).payloads[0]}},
+            search_attributes=region("north") if number % 2 else None,
+        )
+    return hand
+
+
+def region(name):
+    return {"indexed_fields": {"Region": payloads(name).payloads[0]}}
+
+
+async def listed(hand, query=""):
+    """The numbers of the shops, read two at a time. The count must agree."""
+    numbers, token = [], b""
+    while True:
+        page = await hand.call("list_schedules", query=query, maximum_page_size=2, next_page_token=token)
+        numbers += [int(entry.schedule_id.removeprefix("shop-")) for entry in page.schedules]
+        if not (token := page.next_page_token):
+            break
+    assert (await hand.call("count_schedules", query=query)).count == len(numbers)
+    return numbers
+
+
+lists_at_once = pytest.mark.outlast_only("its lists lag, and filter on less")
+
+
+@lists_at_once
+async def test_lists_and_counts_filter_order_and_group(shops):
+    for query, numbers in [
+        ("", [4, 3, 2, 1, 0]),
+        ("TemporalSchedulePaused = true", [1, 0]),
+        ("Region = 'north' AND TemporalSchedulePaused = false", [3]),
+        ("ScheduleId = 'shop-2' OR WorkflowType = 'Job4'", [4, 2]),
+        ("ScheduleId STARTS_WITH 'shop' ORDER BY ScheduleId", [0, 1, 2, 3, 4]),
+    ]:
+        assert await listed(shops, query) == numbers, query
+    groups = (await shops.call("count_schedules", query="GROUP BY TemporalSchedulePaused")).groups
+    assert [(group.group_values[0].data, group.count) for group in groups] == [(b"false", 3), (b"true", 2)]
+    with refused("INVALID_ARGUMENT") as raised:
+        await listed(shops, "ScheduleID = 'shop-2'")
+    assert "the nearest is ScheduleId" in raised.value.message
+
+
+@lists_at_once
+async def test_a_list_sees_each_change_at_once(shops):
+    await shops.call("patch_schedule", schedule_id="shop-0", patch={"unpause": "open"})
+    assert await listed(shops, "TemporalSchedulePaused = true") == [1]
+    schedule = (await shops.call("describe_schedule", schedule_id="shop-3")).schedule
+    await shops.call(
+        "update_schedule", schedule_id="shop-3", schedule=schedule, search_attributes=region("x")
+    )
+    assert await listed(shops, "Region = 'north'") == [1]
+    await shops.call("delete_schedule", schedule_id="shop-1")
+    assert await listed(shops) == [4, 3, 2, 0]
+
+    await shops.call("patch_schedule", schedule_id="shop-3", patch={"trigger_immediately": {}})
+    await shops.poll()
+    describe = partial(shops.call, "describe_schedule", schedule_id="shop-3")
+    described = await eventually(describe, lambda it: it.info.recent_actions)
+    (entry,) = (await shops.call("list_schedules", query="Region = 'x'")).schedules
+    assert (entry.memo, entry.search_attributes) == (described.memo, described.search_attributes)
+    assert (entry.info.spec, entry.info.workflow_type.name) == (described.schedule.spec, "Job3")
+    assert entry.info.recent_actions == described.info.recent_actions
+    assert entry.info.future_action_times == described.info.future_action_times[:5]
+    # Its workflow is the only one, since schedules are not workflows.
+    for query in ("", "TemporalScheduledById = 'shop-3'"):
+        assert (await shops.call("count_workflow_executions", query=query)).count == 1
 
 
 SEEN = set()

@@ -4,9 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
+use outlast_core::namespace::Namespace;
 use outlast_core::run::Ending;
 use outlast_core::schedule::{Answer, Errand, Schedule, Times};
-use outlast_core::{Alias, Context, Key, NamespaceKey, Result, require, validate};
+use outlast_core::search::Query;
+use outlast_core::{Alias, Context, Key, Kind, NamespaceKey, Result, require, validate};
 use outlast_proto::api::*;
 use tokio::time::Instant;
 
@@ -161,6 +163,24 @@ impl Schedules {
         Ok(response)
     }
 
+    pub async fn list(
+        &self,
+        namespace: &Namespace,
+        request: ListSchedulesRequest,
+    ) -> Result<ListSchedulesResponse> {
+        let (shared, size) = (&self.host.shared, request.maximum_page_size);
+        let query = Query::parse(&request.query, Schedule::VOCABULARY, namespace, &shared.limits)?;
+        let listed =
+            shared.list(namespace.key(), Kind::SCHEDULE, query, size, &request.next_page_token).await?;
+        let mut schedules = Vec::new();
+        for listing in listed.listings {
+            let (mut entry, mut times) = listing.schedule_entry(namespace, shared.world.now())?;
+            entry.info.get_or_insert_default().future_action_times = gather(&mut times).await;
+            schedules.push(entry);
+        }
+        Ok(ListSchedulesResponse { schedules, next_page_token: listed.next_page_token })
+    }
+
     pub async fn matching_times(
         self: &Arc<Self>,
         namespace: NamespaceKey,
@@ -183,9 +203,10 @@ fn watch(turn: &mut Turn<Schedules>, trigger: Option<u64>) -> Option<Watch<()>> 
 /// An intricate spec is slow to search, so others get to run in between.
 async fn gather(times: &mut Times) -> Vec<Timestamp> {
     let mut found = Vec::new();
-    for time in times {
-        found.extend(time);
+    loop {
+        // Before the first too: finding that there is none can be the slowest search of all.
         tokio::task::yield_now().await;
+        let Some(time) = times.next() else { return found };
+        found.extend(time);
     }
-    found
 }

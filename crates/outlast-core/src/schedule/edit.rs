@@ -6,6 +6,7 @@ use std::time::Duration;
 use outlast_proto::api::{self, *};
 use prost::Message;
 
+use super::listing::PAUSED_ATTRIBUTE;
 use super::{Action, Order, Schedule};
 use crate::calendar::{Next, Spec};
 use crate::state::Row;
@@ -199,7 +200,9 @@ impl Schedule {
         }
         search::normalise(&cx.namespace, &mut attributes)?;
         if let Some(mut attributes) = attributes {
-            attributes.indexed_fields.retain(|_, value| !search::is_removal(value));
+            attributes
+                .indexed_fields
+                .retain(|name, value| name != PAUSED_ATTRIBUTE && !search::is_removal(value));
             search::check_size(&cx.limits, &attributes.indexed_fields)?;
             self.definition.search_attributes = Some(attributes).filter(|all| !all.indexed_fields.is_empty());
         }

@@ -7,6 +7,7 @@
 mod decide;
 mod edit;
 mod errand;
+mod listing;
 #[cfg(test)]
 mod tests;
 mod view;
@@ -254,8 +255,10 @@ impl Machine for Schedule {
             self.parts().into_iter().for_each(|part| part.undo());
             return None;
         }
+        let listing = self.is_listing_changed().then(|| self.listing());
         let bytes = state::save(&mut self.parts(), !may_patch);
-        Some(if may_patch { State::Patch(bytes) } else { State::Whole(bytes) }.into())
+        let state = if may_patch { State::Patch(bytes) } else { State::Whole(bytes) };
+        Some(Change { listing, ..state.into() })
     }
 
     fn undo(&mut self) {

@@ -22,12 +22,17 @@ pub struct Times {
     until: Time,
     wanted: usize,
     work: usize,
+    work_max: usize,
 }
 
 impl Times {
     /// Whether they ended for lack of work, with more perhaps to be found.
     pub fn have_given_up(&self) -> bool {
-        self.wanted > 0 && self.work >= ANSWER_WORK_MAX
+        self.wanted > 0 && self.work >= self.work_max
+    }
+
+    pub(super) fn at_most(self, count: usize, work_max: usize) -> Self {
+        Self { wanted: self.wanted.min(count), work_max, ..self }
     }
 }
 
@@ -56,7 +61,7 @@ impl Iterator for Times {
 impl Schedule {
     fn times(&self, after: Time, until: Time, wanted: usize) -> Times {
         let (spec, seed) = (self.spec().clone().ok(), self.definition.seed.clone());
-        Times { spec, seed, after, until, wanted, work: 0 }
+        Times { spec, seed, after, until, wanted, work: 0, work_max: ANSWER_WORK_MAX }
     }
 
     pub fn matching_times(&self, request: &ListScheduleMatchingTimesRequest) -> Result<Times> {

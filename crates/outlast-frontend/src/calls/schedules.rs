@@ -1,6 +1,8 @@
 //! Schedules.
 
-use outlast_core::Result;
+use outlast_core::schedule::Schedule;
+use outlast_core::search::Query;
+use outlast_core::{Kind, Result};
 use outlast_proto::api::*;
 
 use crate::call::Call;
@@ -8,6 +10,7 @@ use crate::routes::Routes;
 
 pub fn add(routes: &mut Routes) {
     routes.add(create).add(describe).add(update).add(patch).add(matching_times).add(delete);
+    routes.add(list).add(count);
 }
 
 async fn create(call: Call, request: CreateScheduleRequest) -> Result<CreateScheduleResponse> {
@@ -40,4 +43,21 @@ async fn matching_times(
 async fn delete(call: Call, request: DeleteScheduleRequest) -> Result<DeleteScheduleResponse> {
     call.engine().schedules.delete(call.key(&request.namespace)?, &request.schedule_id).await?;
     Ok(Default::default())
+}
+
+async fn list(call: Call, request: ListSchedulesRequest) -> Result<ListSchedulesResponse> {
+    let namespace = call.namespace(&request.namespace)?;
+    call.engine().schedules.list(&namespace, request).await
+}
+
+async fn count(call: Call, request: CountSchedulesRequest) -> Result<CountSchedulesResponse> {
+    use count_schedules_response::AggregationGroup;
+    let namespace = call.namespace(&request.namespace)?;
+    let query = Query::parse(&request.query, Schedule::VOCABULARY, &namespace, call.limits())?;
+    let counted = call.shared().count(namespace.key(), Kind::SCHEDULE, query).await?;
+    let groups = counted
+        .groups
+        .into_iter()
+        .map(|(value, count)| AggregationGroup { group_values: vec![value], count });
+    Ok(CountSchedulesResponse { count: counted.count, groups: groups.collect() })
 }

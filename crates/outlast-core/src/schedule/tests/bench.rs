@@ -10,6 +10,7 @@ use outlast_proto::api::{self, *};
 use crate::namespace::{Directory, Registration};
 use crate::run::Run;
 use crate::schedule::Schedule;
+use crate::search::Listing;
 use crate::{Alias, Context, Family, Found, Key, Machine, NamespaceKey, Result, State, Time, wire_span};
 
 /// Seconds after the start of 2027.
@@ -46,6 +47,7 @@ pub struct Bench {
     pub now: Time,
     pub directory: Arc<Directory>,
     pub stored: Vec<u8>,
+    pub listing: Listing,
     /// By workflow id, oldest first.
     pub runs: BTreeMap<String, Vec<Run>>,
     steps: u128,
@@ -96,7 +98,11 @@ impl Bench {
         let output = input(&mut family, &cx)?;
         Schedule::conclude(&mut family, &cx);
         let may_patch = family.next.is_none() && !self.steps.is_multiple_of(5);
-        match family.newest().and_then(|schedule| schedule.save(may_patch)).map(|change| change.state) {
+        let mut change = family.newest().and_then(|schedule| schedule.save(may_patch));
+        if let Some(listing) = change.as_mut().and_then(|change| change.listing.take()) {
+            self.listing = listing;
+        }
+        match change.map(|change| change.state) {
             _ if family.newest().is_some_and(|schedule| schedule.is_deleted()) => self.stored.clear(),
             Some(State::Whole(bytes)) => self.stored = bytes,
             Some(State::Patch(bytes)) => self.stored.extend(bytes),

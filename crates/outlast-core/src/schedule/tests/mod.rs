@@ -73,6 +73,33 @@ fn future(bench: &Bench) -> Vec<Time> {
     bench.schedule().future_times(bench.now).flatten().map(Time::from).collect()
 }
 
+#[track_caller]
+fn check_listed_as_described(bench: &mut Bench) {
+    let namespace = bench.cx().namespace;
+    let (entry, times) = bench.listing.schedule_entry(&namespace, bench.now).unwrap();
+    let (listed, state, recent) = (entry.info.unwrap(), bench.state(), bench.info().recent_actions);
+    assert_eq!((listed.paused, listed.notes), (state.paused, state.notes));
+    assert_eq!(listed.recent_actions, recent[recent.len().saturating_sub(5)..]);
+    let described: Vec<_> = future(bench).into_iter().take(5).collect();
+    assert_eq!(times.flatten().map(Time::from).collect::<Vec<_>>(), described);
+}
+
+#[test]
+fn a_list_keeps_up_with_actions_skips_and_a_long_pause() {
+    let mut bench = Bench::new(with(Skip, |it| it.spec.jitter = seconds(9)));
+    for second in 1..260 {
+        bench.live_until(second);
+        match second {
+            160 => bench.patch(pause()),
+            240 => bench.patch(unpause()),
+            _ if second % 20 == 0 && bench.open_runs().count() > 0 => bench.end(done()),
+            _ => {}
+        }
+        check_listed_as_described(&mut bench);
+    }
+    assert!(bench.info().action_count > 5 && bench.info().overlap_skipped > 5);
+}
+
 /// Four times fall due while the first run is open, and then that run ends.
 #[track_caller]
 fn check_overlap(policy: Policy, before: &str, after: &str, skipped: i64, buffered: i64) {

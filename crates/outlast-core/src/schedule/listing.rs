@@ -1,0 +1,78 @@
+//! A schedule, as lists show it.
+//!
+//! The summary is the schedule itself, less its payloads and pending work. Future times are found from
+//! it at each list, so they do not go stale while it is paused.
+
+use outlast_proto::api::*;
+
+use super::{Definition, Schedule, Times};
+use crate::calendar::WORK_MAX;
+use crate::namespace::Namespace;
+use crate::search::{Listing, Value, Vocabulary};
+use crate::state::{self, Part};
+use crate::{Machine, Result, Time};
+
+pub(super) const PAUSED_ATTRIBUTE: &str = "TemporalSchedulePaused";
+/// Of recent actions, and of future times.
+const TIMES_SHOWN: usize = 5;
+/// Of each kind of rule.
+const RULES_SHOWN: usize = 10;
+
+impl Schedule {
+    pub const VOCABULARY: &Vocabulary =
+        &Vocabulary { synonyms: &[("ScheduleId", "WorkflowId")], attributes: &[], statuses: &["Running"] };
+
+    pub(super) fn is_listing_changed(&self) -> bool {
+        self.definition.is_changed()
+            || self.state.is_changed()
+            || self.progress.before().due != self.progress.due
+            || self.info.before().recent_actions != self.info.recent_actions
+    }
+
+    pub(super) fn listing(&self) -> Listing {
+        let Definition { id, seed, spec, workflow, memo, search_attributes, .. } = &*self.definition;
+        let mut summary = Self::default();
+        let kept = &mut *summary.definition;
+        (kept.id, kept.seed, kept.spec, kept.memo) = (id.clone(), seed.clone(), spec.clone(), memo.clone());
+        kept.workflow.workflow_type.clone_from(&workflow.workflow_type);
+        *summary.state = self.state.clone();
+        (summary.progress.cursor, summary.progress.due) = (self.progress.cursor, self.progress.due);
+        let recent = &self.info.recent_actions;
+        summary.info.recent_actions = recent[recent.len().saturating_sub(TIMES_SHOWN)..].into();
+
+        let created_at = self.info.create_time.unwrap_or_default().into();
+        let mut listing = Listing::new(id, created_at, None, state::save(&mut summary.parts(), true));
+        listing.add("ExecutionStatus", Value::Keyword("Running".to_owned()));
+        listing.add("WorkflowType", Value::Keyword(workflow.workflow_type.clone().unwrap_or_default().name));
+        listing.add("TaskQueue", Value::Keyword(workflow.task_queue.clone().unwrap_or_default().name));
+        listing.add(PAUSED_ATTRIBUTE, Value::Bool(self.state.paused));
+        search_attributes.iter().for_each(|attributes| listing.add_search_attributes(attributes));
+        listing
+    }
+}
+
+impl Listing {
+    /// The entry lacks the future times, which come beside it.
+    pub fn schedule_entry(&self, namespace: &Namespace, now: Time) -> Result<(ScheduleListEntry, Times)> {
+        let schedule = Schedule::restore(&self.summary)?;
+        // A page holds many schedules, so each gets less work than a description does.
+        let times = schedule.future_times(now).at_most(TIMES_SHOWN, WORK_MAX);
+        let Definition { id, mut spec, workflow, memo, .. } = schedule.definition.clone();
+        spec.timezone_data.clear();
+        spec.structured_calendar.truncate(RULES_SHOWN);
+        spec.exclude_structured_calendar.truncate(RULES_SHOWN);
+        spec.interval.truncate(RULES_SHOWN);
+        let info = ScheduleListInfo {
+            spec: Some(spec),
+            workflow_type: workflow.workflow_type,
+            notes: schedule.state.notes.clone(),
+            paused: schedule.state.paused,
+            recent_actions: schedule.info.recent_actions.clone(),
+            ..Default::default()
+        };
+        let mut attributes = self.search_attributes(namespace);
+        attributes.indexed_fields.remove(PAUSED_ATTRIBUTE);
+        let search_attributes = Some(attributes).filter(|all| !all.indexed_fields.is_empty());
+        Ok((ScheduleListEntry { schedule_id: id, memo, search_attributes, info: Some(info) }, times))
+    }
+}
