@@ -8,7 +8,6 @@ scenarios!(
     a_result_follows_retries,
     #[ignore = "Outlast cannot list yet"]
     lists_filter_by_what_the_workflow_set,
-    #[ignore = "Outlast cannot list yet"]
     a_schedule_is_paused_updated_and_triggered,
 );
 
