@@ -1,7 +1,9 @@
 """Archival to a folder, and to a bucket of SeaweedFS on loopback."""
 
 import asyncio
+import json
 import os
+import socket
 import subprocess
 import urllib.request
 from functools import partial
@@ -35,11 +37,13 @@ async def s3_url(tmp_path_factory):
 
     async def has_bucket():
         assert weed.poll() is None, (folder / "log").read_text()[-2000:]
-        request = urllib.request.Request(
-            f"http://127.0.0.1:{port['filer.port']}/buckets/old/x", b"x", method="PUT"
-        )
+        url = f"http://127.0.0.1:{port['filer.port']}/buckets/old/ready?collection=old"
+        request = urllib.request.Request(url, bytes(100_000), method="PUT")
         try:
-            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=5).close()
+            socket.create_connection(("127.0.0.1", int(port["s3.port"]))).close()
+            # After its first write it warms up for 15 seconds, which should not try a test's patience.
+            for _ in range(2):
+                urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60).close()
         except OSError:
             return False
         return True
@@ -144,3 +148,59 @@ def test_a_bucket_needs_keys(tmp_path):
     server = archiving_server(tmp_path, "s3://old", AWS_ENDPOINT_URL=nowhere, AWS_METADATA_ENDPOINT=nowhere)
     ended = subprocess.run(server.argv, env=server.env, capture_output=True, text=True, timeout=PATIENCE_S)
     assert ended.returncode != 0 and "AWS_ACCESS_KEY_ID" in ended.stderr
+
+
+async def test_the_archived_list_answers_queries_a_page_at_a_time(archive):
+    async def listed(query="", page_size=0):
+        runs, token = [], b""
+        while True:
+            fields = {"query": query, "page_size": page_size, "next_page_token": token}
+            page = await first.call("list_archived_workflow_executions", **fields)
+            assert not page_size or len(page.executions) <= page_size
+            runs += page.executions
+            if not (token := page.next_page_token):
+                return runs
+
+    async def found(query="", page_size=0):
+        return [int(run.execution.workflow_id) for run in await listed(query, page_size)]
+
+    first = await archived_hand(archive, "0")
+    assert await found() == []
+    for number in range(20):
+        hand = Hand(first.client, str(number), first.namespace)
+        await hand.start(memo={"fields": {"n": payloads(number).payloads[0]}})
+        await (hand.terminate() if number % 5 == 0 else hand.decide(finish()))
+    await eventually(lambda: first.call("count_workflow_executions"), lambda it: it.count == 0)
+
+    assert await found() == await found(page_size=3) == [*reversed(range(20))]
+    assert await found("ExecutionStatus = 'Terminated'", page_size=1) == [15, 10, 5, 0]
+    assert await found("WorkflowId IN ('3', '12', 'none')") == [12, 3]
+    assert await found("WorkflowId = '3' OR WorkflowId STARTS_WITH '2'") == [3, 2]
+    assert await found("WorkflowId STARTS_WITH '1' AND WorkflowId != '1'") == [*reversed(range(10, 20))]
+    [seventh], [ninth] = await listed("WorkflowId = '7'"), await listed("WorkflowId = '9'")
+    assert seventh.memo.fields["n"].data == b"7"
+    early, late = (run.close_time.ToJsonString() for run in (seventh, ninth))
+    assert await found(f"CloseTime BETWEEN '{early}' AND '{late}'", page_size=2) == [9, 8, 7]
+    assert await found(f"CloseTime > '{early}' AND CloseTime < '{late}'") == [8]
+    assert await found(f"CloseTime != '{early}' AND CloseTime <= '{late}' AND StartTime > '2001-01-01'") == [
+        *(9, 8),
+        *reversed(range(7)),
+    ]
+    with refused("INVALID_ARGUMENT"):
+        await found("WorkflowTyp = 'a'")
+    printed = await archive.cli("workflow list --archived --page-size 7 -o json", namespace=first.namespace)
+    assert len(json.loads(printed)) == 20
+
+
+async def test_a_rare_run_is_found_among_many_folders(tmp_path):
+    with archiving_server(tmp_path, f"file://{tmp_path}/archive") as server:
+        hand = await archived_hand(server)
+        await hand.begin(finish())
+        await eventually(hand.is_gone)
+        [folder] = tmp_path.glob("archive/*/visibility")
+        for day in range(3000, 3120):
+            (folder / f"{day}-01-01/0000").mkdir(parents=True)
+            (folder / f"{day}-01-01/.DS_Store").touch()
+        page = await hand.call("list_archived_workflow_executions")
+        assert not page.executions and page.next_page_token
+        assert "order" in await server.cli("workflow list --archived", namespace=hand.namespace)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sqlite3
+import subprocess
 from contextlib import closing
 from functools import partial
 
@@ -125,9 +126,16 @@ async def test_deletion_frees_the_name_at_once_and_every_row_in_spite_of_a_crash
     client = await Client.connect(own_server.address)
     hand = await Hand(client, "order", namespace="doomed").register()
     empty = rows(own_server)
+    cap = ["queue", "set", hand.id, "--activities", "5", "--workflows", "5", "--namespace", hand.namespace]
+    subprocess.run([servers.OUTLAST, *cap, "--address", own_server.address], check=True, capture_output=True)
     await hand.begin(command("continue_as_new_workflow_execution"))
     await hand.decide(hand.activity(), Hand(client, "child", "doomed").as_child())
     task = await hand.poll_activity()
+    action = {"workflow_id": "tick", "workflow_type": {"name": "ByHand"}, "task_queue": hand.queue}
+    schedule = {"spec": {"interval": [{"interval": seconds(1)}]}, "action": {"start_workflow": action}}
+    await hand.call("create_schedule", schedule_id="ticks", schedule=schedule, request_id="first")
+    batch = {"visibility_query": "WorkflowId != ''", "signal_operation": {"signal": "go"}, "reason": "why"}
+    await hand.call("start_batch_operation", job_id="slow", max_operations_per_second=0.001, **batch)
     await asyncio.gather(*(Hand(client, f"queued-{number}", "doomed").start() for number in range(150)))
     busy = {"backfill_request": [{"start_time": {}, "end_time": {"seconds": 10**9}}]}
     action = {"workflow_id": "job", "workflow_type": {"name": "ByHand"}, "task_queue": hand.queue}

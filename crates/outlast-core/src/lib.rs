@@ -4,6 +4,7 @@
 //! should happen next leaves as data.
 
 mod activity;
+pub mod batch;
 pub mod calendar;
 mod context;
 mod error;

@@ -102,4 +102,10 @@ limits! {
     namespace_calls_per_second = 0,
     /// Most task polls that may be open in a namespace that sets no limit of its own, or 0 for any number.
     namespace_polls = 40_000,
+    /// Most batches that may run at once in a namespace.
+    batches = 10,
+    /// The rate of a batch that asks for none.
+    batch_operations_per_second = 50,
+    /// Highest rate of a batch.
+    batch_operations_per_second_max = 2000,
 }

@@ -31,6 +31,7 @@ impl Kind {
     pub const NAMESPACE: Kind = Kind(1);
     pub const RUN: Kind = Kind(2);
     pub const SCHEDULE: Kind = Kind(3);
+    pub const BATCH: Kind = Kind(4);
 }
 
 /// Names a [`Family`]: for runs, a workflow id.

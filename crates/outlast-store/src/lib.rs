@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use async_trait::async_trait;
 use outlast_core::queue::Line;
-use outlast_core::{Address, Alias, Change, Events, Key, Kind, NamespaceKey, QueueId, Ticket, Time};
+use outlast_core::{Address, Alias, Change, Events, Key, NamespaceKey, QueueId, Ticket, Time};
 pub use page::{Cursor, Page, Search, Tally};
 pub use sqlite::{OpenError, Sqlite};
 
@@ -124,15 +124,6 @@ pub trait Store: Send + Sync {
 
     /// The queues that have a backlog, or seats taken.
     async fn queues(&self) -> Result<Vec<QueueId>>;
-
-    /// The names after `after` that have a current machine, in order.
-    async fn names(
-        &self,
-        namespace: NamespaceKey,
-        kind: Kind,
-        after: &str,
-        limit: usize,
-    ) -> Result<Vec<String>>;
 
     /// The first machines of a namespace, of every kind, current or past.
     async fn residents(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<(Address, Key)>>;

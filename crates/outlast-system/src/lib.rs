@@ -3,11 +3,13 @@
 //! Knows nothing of gRPC.
 
 mod archive;
+mod batches;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use archive::{Archive, Roots};
+pub use batches::Batches;
 use outlast_history::Engine;
 use outlast_store::Store;
 
@@ -17,13 +19,14 @@ const RECLAIM_PAUSE: Duration = Duration::from_millis(20);
 
 pub struct System {
     pub archive: Arc<Archive>,
+    pub batches: Arc<Batches>,
 }
 
 impl System {
     /// Must come before the engine's timers start.
     pub fn start(engine: &Engine, archive_roots: Roots) -> Self {
         engine.shared.spawn(reclaim(engine.shared.store.clone()));
-        Self { archive: Archive::new(engine, archive_roots) }
+        Self { archive: Archive::new(engine, archive_roots), batches: Batches::new(engine) }
     }
 }
 

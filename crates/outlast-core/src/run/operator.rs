@@ -94,17 +94,8 @@ impl Run {
         cx: &Context,
         request: UpdateWorkflowExecutionOptionsRequest,
     ) -> Result<WorkflowExecutionOptions> {
-        let paths = request.update_mask.ok_or_else(|| Error::invalid("update_mask is not set"))?.paths;
-        let wanted = request.workflow_execution_options.unwrap_or_default().priority.unwrap_or_default();
         let before = self.recorded.priority.clone().unwrap_or_default();
-        let mut priority = before.clone();
-        for path in &paths {
-            require!(
-                set_priority(&mut priority, &wanted, &fold(path)),
-                "update_mask path {path:?} is not supported"
-            );
-        }
-        validate::priority(Some(&priority))?;
+        let priority = priority_after(before.clone(), &request)?;
         validate::length(&cx.limits, "identity", &request.identity)?;
         self.require_open()?;
         if priority != before {
@@ -172,6 +163,19 @@ impl ActivityChange {
         })
     }
 
+    /// Finds the faults that no activity would make right.
+    pub(crate) fn check(&self) -> Result<()> {
+        match self {
+            Self::Unpause { jitter, .. } | Self::Reset { jitter, .. } => {
+                validate::duration("jitter", *jitter).map(drop)
+            }
+            Self::SetOptions { options, paths } => {
+                options_after(Default::default(), options, paths).map(drop)
+            }
+            Self::Pause { .. } | Self::RestoreOptions => Ok(()),
+        }
+    }
+
     fn apply(&self, cx: &Context, activity: &mut Activity, run_timeout: std::time::Duration) -> Result<()> {
         let run_soon = |activity: &mut Activity, jitter: &Option<api::Duration>| {
             let jitter = cx.jitter(validate::duration("jitter", *jitter)?);
@@ -216,13 +220,7 @@ impl ActivityChange {
                 run_soon(activity, jitter)
             }
             Self::SetOptions { options, paths } => {
-                let mut merged = activity.options.clone();
-                for path in paths {
-                    require!(
-                        set_option(&mut merged, options, &fold(path)),
-                        "update_mask path {path:?} is not supported"
-                    );
-                }
+                let mut merged = options_after(activity.options.clone(), options, paths)?;
                 activity::normalise(cx, &mut merged, run_timeout)?;
                 activity.set_options(cx.now, merged);
                 Ok(())
@@ -237,6 +235,32 @@ impl ActivityChange {
             }
         }
     }
+}
+
+pub(crate) fn priority_after(
+    mut priority: Priority,
+    request: &UpdateWorkflowExecutionOptionsRequest,
+) -> Result<Priority> {
+    let mask = request.update_mask.as_ref().ok_or_else(|| Error::invalid("update_mask is not set"))?;
+    let wanted = request.workflow_execution_options.clone().unwrap_or_default().priority.unwrap_or_default();
+    for path in &mask.paths {
+        require!(
+            set_priority(&mut priority, &wanted, &fold(path)),
+            "update_mask path {path:?} is not supported"
+        );
+    }
+    validate::priority(Some(&priority)).map(|()| priority)
+}
+
+fn options_after(
+    mut options: ActivityOptions,
+    wanted: &ActivityOptions,
+    paths: &[String],
+) -> Result<ActivityOptions> {
+    for path in paths {
+        require!(set_option(&mut options, wanted, &fold(path)), "update_mask path {path:?} is not supported");
+    }
+    Ok(options)
 }
 
 fn check_note(cx: &Context, identity: &str, reason: &str, request_id: &str) -> Result<()> {

@@ -34,7 +34,7 @@ pub fn signal_alias(run_id: &str, request_id: &str) -> Alias {
     }
 }
 
-pub(super) fn check(cx: &Context, request: &SignalWorkflowExecutionRequest) -> Result<()> {
+pub(crate) fn check(cx: &Context, request: &SignalWorkflowExecutionRequest) -> Result<()> {
     validate::name(&cx.limits, "signal_name", &request.signal_name)?;
     validate::length(&cx.limits, "request_id", &request.request_id)?;
     validate::length(&cx.limits, "identity", &request.identity)?;

@@ -1,6 +1,7 @@
 //! The handlers, by topic. A method that no file adds answers UNIMPLEMENTED.
 
 mod activities;
+mod batches;
 mod namespaces;
 mod polls;
 mod queues;
@@ -16,6 +17,7 @@ use crate::routes::Routes;
 pub fn routes() -> Routes {
     let mut routes = Routes::default();
     activities::add(&mut routes);
+    batches::add(&mut routes);
     namespaces::add(&mut routes);
     polls::add(&mut routes);
     queues::add(&mut routes);

@@ -25,6 +25,7 @@ pub fn add(routes: &mut Routes) {
         .add(reset)
         .add(delete);
     routes.add(describe).add(history).add(history_in_reverse).add(pause).add(unpause).add(set_options);
+    routes.add(list_archived);
 }
 
 async fn start(
@@ -191,6 +192,13 @@ async fn history_in_reverse(
     request: GetWorkflowExecutionHistoryReverseRequest,
 ) -> Result<GetWorkflowExecutionHistoryReverseResponse> {
     call.workflows().history_in_reverse(call.key(&request.namespace)?, request).await
+}
+
+async fn list_archived(
+    call: Call,
+    request: ListArchivedWorkflowExecutionsRequest,
+) -> Result<ListArchivedWorkflowExecutionsResponse> {
+    call.system().archive.list(&*call.namespace(&request.namespace)?, request).await
 }
 
 async fn pause(call: Call, request: PauseWorkflowExecutionRequest) -> Result<PauseWorkflowExecutionResponse> {

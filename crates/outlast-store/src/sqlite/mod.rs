@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 pub use open::OpenError;
-use outlast_core::{Address, Alias, Events, Key, Kind, NamespaceKey, QueueId, Ticket, Time};
+use outlast_core::{Address, Alias, Events, Key, NamespaceKey, QueueId, Ticket, Time};
 use parking_lot::Mutex;
 use rusqlite::{Connection, ErrorCode};
 use searchers::Searchers;
@@ -143,17 +143,6 @@ impl Store for Sqlite {
 
     async fn queues(&self) -> Result<Vec<QueueId>> {
         self.readers.run(queues::in_use).await
-    }
-
-    async fn names(
-        &self,
-        namespace: NamespaceKey,
-        kind: Kind,
-        after: &str,
-        limit: usize,
-    ) -> Result<Vec<String>> {
-        let after = after.to_owned();
-        self.readers.run(move |db| read::names(db, namespace, kind, &after, limit)).await
     }
 
     async fn residents(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<(Address, Key)>> {

@@ -85,17 +85,6 @@ pub fn alarms(db: &Connection, before: Time, limit: usize) -> Result<Vec<Alarm>>
     })
 }
 
-pub fn names(
-    db: &Connection,
-    namespace: NamespaceKey,
-    kind: Kind,
-    after: &str,
-    limit: usize,
-) -> Result<Vec<String>> {
-    let sql = "SELECT name FROM aliases WHERE (namespace, kind, alias) = (?, ?, '') AND name > ? ORDER BY name LIMIT ?";
-    all(db, sql, params![namespace.0, kind.0, after, limit as i64], |row| row.get(0))
-}
-
 pub fn residents(db: &Connection, namespace: NamespaceKey, limit: usize) -> Result<Vec<(Address, Key)>> {
     let sql = "SELECT DISTINCT namespace, kind, name, key FROM aliases WHERE namespace = ? LIMIT ?";
     all(db, sql, [namespace.0, limit as i64], |row| Ok((address(row)?, Key(row.get(3)?))))

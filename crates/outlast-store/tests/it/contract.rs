@@ -151,7 +151,6 @@ async fn names_are_exact(store: &dyn Store) {
     for name in names {
         assert_eq!(state(store, name).await.unwrap(), name);
     }
-    assert_eq!(store.names(NamespaceKey(1), Kind::RUN, "A", 3).await.unwrap(), names[3..6]);
     assert_eq!(store.scan(Key(4), 1).await.unwrap(), [(address("a\0"), Key(5))]);
     assert_eq!(store.last_key().await.unwrap(), Key(9));
     for other in [

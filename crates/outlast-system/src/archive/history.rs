@@ -16,9 +16,8 @@ use prost::encoding::decode_varint;
 use tokio::io::AsyncWriteExt;
 use uuid::Uuid;
 
-use super::{Archive, Place, hash, unreadable, unwritable};
+use super::{Archive, PAGE_BYTES, Place, hash, unreadable, unwritable};
 
-const PAGE_BYTES: usize = 1 << 20;
 /// The least that S3 takes as a part of an upload.
 const PART_BYTES: usize = 5 << 20;
 

@@ -20,6 +20,7 @@ use roots::Place;
 pub use roots::Roots;
 use uuid::Uuid;
 
+const PAGE_BYTES: usize = 1 << 20;
 /// For each namespace, so that one whose bucket is slow holds up no other.
 const RUNS_AT_ONCE: usize = 16;
 /// A run that finds no room asks again later.

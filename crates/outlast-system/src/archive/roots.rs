@@ -26,6 +26,10 @@ impl Place {
     pub fn join(self, name: &str) -> Self {
         Self { path: self.path.join(name), ..self }
     }
+
+    pub fn descend(self, path: &str) -> Self {
+        path.split_terminator('/').fold(self, Self::join)
+    }
 }
 
 impl Roots {

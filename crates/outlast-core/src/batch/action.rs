@@ -1,0 +1,168 @@
+//! What a batch does to each of its targets.
+
+use outlast_proto::api::start_batch_operation_request::Operation;
+use outlast_proto::api::*;
+
+use super::{Reset, Target};
+use crate::run::{ActivityChange, ActivitySelector, Run, check_signal, priority_after, signal_alias};
+use crate::{Alias, Context, Error, Family, Found, Result, require, validate};
+
+/// Doing one twice, as may happen after a crash, is like doing it once. The exception is resetting
+/// an activity, whose attempts are then counted from 1 again.
+#[derive(Clone)]
+pub enum Action {
+    Signal(SignalWorkflowExecutionRequest),
+    Cancel(RequestCancelWorkflowExecutionRequest),
+    Terminate(TerminateWorkflowExecutionRequest),
+    Delete,
+    SetOptions(UpdateWorkflowExecutionOptionsRequest),
+    ChangeActivities(ActivitySelector, ActivityChange),
+    /// It reads histories, so it takes more than one step.
+    Reset(Reset),
+}
+
+/// Each operation has its own type for the same choice.
+macro_rules! selector {
+    ($module:ident, $choice:expr) => {
+        match $choice {
+            Some($module::Activity::Type(name)) if !name.is_empty() => ActivitySelector::Type(name),
+            Some($module::Activity::MatchAll(true)) => ActivitySelector::All,
+            _ => return Err(Error::invalid("the operation needs an activity type, or match_all")),
+        }
+    };
+}
+
+impl Action {
+    /// Gives the operation's type and its author too. All targets get the same `request_id`.
+    #[expect(deprecated, reason = "clients of Temporal 1.31 know only the older names of the types")]
+    pub(super) fn of(
+        order: &StartBatchOperationRequest,
+        request_id: &str,
+    ) -> Result<(Self, BatchOperationType, String)> {
+        use BatchOperationType as Type;
+        let (reason, request_id) = (order.reason.clone(), request_id.to_owned());
+        Ok(match order.operation.clone().ok_or_else(|| Error::invalid("operation is not set"))? {
+            Operation::SignalOperation(BatchOperationSignal { signal, input, header, identity }) => {
+                let request = SignalWorkflowExecutionRequest {
+                    signal_name: signal,
+                    input,
+                    header,
+                    identity: identity.clone(),
+                    request_id,
+                    ..Default::default()
+                };
+                (Self::Signal(request), Type::Signal, identity)
+            }
+            Operation::CancellationOperation(BatchOperationCancellation { identity }) => {
+                let request = RequestCancelWorkflowExecutionRequest {
+                    reason,
+                    identity: identity.clone(),
+                    ..Default::default()
+                };
+                (Self::Cancel(request), Type::Cancel, identity)
+            }
+            Operation::TerminationOperation(BatchOperationTermination { details, identity }) => {
+                let request = TerminateWorkflowExecutionRequest {
+                    reason,
+                    details,
+                    identity: identity.clone(),
+                    ..Default::default()
+                };
+                (Self::Terminate(request), Type::Terminate, identity)
+            }
+            Operation::DeletionOperation(it) => (Self::Delete, Type::Delete, it.identity),
+            Operation::ResetOperation(it) => {
+                let identity = it.identity.clone();
+                (Self::Reset(Reset::new(it, reason, request_id)?), Type::Reset, identity)
+            }
+            Operation::UpdateWorkflowOptionsOperation(it) => {
+                let request = UpdateWorkflowExecutionOptionsRequest {
+                    workflow_execution_options: it.workflow_execution_options,
+                    update_mask: it.update_mask,
+                    identity: it.identity.clone(),
+                    ..Default::default()
+                };
+                (Self::SetOptions(request), Type::UpdateExecutionOptions, it.identity)
+            }
+            Operation::UnpauseActivitiesOperation(it) => {
+                let change = ActivityChange::Unpause {
+                    resets_attempts: it.reset_attempts,
+                    clears_heartbeat: it.reset_heartbeat,
+                    jitter: it.jitter,
+                };
+                let selector = selector!(batch_operation_unpause_activities, it.activity);
+                (Self::ChangeActivities(selector, change), Type::UnpauseActivity, it.identity)
+            }
+            Operation::ResetActivitiesOperation(it) => {
+                let change = ActivityChange::Reset {
+                    clears_heartbeat: it.reset_heartbeat,
+                    keeps_paused: it.keep_paused,
+                    restores_options: it.restore_original_options,
+                    jitter: it.jitter,
+                };
+                let selector = selector!(batch_operation_reset_activities, it.activity);
+                (Self::ChangeActivities(selector, change), Type::ResetActivity, it.identity)
+            }
+            Operation::UpdateActivityOptionsOperation(it) => {
+                // A mask with no options would clear those fields of every activity.
+                require!(
+                    it.activity_options.is_some() != it.restore_original,
+                    "exactly one of activity_options and restore_original must be set"
+                );
+                let change =
+                    ActivityChange::to_options(it.activity_options, it.update_mask, it.restore_original)?;
+                let selector = selector!(batch_operation_update_activity_options, it.activity);
+                (Self::ChangeActivities(selector, change), Type::UpdateActivityOptions, it.identity)
+            }
+            _ => {
+                let message = "batches of standalone activities and Nexus operations are not supported";
+                return Err(Error::Unimplemented(message.into()));
+            }
+        })
+    }
+
+    /// Refuses at once what every target would refuse.
+    pub(super) fn check(&self, cx: &Context) -> Result<()> {
+        match self {
+            Self::Signal(request) => check_signal(cx, request),
+            Self::Terminate(request) => validate::payload(cx, "details", request.details.as_ref()),
+            Self::Cancel(_) | Self::Delete => Ok(()),
+            Self::SetOptions(request) => priority_after(Priority::default(), request).map(drop),
+            Self::ChangeActivities(_, change) => change.check(),
+            Self::Reset(reset) => reset.check(cx),
+        }
+    }
+
+    /// What is meant for an open run follows its chain, if the run has moved on since it was listed.
+    pub fn alias(&self, target: &Target) -> Alias {
+        let follows = !matches!(self, Self::Delete | Self::Reset(_)) && !target.first_run_id.is_empty();
+        let run_id = if follows { "" } else { &target.run_id };
+        match self {
+            Self::Signal(request) => signal_alias(run_id, &request.request_id),
+            _ => Alias::run(run_id),
+        }
+    }
+
+    /// A step on [`Self::alias`].
+    pub fn apply(&self, cx: &Context, family: &mut Family<Run>, target: &Target) -> Result<()> {
+        if family.found == Found::Nothing && matches!(self.alias(target), Alias::Signal(_)) {
+            family.found = Found::Current;
+        }
+        let run = family.run()?;
+        run.require_chain(&target.first_run_id)?;
+        match self.clone() {
+            Self::Signal(request) => family.signal(cx, request),
+            Self::Cancel(request) => run.request_cancel(cx, request),
+            Self::Terminate(request) => run.terminate(cx, request),
+            Self::Delete => {
+                run.delete(cx);
+                Ok(())
+            }
+            Self::SetOptions(request) => run.set_options(cx, request).map(drop),
+            Self::ChangeActivities(selector, change) => {
+                run.change_activities(cx, &selector, &change).map(drop)
+            }
+            Self::Reset(_) => unreachable!("a reset is not one step"),
+        }
+    }
+}

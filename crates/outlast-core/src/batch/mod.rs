@@ -1,0 +1,383 @@
+//! A batch: one action, done at a steady rate to every run that a query finds or a list names.
+//!
+//! It takes its targets a page at a time, and stores each page before it acts on any of it. After a
+//! crash, only the round that was under way is done again.
+
+mod action;
+mod reset;
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+pub use action::Action;
+use outlast_proto::api::*;
+use prost::Message;
+pub use reset::Reset;
+
+use crate::namespace::Namespace;
+use crate::run::Run;
+use crate::search::{Filter, Listing, Query};
+use crate::state::{self, Part, Tracked};
+use crate::{Change, Context, Error, Family, Key, Kind, Machine, Result, State, Time, require, validate};
+
+const ROUNDS_PER_SECOND: f64 = 10.0;
+/// So that a round's share of a commit is small, and a stop is prompt.
+const ROUND_TARGETS_MAX: usize = 100;
+const OPERATIONS_PER_SECOND_MIN: f64 = 1e-6;
+
+#[derive(Default)]
+pub struct Batch {
+    key: Key,
+    order: Tracked<Order>,
+    page: Tracked<Page>,
+    progress: Tracked<Progress>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Order {
+    #[prost(message, required, tag = 1)]
+    request: StartBatchOperationRequest,
+    #[prost(string, tag = 2)]
+    request_id: String,
+    #[prost(enumeration = "BatchOperationType", tag = 3)]
+    kind: i32,
+    #[prost(string, tag = 4)]
+    identity: String,
+    #[prost(message, required, tag = 5)]
+    started_at: Time,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Page {
+    #[prost(message, repeated, tag = 1)]
+    pub targets: Vec<Target>,
+    /// The token of the next page, unless this is the last.
+    #[prost(bytes = "vec", optional, tag = 2)]
+    pub next: Option<Vec<u8>>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Target {
+    #[prost(string, tag = 1)]
+    pub workflow_id: String,
+    #[prost(string, tag = 2)]
+    pub run_id: String,
+    /// Set if a query found it.
+    #[prost(string, tag = 3)]
+    pub first_run_id: String,
+}
+
+impl Target {
+    pub fn listed(listing: &Listing) -> Result<Self> {
+        let run = listing.run_info(&Namespace::default())?;
+        let WorkflowExecution { workflow_id, run_id } = run.execution.unwrap_or_default();
+        Ok(Self { workflow_id, run_id, first_run_id: run.first_run_id })
+    }
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Progress {
+    /// How many of the page's targets are behind it.
+    #[prost(uint32, tag = 1)]
+    taken: u32,
+    #[prost(int64, tag = 2)]
+    expected: i64,
+    #[prost(int64, tag = 3)]
+    completed: i64,
+    #[prost(int64, tag = 4)]
+    failed: i64,
+    /// When the next round may begin or, once the batch is closed, when it is forgotten.
+    #[prost(message, required, tag = 5)]
+    due_at: Time,
+    #[prost(message, optional, tag = 6)]
+    closed_at: Option<Time>,
+    /// Why it ended early.
+    #[prost(string, optional, tag = 7)]
+    stop_reason: Option<String>,
+    #[prost(bool, tag = 8)]
+    is_expired: bool,
+}
+
+pub struct Errand {
+    pub job_id: String,
+    pub work: Work,
+    began_at: Time,
+}
+
+pub enum Work {
+    List {
+        query: Query,
+        page_token: Vec<u8>,
+    },
+    /// No two have the same workflow id, so they may be done in any order.
+    Round(Box<Action>, Vec<Target>),
+}
+
+pub enum Answer {
+    Listed(Page),
+    Done { completed: i64, failed: i64 },
+}
+
+impl Batch {
+    #[expect(deprecated, reason = "clients of Temporal 1.31 name their targets in `executions`")]
+    pub fn new(cx: &Context, mut request: StartBatchOperationRequest) -> Result<Self> {
+        validate::name(&cx.limits, "job_id", &request.job_id)?;
+        validate::name(&cx.limits, "reason", &request.reason)?;
+        let rate = request.max_operations_per_second;
+        require!(rate >= 0.0, "max_operations_per_second is negative or not a number");
+        let request_id = cx.new_id();
+        let (action, kind, identity) = Action::of(&request, &request_id)?;
+        validate::length(&cx.limits, "identity", &identity)?;
+        action.check(cx)?;
+
+        for WorkflowExecution { workflow_id: business_id, run_id } in request.executions.drain(..) {
+            let r#type = ExecutionType::Workflow.into();
+            request.target_executions.push(Execution { r#type, business_id, run_id });
+        }
+        let mut batch = Self::default();
+        for named in &request.target_executions {
+            require!(
+                matches!(named.r#type(), ExecutionType::Workflow | ExecutionType::Unspecified),
+                "target_executions has one that is not a workflow"
+            );
+            validate::name(&cx.limits, "workflow_id", &named.business_id)?;
+            validate::run_id("run_id", &named.run_id)?;
+            let (workflow_id, run_id) = (named.business_id.clone(), named.run_id.clone());
+            batch.page.targets.push(Target { workflow_id, run_id, first_run_id: String::new() });
+        }
+        require!(
+            request.visibility_query.trim().is_empty() != request.target_executions.is_empty(),
+            "exactly one of visibility_query and executions must be set"
+        );
+        batch.page.next = request.target_executions.is_empty().then(Vec::new);
+        (batch.progress.expected, batch.progress.due_at) = (batch.page.targets.len() as i64, cx.now);
+        *batch.order = Order { request, request_id, kind: kind.into(), identity, started_at: cx.now };
+        Ok(batch)
+    }
+
+    pub fn key(&self) -> Key {
+        self.key
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.progress.closed_at.is_none()
+    }
+
+    fn action(&self) -> Action {
+        Action::of(&self.order.request, &self.order.request_id).expect("the order was checked").0
+    }
+
+    /// What finds its targets, unless they were named. No run comes up twice, whatever is done to it.
+    pub fn query(&self, cx: &Context) -> Result<Option<Query>> {
+        if !self.order.request.target_executions.is_empty() {
+            return Ok(None);
+        }
+        let parse = |text: &str| Query::parse(text, Run::VOCABULARY, &cx.namespace, &cx.limits);
+        let asked = parse(&self.order.request.visibility_query)?;
+        require!(
+            asked.order.is_empty() && asked.group.is_none(),
+            "a batch's query has no ORDER BY or GROUP BY"
+        );
+        let ending = match self.action() {
+            // In the usual order, the run that a reset closes would come again among the closed.
+            Action::Reset(_) => "ORDER BY StartTime DESC",
+            Action::Delete => "",
+            _ => "AND CloseTime IS NULL",
+        };
+        let scope =
+            parse(&format!("StartTime <= '{}' {ending}", jiff::Timestamp::from(self.order.started_at)))?;
+        Ok(Some(Query { filter: Filter::All(vec![asked.filter, scope.filter]), ..scope }))
+    }
+
+    pub fn expect_targets(&mut self, count: i64) {
+        self.progress.expected = count;
+    }
+
+    /// What is to be done now.
+    pub fn errand(&mut self, cx: &Context) -> Option<Errand> {
+        let rest = &self.page.targets[self.progress.taken as usize..];
+        let work = match (rest, &self.page.next) {
+            _ if !self.is_running() || !cx.namespace.is_in_service() => return None,
+            ([], None) => {
+                self.close(cx, None);
+                return None;
+            }
+            _ if self.progress.due_at > cx.now => return None,
+            ([], Some(token)) => match self.query(cx) {
+                Ok(query) => Work::List { query: query?, page_token: token.clone() },
+                Err(error) => {
+                    self.close(cx, Some(error.to_string()));
+                    return None;
+                }
+            },
+            _ => {
+                let count = ((self.rate(cx) / ROUNDS_PER_SECOND) as usize).clamp(1, ROUND_TARGETS_MAX);
+                let mut ids = BTreeSet::new();
+                let round = rest.iter().take(count).take_while(|it| ids.insert(&it.workflow_id));
+                Work::Round(self.action().into(), round.cloned().collect())
+            }
+        };
+        Some(Errand { job_id: self.order.request.job_id.clone(), work, began_at: cx.now })
+    }
+
+    fn rate(&self, cx: &Context) -> f64 {
+        let asked = f64::from(self.order.request.max_operations_per_second);
+        let rate = if asked > 0.0 { asked } else { cx.limits.batch_operations_per_second as f64 };
+        rate.min(cx.limits.batch_operations_per_second_max as f64).max(OPERATIONS_PER_SECOND_MIN)
+    }
+
+    /// A round that was under way when the batch was stopped still counts.
+    pub fn acknowledge(&mut self, cx: &Context, errand: Errand, answer: Answer) {
+        match answer {
+            Answer::Done { completed, failed } => {
+                let (count, is_running) = (completed + failed, self.is_running());
+                let pause = Duration::from_secs_f64(count as f64 / self.rate(cx));
+                let progress = &mut *self.progress;
+                progress.completed += completed;
+                progress.failed += failed;
+                if is_running {
+                    (progress.taken, progress.due_at) =
+                        (progress.taken + count as u32, errand.began_at + pause);
+                }
+            }
+            Answer::Listed(_) if !self.is_running() => {}
+            Answer::Listed(mut page) => {
+                // A run that has been closed sorts just after the place where it was.
+                page.targets.retain(|target| Some(target) != self.page.targets.last());
+                (*self.page, self.progress.taken) = (page, 0);
+            }
+        }
+    }
+
+    pub fn stop(&mut self, cx: &Context, reason: String) -> Result<()> {
+        validate::name(&cx.limits, "reason", &reason)?;
+        if !self.is_running() {
+            return Err(Error::not_found("the batch has ended already"));
+        }
+        self.close(cx, Some(reason));
+        Ok(())
+    }
+
+    fn close(&mut self, cx: &Context, stop_reason: Option<String>) {
+        *self.page = Page::default();
+        let (closed_at, due_at) = (Some(cx.now), cx.now + cx.namespace.retention());
+        *self.progress = Progress { taken: 0, closed_at, due_at, stop_reason, ..*self.progress };
+    }
+
+    pub fn expire(&mut self, cx: &Context) {
+        if !self.is_running() && self.progress.due_at <= cx.now {
+            self.progress.is_expired = true;
+        }
+    }
+
+    fn state(&self) -> BatchOperationState {
+        match self.progress.stop_reason {
+            Some(_) => BatchOperationState::Failed,
+            None if self.is_running() => BatchOperationState::Running,
+            None => BatchOperationState::Completed,
+        }
+    }
+
+    fn info(&self) -> BatchOperationInfo {
+        BatchOperationInfo {
+            job_id: self.order.request.job_id.clone(),
+            state: self.state().into(),
+            start_time: self.order.started_at.wire(),
+            close_time: self.progress.closed_at.and_then(Time::wire),
+            operation_type: self.order.kind,
+        }
+    }
+
+    pub fn describe(&self) -> DescribeBatchOperationResponse {
+        let BatchOperationInfo { job_id, state, start_time, close_time, operation_type } = self.info();
+        let (request, Progress { expected, completed, failed, .. }) = (&self.order.request, &*self.progress);
+        let is_total_known = self.state() == BatchOperationState::Completed;
+        DescribeBatchOperationResponse {
+            operation_type,
+            job_id,
+            state,
+            start_time,
+            close_time,
+            total_operation_count: (completed + failed).max(if is_total_known { 0 } else { *expected }),
+            complete_operation_count: *completed,
+            failure_operation_count: *failed,
+            identity: self.order.identity.clone(),
+            reason: match &self.progress.stop_reason {
+                Some(why) => format!("{} (stopped: {why})", request.reason),
+                None => request.reason.clone(),
+            },
+            query: request.visibility_query.clone(),
+            executions: request.target_executions.clone(),
+        }
+    }
+
+    fn parts(&mut self) -> [&mut dyn Part; 3] {
+        [&mut self.order, &mut self.page, &mut self.progress]
+    }
+}
+
+impl Family<Batch> {
+    pub fn batch(&mut self) -> Result<&mut Batch> {
+        self.found().ok_or_else(|| Error::not_found("there is no batch with this job id"))
+    }
+
+    /// A job id is used once, for as long as its batch is kept.
+    pub fn start_batch(&mut self, cx: &Context, batch: Batch, running: i64) -> Result<()> {
+        let limit = cx.limits.batches;
+        if self.current.is_some() {
+            let message = format!("the job id {:?} has been used already", batch.order.request.job_id);
+            return Err(Error::AlreadyStarted { message, run_id: String::new(), request_id: String::new() });
+        } else if running >= limit as i64 {
+            let message = format!("the namespace has reached its limit of {limit} running batches");
+            return Err(Error::Exhausted(ResourceExhaustedCause::ConcurrentLimit, message));
+        }
+        self.next = Some(batch);
+        Ok(())
+    }
+}
+
+impl Machine for Batch {
+    const KIND: Kind = Kind::BATCH;
+
+    fn restore(bytes: &[u8]) -> Result<Self> {
+        let mut batch = Self::default();
+        state::load(&mut batch.parts(), bytes).map(|()| batch)
+    }
+
+    fn place(&mut self, key: Key) {
+        self.key = key;
+    }
+
+    fn save(&mut self, may_patch: bool) -> Option<Change> {
+        if !self.parts().iter().any(|part| part.is_changed()) {
+            self.undo();
+            return None;
+        }
+        let is_patch = may_patch && !self.page.is_changed();
+        let Progress { closed_at, .. } = *self.progress;
+        let is_listed_anew = self.order.is_changed() || self.progress.before().closed_at != closed_at;
+        let listing = is_listed_anew.then(|| {
+            Listing::new(
+                &self.order.request.job_id,
+                self.order.started_at,
+                closed_at,
+                self.info().encode_to_vec(),
+            )
+        });
+        let bytes = state::save(&mut self.parts(), !is_patch);
+        let state = if is_patch { State::Patch(bytes) } else { State::Whole(bytes) };
+        Some(Change { listing, ..state.into() })
+    }
+
+    fn undo(&mut self) {
+        self.parts().into_iter().for_each(|part| part.undo());
+    }
+
+    fn next_deadline(&self) -> Option<Time> {
+        Some(self.progress.due_at)
+    }
+
+    fn is_deleted(&self) -> bool {
+        self.progress.is_expired
+    }
+}

@@ -1,0 +1,200 @@
+//! The service that hosts batches, and runs their errands among the workflows.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use outlast_core::batch::{Action, Answer, Batch, Errand, Page, Reset, Target, Work};
+use outlast_core::run::Run;
+use outlast_core::search::Query;
+use outlast_core::{Alias, Context, Error, Key, Kind, NamespaceKey, Result, validate};
+use outlast_history::host::{Courier, Host, Service, Turn};
+use outlast_history::{Engine, Workflows};
+use outlast_proto::api::*;
+use prost::Message;
+
+const RETRY_FIRST: Duration = Duration::from_millis(20);
+/// Together, the pauses outlast the usual timeout of a task that keeps its run busy.
+const RETRIES: u32 = 10;
+
+pub struct Batches {
+    host: Host<Self>,
+    workflows: Arc<Workflows>,
+}
+
+impl Service for Batches {
+    type Machine = Batch;
+    type Live = ();
+
+    fn host(&self) -> &Host<Self> {
+        &self.host
+    }
+
+    /// Between rounds a batch has only a deadline, so its pace holds across restarts.
+    fn wake(self: &Arc<Self>, turn: &mut Turn<Self>) {
+        turn.family.found().into_iter().for_each(|batch| batch.expire(&turn.cx));
+        self.send_mail(turn);
+    }
+}
+
+impl Courier for Batches {
+    type Letter = Errand;
+    type Answer = Answer;
+
+    fn sender(batch: &Batch) -> Option<Key> {
+        batch.is_running().then(|| batch.key())
+    }
+
+    fn exchange(batch: &mut Batch, cx: &Context, answers: Vec<(Errand, Answer)>) -> Vec<Errand> {
+        answers.into_iter().for_each(|(errand, answer)| batch.acknowledge(cx, errand, answer));
+        Vec::from_iter(batch.errand(cx))
+    }
+
+    async fn deliver_all(
+        self: &Arc<Self>,
+        from: NamespaceKey,
+        errands: Vec<Errand>,
+    ) -> Vec<(Errand, Answer)> {
+        let mut answers = Vec::new();
+        for errand in errands {
+            match self.run(from, &errand).await {
+                Ok(answer) => answers.push((errand, answer)),
+                Err(error) => {
+                    tracing::warn!(job = ?errand.job_id, %error, "a batch will list its targets again")
+                }
+            }
+        }
+        answers
+    }
+}
+
+impl Batches {
+    pub(crate) fn new(engine: &Engine) -> Arc<Self> {
+        Host::install(&engine.shared, |host| Self { host, workflows: engine.workflows.clone() })
+    }
+
+    pub async fn start(
+        self: &Arc<Self>,
+        namespace: NamespaceKey,
+        request: StartBatchOperationRequest,
+    ) -> Result<()> {
+        let (shared, job_id) = (&self.host.shared, request.job_id.clone());
+        // No batch has the empty id. Holding it keeps two starts from both taking the last place.
+        let mut starting = self.hold(namespace, "").await;
+        let plan = starting.step(Alias::Current, |Turn { cx, .. }| {
+            let batch = Batch::new(cx, request)?;
+            let running = Query::parse("CloseTime IS NULL", Run::VOCABULARY, &cx.namespace, &cx.limits)?;
+            Ok((batch.query(cx)?, running, batch))
+        });
+        let (targets, running, mut batch) = plan.await?;
+        if let Some(query) = targets {
+            batch.expect_targets(shared.count(namespace, Kind::RUN, query).await?.count);
+        }
+        let running = shared.count(namespace, Kind::BATCH, running).await?.count;
+        self.step(namespace, &job_id, Alias::Current, |turn| {
+            turn.family.start_batch(&turn.cx, batch, running)
+        })
+        .await
+    }
+
+    /// A step on a job id, which the caller has yet to be trusted with.
+    pub async fn on<T: Send>(
+        self: &Arc<Self>,
+        namespace: NamespaceKey,
+        job_id: &str,
+        input: impl FnOnce(&mut Batch, &Context) -> Result<T> + Send,
+    ) -> Result<T> {
+        validate::name(&self.host.shared.limits, "job_id", job_id)?;
+        self.step(namespace, job_id, Alias::Current, |turn| input(turn.family.batch()?, &turn.cx)).await
+    }
+
+    pub async fn list(
+        &self,
+        namespace: NamespaceKey,
+        request: ListBatchOperationsRequest,
+    ) -> Result<ListBatchOperationsResponse> {
+        let (size, token) = (request.page_size, &request.next_page_token);
+        let listed = self.host.shared.list(namespace, Kind::BATCH, Query::default(), size, token).await?;
+        let infos =
+            listed.listings.iter().map(|it| BatchOperationInfo::decode(&*it.summary).map_err(Error::damaged));
+        Ok(ListBatchOperationsResponse {
+            operation_info: infos.collect::<Result<_>>()?,
+            next_page_token: listed.next_page_token,
+        })
+    }
+
+    async fn run(&self, namespace: NamespaceKey, errand: &Errand) -> Result<Answer> {
+        match &errand.work {
+            Work::List { query, page_token } => {
+                let listed =
+                    self.host.shared.list(namespace, Kind::RUN, query.clone(), 0, page_token).await?;
+                Ok(Answer::Listed(Page {
+                    targets: listed.listings.iter().map(Target::listed).collect::<Result<_>>()?,
+                    next: Some(listed.next_page_token).filter(|token| !token.is_empty()),
+                }))
+            }
+            Work::Round(action, targets) => {
+                let results =
+                    join_all(targets.iter().map(|target| self.insist(namespace, action, target))).await;
+                let mut failed = 0;
+                for (Target { workflow_id, run_id, .. }, result) in targets.iter().zip(results) {
+                    if let Err(error) = result {
+                        tracing::warn!(job = ?errand.job_id, ?workflow_id, run_id, %error, "a batch has failed on a run");
+                        failed += 1;
+                    }
+                }
+                Ok(Answer::Done { completed: targets.len() as i64 - failed, failed })
+            }
+        }
+    }
+
+    async fn insist(&self, namespace: NamespaceKey, action: &Action, target: &Target) -> Result<()> {
+        let mut pauses = (0..RETRIES).map(|retry| RETRY_FIRST * (1 << retry));
+        loop {
+            let result = match action {
+                Action::Reset(reset) => self.reset(namespace, reset, target).await,
+                _ => {
+                    let apply = |turn: &mut Turn<Workflows>| action.apply(&turn.cx, turn.family, target);
+                    self.workflows.step(namespace, &target.workflow_id, action.alias(target), apply).await
+                }
+            };
+            match (result, pauses.next()) {
+                // The run has ended or has no such activity, so nothing is left to do.
+                (Err(Error::NotFound(_)), _) => return Ok(()),
+                (Err(Error::Unavailable(_) | Error::Exhausted(..)), Some(pause)) => {
+                    tokio::time::sleep(pause).await
+                }
+                (result, _) => return result,
+            }
+        }
+    }
+
+    async fn reset(&self, namespace: NamespaceKey, reset: &Reset, target: &Target) -> Result<()> {
+        let (workflows, workflow_id) = (&self.workflows, target.workflow_id.clone());
+        // The run may be the one that this batch made before a crash, or an older one of its workflow.
+        let request_id = &reset.request.request_id;
+        let is_done = workflows.step(namespace, &workflow_id, Alias::Start(request_id.clone()), |turn| {
+            Ok(turn.family.found().is_some_and(|run| run.was_reset_by(request_id)))
+        });
+        if is_done.await? {
+            return Ok(());
+        }
+        let execution = WorkflowExecution { workflow_id, run_id: target.run_id.clone() };
+        let look =
+            workflows.on_run(namespace, &execution, |run, _| Ok((run.info(), run.excerpt(1..i64::MAX))));
+        let (info, history) = look.await?;
+        let mut events = Vec::new();
+        if reset.needs_history() {
+            self.host
+                .shared
+                .read_each(history, |event| events.push((event.event_type(), event.event_id)))
+                .await?;
+        }
+        match workflows.reset(namespace, reset.request_for(info, &events)?).await {
+            Err(Error::NotFound(_)) => {
+                Err(Error::Precondition("the run to reset to has been deleted".into()))
+            }
+            result => result.map(drop),
+        }
+    }
+}
