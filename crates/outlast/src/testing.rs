@@ -24,6 +24,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant, SystemTime};
 
 use outlast_core::run::Run;
+use outlast_core::schedule::Schedule;
 use outlast_core::{Address, Alias, Key, Kind, Machine, Time};
 use outlast_history::World;
 use outlast_history::host::Shared;
@@ -137,7 +138,7 @@ impl Environment {
         loop {
             let deadline = self.idle_until(began).await;
             let record = self.shared.store.load(&address, &Alias::Current).await?;
-            if !record.is_some_and(|record| Run::restore(&record.state).expect(IN_ORDER).is_open()) {
+            if !record.is_some_and(|record| restore::<Run>(&record.state).is_open()) {
                 self.survey().await;
                 return workflow.result().await;
             }
@@ -169,8 +170,8 @@ impl Environment {
 
     async fn pause(&self, waiting_since: Instant) {
         if waiting_since.elapsed() > self.patience {
-            let runs = self.machines().await.into_iter().filter_map(|(_, run)| run.filter(Run::is_open));
-            let waits: Vec<_> = runs.map(|run| describe_wait(&run)).collect();
+            let runs = self.machines().await.into_iter().filter(|(kind, _)| *kind == Kind::RUN);
+            let waits: Vec<_> = runs.map(|(_, record)| describe_wait(&restore(&record.state))).collect();
             panic!("gave up after {:?} of real time: {}", self.patience, waits.join("; "));
         }
         tokio::time::sleep(LOOK_INTERVAL).await;
@@ -178,9 +179,12 @@ impl Environment {
 
     async fn survey(&mut self) -> Survey {
         let (mut machines, mut is_busy) = (Vec::new(), false);
-        for (Record { key, version, wake_at, .. }, run) in self.machines().await {
+        for (kind, Record { key, version, wake_at, state, .. }) in self.machines().await {
             machines.push((key, version, wake_at));
-            if let Some(run) = run {
+            if kind == Kind::SCHEDULE {
+                is_busy |= restore::<Schedule>(&state).has_errands();
+            } else if kind == Kind::RUN {
+                let run: Run = restore(&state);
                 self.inspect(key, &run).await;
                 is_busy |= run.is_busy();
                 self.finished.extend((!run.is_open() && !run.is_busy()).then_some(key));
@@ -189,15 +193,13 @@ impl Environment {
         (!is_busy).then_some(machines)
     }
 
-    /// All that have not finished, and for each the run that it is, if it is one.
-    async fn machines(&self) -> Vec<(Record, Option<Run>)> {
+    /// All that have not finished.
+    async fn machines(&self) -> Vec<(Kind, Record)> {
         let (store, mut machines) = (&self.shared.store, Vec::new());
         let stored = store.scan(Key(0), i32::MAX as usize).await.expect(IN_ORDER);
         for (address, key) in stored.into_iter().filter(|(_, key)| !self.finished.contains(key)) {
-            if let Some(record) = store.load(&address, &Alias::Key(key)).await.expect(IN_ORDER) {
-                let run = (address.kind == Kind::RUN).then(|| Run::restore(&record.state).expect(IN_ORDER));
-                machines.push((record, run));
-            }
+            let record = store.load(&address, &Alias::Key(key)).await.expect(IN_ORDER);
+            machines.extend(record.map(|record| (address.kind, record)));
         }
         machines
     }
@@ -226,6 +228,10 @@ impl Environment {
         let batches = self.shared.store.events(key, 1..i64::MAX, usize::MAX).await.expect(IN_ORDER);
         batches.iter().flat_map(|batch| batch.decode().expect(IN_ORDER)).collect()
     }
+}
+
+fn restore<M: Machine>(state: &[u8]) -> M {
+    M::restore(state).expect(IN_ORDER)
 }
 
 fn describe_wait(run: &Run) -> String {

@@ -3,6 +3,7 @@
 mod activities;
 mod children;
 mod client;
+mod codec;
 mod embedding;
 mod messages;
 mod support;

@@ -1,10 +1,10 @@
 use std::panic::AssertUnwindSafe;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use futures_util::FutureExt;
 use outlast::testing::Environment;
-use outlast_sdk::client::WorkflowExecutionStatus;
+use outlast_sdk::client::{When, WorkflowExecutionStatus};
 use outlast_sdk::{Activity, ActivityContext, Context, Error, Query, Result, Retry, Signal, Update};
 use outlast_sdk::{Worker, Workflow, try_join_all};
 
@@ -159,6 +159,26 @@ async fn a_cron_workflow_runs_each_day_and_sees_its_last_result() -> Result<()> 
         assert_eq!(handle.query(RUN, ()).await?, day);
         handle.signal(GO, ()).await?;
     }
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_schedule_starts_each_workflow_at_its_time() -> Result<()> {
+    async fn report(ctx: Context, (): ()) -> Result<Vec<u64>> {
+        let mut dates: Vec<u64> = ctx.last_result()?.unwrap_or_default();
+        dates.push(days(ctx.now().duration_since(UNIX_EPOCH)?));
+        Ok(dates)
+    }
+    let mut env = Environment::new().await;
+    // From noon, so that the test's own duration crosses no midnight.
+    let today = days(env.now().duration_since(UNIX_EPOCH)?) + 1;
+    env.sleep((UNIX_EPOCH + today as u32 * DAY + DAY / 2).duration_since(env.now())?).await;
+    let queue = env.work("queue", |worker| worker.workflow(report)).await;
+    let schedule = env.client().schedule("daily");
+    schedule.create(When::every(DAY), queue.start(report, "report", ())).await?;
+    env.sleep(7 * DAY).await;
+    let last = env.client().workflow(report, schedule.describe().await?.recent_workflow_ids.pop().unwrap());
+    assert_eq!(env.result(&last).await?, Vec::from_iter(today + 1..=today + 7));
     Ok(())
 }
 
