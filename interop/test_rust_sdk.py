@@ -152,15 +152,7 @@ def codec_address():
 def test_the_scenarios_pass_on_temporal(tmp_path):
     """`cargo test` runs the same scenarios on Outlast."""
     with servers.temporal(tmp_path) as server:
-        arguments = [
-            "--test",
-            "it",
-            "--",
-            "::cache_on",
-            "::cache_off",
-            "--include-ignored",
-            "--test-threads=6",
-        ]
+        arguments = ["--test", "it", "--", "::cache_on", "::cache_off", "--test-threads=6"]
         report = cargo("test", *arguments, TEST_SERVER_ADDRESS=server.address)
         counted = output("temporal", "workflow", "count", "--address", server.address)
     cached, uncached = (re.findall(rf"(\S+)::cache_{state} ... ok", report) for state in ["on", "off"])

@@ -6,7 +6,6 @@ use super::support::{DAY, MOMENT, Scene, eventually, scenarios};
 scenarios!(
     an_id_runs_once_at_a_time,
     a_result_follows_retries,
-    #[ignore = "Outlast cannot list yet"]
     lists_filter_by_what_the_workflow_set,
     a_schedule_is_paused_updated_and_triggered,
 );

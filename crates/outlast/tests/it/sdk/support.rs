@@ -21,16 +21,14 @@ async fn client() -> Client {
 
 /// Makes two tests of each `async fn(&Scene) -> Result<()>`: with the cache on, and with it off.
 macro_rules! scenarios {
-    ($($(#[$mark:meta])? $name:ident),+ $(,)?) => {$(
+    ($($name:ident),+ $(,)?) => {$(
         mod $name {
             #[tokio::test]
-            $(#[$mark])?
             async fn cache_on() {
                 crate::sdk::support::Scene::play(100, super::$name).await;
             }
 
             #[tokio::test]
-            $(#[$mark])?
             async fn cache_off() {
                 crate::sdk::support::Scene::play(0, super::$name).await;
             }

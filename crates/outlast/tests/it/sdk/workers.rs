@@ -9,7 +9,6 @@ use super::support::{Log, MOMENT, SECOND, Scene, eventually, scenarios};
 
 scenarios!(
     broken_code_fails_the_task_until_it_is_mended,
-    #[ignore = "Outlast cannot list yet"]
     a_changed_workflow_is_caught_and_then_patched,
     evicted_runs_are_rebuilt_from_paged_history,
     shutdown_hands_a_long_activity_to_the_next_worker,
