@@ -73,6 +73,8 @@ async def test_a_cancelled_poll_takes_no_task_with_it(hand):
 
 async def test_the_server_is_healthy_and_offers_what_sdks_look_for(client, hand):
     assert await client.service_client.check_health()
+    with refused("NOT_FOUND"):
+        await client.service_client.check_health(service="unknown")
     system = (await client.workflow_service.get_system_info(GetSystemInfoRequest())).capabilities
     assert system.sdk_metadata and system.eager_workflow_start and system.upsert_memo
     namespace = (await hand.call("describe_namespace")).namespace_info

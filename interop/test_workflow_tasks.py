@@ -8,7 +8,7 @@ from temporalio.api.enums.v1 import TimeoutType, WorkflowTaskFailedCause
 from temporalio.common import RetryPolicy
 from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 
-from by_hand import finish, kind, seconds_between
+from by_hand import finish, kind, payloads, seconds_between
 from support import refused, seconds, worker
 from workflows import Notebook
 
@@ -32,6 +32,14 @@ async def test_a_run_cannot_close_past_a_signal_it_has_not_seen(hand):
     cause = (await hand.wait_for("WorkflowTaskFailed")).cause
     assert cause == WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_UNHANDLED_COMMAND
     assert "WorkflowExecutionSignaled" in map(kind, (await hand.poll()).history.events)
+
+
+async def test_a_command_with_an_oversized_payload_terminates_the_run(hand):
+    await hand.start()
+    with refused("INVALID_ARGUMENT"):
+        await hand.decide(hand.activity(input=payloads("x" * 2_200_000)))
+    reason = "BadScheduleActivityAttributes: ScheduleActivityTaskCommandAttributes.Input exceeds size limit."
+    assert (await hand.wait_for("WorkflowExecutionTerminated")).reason == reason
 
 
 async def test_an_abandoned_task_times_out_and_is_offered_again(hand):

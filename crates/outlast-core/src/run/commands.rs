@@ -64,11 +64,7 @@ impl BadCommand {
     }
 
     pub fn too_large(error: Error) -> Self {
-        Self {
-            cause: Some(WorkflowTaskFailedCause::PayloadsTooLarge),
-            detail: error.to_string(),
-            is_fatal: true,
-        }
+        Self { is_fatal: true, ..error.into() }
     }
 
     pub fn check_pending(cause: WorkflowTaskFailedCause, what: &str, pending: usize, limit: usize) -> Obeyed {
@@ -288,7 +284,9 @@ impl Run {
         };
         self.end_task_in_failure(cx, failed);
         if bad.is_fatal {
-            self.terminate_for(cx, &message);
+            // The reason is in Temporal's words, which callers compare. The task's failure has the figures.
+            let words = message.split_once(" size limit: ").map(|(words, _)| format!("{words} size limit."));
+            self.terminate_for(cx, words.as_ref().unwrap_or(&message));
         }
         self.ensure_task(cx);
         Ok(Error::Invalid(message))

@@ -58,11 +58,12 @@ async fn list_clusters(call: Call, _: ListClustersRequest) -> Result<ListCluster
 }
 
 async fn health(_: Call, request: HealthCheckRequest) -> Result<HealthCheckResponse> {
-    let status = match request.service.as_str() {
+    match request.service.as_str() {
         ""
         | "temporal.api.workflowservice.v1.WorkflowService"
-        | "temporal.api.operatorservice.v1.OperatorService" => ServingStatus::Serving,
-        _ => ServingStatus::ServiceUnknown,
-    };
-    Ok(HealthCheckResponse { status: status.into() })
+        | "temporal.api.operatorservice.v1.OperatorService" => {
+            Ok(HealthCheckResponse { status: ServingStatus::Serving.into() })
+        }
+        _ => Err(outlast_core::Error::not_found("unknown service")),
+    }
 }
