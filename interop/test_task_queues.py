@@ -56,7 +56,9 @@ class Ticks:
             await workflow.execute_activity(tick, start_to_close_timeout=seconds(60))
 
 
-@pytest.mark.parametrize("source", ["WORKER", "API"])
+@pytest.mark.parametrize(
+    "source", ["WORKER", pytest.param("API", marks=pytest.mark.outlast_only("eager activities slip past"))]
+)
 async def test_a_rate_limit_holds_back_even_eager_activities(client, name, start, hand, source):
     options = {"max_task_queue_activities_per_second": 4} if source == "WORKER" else {}
     if source == "API":

@@ -82,6 +82,8 @@ limits! {
     waiters = 2000,
     /// Most task polls that may be open on the server.
     polls = 50_000,
+    /// Largest total of the latest heartbeats of a namespace's workers.
+    worker_heartbeats_bytes = 64 * MIB,
     /// The failure kept between an activity's attempts is cut to this size.
     retry_failure_bytes = 4 * KIB,
     /// Most events in a page of history.

@@ -80,7 +80,7 @@ impl Shared {
         Ok(Counted { count: tally.total as i64, groups: groups.collect() })
     }
 
-    async fn in_time<T>(&self, search: impl Future<Output = outlast_store::Result<T>>) -> Result<T> {
+    pub async fn in_time<T>(&self, search: impl Future<Output = outlast_store::Result<T>>) -> Result<T> {
         let limit = Duration::from_millis(self.limits.query_ms as u64);
         let Ok(answer) = tokio::time::timeout(limit, search).await else {
             return Err(Error::DeadlineExceeded(format!(

@@ -9,6 +9,7 @@ mod limiter;
 mod queue;
 mod rate;
 mod window;
+mod workers;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock, Weak};
@@ -24,6 +25,7 @@ use queue::{Queue, Read};
 pub use rate::PERIOD as RATE_PERIOD;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
+pub use workers::{WORKER_VOCABULARY, Worker, Workers};
 
 /// How long a queue remembers its pollers.
 const MEMORY: Duration = Duration::from_secs(300);

@@ -10,6 +10,7 @@ mod search;
 mod system;
 mod tasks;
 mod updates;
+mod workers;
 mod workflows;
 
 use crate::routes::Routes;
@@ -26,6 +27,7 @@ pub fn routes() -> Routes {
     system::add(&mut routes);
     tasks::add(&mut routes);
     updates::add(&mut routes);
+    workers::add(&mut routes);
     workflows::add(&mut routes);
     routes
 }

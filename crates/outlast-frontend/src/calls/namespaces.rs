@@ -106,6 +106,7 @@ fn description(limits: &Limits, namespace: &Namespace) -> DescribeNamespaceRespo
         async_update: true,
         workflow_pause: true,
         reported_problems_search_attribute: limits.problem_failures > 0,
+        worker_heartbeats: true,
         worker_poll_complete_on_shutdown: true,
         ..Default::default()
     };

@@ -8,6 +8,7 @@ use outlast_proto::Spliced;
 use outlast_proto::api::*;
 
 use super::queues::queue_id;
+use super::workers;
 use crate::call::Call;
 use crate::routes::Routes;
 
@@ -15,7 +16,7 @@ const POLL_WAIT: Duration = Duration::from_secs(60);
 const POLL_TIMEOUT_MIN: Duration = Duration::from_secs(2);
 
 pub fn add(routes: &mut Routes) {
-    routes.add(poll_workflow_task).add(poll_activity_task).add(shut_down_worker);
+    routes.add(poll_workflow_task).add(poll_activity_task).add(poll_nexus_task).add(shut_down_worker);
 }
 
 fn poll(
@@ -37,7 +38,7 @@ fn poll(
     Ok(Poll { queue, identity, worker_key, rate: None, now, until })
 }
 
-/// The same fields say so in both kinds of poll.
+/// The same fields say so in every kind of poll.
 macro_rules! is_versioned {
     ($request:ident) => {{
         #[expect(deprecated, reason = "workers still ask for versioning in the old way")]
@@ -79,6 +80,24 @@ async fn poll_activity_task(
     call.workflows().poll_activity_task(Poll { rate: rate.filter(|rate| rate.is_finite()), ..poll }).await
 }
 
+/// Nothing makes Nexus tasks. But a worker that has a Nexus handler would hang if its polls were refused.
+async fn poll_nexus_task(
+    call: Call,
+    request: PollNexusTaskQueueRequest,
+) -> Result<PollNexusTaskQueueResponse> {
+    let queue = queue_id(
+        &call,
+        &request.namespace,
+        TaskQueueType::Nexus,
+        request.task_queue.unwrap_or_default().name,
+    )?;
+    // A heartbeat that rides along is not worth failing its call for.
+    _ = workers::record(&call, queue.namespace, &request.worker_heartbeat);
+    let poll = poll(&call, queue, request.identity, request.worker_instance_key, is_versioned!(request))?;
+    call.shared().matching.poll(poll).await?;
+    Ok(Default::default())
+}
+
 async fn shut_down_worker(call: Call, request: ShutdownWorkerRequest) -> Result<ShutdownWorkerResponse> {
     validate::length(call.limits(), "worker_instance_key", &request.worker_instance_key)?;
     let sticky = QueueId {
@@ -87,5 +106,6 @@ async fn shut_down_worker(call: Call, request: ShutdownWorkerRequest) -> Result<
         name: request.sticky_task_queue,
     };
     call.shared().matching.release_worker(&request.worker_instance_key, &sticky);
+    _ = workers::record(&call, sticky.namespace, request.worker_heartbeat.as_slice());
     Ok(Default::default())
 }

@@ -17,7 +17,7 @@ use commit::Committer;
 pub use courier::Courier;
 use outlast_core::namespace::{Directory, Namespace};
 use outlast_core::{Address, Alias, Error, Events, Excerpt, Key, Limits, Machine, NamespaceKey, Result};
-use outlast_matching::Matching;
+use outlast_matching::{Matching, Workers};
 use outlast_proto::api::HistoryEvent;
 use outlast_store::Store;
 use parking_lot::{Mutex, RwLock};
@@ -95,6 +95,7 @@ pub struct Shared {
     pub world: Arc<dyn World>,
     pub limits: Arc<Limits>,
     pub matching: Arc<Matching<Delivery>>,
+    pub workers: Workers,
     directory: RwLock<Arc<Directory>>,
     committer: Committer,
     timers: Timers,
@@ -120,6 +121,7 @@ impl Shared {
             world,
             limits: Arc::new(options.limits),
             cache_bytes: options.cache_bytes,
+            workers: Workers::default(),
             directory: RwLock::default(),
             committer,
             timers: Timers::default(),

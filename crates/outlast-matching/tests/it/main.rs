@@ -5,3 +5,4 @@ mod order;
 mod polls;
 mod rates;
 mod rig;
+mod workers;
