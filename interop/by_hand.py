@@ -65,7 +65,11 @@ def answer(request: Message, result: object) -> Message:
     return _reply(request, "complete", updates.Response(meta=meta, outcome=outcome))
 
 
-def _reply(request: Message, step: str, body: updates.Acceptance | updates.Response) -> Message:
+def reject(request: Message) -> Message:
+    return _reply(request, "reject", updates.Rejection(failure={"message": "no"}))
+
+
+def _reply(request: Message, step: str, body: Any) -> Message:
     update_id = request.protocol_instance_id
     reply = Message(id=f"{update_id}/{step}", protocol_instance_id=update_id)
     reply.body.Pack(body)
@@ -135,9 +139,9 @@ class Hand:
     async def describe(self, run_id: str = "") -> Any:
         return await self.call("describe_workflow_execution", execution=self.execution | {"run_id": run_id})
 
-    async def is_gone(self) -> bool:
+    async def is_gone(self, run_id: str = "") -> bool:
         try:
-            await self.describe()
+            await self.describe(run_id)
         except RPCError as error:
             if error.status == RPCStatusCode.NOT_FOUND:
                 return True

@@ -49,7 +49,8 @@ async def failure_of(handle: WorkflowHandle[Any, Any]) -> BaseException:
 
 
 @contextmanager
-def refused(status: str) -> Iterator[pytest.ExceptionInfo[RPCError]]:
+def refused(status: str, words: str = "") -> Iterator[pytest.ExceptionInfo[RPCError]]:
     with pytest.raises(RPCError) as raised:
         yield raised
     assert raised.value.status == RPCStatusCode[status], raised.value.message
+    assert words in raised.value.message

@@ -1,10 +1,13 @@
 """Resetting a run to one of its workflow tasks."""
 
+import asyncio
+
 import pytest
 from temporalio.api.enums.v1 import WorkflowExecutionStatus, WorkflowTaskFailedCause
+from temporalio.api.protocol.v1 import Message
 
-from by_hand import Hand, command, failure, finish, values
-from support import refused, worker
+from by_hand import Hand, accept, answer, attributes, command, failure, finish, reject, values
+from support import eventually, refused, worker
 from workflows import Notebook
 
 FIRST_TASK_COMPLETED = 4
@@ -93,3 +96,79 @@ async def test_a_reset_parent_hears_how_its_child_ended(client, hand, child_ends
     await end_child_if("after the reset")
     ended = await hand.wait_for(f"ChildWorkflowExecution{outcome}", new_run)
     assert values(ended.result) == ["done"] if outcome == "Completed" else ended.failure.message == "no"
+
+
+def signal_to(other):
+    return command("signal_external_workflow_execution", execution=other.execution, signal_name="pay")
+
+
+async def send_and_hold_task(hand, *commands):
+    """Starts the next task in the same step, so that every answer comes after it."""
+    reply = await hand.decide(*commands, force_create_new_workflow_task=True, return_new_workflow_task=True)
+    return reply.workflow_task
+
+
+@pytest.mark.outlast_only("it sends them again")
+async def test_what_was_delivered_before_a_reset_is_not_sent_again(client, hand):
+    other = Hand(client, f"{hand.id}-other")
+    await other.start()
+    await hand.start()
+    cancel = command("request_cancel_external_workflow_execution", workflow_id=other.id)
+    task = await send_and_hold_task(hand, signal_to(other), cancel)
+    await other.event("WorkflowExecutionCancelRequested")
+    await hand.complete(task)
+    await hand.event("ExternalWorkflowExecutionCancelRequested")
+    await other.start(workflow_id_conflict_policy="WORKFLOW_ID_CONFLICT_POLICY_TERMINATE_EXISTING")
+    await hand.reset(task.started_event_id + 1)
+    await hand.event("ExternalWorkflowExecutionSignaled")
+    await hand.event("ExternalWorkflowExecutionCancelRequested")
+    assert await other.kinds() == ["WorkflowExecutionStarted", "WorkflowTaskScheduled"]
+
+
+async def test_a_signal_that_is_on_its_way_in_a_reset_arrives_once(client, hand):
+    other = Hand(client, f"{hand.id}-other")
+    await other.start()
+    # A run that is trying to close again keeps signals waiting.
+    refused_close = await other.poll()
+    await other.signal("first")
+    with refused("INVALID_ARGUMENT", "UnhandledCommand"):
+        await other.complete(refused_close, finish())
+    closing = await other.poll()
+    base = (await hand.start()).run_id
+    task = await send_and_hold_task(hand, signal_to(other))
+    await hand.complete(task)
+    await hand.reset(task.started_event_id + 1)
+    await other.complete(closing)
+    await hand.event("ExternalWorkflowExecutionSignaled")
+    # A run is not deleted until its outbox is empty.
+    await hand.call("delete_workflow_execution", workflow_execution=hand.execution | {"run_id": base})
+    await eventually(lambda: hand.is_gone(base))
+    signals = await other.events("WorkflowExecutionSignaled")
+    assert [attributes(signal).signal_name for signal in signals] == ["first", "pay"]
+
+
+@pytest.mark.outlast_only("it forgets a signal's request id with its run")
+async def test_a_reapplied_signal_is_known_when_it_is_resent(hand):
+    base = await hand.begin()
+    await hand.signal("pay", request_id="s1")
+    await hand.decide(command("continue_as_new_workflow_execution"))
+    await hand.call("delete_workflow_execution", workflow_execution=hand.execution)
+    await hand.reset(FIRST_TASK_COMPLETED, base)
+    await hand.signal("pay", request_id="s1")
+    assert len(await hand.events("WorkflowExecutionSignaled")) == 1
+
+
+@pytest.mark.outlast_only("it gives the worker no task for it")
+async def test_an_update_that_is_rejected_when_reapplied_may_be_sent_again(hand):
+    async def update_and_answer(result):
+        update = asyncio.create_task(hand.update("u1"))
+        task = await hand.poll()
+        [request] = task.messages
+        await hand.complete(task, messages=[accept(request), answer(request, result)])
+        assert values((await update).outcome.success) == [result]
+
+    await hand.begin()
+    await update_and_answer("first")
+    await hand.reset(FIRST_TASK_COMPLETED)
+    await hand.decide(messages=[reject(Message(protocol_instance_id="u1"))])
+    await update_and_answer("second")

@@ -1,8 +1,8 @@
 """Plays one seed: picks each step from the seed and from what the server has shown so far.
 
 Intended differences are never provoked: no request is repeated across runs, no reset is repeated
-or crosses a child, no activity is eager, one query is sent at a time and always finds a poller,
-and a third attempt of a task is polled before anything looks at it.
+or crosses a child or message, no activity is eager, one query is sent at a time and always finds a
+poller, and a third attempt of a task is polled before anything looks at it.
 """
 
 import asyncio
@@ -83,8 +83,9 @@ class Sequence(Driver):
             return {self.complete_task if w.task else self.take_task: 2, self.signal: 1}
         busy = min(len(w.seen.pending_activities), 1)
         startable = root * (taste["start"] * 0.6 if w.open else 15)
-        childless = root and not w.events("StartChildWorkflowExecutionInitiated")
-        resettable = childless and bool(w.events("WorkflowTaskCompleted"))
+        sent = ("StartChild", "SignalExternal", "RequestCancelExternal")
+        solitary = root and not w.events(*(f"{kind}WorkflowExecutionInitiated" for kind in sent))
+        resettable = solitary and bool(w.events("WorkflowTaskCompleted"))
         return {
             self.start: startable,
             self.signal_with_start: startable / 3,

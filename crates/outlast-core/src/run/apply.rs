@@ -90,7 +90,7 @@ impl Run {
                 self.outbox.remove(&a.initiated_event_id)
             }
 
-            WorkflowExecutionUpdateAdmittedEventAttributes(a) => self.on_update_admitted(a),
+            WorkflowExecutionUpdateAdmittedEventAttributes(a) => self.on_update_admitted(id, a),
             WorkflowExecutionUpdateAcceptedEventAttributes(a) => self.on_update_accepted(id, a),
             WorkflowExecutionUpdateCompletedEventAttributes(a) => self.on_update_completed(id, a),
 

@@ -25,6 +25,9 @@ pub(super) struct Envelope {
     pub namespace_id: String,
     #[prost(message, required, tag = 5)]
     pub to: WorkflowExecution,
+    /// Of a signal. It is fixed by the Initiated event, so that a reset cannot make it a new signal.
+    #[prost(string, tag = 6)]
+    pub request_id: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
@@ -49,6 +52,7 @@ impl Envelope {
             namespace: namespace.to_owned(),
             namespace_id: namespace_id.to_owned(),
             to,
+            request_id: String::new(),
         }
     }
 }
@@ -74,7 +78,6 @@ pub struct Letter {
     pub(super) priority: Option<Priority>,
     pub(super) from_queue: QueueId,
     pub(super) parent_initiated_id: i64,
-    request_id: String,
     /// The sender's event that holds the payloads, to be read and enclosed before delivery.
     pub source: Option<Excerpt>,
     pub(super) contents: Option<EventKind>,
@@ -124,7 +127,7 @@ impl Letter {
             | Errand::ReportToParent
             | Errand::ReportToSchedule => Alias::Current,
             Errand::StartChild | Errand::GreetChild | Errand::Cancel => Alias::run(&self.to_run_id),
-            Errand::Signal => signal::signal_alias(&self.to_run_id, &self.request_id),
+            Errand::Signal => signal::signal_alias(&self.to_run_id, &self.envelope.request_id),
         }
     }
 
@@ -208,7 +211,6 @@ impl Run {
                 priority: self.recorded.priority.clone(),
                 from_queue: self.normal_queue(),
                 parent_initiated_id: self.origin.started.parent_initiated_event_id,
-                request_id: self.derived_id(envelope.id),
                 source: source.map(|id| self.excerpt(id..id + 1)),
                 contents: None,
                 user_metadata: None,
@@ -267,7 +269,7 @@ impl Family<Run> {
                     input: initiated.input.clone(),
                     header: initiated.header.clone(),
                     identity: SERVER_IDENTITY.to_owned(),
-                    request_id: letter.request_id.clone(),
+                    request_id: letter.envelope.request_id.clone(),
                     ..Default::default()
                 };
                 match run.signal(cx, request, Some(letter.from.clone())) {

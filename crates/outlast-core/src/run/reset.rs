@@ -1,11 +1,12 @@
 //! Reset: a new run that shares a run's history up to one workflow task, and the points to reset to.
 
 use outlast_proto::api::*;
+use prost::Message;
 
 use super::history::{event, outcome_links};
 use super::task::SERVER_IDENTITY;
 use super::{Run, no_such_run, update};
-use crate::{Context, Error, Family, Result, Time, require, validate};
+use crate::{Context, Error, Family, Limits, Result, Time, require, validate};
 
 const RESET_POINTS_MAX: usize = 20;
 
@@ -22,6 +23,7 @@ pub struct Reapplied {
     keeps_signals: bool,
     keeps_updates: bool,
     events: Vec<HistoryEvent>,
+    bytes: usize,
 }
 
 impl ResetPlan {
@@ -39,6 +41,7 @@ impl ResetPlan {
             keeps_updates: kept(ResetReapplyExcludeType::Update)
                 && !matches!(old_style, ResetReapplyType::None | ResetReapplyType::Signal),
             events: Vec::new(),
+            bytes: 0,
         };
         Ok(Self { request, kept: Vec::new(), reapplied })
     }
@@ -52,7 +55,7 @@ impl ResetPlan {
 }
 
 impl Reapplied {
-    /// Events of children count only from the base run, since their ids mean nothing in another.
+    /// Answers from children and other workflows count only from the base run, since their ids mean nothing in another.
     pub fn consider(&mut self, event: HistoryEvent, is_from_base: bool) {
         use EventType::*;
         let is_kept = match event.event_type() {
@@ -65,11 +68,35 @@ impl Reapplied {
             | ChildWorkflowExecutionFailed
             | ChildWorkflowExecutionCanceled
             | ChildWorkflowExecutionTimedOut
-            | ChildWorkflowExecutionTerminated => is_from_base,
+            | ChildWorkflowExecutionTerminated
+            | ExternalWorkflowExecutionSignaled
+            | SignalExternalWorkflowExecutionFailed
+            | ExternalWorkflowExecutionCancelRequested
+            | RequestCancelExternalWorkflowExecutionFailed => is_from_base,
             _ => false,
         };
-        self.events.extend(is_kept.then_some(event));
+        if is_kept {
+            self.bytes += event.encoded_len();
+            self.events.push(event);
+        }
     }
+
+    /// A chain may be of any length, so its reader must stop once no run could hold what it has found.
+    pub fn require_room(&self, limits: &Limits) -> Result<()> {
+        require_room(limits, self.events.len(), self.bytes)
+    }
+}
+
+/// A new run past the limits would be terminated at once, and the open one lost with it.
+fn require_room(limits: &Limits, events: usize, bytes: usize) -> Result<()> {
+    let Limits { history_events, history_bytes, .. } = *limits;
+    if events > history_events || bytes > history_bytes {
+        return Err(Error::Precondition(format!(
+            "the new run would be past the limit of {history_events} events or {history_bytes} bytes; \
+             reset to another task, or reapply less"
+        )));
+    }
+    Ok(())
 }
 
 impl Family<Run> {
@@ -79,6 +106,8 @@ impl Family<Run> {
         let (base, run_id) = (self.found().ok_or_else(no_such_run)?, cx.new_id());
         let mut run = Run::blank(base.namespace(), run_id.clone());
         run.working.scheduled_by.clone_from(&base.working.scheduled_by);
+        // The base is one, even if the current run has been deleted.
+        run.working.has_predecessor = true;
         kept.into_iter().for_each(|event| _ = run.write(event));
         require!(
             run.has_task(),
@@ -110,6 +139,7 @@ impl Family<Run> {
         run.remember_start(request.request_id, EventType::WorkflowTaskFailed, failed_id);
         reapplied.events.into_iter().for_each(|event| run.reapply(cx, event));
         run.ensure_task(cx);
+        require_room(&cx.limits, run.recorded.last_event_id as usize, run.recorded.history_bytes as usize)?;
 
         base.working.reset_run_id = run_id.clone();
         if let Some(current) = self.current.as_mut().filter(|current| current.is_open()) {
@@ -121,6 +151,18 @@ impl Family<Run> {
         self.next = Some(run);
         Ok(run_id)
     }
+}
+
+/// The signal or cancel request to another workflow that an event answers.
+fn answered_letter(kind: &EventKind) -> Option<i64> {
+    use EventKind::*;
+    Some(match kind {
+        ExternalWorkflowExecutionSignaledEventAttributes(a) => a.initiated_event_id,
+        SignalExternalWorkflowExecutionFailedEventAttributes(a) => a.initiated_event_id,
+        ExternalWorkflowExecutionCancelRequestedEventAttributes(a) => a.initiated_event_id,
+        RequestCancelExternalWorkflowExecutionFailedEventAttributes(a) => a.initiated_event_id,
+        _ => return None,
+    })
 }
 
 impl Run {
@@ -146,6 +188,8 @@ impl Run {
             Some(EventKind::StartChildWorkflowExecutionFailedEventAttributes(a)) => {
                 is_unstarted(&a.initiated_event_id).then(|| a.into())
             }
+            // What was answered is not sent again: its target's id may be another workflow's by now.
+            Some(answer) if let Some(id) = answered_letter(&answer) => self.outbox.get(&id).map(|_| answer),
             // It is the reset that sends the signal now.
             Some(EventKind::WorkflowExecutionSignaledEventAttributes(a)) => Some(
                 WorkflowExecutionSignaledEventAttributes { external_workflow_execution: None, ..a }.into(),

@@ -194,7 +194,8 @@ impl Run {
         a: &SignalExternalWorkflowExecutionInitiatedEventAttributes,
     ) {
         let target = a.workflow_execution.clone().unwrap_or_default();
-        self.outbox.insert(Envelope::new(id, Errand::Signal, &a.namespace, &a.namespace_id, target));
+        let envelope = Envelope::new(id, Errand::Signal, &a.namespace, &a.namespace_id, target);
+        self.outbox.insert(Envelope { request_id: self.derived_id(id), ..envelope });
     }
 
     pub(super) fn on_cancel_initiated(

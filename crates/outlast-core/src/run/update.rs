@@ -25,6 +25,9 @@ pub(super) struct Update {
     accepted_event_id: i64,
     #[prost(int64, tag = 3)]
     completed_event_id: i64,
+    /// The event that put it back, until it is accepted again.
+    #[prost(int64, tag = 4)]
+    admitted_event_id: i64,
 }
 
 impl Row for Update {
@@ -97,8 +100,12 @@ impl Run {
         is_completed || (self.is_open() && self.knows_update(id))
     }
 
+    /// One that a reset put back is forgotten, as any rejected one is, once a task has passed it over.
     pub(super) fn knows_update(&self, id: &str) -> bool {
-        self.updates.get(id).is_some() || self.admitted.named(id).is_some()
+        let is_live = |it: &Update| {
+            it.accepted_event_id != 0 || it.admitted_event_id > self.recorded.previous_started_id
+        };
+        self.updates.get(id).is_some_and(is_live) || self.admitted.named(id).is_some()
     }
 
     /// Does nothing for an update that the run knows already.
@@ -291,9 +298,13 @@ impl Run {
         Ok(())
     }
 
-    pub(super) fn on_update_admitted(&mut self, event: &WorkflowExecutionUpdateAdmittedEventAttributes) {
+    pub(super) fn on_update_admitted(
+        &mut self,
+        admitted_event_id: i64,
+        event: &WorkflowExecutionUpdateAdmittedEventAttributes,
+    ) {
         let id = event.request.as_ref().map_or("", id_of).to_owned();
-        self.updates.insert(Update { id, ..Default::default() });
+        self.updates.insert(Update { id, admitted_event_id, ..Default::default() });
     }
 
     pub(super) fn on_update_accepted(
@@ -305,7 +316,7 @@ impl Run {
         self.updates.insert(Update {
             id: event.protocol_instance_id.clone(),
             accepted_event_id: id,
-            completed_event_id: 0,
+            ..Default::default()
         });
     }
 

@@ -46,6 +46,7 @@ impl Workflows {
             };
             self.shared().read_each(history, &mut take).await?;
             buffered.into_iter().for_each(take);
+            plan.reapplied.require_room(&self.shared().limits)?;
             (source, is_base) = (next.map(Alias::Id), false);
         }
         held.step(base, |turn| turn.family.reset(&turn.cx, plan)).await
