@@ -160,3 +160,23 @@ async def test_an_update_accepted_by_the_closing_task_fails(hand):
     caller, task, request = await send_update(hand)
     await hand.complete(task, finish(), messages=[accept(request)])
     assert (await caller).outcome.failure.application_failure_info.type == "AcceptedUpdateCompletedWorkflow"
+
+
+async def test_a_resent_update_with_start_reaches_the_run_that_took_over(hand):
+    start = {"workflow_id": hand.id, "workflow_type": {"name": "ByHand"}, "task_queue": hand.queue}
+    start |= {"request_id": "r1", "workflow_id_conflict_policy": "WORKFLOW_ID_CONFLICT_POLICY_USE_EXISTING"}
+    request = {"meta": {"update_id": "u1"}, "input": {"name": "change"}}
+    update = {"workflow_execution": hand.execution, "request": request}
+    home = {"namespace": hand.namespace}
+    operations = [{"start_workflow": home | start}, {"update_workflow": home | update}]
+    both = asyncio.create_task(hand.call("execute_multi_operation", operations=operations))
+    await hand.decide(command("continue_as_new_workflow_execution"))
+    with refused("RESOURCE_EXHAUSTED"):
+        await both
+    both = asyncio.create_task(hand.call("execute_multi_operation", operations=operations))
+    while not (task := await hand.poll()).messages:
+        await hand.complete(task)
+    await hand.complete(task, messages=[accept(task.messages[0]), answer(task.messages[0], "done")])
+    started, updated = (await both).responses
+    assert started.start_workflow.run_id == task.workflow_execution.run_id
+    assert values(updated.update_workflow.outcome.success) == ["done"]

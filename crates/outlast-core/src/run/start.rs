@@ -186,15 +186,20 @@ impl Family<Run> {
         Ok(run.started(true))
     }
 
-    /// As [`Self::start`], unless the current run has this update already.
+    /// As [`Self::start`], unless the update is for the current run whatever the policies say.
     pub fn start_for_update(
         &mut self,
         cx: &Context,
         request: StartWorkflowExecutionRequest,
         update_id: &str,
     ) -> Result<Started> {
+        // A resent request finds the run that it started, which may have handed over before it saw the update.
+        let missed = self.past.as_ref().filter(|run| !run.knows_update(update_id));
         match &self.current {
             Some(run) if run.has_update_to_wait_for(update_id) => Ok(run.started(false)),
+            Some(run) if missed.is_some_and(|it| it.first_run_id() == run.first_run_id()) => {
+                Ok(run.started(false))
+            }
             _ => self.start(cx, request),
         }
     }
