@@ -294,8 +294,15 @@ impl Run {
 }
 
 /// Checks the request's shape, and gives the stickiness that it asks for.
+#[expect(deprecated, reason = "workers still send their version in these fields")]
 fn check(cx: &Context, request: &RespondWorkflowTaskCompletedRequest) -> Result<Option<Sticky>> {
     validate::length(&cx.limits, "identity", &request.identity)?;
+    // These stay in the run's state as reset points, and pass to its successors.
+    let stamped = request.worker_version_stamp.as_ref().map_or("", |stamp| &stamp.build_id);
+    let deployed = request.deployment_options.as_ref().map_or("", |options| &options.build_id);
+    validate::length(&cx.limits, "binary_checksum", &request.binary_checksum)?;
+    validate::length(&cx.limits, "worker_version_stamp.build_id", stamped)?;
+    validate::length(&cx.limits, "deployment_options.build_id", deployed)?;
     for (index, command) in request.commands.iter().enumerate() {
         let attributes = command.attributes.as_ref();
         let attributes =
