@@ -82,7 +82,7 @@ impl Embedded {
         let keeper = tokio::spawn(async move {
             stopped.await;
             calls.close();
-            stop_engine(&kept, calls.wait()).await;
+            stop_engine(kept, calls.wait()).await;
         });
         Ok((Self { door, keeper, stop }, frontend))
     }

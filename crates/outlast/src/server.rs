@@ -83,7 +83,7 @@ impl Server {
     /// Ends the polls, lets the other calls finish, and waits for the last commit.
     pub async fn stop(self) {
         self.stop.cancel();
-        stop_engine(&self.frontend, self.listeners.join_all()).await;
+        stop_engine(self.frontend, self.listeners.join_all()).await;
     }
 }
 
@@ -113,12 +113,21 @@ pub(crate) async fn start_engine(
     Ok(Frontend::new(engine, system))
 }
 
-/// `calls` is ready once no call is in flight.
-pub(crate) async fn stop_engine(frontend: &Frontend, calls: impl Future) {
+/// Ends by closing the store. `calls` is ready once no call is in flight.
+pub(crate) async fn stop_engine(frontend: Arc<Frontend>, calls: impl Future) {
     let shared = &frontend.engine().shared;
     shared.drain();
     _ = tokio::time::timeout(GRACE, calls).await;
     shared.stop().await;
+    let store = shared.store.clone();
+    drop(frontend);
+    // A read that nobody waits for any more may still hold the store, and so its lock.
+    let released = async {
+        while Arc::strong_count(&store) > 1 {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    };
+    _ = tokio::time::timeout(GRACE, released).await;
 }
 
 /// Registers a namespace with the default retention, unless it exists.

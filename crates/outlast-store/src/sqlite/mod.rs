@@ -8,7 +8,6 @@ mod reclaim;
 mod searchers;
 mod write;
 
-use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
@@ -32,7 +31,7 @@ pub struct Sqlite {
     readers: Arc<Pool>,
     searchers: Searchers,
     writer: Arc<Pool>,
-    _lock: Option<File>,
+    _lock: Option<open::Lock>,
 }
 
 struct Pool {

@@ -25,7 +25,7 @@ pub enum OpenError {
     Sqlite(#[from] rusqlite::Error),
 }
 
-pub fn writer(path: &Path) -> Result<(Connection, File), OpenError> {
+pub fn writer(path: &Path) -> Result<(Connection, Lock), OpenError> {
     // Closing any handle on a file drops this process's SQLite locks on it, so a store that may be
     // open is locked before it is looked at. Nothing is put beside a file that is not ours.
     let early_lock = lock_path(path).ok().filter(|lock| lock.exists()).map(|path| lock(&path)).transpose()?;
@@ -122,10 +122,19 @@ pub fn beside(path: &Path, suffix: &str) -> io::Result<PathBuf> {
     Ok(name.into())
 }
 
-fn lock(path: &Path) -> Result<File, OpenError> {
+pub struct Lock(File);
+
+impl Drop for Lock {
+    /// Closing is not enough: a process that another thread is starting shares the file for a moment.
+    fn drop(&mut self) {
+        _ = self.0.unlock();
+    }
+}
+
+fn lock(path: &Path) -> Result<Lock, OpenError> {
     let file = create_private(path)?;
     match file.try_lock() {
-        Ok(()) => Ok(file),
+        Ok(()) => Ok(Lock(file)),
         Err(TryLockError::WouldBlock) => Err(OpenError::InUse),
         Err(TryLockError::Error(error)) => Err(error.into()),
     }

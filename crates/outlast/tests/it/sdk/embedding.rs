@@ -102,3 +102,25 @@ async fn a_workflow_continues_as_new_when_the_engine_suggests_it() -> Result<()>
     assert_eq!(queue.start(tick, "id", Vec::new()).await?.result().await?, [18, 18]);
     Ok(())
 }
+
+/// Reads of the backlog are in flight at each close, and each new process briefly shares the lock's file.
+#[tokio::test]
+async fn a_store_can_be_opened_as_soon_as_it_is_closed() -> Result<()> {
+    let (folder, (_running, ended)) = (TempDir::new()?, std::sync::mpsc::channel::<()>());
+    std::thread::spawn(move || {
+        while ended.try_recv() == Err(std::sync::mpsc::TryRecvError::Empty) {
+            Command::new("true").status().unwrap();
+        }
+    });
+    for turns in 0..40 {
+        let engine = Embedded::open(folder.path().join("store.db")).await?;
+        let queue = engine.client().task_queue(turns.to_string());
+        queue.start(listen, queue.name(), ()).await?;
+        let _worker = queue.worker().workflow(listen).spawn();
+        for _ in 0..turns {
+            tokio::task::yield_now().await;
+        }
+        engine.close().await;
+    }
+    Ok(())
+}
