@@ -2,6 +2,7 @@
 //!
 //! A transcript is blocks of a command, `----` and its output, with an empty line between them.
 
+mod queries;
 mod stage;
 mod words;
 

@@ -9,6 +9,9 @@ use outlast_core::{
 use outlast_proto::api::TaskQueueType;
 use outlast_store::{Edit, Fate, Heads, Record, Sqlite, Store, StoreError, Write};
 
+use crate::random_queries::random_queries_agree_with_a_plain_evaluator;
+use crate::search::{a_listing_is_found_only_where_it_belongs, a_page_of_large_listings_ends_early};
+
 /// Runs each case on each kind of store.
 macro_rules! contract {
     ($($case:ident,)*) => {
@@ -39,6 +42,9 @@ contract! {
     a_namespace_has_each_resident_once,
     events_come_in_whole_batches,
     alarms_come_earliest_first,
+    a_listing_is_found_only_where_it_belongs,
+    a_page_of_large_listings_ends_early,
+    random_queries_agree_with_a_plain_evaluator,
     a_task_is_queued_until_it_is_taken_out,
     seats_are_counted_for_each_key_and_in_all,
 }

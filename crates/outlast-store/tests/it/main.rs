@@ -1,2 +1,4 @@
 mod contract;
 mod file;
+mod random_queries;
+mod search;

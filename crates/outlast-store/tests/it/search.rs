@@ -1,0 +1,125 @@
+//! Lists and counts: their part of the contract, and how slow ones are kept out of the way.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use outlast_core::namespace::Namespace;
+use outlast_core::run::Run;
+use outlast_core::search::{Listing, Query, Value};
+use outlast_core::{Alias, Change, Key, Kind, Limits, NamespaceKey, State, Time};
+use outlast_proto::api::IndexedValueType as Type;
+use outlast_store::{Edit, Fate, Search, Sqlite, Store};
+use tokio::task::JoinHandle;
+
+use crate::contract::commit;
+
+pub fn search(query: &str, limit: usize) -> Search {
+    let mut namespace = Namespace::default();
+    let kinds =
+        [Type::Keyword, Type::KeywordList, Type::Text, Type::Int, Type::Double, Type::Bool, Type::Datetime];
+    for (name, kind) in ["Colour", "Tags", "Note", "Size", "Price", "Paid", "Due"].into_iter().zip(kinds) {
+        namespace.search_attributes.insert(name.into(), kind.into());
+    }
+    let query = Query::parse(query, Run::VOCABULARY, &namespace, &Limits::default());
+    Search { namespace: NamespaceKey(1), kind: Kind::RUN, query: query.unwrap(), limit }
+}
+
+pub fn listed(key: i64, version: i64, listing: Listing) -> Edit {
+    let change = Change { listing: Some(listing), ..State::Whole(vec![]).into() };
+    Edit { key: Key(key), version, change: Some(change), ..Edit::default() }
+}
+
+fn coloured(name: &str, colour: &str, summary_bytes: usize) -> Listing {
+    let mut listing = Listing::new(name, Time::default(), None, vec![0; summary_bytes]);
+    listing.add("Colour", Value::Keyword(colour.into()));
+    listing
+}
+
+async fn count(store: &dyn Store, search: Search) -> u64 {
+    let total = store.count(search.clone()).await.unwrap().total;
+    assert_eq!(store.list(search, None).await.unwrap().listings.len() as u64, total);
+    total
+}
+
+pub async fn a_listing_is_found_only_where_it_belongs(store: &dyn Store) {
+    let aliases = vec![Alias::Id("old".into()), Alias::Start("request".into())];
+    let past = Edit { fate: Fate::Retires(aliases), ..listed(1, 0, coloured("a", "red", 0)) };
+    commit(store, "a", [past, listed(2, 0, coloured("a", "red", 0))]).await.unwrap();
+    // A refused write leaves no trace.
+    let stale = listed(2, 9, coloured("a", "blue", 0));
+    commit(store, "a", [listed(2, 1, coloured("a", "blue", 0)), stale]).await.unwrap_err();
+    for query in ["", "WorkflowId = 'a'", "Colour = 'red'", "RootWorkflowId = 'a'"] {
+        assert_eq!(count(store, search(query, 9)).await, 2, "{query}");
+        assert_eq!(count(store, Search { namespace: NamespaceKey(2), ..search(query, 9) }).await, 0);
+        assert_eq!(count(store, Search { kind: Kind::NAMESPACE, ..search(query, 9) }).await, 0);
+    }
+}
+
+pub async fn a_page_of_large_listings_ends_early(store: &dyn Store) {
+    for key in 1..=3 {
+        commit(store, &key.to_string(), [listed(key, 0, coloured("", "", 700_000))]).await.unwrap();
+    }
+    let first = store.list(search("", 9), None).await.unwrap();
+    let second = store.list(search("", 9), first.next).await.unwrap();
+    assert_eq!((first.listings.len(), second.listings.len(), second.next), (2, 1, None));
+}
+
+/// Its listings take `endless` many minutes to look through.
+async fn heavy_store(folder: &tempfile::TempDir) -> Arc<Sqlite> {
+    let store = Sqlite::open(&folder.path().join("store.db")).unwrap();
+    let mut edits = Vec::new();
+    for key in 1..=3000 {
+        let mut listing = coloured("a", "red", 0);
+        listing.add("TaskQueue", Value::Keyword("a".repeat(1000)));
+        edits.push(Edit { fate: Fate::Retires(vec![]), ..listed(key, 0, listing) });
+    }
+    commit(&store, "a", edits).await.unwrap();
+    Arc::new(store)
+}
+
+fn endless(store: &Arc<Sqlite>) -> JoinHandle<()> {
+    let query = vec![format!("TaskQueue LIKE '%{}b%'", "a".repeat(500)); 30].join(" OR ");
+    let store = store.clone();
+    tokio::spawn(async move { drop(store.count(search(&query, 0)).await.unwrap()) })
+}
+
+#[tokio::test]
+async fn slow_searches_hold_up_neither_writes_nor_quick_searches() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = heavy_store(&folder).await;
+    let slow: Vec<_> = (0..6).map(|_| endless(&store)).collect();
+    tokio::time::sleep(Duration::from_millis(200)).await;
+    commit(&*store, "b", [listed(9000, 0, coloured("b", "blue", 0))]).await.unwrap();
+    assert_eq!(count(&*store, search("Colour = 'blue'", 9)).await, 1);
+    assert!(slow.iter().all(|search| !search.is_finished()));
+    // The test's runtime waits for its threads, so it ends only if this stops them.
+    slow.iter().for_each(JoinHandle::abort);
+}
+
+#[tokio::test]
+async fn slow_searches_in_a_row_let_the_log_start_over() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = heavy_store(&folder).await;
+    let log_mib = || folder.path().join("store.db-wal").metadata().unwrap().len() >> 20;
+    let mut keys = 9000..;
+    let mut write = async |bytes| {
+        let key = keys.next().unwrap();
+        commit(&*store, &key.to_string(), [listed(key, 0, coloured("", "", bytes))]).await.unwrap();
+    };
+    let first = endless(&store);
+    tokio::time::sleep(Duration::from_millis(200)).await;
+    while log_mib() <= 64 {
+        write(8 << 20).await;
+    }
+    let second = endless(&store);
+    tokio::time::sleep(Duration::from_millis(300)).await;
+    first.abort();
+    for _ in 0..100 {
+        tokio::time::sleep(Duration::from_millis(300)).await;
+        write(0).await;
+        if log_mib() <= 32 {
+            return second.abort();
+        }
+    }
+    panic!("the log still has {} MiB", log_mib());
+}
