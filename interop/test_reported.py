@@ -13,7 +13,9 @@ from support import eventually, seconds, worker
 @pytest.fixture
 def expect(hand, pytestconfig):
     async def listed(attribute):
-        query = f"WorkflowId = '{hand.id}' AND ExecutionStatus != 'ContinuedAsNew' AND {attribute} IS NOT NULL"
+        query = (
+            f"WorkflowId = '{hand.id}' AND ExecutionStatus != 'ContinuedAsNew' AND {attribute} IS NOT NULL"
+        )
         found = (await hand.call("list_workflow_executions", query=query)).executions
         return [json.loads(each.search_attributes.indexed_fields[attribute].data) for each in found]
 

@@ -1,6 +1,7 @@
 """Listing and counting workflows."""
 
 import asyncio
+import json
 from datetime import UTC, datetime
 
 import pytest
@@ -262,7 +263,7 @@ async def test_attributes_are_there_at_once_in_any_number_and_outlive_a_crash(ow
     await runs.start("a", K0="x", K299="y")
     await runs.check("K299 = 'y'", "a")
     own_server.restart()
-    client = runs.client = await Client.connect(own_server.address)
+    client = await Client.connect(own_server.address)
     runs = Runs(client, name, is_temporal=False)
     await runs.check("K299 = 'y'", "a")
 
@@ -287,3 +288,36 @@ async def test_a_query_that_is_too_slow_or_has_too_many_groups_is_refused(make_s
         assert "narrow it" in raised.value.message
         with refused("INVALID_ARGUMENT"):
             await client.count_workflows("GROUP BY WorkflowId")
+
+
+async def test_the_cli_lists_and_counts(server, runs):
+    for short, colour in zip("abc", ["red", "blue", "red"], strict=True):
+        line = f"workflow start --type Any -w {runs.name}{short} -t {runs.name}"
+        await server.cli(line, "--search-attribute", f'Colour="{colour}"')
+    await server.cli(f"workflow terminate -w {runs.name}c")
+    await runs.check("CloseTime IS NULL", "ab")
+    query = f"TaskQueue = '{runs.name}' AND Colour = 'red'"
+
+    rows = [row.split()[:3] for row in (await server.cli("workflow list --query", query)).splitlines()[1:]]
+    assert rows == [["Running", f"{runs.name}a", "Any"], ["Terminated", f"{runs.name}c", "Any"]]
+    [first] = json.loads(await server.cli("workflow list --limit 1 -o json --query", query))
+    assert first["execution"]["workflowId"] == f"{runs.name}a"
+    assert runs.name in await server.cli("workflow list")
+    assert "Total: 2" in await server.cli("workflow count --query", query)
+    grouped = await server.cli("workflow count --query", f"{query} GROUP BY ExecutionStatus")
+    assert "Group total: 1, values: Running" in grouped and "Group total: 1, values: Terminated" in grouped
+    refusal = await server.cli("workflow list --query", "Color = 'red'", status=1)
+    assert runs.is_temporal or "the nearest is Colour" in refusal
+
+
+async def test_the_cli_creates_lists_and_removes_attributes(server):
+    async def listed():
+        return [row.split() for row in (await server.cli("operator search-attribute list")).splitlines()]
+
+    await server.cli("operator search-attribute create --name Passing --type Int --name Kept --type Bool")
+    rows = await eventually(listed, lambda rows: ["Passing", "Int"] in rows)
+    assert ["Kept", "Bool"] in rows and ["StartTime", "Datetime"] in rows
+    await server.cli("operator search-attribute create --name Kept --type Text", status=1)
+    await server.cli("operator search-attribute remove --yes --name StartTime", status=1)
+    await server.cli("operator search-attribute remove --yes --name Passing")
+    assert ["Kept", "Bool"] in await eventually(listed, lambda rows: ["Passing", "Int"] not in rows)

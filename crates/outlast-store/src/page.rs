@@ -64,6 +64,8 @@ impl<'a> Picker<'a> {
     /// Leaves out what it can of the pages before.
     pub fn plan(&self) -> Plan<'a> {
         let mut plan = Plan::new(&self.search.query.filter);
+        plan.may_stop_early =
+            matches!(self.leading_order(), None | Some(("StartTime" | "CloseTime", Direction::Descending)));
         if let Some((_, Reverse(last))) = self.after {
             let started = &mut plan.started_us;
             match self.leading_order() {

@@ -10,7 +10,7 @@ use outlast_core::search::{self, Attributes, Condition, Field, Filter, Test, dec
 use outlast_proto::api::IndexedValueType as Type;
 
 /// Counting a scan's rows stops here. Fewer are sorted quicker than the rest are passed over.
-pub const MANY: u64 = 20_000;
+const MANY: u64 = 20_000;
 /// More scans than this are read one after another.
 const MERGED_MAX: usize = 64;
 
@@ -116,6 +116,8 @@ pub struct Plan<'a> {
     closed_us: Range<i64>,
     /// Where the page before ended, if the list is in its usual order.
     pub before: Option<Position>,
+    /// Whether a full page ends the reading, if listings come in the usual order.
+    pub may_stop_early: bool,
     rest: Vec<&'a Filter>,
 }
 
@@ -125,7 +127,13 @@ type Cover = (u64, Vec<Scan>);
 impl<'a> Plan<'a> {
     pub fn new(filter: &'a Filter) -> Self {
         let always = i64::MIN..i64::MAX;
-        let mut plan = Self { started_us: always.clone(), closed_us: always, before: None, rest: Vec::new() };
+        let mut plan = Self {
+            started_us: always.clone(),
+            closed_us: always,
+            before: None,
+            may_stop_early: false,
+            rest: Vec::new(),
+        };
         let parts = if let Filter::All(parts) = filter { parts } else { std::slice::from_ref(filter) };
         for part in parts {
             if plan.take_times(part).is_none() {
@@ -162,14 +170,13 @@ impl<'a> Plan<'a> {
 
     /// The shortest scans that hold every match. `size` counts a scan's rows, up to a limit.
     pub fn scans<E>(&self, size: &mut impl FnMut(&Scan, u64) -> Result<u64, E>) -> Result<Vec<Scan>, E> {
-        let everything = self.everything();
-        Ok(match self.cheapest(self.rest.iter().copied(), size)? {
-            Some(cover) if can_merge(&cover.1) && self.started_us.end == i64::MAX => cover.1,
-            Some(cover) => {
-                [cover, measure(everything, size)?].into_iter().min_by_key(cost).unwrap_or_default().1
-            }
-            None => everything,
-        })
+        let Some((rows, scans)) = self.cheapest(self.rest.iter().copied(), size)? else {
+            return Ok(self.everything());
+        };
+        // All lifetimes together may be fewer rows, if times are given, or let a page end sooner.
+        let (rows_of_all, all) = measure(self.everything(), size, rows)?;
+        let is_needlessly_long = rows == MANY && self.may_stop_early && !can_merge(&scans);
+        Ok(if rows_of_all < rows || is_needlessly_long { all } else { scans })
     }
 
     /// Scans that hold each match once and, but for start times, nothing else. Their terms can be counted.
@@ -210,7 +217,9 @@ impl<'a> Plan<'a> {
         size: &mut impl FnMut(&Scan, u64) -> Result<u64, E>,
     ) -> Result<Option<Cover>, E> {
         match filter {
-            Filter::Is(condition) => self.condition(condition).map(|scans| measure(scans, size)).transpose(),
+            Filter::Is(condition) => {
+                self.condition(condition).map(|scans| measure(scans, size, MANY)).transpose()
+            }
             Filter::All(parts) => self.cheapest(parts.iter(), size),
             Filter::Any(parts) => {
                 let (mut rows, mut scans) = (0, Vec::new());
@@ -281,8 +290,12 @@ impl<'a> Plan<'a> {
     }
 }
 
-fn measure<E>(scans: Vec<Scan>, size: &mut impl FnMut(&Scan, u64) -> Result<u64, E>) -> Result<Cover, E> {
-    let rows = scans.iter().try_fold(0, |rows, scan| Ok(rows + size(scan, MANY - rows)?))?;
+fn measure<E>(
+    scans: Vec<Scan>,
+    size: &mut impl FnMut(&Scan, u64) -> Result<u64, E>,
+    most: u64,
+) -> Result<Cover, E> {
+    let rows = scans.iter().try_fold(0, |rows, scan| Ok(rows + size(scan, most - rows)?))?;
     Ok((rows, scans))
 }
 

@@ -1,6 +1,7 @@
 //! The handlers, by topic. A method that no file adds answers UNIMPLEMENTED.
 
 mod activities;
+mod attributes;
 mod batches;
 mod namespaces;
 mod polls;
@@ -19,6 +20,7 @@ pub fn routes() -> Routes {
     let mut routes = Routes::default();
     activities::add(&mut routes);
     batches::add(&mut routes);
+    attributes::add(&mut routes);
     namespaces::add(&mut routes);
     polls::add(&mut routes);
     queues::add(&mut routes);

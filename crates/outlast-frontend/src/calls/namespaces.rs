@@ -1,18 +1,16 @@
-//! Namespaces and their search attributes.
+//! Namespaces.
 
-use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use outlast_core::namespace::{CLUSTER_NAME, Namespace};
-use outlast_core::{Error, Limits, Result, require, search};
+use outlast_core::{Error, Limits, Result, require};
 use outlast_proto::api::*;
 
 use crate::call::Call;
 use crate::routes::Routes;
 
 pub fn add(routes: &mut Routes) {
-    routes.add(update).add(deprecate).add(delete);
-    routes.add(register).add(describe).add(list).add(add_attributes).add(list_attributes);
+    routes.add(register).add(describe).add(list).add(update).add(deprecate).add(delete);
 }
 
 async fn register(call: Call, mut request: RegisterNamespaceRequest) -> Result<RegisterNamespaceResponse> {
@@ -130,30 +128,4 @@ fn description(limits: &Limits, namespace: &Namespace) -> DescribeNamespaceRespo
         }),
         ..Default::default()
     }
-}
-
-async fn add_attributes(
-    call: Call,
-    request: AddSearchAttributesRequest,
-) -> Result<AddSearchAttributesResponse> {
-    require!(!request.search_attributes.is_empty(), "search_attributes is empty");
-    let attributes = BTreeMap::from_iter(request.search_attributes);
-    let namespace = call.namespace(&request.namespace)?;
-    let add = |cx: &_, namespace: &mut Namespace| {
-        attributes.iter().try_for_each(|(name, kind)| namespace.add_search_attribute(cx, name, *kind))
-    };
-    call.engine().namespaces.edit(namespace.name(), add).await?;
-    Ok(Default::default())
-}
-
-async fn list_attributes(
-    call: Call,
-    request: ListSearchAttributesRequest,
-) -> Result<ListSearchAttributesResponse> {
-    let built_in = search::SYSTEM.iter().chain(search::PREDEFINED);
-    Ok(ListSearchAttributesResponse {
-        custom_attributes: HashMap::from_iter(call.namespace(&request.namespace)?.search_attributes.clone()),
-        system_attributes: built_in.map(|(name, kind)| (name.to_string(), *kind as i32)).collect(),
-        storage_schema: HashMap::new(),
-    })
 }

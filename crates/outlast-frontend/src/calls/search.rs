@@ -1,8 +1,8 @@
-//! Listing and counting workflows, and the attributes that they are found by.
+//! Listing and counting workflows.
 
 use outlast_core::namespace::Namespace;
 use outlast_core::run::Run;
-use outlast_core::search::{self, Query};
+use outlast_core::search::Query;
 use outlast_core::{Kind, Result, Time, require, validate};
 use outlast_proto::api::*;
 
@@ -11,7 +11,6 @@ use crate::routes::Routes;
 
 pub fn add(routes: &mut Routes) {
     routes.add(list).add(scan).add(count).add(list_open).add(list_closed);
-    routes.add(remove_attributes).add(built_in_attributes);
 }
 
 fn parse(call: &Call, namespace: &Namespace, query: &str) -> Result<Query> {
@@ -99,26 +98,6 @@ async fn list_closed(
     let (executions, next_page_token) =
         page(&call, &request.namespace, &query, request.maximum_page_size, &request.next_page_token).await?;
     Ok(ListClosedWorkflowExecutionsResponse { executions, next_page_token })
-}
-
-async fn remove_attributes(
-    call: Call,
-    request: RemoveSearchAttributesRequest,
-) -> Result<RemoveSearchAttributesResponse> {
-    require!(!request.search_attributes.is_empty(), "search_attributes is empty");
-    let remove = |_: &_, namespace: &mut Namespace| {
-        request.search_attributes.iter().try_for_each(|name| namespace.remove_search_attribute(name))
-    };
-    call.engine().namespaces.edit(call.namespace(&request.namespace)?.name(), remove).await?;
-    Ok(Default::default())
-}
-
-/// It names no namespace, so it can show no custom attribute.
-async fn built_in_attributes(_: Call, _: GetSearchAttributesRequest) -> Result<GetSearchAttributesResponse> {
-    let built_in = search::SYSTEM.iter().chain(search::PREDEFINED);
-    Ok(GetSearchAttributesResponse {
-        keys: built_in.map(|(name, kind)| (name.to_string(), *kind as i32)).collect(),
-    })
 }
 
 fn and_equals(name: &str, value: &str) -> String {

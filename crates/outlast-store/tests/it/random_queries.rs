@@ -23,6 +23,7 @@ enum Plain {
 type Row = BTreeMap<&'static str, Vec<Plain>>;
 /// `None` is SQL's unknown.
 type Judge = Box<dyn Fn(&Row) -> Option<bool>>;
+type Accepts = Box<dyn Fn(&Plain) -> bool>;
 
 const FIELDS: [(&str, Type); 15] = [
     ("WorkflowId", Type::Keyword),
@@ -145,7 +146,7 @@ fn condition(rng: &mut Rng, rows: &[&Row]) -> (String, Judge) {
     let (first, second) = (written(kind, &a), written(kind, &b));
     let has_text = matches!(kind, Type::Keyword | Type::KeywordList) && name != "ExecutionStatus";
     let has_order = kind != Type::KeywordList && name != "ExecutionStatus";
-    let on_text = |test: Box<dyn Fn(&str) -> bool>| -> Box<dyn Fn(&Plain) -> bool> {
+    let on_text = |test: Box<dyn Fn(&str) -> bool>| -> Accepts {
         Box::new(move |value| matches!(value, Plain::Text(text) if test(text)))
     };
     let mut is_negated = false;
@@ -153,7 +154,7 @@ fn condition(rng: &mut Rng, rows: &[&Row]) -> (String, Judge) {
         is_negated = rng.u8(..4) == 0;
         if is_negated { no } else { yes }
     };
-    let (test, accepts): (String, Box<dyn Fn(&Plain) -> bool>) = match rng.u8(..10) {
+    let (test, accepts): (String, Accepts) = match rng.u8(..10) {
         0 => {
             let wants_null = rng.bool();
             let text = format!("{name} is {}null", if wants_null { "" } else { "not " });
@@ -181,8 +182,8 @@ fn condition(rng: &mut Rng, rows: &[&Row]) -> (String, Judge) {
             Box::new(move |value| a <= *value && *value <= b),
         ),
         4..=6 if has_order => {
-            let signs: [(_, fn(Ordering) -> bool); 4] = [
-                ("<", Ordering::is_lt),
+            let signs = [
+                ("<", Ordering::is_lt as fn(Ordering) -> bool),
                 ("<=", Ordering::is_le),
                 (">", Ordering::is_gt),
                 (">=", Ordering::is_ge),
