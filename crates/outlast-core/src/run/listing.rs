@@ -7,7 +7,7 @@ use prost::Message;
 
 use super::Run;
 use crate::namespace::Namespace;
-use crate::search::{Field, Listing, Value, Vocabulary};
+use crate::search::{Listing, Value, Vocabulary};
 use crate::state::Part;
 use crate::{Error, Result, Time, span, wire_span};
 
@@ -83,7 +83,7 @@ impl Listing {
     /// The reverse of [`Listing::of_run`].
     pub fn run_info(&self, namespace: &Namespace) -> Result<WorkflowExecutionInfo> {
         let summary = WorkflowExecutionInfo::decode(self.summary.as_slice()).map_err(Error::damaged)?;
-        let get = |name| self.attributes().get(Field::system(name));
+        let get = self.attributes().system();
         let keyword = |name| if let Some(Value::Keyword(text)) = get(name) { Some(text) } else { None };
         let number = |name| if let Some(Value::Int(number)) = get(name) { Some(number) } else { None };
         let time = |name| if let Some(Value::Datetime(time)) = get(name) { time.wire() } else { None };

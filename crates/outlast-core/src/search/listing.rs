@@ -6,7 +6,7 @@
 use outlast_proto::api::{IndexedValueType as Type, SearchAttributes};
 use prost::encoding::{decode_varint, encode_varint};
 
-use super::{Field, Value, labelled_type};
+use super::{FIRST_CODE, Field, SYSTEM, Value, labelled_type};
 use crate::Time;
 use crate::namespace::Namespace;
 
@@ -63,7 +63,8 @@ impl Listing {
 
     /// Those that the namespace still has.
     pub fn search_attributes(&self, namespace: &Namespace) -> SearchAttributes {
-        let entries: Vec<_> = self.attributes().entries().collect();
+        let entries: Vec<_> =
+            self.attributes().entries().filter(|(name, _)| Field::stored_as(name).is_none()).collect();
         let fields = entries.chunk_by(|a, b| a.0 == b.0).filter_map(|entries| {
             let name = str::from_utf8(entries[0].0).ok()?;
             let value = Value::decode(entries.iter().map(|(_, value)| *value))?;
@@ -103,6 +104,19 @@ impl<'a> Attributes<'a> {
 
     pub fn get(self, field: &Field) -> Option<Value> {
         Value::decode(self.values(field))
+    }
+
+    /// As `get`, for many system attributes at the cost of one.
+    pub fn system(self) -> impl Fn(&'static str) -> Option<Value> {
+        let mut by_code = [None; SYSTEM.len()];
+        for (name, value) in self.entries().filter(|(name, _)| Field::stored_as(name).is_some()) {
+            by_code[usize::from(name[0] - FIRST_CODE)] = Some(value);
+        }
+        move |name| {
+            let field = Field::system(name);
+            let stored = |field: &Field| by_code[usize::from(field.stored_name()[0] - FIRST_CODE)];
+            Value::decode(stored(field).or_else(|| stored(field.fallback()?)).into_iter())
+        }
     }
 }
 

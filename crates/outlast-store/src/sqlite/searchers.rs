@@ -30,7 +30,8 @@ pub struct Searchers {
 struct Leash {
     is_abandoned: AtomicBool,
     began: OnceLock<Instant>,
-    slow_turn: Arc<Semaphore>,
+    /// Set if it may take the turn without starting over.
+    slow_turn: Option<Arc<Semaphore>>,
     permit: OnceLock<OwnedSemaphorePermit>,
 }
 
@@ -38,8 +39,8 @@ impl Leash {
     fn must_stop(&self) -> bool {
         let is_slow =
             || self.permit.get().is_none() && self.began.get_or_init(Instant::now).elapsed() > QUICK;
-        let take_turn = || self.slow_turn.clone().try_acquire_owned().map(|permit| self.permit.set(permit));
-        self.is_abandoned.load(Relaxed) || is_slow() && take_turn().is_err()
+        let take_turn = || self.permit.set(self.slow_turn.clone()?.try_acquire_owned().ok()?).ok();
+        self.is_abandoned.load(Relaxed) || is_slow() && take_turn().is_none()
     }
 }
 
@@ -56,7 +57,7 @@ impl Searchers {
         Self { pool, slow_turn: Semaphore::new(1).into(), log }
     }
 
-    /// A search that turns slow while another is starts over when its turn comes.
+    /// A search that began during a slow one, and is slow too, starts over when its turn comes.
     pub async fn run<T: Send + 'static>(
         &self,
         search: Search,
@@ -64,10 +65,11 @@ impl Searchers {
     ) -> Result<T> {
         let (job, mut permit) = (Arc::new((search, work)), OnceLock::new());
         loop {
-            if permit.get().is_some() || self.slow_turn.available_permits() > 0 {
+            let is_alone = permit.get().is_some() || self.slow_turn.available_permits() > 0;
+            if is_alone {
                 self.let_log_start_over().await?;
             }
-            let (slow_turn, job) = (self.slow_turn.clone(), job.clone());
+            let (slow_turn, job) = (is_alone.then(|| self.slow_turn.clone()), job.clone());
             let leash =
                 Arc::new(Leash { is_abandoned: false.into(), began: OnceLock::new(), slow_turn, permit });
             let guard = AbandonOnDrop(leash.clone());
