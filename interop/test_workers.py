@@ -77,9 +77,11 @@ async def test_queries_and_paging(hand, query, expected):
 
 @pytest.mark.outlast_only("it takes any heartbeat, and lists nothing for a wrong name")
 async def test_bad_input_is_refused(hand):
-    with refused("INVALID_ARGUMENT") as raised:
-        await hand.call("list_workers", query="Hostname = 'a'")
-    assert "the nearest is HostName" in raised.value.message
+    nearest = {"Hostname": "HostName", "BuildIds": "BuildId", "RunId": "", "WorkflowId": "", "PauseInfo": ""}
+    for name, suggestion in nearest.items():
+        with refused("INVALID_ARGUMENT") as raised:
+            await hand.call("list_workers", query=f"{name} = 'a'")
+        assert f"no search attribute {name}; the nearest is {suggestion}" in raised.value.message
     for key, fields in [("", {}), ("big", {"sdk_name": "x" * 100_000})]:
         with refused("INVALID_ARGUMENT"):
             await beat(hand, key, **fields)

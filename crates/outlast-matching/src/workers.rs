@@ -20,6 +20,7 @@ const SWEEP_EVERY: Duration = Duration::from_secs(10);
 
 /// What queries about workers may say.
 pub const WORKER_VOCABULARY: Vocabulary = Vocabulary {
+    has_search_attributes: false,
     synonyms: &[
         ("WorkerInstanceKey", "WorkflowId"),
         ("WorkerStatus", "ExecutionStatus"),
@@ -32,6 +33,8 @@ pub const WORKER_VOCABULARY: Vocabulary = Vocabulary {
         ("HostName", Keyword),
         ("SdkName", Keyword),
         ("SdkVersion", Keyword),
+        ("StartTime", Datetime),
+        ("TaskQueue", Keyword),
         ("WorkerIdentity", Keyword),
     ],
     statuses: &["Running", "ShuttingDown", "Shutdown"],

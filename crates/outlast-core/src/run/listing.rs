@@ -13,6 +13,7 @@ use crate::{Error, Result, Time, span, wire_span};
 
 impl Run {
     pub const VOCABULARY: &Vocabulary = &Vocabulary {
+        has_search_attributes: true,
         synonyms: &[],
         attributes: &[],
         statuses: &[

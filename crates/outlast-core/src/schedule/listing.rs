@@ -19,8 +19,12 @@ const TIMES_SHOWN: usize = 5;
 const RULES_SHOWN: usize = 10;
 
 impl Schedule {
-    pub const VOCABULARY: &Vocabulary =
-        &Vocabulary { synonyms: &[("ScheduleId", "WorkflowId")], attributes: &[], statuses: &["Running"] };
+    pub const VOCABULARY: &Vocabulary = &Vocabulary {
+        has_search_attributes: true,
+        synonyms: &[("ScheduleId", "WorkflowId")],
+        attributes: &[],
+        statuses: &["Running"],
+    };
 
     pub(super) fn is_listing_changed(&self) -> bool {
         self.definition.is_changed()

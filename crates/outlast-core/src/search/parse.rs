@@ -12,9 +12,11 @@ use super::*;
 const DEPTH_MAX: usize = 64;
 const ORDER_FIELDS_MAX: usize = 8;
 
-/// What queries about one kind of machine may say, beside the built-in and custom attributes.
+/// What queries about one kind of machine may say.
 pub struct Vocabulary {
-    /// Other names for built-in attributes, as in `("ScheduleId", "WorkflowId")`.
+    /// Whether it has the built-in and custom attributes, beside the names below.
+    pub has_search_attributes: bool,
+    /// Other names for system attributes, as in `("ScheduleId", "WorkflowId")`.
     pub synonyms: &'static [(&'static str, &'static str)],
     /// Attributes that only this kind has.
     pub attributes: &'static [(&'static str, Type)],
@@ -254,18 +256,20 @@ impl Parser<'_> {
     }
 
     fn resolve(&self, name: &str) -> Option<Field> {
-        let Vocabulary { synonyms, attributes, .. } = self.vocabulary;
-        match find(SYSTEM, name).or(find(attributes, name)).or(self.namespace.search_attribute(name)) {
-            Some(kind) => Some(Field::new(name, kind)),
-            None => self.resolve(synonyms.iter().find(|(synonym, _)| *synonym == name)?.1),
+        let Vocabulary { has_search_attributes, synonyms, attributes, .. } = self.vocabulary;
+        let shared = find(SYSTEM, name).or(self.namespace.search_attribute(name));
+        if let Some(kind) = find(attributes, name).or(shared.filter(|_| *has_search_attributes)) {
+            return Some(Field::new(name, kind));
         }
+        synonyms.iter().find(|(synonym, _)| *synonym == name).map(|(_, name)| Field::system(name).clone())
     }
 
     fn unknown(&self, name: &str) -> String {
-        let Vocabulary { synonyms, attributes, .. } = self.vocabulary;
-        let built_in = attributes.iter().chain(SYSTEM).chain(PREDEFINED).map(|(name, _)| *name);
-        let known = self.namespace.search_attributes.keys().map(String::as_str);
-        let known = known.chain(synonyms.iter().map(|(synonym, _)| *synonym)).chain(built_in);
+        let Vocabulary { has_search_attributes, synonyms, attributes, .. } = self.vocabulary;
+        let own = synonyms.iter().map(|(name, _)| *name).chain(attributes.iter().map(|(name, _)| *name));
+        let built_in = SYSTEM.iter().chain(PREDEFINED).map(|(name, _)| *name);
+        let shared = self.namespace.search_attributes.keys().map(String::as_str).chain(built_in);
+        let known = own.chain(shared.filter(|_| *has_search_attributes));
         let name = &name[..name.floor_char_boundary(100)];
         let typed = name.replace('_', "").to_lowercase();
         // The part counts as close to the whole, as `Status` is to `ExecutionStatus`.

@@ -44,7 +44,6 @@ async fn describe(call: Call, request: DescribeWorkerRequest) -> Result<Describe
 }
 
 fn filter(call: &Call, query: &str) -> Result<Filter> {
-    // Custom search attributes are not for workers.
     let query = Query::parse(query, &WORKER_VOCABULARY, &Default::default(), call.limits())?;
     require!(query.order.is_empty() && query.group.is_none(), "workers cannot be ordered or grouped");
     Ok(query.filter)
