@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 
-use jiff::civil;
 use jiff::fmt::temporal::Pieces;
-use jiff::tz::{TimeZone, TimeZoneDatabase};
+use jiff::tz::{Offset, TimeZoneDatabase};
+use jiff::{SignedDuration, civil};
 use outlast_proto::api::IndexedValueType as Type;
 
 use super::listing::{encode, encode_integer};
 use super::{Field, Value, every, only};
+use crate::Time;
 use crate::calendar::parse_duration;
 
 /// The encoded values that equal `text`. If none can, as with 1.5 for an Int, an empty range at its place.
@@ -27,11 +28,13 @@ pub fn equals(field: &Field, text: &str, is_quoted: bool) -> Result<Range<Vec<u8
         Type::Datetime => {
             let time = match is_quoted {
                 true => time(text),
-                false => text.parse().ok().and_then(|nanos| jiff::Timestamp::from_nanosecond(nanos).ok()),
+                false => text
+                    .parse()
+                    .ok()
+                    .and_then(|nanos| jiff::Timestamp::from_nanosecond(nanos).ok())
+                    .map(Time::from),
             };
-            Value::Datetime(
-                time.ok_or("a time in quotes, such as '2026-01-31' or '2026-01-31T09:30:00Z'")?.into(),
-            )
+            Value::Datetime(time.ok_or("a time in quotes, such as '2026-01-31' or '2026-01-31T09:30:00Z'")?)
         }
         _ if is_quoted || number().is_some() => return Ok(only(encode(field.kind, text.as_bytes()))),
         _ => return Err("a value in quotes"),
@@ -59,20 +62,41 @@ fn nanoseconds(text: &str) -> Option<i64> {
 }
 
 /// A date alone is its midnight, and a time with no offset or zone is in UTC.
-fn time(text: &str) -> Option<jiff::Timestamp> {
-    let mut parts = text.split_whitespace().filter(|part| !part.eq_ignore_ascii_case("UTC"));
-    let (date, rest) = (parts.next()?, parts.collect::<String>());
-    let text = if rest.is_empty() { date.to_owned() } else { format!("{date}T{rest}") };
-    let pieces = Pieces::parse(&text).ok()?;
-    let zone = match pieces.to_numeric_offset() {
-        Some(offset) => offset.to_time_zone(),
-        None => pieces.to_time_zone_with(&TimeZoneDatabase::bundled()).ok()?.unwrap_or(TimeZone::UTC),
+fn time(text: &str) -> Option<Time> {
+    let is_utc = |part: &str| ["UTC", "GMT"].iter().any(|name| part.eq_ignore_ascii_case(name));
+    let text = text.trim();
+    let (date, rest) = text.split_at(text.find([' ', 'T', 't', 'Z', 'z', '[']).unwrap_or(text.len()));
+    let rest = rest.trim_start_matches(['T', 't']).split_whitespace();
+    let rest: String = rest.filter(|part| !is_utc(part)).collect();
+    let padding = match rest.as_bytes() {
+        [_, b':', ..] => "0",
+        [b'0'..=b'9', ..] => "",
+        _ => "00:00",
     };
-    let wall = pieces.date().to_datetime(pieces.time().unwrap_or(civil::Time::midnight()));
-    // The last hours of the year 9999, which people write for "never", are past what Jiff can hold.
-    Some(zone.to_timestamp(wall).unwrap_or(if wall.year() < 0 {
-        jiff::Timestamp::MIN
-    } else {
-        jiff::Timestamp::MAX
-    }))
+    let text = format!("{date}T{padding}{rest}");
+    let pieces = Pieces::parse(&text).ok()?;
+    let wall = pieces.date().to_datetime(pieces.time()?);
+    match (pieces.to_numeric_offset(), pieces.to_time_zone_with(&TimeZoneDatabase::bundled())) {
+        (None, Ok(Some(zone))) => zone.to_timestamp(wall).ok().map(Time::from),
+        (None, Err(_)) => None,
+        (offset, _) => Some(instant(wall, offset.unwrap_or(Offset::UTC))),
+    }
+}
+
+/// Times go by way of the calendar, because Jiff's timestamps end before the last day of the year 9999,
+/// which people write for "never".
+const EPOCH: civil::DateTime = civil::datetime(1970, 1, 1, 0, 0, 0, 0);
+
+fn instant(wall: civil::DateTime, offset: Offset) -> Time {
+    let since_epoch = wall.duration_since(EPOCH) - SignedDuration::from_secs(offset.seconds().into());
+    Time { micros: since_epoch.as_micros() as i64 }
+}
+
+pub fn from_rfc3339(text: &str) -> Option<Time> {
+    let pieces = Pieces::parse(text).ok()?;
+    Some(instant(pieces.date().to_datetime(pieces.time()?), pieces.to_numeric_offset()?))
+}
+
+pub fn to_rfc3339(time: Time) -> String {
+    format!("{}Z", EPOCH.saturating_add(SignedDuration::from_micros(time.micros)))
 }

@@ -123,6 +123,14 @@ impl Value {
             return Ok(None);
         }
         let value = serde_json::from_slice(&payload.data).ok().and_then(|json| Self::from_json(kind, json));
+        let value = match value {
+            // serde_json may be one off in the last digit, and a query for the same number would then miss.
+            Some(Self::Double(_)) => {
+                let text = String::from_utf8_lossy(&payload.data);
+                text.trim().trim_matches(['[', ']']).trim().parse().ok().map(Self::Double)
+            }
+            other => other,
+        };
         let wrong = || Error::Invalid(format!("invalid value for search attribute {name} of type {kind:?}"));
         value.map(Some).ok_or_else(wrong)
     }
@@ -139,9 +147,7 @@ impl Value {
             (Type::Int, number) => Self::Int(number.as_i64()?),
             (Type::Double, number) => Self::Double(number.as_f64()?),
             (Type::Bool, Json::Bool(value)) => Self::Bool(value),
-            (Type::Datetime, Json::String(text)) => {
-                Self::Datetime(text.parse::<jiff::Timestamp>().ok()?.into())
-            }
+            (Type::Datetime, Json::String(text)) => Self::Datetime(literal::from_rfc3339(&text)?),
             _ => return None,
         })
     }
@@ -165,7 +171,7 @@ impl Value {
             Self::Int(number) => number.into(),
             Self::Double(number) => number.into(),
             Self::Bool(value) => value.into(),
-            Self::Datetime(time) => jiff::Timestamp::from(time).to_string().into(),
+            Self::Datetime(time) => literal::to_rfc3339(time).into(),
             Self::KeywordList(list) => list.into(),
         };
         let mut payload = json_payload(&json);

@@ -1,19 +1,22 @@
 //! Words and `LIKE` patterns.
 
-use icu_normalizer::DecomposingNormalizerBorrowed;
+use icu_normalizer::properties::CanonicalCombiningClassMapBorrowed;
+use icu_normalizer::{ComposingNormalizerBorrowed, DecomposingNormalizerBorrowed};
 
 /// In lower case, and without accents.
 pub fn fold(text: &str) -> String {
     let decomposed = DecomposingNormalizerBorrowed::new_nfd().normalize(text);
     let letters = decomposed.chars().filter(|letter| !('\u{300}'..='\u{36f}').contains(letter));
-    // Greek writes its small sigma in two ways.
-    letters.flat_map(char::to_lowercase).map(|letter| if letter == 'ς' { 'σ' } else { letter }).collect()
+    // By way of capitals, ß becomes ss and the two small sigmas become one.
+    let capitals = letters.flat_map(char::to_lowercase).flat_map(char::to_uppercase);
+    // Korean syllables and voiced kana must be single characters again.
+    ComposingNormalizerBorrowed::new_nfc().normalize_iter(capitals.flat_map(char::to_lowercase)).collect()
 }
 
-/// The runs of letters and digits, folded.
+/// The runs of letters and digits, folded. Marks such as Hindi's virama and Thai's tones are part of a word.
 pub fn words(text: &str) -> Vec<String> {
-    let folded = fold(text);
-    let words = folded.split(|letter: char| !letter.is_alphanumeric());
+    let (folded, marks) = (fold(text), CanonicalCombiningClassMapBorrowed::new());
+    let words = folded.split(|letter: char| !letter.is_alphanumeric() && marks.get_u8(letter) == 0);
     words.filter(|word| !word.is_empty()).map(str::to_owned).collect()
 }
 
@@ -22,14 +25,14 @@ pub fn words(text: &str) -> Vec<String> {
 pub struct Pattern(Vec<Vec<Option<char>>>);
 
 impl Pattern {
-    /// A backslash makes the character after it an ordinary one.
+    /// A backslash makes a wildcard or backslash after it ordinary. Anywhere else it is ordinary itself.
     pub fn new(pattern: &str) -> Self {
         let (mut stretches, mut stretch, mut letters) = (Vec::new(), Vec::new(), pattern.chars());
         while let Some(letter) = letters.next() {
             match letter {
                 '%' => stretches.push(std::mem::take(&mut stretch)),
                 '_' => stretch.push(None),
-                '\\' => stretch.push(letters.next().or(Some('\\'))),
+                '\\' if letters.as_str().starts_with(['%', '_', '\\']) => stretch.push(letters.next()),
                 _ => stretch.push(Some(letter)),
             }
         }

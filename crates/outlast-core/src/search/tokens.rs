@@ -123,9 +123,10 @@ fn quoted(text: &str, quote: char) -> Result<(String, usize), &'static str> {
             Some('r') => content.push('\r'),
             Some('t') => content.push('\t'),
             Some('0') => content.push('\0'),
-            // These keep their backslash, for LIKE to see.
-            Some(wildcard @ ('%' | '_')) => content.extend(['\\', wildcard]),
-            other => content.extend(other),
+            Some(escaped @ ('\'' | '"' | '`' | '\\')) => content.push(escaped),
+            // The backslash is for LIKE to see, or part of a value such as `SALES\kim`.
+            Some(other) => content.extend(['\\', other]),
+            None => break,
         }
     }
     Err("this quote is never closed")

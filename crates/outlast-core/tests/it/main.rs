@@ -4,6 +4,7 @@
 
 mod queries;
 mod stage;
+mod values;
 mod words;
 
 use std::fs;
