@@ -75,6 +75,18 @@ async def test_non_determinism_is_named_at_once_and_for_good(client, start, hand
     await expect("TemporalReportedProblems")
 
 
+@pytest.mark.outlast_only("it waits for five failures")
+async def test_another_failure_after_non_determinism_does_not_clear_it(hand, expect):
+    await hand.start()
+    await fail_task(hand, "NON_DETERMINISTIC_ERROR")
+    await hand.signal("poke")
+    await fail_task(hand, "WORKFLOW_WORKER_UNHANDLED_FAILURE")
+    cause = "cause=WorkflowTaskFailedCauseWorkflowWorkerUnhandledFailure"
+    await expect("TemporalReportedProblems", "category=WorkflowTaskFailed", cause)
+    await hand.decide()
+    await expect("TemporalReportedProblems")
+
+
 @pytest.mark.outlast_only("it does not report activities")
 async def test_an_activity_that_keeps_failing_is_a_problem_until_it_ends(hand, expect):
     policy = {"initial_interval": seconds(0.01), "backoff_coefficient": 1}

@@ -32,6 +32,9 @@ pub(super) struct Trouble {
     /// Workers leave a retry that fails again to time out, so a timeout does not replace this.
     #[prost(enumeration = "WorkflowTaskFailedCause", optional, tag = 2)]
     cause: Option<i32>,
+    /// Non-determinism does not pass by itself, so once is enough, whatever goes wrong after it.
+    #[prost(bool, tag = 3)]
+    is_lasting: bool,
 }
 
 impl Run {
@@ -41,6 +44,7 @@ impl Run {
         trouble.count = trouble.count.saturating_add(1);
         if let Some(EventKind::WorkflowTaskFailedEventAttributes(failed)) = &ending.attributes {
             trouble.cause = Some(failed.cause);
+            trouble.is_lasting |= failed.cause() == WorkflowTaskFailedCause::NonDeterministicError;
         }
     }
 
@@ -78,9 +82,7 @@ impl Run {
         if !self.is_open() || enough == 0 {
             return problems;
         }
-        // Non-determinism does not pass by itself, so once is enough.
-        let is_lasting = |it: &Trouble| it.cause() == WorkflowTaskFailedCause::NonDeterministicError;
-        if let Some(trouble) = self.working.trouble.filter(|it| it.count as usize >= enough || is_lasting(it))
+        if let Some(trouble) = self.working.trouble.filter(|it| it.count as usize >= enough || it.is_lasting)
         {
             let (category, cause) = match trouble.cause {
                 Some(_) => ("WorkflowTaskFailed", format!("{:?}", trouble.cause())),
