@@ -51,6 +51,7 @@ async def test_the_command_sets_shows_and_removes_caps(server, hand):
     [
         (["set", "q"], 2, "--activities"),
         (["set", "q", "--activities", "1.5"], 2, "whole number"),
+        (["set", "q", "--activities", "-1"], 2, "whole number"),
         (["set", "q", "--workflows", "99999999999"], 2, "whole number"),
         (["set", "q", "--key", "", "--workflows", "1"], 2, "--key"),
         (["set", "q", "--key", "a", "--total-activities", "1"], 2, "cannot be used with"),

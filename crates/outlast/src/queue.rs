@@ -21,6 +21,7 @@ pub enum Command {
     /// Print a queue's caps, and how much is running under them.
     Show(Target),
     /// Cap what may run at once. What is running already goes on, and counts.
+    #[command(allow_negative_numbers = true)]
     Set {
         #[command(flatten)]
         target: Target,
