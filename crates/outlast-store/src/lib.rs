@@ -70,7 +70,7 @@ pub enum Fate {
     Stays,
     /// It stops being current, and is found by these aliases from now on.
     Retires(Vec<Alias>),
-    /// It goes, with its history, its listing and these aliases.
+    /// It goes, with its listing and these aliases. A large history is left for [`Store::reclaim`].
     Goes(Vec<Alias>),
 }
 
@@ -128,12 +128,14 @@ pub trait Store: Send + Sync {
     /// The first machines of a namespace, of every kind, current or past.
     async fn residents(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<(Address, Key)>>;
 
-    /// Gives a little unused space back to the system, if there is much. Returns whether to go on.
+    /// Deletes a little of the history that machines left, or gives back a little unused space. Returns
+    /// whether to go on.
     async fn reclaim(&self) -> Result<bool>;
 
     /// Every machine after `after`, in order of key.
     async fn scan(&self, after: Key, limit: usize) -> Result<Vec<(Address, Key)>>;
 
+    /// No greater key has anything stored under it.
     async fn last_key(&self) -> Result<Key>;
 
     /// Sees every commit that has returned, and delays none. Dropping the future ends the work.

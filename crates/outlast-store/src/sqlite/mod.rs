@@ -159,7 +159,8 @@ impl Store for Sqlite {
     async fn last_key(&self) -> Result<Key> {
         self.readers
             .run(|db| {
-                db.query_row("SELECT coalesce(max(key), 0) FROM machines", [], |row| row.get(0).map(Key))
+                let sql = "SELECT max((SELECT coalesce(max(key), 0) FROM machines), (SELECT coalesce(max(key), 0) FROM remains))";
+                db.query_row(sql, [], |row| row.get(0).map(Key))
             })
             .await
     }

@@ -1,8 +1,11 @@
-//! Shrinks the file, a few pages at a time.
+//! Deletes large histories and shrinks the file, a few pages at a time.
 
 use std::time::{Duration, Instant};
 
-use rusqlite::{Connection, Result};
+use outlast_core::Key;
+use rusqlite::{Connection, OptionalExtension, Result};
+
+use super::write::{all_rows, run};
 
 /// Free pages are used again, so moving pages to give back the last few is wasted work.
 const SPARE_PAGES: i64 = 256;
@@ -10,8 +13,51 @@ const SPARE_FRACTION: i64 = 10;
 /// Commits wait meanwhile.
 const STEP: Duration = Duration::from_millis(5);
 
+/// Of history, in one transaction. SQLite reads every page that it frees.
+const ERASED_BYTES_MAX: i64 = 4 << 20;
+/// What a row costs beyond its bytes.
+const ROW_BYTES: i64 = 256;
+
+/// Deletes one transaction's share of history.
+#[derive(Default)]
+pub struct Eraser {
+    bytes: i64,
+}
+
+impl Eraser {
+    /// Returns whether all has gone. It works from the end, so that a reader meets no gap.
+    pub fn erase_history(&mut self, db: &Connection, key: Key) -> Result<bool> {
+        let ([first, last], mut kept) = (all_rows(key), None);
+        let sql = "SELECT id, length(events) FROM history WHERE id BETWEEN ? AND ? ORDER BY id DESC";
+        for row in db.prepare_cached(sql)?.query_map([first, last], |row| <(i64, i64)>::try_from(row))? {
+            let (id, bytes) = row?;
+            if self.bytes >= ERASED_BYTES_MAX {
+                kept = Some(id);
+                break;
+            }
+            self.bytes += bytes + ROW_BYTES;
+        }
+        run(db, "DELETE FROM history WHERE id BETWEEN ? AND ?", [kept.map_or(first, |id| id + 1), last])?;
+        Ok(kept.is_none())
+    }
+}
+
+/// Returns whether there were any.
+fn erase_remains(db: &Connection) -> Result<bool> {
+    let next = || db.prepare_cached("SELECT key FROM remains")?.query_row([], |row| row.get(0)).optional();
+    let (transaction, mut eraser) = (db.unchecked_transaction()?, Eraser::default());
+    while let Some(key) = next()?
+        && eraser.erase_history(db, Key(key))?
+    {
+        run(db, "DELETE FROM remains WHERE key = ?", [key])?;
+    }
+    transaction.commit().map(|()| eraser.bytes > 0)
+}
+
 pub fn step(db: &Connection) -> Result<bool> {
-    if !has_excess(db)? {
+    if erase_remains(db)? {
+        return Ok(true);
+    } else if !has_excess(db)? {
         return Ok(false);
     }
     let (transaction, began_at) = (db.unchecked_transaction()?, Instant::now());

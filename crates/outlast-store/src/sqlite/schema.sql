@@ -37,6 +37,11 @@ CREATE TABLE history (
     events         BLOB NOT NULL
 ) STRICT;
 
+-- Machines that have gone, and whose history is being deleted a little at a time.
+CREATE TABLE remains (
+    key INTEGER PRIMARY KEY
+) STRICT;
+
 -- Each line's rows lie together, so a long line is passed over in one seek.
 CREATE TABLE backlog (
     namespace    INTEGER NOT NULL,

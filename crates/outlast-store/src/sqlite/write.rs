@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use outlast_core::{Address, Alias, Change, Key, State};
 use rusqlite::{Connection, Error, Params, Result, params};
 
+use super::reclaim::Eraser;
 use super::{NUMBER_MAX, alias_text, listings, queues, row_id};
 use crate::{Edit, Fate, StoreError, Write};
 
@@ -19,7 +20,7 @@ pub fn group(db: &Connection, writes: &[Write]) -> Result<Vec<crate::Result<()>>
             _ => Ok(()),
         };
     'again: loop {
-        let transaction = db.unchecked_transaction()?;
+        let (transaction, mut eraser) = (db.unchecked_transaction()?, Eraser::default());
         for (index, write) in writes.iter().enumerate() {
             if result(&refused, index).is_err() {
                 continue;
@@ -27,7 +28,7 @@ pub fn group(db: &Connection, writes: &[Write]) -> Result<Vec<crate::Result<()>>
             match write
                 .edits
                 .iter()
-                .try_for_each(|edit| apply(db, &write.address, edit))
+                .try_for_each(|edit| apply(db, &write.address, edit, &mut eraser))
                 .map_err(StoreError::from)
             {
                 Ok(()) => continue,
@@ -47,7 +48,7 @@ pub fn run(db: &Connection, sql: &str, params: impl Params) -> Result<usize> {
     db.prepare_cached(sql)?.execute(params)
 }
 
-fn apply(db: &Connection, address: &Address, edit: &Edit) -> Result<()> {
+fn apply(db: &Connection, address: &Address, edit: &Edit, eraser: &mut Eraser) -> Result<()> {
     let state = edit.change.as_ref().map(|change| &change.state);
     put_row(db, address, edit, state)?;
     if let Some(change) = &edit.change {
@@ -63,7 +64,9 @@ fn apply(db: &Connection, address: &Address, edit: &Edit) -> Result<()> {
         Fate::Goes(aliases) => {
             run(db, "DELETE FROM machines WHERE key = ?", [edit.key.0])?;
             listings::put(db, address, edit.key, None)?;
-            run(db, "DELETE FROM history WHERE id BETWEEN ? AND ?", all_rows(edit.key))?;
+            if !eraser.erase_history(db, edit.key)? {
+                run(db, "INSERT INTO remains VALUES (?)", [edit.key.0])?;
+            }
             run(db, "DELETE FROM patches WHERE id BETWEEN ? AND ?", all_rows(edit.key))?;
             aliases
                 .iter()
@@ -132,7 +135,7 @@ fn put_change(db: &Connection, address: &Address, edit: &Edit, change: &Change) 
     queues::put_tasks(db, edit.key, &address.name, change)
 }
 
-fn all_rows(key: Key) -> [i64; 2] {
+pub fn all_rows(key: Key) -> [i64; 2] {
     [row_id(key, 0), row_id(key, NUMBER_MAX)]
 }
 

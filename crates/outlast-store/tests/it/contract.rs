@@ -39,6 +39,7 @@ contract! {
     a_name_has_one_current_machine,
     names_are_exact,
     a_machine_goes_with_all_that_is_its_own,
+    large_histories_go_in_small_steps,
     a_namespace_has_each_resident_once,
     events_come_in_whole_batches,
     alarms_come_earliest_first,
@@ -184,6 +185,27 @@ async fn a_machine_goes_with_all_that_is_its_own(store: &dyn Store) {
     assert_eq!(store.alarms(at(2), 10).await.unwrap().len(), 1);
     assert_eq!(load(store, "a", Alias::Current).await.unwrap().key, Key(2));
     assert_eq!(store.events(Key(2), 1..3, 100).await.unwrap(), [batch(1..3)]);
+}
+
+async fn large_histories_go_in_small_steps(store: &dyn Store) {
+    let mebibyte = |id| Events { ids: id..id + 1, bytes: vec![0; 1 << 20].into() };
+    let machine = |key| with(key, 0, |change| change.events = (1..8).map(mebibyte).collect());
+    let going = |key| Edit { key: Key(key), version: 1, fate: Fate::Goes(vec![]), ..Edit::default() };
+    let stored = async |key| store.events(Key(key), 1..8, usize::MAX).await.unwrap().len();
+    for (key, name) in [(1, "a"), (2, "b"), (3, "c")] {
+        commit(store, name, [machine(key)]).await.unwrap();
+    }
+    let results = store.commit(vec![write(0, "b", [going(2)]), write(1, "c", [going(3)])]).await;
+    assert_eq!(results, [Ok(()), Ok(())]);
+    assert_eq!(load(store, "c", Alias::Current).await, None);
+    assert_eq!(store.last_key().await.unwrap(), Key(3), "a new machine would inherit the history");
+
+    let mut left = vec![stored(2).await + stored(3).await];
+    while store.reclaim().await.unwrap() {
+        left.push(stored(2).await + stored(3).await);
+    }
+    left.dedup();
+    assert_eq!((left, stored(1).await), (vec![10, 6, 2, 0], 7));
 }
 
 async fn a_namespace_has_each_resident_once(store: &dyn Store) {
