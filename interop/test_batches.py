@@ -272,6 +272,31 @@ async def test_a_run_that_continues_as_new_after_it_was_listed_is_followed(tenan
 
 
 @pytest.mark.parametrize(
+    ("operation", "kind"),
+    [
+        ({"termination_operation": {}}, "WorkflowExecutionTerminated"),
+        ({"signal_operation": SIGNAL}, "WorkflowExecutionSignaled"),
+        ({"reset_operation": {"reset_type": 1}}, "WorkflowTaskFailed"),
+    ],
+)
+async def test_a_chain_that_moves_on_before_it_is_listed_is_reached_once(tmp_path, operation, kind):
+    again = command("continue_as_new_workflow_execution")
+    with servers.outlast(tmp_path, {"limits.list_page_rows": 1}) as server:
+        tenant = await tenant_on(server)
+        first, mover, late = tenant.hands("a", "b", "c")
+        await mover.start()
+        await first.begin()
+        running = "ExecutionStatus = 'Running'"
+        await tenant.order(visibility_query=running, max_operations_per_second=0.4, **operation)
+        await first.event(kind)
+        await mover.decide(again)
+        await mover.decide()
+        await late.begin(again)
+        assert await tenant.outcome() == (2, 0)
+        assert [len(await hand.events(kind)) for hand in (first, mover, late)] == [1, 1, 0]
+
+
+@pytest.mark.parametrize(
     ("fields", "cause"),
     [
         ({"visibility_query": " "}, "exactly one of"),

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use outlast_core::batch::{Action, Answer, Batch, Errand, Page, Reset, Target, Work};
 use outlast_core::run::Run;
 use outlast_core::search::Query;
-use outlast_core::{Alias, Context, Error, Key, Kind, NamespaceKey, Result, validate};
+use outlast_core::{Alias, Context, Error, Key, Kind, NamespaceKey, Result, Time, validate};
 use outlast_history::host::{Courier, Host, Service, Turn};
 use outlast_history::{Engine, Workflows};
 use outlast_proto::api::*;
@@ -125,11 +125,18 @@ impl Batches {
 
     async fn run(&self, namespace: NamespaceKey, errand: &Errand) -> Result<Answer> {
         match &errand.work {
-            Work::List { query, page_token } => {
+            Work::List { query, page_token, cutoff } => {
                 let listed =
                     self.host.shared.list(namespace, Kind::RUN, query.clone(), 0, page_token).await?;
+                let mut targets = Vec::new();
+                for listing in &listed.listings {
+                    let (target, started_at) = Target::listed(listing)?;
+                    if started_at <= *cutoff || self.has_begun_by(namespace, &target, *cutoff).await? {
+                        targets.push(target);
+                    }
+                }
                 Ok(Answer::Listed(Page {
-                    targets: listed.listings.iter().map(Target::listed).collect::<Result<_>>()?,
+                    targets,
                     next: Some(listed.next_page_token).filter(|token| !token.is_empty()),
                 }))
             }
@@ -146,6 +153,18 @@ impl Batches {
                 Ok(Answer::Done { completed: targets.len() as i64 - failed, failed })
             }
         }
+    }
+
+    /// Of the chain of a run that started after `time`. If its first run has expired, it is an old one.
+    async fn has_begun_by(&self, namespace: NamespaceKey, target: &Target, time: Time) -> Result<bool> {
+        if target.run_id == target.first_run_id {
+            return Ok(false);
+        }
+        let look =
+            self.workflows.step(namespace, &target.workflow_id, Alias::run(&target.first_run_id), |turn| {
+                Ok(turn.family.found().and_then(|first| first.info().start_time))
+            });
+        Ok(look.await?.is_none_or(|started_at| Time::from(started_at) <= time))
     }
 
     async fn insist(&self, namespace: NamespaceKey, action: &Action, target: &Target) -> Result<()> {

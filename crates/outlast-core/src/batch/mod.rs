@@ -23,6 +23,8 @@ use crate::{Change, Context, Error, Family, Key, Kind, Machine, Result, State, T
 const ROUNDS_PER_SECOND: f64 = 10.0;
 /// So that a round's share of a commit is small, and a stop is prompt.
 const ROUND_TARGETS_MAX: usize = 100;
+/// Each page of a list in order of id reads every match, so more than these go in order of time.
+const TARGETS_BY_ID_MAX: i64 = 200_000;
 const OPERATIONS_PER_SECOND_MIN: f64 = 1e-6;
 
 #[derive(Default)]
@@ -68,10 +70,12 @@ pub struct Target {
 }
 
 impl Target {
-    pub fn listed(listing: &Listing) -> Result<Self> {
+    /// Gives the run's start time too.
+    pub fn listed(listing: &Listing) -> Result<(Self, Time)> {
         let run = listing.run_info(&Namespace::default())?;
         let WorkflowExecution { workflow_id, run_id } = run.execution.unwrap_or_default();
-        Ok(Self { workflow_id, run_id, first_run_id: run.first_run_id })
+        let started_at = run.start_time.unwrap_or_default().into();
+        Ok((Self { workflow_id, run_id, first_run_id: run.first_run_id }, started_at))
     }
 }
 
@@ -108,6 +112,8 @@ pub enum Work {
     List {
         query: Query,
         page_token: Vec<u8>,
+        /// The runs of a chain that began later are to be left out.
+        cutoff: Time,
     },
     /// No two have the same workflow id, so they may be done in any order.
     Round(Box<Action>, Vec<Target>),
@@ -178,14 +184,17 @@ impl Batch {
             asked.order.is_empty() && asked.group.is_none(),
             "a batch's query has no ORDER BY or GROUP BY"
         );
-        let ending = match self.action() {
+        // In order of id, a run's successor takes its place, so a chain is met once however it moves on.
+        let is_by_id = self.progress.expected <= TARGETS_BY_ID_MAX;
+        let older = format!("StartTime <= '{}'", jiff::Timestamp::from(self.order.started_at));
+        let scope = parse(&match self.action() {
+            Action::Delete => older,
+            Action::Reset(_) if is_by_id => "ORDER BY WorkflowId, StartTime DESC".to_owned(),
             // In the usual order, the run that a reset closes would come again among the closed.
-            Action::Reset(_) => "ORDER BY StartTime DESC",
-            Action::Delete => "",
-            _ => "AND CloseTime IS NULL",
-        };
-        let scope =
-            parse(&format!("StartTime <= '{}' {ending}", jiff::Timestamp::from(self.order.started_at)))?;
+            Action::Reset(_) => format!("{older} ORDER BY StartTime DESC"),
+            _ if is_by_id => "CloseTime IS NULL ORDER BY WorkflowId".to_owned(),
+            _ => format!("{older} AND CloseTime IS NULL"),
+        })?;
         Ok(Some(Query { filter: Filter::All(vec![asked.filter, scope.filter]), ..scope }))
     }
 
@@ -204,7 +213,9 @@ impl Batch {
             }
             _ if self.progress.due_at > cx.now => return None,
             ([], Some(token)) => match self.query(cx) {
-                Ok(query) => Work::List { query: query?, page_token: token.clone() },
+                Ok(query) => {
+                    Work::List { query: query?, page_token: token.clone(), cutoff: self.order.started_at }
+                }
                 Err(error) => {
                     self.close(cx, Some(error.to_string()));
                     return None;
