@@ -269,6 +269,25 @@ async def test_a_list_sees_each_change_at_once(shops):
         assert (await shops.call("count_workflow_executions", query=query)).count == 1
 
 
+@pytest.mark.outlast_only("its limits are not a namespace's data")
+@pytest.mark.parametrize(("data", "rate"), [({}, 100), ({"outlast.calls_per_second": "30"}, 30)])
+async def test_the_backfills_of_a_namespace_share_one_rate(client, name, data, rate):
+    hand = await Hand(client, "", name).register(data=data)
+    for each in "ab":
+        action = {"workflow_id": each, "workflow_type": {"name": "ByHand"}, "task_queue": {"name": each}}
+        schedule = PAUSED | {"action": {"start_workflow": action}}
+        patch = backfill(rate, "ALLOW_ALL")
+        await hand.call(
+            "create_schedule", schedule_id=each, request_id=each, schedule=schedule, initial_patch=patch
+        )
+    listed = partial(hand.call, "list_workflow_executions")
+    runs = (await eventually(listed, lambda page: len(page.executions) == 2 * rate)).executions
+    times = [run.start_time.ToNanoseconds() / 1e9 for run in runs]
+    # Load can delay the first round, so the time is counted from before it.
+    created = (await hand.call("describe_schedule", schedule_id="a")).info.create_time
+    assert max(times) - created.ToNanoseconds() / 1e9 >= 1.8
+
+
 SEEN = set()
 
 

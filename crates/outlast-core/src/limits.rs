@@ -104,6 +104,8 @@ limits! {
     namespace_calls_per_second = 0,
     /// Most task polls that may be open in a namespace that sets no limit of its own, or 0 for any number.
     namespace_polls = 40_000,
+    /// Most workflows a second that a namespace's backfills start under AllowAll.
+    backfill_starts_per_second = 100,
     /// Most batches that may run at once in a namespace.
     batches = 10,
     /// The rate of a batch that asks for none.

@@ -1,5 +1,6 @@
 //! The service that hosts schedules, and runs their errands among the workflows.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,18 +11,23 @@ use outlast_core::schedule::{Answer, Errand, Schedule, Times};
 use outlast_core::search::Query;
 use outlast_core::{Alias, Context, Key, Kind, NamespaceKey, Result, require, validate};
 use outlast_proto::api::*;
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::Workflows;
 use crate::host::{Courier, Host, Service, Shared, Turn, Watch};
 
 const ERRANDS_AT_ONCE: usize = 32;
+/// A schedule's other errands wait for its round of bulk starts, so that is short.
+const BULK_ROUNDS_PER_SECOND: usize = 10;
 /// A trigger is durable before this wait, which only lets its caller see the result.
 const TRIGGER_WAIT: Duration = Duration::from_secs(2);
 
 pub struct Schedules {
     host: Host<Self>,
     workflows: Arc<Workflows>,
+    /// When each namespace may have its next round of bulk starts.
+    bulk_rounds: Mutex<BTreeMap<NamespaceKey, Instant>>,
 }
 
 impl Service for Schedules {
@@ -55,16 +61,47 @@ impl Courier for Schedules {
         from: NamespaceKey,
         errands: Vec<Errand>,
     ) -> Vec<(Errand, Answer)> {
-        let runs = stream::iter(errands).map(|errand| self.run(from, errand)).buffered(ERRANDS_AT_ONCE);
-        runs.collect::<Vec<_>>().await.into_iter().flatten().collect()
+        let (mut bulk, urgent): (Vec<_>, _) = errands.into_iter().partition(Errand::is_bulk);
+        let mut answers = self.run_all(from, urgent).await;
+        if !bulk.is_empty() {
+            bulk.truncate(self.wait_for_round(from, bulk.len()).await);
+            answers.extend(self.run_all(from, bulk).await);
+        }
+        answers
     }
 }
 
 impl Schedules {
     pub(crate) fn new(shared: &Arc<Shared>, workflows: &Arc<Workflows>) -> Arc<Self> {
-        let schedules = Host::install(shared, |host| Self { host, workflows: workflows.clone() });
+        let schedules = Host::install(shared, |host| Self {
+            host,
+            workflows: workflows.clone(),
+            bulk_rounds: Mutex::default(),
+        });
         workflows.schedules.get_or_init(|| Arc::downgrade(&schedules));
         schedules
+    }
+
+    /// Gives how many of the `wanted` starts may go now. A namespace's schedules take turns.
+    async fn wait_for_round(&self, key: NamespaceKey, wanted: usize) -> usize {
+        let (shared, now) = (&self.host.shared, Instant::now());
+        let own = shared.directory().by_key(key).map(|it| it.calls_per_second(&shared.limits));
+        let most = shared.limits.backfill_starts_per_second.max(1);
+        let rate = own.filter(|own| (1..most).contains(own)).unwrap_or(most);
+        let count = (rate / BULK_ROUNDS_PER_SECOND).clamp(1, wanted);
+        let at = {
+            let mut rounds = self.bulk_rounds.lock();
+            rounds.retain(|_, at| *at > now);
+            let next = rounds.entry(key).or_insert(now);
+            std::mem::replace(next, *next + Duration::from_secs_f64(count as f64 / rate as f64))
+        };
+        tokio::time::sleep_until(at).await;
+        count
+    }
+
+    async fn run_all(&self, namespace: NamespaceKey, errands: Vec<Errand>) -> Vec<(Errand, Answer)> {
+        let runs = stream::iter(errands).map(|errand| self.run(namespace, errand)).buffered(ERRANDS_AT_ONCE);
+        runs.collect::<Vec<_>>().await.into_iter().flatten().collect()
     }
 
     async fn run(&self, namespace: NamespaceKey, errand: Errand) -> Option<(Errand, Answer)> {

@@ -88,6 +88,7 @@ impl Schedule {
             }
             return;
         };
+        let manual = Action { is_bulk: self.resolve(order.policy()) == Policy::AllowAll, ..manual };
         while self.can_admit(order.policy(), order.placed_at, BACKFILL_SHARE) {
             if *work >= WORK_MAX {
                 self.progress.has_more = true;

@@ -110,6 +110,11 @@ impl Action {
 }
 
 impl Errand {
+    /// Whether it is one of any number of starts that are due at once, and so must be paced.
+    pub fn is_bulk(&self) -> bool {
+        matches!(&self.job, Job::Start { action, .. } if action.is_bulk)
+    }
+
     /// The workflow id, and the alias, of the step in which to [`Errand::run`] it. With none, it is done.
     pub fn target(&self) -> Option<(&str, Alias)> {
         match &self.job {

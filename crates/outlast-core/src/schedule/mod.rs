@@ -165,6 +165,9 @@ struct Action {
     /// Fixed with the decision, so that a repeat goes to the same place even after an update.
     #[prost(string, tag = 6)]
     workflow_id: String,
+    /// From a backfill under ALLOW_ALL, which no running workflow holds back.
+    #[prost(bool, tag = 7)]
+    is_bulk: bool,
 }
 
 impl Row for Order {
