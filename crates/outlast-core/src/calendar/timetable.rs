@@ -131,6 +131,9 @@ impl Timetable {
             let (calendars, exclusions) = (in_month(&self.calendars), in_month(&self.exclusions));
             *work += self.calendars.len() + self.exclusions.len();
 
+            // What is left of a month that no rule names is passed in one step.
+            let is_idle = calendars.is_empty() && self.intervals.is_empty();
+            let days_at_once = if is_idle { i64::from(date.days_in_month() - date.day()) + 1 } else { 1 };
             let weekdays = (i64::from(date.weekday().to_sunday_zero_offset())..).map(|weekday| weekday % 7);
             for (day, weekday) in (date.day()..=date.days_in_month()).zip(weekdays) {
                 let midnight = at - (at + i64::from(offset.seconds())).rem_euclid(DAY_SECONDS);
@@ -156,10 +159,10 @@ impl Timetable {
                         barren_days.insert(day);
                     }
                 }
-                at = midnight + times.end;
+                at = stretch_end.min(midnight + days_at_once * DAY_SECONDS);
                 if *work > work_max && at < span.end {
                     return Found::NotBefore(at);
-                } else if at == stretch_end {
+                } else if at == stretch_end || is_idle {
                     break;
                 }
             }
