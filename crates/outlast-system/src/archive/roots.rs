@@ -39,7 +39,11 @@ impl Roots {
             setting.split(',').map(|uri| uri.trim().trim_end_matches('/')).filter(|uri| !uri.is_empty());
         let roots = uris.map(|uri| match open(uri) {
             Ok(place) => Ok((uri.to_owned(), place)),
-            Err(cause) => Err(Error::Invalid(format!("cannot use the archive root {uri:?}: {cause}"))),
+            Err(cause) => {
+                // What comes before an @ may be a key and its secret.
+                let shown = uri.rsplit_once('@').map_or(uri.to_owned(), |(_, rest)| format!("...@{rest}"));
+                Err(Error::Invalid(format!("cannot use the archive root {shown:?}: {cause}")))
+            }
         });
         roots.collect::<Result<_>>().map(Self)
     }
@@ -115,6 +119,12 @@ mod tests {
         let root = Place { store: Arc::new(InMemory::new()), path: "top".into() };
         let found = Roots(vec![("file:///srv/old".to_owned(), root)]).resolve(uri);
         assert_eq!(found.ok().as_ref().map(|place| place.path.as_ref()), path);
+    }
+
+    #[test]
+    fn a_refused_root_does_not_show_its_secret() {
+        let error = Roots::open("s3://key:hunter2@bucket/old").err().unwrap().to_string();
+        assert!(error.contains("@bucket/old") && !error.contains("hunter2"), "{error}");
     }
 
     #[test]
