@@ -37,6 +37,35 @@ pub(super) struct Trouble {
     is_lasting: bool,
 }
 
+/// The entries that one activity calls for.
+#[derive(Default, PartialEq)]
+struct Signs {
+    problems: Vec<String>,
+    pause: Option<String>,
+}
+
+impl Signs {
+    fn of(cx: &Context, activity: &Activity) -> Self {
+        let pause = activity.pause.is_some().then(|| entry("property:activityType=", &activity.type_name));
+        if !(1..activity.attempt as usize).contains(&cx.limits.problem_failures) {
+            return Self { problems: Vec::new(), pause };
+        }
+        // A failure that was shortened is the cause of the one that is kept.
+        let failures = std::iter::successors(activity.last_failure.as_deref(), |it| it.cause.as_deref());
+        let described = failures.take(2).find_map(|failure| match failure.failure_info.as_ref()? {
+            FailureInfo::TimeoutFailureInfo(info) => {
+                Some(("ActivityTimedOut", format!("ActivityTimedOutCause{:?}", info.timeout_type())))
+            }
+            FailureInfo::ApplicationFailureInfo(info) => Some(("ActivityFailed", info.r#type.clone())),
+            _ => None,
+        });
+        let (category, cause) = described.unwrap_or(("ActivityFailed", String::new()));
+        let mut problems = vec![entry("category=", category), entry("activityType=", &activity.type_name)];
+        problems.extend((!cause.is_empty()).then(|| entry("cause=", &cause)));
+        Self { problems, pause }
+    }
+}
+
 impl Run {
     /// `ending` is the failure or timeout of a task that had no stale state to blame.
     pub(super) fn note_trouble(&mut self, ending: &HistoryEvent) {
@@ -64,20 +93,28 @@ impl Run {
         }
     }
 
-    /// Looks at every activity only after a step in which one's failure or pause came or went.
+    /// Looks at every activity only after a step that may have added an entry, or taken the last of its kind.
     pub(super) fn report(&mut self, cx: &Context) {
-        let signs = |it: &Activity| (it.attempt.max(1) - 1, it.pause.is_some());
+        let signs = |it: Option<&Activity>| it.map(|it| Signs::of(cx, it)).unwrap_or_default();
+        let Reported { problems, pauses, .. } = &*self.reported;
         let is_news = self.working.before().trouble != self.working.trouble
             || self.recorded.before().status != self.recorded.status
-            || (self.activities.changes()).any(|(before, after)| {
-                before.map(signs).unwrap_or_default() != after.map(signs).unwrap_or_default()
+            || self.activities.changes().any(|(before, after)| {
+                let (before, after) = (signs(before), signs(after));
+                let is_shown = after.problems.iter().all(|entry| problems.contains(entry))
+                    && after.pause.iter().all(|entry| pauses.contains(entry));
+                let lives_on = || {
+                    before == Signs::default() || self.activities.iter().any(|it| signs(Some(it)) == before)
+                };
+                before != after && !(is_shown && lives_on())
             });
         if is_news {
-            (self.reported.problems, self.reported.pauses) = (self.problems(cx), self.pauses());
+            let signs: Vec<_> = self.activities.iter().map(|it| Signs::of(cx, it)).collect();
+            (self.reported.problems, self.reported.pauses) = (self.problems(cx, &signs), self.pauses(&signs));
         }
     }
 
-    fn problems(&self, cx: &Context) -> Vec<String> {
+    fn problems(&self, cx: &Context, signs: &[Signs]) -> Vec<String> {
         let (mut problems, enough) = (Vec::new(), cx.limits.problem_failures);
         if !self.is_open() || enough == 0 {
             return problems;
@@ -90,40 +127,21 @@ impl Run {
             };
             problems.extend([entry("category=", category), format!("cause={category}Cause{cause}")]);
         }
-        let mut of_activities = BTreeSet::new();
-        for activity in self.activities.iter().filter(|activity| activity.attempt as usize > enough) {
-            // A failure that was shortened is the cause of the one that is kept.
-            let failures = std::iter::successors(activity.last_failure.as_deref(), |it| it.cause.as_deref());
-            let described = failures.take(2).find_map(|failure| match failure.failure_info.as_ref()? {
-                FailureInfo::TimeoutFailureInfo(info) => {
-                    Some(("ActivityTimedOut", format!("ActivityTimedOutCause{:?}", info.timeout_type())))
-                }
-                FailureInfo::ApplicationFailureInfo(info) => Some(("ActivityFailed", info.r#type.clone())),
-                _ => None,
-            });
-            let (category, cause) = described.unwrap_or(("ActivityFailed", String::new()));
-            of_activities.extend([
-                (0, entry("category=", category)),
-                (1, entry("activityType=", &activity.type_name)),
-            ]);
-            of_activities.extend((!cause.is_empty()).then(|| (2, entry("cause=", &cause))));
-        }
+        // Categories come first, then types, so that the limit cuts off causes.
+        let ranked: BTreeSet<_> = signs.iter().flat_map(|it| it.problems.iter().enumerate()).collect();
+        problems.extend(ranked.into_iter().map(|(_, entry)| entry.clone()));
+        problems.truncate(ENTRIES_MAX);
         problems
-            .into_iter()
-            .chain(of_activities.into_iter().map(|(_, entry)| entry))
-            .take(ENTRIES_MAX)
-            .collect()
     }
 
-    fn pauses(&self) -> Vec<String> {
+    fn pauses(&self, signs: &[Signs]) -> Vec<String> {
         let mut pauses = Vec::new();
         if let Some(pause) = &self.recorded.pause {
             pauses.push(entry("Workflow:", self.workflow_id()));
             pauses.extend((!pause.info.reason.is_empty()).then(|| entry("Reason:", &pause.info.reason)));
         }
-        let types: BTreeSet<_> =
-            self.activities.iter().filter(|it| it.pause.is_some()).map(|it| &it.type_name).collect();
-        pauses.extend(types.into_iter().take(ENTRIES_MAX).map(|name| entry("property:activityType=", name)));
+        let types: BTreeSet<_> = signs.iter().flat_map(|it| &it.pause).collect();
+        pauses.extend(types.into_iter().take(ENTRIES_MAX).cloned());
         pauses
     }
 
