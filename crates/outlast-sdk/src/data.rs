@@ -199,6 +199,14 @@ mod tests {
     }
 
     #[test]
+    fn a_float_arrives_as_it_was_sent() {
+        let mut rng = fastrand::Rng::with_seed(0);
+        for amount in (0..1000).map(|_| rng.f64() * 1000.0) {
+            assert_eq!(parse::<f64>(&[plain(&amount).unwrap()]).unwrap(), amount);
+        }
+    }
+
+    #[test]
     fn an_unknown_encoding_is_named() {
         let payloads = Payloads { payloads: vec![with_encoding("binary/zlib", vec![])] };
         let error = Converter::default().decode::<()>(Some(payloads)).unwrap_err();
