@@ -126,3 +126,14 @@ async def test_build_ids_are_those_that_ran_this_run(hand, expect):
     await hand.decide(command("continue_as_new_workflow_execution"))
     await hand.decide(worker_version_stamp={"build_id": "b"})
     await expect("BuildIds", "unversioned", "unversioned:b")
+
+
+async def test_an_entry_stays_until_the_last_activity_behind_it_is_mended(hand, expect):
+    other = {"activity_id": "c", "activity_type": {"name": "Other"}}
+    await hand.begin(hand.activity(), hand.activity(activity_id="b"), hand.activity(**other))
+    for name in "abc":
+        await hand.call("pause_activity", execution=hand.execution, id=name)
+    left = ["property:activityType=Other", "property:activityType=Work"]
+    for name, entries in [("a", left), ("b", left[:1]), ("c", [])]:
+        await hand.call("unpause_activity", execution=hand.execution, id=name)
+        await expect("TemporalPauseInfo", *entries)
