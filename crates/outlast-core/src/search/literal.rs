@@ -28,6 +28,10 @@ pub fn equals(field: &Field, text: &str, is_quoted: bool) -> Result<Range<Vec<u8
         Type::Datetime => {
             let time = match is_quoted {
                 true => time(text),
+                // As nanoseconds these are early in 1970, so a filter would match all or nothing.
+                false if number().is_some_and(|number| (1e6..1e16).contains(&number)) => {
+                    return Err("a time in quotes, or nanoseconds since 1970 rather than a coarser unit");
+                }
                 false => text
                     .parse()
                     .ok()

@@ -123,14 +123,6 @@ impl Value {
             return Ok(None);
         }
         let value = serde_json::from_slice(&payload.data).ok().and_then(|json| Self::from_json(kind, json));
-        let value = match value {
-            // serde_json may be one off in the last digit, and a query for the same number would then miss.
-            Some(Self::Double(_)) => {
-                let text = String::from_utf8_lossy(&payload.data);
-                text.trim().trim_matches(['[', ']']).trim().parse().ok().map(Self::Double)
-            }
-            other => other,
-        };
         let wrong = || Error::Invalid(format!("invalid value for search attribute {name} of type {kind:?}"));
         value.map(Some).ok_or_else(wrong)
     }

@@ -79,6 +79,8 @@ fn a_bad_query_is_told_where_and_why() {
         Status = 'Running'             | the nearest is ExecutionStatus
         ORDER BY StarTime              | at character 10 ("StarTime"): there is no search attribute StarTime; the nearest is StartTime
         StartTime = true               | at character 13 ("true"): StartTime takes a time in quotes
+        StartTime > 1767259800         | nanoseconds since 1970 rather than a coarser unit
+        StartTime > 1767259800000      | nanoseconds since 1970 rather than a coarser unit
         StartTime > 2026-01-31         | StartTime takes a time in quotes
         StartTime > '2026-02-30'       | StartTime takes a time in quotes
         StartTime > '01/02/2026'       | StartTime takes a time in quotes
