@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use outlast_core::search::{Attributes, Direction, Listing, Query};
+use outlast_core::search::{Attributes, Direction, Field, Listing, Query};
 use outlast_core::{Kind, NamespaceKey};
 
 use crate::plan::{OPEN, Plan, Position};
@@ -24,6 +24,9 @@ pub struct Cursor {
     sort_key: Vec<u8>,
     #[prost(message, required, tag = 2)]
     position: Position,
+    /// In order of name, all names before this one have been read.
+    #[prost(bytes, tag = 3)]
+    name: Vec<u8>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -49,12 +52,18 @@ type Rank = (Vec<u8>, Reverse<Position>);
 pub struct Picker<'a> {
     search: &'a Search,
     after: Option<Rank>,
+    /// Set if the list is in order of name: the first that has not been read.
+    pub unread_name: Option<Vec<u8>>,
     best: BTreeSet<Rank>,
 }
 
 impl<'a> Picker<'a> {
     pub fn new(search: &'a Search, after: Option<Cursor>) -> Self {
-        Self { search, after: after.map(|it| (it.sort_key, Reverse(it.position))), best: BTreeSet::new() }
+        let mut picker = Self { search, after: None, unread_name: None, best: BTreeSet::new() };
+        if picker.leading_order() == Some(("WorkflowId", Direction::Ascending)) {
+            picker.unread_name = Some(after.as_ref().map(|it| it.name.clone()).unwrap_or_default());
+        }
+        Self { after: after.map(|it| (it.sort_key, Reverse(it.position))), ..picker }
     }
 
     fn leading_order(&self) -> Option<(&str, Direction)> {
@@ -92,6 +101,14 @@ impl<'a> Picker<'a> {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.best.is_empty()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.worst().is_some()
+    }
+
     /// Once it is full.
     fn worst(&self) -> Option<&Rank> {
         self.best.last().filter(|_| self.best.len() > self.search.limit)
@@ -110,18 +127,27 @@ impl<'a> Picker<'a> {
         })
     }
 
-    pub fn into_page<E>(self, mut load: impl FnMut(i64) -> Result<Listing, E>) -> Result<Page, E> {
-        let (mut page, mut bytes, mut last) = (Page::default(), 0, None);
+    /// `rest` is the name at which reading stopped, if it did before the end.
+    pub fn into_page<E>(
+        self,
+        rest: Option<Vec<u8>>,
+        mut load: impl FnMut(i64) -> Result<Listing, E>,
+    ) -> Result<Page, E> {
+        let (mut page, mut bytes, mut last) = (Page::default(), 0, self.after.unwrap_or_default());
+        let cursor = |(sort_key, Reverse(position)), name| Some(Cursor { sort_key, position, name });
         for (sort_key, Reverse(position)) in self.best {
             if page.listings.len() == self.search.limit || bytes > PAGE_BYTES {
-                return Ok(Page { next: last, ..page });
+                let name = page.listings.last().filter(|_| self.unread_name.is_some()).and_then(|it| {
+                    Some(it.attributes().values(Field::system("WorkflowId")).next()?[1..].to_vec())
+                });
+                return Ok(Page { next: cursor(last, name.unwrap_or_default()), ..page });
             }
             let listing = load(position.key)?;
             // On the wire, each attribute has a payload around it.
             bytes += listing.summary.len() + 2 * listing.attributes.len();
             page.listings.push(listing);
-            last = Some(Cursor { sort_key, position });
+            last = (sort_key, Reverse(position));
         }
-        Ok(page)
+        Ok(Page { next: rest.and_then(|name| cursor(last, name)), ..page })
     }
 }

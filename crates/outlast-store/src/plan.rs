@@ -290,6 +290,11 @@ impl<'a> Plan<'a> {
     }
 }
 
+/// Whether the scans have too many rows to read for each page.
+pub fn are_long<E>(scans: &[Scan], size: &mut impl FnMut(&Scan, u64) -> Result<u64, E>) -> Result<bool, E> {
+    Ok(measure(scans.to_vec(), size, MANY)?.0 >= MANY)
+}
+
 fn measure<E>(
     scans: Vec<Scan>,
     size: &mut impl FnMut(&Scan, u64) -> Result<u64, E>,

@@ -23,8 +23,6 @@ use crate::{Change, Context, Error, Family, Key, Kind, Machine, Result, State, T
 const ROUNDS_PER_SECOND: f64 = 10.0;
 /// So that a round's share of a commit is small, and a stop is prompt.
 const ROUND_TARGETS_MAX: usize = 100;
-/// Each page of a list in order of id reads every match, so more than these go in order of time.
-const TARGETS_BY_ID_MAX: i64 = 200_000;
 const OPERATIONS_PER_SECOND_MIN: f64 = 1e-6;
 
 #[derive(Default)]
@@ -185,15 +183,10 @@ impl Batch {
             "a batch's query has no ORDER BY or GROUP BY"
         );
         // In order of id, a run's successor takes its place, so a chain is met once however it moves on.
-        let is_by_id = self.progress.expected <= TARGETS_BY_ID_MAX;
-        let older = format!("StartTime <= '{}'", jiff::Timestamp::from(self.order.started_at));
         let scope = parse(&match self.action() {
-            Action::Delete => older,
-            Action::Reset(_) if is_by_id => "ORDER BY WorkflowId, StartTime DESC".to_owned(),
-            // In the usual order, the run that a reset closes would come again among the closed.
-            Action::Reset(_) => format!("{older} ORDER BY StartTime DESC"),
-            _ if is_by_id => "CloseTime IS NULL ORDER BY WorkflowId".to_owned(),
-            _ => format!("{older} AND CloseTime IS NULL"),
+            Action::Delete => format!("StartTime <= '{}'", jiff::Timestamp::from(self.order.started_at)),
+            Action::Reset(_) => "ORDER BY WorkflowId, StartTime DESC".to_owned(),
+            _ => "CloseTime IS NULL ORDER BY WorkflowId".to_owned(),
         })?;
         Ok(Some(Query { filter: Filter::All(vec![asked.filter, scope.filter]), ..scope }))
     }

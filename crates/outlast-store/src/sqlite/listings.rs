@@ -1,7 +1,7 @@
 //! Writing, listing and counting listings. The SQL is fixed: a query only picks what to bind.
 
 use std::collections::{BTreeSet, BinaryHeap, HashSet};
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 
 use outlast_core::search::{Attributes, Listing};
 use outlast_core::{Address, Key};
@@ -11,6 +11,11 @@ use rusqlite::{CachedStatement, Connection, OptionalExtension, Result, Rows, par
 use crate::page::Picker;
 use crate::plan::{self, Plan, Position, Scan, Term};
 use crate::{Cursor, Page, Search, Tally};
+
+const STRETCH_ROWS: i64 = 2000;
+/// After this many stretches a page goes out short. Some clients stop at an empty one, so that takes more.
+const STRETCHES_USUAL: usize = 10;
+const STRETCHES_MAX: usize = 250;
 
 /// Writes only the terms that differ from those of the listing that it replaces.
 pub fn put(db: &Connection, address: &Address, Key(key): Key, listing: Option<&Listing>) -> Result<()> {
@@ -49,17 +54,53 @@ pub struct Reader<'a> {
 impl<'a> Reader<'a> {
     pub fn list(&self, after: Option<Cursor>) -> Result<Page> {
         let mut picker = Picker::new(self.search, after);
-        self.each_match(&picker.plan(), |attributes, key, position| {
-            if position.is_some_and(|position| picker.is_done_at(position)) {
-                return ControlFlow::Break(());
+        let (plan, size) = (picker.plan(), &mut |scan: &Scan, most| self.size(scan, most));
+        let (scans, mut rest) = (plan.scans(size)?, None);
+        match picker.unread_name.clone() {
+            Some(from) if plan::are_long(&scans, size)? => {
+                let names =
+                    if let [Scan::Names(names)] = &scans[..] { names.clone() } else { vec![]..vec![0xff] };
+                rest = self.pick_by_name(&mut picker, &plan, from.max(names.start)..names.end)?;
             }
-            picker.offer(attributes, key);
-            ControlFlow::Continue(())
-        })?;
+            _ => self.each_match(&plan, &scans, |attributes, key, position| {
+                if position.is_some_and(|position| picker.is_done_at(position)) {
+                    return ControlFlow::Break(());
+                }
+                picker.offer(attributes, key);
+                ControlFlow::Continue(())
+            })?,
+        }
         let mut load = self.db.prepare_cached("SELECT attributes, summary FROM listings WHERE key = ?")?;
-        picker.into_page(|key| {
+        picker.into_page(rest, |key| {
             load.query_row([key], |row| Ok(Listing { attributes: row.get(0)?, summary: row.get(1)? }))
         })
+    }
+
+    /// Reads names in stretches, so that all pages together read each about once. Gives the first one left.
+    fn pick_by_name(
+        &self,
+        picker: &mut Picker,
+        plan: &Plan,
+        names: Range<Vec<u8>>,
+    ) -> Result<Option<Vec<u8>>> {
+        let (mut from, mut stretches) = (names.start, 0);
+        while !picker.is_full() && stretches < if picker.is_empty() { STRETCHES_MAX } else { STRETCHES_USUAL }
+        {
+            let later = Scan::Names([&from[..], &[0]].concat()..names.end.clone());
+            let mut statement =
+                self.prepare("SELECT name", &later, None, "ORDER BY name LIMIT 1 OFFSET :far")?;
+            statement.raw_bind_parameter(":far", STRETCH_ROWS)?;
+            let end =
+                statement.raw_query().next()?.map(|row| row.get(0).map(String::into_bytes)).transpose()?;
+            let stretch = Scan::Names(from..end.clone().unwrap_or_else(|| names.end.clone()));
+            self.each_match(plan, &[stretch], |attributes, key, _| {
+                picker.offer(attributes, key);
+                ControlFlow::Continue(())
+            })?;
+            let Some(end) = end else { return Ok(None) };
+            (from, stretches) = (end, stretches + 1);
+        }
+        Ok(Some(from))
     }
 
     pub fn count(&self) -> Result<Tally> {
@@ -67,7 +108,8 @@ impl<'a> Reader<'a> {
         let (plan, mut tally) = (Plan::new(&query.filter), Tally::default());
         let by_value = query.group.as_ref().map(|field| plan.exact_scan_of(field));
         let (Some(scans), None | Some(Some(_))) = (plan.exact_scans(), &by_value) else {
-            self.each_match(&plan, |attributes, _, _| {
+            let scans = plan.scans(&mut |scan, most| self.size(scan, most))?;
+            self.each_match(&plan, &scans, |attributes, _, _| {
                 tally.total += 1;
                 for value in
                     query.group.iter().flat_map(|field| attributes.values(field)).collect::<BTreeSet<_>>()
@@ -95,9 +137,9 @@ impl<'a> Reader<'a> {
     fn each_match(
         &self,
         plan: &Plan,
+        scans: &[Scan],
         mut visit: impl FnMut(Attributes, i64, Option<Position>) -> ControlFlow<()>,
     ) -> Result<()> {
-        let scans = plan.scans(&mut |scan, most| self.size(scan, most))?;
         let mut load = self.db.prepare_cached("SELECT attributes FROM listings WHERE key = ?")?;
         let mut is_last = |key: i64, position| -> Result<bool> {
             (self.must_stop)()?;
@@ -106,11 +148,11 @@ impl<'a> Reader<'a> {
             let attributes = Attributes(row.get_ref(0)?.as_blob()?);
             Ok(self.search.query.filter.matches(attributes) && visit(attributes, key, position).is_break())
         };
-        if plan::can_merge(&scans) {
-            return self.merge(plan, &scans, |position| is_last(position.key, Some(position)));
+        if plan::can_merge(scans) {
+            return self.merge(plan, scans, |position| is_last(position.key, Some(position)));
         }
         let mut seen = HashSet::new();
-        for scan in &scans {
+        for scan in scans {
             for key in self.prepare("SELECT key", scan, Some(plan), "")?.raw_query().mapped(|row| row.get(0))
             {
                 let key = key?;

@@ -10,7 +10,10 @@ use outlast_proto::api::TaskQueueType;
 use outlast_store::{Edit, Fate, Heads, Record, Sqlite, Store, StoreError, Write};
 
 use crate::random_queries::random_queries_agree_with_a_plain_evaluator;
-use crate::search::{a_listing_is_found_only_where_it_belongs, a_page_of_large_listings_ends_early};
+use crate::search::{
+    a_listing_is_found_only_where_it_belongs, a_long_list_in_order_of_id_is_read_in_stretches,
+    a_page_of_large_listings_ends_early,
+};
 
 /// Runs each case on each kind of store.
 macro_rules! contract {
@@ -45,6 +48,7 @@ contract! {
     alarms_come_earliest_first,
     a_listing_is_found_only_where_it_belongs,
     a_page_of_large_listings_ends_early,
+    a_long_list_in_order_of_id_is_read_in_stretches,
     random_queries_agree_with_a_plain_evaluator,
     a_task_is_queued_until_it_is_taken_out,
     seats_are_counted_for_each_key_and_in_all,
@@ -68,7 +72,7 @@ fn with(key: i64, version: i64, amend: impl FnOnce(&mut Change)) -> Edit {
     edit
 }
 
-fn write(lane: u64, name: &str, edits: impl IntoIterator<Item = Edit>) -> Write {
+pub fn write(lane: u64, name: &str, edits: impl IntoIterator<Item = Edit>) -> Write {
     Write { lane, address: address(name), edits: edits.into_iter().collect() }
 }
 

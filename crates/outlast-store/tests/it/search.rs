@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use outlast_core::namespace::Namespace;
 use outlast_core::run::Run;
-use outlast_core::search::{Listing, Query, Value};
+use outlast_core::search::{Field, Listing, Query, Value};
 use outlast_core::{Alias, Change, Key, Kind, Limits, NamespaceKey, State, Time};
 use outlast_proto::api::IndexedValueType as Type;
 use outlast_store::{Edit, Fate, Search, Sqlite, Store};
 use tokio::task::JoinHandle;
 
-use crate::contract::commit;
+use crate::contract::{commit, write};
 
 pub fn search(query: &str, limit: usize) -> Search {
     let mut namespace = Namespace::default();
@@ -62,6 +62,27 @@ pub async fn a_page_of_large_listings_ends_early(store: &dyn Store) {
     let first = store.list(search("", 9), None).await.unwrap();
     let second = store.list(search("", 9), first.next).await.unwrap();
     assert_eq!((first.listings.len(), second.listings.len(), second.next), (2, 1, None));
+}
+
+pub async fn a_long_list_in_order_of_id_is_read_in_stretches(store: &dyn Store) {
+    // Keys run against names, and no index tells the colours apart once the test is negated.
+    let (name, is_red) = (|n: i64| format!("{n:05}"), |n: &i64| !(3..23_000).contains(n));
+    let writes = (0..26_000).map(|n| {
+        let listing = coloured(&name(n), if is_red(&n) { "red" } else { "blue" }, 0);
+        write(0, &name(n), [listed(30_000 - n, 0, listing)])
+    });
+    assert!(store.commit(writes.collect()).await.iter().all(Result::is_ok));
+
+    let (mut found, mut sizes, mut after) = (Vec::new(), Vec::new(), None);
+    while sizes.is_empty() || after.is_some() {
+        let page = store.list(search("Colour != 'blue' ORDER BY WorkflowId", 1200), after).await.unwrap();
+        found.extend(page.listings.iter().map(|it| it.attributes().get(Field::system("WorkflowId"))));
+        sizes.push(page.listings.len());
+        after = page.next;
+    }
+    let expected: Vec<_> = (0..26_000).filter(is_red).map(|n| Some(Value::Keyword(name(n)))).collect();
+    assert_eq!(sizes, [3, 1200, 1200, 600]);
+    assert_eq!(found, expected);
 }
 
 /// Its listings take `endless` many minutes to look through.
