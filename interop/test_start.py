@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import uuid
 
 import pytest
 from temporalio.common import WorkflowIDConflictPolicy as Conflict
@@ -28,6 +29,7 @@ async def test_a_run_completes_and_is_described(client, name, start, hand):
     assert (run.status.name, run.workflow_type, run.task_queue) == ("COMPLETED", "Echo", name)
     assert (run.run_id, run.history_length) == (handle.result_run_id, 5)
     assert run.start_time <= run.close_time
+    assert uuid.UUID(run.run_id).version == 7
     assert (await run.memo(), await run.static_summary()) == ({"owner": "ops"}, "an echo")
 
 

@@ -42,8 +42,12 @@ impl Context {
         next
     }
 
+    /// A version 7 UUID, as Temporal's run ids are.
     pub fn new_id(&self) -> String {
-        uuid::Builder::from_random_bytes(self.random().to_be_bytes()).into_uuid().to_string()
+        let random = self.random().to_be_bytes();
+        let random = random.first_chunk().expect("16 bytes hold 10");
+        let millis = self.now.micros as u64 / 1000;
+        uuid::Builder::from_unix_timestamp_millis(millis, random).into_uuid().to_string()
     }
 
     /// Never zero, which stands for no stamp.

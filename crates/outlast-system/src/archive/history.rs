@@ -30,7 +30,7 @@ impl Archive {
         run_id: &str,
     ) -> Result<Place> {
         let run_id = Uuid::try_parse(run_id).map_err(|_| Error::invalid("run_id is not a UUID"))?.to_string();
-        let folder = self.place(uri, namespace, "history")?.join(&run_id[..2]);
+        let folder = self.place(uri, namespace, "history")?.join(&run_id[run_id.len() - 2..]);
         Ok(folder.join(&format!("{run_id}_{}.pb", hash(workflow_id))))
     }
 
