@@ -72,7 +72,10 @@ fn written(kind: Type, value: &Plain) -> String {
     match (kind, value) {
         (_, Plain::Text(text)) => quoted(text),
         (Type::Bool, Plain::Number(number)) => (*number == 1.0).to_string(),
-        (Type::Datetime, Plain::Number(micros)) => format!("{}000", *micros as i64),
+        (Type::Datetime, Plain::Number(micros @ ..1000.0)) => format!("{}000", *micros as i64),
+        (Type::Datetime, Plain::Number(micros)) => {
+            format!("'{}'", Time { micros: *micros as i64 }.wire().unwrap())
+        }
         (_, Plain::Number(number)) => format!("{number:?}"),
     }
 }
