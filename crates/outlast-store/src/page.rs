@@ -59,11 +59,14 @@ pub struct Picker<'a> {
 
 impl<'a> Picker<'a> {
     pub fn new(search: &'a Search, after: Option<Cursor>) -> Self {
-        let mut picker = Self { search, after: None, unread_name: None, best: BTreeSet::new() };
-        if picker.leading_order() == Some(("WorkflowId", Direction::Ascending)) {
-            picker.unread_name = Some(after.as_ref().map(|it| it.name.clone()).unwrap_or_default());
+        let is_by_name = matches!(search.query.order.first(), Some((field, Direction::Ascending)) if field.name == "WorkflowId");
+        let (after, name) = after.map(|it| ((it.sort_key, Reverse(it.position)), it.name)).unzip();
+        Self {
+            search,
+            after,
+            unread_name: is_by_name.then(|| name.unwrap_or_default()),
+            best: BTreeSet::new(),
         }
-        Self { after: after.map(|it| (it.sort_key, Reverse(it.position))), ..picker }
     }
 
     fn leading_order(&self) -> Option<(&str, Direction)> {

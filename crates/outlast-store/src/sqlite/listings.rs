@@ -8,6 +8,7 @@ use outlast_core::{Address, Key};
 use rusqlite::types::ValueRef;
 use rusqlite::{CachedStatement, Connection, OptionalExtension, Result, Rows, params};
 
+use super::write::run;
 use crate::page::Picker;
 use crate::plan::{self, Plan, Position, Scan, Term};
 use crate::{Cursor, Page, Search, Tally};
@@ -27,7 +28,7 @@ pub fn put(db: &Connection, address: &Address, Key(key): Key, listing: Option<&L
         terms.iter().filter(|term| !but.contains(term)).try_for_each(|(name, value, at)| {
             let row =
                 params![address.namespace.0, address.kind.0, name, value, at.closed_us, at.started_us, key];
-            db.prepare_cached(sql)?.execute(row).map(drop)
+            run(db, sql, row).map(drop)
         })
     };
     let sql = "DELETE FROM terms WHERE (namespace, kind, name, value, closed_us, started_us, key) = (?, ?, ?, ?, ?, ?, ?)";
@@ -36,9 +37,9 @@ pub fn put(db: &Connection, address: &Address, Key(key): Key, listing: Option<&L
     match listing {
         Some(Listing { attributes, summary }) => {
             let sql = "INSERT INTO listings VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET attributes = ?2, summary = ?3";
-            db.prepare_cached(sql)?.execute(params![key, attributes, summary])
+            run(db, sql, params![key, attributes, summary])
         }
-        None => db.prepare_cached("DELETE FROM listings WHERE key = ?")?.execute([key]),
+        None => run(db, "DELETE FROM listings WHERE key = ?", [key]),
     }
     .map(drop)
 }
