@@ -5,6 +5,7 @@ use std::sync::Arc;
 use outlast_core::namespace::{Namespace, Registration};
 use outlast_core::{Alias, Context, Error, Key, Machine, NamespaceKey, Result};
 use outlast_proto::api::RegisterNamespaceRequest;
+use outlast_store::Resident;
 
 use crate::host::{Courier, Host, Service, Shared, Turn};
 
@@ -78,7 +79,7 @@ impl Courier for Namespaces {
 impl Namespaces {
     pub(crate) async fn open(shared: &Arc<Shared>) -> Result<Arc<Self>> {
         let namespaces = Host::install(shared, |host| Self { host });
-        for (address, key) in shared.store.residents(ROOT, i32::MAX as usize).await? {
+        for Resident { address, key, .. } in shared.store.residents(ROOT, i32::MAX as usize).await? {
             if address.kind == Registration::KIND
                 && let Some(record) = shared.store.load(&address, &Alias::Key(key)).await?
             {

@@ -2,6 +2,7 @@
 //!
 //! Knows nothing of workflow rules: state and events are bytes here.
 
+mod leases;
 mod page;
 mod plan;
 mod sqlite;
@@ -9,8 +10,9 @@ mod sqlite;
 use std::ops::Range;
 
 use async_trait::async_trait;
+pub use leases::{Leases, NodeId, Roll};
 use outlast_core::queue::Line;
-use outlast_core::{Address, Alias, Change, Events, Key, NamespaceKey, QueueId, Ticket, Time};
+use outlast_core::{Address, Alias, Change, Events, Key, NamespaceKey, QueueId, Slots, Ticket, Time};
 pub use page::{Cursor, Page, Search, Tally};
 pub use sqlite::{OpenError, Sqlite};
 
@@ -81,6 +83,13 @@ pub struct Alarm {
     pub address: Address,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Resident {
+    pub address: Address,
+    pub key: Key,
+    pub version: i64,
+}
+
 /// Asks for the oldest `depth` tasks in each of a rank's first `lines` lines, counting from `from`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Heads {
@@ -102,6 +111,7 @@ pub struct BacklogSize {
 #[async_trait]
 pub trait Store: Send + Sync {
     /// Returns when the writes are durable, with a result for each. The caller sends one group at a time.
+    /// Nothing of the group lands after this has returned, whatever the results.
     async fn commit(&self, group: Vec<Write>) -> Vec<Result<()>>;
 
     /// The current machine is found by [`Alias::Current`] and by its key only.
@@ -110,8 +120,8 @@ pub trait Store: Send + Sync {
     /// The batches that hold `ids`, in order. Stops after the one that passes `bytes_max`.
     async fn events(&self, key: Key, ids: Range<i64>, bytes_max: usize) -> Result<Vec<Events>>;
 
-    /// The machines that are to wake before `before`, earliest first.
-    async fn alarms(&self, before: Time, limit: usize) -> Result<Vec<Alarm>>;
+    /// The machines of `slots` that are to wake before `before`, earliest first.
+    async fn alarms(&self, slots: &Slots, before: Time, limit: usize) -> Result<Vec<Alarm>>;
 
     /// By line, then by age. The cost must not follow the length of a line.
     async fn backlog(&self, queue: &QueueId, heads: Heads) -> Result<Vec<Ticket>>;
@@ -126,7 +136,7 @@ pub trait Store: Send + Sync {
     async fn queues(&self) -> Result<Vec<QueueId>>;
 
     /// The first machines of a namespace, of every kind, current or past.
-    async fn residents(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<(Address, Key)>>;
+    async fn residents(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<Resident>>;
 
     /// Deletes a little of the history that machines left, or gives back a little unused space. Returns
     /// whether to go on.
@@ -135,12 +145,17 @@ pub trait Store: Send + Sync {
     /// Every machine after `after`, in order of key.
     async fn scan(&self, after: Key, limit: usize) -> Result<Vec<(Address, Key)>>;
 
-    /// No greater key has anything stored under it.
-    async fn last_key(&self) -> Result<Key>;
+    /// At least 10,000 keys that have nothing stored under them, and that no other node is given.
+    async fn reserve_keys(&self) -> Result<Range<i64>>;
 
     /// Sees every commit that has returned, and delays none. Dropping the future ends the work.
     async fn list(&self, search: Search, after: Option<Cursor>) -> Result<Page>;
 
     /// As `list`.
     async fn count(&self, search: Search) -> Result<Tally>;
+
+    /// Only a store that many nodes can share has them.
+    fn leases(&self) -> Option<&dyn Leases> {
+        None
+    }
 }

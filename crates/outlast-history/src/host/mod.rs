@@ -3,6 +3,7 @@
 mod cache;
 mod commit;
 mod courier;
+mod keys;
 mod purge;
 mod step;
 mod timers;
@@ -10,7 +11,6 @@ mod turn;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 use bytes::BytesMut;
 use commit::Committer;
@@ -100,7 +100,7 @@ pub struct Shared {
     committer: Committer,
     timers: Timers,
     erasers: purge::Erasers,
-    last_key: AtomicI64,
+    keys: keys::Keys,
     cache_bytes: usize,
     tasks: TaskTracker,
     draining: CancellationToken,
@@ -115,7 +115,7 @@ impl Shared {
     ) -> Result<Arc<Self>> {
         let (committer, jobs) = Committer::new();
         let shared = Arc::new(Self {
-            last_key: store.last_key().await?.0.into(),
+            keys: Default::default(),
             matching: Matching::new(store.clone(), options.limits.polls),
             store,
             world,
@@ -155,10 +155,6 @@ impl Shared {
     pub(crate) fn withdraw(&self, namespace: NamespaceKey) {
         self.matching.configure(namespace, &[]);
         Arc::make_mut(&mut self.directory.write()).remove(namespace);
-    }
-
-    fn new_key(&self) -> Key {
-        Key(self.last_key.fetch_add(1, Relaxed) + 1)
     }
 
     /// Work in the background. It is dropped at any await when the server stops, as in a crash.

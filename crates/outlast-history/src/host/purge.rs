@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all};
 use outlast_core::{Address, Error, Key, Kind, Machine, NamespaceKey, Result};
+use outlast_store::Resident;
 use parking_lot::Mutex;
 
 use super::{Service, Shared};
@@ -47,7 +48,7 @@ impl Shared {
                 // They all have messages to deliver first.
                 tokio::time::sleep(PAUSE).await;
             }
-            let erasures = machines.iter().map(async |(address, key)| {
+            let erasures = machines.iter().map(async |Resident { address, key, .. }| {
                 let work = self.erasers.0.lock().get(&address.kind).map(|erase| erase(address.clone(), *key));
                 work.ok_or_else(|| Error::damaged("a machine is of an unknown kind"))?.await
             });

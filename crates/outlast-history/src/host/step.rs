@@ -104,6 +104,7 @@ impl<'a, S: Service> Held<'a, S> {
             self.reload().await?;
         }
         let past = self.find(&alias).await?;
+        self.shared().keys.top_up(&*self.shared().store).await?;
         let outcome = catch_unwind(AssertUnwindSafe(|| self.run(past, input)));
         outcome.map_err(|_| {
             // The state may be half changed, but nothing of it was submitted.
@@ -226,7 +227,7 @@ impl<'a, S: Service> Held<'a, S> {
         if result.is_ok() {
             S::Machine::conclude(turn.family, &turn.cx);
             let next_key = turn.family.next.as_mut().map(|next| {
-                let key = shared.new_key();
+                let key = shared.keys.take();
                 next.place(key);
                 key
             });

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use outlast_core::{Address, Alias, Key, Kind, Machine, Result, Time};
+use outlast_core::{Address, Alias, Key, Kind, Machine, Result, Slots, Time};
 use outlast_store::Alarm;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -149,7 +149,7 @@ async fn page_in(shared: &Shared, now: Time) -> Result<()> {
         page.horizon = now + LOOK_AHEAD;
         PAGE_ALARMS + page.waking.len()
     };
-    let alarms = shared.store.alarms(now + LOOK_AHEAD, limit).await?;
+    let alarms = shared.store.alarms(&Slots::all(), now + LOOK_AHEAD, limit).await?;
     let mut page = shared.timers.page.lock();
     if let Some(last) = alarms.get(limit - 1) {
         page.horizon = page.horizon.min(last.at);

@@ -14,14 +14,15 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 pub use open::OpenError;
-use outlast_core::{Address, Alias, Events, Key, NamespaceKey, QueueId, Ticket, Time};
+use outlast_core::{Address, Alias, Events, Key, NamespaceKey, QueueId, Slots, Ticket, Time};
 use parking_lot::Mutex;
 use rusqlite::{Connection, ErrorCode};
 use searchers::Searchers;
 use tokio::sync::Semaphore;
 
 use crate::{
-    Alarm, BacklogSize, Cursor, Heads, Page, Record, Result, Search, Store, StoreError, Tally, Write,
+    Alarm, BacklogSize, Cursor, Heads, Page, Record, Resident, Result, Search, Store, StoreError, Tally,
+    Write,
 };
 
 const READERS: usize = 4;
@@ -119,8 +120,9 @@ impl Store for Sqlite {
         self.readers.run(move |db| read::events(db, key, ids, bytes_max)).await
     }
 
-    async fn alarms(&self, before: Time, limit: usize) -> Result<Vec<Alarm>> {
-        self.readers.run(move |db| read::alarms(db, before, limit)).await
+    async fn alarms(&self, slots: &Slots, before: Time, limit: usize) -> Result<Vec<Alarm>> {
+        let slots = slots.clone();
+        self.readers.run(move |db| read::alarms(db, &slots, before, limit)).await
     }
 
     async fn backlog(&self, queue: &QueueId, heads: Heads) -> Result<Vec<Ticket>> {
@@ -144,7 +146,7 @@ impl Store for Sqlite {
         self.readers.run(queues::in_use).await
     }
 
-    async fn residents(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<(Address, Key)>> {
+    async fn residents(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<Resident>> {
         self.readers.run(move |db| read::residents(db, namespace, limit)).await
     }
 
@@ -156,11 +158,12 @@ impl Store for Sqlite {
         self.readers.run(move |db| read::scan(db, after, limit)).await
     }
 
-    async fn last_key(&self) -> Result<Key> {
+    /// A file has one node, which gets them all.
+    async fn reserve_keys(&self) -> Result<Range<i64>> {
         self.readers
             .run(|db| {
                 let sql = "SELECT max((SELECT coalesce(max(key), 0) FROM machines), (SELECT coalesce(max(key), 0) FROM remains))";
-                db.query_row(sql, [], |row| row.get(0).map(Key))
+                db.query_row(sql, [], |row| Ok(row.get::<_, i64>(0)? + 1..i64::MAX >> 24))
             })
             .await
     }

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use outlast_core::{Address, Alias, Events, Key, Kind, NamespaceKey, Time};
+use outlast_core::{Address, Alias, Events, Key, Kind, NamespaceKey, Slots, Time};
 use rusqlite::{Connection, Params, Result, Row, params};
 
 use super::{NUMBER_MAX, alias_text, row_id};
-use crate::{Alarm, Record};
+use crate::{Alarm, Record, Resident};
 
 pub fn all<T>(
     db: &Connection,
@@ -78,16 +78,22 @@ pub fn events(db: &Connection, key: Key, ids: Range<i64>, bytes_max: usize) -> R
     Ok(batches)
 }
 
-pub fn alarms(db: &Connection, before: Time, limit: usize) -> Result<Vec<Alarm>> {
-    let sql = "SELECT namespace, kind, name, key, wake_at_us FROM machines WHERE wake_at_us < ? ORDER BY wake_at_us LIMIT ?";
-    all(db, sql, [before.micros, limit as i64], |row| {
+pub fn alarms(db: &Connection, slots: &Slots, before: Time, limit: usize) -> Result<Vec<Alarm>> {
+    let sql = "SELECT namespace, kind, name, key, wake_at_us FROM machines WHERE wake_at_us < ? ORDER BY wake_at_us";
+    let alarm = |row: &Row| {
         Ok(Alarm { address: address(row)?, key: Key(row.get(3)?), at: Time { micros: row.get(4)? } })
-    })
+    };
+    let is_wanted =
+        |alarm: &Result<Alarm>| !alarm.as_ref().is_ok_and(|it| !slots.contains(it.address.slot()));
+    db.prepare_cached(sql)?.query_map([before.micros], alarm)?.filter(is_wanted).take(limit).collect()
 }
 
-pub fn residents(db: &Connection, namespace: NamespaceKey, limit: usize) -> Result<Vec<(Address, Key)>> {
-    let sql = "SELECT DISTINCT namespace, kind, name, key FROM aliases WHERE namespace = ? LIMIT ?";
-    all(db, sql, [namespace.0, limit as i64], |row| Ok((address(row)?, Key(row.get(3)?))))
+pub fn residents(db: &Connection, namespace: NamespaceKey, limit: usize) -> Result<Vec<Resident>> {
+    let sql = "SELECT DISTINCT a.namespace, a.kind, a.name, key, version
+               FROM aliases a JOIN machines USING (key) WHERE a.namespace = ? LIMIT ?";
+    all(db, sql, [namespace.0, limit as i64], |row| {
+        Ok(Resident { address: address(row)?, key: Key(row.get(3)?), version: row.get(4)? })
+    })
 }
 
 pub fn scan(db: &Connection, after: Key, limit: usize) -> Result<Vec<(Address, Key)>> {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use outlast_core::queue::Line;
 use outlast_core::{
-    Address, Alias, Change, Events, Key, Kind, NamespaceKey, QueueId, Seat, State, Task, Time,
+    Address, Alias, Change, Events, Key, Kind, NamespaceKey, QueueId, Seat, Slots, State, Task, Time,
 };
 use outlast_proto::api::TaskQueueType;
 use outlast_store::{Edit, Fate, Heads, Record, Sqlite, Store, StoreError, Write};
@@ -163,7 +163,7 @@ async fn names_are_exact(store: &dyn Store) {
         assert_eq!(state(store, name).await.unwrap(), name);
     }
     assert_eq!(store.scan(Key(4), 1).await.unwrap(), [(address("a\0"), Key(5))]);
-    assert_eq!(store.last_key().await.unwrap(), Key(9));
+    assert!(store.reserve_keys().await.unwrap().start > 9);
     for other in [
         Address { namespace: NamespaceKey(2), ..address("a") },
         Address { kind: Kind::NAMESPACE, ..address("a") },
@@ -186,7 +186,7 @@ async fn a_machine_goes_with_all_that_is_its_own(store: &dyn Store) {
 
     assert_eq!(load(store, "a", aliases[0].clone()).await, None);
     assert_eq!(store.events(Key(1), 1..3, 100).await.unwrap(), []);
-    assert_eq!(store.alarms(at(2), 10).await.unwrap().len(), 1);
+    assert_eq!(store.alarms(&Slots::all(), at(2), 10).await.unwrap().len(), 1);
     assert_eq!(load(store, "a", Alias::Current).await.unwrap().key, Key(2));
     assert_eq!(store.events(Key(2), 1..3, 100).await.unwrap(), [batch(1..3)]);
 }
@@ -202,7 +202,7 @@ async fn large_histories_go_in_small_steps(store: &dyn Store) {
     let results = store.commit(vec![write(0, "b", [going(2)]), write(1, "c", [going(3)])]).await;
     assert_eq!(results, [Ok(()), Ok(())]);
     assert_eq!(load(store, "c", Alias::Current).await, None);
-    assert_eq!(store.last_key().await.unwrap(), Key(3), "a new machine would inherit the history");
+    assert!(store.reserve_keys().await.unwrap().start > 3, "a new machine would inherit the history");
 
     let mut left = vec![stored(2).await + stored(3).await];
     while store.reclaim().await.unwrap() {
@@ -222,6 +222,7 @@ async fn a_namespace_has_each_resident_once(store: &dyn Store) {
 
     let mut residents = store.residents(NamespaceKey(1), 9).await.unwrap();
     residents.sort();
+    let residents = Vec::from_iter(residents.into_iter().map(|it| (it.address, it.key)));
     assert_eq!(residents, [(address("a"), Key(1)), (address("a"), Key(2))]);
     assert_eq!(store.residents(NamespaceKey(1), 1).await.unwrap().len(), 1);
 }
@@ -253,7 +254,13 @@ async fn alarms_come_earliest_first(store: &dyn Store) {
             .unwrap();
     }
     let due = async |before, limit| {
-        store.alarms(at(before), limit).await.unwrap().iter().map(|alarm| alarm.key.0).collect::<Vec<_>>()
+        store
+            .alarms(&Slots::all(), at(before), limit)
+            .await
+            .unwrap()
+            .iter()
+            .map(|alarm| alarm.key.0)
+            .collect::<Vec<_>>()
     };
     assert_eq!((due(30, 9).await, due(99, 1).await), (vec![2, 3], vec![2]));
 

@@ -1,0 +1,38 @@
+//! Keys for new machines. They are reserved ahead, since a step cannot wait for the store.
+
+use std::ops::Range;
+
+use outlast_core::{Key, Result};
+use outlast_store::Store;
+use parking_lot::Mutex;
+
+/// One for each thread that may be between `top_up` and `take`.
+const SPARE_MIN: i64 = 1024;
+
+#[derive(Default)]
+pub struct Keys {
+    free: Mutex<Range<i64>>,
+    reserving: tokio::sync::Mutex<()>,
+}
+
+impl Keys {
+    fn are_low(&self) -> bool {
+        let free = self.free.lock();
+        free.end - free.start < SPARE_MIN
+    }
+
+    pub async fn top_up(&self, store: &dyn Store) -> Result<()> {
+        if self.are_low() {
+            let _alone = self.reserving.lock().await;
+            if self.are_low() {
+                let reserved = store.reserve_keys().await?;
+                *self.free.lock() = reserved;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn take(&self) -> Key {
+        Key(self.free.lock().next().expect("the keys were topped up"))
+    }
+}

@@ -1,0 +1,39 @@
+//! What a store that many nodes share adds: leases, which fence commits, and one value to agree on.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+
+use crate::Result;
+
+/// Names one lease. It is random, and never used again once revoked.
+pub type NodeId = i64;
+
+/// How a cluster stands, as of a moment after a renewal was asked for.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Roll {
+    /// The leases that are past their term by the database's clock, and not yet revoked.
+    pub lapsed: Vec<NodeId>,
+    /// Zero before the first swap.
+    pub version: i64,
+    /// Left out if the caller knows this version already.
+    pub roster: Option<Vec<u8>>,
+}
+
+/// None of these waits behind this store's reads or searches.
+#[async_trait]
+pub trait Leases: Send + Sync {
+    /// From now on this store's commits land only until `node` is revoked, and are then refused. One
+    /// that is left idle for half of `term` is ended by the database. No commit may be under way.
+    async fn take(&self, node: NodeId, term: Duration) -> Result<()>;
+
+    /// Extends a lease, even one that has lapsed. Gives nothing if it has been revoked, or if the
+    /// database has lost a commit that it acknowledged to this store.
+    async fn renew(&self, node: NodeId, term: Duration, known_version: i64) -> Result<Option<Roll>>;
+
+    /// Returns whether the lease is gone: then each of its commits has landed, or never will.
+    async fn revoke(&self, node: NodeId, only_if_lapsed: bool) -> Result<bool>;
+
+    /// Returns whether the roster was still at `version`, and so is now at the next.
+    async fn swap_roster(&self, version: i64, roster: Vec<u8>) -> Result<bool>;
+}
