@@ -1,6 +1,6 @@
 //! How work is divided between nodes: every name hashes to one of the slots of a role.
 
-use crate::{Address, Kind, QueueId};
+use crate::{Address, Kind, NamespaceKey, QueueId};
 
 /// An idle slot costs nothing, so there are enough for any cluster.
 pub const SLOTS_PER_ROLE: u16 = 4096;
@@ -51,15 +51,41 @@ pub struct Slot(pub u16);
 impl Slot {
     pub const COUNT: usize = Role::ALL.len() * SLOTS_PER_ROLE as usize;
 
+    /// Within its role.
+    pub fn number(self) -> u16 {
+        self.0 % SLOTS_PER_ROLE
+    }
+
     pub fn role(self) -> Role {
         Role::ALL[usize::from(self.0 / SLOTS_PER_ROLE)]
+    }
+
+    /// See [`Slots::bitmap`].
+    pub fn is_in(self, bitmap: &[u8]) -> bool {
+        bitmap.get(usize::from(self.0 / 8)).is_some_and(|byte| byte >> (self.0 % 8) & 1 == 1)
+    }
+
+    pub fn all_in(bitmap: &[u8]) -> impl Iterator<Item = Slot> {
+        let used = (0..Slot::COUNT as u16 / 8).zip(bitmap).filter(|(_, byte)| **byte != 0);
+        used.flat_map(|(index, _)| index * 8..index * 8 + 8).map(Slot).filter(|slot| slot.is_in(bitmap))
     }
 }
 
 impl Address {
     pub fn slot(&self) -> Slot {
-        let is_background = matches!(self.kind, Kind::SCHEDULE | Kind::BATCH);
-        if is_background { Role::Worker } else { Role::History }.slot_of(&self.name)
+        match self.kind {
+            Kind::SCHEDULE => Role::Worker.slot_of(&self.name),
+            // A namespace's batches are counted and started in one place.
+            Kind::BATCH => self.namespace.slot(Role::Worker),
+            _ => Role::History.slot_of(&self.name),
+        }
+    }
+}
+
+impl NamespaceKey {
+    /// For what a role keeps of a namespace as a whole.
+    pub fn slot(self, role: Role) -> Slot {
+        role.slot_of(&self.0.to_string())
     }
 }
 
@@ -82,12 +108,12 @@ impl Slots {
         Self(Box::new([u8::MAX; _]))
     }
 
-    pub fn contains(&self, Slot(slot): Slot) -> bool {
-        self.0[usize::from(slot / 8)] >> (slot % 8) & 1 == 1
+    pub fn contains(&self, slot: Slot) -> bool {
+        slot.is_in(self.bitmap())
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Slot> {
-        Role::ALL.into_iter().flat_map(Role::slots).filter(|slot| self.contains(*slot))
+        Slot::all_in(self.bitmap())
     }
 
     /// Slot `n` is bit `n % 8` of byte `n / 8`, counting from the lowest.

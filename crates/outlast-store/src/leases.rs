@@ -12,7 +12,9 @@ pub type NodeId = i64;
 /// How a cluster stands, as of a moment after a renewal was asked for.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Roll {
-    /// The leases that are past their term by the database's clock, and not yet revoked.
+    /// The leases that are within their term, by the database's clock.
+    pub live: Vec<NodeId>,
+    /// Those that are past it, and not yet revoked.
     pub lapsed: Vec<NodeId>,
     /// Zero before the first swap.
     pub version: i64,
