@@ -40,6 +40,17 @@ pub mod api {
 /// The whole API, as an encoded `FileDescriptorSet`.
 pub static DESCRIPTORS: &[u8] = include_bytes!(env!("DESCRIPTOR_PATH"));
 
+/// The gRPC path of the method that takes `Request`.
+pub fn path<Request: prost::Name>() -> String {
+    let method = Request::NAME.trim_end_matches("Request");
+    match Request::PACKAGE {
+        package @ "temporal.api.workflowservice.v1" => format!("/{package}.WorkflowService/{method}"),
+        package @ "temporal.api.operatorservice.v1" => format!("/{package}.OperatorService/{method}"),
+        package @ "grpc.health.v1" => format!("/{package}.Health/{}", method.trim_start_matches("Health")),
+        _ => own::path::<Request>(),
+    }
+}
+
 /// Wraps a message with its type URL.
 pub fn pack<M: prost::Name>(message: &M) -> api::Any {
     api::Any { type_url: format!("type.googleapis.com/{}", M::full_name()), value: message.encode_to_vec() }

@@ -2,6 +2,7 @@
 
 mod dev_server;
 mod queue;
+mod remote;
 
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;

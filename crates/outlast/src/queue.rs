@@ -2,17 +2,17 @@
 
 use std::fmt::Write;
 use std::str::FromStr;
-use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::Result;
 use clap::{ArgGroup, Args, Subcommand};
 use outlast_proto::api::update_task_queue_config_request::ConcurrencyLimitUpdate;
-use outlast_proto::api::workflow_service_client::WorkflowServiceClient;
-use outlast_proto::api::{ConcurrencyLimit, TaskQueueType, UpdateTaskQueueConfigRequest};
-use outlast_proto::own::{self, Cap, QueueCapsRequest, QueueCapsResponse, Usage};
-use tonic::transport::Endpoint;
+use outlast_proto::api::{
+    ConcurrencyLimit, TaskQueueType, UpdateTaskQueueConfigRequest, UpdateTaskQueueConfigResponse,
+};
+use outlast_proto::own::{Cap, QueueCapsRequest, QueueCapsResponse, Usage};
 
-const TIMEOUT: Duration = Duration::from_secs(30);
+use crate::remote::Remote;
+
 /// The highest cap. It is shown as no cap.
 const UNLIMITED: u32 = i32::MAX as u32;
 
@@ -24,9 +24,9 @@ pub enum Command {
     #[command(allow_negative_numbers = true)]
     Set {
         #[command(flatten)]
-        target: Target,
-        #[command(flatten)]
         changes: Changes,
+        #[command(flatten)]
+        target: Target,
     },
 }
 
@@ -36,11 +36,8 @@ pub struct Target {
     /// One fairness key [default: each key that has no cap of its own]
     #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
     key: Option<String>,
-    #[arg(long, short, default_value = "default", env = "TEMPORAL_NAMESPACE")]
-    namespace: String,
-    /// The server
-    #[arg(long, default_value = "127.0.0.1:7233", env = "TEMPORAL_ADDRESS")]
-    address: String,
+    #[command(flatten)]
+    remote: Remote,
 }
 
 #[derive(Args, Default)]
@@ -78,16 +75,11 @@ impl Command {
     /// Gives what to print.
     #[tokio::main(flavor = "current_thread")]
     pub async fn run(self) -> Result<String> {
-        let (Target { task_queue, key, namespace, address }, changes) = match self {
+        let (Target { task_queue, key, remote }, changes) = match self {
             Self::Show(target) => (target, Changes::default()),
             Self::Set { target, changes } => (target, changes),
         };
-        let channel = async {
-            let endpoint = Endpoint::from_shared(format!("http://{address}"))?;
-            endpoint.connect_timeout(TIMEOUT).timeout(TIMEOUT).connect().await
-        };
-        let channel = channel.await.with_context(|| format!("cannot connect to {address:?}"))?;
-        let refusal = |status: tonic::Status| anyhow!("{}", status.message());
+        let (server, namespace) = (remote.connect().await?, remote.namespace);
         if let Some(Setting(cap)) = changes.total_activities {
             let concurrency_limit = cap.map(|cap| ConcurrencyLimit { concurrent_tasks: cap as i32 });
             let update = ConcurrencyLimitUpdate { concurrency_limit, ..Default::default() };
@@ -99,20 +91,13 @@ impl Command {
                 update_queue_concurrency_limit: Some(update),
                 ..Default::default()
             };
-            WorkflowServiceClient::new(channel.clone())
-                .update_task_queue_config(request)
-                .await
-                .map_err(refusal)?;
+            server.call::<_, UpdateTaskQueueConfigResponse>(request).await?;
         }
         let [activities, workflows] = [changes.activities, changes.workflows]
             .map(|it| it.map(|Setting(running_max)| Cap { running_max }));
         let fairness_key = key.unwrap_or_default();
         let request = QueueCapsRequest { namespace, task_queue, fairness_key, activities, workflows };
-        let (mut client, path) = (tonic::client::Grpc::new(channel), own::path::<QueueCapsRequest>());
-        client.ready().await?;
-        let call =
-            client.unary(tonic::Request::new(request), path.try_into()?, tonic_prost::ProstCodec::default());
-        Ok(table(call.await.map_err(refusal)?.get_ref()))
+        Ok(table(&server.call(request).await?))
     }
 }
 
