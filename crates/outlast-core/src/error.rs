@@ -1,6 +1,9 @@
 //! Why a call was refused. Each variant tells the caller what to do next.
 
+use outlast_proto::api::multi_operation_execution_failure::OperationStatus;
 use outlast_proto::api::{Failure, ResourceExhaustedCause};
+
+use crate::Slot;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -40,6 +43,12 @@ pub enum Error {
     /// One part of an update-with-start failed: 0 is the start, 1 the update.
     #[error("Update-with-Start could not be executed.")]
     InOperation(usize, Box<Error>),
+    /// Ask the slot's owner. Nothing has changed here that a repeat would not recognise.
+    #[error("the work is moving to another node")]
+    Elsewhere(Slot),
+    /// What the node that served a call gave as its answer.
+    #[error("{}", .0.message)]
+    Relayed(Box<OperationStatus>),
     /// A fault in the server or its store.
     #[error("{0}")]
     Internal(String),
@@ -59,7 +68,7 @@ impl Error {
     }
 
     pub fn in_operation(self, index: usize) -> Self {
-        Self::InOperation(index, Box::new(self))
+        if let Self::Elsewhere(_) = self { self } else { Self::InOperation(index, Box::new(self)) }
     }
 }
 

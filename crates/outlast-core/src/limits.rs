@@ -82,6 +82,8 @@ limits! {
     waiters = 2000,
     /// Most task polls that may be open on the server.
     polls = 50_000,
+    /// In a cluster, a client is asked to connect afresh after this many seconds, or never if 0.
+    connection_seconds = 300,
     /// Largest total of the latest heartbeats of a namespace's workers.
     worker_heartbeats_bytes = 64 * MIB,
     /// The failure kept between an activity's attempts is cut to this size.
@@ -102,7 +104,7 @@ limits! {
     retention_seconds_min = 3600,
     /// Most calls a second to a namespace that sets no limit of its own, or 0 for any number.
     namespace_calls_per_second = 0,
-    /// Most task polls that may be open in a namespace that sets no limit of its own, or 0 for any number.
+    /// Most task polls that a frontend keeps open for a namespace that sets no limit of its own, or 0 for any number.
     namespace_polls = 40_000,
     /// Most workflows a second that a namespace's backfills start under AllowAll.
     backfill_starts_per_second = 100,

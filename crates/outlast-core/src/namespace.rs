@@ -71,6 +71,11 @@ impl Namespace {
         self.own_calls_per_second.map_or(limits.namespace_calls_per_second, |own| own as usize)
     }
 
+    /// Whether it has limits that hold for all nodes together.
+    pub fn is_limited(&self, limits: &Limits) -> bool {
+        self.calls_per_second(limits) > 0 || self.own_polls.is_some_and(|polls| polls > 0)
+    }
+
     /// Zero is no limit.
     pub fn polls(&self, limits: &Limits) -> usize {
         self.own_polls.map_or(limits.namespace_polls, |own| own as usize)
@@ -347,9 +352,9 @@ impl Directory {
         self.by_key.insert(namespace.key(), namespace);
     }
 
-    /// Forgets one that was deleted.
     pub fn remove(&mut self, key: NamespaceKey) {
         self.by_key.remove(&key);
+        self.by_name.retain(|_, namespace| namespace.key() != key);
     }
 
     pub fn by_key(&self, key: NamespaceKey) -> Option<&Arc<Namespace>> {

@@ -65,6 +65,10 @@ impl Slot {
         bitmap.get(usize::from(self.0 / 8)).is_some_and(|byte| byte >> (self.0 % 8) & 1 == 1)
     }
 
+    pub fn put_in(self, bitmap: &mut [u8]) {
+        bitmap[usize::from(self.0 / 8)] |= 1 << (self.0 % 8);
+    }
+
     pub fn all_in(bitmap: &[u8]) -> impl Iterator<Item = Slot> {
         let used = (0..Slot::COUNT as u16 / 8).zip(bitmap).filter(|(_, byte)| **byte != 0);
         used.flat_map(|(index, _)| index * 8..index * 8 + 8).map(Slot).filter(|slot| slot.is_in(bitmap))
@@ -125,7 +129,7 @@ impl Slots {
 impl FromIterator<Slot> for Slots {
     fn from_iter<I: IntoIterator<Item = Slot>>(slots: I) -> Self {
         let mut set = Self::none();
-        slots.into_iter().for_each(|Slot(slot)| set.0[usize::from(slot / 8)] |= 1 << (slot % 8));
+        slots.into_iter().for_each(|slot| slot.put_in(&mut set.0[..]));
         set
     }
 }

@@ -1,17 +1,21 @@
 //! What a handler knows of its call, beside the request.
 
+use std::ops::Deref;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use http::HeaderMap;
+use outlast_cluster::NodeId;
 use outlast_core::namespace::Namespace;
-use outlast_core::{Error, Limits, NamespaceKey, Result, require};
+use outlast_core::{Error, Limits, NamespaceKey, Result, Role, require};
 use outlast_history::host::Shared;
 use outlast_history::{Engine, HistoryReader, Workflows};
+use outlast_matching::Until;
 use outlast_proto::token::{TaskKind, TaskToken};
 use outlast_system::System;
 use prost::Message;
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
 use crate::Frontend;
 use crate::admission::{Admission, Pass, Purpose};
@@ -19,28 +23,87 @@ use crate::admission::{Admission, Pass, Purpose};
 /// A long poll ends this long before the caller would give up on it.
 const MARGIN: Duration = Duration::from_secs(1);
 
-pub struct Call {
-    frontend: Arc<Frontend>,
-    /// How long the caller will wait, if it said.
-    pub timeout: Option<Duration>,
-    pub reader: HistoryReader,
+/// All that goes with a call from node to node, beside the request.
+#[derive(Clone, PartialEq, Message)]
+pub struct Caller {
+    /// How long it will wait, if it said.
+    #[prost(uint64, optional, tag = 1)]
+    timeout_us: Option<u64>,
+    /// How long it had waited when the call came to this node.
+    #[prost(uint64, tag = 2)]
+    waited_us: u64,
+    #[prost(bool, tag = 3)]
+    follows_next_run: bool,
+    #[prost(bool, tag = 4)]
+    is_viewer: bool,
+    /// The nodes that have passed the call on.
+    #[prost(sfixed64, repeated, tag = 5)]
+    pub via: Vec<NodeId>,
+    /// One of them has counted it against its namespace's limits.
+    #[prost(bool, tag = 6)]
+    pub is_admitted: bool,
+}
+
+impl Caller {
+    pub fn of(headers: &HeaderMap) -> Self {
+        let header = |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
+        Self {
+            timeout_us: parse_timeout(header("grpc-timeout")).map(micros),
+            follows_next_run: header("supported-features").contains("follows-next-run-id"),
+            is_viewer: matches!(header("client-name"), "temporal-cli" | "temporal-ui"),
+            ..Self::default()
+        }
+    }
+}
+
+fn micros(duration: Duration) -> u64 {
+    duration.as_micros().try_into().unwrap_or(u64::MAX)
+}
+
+/// A handler may be run again with a clone, if its slot moves.
+#[derive(Clone)]
+pub struct Call(Arc<Facts>);
+
+pub struct Facts {
+    pub frontend: Arc<Frontend>,
+    pub caller: Caller,
     purpose: Purpose,
+    came_at: Instant,
+    hurry: CancellationToken,
     pass: OnceLock<Result<Pass>>,
 }
 
+impl Deref for Call {
+    type Target = Facts;
+
+    fn deref(&self) -> &Facts {
+        &self.0
+    }
+}
+
 impl Call {
-    pub fn new(frontend: Arc<Frontend>, headers: &HeaderMap) -> Self {
-        let header = |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
-        let reader = HistoryReader {
-            follows_next_run: header("supported-features").contains("follows-next-run-id"),
-            is_viewer: matches!(header("client-name"), "temporal-cli" | "temporal-ui"),
-        };
-        let timeout = parse_timeout(header("grpc-timeout"));
-        Self { frontend, timeout, reader, purpose: Purpose::Other, pass: OnceLock::new() }
+    /// `hurry` ends its long poll.
+    pub fn new(frontend: Arc<Frontend>, caller: Caller, purpose: Purpose, hurry: CancellationToken) -> Self {
+        Self(Arc::new(Facts {
+            frontend,
+            caller,
+            purpose,
+            came_at: Instant::now(),
+            hurry,
+            pass: OnceLock::new(),
+        }))
     }
 
-    pub fn with_purpose(self, purpose: Purpose) -> Self {
-        Self { purpose, ..self }
+    pub fn caller_by_now(&self) -> Caller {
+        Caller { waited_us: self.caller.waited_us + micros(self.came_at.elapsed()), ..self.caller.clone() }
+    }
+
+    pub fn timeout(&self) -> Option<Duration> {
+        self.caller.timeout_us.map(Duration::from_micros)
+    }
+
+    pub fn reader(&self) -> HistoryReader {
+        HistoryReader { follows_next_run: self.caller.follows_next_run, is_viewer: self.caller.is_viewer }
     }
 
     pub fn system(&self) -> &System {
@@ -55,7 +118,7 @@ impl Call {
         &self.frontend.engine
     }
 
-    pub fn shared(&self) -> &Shared {
+    pub fn shared(&self) -> &Arc<Shared> {
         &self.engine().shared
     }
 
@@ -74,6 +137,15 @@ impl Call {
     }
 
     fn admit(&self, namespace: &Namespace) -> Result<()> {
+        if self.caller.is_admitted {
+            return Ok(());
+        } else if self.pass.get().is_none()
+            && self.purpose != Purpose::Control
+            && namespace.is_limited(self.limits())
+        {
+            // One node sees all its calls, so the limits are exact however clients spread.
+            self.shared().cluster.require(namespace.key().slot(Role::Frontend))?;
+        }
         let pass = self.pass.get_or_init(|| self.admission().admit(self.limits(), namespace, self.purpose));
         pass.as_ref().map(drop).map_err(Error::clone)
     }
@@ -102,14 +174,20 @@ impl Call {
 
     /// When a wait that cannot be repeated should end: in time for the caller to hear why.
     pub fn short_wait(&self, longest: Duration) -> Instant {
-        Instant::now()
-            + self.timeout.map_or(longest, |timeout| (timeout - MARGIN.min(timeout / 10)).min(longest))
+        self.after(
+            self.timeout().map_or(longest, |timeout| (timeout - MARGIN.min(timeout / 10)).min(longest)),
+        )
     }
 
     /// When a long poll of at most `longest` should end.
-    pub fn long_poll(&self, longest: Duration) -> Instant {
-        let allowed = self.timeout.map(|timeout| timeout.saturating_sub(MARGIN).max(timeout / 2));
-        Instant::now() + allowed.map_or(longest, |allowed| allowed.min(longest))
+    pub fn long_poll(&self, longest: Duration) -> Until {
+        let allowed = self.timeout().map(|timeout| timeout.saturating_sub(MARGIN).max(timeout / 2));
+        let at = self.after(allowed.map_or(longest, |allowed| allowed.min(longest)));
+        Until { at, hurry: self.hurry.clone() }
+    }
+
+    fn after(&self, wait: Duration) -> Instant {
+        self.came_at + wait.saturating_sub(Duration::from_micros(self.caller.waited_us))
     }
 }
 

@@ -1,7 +1,6 @@
 //! gRPC over HTTP/2. Messages pass through as bytes, so the transport is compiled once, not for each method.
 
 use std::convert::Infallible;
-use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +9,6 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use hyper::server::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use outlast_core::Error;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
@@ -19,8 +17,6 @@ use tonic::codec::{BufferSettings, Codec, CompressionEncoding, DecodeBuf, Decode
 use tonic::server::{Grpc, UnaryService};
 use tonic::{Code, Status};
 
-use crate::call::Call;
-use crate::routes::Handler;
 use crate::{Frontend, status};
 
 const STREAMS_PER_CONNECTION: u32 = 10_000;
@@ -55,6 +51,7 @@ impl Frontend {
         io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
         stop: CancellationToken,
     ) {
+        let retirement = self.retirement();
         let service =
             hyper::service::service_fn(move |request| self.clone().answer(request).map(Ok::<_, Infallible>));
         let connection = http2::Builder::new(TokioExecutor::new())
@@ -68,9 +65,26 @@ impl Frontend {
             .initial_connection_window_size(8 << 20)
             .serve_connection(TokioIo::new(io), service);
         let mut connection = std::pin::pin!(connection);
-        if stop.run_until_cancelled(&mut connection).await.is_none() {
-            connection.as_mut().graceful_shutdown();
-            _ = connection.await;
+        tokio::select! {
+            biased;
+            _ = &mut connection => return,
+            () = stop.cancelled() => {}
+            () = tokio::time::sleep(retirement) => {}
+        }
+        // Its calls go on, and the client connects afresh for new ones.
+        connection.as_mut().graceful_shutdown();
+        _ = connection.await;
+    }
+
+    /// How long a new connection is kept. Clients that came together do not all leave together.
+    fn retirement(&self) -> Duration {
+        let shared = &self.engine.shared;
+        match shared.limits.connection_seconds {
+            seconds @ 1.. if !shared.cluster.is_alone() => {
+                let share_ms = 900 + (shared.world.entropy() % 100) as u64;
+                Duration::from_millis((seconds as u64).saturating_mul(share_ms))
+            }
+            _ => Duration::MAX,
         }
     }
 
@@ -81,15 +95,15 @@ impl Frontend {
             impl hyper::body::Body<Error: Into<tonic::codegen::StdError> + Send> + Send + 'static,
         >,
     ) -> http::Response<tonic::body::Body> {
-        let handler = match self.routes.find(request.uri().path()) {
-            Ok(handler) => handler,
-            Err(error) => return status::from_error(error).into_http(),
-        };
-        let (limit, mut call) =
-            (self.engine.shared.limits.request_bytes, Some(Call::new(self.clone(), request.headers())));
+        let (limit, (mut head, body)) = (self.engine.shared.limits.request_bytes, request.into_parts());
+        let uri = std::mem::take(&mut head.uri);
+        if let Err(error) = self.routes.find(uri.path()) {
+            return status::from_error(error).into_http();
+        }
+        let mut call = Some((self, uri));
         let mut grpc =
             Grpc::new(Raw).accept_compressed(CompressionEncoding::Gzip).max_decoding_message_size(limit);
-        let response = grpc.unary(Unary { handler, call: &mut call }, request).await;
+        let response = grpc.unary(Unary(&mut call), http::Request::from_parts(head, body)).await;
         let unread = call.and_then(|_| Status::from_header_map(response.headers()));
         match unread.map(|status| status.code()) {
             // SDKs stop retrying only on these very words.
@@ -104,21 +118,17 @@ fn too_large(what: &str, limit: usize) -> http::Response<tonic::body::Body> {
     Status::resource_exhausted(format!("grpc: received {what} larger than max ({limit} bytes)")).into_http()
 }
 
-struct Unary<'a> {
-    handler: &'a Handler,
-    /// Still there afterwards if the request could not be read.
-    call: &'a mut Option<Call>,
-}
+/// It is still there afterwards if the request could not be read.
+struct Unary<'a>(&'a mut Option<(Arc<Frontend>, http::Uri)>);
 
 impl UnaryService<Bytes> for Unary<'_> {
     type Response = Bytes;
     type Future = BoxFuture<'static, Result<tonic::Response<Bytes>, Status>>;
 
     fn call(&mut self, request: tonic::Request<Bytes>) -> Self::Future {
-        let work = (self.handler)(self.call.take().expect("a call has one request"), request.into_inner());
-        let fault = |_| Err(Error::Internal("the server hit a fault of its own".into()));
-        let answer = AssertUnwindSafe(work).catch_unwind().map(move |result| result.unwrap_or_else(fault));
-        answer.map(|result| result.map(tonic::Response::new).map_err(status::from_error)).boxed()
+        let ((frontend, uri), (metadata, _, body)) =
+            (self.0.take().expect("a call has one request"), request.into_parts());
+        async move { frontend.call(uri.path(), &metadata.into_headers(), body).await.map(tonic::Response::new) }.boxed()
     }
 }
 

@@ -1,6 +1,7 @@
 //! The table from a method's path to its handler. A handler's request type names its method.
 
 use std::collections::HashMap;
+use std::panic::AssertUnwindSafe;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -12,25 +13,45 @@ use prost::{Message, Name};
 use crate::admission::Purpose;
 use crate::call::Call;
 
-pub type Handler = Box<dyn Fn(Call, Bytes) -> BoxFuture<'static, Result<Bytes>> + Send + Sync>;
+type Handler = Box<dyn Fn(Call, Bytes) -> BoxFuture<'static, Result<Bytes>> + Send + Sync>;
+
+pub struct Route {
+    pub purpose: Purpose,
+    handler: Handler,
+}
+
+impl Route {
+    pub async fn handle(&self, call: Call, body: Bytes) -> Result<Bytes> {
+        let result = AssertUnwindSafe((self.handler)(call, body)).catch_unwind().await;
+        result.unwrap_or_else(|_| Err(Error::Internal("the server hit a fault of its own".into())))
+    }
+}
 
 #[derive(Default)]
-pub struct Routes(HashMap<String, Handler>);
+pub struct Routes(HashMap<String, Route>);
 
-/// `Form` only keeps the two implementations apart.
+/// `Form` only keeps the implementations apart.
 pub trait Reply<Form> {
-    fn into_bytes(self) -> Vec<u8>;
+    fn into_bytes(self) -> Bytes;
 }
 
 impl<M: Message> Reply<()> for M {
-    fn into_bytes(self) -> Vec<u8> {
-        self.encode_to_vec()
+    fn into_bytes(self) -> Bytes {
+        self.encode_to_vec().into()
     }
 }
 
 impl<M: HoldsHistory> Reply<Bytes> for Spliced<M> {
-    fn into_bytes(self) -> Vec<u8> {
-        self.encode()
+    fn into_bytes(self) -> Bytes {
+        self.encode().into()
+    }
+}
+
+pub struct Encoded(pub Bytes);
+
+impl Reply<Bytes> for Encoded {
+    fn into_bytes(self) -> Bytes {
+        self.0
     }
 }
 
@@ -54,18 +75,16 @@ impl Routes {
             own::PACKAGE => own::path::<Request>(),
             package => format!("/{package}.Health/{}", method.trim_start_matches("Health")),
         };
-        let purpose = Purpose::of(method);
         let handler = move |call: Call, bytes| match Request::decode(bytes) {
-            Ok(request) => handle(call.with_purpose(purpose), request)
-                .map(|response| Ok(response?.into_bytes().into()))
-                .boxed(),
+            Ok(request) => handle(call, request).map(|response| Ok(response?.into_bytes())).boxed(),
             Err(error) => std::future::ready(Err(undecodable(&error))).boxed(),
         };
-        assert!(self.0.insert(path, Box::new(handler)).is_none(), "{method} has two handlers");
+        let route = Route { purpose: Purpose::of(method), handler: Box::new(handler) };
+        assert!(self.0.insert(path, route).is_none(), "{method} has two handlers");
         self
     }
 
-    pub fn find(&self, path: &str) -> Result<&Handler> {
+    pub fn find(&self, path: &str) -> Result<&Route> {
         self.0.get(path).ok_or_else(|| {
             let method: String = path.rsplit('/').next().unwrap_or_default().chars().take(200).collect();
             Error::Unimplemented(format!("{method} is not implemented by Outlast"))

@@ -12,15 +12,15 @@ const MESSAGE_BYTES_MAX: usize = 1500;
 const DETAIL_BYTES_MAX: usize = 4000;
 
 pub fn from_error(error: Error) -> Status {
-    if let Error::Internal(message) = &error {
-        tracing::error!(?message, "a call failed");
-    }
     let OperationStatus { code, message, details } = describe(error);
     let encoded = rpc::Status { code, message: message.clone(), details }.encode_to_vec();
     Status::with_details(Code::from(code), message, encoded.into())
 }
 
-fn describe(error: Error) -> OperationStatus {
+pub fn describe(error: Error) -> OperationStatus {
+    if let Error::Internal(message) = &error {
+        tracing::error!(?message, "a call failed");
+    }
     let mut message = error.to_string();
     message.truncate(message.floor_char_boundary(MESSAGE_BYTES_MAX));
     let (code, detail) = match error {
@@ -48,7 +48,8 @@ fn describe(error: Error) -> OperationStatus {
             };
             (Code::ResourceExhausted, Some(pack(&failure)))
         }
-        Error::Unavailable(_) => (Code::Unavailable, None),
+        Error::Relayed(status) => return *status,
+        Error::Unavailable(_) | Error::Elsewhere(_) => (Code::Unavailable, None),
         Error::DeadlineExceeded(_) => (Code::DeadlineExceeded, None),
         Error::Denied(_) => (Code::PermissionDenied, Some(pack(&PermissionDeniedFailure::default()))),
         Error::Unimplemented(_) => (Code::Unimplemented, None),

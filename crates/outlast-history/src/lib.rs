@@ -15,6 +15,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use host::Shared;
 pub use namespaces::Namespaces;
+use outlast_cluster::Cluster;
 use outlast_core::{Limits, Result, Time};
 use outlast_store::Store;
 pub use schedules::Schedules;
@@ -56,11 +57,16 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Nothing wakes until [`Shared::start_timers`], so that more services can join first.
-    pub async fn open(store: Arc<dyn Store>, world: Arc<dyn World>, options: Options) -> Result<Self> {
-        let shared = Shared::open(store, world, options).await?;
+    /// Nothing wakes until [`Shared::start`], so that more services can join first.
+    pub async fn open(
+        store: Arc<dyn Store>,
+        cluster: Arc<Cluster>,
+        world: Arc<dyn World>,
+        options: Options,
+    ) -> Result<Self> {
+        let shared = Shared::open(store, cluster, world, options).await?;
         let workflows = Workflows::new(&shared);
         let schedules = Schedules::new(&shared, &workflows);
-        Ok(Self { namespaces: Namespaces::open(&shared).await?, workflows, schedules, shared })
+        Ok(Self { namespaces: Namespaces::new(&shared), workflows, schedules, shared })
     }
 }

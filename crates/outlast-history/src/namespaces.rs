@@ -1,11 +1,11 @@
-//! Keeps the directory of namespaces in step with the store, and clears away those that are deleted.
+//! Changes namespaces, and clears away those that are deleted.
 
 use std::sync::Arc;
 
 use outlast_core::namespace::{Namespace, Registration};
 use outlast_core::{Alias, Context, Error, Key, Machine, NamespaceKey, Result};
 use outlast_proto::api::RegisterNamespaceRequest;
-use outlast_store::Resident;
+use tokio::sync::oneshot;
 
 use crate::host::{Courier, Host, Service, Shared, Turn};
 
@@ -27,14 +27,10 @@ impl Service for Namespaces {
         self.send_mail(turn);
     }
 
+    /// A namespace that has been emptied leaves the directory.
     fn conclude(self: &Arc<Self>, turn: &mut Turn<Self>) {
-        let members = turn.family.members().map(|it| (it.namespace().clone(), it.is_deleted()));
-        for (namespace, is_gone) in Vec::from_iter(members) {
-            let shared = self.host.shared.clone();
-            turn.after_commit(move || match is_gone {
-                true => shared.withdraw(namespace.key()),
-                false => shared.publish(namespace),
-            });
+        if turn.family.members().any(|it| it.is_deleted()) {
+            self.announce(turn);
         }
     }
 }
@@ -77,17 +73,39 @@ impl Courier for Namespaces {
 }
 
 impl Namespaces {
-    pub(crate) async fn open(shared: &Arc<Shared>) -> Result<Arc<Self>> {
-        let namespaces = Host::install(shared, |host| Self { host });
-        for Resident { address, key, .. } in shared.store.residents(ROOT, i32::MAX as usize).await? {
-            if address.kind == Registration::KIND
-                && let Some(record) = shared.store.load(&address, &Alias::Key(key)).await?
-            {
-                let namespace = Registration::restore(&record.state)?.namespace().clone();
-                shared.publish(namespace);
+    pub(crate) fn new(shared: &Arc<Shared>) -> Arc<Self> {
+        Host::install(shared, |host| Self { host })
+    }
+
+    /// Tells every node once the step is durable, even if its caller has gone by then.
+    fn announce(&self, turn: &mut Turn<Self>) -> oneshot::Receiver<()> {
+        let (shared, (done, announced)) = (self.host.shared.clone(), oneshot::channel());
+        turn.after_commit(move || {
+            shared.clone().spawn(async move {
+                shared.cluster.announce().await;
+                _ = done.send(());
+            });
+        });
+        announced
+    }
+
+    /// Every call that starts after this returns, on any node, sees the change.
+    async fn change<T: Send>(
+        self: &Arc<Self>,
+        name: &str,
+        change: impl FnOnce(&mut Turn<Self>) -> Result<T> + Send,
+    ) -> Result<T> {
+        let step = self.step(ROOT, name, Alias::Current, |turn| {
+            let result = change(turn);
+            // The refusal of a repeat promises as much as the answer that was lost.
+            match result {
+                Ok(_) | Err(Error::NamespaceExists(_)) => Ok((result, self.announce(turn))),
+                Err(error) => Err(error),
             }
-        }
-        Ok(namespaces)
+        });
+        let (result, announced) = step.await?;
+        announced.await.map_err(|_| Error::Unavailable("the server is shutting down".into()))?;
+        result
     }
 
     /// Made when it is first asked for, and the same for the life of the store.
@@ -104,7 +122,7 @@ impl Namespaces {
 
     pub async fn register(self: &Arc<Self>, request: RegisterNamespaceRequest) -> Result<()> {
         let name = request.namespace.clone();
-        self.step(ROOT, &name, Alias::Current, |turn| {
+        self.change(&name, |turn| {
             let registration = Registration::new(&turn.cx, request)?;
             if turn.family.current.as_ref().is_some_and(|it| it.namespace().is_in_service()) {
                 return Err(Error::NamespaceExists(name.clone()));
@@ -115,13 +133,12 @@ impl Namespaces {
         .await
     }
 
-    /// Every call that starts after this returns sees the change.
     pub async fn edit<T: Send>(
         self: &Arc<Self>,
         name: &str,
         edit: impl FnOnce(&Context, &mut Namespace) -> Result<T> + Send,
     ) -> Result<T> {
-        self.step(ROOT, name, Alias::Current, |turn| {
+        self.change(name, |turn| {
             let registration = turn.family.found().filter(|it| it.namespace().is_in_service());
             edit(&turn.cx, registration.ok_or_else(|| Error::NamespaceNotFound(name.to_owned()))?.edit())
         })

@@ -5,13 +5,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
+use outlast_cluster::Request;
 use outlast_core::namespace::Namespace;
 use outlast_core::run::Ending;
 use outlast_core::schedule::{Answer, Errand, Schedule, Times};
 use outlast_core::search::Query;
-use outlast_core::{Alias, Context, Key, Kind, NamespaceKey, Result, require, validate};
+use outlast_core::{Alias, Context, Key, Kind, NamespaceKey, Result, Time, require, validate};
+use outlast_matching::Until;
 use outlast_proto::api::*;
 use parking_lot::Mutex;
+use prost::Message;
 use tokio::time::Instant;
 
 use crate::Workflows;
@@ -71,6 +74,46 @@ impl Courier for Schedules {
     }
 }
 
+#[derive(Message)]
+struct RunErrand {
+    #[prost(int64, tag = 1)]
+    namespace: i64,
+    #[prost(message, required, tag = 2)]
+    errand: Errand,
+}
+
+/// An [`Answer`]. With nothing set, the errand is simply done.
+#[derive(Message)]
+struct Outcome {
+    #[prost(string, tag = 1)]
+    run_id: String,
+    #[prost(message, optional, tag = 2)]
+    started_at: Option<Time>,
+    #[prost(bool, tag = 3)]
+    is_id_taken: bool,
+    #[prost(string, optional, tag = 4)]
+    refusal: Option<String>,
+}
+
+impl Request for RunErrand {
+    const METHOD: &str = "RunErrand";
+    type Service = Workflows;
+    type Reply = Outcome;
+
+    async fn serve(&self, workflows: &Arc<Workflows>) -> Result<Outcome> {
+        let (Self { namespace, errand }, done) = (self, Outcome::default());
+        let Some((workflow_id, alias)) = errand.target() else { return Ok(done) };
+        let step = workflows
+            .step(NamespaceKey(*namespace), workflow_id, alias, |turn| errand.run(&turn.cx, turn.family));
+        Ok(match step.await? {
+            Answer::Done => done,
+            Answer::Started { run_id, at } => Outcome { run_id, started_at: Some(at), ..done },
+            Answer::IdIsTaken => Outcome { is_id_taken: true, ..done },
+            Answer::Refused(cause) => Outcome { refusal: Some(cause), ..done },
+        })
+    }
+}
+
 impl Schedules {
     pub(crate) fn new(shared: &Arc<Shared>, workflows: &Arc<Workflows>) -> Arc<Self> {
         let schedules = Host::install(shared, |host| Self {
@@ -78,6 +121,7 @@ impl Schedules {
             workflows: workflows.clone(),
             bulk_rounds: Mutex::default(),
         });
+        shared.cluster.register::<RunErrand>(workflows);
         workflows.schedules.get_or_init(|| Arc::downgrade(&schedules));
         schedules
     }
@@ -105,11 +149,15 @@ impl Schedules {
     }
 
     async fn run(&self, namespace: NamespaceKey, errand: Errand) -> Option<(Errand, Answer)> {
-        let Some((workflow_id, alias)) = errand.target() else { return Some((errand, Answer::Done)) };
-        let step =
-            self.workflows.step(namespace, workflow_id, alias, |turn| errand.run(&turn.cx, turn.family));
-        let answer = step.await.inspect_err(|error| tracing::debug!(%error, "an errand will be run again"));
-        Some((errand, answer.ok()?))
+        let request = RunErrand { namespace: namespace.0, errand };
+        let outcome = self.host.shared.cluster.ask(&self.workflows, &request).await;
+        let answer =
+            match outcome.inspect_err(|error| tracing::debug!(%error, "an errand will be run again")).ok()? {
+                Outcome { run_id, started_at: Some(at), .. } => Answer::Started { run_id, at },
+                Outcome { is_id_taken: true, .. } => Answer::IdIsTaken,
+                Outcome { refusal, .. } => refusal.map_or(Answer::Done, Answer::Refused),
+            };
+        Some((request.errand, answer))
     }
 
     /// News for a schedule that is gone is dropped.
@@ -177,7 +225,8 @@ impl Schedules {
 
     async fn wait_for(&self, trigger: Option<Watch<()>>) {
         if let Some(trigger) = trigger {
-            _ = trigger.wait(&self.host.shared, Instant::now() + TRIGGER_WAIT).await;
+            let until = Until { at: Instant::now() + TRIGGER_WAIT, hurry: self.host.shared.draining.clone() };
+            _ = trigger.wait(&self.host.shared, &until).await;
         }
     }
 

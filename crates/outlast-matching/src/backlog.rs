@@ -95,6 +95,8 @@ impl Backlog {
     }
 
     pub fn distrust(&mut self) {
+        // What was lost may be the news that ends a start.
+        self.out.clear();
         self.levels.iter_mut().for_each(Level::distrust);
     }
 

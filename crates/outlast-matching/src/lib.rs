@@ -8,6 +8,7 @@ mod level;
 mod limiter;
 mod queue;
 mod rate;
+mod until;
 mod window;
 mod workers;
 
@@ -15,8 +16,9 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
+use async_trait::async_trait;
 use outlast_core::queue::Policy;
-use outlast_core::{Error, NamespaceKey, QueueId, Result, Seat, Task, Ticket, Time};
+use outlast_core::{Error, NamespaceKey, QueueId, Result, Seat, Slots, Task, Ticket, Time};
 use outlast_proto::api::ResourceExhaustedCause;
 use outlast_store::Store;
 use parking_lot::Mutex;
@@ -25,6 +27,8 @@ use queue::{Queue, Read};
 pub use rate::PERIOD as RATE_PERIOD;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
+use tokio_util::sync::{CancellationToken, DropGuard};
+pub use until::Until;
 pub use workers::{WORKER_VOCABULARY, Worker, Workers};
 
 /// How long a queue remembers its pollers.
@@ -33,10 +37,17 @@ const MEMORY: Duration = Duration::from_secs(300);
 const FAREWELL: Duration = Duration::from_secs(10);
 const RELOAD_RETRY: Duration = Duration::from_secs(1);
 
+#[async_trait]
 pub trait Owner<D: Send>: Send + Sync {
     /// Starts the task for the poller, which it must keep until that start is committed or has failed.
     /// The ticket stays out until it is retired or put back.
     fn start(self: Arc<Self>, ticket: Ticket, poller: Poller<D>);
+
+    /// Nobody polls the queue that the ticket was offered to.
+    fn desert(self: Arc<Self>, _: Ticket) {}
+
+    /// Comes before each count of seats. Returns when no start can land but those that hold a permit here.
+    async fn fence_starts(&self) {}
 }
 
 pub struct Poll {
@@ -47,7 +58,7 @@ pub struct Poll {
     /// The tasks a second that its worker allows the whole queue.
     pub rate: Option<f64>,
     pub now: Time,
-    pub until: Instant,
+    pub until: Until,
 }
 
 /// A poll that waits. Dropping it ends the poll with no task.
@@ -68,11 +79,27 @@ impl<D: Send> Poller<D> {
 
 /// Leave to start one task. It counts against the queue's caps until it is dropped, by when the store
 /// must know how the start went.
-pub struct Permit<D: Send + 'static>(Option<(Arc<Matching<D>>, Seat)>);
+pub struct Permit<D: Send + 'static> {
+    seat: Option<(Arc<Matching<D>>, Seat)>,
+    _round: Option<Arc<Round>>,
+}
+
+/// The permits that were given out between two calls of [`Matching::settle`].
+struct Round {
+    end: DropGuard,
+    /// It cannot end before this one.
+    next: OnceLock<Arc<Round>>,
+}
+
+impl Round {
+    fn new() -> Arc<Self> {
+        Arc::new(Self { end: CancellationToken::new().drop_guard(), next: OnceLock::new() })
+    }
+}
 
 impl<D: Send> Drop for Permit<D> {
     fn drop(&mut self) {
-        if let Some((matching, seat)) = self.0.take() {
+        if let Some((matching, seat)) = self.seat.take() {
             matching.change(&seat.queue, false, |queue| queue.end_start(&seat.key));
         }
     }
@@ -92,7 +119,8 @@ struct State<D: Send + 'static> {
     polls_open: usize,
     polls_ever: u64,
     swept_at: Instant,
-    is_closed: bool,
+    owned: Slots,
+    round: Arc<Round>,
 }
 
 impl<D: Send + 'static> Matching<D> {
@@ -104,7 +132,8 @@ impl<D: Send + 'static> Matching<D> {
             polls_open: 0,
             polls_ever: 0,
             swept_at: Instant::now(),
-            is_closed: false,
+            owned: Slots::all(),
+            round: Round::new(),
         };
         Arc::new(Self { store, owner: OnceLock::new(), polls_max, state: Mutex::new(state) })
     }
@@ -116,37 +145,60 @@ impl<D: Send + 'static> Matching<D> {
     /// Waits for a task. Dropping the future cancels the poll.
     pub async fn poll(self: &Arc<Self>, poll: Poll) -> Result<Option<D>> {
         let (reply, mut delivery) = oneshot::channel();
-        let (id, until) = (poll.queue.clone(), poll.until);
+        let (id, until) = (poll.queue.clone(), poll.until.clone());
         let Some(number) = self.state.lock().open_poll(&poll, self.polls_max)? else { return Ok(None) };
-        let open = OpenPoll { matching: self, queue: id, number };
+        let open = OpenPoll { matching: self, queue: &id, number };
         self.put_back_poller(Poller { poll, number, reply, permit: None });
-        if let Ok(delivery) = tokio::time::timeout_at(until, &mut delivery).await {
-            return Ok(delivery.ok());
+        let delivery = match until.run(&mut delivery).await {
+            Some(delivery) => delivery,
+            None => {
+                // A task may be starting for it this moment, and is worth waiting for.
+                drop(open);
+                delivery.await
+            }
+        };
+        match delivery {
+            Err(_) if !self.state.lock().owned.contains(id.slot()) => Err(Error::Elsewhere(id.slot())),
+            delivery => Ok(delivery.ok()),
         }
-        // A task may be starting for it this moment, and is worth waiting for.
-        drop(open);
-        Ok(delivery.await.ok())
     }
 
     /// A poller for a task that is not in the backlog, if one waits and no task or limit is in the way.
     /// As for [`Owner::start`], it must be kept until the start is committed.
     pub fn claim(self: &Arc<Self>, task: &Task) -> Option<Poller<D>> {
-        let poller = self.state.lock().queues.get_mut(&task.queue)?.claim(task)?;
-        Some(Poller { permit: Some(self.permit(task)), ..poller })
+        let mut state = self.state.lock();
+        let poller = state.queues.get_mut(&task.queue)?.claim(task)?;
+        Some(Poller { permit: Some(self.permit(&state, task)), ..poller })
     }
 
     /// Leave to start a task without a poll, if no limit applies to it and it would pass no other key's.
     pub fn permit_eager(self: &Arc<Self>, task: &Task) -> Option<Permit<D>> {
-        let is_allowed = self.state.lock().queue(&task.queue).start_eagerly(task);
-        is_allowed.then(|| self.permit(task))
+        let mut state = self.state.lock();
+        state.queue(&task.queue).start_eagerly(task).then(|| self.permit(&state, task))
     }
 
-    fn permit(self: &Arc<Self>, task: &Task) -> Permit<D> {
+    /// For a start that another node's queue has allowed.
+    pub fn permit_for_another(&self) -> Permit<D> {
+        Permit { seat: None, _round: Some(self.state.lock().round.clone()) }
+    }
+
+    fn permit(self: &Arc<Self>, state: &State<D>, task: &Task) -> Permit<D> {
         let seat = || Seat { queue: task.queue.clone(), key: task.priority.fairness_key.clone() };
-        Permit(task.takes_seat.then(|| (self.clone(), seat())))
+        let (seat, _round) = task.takes_seat.then(|| ((self.clone(), seat()), state.round.clone())).unzip();
+        Permit { seat, _round }
     }
 
-    /// The next poller, ahead of the backlog.
+    /// Returns when the permits for seats that are out now have all been dropped.
+    pub async fn settle(&self) {
+        let next = Round::new();
+        let round = std::mem::replace(&mut self.state.lock().round, next.clone());
+        round.next.get_or_init(|| next);
+        let end = round.end.token().clone();
+        drop(round);
+        end.cancelled().await;
+    }
+
+    /// The next poller, ahead of the backlog. Gives nothing if the queue is another node's.
     pub async fn next_poller(self: &Arc<Self>, queue: &QueueId) -> Option<Poller<D>> {
         let (sender, poller) = oneshot::channel();
         self.change(queue, true, |queue| queue.add_claimant(sender));
@@ -156,12 +208,19 @@ impl<D: Send + 'static> Matching<D> {
     /// For a poller that got no task after all.
     pub fn put_back_poller(self: &Arc<Self>, mut poller: Poller<D>) {
         poller.permit = None;
-        let is_wanted = |state: &State<D>| {
-            !state.is_closed && !state.departed_workers.contains_key(&poller.poll.worker_key)
-        };
-        if poller.poll.until > Instant::now() && is_wanted(&self.state.lock()) {
-            self.change(&poller.poll.queue.clone(), true, |queue| queue.add_poller(poller));
+        let Poll { queue, until, worker_key, .. } = &poller.poll;
+        if !until.has_passed() && !self.state.lock().departed_workers.contains_key(worker_key) {
+            self.change(&queue.clone(), true, |queue| queue.add_poller(poller));
         }
+    }
+
+    /// See [`Owner::desert`].
+    pub fn desert(&self, ticket: Ticket) {
+        self.owner().into_iter().for_each(|owner| owner.desert(ticket.clone()));
+    }
+
+    fn owner(&self) -> Option<Arc<dyn Owner<D>>> {
+        self.owner.get()?.upgrade()
     }
 
     /// The ticket's row has been committed, or its start has failed.
@@ -218,23 +277,30 @@ impl<D: Send + 'static> Matching<D> {
         state.queues.get_mut(sticky).into_iter().for_each(Queue::abandon);
     }
 
-    /// Ends all polls, and takes no more.
-    pub fn close(&self) {
+    /// Polls of the other queues fail with [`Error::Elsewhere`].
+    pub fn own(&self, slots: Slots) {
         let mut state = self.state.lock();
-        state.is_closed = true;
-        state.queues.values_mut().for_each(|queue| queue.end_polls(|_| true));
+        let lost = state.queues.iter_mut().filter(|(id, _)| !slots.contains(id.slot()));
+        lost.for_each(|(_, queue)| queue.disown());
+        state.owned = slots;
     }
 
     /// Changes a queue, then does whatever that has made possible. Only a worker brings a queue into memory.
     fn change(self: &Arc<Self>, id: &QueueId, creates: bool, change: impl FnOnce(&mut Queue<D>)) {
         let mut state = self.state.lock();
+        if creates && !state.owned.contains(id.slot()) {
+            return;
+        }
         let queue = match state.queues.get_mut(id) {
             Some(queue) => queue,
             None if creates => state.queue(id),
             None => return,
         };
         change(queue);
-        let progress = queue.advance();
+        let mut progress = queue.advance();
+        for (ticket, poller) in &mut progress.pairs {
+            poller.permit = Some(self.permit(&state, &ticket.task));
+        }
         drop(state);
         if let Some(read) = progress.read {
             tokio::spawn(self.clone().read(id.clone(), read));
@@ -243,8 +309,7 @@ impl<D: Send + 'static> Matching<D> {
             tokio::spawn(Self::ring(Arc::downgrade(self), id.clone(), at));
         }
         for (ticket, poller) in progress.pairs {
-            let poller = Poller { permit: Some(self.permit(&ticket.task)), ..poller };
-            if let Some(owner) = self.owner.get().and_then(Weak::upgrade) {
+            if let Some(owner) = self.owner() {
                 owner.start(ticket, poller);
             }
         }
@@ -262,6 +327,9 @@ impl<D: Send + 'static> Matching<D> {
                 self.change(&id, false, |queue| queue.backlog.end_read(&heads, rows));
             }
             Read::Seats(scopes) => {
+                if let Some(owner) = self.owner() {
+                    owner.fence_starts().await;
+                }
                 let taken = patiently(&id, self.store.seats(&id, scopes).await).await;
                 self.change(&id, false, |queue| queue.limiter.end_count(taken));
             }
@@ -300,8 +368,8 @@ impl<D: Send> State<D> {
     /// Gives no number to the poll of a worker that has shut down.
     fn open_poll(&mut self, poll: &Poll, polls_max: usize) -> Result<Option<u64>> {
         self.sweep();
-        if self.is_closed {
-            return Err(Error::Unavailable("the server is shutting down".into()));
+        if !self.owned.contains(poll.queue.slot()) {
+            return Err(Error::Elsewhere(poll.queue.slot()));
         } else if self.departed_workers.contains_key(&poll.worker_key) {
             return Ok(None);
         } else if self.polls_open >= polls_max {
@@ -317,7 +385,7 @@ impl<D: Send> State<D> {
 /// Takes a poller out of its queue, however its poll ends.
 struct OpenPoll<'a, D: Send + 'static> {
     matching: &'a Matching<D>,
-    queue: QueueId,
+    queue: &'a QueueId,
     number: u64,
 }
 
@@ -325,6 +393,6 @@ impl<D: Send> Drop for OpenPoll<'_, D> {
     fn drop(&mut self) {
         let mut state = self.matching.state.lock();
         state.polls_open -= 1;
-        state.queues.get_mut(&self.queue).into_iter().for_each(|queue| queue.remove_poller(self.number));
+        state.queues.get_mut(self.queue).into_iter().for_each(|queue| queue.remove_poller(self.number));
     }
 }

@@ -94,6 +94,11 @@ impl<D: Send> Queue<D> {
         self.polled_at = None;
     }
 
+    pub fn disown(&mut self) {
+        self.abandon();
+        self.claimants.clear();
+    }
+
     pub fn add_claimant(&mut self, claimant: oneshot::Sender<Poller<D>>) {
         self.claimants.retain(|waiting| !waiting.is_closed());
         self.claimants.push_back(claimant);

@@ -63,3 +63,67 @@ pub struct Usage {
     #[prost(uint32, optional, tag = 2)]
     pub running_max: Option<u32>,
 }
+
+#[derive(Clone, PartialEq, Message)]
+pub struct ClusterStatusRequest {}
+
+impl Name for ClusterStatusRequest {
+    const NAME: &str = "ClusterStatusRequest";
+    const PACKAGE: &str = PACKAGE;
+}
+
+/// Rates are estimated from a sample of the last minute's steps, or of fewer on a busy node.
+#[derive(Clone, PartialEq, Message)]
+pub struct ClusterStatusResponse {
+    #[prost(message, repeated, tag = 1)]
+    pub nodes: Vec<NodeStatus>,
+    /// The busiest, in order.
+    #[prost(message, repeated, tag = 2)]
+    pub slots: Vec<BusySlot>,
+    /// Likewise.
+    #[prost(message, repeated, tag = 3)]
+    pub workflows: Vec<BusyWorkflow>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct NodeStatus {
+    /// Where the other nodes reach it. Empty for a server that cannot have others.
+    #[prost(string, tag = 1)]
+    pub address: String,
+    #[prost(string, tag = 2)]
+    pub release: String,
+    /// How many it has, for each of its roles.
+    #[prost(btree_map = "string, uint32", tag = 3)]
+    pub slots: std::collections::BTreeMap<String, u32>,
+    #[prost(bool, tag = 4)]
+    pub is_leaving: bool,
+    /// Why it did not answer.
+    #[prost(string, tag = 5)]
+    pub error: String,
+    #[prost(double, tag = 6)]
+    pub steps_per_second: f64,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct BusySlot {
+    #[prost(string, tag = 1)]
+    pub role: String,
+    #[prost(uint32, tag = 2)]
+    pub number: u32,
+    #[prost(string, tag = 3)]
+    pub node: String,
+    #[prost(double, tag = 4)]
+    pub steps_per_second: f64,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct BusyWorkflow {
+    #[prost(string, tag = 1)]
+    pub namespace: String,
+    #[prost(string, tag = 2)]
+    pub workflow_id: String,
+    #[prost(uint32, tag = 3)]
+    pub slot: u32,
+    #[prost(double, tag = 4)]
+    pub steps_per_second: f64,
+}

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use outlast_core::batch::{Action, Answer, Batch, Errand, Page, Reset, Target, Work};
+use outlast_cluster::Request;
+use outlast_core::batch::{Action, Answer, Batch, Errand, Order, Page, Reset, Target, Work};
 use outlast_core::run::Run;
 use outlast_core::search::Query;
 use outlast_core::{Alias, Context, Error, Key, Kind, NamespaceKey, Result, Time, validate};
@@ -68,9 +69,72 @@ impl Courier for Batches {
     }
 }
 
+/// Does what a batch was ordered to do to one target.
+#[derive(Message)]
+struct Act {
+    #[prost(int64, tag = 1)]
+    namespace: i64,
+    #[prost(message, required, tag = 2)]
+    order: Order,
+    #[prost(message, required, tag = 3)]
+    target: Target,
+}
+
+impl Request for Act {
+    const METHOD: &str = "BatchAct";
+    type Service = Batches;
+    /// Why it cannot be done, or nothing. An error means that it may be done later.
+    type Reply = String;
+
+    async fn serve(&self, batches: &Arc<Batches>) -> Result<String> {
+        let (namespace, target) = (NamespaceKey(self.namespace), &self.target);
+        let result = match self.order.action()? {
+            Action::Reset(reset) => batches.reset(namespace, &reset, target).await,
+            action => {
+                let apply = |turn: &mut Turn<Workflows>| action.apply(&turn.cx, turn.family, target);
+                batches.workflows.step(namespace, &target.workflow_id, action.alias(target), apply).await
+            }
+        };
+        match result {
+            // The run has ended or has no such activity, so nothing is left to do.
+            Ok(()) | Err(Error::NotFound(_)) => Ok(String::new()),
+            Err(error @ (Error::Unavailable(_) | Error::Exhausted(..) | Error::Elsewhere(_))) => Err(error),
+            Err(error) => Ok(error.to_string()),
+        }
+    }
+}
+
+/// When the first run of a target's chain started. If that has expired, long ago.
+#[derive(Message)]
+struct BeganAt {
+    #[prost(int64, tag = 1)]
+    namespace: i64,
+    #[prost(message, required, tag = 2)]
+    target: Target,
+}
+
+impl Request for BeganAt {
+    const METHOD: &str = "BeganAt";
+    type Service = Workflows;
+    type Reply = Time;
+
+    async fn serve(&self, workflows: &Arc<Workflows>) -> Result<Time> {
+        let Target { workflow_id, first_run_id, .. } = &self.target;
+        let look =
+            workflows.step(NamespaceKey(self.namespace), workflow_id, Alias::run(first_run_id), |turn| {
+                Ok(turn.family.found().and_then(|first| first.info().start_time))
+            });
+        Ok(look.await?.map(Time::from).unwrap_or_default())
+    }
+}
+
 impl Batches {
     pub(crate) fn new(engine: &Engine) -> Arc<Self> {
-        Host::install(&engine.shared, |host| Self { host, workflows: engine.workflows.clone() })
+        let batches =
+            Host::install(&engine.shared, |host| Self { host, workflows: engine.workflows.clone() });
+        engine.shared.cluster.register::<Act>(&batches);
+        engine.shared.cluster.register::<BeganAt>(&engine.workflows);
+        batches
     }
 
     pub async fn start(
@@ -123,7 +187,7 @@ impl Batches {
         })
     }
 
-    async fn run(&self, namespace: NamespaceKey, errand: &Errand) -> Result<Answer> {
+    async fn run(self: &Arc<Self>, namespace: NamespaceKey, errand: &Errand) -> Result<Answer> {
         match &errand.work {
             Work::List { query, page_token, cutoff } => {
                 let listed =
@@ -140,9 +204,9 @@ impl Batches {
                     next: Some(listed.next_page_token).filter(|token| !token.is_empty()),
                 }))
             }
-            Work::Round(action, targets) => {
+            Work::Round(order, targets) => {
                 let results =
-                    join_all(targets.iter().map(|target| self.insist(namespace, action, target))).await;
+                    join_all(targets.iter().map(|target| self.insist(namespace, order, target))).await;
                 let mut failed = 0;
                 for (Target { workflow_id, run_id, .. }, result) in targets.iter().zip(results) {
                     if let Err(error) = result {
@@ -155,35 +219,24 @@ impl Batches {
         }
     }
 
-    /// Of the chain of a run that started after `time`. If its first run has expired, it is an old one.
+    /// Of the chain of a run that started after `time`.
     async fn has_begun_by(&self, namespace: NamespaceKey, target: &Target, time: Time) -> Result<bool> {
         if target.run_id == target.first_run_id {
             return Ok(false);
         }
-        let look =
-            self.workflows.step(namespace, &target.workflow_id, Alias::run(&target.first_run_id), |turn| {
-                Ok(turn.family.found().and_then(|first| first.info().start_time))
-            });
-        Ok(look.await?.is_none_or(|started_at| Time::from(started_at) <= time))
+        let request = BeganAt { namespace: namespace.0, target: target.clone() };
+        Ok(self.host.shared.cluster.ask(&self.workflows, &request).await? <= time)
     }
 
-    async fn insist(&self, namespace: NamespaceKey, action: &Action, target: &Target) -> Result<()> {
+    async fn insist(self: &Arc<Self>, namespace: NamespaceKey, order: &Order, target: &Target) -> Result<()> {
+        let act = Act { namespace: namespace.0, order: order.clone(), target: target.clone() };
         let mut pauses = (0..RETRIES).map(|retry| RETRY_FIRST * (1 << retry));
         loop {
-            let result = match action {
-                Action::Reset(reset) => self.reset(namespace, reset, target).await,
-                _ => {
-                    let apply = |turn: &mut Turn<Workflows>| action.apply(&turn.cx, turn.family, target);
-                    self.workflows.step(namespace, &target.workflow_id, action.alias(target), apply).await
-                }
-            };
-            match (result, pauses.next()) {
-                // The run has ended or has no such activity, so nothing is left to do.
-                (Err(Error::NotFound(_)), _) => return Ok(()),
-                (Err(Error::Unavailable(_) | Error::Exhausted(..)), Some(pause)) => {
-                    tokio::time::sleep(pause).await
-                }
-                (result, _) => return result,
+            match (self.host.shared.cluster.ask(self, &act).await, pauses.next()) {
+                (Ok(refusal), _) if refusal.is_empty() => return Ok(()),
+                (Ok(refusal), _) => return Err(Error::Precondition(refusal)),
+                (Err(_), Some(pause)) => tokio::time::sleep(pause).await,
+                (Err(error), None) => return Err(error),
             }
         }
     }

@@ -10,8 +10,9 @@ use std::time::Duration;
 
 pub use archive::{Archive, Roots};
 pub use batches::Batches;
+use outlast_core::{NamespaceKey, Role};
 use outlast_history::Engine;
-use outlast_store::Store;
+use outlast_history::host::Shared;
 
 const RECLAIM_EVERY: Duration = Duration::from_secs(5);
 /// Leaves most of the writer's time to commits.
@@ -23,20 +24,21 @@ pub struct System {
 }
 
 impl System {
-    /// Must come before the engine's timers start.
+    /// Must come before the engine starts.
     pub fn start(engine: &Engine, archive_roots: Roots) -> Self {
-        engine.shared.spawn(reclaim(engine.shared.store.clone()));
+        engine.shared.spawn(reclaim(engine.shared.clone()));
         Self { archive: Archive::new(engine, archive_roots), batches: Batches::new(engine) }
     }
 }
 
-async fn reclaim(store: Arc<dyn Store>) {
+async fn reclaim(shared: Arc<Shared>) {
     let mut has_more = false;
     loop {
         tokio::time::sleep(if has_more { RECLAIM_PAUSE } else { RECLAIM_EVERY }).await;
-        has_more = store.reclaim().await.unwrap_or_else(|error| {
-            tracing::error!(%error, "cannot give back unused space");
-            false
-        });
+        has_more = shared.cluster.owns(NamespaceKey::ROOT.slot(Role::Worker))
+            && shared.store.reclaim().await.unwrap_or_else(|error| {
+                tracing::error!(%error, "cannot give back unused space");
+                false
+            });
     }
 }

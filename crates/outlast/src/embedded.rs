@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::{Arc, Weak};
 
+use outlast_cluster::Cluster;
 use outlast_frontend::Frontend;
 use outlast_history::World;
 use outlast_sdk::client::ClientBuilder;
@@ -69,7 +70,14 @@ impl Embedded {
     }
 
     pub(crate) async fn open_in(world: Arc<dyn World>, settings: &Settings) -> Result<(Self, Arc<Frontend>)> {
-        let started = async { start_engine(settings, open_store(settings)?, world, async |_| Ok(())).await };
+        let started = async {
+            let store = open_store(settings)?;
+            anyhow::ensure!(
+                store.leases().is_none(),
+                "an embedded engine needs a file; a database needs a server"
+            );
+            start_engine(settings, store, Cluster::alone(), world, async |_| Ok(())).await
+        };
         let frontend = started.await.map_err(|error| Error::new(format!("{error:#}")))?;
         let (stop, calls) = (CancellationToken::new(), TaskTracker::new());
         let door = Arc::new(Door {

@@ -4,6 +4,7 @@
 //! clock that skips. Workflows are written with the [`sdk`].
 
 mod embedded;
+mod node;
 mod server;
 pub mod settings;
 pub mod testing;

@@ -1,8 +1,10 @@
 //! The `outlast` command.
 
+mod cluster;
 mod dev_server;
 mod queue;
 mod remote;
+mod table;
 
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
@@ -31,6 +33,9 @@ enum Cli {
     /// Cap how many activities and workflows each fairness key may run at once.
     #[command(subcommand)]
     Queue(queue::Command),
+    /// See the nodes of a cluster.
+    #[command(subcommand)]
+    Cluster(cluster::Command),
     /// Stand in for `temporal server`, as the SDKs' test helpers call it.
     #[command(subcommand)]
     Server(ServerCommand),
@@ -54,6 +59,15 @@ struct Flags {
     /// The address for the health check [default: 127.0.0.1:8233]
     #[arg(long, value_name = "ADDRESS")]
     http_listen: Option<String>,
+    /// What this node does in a cluster [default: frontend,history,matching,worker]
+    #[arg(long, value_name = "ROLES")]
+    roles: Option<String>,
+    /// The address for other nodes [default: a free port on the network of the database]
+    #[arg(long, value_name = "ADDRESS")]
+    cluster_listen: Option<String>,
+    /// Where other nodes reach this one [default: where it listens]
+    #[arg(long, value_name = "ADDRESS")]
+    cluster_advertise: Option<String>,
     /// Listen beyond loopback, with no authentication
     #[arg(long)]
     allow_anonymous: bool,
@@ -80,6 +94,9 @@ impl Flags {
             ("store", self.store),
             ("listen", self.listen),
             ("http-listen", self.http_listen),
+            ("roles", self.roles),
+            ("cluster-listen", self.cluster_listen),
+            ("cluster-advertise", self.cluster_advertise),
             ("allow-anonymous", self.allow_anonymous.then(|| true.to_string())),
         ];
         for (flag, value) in flags {
@@ -105,6 +122,7 @@ fn run(command: Cli) -> Result<()> {
         }
         Cli::Check(flags) => check(&flags.settings()?),
         Cli::Queue(command) => command.run().map(|table| say(&table)),
+        Cli::Cluster(command) => command.run().map(|table| say(&table)),
         Cli::Server(ServerCommand::StartDev(flags)) => flags.run(),
     }
 }
@@ -138,13 +156,18 @@ fn greeting(settings: &Settings, server: &Server) -> Result<String> {
         IN_MEMORY => "in memory only; it is lost when the server stops".to_owned(),
         path => std::path::absolute(path)?.display().to_string(),
     };
-    let health = server.http_address.map(|address| format!("  Health:   http://{address}/health\n"));
-    Ok(format!(
-        "Outlast {} is ready.\n  Connect:  {} (Temporal SDKs and the `temporal` CLI; namespace \"default\")\n{}  Data:     {data}\n",
-        env!("CARGO_PKG_VERSION"),
-        server.grpc_address,
-        health.unwrap_or_default(),
-    ))
+    let grpc = |address| format!("{address} (Temporal SDKs and the `temporal` CLI; namespace \"default\")");
+    let lines = [
+        ("Connect:", server.grpc_address.map(grpc)),
+        ("Health:", server.http_address.map(|address| format!("http://{address}/health"))),
+        (
+            "Cluster:",
+            server.cluster_address.as_ref().map(|address| format!("{address} ({})", settings.roles)),
+        ),
+        ("Data:", Some(data)),
+    ];
+    let lines = lines.into_iter().filter_map(|(name, value)| Some(format!("  {name:9} {}\n", value?)));
+    Ok(format!("Outlast {} is ready.\n{}", env!("CARGO_PKG_VERSION"), lines.collect::<String>()))
 }
 
 /// Listens from now on, so that a signal during start-up is not fatal.

@@ -1,6 +1,5 @@
 //! `outlast queue`: the caps on a task queue, which the `temporal` CLI cannot set.
 
-use std::fmt::Write;
 use std::str::FromStr;
 
 use anyhow::Result;
@@ -12,6 +11,7 @@ use outlast_proto::api::{
 use outlast_proto::own::{Cap, QueueCapsRequest, QueueCapsResponse, Usage};
 
 use crate::remote::Remote;
+use crate::table::table;
 
 /// The highest cap. It is shown as no cap.
 const UNLIMITED: u32 = i32::MAX as u32;
@@ -97,28 +97,22 @@ impl Command {
             .map(|it| it.map(|Setting(running_max)| Cap { running_max }));
         let fairness_key = key.unwrap_or_default();
         let request = QueueCapsRequest { namespace, task_queue, fairness_key, activities, workflows };
-        Ok(table(&server.call(request).await?))
+        Ok(show(&server.call(request).await?))
     }
 }
 
-fn table(QueueCapsResponse { activities, workflows }: &QueueCapsResponse) -> String {
+fn show(QueueCapsResponse { activities, workflows }: &QueueCapsResponse) -> String {
     let cap = |cap: Option<u32>| match cap {
         Some(cap @ ..UNLIMITED) => format!("at most {cap}"),
         _ => "no cap".to_owned(),
     };
     let usage = |usage: &Usage| format!("{} running, {}", usage.running, cap(usage.running_max));
     let mut rows = vec![
-        ["", "Activities", "Workflows"].map(str::to_owned),
         ["Whole queue".to_owned(), usage(&activities.whole_queue), String::new()],
         ["Each key".to_owned(), cap(activities.each_key), cap(workflows.each_key)],
     ];
     for ((key, activities), workflows) in activities.keys.iter().zip(workflows.keys.values()) {
         rows.push([format!("{key:?}"), usage(activities), usage(workflows)]);
     }
-    let [first, second] =
-        [0, 1].map(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
-    rows.iter().fold(String::new(), |mut text, [name, activities, workflows]| {
-        _ = writeln!(text, "{}", format!("{name:first$}  {activities:second$}  {workflows}").trim_end());
-        text
-    })
+    table(["", "Activities", "Workflows"], rows)
 }

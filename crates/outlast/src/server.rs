@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use outlast_core::{Error, Time, wire_span};
+use outlast_cluster::Cluster;
+use outlast_core::{Error, Role, Time, wire_span};
 use outlast_frontend::Frontend;
 use outlast_history::{Engine, World};
 use outlast_proto::api::RegisterNamespaceRequest;
@@ -17,11 +18,13 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use crate::Settings;
+use crate::node::Node;
 use crate::settings::IN_MEMORY;
 
 const DEFAULT_RETENTION: Duration = Duration::from_secs(3 * 86_400);
 /// How long calls in flight get to finish when the server stops.
 const GRACE: Duration = Duration::from_secs(3);
+const LAST_COMMIT: Duration = Duration::from_secs(10);
 
 pub(crate) struct RealWorld;
 
@@ -37,9 +40,18 @@ impl World for RealWorld {
 
 pub struct Server {
     frontend: Arc<Frontend>,
-    pub grpc_address: SocketAddr,
+    /// A node without the frontend role has none.
+    pub grpc_address: Option<SocketAddr>,
     pub http_address: Option<SocketAddr>,
-    listeners: JoinSet<()>,
+    pub cluster_address: Option<String>,
+    drain_delay: Duration,
+    clients: Listeners,
+    peers: Listeners,
+}
+
+#[derive(Default)]
+struct Listeners {
+    tasks: JoinSet<()>,
     stop: CancellationToken,
 }
 
@@ -53,37 +65,44 @@ impl Server {
         settings: &Settings,
         prepare: impl AsyncFnOnce(&Engine) -> Result<()>,
     ) -> Result<Self> {
-        let grpc = resolve("listen", &settings.listen, settings.allow_anonymous).await?;
+        let grpc = resolve_public("listen", &settings.listen, settings.allow_anonymous).await?;
         let http = match settings.http_listen.as_str() {
             "" => None,
-            address => Some(resolve("http_listen", address, settings.allow_anonymous).await?),
+            address => Some(resolve_public("http_listen", address, settings.allow_anonymous).await?),
         };
         let store = open_store(settings)?;
-        let grpc = bind(grpc).await?;
+        let node = Node::open(settings, &store).await?;
+        let grpc = if node.cluster.has_role(Role::Frontend) { Some(bind(grpc).await?) } else { None };
         let http = if let Some(address) = http { Some(bind(address).await?) } else { None };
 
-        let mut server = Self {
-            frontend: start_engine(settings, store, Arc::new(RealWorld), prepare).await?,
-            grpc_address: grpc.local_addr()?,
-            http_address: http.as_ref().map(TcpListener::local_addr).transpose()?,
-            listeners: JoinSet::new(),
-            stop: CancellationToken::new(),
-        };
-        server.listeners.spawn(outlast_frontend::serve_grpc(
-            server.frontend.clone(),
-            grpc,
-            server.stop.clone(),
-        ));
-        if let Some(http) = http {
-            server.listeners.spawn(outlast_frontend::serve_http(http, server.stop.clone()));
+        let (mut clients, mut peers) = (Listeners::default(), Listeners::default());
+        let (cluster, cluster_address) = (node.cluster.clone(), node.address.clone());
+        peers.tasks.spawn(node.serve(peers.stop.clone()));
+        let frontend = start_engine(settings, store, cluster, Arc::new(RealWorld), prepare).await?;
+        let grpc_address = grpc.as_ref().map(TcpListener::local_addr).transpose()?;
+        let http_address = http.as_ref().map(TcpListener::local_addr).transpose()?;
+        if let Some(grpc) = grpc {
+            clients.tasks.spawn(outlast_frontend::serve_grpc(frontend.clone(), grpc, clients.stop.clone()));
         }
-        Ok(server)
+        if let Some(http) = http {
+            clients.tasks.spawn(outlast_frontend::serve_http(frontend.clone(), http, clients.stop.clone()));
+        }
+        let drain_delay = Duration::from_secs(settings.drain_seconds as u64);
+        Ok(Self { frontend, grpc_address, http_address, cluster_address, drain_delay, clients, peers })
     }
 
-    /// Ends the polls, lets the other calls finish, and waits for the last commit.
+    /// Ends the polls, hands over its slots, lets the other calls finish, and waits for the last commit.
     pub async fn stop(self) {
-        self.stop.cancel();
-        stop_engine(self.frontend, self.listeners.join_all()).await;
+        let Self { frontend, clients, peers, .. } = self;
+        frontend.retire();
+        tokio::time::sleep(self.drain_delay).await;
+        clients.stop.cancel();
+        let calls = async {
+            clients.tasks.join_all().await;
+            peers.stop.cancel();
+            peers.tasks.join_all().await;
+        };
+        stop_engine(frontend, calls).await;
     }
 }
 
@@ -99,26 +118,44 @@ pub(crate) fn open_store(settings: &Settings) -> Result<Arc<dyn Store>> {
 pub(crate) async fn start_engine(
     settings: &Settings,
     store: Arc<dyn Store>,
+    cluster: Arc<Cluster>,
     world: Arc<dyn World>,
     prepare: impl AsyncFnOnce(&Engine) -> Result<()>,
 ) -> Result<Arc<Frontend>> {
     let archive_roots = Roots::open(&settings.archive_roots)?;
-    let engine = Engine::open(store, world, settings.engine.clone()).await?;
-    if engine.shared.directory().iter().next().is_none() {
-        register(&engine, "default").await?;
-    }
+    let engine = Engine::open(store, cluster, world, settings.engine.clone()).await?;
     let system = System::start(&engine, archive_roots);
-    prepare(&engine).await?;
-    engine.shared.start_timers();
-    Ok(Frontend::new(engine, system))
+    let frontend = Frontend::new(engine, system);
+    let (engine, shared) = (frontend.engine(), &frontend.engine().shared);
+    shared.start();
+    shared.cluster.await_touch().await?;
+    // Of nodes that start together on an empty store, the one that owns the name makes it.
+    while shared.cluster.has_role(Role::History) && shared.directory().iter().next().is_none() {
+        match register(engine, "default").await {
+            Err(error) if matches!(error.downcast_ref(), Some(Error::Elsewhere(_))) => {
+                tokio::time::sleep(Duration::from_millis(20)).await
+            }
+            result => result?,
+        }
+    }
+    prepare(engine).await?;
+    Ok(frontend)
 }
 
 /// Ends by closing the store. `calls` is ready once no call is in flight.
 pub(crate) async fn stop_engine(frontend: Arc<Frontend>, calls: impl Future) {
     let shared = &frontend.engine().shared;
-    shared.drain();
+    shared.draining.cancel();
+    _ = tokio::time::timeout(GRACE, shared.cluster.hand_over()).await;
     _ = tokio::time::timeout(GRACE, calls).await;
-    shared.stop().await;
+    // A database that is away must not keep the process from ending. Its lease then lapses.
+    let departure = async {
+        shared.stop().await;
+        shared.cluster.depart().await
+    };
+    if !matches!(tokio::time::timeout(LAST_COMMIT, departure).await, Ok(Ok(()))) {
+        tracing::warn!("the store does not answer, so the server stops as in a crash");
+    }
     let store = shared.store.clone();
     drop(frontend);
     // A read that nobody waits for any more may still hold the store, and so its lock.
@@ -156,11 +193,13 @@ pub fn store_file(store: &str) -> Result<&Path> {
     Ok(Path::new(store))
 }
 
-async fn resolve(setting: &str, address: &str, allow_anonymous: bool) -> Result<SocketAddr> {
+pub(crate) async fn resolve(setting: &str, address: &str) -> Result<SocketAddr> {
     let found = tokio::net::lookup_host(address).await.ok().and_then(|found| found.min());
-    let found = found.with_context(|| {
-        format!("{setting} must be a host and port, as in 127.0.0.1:7233, not {address:?}")
-    })?;
+    found.with_context(|| format!("{setting} must be a host and port, as in 127.0.0.1:7233, not {address:?}"))
+}
+
+async fn resolve_public(setting: &str, address: &str, allow_anonymous: bool) -> Result<SocketAddr> {
+    let found = resolve(setting, address).await?;
     ensure!(
         allow_anonymous || found.ip().to_canonical().is_loopback(),
         "{setting} is {address}, where anyone on the network could read and change every workflow. \
@@ -169,6 +208,6 @@ async fn resolve(setting: &str, address: &str, allow_anonymous: bool) -> Result<
     Ok(found)
 }
 
-async fn bind(address: SocketAddr) -> Result<TcpListener> {
+pub(crate) async fn bind(address: SocketAddr) -> Result<TcpListener> {
     TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
 }

@@ -34,7 +34,7 @@ pub struct Batch {
 }
 
 #[derive(Clone, PartialEq, Message)]
-struct Order {
+pub struct Order {
     #[prost(message, required, tag = 1)]
     request: StartBatchOperationRequest,
     #[prost(string, tag = 2)]
@@ -45,6 +45,19 @@ struct Order {
     identity: String,
     #[prost(message, required, tag = 5)]
     started_at: Time,
+}
+
+impl Order {
+    pub fn action(&self) -> Result<Action> {
+        Ok(Action::of(&self.request, &self.request_id)?.0)
+    }
+
+    /// Without its targets, which may be many.
+    fn in_brief(&self) -> Self {
+        let (operation, reason) = (self.request.operation.clone(), self.request.reason.clone());
+        let request = StartBatchOperationRequest { operation, reason, ..Default::default() };
+        Self { request, request_id: self.request_id.clone(), ..Self::default() }
+    }
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -114,7 +127,7 @@ pub enum Work {
         cutoff: Time,
     },
     /// No two have the same workflow id, so they may be done in any order.
-    Round(Box<Action>, Vec<Target>),
+    Round(Box<Order>, Vec<Target>),
 }
 
 pub enum Answer {
@@ -167,10 +180,6 @@ impl Batch {
         self.progress.closed_at.is_none()
     }
 
-    fn action(&self) -> Action {
-        Action::of(&self.order.request, &self.order.request_id).expect("the order was checked").0
-    }
-
     /// What finds its targets, unless they were named. No run comes up twice, whatever is done to it.
     pub fn query(&self, cx: &Context) -> Result<Option<Query>> {
         if !self.order.request.target_executions.is_empty() {
@@ -183,7 +192,7 @@ impl Batch {
             "a batch's query has no ORDER BY or GROUP BY"
         );
         // In order of id, a run's successor takes its place, so a chain is met once however it moves on.
-        let scope = parse(&match self.action() {
+        let scope = parse(&match self.order.action()? {
             Action::Delete => format!("StartTime <= '{}'", jiff::Timestamp::from(self.order.started_at)),
             Action::Reset(_) => "ORDER BY WorkflowId, StartTime DESC".to_owned(),
             _ => "CloseTime IS NULL ORDER BY WorkflowId".to_owned(),
@@ -218,7 +227,7 @@ impl Batch {
                 let count = ((self.rate(cx) / ROUNDS_PER_SECOND) as usize).clamp(1, ROUND_TARGETS_MAX);
                 let mut ids = BTreeSet::new();
                 let round = rest.iter().take(count).take_while(|it| ids.insert(&it.workflow_id));
-                Work::Round(self.action().into(), round.cloned().collect())
+                Work::Round(self.order.in_brief().into(), round.cloned().collect())
             }
         };
         Some(Errand { job_id: self.order.request.job_id.clone(), work, began_at: cx.now })

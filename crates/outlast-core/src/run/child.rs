@@ -310,7 +310,7 @@ impl Family<Run> {
         }
         let mut request = start_request!(initiated);
         request.priority = inherit_priority(letter.priority.as_ref(), request.priority);
-        request.user_metadata = letter.user_metadata.clone();
+        request.user_metadata = letter.enclosure.user_metadata.clone();
         start::resolve(cx, &mut request);
         if self.make_room(cx, &request, &letter.envelope.to.run_id).is_err() {
             return Answer::Refused(Refusal::AlreadyExists);
@@ -326,7 +326,8 @@ impl Family<Run> {
         let key = key_of(&letter.priority);
         run.working.shares_seat = !key.is_empty()
             && key == key_of(&run.recorded.priority)
-            && letter.from_queue == run.normal_queue();
+            && letter.from_namespace.id == cx.namespace.id()
+            && letter.from_queue == run.normal_queue().name;
         Answer::Done
     }
 

@@ -41,7 +41,7 @@ pub use check::Rebuild;
 pub use commands::Completion;
 pub(crate) use operator::priority_after;
 pub use operator::{ActivityChange, ActivitySelector};
-pub use outbox::{Answer, Letter};
+pub use outbox::{Answer, Letter, Refusal};
 pub use query::QueryRoute;
 pub use reset::{Reapplied, ResetPlan};
 pub use retention::Unarchived;

@@ -10,7 +10,7 @@ use super::task::SERVER_IDENTITY;
 use super::{Run, signal};
 use crate::namespace::Directory;
 use crate::state::Row;
-use crate::{Alias, Context, Error, Excerpt, Family, NamespaceKey, QueueId, Result, validate};
+use crate::{Alias, Context, Error, Excerpt, Family, NamespaceKey, Result, validate};
 
 #[derive(Clone, PartialEq, Message)]
 pub(super) struct Envelope {
@@ -66,22 +66,30 @@ impl Row for Envelope {
 }
 
 /// A message on its way, with what its receiver must know of the sender.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Message)]
 pub struct Letter {
+    #[prost(message, required, tag = 1)]
     pub(super) envelope: Envelope,
     /// Differs from the envelope's once the letter has been forwarded along a chain.
+    #[prost(string, tag = 2)]
     to_run_id: String,
+    #[prost(message, required, tag = 3)]
     pub(super) from: WorkflowExecution,
+    #[prost(message, required, tag = 4)]
     pub(super) from_namespace: NamespaceInfo,
+    #[prost(string, tag = 5)]
     pub(super) from_first_run_id: String,
+    #[prost(message, required, tag = 6)]
     pub(super) root: WorkflowExecution,
+    #[prost(message, optional, tag = 7)]
     pub(super) priority: Option<Priority>,
-    pub(super) from_queue: QueueId,
+    #[prost(string, tag = 8)]
+    pub(super) from_queue: String,
+    #[prost(int64, tag = 9)]
     pub(super) parent_initiated_id: i64,
-    /// The sender's event that holds the payloads, to be read and enclosed before delivery.
-    pub source: Option<Excerpt>,
-    pub(super) contents: Option<EventKind>,
-    pub(super) user_metadata: Option<UserMetadata>,
+    /// The sender's event that holds the payloads.
+    #[prost(message, required, tag = 10)]
+    pub enclosure: HistoryEvent,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -92,16 +100,12 @@ pub enum Answer {
     Forward(String),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, prost::Enumeration)]
 pub enum Refusal {
-    NoNamespace,
-    NoWorkflow,
-    AlreadyExists,
-    TooManySignals,
-}
-
-impl Answer {
-    pub const NO_NAMESPACE: Answer = Answer::Refused(Refusal::NoNamespace);
+    NoNamespace = 1,
+    NoWorkflow = 2,
+    AlreadyExists = 3,
+    TooManySignals = 4,
 }
 
 impl Letter {
@@ -131,13 +135,9 @@ impl Letter {
         }
     }
 
-    pub fn enclose(&mut self, event: HistoryEvent) {
-        (self.contents, self.user_metadata) = (event.attributes, event.user_metadata);
-    }
-
     /// Once delivered, it may wait for thousands of others to be.
     pub fn discard_payloads(&mut self) {
-        match &mut self.contents {
+        match &mut self.enclosure.attributes {
             Some(EventKind::StartChildWorkflowExecutionInitiatedEventAttributes(a)) => {
                 (a.input, a.memo) = (None, None)
             }
@@ -192,8 +192,8 @@ impl Run {
         Uuid::new_v5(&Uuid::NAMESPACE_OID, format!("{author}/{event_id}").as_bytes()).to_string()
     }
 
-    /// The outbox, oldest first.
-    pub fn letters<'a>(&'a self, cx: &'a Context) -> impl Iterator<Item = Letter> + 'a {
+    /// The outbox, oldest first, with where to read each letter's enclosure.
+    pub fn letters<'a>(&'a self, cx: &'a Context) -> impl Iterator<Item = (Letter, Option<Excerpt>)> + 'a {
         let NamespaceInfo { name, id, .. } = &cx.namespace.info;
         self.outbox.iter().map(|envelope| {
             let source = match envelope.errand() {
@@ -201,7 +201,7 @@ impl Run {
                 Errand::ReportToParent | Errand::ReportToSchedule => Some(self.recorded.last_event_id),
                 Errand::GreetChild | Errand::TerminateChild | Errand::CancelChild => None,
             };
-            Letter {
+            let letter = Letter {
                 envelope: envelope.clone(),
                 to_run_id: envelope.to.run_id.clone(),
                 from: self.execution(),
@@ -209,12 +209,11 @@ impl Run {
                 from_first_run_id: self.first_run_id().to_owned(),
                 root: self.root(),
                 priority: self.recorded.priority.clone(),
-                from_queue: self.normal_queue(),
+                from_queue: self.normal_queue().name,
                 parent_initiated_id: self.origin.started.parent_initiated_event_id,
-                source: source.map(|id| self.excerpt(id..id + 1)),
-                contents: None,
-                user_metadata: None,
-            }
+                enclosure: HistoryEvent::default(),
+            };
+            (letter, source.map(|id| self.excerpt(id..id + 1)))
         })
     }
 
@@ -226,7 +225,7 @@ impl Run {
         }
         let refusal = if let Answer::Refused(refusal) = answer { Some(refusal) } else { None };
         self.outbox.remove(&id);
-        match (letter.envelope.errand(), letter.contents) {
+        match (letter.envelope.errand(), letter.enclosure.attributes) {
             (
                 Errand::StartChild,
                 Some(EventKind::StartChildWorkflowExecutionInitiatedEventAttributes(initiated)),
@@ -245,7 +244,7 @@ impl Run {
 impl Family<Run> {
     /// The step's alias is the letter's. An error means that the letter should come again.
     pub fn deliver(&mut self, cx: &Context, letter: &Letter) -> Result<Answer> {
-        match (letter.envelope.errand(), &letter.contents) {
+        match (letter.envelope.errand(), &letter.enclosure.attributes) {
             (
                 Errand::StartChild,
                 Some(EventKind::StartChildWorkflowExecutionInitiatedEventAttributes(initiated)),

@@ -74,8 +74,11 @@ impl Letter {
     /// What the letter says, if its receiver is a schedule.
     pub fn ending(&self) -> Option<Ending> {
         use WorkflowExecutionStatus::*;
-        let closing =
-            self.contents.as_ref().filter(|_| self.envelope.errand() == Errand::ReportToSchedule)?;
+        let closing = self
+            .enclosure
+            .attributes
+            .as_ref()
+            .filter(|_| self.envelope.errand() == Errand::ReportToSchedule)?;
         let (status, result, failure) = match closing {
             EventKind::WorkflowExecutionCompletedEventAttributes(a) => (Completed, a.result.clone(), None),
             EventKind::WorkflowExecutionFailedEventAttributes(a) => (Failed, None, a.failure.clone()),

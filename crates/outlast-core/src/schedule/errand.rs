@@ -1,9 +1,9 @@
 //! What a schedule asks of workflows, and what it hears back. An errand is run at least once, and
 //! takes effect at most once.
 
-use std::sync::Arc;
-
+use bytes::Bytes;
 use outlast_proto::api::*;
+use prost::{Message, Oneof};
 
 use super::edit::NOTES_BYTES_MAX;
 use super::{Action, Definition, Running, Schedule, Visit};
@@ -14,26 +14,44 @@ use crate::{Alias, Context, Error, Family, Result, Time};
 const IDENTITY: &str = "temporal-scheduler";
 const RECENT_ACTIONS: usize = 10;
 
+#[derive(Clone, PartialEq, Message)]
 pub struct Errand {
+    #[prost(string, tag = 1)]
     schedule_id: String,
+    #[prost(uint64, tag = 2)]
     action_id: u64,
-    job: Job,
+    /// With none, it asks for nothing but another step.
+    #[prost(oneof = "Job", tags = "3, 4")]
+    job: Option<Job>,
 }
 
+#[derive(Clone, PartialEq, Oneof)]
 enum Job {
-    Start {
-        action: Action,
-        request_id: String,
-        /// Shared, since it holds the payloads.
-        template: Arc<StartWorkflowExecutionRequest>,
-    },
-    Visit {
-        execution: WorkflowExecution,
-        visit: Visit,
-        asked_at: Time,
-    },
-    /// Nothing but another step.
-    GoOn,
+    #[prost(message, tag = 3)]
+    Start(Start),
+    #[prost(message, tag = 4)]
+    Call(Call),
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Start {
+    #[prost(message, required, tag = 1)]
+    action: Action,
+    #[prost(string, tag = 2)]
+    request_id: String,
+    /// Encoded, and shared, since it holds the payloads.
+    #[prost(bytes = "bytes", tag = 3)]
+    template: Bytes,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Call {
+    #[prost(message, required, tag = 1)]
+    execution: WorkflowExecution,
+    #[prost(enumeration = "Visit", tag = 2)]
+    visit: i32,
+    #[prost(message, required, tag = 3)]
+    asked_at: Time,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -112,25 +130,24 @@ impl Action {
 impl Errand {
     /// Whether it is one of any number of starts that are due at once, and so must be paced.
     pub fn is_bulk(&self) -> bool {
-        matches!(&self.job, Job::Start { action, .. } if action.is_bulk)
+        matches!(&self.job, Some(Job::Start(start)) if start.action.is_bulk)
     }
 
     /// The workflow id, and the alias, of the step in which to [`Errand::run`] it. With none, it is done.
     pub fn target(&self) -> Option<(&str, Alias)> {
-        match &self.job {
-            Job::Start { action, request_id, .. } => {
+        match self.job.as_ref()? {
+            Job::Start(Start { action, request_id, .. }) => {
                 Some((&action.workflow_id, Alias::Start(request_id.clone())))
             }
-            Job::Visit { execution, .. } => Some((&execution.workflow_id, Alias::Current)),
-            Job::GoOn => None,
+            Job::Call(call) => Some((&call.execution.workflow_id, Alias::Current)),
         }
     }
 
     /// An error means that the errand should come again.
     pub fn run(&self, cx: &Context, runs: &mut Family<Run>) -> Result<Answer> {
         match &self.job {
-            Job::Start { action, request_id, template } => {
-                let mut request = action.request(StartWorkflowExecutionRequest::clone(template));
+            Some(Job::Start(Start { action, request_id, template })) => {
+                let mut request = action.request(Message::decode(&**template).map_err(Error::damaged)?);
                 request.request_id.clone_from(request_id);
                 match runs.start_scheduled(cx, &self.schedule_id, request) {
                     Ok((run_id, at)) => Ok(Answer::Started { run_id, at }),
@@ -139,11 +156,11 @@ impl Errand {
                     Err(error) => Ok(Answer::Refused(error.to_string())),
                 }
             }
-            Job::Visit { execution, visit, .. } => {
-                let run = runs.open_run_of(&execution.run_id);
+            Some(Job::Call(call)) => {
+                let run = runs.open_run_of(&call.execution.run_id);
                 let run = run.ok_or_else(|| Error::Unavailable("news of its end is on the way".into()))?;
                 let (identity, reason) = (IDENTITY.to_owned(), "by schedule overlap policy".to_owned());
-                match visit {
+                match call.visit() {
                     Visit::None | Visit::Look => {}
                     Visit::Cancel => run.request_cancel(
                         cx,
@@ -156,7 +173,7 @@ impl Errand {
                 }
                 Ok(Answer::Done)
             }
-            Job::GoOn => Ok(Answer::Done),
+            None => Ok(Answer::Done),
         }
     }
 }
@@ -169,26 +186,30 @@ impl Schedule {
 
     pub fn errands(&self, cx: &Context) -> Vec<Errand> {
         let errand = |action_id, job| Errand { schedule_id: self.definition.id.clone(), action_id, job };
+        let encode = |request: StartWorkflowExecutionRequest| Bytes::from(request.encode_to_vec());
         let (mut errands, mut plain) = (Vec::new(), None);
         for action in self.starts.iter() {
             let template = match self.is_running(action.id) {
-                true => Arc::new(StartWorkflowExecutionRequest {
+                true => encode(StartWorkflowExecutionRequest {
                     last_completion_result: self.legacy.result.clone(),
                     continued_failure: self.legacy.failure.clone(),
                     ..self.definition.template()
                 }),
-                false => plain.get_or_insert_with(|| Arc::new(self.definition.template())).clone(),
+                false => plain.get_or_insert_with(|| encode(self.definition.template())).clone(),
             };
             let request_id = self.definition.request_id(action.id);
-            errands.push(errand(action.id, Job::Start { action: action.clone(), request_id, template }));
+            errands.push(errand(
+                action.id,
+                Some(Job::Start(Start { action: action.clone(), request_id, template })),
+            ));
         }
         if let Some(running) = self.progress.running.as_ref().filter(|running| running.visit() != Visit::None)
             && let Some(execution) = running.execution.clone()
         {
-            let job = Job::Visit { execution, visit: running.visit(), asked_at: cx.now };
+            let job = Some(Job::Call(Call { execution, visit: running.visit, asked_at: cx.now }));
             errands.push(errand(running.action_id, job));
         }
-        errands.extend(self.progress.has_more.then(|| errand(0, Job::GoOn)));
+        errands.extend(self.progress.has_more.then(|| errand(0, None)));
         errands
     }
 
@@ -198,13 +219,13 @@ impl Schedule {
 
     pub fn acknowledge(&mut self, cx: &Context, errand: Errand, answer: Answer) {
         match errand.job {
-            Job::Start { action, .. } if self.starts.get(&action.id).is_some() => {
+            Some(Job::Start(Start { action, .. })) if self.starts.get(&action.id).is_some() => {
                 self.record(cx, action, answer)
             }
-            Job::Visit { visit, asked_at, .. } if self.is_running(errand.action_id) => {
+            Some(Job::Call(call)) if self.is_running(errand.action_id) => {
                 let Some(running) = &mut self.progress.running else { return };
-                running.open_at = asked_at;
-                if running.visit() <= visit {
+                running.open_at = call.asked_at;
+                if running.visit() <= call.visit() {
                     running.set_visit(Visit::None);
                 }
             }

@@ -14,6 +14,8 @@ mod updates;
 mod workers;
 mod workflows;
 
+pub use workers::register;
+
 use crate::routes::Routes;
 
 pub fn routes() -> Routes {

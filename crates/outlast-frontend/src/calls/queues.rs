@@ -45,6 +45,7 @@ async fn describe_kind(
 ) -> Result<DescribeTaskQueueResponse> {
     let queue =
         queue_id(call, &request.namespace, kind, request.task_queue.clone().unwrap_or_default().name)?;
+    call.shared().cluster.require(queue.slot())?;
     let (policy, now) = (call.namespace(&request.namespace)?.policy(&queue), call.shared().world.now());
     let status = call.shared().matching.status(&queue, now);
     let pollers = status.pollers.iter().map(|(identity, at, rate)| PollerInfo {

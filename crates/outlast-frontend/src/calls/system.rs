@@ -4,6 +4,7 @@ use outlast_core::Result;
 use outlast_core::namespace::CLUSTER_NAME;
 use outlast_proto::api::*;
 use outlast_proto::health::{HealthCheckRequest, HealthCheckResponse, health_check_response::ServingStatus};
+use outlast_proto::own::{ClusterStatusRequest, ClusterStatusResponse};
 
 use crate::call::Call;
 use crate::routes::Routes;
@@ -12,7 +13,7 @@ use crate::routes::Routes;
 const API_VERSION: &str = "1.31.0";
 
 pub fn add(routes: &mut Routes) {
-    routes.add(system_info).add(cluster_info).add(list_clusters).add(health);
+    routes.add(system_info).add(cluster_info).add(list_clusters).add(health).add(cluster_status);
 }
 
 async fn system_info(_: Call, _: GetSystemInfoRequest) -> Result<GetSystemInfoResponse> {
@@ -57,12 +58,18 @@ async fn list_clusters(call: Call, _: ListClustersRequest) -> Result<ListCluster
     Ok(ListClustersResponse { clusters: vec![cluster], next_page_token: Vec::new() })
 }
 
-async fn health(_: Call, request: HealthCheckRequest) -> Result<HealthCheckResponse> {
+async fn cluster_status(call: Call, _: ClusterStatusRequest) -> Result<ClusterStatusResponse> {
+    Ok(call.shared().cluster_status().await)
+}
+
+async fn health(call: Call, request: HealthCheckRequest) -> Result<HealthCheckResponse> {
     match request.service.as_str() {
         ""
         | "temporal.api.workflowservice.v1.WorkflowService"
         | "temporal.api.operatorservice.v1.OperatorService" => {
-            Ok(HealthCheckResponse { status: ServingStatus::Serving.into() })
+            let status =
+                if call.frontend.is_ready() { ServingStatus::Serving } else { ServingStatus::NotServing };
+            Ok(HealthCheckResponse { status: status.into() })
         }
         _ => Err(outlast_core::Error::not_found("unknown service")),
     }

@@ -1,40 +1,113 @@
-//! Workers' heartbeats, and lists of workers.
+//! Workers' heartbeats and farewells, and lists of workers.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use outlast_cluster::Request;
 use outlast_core::search::{Filter, Query};
-use outlast_core::{Error, NamespaceKey, Result, require, validate};
+use outlast_core::{Error, NamespaceKey, QueueId, Result, Role, require, validate};
+use outlast_history::host::Shared;
 use outlast_matching::{WORKER_VOCABULARY, Worker};
 use outlast_proto::api::*;
+use prost::Message;
+use tokio::time::timeout;
 
 use crate::call::Call;
 use crate::routes::Routes;
 
 /// Keeps a page, which shows some things twice, under the 4 MiB that clients take.
 const PAGE_BYTES: usize = 1 << 20;
+/// What rides along with a call is not worth holding it up for longer.
+const ASIDE_MAX: Duration = Duration::from_secs(1);
 
 pub fn add(routes: &mut Routes) {
-    routes.add(heartbeat).add(describe).add(list).add(count);
+    routes.add(heartbeat).add(shut_down).add(describe).add(list).add(count);
 }
 
-pub fn record(call: &Call, namespace: NamespaceKey, beats: &[WorkerHeartbeat]) -> Result<()> {
-    let shared = call.shared();
-    beats
-        .iter()
-        .try_for_each(|beat| shared.workers.record(&shared.limits, namespace, beat, shared.world.now()))
+pub fn register(shared: &Arc<Shared>) {
+    shared.cluster.register::<Beats>(shared);
+    shared.cluster.register::<Farewell>(shared);
+}
+
+/// One node keeps all the workers of a namespace.
+fn require_home(shared: &Shared, namespace: NamespaceKey) -> Result<()> {
+    shared.cluster.require(namespace.slot(Role::Matching))
+}
+
+#[derive(Message)]
+struct Beats {
+    #[prost(int64, tag = 1)]
+    namespace: i64,
+    #[prost(message, repeated, tag = 2)]
+    beats: Vec<WorkerHeartbeat>,
+}
+
+impl Request for Beats {
+    const METHOD: &str = "Beats";
+    type Service = Shared;
+    type Reply = ();
+
+    async fn serve(&self, shared: &Arc<Shared>) -> Result<()> {
+        let (namespace, now) = (NamespaceKey(self.namespace), shared.world.now());
+        require_home(shared, namespace)?;
+        self.beats.iter().try_for_each(|beat| shared.workers.record(&shared.limits, namespace, beat, now))
+    }
 }
 
 async fn heartbeat(
     call: Call,
     request: RecordWorkerHeartbeatRequest,
 ) -> Result<RecordWorkerHeartbeatResponse> {
-    record(&call, call.key(&request.namespace)?, &request.worker_heartbeat)?;
+    let beats = Beats { namespace: call.key(&request.namespace)?.0, beats: request.worker_heartbeat };
+    beats.serve(call.shared()).await.map(|()| Default::default())
+}
+
+pub async fn record_in_passing(call: &Call, namespace: NamespaceKey, beats: Vec<WorkerHeartbeat>) {
+    if !beats.is_empty() {
+        let (shared, beats) = (call.shared(), Beats { namespace: namespace.0, beats });
+        _ = timeout(ASIDE_MAX, shared.cluster.ask(shared, &beats)).await;
+    }
+}
+
+/// Goes to every node, since the worker's queues may be on any.
+#[derive(Message)]
+struct Farewell {
+    #[prost(int64, tag = 1)]
+    namespace: i64,
+    #[prost(string, tag = 2)]
+    worker_key: String,
+    #[prost(string, tag = 3)]
+    sticky_queue: String,
+}
+
+impl Request for Farewell {
+    const METHOD: &str = "Farewell";
+    type Service = Shared;
+    type Reply = ();
+
+    async fn serve(&self, shared: &Arc<Shared>) -> Result<()> {
+        let (namespace, name) = (NamespaceKey(self.namespace), self.sticky_queue.clone());
+        shared
+            .matching
+            .release_worker(&self.worker_key, &QueueId { namespace, kind: TaskQueueType::Workflow, name });
+        Ok(())
+    }
+}
+
+async fn shut_down(call: Call, request: ShutdownWorkerRequest) -> Result<ShutdownWorkerResponse> {
+    validate::length(call.limits(), "worker_instance_key", &request.worker_instance_key)?;
+    let (namespace, cluster) = (call.key(&request.namespace)?, &call.shared().cluster);
+    let (worker_key, sticky_queue) = (request.worker_instance_key, request.sticky_task_queue);
+    let farewell = Farewell { namespace: namespace.0, worker_key, sticky_queue };
+    cluster.ask_each(&cluster.nodes_with(Role::Matching), &farewell).await;
+    record_in_passing(&call, namespace, Vec::from_iter(request.worker_heartbeat)).await;
     Ok(Default::default())
 }
 
 async fn describe(call: Call, request: DescribeWorkerRequest) -> Result<DescribeWorkerResponse> {
     let (namespace, key) = (call.key(&request.namespace)?, request.worker_instance_key);
     validate::name(call.limits(), "worker_instance_key", &key)?;
+    require_home(call.shared(), namespace)?;
     let worker = call.shared().workers.get(namespace, &key, call.shared().world.now());
     let worker =
         worker.ok_or_else(|| Error::NotFound(format!("worker {key:?} is not known to be running")))?;
@@ -52,6 +125,7 @@ fn filter(call: &Call, query: &str) -> Result<Filter> {
 /// A costly query on many workers must neither hold up other calls nor go on for ever.
 async fn find(call: &Call, namespace: &str, query: &str, from: String) -> Result<Vec<Arc<Worker>>> {
     let (shared, namespace, filter) = (call.shared(), call.key(namespace)?, filter(call, query)?);
+    require_home(shared, namespace)?;
     let search = async {
         let mut found = Vec::new();
         for worker in shared.workers.list(namespace, from, shared.world.now()) {

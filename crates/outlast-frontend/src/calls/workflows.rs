@@ -177,10 +177,10 @@ async fn history(
     let has_archive = !namespace.config.history_archival_uri.is_empty() && !request.skip_archival;
     let again = has_archive.then(|| request.clone());
     let stored =
-        call.workflows().history(namespace.key(), request, call.reader, call.long_poll(HISTORY_WAIT));
+        call.workflows().history(namespace.key(), request, call.reader(), call.long_poll(HISTORY_WAIT));
     match (stored.await, again) {
         (Err(missing @ Error::NotFound(_)), Some(request)) => {
-            let archived = Box::pin(call.system().archive.history(&namespace, request, call.reader));
+            let archived = Box::pin(call.system().archive.history(&namespace, request, call.reader()));
             archived.await?.ok_or(missing)
         }
         (stored, _) => stored,

@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
-use outlast_core::Address;
+use outlast_core::{Address, Slot};
 use parking_lot::Mutex;
 
 /// Entries looked at for each one asked for. More than one, so that the cache can shrink.
@@ -17,6 +17,7 @@ pub trait Evictable {
 
 pub struct Entry<T> {
     pub address: Address,
+    pub slot: Slot,
     pub value: T,
     bytes: AtomicUsize,
     was_used: AtomicBool,
@@ -47,11 +48,21 @@ impl<T: Evictable> Cache<T> {
             entry.was_used.store(true, Relaxed);
             return entry.clone();
         }
-        let entry = Arc::new(Entry { address, value: create(), bytes: 0.into(), was_used: true.into() });
+        let entry = Arc::new(Entry {
+            slot: address.slot(),
+            address,
+            value: create(),
+            bytes: 0.into(),
+            was_used: true.into(),
+        });
         self.weigh(&entry, 0);
         entries.by_address.insert(entry.address.clone(), entry.clone());
         entries.ring.push_back(entry.clone());
         entry
+    }
+
+    pub fn all(&self) -> Vec<Arc<Entry<T>>> {
+        self.entries.lock().ring.iter().cloned().collect()
     }
 
     pub fn weigh(&self, entry: &Entry<T>, bytes: usize) {

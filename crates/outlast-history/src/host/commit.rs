@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 
-use outlast_core::{Error, Result};
+use outlast_core::{Error, Kind, Result};
 use outlast_store::{StoreError, Write};
 use tokio::sync::{mpsc, oneshot};
 
@@ -99,7 +99,7 @@ pub async fn run(shared: Arc<Shared>, mut jobs: mpsc::UnboundedReceiver<Job>) {
     }
 }
 
-async fn commit(shared: &Shared, group: &mut Vec<Job>) {
+async fn commit(shared: &Arc<Shared>, group: &mut Vec<Job>) {
     let (mut writes, mut waiting, mut writing_lanes) = (Vec::new(), Vec::new(), BTreeSet::new());
     for mut job in group.drain(..) {
         let write = job.write.take().filter(|_| !job.lane.has_failed.load(SeqCst));
@@ -115,14 +115,18 @@ async fn commit(shared: &Shared, group: &mut Vec<Job>) {
     if writes.is_empty() {
         return;
     }
+    let has_namespace = writes.iter().any(|write| write.address.kind == Kind::NAMESPACE);
     let results = shared.store.commit(writes).await;
     if let Some(error) = results.iter().find_map(|result| result.as_ref().err()) {
         tracing::error!(%error, "a commit failed");
     }
     if results.iter().any(|result| matches!(result, Err(StoreError::Failed(_)))) {
-        // The writes may have landed, and with them tasks and deadlines that nobody was told of.
-        shared.matching.distrust();
-        shared.timers.distrust();
+        // The writes may have landed.
+        shared.distrust();
+        if has_namespace {
+            let cluster = shared.cluster.clone();
+            shared.spawn(async move { cluster.announce().await });
+        }
     }
     let mut results = results.into_iter();
     for (job, has_written) in waiting {

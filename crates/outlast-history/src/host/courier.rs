@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use outlast_core::{Address, Alias, Context, Key, NamespaceKey, Result};
+use outlast_core::{Address, Alias, Context, Error, Key, NamespaceKey, Result};
 
 use super::{Service, Turn};
 
@@ -55,6 +55,11 @@ async fn carry<S: Courier>(service: Arc<S>, sender: Address, key: Key) {
             Ok(letters) => {
                 answers = service.deliver_all(sender.namespace, letters).await;
                 answers.is_empty()
+            }
+            // The new owner sends another courier when the machine wakes.
+            Err(Error::Elsewhere(_)) if !service.host().shared.cluster.holds(sender.slot()) => {
+                service.host().couriers.lock().remove(&key);
+                return;
             }
             Err(_) => true,
         };

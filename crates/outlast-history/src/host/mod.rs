@@ -3,19 +3,28 @@
 mod cache;
 mod commit;
 mod courier;
+mod fence;
+mod heat;
 mod keys;
+mod kinds;
+mod news;
 mod purge;
 mod step;
+mod tenant;
 mod timers;
 mod turn;
+mod wire;
 
-use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Weak};
 
 use bytes::BytesMut;
 use commit::Committer;
 pub use courier::Courier;
-use outlast_core::namespace::{Directory, Namespace};
+pub(crate) use fence::Warrant;
+pub(crate) use news::{Item, STICKY_SILENCE};
+use outlast_cluster::{Cluster, Tenant};
+use outlast_core::namespace::Directory;
 use outlast_core::{Address, Alias, Error, Events, Excerpt, Key, Limits, Machine, NamespaceKey, Result};
 use outlast_matching::{Matching, Workers};
 use outlast_proto::api::HistoryEvent;
@@ -26,6 +35,7 @@ use timers::Timers;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 pub use turn::{Turn, Watch};
+pub(crate) use wire::{WireQueue, WireTicket};
 
 use crate::{Delivery, Options, World};
 
@@ -43,8 +53,12 @@ pub trait Service: Sized + Send + Sync + 'static {
     /// Follows every step that succeeds, and is part of its commit. It must not create a machine.
     fn conclude(self: &Arc<Self>, _: &mut Turn<Self>) {}
 
+    /// Some of this node's slots have gone to another.
+    fn vacated(&self) {}
+
     /// Applies `input` in its family's turn, and returns once all that it saw and did is durable.
-    /// If it fails, or the future is dropped before it runs, nothing changes.
+    /// If it fails, or the future is dropped before it runs, nothing changes. On a node that does not own
+    /// the family it fails with [`Error::Elsewhere`].
     fn step<T: Send>(
         self: &Arc<Self>,
         namespace: NamespaceKey,
@@ -83,8 +97,7 @@ impl<S: Service> Host<S> {
             cache: cache::Cache::new(shared.cache_bytes),
             couriers: Mutex::default(),
         }));
-        shared.timers.register(&service);
-        shared.erasers.register(&service);
+        shared.kinds.register(&service);
         service
     }
 }
@@ -92,24 +105,32 @@ impl<S: Service> Host<S> {
 /// What all hosts share.
 pub struct Shared {
     pub store: Arc<dyn Store>,
+    pub cluster: Arc<Cluster>,
     pub world: Arc<dyn World>,
     pub limits: Arc<Limits>,
     pub matching: Arc<Matching<Delivery>>,
     pub workers: Workers,
     directory: RwLock<Arc<Directory>>,
+    /// The versions that the directory shows.
+    registrations: tokio::sync::Mutex<BTreeMap<Key, i64>>,
     committer: Committer,
     timers: Timers,
-    erasers: purge::Erasers,
+    kinds: kinds::Kinds,
+    newsroom: news::Newsroom,
+    pub(crate) fences: fence::Fences,
+    heat: heat::Heat,
     keys: keys::Keys,
     cache_bytes: usize,
     tasks: TaskTracker,
-    draining: CancellationToken,
+    /// Ends the long polls of this node's own clients, so that the calls in flight can finish.
+    pub draining: CancellationToken,
     stopping: CancellationToken,
 }
 
 impl Shared {
     pub(crate) async fn open(
         store: Arc<dyn Store>,
+        cluster: Arc<Cluster>,
         world: Arc<dyn World>,
         options: Options,
     ) -> Result<Arc<Self>> {
@@ -118,6 +139,7 @@ impl Shared {
             keys: Default::default(),
             matching: Matching::new(store.clone(), options.limits.polls),
             store,
+            cluster,
             world,
             limits: Arc::new(options.limits),
             cache_bytes: options.cache_bytes,
@@ -125,16 +147,30 @@ impl Shared {
             directory: RwLock::default(),
             committer,
             timers: Timers::default(),
-            erasers: Default::default(),
+            registrations: Default::default(),
+            kinds: Default::default(),
+            newsroom: Default::default(),
+            fences: Default::default(),
+            heat: Default::default(),
             tasks: TaskTracker::new(),
             draining: CancellationToken::new(),
             stopping: CancellationToken::new(),
         });
+        let cluster = &shared.cluster;
+        cluster.set_tenant(Arc::downgrade(&shared) as Weak<_>);
+        cluster.register::<fence::Warrant>(&shared);
+        cluster.register::<heat::Survey>(&shared);
+        cluster.register::<news::News>(&shared);
+        cluster.register::<purge::Erase>(&shared);
+        shared.matching.own(cluster.held());
+        shared.clone().refresh().await?;
         shared.tasks.spawn(commit::run(shared.clone(), jobs));
         Ok(shared)
     }
 
-    pub fn start_timers(self: &Arc<Self>) {
+    /// Joins the cluster, and begins to wake machines.
+    pub fn start(self: &Arc<Self>) {
+        self.spawn(self.cluster.clone().run());
         self.spawn(timers::run(self.clone()));
     }
 
@@ -147,34 +183,14 @@ impl Shared {
         self.directory.read().clone()
     }
 
-    pub(crate) fn publish(&self, namespace: Namespace) {
-        self.matching.configure(namespace.key(), &namespace.policies);
-        Arc::make_mut(&mut self.directory.write()).insert(namespace);
-    }
-
-    pub(crate) fn withdraw(&self, namespace: NamespaceKey) {
-        self.matching.configure(namespace, &[]);
-        Arc::make_mut(&mut self.directory.write()).remove(namespace);
-    }
-
     /// Work in the background. It is dropped at any await when the server stops, as in a crash.
     pub fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
         self.tasks.spawn(self.stopping.clone().run_until_cancelled_owned(work));
     }
 
-    /// Ends long polls, so that the calls in flight can finish.
-    pub fn drain(&self) {
-        self.draining.cancel();
-        self.matching.close();
-    }
-
-    pub async fn drained(&self) {
-        self.draining.cancelled().await;
-    }
-
     /// Finishes the commits under way, and all else at once.
     pub async fn stop(&self) {
-        self.drain();
+        self.draining.cancel();
         self.stopping.cancel();
         self.tasks.close();
         self.tasks.wait().await;

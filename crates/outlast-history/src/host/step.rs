@@ -15,7 +15,7 @@ use tokio::sync::{Mutex, OwnedMutexGuard};
 use super::cache::{Entry, Evictable};
 use super::commit::{Action, Lane, Receipt};
 use super::turn::{Turn, Watcher};
-use super::{Service, Shared};
+use super::{Item, Service, Shared};
 
 /// A state smaller than this is always written whole.
 const PATCH_FROM_BYTES: usize = 2048;
@@ -83,7 +83,18 @@ impl<'a, S: Service> Held<'a, S> {
     pub(super) async fn new(service: &'a Arc<S>, address: Address) -> Self {
         let entry =
             service.host().cache.get(address, || Cell::new(service.host().shared.committer.new_lane()));
+        Self::of(service, entry).await
+    }
+
+    pub(super) async fn of(service: &'a Arc<S>, entry: Arc<Entry<Cell<S>>>) -> Self {
         Self { service, loaded: entry.value.loaded.clone().lock_owned().await, entry }
+    }
+
+    pub(super) async fn forget(&mut self) {
+        // Before the watchers go, since one of them may be about to hear what it waits for.
+        _ = self.settle().await;
+        *self.loaded = None;
+        self.service.host().cache.weigh(&self.entry, 0);
     }
 
     /// As [`Service::step`].
@@ -100,11 +111,19 @@ impl<'a, S: Service> Held<'a, S> {
         alias: Alias,
         input: impl FnOnce(&mut Turn<S>) -> Result<T>,
     ) -> Result<Outcome<T>> {
+        let shared = self.shared();
+        shared.cluster.require(self.entry.slot)?;
         if self.loaded.is_none() || self.entry.value.lane.has_failed.load(SeqCst) {
             self.reload().await?;
         }
         let past = self.find(&alias).await?;
-        self.shared().keys.top_up(&*self.shared().store).await?;
+        shared.keys.top_up(&*shared.store).await?;
+        // The lease may have run out meanwhile, and another node have moved the family on.
+        if let Err(elsewhere) = shared.cluster.require(self.entry.slot) {
+            self.loaded().family.past = None;
+            return Err(elsewhere);
+        }
+        shared.heat.note(&self.entry.address);
         let outcome = catch_unwind(AssertUnwindSafe(|| self.run(past, input)));
         outcome.map_err(|_| {
             // The state may be half changed, but nothing of it was submitted.
@@ -328,12 +347,10 @@ impl Saving<'_> {
         }
         let ticket =
             |task: &Task| Ticket { task: task.clone(), owner, owner_name: self.address.name.clone() };
-        let [gone, new]: [Vec<_>; 2] = [dequeued, enqueued].map(|tasks| tasks.iter().map(ticket).collect());
-        let (matching, vacated) = (self.shared.matching.clone(), vacated.clone());
-        self.actions.push(Box::new(move || {
-            gone.iter().for_each(|ticket| matching.retire(ticket));
-            new.into_iter().for_each(|ticket| matching.offer(ticket));
-            vacated.iter().for_each(|seat| matching.vacate(seat));
-        }));
+        let [gone, new] = [dequeued, enqueued].map(|tasks| tasks.iter().map(ticket));
+        let tasks = gone.map(Item::Dequeued).chain(new.map(Item::Enqueued));
+        let items = Vec::from_iter(tasks.chain(vacated.iter().cloned().map(Item::Vacated)));
+        let shared = self.shared.clone();
+        self.actions.push(Box::new(move || items.into_iter().for_each(|item| shared.tell_queue(item))));
     }
 }

@@ -5,14 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
-use outlast_core::{Address, Alias, Key, Kind, Machine, Result, Slots, Time};
+use outlast_core::{Address, Error, Key, Result, Time};
 use outlast_store::Alarm;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::{Service, Shared};
+use super::Shared;
 
 const LOOK_AHEAD: Duration = Duration::from_secs(5);
 const PAGE_ALARMS: usize = 2048;
@@ -23,11 +21,8 @@ const RETRY: Duration = Duration::from_secs(1);
 /// The wall clock may jump, so no sleep is trusted for longer.
 const SLEEP_MAX: Duration = Duration::from_secs(1);
 
-type Waker = Box<dyn Fn(Address, Key) -> BoxFuture<'static, Result<()>> + Send + Sync>;
-
 #[derive(Default)]
 pub struct Timers {
-    wakers: Mutex<BTreeMap<Kind, Waker>>,
     page: Mutex<Page>,
     has_changed: Notify,
 }
@@ -79,24 +74,6 @@ impl Page {
 }
 
 impl Timers {
-    pub fn register<S: Service>(&self, service: &Arc<S>) {
-        let service = Arc::downgrade(service);
-        let waker = move |address: Address, key| {
-            let service = service.upgrade();
-            async move {
-                let Some(service) = service else { return std::future::pending().await };
-                let wake = |turn: &mut super::Turn<S>| {
-                    turn.is_wake = true;
-                    service.wake(turn);
-                    Ok(())
-                };
-                service.step(address.namespace, &address.name, Alias::Key(key), wake).await
-            }
-            .boxed()
-        };
-        self.wakers.lock().insert(S::Machine::KIND, Box::new(waker));
-    }
-
     /// The machine's `wake_at` has been committed.
     pub fn set(&self, key: Key, address: Address, at: Option<Time>) {
         let mut page = self.page.lock();
@@ -149,7 +126,8 @@ async fn page_in(shared: &Shared, now: Time) -> Result<()> {
         page.horizon = now + LOOK_AHEAD;
         PAGE_ALARMS + page.waking.len()
     };
-    let alarms = shared.store.alarms(&Slots::all(), now + LOOK_AHEAD, limit).await?;
+    let slots = shared.cluster.held();
+    let alarms = shared.store.alarms(&slots, now + LOOK_AHEAD, limit).await?;
     let mut page = shared.timers.page.lock();
     if let Some(last) = alarms.get(limit - 1) {
         page.horizon = page.horizon.min(last.at);
@@ -167,15 +145,16 @@ async fn page_in(shared: &Shared, now: Time) -> Result<()> {
 
 async fn wake(shared: Arc<Shared>, key: Key, address: Address) {
     let timers = &shared.timers;
-    let work = timers.wakers.lock().get(&address.kind).map(|waker| waker(address.clone(), key));
-    let result = match work {
-        Some(work) => work.await,
-        None => Err(outlast_core::Error::damaged("a machine is of an unknown kind")),
+    let result = match async { shared.kinds.get(address.kind)?.ring(address.clone(), key).await }.await {
+        Err(Error::Elsewhere(slot)) if !shared.cluster.holds(slot) => Ok(()),
+        result => result,
     };
     timers.page.lock().wakes_running -= 1;
     timers.has_changed.notify_one();
     if let Err(error) = &result {
-        tracing::error!(id = ?address.name, %error, "cannot act on a deadline");
+        if !matches!(error, Error::Elsewhere(_)) {
+            tracing::error!(id = ?address.name, %error, "cannot act on a deadline");
+        }
         tokio::time::sleep(RETRY).await;
     }
     timers.page.lock().waking.remove(&key);

@@ -3,10 +3,10 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use outlast_core::{Address, Context, Error, Family, Result};
+use outlast_core::{Address, Context, Error, Family, Result, Slot};
+use outlast_matching::Until;
 use outlast_proto::api::ResourceExhaustedCause;
 use tokio::sync::oneshot;
-use tokio::time::Instant;
 
 use super::commit::Action;
 use super::{Service, Shared};
@@ -59,7 +59,7 @@ impl<S: Service> Turn<'_, S> {
             }
             sender.is_some()
         }));
-        Ok(Watch { found, _pin: self.pin() })
+        Ok(Watch { found, slot: self.address.slot(), _pin: self.pin() })
     }
 
     pub(super) fn ask_watchers(&mut self) {
@@ -69,17 +69,16 @@ impl<S: Service> Turn<'_, S> {
 
 pub struct Watch<T> {
     found: oneshot::Receiver<T>,
+    slot: Slot,
     _pin: Arc<dyn Any + Send + Sync>,
 }
 
 impl<T> Watch<T> {
-    /// What was found, once it is durable; or nothing, at `until` or when the server drains.
-    pub async fn wait(self, shared: &Shared, until: Instant) -> Result<Option<T>> {
-        tokio::select! {
-            biased;
-            found = self.found => found.map(Some).map_err(|_| Error::Unavailable("the state had to be reloaded".into())),
-            () = tokio::time::sleep_until(until) => Ok(None),
-            () = shared.drained() => Ok(None),
-        }
+    /// What was found, once it is durable; or nothing, at `until`.
+    pub async fn wait(self, shared: &Shared, until: &Until) -> Result<Option<T>> {
+        until.run(self.found).await.transpose().or_else(|_| {
+            shared.cluster.require(self.slot)?;
+            Err(Error::Unavailable("the state had to be reloaded".into()))
+        })
     }
 }

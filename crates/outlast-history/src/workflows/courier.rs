@@ -1,52 +1,59 @@
 //! Delivers the outboxes of runs, in order for each receiver.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use futures_util::{StreamExt, stream};
-use outlast_core::run::{Answer, Letter, Run};
-use outlast_core::{Context, Error, Key, NamespaceKey, Result};
+use outlast_cluster::Request;
+use outlast_core::run::{Answer, Letter, Refusal, Run};
+use outlast_core::{Context, Error, Excerpt, Key, NamespaceKey, Result};
+use prost::Message;
 
 use super::Workflows;
 use crate::host::{Courier, Service};
 
 const RECEIVERS_AT_ONCE: usize = 64;
 
+/// With where its enclosure is, until that has been read.
+type Mail = (Letter, Option<Excerpt>);
+
 impl Courier for Workflows {
-    type Letter = Letter;
+    type Letter = Mail;
     type Answer = Answer;
 
     fn sender(run: &Run) -> Option<Key> {
         run.has_mail().then(|| run.key())
     }
 
-    fn exchange(run: &mut Run, cx: &Context, answers: Vec<(Letter, Answer)>) -> Vec<Letter> {
-        answers.into_iter().for_each(|(letter, answer)| run.acknowledge(cx, letter, answer));
+    fn exchange(run: &mut Run, cx: &Context, answers: Vec<(Mail, Answer)>) -> Vec<Mail> {
+        answers.into_iter().for_each(|((letter, _), answer)| run.acknowledge(cx, letter, answer));
         run.letters(cx).collect()
     }
 
-    async fn deliver_all(self: &Arc<Self>, _: NamespaceKey, letters: Vec<Letter>) -> Vec<(Letter, Answer)> {
+    async fn deliver_all(self: &Arc<Self>, _: NamespaceKey, mail: Vec<Mail>) -> Vec<(Mail, Answer)> {
         let mut by_receiver = BTreeMap::<_, Vec<_>>::new();
-        for letter in letters {
-            let (namespace, workflow_id) = letter.receiver();
-            by_receiver.entry((namespace.to_owned(), workflow_id.to_owned())).or_default().push(letter);
+        for mail in mail {
+            let (namespace, workflow_id) = mail.0.receiver();
+            by_receiver.entry((namespace.to_owned(), workflow_id.to_owned())).or_default().push(mail);
         }
-        let rounds = stream::iter(by_receiver.into_values()).map(|letters| self.deliver_in_order(letters));
+        let rounds = stream::iter(by_receiver.into_values()).map(|mail| self.deliver_in_order(mail));
         let mut answers = rounds.buffer_unordered(RECEIVERS_AT_ONCE).concat().await;
-        answers.sort_by_key(|(letter, _)| letter.id());
+        answers.sort_by_key(|((letter, _), _)| letter.id());
         answers
     }
 }
 
 impl Workflows {
     /// Stops at the first letter that must come again.
-    async fn deliver_in_order(self: &Arc<Self>, letters: Vec<Letter>) -> Vec<(Letter, Answer)> {
+    async fn deliver_in_order(self: &Arc<Self>, mail: Vec<Mail>) -> Vec<(Mail, Answer)> {
         let mut answers = Vec::new();
-        for mut letter in letters {
-            match self.deliver(&mut letter).await {
-                Ok(answer) => answers.push((letter, answer)),
+        for (letter, source) in mail {
+            let mut post = Post(letter);
+            match self.deliver(&mut post, source).await {
+                Ok(answer) => answers.push(((post.0, None), answer)),
                 Err(error) => {
-                    tracing::debug!(to = ?letter.receiver(), %error, "a message will be sent again");
+                    tracing::debug!(to = ?post.0.receiver(), %error, "a message will be sent again");
                     break;
                 }
             }
@@ -54,32 +61,46 @@ impl Workflows {
         answers
     }
 
-    async fn deliver(self: &Arc<Self>, letter: &mut Letter) -> Result<Answer> {
-        if let Some(source) = letter.source.take() {
-            letter.enclose(self.shared().read_event(&source).await?);
+    async fn deliver(self: &Arc<Self>, post: &mut Post, source: Option<Excerpt>) -> Result<Answer> {
+        if let Some(source) = source {
+            post.0.enclosure = self.shared().read_event(&source).await?;
         }
-        let Some(namespace) = letter.namespace(&self.shared().directory()) else {
-            return Ok(Answer::NO_NAMESPACE);
+        let refusal = self.shared().cluster.ask(self, post).await?;
+        post.0.discard_payloads();
+        Ok(Refusal::try_from(refusal).map_or(Answer::Done, Answer::Refused))
+    }
+}
+
+#[derive(Message)]
+pub struct Post(#[prost(message, required, tag = 1)] Letter);
+
+impl Request for Post {
+    const METHOD: &str = "Post";
+    type Service = Workflows;
+    /// A [`Refusal`], or zero.
+    type Reply = i32;
+
+    async fn serve(&self, workflows: &Arc<Workflows>) -> Result<i32> {
+        let mut letter = Cow::Borrowed(&self.0);
+        // Out of touch, it might not know of a new namespace.
+        workflows.shared().cluster.await_touch().await?;
+        let Some(namespace) = letter.namespace(&workflows.shared().directory()) else {
+            return Ok(Refusal::NoNamespace.into());
         };
         if let Some(ending) = letter.ending() {
-            let schedules = self.schedules.get().and_then(Weak::upgrade);
+            let schedules = workflows.schedules.get().and_then(Weak::upgrade);
             let schedules = schedules.ok_or_else(|| Error::Unavailable("schedules are not served".into()))?;
-            return schedules
-                .take_ending(namespace, letter.receiver().1, ending)
-                .await
-                .map(|()| Answer::Done);
+            return schedules.take_ending(namespace, letter.receiver().1, ending).await.map(|()| 0);
         }
         loop {
-            let (_, workflow_id) = letter.receiver();
-            match self
-                .step(namespace, workflow_id, letter.alias(), |turn| turn.family.deliver(&turn.cx, letter))
+            let ((_, workflow_id), alias) = (letter.receiver(), letter.alias());
+            match workflows
+                .step(namespace, workflow_id, alias, |turn| turn.family.deliver(&turn.cx, &letter))
                 .await?
             {
-                Answer::Forward(run_id) => letter.forward(run_id),
-                answer => {
-                    letter.discard_payloads();
-                    return Ok(answer);
-                }
+                Answer::Forward(run_id) => letter.to_mut().forward(run_id),
+                Answer::Refused(refusal) => return Ok(refusal.into()),
+                Answer::Done => return Ok(0),
             }
         }
     }

@@ -3,27 +3,58 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use async_trait::async_trait;
 use bytes::Bytes;
+use outlast_cluster::LinkError;
 use outlast_core::run::{ActivityOffer, Run, TaskOffer};
-use outlast_core::{Alias, Context, Error, NamespaceKey, QueueId, Result, Task, Ticket, validate};
+use outlast_core::{Alias, Context, Error, QueueId, Result, Role, Task, Ticket, validate};
 use outlast_matching::{Owner, Poller};
 use outlast_proto::Spliced;
 use outlast_proto::api::*;
-use outlast_proto::token::{PageToken, TaskKind, TaskToken};
+use outlast_proto::token::{PageToken, TaskToken};
 use prost::Message;
 
 use super::Workflows;
+use super::afar::{Relayed, StartTask, StartedTask, TakeBack};
 use super::query::HeldQueries;
-use crate::host::{Service, Shared, Turn};
+use crate::host::{STICKY_SILENCE, Service, Shared, Turn};
 
-/// A sticky queue that was not polled for this long is skipped.
-pub(super) const STICKY_SILENCE: Duration = Duration::from_secs(10);
 pub(super) const PAGE_BYTES: usize = 1 << 20;
 const START_RETRY: Duration = Duration::from_secs(1);
 
 pub enum Delivery {
     Workflow(Box<Handover<TaskOffer>>),
     Activity(Box<Handover<ActivityOffer>>),
+    /// From another node.
+    Relayed(Box<Handover<Relayed>>),
+}
+
+impl Delivery {
+    pub(super) fn relayed(workflows: &Arc<Workflows>, offer: Relayed) -> Self {
+        let recall = Recall(Some((workflows.clone(), offer.token.clone())));
+        Self::Relayed(Handover { recall, offer }.into())
+    }
+
+    /// The response to its poll.
+    pub(super) async fn encode(self, shared: &Shared) -> Result<Bytes> {
+        Ok(match self {
+            Self::Workflow(task) => task.complete(shared).await?.encode().into(),
+            Self::Activity(task) => task.complete(shared).await?.encode_to_vec().into(),
+            Self::Relayed(mut task) => {
+                task.recall.0 = None;
+                task.offer.response
+            }
+        })
+    }
+
+    pub(super) async fn relay(self, shared: &Shared) -> Result<Relayed> {
+        let token = match &self {
+            Self::Workflow(task) => task.offer.token.clone(),
+            Self::Activity(task) => task.offer.token.clone(),
+            Self::Relayed(task) => task.offer.token.clone(),
+        };
+        Ok(Relayed { token, response: self.encode(shared).await? })
+    }
 }
 
 /// A started task on its way to a worker. If it is dropped on the way, its run takes it back.
@@ -37,20 +68,9 @@ struct Recall(Option<(Arc<Workflows>, TaskToken)>);
 impl Drop for Recall {
     fn drop(&mut self) {
         let Some((workflows, token)) = self.0.take() else { return };
-        if token.kind() == TaskKind::Query {
-            return workflows.take_back_query(&token);
-        }
         workflows.shared().clone().spawn(async move {
-            let execution = token.execution();
-            let recall = workflows.on_run(NamespaceKey(token.namespace), &execution, |run, cx| {
-                match token.kind() {
-                    TaskKind::Activity => run.take_back_activity(cx, token),
-                    _ => run.take_back_task(cx, &token),
-                }
-                Ok(())
-            });
             // If this fails too, the task times out.
-            _ = recall.await;
+            _ = workflows.shared().cluster.ask(&workflows, &TakeBack(token)).await;
         });
     }
 }
@@ -145,6 +165,8 @@ impl Workflows {
         let (_, mut ready) = run.backlog_changes();
         if let Some(first) = ready.first()
             && run.awaited_sticky_queue().as_ref() == Some(&first.queue)
+            // A queue on another node says so when it hears of the task.
+            && self.shared().cluster.holds(first.queue.slot())
             && !matching.was_polled_within(&first.queue, STICKY_SILENCE)
         {
             run.skip_sticky_queue();
@@ -202,40 +224,89 @@ impl Workflows {
         Ok(())
     }
 
-    fn start_from_backlog(self: &Arc<Self>, turn: &mut Turn<Self>, ticket: Ticket, poller: Poller<Delivery>) {
-        let mut run = turn.family.found();
+    /// Gives nothing if the task is no longer there.
+    pub(super) fn start_queued(
+        self: &Arc<Self>,
+        turn: &mut Turn<Self>,
+        task: &Task,
+        identity: &str,
+    ) -> Option<Delivery> {
+        let run = turn.family.found()?;
         // A task whose time ran out a moment ago must not start.
-        run.iter_mut().for_each(|run| run.wake(&turn.cx));
-        if let Some(run) = run.filter(|run| run.has_queued(&ticket.task)) {
-            let delivery = self.start_for(run, &turn.cx, turn.live, &ticket.task, &poller.poll.identity);
-            turn.after_commit(|| poller.deliver(delivery));
-        } else {
-            let matching = self.shared().matching.clone();
-            turn.after_commit(move || {
-                matching.retire(&ticket);
-                matching.put_back_poller(poller);
+        run.wake(&turn.cx);
+        run.has_queued(task).then(|| self.start_for(run, &turn.cx, turn.live, task, identity))
+    }
+
+    async fn start_here(self: &Arc<Self>, ticket: &Ticket, poller: Poller<Delivery>) -> Result<()> {
+        let step =
+            self.step(ticket.task.queue.namespace, &ticket.owner_name, Alias::Key(ticket.owner), |turn| {
+                if let Some(delivery) = self.start_queued(turn, &ticket.task, &poller.poll.identity) {
+                    turn.after_commit(|| poller.deliver(delivery));
+                } else {
+                    let (matching, ticket) = (self.shared().matching.clone(), ticket.clone());
+                    turn.after_commit(move || {
+                        matching.retire(&ticket);
+                        matching.put_back_poller(poller);
+                    });
+                }
+                Ok(())
             });
+        step.await
+    }
+
+    /// One attempt, so that a node that is away holds up no poller.
+    async fn start_afar(self: &Arc<Self>, ticket: &Ticket, poller: Poller<Delivery>) -> Result<()> {
+        let (shared, slot) = (self.shared(), Role::History.slot_of(&ticket.owner_name));
+        let (identity, warrant) = (poller.poll.identity.clone(), shared.warrant());
+        let request = StartTask { ticket: ticket.clone().into(), identity, warrant };
+        let started = match shared.cluster.owner(slot) {
+            Some(node) => shared.cluster.ask_node(node, &request).await,
+            None => Err(LinkError::NotSent(String::new())),
+        };
+        if let Err(LinkError::Unanswered(_)) = started {
+            shared.fences.raise();
         }
+        if let Ok(StartedTask { task: Some(task) }) = started {
+            poller.deliver(Delivery::relayed(self, task));
+            return Ok(());
+        }
+        shared.matching.put_back_poller(poller);
+        started.map(drop).map_err(|_| Error::Elsewhere(slot))
     }
 }
 
+#[async_trait]
 impl Owner<Delivery> for Workflows {
     fn start(self: Arc<Self>, ticket: Ticket, poller: Poller<Delivery>) {
         self.shared().clone().spawn(async move {
-            let start = self.step(
-                ticket.task.queue.namespace,
-                &ticket.owner_name,
-                Alias::Key(ticket.owner),
-                |turn| {
-                    self.start_from_backlog(turn, ticket.clone(), poller);
-                    Ok(())
-                },
-            );
-            if let Err(error) = start.await {
+            let started = match self.shared().cluster.owns(Role::History.slot_of(&ticket.owner_name)) {
+                true => self.start_here(&ticket, poller).await,
+                false => Box::pin(self.start_afar(&ticket, poller)).await,
+            };
+            let Err(error) = started else { return };
+            if !matches!(error, Error::Elsewhere(_)) {
                 tracing::error!(id = ?ticket.owner_name, %error, "cannot start a task");
-                tokio::time::sleep(START_RETRY).await;
-                self.shared().matching.offer(ticket);
             }
+            tokio::time::sleep(START_RETRY).await;
+            self.shared().matching.offer(ticket);
         });
+    }
+
+    fn desert(self: Arc<Self>, Ticket { task, owner, owner_name }: Ticket) {
+        self.shared().clone().spawn(async move {
+            let skip = self.step(task.queue.namespace, &owner_name, Alias::Key(owner), |turn| {
+                let run = turn.family.found().filter(|run| run.has_queued(&task));
+                run.filter(|run| run.awaited_sticky_queue().is_some())
+                    .into_iter()
+                    .for_each(Run::skip_sticky_queue);
+                Ok(())
+            });
+            // If this fails, the task moves when its time on the sticky queue is up.
+            _ = skip.await;
+        });
+    }
+
+    async fn fence_starts(&self) {
+        self.shared().fence_starts().await;
     }
 }

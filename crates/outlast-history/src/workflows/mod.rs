@@ -1,5 +1,6 @@
 //! The service that hosts runs. Its files follow what callers want of them.
 
+mod afar;
 mod check;
 mod courier;
 mod dispatch;
@@ -59,6 +60,10 @@ impl Service for Workflows {
         self.send_mail(turn);
         turn.live.release(turn.family);
     }
+
+    fn vacated(&self) {
+        self.answers.keep(|slot| self.shared().cluster.holds(slot));
+    }
 }
 
 impl Workflows {
@@ -69,6 +74,8 @@ impl Workflows {
             answers: Default::default(),
             archiver: OnceLock::new(),
         });
+        afar::register(&workflows);
+        shared.cluster.register::<courier::Post>(&workflows);
         shared.matching.set_owner(Arc::downgrade(&workflows) as Weak<_>);
         workflows
     }

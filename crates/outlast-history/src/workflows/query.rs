@@ -5,15 +5,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use outlast_core::run::{QueryRoute, Run};
-use outlast_core::{Alias, Error, Family, NamespaceKey, QueueId, Result, Time, validate};
+use outlast_core::{Alias, Error, Family, NamespaceKey, QueueId, Result, Role, Slot, Time, validate};
 use outlast_proto::api::*;
 use outlast_proto::token::TaskToken;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use super::dispatch::STICKY_SILENCE;
+use super::afar::PassQuery;
 use super::{Delivery, Workflows, member};
+use crate::host::STICKY_SILENCE;
 
 /// How long a query waits for a first sign of a worker.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -56,7 +57,14 @@ impl HeldQueries {
 
 /// The queries that are out in tasks of their own, by namespace and stamp.
 #[derive(Default)]
-pub(super) struct Answers(Mutex<HashMap<(i64, u64), Reply>>);
+pub(super) struct Answers(Mutex<BTreeMap<(i64, u64), (Slot, Reply)>>);
+
+impl Answers {
+    /// The callers of the others look for another way.
+    pub(super) fn keep(&self, is_held: impl Fn(Slot) -> bool) {
+        self.0.lock().retain(|_, (slot, _)| is_held(*slot));
+    }
+}
 
 struct Expected<'a>(&'a Answers, (i64, u64));
 
@@ -100,17 +108,15 @@ impl Workflows {
                 queue.name
             ))
         };
-        let is_silent = || !self.shared().matching.was_polled_within(&queue, WORKER_SILENCE);
         let mut asking = std::pin::pin!(self.ask(&query));
         loop {
             let look_at = until.min(Instant::now() + PATIENCE);
             tokio::select! {
                 biased;
                 response = &mut asking => return response,
-                () = self.shared().drained() => return Err(Error::Unavailable("the server is shutting down".into())),
                 () = tokio::time::sleep_until(look_at) => {}
             }
-            if is_silent() {
+            if !self.was_polled_within(&queue, WORKER_SILENCE).await? {
                 return Err(no_worker());
             } else if look_at == until {
                 return Err(Error::DeadlineExceeded("query timed out before a worker answered it".into()));
@@ -167,7 +173,7 @@ impl Workflows {
         queue: &QueueId,
         wait: Duration,
     ) -> Result<Option<WorkflowQueryResult>> {
-        if self.shared().matching.was_polled_within(queue, STICKY_SILENCE)
+        if self.was_polled_within(queue, STICKY_SILENCE).await?
             && let Ok(answer) = tokio::time::timeout(wait, self.ask_alone(query, queue, true)).await
         {
             return answer;
@@ -186,31 +192,40 @@ impl Workflows {
         queue: &QueueId,
         is_sticky: bool,
     ) -> Result<Option<WorkflowQueryResult>> {
-        let matching = &self.shared().matching;
-        let Some(poller) = matching.next_poller(queue).await else { return Ok(None) };
+        let (shared, slot) = (self.shared(), Role::History.slot_of(&query.execution.workflow_id));
+        // With the queue at hand, the task is made as late as it can be.
+        let poller = shared.matching.next_poller(queue).await;
         let offer = self.on_run(query.namespace, &query.execution, |run, cx| {
-            Ok((!run.has_task_coming())
-                .then(|| run.offer_query(query.query.clone(), cx.new_stamp(), is_sticky)))
+            let offer = (!run.has_task_coming())
+                .then(|| run.offer_query(query.query.clone(), cx.new_stamp(), is_sticky));
+            Ok(offer.map(|offer| {
+                let (key, (reply, answer)) = ((offer.token.namespace, offer.token.stamp), oneshot::channel());
+                self.answers.0.lock().insert(key, (slot, reply));
+                (offer, answer, Expected(&self.answers, key))
+            }))
         });
-        let Some(offer) = offer.await? else {
-            matching.put_back_poller(poller);
+        let Some((offer, answer, _expected)) = offer.await? else {
+            poller.into_iter().for_each(|poller| shared.matching.put_back_poller(poller));
             return Ok(None);
         };
-        let (reply, answer) = oneshot::channel();
-        let expected = Expected(&self.answers, (offer.token.namespace, offer.token.stamp));
-        self.answers.0.lock().insert(expected.1, reply);
-        poller.deliver(Delivery::Workflow(self.hand_over(offer).into()));
+        let delivery = Delivery::Workflow(self.hand_over(offer).into());
+        if let Some(poller) = poller {
+            poller.deliver(delivery);
+        } else {
+            let request = PassQuery { queue: queue.clone().into(), task: delivery.relay(shared).await? };
+            shared.cluster.ask(self, &request).await?;
+        }
         Ok(answer.await.ok())
     }
 
     pub fn answer_query(&self, token: &TaskToken, answer: WorkflowQueryResult) -> Result<()> {
-        let reply = self.answers.0.lock().remove(&(token.namespace, token.stamp));
+        let reply = self.take_query(token)?;
         _ = reply.ok_or_else(|| Error::not_found("query task not found, or already expired"))?.send(answer);
         Ok(())
     }
 
-    /// The query's task never reached its worker, so its caller looks for another.
-    pub(super) fn take_back_query(&self, token: &TaskToken) {
-        self.answers.0.lock().remove(&(token.namespace, token.stamp));
+    pub(super) fn take_query(&self, token: &TaskToken) -> Result<Option<Reply>> {
+        self.shared().cluster.require(Role::History.slot_of(&token.workflow_id))?;
+        Ok(self.answers.0.lock().remove(&(token.namespace, token.stamp)).map(|(_, reply)| reply))
     }
 }

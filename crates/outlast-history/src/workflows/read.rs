@@ -5,11 +5,11 @@ use std::sync::Arc;
 use bytes::Bytes;
 use outlast_core::run::{Run, as_continued};
 use outlast_core::{Alias, Error, Excerpt, NamespaceKey, Result, require};
+use outlast_matching::Until;
 use outlast_proto::Spliced;
 use outlast_proto::api::*;
 use outlast_proto::token::PageToken;
 use prost::Message;
-use tokio::time::Instant;
 
 use super::dispatch::{PAGE_BYTES, join};
 use super::{Workflows, member};
@@ -55,7 +55,7 @@ impl Workflows {
         namespace: NamespaceKey,
         request: GetWorkflowExecutionHistoryRequest,
         reader: HistoryReader,
-        until: Instant,
+        until: Until,
     ) -> Result<Spliced<GetWorkflowExecutionHistoryResponse>> {
         let only_close = request.history_event_filter_type() == HistoryEventFilterType::CloseEvent;
         let (execution, waits) = (request.execution.unwrap_or_default(), request.wait_new_event);
@@ -83,7 +83,7 @@ impl Workflows {
                 Ok((sight, watch.transpose()?))
             });
         let sight = match first_look.await? {
-            (_, Some(watch)) => watch.wait(self.shared(), until).await?,
+            (_, Some(watch)) => watch.wait(self.shared(), &until).await?,
             (sight, None) => sight,
         };
         let (events, goes_on) = match sight {

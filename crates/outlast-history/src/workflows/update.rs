@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use outlast_core::run::{Started, UpdateProgress, check_update};
 use outlast_core::{Alias, Error, NamespaceKey, Result, require};
+use outlast_matching::Until;
 use outlast_proto::api::update::{Outcome, Request, UpdateRef, WaitPolicy, outcome};
 use outlast_proto::api::{UpdateWorkflowExecutionLifecycleStage as Stage, *};
-use tokio::time::Instant;
 
 use super::{Workflows, member};
 use crate::host::{Turn, Watch};
@@ -55,7 +55,7 @@ impl Workflows {
         self: &Arc<Self>,
         namespace: NamespaceKey,
         mut request: UpdateWorkflowExecutionRequest,
-        until: Instant,
+        until: Until,
     ) -> Result<UpdateWorkflowExecutionResponse> {
         let (execution, chain) =
             (request.workflow_execution.take().unwrap_or_default(), request.first_execution_run_id.clone());
@@ -67,7 +67,7 @@ impl Workflows {
                 let run_id = run.run_id().to_owned();
                 admit(turn, run_id, update, stage)
             });
-        self.await_update(namespace, waiting.await?, until).await
+        self.await_update(namespace, waiting.await?, &until).await
     }
 
     pub async fn poll_update(
@@ -75,7 +75,7 @@ impl Workflows {
         namespace: NamespaceKey,
         reference: UpdateRef,
         policy: Option<WaitPolicy>,
-        until: Instant,
+        until: Until,
     ) -> Result<UpdateWorkflowExecutionResponse> {
         let (execution, stage) =
             (reference.workflow_execution.unwrap_or_default(), policy.unwrap_or_default().lifecycle_stage());
@@ -84,7 +84,7 @@ impl Workflows {
                 let run_id = turn.family.run()?.run_id().to_owned();
                 watch(turn, run_id, reference.update_id, stage)
             });
-        self.await_update(namespace, waiting.await?, until).await
+        self.await_update(namespace, waiting.await?, &until).await
     }
 
     /// Both take effect in one commit, or neither does.
@@ -93,7 +93,7 @@ impl Workflows {
         namespace: NamespaceKey,
         start: StartWorkflowExecutionRequest,
         request: UpdateWorkflowExecutionRequest,
-        until: Instant,
+        until: Until,
     ) -> Result<(Started, UpdateWorkflowExecutionResponse)> {
         check_start(&start).map_err(|error| error.in_operation(0))?;
         let checked = check_target(&start, &request).and_then(|()| self.check_request(request));
@@ -115,9 +115,9 @@ impl Workflows {
                 },
             );
             let (started, waiting) = both.await?;
-            match self.await_update(namespace, waiting, until).await {
+            match self.await_update(namespace, waiting, &until).await {
                 // The run that it joined closed before seeing it. The caller wants a new one then.
-                Err(Error::NotFound(_)) if !started.is_own && Instant::now() < until => {}
+                Err(Error::NotFound(_)) if !started.is_own && !until.has_passed() => {}
                 response => return Ok((started, response.map_err(|error| error.in_operation(1))?)),
             }
         }
@@ -127,7 +127,7 @@ impl Workflows {
         self: &Arc<Self>,
         namespace: NamespaceKey,
         waiting: Waiting,
-        until: Instant,
+        until: &Until,
     ) -> Result<UpdateWorkflowExecutionResponse> {
         let Waiting { reference, watch } = waiting;
         let progress = match watch.wait(self.shared(), until).await? {

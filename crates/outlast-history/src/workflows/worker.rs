@@ -2,27 +2,20 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use outlast_core::{Alias, NamespaceKey, Result};
 use outlast_matching::Poll;
 use outlast_proto::Spliced;
 use outlast_proto::api::*;
 use outlast_proto::token::TaskToken;
 
-use super::{Delivery, Workflows};
+use super::Workflows;
 
 impl Workflows {
-    pub async fn poll_workflow_task(&self, poll: Poll) -> Result<Spliced<PollWorkflowTaskQueueResponse>> {
-        match self.shared().matching.poll(poll).await? {
-            Some(Delivery::Workflow(task)) => task.complete(self.shared()).await,
-            _ => Ok(Spliced::default()),
-        }
-    }
-
-    pub async fn poll_activity_task(&self, poll: Poll) -> Result<PollActivityTaskQueueResponse> {
-        match self.shared().matching.poll(poll).await? {
-            Some(Delivery::Activity(task)) => task.complete(self.shared()).await,
-            _ => Ok(Default::default()),
-        }
+    /// Gives the encoded response, which is empty if no task came.
+    pub async fn poll(&self, poll: Poll) -> Result<Bytes> {
+        let Some(delivery) = self.shared().matching.poll(poll).await? else { return Ok(Bytes::new()) };
+        delivery.encode(self.shared()).await
     }
 
     pub async fn complete_task(

@@ -38,7 +38,14 @@ impl Fixture {
         let folder = TempDir::new().unwrap();
         let path = folder.path().join("store.db");
         let store = Arc::new(Sqlite::open(&path).unwrap());
-        let engine = Engine::open(store, Arc::new(Standstill::default()), Options::default()).await.unwrap();
+        let engine = Engine::open(
+            store,
+            outlast_cluster::Cluster::alone(),
+            Arc::new(Standstill::default()),
+            Options::default(),
+        )
+        .await
+        .unwrap();
         let request = RegisterNamespaceRequest {
             namespace: "default".into(),
             workflow_execution_retention_period: Some(Duration { seconds: 3600, nanos: 0 }),

@@ -1,6 +1,6 @@
 //! How polls begin and end.
 
-use outlast_core::{Error, QueueId};
+use outlast_core::{Error, QueueId, Slots};
 use outlast_matching::Poll;
 
 use crate::rig::*;
@@ -35,10 +35,18 @@ async fn a_worker_that_shuts_down_gets_no_more_tasks() {
 }
 
 #[tokio::test]
-async fn closing_ends_polls_and_refuses_more() {
+async fn polls_are_sent_on_when_their_queue_moves() {
     let rig = Rig::new();
-    let open = rig.waiting(poll(PATIENCE)).await;
-    rig.matching.close();
-    assert_eq!(open.await.unwrap(), None);
-    assert!(matches!(rig.matching.poll(poll(PATIENCE)).await, Err(Error::Unavailable(_))));
+    let (open, ()) =
+        tokio::join!(biased; rig.matching.poll(poll(PATIENCE)), async { rig.matching.own(Slots::none()) });
+    let elsewhere = Err(Error::Elsewhere(queue().slot()));
+    assert_eq!((&open, &rig.matching.poll(poll(PATIENCE)).await), (&elsewhere, &elsewhere));
+}
+
+#[tokio::test]
+async fn a_hurried_poll_ends_with_no_task() {
+    let (rig, poll) = (Rig::new(), poll(10 * PATIENCE));
+    let (hurry, open) = (poll.until.hurry.clone(), rig.waiting(poll).await);
+    hurry.cancel();
+    assert_eq!(tokio::time::timeout(PATIENCE, open).await.unwrap().unwrap(), None);
 }

@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use outlast_core::namespace::Namespace;
 use outlast_core::queue::Policy;
-use outlast_core::{Address, Change, Key, Kind, NamespaceKey, QueueId, Seat, State, Task, Ticket, Time};
-use outlast_matching::{Matching, Owner, Poll, Poller};
+use outlast_core::{
+    Address, Change, Key, Kind, NamespaceKey, QueueId, Seat, Slots, State, Task, Ticket, Time,
+};
+use outlast_matching::{Matching, Owner, Poll, Poller, Until};
 use outlast_proto::api::{Priority, TaskQueueType};
 use outlast_store::{Edit, Sqlite, Store, Write};
 use parking_lot::Mutex;
@@ -43,7 +45,14 @@ pub fn key(key: &str) -> Priority {
 
 pub fn poll(wait: Duration) -> Poll {
     let (identity, worker_key, now) = Default::default();
-    Poll { queue: queue(), identity, worker_key, rate: None, now, until: Instant::now() + wait }
+    Poll {
+        queue: queue(),
+        identity,
+        worker_key,
+        rate: None,
+        now,
+        until: Until { at: Instant::now() + wait, hurry: Default::default() },
+    }
 }
 
 pub fn keys(tasks: &[Task]) -> Vec<&str> {
@@ -73,7 +82,7 @@ impl Rig {
     }
 
     pub fn restart(&self) -> Arc<Self> {
-        self.matching.close();
+        self.matching.own(Slots::none());
         Self::on(self.ledger.clone())
     }
 

@@ -46,7 +46,7 @@ impl Fixture {
 
     async fn open(folder: TempDir, settings: Settings) -> Self {
         let server = Server::start(&settings).await.unwrap();
-        let endpoint = Endpoint::from_shared(format!("http://{}", server.grpc_address)).unwrap();
+        let endpoint = Endpoint::from_shared(format!("http://{}", server.grpc_address.unwrap())).unwrap();
         let channel = endpoint.connect().await.unwrap();
         let client = WorkflowServiceClient::new(channel.clone()).max_decoding_message_size(usize::MAX);
         Self { client, channel, settings, server, folder }

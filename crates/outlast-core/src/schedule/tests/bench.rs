@@ -190,9 +190,9 @@ impl Bench {
     pub fn bring_news(&mut self, mut is_lost: impl FnMut() -> bool) -> bool {
         let (cx, mut runs, mut has_answers) = (self.cx(), std::mem::take(&mut self.runs), false);
         for run in runs.values_mut().flatten() {
-            for mut letter in run.letters(&cx).collect::<Vec<_>>() {
-                let closing = letter.source.take().unwrap().cached.decode().unwrap().pop().unwrap();
-                letter.enclose(closing);
+            for (mut letter, source) in run.letters(&cx).collect::<Vec<_>>() {
+                let closing = source.unwrap().cached.decode().unwrap().pop().unwrap();
+                letter.enclosure = closing;
                 let ending = letter.ending().unwrap();
                 if self.step(|family, _| family.schedule()?.take_ending(ending)).is_ok() && !is_lost() {
                     run.acknowledge(&cx, letter, crate::run::Answer::Done);

@@ -1,0 +1,225 @@
+//! Calls between nodes. A request is first tried here, and goes wherever [`Error::Elsewhere`] points.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, join_all};
+use outlast_core::{Error, Result, Slot};
+use outlast_store::NodeId;
+use prost::Message;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::Cluster;
+
+const PAUSE_FIRST: Duration = Duration::from_millis(5);
+const PAUSE_MAX: Duration = Duration::from_millis(200);
+/// A call waits this long for its slot to have an owner, and so outlasts a takeover.
+const PATIENCE_TERMS: u32 = 3;
+
+/// The network between nodes. What arrives over it goes to [`Cluster::answer`].
+#[async_trait]
+pub trait Link: Send + Sync {
+    /// Dropping the future should drop the answering one too.
+    async fn send(&self, address: &str, request: Bytes) -> Result<Bytes, LinkError>;
+
+    /// For the first node of a cluster to make.
+    fn new_credentials(&self) -> Vec<u8>;
+
+    fn use_credentials(&self, credentials: &[u8]) -> Result<()>;
+}
+
+#[derive(Clone, Debug)]
+pub enum LinkError {
+    /// It did not arrive, and never will.
+    NotSent(String),
+    Unanswered(String),
+}
+
+/// Something that one node asks of another.
+pub trait Request: Message + Default + 'static {
+    /// Releases that run side by side must agree on it.
+    const METHOD: &str;
+    type Service: Send + Sync + 'static;
+    type Reply: Message + Default;
+
+    /// It may be dropped at any await. From another node, any error but `Elsewhere` comes as `Unavailable`.
+    fn serve(&self, service: &Arc<Self::Service>) -> impl Future<Output = Result<Self::Reply>> + Send;
+}
+
+pub type Handler = Box<dyn Fn(Bytes) -> BoxFuture<'static, Result<Bytes>> + Send + Sync>;
+
+#[derive(Message)]
+struct Envelope {
+    /// An address may have passed to another node.
+    #[prost(sfixed64, tag = 1)]
+    to: NodeId,
+    /// The receiver first reads a roster that is as new.
+    #[prost(int64, tag = 2)]
+    roster_version: i64,
+    /// Empty, it asks for only that.
+    #[prost(string, tag = 3)]
+    method: String,
+    #[prost(bytes = "bytes", tag = 4)]
+    body: Bytes,
+}
+
+#[derive(Message)]
+struct Answer {
+    #[prost(bytes = "bytes", tag = 1)]
+    body: Bytes,
+    #[prost(string, optional, tag = 2)]
+    error: Option<String>,
+    /// It may be asked again.
+    #[prost(bool, tag = 3)]
+    is_misdirected: bool,
+}
+
+fn garbled(error: prost::DecodeError) -> Error {
+    Error::Unavailable(format!("a message between nodes cannot be read: {error}"))
+}
+
+impl Cluster {
+    pub fn register<R: Request>(&self, service: &Arc<R::Service>) {
+        let service = Arc::downgrade(service);
+        let handler = move |body: Bytes| {
+            let service = service.upgrade().ok_or_else(|| Error::Unavailable("the node has stopped".into()));
+            async move { Ok(R::decode(body).map_err(garbled)?.serve(&service?).await?.encode_to_vec().into()) }
+                .boxed()
+        };
+        let earlier = self.handlers.write().insert(R::METHOD, Box::new(handler));
+        assert!(earlier.is_none(), "{} has two handlers", R::METHOD);
+    }
+
+    /// Has the request served on whichever node can.
+    pub async fn ask<R: Request>(&self, service: &Arc<R::Service>, request: &R) -> Result<R::Reply> {
+        loop {
+            let slot = match request.serve(service).await {
+                Err(Error::Elsewhere(slot)) => slot,
+                result => return result,
+            };
+            if let Some(reply) = self.ask_owner::<R>(slot, || request.encode_to_vec()).await? {
+                return Ok(reply);
+            }
+        }
+    }
+
+    /// Gives nothing once this node is the owner. `request` encodes an `R` for each attempt.
+    pub async fn ask_owner<R: Request>(
+        &self,
+        slot: Slot,
+        request: impl Fn() -> Vec<u8>,
+    ) -> Result<Option<R::Reply>> {
+        let (mut pause, mut waited, mut cause) =
+            (PAUSE_FIRST, Duration::ZERO, "no node has that role".into());
+        while !self.owns(slot) {
+            if let Some(owner) = self.owner(slot).filter(|owner| *owner != self.id()) {
+                match self.send(owner, R::METHOD, request()).await {
+                    Ok(reply) => return Message::decode(reply).map(Some).map_err(garbled),
+                    Err(LinkError::Unanswered(cause)) => return Err(Error::Unavailable(cause)),
+                    Err(LinkError::NotSent(why)) => cause = why,
+                }
+            }
+            if waited > self.patience() {
+                return Err(Error::Unavailable(format!(
+                    "cannot reach a {} node: {cause}",
+                    slot.role().name()
+                )));
+            }
+            sleep(pause).await;
+            (waited, pause) = (waited + pause, PAUSE_MAX.min(pause * 2));
+        }
+        Ok(None)
+    }
+
+    /// One attempt, which is given a lease's term.
+    pub async fn ask_node<R: Request>(&self, node: NodeId, request: &R) -> Result<R::Reply, LinkError> {
+        let late = |_| LinkError::Unanswered("a node did not answer in time".into());
+        let sending = self.send(node, R::METHOD, request.encode_to_vec());
+        let reply = timeout(self.patience() / PATIENCE_TERMS, sending).await.map_err(late)??;
+        Message::decode(reply).map_err(|error| LinkError::Unanswered(garbled(error).to_string()))
+    }
+
+    pub async fn ask_each<R: Request>(&self, nodes: &[NodeId], request: &R) -> Vec<Result<R::Reply>> {
+        let answers = join_all(nodes.iter().map(|node| self.ask_node(*node, request))).await;
+        answers.into_iter().map(|answer| answer.map_err(Error::from)).collect()
+    }
+
+    pub async fn await_touch(&self) -> Result<()> {
+        let mut since = None;
+        while !self.is_in_touch() {
+            if since.get_or_insert_with(Instant::now).elapsed() > self.patience() {
+                return Err(Error::Unavailable("this node cannot reach the database".into()));
+            }
+            sleep(PAUSE_FIRST * 10).await;
+        }
+        Ok(())
+    }
+
+    fn patience(&self) -> Duration {
+        self.membership.as_ref().map_or(Duration::from_secs(60), |membership| membership.term)
+            * PATIENCE_TERMS
+    }
+
+    /// Once it has answered, the node has read a roster as new as this one's.
+    pub(crate) async fn ping(&self, node: NodeId) -> Result<Bytes, LinkError> {
+        self.send(node, "", Vec::new()).await
+    }
+
+    async fn send(&self, to: NodeId, method: &str, body: Vec<u8>) -> Result<Bytes, LinkError> {
+        let view = self.view();
+        let envelope =
+            Envelope { to, roster_version: view.version, method: method.into(), body: body.into() };
+        let answer = match (&self.membership, view.roster.node(to)) {
+            _ if to == self.id() => self.open(envelope).await,
+            (Some(membership), Some(node)) => {
+                let sending = membership.link.send(&node.address, envelope.encode_to_vec().into());
+                let answer = view.fates[&to].gone.run_until_cancelled(sending).await;
+                let answer =
+                    answer.ok_or_else(|| LinkError::Unanswered("a node died during the call".into()))??;
+                Answer::decode(answer).map_err(|error| LinkError::Unanswered(garbled(error).to_string()))?
+            }
+            _ => return Err(LinkError::NotSent("the node has left".into())),
+        };
+        match answer {
+            Answer { is_misdirected: true, .. } => Err(LinkError::NotSent("its slots are moving".into())),
+            Answer { error: Some(error), .. } => Err(LinkError::Unanswered(error)),
+            Answer { body, .. } => Ok(body),
+        }
+    }
+
+    /// Answers what came over the link.
+    pub async fn answer(&self, request: Bytes) -> Bytes {
+        let answer = match Envelope::decode(request) {
+            Ok(envelope) => self.open(envelope).await,
+            Err(error) => Answer { error: Some(garbled(error).to_string()), ..Answer::default() },
+        };
+        answer.encode_to_vec().into()
+    }
+
+    async fn open(&self, Envelope { to, roster_version, method, body }: Envelope) -> Answer {
+        let misdirected = || Answer { is_misdirected: true, ..Answer::default() };
+        if to != self.id() || self.catch_up(roster_version).await.is_err() {
+            return misdirected();
+        }
+        let work = self.handlers.read().get(method.as_str()).map(|handler| handler(body));
+        let result = match work {
+            Some(work) => work.await,
+            None if method.is_empty() => Ok(Bytes::new()),
+            None => Err(Error::Unavailable(format!("a node of an older release does not know {method}"))),
+        };
+        match result {
+            Ok(body) => Answer { body, ..Answer::default() },
+            Err(Error::Elsewhere(_)) => misdirected(),
+            Err(error) => Answer { error: Some(error.to_string()), ..Answer::default() },
+        }
+    }
+}
+
+impl From<LinkError> for Error {
+    fn from((LinkError::NotSent(cause) | LinkError::Unanswered(cause)): LinkError) -> Self {
+        Self::Unavailable(cause)
+    }
+}

@@ -1,0 +1,94 @@
+//! Any node takes any call. Its handler runs there until it needs a slot that another node owns, which
+//! is before it has changed anything, and then the call goes to that node as it came.
+//!
+//! So a handler may change the machines of one slot only.
+
+use std::pin::pin;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::future::select_all;
+use outlast_cluster::{NodeId, Request};
+use outlast_core::{Error, Result, Role, Slot};
+use outlast_proto::api::multi_operation_execution_failure::OperationStatus;
+use prost::Message;
+use tokio_util::sync::CancellationToken;
+
+use crate::call::{Call, Caller};
+use crate::routes::Route;
+use crate::{Frontend, status};
+
+#[derive(Message)]
+pub struct Forward {
+    #[prost(string, tag = 1)]
+    path: String,
+    #[prost(bytes = "bytes", tag = 2)]
+    body: Bytes,
+    #[prost(message, required, tag = 3)]
+    caller: Caller,
+}
+
+#[derive(Message)]
+pub struct Forwarded {
+    #[prost(bytes = "bytes", tag = 1)]
+    body: Bytes,
+    #[prost(message, optional, tag = 2)]
+    refusal: Option<OperationStatus>,
+}
+
+impl Request for Forward {
+    const METHOD: &str = "Call";
+    type Service = Frontend;
+    type Reply = Forwarded;
+
+    async fn serve(&self, frontend: &Arc<Frontend>) -> Result<Forwarded> {
+        let (route, hurry) = (frontend.routes.find(&self.path)?, CancellationToken::new());
+        let call = Call::new(frontend.clone(), self.caller.clone(), route.purpose, hurry.clone());
+        let mut work = pin!(frontend.run(route, &self.path, call, self.body.clone()));
+        let leaving = |node: &NodeId| Box::pin(frontend.engine.shared.cluster.leaving(*node));
+        let result = tokio::select! {
+            biased;
+            result = &mut work => result,
+            _ = select_all(self.caller.via.iter().map(leaving)) => {
+                hurry.cancel();
+                work.await
+            }
+        };
+        match result {
+            Ok(body) => Ok(Forwarded { body, refusal: None }),
+            Err(elsewhere @ Error::Elsewhere(_)) => Err(elsewhere),
+            Err(error) => Ok(Forwarded { body: Bytes::new(), refusal: Some(status::describe(error)) }),
+        }
+    }
+}
+
+impl Frontend {
+    pub(crate) async fn run(&self, route: &Route, path: &str, call: Call, body: Bytes) -> Result<Bytes> {
+        let cluster = &self.engine.shared.cluster;
+        // Out of touch, it might not know of a change to a namespace.
+        cluster.await_touch().await?;
+        loop {
+            let slot = match route.handle(call.clone(), body.clone()).await {
+                Err(Error::Elsewhere(slot)) if may_pass_on(&call.caller, slot) => slot,
+                result => return result,
+            };
+            let forward = || {
+                let mut caller = call.caller_by_now();
+                caller.via.push(cluster.id());
+                caller.is_admitted = slot.role() != Role::Frontend;
+                Forward { path: path.to_owned(), body: body.clone(), caller }.encode_to_vec()
+            };
+            if let Some(Forwarded { body, refusal }) =
+                Box::pin(cluster.ask_owner::<Forward>(slot, forward)).await?
+            {
+                return refusal.map_or(Ok(body), |status| Err(Error::Relayed(status.into())));
+            }
+        }
+    }
+}
+
+/// A call goes from the client's node to the frontend that keeps its namespace's limits, if it has any,
+/// and from there to its owner. A node that gets it by mistake sends it back.
+fn may_pass_on(caller: &Caller, to: Slot) -> bool {
+    caller.via.is_empty() || (!caller.is_admitted && to.role() != Role::Frontend)
+}

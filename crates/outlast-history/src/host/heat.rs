@@ -1,0 +1,110 @@
+//! Which slots and ids are busiest, from a sample of recent steps.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use outlast_cluster::Request;
+use outlast_core::slot::mix;
+use outlast_core::{Address, Kind, Result, Role, Slot};
+use outlast_proto::own::{BusySlot, BusyWorkflow, ClusterStatusResponse, NodeStatus};
+use parking_lot::Mutex;
+use prost::Message;
+use tokio::time::Instant;
+
+use super::Shared;
+
+const STEPS_PER_SAMPLE: u64 = 8;
+const SAMPLES_MAX: usize = 2048;
+const PERIOD: Duration = Duration::from_secs(60);
+const BUSIEST: usize = 10;
+
+#[derive(Default)]
+pub struct Heat {
+    steps: AtomicU64,
+    samples: Mutex<VecDeque<(Instant, Address)>>,
+}
+
+impl Heat {
+    pub fn note(&self, address: &Address) {
+        // A fixed stride could fall in step with a workload.
+        if mix(self.steps.fetch_add(1, Relaxed)).is_multiple_of(STEPS_PER_SAMPLE) {
+            let mut samples = self.samples.lock();
+            if samples.len() == SAMPLES_MAX {
+                samples.pop_front();
+            }
+            samples.push_back((Instant::now(), address.clone()));
+        }
+    }
+}
+
+#[derive(Message)]
+pub struct Survey {}
+
+impl Request for Survey {
+    const METHOD: &str = "Survey";
+    type Service = Shared;
+    type Reply = ClusterStatusResponse;
+
+    async fn serve(&self, shared: &Arc<Shared>) -> Result<ClusterStatusResponse> {
+        let mut samples = shared.heat.samples.lock().clone();
+        samples.retain(|(at, _)| at.elapsed() < PERIOD);
+        let period = samples.front().map_or(PERIOD, |(at, _)| at.elapsed().max(Duration::from_secs(1)));
+        let each = STEPS_PER_SAMPLE as f64 / period.as_secs_f64();
+        let (mut slots, mut workflows) = (BTreeMap::<_, f64>::new(), BTreeMap::<_, f64>::new());
+        for (_, address) in &samples {
+            *slots.entry(address.slot()).or_default() += each;
+            if address.kind == Kind::RUN {
+                *workflows.entry(address).or_default() += each;
+            }
+        }
+        let slots = slots.into_iter().map(|(slot, steps_per_second)| {
+            let (role, number) = (slot.role().name().to_owned(), slot.number().into());
+            BusySlot { role, number, node: String::new(), steps_per_second }
+        });
+        let directory = shared.directory();
+        let workflows = workflows.into_iter().filter_map(|(address, steps_per_second)| {
+            let namespace = directory.by_key(address.namespace)?.name().to_owned();
+            let slot = address.slot().number().into();
+            Some(BusyWorkflow { namespace, workflow_id: address.name.clone(), slot, steps_per_second })
+        });
+        let nodes = vec![NodeStatus { steps_per_second: each * samples.len() as f64, ..Default::default() }];
+        Ok(busiest(ClusterStatusResponse { nodes, slots: slots.collect(), workflows: workflows.collect() }))
+    }
+}
+
+fn busiest(mut status: ClusterStatusResponse) -> ClusterStatusResponse {
+    status.slots.sort_by(|a, b| b.steps_per_second.total_cmp(&a.steps_per_second));
+    status.slots.truncate(BUSIEST);
+    status.workflows.sort_by(|a, b| b.steps_per_second.total_cmp(&a.steps_per_second));
+    status.workflows.truncate(BUSIEST);
+    status
+}
+
+impl Shared {
+    pub async fn cluster_status(&self) -> ClusterStatusResponse {
+        let (mut status, mut nodes) = (ClusterStatusResponse::default(), self.cluster.nodes());
+        nodes.sort_by(|a, b| a.address.cmp(&b.address));
+        let surveys = self.cluster.ask_each(&Vec::from_iter(nodes.iter().map(|it| it.id)), &Survey {}).await;
+        for (node, survey) in nodes.into_iter().zip(surveys) {
+            let error = survey.as_ref().err().map(ToString::to_string).unwrap_or_default();
+            let survey = survey.unwrap_or_default();
+            let count =
+                |role: Role| Slot::all_in(&node.slots).filter(|slot| slot.role() == role).count() as u32;
+            status
+                .slots
+                .extend(survey.slots.into_iter().map(|it| BusySlot { node: node.address.clone(), ..it }));
+            status.workflows.extend(survey.workflows);
+            status.nodes.push(NodeStatus {
+                slots: node.roles().map(|role| (role.name().to_owned(), count(role))).collect(),
+                address: node.address,
+                release: node.release,
+                is_leaving: node.is_leaving,
+                error,
+                steps_per_second: survey.nodes.iter().map(|it| it.steps_per_second).sum(),
+            });
+        }
+        busiest(status)
+    }
+}

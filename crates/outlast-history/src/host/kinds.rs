@@ -1,0 +1,62 @@
+//! What the host does to machines without knowing their kind.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+
+use async_trait::async_trait;
+use outlast_core::{Address, Alias, Error, Key, Kind, Machine, Result};
+use parking_lot::RwLock;
+
+use super::{Held, Service, Turn};
+
+#[async_trait]
+pub trait Hosted: Send + Sync {
+    async fn ring(self: Arc<Self>, address: Address, key: Key) -> Result<()>;
+
+    async fn erase(self: Arc<Self>, address: Address, key: Key) -> Result<()>;
+
+    /// Forgets the families whose slots have gone, once their writes have landed.
+    async fn vacate(self: Arc<Self>);
+}
+
+#[async_trait]
+impl<S: Service> Hosted for S {
+    async fn ring(self: Arc<Self>, address: Address, key: Key) -> Result<()> {
+        let wake = |turn: &mut Turn<S>| {
+            turn.is_wake = true;
+            self.wake(turn);
+            Ok(())
+        };
+        self.step(address.namespace, &address.name, Alias::Key(key), wake).await
+    }
+
+    async fn erase(self: Arc<Self>, address: Address, key: Key) -> Result<()> {
+        Held::new(&self, address).await.erase(key).await
+    }
+
+    async fn vacate(self: Arc<Self>) {
+        let host = self.host();
+        for entry in host.cache.all().into_iter().filter(|entry| !host.shared.cluster.holds(entry.slot)) {
+            Held::of(&self, entry).await.forget().await;
+        }
+        self.vacated();
+    }
+}
+
+#[derive(Default)]
+pub struct Kinds(RwLock<BTreeMap<Kind, Weak<dyn Hosted>>>);
+
+impl Kinds {
+    pub fn register<S: Service>(&self, service: &Arc<S>) {
+        self.0.write().insert(S::Machine::KIND, Arc::<S>::downgrade(service));
+    }
+
+    pub fn get(&self, kind: Kind) -> Result<Arc<dyn Hosted>> {
+        let service = self.0.read().get(&kind).and_then(Weak::upgrade);
+        service.ok_or_else(|| Error::Unavailable(format!("machines of kind {} are not served", kind.0)))
+    }
+
+    pub fn all(&self) -> Vec<Arc<dyn Hosted>> {
+        self.0.read().values().filter_map(Weak::upgrade).collect()
+    }
+}

@@ -1,0 +1,79 @@
+//! A server's part in a cluster: its roles, and where the other nodes reach it.
+
+use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use outlast_cluster::{Cluster, Membership, Mesh};
+use outlast_core::Role;
+use outlast_store::Store;
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+
+use crate::Settings;
+use crate::server::{bind, resolve};
+
+pub struct Node {
+    pub cluster: Arc<Cluster>,
+    /// What the other nodes are told, if there can be any.
+    pub address: Option<String>,
+    door: Option<(Arc<Mesh>, TcpListener)>,
+}
+
+impl Node {
+    pub async fn open(settings: &Settings, store: &Arc<dyn Store>) -> Result<Self> {
+        let roles = roles(&settings.roles)?;
+        if store.leases().is_none() {
+            ensure!(roles == Role::ALL, "a server on a file has every role; roles need PostgreSQL or MySQL");
+            return Ok(Self { cluster: Cluster::alone(), address: None, door: None });
+        }
+        ensure!((1..=600).contains(&settings.lease_seconds), "lease_seconds must be from 1 to 600");
+        let listener = match settings.cluster_listen.as_str() {
+            "" => bind(SocketAddr::new(own_ip(&settings.store)?, 0)).await?,
+            address => bind(resolve("cluster_listen", address).await?).await?,
+        };
+        let address = match (settings.cluster_advertise.as_str(), listener.local_addr()?) {
+            ("", own) if own.ip().is_unspecified() => {
+                SocketAddr::new(own_ip(&settings.store)?, own.port()).to_string()
+            }
+            ("", own) => own.to_string(),
+            (address, _) => {
+                // It is not looked up, since a name may come to exist only once the node is ready.
+                let port = address.rsplit_once(':').and_then(|(_, port)| port.parse::<u16>().ok());
+                ensure!(port > Some(0), "cluster_advertise must be a host and port, not {address:?}");
+                address.to_owned()
+            }
+        };
+        let (mesh, term) = (Arc::new(Mesh::default()), Duration::from_secs(settings.lease_seconds as u64));
+        let membership =
+            Membership { store: store.clone(), link: mesh.clone(), address: address.clone(), roles, term };
+        Ok(Self { cluster: Cluster::of(membership), address: Some(address), door: Some((mesh, listener)) })
+    }
+
+    /// Answers the other nodes until `stop`.
+    pub async fn serve(self, stop: CancellationToken) {
+        if let Some((mesh, listener)) = self.door {
+            mesh.serve(self.cluster, listener, stop).await;
+        }
+    }
+}
+
+fn roles(list: &str) -> Result<Vec<Role>> {
+    let role = |name: &str| {
+        let role = Role::ALL.into_iter().find(|role| role.name().eq_ignore_ascii_case(name.trim()));
+        role.with_context(|| format!("the roles are frontend, history, matching and worker, not {name:?}"))
+    };
+    let named = list.split(',').map(role).collect::<Result<Vec<_>>>()?;
+    Ok(Role::ALL.into_iter().filter(|role| named.contains(role)).collect())
+}
+
+/// The address from which this machine reaches the database. Asking for it sends nothing.
+fn own_ip(store: &str) -> Result<IpAddr> {
+    let route = || {
+        let database = url::Url::parse(store).ok()?.socket_addrs(|| Some(1)).ok()?.into_iter().min()?;
+        let socket = UdpSocket::bind(if database.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).ok()?;
+        socket.connect(database).and_then(|()| socket.local_addr()).ok()
+    };
+    Ok(route().context("cannot tell this machine's address from the store's; set --cluster-listen")?.ip())
+}
