@@ -5,9 +5,12 @@ import json
 import os
 import random
 import socket
+import ssl
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from http.client import HTTPConnection, HTTPSConnection
 from pathlib import Path
 from typing import Self
 
@@ -61,7 +64,7 @@ class Server:
             self.process = subprocess.Popen(self.argv, env=self.env, stdout=log, stderr=log)
         deadline = time.monotonic() + 60
         while self.process.poll() is None and time.monotonic() < deadline:
-            if self._answers():
+            if self.answers():
                 return
             time.sleep(0.02)
         self.kill()
@@ -88,7 +91,31 @@ class Server:
         assert process.returncode == status, out + errors
         return out + errors if status else out
 
-    def _answers(self) -> bool:
+    @property
+    def http_address(self) -> str:
+        if "--http-port" in self.argv:
+            return f"127.0.0.1:{self.argv[self.argv.index('--http-port') + 1]}"
+        return self.argv[self.argv.index("--http-listen") + 1]
+
+    async def http(
+        self, path: str, body: str | None = None, method: str | None = None, tls: ssl.SSLContext | None = None
+    ) -> tuple[int, str]:
+        """Returns the status and the text. With a body, the method is POST unless another is given."""
+
+        def exchange() -> tuple[int, str]:
+            link = (
+                HTTPSConnection(self.http_address, context=tls) if tls else HTTPConnection(self.http_address)
+            )
+            with closing(link):
+                # A server may answer, and hang up, before it has the whole of a body that is too large.
+                with suppress(ConnectionError):
+                    link.request(method or ("GET" if body is None else "POST"), path, body and body.encode())
+                response = link.getresponse()
+                return response.status, response.read().decode()
+
+        return await asyncio.to_thread(exchange)
+
+    def answers(self) -> bool:
         # A channel of its own each time, because a shared one backs off after a refused connection.
         options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
         with grpc.insecure_channel(self.address, options) as channel:
@@ -128,6 +155,7 @@ def temporal(folder: Path, settings: Mapping[str, object] | None = None) -> Serv
     address, store = free_address(), folder / "temporal.db"
     host, port = address.split(":")
     argv = ["temporal", "server", "start-dev", "--headless", "--ip", host, "--port", port]
+    argv += ["--http-port", free_address().split(":")[1]]
     argv += ["--db-filename", str(store), "--sqlite-pragma", "journal_mode=wal", "--log-level", "error"]
     for key, value in {**TEMPORAL_FEATURES, **TEMPORAL_HASTE, **(settings or {})}.items():
         argv += ["--dynamic-config-value", f"{key}={json.dumps(value)}"]

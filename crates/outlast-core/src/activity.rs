@@ -8,6 +8,7 @@ use outlast_proto::api::*;
 use prost::Message;
 
 use crate::state::Row;
+use crate::tally::{AttemptOutcome, Tally};
 use crate::time::tighter;
 use crate::{Context, NamespaceKey, QueueId, Result, Seat, Task, Time, require, retry, validate, wire_span};
 
@@ -219,6 +220,7 @@ impl Activity {
             self.clear_heartbeat();
         }
         self.requeue(cx.now, cx.now + delay);
+        cx.tally(Tally::Attempt(AttemptOutcome::Retried));
         Ok(())
     }
 

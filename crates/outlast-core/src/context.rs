@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::namespace::{Directory, Namespace};
+use crate::tally::Tally;
 use crate::{Limits, NamespaceKey, Time};
 
 pub struct Context {
@@ -14,6 +15,7 @@ pub struct Context {
     pub directory: Arc<Directory>,
     entropy: Cell<u128>,
     warnings: RefCell<Vec<String>>,
+    tallies: RefCell<Vec<Tally>>,
 }
 
 impl Context {
@@ -26,7 +28,8 @@ impl Context {
     ) -> Self {
         // A deleted namespace's machines still take steps, on their way out.
         let namespace = directory.by_key(namespace).cloned().unwrap_or_default();
-        Self { now, limits, namespace, directory, entropy: entropy.into(), warnings: RefCell::default() }
+        let (warnings, tallies) = Default::default();
+        Self { now, limits, namespace, directory, entropy: entropy.into(), warnings, tallies }
     }
 
     /// For checking what a command sends to another namespace.
@@ -66,5 +69,13 @@ impl Context {
 
     pub fn take_warnings(&self) -> Vec<String> {
         self.warnings.take()
+    }
+
+    pub(crate) fn tally(&self, tally: Tally) {
+        self.tallies.borrow_mut().push(tally);
+    }
+
+    pub fn take_tallies(&self) -> Vec<Tally> {
+        self.tallies.take()
     }
 }

@@ -36,6 +36,9 @@ pub enum Error {
     Unavailable(String),
     #[error("{0}")]
     DeadlineExceeded(String),
+    /// The caller has not shown who it is.
+    #[error("{0}")]
+    Unauthenticated(String),
     #[error("{0}")]
     Denied(String),
     #[error("{0}")]

@@ -3,6 +3,7 @@
 //! Knows nothing of async, SQL or clocks: time and randomness arrive in a [`Context`], and what
 //! should happen next leaves as data.
 
+pub mod access;
 mod activity;
 pub mod batch;
 pub mod calendar;
@@ -19,6 +20,7 @@ pub mod schedule;
 pub mod search;
 pub mod slot;
 mod state;
+pub mod tally;
 mod time;
 pub mod validate;
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 use outlast_proto::api::*;
 use prost::Message;
 
+use crate::access::Credentials;
 use crate::state::{self, Part, Tracked};
 use crate::{Alias, Change, Context, Error, Key, Kind, Limits, Machine, NamespaceKey, Result, State, Time};
 use crate::{require, search, span, validate};
@@ -14,7 +15,7 @@ use crate::{require, search, span, validate};
 pub const CLUSTER_NAME: &str = "active";
 
 /// Keys of a namespace's data that start like this are its settings.
-const SETTING_PREFIX: &str = "outlast.";
+pub const SETTING_PREFIX: &str = "outlast.";
 const CALLS_PER_SECOND: &str = "outlast.calls_per_second";
 const POLLS: &str = "outlast.polls";
 const INFO_BYTES_MAX: usize = 64 << 10;
@@ -43,6 +44,9 @@ pub struct Namespace {
     is_empty: bool,
     #[prost(message, repeated, tag = 15)]
     pub policies: Vec<crate::queue::Policy>,
+    /// Only the cluster's own registration has any.
+    #[prost(message, required, tag = 20)]
+    pub credentials: Credentials,
 }
 
 impl Namespace {
@@ -278,7 +282,7 @@ impl Registration {
         Ok(registration)
     }
 
-    /// The one with no name is no namespace. It only holds the cluster's id.
+    /// The one with no name is no namespace. It holds the cluster's id and credentials.
     pub fn of_cluster(cx: &Context) -> Self {
         let mut registration = Self::default();
         registration.0.info.id = cx.new_id();
@@ -339,12 +343,15 @@ impl Machine for Registration {
 pub struct Directory {
     by_key: BTreeMap<NamespaceKey, Arc<Namespace>>,
     by_name: BTreeMap<String, Arc<Namespace>>,
+    cluster: Arc<Namespace>,
 }
 
 impl Directory {
     pub fn insert(&mut self, namespace: Namespace) {
         let namespace = Arc::new(namespace);
-        if namespace.is_in_service() {
+        if namespace.name().is_empty() {
+            self.cluster = namespace.clone();
+        } else if namespace.is_in_service() {
             self.by_name.insert(namespace.name().to_owned(), namespace.clone());
         } else if self.by_name.get(namespace.name()).is_some_and(|named| named.key == namespace.key) {
             self.by_name.remove(namespace.name());
@@ -364,6 +371,10 @@ impl Directory {
     pub fn by_name(&self, name: &str) -> Result<&Arc<Namespace>> {
         require!(!name.is_empty(), "namespace is not set");
         self.by_name.get(name).ok_or_else(|| Error::NamespaceNotFound(name.chars().take(1000).collect()))
+    }
+
+    pub fn credentials(&self) -> &Credentials {
+        &self.cluster.credentials
     }
 
     /// In order of name.

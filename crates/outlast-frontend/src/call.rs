@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use http::HeaderMap;
 use outlast_cluster::NodeId;
+use outlast_core::access::Right;
 use outlast_core::namespace::Namespace;
 use outlast_core::{Error, Limits, NamespaceKey, Result, Role, require};
 use outlast_history::host::Shared;
@@ -19,6 +20,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::Frontend;
 use crate::admission::{Admission, Pass, Purpose};
+use crate::security::Principal;
 
 /// A long poll ends this long before the caller would give up on it.
 const MARGIN: Duration = Duration::from_secs(1);
@@ -67,6 +69,8 @@ pub struct Call(Arc<Facts>);
 pub struct Facts {
     pub frontend: Arc<Frontend>,
     pub caller: Caller,
+    /// Known only to the node that the client called.
+    principal: Option<Arc<Principal>>,
     purpose: Purpose,
     came_at: Instant,
     hurry: CancellationToken,
@@ -83,15 +87,28 @@ impl Deref for Call {
 
 impl Call {
     /// `hurry` ends its long poll.
-    pub fn new(frontend: Arc<Frontend>, caller: Caller, purpose: Purpose, hurry: CancellationToken) -> Self {
+    pub fn new(
+        frontend: Arc<Frontend>,
+        caller: Caller,
+        principal: Option<Arc<Principal>>,
+        purpose: Purpose,
+        hurry: CancellationToken,
+    ) -> Self {
         Self(Arc::new(Facts {
             frontend,
             caller,
+            principal,
             purpose,
             came_at: Instant::now(),
             hurry,
             pass: OnceLock::new(),
         }))
+    }
+
+    /// For an answer that depends on who asks. Whether the call may be made at all is settled already.
+    pub fn may(&self, right: Right, namespace: &str) -> bool {
+        let is_open = self.frontend.security.get().is_none();
+        self.principal.as_ref().map_or(is_open, |principal| principal.may(right, namespace))
     }
 
     pub fn caller_by_now(&self) -> Caller {

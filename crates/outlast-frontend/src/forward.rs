@@ -43,7 +43,7 @@ impl Request for Forward {
 
     async fn serve(&self, frontend: &Arc<Frontend>) -> Result<Forwarded> {
         let (route, hurry) = (frontend.routes.find(&self.path)?, CancellationToken::new());
-        let call = Call::new(frontend.clone(), self.caller.clone(), route.purpose, hurry.clone());
+        let call = Call::new(frontend.clone(), self.caller.clone(), None, route.purpose, hurry.clone());
         let mut work = pin!(frontend.run(route, &self.path, call, self.body.clone()));
         let leaving = |node: &NodeId| Box::pin(frontend.engine.shared.cluster.leaving(*node));
         let result = tokio::select! {

@@ -7,41 +7,26 @@ use std::time::Duration;
 use bytes::{Buf, BufMut, Bytes};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use http::header::CONTENT_TYPE;
 use hyper::server::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 use tonic::codec::{BufferSettings, Codec, CompressionEncoding, DecodeBuf, Decoder, EncodeBuf, Encoder};
 use tonic::server::{Grpc, UnaryService};
 use tonic::{Code, Status};
+use tower::ServiceExt;
 
-use crate::{Frontend, status};
+use crate::listen::Stream;
+use crate::security::CommonName;
+use crate::{Frontend, Listener, descriptors, status};
 
 const STREAMS_PER_CONNECTION: u32 = 10_000;
 /// A poll from a machine that has vanished would swallow a task, so silence is checked.
 const PING_AFTER: Duration = Duration::from_secs(30);
-const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
-/// Serves until `stop`, and then until the calls in flight have finished.
-pub async fn serve_grpc(frontend: Arc<Frontend>, listener: TcpListener, stop: CancellationToken) {
-    let connections = TaskTracker::new();
-    while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
-        // Without TCP_NODELAY each task waits some 40 ms.
-        match accepted.and_then(|(socket, _)| socket.set_nodelay(true).map(|()| socket)) {
-            Ok(socket) => {
-                drop(connections.spawn(frontend.clone().serve_connection(socket, stop.child_token())))
-            }
-            Err(error) => {
-                tracing::warn!(%error, "cannot accept a connection");
-                tokio::time::sleep(ACCEPT_RETRY).await;
-            }
-        }
-    }
-    drop(listener);
-    connections.close();
-    connections.wait().await;
+pub async fn serve_grpc(frontend: Arc<Frontend>, listener: Listener) {
+    listener.serve("h2", move |stream, name, stop| frontend.serve_client(stream, name, stop)).await;
 }
 
 impl Frontend {
@@ -51,9 +36,20 @@ impl Frontend {
         io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
         stop: CancellationToken,
     ) {
+        self.serve_client(Box::new(io), None, stop).await;
+    }
+
+    async fn serve_client(
+        self: Arc<Self>,
+        io: Box<dyn Stream>,
+        name: Option<CommonName>,
+        stop: CancellationToken,
+    ) {
         let retirement = self.retirement();
-        let service =
-            hyper::service::service_fn(move |request| self.clone().answer(request).map(Ok::<_, Infallible>));
+        let service = hyper::service::service_fn(move |mut request: http::Request<_>| {
+            name.clone().map(|name| request.extensions_mut().insert(name));
+            self.clone().answer(request).map(Ok::<_, Infallible>)
+        });
         let connection = http2::Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
             .auto_date_header(false)
@@ -92,13 +88,24 @@ impl Frontend {
     pub async fn answer(
         self: Arc<Self>,
         request: http::Request<
-            impl hyper::body::Body<Error: Into<tonic::codegen::StdError> + Send> + Send + 'static,
+            impl hyper::body::Body<Data = Bytes, Error: Into<tonic::codegen::StdError> + Send> + Send + 'static,
         >,
     ) -> http::Response<tonic::body::Body> {
         let (limit, (mut head, body)) = (self.engine.shared.limits.request_bytes, request.into_parts());
         let uri = std::mem::take(&mut head.uri);
-        if let Err(error) = self.routes.find(uri.path()) {
-            return status::from_error(error).into_http();
+        // A page from another origin can send only a few types without asking first.
+        if !head.headers.get(CONTENT_TYPE).is_some_and(|it| it.as_bytes().starts_with(b"application/grpc")) {
+            let mut refusal = Status::invalid_argument("this port speaks gRPC only").into_http();
+            *refusal.status_mut() = http::StatusCode::UNSUPPORTED_MEDIA_TYPE;
+            return refusal;
+        } else if let Some(reflection) = descriptors::reflection(uri.path()) {
+            if let Err(error) = Box::pin(self.identify(&head.headers, &head.extensions)).await {
+                return status::from_error(error).into_http();
+            }
+            head.uri = uri;
+            let request = http::Request::from_parts(head, tonic::body::Body::new(body));
+            let Ok(response) = reflection.oneshot(request).await;
+            return response;
         }
         let mut call = Some((self, uri));
         let mut grpc =
@@ -126,9 +133,10 @@ impl UnaryService<Bytes> for Unary<'_> {
     type Future = BoxFuture<'static, Result<tonic::Response<Bytes>, Status>>;
 
     fn call(&mut self, request: tonic::Request<Bytes>) -> Self::Future {
-        let ((frontend, uri), (metadata, _, body)) =
+        let ((frontend, uri), (metadata, extensions, body)) =
             (self.0.take().expect("a call has one request"), request.into_parts());
-        async move { frontend.call(uri.path(), &metadata.into_headers(), body).await.map(tonic::Response::new) }.boxed()
+        let headers = metadata.into_headers();
+        async move { frontend.call_with(uri.path(), &headers, &extensions, body).await.map(tonic::Response::new) }.boxed()
     }
 }
 

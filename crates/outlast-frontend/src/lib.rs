@@ -1,45 +1,69 @@
-//! Temporal's API over gRPC, and a health check over HTTP.
+//! Temporal's API over gRPC and HTTP, with who may call it and what it has counted.
 //!
 //! Knows nothing of how anything is stored. The rules, and most validation, are in the core.
 
 mod admission;
 mod call;
 mod calls;
+mod descriptors;
 mod forward;
 mod grpc;
+mod listen;
+mod metrics;
 mod routes;
+pub mod security;
 mod status;
+mod web;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use call::{Call, Caller};
 pub use grpc::serve_grpc;
-use http::{HeaderMap, StatusCode};
+use http::{Extensions, HeaderMap};
+pub use listen::Listener;
+use outlast_core::Error;
 use outlast_history::Engine;
 use outlast_system::System;
 use routes::Routes;
-use tokio::net::TcpListener;
-use tokio_util::sync::CancellationToken;
-use tonic::Status;
+use security::{Authorities, Principal, Security};
+use tokio::time::Instant;
+use tonic::{Code, Status};
+pub use web::serve_http;
 
 pub struct Frontend {
     engine: Engine,
     system: System,
     admission: admission::Admission,
     routes: Routes,
+    security: OnceLock<Security>,
+    metrics: metrics::Metrics,
     is_retiring: AtomicBool,
 }
 
 impl Frontend {
     pub fn new(engine: Engine, system: System) -> Arc<Self> {
-        let (admission, is_retiring) = Default::default();
-        let frontend = Arc::new(Self { engine, system, admission, routes: calls::routes(), is_retiring });
+        let (admission, security, metrics, is_retiring) = Default::default();
+        let frontend = Arc::new(Self {
+            engine,
+            system,
+            admission,
+            routes: calls::routes(),
+            security,
+            metrics,
+            is_retiring,
+        });
         let shared = &frontend.engine.shared;
         shared.cluster.register::<forward::Forward>(&frontend);
         calls::register(shared);
         frontend
+    }
+
+    /// From now on, every call needs credentials.
+    pub fn secure(&self, authorities: Authorities) {
+        let security = Security::new(&self.engine.shared, authorities);
+        assert!(self.security.set(security).is_ok(), "a server is secured once");
     }
 
     /// Serves a call of the API, by its gRPC path. Dropping the future cancels it.
@@ -49,10 +73,51 @@ impl Frontend {
         headers: &HeaderMap,
         body: Bytes,
     ) -> Result<Bytes, Status> {
-        let route = self.routes.find(path).map_err(status::from_error)?;
-        let call =
-            Call::new(self.clone(), Caller::of(headers), route.purpose, self.engine.shared.draining.clone());
-        self.run(route, path, call, body).await.map_err(status::from_error)
+        self.call_with(path, headers, &Extensions::new(), body).await
+    }
+
+    /// `extensions` are those of a request from one of the listeners, and tell of its client certificate.
+    pub async fn call_with(
+        self: &Arc<Self>,
+        path: &str,
+        headers: &HeaderMap,
+        extensions: &Extensions,
+        body: Bytes,
+    ) -> Result<Bytes, Status> {
+        let (route, shared, began_at) = (self.routes.find(path), &self.engine.shared, Instant::now());
+        let serve = |principal| async {
+            let route = route.clone()?;
+            let call = Call::new(
+                self.clone(),
+                Caller::of(headers),
+                principal,
+                route.purpose,
+                shared.draining.clone(),
+            );
+            self.run(route, path, call, body.clone()).await
+        };
+        let result = match self.security.get() {
+            None => serve(None).await,
+            Some(security) => Box::pin(security.guard(path, (headers, extensions), &body, serve)).await,
+        };
+        let (result, method) =
+            (result.map_err(status::from_error), route.map_or("", |_| routes::method(path)));
+        let code = result.as_ref().map_or_else(Status::code, |_| Code::Ok);
+        self.metrics.count_call(method, code, began_at.elapsed());
+        if let Some(cause) = result.as_ref().err().and_then(status::limit) {
+            self.metrics.count_throttled(shared, headers, cause);
+        }
+        result
+    }
+
+    /// A server that checks no credentials knows nobody, and refuses nobody.
+    async fn identify(
+        &self,
+        headers: &HeaderMap,
+        extensions: &Extensions,
+    ) -> Result<Option<Arc<Principal>>, Error> {
+        let Some(security) = self.security.get() else { return Ok(None) };
+        security.identify(headers, extensions).await.map(Some)
     }
 
     /// Whether a load balancer should send clients here.
@@ -68,16 +133,4 @@ impl Frontend {
     pub fn engine(&self) -> &Engine {
         &self.engine
     }
-}
-
-/// Serves until `stop`.
-pub async fn serve_http(frontend: Arc<Frontend>, listener: TcpListener, stop: CancellationToken) {
-    let ready = async move || match frontend.is_ready() {
-        true => (StatusCode::OK, "ready\n"),
-        false => (StatusCode::SERVICE_UNAVAILABLE, "not ready\n"),
-    };
-    let routes = axum::Router::new().route("/health", axum::routing::get(async || "ok\n"));
-    let routes = routes.route("/ready", axum::routing::get(ready));
-    // It never fails: errors of single connections are handled inside.
-    _ = axum::serve(listener, routes).with_graceful_shutdown(stop.cancelled_owned()).await;
 }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use outlast_core::{Error, Result};
-use outlast_proto::{HoldsHistory, Spliced, own};
+use outlast_proto::{HoldsHistory, Spliced};
 use prost::{Message, Name};
 
 use crate::admission::Purpose;
@@ -69,12 +69,7 @@ impl Routes {
         Work: Future<Output = Result<Response>> + Send + 'static,
     {
         let method = Request::NAME.trim_end_matches("Request");
-        let path = match Request::PACKAGE {
-            package @ "temporal.api.workflowservice.v1" => format!("/{package}.WorkflowService/{method}"),
-            package @ "temporal.api.operatorservice.v1" => format!("/{package}.OperatorService/{method}"),
-            own::PACKAGE => own::path::<Request>(),
-            package => format!("/{package}.Health/{}", method.trim_start_matches("Health")),
-        };
+        let path = outlast_proto::path::<Request>();
         let handler = move |call: Call, bytes| match Request::decode(bytes) {
             Ok(request) => handle(call, request).map(|response| Ok(response?.into_bytes())).boxed(),
             Err(error) => std::future::ready(Err(undecodable(&error))).boxed(),
@@ -85,9 +80,16 @@ impl Routes {
     }
 
     pub fn find(&self, path: &str) -> Result<&Route> {
-        self.0.get(path).ok_or_else(|| {
-            let method: String = path.rsplit('/').next().unwrap_or_default().chars().take(200).collect();
-            Error::Unimplemented(format!("{method} is not implemented by Outlast"))
-        })
+        let unknown = || Error::Unimplemented(format!("{:.200} is not implemented by Outlast", method(path)));
+        self.0.get(path).ok_or_else(unknown)
     }
+
+    #[cfg(test)]
+    pub fn paths(&self) -> impl Iterator<Item = &str> {
+        self.0.keys().map(String::as_str)
+    }
+}
+
+pub fn method(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or_default()
 }

@@ -3,7 +3,7 @@
 use outlast_core::Error;
 use outlast_proto::api::multi_operation_execution_failure::OperationStatus;
 use outlast_proto::api::*;
-use outlast_proto::{pack, rpc};
+use outlast_proto::{pack, rpc, unpack};
 use prost::Message;
 use tonic::{Code, Status};
 
@@ -15,6 +15,12 @@ pub fn from_error(error: Error) -> Status {
     let OperationStatus { code, message, details } = describe(error);
     let encoded = rpc::Status { code, message: message.clone(), details }.encode_to_vec();
     Status::with_details(Code::from(code), message, encoded.into())
+}
+
+/// Which limit refused the call, if one did.
+pub fn limit(status: &Status) -> Option<ResourceExhaustedCause> {
+    let details = rpc::Status::decode(status.details()).ok()?.details;
+    details.iter().find_map(unpack::<ResourceExhaustedFailure>).map(|failure| failure.cause())
 }
 
 pub fn describe(error: Error) -> OperationStatus {
@@ -51,6 +57,7 @@ pub fn describe(error: Error) -> OperationStatus {
         Error::Relayed(status) => return *status,
         Error::Unavailable(_) | Error::Elsewhere(_) => (Code::Unavailable, None),
         Error::DeadlineExceeded(_) => (Code::DeadlineExceeded, None),
+        Error::Unauthenticated(_) => (Code::Unauthenticated, None),
         Error::Denied(_) => (Code::PermissionDenied, Some(pack(&PermissionDeniedFailure::default()))),
         Error::Unimplemented(_) => (Code::Unimplemented, None),
         Error::Internal(_) => (Code::Internal, None),

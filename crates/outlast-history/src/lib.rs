@@ -4,6 +4,7 @@
 //! Knows nothing of gRPC. Spawns no thread, and takes time and randomness from a [`World`].
 
 pub mod host;
+pub mod metrics;
 mod namespaces;
 mod schedules;
 mod search;

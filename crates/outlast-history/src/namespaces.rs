@@ -120,6 +120,15 @@ impl Namespaces {
         .await
     }
 
+    /// Changes what belongs to the cluster, and to no namespace.
+    pub async fn edit_cluster<T: Send>(
+        self: &Arc<Self>,
+        edit: impl FnOnce(&mut Namespace) -> Result<T> + Send,
+    ) -> Result<T> {
+        self.cluster_id().await?;
+        self.change("", |turn| edit(turn.family.current.as_mut().expect("it has an id").edit())).await
+    }
+
     pub async fn register(self: &Arc<Self>, request: RegisterNamespaceRequest) -> Result<()> {
         let name = request.namespace.clone();
         self.change(&name, |turn| {

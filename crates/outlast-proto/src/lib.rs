@@ -2,6 +2,7 @@
 //!
 //! Holds no logic.
 
+pub mod access;
 pub mod own;
 mod spliced;
 pub mod token;

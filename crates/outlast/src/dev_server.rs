@@ -52,7 +52,7 @@ pub struct Flags {
     /// The port for SDKs and the Temporal CLI
     #[arg(long, short, default_value_t = 7233)]
     port: u16,
-    /// The port for the health check. Without it, there is none
+    /// The port for the HTTP API and metrics. Without it, there is none
     #[arg(long)]
     http_port: Option<u16>,
     /// Listen beyond loopback, with no authentication

@@ -5,6 +5,7 @@
 
 mod embedded;
 mod node;
+pub mod security;
 mod server;
 pub mod settings;
 pub mod testing;

@@ -1,12 +1,15 @@
 //! The `outlast` command.
 
+mod access;
 mod cluster;
 mod dev_server;
+mod log;
 mod queue;
 mod remote;
+mod secure;
 mod table;
 
-use std::io::{IsTerminal, Write};
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -36,6 +39,11 @@ enum Cli {
     /// See the nodes of a cluster.
     #[command(subcommand)]
     Cluster(cluster::Command),
+    /// Make a CA, certificates and a first API key, for `serve --secure`.
+    Secure(secure::Command),
+    /// Give and revoke API keys, and access for client certificates.
+    #[command(subcommand)]
+    Access(access::Command),
     /// Stand in for `temporal server`, as the SDKs' test helpers call it.
     #[command(subcommand)]
     Server(ServerCommand),
@@ -56,7 +64,7 @@ struct Flags {
     /// The address for SDKs and the Temporal CLI [default: 127.0.0.1:7233]
     #[arg(long, value_name = "ADDRESS")]
     listen: Option<String>,
-    /// The address for the health check [default: 127.0.0.1:8233]
+    /// The address for the web UI, the HTTP API and metrics [default: 127.0.0.1:8233]
     #[arg(long, value_name = "ADDRESS")]
     http_listen: Option<String>,
     /// What this node does in a cluster [default: frontend,history,matching,worker]
@@ -68,6 +76,9 @@ struct Flags {
     /// Where other nodes reach this one [default: where it listens]
     #[arg(long, value_name = "ADDRESS")]
     cluster_advertise: Option<String>,
+    /// Turn on TLS and credentials, with the files that `outlast secure` made
+    #[arg(long, value_name = "FOLDER")]
+    secure: Option<String>,
     /// Listen beyond loopback, with no authentication
     #[arg(long)]
     allow_anonymous: bool,
@@ -97,6 +108,7 @@ impl Flags {
             ("roles", self.roles),
             ("cluster-listen", self.cluster_listen),
             ("cluster-advertise", self.cluster_advertise),
+            ("secure", self.secure),
             ("allow-anonymous", self.allow_anonymous.then(|| true.to_string())),
         ];
         for (flag, value) in flags {
@@ -123,6 +135,8 @@ fn run(command: Cli) -> Result<()> {
         Cli::Check(flags) => check(&flags.settings()?),
         Cli::Queue(command) => command.run().map(|table| say(&table)),
         Cli::Cluster(command) => command.run().map(|table| say(&table)),
+        Cli::Secure(command) => command.run().map(|text| say(&text)),
+        Cli::Access(command) => command.run().map(|text| say(&text)),
         Cli::Server(ServerCommand::StartDev(flags)) => flags.run(),
     }
 }
@@ -133,9 +147,7 @@ fn say(text: &str) {
 }
 
 fn serve(settings: &Settings, prepare: impl AsyncFnOnce(&Engine) -> Result<()>) -> Result<()> {
-    let log =
-        tracing_subscriber::fmt().with_writer(std::io::stderr).with_ansi(std::io::stderr().is_terminal());
-    log.with_max_level(settings.log_level).with_target(false).log_internal_errors(false).init();
+    log::start(settings);
     ensure!((1..=1024).contains(&settings.threads), "threads must be from 1 to 1024");
     let mut runtime = match settings.threads {
         1 => tokio::runtime::Builder::new_current_thread(),
@@ -156,10 +168,11 @@ fn greeting(settings: &Settings, server: &Server) -> Result<String> {
         IN_MEMORY => "in memory only; it is lost when the server stops".to_owned(),
         path => std::path::absolute(path)?.display().to_string(),
     };
+    let scheme = if settings.security.has_tls() { "https" } else { "http" };
     let grpc = |address| format!("{address} (Temporal SDKs and the `temporal` CLI; namespace \"default\")");
     let lines = [
         ("Connect:", server.grpc_address.map(grpc)),
-        ("Health:", server.http_address.map(|address| format!("http://{address}/health"))),
+        ("Health:", server.http_address.map(|address| format!("{scheme}://{address}/health"))),
         (
             "Cluster:",
             server.cluster_address.as_ref().map(|address| format!("{address} ({})", settings.roles)),

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use clap::Args;
+use outlast_frontend::security::read_pem;
 use prost::{Message, Name};
 use tonic::Status;
 use tonic::client::Grpc;
@@ -74,7 +75,7 @@ impl Remote {
         if !self.tls.unwrap_or(has_file || self.tls_server_name.is_some() || self.key().is_some()) {
             return Ok(None);
         }
-        let read = |path: &Path| std::fs::read(path).with_context(|| format!("cannot read {path:?}"));
+        let read = |path: &Path| read_pem(path).map_err(anyhow::Error::msg);
         let mut config = match &self.tls_ca_path {
             Some(path) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read(path)?)),
             None => ClientTlsConfig::new().with_native_roots(),

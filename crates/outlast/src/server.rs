@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use outlast_cluster::Cluster;
 use outlast_core::{Error, Role, Time, wire_span};
-use outlast_frontend::Frontend;
+use outlast_frontend::{Frontend, Listener};
 use outlast_history::{Engine, World};
 use outlast_proto::api::RegisterNamespaceRequest;
 use outlast_store::{Sqlite, Store};
@@ -65,11 +65,12 @@ impl Server {
         settings: &Settings,
         prepare: impl AsyncFnOnce(&Engine) -> Result<()>,
     ) -> Result<Self> {
-        let grpc = resolve_public("listen", &settings.listen, settings.allow_anonymous).await?;
+        let grpc = resolve_public("listen", &settings.listen, settings).await?;
         let http = match settings.http_listen.as_str() {
             "" => None,
-            address => Some(resolve_public("http_listen", address, settings.allow_anonymous).await?),
+            address => Some(resolve_public("http_listen", address, settings).await?),
         };
+        let (tls, authorities) = (settings.security.tls()?, settings.security.authorities().await?);
         let store = open_store(settings)?;
         let node = Node::open(settings, &store).await?;
         let grpc = if node.cluster.has_role(Role::Frontend) { Some(bind(grpc).await?) } else { None };
@@ -79,13 +80,24 @@ impl Server {
         let (cluster, cluster_address) = (node.cluster.clone(), node.address.clone());
         peers.tasks.spawn(node.serve(peers.stop.clone()));
         let frontend = start_engine(settings, store, cluster, Arc::new(RealWorld), prepare).await?;
+        // Under a name that another has led here, TLS would fail and no credentials would be sent.
+        let hosts = settings.http_hosts.split(',').chain(settings.http_listen.split(':').next());
+        let hosts =
+            (tls.is_none() && authorities.is_none()).then(|| hosts.map(|it| it.trim().to_owned()).collect());
+        authorities.into_iter().for_each(|authorities| frontend.secure(authorities));
+        let listener = |socket| Listener { socket, tls: tls.clone(), stop: clients.stop.clone() };
         let grpc_address = grpc.as_ref().map(TcpListener::local_addr).transpose()?;
         let http_address = http.as_ref().map(TcpListener::local_addr).transpose()?;
         if let Some(grpc) = grpc {
-            clients.tasks.spawn(outlast_frontend::serve_grpc(frontend.clone(), grpc, clients.stop.clone()));
+            clients.tasks.spawn(outlast_frontend::serve_grpc(frontend.clone(), listener(grpc)));
         }
         if let Some(http) = http {
-            clients.tasks.spawn(outlast_frontend::serve_http(frontend.clone(), http, clients.stop.clone()));
+            clients.tasks.spawn(outlast_frontend::serve_http(
+                frontend.clone(),
+                listener(http),
+                hosts,
+                Default::default(),
+            ));
         }
         let drain_delay = Duration::from_secs(settings.drain_seconds as u64);
         Ok(Self { frontend, grpc_address, http_address, cluster_address, drain_delay, clients, peers })
@@ -198,13 +210,18 @@ pub(crate) async fn resolve(setting: &str, address: &str) -> Result<SocketAddr> 
     found.with_context(|| format!("{setting} must be a host and port, as in 127.0.0.1:7233, not {address:?}"))
 }
 
-async fn resolve_public(setting: &str, address: &str, allow_anonymous: bool) -> Result<SocketAddr> {
-    let found = resolve(setting, address).await?;
-    ensure!(
-        allow_anonymous || found.ip().to_canonical().is_loopback(),
-        "{setting} is {address}, where anyone on the network could read and change every workflow. \
-         Use a loopback address, or pass --allow-anonymous if the network is trusted"
-    );
+async fn resolve_public(setting: &str, address: &str, settings: &Settings) -> Result<SocketAddr> {
+    let (found, security) = (resolve(setting, address).await?, &settings.security);
+    if !found.ip().to_canonical().is_loopback() {
+        ensure!(
+            settings.allow_anonymous || security.checks_credentials() || security.requires_client_certificate,
+            "{setting} is {address}, where anyone on the network could read and change every workflow. \
+             Run `outlast secure DIR` and pass --secure DIR, or pass --allow-anonymous if the network is trusted"
+        );
+        if security.checks_credentials() && !security.has_tls() {
+            tracing::warn!(setting, "credentials cross the network in the clear, unless a proxy adds TLS");
+        }
+    }
     Ok(found)
 }
 

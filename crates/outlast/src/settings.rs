@@ -9,6 +9,8 @@ use anyhow::{Context, Result, anyhow, bail};
 use outlast_history::Options;
 use tracing::level_filters::LevelFilter;
 
+use crate::security::SecuritySettings;
+
 pub const IN_MEMORY: &str = ":memory:";
 const VARIABLE_PREFIX: &str = "OUTLAST_";
 
@@ -23,7 +25,10 @@ pub struct Settings {
     pub lease_seconds: usize,
     pub drain_seconds: usize,
     pub allow_anonymous: bool,
+    pub http_hosts: String,
+    pub security: SecuritySettings,
     pub log_level: LevelFilter,
+    pub log_format: LogFormat,
     pub threads: usize,
     pub archive_roots: String,
     pub engine: Options,
@@ -43,12 +48,29 @@ impl Default for Settings {
             lease_seconds: 5,
             drain_seconds: 0,
             allow_anonymous: false,
+            http_hosts: String::new(),
+            security: SecuritySettings::default(),
             log_level: LevelFilter::INFO,
+            log_format: LogFormat::Text,
             threads: std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2).min(8)),
             archive_roots: String::new(),
             engine: Options::default(),
             sources: BTreeMap::new(),
         }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+impl FromStr for LogFormat {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Self, ()> {
+        [Self::Text, Self::Json].into_iter().find(|it| format!("{it:?}").eq_ignore_ascii_case(text)).ok_or(())
     }
 }
 
@@ -58,7 +80,7 @@ struct Setting<'a> {
     value: &'a mut dyn Value,
 }
 
-trait Value {
+pub(crate) trait Value {
     fn assign(&mut self, text: &str) -> Result<(), &'static str>;
     fn to_toml(&self) -> toml::Value;
 }
@@ -82,6 +104,7 @@ values! {
     bool: "true or false", bool::clone;
     usize: "a whole number, not negative", |number: &usize| i64::try_from(*number).unwrap_or(i64::MAX);
     LevelFilter: "off, error, warn, info, debug or trace", LevelFilter::to_string;
+    LogFormat: "text or json", |format: &LogFormat| format!("{format:?}").to_lowercase();
 }
 
 impl Settings {
@@ -91,7 +114,7 @@ impl Settings {
             ("listen", "The address for SDKs and the Temporal CLI (gRPC).", &mut self.listen),
             (
                 "http_listen",
-                "The address for the health check (HTTP), or empty for none.",
+                "The address for the web UI, the HTTP API, metrics and health checks, or empty for none.",
                 &mut self.http_listen,
             ),
             ("roles", "What this node does in a cluster, between commas.", &mut self.roles),
@@ -120,6 +143,12 @@ impl Settings {
                 "Lets the server listen beyond loopback, with no authentication.",
                 &mut self.allow_anonymous,
             ),
+            (
+                "http_hosts",
+                "Names by which an unsecured server is reached over HTTP, beside localhost, between commas.",
+                &mut self.http_hosts,
+            ),
+            ("log_format", "text, or json for one object a line.", &mut self.log_format),
             ("log_level", "The least important messages that are logged.", &mut self.log_level),
             ("threads", "Threads that serve calls. The store has its own.", &mut self.threads),
             (
@@ -129,11 +158,12 @@ impl Settings {
             ),
             ("cache_bytes", "Roughly how much memory idle workflows may keep.", &mut self.engine.cache_bytes),
         ];
+        let general = general.into_iter().chain(self.security.each());
         let general = general.map(|(key, meaning, value)| Setting { key: key.to_owned(), meaning, value });
         let limits = self.engine.limits.each().into_iter();
         let limits =
             limits.map(|(name, meaning, value)| Setting { key: format!("limits.{name}"), meaning, value });
-        general.into_iter().chain(limits).collect()
+        general.chain(limits).collect()
     }
 
     fn keys(&mut self) -> Vec<String> {

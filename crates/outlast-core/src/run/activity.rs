@@ -8,6 +8,7 @@ use super::Run;
 use super::commands::{BadCommand, Decision, Obeyed};
 use super::history::event;
 use crate::activity::{self, Activity, server_failure, shorten};
+use crate::tally::{AttemptOutcome, Tally};
 use crate::{Context, Error, Excerpt, Result, Time, require, search, span, validate};
 
 /// How a worker names the activity that it speaks of.
@@ -181,6 +182,7 @@ impl Run {
     pub fn start_activity(&mut self, cx: &Context, id: i64, identity: &str) -> ActivityOffer {
         self.edit_activity(id, |activity| activity.start(cx, identity));
         let activity = self.activity(id);
+        cx.tally(Tally::TaskStarted(TaskQueueType::Activity, cx.now - activity.ready_at));
         let token = self.token(TaskKind::Activity, id, activity.stamp);
         let response = PollActivityTaskQueueResponse {
             task_token: token.encode_to_vec(),
@@ -278,6 +280,7 @@ impl Run {
                     identity: identity.to_owned(),
                     ..Default::default()
                 };
+                cx.tally(Tally::Attempt(AttemptOutcome::Completed));
                 self.receive(cx, event(cx, completed));
             }
             ActivityReport::Failed { failure, last_heartbeat } => {
@@ -294,6 +297,7 @@ impl Run {
             ActivityReport::Canceled(details) => {
                 require!(response.cancel_requested, "the activity was not asked to cancel");
                 let started_event_id = self.write_activity_started(cx, id);
+                cx.tally(Tally::Attempt(AttemptOutcome::Canceled));
                 self.receive(cx, event(cx, self.canceled(id, started_event_id, details, identity)));
             }
         }
@@ -312,6 +316,7 @@ impl Run {
             retry_state: retry_state.into(),
             ..Default::default()
         };
+        cx.tally(Tally::Attempt(AttemptOutcome::Failed));
         self.receive(cx, event(cx, failed));
     }
 
@@ -326,6 +331,7 @@ impl Run {
             started_event_id: self.write_activity_started(cx, id),
             retry_state: retry_state.into(),
         };
+        cx.tally(Tally::Attempt(AttemptOutcome::TimedOut));
         self.admit(event(cx, timed_out));
     }
 

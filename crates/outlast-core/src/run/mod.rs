@@ -57,6 +57,7 @@ use crate::activity::Activity;
 use crate::events::Tail;
 use crate::search::Listing;
 use crate::state::{self, Part, Table, Tracked};
+use crate::tally::Tally;
 use crate::time::earliest;
 use crate::{
     Alias, Change, Context, Error, Family, Key, Kind, Machine, NamespaceKey, Result, State, Task, Time,
@@ -345,6 +346,10 @@ impl Machine for Run {
         for run in family.members() {
             run.enforce_limits(cx);
             run.abandon_updates();
+            if !run.is_open() && run.recorded.before().closed_at.is_none() {
+                let (events, bytes) = (run.recorded.last_event_id, run.recorded.history_bytes);
+                cx.tally(Tally::RunClosed { status: run.status(), events, bytes });
+            }
         }
         if let Some(successor) = family.current.as_mut().and_then(|run| run.successor.take()) {
             family.next = Some(*successor);
@@ -354,6 +359,7 @@ impl Machine for Run {
             next.working.has_predecessor = true;
             next.inherit_seat(previous);
         }
+        family.next.iter().for_each(|_| cx.tally(Tally::RunStarted));
         family.members().for_each(|run| run.report(cx));
     }
 

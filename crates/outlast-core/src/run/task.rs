@@ -13,6 +13,7 @@ use prost::Message;
 use super::history::event;
 use super::{Recorded, Run, Working};
 use crate::activity::shorten;
+use crate::tally::{StickyOutcome, Tally};
 use crate::{Context, Error, Excerpt, QueueId, Result, Task, Time, span, validate, wire_span};
 
 /// How long a speculative task waits on the normal queue before a stored one replaces it.
@@ -120,7 +121,8 @@ impl Run {
     }
 
     /// Moves the waiting task to the normal queue, since its worker has gone.
-    pub fn skip_sticky_queue(&mut self) {
+    pub fn skip_sticky_queue(&mut self, cx: &Context) {
+        cx.tally(Tally::Sticky(StickyOutcome::WorkerGone));
         let task = self.task_mut();
         task.sticky_queue.clear();
         task.claim_by = task.is_speculative.then(|| task.scheduled_at + SPECULATIVE_WAIT);
@@ -211,6 +213,10 @@ impl Run {
     pub fn start_task(&mut self, cx: &Context, identity: &str) -> bool {
         let task = self.working.task.as_ref().expect("the run has a workflow task");
         let is_sticky = !task.sticky_queue.is_empty();
+        cx.tally(Tally::TaskStarted(TaskQueueType::Workflow, cx.now - task.scheduled_at));
+        if is_sticky {
+            cx.tally(Tally::Sticky(StickyOutcome::Hit));
+        }
         self.take_seat();
         if !is_sticky && self.working.sticky.is_some() {
             self.clear_stickiness();
@@ -326,6 +332,7 @@ impl Run {
     ) {
         let task = self.task_mut();
         (failed.scheduled_event_id, failed.started_event_id) = (task.scheduled_id, task.started_id);
+        cx.tally(Tally::TaskFailed(failed.cause()));
         let is_closing = failed.cause() == WorkflowTaskFailedCause::UnhandledCommand;
         self.end_task_badly(event(cx, failed), true);
         self.working.is_closing = is_closing;
@@ -346,6 +353,11 @@ impl Run {
     pub(super) fn time_out_task(&mut self, cx: &Context) {
         let task = self.task_mut();
         let has_started = task.started_id != 0;
+        if has_started {
+            cx.tally(Tally::TaskTimedOut);
+        } else if !task.sticky_queue.is_empty() {
+            cx.tally(Tally::Sticky(StickyOutcome::TimedOut));
+        }
         let timed_out = WorkflowTaskTimedOutEventAttributes {
             scheduled_event_id: task.scheduled_id,
             started_event_id: task.started_id,

@@ -3,6 +3,7 @@
 mod activities;
 mod attributes;
 mod batches;
+mod credentials;
 mod namespaces;
 mod polls;
 mod queues;
@@ -23,6 +24,7 @@ pub fn routes() -> Routes {
     activities::add(&mut routes);
     batches::add(&mut routes);
     attributes::add(&mut routes);
+    credentials::add(&mut routes);
     namespaces::add(&mut routes);
     polls::add(&mut routes);
     queues::add(&mut routes);

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use outlast_core::access::Right;
 use outlast_core::namespace::{CLUSTER_NAME, Namespace};
 use outlast_core::{Error, Limits, Result, require};
 use outlast_proto::api::*;
@@ -86,6 +87,7 @@ async fn list(call: Call, request: ListNamespacesRequest) -> Result<ListNamespac
     let directory = call.shared().directory();
     let mut rest = directory
         .iter()
+        .filter(|namespace| call.may(Right::Look, namespace.name()))
         .filter(|namespace| namespace.name().as_bytes() >= request.next_page_token.as_slice());
     Ok(ListNamespacesResponse {
         namespaces: rest

@@ -116,7 +116,9 @@ async fn commit(shared: &Arc<Shared>, group: &mut Vec<Job>) {
         return;
     }
     let has_namespace = writes.iter().any(|write| write.address.kind == Kind::NAMESPACE);
+    let began_at = tokio::time::Instant::now();
     let results = shared.store.commit(writes).await;
+    shared.metrics.count_commit(began_at.elapsed(), &results);
     if let Some(error) = results.iter().find_map(|result| result.as_ref().err()) {
         tracing::error!(%error, "a commit failed");
     }

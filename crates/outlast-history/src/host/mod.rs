@@ -37,6 +37,7 @@ use tokio_util::task::TaskTracker;
 pub use turn::{Turn, Watch};
 pub(crate) use wire::{WireQueue, WireTicket};
 
+use crate::metrics::Metrics;
 use crate::{Delivery, Options, World};
 
 /// Runs the machines of one kind.
@@ -110,7 +111,9 @@ pub struct Shared {
     pub limits: Arc<Limits>,
     pub matching: Arc<Matching<Delivery>>,
     pub workers: Workers,
+    pub metrics: Metrics,
     directory: RwLock<Arc<Directory>>,
+    pub directory_changed: tokio::sync::Notify,
     /// The versions that the directory shows.
     registrations: tokio::sync::Mutex<BTreeMap<Key, i64>>,
     committer: Committer,
@@ -144,7 +147,9 @@ impl Shared {
             limits: Arc::new(options.limits),
             cache_bytes: options.cache_bytes,
             workers: Workers::default(),
+            metrics: Metrics::default(),
             directory: RwLock::default(),
+            directory_changed: Default::default(),
             committer,
             timers: Timers::default(),
             registrations: Default::default(),

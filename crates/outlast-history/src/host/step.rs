@@ -255,6 +255,11 @@ impl<'a, S: Service> Held<'a, S> {
             for warning in turn.cx.take_warnings() {
                 tracing::warn!(namespace = ?turn.cx.namespace.name(), id = ?address.name, "{warning}");
             }
+            let tallies = turn.cx.take_tallies();
+            if !tallies.is_empty() {
+                let (shared, namespace) = (shared.clone(), turn.cx.namespace.clone());
+                saving.actions.push(Box::new(move || shared.metrics.count(namespace.name(), &tallies)));
+            }
             let Turn { family, actions, is_wake, .. } = turn;
             let woken = is_wake.then_some(family.found);
             if let Some(machine) = &mut family.past {
@@ -315,6 +320,9 @@ impl Saving<'_> {
             (Some(due), Some(stored)) if (stored..stored + WAKE_SLACK).contains(&due) => Some(stored),
             (due, _) => due,
         };
+        if let Some(due) = row.wake_at.filter(|_| was_woken) {
+            self.shared.metrics.timer_lag.observe((self.now - due).as_secs_f64());
+        }
         let (key, has_moved) = (row.key, wake_at != row.wake_at);
         if has_moved || was_woken {
             let (shared, address) = (self.shared.clone(), self.address.clone());

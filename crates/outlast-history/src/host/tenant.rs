@@ -40,6 +40,7 @@ impl Tenant for Shared {
             directory.insert(namespace.clone());
         }
         (*self.directory.write(), *known) = (directory.into(), versions);
+        self.directory_changed.notify_waiters();
         Ok(())
     }
 

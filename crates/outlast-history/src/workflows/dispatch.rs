@@ -169,7 +169,7 @@ impl Workflows {
             && self.shared().cluster.holds(first.queue.slot())
             && !matching.was_polled_within(&first.queue, STICKY_SILENCE)
         {
-            run.skip_sticky_queue();
+            run.skip_sticky_queue(&turn.cx);
             (_, ready) = run.backlog_changes();
         }
         let claimed = ready.iter().filter_map(|task| Some((task, matching.claim(task)?)));
@@ -298,7 +298,7 @@ impl Owner<Delivery> for Workflows {
                 let run = turn.family.found().filter(|run| run.has_queued(&task));
                 run.filter(|run| run.awaited_sticky_queue().is_some())
                     .into_iter()
-                    .for_each(Run::skip_sticky_queue);
+                    .for_each(|run| run.skip_sticky_queue(&turn.cx));
                 Ok(())
             });
             // If this fails, the task moves when its time on the sticky queue is up.

@@ -15,6 +15,7 @@ pub struct Fixture {
     pub client: WorkflowServiceClient<Channel>,
     pub channel: Channel,
     pub settings: Settings,
+    browser: std::sync::OnceLock<reqwest::Client>,
     server: Server,
     folder: TempDir,
 }
@@ -49,7 +50,7 @@ impl Fixture {
         let endpoint = Endpoint::from_shared(format!("http://{}", server.grpc_address.unwrap())).unwrap();
         let channel = endpoint.connect().await.unwrap();
         let client = WorkflowServiceClient::new(channel.clone()).max_decoding_message_size(usize::MAX);
-        Self { client, channel, settings, server, folder }
+        Self { client, channel, settings, browser: Default::default(), server, folder }
     }
 
     /// Background work is dropped wherever it is, as in a crash.
@@ -63,6 +64,17 @@ impl Fixture {
         self.server.stop().await;
         let store = outlast_store::Sqlite::snapshot(self.settings.store.as_ref()).unwrap();
         outlast_history::check(&store, |fault| panic!("{fault}")).await.unwrap();
+    }
+
+    /// Needs the setting `http_listen`.
+    pub fn http(&self, verb: &str, path: &str) -> reqwest::RequestBuilder {
+        let url = format!("http://{}{path}", self.server.http_address.unwrap());
+        let connect = || {
+            #[expect(deprecated, reason = "the server uses this provider")]
+            let _ = rustls::crypto::ring::default_provider().install_default();
+            reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap()
+        };
+        self.browser.get_or_init(connect).request(verb.parse().unwrap(), url)
     }
 
     pub async fn start(&self, workflow_id: &str) -> String {

@@ -1,0 +1,39 @@
+//! What a step did that is worth counting. Nothing depends on it.
+
+use std::time::Duration;
+
+use outlast_proto::api::{TaskQueueType, WorkflowExecutionStatus, WorkflowTaskFailedCause};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Tally {
+    RunStarted,
+    RunClosed {
+        status: WorkflowExecutionStatus,
+        events: i64,
+        bytes: i64,
+    },
+    /// After waiting this long for a worker.
+    TaskStarted(TaskQueueType, Duration),
+    TaskFailed(WorkflowTaskFailedCause),
+    TaskTimedOut,
+    Sticky(StickyOutcome),
+    Attempt(AttemptOutcome),
+}
+
+/// Of a workflow task that was meant for the worker that has its run in memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum StickyOutcome {
+    Hit,
+    WorkerGone,
+    TimedOut,
+}
+
+/// Of one attempt at an activity. All but `Retried` end the activity.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum AttemptOutcome {
+    Completed,
+    Retried,
+    Failed,
+    TimedOut,
+    Canceled,
+}

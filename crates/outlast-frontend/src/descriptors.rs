@@ -1,0 +1,52 @@
+//! Temporal's API, described. Nothing is parsed until it is first needed.
+
+use std::convert::Infallible;
+use std::sync::LazyLock;
+
+use outlast_proto::DESCRIPTORS;
+use prost::Message;
+use prost_reflect::prost_types::FileDescriptorSet;
+use prost_reflect::{DescriptorPool, MethodDescriptor};
+use tonic::body::Body;
+use tonic_reflection::server::Builder;
+use tower::util::BoxCloneSyncService;
+
+const SERVICES: [&str; 3] = [
+    "temporal.api.workflowservice.v1.WorkflowService",
+    "temporal.api.operatorservice.v1.OperatorService",
+    "grpc.health.v1.Health",
+];
+const VALID: &str = "the build made the descriptors";
+
+pub static API: LazyLock<DescriptorPool> = LazyLock::new(|| {
+    let mut set = FileDescriptorSet::decode(DESCRIPTORS).expect(VALID);
+    // The comments are most of their size.
+    set.file.iter_mut().for_each(|file| file.source_code_info = None);
+    DescriptorPool::from_file_descriptor_set(set).expect(VALID)
+});
+
+pub fn methods() -> impl Iterator<Item = MethodDescriptor> {
+    SERVICES.iter().flat_map(|name| Vec::from_iter(API.get_service_by_name(name).expect(VALID).methods()))
+}
+
+pub fn path(method: &MethodDescriptor) -> String {
+    format!("/{}/{}", method.parent_service().full_name(), method.name())
+}
+
+type Reflection = BoxCloneSyncService<http::Request<Body>, http::Response<Body>, Infallible>;
+
+/// The gRPC reflection service at `path`, if there is one.
+pub fn reflection(path: &str) -> Option<Reflection> {
+    fn builder() -> Builder<'static> {
+        let builder = Builder::configure().register_encoded_file_descriptor_set(DESCRIPTORS);
+        SERVICES.into_iter().fold(builder, Builder::with_service_name)
+    }
+    static V1: LazyLock<Reflection> = LazyLock::new(|| Reflection::new(builder().build_v1().expect(VALID)));
+    static ALPHA: LazyLock<Reflection> =
+        LazyLock::new(|| Reflection::new(builder().build_v1alpha().expect(VALID)));
+    match path {
+        "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo" => Some(V1.clone()),
+        "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo" => Some(ALPHA.clone()),
+        _ => None,
+    }
+}

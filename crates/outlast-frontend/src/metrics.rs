@@ -1,0 +1,129 @@
+//! The page that Prometheus reads: this node's calls, its engine's counts, and the backlog.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+
+use outlast_core::{Result, Time};
+use outlast_history::host::Shared;
+use outlast_history::metrics::{By, Histograms, Name, Names, register, seconds};
+use outlast_proto::api::{ResourceExhaustedCause, TaskQueueType};
+use prometheus_client::encoding::text::{encode_eof, encode_registry};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
+use tokio::sync::Mutex;
+use tokio::time::Instant;
+use tonic::Code;
+
+/// Only methods that are served have names, so this is never reached.
+const METHODS_MAX: usize = 500;
+const NAMED_QUEUES_MAX: usize = 100;
+/// A backlog is counted row by row. After a count, the store has a rest this many times as long.
+const REST_FACTOR: u32 = 20;
+/// A scrape waits no longer for a count, and shows the one before.
+const COUNT_WAIT: Duration = Duration::from_secs(2);
+
+pub struct Metrics {
+    registry: Registry,
+    methods: Names,
+    requests: Family<By<Code>, Counter>,
+    request_seconds: Histograms<Name>,
+    throttled: Family<By<ResourceExhaustedCause>, Counter>,
+    /// When the backlog may be counted again. Locked during a count.
+    count_at: Arc<Mutex<Instant>>,
+    backlog: Arc<parking_lot::Mutex<Registry>>,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        let mut registry = Registry::default();
+        let (all, times) = (&mut registry, Histograms::new_with_constructor(seconds));
+        Self {
+            methods: Names::new("method", METHODS_MAX),
+            requests: register(all, "requests", "Calls answered", Family::default()),
+            request_seconds: register(all, "request_seconds", "Time of a call, waits included", times),
+            throttled: register(all, "throttled", "Calls refused by a limit", Family::default()),
+            registry,
+            count_at: Mutex::new(Instant::now()).into(),
+            backlog: Arc::default(),
+        }
+    }
+}
+
+impl Metrics {
+    pub fn count_call(&self, method: &str, code: Code, time: Duration) {
+        let method = self.methods.get(method);
+        self.request_seconds.get_or_create(&method).observe(time.as_secs_f64());
+        self.requests.get_or_create(&By(method, "code", code)).inc();
+    }
+
+    pub fn count_throttled(&self, shared: &Shared, headers: &http::HeaderMap, cause: ResourceExhaustedCause) {
+        // Every SDK sends this, and a call may be refused before it is decoded.
+        let named = headers.get("temporal-namespace").and_then(|name| name.to_str().ok());
+        let named = named.filter(|name| shared.directory().by_name(name).is_ok());
+        let namespace = shared.metrics.namespaces.get(named.unwrap_or_default());
+        self.throttled.get_or_create(&By(namespace, "cause", cause)).inc();
+    }
+
+    pub async fn page(&self, shared: &Arc<Shared>) -> String {
+        let count_at = self.count_at.clone().try_lock_owned().ok();
+        if let Some(mut count_at) = count_at.filter(|at| **at <= Instant::now()) {
+            let (counted, backlog, began_at) = (shared.clone(), self.backlog.clone(), Instant::now());
+            shared.spawn(async move {
+                // A store that fails is in the log already. Old figures would hide it.
+                let count = count_backlog(&counted).await.unwrap_or_default();
+                *backlog.lock() = count;
+                *count_at = Instant::now() + began_at.elapsed() * REST_FACTOR;
+            });
+            _ = tokio::time::timeout(COUNT_WAIT, self.count_at.lock()).await;
+        }
+        let (mut text, backlog) = (String::new(), self.backlog.lock());
+        let all = [&self.registry, &shared.metrics.registry, &backlog];
+        let written = all.into_iter().try_for_each(|registry| encode_registry(&mut text, registry));
+        written.and_then(|()| encode_eof(&mut text)).expect("a string takes any text");
+        text
+    }
+}
+
+/// Of the queues that this node owns. The longest have their names, and the rest are summed under none.
+async fn count_backlog(shared: &Shared) -> Result<Registry> {
+    let (mut registry, mut queues) = (Registry::default(), Vec::new());
+    for queue in shared.store.queues().await?.into_iter().filter(|it| shared.cluster.holds(it.slot())) {
+        let ranks = shared.store.backlog_size(&queue, Time::MAX).await?;
+        let oldest = ranks.iter().map(|rank| rank.oldest).min();
+        queues.extend(
+            oldest.map(|oldest| (Reverse(ranks.iter().map(|it| it.count).sum::<u64>()), oldest, queue)),
+        );
+    }
+    queues.sort();
+    let tasks = register(&mut registry, "backlog_tasks", "Tasks that wait", Family::<_, Gauge>::default());
+    let ages = Family::<_, Gauge<f64, AtomicU64>>::default();
+    let ages = register(&mut registry, "backlog_age_seconds", "The oldest one's wait", ages);
+    let (directory, now) = (shared.directory(), shared.world.now());
+    let add = |namespace: &str, kind: TaskQueueType, queue: &str, count: u64, age: Duration| {
+        let labels =
+            (By(shared.metrics.namespaces.get(namespace), "kind", kind), [("task_queue", queue.to_owned())]);
+        tasks.get_or_create(&labels).inc_by(count as i64);
+        let oldest = ages.get_or_create(&labels);
+        oldest.set(oldest.get().max(age.as_secs_f64()));
+    };
+    for namespace in directory.iter() {
+        for kind in [TaskQueueType::Workflow, TaskQueueType::Activity] {
+            add(namespace.name(), kind, "", 0, Duration::ZERO);
+        }
+    }
+    for (place, (Reverse(count), oldest, queue)) in queues.into_iter().enumerate() {
+        let namespace = directory.by_key(queue.namespace).map_or("", |namespace| namespace.name());
+        add(
+            namespace,
+            queue.kind,
+            if place < NAMED_QUEUES_MAX { &queue.name } else { "" },
+            count,
+            now - oldest,
+        );
+    }
+    Ok(registry)
+}

@@ -1,0 +1,133 @@
+//! Temporal's HTTP API: each route stands for one method, and each error for its status.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::extract::{FromRequestParts, Path, Request, State};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{MethodFilter, on};
+use http::{Method, StatusCode, header};
+use outlast_core::{Error, require};
+use prost::Message;
+use prost_reflect::DynamicMessage;
+use tonic::{Code, Status};
+
+use super::json::{self, Style};
+use crate::{Frontend, descriptors, status};
+
+/// The `google.api.http` options of Temporal's protos, which their compiled descriptors have lost.
+/// A test compares the two.
+const ROUTES: &str = include_str!("routes.txt");
+const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+const TERSE: Style = Style { is_pretty: false, has_shorthand: true };
+
+#[derive(Clone, Copy)]
+struct Route {
+    template: &'static str,
+    method: &'static str,
+}
+
+pub fn routes() -> Router<Arc<Frontend>> {
+    let router = ROUTES.lines().fold(Router::new(), |router, line| {
+        let [verb, template, method] = Vec::from_iter(line.split(' '))[..] else {
+            panic!("{line} is no route")
+        };
+        let verb = verb.parse::<Method>().ok().and_then(|verb| MethodFilter::try_from(verb).ok());
+        // The router wants one name for a place, and the templates have several.
+        let places = template.split('/').enumerate();
+        let places =
+            places.map(|(at, part)| if part.starts_with('{') { format!("{{{at}}}") } else { part.into() });
+        let serve = move |State(frontend), request| Route { template, method }.serve(frontend, request);
+        router.route(&Vec::from_iter(places).join("/"), on(verb.expect("the verb is known"), serve))
+    });
+    router.method_not_allowed_fallback(async || refusal(Error::Unimplemented("Method Not Allowed".into())))
+}
+
+impl Route {
+    async fn serve(self, frontend: Arc<Frontend>, request: Request) -> Response {
+        let query = request.uri().query().unwrap_or_default();
+        let query = Vec::from_iter(url::form_urlencoded::parse(query.as_bytes()).into_owned());
+        let has = |flag| query.iter().any(|(name, _)| name == flag);
+        let style = Style { is_pretty: has("pretty"), has_shorthand: !has("noPayloadShorthand") };
+        match self.call(frontend, request, query, style).await {
+            Ok(body) => answer(StatusCode::OK, body),
+            Err(status) => failure(&status, style),
+        }
+    }
+
+    async fn call(
+        self,
+        frontend: Arc<Frontend>,
+        request: Request,
+        query: Vec<(String, String)>,
+        style: Style,
+    ) -> Result<Vec<u8>, Status> {
+        let (mut head, body) = request.into_parts();
+        let method =
+            descriptors::methods().find(|it| it.name() == self.method).expect("a route has a method");
+        let read = async {
+            // A stranger's body is not worth reading.
+            frontend.identify(&head.headers, &head.extensions).await?;
+            let Path(values) = Path::<Vec<String>>::from_request_parts(&mut head, &())
+                .await
+                .map_err(|_| Error::invalid("the path is not UTF-8"))?;
+            let names = self.template.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}'));
+            let limit = frontend.engine.shared.limits.request_bytes;
+            let too_large = || format!("the request is cut short, or larger than the limit of {limit} bytes");
+            let mut draft = json::Draft::new(method.input());
+            if head.method == Method::POST {
+                let body = tokio::time::timeout(BODY_TIMEOUT, axum::body::to_bytes(body, limit)).await;
+                draft.read(&body.ok().and_then(Result::ok).ok_or_else(|| Error::Invalid(too_large()))?)?;
+            } else {
+                query.iter().try_for_each(|(name, text)| draft.set(name, text, false))?;
+            }
+            names.zip(&values).try_for_each(|(name, text)| draft.set(name, text, true))?;
+            let bytes = draft.finish()?.encode_to_vec();
+            require!(bytes.len() <= limit, "{}", too_large());
+            Ok(bytes)
+        };
+        let (path, bytes) = (descriptors::path(&method), read.await.map_err(status::from_error)?);
+        let reply = frontend.call_with(&path, &head.headers, &head.extensions, bytes.into());
+        let reply = DynamicMessage::decode(method.output(), reply.await?).map_err(Error::damaged);
+        reply.and_then(|reply| json::write(&reply, style)).map_err(status::from_error)
+    }
+}
+
+pub async fn no_route() -> Response {
+    failure(&Status::not_found("Not Found"), TERSE)
+}
+
+pub fn refusal(error: Error) -> Response {
+    failure(&status::from_error(error), TERSE)
+}
+
+fn failure(status: &Status, style: Style) -> Response {
+    let code = match status.code() {
+        Code::InvalidArgument | Code::FailedPrecondition | Code::OutOfRange => StatusCode::BAD_REQUEST,
+        Code::Unauthenticated => StatusCode::UNAUTHORIZED,
+        Code::PermissionDenied => StatusCode::FORBIDDEN,
+        Code::NotFound => StatusCode::NOT_FOUND,
+        Code::AlreadyExists | Code::Aborted => StatusCode::CONFLICT,
+        Code::ResourceExhausted => StatusCode::TOO_MANY_REQUESTS,
+        Code::Unimplemented => StatusCode::NOT_IMPLEMENTED,
+        Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+        Code::DeadlineExceeded => StatusCode::GATEWAY_TIMEOUT,
+        _ => StatusCode::INTERNAL_SERVER_ERROR,
+    };
+    let kind =
+        descriptors::API.get_message_by_name("google.rpc.Status").filter(|_| !status.details().is_empty());
+    let detailed =
+        kind.and_then(|kind| json::write(&DynamicMessage::decode(kind, status.details()).ok()?, style).ok());
+    let plain =
+        || serde_json::json!({"code": status.code() as i32, "message": status.message()}).to_string().into();
+    let mut response = answer(code, detailed.unwrap_or_else(plain));
+    if code == StatusCode::UNAUTHORIZED {
+        response.headers_mut().insert(header::WWW_AUTHENTICATE, header::HeaderValue::from_static("Bearer"));
+    }
+    response
+}
+
+fn answer(code: StatusCode, body: Vec<u8>) -> Response {
+    (code, [(header::CONTENT_TYPE, "application/json")], body).into_response()
+}

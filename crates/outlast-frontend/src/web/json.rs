@@ -1,0 +1,307 @@
+//! Protobuf's JSON, with Temporal's shorthand: a payload may be written as the JSON that it holds.
+//!
+//! That JSON passes through as text, so no number in it is ever rounded.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD as BASE64;
+use outlast_core::{Error, Result, require};
+use prost_reflect::{DynamicMessage, FieldDescriptor, Kind, MessageDescriptor, ReflectMessage};
+use serde::de::{DeserializeSeed, Error as _, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::value::{RawValue, to_raw_value};
+use serde_json::{Map, Value, json};
+
+const PAYLOAD: &str = "temporal.api.common.v1.Payload";
+const PAYLOADS: &str = "temporal.api.common.v1.Payloads";
+const MESSAGE_TYPE: &str = "_protoMessageType";
+/// Outside payloads. Two bytes of shorthand grow to two thousand in memory.
+const VALUES_MAX: usize = 20_000;
+const PARAMETER_DEPTH_MAX: usize = 8;
+
+type Members = BTreeMap<String, Box<RawValue>>;
+
+/// What belongs at some place in a message.
+#[derive(Clone)]
+struct Shape {
+    kind: Kind,
+    /// A list or a map of them.
+    is_many: bool,
+}
+
+impl Shape {
+    fn one(kind: Kind) -> Self {
+        Self { kind, is_many: false }
+    }
+
+    fn of(field: &FieldDescriptor) -> Self {
+        let kind = match field.kind() {
+            Kind::Message(entry) if field.is_map() => entry.map_entry_value_field().kind(),
+            kind => kind,
+        };
+        Self { kind, is_many: field.is_list() || field.is_map() }
+    }
+
+    /// Protobuf's own types have forms of their own, and hold no payloads.
+    fn message(&self) -> Option<&MessageDescriptor> {
+        self.kind.as_message().filter(|message| !self.is_many && message.package_name() != "google.protobuf")
+    }
+
+    fn is(&self, name: &str) -> bool {
+        self.message().is_some_and(|message| message.full_name() == name)
+    }
+
+    fn field(&self, name: &str) -> Option<FieldDescriptor> {
+        self.message().and_then(|it| it.get_field_by_json_name(name).or_else(|| it.get_field_by_name(name)))
+    }
+}
+
+/// A request, as it is gathered from a body, a query and a path.
+pub struct Draft {
+    message: MessageDescriptor,
+    json: Value,
+}
+
+impl Draft {
+    pub fn new(message: MessageDescriptor) -> Self {
+        Self { message, json: json!({}) }
+    }
+
+    pub fn read(&mut self, body: &[u8]) -> Result<()> {
+        let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+        if !body.trim_ascii().is_empty() {
+            let (mut json, room) = (serde_json::Deserializer::from_slice(body), &Cell::new(VALUES_MAX));
+            let reader = Reader { shape: Shape::one(Kind::Message(self.message.clone())), room };
+            self.json =
+                reader.deserialize(&mut json).and_then(|it| json.end().map(|()| it)).map_err(invalid)?;
+        }
+        Ok(())
+    }
+
+    /// Sets the field at a path with dots. One that does not exist is ignored.
+    pub fn set(&mut self, path: &str, text: &str, replaces: bool) -> Result<()> {
+        let (mut shape, mut fields) = (Shape::one(Kind::Message(self.message.clone())), Vec::new());
+        for name in path.splitn(PARAMETER_DEPTH_MAX, '.') {
+            let Some(field) = shape.field(name) else { return Ok(()) };
+            shape = Shape::of(&field);
+            fields.push(field);
+        }
+        let place = fields.iter().fold(&mut self.json, |json, field| &mut json[field.json_name()]);
+        let value = match (&shape.kind, text) {
+            (Kind::Bool, "true" | "True" | "1") => true.into(),
+            (Kind::Bool, "false" | "False" | "0") => false.into(),
+            (Kind::Enum(_), _) if let Ok(number) = text.parse::<i32>() => number.into(),
+            _ => long_name(&shape.kind, text.into()),
+        };
+        match place {
+            Value::Array(values) => values.push(value),
+            _ if shape.is_many => *place = vec![value].into(),
+            _ => {
+                require!(replaces || place.is_null(), "{path} is given twice");
+                *place = value;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn finish(self) -> Result<DynamicMessage> {
+        DynamicMessage::deserialize(self.message.clone(), &self.json).map_err(|error| {
+            // The error names no field, so they are tried one by one.
+            let mut members = self.json.as_object().into_iter().flatten();
+            let culprit = members.find(|(name, value)| {
+                DynamicMessage::deserialize(self.message.clone(), json!({ *name: value })).is_err()
+            });
+            invalid(format!("{}: {error}", culprit.map_or("the request", |(name, _)| name)))
+        })
+    }
+}
+
+fn invalid(cause: impl ToString) -> Error {
+    Error::Invalid(cause.to_string())
+}
+
+/// `RejectDuplicate` stands for `WORKFLOW_ID_REUSE_POLICY_REJECT_DUPLICATE`.
+fn long_name(kind: &Kind, value: Value) -> Value {
+    let found = kind.as_enum().zip(value.as_str()).and_then(|(kind, short)| {
+        let wanted = [kind.name(), short].concat();
+        kind.values().find(|it| it.name().replace('_', "").eq_ignore_ascii_case(&wanted))
+    });
+    found.map_or(value, |found| found.name().into())
+}
+
+/// Reads JSON into plain protobuf JSON.
+struct Reader<'a> {
+    shape: Shape,
+    /// How many more values may be read.
+    room: &'a Cell<usize>,
+}
+
+impl<'de> DeserializeSeed<'de> for Reader<'_> {
+    type Value = Value;
+
+    fn deserialize<D: Deserializer<'de>>(self, json: D) -> Result<Value, D::Error> {
+        let too_many =
+            || D::Error::custom(format!("the request has over {VALUES_MAX} values outside payloads"));
+        self.room.set(self.room.get().checked_sub(1).ok_or_else(too_many)?);
+        if self.shape.is(PAYLOAD) {
+            longhand(<&RawValue>::deserialize(json)?).map_err(D::Error::custom)
+        } else if self.shape.is_many || self.shape.message().is_some() {
+            json.deserialize_any(self)
+        } else {
+            let text = <&RawValue>::deserialize(json)?.get();
+            if text.starts_with(['[', '{']) {
+                return Err(D::Error::custom("expected a string, a number or a boolean"));
+            }
+            Ok(long_name(&self.shape.kind, text.parse().map_err(D::Error::custom)?))
+        }
+    }
+}
+
+impl<'de> Visitor<'de> for Reader<'_> {
+    type Value = Value;
+
+    fn expecting(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.write_str(if self.shape.is_many || self.shape.is(PAYLOADS) {
+            "a list or map"
+        } else {
+            "an object"
+        })
+    }
+
+    fn visit_unit<E>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Value, A::Error> {
+        let payloads = self.shape.field("payloads").filter(|_| self.shape.is(PAYLOADS));
+        let kind = match &payloads {
+            Some(field) => field.kind(),
+            None if self.shape.is_many => self.shape.kind.clone(),
+            None => return Err(A::Error::invalid_type(serde::de::Unexpected::Seq, &self)),
+        };
+        let next = || list.next_element_seed(Reader { shape: Shape::one(kind.clone()), ..self }).transpose();
+        let values = Value::Array(std::iter::from_fn(next).collect::<Result<_, _>>()?);
+        Ok(if payloads.is_some() { Value::from_iter([("payloads", values)]) } else { values })
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Value, A::Error> {
+        let mut members = Map::new();
+        while let Some(name) = map.next_key::<String>()? {
+            let (name, shape) = match self.shape.field(&name) {
+                Some(field) => (field.json_name().to_owned(), Shape::of(&field)),
+                None if self.shape.is_many => (name, Shape::one(self.shape.kind.clone())),
+                None => return Err(A::Error::custom(format!("unknown field {name:?}"))),
+            };
+            if members.insert(name.clone(), map.next_value_seed(Reader { shape, ..self })?).is_some() {
+                return Err(A::Error::custom(format!("{name:?} is given twice")));
+            }
+        }
+        Ok(members.into())
+    }
+}
+
+fn longhand(payload: &RawValue) -> serde_json::Result<Value> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Long {
+        metadata: BTreeMap<String, String>,
+        data: Option<String>,
+    }
+    let (text, encode) = (payload.get(), |text: &str| BASE64.encode(text));
+    if text == "null" {
+        return Ok(json!({"metadata": {"encoding": encode("binary/null")}}));
+    } else if text.starts_with('{') {
+        // A user's own object is unlikely to spell a name like json/plain in base64.
+        let is_encoding = |text: &String| {
+            BASE64.decode(text).is_ok_and(|it| !it.is_empty() && it.iter().all(u8::is_ascii_graphic))
+        };
+        if let Ok(Long { metadata, data }) = serde_json::from_str(text)
+            && metadata.get("encoding").is_some_and(is_encoding)
+        {
+            return Ok(json!({"metadata": metadata, "data": data}));
+        } else if text.contains(MESSAGE_TYPE)
+            && let mut members = serde_json::from_str::<Members>(text)?
+            && let Some(name) = members.remove(MESSAGE_TYPE)
+        {
+            let name: String = serde_json::from_str(name.get())?;
+            let metadata = json!({"encoding": encode("json/protobuf"), "messageType": encode(&name)});
+            return Ok(json!({"metadata": metadata, "data": encode(&serde_json::to_string(&members)?)}));
+        }
+    }
+    Ok(json!({"metadata": {"encoding": encode("json/plain")}, "data": encode(text)}))
+}
+
+#[derive(Clone, Copy)]
+pub struct Style {
+    pub is_pretty: bool,
+    pub has_shorthand: bool,
+}
+
+impl Style {
+    fn write(self, json: &impl Serialize) -> serde_json::Result<Vec<u8>> {
+        if self.is_pretty { serde_json::to_vec_pretty(json) } else { serde_json::to_vec(json) }
+    }
+}
+
+pub fn write(message: &DynamicMessage, style: Style) -> Result<Vec<u8>> {
+    let shape = Shape::one(Kind::Message(message.descriptor()));
+    let written = match style.has_shorthand {
+        true => serde_json::to_value(message).and_then(|json| style.write(&Short(shape, &json))),
+        false => style.write(message),
+    };
+    written.map_err(|error| Error::Precondition(format!("the answer has no form in JSON: {error}")))
+}
+
+/// Writes plain protobuf JSON with its payloads in shorthand, and its fields in their order.
+struct Short<'a>(Shape, &'a Value);
+
+impl Serialize for Short<'_> {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        let Self(shape, json) = self;
+        let each = |json| Short(Shape::one(shape.kind.clone()), json);
+        let all_short = || -> Option<Vec<_>> {
+            json["payloads"].as_array().into_iter().flatten().map(shorthand).collect()
+        };
+        match (json, shape.message()) {
+            _ if shape.is(PAYLOAD)
+                && let Some(payload) = shorthand(json) =>
+            {
+                payload.serialize(out)
+            }
+            _ if shape.is(PAYLOADS)
+                && let Some(payloads) = all_short() =>
+            {
+                payloads.serialize(out)
+            }
+            (Value::Object(members), Some(message)) => {
+                out.collect_map(message.fields().filter_map(|field| {
+                    let (name, json) = members.get_key_value(field.json_name())?;
+                    Some((name, Short(Shape::of(&field), json)))
+                }))
+            }
+            (Value::Object(members), None) if shape.is_many => {
+                out.collect_map(members.iter().map(|(name, json)| (name, each(json))))
+            }
+            (Value::Array(values), None) if shape.is_many => out.collect_seq(values.iter().map(each)),
+            _ => json.serialize(out),
+        }
+    }
+}
+
+fn shorthand(payload: &Value) -> Option<Box<RawValue>> {
+    let decode = |json: &Value| BASE64.decode(json.as_str()?).ok();
+    let metadata = &payload["metadata"];
+    match (decode(&metadata["encoding"])?.as_slice(), metadata.as_object()?.len()) {
+        (b"binary/null", _) => to_raw_value(payload).ok(),
+        (b"json/plain", 1) => serde_json::from_slice(&decode(&payload["data"])?).ok(),
+        (b"json/protobuf", 2) => {
+            let mut members: Members = serde_json::from_slice(&decode(&payload["data"])?).ok()?;
+            let name = String::from_utf8(decode(&metadata["messageType"])?).ok()?;
+            members.insert(MESSAGE_TYPE.to_owned(), to_raw_value(&name).ok()?);
+            to_raw_value(&members).ok()
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,69 @@
+//! The HTTP listener: health, metrics, Temporal's HTTP API, and whatever pages it is given.
+
+mod api;
+mod guard;
+mod json;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use guard::Hosts;
+use http::{StatusCode, header};
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use outlast_core::Role;
+use outlast_core::access::{EVERYWHERE, Right};
+use tower::ServiceExt;
+
+use crate::{Frontend, Listener};
+
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+pub async fn serve_http(frontend: Arc<Frontend>, listener: Listener, hosts: Hosts, pages: Router) {
+    let mut router = Router::new().route("/metrics", get(metrics));
+    if frontend.engine.shared.cluster.has_role(Role::Frontend) {
+        router = router.merge(api::routes()).merge(pages.with_state(()));
+    }
+    // Probes come by any name and with no credentials, and learn one bit.
+    let router = router
+        .fallback(api::no_route)
+        .layer(axum::middleware::from_fn_with_state(hosts, guard::guard))
+        .route("/health", get(async || "ok\n"))
+        .route("/ready", get(ready))
+        .with_state(frontend);
+    let serving = listener.serve("http/1.1", async move |stream, name, stop| {
+        let service = hyper::service::service_fn(move |mut request: Request<hyper::body::Incoming>| {
+            name.clone().map(|name| request.extensions_mut().insert(name));
+            router.clone().oneshot(request)
+        });
+        let connection =
+            http1::Builder::new().timer(TokioTimer::new()).serve_connection(TokioIo::new(stream), service);
+        let mut connection = std::pin::pin!(connection);
+        if stop.run_until_cancelled(&mut connection).await.is_none() {
+            connection.as_mut().graceful_shutdown();
+            _ = connection.await;
+        }
+    });
+    serving.await;
+}
+
+async fn ready(State(frontend): State<Arc<Frontend>>) -> (StatusCode, &'static str) {
+    match frontend.is_ready() {
+        true => (StatusCode::OK, "ready\n"),
+        false => (StatusCode::SERVICE_UNAVAILABLE, "not ready\n"),
+    }
+}
+
+async fn metrics(State(frontend): State<Arc<Frontend>>, head: http::request::Parts) -> Response {
+    let principal = frontend.identify(&head.headers, &head.extensions).await;
+    match principal.and_then(|it| it.map_or(Ok(()), |it| it.require(Right::Scrape, EVERYWHERE))) {
+        Ok(()) => {
+            let page = frontend.metrics.page(&frontend.engine.shared).await;
+            ([(header::CONTENT_TYPE, OPEN_METRICS)], page).into_response()
+        }
+        Err(error) => api::refusal(error),
+    }
+}

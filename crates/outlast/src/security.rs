@@ -1,0 +1,107 @@
+//! From settings to what guards a server.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use outlast_core::access::is_sha256;
+use outlast_frontend::security::{Authorities, Issuer, Tls, TlsFiles};
+
+use crate::settings::Value;
+
+/// The files in a folder that `outlast secure` made.
+pub const CA: &str = "ca.pem";
+pub const CERTIFICATE: &str = "server.pem";
+pub const PRIVATE_KEY: &str = "server.key";
+pub const FIRST_KEY_SHA256: &str = "admin.sha256";
+
+#[derive(Clone, Debug, Default)]
+pub struct SecuritySettings {
+    pub folder: String,
+    pub certificate: String,
+    pub private_key: String,
+    pub client_ca: String,
+    pub requires_client_certificate: bool,
+    pub first_key_sha256: String,
+    pub jwks: String,
+    pub issuer: String,
+    pub audience: String,
+}
+
+impl SecuritySettings {
+    pub(crate) fn each(&mut self) -> [(&'static str, &'static str, &mut dyn Value); 9] {
+        [
+            ("secure", "A folder from `outlast secure`. It turns on TLS and credentials.", &mut self.folder),
+            ("tls.certificate", "A PEM file: the server's certificate and chain.", &mut self.certificate),
+            ("tls.key", "A PEM file: that certificate's private key.", &mut self.private_key),
+            ("tls.client_ca", "A PEM file: the CAs that sign clients' certificates.", &mut self.client_ca),
+            (
+                "tls.require_client_certificate",
+                "Refuses a connection that has none.",
+                &mut self.requires_client_certificate,
+            ),
+            ("auth.admin_sha256", "The SHA-256 of the first API key, in hex.", &mut self.first_key_sha256),
+            ("auth.jwks", "A URL or a file: the keys that sign JWTs.", &mut self.jwks),
+            ("auth.issuer", "What a JWT's iss must be.", &mut self.issuer),
+            ("auth.audience", "What a JWT's aud must hold.", &mut self.audience),
+        ]
+    }
+
+    pub fn checks_credentials(&self) -> bool {
+        [&self.folder, &self.first_key_sha256, &self.jwks].iter().any(|setting| !setting.is_empty())
+    }
+
+    pub fn has_tls(&self) -> bool {
+        !self.folder.is_empty() || !self.certificate.is_empty()
+    }
+
+    /// A setting of its own goes before the folder's file.
+    fn file(&self, setting: &str, name: &str) -> String {
+        match setting.is_empty() && !self.folder.is_empty() {
+            true => Path::new(&self.folder).join(name).to_string_lossy().into_owned(),
+            false => setting.to_owned(),
+        }
+    }
+
+    pub(crate) fn tls(&self) -> Result<Option<Arc<Tls>>> {
+        let files = TlsFiles {
+            certificate: self.file(&self.certificate, CERTIFICATE),
+            key: self.file(&self.private_key, PRIVATE_KEY),
+            client_ca: self.file(&self.client_ca, CA),
+            requires_client_certificate: self.requires_client_certificate,
+        };
+        let (has_pair, has_ca) = (!files.certificate.is_empty(), !files.client_ca.is_empty());
+        ensure!(has_pair != files.key.is_empty(), "tls.certificate and tls.key must be set together");
+        ensure!(has_pair || !has_ca, "tls.client_ca needs tls.certificate and tls.key");
+        ensure!(
+            has_ca || !self.requires_client_certificate,
+            "tls.require_client_certificate needs tls.client_ca"
+        );
+        has_pair.then(|| Tls::open(files).map_err(anyhow::Error::from_boxed)).transpose()
+    }
+
+    pub(crate) async fn authorities(&self) -> Result<Option<Authorities>> {
+        let unset = [&self.jwks, &self.issuer, &self.audience].map(String::is_empty);
+        ensure!(unset == [unset[0]; 3], "auth.jwks, auth.issuer and auth.audience must be set together");
+        let mut first_key = self.first_key_sha256.clone();
+        if first_key.is_empty() && !self.folder.is_empty() {
+            let path = self.file("", FIRST_KEY_SHA256);
+            first_key = std::fs::read_to_string(&path).with_context(|| format!("cannot read {path:?}"))?;
+        }
+        let first_key = first_key.trim_start_matches('\u{feff}').trim().to_lowercase();
+        // It is not shown, since it may be the key itself.
+        ensure!(
+            first_key.is_empty() || is_sha256(&first_key),
+            "the admin key's SHA-256 is not 64 hex digits"
+        );
+        let issuer = match self.jwks.as_str() {
+            "" => None,
+            jwks => {
+                let issuer = Issuer::open(&self.issuer, &self.audience, jwks).await;
+                Some(issuer.map_err(|error| anyhow!("cannot use auth.jwks: {error}"))?)
+            }
+        };
+        let first_key_sha256 = (!first_key.is_empty()).then_some(first_key);
+        Ok(self.checks_credentials().then_some(Authorities { first_key_sha256, issuer }))
+    }
+}

@@ -1,0 +1,149 @@
+"""Temporal's HTTP API: routes, parameters, the shorthand for payloads, and errors."""
+
+import base64
+import json
+from urllib.parse import quote
+
+import pytest
+
+from by_hand import Hand, values
+from support import eventually, worker
+from workflows import Notebook
+
+NAMESPACE = "/api/v1/namespaces/default"
+
+
+def b64(text):
+    return base64.b64encode(text.encode()).decode()
+
+
+NULL = {"metadata": {"encoding": b64("binary/null")}}
+BINARY = {"metadata": {"encoding": b64("binary/plain")}, "data": "AAE="}
+
+
+@pytest.fixture
+def api(server):
+    async def call(path, body=None, status=200, method=None):
+        text = body if body is None or isinstance(body, str) else json.dumps(body)
+        code, answer = await server.http(
+            path if path.startswith("/") else f"{NAMESPACE}/{path}", text, method
+        )
+        assert code == status, answer
+        return json.loads(answer)
+
+    return call
+
+
+def launch(name, **fields):
+    return {"workflowType": {"name": "Notebook"}, "task_queue": {"name": name}, **fields}
+
+
+async def first_event(api, name, query=""):
+    history = (await api(f"workflows/{name}/history{query}"))["history"]
+    return history["events"][0]["workflowExecutionStartedEventAttributes"]
+
+
+async def test_a_workflow_from_start_to_result(api, client, name):
+    path = f"workflows/{name}"
+    async with worker(client, name, Notebook):
+        started = await api(path, launch(name, workflowId="unused", workflowIdReusePolicy="RejectDuplicate"))
+        assert await api(f"{path}/signal/note", {"input": ["one"]}) == {}
+        update = {"request": {"meta": {"updateId": "u"}, "input": {"args": ["two"]}}}
+        assert (await api(f"{path}/update/add", update))["outcome"] == {"success": [2]}
+        assert await api(f"{path}/query/read", "") == {"queryResult": [["one", "two"]]}
+        await api(f"{path}/signal/close", "")
+        end = await api(f"{path}/history?waitNewEvent=true&history_event_filter_type=2")
+    assert end["history"]["events"][0]["workflowExecutionCompletedEventAttributes"]["result"] == [
+        ["one", "two"]
+    ]
+    info = (await api(f"/namespaces/default/{path}?execution.runId={started['runId']}"))[
+        "workflowExecutionInfo"
+    ]
+    assert (info["execution"]["workflowId"], info["status"]) == (name, "WORKFLOW_EXECUTION_STATUS_COMPLETED")
+    query = quote(f"WorkflowId = '{name}'")
+    counted = f"workflow-count?query={query}&unknown=1&namespace=ignored"
+    assert await eventually(lambda: api(counted)) == {"count": "1"}
+
+
+async def test_shorthand_is_read_and_written(api, name):
+    proto = {"_protoMessageType": "shop.Order", "id": "7"}
+    await api(
+        f"workflows/{name}", launch(name, input=[1, None, {"a": [True]}, proto], memo={"fields": {"k": "v"}})
+    )
+    short = await first_event(api, name)
+    assert (short["input"], short["memo"]) == ([1, NULL, {"a": [True]}, proto], {"fields": {"k": "v"}})
+    long = (await first_event(api, name, "?noPayloadShorthand"))["input"]["payloads"]
+    assert long[:2] == [{"metadata": {"encoding": b64("json/plain")}, "data": b64("1")}, NULL]
+    metadata = {"encoding": b64("json/protobuf"), "messageType": b64("shop.Order")}
+    assert long[3] == {"metadata": metadata, "data": b64('{"id":"7"}')}
+
+
+@pytest.mark.parametrize(
+    "given, shown",
+    [
+        ([], []),
+        ({"payloads": [5]}, [5]),
+        ([BINARY], {"payloads": [BINARY]}),
+        (
+            [{"metadata": {"encoding": "utf-8"}, "data": "x"}],
+            [{"metadata": {"encoding": "utf-8"}, "data": "x"}],
+        ),
+    ],
+)
+async def test_payloads_in_other_forms(api, name, given, shown):
+    await api(f"workflows/{name}", launch(name, input=given))
+    assert (await first_event(api, name))["input"] == shown
+
+
+async def test_pretty_and_paging(api, server, name):
+    await api(f"workflows/{name}", launch(name))
+    await api(f"workflows/{name}/terminate", {"reason": "done"})
+    assert (await server.http(f"{NAMESPACE}/workflows/{name}?pretty"))[1].startswith(
+        '{\n  "executionConfig": {\n'
+    )
+    ids, token = [], ""
+    while token is not None:
+        page = await api(f"workflows/{name}/history?maximumPageSize=1&nextPageToken={quote(token, safe='')}")
+        ids += [event["eventId"] for event in page["history"].get("events", [])]
+        token = page.get("nextPageToken")
+    assert ids == ["1", "2", "3"]
+
+
+async def test_errors_have_a_status_a_code_and_details(api, name):
+    run_id = (await api(f"workflows/{name}", launch(name)))["runId"]
+    again = await api(f"workflows/{name}", launch(name), 409)
+    assert (again["code"], again["details"][0]["runId"]) == (6, run_id)
+    kind = "type.googleapis.com/temporal.api.errordetails.v1.NamespaceNotFoundFailure"
+    assert (await api("/api/v1/namespaces/nope/workflows", None, 404))["details"] == [
+        {"@type": kind, "namespace": "nope"}
+    ]
+    assert await api("/api/v1/nope", None, 404) == {"code": 5, "message": "Not Found"}
+    assert await api(f"workflows/{name}", None, 501, "PUT") == {"code": 12, "message": "Method Not Allowed"}
+    signal = f"workflows/{name}/signal/s"
+    for path, body, words in [
+        (signal, {"nope": 1}, "nope"),
+        (signal, "{", "EOF"),
+        (signal, {"input": 5}, "5"),
+        (signal, {"identity": "x" * (5 << 20)}, "large"),
+        ("workflows?page_size=x", None, "ize"),
+        ("workflows?query=a&query=b", None, "query"),
+    ]:
+        error = await api(path, body, 400)
+        assert error["code"] == 3 and words in error["message"], error
+
+
+@pytest.mark.outlast_only("it rounds numbers, and cannot route a slash")
+async def test_text_and_numbers_pass_unchanged(api, client, name):
+    name, numbers = f"{name}/<é> ?%+", [12345678901234567890123, {"z": 1, "a": 2}]
+    await api(f"workflows/{quote(name, safe='')}", "\ufeff" + json.dumps(launch("q", input=numbers)))
+    shown = (await first_event(api, quote(name, safe="")))["input"]
+    assert json.dumps(shown) == json.dumps(numbers)
+    event = (await Hand(client, name).history())[0]
+    assert values(event.workflow_execution_started_event_attributes.input) == numbers
+
+
+@pytest.mark.outlast_only("it has no such limits")
+async def test_swollen_bodies_are_refused(api, name):
+    wide = await api(f"workflows/{name}", launch(name, input=[0] * 100_000), 400)
+    deep = await api("activity-fail", '{"failure":' + '{"cause":' * 5000 + "{}" + "}" * 5001, 400)
+    assert "20000 values" in wide["message"] and "recursion" in deep["message"]

@@ -1,0 +1,179 @@
+"""A secured server, as the `temporal` CLI, the Python SDK and an HTTP client meet it."""
+
+import asyncio
+import json
+import os
+import ssl
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+from temporalio.client import Client, TLSConfig
+
+import servers
+from support import eventually, refused, worker
+from workflows import Echo
+
+pytestmark = pytest.mark.outlast_only("it is secured in another way")
+
+
+def run(*argv, env=None, status=0):
+    done = subprocess.run(argv, env=servers.CLI_ENV | (env or {}), capture_output=True, text=True, timeout=60)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stderr if status else done.stdout
+
+
+class Secured:
+    def __init__(self, server, folder):
+        self.server, self.folder, self.admin = server, folder, (folder / "admin.api-key").read_text()
+        self.env = {
+            "TEMPORAL_ADDRESS": server.address,
+            "TEMPORAL_TLS_SERVER_CA_CERT_PATH": str(folder / "ca.pem"),
+            "TEMPORAL_CONFIG_FILE": os.devnull,
+        }
+
+    def outlast(self, line, status=0):
+        env = self.env | {"TEMPORAL_API_KEY": self.admin}
+        return run(servers.OUTLAST, *line.split(), env=env, status=status).strip()
+
+    def temporal(self, line, status=0):
+        return run("temporal", *line.split(), env=self.env, status=status)
+
+    def files(self, name, folder=None):
+        return [(folder or self.folder) / f"client-{name}.{kind}" for kind in ("pem", "key")]
+
+    async def client(self, key=None, files=(None, None)):
+        certificate, private = (file and file.read_bytes() for file in files)
+        ca = (self.folder / "ca.pem").read_bytes()
+        tls = TLSConfig(server_root_ca_cert=ca, client_cert=certificate, client_private_key=private)
+        return await Client.connect(self.server.address, tls=tls, api_key=key)
+
+    async def get(self, path, files=None):
+        context = ssl.create_default_context(cafile=self.folder / "ca.pem")
+        context.verify_flags |= ssl.VERIFY_X509_STRICT
+        if files:
+            context.load_cert_chain(*files)
+        return (await self.server.http(path, tls=context))[0]
+
+
+@contextmanager
+def secured(tmp_path, **settings):
+    folder = tmp_path / "secrets"
+    run(servers.OUTLAST, "secure", folder, "--client", "billing", "--client", "stranger")
+    server = servers.outlast(tmp_path, {"secure": str(folder), **settings})
+    server.answers = lambda: "is ready" in server.log.read_text()
+    with server:
+        yield Secured(server, folder)
+
+
+async def test_api_keys_and_the_log(tmp_path):
+    with secured(tmp_path, log_format="json", log_level="trace") as it:
+        writer, doer = (
+            it.outlast("access add shop default:write"),
+            it.outlast("access add fleet default:worker"),
+        )
+        client, fleet = await it.client(writer), await it.client(doer)
+        async with worker(fleet, "q", Echo):
+            assert await client.execute_workflow(Echo.run, "card 4242", id="a", task_queue="q") == "card 4242"
+        with refused("PERMISSION_DENIED", "key:fleet lacks the permission default:write"):
+            await fleet.get_workflow_handle("a").terminate()
+        assert "card 4242" in it.temporal(f"workflow result -w a --api-key {writer}")
+        it.temporal(f"operator search-attribute create --name Shop --type Keyword --api-key {it.admin}")
+        assert "API key" in it.temporal("workflow list", status=1)
+        assert "no cap" in it.outlast("queue show q")
+        assert "exists already" in it.outlast("access add shop default:read", status=1)
+        assert "NAMESPACE:ROLE" in it.outlast("access add typo default:wrte", status=1)
+
+        assert it.outlast("access revoke shop").split()[3:] == [
+            *("admin", "key", "temporal-system:admin"),
+            *("fleet", "key", "default:worker"),
+        ]
+        with refused("UNAUTHENTICATED", "revoked"):
+            await client.count_workflows()
+
+    log = it.server.log.read_text()
+    lines = [json.loads(line) for line in log.splitlines() if line.startswith("{")]
+    fields = ("message", "caller", "method", "namespace", "subject")
+    audit = [tuple(line[field] for field in fields) for line in lines if line["target"] == "audit"]
+    assert ("denied", "key:fleet", "TerminateWorkflowExecution", "default", "a") in audit
+    assert ("allowed", "key:admin", "AddSearchAttributes", "default", "") in audit
+    assert ("allowed", "key:admin", "Credentials", "", "shop") in audit
+    stored = b"".join(file.read_bytes() for file in tmp_path.glob("outlast.db*"))
+    assert not [key for key in (it.admin, writer, doer) if key in log or key.encode() in stored]
+    assert "card 4242" not in log
+    assert {file.stat().st_mode & 0o777 for file in it.folder.iterdir()} == {0o600}
+
+
+async def test_mutual_tls(tmp_path):
+    run(servers.OUTLAST, "secure", tmp_path / "foreign", "--client", "billing")
+    with secured(tmp_path, **{"tls.require_client_certificate": True}) as it:
+        billing, workflows = it.files("billing"), "/api/v1/namespaces/default/workflows"
+        flags = "--tls-cert-path {} --tls-key-path {}".format(*billing)
+        it.outlast(f"access add billing default:write --certificate {flags}")
+        client = await it.client(files=billing)
+        async with worker(client, "q", Echo):
+            line = f'workflow execute -w a -t q --type Echo -i "mutual" {flags}'
+            assert "mutual" in await asyncio.to_thread(it.temporal, line)
+        assert [await it.get(workflows, billing), await it.get("/metrics", billing)] == [200, 403]
+        assert await it.get(workflows, it.files("stranger")) == 401
+        for files in (None, it.files("billing", tmp_path / "foreign")):
+            with pytest.raises(OSError):
+                await it.get("/health", files)
+            with pytest.raises(RuntimeError):
+                await it.client(it.admin, files or (None, None))
+        it.outlast(f"access revoke billing {flags}")
+        with refused("UNAUTHENTICATED", "billing"):
+            await client.count_workflows()
+
+
+async def test_new_certificates_need_no_restart(tmp_path):
+    with secured(tmp_path) as it:
+
+        async def served():
+            host, port = it.server.http_address.split(":")
+            return ssl.get_server_certificate((host, int(port)))
+
+        first, client = await served(), await it.client(it.admin)
+        (it.folder / "server.key").write_text("half written")
+
+        async def complaint():
+            return await served() == first and "holds no private key" in it.server.log.read_text()
+
+        await eventually(complaint)
+        assert run(servers.OUTLAST, "secure", it.folder, "--host", "outlast.test").count("Made") == 2
+        second = (it.folder / "server.pem").read_text()
+        await eventually(served, lambda text: text.split() == second.split())
+        assert "no cap" in it.outlast("queue show q --tls-server-name outlast.test")
+        assert (await client.count_workflows()).count == 0
+
+
+async def test_pem_files_as_windows_saves_them(tmp_path):
+    folder = tmp_path / "secrets"
+    run(servers.OUTLAST, "secure", folder)
+    for name in ("ca.pem", "server.pem", "server.key", "admin.sha256"):
+        (folder / name).write_text((folder / name).read_text() + "\n", encoding="utf-8-sig", newline="\r\n")
+    with secured(tmp_path) as it:
+        assert "admin" in it.outlast("access list")
+
+
+@pytest.mark.parametrize(
+    "settings, words",
+    [
+        ("secure=nowhere", "nowhere/ca.pem"),
+        ("tls.key=s/server.key", "must be set together"),
+        ("secure=s tls.key=s/ca.key", "cannot use"),
+        ("secure=s tls.client_ca=s/ca.key", "holds no certificate"),
+        ("tls.require_client_certificate=true", "needs tls.client_ca"),
+        ("auth.admin_sha256=outlast_the_key_itself", "not 64 hex digits"),
+        ("auth.jwks=keys.json", "must be set together"),
+        ("auth.jwks=s/ca.pem auth.issuer=i auth.audience=a", "cannot use auth.jwks"),
+        ("auth.jwks=ftp://127.0.0.1/keys auth.issuer=i auth.audience=a", "https://"),
+        ("tls.certificate=s/server.pem tls.key=s/server.key listen=0.0.0.0:0", "outlast secure"),
+    ],
+)
+def test_bad_settings_stop_the_server(tmp_path, monkeypatch, settings, words):
+    monkeypatch.chdir(tmp_path)
+    run(servers.OUTLAST, "secure", "s")
+    flags = [f"--set={setting}" for setting in ["listen=127.0.0.1:0", "http_listen=", *settings.split()]]
+    error = run(servers.OUTLAST, "serve", *flags, status=1)
+    assert words in error and "the_key_itself" not in error
