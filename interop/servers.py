@@ -64,7 +64,7 @@ class Server:
             self.process = subprocess.Popen(self.argv, env=self.env, stdout=log, stderr=log)
         deadline = time.monotonic() + 60
         while self.process.poll() is None and time.monotonic() < deadline:
-            if self.answers():
+            if self._answers():
                 return
             time.sleep(0.02)
         self.kill()
@@ -97,7 +97,7 @@ class Server:
             return f"127.0.0.1:{self.argv[self.argv.index('--http-port') + 1]}"
         return self.argv[self.argv.index("--http-listen") + 1]
 
-    async def http(
+    async def fetch(
         self, path: str, body: str | None = None, method: str | None = None, tls: ssl.SSLContext | None = None
     ) -> tuple[int, str]:
         """Returns the status and the text. With a body, the method is POST unless another is given."""
@@ -115,7 +115,7 @@ class Server:
 
         return await asyncio.to_thread(exchange)
 
-    def answers(self) -> bool:
+    def _answers(self) -> bool:
         # A channel of its own each time, because a shared one backs off after a refused connection.
         options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
         with grpc.insecure_channel(self.address, options) as channel:

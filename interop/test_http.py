@@ -25,7 +25,7 @@ BINARY = {"metadata": {"encoding": b64("binary/plain")}, "data": "AAE="}
 def api(server):
     async def call(path, body=None, status=200, method=None):
         text = body if body is None or isinstance(body, str) else json.dumps(body)
-        code, answer = await server.http(
+        code, answer = await server.fetch(
             path if path.startswith("/") else f"{NAMESPACE}/{path}", text, method
         )
         assert code == status, answer
@@ -98,7 +98,7 @@ async def test_payloads_in_other_forms(api, name, given, shown):
 async def test_pretty_and_paging(api, server, name):
     await api(f"workflows/{name}", launch(name))
     await api(f"workflows/{name}/terminate", {"reason": "done"})
-    assert (await server.http(f"{NAMESPACE}/workflows/{name}?pretty"))[1].startswith(
+    assert (await server.fetch(f"{NAMESPACE}/workflows/{name}?pretty"))[1].startswith(
         '{\n  "executionConfig": {\n'
     )
     ids, token = [], ""

@@ -32,7 +32,7 @@ class Stumbler:
 
 
 async def scrape(server):
-    lines = (await server.http("/metrics"))[1].splitlines()
+    lines = (await server.fetch("/metrics"))[1].splitlines()
     pairs = (line.removeprefix("outlast_").rsplit(" ", 1) for line in lines if not line.startswith("#"))
     return {series.replace('namespace="default"', "*"): float(value) for series, value in pairs}
 
@@ -82,7 +82,7 @@ async def test_each_series_counts_what_happened(own_server):
 async def test_users_names_do_not_grow_the_series(own_server):
     client = await Client.connect(own_server.address)
     await asyncio.gather(*(Hand(client, f"queue-{number}").start() for number in range(130)))
-    await own_server.http("/api/v1/namespaces/nope/workflows/nope")
+    await own_server.fetch("/api/v1/namespaces/nope/workflows/nope")
     seen = await scrape(own_server)
     queues = [count for series, count in seen.items() if series.startswith('backlog_tasks{*,kind="Workflow"')]
     assert sorted(queues) == [1] * 100 + [30] and "nope" not in str(seen)

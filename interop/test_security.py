@@ -53,7 +53,7 @@ class Secured:
         context.verify_flags |= ssl.VERIFY_X509_STRICT
         if files:
             context.load_cert_chain(*files)
-        return (await self.server.http(path, tls=context))[0]
+        return (await self.server.fetch(path, tls=context))[0]
 
 
 @contextmanager
@@ -61,7 +61,7 @@ def secured(tmp_path, **settings):
     folder = tmp_path / "secrets"
     run(servers.OUTLAST, "secure", folder, "--client", "billing", "--client", "stranger")
     server = servers.outlast(tmp_path, {"secure": str(folder), **settings})
-    server.answers = lambda: "is ready" in server.log.read_text()
+    server._answers = lambda: "is ready" in server.log.read_text()
     with server:
         yield Secured(server, folder)
 
