@@ -7,12 +7,14 @@ from uuid import uuid4
 import pytest
 from temporalio.client import Client
 
+import databases
 import servers
 from by_hand import Hand
 
 
 def pytest_addoption(parser):
     parser.addoption("--server", choices=["outlast", "temporal"], default="outlast", help="server to test")
+    parser.addoption("--store", choices=["postgres", "mysql"], help="database to run Outlast on")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -30,7 +32,30 @@ def event_loop():
 
 
 @pytest.fixture(scope="session")
-def make_server(pytestconfig):
+def postgres():
+    """A running PostgreSQL, shared by all tests. `fresh()` gives the URL of an empty database."""
+    yield from running(databases.Postgres)
+
+
+@pytest.fixture(scope="session")
+def mysql():
+    yield from running(databases.MySql)
+
+
+def running(kind):
+    try:
+        database = kind()
+    except databases.Missing as missing:
+        pytest.skip(str(missing))
+    with database:
+        yield database
+
+
+@pytest.fixture(scope="session")
+def make_server(pytestconfig, request):
+    if store := pytestconfig.getoption("store"):
+        database = request.getfixturevalue(store)
+        return lambda *arguments: servers.outlast(*arguments, url=database.fresh())
     return getattr(servers, pytestconfig.getoption("server"))
 
 

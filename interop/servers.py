@@ -3,8 +3,6 @@
 import asyncio
 import json
 import os
-import random
-import socket
 import ssl
 import subprocess
 import time
@@ -16,6 +14,8 @@ from typing import Self
 
 import grpc
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, WorkflowServiceStub
+
+from databases import free_port
 
 ROOT = Path(__file__).resolve().parent.parent
 OUTLAST = os.environ.get("OUTLAST", str(ROOT / "target/debug/outlast"))
@@ -38,15 +38,7 @@ TEMPORAL_HASTE: Mapping[str, object] = {
 
 
 def free_address() -> str:
-    """Picks below the ephemeral range, where no outgoing connection takes the port during a restart."""
-    while True:
-        port = random.SystemRandom().randrange(15_000, 32_000)
-        with socket.socket() as probe:
-            try:
-                probe.bind(("127.0.0.1", port))
-            except OSError:
-                continue
-        return f"127.0.0.1:{port}"
+    return f"127.0.0.1:{free_port()}"
 
 
 class Server:
@@ -141,13 +133,14 @@ class Server:
                 raise RuntimeError(f"{self.store} fails its check:\n{checked.stdout}{checked.stderr}")
 
 
-def outlast(folder: Path, settings: Mapping[str, object] | None = None) -> Server:
-    """An Outlast server with its store in `folder`. Each setting becomes a `--set`."""
+def outlast(folder: Path, settings: Mapping[str, object] | None = None, url: str = "") -> Server:
+    """An Outlast server with its store in `folder`, or else at `url`. Each setting becomes a `--set`."""
     address, store = free_address(), folder / "outlast.db"
-    argv = [OUTLAST, "serve", "--store", str(store), "--listen", address, "--http-listen", free_address()]
+    url = url or str(store)
+    argv = [OUTLAST, "serve", "--store", url, "--listen", address, "--http-listen", free_address()]
     for key, value in (settings or {}).items():
         argv += ["--set", f"{key}={value if isinstance(value, str) else json.dumps(value)}"]
-    return Server(argv, address, store, check=[OUTLAST, "check", "--store", str(store)])
+    return Server(argv, address, store, check=[OUTLAST, "check", "--store", url])
 
 
 def temporal(folder: Path, settings: Mapping[str, object] | None = None) -> Server:

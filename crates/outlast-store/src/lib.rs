@@ -2,19 +2,40 @@
 //!
 //! Knows nothing of workflow rules: state and events are bytes here.
 
+mod copy;
+mod database;
 mod leases;
+mod location;
 mod page;
 mod plan;
+mod row;
+mod search;
 mod sqlite;
 
 use std::ops::Range;
 
 use async_trait::async_trait;
+pub use copy::{Progress, copy};
+pub use database::ID_BYTES_MAX;
 pub use leases::{Leases, NodeId, Roll};
+pub use location::Location;
 use outlast_core::queue::Line;
 use outlast_core::{Address, Alias, Change, Events, Key, NamespaceKey, QueueId, Slots, Ticket, Time};
 pub use page::{Cursor, Page, Search, Tally};
-pub use sqlite::{OpenError, Sqlite};
+pub use sqlite::Sqlite;
+
+/// The newest that this binary understands. Every kind of store records its own.
+const FORMAT: i32 = 1;
+/// Takes the format's place while a copy is being made.
+const UNFINISHED: i32 = -1;
+/// SQLite puts a key and an event id in one number, and any store can be copied to it.
+const KEYS_END: i64 = i64::MAX >> 24;
+/// A larger state is kept apart from its machine's row, which every step rewrites.
+const INLINE_STATE_BYTES_MAX: usize = 3000;
+/// Of history, in one transaction.
+const ERASED_BYTES_MAX: i64 = 4 << 20;
+/// What erasing a row costs beyond its bytes.
+const ROW_BYTES: i64 = 256;
 
 pub type Result<T, E = StoreError> = std::result::Result<T, E>;
 
@@ -31,6 +52,48 @@ pub enum StoreError {
 impl From<StoreError> for outlast_core::Error {
     fn from(error: StoreError) -> Self {
         Self::Unavailable(error.to_string())
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    #[error("another Outlast server is using it")]
+    InUse,
+    #[error("it is not an Outlast store; it was left as it is")]
+    Foreign,
+    #[error("it has format {0}, and this version of Outlast reads up to {FORMAT}; it was left as it is")]
+    Newer(i32),
+    #[error("it is a copy that has not finished; if the copy was interrupted, delete it and copy again")]
+    Unfinished,
+    #[error("{0}")]
+    Other(String),
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+    #[error(transparent)]
+    Sqlite(#[from] rusqlite::Error),
+}
+
+impl From<StoreError> for OpenError {
+    fn from((StoreError::Refused(cause) | StoreError::Failed(cause)): StoreError) -> Self {
+        Self::Other(cause)
+    }
+}
+
+fn check_format(format: i32) -> Result<i32, OpenError> {
+    match format {
+        UNFINISHED => Err(OpenError::Unfinished),
+        ..=FORMAT => Ok(format),
+        _ => Err(OpenError::Newer(format)),
+    }
+}
+
+fn alias_text(alias: &Alias) -> String {
+    match alias {
+        Alias::Current => String::new(),
+        Alias::Key(key) => format!("key:{}", key.0),
+        Alias::Id(id) => format!("id:{id}"),
+        Alias::Start(id) => format!("start:{id}"),
+        Alias::Signal(id) => format!("signal:{id}"),
     }
 }
 

@@ -130,11 +130,16 @@ impl<'a> Picker<'a> {
         })
     }
 
-    /// `rest` is the name at which reading stopped, if it did before the end.
+    /// Those that the page may hold.
+    pub fn keys(&self) -> Vec<i64> {
+        self.best.iter().take(self.search.limit).map(|(_, Reverse(position))| position.key).collect()
+    }
+
+    /// `rest` is the name at which reading stopped, if it did before the end. `listings` follow `keys`.
     pub fn into_page<E>(
         self,
         rest: Option<Vec<u8>>,
-        mut load: impl FnMut(i64) -> Result<Listing, E>,
+        mut listings: impl Iterator<Item = Result<Listing, E>>,
     ) -> Result<Page, E> {
         let (mut page, mut bytes, mut last) = (Page::default(), 0, self.after.unwrap_or_default());
         let cursor = |(sort_key, Reverse(position)), name| Some(Cursor { sort_key, position, name });
@@ -145,7 +150,7 @@ impl<'a> Picker<'a> {
                 });
                 return Ok(Page { next: cursor(last, name.unwrap_or_default()), ..page });
             }
-            let listing = load(position.key)?;
+            let listing = listings.next().expect("each key has a listing")?;
             // On the wire, each attribute has a payload around it.
             bytes += listing.summary.len() + 2 * listing.attributes.len();
             page.listings.push(listing);

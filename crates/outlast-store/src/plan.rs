@@ -12,7 +12,7 @@ use outlast_proto::api::IndexedValueType as Type;
 /// Counting a scan's rows stops here. Fewer are sorted quicker than the rest are passed over.
 const MANY: u64 = 20_000;
 /// More scans than this are read one after another.
-const MERGED_MAX: usize = 64;
+pub const MERGED_MAX: usize = 64;
 
 /// Stands for the close time of what is open.
 pub const OPEN: i64 = i64::MAX - 1;
@@ -168,8 +168,8 @@ impl<'a> Plan<'a> {
         Some(())
     }
 
-    /// The shortest scans that hold every match. `size` counts a scan's rows, up to a limit.
-    pub fn scans<E>(&self, size: &mut impl FnMut(&Scan, u64) -> Result<u64, E>) -> Result<Vec<Scan>, E> {
+    /// The shortest scans that hold every match. `size` counts their rows, up to a limit.
+    pub fn scans<E>(&self, size: &mut impl FnMut(&[Scan], u64) -> Result<u64, E>) -> Result<Vec<Scan>, E> {
         let Some((rows, scans)) = self.cheapest(self.rest.iter().copied(), size)? else {
             return Ok(self.everything());
         };
@@ -205,7 +205,7 @@ impl<'a> Plan<'a> {
     fn cheapest<'f, E>(
         &self,
         parts: impl Iterator<Item = &'f Filter>,
-        size: &mut impl FnMut(&Scan, u64) -> Result<u64, E>,
+        size: &mut impl FnMut(&[Scan], u64) -> Result<u64, E>,
     ) -> Result<Option<Cover>, E> {
         let covers: Vec<_> = parts.map(|part| self.cover(part, size)).collect::<Result<_, E>>()?;
         Ok(covers.into_iter().flatten().min_by_key(cost))
@@ -214,7 +214,7 @@ impl<'a> Plan<'a> {
     fn cover<E>(
         &self,
         filter: &Filter,
-        size: &mut impl FnMut(&Scan, u64) -> Result<u64, E>,
+        size: &mut impl FnMut(&[Scan], u64) -> Result<u64, E>,
     ) -> Result<Option<Cover>, E> {
         match filter {
             Filter::Is(condition) => {
@@ -291,17 +291,16 @@ impl<'a> Plan<'a> {
 }
 
 /// Whether the scans have too many rows to read for each page.
-pub fn are_long<E>(scans: &[Scan], size: &mut impl FnMut(&Scan, u64) -> Result<u64, E>) -> Result<bool, E> {
-    Ok(measure(scans.to_vec(), size, MANY)?.0 >= MANY)
+pub fn are_long<E>(scans: &[Scan], size: &mut impl FnMut(&[Scan], u64) -> Result<u64, E>) -> Result<bool, E> {
+    Ok(size(scans, MANY)? >= MANY)
 }
 
 fn measure<E>(
     scans: Vec<Scan>,
-    size: &mut impl FnMut(&Scan, u64) -> Result<u64, E>,
+    size: &mut impl FnMut(&[Scan], u64) -> Result<u64, E>,
     most: u64,
 ) -> Result<Cover, E> {
-    let rows = scans.iter().try_fold(0, |rows, scan| Ok(rows + size(scan, most - rows)?))?;
-    Ok((rows, scans))
+    Ok((size(&scans, most)?, scans))
 }
 
 /// Of two long ways, the one that can stop at a full page wins, and then the one that is not by status.

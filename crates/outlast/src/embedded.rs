@@ -71,7 +71,7 @@ impl Embedded {
 
     pub(crate) async fn open_in(world: Arc<dyn World>, settings: &Settings) -> Result<(Self, Arc<Frontend>)> {
         let started = async {
-            let store = open_store(settings)?;
+            let store = open_store(settings).await?;
             anyhow::ensure!(
                 store.leases().is_none(),
                 "an embedded engine needs a file; a database needs a server"

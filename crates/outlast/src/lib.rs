@@ -12,5 +12,5 @@ pub mod testing;
 
 pub use embedded::Embedded;
 pub use outlast_sdk as sdk;
-pub use server::{Server, register, store_file};
+pub use server::{Server, register};
 pub use settings::Settings;

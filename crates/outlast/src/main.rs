@@ -2,6 +2,7 @@
 
 mod access;
 mod cluster;
+mod copy;
 mod dev_server;
 mod log;
 mod queue;
@@ -15,10 +16,9 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser, Subcommand};
-use outlast::settings::IN_MEMORY;
-use outlast::{Server, Settings, store_file};
+use outlast::{Server, Settings};
 use outlast_history::Engine;
-use outlast_store::Sqlite;
+use outlast_store::Location;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -33,6 +33,8 @@ enum Cli {
     Config(Flags),
     /// Rebuild every run from its history, and compare it with what is stored.
     Check(Flags),
+    /// Back up a store, restore it, or move it to another kind of database.
+    Copy(copy::Flags),
     /// Cap how many activities and workflows each fairness key may run at once.
     #[command(subcommand)]
     Queue(queue::Command),
@@ -58,8 +60,8 @@ enum ServerCommand {
 /// Flags outrank OUTLAST_* variables, which outrank the file.
 #[derive(Args)]
 struct Flags {
-    /// The file that holds everything, or :memory: [default: outlast.db]
-    #[arg(long, value_name = "FILE")]
+    /// A file, a postgres:// or mysql:// URL, or :memory: [default: outlast.db]
+    #[arg(long, value_name = "STORE")]
     store: Option<String>,
     /// The address for SDKs and the Temporal CLI [default: 127.0.0.1:7233]
     #[arg(long, value_name = "ADDRESS")]
@@ -133,6 +135,7 @@ fn run(command: Cli) -> Result<()> {
             Ok(())
         }
         Cli::Check(flags) => check(&flags.settings()?),
+        Cli::Copy(flags) => flags.run().map(|summary| say(&summary)),
         Cli::Queue(command) => command.run().map(|table| say(&table)),
         Cli::Cluster(command) => command.run().map(|table| say(&table)),
         Cli::Secure(command) => command.run().map(|text| say(&text)),
@@ -164,9 +167,10 @@ fn serve(settings: &Settings, prepare: impl AsyncFnOnce(&Engine) -> Result<()>) 
 }
 
 fn greeting(settings: &Settings, server: &Server) -> Result<String> {
-    let data = match settings.store.as_str() {
-        IN_MEMORY => "in memory only; it is lost when the server stops".to_owned(),
-        path => std::path::absolute(path)?.display().to_string(),
+    let data = match settings.store.parse()? {
+        Location::Memory => "in memory only; it is lost when the server stops".to_owned(),
+        Location::File(path) => std::path::absolute(path)?.display().to_string(),
+        database @ Location::Database(_) => database.to_string(),
     };
     let scheme = if settings.security.has_tls() { "https" } else { "http" };
     let grpc = |address| format!("{address} (Temporal SDKs and the `temporal` CLI; namespace \"default\")");
@@ -203,14 +207,14 @@ fn stop_signal() -> Result<impl Future<Output = ()>> {
 
 #[tokio::main(flavor = "current_thread")]
 async fn check(settings: &Settings) -> Result<()> {
-    let store = Sqlite::snapshot(store_file(&settings.store)?);
-    let store = store.with_context(|| format!("cannot open the store {:?}", settings.store))?;
+    let location: Location = settings.store.parse()?;
+    let store = location.snapshot().await.with_context(|| format!("cannot open the store {location:?}"))?;
     let mut faults = 0;
     let report = |fault| {
         faults += 1;
         say(&format!("{fault}\n"));
     };
-    let runs = outlast_history::check(&store, report).await?;
+    let runs = outlast_history::check(&*store, report).await?;
     ensure!(faults == 0, "found {faults} faults in {runs} runs");
     say(&format!("{runs} runs match their histories.\n"));
     Ok(())

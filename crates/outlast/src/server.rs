@@ -1,7 +1,6 @@
 //! Puts the parts together, and takes them down in order.
 
 use std::net::SocketAddr;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +10,7 @@ use outlast_core::{Error, Role, Time, wire_span};
 use outlast_frontend::{Frontend, Listener};
 use outlast_history::{Engine, World};
 use outlast_proto::api::RegisterNamespaceRequest;
-use outlast_store::{Sqlite, Store};
+use outlast_store::{ID_BYTES_MAX, Location, Store};
 use outlast_system::{Roots, System};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
@@ -19,7 +18,6 @@ use tokio_util::sync::CancellationToken;
 
 use crate::Settings;
 use crate::node::Node;
-use crate::settings::IN_MEMORY;
 
 const DEFAULT_RETENTION: Duration = Duration::from_secs(3 * 86_400);
 /// How long calls in flight get to finish when the server stops.
@@ -71,7 +69,7 @@ impl Server {
             address => Some(resolve_public("http_listen", address, settings).await?),
         };
         let (tls, authorities) = (settings.security.tls()?, settings.security.authorities().await?);
-        let store = open_store(settings)?;
+        let store = open_store(settings).await?;
         let node = Node::open(settings, &store).await?;
         let grpc = if node.cluster.has_role(Role::Frontend) { Some(bind(grpc).await?) } else { None };
         let http = if let Some(address) = http { Some(bind(address).await?) } else { None };
@@ -118,12 +116,13 @@ impl Server {
     }
 }
 
-pub(crate) fn open_store(settings: &Settings) -> Result<Arc<dyn Store>> {
-    let store = match settings.store.as_str() {
-        IN_MEMORY => Sqlite::in_memory(),
-        path => Sqlite::open(store_file(path)?),
-    };
-    Ok(Arc::new(store.with_context(|| format!("cannot open the store {:?}", settings.store))?))
+pub(crate) async fn open_store(settings: &Settings) -> Result<Arc<dyn Store>> {
+    let location: Location = settings.store.parse()?;
+    ensure!(
+        !matches!(location, Location::Database(_)) || settings.engine.limits.id_bytes <= ID_BYTES_MAX,
+        "limits.id_bytes must be at most {ID_BYTES_MAX} on PostgreSQL or MySQL, whose indexes hold no more"
+    );
+    location.open().await.with_context(|| format!("cannot open the store {location:?}"))
 }
 
 /// All of a server but its listeners, and so all of an embedded one.
@@ -191,18 +190,6 @@ pub async fn register(engine: &Engine, name: &str) -> Result<()> {
         Ok(()) | Err(Error::NamespaceExists(_)) => Ok(()),
         Err(error) => Err(error).with_context(|| format!("cannot register the namespace {name:?}")),
     }
-}
-
-pub fn store_file(store: &str) -> Result<&Path> {
-    // Only the scheme is shown, since a URL may hold a password.
-    let scheme = store.split_once("://").map(|(scheme, _)| scheme);
-    ensure!(
-        scheme.is_none(),
-        "store must be a file or {IN_MEMORY}; {}:// is not supported",
-        scheme.unwrap_or_default()
-    );
-    ensure!(!store.is_empty(), "store is empty");
-    Ok(Path::new(store))
 }
 
 pub(crate) async fn resolve(setting: &str, address: &str) -> Result<SocketAddr> {

@@ -7,14 +7,15 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, bail};
 use outlast_history::Options;
+use outlast_store::Location;
 use tracing::level_filters::LevelFilter;
 
 use crate::security::SecuritySettings;
 
-pub const IN_MEMORY: &str = ":memory:";
+pub const IN_MEMORY: &str = Location::MEMORY;
 const VARIABLE_PREFIX: &str = "OUTLAST_";
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Settings {
     pub store: String,
     pub listen: String,
@@ -110,7 +111,7 @@ values! {
 impl Settings {
     fn each(&mut self) -> Vec<Setting<'_>> {
         let general: [(_, _, &mut dyn Value); _] = [
-            ("store", "The file that holds everything, or :memory: to keep nothing.", &mut self.store),
+            ("store", "A file, a postgres:// or mysql:// URL, or :memory: to keep nothing.", &mut self.store),
             ("listen", "The address for SDKs and the Temporal CLI (gRPC).", &mut self.listen),
             (
                 "http_listen",
@@ -187,7 +188,12 @@ impl Settings {
     pub fn read_file(&mut self, path: &Path) -> Result<()> {
         let source = format!("file {}", path.display());
         let text = std::fs::read_to_string(path).with_context(|| format!("cannot read the {source}"))?;
-        let table = text.parse().with_context(|| format!("the {source} is not valid TOML"))?;
+        // The parser's own message would quote the line, which may hold a password.
+        let table = text.parse().map_err(|error: toml::de::Error| {
+            let before = text.bytes().take(error.span().map_or(0, |span| span.start));
+            let line = 1 + before.filter(|byte| *byte == b'\n').count();
+            anyhow!("the {source} is not valid TOML: line {line}: {}", error.message())
+        })?;
         self.read_table("", table, &source)
     }
 
@@ -229,13 +235,20 @@ fn nearest(name: &str, candidates: impl IntoIterator<Item = String>) -> (String,
     scored.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(score, name)| (name, score)).unwrap_or_default()
 }
 
-/// A valid settings file, with each value's meaning and source.
+/// A valid settings file, with each value's meaning and source, but without the store's password.
 impl fmt::Display for Settings {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        for Setting { key, meaning, value } in self.clone().each() {
+        let mut shown = Self { store: Location::shown(&self.store), ..self.clone() };
+        for Setting { key, meaning, value } in shown.each() {
             let source = self.sources.get(&key).map_or("default", String::as_str).escape_debug();
             writeln!(out, "# {meaning}\n{key} = {}  # {source}\n", value.to_toml())?;
         }
         Ok(())
+    }
+}
+
+impl fmt::Debug for Settings {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        fmt::Display::fmt(self, out)
     }
 }

@@ -9,14 +9,9 @@ use rusqlite::types::ValueRef;
 use rusqlite::{CachedStatement, Connection, OptionalExtension, Result, Rows, params};
 
 use super::write::run;
-use crate::page::Picker;
+use crate::Search;
 use crate::plan::{self, Plan, Position, Scan, Term};
-use crate::{Cursor, Page, Search, Tally};
-
-const STRETCH_ROWS: i64 = 2000;
-/// After this many stretches a page goes out short. Some clients stop at an empty one, so that takes more.
-const STRETCHES_USUAL: usize = 10;
-const STRETCHES_MAX: usize = 250;
+use crate::search::{Groups, Index};
 
 /// Writes only the terms that differ from those of the listing that it replaces.
 pub fn put(db: &Connection, address: &Address, Key(key): Key, listing: Option<&Listing>) -> Result<()> {
@@ -52,90 +47,50 @@ pub struct Reader<'a> {
     pub must_stop: &'a dyn Fn() -> Result<()>,
 }
 
-impl<'a> Reader<'a> {
-    pub fn list(&self, after: Option<Cursor>) -> Result<Page> {
-        let mut picker = Picker::new(self.search, after);
-        let (plan, size) = (picker.plan(), &mut |scan: &Scan, most| self.size(scan, most));
-        let (scans, mut rest) = (plan.scans(size)?, None);
-        match picker.unread_name.clone() {
-            Some(from) if plan::are_long(&scans, size)? => {
-                let names =
-                    if let [Scan::Names(names)] = &scans[..] { names.clone() } else { vec![]..vec![0xff] };
-                rest = self.pick_by_name(&mut picker, &plan, from.max(names.start)..names.end)?;
-            }
-            _ => self.each_match(&plan, &scans, |attributes, key, position| {
-                if position.is_some_and(|position| picker.is_done_at(position)) {
-                    return ControlFlow::Break(());
-                }
-                picker.offer(attributes, key);
-                ControlFlow::Continue(())
-            })?,
-        }
-        let mut load = self.db.prepare_cached("SELECT attributes, summary FROM listings WHERE key = ?")?;
-        picker.into_page(rest, |key| {
+impl Index for Reader<'_> {
+    type Error = rusqlite::Error;
+
+    fn search(&self) -> &Search {
+        self.search
+    }
+
+    fn size(&self, scans: &[Scan], most: u64) -> Result<u64> {
+        scans.iter().try_fold(0, |rows, scan| {
+            (self.must_stop)()?;
+            let mut statement =
+                self.prepare("SELECT count(*) FROM (SELECT 1", scan, None, "LIMIT +:most)")?;
+            statement.raw_bind_parameter(":most", (most - rows) as i64)?;
+            Ok(rows + only_count(statement)?)
+        })
+    }
+
+    fn name_after(&self, names: Range<Vec<u8>>, rows: i64) -> Result<Option<Vec<u8>>> {
+        let end = "ORDER BY name LIMIT 1 OFFSET :far";
+        let mut statement = self.prepare("SELECT name", &Scan::Names(names), None, end)?;
+        statement.raw_bind_parameter(":far", rows)?;
+        statement.raw_query().next()?.map(|row| row.get(0).map(String::into_bytes)).transpose()
+    }
+
+    fn count_terms(&self, plan: &Plan, scans: &[Scan]) -> Result<Option<u64>> {
+        let count = |scan| only_count(self.prepare("SELECT count(*)", scan, Some(plan), "")?);
+        scans.iter().map(count).sum::<Result<_>>().map(Some)
+    }
+
+    fn count_values(&self, plan: &Plan, scan: &Scan) -> Result<Option<Groups>> {
+        let mut statement = self.prepare("SELECT value, count(*)", scan, Some(plan), "GROUP BY value")?;
+        let groups = statement.raw_query().mapped(|row| Ok((row.get(0)?, row.get::<_, i64>(1)? as u64)));
+        groups.take(self.search.limit + 1).collect::<Result<_>>().map(Some)
+    }
+
+    fn listings(&self, keys: &[i64]) -> impl Iterator<Item = Result<Listing>> {
+        keys.iter().map(|key| {
+            let mut load =
+                self.db.prepare_cached("SELECT attributes, summary FROM listings WHERE key = ?")?;
             load.query_row([key], |row| Ok(Listing { attributes: row.get(0)?, summary: row.get(1)? }))
         })
     }
 
-    /// Reads names in stretches, so that all pages together read each about once. Gives the first one left.
-    fn pick_by_name(
-        &self,
-        picker: &mut Picker,
-        plan: &Plan,
-        names: Range<Vec<u8>>,
-    ) -> Result<Option<Vec<u8>>> {
-        let (mut from, mut stretches) = (names.start, 0);
-        while !picker.is_full() && stretches < if picker.is_empty() { STRETCHES_MAX } else { STRETCHES_USUAL }
-        {
-            let later = Scan::Names([&from[..], &[0]].concat()..names.end.clone());
-            let mut statement =
-                self.prepare("SELECT name", &later, None, "ORDER BY name LIMIT 1 OFFSET :far")?;
-            statement.raw_bind_parameter(":far", STRETCH_ROWS)?;
-            let end =
-                statement.raw_query().next()?.map(|row| row.get(0).map(String::into_bytes)).transpose()?;
-            let stretch = Scan::Names(from..end.clone().unwrap_or_else(|| names.end.clone()));
-            self.each_match(plan, &[stretch], |attributes, key, _| {
-                picker.offer(attributes, key);
-                ControlFlow::Continue(())
-            })?;
-            let Some(end) = end else { return Ok(None) };
-            (from, stretches) = (end, stretches + 1);
-        }
-        Ok(Some(from))
-    }
-
-    pub fn count(&self) -> Result<Tally> {
-        let Search { query, limit, .. } = self.search;
-        let (plan, mut tally) = (Plan::new(&query.filter), Tally::default());
-        let by_value = query.group.as_ref().map(|field| plan.exact_scan_of(field));
-        let (Some(scans), None | Some(Some(_))) = (plan.exact_scans(), &by_value) else {
-            let scans = plan.scans(&mut |scan, most| self.size(scan, most))?;
-            self.each_match(&plan, &scans, |attributes, _, _| {
-                tally.total += 1;
-                for value in
-                    query.group.iter().flat_map(|field| attributes.values(field)).collect::<BTreeSet<_>>()
-                {
-                    *tally.groups.entry(value.to_vec()).or_default() += 1;
-                }
-                if tally.groups.len() > *limit { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-            })?;
-            return Ok(tally);
-        };
-        for scan in &scans {
-            let mut statement = self.prepare("SELECT count(*)", scan, Some(&plan), "")?;
-            tally.total += statement.raw_query().next()?.map_or(Ok(0), |row| row.get::<_, i64>(0))? as u64;
-        }
-        if let Some(scan) = by_value.flatten() {
-            let mut statement =
-                self.prepare("SELECT value, count(*)", &scan, Some(&plan), "GROUP BY value")?;
-            let groups = statement.raw_query().mapped(|row| Ok((row.get(0)?, row.get::<_, i64>(1)? as u64)));
-            tally.groups = groups.take(limit + 1).collect::<Result<_>>()?;
-        }
-        Ok(tally)
-    }
-
-    /// Visits each once. If they come in the usual order, their positions come with them.
-    fn each_match(
+    fn each(
         &self,
         plan: &Plan,
         scans: &[Scan],
@@ -146,8 +101,7 @@ impl<'a> Reader<'a> {
             (self.must_stop)()?;
             let mut rows = load.query([key])?;
             let Some(row) = rows.next()? else { return Ok(false) };
-            let attributes = Attributes(row.get_ref(0)?.as_blob()?);
-            Ok(self.search.query.filter.matches(attributes) && visit(attributes, key, position).is_break())
+            Ok(visit(Attributes(row.get_ref(0)?.as_blob()?), key, position).is_break())
         };
         if plan::can_merge(scans) {
             return self.merge(plan, scans, |position| is_last(position.key, Some(position)));
@@ -164,7 +118,13 @@ impl<'a> Reader<'a> {
         }
         Ok(())
     }
+}
 
+fn only_count(mut statement: CachedStatement) -> Result<u64> {
+    Ok(statement.raw_query().next()?.map_or(Ok(0), |row| row.get::<_, i64>(0))? as u64)
+}
+
+impl<'a> Reader<'a> {
     fn merge(
         &self,
         plan: &Plan,
@@ -190,13 +150,6 @@ impl<'a> Reader<'a> {
             heads.extend(next(&mut streams[index])?.map(|position| (position, index)));
         }
         Ok(())
-    }
-
-    fn size(&self, scan: &Scan, most: u64) -> Result<u64> {
-        (self.must_stop)()?;
-        let mut statement = self.prepare("SELECT count(*) FROM (SELECT 1", scan, None, "LIMIT +:most)")?;
-        statement.raw_bind_parameter(":most", most as i64)?;
-        Ok(statement.raw_query().next()?.map_or(Ok(0), |row| row.get::<_, i64>(0))? as u64)
     }
 
     /// With a plan, terms outside its start times are left out.

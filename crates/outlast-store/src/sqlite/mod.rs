@@ -6,6 +6,7 @@ mod queues;
 mod read;
 mod reclaim;
 mod searchers;
+mod tables;
 mod write;
 
 use std::ops::Range;
@@ -13,7 +14,6 @@ use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-pub use open::OpenError;
 use outlast_core::{Address, Alias, Events, Key, NamespaceKey, QueueId, Slots, Ticket, Time};
 use parking_lot::Mutex;
 use rusqlite::{Connection, ErrorCode};
@@ -21,8 +21,8 @@ use searchers::Searchers;
 use tokio::sync::Semaphore;
 
 use crate::{
-    Alarm, BacklogSize, Cursor, Heads, Page, Record, Resident, Result, Search, Store, StoreError, Tally,
-    Write,
+    Alarm, BacklogSize, Cursor, Heads, KEYS_END, OpenError, Page, Record, Resident, Result, Search, Store,
+    StoreError, Tally, Write, search,
 };
 
 const READERS: usize = 4;
@@ -163,17 +163,17 @@ impl Store for Sqlite {
         self.readers
             .run(|db| {
                 let sql = "SELECT max((SELECT coalesce(max(key), 0) FROM machines), (SELECT coalesce(max(key), 0) FROM remains))";
-                db.query_row(sql, [], |row| Ok(row.get::<_, i64>(0)? + 1..i64::MAX >> 24))
+                db.query_row(sql, [], |row| Ok(row.get::<_, i64>(0)? + 1..KEYS_END))
             })
             .await
     }
 
     async fn list(&self, search: Search, after: Option<Cursor>) -> Result<Page> {
-        self.searchers.run(search, move |reader| reader.list(after.clone())).await
+        self.searchers.run(search, move |reader| search::list(&reader, after.clone())).await
     }
 
     async fn count(&self, search: Search) -> Result<Tally> {
-        self.searchers.run(search, |reader| reader.count()).await
+        self.searchers.run(search, |reader| search::count(&reader)).await
     }
 }
 
@@ -193,14 +193,4 @@ const NUMBER_MAX: i64 = (1 << 24) - 1;
 
 fn row_id(key: Key, number: i64) -> i64 {
     key.0 << 24 | number.clamp(0, NUMBER_MAX)
-}
-
-fn alias_text(alias: &Alias) -> String {
-    match alias {
-        Alias::Current => String::new(),
-        Alias::Key(key) => format!("key:{}", key.0),
-        Alias::Id(id) => format!("id:{id}"),
-        Alias::Start(id) => format!("start:{id}"),
-        Alias::Signal(id) => format!("signal:{id}"),
-    }
 }

@@ -7,23 +7,10 @@ use std::path::{Path, PathBuf};
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags};
 
+use crate::{FORMAT, OpenError};
+
 /// "Outl", in the place that SQLite keeps for the file's owner.
 const APPLICATION_ID: i32 = 0x4f75_746c;
-const FORMAT: i32 = 1;
-
-#[derive(Debug, thiserror::Error)]
-pub enum OpenError {
-    #[error("another Outlast server is using it")]
-    InUse,
-    #[error("it is not an Outlast store; it was left as it is")]
-    Foreign,
-    #[error("it has format {0}, and this version of Outlast reads up to {FORMAT}; it was left as it is")]
-    Newer(i32),
-    #[error(transparent)]
-    Io(#[from] io::Error),
-    #[error(transparent)]
-    Sqlite(#[from] rusqlite::Error),
-}
 
 pub fn writer(path: &Path) -> Result<(Connection, Lock), OpenError> {
     // Closing any handle on a file drops this process's SQLite locks on it, so a store that may be
@@ -107,8 +94,7 @@ fn check_header(header: &[u8]) -> Result<(), OpenError> {
 }
 
 fn check_format(db: &Connection) -> Result<i32, OpenError> {
-    let format = db.query_row("PRAGMA user_version", [], |row| row.get(0))?;
-    if format > FORMAT { Err(OpenError::Newer(format)) } else { Ok(format) }
+    crate::check_format(db.query_row("PRAGMA user_version", [], |row| row.get(0))?)
 }
 
 /// Beside the real file, so that a link to it leads to the same lock.

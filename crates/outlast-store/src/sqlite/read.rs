@@ -5,8 +5,8 @@ use std::ops::Range;
 use outlast_core::{Address, Alias, Events, Key, Kind, NamespaceKey, Slots, Time};
 use rusqlite::{Connection, Params, Result, Row, params};
 
-use super::{NUMBER_MAX, alias_text, row_id};
-use crate::{Alarm, Record, Resident};
+use super::{NUMBER_MAX, row_id};
+use crate::{Alarm, Record, Resident, alias_text};
 
 pub fn all<T>(
     db: &Connection,

@@ -6,17 +6,13 @@ use outlast_core::Key;
 use rusqlite::{Connection, OptionalExtension, Result};
 
 use super::write::{all_rows, run};
+use crate::{ERASED_BYTES_MAX, ROW_BYTES};
 
 /// Free pages are used again, so moving pages to give back the last few is wasted work.
 const SPARE_PAGES: i64 = 256;
 const SPARE_FRACTION: i64 = 10;
 /// Commits wait meanwhile.
 const STEP: Duration = Duration::from_millis(5);
-
-/// Of history, in one transaction. SQLite reads every page that it frees.
-const ERASED_BYTES_MAX: i64 = 4 << 20;
-/// What a row costs beyond its bytes.
-const ROW_BYTES: i64 = 256;
 
 /// Deletes one transaction's share of history.
 #[derive(Default)]

@@ -6,10 +6,8 @@ use outlast_core::{Address, Alias, Change, Key, State};
 use rusqlite::{Connection, Error, Params, Result, params};
 
 use super::reclaim::Eraser;
-use super::{NUMBER_MAX, alias_text, listings, queues, row_id};
-use crate::{Edit, Fate, StoreError, Write};
-
-const INLINE_STATE_BYTES_MAX: usize = 3000;
+use super::{NUMBER_MAX, listings, queues, row_id};
+use crate::{Edit, Fate, INLINE_STATE_BYTES_MAX, StoreError, Write, alias_text};
 
 /// A refusal is rare, so the group starts over without that write. That spares each write a savepoint.
 pub fn group(db: &Connection, writes: &[Write]) -> Result<Vec<crate::Result<()>>> {

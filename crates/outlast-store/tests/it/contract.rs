@@ -3,16 +3,19 @@
 use std::ops::Range;
 
 use outlast_core::queue::Line;
+use outlast_core::search::{Listing, Value};
 use outlast_core::{
     Address, Alias, Change, Events, Key, Kind, NamespaceKey, QueueId, Seat, Slots, State, Task, Time,
 };
 use outlast_proto::api::TaskQueueType;
-use outlast_store::{Edit, Fate, Heads, Record, Sqlite, Store, StoreError, Write};
+use outlast_store::{Edit, Fate, Heads, ID_BYTES_MAX, Record, Sqlite, Store, StoreError, Write};
 
+use crate::databases::on_databases;
+use crate::random_groups::a_group_does_what_its_writes_do_one_by_one;
 use crate::random_queries::random_queries_agree_with_a_plain_evaluator;
 use crate::search::{
     a_listing_is_found_only_where_it_belongs, a_long_list_in_order_of_id_is_read_in_stretches,
-    a_page_of_large_listings_ends_early,
+    a_page_of_large_listings_ends_early, long_values_are_told_apart,
 };
 
 /// Runs each case on each kind of store.
@@ -32,6 +35,11 @@ macro_rules! contract {
                 super::$case(&super::Sqlite::in_memory().unwrap()).await;
             }
         )*}
+
+        on_databases! {
+            |database| &*database.open().await;
+            $($case,)*
+        }
     };
 }
 
@@ -52,13 +60,18 @@ contract! {
     random_queries_agree_with_a_plain_evaluator,
     a_task_is_queued_until_it_is_taken_out,
     seats_are_counted_for_each_key_and_in_all,
+    long_values_are_told_apart,
+    the_longest_names_fit,
+    long_lines_are_read_only_at_their_heads,
+    alarms_keep_to_their_slots,
+    a_group_does_what_its_writes_do_one_by_one,
 }
 
 pub fn address(name: &str) -> Address {
     Address { namespace: NamespaceKey(1), kind: Kind::RUN, name: name.to_owned() }
 }
 
-fn changing(key: i64, version: i64, change: Change) -> Edit {
+pub fn changing(key: i64, version: i64, change: Change) -> Edit {
     Edit { key: Key(key), version, change: Some(change), ..Edit::default() }
 }
 
@@ -66,7 +79,7 @@ pub fn whole(key: i64, version: i64, state: &str) -> Edit {
     changing(key, version, State::Whole(state.into()).into())
 }
 
-fn with(key: i64, version: i64, amend: impl FnOnce(&mut Change)) -> Edit {
+pub fn with(key: i64, version: i64, amend: impl FnOnce(&mut Change)) -> Edit {
     let mut edit = whole(key, version, "state");
     amend(edit.change.as_mut().unwrap());
     edit
@@ -84,7 +97,7 @@ pub async fn commit(
     store.commit(vec![write(0, name, edits)]).await.remove(0)
 }
 
-async fn load(store: &dyn Store, name: &str, alias: Alias) -> Option<Record> {
+pub async fn load(store: &dyn Store, name: &str, alias: Alias) -> Option<Record> {
     store.load(&address(name), &alias).await.unwrap()
 }
 
@@ -92,11 +105,11 @@ pub async fn state(store: &dyn Store, name: &str) -> Option<String> {
     Some(String::from_utf8(load(store, name, Alias::Current).await?.state).unwrap())
 }
 
-fn batch(ids: Range<i64>) -> Events {
+pub fn batch(ids: Range<i64>) -> Events {
     Events { bytes: vec![ids.start as u8; 10].into(), ids }
 }
 
-fn at(micros: i64) -> Time {
+pub fn at(micros: i64) -> Time {
     Time { micros }
 }
 
@@ -269,7 +282,7 @@ async fn alarms_come_earliest_first(store: &dyn Store) {
     assert_eq!(due(i64::MAX, 9).await, [3, 1, 4]);
 }
 
-fn queue() -> QueueId {
+pub fn queue() -> QueueId {
     QueueId { namespace: NamespaceKey(1), kind: TaskQueueType::Activity, name: "q".into() }
 }
 
@@ -330,4 +343,57 @@ async fn seats_are_counted_for_each_key_and_in_all(store: &dyn Store) {
         assert_eq!(taken().await, left);
     }
     assert_eq!(store.queues().await.unwrap(), []);
+}
+
+pub fn task(id: i64, fairness_key: &str) -> Task {
+    let priority = outlast_proto::api::Priority { fairness_key: fairness_key.into(), ..Default::default() };
+    Task { queue: queue(), priority, ready_at: at(id), id, takes_seat: true }
+}
+
+/// Databases compress what they index, so one of the names is noise.
+async fn the_longest_names_fit(store: &dyn Store) {
+    let rng = &mut fastrand::Rng::with_seed(1);
+    let noise = (0..ID_BYTES_MAX).map(|_| rng.char('\0'..='\x7f')).collect();
+    for (key, name) in (1..).zip(["\0".repeat(ID_BYTES_MAX), noise]) {
+        let queue = QueueId { name: name.clone(), ..queue() };
+        let task = Task { queue: queue.clone(), ready_at: Time::MAX, ..task(i64::MAX, &name[..64]) };
+        let mut listing = Listing::new(&name, at(0), None, vec![]);
+        listing.add(&name, Value::Keyword(name.repeat(2)));
+        let seat = Seat { queue: queue.clone(), key: name[..64].into() };
+        let edit = with(key, 0, |it| {
+            (it.enqueued, it.seated, it.listing) = (vec![task.clone()], vec![seat], Some(listing))
+        });
+        let alias = Alias::Signal(name.clone());
+        commit(store, &name, [Edit { fate: Fate::Retires(vec![alias.clone()]), ..edit }]).await.unwrap();
+
+        assert_eq!(load(store, &name, alias).await.unwrap().key, Key(key));
+        let heads = Heads { rank: 3, from: Line::default(), lines: 1, depth: 1 };
+        let ticket = store.backlog(&queue, heads).await.unwrap().remove(0);
+        assert_eq!((ticket.task, &ticket.owner_name), (task, &name));
+        assert_eq!(store.seats(&queue, vec![name[..64].into()]).await.unwrap(), [1]);
+        assert!(store.queues().await.unwrap().contains(&queue));
+    }
+}
+
+async fn long_lines_are_read_only_at_their_heads(store: &dyn Store) {
+    let lengths = [1, 300, 2, 63, 64, 65, 1, 1, 200].into_iter().chain([1; 80]);
+    let mut ids = 0..;
+    let line = |(line, length)| ids.by_ref().take(length).map(|id| task(id, &format!("{line:02}"))).collect();
+    let all: Vec<Vec<_>> = lengths.enumerate().map(line).collect();
+    commit(store, "a", [with(1, 0, |change| change.enqueued = all.concat())]).await.unwrap();
+    for (lines, depth) in [(1, 1), (2, 100), (4, 63), (6, 64), (9, 4), (70, 1), (999, 3), (999, 999)] {
+        let tickets = store.backlog(&queue(), Heads { rank: 3, from: Line::default(), lines, depth }).await;
+        let expected = all.iter().take(lines).flat_map(|line| line.iter().take(depth));
+        assert!(tickets.unwrap().iter().map(|ticket| &ticket.task).eq(expected), "{lines} lines of {depth}");
+    }
+}
+
+async fn alarms_keep_to_their_slots(store: &dyn Store) {
+    let waking =
+        |key: i64| write(0, &key.to_string(), [Edit { wake_at: Some(Some(at(key))), ..whole(key, 0, "") }]);
+    assert!(store.commit((1..=60).map(waking).collect()).await.iter().all(Result::is_ok));
+    let slots = (1..=20).map(|third| address(&(3 * third).to_string()).slot()).collect();
+    let alarms = store.alarms(&slots, at(99), 15).await.unwrap();
+    assert_eq!(Vec::from_iter(alarms.iter().map(|it| it.key.0)), Vec::from_iter((3..=45).step_by(3)));
+    assert_eq!(store.alarms(&Slots::none(), at(99), 15).await.unwrap(), []);
 }

@@ -1,4 +1,11 @@
 mod contract;
+mod copy;
+mod databases;
+mod faults;
 mod file;
+mod location;
+mod proxy;
+mod random_groups;
 mod random_queries;
 mod search;
+mod sharing;

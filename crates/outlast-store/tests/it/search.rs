@@ -1,5 +1,6 @@
 //! Lists and counts: their part of the contract, and how slow ones are kept out of the way.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ use outlast_store::{Edit, Fate, Search, Sqlite, Store};
 use tokio::task::JoinHandle;
 
 use crate::contract::{commit, write};
+use crate::databases::on_databases;
 
 pub fn search(query: &str, limit: usize) -> Search {
     let mut namespace = Namespace::default();
@@ -29,13 +31,13 @@ pub fn listed(key: i64, version: i64, listing: Listing) -> Edit {
     Edit { key: Key(key), version, change: Some(change), ..Edit::default() }
 }
 
-fn coloured(name: &str, colour: &str, summary_bytes: usize) -> Listing {
+pub fn coloured(name: &str, colour: &str, summary_bytes: usize) -> Listing {
     let mut listing = Listing::new(name, Time::default(), None, vec![0; summary_bytes]);
     listing.add("Colour", Value::Keyword(colour.into()));
     listing
 }
 
-async fn count(store: &dyn Store, search: Search) -> u64 {
+pub async fn count(store: &dyn Store, search: Search) -> u64 {
     let total = store.count(search.clone()).await.unwrap().total;
     assert_eq!(store.list(search, None).await.unwrap().listings.len() as u64, total);
     total
@@ -85,29 +87,66 @@ pub async fn a_long_list_in_order_of_id_is_read_in_stretches(store: &dyn Store) 
     assert_eq!(found, expected);
 }
 
+/// An index may keep only the beginning of each.
+pub async fn long_values_are_told_apart(store: &dyn Store) {
+    let colour = |length, end: &str| "c".repeat(length) + end;
+    let colours =
+        [510, 511, 512, 2000].map(|length| ["", "a", "b", "\0"].map(|end| colour(length, end))).concat();
+    for (key, colour) in (1..).zip(&colours) {
+        commit(store, &key.to_string(), [listed(key, 0, coloured("", colour, 0))]).await.unwrap();
+    }
+    for wanted in &colours {
+        for (sign, holds) in [
+            ("=", str::eq as fn(&str, &str) -> bool),
+            ("<", str::lt),
+            (">", str::gt),
+            ("STARTS_WITH", |a, b| a.starts_with(b)),
+        ] {
+            let expected = colours.iter().filter(|it| holds(it, wanted)).count() as u64;
+            let found = count(store, search(&format!("Colour {sign} '{wanted}'"), 99)).await;
+            assert_eq!(found, expected, "{sign} {} bytes", wanted.len());
+        }
+    }
+    let groups = store.count(search("GROUP BY Colour", 99)).await.unwrap().groups;
+    assert!(
+        groups.keys().map(|value| &value[1..]).eq(BTreeSet::from_iter(colours.iter().map(String::as_bytes)))
+    );
+}
+
 /// Its listings take `endless` many minutes to look through.
-async fn heavy_store(folder: &tempfile::TempDir) -> Arc<Sqlite> {
-    let store = Sqlite::open(&folder.path().join("store.db")).unwrap();
+async fn fill(store: &dyn Store) {
     let mut edits = Vec::new();
     for key in 1..=3000 {
         let mut listing = coloured("a", "red", 0);
         listing.add("TaskQueue", Value::Keyword("a".repeat(1000)));
         edits.push(Edit { fate: Fate::Retires(vec![]), ..listed(key, 0, listing) });
     }
-    commit(&store, "a", edits).await.unwrap();
-    Arc::new(store)
+    commit(store, "a", edits).await.unwrap();
 }
 
-fn endless(store: &Arc<Sqlite>) -> JoinHandle<()> {
+fn in_file(folder: &tempfile::TempDir) -> Arc<dyn Store> {
+    Arc::new(Sqlite::open(&folder.path().join("store.db")).unwrap())
+}
+
+fn endless(store: &Arc<dyn Store>) -> JoinHandle<()> {
     let query = vec![format!("TaskQueue LIKE '%{}b%'", "a".repeat(500)); 30].join(" OR ");
     let store = store.clone();
     tokio::spawn(async move { drop(store.count(search(&query, 0)).await.unwrap()) })
 }
 
+on_databases! {
+    |database| database.open().await;
+    slow_searches_hold_up_neither_writes_nor_quick_searches,
+}
+
 #[tokio::test]
-async fn slow_searches_hold_up_neither_writes_nor_quick_searches() {
+async fn slow_searches_in_a_file_hold_up_nothing() {
     let folder = tempfile::tempdir().unwrap();
-    let store = heavy_store(&folder).await;
+    slow_searches_hold_up_neither_writes_nor_quick_searches(in_file(&folder)).await;
+}
+
+async fn slow_searches_hold_up_neither_writes_nor_quick_searches(store: Arc<dyn Store>) {
+    fill(&*store).await;
     let slow: Vec<_> = (0..6).map(|_| endless(&store)).collect();
     tokio::time::sleep(Duration::from_millis(200)).await;
     commit(&*store, "b", [listed(9000, 0, coloured("b", "blue", 0))]).await.unwrap();
@@ -120,7 +159,8 @@ async fn slow_searches_hold_up_neither_writes_nor_quick_searches() {
 #[tokio::test]
 async fn slow_searches_in_a_row_let_the_log_start_over() {
     let folder = tempfile::tempdir().unwrap();
-    let store = heavy_store(&folder).await;
+    let store = in_file(&folder);
+    fill(&*store).await;
     let log_mib = || folder.path().join("store.db-wal").metadata().unwrap().len() >> 20;
     let mut keys = 9000..;
     let mut write = async |bytes| {

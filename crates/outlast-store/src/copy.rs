@@ -1,0 +1,192 @@
+//! Copies one store to another, of any kind, table by table. Knows nothing of SQL.
+
+use std::mem;
+
+use async_trait::async_trait;
+use ring::digest::{Context, SHA256};
+use tokio::sync::mpsc;
+
+use crate::row::{Row, Value};
+use crate::{Location, OpenError, Result, Store, StoreError};
+
+const BATCH_BYTES: usize = 1 << 20;
+
+/// With the columns that every store gives and takes. Leases and the roster belong to the cluster that
+/// made them, and terms follow from listings.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Table {
+    /// key, namespace, kind, name, version, wake_at, state
+    Machines,
+    /// namespace, kind, name, alias, key
+    Aliases,
+    /// key, number, bytes
+    Patches,
+    /// key, last event, first event, events
+    History,
+    /// key
+    Remains,
+    /// namespace, kind, queue, rank, fairness key, takes seat, ready at, owner, task, owner's name, priority
+    Backlog,
+    /// namespace, kind, queue, scope, taken
+    Seats,
+    /// key, namespace, kind, attributes, summary
+    Listings,
+}
+
+const TABLES: [(Table, &str); 8] = [
+    (Table::Machines, "machines"),
+    (Table::Aliases, "aliases"),
+    (Table::Patches, "patches"),
+    (Table::History, "history"),
+    (Table::Remains, "remains"),
+    (Table::Backlog, "backlog"),
+    (Table::Seats, "seats"),
+    (Table::Listings, "listings"),
+];
+
+#[async_trait]
+pub trait Tables: Store {
+    async fn rows_in(&self, table: &'static str) -> Result<u64>;
+
+    /// In any order.
+    async fn export(&self, table: Table, batches: Batches) -> Result<()>;
+
+    /// Marks it unfinished, if it is empty and nobody else is using it. Returns whether it was.
+    async fn begin_import(&self) -> Result<bool>;
+
+    async fn import(&self, table: Table, rows: Vec<Row>) -> Result<()>;
+
+    async fn finish_import(&self) -> Result<()>;
+}
+
+/// Takes rows, and holds up their giver while a batch waits.
+pub struct Batches {
+    sender: mpsc::Sender<Vec<Row>>,
+    rows: Vec<Row>,
+    bytes: usize,
+}
+
+impl Batches {
+    pub async fn push(&mut self, row: Row) -> Result<()> {
+        self.bytes += row.weight();
+        self.rows.push(row);
+        if self.bytes < BATCH_BYTES { Ok(()) } else { self.flush().await }
+    }
+
+    pub async fn flush(&mut self) -> Result<()> {
+        self.bytes = 0;
+        let sent = self.sender.send(mem::take(&mut self.rows)).await;
+        sent.map_err(|_| StoreError::Failed("the copy was given up".into()))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Progress {
+    pub is_verifying: bool,
+    pub rows_done: u64,
+    pub rows: u64,
+}
+
+/// Of a table's rows, whatever their order.
+#[derive(Default, PartialEq)]
+struct Checksum(u128);
+
+impl Checksum {
+    fn add(&mut self, Row(values): &Row) {
+        let mut hash = Context::new(&SHA256);
+        for value in values {
+            let (kind, number, bytes) = match value {
+                Value::Null => (0, 0, &[][..]),
+                Value::Int(number) => (1, *number, &[][..]),
+                Value::Bytes(bytes) => (2, bytes.len() as i64, &bytes[..]),
+            };
+            for part in [&[kind][..], &number.to_be_bytes(), bytes] {
+                hash.update(part);
+            }
+        }
+        let hash = *hash.finish().as_ref().first_chunk().expect("the hash has 32 bytes");
+        self.0 = self.0.wrapping_add(u128::from_be_bytes(hash));
+    }
+}
+
+/// Gives the number of rows. Nothing opens the copy until it has been read back and found the same.
+pub async fn copy(
+    from: &Location,
+    to: &Location,
+    mut report: impl FnMut(Progress),
+) -> Result<u64, OpenError> {
+    let about = |doing: &str, location: &Location, error| {
+        OpenError::Other(format!("cannot {doing} {location:?}: {error}"))
+    };
+    let refuse = |why: &str| Err(about("copy to", to, OpenError::Other(why.into())));
+    if matches!(to, Location::Memory) {
+        return refuse("it keeps nothing");
+    }
+    let source = from.snapshot_tables().await.map_err(|error| about("open", from, error))?;
+    let target = to.open_tables().await.map_err(|error| about("open", to, error))?;
+    let (reading, writing) = (
+        |error: StoreError| about("read", from, error.into()),
+        |error: StoreError| about("copy to", to, error.into()),
+    );
+    if !target.begin_import().await.map_err(writing)? {
+        return refuse("it holds data or is in use; it was left as it is");
+    }
+    let (mut rows, mut checksums) = (0, Vec::new());
+    for (_, name) in TABLES {
+        rows += source.rows_in(name).await.map_err(reading)?;
+    }
+    let mut progress = Progress { is_verifying: false, rows_done: 0, rows };
+    for (table, _) in TABLES {
+        let mut checksum = Checksum::default();
+        let import = async |rows: Vec<Row>| {
+            rows.iter().for_each(|row| checksum.add(row));
+            progress.rows_done += rows.len() as u64;
+            target.import(table, rows).await.map_err(writing)?;
+            report(progress);
+            Ok(())
+        };
+        each_batch(&*source, table, reading, import).await?;
+        checksums.push(checksum);
+    }
+    let terms = source.rows_in("terms").await.map_err(reading)?;
+    // A snapshot keeps its database from giving back space.
+    drop(source);
+
+    progress = Progress { is_verifying: true, rows_done: 0, rows: progress.rows_done };
+    for ((table, name), expected) in TABLES.into_iter().zip(checksums) {
+        let mut checksum = Checksum::default();
+        let verify = async |rows: Vec<Row>| {
+            rows.iter().for_each(|row| checksum.add(row));
+            progress.rows_done += rows.len() as u64;
+            report(progress);
+            Ok(())
+        };
+        each_batch(&*target, table, writing, verify).await?;
+        if checksum != expected {
+            return refuse(&format!("its {name} differ from what was written"));
+        }
+    }
+    if target.rows_in("terms").await.map_err(writing)? != terms {
+        return refuse("its index of listings differs from the original's");
+    }
+    target.finish_import().await.map_err(writing)?;
+    Ok(progress.rows)
+}
+
+async fn each_batch(
+    store: &dyn Tables,
+    table: Table,
+    explain: impl Fn(StoreError) -> OpenError,
+    mut visit: impl AsyncFnMut(Vec<Row>) -> Result<(), OpenError>,
+) -> Result<(), OpenError> {
+    let (sender, mut batches) = mpsc::channel(1);
+    let give =
+        async { store.export(table, Batches { sender, rows: Vec::new(), bytes: 0 }).await.map_err(explain) };
+    let take = async {
+        while let Some(rows) = batches.recv().await {
+            visit(rows).await?;
+        }
+        Ok(())
+    };
+    tokio::try_join!(give, take).map(drop)
+}

@@ -1,0 +1,140 @@
+//! Keys of several columns, packed into bytes that sort as the columns do.
+//!
+//! Any stretch of an index is then one range of one column, which every database reads the same way.
+
+use std::ops::Range;
+
+use outlast_core::{Address, Key, Kind, NamespaceKey, QueueId, Task};
+use ring::digest::{SHA256, digest};
+
+use crate::plan::{Position, Term};
+use crate::row::{Row, Value, row};
+
+/// The longest name that fits in an index, even if all of it needs escaping.
+pub const ID_BYTES_MAX: usize = 1200;
+/// A term keeps this much of a name or value, and a hash of the whole.
+pub const CLIP_BYTES: usize = 512;
+pub const POSITION_BYTES: usize = 24;
+
+/// A number starts with its length in bytes, plus one. A negative one starts with zero, and has all eight.
+const TEXT: u8 = 0x10;
+
+pub fn pack(values: &[Value]) -> Vec<u8> {
+    let mut id = Vec::with_capacity(96);
+    for value in values {
+        match value {
+            Value::Null => unreachable!("no key has an empty column"),
+            Value::Int(number) => {
+                let skipped = number.leading_zeros() as usize / 8;
+                id.push(if *number < 0 { 0 } else { 9 - skipped as u8 });
+                id.extend(&number.to_be_bytes()[skipped..]);
+            }
+            Value::Bytes(bytes) => {
+                id.push(TEXT);
+                for byte in bytes {
+                    id.push(*byte);
+                    id.extend((*byte == 0).then_some(1));
+                }
+                id.extend([0, 0]);
+            }
+        }
+    }
+    id
+}
+
+pub fn unpack(id: &[u8]) -> Row {
+    let (mut bytes, mut values) = (id.iter().copied(), Vec::new());
+    while let Some(tag) = bytes.next() {
+        values.push(match tag {
+            TEXT => {
+                let unescaped = || bytes.next().filter(|byte| *byte != 0 || bytes.next() == Some(1));
+                Value::Bytes(std::iter::from_fn(unescaped).collect())
+            }
+            _ => {
+                let digits = bytes.by_ref().take(if tag == 0 { 8 } else { usize::from(tag) - 1 });
+                Value::Int(digits.fold(0, |number, byte| number << 8 | i64::from(byte)))
+            }
+        });
+    }
+    Row(values)
+}
+
+/// The ids that begin with these columns.
+pub fn under(columns: &[Value]) -> Range<Vec<u8>> {
+    let start = pack(columns);
+    let end = [&start[..], &[0xff]].concat();
+    start..end
+}
+
+/// The condition that a row's id is in the range.
+pub fn within(ids: &Range<Vec<u8>>) -> String {
+    format!("id >= {} AND id < {}", Value::from(&ids.start[..]), Value::from(&ids.end[..]))
+}
+
+pub fn just_after(id: &[u8]) -> Vec<u8> {
+    [id, &[0]].concat()
+}
+
+fn hash(bytes: &[u8]) -> Vec<u8> {
+    digest(&SHA256, bytes).as_ref()[..20].to_vec()
+}
+
+pub fn alias(address: &Address, alias: &[u8]) -> Vec<u8> {
+    let hash = if alias.is_empty() { Vec::new() } else { hash(alias) };
+    pack(&row![address.namespace, address.kind, &*address.name, hash].0)
+}
+
+/// A queue's three columns, and more.
+pub fn in_queue(queue: &QueueId, Row(rest): Row) -> Vec<Value> {
+    [row![queue.namespace, queue.kind as i64, &*queue.name].0, rest].concat()
+}
+
+pub fn task(owner: Key, task: &Task) -> Vec<u8> {
+    let (rank, key, takes_seat) =
+        (i64::from(task.rank()), &*task.priority.fairness_key, i64::from(task.takes_seat));
+    pack(&in_queue(&task.queue, row![rank, key, takes_seat, task.ready_at, owner, task.id]))
+}
+
+/// Keeps its order among all that are short, and stays apart from all that are long.
+pub fn clip(bytes: &[u8]) -> Vec<u8> {
+    if bytes.len() <= CLIP_BYTES {
+        bytes.to_vec()
+    } else {
+        [&bytes[..CLIP_BYTES], &[1], &hash(bytes)].concat()
+    }
+}
+
+pub fn term(namespace: NamespaceKey, kind: Kind, (name, value, at): &Term) -> Vec<u8> {
+    [pack(&row![namespace, kind, clip(name), clip(value)].0), position(*at)].concat()
+}
+
+pub fn fixed(number: i64) -> [u8; 8] {
+    (number ^ i64::MIN).to_be_bytes()
+}
+
+pub fn position(at: Position) -> Vec<u8> {
+    [at.closed_us, at.started_us, at.key].map(fixed).concat()
+}
+
+/// From the last bytes of a term.
+pub fn position_of(term: &[u8]) -> Position {
+    let (numbers, _) = term[term.len() - POSITION_BYTES..].as_chunks::<8>();
+    let [closed_us, started_us, key] = [0, 1, 2].map(|index| i64::from_be_bytes(numbers[index]) ^ i64::MIN);
+    Position { closed_us, started_us, key }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ids_sort_as_their_columns_and_give_them_back() {
+        let texts: [&[u8]; 7] = [b"", b"\0", b"\0\0", b"\0\x01", b"\x01", b"a", b"a\xff"];
+        let numbers = [i64::MIN, -256, -1, 0, 1, 255, 256, i64::MAX];
+        let rows =
+            Vec::from_iter(texts.iter().flat_map(|text| numbers.map(|number| row![*text, number, "end"])));
+        let ids = Vec::from_iter(rows.iter().map(|row| pack(&row.0)));
+        assert!(ids.is_sorted_by(|a, b| a < b));
+        assert_eq!(Vec::from_iter(ids.iter().map(|id| unpack(id))), rows);
+    }
+}

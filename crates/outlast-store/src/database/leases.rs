@@ -1,0 +1,74 @@
+//! Leases. Each has two rows: renewals change one and commits the other, so neither waits for the other.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+
+use super::Database;
+use super::pool::Request;
+use crate::row::Value;
+use crate::{Leases, NodeId, Result, Roll};
+
+#[derive(Clone, Copy)]
+pub struct Lease {
+    pub node: NodeId,
+    pub term: Duration,
+    /// What its row of `outlast_fences` held when the last transaction ended.
+    pub serial: i64,
+}
+
+#[async_trait]
+impl Leases for Database {
+    async fn take(&self, node: NodeId, term: Duration) -> Result<()> {
+        self.writer.lock().await.take(node, term).await.map(drop)
+    }
+
+    async fn renew(&self, node: NodeId, term: Duration, known_version: i64) -> Result<Option<Roll>> {
+        let acknowledged =
+            self.lease.lock().filter(|lease| lease.node == node).map_or(0, |lease| lease.serial);
+        let now = self.renewals.server.dialect.now_us;
+        let sql = format!(
+            "UPDATE outlast_leases SET expires_at_us = {now} + {} WHERE node = {node};
+             SELECT roster_version, (SELECT serial FROM outlast_fences WHERE node = {node}) FROM outlast_store;
+             SELECT node, expires_at_us - {now} FROM outlast_leases ORDER BY node",
+            term.as_micros()
+        );
+        let patience = (term / 2).max(Duration::from_secs(2));
+        let rows = self.renewals.ask_within(patience, Request::Write(sql)).await?;
+        let mut roll = Roll { version: rows[0].int(0), ..Roll::default() };
+        for lease in &rows[1..] {
+            if lease.int(1) > 0 { &mut roll.live } else { &mut roll.lapsed }.push(lease.int(0));
+        }
+        if rows[0].maybe_int(1).is_none_or(|serial| serial < acknowledged) {
+            return Ok(None);
+        } else if roll.version != known_version {
+            // Apart, so that a node that stops reading a long answer holds no lock meanwhile.
+            let sql = "SELECT roster_version, roster FROM outlast_store".to_owned();
+            let rows = self.renewals.ask_within(patience, Request::Read(sql)).await?;
+            (roll.version, roll.roster) = (rows[0].int(0), Some(rows[0].bytes(1).to_vec()));
+        }
+        Ok(Some(roll))
+    }
+
+    async fn revoke(&self, node: NodeId, only_if_lapsed: bool) -> Result<bool> {
+        let now = self.control.server.dialect.now_us;
+        let condition = if only_if_lapsed { format!("AND expires_at_us <= {now}") } else { String::new() };
+        // A commit under way has locked its fence, so deleting that waits for it.
+        let sql = format!(
+            "DELETE FROM outlast_leases WHERE node = {node} {condition};
+             DELETE FROM outlast_fences
+             WHERE node = {node} AND NOT EXISTS (SELECT 1 FROM outlast_leases WHERE node = {node});
+             SELECT 1 FROM outlast_fences WHERE node = {node}"
+        );
+        Ok(self.control.ask(Request::Write(sql)).await?.is_empty())
+    }
+
+    async fn swap_roster(&self, version: i64, roster: Vec<u8>) -> Result<bool> {
+        let sql = format!(
+            "SELECT roster_version FROM outlast_store FOR UPDATE;
+             UPDATE outlast_store SET roster_version = {version} + 1, roster = {} WHERE roster_version = {version}",
+            Value::from(roster)
+        );
+        Ok(self.control.ask(Request::WriteOnce(sql)).await?[0].int(0) == version)
+    }
+}

@@ -1,0 +1,244 @@
+//! The store that many nodes share, in PostgreSQL or MySQL.
+//!
+//! Only `postgres/` and `mysql/` know which. The rest speaks the SQL that they have in common, with its
+//! values written in as numbers and hexadecimal.
+
+mod fold;
+mod ids;
+mod leases;
+mod mysql;
+mod pool;
+mod postgres;
+mod queues;
+mod searches;
+mod server;
+mod tables;
+mod writer;
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+pub use ids::ID_BYTES_MAX;
+use leases::Lease;
+use outlast_core::{Address, Alias, Events, Key, NamespaceKey, QueueId, Slots, Ticket, Time};
+use parking_lot::Mutex;
+use pool::{Pool, Request, failed};
+use searches::Searchers;
+use server::Server;
+use url::Url;
+use writer::Writer;
+
+use crate::row::{Row, Value, row};
+use crate::{
+    Alarm, BacklogSize, Cursor, FORMAT, Heads, KEYS_END, Leases, OpenError, Page, Record, Resident, Result,
+    Search, Store, Tally, Write, alias_text, search,
+};
+
+const KEYS_AT_ONCE: i64 = 1 << 14;
+/// For work that grows with the store.
+const LONG: Duration = Duration::from_secs(3600);
+
+pub struct Database {
+    writer: tokio::sync::Mutex<Writer>,
+    /// The writer's, where a renewal can see it without waiting for a commit.
+    lease: Arc<Mutex<Option<Lease>>>,
+    renewals: Arc<Pool>,
+    /// For the other changes to leases, the roster and keys.
+    control: Arc<Pool>,
+    readers: Arc<Pool>,
+    searchers: Searchers,
+}
+
+impl Database {
+    pub async fn open(url: &Url) -> Result<Self, OpenError> {
+        let server = Arc::new(Server::new(url)?);
+        let store = Self::new(&server, |size| Pool::new(&server, size));
+        let format = store.format().await?.unwrap_or(0);
+        if format < FORMAT {
+            for step in &server.dialect.formats[format as usize..] {
+                store
+                    .control
+                    .ask_within(LONG, Request::Write(step.trim_end().trim_end_matches(';').into()))
+                    .await?;
+            }
+            // Otherwise it stays as it is, until a node starts after the last older one has gone.
+            let sql = format!(
+                "SELECT format FROM outlast_store FOR UPDATE;
+                 UPDATE outlast_store SET format = {FORMAT}
+                 WHERE format = {format} AND NOT EXISTS (SELECT 1 FROM outlast_leases WHERE format < {FORMAT})"
+            );
+            check_stored_format(&store.control.ask(Request::Write(sql)).await?)?;
+        }
+        Ok(store)
+    }
+
+    pub async fn snapshot(url: &Url) -> Result<Self, OpenError> {
+        let server = Arc::new(Server::new(url)?);
+        let pool = Pool::snapshot(&server, LONG).await?;
+        let store = Self::new(&server, |_| pool.clone());
+        store.format().await?.ok_or(OpenError::Foreign)?;
+        Ok(store)
+    }
+
+    fn new(server: &Server, pool: impl Fn(usize) -> Arc<Pool>) -> Self {
+        let lease = Arc::<Mutex<_>>::default();
+        Self {
+            writer: Writer::new(pool(1), lease.clone()).into(),
+            lease,
+            renewals: pool(1),
+            control: pool(2),
+            readers: pool(server.readers),
+            searchers: Searchers::new(pool(searches::CONNECTIONS)),
+        }
+    }
+
+    /// Gives nothing if the store has yet to be made.
+    async fn format(&self) -> Result<Option<i32>, OpenError> {
+        if self.control.read(self.control.server.dialect.find_tables.into()).await?.is_empty() {
+            return Ok(None);
+        }
+        check_stored_format(&self.control.read("SELECT format FROM outlast_store".into()).await?)
+    }
+}
+
+fn check_stored_format(rows: &[Row]) -> Result<Option<i32>, OpenError> {
+    rows.first().map(|row| crate::check_format(row.int(0) as i32)).transpose()
+}
+
+/// Between commas.
+fn listed<T: ToString>(values: &[T]) -> String {
+    Vec::from_iter(values.iter().map(T::to_string)).join(",")
+}
+
+fn at_most(count: usize) -> i64 {
+    count.try_into().unwrap_or(i64::MAX)
+}
+
+#[async_trait]
+impl Store for Database {
+    async fn commit(&self, group: Vec<Write>) -> Vec<Result<()>> {
+        self.writer.lock().await.commit(&group).await
+    }
+
+    async fn load(&self, address: &Address, alias: &Alias) -> Result<Option<Record>> {
+        let key = if let Alias::Key(key) = alias { Some(*key) } else { None };
+        let id = ids::alias(address, alias_text(alias).as_bytes());
+        let mut rows = self.readers.ask(Request::Load(row![id, key])).await?;
+        rows.sort_by_key(|row| row.maybe_int(7));
+        let Some(first) = rows.first().filter(|row| row.address(1) == *address) else { return Ok(None) };
+        let (wake_at, state) = (first.maybe_int(5).map(|micros| Time { micros }), first.bytes(6).to_vec());
+        let mut record = Record { key: first.key(0), version: first.int(4), wake_at, state, patch_bytes: 0 };
+        for row in rows.iter().filter(|row| row.maybe_int(7).is_some()) {
+            record.state.extend(row.bytes(8));
+            record.patch_bytes += if row.int(7) == 0 { 0 } else { row.bytes(8).len() };
+        }
+        Ok(Some(record))
+    }
+
+    async fn events(&self, key: Key, ids: Range<i64>, bytes_max: usize) -> Result<Vec<Events>> {
+        if ids.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut rows =
+            self.readers.ask(Request::Events(row![key, ids.start, ids.end, at_most(bytes_max)])).await?;
+        rows.sort_by_key(|row| row.int(0));
+        let batch =
+            |row: Row| Events { ids: row.int(0)..row.int(1) + 1, bytes: row.bytes(2).to_vec().into() };
+        Ok(rows.into_iter().map(batch).collect())
+    }
+
+    async fn alarms(&self, slots: &Slots, before: Time, limit: usize) -> Result<Vec<Alarm>> {
+        if slots.iter().next().is_none() {
+            return Ok(Vec::new());
+        }
+        let sql = format!(
+            "SELECT namespace, kind, name, machine, wake_at_us FROM {} AND wake_at_us < {} ORDER BY wake_at_us LIMIT {}",
+            (self.readers.server.dialect.machines_in)(&Value::from(slots.bitmap()).to_string()),
+            before.micros,
+            at_most(limit)
+        );
+        let alarm = |row: &Row| Alarm { address: row.address(0), key: row.key(3), at: row.time(4) };
+        Ok(self.readers.read(sql).await?.iter().map(alarm).collect())
+    }
+
+    async fn backlog(&self, queue: &QueueId, heads: Heads) -> Result<Vec<Ticket>> {
+        queues::backlog(&self.readers, queue, heads).await
+    }
+
+    async fn backlog_size(&self, queue: &QueueId, recent_from: Time) -> Result<Vec<BacklogSize>> {
+        queues::backlog_size(&self.readers, queue, recent_from).await
+    }
+
+    async fn seats(&self, queue: &QueueId, scopes: Vec<String>) -> Result<Vec<u64>> {
+        queues::seats(&self.readers, queue, scopes).await
+    }
+
+    async fn queues(&self) -> Result<Vec<QueueId>> {
+        queues::in_use(&self.readers).await
+    }
+
+    async fn residents(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<Resident>> {
+        let sql = format!(
+            "SELECT DISTINCT * FROM (
+                 SELECT namespace, kind, name, machine, version
+                 FROM outlast_aliases JOIN outlast_machines USING (machine) WHERE {} ORDER BY id LIMIT {}
+             ) residents ORDER BY machine",
+            ids::within(&ids::under(&[namespace.into()])),
+            at_most(limit)
+        );
+        let resident = |row: &Row| Resident { address: row.address(0), key: row.key(3), version: row.int(4) };
+        Ok(self.readers.read(sql).await?.iter().map(resident).collect())
+    }
+
+    /// Giving back space is the database's own job.
+    async fn reclaim(&self) -> Result<bool> {
+        let remains = "SELECT machine FROM outlast_remains ORDER BY machine LIMIT 256";
+        let remains = Vec::from_iter(self.readers.read(remains.into()).await?.iter().map(|row| row.int(0)));
+        let seats = "SELECT id, node, taken FROM outlast_seats WHERE node NOT IN (SELECT node FROM outlast_fences) LIMIT 256";
+        let seats = self.readers.read(seats.into()).await?;
+        if remains.is_empty() && seats.is_empty() {
+            return Ok(false);
+        }
+        self.writer.lock().await.reclaim(remains, seats).await.map(|()| true)
+    }
+
+    async fn scan(&self, after: Key, limit: usize) -> Result<Vec<(Address, Key)>> {
+        let sql = format!(
+            "SELECT namespace, kind, name, machine FROM outlast_machines WHERE machine > {} ORDER BY machine LIMIT {}",
+            after.0,
+            at_most(limit)
+        );
+        Ok(self.readers.read(sql).await?.iter().map(|row| (row.address(0), row.key(3))).collect())
+    }
+
+    async fn reserve_keys(&self) -> Result<Range<i64>> {
+        // A copy brings keys that were never reserved here.
+        let highest = |table| format!("(SELECT coalesce(max(machine), 0) FROM outlast_{table})");
+        let sql = format!(
+            "UPDATE outlast_store SET last_key = greatest(last_key, {}, {}) + {KEYS_AT_ONCE};
+             SELECT last_key + 1 FROM outlast_store",
+            highest("machines"),
+            highest("remains")
+        );
+        let end = self.control.ask(Request::Write(sql)).await?[0].int(0);
+        if end > KEYS_END {
+            Err(failed("the store has used all its keys"))
+        } else {
+            Ok(end - KEYS_AT_ONCE..end)
+        }
+    }
+
+    async fn list(&self, search: Search, after: Option<Cursor>) -> Result<Page> {
+        self.searchers.run(search, move |reader| search::list(reader, after.clone())).await
+    }
+
+    async fn count(&self, search: Search) -> Result<Tally> {
+        self.searchers.run(search, search::count).await
+    }
+
+    fn leases(&self) -> Option<&dyn Leases> {
+        if self.readers.is_snapshot { None } else { Some(self) }
+    }
+}

@@ -1,0 +1,282 @@
+//! MySQL. A commit is one message of statements, each for many rows, and a second that ends it.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures_util::stream::{self, BoxStream};
+use futures_util::{FutureExt, StreamExt, TryStreamExt};
+use mysql_async::prelude::Queryable;
+use mysql_async::{Conn, DriverError, Error, Opts, OptsBuilder, SslOpts};
+use url::Url;
+
+use super::fold::{Changes, OPS, Op};
+use super::leases::Lease;
+use super::listed;
+use super::pool::{Applied, Link, failed};
+use super::server::{Connector, Dialect, Tls, TlsMode, is_loopback};
+use crate::row::{Row, Value};
+use crate::{Result, StoreError};
+
+/// Read committed takes no locks on gaps, so nodes that write different machines never meet.
+const SESSION: &str = "SET sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION', autocommit = 1,
+    transaction_isolation = 'READ-COMMITTED', default_storage_engine = InnoDB, innodb_lock_wait_timeout = 5,
+    time_zone = '+00:00', max_sort_length = 8192, max_execution_time = 0, net_write_timeout = 600";
+
+/// MySQL has no limit on an idle transaction, so the limit on an idle connection is lowered during one.
+pub static DIALECT: Dialect = Dialect {
+    formats: [include_str!("schema.sql")],
+    find_tables: "SELECT 1 FROM information_schema.tables WHERE table_schema = database() AND table_name = 'outlast_store'",
+    inspect: "SELECT @@read_only, @@innodb_flush_log_at_trx_commit <> 1 OR @@log_bin AND @@sync_binlog <> 1",
+    syncing: "innodb_flush_log_at_trx_commit = 1 and sync_binlog = 1",
+    before_read: "",
+    begin: "SET wait_timeout = 2; BEGIN",
+    begin_snapshot: |idle_max| {
+        format!(
+            "SET wait_timeout = {}; SET TRANSACTION ISOLATION LEVEL REPEATABLE READ;
+             START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY",
+            idle_max.as_secs()
+        )
+    },
+    commit: "COMMIT; SET wait_timeout = DEFAULT",
+    now_us: "CAST(unix_timestamp(now(6)) * 1000000 AS SIGNED)",
+    machines_in: |bitmap| {
+        format!(
+            "outlast_machines FORCE INDEX (alarms) WHERE ascii(substring({bitmap}, slot DIV 8 + 1, 1)) >> slot % 8 & 1"
+        )
+    },
+};
+
+/// Left to itself, MySQL would scan a small table, and wait for the rows that other nodes have locked.
+macro_rules! delete {
+    ($table:literal, $columns:literal, $condition:literal) => {
+        concat!(
+            "DELETE t FROM ({rows}) r (",
+            $columns,
+            ") STRAIGHT_JOIN outlast_",
+            $table,
+            " t FORCE INDEX (PRIMARY) ON ",
+            $condition,
+            ";"
+        )
+    };
+}
+
+/// For each op. Its rows take the place of `{rows}` as a table, or of `{values}` as a list.
+const STATEMENTS: [&str; OPS] = [
+    "INSERT INTO outlast_machines VALUES {values};",
+    "UPDATE ({rows}) r (k, stored_version, version, moves, wake_at_us, state)
+     STRAIGHT_JOIN outlast_machines t FORCE INDEX (PRIMARY) ON machine = k AND t.version = stored_version
+     SET t.version = r.version, t.wake_at_us = if(moves, r.wake_at_us, t.wake_at_us), t.state = coalesce(r.state, t.state);",
+    delete!("aliases", "i, k", "id = i AND machine = k"),
+    "INSERT INTO outlast_aliases VALUES {values};",
+    "INSERT INTO outlast_aliases VALUES {values} AS r ON DUPLICATE KEY UPDATE machine = r.machine;",
+    delete!("aliases", "i, k", "id = i AND machine = k"),
+    delete!("patches", "k", "machine = k"),
+    "INSERT INTO outlast_patches VALUES {values};",
+    "INSERT INTO outlast_patches
+     SELECT k, 1 + coalesce((SELECT max(number) FROM outlast_patches p WHERE p.machine = k), 0), b FROM ({rows}) r (k, b);",
+    "INSERT INTO outlast_history VALUES {values};",
+    delete!("history", "k, kept", "machine = k AND last_event > kept"),
+    "INSERT INTO outlast_remains VALUES {values};",
+    delete!("remains", "k", "machine = k"),
+    "INSERT INTO outlast_listings VALUES {values} AS r ON DUPLICATE KEY UPDATE attributes = r.attributes, summary = r.summary;",
+    delete!("terms", "i", "id = i"),
+    "INSERT INTO outlast_terms VALUES {values};",
+    concat!(delete!("machines", "k", "machine = k"), delete!("listings", "k", "machine = k")),
+    delete!("backlog", "i", "id = i"),
+    "INSERT INTO outlast_backlog VALUES {values};",
+    concat!(
+        "INSERT INTO outlast_seats VALUES {values} AS r ON DUPLICATE KEY UPDATE taken = outlast_seats.taken + r.taken;",
+        delete!("seats", "i, n, step", "id = i AND node = n AND taken = 0")
+    ),
+];
+const STATEMENT_ROWS_MAX: usize = 200;
+/// More than this goes in another message, unless it is a single row.
+const MESSAGE_BYTES: usize = 1 << 20;
+
+pub fn connector(url: &Url, tls: &Tls) -> Result<Connector> {
+    let options = Opts::from_url(url.as_str()).map_err(failed)?;
+    if options.db_name().is_none() {
+        return Err(failed("the URL names no database"));
+    }
+    let mode = tls.mode(options.socket().is_some() || is_loopback(options.ip_or_hostname()))?;
+    let read = |path| std::fs::read(path).map_err(|error| failed(format!("cannot read {path:?}: {error}")));
+    let roots = Vec::from_iter(tls.ca_file.as_ref().map(read).transpose()?.map(Into::into));
+    let tls = SslOpts::default()
+        .with_disable_built_in_roots(!roots.is_empty())
+        .with_root_certs(roots)
+        .with_danger_accept_invalid_certs(matches!(mode, TlsMode::Preferred | TlsMode::Required))
+        .with_danger_skip_domain_validation(mode == TlsMode::VerifyCa);
+    let options = OptsBuilder::from_opts(options)
+        .ssl_opts((mode != TlsMode::Off).then_some(tls))
+        .prefer_socket(false)
+        .tcp_keepalive(Some(Duration::from_secs(60)))
+        .init(vec![SESSION]);
+    Ok(Box::new(move || {
+        let options = options.clone();
+        async move {
+            let mut connection = match Conn::new(options.clone()).await {
+                Err(Error::Driver(DriverError::NoClientSslFlagFromServer)) if mode == TlsMode::Preferred => {
+                    Conn::new(options.ssl_opts(None::<SslOpts>)).await.map_err(explain)?
+                }
+                connected => connected.map_err(explain)?,
+            };
+            let limit = connection.query_first("SELECT @@max_allowed_packet").await.map_err(explain)?;
+            Ok(Box::new(MySql { connection, message_bytes_max: limit.unwrap_or(usize::MAX) })
+                as Box<dyn Link>)
+        }
+        .boxed()
+    }))
+}
+
+struct MySql {
+    connection: Conn,
+    message_bytes_max: usize,
+}
+
+fn explain(error: Error) -> StoreError {
+    match error {
+        Error::Server(error) => failed(error.message),
+        Error::Io(error) => failed(error),
+        _ => failed(error),
+    }
+}
+
+fn from_text(row: mysql_async::Row) -> Row {
+    let columns = row.columns();
+    let values = row.unwrap().into_iter().zip(columns.iter()).map(|(value, column)| match value {
+        mysql_async::Value::Bytes(bytes) if !column.column_type().is_numeric_type() => Value::Bytes(bytes),
+        value => mysql_async::from_value_opt::<i64>(value).ok().into(),
+    });
+    Row(values.collect())
+}
+
+/// The transaction's statements, in messages. A statement that checks something gives a row, of zero if not.
+fn messages(Lease { node, term, serial }: Lease, changes: &Changes) -> Vec<String> {
+    let mut messages = vec![format!(
+        "SET wait_timeout = {}; BEGIN;
+         UPDATE outlast_fences SET serial = serial + 1 WHERE node = {node} AND serial = {serial};
+         SELECT row_count();",
+        (term.as_secs() / 2).max(1)
+    )];
+    for (op, (statement, rows)) in STATEMENTS.iter().zip(&changes.0).enumerate() {
+        let mut rest = &rows[..];
+        while !rest.is_empty() {
+            let mut bytes = 0;
+            let fit = rest.iter().take(STATEMENT_ROWS_MAX).take_while(|row| {
+                bytes += 2 * row.weight();
+                bytes <= MESSAGE_BYTES
+            });
+            let (rows, later) = rest.split_at(fit.count().max(1));
+            let (rows, mut sql) =
+                (Vec::from_iter(rows.iter().map(|row| listed(&row.0))), statement.to_string());
+            if statement.contains("{rows}") {
+                sql = sql.replace("{rows}", &format!("SELECT {}", rows.join(" UNION ALL SELECT ")));
+            }
+            if statement.contains("{values}") {
+                sql = sql.replace("{values}", &format!("({})", rows.join("),(")));
+            }
+            if op == Op::Update as usize {
+                sql += &format!("SELECT row_count() = {};", rows.len());
+            }
+            match messages.last_mut() {
+                Some(last) if last.len() + sql.len() <= MESSAGE_BYTES => *last += &sql,
+                _ => messages.push(sql),
+            }
+            rest = later;
+        }
+    }
+    messages
+}
+
+impl MySql {
+    fn query(&mut self, sql: String) -> BoxStream<'_, Result<Row, Error>> {
+        let rows = |results| {
+            stream::try_unfold(results, |mut results: mysql_async::QueryResult<_>| async move {
+                while !results.is_empty() {
+                    if let Some(row) = results.next().await? {
+                        return Ok(Some((from_text(row), results)));
+                    }
+                }
+                // The last statement's error is found here.
+                results.drop_result().await.map(|()| None)
+            })
+        };
+        stream::once(self.connection.query_iter(sql)).map_ok(rows).try_flatten().boxed()
+    }
+
+    /// All of the transaction but its end.
+    async fn prepare(&mut self, messages: Vec<String>) -> Result<Applied> {
+        let mut checks = Vec::new();
+        for message in messages {
+            if message.len() >= self.message_bytes_max {
+                return Ok(Applied::Refused(
+                    "a row is too large for the database's max_allowed_packet".into(),
+                ));
+            }
+            let ran =
+                self.query(message).map_ok(|row| checks.push(row.int(0) == 1)).try_collect::<()>().await;
+            match ran {
+                // Bad data, or a broken constraint.
+                Err(Error::Server(error))
+                    if matches!(error.state.get(..2), Some("22" | "23")) && checks.first() == Some(&true) =>
+                {
+                    return Ok(Applied::Refused(format!("MySQL's error {}", error.code)));
+                }
+                _ if checks.first() == Some(&false) => return Ok(Applied::Fenced),
+                Err(error) => return Err(explain(error)),
+                Ok(()) if checks.contains(&false) => {
+                    return Ok(Applied::Refused("a machine has changed since it was read".into()));
+                }
+                Ok(()) => {}
+            }
+        }
+        Ok(Applied::Landed)
+    }
+}
+
+#[async_trait]
+impl Link for MySql {
+    fn is_closed(&self) -> bool {
+        self.connection.is_disconnected()
+    }
+
+    fn rows(&mut self, sql: String) -> BoxStream<'_, Result<Row>> {
+        self.query(sql).map_err(explain).boxed()
+    }
+
+    async fn load(&mut self, alias_and_key: &Row) -> Result<Vec<Row>> {
+        let (tables, condition) = match alias_and_key.maybe_int(1) {
+            Some(key) => ("", format!("machine = {key}")),
+            None => ("JOIN outlast_aliases USING (machine)", format!("id = {}", alias_and_key.0[0])),
+        };
+        let sql = format!(
+            "SELECT machine, namespace, kind, name, version, wake_at_us, state, number, bytes
+             FROM outlast_machines {tables} LEFT JOIN outlast_patches USING (machine) WHERE {condition}"
+        );
+        self.rows(sql).try_collect().await
+    }
+
+    async fn events(&mut self, range: &Row) -> Result<Vec<Row>> {
+        let [key, start, end, bytes_max] = [0, 1, 2, 3].map(|column| range.int(column));
+        // Only the batches that are wanted have their events read.
+        let sql = format!(
+            "SELECT first_event, last_event, events FROM (
+                 SELECT id, sum(bytes) OVER (ORDER BY id) - bytes AS earlier FROM (
+                     SELECT last_event AS id, size AS bytes FROM outlast_history
+                     WHERE machine = {key} AND last_event >= {start} ORDER BY last_event LIMIT {}
+                 ) sizes
+             ) sums STRAIGHT_JOIN outlast_history ON machine = {key} AND last_event = id
+             WHERE earlier <= {bytes_max} AND first_event < {end}",
+            end - start
+        );
+        self.rows(sql).try_collect().await
+    }
+
+    async fn apply(&mut self, lease: Lease, changes: &Changes) -> Result<Applied> {
+        let applied = self.prepare(messages(lease, changes)).await?;
+        let end =
+            if applied == Applied::Landed { DIALECT.commit } else { "ROLLBACK; SET wait_timeout = DEFAULT" };
+        self.connection.query_drop(end).await.map(|()| applied).map_err(explain)
+    }
+}

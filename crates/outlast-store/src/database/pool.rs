@@ -1,0 +1,209 @@
+//! Connections: what a driver must offer, how many are kept, and how long an answer is waited for.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures_util::TryStreamExt;
+use futures_util::stream::BoxStream;
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::fold::Changes;
+use super::leases::Lease;
+use super::server::Server;
+use crate::row::Row;
+use crate::{Result, StoreError};
+
+/// A database that is silent for this long is taken to have gone.
+pub const PATIENCE: Duration = Duration::from_secs(10);
+/// So that a large commit gets longer.
+const SLOWEST_BYTES_PER_SECOND: usize = 1 << 20;
+
+#[async_trait]
+pub trait Link: Send {
+    fn is_closed(&self) -> bool;
+
+    /// Sends statements in one message, and gives the rows of them all.
+    fn rows(&mut self, sql: String) -> BoxStream<'_, Result<Row>>;
+
+    /// By the id of an alias, or else by key: key, namespace, kind, name, version, wake_at, state, and a
+    /// patch's number and bytes. In any order.
+    async fn load(&mut self, alias_and_key: &Row) -> Result<Vec<Row>>;
+
+    /// By key, first id, end id and most bytes: first event, last event and events. In any order.
+    async fn events(&mut self, range: &Row) -> Result<Vec<Row>>;
+
+    /// One transaction, which first moves the lease's serial on by one. An error leaves its outcome unknown.
+    async fn apply(&mut self, lease: Lease, changes: &Changes) -> Result<Applied>;
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Applied {
+    Landed,
+    Refused(String),
+    /// The lease has gone, or its serial is not what this store made it.
+    Fenced,
+}
+
+#[derive(Clone)]
+pub enum Request {
+    Read(String),
+    /// Statements that land together, and can be repeated.
+    Write(String),
+    /// The same, but not to be repeated.
+    WriteOnce(String),
+    /// Fixes what the connection sees. The database ends that if it is left idle for so long.
+    Begin(Duration),
+    Load(Row),
+    Events(Row),
+}
+
+pub struct Pool {
+    pub server: Arc<Server>,
+    idle: Mutex<Vec<Box<dyn Link>>>,
+    permits: Arc<Semaphore>,
+    /// Its one connection stays in one transaction, and cannot be replaced.
+    pub is_snapshot: bool,
+}
+
+impl Pool {
+    pub fn new(server: &Arc<Server>, size: usize) -> Arc<Self> {
+        let permits = Semaphore::new(size).into();
+        Arc::new(Self { server: server.clone(), idle: Mutex::default(), permits, is_snapshot: false })
+    }
+
+    pub async fn snapshot(server: &Arc<Server>, idle_max: Duration) -> Result<Arc<Self>> {
+        let mut link = within(PATIENCE, server.connect()).await?;
+        within(PATIENCE, link.rows((server.dialect.begin_snapshot)(idle_max)).try_collect::<Vec<_>>())
+            .await?;
+        let (idle, permits) = (Mutex::new(vec![link]), Semaphore::new(1).into());
+        Ok(Arc::new(Self { server: server.clone(), idle, permits, is_snapshot: true }))
+    }
+
+    pub async fn session(self: &Arc<Self>) -> Result<Session> {
+        let permit = async { Ok(self.permits.clone().acquire_owned().await.expect("it is never closed")) };
+        let _permit = within(PATIENCE, permit).await?;
+        let link = self.idle.lock().pop().filter(|link| !link.is_closed());
+        Ok(Session {
+            pool: self.clone(),
+            link,
+            is_in_transaction: self.is_snapshot,
+            patience: PATIENCE,
+            _permit,
+        })
+    }
+
+    pub async fn ask(self: &Arc<Self>, request: Request) -> Result<Vec<Row>> {
+        self.ask_within(PATIENCE, request).await
+    }
+
+    pub async fn ask_within(self: &Arc<Self>, patience: Duration, request: Request) -> Result<Vec<Row>> {
+        let mut session = self.session().await?;
+        session.patience = patience;
+        // In a task of its own, so that a caller who goes away does not cost a connection.
+        tokio::spawn(async move { session.ask(request).await }).await.map_err(failed)?
+    }
+
+    pub async fn read(self: &Arc<Self>, sql: String) -> Result<Vec<Row>> {
+        self.ask(Request::Read(sql)).await
+    }
+}
+
+/// A turn at the database. Its connection is kept only if the last request ended well.
+pub struct Session {
+    pool: Arc<Pool>,
+    link: Option<Box<dyn Link>>,
+    is_in_transaction: bool,
+    patience: Duration,
+    _permit: OwnedSemaphorePermit,
+}
+
+impl Session {
+    pub async fn connect(&mut self) -> Result<()> {
+        if self.link.is_none() {
+            if self.is_in_transaction {
+                return Err(failed("the connection was lost in the middle of a transaction"));
+            }
+            self.link =
+                Some(within(self.patience.min(PATIENCE), self.pool.server.connect_to_primary()).await?);
+        }
+        Ok(())
+    }
+
+    pub async fn take_link(&mut self) -> Result<Box<dyn Link>> {
+        self.connect().await?;
+        Ok(self.link.take().expect("it has connected"))
+    }
+
+    /// A connection may have broken while it was idle, so a new one gets a second try.
+    pub async fn ask(&mut self, request: Request) -> Result<Vec<Row>> {
+        let may_repeat =
+            self.link.is_some() && !self.is_in_transaction && !matches!(request, Request::WriteOnce(_));
+        let (pool, patience) = (self.pool.clone(), self.patience);
+        let tries = async {
+            match self.ask_once(&request).await {
+                Err(_) if may_repeat => self.ask_once(&request).await,
+                answer => answer,
+            }
+        };
+        // What broke this connection has probably broken the others.
+        within(patience, tries).await.inspect_err(|_| pool.idle.lock().clear())
+    }
+
+    async fn ask_once(&mut self, request: &Request) -> Result<Vec<Row>> {
+        let (mut link, dialect) = (self.take_link().await?, self.pool.server.dialect);
+        let rows = match request {
+            Request::Load(alias_and_key) => link.load(alias_and_key).await?,
+            Request::Events(range) => link.events(range).await?,
+            Request::Begin(_) if self.is_in_transaction => Vec::new(),
+            Request::Begin(idle_max) => link.rows((dialect.begin_snapshot)(*idle_max)).try_collect().await?,
+            Request::Read(sql) => {
+                let before = if self.is_in_transaction { "" } else { dialect.before_read };
+                link.rows(format!("{before}{sql}")).try_collect().await?
+            }
+            Request::Write(sql) | Request::WriteOnce(sql) => {
+                link.rows(format!("{}; {sql}; {}", dialect.begin, dialect.commit)).try_collect().await?
+            }
+        };
+        self.is_in_transaction |= matches!(request, Request::Begin(_));
+        self.link = Some(link);
+        Ok(rows)
+    }
+
+    /// Follows [`Request::Begin`], if the connection is to be kept.
+    pub async fn end(mut self) {
+        if !self.pool.is_snapshot {
+            _ = self.ask(Request::Read(self.pool.server.dialect.commit.to_owned())).await;
+            self.is_in_transaction = false;
+        }
+    }
+
+    pub fn give_back(&mut self, link: Box<dyn Link>) {
+        self.link = Some(link);
+    }
+
+    pub async fn apply(&mut self, lease: Lease, changes: &Changes) -> Result<Applied> {
+        let mut link = self.take_link().await?;
+        let bytes: usize = changes.0.iter().flatten().map(Row::weight).sum();
+        let patience = PATIENCE + Duration::from_secs((bytes / SLOWEST_BYTES_PER_SECOND) as u64);
+        within(patience, link.apply(lease, changes)).await.inspect(|_| self.link = Some(link))
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        if self.is_in_transaction == self.pool.is_snapshot {
+            self.pool.idle.lock().extend(self.link.take());
+        }
+    }
+}
+
+pub fn failed(cause: impl ToString) -> StoreError {
+    StoreError::Failed(cause.to_string())
+}
+
+pub async fn within<T>(patience: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let answer = tokio::time::timeout(patience, work).await;
+    answer.unwrap_or_else(|_| Err(failed(format!("the database gave no answer in {patience:?}"))))
+}

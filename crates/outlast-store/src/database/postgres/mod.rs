@@ -1,0 +1,193 @@
+//! PostgreSQL. Nothing is kept in a session, not even a prepared statement, so any pooler can be between.
+//!
+//! What runs often is a stored routine instead, whose plans the server keeps.
+
+mod tls;
+
+use std::error::Error as _;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures_util::stream::{self, BoxStream};
+use futures_util::{FutureExt, StreamExt, TryStreamExt};
+use tokio::task::AbortHandle;
+use tokio_postgres::config::{Host, SslMode};
+use tokio_postgres::types::{ToSql, Type};
+use tokio_postgres::{Client, Config, Error, SimpleQueryMessage};
+use url::Url;
+
+use super::fold::{Changes, OPS};
+use super::leases::Lease;
+use super::listed;
+use super::pool::{Applied, Link, failed};
+use super::server::{Connector, Dialect, Tls, TlsMode, is_loopback};
+use crate::row::{Row, Value};
+use crate::{Result, StoreError};
+
+/// Every read follows an index. Statistics lag behind tables that fill and empty, so they get no say.
+const BEFORE_READ: &str = "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off;
+    SET LOCAL enable_sort = off; SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off;
+    SET LOCAL jit = off; SET LOCAL max_parallel_workers_per_gather = 0; SET LOCAL bytea_output = hex; ";
+
+pub static DIALECT: Dialect = Dialect {
+    formats: [concat!("DO $schema$ BEGIN ", include_str!("schema.sql"), " END $schema$")],
+    find_tables: "SELECT 1 WHERE to_regclass('outlast_store') IS NOT NULL",
+    inspect: "SELECT pg_is_in_recovery()::int, (current_setting('fsync') = 'off')::int",
+    syncing: "fsync = on",
+    before_read: BEFORE_READ,
+    begin:
+        "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '5s'; SET LOCAL enable_seqscan = off;
+        SET LOCAL jit = off; SELECT WHERE CASE current_setting('synchronous_commit')
+        WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END = ''",
+    begin_snapshot: |idle_max| {
+        format!(
+            "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {BEFORE_READ} SET LOCAL statement_timeout = 0;
+             SET LOCAL idle_in_transaction_session_timeout = {}",
+            idle_max.as_millis()
+        )
+    },
+    commit: "COMMIT",
+    now_us: "(extract(epoch FROM clock_timestamp()) * 1000000)::bigint",
+    machines_in: |bitmap| format!("outlast_machines WHERE get_bit({bitmap}, slot) = 1"),
+};
+
+/// For each op, whether each of its columns holds numbers or bytes: the arrays that `outlast_commit` takes.
+const COLUMNS: [&str; OPS] = [
+    "nnnbnnnb", "nnnnnb", "bn", "bbn", "bbn", "bn", "n", "nnb", "nb", "nnnnb", "nn", "n", "n", "nbb", "b",
+    "b", "n", "b", "bnnbb", "bnn",
+];
+const FENCED: &str = "OL001";
+
+pub fn connector(url: &Url, tls: &Tls) -> Result<Connector> {
+    let mut config: Config = url.as_str().parse().map_err(explain)?;
+    let is_local = config.get_hostaddrs().iter().all(|address| address.is_loopback())
+        && config.get_hosts().iter().all(|host| !matches!(host, Host::Tcp(name) if !is_loopback(name)));
+    let mode = tls.mode(is_local)?;
+    config.keepalives_idle(Duration::from_secs(60)).ssl_mode(match mode {
+        TlsMode::Off => SslMode::Disable,
+        TlsMode::Preferred => SslMode::Prefer,
+        _ => SslMode::Require,
+    });
+    if config.get_application_name().is_none() {
+        config.application_name("outlast");
+    }
+    let tls = tls::connector(mode, tls.ca_file.as_deref())?;
+    Ok(Box::new(move || {
+        let (config, tls) = (config.clone(), tls.clone());
+        async move {
+            let (client, connection) = config.connect(tls).await.map_err(explain)?;
+            Ok(Box::new(Postgres { client, connection: tokio::spawn(connection).abort_handle() })
+                as Box<dyn Link>)
+        }
+        .boxed()
+    }))
+}
+
+struct Postgres {
+    client: Client,
+    connection: AbortHandle,
+}
+
+impl Drop for Postgres {
+    /// By itself, it would wait for an answer that may never come.
+    fn drop(&mut self) {
+        self.connection.abort();
+    }
+}
+
+/// Without the server's details, which quote rows.
+fn explain(error: Error) -> StoreError {
+    match (error.as_db_error(), error.source()) {
+        (Some(error), _) => failed(error.message()),
+        (None, Some(cause)) => failed(format!("{error}: {cause}")),
+        (None, None) => failed(error),
+    }
+}
+
+fn from_text(text: Option<&str>) -> Result<Value> {
+    let Some(digits) = text.and_then(|text| text.strip_prefix("\\x")) else {
+        return text.map_or(Ok(Value::Null), |text| text.parse().map(Value::Int).map_err(failed));
+    };
+    let digit = |digit: u8| (digit & 15) + 9 * (digit >> 6);
+    let (pairs, _) = digits.as_bytes().as_chunks::<2>();
+    Ok(Value::Bytes(pairs.iter().map(|[high, low]| digit(*high) << 4 | digit(*low)).collect()))
+}
+
+impl Postgres {
+    async fn select(&self, sql: &str, arguments: &[(&(dyn ToSql + Sync), Type)]) -> Result<Vec<Row>> {
+        let value = |row: &tokio_postgres::Row, column: usize| match *row.columns()[column].type_() {
+            Type::BYTEA => Value::from(row.get::<_, Option<&[u8]>>(column)),
+            _ => Value::from(row.get::<_, Option<i64>>(column)),
+        };
+        let rows = self.client.query_typed(sql, arguments).await.map_err(explain)?;
+        Ok(rows.iter().map(|row| Row((0..row.len()).map(|column| value(row, column)).collect())).collect())
+    }
+}
+
+#[async_trait]
+impl Link for Postgres {
+    fn is_closed(&self) -> bool {
+        self.client.is_closed()
+    }
+
+    fn rows(&mut self, sql: String) -> BoxStream<'_, Result<Row>> {
+        // Here the standard's way to write bytes means bits.
+        let (client, sql) = (&self.client, sql.replace("x'", r"bytea E'\\x"));
+        let row = |message| async move {
+            let SimpleQueryMessage::Row(row) = message else { return Ok(None) };
+            (0..row.len()).map(|column| from_text(row.get(column))).collect::<Result<_>>().map(Row).map(Some)
+        };
+        let messages = stream::once(async move { client.simple_query_raw(&sql).await });
+        messages.try_flatten().map_err(explain).try_filter_map(row).boxed()
+    }
+
+    async fn load(&mut self, alias_and_key: &Row) -> Result<Vec<Row>> {
+        let (alias, key) = (alias_and_key.bytes(0), alias_and_key.maybe_int(1));
+        self.select("SELECT * FROM outlast_load($1, $2)", &[(&alias, Type::BYTEA), (&key, Type::INT8)]).await
+    }
+
+    async fn events(&mut self, range: &Row) -> Result<Vec<Row>> {
+        let numbers = [0, 1, 2, 3].map(|column| range.int(column));
+        let arguments = numbers.each_ref().map(|number| (number as &(dyn ToSql + Sync), Type::INT8));
+        self.select("SELECT * FROM outlast_events($1, $2, $3, $4)", &arguments).await
+    }
+
+    /// The procedure commits by itself. So nothing is locked until the whole group has arrived, and no
+    /// pause of this node can leave the transaction open.
+    async fn apply(&mut self, lease: Lease, changes: &Changes) -> Result<Applied> {
+        static CALL: LazyLock<String> = LazyLock::new(|| {
+            let places = (1..=2 + COLUMNS.concat().len()).map(|place| format!("${place}"));
+            format!("CALL outlast_commit({})", listed(&Vec::from_iter(places)))
+        });
+        let mut owned: Vec<(Box<dyn ToSql + Send + Sync + '_>, Type)> =
+            vec![(Box::new(lease.node), Type::INT8), (Box::new(lease.serial), Type::INT8)];
+        for (rows, kinds) in changes.0.iter().zip(COLUMNS) {
+            let rows = Some(rows).filter(|rows| !rows.is_empty());
+            for (column, kind) in kinds.chars().enumerate() {
+                owned.push(if kind == 'n' {
+                    let numbers =
+                        rows.map(|rows| Vec::from_iter(rows.iter().map(|row| row.maybe_int(column))));
+                    (Box::new(numbers), Type::INT8_ARRAY)
+                } else {
+                    let bytes =
+                        rows.map(|rows| Vec::from_iter(rows.iter().map(|row| row.maybe_bytes(column))));
+                    (Box::new(bytes), Type::BYTEA_ARRAY)
+                });
+            }
+        }
+        let mut arguments = Vec::new();
+        for (value, kind) in &owned {
+            arguments.push((&**value as &(dyn ToSql + Sync), kind.clone()));
+        }
+        let Err(error) = self.client.query_typed(&CALL, &arguments).await else { return Ok(Applied::Landed) };
+        match error.as_db_error().map(|error| (error.code().code(), error.message())) {
+            Some((FENCED, _)) => Ok(Applied::Fenced),
+            // Bad data, a broken constraint, or a value past a limit.
+            Some((code, why)) if matches!(code.get(..2), Some("22" | "23" | "54")) => {
+                Ok(Applied::Refused(why.into()))
+            }
+            _ => Err(explain(error)),
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! Reading the backlog and the seats.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use outlast_core::{NamespaceKey, QueueId, Task, Ticket, Time};
+use prost::Message;
+
+use super::ids::{self, in_queue, within};
+use super::listed;
+use super::pool::{Pool, failed};
+use crate::row::{Row, Value, row};
+use crate::{BacklogSize, Heads, Result};
+
+/// Of a task's id, the columns that name its line.
+const LINE_COLUMNS: usize = 6;
+const FIRST_READ_ROWS: usize = 64;
+
+/// Reads many short lines at once, and passes over the rest of a long one.
+pub async fn backlog(pool: &Arc<Pool>, queue: &QueueId, heads: Heads) -> Result<Vec<Ticket>> {
+    let (rank, Heads { from, lines, depth, .. }) = (i64::from(heads.rank), heads);
+    let mut unread = ids::under(&in_queue(queue, row![rank]));
+    unread.start = ids::pack(&in_queue(queue, row![rank, &*from.key, i64::from(from.takes_seat)]));
+    let (mut tickets, mut limit) = (Vec::new(), depth.max(FIRST_READ_ROWS));
+    let (mut line_end, mut lines_seen, mut in_line) = (Vec::new(), 0, 0);
+    loop {
+        let sql = format!(
+            "SELECT id, owner_name, priority FROM outlast_backlog WHERE {} ORDER BY id LIMIT {limit}",
+            within(&unread)
+        );
+        let (rows, had) = (pool.read(sql).await?, tickets.len());
+        for row in &rows {
+            let id = ids::unpack(row.bytes(0));
+            if *row.bytes(0) >= *line_end {
+                (line_end, lines_seen, in_line) = (ids::under(&id.0[..LINE_COLUMNS]).end, lines_seen + 1, 0);
+            }
+            in_line += 1;
+            if lines_seen <= lines && in_line <= depth {
+                let priority = Message::decode(row.bytes(2)).map_err(failed)?;
+                let (takes_seat, ready_at) = (id.int(5) == 1, id.time(6));
+                let task = Task { queue: queue.clone(), priority, ready_at, id: id.int(8), takes_seat };
+                tickets.push(Ticket { task, owner: id.key(7), owner_name: row.text(1) });
+            }
+        }
+        if rows.len() < limit || (lines_seen, in_line) >= (lines, depth) {
+            return Ok(tickets);
+        }
+        unread.start =
+            if in_line < depth { ids::just_after(rows[limit - 1].bytes(0)) } else { line_end.clone() };
+        limit = 2 * (tickets.len() - had).max(1);
+    }
+}
+
+pub async fn backlog_size(pool: &Arc<Pool>, queue: &QueueId, recent_from: Time) -> Result<Vec<BacklogSize>> {
+    let sql = format!(
+        "SELECT task_rank, count(*), min(ready_at_us), count(CASE WHEN ready_at_us >= {} THEN 1 END)
+         FROM outlast_backlog WHERE {} GROUP BY task_rank ORDER BY task_rank",
+        recent_from.micros,
+        within(&ids::under(&in_queue(queue, row![])))
+    );
+    let size = |row: &Row| {
+        let (count, recent_count) = (row.int(1) as u64, row.int(3) as u64);
+        BacklogSize { rank: row.int(0) as i32, count, oldest: row.time(2), recent_count }
+    };
+    Ok(pool.read(sql).await?.iter().map(size).collect())
+}
+
+pub async fn seats(pool: &Arc<Pool>, queue: &QueueId, scopes: Vec<String>) -> Result<Vec<u64>> {
+    let ids = Vec::from_iter(scopes.iter().map(|scope| ids::pack(&in_queue(queue, row![&**scope]))));
+    let mut taken = BTreeMap::new();
+    for ids in ids.chunks(1000) {
+        let ids = listed(&Vec::from_iter(ids.iter().cloned().map(Value::Bytes)));
+        let sql = format!("SELECT id, sum(taken) FROM outlast_seats WHERE id IN ({ids}) GROUP BY id");
+        taken.extend(
+            pool.read(sql).await?.iter().map(|row| (row.bytes(0).to_vec(), row.int(1).unsigned_abs())),
+        );
+    }
+    Ok(ids.iter().map(|id| taken.get(id).copied().unwrap_or(0)).collect())
+}
+
+pub async fn in_use(pool: &Arc<Pool>) -> Result<Vec<QueueId>> {
+    let queue = |id: Row| {
+        let kind = (id.int(1) as i32).try_into().map_err(failed)?;
+        Ok(QueueId { namespace: NamespaceKey(id.int(0)), kind, name: id.text(2) })
+    };
+    let seated = pool.read("SELECT id FROM outlast_seats GROUP BY id HAVING sum(taken) <> 0".into()).await?;
+    let mut queues =
+        seated.iter().map(|row| queue(ids::unpack(row.bytes(0)))).collect::<Result<BTreeSet<_>>>()?;
+    let mut unread = ids::under(&[]);
+    while let Some(row) = pool
+        .read(format!("SELECT id FROM outlast_backlog WHERE {} ORDER BY id LIMIT 1", within(&unread)))
+        .await?
+        .pop()
+    {
+        let id = ids::unpack(row.bytes(0));
+        unread.start = ids::under(&id.0[..3]).end;
+        queues.insert(queue(id)?);
+    }
+    Ok(Vec::from_iter(queues))
+}

@@ -1,0 +1,110 @@
+//! Where a store is. A database's URL may hold a password, so this is the only way to show one.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use url::Url;
+
+use crate::copy::Tables;
+use crate::database::Database;
+use crate::{OpenError, Sqlite, Store};
+
+#[derive(Clone)]
+pub enum Location {
+    Memory,
+    File(PathBuf),
+    Database(Url),
+}
+
+const SCHEMES: [&str; 3] = ["postgres", "postgresql", "mysql"];
+const HIDDEN: &str = "***";
+
+impl Location {
+    pub const MEMORY: &str = ":memory:";
+
+    /// `text` without its password. If it makes no sense, any part may be one, so none is shown.
+    pub fn shown(text: &str) -> String {
+        text.parse::<Self>().map_or_else(|_| HIDDEN.to_owned(), |location| location.to_string())
+    }
+
+    /// Creates the store if need be.
+    pub async fn open(&self) -> Result<Arc<dyn Store>, OpenError> {
+        Ok(self.open_tables().await?)
+    }
+
+    /// Sees the store as it is now, whatever servers go on to write. Refuses writes.
+    pub async fn snapshot(&self) -> Result<Arc<dyn Store>, OpenError> {
+        Ok(self.snapshot_tables().await?)
+    }
+
+    pub(crate) async fn open_tables(&self) -> Result<Arc<dyn Tables>, OpenError> {
+        Ok(match self {
+            Self::Memory => Arc::new(Sqlite::in_memory()?),
+            Self::File(path) => Arc::new(Sqlite::open(path)?),
+            Self::Database(url) => Arc::new(Database::open(url).await?),
+        })
+    }
+
+    pub(crate) async fn snapshot_tables(&self) -> Result<Arc<dyn Tables>, OpenError> {
+        Ok(match self {
+            Self::Memory => return Err(OpenError::Other("only its own server can see it".into())),
+            Self::File(path) => Arc::new(Sqlite::snapshot(path)?),
+            Self::Database(url) => Arc::new(Database::snapshot(url).await?),
+        })
+    }
+}
+
+impl FromStr for Location {
+    type Err = OpenError;
+
+    fn from_str(text: &str) -> Result<Self, OpenError> {
+        let refuse = |why: &str| Err(OpenError::Other(why.to_owned()));
+        let lower = text.to_lowercase();
+        let is_database = lower.split_once(':').is_some_and(|(scheme, _)| SCHEMES.contains(&scheme.trim()));
+        if text.is_empty() {
+            refuse("store is empty")
+        } else if text == Self::MEMORY {
+            Ok(Self::Memory)
+        } else if lower.contains("password=") || lower.contains("pwd=") {
+            refuse("a store's password goes before its host, as in postgres://user:password@host/database")
+        } else if is_database {
+            // A password with one of those characters would be read as the host, and then be shown.
+            let is_plain = |url: &Url| {
+                let rest = &url[url::Position::BeforePath..];
+                url.has_authority() && url.fragment().is_none() && !rest.contains('@')
+            };
+            Url::parse(text).ok().filter(is_plain).map(|url| Ok(Self::Database(url))).unwrap_or_else(|| {
+                refuse(
+                    "the store's URL must be like postgres://user:password@host:5432/database; \
+                     in a name or password, write / ? # and @ as %2F %3F %23 and %40",
+                )
+            })
+        } else if text.contains("://") {
+            refuse("store must be a file, :memory:, or a URL that starts with postgres:// or mysql://")
+        } else {
+            Ok(Self::File(text.into()))
+        }
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Memory => out.write_str(Self::MEMORY),
+            Self::File(path) => write!(out, "{}", path.display()),
+            Self::Database(url) => {
+                let mut shown = url.clone();
+                _ = shown.set_password(url.password().map(|_| HIDDEN));
+                out.write_str(shown.as_str())
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Location {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{:?}", self.to_string())
+    }
+}

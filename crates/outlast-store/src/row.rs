@@ -1,0 +1,109 @@
+//! Rows as every store can give them: numbers and bytes.
+
+use std::fmt;
+
+use outlast_core::{Address, Key, Kind, NamespaceKey, Time};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Value {
+    Null,
+    Int(i64),
+    Bytes(Vec<u8>),
+}
+
+/// Columns have types, so reading one as another is our own fault, and panics.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Row(pub Vec<Value>);
+
+macro_rules! row {
+    ($($value:expr),* $(,)?) => {
+        $crate::row::Row(vec![$($crate::row::Value::from($value)),*])
+    };
+}
+pub(crate) use row;
+
+macro_rules! values_from {
+    ($($kind:ty => $value:expr,)*) => {$(
+        impl From<$kind> for Value {
+            fn from(it: $kind) -> Self {
+                $value(it)
+            }
+        }
+    )*};
+}
+
+values_from! {
+    i64 => Value::Int,
+    Key => |it: Key| Value::Int(it.0),
+    Time => |it: Time| Value::Int(it.micros),
+    NamespaceKey => |it: NamespaceKey| Value::Int(it.0),
+    Kind => |it: Kind| Value::Int(it.0.into()),
+    Vec<u8> => Value::Bytes,
+    &[u8] => |it: &[u8]| Value::Bytes(it.into()),
+    &str => |it: &str| Value::Bytes(it.into()),
+}
+
+impl<T: Into<Value>> From<Option<T>> for Value {
+    fn from(value: Option<T>) -> Self {
+        value.map_or(Self::Null, T::into)
+    }
+}
+
+/// As SQL. Bytes are in hexadecimal, so nothing in them can be taken for anything else.
+impl fmt::Display for Value {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Null => out.write_str("NULL"),
+            Self::Int(number) => number.fmt(out),
+            Self::Bytes(bytes) => {
+                let mut digits = String::with_capacity(2 * bytes.len());
+                for byte in bytes {
+                    digits.push(b"0123456789abcdef"[usize::from(byte >> 4)].into());
+                    digits.push(b"0123456789abcdef"[usize::from(byte & 15)].into());
+                }
+                write!(out, "x'{digits}'")
+            }
+        }
+    }
+}
+
+impl Row {
+    pub fn maybe_int(&self, column: usize) -> Option<i64> {
+        if let Value::Int(number) = self.0[column] { Some(number) } else { None }
+    }
+
+    pub fn maybe_bytes(&self, column: usize) -> Option<&[u8]> {
+        if let Value::Bytes(bytes) = &self.0[column] { Some(bytes) } else { None }
+    }
+
+    pub fn int(&self, column: usize) -> i64 {
+        self.maybe_int(column).expect("the column holds a number")
+    }
+
+    pub fn bytes(&self, column: usize) -> &[u8] {
+        self.maybe_bytes(column).expect("the column holds bytes")
+    }
+
+    pub fn key(&self, column: usize) -> Key {
+        Key(self.int(column))
+    }
+
+    pub fn time(&self, column: usize) -> Time {
+        Time { micros: self.int(column) }
+    }
+
+    pub fn text(&self, column: usize) -> String {
+        String::from_utf8_lossy(self.bytes(column)).into_owned()
+    }
+
+    /// From this column and the next two.
+    pub fn address(&self, column: usize) -> Address {
+        let (namespace, kind) = (NamespaceKey(self.int(column)), Kind(self.int(column + 1) as u8));
+        Address { namespace, kind, name: self.text(column + 2) }
+    }
+
+    /// About how much it holds.
+    pub fn weight(&self) -> usize {
+        (0..self.0.len()).map(|column| 32 + self.maybe_bytes(column).map_or(0, <[u8]>::len)).sum()
+    }
+}

@@ -1,0 +1,116 @@
+//! Lists and counts, on the index of any store. Knows nothing of SQL.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::{ControlFlow, Range};
+
+use outlast_core::search::{Attributes, Listing};
+
+use crate::page::Picker;
+use crate::plan::{self, Plan, Position, Scan};
+use crate::{Cursor, Page, Search, Tally};
+
+const STRETCH_ROWS: i64 = 2000;
+/// After this many stretches a page goes out short. Some clients stop at an empty one, so that takes more.
+const STRETCHES_USUAL: usize = 10;
+const STRETCHES_MAX: usize = 250;
+
+pub type Groups = BTreeMap<Vec<u8>, u64>;
+
+/// The listings that one search can see, as of one moment.
+pub trait Index {
+    type Error;
+
+    fn search(&self) -> &Search;
+
+    /// Counts the scans' rows, up to `most`.
+    fn size(&self, scans: &[Scan], most: u64) -> Result<u64, Self::Error>;
+
+    /// The name that follows the first `rows` machines.
+    fn name_after(&self, names: Range<Vec<u8>>, rows: i64) -> Result<Option<Vec<u8>>, Self::Error>;
+
+    /// Counts the terms within the plan's start times. Gives nothing if terms alone cannot tell.
+    fn count_terms(&self, plan: &Plan, scans: &[Scan]) -> Result<Option<u64>, Self::Error>;
+
+    /// The same for each value. It may stop once it has more than the search's limit.
+    fn count_values(&self, plan: &Plan, scan: &Scan) -> Result<Option<Groups>, Self::Error>;
+
+    /// Visits each listing once. If the scans can merge, they come in order, with their positions.
+    fn each(
+        &self,
+        plan: &Plan,
+        scans: &[Scan],
+        visit: impl FnMut(Attributes, i64, Option<Position>) -> ControlFlow<()>,
+    ) -> Result<(), Self::Error>;
+
+    fn listings(&self, keys: &[i64]) -> impl Iterator<Item = Result<Listing, Self::Error>>;
+}
+
+pub fn list<I: Index>(index: &I, after: Option<Cursor>) -> Result<Page, I::Error> {
+    let mut picker = Picker::new(index.search(), after);
+    let (plan, size) = (picker.plan(), &mut |scans: &[Scan], most| index.size(scans, most));
+    let (scans, mut rest) = (plan.scans(size)?, None);
+    match picker.unread_name.clone() {
+        Some(from) if plan::are_long(&scans, size)? => {
+            let names =
+                if let [Scan::Names(names)] = &scans[..] { names.clone() } else { vec![]..vec![0xff] };
+            rest = pick_by_name(index, &mut picker, &plan, from.max(names.start)..names.end)?;
+        }
+        _ => pick(index, &mut picker, &plan, &scans)?,
+    }
+    let keys = picker.keys();
+    picker.into_page(rest, index.listings(&keys))
+}
+
+fn pick<I: Index>(index: &I, picker: &mut Picker, plan: &Plan, scans: &[Scan]) -> Result<(), I::Error> {
+    index.each(plan, scans, |attributes, key, position| {
+        if position.is_some_and(|position| picker.is_done_at(position)) {
+            return ControlFlow::Break(());
+        } else if index.search().query.filter.matches(attributes) {
+            picker.offer(attributes, key);
+        }
+        ControlFlow::Continue(())
+    })
+}
+
+/// Reads names in stretches, so that all pages together read each about once. Gives the first one left.
+fn pick_by_name<I: Index>(
+    index: &I,
+    picker: &mut Picker,
+    plan: &Plan,
+    names: Range<Vec<u8>>,
+) -> Result<Option<Vec<u8>>, I::Error> {
+    let (mut from, mut stretches) = (names.start, 0);
+    while !picker.is_full() && stretches < if picker.is_empty() { STRETCHES_MAX } else { STRETCHES_USUAL } {
+        let end = index.name_after([&from[..], &[0]].concat()..names.end.clone(), STRETCH_ROWS)?;
+        pick(index, picker, plan, &[Scan::Names(from..end.clone().unwrap_or_else(|| names.end.clone()))])?;
+        let Some(end) = end else { return Ok(None) };
+        (from, stretches) = (end, stretches + 1);
+    }
+    Ok(Some(from))
+}
+
+pub fn count<I: Index>(index: &I) -> Result<Tally, I::Error> {
+    let Search { query, limit, .. } = index.search();
+    let (plan, mut tally) = (Plan::new(&query.filter), Tally::default());
+    let by_value = query.group.as_ref().map(|field| plan.exact_scan_of(field));
+    if let (Some(scans), None | Some(Some(_))) = (plan.exact_scans(), &by_value)
+        && let Some(total) = index.count_terms(&plan, &scans)?
+        && let Some(groups) =
+            by_value.flatten().map_or(Ok(Some(Groups::new())), |scan| index.count_values(&plan, &scan))?
+    {
+        return Ok(Tally { total, groups });
+    }
+    let scans = plan.scans(&mut |scans, most| index.size(scans, most))?;
+    index.each(&plan, &scans, |attributes, _, _| {
+        if query.filter.matches(attributes) {
+            tally.total += 1;
+            for value in
+                query.group.iter().flat_map(|field| attributes.values(field)).collect::<BTreeSet<_>>()
+            {
+                *tally.groups.entry(value.to_vec()).or_default() += 1;
+            }
+        }
+        if tally.groups.len() > *limit { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    })?;
+    Ok(tally)
+}

@@ -1,0 +1,117 @@
+//! The file's rows, for copies.
+
+use async_trait::async_trait;
+use outlast_core::search::Listing;
+use outlast_core::{Address, Kind, NamespaceKey};
+use rusqlite::types::ValueRef;
+use rusqlite::{Connection, Error, params_from_iter};
+use tokio::runtime::Handle;
+
+use super::write::run;
+use super::{NUMBER_MAX, Sqlite, listings};
+use crate::copy::{Batches, Table, Tables};
+use crate::row::{Row, Value};
+use crate::{FORMAT, Result, UNFINISHED};
+
+#[async_trait]
+impl Tables for Sqlite {
+    async fn rows_in(&self, table: &'static str) -> Result<u64> {
+        let sql = format!("SELECT count(*) FROM {table}");
+        self.readers.run(move |db| db.query_row(&sql, [], |row| row.get(0).map(i64::unsigned_abs))).await
+    }
+
+    async fn export(&self, table: Table, mut batches: Batches) -> Result<()> {
+        let sql = match table {
+            Table::Machines => "SELECT * FROM machines",
+            Table::Aliases => "SELECT * FROM aliases",
+            Table::Patches => "SELECT id >> 24, id & 0xffffff, bytes FROM patches",
+            Table::History => "SELECT id >> 24, id & 0xffffff, first_event_id, events FROM history",
+            Table::Remains => "SELECT * FROM remains",
+            Table::Backlog => "SELECT * FROM backlog",
+            Table::Seats => "SELECT * FROM seats",
+            Table::Listings => {
+                "SELECT key, namespace, kind, attributes, summary FROM listings JOIN machines USING (key)"
+            }
+        };
+        let read = move |db: &Connection| {
+            let (mut statement, runtime) = (db.prepare(sql)?, Handle::current());
+            let (columns, mut rows) = (statement.column_count(), statement.raw_query());
+            while let Some(row) = rows.next()? {
+                let values = (0..columns).map(|column| match row.get_ref_unwrap(column) {
+                    ValueRef::Integer(number) => Value::Int(number),
+                    ValueRef::Text(bytes) | ValueRef::Blob(bytes) => bytes.into(),
+                    ValueRef::Null | ValueRef::Real(_) => Value::Null,
+                });
+                if let Err(error) = runtime.block_on(batches.push(Row(values.collect()))) {
+                    return Ok(Err(error));
+                }
+            }
+            Ok(runtime.block_on(batches.flush()))
+        };
+        self.readers.run(read).await?
+    }
+
+    async fn begin_import(&self) -> Result<bool> {
+        let mark = |db: &Connection| {
+            let is_empty =
+                !db.prepare("SELECT 1 FROM machines UNION ALL SELECT 1 FROM remains")?.exists([])?;
+            if is_empty {
+                set_format(db, UNFINISHED)?;
+            }
+            Ok(is_empty)
+        };
+        self.writer.run(mark).await
+    }
+
+    async fn import(&self, table: Table, rows: Vec<Row>) -> Result<()> {
+        let write = move |db: &Connection| {
+            let transaction = db.unchecked_transaction()?;
+            rows.iter().try_for_each(|row| insert(db, table, row))?;
+            transaction.commit()
+        };
+        self.writer.run(write).await
+    }
+
+    async fn finish_import(&self) -> Result<()> {
+        self.writer.run(|db| set_format(db, FORMAT)).await
+    }
+}
+
+/// Folds the log in, so that the file says it even if it is moved without the log.
+fn set_format(db: &Connection, format: i32) -> rusqlite::Result<()> {
+    db.pragma_update(None, "user_version", format)?;
+    db.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |_| Ok(()))
+}
+
+fn insert(db: &Connection, table: Table, row: &Row) -> rusqlite::Result<()> {
+    let sql = match table {
+        Table::Patches | Table::History if row.int(1) > NUMBER_MAX => {
+            return Err(Error::IntegralValueOutOfRange(1, row.int(1)));
+        }
+        Table::Machines => "INSERT INTO machines VALUES (?, ?, ?, CAST(? AS TEXT), ?, ?, ?)",
+        Table::Aliases => "INSERT INTO aliases VALUES (?, ?, CAST(? AS TEXT), CAST(? AS TEXT), ?)",
+        Table::Patches => "INSERT INTO patches VALUES (? << 24 | ?, ?)",
+        Table::History => "INSERT INTO history VALUES (? << 24 | ?, ?, ?)",
+        Table::Remains => "INSERT INTO remains VALUES (?)",
+        Table::Backlog => {
+            "INSERT INTO backlog VALUES (?, ?, CAST(? AS TEXT), ?, CAST(? AS TEXT), ?, ?, ?, ?, CAST(? AS TEXT), ?)"
+        }
+        Table::Seats => "INSERT INTO seats VALUES (?, ?, CAST(? AS TEXT), CAST(? AS TEXT), ?)",
+        Table::Listings => {
+            let (namespace, kind) = (NamespaceKey(row.int(1)), Kind(row.int(2) as u8));
+            let listing = Listing { attributes: row.bytes(3).into(), summary: row.bytes(4).into() };
+            return listings::put(
+                db,
+                &Address { namespace, kind, name: String::new() },
+                row.key(0),
+                Some(&listing),
+            );
+        }
+    };
+    let values = row.0.iter().map(|value| match value {
+        Value::Null => ValueRef::Null,
+        Value::Int(number) => ValueRef::Integer(*number),
+        Value::Bytes(bytes) => ValueRef::Blob(bytes),
+    });
+    run(db, sql, params_from_iter(values)).map(drop)
+}

@@ -1,0 +1,93 @@
+//! Fresh databases, on the servers that `interop/databases.py` starts.
+
+use std::sync::Arc;
+
+use mysql_async::prelude::Queryable;
+use outlast_store::{Location, Store};
+use tokio_postgres::{NoTls, SimpleQueryMessage};
+use url::Url;
+
+/// Runs each case on each kind of server, with the argument that the closure makes.
+macro_rules! on_databases {
+    (|$database:ident| $argument:expr; $($case:ident,)*) => {
+        mod on_database {
+            on_databases!(postgres, "TEST_POSTGRES", $database, $argument, $($case)*);
+            on_databases!(pgbouncer, "TEST_PGBOUNCER", $database, $argument, $($case)*);
+            on_databases!(mysql, "TEST_MYSQL", $database, $argument, $($case)*);
+            use crate::databases::on_databases;
+        }
+    };
+    ($kind:ident, $variable:literal, $database:ident, $argument:expr, $($case:ident)*) => {
+        mod $kind {$(
+            #[tokio::test]
+            #[ignore = "needs a database: see interop/databases.py"]
+            async fn $case() {
+                let $database = crate::databases::Fresh::new($variable).await;
+                super::super::$case($argument).await;
+            }
+        )*}
+    };
+}
+pub(crate) use on_databases;
+
+#[derive(Clone)]
+pub struct Fresh(pub Url);
+
+impl Fresh {
+    pub async fn new(variable: &str) -> Self {
+        let url = std::env::var(variable).unwrap_or_else(|_| panic!("{variable} is not set"));
+        Self(url.parse().unwrap()).another().await
+    }
+
+    /// On the same server.
+    pub async fn another(&self) -> Self {
+        let (mut url, name) = (self.0.clone(), format!("test_{}", fastrand::u64(..)));
+        self.sql(&format!("CREATE DATABASE {name}")).await;
+        url.set_path(&name);
+        Self(url)
+    }
+
+    pub fn is_mysql(&self) -> bool {
+        self.0.scheme() == "mysql"
+    }
+
+    pub fn location(&self) -> Location {
+        self.0.as_str().parse().unwrap()
+    }
+
+    pub async fn open(&self) -> Arc<dyn Store> {
+        self.location().open().await.unwrap()
+    }
+
+    pub async fn connect(&self) -> Connection {
+        if self.is_mysql() {
+            let url = format!("{}?prefer_socket=false", self.0);
+            return Connection::MySql(mysql_async::Conn::from_url(url).await.unwrap());
+        }
+        let (client, connection) = tokio_postgres::connect(self.0.as_str(), NoTls).await.unwrap();
+        tokio::spawn(connection);
+        Connection::Postgres(client)
+    }
+
+    pub async fn sql(&self, sql: &str) -> Option<i64> {
+        self.connect().await.sql(sql).await
+    }
+}
+
+pub enum Connection {
+    Postgres(tokio_postgres::Client),
+    MySql(mysql_async::Conn),
+}
+
+impl Connection {
+    /// Gives the number in the first row.
+    pub async fn sql(&mut self, sql: &str) -> Option<i64> {
+        match self {
+            Self::MySql(connection) => connection.query_first(sql).await.unwrap(),
+            Self::Postgres(client) => client.simple_query(sql).await.unwrap().iter().find_map(|message| {
+                let SimpleQueryMessage::Row(row) = message else { return None };
+                row.get(0).map(|number| number.parse().unwrap())
+            }),
+        }
+    }
+}
