@@ -53,7 +53,8 @@ class Cluster(Server):
         # The first node comes last, so that it finds every role served.
         for node in reversed(self.nodes):
             node.start()
-        self.process = self.nodes[0].process
+        first = self.nodes[0]
+        self.process, self.argv, self.log = first.process, first.argv, first.log
 
     def kill(self) -> None:
         for node in self.nodes:
@@ -62,7 +63,9 @@ class Cluster(Server):
 
     def status(self) -> list[list[list[str]]]:
         """The cells of each table that `outlast cluster status` prints, without its head."""
-        printed = subprocess.check_output([OUTLAST, "cluster", "status", "--address", self.address], text=True)
+        printed = subprocess.check_output(
+            [OUTLAST, "cluster", "status", "--address", self.address], text=True
+        )
         tables = (table.splitlines()[1:] for table in printed.split("\n\n"))
         return [[[cell.strip() for cell in row.split("  ") if cell] for row in rows] for rows in tables]
 

@@ -7,6 +7,7 @@ from uuid import uuid4
 import pytest
 from temporalio.client import Client
 
+import clusters
 import databases
 import servers
 from by_hand import Hand
@@ -15,6 +16,7 @@ from by_hand import Hand
 def pytest_addoption(parser):
     parser.addoption("--server", choices=["outlast", "temporal"], default="outlast", help="server to test")
     parser.addoption("--store", choices=["postgres", "mysql"], help="database to run Outlast on")
+    parser.addoption("--nodes", type=int, default=1, help="how many nodes to run on that database")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -55,6 +57,9 @@ def running(kind):
 def make_server(pytestconfig, request):
     if store := pytestconfig.getoption("store"):
         database = request.getfixturevalue(store)
+        if (count := pytestconfig.getoption("nodes")) > 1:
+            roles = [clusters.ALL_ROLES] * count
+            return lambda folder, *settings: clusters.Cluster(folder, database.fresh(), roles, *settings)
         return lambda *arguments: servers.outlast(*arguments, url=database.fresh())
     return getattr(servers, pytestconfig.getoption("server"))
 

@@ -1,4 +1,4 @@
-"""Several nodes on PostgreSQL. `--server cluster` runs the other tests on such a cluster too."""
+"""Several nodes on PostgreSQL. `--store postgres --nodes 3` runs the other tests on such a cluster too."""
 
 import asyncio
 import signal
@@ -10,20 +10,15 @@ import grpc
 import pytest
 from temporalio import activity, workflow
 from temporalio.api.workflowservice.v1 import GetSystemInfoRequest, WorkflowServiceStub
-from temporalio.client import (
-    Client,
-    Schedule,
-    ScheduleActionStartWorkflow,
-    ScheduleSpec,
-)
+from temporalio.client import Client, Schedule, ScheduleActionStartWorkflow, ScheduleSpec
 from temporalio.service import RPCError
+from test_caps import queue
+from test_namespaces import refusal_of, set_data
 
 from by_hand import Hand
 from clusters import ALL_ROLES, Cluster, Node
 from servers import OUTLAST
 from support import eventually, refused, seconds, worker
-from test_caps import queue
-from test_namespaces import refusal_of, set_data
 from workflows import Echo, Notebook
 
 pytestmark = pytest.mark.outlast_only("it is about Outlast's own nodes")
@@ -61,15 +56,21 @@ class Chorus:
 async def test_workflows_run_with_each_role_on_nodes_of_its_own(frontends, name):
     first, second = frontends
     async with worker(second, name, Chorus, Echo, Notebook, shout):
-        assert await first.execute_workflow(Chorus.run, list("abcdefgh"), id=name, task_queue=name) == list("ABCDEFGH")
+        assert await first.execute_workflow(Chorus.run, list("abcdefgh"), id=name, task_queue=name) == list(
+            "ABCDEFGH"
+        )
         for number in range(6):
             notebook = await first.start_workflow(Notebook.run, id=f"{name}-{number}", task_queue=name)
             await second.get_workflow_handle(notebook.id).signal(Notebook.note, "signalled")
             assert await notebook.execute_update(Notebook.add, "updated") == 2
             assert await notebook.query(Notebook.read) == ["signalled", "updated"]
         action = ScheduleActionStartWorkflow(Echo.run, "due", id=f"{name}-due", task_queue=name)
-        schedule = await first.create_schedule(name, Schedule(action, ScheduleSpec()), trigger_immediately=True)
-        (started,) = (await eventually(schedule.describe, lambda it: it.info.recent_actions)).info.recent_actions
+        schedule = await first.create_schedule(
+            name, Schedule(action, ScheduleSpec()), trigger_immediately=True
+        )
+        (started,) = (
+            await eventually(schedule.describe, lambda it: it.info.recent_actions)
+        ).info.recent_actions
         assert await second.get_workflow_handle(started.action.workflow_id).result() == "due"
     batch = {"job_id": name, "reason": "done", "visibility_query": f"TaskQueue = '{name}'"}
     await Hand(second, name).call("start_batch_operation", termination_operation={}, **batch)
@@ -148,7 +149,9 @@ async def test_a_cap_holds_when_its_queue_moves(postgres, tmp_path, name):
         queue(cluster, "set", name, "--activities", "2")
         capped = (hand.activity(activity_id=id, priority={"fairness_key": "a"}) for id in "abc")
         # These go only when nothing else can.
-        await hand.begin(*capped, *(hand.activity(activity_id=id, priority={"priority_key": 5}) for id in "xy"))
+        await hand.begin(
+            *capped, *(hand.activity(activity_id=id, priority={"priority_key": 5}) for id in "xy")
+        )
         assert [(await hand.poll_activity()).activity_id for _ in range(3)] == list("abx")
         cluster.nodes[1].restart()
         assert (await hand.poll_activity()).activity_id == "y"
@@ -216,5 +219,7 @@ async def test_a_call_names_the_role_that_no_node_has(postgres, tmp_path, name):
     ],
 )
 def test_bad_settings_name_their_cause(postgres, flags, cause):
-    done = subprocess.run([OUTLAST, "serve", "--store", postgres.fresh(), *flags], capture_output=True, text=True)
+    done = subprocess.run(
+        [OUTLAST, "serve", "--store", postgres.fresh(), *flags], capture_output=True, text=True
+    )
     assert done.returncode == 1 and cause in done.stderr and "hunter2" not in done.stderr
