@@ -1,6 +1,7 @@
 """A secured server, as the `temporal` CLI, the Python SDK and an HTTP client meet it."""
 
 import asyncio
+import hashlib
 import json
 import os
 import ssl
@@ -11,6 +12,8 @@ import pytest
 from temporalio.client import Client, TLSConfig
 
 import servers
+from by_hand import Hand
+from clusters import Cluster
 from support import eventually, refused, worker
 from workflows import Echo
 
@@ -104,6 +107,34 @@ async def test_api_keys_and_the_log(tmp_path):
     assert {file.stat().st_mode & 0o777 for file in it.folder.iterdir()} == {0o600}
 
 
+async def test_every_node_sees_a_key_and_its_revocation_at_once(tmp_path, postgres):
+    settings = {"auth.admin_sha256": hashlib.sha256(b"first").hexdigest(), "lease_seconds": 30}
+    roles = ["frontend", "frontend", "history,matching"]
+    with Cluster(tmp_path, postgres.fresh(), roles, settings) as cluster:
+        one, other = (node.address for node in cluster.nodes[:2])
+        as_admin = ["--address", one, "--api-key", "first", "--tls=false"]
+        key = run(servers.OUTLAST, "access", "add", "shop", "default:write", *as_admin).strip()
+        client = await Client.connect(other, api_key=key, tls=False)
+        async with worker(client, "q", Echo):
+            assert await client.execute_workflow(Echo.run, "far", id="a", task_queue="q") == "far"
+
+        hand = Hand(client, "b")
+        poll = asyncio.create_task(hand.poll())
+
+        async def pollers():
+            return (await hand.call("describe_task_queue", task_queue=hand.queue)).pollers
+
+        await eventually(pollers)
+        run(servers.OUTLAST, "access", "revoke", "shop", *as_admin)
+        with refused("UNAUTHENTICATED"):
+            await client.count_workflows()
+        with refused("UNAUTHENTICATED"):
+            await poll
+        run(servers.OUTLAST, "access", "revoke", "admin", *as_admin)
+        with pytest.raises(RuntimeError, match="revoked"):
+            await Client.connect(other, api_key="first", tls=False)
+
+
 async def test_mutual_tls(tmp_path):
     run(servers.OUTLAST, "secure", tmp_path / "foreign", "--client", "billing")
     with secured(tmp_path, **{"tls.require_client_certificate": True}) as it:
@@ -168,7 +199,9 @@ async def test_pem_files_as_windows_saves_them(tmp_path):
         ("auth.jwks=keys.json", "must be set together"),
         ("auth.jwks=s/ca.pem auth.issuer=i auth.audience=a", "cannot use auth.jwks"),
         ("auth.jwks=ftp://127.0.0.1/keys auth.issuer=i auth.audience=a", "https://"),
-        ("tls.certificate=s/server.pem tls.key=s/server.key listen=0.0.0.0:0", "outlast secure"),
+        ("tls.certificate=s/server.pem tls.key=s/server.key listen=192.0.2.1:0", "outlast secure"),
+        # No machine has this address, so the server gets as far as failing to bind it.
+        ("secure=s listen=192.0.2.1:0", "cannot listen"),
     ],
 )
 def test_bad_settings_stop_the_server(tmp_path, monkeypatch, settings, words):

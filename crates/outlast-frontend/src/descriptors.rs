@@ -3,9 +3,10 @@
 use std::convert::Infallible;
 use std::sync::LazyLock;
 
+use bytes::Bytes;
 use outlast_proto::DESCRIPTORS;
 use prost::Message;
-use prost_reflect::prost_types::FileDescriptorSet;
+use prost_reflect::prost_types::FileDescriptorProto;
 use prost_reflect::{DescriptorPool, MethodDescriptor};
 use tonic::body::Body;
 use tonic_reflection::server::Builder;
@@ -19,10 +20,14 @@ const SERVICES: [&str; 3] = [
 const VALID: &str = "the build made the descriptors";
 
 pub static API: LazyLock<DescriptorPool> = LazyLock::new(|| {
-    let mut set = FileDescriptorSet::decode(DESCRIPTORS).expect(VALID);
-    // The comments are most of their size.
-    set.file.iter_mut().for_each(|file| file.source_code_info = None);
-    DescriptorPool::from_file_descriptor_set(set).expect(VALID)
+    #[derive(Message)]
+    struct Files(#[prost(bytes = "bytes", repeated, tag = 1)] Vec<Bytes>);
+    // The comments are most of their size, so they are dropped file by file.
+    let bare = |file| FileDescriptorProto { source_code_info: None, ..Message::decode(file).expect(VALID) };
+    let Files(files) = Files::decode(Bytes::from_static(DESCRIPTORS)).expect(VALID);
+    let mut pool = DescriptorPool::new();
+    pool.add_file_descriptor_protos(files.into_iter().map(bare)).expect(VALID);
+    pool
 });
 
 pub fn methods() -> impl Iterator<Item = MethodDescriptor> {

@@ -60,7 +60,7 @@ impl Remote {
                 Some(tls) => Endpoint::from_shared(format!("https://{}", self.address))?.tls_config(tls)?,
                 None => Endpoint::from_shared(format!("http://{}", self.address))?,
             };
-            anyhow::Ok(endpoint.connect_timeout(TIMEOUT).timeout(TIMEOUT).connect().await?)
+            anyhow::Ok(endpoint.connect_timeout(TIMEOUT).timeout(TIMEOUT).connect().await.map_err(broken)?)
         };
         let channel = channel.await.with_context(|| format!("cannot connect to {:?}", self.address))?;
         Ok(Connection { grpc: Grpc::new(channel).max_decoding_message_size(usize::MAX), authorization })
@@ -97,7 +97,7 @@ impl Connection {
         let path = outlast_proto::path::<Request>();
         let answer = self.send(&path, request, tonic_prost::ProstCodec::default()).await;
         answer.map_err(|status| match std::error::Error::source(&status) {
-            Some(_) => anyhow!(status).context("the connection failed; do the --tls flags suit the server?"),
+            Some(_) => broken(status),
             None => anyhow!("{}", status.message()),
         })
     }
@@ -114,4 +114,9 @@ impl Connection {
         grpc.ready().await.map_err(|error| Status::from_error(error.into()))?;
         Ok(grpc.unary(request, path, codec).await?.into_inner())
     }
+}
+
+/// Each layer repeats the one below it, so only the last is shown.
+fn broken(error: impl Into<anyhow::Error>) -> anyhow::Error {
+    anyhow!("{}. Is the server up, and do the --tls flags suit it?", error.into().root_cause())
 }
