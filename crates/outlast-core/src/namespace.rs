@@ -47,6 +47,18 @@ pub struct Namespace {
     /// Only the cluster's own registration has any.
     #[prost(message, required, tag = 20)]
     pub credentials: Credentials,
+    #[prost(message, optional, tag = 30)]
+    pub copied: Option<Copied>,
+}
+
+/// The latest copy that the namespace came through.
+#[derive(Clone, PartialEq, Message)]
+pub struct Copied {
+    #[prost(message, required, tag = 1)]
+    pub at: Time,
+    /// The machines with lower keys came with it.
+    #[prost(int64, tag = 2)]
+    pub keys_end: i64,
 }
 
 impl Namespace {

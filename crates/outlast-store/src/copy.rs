@@ -1,6 +1,7 @@
 //! Copies one store to another, of any kind, table by table. Knows nothing of SQL.
 
 use std::mem;
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use ring::digest::{Context, SHA256};
@@ -109,12 +110,27 @@ impl Checksum {
     }
 }
 
-/// Gives the number of rows. Nothing opens the copy until it has been read back and found the same.
+/// A copy that has been read back and found the same. Nothing else can open it until it is finished.
+pub struct Verified {
+    pub rows: u64,
+    target: Arc<dyn Tables>,
+}
+
+impl Verified {
+    pub fn store(&self) -> &dyn Store {
+        &*self.target
+    }
+
+    pub async fn finish(self) -> Result<()> {
+        self.target.finish_import().await
+    }
+}
+
 pub async fn copy(
     from: &Location,
     to: &Location,
     mut report: impl FnMut(Progress),
-) -> Result<u64, OpenError> {
+) -> Result<Verified, OpenError> {
     let about = |doing: &str, location: &Location, error| {
         OpenError::Other(format!("cannot {doing} {location:?}: {error}"))
     };
@@ -169,8 +185,7 @@ pub async fn copy(
     if target.rows_in("terms").await.map_err(writing)? != terms {
         return refuse("its index of listings differs from the original's");
     }
-    target.finish_import().await.map_err(writing)?;
-    Ok(progress.rows)
+    Ok(Verified { rows: progress.rows, target })
 }
 
 async fn each_batch(

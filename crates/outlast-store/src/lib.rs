@@ -15,7 +15,7 @@ mod sqlite;
 use std::ops::Range;
 
 use async_trait::async_trait;
-pub use copy::{Progress, copy};
+pub use copy::{Progress, Verified, copy};
 pub use database::ID_BYTES_MAX;
 pub use leases::{Leases, NodeId, Roll};
 pub use location::Location;

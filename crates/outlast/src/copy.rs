@@ -2,7 +2,9 @@
 
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use outlast_store::Progress;
+use outlast_core::namespace::{Copied, Registration};
+use outlast_core::{Alias, Kind, Machine, NamespaceKey};
+use outlast_store::{Edit, Progress, Resident, Store, Write};
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -26,7 +28,26 @@ impl Flags {
             bar.set_length(rows);
             bar.set_position(rows_done);
         };
-        let rows = outlast_store::copy(&from, &to, report).await?;
-        Ok(format!("Copied {rows} rows to {to}, and verified them.\n"))
+        let copy = outlast_store::copy(&from, &to, report).await?;
+        let summary = format!("Copied {} rows to {to}, and verified them.\n", copy.rows);
+        mark_namespaces(copy.store()).await.context("cannot finish the copy")?;
+        copy.finish().await.context("cannot finish the copy")?;
+        Ok(summary)
     }
+}
+
+/// Workers may get further with the original than the copy has, so its runs must know that they are copies.
+async fn mark_namespaces(store: &dyn Store) -> Result<()> {
+    let copied = Copied { at: jiff::Timestamp::now().into(), keys_end: store.reserve_keys().await?.start };
+    for Resident { address, key, version } in store.residents(NamespaceKey::ROOT, i32::MAX as usize).await? {
+        if address.kind == Kind::NAMESPACE
+            && let Some(record) = store.load(&address, &Alias::Key(key)).await?
+        {
+            let mut registration = Registration::restore(&record.state)?;
+            registration.edit().copied = Some(copied.clone());
+            let edits = vec![Edit { key, version, change: registration.save(false), ..Edit::default() }];
+            store.commit(vec![Write { lane: 0, address, edits }]).await.remove(0)?;
+        }
+    }
+    Ok(())
 }

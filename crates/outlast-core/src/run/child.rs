@@ -323,6 +323,7 @@ impl Family<Run> {
             started.root_workflow_execution = Some(letter.root.clone());
         }));
         run.working.awaits_parent = true;
+        run.working.doubt = letter.doubt.clone();
         let key = key_of(&letter.priority);
         run.working.shares_seat = !key.is_empty()
             && key == key_of(&run.recorded.priority)

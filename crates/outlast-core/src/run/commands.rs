@@ -94,6 +94,12 @@ impl Run {
         request: RespondWorkflowTaskCompletedRequest,
     ) -> Result<Result<Completion>> {
         let sticky = check(cx, &request)?;
+        self.task_for(token)?;
+        if sticky.as_ref().is_some_and(|sticky| self.must_replay(cx, sticky, &request.identity)) {
+            return Ok(Err(Error::not_found(
+                "the workflow was restored from a copy, so it must be replayed",
+            )));
+        }
         let task = self.task_for(token)?;
         let (attempt, is_forced) = (task.attempt, request.force_create_new_workflow_task);
         let is_heartbeat = is_forced && request.commands.is_empty() && request.messages.is_empty();

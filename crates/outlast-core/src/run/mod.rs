@@ -20,6 +20,7 @@ mod properties;
 mod query;
 mod report;
 mod reset;
+mod restore;
 mod retention;
 mod scheduled;
 mod seat;
@@ -191,6 +192,8 @@ struct Working {
     shares_seat: bool,
     #[prost(message, optional, tag = 20)]
     trouble: Option<report::Trouble>,
+    #[prost(message, optional, boxed, tag = 40)]
+    doubt: Option<Box<restore::Doubt>>,
 }
 
 /// How soon after a crash the outbox is taken up again.

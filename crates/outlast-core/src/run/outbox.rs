@@ -90,6 +90,8 @@ pub struct Letter {
     /// The sender's event that holds the payloads.
     #[prost(message, required, tag = 10)]
     pub enclosure: HistoryEvent,
+    #[prost(message, optional, boxed, tag = 20)]
+    pub(super) doubt: Option<Box<super::restore::Doubt>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -212,6 +214,7 @@ impl Run {
                 from_queue: self.normal_queue().name,
                 parent_initiated_id: self.origin.started.parent_initiated_event_id,
                 enclosure: HistoryEvent::default(),
+                doubt: self.doubt_for_child(cx),
             };
             (letter, source.map(|id| self.excerpt(id..id + 1)))
         })

@@ -22,7 +22,7 @@ async fn filled(folder: &TempDir) -> (Location, Arc<dyn Store>) {
 }
 
 async fn refusal(from: &Location, to: &Location) -> String {
-    copy(from, to, |_| {}).await.unwrap_err().to_string()
+    copy(from, to, |_| {}).await.err().unwrap().to_string()
 }
 
 /// From each to the next, while the first has a server.
@@ -31,7 +31,9 @@ async fn check_chain(targets: &[Location]) {
     let (mut from, original) = filled(&folder).await;
     for to in targets {
         let mut reports = Vec::new();
-        let rows = copy(&from, to, |progress| reports.push(progress)).await.unwrap();
+        let verified = copy(&from, to, |progress| reports.push(progress)).await.unwrap();
+        let rows = verified.rows;
+        verified.finish().await.unwrap();
         assert_eq!(reports.pop(), Some(Progress { is_verifying: true, rows_done: rows, rows }));
         assert!(refusal(&from, to).await.contains("holds data"));
 
@@ -84,7 +86,7 @@ async fn a_copy_that_differs_is_not_finished() {
             }
         };
         let to = Location::File(path.clone());
-        let error = copy(&from, &to, tamper).await.unwrap_err().to_string();
+        let error = copy(&from, &to, tamper).await.err().unwrap().to_string();
         assert!(error.contains(words), "{error}");
         assert_unfinished(&to, &folder).await;
     }

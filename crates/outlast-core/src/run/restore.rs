@@ -1,0 +1,65 @@
+//! Runs that were restored from a backup, beneath workers that had got further with them.
+//!
+//! Such a worker still has the run cached, and would answer a task from a state that never was. Nothing
+//! in its answer shows that, so each worker's first answer is refused. It then forgets the run, and replays.
+
+use std::time::Duration;
+
+use outlast_proto::api::*;
+use prost::Message;
+
+use super::Run;
+use super::task::Sticky;
+use crate::{Context, Time};
+
+const DOUBT_LASTS: Duration = Duration::from_secs(86_400);
+
+#[derive(Clone, PartialEq, Message)]
+pub(super) struct Doubt {
+    /// Tells it from the doubt that an earlier copy caused.
+    #[prost(message, required, tag = 1)]
+    copied_at: Time,
+    #[prost(message, required, tag = 2)]
+    until: Time,
+    /// The sticky queue of the last worker that was made to replay.
+    #[prost(string, tag = 3)]
+    cleared_queue: String,
+}
+
+impl Run {
+    fn doubt(&self, cx: &Context) -> Option<Doubt> {
+        let copied = cx.namespace.copied.as_ref()?;
+        match self.working.doubt.as_deref().filter(|doubt| doubt.copied_at == copied.at) {
+            Some(doubt) => (cx.now < doubt.until).then(|| doubt.clone()),
+            None => (self.key.0 < copied.keys_end).then(|| Doubt {
+                copied_at: copied.at,
+                until: cx.now + DOUBT_LASTS,
+                cleared_queue: String::new(),
+            }),
+        }
+    }
+
+    /// A child that is started again has the run id that it had before, so it too may be cached.
+    pub(super) fn doubt_for_child(&self, cx: &Context) -> Option<Box<Doubt>> {
+        self.doubt(cx).map(|doubt| Box::new(Doubt { cleared_queue: String::new(), ..doubt }))
+    }
+
+    /// Fails the running task and sends the next to the same worker, if that one may be ahead of the run.
+    pub(super) fn must_replay(&mut self, cx: &Context, sticky: &Sticky, identity: &str) -> bool {
+        let Some(doubt) = self.doubt(cx).filter(|doubt| doubt.cleared_queue != sticky.queue) else {
+            return false;
+        };
+        self.working.doubt = Some(Box::new(Doubt { cleared_queue: sticky.queue.clone(), ..doubt }));
+        let failed = WorkflowTaskFailedEventAttributes {
+            cause: WorkflowTaskFailedCause::ResetStickyTaskQueue.into(),
+            identity: identity.to_owned(),
+            ..Default::default()
+        };
+        // A sticky task's failure does not count against the run, and ends its stickiness.
+        self.working.sticky = Some(sticky.clone());
+        self.end_task_in_failure(cx, failed);
+        self.working.sticky = Some(sticky.clone());
+        self.ensure_task(cx);
+        true
+    }
+}
