@@ -144,8 +144,11 @@ class Postgres(Database):
     def prepare(self) -> list[str]:
         self.certify()
         (self.folder / "password").write_text(PASSWORD)
-        setup = f"data --no-sync --no-locale -E UTF8 -U {USER} --pwfile password --auth scram-sha-256"
+        setup = f"data --no-sync --no-locale -E UTF8 -U {USER} --pwfile password"
         self.run(find("initdb"), *setup.split())
+        # SCRAM is slow in a debug build, so only the tests of TLS pay for it.
+        rules = "hostssl all all all scram-sha-256\nhost all all all password\n"
+        (self.folder / "data/pg_hba.conf").write_text(rules)
         tls = ["--ssl=on", "--ssl_cert_file=../server.crt", "--ssl_key_file=../server.key"]
         return ["-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", "", "-N", "400", *tls]
 
