@@ -20,6 +20,9 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if config.getoption("store") and item.get_closest_marker("reads_the_file"):
+            item.add_marker(pytest.mark.skip(reason="a database has no file to read"))
     if config.getoption("server") == "temporal":
         for item in items:
             if marker := item.get_closest_marker("outlast_only"):

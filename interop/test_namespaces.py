@@ -122,6 +122,7 @@ def rows(server):
         return {table: db.execute(f"SELECT count(*) FROM {table}").fetchone()[0] for table in tables}
 
 
+@pytest.mark.reads_the_file
 async def test_deletion_frees_the_name_at_once_and_every_row_in_spite_of_a_crash(own_server):
     client = await Client.connect(own_server.address)
     hand = await Hand(client, "order", namespace="doomed").register()

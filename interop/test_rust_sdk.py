@@ -167,6 +167,7 @@ async def test_each_language_calls_the_other(client, server):
 
 
 @pytest.mark.parametrize("encrypted", [False, True])
+@pytest.mark.reads_the_file
 async def test_the_store_holds_plaintext_only_without_the_codec(own_server, codec_address, encrypted):
     converter = DataConverter(
         payload_codec=RemoteCodec(codec_address) if encrypted else None,
