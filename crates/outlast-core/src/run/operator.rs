@@ -279,7 +279,8 @@ fn set_option(to: &mut ActivityOptions, from: &ActivityOptions, path: &str) -> b
     let (policy, wanted) =
         (to.retry_policy.get_or_insert_default(), from.retry_policy.clone().unwrap_or_default());
     match path {
-        "taskqueue" | "taskqueue.name" => to.task_queue = from.task_queue.clone(),
+        // The last is how the `temporal` CLI spells it.
+        "taskqueue" | "taskqueue.name" | "taskqueuename" => to.task_queue = from.task_queue.clone(),
         "scheduletoclosetimeout" => to.schedule_to_close_timeout = from.schedule_to_close_timeout,
         "scheduletostarttimeout" => to.schedule_to_start_timeout = from.schedule_to_start_timeout,
         "starttoclosetimeout" => to.start_to_close_timeout = from.start_to_close_timeout,
