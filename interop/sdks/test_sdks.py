@@ -54,5 +54,7 @@ def test_typescript(server):
     run = toolchain("typescript", "node", "npm")
     run("npm", "ci", "--prefer-offline", "--ignore-scripts", "--no-audit")
     run("npm", "run", "lint")
+    pages = str(Path(__file__).parents[2] / "crates/outlast-ui")
+    run("npm", "exec", "--", "biome", "ci", "--error-on-warnings", f"--config-path={pages}", pages)
     run("npm", "run", "build")
     check(run("node", "build/main.js", server.address))

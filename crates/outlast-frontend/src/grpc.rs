@@ -140,8 +140,9 @@ impl UnaryService<Bytes> for Unary<'_> {
     }
 }
 
+/// Passes messages through as bytes.
 #[derive(Clone, Copy)]
-struct Raw;
+pub struct Raw;
 
 const BUFFER_BYTES: usize = 1024;
 

@@ -20,7 +20,7 @@ use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use call::{Call, Caller};
-pub use grpc::serve_grpc;
+pub use grpc::{Raw, serve_grpc};
 use http::{Extensions, HeaderMap};
 pub use listen::Listener;
 use outlast_core::Error;

@@ -57,6 +57,8 @@ pub struct Poll {
     pub worker_key: String,
     /// The tasks a second that its worker allows the whole queue.
     pub rate: Option<f64>,
+    /// The queue is its worker's own.
+    pub is_sticky: bool,
     pub now: Time,
     pub until: Until,
 }
@@ -260,6 +262,15 @@ impl<D: Send + 'static> Matching<D> {
 
     pub fn was_polled_within(&self, queue: &QueueId, period: Duration) -> bool {
         self.state.lock().queues.get(queue).is_some_and(|queue| queue.was_polled_within(period))
+    }
+
+    /// Each queue in memory, whether it is sticky, and the time since its last poll, if that was lately.
+    pub fn polled(&self, namespace: NamespaceKey) -> Vec<(QueueId, bool, Option<Duration>)> {
+        let state = self.state.lock();
+        let queues = state.queues.iter().filter(|(id, _)| id.namespace == namespace);
+        queues
+            .map(|(id, queue)| (id.clone(), queue.is_sticky, queue.idle().filter(|it| *it < MEMORY)))
+            .collect()
     }
 
     pub fn status(&self, queue: &QueueId, now: Time) -> Status {

@@ -21,6 +21,7 @@ const IDENTITIES_MAX: usize = 1000;
 pub struct Queue<D: Send + 'static> {
     pub backlog: Backlog,
     pub limiter: Limiter,
+    pub is_sticky: bool,
     /// Longest waiting first.
     pollers: BTreeMap<u64, Poller<D>>,
     /// Callers who each want the next poller.
@@ -59,14 +60,24 @@ pub struct Status {
 
 impl<D: Send> Queue<D> {
     pub fn new(policy: Arc<Policy>) -> Self {
-        let (backlog, pollers, claimants, identities, dispatched) = Default::default();
+        let (backlog, pollers, claimants, identities, dispatched, is_sticky) = Default::default();
         let limiter = Limiter::new(policy);
-        Self { backlog, limiter, pollers, claimants, identities, dispatched, polled_at: None, alarm: None }
+        Self {
+            backlog,
+            limiter,
+            is_sticky,
+            pollers,
+            claimants,
+            identities,
+            dispatched,
+            polled_at: None,
+            alarm: None,
+        }
     }
 
     pub fn add_poller(&mut self, poller: Poller<D>) {
         let Poll { identity, now, rate, .. } = &poller.poll;
-        self.limiter.worker_rate = *rate;
+        (self.limiter.worker_rate, self.is_sticky) = (*rate, poller.poll.is_sticky);
         self.polled_at = Some(Instant::now());
         if let Some(last) = self.identities.get_mut(identity) {
             *last = (*now, *rate);
@@ -221,6 +232,10 @@ impl<D: Send> Queue<D> {
 
     pub fn was_polled_within(&self, period: Duration) -> bool {
         !self.pollers.is_empty() || self.polled_at.is_some_and(|at| at.elapsed() < period)
+    }
+
+    pub fn idle(&self) -> Option<Duration> {
+        if self.pollers.is_empty() { self.polled_at.map(|at| at.elapsed()) } else { Some(Duration::ZERO) }
     }
 
     pub fn status(&self, now: Time) -> Status {

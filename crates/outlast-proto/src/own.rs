@@ -127,3 +127,51 @@ pub struct BusyWorkflow {
     #[prost(double, tag = 4)]
     pub steps_per_second: f64,
 }
+
+/// Asks what Temporal's API does not tell, and an explanation needs.
+#[derive(Clone, PartialEq, Message)]
+pub struct SurveyRequest {
+    #[prost(string, tag = 1)]
+    pub namespace: String,
+    /// Without it, only the queues that have been polled lately are listed, and the store is not read.
+    #[prost(bool, tag = 2)]
+    pub counts_work: bool,
+}
+
+impl Name for SurveyRequest {
+    const NAME: &str = "SurveyRequest";
+    const PACKAGE: &str = PACKAGE;
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct SurveyResponse {
+    /// By the server's clock.
+    #[prost(message, optional, tag = 1)]
+    pub now: Option<crate::api::Timestamp>,
+    #[prost(int64, tag = 2)]
+    pub history_events_max: i64,
+    #[prost(int64, tag = 3)]
+    pub history_bytes_max: i64,
+    /// Without workers' sticky queues.
+    #[prost(message, repeated, tag = 4)]
+    pub queues: Vec<SurveyedQueue>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct SurveyedQueue {
+    #[prost(string, tag = 1)]
+    pub name: String,
+    #[prost(enumeration = "crate::api::TaskQueueType", tag = 2)]
+    pub kind: i32,
+    /// Since a poll was last open, if one was in the last five minutes. Zero while one is.
+    #[prost(uint64, optional, tag = 3)]
+    pub idle_ms: Option<u64>,
+    #[prost(uint64, tag = 4)]
+    pub backlog: u64,
+    /// When the task that has waited longest became ready.
+    #[prost(message, optional, tag = 5)]
+    pub oldest: Option<crate::api::Timestamp>,
+    /// Of activities.
+    #[prost(uint64, tag = 6)]
+    pub running: u64,
+}

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use outlast::Settings;
 use outlast::settings::IN_MEMORY;
 use outlast_history::Engine;
@@ -52,9 +52,18 @@ pub struct Flags {
     /// The port for SDKs and the Temporal CLI
     #[arg(long, short, default_value_t = 7233)]
     port: u16,
-    /// The port for the HTTP API and metrics. Without it, there is none
+    /// The port for the HTTP API and metrics, which the web UI shares
     #[arg(long)]
     http_port: Option<u16>,
+    /// The port for the web UI [default: --http-port, or else --port plus 1000]
+    #[arg(long)]
+    ui_port: Option<u16>,
+    /// Serve no web UI
+    #[arg(long)]
+    headless: bool,
+    /// The codec server that the web UI uses
+    #[arg(long, value_name = "URL")]
+    ui_codec_endpoint: Option<String>,
     /// Listen beyond loopback, with no authentication
     #[arg(long)]
     allow_anonymous: bool,
@@ -78,11 +87,9 @@ pub struct Flags {
 #[derive(clap::Args)]
 struct Unused {
     #[arg(long, hide = true)]
-    headless: bool,
-    #[arg(long, hide = true)]
     log_config: bool,
-    #[arg(long, hide = true, aliases = ["metrics-port", "sqlite-pragma", "ui-asset-path", "ui-codec-endpoint"])]
-    #[arg(aliases = ["ui-ip", "ui-port", "ui-public-path", "color"])]
+    #[arg(long, hide = true, aliases = ["metrics-port", "sqlite-pragma", "ui-asset-path"])]
+    #[arg(aliases = ["ui-ip", "ui-public-path", "color"])]
     log_format: Vec<String>,
 }
 
@@ -95,7 +102,9 @@ impl Flags {
         let mut settings = Settings::default();
         settings.store = self.db_filename.clone().unwrap_or_else(|| IN_MEMORY.to_owned());
         settings.listen = address(self.port);
-        settings.http_listen = self.http_port.map(address).unwrap_or_default();
+        settings.http_listen = self.http_port()?.map(address).unwrap_or_default();
+        (settings.ui, settings.codec_server) =
+            (!self.headless, self.ui_codec_endpoint.clone().unwrap_or_default());
         settings.allow_anonymous = self.allow_anonymous;
         let level = if self.log_level == "never" { "off" } else { &self.log_level };
         settings.set("log_level", level, "flag --log-level")?;
@@ -116,6 +125,18 @@ impl Flags {
             }
             self.create_namespaces(engine).await
         })
+    }
+
+    fn http_port(&self) -> Result<Option<u16>> {
+        match (self.http_port, self.ui_port) {
+            (port, _) if self.headless => Ok(port),
+            (Some(http), Some(ui)) if http != ui => {
+                bail!("--http-port and --ui-port differ, but one port serves both")
+            }
+            // Zero asks for any free port.
+            (None, None) => Ok(Some(self.port.checked_add(1000).filter(|_| self.port != 0).unwrap_or(0))),
+            (http, ui) => Ok(http.or(ui)),
+        }
     }
 
     async fn create_namespaces(&self, engine: &Engine) -> Result<()> {

@@ -5,6 +5,7 @@
 
 mod embedded;
 mod node;
+mod pages;
 pub mod security;
 mod server;
 pub mod settings;

@@ -4,6 +4,7 @@ mod access;
 mod cluster;
 mod copy;
 mod dev_server;
+mod explain;
 mod log;
 mod queue;
 mod remote;
@@ -35,6 +36,8 @@ enum Cli {
     Check(Flags),
     /// Back up a store, restore it, or move it to another kind of database.
     Copy(copy::Flags),
+    /// Say what a workflow waits for and what to do, or list a namespace's problems.
+    Explain(explain::Command),
     /// Cap how many activities and workflows each fairness key may run at once.
     #[command(subcommand)]
     Queue(queue::Command),
@@ -136,6 +139,7 @@ fn run(command: Cli) -> Result<()> {
         }
         Cli::Check(flags) => check(&flags.settings()?),
         Cli::Copy(flags) => flags.run().map(|summary| say(&summary)),
+        Cli::Explain(command) => command.run().map(|text| say(&text)),
         Cli::Queue(command) => command.run().map(|table| say(&table)),
         Cli::Cluster(command) => command.run().map(|table| say(&table)),
         Cli::Secure(command) => command.run().map(|text| say(&text)),
@@ -174,8 +178,10 @@ fn greeting(settings: &Settings, server: &Server) -> Result<String> {
     };
     let scheme = if settings.security.has_tls() { "https" } else { "http" };
     let grpc = |address| format!("{address} (Temporal SDKs and the `temporal` CLI; namespace \"default\")");
+    let ui = server.http_address.filter(|_| settings.ui && server.grpc_address.is_some());
     let lines = [
         ("Connect:", server.grpc_address.map(grpc)),
+        ("Web UI:", ui.map(|address| format!("{scheme}://{address}/"))),
         ("Health:", server.http_address.map(|address| format!("{scheme}://{address}/health"))),
         (
             "Cluster:",

@@ -87,6 +87,14 @@ impl Remote {
     }
 }
 
+/// The server's message may quote users' text.
+pub fn refusal(status: Status) -> anyhow::Error {
+    match std::error::Error::source(&status) {
+        Some(_) => broken(status),
+        None => anyhow!("{}", outlast_ui::visible(status.message())),
+    }
+}
+
 impl Connection {
     /// Calls the method that takes `Request`.
     pub async fn call<Request, Response>(&self, request: Request) -> Result<Response>
@@ -96,10 +104,7 @@ impl Connection {
     {
         let path = outlast_proto::path::<Request>();
         let answer = self.send(&path, request, tonic_prost::ProstCodec::default()).await;
-        answer.map_err(|status| match std::error::Error::source(&status) {
-            Some(_) => broken(status),
-            None => anyhow!("{}", status.message()),
-        })
+        answer.map_err(refusal)
     }
 
     pub async fn send<C>(&self, path: &str, message: C::Encode, codec: C) -> Result<C::Decode, Status>

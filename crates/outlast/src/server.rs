@@ -18,6 +18,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::Settings;
 use crate::node::Node;
+use crate::pages::Pages;
 
 const DEFAULT_RETENTION: Duration = Duration::from_secs(3 * 86_400);
 /// How long calls in flight get to finish when the server stops.
@@ -69,6 +70,7 @@ impl Server {
             address => Some(resolve_public("http_listen", address, settings).await?),
         };
         let (tls, authorities) = (settings.security.tls()?, settings.security.authorities().await?);
+        let pages = Pages::new(settings)?;
         let store = open_store(settings).await?;
         let node = Node::open(settings, &store).await?;
         let grpc = if node.cluster.has_role(Role::Frontend) { Some(bind(grpc).await?) } else { None };
@@ -90,12 +92,8 @@ impl Server {
             clients.tasks.spawn(outlast_frontend::serve_grpc(frontend.clone(), listener(grpc)));
         }
         if let Some(http) = http {
-            clients.tasks.spawn(outlast_frontend::serve_http(
-                frontend.clone(),
-                listener(http),
-                hosts,
-                Default::default(),
-            ));
+            let pages = pages.router(&frontend, grpc_address);
+            clients.tasks.spawn(outlast_frontend::serve_http(frontend.clone(), listener(http), hosts, pages));
         }
         let drain_delay = Duration::from_secs(settings.drain_seconds as u64);
         Ok(Self { frontend, grpc_address, http_address, cluster_address, drain_delay, clients, peers })

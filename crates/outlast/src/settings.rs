@@ -32,6 +32,9 @@ pub struct Settings {
     pub log_format: LogFormat,
     pub threads: usize,
     pub archive_roots: String,
+    pub ui: bool,
+    pub codec_server: String,
+    pub codec_server_cookies: bool,
     pub engine: Options,
     /// Where each value that is not a default came from.
     sources: BTreeMap<String, String>,
@@ -55,6 +58,9 @@ impl Default for Settings {
             log_format: LogFormat::Text,
             threads: std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2).min(8)),
             archive_roots: String::new(),
+            ui: true,
+            codec_server: String::new(),
+            codec_server_cookies: false,
             engine: Options::default(),
             sources: BTreeMap::new(),
         }
@@ -156,6 +162,17 @@ impl Settings {
                 "archive_roots",
                 "The file:// folders and s3:// buckets under which namespaces may archive, between commas.",
                 &mut self.archive_roots,
+            ),
+            ("ui", "Whether the web UI is served at http_listen.", &mut self.ui),
+            (
+                "codec_server",
+                "The URL at which browsers decode and encode payloads for the web UI, or empty for none.",
+                &mut self.codec_server,
+            ),
+            (
+                "codec_server_cookies",
+                "Whether browsers send the codec server its cookies.",
+                &mut self.codec_server_cookies,
             ),
             ("cache_bytes", "Roughly how much memory idle workflows may keep.", &mut self.engine.cache_bytes),
         ];

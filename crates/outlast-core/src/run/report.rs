@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use outlast_proto::api::*;
 use prost::Message;
 
-use super::Run;
+use super::{Recorded, Run};
 use crate::Context;
 use crate::activity::Activity;
 use crate::search::Value;
@@ -99,6 +99,7 @@ impl Run {
         let Reported { problems, pauses, .. } = &*self.reported;
         let is_news = self.working.before().trouble != self.working.trouble
             || self.recorded.before().status != self.recorded.status
+            || is_long(cx, self.recorded.before()) != is_long(cx, &self.recorded)
             || self.activities.changes().any(|(before, after)| {
                 let (before, after) = (signs(before), signs(after));
                 let is_shown = after.problems.iter().all(|entry| problems.contains(entry))
@@ -127,6 +128,7 @@ impl Run {
             };
             problems.extend([entry("category=", category), format!("cause={category}Cause{cause}")]);
         }
+        problems.extend(is_long(cx, &self.recorded).then(|| entry("category=", "LongHistory")));
         // Categories come first, then types, so that the limit cuts off causes.
         let ranked: BTreeSet<_> = signs.iter().flat_map(|it| it.problems.iter().enumerate()).collect();
         problems.extend(ranked.into_iter().map(|(_, entry)| entry.clone()));
@@ -158,6 +160,12 @@ impl Run {
         }
         fields
     }
+}
+
+/// Past half of what a history may hold.
+fn is_long(cx: &Context, recorded: &Recorded) -> bool {
+    recorded.last_event_id as usize > cx.limits.history_events / 2
+        || recorded.history_bytes as usize > cx.limits.history_bytes / 2
 }
 
 fn entry(label: &str, text: &str) -> String {

@@ -9,15 +9,24 @@ mod polls;
 mod queues;
 mod schedules;
 mod search;
+mod survey;
 mod system;
 mod tasks;
 mod updates;
 mod workers;
 mod workflows;
 
-pub use workers::register;
+use std::sync::Arc;
+
+use outlast_history::host::Shared;
 
 use crate::routes::Routes;
+
+/// What handlers ask of other nodes.
+pub fn register(shared: &Arc<Shared>) {
+    survey::register(shared);
+    workers::register(shared);
+}
 
 pub fn routes() -> Routes {
     let mut routes = Routes::default();
@@ -30,6 +39,7 @@ pub fn routes() -> Routes {
     queues::add(&mut routes);
     schedules::add(&mut routes);
     search::add(&mut routes);
+    survey::add(&mut routes);
     system::add(&mut routes);
     tasks::add(&mut routes);
     updates::add(&mut routes);

@@ -47,11 +47,12 @@ fn poll(
         return Err(Error::Unimplemented("worker versioning is not implemented by Outlast".into()));
     }
     let (now, until) = (call.shared().world.now(), call.long_poll(POLL_WAIT));
-    Ok(Poll { queue, identity, worker_key, rate: None, now, until })
+    Ok(Poll { queue, identity, worker_key, rate: None, is_sticky: false, now, until })
 }
 
 async fn poll_workflow_task(call: Call, request: PollWorkflowTaskQueueRequest) -> Result<Encoded> {
-    call.workflows().poll(poll!(call, request, Workflow)).await.map(Encoded)
+    let is_sticky = request.task_queue.as_ref().is_some_and(|queue| queue.kind() == TaskQueueKind::Sticky);
+    call.workflows().poll(Poll { is_sticky, ..poll!(call, request, Workflow) }).await.map(Encoded)
 }
 
 async fn poll_activity_task(call: Call, request: PollActivityTaskQueueRequest) -> Result<Encoded> {

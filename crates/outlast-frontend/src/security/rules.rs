@@ -119,6 +119,7 @@ const OWN_RULES: &[OwnRule] = {
             Need::To(Right::Read),
             &[(Namespace, &[1]), (Subject, &[2]), (Change, &[4]), (Change, &[5])],
         ),
+        ("Survey", Need::To(Right::Read), &[(Namespace, &[1])]),
     ]
 };
 

@@ -50,6 +50,7 @@ pub fn poll(wait: Duration) -> Poll {
         identity,
         worker_key,
         rate: None,
+        is_sticky: false,
         now,
         until: Until { at: Instant::now() + wait, hurry: Default::default() },
     }

@@ -189,3 +189,28 @@ async fn start_dev_takes_the_flags_of_the_temporal_cli() {
     client.start_workflow_execution(request).await.unwrap();
     assert_eq!(folder.path().read_dir().unwrap().count(), 0);
 }
+
+#[test]
+fn start_dev_serves_the_ui_unless_it_is_headless() {
+    let folder = TempDir::new().unwrap();
+    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let answer = |flags: String| {
+        let server = Running::start(folder.path(), &format!("server start-dev --port 0 {flags}"));
+        let (mut socket, mut answer) =
+            (std::net::TcpStream::connect(("127.0.0.1", port)).unwrap(), String::new());
+        socket.write_all(b"GET /ui/default/overview HTTP/1.0\r\nHost: localhost\r\n\r\n").unwrap();
+        socket.read_to_string(&mut answer).unwrap();
+        (server.lines.contains_key("Web"), answer)
+    };
+    let (is_greeted, page) = answer(format!("--ui-port {port} --ui-codec-endpoint http://localhost:1/codec"));
+    assert!(is_greeted && page.contains("No problems"), "{page}");
+    assert!(
+        page.contains("default-src 'none'") && page.contains("connect-src 'self' http://localhost:1\r\n")
+    );
+    let (is_greeted, page) = answer(format!("--headless --http-port {port}"));
+    assert!(!is_greeted && page.starts_with("HTTP/1.0 404"), "{page}");
+
+    let refused = |line, words| check(&mut outlast(folder.path(), line), false, &[words]);
+    refused("server start-dev --port 0 --http-port 1 --ui-port 2", "one port serves both");
+    refused("server start-dev --port 0 --ui-codec-endpoint localhost:1", "codec_server must be an http");
+}

@@ -1,0 +1,93 @@
+//! A namespace's task queues, gathered from every node, for `outlast explain` and the web pages.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use outlast_cluster::Request;
+use outlast_core::queue::WHOLE_QUEUE;
+use outlast_core::{NamespaceKey, QueueId, Result, Role};
+use outlast_history::host::Shared;
+use outlast_proto::api::TaskQueueType;
+use outlast_proto::own::{SurveyRequest, SurveyResponse, SurveyedQueue};
+use prost::Message;
+
+use crate::call::Call;
+use crate::routes::Routes;
+
+pub fn add(routes: &mut Routes) {
+    routes.add(survey);
+}
+
+pub fn register(shared: &Arc<Shared>) {
+    shared.cluster.register::<PolledQueues>(shared);
+}
+
+#[derive(Message)]
+struct PolledQueues {
+    #[prost(int64, tag = 1)]
+    namespace: i64,
+}
+
+#[derive(Message)]
+struct Polled {
+    #[prost(message, repeated, tag = 1)]
+    normal: Vec<SurveyedQueue>,
+    #[prost(string, repeated, tag = 2)]
+    sticky: Vec<String>,
+}
+
+impl Request for PolledQueues {
+    const METHOD: &str = "PolledQueues";
+    type Service = Shared;
+    type Reply = Polled;
+
+    async fn serve(&self, shared: &Arc<Shared>) -> Result<Polled> {
+        let mut polled = Polled::default();
+        for (id, is_sticky, idle) in shared.matching.polled(NamespaceKey(self.namespace)) {
+            let idle_ms = idle.map(|idle| idle.as_micros().div_ceil(1000) as u64);
+            match is_sticky {
+                true => polled.sticky.push(id.name),
+                false => polled.normal.extend(idle.map(|_| SurveyedQueue { idle_ms, ..unused(id) })),
+            }
+        }
+        Ok(polled)
+    }
+}
+
+fn unused(QueueId { name, kind, .. }: QueueId) -> SurveyedQueue {
+    SurveyedQueue { name, kind: kind.into(), ..Default::default() }
+}
+
+async fn survey(call: Call, request: SurveyRequest) -> Result<SurveyResponse> {
+    let (namespace, shared) = (call.key(&request.namespace)?, call.shared());
+    let (nodes, question) =
+        (shared.cluster.nodes_with(Role::Matching), PolledQueues { namespace: namespace.0 });
+    let (mut queues, mut sticky) = (BTreeMap::new(), BTreeSet::new());
+    // A node that is left out would make its queues seem to have no worker.
+    for answer in shared.cluster.ask_each(&nodes, &question).await {
+        let polled = answer?;
+        let normal = polled.normal.into_iter().filter(|queue| queue.kind() != TaskQueueType::Nexus);
+        queues.extend(normal.map(|queue| ((queue.name.clone(), queue.kind()), queue)));
+        sticky.extend(polled.sticky);
+    }
+    let in_use = if request.counts_work { shared.store.queues().await? } else { Vec::new() };
+    for id in in_use {
+        if id.namespace == namespace && !sticky.contains(&id.name) {
+            let sizes = shared.store.backlog_size(&id, shared.world.now()).await?;
+            let running = match id.kind {
+                TaskQueueType::Activity => shared.store.seats(&id, vec![WHOLE_QUEUE.to_owned()]).await?[0],
+                _ => 0,
+            };
+            let queue = queues.entry((id.name.clone(), id.kind)).or_insert_with(|| unused(id));
+            (queue.backlog, queue.running) = (sizes.iter().map(|size| size.count).sum(), running);
+            queue.oldest = sizes.iter().map(|size| size.oldest).min().and_then(|oldest| oldest.wire());
+        }
+    }
+    let limit = |limit: usize| limit.try_into().unwrap_or(i64::MAX);
+    Ok(SurveyResponse {
+        now: shared.world.now().wire(),
+        history_events_max: limit(shared.limits.history_events),
+        history_bytes_max: limit(shared.limits.history_bytes),
+        queues: queues.into_values().collect(),
+    })
+}

@@ -1,0 +1,103 @@
+//! What belongs to the whole server: its namespaces and its nodes.
+
+use std::collections::BTreeMap;
+
+use axum::response::{IntoResponse, Redirect, Response};
+use maud::html;
+use outlast_proto::api::*;
+use outlast_proto::own::ClusterStatusRequest;
+
+use super::Visit;
+use super::layout::Page;
+use super::parts::{badge, card, onward, table, text};
+use super::visit::link;
+use crate::words::{lasting, number, span};
+use crate::{Result, default};
+
+const ROWS: i32 = 200;
+
+/// Leads to `default`, or else to the first namespace that the caller may see.
+pub async fn land(visit: &Visit) -> Result<Response> {
+    let listed = visit.client.call(ListNamespacesRequest::default()).await?.namespaces;
+    let names = listed.iter().filter_map(|namespace| Some(namespace.namespace_info.as_ref()?.name.as_str()));
+    let name = names.min_by_key(|name| *name != "default").unwrap_or("default");
+    Ok(Redirect::to(&link(name, "overview", &[])).into_response())
+}
+
+pub async fn namespaces(visit: &Visit) -> Result<Page> {
+    let request =
+        ListNamespacesRequest { page_size: ROWS, next_page_token: visit.page_token()?, ..default() };
+    let found = visit.client.call(request).await?;
+    let rows = html! {
+        @for namespace in &found.namespaces {
+            @let info = namespace.namespace_info.clone().unwrap_or_default();
+            @let config = namespace.config.clone().unwrap_or_default();
+            tr {
+                td { a href=(link(&info.name, "overview", &[])) { (text(&info.name)) } }
+                td { (badge(info.state())) }
+                td.figure { (lasting(span(config.workflow_execution_retention_ttl))) }
+                td { @if config.history_archival_state() == ArchivalState::Enabled { "On" } @else { "Off" } }
+                td { (text(&info.owner_email)) }
+                td { (text(&info.description)) }
+            }
+        }
+    };
+    // A caller may be let into other namespaces, and not into this one.
+    let attributes = visit.client.call(ListSearchAttributesRequest::default()).await.unwrap_or_default();
+    let attributes = html! {
+        @for (name, kind) in BTreeMap::from_iter(attributes.custom_attributes) {
+            tr {
+                td { (text(&name)) }
+                td { (format!("{:?}", IndexedValueType::try_from(kind).unwrap_or_default())) }
+            }
+        }
+    };
+    let headings = ["Namespace", "State", "#Retention", "Archival", "Owner", "Description"];
+    let body = html! {
+        header.title { h1 { "Namespaces" } }
+        section.card {
+            (table(&headings, "There is none to show.", rows)) (onward(visit, &found.next_page_token))
+        }
+        (card("This namespace's search attributes", table(&["Name", "Type"], "It has none.", attributes)))
+    };
+    Ok(Page::new("Namespaces", 0, body))
+}
+
+pub async fn nodes(visit: &Visit) -> Result<Page> {
+    let status = visit.client.call(ClusterStatusRequest {}).await?;
+    let rate = |steps: f64| html! { td.figure { (format!("{steps:.1}")) } };
+    let nodes = html! {
+        @for node in &status.nodes { tr {
+            td { @if node.address.is_empty() { "This server" } @else { (text(&node.address)) } }
+            td {
+                @if !node.error.is_empty() { span.badge.Problem { "No answer" } " " (text(&node.error)) }
+                @else if node.is_leaving { span.badge.Delay { "Leaving" } }
+                @else { span.badge.Completed { "Serving" } }
+            }
+            td { (text(&node.release)) }
+            @let slots = node.slots.iter().map(|(role, slots)| format!("{role} {}", number(slots)));
+            td { (Vec::from_iter(slots).join(", ")) }
+            (rate(node.steps_per_second))
+        } }
+    };
+    let workflows = html! {
+        @for busy in &status.workflows { tr {
+            td {
+                a href=(link(&busy.namespace, "workflow", &[("id", &busy.workflow_id)])) {
+                    (text(&busy.workflow_id))
+                }
+            }
+            td { (text(&busy.namespace)) }
+            td.figure { (busy.slot) }
+            (rate(busy.steps_per_second))
+        } }
+    };
+    let quiet = "Nothing has been busy in the last minute.";
+    let body = html! {
+        header.title { h1 { "Nodes" } }
+        section.card { (table(&["Node", "State", "Release", "Slots", "#Steps a second"], "", nodes)) }
+        @let headings = ["Workflow", "Namespace", "#Slot", "#Steps a second"];
+        (card("Busiest workflows", table(&headings, quiet, workflows)))
+    };
+    Ok(Page::new("Nodes", 5, body))
+}

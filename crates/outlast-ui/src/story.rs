@@ -1,0 +1,313 @@
+//! A run's history in brief: what it began, how each thing ended, and where to find each event.
+//!
+//! Keeps few payloads, and reads an event only once however often a long run is looked at.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use outlast_proto::api::{self, EventKind::*, *};
+use parking_lot::Mutex;
+use prost::Message;
+
+use crate::words::{Moment, clipped, headline, plain, span};
+use crate::{Client, Result};
+
+const SHELVED_MAX: usize = 8;
+const NOTE_LETTERS_MAX: usize = 200;
+
+#[derive(Clone, Default)]
+pub struct Story {
+    /// One for each event.
+    pub rows: Vec<Row>,
+    pub spans: Vec<Span>,
+    pub started: api::WorkflowExecutionStartedEventAttributes,
+    pub ending: Option<EventKind>,
+    /// Of workflow tasks, since one last completed: when they first went wrong, and the last failure.
+    pub troubled_since: Option<Moment>,
+    pub task_failure: Option<api::WorkflowTaskFailedEventAttributes>,
+    pub is_new_run_suggested: bool,
+    /// The span that called for the workflow task under way.
+    waker: Option<usize>,
+    /// Each page's first event id, and its token.
+    pages: Vec<(i64, Vec<u8>)>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Row {
+    pub id: i64,
+    pub at: Moment,
+    pub kind: EventType,
+    span: Option<usize>,
+}
+
+/// The events of one activity, timer, child or message.
+#[derive(Clone, Default)]
+pub struct Span {
+    pub kind: Kind,
+    pub name: String,
+    /// The id that the workflow gave it.
+    pub id: String,
+    /// A child's.
+    pub namespace: String,
+    pub event_ids: Vec<i64>,
+    pub state: State,
+    pub begun: Moment,
+    /// An activity's last attempt, or a child's first run.
+    pub started: Option<Moment>,
+    pub ended: Option<Moment>,
+    pub due: Option<Moment>,
+    pub attempt: i32,
+    pub error: String,
+    /// What it added to history, with the workflow tasks that it called for.
+    pub events: i64,
+    pub bytes: i64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    Activity,
+    LocalActivity,
+    Timer,
+    Child,
+    Signal,
+    Update,
+    Marker,
+    #[default]
+    Event,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum State {
+    #[default]
+    Pending,
+    Completed,
+    Failed,
+    TimedOut,
+    Canceled,
+}
+
+/// The long stories that were last read, by namespace and run.
+#[derive(Default)]
+pub struct Shelf(Mutex<VecDeque<(Title, Arc<Story>)>>);
+
+type Title = (String, WorkflowExecution);
+
+impl Story {
+    /// The server must just have described the run to this caller, since the shelf checks no roles.
+    pub async fn read(client: &Client, run: &WorkflowExecution, length: i64) -> Result<Arc<Self>> {
+        let title = (client.namespace.clone(), run.clone());
+        let shelved = client.shelf.0.lock().iter().find(|it| it.0 == title).map(|it| it.1.clone());
+        let mut story = shelved.unwrap_or_default();
+        let mut token = story.token_for(i64::MAX);
+        while story.next_id() <= length {
+            let (events, next_token) = client.history(run, token.clone()).await?;
+            let story = Arc::make_mut(&mut story);
+            if story.pages.last().is_none_or(|(_, last)| *last != token) {
+                story.pages.extend(events.first().map(|first| (first.event_id, token)));
+            }
+            // Those beyond the length may be of a workflow task that will never be stored.
+            let wanted = story.next_id()..=length;
+            events.into_iter().filter(|it| wanted.contains(&it.event_id)).for_each(|it| story.add(it));
+            token = next_token;
+            if token.is_empty() {
+                break;
+            }
+        }
+        if story.pages.len() > 1 {
+            let mut shelf = client.shelf.0.lock();
+            shelf.retain(|it| it.0 != title);
+            shelf.push_front((title, story.clone()));
+            shelf.truncate(SHELVED_MAX);
+        }
+        Ok(story)
+    }
+
+    /// Reads only the pages that hold `ids`.
+    pub async fn events(
+        &self,
+        client: &Client,
+        run: &WorkflowExecution,
+        ids: &[i64],
+    ) -> Result<Vec<HistoryEvent>> {
+        let mut found: Vec<HistoryEvent> = Vec::new();
+        for id in ids {
+            if found.iter().all(|event| event.event_id != *id) {
+                let (events, _) = client.history(run, self.token_for(*id)).await?;
+                found.extend(events.into_iter().filter(|event| ids.contains(&event.event_id)));
+            }
+        }
+        Ok(found)
+    }
+
+    fn token_for(&self, id: i64) -> Vec<u8> {
+        self.pages.iter().rfind(|(first, _)| *first <= id).map(|(_, token)| token.clone()).unwrap_or_default()
+    }
+
+    fn next_id(&self) -> i64 {
+        self.rows.len() as i64 + 1
+    }
+
+    pub fn row(&self, id: i64) -> Option<&Row> {
+        self.rows.get(usize::try_from(id).ok()?.checked_sub(1)?)
+    }
+
+    pub fn span_of(&self, row: &Row) -> Option<&Span> {
+        self.spans.get(row.span?)
+    }
+
+    pub fn pending(&self, kind: Kind) -> impl Iterator<Item = &Span> {
+        self.spans.iter().filter(move |span| span.kind == kind && span.state == State::Pending)
+    }
+
+    pub fn reset_points(&self) -> impl DoubleEndedIterator<Item = &Row> {
+        self.rows.iter().filter(|row| row.kind == EventType::WorkflowTaskCompleted)
+    }
+
+    fn add(&mut self, event: HistoryEvent) {
+        let (id, at, kind) = (event.event_id, Moment::of(event.event_time), event.event_type());
+        let first_id = match &event.attributes {
+            Some(WorkflowExecutionUpdateCompletedEventAttributes(it)) => Some(it.accepted_event_id),
+            _ => event.get_initial_command_event_id(),
+        };
+        let mut span = first_id.and_then(|id| self.row(id)?.span);
+        if let Some(begun) = Span::begun_by(&event, at) {
+            span = Some(self.spans.len());
+            self.spans.push(begun);
+        }
+        if let Some(span) = span {
+            self.spans[span].follow(&event, at);
+            self.waker = Some(span);
+        }
+        if let Some(waker) = self.waker {
+            self.spans[waker].events += 1;
+            self.spans[waker].bytes += event.encoded_len() as i64;
+        }
+        self.rows.push(Row { id, at, kind, span });
+        let is_ending = event.is_final_wf_execution_event();
+        match event.attributes {
+            ending if is_ending => self.ending = ending,
+            Some(WorkflowExecutionStartedEventAttributes(it)) => self.started = it,
+            Some(WorkflowTaskStartedEventAttributes(it)) => {
+                self.is_new_run_suggested = it.suggest_continue_as_new
+            }
+            Some(WorkflowTaskCompletedEventAttributes(_)) => {
+                (self.troubled_since, self.task_failure) = (None, None)
+            }
+            Some(WorkflowTaskTimedOutEventAttributes(it)) if it.started_event_id != 0 => {
+                self.troubled_since.get_or_insert(at);
+            }
+            Some(WorkflowTaskFailedEventAttributes(it)) if is_fault(&it) => {
+                self.troubled_since.get_or_insert(at);
+                self.task_failure = Some(it);
+            }
+            _ => {}
+        }
+    }
+}
+
+/// The other failures are the server's way to start a task afresh.
+pub fn is_fault(failed: &api::WorkflowTaskFailedEventAttributes) -> bool {
+    use WorkflowTaskFailedCause::*;
+    !matches!(failed.cause(), ResetWorkflow | UnhandledCommand | ForceCloseCommand | ResetStickyTaskQueue)
+}
+
+impl Span {
+    fn begun_by(event: &HistoryEvent, at: Moment) -> Option<Self> {
+        let summary = || plain::<String>(event.user_metadata.as_ref()?.summary.as_ref());
+        let lasting = |kind, name: &str, id: &str| {
+            let name = clipped(name, NOTE_LETTERS_MAX);
+            Self { kind, name, id: id.to_owned(), begun: at, ..Self::default() }
+        };
+        let instant =
+            |kind, name: &str| Self { state: State::Completed, ended: Some(at), ..lasting(kind, name, "") };
+        Some(match event.attributes.as_ref()? {
+            ActivityTaskScheduledEventAttributes(it) => {
+                lasting(Kind::Activity, &it.activity_type.as_ref()?.name, &it.activity_id)
+            }
+            TimerStartedEventAttributes(it) => {
+                let length = span(it.start_to_fire_timeout);
+                let name = summary().unwrap_or_else(|| crate::words::lasting(length));
+                Self { due: Some(at + length), ..lasting(Kind::Timer, &name, &it.timer_id) }
+            }
+            StartChildWorkflowExecutionInitiatedEventAttributes(it) => {
+                let span = lasting(Kind::Child, &it.workflow_type.as_ref()?.name, &it.workflow_id);
+                Self { namespace: it.namespace.clone(), ..span }
+            }
+            WorkflowExecutionUpdateAcceptedEventAttributes(it) => {
+                let input = it.accepted_request.as_ref().and_then(|request| request.input.as_ref());
+                let id = &it.protocol_instance_id;
+                lasting(Kind::Update, input.map_or(id, |input| &input.name), id)
+            }
+            SignalExternalWorkflowExecutionInitiatedEventAttributes(it) => {
+                lasting(Kind::Event, &format!("Send signal {}", it.signal_name), "")
+            }
+            RequestCancelExternalWorkflowExecutionInitiatedEventAttributes(it) => {
+                lasting(Kind::Event, &format!("Cancel {}", it.workflow_execution.as_ref()?.workflow_id), "")
+            }
+            WorkflowExecutionSignaledEventAttributes(it) => instant(Kind::Signal, &it.signal_name),
+            MarkerRecordedEventAttributes(it) => match local_activity_type(it) {
+                Some(name) => instant(Kind::LocalActivity, &name),
+                None => instant(Kind::Marker, &it.marker_name),
+            },
+            WorkflowTaskFailedEventAttributes(it) if is_fault(it) => instant(Kind::Event, "Workflow task"),
+            WorkflowTaskFailedEventAttributes(it) if !it.new_run_id.is_empty() => {
+                instant(Kind::Event, "Reset")
+            }
+            WorkflowExecutionCancelRequestedEventAttributes(_) => instant(Kind::Event, "Cancel requested"),
+            WorkflowExecutionPausedEventAttributes(_) => instant(Kind::Event, "Paused"),
+            WorkflowExecutionUnpausedEventAttributes(_) => instant(Kind::Event, "Unpaused"),
+            UpsertWorkflowSearchAttributesEventAttributes(_) => instant(Kind::Event, "Search attributes set"),
+            WorkflowPropertiesModifiedEventAttributes(_) => instant(Kind::Event, "Memo set"),
+            _ => return None,
+        })
+    }
+
+    fn follow(&mut self, event: &HistoryEvent, at: Moment) {
+        self.event_ids.push(event.event_id);
+        let Some(attributes) = &event.attributes else { return };
+        let (state, failure) = match attributes {
+            ActivityTaskStartedEventAttributes(it) => {
+                (self.started, self.attempt) = (Some(at), it.attempt);
+                return;
+            }
+            ChildWorkflowExecutionStartedEventAttributes(_) => return self.started = Some(at),
+            WorkflowExecutionUpdateCompletedEventAttributes(it) => {
+                match it.outcome.as_ref().and_then(|outcome| outcome.value.as_ref()) {
+                    Some(update::outcome::Value::Failure(failure)) => (State::Failed, Some(failure)),
+                    _ => (State::Completed, None),
+                }
+            }
+            ActivityTaskCompletedEventAttributes(_)
+            | TimerFiredEventAttributes(_)
+            | ChildWorkflowExecutionCompletedEventAttributes(_)
+            | ExternalWorkflowExecutionSignaledEventAttributes(_)
+            | ExternalWorkflowExecutionCancelRequestedEventAttributes(_) => (State::Completed, None),
+            ActivityTaskFailedEventAttributes(it) => (State::Failed, it.failure.as_ref()),
+            ChildWorkflowExecutionFailedEventAttributes(it) => (State::Failed, it.failure.as_ref()),
+            WorkflowTaskFailedEventAttributes(it) if is_fault(it) => (State::Failed, it.failure.as_ref()),
+            MarkerRecordedEventAttributes(it) if it.failure.is_some() => (State::Failed, it.failure.as_ref()),
+            StartChildWorkflowExecutionFailedEventAttributes(_)
+            | ChildWorkflowExecutionTerminatedEventAttributes(_)
+            | SignalExternalWorkflowExecutionFailedEventAttributes(_)
+            | RequestCancelExternalWorkflowExecutionFailedEventAttributes(_) => (State::Failed, None),
+            ActivityTaskTimedOutEventAttributes(it) => (State::TimedOut, it.failure.as_ref()),
+            ChildWorkflowExecutionTimedOutEventAttributes(_) => (State::TimedOut, None),
+            ActivityTaskCanceledEventAttributes(_)
+            | TimerCanceledEventAttributes(_)
+            | ChildWorkflowExecutionCanceledEventAttributes(_) => (State::Canceled, None),
+            _ => return,
+        };
+        (self.state, self.ended) = (state, Some(at));
+        self.error = failure.map(|failure| clipped(&headline(failure), NOTE_LETTERS_MAX)).unwrap_or_default();
+    }
+}
+
+/// Each family of SDKs records it in its own way: Core's and Go's in `data`, and Java's in `type`.
+fn local_activity_type(marker: &api::MarkerRecordedEventAttributes) -> Option<String> {
+    let detail = |name: &str| plain::<serde_json::Value>(marker.details.get(name)?.payloads.first());
+    let found = detail("type").or_else(|| detail("data"))?;
+    [&found, &found["activity_type"], &found["ActivityType"]]
+        .into_iter()
+        .find_map(|name| name.as_str().map(str::to_owned))
+        .filter(|_| matches!(&*marker.marker_name, "core_local_activity" | "LocalActivity"))
+}
