@@ -10,7 +10,7 @@ use outlast_core::namespace::Namespace;
 use outlast_core::run::Ending;
 use outlast_core::schedule::{Answer, Errand, Schedule, Times};
 use outlast_core::search::Query;
-use outlast_core::{Alias, Context, Key, Kind, NamespaceKey, Result, Time, require, validate};
+use outlast_core::{Alias, Context, Key, Kind, NamespaceKey, Result, Role, Time, require, validate};
 use outlast_matching::Until;
 use outlast_proto::api::*;
 use parking_lot::Mutex;
@@ -114,6 +114,38 @@ impl Request for RunErrand {
     }
 }
 
+/// A namespace's schedules take turns, in one place.
+#[derive(Message)]
+struct BulkRound {
+    #[prost(int64, tag = 1)]
+    namespace: i64,
+    #[prost(uint64, tag = 2)]
+    wanted: u64,
+}
+
+impl Request for BulkRound {
+    const METHOD: &str = "BulkRound";
+    type Service = Schedules;
+    type Reply = u64;
+
+    async fn serve(&self, schedules: &Arc<Schedules>) -> Result<u64> {
+        let (key, shared, now) = (NamespaceKey(self.namespace), &schedules.host.shared, Instant::now());
+        shared.cluster.require(key.slot(Role::Worker))?;
+        let own = shared.directory().by_key(key).map(|it| it.calls_per_second(&shared.limits));
+        let most = shared.limits.backfill_starts_per_second.max(1);
+        let rate = own.filter(|own| (1..most).contains(own)).unwrap_or(most);
+        let count = self.wanted.min((rate / BULK_ROUNDS_PER_SECOND).max(1) as u64);
+        let at = {
+            let mut rounds = schedules.bulk_rounds.lock();
+            rounds.retain(|_, at| *at > now);
+            let next = rounds.entry(key).or_insert(now);
+            std::mem::replace(next, *next + Duration::from_secs_f64(count as f64 / rate as f64))
+        };
+        tokio::time::sleep_until(at).await;
+        Ok(count)
+    }
+}
+
 impl Schedules {
     pub(crate) fn new(shared: &Arc<Shared>, workflows: &Arc<Workflows>) -> Arc<Self> {
         let schedules = Host::install(shared, |host| Self {
@@ -122,25 +154,15 @@ impl Schedules {
             bulk_rounds: Mutex::default(),
         });
         shared.cluster.register::<RunErrand>(workflows);
+        shared.cluster.register::<BulkRound>(&schedules);
         workflows.schedules.get_or_init(|| Arc::downgrade(&schedules));
         schedules
     }
 
-    /// Gives how many of the `wanted` starts may go now. A namespace's schedules take turns.
-    async fn wait_for_round(&self, key: NamespaceKey, wanted: usize) -> usize {
-        let (shared, now) = (&self.host.shared, Instant::now());
-        let own = shared.directory().by_key(key).map(|it| it.calls_per_second(&shared.limits));
-        let most = shared.limits.backfill_starts_per_second.max(1);
-        let rate = own.filter(|own| (1..most).contains(own)).unwrap_or(most);
-        let count = (rate / BULK_ROUNDS_PER_SECOND).clamp(1, wanted);
-        let at = {
-            let mut rounds = self.bulk_rounds.lock();
-            rounds.retain(|_, at| *at > now);
-            let next = rounds.entry(key).or_insert(now);
-            std::mem::replace(next, *next + Duration::from_secs_f64(count as f64 / rate as f64))
-        };
-        tokio::time::sleep_until(at).await;
-        count
+    /// Gives how many of the `wanted` starts may go now.
+    async fn wait_for_round(self: &Arc<Self>, namespace: NamespaceKey, wanted: usize) -> usize {
+        let request = BulkRound { namespace: namespace.0, wanted: wanted as u64 };
+        self.host.shared.cluster.ask(self, &request).await.unwrap_or(0) as usize
     }
 
     async fn run_all(&self, namespace: NamespaceKey, errands: Vec<Errand>) -> Vec<(Errand, Answer)> {
