@@ -318,6 +318,8 @@ impl Saving<'_> {
             (due, _) if was_woken => due,
             (_, stored) if change.is_none() => stored,
             (Some(due), Some(stored)) if (stored..stored + WAKE_SLACK).contains(&due) => Some(stored),
+            // The start of the task will soon bring a deadline back.
+            (None, stored) if change.as_ref().is_some_and(|change| !change.enqueued.is_empty()) => stored,
             (due, _) => due,
         };
         if let Some(due) = row.wake_at.filter(|_| was_woken) {
