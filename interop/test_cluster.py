@@ -9,7 +9,7 @@ from collections import Counter
 import grpc
 import pytest
 from temporalio import activity, workflow
-from temporalio.api.workflowservice.v1 import GetSystemInfoRequest, WorkflowServiceStub
+from temporalio.api.workflowservice.v1 import GetClusterInfoRequest, GetSystemInfoRequest, WorkflowServiceStub
 from temporalio.client import Client, Schedule, ScheduleActionStartWorkflow, ScheduleSpec
 from temporalio.service import RPCError
 from test_caps import queue
@@ -123,6 +123,9 @@ async def test_status_shows_the_slots_and_the_busiest_id(apart, frontends, name)
     for column in range(2, 6):
         shares = [int(node[column]) for node in nodes if node[column] != "-"]
         assert sum(shares) == 4096 and min(shares) > 1800
+    assert (
+        await frontends[0].workflow_service.get_cluster_info(GetClusterInfoRequest())
+    ).persistence_store == "postgres"
     assert workflows[0][:2] == [f'"{name}\\n\\u{{1b}}[2J"', '"default"']
     assert slots[0][0] == f"history {workflows[0][2]}"
 

@@ -217,6 +217,11 @@ pub trait Store: Send + Sync {
     /// As `list`.
     async fn count(&self, search: Search) -> Result<Tally>;
 
+    /// What it keeps its data in, for people to read.
+    fn name(&self) -> &'static str {
+        "sqlite"
+    }
+
     /// Only a store that many nodes can share has them.
     fn leases(&self) -> Option<&dyn Leases> {
         None

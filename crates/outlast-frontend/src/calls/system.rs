@@ -40,8 +40,8 @@ async fn cluster_info(call: Call, _: GetClusterInfoRequest) -> Result<GetCluster
         cluster_id: call.engine().namespaces.cluster_id().await?,
         cluster_name: CLUSTER_NAME.to_owned(),
         history_shard_count: 1,
-        persistence_store: "sqlite".to_owned(),
-        visibility_store: "sqlite".to_owned(),
+        persistence_store: call.shared().store.name().to_owned(),
+        visibility_store: call.shared().store.name().to_owned(),
         ..Default::default()
     })
 }

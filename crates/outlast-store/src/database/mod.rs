@@ -238,6 +238,10 @@ impl Store for Database {
         self.searchers.run(search, search::count).await
     }
 
+    fn name(&self) -> &'static str {
+        self.readers.server.dialect.name
+    }
+
     fn leases(&self) -> Option<&dyn Leases> {
         if self.readers.is_snapshot { None } else { Some(self) }
     }

@@ -17,6 +17,7 @@ const READERS: usize = 6;
 
 /// The SQL in which databases differ.
 pub struct Dialect {
+    pub name: &'static str,
     /// The step to each format. Each can be repeated, by many nodes at once, and spares older binaries.
     pub formats: [&'static str; FORMAT as usize],
     /// Gives a row if the tables are there.

@@ -31,6 +31,7 @@ const BEFORE_READ: &str = "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitm
     SET LOCAL jit = off; SET LOCAL max_parallel_workers_per_gather = 0; SET LOCAL bytea_output = hex; ";
 
 pub static DIALECT: Dialect = Dialect {
+    name: "postgres",
     formats: [concat!("DO $schema$ BEGIN ", include_str!("schema.sql"), " END $schema$")],
     find_tables: "SELECT 1 WHERE to_regclass('outlast_store') IS NOT NULL",
     inspect: "SELECT pg_is_in_recovery()::int, (current_setting('fsync') = 'off')::int",
