@@ -65,12 +65,14 @@ pub enum OpenError {
     Newer(i32),
     #[error("it is a copy that has not finished; if the copy was interrupted, delete it and copy again")]
     Unfinished,
+    #[error("it is damaged ({0}); it was left as it is")]
+    Damaged(String),
     #[error("{0}")]
     Other(String),
     #[error(transparent)]
     Io(#[from] std::io::Error),
     #[error(transparent)]
-    Sqlite(#[from] rusqlite::Error),
+    Sqlite(rusqlite::Error),
 }
 
 impl From<StoreError> for OpenError {

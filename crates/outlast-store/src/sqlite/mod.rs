@@ -73,11 +73,13 @@ impl Sqlite {
     /// Creates the file if need be. No other server can open it meanwhile.
     pub fn open(path: &Path) -> Result<Self, OpenError> {
         let (writer, lock) = open::writer(path)?;
-        let pool = |count| (0..count).map(|_| open::reader(path)).collect::<Result<_, _>>().map(Pool::new);
+        let pool = |count, open: fn(&Path) -> _| {
+            (0..count).map(|_| open(path)).collect::<Result<_, OpenError>>().map(Pool::new)
+        };
         let writer = Pool::new(vec![writer]);
         let log = (open::beside(path, "-wal")?, writer.clone());
-        let searchers = Searchers::new(pool(searchers::CONNECTIONS)?, Some(log));
-        Ok(Self { readers: pool(READERS)?, searchers, writer, _lock: Some(lock) })
+        let searchers = Searchers::new(pool(searchers::CONNECTIONS, open::searcher)?, Some(log));
+        Ok(Self { readers: pool(READERS, open::reader)?, searchers, writer, _lock: Some(lock) })
     }
 
     /// Sees the file as it is now, whatever a server goes on to write. Refuses writes.

@@ -5,12 +5,23 @@ use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use rusqlite::config::DbConfig;
-use rusqlite::{Connection, OpenFlags};
+use rusqlite::{Connection, ErrorCode, OpenFlags};
 
 use crate::{FORMAT, OpenError};
 
 /// "Outl", in the place that SQLite keeps for the file's owner.
 const APPLICATION_ID: i32 = 0x4f75_746c;
+/// SQLite's default.
+const PAGE_BYTES: u64 = 4096;
+
+impl From<rusqlite::Error> for OpenError {
+    fn from(error: rusqlite::Error) -> Self {
+        match error.sqlite_error_code() {
+            Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) => Self::Damaged(error.to_string()),
+            _ => Self::Sqlite(error),
+        }
+    }
+}
 
 pub fn writer(path: &Path) -> Result<(Connection, Lock), OpenError> {
     // Closing any handle on a file drops this process's SQLite locks on it, so a store that may be
@@ -21,6 +32,7 @@ pub fn writer(path: &Path) -> Result<(Connection, Lock), OpenError> {
         Err(error) if error.kind() != ErrorKind::NotFound => return Err(error.into()),
         _ => drop(create_private(path)?),
     }
+    check_length(path)?;
     let lock = early_lock.map_or_else(|| lock(&lock_path(path)?), Ok)?;
 
     let db = connect(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
@@ -42,11 +54,24 @@ pub fn writer(path: &Path) -> Result<(Connection, Lock), OpenError> {
 }
 
 pub fn reader(path: &Path) -> Result<Connection, OpenError> {
-    connect(path, OpenFlags::SQLITE_OPEN_READ_ONLY)
+    ready(connect(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?)
+}
+
+/// A reader that can also fold the log into the file.
+pub fn searcher(path: &Path) -> Result<Connection, OpenError> {
+    let db = connect(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+    db.execute_batch("PRAGMA query_only = ON; PRAGMA synchronous = FULL; PRAGMA checkpoint_fullfsync = ON")?;
+    ready(db)
+}
+
+/// SQLite opens the log at the first read, when there may be no file descriptor left.
+fn ready(db: Connection) -> Result<Connection, OpenError> {
+    check_format(&db).map(|_| db)
 }
 
 pub fn snapshot(path: &Path) -> Result<Connection, OpenError> {
     check_header(&read_header(path)?)?;
+    check_length(path)?;
     let db = reader(path)?;
     db.execute_batch("BEGIN")?;
     check_format(&db)?;
@@ -93,8 +118,20 @@ fn check_header(header: &[u8]) -> Result<(), OpenError> {
     }
 }
 
+/// SQLite sees when whole pages are missing. But it pads a part of one with zeros, and deletes the log of
+/// an empty file. While there is a log, a crash may rightly have left part of a page.
+fn check_length(path: &Path) -> Result<(), OpenError> {
+    let has_log = |suffix| beside(path, suffix).and_then(fs::metadata).is_ok_and(|log| log.len() > 0);
+    let is_cut = match fs::metadata(path)?.len() {
+        0 => has_log("-wal"),
+        bytes => !bytes.is_multiple_of(PAGE_BYTES) && !has_log("-wal") && !has_log("-journal"),
+    };
+    if is_cut { Err(OpenError::Damaged("the file is cut short".into())) } else { Ok(()) }
+}
+
 fn check_format(db: &Connection) -> Result<i32, OpenError> {
-    crate::check_format(db.query_row("PRAGMA user_version", [], |row| row.get(0))?)
+    // As a query, it also finds a damaged schema.
+    crate::check_format(db.query_row("SELECT * FROM pragma_user_version", [], |row| row.get(0))?)
 }
 
 /// Beside the real file, so that a link to it leads to the same lock.

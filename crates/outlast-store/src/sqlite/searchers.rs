@@ -67,7 +67,7 @@ impl Searchers {
         loop {
             let is_alone = permit.get().is_some() || self.slow_turn.available_permits() > 0;
             if is_alone {
-                self.let_log_start_over().await?;
+                self.let_log_start_over().await;
             }
             let (slow_turn, job) = (is_alone.then(|| self.slow_turn.clone()), job.clone());
             let leash =
@@ -84,15 +84,19 @@ impl Searchers {
 
     /// The log starts over only in a moment when nobody reads it. Searches that follow each other
     /// without a gap would let it fill the disk.
-    async fn let_log_start_over(&self) -> Result<()> {
+    async fn let_log_start_over(&self) {
         if let Some((path, writer)) = &self.log
             && path.metadata().is_ok_and(|log| log.len() > LOG_BYTES_MAX)
         {
             let _all = self.pool.permits.acquire_many(CONNECTIONS as u32).await;
-            writer.run(|db| db.query_row("PRAGMA wal_checkpoint(PASSIVE)", [], |_| Ok(()))).await?;
+            // On a full disk this fails, and searches go on.
+            _ = writer.run(fold_log).await;
         }
-        Ok(())
     }
+}
+
+fn fold_log(db: &Connection) -> rusqlite::Result<()> {
+    db.query_row("PRAGMA wal_checkpoint(PASSIVE)", [], |_| Ok(()))
 }
 
 /// Gives nothing if the leash stopped it.
@@ -115,6 +119,10 @@ fn attempt<T>(
     db.progress_handler(0, None::<fn() -> bool>)?;
     if needs_transaction && !db.is_autocommit() {
         db.execute_batch("COMMIT")?;
+        if leash.permit.get().is_some() {
+            // The log has grown behind a slow search. Left to the writer, all that would hold up commits.
+            _ = fold_log(db);
+        }
     }
     match result {
         Err(error) if error.sqlite_error_code() == Some(ErrorCode::OperationInterrupted) => Ok(None),
