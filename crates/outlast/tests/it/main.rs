@@ -6,6 +6,7 @@ mod caps;
 mod commands;
 mod compatibility;
 mod dispatch;
+mod fuzz;
 mod jwt;
 mod sdk;
 mod support;
