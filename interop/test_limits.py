@@ -30,6 +30,7 @@ LIMITS = {
     "id_bytes": 100,
 }
 FITS, TOO_LARGE = payloads("x" * 900), payloads("x" * 1000)
+LARGE_FIELDS = {"fields": {"m": TOO_LARGE.payloads[0]}}
 
 
 @pytest.fixture(scope="module")
@@ -44,24 +45,42 @@ def markers(count, details=None):
 
 
 async def test_a_large_payload_from_a_client_is_refused(hand):
-    for fields in [{"input": TOO_LARGE}, {"memo": {"fields": {"m": TOO_LARGE.payloads[0]}}}]:
+    for fields in [{"input": TOO_LARGE}, {"memo": LARGE_FIELDS}, {"header": LARGE_FIELDS}]:
         with refused("INVALID_ARGUMENT"):
             await hand.start(**fields)
     await hand.start(input=FITS)
     with refused("INVALID_ARGUMENT"):
         await hand.signal("s", input=TOO_LARGE)
+    with refused("INVALID_ARGUMENT", "header"):
+        await hand.signal("s", header=LARGE_FIELDS)
 
 
-@pytest.mark.parametrize("kind", ["activity", "child", "marker", "memo", "result", "successor"])
+async def test_a_large_result_fails_its_query(hand):
+    await hand.begin()
+    asking = asyncio.create_task(
+        hand.call("query_workflow", execution=hand.execution, query={"query_type": "q"})
+    )
+    answer = {"task_token": (await hand.poll()).task_token, "completed_type": 1, "query_result": TOO_LARGE}
+    await hand.call("respond_query_task_completed", **answer)
+    with refused("INVALID_ARGUMENT", "result exceeds size limit"):
+        await asking
+
+
+@pytest.mark.parametrize(
+    "kind", ["activity", "child", "header", "marker", "memo", "result", "successor", "summary"]
+)
 async def test_a_large_payload_in_a_command_ends_the_run(hand, kind):
     commands = {
         "activity": hand.activity(input=TOO_LARGE),
         "child": hand.as_child(input=TOO_LARGE),
+        "header": hand.activity(header=LARGE_FIELDS),
         "marker": markers(1, TOO_LARGE)[0],
         "memo": command("modify_workflow_properties", upserted_memo={"fields": {"m": TOO_LARGE.payloads[0]}}),
         "result": finish("x" * 1000),
         "successor": command("continue_as_new_workflow_execution", input=TOO_LARGE),
+        "summary": hand.activity(),
     }
+    commands["summary"].user_metadata.summary.CopyFrom(TOO_LARGE.payloads[0])
     with refused("INVALID_ARGUMENT"):
         await hand.begin(commands[kind])
     assert (await hand.kinds())[3:] == ["WorkflowTaskFailed", "WorkflowExecutionTerminated"]

@@ -30,7 +30,7 @@ limits! {
     request_bytes = 4 * MIB,
     /// Longest id or name.
     id_bytes = 1000,
-    /// Largest input, result, failure or heartbeat.
+    /// Largest input, result, failure, heartbeat or header.
     payload_bytes = 2 * MIB,
     /// A payload larger than this is logged.
     payload_bytes_warn = 512 * KIB,
@@ -84,6 +84,24 @@ limits! {
     polls = 50_000,
     /// In a cluster, a client is asked to connect afresh after this many seconds, or never if 0.
     connection_seconds = 300,
+    /// Most gRPC connections that may be open on the server.
+    connections = 10_000,
+    /// Most memory for requests that are arriving, and answers that have yet to be read.
+    transfers_bytes = 128 * MIB,
+    /// A connection is closed when a request or an answer has taken from once to twice this long to cross it.
+    transfer_seconds = 30,
+    /// Most memory for calls that are being served, or stand in line for that.
+    working_calls_bytes = 128 * MIB,
+    /// Most memory for polls, and for calls that wait for a workflow.
+    waiting_calls_bytes = 256 * MIB,
+    /// Most calls that bring a namespace new work and are served at once. Those that finish work get 8 times as many.
+    namespace_calls_at_once = 128,
+    /// Most lists, counts and resets of a namespace that are served at once.
+    namespace_searches_at_once = 8,
+    /// Most calls of each of these kinds that may stand in line in a flood. A brief burst may be 8 times as long.
+    namespace_calls_in_line = 1000,
+    /// Steps wait while more than this waits to be committed.
+    uncommitted_bytes = 32 * MIB,
     /// Largest total of the latest heartbeats of a namespace's workers.
     worker_heartbeats_bytes = 64 * MIB,
     /// The failure kept between an activity's attempts is cut to this size.

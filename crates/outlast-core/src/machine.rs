@@ -81,6 +81,16 @@ pub struct Change {
     pub listing: Option<Listing>,
 }
 
+impl Change {
+    /// Of all in it that can be large.
+    pub fn bytes(&self) -> usize {
+        let (State::Whole(state) | State::Patch(state)) = &self.state;
+        let listing = self.listing.as_ref().map_or(0, |it| it.attributes.len() + it.summary.len());
+        let tasks = (self.dequeued.len() + self.enqueued.len()) * size_of::<Task>();
+        state.len() + listing + tasks + self.events.iter().map(|batch| batch.bytes.len()).sum::<usize>()
+    }
+}
+
 impl From<State> for Change {
     fn from(state: State) -> Self {
         let (events, dequeued, enqueued, vacated, seated) = Default::default();

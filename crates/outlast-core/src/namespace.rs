@@ -380,9 +380,13 @@ impl Directory {
         self.by_key.get(&key)
     }
 
+    pub fn find(&self, name: &str) -> Option<&Arc<Namespace>> {
+        self.by_name.get(name)
+    }
+
     pub fn by_name(&self, name: &str) -> Result<&Arc<Namespace>> {
         require!(!name.is_empty(), "namespace is not set");
-        self.by_name.get(name).ok_or_else(|| Error::NamespaceNotFound(name.chars().take(1000).collect()))
+        self.find(name).ok_or_else(|| Error::NamespaceNotFound(name.chars().take(1000).collect()))
     }
 
     pub fn credentials(&self) -> &Credentials {

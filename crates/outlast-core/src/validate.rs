@@ -54,10 +54,16 @@ pub fn task_queue(limits: &Limits, queue: &mut Option<TaskQueue>) -> Result<()> 
 
 pub fn payload(cx: &Context, field: &str, value: Option<&impl Message>) -> Result<()> {
     let (bytes, limit) = (value.map_or(0, Message::encoded_len), cx.limits.payload_bytes);
-    require!(bytes <= limit, "{field} exceeds size limit: {bytes} bytes, where {limit} are allowed");
+    payload_size(&cx.limits, field, bytes)?;
     if bytes > cx.limits.payload_bytes_warn {
         cx.warn(format!("{field} is large: {bytes} bytes, where {limit} are allowed"));
     }
+    Ok(())
+}
+
+pub fn payload_size(limits: &Limits, field: &str, bytes: usize) -> Result<()> {
+    let limit = limits.payload_bytes;
+    require!(bytes <= limit, "{field} exceeds size limit: {bytes} bytes, where {limit} are allowed");
     Ok(())
 }
 

@@ -65,10 +65,11 @@ impl Request for Forward {
 impl Frontend {
     pub(crate) async fn run(&self, route: &Route, path: &str, call: Call, body: Bytes) -> Result<Bytes> {
         let cluster = &self.engine.shared.cluster;
+        let mut admitted = self.gate.admit(crate::routes::method(path), route.purpose, &body).await?;
         // Out of touch, it might not know of a change to a namespace.
         cluster.await_touch().await?;
         loop {
-            let slot = match route.handle(call.clone(), body.clone()).await {
+            let slot = match admitted.serve(route.handle(call.clone(), body.clone())).await {
                 Err(Error::Elsewhere(slot)) if may_pass_on(&call.caller, slot) => slot,
                 result => return result,
             };

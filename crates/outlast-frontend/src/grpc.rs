@@ -1,15 +1,19 @@
 //! gRPC over HTTP/2. Messages pass through as bytes, so the transport is compiled once, not for each method.
 
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::pin::pin;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
 use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, select};
 use http::header::CONTENT_TYPE;
+use http_body_util::Full;
+use hyper::body::Incoming;
 use hyper::server::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use outlast_proto::api::ResourceExhaustedCause;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::sync::CancellationToken;
 use tonic::codec::{BufferSettings, Codec, CompressionEncoding, DecodeBuf, Decoder, EncodeBuf, Encoder};
@@ -17,9 +21,11 @@ use tonic::server::{Grpc, UnaryService};
 use tonic::{Code, Status};
 use tower::ServiceExt;
 
+use crate::admission::Purpose;
 use crate::listen::Stream;
+use crate::overload::{Peer, line_is_full};
 use crate::security::CommonName;
-use crate::{Frontend, Listener, descriptors, status};
+use crate::{Frontend, Listener, descriptors, routes, status};
 
 const STREAMS_PER_CONNECTION: u32 = 10_000;
 /// A poll from a machine that has vanished would swallow a task, so silence is checked.
@@ -45,10 +51,11 @@ impl Frontend {
         name: Option<CommonName>,
         stop: CancellationToken,
     ) {
-        let retirement = self.retirement();
+        let Some(peer) = self.gate.connect() else { return };
+        let (retirement, caller) = (self.retirement(), peer.clone());
         let service = hyper::service::service_fn(move |mut request: http::Request<_>| {
             name.clone().map(|name| request.extensions_mut().insert(name));
-            self.clone().answer(request).map(Ok::<_, Infallible>)
+            self.clone().answer_peer(caller.clone(), request).map(Ok::<_, Infallible>)
         });
         let connection = http2::Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
@@ -60,16 +67,51 @@ impl Frontend {
             .max_frame_size(1 << 20)
             .initial_connection_window_size(8 << 20)
             .serve_connection(TokioIo::new(io), service);
-        let mut connection = std::pin::pin!(connection);
+        let (mut connection, mut stalled) = (pin!(connection), pin!(peer.stalled()));
         tokio::select! {
             biased;
             _ = &mut connection => return,
+            () = &mut stalled => return,
             () = stop.cancelled() => {}
             () = tokio::time::sleep(retirement) => {}
         }
         // Its calls go on, and the client connects afresh for new ones.
         connection.as_mut().graceful_shutdown();
-        _ = connection.await;
+        select(connection, stalled).await;
+    }
+
+    async fn answer_peer(
+        self: Arc<Self>,
+        peer: Arc<Peer>,
+        request: http::Request<Incoming>,
+    ) -> http::Response<tonic::body::Body> {
+        // Boxed, so that a call that is refused stays small. Reflection is a stream, and has no route.
+        let Ok(route) = self.routes.find(request.uri().path()) else {
+            return Box::pin(self.answer(request)).await;
+        };
+        match peer.receive(route.purpose, request).await {
+            Ok(request) if self.forestalls(route.purpose, &request) => {
+                static REFUSAL: LazyLock<http::Response<()>> =
+                    LazyLock::new(|| status::from_error(line_is_full()).into_http());
+                REFUSAL.clone().map(|()| tonic::body::Body::empty())
+            }
+            Ok(request) => peer.send(Box::pin(self.answer(request.map(Full::new))).await),
+            Err(error) => status::from_error(error).into_http(),
+        }
+    }
+
+    /// A short cut to the refusal that most of a flood gets. With credentials to check, it is not taken.
+    fn forestalls(&self, purpose: Purpose, request: &http::Request<Bytes>) -> bool {
+        let (method, body) = (routes::method(request.uri().path()), request.body());
+        let [0, _, _, _, _, message @ ..] = &body[..] else { return false };
+        let is_refused =
+            self.security.get().is_none() && self.gate.is_full_for(method, purpose, &body.slice_ref(message));
+        if is_refused {
+            let cause = ResourceExhaustedCause::SystemOverloaded;
+            self.metrics.count_call(method, Code::ResourceExhausted, Duration::ZERO);
+            self.metrics.count_throttled(&self.engine.shared, request.headers(), cause);
+        }
+        is_refused
     }
 
     /// How long a new connection is kept. Clients that came together do not all leave together.

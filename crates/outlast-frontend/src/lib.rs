@@ -10,6 +10,7 @@ mod forward;
 mod grpc;
 mod listen;
 mod metrics;
+mod overload;
 mod routes;
 pub mod security;
 mod status;
@@ -36,6 +37,7 @@ pub struct Frontend {
     engine: Engine,
     system: System,
     admission: admission::Admission,
+    gate: overload::Gate,
     routes: Routes,
     security: OnceLock<Security>,
     metrics: metrics::Metrics,
@@ -46,6 +48,7 @@ impl Frontend {
     pub fn new(engine: Engine, system: System) -> Arc<Self> {
         let (admission, security, metrics, is_retiring) = Default::default();
         let frontend = Arc::new(Self {
+            gate: overload::Gate::new(&engine.shared),
             engine,
             system,
             admission,

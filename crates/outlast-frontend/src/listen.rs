@@ -38,7 +38,7 @@ impl Listener {
             let socket = match accepted.and_then(|(socket, _)| socket.set_nodelay(true).map(|()| socket)) {
                 Ok(socket) => socket,
                 Err(error) => {
-                    tracing::warn!(%error, "cannot accept a connection");
+                    tracing::error!(%error, "cannot accept a connection");
                     tokio::time::sleep(ACCEPT_RETRY).await;
                     continue;
                 }

@@ -33,6 +33,8 @@ pub use workers::{WORKER_VOCABULARY, Worker, Workers};
 
 /// How long a queue remembers its pollers.
 const MEMORY: Duration = Duration::from_secs(300);
+/// With this many queues in memory, those with no open poll are forgotten early.
+const QUEUES_MAX: usize = 20_000;
 /// A poll that a worker sent before it shut down may arrive after.
 const FAREWELL: Duration = Duration::from_secs(10);
 const RELOAD_RETRY: Duration = Duration::from_secs(1);
@@ -121,6 +123,7 @@ struct State<D: Send + 'static> {
     polls_open: usize,
     polls_ever: u64,
     swept_at: Instant,
+    queues_max: usize,
     owned: Slots,
     round: Arc<Round>,
 }
@@ -134,6 +137,7 @@ impl<D: Send + 'static> Matching<D> {
             polls_open: 0,
             polls_ever: 0,
             swept_at: Instant::now(),
+            queues_max: QUEUES_MAX,
             owned: Slots::all(),
             round: Round::new(),
         };
@@ -362,6 +366,10 @@ impl<D: Send> State<D> {
     fn queue(&mut self, id: &QueueId) -> &mut Queue<D> {
         if !self.queues.contains_key(id) {
             self.sweep();
+            if self.queues.len() >= self.queues_max {
+                self.queues.retain(|_, queue| queue.is_in_use(Duration::ZERO));
+                self.queues_max = QUEUES_MAX.max(2 * self.queues.len());
+            }
             let policy = self.policies.get(&id.namespace).and_then(|policies| policies.get(id));
             self.queues.insert(id.clone(), Queue::new(policy.cloned().unwrap_or_default()));
         }
@@ -372,7 +380,7 @@ impl<D: Send> State<D> {
         if self.swept_at.elapsed() > FAREWELL {
             self.swept_at = Instant::now();
             self.departed_workers.retain(|_, at| at.elapsed() < FAREWELL);
-            self.queues.retain(|_, queue| queue.is_in_use());
+            self.queues.retain(|_, queue| queue.is_in_use(MEMORY));
         }
     }
 

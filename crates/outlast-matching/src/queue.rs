@@ -251,8 +251,8 @@ impl<D: Send> Queue<D> {
         }
     }
 
-    pub fn is_in_use(&self) -> bool {
-        self.was_polled_within(MEMORY)
+    pub fn is_in_use(&self, memory: Duration) -> bool {
+        self.was_polled_within(memory)
             || self.backlog.is_busy()
             || self.limiter.is_busy()
             || self.claimants.iter().any(|it| !it.is_closed())

@@ -13,14 +13,18 @@ use outlast_history::host::{Courier, Host, Service, Turn};
 use outlast_history::{Engine, Workflows};
 use outlast_proto::api::*;
 use prost::Message;
+use tokio::sync::Semaphore;
 
 const RETRY_FIRST: Duration = Duration::from_millis(20);
 /// Together, the pauses outlast the usual timeout of a task that keeps its run busy.
 const RETRIES: u32 = 10;
+/// Of all batches together, so that the commits which they share with callers stay short.
+const ACTS_AT_ONCE: usize = 64;
 
 pub struct Batches {
     host: Host<Self>,
     workflows: Arc<Workflows>,
+    acts: Semaphore,
 }
 
 impl Service for Batches {
@@ -130,8 +134,8 @@ impl Request for BeganAt {
 
 impl Batches {
     pub(crate) fn new(engine: &Engine) -> Arc<Self> {
-        let batches =
-            Host::install(&engine.shared, |host| Self { host, workflows: engine.workflows.clone() });
+        let (workflows, acts) = (engine.workflows.clone(), Semaphore::new(ACTS_AT_ONCE));
+        let batches = Host::install(&engine.shared, |host| Self { host, workflows, acts });
         engine.shared.cluster.register::<Act>(&batches);
         engine.shared.cluster.register::<BeganAt>(&engine.workflows);
         batches
@@ -232,7 +236,10 @@ impl Batches {
         let act = Act { namespace: namespace.0, order: order.clone(), target: target.clone() };
         let mut pauses = (0..RETRIES).map(|retry| RETRY_FIRST * (1 << retry));
         loop {
-            match (self.host.shared.cluster.ask(self, &act).await, pauses.next()) {
+            let room = self.acts.acquire().await;
+            let answer = self.host.shared.cluster.ask(self, &act).await;
+            drop(room);
+            match (answer, pauses.next()) {
                 (Ok(refusal), _) if refusal.is_empty() => return Ok(()),
                 (Ok(refusal), _) => return Err(Error::Precondition(refusal)),
                 (Err(_), Some(pause)) => tokio::time::sleep(pause).await,

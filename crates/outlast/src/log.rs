@@ -9,6 +9,8 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
+use crate::throttle::Throttle;
+
 pub fn start(settings: &Settings) {
     // Below warnings, libraries log the frames and SQL parameters that they handle, and so payloads and keys.
     let filter = Targets::new()
@@ -20,5 +22,5 @@ pub fn start(settings: &Settings) {
         LogFormat::Text => lines.with_ansi(std::io::stderr().is_terminal()).with_target(false).boxed(),
         LogFormat::Json => lines.json().flatten_event(true).boxed(),
     };
-    tracing_subscriber::registry().with(lines).with(filter).init();
+    tracing_subscriber::registry().with(lines).with(filter).with(Throttle::default()).init();
 }

@@ -10,6 +10,7 @@ mod queue;
 mod remote;
 mod secure;
 mod table;
+mod throttle;
 
 use std::io::Write;
 use std::path::PathBuf;

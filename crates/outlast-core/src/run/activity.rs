@@ -64,6 +64,7 @@ impl Run {
         };
         activity::normalise(d.cx, &mut options, span(self.origin.started.workflow_run_timeout))?;
         validate::payload(d.cx, "ScheduleActivityTaskCommandAttributes.Input", command.input.as_ref())
+            .and_then(|()| validate::payload(d.cx, "header", command.header.as_ref()))
             .map_err(BadCommand::too_large)?;
         let cause = WorkflowTaskFailedCause::PendingActivitiesLimitExceeded;
         BadCommand::check_pending(cause, "activities", self.activities.len(), limits.pending_activities)?;

@@ -193,6 +193,8 @@ impl Run {
         if is_close(&attributes) && d.unseen_events > 0 {
             return Err(BadCommand::because(UnhandledCommand, ""));
         }
+        validate::payload(d.cx, "user_metadata", command.user_metadata.as_ref())
+            .map_err(BadCommand::too_large)?;
         (d.user_metadata, d.group_markers) = (command.user_metadata, command.event_group_markers);
         let (obeyed, usual_cause) = match attributes {
             ScheduleActivityTaskCommandAttributes(a) => {

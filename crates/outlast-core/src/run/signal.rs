@@ -39,6 +39,7 @@ pub(crate) fn check(cx: &Context, request: &SignalWorkflowExecutionRequest) -> R
     validate::length(&cx.limits, "request_id", &request.request_id)?;
     validate::length(&cx.limits, "identity", &request.identity)?;
     validate::links(&request.links)?;
+    validate::payload(cx, "header", request.header.as_ref())?;
     validate::payload(cx, "signal input", request.input.as_ref())
 }
 
@@ -150,6 +151,7 @@ impl Run {
             "SignalExternalWorkflowExecutionCommandAttributes.Input",
             command.input.as_ref(),
         )
+        .and_then(|()| validate::payload(d.cx, "header", command.header.as_ref()))
         .map_err(BadCommand::too_large)?;
         self.write(d.event(SignalExternalWorkflowExecutionInitiatedEventAttributes {
             workflow_task_completed_event_id: d.completed_id,

@@ -119,6 +119,7 @@ fn check_policies(request: &StartWorkflowExecutionRequest) -> Result<()> {
 /// Apart from [`normalise`], because in a command a breach ends the run.
 pub(super) fn check_sizes(cx: &Context, request: &StartWorkflowExecutionRequest) -> Result<()> {
     validate::payload(cx, "input", request.input.as_ref())?;
+    validate::payload(cx, "header", request.header.as_ref())?;
     validate::memo_size(&cx.limits, request.memo.as_ref().map_or(0, Message::encoded_len))?;
     search::check_size(&cx.limits, request.search_attributes.iter().flat_map(|all| &all.indexed_fields))
 }

@@ -18,6 +18,7 @@ use outlast_core::Role;
 use outlast_core::access::{EVERYWHERE, Right};
 use tower::ServiceExt;
 
+use crate::overload::overloaded;
 use crate::{Frontend, Listener};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -33,11 +34,18 @@ pub async fn serve_http(frontend: Arc<Frontend>, listener: Listener, hosts: Host
         .layer(axum::middleware::from_fn_with_state(hosts, guard::guard))
         .route("/health", get(async || "ok\n"))
         .route("/ready", get(ready))
-        .with_state(frontend);
+        .with_state(frontend.clone());
     let serving = listener.serve("http/1.1", async move |stream, name, stop| {
+        let Some(peer) = frontend.gate.connect() else { return };
         let service = hyper::service::service_fn(move |mut request: Request<hyper::body::Incoming>| {
             name.clone().map(|name| request.extensions_mut().insert(name));
-            router.clone().oneshot(request)
+            let (charge, router) = (peer.expect(&request), router.clone());
+            async move {
+                let Some(_charge) = charge else {
+                    return Ok(api::refusal(overloaded("memory for requests")));
+                };
+                router.oneshot(request).await
+            }
         });
         let connection =
             http1::Builder::new().timer(TokioTimer::new()).serve_connection(TokioIo::new(stream), service);

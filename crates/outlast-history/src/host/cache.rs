@@ -7,9 +7,10 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use outlast_core::{Address, Slot};
 use parking_lot::Mutex;
 
-/// Entries looked at for each one asked for. More than one, so that the cache can shrink.
-const SWEEP_STEPS: usize = 4;
-const EMPTY_ENTRY_BYTES: usize = 1024;
+/// A sweep ends at this many entries that are in use, since they all may be.
+const BUSY_ENTRIES_MAX: usize = 4;
+/// Its names, its locks, and what the allocator rounds up.
+const EMPTY_ENTRY_BYTES: usize = 3072;
 
 pub trait Evictable {
     fn is_idle(&self) -> bool;
@@ -71,18 +72,44 @@ impl<T: Evictable> Cache<T> {
     }
 
     fn sweep(&self, entries: &mut Entries<T>) {
-        for _ in 0..SWEEP_STEPS {
+        // One large entry may have to push out many small ones.
+        let mut busy = 0;
+        while busy < BUSY_ENTRIES_MAX {
             let Some(entry) = entries.ring.pop_front_if(|_| self.bytes.load(Relaxed) > self.bytes_max) else {
                 return;
             };
             // The map and the ring hold one reference each, and only this lock gives out more.
-            if entry.was_used.swap(false, Relaxed) || Arc::strong_count(&entry) > 2 || !entry.value.is_idle()
-            {
+            let is_busy = Arc::strong_count(&entry) > 2 || !entry.value.is_idle();
+            busy += usize::from(is_busy);
+            if entry.was_used.swap(false, Relaxed) || is_busy {
                 entries.ring.push_back(entry);
             } else {
                 entries.by_address.remove(&entry.address);
                 self.bytes.fetch_sub(entry.bytes.load(Relaxed), Relaxed);
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use outlast_core::{Kind, NamespaceKey};
+
+    use super::*;
+
+    impl Evictable for () {
+        fn is_idle(&self) -> bool {
+            true
+        }
+    }
+
+    #[test]
+    fn large_entries_push_out_as_many_small_ones_as_they_must() {
+        let (cache, large) = (Cache::new(8 << 20), 1 << 20);
+        for number in 0..5000 {
+            let address = Address { namespace: NamespaceKey(1), kind: Kind::RUN, name: number.to_string() };
+            cache.weigh(&cache.get(address, || ()), if number < 4000 { 0 } else { large });
+            assert!(cache.bytes.load(Relaxed) <= cache.bytes_max + large + EMPTY_ENTRY_BYTES);
         }
     }
 }

@@ -4,13 +4,17 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 
-use outlast_core::{Error, Kind, Result};
+use outlast_core::{Change, Error, Kind, Result};
 use outlast_store::{StoreError, Write};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Notify, mpsc, oneshot};
 
 use super::Shared;
 
 const GROUP_JOBS_MAX: usize = 1024;
+/// A group ends with the job that passes this.
+const GROUP_BYTES: usize = 4 << 20;
+/// What a job holds beside its state and events.
+const JOB_BYTES: usize = 1024;
 
 pub type Action = Box<dyn FnOnce() + Send>;
 
@@ -31,6 +35,7 @@ impl Lane {
 pub struct Job {
     lane: Arc<Lane>,
     write: Option<Write>,
+    bytes: usize,
     actions: Vec<Action>,
     done: oneshot::Sender<Result<()>>,
 }
@@ -45,16 +50,36 @@ impl Receipt {
     }
 }
 
-/// Each job has a caller or a timer waiting for it, and those are bounded.
 pub struct Committer {
     jobs: mpsc::UnboundedSender<Job>,
     lanes: AtomicU64,
+    /// Of the jobs that are not done. A job outlives a caller that gives up, so callers are no bound.
+    bytes: AtomicUsize,
+    bytes_max: usize,
+    has_room: Notify,
+    has_failed: AtomicBool,
 }
 
 impl Committer {
-    pub fn new() -> (Self, mpsc::UnboundedReceiver<Job>) {
+    pub fn new(bytes_max: usize) -> (Self, mpsc::UnboundedReceiver<Job>) {
         let (jobs, receiver) = mpsc::unbounded_channel();
-        (Self { jobs, lanes: AtomicU64::new(0) }, receiver)
+        let (lanes, bytes, has_room, has_failed) = Default::default();
+        (Self { jobs, lanes, bytes, bytes_max, has_room, has_failed }, receiver)
+    }
+
+    pub async fn await_room(&self) {
+        let is_full = || self.bytes.load(SeqCst) > self.bytes_max;
+        while is_full() {
+            let has_room = self.has_room.notified();
+            if is_full() {
+                has_room.await;
+            }
+        }
+    }
+
+    /// Whether the latest commit failed as a whole, as it does on a full disk.
+    pub fn is_failing(&self) -> bool {
+        self.has_failed.load(SeqCst)
     }
 
     pub fn new_lane(&self) -> Lane {
@@ -69,7 +94,10 @@ impl Committer {
         }
         let (done, receipt) = oneshot::channel();
         lane.pending.fetch_add(1, SeqCst);
-        _ = self.jobs.send(Job { lane: lane.clone(), write, actions, done });
+        let changes = write.iter().flat_map(|write| &write.edits).flat_map(|edit| &edit.change);
+        let bytes = JOB_BYTES + changes.map(Change::bytes).sum::<usize>();
+        self.bytes.fetch_add(bytes, SeqCst);
+        _ = self.jobs.send(Job { lane: lane.clone(), write, bytes, actions, done });
         Receipt(Some(receipt))
     }
 }
@@ -89,19 +117,29 @@ impl Job {
 }
 
 pub async fn run(shared: Arc<Shared>, mut jobs: mpsc::UnboundedReceiver<Job>) {
-    let mut group = Vec::new();
     loop {
-        tokio::select! {
+        let first = tokio::select! {
             biased;
-            _ = jobs.recv_many(&mut group, GROUP_JOBS_MAX) => commit(&shared, &mut group).await,
+            Some(job) = jobs.recv() => job,
             () = shared.stopping.cancelled() => return,
+        };
+        let (mut bytes, mut group) = (first.bytes, vec![first]);
+        while group.len() < GROUP_JOBS_MAX
+            && bytes < GROUP_BYTES
+            && let Ok(job) = jobs.try_recv()
+        {
+            bytes += job.bytes;
+            group.push(job);
         }
+        commit(&shared, group).await;
+        shared.committer.bytes.fetch_sub(bytes, SeqCst);
+        shared.committer.has_room.notify_waiters();
     }
 }
 
-async fn commit(shared: &Arc<Shared>, group: &mut Vec<Job>) {
+async fn commit(shared: &Arc<Shared>, group: Vec<Job>) {
     let (mut writes, mut waiting, mut writing_lanes) = (Vec::new(), Vec::new(), BTreeSet::new());
-    for mut job in group.drain(..) {
+    for mut job in group {
         let write = job.write.take().filter(|_| !job.lane.has_failed.load(SeqCst));
         if write.is_none() && !writing_lanes.contains(&job.lane.id) {
             // It waited only for the group before.
@@ -122,7 +160,9 @@ async fn commit(shared: &Arc<Shared>, group: &mut Vec<Job>) {
     if let Some(error) = results.iter().find_map(|result| result.as_ref().err()) {
         tracing::error!(%error, "a commit failed");
     }
-    if results.iter().any(|result| matches!(result, Err(StoreError::Failed(_)))) {
+    let has_failed = results.iter().any(|result| matches!(result, Err(StoreError::Failed(_))));
+    shared.committer.has_failed.store(has_failed, SeqCst);
+    if has_failed {
         // The writes may have landed.
         shared.distrust();
         if has_namespace {

@@ -7,6 +7,7 @@ mod fence;
 mod heat;
 mod keys;
 mod kinds;
+mod lag;
 mod news;
 mod purge;
 mod step;
@@ -17,6 +18,7 @@ mod wire;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use bytes::BytesMut;
 use commit::Committer;
@@ -103,6 +105,11 @@ impl<S: Service> Host<S> {
     }
 }
 
+/// How long to leave a machine alone after this error. Damage does not go away by itself.
+pub(crate) fn pause_after(error: &Error) -> Duration {
+    Duration::from_secs(if matches!(error, Error::Internal(_)) { 60 } else { 1 })
+}
+
 /// What all hosts share.
 pub struct Shared {
     pub store: Arc<dyn Store>,
@@ -112,6 +119,7 @@ pub struct Shared {
     pub matching: Arc<Matching<Delivery>>,
     pub workers: Workers,
     pub metrics: Metrics,
+    pub lag: lag::Lag,
     directory: RwLock<Arc<Directory>>,
     pub directory_changed: tokio::sync::Notify,
     /// The versions that the directory shows.
@@ -137,7 +145,7 @@ impl Shared {
         world: Arc<dyn World>,
         options: Options,
     ) -> Result<Arc<Self>> {
-        let (committer, jobs) = Committer::new();
+        let (committer, jobs) = Committer::new(options.limits.uncommitted_bytes);
         let shared = Arc::new(Self {
             keys: Default::default(),
             matching: Matching::new(store.clone(), options.limits.polls),
@@ -157,6 +165,7 @@ impl Shared {
             newsroom: Default::default(),
             fences: Default::default(),
             heat: Default::default(),
+            lag: Default::default(),
             tasks: TaskTracker::new(),
             draining: CancellationToken::new(),
             stopping: CancellationToken::new(),

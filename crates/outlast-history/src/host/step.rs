@@ -112,6 +112,7 @@ impl<'a, S: Service> Held<'a, S> {
         input: impl FnOnce(&mut Turn<S>) -> Result<T>,
     ) -> Result<Outcome<T>> {
         let shared = self.shared();
+        shared.committer.await_room().await;
         shared.cluster.require(self.entry.slot)?;
         if self.loaded.is_none() || self.entry.value.lane.has_failed.load(SeqCst) {
             self.reload().await?;

@@ -149,13 +149,17 @@ async fn wake(shared: Arc<Shared>, key: Key, address: Address) {
         Err(Error::Elsewhere(slot)) if !shared.cluster.holds(slot) => Ok(()),
         result => result,
     };
+    if result.is_err() && shared.committer.is_failing() {
+        // The next would fail too, and all that fall due would gather in memory.
+        tokio::time::sleep(RETRY).await;
+    }
     timers.page.lock().wakes_running -= 1;
     timers.has_changed.notify_one();
     if let Err(error) = &result {
         if !matches!(error, Error::Elsewhere(_)) {
             tracing::error!(id = ?address.name, %error, "cannot act on a deadline");
         }
-        tokio::time::sleep(RETRY).await;
+        tokio::time::sleep(super::pause_after(error)).await;
     }
     timers.page.lock().waking.remove(&key);
     if result.is_err() {

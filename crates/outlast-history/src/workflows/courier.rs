@@ -14,6 +14,9 @@ use super::Workflows;
 use crate::host::{Courier, Service};
 
 const RECEIVERS_AT_ONCE: usize = 64;
+/// Of all couriers together, the enclosures that are being read, and the large ones on their way.
+pub(super) const ENCLOSURES_AT_ONCE: usize = 32;
+const LARGE_BYTES: usize = 16 << 10;
 
 /// With where its enclosure is, until that has been read.
 type Mail = (Letter, Option<Excerpt>);
@@ -62,8 +65,11 @@ impl Workflows {
     }
 
     async fn deliver(self: &Arc<Self>, post: &mut Post, source: Option<Excerpt>) -> Result<Answer> {
+        let mut _room = None;
         if let Some(source) = source {
+            let room = self.enclosures.acquire().await;
             post.0.enclosure = self.shared().read_event(&source).await?;
+            _room = (post.encoded_len() > LARGE_BYTES).then_some(room);
         }
         let refusal = self.shared().cluster.ask(self, post).await?;
         post.0.discard_payloads();

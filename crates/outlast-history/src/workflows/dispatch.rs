@@ -1,7 +1,6 @@
 //! Getting tasks to pollers: in the commit that makes them if a poller waits, or else from the backlog.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -13,14 +12,14 @@ use outlast_proto::Spliced;
 use outlast_proto::api::*;
 use outlast_proto::token::{PageToken, TaskToken};
 use prost::Message;
+use tokio::time::Instant;
 
 use super::Workflows;
 use super::afar::{Relayed, StartTask, StartedTask, TakeBack};
 use super::query::HeldQueries;
-use crate::host::{STICKY_SILENCE, Service, Shared, Turn};
+use crate::host::{STICKY_SILENCE, Service, Shared, Turn, pause_after};
 
 pub(super) const PAGE_BYTES: usize = 1 << 20;
-const START_RETRY: Duration = Duration::from_secs(1);
 
 pub enum Delivery {
     Workflow(Box<Handover<TaskOffer>>),
@@ -65,6 +64,21 @@ pub struct Handover<O> {
 
 struct Recall(Option<(Arc<Workflows>, TaskToken)>);
 
+impl Recall {
+    /// Its task cannot be read. Taken back at once, it would stay at the head of its queue.
+    fn put_off(&mut self, error: &Error) {
+        let Some((workflows, token)) = self.0.take().filter(|_| !matches!(error, Error::NotFound(_))) else {
+            return;
+        };
+        tracing::error!(id = ?token.workflow_id, %error, "cannot read a task");
+        let (shared, pause) = (workflows.shared().clone(), pause_after(error));
+        shared.spawn(async move {
+            tokio::time::sleep(pause).await;
+            drop(Recall(Some((workflows, token))));
+        });
+    }
+}
+
 impl Drop for Recall {
     fn drop(&mut self) {
         let Some((workflows, token)) = self.0.take() else { return };
@@ -81,7 +95,7 @@ impl Handover<TaskOffer> {
         shared: &Shared,
     ) -> Result<Spliced<PollWorkflowTaskQueueResponse>> {
         let TaskOffer { token, mut response, history, unwritten } = self.offer;
-        let page = shared.read(&history, PAGE_BYTES).await?;
+        let page = shared.read(&history, PAGE_BYTES).await.inspect_err(|error| self.recall.put_off(error))?;
         let end = history.cached.ids.end;
         let events = if page.ids.end < end {
             let token = PageToken {
@@ -107,10 +121,12 @@ pub(super) fn join(events: Bytes, more: &[u8]) -> Bytes {
 
 impl Handover<ActivityOffer> {
     pub(super) async fn complete(mut self, shared: &Shared) -> Result<PollActivityTaskQueueResponse> {
-        let event = shared.read_event(&self.offer.scheduled).await?;
-        let Some(EventKind::ActivityTaskScheduledEventAttributes(scheduled)) = event.attributes else {
-            return Err(Error::damaged("an activity has no Scheduled event"));
-        };
+        let scheduled =
+            shared.read_event(&self.offer.scheduled).await.and_then(|event| match event.attributes {
+                Some(EventKind::ActivityTaskScheduledEventAttributes(scheduled)) => Ok(scheduled),
+                _ => Err(Error::damaged("an activity has no Scheduled event")),
+            });
+        let scheduled = scheduled.inspect_err(|error| self.recall.put_off(error))?;
         self.recall.0 = None;
         Ok(PollActivityTaskQueueResponse {
             input: scheduled.input,
@@ -279,15 +295,18 @@ impl Workflows {
 impl Owner<Delivery> for Workflows {
     fn start(self: Arc<Self>, ticket: Ticket, poller: Poller<Delivery>) {
         self.shared().clone().spawn(async move {
+            let (age, began_at) = (self.shared().world.now() - ticket.task.ready_at, Instant::now());
             let started = match self.shared().cluster.owns(Role::History.slot_of(&ticket.owner_name)) {
                 true => self.start_here(&ticket, poller).await,
                 false => Box::pin(self.start_afar(&ticket, poller)).await,
             };
-            let Err(error) = started else { return };
+            let Err(error) = started else {
+                return self.shared().lag.note_start(ticket.task.queue.namespace, age, began_at);
+            };
             if !matches!(error, Error::Elsewhere(_)) {
                 tracing::error!(id = ?ticket.owner_name, %error, "cannot start a task");
             }
-            tokio::time::sleep(START_RETRY).await;
+            tokio::time::sleep(pause_after(&error)).await;
             self.shared().matching.offer(ticket);
         });
     }

@@ -19,6 +19,7 @@ use outlast_core::{Address, Alias, Context, Family, Key, NamespaceKey, Result, v
 use outlast_proto::Spliced;
 use outlast_proto::api::*;
 pub use read::{HistoryReader, place};
+use tokio::sync::Semaphore;
 
 use crate::Schedules;
 use crate::host::{Courier, Host, Service, Shared, Turn};
@@ -28,6 +29,7 @@ pub struct Workflows {
     /// Told when a workflow that one of them started has ended.
     pub(crate) schedules: OnceLock<Weak<Schedules>>,
     answers: query::Answers,
+    enclosures: Semaphore,
     archiver: OnceLock<Weak<dyn Archiver>>,
 }
 
@@ -72,6 +74,7 @@ impl Workflows {
             host,
             schedules: OnceLock::new(),
             answers: Default::default(),
+            enclosures: Semaphore::new(courier::ENCLOSURES_AT_ONCE),
             archiver: OnceLock::new(),
         });
         afar::register(&workflows);

@@ -98,6 +98,7 @@ impl Workflows {
         };
         validate::name(&self.shared().limits, "query.query_type", &query.query.query_type)?;
         let queue = self.on_run(namespace, &query.execution, |run, cx| {
+            validate::payload(cx, "query.header", query.query.header.as_ref())?;
             validate::payload(cx, "query.query_args", query.query.query_args.as_ref())
                 .map(|()| run.normal_queue())
         });
@@ -157,6 +158,9 @@ impl Workflows {
             };
             match answer {
                 Some(answer) if answer.result_type() == QueryResultType::Answered => {
+                    let bytes = answer.answer.as_ref().map_or(0, prost::Message::encoded_len);
+                    validate::payload_size(&self.shared().limits, "the query's result", bytes)
+                        .map_err(|error| Error::QueryFailed(error.to_string(), None))?;
                     return Ok(QueryWorkflowResponse { query_result: answer.answer, ..Default::default() });
                 }
                 Some(answer) => {

@@ -15,7 +15,8 @@ impl Workflows {
     /// Gives the encoded response, which is empty if no task came.
     pub async fn poll(&self, poll: Poll) -> Result<Bytes> {
         let Some(delivery) = self.shared().matching.poll(poll).await? else { return Ok(Bytes::new()) };
-        delivery.encode(self.shared()).await
+        // A worker that got an error would back off, and keep the queue's other tasks waiting.
+        Ok(delivery.encode(self.shared()).await.unwrap_or_default())
     }
 
     pub async fn complete_task(

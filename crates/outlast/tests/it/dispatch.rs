@@ -31,7 +31,7 @@ async fn a_cancelled_poll_takes_no_task_with_it() {
 
 #[tokio::test]
 async fn more_timers_than_a_page_all_fire_with_nothing_cached() {
-    let server = Fixture::new(&[("cache_bytes", "0")]).await;
+    let server = Fixture::new(&[("cache_bytes", "0"), ("limits.namespace_calls_in_line", "2500")]).await;
     let start = |id: usize| {
         let workflow_start_delay = Some(Duration { seconds: 1, nanos: 0 });
         let (mut client, request) = (server.client.clone(), start_request(&id.to_string()));
