@@ -14,6 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures_util::future::BoxFuture;
 use host::Shared;
 pub use namespaces::Namespaces;
 use outlast_cluster::Cluster;
@@ -34,6 +35,11 @@ pub trait World: Send + Sync {
     async fn sleep(&self, duration: Duration) {
         tokio::time::sleep(duration).await;
     }
+
+    /// Every task of a node starts here, so that a simulated crash can end them all.
+    fn spawn(&self, work: BoxFuture<'static, ()>) {
+        tokio::spawn(work);
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -41,11 +47,13 @@ pub struct Options {
     pub limits: Limits,
     /// Roughly how much memory idle machines may keep.
     pub cache_bytes: usize,
+    /// How many deadlines are read from the store at once.
+    pub page_alarms: usize,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { limits: Limits::default(), cache_bytes: 32 << 20 }
+        Self { limits: Limits::default(), cache_bytes: 32 << 20, page_alarms: 2048 }
     }
 }
 

@@ -13,6 +13,7 @@ mod window;
 mod workers;
 
 use std::collections::BTreeMap;
+use std::pin::Pin;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
@@ -50,6 +51,11 @@ pub trait Owner<D: Send>: Send + Sync {
 
     /// Comes before each count of seats. Returns when no start can land but those that hold a permit here.
     async fn fence_starts(&self) {}
+
+    /// Runs a queue's reads and alarms.
+    fn spawn(&self, work: Pin<Box<dyn Future<Output = ()> + Send>>) {
+        tokio::spawn(work);
+    }
 }
 
 pub struct Poll {
@@ -317,16 +323,15 @@ impl<D: Send + 'static> Matching<D> {
             poller.permit = Some(self.permit(&state, &ticket.task));
         }
         drop(state);
+        let Some(owner) = self.owner() else { return };
         if let Some(read) = progress.read {
-            tokio::spawn(self.clone().read(id.clone(), read));
+            owner.spawn(Box::pin(self.clone().read(id.clone(), read)));
         }
         if let Some(at) = progress.alarm {
-            tokio::spawn(Self::ring(Arc::downgrade(self), id.clone(), at));
+            owner.spawn(Box::pin(Self::ring(Arc::downgrade(self), id.clone(), at)));
         }
         for (ticket, poller) in progress.pairs {
-            if let Some(owner) = self.owner() {
-                owner.start(ticket, poller);
-            }
+            owner.clone().start(ticket, poller);
         }
     }
 

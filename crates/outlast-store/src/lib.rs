@@ -21,7 +21,7 @@ pub use leases::{Leases, NodeId, Roll};
 pub use location::Location;
 use outlast_core::queue::Line;
 use outlast_core::{Address, Alias, Change, Events, Key, NamespaceKey, QueueId, Slots, Ticket, Time};
-pub use page::{Cursor, Page, Search, Tally};
+pub use page::{Cursor, Page, Picker, Search, Tally};
 pub use sqlite::Sqlite;
 
 /// The newest that this binary understands. Every kind of store records its own.

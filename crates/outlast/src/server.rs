@@ -21,9 +21,8 @@ use crate::node::Node;
 use crate::pages::Pages;
 
 const DEFAULT_RETENTION: Duration = Duration::from_secs(3 * 86_400);
-/// How long calls in flight get to finish when the server stops.
+/// How long a read that nobody waits for may keep the store open.
 const GRACE: Duration = Duration::from_secs(3);
-const LAST_COMMIT: Duration = Duration::from_secs(10);
 
 pub(crate) struct RealWorld;
 
@@ -154,17 +153,7 @@ pub(crate) async fn start_engine(
 /// Ends by closing the store. `calls` is ready once no call is in flight.
 pub(crate) async fn stop_engine(frontend: Arc<Frontend>, calls: impl Future) {
     let shared = &frontend.engine().shared;
-    shared.draining.cancel();
-    _ = tokio::time::timeout(GRACE, shared.cluster.hand_over()).await;
-    _ = tokio::time::timeout(GRACE, calls).await;
-    // A database that is away must not keep the process from ending. Its lease then lapses.
-    let departure = async {
-        shared.stop().await;
-        shared.cluster.depart().await
-    };
-    if !matches!(tokio::time::timeout(LAST_COMMIT, departure).await, Ok(Ok(()))) {
-        tracing::warn!("the store does not answer, so the server stops as in a crash");
-    }
+    shared.wind_down(calls).await;
     let store = shared.store.clone();
     drop(frontend);
     // A read that nobody waits for any more may still hold the store, and so its lock.

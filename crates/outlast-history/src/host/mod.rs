@@ -24,6 +24,7 @@ use bytes::BytesMut;
 use commit::Committer;
 pub use courier::Courier;
 pub(crate) use fence::Warrant;
+use futures_util::FutureExt;
 pub(crate) use news::{Item, STICKY_SILENCE};
 use outlast_cluster::{Cluster, Tenant};
 use outlast_core::namespace::Directory;
@@ -34,6 +35,7 @@ use outlast_store::Store;
 use parking_lot::{Mutex, RwLock};
 pub use step::Held;
 use timers::Timers;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 pub use turn::{Turn, Watch};
@@ -41,6 +43,10 @@ pub(crate) use wire::{WireQueue, WireTicket};
 
 use crate::metrics::Metrics;
 use crate::{Delivery, Options, World};
+
+/// How long each stage of winding down may take.
+const GRACE: Duration = Duration::from_secs(3);
+const LAST_COMMIT: Duration = Duration::from_secs(10);
 
 /// Runs the machines of one kind.
 pub trait Service: Sized + Send + Sync + 'static {
@@ -159,7 +165,7 @@ impl Shared {
             directory: RwLock::default(),
             directory_changed: Default::default(),
             committer,
-            timers: Timers::default(),
+            timers: Timers::new(options.page_alarms),
             registrations: Default::default(),
             kinds: Default::default(),
             newsroom: Default::default(),
@@ -178,7 +184,7 @@ impl Shared {
         cluster.register::<purge::Erase>(&shared);
         shared.matching.own(cluster.held());
         shared.clone().refresh().await?;
-        shared.tasks.spawn(commit::run(shared.clone(), jobs));
+        shared.world.spawn(Box::pin(shared.tasks.track_future(commit::run(shared.clone(), jobs))));
         Ok(shared)
     }
 
@@ -199,7 +205,23 @@ impl Shared {
 
     /// Work in the background. It is dropped at any await when the server stops, as in a crash.
     pub fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
-        self.tasks.spawn(self.stopping.clone().run_until_cancelled_owned(work));
+        let work = self.tasks.track_future(self.stopping.clone().run_until_cancelled_owned(work));
+        self.world.spawn(Box::pin(work.map(drop)));
+    }
+
+    /// Ends the polls, hands over its slots, and leaves. `calls` is ready once no call is in flight.
+    pub async fn wind_down(&self, calls: impl Future) {
+        self.draining.cancel();
+        _ = timeout(GRACE, self.cluster.hand_over()).await;
+        _ = timeout(GRACE, calls).await;
+        // A database that is away must not keep the process from ending. Its lease then lapses.
+        let departure = async {
+            self.stop().await;
+            self.cluster.depart().await
+        };
+        if !matches!(timeout(LAST_COMMIT, departure).await, Ok(Ok(()))) {
+            tracing::warn!("the store does not answer, so the server stops as in a crash");
+        }
     }
 
     /// Finishes the commits under way, and all else at once.

@@ -13,15 +13,14 @@ use tokio::sync::Notify;
 use super::Shared;
 
 const LOOK_AHEAD: Duration = Duration::from_secs(5);
-const PAGE_ALARMS: usize = 2048;
-const ALARMS_MAX: usize = 4 * PAGE_ALARMS;
+/// Memory holds the deadlines of this many reads.
+const READS_HELD: usize = 4;
 /// Leaves room in each commit for the callers' own work.
 const WAKES_AT_ONCE: usize = 256;
 const RETRY: Duration = Duration::from_secs(1);
 /// The wall clock may jump, so no sleep is trusted for longer.
 const SLEEP_MAX: Duration = Duration::from_secs(1);
 
-#[derive(Default)]
 pub struct Timers {
     page: Mutex<Page>,
     has_changed: Notify,
@@ -29,6 +28,7 @@ pub struct Timers {
 
 #[derive(Default)]
 struct Page {
+    alarms_per_read: usize,
     /// Every stored deadline before this is in `alarms` or in `waking`.
     horizon: Time,
     alarms: BTreeMap<(Time, Key), Address>,
@@ -51,7 +51,7 @@ impl Page {
             self.times.insert(key, at);
             self.alarms.insert((at, key), address);
         }
-        if self.alarms.len() > ALARMS_MAX
+        if self.alarms.len() > READS_HELD * self.alarms_per_read
             && let Some(((at, key), _)) = self.alarms.pop_last()
         {
             self.times.remove(&key);
@@ -74,6 +74,10 @@ impl Page {
 }
 
 impl Timers {
+    pub fn new(alarms_per_read: usize) -> Self {
+        Self { page: Page { alarms_per_read, ..Page::default() }.into(), has_changed: Notify::new() }
+    }
+
     /// The machine's `wake_at` has been committed.
     pub fn set(&self, key: Key, address: Address, at: Option<Time>) {
         let mut page = self.page.lock();
@@ -124,7 +128,7 @@ async fn page_in(shared: &Shared, now: Time) -> Result<()> {
         let mut page = shared.timers.page.lock();
         // From here on, a commit that the read misses reaches the page directly.
         page.horizon = now + LOOK_AHEAD;
-        PAGE_ALARMS + page.waking.len()
+        page.alarms_per_read + page.waking.len()
     };
     let slots = shared.cluster.held();
     let alarms = shared.store.alarms(&slots, now + LOOK_AHEAD, limit).await?;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use outlast_cluster::LinkError;
 use outlast_core::run::{ActivityOffer, Run, TaskOffer};
 use outlast_core::{Alias, Context, Error, QueueId, Result, Role, Task, Ticket, validate};
@@ -327,5 +328,9 @@ impl Owner<Delivery> for Workflows {
 
     async fn fence_starts(&self) {
         self.shared().fence_starts().await;
+    }
+
+    fn spawn(&self, work: BoxFuture<'static, ()>) {
+        self.shared().spawn(work);
     }
 }
