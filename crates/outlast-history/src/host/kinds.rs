@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use async_trait::async_trait;
-use outlast_core::{Address, Alias, Error, Key, Kind, Machine, Result};
+use outlast_core::{Address, Alias, Error, Key, Kind, Machine, NamespaceKey, Result};
 use parking_lot::RwLock;
 
 use super::{Held, Service, Turn};
@@ -17,6 +17,9 @@ pub trait Hosted: Send + Sync {
 
     /// Forgets the families whose slots have gone, once their writes have landed.
     async fn vacate(self: Arc<Self>);
+
+    /// The same for the families of a namespace.
+    async fn evict(self: Arc<Self>, namespace: NamespaceKey);
 }
 
 #[async_trait]
@@ -40,6 +43,13 @@ impl<S: Service> Hosted for S {
             Held::of(&self, entry).await.forget().await;
         }
         self.vacated();
+    }
+
+    async fn evict(self: Arc<Self>, namespace: NamespaceKey) {
+        for entry in self.host().cache.all().into_iter().filter(|entry| entry.address.namespace == namespace)
+        {
+            Held::of(&self, entry).await.forget().await;
+        }
     }
 }
 

@@ -182,6 +182,7 @@ impl Shared {
         cluster.register::<heat::Survey>(&shared);
         cluster.register::<news::News>(&shared);
         cluster.register::<purge::Erase>(&shared);
+        cluster.register::<purge::Evict>(&shared);
         shared.matching.own(cluster.held());
         shared.clone().refresh().await?;
         shared.world.spawn(Box::pin(shared.tasks.track_future(commit::run(shared.clone(), jobs))));

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use outlast_cluster::Request;
+use outlast_cluster::{Request, Tenant};
 use outlast_core::{Address, Key, Kind, NamespaceKey, Result};
 use outlast_store::Resident;
 use prost::Message;
@@ -42,11 +42,31 @@ impl Request for Erase {
     }
 }
 
+/// Once it is answered, that node adds no machine to the deleted namespace: none is on its way to the store.
+#[derive(Message)]
+pub struct Evict(#[prost(int64, tag = 1)] i64);
+
+impl Request for Evict {
+    const METHOD: &str = "Evict";
+    type Service = Shared;
+    type Reply = ();
+
+    async fn serve(&self, shared: &Arc<Shared>) -> Result<()> {
+        shared.clone().refresh().await?;
+        for service in shared.kinds.all() {
+            service.evict(NamespaceKey(self.0)).await;
+        }
+        Ok(())
+    }
+}
+
 impl Shared {
     /// Returns when nothing is left.
     pub(crate) async fn purge(self: &Arc<Self>, namespace: NamespaceKey) -> Result<()> {
-        // A node that has not heard of the deletion could go on adding machines.
+        // This brings the list of nodes up to date. One that joins later hears of the deletion first.
         self.cluster.announce().await;
+        let nodes: Vec<_> = self.cluster.nodes().iter().map(|node| node.id).collect();
+        self.cluster.ask_each(&nodes, &Evict(namespace.0)).await.into_iter().collect::<Result<()>>()?;
         let mut previous = Vec::new();
         loop {
             let machines = self.store.residents(namespace, MACHINES_AT_ONCE).await?;
