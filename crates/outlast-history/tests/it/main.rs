@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use outlast_core::run::Run;
-use outlast_core::{Context, Error, NamespaceKey, Result, Time};
+use outlast_core::{Context, Error, NamespaceKey, QueueId, Result, Time};
 use outlast_history::{Engine, Options, World};
+use outlast_matching::{Poll, Until};
 use outlast_proto::api::*;
 use outlast_store::Sqlite;
 use tempfile::TempDir;
@@ -84,6 +85,19 @@ impl Fixture {
 
 fn terminate(run: &mut Run, cx: &Context) -> Result<()> {
     run.terminate(cx, Default::default())
+}
+
+#[tokio::test]
+async fn a_poll_comes_back_empty_if_the_history_of_its_task_has_just_been_deleted() {
+    let fixture = Fixture::new().await;
+    // The panic puts the run's events out of memory.
+    fixture.on::<()>("a", |_, _| panic!("halfway")).await.unwrap_err();
+    fixture.intruder.execute("DELETE FROM history", []).unwrap();
+    let queue = QueueId { namespace: NAMESPACE, kind: TaskQueueType::Workflow, name: "orders".into() };
+    let at = tokio::time::Instant::now() + std::time::Duration::from_secs(60);
+    let (identity, worker_key, is_sticky, rate, now, hurry) = Default::default();
+    let poll = Poll { queue, identity, worker_key, is_sticky, rate, now, until: Until { at, hurry } };
+    assert_eq!(fixture.engine.workflows.poll(poll).await, Ok(Default::default()));
 }
 
 #[tokio::test]
