@@ -120,10 +120,7 @@ impl<'a, S: Service> Held<'a, S> {
         let past = self.find(&alias).await?;
         shared.keys.top_up(&*shared.store).await?;
         // The lease may have run out meanwhile, and another node have moved the family on.
-        if let Err(elsewhere) = shared.cluster.require(self.entry.slot) {
-            self.loaded().family.past = None;
-            return Err(elsewhere);
-        }
+        shared.cluster.require(self.entry.slot)?;
         shared.heat.note(&self.entry.address);
         let outcome = catch_unwind(AssertUnwindSafe(|| self.run(past, input)));
         outcome.map_err(|_| {
@@ -196,6 +193,8 @@ impl<'a, S: Service> Held<'a, S> {
     /// Points the family at the machine that `alias` names. Gives its row, if it is a past one.
     async fn find(&mut self, alias: &Alias) -> Result<Row> {
         let Loaded { family, current: row, has_written_past, .. } = self.loaded();
+        // A step that failed or was dropped after its search may have left one.
+        family.past = None;
         let current = family.current.as_ref();
         let is_current = current.is_some_and(|machine| match alias {
             Alias::Current => true,
