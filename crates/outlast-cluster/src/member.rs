@@ -139,11 +139,16 @@ impl Cluster {
     ) -> Infallible {
         // The view may be from before this lease.
         _ = views.changed().await;
+        let mut settled = None;
         loop {
             let (view, is_leaving) = (views.borrow_and_update().clone(), self.leaving.is_cancelled());
             let mut roster = view.roster.clone();
             if let Some(entry) = roster.node_mut(node) {
-                let kept = view.roster.kept_by(entry);
+                // Most versions change nothing that bears on this node, and there are many slots to judge.
+                let case = (view.roster.candidates(), entry.slots.clone());
+                let kept =
+                    if settled.as_ref() == Some(&case) { self.held() } else { view.roster.kept_by(entry) };
+                settled = Some((case.0, kept.bitmap().to_vec()));
                 (entry.slots, entry.is_leaving) = (kept.bitmap().to_vec(), is_leaving);
                 self.hold(kept).await;
             } else {

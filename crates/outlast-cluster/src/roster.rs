@@ -54,14 +54,19 @@ impl Roster {
         self.nodes.iter_mut().find(|node| node.id == id)
     }
 
+    /// For each role, the nodes that want its slots.
+    pub fn candidates(&self) -> [Vec<NodeId>; Role::ALL.len()] {
+        let wants = |role| self.nodes.iter().filter(move |node| node.has(role) && !node.is_leaving);
+        Role::ALL.map(|role| wants(role).map(|node| node.id).collect())
+    }
+
     /// Who should have each slot. The highest score wins, so a node that comes or goes moves no slot
     /// between the others.
     fn heirs(&self) -> impl Fn(Slot) -> Option<NodeId> + use<> {
-        let wants = |role| self.nodes.iter().filter(move |node| node.has(role) && !node.is_leaving);
-        let candidates = Role::ALL.map(|role| Vec::from_iter(wants(role).map(|node| node.id)));
-        move |slot| {
-            let score = |id: &NodeId| mix(*id as u64 ^ mix(slot.0.into()));
-            candidates[slot.role() as usize].iter().copied().max_by_key(score)
+        let candidates = self.candidates();
+        move |slot| match &candidates[slot.role() as usize][..] {
+            [only] => Some(*only),
+            rivals => rivals.iter().copied().max_by_key(|id| mix(*id as u64 ^ mix(slot.0.into()))),
         }
     }
 

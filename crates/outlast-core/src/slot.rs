@@ -70,8 +70,14 @@ impl Slot {
     }
 
     pub fn all_in(bitmap: &[u8]) -> impl Iterator<Item = Slot> {
-        let used = (0..Slot::COUNT as u16 / 8).zip(bitmap).filter(|(_, byte)| **byte != 0);
-        used.flat_map(|(index, _)| index * 8..index * 8 + 8).map(Slot).filter(|slot| slot.is_in(bitmap))
+        (0..Slot::COUNT as u16 / 64).zip(bitmap.as_chunks().0).flat_map(|(index, word)| {
+            let mut bits = u64::from_le_bytes(*word);
+            (0..bits.count_ones()).map(move |_| {
+                let lowest = bits.trailing_zeros() as u16;
+                bits &= bits - 1;
+                Slot(index * 64 + lowest)
+            })
+        })
     }
 }
 
