@@ -1,0 +1,208 @@
+//! What must hold of each answer.
+//!
+//! An answer must be right for what was durable at some moment between the call and its return. With the
+//! order of the writes as witness, that is linearizability, and it needs no search. It also means that no
+//! answer comes before its commit, or from a node that has lost the workflow.
+
+use outlast_proto::api::update::outcome;
+use outlast_proto::api::{
+    UpdateWorkflowExecutionLifecycleStage as Stage, WorkflowIdConflictPolicy as Conflict,
+    WorkflowIdReusePolicy as Reuse, *,
+};
+use outlast_proto::{rpc, unpack};
+use prost::Message;
+use tonic::{Code, Status};
+
+use super::ledger::{self, Effect, Entry, Family, Tick};
+use crate::journal::{self, ensure};
+
+/// The answer to the last attempt of a call.
+pub struct Answer<T> {
+    pub asked_at: Tick,
+    pub result: Result<T, Status>,
+}
+
+impl<T: std::fmt::Debug> Answer<T> {
+    /// `is_right` is asked of each moment at which the call may have taken place.
+    pub fn judge(&self, workflow_id: &str, is_right: impl Fn(&Family, Tick, Result<&T, Code>) -> bool) {
+        let result = self.result.as_ref().map_err(Status::code);
+        let fits =
+            |family: &Family| ledger::since(self.asked_at).rev().any(|tick| is_right(family, tick, result));
+        if !ledger::read(workflow_id, fits) {
+            let mut answer = format!("{:?}", self.result);
+            answer.truncate(answer.floor_char_boundary(400));
+            journal::violate(format!("no durable state of {workflow_id} during the call explains {answer}"));
+        }
+    }
+}
+
+pub fn is_open(family: &Family, tick: Tick) -> bool {
+    family.current_at(tick).is_some_and(|(_, mark)| mark.is_open)
+}
+
+#[derive(PartialEq)]
+enum Verdict<'a> {
+    Creates,
+    Joins(&'a str),
+    Refuses(&'a str),
+}
+
+fn verdict<'a>(family: &'a Family, tick: Tick, start: &StartWorkflowExecutionRequest) -> Verdict<'a> {
+    let Some((run, mark)) = family.current_at(tick) else { return Verdict::Creates };
+    let is_success = mark.status == WorkflowExecutionStatus::Completed;
+    match (mark.is_open, start.workflow_id_conflict_policy(), start.workflow_id_reuse_policy()) {
+        (true, Conflict::UseExisting, _) => Verdict::Joins(run.state.run_id()),
+        (true, Conflict::TerminateExisting, _) | (false, _, Reuse::AllowDuplicate) => Verdict::Creates,
+        (false, _, Reuse::AllowDuplicateFailedOnly) if !is_success => Verdict::Creates,
+        _ => Verdict::Refuses(run.state.run_id()),
+    }
+}
+
+fn has_started(family: &Family, start: &StartWorkflowExecutionRequest, run_id: &str) -> bool {
+    let first = family.took(&Effect::Start(start.identity.clone()));
+    first.is_some_and(|(_, tick)| verdict(family, tick - 1, start) == Verdict::Creates)
+        && family.run(run_id).is_some_and(|run| run.started().identity == start.identity)
+}
+
+fn obstacle<T>(answer: &Answer<T>) -> Option<String> {
+    let status = rpc::Status::decode(answer.result.as_ref().err()?.details()).ok()?;
+    Some(unpack::<WorkflowExecutionAlreadyStartedFailure>(status.details.first()?)?.run_id)
+}
+
+pub fn start(start: &StartWorkflowExecutionRequest, answer: &Answer<StartWorkflowExecutionResponse>) {
+    let (effect, obstacle) = (Effect::Start(start.identity.clone()), obstacle(answer));
+    answer.judge(&start.workflow_id, |family, tick, result| match result {
+        Ok(response) if response.started => has_started(family, start, &response.run_id),
+        _ if family.remembers(&effect, tick) => false,
+        Ok(response) => verdict(family, tick, start) == Verdict::Joins(&response.run_id),
+        Err(_) => {
+            obstacle.as_ref().is_some_and(|run_id| verdict(family, tick, start) == Verdict::Refuses(run_id))
+        }
+    });
+}
+
+pub fn signal(workflow_id: &str, name: &str, answer: &Answer<SignalWorkflowExecutionResponse>) {
+    let effect = Effect::Signal(name.to_owned());
+    answer.judge(workflow_id, |family, tick, result| match result {
+        Ok(_) => family.took(&effect).is_some(),
+        Err(code) => code == Code::NotFound && !family.remembers(&effect, tick) && !is_open(family, tick),
+    });
+}
+
+pub fn signal_with_start(
+    start: &StartWorkflowExecutionRequest,
+    answer: &Answer<SignalWithStartWorkflowExecutionResponse>,
+) {
+    let (effect, obstacle) = (Effect::Signal(start.identity.clone()), obstacle(answer));
+    answer.judge(&start.workflow_id, |family, tick, result| match result {
+        Ok(SignalWithStartWorkflowExecutionResponse { run_id, started, .. }) => {
+            family.took_in(&effect, run_id) && (!started || has_started(family, start, run_id))
+        }
+        _ if family.remembers(&effect, tick) => false,
+        Err(_) => {
+            obstacle.as_ref().is_some_and(|run_id| verdict(family, tick, start) == Verdict::Refuses(run_id))
+        }
+    });
+}
+
+/// An update is known by its id only in its own run. `start` is the one that came with it, if any.
+pub fn update(
+    workflow_id: &str,
+    id: &str,
+    start: Option<Effect>,
+    answer: &Answer<UpdateWorkflowExecutionResponse>,
+) {
+    use EventKind::*;
+    let is_accepted = |run: &Entry| {
+        run.has(|it| matches!(it, WorkflowExecutionUpdateAcceptedEventAttributes(a) if a.protocol_instance_id == id))
+    };
+    answer.judge(workflow_id, |family, tick, result| {
+        let current = family.current_at(tick);
+        let Ok(response) = result else {
+            return match result.err() {
+                Some(Code::NotFound) => match &start {
+                    None => current.is_none_or(|(run, _)| !run.state.is_open()),
+                    // Resent, it finds the run that it started.
+                    Some(start) => {
+                        let own = family.took(start).map(|(run, _)| run);
+                        own.into_iter().chain(current.map(|(run, _)| run)).any(|run| !run.state.is_open())
+                    }
+                },
+                // The run is paused, or its tasks fail.
+                Some(Code::FailedPrecondition) => current.is_some(),
+                _ => false,
+            };
+        };
+        let execution = response.update_ref.clone().and_then(|it| it.workflow_execution).unwrap_or_default();
+        let Some(run) = family.run(&execution.run_id) else { return false };
+        let is_recorded = |event: &EventKind| {
+            matches!(event, WorkflowExecutionUpdateCompletedEventAttributes(a) if a.outcome == response.outcome)
+        };
+        match (response.stage(), response.outcome.as_ref().and_then(|it| it.value.as_ref())) {
+            (Stage::Admitted, None) => true,
+            (Stage::Accepted, None) => is_accepted(run),
+            (Stage::Completed, Some(outcome::Value::Success(_))) => is_accepted(run) && run.has(is_recorded),
+            (Stage::Completed, Some(outcome::Value::Failure(_))) if id.starts_with("bad") => !is_accepted(run),
+            (Stage::Completed, Some(outcome::Value::Failure(_))) => is_accepted(run) && !run.state.is_open(),
+            _ => false,
+        }
+    });
+}
+
+/// What a worker answers to a query.
+pub fn sight(run_id: &str, signals: usize) -> String {
+    format!("{run_id} has {signals} signals")
+}
+
+pub fn query(workflow_id: &str, answer: &Answer<QueryWorkflowResponse>) {
+    answer.judge(workflow_id, |family, tick, result| match (result, family.current_at(tick)) {
+        (Ok(QueryWorkflowResponse { query_result: Some(seen), .. }), Some((run, _))) => {
+            let mut possible = run.at(answer.asked_at).signals..=run.now().signals;
+            possible.any(|signals| seen.payloads[0].data == sight(run.state.run_id(), signals).as_bytes())
+        }
+        (Ok(_), Some((_, mark))) => mark.status == WorkflowExecutionStatus::Paused,
+        (Err(Code::NotFound), None) | (Err(Code::FailedPrecondition), Some(_)) => true,
+        _ => false,
+    });
+}
+
+pub fn describe(workflow_id: &str, Answer { asked_at, result }: Answer<DescribeWorkflowExecutionResponse>) {
+    let result = result.map(|response| {
+        let info = response.workflow_execution_info.unwrap_or_default();
+        (info.status(), info.history_length as usize, info.execution.unwrap_or_default())
+    });
+    Answer { asked_at, result }.judge(workflow_id, |family, tick, result| match family.current_at(tick) {
+        Some((run, mark)) => result == Ok(&(mark.status, mark.events, run.state.execution())),
+        None => result == Err(Code::NotFound),
+    });
+}
+
+pub fn list(workflow_id: &str, answer: &Answer<ListWorkflowExecutionsResponse>) {
+    answer.judge(workflow_id, |family, tick, result| {
+        let Ok(ListWorkflowExecutionsResponse { executions, next_page_token }) = result else { return false };
+        let is_kept = |info: &WorkflowExecutionInfo| {
+            family.kept_at(tick).any(|(run, mark)| {
+                info.execution == Some(run.state.execution()) && info.status() == mark.status
+            })
+        };
+        executions.iter().all(is_kept)
+            && next_page_token.is_empty() == (executions.len() == family.kept_at(tick).count())
+    });
+}
+
+/// Events that a caller was given must be durable, but for those of a task that may leave no trace.
+/// Gives how many events of the run the caller has now been shown, if any.
+pub fn history(execution: &WorkflowExecution, events: &[HistoryEvent]) -> Option<usize> {
+    let WorkflowExecution { workflow_id, run_id } = execution;
+    ledger::read(workflow_id, |family| {
+        let stored = family.run(run_id).map_or(&[][..], |run| &run.events);
+        let first = events.first()?.event_id as usize - 1;
+        let same = events.iter().zip(stored.iter().skip(first)).take_while(|(a, b)| a == b).count();
+        let rest: Vec<_> = events[same..].iter().map(|it| (it.event_id as usize, it.event_type())).collect();
+        let end = first + same;
+        let unwritten =
+            [(end + 1, EventType::WorkflowTaskScheduled), (end + 2, EventType::WorkflowTaskStarted)];
+        ensure!(unwritten.starts_with(&rest), "{workflow_id} shows events that are not stored: {rest:?}");
+        Some(end)
+    })
+}

@@ -1,0 +1,204 @@
+//! What must hold of each write as it lands. It then goes into the ledger.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use outlast_core::queue::scopes;
+use outlast_core::run::Run;
+use outlast_core::{Address, Kind, Machine, Time, span};
+use outlast_proto::api::*;
+use outlast_store::{Edit, Fate};
+
+use super::ledger::{self, Effect, Entry, Family, LEDGER, Mark, TICK};
+use crate::journal::{self, checksum, ensure, note};
+use crate::workload::operator::SCRATCH;
+use crate::world::clock;
+
+/// How late a timer may be when nothing is wrong.
+const LATENESS_MAX: Duration = Duration::from_millis(500);
+
+thread_local! {
+    /// By kind of queue and scope.
+    pub static CAPS: RefCell<BTreeMap<(TaskQueueType, &'static str), usize>> = RefCell::default();
+    pub static RETENTION: Cell<Duration> = const { Cell::new(Duration::ZERO) };
+    /// From this true time on, no fault is left to hold a timer up.
+    pub static PUNCTUAL_FROM: Cell<Duration> = const { Cell::new(Duration::MAX) };
+}
+
+/// A namespace that comes and goes may have one workflow id in each of its lives.
+fn is_in_ledger(address: &Address) -> bool {
+    address.kind == Kind::RUN && !address.name.starts_with(SCRATCH)
+}
+
+pub fn check_edit(address: &Address, edit: &Edit, state: &[u8]) {
+    let name = &address.name;
+    let batches = edit.change.iter().flat_map(|change| &change.events);
+    let events: Vec<_> = batches.flat_map(|batch| batch.decode().expect("events are valid")).collect();
+    let listed = || events.iter().map(|it| format!(" {} {:?}", it.event_id, it.event_type()));
+    let fate = match edit.fate {
+        Fate::Stays => "",
+        Fate::Retires(_) => " and retires it",
+        Fate::Goes(_) => " and deletes it",
+    };
+    note!("stores {name:?} #{} {}{}{fate}", edit.key.0, checksum(state), listed().collect::<String>());
+    if !is_in_ledger(address) {
+        return;
+    }
+    let (was_open, had_mail, index) = LEDGER.with_borrow_mut(|ledger| {
+        let family = ledger.entry(name.clone()).or_default();
+        family.runs.extend((edit.version == 0).then(|| Entry { key: edit.key, ..Entry::default() }));
+        let index = family.runs.iter().rposition(|run| run.key == edit.key).expect("it was created");
+        let before = (family.runs[index].now().is_open, family.runs[index].state.has_mail(), index);
+        record(family, index, edit, Run::restore(state).expect("states are valid"), events);
+        before
+    });
+    ledger::read(name, |family| {
+        let run = &family.runs[index];
+        let first_new = run.at(TICK.get()).events;
+        ensure!(was_open || first_new == 0 || first_new == run.events.len(), "{name} grows after its close");
+        (first_new..run.events.len()).for_each(|index| check_event(name, run, index));
+        if !run.state.is_open() && !run.state.has_mail() && (was_open || had_mail) {
+            check_farewells(name, run);
+        }
+        let closed_at = Time::from(run.events[run.events.len() - 1].event_time.unwrap_or_default());
+        let has_expired = !run.state.is_open() && closed_at + RETENTION.get() <= clock::highest();
+        ensure!(run.now().is_kept || has_expired || family.may_be_deleted, "{name} is deleted for no reason");
+    });
+}
+
+fn record(family: &mut Family, index: usize, edit: &Edit, state: Run, events: Vec<HistoryEvent>) {
+    let (tick, name) = (TICK.get() + 1, state.workflow_id().to_owned());
+    let buffered: Vec<_> = state.buffered_events().filter_map(Effect::of).collect();
+    let mut effects: Vec<_> = events.iter().filter_map(Effect::of).chain(buffered.clone()).collect();
+    let run = &mut family.runs[index];
+
+    let signals = |effects: &[Effect]| {
+        Vec::from_iter(effects.iter().filter(|effect| matches!(effect, Effect::Signal(_))).cloned())
+    };
+    ensure!(signals(&effects).starts_with(&signals(&run.buffered)), "{name} loses or reorders a signal");
+    for effect in std::mem::replace(&mut run.buffered, buffered) {
+        let place = effects.iter().position(|each| *each == effect);
+        ensure!(place.map(|place| effects.remove(place)).is_some(), "{name} loses the buffered {effect:?}");
+    }
+    if edit.version == 0
+        && let Some(reset) = effects.iter().rfind(|effect| matches!(effect, Effect::Reset(_))).cloned()
+    {
+        // The rest are copies.
+        (run.is_from_reset, effects) = (true, vec![reset]);
+    }
+
+    let is_cancel = |it: &HistoryEvent| it.event_type() == EventType::WorkflowExecutionCancelRequested;
+    run.events.extend(events);
+    let all_events = || run.events.iter().chain(state.buffered_events());
+    let mark = Mark {
+        tick,
+        status: state.status(),
+        is_open: state.is_open(),
+        is_current: (edit.version == 0 || run.now().is_current) && edit.fate == Fate::Stays,
+        is_kept: !matches!(edit.fate, Fate::Goes(_)),
+        is_cancel_requested: all_events().any(is_cancel),
+        events: run.events.len(),
+        signals: ledger::count_signals(all_events()),
+    };
+    ensure!(state.next_event_id() == mark.events as i64 + 1, "the state and history of {name} end apart");
+    run.marks.push(mark);
+    run.state = state;
+
+    for effect in effects {
+        ensure!(!family.remembers(&effect, tick), "{effect:?} takes effect twice in {name}");
+        family.effects.push((effect, index, tick));
+    }
+    if !mark.is_kept {
+        family.forgets_from.get_or_insert(tick);
+    }
+}
+
+fn check_event(name: &str, run: &Entry, index: usize) {
+    let (event, earlier) = (&run.events[index], &run.events[..index]);
+    let id = event.event_id;
+    journal::pass("Events", event.event_type().as_str_name(), true);
+    ensure!(id == index as i64 + 1, "event {id} of {name} stands in place {}", index + 1);
+    let time = |event: &HistoryEvent| Time::from(event.event_time.unwrap_or_default());
+    ensure!(time(event) <= clock::highest(), "event {id} of {name} has a time that no clock has told");
+
+    let Some(begun_by) = ledger::ended_by(event) else { return };
+    let Some(beginning) = ledger::awaited(earlier).remove(&begun_by) else {
+        return journal::violate(format!("event {id} of {name} ends {begun_by}, which is not pending"));
+    };
+    use EventKind::*;
+    match (&beginning.attributes, event.attributes.as_ref().expect("an outcome has attributes")) {
+        (Some(TimerStartedEventAttributes(timer)), TimerFiredEventAttributes(_)) => {
+            let (duration, took) = (span(timer.start_to_fire_timeout), time(event) - time(beginning));
+            ensure!(took >= duration, "timer {begun_by} of {name} fires after {took:?} of {duration:?}");
+            let is_calm = clock::elapsed().saturating_sub(took) >= PUNCTUAL_FROM.get();
+            let is_late = is_calm && !run.is_from_reset && took > duration + LATENESS_MAX;
+            ensure!(!is_late, "timer {begun_by} of {name} takes {took:?} for {duration:?}");
+        }
+        (Some(SignalExternalWorkflowExecutionInitiatedEventAttributes(sent)), outcome) => {
+            let to = sent.workflow_execution.clone().unwrap_or_default().workflow_id;
+            let effect = Effect::Signal(sent.signal_name.clone());
+            let has_arrived = ledger::read(&to, |family| family.took(&effect).is_some());
+            let is_reported = matches!(outcome, ExternalWorkflowExecutionSignaledEventAttributes(_));
+            ensure!(has_arrived || !is_reported, "{name} hears that {to} has {effect:?}, which it lacks");
+        }
+        (_, ChildWorkflowExecutionCompletedEventAttributes(done)) => {
+            let WorkflowExecution { workflow_id, run_id } =
+                done.workflow_execution.clone().unwrap_or_default();
+            let status = ledger::read(&workflow_id, |family| family.run(&run_id).map(|it| it.now().status));
+            let is_true = status == Some(WorkflowExecutionStatus::Completed);
+            ensure!(is_true, "{name} hears that {workflow_id} has completed, where it is {status:?}");
+        }
+        _ => {}
+    }
+}
+
+/// A closed run has no more to send, so each child must have had what its close policy says.
+fn check_farewells(name: &str, parent: &Entry) {
+    let extended = parent.state.describe();
+    if extended.workflow_extended_info.is_some_and(|info| !info.reset_run_id.is_empty()) {
+        return;
+    }
+    let closed_at = parent.marks.iter().find(|mark| !mark.is_open).map_or(0, |mark| mark.tick);
+    for child in extended.pending_children.iter().filter(|child| !child.run_id.is_empty()) {
+        let has_obeyed = |family: &Family, tick| match family.current_at(tick) {
+            Some((run, mark)) if mark.is_open && run.state.first_run_id() == child.run_id => {
+                let policy = child.parent_close_policy();
+                policy == ParentClosePolicy::Abandon
+                    || policy == ParentClosePolicy::RequestCancel && mark.is_cancel_requested
+            }
+            _ => true,
+        };
+        let id = &child.workflow_id;
+        let is_met = ledger::read(id, |it| (closed_at..=TICK.get() + 1).any(|tick| has_obeyed(it, tick)));
+        ensure!(is_met, "{name} has closed without applying its close policy to {id}");
+    }
+}
+
+/// Follows the last edit of a write.
+pub fn check_family(address: &Address) {
+    TICK.set(TICK.get() + 1);
+    if !is_in_ledger(address) {
+        return;
+    }
+    let name = &address.name;
+    let holds_seats = ledger::read(name, |family| {
+        let open: Vec<_> = family.kept_at(TICK.get()).filter(|(_, mark)| mark.is_open).collect();
+        ensure!(open.len() <= 1, "{name} has {} open runs", open.len());
+        ensure!(open.iter().all(|(_, mark)| mark.is_current), "{name} does not lead to its open run");
+        open.iter().any(|(run, _)| !run.state.seats().is_empty())
+    });
+    CAPS.with_borrow(|caps| {
+        if caps.is_empty() || !holds_seats {
+            return;
+        }
+        let seats = ledger::among_kept(|run| run.state.is_open().then(|| run.state.seats())).concat();
+        for (&(kind, scope), &cap) in caps {
+            let counted =
+                seats.iter().filter(|it| it.queue.kind == kind && scopes(&it.key).any(|it| it == scope));
+            let running = counted.count();
+            journal::pass("Features", "cap is reached", running == cap);
+            ensure!(running <= cap, "{running} of {kind:?} run for key {scope:?}, where the cap is {cap}");
+        }
+    });
+}

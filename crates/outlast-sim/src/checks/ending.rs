@@ -1,0 +1,62 @@
+//! What must hold of the store as a whole: at any time, and once the faults have stopped.
+
+use futures_util::FutureExt;
+use outlast_core::batch::Batch;
+use outlast_core::namespace::Registration;
+use outlast_core::run::Run;
+use outlast_core::schedule::Schedule;
+use outlast_core::{Kind, Machine as _};
+
+use super::commits::RETENTION;
+use super::ledger::LEDGER;
+use crate::journal::{self, ensure};
+use crate::workload::operator::{SCHEDULED_ACTIONS, SHORT_RETENTION};
+use crate::world::database::Connection;
+use crate::world::tables::{Machine, TABLES};
+
+/// `outlast check`: each run is rebuilt from its history, and compared with all that is stored.
+pub fn audit() {
+    let report = |fault| journal::violate(format!("the audit finds that {fault}"));
+    let audit = outlast_history::check(&Connection::direct(), report).now_or_never();
+    ensure!(matches!(audit, Some(Ok(_))), "the audit fails: {audit:?}");
+}
+
+/// Something that has yet to end.
+pub fn unfinished() -> Option<String> {
+    TABLES.with_borrow(|tables| {
+        let queued = || Some(format!("the backlog holds {:?}", tables.backlog.values().next()?));
+        let seated = || Some(format!("a seat is taken in {:?}", tables.seats.keys().next()?));
+        tables.machines.values().rev().find_map(left_to_do).or_else(queued).or_else(seated)
+    })
+}
+
+fn left_to_do(Machine { address, record, .. }: &Machine) -> Option<String> {
+    let (state, valid) = (&record.state, "states are valid");
+    let left = match address.kind {
+        Kind::RUN => match Run::restore(state).expect(valid) {
+            run if run.is_open() => "is open",
+            run if run.has_mail() => "has messages to send",
+            _ if RETENTION.get() == SHORT_RETENTION => "has not expired",
+            _ => {
+                return TABLES.with_borrow(|tables| {
+                    let is_orphan = !tables.machines.contains_key(&address.namespace.into());
+                    is_orphan.then(|| format!("{} has outlived its namespace", address.name))
+                });
+            }
+        },
+        Kind::SCHEDULE => {
+            let info = Schedule::restore(state).expect(valid).describe().info.unwrap_or_default();
+            let is_its_own = |id: &&String| id.starts_with(&address.name);
+            let started = LEDGER.with_borrow(|ledger| ledger.keys().filter(is_its_own).count()) as i64;
+            ensure!(started <= SCHEDULED_ACTIONS, "{} has started {started} workflows", address.name);
+            let is_done = [started, info.action_count] == [SCHEDULED_ACTIONS; 2];
+            (!is_done || !info.running_workflows.is_empty()).then_some("has actions left")?
+        }
+        Kind::BATCH => Batch::restore(state).expect(valid).is_running().then_some("is running")?,
+        Kind::NAMESPACE => {
+            Registration::restore(state).expect(valid).next_deadline().map(|_| "is being deleted")?
+        }
+        _ => "is of a kind that the simulator does not know",
+    };
+    Some(format!("{} #{} {left}", address.name, record.key.0))
+}

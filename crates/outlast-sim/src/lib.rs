@@ -1,0 +1,97 @@
+//! Runs the real server under a seeded simulator: one thread, and a clock, network and store that are made up.
+//!
+//! All the state of a seed is in thread-locals, and each seed has a thread of its own.
+
+mod checks;
+mod dice;
+mod journal;
+#[cfg(test)]
+mod regressions;
+mod summary;
+mod workload;
+mod world;
+
+use std::time::Duration;
+
+use checks::commits::PUNCTUAL_FROM;
+use checks::ending;
+use futures_util::future::{join, join_all, join4};
+pub use journal::Outcome;
+use journal::{ensure, note};
+pub use summary::Summary;
+use tokio::time::timeout;
+use workload::{clients, operator, workers};
+use world::{clock, executor, faults, nodes};
+
+/// Everything must have ended by then. The faults stop within the first half minute.
+const PATIENCE: Duration = Duration::from_secs(600);
+/// How long a fault may be felt after it is over.
+const AFTERMATH: Duration = Duration::from_secs(20);
+
+pub fn simulate(seed: u64, is_tracing: bool) -> Outcome {
+    run(seed, is_tracing, storm_and_work)
+}
+
+fn run<Middle: Future<Output = ()> + 'static>(
+    seed: u64,
+    is_tracing: bool,
+    middle: fn() -> Middle,
+) -> Outcome {
+    let simulation = move || {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+        let runtime = runtime.expect("a runtime without I/O can be built");
+        dice::seed(seed);
+        journal::open(is_tracing);
+        runtime.block_on(async {
+            executor::run(scenario(middle())).await;
+            let outcome = journal::close();
+            nodes::clear();
+            executor::clear();
+            outcome
+        })
+    };
+    let thread = std::thread::Builder::new().stack_size(16 << 20).spawn(simulation);
+    thread.expect("a thread can be started").join().expect("the simulator catches panics")
+}
+
+async fn scenario(middle: impl Future) {
+    let set_up = async {
+        nodes::set_up().await;
+        operator::set_up().await;
+    };
+    ensure!(timeout(AFTERMATH, set_up).await.is_ok(), "the cluster does not come up");
+    let rest = async {
+        middle.await;
+        note!("waits for everything to end");
+        for round in (1..).take_while(|_| ending::unfinished().is_some()) {
+            dice::wait(1000..1001).await;
+            if round % 3 == 0 {
+                operator::tidy().await;
+            }
+        }
+    };
+    let has_ended = timeout(PATIENCE, rest).await.is_ok();
+    let left = ending::unfinished().unwrap_or_else(|| "a caller waits".to_owned());
+    ensure!(has_ended, "{PATIENCE:?} on, and long after the last fault, {left}");
+    ending::audit();
+}
+
+async fn storm_and_work() {
+    let workers = (0..fastrand::u8(1..3)).map(|_| workers::start()).collect();
+    let storm = async {
+        if dice::chance(0.9) {
+            let length = dice::millis(2000..10_000);
+            join(faults::storm(length, workers), clients::watch(length * 3 / 2)).await;
+            note!("stops the faults");
+            PUNCTUAL_FROM.set(clock::elapsed() + AFTERMATH);
+        } else {
+            PUNCTUAL_FROM.set(Duration::ZERO);
+        }
+    };
+    let audit = async {
+        dice::wait(0..6000).await;
+        ending::audit();
+    };
+    let clients = join_all((0..fastrand::u8(1..4)).map(|_| clients::work()));
+    join4(storm, clients, operator::work(), audit).await;
+}

@@ -1,0 +1,69 @@
+//! Those who use the server: an operator, clients and workers. They know only its public API.
+
+mod api;
+pub mod clients;
+pub mod operator;
+pub mod workers;
+mod workflow;
+
+use std::ops::Range;
+
+use outlast_core::wire_span;
+use outlast_proto::api::*;
+
+use crate::dice::{self, pick, uses};
+
+const NAMESPACE: &str = "default";
+const QUEUE: &str = "main";
+const FAIRNESS_KEYS: [&str; 2] = ["acme", "zenith"];
+
+/// Few, so that requests meet.
+fn workflow_id() -> String {
+    format!("order-{}", fastrand::u8(..if dice::is_on("more workflow ids") { 4 } else { 2 }))
+}
+
+fn queue(name: &str) -> Option<TaskQueue> {
+    Some(name.to_owned().into())
+}
+
+fn span(range_ms: Range<u64>) -> Option<Duration> {
+    wire_span(dice::millis(range_ms))
+}
+
+/// Each of these gives a value if the feature is used this time.
+fn span_for(feature: &'static str, odds: f64, range_ms: Range<u64>) -> Option<Duration> {
+    uses(feature, odds).then(|| span(range_ms))?
+}
+
+fn priority() -> Option<Priority> {
+    uses("priority and fairness", 0.7).then(|| Priority {
+        priority_key: fastrand::i32(0..4),
+        fairness_key: pick(FAIRNESS_KEYS).to_owned(),
+        fairness_weight: pick([0.0, 3.0]),
+    })
+}
+
+fn retry_policy(maximum_attempts: i32) -> Option<RetryPolicy> {
+    let (initial_interval, maximum_interval) = (span(1..800), span(800..2000));
+    Some(RetryPolicy { initial_interval, maximum_interval, maximum_attempts, ..Default::default() })
+}
+
+fn payload(text: &str) -> Payload {
+    let metadata = [("encoding".to_owned(), b"json/plain".to_vec())].into();
+    Payload { metadata, data: text.into(), ..Default::default() }
+}
+
+fn payloads(text: &str) -> Option<Payloads> {
+    Some(Payloads { payloads: vec![payload(text)] })
+}
+
+/// A large one makes its run's state go by patches.
+fn memo() -> Option<Memo> {
+    let digits = if uses("large state", 0.5) { 2100 } else { 1 };
+    Some(Memo { fields: [(format!("note{}", fastrand::u8(..2)), payload(&"7".repeat(digits)))].into() })
+}
+
+fn failure(message: &str) -> Option<Failure> {
+    let failure_info = Some(FailureInfo::ApplicationFailureInfo(Default::default()));
+    Some(Failure { message: message.to_owned(), failure_info, ..Default::default() })
+}

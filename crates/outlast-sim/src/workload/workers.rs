@@ -1,0 +1,222 @@
+//! Workers: they poll, run workflows and activities, and in a storm misbehave.
+
+use std::time::Duration;
+
+use outlast_proto::api::*;
+use prost::{Message, Name};
+use tonic::Code::{InvalidArgument, NotFound};
+
+use super::api::{attempt, call, message, request, send};
+use super::{QUEUE, failure, payloads, queue, span, workflow};
+use crate::checks::answers;
+use crate::checks::ledger::{self, Effect};
+use crate::dice::{self, chance, pick, strikes, tag, uses};
+use crate::journal::ensure;
+use crate::world::executor::Process;
+
+pub fn start() -> Process {
+    let name = tag("worker");
+    let (process, sticky) =
+        (Process::new(name.clone()), if uses("sticky queue", 1.0) { name } else { String::new() });
+    for name in [QUEUE, &sticky].into_iter().filter(|name| !name.is_empty()) {
+        let (request, sticky) =
+            (request!(PollWorkflowTaskQueueRequest { task_queue: queue(name) }), sticky.clone());
+        process.spawn(poll(request, move |task| do_workflow_task(task, sticky.clone())));
+    }
+    for _ in 0..fastrand::u8(1..3) {
+        process.spawn(poll(request!(PollActivityTaskQueueRequest { task_queue: queue(QUEUE) }), do_activity));
+    }
+    process
+}
+
+async fn poll<Task, Work>(request: impl Name, work: impl Fn(Task) -> Work)
+where
+    Task: Message + Default,
+    Work: Future<Output = ()> + 'static,
+{
+    // A slow worker lets a backlog build up.
+    let rest_ms = pick([1, 1, 50, 400]);
+    loop {
+        match attempt::<_, Task>(&request, Duration::from_secs(12)).await.map(|answer| answer.result) {
+            Some(Ok(task)) if task.encoded_len() > 0 => Process::current().spawn(work(task)),
+            Some(result) => ensure!(result.is_ok(), "a poll gets {:?}", result.err()),
+            None => dice::wait(200..2000).await,
+        }
+        dice::wait(0..rest_ms).await;
+    }
+}
+
+/// The pages from `next_page_token` on.
+pub async fn fetch_history(
+    execution: &WorkflowExecution,
+    next_page_token: Vec<u8>,
+) -> Option<Vec<HistoryEvent>> {
+    let mut request =
+        request!(GetWorkflowExecutionHistoryRequest { execution: Some(execution.clone()), next_page_token });
+    let mut events = Vec::new();
+    loop {
+        let answer = call::<GetWorkflowExecutionHistoryResponse>(&request).await?;
+        answer.judge(&execution.workflow_id, |family, tick, result| {
+            let is_gone = family.run(&execution.run_id).is_some_and(|run| !run.at(tick).is_kept);
+            result.is_ok() || is_gone && result.err() == Some(NotFound)
+        });
+        let page = answer.result.ok()?;
+        events.extend(page.history.unwrap_or_default().events);
+        request.next_page_token = page.next_page_token;
+        if request.next_page_token.is_empty() {
+            return Some(events);
+        }
+    }
+}
+
+/// Returns whether the task is still to be answered.
+async fn dawdle() -> bool {
+    if strikes("worker answers late", 0.04) {
+        dice::wait(500..6000).await;
+    }
+    !strikes("worker drops a task", 0.03)
+}
+
+pub async fn do_workflow_task(task: PollWorkflowTaskQueueResponse, sticky: String) {
+    let mut next = Some(task);
+    while let Some(task) = next {
+        next = answer_workflow_task(task, &sticky).await;
+    }
+}
+
+/// Gives the next task, if it came with the response.
+async fn answer_workflow_task(
+    mut task: PollWorkflowTaskQueueResponse,
+    sticky: &str,
+) -> Option<PollWorkflowTaskQueueResponse> {
+    let (execution, task_token) = (task.workflow_execution.clone()?, task.task_token.clone());
+    let (id, mut events) = (&execution.workflow_id, task.history.take().unwrap_or_default().events);
+    if !task.next_page_token.is_empty() {
+        events.extend(fetch_history(&execution, task.next_page_token.clone()).await?);
+    }
+    let ends_at = events.last().map(|event| event.event_id);
+    ensure!(
+        task.query.is_some() || ends_at == Some(task.started_event_id),
+        "a task of {id} ends at {ends_at:?}"
+    );
+    // What it was shown before, a real worker has in its cache. This one has the ledger.
+    let seen = answers::history(&execution, &events).unwrap_or(task.previous_started_event_id as usize);
+    let (signals, (mut commands, messages)) = ledger::read(id, |family| {
+        let history = family.run(&execution.run_id)?.events.get(..seen)?;
+        let decision = task.query.is_none().then(|| workflow::decide(&task, history));
+        Some((
+            ledger::count_signals(history),
+            decision.map(|it| (it.commands, it.messages)).unwrap_or_default(),
+        ))
+    })?;
+    let (answered, answer) =
+        (QueryResultType::Answered.into(), payloads(&answers::sight(&execution.run_id, signals)));
+
+    dice::wait(0..pick([2, 2, 300])).await;
+    dawdle().await.then_some(())?;
+    if task.query.is_some() {
+        let (completed_type, query_result) = (answered, answer);
+        send(
+            &request!(RespondQueryTaskCompletedRequest { task_token, completed_type, query_result }),
+            &[NotFound],
+        )
+        .await;
+        return None;
+    } else if strikes("worker fails a workflow task", 0.05) {
+        send(
+            &request!(RespondWorkflowTaskFailedRequest { task_token, failure: failure("a bug") }),
+            &[NotFound],
+        )
+        .await;
+        return None;
+    }
+    let is_bad = strikes("worker sends a bad command", 0.05);
+    if is_bad {
+        commands.insert(fastrand::usize(..commands.len().max(1)), workflow::bad_command());
+    }
+    let result = message!(WorkflowQueryResult { result_type: answered, answer });
+    let stickiness = StickyExecutionAttributes {
+        worker_task_queue: queue(sticky),
+        schedule_to_start_timeout: span(200..2000),
+    };
+    let request = request!(RespondWorkflowTaskCompletedRequest {
+        task_token,
+        commands,
+        messages,
+        identity: tag("decision"),
+        query_results: task.queries.into_keys().map(|id| (id, result.clone())).collect(),
+        sticky_attributes: (!sticky.is_empty()).then_some(stickiness),
+        return_new_workflow_task: uses("next task in the response", 0.7),
+        force_create_new_workflow_task: uses("workflow task heartbeat", 0.05),
+    });
+    let response = complete(id, &request, is_bad).await;
+    if strikes("worker answers twice", 0.05) {
+        complete(id, &request, is_bad).await;
+    }
+    let response = response?;
+    response.activity_tasks.into_iter().for_each(|task| Process::current().spawn(do_activity(task)));
+    response.workflow_task
+}
+
+async fn complete(
+    workflow_id: &str,
+    request: &RespondWorkflowTaskCompletedRequest,
+    is_bad: bool,
+) -> Option<RespondWorkflowTaskCompletedResponse> {
+    let (answer, effect) = (call(request).await?, Effect::TaskCompletion(request.identity.clone()));
+    let is_overtaken = answer.result.as_ref().is_err_and(|status| status.message() == "UnhandledCommand");
+    answer.judge(workflow_id, |family, _, result| match result {
+        Ok(_) => !is_bad && (request.commands.is_empty() || family.took(&effect).is_some()),
+        Err(InvalidArgument) => (is_bad || is_overtaken) && family.took(&effect).is_none(),
+        Err(code) => code == NotFound,
+    });
+    answer.result.ok()
+}
+
+async fn do_activity(task: PollActivityTaskQueueResponse) {
+    let WorkflowExecution { workflow_id, run_id } = task.workflow_execution.unwrap_or_default();
+    let (task_token, activity_id, identity) = (task.task_token, task.activity_id, tag("attempt"));
+    let is_own = |event: &EventKind| matches!(event, EventKind::ActivityTaskScheduledEventAttributes(a) if a.activity_id == activity_id);
+    let is_stored =
+        ledger::read(&workflow_id, |family| family.run(&run_id).is_some_and(|run| run.has(is_own)));
+    ensure!(
+        is_stored && task.input == payloads("1"),
+        "{workflow_id} hands out {activity_id}, which is not stored"
+    );
+
+    let heartbeat = request!(RecordActivityTaskHeartbeatRequest {
+        task_token: task_token.clone(),
+        details: payloads("1")
+    });
+    for _ in 0..pick([0, 0, 1, 3]) {
+        dice::wait(0..400).await;
+        let answer = call::<RecordActivityTaskHeartbeatResponse>(&heartbeat).await;
+        if answer.is_some_and(|answer| answer.result.is_ok_and(|it| it.cancel_requested)) {
+            send(&request!(RespondActivityTaskCanceledRequest { task_token }), &[NotFound]).await;
+            return;
+        }
+    }
+    if !dawdle().await {
+        return;
+    } else if chance(0.25) {
+        send(
+            &request!(RespondActivityTaskFailedRequest { task_token, failure: failure("declined") }),
+            &[NotFound],
+        )
+        .await;
+        return;
+    }
+    let effect = Effect::ActivityCompletion(identity.clone());
+    let by_token = request!(RespondActivityTaskCompletedRequest { task_token, identity: identity.clone() });
+    let by_id =
+        request!(RespondActivityTaskCompletedByIdRequest { workflow_id, run_id, activity_id, identity });
+    for _ in 0..=u8::from(strikes("worker answers twice", 0.05)) {
+        let answer =
+            if uses("completion by id", 0.2) { call::<()>(&by_id).await } else { call(&by_token).await };
+        let Some(answer) = answer else { return };
+        answer.judge(&by_id.workflow_id, |family, _, result| match result {
+            Ok(()) => family.took_in(&effect, &by_id.run_id),
+            Err(code) => code == NotFound,
+        });
+    }
+}

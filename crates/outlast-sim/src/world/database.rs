@@ -1,0 +1,242 @@
+//! The store as a node sees it: far away, fenced by leases, and as unreliable as its contract allows.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use outlast_core::{Address, Alias, Events, Key, NamespaceKey, QueueId, Slots, Ticket, Time};
+use outlast_store::*;
+use tokio::sync::oneshot;
+
+use super::clock;
+use super::executor::Process;
+use super::network::{self, Host};
+use super::tables::{TABLES, Tables};
+use crate::dice::{self, pick, strikes};
+use crate::journal::{self, checksum, note};
+
+/// The names of the faults of one kind of request: it stalls, fails, or is done and not acknowledged.
+type Faults = [&'static str; 3];
+
+const COMMIT: Faults = ["commit stalls", "commit fails", "commit lands unacknowledged"];
+const LEASE: Faults = ["lease call stalls", "lease call fails", "lease call lands unacknowledged"];
+const READ: Faults = ["read stalls", "read fails", "read fails"];
+const RESERVED_KEYS: i64 = 10_000;
+
+thread_local! {
+    /// When each ends, in true time.
+    static LEASES: RefCell<BTreeMap<NodeId, Duration>> = RefCell::default();
+    static ROSTER: RefCell<(i64, Vec<u8>)> = RefCell::default();
+    /// For a scripted case: the next request with this kind of stall has a long one.
+    pub static NEXT_STALL: Cell<&'static str> = const { Cell::new("") };
+    static NEXT_KEY: Cell<i64> = const { Cell::new(1) };
+}
+
+pub struct Connection {
+    /// Left out, it answers at once and never fails.
+    from: Option<Host>,
+    is_shared: bool,
+    lease: AtomicI64,
+}
+
+impl Connection {
+    pub fn direct() -> Self {
+        Self { from: None, is_shared: false, lease: 0.into() }
+    }
+
+    pub fn to_database(from: Host) -> Self {
+        Self { from: Some(from), is_shared: true, lease: 0.into() }
+    }
+
+    /// Once a file is opened, no write of the process that had it before can land.
+    pub fn to_file(from: Host) -> Self {
+        let lock = fastrand::i64(1..);
+        LEASES.set([(lock, Duration::MAX)].into());
+        Self { from: Some(from), is_shared: false, lease: lock.into() }
+    }
+
+    /// A request that has been sent goes ahead, whatever becomes of its sender.
+    async fn ask<T: Send + 'static>(
+        &self,
+        faults: Faults,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T> {
+        let Some(host) = self.from else { return Ok(work()) };
+        let ([stalls, fails, is_unacknowledged], (reply, answer)) = (faults, oneshot::channel());
+        let stall = move || async move {
+            if NEXT_STALL.get() == stalls {
+                NEXT_STALL.take();
+                dice::wait(4000..4001).await;
+            } else if strikes(stalls, 0.015) {
+                dice::wait(0..pick([100, 1000, 8000])).await;
+            }
+        };
+        Process::WORLD.spawn(async move {
+            stall().await;
+            if network::cross(host, Host::Database).await && !strikes(fails, 0.02) {
+                let value = work();
+                stall().await;
+                if network::cross(Host::Database, host).await && !strikes(is_unacknowledged, 0.02) {
+                    return drop(reply.send(value));
+                }
+            }
+            network::notice_loss().await;
+        });
+        answer.await.map_err(|_| StoreError::Failed("the connection broke".to_owned()))
+    }
+
+    async fn read<T: Send + 'static>(&self, read: impl FnOnce(&Tables) -> T + Send + 'static) -> Result<T> {
+        self.ask(READ, || TABLES.with_borrow(read)).await
+    }
+}
+
+fn commit(lease: NodeId, group: &[Write]) -> Vec<Result<()>> {
+    let is_fenced = !LEASES.with_borrow(|leases| leases.contains_key(&lease));
+    journal::pass("Faults", "commit is fenced off", is_fenced);
+    let mut failed_lanes = BTreeSet::new();
+    let write = |write: &Write| {
+        if is_fenced || failed_lanes.contains(&write.lane) || strikes("one write is refused", 0.02) {
+            note!("refuses a write of {:?}", write.address.name);
+            failed_lanes.insert(write.lane);
+            return Err(StoreError::Refused("the write was not wanted".to_owned()));
+        }
+        TABLES.with_borrow_mut(|tables| tables.write(write));
+        Ok(())
+    };
+    group.iter().map(write).collect()
+}
+
+#[async_trait]
+impl Store for Connection {
+    async fn commit(&self, group: Vec<Write>) -> Vec<Result<()>> {
+        let (lease, count) = (self.lease.load(Relaxed), group.len());
+        self.ask(COMMIT, move || commit(lease, &group)).await.unwrap_or_else(|error| vec![Err(error); count])
+    }
+
+    async fn load(&self, address: &Address, alias: &Alias) -> Result<Option<Record>> {
+        let (address, alias) = (address.clone(), alias.clone());
+        self.read(move |tables| tables.load(&address, &alias)).await
+    }
+
+    async fn events(&self, key: Key, ids: Range<i64>, bytes_max: usize) -> Result<Vec<Events>> {
+        self.read(move |tables| tables.events(key, ids, bytes_max)).await
+    }
+
+    async fn alarms(&self, slots: &Slots, before: Time, limit: usize) -> Result<Vec<Alarm>> {
+        let slots = slots.clone();
+        self.read(move |tables| tables.alarms(&slots, before, limit)).await
+    }
+
+    async fn backlog(&self, queue: &QueueId, heads: Heads) -> Result<Vec<Ticket>> {
+        let queue = queue.clone();
+        self.read(move |tables| tables.backlog(&queue, heads)).await
+    }
+
+    async fn backlog_size(&self, queue: &QueueId, recent_from: Time) -> Result<Vec<BacklogSize>> {
+        let queue = queue.clone();
+        self.read(move |tables| tables.backlog_size(&queue, recent_from)).await
+    }
+
+    async fn seats(&self, queue: &QueueId, scopes: Vec<String>) -> Result<Vec<u64>> {
+        let keys: Vec<_> = scopes.into_iter().map(|scope| (queue.clone(), scope)).collect();
+        self.read(move |tables| keys.iter().map(|key| tables.seats.get(key).copied().unwrap_or(0)).collect())
+            .await
+    }
+
+    async fn queues(&self) -> Result<Vec<QueueId>> {
+        self.read(Tables::queues).await
+    }
+
+    async fn residents(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<Resident>> {
+        self.read(move |tables| {
+            tables.residents().filter(|it| it.address.namespace == namespace).take(limit).collect()
+        })
+        .await
+    }
+
+    async fn reclaim(&self) -> Result<bool> {
+        Ok(false)
+    }
+
+    async fn scan(&self, after: Key, limit: usize) -> Result<Vec<(Address, Key)>> {
+        let is_later = move |it: &Resident| it.key > after;
+        self.read(move |tables| {
+            tables.residents().filter(is_later).take(limit).map(|it| (it.address, it.key)).collect()
+        })
+        .await
+    }
+
+    /// A file gives out again the keys of its newest machines, if they have been deleted.
+    async fn reserve_keys(&self) -> Result<Range<i64>> {
+        let is_shared = self.is_shared;
+        self.read(move |tables| match is_shared {
+            true => NEXT_KEY.replace(NEXT_KEY.get() + RESERVED_KEYS)..NEXT_KEY.get(),
+            false => tables.machines.keys().next_back().map_or(1, |key| key.0 + 1)..i64::MAX,
+        })
+        .await
+    }
+
+    async fn list(&self, search: Search, after: Option<Cursor>) -> Result<Page> {
+        self.read(move |tables| tables.list(&search, after)).await
+    }
+
+    async fn count(&self, search: Search) -> Result<Tally> {
+        self.read(move |tables| tables.count(&search)).await
+    }
+
+    fn leases(&self) -> Option<&dyn Leases> {
+        self.is_shared.then_some(self)
+    }
+}
+
+#[async_trait]
+impl Leases for Connection {
+    async fn take(&self, node: NodeId, term: Duration) -> Result<()> {
+        self.ask(LEASE, move || LEASES.with_borrow_mut(|it| it.insert(node, clock::elapsed() + term)))
+            .await?;
+        note!("takes the lease {node:x}");
+        self.lease.store(node, Relaxed);
+        Ok(())
+    }
+
+    async fn renew(&self, node: NodeId, term: Duration, known_version: i64) -> Result<Option<Roll>> {
+        let renew = move |leases: &mut BTreeMap<NodeId, Duration>| {
+            let now = clock::elapsed();
+            *leases.get_mut(&node)? = now + term;
+            let (live, lapsed) = leases.keys().partition(|node| leases[node] > now);
+            let (version, roster) = ROSTER.with_borrow(|(version, roster)| {
+                (*version, (*version != known_version).then(|| roster.clone()))
+            });
+            Some(Roll { live, lapsed, version, roster })
+        };
+        self.ask(LEASE, move || LEASES.with_borrow_mut(renew)).await
+    }
+
+    async fn revoke(&self, node: NodeId, only_if_lapsed: bool) -> Result<bool> {
+        let revoke = move |leases: &mut BTreeMap<NodeId, Duration>| {
+            let is_gone = !only_if_lapsed || leases.get(&node).is_none_or(|end| *end <= clock::elapsed());
+            if is_gone && leases.remove(&node).is_some() {
+                note!("revokes the lease {node:x}");
+                journal::pass("Faults", "node is taken for dead", only_if_lapsed);
+            }
+            is_gone
+        };
+        self.ask(LEASE, move || LEASES.with_borrow_mut(revoke)).await
+    }
+
+    async fn swap_roster(&self, version: i64, roster: Vec<u8>) -> Result<bool> {
+        let swap = move |stored: &mut (i64, Vec<u8>)| {
+            let is_current = stored.0 == version;
+            if is_current {
+                note!("stores roster {} {}", version + 1, checksum(&roster));
+                *stored = (version + 1, roster);
+            }
+            is_current
+        };
+        self.ask(LEASE, move || ROSTER.with_borrow_mut(swap)).await
+    }
+}

@@ -1,0 +1,230 @@
+//! The real server, put together as the binary does it, but for its listeners.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use http::HeaderMap;
+use outlast_cluster::{Cluster, Link, LinkError, Membership};
+use outlast_core::Role::{self, Frontend as Front, History, Matching, Worker};
+use outlast_core::{Result, Time};
+use outlast_frontend::Frontend;
+use outlast_history::{Engine, Options, World};
+use outlast_system::{Roots, System};
+use tokio_util::task::TaskTracker;
+use tonic::Status;
+
+use super::clock;
+use super::database::Connection;
+use super::executor::Process;
+use super::network::{self, Host};
+use crate::dice::{self, pick, uses};
+use crate::journal::{self, note};
+
+const ALL: &[Role] = &Role::ALL;
+const ON_A_FILE: &str = "one node on a file";
+const SHAPES: &[(&str, &[&[Role]])] = &[
+    (ON_A_FILE, &[ALL]),
+    ("one node on a database", &[ALL]),
+    ("two nodes", &[ALL, ALL]),
+    ("three nodes", &[ALL, ALL, ALL]),
+    ("roles apart", &[&[Front, Worker], &[History], &[Front, Matching]]),
+    ("roles overlapping", &[&[Front, Matching], &[History, Worker], &[Front, History, Matching]]),
+];
+
+#[derive(Clone, Default)]
+struct Node {
+    roles: &'static [Role],
+    process: Process,
+    frontend: Option<Arc<Frontend>>,
+    /// The calls in flight. Closed, it takes no more.
+    clients: TaskTracker,
+    peers: TaskTracker,
+}
+
+#[derive(Default)]
+struct Deployment {
+    nodes: Vec<Node>,
+    options: Options,
+    /// Of a lease. A file has none.
+    term: Option<Duration>,
+}
+
+thread_local! {
+    static DEPLOYMENT: RefCell<Deployment> = RefCell::default();
+}
+
+/// One life of one node.
+struct Machine(Host, Process);
+
+impl World for Machine {
+    fn now(&self) -> Time {
+        clock::read(self.0)
+    }
+
+    fn entropy(&self) -> u128 {
+        fastrand::u128(..)
+    }
+
+    fn spawn(&self, work: BoxFuture<'static, ()>) {
+        self.1.spawn(work);
+    }
+}
+
+#[async_trait]
+impl Link for Machine {
+    async fn send(&self, address: &str, request: Bytes) -> Result<Bytes, LinkError> {
+        let to = address.parse().expect("addresses are numbers");
+        note!("sends node-{to} {}{}", journal::checksum(&request), journal::words(&request));
+        let answer = network::exchange(self.0, Host::Node(to), move || {
+            let Node { process, frontend, peers, .. } = node(to);
+            let (frontend, request) =
+                (frontend.filter(|_| !peers.is_closed() && !process.is_dead())?, request.clone());
+            let answer = async move { frontend.engine().shared.cluster.answer(request).await };
+            Some((process, peers.track_future(answer).boxed_local()))
+        });
+        answer.await.expect("the network always answers")
+    }
+
+    fn new_credentials(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn use_credentials(&self, _: &[u8]) -> Result<()> {
+        Ok(())
+    }
+}
+
+fn node(index: usize) -> Node {
+    DEPLOYMENT.with_borrow(|deployment| deployment.nodes[index].clone())
+}
+
+pub fn count() -> usize {
+    DEPLOYMENT.with_borrow(|deployment| deployment.nodes.len())
+}
+
+pub fn process(index: usize) -> Process {
+    node(index).process
+}
+
+pub fn share_a_database() -> bool {
+    DEPLOYMENT.with_borrow(|deployment| deployment.term.is_some())
+}
+
+/// Small limits bring a small workload to the edges that a large one would meet.
+fn options() -> Options {
+    let mut options = Options::default();
+    let Options { limits, cache_bytes, page_alarms, .. } = &mut options;
+    limits.retention_seconds_min = 1;
+    for (feature, limit, values) in [
+        ("tiny cache", cache_bytes, 0..8000),
+        ("tiny pages of timers", page_alarms, 1..4),
+        ("tiny pages of history", &mut limits.history_page_events, 3..9),
+        ("tiny pages of lists", &mut limits.list_page_rows, 1..4),
+        ("tiny buffer", &mut limits.buffered_events, 1..4),
+        ("short histories", &mut limits.history_events, 20..60),
+        ("namespace has a rate limit", &mut limits.namespace_calls_per_second, 30..200),
+        ("few updates at once", &mut limits.updates_in_flight, 2..4),
+        ("problems are reported soon", &mut limits.problem_failures, 1..3),
+    ] {
+        if uses(feature, 0.6) {
+            *limit = fastrand::usize(values);
+            note!("sets {feature} at {limit}");
+        }
+    }
+    options
+}
+
+/// Returns when the nodes have found each other.
+pub async fn set_up() {
+    let (shape, roles) = *pick(SHAPES);
+    journal::pass("Shapes", shape, true);
+    let term = (shape != ON_A_FILE).then(|| Duration::from_secs(pick([2, 5])));
+    note!("sets up {shape}: {roles:?}, with leases of {term:?}");
+    let nodes = roles.iter().map(|roles| Node { roles, ..Node::default() }).collect();
+    DEPLOYMENT.set(Deployment { nodes, options: options(), term });
+    for index in 0..count() {
+        if uses("clocks are skewed", 0.6) {
+            clock::shift(Host::Node(index), fastrand::i64(-1500..1500));
+        }
+        start(index);
+    }
+    let knows_all = |it: Arc<Frontend>| it.is_ready() && it.engine().shared.cluster.nodes().len() == count();
+    while !(0..count()).all(|index| node(index).frontend.is_some_and(knows_all)) {
+        dice::wait(100..101).await;
+    }
+}
+
+pub fn start(index: usize) {
+    let (process, roles) = (Process::new(format!("node-{index}")), node(index).roles);
+    let (options, term, _remains) = DEPLOYMENT.with_borrow_mut(|Deployment { nodes, options, term }| {
+        (
+            options.clone(),
+            *term,
+            std::mem::replace(&mut nodes[index], Node { roles, process, ..Node::default() }),
+        )
+    });
+    let (host, machine) = (Host::Node(index), Arc::new(Machine(Host::Node(index), process)));
+    let store =
+        Arc::new(if term.is_some() { Connection::to_database(host) } else { Connection::to_file(host) });
+    process.spawn(async move {
+        let engine = loop {
+            let cluster = term.map_or_else(Cluster::alone, |term| {
+                let (store, link, address) = (store.clone(), machine.clone(), index.to_string());
+                Cluster::of(Membership { store, link, address, roles: roles.to_vec(), term })
+            });
+            match Engine::open(store.clone(), cluster, machine.clone(), options.clone()).await {
+                Ok(engine) => break engine,
+                Err(_) => dice::wait(100..500).await,
+            }
+        };
+        let system = System::start(&engine, Roots::open("").expect("no roots are valid"));
+        let frontend = Frontend::new(engine, system);
+        frontend.engine().shared.start();
+        DEPLOYMENT.with_borrow_mut(|deployment| deployment.nodes[index].frontend = Some(frontend));
+    });
+}
+
+/// As on SIGTERM.
+pub async fn stop(index: usize) {
+    let Node { process, frontend, clients, peers, .. } = node(index);
+    let (alive, has_ended) = tokio::sync::oneshot::channel::<()>();
+    process.spawn(async move {
+        clients.close();
+        let calls = async {
+            clients.wait().await;
+            peers.close();
+            peers.wait().await;
+        };
+        if let Some(frontend) = frontend {
+            frontend.engine().shared.wind_down(calls).await;
+        }
+        drop(alive);
+    });
+    _ = has_ended.await;
+    process.kill();
+}
+
+/// A call of the API, to any node that serves clients.
+pub async fn call(path: String, timeout: Duration, body: Bytes) -> Result<Bytes, Status> {
+    let to = DEPLOYMENT
+        .with_borrow(|it| pick((0..it.nodes.len()).filter(|to| it.nodes[*to].roles.contains(&Front))));
+    let answer = network::exchange(Host::Outside, Host::Node(to), move || {
+        let Node { process, frontend, clients, .. } = node(to);
+        let frontend = frontend.filter(|_| !clients.is_closed() && !process.is_dead())?;
+        let (path, body, mut headers) = (path.clone(), body.clone(), HeaderMap::new());
+        headers.insert("grpc-timeout", format!("{}m", timeout.as_millis()).parse().expect("it is ASCII"));
+        let answer = async move { frontend.call(&path, &headers, body).await };
+        Some((process, clients.track_future(answer).boxed_local()))
+    });
+    let answer = answer.await.expect("the network always answers");
+    answer.unwrap_or_else(|error| Err(Status::unavailable(format!("node-{to}: {error:?}"))))
+}
+
+pub fn clear() {
+    DEPLOYMENT.take();
+}

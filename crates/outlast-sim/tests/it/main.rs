@@ -1,0 +1,24 @@
+//! The quick set. Any change to the server changes what a seed does, so no test names one.
+
+use outlast_sim::{Summary, simulate};
+
+#[test]
+fn the_first_seeds_pass_and_reach_nearly_every_path() {
+    let summary = Summary::of(0..64, 2, 1, || ());
+    assert!(summary.violations.is_empty(), "{summary}");
+    let reached = |kind| summary.paths.iter().filter(|(path, seeds)| path.0 == kind && **seeds > 0).count();
+    for (kind, least) in [("Events", 42), ("Faults", 26), ("Calls", 17), ("Commands", 9), ("Shapes", 6)] {
+        assert!(reached(kind) >= least, "too few {kind}:\n{summary}");
+    }
+}
+
+/// Each run is on a new thread, whose hash maps have other keys.
+#[test]
+fn a_seed_gives_the_same_trace_each_time() {
+    for seed in 0..6 {
+        let [first, second] = [(); 2].map(|()| simulate(seed, true).trace.unwrap());
+        assert!(first.contains("WorkflowExecutionStarted"), "{first}");
+        assert_eq!(first.lines().zip(second.lines()).find(|(a, b)| a != b), None, "seed {seed}");
+        assert_eq!(first.len(), second.len(), "seed {seed}");
+    }
+}
