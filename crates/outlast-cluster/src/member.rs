@@ -17,6 +17,13 @@ use crate::{Cluster, Membership, Tenure, View};
 const RENEWALS_PER_TERM: u32 = 5;
 const RETRY: Duration = Duration::from_millis(100);
 
+async fn within<T, E: Into<Error>>(term: Duration, work: impl Future<Output = Result<T, E>>) -> Result<T> {
+    timeout(term, work)
+        .await
+        .map_err(|_| Error::Unavailable("it does not answer".into()))?
+        .map_err(Into::into)
+}
+
 impl Membership {
     fn leases(&self) -> &dyn Leases {
         self.store.leases().expect("a cluster's store has leases")
@@ -54,12 +61,10 @@ impl Cluster {
     /// Returns when the lease is lost. It waits for nothing but the store.
     async fn keep_lease(&self, membership: &Membership, node: NodeId, suspects: watch::Sender<Vec<NodeId>>) {
         let (term, mut known_version) = (membership.term, -1);
-        let (mut steady_since, mut has_joined) = (Instant::now(), false);
+        let (mut steady_since, mut blind_since, mut has_joined) = (Instant::now(), None, false);
         loop {
             let asked_at = Instant::now();
-            let renewal = timeout(term, self.renew(membership, node, known_version)).await;
-            let roll = match renewal.unwrap_or_else(|_| Err(Error::Unavailable("it does not answer".into())))
-            {
+            let roll = match within(term, membership.leases().renew(node, term, known_version)).await {
                 Ok(Some(roll)) => roll,
                 Ok(None) => return,
                 Err(error) => {
@@ -71,7 +76,19 @@ impl Cluster {
                     continue;
                 }
             };
-            known_version = roll.version;
+            if roll.version != known_version
+                && let Err(error) = within(term, self.read_roster(membership, &roll)).await
+            {
+                // To go on renewing would keep slots that it cannot serve.
+                let gives_way = blind_since.get_or_insert(asked_at).elapsed() > term;
+                if gives_way {
+                    tracing::error!(%error, "this node cannot read the database, so it lets its lease lapse");
+                }
+                sleep(if gives_way { 2 * term } else { 2 * RETRY }).await;
+                steady_since = Instant::now();
+                continue;
+            }
+            (known_version, blind_since) = (roll.version, None);
             match self.has_node(node) {
                 false if has_joined => return,
                 is_listed => has_joined = is_listed,
@@ -96,19 +113,14 @@ impl Cluster {
         }
     }
 
-    async fn renew(&self, membership: &Membership, node: NodeId, known_version: i64) -> Result<Option<Roll>> {
-        let Some(mut roll) = membership.leases().renew(node, membership.term, known_version).await? else {
-            return Ok(None);
-        };
-        if roll.version != known_version {
-            let roster = Roster::decode(&*roll.roster.take().unwrap_or_default()).map_err(Error::damaged)?;
-            if !roster.nodes.is_empty() {
-                membership.link.use_credentials(&roster.credentials)?;
-            }
-            self.refresh().await?;
-            self.adopt(roll.version, roster);
+    async fn read_roster(&self, membership: &Membership, roll: &Roll) -> Result<()> {
+        let roster = Roster::decode(roll.roster.as_deref().unwrap_or_default()).map_err(Error::damaged)?;
+        if !roster.nodes.is_empty() {
+            membership.link.use_credentials(&roster.credentials)?;
         }
-        Ok(Some(roll))
+        self.refresh().await?;
+        self.adopt(roll.version, roster);
+        Ok(())
     }
 
     fn adopt(&self, version: i64, roster: Roster) {

@@ -14,6 +14,7 @@ use outlast_store::{ID_BYTES_MAX, Location, Store};
 use outlast_system::{Roots, System};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use crate::Settings;
@@ -137,10 +138,15 @@ pub(crate) async fn start_engine(
     let (engine, shared) = (frontend.engine(), &frontend.engine().shared);
     shared.start();
     shared.cluster.await_touch().await?;
-    // Of nodes that start together on an empty store, the one that owns the name makes it.
+    // Of nodes that start together on an empty store, the one that owns the name makes it. A node that is
+    // running already does not.
+    let give_up_at = Instant::now() + Duration::from_secs(2 * settings.lease_seconds.min(600) as u64);
     while shared.cluster.has_role(Role::History) && shared.directory().iter().next().is_none() {
         match register(engine, "default").await {
             Err(error) if matches!(error.downcast_ref(), Some(Error::Elsewhere(_))) => {
+                if Instant::now() > give_up_at {
+                    break;
+                }
                 tokio::time::sleep(Duration::from_millis(20)).await
             }
             result => result?,
