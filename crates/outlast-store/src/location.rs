@@ -81,12 +81,18 @@ impl FromStr for Location {
                      in a name or password, write / ? # and @ as %2F %3F %23 and %40",
                 )
             })
-        } else if text.contains("://") {
+        } else if text.contains("://") || has_login(text) {
             refuse("store must be a file, :memory:, or a URL that starts with postgres:// or mysql://")
         } else {
             Ok(Self::File(text.into()))
         }
     }
+}
+
+/// As in `user:password@tcp(host)/database`. One letter before the colon is a drive.
+fn has_login(text: &str) -> bool {
+    text.split_once(':')
+        .is_some_and(|(user, rest)| user.len() > 1 && !user.contains('/') && rest.contains('@'))
 }
 
 impl fmt::Display for Location {

@@ -103,8 +103,9 @@ impl Flags {
         let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
         settings.read_variables(std::env::vars_os().map(|(name, value)| (text(name), text(value))))?;
         for assignment in &self.set {
-            let (key, value) =
-                assignment.split_once('=').with_context(|| format!("--set {assignment:?} has no ="))?;
+            let (key, value) = assignment
+                .split_once('=')
+                .with_context(|| discreet(format!("--set {assignment:?} has no =")))?;
             settings.set(key, value, "flag --set")?;
         }
         let flags = [
@@ -124,9 +125,25 @@ impl Flags {
     }
 }
 
+/// Leaves out the arguments that may be a URL with a password.
+fn discreet(message: String) -> String {
+    let arguments = std::env::args_os().filter_map(|argument| argument.into_string().ok());
+    let logins =
+        arguments.filter_map(|argument| Some(argument.rsplit_once('@')?.0.split_once(':')?.1.to_owned()));
+    logins.fold(message, |message, login| message.replace(&format!(":{login}@"), ":***@"))
+}
+
 fn main() -> ExitCode {
+    let command = Cli::try_parse().unwrap_or_else(|error| {
+        let text = error.render().to_string();
+        if discreet(text.clone()) == text {
+            error.exit();
+        }
+        eprint!("{}", discreet(text));
+        std::process::exit(error.exit_code())
+    });
     // The causes on one line, with no backtrace: these are the user's to mend.
-    let Err(error) = run(Cli::parse()) else { return ExitCode::SUCCESS };
+    let Err(error) = run(command) else { return ExitCode::SUCCESS };
     eprintln!("Error: {error:#}");
     ExitCode::FAILURE
 }

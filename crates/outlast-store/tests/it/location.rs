@@ -21,6 +21,7 @@ async fn a_password_is_never_shown() {
         "mysql://me:secret@db/a?colour=red",
         "mysql://me:secret@db/a?sslmode=perhaps",
         "mysql://me:secret@db",
+        "me:secret@tcp(db:3306)/a",
     ];
     for text in mistakes {
         let error = match text.parse::<Location>() {
