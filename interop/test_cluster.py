@@ -15,7 +15,7 @@ from temporalio.service import RPCError
 from test_caps import queue
 from test_namespaces import refusal_of, set_data
 
-from by_hand import Hand
+from by_hand import Hand, accept, answer
 from clusters import ALL_ROLES, Cluster, Node
 from servers import OUTLAST
 from support import eventually, refused, seconds, worker
@@ -183,6 +183,28 @@ async def test_calls_see_no_error_while_other_nodes_restart(postgres, tmp_path, 
 
         await asyncio.gather(restarts, *map(work, range(8)))
         assert list(outcomes) == [1]
+
+
+async def test_an_update_with_no_id_is_admitted_once_though_its_slot_moves(postgres, tmp_path, name):
+    roles = ["frontend,matching", "history"]
+    with Cluster(tmp_path, postgres.fresh(), roles, {"lease_seconds": 30}) as cluster:
+        hand = Hand(await Client.connect(cluster.address), name)
+        await hand.begin()
+        update = asyncio.create_task(hand.update(""))
+        task = await hand.poll()
+        # Its half of the slots moves first, and then the rest.
+        with Node(tmp_path, cluster.check[-1], "history", {"lease_seconds": 30}):
+            await asyncio.to_thread(cluster.nodes[1].stop)
+            await hand.complete(task, messages=[accept(task.messages[0]), answer(task.messages[0], 1)])
+            answered = await update
+            assert answered.update_ref.update_id == task.messages[0].protocol_instance_id
+
+
+@pytest.mark.parametrize("words", [["copy", "URL", "backup.db"], ["serve", "--set", "URL"]])
+def test_a_mistaken_command_does_not_show_the_password(words):
+    argv = [word.replace("URL", "postgres://me:hunter2@127.0.0.1/a") for word in words]
+    done = subprocess.run([OUTLAST, *argv], capture_output=True, text=True)
+    assert done.returncode != 0 and "postgres:***@127.0.0.1/a" in done.stderr and "hunter2" not in done.stderr
 
 
 async def test_a_node_stops_being_ready_before_it_stops_serving(postgres, tmp_path, name):

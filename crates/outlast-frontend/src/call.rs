@@ -44,6 +44,9 @@ pub struct Caller {
     /// One of them has counted it against its namespace's limits.
     #[prost(bool, tag = 6)]
     pub is_admitted: bool,
+    /// See [`Call::own_id`].
+    #[prost(string, optional, tag = 7)]
+    own_id: Option<String>,
 }
 
 impl Caller {
@@ -75,6 +78,7 @@ pub struct Facts {
     came_at: Instant,
     hurry: CancellationToken,
     pass: OnceLock<Result<Pass>>,
+    own_id: OnceLock<String>,
 }
 
 impl Deref for Call {
@@ -96,6 +100,7 @@ impl Call {
     ) -> Self {
         Self(Arc::new(Facts {
             frontend,
+            own_id: caller.own_id.clone().map(OnceLock::from).unwrap_or_default(),
             caller,
             principal,
             purpose,
@@ -111,8 +116,15 @@ impl Call {
         self.principal.as_ref().map_or(is_open, |principal| principal.may(right, namespace))
     }
 
+    /// For a request that brought no id. It stays the same when the call is run again, here or elsewhere.
+    pub fn own_id(&self) -> String {
+        let random = || uuid::Builder::from_random_bytes(self.shared().world.entropy().to_be_bytes());
+        self.own_id.get_or_init(|| random().into_uuid().to_string()).clone()
+    }
+
     pub fn caller_by_now(&self) -> Caller {
-        Caller { waited_us: self.caller.waited_us + micros(self.came_at.elapsed()), ..self.caller.clone() }
+        let waited_us = self.caller.waited_us + micros(self.came_at.elapsed());
+        Caller { waited_us, own_id: self.own_id.get().cloned(), ..self.caller.clone() }
     }
 
     pub fn timeout(&self) -> Option<Duration> {

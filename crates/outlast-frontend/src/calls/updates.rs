@@ -13,10 +13,16 @@ pub fn add(routes: &mut Routes) {
     routes.add(update).add(poll).add(update_with_start);
 }
 
+fn give_id(call: &Call, request: &mut UpdateWorkflowExecutionRequest) {
+    let meta = request.request.iter_mut().flat_map(|update| &mut update.meta);
+    meta.filter(|meta| meta.update_id.is_empty()).for_each(|meta| meta.update_id = call.own_id());
+}
+
 async fn update(
     call: Call,
-    request: UpdateWorkflowExecutionRequest,
+    mut request: UpdateWorkflowExecutionRequest,
 ) -> Result<UpdateWorkflowExecutionResponse> {
+    give_id(&call, &mut request);
     call.workflows().update(call.key(&request.namespace)?, request, call.long_poll(HISTORY_WAIT)).await
 }
 
@@ -37,7 +43,7 @@ async fn update_with_start(
 ) -> Result<ExecuteMultiOperationResponse> {
     let namespace = call.key(&request.namespace)?;
     let operations: Vec<_> = request.operations.into_iter().map(|operation| operation.operation).collect();
-    let Ok([Some(Operation::StartWorkflow(mut start)), Some(Operation::UpdateWorkflow(update))]) =
+    let Ok([Some(Operation::StartWorkflow(mut start)), Some(Operation::UpdateWorkflow(mut update))]) =
         <[_; 2]>::try_from(operations)
     else {
         return Err(Error::invalid("operations must be exactly a start and an update"));
@@ -48,6 +54,7 @@ async fn update_with_start(
             "an operation's namespace differs from the request's"
         );
     }
+    give_id(&call, &mut update);
     start.namespace = request.namespace;
     let subject = Subject::of(&start);
     let (started, updated) =

@@ -28,12 +28,8 @@ fn watch(turn: &mut Turn<Workflows>, run_id: String, update_id: String, stage: S
     Ok(Waiting { reference, watch })
 }
 
-fn admit(turn: &mut Turn<Workflows>, run_id: String, mut request: Request, stage: Stage) -> Result<Waiting> {
-    let update_id = &mut request.meta.get_or_insert_default().update_id;
-    if update_id.is_empty() {
-        *update_id = turn.cx.new_id();
-    }
-    let update_id = update_id.clone();
+fn admit(turn: &mut Turn<Workflows>, run_id: String, request: Request, stage: Stage) -> Result<Waiting> {
+    let update_id = request.meta.clone().unwrap_or_default().update_id;
     member(turn.family, &run_id).expect("the step has just seen this run").admit_update(&turn.cx, request)?;
     watch(turn, run_id, update_id, stage)
 }
