@@ -152,7 +152,13 @@ async fn caps(call: Call, request: QueueCapsRequest) -> Result<QueueCapsResponse
         }
         Ok([&activity_queue, &workflow_queue].map(|queue| namespace.policy(queue)))
     };
-    let policies = call.engine().namespaces.edit(&name, edit).await?;
+    let policies = match activities.or(workflows) {
+        Some(_) => call.engine().namespaces.edit(&name, edit).await?,
+        // An edit would be announced to every node.
+        None => call
+            .namespace(&name)
+            .map(|it| [&activity_queue, &workflow_queue].map(|queue| it.policy(queue)))?,
+    };
 
     let mut keys = std::collections::BTreeSet::from([WHOLE_QUEUE.to_owned(), key.clone()]);
     keys.extend(policies.iter().filter(|_| key.is_empty()).flat_map(|policy| policy.caps.keys().cloned()));

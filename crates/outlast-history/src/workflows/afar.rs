@@ -8,6 +8,7 @@ use outlast_cluster::Request;
 use outlast_core::{Alias, Error, NamespaceKey, QueueId, Result, Ticket};
 use outlast_proto::token::{TaskKind, TaskToken};
 use prost::Message;
+use tokio::time::Instant;
 
 use super::{Delivery, Workflows};
 use crate::host::{Item, Service, Warrant, WireQueue, WireTicket};
@@ -54,7 +55,8 @@ impl Request for StartTask {
 
     async fn serve(&self, workflows: &Arc<Workflows>) -> Result<StartedTask> {
         let (ticket, shared) = (Ticket::from(self.ticket.clone()), workflows.shared());
-        let queue = &ticket.task.queue;
+        let (queue, age, began_at) =
+            (&ticket.task.queue, shared.world.now() - ticket.task.ready_at, Instant::now());
         let start = workflows.step(queue.namespace, &ticket.owner_name, Alias::Key(ticket.owner), |turn| {
             if ticket.task.takes_seat {
                 let permit = shared.matching.permit_for_another();
@@ -71,6 +73,8 @@ impl Request for StartTask {
             Ok(delivery)
         });
         let Some(delivery) = start.await? else { return Ok(StartedTask::default()) };
+        // New work is held back where it starts, which is here.
+        shared.lag.note_start(queue.namespace, age, began_at);
         Ok(StartedTask { task: Some(delivery.relay(shared).await?) })
     }
 }
