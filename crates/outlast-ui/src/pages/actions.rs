@@ -194,6 +194,15 @@ pub async fn perform(visit: &Visit, form: &Params) -> Result<Response> {
         "reset" => {
             let event =
                 form.get("event").parse().map_err(|_| Status::invalid_argument("event is not a number"))?;
+            // A reset ends whichever run is open.
+            let latest = WorkflowExecution { workflow_id: workflow_id.clone(), run_id: String::new() };
+            let latest = client.describe(&latest).await?.workflow_execution_info.unwrap_or_default();
+            let base = client.describe(&execution).await?.workflow_execution_info.unwrap_or_default();
+            if latest.close_time.is_none() && latest.first_run_id != base.first_run_id {
+                return Err(Status::failed_precondition(
+                    "a later workflow with this id is running, and a reset would end it",
+                ));
+            }
             let request = ResetWorkflowExecutionRequest {
                 workflow_execution,
                 reason,
