@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import os
 import resource
+import socket
 import sqlite3
 import subprocess
 import sys
@@ -164,6 +165,21 @@ async def test_a_client_that_never_reads_holds_little_and_is_cut_off(tmp_path):
         assert len(await hand.kinds()) == 5
 
 
+async def test_http_bodies_that_never_come_hold_nothing_and_are_cut_off(tmp_path):
+    settings = {"limits.transfer_seconds": 2, "limits.transfers_bytes": 16 << 20}
+    with servers.outlast(tmp_path, settings) as server, ExitStack() as stack:
+        [hand] = await hands(server, "w")
+        host, port = server.http_address.split(":")
+        idlers = [stack.enter_context(socket.create_connection((host, int(port)))) for _ in range(40)]
+        for idler in idlers:
+            idler.sendall(
+                b"POST /ui/default/sign-in HTTP/1.1\r\nHost: localhost\r\nContent-Length: 4000000\r\n\r\n"
+            )
+        await hand.start(input=payloads("x" * 1_000_000))
+        for idler in idlers:
+            wait_until_closed(idler)
+
+
 async def test_gzip_bombs_hold_little(tmp_path):
     with servers.outlast(tmp_path, {"limits.transfer_seconds": 2}) as server:
         [hand] = await hands(server, "w")
@@ -172,8 +188,8 @@ async def test_gzip_bombs_hold_little(tmp_path):
         with Deaf(server) as deaf:
             deaf.call("StartWorkflowExecution", large, is_gzip=True)
             # Each is within the limit, and waits for an end that never comes.
-            for _ in range(250):
-                deaf.call("StartWorkflowExecution", small, is_gzip=True, ends=False)
+            for method in ["StartWorkflowExecution", "NoSuchMethod"] * 125:
+                deaf.call(method, small, is_gzip=True, ends=False)
             await hand.begin(finish())
             wait_until_closed(deaf.socket)
         assert peak_mib(server) - before < 200, "they unpack to 1,300 MB"

@@ -32,7 +32,10 @@ const STREAMS_PER_CONNECTION: u32 = 10_000;
 const PING_AFTER: Duration = Duration::from_secs(30);
 
 pub async fn serve_grpc(frontend: Arc<Frontend>, listener: Listener) {
-    listener.serve("h2", move |stream, name, stop| frontend.serve_client(stream, name, stop)).await;
+    let server = frontend.clone();
+    listener
+        .serve(&frontend, "h2", move |peer, stream, name, stop| server.serve_client(peer, stream, name, stop))
+        .await;
 }
 
 impl Frontend {
@@ -42,16 +45,18 @@ impl Frontend {
         io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
         stop: CancellationToken,
     ) {
-        self.serve_client(Box::new(io), None, stop).await;
+        if let Some(peer) = self.gate.connect() {
+            self.serve_client(peer, Box::new(io), None, stop).await;
+        }
     }
 
     async fn serve_client(
         self: Arc<Self>,
+        peer: Arc<Peer>,
         io: Box<dyn Stream>,
         name: Option<CommonName>,
         stop: CancellationToken,
     ) {
-        let Some(peer) = self.gate.connect() else { return };
         let (retirement, caller) = (self.retirement(), peer.clone());
         let service = hyper::service::service_fn(move |mut request: http::Request<_>| {
             name.clone().map(|name| request.extensions_mut().insert(name));
@@ -86,11 +91,12 @@ impl Frontend {
         request: http::Request<Incoming>,
     ) -> http::Response<tonic::body::Body> {
         // Boxed, so that a call that is refused stays small. Reflection is a stream, and has no route.
-        let Ok(route) = self.routes.find(request.uri().path()) else {
+        let route = self.routes.find(request.uri().path()).map(|route| route.purpose).ok();
+        if route.is_none() && descriptors::reflection(request.uri().path()).is_some() {
             return Box::pin(self.answer(request)).await;
-        };
-        match peer.receive(route.purpose, request).await {
-            Ok(request) if self.forestalls(route.purpose, &request) => {
+        }
+        match peer.receive(route.unwrap_or(Purpose::Other), request).await {
+            Ok(request) if route.is_some_and(|purpose| self.forestalls(purpose, &request)) => {
                 static REFUSAL: LazyLock<http::Response<()>> =
                     LazyLock::new(|| status::from_error(line_is_full()).into_http());
                 REFUSAL.clone().map(|()| tonic::body::Body::empty())

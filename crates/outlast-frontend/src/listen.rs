@@ -8,6 +8,8 @@ use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use crate::Frontend;
+use crate::overload::Peer;
 use crate::security::{CommonName, Tls};
 
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
@@ -26,8 +28,9 @@ impl Listener {
     /// Serves until `stop`, and then until the calls in flight have finished.
     pub(crate) async fn serve<Served: Future<Output = ()> + Send>(
         self,
+        frontend: &Frontend,
         protocol: &'static str,
-        serve: impl FnOnce(Box<dyn Stream>, Option<CommonName>, CancellationToken) -> Served
+        serve: impl FnOnce(Arc<Peer>, Box<dyn Stream>, Option<CommonName>, CancellationToken) -> Served
         + Clone
         + Send
         + 'static,
@@ -43,12 +46,14 @@ impl Listener {
                     continue;
                 }
             };
+            // Before any handshake, or silent sockets could use up the file descriptors.
+            let Some(peer) = frontend.gate.connect() else { continue };
             let (serve, tls, stop) = (serve.clone(), self.tls.clone(), self.stop.child_token());
             connections.spawn(async move {
-                let Some(tls) = tls else { return serve(Box::new(socket), None, stop).await };
+                let Some(tls) = tls else { return serve(peer, Box::new(socket), None, stop).await };
                 let secured = stop.run_until_cancelled(Box::pin(tls.accept(socket, protocol))).await;
                 if let Some((stream, name)) = secured.flatten() {
-                    serve(Box::new(stream), name, stop).await;
+                    serve(peer, Box::new(stream), name, stop).await;
                 }
             });
         }

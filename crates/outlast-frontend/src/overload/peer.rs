@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
+use futures_util::StreamExt;
 use http::{Request, Response};
 use http_body_util::BodyExt;
 use hyper::body::{Body, Frame, Incoming};
@@ -81,24 +82,48 @@ impl Peer {
         Ok(Request::from_parts(parts, message.freeze()))
     }
 
-    /// For a request over HTTP/1, which says how long it is or is taken to be as long as it may be.
-    pub fn expect(&self, request: &Request<Incoming>) -> Option<Charge> {
-        let bytes = request.body().size_hint().exact().map_or(usize::MAX, |bytes| bytes as usize);
-        self.account.charge(CALL_BYTES + bytes.min(self.limits.request_bytes), Purpose::Other)
+    /// For HTTP/1, whose handlers read their own bodies: those are charged as they arrive, and timed.
+    /// The charge lasts as long as the second value.
+    pub fn meter(
+        &self,
+        request: Request<Incoming>,
+    ) -> Option<(Request<axum::body::Body>, impl Send + use<>)> {
+        let charge = Arc::new(Mutex::new(self.account.charge(CALL_BYTES, Purpose::Other)?));
+        let (growing, period) = (charge.clone(), self.period());
+        let period = (!request.body().is_end_stream()).then_some(period);
+        let count = move |data: hyper::Result<Bytes>| {
+            let (data, _period) = (data.map_err(|error| Error::Unavailable(error.to_string()))?, &period);
+            let fits = growing.lock().grow(data.len(), Purpose::Other);
+            fits.then_some(data).ok_or_else(|| overloaded("memory for this connection's requests"))
+        };
+        Some((request.map(|body| axum::body::Body::from_stream(body.into_data_stream().map(count))), charge))
+    }
+
+    /// As [`Self::send`], for HTTP/1. With no room for the answer, the connection is closed.
+    pub fn send_plain(self: Arc<Self>, response: Response<axum::body::Body>) -> Response<axum::body::Body> {
+        let charge = move |data: Result<Bytes, axum::Error>| {
+            let data = data.map_err(|error| Error::Unavailable(error.to_string()))?;
+            self.hold(data).ok_or_else(|| overloaded("memory for answers"))
+        };
+        response.map(|body| axum::body::Body::from_stream(body.into_data_stream().map(charge)))
+    }
+
+    fn hold(&self, bytes: Bytes) -> Option<Bytes> {
+        let charge = self.account.charge(CALL_BYTES + bytes.len(), Purpose::Report);
+        let fits = charge.is_some() || bytes.len() <= SMALL_BYTES;
+        fits.then(|| Bytes::from_owner(Unsent { bytes, _hold: (charge, self.period()) }))
     }
 
     /// Charges the answer until its last byte is written. With no room for it, the call fails instead.
     pub fn send(self: Arc<Self>, response: Response<tonic::body::Body>) -> Response<tonic::body::Body> {
         let charge = move |frame: Frame<Bytes>| {
             let Some(bytes) = frame.data_ref().cloned() else { return frame };
-            let charge = self.account.charge(CALL_BYTES + bytes.len(), Purpose::Report);
-            if charge.is_none() && bytes.len() > SMALL_BYTES {
+            self.hold(bytes).map(Frame::data).unwrap_or_else(|| {
                 let refusal = overloaded("memory for answers that this connection has yet to read");
                 let mut trailers = http::HeaderMap::new();
                 _ = status::from_error(refusal).add_header(&mut trailers);
-                return Frame::trailers(trailers);
-            }
-            Frame::data(Bytes::from_owner(Unsent { bytes, _hold: (charge, self.period()) }))
+                Frame::trailers(trailers)
+            })
         };
         response.map(|body| tonic::body::Body::new(body.map_frame(charge)))
     }

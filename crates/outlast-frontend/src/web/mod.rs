@@ -4,23 +4,28 @@ mod api;
 mod guard;
 mod json;
 
+use std::pin::pin;
 use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::{Request, State};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+use futures_util::future::select;
 use guard::Hosts;
 use http::{StatusCode, header};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use outlast_core::Role;
 use outlast_core::access::{EVERYWHERE, Right};
+use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
-use crate::overload::overloaded;
+use crate::overload::{Peer, overloaded};
+use crate::security::CommonName;
 use crate::{Frontend, Listener};
 
+const HEAD_BYTES_MAX: usize = 128 << 10;
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 pub async fn serve_http(frontend: Arc<Frontend>, listener: Listener, hosts: Hosts, pages: Router) {
@@ -35,26 +40,32 @@ pub async fn serve_http(frontend: Arc<Frontend>, listener: Listener, hosts: Host
         .route("/health", get(async || "ok\n"))
         .route("/ready", get(ready))
         .with_state(frontend.clone());
-    let serving = listener.serve("http/1.1", async move |stream, name, stop| {
-        let Some(peer) = frontend.gate.connect() else { return };
-        let service = hyper::service::service_fn(move |mut request: Request<hyper::body::Incoming>| {
-            name.clone().map(|name| request.extensions_mut().insert(name));
-            let (charge, router) = (peer.expect(&request), router.clone());
-            async move {
-                let Some(_charge) = charge else {
-                    return Ok(api::refusal(overloaded("memory for requests")));
-                };
-                router.oneshot(request).await
+    let serving = listener.serve(
+        &frontend,
+        "http/1.1",
+        async move |peer: Arc<Peer>, stream, name: Option<CommonName>, stop: CancellationToken| {
+            let caller = peer.clone();
+            let service = hyper::service::service_fn(move |mut request: Request<hyper::body::Incoming>| {
+                name.clone().map(|name| request.extensions_mut().insert(name));
+                let (peer, router) = (caller.clone(), router.clone());
+                async move {
+                    let Some((request, _charge)) = peer.meter(request) else {
+                        return Ok(api::refusal(overloaded("memory for requests")));
+                    };
+                    router.oneshot(request).await.map(|response| peer.send_plain(response))
+                }
+            });
+            let connection = http1::Builder::new()
+                .timer(TokioTimer::new())
+                .max_buf_size(HEAD_BYTES_MAX)
+                .serve_connection(TokioIo::new(stream), service);
+            let (mut connection, mut stalled) = (pin!(connection), pin!(peer.stalled()));
+            if stop.run_until_cancelled(select(&mut connection, &mut stalled)).await.is_none() {
+                connection.as_mut().graceful_shutdown();
+                select(connection, stalled).await;
             }
-        });
-        let connection =
-            http1::Builder::new().timer(TokioTimer::new()).serve_connection(TokioIo::new(stream), service);
-        let mut connection = std::pin::pin!(connection);
-        if stop.run_until_cancelled(&mut connection).await.is_none() {
-            connection.as_mut().graceful_shutdown();
-            _ = connection.await;
-        }
-    });
+        },
+    );
     serving.await;
 }
 

@@ -10,12 +10,15 @@ use url::form_urlencoded;
 use super::{Site, session};
 use crate::{Client, Result};
 
+/// No page sends so many, and millions of empty ones would take far more memory than their text.
+const PARAMS_MAX: usize = 4096;
+
 /// A query string, or a form.
 pub struct Params(pub Vec<(String, String)>);
 
 impl Params {
     pub fn parse(text: &[u8]) -> Self {
-        Self(form_urlencoded::parse(text).into_owned().collect())
+        Self(form_urlencoded::parse(text).into_owned().take(PARAMS_MAX).collect())
     }
 
     pub fn all(&self, name: &str) -> impl Iterator<Item = &str> {
