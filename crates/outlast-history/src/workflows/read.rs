@@ -14,6 +14,9 @@ use prost::Message;
 use super::dispatch::{PAGE_BYTES, join};
 use super::{Workflows, member};
 
+/// Far more than a task's two events, and too little to decode to much.
+const UNWRITTEN_BYTES_MAX: usize = 64 << 10;
+
 /// What the caller's headers say of it.
 #[derive(Clone, Copy)]
 pub struct HistoryReader {
@@ -148,6 +151,9 @@ pub fn place(token: &[u8], run_id: String, first_event_id: i64) -> Result<PageTo
     let token = PageToken::decode(token).ok().filter(|token| {
         !token.run_id.is_empty()
             && (1..=token.end_event_id.unwrap_or(i64::MAX)).contains(&token.next_event_id)
+            // These go into the response as they are.
+            && token.unwritten.len() <= UNWRITTEN_BYTES_MAX
+            && History::decode(token.unwritten.clone()).is_ok()
     });
     let token = token.ok_or_else(|| Error::invalid("next_page_token is not valid"))?;
     require!(run_id.is_empty() || run_id == token.run_id, "next_page_token belongs to another run");

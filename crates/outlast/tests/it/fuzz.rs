@@ -51,6 +51,7 @@ fn cron_strings_and_calendars() {
 
 #[test]
 fn task_and_page_tokens() {
+    assert!(!tokens::run(b"\x03\x10\x02\x18\x04\x22\x02\xf6\xff"), "its unwritten events are not events");
     check(tokens::run, tokens::seeds(), 1000);
 }
 
