@@ -145,6 +145,20 @@ async def test_a_node_paused_past_its_lease_serves_nothing_stale(postgres, tmp_p
         assert {kinds[-1] for kinds in await answers} == {"WorkflowExecutionTerminated"}
 
 
+async def test_a_paused_frontend_hands_out_no_task_that_it_held_meanwhile(postgres, tmp_path, name):
+    with Cluster(tmp_path, postgres.fresh(), [ALL_ROLES, "frontend"], {"lease_seconds": 2}) as cluster:
+        awake, paused = [Hand(await Client.connect(node.address), name) for node in cluster.nodes]
+        poll = asyncio.create_task(paused.call("poll_workflow_task_queue", task_queue=paused.queue))
+        await eventually(
+            lambda: awake.call("describe_task_queue", task_queue=awake.queue), lambda it: it.pollers
+        )
+        cluster.nodes[1].process.send_signal(signal.SIGSTOP)
+        await awake.start(workflow_task_timeout=seconds(3))
+        await awake.event("WorkflowTaskTimedOut")
+        cluster.nodes[1].process.send_signal(signal.SIGCONT)
+        assert not (await poll).task_token
+
+
 async def test_a_cap_holds_when_its_queue_moves(postgres, tmp_path, name):
     roles = ["frontend,history,worker", "matching"]
     with Cluster(tmp_path, postgres.fresh(), roles, {"lease_seconds": 2}) as cluster:

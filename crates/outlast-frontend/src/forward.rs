@@ -14,6 +14,7 @@ use outlast_proto::api::multi_operation_execution_failure::OperationStatus;
 use prost::Message;
 use tokio_util::sync::CancellationToken;
 
+use crate::admission::Purpose;
 use crate::call::{Call, Caller};
 use crate::routes::Route;
 use crate::{Frontend, status};
@@ -64,6 +65,19 @@ impl Request for Forward {
 
 impl Frontend {
     pub(crate) async fn run(&self, route: &Route, path: &str, call: Call, body: Bytes) -> Result<Bytes> {
+        let answer = self.follow(route, path, call, body).await?;
+        // A node that wakes from a pause holds tasks which may have timed out and gone to others by now.
+        match crate::routes::method(path) {
+            _ if self.engine.shared.cluster.is_in_touch() => Ok(answer),
+            _ if route.purpose == Purpose::TaskPoll => Ok(Bytes::new()),
+            "RespondWorkflowTaskCompleted" | "StartWorkflowExecution" => {
+                Err(Error::Unavailable("this node lost touch with its cluster during the call".into()))
+            }
+            _ => Ok(answer),
+        }
+    }
+
+    async fn follow(&self, route: &Route, path: &str, call: Call, body: Bytes) -> Result<Bytes> {
         let cluster = &self.engine.shared.cluster;
         let mut admitted = self.gate.admit(crate::routes::method(path), route.purpose, &body).await?;
         // Out of touch, it might not know of a change to a namespace.
