@@ -95,7 +95,7 @@ limits! {
     /// Most memory for polls, and for calls that wait for a workflow.
     waiting_calls_bytes = 256 * MIB,
     /// Most calls that bring a namespace new work and are served at once. Those that finish work get 8 times as many.
-    namespace_calls_at_once = 128,
+    namespace_calls_at_once = 32,
     /// Most lists, counts and resets of a namespace that are served at once.
     namespace_searches_at_once = 8,
     /// Most calls of each of these kinds that may stand in line in a flood. A brief burst may be 8 times as long.
