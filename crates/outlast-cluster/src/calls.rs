@@ -16,6 +16,8 @@ use crate::Cluster;
 
 const PAUSE_FIRST: Duration = Duration::from_millis(5);
 const PAUSE_MAX: Duration = Duration::from_millis(200);
+/// The answer or refusal of a node that left in good order can arrive after the news that it has gone.
+const LAST_WORDS: Duration = Duration::from_secs(1);
 /// A call waits this long for its slot to have an owner, and so outlasts a takeover.
 const PATIENCE_TERMS: u32 = 3;
 
@@ -176,9 +178,14 @@ impl Cluster {
             _ if to == self.id() => self.open(envelope).await,
             (Some(membership), Some(node)) => {
                 let sending = membership.link.send(&node.address, envelope.encode_to_vec().into());
-                let answer = view.fates[&to].gone.run_until_cancelled(sending).await;
-                let answer =
-                    answer.ok_or_else(|| LinkError::Unanswered("a node died during the call".into()))??;
+                let answer = tokio::select! {
+                    biased;
+                    answer = sending => answer?,
+                    () = async {
+                        view.fates[&to].gone.cancelled().await;
+                        sleep(LAST_WORDS).await;
+                    } => return Err(LinkError::Unanswered("a node died during the call".into())),
+                };
                 Answer::decode(answer).map_err(|error| LinkError::Unanswered(garbled(error).to_string()))?
             }
             _ => return Err(LinkError::NotSent("the node has left".into())),
