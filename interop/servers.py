@@ -34,6 +34,7 @@ TEMPORAL_HASTE: Mapping[str, object] = {
     "history.workflowIdReuseMinimalInterval": "0s",
     "matching.numTaskqueueReadPartitions": 1,
     "matching.numTaskqueueWritePartitions": 1,
+    "system.refreshNexusEndpointsMinWait": "0s",
 }
 
 

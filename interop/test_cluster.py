@@ -15,8 +15,9 @@ from temporalio.service import RPCError
 from test_caps import queue
 from test_namespaces import refusal_of, set_data
 
-from by_hand import Hand, accept, answer
+from by_hand import Hand, accept, answer, finish
 from clusters import ALL_ROLES, Cluster, Node
+from nexus_by_hand import Nexus, payload
 from servers import OUTLAST
 from support import eventually, refused, seconds, worker
 from workflows import Echo, Notebook
@@ -51,6 +52,18 @@ class Chorus:
             return await workflow.execute_activity(shout, echo, start_to_close_timeout=seconds(60))
 
         return await asyncio.gather(*map(sing, words))
+
+
+async def test_nexus_calls_and_callbacks_cross_nodes(frontends):
+    for _ in range(4):
+        nexus = await Nexus(frontends[0]).open()
+        nexus.caller.client = frontends[1]
+        await nexus.begin()
+        await nexus.caller.decide(nexus.cancellation())
+        await nexus.answer(await nexus.take())
+        await nexus.caller.event("NexusOperationCancelRequestCompleted")
+        await nexus.handler.decide(finish("paid"))
+        assert (await nexus.caller.wait_for("NexusOperationCompleted")).result == payload("paid")
 
 
 async def test_workflows_run_with_each_role_on_nodes_of_its_own(frontends, name):

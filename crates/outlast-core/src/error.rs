@@ -18,6 +18,8 @@ pub enum Error {
     NamespaceNotFound(String),
     #[error("Namespace {0} already exists.")]
     NamespaceExists(String),
+    #[error("{0}")]
+    Exists(String),
     #[error("{message}")]
     AlreadyStarted { message: String, run_id: String, request_id: String },
     /// The request is fine, but not in the present state.

@@ -13,6 +13,7 @@ mod events;
 mod limits;
 mod machine;
 pub mod namespace;
+pub mod nexus;
 pub mod queue;
 mod retry;
 pub mod run;

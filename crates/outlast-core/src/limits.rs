@@ -66,6 +66,14 @@ limits! {
     pending_signals = 2000,
     /// Most cancel requests that a run may be sending at once.
     pending_cancels = 2000,
+    /// Most pending Nexus operations of a run.
+    pending_operations = 2000,
+    /// Most completion callbacks of a workflow.
+    callbacks = 2000,
+    /// One attempt at a Nexus call or a callback is given this many milliseconds.
+    nexus_attempt_ms = 10_000,
+    /// Most memory that a node's calls to one Nexus endpoint or callback server may hold.
+    nexus_calls_bytes = 32 * MIB,
     /// Most signals that a run may receive.
     signals = 10_000,
     /// Most updates that a run may accept.

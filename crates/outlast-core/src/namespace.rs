@@ -47,6 +47,9 @@ pub struct Namespace {
     /// Only the cluster's own registration has any.
     #[prost(message, required, tag = 20)]
     pub credentials: Credentials,
+    /// Likewise.
+    #[prost(message, required, tag = 50)]
+    pub endpoints: crate::nexus::Registry,
     #[prost(message, optional, tag = 30)]
     pub copied: Option<Copied>,
 }
@@ -294,7 +297,7 @@ impl Registration {
         Ok(registration)
     }
 
-    /// The one with no name is no namespace. It holds the cluster's id and credentials.
+    /// The one with no name is no namespace. It holds the cluster's id, credentials and Nexus endpoints.
     pub fn of_cluster(cx: &Context) -> Self {
         let mut registration = Self::default();
         registration.0.info.id = cx.new_id();
@@ -391,6 +394,10 @@ impl Directory {
 
     pub fn credentials(&self) -> &Credentials {
         &self.cluster.credentials
+    }
+
+    pub fn endpoints(&self) -> &crate::nexus::Registry {
+        &self.cluster.endpoints
     }
 
     /// In order of name.

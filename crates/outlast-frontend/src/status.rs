@@ -36,6 +36,7 @@ pub fn describe(error: Error) -> OperationStatus {
             (Code::NotFound, Some(pack(&NamespaceNotFoundFailure { namespace })))
         }
         Error::NamespaceExists(_) => (Code::AlreadyExists, Some(pack(&NamespaceAlreadyExistsFailure {}))),
+        Error::Exists(_) => (Code::AlreadyExists, None),
         Error::AlreadyStarted { run_id, request_id: start_request_id, .. } => {
             let failure =
                 WorkflowExecutionAlreadyStartedFailure { run_id, start_request_id, ..Default::default() };

@@ -22,7 +22,7 @@ use outlast_core::{Limits, Result, Time};
 use outlast_store::Store;
 pub use schedules::Schedules;
 pub use search::{Counted, Listed};
-pub use workflows::{Archiver, Delivery, HistoryReader, Workflows, check, place};
+pub use workflows::{Archiver, Delivery, HistoryReader, Outside, Workflows, check, place};
 
 /// The source of all that is not deterministic.
 #[async_trait]

@@ -123,10 +123,11 @@ impl Namespaces {
     /// Changes what belongs to the cluster, and to no namespace.
     pub async fn edit_cluster<T: Send>(
         self: &Arc<Self>,
-        edit: impl FnOnce(&mut Namespace) -> Result<T> + Send,
+        edit: impl FnOnce(&Context, &mut Namespace) -> Result<T> + Send,
     ) -> Result<T> {
         self.cluster_id().await?;
-        self.change("", |turn| edit(turn.family.current.as_mut().expect("it has an id").edit())).await
+        self.change("", |turn| edit(&turn.cx, turn.family.current.as_mut().expect("it has an id").edit()))
+            .await
     }
 
     pub async fn register(self: &Arc<Self>, request: RegisterNamespaceRequest) -> Result<()> {

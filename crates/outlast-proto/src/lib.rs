@@ -24,6 +24,7 @@ pub mod api {
         filter::v1::*,
         history::v1::{history_event::Attributes as EventKind, *},
         namespace::v1::*,
+        nexus::v1 as nexus,
         operatorservice::v1::*,
         protocol::v1::{Message as ProtocolMessage, message::SequencingId},
         query::v1::*,

@@ -35,6 +35,8 @@ pub enum TaskKind {
     Workflow = 1,
     Activity = 2,
     Query = 3,
+    /// Its token has the task queue in place of a workflow id, and the endpoint in place of a run id.
+    Nexus = 50,
 }
 
 /// A place in one run's history.

@@ -10,6 +10,7 @@ use outlast_proto::api::IndexedValueType;
 
 /// Temporal's dynamic-config keys that have a meaning here, and the limits that they set.
 const DYNAMIC_CONFIG: &[(&str, &str)] = &[
+    ("component.nexusoperations.limit.operation.concurrency", "pending_operations"),
     ("frontend.historyMaxPageSize", "history_page_events"),
     ("frontend.searchAttributesNumberOfKeysLimit", "search_attributes"),
     ("frontend.searchAttributesSizeOfValueLimit", "search_attribute_bytes"),

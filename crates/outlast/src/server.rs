@@ -132,7 +132,13 @@ pub(crate) async fn start_engine(
     prepare: impl AsyncFnOnce(&Engine) -> Result<()>,
 ) -> Result<Arc<Frontend>> {
     let archive_roots = Roots::open(&settings.archive_roots)?;
+    let outside = outlast_frontend::NexusClient::new(
+        &settings.nexus_allowed_urls,
+        &settings.nexus_callback_url,
+        &settings.engine.limits,
+    )?;
     let engine = Engine::open(store, cluster, world, settings.engine.clone()).await?;
+    outside.into_iter().for_each(|outside| engine.workflows.set_outside(Arc::new(outside)));
     let system = System::start(&engine, archive_roots);
     let frontend = Frontend::new(engine, system);
     let (engine, shared) = (frontend.engine(), &frontend.engine().shared);

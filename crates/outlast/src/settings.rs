@@ -35,6 +35,8 @@ pub struct Settings {
     pub ui: bool,
     pub codec_server: String,
     pub codec_server_cookies: bool,
+    pub nexus_allowed_urls: String,
+    pub nexus_callback_url: String,
     pub engine: Options,
     /// Where each value that is not a default came from.
     sources: BTreeMap<String, String>,
@@ -61,6 +63,8 @@ impl Default for Settings {
             ui: true,
             codec_server: String::new(),
             codec_server_cookies: false,
+            nexus_allowed_urls: String::new(),
+            nexus_callback_url: String::new(),
             engine: Options::default(),
             sources: BTreeMap::new(),
         }
@@ -173,6 +177,16 @@ impl Settings {
                 "codec_server_cookies",
                 "Whether browsers send the codec server its cookies.",
                 &mut self.codec_server_cookies,
+            ),
+            (
+                "nexus_allowed_urls",
+                "The URLs under which Nexus endpoints and callbacks may be called, between commas.",
+                &mut self.nexus_allowed_urls,
+            ),
+            (
+                "nexus_callback_url",
+                "Where outside Nexus handlers reach /nexus/callback on the HTTP listener.",
+                &mut self.nexus_callback_url,
             ),
             ("cache_bytes", "Roughly how much memory idle workflows may keep.", &mut self.engine.cache_bytes),
         ];

@@ -34,7 +34,10 @@ impl Run {
 
             WorkflowExecutionSignaledEventAttributes(_) => self.recorded.signal_count += 1,
             WorkflowExecutionCancelRequestedEventAttributes(_) => self.recorded.is_cancel_requested = true,
-            WorkflowExecutionOptionsUpdatedEventAttributes(a) => self.on_options_updated(id, a),
+            WorkflowExecutionOptionsUpdatedEventAttributes(a) => {
+                self.on_options_updated(id, a);
+                self.on_callbacks_attached(at, &a.attached_completion_callbacks, &a.attached_request_id);
+            }
             WorkflowExecutionPausedEventAttributes(a) => self.on_paused(at, Some(a)),
             WorkflowExecutionUnpausedEventAttributes(_) => self.on_paused(at, None),
             UpsertWorkflowSearchAttributesEventAttributes(a) => {
@@ -94,8 +97,8 @@ impl Run {
             WorkflowExecutionUpdateAcceptedEventAttributes(a) => self.on_update_accepted(id, a),
             WorkflowExecutionUpdateCompletedEventAttributes(a) => self.on_update_completed(id, a),
 
-            // Markers and ActivityTaskStarted are for workers and readers alone.
-            _ => {}
+            // Of the rest, markers and ActivityTaskStarted are for workers and readers alone.
+            other => self.on_operation_event(id, at, other),
         }
     }
 }

@@ -55,6 +55,7 @@ impl Run {
         self.check_start_command(cx, &mut request)?;
         start::check_sizes(cx, &request).map_err(BadCommand::too_large)?;
 
+        request.completion_callbacks = self.callbacks().cloned().collect();
         let mut next = start::first_attributes(cx, "", request);
         next.initiator =
             if command.initiator == 0 { ContinueAsNewInitiator::Workflow.into() } else { command.initiator };
@@ -118,6 +119,9 @@ impl Run {
             (Err(state), None) => return (state, String::new()),
         };
         next.continued_failure = Some(failure.clone());
+        if retry_state == RetryState::InProgress {
+            next.completion_callbacks = self.callbacks().cloned().collect();
+        }
         (retry_state, self.succeed(cx, next, backoff, None))
     }
 

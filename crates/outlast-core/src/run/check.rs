@@ -52,6 +52,8 @@ impl<'a> Rebuild<'a> {
             "activities": |run| run.activities.iter().filter(|_| run.is_open()).map(as_scheduled).collect::<Vec<_>>(),
             "timers": |run| run.timers.iter().collect::<Vec<_>>(),
             "children": |run| run.children.iter().collect::<Vec<_>>(),
+            "Nexus operations": |run| run.operations.iter().collect::<Vec<_>>(),
+            "callbacks": |run| run.callbacks().collect::<Vec<_>>(),
             "outbox": |run| run.awaited_answers(),
             "updates": |run| run.updates.iter().collect::<Vec<_>>(),
             "memo": |run| run.memo.iter().collect::<Vec<_>>(),

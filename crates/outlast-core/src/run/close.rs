@@ -121,16 +121,21 @@ impl Run {
         }
     }
 
-    /// The run and its history go, once its parent and children have been told.
+    /// The run and its history go, once its parent, children and callers have been told.
     pub fn delete(&mut self, cx: &Context) {
         self.terminate_for(cx, "Delete workflow execution");
+        if !self.working.is_doomed {
+            self.hasten_callbacks(cx);
+        }
         self.working.is_doomed = true;
     }
 
     pub(super) fn close(&mut self, cx: &Context, closing: HistoryEvent) {
         // All that can still be held are the cancellations of activities that never started.
         self.buffer.clear();
+        let bytes_before = self.recorded.history_bytes;
         self.write(closing);
+        self.trigger_callbacks(cx, self.recorded.history_bytes - bytes_before);
         self.working.retention = Some(Retention::begin(cx));
         self.post_farewells();
         self.post_to_schedule(cx);
@@ -143,6 +148,7 @@ impl Run {
         self.working.sticky = None;
         self.working.task.iter_mut().for_each(|task| task.unwritten.clear());
         self.timers.clear();
+        self.stop_operations();
         // Tasks stay, for whoever asks what the run was waiting on.
         self.hold_activities(at, true);
     }

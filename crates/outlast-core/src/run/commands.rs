@@ -240,8 +240,11 @@ impl Run {
                 };
                 (obeyed, BadUpdateWorkflowExecutionMessage)
             }
-            ScheduleNexusOperationCommandAttributes(_) | RequestCancelNexusOperationCommandAttributes(_) => {
-                (Err(Error::invalid("Nexus operations are not supported").into()), FeatureDisabled)
+            ScheduleNexusOperationCommandAttributes(a) => {
+                (self.schedule_operation(d, a), BadScheduleNexusOperationAttributes)
+            }
+            RequestCancelNexusOperationCommandAttributes(a) => {
+                (self.cancel_operation(d, a.scheduled_event_id), BadRequestCancelNexusOperationAttributes)
             }
         };
         obeyed.map_err(|bad| bad.or_cause(usual_cause))

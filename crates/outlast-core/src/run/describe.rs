@@ -68,6 +68,8 @@ impl Run {
             pending_activities: self.activities.iter().map(Activity::describe).collect(),
             pending_children: children.collect(),
             pending_workflow_task: task,
+            pending_nexus_operations: self.describe_operations(),
+            callbacks: self.describe_callbacks(),
             workflow_extended_info: Some(WorkflowExecutionExtendedInfo {
                 execution_expiration_time: recorded.execution_deadline.and_then(Time::wire),
                 run_expiration_time: recorded.run_deadline.and_then(Time::wire),
@@ -79,7 +81,6 @@ impl Run {
                 pause_info: recorded.pause.as_ref().map(|pause| pause.info.clone()),
                 ..Default::default()
             }),
-            ..Default::default()
         }
     }
 }

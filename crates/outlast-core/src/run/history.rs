@@ -171,6 +171,10 @@ fn is_outcome(kind: EventType) -> bool {
             | ChildWorkflowExecutionTimedOut
             | ChildWorkflowExecutionCanceled
             | ChildWorkflowExecutionTerminated
+            | NexusOperationCompleted
+            | NexusOperationFailed
+            | NexusOperationCanceled
+            | NexusOperationTimedOut
     )
 }
 

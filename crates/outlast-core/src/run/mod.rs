@@ -6,6 +6,8 @@
 
 mod activity;
 mod apply;
+mod attempt;
+mod callback;
 mod chain;
 mod check;
 mod child;
@@ -14,6 +16,7 @@ mod commands;
 mod describe;
 mod history;
 mod listing;
+mod operation;
 mod operator;
 mod outbox;
 mod properties;
@@ -37,6 +40,7 @@ use outlast_proto::token::{TaskKind, TaskToken};
 use prost::Message;
 
 pub use activity::{ActivityOffer, ActivityRef, ActivityReport};
+pub use attempt::{Attempt, AttemptId, Content};
 pub use chain::as_continued;
 pub use check::Rebuild;
 pub use commands::Completion;
@@ -77,6 +81,9 @@ pub struct Run {
     search_attributes: Table<properties::Property>,
     reset_points: Tracked<ResetPoints>,
     outbox: Table<outbox::Envelope>,
+    operations: Table<operation::Operation>,
+    /// History records what is to be called, but not the attempts.
+    calls: Table<attempt::Call>,
     // History records none of the rest.
     reported: Tracked<report::Reported>,
     buffer: Table<history::Buffered>,
@@ -178,7 +185,7 @@ struct Working {
     reset_run_id: String,
     #[prost(message, optional, tag = 11)]
     retention: Option<retention::Retention>,
-    /// To be deleted as soon as its outbox is empty.
+    /// To be deleted as soon as its outbox is empty and its callbacks are made.
     #[prost(bool, tag = 12)]
     is_doomed: bool,
     /// Passes to its successors, and to the runs that resets make from it.
@@ -207,7 +214,7 @@ impl Run {
     }
 
     /// A part's place here is its stored number.
-    fn parts(&mut self) -> [&mut dyn Part; 16] {
+    fn parts(&mut self) -> [&mut dyn Part; 18] {
         [
             &mut self.origin,
             &mut self.recorded,
@@ -225,6 +232,8 @@ impl Run {
             &mut self.starts,
             &mut self.signals,
             &mut self.reported,
+            &mut self.operations,
+            &mut self.calls,
         ]
     }
 
@@ -263,7 +272,7 @@ impl Run {
     /// Whether it moves on without time passing: a task is ready or running, or a message is on its way.
     pub fn is_busy(&self) -> bool {
         let is_running = self.running_task().is_some() || self.activities.iter().any(Activity::is_running);
-        self.has_mail() || self.is_open() && (is_running || !self.backlog().is_empty())
+        self.has_mail() || self.is_calling() || self.is_open() && (is_running || !self.backlog().is_empty())
     }
 
     /// Whether its last workflow task went wrong, with nothing new to mend it.
@@ -316,11 +325,12 @@ impl Run {
         type Alarm = (Option<Time>, fn(&mut Run, &Context));
         let (last_event_id, buffered) = (self.recorded.last_event_id, self.buffer.len());
         while self.is_open() {
-            let alarms: [Alarm; 4] = [
+            let alarms: [Alarm; 5] = [
                 (self.recorded.run_deadline, Self::time_out),
                 (self.task_deadline(), Self::wake_task),
                 (self.timers.next_deadline(), Self::fire_timer),
                 (self.activities.next_deadline(), Self::wake_activity),
+                (self.operations.next_deadline(), Self::time_out_operation),
             ];
             let due = alarms.into_iter().filter(|(at, _)| at.is_some_and(|at| at <= cx.now));
             let Some((_, ring)) = due.min_by_key(|(at, _)| *at) else { break };
@@ -399,15 +409,17 @@ impl Machine for Run {
 
     fn next_deadline(&self) -> Option<Time> {
         let outbox = self.has_mail().then(|| self.working.latest_at + OUTBOX_RETRY);
+        let call = self.calls.next_deadline();
         if !self.is_open() {
-            return earliest([outbox, self.working.retention.map(retention::Retention::deadline)]);
+            return earliest([outbox, call, self.working.retention.map(retention::Retention::deadline)]);
         }
         let (timer, activity) = (self.timers.next_deadline(), self.activities.next_deadline());
-        earliest([outbox, self.recorded.run_deadline, self.task_deadline(), timer, activity])
+        let (task, operation) = (self.task_deadline(), self.operations.next_deadline());
+        earliest([outbox, call, self.recorded.run_deadline, task, timer, activity, operation])
     }
 
     fn is_deleted(&self) -> bool {
-        self.working.is_doomed && !self.has_mail()
+        self.working.is_doomed && !self.has_mail() && !self.has_calls()
     }
 
     fn wind_up(&mut self, cx: &Context) -> bool {

@@ -22,6 +22,7 @@ pub struct ResetPlan {
 pub struct Reapplied {
     keeps_signals: bool,
     keeps_updates: bool,
+    keeps_operations: bool,
     events: Vec<HistoryEvent>,
     bytes: usize,
 }
@@ -40,6 +41,7 @@ impl ResetPlan {
             keeps_signals: kept(ResetReapplyExcludeType::Signal) && old_style != ResetReapplyType::None,
             keeps_updates: kept(ResetReapplyExcludeType::Update)
                 && !matches!(old_style, ResetReapplyType::None | ResetReapplyType::Signal),
+            keeps_operations: kept(ResetReapplyExcludeType::Nexus),
             events: Vec::new(),
             bytes: 0,
         };
@@ -62,6 +64,13 @@ impl Reapplied {
             WorkflowExecutionSignaled => self.keeps_signals,
             WorkflowExecutionUpdateAdmitted | WorkflowExecutionUpdateAccepted => self.keeps_updates,
             WorkflowExecutionOptionsUpdated => true,
+            NexusOperationStarted
+            | NexusOperationCompleted
+            | NexusOperationFailed
+            | NexusOperationCanceled
+            | NexusOperationTimedOut
+            | NexusOperationCancelRequestCompleted
+            | NexusOperationCancelRequestFailed => is_from_base && self.keeps_operations,
             ChildWorkflowExecutionStarted
             | StartChildWorkflowExecutionFailed
             | ChildWorkflowExecutionCompleted
@@ -138,16 +147,16 @@ impl Family<Run> {
         run.remember_start(base.start_request_id(), EventType::WorkflowExecutionStarted, 1);
         run.remember_start(request.request_id, EventType::WorkflowTaskFailed, failed_id);
         reapplied.events.into_iter().for_each(|event| run.reapply(cx, event));
-        run.ensure_task(cx);
-        require_room(&cx.limits, run.recorded.last_event_id as usize, run.recorded.history_bytes as usize)?;
-
         base.working.reset_run_id = run_id.clone();
         if let Some(current) = self.current.as_mut().filter(|current| current.is_open()) {
             if current.first_run_id() == run.first_run_id() {
                 current.working.reset_run_id = run_id.clone();
+                run.adopt_callbacks(cx, current);
             }
             current.end_by_force(cx, super::close::terminated(cx, &request.reason, "history-resetter", None));
         }
+        run.ensure_task(cx);
+        require_room(&cx.limits, run.recorded.last_event_id as usize, run.recorded.history_bytes as usize)?;
         self.next = Some(run);
         Ok(run_id)
     }
@@ -190,6 +199,7 @@ impl Run {
             }
             // What was answered is not sent again: its target's id may be another workflow's by now.
             Some(answer) if let Some(id) = answered_letter(&answer) => self.outbox.get(&id).map(|_| answer),
+            Some(other) if !self.may_reapply(&other) => None,
             // It is the reset that sends the signal now.
             Some(EventKind::WorkflowExecutionSignaledEventAttributes(a)) => Some(
                 WorkflowExecutionSignaledEventAttributes { external_workflow_execution: None, ..a }.into(),

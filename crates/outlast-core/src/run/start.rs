@@ -57,10 +57,9 @@ pub(super) fn normalise(cx: &Context, request: &mut StartWorkflowExecutionReques
     validate::causes(request.continued_failure.as_ref())?;
     search::normalise(&cx.namespace, &mut request.search_attributes)?;
     request.retry_policy.iter_mut().try_for_each(retry::normalise)?;
-    if !request.completion_callbacks.is_empty() || request.versioning_override.is_some() {
-        return Err(Error::Unimplemented(
-            "completion_callbacks and versioning_override are not supported".into(),
-        ));
+    super::callback::normalise(cx, request)?;
+    if request.versioning_override.is_some() {
+        return Err(Error::Unimplemented("versioning_override is not supported".into()));
     }
 
     let execution = validate::duration("workflow_execution_timeout", request.workflow_execution_timeout)?;
@@ -152,6 +151,7 @@ pub(super) fn first_attributes(
         retry_policy: request.retry_policy,
         continued_failure: request.continued_failure,
         last_completion_result: request.last_completion_result,
+        completion_callbacks: request.completion_callbacks,
         identity: request.identity,
         priority: request.priority,
         eager_execution_accepted: request.request_eager_execution,
@@ -175,7 +175,7 @@ impl Family<Run> {
         }
         let run_id = cx.new_id();
         if let Some(run) = self.make_room(cx, &request, &run_id)? {
-            run.attach(cx, request);
+            run.attach(cx, request)?;
             return Ok(run.started(false));
         }
         let identity = request.identity.clone();
@@ -317,13 +317,20 @@ impl Run {
         Started { run_id, first_run_id, is_own, status: self.status() }
     }
 
-    fn attach(&mut self, cx: &Context, request: StartWorkflowExecutionRequest) {
-        let Some(options) = request.on_conflict_options else { return };
+    fn attach(&mut self, cx: &Context, request: StartWorkflowExecutionRequest) -> Result<()> {
+        let Some(options) = request.on_conflict_options else { return Ok(()) };
+        let attached_completion_callbacks =
+            if options.attach_completion_callbacks { request.completion_callbacks } else { Vec::new() };
+        self.require_room_for(cx, &attached_completion_callbacks)?;
         let attached_request_id = if options.attach_request_id { request.request_id } else { String::new() };
         let links = if options.attach_links { request.links } else { Vec::new() };
-        let attributes =
-            WorkflowExecutionOptionsUpdatedEventAttributes { attached_request_id, ..Default::default() };
+        let attributes = WorkflowExecutionOptionsUpdatedEventAttributes {
+            attached_request_id,
+            attached_completion_callbacks,
+            ..Default::default()
+        };
         self.admit(HistoryEvent { links, worker_may_ignore: true, ..event(cx, attributes) });
+        Ok(())
     }
 
     pub(super) fn on_started(
@@ -337,6 +344,7 @@ impl Run {
         let mut started = attributes.clone();
         *self.reset_points = started.prev_auto_reset_points.take().unwrap_or_default();
         started.continued_failure = None;
+        self.on_callbacks_attached(at, &std::mem::take(&mut started.completion_callbacks), "");
         if started.retry_policy.is_none() && started.cron_schedule.is_empty() {
             (started.input, started.header, started.last_completion_result) = (None, None, None);
             (started.memo, started.search_attributes) = (None, None);

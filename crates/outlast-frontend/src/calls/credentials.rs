@@ -17,7 +17,7 @@ async fn credentials(call: Call, request: CredentialsRequest) -> Result<Credenti
         return Err(Error::Precondition("this server checks no credentials; see `outlast secure`".into()));
     }
     let first = security.and_then(|security| security.first_key.as_ref());
-    let edit = call.engine().namespaces.edit_cluster(|cluster| {
+    let edit = call.engine().namespaces.edit_cluster(|_, cluster| {
         request.revoke.iter().try_for_each(|name| cluster.credentials.revoke(name, first))?;
         request.add.into_iter().try_for_each(|new| cluster.credentials.add(new))?;
         Ok(CredentialsResponse { credentials: cluster.credentials.list(first) })

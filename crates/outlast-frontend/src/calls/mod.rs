@@ -5,6 +5,7 @@ mod attributes;
 mod batches;
 mod credentials;
 mod namespaces;
+mod nexus;
 mod polls;
 mod queues;
 mod schedules;
@@ -35,6 +36,7 @@ pub fn routes() -> Routes {
     attributes::add(&mut routes);
     credentials::add(&mut routes);
     namespaces::add(&mut routes);
+    nexus::add(&mut routes);
     polls::add(&mut routes);
     queues::add(&mut routes);
     schedules::add(&mut routes);

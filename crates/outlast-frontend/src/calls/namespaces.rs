@@ -58,6 +58,7 @@ async fn delete(call: Call, request: DeleteNamespaceRequest) -> Result<DeleteNam
     );
     let doomed = by_name_or_id(&call, &request.namespace, &request.namespace_id)?;
     let delete = call.engine().namespaces.edit(doomed.name(), |cx, namespace| {
+        cx.directory.endpoints().require_no_target_in(doomed.key())?;
         // Another may have taken its name in the meantime.
         let is_same = namespace.key() == doomed.key();
         is_same.then(|| namespace.delete(cx)).ok_or_else(|| Error::NamespaceNotFound(doomed.id().to_owned()))

@@ -62,7 +62,6 @@ async fn poll_activity_task(call: Call, request: PollActivityTaskQueueRequest) -
     call.workflows().poll(Poll { rate: rate.filter(|rate| rate.is_finite()), ..poll }).await.map(Encoded)
 }
 
-/// Nothing makes Nexus tasks. But a worker that has a Nexus handler would hang if its polls were refused.
 async fn poll_nexus_task(call: Call, request: PollNexusTaskQueueRequest) -> Result<Encoded> {
     let poll = poll!(call, request, Nexus);
     call.shared().cluster.require(poll.queue.slot())?;

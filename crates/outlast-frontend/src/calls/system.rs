@@ -29,6 +29,7 @@ async fn system_info(_: Call, _: GetSystemInfoRequest) -> Result<GetSystemInfoRe
         sdk_metadata: true,
         supports_schedules: true,
         count_group_by_execution_status: true,
+        nexus: true,
         ..Default::default()
     };
     Ok(GetSystemInfoResponse { server_version: API_VERSION.to_owned(), capabilities: Some(capabilities) })

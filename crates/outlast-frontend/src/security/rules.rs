@@ -55,6 +55,9 @@ const RULES: &[(Need, &str)] = &[
         "ExecuteMultiOperation SignalWithStartWorkflowExecution SignalWorkflowExecution
          StartWorkflowExecution UpdateWorkflowExecution",
     ),
+    (Need::To(Right::Read), "GetNexusEndpoint ListNexusEndpoints"),
+    (Need::To(Right::Work), "RespondNexusTaskCompleted RespondNexusTaskFailed"),
+    (Need::To(Right::Administer), "CreateNexusEndpoint DeleteNexusEndpoint UpdateNexusEndpoint"),
     (
         Need::Intervention,
         "CreateSchedule DeleteSchedule DeleteWorkflowExecution PatchSchedule PauseActivity
@@ -99,7 +102,8 @@ const FIELDS: &[(Meaning, &str)] = &[
     (Meaning::DataKey, "data.key update_info.data.key"),
     (
         Meaning::Subject,
-        "workflow_id execution.workflow_id workflow_execution.workflow_id schedule_id job_id task_queue",
+        "workflow_id execution.workflow_id workflow_execution.workflow_id schedule_id job_id task_queue
+         spec.name",
     ),
 ];
 

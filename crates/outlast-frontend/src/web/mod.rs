@@ -39,6 +39,8 @@ pub async fn serve_http(frontend: Arc<Frontend>, listener: Listener, hosts: Host
         .layer(axum::middleware::from_fn_with_state(hosts, guard::guard))
         .route("/health", get(async || "ok\n"))
         .route("/ready", get(ready))
+        // Its signed token is its credential.
+        .route("/nexus/callback", axum::routing::post(crate::nexus::take_callback))
         .with_state(frontend.clone());
     let serving = listener.serve(
         &frontend,

@@ -93,6 +93,8 @@ impl Request for TakeBack {
         if token.kind() == TaskKind::Query {
             // Its caller looks for another worker.
             return workflows.take_query(token).map(drop);
+        } else if token.kind() == TaskKind::Nexus {
+            return workflows.take_nexus_task(token).map(drop);
         }
         let step = workflows.on_run(NamespaceKey(token.namespace), &execution, |run, cx| {
             match token.kind() {

@@ -1,9 +1,11 @@
 //! The service that hosts runs. Its files follow what callers want of them.
 
 mod afar;
+mod answers;
 mod check;
 mod courier;
 mod dispatch;
+mod nexus;
 mod query;
 mod read;
 mod reset;
@@ -12,6 +14,7 @@ mod worker;
 
 use std::sync::{Arc, OnceLock, Weak};
 
+pub use self::nexus::Outside;
 pub use check::check;
 pub use dispatch::Delivery;
 use outlast_core::run::{Run, Started};
@@ -28,8 +31,9 @@ pub struct Workflows {
     host: Host<Self>,
     /// Told when a workflow that one of them started has ended.
     pub(crate) schedules: OnceLock<Weak<Schedules>>,
-    answers: query::Answers,
     enclosures: Semaphore,
+    answers: answers::Answers<WorkflowQueryResult>,
+    nexus: nexus::Nexus,
     archiver: OnceLock<Weak<dyn Archiver>>,
 }
 
@@ -60,11 +64,13 @@ impl Service for Workflows {
     fn conclude(self: &Arc<Self>, turn: &mut Turn<Self>) {
         self.dispatch(turn);
         self.send_mail(turn);
+        self.make_calls(turn);
         turn.live.release(turn.family);
     }
 
     fn vacated(&self) {
         self.answers.keep(|slot| self.shared().cluster.holds(slot));
+        self.nexus.answers.keep(|slot| self.shared().cluster.holds(slot));
     }
 }
 
@@ -75,9 +81,11 @@ impl Workflows {
             schedules: OnceLock::new(),
             answers: Default::default(),
             enclosures: Semaphore::new(courier::ENCLOSURES_AT_ONCE),
+            nexus: Default::default(),
             archiver: OnceLock::new(),
         });
         afar::register(&workflows);
+        nexus::register(&workflows);
         shared.cluster.register::<courier::Post>(&workflows);
         shared.matching.set_owner(Arc::downgrade(&workflows) as Weak<_>);
         workflows
@@ -124,6 +132,7 @@ impl Workflows {
         mut request: StartWorkflowExecutionRequest,
     ) -> Result<(Started, Option<Spliced<PollWorkflowTaskQueueResponse>>)> {
         let (workflow_id, alias) = (request.workflow_id.clone(), Alias::Start(request.request_id.clone()));
+        self.approve_callbacks(&request)?;
         let is_eager = request.request_eager_execution;
         let start = self.on_family(namespace, &workflow_id, alias, |turn| {
             if is_eager {

@@ -5,10 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use outlast_core::run::{QueryRoute, Run};
-use outlast_core::{Alias, Error, Family, NamespaceKey, QueueId, Result, Role, Slot, Time, validate};
+use outlast_core::{Alias, Error, Family, NamespaceKey, QueueId, Result, Role, Time, validate};
 use outlast_proto::api::*;
 use outlast_proto::token::TaskToken;
-use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
@@ -52,25 +51,6 @@ impl HeldQueries {
                 member(family, run_id).map(|run| run.route_query(QueryRejectCondition::None, Time::MAX));
             !reply.is_closed() && matches!(route, Some(Ok(QueryRoute::WithTask)))
         });
-    }
-}
-
-/// The queries that are out in tasks of their own, by namespace and stamp.
-#[derive(Default)]
-pub(super) struct Answers(Mutex<BTreeMap<(i64, u64), (Slot, Reply)>>);
-
-impl Answers {
-    /// The callers of the others look for another way.
-    pub(super) fn keep(&self, is_held: impl Fn(Slot) -> bool) {
-        self.0.lock().retain(|_, (slot, _)| is_held(*slot));
-    }
-}
-
-struct Expected<'a>(&'a Answers, (i64, u64));
-
-impl Drop for Expected<'_> {
-    fn drop(&mut self) {
-        self.0.0.lock().remove(&self.1);
     }
 }
 
@@ -203,12 +183,11 @@ impl Workflows {
             let offer = (!run.has_task_coming())
                 .then(|| run.offer_query(query.query.clone(), cx.new_stamp(), is_sticky));
             Ok(offer.map(|offer| {
-                let (key, (reply, answer)) = ((offer.token.namespace, offer.token.stamp), oneshot::channel());
-                self.answers.0.lock().insert(key, (slot, reply));
-                (offer, answer, Expected(&self.answers, key))
+                let expected = self.answers.expect(&offer.token, slot);
+                (offer, expected)
             }))
         });
-        let Some((offer, answer, _expected)) = offer.await? else {
+        let Some((offer, expected)) = offer.await? else {
             poller.into_iter().for_each(|poller| shared.matching.put_back_poller(poller));
             return Ok(None);
         };
@@ -219,7 +198,7 @@ impl Workflows {
             let request = PassQuery { queue: queue.clone().into(), task: delivery.relay(shared).await? };
             shared.cluster.ask(self, &request).await?;
         }
-        Ok(answer.await.ok())
+        Ok(expected.answer().await)
     }
 
     pub fn answer_query(&self, token: &TaskToken, answer: WorkflowQueryResult) -> Result<()> {
@@ -230,6 +209,6 @@ impl Workflows {
 
     pub(super) fn take_query(&self, token: &TaskToken) -> Result<Option<Reply>> {
         self.shared().cluster.require(Role::History.slot_of(&token.workflow_id))?;
-        Ok(self.answers.0.lock().remove(&(token.namespace, token.stamp)).map(|(_, reply)| reply))
+        Ok(self.answers.take(token))
     }
 }

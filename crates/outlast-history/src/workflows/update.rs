@@ -91,7 +91,9 @@ impl Workflows {
         request: UpdateWorkflowExecutionRequest,
         until: Until,
     ) -> Result<(Started, UpdateWorkflowExecutionResponse)> {
-        check_start(&start).map_err(|error| error.in_operation(0))?;
+        check_start(&start)
+            .and_then(|()| self.approve_callbacks(&start))
+            .map_err(|error| error.in_operation(0))?;
         let checked = check_target(&start, &request).and_then(|()| self.check_request(request));
         let (update, stage) = checked.map_err(|error| error.in_operation(1))?;
         let update_id = update.meta.clone().unwrap_or_default().update_id;

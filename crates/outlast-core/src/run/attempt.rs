@@ -1,0 +1,205 @@
+//! The calls that a run makes through Nexus: starts, cancellations and callbacks.
+//!
+//! An attempt is recorded before it is made, with a time by which it must have been answered. So one
+//! that a crash cuts short is made again, and nothing else needs remembering.
+
+use std::time::Duration;
+
+use outlast_proto::api::*;
+use prost::Message;
+
+use super::Run;
+use crate::activity::shorten;
+use crate::nexus::{Outcome, Verdict};
+use crate::state::Row;
+use crate::{Context, Time};
+
+const RETRY_FIRST: Duration = Duration::from_secs(1);
+const RETRY_MAX: Duration = Duration::from_secs(3600);
+/// For an answer that came in time to be recorded.
+const GRACE: Duration = Duration::from_secs(3);
+
+#[derive(Clone, PartialEq, Message)]
+pub(super) struct Call {
+    /// For a start, the id of the Scheduled event; for a cancellation, minus that. Callbacks come last.
+    #[prost(int64, tag = 1)]
+    pub id: i64,
+    /// `Scheduled` means that an attempt is out.
+    #[prost(enumeration = "CallbackState", tag = 2)]
+    pub state: i32,
+    #[prost(message, required, tag = 3)]
+    pub since: Time,
+    #[prost(message, optional, tag = 4)]
+    pub due_at: Option<Time>,
+    /// Those that have ended.
+    #[prost(int32, tag = 5)]
+    pub attempts: i32,
+    #[prost(message, optional, tag = 6)]
+    pub last_ended_at: Option<Time>,
+    #[prost(message, optional, boxed, tag = 7)]
+    pub last_failure: Option<Box<Failure>>,
+    /// The size of the event that each attempt reads.
+    #[prost(uint64, tag = 8)]
+    pub event_bytes: u64,
+    #[prost(message, optional, tag = 9)]
+    pub callback: Option<Callback>,
+    /// The request that attached the callback, if the run did not start with it.
+    #[prost(string, tag = 10)]
+    pub request_id: String,
+}
+
+impl Row for Call {
+    type Key = i64;
+
+    fn key(&self) -> i64 {
+        self.id
+    }
+
+    fn deadline(&self) -> Option<Time> {
+        self.due_at
+    }
+}
+
+impl Call {
+    pub fn on_standby(id: i64, since: Time, event_bytes: u64) -> Self {
+        Self { id, since, event_bytes, state: CallbackState::Standby.into(), ..Self::default() }
+    }
+
+    pub fn make_at(&mut self, at: Time) {
+        (self.state, self.due_at) = (CallbackState::BackingOff.into(), Some(at));
+    }
+
+    pub fn end(&mut self, at: Time, failure: Option<Failure>) {
+        self.set_state(if failure.is_some() { CallbackState::Failed } else { CallbackState::Succeeded });
+        (self.due_at, self.last_ended_at, self.last_failure) = (None, Some(at), failure.map(Box::new));
+        self.attempts = self.attempts.saturating_add(1);
+    }
+
+    /// As [`Self::end`], for a failure that only the run's state will hold.
+    pub fn end_with(&mut self, cx: &Context, failure: Option<&Failure>) {
+        self.end(cx.now, failure.map(|failure| shorten(failure, cx.limits.retry_failure_bytes)));
+    }
+
+    fn back_off(&mut self, cx: &Context, outcome: &Outcome) {
+        let pause = (RETRY_FIRST * (1 << self.attempts.min(16))).min(RETRY_MAX);
+        self.end_with(cx, outcome.failure.as_ref());
+        self.make_at(cx.now + (pause - cx.jitter(pause / 5)));
+    }
+
+    pub fn is_out(&self) -> bool {
+        self.due_at.is_some() && self.state() == CallbackState::Scheduled
+    }
+
+    pub fn next_attempt_time(&self) -> Option<Timestamp> {
+        self.due_at.filter(|_| self.state() == CallbackState::BackingOff)?.wire()
+    }
+}
+
+pub struct Attempt {
+    pub id: AttemptId,
+    pub timeout: Duration,
+    /// The event that has the payloads, and its size.
+    pub event_id: i64,
+    pub event_bytes: usize,
+    pub content: Content,
+}
+
+#[derive(Clone, Copy)]
+pub struct AttemptId {
+    call: i64,
+    earlier: i32,
+}
+
+pub enum Content {
+    /// It lacks the input and the workflow's headers.
+    Request {
+        endpoint_id: String,
+        request: Box<nexus::Request>,
+    },
+    Callback {
+        to: callback::Nexus,
+        link: nexus::Link,
+        started_at: Time,
+    },
+}
+
+impl Content {
+    /// The endpoint, or the callback's server.
+    pub fn receiver(&self) -> &str {
+        match self {
+            Self::Request { request, .. } => &request.endpoint,
+            Self::Callback { to, .. } => {
+                to.url.match_indices('/').nth(2).map_or(to.url.as_str(), |(at, _)| &to.url[..at])
+            }
+        }
+    }
+}
+
+impl Run {
+    /// Whether a call has an attempt out, or to come.
+    pub fn has_calls(&self) -> bool {
+        self.calls.next_deadline().is_some()
+    }
+
+    pub(super) fn is_calling(&self) -> bool {
+        self.calls.iter().any(Call::is_out)
+    }
+
+    /// Records the attempts that are due. One for which `admit` finds no room backs off. Adds no event.
+    pub fn begin_attempts<Room>(
+        &mut self,
+        cx: &Context,
+        mut admit: impl FnMut(&Attempt) -> Option<Room>,
+    ) -> Vec<(Attempt, Room)> {
+        let mut begun = Vec::new();
+        while let Some(call) = self.calls.next_due().filter(|call| call.due_at <= Some(cx.now)) {
+            let was_lost = call.is_out();
+            let id = AttemptId { call: call.id, earlier: call.attempts.saturating_add(was_lost.into()) };
+            let longest = Duration::from_millis(cx.limits.nexus_attempt_ms as u64);
+            let (event_id, content, timeout) = match call.callback {
+                Some(_) => (self.recorded.last_event_id, self.callback_content(cx, call), longest),
+                None => {
+                    let (content, time_left) = self.operation_content(cx, call.id);
+                    (call.id.abs(), content, time_left.map_or(longest, |left| left.min(longest)))
+                }
+            };
+            let attempt = Attempt { id, timeout, event_id, event_bytes: call.event_bytes as usize, content };
+            let room = admit(&attempt);
+            self.calls.edit(&id.call, |call| {
+                call.attempts = id.earlier;
+                call.set_state(CallbackState::Scheduled);
+                call.due_at = Some(cx.now + timeout + GRACE);
+                if room.is_none() {
+                    let message = "too many calls to the same receiver are under way";
+                    call.back_off(cx, &Outcome::error("RESOURCE_EXHAUSTED", message));
+                }
+            });
+            begun.extend(room.map(|room| (attempt, room)));
+        }
+        begun
+    }
+
+    pub fn end_attempt(&mut self, cx: &Context, id: AttemptId, outcome: Outcome) {
+        // An operation whose time ran out a moment ago must not succeed.
+        self.wake(cx);
+        let Some(call) = self.calls.get(&id.call).filter(|call| call.due_at.is_some()) else { return };
+        let outcome = outcome.within_limits(cx);
+        if outcome.verdict() == Verdict::Missed && !self.gives_up_on(call) {
+            if call.attempts == id.earlier {
+                self.calls.edit(&id.call, |call| call.back_off(cx, &outcome));
+            }
+        } else if call.callback.is_some() {
+            self.calls.edit(&id.call, |call| call.end_with(cx, outcome.failure.as_ref()));
+        } else if id.call < 0 {
+            self.take_cancel_outcome(cx, -id.call, outcome);
+        } else {
+            self.take_outcome(cx, id.call, outcome);
+        }
+    }
+
+    pub(super) fn link_to(&self, cx: &Context, reference: link::workflow_event::Reference) -> nexus::Link {
+        let WorkflowExecution { workflow_id, run_id } = self.execution();
+        let (namespace, reference) = (cx.namespace.name().to_owned(), Some(reference));
+        crate::nexus::links::to_url(&link::WorkflowEvent { namespace, workflow_id, run_id, reference })
+    }
+}

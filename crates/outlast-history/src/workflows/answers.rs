@@ -1,0 +1,51 @@
+//! The tasks that are stored nowhere, and whose callers wait in memory for a worker's answer.
+
+use std::collections::BTreeMap;
+
+use outlast_core::Slot;
+use outlast_proto::token::TaskToken;
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+/// A token's namespace and stamp.
+type Key = (i64, u64);
+
+#[derive(Default)]
+pub struct Answers<T>(Mutex<BTreeMap<Key, (Slot, oneshot::Sender<T>)>>);
+
+pub struct Expected<'a, T> {
+    answers: &'a Answers<T>,
+    key: Key,
+    answer: oneshot::Receiver<T>,
+}
+
+impl<T> Answers<T> {
+    /// `slot` is the one whose owner the worker's answer will look for.
+    pub fn expect(&self, token: &TaskToken, slot: Slot) -> Expected<'_, T> {
+        let (key, (reply, answer)) = ((token.namespace, token.stamp), oneshot::channel());
+        self.0.lock().insert(key, (slot, reply));
+        Expected { answers: self, key, answer }
+    }
+
+    pub fn take(&self, token: &TaskToken) -> Option<oneshot::Sender<T>> {
+        self.0.lock().remove(&(token.namespace, token.stamp)).map(|(_, reply)| reply)
+    }
+
+    /// The callers of the others look for another way.
+    pub fn keep(&self, is_held: impl Fn(Slot) -> bool) {
+        self.0.lock().retain(|_, (slot, _)| is_held(*slot));
+    }
+}
+
+impl<T> Expected<'_, T> {
+    /// Gives nothing if the task never reached a worker, or its slot has moved.
+    pub async fn answer(mut self) -> Option<T> {
+        (&mut self.answer).await.ok()
+    }
+}
+
+impl<T> Drop for Expected<'_, T> {
+    fn drop(&mut self) {
+        self.answers.0.lock().remove(&self.key);
+    }
+}

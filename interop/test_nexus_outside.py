@@ -1,0 +1,212 @@
+"""Nexus over HTTP, against servers that these tests start on loopback."""
+
+import asyncio
+import json
+import queue
+import threading
+from collections import namedtuple
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlencode
+
+import pytest
+from temporalio.api.enums.v1 import CallbackState
+from temporalio.client import Client
+
+import servers
+from by_hand import Hand, command, failure, finish
+from nexus_by_hand import Nexus, chain, payload
+from support import PATIENCE_S, eventually, refused
+
+pytestmark = pytest.mark.outlast_only("it has no list of the URLs that endpoints may have")
+
+Heard = namedtuple("Heard", "path headers body")
+JSON = {"content-type": "application/json"}
+
+
+class Web(ThreadingHTTPServer):
+    """Gives its `answers` in turn, and then 503."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Answering)
+        self.url, self.heard, self.answers = f"http://127.0.0.1:{self.server_port}", queue.Queue(), []
+
+    async def next(self):
+        return await asyncio.to_thread(self.heard.get, timeout=PATIENCE_S)
+
+
+class Answering(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers.get("content-length", 0)))
+        status, headers, text = self.server.answers.pop(0) if self.server.answers else (503, {}, "")
+        self.server.heard.put(Heard(self.path, self.headers, body))
+        self.send_response(status)
+        for name, value in {**headers, "content-length": len(text)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    do_GET = do_POST
+
+
+def serve():
+    with Web() as web:
+        threading.Thread(target=web.serve_forever, args=[0.02]).start()
+        yield web
+        web.shutdown()
+
+
+web, elsewhere = pytest.fixture(serve, name="web"), pytest.fixture(serve, name="elsewhere")
+
+
+def allowing(folder, urls):
+    server = servers.outlast(folder, {"nexus_allowed_urls": urls})
+    server.argv += ["--set", f"nexus_callback_url=http://{server.http_address}/nexus/callback"]
+    return server
+
+
+@pytest.fixture
+def outlast(tmp_path, web):
+    with allowing(tmp_path, f"{web.url}/nexus") as server:
+        yield server
+
+
+@pytest.fixture
+async def nexus(outlast, web):
+    return await Nexus(await Client.connect(outlast.address)).open(f"{web.url}/nexus/")
+
+
+def call_back(server, token, state, body):
+    link = HTTPConnection(server.http_address)
+    headers = JSON | {"temporal-callback-token": token, "nexus-operation-state": state}
+    link.request("POST", "/nexus/callback", body, headers)
+    return link.getresponse().status
+
+
+async def test_by_default_no_url_is_allowed(client, hand, web):
+    with refused("INVALID_ARGUMENT", "nexus_allowed_urls"):
+        await Nexus(client).open(web.url)
+    with refused("INVALID_ARGUMENT", "nexus_allowed_urls"):
+        await hand.start(completion_callbacks=[{"nexus": {"url": web.url}}])
+
+
+async def test_only_urls_under_the_list_are_taken(nexus, web, elsewhere):
+    for url in [f"{elsewhere.url}/nexus", web.url, f"{web.url}/nexus2", f"{web.url}/nexus/../admin"]:
+        with refused("INVALID_ARGUMENT", "nexus_allowed_urls"):
+            await Nexus(nexus.client).open(url)
+        with refused("INVALID_ARGUMENT", "nexus_allowed_urls"):
+            await nexus.handler.start(completion_callbacks=[{"nexus": {"url": url}}])
+
+
+async def test_a_url_that_has_left_the_list_is_not_called(outlast, nexus, web, elsewhere):
+    outlast.argv += ["--set", f"nexus_allowed_urls={elsewhere.url}"]
+    outlast.restart()
+    nexus.caller.client = await Client.connect(outlast.address)
+    await nexus.caller.begin(nexus.operation())
+    pending = await eventually(nexus.pending, lambda it: it.attempt)
+    assert "nexus_allowed_urls" in pending.last_attempt_failure.message
+    assert web.heard.empty()
+
+
+@pytest.mark.parametrize("status", [302, 307])
+async def test_no_redirect_is_followed(nexus, web, elsewhere, status):
+    web.answers += [(status, {"location": f"{elsewhere.url}/nexus"}, "")] * 20
+    await nexus.caller.begin(nexus.operation())
+    pending = await eventually(nexus.pending, lambda it: it.attempt)
+    assert "redirect" in pending.last_attempt_failure.message
+    assert elsewhere.heard.empty()
+
+
+async def test_names_and_headers_cannot_steer_a_request(nexus, web):
+    web.answers += [(200, {"content-type": "application/json; charset=utf-8"}, '"paid"')]
+    steering = {
+        "service": "a/b?c",
+        "operation": "%2e d#",
+        "nexus_header": {"Host": "other.test", "trace": "7"},
+    }
+    await nexus.caller.begin(nexus.operation(**steering))
+    heard = await web.next()
+    assert heard.path.split("?")[0] == "/nexus/a%2Fb%3Fc/%252e%20d%23"
+    assert (f"http://{heard.headers['host']}", heard.headers["trace"], heard.body) == (web.url, "7", b"7")
+    assert (await nexus.caller.wait_for("NexusOperationCompleted")).result == payload("paid")
+    await nexus.caller.decide(nexus.operation(service=".."), nexus.operation(nexus_header={"a": "b\r\nc: d"}))
+    await eventually(nexus.story, lambda story: story.count("Failed") == 2)
+    assert web.heard.empty()
+
+
+async def test_a_response_past_the_limit_fails_the_operation(nexus, web):
+    web.answers += [(200, JSON, "7" * (3 << 20)), (200, JSON, "7" * (5 << 20))]
+    await nexus.caller.begin(nexus.operation(), nexus.operation())
+    failed = await eventually(lambda: nexus.caller.events("NexusOperationFailed"), lambda all: len(all) == 2)
+    assert all("exceeds size limit" in str(event) for event in failed)
+
+
+async def test_only_the_token_that_was_sent_ends_an_operation_and_only_once(outlast, nexus, web):
+    web.answers += [(201, JSON, '{"token": "ticket", "state": "running"}')]
+    await nexus.caller.begin(nexus.operation())
+    heard = await web.next()
+    assert heard.path.endswith(urlencode({"callback": f"http://{outlast.http_address}/nexus/callback"}))
+    token = heard.headers["nexus-callback-temporal-callback-token"]
+    await nexus.caller.event("NexusOperationStarted")
+    for wrong in ["", token[:-2], token[::-1]]:
+        assert call_back(outlast, wrong, "succeeded", "1") == 400
+    assert call_back(outlast, token, "running", "1") == 400
+    assert call_back(outlast, token, "failed", '{"message": "no funds"}') == 200
+    assert call_back(outlast, token, "succeeded", "1") == 404
+    assert await nexus.story() == ["Scheduled", "Started", "Failed"]
+    assert (await nexus.caller.wait_for("NexusOperationFailed")).failure.cause.message == "no funds"
+
+
+async def test_a_callback_is_retried_until_it_is_heard(nexus, web):
+    web.answers += [(503, {}, ""), (200, {}, "")]
+    callback = {"nexus": {"url": f"{web.url}/nexus/done", "header": {"Order": "7"}}}
+    failing = command("fail_workflow_execution", failure=failure("no funds"))
+    await nexus.handler.begin(failing, completion_callbacks=[callback])
+    for heard in [await web.next(), await web.next()]:
+        assert (heard.headers["order"], heard.headers["nexus-operation-state"]) == ("7", "failed")
+        assert json.loads(heard.body)["details"] == {"applicationFailureInfo": {"type": "Trouble"}}
+    succeeded = CallbackState.CALLBACK_STATE_SUCCEEDED
+    await eventually(nexus.handler.describe, lambda it: it.callbacks[0].state == succeeded)
+
+
+async def test_a_server_that_never_hears_does_not_keep_a_workflow_from_deletion(nexus, web):
+    hand = Hand(nexus.client, "doomed")
+    await hand.begin(finish(), completion_callbacks=[{"nexus": {"url": f"{web.url}/nexus"}}])
+    await web.next()
+    await hand.call("delete_workflow_execution", workflow_execution=hand.execution)
+    await eventually(hand.is_gone)
+
+
+async def test_a_temporal_server_can_be_the_handler(tmp_path):
+    loopback = [{"Pattern": "127.0.0.1:*", "AllowInsecure": True}]
+    temporal = servers.temporal(tmp_path, {"component.callbacks.allowedAddresses": loopback})
+    with temporal, allowing(tmp_path, f"http://{temporal.http_address}") as outlast:
+        far = await Nexus(await Client.connect(temporal.address)).open()
+        url = f"http://{temporal.http_address}{far.endpoint.url_prefix}"
+        near = await Nexus(await Client.connect(outlast.address)).open(url)
+        await near.caller.begin(near.operation())
+        task = await far.take()
+        assert task.request.start_operation.payload == payload(7)
+        await far.back(task)
+        links = task.request.start_operation.links
+        await far.answer(task, async_success={"operation_token": "ticket", "links": links})
+        started = await near.caller.event("NexusOperationStarted")
+        assert [link.workflow_event.workflow_id for link in started.links] == [near.caller.id]
+
+        await near.caller.decide(near.cancellation())
+        await far.answer(await far.take())
+        await near.caller.event("NexusOperationCancelRequestCompleted")
+        await far.handler.decide(command("cancel_workflow_execution"))
+        canceled = await near.caller.wait_for("NexusOperationCanceled")
+        assert chain(canceled.failure)[1:] == [("canceled", "operation canceled")]
+
+        await near.caller.decide(near.operation())
+        await far.answer(await far.take(), failure=failure("no funds"))
+        await near.caller.event("NexusOperationFailed")
+        await near.caller.decide(near.operation())
+        await far.refuse(await far.take(), "BAD_REQUEST")
+        failed = await eventually(
+            lambda: near.caller.events("NexusOperationFailed"), lambda all: len(all) == 2
+        )
+        causes = [chain(event.nexus_operation_failed_event_attributes.failure)[1:] for event in failed]
+        assert causes == [[("application", "no funds")], [("nexus_handler", "no")]]
