@@ -12,6 +12,7 @@ use outlast_store::{Edit, Fate};
 
 use super::ledger::{self, Effect, Entry, Family, LEDGER, Mark, TICK};
 use crate::journal::{self, checksum, ensure, note};
+use crate::workload::operations;
 use crate::workload::operator::SCRATCH;
 use crate::world::clock;
 
@@ -141,6 +142,21 @@ fn check_event(name: &str, run: &Entry, index: usize) {
             let has_arrived = ledger::read(&to, |family| family.took(&effect).is_some());
             let is_reported = matches!(outcome, ExternalWorkflowExecutionSignaledEventAttributes(_));
             ensure!(has_arrived || !is_reported, "{name} hears that {to} has {effect:?}, which it lacks");
+        }
+        (_, NexusOperationCompletedEventAttributes(done)) => {
+            let is_its_own = done.result.as_ref().is_some_and(|it| it.data == done.request_id.as_bytes());
+            let has_completed = |run: &Entry| run.now().status == WorkflowExecutionStatus::Completed;
+            let is_backed = ledger::read(&operations::backer_id(&done.request_id), |it| {
+                it.runs.iter().any(has_completed)
+            });
+            ensure!(
+                is_its_own || is_backed,
+                "operation {begun_by} of {name} gets a result that nobody gave it"
+            );
+        }
+        (_, NexusOperationTimedOutEventAttributes(_)) => {
+            let is_lost = !run.is_from_reset && time(event) - time(beginning) >= operations::PATIENCE;
+            ensure!(!is_lost, "operation {begun_by} of {name} never gets its outcome");
         }
         (_, ChildWorkflowExecutionCompletedEventAttributes(done)) => {
             let WorkflowExecution { workflow_id, run_id } =

@@ -36,6 +36,7 @@ fn left_to_do(Machine { address, record, .. }: &Machine) -> Option<String> {
         Kind::RUN => match Run::restore(state).expect(valid) {
             run if run.is_open() => "is open",
             run if run.has_mail() => "has messages to send",
+            run if run.has_calls() => "has callbacks to make",
             _ if RETENTION.get() == SHORT_RETENTION => "has not expired",
             _ => {
                 return TABLES.with_borrow(|tables| {

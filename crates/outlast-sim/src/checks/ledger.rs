@@ -162,6 +162,7 @@ pub fn awaited(events: &[HistoryEvent]) -> BTreeMap<i64, &HistoryEvent> {
             awaited.remove(&id);
         } else if let ActivityTaskScheduled
         | TimerStarted
+        | NexusOperationScheduled
         | StartChildWorkflowExecutionInitiated
         | SignalExternalWorkflowExecutionInitiated
         | RequestCancelExternalWorkflowExecutionInitiated = event.event_type()
@@ -178,6 +179,8 @@ pub fn ended_by(event: &HistoryEvent) -> Option<i64> {
     match event.event_type() {
         ActivityTaskStarted | ActivityTaskCancelRequested | ChildWorkflowExecutionStarted => None,
         WorkflowTaskStarted | WorkflowTaskCompleted | WorkflowTaskTimedOut | WorkflowTaskFailed => None,
+        NexusOperationStarted | NexusOperationCancelRequested => None,
+        NexusOperationCancelRequestCompleted | NexusOperationCancelRequestFailed => None,
         _ => event.get_initial_command_event_id(),
     }
 }

@@ -2,6 +2,7 @@
 
 mod api;
 pub mod clients;
+pub mod operations;
 pub mod operator;
 pub mod workers;
 mod workflow;

@@ -29,6 +29,7 @@ pub async fn set_up() {
     insist(&request!(RegisterNamespaceRequest { workflow_execution_retention_period }), &[]).await;
     let search_attributes = [(ATTRIBUTE.to_owned(), IndexedValueType::Int.into())].into();
     insist(&request!(AddSearchAttributesRequest { search_attributes }), &[]).await;
+    super::operations::set_up().await;
     set_limits().await;
 }
 

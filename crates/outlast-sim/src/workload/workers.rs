@@ -26,6 +26,10 @@ pub fn start() -> Process {
     for _ in 0..fastrand::u8(1..3) {
         process.spawn(poll(request!(PollActivityTaskQueueRequest { task_queue: queue(QUEUE) }), do_activity));
     }
+    process.spawn(poll(
+        request!(PollNexusTaskQueueRequest { task_queue: queue(QUEUE) }),
+        super::operations::do_task,
+    ));
     process
 }
 
@@ -70,7 +74,7 @@ pub async fn fetch_history(
 }
 
 /// Returns whether the task is still to be answered.
-async fn dawdle() -> bool {
+pub async fn dawdle() -> bool {
     if strikes("worker answers late", 0.04) {
         dice::wait(500..6000).await;
     }

@@ -24,6 +24,8 @@ const BUSY_TASKS: usize = 3;
 pub struct Decision<'a> {
     depth: u8,
     awaited: BTreeMap<i64, &'a HistoryEvent>,
+    /// Later events are new to this task.
+    previous_started_id: i64,
     /// Whether one of the commands will have an outcome.
     has_begun: bool,
     pub commands: Vec<Command>,
@@ -37,6 +39,8 @@ const STEPS: &[(&str, usize, Step)] = &[
     ("activity", 8, |it| it.begin(activity())),
     ("timer", 4, |it| it.begin(timer())),
     ("child", 4, |it| it.child()),
+    ("Nexus operation", 3, |it| it.begin(super::operations::operation(it.offspring()?))),
+    ("cancel a Nexus operation", 1, |it| it.cancel_operation()),
     ("signal another workflow", 3, |it| it.signal()),
     ("cancel another workflow", 2, |it| it.cancel_workflow()),
     ("cancel a timer or activity", 3, |it| it.cancel_own()),
@@ -53,8 +57,14 @@ pub fn decide<'a>(task: &PollWorkflowTaskQueueResponse, history: &'a [HistoryEve
     let depth =
         task.workflow_type.as_ref().and_then(|kind| kind.name.parse().ok()).expect("types are numbers");
     let (commands, messages) = Default::default();
-    let mut decision =
-        Decision { depth, awaited: ledger::awaited(history), has_begun: false, commands, messages };
+    let mut decision = Decision {
+        depth,
+        awaited: ledger::awaited(history),
+        previous_started_id: task.previous_started_event_id,
+        has_begun: false,
+        commands,
+        messages,
+    };
     let count = |kind| history.iter().filter(|event| event.event_type() == kind).count();
     let is_busy = count(EventType::WorkflowTaskCompleted) < BUSY_TASKS;
     decision.handle_updates(task, history);
@@ -157,6 +167,15 @@ impl Decision<'_> {
             }
             _ => None,
         }
+    }
+
+    /// Only a new one, since none may be cancelled twice.
+    fn cancel_operation(&mut self) -> Option<CommandKind> {
+        let mut new = self.awaited.range(self.previous_started_id..);
+        let (&scheduled_event_id, _) =
+            new.find(|(_, it)| it.event_type() == EventType::NexusOperationScheduled)?;
+        self.awaited.remove(&scheduled_event_id);
+        self.begin(RequestCancelNexusOperationCommandAttributes { scheduled_event_id }.into())
     }
 
     fn close(&mut self) {
