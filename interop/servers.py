@@ -35,6 +35,8 @@ TEMPORAL_HASTE: Mapping[str, object] = {
     "matching.numTaskqueueReadPartitions": 1,
     "matching.numTaskqueueWritePartitions": 1,
     "system.refreshNexusEndpointsMinWait": "0s",
+    "matching.wv.VersionDrainageStatusRefreshInterval": "1s",
+    "matching.wv.VersionDrainageStatusVisibilityGracePeriod": "3s",
 }
 
 

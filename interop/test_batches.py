@@ -169,7 +169,7 @@ async def test_activities_are_changed_unpaused_and_reset(tenant, batch):
     assert await pending(other) == (False, 2, 60)
 
 
-async def test_priority_is_set_and_a_versioning_override_is_refused(tenant, cli):
+async def test_priority_is_set(tenant):
     first, second = await tenant.started(2)
     options = {"priority": {"priority_key": 1}}
     change = {"workflow_execution_options": options, "update_mask": {"paths": ["priority"]}}
@@ -177,8 +177,6 @@ async def test_priority_is_set_and_a_versioning_override_is_refused(tenant, cli)
     assert await tenant.outcome() == (1, 0)
     infos = [(await hand.describe()).workflow_execution_info for hand in (first, second)]
     assert [info.priority.priority_key for info in infos] == [1, 0]
-    override = "workflow update-options --versioning-override-behavior auto_upgrade --yes --query"
-    assert "is not supported" in await cli(override, EVERY, status=1)
 
 
 async def test_list_describe_and_terminate(tenant, cli):

@@ -7,6 +7,7 @@ use std::time::Duration;
 use outlast_proto::api::*;
 use prost::Message;
 
+use crate::deployment::Lane;
 use crate::state::Row;
 use crate::tally::{AttemptOutcome, Tally};
 use crate::time::tighter;
@@ -63,6 +64,8 @@ pub struct Activity {
     /// Kept once an operator has changed `options` under the running attempt.
     #[prost(message, optional, boxed, tag = 30)]
     pub options_at_start: Option<Box<ActivityOptions>>,
+    #[prost(uint64, tag = 40)]
+    pub lane: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
@@ -127,7 +130,7 @@ impl Activity {
     /// Its place in the backlog, if it belongs there.
     pub fn task(&self, namespace: NamespaceKey) -> Option<Task> {
         self.is_waiting_for_worker().then(|| Task {
-            queue: queue_of(namespace, &self.options),
+            queue: queue_of(namespace, &self.options).in_lane(Lane(self.lane)),
             priority: self.options.priority.clone().unwrap_or_default(),
             ready_at: self.ready_at,
             id: self.scheduled_event_id,

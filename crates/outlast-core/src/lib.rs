@@ -8,6 +8,7 @@ mod activity;
 pub mod batch;
 pub mod calendar;
 mod context;
+pub mod deployment;
 mod error;
 mod events;
 mod limits;

@@ -134,6 +134,12 @@ limits! {
     namespace_polls = 40_000,
     /// Most workflows a second that a namespace's backfills start under AllowAll.
     backfill_starts_per_second = 100,
+    /// Most worker deployments in a namespace.
+    deployments = 100,
+    /// Most versions of a deployment. The oldest that is out of use makes way for a new one.
+    deployment_versions = 100,
+    /// Most task queues of a version, counting each type.
+    version_queues = 100,
     /// Most batches that may run at once in a namespace.
     batches = 10,
     /// The rate of a batch that asks for none.

@@ -52,6 +52,9 @@ pub struct Namespace {
     pub endpoints: crate::nexus::Registry,
     #[prost(message, optional, tag = 30)]
     pub copied: Option<Copied>,
+    /// Once set, it stays: tasks may still wait in the lanes that it made.
+    #[prost(message, optional, boxed, tag = 40)]
+    pub deployments: Option<Box<crate::deployment::Registry>>,
 }
 
 /// The latest copy that the namespace came through.

@@ -100,9 +100,9 @@ impl NamespaceKey {
 }
 
 impl QueueId {
-    /// All kinds of one name are together.
+    /// All kinds and lanes of one name are together.
     pub fn slot(&self) -> Slot {
-        Role::Matching.slot_of(&self.name)
+        Role::Matching.slot_of(self.split().1)
     }
 }
 

@@ -10,6 +10,8 @@ use crate::{Context, Limits, Result, require, span};
 /// Ten thousand years, the range of a protobuf duration.
 pub const DURATION_MAX: Duration = Duration::from_secs(315_576_000_000);
 
+pub(crate) const RESERVED_QUEUES: &str = "/_sys/";
+
 /// Protobuf parsers stop at 100 levels, and an event and its envelopes add some.
 const CAUSES_MAX: usize = 80;
 
@@ -43,11 +45,18 @@ pub fn known<E: TryFrom<i32>>(field: &str, value: i32) -> Result<E> {
     E::try_from(value).map_err(|_| crate::Error::Invalid(format!("{field} has the unknown value {value}")))
 }
 
+pub fn queue_name(limits: &Limits, field: &str, value: &str) -> Result<()> {
+    require!(
+        !value.starts_with(RESERVED_QUEUES),
+        "{field} starts with the reserved prefix {RESERVED_QUEUES}"
+    );
+    name(limits, field, value)
+}
+
 /// A normal queue, for work to be sent to.
 pub fn task_queue(limits: &Limits, queue: &mut Option<TaskQueue>) -> Result<()> {
     let queue = queue.get_or_insert_default();
-    name(limits, "task_queue.name", &queue.name)?;
-    require!(!queue.name.starts_with("/_sys/"), "task_queue.name starts with the reserved prefix /_sys/");
+    queue_name(limits, "task_queue.name", &queue.name)?;
     queue.set_kind(TaskQueueKind::Normal);
     Ok(())
 }

@@ -62,6 +62,7 @@ impl Frontend {
         let shared = &frontend.engine.shared;
         shared.cluster.register::<forward::Forward>(&frontend);
         calls::register(shared);
+        calls::deployments::register(&frontend);
         frontend
     }
 

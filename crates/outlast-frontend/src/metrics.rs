@@ -120,7 +120,7 @@ async fn count_backlog(shared: &Shared) -> Result<Registry> {
         add(
             namespace,
             queue.kind,
-            if place < NAMED_QUEUES_MAX { &queue.name } else { "" },
+            if place < NAMED_QUEUES_MAX { queue.split().1 } else { "" },
             count,
             now - oldest,
         );

@@ -13,6 +13,9 @@ use prost::{Message, Name};
 use crate::admission::Purpose;
 use crate::call::Call;
 
+pub const USE_DEPLOYMENTS: &str = ". Temporal has deprecated it; use worker deployments instead \
+    (SetWorkerDeploymentCurrentVersion, or `temporal worker deployment`)";
+
 type Handler = Box<dyn Fn(Call, Bytes) -> BoxFuture<'static, Result<Bytes>> + Send + Sync>;
 
 pub struct Route {
@@ -80,8 +83,7 @@ impl Routes {
     }
 
     pub fn find(&self, path: &str) -> Result<&Route> {
-        let unknown = || Error::Unimplemented(format!("{:.200} is not implemented by Outlast", method(path)));
-        self.0.get(path).ok_or_else(unknown)
+        self.0.get(path).ok_or_else(|| unimplemented(method(path)))
     }
 
     #[cfg(test)]
@@ -92,4 +94,12 @@ impl Routes {
 
 pub fn method(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or_default()
+}
+
+fn unimplemented(method: &str) -> Error {
+    let is_superseded =
+        ["BuildIdCompatibility", "VersioningRules", "Reachability"].iter().any(|it| method.ends_with(it))
+            || (method.contains("Deployment") && !method.contains("WorkerDeployment"));
+    let advice = if is_superseded { USE_DEPLOYMENTS } else { "" };
+    Error::Unimplemented(format!("{method:.200} is not implemented by Outlast{advice}"))
 }

@@ -18,6 +18,7 @@ const ARRIVALS_MAX: usize = 1024;
 pub struct Backlog {
     levels: [Level; RANKS as usize],
     pub added: [Meter; RANKS as usize],
+    pub dispatched: [Meter; RANKS as usize],
     /// With their owners, to be started.
     out: BTreeSet<(Line, Place)>,
     /// Set during a read: what has been offered since it began, and so may be missing from it.

@@ -8,6 +8,7 @@ mod level;
 mod limiter;
 mod queue;
 mod rate;
+mod team;
 mod until;
 mod window;
 mod workers;
@@ -18,6 +19,8 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use backlog::Backlog;
+use outlast_core::deployment::{Crew, Crews, Version};
 use outlast_core::queue::Policy;
 use outlast_core::{Error, NamespaceKey, QueueId, Result, Seat, Slots, Task, Ticket, Time};
 use outlast_proto::api::ResourceExhaustedCause;
@@ -63,6 +66,8 @@ pub struct Poll {
     pub identity: String,
     /// Names one run of one worker, or is empty.
     pub worker_key: String,
+    /// Of its worker, unless the queue is sticky.
+    pub version: Option<Version>,
     /// The tasks a second that its worker allows the whole queue.
     pub rate: Option<f64>,
     /// The queue is its worker's own.
@@ -74,6 +79,7 @@ pub struct Poll {
 /// A poll that waits. Dropping it ends the poll with no task.
 pub struct Poller<D: Send + 'static> {
     pub poll: Poll,
+    pub crew: Crew,
     number: u64,
     reply: oneshot::Sender<D>,
     /// For the task that it has been paired with.
@@ -125,6 +131,8 @@ pub struct Matching<D: Send + 'static> {
 struct State<D: Send + 'static> {
     queues: BTreeMap<QueueId, Queue<D>>,
     policies: BTreeMap<NamespaceKey, BTreeMap<QueueId, Arc<Policy>>>,
+    /// Only of the namespaces that have had a deployment.
+    crews: BTreeMap<NamespaceKey, BTreeMap<QueueId, Crews>>,
     departed_workers: BTreeMap<String, Instant>,
     polls_open: usize,
     polls_ever: u64,
@@ -139,6 +147,7 @@ impl<D: Send + 'static> Matching<D> {
         let state = State {
             queues: BTreeMap::new(),
             policies: BTreeMap::new(),
+            crews: BTreeMap::new(),
             departed_workers: BTreeMap::new(),
             polls_open: 0,
             polls_ever: 0,
@@ -159,8 +168,9 @@ impl<D: Send + 'static> Matching<D> {
         let (reply, mut delivery) = oneshot::channel();
         let (id, until) = (poll.queue.clone(), poll.until.clone());
         let Some(number) = self.state.lock().open_poll(&poll, self.polls_max)? else { return Ok(None) };
-        let open = OpenPoll { matching: self, queue: &id, number };
-        self.put_back_poller(Poller { poll, number, reply, permit: None });
+        let crew = Crew::of(poll.version.as_ref());
+        let open = OpenPoll { matching: self, queue: &id, crew, number };
+        self.put_back_poller(Poller { poll, crew, number, reply, permit: None });
         let delivery = match until.run(&mut delivery).await {
             Some(delivery) => delivery,
             None => {
@@ -179,14 +189,14 @@ impl<D: Send + 'static> Matching<D> {
     /// As for [`Owner::start`], it must be kept until the start is committed.
     pub fn claim(self: &Arc<Self>, task: &Task) -> Option<Poller<D>> {
         let mut state = self.state.lock();
-        let poller = state.queues.get_mut(&task.queue)?.claim(task)?;
+        let poller = state.queues.get_mut(&*task.queue.whole())?.claim(task)?;
         Some(Poller { permit: Some(self.permit(&state, task)), ..poller })
     }
 
     /// Leave to start a task without a poll, if no limit applies to it and it would pass no other key's.
     pub fn permit_eager(self: &Arc<Self>, task: &Task) -> Option<Permit<D>> {
         let mut state = self.state.lock();
-        state.queue(&task.queue).start_eagerly(task).then(|| self.permit(&state, task))
+        state.queue(&task.queue.whole()).start_eagerly(task).then(|| self.permit(&state, task))
     }
 
     /// For a start that another node's queue has allowed.
@@ -195,7 +205,8 @@ impl<D: Send + 'static> Matching<D> {
     }
 
     fn permit(self: &Arc<Self>, state: &State<D>, task: &Task) -> Permit<D> {
-        let seat = || Seat { queue: task.queue.clone(), key: task.priority.fairness_key.clone() };
+        let seat =
+            || Seat { queue: task.queue.whole().into_owned(), key: task.priority.fairness_key.clone() };
         let (seat, _round) = task.takes_seat.then(|| ((self.clone(), seat()), state.round.clone())).unzip();
         Permit { seat, _round }
     }
@@ -213,7 +224,7 @@ impl<D: Send + 'static> Matching<D> {
     /// The next poller, ahead of the backlog. Gives nothing if the queue is another node's.
     pub async fn next_poller(self: &Arc<Self>, queue: &QueueId) -> Option<Poller<D>> {
         let (sender, poller) = oneshot::channel();
-        self.change(queue, true, |queue| queue.add_claimant(sender));
+        self.change(queue, true, |whole| whole.add_claimant(queue.lane(), sender));
         poller.await.ok()
     }
 
@@ -237,12 +248,12 @@ impl<D: Send + 'static> Matching<D> {
 
     /// The ticket's row has been committed, or its start has failed.
     pub fn offer(self: &Arc<Self>, ticket: Ticket) {
-        self.change(&ticket.task.queue.clone(), false, |queue| queue.backlog.offer(ticket));
+        self.change_backlog(&ticket.task.queue.clone(), |backlog| backlog.offer(ticket));
     }
 
     /// The ticket's row is gone.
     pub fn retire(self: &Arc<Self>, ticket: &Ticket) {
-        self.change(&ticket.task.queue, false, |queue| queue.backlog.retire(ticket));
+        self.change_backlog(&ticket.task.queue, |backlog| backlog.retire(ticket));
     }
 
     /// The seat's release has been committed.
@@ -270,8 +281,16 @@ impl<D: Send + 'static> Matching<D> {
         }
     }
 
-    pub fn was_polled_within(&self, queue: &QueueId, period: Duration) -> bool {
-        self.state.lock().queues.get(queue).is_some_and(|queue| queue.was_polled_within(period))
+    /// Says who serves the namespace's queues.
+    pub fn route(self: &Arc<Self>, namespace: NamespaceKey, crews: Option<BTreeMap<QueueId, Crews>>) {
+        let mut state = self.state.lock();
+        let Some(crews) = crews else { return drop(state.crews.remove(&namespace)) };
+        state.crews.insert(namespace, crews.clone());
+        let ids: Vec<_> = state.queues.keys().filter(|id| id.namespace == namespace).cloned().collect();
+        drop(state);
+        for id in ids {
+            self.change(&id, false, |queue| queue.set_crews(crews.get(&id).copied().unwrap_or_default()));
+        }
     }
 
     /// Each queue in memory, whether it is sticky, and the time since its last poll, if that was lately.
@@ -283,8 +302,18 @@ impl<D: Send + 'static> Matching<D> {
             .collect()
     }
 
-    pub fn status(&self, queue: &QueueId, now: Time) -> Status {
-        self.state.lock().queues.get(queue).map(|queue| queue.status(now)).unwrap_or_default()
+    /// By the crew that serves this lane.
+    pub fn was_polled_within(&self, lane: &QueueId, period: Duration) -> bool {
+        self.state
+            .lock()
+            .queues
+            .get(&*lane.whole())
+            .is_some_and(|it| it.was_polled_within(lane.lane(), period))
+    }
+
+    /// Of what one crew serves, or else of all.
+    pub fn status(&self, queue: &QueueId, only: Option<Crew>, now: Time) -> Status {
+        self.state.lock().queues.get(queue).map(|queue| queue.status(only, now)).unwrap_or_default()
     }
 
     /// Ends a worker's polls, and lets its sticky queue be skipped at once.
@@ -306,9 +335,13 @@ impl<D: Send + 'static> Matching<D> {
         state.owned = slots;
     }
 
+    fn change_backlog(self: &Arc<Self>, lane: &QueueId, change: impl FnOnce(&mut Backlog)) {
+        self.change(lane, false, |queue| queue.with_backlog(lane.lane(), change));
+    }
+
     /// Changes a queue, then does whatever that has made possible. Only a worker brings a queue into memory.
     fn change(self: &Arc<Self>, id: &QueueId, creates: bool, change: impl FnOnce(&mut Queue<D>)) {
-        let mut state = self.state.lock();
+        let (id, mut state) = (&*id.whole(), self.state.lock());
         if creates && !state.owned.contains(id.slot()) {
             return;
         }
@@ -342,9 +375,10 @@ impl<D: Send + 'static> Matching<D> {
 
     async fn read(self: Arc<Self>, id: QueueId, read: Read) {
         match read {
-            Read::Heads(heads) => {
+            Read::Heads(lane, heads) => {
+                let id = id.in_lane(lane);
                 let rows = patiently(&id, self.store.backlog(&id, heads.clone()).await).await;
-                self.change(&id, false, |queue| queue.backlog.end_read(&heads, rows));
+                self.change_backlog(&id, |backlog| backlog.end_read(&heads, rows));
             }
             Read::Seats(scopes) => {
                 if let Some(owner) = self.owner() {
@@ -376,7 +410,8 @@ impl<D: Send> State<D> {
                 self.queues_max = QUEUES_MAX.max(2 * self.queues.len());
             }
             let policy = self.policies.get(&id.namespace).and_then(|policies| policies.get(id));
-            self.queues.insert(id.clone(), Queue::new(policy.cloned().unwrap_or_default()));
+            let crews = self.crews.get(&id.namespace).map(|crews| crews.get(id).copied().unwrap_or_default());
+            self.queues.insert(id.clone(), Queue::new(policy.cloned().unwrap_or_default(), crews));
         }
         self.queues.get_mut(id).expect("it is there now")
     }
@@ -410,6 +445,7 @@ impl<D: Send> State<D> {
 struct OpenPoll<'a, D: Send + 'static> {
     matching: &'a Matching<D>,
     queue: &'a QueueId,
+    crew: Crew,
     number: u64,
 }
 
@@ -417,6 +453,10 @@ impl<D: Send> Drop for OpenPoll<'_, D> {
     fn drop(&mut self) {
         let mut state = self.matching.state.lock();
         state.polls_open -= 1;
-        state.queues.get_mut(self.queue).into_iter().for_each(|queue| queue.remove_poller(self.number));
+        state
+            .queues
+            .get_mut(self.queue)
+            .into_iter()
+            .for_each(|queue| queue.remove_poller(self.crew, self.number));
     }
 }

@@ -1,37 +1,37 @@
-//! One task queue's pollers, and their pairing with its tasks.
+//! One task queue, and the pairing of its tasks with its pollers.
+//!
+//! Each lane has a backlog of its own, so a crew that is away holds up no other. They share the limits.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use outlast_core::deployment::{Crew, Crews, Lane};
 use outlast_core::queue::{Policy, RANKS, WHOLE_QUEUE};
 use outlast_core::{Task, Ticket, Time};
+use outlast_proto::api::PollerInfo;
 use outlast_store::Heads;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use crate::backlog::{Backlog, slot};
-use crate::level::Next;
+use crate::level::{Next, earlier};
 use crate::limiter::{Limiter, Vacancy};
-use crate::rate::Meter;
+use crate::team::Team;
 use crate::{MEMORY, Poll, Poller};
 
-const IDENTITIES_MAX: usize = 1000;
-
 pub struct Queue<D: Send + 'static> {
-    pub backlog: Backlog,
     pub limiter: Limiter,
     pub is_sticky: bool,
-    /// Longest waiting first.
-    pollers: BTreeMap<u64, Poller<D>>,
-    /// Callers who each want the next poller.
-    claimants: VecDeque<oneshot::Sender<Poller<D>>>,
-    polled_at: Option<Instant>,
-    /// When each last polled, and the rate that it asked for.
-    identities: BTreeMap<String, (Time, Option<f64>)>,
+    crews: Crews,
+    backlogs: BTreeMap<Lane, Box<Backlog>>,
+    teams: BTreeMap<Crew, Team<D>>,
+    /// Callers who each want the next poller of a lane.
+    claimants: VecDeque<(Lane, oneshot::Sender<Poller<D>>)>,
     /// When a rate limit that holds pollers back is looked at again.
     alarm: Option<Instant>,
-    dispatched: [Meter; RANKS as usize],
+    /// Lanes take turns, from the one after this.
+    served_last: Lane,
 }
 
 /// What a queue wants done.
@@ -43,15 +43,14 @@ pub struct Progress<D: Send + 'static> {
 
 /// A queue makes one at a time, and hands out no task meanwhile: it might not be the right one.
 pub enum Read {
-    Heads(Heads),
+    Heads(Lane, Heads),
     Seats(Vec<String>),
 }
 
 /// What only memory knows of a queue.
 #[derive(Default)]
 pub struct Status {
-    /// Each recent poller's identity, when it last polled, and the rate that it asked for.
-    pub pollers: Vec<(String, Time, Option<f64>)>,
+    pub pollers: Vec<PollerInfo>,
     pub worker_rate: Option<f64>,
     pub is_throttled: bool,
     /// For each rank, the tasks added and dispatched in a second.
@@ -59,50 +58,57 @@ pub struct Status {
 }
 
 impl<D: Send> Queue<D> {
-    pub fn new(policy: Arc<Policy>) -> Self {
-        let (backlog, pollers, claimants, identities, dispatched, is_sticky) = Default::default();
-        let limiter = Limiter::new(policy);
-        Self {
-            backlog,
-            limiter,
-            is_sticky,
-            pollers,
-            claimants,
-            identities,
-            dispatched,
-            polled_at: None,
+    pub fn new(policy: Arc<Policy>, crews: Option<Crews>) -> Self {
+        let mut queue = Self {
+            limiter: Limiter::new(policy),
+            is_sticky: false,
+            crews: Crews::default(),
+            backlogs: [(Lane::MAIN, Box::default())].into(),
+            teams: BTreeMap::new(),
+            claimants: VecDeque::new(),
             alarm: None,
+            served_last: Lane::MAIN,
+        };
+        crews.into_iter().for_each(|crews| queue.set_crews(crews));
+        queue
+    }
+
+    pub fn set_crews(&mut self, crews: Crews) {
+        self.crews = crews;
+        Lane::UNPINNED.into_iter().for_each(|lane| _ = self.backlogs.entry(lane).or_default());
+    }
+
+    /// Only a worker brings a pinned lane into memory.
+    pub fn with_backlog(&mut self, lane: Lane, change: impl FnOnce(&mut Backlog)) {
+        if let Some(backlog) = self.backlogs.get_mut(&lane) {
+            change(backlog);
         }
     }
 
     pub fn add_poller(&mut self, poller: Poller<D>) {
-        let Poll { identity, now, rate, .. } = &poller.poll;
-        (self.limiter.worker_rate, self.is_sticky) = (*rate, poller.poll.is_sticky);
-        self.polled_at = Some(Instant::now());
-        if let Some(last) = self.identities.get_mut(identity) {
-            *last = (*now, *rate);
-        } else {
-            self.identities.retain(|_, (last, _)| *now - *last < MEMORY);
-            self.identities
-                .extend((self.identities.len() < IDENTITIES_MAX).then(|| (identity.clone(), (*now, *rate))));
+        (self.limiter.worker_rate, self.is_sticky) = (poller.poll.rate, poller.poll.is_sticky);
+        if !self.teams.contains_key(&poller.crew) {
+            self.teams.retain(|_, team| team.was_polled_within(MEMORY));
+            self.backlogs.retain(|lane, backlog| {
+                Lane::UNPINNED.contains(lane) || backlog.is_busy() || self.teams.contains_key(&Crew(lane.0))
+            });
+            self.backlogs.entry(Lane::pinned(poller.crew)).or_default();
         }
-        self.pollers.insert(poller.number, poller);
+        self.teams.entry(poller.crew).or_insert_with(|| Team::new(poller.poll.version.clone())).add(poller);
     }
 
-    pub fn remove_poller(&mut self, number: u64) {
-        if self.pollers.remove(&number).is_some() {
-            self.polled_at = Some(Instant::now());
-        }
+    pub fn remove_poller(&mut self, crew: Crew, number: u64) {
+        self.teams.get_mut(&crew).and_then(|team| team.remove(number));
     }
 
     pub fn end_polls(&mut self, ends: impl Fn(&Poll) -> bool) {
-        self.pollers.retain(|_, poller| !ends(&poller.poll));
+        self.teams.values_mut().for_each(|team| team.pollers.retain(|_, poller| !ends(&poller.poll)));
     }
 
     /// Its only worker has gone for good.
     pub fn abandon(&mut self) {
-        self.pollers.clear();
-        self.polled_at = None;
+        self.end_polls(|_| true);
+        self.teams.values_mut().for_each(|team| team.polled_at = None);
     }
 
     pub fn disown(&mut self) {
@@ -110,34 +116,36 @@ impl<D: Send> Queue<D> {
         self.claimants.clear();
     }
 
-    pub fn add_claimant(&mut self, claimant: oneshot::Sender<Poller<D>>) {
-        self.claimants.retain(|waiting| !waiting.is_closed());
-        self.claimants.push_back(claimant);
+    pub fn add_claimant(&mut self, lane: Lane, claimant: oneshot::Sender<Poller<D>>) {
+        self.claimants.retain(|(_, waiting)| !waiting.is_closed());
+        self.claimants.push_back((lane, claimant));
     }
 
     pub fn claim(&mut self, task: &Task) -> Option<Poller<D>> {
-        let now = Instant::now();
-        let is_clear = !self.pollers.is_empty()
+        let (lane, now) = (task.queue.lane(), Instant::now());
+        let is_clear = self.teams.get_mut(&self.crews.serving(lane))?.first().is_some()
             && !self.is_reading()
             && self.limiter.allows(task, now)
-            && self.backlog.is_clear_for(task, &self.limiter, now);
-        let poller = is_clear.then(|| self.next_poller())??;
-        self.backlog.added[slot(task.rank())].mark(now);
-        self.begin_start(task, now);
+            && self.backlogs.get_mut(&lane)?.is_clear_for(task, &self.limiter, now);
+        let poller = is_clear.then(|| self.next_poller(lane))??;
+        self.with_backlog(lane, |backlog| backlog.added[slot(task.rank())].mark(now));
+        self.begin_start(lane, task, now);
         Some(poller)
     }
 
     pub fn start_eagerly(&mut self, task: &Task) -> bool {
-        let is_allowed = !self.limiter.applies_to(task) && !self.backlog.has_rivals_of(task);
+        let has_rivals = self.backlogs.get(&task.queue.lane()).is_some_and(|it| it.has_rivals_of(task));
+        let is_allowed = !self.limiter.applies_to(task) && !has_rivals;
         if is_allowed {
             self.limiter.begin_start(task, Instant::now());
         }
         is_allowed
     }
 
-    fn begin_start(&mut self, task: &Task, now: Instant) {
+    fn begin_start(&mut self, lane: Lane, task: &Task, now: Instant) {
         self.limiter.begin_start(task, now);
-        self.dispatched[slot(task.rank())].mark(now);
+        self.with_backlog(lane, |backlog| backlog.dispatched[slot(task.rank())].mark(now));
+        self.served_last = lane;
     }
 
     /// The start may have failed, or have been counted twice.
@@ -149,7 +157,7 @@ impl<D: Send> Queue<D> {
     pub fn vacate(&mut self, key: &str) {
         self.limiter.note_vacancy(key);
         if !key.is_empty() && self.limiter.policy.cap(key).is_some() {
-            self.backlog.unpark(key);
+            self.backlogs.values_mut().for_each(|backlog| backlog.unpark(key));
         }
     }
 
@@ -160,57 +168,64 @@ impl<D: Send> Queue<D> {
 
     pub fn distrust(&mut self) {
         self.limiter.forget_rooms();
-        self.backlog.distrust();
+        self.backlogs.values_mut().for_each(|backlog| backlog.distrust());
     }
 
     fn is_reading(&self) -> bool {
-        self.backlog.is_reading() || self.limiter.is_counting()
+        self.backlogs.values().any(|backlog| backlog.is_reading()) || self.limiter.is_counting()
     }
 
-    fn next_poller(&mut self) -> Option<Poller<D>> {
-        let (_, poller) = self.has_poller().then(|| self.pollers.pop_first())??;
-        self.polled_at = Some(Instant::now());
-        Some(poller)
+    fn next_poller(&mut self, lane: Lane) -> Option<Poller<D>> {
+        let team = self.teams.get_mut(&self.crews.serving(lane))?;
+        team.first().and_then(|number| team.remove(number))
     }
 
     fn has_poller(&mut self) -> bool {
-        while let Some(first) = self.pollers.first_entry().filter(|first| first.get().reply.is_closed()) {
-            first.remove();
+        self.teams.values_mut().any(|team| team.first().is_some())
+    }
+
+    fn serve_claimants(&mut self) {
+        let mut place = 0;
+        while let Some(&(lane, _)) = self.claimants.get(place)
+            && self.has_poller()
+        {
+            let Some(poller) = self.next_poller(lane) else {
+                place += 1;
+                continue;
+            };
+            if let Err(poller) = self.claimants.remove(place).expect("it was just seen").1.send(poller) {
+                self.add_poller(poller);
+            }
         }
-        !self.pollers.is_empty()
     }
 
     /// Serves claimants, and then as many tasks as pollers and limits allow.
     pub fn advance(&mut self) -> Progress<D> {
-        while !self.claimants.is_empty()
-            && let Some(poller) = self.next_poller()
-        {
-            if let Err(poller) = self.claimants.pop_front().expect("a claimant waits").send(poller) {
-                self.pollers.insert(poller.number, poller);
-            }
-        }
+        self.serve_claimants();
         let (mut progress, now) = (Progress { pairs: Vec::new(), read: None, alarm: None }, Instant::now());
         while !self.is_reading() && self.has_poller() {
-            match self.next(now) {
-                (rank, Next::Take(line)) => {
-                    let ticket =
-                        self.backlog.take(rank, &line, &self.limiter).expect("the line has a ticket");
-                    let (_, poller) = self.pollers.pop_first().expect("a poller waits");
-                    self.polled_at = Some(now);
-                    self.begin_start(&ticket.task, now);
+            let (lane, rank, next) = self.next(now);
+            let backlog = self.backlogs.get_mut(&lane).expect("the lane is in memory");
+            match next {
+                Next::Take(line) => {
+                    let ticket = backlog.take(rank, &line, &self.limiter).expect("the line has a ticket");
+                    let team = self.teams.get_mut(&self.crews.serving(lane)).expect("the lane has a team");
+                    let (_, poller) = team.pollers.pop_first().expect("a poller waits");
+                    team.polled_at = Some(now);
+                    self.begin_start(lane, &ticket.task, now);
                     progress.pairs.push((ticket, poller));
                 }
-                (rank, Next::ReadLine(line)) => {
-                    progress.read = Some(Read::Heads(self.backlog.begin_read(rank, Some(line), now)));
+                Next::ReadLine(line) => {
+                    progress.read = Some(Read::Heads(lane, backlog.begin_read(rank, Some(line), now)))
                 }
-                (rank, Next::ReadPage) => {
-                    progress.read = Some(Read::Heads(self.backlog.begin_read(rank, None, now)));
+                Next::ReadPage => {
+                    progress.read = Some(Read::Heads(lane, backlog.begin_read(rank, None, now)))
                 }
-                (_, Next::Count(scopes)) => {
+                Next::Count(scopes) => {
                     self.limiter.begin_count(&scopes);
                     progress.read = Some(Read::Seats(scopes));
                 }
-                (_, Next::Rest(until)) => {
+                Next::Rest(until) => {
                     progress.alarm =
                         until.filter(|until| self.alarm.is_none_or(|set| set <= now || *until < set));
                     self.alarm = progress.alarm.or(self.alarm);
@@ -222,39 +237,63 @@ impl<D: Send> Queue<D> {
     }
 
     /// The limits of the whole queue come before those of its keys.
-    fn next(&mut self, now: Instant) -> (i32, Next) {
+    fn next(&mut self, now: Instant) -> (Lane, i32, Next) {
         match (self.limiter.vacancy(WHOLE_QUEUE), self.limiter.wait(now)) {
-            (Vacancy::Free, None) => self.backlog.next(&self.limiter, now),
-            (Vacancy::Uncounted, None) => (RANKS, Next::Count(vec![WHOLE_QUEUE.to_owned()])),
-            (_, until) => (RANKS, Next::Rest(until)),
+            (Vacancy::Free, None) => self.next_of_lanes(now),
+            (Vacancy::Uncounted, None) => (Lane::MAIN, RANKS, Next::Count(vec![WHOLE_QUEUE.to_owned()])),
+            (_, until) => (Lane::MAIN, RANKS, Next::Rest(until)),
         }
     }
 
-    pub fn was_polled_within(&self, period: Duration) -> bool {
-        !self.pollers.is_empty() || self.polled_at.is_some_and(|at| at.elapsed() < period)
+    /// Of the lanes that have a poller, the one with the most urgent thing to do.
+    fn next_of_lanes(&mut self, now: Instant) -> (Lane, i32, Next) {
+        let (mut best, mut rest_until) = (None::<(Lane, i32, Next)>, None);
+        let turn = |lane: Lane, rank: i32| (rank, lane <= self.served_last);
+        for (&lane, backlog) in &mut self.backlogs {
+            if self.teams.get_mut(&self.crews.serving(lane)).and_then(Team::first).is_none() {
+                continue;
+            }
+            match (backlog.next(&self.limiter, now), &best) {
+                ((_, Next::Rest(until)), _) => rest_until = earlier(rest_until, until),
+                ((rank, _), Some((other, other_rank, _)))
+                    if turn(*other, *other_rank) <= turn(lane, rank) => {}
+                ((rank, next), _) => best = Some((lane, rank, next)),
+            }
+        }
+        best.unwrap_or((Lane::MAIN, RANKS, Next::Rest(rest_until)))
     }
 
     pub fn idle(&self) -> Option<Duration> {
-        if self.pollers.is_empty() { self.polled_at.map(|at| at.elapsed()) } else { Some(Duration::ZERO) }
+        self.teams.values().filter_map(Team::idle).min()
     }
 
-    pub fn status(&self, now: Time) -> Status {
-        let recent = self.identities.iter().filter(|(_, (last, _))| now - *last < MEMORY);
-        let instant = Instant::now();
-        let rates =
-            |slot: usize| (self.backlog.added[slot].rate(instant), self.dispatched[slot].rate(instant));
+    pub fn was_polled_within(&self, lane: Lane, period: Duration) -> bool {
+        self.teams.get(&self.crews.serving(lane)).is_some_and(|team| team.was_polled_within(period))
+    }
+
+    /// Of what one crew serves, or else of all.
+    pub fn status(&self, only: Option<Crew>, now: Time) -> Status {
+        let (instant, is_wanted) = (Instant::now(), |crew: Crew| only.is_none_or(|only| only == crew));
+        let teams = || self.teams.iter().filter(|(crew, _)| is_wanted(**crew)).map(|(_, team)| team);
+        let rates = |slot: usize| {
+            let served = self.backlogs.iter().filter(|(lane, _)| is_wanted(self.crews.serving(**lane)));
+            served.fold((0.0, 0.0), |(added, dispatched), (_, it)| {
+                (added + it.added[slot].rate(instant), dispatched + it.dispatched[slot].rate(instant))
+            })
+        };
         Status {
-            pollers: recent.map(|(identity, (last, rate))| (identity.clone(), *last, *rate)).collect(),
+            pollers: teams().flat_map(|team| team.recent(now)).collect(),
             worker_rate: self.limiter.worker_rate,
-            is_throttled: !self.pollers.is_empty() && self.alarm.is_some_and(|at| at > instant),
+            is_throttled: teams().any(|team| !team.pollers.is_empty())
+                && self.alarm.is_some_and(|at| at > instant),
             rates: std::array::from_fn(rates),
         }
     }
 
     pub fn is_in_use(&self, memory: Duration) -> bool {
-        self.was_polled_within(memory)
-            || self.backlog.is_busy()
+        self.teams.values().any(|team| team.was_polled_within(memory))
+            || self.backlogs.values().any(|backlog| backlog.is_busy())
             || self.limiter.is_busy()
-            || self.claimants.iter().any(|it| !it.is_closed())
+            || self.claimants.iter().any(|(_, it)| !it.is_closed())
     }
 }

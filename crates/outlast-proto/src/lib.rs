@@ -18,6 +18,7 @@ pub mod api {
         batch::v1::*,
         command::v1::{command::Attributes as CommandKind, *},
         common::v1::*,
+        deployment::v1::*,
         enums::v1::*,
         errordetails::v1::*,
         failure::v1::{failure::FailureInfo, *},

@@ -9,6 +9,7 @@ use prost_reflect::{DescriptorPool, DeserializeOptions, DynamicMessage, MessageD
 pub use temporalio_protos::temporal::api::{
     command::v1::{command::Attributes as CommandAttributes, *},
     common::v1::*,
+    deployment::v1::{WorkerDeploymentOptions, WorkerDeploymentVersion},
     enums::v1::*,
     failure::v1::{failure::FailureInfo, *},
     history::v1::{history_event::Attributes as Event, *},
@@ -17,7 +18,10 @@ pub use temporalio_protos::temporal::api::{
     schedule::v1::*,
     taskqueue::v1::{StickyExecutionAttributes, TaskQueue},
     update::v1 as update,
-    workflow::v1::{NewWorkflowExecutionInfo, WorkflowExecutionInfo},
+    workflow::v1::{
+        NewWorkflowExecutionInfo, VersioningOverride, WorkflowExecutionInfo, WorkflowExecutionOptions,
+        versioning_override,
+    },
     workflowservice::v1::*,
 };
 

@@ -48,6 +48,7 @@ mod definition;
 mod error;
 mod replay;
 mod retry;
+pub mod versioning;
 pub mod worker;
 pub mod workflow;
 

@@ -4,7 +4,7 @@ use outlast_proto::api::start_batch_operation_request::Operation;
 use outlast_proto::api::*;
 
 use super::{Reset, Target};
-use crate::run::{ActivityChange, ActivitySelector, Run, check_signal, priority_after, signal_alias};
+use crate::run::{ActivityChange, ActivitySelector, Run, check_signal, signal_alias, workflow_options_after};
 use crate::{Alias, Context, Error, Family, Found, Result, require, validate};
 
 /// Doing one twice, as may happen after a crash, is like doing it once. The exception is resetting
@@ -127,7 +127,7 @@ impl Action {
             Self::Signal(request) => check_signal(cx, request),
             Self::Terminate(request) => validate::payload(cx, "details", request.details.as_ref()),
             Self::Cancel(_) | Self::Delete => Ok(()),
-            Self::SetOptions(request) => priority_after(Priority::default(), request).map(drop),
+            Self::SetOptions(request) => workflow_options_after(Default::default(), request).map(drop),
             Self::ChangeActivities(_, change) => change.check(),
             Self::Reset(reset) => reset.check(cx),
         }

@@ -59,7 +59,9 @@ impl Run {
         let mut next = start::first_attributes(cx, "", request);
         next.initiator =
             if command.initiator == 0 { ContinueAsNewInitiator::Workflow.into() } else { command.initiator };
+        self.bequeath(cx, command.initial_versioning_behavior, &mut next)?;
         let continued = WorkflowExecutionContinuedAsNewEventAttributes {
+            initial_versioning_behavior: command.initial_versioning_behavior,
             workflow_type: next.workflow_type.clone(),
             task_queue: next.task_queue.clone(),
             input: next.input.clone(),
@@ -130,11 +132,10 @@ impl Run {
         initiator: ContinueAsNewInitiator,
         attempt: i32,
     ) -> WorkflowExecutionStartedEventAttributes {
-        WorkflowExecutionStartedEventAttributes {
-            initiator: initiator.into(),
-            attempt,
-            ..self.origin.started.clone()
-        }
+        let mut next = self.origin.started.clone();
+        (next.initiator, next.attempt) = (initiator.into(), attempt);
+        self.repeat_versioning(&mut next);
+        next
     }
 
     fn cron_backoff(&self, cx: &Context) -> Option<Duration> {

@@ -12,7 +12,7 @@ use super::history::event;
 use super::outbox::{Answer, Envelope, Errand, Letter, Refusal, resolve_namespace};
 use super::seat::key_of;
 use super::task::SERVER_IDENTITY;
-use super::{Run, start};
+use super::{Run, start, versioning};
 use crate::state::Row;
 use crate::{Context, Error, Family, Result, validate};
 
@@ -148,6 +148,7 @@ impl Run {
             memo: request.memo,
             search_attributes: request.search_attributes,
             priority: request.priority,
+            versioning_override: request.versioning_override,
             parent_close_policy: close_policy.into(),
             control: command.control,
             workflow_task_completed_event_id: d.completed_id,
@@ -321,6 +322,11 @@ impl Family<Run> {
             started.parent_workflow_execution = Some(letter.from.clone());
             started.parent_initiated_event_id = letter.envelope.id;
             started.root_workflow_execution = Some(letter.root.clone());
+            if let Some(parent) =
+                letter.versioning.as_ref().filter(|_| letter.from_namespace.id == cx.namespace.id())
+            {
+                versioning::inherit(cx, parent, &letter.from_queue, Default::default(), started);
+            }
         }));
         run.working.awaits_parent = true;
         run.working.doubt = letter.doubt.clone();

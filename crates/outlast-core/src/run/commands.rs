@@ -10,6 +10,7 @@ use super::Run;
 use super::history::event;
 use super::task::Sticky;
 use crate::activity::server_failure;
+use crate::deployment::{self, Crew};
 use crate::{Context, Error, Machine, Result, require, validate, wire_span};
 
 /// How long tasks may do nothing but ask for another.
@@ -93,7 +94,9 @@ impl Run {
         token: &TaskToken,
         request: RespondWorkflowTaskCompletedRequest,
     ) -> Result<Result<Completion>> {
-        let sticky = check(cx, &request)?;
+        let version = deployment::of_worker(request.deployment_options.as_ref())?;
+        let crew = Crew::of(version.as_ref());
+        let sticky = check(cx, &request, crew)?;
         self.task_for(token)?;
         if sticky.as_ref().is_some_and(|sticky| self.must_replay(cx, sticky, &request.identity)) {
             return Ok(Err(Error::not_found(
@@ -117,8 +120,17 @@ impl Run {
             binary_checksum: request.binary_checksum.clone(),
             worker_version: request.worker_version_stamp.clone().or_else(|| {
                 let build_id = request.deployment_options.as_ref()?.build_id.clone();
-                (!build_id.is_empty()).then_some(WorkerVersionStamp { build_id, use_versioning: false })
+                let is_stamped = version.is_none() && !build_id.is_empty();
+                is_stamped.then_some(WorkerVersionStamp { build_id, use_versioning: false })
             }),
+            // Some SDKs send a default behavior though versioning is off.
+            versioning_behavior: if version.is_some() { request.versioning_behavior } else { 0 },
+            worker_deployment_name: request
+                .deployment_options
+                .as_ref()
+                .map(|it| it.deployment_name.clone())
+                .unwrap_or_default(),
+            deployment_version: version,
             sdk_metadata: request.sdk_metadata.clone(),
             metering_metadata: request.metering_metadata,
             ..Default::default()
@@ -146,8 +158,10 @@ impl Run {
             return self.fail_for_bad_command(cx, bad, attempt, decision.identity).map(Err);
         }
         completion.eager_activities = decision.eager_activities;
+        completion.eager_activities.retain(|id| self.steer_task(cx, *id) == crew);
 
-        match (is_forced, request.return_new_workflow_task) {
+        let returns_task = request.return_new_workflow_task && self.stays_with(cx, crew, is_forced);
+        match (is_forced, returns_task) {
             (false, _) => self.reject_unprocessed_updates(),
             (true, false) => self.recall_updates(),
             (true, true) => {}
@@ -155,11 +169,13 @@ impl Run {
         if self.is_open() && (self.flush() || is_forced) {
             self.ensure_task(cx);
         }
-        self.ensure_task_for_updates(cx, request.return_new_workflow_task);
+        self.ensure_task_for_updates(cx, returns_task);
         if self.has_task() {
             self.task_mut().heartbeats_since = heartbeats_since;
-            if request.return_new_workflow_task {
+            if returns_task {
                 self.start_task(cx, &decision.identity);
+                // It stays with its worker, wherever routing points.
+                self.task_mut().arrival = None;
                 completion.has_next_task = true;
             }
         }
@@ -306,7 +322,14 @@ impl Run {
 
 /// Checks the request's shape, and gives the stickiness that it asks for.
 #[expect(deprecated, reason = "workers still send their version in these fields")]
-fn check(cx: &Context, request: &RespondWorkflowTaskCompletedRequest) -> Result<Option<Sticky>> {
+fn check(cx: &Context, request: &RespondWorkflowTaskCompletedRequest, crew: Crew) -> Result<Option<Sticky>> {
+    let behavior: VersioningBehavior = validate::known("versioning_behavior", request.versioning_behavior)?;
+    require!(
+        behavior == VersioningBehavior::Unspecified
+            || crew != Crew::default()
+            || request.deployment.is_some(),
+        "versioning_behavior needs deployment_options in the versioned mode"
+    );
     validate::length(&cx.limits, "identity", &request.identity)?;
     // These stay in the run's state as reset points, and pass to its successors.
     let stamped = request.worker_version_stamp.as_ref().map_or("", |stamp| &stamp.build_id);
@@ -314,6 +337,8 @@ fn check(cx: &Context, request: &RespondWorkflowTaskCompletedRequest) -> Result<
     validate::length(&cx.limits, "binary_checksum", &request.binary_checksum)?;
     validate::length(&cx.limits, "worker_version_stamp.build_id", stamped)?;
     validate::length(&cx.limits, "deployment_options.build_id", deployed)?;
+    let deployment = request.deployment_options.as_ref().map_or("", |options| &options.deployment_name);
+    validate::length(&cx.limits, "deployment_options.deployment_name", deployment)?;
     for (index, command) in request.commands.iter().enumerate() {
         let attributes = command.attributes.as_ref();
         let attributes =
@@ -328,10 +353,10 @@ fn check(cx: &Context, request: &RespondWorkflowTaskCompletedRequest) -> Result<
     else {
         return Ok(None);
     };
-    validate::name(&cx.limits, "sticky_attributes.worker_task_queue.name", &queue.name)?;
+    validate::queue_name(&cx.limits, "sticky_attributes.worker_task_queue.name", &queue.name)?;
     let wait = validate::duration("sticky_attributes.schedule_to_start_timeout", *schedule_to_start_timeout)?;
     let wait = if wait.is_zero() { STICKY_WAIT_DEFAULT } else { wait };
-    Ok(Some(Sticky { queue: queue.name.clone(), timeout: wire_span(wait) }))
+    Ok(Some(Sticky { queue: queue.name.clone(), timeout: wire_span(wait), crew: crew.0 }))
 }
 
 fn is_close(command: &CommandKind) -> bool {

@@ -29,6 +29,8 @@ impl Run {
             search_attributes: Some(SearchAttributes { indexed_fields: self.all_search_attributes() }),
             auto_reset_points: Some(self.reset_points.clone()),
             priority: recorded.priority.clone(),
+            versioning_info: self.versioning_info(),
+            worker_deployment_name: self.deployment_name().to_owned(),
             ..Default::default()
         }
     }

@@ -35,6 +35,7 @@ impl Run {
             || self.memo.is_changed()
             || self.search_attributes.is_changed()
             || self.reported.is_changed()
+            || self.is_versioning_changed()
     }
 }
 

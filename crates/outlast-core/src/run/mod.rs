@@ -32,6 +32,7 @@ mod start;
 mod task;
 mod timer;
 mod update;
+mod versioning;
 
 use std::time::Duration;
 
@@ -44,7 +45,7 @@ pub use attempt::{Attempt, AttemptId, Content};
 pub use chain::as_continued;
 pub use check::Rebuild;
 pub use commands::Completion;
-pub(crate) use operator::priority_after;
+pub(crate) use operator::workflow_options_after;
 pub use operator::{ActivityChange, ActivitySelector};
 pub use outbox::{Answer, Letter, Refusal};
 pub use query::QueryRoute;
@@ -155,6 +156,8 @@ struct Recorded {
     /// The run that the latest reset made, and so the one that wrote the events since.
     #[prost(string, tag = 16)]
     reset_as: String,
+    #[prost(message, optional, boxed, tag = 40)]
+    versioning: Option<Box<versioning::Versioning>>,
 }
 
 /// What history does not record.
@@ -201,6 +204,8 @@ struct Working {
     trouble: Option<report::Trouble>,
     #[prost(message, optional, boxed, tag = 40)]
     doubt: Option<Box<restore::Doubt>>,
+    #[prost(message, optional, boxed, tag = 49)]
+    upgrade: Option<Box<versioning::Upgrade>>,
 }
 
 /// How soon after a crash the outbox is taken up again.
@@ -373,7 +378,10 @@ impl Machine for Run {
             next.inherit_seat(previous);
         }
         family.next.iter().for_each(|_| cx.tally(Tally::RunStarted));
-        family.members().for_each(|run| run.report(cx));
+        for run in family.members() {
+            run.report(cx);
+            run.steer(cx);
+        }
     }
 
     fn save(&mut self, may_patch: bool) -> Option<Change> {

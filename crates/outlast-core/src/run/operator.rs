@@ -3,8 +3,8 @@
 use outlast_proto::api::{self, *};
 use prost::Message;
 
-use super::Run;
 use super::history::event;
+use super::{Run, versioning};
 use crate::activity::{self, Activity};
 use crate::{Context, Error, Result, Time, require, span, validate};
 
@@ -94,17 +94,28 @@ impl Run {
         cx: &Context,
         request: UpdateWorkflowExecutionOptionsRequest,
     ) -> Result<WorkflowExecutionOptions> {
-        let before = self.recorded.priority.clone().unwrap_or_default();
-        let priority = priority_after(before.clone(), &request)?;
+        let (priority, versioning_override) = (self.recorded.priority.clone(), self.versioning_override());
+        let before = WorkflowExecutionOptions { priority, versioning_override, ..Default::default() };
+        let mut after = workflow_options_after(before.clone(), &request)?;
         validate::length(&cx.limits, "identity", &request.identity)?;
         self.require_open()?;
-        if priority != before {
-            let (priority, identity) = (Some(priority), request.identity);
-            let updated =
-                WorkflowExecutionOptionsUpdatedEventAttributes { priority, identity, ..Default::default() };
+        if after.versioning_override != before.versioning_override {
+            self.resolve_override(cx, &mut after.versioning_override)?;
+        }
+        let moves = after.versioning_override != before.versioning_override;
+        let priority = after.priority.filter(|it| *it != before.priority.unwrap_or_default());
+        if moves || priority.is_some() {
+            let updated = WorkflowExecutionOptionsUpdatedEventAttributes {
+                priority,
+                unset_versioning_override: moves && after.versioning_override.is_none(),
+                versioning_override: after.versioning_override.filter(|_| moves),
+                identity: request.identity,
+                ..Default::default()
+            };
             self.admit(HistoryEvent { worker_may_ignore: true, ..event(cx, updated) });
         }
-        Ok(WorkflowExecutionOptions { priority: self.recorded.priority.clone(), ..Default::default() })
+        let (priority, versioning_override) = (self.recorded.priority.clone(), self.versioning_override());
+        Ok(WorkflowExecutionOptions { priority, versioning_override, ..Default::default() })
     }
 
     pub(super) fn on_options_updated(
@@ -119,6 +130,10 @@ impl Run {
         );
         if event.priority.is_some() {
             self.recorded.priority = event.priority.clone();
+        }
+        if event.unset_versioning_override || event.versioning_override.is_some() {
+            self.recorded.versioning.get_or_insert_default().versioning_override =
+                event.versioning_override.clone();
         }
     }
 
@@ -237,19 +252,24 @@ impl ActivityChange {
     }
 }
 
-pub(crate) fn priority_after(
-    mut priority: Priority,
+pub(crate) fn workflow_options_after(
+    mut options: WorkflowExecutionOptions,
     request: &UpdateWorkflowExecutionOptionsRequest,
-) -> Result<Priority> {
+) -> Result<WorkflowExecutionOptions> {
     let mask = request.update_mask.as_ref().ok_or_else(|| Error::invalid("update_mask is not set"))?;
-    let wanted = request.workflow_execution_options.clone().unwrap_or_default().priority.unwrap_or_default();
+    let wanted = request.workflow_execution_options.clone().unwrap_or_default();
+    let priority = wanted.priority.unwrap_or_default();
     for path in &mask.paths {
-        require!(
-            set_priority(&mut priority, &wanted, &fold(path)),
-            "update_mask path {path:?} is not supported"
-        );
+        match fold(path).as_str() {
+            "versioningoverride" => options.versioning_override.clone_from(&wanted.versioning_override),
+            folded => require!(
+                set_priority(options.priority.get_or_insert_default(), &priority, folded),
+                "update_mask path {path:?} is not supported"
+            ),
+        }
     }
-    validate::priority(Some(&priority)).map(|()| priority)
+    versioning::normalise_override(&mut options.versioning_override)?;
+    validate::priority(options.priority.as_ref()).map(|()| options)
 }
 
 fn options_after(

@@ -92,6 +92,8 @@ pub struct Letter {
     pub enclosure: HistoryEvent,
     #[prost(message, optional, boxed, tag = 20)]
     pub(super) doubt: Option<Box<super::restore::Doubt>>,
+    #[prost(message, optional, boxed, tag = 40)]
+    pub(super) versioning: Option<Box<WorkflowExecutionVersioningInfo>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -215,6 +217,7 @@ impl Run {
                 parent_initiated_id: self.origin.started.parent_initiated_event_id,
                 enclosure: HistoryEvent::default(),
                 doubt: self.doubt_for_child(cx),
+                versioning: self.recorded.versioning.clone(),
             };
             (letter, source.map(|id| self.excerpt(id..id + 1)))
         })

@@ -8,6 +8,7 @@ use prost::Message;
 use super::{Recorded, Run};
 use crate::Context;
 use crate::activity::Activity;
+use crate::deployment::label;
 use crate::search::Value;
 
 const ENTRIES_MAX: usize = 50;
@@ -22,6 +23,11 @@ pub(super) struct Reported {
     pauses: Vec<String>,
     #[prost(string, repeated, tag = 3)]
     builds: Vec<String>,
+    #[prost(string, repeated, tag = 40)]
+    versions: Vec<String>,
+    /// A worker may name one though it has versioning off.
+    #[prost(string, tag = 41)]
+    pub deployment: String,
 }
 
 /// The workflow tasks that have gone wrong since one last completed.
@@ -79,6 +85,17 @@ impl Run {
 
     #[expect(deprecated, reason = "workers still send their version in this field")]
     pub(super) fn note_build(&mut self, completed: &WorkflowTaskCompletedEventAttributes) {
+        if self.reported.deployment != completed.worker_deployment_name {
+            self.reported.deployment.clone_from(&completed.worker_deployment_name);
+        }
+        if let Some(version) = completed.deployment_version.as_ref().map(label) {
+            if !self.reported.versions.contains(&version) {
+                let versions = &mut self.reported.versions;
+                versions.push(version);
+                versions.drain(..versions.len().saturating_sub(BUILDS_MAX));
+            }
+            return;
+        }
         if self.reported.builds.is_empty() {
             self.reported.builds.push("unversioned".to_owned());
         }
@@ -149,11 +166,16 @@ impl Run {
 
     /// The workflow's own, and the server's.
     pub(super) fn all_search_attributes(&self) -> HashMap<String, Payload> {
-        let Reported { problems, pauses, builds } = &*self.reported;
+        let Reported { problems, pauses, builds, versions, .. } = &*self.reported;
+        let builds = Vec::from_iter(self.pinned_build().into_iter().chain(builds.iter().cloned()));
         let mut fields = self.search_attributes.fields();
-        for (name, list) in
-            [("TemporalReportedProblems", problems), ("TemporalPauseInfo", pauses), ("BuildIds", builds)]
-        {
+        self.add_versioning_attributes(&mut fields);
+        for (name, list) in [
+            ("TemporalReportedProblems", problems),
+            ("TemporalPauseInfo", pauses),
+            ("BuildIds", &builds),
+            ("TemporalUsedWorkerDeploymentVersions", versions),
+        ] {
             if !list.is_empty() {
                 fields.insert(name.to_owned(), Value::KeywordList(list.clone()).into_payload());
             }

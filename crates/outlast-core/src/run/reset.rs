@@ -5,7 +5,7 @@ use prost::Message;
 
 use super::history::{event, outcome_links};
 use super::task::SERVER_IDENTITY;
-use super::{Run, no_such_run, update};
+use super::{Run, no_such_run, update, workflow_options_after};
 use crate::{Context, Error, Family, Limits, Result, Time, require, validate};
 
 const RESET_POINTS_MAX: usize = 20;
@@ -16,6 +16,7 @@ pub struct ResetPlan {
     /// The events before the reset point.
     pub kept: Vec<HistoryEvent>,
     pub reapplied: Reapplied,
+    afterwards: Vec<UpdateWorkflowExecutionOptionsRequest>,
 }
 
 /// Collects what happened after the reset point and must not be lost.
@@ -32,9 +33,20 @@ impl ResetPlan {
         validate::name(&cx.limits, "request_id", &request.request_id)?;
         validate::length(&cx.limits, "identity", &request.identity)?;
         validate::payload(cx, "reason", Some(&request.reason))?;
-        if !request.post_reset_operations.is_empty() {
-            return Err(Error::Unimplemented("post_reset_operations are not supported".into()));
-        }
+        let afterwards = request.post_reset_operations.iter().map(|operation| {
+            let Some(post_reset_operation::Variant::UpdateWorkflowOptions(it)) = operation.variant.clone()
+            else {
+                return Err(Error::Unimplemented("post_reset_operations can only update options".into()));
+            };
+            let update = UpdateWorkflowExecutionOptionsRequest {
+                workflow_execution_options: it.workflow_execution_options,
+                update_mask: it.update_mask,
+                identity: request.identity.clone(),
+                ..Default::default()
+            };
+            workflow_options_after(Default::default(), &update).map(|_| update)
+        });
+        let afterwards = afterwards.collect::<Result<_>>()?;
         let kept = |kind| !request.reset_reapply_exclude_types().any(|excluded| excluded == kind);
         let old_style = request.reset_reapply_type();
         let reapplied = Reapplied {
@@ -45,7 +57,7 @@ impl ResetPlan {
             events: Vec::new(),
             bytes: 0,
         };
-        Ok(Self { request, kept: Vec::new(), reapplied })
+        Ok(Self { request, kept: Vec::new(), reapplied, afterwards })
     }
 
     /// The id of the first event that is not kept.
@@ -111,7 +123,7 @@ fn require_room(limits: &Limits, events: usize, bytes: usize) -> Result<()> {
 impl Family<Run> {
     /// The step's alias names the base run. Gives the new run's id.
     pub fn reset(&mut self, cx: &Context, plan: ResetPlan) -> Result<String> {
-        let ResetPlan { request, kept, reapplied } = plan;
+        let ResetPlan { request, kept, reapplied, afterwards } = plan;
         let (base, run_id) = (self.found().ok_or_else(no_such_run)?, cx.new_id());
         let mut run = Run::blank(base.namespace(), run_id.clone());
         run.working.scheduled_by.clone_from(&base.working.scheduled_by);
@@ -147,6 +159,7 @@ impl Family<Run> {
         run.remember_start(base.start_request_id(), EventType::WorkflowExecutionStarted, 1);
         run.remember_start(request.request_id, EventType::WorkflowTaskFailed, failed_id);
         reapplied.events.into_iter().for_each(|event| run.reapply(cx, event));
+        afterwards.into_iter().try_for_each(|update| run.set_options(cx, update).map(drop))?;
         base.working.reset_run_id = run_id.clone();
         if let Some(current) = self.current.as_mut().filter(|current| current.is_open()) {
             if current.first_run_id() == run.first_run_id() {
@@ -238,7 +251,8 @@ impl Run {
         at: Time,
         completed: &WorkflowTaskCompletedEventAttributes,
     ) {
-        let build_id = completed.worker_version.as_ref().map_or("", |version| &version.build_id);
+        let stamped = completed.worker_version.as_ref().map_or("", |version| &version.build_id);
+        let build_id = completed.deployment_version.as_ref().map_or(stamped, |version| &version.build_id);
         let checksum = &completed.binary_checksum;
         let is_same =
             |point: &ResetPointInfo| point.build_id == build_id && point.binary_checksum == *checksum;

@@ -5,8 +5,8 @@ use std::time::Duration;
 use outlast_proto::api::*;
 use prost::Message;
 
-use super::Run;
 use super::history::event;
+use super::{Run, versioning};
 use crate::calendar::Cron;
 use crate::state::Row;
 use crate::time::{earliest, tighter};
@@ -56,11 +56,13 @@ pub(super) fn normalise(cx: &Context, request: &mut StartWorkflowExecutionReques
     validate::user_metadata(request.user_metadata.as_ref())?;
     validate::causes(request.continued_failure.as_ref())?;
     search::normalise(&cx.namespace, &mut request.search_attributes)?;
+    versioning::normalise_override(&mut request.versioning_override)?;
+    let queue = request.task_queue.as_ref().map_or("", |queue| &queue.name);
+    versioning::vet_override(cx, &request.versioning_override, queue)?;
+    request.request_eager_execution =
+        request.request_eager_execution && versioning::is_for_starter(cx, request)?;
     request.retry_policy.iter_mut().try_for_each(retry::normalise)?;
     super::callback::normalise(cx, request)?;
-    if request.versioning_override.is_some() {
-        return Err(Error::Unimplemented("versioning_override is not supported".into()));
-    }
 
     let execution = validate::duration("workflow_execution_timeout", request.workflow_execution_timeout)?;
     let run = tighter(validate::duration("workflow_run_timeout", request.workflow_run_timeout)?, execution);
@@ -154,6 +156,7 @@ pub(super) fn first_attributes(
         completion_callbacks: request.completion_callbacks,
         identity: request.identity,
         priority: request.priority,
+        versioning_override: request.versioning_override,
         eager_execution_accepted: request.request_eager_execution,
         attempt: 1,
         original_execution_run_id: run_id.to_owned(),
@@ -341,6 +344,7 @@ impl Run {
     ) {
         self.upsert_memo(&attributes.memo);
         self.upsert_search_attributes(&attributes.search_attributes);
+        self.begin_versioning(attributes);
         let mut started = attributes.clone();
         *self.reset_points = started.prev_auto_reset_points.take().unwrap_or_default();
         started.continued_failure = None;

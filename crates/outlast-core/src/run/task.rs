@@ -13,6 +13,7 @@ use prost::Message;
 use super::history::event;
 use super::{Recorded, Run, Working};
 use crate::activity::shorten;
+use crate::deployment::Lane;
 use crate::tally::{StickyOutcome, Tally};
 use crate::{Context, Error, Excerpt, QueueId, Result, Task, Time, span, validate, wire_span};
 
@@ -53,6 +54,11 @@ pub(super) struct WorkflowTask {
     /// Since when tasks have done nothing but heartbeat.
     #[prost(message, optional, tag = 13)]
     pub heartbeats_since: Option<Time>,
+    #[prost(uint64, tag = 40)]
+    pub lane: u64,
+    /// The version that has started it, if that has yet to say how it treats the run.
+    #[prost(message, optional, boxed, tag = 41)]
+    pub arrival: Option<Box<WorkerDeploymentVersion>>,
 }
 
 impl WorkflowTask {
@@ -67,6 +73,8 @@ pub(super) struct Sticky {
     pub queue: String,
     #[prost(message, optional, tag = 2)]
     pub timeout: Option<api::Duration>,
+    #[prost(uint64, tag = 40)]
+    pub crew: u64,
 }
 
 /// A workflow or query task, but for the reading of its history.
@@ -103,10 +111,10 @@ impl Run {
     pub(super) fn queued_task(&self, working: &Working, recorded: &Recorded) -> Option<Task> {
         let task = working.task.as_ref().filter(|_| recorded.closed_at.is_none())?;
         (task.started_id == 0 && task.backoff_until.is_none() && recorded.pause.is_none()).then(|| Task {
-            queue: self.workflow_queue(match task.sticky_queue.as_str() {
-                "" => self.task_queue(),
-                sticky => sticky,
-            }),
+            queue: match task.sticky_queue.as_str() {
+                "" => self.normal_queue().in_lane(Lane(task.lane)),
+                sticky => self.workflow_queue(sticky),
+            },
             priority: recorded.priority.clone().unwrap_or_default(),
             ready_at: task.scheduled_at,
             id: 0,
@@ -234,6 +242,7 @@ impl Run {
             suggest_continue_as_new: !reasons.is_empty(),
             suggest_continue_as_new_reasons: reasons,
             history_size_bytes: self.recorded.history_bytes,
+            target_worker_deployment_version_changed: self.note_task_version(cx),
             ..Default::default()
         };
         let is_unwritten = !self.task_mut().unwritten.is_empty();
@@ -448,5 +457,6 @@ impl Run {
         self.working.trouble = None;
         self.note_reset_point(id, at, completed);
         self.note_build(completed);
+        self.adopt_version(completed);
     }
 }

@@ -47,6 +47,7 @@ pub const PREDEFINED: &[(&str, Type)] = &[
     ("BatcherUser", Type::Keyword),
     ("BinaryChecksums", Type::KeywordList),
     ("BuildIds", Type::KeywordList),
+    (crate::deployment::PINNED_ATTRIBUTE, Type::Keyword),
     ("TemporalChangeVersion", Type::KeywordList),
     ("TemporalNamespaceDivision", Type::Keyword),
     ("TemporalPauseInfo", Type::KeywordList),
@@ -54,6 +55,10 @@ pub const PREDEFINED: &[(&str, Type)] = &[
     ("TemporalSchedulePaused", Type::Bool),
     ("TemporalScheduledById", Type::Keyword),
     ("TemporalScheduledStartTime", Type::Datetime),
+    ("TemporalUsedWorkerDeploymentVersions", Type::KeywordList),
+    ("TemporalWorkerDeployment", Type::Keyword),
+    ("TemporalWorkerDeploymentVersion", Type::Keyword),
+    ("TemporalWorkflowVersioningBehavior", Type::Keyword),
 ];
 
 pub fn find(attributes: &[(&str, Type)], name: &str) -> Option<Type> {

@@ -4,6 +4,7 @@ mod activities;
 mod attributes;
 mod batches;
 mod credentials;
+pub mod deployments;
 mod namespaces;
 mod nexus;
 mod polls;
@@ -35,6 +36,7 @@ pub fn routes() -> Routes {
     batches::add(&mut routes);
     attributes::add(&mut routes);
     credentials::add(&mut routes);
+    deployments::add(&mut routes);
     namespaces::add(&mut routes);
     nexus::add(&mut routes);
     polls::add(&mut routes);

@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
+use outlast_core::deployment::{self, Version};
 use outlast_core::{Error, QueueId, Result, require, validate};
 use outlast_matching::Poll;
 use outlast_proto::api::*;
 
 use super::queues::queue_id;
-use super::workers;
+use super::{deployments, workers};
 use crate::call::Call;
-use crate::routes::{Encoded, Routes};
+use crate::routes::{Encoded, Routes, USE_DEPLOYMENTS};
 
 const POLL_WAIT: Duration = Duration::from_secs(60);
 const POLL_TIMEOUT_MIN: Duration = Duration::from_secs(2);
@@ -23,11 +24,22 @@ macro_rules! poll {
     ($call:ident, $request:ident, $kind:ident) => {{
         #[expect(deprecated, reason = "workers still ask for versioning in the old way")]
         let old_way = $request.worker_version_capabilities.is_some_and(|version| version.use_versioning);
-        let mode = $request.deployment_options.map(|options| options.worker_versioning_mode());
-        let name = $request.task_queue.unwrap_or_default().name;
-        let queue = queue_id(&$call, &$request.namespace, TaskQueueType::$kind, name)?;
-        let is_versioned = old_way || mode == Some(WorkerVersioningMode::Versioned);
-        poll(&$call, queue, $request.identity, $request.worker_instance_key, is_versioned)?
+        let version = deployment::of_worker($request.deployment_options.as_ref())?;
+        if old_way && version.is_none() {
+            // Serving it as unversioned would hand it workflows that it cannot replay.
+            return Err(Error::Unimplemented(format!(
+                "versioning by build id is not implemented{USE_DEPLOYMENTS}"
+            )));
+        }
+        let named = $request.task_queue.unwrap_or_default();
+        // A sticky queue has one worker, whose version its runs know.
+        let version = version.filter(|_| named.kind() != TaskQueueKind::Sticky);
+        let queue = queue_id(&$call, &$request.namespace, TaskQueueType::$kind, named.name)?;
+        let poll = poll(&$call, queue, $request.identity, $request.worker_instance_key, version)?;
+        if let Some(version) = &poll.version {
+            Box::pin(deployments::enrol(&$call, &$request.namespace, &poll.queue, version)).await?;
+        }
+        poll
     }};
 }
 
@@ -36,18 +48,15 @@ fn poll(
     queue: QueueId,
     identity: String,
     worker_key: String,
-    is_versioned: bool,
+    version: Option<Version>,
 ) -> Result<Poll> {
     validate::length(call.limits(), "identity", &identity)?;
     validate::length(call.limits(), "worker_instance_key", &worker_key)?;
     if call.timeout().is_some_and(|timeout| timeout < POLL_TIMEOUT_MIN) {
         return Err(Error::Precondition(format!("a poll needs a deadline of at least {POLL_TIMEOUT_MIN:?}")));
-    } else if is_versioned {
-        // Serving it as unversioned would hand it workflows that it cannot replay.
-        return Err(Error::Unimplemented("worker versioning is not implemented by Outlast".into()));
     }
     let (now, until) = (call.shared().world.now(), call.long_poll(POLL_WAIT));
-    Ok(Poll { queue, identity, worker_key, rate: None, is_sticky: false, now, until })
+    Ok(Poll { queue, identity, worker_key, version, rate: None, is_sticky: false, now, until })
 }
 
 async fn poll_workflow_task(call: Call, request: PollWorkflowTaskQueueRequest) -> Result<Encoded> {

@@ -1,9 +1,11 @@
 //! Describing task queues, and setting their limits.
 
+use outlast_core::deployment::Crew;
 use outlast_core::namespace::Namespace;
 use outlast_core::queue::{RANKS, WHOLE_QUEUE};
 use outlast_core::{Context, QueueId, Result, Time, require, validate, wire_span};
-use outlast_matching::{RATE_PERIOD, Status};
+use outlast_history::host::Shared;
+use outlast_matching::RATE_PERIOD;
 use outlast_proto::api::describe_task_queue_response::EffectiveRateLimit;
 use outlast_proto::api::*;
 use outlast_proto::own::{Caps, QueueCapsRequest, QueueCapsResponse, Usage};
@@ -17,7 +19,7 @@ pub fn add(routes: &mut Routes) {
 
 pub fn queue_id(call: &Call, namespace: &str, kind: TaskQueueType, name: String) -> Result<QueueId> {
     let namespace = call.key(namespace)?;
-    validate::name(call.limits(), "task_queue.name", &name)?;
+    validate::queue_name(call.limits(), "task_queue.name", &name)?;
     Ok(QueueId { namespace, kind, name })
 }
 
@@ -46,18 +48,14 @@ async fn describe_kind(
     let queue =
         queue_id(call, &request.namespace, kind, request.task_queue.clone().unwrap_or_default().name)?;
     call.shared().cluster.require(queue.slot())?;
-    let (policy, now) = (call.namespace(&request.namespace)?.policy(&queue), call.shared().world.now());
-    let status = call.shared().matching.status(&queue, now);
-    let pollers = status.pollers.iter().map(|(identity, at, rate)| PollerInfo {
-        identity: identity.clone(),
-        last_access_time: at.wire(),
-        rate_per_second: rate.unwrap_or_default(),
-        ..Default::default()
-    });
+    let namespace = call.namespace(&request.namespace)?;
+    let (policy, now) = (namespace.policy(&queue), call.shared().world.now());
+    let status = call.shared().matching.status(&queue, None, now);
     let rate = policy.rate().map(|rate| (rate, RateLimitSource::Api));
     let rate = rate.or(status.worker_rate.map(|rate| (rate, RateLimitSource::Worker)));
     let mut response = DescribeTaskQueueResponse {
-        pollers: pollers.collect(),
+        pollers: status.pollers,
+        versioning_info: namespace.registry().route(kind, &queue.name).map(|route| route.info.clone()),
         effective_rate_limit: rate.map(|(rate, source)| EffectiveRateLimit {
             requests_per_second: rate as f32,
             rate_limit_source: source.into(),
@@ -66,7 +64,7 @@ async fn describe_kind(
         ..Default::default()
     };
     if request.report_stats || request.include_task_queue_status {
-        let (total, by_rank) = stats(call, &queue, &status, now).await?;
+        let (total, by_rank) = stats(call.shared(), &queue, None).await?;
         response.task_queue_status = request.include_task_queue_status.then(|| TaskQueueStatus {
             backlog_count_hint: total.approximate_backlog_count,
             rate_per_second: rate.map_or(0.0, |(rate, _)| rate),
@@ -77,15 +75,21 @@ async fn describe_kind(
     Ok(response)
 }
 
-/// Of the whole queue, and of each rank that is in use.
-async fn stats(
-    call: &Call,
+/// Of all ranks together, and of each that is in use. It may be confined to what one crew serves.
+pub async fn stats(
+    shared: &Shared,
     queue: &QueueId,
-    status: &Status,
-    now: Time,
+    only: Option<Crew>,
 ) -> Result<(TaskQueueStats, Vec<(i32, TaskQueueStats)>)> {
+    let (now, mut sizes) = (shared.world.now(), Vec::new());
+    let status = shared.matching.status(queue, only, now);
     let recent_from = Time { micros: now.micros - RATE_PERIOD.as_micros() as i64 };
-    let sizes = call.shared().store.backlog_size(queue, recent_from).await?;
+    let lanes = shared.directory().by_key(queue.namespace).map(|it| it.registry().lanes(queue));
+    for (lane, crew) in lanes.unwrap_or_default() {
+        if only.is_none_or(|only| only == crew) {
+            sizes.extend(shared.store.backlog_size(&queue.clone().in_lane(lane), recent_from).await?);
+        }
+    }
     let of = |ranks: std::ops::RangeInclusive<i32>| {
         let sizes = || sizes.iter().filter(|size| ranks.contains(&size.rank));
         let rates =

@@ -78,9 +78,13 @@ async fn survey(call: Call, request: SurveyRequest) -> Result<SurveyResponse> {
                 TaskQueueType::Activity => shared.store.seats(&id, vec![WHOLE_QUEUE.to_owned()]).await?[0],
                 _ => 0,
             };
+            // Each lane of a queue adds to it.
+            let id = id.whole().into_owned();
             let queue = queues.entry((id.name.clone(), id.kind)).or_insert_with(|| unused(id));
-            (queue.backlog, queue.running) = (sizes.iter().map(|size| size.count).sum(), running);
-            queue.oldest = sizes.iter().map(|size| size.oldest).min().and_then(|oldest| oldest.wire());
+            queue.backlog += sizes.iter().map(|size| size.count).sum::<u64>();
+            queue.running += running;
+            let oldest = sizes.iter().map(|size| size.oldest).chain(queue.oldest.map(Into::into));
+            queue.oldest = oldest.min().and_then(|oldest| oldest.wire());
         }
     }
     let limit = |limit: usize| limit.try_into().unwrap_or(i64::MAX);

@@ -66,6 +66,13 @@ const RULES: &[(Need, &str)] = &[
          UnpauseWorkflowExecution UpdateActivityOptions UpdateSchedule UpdateTaskQueueConfig
          UpdateWorkflowExecutionOptions",
     ),
+    (Need::To(Right::Read), "DescribeWorkerDeployment DescribeWorkerDeploymentVersion ListWorkerDeployments"),
+    (
+        Need::Intervention,
+        "CreateWorkerDeployment CreateWorkerDeploymentVersion DeleteWorkerDeployment
+         DeleteWorkerDeploymentVersion SetWorkerDeploymentCurrentVersion SetWorkerDeploymentManager
+         SetWorkerDeploymentRampingVersion UpdateWorkerDeploymentVersionMetadata",
+    ),
     (
         Need::To(Right::Administer),
         "AddSearchAttributes DeleteNamespace DeprecateNamespace RegisterNamespace RemoveSearchAttributes
@@ -103,7 +110,7 @@ const FIELDS: &[(Meaning, &str)] = &[
     (
         Meaning::Subject,
         "workflow_id execution.workflow_id workflow_execution.workflow_id schedule_id job_id task_queue
-         spec.name",
+         spec.name deployment_name build_id deployment_version.deployment_name deployment_version.build_id",
     ),
 ];
 

@@ -33,6 +33,7 @@ impl Tenant for Shared {
         let mut directory = Arc::unwrap_or_clone(self.directory());
         for Key(gone) in known.keys().filter(|key| !versions.contains_key(key)) {
             self.matching.configure(NamespaceKey(*gone), &[]);
+            self.matching.route(NamespaceKey(*gone), None);
             directory.remove(NamespaceKey(*gone));
         }
         for namespace in changed.iter().map(Registration::namespace) {
@@ -41,6 +42,8 @@ impl Tenant for Shared {
         }
         (*self.directory.write(), *known) = (directory.into(), versions);
         self.directory_changed.notify_waiters();
+        // Afterwards, or runs would refuse the first pollers that they are offered.
+        changed.iter().map(Registration::namespace).for_each(|it| self.matching.route(it.key(), it.crews()));
         Ok(())
     }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use outlast_cluster::Request;
+use outlast_core::deployment::Crew;
 use outlast_core::{Alias, Error, NamespaceKey, QueueId, Result, Ticket};
 use outlast_proto::token::{TaskKind, TaskToken};
 use prost::Message;
@@ -39,6 +40,8 @@ pub struct StartTask {
     pub identity: String,
     #[prost(message, required, tag = 3)]
     pub warrant: Warrant,
+    #[prost(uint64, tag = 40)]
+    pub crew: u64,
 }
 
 #[derive(Message)]
@@ -65,7 +68,7 @@ impl Request for StartTask {
                 }
                 turn.after_commit(|| drop(permit));
             }
-            let delivery = workflows.start_queued(turn, &ticket.task, &self.identity);
+            let delivery = workflows.start_queued(turn, &ticket.task, &self.identity, Crew(self.crew))?;
             if delivery.is_none() {
                 let (shared, gone) = (shared.clone(), Item::Dequeued(ticket.clone()));
                 turn.after_commit(move || shared.tell_queue(gone));
@@ -152,11 +155,7 @@ impl Request for WasPolled {
 }
 
 impl Workflows {
-    pub(super) async fn was_polled_within(
-        self: &Arc<Self>,
-        queue: &QueueId,
-        period: Duration,
-    ) -> Result<bool> {
+    pub async fn was_polled_within(self: &Arc<Self>, queue: &QueueId, period: Duration) -> Result<bool> {
         let request = WasPolled { queue: queue.clone().into(), within_seconds: period.as_secs() };
         self.shared().cluster.ask(self, &request).await
     }

@@ -6,6 +6,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use outlast_cluster::LinkError;
+use outlast_core::deployment::Crew;
 use outlast_core::run::{ActivityOffer, Run, TaskOffer};
 use outlast_core::{Alias, Context, Error, QueueId, Result, Role, Task, Ticket, validate};
 use outlast_matching::{Owner, Poller};
@@ -247,17 +248,27 @@ impl Workflows {
         turn: &mut Turn<Self>,
         task: &Task,
         identity: &str,
-    ) -> Option<Delivery> {
-        let run = turn.family.found()?;
+        crew: Crew,
+    ) -> Result<Option<Delivery>> {
+        let Some(run) = turn.family.found() else { return Ok(None) };
         // A task whose time ran out a moment ago must not start.
         run.wake(&turn.cx);
-        run.has_queued(task).then(|| self.start_for(run, &turn.cx, turn.live, task, identity))
+        let wanted = run.steer_task(&turn.cx, task.id);
+        if !run.has_queued(task) {
+            return Ok(None);
+        } else if wanted != crew {
+            // The queue and the run have yet to hear of the same routing.
+            return Err(Error::Elsewhere(task.queue.slot()));
+        }
+        Ok(Some(self.start_for(run, &turn.cx, turn.live, task, identity)))
     }
 
     async fn start_here(self: &Arc<Self>, ticket: &Ticket, poller: Poller<Delivery>) -> Result<()> {
         let step =
             self.step(ticket.task.queue.namespace, &ticket.owner_name, Alias::Key(ticket.owner), |turn| {
-                if let Some(delivery) = self.start_queued(turn, &ticket.task, &poller.poll.identity) {
+                if let Some(delivery) =
+                    self.start_queued(turn, &ticket.task, &poller.poll.identity, poller.crew)?
+                {
                     turn.after_commit(|| poller.deliver(delivery));
                 } else {
                     let (matching, ticket) = (self.shared().matching.clone(), ticket.clone());
@@ -275,7 +286,7 @@ impl Workflows {
     async fn start_afar(self: &Arc<Self>, ticket: &Ticket, poller: Poller<Delivery>) -> Result<()> {
         let (shared, slot) = (self.shared(), Role::History.slot_of(&ticket.owner_name));
         let (identity, warrant) = (poller.poll.identity.clone(), shared.warrant());
-        let request = StartTask { ticket: ticket.clone().into(), identity, warrant };
+        let request = StartTask { ticket: ticket.clone().into(), identity, warrant, crew: poller.crew.0 };
         let started = match shared.cluster.owner(slot) {
             Some(node) => shared.cluster.ask_node(node, &request).await,
             None => Err(LinkError::NotSent(String::new())),

@@ -9,6 +9,7 @@ mod nexus;
 mod query;
 mod read;
 mod reset;
+mod steer;
 mod update;
 mod worker;
 
@@ -87,6 +88,7 @@ impl Workflows {
         afar::register(&workflows);
         nexus::register(&workflows);
         shared.cluster.register::<courier::Post>(&workflows);
+        shared.cluster.register::<steer::Steer>(&workflows);
         shared.matching.set_owner(Arc::downgrade(&workflows) as Weak<_>);
         workflows
     }

@@ -80,13 +80,13 @@ impl Workflows {
         let queue = self.on_run(namespace, &query.execution, |run, cx| {
             validate::payload(cx, "query.header", query.query.header.as_ref())?;
             validate::payload(cx, "query.query_args", query.query.query_args.as_ref())
-                .map(|()| run.normal_queue())
+                .map(|()| run.query_lane(cx).0)
         });
         let queue = queue.await?;
         let no_worker = || {
             Error::Precondition(format!(
                 "no poller seen for task queue {:?} recently, worker may be down",
-                queue.name
+                queue.split().1
             ))
         };
         let mut asking = std::pin::pin!(self.ask(&query));
@@ -111,7 +111,11 @@ impl Workflows {
             let (reply, held) = oneshot::channel();
             let routing = self.on_family(query.namespace, workflow_id, Alias::run(run_id), |turn| {
                 let run = turn.family.run()?;
-                let route = run.route_query(query.condition, query.give_up_at)?;
+                let mut route = run.route_query(query.condition, query.give_up_at)?;
+                if let QueryRoute::Alone { sticky, normal } = &mut route {
+                    let (lane, may_stick) = run.query_lane(&turn.cx);
+                    (*sticky, *normal) = (sticky.take().filter(|_| may_stick), lane);
+                }
                 if let QueryRoute::WithTask = route {
                     turn.live.0.retain(|_, (_, _, reply)| !reply.is_closed());
                     if turn.live.0.len() >= turn.cx.limits.held_queries {

@@ -33,7 +33,7 @@ async fn a_workers_rate_holds_until_the_operator_sets_one() {
     assert!(rig.matching.permit_eager(&rig.task(key(""))).is_none());
 
     let poll = rig.waiting(slow(PATIENCE / 2)).await;
-    assert!(rig.matching.status(&queue(), Default::default()).is_throttled);
+    assert!(rig.matching.status(&queue(), None, Default::default()).is_throttled);
     rig.set(|policy| policy.config.queue_rate_limit = rate(100.0));
     assert!(poll.await.unwrap().is_some());
 }

@@ -49,6 +49,7 @@ pub fn poll(wait: Duration) -> Poll {
         queue: queue(),
         identity,
         worker_key,
+        version: None,
         rate: None,
         is_sticky: false,
         now,

@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 
 use super::{Client, RunSummary, request_id, rpc};
 use crate::api::{self, Event, TimeoutType, UpdateWorkflowExecutionLifecycleStage as Stage, update};
+use crate::versioning::Override;
 use crate::{Data, Error, Query, Result, Signal, Update};
 
 /// A workflow whose result is an `O`. Messages go to the latest run with its id.
@@ -177,6 +178,22 @@ impl<O> WorkflowHandle<O> {
             ..Default::default()
         };
         rpc!(self.client, terminate_workflow_execution, request).await.map(drop)
+    }
+
+    /// Routes the workflow as given from its next task on, or with `None` as its workers say.
+    pub async fn set_versioning(&self, routing: Option<Override>) -> Result<()> {
+        let options = api::WorkflowExecutionOptions {
+            versioning_override: routing.map(Override::wire),
+            ..Default::default()
+        };
+        let request = api::UpdateWorkflowExecutionOptionsRequest {
+            namespace: self.client.namespace().into(),
+            workflow_execution: self.latest(),
+            workflow_execution_options: Some(options),
+            update_mask: Some(prost_wkt_types::FieldMask { paths: vec!["versioning_override".into()] }),
+            identity: self.client.identity().into(),
+        };
+        rpc!(self.client, update_workflow_execution_options, request).await.map(drop)
     }
 
     /// The state of the latest run.

@@ -8,6 +8,7 @@ use futures_util::future::BoxFuture;
 
 use super::{Client, Code, TaskQueue, WorkflowHandle, request_id, rpc};
 use crate::api::{self, WorkflowIdConflictPolicy};
+use crate::versioning::Override;
 use crate::{Context, Data, Definition, Error, ErrorKind, Result, Signal};
 
 /// The settings that a client and a parent share. The type has a `request` and an `encoded` method.
@@ -126,6 +127,12 @@ impl<O> Start<O> {
         self
     }
 
+    /// Routes the workflow as given, whatever its workers say.
+    pub fn versioning(mut self, routing: Override) -> Self {
+        self.request.versioning_override = Some(routing.wire());
+        self
+    }
+
     /// Signals the workflow, and starts it only if it is not running.
     pub fn with_signal<T: Data>(mut self, signal: Signal<T>, value: impl Borrow<T>) -> Self {
         let input = self.client.converter().arguments(value.borrow());
@@ -167,6 +174,7 @@ impl<O> Start<O> {
             retry_policy: start.retry_policy,
             memo: start.memo,
             search_attributes: start.search_attributes,
+            versioning_override: start.versioning_override,
             ..Default::default()
         })
     }
@@ -224,6 +232,7 @@ fn with_signal(
         memo: start.memo,
         search_attributes: start.search_attributes,
         workflow_start_delay: start.workflow_start_delay,
+        versioning_override: start.versioning_override,
         ..Default::default()
     }
 }

@@ -256,6 +256,7 @@ impl Run {
         if let Some(Event::WorkflowTaskStartedEventAttributes(attributes)) = &started.attributes {
             facts.history_bytes = attributes.history_size_bytes;
             facts.continue_as_new_suggested = attributes.suggest_continue_as_new;
+            facts.upgrade_available = attributes.target_worker_deployment_version_changed;
         }
         (facts.started_event_id, facts.time) = (started.event_id, Some(api::time(started.event_time)));
         scope::with(|scope| {

@@ -60,6 +60,7 @@ pub struct TaskFacts {
     pub time: Option<SystemTime>,
     pub history_bytes: i64,
     pub continue_as_new_suggested: bool,
+    pub upgrade_available: bool,
     pub replaying: bool,
     /// Whether every update that the task brought has reached its handler.
     pub updates_delivered: bool,

@@ -27,6 +27,7 @@ impl Engine {
             namespace: self.client.namespace().into(),
             task_queue: api::queue(&self.queue),
             worker_instance_key: self.sticky_queue.name.clone(),
+            deployment_options: self.deployment_options(),
             identity: self.client.identity().into(),
             ..Default::default()
         };

@@ -15,6 +15,7 @@ use super::{ActivityFn, Metrics, Settings, Worker};
 use crate::activity::Shared;
 use crate::client::{Code, rpc};
 use crate::replay::{Threads, Workflows};
+use crate::versioning::{Behavior, Version};
 use crate::{Client, Error, ErrorKind, Result, TaskQueue, api, join, race};
 
 /// How long each step of shutdown may take, apart from the wait for running tasks.
@@ -29,6 +30,8 @@ pub struct Engine {
     pub workflows: Arc<Workflows>,
     pub activities: HashMap<&'static str, Arc<ActivityFn>>,
     pub shared: Arc<Shared>,
+    version: Option<(Version, Behavior)>,
+    behaviors: HashMap<&'static str, Behavior>,
     pub threads: Threads,
     pub cache: Cache,
     pub counts: parking_lot::Mutex<Metrics>,
@@ -44,7 +47,15 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(worker: Worker) -> Arc<Self> {
-        let Worker { queue: TaskQueue { client, name }, settings, workflows, activities, shared } = worker;
+        let Worker {
+            queue: TaskQueue { client, name },
+            settings,
+            workflows,
+            activities,
+            shared,
+            version,
+            behaviors,
+        } = worker;
         let slots = |count: usize| Arc::new(Semaphore::new(count.min(Semaphore::MAX_PERMITS)));
         Arc::new(Self {
             sticky_queue: api::TaskQueue {
@@ -57,6 +68,8 @@ impl Engine {
             workflows: Arc::new(workflows),
             activities,
             shared: Arc::new(shared),
+            version,
+            behaviors,
             threads: Threads::new(settings.workflow_threads, settings.blocking_limit),
             cache: Cache::new(settings.cached_workflows_max),
             workflow_slots: slots(settings.workflow_tasks_max),
@@ -96,6 +109,20 @@ impl Engine {
         Ok(())
     }
 
+    pub fn deployment_options(&self) -> Option<api::WorkerDeploymentOptions> {
+        let Version { deployment: deployment_name, build_id } = self.version.as_ref()?.0.clone();
+        let worker_versioning_mode = api::WorkerVersioningMode::Versioned.into();
+        Some(api::WorkerDeploymentOptions { deployment_name, build_id, worker_versioning_mode })
+    }
+
+    pub fn behavior(&self, workflow: &str) -> api::VersioningBehavior {
+        match self.version.as_ref().map(|(_, default)| self.behaviors.get(workflow).unwrap_or(default)) {
+            Some(Behavior::Pinned) => api::VersioningBehavior::Pinned,
+            Some(Behavior::AutoUpgrade) => api::VersioningBehavior::AutoUpgrade,
+            None => api::VersioningBehavior::Unspecified,
+        }
+    }
+
     pub fn spawn(&self, slot: OwnedSemaphorePermit, task: impl Future<Output = ()> + Send + 'static) {
         self.tasks.spawn(self.killed.clone().run_until_cancelled_owned(Box::pin(task)).map(|_| drop(slot)));
     }
@@ -110,6 +137,15 @@ impl Engine {
         }
         if self.workflows.is_empty() && self.activities.is_empty() {
             return Err(Error::new("the worker has no workflows and no activities"));
+        }
+        match &self.version {
+            Some((version, _)) => version.check()?,
+            None if self.behaviors.is_empty() => {}
+            None => {
+                return Err(Error::new(
+                    "a workflow has a versioning behavior, but the worker has no version",
+                ));
+            }
         }
         let request =
             api::DescribeNamespaceRequest { namespace: self.client.namespace().into(), ..Default::default() };

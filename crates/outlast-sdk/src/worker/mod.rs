@@ -24,6 +24,7 @@ pub use metrics::Metrics;
 use crate::activity::Shared;
 use crate::api::Payloads;
 use crate::replay::{BLOCKING_LIMIT, Outcome, Workflows};
+use crate::versioning::{Behavior, Version};
 use crate::{ActivityContext, Context, Data, Definition, Replayer, Result, TaskQueue};
 
 type ActivityFn = dyn Fn(ActivityContext, Option<Payloads>) -> BoxFuture<'static, Outcome> + Send + Sync;
@@ -73,17 +74,30 @@ pub struct Worker {
     workflows: Workflows,
     activities: HashMap<&'static str, Arc<ActivityFn>>,
     shared: Shared,
+    version: Option<(Version, Behavior)>,
+    behaviors: HashMap<&'static str, Behavior>,
 }
 
 impl Worker {
     pub(crate) fn new(queue: TaskQueue) -> Self {
-        let (workflows, activities, shared) = Default::default();
-        Self { queue, settings: Settings::default(), workflows, activities, shared }
+        let (workflows, activities, shared, version, behaviors) = Default::default();
+        Self { queue, settings: Settings::default(), workflows, activities, shared, version, behaviors }
     }
 
     /// Replaces the default limits.
     pub fn settings(self, settings: Settings) -> Self {
         Self { settings, ..self }
+    }
+
+    /// Takes only the tasks that the server routes to `version`. See [`versioning`](crate::versioning).
+    pub fn version(self, version: Version, default: Behavior) -> Self {
+        Self { version: Some((version, default)), ..self }
+    }
+
+    /// Gives one workflow another behavior than the default of the worker's [version](Self::version).
+    pub fn behavior<I, O>(mut self, workflow: impl Definition<Context, I, O>, behavior: Behavior) -> Self {
+        self.behaviors.insert(workflow.name(), behavior);
+        self
     }
 
     /// Adds a workflow under its function's name.

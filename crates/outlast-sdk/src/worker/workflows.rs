@@ -36,6 +36,7 @@ impl Engine {
             namespace: self.client.namespace().into(),
             task_queue: Some(queue),
             worker_instance_key: self.sticky_queue.name.clone(),
+            deployment_options: self.deployment_options(),
             identity: self.client.identity().into(),
             ..Default::default()
         };
@@ -229,6 +230,8 @@ impl Engine {
             }),
             force_create_new_workflow_task: completion.unfinished,
             return_new_workflow_task: sticky || completion.unfinished,
+            deployment_options: self.deployment_options(),
+            versioning_behavior: self.behavior(task.workflow_type.as_ref().map_or("", |it| &it.name)).into(),
             ..Default::default()
         };
         let mut response = rpc!(self.client, respond_workflow_task_completed, request).await?;

@@ -171,6 +171,32 @@ impl Context {
         workflow: impl Definition<Self, I, O>,
         input: impl Borrow<I>,
     ) -> impl Future<Output = Result<O>> {
+        self.continue_with(workflow, input, api::ContinueAsNewVersioningBehavior::Unspecified)
+    }
+
+    /// Whether this run is pinned to a [version](crate::versioning) that new runs no longer go to.
+    pub fn upgrade_available(self) -> bool {
+        scope::with(|scope| scope.task.upgrade_available)
+    }
+
+    /// As [`continue_as_new`](Self::continue_as_new), but the next run goes to the version that a new
+    /// workflow would, even if this one is pinned.
+    #[track_caller]
+    pub fn continue_upgraded<I: Data, O>(
+        self,
+        workflow: impl Definition<Self, I, O>,
+        input: impl Borrow<I>,
+    ) -> impl Future<Output = Result<O>> {
+        self.continue_with(workflow, input, api::ContinueAsNewVersioningBehavior::AutoUpgrade)
+    }
+
+    #[track_caller]
+    fn continue_with<I: Data, O>(
+        self,
+        workflow: impl Definition<Self, I, O>,
+        input: impl Borrow<I>,
+        versioning: api::ContinueAsNewVersioningBehavior,
+    ) -> impl Future<Output = Result<O>> {
         let (site, name) = (Location::caller(), workflow.name());
         let input = or_fault(scope::converter().arguments(input.borrow()), site);
         async move {
@@ -187,6 +213,7 @@ impl Context {
                     cron_schedule: start.cron_schedule,
                     memo: start.memo,
                     search_attributes: start.search_attributes,
+                    initial_versioning_behavior: versioning.into(),
                     ..Default::default()
                 };
                 scope.close(command, site);

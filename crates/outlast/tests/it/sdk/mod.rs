@@ -9,4 +9,5 @@ mod messages;
 mod support;
 mod testing;
 mod tls;
+mod versioning;
 mod workers;

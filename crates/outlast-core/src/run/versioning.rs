@@ -1,0 +1,341 @@
+//! The version of its workers that a run is on, and so the lanes in which its tasks wait.
+//!
+//! Matching may pair a task with a poller by routing that has since changed. The run decides.
+
+use std::collections::HashMap;
+
+use outlast_proto::api::versioning_override::{Override, PinnedOverride, PinnedOverrideBehavior};
+use outlast_proto::api::*;
+use prost::Message;
+
+use super::{Run, Working};
+use crate::deployment::{self, Crew, Destination, PINNED_ATTRIBUTE, Version, dotted, label};
+use crate::search::Value;
+use crate::{Context, Error, QueueId, Result, require, validate};
+
+pub(super) type Versioning = WorkflowExecutionVersioningInfo;
+
+/// The newer version that a pinned run has been told of.
+#[derive(Clone, PartialEq, Message)]
+pub(super) struct Upgrade {
+    #[prost(message, required, tag = 1)]
+    to: DeclinedTargetVersionUpgrade,
+    /// An earlier run was told, and continued without moving. This one is not told again.
+    #[prost(bool, tag = 2)]
+    is_declined: bool,
+}
+
+fn pin_of(wanted: &Option<VersioningOverride>) -> Option<&PinnedOverride> {
+    if let Override::Pinned(pin) = wanted.as_ref()?.r#override.as_ref()? { Some(pin) } else { None }
+}
+
+/// What the worker said, unless an override says otherwise.
+fn effective(versioning: &Versioning) -> (VersioningBehavior, Option<&Version>) {
+    match (&versioning.versioning_override, pin_of(&versioning.versioning_override)) {
+        (_, Some(pin)) => (VersioningBehavior::Pinned, pin.version.as_ref()),
+        (Some(_), None) => (VersioningBehavior::AutoUpgrade, versioning.deployment_version.as_ref()),
+        (None, None) => (versioning.behavior(), versioning.deployment_version.as_ref()),
+    }
+}
+
+/// Checks its shape, and spells it in today's fields.
+#[expect(deprecated, reason = "clients still send the older fields")]
+pub(super) fn normalise_override(wanted: &mut Option<VersioningOverride>) -> Result<()> {
+    let Some(wanted) = wanted else { return Ok(()) };
+    let pin = |version: Option<Version>| {
+        Override::Pinned(PinnedOverride { behavior: PinnedOverrideBehavior::Pinned.into(), version })
+    };
+    let kind = match (wanted.r#override.take(), wanted.behavior()) {
+        (Some(Override::Pinned(it)), _) => {
+            require!(
+                it.behavior() == PinnedOverrideBehavior::Pinned,
+                "versioning_override.pinned.behavior is not set"
+            );
+            pin(deployment::named(it.version, "")?)
+        }
+        (None, VersioningBehavior::Pinned) => pin(deployment::named(None, &wanted.pinned_version)?),
+        (Some(Override::AutoUpgrade(true)), _) | (None, VersioningBehavior::AutoUpgrade) => {
+            Override::AutoUpgrade(true)
+        }
+        _ => return Err(Error::invalid("versioning_override must be pinned or auto_upgrade")),
+    };
+    *wanted = VersioningOverride { r#override: Some(kind), ..Default::default() };
+    Ok(())
+}
+
+/// A run that is pinned to a version whose workers do not poll its queue would wait for ever.
+pub(super) fn vet_override(cx: &Context, wanted: &Option<VersioningOverride>, queue: &str) -> Result<()> {
+    let Some(pin) = pin_of(wanted) else { return Ok(()) };
+    let version = pin
+        .version
+        .as_ref()
+        .ok_or_else(|| Error::invalid("versioning_override.pinned.version is not set"))?;
+    if cx.namespace.registry().has_queue(version, TaskQueueType::Workflow, queue) {
+        return Ok(());
+    }
+    Err(Error::Precondition(format!(
+        "Pinned version '{}' is not present in task queue '{queue}' of type 'Workflow'",
+        label(version)
+    )))
+}
+
+/// Whether the first task of a new chain is for the worker that offers to take it at once.
+pub(super) fn is_for_starter(cx: &Context, request: &StartWorkflowExecutionRequest) -> Result<bool> {
+    let queue = request.task_queue.as_ref().map_or("", |queue| &queue.name);
+    let routed =
+        cx.namespace.registry().destination(TaskQueueType::Workflow, queue, &request.workflow_id, false);
+    let wanted = pin_of(&request.versioning_override).map_or(routed.version, |pin| pin.version.as_ref());
+    Ok(deployment::of_worker(request.eager_worker_deployment_options.as_ref())?.as_ref() == wanted)
+}
+
+/// Gives a child or a continuation the version of the run that it comes from, if its queue has that version.
+pub(super) fn inherit(
+    cx: &Context,
+    from: &Versioning,
+    from_queue: &str,
+    wish: ContinueAsNewVersioningBehavior,
+    next: &mut WorkflowExecutionStartedEventAttributes,
+) {
+    let (behavior, Some(version)) = effective(from) else { return };
+    let queue = next.task_queue.as_ref().map_or("", |queue| &queue.name);
+    if queue != from_queue && !cx.namespace.registry().has_queue(version, TaskQueueType::Workflow, queue) {
+        return;
+    }
+    if next.versioning_override.is_none() && pin_of(&from.versioning_override).is_some() {
+        next.versioning_override.clone_from(&from.versioning_override);
+    }
+    if behavior == VersioningBehavior::Pinned && wish == ContinueAsNewVersioningBehavior::Unspecified {
+        next.inherited_pinned_version = Some(version.clone());
+    } else {
+        next.inherited_auto_upgrade_info = Some(InheritedAutoUpgradeInfo {
+            source_deployment_version: Some(version.clone()),
+            continue_as_new_initial_versioning_behavior: wish.into(),
+            ..Default::default()
+        });
+    }
+}
+
+/// The version on which the running task may be about to pin its run.
+fn arrival(working: &Working) -> Option<&Version> {
+    working.task.as_ref()?.arrival.as_deref()
+}
+
+/// Where tasks go.
+impl Run {
+    fn pinned_version(&self) -> Option<&Version> {
+        let (behavior, version) = effective(self.recorded.versioning.as_deref()?);
+        version.filter(|_| behavior == VersioningBehavior::Pinned)
+    }
+
+    /// An activity is pinned with its workflow only if that version polls its queue.
+    fn destination<'a>(&'a self, cx: &'a Context, kind: TaskQueueType, queue: &str) -> Destination<'a> {
+        let registry = cx.namespace.registry();
+        if let Some(version) = self.pinned_version()
+            && (kind == TaskQueueType::Workflow || registry.has_queue(version, kind, queue))
+        {
+            return Destination::pinned(version);
+        }
+        let wish =
+            self.recorded.versioning.as_ref().map(|it| it.continue_as_new_initial_versioning_behavior());
+        let asks_for_ramping = self.recorded.previous_started_id == 0
+            && wish == Some(ContinueAsNewVersioningBehavior::UseRampingVersion);
+        registry.destination(kind, queue, self.workflow_id(), asks_for_ramping)
+    }
+
+    fn task_destination<'a>(&'a self, cx: &'a Context) -> Destination<'a> {
+        self.destination(cx, TaskQueueType::Workflow, self.task_queue())
+    }
+
+    /// The lane for a query, and whether the worker that has the run cached may answer it.
+    pub fn query_lane(&self, cx: &Context) -> (QueueId, bool) {
+        let to = self.task_destination(cx);
+        (self.normal_queue().in_lane(to.lane), self.sticky_crew() == to.crew())
+    }
+
+    fn sticky_crew(&self) -> Crew {
+        Crew(self.working.sticky.as_ref().map_or(0, |sticky| sticky.crew))
+    }
+
+    /// Whether the worker that has just completed a task may go straight on to the next. One that runs
+    /// local activities is not interrupted, unless the run has been pinned to another.
+    pub(super) fn stays_with(&self, cx: &Context, crew: Crew, is_forced: bool) -> bool {
+        (is_forced && self.pinned_version().is_none()) || self.task_destination(cx).crew() == crew
+    }
+
+    /// Puts the tasks that the step has touched in their lanes.
+    pub(super) fn steer(&mut self, cx: &Context) {
+        if !self.is_open() || (cx.namespace.deployments.is_none() && self.recorded.versioning.is_none()) {
+            return;
+        }
+        let activities = match self.recorded.before().versioning == self.recorded.versioning {
+            true => self.activities.changes().filter_map(|(_, it)| Some(it?.scheduled_event_id)).collect(),
+            false => self.activities.keys(),
+        };
+        activities.into_iter().chain([0]).for_each(|id| _ = self.steer_task(cx, id));
+    }
+
+    /// Puts one task in its lane, and gives the crew of the polls that may start it. Polls of a sticky
+    /// queue have none.
+    pub fn steer_task(&mut self, cx: &Context, id: i64) -> Crew {
+        if let Some(activity) = self.activities.get(&id) {
+            let queue = activity.options.task_queue.as_ref().map_or("", |queue| &queue.name);
+            let to = self.destination(cx, TaskQueueType::Activity, queue);
+            let (lane, crew) = (to.lane.0, to.crew());
+            if activity.lane != lane {
+                self.edit_activity(id, |activity| activity.lane = lane);
+            }
+            return crew;
+        }
+        let to = self.task_destination(cx);
+        let (lane, crew) = (to.lane.0, to.crew());
+        if self.working.task.as_ref().is_some_and(|task| task.started_id == 0 && task.lane != lane) {
+            self.task_mut().lane = lane;
+        }
+        if self.awaited_sticky_queue().is_some() {
+            if self.sticky_crew() == crew {
+                return Crew::default();
+            }
+            self.skip_sticky_queue(cx);
+        }
+        crew
+    }
+
+    /// A task is starting. Gives whether its worker should hear that new runs go to another version.
+    pub(super) fn note_task_version(&mut self, cx: &Context) -> bool {
+        let Some(pinned) = self.pinned_version() else {
+            let own = self.recorded.versioning.as_ref().and_then(|it| it.deployment_version.as_ref());
+            let is_new = |to: &&Version| self.recorded.previous_started_id == 0 || Some(*to) != own;
+            let arrival = self.task_destination(cx).version.filter(is_new).cloned().map(Box::new);
+            self.task_mut().arrival = arrival;
+            return false;
+        };
+        let registry = cx.namespace.registry();
+        let target = registry
+            .destination(TaskQueueType::Workflow, self.task_queue(), self.workflow_id(), false)
+            .version;
+        let to = DeclinedTargetVersionUpgrade { deployment_version: target.cloned(), ..Default::default() };
+        let is_declined = self.working.upgrade.as_ref().is_some_and(|it| it.is_declined && it.to == to);
+        let is_behind = target != Some(pinned) && self.versioning_override().is_none();
+        self.working.upgrade = is_behind.then(|| Box::new(Upgrade { to, is_declined }));
+        is_behind && !is_declined
+    }
+}
+
+/// What history records, and what passes to other runs.
+impl Run {
+    pub(super) fn begin_versioning(&mut self, started: &WorkflowExecutionStartedEventAttributes) {
+        let mut versioning =
+            Versioning { versioning_override: started.versioning_override.clone(), ..Default::default() };
+        if let Some(version) = &started.inherited_pinned_version {
+            versioning.set_behavior(VersioningBehavior::Pinned);
+            versioning.deployment_version = Some(version.clone());
+            let declined = started.declined_target_version_upgrade.clone();
+            self.working.upgrade = declined.map(|to| Box::new(Upgrade { to, is_declined: true }));
+        } else if let Some(info) = &started.inherited_auto_upgrade_info {
+            versioning.set_behavior(VersioningBehavior::AutoUpgrade);
+            versioning.deployment_version.clone_from(&info.source_deployment_version);
+            versioning.continue_as_new_initial_versioning_behavior =
+                info.continue_as_new_initial_versioning_behavior;
+        }
+        self.recorded.versioning = (versioning != Versioning::default()).then(|| Box::new(versioning));
+    }
+
+    pub(super) fn adopt_version(&mut self, completed: &WorkflowTaskCompletedEventAttributes) {
+        let is_versioned = completed.versioning_behavior() != VersioningBehavior::Unspecified;
+        if is_versioned || self.recorded.versioning.is_some() {
+            let versioning = self.recorded.versioning.get_or_insert_default();
+            versioning.behavior = completed.versioning_behavior;
+            versioning.deployment_version = completed.deployment_version.clone().filter(|_| is_versioned);
+        }
+    }
+
+    pub(super) fn versioning_override(&self) -> Option<VersioningOverride> {
+        self.recorded.versioning.as_ref()?.versioning_override.clone()
+    }
+
+    /// A pin that names no version keeps the run where it is.
+    pub(super) fn resolve_override(
+        &self,
+        cx: &Context,
+        wanted: &mut Option<VersioningOverride>,
+    ) -> Result<()> {
+        if let Some(VersioningOverride { r#override: Some(Override::Pinned(pin)), .. }) = wanted
+            && pin.version.is_none()
+        {
+            let unpinned =
+                || Error::Precondition("the workflow is not pinned, so the override needs a version".into());
+            pin.version = Some(self.pinned_version().ok_or_else(unpinned)?.clone());
+        }
+        vet_override(cx, wanted, self.task_queue())
+    }
+
+    pub(super) fn bequeath(
+        &self,
+        cx: &Context,
+        wish: i32,
+        next: &mut WorkflowExecutionStartedEventAttributes,
+    ) -> Result<()> {
+        let wish = validate::known("initial_versioning_behavior", wish)?;
+        self.recorded.versioning.iter().for_each(|from| inherit(cx, from, self.task_queue(), wish, next));
+        next.declined_target_version_upgrade = self.working.upgrade.as_ref().map(|it| it.to.clone());
+        Ok(())
+    }
+
+    /// A pinned override lasts. Apart from that, a cron run starts afresh, and a retry as its first attempt did.
+    pub(super) fn repeat_versioning(&self, next: &mut WorkflowExecutionStartedEventAttributes) {
+        let (is_retry, pinned) = (next.initiator() == ContinueAsNewInitiator::Retry, self.pinned_version());
+        let wanted = self.versioning_override();
+        next.versioning_override = if pin_of(&wanted).is_some() { wanted } else { None };
+        next.inherited_pinned_version =
+            pinned.filter(|_| is_retry && next.inherited_pinned_version.is_some()).cloned();
+        next.inherited_auto_upgrade_info.take_if(|_| !is_retry);
+        next.declined_target_version_upgrade.take_if(|_| !is_retry);
+    }
+}
+
+/// What lists and Describe show.
+impl Run {
+    pub(super) fn is_versioning_changed(&self) -> bool {
+        self.recorded.before().versioning != self.recorded.versioning
+            || arrival(self.working.before()) != arrival(&self.working)
+    }
+
+    #[expect(deprecated, reason = "older clients read versions as strings")]
+    pub(super) fn versioning_info(&self) -> Option<Versioning> {
+        let own = self.recorded.versioning.as_ref().and_then(|it| it.deployment_version.as_ref());
+        let version_transition = arrival(&self.working).filter(|to| Some(*to) != own).map(|to| {
+            DeploymentVersionTransition { version: dotted(Some(to)), deployment_version: Some(to.clone()) }
+        });
+        (self.recorded.versioning.is_some() || version_transition.is_some()).then(|| Versioning {
+            version: own.map(|it| dotted(Some(it))).unwrap_or_default(),
+            version_transition,
+            ..self.recorded.versioning.as_deref().cloned().unwrap_or_default()
+        })
+    }
+
+    pub(super) fn deployment_name(&self) -> &str {
+        let version = self.recorded.versioning.as_deref().and_then(|it| effective(it).1);
+        version.map_or(&self.reported.deployment, |version| &version.deployment_name)
+    }
+
+    /// Its entry in `BuildIds`.
+    pub(super) fn pinned_build(&self) -> Option<String> {
+        self.pinned_version().map(|version| format!("pinned:{}", label(version)))
+    }
+
+    pub(super) fn add_versioning_attributes(&self, fields: &mut HashMap<String, Payload>) {
+        let (behavior, version) = self.recorded.versioning.as_deref().map(effective).unzip();
+        let behavior = behavior.filter(|it| *it != VersioningBehavior::Unspecified);
+        for (name, text) in [
+            ("TemporalWorkerDeployment", Some(self.deployment_name().to_owned()).filter(|it| !it.is_empty())),
+            ("TemporalWorkerDeploymentVersion", version.flatten().map(label)),
+            ("TemporalWorkflowVersioningBehavior", behavior.map(|it| format!("{it:?}"))),
+            (PINNED_ATTRIBUTE, self.pinned_version().or(arrival(&self.working)).map(label)),
+        ] {
+            match text {
+                Some(text) => fields.insert(name.to_owned(), Value::Keyword(text).into_payload()),
+                None => fields.remove(name),
+            };
+        }
+    }
+}

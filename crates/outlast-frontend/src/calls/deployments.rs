@@ -1,0 +1,483 @@
+//! Worker deployments: changing them, and saying which versions have drained.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use outlast_cluster::Request;
+use outlast_core::deployment::{self, Crew, Deployment, Lane, Promotion, Registry, Release, Version, label};
+use outlast_core::namespace::Namespace;
+use outlast_core::run::Run;
+use outlast_core::search::{Field, Query, Value};
+use outlast_core::{Context, Error, Kind, NamespaceKey, QueueId, Result, Time};
+use outlast_proto::api::describe_worker_deployment_version_response::VersionTaskQueue;
+use outlast_proto::api::list_worker_deployments_response::WorkerDeploymentSummary;
+use outlast_proto::api::worker_deployment_info::WorkerDeploymentVersionSummary;
+use outlast_proto::api::*;
+use prost::Message;
+
+use crate::Frontend;
+use crate::call::Call;
+use crate::routes::Routes;
+
+/// A step that began just before a version was retired may yet give it a task.
+const STRAGGLERS: Duration = Duration::from_secs(2);
+/// A version that has polled this lately is in use.
+const POLLED_LATELY: Duration = Duration::from_secs(300);
+const PAGE_MAX: usize = 100;
+
+pub fn add(routes: &mut Routes) {
+    routes.add(create).add(describe).add(list).add(delete).add(set_current).add(set_ramping).add(set_manager);
+    routes.add(create_version).add(describe_version).add(delete_version).add(set_metadata);
+}
+
+pub fn register(frontend: &Arc<Frontend>) {
+    frontend.engine.shared.cluster.register::<Enrol>(frontend);
+    frontend.engine.shared.cluster.register::<Measure>(frontend);
+}
+
+async fn edit<T: Send>(
+    call: &Call,
+    namespace: &Namespace,
+    edit: impl FnOnce(&Context, &mut Registry) -> Result<T> + Send,
+) -> Result<T> {
+    let edit = |cx: &Context, it: &mut Namespace| it.edit_registry(|registry| edit(cx, registry));
+    call.engine().namespaces.edit(namespace.name(), edit).await
+}
+
+fn required(version: Option<Version>, text: &str) -> Result<Version> {
+    deployment::named(version, text)?.ok_or_else(|| Error::invalid("deployment_version is not set"))
+}
+
+fn queues(namespace: &Namespace, release: &Release) -> Vec<QueueId> {
+    release
+        .queues()
+        .map(|(kind, name)| QueueId { namespace: namespace.key(), kind, name: name.into() })
+        .collect()
+}
+
+/// A version's first poll of a queue. A poll is served where its queue is, so this has to be sent.
+#[derive(Message)]
+struct Enrol {
+    #[prost(string, tag = 1)]
+    namespace: String,
+    #[prost(message, required, tag = 2)]
+    version: Version,
+    #[prost(enumeration = "TaskQueueType", tag = 3)]
+    kind: i32,
+    #[prost(string, tag = 4)]
+    queue: String,
+    /// A version to delete, to make room.
+    #[prost(message, optional, tag = 5)]
+    spare: Option<Version>,
+}
+
+impl Enrol {
+    fn apply(&self, cx: &Context, namespace: &mut Namespace) -> Result<()> {
+        namespace.edit_registry(|registry| {
+            make_room(registry, self.spare.as_ref(), &self.version)?;
+            registry.enrol(cx, &self.version, self.kind(), &self.queue)
+        })
+    }
+}
+
+impl Request for Enrol {
+    const METHOD: &str = "Enrol";
+    type Service = Frontend;
+    type Reply = ();
+
+    async fn serve(&self, frontend: &Arc<Frontend>) -> Result<()> {
+        frontend.engine.namespaces.edit(&self.namespace, |cx, namespace| self.apply(cx, namespace)).await
+    }
+}
+
+pub async fn enrol(call: &Call, namespace: &str, queue: &QueueId, version: &Version) -> Result<()> {
+    let namespace = &*call.namespace(namespace)?;
+    if namespace.registry().has_queue(version, queue.kind, &queue.name) {
+        return Ok(());
+    }
+    let shared = call.shared();
+    let request = Enrol {
+        namespace: namespace.name().into(),
+        version: version.clone(),
+        kind: queue.kind.into(),
+        queue: queue.name.clone(),
+        spare: find_spare(call, namespace, version).await?,
+    };
+    // Tried on a copy, since another node would not say why it refuses.
+    let (now, limits) = (shared.world.now(), shared.limits.clone());
+    request
+        .apply(&Context::new(now, 0, limits, shared.directory(), namespace.key()), &mut namespace.clone())?;
+    shared.cluster.ask(&call.frontend, &request).await?;
+    if queue.kind == TaskQueueType::Activity {
+        call.workflows().steer_backlog(vec![queue.clone()]);
+    }
+    Ok(())
+}
+
+/// The oldest version that is out of use, if a new one needs its place.
+async fn find_spare(call: &Call, namespace: &Namespace, new: &Version) -> Result<Option<Version>> {
+    let Ok(deployment) = namespace.registry().deployment(&new.deployment_name) else { return Ok(None) };
+    if deployment.versions.len() >= call.limits().deployment_versions
+        && deployment.version(&new.build_id).is_err()
+    {
+        for release in &deployment.versions {
+            match require_unused(call, namespace, release, false).await {
+                Err(Error::Precondition(_)) => {}
+                result => return result.map(|()| Some(release.id.clone())),
+            }
+        }
+    }
+    Ok(None)
+}
+
+fn make_room(registry: &mut Registry, spare: Option<&Version>, new: &Version) -> Result<()> {
+    spare.filter(|_| registry.version(new).is_err()).map_or(Ok(()), |it| registry.delete_version(it, None))
+}
+
+async fn require_unused(
+    call: &Call,
+    namespace: &Namespace,
+    release: &Release,
+    skips_drainage: bool,
+) -> Result<()> {
+    release.require_retired()?;
+    if !skips_drainage && is_needed(call, namespace, release).await? {
+        return Err(release.undeletable("is draining"));
+    }
+    let lane = Lane::pinned(Crew::of(Some(&release.id)));
+    for queue in queues(namespace, release) {
+        if call.workflows().was_polled_within(&queue.in_lane(lane), POLLED_LATELY).await? {
+            return Err(release.undeletable("has active pollers"));
+        }
+    }
+    Ok(())
+}
+
+/// Finds the run that a list of those pinned to the version would begin with, and gives its close time.
+async fn first_pinned(
+    call: &Call,
+    namespace: &Namespace,
+    version: &Version,
+    filter: &str,
+) -> Result<Option<Time>> {
+    let quoted = label(version).replace('\\', "\\\\").replace('\'', "''");
+    let text = format!("{} = '{quoted}' AND {filter}", deployment::PINNED_ATTRIBUTE);
+    let query = Query::parse(&text, Run::VOCABULARY, namespace, call.limits())?;
+    let listed = call.shared().list(namespace.key(), Kind::RUN, query, 1, &[]).await?;
+    Ok(listed.listings.first().map(|listing| match listing.attributes().get(Field::system("CloseTime")) {
+        Some(Value::Datetime(at)) => at,
+        _ => Time::MAX,
+    }))
+}
+
+async fn is_needed(call: &Call, namespace: &Namespace, release: &Release) -> Result<bool> {
+    let is_fresh = release.retired_at().is_some_and(|at| call.shared().world.now() < at + STRAGGLERS);
+    Ok(is_fresh || first_pinned(call, namespace, &release.id, "CloseTime IS NULL").await?.is_some())
+}
+
+/// Worked out when it is asked for, so it is never stale.
+async fn drainage(
+    call: &Call,
+    namespace: &Namespace,
+    release: &Release,
+) -> Result<Option<VersionDrainageInfo>> {
+    let Some(retired_at) = release.retired_at() else { return Ok(None) };
+    let (status, since) = if is_needed(call, namespace, release).await? {
+        (VersionDrainageStatus::Draining, retired_at)
+    } else {
+        let last_close = first_pinned(call, namespace, &release.id, "CloseTime IS NOT NULL").await?;
+        (VersionDrainageStatus::Drained, last_close.unwrap_or(retired_at).max(retired_at + STRAGGLERS))
+    };
+    let (last_changed_time, last_checked_time) = (since.wire(), call.shared().world.now().wire());
+    Ok(Some(VersionDrainageInfo { status: status.into(), last_changed_time, last_checked_time }))
+}
+
+async fn summary(
+    call: &Call,
+    namespace: &Namespace,
+    release: &Release,
+) -> Result<WorkerDeploymentVersionSummary> {
+    Ok(release.summary(drainage(call, namespace, release).await?))
+}
+
+/// Asks a queue how much work it has for one crew.
+#[derive(Message)]
+struct Measure {
+    #[prost(int64, tag = 1)]
+    namespace: i64,
+    #[prost(enumeration = "TaskQueueType", tag = 2)]
+    kind: i32,
+    #[prost(string, tag = 3)]
+    name: String,
+    #[prost(uint64, tag = 4)]
+    crew: u64,
+}
+
+impl Request for Measure {
+    const METHOD: &str = "Measure";
+    type Service = Frontend;
+    type Reply = VersionTaskQueue;
+
+    async fn serve(&self, frontend: &Arc<Frontend>) -> Result<VersionTaskQueue> {
+        let queue =
+            QueueId { namespace: NamespaceKey(self.namespace), kind: self.kind(), name: self.name.clone() };
+        frontend.engine.shared.cluster.require(queue.slot())?;
+        let (total, by_rank) =
+            super::queues::stats(&frontend.engine.shared, &queue, Some(Crew(self.crew))).await?;
+        let stats_by_priority_key = by_rank.into_iter().collect();
+        Ok(VersionTaskQueue {
+            name: queue.name,
+            r#type: self.kind,
+            stats: Some(total),
+            stats_by_priority_key,
+        })
+    }
+}
+
+async fn measure(call: &Call, queue: QueueId, version: &Version) -> Result<VersionTaskQueue> {
+    let Crew(crew) = Crew::of(Some(version));
+    let request = Measure { namespace: queue.namespace.0, kind: queue.kind.into(), name: queue.name, crew };
+    call.shared().cluster.ask(&call.frontend, &request).await
+}
+
+async fn create(
+    call: Call,
+    request: CreateWorkerDeploymentRequest,
+) -> Result<CreateWorkerDeploymentResponse> {
+    let namespace = call.namespace(&request.namespace)?;
+    let conflict_token = edit(&call, &namespace, |cx, registry| registry.create(cx, request)).await?;
+    Ok(CreateWorkerDeploymentResponse { conflict_token })
+}
+
+async fn describe(
+    call: Call,
+    request: DescribeWorkerDeploymentRequest,
+) -> Result<DescribeWorkerDeploymentResponse> {
+    let namespace = call.namespace(&request.namespace)?;
+    let (deployment, mut summaries) =
+        (namespace.registry().deployment(&request.deployment_name)?, Vec::new());
+    for release in deployment.versions.iter().rev() {
+        summaries.push(summary(&call, &namespace, release).await?);
+    }
+    let conflict_token = deployment.conflict_token.clone();
+    Ok(DescribeWorkerDeploymentResponse {
+        conflict_token,
+        worker_deployment_info: Some(deployment.describe(summaries)),
+    })
+}
+
+async fn list(call: Call, request: ListWorkerDeploymentsRequest) -> Result<ListWorkerDeploymentsResponse> {
+    let (namespace, mut response) =
+        (call.namespace(&request.namespace)?, ListWorkerDeploymentsResponse::default());
+    let rows =
+        usize::try_from(request.page_size).ok().filter(|it| (1..PAGE_MAX).contains(it)).unwrap_or(PAGE_MAX);
+    let from = String::from_utf8(request.next_page_token)
+        .map_err(|_| Error::invalid("next_page_token is not valid"))?;
+    for (name, deployment) in namespace.registry().deployments.range(from..) {
+        if response.worker_deployments.len() == rows {
+            response.next_page_token = name.clone().into();
+            break;
+        }
+        let WorkerDeploymentInfo { name, create_time, routing_config, .. } = deployment.describe(Vec::new());
+        let latest_version_summary = match deployment.versions.last() {
+            Some(latest) => Some(summary(&call, &namespace, latest).await?),
+            None => None,
+        };
+        response.worker_deployments.push(WorkerDeploymentSummary {
+            name,
+            create_time,
+            routing_config,
+            latest_version_summary,
+            current_version_summary: deployment.current().map(|it| it.summary(None)),
+            ramping_version_summary: deployment.ramping().map(|it| it.summary(None)),
+        });
+    }
+    Ok(response)
+}
+
+async fn delete(
+    call: Call,
+    request: DeleteWorkerDeploymentRequest,
+) -> Result<DeleteWorkerDeploymentResponse> {
+    let namespace = call.namespace(&request.namespace)?;
+    edit(&call, &namespace, |_, registry| registry.delete(&request.deployment_name)).await?;
+    Ok(Default::default())
+}
+
+/// The two requests have the same fields.
+macro_rules! promote {
+    ($call:ident, $request:ident, $percentage:expr) => {{
+        let version =
+            Version { deployment_name: $request.deployment_name.clone(), build_id: $request.build_id };
+        #[expect(deprecated, reason = "clients still name a version in a string")]
+        let text = $request.version;
+        let promotion = Promotion {
+            deployment: $request.deployment_name,
+            version: deployment::named(Some(version).filter(|it| !it.build_id.is_empty()), &text)?,
+            percentage: $percentage,
+            conflict_token: $request.conflict_token,
+            identity: $request.identity,
+            creates: $request.allow_no_pollers,
+        };
+        promote(&$call, &$request.namespace, promotion, $request.ignore_missing_task_queues).await?
+    }};
+}
+
+async fn promote(
+    call: &Call,
+    name: &str,
+    promotion: Promotion,
+    ignores_queues: bool,
+) -> Result<(RoutingConfig, Vec<u8>)> {
+    let (namespace, mut spare) = (call.namespace(name)?, None);
+    let deployment = namespace.registry().deployment(&promotion.deployment).ok();
+    if let Some((deployment, version)) = deployment.zip(promotion.version.as_ref()) {
+        let is_known = promotion.creates || deployment.version(&version.build_id).is_ok();
+        let is_ramping = deployment.ramping().is_some_and(|it| it.id == *version);
+        if is_known && !ignores_queues && !(is_ramping && promotion.percentage.is_some()) {
+            require_queues(call, &namespace, deployment, version).await?;
+        }
+        if promotion.creates {
+            spare = find_spare(call, &namespace, version).await?;
+        }
+    }
+    // Only a partial ramp leaves tasks for one crew behind those for another.
+    let is_partial = promotion.percentage.is_some_and(|it| 0.0 < it && it < 100.0);
+    let ramped = promotion.version.as_ref().and_then(|it| namespace.registry().version(it).ok());
+    let ramped = ramped.or(deployment.and_then(Deployment::current)).filter(|_| is_partial);
+    let change = edit(call, &namespace, |cx, registry| {
+        promotion.version.iter().try_for_each(|new| make_room(registry, spare.as_ref(), new))?;
+        registry.promote(cx, promotion)
+    });
+    let changed = change.await?;
+    ramped.into_iter().for_each(|release| call.workflows().steer_backlog(queues(&namespace, release)));
+    Ok(changed)
+}
+
+/// Refuses a version that would leave a busy queue of the current one with no workers.
+async fn require_queues(
+    call: &Call,
+    namespace: &Namespace,
+    deployment: &Deployment,
+    new: &Version,
+) -> Result<()> {
+    let (Some(current), registry) = (deployment.current(), namespace.registry()) else { return Ok(()) };
+    for queue in queues(namespace, current) {
+        let routed = registry
+            .route(queue.kind, &queue.name)
+            .and_then(|it| it.info.current_deployment_version.as_ref());
+        if routed == Some(&current.id) && !registry.has_queue(new, queue.kind, &queue.name) {
+            let VersionTaskQueue { name, stats, .. } = measure(call, queue, &current.id).await?;
+            if stats.is_some_and(|it| it.approximate_backlog_count > 0 || it.tasks_add_rate > 0.0) {
+                return Err(Error::Precondition(format!(
+                    "version '{}' is missing active task queues from the current version, such as {name:?}",
+                    label(new)
+                )));
+            }
+        }
+    }
+    Ok(())
+}
+
+async fn set_current(
+    call: Call,
+    request: SetWorkerDeploymentCurrentVersionRequest,
+) -> Result<SetWorkerDeploymentCurrentVersionResponse> {
+    let (before, conflict_token) = promote!(call, request, None);
+    #[expect(deprecated, reason = "clients still read what was there before")]
+    let response = SetWorkerDeploymentCurrentVersionResponse {
+        conflict_token,
+        previous_version: before.current_version,
+        previous_deployment_version: before.current_deployment_version,
+    };
+    Ok(response)
+}
+
+async fn set_ramping(
+    call: Call,
+    request: SetWorkerDeploymentRampingVersionRequest,
+) -> Result<SetWorkerDeploymentRampingVersionResponse> {
+    let (before, conflict_token) = promote!(call, request, Some(request.percentage));
+    #[expect(deprecated, reason = "clients still read what was there before")]
+    let response = SetWorkerDeploymentRampingVersionResponse {
+        conflict_token,
+        previous_version: before.ramping_version,
+        previous_deployment_version: before.ramping_deployment_version,
+        previous_percentage: before.ramping_version_percentage,
+    };
+    Ok(response)
+}
+
+#[expect(deprecated, reason = "clients still read what was there before")]
+async fn set_manager(
+    call: Call,
+    request: SetWorkerDeploymentManagerRequest,
+) -> Result<SetWorkerDeploymentManagerResponse> {
+    let namespace = call.namespace(&request.namespace)?;
+    let (previous_manager_identity, conflict_token) =
+        edit(&call, &namespace, |cx, registry| registry.set_manager(cx, request)).await?;
+    Ok(SetWorkerDeploymentManagerResponse { conflict_token, previous_manager_identity })
+}
+
+async fn create_version(
+    call: Call,
+    request: CreateWorkerDeploymentVersionRequest,
+) -> Result<CreateWorkerDeploymentVersionResponse> {
+    let (namespace, version) =
+        (call.namespace(&request.namespace)?, required(request.deployment_version, "")?);
+    if request.compute_config.is_some_and(|config| !config.scaling_groups.is_empty()) {
+        return Err(Error::Unimplemented(
+            "compute_config is not supported: Outlast launches no workers".into(),
+        ));
+    }
+    let spare = find_spare(&call, &namespace, &version).await?;
+    let create = edit(&call, &namespace, |cx, registry| {
+        make_room(registry, spare.as_ref(), &version)?;
+        registry.create_version(cx, &version, request.identity, request.request_id)
+    });
+    create.await.map(|()| Default::default())
+}
+
+#[expect(deprecated, reason = "clients still name a version in a string")]
+async fn describe_version(
+    call: Call,
+    request: DescribeWorkerDeploymentVersionRequest,
+) -> Result<DescribeWorkerDeploymentVersionResponse> {
+    let namespace = call.namespace(&request.namespace)?;
+    let release = namespace.registry().version(&required(request.deployment_version, &request.version)?)?;
+    let mut version_task_queues = Vec::new();
+    for queue in queues(&namespace, release) {
+        version_task_queues.push(match request.report_task_queue_stats {
+            true => measure(&call, queue, &release.id).await?,
+            false => VersionTaskQueue { name: queue.name, r#type: queue.kind.into(), ..Default::default() },
+        });
+    }
+    let worker_deployment_version_info = Some(release.describe(drainage(&call, &namespace, release).await?));
+    Ok(DescribeWorkerDeploymentVersionResponse { worker_deployment_version_info, version_task_queues })
+}
+
+#[expect(deprecated, reason = "clients still name a version in a string")]
+async fn delete_version(
+    call: Call,
+    request: DeleteWorkerDeploymentVersionRequest,
+) -> Result<DeleteWorkerDeploymentVersionResponse> {
+    let namespace = call.namespace(&request.namespace)?;
+    let version = required(request.deployment_version, &request.version)?;
+    if let Ok(release) = namespace.registry().version(&version) {
+        require_unused(&call, &namespace, release, request.skip_drainage).await?;
+    }
+    edit(&call, &namespace, |_, registry| registry.delete_version(&version, Some(&request.identity))).await?;
+    Ok(Default::default())
+}
+
+#[expect(deprecated, reason = "clients still name a version in a string")]
+async fn set_metadata(
+    call: Call,
+    request: UpdateWorkerDeploymentVersionMetadataRequest,
+) -> Result<UpdateWorkerDeploymentVersionMetadataResponse> {
+    let namespace = call.namespace(&request.namespace)?;
+    let version = required(request.deployment_version.clone(), &request.version)?;
+    let metadata =
+        edit(&call, &namespace, |cx, registry| registry.set_metadata(cx, &version, request)).await?;
+    Ok(UpdateWorkerDeploymentVersionMetadataResponse { metadata: Some(metadata) })
+}
