@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from servers import OUTLAST
+
 # The first run downloads and compiles each SDK.
 pytestmark = pytest.mark.timeout(900)
 
@@ -50,7 +52,7 @@ def test_java(server):
     check(run("mvn", "--batch-mode", "--quiet", "exec:exec", f"-Daddress={server.address}"))
 
 
-def test_typescript(server):
+def test_typescript(server, pytestconfig):
     run = toolchain("typescript", "node", "npm")
     run("npm", "ci", "--prefer-offline", "--ignore-scripts", "--no-audit")
     run("npm", "run", "lint")
@@ -58,3 +60,5 @@ def test_typescript(server):
     run("npm", "exec", "--", "biome", "ci", "--error-on-warnings", f"--config-path={pages}", pages)
     run("npm", "run", "build")
     check(run("node", "build/main.js", server.address))
+    if pytestconfig.getoption("server") == "outlast":
+        assert "skipped 365 days" in run("node", "build/skipping.js", OUTLAST).splitlines()

@@ -22,6 +22,8 @@ pub enum Error {
     Exists(String),
     #[error("{message}")]
     AlreadyStarted { message: String, run_id: String, request_id: String },
+    #[error("activity execution already started")]
+    ActivityStarted { run_id: String, request_id: String },
     /// The request is fine, but not in the present state.
     #[error("{0}")]
     Precondition(String),

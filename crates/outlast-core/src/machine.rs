@@ -1,7 +1,7 @@
 //! What every state machine has in common, and the forms in which its changes are stored.
 
 use crate::search::Listing;
-use crate::{Context, Events, Result, Seat, Task, Time};
+use crate::{Context, Events, QueueId, Result, Seat, Task, Time};
 
 /// A namespace as rows name it. A namespace that is deleted and registered again gets a new one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -32,6 +32,8 @@ impl Kind {
     pub const RUN: Kind = Kind(2);
     pub const SCHEDULE: Kind = Kind(3);
     pub const BATCH: Kind = Kind(4);
+    /// A standalone activity.
+    pub const ACTIVITY: Kind = Kind(7);
 }
 
 /// Names a [`Family`]: for runs, a workflow id.
@@ -98,6 +100,28 @@ impl From<State> for Change {
     }
 }
 
+/// What has gone and what is new, given each thing as it was and as it is.
+pub(crate) fn differences<T: PartialEq>(
+    pairs: impl Iterator<Item = (Option<T>, Option<T>)>,
+) -> (Vec<T>, Vec<T>) {
+    let (mut gone, mut new) = (Vec::new(), Vec::new());
+    for (before, after) in pairs.filter(|(before, after)| before != after) {
+        gone.extend(before);
+        new.extend(after);
+    }
+    (gone, new)
+}
+
+/// What moves a machine on without time passing.
+pub enum Work {
+    /// A task that waits for a worker.
+    Queued(QueueId),
+    /// An activity that has been running since then.
+    Attempt(Time),
+    /// A running workflow task, or a message on its way.
+    Other,
+}
+
 pub trait Machine: Sized + Send + 'static {
     const KIND: Kind;
 
@@ -118,6 +142,16 @@ pub trait Machine: Sized + Send + 'static {
 
     /// When the machine next needs waking. Waking it early must be harmless.
     fn next_deadline(&self) -> Option<Time>;
+
+    /// What a clock that skips must wait for.
+    fn work(&self) -> Vec<Work> {
+        Vec::new()
+    }
+
+    /// Whether it is only kept for the record.
+    fn has_ended(&self) -> bool {
+        false
+    }
 
     /// Whether the machine is to leave the store, with its history, at the end of this step.
     fn is_deleted(&self) -> bool;

@@ -9,7 +9,7 @@ use outlast_proto::api::*;
 use prost::Message;
 
 use crate::namespace::Namespace;
-use crate::{Context, Key, NamespaceKey, Result, Time, require, validate};
+use crate::{Context, Key, Kind, NamespaceKey, Result, Time, require, validate};
 
 /// Priorities run from 1, which goes first, to this.
 pub const RANKS: i32 = 5;
@@ -31,13 +31,18 @@ pub struct Task {
     pub queue: QueueId,
     pub priority: Priority,
     pub ready_at: Time,
-    /// Tells apart the tasks of one machine.
+    /// Tells apart the tasks of one machine. An activity's is its Scheduled event, or 0 if it stands alone.
     pub id: i64,
     /// Starting it takes a [`Seat`].
     pub takes_seat: bool,
 }
 
 impl Task {
+    /// The kind of machine whose task it is.
+    pub fn owner_kind(&self) -> Kind {
+        if self.queue.kind == TaskQueueType::Activity && self.id == 0 { Kind::ACTIVITY } else { Kind::RUN }
+    }
+
     pub fn rank(&self) -> i32 {
         if self.priority.priority_key == 0 { 3 } else { self.priority.priority_key.min(RANKS) }
     }

@@ -33,9 +33,13 @@ impl Purpose {
             _ if method.starts_with("Respond") || method.starts_with("RecordActivity") => Self::Report,
             _ if method.starts_with("Poll") && method.ends_with("TaskQueue") => Self::TaskPoll,
             "GetWorkflowExecutionHistory"
+            | "PollActivityExecution"
             | "PollWorkflowExecutionUpdate"
+            | "RequestCancelActivityExecution"
+            | "TerminateActivityExecution"
             | "RequestCancelWorkflowExecution"
             | "TerminateWorkflowExecution" => Self::Finish,
+            "StartActivityExecution" => Self::Start,
             "StartWorkflowExecution" | "SignalWithStartWorkflowExecution" | "ExecuteMultiOperation" => {
                 Self::Start
             }

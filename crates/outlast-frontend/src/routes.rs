@@ -71,14 +71,26 @@ impl Routes {
         Response: Reply<Form>,
         Work: Future<Output = Result<Response>> + Send + 'static,
     {
-        let method = Request::NAME.trim_end_matches("Request");
-        let path = outlast_proto::path::<Request>();
+        self.add_at(outlast_proto::path::<Request>(), handle)
+    }
+
+    /// For a method that its request does not name.
+    pub fn add_at<Request, Response, Form, Work>(
+        &mut self,
+        path: String,
+        handle: fn(Call, Request) -> Work,
+    ) -> &mut Self
+    where
+        Request: Message + Default + 'static,
+        Response: Reply<Form>,
+        Work: Future<Output = Result<Response>> + Send + 'static,
+    {
         let handler = move |call: Call, bytes| match Request::decode(bytes) {
             Ok(request) => handle(call, request).map(|response| Ok(response?.into_bytes())).boxed(),
             Err(error) => std::future::ready(Err(undecodable(&error))).boxed(),
         };
-        let route = Route { purpose: Purpose::of(method), handler: Box::new(handler) };
-        assert!(self.0.insert(path, route).is_none(), "{method} has two handlers");
+        let route = Route { purpose: Purpose::of(method(&path)), handler: Box::new(handler) };
+        assert!(self.0.insert(path.clone(), route).is_none(), "{path} has two handlers");
         self
     }
 

@@ -42,6 +42,10 @@ pub fn describe(error: Error) -> OperationStatus {
                 WorkflowExecutionAlreadyStartedFailure { run_id, start_request_id, ..Default::default() };
             (Code::AlreadyExists, Some(pack(&failure)))
         }
+        Error::ActivityStarted { run_id, request_id: start_request_id } => (
+            Code::AlreadyExists,
+            Some(pack(&ActivityExecutionAlreadyStartedFailure { run_id, start_request_id })),
+        ),
         Error::Precondition(_) => (Code::FailedPrecondition, None),
         Error::NotReady(_) => (Code::FailedPrecondition, Some(pack(&WorkflowNotReadyFailure {}))),
         Error::QueryFailed(_, failure) => {

@@ -8,6 +8,7 @@ pub mod metrics;
 mod namespaces;
 mod schedules;
 mod search;
+mod standalones;
 mod workflows;
 
 use std::sync::Arc;
@@ -15,13 +16,14 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
-use host::Shared;
+use host::{Shared, Skipper};
 pub use namespaces::Namespaces;
 use outlast_cluster::Cluster;
 use outlast_core::{Limits, Result, Time};
 use outlast_store::Store;
 pub use schedules::Schedules;
 pub use search::{Counted, Listed};
+pub use standalones::Standalones;
 pub use workflows::{Archiver, Delivery, HistoryReader, Outside, Workflows, check, place};
 
 /// The source of all that is not deterministic.
@@ -30,6 +32,11 @@ pub trait World: Send + Sync {
     fn now(&self) -> Time;
 
     fn entropy(&self) -> u128;
+
+    /// Only the clock of a test has one.
+    fn skipper(&self) -> Option<&Arc<Skipper>> {
+        None
+    }
 
     /// Lets about this much of the time that `now` tells go by.
     async fn sleep(&self, duration: Duration) {
@@ -63,6 +70,7 @@ pub struct Engine {
     pub namespaces: Arc<Namespaces>,
     pub workflows: Arc<Workflows>,
     pub schedules: Arc<Schedules>,
+    pub standalones: Arc<Standalones>,
 }
 
 impl Engine {
@@ -76,6 +84,7 @@ impl Engine {
         let shared = Shared::open(store, cluster, world, options).await?;
         let workflows = Workflows::new(&shared);
         let schedules = Schedules::new(&shared, &workflows);
-        Ok(Self { namespaces: Namespaces::new(&shared), workflows, schedules, shared })
+        let standalones = Standalones::new(&shared, &workflows);
+        Ok(Self { namespaces: Namespaces::new(&shared), workflows, schedules, standalones, shared })
     }
 }

@@ -8,13 +8,17 @@ mod spliced;
 pub mod token;
 
 pub use spliced::{HoldsHistory, Spliced};
+pub use temporalio_protos::temporal::api::testservice::v1 as test_service;
 pub use temporalio_protos::{google::rpc, grpc::health::v1 as health};
 
 /// Temporal's messages and enums, in one namespace.
 pub mod api {
     pub use prost_wkt_types::{Any, Duration, FieldMask, Timestamp};
     pub use temporalio_protos::temporal::api::{
-        activity::v1::ActivityOptions,
+        activity::v1::{
+            ActivityExecutionInfo, ActivityExecutionListInfo, ActivityExecutionOutcome, ActivityOptions,
+            activity_execution_outcome,
+        },
         batch::v1::*,
         command::v1::{command::Attributes as CommandKind, *},
         common::v1::*,

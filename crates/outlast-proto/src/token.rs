@@ -12,6 +12,7 @@ pub struct TaskToken {
     pub kind: i32,
     #[prost(int64, tag = 2)]
     pub namespace: i64,
+    /// Or the id of a standalone activity.
     #[prost(string, tag = 3)]
     pub workflow_id: String,
     #[prost(string, tag = 4)]
@@ -24,6 +25,11 @@ pub struct TaskToken {
 }
 
 impl TaskToken {
+    /// No event schedules a standalone activity.
+    pub fn is_standalone(&self) -> bool {
+        self.kind() == TaskKind::Activity && self.scheduled_event_id == 0
+    }
+
     pub fn execution(&self) -> WorkflowExecution {
         WorkflowExecution { workflow_id: self.workflow_id.clone(), run_id: self.run_id.clone() }
     }

@@ -53,6 +53,11 @@ enum Cli {
     /// Stand in for `temporal server`, as the SDKs' test helpers call it.
     #[command(subcommand)]
     Server(ServerCommand),
+    /// Run a server for tests, in memory, whose clock skips. `outlast PORT` is short for this.
+    TestServer {
+        /// The port on 127.0.0.1
+        port: u16,
+    },
 }
 
 #[derive(Subcommand)]
@@ -134,7 +139,12 @@ fn discreet(message: String) -> String {
 }
 
 fn main() -> ExitCode {
-    let command = Cli::try_parse().unwrap_or_else(|error| {
+    let mut words = Vec::from_iter(std::env::args_os());
+    // The SDKs give their test server nothing but a port.
+    if words.get(1).and_then(|word| word.to_str()).is_some_and(|word| word.parse::<u64>().is_ok()) {
+        words.insert(1, "test-server".into());
+    }
+    let command = Cli::try_parse_from(words).unwrap_or_else(|error| {
         let text = error.render().to_string();
         if discreet(text.clone()) == text {
             error.exit();
@@ -163,6 +173,13 @@ fn run(command: Cli) -> Result<()> {
         Cli::Secure(command) => command.run().map(|text| say(&text)),
         Cli::Access(command) => command.run().map(|text| say(&text)),
         Cli::Server(ServerCommand::StartDev(flags)) => flags.run(),
+        Cli::TestServer { port } => {
+            // No file or variable is read, so none can lead it to a real store.
+            let mut settings = Settings::default();
+            (settings.store, settings.listen) = (IN_MEMORY.to_owned(), format!("127.0.0.1:{port}"));
+            (settings.http_listen, settings.log_level) = (String::new(), tracing::Level::WARN.into());
+            serve_until_stopped(&settings, outlast::testing::start_server(&settings))
+        }
     }
 }
 
@@ -172,6 +189,10 @@ fn say(text: &str) {
 }
 
 fn serve(settings: &Settings, prepare: impl AsyncFnOnce(&Engine) -> Result<()>) -> Result<()> {
+    serve_until_stopped(settings, Server::start_with(settings, prepare))
+}
+
+fn serve_until_stopped(settings: &Settings, start: impl Future<Output = Result<Server>>) -> Result<()> {
     log::start(settings);
     ensure!((1..=1024).contains(&settings.threads), "threads must be from 1 to 1024");
     let mut runtime = match settings.threads {
@@ -180,7 +201,7 @@ fn serve(settings: &Settings, prepare: impl AsyncFnOnce(&Engine) -> Result<()>) 
     };
     runtime.worker_threads(settings.threads).enable_all().build()?.block_on(async {
         let stop = stop_signal()?;
-        let server = Server::start_with(settings, prepare).await?;
+        let server = start.await?;
         say(&greeting(settings, &server)?);
         stop.await;
         server.stop().await;

@@ -22,6 +22,8 @@ use crate::node::Node;
 use crate::pages::Pages;
 
 const DEFAULT_RETENTION: Duration = Duration::from_secs(3 * 86_400);
+/// Runs that have ended must still be there after the longest sleep.
+const SKIPPING_RETENTION: Duration = Duration::from_hours(200 * 365 * 24);
 /// How long a read that nobody waits for may keep the store open.
 const GRACE: Duration = Duration::from_secs(3);
 
@@ -64,6 +66,14 @@ impl Server {
         settings: &Settings,
         prepare: impl AsyncFnOnce(&Engine) -> Result<()>,
     ) -> Result<Self> {
+        Self::start_in(Arc::new(RealWorld), settings, prepare).await
+    }
+
+    pub(crate) async fn start_in(
+        world: Arc<dyn World>,
+        settings: &Settings,
+        prepare: impl AsyncFnOnce(&Engine) -> Result<()>,
+    ) -> Result<Self> {
         let grpc = resolve_public("listen", &settings.listen, settings).await?;
         let http = match settings.http_listen.as_str() {
             "" => None,
@@ -79,7 +89,7 @@ impl Server {
         let (mut clients, mut peers) = (Listeners::default(), Listeners::default());
         let (cluster, cluster_address) = (node.cluster.clone(), node.address.clone());
         peers.tasks.spawn(node.serve(peers.stop.clone()));
-        let frontend = start_engine(settings, store, cluster, Arc::new(RealWorld), prepare).await?;
+        let frontend = start_engine(settings, store, cluster, world, prepare).await?;
         // Under a name that another has led here, TLS would fail and no credentials would be sent.
         let hosts = settings.http_hosts.split(',').chain(settings.http_listen.split(':').next());
         let hosts =
@@ -131,6 +141,11 @@ pub(crate) async fn start_engine(
     world: Arc<dyn World>,
     prepare: impl AsyncFnOnce(&Engine) -> Result<()>,
 ) -> Result<Arc<Frontend>> {
+    // In a store that lasts, a jump would end every timer early and leave times from the future.
+    ensure!(
+        world.skipper().is_none() || settings.store == IN_MEMORY,
+        "time skips only in the store {IN_MEMORY}"
+    );
     let archive_roots = Roots::open(&settings.archive_roots)?;
     let outside = outlast_frontend::NexusClient::new(
         &settings.nexus_allowed_urls,
@@ -180,9 +195,10 @@ pub(crate) async fn stop_engine(frontend: Arc<Frontend>, calls: impl Future) {
 /// Registers a namespace with the default retention, unless it exists.
 pub async fn register(engine: &Engine, name: &str) -> Result<()> {
     let least = Duration::from_secs(engine.shared.limits.retention_seconds_min as u64);
+    let usual = if engine.shared.world.skipper().is_some() { SKIPPING_RETENTION } else { DEFAULT_RETENTION };
     let request = RegisterNamespaceRequest {
         namespace: name.to_owned(),
-        workflow_execution_retention_period: wire_span(DEFAULT_RETENTION.max(least)),
+        workflow_execution_retention_period: wire_span(usual.max(least)),
         ..Default::default()
     };
     match engine.namespaces.register(request).await {

@@ -20,27 +20,28 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant, SystemTime};
 
 use outlast_core::run::Run;
-use outlast_core::schedule::Schedule;
-use outlast_core::{Address, Alias, Key, Kind, Machine, Time};
-use outlast_history::World;
-use outlast_history::host::Shared;
+use outlast_core::{Alias, Key, Kind, Machine};
+use outlast_history::host::{Shared, Skipper};
 use outlast_proto::api::{EventKind, HistoryEvent, PendingActivityState};
 use outlast_sdk::worker::RunningWorker;
 use outlast_sdk::{Client, Data, Replayer, Result, TaskQueue, Worker, WorkflowHandle};
-use outlast_store::Record;
 
 use crate::server::RealWorld;
 use crate::settings::IN_MEMORY;
-use crate::{Embedded, Settings};
+use crate::{Embedded, Server, Settings};
 
-/// Runs that have ended must still be there after the longest sleep.
-const RETENTION: Duration = Duration::from_hours(200 * 365 * 24);
-const LOOK_INTERVAL: Duration = Duration::from_millis(1);
+const LOOK_INTERVAL: Duration = Duration::from_millis(10);
+/// How long the clock of a test server waits on a test that may be about to do something.
+const SERVER_PATIENCE: Duration = Duration::from_secs(2);
 const IN_ORDER: &str = "a store in memory does not fail";
+
+/// The same engine and clock on a port, for other SDKs to steer. The store must be `:memory:`.
+pub async fn start_server(settings: &Settings) -> anyhow::Result<Server> {
+    Server::start_in(Arc::new(Skipper::new(RealWorld, SERVER_PATIENCE)), settings, async |_| Ok(())).await
+}
 
 /// An engine and its workers, for one test.
 ///
@@ -57,38 +58,19 @@ pub struct Environment {
     pub patience: Duration,
     client: Client,
     shared: Arc<Shared>,
-    clock: Arc<Clock>,
+    clock: Arc<Skipper>,
     workers: BTreeMap<String, (RunningWorker, Replayer)>,
     /// Runs that were replayed, and will do nothing more.
     finished: BTreeSet<Key>,
 }
 
-#[derive(Default)]
-struct Clock {
-    skipped_micros: AtomicU64,
-}
-
-impl World for Clock {
-    fn now(&self) -> Time {
-        RealWorld.now() + Duration::from_micros(self.skipped_micros.load(SeqCst))
-    }
-
-    fn entropy(&self) -> u128 {
-        RealWorld.entropy()
-    }
-}
-
-/// The version and deadline of each machine, if none was busy. They are read one by one, so only two
-/// equal surveys in a row show that all were idle at once.
-type Survey = Option<Vec<(Key, i64, Option<Time>)>>;
-
 impl Environment {
     /// An empty engine, with the namespace `default`.
     pub async fn new() -> Self {
-        let (clock, mut settings) = (Arc::new(Clock::default()), Settings::default());
+        let (clock, mut settings) = (Skipper::new(RealWorld, Duration::MAX), Settings::default());
         settings.store = IN_MEMORY.to_owned();
-        settings.engine.limits.retention_seconds_min = RETENTION.as_secs().try_into().unwrap_or(usize::MAX);
-        let (embedded, frontend) = Embedded::open_in(clock.clone(), &settings).await.expect(IN_ORDER);
+        let (embedded, frontend) =
+            Embedded::open_in(Arc::new(clock.clone()), &settings).await.expect(IN_ORDER);
         let (client, shared) = (embedded.client(), frontend.engine().shared.clone());
         let (workers, finished) = Default::default();
         Self { patience: Duration::from_mins(1), client, shared, clock, workers, finished }
@@ -114,98 +96,58 @@ impl Environment {
 
     /// The engine's time.
     pub fn now(&self) -> SystemTime {
-        jiff::Timestamp::from(self.clock.now()).into()
+        jiff::Timestamp::from(self.clock.time()).into()
     }
 
     /// Lets the work in hand finish, and then all that falls due within `duration`.
     pub async fn sleep(&mut self, duration: Duration) {
-        let (began, mut end) = (Instant::now(), None);
-        loop {
-            let Some(deadline) = self.idle_until(began).await else { continue };
-            let end = *end.get_or_insert(self.clock.now() + duration);
-            self.skip_to(deadline.min(end));
-            if deadline > end || deadline == Time::MAX {
-                return;
-            }
-        }
+        let (clock, shared) = (self.clock.clone(), self.shared.clone());
+        self.supervise(clock.skip(&shared, duration)).await;
     }
 
     /// Skips time until the workflow has ended, and gives its result.
     pub async fn result<O: Data>(&mut self, workflow: &WorkflowHandle<O>) -> Result<O> {
-        let namespace = self.shared.directory().by_name(self.client.namespace())?.key();
-        let address = Address { namespace, kind: Kind::RUN, name: workflow.id().to_owned() };
-        let began = Instant::now();
+        let clock = self.clock.clone();
+        self.supervise(clock.unlocked(workflow.result())).await
+    }
+
+    /// Inspects the runs again and again during the wait, and once after it.
+    async fn supervise<T>(&mut self, wait: impl Future<Output = T>) -> T {
+        let (began, mut wait) = (Instant::now(), std::pin::pin!(wait));
         loop {
-            let deadline = self.idle_until(began).await;
-            let record = self.shared.store.load(&address, &Alias::Current).await?;
-            if !record.is_some_and(|record| restore::<Run>(&record.state).is_open()) {
-                self.survey().await;
-                return workflow.result().await;
+            let outcome = tokio::time::timeout(LOOK_INTERVAL, &mut wait).await;
+            let runs = self.runs().await;
+            for run in &runs {
+                self.inspect(run).await;
             }
-            match deadline {
-                // Only a call from another task can move it on.
-                Some(Time::MAX) => self.pause(began).await,
-                Some(deadline) => self.skip_to(deadline),
-                None => {}
-            }
-        }
-    }
-
-    fn skip_to(&self, time: Time) {
-        self.clock.skipped_micros.fetch_add((time - self.clock.now()).as_micros() as u64, SeqCst);
-        self.shared.note_time_jump();
-    }
-
-    /// The next deadline, if nothing will happen before it. If something will, this gives it a moment.
-    async fn idle_until(&mut self, waiting_since: Instant) -> Option<Time> {
-        if let Some(machines) = self.survey().await {
-            let deadline = machines.iter().filter_map(|(_, _, wake_at)| *wake_at).min().unwrap_or(Time::MAX);
-            if deadline > self.clock.now() && self.survey().await == Some(machines) {
-                return Some(deadline);
+            self.finished.extend(runs.iter().filter(|run| !run.is_open()).map(Run::key));
+            if let Ok(outcome) = outcome {
+                return outcome;
+            } else if began.elapsed() > self.patience {
+                let waits: Vec<_> = runs.iter().filter(|run| run.is_open()).map(describe_wait).collect();
+                panic!("gave up after {:?} of real time: {}", self.patience, waits.join("; "));
             }
         }
-        self.pause(waiting_since).await;
-        None
-    }
-
-    async fn pause(&self, waiting_since: Instant) {
-        if waiting_since.elapsed() > self.patience {
-            let runs = self.machines().await.into_iter().filter(|(kind, _)| *kind == Kind::RUN);
-            let waits: Vec<_> = runs.map(|(_, record)| describe_wait(&restore(&record.state))).collect();
-            panic!("gave up after {:?} of real time: {}", self.patience, waits.join("; "));
-        }
-        tokio::time::sleep(LOOK_INTERVAL).await;
-    }
-
-    async fn survey(&mut self) -> Survey {
-        let (mut machines, mut is_busy) = (Vec::new(), false);
-        for (kind, Record { key, version, wake_at, state, .. }) in self.machines().await {
-            machines.push((key, version, wake_at));
-            if kind == Kind::SCHEDULE {
-                is_busy |= restore::<Schedule>(&state).has_errands();
-            } else if kind == Kind::RUN {
-                let run: Run = restore(&state);
-                self.inspect(key, &run).await;
-                is_busy |= run.is_busy();
-                self.finished.extend((!run.is_open() && !run.is_busy()).then_some(key));
-            }
-        }
-        (!is_busy).then_some(machines)
     }
 
     /// All that have not finished.
-    async fn machines(&self) -> Vec<(Kind, Record)> {
-        let (store, mut machines) = (&self.shared.store, Vec::new());
-        let stored = store.scan(Key(0), i32::MAX as usize).await.expect(IN_ORDER);
-        for (address, key) in stored.into_iter().filter(|(_, key)| !self.finished.contains(key)) {
-            let record = store.load(&address, &Alias::Key(key)).await.expect(IN_ORDER);
-            machines.extend(record.map(|record| (address.kind, record)));
+    async fn runs(&self) -> Vec<Run> {
+        let (store, mut runs) = (&self.shared.store, Vec::new());
+        for (address, key) in store.scan(Key(0), i32::MAX as usize).await.expect(IN_ORDER) {
+            if address.kind == Kind::RUN
+                && !self.finished.contains(&key)
+                && let Some(record) = store.load(&address, &Alias::Key(key)).await.expect(IN_ORDER)
+            {
+                let mut run = Run::restore(&record.state).expect(IN_ORDER);
+                run.place(key);
+                runs.push(run);
+            }
         }
-        machines
+        runs
     }
 
-    async fn inspect(&self, key: Key, run: &Run) {
-        let id = run.workflow_id();
+    async fn inspect(&self, run: &Run) {
+        let (key, id) = (run.key(), run.workflow_id());
         if run.is_failing() {
             let failure =
                 self.history(key).await.into_iter().rev().find_map(|event| match event.attributes? {
@@ -228,10 +170,6 @@ impl Environment {
         let batches = self.shared.store.events(key, 1..i64::MAX, usize::MAX).await.expect(IN_ORDER);
         batches.iter().flat_map(|batch| batch.decode().expect(IN_ORDER)).collect()
     }
-}
-
-fn restore<M: Machine>(state: &[u8]) -> M {
-    M::restore(state).expect(IN_ORDER)
 }
 
 fn describe_wait(run: &Run) -> String {

@@ -390,6 +390,10 @@ impl Machine for Batch {
         Some(self.progress.due_at)
     }
 
+    fn has_ended(&self) -> bool {
+        !self.is_running()
+    }
+
     fn is_deleted(&self) -> bool {
         self.progress.is_expired
     }

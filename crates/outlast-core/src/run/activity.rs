@@ -7,22 +7,8 @@ use prost::Message;
 use super::Run;
 use super::commands::{BadCommand, Decision, Obeyed};
 use super::history::event;
-use crate::activity::{self, Activity, server_failure, shorten};
-use crate::tally::{AttemptOutcome, Tally};
-use crate::{Context, Error, Excerpt, Result, Time, require, search, span, validate};
-
-/// How a worker names the activity that it speaks of.
-pub enum ActivityRef {
-    Token(TaskToken),
-    Id(String),
-}
-
-pub enum ActivityReport {
-    Heartbeat(Option<Payloads>),
-    Completed(Option<Payloads>),
-    Failed { failure: Option<Box<Failure>>, last_heartbeat: Option<Payloads> },
-    Canceled(Option<Payloads>),
-}
+use crate::activity::{self, Activity, ActivityRef, ActivityReport, Outcome, not_running};
+use crate::{Context, Excerpt, Result, Time, require, search, span, validate};
 
 /// An activity task, but for its input, which is in the Scheduled event.
 pub struct ActivityOffer {
@@ -183,26 +169,11 @@ impl Run {
     pub fn start_activity(&mut self, cx: &Context, id: i64, identity: &str) -> ActivityOffer {
         self.edit_activity(id, |activity| activity.start(cx, identity));
         let activity = self.activity(id);
-        cx.tally(Tally::TaskStarted(TaskQueueType::Activity, cx.now - activity.ready_at));
         let token = self.token(TaskKind::Activity, id, activity.stamp);
         let response = PollActivityTaskQueueResponse {
-            task_token: token.encode_to_vec(),
-            workflow_namespace: cx.namespace.name().to_owned(),
             workflow_type: self.origin.started.workflow_type.clone(),
             workflow_execution: Some(self.execution()),
-            activity_type: Some(activity.type_name.clone().into()),
-            activity_id: activity.id.clone(),
-            heartbeat_details: activity.heartbeat_details.clone(),
-            scheduled_time: activity.scheduled_at.wire(),
-            current_attempt_scheduled_time: activity.ready_at.wire(),
-            started_time: cx.now.wire(),
-            attempt: activity.attempt,
-            schedule_to_close_timeout: activity.options.schedule_to_close_timeout,
-            start_to_close_timeout: activity.options.start_to_close_timeout,
-            heartbeat_timeout: activity.options.heartbeat_timeout,
-            retry_policy: activity.options.retry_policy.clone(),
-            priority: activity.options.priority.clone(),
-            ..Default::default()
+            ..activity.offer(cx, &token)
         };
         ActivityOffer { token, response, scheduled: self.excerpt(id..id + 1) }
     }
@@ -238,87 +209,31 @@ impl Run {
         report: ActivityReport,
         identity: &str,
     ) -> Result<RecordActivityTaskHeartbeatResponse> {
-        let activity = self.find_activity(reference)?;
-        let id = activity.scheduled_event_id;
-        let mut response = RecordActivityTaskHeartbeatResponse {
-            cancel_requested: activity.is_cancel_requested(),
-            activity_paused: activity.pause.is_some(),
-            activity_reset: activity.is_reset,
+        let id = self.find_activity(reference)?.scheduled_event_id;
+        let (response, outcome) =
+            self.edit_activity(id, |activity| activity.report(cx, reference, report, identity))?;
+        let Some(outcome) = outcome else { return Ok(response) };
+        let started_event_id = self.write_activity_started(cx, id);
+        let ending = match outcome {
+            Outcome::Completed(result) => EventKind::from(ActivityTaskCompletedEventAttributes {
+                result,
+                scheduled_event_id: id,
+                started_event_id,
+                identity: identity.to_owned(),
+                ..Default::default()
+            }),
+            Outcome::Failed(failure, retry_state) => EventKind::from(ActivityTaskFailedEventAttributes {
+                failure: Some(*failure),
+                scheduled_event_id: id,
+                started_event_id,
+                identity: identity.to_owned(),
+                retry_state: retry_state.into(),
+                ..Default::default()
+            }),
+            Outcome::Canceled(details) => self.canceled(id, started_event_id, details, identity),
         };
-        if !activity.is_running() {
-            if !matches!((reference, &report), (ActivityRef::Id(_), ActivityReport::Completed(_))) {
-                return Err(not_running());
-            }
-            self.edit_activity(id, |activity| activity.start(cx, identity));
-        }
-        let is_too_large =
-            |what: &str, payloads: &Option<Payloads>| validate::payload(cx, what, payloads.as_ref()).is_err();
-        let refusal = match &report {
-            ActivityReport::Heartbeat(details) if is_too_large("heartbeat details", details) => {
-                Some("Heartbeat details exceed size limit.")
-            }
-            ActivityReport::Completed(result) if is_too_large("activity result", result) => {
-                Some("Complete result exceeds size limit.")
-            }
-            ActivityReport::Canceled(details) if is_too_large("cancellation details", details) => {
-                Some("Cancel details exceed size limit.")
-            }
-            _ => None,
-        };
-        match report {
-            _ if let Some(message) = refusal => {
-                response.cancel_requested = true;
-                self.fail_activity(cx, id, server_failure(message, true), identity);
-            }
-            ActivityReport::Heartbeat(details) => {
-                self.edit_activity(id, |activity| activity.heartbeat(cx.now, details))
-            }
-            ActivityReport::Completed(result) => {
-                let completed = ActivityTaskCompletedEventAttributes {
-                    result,
-                    scheduled_event_id: id,
-                    started_event_id: self.write_activity_started(cx, id),
-                    identity: identity.to_owned(),
-                    ..Default::default()
-                };
-                cx.tally(Tally::Attempt(AttemptOutcome::Completed));
-                self.receive(cx, event(cx, completed));
-            }
-            ActivityReport::Failed { failure, last_heartbeat } => {
-                if last_heartbeat.is_some() && !is_too_large("heartbeat details", &last_heartbeat) {
-                    self.edit_activity(id, |activity| activity.heartbeat(cx.now, last_heartbeat));
-                }
-                let mut failure = *failure.unwrap_or_default();
-                if failure.encoded_len() > cx.limits.payload_bytes {
-                    let cause = shorten(&failure, cx.limits.payload_bytes_warn).cause;
-                    failure = Failure { cause, ..server_failure("Failure exceeds size limit.", true) };
-                }
-                self.fail_activity(cx, id, failure, identity);
-            }
-            ActivityReport::Canceled(details) => {
-                require!(response.cancel_requested, "the activity was not asked to cancel");
-                let started_event_id = self.write_activity_started(cx, id);
-                cx.tally(Tally::Attempt(AttemptOutcome::Canceled));
-                self.receive(cx, event(cx, self.canceled(id, started_event_id, details, identity)));
-            }
-        }
+        self.receive(cx, event(cx, ending));
         Ok(response)
-    }
-
-    fn fail_activity(&mut self, cx: &Context, id: i64, failure: Failure, identity: &str) {
-        let Err(retry_state) = self.edit_activity(id, |activity| activity.retry(cx, &failure)) else {
-            return;
-        };
-        let failed = ActivityTaskFailedEventAttributes {
-            failure: Some(failure),
-            scheduled_event_id: id,
-            started_event_id: self.write_activity_started(cx, id),
-            identity: identity.to_owned(),
-            retry_state: retry_state.into(),
-            ..Default::default()
-        };
-        cx.tally(Tally::Attempt(AttemptOutcome::Failed));
-        self.receive(cx, event(cx, failed));
     }
 
     pub(super) fn wake_activity(&mut self, cx: &Context) {
@@ -332,7 +247,6 @@ impl Run {
             started_event_id: self.write_activity_started(cx, id),
             retry_state: retry_state.into(),
         };
-        cx.tally(Tally::Attempt(AttemptOutcome::TimedOut));
         self.admit(event(cx, timed_out));
     }
 
@@ -362,8 +276,4 @@ impl Run {
             });
         }
     }
-}
-
-fn not_running() -> Error {
-    Error::not_found("invalid activityID or activity already timed out or invoking workflow is completed")
 }

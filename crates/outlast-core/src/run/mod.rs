@@ -40,7 +40,7 @@ use outlast_proto::api::*;
 use outlast_proto::token::{TaskKind, TaskToken};
 use prost::Message;
 
-pub use activity::{ActivityOffer, ActivityRef, ActivityReport};
+pub use activity::ActivityOffer;
 pub use attempt::{Attempt, AttemptId, Content};
 pub use chain::as_continued;
 pub use check::Rebuild;
@@ -60,13 +60,15 @@ pub use task::TaskOffer;
 pub use update::{UpdateProgress, check_update};
 
 use crate::activity::Activity;
+pub use crate::activity::{ActivityRef, ActivityReport};
 use crate::events::Tail;
+use crate::machine::differences;
 use crate::search::Listing;
 use crate::state::{self, Part, Table, Tracked};
 use crate::tally::Tally;
 use crate::time::earliest;
 use crate::{
-    Alias, Change, Context, Error, Family, Key, Kind, Machine, NamespaceKey, Result, State, Task, Time,
+    Alias, Change, Context, Error, Family, Key, Kind, Machine, NamespaceKey, Result, State, Task, Time, Work,
 };
 
 #[derive(Default)]
@@ -274,12 +276,6 @@ impl Run {
         self.recorded.closed_at.is_none()
     }
 
-    /// Whether it moves on without time passing: a task is ready or running, or a message is on its way.
-    pub fn is_busy(&self) -> bool {
-        let is_running = self.running_task().is_some() || self.activities.iter().any(Activity::is_running);
-        self.has_mail() || self.is_calling() || self.is_open() && (is_running || !self.backlog().is_empty())
-    }
-
     /// Whether its last workflow task went wrong, with nothing new to mend it.
     pub fn is_failing(&self) -> bool {
         self.is_open() && self.working.task_failures > 0
@@ -426,6 +422,20 @@ impl Machine for Run {
         earliest([outbox, call, self.recorded.run_deadline, task, timer, activity, operation])
     }
 
+    fn work(&self) -> Vec<Work> {
+        let mut work = Vec::from_iter((self.has_mail() || self.is_calling()).then_some(Work::Other));
+        if self.is_open() {
+            work.extend(self.running_task().map(|_| Work::Other));
+            work.extend(self.queued_task(&self.working, &self.recorded).map(|task| Work::Queued(task.queue)));
+            work.extend(self.activities.iter().filter_map(|activity| activity.work(self.namespace())));
+        }
+        work
+    }
+
+    fn has_ended(&self) -> bool {
+        !self.is_open() && !self.has_calls()
+    }
+
     fn is_deleted(&self) -> bool {
         self.working.is_doomed && !self.has_mail() && !self.has_calls()
     }
@@ -468,16 +478,6 @@ impl Family<Run> {
     pub fn run(&mut self) -> Result<&mut Run> {
         self.found().ok_or_else(no_such_run)
     }
-}
-
-/// What has gone and what is new, given each thing as it was and as it is.
-fn differences<T: PartialEq>(pairs: impl Iterator<Item = (Option<T>, Option<T>)>) -> (Vec<T>, Vec<T>) {
-    let (mut gone, mut new) = (Vec::new(), Vec::new());
-    for (before, after) in pairs.filter(|(before, after)| before != after) {
-        gone.extend(before);
-        new.extend(after);
-    }
-    (gone, new)
 }
 
 fn no_such_run() -> Error {

@@ -24,7 +24,7 @@ pub use view::Times;
 use crate::calendar::Spec;
 use crate::state::{self, Part, Row, Table, Tracked};
 use crate::time::earliest;
-use crate::{Change, Context, Error, Family, Key, Kind, Machine, Result, State, Time};
+use crate::{Change, Context, Error, Family, Key, Kind, Machine, Result, State, Time, Work};
 
 /// How soon after a crash the errands are taken up again.
 const ERRAND_RETRY: Duration = Duration::from_secs(1);
@@ -272,6 +272,10 @@ impl Machine for Schedule {
     fn next_deadline(&self) -> Option<Time> {
         let errands = self.has_errands().then(|| self.progress.latest_at + ERRAND_RETRY);
         earliest([errands, self.progress.due.filter(|due| *due < Time::MAX)])
+    }
+
+    fn work(&self) -> Vec<Work> {
+        Vec::from_iter(self.has_errands().then_some(Work::Other))
     }
 
     fn is_deleted(&self) -> bool {

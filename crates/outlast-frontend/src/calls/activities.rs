@@ -50,6 +50,16 @@ impl Subject {
     ) -> Result<RecordActivityTaskHeartbeatResponse> {
         let Self { namespace, execution, activity, identity } = self;
         validate::length(call.limits(), "identity", &identity)?;
+        let standalone_id = match &activity {
+            ActivityRef::Token(token) => token.is_standalone().then_some(&token.workflow_id),
+            ActivityRef::Id(id) => execution.workflow_id.is_empty().then_some(id),
+        };
+        if let Some(id) = standalone_id {
+            let standalones = &call.engine().standalones;
+            let step = standalones
+                .on(namespace, id, &execution.run_id, |it, cx| it.report(cx, &activity, report, &identity));
+            return Box::pin(step).await;
+        }
         call.workflows()
             .on_run(namespace, &execution, |run, cx| run.report_activity(cx, &activity, report, &identity))
             .await

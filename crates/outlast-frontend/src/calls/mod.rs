@@ -3,6 +3,7 @@
 mod activities;
 mod attributes;
 mod batches;
+mod clock;
 mod credentials;
 pub mod deployments;
 mod namespaces;
@@ -11,6 +12,7 @@ mod polls;
 mod queues;
 mod schedules;
 mod search;
+mod standalones;
 mod survey;
 mod system;
 mod tasks;
@@ -36,6 +38,7 @@ pub fn routes() -> Routes {
     batches::add(&mut routes);
     attributes::add(&mut routes);
     credentials::add(&mut routes);
+    clock::add(&mut routes);
     deployments::add(&mut routes);
     namespaces::add(&mut routes);
     nexus::add(&mut routes);
@@ -44,6 +47,7 @@ pub fn routes() -> Routes {
     schedules::add(&mut routes);
     search::add(&mut routes);
     survey::add(&mut routes);
+    standalones::add(&mut routes);
     system::add(&mut routes);
     tasks::add(&mut routes);
     updates::add(&mut routes);

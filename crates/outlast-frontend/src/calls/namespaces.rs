@@ -108,6 +108,8 @@ fn description(limits: &Limits, namespace: &Namespace) -> DescribeNamespaceRespo
         workflow_pause: true,
         reported_problems_search_attribute: limits.problem_failures > 0,
         worker_heartbeats: true,
+        standalone_activities: true,
+        standalone_activity_start_delay: true,
         worker_poll_complete_on_shutdown: true,
         ..Default::default()
     };

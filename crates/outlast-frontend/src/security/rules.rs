@@ -74,6 +74,12 @@ const RULES: &[(Need, &str)] = &[
          SetWorkerDeploymentRampingVersion UpdateWorkerDeploymentVersionMetadata",
     ),
     (
+        Need::To(Right::Read),
+        "CountActivityExecutions DescribeActivityExecution ListActivityExecutions PollActivityExecution",
+    ),
+    (Need::To(Right::Write), "StartActivityExecution"),
+    (Need::Intervention, "DeleteActivityExecution RequestCancelActivityExecution TerminateActivityExecution"),
+    (
         Need::To(Right::Administer),
         "AddSearchAttributes DeleteNamespace DeprecateNamespace RegisterNamespace RemoveSearchAttributes
          UpdateNamespace",
@@ -110,7 +116,8 @@ const FIELDS: &[(Meaning, &str)] = &[
     (
         Meaning::Subject,
         "workflow_id execution.workflow_id workflow_execution.workflow_id schedule_id job_id task_queue
-         spec.name deployment_name build_id deployment_version.deployment_name deployment_version.build_id",
+         activity_id spec.name deployment_name build_id deployment_version.deployment_name
+         deployment_version.build_id",
     ),
 ];
 
@@ -282,7 +289,8 @@ mod tests {
     fn the_methods_with_a_rule_are_those_with_a_handler() {
         let (rules, routes) = (Rules::new(), crate::calls::routes());
         let ruled = std::collections::BTreeSet::from_iter(rules.0.keys().map(String::as_str));
-        assert_eq!(ruled, routes.paths().collect());
+        // A server that checks credentials never skips time.
+        assert_eq!(ruled, routes.paths().filter(|path| !path.contains(".TestService/")).collect());
     }
 
     #[test]

@@ -10,6 +10,7 @@ mod kinds;
 mod lag;
 mod news;
 mod purge;
+mod skipper;
 mod step;
 mod tenant;
 mod timers;
@@ -33,6 +34,7 @@ use outlast_matching::{Matching, Workers};
 use outlast_proto::api::HistoryEvent;
 use outlast_store::Store;
 use parking_lot::{Mutex, RwLock};
+pub use skipper::Skipper;
 pub use step::Held;
 use timers::Timers;
 use tokio::time::timeout;
@@ -193,11 +195,7 @@ impl Shared {
     pub fn start(self: &Arc<Self>) {
         self.spawn(self.cluster.clone().run());
         self.spawn(timers::run(self.clone()));
-    }
-
-    /// The world's time has jumped ahead, so deadlines are due sooner than the timers expect.
-    pub fn note_time_jump(&self) {
-        self.timers.distrust();
+        self.world.skipper().into_iter().for_each(|skipper| self.spawn(skipper.clone().run(self.clone())));
     }
 
     pub fn directory(&self) -> Arc<Directory> {

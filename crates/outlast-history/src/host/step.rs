@@ -15,7 +15,7 @@ use tokio::sync::{Mutex, OwnedMutexGuard};
 use super::cache::{Entry, Evictable};
 use super::commit::{Action, Lane, Receipt};
 use super::turn::{Turn, Watcher};
-use super::{Item, Service, Shared};
+use super::{Item, Service, Shared, Skipper};
 
 /// A state smaller than this is always written whole.
 const PATCH_FROM_BYTES: usize = 2048;
@@ -139,6 +139,7 @@ impl<'a, S: Service> Held<'a, S> {
         }
         let Some((machine, Row { version, .. })) = self.load(&Alias::Key(key)).await? else { return Ok(()) };
         *self.loaded = None;
+        self.shared().world.skipper().into_iter().for_each(|skipper| skipper.forget(key));
         let edits = vec![Edit { key, version, fate: Fate::Goes(machine.aliases()), ..Edit::default() }];
         let lane = &self.entry.value.lane;
         let write = Write { lane: lane.id, address: self.entry.address.clone(), edits };
@@ -224,7 +225,8 @@ impl<'a, S: Service> Held<'a, S> {
         let (service, shared, entry) = (self.service, self.shared(), &self.entry);
         let Loaded { family, current, live, watchers, has_written_past } =
             self.loaded.as_mut().expect("it was loaded");
-        let address = &entry.address;
+        let (address, skipper) = (&entry.address, shared.world.skipper());
+        let standstill = skipper.map(Skipper::begin_step);
         let now = family.members().map(|machine| machine.latest_time()).fold(shared.world.now(), Time::max);
         let cx = Context::new(
             now,
@@ -234,7 +236,8 @@ impl<'a, S: Service> Held<'a, S> {
             address.namespace,
         );
         let pin = &|| entry.clone() as _;
-        let mut turn = Turn { cx, address, family, live, watchers, actions: Vec::new(), pin, is_wake: false };
+        let mut turn =
+            Turn { cx, address, family, live, watchers, actions: Vec::new(), pin, skipper, is_wake: false };
         let mut result = input(&mut turn);
         if turn.family.next.is_some()
             && address.namespace != NamespaceKey::ROOT
@@ -282,6 +285,7 @@ impl<'a, S: Service> Held<'a, S> {
             family.members().for_each(Machine::undo);
         }
         family.past = None;
+        saving.actions.extend(standstill.map(|it| Box::new(move || drop(it)) as Action));
         // State in memory takes several times its encoded size.
         let bytes =
             |machine: &S::Machine| 4 * (current.whole_bytes + current.patch_bytes) + machine.extra_bytes();
@@ -307,6 +311,9 @@ impl Saving<'_> {
     fn save(&mut self, machine: &mut impl Machine, row: &mut Row, was_woken: bool, retires: bool) -> bool {
         // Patches may grow as large as the whole, which keeps the cost of a step constant on average.
         let change = machine.save(row.whole_bytes >= PATCH_FROM_BYTES && row.patch_bytes < row.whole_bytes);
+        if let Some(skipper) = self.shared.world.skipper() {
+            skipper.note(row.key, machine);
+        }
         let fate = match machine.is_deleted() {
             true => Fate::Goes(machine.aliases()),
             false if retires => Fate::Retires(machine.aliases()),

@@ -9,7 +9,7 @@ use outlast_proto::api::ResourceExhaustedCause;
 use tokio::sync::oneshot;
 
 use super::commit::Action;
-use super::{Service, Shared};
+use super::{Service, Shared, Skipper};
 
 pub struct Turn<'a, S: Service> {
     pub cx: Context,
@@ -19,6 +19,7 @@ pub struct Turn<'a, S: Service> {
     pub(super) watchers: &'a mut Vec<Watcher<S::Machine>>,
     pub(super) actions: Vec<Action>,
     pub(super) pin: &'a dyn Fn() -> Arc<dyn Any + Send + Sync>,
+    pub(super) skipper: Option<&'a Arc<Skipper>>,
     pub(super) is_wake: bool,
 }
 
@@ -51,7 +52,9 @@ impl<S: Service> Turn<'_, S> {
         }
         let (sender, found) = oneshot::channel();
         let mut sender = Some(sender);
+        let (own_half, _half) = self.skipper.map(|skipper| skipper.begin_watch()).unzip();
         self.watchers.push(Box::new(move |sight| {
+            let _kept = &own_half;
             let Some(waiting) = sender.take().filter(|sender| !sender.is_closed()) else { return false };
             match sight.and_then(|(family, actions)| Some((look(family)?, actions))) {
                 Some((value, actions)) => actions.push(Box::new(move || drop(waiting.send(value)))),
@@ -59,7 +62,7 @@ impl<S: Service> Turn<'_, S> {
             }
             sender.is_some()
         }));
-        Ok(Watch { found, slot: self.address.slot(), _pin: self.pin() })
+        Ok(Watch { found, slot: self.address.slot(), _pin: self.pin(), _half })
     }
 
     pub(super) fn ask_watchers(&mut self) {
@@ -71,6 +74,8 @@ pub struct Watch<T> {
     found: oneshot::Receiver<T>,
     slot: Slot,
     _pin: Arc<dyn Any + Send + Sync>,
+    /// See [`Skipper::begin_watch`].
+    _half: Option<Arc<()>>,
 }
 
 impl<T> Watch<T> {

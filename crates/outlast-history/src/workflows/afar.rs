@@ -1,4 +1,4 @@
-//! What passes between a run and a task queue that may be on another node.
+//! What passes between a machine and a task queue that may be on another node.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,12 +6,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use outlast_cluster::Request;
 use outlast_core::deployment::Crew;
-use outlast_core::{Alias, Error, NamespaceKey, QueueId, Result, Ticket};
+use outlast_core::{Alias, Error, Kind, NamespaceKey, QueueId, Result, Ticket};
 use outlast_proto::token::{TaskKind, TaskToken};
 use prost::Message;
 use tokio::time::Instant;
 
-use super::{Delivery, Workflows};
+use super::{Delivery, Employer, Workflows};
 use crate::host::{Item, Service, Warrant, WireQueue, WireTicket};
 
 pub fn register(workflows: &Arc<Workflows>) {
@@ -40,7 +40,7 @@ pub struct StartTask {
     pub identity: String,
     #[prost(message, required, tag = 3)]
     pub warrant: Warrant,
-    #[prost(uint64, tag = 40)]
+    #[prost(uint64, tag = 4)]
     pub crew: u64,
 }
 
@@ -57,10 +57,19 @@ impl Request for StartTask {
     type Reply = StartedTask;
 
     async fn serve(&self, workflows: &Arc<Workflows>) -> Result<StartedTask> {
-        let (ticket, shared) = (Ticket::from(self.ticket.clone()), workflows.shared());
-        let (queue, age, began_at) =
-            (&ticket.task.queue, shared.world.now() - ticket.task.ready_at, Instant::now());
-        let start = workflows.step(queue.namespace, &ticket.owner_name, Alias::Key(ticket.owner), |turn| {
+        let ticket = Ticket::from(self.ticket.clone());
+        match ticket.task.owner_kind() {
+            Kind::ACTIVITY => self.start_on(&workflows.standalones()?, ticket).await,
+            _ => self.start_on(workflows, ticket).await,
+        }
+    }
+}
+
+impl StartTask {
+    async fn start_on(&self, owner: &Arc<impl Employer>, ticket: Ticket) -> Result<StartedTask> {
+        let (queue, shared) = (&ticket.task.queue, &owner.host().shared);
+        let (age, began_at) = (shared.world.now() - ticket.task.ready_at, Instant::now());
+        let start = owner.step(queue.namespace, &ticket.owner_name, Alias::Key(ticket.owner), |turn| {
             if ticket.task.takes_seat {
                 let permit = shared.matching.permit_for_another();
                 if !shared.honours(self.warrant, queue) {
@@ -68,7 +77,7 @@ impl Request for StartTask {
                 }
                 turn.after_commit(|| drop(permit));
             }
-            let delivery = workflows.start_queued(turn, &ticket.task, &self.identity, Crew(self.crew))?;
+            let delivery = owner.start_queued(turn, &ticket.task, &self.identity, Crew(self.crew))?;
             if delivery.is_none() {
                 let (shared, gone) = (shared.clone(), Item::Dequeued(ticket.clone()));
                 turn.after_commit(move || shared.tell_queue(gone));
@@ -98,6 +107,13 @@ impl Request for TakeBack {
             return workflows.take_query(token).map(drop);
         } else if token.kind() == TaskKind::Nexus {
             return workflows.take_nexus_task(token).map(drop);
+        } else if token.is_standalone() {
+            let (standalones, namespace) = (workflows.standalones()?, NamespaceKey(token.namespace));
+            let step = standalones.on(namespace, &token.workflow_id, &token.run_id, |activity, cx| {
+                activity.take_back(cx, token);
+                Ok(())
+            });
+            return step.await;
         }
         let step = workflows.on_run(NamespaceKey(token.namespace), &execution, |run, cx| {
             match token.kind() {

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use outlast_core::queue::{WHOLE_QUEUE, scopes};
 use outlast_core::run::{Rebuild, Run};
-use outlast_core::{Address, Alias, Key, Kind, Machine, QueueId, Result, Seat, Time};
+use outlast_core::standalone::Standalone;
+use outlast_core::{Address, Alias, Key, Kind, Machine, QueueId, Result, Seat, Task, Time, require};
 use outlast_store::Store;
 
 /// What the runs say that a queue should hold.
@@ -28,6 +29,11 @@ pub async fn check(store: &dyn Store, mut report: impl FnMut(String)) -> Result<
                 .unwrap_or_else(|error| vec![error.to_string()]);
             faults.into_iter().for_each(|fault| report(format!("workflow {:?}: {fault}", address.name)));
         }
+        for (address, key) in page.iter().filter(|(address, _)| address.kind == Kind::ACTIVITY) {
+            if let Err(fault) = check_standalone(store, address, *key, &mut queued).await {
+                report(format!("activity {:?}: {fault}", address.name));
+            }
+        }
     }
     for (queue, Expected { tasks, mut seats }) in queued {
         let QueueId { name, .. } = &queue;
@@ -45,6 +51,29 @@ pub async fn check(store: &dyn Store, mut report: impl FnMut(String)) -> Result<
     Ok(runs)
 }
 
+fn expect(queued: &mut BTreeMap<QueueId, Expected>, tasks: Vec<Task>, seats: Vec<Seat>) {
+    tasks.into_iter().for_each(|task| queued.entry(task.queue).or_default().tasks += 1);
+    for Seat { queue, key } in seats {
+        let seats = &mut queued.entry(queue).or_default().seats;
+        scopes(&key).for_each(|scope| *seats.entry(scope.to_owned()).or_default() += 1);
+    }
+}
+
+/// It has no history to be compared with.
+async fn check_standalone(
+    store: &dyn Store,
+    address: &Address,
+    key: Key,
+    queued: &mut BTreeMap<QueueId, Expected>,
+) -> Result<()> {
+    let Some(record) = store.load(address, &Alias::Key(key)).await? else { return Ok(()) };
+    let activity = Standalone::restore(&record.state)?;
+    expect(queued, Vec::from_iter(activity.task()), Vec::from_iter(activity.seat()));
+    let oversleeps = activity.next_deadline().is_some_and(|due| record.wake_at.is_none_or(|at| at > due));
+    require!(!oversleeps, "it would not wake for its next deadline");
+    Ok(())
+}
+
 async fn check_run(
     store: &dyn Store,
     address: &Address,
@@ -53,11 +82,7 @@ async fn check_run(
 ) -> Result<Vec<String>> {
     let Some(record) = store.load(address, &Alias::Key(key)).await? else { return Ok(Vec::new()) };
     let run = Run::restore(&record.state)?;
-    run.backlog().into_iter().for_each(|task| queued.entry(task.queue).or_default().tasks += 1);
-    for Seat { queue, key } in run.seats() {
-        let seats = &mut queued.entry(queue).or_default().seats;
-        scopes(&key).for_each(|scope| *seats.entry(scope.to_owned()).or_default() += 1);
-    }
+    expect(queued, run.backlog(), run.seats());
 
     let (mut rebuild, mut next_id, mut replayed) = (Rebuild::of(&run), 1, Ok(()));
     while replayed.is_ok()

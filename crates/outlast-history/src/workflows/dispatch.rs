@@ -1,6 +1,6 @@
 //! Getting tasks to pollers: in the commit that makes them if a poller waits, or else from the backlog.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -8,7 +8,7 @@ use futures_util::future::BoxFuture;
 use outlast_cluster::LinkError;
 use outlast_core::deployment::Crew;
 use outlast_core::run::{ActivityOffer, Run, TaskOffer};
-use outlast_core::{Alias, Context, Error, QueueId, Result, Role, Task, Ticket, validate};
+use outlast_core::{Alias, Context, Error, Kind, QueueId, Result, Role, Task, Ticket, validate};
 use outlast_matching::{Owner, Poller};
 use outlast_proto::Spliced;
 use outlast_proto::api::*;
@@ -19,19 +19,32 @@ use tokio::time::Instant;
 use super::Workflows;
 use super::afar::{Relayed, StartTask, StartedTask, TakeBack};
 use super::query::HeldQueries;
+use crate::Standalones;
 use crate::host::{STICKY_SILENCE, Service, Shared, Turn, pause_after};
 
 pub(super) const PAGE_BYTES: usize = 1 << 20;
 
+/// A service whose machines have tasks for workers.
+pub trait Employer: Service {
+    /// Starts a task of the found machine. Gives nothing if it is no longer there.
+    fn start_queued(
+        self: &Arc<Self>,
+        turn: &mut Turn<Self>,
+        task: &Task,
+        identity: &str,
+        crew: Crew,
+    ) -> Result<Option<Delivery>>;
+}
+
 pub enum Delivery {
     Workflow(Box<Handover<TaskOffer>>),
     Activity(Box<Handover<ActivityOffer>>),
-    /// From another node.
+    /// Encoded already, as is any from another node.
     Relayed(Box<Handover<Relayed>>),
 }
 
 impl Delivery {
-    pub(super) fn relayed(workflows: &Arc<Workflows>, offer: Relayed) -> Self {
+    pub(crate) fn relayed(workflows: &Arc<Workflows>, offer: Relayed) -> Self {
         let recall = Recall(Some((workflows.clone(), offer.token.clone())));
         Self::Relayed(Handover { recall, offer }.into())
     }
@@ -242,44 +255,16 @@ impl Workflows {
         Ok(())
     }
 
-    /// Gives nothing if the task is no longer there.
-    pub(super) fn start_queued(
-        self: &Arc<Self>,
-        turn: &mut Turn<Self>,
-        task: &Task,
-        identity: &str,
-        crew: Crew,
-    ) -> Result<Option<Delivery>> {
-        let Some(run) = turn.family.found() else { return Ok(None) };
-        // A task whose time ran out a moment ago must not start.
-        run.wake(&turn.cx);
-        let wanted = run.steer_task(&turn.cx, task.id);
-        if !run.has_queued(task) {
-            return Ok(None);
-        } else if wanted != crew {
-            // The queue and the run have yet to hear of the same routing.
-            return Err(Error::Elsewhere(task.queue.slot()));
-        }
-        Ok(Some(self.start_for(run, &turn.cx, turn.live, task, identity)))
+    pub(super) fn standalones(&self) -> Result<Arc<Standalones>> {
+        let standalones = self.standalones.get().and_then(Weak::upgrade);
+        standalones.ok_or_else(|| Error::Unavailable("standalone activities are not served".into()))
     }
 
     async fn start_here(self: &Arc<Self>, ticket: &Ticket, poller: Poller<Delivery>) -> Result<()> {
-        let step =
-            self.step(ticket.task.queue.namespace, &ticket.owner_name, Alias::Key(ticket.owner), |turn| {
-                if let Some(delivery) =
-                    self.start_queued(turn, &ticket.task, &poller.poll.identity, poller.crew)?
-                {
-                    turn.after_commit(|| poller.deliver(delivery));
-                } else {
-                    let (matching, ticket) = (self.shared().matching.clone(), ticket.clone());
-                    turn.after_commit(move || {
-                        matching.retire(&ticket);
-                        matching.put_back_poller(poller);
-                    });
-                }
-                Ok(())
-            });
-        step.await
+        match ticket.task.owner_kind() {
+            Kind::ACTIVITY => Box::pin(start_on(&self.standalones()?, ticket, poller)).await,
+            _ => start_on(self, ticket, poller).await,
+        }
     }
 
     /// One attempt, so that a node that is away holds up no poller.
@@ -301,6 +286,47 @@ impl Workflows {
         shared.matching.put_back_poller(poller);
         started.map(drop).map_err(|_| Error::Elsewhere(slot))
     }
+}
+
+impl Employer for Workflows {
+    fn start_queued(
+        self: &Arc<Self>,
+        turn: &mut Turn<Self>,
+        task: &Task,
+        identity: &str,
+        crew: Crew,
+    ) -> Result<Option<Delivery>> {
+        let Some(run) = turn.family.found() else { return Ok(None) };
+        // A task whose time ran out a moment ago must not start.
+        run.wake(&turn.cx);
+        let wanted = run.steer_task(&turn.cx, task.id);
+        if !run.has_queued(task) {
+            return Ok(None);
+        } else if wanted != crew {
+            // The queue and the run have yet to hear of the same routing.
+            return Err(Error::Elsewhere(task.queue.slot()));
+        }
+        Ok(Some(self.start_for(run, &turn.cx, turn.live, task, identity)))
+    }
+}
+
+async fn start_on(owner: &Arc<impl Employer>, ticket: &Ticket, poller: Poller<Delivery>) -> Result<()> {
+    let step =
+        owner.step(ticket.task.queue.namespace, &ticket.owner_name, Alias::Key(ticket.owner), |turn| {
+            if let Some(delivery) =
+                owner.start_queued(turn, &ticket.task, &poller.poll.identity, poller.crew)?
+            {
+                turn.after_commit(|| poller.deliver(delivery));
+            } else {
+                let (matching, ticket) = (owner.host().shared.matching.clone(), ticket.clone());
+                turn.after_commit(move || {
+                    matching.retire(&ticket);
+                    matching.put_back_poller(poller);
+                });
+            }
+            Ok(())
+        });
+    step.await
 }
 
 #[async_trait]

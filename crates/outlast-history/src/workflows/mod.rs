@@ -16,8 +16,10 @@ mod worker;
 use std::sync::{Arc, OnceLock, Weak};
 
 pub use self::nexus::Outside;
+pub(crate) use afar::Relayed;
 pub use check::check;
 pub use dispatch::Delivery;
+pub(crate) use dispatch::Employer;
 use outlast_core::run::{Run, Started};
 use outlast_core::{Address, Alias, Context, Family, Key, NamespaceKey, Result, validate};
 use outlast_proto::Spliced;
@@ -25,13 +27,15 @@ use outlast_proto::api::*;
 pub use read::{HistoryReader, place};
 use tokio::sync::Semaphore;
 
-use crate::Schedules;
 use crate::host::{Courier, Host, Service, Shared, Turn};
+use crate::{Schedules, Standalones};
 
 pub struct Workflows {
     host: Host<Self>,
     /// Told when a workflow that one of them started has ended.
     pub(crate) schedules: OnceLock<Weak<Schedules>>,
+    /// Their tasks share the queues.
+    pub(crate) standalones: OnceLock<Weak<Standalones>>,
     enclosures: Semaphore,
     answers: answers::Answers<WorkflowQueryResult>,
     nexus: nexus::Nexus,
@@ -80,6 +84,7 @@ impl Workflows {
         let workflows = Host::install(shared, |host| Self {
             host,
             schedules: OnceLock::new(),
+            standalones: OnceLock::new(),
             answers: Default::default(),
             enclosures: Semaphore::new(courier::ENCLOSURES_AT_ONCE),
             nexus: Default::default(),

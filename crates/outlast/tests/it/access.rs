@@ -136,7 +136,7 @@ fn entitled(method: &str) -> &'static str {
     match method {
         "Credentials" => ".......x",
         "ClusterStatus" | "ListClusters" => ".....x.x",
-        "QueueCaps" | "Survey" | "PollWorkflowExecutionUpdate" => "..x.xxxx",
+        "QueueCaps" | "Survey" | "PollActivityExecution" | "PollWorkflowExecutionUpdate" => "..x.xxxx",
         _ if row.is_none() => "........",
         "GetSystemInfo" | "GetClusterInfo" | "GetSearchAttributes" | "ListNamespaces" => "xxxxxxxx",
         "DescribeNamespace" | "GetWorkflowExecutionHistory" => "..xxxxxx",

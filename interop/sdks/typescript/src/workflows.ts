@@ -28,10 +28,10 @@ export async function heartbeat(): Promise<string> {
 }
 
 /** Tells whether a sleep took its full time on the workflow's clock. */
-export async function timer(): Promise<boolean> {
+export async function timer(ms = 1000): Promise<boolean> {
   const startMs = Date.now();
-  await wf.sleep(1000);
-  return Date.now() - startMs >= 1000;
+  await wf.sleep(ms);
+  return Date.now() - startMs >= ms;
 }
 
 export const depositSignal = wf.defineSignal<[number]>("deposit");

@@ -2,8 +2,11 @@
 //!
 //! Knows nothing of the workflow that scheduled it, or of history.
 
+mod attempt;
+
 use std::time::Duration;
 
+pub use attempt::{ActivityRef, ActivityReport, Outcome, not_running};
 use outlast_proto::api::*;
 use prost::Message;
 
@@ -11,7 +14,9 @@ use crate::deployment::Lane;
 use crate::state::Row;
 use crate::tally::{AttemptOutcome, Tally};
 use crate::time::tighter;
-use crate::{Context, NamespaceKey, QueueId, Result, Seat, Task, Time, require, retry, validate, wire_span};
+use crate::{
+    Context, NamespaceKey, QueueId, Result, Seat, Task, Time, Work, require, retry, validate, wire_span,
+};
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Activity {
@@ -145,6 +150,11 @@ impl Activity {
         self.is_running().then(|| Seat { queue: queue_of(namespace, options), key: key.to_owned() })
     }
 
+    pub fn work(&self, namespace: NamespaceKey) -> Option<Work> {
+        let attempt = self.started_at.filter(|_| self.is_running()).map(Work::Attempt);
+        attempt.or_else(|| Some(Work::Queued(self.task(namespace)?.queue)))
+    }
+
     fn give_up_at(&self) -> Option<Time> {
         self.scheduled_at.deadline(self.options.schedule_to_close_timeout)
     }
@@ -245,6 +255,7 @@ impl Activity {
             info.last_heartbeat_details = self.heartbeat_details.clone();
         }
         failure.cause = self.last_failure.clone();
+        cx.tally(Tally::Attempt(AttemptOutcome::TimedOut));
         Some((failure, retry_state))
     }
 

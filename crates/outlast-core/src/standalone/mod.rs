@@ -1,0 +1,358 @@
+//! An activity that a client starts, with no workflow.
+//!
+//! Its attempts, timeouts and retries are those of any [`Activity`]. What a workflow's history would
+//! hold is in its state instead: the input, the request to cancel, and the outcome.
+
+mod start;
+mod view;
+
+use outlast_proto::api::ActivityExecutionStatus as Status;
+use outlast_proto::api::activity_execution_outcome::Value as Ending;
+use outlast_proto::api::*;
+use outlast_proto::token::{TaskKind, TaskToken};
+use prost::Message;
+
+use crate::activity::{Activity, ActivityRef, ActivityReport, Outcome};
+use crate::machine::differences;
+use crate::state::{self, Part, Row, Tracked};
+use crate::{
+    Alias, Change, Context, Error, Family, Kind, Machine, NamespaceKey, Result, Seat, State, Task, Time,
+    Work, search, validate,
+};
+
+#[derive(Default)]
+pub struct Standalone {
+    origin: Tracked<Origin>,
+    activity: Tracked<Activity>,
+    progress: Tracked<Progress>,
+    /// Not stored.
+    is_deleted: bool,
+}
+
+/// What never changes.
+#[derive(Clone, PartialEq, Message)]
+struct Origin {
+    #[prost(int64, tag = 1)]
+    namespace: i64,
+    #[prost(string, tag = 2)]
+    run_id: String,
+    /// Its options are in the activity.
+    #[prost(message, required, tag = 3)]
+    request: StartActivityExecutionRequest,
+    #[prost(message, required, tag = 4)]
+    created_at: Time,
+    #[prost(bool, tag = 5)]
+    has_predecessor: bool,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Progress {
+    #[prost(enumeration = "ActivityExecutionStatus", tag = 1)]
+    status: i32,
+    #[prost(message, optional, tag = 2)]
+    closed_at: Option<Time>,
+    #[prost(message, optional, tag = 3)]
+    expires_at: Option<Time>,
+    #[prost(message, optional, tag = 4)]
+    outcome: Option<ActivityExecutionOutcome>,
+    #[prost(message, optional, tag = 5)]
+    cancel: Option<RequestCancelActivityExecutionRequest>,
+    #[prost(string, tag = 6)]
+    terminate_request_id: String,
+    #[prost(int64, tag = 7)]
+    transitions: i64,
+    #[prost(message, required, tag = 8)]
+    latest_at: Time,
+}
+
+impl Standalone {
+    /// A part's place here is its stored number.
+    fn parts(&mut self) -> [&mut dyn Part; 3] {
+        [&mut self.origin, &mut self.activity, &mut self.progress]
+    }
+
+    fn is_changed(&mut self) -> bool {
+        self.parts().iter().any(|part| part.is_changed())
+    }
+
+    fn namespace(&self) -> NamespaceKey {
+        NamespaceKey(self.origin.namespace)
+    }
+
+    pub fn run_id(&self) -> &str {
+        &self.origin.run_id
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.progress.status() == Status::Running
+    }
+
+    /// The activity, while it is open: as it was before the step, and as it is.
+    fn sides(&self) -> [Option<&Activity>; 2] {
+        let was_open = self.progress.before().status() == Status::Running;
+        [was_open.then(|| self.activity.before()), self.is_open().then_some(&*self.activity)]
+    }
+
+    fn tasks(&self) -> [Option<Task>; 2] {
+        self.sides().map(|activity| activity?.task(self.namespace()))
+    }
+
+    fn seats(&self) -> [Option<Seat>; 2] {
+        self.sides().map(|activity| activity?.seat(self.namespace()))
+    }
+
+    /// Its place in the backlog, if it waits for a worker.
+    pub fn task(&self) -> Option<Task> {
+        self.activity.task(self.namespace()).filter(|_| self.is_open())
+    }
+
+    /// Its task, if the step has made that ready.
+    pub fn new_task(&self) -> Option<Task> {
+        let [before, after] = self.tasks();
+        after.filter(|task| before.as_ref() != Some(task))
+    }
+
+    pub fn seat(&self) -> Option<Seat> {
+        self.activity.seat(self.namespace()).filter(|_| self.is_open())
+    }
+
+    pub fn start_attempt(
+        &mut self,
+        cx: &Context,
+        identity: &str,
+    ) -> (TaskToken, PollActivityTaskQueueResponse) {
+        self.activity.start(cx, identity);
+        let Origin { namespace, run_id, request, .. } = &*self.origin;
+        let token = TaskToken {
+            kind: TaskKind::Activity.into(),
+            namespace: *namespace,
+            workflow_id: request.activity_id.clone(),
+            run_id: run_id.clone(),
+            scheduled_event_id: self.activity.scheduled_event_id,
+            stamp: self.activity.stamp,
+        };
+        let response = PollActivityTaskQueueResponse {
+            activity_run_id: run_id.clone(),
+            input: request.input.clone(),
+            header: request.header.clone(),
+            ..self.activity.offer(cx, &token)
+        };
+        (token, response)
+    }
+
+    /// The task never reached the worker that it was started for.
+    pub fn take_back(&mut self, cx: &Context, token: &TaskToken) {
+        if self.is_open() && self.activity.stamp == token.stamp {
+            let ready_at = self.activity.ready_at;
+            self.activity.requeue(cx.now, ready_at);
+            self.cancel_unless_running(cx);
+        }
+    }
+
+    /// Takes what a worker has to say. The response matters for heartbeats only.
+    pub fn report(
+        &mut self,
+        cx: &Context,
+        reference: &ActivityRef,
+        report: ActivityReport,
+        identity: &str,
+    ) -> Result<RecordActivityTaskHeartbeatResponse> {
+        let is_stale = matches!(reference, ActivityRef::Token(token) if token.stamp != self.activity.stamp);
+        if is_stale || !self.is_open() {
+            return Err(Error::not_found("activity task not found"));
+        } else if matches!(report, ActivityReport::Canceled(_))
+            && self.activity.is_running()
+            && self.progress.cancel.is_none()
+        {
+            // The Python SDK's tests look for the first words.
+            let message = "invalid transition from Started: the activity was not asked to cancel";
+            return Err(Error::Precondition(message.into()));
+        }
+        let (response, outcome) = self.activity.report(cx, reference, report, identity)?;
+        match outcome {
+            None => {}
+            Some(Outcome::Completed(result)) => {
+                let ending = Ending::Result(result.unwrap_or_default());
+                self.close(cx, Status::Completed, ending, RetryState::Unspecified)
+            }
+            Some(Outcome::Failed(failure, why)) => {
+                self.close(cx, Status::Failed, Ending::Failure(*failure), why)
+            }
+            Some(Outcome::Canceled(details)) => self.close_as_canceled(cx, details),
+        }
+        Ok(response)
+    }
+
+    /// A running attempt learns of it by its next heartbeat.
+    pub fn cancel(&mut self, cx: &Context, request: RequestCancelActivityExecutionRequest) -> Result<()> {
+        check_note(cx, &request.identity, &request.reason, &request.request_id)?;
+        match &self.progress.cancel {
+            Some(earlier) if is_repeat(&request.request_id, &earlier.request_id) => return Ok(()),
+            Some(_) if self.is_open() => {
+                return Err(Error::Precondition("cancellation already requested".into()));
+            }
+            _ => self.require_open()?,
+        }
+        // No event records it, so the number of the step stands in.
+        self.activity.cancel_requested_event_id = self.progress.transitions;
+        self.progress.cancel = Some(request);
+        self.cancel_unless_running(cx);
+        Ok(())
+    }
+
+    fn cancel_unless_running(&mut self, cx: &Context) {
+        if let Some(cancel) = self.progress.cancel.as_ref().filter(|_| !self.activity.is_running()) {
+            let payloads = vec![search::json_payload(&cancel.reason.as_str().into())];
+            self.close_as_canceled(cx, Some(Payloads { payloads }));
+        }
+    }
+
+    fn close_as_canceled(&mut self, cx: &Context, details: Option<Payloads>) {
+        let identity = self.progress.cancel.as_ref().map(|it| it.identity.clone()).unwrap_or_default();
+        let info = FailureInfo::CanceledFailureInfo(CanceledFailureInfo { details, identity });
+        self.stop(cx, Status::Canceled, "Activity canceled".to_owned(), info);
+    }
+
+    pub fn terminate(&mut self, cx: &Context, request: TerminateActivityExecutionRequest) -> Result<()> {
+        let TerminateActivityExecutionRequest { identity, reason, request_id, .. } = request;
+        check_note(cx, &identity, &reason, &request_id)?;
+        if !is_repeat(&request_id, &self.progress.terminate_request_id) {
+            self.require_open()?;
+            self.progress.terminate_request_id = request_id;
+            let info = FailureInfo::TerminatedFailureInfo(TerminatedFailureInfo { identity });
+            self.stop(cx, Status::Terminated, reason, info);
+        }
+        Ok(())
+    }
+
+    pub fn delete(&mut self, cx: &Context) {
+        // Closing gives up its task and its seat.
+        if self.is_open() {
+            let info = FailureInfo::TerminatedFailureInfo(Default::default());
+            self.stop(cx, Status::Terminated, "Delete activity execution".to_owned(), info);
+        }
+        self.is_deleted = true;
+    }
+
+    fn require_open(&self) -> Result<()> {
+        let closed = || Error::Precondition(format!("the activity has ended: {:?}", self.progress.status()));
+        self.is_open().then_some(()).ok_or_else(closed)
+    }
+
+    fn stop(&mut self, cx: &Context, status: Status, message: String, info: FailureInfo) {
+        let failure = Failure { message, failure_info: Some(info), ..Default::default() };
+        self.close(cx, status, Ending::Failure(failure), RetryState::Unspecified);
+    }
+
+    fn close(&mut self, cx: &Context, status: Status, ending: Ending, retry_state: RetryState) {
+        let progress = &mut *self.progress;
+        progress.set_status(status);
+        (progress.closed_at, progress.expires_at) = (Some(cx.now), Some(cx.now + cx.namespace.retention()));
+        progress.outcome =
+            Some(ActivityExecutionOutcome { value: Some(ending), retry_state: retry_state.into() });
+    }
+
+    /// Does all that is due.
+    pub fn wake(&mut self, cx: &Context) {
+        while !self.is_deleted && self.next_deadline().is_some_and(|at| at <= cx.now) {
+            if let Some(closed_at) = self.progress.closed_at {
+                // The retention may have been lengthened.
+                let expires_at = closed_at + cx.namespace.retention();
+                (self.progress.expires_at, self.is_deleted) = (Some(expires_at), expires_at <= cx.now);
+            } else if let Some((failure, why)) = self.activity.wake(cx) {
+                self.close(cx, Status::TimedOut, Ending::Failure(failure), why);
+            }
+        }
+    }
+}
+
+fn is_repeat(request_id: &str, earlier: &str) -> bool {
+    !request_id.is_empty() && request_id == earlier
+}
+
+fn check_note(cx: &Context, identity: &str, reason: &String, request_id: &str) -> Result<()> {
+    validate::length(&cx.limits, "identity", identity)?;
+    validate::length(&cx.limits, "request_id", request_id)?;
+    validate::payload(cx, "reason", Some(reason))
+}
+
+impl Machine for Standalone {
+    const KIND: Kind = Kind::ACTIVITY;
+
+    fn restore(bytes: &[u8]) -> Result<Self> {
+        let mut standalone = Self::default();
+        state::load(&mut standalone.parts(), bytes).map(|()| standalone)
+    }
+
+    fn conclude(family: &mut Family<Self>, cx: &Context) {
+        for standalone in family.members() {
+            if standalone.is_changed() {
+                standalone.progress.transitions += 1;
+                standalone.progress.latest_at = cx.now;
+            }
+        }
+    }
+
+    fn save(&mut self, may_patch: bool) -> Option<Change> {
+        if !self.is_changed() {
+            self.parts().into_iter().for_each(|part| part.undo());
+            return None;
+        }
+        let (dequeued, enqueued) = differences(std::iter::once(self.tasks().into()));
+        let (vacated, seated) = differences(std::iter::once(self.seats().into()));
+        let listing = (self.progress.before().status != self.progress.status).then(|| self.listing());
+        let bytes = state::save(&mut self.parts(), !may_patch);
+        let state = if may_patch { State::Patch(bytes) } else { State::Whole(bytes) };
+        Some(Change { state, events: Vec::new(), dequeued, enqueued, vacated, seated, listing })
+    }
+
+    fn undo(&mut self) {
+        self.parts().into_iter().for_each(|part| part.undo());
+        self.is_deleted = false;
+    }
+
+    fn next_deadline(&self) -> Option<Time> {
+        if self.is_open() { self.activity.deadline() } else { self.progress.expires_at }
+    }
+
+    fn work(&self) -> Vec<Work> {
+        Vec::from_iter(self.activity.work(self.namespace()).filter(|_| self.is_open()))
+    }
+
+    fn has_ended(&self) -> bool {
+        !self.is_open()
+    }
+
+    fn is_deleted(&self) -> bool {
+        self.is_deleted
+    }
+
+    fn wind_up(&mut self, cx: &Context) -> bool {
+        self.delete(cx);
+        true
+    }
+
+    fn latest_time(&self) -> Time {
+        self.progress.latest_at
+    }
+
+    fn aliases(&self) -> Vec<Alias> {
+        let request_id = Some(self.origin.request.request_id.clone()).filter(|id| !id.is_empty());
+        request_id.map(Alias::Start).into_iter().chain([Alias::Id(self.run_id().to_owned())]).collect()
+    }
+
+    fn answers_to(&self, alias: &Alias) -> bool {
+        self.aliases().contains(alias)
+    }
+
+    fn has_predecessor(&self) -> bool {
+        self.origin.has_predecessor
+    }
+}
+
+impl Family<Standalone> {
+    /// The one that the step's alias names.
+    pub fn activity(&mut self) -> Result<&mut Standalone> {
+        self.found().ok_or_else(|| Error::not_found("activity execution not found"))
+    }
+}

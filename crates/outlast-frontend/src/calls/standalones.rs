@@ -1,0 +1,91 @@
+//! Standalone activities. Workers report on them as on any other.
+
+use std::time::Duration;
+
+use outlast_core::search::Query;
+use outlast_core::standalone::Standalone;
+use outlast_core::{Kind, Result};
+use outlast_proto::api::*;
+
+use crate::call::Call;
+use crate::routes::Routes;
+
+const WAIT: Duration = Duration::from_secs(20);
+
+pub fn add(routes: &mut Routes) {
+    routes.add(start).add(describe).add(poll).add(cancel).add(terminate).add(delete).add(list).add(count);
+}
+
+async fn start(call: Call, request: StartActivityExecutionRequest) -> Result<StartActivityExecutionResponse> {
+    call.engine().standalones.start(call.key(&request.namespace)?, request).await
+}
+
+async fn describe(
+    call: Call,
+    request: DescribeActivityExecutionRequest,
+) -> Result<DescribeActivityExecutionResponse> {
+    let (key, id, run_id) =
+        (call.key(&request.namespace)?, request.activity_id.clone(), request.run_id.clone());
+    let look = move |activity: &Standalone| activity.describe(&request);
+    call.engine().standalones.wait_for(key, &id, &run_id, call.long_poll(WAIT), look).await
+}
+
+async fn poll(call: Call, request: PollActivityExecutionRequest) -> Result<PollActivityExecutionResponse> {
+    let (key, id, run_id) = (call.key(&request.namespace)?, &request.activity_id, &request.run_id);
+    call.engine().standalones.wait_for(key, id, run_id, call.long_poll(WAIT), |it| Ok(it.outcome())).await
+}
+
+async fn cancel(
+    call: Call,
+    request: RequestCancelActivityExecutionRequest,
+) -> Result<RequestCancelActivityExecutionResponse> {
+    let (key, id, run_id) =
+        (call.key(&request.namespace)?, request.activity_id.clone(), request.run_id.clone());
+    call.engine().standalones.on(key, &id, &run_id, |activity, cx| activity.cancel(cx, request)).await?;
+    Ok(Default::default())
+}
+
+async fn terminate(
+    call: Call,
+    request: TerminateActivityExecutionRequest,
+) -> Result<TerminateActivityExecutionResponse> {
+    let (key, id, run_id) =
+        (call.key(&request.namespace)?, request.activity_id.clone(), request.run_id.clone());
+    call.engine().standalones.on(key, &id, &run_id, |activity, cx| activity.terminate(cx, request)).await?;
+    Ok(Default::default())
+}
+
+async fn delete(
+    call: Call,
+    request: DeleteActivityExecutionRequest,
+) -> Result<DeleteActivityExecutionResponse> {
+    let (key, id, run_id) = (call.key(&request.namespace)?, &request.activity_id, &request.run_id);
+    let step = call.engine().standalones.on(key, id, run_id, |activity, cx| {
+        activity.delete(cx);
+        Ok(Default::default())
+    });
+    step.await
+}
+
+async fn list(call: Call, request: ListActivityExecutionsRequest) -> Result<ListActivityExecutionsResponse> {
+    let (namespace, token) = (call.namespace(&request.namespace)?, &request.next_page_token);
+    let query = Query::parse(&request.query, Standalone::VOCABULARY, &namespace, call.limits())?;
+    let listed = call.shared().list(namespace.key(), Kind::ACTIVITY, query, request.page_size, token).await?;
+    let executions = listed.listings.iter().map(|it| it.activity_info(&namespace)).collect::<Result<_>>()?;
+    Ok(ListActivityExecutionsResponse { executions, next_page_token: listed.next_page_token })
+}
+
+async fn count(
+    call: Call,
+    request: CountActivityExecutionsRequest,
+) -> Result<CountActivityExecutionsResponse> {
+    use count_activity_executions_response::AggregationGroup;
+    let namespace = call.namespace(&request.namespace)?;
+    let query = Query::parse(&request.query, Standalone::VOCABULARY, &namespace, call.limits())?;
+    let counted = call.shared().count(namespace.key(), Kind::ACTIVITY, query).await?;
+    let groups = counted
+        .groups
+        .into_iter()
+        .map(|(value, count)| AggregationGroup { group_values: vec![value], count });
+    Ok(CountActivityExecutionsResponse { count: counted.count, groups: groups.collect() })
+}
