@@ -18,6 +18,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser, Subcommand};
+use outlast::settings::IN_MEMORY;
 use outlast::{Server, Settings};
 use outlast_history::Engine;
 use outlast_store::Location;

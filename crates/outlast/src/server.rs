@@ -20,6 +20,7 @@ use tokio_util::sync::CancellationToken;
 use crate::Settings;
 use crate::node::Node;
 use crate::pages::Pages;
+use crate::settings::IN_MEMORY;
 
 const DEFAULT_RETENTION: Duration = Duration::from_secs(3 * 86_400);
 /// Runs that have ended must still be there after the longest sleep.

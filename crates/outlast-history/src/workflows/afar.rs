@@ -12,7 +12,7 @@ use prost::Message;
 use tokio::time::Instant;
 
 use super::{Delivery, Employer, Workflows};
-use crate::host::{Item, Service, Warrant, WireQueue, WireTicket};
+use crate::host::{Item, Warrant, WireQueue, WireTicket};
 
 pub fn register(workflows: &Arc<Workflows>) {
     let cluster = &workflows.shared().cluster;

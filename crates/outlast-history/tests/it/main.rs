@@ -95,8 +95,9 @@ async fn a_poll_comes_back_empty_if_the_history_of_its_task_has_just_been_delete
     fixture.intruder.execute("DELETE FROM history", []).unwrap();
     let queue = QueueId { namespace: NAMESPACE, kind: TaskQueueType::Workflow, name: "orders".into() };
     let at = tokio::time::Instant::now() + std::time::Duration::from_secs(60);
-    let (identity, worker_key, is_sticky, rate, now, hurry) = Default::default();
-    let poll = Poll { queue, identity, worker_key, is_sticky, rate, now, until: Until { at, hurry } };
+    let (identity, worker_key, version, is_sticky, rate, now, hurry) = Default::default();
+    let poll =
+        Poll { queue, identity, worker_key, version, is_sticky, rate, now, until: Until { at, hurry } };
     assert_eq!(fixture.engine.workflows.poll(poll).await, Ok(Default::default()));
 }
 
