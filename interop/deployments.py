@@ -11,7 +11,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from by_hand import Hand
 from support import eventually
 
-POLLS = {"workflow": "poll_workflow_task_queue", "activity": "poll_activity_task_queue"}
+POLLS = {kind: f"poll_{kind}_task_queue" for kind in ["workflow", "activity", "nexus"]}
 
 
 class Build(Hand):

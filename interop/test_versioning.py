@@ -259,6 +259,16 @@ async def test_drainage_counts_first_tasks_and_later_overrides(shop):
     assert await shop.status("1") == "DRAINING"
 
 
+@outlast_only("it may not know this kind of queue")
+async def test_a_workers_own_command_queue_does_not_join_its_version(shop, name):
+    own = {"name": f"temporal-sys/worker-commands/{name}", "kind": "TASK_QUEUE_KIND_WORKER_COMMANDS"}
+    poll = asyncio.create_task(shop.build("1").call("poll_nexus_task_queue", task_queue=own))
+    fields = {"task_queue": own, "task_queue_type": "TASK_QUEUE_TYPE_NEXUS"}
+    await eventually(lambda: shop.hand.call("describe_task_queue", **fields), lambda it: it.pollers)
+    assert await shop.queues("1") == 2
+    poll.cancel()
+
+
 async def test_routing_is_guarded(shop, name):
     token = (await shop.call("describe_worker_deployment")).conflict_token
     await shop.ramp("2", 10, conflict_token=token)

@@ -66,7 +66,7 @@ pub struct Poll {
     pub identity: String,
     /// Names one run of one worker, or is empty.
     pub worker_key: String,
-    /// Of its worker, unless the queue is sticky.
+    /// Of its worker, unless the queue is that worker's own.
     pub version: Option<Version>,
     /// The tasks a second that its worker allows the whole queue.
     pub rate: Option<f64>,

@@ -32,8 +32,9 @@ macro_rules! poll {
             )));
         }
         let named = $request.task_queue.unwrap_or_default();
-        // A sticky queue has one worker, whose version its runs know.
-        let version = version.filter(|_| named.kind() != TaskQueueKind::Sticky);
+        // These belong to one process and not to its version, which they would soon fill.
+        let is_private = matches!(named.kind(), TaskQueueKind::Sticky | TaskQueueKind::WorkerCommands);
+        let version = version.filter(|_| !is_private);
         let queue = queue_id(&$call, &$request.namespace, TaskQueueType::$kind, named.name)?;
         let poll = poll(&$call, queue, $request.identity, $request.worker_instance_key, version)?;
         if let Some(version) = &poll.version {
