@@ -12,7 +12,7 @@ from temporalio.common import VersioningBehavior, WorkerDeploymentVersion
 from temporalio.worker import WorkerDeploymentConfig
 
 import servers
-from by_hand import attributes, command, failure, finish, kind
+from by_hand import attributes, command, failure, finish, kind, payloads, values
 from deployments import Deployment
 from support import eventually, refused, seconds, worker
 
@@ -267,6 +267,21 @@ async def test_a_workers_own_command_queue_does_not_join_its_version(shop, name)
     await eventually(lambda: shop.hand.call("describe_task_queue", **fields), lambda it: it.pollers)
     assert await shop.queues("1") == 2
     poll.cancel()
+
+
+@outlast_only("it leaves a query where it was sent")
+async def test_a_waiting_query_follows_its_run_to_another_version(shop):
+    old, new = shop.build("1"), shop.build("2")
+    await old.begin()
+    query = asyncio.create_task(old.call("query_workflow", execution=old.execution, query={"query_type": "q"}))
+    await asyncio.sleep(0.3)
+    await override(old, shop.pin("2"))
+    passed_over = asyncio.create_task(old.poll())
+    answer = {"completed_type": "QUERY_RESULT_TYPE_ANSWERED", "query_result": payloads("new")}
+    await new.call("respond_query_task_completed", task_token=(await new.poll()).task_token, **answer)
+    assert values((await query).query_result) == ["new"]
+    assert not passed_over.done()
+    passed_over.cancel()
 
 
 async def test_routing_is_guarded(shop, name):

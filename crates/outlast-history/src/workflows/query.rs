@@ -184,7 +184,10 @@ impl Workflows {
         // With the queue at hand, the task is made as late as it can be.
         let poller = shared.matching.next_poller(queue).await;
         let offer = self.on_run(query.namespace, &query.execution, |run, cx| {
-            let offer = (!run.has_task_coming())
+            // While it waited for the poller, the run may have moved to another version.
+            let (lane, may_stick) = run.query_lane(cx);
+            let is_right = if is_sticky { may_stick } else { lane == *queue };
+            let offer = (is_right && !run.has_task_coming())
                 .then(|| run.offer_query(query.query.clone(), cx.new_stamp(), is_sticky));
             Ok(offer.map(|offer| {
                 let expected = self.answers.expect(&offer.token, slot);
