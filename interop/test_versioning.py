@@ -14,6 +14,7 @@ from temporalio.worker import WorkerDeploymentConfig
 import servers
 from by_hand import attributes, command, failure, finish, kind, payloads, values
 from deployments import Deployment
+from nexus_by_hand import Nexus
 from support import eventually, refused, seconds, worker
 
 outlast_only = pytest.mark.outlast_only
@@ -282,6 +283,40 @@ async def test_a_waiting_query_follows_its_run_to_another_version(shop):
     assert values((await query).query_result) == ["new"]
     assert not passed_over.done()
     passed_over.cancel()
+
+
+@outlast_only("it ramps only what has a workflow id")
+@pytest.mark.parametrize("is_queued_first", [False, True])
+async def test_standalone_activities_follow_a_ramp(shop, name, is_queued_first):
+    ids = {f"{name}-{number}" for number in range(40)}
+    job = {"activity_type": {"name": "Work"}, "start_to_close_timeout": seconds(60)}
+
+    async def take(build, count):
+        return {(await shop.build(build).poll_activity()).activity_id for _ in range(count)}
+
+    if not is_queued_first:
+        await shop.ramp("2", 50)
+    for id in ids:
+        await shop.hand.call("start_activity_execution", activity_id=id, task_queue=shop.hand.queue, **job)
+    if is_queued_first:
+        await shop.ramp("2", 50)
+    taken = await take("2", 3) | await take("1", 3)
+    await shop.ramp("", 0)
+    assert taken | await take("1", 34) == ids
+
+
+@outlast_only("it ramps only what has a workflow id")
+async def test_nexus_tasks_follow_a_ramp(client):
+    nexus = await Nexus(client).open()
+    shop = Deployment(client, nexus.name)
+    await shop.enrol("1", "2", kinds="nexus")
+    await shop.make_current("1")
+    await shop.ramp("2", 50)
+    await nexus.caller.begin(*(nexus.operation() for _ in range(25)))
+    for build in "21":
+        await nexus.answer(await shop.build(build).poll("poll_nexus_task_queue"), sync_success={})
+    await eventually(lambda: nexus.caller.events("NexusOperationCompleted"), lambda events: len(events) == 2)
+    await nexus.caller.terminate()
 
 
 async def test_routing_is_guarded(shop, name):

@@ -10,7 +10,7 @@ use outlast_proto::api::*;
 use prost::Message;
 
 use crate::host::{Host, Service, Shared, Turn};
-use crate::workflows::{Employer, Relayed};
+use crate::workflows::{Employer, Relayed, require_crew};
 use crate::{Delivery, Workflows};
 
 pub struct Standalones {
@@ -49,12 +49,17 @@ impl Employer for Standalones {
         turn: &mut Turn<Self>,
         task: &Task,
         identity: &str,
-        _: Crew,
+        crew: Crew,
     ) -> Result<Option<Delivery>> {
         let Some(activity) = turn.family.found() else { return Ok(None) };
         // A task whose time ran out a moment ago must not start.
         activity.wake(&turn.cx);
-        Ok((activity.task().as_ref() == Some(task)).then(|| self.start_attempt(activity, &turn.cx, identity)))
+        let wanted = activity.steer(&turn.cx);
+        if activity.task().as_ref() != Some(task) {
+            return Ok(None);
+        }
+        require_crew(task, wanted, crew)?;
+        Ok(Some(self.start_attempt(activity, &turn.cx, identity)))
     }
 }
 

@@ -13,6 +13,7 @@ use outlast_proto::token::{TaskKind, TaskToken};
 use prost::Message;
 
 use crate::activity::{Activity, ActivityRef, ActivityReport, Outcome};
+use crate::deployment::Crew;
 use crate::machine::differences;
 use crate::state::{self, Part, Row, Tracked};
 use crate::{
@@ -114,6 +115,17 @@ impl Standalone {
 
     pub fn seat(&self) -> Option<Seat> {
         self.activity.seat(self.namespace()).filter(|_| self.is_open())
+    }
+
+    /// Puts its task in the lane of a new workflow with its id, and gives the crew that may start it.
+    pub fn steer(&mut self, cx: &Context) -> Crew {
+        let queue = self.activity.options.task_queue.as_ref().map_or("", |queue| &queue.name);
+        let to =
+            cx.namespace.registry().destination(TaskQueueType::Activity, queue, &self.activity.id, false);
+        if self.is_open() && self.activity.lane != to.lane.0 {
+            self.activity.lane = to.lane.0;
+        }
+        to.crew()
     }
 
     pub fn start_attempt(
@@ -287,6 +299,7 @@ impl Machine for Standalone {
     fn conclude(family: &mut Family<Self>, cx: &Context) {
         for standalone in family.members() {
             if standalone.is_changed() {
+                standalone.steer(cx);
                 standalone.progress.transitions += 1;
                 standalone.progress.latest_at = cx.now;
             }

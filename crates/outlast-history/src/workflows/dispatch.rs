@@ -36,6 +36,11 @@ pub trait Employer: Service {
     ) -> Result<Option<Delivery>>;
 }
 
+/// The two differ while a queue and a task's owner have yet to hear of the same routing.
+pub fn require_crew(task: &Task, wanted: Crew, offered: Crew) -> Result<()> {
+    if wanted == offered { Ok(()) } else { Err(Error::Elsewhere(task.queue.slot())) }
+}
+
 pub enum Delivery {
     Workflow(Box<Handover<TaskOffer>>),
     Activity(Box<Handover<ActivityOffer>>),
@@ -302,10 +307,8 @@ impl Employer for Workflows {
         let wanted = run.steer_task(&turn.cx, task.id);
         if !run.has_queued(task) {
             return Ok(None);
-        } else if wanted != crew {
-            // The queue and the run have yet to hear of the same routing.
-            return Err(Error::Elsewhere(task.queue.slot()));
         }
+        require_crew(task, wanted, crew)?;
         Ok(Some(self.start_for(run, &turn.cx, turn.live, task, identity)))
     }
 }

@@ -19,7 +19,7 @@ pub use self::nexus::Outside;
 pub(crate) use afar::Relayed;
 pub use check::check;
 pub use dispatch::Delivery;
-pub(crate) use dispatch::Employer;
+pub(crate) use dispatch::{Employer, require_crew};
 use outlast_core::run::{Run, Started};
 use outlast_core::{Address, Alias, Context, Family, Key, NamespaceKey, Result, validate};
 use outlast_proto::Spliced;

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use outlast_cluster::Request;
+use outlast_core::deployment::Lane;
 use outlast_core::nexus::*;
 use outlast_core::run::{Attempt, Content, Run};
 use outlast_core::{Alias, Error, Excerpt, Family, NamespaceKey, QueueId, Result, Role, Time};
@@ -163,7 +164,13 @@ impl Workflows {
                 let destination = shared.directory().endpoints().destination(&endpoint_id, &request.endpoint);
                 match destination {
                     Some(Destination::Queue(queue)) => {
-                        let timeout_us = attempt.timeout.as_micros() as u64;
+                        // An operation is within a ramp or not by its id, as a workflow is.
+                        let lane = shared.directory().by_key(queue.namespace).map_or(Lane::MAIN, |it| {
+                            it.registry()
+                                .destination(queue.kind, &queue.name, &scheduled.request_id, false)
+                                .lane
+                        });
+                        let (queue, timeout_us) = (queue.in_lane(lane), attempt.timeout.as_micros() as u64);
                         let ask = AskWorker { queue: queue.into(), request: *request, timeout_us };
                         shared.cluster.ask(self, &ask).await
                     }
@@ -238,7 +245,7 @@ impl Request for AskWorker {
             let token = TaskToken {
                 kind: TaskKind::Nexus.into(),
                 namespace: queue.namespace.0,
-                workflow_id: queue.name.clone(),
+                workflow_id: queue.split().1.to_owned(),
                 run_id: self.request.endpoint.clone(),
                 scheduled_event_id: 0,
                 stamp: shared.world.entropy() as u64 | 1,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use outlast_cluster::Request;
 use outlast_core::deployment::Lane;
 use outlast_core::queue::{Line, RANKS};
-use outlast_core::{Alias, QueueId, Result, Ticket};
+use outlast_core::{Alias, Kind, QueueId, Result, Ticket};
 use outlast_store::Heads;
 use prost::Message;
 
@@ -27,7 +27,18 @@ impl Request for Steer {
 
     async fn serve(&self, workflows: &Arc<Workflows>) -> Result<()> {
         let Ticket { task, owner, owner_name } = self.0.clone().into();
-        let step = workflows.step(task.queue.namespace, &owner_name, Alias::Key(owner), |turn| {
+        let (namespace, alias) = (task.queue.namespace, Alias::Key(owner));
+        if task.owner_kind() == Kind::ACTIVITY {
+            let standalones = workflows.standalones()?;
+            let step = standalones.step(namespace, &owner_name, alias, |turn| {
+                if let Some(activity) = turn.family.found() {
+                    activity.steer(&turn.cx);
+                }
+                Ok(())
+            });
+            return step.await;
+        }
+        let step = workflows.step(namespace, &owner_name, alias, |turn| {
             if let Some(run) = turn.family.found().filter(|run| run.has_queued(&task)) {
                 run.steer_task(&turn.cx, task.id);
             }
