@@ -141,12 +141,14 @@ async def test_an_activity_on_a_queue_outside_the_version_is_independent(shop, n
     assert (await other.poll_activity()).activity_id == "a"
 
 
-async def test_an_activity_finds_a_version_that_polls_its_queue_late(client, name):
+@pytest.mark.parametrize("ids", ["a", "abcdefghijklmnop"])
+async def test_activities_find_a_version_that_polls_their_queue_late(client, name, ids):
     shop = Deployment(client, name)
     await shop.enrol("1", kinds="workflow")
     build = shop.build("1")
-    await build.begin(build.activity(), versioning_override=shop.pin("1"))
-    assert (await build.poll_activity()).activity_id == "a"
+    await build.begin(*(build.activity(activity_id=id) for id in ids), versioning_override=shop.pin("1"))
+    tasks = await asyncio.gather(*(build.poll_activity() for _ in ids))
+    assert {task.activity_id for task in tasks} == set(ids)
 
 
 @outlast_only("it has no caps")

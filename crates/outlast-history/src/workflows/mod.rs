@@ -39,6 +39,7 @@ pub struct Workflows {
     enclosures: Semaphore,
     answers: answers::Answers<WorkflowQueryResult>,
     nexus: nexus::Nexus,
+    steering: steer::Steering,
     archiver: OnceLock<Weak<dyn Archiver>>,
 }
 
@@ -88,6 +89,7 @@ impl Workflows {
             answers: Default::default(),
             enclosures: Semaphore::new(courier::ENCLOSURES_AT_ONCE),
             nexus: Default::default(),
+            steering: Default::default(),
             archiver: OnceLock::new(),
         });
         afar::register(&workflows);

@@ -2,6 +2,7 @@
 //!
 //! Any such task moves when a poller is offered it. This is for those in a lane that nobody polls.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use outlast_cluster::Request;
@@ -16,6 +17,14 @@ use crate::host::{Service, WireTicket};
 
 const LINES: usize = 16;
 const DEPTH: usize = 1000;
+
+/// Every poller of a new version asks at once, so a node makes one pass at a time, and keeps one request
+/// for each queue.
+#[derive(Default)]
+pub struct Steering {
+    waiting: parking_lot::Mutex<BTreeSet<QueueId>>,
+    turn: tokio::sync::Mutex<()>,
+}
 
 #[derive(Message)]
 pub struct Steer(#[prost(message, required, tag = 1)] WireTicket);
@@ -50,10 +59,16 @@ impl Request for Steer {
 
 impl Workflows {
     /// Looks at the oldest tasks of each queue, in the background.
-    pub fn steer_backlog(self: &Arc<Self>, queues: Vec<QueueId>) {
+    pub fn steer_backlog(self: &Arc<Self>, mut queues: Vec<QueueId>) {
+        queues.retain(|queue| self.steering.waiting.lock().insert(queue.clone()));
+        if queues.is_empty() {
+            return;
+        }
         let workflows = self.clone();
         self.shared().spawn(async move {
+            let _turn = workflows.steering.turn.lock().await;
             for queue in queues {
+                workflows.steering.waiting.lock().remove(&queue);
                 for lane in [Lane::MAIN, Lane::RAMP] {
                     if let Err(error) = workflows.steer_lane(&queue.clone().in_lane(lane)).await {
                         tracing::warn!(queue = ?queue.name, %error, "cannot move queued tasks to their version");
