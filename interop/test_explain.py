@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 from temporalio import activity, workflow
 from temporalio.client import Client, WorkflowExecutionStatus
-from temporalio.common import Priority, RetryPolicy
+from temporalio.common import Priority, RetryPolicy, VersioningBehavior, WorkerDeploymentVersion
 from temporalio.exceptions import ApplicationError, CancelledError
+from temporalio.worker import WorkerDeploymentConfig
 
 import servers
 from by_hand import Hand
@@ -104,6 +105,18 @@ class Desk:
     def worker(self, *definitions, queue="orders", **options):
         return worker(self.client, queue, *definitions, **options)
 
+    def build(self, build_id, *definitions):
+        """A worker of the deployment "shop", whose workflows are pinned."""
+        version = WorkerDeploymentVersion("shop", build_id)
+        config = WorkerDeploymentConfig(version, True, VersioningBehavior.PINNED)
+        return self.worker(*definitions, deployment_config=config)
+
+    async def route(self, role, build_id, **fields):
+        """Makes a version current or ramping."""
+        fields |= {"deployment_name": "shop", "build_id": build_id, "allow_no_pollers": True}
+        fields |= {"ignore_missing_task_queues": True}
+        await self.hand().call(f"set_worker_deployment_{role}_version", **fields)
+
     async def start(self, definition, *args, id="w", queue="orders", **options):
         return await self.client.start_workflow(definition, args=args, id=id, task_queue=queue, **options)
 
@@ -182,6 +195,59 @@ async def test_a_worker_that_has_gone_is_named(desk):
     await notebook.signal("note", "hello")
     finding = await desk.finding("no_worker", "w", similar_task_queue=None)
     assert 'The last was "worker-7"' in finding["details"][0]
+
+
+async def test_only_versioned_workers_and_no_current_version(desk):
+    async with desk.build(ODD, Echo):
+        echo = await desk.start(Echo, "hello")
+        finding = await desk.finding("no_worker_of_version", "w", version=None, severity="problem")
+        assert finding["title"] == 'No version is current for workflows on the queue "orders"'
+        await desk.paste(finding)
+        assert await echo.result() == "hello"
+
+
+@pytest.mark.parametrize(
+    ("role", "fields", "reason"),
+    [
+        ("current", {}, "That version is current."),
+        ("ramping", {"percentage": 100}, "A ramp sends them 100% of the work."),
+    ],
+)
+async def test_work_that_is_routed_to_a_version_with_no_workers(desk, role, fields, reason):
+    await desk.route("current", "1")
+    async with desk.build("2", Echo):
+        await desk.route(role, "2", **fields)
+        assert await (await desk.start(Echo, "first", id="first")).result() == "first"
+    async with desk.build("1", Echo):
+        echo = await desk.start(Echo, "hello")
+        finding = await desk.finding("no_worker_of_version", "w", version="shop:2")
+        assert finding["details"][:2] == [reason, 'The queue is polled by workers of "shop:1".']
+        await desk.paste(finding)
+        assert await echo.result() == "hello"
+
+
+@pytest.mark.parametrize("id", ["w", None])
+async def test_a_run_that_is_pinned_to_a_version_with_no_workers(desk, id):
+    await desk.route("current", "1")
+    async with desk.build("1", Notebook):
+        notebook = await desk.start(Notebook)
+        await desk.finding("signal", "w")
+    await desk.route("current", "2")
+    async with desk.build("2", Notebook):
+        await notebook.signal("note", "hello")
+        finding = await desk.finding("no_worker_of_version", id, version="shop:1")
+        assert finding["title"] == 'No workers of "shop:1" take workflows from the queue "orders"'
+        assert finding["details"][0] == "The work is pinned to that version."
+        await desk.paste(finding)
+        await desk.finding("signal", "w")
+
+
+async def test_an_activity_is_pinned_only_if_its_version_has_polled_its_queue(desk):
+    await desk.route("current", "1")
+    async with desk.build("1", Calls), desk.build("2", Calls, step):
+        calls = await desk.start(Calls, ["step"])
+        await desk.paste(await desk.finding("no_worker_of_version", "w", version=None, activity_type="step"))
+        assert await calls.result() == ["x"]
 
 
 async def test_a_saturated_queue(desk):

@@ -10,7 +10,7 @@ import shutil
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import pytest
 from google.protobuf import json_format
@@ -31,6 +31,7 @@ from test_security import secured
 
 import servers
 from by_hand import Hand, command, payloads
+from deployments import Deployment
 from support import PATIENCE_S, eventually, seconds, worker
 from workflows import Echo, Notebook
 
@@ -124,6 +125,16 @@ async def act(page, action, fields=None):
 
 def status(page):
     return expect(page.locator("h1 .badge"))
+
+
+async def test_a_workflow_shows_its_version(page, server, client, name):
+    shop = Deployment(client, name)
+    await shop.enrol("1")
+    await shop.build("1").begin(versioning_override=shop.pin("1"))
+    await page.goto(f"{home(server)}/ui/default/workflow?id={quote(name)}")
+    await expect(page.locator("dl.facts").first).to_contain_text("Pinned, by an override")
+    await follow(page, f"{name}:1")
+    await expect(page.get_by_role("link", name=name, exact=True).first).to_be_visible()
 
 
 async def test_from_a_problem_to_its_workflow(page, tenant):

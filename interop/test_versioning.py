@@ -276,7 +276,8 @@ async def test_a_workers_own_command_queue_does_not_join_its_version(shop, name)
 async def test_a_waiting_query_follows_its_run_to_another_version(shop):
     old, new = shop.build("1"), shop.build("2")
     await old.begin()
-    query = asyncio.create_task(old.call("query_workflow", execution=old.execution, query={"query_type": "q"}))
+    asked = {"execution": old.execution, "query": {"query_type": "q"}}
+    query = asyncio.create_task(old.call("query_workflow", **asked))
     await asyncio.sleep(0.3)
     await override(old, shop.pin("2"))
     passed_over = asyncio.create_task(old.poll())

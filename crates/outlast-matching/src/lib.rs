@@ -302,6 +302,11 @@ impl<D: Send + 'static> Matching<D> {
             .collect()
     }
 
+    /// The time since the last poll, for each version that has polled the queue lately.
+    pub fn idle_by_version(&self, queue: &QueueId) -> Vec<(Option<Version>, Duration)> {
+        self.state.lock().queues.get(queue).map(Queue::idle_by_version).unwrap_or_default()
+    }
+
     /// By the crew that serves this lane.
     pub fn was_polled_within(&self, lane: &QueueId, period: Duration) -> bool {
         self.state

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use outlast_core::deployment::{Crew, Crews, Lane};
+use outlast_core::deployment::{Crew, Crews, Lane, Version};
 use outlast_core::queue::{Policy, RANKS, WHOLE_QUEUE};
 use outlast_core::{Task, Ticket, Time};
 use outlast_proto::api::PollerInfo;
@@ -265,6 +265,11 @@ impl<D: Send> Queue<D> {
 
     pub fn idle(&self) -> Option<Duration> {
         self.teams.values().filter_map(Team::idle).min()
+    }
+
+    pub fn idle_by_version(&self) -> Vec<(Option<Version>, Duration)> {
+        let recent = self.teams.values().filter(|team| team.was_polled_within(MEMORY));
+        recent.filter_map(|team| Some((team.version.clone(), team.idle()?))).collect()
     }
 
     pub fn was_polled_within(&self, lane: Lane, period: Duration) -> bool {

@@ -13,7 +13,7 @@ use crate::{MEMORY, Poll, Poller};
 const IDENTITIES_MAX: usize = 1000;
 
 pub struct Team<D: Send + 'static> {
-    version: Option<Version>,
+    pub version: Option<Version>,
     /// Longest waiting first.
     pub pollers: BTreeMap<u64, Poller<D>>,
     pub polled_at: Option<Instant>,

@@ -174,4 +174,18 @@ pub struct SurveyedQueue {
     /// Of activities.
     #[prost(uint64, tag = 6)]
     pub running: u64,
+    #[prost(message, repeated, tag = 7)]
+    pub crews: Vec<SurveyedCrew>,
+    /// The versions to which tasks in its backlog are pinned.
+    #[prost(message, repeated, tag = 8)]
+    pub pins: Vec<crate::api::WorkerDeploymentVersion>,
+}
+
+/// The workers of one version, or of none, that have polled a queue in the last five minutes.
+#[derive(Clone, PartialEq, Message)]
+pub struct SurveyedCrew {
+    #[prost(message, optional, tag = 1)]
+    pub version: Option<crate::api::WorkerDeploymentVersion>,
+    #[prost(uint64, tag = 2)]
+    pub idle_ms: u64,
 }

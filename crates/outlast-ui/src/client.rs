@@ -125,6 +125,7 @@ methods! {
     CountWorkflowExecutionsRequest[namespace] => CountWorkflowExecutionsResponse,
     DescribeScheduleRequest[namespace] => DescribeScheduleResponse,
     DescribeTaskQueueRequest[namespace] => DescribeTaskQueueResponse,
+    DescribeWorkerDeploymentVersionRequest[namespace] => DescribeWorkerDeploymentVersionResponse,
     DescribeWorkflowExecutionRequest[namespace] => DescribeWorkflowExecutionResponse,
     GetWorkflowExecutionHistoryRequest[namespace] => GetWorkflowExecutionHistoryResponse,
     GetWorkflowExecutionHistoryReverseRequest[namespace] => GetWorkflowExecutionHistoryReverseResponse,

@@ -144,6 +144,11 @@ pub fn quoted(name: &str) -> String {
     format!("\"{}\"", visible(&clipped(name, 200)))
 }
 
+/// As search attributes show it.
+pub fn label(version: &api::WorkerDeploymentVersion) -> String {
+    format!("{}:{}", version.deployment_name, version.build_id)
+}
+
 /// A value within a search query.
 pub fn literal(value: &str) -> String {
     let escapes = [("\\", r"\\"), ("\"", "\\\""), ("\n", r"\n"), ("\r", r"\r"), ("\t", r"\t"), ("\0", r"\0")];

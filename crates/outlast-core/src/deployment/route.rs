@@ -166,6 +166,14 @@ impl Registry {
         Lane::UNPINNED.into_iter().chain(pinned).map(|lane| (lane, crews.serving(lane))).collect()
     }
 
+    /// The version whose own lane this is, if any.
+    pub fn pinned_to(&self, queue: &QueueId) -> Option<&Version> {
+        let (lane, name) = Some(queue.split()).filter(|(lane, _)| !Lane::UNPINNED.contains(lane))?;
+        let versions = self.deployments.values().flat_map(|deployment| &deployment.versions);
+        let members = versions.filter(|it| it.has_queue(queue.kind, name));
+        members.map(|it| &it.id).find(|id| Destination::pinned(id).lane == lane)
+    }
+
     /// A queue that is in several deployments follows the latest change.
     #[expect(deprecated, reason = "older clients read versions as strings")]
     pub(super) fn plan_routes(&mut self) {

@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use outlast_cluster::Request;
 use outlast_core::queue::WHOLE_QUEUE;
 use outlast_core::{NamespaceKey, QueueId, Result, Role};
 use outlast_history::host::Shared;
 use outlast_proto::api::TaskQueueType;
-use outlast_proto::own::{SurveyRequest, SurveyResponse, SurveyedQueue};
+use outlast_proto::own::{SurveyRequest, SurveyResponse, SurveyedCrew, SurveyedQueue};
 use prost::Message;
 
 use crate::call::Call;
@@ -44,14 +45,21 @@ impl Request for PolledQueues {
     async fn serve(&self, shared: &Arc<Shared>) -> Result<Polled> {
         let mut polled = Polled::default();
         for (id, is_sticky, idle) in shared.matching.polled(NamespaceKey(self.namespace)) {
-            let idle_ms = idle.map(|idle| idle.as_micros().div_ceil(1000) as u64);
-            match is_sticky {
-                true => polled.sticky.push(id.name),
-                false => polled.normal.extend(idle.map(|_| SurveyedQueue { idle_ms, ..unused(id) })),
+            if is_sticky {
+                polled.sticky.push(id.name);
+            } else if let Some(idle) = idle {
+                let crews = shared.matching.idle_by_version(&id).into_iter();
+                let crews =
+                    crews.map(|(version, idle)| SurveyedCrew { version, idle_ms: millis(idle) }).collect();
+                polled.normal.push(SurveyedQueue { idle_ms: Some(millis(idle)), crews, ..unused(id) });
             }
         }
         Ok(polled)
     }
+}
+
+fn millis(idle: Duration) -> u64 {
+    idle.as_micros().div_ceil(1000) as u64
 }
 
 fn unused(QueueId { name, kind, .. }: QueueId) -> SurveyedQueue {
@@ -78,11 +86,14 @@ async fn survey(call: Call, request: SurveyRequest) -> Result<SurveyResponse> {
                 TaskQueueType::Activity => shared.store.seats(&id, vec![WHOLE_QUEUE.to_owned()]).await?[0],
                 _ => 0,
             };
+            let pin =
+                shared.directory().by_key(namespace).and_then(|it| it.registry().pinned_to(&id).cloned());
             // Each lane of a queue adds to it.
             let id = id.whole().into_owned();
             let queue = queues.entry((id.name.clone(), id.kind)).or_insert_with(|| unused(id));
             queue.backlog += sizes.iter().map(|size| size.count).sum::<u64>();
             queue.running += running;
+            queue.pins.extend(pin);
             let oldest = sizes.iter().map(|size| size.oldest).chain(queue.oldest.map(Into::into));
             queue.oldest = oldest.min().and_then(|oldest| oldest.wire());
         }

@@ -8,6 +8,7 @@ mod namespace;
 mod queue;
 mod run;
 mod terminal;
+mod version;
 
 use std::collections::BTreeMap;
 
@@ -25,6 +26,7 @@ use crate::words::{Moment, headline};
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Cause {
     NoWorker,
+    NoWorkerOfVersion,
     QueueLimited,
     QueueSaturated,
     Queued,

@@ -72,7 +72,8 @@ impl Summary {
         queues.sort_by_key(|queue| (queue.idle_ms.is_some(), std::cmp::Reverse(queue.backlog)));
         for queue in self.largest(queues) {
             let since = Moment::of(queue.oldest);
-            let mut finding = hold_up(client, &self.survey, (&queue.name, queue.kind()), "", since).await?;
+            let mut finding =
+                hold_up(client, &self.survey, (&queue.name, queue.kind()), None, "", since).await?;
             if queue.kind() == TaskQueueType::Workflow {
                 let query = format!("ExecutionStatus = \"Running\" AND TaskQueue = {}", literal(&queue.name));
                 if finding.text("similar_task_queue").is_some() {

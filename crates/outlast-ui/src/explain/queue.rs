@@ -5,7 +5,7 @@ use std::time::Duration;
 use outlast_proto::api::*;
 use outlast_proto::own::{QueueCapsRequest, SurveyResponse, SurveyedQueue, Usage};
 
-use super::{Cause, Finding, Severity};
+use super::{Cause, Finding, Run, Severity};
 use crate::words::{Moment, counted, lasting, literal, number, quoted, span};
 use crate::{Client, Result, default};
 
@@ -16,24 +16,26 @@ const SILENCE: Duration = Duration::from_secs(20);
 /// Longer names are compared only for equality, since likeness costs the product of two lengths.
 const COMPARED_BYTES_MAX: usize = 100;
 
-struct Queue<'a> {
-    client: &'a Client,
-    name: &'a str,
-    kind: TaskQueueType,
-    described: DescribeTaskQueueResponse,
+pub(super) struct Queue<'a> {
+    pub client: &'a Client,
+    pub name: &'a str,
+    pub kind: TaskQueueType,
+    pub described: DescribeTaskQueueResponse,
     /// Zero while a poll is open.
     idle: Option<Duration>,
 }
 
-/// For a task that has been ready since `since`, under the fairness key `key`.
+/// For a task that has been ready since `since`, under the fairness key `key`. With no `run`, it is anyone's.
 pub(crate) async fn hold_up(
     client: &Client,
     survey: &SurveyResponse,
     (name, kind): (&str, TaskQueueType),
+    run: Option<&Run>,
     key: &str,
     since: Moment,
 ) -> Result<Finding> {
-    let idle = survey.queues.iter().find(|it| it.name == name && it.kind() == kind).and_then(idle_of);
+    let surveyed = survey.queues.iter().find(|it| it.name == name && it.kind() == kind);
+    let idle = surveyed.and_then(idle_of);
     let queue = Queue { client, name, kind, described: client.describe_queue(name, kind).await?, idle };
     let request = QueueCapsRequest { task_queue: name.to_owned(), fairness_key: key.to_owned(), ..default() };
     let caps = client.call(request).await?;
@@ -42,10 +44,15 @@ pub(crate) async fn hold_up(
 
     // Unless a limit is in the way, any poll since the task became ready took an older one.
     let waited = Moment::of(survey.now) - since;
-    let is_polled = idle.is_some_and(|idle| idle <= waited.clamp(BLINK, SILENCE));
-    let is_busy = !is_polled && running > 0 && (idle.is_some() || queue.has_heartbeats().await?);
+    let patience = waited.clamp(BLINK, SILENCE);
+    let is_polled = idle.is_some_and(|idle| idle <= patience);
+    let is_busy = !is_polled && running > 0 && (idle.is_some() || queue.has_heartbeats("").await?);
     let stats = queue.described.stats.unwrap_or_default();
-    let finding = if !is_polled && !is_busy {
+    let finding = if let Some(surveyed) = surveyed
+        && let Some(absent) = queue.absent_version(surveyed, run, patience, running).await?
+    {
+        absent
+    } else if !is_polled && !is_busy {
         queue.no_worker(survey, running)
     } else if stats.approximate_backlog_count == 0 {
         Finding::new(Cause::Queued, Severity::Normal, "A task is on its way to a worker")
@@ -87,14 +94,18 @@ impl Queue<'_> {
         if self.kind == TaskQueueType::Activity { "activity" } else { "workflow task" }
     }
 
-    async fn has_heartbeats(&self) -> Result<bool> {
-        let query = format!("TaskQueue = {} AND Status = 'Running'", literal(self.name));
+    pub fn work(&self) -> &'static str {
+        if self.kind == TaskQueueType::Activity { "activities" } else { "workflows" }
+    }
+
+    /// `more` goes on the end of the query.
+    pub async fn has_heartbeats(&self, more: &str) -> Result<bool> {
+        let query = format!("TaskQueue = {} AND Status = 'Running'{more}", literal(self.name));
         Ok(self.client.call(CountWorkersRequest { query, ..default() }).await?.count > 0)
     }
 
     fn no_worker(&self, survey: &SurveyResponse, running: u64) -> Finding {
-        let work = if self.kind == TaskQueueType::Activity { "activities" } else { "workflows" };
-        let name = quoted(self.name);
+        let (work, name) = (self.work(), quoted(self.name));
         let last = self.described.pollers.iter().max_by_key(|poller| Moment::of(poller.last_access_time));
         let last = last.zip(self.idle).map(|(poller, idle)| {
             format!("The last was {}, which has been silent for {}.", quoted(&poller.identity), lasting(idle))

@@ -71,6 +71,18 @@ impl Run {
         self.info.r#type.as_ref().map_or("", |kind| &kind.name)
     }
 
+    /// What its worker said, unless an override says otherwise.
+    pub fn versioning(&self) -> (VersioningBehavior, Option<&WorkerDeploymentVersion>) {
+        let Some(info) = &self.info.versioning_info else { return default() };
+        match info.versioning_override.as_ref().and_then(|it| it.r#override.as_ref()) {
+            Some(versioning_override::Override::Pinned(pin)) => {
+                (VersioningBehavior::Pinned, pin.version.as_ref())
+            }
+            Some(_) => (VersioningBehavior::AutoUpgrade, info.deployment_version.as_ref()),
+            None => (info.behavior(), info.deployment_version.as_ref()),
+        }
+    }
+
     pub(super) fn problems(&self) -> Vec<String> {
         let fields = self.info.search_attributes.as_ref().map(|all| &all.indexed_fields);
         plain(fields.and_then(|fields| fields.get("TemporalReportedProblems"))).unwrap_or_default()
@@ -109,7 +121,11 @@ impl Run {
         let mut findings = Vec::from_iter(self.task_trouble());
         let task = self.workflow_task().await?;
         let is_troubled = !findings.is_empty();
-        findings.extend(task.filter(|task| !is_troubled || task.cause == Cause::NoWorker));
+        findings.extend(
+            task.filter(|task| {
+                !is_troubled || matches!(task.cause, Cause::NoWorker | Cause::NoWorkerOfVersion)
+            }),
+        );
         findings.extend(self.activities());
         findings.extend(self.queued_activities().await?);
         findings.extend(self.children(budget).await?);
@@ -139,7 +155,9 @@ impl Run {
         let key = self.info.priority.as_ref().filter(|_| self.story.reset_points().next().is_none());
         let key = key.map_or("", |priority| &priority.fairness_key);
         let queue = (&*self.info.task_queue, TaskQueueType::Workflow);
-        hold_up(&self.client, &self.survey, queue, key, Moment::of(task.scheduled_time)).await.map(Some)
+        hold_up(&self.client, &self.survey, queue, Some(self), key, Moment::of(task.scheduled_time))
+            .await
+            .map(Some)
     }
 
     /// Those that are paused, failing or running. One finding stands for all of a type that are alike.
@@ -249,7 +267,7 @@ impl Run {
         let mut findings = Vec::new();
         for ((queue, key), activity) in Vec::from_iter(oldest.into_iter().take(GROUPS_MAX)) {
             let (queue, since) = ((queue, TaskQueueType::Activity), Moment::of(activity.scheduled_time));
-            let mut finding = hold_up(&self.client, &self.survey, queue, key, since).await?;
+            let mut finding = hold_up(&self.client, &self.survey, queue, Some(self), key, since).await?;
             finding.details.insert(0, format!("The activity {} waits there.", quoted(type_of(activity))));
             if let Some(similar) = finding.text("similar_task_queue") {
                 let flags = [("activity-id", &*activity.activity_id), ("task-queue", similar)];

@@ -81,7 +81,7 @@ pub async fn list(visit: &Visit) -> Result<Page> {
 
 pub async fn one(visit: &Visit) -> Result<Page> {
     let (client, name) = (&visit.client, visit.param("name"));
-    let survey = client.call(SurveyRequest::default()).await?;
+    let survey = client.call(SurveyRequest { counts_work: true, ..default() }).await?;
     let (now, mut held, mut cards) = (Moment::of(survey.now), Vec::new(), Vec::new());
     for (heading, kind) in
         [("Workflow tasks", TaskQueueType::Workflow), ("Activities", TaskQueueType::Activity)]
@@ -91,7 +91,7 @@ pub async fn one(visit: &Visit) -> Result<Page> {
         let age = span(stats.approximate_backlog_age);
         if stats.approximate_backlog_count > 0 {
             let since = Moment(now.0.checked_sub(age).unwrap_or_default());
-            held.push(hold_up(client, &survey, (name, kind), "", since).await?);
+            held.push(hold_up(client, &survey, (name, kind), None, "", since).await?);
         }
         let cap = described.config.and_then(|config| config.queue_concurrency_limit?.concurrency_limit);
         let pollers = html! {

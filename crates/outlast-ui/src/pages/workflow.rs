@@ -9,7 +9,7 @@ use super::visit::link;
 use super::{Visit, actions, fields, findings, history, timeline};
 use crate::Result;
 use crate::explain::Run;
-use crate::words::{Moment, counted, lasting, literal, number, plain, size, spelled};
+use crate::words::{Moment, counted, label, lasting, literal, number, plain, size, spelled};
 
 const TABS: [(&str, &str); 3] = [("workflow", "Summary"), ("history", "History"), ("stack", "Stack trace")];
 const PENDING_ROWS_MAX: usize = 50;
@@ -57,12 +57,25 @@ fn facts(visit: &Visit, run: &Run) -> Markup {
     let deadline = run.description.workflow_extended_info.as_ref().and_then(|info| info.run_expiration_time);
     let scheduler =
         info.search_attributes.as_ref().and_then(|all| all.indexed_fields.get("TemporalScheduledById"));
+    let (behavior, version) = run.versioning();
+    let version = version.map(label);
+    let is_overridden = info.versioning_info.as_ref().is_some_and(|it| it.versioning_override.is_some());
     html! {
         dl.facts {
             (fact("Type", html! {
                 a href=(search("WorkflowType", run.type_name())) { (text(run.type_name())) }
             }))
             (fact("Task queue", queue_anchor(visit, &info.task_queue)))
+            @if let Some(version) = &version {
+                (fact("Version", html! {
+                    a href=(search("TemporalWorkerDeploymentVersion", version.as_str())) { (text(version)) }
+                }))
+            }
+            @if behavior != VersioningBehavior::Unspecified {
+                (fact("Versioning", html! {
+                    (spelled(&format!("{behavior:?}"))) @if is_overridden { ", by an override" }
+                }))
+            }
             (fact("Started", time(info.start_time)))
             (fact(if run.is_open() { "Open for" } else { "Took" }, lasting(age)))
             @if run.is_open() && deadline.is_some() { (fact("Times out", time(deadline))) }
