@@ -20,7 +20,7 @@ pub use journal::Outcome;
 use journal::{ensure, note};
 pub use summary::Summary;
 use tokio::time::timeout;
-use workload::{clients, operator, workers};
+use workload::{clients, operator, versions, workers};
 use world::{clock, executor, faults, nodes};
 
 /// Everything must have ended by then. The faults stop within the first half minute.
@@ -77,7 +77,7 @@ async fn scenario(middle: impl Future) {
 }
 
 async fn storm_and_work() {
-    let workers = (0..fastrand::u8(1..3)).map(|_| workers::start()).collect();
+    let workers = (0..fastrand::usize(versions::workers_min()..3)).map(workers::start).collect();
     let storm = async {
         if dice::chance(0.9) {
             let length = dice::millis(2000..10_000);
@@ -93,5 +93,5 @@ async fn storm_and_work() {
         ending::audit();
     };
     let clients = join_all((0..fastrand::u8(1..4)).map(|_| clients::work()));
-    join4(storm, clients, operator::work(), audit).await;
+    join4(storm, clients, join(operator::work(), versions::work()), audit).await;
 }

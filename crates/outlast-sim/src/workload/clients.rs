@@ -11,7 +11,9 @@ use outlast_proto::api::{
 use tonic::Code::{FailedPrecondition, NotFound};
 
 use super::api::{call, message, request, send};
-use super::{QUEUE, memo, payloads, priority, queue, retry_policy, span, span_for, workers, workflow_id};
+use super::{
+    QUEUE, memo, payloads, priority, queue, retry_policy, span, span_for, versions, workers, workflow_id,
+};
 use crate::checks::answers::{self, Answer};
 use crate::checks::ledger::{self, Effect};
 use crate::dice::{self, chance, pick, tag, uses};
@@ -96,7 +98,12 @@ pub fn start_request(workflow_id: String) -> StartWorkflowExecutionRequest {
 
 async fn start(id: String) -> Option<()> {
     let request_eager_execution = uses("eager start", 0.3);
-    let request = StartWorkflowExecutionRequest { request_eager_execution, ..start_request(id) };
+    let request = StartWorkflowExecutionRequest {
+        request_eager_execution,
+        eager_worker_deployment_options: versions::options(Process::current()),
+        versioning_override: versions::any_override(0.25),
+        ..start_request(id)
+    };
     let mut answer = call::<StartWorkflowExecutionResponse>(&request).await?;
     let task = answer.result.as_mut().ok().and_then(|response| response.eager_workflow_task.take());
     answers::start(&request, &answer);

@@ -30,6 +30,7 @@ pub async fn set_up() {
     let search_attributes = [(ATTRIBUTE.to_owned(), IndexedValueType::Int.into())].into();
     insist(&request!(AddSearchAttributesRequest { search_attributes }), &[]).await;
     super::operations::set_up().await;
+    super::versions::set_up().await;
     set_limits().await;
 }
 

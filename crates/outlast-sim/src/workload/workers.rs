@@ -7,27 +7,37 @@ use prost::{Message, Name};
 use tonic::Code::{InvalidArgument, NotFound};
 
 use super::api::{attempt, call, message, request, send};
-use super::{QUEUE, failure, payloads, queue, span, workflow};
+use super::{QUEUE, failure, payloads, queue, span, versions, workflow};
 use crate::checks::answers;
 use crate::checks::ledger::{self, Effect};
 use crate::dice::{self, chance, pick, strikes, tag, uses};
 use crate::journal::ensure;
 use crate::world::executor::Process;
 
-pub fn start() -> Process {
+pub fn start(place: usize) -> Process {
     let name = tag("worker");
     let (process, sticky) =
         (Process::new(name.clone()), if uses("sticky queue", 1.0) { name } else { String::new() });
+    versions::assign(process, place);
+    let options = || versions::options(process);
     for name in [QUEUE, &sticky].into_iter().filter(|name| !name.is_empty()) {
-        let (request, sticky) =
-            (request!(PollWorkflowTaskQueueRequest { task_queue: queue(name) }), sticky.clone());
+        let kind = if name == QUEUE { TaskQueueKind::Normal } else { TaskQueueKind::Sticky };
+        let task_queue = Some(message!(TaskQueue { name: name.to_owned(), kind: kind.into() }));
+        let (request, sticky) = (
+            request!(PollWorkflowTaskQueueRequest { task_queue, deployment_options: options() }),
+            sticky.clone(),
+        );
         process.spawn(poll(request, move |task| do_workflow_task(task, sticky.clone())));
     }
     for _ in 0..fastrand::u8(1..3) {
-        process.spawn(poll(request!(PollActivityTaskQueueRequest { task_queue: queue(QUEUE) }), do_activity));
+        let request = request!(PollActivityTaskQueueRequest {
+            task_queue: queue(QUEUE),
+            deployment_options: options()
+        });
+        process.spawn(poll(request, do_activity));
     }
     process.spawn(poll(
-        request!(PollNexusTaskQueueRequest { task_queue: queue(QUEUE) }),
+        request!(PollNexusTaskQueueRequest { task_queue: queue(QUEUE), deployment_options: options() }),
         super::operations::do_task,
     ));
     process
@@ -105,6 +115,10 @@ async fn answer_workflow_task(
     );
     // What it was shown before, a real worker has in its cache. This one has the ledger.
     let seen = answers::history(&execution, &events).unwrap_or(task.previous_started_event_id as usize);
+    // A sticky query brings no events to say when it was made.
+    if !events.is_empty() {
+        versions::check_task(&execution, seen);
+    }
     let (signals, (mut commands, messages)) = ledger::read(id, |family| {
         let history = family.run(&execution.run_id)?.events.get(..seen)?;
         let decision = task.query.is_none().then(|| workflow::decide(&task, history));
@@ -148,6 +162,8 @@ async fn answer_workflow_task(
         commands,
         messages,
         identity: tag("decision"),
+        deployment_options: versions::options(Process::current()),
+        versioning_behavior: versions::behavior(),
         query_results: task.queries.into_keys().map(|id| (id, result.clone())).collect(),
         sticky_attributes: (!sticky.is_empty()).then_some(stickiness),
         return_new_workflow_task: uses("next task in the response", 0.7),
@@ -187,6 +203,7 @@ async fn do_activity(task: PollActivityTaskQueueResponse) {
         is_stored && task.input == payloads("1"),
         "{workflow_id} hands out {activity_id}, which is not stored"
     );
+    versions::check_activity(&workflow_id, &run_id, is_own);
 
     let heartbeat = request!(RecordActivityTaskHeartbeatRequest {
         task_token: task_token.clone(),

@@ -49,10 +49,10 @@ pub async fn storm(length: Duration, workers: Vec<Process>) {
             harm_node(node, fault).await;
         }
     });
-    let workers = workers.into_iter().map(|mut worker| async move {
+    let workers = workers.into_iter().enumerate().map(|(place, mut worker)| async move {
         while let Some(fault) = next(OF_WORKERS).await {
             if strike(worker, fault).await {
-                worker = workers::start();
+                worker = workers::start(place);
             }
         }
     });
