@@ -181,6 +181,20 @@ async def test_a_description_waits_for_a_change(job):
             await job.info(**fields)
 
 
+@pytest.mark.outlast_only("the settings are Outlast's")
+async def test_callers_that_wait_keep_no_other_call_waiting(make_server, tmp_path, name):
+    with make_server(tmp_path, {"limits.namespace_calls_at_once": 1}) as server:
+        job = Job(await Client.connect(server.address), name)
+        run_id, task = (await job.start()).run_id, await job.poll_activity()
+        seen = {"run_id": run_id, "long_poll_token": (await job.ask("describe")).long_poll_token}
+        # More than the seats of either lane. One that is not told of the end comes back empty.
+        waits = asyncio.gather(*(job.ask("poll") for _ in range(9)), job.ask("describe", **seen))
+        await asyncio.sleep(0.3)
+        await job.start(activity_id="other")
+        await job.finish(task)
+        assert [answer.run_id for answer in await waits] == [run_id] * 10
+
+
 @pytest.mark.outlast_only("it deletes and lists with a delay")
 async def test_deleting_withdraws_the_task_and_the_listing(job):
     await job.start()

@@ -93,7 +93,9 @@ impl Gate {
         let (account, lane, may_wait) = match (purpose, method) {
             (Purpose::Control, _) => (&tenant.work, None, false),
             (Purpose::TaskPoll, _) => (&tenant.polls, None, true),
-            (_, "PollWorkflowExecutionUpdate") => (&tenant.waits, None, true),
+            (_, "PollActivityExecution" | "PollWorkflowExecutionUpdate") => (&tenant.waits, None, true),
+            (_, "Sleep" | "SleepUntil" | "UnlockTimeSkippingWithSleep") => (&tenant.waits, None, true),
+            (_, "DescribeActivityExecution") => (&tenant.waits, Some(Lane::New), true),
             (_, "GetWorkflowExecutionHistory") if waits_for_events(request) => (&tenant.waits, None, true),
             (_, "QueryWorkflow" | "UpdateWorkflowExecution" | "ExecuteMultiOperation") => {
                 (&tenant.waits, Some(Lane::New), true)
