@@ -250,6 +250,10 @@ async def test_a_queue_serves_both_kinds_of_activity_under_one_id(job, hand):
         {"heartbeat_timeout": seconds(-1)},
         {"id_reuse_policy": 9},
         {"input": payloads("x" * (2 << 20))},
+        pytest.param(
+            {"header": {"fields": {"trace": payloads("x" * (2 << 20)).payloads[0]}}},
+            marks=pytest.mark.outlast_only("it bounds only the input"),
+        ),
         {"search_attributes": {"indexed_fields": {"Unknown": payloads(1).payloads[0]}}},
     ],
     ids=lambda fields: next(iter(fields)),

@@ -52,6 +52,7 @@ impl Standalone {
         validate::length(limits, "request_id", &request.request_id)?;
         validate::length(limits, "identity", &request.identity)?;
         validate::payload(cx, "input", request.input.as_ref())?;
+        validate::payload(cx, "header", request.header.as_ref())?;
         validate::links(&request.links)?;
         validate::user_metadata(request.user_metadata.as_ref())?;
         search::normalise(&cx.namespace, &mut request.search_attributes)?;
