@@ -177,6 +177,16 @@ async def test_a_server_that_never_hears_does_not_keep_a_workflow_from_deletion(
     await eventually(hand.is_gone)
 
 
+async def test_callbacks_to_one_server_share_one_bound_however_it_is_spelled(tmp_path, web):
+    settings = {"nexus_allowed_urls": web.url, "limits.nexus_calls_bytes": 1}
+    urls = [f"{web.url}/done", f"{web.url}?order=7", web.url.replace("http:", "HTTP:")]
+    with servers.outlast(tmp_path, settings) as server:
+        hand = Hand(await Client.connect(server.address), "many")
+        await hand.begin(finish(), completion_callbacks=[{"nexus": {"url": url}} for url in urls])
+        failures = [each.last_attempt_failure for each in (await hand.describe()).callbacks[1:]]
+        assert [each.nexus_handler_failure_info.type for each in failures] == ["RESOURCE_EXHAUSTED"] * 2
+
+
 async def test_a_temporal_server_can_be_the_handler(tmp_path):
     loopback = [{"Pattern": "127.0.0.1:*", "AllowInsecure": True}]
     temporal = servers.temporal(tmp_path, {"component.callbacks.allowedAddresses": loopback})

@@ -123,18 +123,6 @@ pub enum Content {
     },
 }
 
-impl Content {
-    /// The endpoint, or the callback's server.
-    pub fn receiver(&self) -> &str {
-        match self {
-            Self::Request { request, .. } => &request.endpoint,
-            Self::Callback { to, .. } => {
-                to.url.match_indices('/').nth(2).map_or(to.url.as_str(), |(at, _)| &to.url[..at])
-            }
-        }
-    }
-}
-
 impl Run {
     /// Whether a call has an attempt out, or to come.
     pub fn has_calls(&self) -> bool {

@@ -165,6 +165,10 @@ impl Outside for NexusClient {
         if is_endpoint { self.callback_url().map(drop) } else { Ok(()) }
     }
 
+    fn origin(&self, url: &str) -> String {
+        Url::parse(url).map(|url| url.origin().ascii_serialization()).unwrap_or_default()
+    }
+
     async fn request(&self, url: &str, request: nexus::Request) -> Outcome {
         self.send(url, request).await.unwrap_or_else(|outcome| *outcome)
     }

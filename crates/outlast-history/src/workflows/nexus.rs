@@ -37,6 +37,9 @@ pub trait Outside: Send + Sync {
     /// Refuses a URL that would not be called.
     fn approve(&self, url: &str, is_endpoint: bool) -> Result<()>;
 
+    /// One name for the URL's server, however that is spelled.
+    fn origin(&self, url: &str) -> String;
+
     async fn request(&self, url: &str, request: nexus::Request) -> Outcome;
 
     /// `times` are when the workflow started and closed.
@@ -60,7 +63,12 @@ struct Room {
 
 impl Nexus {
     fn admit(&self, attempt: &Attempt, bytes_max: usize) -> Option<Room> {
-        let (receiver, bytes) = (attempt.content.receiver().to_owned(), CALL_BYTES + attempt.event_bytes);
+        let receiver = match (&attempt.content, self.outside.get()) {
+            (Content::Request { request, .. }, _) => request.endpoint.clone(),
+            (Content::Callback { to, .. }, Some(outside)) if to.url != INSIDE => outside.origin(&to.url),
+            (Content::Callback { .. }, _) => INSIDE.to_owned(),
+        };
+        let bytes = CALL_BYTES + attempt.event_bytes;
         let mut all = self.bytes_held.lock();
         let held = all.entry(receiver.clone()).or_default();
         (*held == 0 || *held + bytes <= bytes_max).then(|| {
