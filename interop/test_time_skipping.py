@@ -21,6 +21,7 @@ from temporalio.exceptions import ApplicationError, TimeoutType
 from temporalio.testing import WorkflowEnvironment
 
 from by_hand import Hand
+from nexus_by_hand import Nexus
 from servers import OUTLAST
 from support import PATIENCE_S, eventually, failure_of, refused, seconds, worker
 
@@ -148,6 +149,23 @@ async def test_time_stands_while_it_is_locked_or_a_task_is_ready(env, start, nam
         await result
         await asyncio.sleep(0.3)
     assert DAY <= await env.get_current_time() - began < 1.25 * DAY
+
+
+async def test_time_stands_while_a_nexus_task_is_ready_or_running(env):
+    nexus, began = await Nexus(env.client).open(), await env.get_current_time()
+    await nexus.caller.begin(nexus.operation(schedule_to_close_timeout=DAY))
+    await env.client.test_service.unlock_time_skipping(clock.UnlockTimeSkippingRequest())
+    sleep = asyncio.create_task(env.client.test_service.sleep(clock.SleepRequest(duration=2 * DAY)))
+    await asyncio.sleep(0.3)
+    task = await nexus.take()
+    await asyncio.sleep(0.3)
+    assert await env.get_current_time() - began < seconds(10)
+    await nexus.answer(task, async_success={"operation_token": "ticket"})
+    await nexus.caller.decide()
+    await nexus.caller.event("NexusOperationTimedOut")
+    await nexus.caller.decide()
+    await sleep
+    assert await days_since(env, began) == 2
 
 
 async def test_an_activity_can_play_at_being_slow(env, start, name):

@@ -210,3 +210,12 @@ async fn a_workflow_that_cannot_end_is_explained() {
     .await;
     check_stuck("a message", |it| it.workflow_as(FLOW, |ctx, ()| ctx.signal(Signal::named("no")))).await;
 }
+
+#[tokio::test]
+async fn time_never_skips_in_a_store_that_lasts() {
+    let (folder, mut settings) = (tempfile::tempdir().unwrap(), outlast::Settings::default());
+    settings.store = folder.path().join("real.db").display().to_string();
+    (settings.listen, settings.http_listen) = ("127.0.0.1:0".to_owned(), String::new());
+    let refusal = outlast::testing::start_server(&settings).await.err().unwrap();
+    assert_eq!(refusal.to_string(), "time skips only in the store :memory:");
+}
