@@ -2,7 +2,8 @@
 
 import asyncio
 import json
-from urllib.parse import quote
+import subprocess
+from urllib.parse import quote, urlencode
 
 import pytest
 from temporalio.api.enums.v1 import CallbackState, TimeoutType
@@ -11,6 +12,7 @@ from temporalio.client import Client
 
 from by_hand import Hand, attributes, command, failure, finish
 from nexus_by_hand import FIRST, Nexus, chain, payload
+from servers import OUTLAST
 from support import eventually, refused, seconds
 
 WRAPPER = ("nexus_operation_execution", "nexus operation completed unsuccessfully")
@@ -109,6 +111,40 @@ async def test_a_passing_error_is_retried_under_one_request_id_and_a_final_one_i
     await nexus.refuse(second, "BAD_REQUEST")
     failed = await nexus.caller.wait_for("NexusOperationFailed")
     assert chain(failed.failure) == [WRAPPER, ("nexus_handler", "no")]
+
+
+@pytest.mark.outlast_only("it has no explain")
+async def test_explain_and_the_timeline_show_the_operation_that_a_run_waits_for(server, nexus):
+    def finding():
+        argv = [OUTLAST, "explain", "--json", "--address", server.address, nexus.caller.id]
+        [only] = json.loads(subprocess.run(argv, check=True, capture_output=True).stdout)["findings"]
+        assert (only["endpoint"], only["operation"]) == (nexus.name, "charge")
+        assert nexus.name in only["title"]
+        return only
+
+    async def timeline():
+        _, page = await server.fetch(f"/ui/default/workflow?{urlencode({'id': nexus.caller.id})}")
+        return page.split("<h2>Timeline</h2>")[1].split("</section>")[0]
+
+    await nexus.caller.begin(nexus.operation())
+    assert finding()["cause"] == "nexus_operation"
+    # The second pause is long enough to be seen.
+    for _ in range(2):
+        await nexus.refuse(await nexus.take(), "UNAVAILABLE")
+    await eventually(nexus.pending, lambda it: it.attempt == 2)
+    failing = finding()
+    assert (failing["cause"], failing["attempt"], failing["error"]) == ("nexus_operation_failing", 3, "no")
+    assert failing["next_attempt_time"] > failing["since"]
+    row = await timeline()
+    assert f"{nexus.name}/till/charge" in row and "Attempt 3" in row
+
+    await nexus.back(task := await nexus.take())
+    await nexus.answer(task, async_success={"operation_token": "ticket"})
+    await nexus.caller.decide()
+    assert finding()["details"][0] == "Its handler has started it, and will report its end."
+    await nexus.handler.decide(finish("paid"))
+    await nexus.caller.event("NexusOperationCompleted")
+    assert "Completed NexusOperation" in await timeline()
 
 
 async def test_an_older_sdk_is_understood(nexus):

@@ -40,7 +40,7 @@ pub struct Row {
     span: Option<usize>,
 }
 
-/// The events of one activity, timer, child or message.
+/// The events of one activity, timer, child, Nexus operation or message.
 #[derive(Clone, Default)]
 pub struct Span {
     pub kind: Kind,
@@ -52,7 +52,7 @@ pub struct Span {
     pub event_ids: Vec<i64>,
     pub state: State,
     pub begun: Moment,
-    /// An activity's last attempt, or a child's first run.
+    /// An activity's last attempt, a child's first run, or an operation that goes on after its call.
     pub started: Option<Moment>,
     pub ended: Option<Moment>,
     pub due: Option<Moment>,
@@ -69,6 +69,7 @@ pub enum Kind {
     LocalActivity,
     Timer,
     Child,
+    NexusOperation,
     Signal,
     Update,
     Marker,
@@ -233,6 +234,9 @@ impl Span {
                 let span = lasting(Kind::Child, &it.workflow_type.as_ref()?.name, &it.workflow_id);
                 Self { namespace: it.namespace.clone(), ..span }
             }
+            NexusOperationScheduledEventAttributes(it) => {
+                lasting(Kind::NexusOperation, &format!("{}/{}/{}", it.endpoint, it.service, it.operation), "")
+            }
             WorkflowExecutionUpdateAcceptedEventAttributes(it) => {
                 let input = it.accepted_request.as_ref().and_then(|request| request.input.as_ref());
                 let id = &it.protocol_instance_id;
@@ -270,7 +274,9 @@ impl Span {
                 (self.started, self.attempt) = (Some(at), it.attempt);
                 return;
             }
-            ChildWorkflowExecutionStartedEventAttributes(_) => return self.started = Some(at),
+            ChildWorkflowExecutionStartedEventAttributes(_) | NexusOperationStartedEventAttributes(_) => {
+                return self.started = Some(at);
+            }
             WorkflowExecutionUpdateCompletedEventAttributes(it) => {
                 match it.outcome.as_ref().and_then(|outcome| outcome.value.as_ref()) {
                     Some(update::outcome::Value::Failure(failure)) => (State::Failed, Some(failure)),
@@ -279,11 +285,13 @@ impl Span {
             }
             ActivityTaskCompletedEventAttributes(_)
             | TimerFiredEventAttributes(_)
+            | NexusOperationCompletedEventAttributes(_)
             | ChildWorkflowExecutionCompletedEventAttributes(_)
             | ExternalWorkflowExecutionSignaledEventAttributes(_)
             | ExternalWorkflowExecutionCancelRequestedEventAttributes(_) => (State::Completed, None),
             ActivityTaskFailedEventAttributes(it) => (State::Failed, it.failure.as_ref()),
             ChildWorkflowExecutionFailedEventAttributes(it) => (State::Failed, it.failure.as_ref()),
+            NexusOperationFailedEventAttributes(it) => (State::Failed, it.failure.as_ref()),
             WorkflowTaskFailedEventAttributes(it) if is_fault(it) => (State::Failed, it.failure.as_ref()),
             MarkerRecordedEventAttributes(it) if it.failure.is_some() => (State::Failed, it.failure.as_ref()),
             StartChildWorkflowExecutionFailedEventAttributes(_)
@@ -291,9 +299,11 @@ impl Span {
             | SignalExternalWorkflowExecutionFailedEventAttributes(_)
             | RequestCancelExternalWorkflowExecutionFailedEventAttributes(_) => (State::Failed, None),
             ActivityTaskTimedOutEventAttributes(it) => (State::TimedOut, it.failure.as_ref()),
+            NexusOperationTimedOutEventAttributes(it) => (State::TimedOut, it.failure.as_ref()),
             ChildWorkflowExecutionTimedOutEventAttributes(_) => (State::TimedOut, None),
             ActivityTaskCanceledEventAttributes(_)
             | TimerCanceledEventAttributes(_)
+            | NexusOperationCanceledEventAttributes(_)
             | ChildWorkflowExecutionCanceledEventAttributes(_) => (State::Canceled, None),
             _ => return,
         };

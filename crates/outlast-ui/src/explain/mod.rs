@@ -5,6 +5,7 @@
 mod command;
 mod history;
 mod namespace;
+mod operations;
 mod queue;
 mod run;
 mod terminal;
@@ -40,6 +41,8 @@ pub(crate) enum Cause {
     LongHistory,
     Paused,
     Child,
+    NexusOperation,
+    NexusOperationFailing,
     Timer,
     StartDelay,
     Signal,

@@ -13,8 +13,8 @@ use crate::story::{Kind, Story};
 use crate::words::{Moment, counted, lasting, literal, number, plain, quoted, span, spelled};
 use crate::{Client, Result, default};
 
-/// Of activities that are alike, and of children.
-const GROUPS_MAX: usize = 5;
+/// Of activities or operations that are alike, and of children.
+pub(super) const GROUPS_MAX: usize = 5;
 const CHILDREN_MAX: usize = 3;
 /// Descendants that one explanation may read.
 const FOLLOWED_MAX: usize = 10;
@@ -129,6 +129,7 @@ impl Run {
         findings.extend(self.activities());
         findings.extend(self.queued_activities().await?);
         findings.extend(self.children(budget).await?);
+        findings.extend(self.operations());
         findings.extend(self.timer());
         if findings.is_empty() {
             findings.push(self.idleness());

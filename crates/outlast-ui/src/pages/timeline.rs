@@ -1,8 +1,9 @@
-//! A run's activities, timers, children and messages, as bars on one axis.
+//! A run's activities, timers, children, Nexus operations and messages, as bars on one axis.
 
 use std::collections::BTreeSet;
 
 use maud::{Markup, html};
+use outlast_proto::api::PendingNexusOperationState::Started;
 
 use super::parts::{choices, text, window};
 use super::{Visit, history};
@@ -70,12 +71,17 @@ pub fn card(visit: &Visit, run: &Run) -> Markup {
         (span.kind == Kind::Activity && span.state == State::Pending)
             .then(|| activities.find(|it| it.activity_id == span.id))?
     };
+    let attempt = |span: &Span| {
+        let mut operations = run.description.pending_nexus_operations.iter();
+        match operations.find(|it| it.scheduled_event_id == span.event_ids[0]) {
+            // An operation counts the attempts that have ended.
+            Some(it) => it.attempt.saturating_add(i32::from(it.state() != Started)),
+            None => pending(span).map_or(span.attempt, |it| it.attempt),
+        }
+    };
     let is_shown = |span: &&Span| match visit.param("show") {
         "pending" => span.state == State::Pending,
-        "trouble" => {
-            matches!(span.state, State::Failed | State::TimedOut)
-                || pending(span).map_or(span.attempt, |it| it.attempt) > 1
-        }
+        "trouble" => matches!(span.state, State::Failed | State::TimedOut) || attempt(span) > 1,
         _ => true,
     };
     let spans = Vec::from_iter(run.story.spans.iter().filter(is_shown));
@@ -86,12 +92,14 @@ pub fn card(visit: &Visit, run: &Run) -> Markup {
     let shown = &spans[range.clone()];
     let started = |span: &Span| match span.kind {
         Kind::Activity => pending(span).map_or(span.started, |it| Moment::maybe(it.last_started_time)),
+        Kind::NexusOperation if span.state != State::Completed => span.started,
+        Kind::NexusOperation => span.started.or(Some(span.begun)),
         _ => Some(span.begun),
     };
     let moments = shown.iter().flat_map(|span| [Some(span.begun), started(span), span.ended.or(Some(end))]);
     let axis = Axis::new(moments.flatten().chain((range.start == 0).then_some(began)).collect());
     let row = |span: &Span| {
-        let (attempt, end) = (pending(span).map_or(span.attempt, |it| it.attempt), span.ended.unwrap_or(end));
+        let (attempt, end) = (attempt(span), span.ended.unwrap_or(end));
         let (kind, state) = (format!("{:?}", span.kind), format!("{:?}", span.state));
         let is_instant = span.ended.is_some() && span.event_ids.len() == 1;
         html! {

@@ -1,0 +1,106 @@
+//! The Nexus operations that a run waits for.
+
+use std::collections::BTreeMap;
+
+use outlast_proto::api::{self, Failure, PendingNexusOperationInfo, PendingNexusOperationState};
+
+use super::run::GROUPS_MAX;
+use super::{Cause, Finding, Run, Severity};
+use crate::words::{Moment, lasting, number, quoted, span};
+
+/// A call to the handler that has failed, and will be made again.
+struct Retry<'a> {
+    /// What it asks the handler to do.
+    verb: &'static str,
+    failures: i32,
+    last_failure: &'a Failure,
+    /// Missing while an attempt is under way.
+    next: Option<Moment>,
+}
+
+impl<'a> Retry<'a> {
+    fn of(operation: &'a PendingNexusOperationInfo) -> Option<Self> {
+        if let Some(last_failure) = &operation.last_attempt_failure {
+            let next = Moment::maybe(operation.next_attempt_schedule_time);
+            return Some(Self { verb: "start", failures: operation.attempt, last_failure, next });
+        }
+        let cancel = operation.cancellation_info.as_ref();
+        let cancel = cancel.filter(|it| it.state() != api::NexusOperationCancellationState::Failed)?;
+        let (last_failure, next) = (cancel.last_attempt_failure.as_ref()?, cancel.next_attempt_schedule_time);
+        Some(Self { verb: "cancel", failures: cancel.attempt, last_failure, next: Moment::maybe(next) })
+    }
+}
+
+impl Run {
+    /// One finding stands for all of a name that are alike. Those that fail come first.
+    pub(super) fn operations(&self) -> Vec<Finding> {
+        let mut groups = BTreeMap::<_, Vec<&PendingNexusOperationInfo>>::new();
+        for it in &self.description.pending_nexus_operations {
+            let kind = (Retry::of(it).is_none(), &it.endpoint, &it.service, &it.operation);
+            groups.entry(kind).or_default().push(it);
+        }
+        let findings = groups.into_values().take(GROUPS_MAX).map(|alike| {
+            let more = (alike.len() > 1)
+                .then(|| format!("The same goes for {} more of this name.", number(alike.len() - 1)));
+            self.operation(alike[0]).detail(more)
+        });
+        findings.collect()
+    }
+
+    fn operation(&self, it: &PendingNexusOperationInfo) -> Finding {
+        let name =
+            format!("Nexus operation {} at the endpoint {}", quoted(&it.operation), quoted(&it.endpoint));
+        let has_started = it.state() == PendingNexusOperationState::Started;
+        let finding = match Retry::of(it) {
+            Some(retry) => self.failing_operation(&name, retry),
+            None => {
+                let stage = match (has_started, it.cancellation_info.is_some()) {
+                    (false, _) => "Its handler has yet to answer.",
+                    (true, false) => "Its handler has started it, and will report its end.",
+                    (true, true) => {
+                        "The workflow has asked to cancel it, and its handler will report its end."
+                    }
+                };
+                Finding::new(Cause::NexusOperation, Severity::Normal, format!("Waiting for the {name}"))
+                    .detail(stage.to_owned())
+            }
+        };
+        let scheduled = Moment::of(it.scheduled_time);
+        let stage = if has_started {
+            let told = self.story.row(it.scheduled_event_id).and_then(|row| self.story.span_of(row));
+            (told.and_then(|told| told.started).unwrap_or(self.now()), span(it.start_to_close_timeout))
+        } else {
+            (scheduled, span(it.schedule_to_start_timeout))
+        };
+        let timeouts = [(scheduled, span(it.schedule_to_close_timeout)), stage].into_iter();
+        let end =
+            timeouts.filter(|(_, timeout)| !timeout.is_zero()).map(|(from, timeout)| from + timeout).min();
+        let end = end.map(|end| format!("It times out in {}.", lasting(end - self.now())));
+        finding
+            .since(scheduled)
+            .detail(end.unwrap_or_else(|| "It has no timeout.".to_owned()))
+            .fact("endpoint", &it.endpoint)
+            .fact("service", &it.service)
+            .fact("operation", &it.operation)
+    }
+
+    fn failing_operation(&self, name: &str, Retry { verb, failures, last_failure, next }: Retry) -> Finding {
+        let (severity, fails) = if failures >= 3 {
+            (Severity::Problem, "keeps failing")
+        } else {
+            (Severity::Delay, "has failed")
+        };
+        let when = next
+            .map_or("is under way".to_owned(), |next| format!("starts in {}", lasting(next - self.now())));
+        let attempt = failures.saturating_add(1);
+        Finding::new(Cause::NexusOperationFailing, severity, format!("The {name} {fails} to {verb}"))
+            .detail(format!("Attempt {} {when}.", number(attempt)))
+            .error(Some(last_failure))
+            .advise(
+                "See that the endpoint leads to a handler that works. The next attempt then succeeds.",
+                None,
+            )
+            .fact("attempt", attempt)
+            .fact("next_attempt_time", next)
+    }
+}
