@@ -15,12 +15,12 @@ use std::time::Duration;
 
 use checks::commits::PUNCTUAL_FROM;
 use checks::ending;
-use futures_util::future::{join, join_all, join4};
+use futures_util::future::{join, join_all, join5};
 pub use journal::Outcome;
 use journal::{ensure, note};
 pub use summary::Summary;
 use tokio::time::timeout;
-use workload::{clients, operator, versions, workers};
+use workload::{clients, operator, standalones, versions, workers};
 use world::{clock, executor, faults, nodes};
 
 /// Everything must have ended by then. The faults stop within the first half minute.
@@ -93,5 +93,5 @@ async fn storm_and_work() {
         ending::audit();
     };
     let clients = join_all((0..fastrand::u8(1..4)).map(|_| clients::work()));
-    join4(storm, clients, join(operator::work(), versions::work()), audit).await;
+    join5(storm, clients, standalones::work(), join(operator::work(), versions::work()), audit).await;
 }

@@ -12,8 +12,8 @@ use outlast_store::{Edit, Fate};
 
 use super::ledger::{self, Effect, Entry, Family, LEDGER, Mark, TICK};
 use crate::journal::{self, checksum, ensure, note};
-use crate::workload::operations;
 use crate::workload::operator::SCRATCH;
+use crate::workload::{operations, standalones};
 use crate::world::clock;
 
 /// How late a timer may be when nothing is wrong.
@@ -43,7 +43,9 @@ pub fn check_edit(address: &Address, edit: &Edit, state: &[u8]) {
         Fate::Goes(_) => " and deletes it",
     };
     note!("stores {name:?} #{} {}{}{fate}", edit.key.0, checksum(state), listed().collect::<String>());
-    if !is_in_ledger(address) {
+    if address.kind == Kind::ACTIVITY && !name.starts_with(SCRATCH) {
+        return standalones::check_edit(address, edit, state);
+    } else if !is_in_ledger(address) {
         return;
     }
     let (was_open, had_mail, index) = LEDGER.with_borrow_mut(|ledger| {
@@ -194,7 +196,9 @@ fn check_farewells(name: &str, parent: &Entry) {
 /// Follows the last edit of a write.
 pub fn check_family(address: &Address) {
     TICK.set(TICK.get() + 1);
-    if !is_in_ledger(address) {
+    if address.kind == Kind::ACTIVITY {
+        return check_caps();
+    } else if !is_in_ledger(address) {
         return;
     }
     let name = &address.name;
@@ -204,11 +208,18 @@ pub fn check_family(address: &Address) {
         ensure!(open.iter().all(|(_, mark)| mark.is_current), "{name} does not lead to its open run");
         open.iter().any(|(run, _)| !run.state.seats().is_empty())
     });
+    if holds_seats {
+        check_caps();
+    }
+}
+
+fn check_caps() {
     CAPS.with_borrow(|caps| {
-        if caps.is_empty() || !holds_seats {
+        if caps.is_empty() {
             return;
         }
-        let seats = ledger::among_kept(|run| run.state.is_open().then(|| run.state.seats())).concat();
+        let mut seats = ledger::among_kept(|run| run.state.is_open().then(|| run.state.seats())).concat();
+        seats.extend(standalones::seats());
         for (&(kind, scope), &cap) in caps {
             let counted =
                 seats.iter().filter(|it| it.queue.kind == kind && scopes(&it.key).any(|it| it == scope));

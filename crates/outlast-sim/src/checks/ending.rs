@@ -5,6 +5,7 @@ use outlast_core::batch::Batch;
 use outlast_core::namespace::Registration;
 use outlast_core::run::Run;
 use outlast_core::schedule::Schedule;
+use outlast_core::standalone::Standalone;
 use outlast_core::{Kind, Machine as _};
 
 use super::commits::RETENTION;
@@ -32,18 +33,19 @@ pub fn unfinished() -> Option<String> {
 
 fn left_to_do(Machine { address, record, .. }: &Machine) -> Option<String> {
     let (state, valid) = (&record.state, "states are valid");
+    let is_orphan = TABLES.with_borrow(|tables| !tables.machines.contains_key(&address.namespace.into()));
+    let once_closed = match RETENTION.get() == SHORT_RETENTION {
+        true => Some("has not expired"),
+        false => is_orphan.then_some("has outlived its namespace"),
+    };
     let left = match address.kind {
+        Kind::ACTIVITY if Standalone::restore(state).expect(valid).is_open() => "is open",
+        Kind::ACTIVITY => once_closed?,
         Kind::RUN => match Run::restore(state).expect(valid) {
             run if run.is_open() => "is open",
             run if run.has_mail() => "has messages to send",
             run if run.has_calls() => "has callbacks to make",
-            _ if RETENTION.get() == SHORT_RETENTION => "has not expired",
-            _ => {
-                return TABLES.with_borrow(|tables| {
-                    let is_orphan = !tables.machines.contains_key(&address.namespace.into());
-                    is_orphan.then(|| format!("{} has outlived its namespace", address.name))
-                });
-            }
+            _ => once_closed?,
         },
         Kind::SCHEDULE => {
             let info = Schedule::restore(state).expect(valid).describe().info.unwrap_or_default();

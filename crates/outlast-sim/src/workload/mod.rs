@@ -4,6 +4,7 @@ mod api;
 pub mod clients;
 pub mod operations;
 pub mod operator;
+pub mod standalones;
 pub mod versions;
 pub mod workers;
 mod workflow;

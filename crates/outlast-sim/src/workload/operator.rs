@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use futures_util::future::{join, join_all};
+use futures_util::future::{join_all, join3};
 use outlast_core::queue::WHOLE_QUEUE;
 use outlast_core::wire_span;
 use outlast_proto::api::update_task_queue_config_request::{ConcurrencyLimitUpdate, RateLimitUpdate};
@@ -11,7 +11,7 @@ use outlast_proto::own::{Cap, QueueCapsRequest};
 use tonic::Code::{AlreadyExists, FailedPrecondition, NotFound};
 
 use super::api::{insist, message, request, send};
-use super::{FAIRNESS_KEYS, QUEUE, clients, queue, span};
+use super::{FAIRNESS_KEYS, QUEUE, clients, queue, span, standalones};
 use crate::checks::commits::{CAPS, RETENTION};
 use crate::checks::ledger;
 use crate::dice::{self, pick, uses};
@@ -110,7 +110,7 @@ async fn start_batch() {
     send(&batch, &[AlreadyExists]).await;
 }
 
-/// No worker serves it, so only its deletion can end its workflows.
+/// No worker serves it, so only its deletion can end its workflows and activities.
 pub async fn use_and_delete_namespace(on_first_start: fn()) {
     let registration = message!(RegisterNamespaceRequest {
         namespace: SCRATCH.to_owned(),
@@ -123,11 +123,19 @@ pub async fn use_and_delete_namespace(on_first_start: fn()) {
         dice::wait(0..300).await;
         send(&StartWorkflowExecutionRequest { namespace: SCRATCH.to_owned(), ..start }, &[NotFound]).await;
     });
+    let activity = async {
+        if uses(standalones::FEATURE, 0.7) {
+            let start = standalones::start_request(dice::tag(SCRATCH));
+            dice::wait(0..600).await;
+            send(&StartActivityExecutionRequest { namespace: SCRATCH.to_owned(), ..start }, &[NotFound])
+                .await;
+        }
+    };
     let deletion = async {
         dice::wait(0..600).await;
         delete_namespace().await;
     };
-    join(join_all(starts), deletion).await;
+    join3(join_all(starts), activity, deletion).await;
 }
 
 async fn delete_namespace() {

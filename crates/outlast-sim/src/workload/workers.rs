@@ -194,7 +194,9 @@ async fn complete(
 }
 
 async fn do_activity(task: PollActivityTaskQueueResponse) {
-    let WorkflowExecution { workflow_id, run_id } = task.workflow_execution.unwrap_or_default();
+    let Some(WorkflowExecution { workflow_id, run_id }) = task.workflow_execution.clone() else {
+        return super::standalones::do_task(task).await;
+    };
     let (task_token, activity_id, identity) = (task.task_token, task.activity_id, tag("attempt"));
     let is_own = |event: &EventKind| matches!(event, EventKind::ActivityTaskScheduledEventAttributes(a) if a.activity_id == activity_id);
     let is_stored =
@@ -204,27 +206,7 @@ async fn do_activity(task: PollActivityTaskQueueResponse) {
         "{workflow_id} hands out {activity_id}, which is not stored"
     );
     versions::check_activity(&workflow_id, &run_id, is_own);
-
-    let heartbeat = request!(RecordActivityTaskHeartbeatRequest {
-        task_token: task_token.clone(),
-        details: payloads("1")
-    });
-    for _ in 0..pick([0, 0, 1, 3]) {
-        dice::wait(0..400).await;
-        let answer = call::<RecordActivityTaskHeartbeatResponse>(&heartbeat).await;
-        if answer.is_some_and(|answer| answer.result.is_ok_and(|it| it.cancel_requested)) {
-            send(&request!(RespondActivityTaskCanceledRequest { task_token }), &[NotFound]).await;
-            return;
-        }
-    }
-    if !dawdle().await {
-        return;
-    } else if chance(0.25) {
-        send(
-            &request!(RespondActivityTaskFailedRequest { task_token, failure: failure("declined") }),
-            &[NotFound],
-        )
-        .await;
+    if !toil(task_token.clone()).await {
         return;
     }
     let effect = Effect::ActivityCompletion(identity.clone());
@@ -240,4 +222,31 @@ async fn do_activity(task: PollActivityTaskQueueResponse) {
             Err(code) => code == NotFound,
         });
     }
+}
+
+/// An attempt up to its end. Returns whether that is to be a completion, which is left to the caller.
+pub async fn toil(task_token: Vec<u8>) -> bool {
+    let heartbeat = request!(RecordActivityTaskHeartbeatRequest {
+        task_token: task_token.clone(),
+        details: payloads("1")
+    });
+    for _ in 0..pick([0, 0, 1, 3]) {
+        dice::wait(0..400).await;
+        let answer = call::<RecordActivityTaskHeartbeatResponse>(&heartbeat).await;
+        if answer.is_some_and(|answer| answer.result.is_ok_and(|it| it.cancel_requested)) {
+            send(&request!(RespondActivityTaskCanceledRequest { task_token }), &[NotFound]).await;
+            return false;
+        }
+    }
+    if !dawdle().await {
+        return false;
+    } else if chance(0.25) {
+        send(
+            &request!(RespondActivityTaskFailedRequest { task_token, failure: failure("declined") }),
+            &[NotFound],
+        )
+        .await;
+        return false;
+    }
+    true
 }

@@ -10,6 +10,7 @@ fn the_first_seeds_pass_and_reach_nearly_every_path() {
     for (kind, least) in [("Events", 42), ("Faults", 26), ("Calls", 17), ("Commands", 9), ("Shapes", 6)] {
         assert!(reached(kind) >= least, "too few {kind}:\n{summary}");
     }
+    assert!(reached("Standalone calls") >= 6, "too few calls of standalone activities:\n{summary}");
 }
 
 /// Each run is on a new thread, whose hash maps have other keys.
