@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 use tonic::Code;
 
 use crate::hose::Hose;
-use crate::load::{Target, round, start_request, verify};
+use crate::load::{Target, register, round, start_request, verify};
 use crate::process;
 use crate::worker::{Shape, Worker};
 
@@ -31,6 +31,9 @@ pub struct Flood {
     rate: f64,
     #[arg(long, default_value_t = 10)]
     seconds: u64,
+    /// First register the namespace, to keep closed workflows for this many seconds.
+    #[arg(long)]
+    retention: Option<u64>,
 }
 
 /// What became of the calls of one kind.
@@ -103,6 +106,9 @@ pub fn execute_if_accepted(
 impl Flood {
     pub async fn run(self) -> anyhow::Result<()> {
         let worker = self.target.worker(Shape::Sequence(3), false)?;
+        if let Some(seconds) = self.retention {
+            register(&worker.link, &worker.namespace, Duration::from_secs(seconds)).await?;
+        }
         let starts = Hose::connect(&self.target.address[0], "StartWorkflowExecution").await?;
         worker.spawn_pollers(self.target.pollers);
         tokio::time::sleep(Duration::from_millis(500)).await;

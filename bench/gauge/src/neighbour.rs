@@ -21,7 +21,7 @@ use uuid::Uuid;
 use crate::flood::{Tally, execute_if_accepted, offer};
 use crate::hose::Hose;
 use crate::link::{Link, rpc};
-use crate::load::{Target, round};
+use crate::load::{Target, register, round};
 use crate::process;
 use crate::worker::Shape;
 
@@ -60,7 +60,7 @@ fn start_request(namespace: &str, workflow_id: String, queue: &str) -> StartWork
     }
 }
 
-fn signal_request(namespace: &str, to: Option<WorkflowExecution>) -> SignalWorkflowExecutionRequest {
+pub fn signal_request(namespace: &str, to: Option<WorkflowExecution>) -> SignalWorkflowExecutionRequest {
     SignalWorkflowExecutionRequest {
         namespace: namespace.into(),
         workflow_execution: to,
@@ -145,12 +145,7 @@ impl Neighbour {
     /// Registers the quiet namespace, fills the other, and starts its batch.
     async fn prepare(&self, link: &Arc<Link>) -> anyhow::Result<()> {
         const LOOPS: usize = 256;
-        let registration = RegisterNamespaceRequest {
-            namespace: QUIET.into(),
-            workflow_execution_retention_period: Duration::from_secs(86_400).try_into().ok(),
-            ..Default::default()
-        };
-        rpc!(link, register_namespace, registration).await?;
+        register(link, QUIET, Duration::from_secs(86_400)).await?;
         let mut loops = JoinSet::new();
         for first in 0..LOOPS {
             let (link, namespace, count) = (link.clone(), self.target.namespace.clone(), self.stored);
