@@ -9,12 +9,16 @@ Both workers keep their default settings.
 
 import argparse
 import asyncio
-import os
+import itertools
+import json
 import subprocess
 import sys
+import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager
 from datetime import timedelta
+from statistics import median
 
 from temporalio import activity, workflow
 from temporalio.client import Client
@@ -25,6 +29,7 @@ with workflow.unsafe.imports_passed_through():
 
 IN_FLIGHT = 32
 WARM_UP_WORKFLOWS = 32
+STALL_S = 60
 
 
 @activity.defn
@@ -43,42 +48,71 @@ class ThreeSteps:
         return number
 
 
-def cpu_s(pid: int) -> float:
-    with open(f"/proc/{pid}/stat") as stat:
-        user, system = stat.read().rpartition(")")[2].split()[11:13]
-    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
-
-
-async def run_workflows(client: Client, queue: str, count: int) -> None:
-    numbers = iter(range(count))
+async def run_workflows(client: Client, queue: str, inputs: Iterable[int], in_flight: int) -> list[float]:
+    """Gives the seconds that each took."""
+    numbers, latencies = iter(inputs), []
 
     async def lane() -> None:
         for number in numbers:
-            result = await client.execute_workflow(
-                ThreeSteps.run, number, id=uuid.uuid4().hex, task_queue=queue
-            )
+            began = time.monotonic()
+            async with asyncio.timeout(STALL_S):
+                result = await client.execute_workflow(
+                    ThreeSteps.run, number, id=uuid.uuid4().hex, task_queue=queue
+                )
             assert result == number + 3
+            latencies.append(time.monotonic() - began)
 
-    await asyncio.gather(*(lane() for _ in range(IN_FLIGHT)))
+    await asyncio.gather(*(lane() for _ in range(in_flight)))
+    return latencies
 
 
-async def cpu_ms_per_workflow(client: Client, worker: Sequence[str], count: int) -> float:
+@asynccontextmanager
+async def warm_worker(client: Client, worker: Sequence[str]) -> AsyncIterator[tuple[int, str]]:
+    """Gives its process id and its queue."""
     queue = uuid.uuid4().hex
     with subprocess.Popen([*worker, queue]) as process:
         try:
-            await run_workflows(client, queue, WARM_UP_WORKFLOWS)
-            before_s = cpu_s(process.pid)
-            await run_workflows(client, queue, count)
-            return (cpu_s(process.pid) - before_s) * 1000 / count
+            await run_workflows(client, queue, range(WARM_UP_WORKFLOWS), IN_FLIGHT)
+            yield process.pid, queue
         finally:
             process.kill()
+
+
+async def cpu_ms_per_workflow(client: Client, worker: Sequence[str], count: int) -> float:
+    async with warm_worker(client, worker) as (pid, queue):
+        before_s = servers.cpu_s(pid)
+        await run_workflows(client, queue, range(count), IN_FLIGHT)
+        return (servers.cpu_s(pid) - before_s) * 1000 / count
+
+
+def numbers_for(seconds: float) -> Iterator[int]:
+    end = time.monotonic() + seconds
+    return itertools.takewhile(lambda _: time.monotonic() < end, itertools.count())
+
+
+async def measure_server(address: str, pid: int, seconds: float) -> dict[str, float]:
+    client = await Client.connect(address)
+    async with warm_worker(client, [sys.executable, __file__, "--work", address]) as (_, queue):
+        began, before_s = time.monotonic(), servers.cpu_s(pid)
+        count = len(await run_workflows(client, queue, numbers_for(seconds), IN_FLIGHT))
+        return {
+            "per_second": count / (time.monotonic() - began),
+            "server_cpu_ms_each": (servers.cpu_s(pid) - before_s) * 1000 / count,
+            "single_p50_ms": median(await run_workflows(client, queue, numbers_for(seconds / 3), 1)) * 1000,
+        }
 
 
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--workflows", type=int, default=2000)
     parser.add_argument("--work", nargs=2, metavar=("ADDRESS", "QUEUE"), help="be the Python worker")
+    parser.add_argument(
+        "--server", nargs=3, metavar=("ADDRESS", "PID", "SECONDS"), help="measure a running server instead"
+    )
     args = parser.parse_args()
+    if args.server:
+        address, pid, seconds = args.server
+        return print(json.dumps(await measure_server(address, int(pid), float(seconds))))
     if args.work:
         client, queue = await Client.connect(args.work[0]), args.work[1]
         return await Worker(client, task_queue=queue, workflows=[ThreeSteps], activities=[increment]).run()
