@@ -10,6 +10,7 @@ from temporalio import activity, workflow
 from temporalio.client import Client
 from temporalio.common import VersioningBehavior, WorkerDeploymentVersion
 from temporalio.worker import WorkerDeploymentConfig
+from test_caps import queue
 
 import servers
 from by_hand import attributes, command, failure, finish, kind, payloads, values
@@ -152,10 +153,8 @@ async def test_activities_find_a_version_that_polls_their_queue_late(client, nam
 
 
 @outlast_only("it has no caps")
-async def test_versions_share_a_queues_cap(shop, name):
-    limit = {"concurrency_limit": {"concurrent_tasks": 1}}
-    fields = {"task_queue_type": "TASK_QUEUE_TYPE_ACTIVITY", "update_queue_concurrency_limit": limit}
-    await shop.hand.call("update_task_queue_config", task_queue=name, **fields)
+async def test_versions_share_a_queues_cap(server, shop, name):
+    queue(server, "set", name, "--total-activities", "1")
     old, new = (shop.build(build, shop.workflow(build)) for build in "12")
     await old.begin(old.activity())
     await new.begin(new.activity(), versioning_override=shop.pin("2"))

@@ -1,11 +1,14 @@
 //! Stretches of history in encoded form. Joined end to end, they are a valid `History` message.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
 use bytes::Bytes;
 use outlast_proto::api::{History, HistoryEvent};
 use prost::Message;
-use prost::encoding::{decode_varint, message};
+use prost::encoding::{
+    WireType, decode_varint, encode_key, encode_varint, encoded_len_varint, key_len, message,
+};
 
 use crate::{Error, Key, Result};
 
@@ -55,78 +58,87 @@ pub struct Excerpt {
     pub cached: Events,
 }
 
-/// The newest events of a run: those that this step wrote, and those that the next task will need.
+/// The newest events of a run: those that this step wrote, and those that its tasks will need.
 #[derive(Default)]
 pub(crate) struct Tail {
-    bytes: Vec<u8>,
-    /// Where each event ends in `bytes`.
-    ends: Vec<usize>,
+    /// Each on its own, so that a large one is shared with the store and with readers, not copied.
+    events: VecDeque<Bytes>,
+    bytes: usize,
     saved: usize,
 }
 
 /// A read of a few events fetches whole batches, so batches stay small.
-const BATCH_BYTES: usize = 128 << 10;
+const BATCH_BYTES: usize = 16 << 10;
 const TAIL_BYTES_MAX: usize = 512 << 10;
 
 impl Tail {
     /// Returns the size of the event.
     pub fn push(&mut self, event: &HistoryEvent) -> usize {
-        let before = self.bytes.len();
-        encode(event, &mut self.bytes);
-        self.ends.push(self.bytes.len());
-        self.bytes.len() - before
+        let (length, mut encoded) = (event.encoded_len(), Vec::new());
+        let bytes = key_len(1) + encoded_len_varint(length as u64) + length;
+        encoded.reserve_exact(bytes);
+        encode_key(1, WireType::LengthDelimited, &mut encoded);
+        encode_varint(length as u64, &mut encoded);
+        event.encode_raw(&mut encoded);
+        self.events.push_back(encoded.into());
+        self.bytes += bytes;
+        bytes
     }
 
-    fn offset(&self, index: usize) -> usize {
-        index.checked_sub(1).map_or(0, |previous| self.ends[previous])
-    }
-
-    fn copy(&self, indexes: Range<usize>, next_id: i64) -> Events {
-        let first_id = next_id - self.ends.len() as i64;
-        let bytes = Bytes::copy_from_slice(&self.bytes[self.offset(indexes.start)..self.offset(indexes.end)]);
+    fn join(&self, indexes: Range<usize>, next_id: i64) -> Events {
+        let first_id = next_id - self.events.len() as i64;
+        let events = self.events.range(indexes.clone());
+        let bytes = if indexes.len() == 1 {
+            self.events[indexes.start].clone()
+        } else {
+            let mut joined = Vec::with_capacity(events.clone().map(Bytes::len).sum());
+            events.for_each(|event| joined.extend_from_slice(event));
+            joined.into()
+        };
         Events { ids: first_id + indexes.start as i64..first_id + indexes.end as i64, bytes }
     }
 
     pub fn excerpt(&self, key: Key, ids: Range<i64>, next_id: i64) -> Excerpt {
-        let first_id = next_id - self.ends.len() as i64;
+        let first_id = next_id - self.events.len() as i64;
         let end = ids.end.min(next_id);
         let start = ids.start.min(end);
         let index = |id: i64| (id - first_id).max(0) as usize;
         Excerpt {
             key,
             stored: start..first_id.clamp(start, end),
-            cached: self.copy(index(start)..index(end), next_id),
+            cached: self.join(index(start)..index(end), next_id),
         }
     }
 
-    /// Returns the step's events in batches, and forgets those before `keep_from`.
+    /// Returns the step's events in batches. Forgets those before `keep_from`, and the oldest if it is full.
     pub fn save(&mut self, keep_from: i64, next_id: i64) -> Vec<Events> {
-        let (mut batches, count) = (Vec::new(), self.ends.len());
-        while self.saved < count {
-            let limit = self.offset(self.saved) + BATCH_BYTES;
-            let end = self.ends.partition_point(|&end| end <= limit).max(self.saved + 1);
-            batches.push(self.copy(self.saved..end, next_id));
+        let mut batches = Vec::new();
+        while self.saved < self.events.len() {
+            let mut bytes = 0;
+            let fitting = self.events.range(self.saved..).take_while(|event| {
+                bytes += event.len();
+                bytes <= BATCH_BYTES
+            });
+            let end = self.saved + fitting.count().max(1);
+            batches.push(self.join(self.saved..end, next_id));
             self.saved = end;
         }
-        let mut forget = count.saturating_sub((next_id - keep_from).max(0) as usize);
-        if self.bytes.len() - self.offset(forget) > TAIL_BYTES_MAX {
-            forget = count;
+        let needed = (next_id - keep_from).max(0) as usize;
+        while self.events.len() > needed || self.bytes > TAIL_BYTES_MAX {
+            self.bytes -= self.events.pop_front().expect("it holds something").len();
         }
-        if forget > 0 {
-            let cut = self.offset(forget);
-            self.bytes = self.bytes.split_off(cut);
-            self.ends = self.ends[forget..].iter().map(|end| end - cut).collect();
-            self.saved = self.ends.len();
+        self.saved = self.events.len();
+        if self.events.capacity() > 8 * (self.saved + 2) {
+            self.events.shrink_to_fit();
         }
         batches
     }
 
     pub fn undo(&mut self) {
-        self.bytes.truncate(self.offset(self.saved));
-        self.ends.truncate(self.saved);
+        self.bytes -= self.events.drain(self.saved..).map(|event| event.len()).sum::<usize>();
     }
 
     pub fn bytes_held(&self) -> usize {
-        self.bytes.capacity()
+        self.bytes + self.events.capacity() * size_of::<Bytes>()
     }
 }

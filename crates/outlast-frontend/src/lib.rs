@@ -22,7 +22,7 @@ use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use call::{Call, Caller};
-pub use grpc::{Raw, serve_grpc};
+pub use grpc::serve_grpc;
 use http::{Extensions, HeaderMap};
 pub use listen::Listener;
 pub use nexus::NexusClient;

@@ -6,6 +6,7 @@ mod copy;
 mod database;
 mod leases;
 mod location;
+mod merged;
 mod page;
 mod plan;
 mod row;
@@ -30,6 +31,8 @@ const FORMAT: i32 = 1;
 const UNFINISHED: i32 = -1;
 /// SQLite puts a key and an event id in one number, and any store can be copied to it.
 const KEYS_END: i64 = i64::MAX >> 24;
+/// A state smaller than this is always written whole.
+pub const PATCH_FROM_BYTES: usize = 2048;
 /// A larger state is kept apart from its machine's row, which every step rewrites.
 const INLINE_STATE_BYTES_MAX: usize = 3000;
 /// Of history, in one transaction.
@@ -125,6 +128,8 @@ pub struct Edit {
     pub key: Key,
     /// The version that must be there, and that rises by one. Zero creates the family's current machine.
     pub version: i64,
+    /// What is there is a whole state of under [`PATCH_FROM_BYTES`], so no patches need clearing.
+    pub was_small: bool,
     pub change: Option<Change>,
     /// Left out, it stays as it is.
     pub wake_at: Option<Option<Time>>,

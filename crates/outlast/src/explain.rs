@@ -29,7 +29,7 @@ pub struct Command {
 impl Api for Connection {
     fn call(&self, request: http::Request<Bytes>) -> BoxFuture<'_, Result<Bytes, Status>> {
         let (head, body) = request.into_parts();
-        Box::pin(async move { self.send(head.uri.path(), body, outlast_frontend::Raw).await })
+        Box::pin(async move { self.send(head.uri.path(), body, crate::raw::Raw).await })
     }
 }
 

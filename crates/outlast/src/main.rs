@@ -7,6 +7,7 @@ mod dev_server;
 mod explain;
 mod log;
 mod queue;
+mod raw;
 mod remote;
 mod secure;
 mod table;

@@ -43,6 +43,15 @@ impl Run {
         self.tail.excerpt(self.key, ids, self.next_event_id())
     }
 
+    /// The next workflow task gets the events that are new to it, and an activity its input.
+    pub(super) fn first_needed_event_id(&self) -> i64 {
+        let oldest_activity = self.activities.iter().next().map_or(i64::MAX, |it| it.scheduled_event_id);
+        match self.is_open() {
+            true => oldest_activity.min(self.recorded.previous_started_id + 1),
+            false => self.recorded.last_event_id,
+        }
+    }
+
     /// The events of a transient or speculative task, encoded. They follow the stored ones.
     pub fn unwritten_events(&self) -> Bytes {
         let mut bytes = Vec::new();

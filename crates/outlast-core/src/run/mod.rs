@@ -392,9 +392,7 @@ impl Machine for Run {
         );
         self.working.transitions += 1;
         let ((dequeued, enqueued), (vacated, seated)) = (self.backlog_changes(), self.seat_changes());
-        let needed_from =
-            if self.is_open() { self.recorded.previous_started_id + 1 } else { self.recorded.last_event_id };
-        let events = self.tail.save(needed_from, self.next_event_id());
+        let events = self.tail.save(self.first_needed_event_id(), self.next_event_id());
         let listing = self.is_listing_changed().then(|| Listing::of_run(&self.info()));
         let has_just_closed = self.recorded.before().closed_at != self.recorded.closed_at;
         let state = match may_patch && !has_just_closed {

@@ -7,7 +7,7 @@ use bytes::{Bytes, BytesMut};
 use futures_util::StreamExt;
 use http::{Request, Response};
 use http_body_util::BodyExt;
-use hyper::body::{Body, Frame, Incoming};
+use hyper::body::{Body, Incoming};
 use outlast_core::{Error, Limits, Result};
 use parking_lot::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
@@ -15,12 +15,14 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::budget::{Account, Charge};
 use super::{CALL_BYTES, overloaded};
 use crate::admission::Purpose;
-use crate::status;
 
 /// A gRPC message's flag and length.
 const PREFIX_BYTES: usize = 5;
 /// An answer this small is sent whatever its connection holds: its stream was let in, and costs more.
 const SMALL_BYTES: usize = CALL_BYTES;
+
+/// A request that is not copied keeps its connection's whole buffer, which a small one should not.
+const UNCOPIED_FROM_BYTES: usize = 64 << 10;
 
 pub struct Peer {
     account: Arc<Account>,
@@ -76,6 +78,8 @@ impl Peer {
             let data = frame.into_data().unwrap_or_default();
             if !charge.grow(data.len(), purpose) {
                 return Err(no_room());
+            } else if message.is_empty() && data.len() >= UNCOPIED_FROM_BYTES && body.is_end_stream() {
+                return Ok(Request::from_parts(parts, data));
             }
             message.extend_from_slice(&data);
         }
@@ -102,29 +106,17 @@ impl Peer {
     /// As [`Self::send`], for HTTP/1. With no room for the answer, the connection is closed.
     pub fn send_plain(self: Arc<Self>, response: Response<axum::body::Body>) -> Response<axum::body::Body> {
         let charge = move |data: Result<Bytes, axum::Error>| {
-            let data = data.map_err(|error| Error::Unavailable(error.to_string()))?;
-            self.hold(data).ok_or_else(|| overloaded("memory for answers"))
+            self.send(data.map_err(|error| Error::Unavailable(error.to_string()))?)
         };
         response.map(|body| axum::body::Body::from_stream(body.into_data_stream().map(charge)))
     }
 
-    fn hold(&self, bytes: Bytes) -> Option<Bytes> {
+    /// Charges an answer until its last byte is written. With no room for it, the call fails instead.
+    pub fn send(&self, bytes: Bytes) -> Result<Bytes> {
         let charge = self.account.charge(CALL_BYTES + bytes.len(), Purpose::Report);
-        let fits = charge.is_some() || bytes.len() <= SMALL_BYTES;
-        fits.then(|| Bytes::from_owner(Unsent { bytes, _hold: (charge, self.period()) }))
-    }
-
-    /// Charges the answer until its last byte is written. With no room for it, the call fails instead.
-    pub fn send(self: Arc<Self>, response: Response<tonic::body::Body>) -> Response<tonic::body::Body> {
-        let charge = move |frame: Frame<Bytes>| {
-            let Some(bytes) = frame.data_ref().cloned() else { return frame };
-            self.hold(bytes).map(Frame::data).unwrap_or_else(|| {
-                let refusal = overloaded("memory for answers that this connection has yet to read");
-                let mut trailers = http::HeaderMap::new();
-                _ = status::from_error(refusal).add_header(&mut trailers);
-                Frame::trailers(trailers)
-            })
-        };
-        response.map(|body| tonic::body::Body::new(body.map_frame(charge)))
+        if charge.is_none() && bytes.len() > SMALL_BYTES {
+            return Err(overloaded("memory for answers that this connection has yet to read"));
+        }
+        Ok(Bytes::from_owner(Unsent { bytes, _hold: (charge, self.period()) }))
     }
 }

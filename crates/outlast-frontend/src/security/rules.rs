@@ -35,12 +35,14 @@ const RULES: &[(Need, &str)] = &[
     (Need::To(Right::Look), "DescribeNamespace GetWorkflowExecutionHistory"),
     (
         Need::To(Right::Read),
-        "CountSchedules CountWorkers CountWorkflowExecutions DescribeBatchOperation DescribeSchedule
-         DescribeTaskQueue DescribeWorker DescribeWorkflowExecution GetWorkflowExecutionHistoryReverse
-         ListArchivedWorkflowExecutions ListBatchOperations ListClosedWorkflowExecutions ListClusters
+        "CountActivityExecutions CountSchedules CountWorkers CountWorkflowExecutions
+         DescribeActivityExecution DescribeBatchOperation DescribeSchedule DescribeTaskQueue DescribeWorker
+         DescribeWorkerDeployment DescribeWorkerDeploymentVersion DescribeWorkflowExecution GetNexusEndpoint
+         GetWorkflowExecutionHistoryReverse ListActivityExecutions ListArchivedWorkflowExecutions
+         ListBatchOperations ListClosedWorkflowExecutions ListClusters ListNexusEndpoints
          ListOpenWorkflowExecutions ListScheduleMatchingTimes ListSchedules ListSearchAttributes
-         ListTaskQueuePartitions ListWorkers ListWorkflowExecutions PollWorkflowExecutionUpdate
-         QueryWorkflow ScanWorkflowExecutions",
+         ListTaskQueuePartitions ListWorkerDeployments ListWorkers ListWorkflowExecutions
+         PollActivityExecution PollWorkflowExecutionUpdate QueryWorkflow ScanWorkflowExecutions",
     ),
     (
         Need::To(Right::Work),
@@ -48,41 +50,29 @@ const RULES: &[(Need, &str)] = &[
          RecordActivityTaskHeartbeatById RecordWorkerHeartbeat ResetStickyTaskQueue
          RespondActivityTaskCanceled RespondActivityTaskCanceledById RespondActivityTaskCompleted
          RespondActivityTaskCompletedById RespondActivityTaskFailed RespondActivityTaskFailedById
-         RespondQueryTaskCompleted RespondWorkflowTaskCompleted RespondWorkflowTaskFailed ShutdownWorker",
+         RespondNexusTaskCompleted RespondNexusTaskFailed RespondQueryTaskCompleted
+         RespondWorkflowTaskCompleted RespondWorkflowTaskFailed ShutdownWorker",
     ),
     (
         Need::To(Right::Write),
         "ExecuteMultiOperation SignalWithStartWorkflowExecution SignalWorkflowExecution
-         StartWorkflowExecution UpdateWorkflowExecution",
+         StartActivityExecution StartWorkflowExecution UpdateWorkflowExecution",
     ),
-    (Need::To(Right::Read), "GetNexusEndpoint ListNexusEndpoints"),
-    (Need::To(Right::Work), "RespondNexusTaskCompleted RespondNexusTaskFailed"),
-    (Need::To(Right::Administer), "CreateNexusEndpoint DeleteNexusEndpoint UpdateNexusEndpoint"),
     (
         Need::Intervention,
-        "CreateSchedule DeleteSchedule DeleteWorkflowExecution PatchSchedule PauseActivity
-         PauseWorkflowExecution RequestCancelWorkflowExecution ResetActivity ResetWorkflowExecution
-         StartBatchOperation StopBatchOperation TerminateWorkflowExecution UnpauseActivity
-         UnpauseWorkflowExecution UpdateActivityOptions UpdateSchedule UpdateTaskQueueConfig
-         UpdateWorkflowExecutionOptions",
+        "CreateSchedule CreateWorkerDeployment CreateWorkerDeploymentVersion DeleteActivityExecution
+         DeleteSchedule DeleteWorkerDeployment DeleteWorkerDeploymentVersion DeleteWorkflowExecution
+         PatchSchedule PauseActivity PauseWorkflowExecution RequestCancelActivityExecution
+         RequestCancelWorkflowExecution ResetActivity ResetWorkflowExecution
+         SetWorkerDeploymentCurrentVersion SetWorkerDeploymentManager SetWorkerDeploymentRampingVersion
+         StartBatchOperation StopBatchOperation TerminateActivityExecution TerminateWorkflowExecution
+         UnpauseActivity UnpauseWorkflowExecution UpdateActivityOptions UpdateSchedule UpdateTaskQueueConfig
+         UpdateWorkerDeploymentVersionMetadata UpdateWorkflowExecutionOptions",
     ),
-    (Need::To(Right::Read), "DescribeWorkerDeployment DescribeWorkerDeploymentVersion ListWorkerDeployments"),
-    (
-        Need::Intervention,
-        "CreateWorkerDeployment CreateWorkerDeploymentVersion DeleteWorkerDeployment
-         DeleteWorkerDeploymentVersion SetWorkerDeploymentCurrentVersion SetWorkerDeploymentManager
-         SetWorkerDeploymentRampingVersion UpdateWorkerDeploymentVersionMetadata",
-    ),
-    (
-        Need::To(Right::Read),
-        "CountActivityExecutions DescribeActivityExecution ListActivityExecutions PollActivityExecution",
-    ),
-    (Need::To(Right::Write), "StartActivityExecution"),
-    (Need::Intervention, "DeleteActivityExecution RequestCancelActivityExecution TerminateActivityExecution"),
     (
         Need::To(Right::Administer),
-        "AddSearchAttributes DeleteNamespace DeprecateNamespace RegisterNamespace RemoveSearchAttributes
-         UpdateNamespace",
+        "AddSearchAttributes CreateNexusEndpoint DeleteNamespace DeleteNexusEndpoint DeprecateNamespace
+         RegisterNamespace RemoveSearchAttributes UpdateNamespace UpdateNexusEndpoint",
     ),
 ];
 

@@ -9,6 +9,8 @@ use parking_lot::Mutex;
 
 /// A sweep ends at this many entries that are in use, since they all may be.
 const BUSY_ENTRIES_MAX: usize = 4;
+/// Most runs are brief, and are not asked for once they have ended. They leave as this many others come.
+const NEWCOMERS: usize = 512;
 /// Its names, its locks, and what the allocator rounds up.
 const EMPTY_ENTRY_BYTES: usize = 3072;
 
@@ -22,6 +24,8 @@ pub struct Entry<T> {
     pub value: T,
     bytes: AtomicUsize,
     was_used: AtomicBool,
+    /// It holds nothing that is likely to be wanted again.
+    pub is_spent: AtomicBool,
 }
 
 pub struct Cache<T> {
@@ -32,13 +36,15 @@ pub struct Cache<T> {
 
 struct Entries<T> {
     by_address: HashMap<Address, Arc<Entry<T>>>,
+    newcomers: VecDeque<Arc<Entry<T>>>,
     /// A clock: an entry that was used since its last turn gets another.
     ring: VecDeque<Arc<Entry<T>>>,
 }
 
 impl<T: Evictable> Cache<T> {
     pub fn new(bytes_max: usize) -> Self {
-        let entries = Mutex::new(Entries { by_address: HashMap::new(), ring: VecDeque::new() });
+        let (by_address, newcomers, ring) = Default::default();
+        let entries = Mutex::new(Entries { by_address, newcomers, ring });
         Self { bytes_max, bytes: AtomicUsize::new(0), entries }
     }
 
@@ -55,15 +61,24 @@ impl<T: Evictable> Cache<T> {
             value: create(),
             bytes: 0.into(),
             was_used: true.into(),
+            is_spent: false.into(),
         });
         self.weigh(&entry, 0);
         entries.by_address.insert(entry.address.clone(), entry.clone());
-        entries.ring.push_back(entry.clone());
+        entries.newcomers.push_back(entry.clone());
+        if entries.newcomers.len() > NEWCOMERS {
+            let eldest = entries.newcomers.pop_front().expect("there are many");
+            match eldest.is_spent.load(Relaxed) && !is_busy(&eldest) {
+                true => self.remove(&mut entries, &eldest),
+                false => entries.ring.push_back(eldest),
+            }
+        }
         entry
     }
 
     pub fn all(&self) -> Vec<Arc<Entry<T>>> {
-        self.entries.lock().ring.iter().cloned().collect()
+        let entries = self.entries.lock();
+        entries.ring.iter().chain(&entries.newcomers).cloned().collect()
     }
 
     pub fn weigh(&self, entry: &Entry<T>, bytes: usize) {
@@ -74,21 +89,30 @@ impl<T: Evictable> Cache<T> {
     fn sweep(&self, entries: &mut Entries<T>) {
         // One large entry may have to push out many small ones.
         let mut busy = 0;
-        while busy < BUSY_ENTRIES_MAX {
-            let Some(entry) = entries.ring.pop_front_if(|_| self.bytes.load(Relaxed) > self.bytes_max) else {
-                return;
-            };
-            // The map and the ring hold one reference each, and only this lock gives out more.
-            let is_busy = Arc::strong_count(&entry) > 2 || !entry.value.is_idle();
+        while busy < BUSY_ENTRIES_MAX && self.bytes.load(Relaxed) > self.bytes_max {
+            // A ring that is all busy must not shield the newcomers.
+            let has_few = entries.ring.len() < entries.newcomers.len() || busy > 0;
+            let newcomer = entries.newcomers.pop_front_if(|_| has_few);
+            let Some(entry) = newcomer.or_else(|| entries.ring.pop_front()) else { return };
+            let is_busy = is_busy(&entry);
             busy += usize::from(is_busy);
             if entry.was_used.swap(false, Relaxed) || is_busy {
                 entries.ring.push_back(entry);
             } else {
-                entries.by_address.remove(&entry.address);
-                self.bytes.fetch_sub(entry.bytes.load(Relaxed), Relaxed);
+                self.remove(entries, &entry);
             }
         }
     }
+
+    fn remove(&self, entries: &mut Entries<T>, entry: &Entry<T>) {
+        entries.by_address.remove(&entry.address);
+        self.bytes.fetch_sub(entry.bytes.load(Relaxed), Relaxed);
+    }
+}
+
+/// The map and one line hold a reference each, and only the cache's lock gives out more.
+fn is_busy<T: Evictable>(entry: &Arc<Entry<T>>) -> bool {
+    Arc::strong_count(entry) > 2 || !entry.value.is_idle()
 }
 
 #[cfg(test)]
@@ -101,6 +125,18 @@ mod tests {
         fn is_idle(&self) -> bool {
             true
         }
+    }
+
+    #[test]
+    fn spent_entries_leave_before_it_is_full_unless_they_are_in_use() {
+        let cache = Cache::new(usize::MAX);
+        let get = |name: usize| {
+            cache.get(Address { namespace: NamespaceKey(1), kind: Kind::RUN, name: name.to_string() }, || ())
+        };
+        let _in_use = get(0);
+        (0..5000).for_each(|number| get(number).is_spent.store(number != 1, Relaxed));
+        let kept = Vec::from_iter(cache.all().iter().map(|entry| entry.address.name.clone()));
+        assert_eq!((&*kept[0], &*kept[1], kept.len()), ("0", "1", 2 + NEWCOMERS));
     }
 
     #[test]

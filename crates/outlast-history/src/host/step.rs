@@ -9,7 +9,7 @@ use outlast_core::{
     Address, Alias, Change, Context, Error, Family, Found, Key, Machine, NamespaceKey, Result, State, Task,
     Ticket, Time,
 };
-use outlast_store::{Edit, Fate, Write};
+use outlast_store::{Edit, Fate, PATCH_FROM_BYTES, Write};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use super::cache::{Entry, Evictable};
@@ -17,8 +17,6 @@ use super::commit::{Action, Lane, Receipt};
 use super::turn::{Turn, Watcher};
 use super::{Item, Service, Shared, Skipper};
 
-/// A state smaller than this is always written whole.
-const PATCH_FROM_BYTES: usize = 2048;
 /// A deadline that moves away by less is not written: waking early is harmless.
 const WAKE_SLACK: Duration = Duration::from_secs(60);
 const WAKE_AGAIN: Duration = Duration::from_secs(1);
@@ -290,6 +288,7 @@ impl<'a, S: Service> Held<'a, S> {
         let bytes =
             |machine: &S::Machine| 4 * (current.whole_bytes + current.patch_bytes) + machine.extra_bytes();
         service.host().cache.weigh(entry, size_of::<Loaded<S>>() + family.current.as_ref().map_or(0, bytes));
+        entry.is_spent.store(family.current.as_ref().is_none_or(Machine::has_ended), SeqCst);
 
         let (Saving { edits, actions, .. }, lane) = (saving, &entry.value.lane);
         let write = (!edits.is_empty()).then(|| Write { lane: lane.id, address: address.clone(), edits });
@@ -310,7 +309,8 @@ impl Saving<'_> {
     /// Returns whether there is anything to write.
     fn save(&mut self, machine: &mut impl Machine, row: &mut Row, was_woken: bool, retires: bool) -> bool {
         // Patches may grow as large as the whole, which keeps the cost of a step constant on average.
-        let change = machine.save(row.whole_bytes >= PATCH_FROM_BYTES && row.patch_bytes < row.whole_bytes);
+        let was_small = row.whole_bytes < PATCH_FROM_BYTES;
+        let change = machine.save(!was_small && row.patch_bytes < row.whole_bytes);
         if let Some(skipper) = self.shared.world.skipper() {
             skipper.note(row.key, machine);
         }
@@ -350,6 +350,7 @@ impl Saving<'_> {
         self.edits.push(Edit {
             key,
             version: row.version,
+            was_small,
             change,
             wake_at: has_moved.then_some(wake_at),
             fate,

@@ -5,12 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use outlast_core::queue::scopes;
 use outlast_core::search::{Attributes, Listing};
-use outlast_core::{Address, Alias, Change, Key, Kind, NamespaceKey, State, Time};
+use outlast_core::{Address, Alias, Change, Key, Kind, NamespaceKey};
 use prost::Message;
 
 use super::ids;
+use crate::merged::Merged;
 use crate::row::{Row, Value, row};
-use crate::{Edit, Fate, INLINE_STATE_BYTES_MAX, NodeId, Write, alias_text, plan};
+use crate::{Edit, Fate, NodeId, Write, alias_text, plan};
 
 /// What a transaction can do, in the order that it does it.
 #[derive(Clone, Copy, PartialEq)]
@@ -83,21 +84,9 @@ impl Changes {
     }
 }
 
-/// All that a group does to one machine.
-pub struct Folded<'a> {
-    address: &'a Address,
-    pub stored_version: i64,
-    pub version: i64,
-    wake_at: Option<Option<Time>>,
-    whole: Option<&'a [u8]>,
-    patch: Vec<u8>,
-    pub listing: Option<&'a Listing>,
-    pub is_gone: bool,
-}
-
 #[derive(Default)]
 pub struct Fold<'a> {
-    pub machines: BTreeMap<Key, Folded<'a>>,
+    pub machines: BTreeMap<Key, Merged<'a>>,
     /// By id. The empty alias is claimed, and the others are simply set.
     aliases: BTreeMap<Vec<u8>, (String, Key)>,
     unclaimed: BTreeSet<(Vec<u8>, Key)>,
@@ -118,24 +107,8 @@ impl<'a> Fold<'a> {
 
     fn edit(&mut self, address: &'a Address, edit: &'a Edit) -> Option<()> {
         let Edit { key, version, .. } = *edit;
-        let (wake_at, whole, patch, listing, is_gone) = Default::default();
-        let unchanged =
-            Folded { address, stored_version: version, version, wake_at, whole, patch, listing, is_gone };
-        let machine = self.machines.entry(key).or_insert(unchanged);
-        if machine.version != version || machine.is_gone {
-            return None;
-        }
-        machine.version += 1;
-        machine.wake_at = edit.wake_at.or(machine.wake_at);
-        machine.is_gone = matches!(edit.fate, Fate::Goes(_));
-        if let Some(change) = &edit.change {
-            match &change.state {
-                State::Whole(bytes) => (machine.whole, machine.patch) = (Some(&bytes[..]), Vec::new()),
-                State::Patch(bytes) => machine.patch.extend(bytes),
-            }
-            machine.listing = change.listing.as_ref().or(machine.listing);
-            self.change(address, key, change);
-        }
+        self.machines.entry(key).or_insert_with(|| Merged::before(address, edit)).take(edit)?;
+        edit.change.iter().for_each(|change| self.change(address, key, change));
         if version == 0 {
             let id = ids::alias(address, b"");
             if let Some((_, rival)) = self.aliases.insert(id.clone(), (String::new(), key)) {
@@ -213,20 +186,15 @@ impl<'a> Fold<'a> {
     }
 }
 
-impl Folded<'_> {
-    pub fn changes_listing(&self) -> bool {
-        self.listing.is_some() || self.is_gone
-    }
-
+impl Merged<'_> {
     fn write(&self, key: Key, stored_attributes: Option<&[u8]>, changes: &mut Changes) {
-        let large = self.whole.filter(|bytes| bytes.len() > INLINE_STATE_BYTES_MAX);
-        let (inline, wake_at) = (large.map_or(self.whole, |_| Some(&[][..])), self.wake_at.flatten());
+        let (inline, wake_at) = (self.inline(), self.wake_at.flatten());
         if self.stored_version == 0 {
             changes.create(key, self.address, self.version, wake_at.into(), inline.into());
         } else {
             let moves = i64::from(self.wake_at.is_some());
             changes.push(Op::Update, row![key, self.stored_version, self.version, moves, wake_at, inline]);
-            if self.whole.is_some() || self.is_gone {
+            if self.clears_patches() {
                 changes.push(Op::ClearPatches, row![key]);
             }
         }
@@ -237,7 +205,7 @@ impl Folded<'_> {
         if self.is_gone {
             return changes.push(Op::Remove, row![key]);
         }
-        if let Some(bytes) = large {
+        if let Some(bytes) = self.large() {
             changes.push(Op::PutPatch, row![key, 0, bytes]);
         }
         if !self.patch.is_empty() {

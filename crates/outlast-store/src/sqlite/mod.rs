@@ -1,6 +1,7 @@
 //! The embedded store: one SQLite file, one writer, a few readers.
 
 mod listings;
+mod log;
 mod open;
 mod queues;
 mod read;

@@ -45,10 +45,10 @@ pub fn writer(path: &Path) -> Result<(Connection, Lock), OpenError> {
         // Before the log exists, so that the header says whose file it is.
         create_schema(&db)?;
     }
-    // Fewer checkpoints write a hot page to the file less often.
+    // Fewer checkpoints write a hot page to the file less often. Most commits walk the whole cache.
     db.execute_batch(
         "PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 4000; PRAGMA journal_size_limit = 33554432;
-         PRAGMA cache_size = -16384",
+         PRAGMA cache_size = -4096",
     )?;
     Ok((db, lock))
 }
@@ -87,7 +87,8 @@ pub fn in_memory() -> Result<Connection, OpenError> {
 
 fn connect(path: &Path, access: OpenFlags) -> Result<Connection, OpenError> {
     // An absolute path cannot be taken for a URI.
-    let db = Connection::open_with_flags(fs::canonicalize(path)?, access | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
+    let (path, flags) = (fs::canonicalize(path)?, access | OpenFlags::SQLITE_OPEN_NO_MUTEX);
+    let db = Connection::open_with_flags_and_vfs(path, flags, super::log::layer())?;
     // Otherwise a statement whose plan might depend on its values is parsed anew each time.
     db.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
     db.set_prepared_statement_cache_capacity(64);

@@ -56,6 +56,7 @@ fn random_edit(rng: &mut Rng, name: &str, key: i64, version: i64) -> Edit {
     Edit {
         key: Key(key),
         version,
+        was_small: false,
         change: (version == 0 || rng.u8(..5) > 0).then_some(change),
         wake_at,
         fate,

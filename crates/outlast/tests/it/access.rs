@@ -134,8 +134,8 @@ fn entitled(method: &str) -> &'static str {
     let page = include_str!("../../../../docs/compatibility.md");
     let row = page.lines().find(|row| row.contains(&format!("`{method}`")) && row.contains(" | works |"));
     match method {
-        "Credentials" => ".......x",
-        "ClusterStatus" | "ListClusters" => ".....x.x",
+        "Credentials" | "CreateNexusEndpoint" | "DeleteNexusEndpoint" | "UpdateNexusEndpoint" => ".......x",
+        "ClusterStatus" | "ListClusters" | "GetNexusEndpoint" | "ListNexusEndpoints" => ".....x.x",
         "QueueCaps" | "Survey" | "PollActivityExecution" | "PollWorkflowExecutionUpdate" => "..x.xxxx",
         _ if row.is_none() => "........",
         "GetSystemInfo" | "GetClusterInfo" | "GetSearchAttributes" | "ListNamespaces" => "xxxxxxxx",

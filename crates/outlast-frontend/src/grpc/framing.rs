@@ -1,0 +1,100 @@
+//! One message in, and one out. A general gRPC library would copy each twice, and cost a tenth of the server's CPU.
+
+use std::convert::Infallible;
+use std::io::Read;
+
+use bytes::Bytes;
+use flate2::bufread::GzDecoder;
+use futures_util::stream;
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderValue, Request, Response};
+use http_body_util::StreamBody;
+use hyper::body::Frame;
+use tonic::Status;
+use tonic::body::Body;
+
+/// A smaller answer is copied behind its prefix, which costs less than a second frame.
+const SEPARATE_FROM_BYTES: usize = 16 << 10;
+
+pub fn message(request: &Request<Bytes>, bytes_max: usize) -> Result<Bytes, Status> {
+    // SDKs stop retrying only on these very words.
+    let too_large = |what| {
+        Status::resource_exhausted(format!("grpc: received {what} larger than max ({bytes_max} bytes)"))
+    };
+    let (body, cut_short) = (request.body(), || Status::internal("the request's message is cut short"));
+    let (&[flag, length @ ..], rest) = body.split_first_chunk::<5>().ok_or_else(cut_short)?;
+    let length = u32::from_be_bytes(length) as usize;
+    if length > bytes_max {
+        return Err(too_large("message"));
+    }
+    let message = rest.get(..length).ok_or_else(cut_short)?;
+    if flag == 0 {
+        return Ok(body.slice_ref(message));
+    } else if request.headers().get("grpc-encoding").is_none_or(|encoding| encoding != "gzip") {
+        let mut refusal = Status::unimplemented("a request can be compressed with gzip only");
+        refusal.metadata_mut().insert("grpc-accept-encoding", "gzip,identity".parse().expect("it is ASCII"));
+        return Err(refusal);
+    }
+    let mut unpacked = Vec::with_capacity(2 * length);
+    match GzDecoder::new(message).take((bytes_max as u64).saturating_add(1)).read_to_end(&mut unpacked) {
+        Ok(length) if length > bytes_max => Err(too_large("message after decompression")),
+        Ok(_) => Ok(unpacked.into()),
+        Err(error) => Err(Status::internal(format!("the request cannot be unpacked: {error}"))),
+    }
+}
+
+/// The bytes that are to be sent pass through `hold`.
+pub fn response<E>(
+    message: Bytes,
+    hold: impl FnOnce(Bytes) -> Result<Bytes, E>,
+) -> Result<Response<Body>, E> {
+    let mut prefix = [0; 5];
+    prefix[1..].copy_from_slice(&(message.len() as u32).to_be_bytes());
+    let (prefix, rest) = match message.len() < SEPARATE_FROM_BYTES {
+        true => (None, [&prefix, &message[..]].concat().into()),
+        false => (Some(Bytes::copy_from_slice(&prefix)), message),
+    };
+    let mut trailers = HeaderMap::new();
+    trailers.insert(Status::GRPC_STATUS, HeaderValue::from_static("0"));
+    let frames = prefix.into_iter().chain([hold(rest)?]).map(Frame::data).chain([Frame::trailers(trailers)]);
+    let mut response =
+        Response::new(Body::new(StreamBody::new(stream::iter(frames.map(Ok::<_, Infallible>)))));
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
+    Ok(response)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use tonic::Code;
+
+    use super::*;
+
+    #[track_caller]
+    fn check(encoding: &str, body: &[&[u8]], expected: Result<&[u8], Code>) {
+        let request =
+            Request::builder().header("grpc-encoding", encoding).body(body.concat().into()).unwrap();
+        assert_eq!(message(&request, 30).as_deref().map_err(Status::code), expected);
+    }
+
+    fn zipped(bytes: &[u8]) -> Vec<u8> {
+        let mut encoder = flate2::write::GzEncoder::new(Vec::new(), Default::default());
+        encoder.write_all(bytes).unwrap();
+        let packed = encoder.finish().unwrap();
+        [&[1, 0, 0, 0, packed.len() as u8], &packed[..]].concat()
+    }
+
+    #[test]
+    fn a_message_is_whole_and_within_the_limit_or_is_refused() {
+        check("identity", &[&[0; 5]], Ok(b""));
+        check("gzip", &[&[0, 0, 0, 0, 2], b"ok"], Ok(b"ok"));
+        check("gzip", &[&zipped(&[7; 30])], Ok(&[7; 30]));
+        check("gzip", &[&zipped(&[7; 31])], Err(Code::ResourceExhausted));
+        check("identity", &[&[0, 0, 0, 0, 31]], Err(Code::ResourceExhausted));
+        check("identity", &[], Err(Code::Internal));
+        check("identity", &[&[0, 0, 0, 0, 3], b"ok"], Err(Code::Internal));
+        check("gzip", &[&[1, 0, 0, 0, 2], b"ok"], Err(Code::Internal));
+        check("zstd", &[&zipped(b"ok")], Err(Code::Unimplemented));
+    }
+}

@@ -1,0 +1,183 @@
+//! gRPC over HTTP/2. Messages pass through as bytes, so the transport is compiled once, not for each method.
+
+mod cork;
+mod framing;
+
+use std::convert::Infallible;
+use std::pin::pin;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use bytes::Bytes;
+use cork::Corked;
+use futures_util::FutureExt;
+use futures_util::future::select;
+use http::header::CONTENT_TYPE;
+use http::{Request, Response};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use hyper::server::conn::http2;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use outlast_proto::api::ResourceExhaustedCause;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_util::sync::CancellationToken;
+use tonic::body::Body;
+use tonic::{Code, Status};
+use tower::ServiceExt;
+
+use crate::admission::Purpose;
+use crate::listen::Stream;
+use crate::overload::{Peer, line_is_full};
+use crate::security::CommonName;
+use crate::{Frontend, Listener, descriptors, routes, status};
+
+const STREAMS_PER_CONNECTION: u32 = 10_000;
+/// A poll from a machine that has vanished would swallow a task, so silence is checked.
+const PING_AFTER: Duration = Duration::from_secs(30);
+
+pub async fn serve_grpc(frontend: Arc<Frontend>, listener: Listener) {
+    let server = frontend.clone();
+    listener
+        .serve(&frontend, "h2", move |peer, stream, name, stop| server.serve_client(peer, stream, name, stop))
+        .await;
+}
+
+impl Frontend {
+    /// Speaks gRPC on any stream of bytes.
+    pub async fn serve_connection(
+        self: Arc<Self>,
+        io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        stop: CancellationToken,
+    ) {
+        if let Some(peer) = self.gate.connect() {
+            self.serve_client(peer, Box::new(io), None, stop).await;
+        }
+    }
+
+    async fn serve_client(
+        self: Arc<Self>,
+        peer: Arc<Peer>,
+        io: Box<dyn Stream>,
+        name: Option<CommonName>,
+        stop: CancellationToken,
+    ) {
+        let (retirement, caller) = (self.retirement(), peer.clone());
+        let service = hyper::service::service_fn(move |mut request: Request<_>| {
+            name.clone().map(|name| request.extensions_mut().insert(name));
+            self.clone().answer_peer(caller.clone(), request).map(Ok::<_, Infallible>).boxed()
+        });
+        let connection = http2::Builder::new(TokioExecutor::new())
+            .timer(TokioTimer::new())
+            .auto_date_header(false)
+            .keep_alive_interval(PING_AFTER)
+            .max_concurrent_streams(STREAMS_PER_CONNECTION)
+            // A worker that stops cancels all its polls at once.
+            .max_pending_accept_reset_streams(STREAMS_PER_CONNECTION as usize)
+            .max_frame_size(1 << 20)
+            .initial_connection_window_size(8 << 20)
+            .serve_connection(TokioIo::new(Corked::new(io)), service);
+        let (mut connection, mut stalled) = (pin!(connection), pin!(peer.stalled()));
+        tokio::select! {
+            biased;
+            _ = &mut connection => return,
+            () = &mut stalled => return,
+            () = stop.cancelled() => {}
+            () = tokio::time::sleep(retirement) => {}
+        }
+        // Its calls go on, and the client connects afresh for new ones.
+        connection.as_mut().graceful_shutdown();
+        select(connection, stalled).await;
+    }
+
+    async fn answer_peer(self: Arc<Self>, peer: Arc<Peer>, request: Request<Incoming>) -> Response<Body> {
+        // Reflection is a stream, and has no route.
+        let route = self.routes.find(request.uri().path()).map(|route| route.purpose).ok();
+        if route.is_none() && descriptors::reflection(request.uri().path()).is_some() {
+            return Box::pin(self.answer(request.map(Body::new))).await;
+        }
+        match peer.receive(route.unwrap_or(Purpose::Other), request).await {
+            Ok(request) if route.is_some_and(|purpose| self.forestalls(purpose, &request)) => {
+                static REFUSAL: LazyLock<Response<()>> =
+                    LazyLock::new(|| status::from_error(line_is_full()).into_http());
+                REFUSAL.clone().map(|()| Body::empty())
+            }
+            Ok(request) => self.answer_unary(&request, |bytes| peer.send(bytes)).await,
+            Err(error) => status::from_error(error).into_http(),
+        }
+    }
+
+    /// A short cut to the refusal that most of a flood gets. With credentials to check, it is not taken.
+    fn forestalls(&self, purpose: Purpose, request: &Request<Bytes>) -> bool {
+        let (method, body) = (routes::method(request.uri().path()), request.body());
+        let [0, _, _, _, _, message @ ..] = &body[..] else { return false };
+        let is_refused =
+            self.security.get().is_none() && self.gate.is_full_for(method, purpose, &body.slice_ref(message));
+        if is_refused {
+            let cause = ResourceExhaustedCause::SystemOverloaded;
+            self.metrics.count_call(method, Code::ResourceExhausted, Duration::ZERO);
+            self.metrics.count_throttled(&self.engine.shared, request.headers(), cause);
+        }
+        is_refused
+    }
+
+    /// How long a new connection is kept. Clients that came together do not all leave together.
+    fn retirement(&self) -> Duration {
+        let shared = &self.engine.shared;
+        match shared.limits.connection_seconds {
+            seconds @ 1.. if !shared.cluster.is_alone() => {
+                let share_ms = 900 + (shared.world.entropy() % 100) as u64;
+                Duration::from_millis((seconds as u64).saturating_mul(share_ms))
+            }
+            _ => Duration::MAX,
+        }
+    }
+
+    /// Answers one gRPC request from within the process. Dropping the future cancels the call.
+    pub async fn answer(self: Arc<Self>, request: Request<Body>) -> Response<Body> {
+        let Some(reflection) = descriptors::reflection(request.uri().path()) else {
+            let (head, body) = request.into_parts();
+            return match body.collect().await {
+                Ok(body) => self.answer_unary(&Request::from_parts(head, body.to_bytes()), Ok).await,
+                Err(status) => status.into_http(),
+            };
+        };
+        let (head, body) = request.into_parts();
+        if !is_grpc(&head.headers) {
+            return not_grpc();
+        } else if let Err(error) = self.identify(&head.headers, &head.extensions).await {
+            return status::from_error(error).into_http();
+        }
+        let Ok(response) = reflection.oneshot(Request::from_parts(head, body)).await;
+        response
+    }
+
+    /// `hold` charges the answer to whoever has yet to read it.
+    async fn answer_unary(
+        self: &Arc<Self>,
+        request: &Request<Bytes>,
+        hold: impl FnOnce(Bytes) -> outlast_core::Result<Bytes>,
+    ) -> Response<Body> {
+        if !is_grpc(request.headers()) {
+            return not_grpc();
+        }
+        let message = match framing::message(request, self.engine.shared.limits.request_bytes) {
+            Ok(message) => message,
+            Err(status) => return status.into_http(),
+        };
+        let answer =
+            self.call_with(request.uri().path(), request.headers(), request.extensions(), message).await;
+        let response = answer.and_then(|answer| framing::response(answer, hold).map_err(status::from_error));
+        response.unwrap_or_else(Status::into_http)
+    }
+}
+
+/// A page from another origin can send only a few types without asking first.
+fn is_grpc(headers: &http::HeaderMap) -> bool {
+    headers.get(CONTENT_TYPE).is_some_and(|it| it.as_bytes().starts_with(b"application/grpc"))
+}
+
+fn not_grpc() -> Response<Body> {
+    let mut refusal = Status::invalid_argument("this port speaks gRPC only").into_http();
+    *refusal.status_mut() = http::StatusCode::UNSUPPORTED_MEDIA_TYPE;
+    refusal
+}
