@@ -51,13 +51,18 @@ pub struct Caller {
 
 impl Caller {
     pub fn of(headers: &HeaderMap) -> Self {
-        let header = |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
-        Self {
-            timeout_us: parse_timeout(header("grpc-timeout")).map(micros),
-            follows_next_run: header("supported-features").contains("follows-next-run-id"),
-            is_viewer: matches!(header("client-name"), "temporal-cli" | "temporal-ui"),
-            ..Self::default()
+        let mut caller = Self::default();
+        // There are few, and a look-up would parse and hash its name.
+        for (name, value) in headers {
+            let text = || value.to_str().unwrap_or_default();
+            match name.as_str() {
+                "grpc-timeout" => caller.timeout_us = parse_timeout(text()).map(micros),
+                "supported-features" => caller.follows_next_run |= text().contains("follows-next-run-id"),
+                "client-name" => caller.is_viewer = matches!(text(), "temporal-cli" | "temporal-ui"),
+                _ => {}
+            }
         }
+        caller
     }
 }
 

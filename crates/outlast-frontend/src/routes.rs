@@ -105,7 +105,7 @@ impl Routes {
 }
 
 pub fn method(path: &str) -> &str {
-    path.rsplit('/').next().unwrap_or_default()
+    &path[path.bytes().rposition(|byte| byte == b'/').map_or(0, |slash| slash + 1)..]
 }
 
 fn unimplemented(method: &str) -> Error {

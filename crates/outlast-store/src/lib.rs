@@ -5,6 +5,7 @@
 mod copy;
 mod database;
 mod leases;
+mod loads;
 mod location;
 mod merged;
 mod page;

@@ -77,6 +77,8 @@ pub trait Service: Sized + Send + Sync + 'static {
         alias: Alias,
         input: impl FnOnce(&mut Turn<Self>) -> Result<T> + Send,
     ) -> impl Future<Output = Result<T>> + Send {
+        // Each future on the way would otherwise hold its own copy of the request.
+        let input = Box::new(input);
         async move {
             let outcome = self.hold(namespace, name).await.apply(alias, input).await?;
             outcome.durable().await

@@ -64,6 +64,9 @@ pub struct Held<'a, S: Service> {
     entry: Arc<Entry<Cell<S>>>,
 }
 
+/// A step's input. Its value travels apart, so that all kinds of step share one copy of the code.
+type Input<'a, S> = &'a mut (dyn FnMut(&mut Turn<S>) -> Result<()> + Send);
+
 pub struct Outcome<T> {
     result: Result<T>,
     receipt: Receipt,
@@ -96,30 +99,44 @@ impl<'a, S: Service> Held<'a, S> {
     }
 
     /// As [`Service::step`].
-    pub async fn step<T>(
+    pub async fn step<T: Send>(
         &mut self,
         alias: Alias,
-        input: impl FnOnce(&mut Turn<S>) -> Result<T>,
+        input: impl FnOnce(&mut Turn<S>) -> Result<T> + Send,
     ) -> Result<T> {
         self.apply(alias, input).await?.durable().await
     }
 
-    pub(super) async fn apply<T>(
+    pub(super) async fn apply<T: Send>(
         &mut self,
         alias: Alias,
-        input: impl FnOnce(&mut Turn<S>) -> Result<T>,
+        input: impl FnOnce(&mut Turn<S>) -> Result<T> + Send,
     ) -> Result<Outcome<T>> {
+        let past = self.prepare(&alias).await?;
+        let (mut input, mut value) = (Some(input), None);
+        let mut once =
+            |turn: &mut Turn<S>| input.take().expect("it runs once")(turn).map(|it| value = Some(it));
+        let Outcome { result, receipt } = self.run_guarded(past, &mut once)?;
+        Ok(Outcome { result: result.map(|()| value.expect("the input has run")), receipt })
+    }
+
+    /// All of a step that may have to wait. Gives the row of the past machine that `alias` names.
+    async fn prepare(&mut self, alias: &Alias) -> Result<Row> {
         let shared = self.shared();
         shared.committer.await_room().await;
         shared.cluster.require(self.entry.slot)?;
         if self.loaded.is_none() || self.entry.value.lane.has_failed.load(SeqCst) {
-            self.reload().await?;
+            Box::pin(self.reload()).await?;
         }
-        let past = self.find(&alias).await?;
+        let past = self.find(alias).await?;
         shared.keys.top_up(&*shared.store).await?;
         // The lease may have run out meanwhile, and another node have moved the family on.
         shared.cluster.require(self.entry.slot)?;
         shared.heat.note(&self.entry.address);
+        Ok(past)
+    }
+
+    fn run_guarded(&mut self, past: Row, input: Input<S>) -> Result<Outcome<()>> {
         let outcome = catch_unwind(AssertUnwindSafe(|| self.run(past, input)));
         outcome.map_err(|_| {
             // The state may be half changed, but nothing of it was submitted.
@@ -219,7 +236,7 @@ impl<'a, S: Service> Held<'a, S> {
         Ok(row)
     }
 
-    fn run<T>(&mut self, mut past: Row, input: impl FnOnce(&mut Turn<S>) -> Result<T>) -> Outcome<T> {
+    fn run(&mut self, mut past: Row, input: Input<S>) -> Outcome<()> {
         let (service, shared, entry) = (self.service, self.shared(), &self.entry);
         let Loaded { family, current, live, watchers, has_written_past } =
             self.loaded.as_mut().expect("it was loaded");

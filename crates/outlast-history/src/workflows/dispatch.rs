@@ -57,8 +57,9 @@ impl Delivery {
     /// The response to its poll.
     pub(super) async fn encode(self, shared: &Shared) -> Result<Bytes> {
         Ok(match self {
-            Self::Workflow(task) => task.complete(shared).await?.encode().into(),
-            Self::Activity(task) => task.complete(shared).await?.encode_to_vec().into(),
+            // Boxed, or every open poll would have room for them.
+            Self::Workflow(task) => Box::pin(task.complete(shared)).await?.encode().into(),
+            Self::Activity(task) => Box::pin(task.complete(shared)).await?.encode_to_vec().into(),
             Self::Relayed(mut task) => {
                 task.recall.0 = None;
                 task.offer.response

@@ -20,6 +20,7 @@ pub(crate) use afar::Relayed;
 pub use check::check;
 pub use dispatch::Delivery;
 pub(crate) use dispatch::{Employer, require_crew};
+use futures_util::FutureExt;
 use outlast_core::run::{Run, Started};
 use outlast_core::{Address, Alias, Context, Family, Key, NamespaceKey, Result, validate};
 use outlast_proto::Spliced;
@@ -109,30 +110,32 @@ impl Workflows {
     }
 
     /// A step on a workflow id, which the caller has yet to be trusted with.
-    pub async fn on_family<T: Send>(
+    pub fn on_family<T: Send>(
         self: &Arc<Self>,
         namespace: NamespaceKey,
         workflow_id: &str,
         alias: Alias,
         input: impl FnOnce(&mut Turn<Self>) -> Result<T> + Send,
-    ) -> Result<T> {
-        validate::name(&self.shared().limits, "workflow_id", workflow_id)?;
+    ) -> impl Future<Output = Result<T>> + Send {
+        let mut checked = validate::name(&self.shared().limits, "workflow_id", workflow_id);
         if let Alias::Id(run_id) = &alias {
-            validate::run_id("run_id", run_id)?;
+            checked = checked.and_then(|()| validate::run_id("run_id", run_id));
         }
-        self.step(namespace, workflow_id, alias, input).await
+        match checked {
+            Ok(()) => self.step(namespace, workflow_id, alias, input).left_future(),
+            Err(error) => std::future::ready(Err(error)).right_future(),
+        }
     }
 
     /// A step on the run that `execution` names.
-    pub async fn on_run<T: Send>(
+    pub fn on_run<T: Send>(
         self: &Arc<Self>,
         namespace: NamespaceKey,
         execution: &WorkflowExecution,
         input: impl FnOnce(&mut Run, &Context) -> Result<T> + Send,
-    ) -> Result<T> {
+    ) -> impl Future<Output = Result<T>> + Send {
         let alias = Alias::run(&execution.run_id);
         self.on_family(namespace, &execution.workflow_id, alias, |turn| input(turn.family.run()?, &turn.cx))
-            .await
     }
 
     pub async fn start(

@@ -30,6 +30,7 @@ use server::Server;
 use url::Url;
 use writer::Writer;
 
+use crate::loads::{Found, Loads, Wanted};
 use crate::row::{Row, Value, row};
 use crate::{
     Alarm, BacklogSize, Cursor, FORMAT, Heads, KEYS_END, Leases, OpenError, Page, Record, Resident, Result,
@@ -48,6 +49,7 @@ pub struct Database {
     /// For the other changes to leases, the roster and keys.
     control: Arc<Pool>,
     readers: Arc<Pool>,
+    loads: Loads,
     searchers: Searchers,
 }
 
@@ -90,6 +92,7 @@ impl Database {
             renewals: pool(1),
             control: pool(2),
             readers: pool(server.readers),
+            loads: Loads::default(),
             searchers: Searchers::new(pool(searches::CONNECTIONS)),
         }
     }
@@ -116,6 +119,27 @@ fn at_most(count: usize) -> i64 {
     count.try_into().unwrap_or(i64::MAX)
 }
 
+async fn load_all(readers: Arc<Pool>, wanted: Vec<Wanted>) -> Result<Vec<Found>> {
+    let request = wanted.iter().map(|(address, alias)| {
+        let key = if let Alias::Key(key) = alias { Some(*key) } else { None };
+        row![ids::alias(address, alias_text(alias).as_bytes()), key]
+    });
+    let mut rows = readers.session().await?.ask(Request::Load(request.collect())).await?;
+    rows.sort_by_key(|row| (row.int(9), row.maybe_int(7)));
+    let mut found = vec![Ok(None); wanted.len()];
+    for rows in rows.chunk_by(|a, b| a.int(9) == b.int(9)) {
+        let (first, place) = (&rows[0], rows[0].int(9) as usize - 1);
+        let (wake_at, state) = (first.maybe_int(5).map(|micros| Time { micros }), first.bytes(6).to_vec());
+        let mut record = Record { key: first.key(0), version: first.int(4), wake_at, state, patch_bytes: 0 };
+        for row in rows.iter().filter(|row| row.maybe_int(7).is_some()) {
+            record.state.extend(row.bytes(8));
+            record.patch_bytes += if row.int(7) == 0 { 0 } else { row.bytes(8).len() };
+        }
+        found[place] = Ok((first.address(1) == wanted[place].0).then_some(record));
+    }
+    Ok(found)
+}
+
 #[async_trait]
 impl Store for Database {
     async fn commit(&self, group: Vec<Write>) -> Vec<Result<()>> {
@@ -123,18 +147,8 @@ impl Store for Database {
     }
 
     async fn load(&self, address: &Address, alias: &Alias) -> Result<Option<Record>> {
-        let key = if let Alias::Key(key) = alias { Some(*key) } else { None };
-        let id = ids::alias(address, alias_text(alias).as_bytes());
-        let mut rows = self.readers.ask(Request::Load(row![id, key])).await?;
-        rows.sort_by_key(|row| row.maybe_int(7));
-        let Some(first) = rows.first().filter(|row| row.address(1) == *address) else { return Ok(None) };
-        let (wake_at, state) = (first.maybe_int(5).map(|micros| Time { micros }), first.bytes(6).to_vec());
-        let mut record = Record { key: first.key(0), version: first.int(4), wake_at, state, patch_bytes: 0 };
-        for row in rows.iter().filter(|row| row.maybe_int(7).is_some()) {
-            record.state.extend(row.bytes(8));
-            record.patch_bytes += if row.int(7) == 0 { 0 } else { row.bytes(8).len() };
-        }
-        Ok(Some(record))
+        let readers = self.readers.clone();
+        self.loads.load((address.clone(), alias.clone()), |wanted| load_all(readers, wanted)).await
     }
 
     async fn events(&self, key: Key, ids: Range<i64>, bytes_max: usize) -> Result<Vec<Events>> {

@@ -27,9 +27,9 @@ pub trait Link: Send {
     /// Sends statements in one message, and gives the rows of them all.
     fn rows(&mut self, sql: String) -> BoxStream<'_, Result<Row>>;
 
-    /// By the id of an alias, or else by key: key, namespace, kind, name, version, wake_at, state, and a
-    /// patch's number and bytes. In any order.
-    async fn load(&mut self, alias_and_key: &Row) -> Result<Vec<Row>>;
+    /// Each by key, or else by the id of an alias: key, namespace, kind, name, version, wake_at, state, a
+    /// patch's number and bytes, and the place in `wanted`, from 1. In any order.
+    async fn load(&mut self, wanted: &[Row]) -> Result<Vec<Row>>;
 
     /// By key, first id, end id and most bytes: first event, last event and events. In any order.
     async fn events(&mut self, range: &Row) -> Result<Vec<Row>>;
@@ -55,7 +55,8 @@ pub enum Request {
     WriteOnce(String),
     /// Fixes what the connection sees. The database ends that if it is left idle for so long.
     Begin(Duration),
-    Load(Row),
+    /// Each is the id of an alias, and a key or none.
+    Load(Vec<Row>),
     Events(Row),
 }
 
@@ -154,7 +155,7 @@ impl Session {
     async fn ask_once(&mut self, request: &Request) -> Result<Vec<Row>> {
         let (mut link, dialect) = (self.take_link().await?, self.pool.server.dialect);
         let rows = match request {
-            Request::Load(alias_and_key) => link.load(alias_and_key).await?,
+            Request::Load(wanted) => link.load(wanted).await?,
             Request::Events(range) => link.events(range).await?,
             Request::Begin(_) if self.is_in_transaction => Vec::new(),
             Request::Begin(idle_max) => link.rows((dialect.begin_snapshot)(*idle_max)).try_collect().await?,

@@ -16,9 +16,9 @@ use rusqlite::ffi::{
     sqlite3_vfs, sqlite3_vfs_find, sqlite3_vfs_register,
 };
 
+use super::held::{Held, Sink};
+
 const NAME: &CStr = c"outlast";
-/// SQLite's own layer takes less than 128 KiB at once.
-const HELD_BYTES_MAX: usize = 120 << 10;
 
 /// The usual layer, but for `open`.
 #[repr(C)]
@@ -32,8 +32,7 @@ struct Layer {
 struct Log {
     own: sqlite3_io_methods,
     usual: *const sqlite3_io_methods,
-    held: Vec<u8>,
-    held_from: i64,
+    held: Held,
 }
 
 /// The name to open a connection with.
@@ -79,8 +78,7 @@ unsafe extern "C" fn open(
                 xClose: Some(close),
                 ..*usual
             };
-            (*file).pMethods =
-                Box::into_raw(Box::new(Log { own, usual, held: Vec::new(), held_from: 0 })).cast();
+            (*file).pMethods = Box::into_raw(Box::new(Log { own, usual, held: Held::default() })).cast();
         }
         code
     }
@@ -90,31 +88,30 @@ unsafe fn log<'a>(file: *mut sqlite3_file) -> &'a mut Log {
     unsafe { &mut *(*file).pMethods.cast::<Log>().cast_mut() }
 }
 
-/// Writes what is held. If that fails, so does the transaction whose bytes they were.
-unsafe fn release(file: *mut sqlite3_file) -> c_int {
-    unsafe {
-        let Log { usual, held, held_from, .. } = log(file);
-        let write = (**usual).xWrite.expect("a file can be written");
-        let code = match held.len() {
-            0 => SQLITE_OK,
-            length => write(file, held.as_ptr().cast(), length as c_int, *held_from),
+/// Gives `work` what is held, and the way to write it.
+unsafe fn with_held(
+    file: *mut sqlite3_file,
+    work: impl FnOnce(&mut Held, Sink) -> Result<(), c_int>,
+) -> c_int {
+    let Log { usual, held, .. } = unsafe { log(file) };
+    let mut sink = |at, bytes: &[u8]| {
+        let code = unsafe {
+            (**usual).xWrite.expect("a file can be written")(
+                file,
+                bytes.as_ptr().cast(),
+                bytes.len() as c_int,
+                at,
+            )
         };
-        held.clear();
-        code
-    }
+        if code == SQLITE_OK { Ok(()) } else { Err(code) }
+    };
+    work(held, &mut sink).err().unwrap_or(SQLITE_OK)
 }
 
 unsafe extern "C" fn write(file: *mut sqlite3_file, bytes: *const c_void, length: c_int, at: i64) -> c_int {
     unsafe {
-        let (Log { held, held_from, .. }, length) = (log(file), length as usize);
-        if at != *held_from + held.len() as i64 || held.len() + length > HELD_BYTES_MAX {
-            match release(file) {
-                SQLITE_OK => log(file).held_from = at,
-                error => return error,
-            }
-        }
-        log(file).held.extend_from_slice(std::slice::from_raw_parts(bytes.cast(), length));
-        SQLITE_OK
+        let bytes = std::slice::from_raw_parts(bytes.cast(), length as usize);
+        with_held(file, |held, sink| held.write(at, bytes, sink))
     }
 }
 
@@ -122,7 +119,7 @@ macro_rules! after_release {
     ($($name:ident = $method:ident($($argument:ident: $kind:ty),*);)*) => {$(
         unsafe extern "C" fn $name(file: *mut sqlite3_file, $($argument: $kind),*) -> c_int {
             unsafe {
-                match release(file) {
+                match with_held(file, Held::release) {
                     SQLITE_OK => (*log(file).usual).$method.expect("a file has every method")(file, $($argument),*),
                     error => error,
                 }

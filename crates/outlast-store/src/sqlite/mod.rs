@@ -1,5 +1,6 @@
 //! The embedded store: one SQLite file, one writer, a few readers.
 
+mod held;
 mod listings;
 mod log;
 mod open;
@@ -21,6 +22,7 @@ use rusqlite::{Connection, ErrorCode};
 use searchers::Searchers;
 use tokio::sync::Semaphore;
 
+use crate::loads::{Loads, Wanted};
 use crate::{
     Alarm, BacklogSize, Cursor, Heads, KEYS_END, OpenError, Page, Record, Resident, Result, Search, Store,
     StoreError, Tally, Write, search,
@@ -31,6 +33,7 @@ const READERS: usize = 4;
 pub struct Sqlite {
     // Readers close first, so that the writer's close folds the log into the file.
     readers: Arc<Pool>,
+    loads: Loads,
     searchers: Searchers,
     writer: Arc<Pool>,
     _lock: Option<open::Lock>,
@@ -80,7 +83,13 @@ impl Sqlite {
         let writer = Pool::new(vec![writer]);
         let log = (open::beside(path, "-wal")?, writer.clone());
         let searchers = Searchers::new(pool(searchers::CONNECTIONS, open::searcher)?, Some(log));
-        Ok(Self { readers: pool(READERS, open::reader)?, searchers, writer, _lock: Some(lock) })
+        Ok(Self {
+            readers: pool(READERS, open::reader)?,
+            loads: Loads::default(),
+            searchers,
+            writer,
+            _lock: Some(lock),
+        })
     }
 
     /// Sees the file as it is now, whatever a server goes on to write. Refuses writes.
@@ -97,6 +106,7 @@ impl Sqlite {
         let pool = Pool::new(vec![connection]);
         Self {
             readers: pool.clone(),
+            loads: Loads::default(),
             searchers: Searchers::new(pool.clone(), None),
             writer: pool,
             _lock: None,
@@ -115,8 +125,12 @@ impl Store for Sqlite {
     }
 
     async fn load(&self, address: &Address, alias: &Alias) -> Result<Option<Record>> {
-        let (address, alias) = (address.clone(), alias.clone());
-        self.readers.run(move |db| read::record(db, &address, &alias)).await
+        let readers = self.readers.clone();
+        let fetch = |wanted: Vec<Wanted>| async move {
+            let record = |db: &Connection, (address, alias): &Wanted| Ok(read::record(db, address, alias)?);
+            readers.run(move |db| Ok(wanted.iter().map(|it| record(db, it)).collect())).await
+        };
+        self.loads.load((address.clone(), alias.clone()), fetch).await
     }
 
     async fn events(&self, key: Key, ids: Range<i64>, bytes_max: usize) -> Result<Vec<Events>> {

@@ -21,8 +21,7 @@ CREATE TABLE aliases (
     PRIMARY KEY (namespace, kind, name, alias)
 ) STRICT, WITHOUT ROWID;
 
--- In the next two tables, the low 24 bits of `id` are a number within a machine, and the rest is its
--- key. Such a table needs no index, and keeps large values out of its inner pages.
+-- In the next two tables, the low 24 bits of `id` are a number within a machine, and the rest is its key.
 
 -- Number 0 is a large whole state. Patches follow from 1.
 CREATE TABLE patches (
@@ -30,9 +29,10 @@ CREATE TABLE patches (
     bytes BLOB NOT NULL
 ) STRICT;
 
--- The number is the id of the batch's last event.
+-- The number is the id of the batch's last event. Rows lie in the order of their commits, so that a
+-- commit writes a few pages, and not one for each of its runs.
 CREATE TABLE history (
-    id             INTEGER PRIMARY KEY,
+    id             INTEGER NOT NULL UNIQUE,
     first_event_id INTEGER NOT NULL,
     events         BLOB NOT NULL
 ) STRICT;

@@ -246,15 +246,18 @@ impl Link for MySql {
         self.query(sql).map_err(explain).boxed()
     }
 
-    async fn load(&mut self, alias_and_key: &Row) -> Result<Vec<Row>> {
-        let (tables, condition) = match alias_and_key.maybe_int(1) {
-            Some(key) => ("", format!("machine = {key}")),
-            None => ("JOIN outlast_aliases USING (machine)", format!("id = {}", alias_and_key.0[0])),
-        };
-        let sql = format!(
-            "SELECT machine, namespace, kind, name, version, wake_at_us, state, number, bytes
-             FROM outlast_machines {tables} LEFT JOIN outlast_patches USING (machine) WHERE {condition}"
-        );
+    async fn load(&mut self, wanted: &[Row]) -> Result<Vec<Row>> {
+        let selects = wanted.iter().zip(1..).map(|(alias_and_key, place)| {
+            let (tables, condition) = match alias_and_key.maybe_int(1) {
+                Some(key) => ("", format!("machine = {key}")),
+                None => ("JOIN outlast_aliases USING (machine)", format!("id = {}", alias_and_key.0[0])),
+            };
+            format!(
+                "SELECT machine, namespace, kind, name, version, wake_at_us, state, number, bytes, {place}
+                 FROM outlast_machines {tables} LEFT JOIN outlast_patches USING (machine) WHERE {condition}"
+            )
+        });
+        let sql = Vec::from_iter(selects).join(";");
         self.rows(sql).try_collect().await
     }
 

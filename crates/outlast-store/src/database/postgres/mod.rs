@@ -143,9 +143,11 @@ impl Link for Postgres {
         messages.try_flatten().map_err(explain).try_filter_map(row).boxed()
     }
 
-    async fn load(&mut self, alias_and_key: &Row) -> Result<Vec<Row>> {
-        let (alias, key) = (alias_and_key.bytes(0), alias_and_key.maybe_int(1));
-        self.select("SELECT * FROM outlast_load($1, $2)", &[(&alias, Type::BYTEA), (&key, Type::INT8)]).await
+    async fn load(&mut self, wanted: &[Row]) -> Result<Vec<Row>> {
+        let (aliases, keys): (Vec<_>, Vec<_>) =
+            wanted.iter().map(|it| (it.bytes(0), it.maybe_int(1))).unzip();
+        let sql = "SELECT * FROM outlast_load($1, $2)";
+        self.select(sql, &[(&aliases, Type::BYTEA_ARRAY), (&keys, Type::INT8_ARRAY)]).await
     }
 
     async fn events(&mut self, range: &Row) -> Result<Vec<Row>> {

@@ -49,16 +49,25 @@ ALTER TABLE outlast_patches ALTER bytes SET STORAGE EXTERNAL;
 -- The routines' plans are kept, perhaps from when the tables were empty. So each statement names its
 -- rows by key and has no join, whose order could turn out wrong.
 
-CREATE FUNCTION outlast_load(alias_id bytea, wanted bigint)
-RETURNS TABLE (a bigint, b bigint, c bigint, d bytea, e bigint, f bigint, g bytea, h bigint, i bytea)
-LANGUAGE plpgsql STABLE SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$ BEGIN
-    IF wanted IS NULL THEN
-        SELECT machine INTO wanted FROM outlast_aliases WHERE id = alias_id;
-    END IF;
-    IF wanted IS NOT NULL THEN
-        RETURN QUERY SELECT m.machine, namespace, kind::bigint, name, version, wake_at_us, state, number, bytes
-        FROM outlast_machines m LEFT JOIN outlast_patches p ON p.machine = wanted WHERE m.machine = wanted;
-    END IF;
+CREATE FUNCTION outlast_load(alias_ids bytea[], keys bigint[])
+RETURNS TABLE (a bigint, b bigint, c bigint, d bytea, e bigint, f bigint, g bytea, h bigint, i bytea, j bigint)
+LANGUAGE plpgsql STABLE SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    wanted bigint;
+    alias_id bytea;
+BEGIN
+    FOR place IN 1..cardinality(keys) LOOP
+        wanted := keys[place];
+        IF wanted IS NULL THEN
+            alias_id := alias_ids[place];
+            SELECT machine INTO wanted FROM outlast_aliases WHERE id = alias_id;
+        END IF;
+        IF wanted IS NOT NULL THEN
+            RETURN QUERY
+            SELECT m.machine, namespace, kind::bigint, name, version, wake_at_us, state, number, bytes, place::bigint
+            FROM outlast_machines m LEFT JOIN outlast_patches p ON p.machine = wanted WHERE m.machine = wanted;
+        END IF;
+    END LOOP;
 END $$;
 
 CREATE FUNCTION outlast_events(wanted bigint, from_id bigint, end_id bigint, bytes_left bigint)
