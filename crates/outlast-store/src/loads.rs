@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures_util::future::join_all;
 use outlast_core::{Address, Alias};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
@@ -41,14 +42,56 @@ async fn make_trip<Trip: Future<Output = Result<Vec<Found>>>>(
     waiting: Arc<Waiting>,
     fetch: impl FnOnce(Vec<Wanted>) -> Trip,
 ) {
-    let (wanted, replies): (Vec<_>, Vec<_>) = {
+    let (wanted, mut replies): (Vec<_>, Vec<_>) = {
         let mut waiting = waiting.lock();
         let count = waiting.len().min(TOGETHER_MAX);
         waiting.drain(..count).unzip()
     };
-    if wanted.is_empty() {
-        return;
-    }
-    let found = fetch(wanted).await.unwrap_or_else(|error| vec![Err(error); replies.len()]);
+    let found = tokio::select! {
+        biased;
+        // Or the reads of callers who have given up would gather behind a slow disk.
+        _ = join_all(replies.iter_mut().map(oneshot::Sender::closed)) => return,
+        found = fetch(wanted) => found,
+    };
+    let found = found.unwrap_or_else(|error| vec![Err(error); replies.len()]);
     replies.into_iter().zip(found).for_each(|(reply, found)| drop(reply.send(found)));
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+    use outlast_core::{Kind, NamespaceKey};
+
+    use super::*;
+
+    fn wanted(name: usize) -> Wanted {
+        (Address { namespace: NamespaceKey(1), kind: Kind::RUN, name: name.to_string() }, Alias::Current)
+    }
+
+    #[tokio::test]
+    async fn callers_share_trips_and_each_gets_its_own_answer() {
+        let fetch = |all: Vec<Wanted>| async move {
+            let answer = |(address, _): &Wanted| {
+                Err(StoreError::Refused(format!("{} of {}", address.name, all.len())))
+            };
+            Ok(all.iter().map(answer).collect())
+        };
+        let loads = Loads::default();
+        let found = join_all((0..20).map(|name| loads.load(wanted(name), fetch))).await;
+        assert_eq!(
+            found,
+            Vec::from_iter((0..20).map(|name| Err(StoreError::Refused(format!("{name} of 20")))))
+        );
+    }
+
+    #[tokio::test]
+    async fn a_trip_ends_when_its_callers_have_gone() {
+        let (alive, ended) = oneshot::channel::<()>();
+        let fetch = |_| async move {
+            let _alive = alive;
+            std::future::pending().await
+        };
+        assert_eq!(Loads::default().load(wanted(0), fetch).now_or_never(), None);
+        assert!(ended.await.is_err());
+    }
 }

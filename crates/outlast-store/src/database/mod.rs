@@ -124,7 +124,7 @@ async fn load_all(readers: Arc<Pool>, wanted: Vec<Wanted>) -> Result<Vec<Found>>
         let key = if let Alias::Key(key) = alias { Some(*key) } else { None };
         row![ids::alias(address, alias_text(alias).as_bytes()), key]
     });
-    let mut rows = readers.session().await?.ask(Request::Load(request.collect())).await?;
+    let mut rows = readers.ask(Request::Load(request.collect())).await?;
     rows.sort_by_key(|row| (row.int(9), row.maybe_int(7)));
     let mut found = vec![Ok(None); wanted.len()];
     for rows in rows.chunk_by(|a, b| a.int(9) == b.int(9)) {

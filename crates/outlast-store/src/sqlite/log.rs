@@ -3,8 +3,8 @@
 //! SQLite makes two for each page, which was a tenth of the server's CPU under steady load. It has no
 //! setting for this, and no safe way to stand between it and a file.
 //!
-//! Only a connection with `synchronous = FULL` may use this. It syncs before it tells others of a commit,
-//! so nobody looks for bytes that are still held here.
+//! A connection that writes through this needs `synchronous = FULL` and `cache_spill = OFF`. It then writes
+//! only in a commit, and syncs before it tells others, so nothing is held here from one transaction to the next.
 
 #![expect(unsafe_code, reason = "SQLite's file layer is a table of C functions")]
 
@@ -135,7 +135,6 @@ after_release! {
     size = xFileSize(length: *mut i64);
 }
 
-/// What is still held was never synced, so it is of a transaction that was given up.
 unsafe extern "C" fn close(file: *mut sqlite3_file) -> c_int {
     unsafe {
         let usual = Box::from_raw((*file).pMethods.cast::<Log>().cast_mut()).usual;

@@ -48,7 +48,7 @@ pub fn writer(path: &Path) -> Result<(Connection, Lock), OpenError> {
     // Fewer checkpoints write a hot page to the file less often. Most commits walk the whole cache.
     db.execute_batch(
         "PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 4000; PRAGMA journal_size_limit = 33554432;
-         PRAGMA cache_size = -4096",
+         PRAGMA cache_size = -4096; PRAGMA cache_spill = OFF",
     )?;
     Ok((db, lock))
 }
