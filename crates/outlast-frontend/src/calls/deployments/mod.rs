@@ -1,28 +1,27 @@
-//! Worker deployments: changing them, and saying which versions have drained.
+//! The methods that describe and change worker deployments.
+
+mod drainage;
+mod enrolment;
+mod load;
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use outlast_cluster::Request;
-use outlast_core::deployment::{self, Crew, Deployment, Lane, Promotion, Registry, Release, Version, label};
+use drainage::{drainage, require_unused};
+pub use enrolment::enrol;
+use enrolment::{Enrol, find_spare, make_room};
+use load::{Measure, measure};
+use outlast_core::deployment::{self, Deployment, Promotion, Registry, Release, Version, label};
 use outlast_core::namespace::Namespace;
-use outlast_core::run::Run;
-use outlast_core::search::{Field, Query, Value};
-use outlast_core::{Context, Error, Kind, NamespaceKey, QueueId, Result, Time};
+use outlast_core::{Context, Error, QueueId, Result};
 use outlast_proto::api::describe_worker_deployment_version_response::VersionTaskQueue;
 use outlast_proto::api::list_worker_deployments_response::WorkerDeploymentSummary;
 use outlast_proto::api::worker_deployment_info::WorkerDeploymentVersionSummary;
 use outlast_proto::api::*;
-use prost::Message;
 
 use crate::Frontend;
 use crate::call::Call;
 use crate::routes::Routes;
 
-/// A step that began just before a version was retired may yet give it a task.
-const STRAGGLERS: Duration = Duration::from_secs(2);
-/// A version that has polled this lately is in use.
-const POLLED_LATELY: Duration = Duration::from_secs(300);
 const PAGE_MAX: usize = 100;
 
 pub fn add(routes: &mut Routes) {
@@ -55,189 +54,12 @@ fn queues(namespace: &Namespace, release: &Release) -> Vec<QueueId> {
         .collect()
 }
 
-/// A version's first poll of a queue. A poll is served where its queue is, so this has to be sent.
-#[derive(Message)]
-struct Enrol {
-    #[prost(string, tag = 1)]
-    namespace: String,
-    #[prost(message, required, tag = 2)]
-    version: Version,
-    #[prost(enumeration = "TaskQueueType", tag = 3)]
-    kind: i32,
-    #[prost(string, tag = 4)]
-    queue: String,
-    /// A version to delete, to make room.
-    #[prost(message, optional, tag = 5)]
-    spare: Option<Version>,
-}
-
-impl Enrol {
-    fn apply(&self, cx: &Context, namespace: &mut Namespace) -> Result<()> {
-        namespace.edit_registry(|registry| {
-            make_room(registry, self.spare.as_ref(), &self.version)?;
-            registry.enrol(cx, &self.version, self.kind(), &self.queue)
-        })
-    }
-}
-
-impl Request for Enrol {
-    const METHOD: &str = "Enrol";
-    type Service = Frontend;
-    type Reply = ();
-
-    async fn serve(&self, frontend: &Arc<Frontend>) -> Result<()> {
-        frontend.engine.namespaces.edit(&self.namespace, |cx, namespace| self.apply(cx, namespace)).await
-    }
-}
-
-pub async fn enrol(call: &Call, namespace: &str, queue: &QueueId, version: &Version) -> Result<()> {
-    let namespace = &*call.namespace(namespace)?;
-    if namespace.registry().has_queue(version, queue.kind, &queue.name) {
-        return Ok(());
-    }
-    let shared = call.shared();
-    let request = Enrol {
-        namespace: namespace.name().into(),
-        version: version.clone(),
-        kind: queue.kind.into(),
-        queue: queue.name.clone(),
-        spare: find_spare(call, namespace, version).await?,
-    };
-    // Tried on a copy, since another node would not say why it refuses.
-    let (now, limits) = (shared.world.now(), shared.limits.clone());
-    request
-        .apply(&Context::new(now, 0, limits, shared.directory(), namespace.key()), &mut namespace.clone())?;
-    shared.cluster.ask(&call.frontend, &request).await?;
-    if queue.kind == TaskQueueType::Activity {
-        call.workflows().steer_backlog(vec![queue.clone()]);
-    }
-    Ok(())
-}
-
-/// The oldest version that is out of use, if a new one needs its place.
-async fn find_spare(call: &Call, namespace: &Namespace, new: &Version) -> Result<Option<Version>> {
-    let Ok(deployment) = namespace.registry().deployment(&new.deployment_name) else { return Ok(None) };
-    if deployment.versions.len() >= call.limits().deployment_versions
-        && deployment.version(&new.build_id).is_err()
-    {
-        for release in &deployment.versions {
-            match require_unused(call, namespace, release, false).await {
-                Err(Error::Precondition(_)) => {}
-                result => return result.map(|()| Some(release.id.clone())),
-            }
-        }
-    }
-    Ok(None)
-}
-
-fn make_room(registry: &mut Registry, spare: Option<&Version>, new: &Version) -> Result<()> {
-    spare.filter(|_| registry.version(new).is_err()).map_or(Ok(()), |it| registry.delete_version(it, None))
-}
-
-async fn require_unused(
-    call: &Call,
-    namespace: &Namespace,
-    release: &Release,
-    skips_drainage: bool,
-) -> Result<()> {
-    release.require_retired()?;
-    if !skips_drainage && is_needed(call, namespace, release).await? {
-        return Err(release.undeletable("is draining"));
-    }
-    let lane = Lane::pinned(Crew::of(Some(&release.id)));
-    for queue in queues(namespace, release) {
-        if call.workflows().was_polled_within(&queue.in_lane(lane), POLLED_LATELY).await? {
-            return Err(release.undeletable("has active pollers"));
-        }
-    }
-    Ok(())
-}
-
-/// Finds the run that a list of those pinned to the version would begin with, and gives its close time.
-async fn first_pinned(
-    call: &Call,
-    namespace: &Namespace,
-    version: &Version,
-    filter: &str,
-) -> Result<Option<Time>> {
-    let quoted = label(version).replace('\\', "\\\\").replace('\'', "''");
-    let text = format!("{} = '{quoted}' AND {filter}", deployment::PINNED_ATTRIBUTE);
-    let query = Query::parse(&text, Run::VOCABULARY, namespace, call.limits())?;
-    let listed = call.shared().list(namespace.key(), Kind::RUN, query, 1, &[]).await?;
-    Ok(listed.listings.first().map(|listing| match listing.attributes().get(Field::system("CloseTime")) {
-        Some(Value::Datetime(at)) => at,
-        _ => Time::MAX,
-    }))
-}
-
-async fn is_needed(call: &Call, namespace: &Namespace, release: &Release) -> Result<bool> {
-    let is_fresh = release.retired_at().is_some_and(|at| call.shared().world.now() < at + STRAGGLERS);
-    Ok(is_fresh || first_pinned(call, namespace, &release.id, "CloseTime IS NULL").await?.is_some())
-}
-
-/// Worked out when it is asked for, so it is never stale.
-async fn drainage(
-    call: &Call,
-    namespace: &Namespace,
-    release: &Release,
-) -> Result<Option<VersionDrainageInfo>> {
-    let Some(retired_at) = release.retired_at() else { return Ok(None) };
-    let (status, since) = if is_needed(call, namespace, release).await? {
-        (VersionDrainageStatus::Draining, retired_at)
-    } else {
-        let last_close = first_pinned(call, namespace, &release.id, "CloseTime IS NOT NULL").await?;
-        (VersionDrainageStatus::Drained, last_close.unwrap_or(retired_at).max(retired_at + STRAGGLERS))
-    };
-    let (last_changed_time, last_checked_time) = (since.wire(), call.shared().world.now().wire());
-    Ok(Some(VersionDrainageInfo { status: status.into(), last_changed_time, last_checked_time }))
-}
-
 async fn summary(
     call: &Call,
     namespace: &Namespace,
     release: &Release,
 ) -> Result<WorkerDeploymentVersionSummary> {
     Ok(release.summary(drainage(call, namespace, release).await?))
-}
-
-/// Asks a queue how much work it has for one crew.
-#[derive(Message)]
-struct Measure {
-    #[prost(int64, tag = 1)]
-    namespace: i64,
-    #[prost(enumeration = "TaskQueueType", tag = 2)]
-    kind: i32,
-    #[prost(string, tag = 3)]
-    name: String,
-    #[prost(uint64, tag = 4)]
-    crew: u64,
-}
-
-impl Request for Measure {
-    const METHOD: &str = "Measure";
-    type Service = Frontend;
-    type Reply = VersionTaskQueue;
-
-    async fn serve(&self, frontend: &Arc<Frontend>) -> Result<VersionTaskQueue> {
-        let queue =
-            QueueId { namespace: NamespaceKey(self.namespace), kind: self.kind(), name: self.name.clone() };
-        frontend.engine.shared.cluster.require(queue.slot())?;
-        let (total, by_rank) =
-            super::queues::stats(&frontend.engine.shared, &queue, Some(Crew(self.crew))).await?;
-        let stats_by_priority_key = by_rank.into_iter().collect();
-        Ok(VersionTaskQueue {
-            name: queue.name,
-            r#type: self.kind,
-            stats: Some(total),
-            stats_by_priority_key,
-        })
-    }
-}
-
-async fn measure(call: &Call, queue: QueueId, version: &Version) -> Result<VersionTaskQueue> {
-    let Crew(crew) = Crew::of(Some(version));
-    let request = Measure { namespace: queue.namespace.0, kind: queue.kind.into(), name: queue.name, crew };
-    call.shared().cluster.ask(&call.frontend, &request).await
 }
 
 async fn create(

@@ -1,0 +1,52 @@
+//! How much work a queue has for one version.
+
+use std::sync::Arc;
+
+use outlast_cluster::Request;
+use outlast_core::deployment::{Crew, Version};
+use outlast_core::{NamespaceKey, QueueId, Result};
+use outlast_proto::api::TaskQueueType;
+use outlast_proto::api::describe_worker_deployment_version_response::VersionTaskQueue;
+use prost::Message;
+
+use crate::Frontend;
+use crate::call::Call;
+use crate::calls::queues::stats;
+
+#[derive(Message)]
+pub(super) struct Measure {
+    #[prost(int64, tag = 1)]
+    namespace: i64,
+    #[prost(enumeration = "TaskQueueType", tag = 2)]
+    kind: i32,
+    #[prost(string, tag = 3)]
+    name: String,
+    #[prost(uint64, tag = 4)]
+    crew: u64,
+}
+
+impl Request for Measure {
+    const METHOD: &str = "Measure";
+    type Service = Frontend;
+    type Reply = VersionTaskQueue;
+
+    async fn serve(&self, frontend: &Arc<Frontend>) -> Result<VersionTaskQueue> {
+        let queue =
+            QueueId { namespace: NamespaceKey(self.namespace), kind: self.kind(), name: self.name.clone() };
+        frontend.engine.shared.cluster.require(queue.slot())?;
+        let (total, by_rank) = stats(&frontend.engine.shared, &queue, Some(Crew(self.crew))).await?;
+        let stats_by_priority_key = by_rank.into_iter().collect();
+        Ok(VersionTaskQueue {
+            name: queue.name,
+            r#type: self.kind,
+            stats: Some(total),
+            stats_by_priority_key,
+        })
+    }
+}
+
+pub(super) async fn measure(call: &Call, queue: QueueId, version: &Version) -> Result<VersionTaskQueue> {
+    let Crew(crew) = Crew::of(Some(version));
+    let request = Measure { namespace: queue.namespace.0, kind: queue.kind.into(), name: queue.name, crew };
+    call.shared().cluster.ask(&call.frontend, &request).await
+}
