@@ -45,6 +45,9 @@ pub fn check_edit(address: &Address, edit: &Edit, state: &[u8]) {
     note!("stores {name:?} #{} {}{}{fate}", edit.key.0, checksum(state), listed().collect::<String>());
     if address.kind == Kind::ACTIVITY && !name.starts_with(SCRATCH) {
         return standalones::check_edit(address, edit, state);
+    } else if address.kind == Kind::BATCH && matches!(edit.fate, Fate::Goes(_)) {
+        // Its job id is free again, so a late copy of its start makes another batch.
+        return ledger::forget(&Effect::Signal(name.clone()));
     } else if !is_in_ledger(address) {
         return;
     }

@@ -66,6 +66,11 @@ pub fn read<T>(workflow_id: &str, read: impl FnOnce(&Family) -> T) -> T {
     LEDGER.with_borrow(|ledger| read(ledger.get(workflow_id).unwrap_or(&Family::default())))
 }
 
+pub fn forget(effect: &Effect) {
+    let forget = |family: &mut Family| family.effects.retain(|(done, ..)| done != effect);
+    LEDGER.with_borrow_mut(|ledger| ledger.values_mut().for_each(forget));
+}
+
 pub fn allow_deletion(workflow_id: &str) {
     LEDGER.with_borrow_mut(|ledger| ledger.entry(workflow_id.to_owned()).or_default().may_be_deleted = true);
 }
