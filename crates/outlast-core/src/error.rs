@@ -3,7 +3,7 @@
 use outlast_proto::api::multi_operation_execution_failure::OperationStatus;
 use outlast_proto::api::{Failure, ResourceExhaustedCause};
 
-use crate::Slot;
+use crate::{NamespaceKey, Slot};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -53,6 +53,9 @@ pub enum Error {
     /// Ask the slot's owner. Nothing has changed here that a repeat would not recognise.
     #[error("the work is moving to another node")]
     Elsewhere(Slot),
+    /// Ask the namespace's active side. As with `Elsewhere`, the call can be repeated there.
+    #[error("the namespace is not active on this cluster at the moment")]
+    Resting(NamespaceKey),
     /// What the node that served a call gave as its answer.
     #[error("{}", .0.message)]
     Relayed(Box<OperationStatus>),
@@ -75,7 +78,11 @@ impl Error {
     }
 
     pub fn in_operation(self, index: usize) -> Self {
-        if let Self::Elsewhere(_) = self { self } else { Self::InOperation(index, Box::new(self)) }
+        if let Self::Elsewhere(_) | Self::Resting(_) = self {
+            self
+        } else {
+            Self::InOperation(index, Box::new(self))
+        }
     }
 }
 

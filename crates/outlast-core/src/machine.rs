@@ -3,20 +3,13 @@
 use crate::search::Listing;
 use crate::{Context, Events, QueueId, Result, Seat, Task, Time};
 
-/// A namespace as rows name it. A namespace that is deleted and registered again gets a new one.
+/// A namespace as rows and tokens name it. It is random, so that a standby can use the same.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct NamespaceKey(pub i64);
 
 impl NamespaceKey {
     /// Holds what belongs to no namespace, such as the namespaces themselves.
     pub const ROOT: NamespaceKey = NamespaceKey(0);
-}
-
-/// A namespace is named by the key of its registration.
-impl From<NamespaceKey> for Key {
-    fn from(namespace: NamespaceKey) -> Self {
-        Self(namespace.0)
-    }
 }
 
 /// Names one stored machine. Keys rise, so fresh work stays on neighbouring pages.
@@ -60,6 +53,14 @@ impl Alias {
     /// In the API, an empty run id means the current run.
     pub fn run(run_id: &str) -> Self {
         if run_id.is_empty() { Self::Current } else { Self::Id(run_id.to_owned()) }
+    }
+
+    /// Empty if there is none.
+    pub fn id_among(aliases: &[Alias]) -> &str {
+        aliases
+            .iter()
+            .find_map(|alias| if let Self::Id(id) = alias { Some(&**id) } else { None })
+            .unwrap_or("")
     }
 }
 
@@ -134,6 +135,9 @@ pub trait Machine: Sized + Send + 'static {
     /// Follows every step that succeeds, before its machines are saved.
     fn conclude(_: &mut Family<Self>, _: &Context) {}
 
+    /// Whether the step so far has changed what is stored of it.
+    fn is_changed(&mut self) -> bool;
+
     /// Ends a step. Returns nothing if the step changed nothing; a patch only if `may_patch`.
     fn save(&mut self, may_patch: bool) -> Option<Change>;
 
@@ -162,9 +166,22 @@ pub trait Machine: Sized + Send + 'static {
         false
     }
 
+    /// It has been imported, and until the cut-over nothing else may change it.
+    fn is_dormant(&self) -> bool {
+        false
+    }
+
+    /// After a forced failover, other machines may have lost what it has told them, or heard from them.
+    fn recover(&mut self, _: &Context) {}
+
     /// A step's `now` is never before this.
     fn latest_time(&self) -> Time {
         Time::default()
+    }
+
+    /// Tells it from the others of its family, if it can have any.
+    fn id(&self) -> &str {
+        ""
     }
 
     /// The aliases that still find this machine once another has taken its place. Lists need an id.
@@ -190,7 +207,7 @@ pub trait Machine: Sized + Send + 'static {
 /// The machines of one name that a step can see. They change in one commit.
 pub struct Family<M> {
     pub current: Option<M>,
-    /// An earlier one, if that is what the step's alias found.
+    /// An earlier one, if that is what the step's alias found, or what an import creates.
     pub past: Option<M>,
     /// One that the step creates, to take the place of `current`.
     pub next: Option<M>,

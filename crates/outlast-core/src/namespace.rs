@@ -8,16 +8,16 @@ use outlast_proto::api::*;
 use prost::Message;
 
 use crate::access::Credentials;
+use crate::replication::{Peer, Replication};
 use crate::state::{self, Part, Tracked};
 use crate::{Alias, Change, Context, Error, Key, Kind, Limits, Machine, NamespaceKey, Result, State, Time};
 use crate::{require, search, span, validate};
-
-pub const CLUSTER_NAME: &str = "active";
 
 /// Keys of a namespace's data that start like this are its settings.
 pub const SETTING_PREFIX: &str = "outlast.";
 const CALLS_PER_SECOND: &str = "outlast.calls_per_second";
 const POLLS: &str = "outlast.polls";
+const FORMER_IDS_MAX: usize = 1000;
 const INFO_BYTES_MAX: usize = 64 << 10;
 /// A step that began just before its namespace was deleted may yet add a machine.
 const STRAGGLERS: Duration = Duration::from_secs(2);
@@ -55,9 +55,18 @@ pub struct Namespace {
     /// Once set, it stays: tasks may still wait in the lanes that it made.
     #[prost(message, optional, boxed, tag = 40)]
     pub deployments: Option<Box<crate::deployment::Registry>>,
+    /// A namespace that has it is global.
+    #[prost(message, optional, boxed, tag = 60)]
+    pub replication: Option<Box<Replication>>,
+    /// By name. Only the cluster's own registration has any.
+    #[prost(btree_map = "string, message", tag = 61)]
+    pub peers: BTreeMap<String, Peer>,
+    /// The ids that it had on the servers that it was imported from.
+    #[prost(string, repeated, tag = 62)]
+    former_ids: Vec<String>,
 }
 
-/// The latest copy that the namespace came through.
+/// The latest time that the namespace may have gone back in time, by a restore or a forced failover.
 #[derive(Clone, PartialEq, Message)]
 pub struct Copied {
     #[prost(message, required, tag = 1)]
@@ -65,6 +74,9 @@ pub struct Copied {
     /// The machines with lower keys came with it.
     #[prost(int64, tag = 2)]
     pub keys_end: i64,
+    /// So did the runs that started before this. Unlike keys, it means the same on another cluster.
+    #[prost(message, optional, tag = 3)]
+    pub started_before: Option<Time>,
 }
 
 impl Namespace {
@@ -78,6 +90,22 @@ impl Namespace {
 
     pub fn id(&self) -> &str {
         &self.info.id
+    }
+
+    pub fn has_had_id(&self, id: &str) -> bool {
+        self.id() == id || self.former_ids.iter().any(|former| former == id)
+    }
+
+    pub fn add_former_id(&mut self, id: &str) -> Result<()> {
+        validate::run_id("former_id", id)?;
+        if !id.is_empty() && !self.has_had_id(id) {
+            require!(
+                self.former_ids.len() < FORMER_IDS_MAX,
+                "{FORMER_IDS_MAX} namespaces were imported here"
+            );
+            self.former_ids.push(id.to_owned());
+        }
+        Ok(())
     }
 
     pub fn retention(&self) -> Duration {
@@ -116,9 +144,9 @@ impl Namespace {
             .then_some(&config.visibility_archival_uri)
     }
 
-    /// What the request leaves empty stays as it is. The caller vouches for its archive URIs.
+    /// What the request leaves empty stays as it is. The caller vouches for its archive URIs, and sees to
+    /// replication.
     pub fn update(&mut self, cx: &Context, request: UpdateNamespaceRequest) -> Result<()> {
-        require_local(request.promote_namespace, &request.replication_config.unwrap_or_default())?;
         self.update_info(request.update_info.unwrap_or_default())?;
         let (config, wanted) = (&mut self.config, request.config.unwrap_or_default());
         if wanted.bad_binaries.is_some_and(|bad| !bad.binaries.is_empty())
@@ -252,21 +280,9 @@ fn set_archive(kind: &str, (state, uri): (&mut i32, &mut String), wanted: (i32, 
     Ok(())
 }
 
-fn require_local(is_global: bool, replication: &NamespaceReplicationConfig) -> Result<()> {
-    require!(!is_global, "global namespaces are not supported");
-    require!(replication.state() != ReplicationState::Handover, "handover is not supported");
-    let mut clusters =
-        replication.clusters.iter().map(|it| &it.cluster_name).chain([&replication.active_cluster_name]);
-    require!(
-        clusters.all(|name| name.is_empty() || name == CLUSTER_NAME),
-        "the only cluster is {CLUSTER_NAME:?}"
-    );
-    Ok(())
-}
-
 /// A namespace, as a machine. Once deleted it stays until it is empty, though its name is free.
 #[derive(Default)]
-pub struct Registration(Tracked<Namespace>);
+pub struct Registration(Tracked<Namespace>, Key);
 
 impl Registration {
     pub fn new(cx: &Context, request: RegisterNamespaceRequest) -> Result<Self> {
@@ -277,9 +293,7 @@ impl Registration {
         namespace.info.set_state(NamespaceState::Registered);
         namespace.config.set_history_archival_state(ArchivalState::Disabled);
         namespace.config.set_visibility_archival_state(ArchivalState::Disabled);
-        let RegisterNamespaceRequest {
-            description, owner_email, data, clusters, active_cluster_name, ..
-        } = request;
+        let RegisterNamespaceRequest { description, owner_email, data, .. } = request;
         let first_update = UpdateNamespaceRequest {
             update_info: Some(UpdateNamespaceInfo { description, owner_email, data, state: 0 }),
             config: Some(NamespaceConfig {
@@ -292,8 +306,6 @@ impl Registration {
                 visibility_archival_uri: request.visibility_archival_uri,
                 ..Default::default()
             }),
-            replication_config: Some(NamespaceReplicationConfig { active_cluster_name, clusters, state: 0 }),
-            promote_namespace: request.is_global_namespace,
             ..Default::default()
         };
         namespace.update(cx, first_update)?;
@@ -304,7 +316,19 @@ impl Registration {
     pub fn of_cluster(cx: &Context) -> Self {
         let mut registration = Self::default();
         registration.0.info.id = cx.new_id();
+        // SQLite keeps such a number in six bytes.
+        registration.0.key = (cx.new_stamp() >> 17 | 1 << 46) as i64;
         registration
+    }
+
+    pub fn of(namespace: Namespace) -> Self {
+        let mut registration = Self::default();
+        *registration.edit() = namespace;
+        registration
+    }
+
+    pub fn key(&self) -> Key {
+        self.1
     }
 
     pub fn note_emptied(&mut self) {
@@ -330,9 +354,11 @@ impl Machine for Registration {
     }
 
     fn place(&mut self, key: Key) {
-        if self.0.key != key.0 {
-            self.0.key = key.0;
-        }
+        self.1 = key;
+    }
+
+    fn is_changed(&mut self) -> bool {
+        self.0.is_changed()
     }
 
     fn save(&mut self, _: bool) -> Option<Change> {
@@ -395,12 +421,30 @@ impl Directory {
         self.find(name).ok_or_else(|| Error::NamespaceNotFound(name.chars().take(1000).collect()))
     }
 
+    /// The namespace that an event names. It may leave the name out, but another that took the name is not meant.
+    pub fn named_in_history(&self, name: &str, id: &str) -> Option<&Arc<Namespace>> {
+        match name {
+            "" => self.iter().find(|namespace| namespace.has_had_id(id)),
+            name => self.find(name).filter(|namespace| namespace.has_had_id(id)),
+        }
+    }
+
+    /// The registration that holds what belongs to no namespace.
+    pub fn cluster(&self) -> &Namespace {
+        &self.cluster
+    }
+
     pub fn credentials(&self) -> &Credentials {
         &self.cluster.credentials
     }
 
     pub fn endpoints(&self) -> &crate::nexus::Registry {
         &self.cluster.endpoints
+    }
+
+    /// Those that are being deleted too.
+    pub fn all(&self) -> impl Iterator<Item = &Arc<Namespace>> {
+        self.by_key.values()
     }
 
     /// In order of name.

@@ -14,6 +14,7 @@ use outlast_history::{Engine, HistoryReader, Workflows};
 use outlast_matching::Until;
 use outlast_proto::token::{TaskKind, TaskToken};
 use outlast_system::System;
+use outlast_system::replication::Replicator;
 use prost::Message;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -24,6 +25,8 @@ use crate::security::Principal;
 
 /// A long poll ends this long before the caller would give up on it.
 const MARGIN: Duration = Duration::from_secs(1);
+
+const FAILOVER_VERSION: &str = "outlast-failover-version";
 
 /// All that goes with a call from node to node, beside the request.
 #[derive(Clone, PartialEq, Message)]
@@ -47,6 +50,12 @@ pub struct Caller {
     /// See [`Call::own_id`].
     #[prost(string, optional, tag = 7)]
     own_id: Option<String>,
+    /// Of the namespace, on the cluster that has passed the call on.
+    #[prost(int64, optional, tag = 8)]
+    pub failover_version: Option<i64>,
+    /// A namespace that is not active here will do.
+    #[prost(bool, tag = 9)]
+    takes_copy: bool,
 }
 
 impl Caller {
@@ -59,6 +68,7 @@ impl Caller {
                 "grpc-timeout" => caller.timeout_us = parse_timeout(text()).map(micros),
                 "supported-features" => caller.follows_next_run |= text().contains("follows-next-run-id"),
                 "client-name" => caller.is_viewer = matches!(text(), "temporal-cli" | "temporal-ui"),
+                FAILOVER_VERSION => caller.failover_version = text().parse().ok(),
                 _ => {}
             }
         }
@@ -115,6 +125,27 @@ impl Call {
         }))
     }
 
+    /// The same call, to be served from this cluster's copy of its namespace.
+    pub fn on_copy(&self) -> Self {
+        let caller = Caller { takes_copy: true, ..self.caller_by_now() };
+        Self::new(self.frontend.clone(), caller, self.principal.clone(), self.purpose, self.hurry.clone())
+    }
+
+    /// For passing it on to another cluster. Gives nothing if that would not know it for the same call.
+    pub fn headers(&self, failover_version: i64) -> Option<Vec<(&'static str, String)>> {
+        let caller = Some(self.caller_by_now()).filter(|caller| caller.own_id.is_none())?;
+        // The header has room for eight digits.
+        let left_ms =
+            caller.timeout_us.map(|all| (all.saturating_sub(caller.waited_us) / 1000).min(99_999_999));
+        let headers = [
+            (FAILOVER_VERSION, Some(failover_version.to_string())),
+            ("grpc-timeout", left_ms.map(|left| format!("{left}m"))),
+            ("supported-features", caller.follows_next_run.then(|| "follows-next-run-id".to_owned())),
+            ("client-name", caller.is_viewer.then(|| "temporal-cli".to_owned())),
+        ];
+        Some(headers.into_iter().filter_map(|(name, value)| Some((name, value?))).collect())
+    }
+
     /// For an answer that depends on who asks. Whether the call may be made at all is settled already.
     pub fn may(&self, right: Right, namespace: &str) -> bool {
         let is_open = self.frontend.security.get().is_none();
@@ -144,6 +175,10 @@ impl Call {
         &self.frontend.system
     }
 
+    pub fn replicator(&self) -> &Arc<Replicator> {
+        &self.system().replicator
+    }
+
     pub fn admission(&self) -> &Admission {
         &self.frontend.admission
     }
@@ -170,8 +205,15 @@ impl Call {
         self.admit(&namespace).map(|()| namespace)
     }
 
+    /// For a call about the namespace itself, which either side serves and no limit refuses.
+    pub fn registration(&self, name: &str) -> Result<Arc<Namespace>> {
+        self.shared().directory().by_name(name).cloned()
+    }
+
     fn admit(&self, namespace: &Namespace) -> Result<()> {
-        if self.caller.is_admitted {
+        if self.shared().rests(namespace) && !self.caller.takes_copy {
+            return Err(Error::Resting(namespace.key()));
+        } else if self.caller.is_admitted {
             return Ok(());
         } else if self.pass.get().is_none()
             && self.purpose != Purpose::Control

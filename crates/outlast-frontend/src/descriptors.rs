@@ -7,7 +7,7 @@ use bytes::Bytes;
 use outlast_proto::DESCRIPTORS;
 use prost::Message;
 use prost_reflect::prost_types::FileDescriptorProto;
-use prost_reflect::{DescriptorPool, MethodDescriptor};
+use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor, MethodDescriptor, Value};
 use tonic::body::Body;
 use tonic_reflection::server::Builder;
 use tower::util::BoxCloneSyncService;
@@ -36,6 +36,25 @@ pub fn methods() -> impl Iterator<Item = MethodDescriptor> {
 
 pub fn path(method: &MethodDescriptor) -> String {
     format!("/{}/{}", method.parent_service().full_name(), method.name())
+}
+
+/// Of an encoded `HistoryEvent`, at any depth.
+pub fn has_unknown_fields(event: &[u8]) -> bool {
+    fn is_strange(value: &Value) -> bool {
+        match value {
+            Value::Message(it) => {
+                it.unknown_fields().next().is_some() || it.fields().any(|(_, it)| is_strange(it))
+            }
+            Value::List(values) => values.iter().any(is_strange),
+            Value::Map(entries) => entries.values().any(is_strange),
+            _ => false,
+        }
+    }
+    DynamicMessage::decode(history_event(), event).is_ok_and(|event| is_strange(&Value::Message(event)))
+}
+
+pub fn history_event() -> MessageDescriptor {
+    API.get_message_by_name("temporal.api.history.v1.HistoryEvent").expect(VALID)
 }
 
 type Reflection = BoxCloneSyncService<http::Request<Body>, http::Response<Body>, Infallible>;

@@ -65,7 +65,10 @@ impl Request for Forward {
 
 impl Frontend {
     pub(crate) async fn run(&self, route: &Route, path: &str, call: Call, body: Bytes) -> Result<Bytes> {
-        let answer = self.follow(route, path, call, body).await?;
+        let answer = match self.follow(route, path, call.clone(), body.clone()).await {
+            Err(Error::Resting(key)) => Box::pin(self.serve_resting(key, route, path, call, body)).await?,
+            answer => answer?,
+        };
         // A node that wakes from a pause holds tasks which may have timed out and gone to others by now.
         match crate::routes::method(path) {
             _ if self.engine.shared.cluster.is_in_touch() => Ok(answer),
@@ -77,7 +80,7 @@ impl Frontend {
         }
     }
 
-    async fn follow(&self, route: &Route, path: &str, call: Call, body: Bytes) -> Result<Bytes> {
+    pub(crate) async fn follow(&self, route: &Route, path: &str, call: Call, body: Bytes) -> Result<Bytes> {
         let cluster = &self.engine.shared.cluster;
         let mut admitted = self.gate.admit(crate::routes::method(path), route.purpose, &body).await?;
         // Out of touch, it might not know of a change to a namespace.

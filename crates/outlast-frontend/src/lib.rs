@@ -14,6 +14,7 @@ mod nexus;
 mod overload;
 mod routes;
 pub mod security;
+mod standby;
 mod status;
 mod web;
 
@@ -22,6 +23,7 @@ use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use call::{Call, Caller};
+pub use descriptors::has_unknown_fields;
 pub use grpc::serve_grpc;
 use http::{Extensions, HeaderMap};
 pub use listen::Listener;
@@ -31,9 +33,10 @@ use outlast_history::Engine;
 use outlast_system::System;
 use routes::Routes;
 use security::{Authorities, Principal, Security};
+pub use status::to_error;
 use tokio::time::Instant;
 use tonic::{Code, Status};
-pub use web::serve_http;
+pub use web::{read_history, serve_http};
 
 pub struct Frontend {
     engine: Engine,

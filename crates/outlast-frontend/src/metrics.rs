@@ -5,10 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
+use outlast_core::replication::Side;
 use outlast_core::{Result, Time};
 use outlast_history::host::Shared;
 use outlast_history::metrics::{By, Histograms, Name, Names, register, seconds};
 use outlast_proto::api::{ResourceExhaustedCause, TaskQueueType};
+use outlast_system::replication::Replicator;
 use prometheus_client::encoding::text::{encode_eof, encode_registry};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -68,7 +70,7 @@ impl Metrics {
         self.throttled.get_or_create(&By(namespace, "cause", cause)).inc();
     }
 
-    pub async fn page(&self, shared: &Arc<Shared>) -> String {
+    pub async fn page(&self, shared: &Arc<Shared>, replicator: &Replicator) -> String {
         let count_at = self.count_at.clone().try_lock_owned().ok();
         if let Some(mut count_at) = count_at.filter(|at| **at <= Instant::now()) {
             let (counted, backlog, began_at) = (shared.clone(), self.backlog.clone(), Instant::now());
@@ -81,11 +83,26 @@ impl Metrics {
             _ = tokio::time::timeout(COUNT_WAIT, self.count_at.lock()).await;
         }
         let (mut text, backlog) = (String::new(), self.backlog.lock());
-        let all = [&self.registry, &shared.metrics.registry, &backlog];
+        let all = [&self.registry, &shared.metrics.registry, &backlog, &replication(shared, replicator)];
         let written = all.into_iter().try_for_each(|registry| encode_registry(&mut text, registry));
         written.and_then(|()| encode_eof(&mut text)).expect("a string takes any text");
         text
     }
+}
+
+fn replication(shared: &Shared, replicator: &Replicator) -> Registry {
+    let (mut registry, directory) = (Registry::default(), shared.directory());
+    let lags = Family::<_, Gauge<f64, AtomicU64>>::default();
+    let lags = register(&mut registry, "replication_lag_seconds", "How far the standby is behind", lags);
+    for (key, lag) in replicator.lags() {
+        let name = shared.metrics.namespaces.get(directory.by_key(key).map_or("", |it| it.name()));
+        let worst = lags.get_or_create(&name);
+        worst.set(worst.get().max(lag.as_secs_f64()));
+    }
+    let diverged =
+        register(&mut registry, "diverged_namespaces", "Keep what a failover lost", Gauge::<i64>::default());
+    diverged.set(directory.iter().filter(|it| it.side() == Side::Diverged).count() as i64);
+    registry
 }
 
 /// Of the queues that this node owns. The longest have their names, and the rest are summed under none.

@@ -17,6 +17,14 @@ pub fn from_error(error: Error) -> Status {
     Status::with_details(Code::from(code), message, encoded.into())
 }
 
+/// Another server's refusal, to be passed on as it is.
+pub fn to_error(status: &Status) -> Error {
+    let details = rpc::Status::decode(status.details()).unwrap_or_default().details;
+    Error::Relayed(
+        OperationStatus { code: status.code() as i32, message: status.message().into(), details }.into(),
+    )
+}
+
 /// Which limit refused the call, if one did.
 pub fn limit(status: &Status) -> Option<ResourceExhaustedCause> {
     let details = rpc::Status::decode(status.details()).ok()?.details;
@@ -60,7 +68,7 @@ pub fn describe(error: Error) -> OperationStatus {
             (Code::ResourceExhausted, Some(pack(&failure)))
         }
         Error::Relayed(status) => return *status,
-        Error::Unavailable(_) | Error::Elsewhere(_) => (Code::Unavailable, None),
+        Error::Unavailable(_) | Error::Elsewhere(_) | Error::Resting(_) => (Code::Unavailable, None),
         Error::DeadlineExceeded(_) => (Code::DeadlineExceeded, None),
         Error::Unauthenticated(_) => (Code::Unauthenticated, None),
         Error::Denied(_) => (Code::PermissionDenied, Some(pack(&PermissionDeniedFailure::default()))),

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use outlast_core::namespace::{Namespace, Registration};
+use outlast_core::replication::Side;
 use outlast_core::{Alias, Context, Error, Key, Machine, NamespaceKey, Result};
 use outlast_proto::api::RegisterNamespaceRequest;
 use tokio::sync::oneshot;
@@ -41,7 +42,7 @@ impl Courier for Namespaces {
     type Answer = ();
 
     fn sender(registration: &Registration) -> Option<Key> {
-        registration.next_deadline().map(|_| registration.namespace().key().into())
+        registration.next_deadline().map(|_| registration.key())
     }
 
     fn exchange(
@@ -90,7 +91,7 @@ impl Namespaces {
     }
 
     /// Every call that starts after this returns, on any node, sees the change.
-    async fn change<T: Send>(
+    pub async fn change<T: Send>(
         self: &Arc<Self>,
         name: &str,
         change: impl FnOnce(&mut Turn<Self>) -> Result<T> + Send,
@@ -143,7 +144,20 @@ impl Namespaces {
         .await
     }
 
+    /// Changes a namespace's settings, which only its active side may.
     pub async fn edit<T: Send>(
+        self: &Arc<Self>,
+        name: &str,
+        edit: impl FnOnce(&Context, &mut Namespace) -> Result<T> + Send,
+    ) -> Result<T> {
+        self.edit_any_side(name, |cx, namespace| match namespace.side() {
+            Side::Active | Side::Frozen => edit(cx, namespace),
+            Side::Standby | Side::Diverged => Err(Error::Resting(namespace.key())),
+        })
+        .await
+    }
+
+    pub async fn edit_any_side<T: Send>(
         self: &Arc<Self>,
         name: &str,
         edit: impl FnOnce(&Context, &mut Namespace) -> Result<T> + Send,

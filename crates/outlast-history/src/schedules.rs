@@ -13,6 +13,7 @@ use outlast_core::search::Query;
 use outlast_core::{Alias, Context, Key, Kind, NamespaceKey, Result, Role, Time, require, validate};
 use outlast_matching::Until;
 use outlast_proto::api::*;
+use outlast_proto::import::{ImportScheduleRequest, ImportScheduleResponse};
 use parking_lot::Mutex;
 use prost::Message;
 use tokio::time::Instant;
@@ -93,6 +94,8 @@ struct Outcome {
     is_id_taken: bool,
     #[prost(string, optional, tag = 4)]
     refusal: Option<String>,
+    #[prost(bool, tag = 5)]
+    is_gone: bool,
 }
 
 impl Request for RunErrand {
@@ -109,6 +112,7 @@ impl Request for RunErrand {
             Answer::Done => done,
             Answer::Started { run_id, at } => Outcome { run_id, started_at: Some(at), ..done },
             Answer::IdIsTaken => Outcome { is_id_taken: true, ..done },
+            Answer::Gone => Outcome { is_gone: true, ..done },
             Answer::Refused(cause) => Outcome { refusal: Some(cause), ..done },
         })
     }
@@ -177,6 +181,7 @@ impl Schedules {
             match outcome.inspect_err(|error| tracing::debug!(%error, "an errand will be run again")).ok()? {
                 Outcome { run_id, started_at: Some(at), .. } => Answer::Started { run_id, at },
                 Outcome { is_id_taken: true, .. } => Answer::IdIsTaken,
+                Outcome { is_gone: true, .. } => Answer::Gone,
                 Outcome { refusal, .. } => refusal.map_or(Answer::Done, Answer::Refused),
             };
         Some((request.errand, answer))
@@ -220,6 +225,19 @@ impl Schedules {
         let (token, trigger) = step.await?;
         self.wait_for(trigger).await;
         Ok(token)
+    }
+
+    pub async fn import(
+        self: &Arc<Self>,
+        namespace: NamespaceKey,
+        request: ImportScheduleRequest,
+    ) -> Result<ImportScheduleResponse> {
+        let id = request.schedule_id.clone();
+        let step = self.on(namespace, &id, |turn| {
+            turn.is_import = true;
+            turn.family.import(&turn.cx, request)
+        });
+        step.await
     }
 
     pub async fn update(

@@ -332,6 +332,13 @@ impl<D: Send + 'static> Matching<D> {
         state.queues.get_mut(sticky).into_iter().for_each(Queue::abandon);
     }
 
+    /// They end with no task.
+    pub fn end_polls(&self, namespace: NamespaceKey) {
+        let mut state = self.state.lock();
+        let queues = state.queues.iter_mut().filter(|(id, _)| id.namespace == namespace);
+        queues.for_each(|(_, queue)| queue.end_polls(|_| true));
+    }
+
     /// Polls of the other queues fail with [`Error::Elsewhere`].
     pub fn own(&self, slots: Slots) {
         let mut state = self.state.lock();

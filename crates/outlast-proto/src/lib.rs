@@ -3,6 +3,7 @@
 //! Holds no logic.
 
 pub mod access;
+pub mod import;
 pub mod own;
 mod spliced;
 pub mod token;

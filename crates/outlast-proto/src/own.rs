@@ -9,6 +9,19 @@ pub fn path<Request: Name>() -> String {
     format!("/{PACKAGE}.OutlastService/{}", Request::NAME.trim_end_matches("Request"))
 }
 
+/// Makes each of these messages the request of the method that it is named after.
+#[macro_export]
+macro_rules! own_requests {
+    ($($request:ident),*) => {$(
+        impl prost::Name for $request {
+            const NAME: &str = stringify!($request);
+            const PACKAGE: &str = $crate::own::PACKAGE;
+        }
+    )*};
+}
+
+own_requests!(ClusterStatusRequest, QueueCapsRequest, ReplicationStatusRequest, SurveyRequest);
+
 /// Changes the caps that it names, if any, and asks how they stand.
 #[derive(Clone, PartialEq, Message)]
 pub struct QueueCapsRequest {
@@ -23,11 +36,6 @@ pub struct QueueCapsRequest {
     pub activities: Option<Cap>,
     #[prost(message, optional, tag = 5)]
     pub workflows: Option<Cap>,
-}
-
-impl Name for QueueCapsRequest {
-    const NAME: &str = "QueueCapsRequest";
-    const PACKAGE: &str = PACKAGE;
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]
@@ -66,11 +74,6 @@ pub struct Usage {
 
 #[derive(Clone, PartialEq, Message)]
 pub struct ClusterStatusRequest {}
-
-impl Name for ClusterStatusRequest {
-    const NAME: &str = "ClusterStatusRequest";
-    const PACKAGE: &str = PACKAGE;
-}
 
 /// Rates are estimated from a sample of the last minute's steps, or of fewer on a busy node.
 #[derive(Clone, PartialEq, Message)]
@@ -138,11 +141,6 @@ pub struct SurveyRequest {
     pub counts_work: bool,
 }
 
-impl Name for SurveyRequest {
-    const NAME: &str = "SurveyRequest";
-    const PACKAGE: &str = PACKAGE;
-}
-
 #[derive(Clone, PartialEq, Message)]
 pub struct SurveyResponse {
     /// By the server's clock.
@@ -188,4 +186,43 @@ pub struct SurveyedCrew {
     pub version: Option<crate::api::WorkerDeploymentVersion>,
     #[prost(uint64, tag = 2)]
     pub idle_ms: u64,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct ReplicationStatusRequest {
+    #[prost(string, tag = 1)]
+    pub namespace: String,
+}
+
+/// As the side that answers sees it.
+#[derive(Clone, PartialEq, Message)]
+pub struct ReplicationStatusResponse {
+    #[prost(enumeration = "Side", tag = 1)]
+    pub side: i32,
+    /// The other cluster. Empty if the namespace is not replicated.
+    #[prost(string, tag = 2)]
+    pub peer: String,
+    /// The standby has every change that is older than this.
+    #[prost(uint64, tag = 3)]
+    pub lag_ms: u64,
+    /// The standby has yet to finish a full copy.
+    #[prost(bool, tag = 4)]
+    pub is_copying: bool,
+    /// What holds replication up, if anything does.
+    #[prost(string, tag = 5)]
+    pub error: String,
+    /// The namespaces that keep what only this side had.
+    #[prost(string, repeated, tag = 6)]
+    pub diverged: Vec<String>,
+}
+
+/// What one cluster's copy of a namespace is for. The numbers are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
+pub enum Side {
+    Active = 0,
+    /// It is the active side, but changes nothing, so that the standby can catch up.
+    Frozen = 1,
+    Standby = 2,
+    /// It keeps what another namespace lost in a failover, and never runs.
+    Diverged = 3,
 }

@@ -7,6 +7,7 @@ mod dice;
 mod journal;
 #[cfg(test)]
 mod regressions;
+mod sites;
 mod summary;
 mod workload;
 mod world;
@@ -29,13 +30,16 @@ const PATIENCE: Duration = Duration::from_secs(600);
 const AFTERMATH: Duration = Duration::from_secs(20);
 
 pub fn simulate(seed: u64, is_tracing: bool) -> Outcome {
-    run(seed, is_tracing, storm_and_work)
+    match seed % 5 {
+        4 => run(seed, is_tracing, sites::scenario),
+        _ => run(seed, is_tracing, || scenario(storm_and_work())),
+    }
 }
 
-fn run<Middle: Future<Output = ()> + 'static>(
+fn run<Whole: Future<Output = ()> + 'static>(
     seed: u64,
     is_tracing: bool,
-    middle: fn() -> Middle,
+    whole: impl FnOnce() -> Whole + Send + 'static,
 ) -> Outcome {
     let simulation = move || {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
@@ -43,7 +47,7 @@ fn run<Middle: Future<Output = ()> + 'static>(
         dice::seed(seed);
         journal::open(is_tracing);
         runtime.block_on(async {
-            executor::run(scenario(middle())).await;
+            executor::run(whole()).await;
             let outcome = journal::close();
             nodes::clear();
             executor::clear();
@@ -56,7 +60,7 @@ fn run<Middle: Future<Output = ()> + 'static>(
 
 async fn scenario(middle: impl Future) {
     let set_up = async {
-        nodes::set_up().await;
+        nodes::set_up(1).await;
         operator::set_up().await;
     };
     ensure!(timeout(AFTERMATH, set_up).await.is_ok(), "the cluster does not come up");
@@ -73,7 +77,7 @@ async fn scenario(middle: impl Future) {
     let has_ended = timeout(PATIENCE, rest).await.is_ok();
     let left = ending::unfinished().unwrap_or_else(|| "a caller waits".to_owned());
     ensure!(has_ended, "{PATIENCE:?} on, and long after the last fault, {left}");
-    ending::audit();
+    ending::audit(0);
 }
 
 async fn storm_and_work() {
@@ -90,7 +94,7 @@ async fn storm_and_work() {
     };
     let audit = async {
         dice::wait(0..6000).await;
-        ending::audit();
+        ending::audit(0);
     };
     let clients = join_all((0..fastrand::u8(1..4)).map(|_| clients::work()));
     join5(storm, clients, standalones::work(), join(operator::work(), versions::work()), audit).await;

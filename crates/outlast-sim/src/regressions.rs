@@ -6,7 +6,7 @@ use crate::world::database::NEXT_STALL;
 #[track_caller]
 fn check<Script: Future<Output = ()> + 'static>(script: fn() -> Script) {
     for seed in 0..12 {
-        let outcome = crate::run(seed, true, script);
+        let outcome = crate::run(seed, true, move || crate::scenario(script()));
         assert!(outcome.violation.is_none(), "seed {seed}:\n{}", outcome.trace.unwrap_or_default());
     }
 }

@@ -13,7 +13,7 @@ use crate::{Location, OpenError, Result, Store, StoreError};
 const BATCH_BYTES: usize = 1 << 20;
 
 /// With the columns that every store gives and takes. Leases and the roster belong to the cluster that
-/// made them, and terms follow from listings.
+/// made them, a feed to the store that its standby followed, and terms follow from listings.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Table {
     /// key, namespace, kind, name, version, wake_at, state

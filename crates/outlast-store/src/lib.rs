@@ -127,7 +127,7 @@ pub struct Write {
 #[derive(Clone, Debug, Default)]
 pub struct Edit {
     pub key: Key,
-    /// The version that must be there, and that rises by one. Zero creates the family's current machine.
+    /// The version that must be there, and that rises by one. Zero creates the machine.
     pub version: i64,
     /// What is there is a whole state of under [`PATCH_FROM_BYTES`], so no patches need clearing.
     pub was_small: bool,
@@ -135,6 +135,61 @@ pub struct Edit {
     /// Left out, it stays as it is.
     pub wake_at: Option<Option<Time>>,
     pub fate: Fate,
+    /// Joins the feed of its namespace.
+    pub unsent: Option<Box<Unsent>>,
+}
+
+impl Edit {
+    /// Whether it creates the current machine of its family. One that retires at once never is that.
+    pub fn claims_name(&self) -> bool {
+        self.version == 0 && !matches!(self.fate, Fate::Retires(_))
+    }
+}
+
+/// An entry in a namespace's feed: a machine has changed, and the standby has yet to fetch it.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Unsent {
+    /// With the key and the version, it tells the entry from all others.
+    #[prost(message, required, tag = 1)]
+    pub at: Time,
+    #[prost(int64, tag = 2)]
+    pub key: i64,
+    #[prost(int64, tag = 3)]
+    pub version: i64,
+    #[prost(uint32, tag = 4)]
+    pub kind: u32,
+    #[prost(string, tag = 5)]
+    pub name: String,
+    /// Within its family. The machine may have gone by now.
+    #[prost(string, tag = 6)]
+    pub id: String,
+}
+
+impl Unsent {
+    fn read(bytes: &[u8]) -> Result<Self> {
+        prost::Message::decode(bytes)
+            .map_err(|error| StoreError::Failed(format!("the feed is damaged: {error}")))
+    }
+}
+
+/// The machines that a node wakes.
+#[derive(Clone)]
+pub struct Watched {
+    pub slots: Slots,
+    /// Not those of these namespaces.
+    pub resting: Vec<NamespaceKey>,
+}
+
+impl From<Slots> for Watched {
+    fn from(slots: Slots) -> Self {
+        Self { slots, resting: Vec::new() }
+    }
+}
+
+impl Watched {
+    pub fn contains(&self, address: &Address) -> bool {
+        !self.resting.contains(&address.namespace) && self.slots.contains(address.slot())
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -191,8 +246,8 @@ pub trait Store: Send + Sync {
     /// The batches that hold `ids`, in order. Stops after the one that passes `bytes_max`.
     async fn events(&self, key: Key, ids: Range<i64>, bytes_max: usize) -> Result<Vec<Events>>;
 
-    /// The machines of `slots` that are to wake before `before`, earliest first.
-    async fn alarms(&self, slots: &Slots, before: Time, limit: usize) -> Result<Vec<Alarm>>;
+    /// The machines that are to wake before `before`, earliest first.
+    async fn alarms(&self, watched: Watched, before: Time, limit: usize) -> Result<Vec<Alarm>>;
 
     /// By line, then by age. The cost must not follow the length of a line.
     async fn backlog(&self, queue: &QueueId, heads: Heads) -> Result<Vec<Ticket>>;
@@ -208,6 +263,12 @@ pub trait Store: Send + Sync {
 
     /// The first machines of a namespace, of every kind, current or past.
     async fn residents(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<Resident>>;
+
+    /// The oldest entries of a namespace's feed. A copy of a store has none.
+    async fn unsent(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<Unsent>>;
+
+    /// Removes these very entries, if they are there. Commits do not land in order, so no range would do.
+    async fn forget_unsent(&self, namespace: NamespaceKey, entries: Vec<Unsent>) -> Result<()>;
 
     /// Deletes a little of the history that machines left, or gives back a little unused space. Returns
     /// whether to go on.

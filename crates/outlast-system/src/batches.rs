@@ -102,7 +102,12 @@ impl Request for Act {
         match result {
             // The run has ended or has no such activity, so nothing is left to do.
             Ok(()) | Err(Error::NotFound(_)) => Ok(String::new()),
-            Err(error @ (Error::Unavailable(_) | Error::Exhausted(..) | Error::Elsewhere(_))) => Err(error),
+            Err(
+                error @ (Error::Unavailable(_)
+                | Error::Exhausted(..)
+                | Error::Elsewhere(_)
+                | Error::Resting(_)),
+            ) => Err(error),
             Err(error) => Ok(error.to_string()),
         }
     }

@@ -1,9 +1,10 @@
-//! The work that goes on in the background: archival, batches, and giving back space.
+//! The work that goes on in the background: archival, batches, replication, and giving back space.
 //!
 //! Knows nothing of gRPC.
 
 mod archive;
 mod batches;
+pub mod replication;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,6 +14,7 @@ pub use batches::Batches;
 use outlast_core::{NamespaceKey, Role};
 use outlast_history::Engine;
 use outlast_history::host::Shared;
+use replication::{Replicator, Site};
 
 const RECLAIM_EVERY: Duration = Duration::from_secs(5);
 /// Leaves most of the writer's time to commits.
@@ -21,13 +23,15 @@ const RECLAIM_PAUSE: Duration = Duration::from_millis(20);
 pub struct System {
     pub archive: Arc<Archive>,
     pub batches: Arc<Batches>,
+    pub replicator: Arc<Replicator>,
 }
 
 impl System {
     /// Must come before the engine starts.
-    pub fn start(engine: &Engine, archive_roots: Roots) -> Self {
+    pub fn start(engine: &Engine, archive_roots: Roots, site: Site) -> Self {
         engine.shared.spawn(reclaim(engine.shared.clone()));
-        Self { archive: Archive::new(engine, archive_roots), batches: Batches::new(engine) }
+        let (archive, batches) = (Archive::new(engine, archive_roots), Batches::new(engine));
+        Self { archive, batches, replicator: Replicator::start(engine, site) }
     }
 }
 

@@ -138,6 +138,7 @@ methods! {
     PauseWorkflowExecutionRequest[namespace] => (),
     QueryWorkflowRequest[namespace] => QueryWorkflowResponse,
     QueueCapsRequest[namespace] => QueueCapsResponse,
+    ReplicationStatusRequest[namespace] => ReplicationStatusResponse,
     RequestCancelWorkflowExecutionRequest[namespace] => (),
     ResetWorkflowExecutionRequest[namespace] => (),
     SignalWorkflowExecutionRequest[namespace] => (),

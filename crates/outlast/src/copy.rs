@@ -38,13 +38,14 @@ impl Flags {
 
 /// Workers may get further with the original than the copy has, so its runs must know that they are copies.
 async fn mark_namespaces(store: &dyn Store) -> Result<()> {
-    let copied = Copied { at: jiff::Timestamp::now().into(), keys_end: store.reserve_keys().await?.start };
+    let (at, keys_end) = (jiff::Timestamp::now().into(), store.reserve_keys().await?.start);
+    let copied = Copied { at, keys_end, started_before: None };
     for Resident { address, key, version } in store.residents(NamespaceKey::ROOT, i32::MAX as usize).await? {
         if address.kind == Kind::NAMESPACE
             && let Some(record) = store.load(&address, &Alias::Key(key)).await?
         {
             let mut registration = Registration::restore(&record.state)?;
-            registration.edit().copied = Some(copied.clone());
+            registration.edit().note_copied(copied.clone());
             let edits = vec![Edit { key, version, change: registration.save(false), ..Edit::default() }];
             store.commit(vec![Write { lane: 0, address, edits }]).await.remove(0)?;
         }

@@ -3,13 +3,10 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use bytes::Bytes;
-use futures_util::future::BoxFuture;
+use outlast_ui::Client;
 use outlast_ui::explain::{Explanation, Summary, json};
-use outlast_ui::{Api, Client};
-use tonic::Status;
 
-use crate::remote::{Connection, Remote, refusal};
+use crate::remote::{Remote, refusal};
 
 #[derive(clap::Args)]
 pub struct Command {
@@ -24,13 +21,6 @@ pub struct Command {
     json: bool,
     #[command(flatten)]
     remote: Remote,
-}
-
-impl Api for Connection {
-    fn call(&self, request: http::Request<Bytes>) -> BoxFuture<'_, Result<Bytes, Status>> {
-        let (head, body) = request.into_parts();
-        Box::pin(async move { self.send(head.uri.path(), body, crate::raw::Raw).await })
-    }
 }
 
 impl Command {

@@ -4,8 +4,14 @@
 //! clock that skips. Workflows are written with the [`sdk`].
 
 mod embedded;
+#[doc(hidden)]
+pub mod import;
+mod link;
 mod node;
 mod pages;
+mod raw;
+#[doc(hidden)]
+pub mod remote;
 pub mod security;
 mod server;
 pub mod settings;

@@ -7,8 +7,6 @@ mod dev_server;
 mod explain;
 mod log;
 mod queue;
-mod raw;
-mod remote;
 mod secure;
 mod table;
 mod throttle;
@@ -20,7 +18,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser, Subcommand};
 use outlast::settings::IN_MEMORY;
-use outlast::{Server, Settings};
+use outlast::{Server, Settings, import, remote};
 use outlast_history::Engine;
 use outlast_store::Location;
 
@@ -39,6 +37,8 @@ enum Cli {
     Check(Flags),
     /// Back up a store, restore it, or move it to another kind of database.
     Copy(copy::Flags),
+    /// Bring a namespace over from Temporal or another Outlast, or load history files.
+    Import(Box<import::Command>),
     /// Say what a workflow waits for and what to do, or list a namespace's problems.
     Explain(explain::Command),
     /// Cap how many activities and workflows each fairness key may run at once.
@@ -169,6 +169,7 @@ fn run(command: Cli) -> Result<()> {
         }
         Cli::Check(flags) => check(&flags.settings()?),
         Cli::Copy(flags) => flags.run().map(|summary| say(&summary)),
+        Cli::Import(command) => command.run(),
         Cli::Explain(command) => command.run().map(|text| say(&text)),
         Cli::Queue(command) => command.run().map(|table| say(&table)),
         Cli::Cluster(command) => command.run().map(|table| say(&table)),

@@ -12,7 +12,7 @@ use tonic::Status;
 
 use crate::Settings;
 
-struct InProcess(Arc<Frontend>);
+pub struct InProcess(pub Arc<Frontend>);
 
 impl Api for InProcess {
     fn call(&self, request: http::Request<Bytes>) -> BoxFuture<'_, Result<Bytes, Status>> {

@@ -153,9 +153,10 @@ pub(crate) async fn start_engine(
         &settings.nexus_callback_url,
         &settings.engine.limits,
     )?;
+    let site = settings.replication.site(settings.security.has_tls())?;
     let engine = Engine::open(store, cluster, world, settings.engine.clone()).await?;
     outside.into_iter().for_each(|outside| engine.workflows.set_outside(Arc::new(outside)));
-    let system = System::start(&engine, archive_roots);
+    let system = System::start(&engine, archive_roots, site);
     let frontend = Frontend::new(engine, system);
     let (engine, shared) = (frontend.engine(), &frontend.engine().shared);
     shared.start();

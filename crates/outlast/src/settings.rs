@@ -10,6 +10,7 @@ use outlast_history::Options;
 use outlast_store::Location;
 use tracing::level_filters::LevelFilter;
 
+pub use crate::link::ReplicationSettings;
 use crate::security::SecuritySettings;
 
 pub const IN_MEMORY: &str = Location::MEMORY;
@@ -28,6 +29,7 @@ pub struct Settings {
     pub allow_anonymous: bool,
     pub http_hosts: String,
     pub security: SecuritySettings,
+    pub replication: ReplicationSettings,
     pub log_level: LevelFilter,
     pub log_format: LogFormat,
     pub threads: usize,
@@ -56,6 +58,7 @@ impl Default for Settings {
             allow_anonymous: false,
             http_hosts: String::new(),
             security: SecuritySettings::default(),
+            replication: ReplicationSettings::default(),
             log_level: LevelFilter::INFO,
             log_format: LogFormat::Text,
             threads: std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2).min(8)),
@@ -190,7 +193,7 @@ impl Settings {
             ),
             ("cache_bytes", "Roughly how much memory idle workflows may keep.", &mut self.engine.cache_bytes),
         ];
-        let general = general.into_iter().chain(self.security.each());
+        let general = general.into_iter().chain(self.security.each()).chain(self.replication.each());
         let general = general.map(|(key, meaning, value)| Setting { key: key.to_owned(), meaning, value });
         let limits = self.engine.limits.each().into_iter();
         let limits =

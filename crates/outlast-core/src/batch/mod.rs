@@ -172,6 +172,11 @@ impl Batch {
         Ok(batch)
     }
 
+    pub(crate) fn listing(&self) -> Listing {
+        let Order { request, started_at, .. } = &*self.order;
+        Listing::new(&request.job_id, *started_at, self.progress.closed_at, self.info().encode_to_vec())
+    }
+
     pub fn key(&self) -> Key {
         self.key
     }
@@ -361,22 +366,18 @@ impl Machine for Batch {
         self.key = key;
     }
 
+    fn is_changed(&mut self) -> bool {
+        self.parts().iter().any(|part| part.is_changed())
+    }
+
     fn save(&mut self, may_patch: bool) -> Option<Change> {
-        if !self.parts().iter().any(|part| part.is_changed()) {
+        if !self.is_changed() {
             self.undo();
             return None;
         }
         let is_patch = may_patch && !self.page.is_changed();
-        let Progress { closed_at, .. } = *self.progress;
-        let is_listed_anew = self.order.is_changed() || self.progress.before().closed_at != closed_at;
-        let listing = is_listed_anew.then(|| {
-            Listing::new(
-                &self.order.request.job_id,
-                self.order.started_at,
-                closed_at,
-                self.info().encode_to_vec(),
-            )
-        });
+        let has_closed = self.progress.before().closed_at != self.progress.closed_at;
+        let listing = (self.order.is_changed() || has_closed).then(|| self.listing());
         let bytes = state::save(&mut self.parts(), !is_patch);
         let state = if is_patch { State::Patch(bytes) } else { State::Whole(bytes) };
         Some(Change { listing, ..state.into() })

@@ -8,6 +8,7 @@ use outlast_proto::api::nexus::{Endpoint, EndpointSpec, endpoint_target::Variant
 use prost::Message;
 use ring::{digest, hmac};
 
+use crate::namespace::Directory;
 use crate::{Context, Error, NamespaceKey, QueueId, Result, require, validate};
 
 const NAME_BYTES_MAX: usize = 200;
@@ -135,25 +136,33 @@ impl Registry {
         Ok(endpoint)
     }
 
-    fn key(&self) -> hmac::Key {
-        hmac::Key::new(hmac::HMAC_SHA256, &self.secret)
+    pub fn secret(&self) -> &[u8] {
+        &self.secret
     }
 
     /// Gives the operation's callback token.
     pub fn seal(&self, operation: &OperationRef) -> String {
         let text = operation.encode_to_vec();
-        BASE64_URL_SAFE_NO_PAD.encode([hmac::sign(&self.key(), &text).as_ref(), &text].concat())
+        BASE64_URL_SAFE_NO_PAD.encode([hmac::sign(&key(&self.secret), &text).as_ref(), &text].concat())
     }
 
-    pub fn unseal(&self, token: &str) -> Result<OperationRef> {
+    /// A namespace that has failed over also takes the tokens that its other side made.
+    pub fn unseal(&self, token: &str, directory: &Directory) -> Result<OperationRef> {
         let read = || {
-            let bytes = BASE64_URL_SAFE_NO_PAD.decode(token).ok().filter(|_| !self.secret.is_empty())?;
+            let bytes = BASE64_URL_SAFE_NO_PAD.decode(token).ok()?;
             let (signature, text) = bytes.split_at_checked(digest::SHA256_OUTPUT_LEN)?;
-            hmac::verify(&self.key(), text, signature).ok()?;
-            OperationRef::decode(text).ok()
+            let operation = OperationRef::decode(text).ok()?;
+            let home = directory.by_key(NamespaceKey(operation.namespace));
+            let peer_secret = home.and_then(|it| it.replication.as_ref()).map(|it| &it.peer_secret);
+            let mut secrets = peer_secret.into_iter().chain([&self.secret]).filter(|it| !it.is_empty());
+            secrets.any(|secret| hmac::verify(&key(secret), text, signature).is_ok()).then_some(operation)
         };
         read().ok_or_else(|| Error::invalid("the callback token is not one that this cluster made"))
     }
+}
+
+fn key(secret: &[u8]) -> hmac::Key {
+    hmac::Key::new(hmac::HMAC_SHA256, secret)
 }
 
 /// Gives the namespace of a worker target. The caller vouches for a URL.
@@ -194,16 +203,17 @@ mod tests {
     #[test]
     fn only_the_very_token_is_accepted_and_only_by_its_cluster() {
         let operation = OperationRef { workflow_id: "order-7".into(), ..OperationRef::default() };
-        let registry = with_secret(b"ours");
+        let (registry, nowhere) = (with_secret(b"ours"), &Directory::default());
         let token = registry.seal(&operation);
-        assert_eq!(registry.unseal(&token), Ok(operation.clone()));
-        assert!(with_secret(b"theirs").unseal(&token).is_err());
+        assert_eq!(registry.unseal(&token, nowhere), Ok(operation.clone()));
+        assert!(with_secret(b"theirs").unseal(&token, nowhere).is_err());
         for index in 0..token.len() {
             let other = if &token[index..=index] == "A" { "B" } else { "A" };
-            assert!(registry.unseal(&format!("{}{other}{}", &token[..index], &token[index + 1..])).is_err());
-            assert!(registry.unseal(&token[..index]).is_err());
+            let forged = format!("{}{other}{}", &token[..index], &token[index + 1..]);
+            assert!(registry.unseal(&forged, nowhere).is_err());
+            assert!(registry.unseal(&token[..index], nowhere).is_err());
         }
         // Anyone could sign with no key.
-        assert!(with_secret(b"").unseal(&with_secret(b"").seal(&operation)).is_err());
+        assert!(with_secret(b"").unseal(&with_secret(b"").seal(&operation), nowhere).is_err());
     }
 }

@@ -88,7 +88,10 @@ impl Run {
         if has_heir || !self.working.reset_run_id.is_empty() {
             return;
         }
-        for id in self.calls.keys().into_iter().filter(|id| *id >= FIRST_ID) {
+        // An imported history may have callbacks of a kind that only its source could make.
+        for id in
+            Vec::from_iter(self.calls.iter().filter(|call| receiver(call).is_some()).map(|call| call.id))
+        {
             self.calls.edit(&id, |call| {
                 call.event_bytes = event_bytes as u64;
                 call.make_at(cx.now);

@@ -16,7 +16,7 @@ pub struct Rebuild<'a> {
 
 impl<'a> Rebuild<'a> {
     pub fn of(stored: &'a Run) -> Self {
-        Self { stored, rebuilt: Run::blank(stored.namespace(), stored.run_id().to_owned()) }
+        Self { stored, rebuilt: Run::blank_of(stored.namespace(), stored.execution()) }
     }
 
     /// Takes the next events of the history.
@@ -96,7 +96,7 @@ impl Run {
     }
 
     /// The messages whose answer history is waiting for.
-    fn awaited_answers(&self) -> Vec<&super::outbox::Envelope> {
+    pub(super) fn awaited_answers(&self) -> Vec<&super::outbox::Envelope> {
         let is_awaited = |errand| matches!(errand, Errand::StartChild | Errand::Signal | Errand::Cancel);
         self.outbox.iter().filter(|envelope| self.is_open() && is_awaited(envelope.errand())).collect()
     }

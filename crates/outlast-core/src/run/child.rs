@@ -257,6 +257,23 @@ impl Run {
         }
     }
 
+    /// Says again what its children may not have heard, and waits for no word that its parent may have sent.
+    pub(super) fn renew_ties(&mut self, cx: &Context) {
+        if !self.is_open() {
+            if !self.children.is_empty() && self.outbox.is_empty() {
+                self.post_farewells();
+            }
+            return;
+        }
+        for child in self.children.iter().filter(|child| child.is_started) {
+            self.outbox.insert(child.envelope(child.initiated_event_id, Errand::GreetChild));
+        }
+        if self.working.awaits_parent {
+            self.working.awaits_parent = false;
+            self.ensure_task(cx);
+        }
+    }
+
     /// The run has just closed: tell its children and its parent.
     pub(super) fn post_farewells(&mut self) {
         // What the closing task itself asked for was never sent, and now is not.

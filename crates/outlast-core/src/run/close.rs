@@ -8,7 +8,7 @@ use super::history::event;
 use super::retention::Retention;
 use super::task::SERVER_IDENTITY;
 use crate::activity::timeout;
-use crate::{Context, Error, Result, Time, search, validate};
+use crate::{Context, Error, Machine, Result, Time, search, validate};
 
 pub(super) fn run_timeout() -> Failure {
     timeout("workflow timeout".to_owned(), TimeoutType::StartToClose)
@@ -123,6 +123,10 @@ impl Run {
 
     /// The run and its history go, once its parent, children and callers have been told.
     pub fn delete(&mut self, cx: &Context) {
+        if self.is_dormant() {
+            // It goes on at its source, so nobody must hear that it has ended.
+            return self.working.is_doomed = true;
+        }
         self.terminate_for(cx, "Delete workflow execution");
         if !self.working.is_doomed {
             self.hasten_callbacks(cx);
@@ -136,7 +140,7 @@ impl Run {
         let bytes_before = self.recorded.history_bytes;
         self.write(closing);
         self.trigger_callbacks(cx, self.recorded.history_bytes - bytes_before);
-        self.working.retention = Some(Retention::begin(cx));
+        self.working.retention = Some(Retention::begin(cx, cx.now));
         self.post_farewells();
         self.post_to_schedule(cx);
     }

@@ -32,6 +32,7 @@ impl Run {
     pub(super) fn is_listing_changed(&self) -> bool {
         let before = self.recorded.before();
         (before.status, &before.priority) != (self.recorded.status, &self.recorded.priority)
+            || self.working.before().dormant != self.working.dormant
             || self.memo.is_changed()
             || self.search_attributes.is_changed()
             || self.reported.is_changed()

@@ -15,6 +15,7 @@ mod close;
 mod commands;
 mod describe;
 mod history;
+mod import;
 mod listing;
 mod operation;
 mod operator;
@@ -50,6 +51,7 @@ pub use operator::{ActivityChange, ActivitySelector};
 pub use outbox::{Answer, Letter, Refusal};
 pub use query::QueryRoute;
 pub use reset::{Reapplied, ResetPlan};
+pub(crate) use restore::Fork;
 pub use retention::Unarchived;
 pub use scheduled::Ending;
 pub(crate) use scheduled::check_start;
@@ -208,6 +210,10 @@ struct Working {
     doubt: Option<Box<restore::Doubt>>,
     #[prost(message, optional, boxed, tag = 49)]
     upgrade: Option<Box<versioning::Upgrade>>,
+    #[prost(message, repeated, tag = 60)]
+    forks: Vec<Fork>,
+    #[prost(message, optional, boxed, tag = 61)]
+    dormant: Option<Box<import::Dormant>>,
 }
 
 /// How soon after a crash the outbox is taken up again.
@@ -217,6 +223,13 @@ impl Run {
     fn blank(namespace: NamespaceKey, run_id: String) -> Self {
         let mut run = Self::default();
         (run.origin.namespace, run.origin.run_id) = (namespace.0, run_id);
+        run
+    }
+
+    /// For a history that exists already. The first events of older servers leave the workflow id out.
+    fn blank_of(namespace: NamespaceKey, execution: WorkflowExecution) -> Self {
+        let mut run = Self::blank(namespace, execution.run_id);
+        run.origin.started.workflow_id = execution.workflow_id;
         run
     }
 
@@ -297,6 +310,9 @@ impl Run {
 
     /// What the step so far has taken out of the backlog, and what it has put in.
     pub fn backlog_changes(&self) -> (Vec<Task>, Vec<Task>) {
+        if self.is_or_was_dormant() {
+            return (Vec::new(), self.backlog());
+        }
         let workflow = (
             self.queued_task(self.working.before(), self.recorded.before()),
             self.queued_task(&self.working, &self.recorded),
@@ -308,6 +324,9 @@ impl Run {
 
     /// All of its tasks that wait for a worker.
     pub fn backlog(&self) -> Vec<Task> {
+        if self.is_dormant() {
+            return Vec::new();
+        }
         let activities = self.activities.iter().filter_map(|activity| activity.task(self.namespace()));
         self.queued_task(&self.working, &self.recorded).into_iter().chain(activities).collect()
     }
@@ -357,7 +376,7 @@ impl Machine for Run {
     }
 
     fn conclude(family: &mut Family<Self>, cx: &Context) {
-        for run in family.members() {
+        for run in family.members().filter(|run| !run.is_dormant()) {
             run.enforce_limits(cx);
             run.abandon_updates();
             if !run.is_open() && run.recorded.before().closed_at.is_none() {
@@ -368,21 +387,27 @@ impl Machine for Run {
         if let Some(successor) = family.current.as_mut().and_then(|run| run.successor.take()) {
             family.next = Some(*successor);
         }
-        if let (Some(previous), Some(next)) = (&family.current, &mut family.next) {
+        let mut next = family.next.as_mut().filter(|next| !next.is_dormant());
+        if let (Some(previous), Some(next)) = (&family.current, &mut next) {
             assert!(!previous.is_open(), "a workflow id would have two open runs");
             next.working.has_predecessor = true;
             next.inherit_seat(previous);
         }
-        family.next.iter().for_each(|_| cx.tally(Tally::RunStarted));
+        next.iter().for_each(|_| cx.tally(Tally::RunStarted));
         for run in family.members() {
             run.report(cx);
             run.steer(cx);
+            run.note_fork(cx);
         }
+    }
+
+    fn is_changed(&mut self) -> bool {
+        self.parts().iter().any(|part| part.is_changed())
     }
 
     fn save(&mut self, may_patch: bool) -> Option<Change> {
         self.dropped_updates.clear();
-        if !self.parts().iter().any(|part| part.is_changed()) {
+        if !self.is_changed() {
             self.undo();
             return None;
         }
@@ -410,6 +435,9 @@ impl Machine for Run {
     }
 
     fn next_deadline(&self) -> Option<Time> {
+        if self.is_dormant() {
+            return None;
+        }
         let outbox = self.has_mail().then(|| self.working.latest_at + OUTBOX_RETRY);
         let call = self.calls.next_deadline();
         if !self.is_open() {
@@ -422,7 +450,7 @@ impl Machine for Run {
 
     fn work(&self) -> Vec<Work> {
         let mut work = Vec::from_iter((self.has_mail() || self.is_calling()).then_some(Work::Other));
-        if self.is_open() {
+        if self.is_open() && !self.is_dormant() {
             work.extend(self.running_task().map(|_| Work::Other));
             work.extend(self.queued_task(&self.working, &self.recorded).map(|task| Work::Queued(task.queue)));
             work.extend(self.activities.iter().filter_map(|activity| activity.work(self.namespace())));
@@ -441,6 +469,20 @@ impl Machine for Run {
     fn wind_up(&mut self, cx: &Context) -> bool {
         self.delete(cx);
         true
+    }
+
+    fn is_dormant(&self) -> bool {
+        self.working.dormant.is_some()
+    }
+
+    fn recover(&mut self, cx: &Context) {
+        if !self.is_dormant() {
+            self.renew_ties(cx);
+        }
+    }
+
+    fn id(&self) -> &str {
+        self.run_id()
     }
 
     fn latest_time(&self) -> Time {

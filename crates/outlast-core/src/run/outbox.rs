@@ -10,7 +10,7 @@ use super::task::SERVER_IDENTITY;
 use super::{Run, signal};
 use crate::namespace::Directory;
 use crate::state::Row;
-use crate::{Alias, Context, Error, Excerpt, Family, NamespaceKey, Result, validate};
+use crate::{Alias, Context, Error, Excerpt, Family, Machine, NamespaceKey, Result, validate};
 
 #[derive(Clone, PartialEq, Message)]
 pub(super) struct Envelope {
@@ -54,6 +54,10 @@ impl Envelope {
             to,
             request_id: String::new(),
         }
+    }
+
+    pub fn namespace_in(&self, directory: &Directory) -> Option<NamespaceKey> {
+        directory.named_in_history(&self.namespace, &self.namespace_id).map(|namespace| namespace.key())
     }
 }
 
@@ -124,8 +128,7 @@ impl Letter {
 
     /// The receiver's namespace, unless it is gone or another has taken its name.
     pub fn namespace(&self, directory: &Directory) -> Option<NamespaceKey> {
-        let namespace = directory.by_name(&self.envelope.namespace).ok()?;
-        (namespace.id() == self.envelope.namespace_id).then(|| namespace.key())
+        self.envelope.namespace_in(directory)
     }
 
     pub fn alias(&self) -> Alias {
@@ -170,7 +173,7 @@ pub(super) fn resolve_namespace(cx: &Context, name: String) -> Result<(String, S
 
 impl Run {
     pub fn has_mail(&self) -> bool {
-        !self.outbox.is_empty()
+        !self.outbox.is_empty() && !self.is_dormant()
     }
 
     /// For a report. It is new each time: an answer to an earlier report must not stand for this one.
@@ -266,7 +269,8 @@ impl Family<Run> {
                 Some(EventKind::SignalExternalWorkflowExecutionInitiatedEventAttributes(initiated)),
             ) => {
                 let target = self.signal_target(&letter.to_run_id).ok();
-                let Some(run) = target.filter(|run| run.hears(letter, initiated.child_workflow_only)) else {
+                let Some(run) = target.filter(|run| run.hears(cx, letter, initiated.child_workflow_only))
+                else {
                     return Ok(Answer::Refused(Refusal::NoWorkflow));
                 };
                 let request = SignalWorkflowExecutionRequest {
@@ -287,7 +291,8 @@ impl Family<Run> {
                 Errand::Cancel,
                 Some(EventKind::RequestCancelExternalWorkflowExecutionInitiatedEventAttributes(initiated)),
             ) => {
-                let Some(run) = self.found().filter(|run| run.hears(letter, initiated.child_workflow_only))
+                let Some(run) =
+                    self.found().filter(|run| run.hears(cx, letter, initiated.child_workflow_only))
                 else {
                     return Ok(Answer::Refused(Refusal::NoWorkflow));
                 };
@@ -306,9 +311,10 @@ impl Family<Run> {
 }
 
 impl Run {
-    fn hears(&self, letter: &Letter, only_as_child: bool) -> bool {
+    fn hears(&self, cx: &Context, letter: &Letter, only_as_child: bool) -> bool {
         let started = &self.origin.started;
-        let is_child = started.parent_workflow_namespace_id == letter.from_namespace.id
+        let sender = cx.directory.named_in_history(&letter.from_namespace.name, &letter.from_namespace.id);
+        let is_child = sender.is_some_and(|it| it.has_had_id(&started.parent_workflow_namespace_id))
             && started
                 .parent_workflow_execution
                 .as_ref()

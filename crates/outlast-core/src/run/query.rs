@@ -48,7 +48,9 @@ impl Run {
     }
 
     pub fn has_task_coming(&self) -> bool {
-        self.is_open() && (self.has_task() || self.recorded.first_task_at.is_some())
+        self.is_open()
+            && self.working.dormant.is_none()
+            && (self.has_task() || self.recorded.first_task_at.is_some())
     }
 
     pub fn normal_queue(&self) -> QueueId {

@@ -168,11 +168,12 @@ impl Run {
     pub(super) fn all_search_attributes(&self) -> HashMap<String, Payload> {
         let Reported { problems, pauses, builds, versions, .. } = &*self.reported;
         let builds = Vec::from_iter(self.pinned_build().into_iter().chain(builds.iter().cloned()));
+        let pauses = Vec::from_iter(pauses.iter().cloned().chain(self.import_tags()));
         let mut fields = self.search_attributes.fields();
         self.add_versioning_attributes(&mut fields);
         for (name, list) in [
             ("TemporalReportedProblems", problems),
-            ("TemporalPauseInfo", pauses),
+            ("TemporalPauseInfo", &pauses),
             ("BuildIds", &builds),
             ("TemporalUsedWorkerDeploymentVersions", versions),
         ] {

@@ -125,7 +125,8 @@ impl Family<Run> {
     pub fn reset(&mut self, cx: &Context, plan: ResetPlan) -> Result<String> {
         let ResetPlan { request, kept, reapplied, afterwards } = plan;
         let (base, run_id) = (self.found().ok_or_else(no_such_run)?, cx.new_id());
-        let mut run = Run::blank(base.namespace(), run_id.clone());
+        let execution = WorkflowExecution { run_id: run_id.clone(), ..base.execution() };
+        let mut run = Run::blank_of(base.namespace(), execution);
         run.working.scheduled_by.clone_from(&base.working.scheduled_by);
         // The base is one, even if the current run has been deleted.
         run.working.has_predecessor = true;

@@ -1,6 +1,6 @@
-//! Runs that were restored from a backup, beneath workers that had got further with them.
+//! Runs that have gone back in time, through a restore from a backup or a forced failover.
 //!
-//! Such a worker still has the run cached, and would answer a task from a state that never was. Nothing
+//! A worker that had got further still has the run cached, and would answer a task from a state that never was. Nothing
 //! in its answer shows that, so each worker's first answer is refused. It then forgets the run, and replays.
 
 use std::time::Duration;
@@ -10,7 +10,7 @@ use prost::Message;
 
 use super::Run;
 use super::task::Sticky;
-use crate::{Context, Time};
+use crate::{Change, Context, Machine, NamespaceKey, Time};
 
 const DOUBT_LASTS: Duration = Duration::from_secs(86_400);
 
@@ -26,12 +26,46 @@ pub(super) struct Doubt {
     cleared_queue: String,
 }
 
+/// From this event on, another copy of the run has the same events only if it has the same fork.
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct Fork {
+    #[prost(message, required, tag = 1)]
+    pub at: Time,
+    #[prost(int64, tag = 2)]
+    pub first_event_id: i64,
+}
+
 impl Run {
+    /// Its start is one too: a child that is deleted and started again has the same run id.
+    pub(crate) fn forks(&self) -> impl Iterator<Item = Fork> {
+        let start = Fork { at: self.origin.first_started_at, first_event_id: 1 };
+        std::iter::once(start).chain(self.working.forks.iter().copied())
+    }
+
+    /// Any change counts, since the host may yet start a task in this step.
+    pub(super) fn note_fork(&mut self, cx: &Context) {
+        if let Some(at) = cx.namespace.copied.as_ref().map(|copied| copied.at)
+            && self.working.forks.last().is_none_or(|last| last.at != at)
+            && self.is_changed()
+        {
+            let first_event_id = self.recorded.before().last_event_id + 1;
+            self.working.forks.push(Fork { at, first_event_id });
+        }
+    }
+
+    pub(crate) fn set_aside(mut self, namespace: NamespaceKey) -> Option<Change> {
+        self.origin.namespace = namespace.0;
+        self.flush();
+        self.save(false)
+    }
+
     fn doubt(&self, cx: &Context) -> Option<Doubt> {
         let copied = cx.namespace.copied.as_ref()?;
+        let has_come_along =
+            self.key.0 < copied.keys_end || Some(self.origin.first_started_at) < copied.started_before;
         match self.working.doubt.as_deref().filter(|doubt| doubt.copied_at == copied.at) {
             Some(doubt) => (cx.now < doubt.until).then(|| doubt.clone()),
-            None => (self.key.0 < copied.keys_end).then(|| Doubt {
+            None => has_come_along.then(|| Doubt {
                 copied_at: copied.at,
                 until: cx.now + DOUBT_LASTS,
                 cleared_queue: String::new(),

@@ -34,8 +34,8 @@ pub struct Unarchived {
 }
 
 impl Retention {
-    pub fn begin(cx: &Context) -> Self {
-        let kept = Self { expires_at: cx.now + cx.namespace.retention(), ..Self::default() };
+    pub fn begin(cx: &Context, closed_at: Time) -> Self {
+        let kept = Self { expires_at: closed_at + cx.namespace.retention(), ..Self::default() };
         Self { archive_at: kept.unarchived(&cx.namespace).map(|_| cx.now), ..kept }
     }
 

@@ -60,6 +60,14 @@ impl Family<Run> {
 }
 
 impl Run {
+    /// An imported run has only a search attribute to show for its schedule.
+    pub(super) fn find_schedule(&mut self) {
+        let named = self.search_attributes.fields().remove("TemporalScheduledById");
+        if let Some(schedule_id) = named.and_then(|payload| serde_json::from_slice(&payload.data).ok()) {
+            self.working.scheduled_by = Some(ScheduledBy { schedule_id, request_id: String::new() }.into());
+        }
+    }
+
     /// The run has just closed.
     pub(super) fn post_to_schedule(&mut self, cx: &Context) {
         let is_last = self.recorded.successor_run_id.is_empty() && self.working.reset_run_id.is_empty();

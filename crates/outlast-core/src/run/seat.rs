@@ -6,8 +6,8 @@
 use outlast_proto::api::{Priority, WorkflowExecutionStatus};
 
 use super::{Recorded, Run, Working};
-use crate::Seat;
 use crate::activity::Activity;
+use crate::{Machine, Seat};
 
 pub(super) fn key_of(priority: &Option<Priority>) -> &str {
     priority.as_ref().map_or("", |priority| &priority.fairness_key)
@@ -57,6 +57,9 @@ impl Run {
 
     /// The seats that the step has given up, and those that it has taken.
     pub(super) fn seat_changes(&self) -> (Vec<Seat>, Vec<Seat>) {
+        if self.is_or_was_dormant() {
+            return (Vec::new(), self.seats());
+        }
         let (was, is) = (self.recorded.before(), &*self.recorded);
         let own = (self.own_seat(self.working.before(), was), self.own_seat(&self.working, is));
         let activities = self.activities.changes();
@@ -66,6 +69,9 @@ impl Run {
     }
 
     pub fn seats(&self) -> Vec<Seat> {
+        if self.is_dormant() {
+            return Vec::new();
+        }
         let activities = self.activities.iter().filter_map(|it| self.activity_seat(Some(it), &self.recorded));
         self.own_seat(&self.working, &self.recorded).into_iter().chain(activities).collect()
     }

@@ -175,7 +175,8 @@ impl Schedule {
             if self.launch(action) {
                 let visit = self.waiting.iter().map(|later| self.visit_for(later)).max();
                 let visit = visit.unwrap_or(Visit::None).into();
-                self.progress.running = Some(Running { action_id, execution: None, open_at: now, visit });
+                self.progress.running =
+                    Some(Running { action_id, open_at: now, visit, ..Default::default() });
             }
         }
     }
@@ -193,6 +194,11 @@ impl Schedule {
 }
 
 impl Running {
+    pub(super) fn doubt(&mut self) {
+        self.is_in_doubt = true;
+        self.plan(Visit::Look);
+    }
+
     fn plan(&mut self, visit: Visit) {
         self.set_visit(self.visit().max(visit));
     }

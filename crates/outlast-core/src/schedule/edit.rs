@@ -137,7 +137,7 @@ impl Schedule {
     }
 
     #[expect(deprecated, reason = "it tells of the last start that was refused")]
-    fn define(&mut self, cx: &Context, schedule: Option<api::Schedule>) -> Result<()> {
+    pub(super) fn define(&mut self, cx: &Context, schedule: Option<api::Schedule>) -> Result<()> {
         let api::Schedule { spec, action, policies, state } = schedule.unwrap_or_default();
         let (mut spec, state) = (spec.unwrap_or_default(), state.unwrap_or_default());
         let compiled = Spec::compile(&mut spec);
@@ -188,7 +188,7 @@ impl Schedule {
     }
 
     /// Each of the two, if given, replaces what there was.
-    fn label(
+    pub(super) fn label(
         &mut self,
         cx: &Context,
         memo: Option<Memo>,

@@ -52,6 +52,8 @@ struct Call {
     visit: i32,
     #[prost(message, required, tag = 3)]
     asked_at: Time,
+    #[prost(bool, tag = 4)]
+    is_in_doubt: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -62,6 +64,8 @@ pub enum Answer {
         at: Time,
     },
     IdIsTaken,
+    /// The workflow has ended, and no news of that will come.
+    Gone,
     /// The start would be refused again, for this reason.
     Refused(String),
 }
@@ -157,7 +161,11 @@ impl Errand {
                 }
             }
             Some(Job::Call(call)) => {
+                let has_news = runs.current.as_ref().is_some_and(Run::has_mail);
                 let run = runs.open_run_of(&call.execution.run_id);
+                if run.is_none() && call.is_in_doubt && !has_news {
+                    return Ok(Answer::Gone);
+                }
                 let run = run.ok_or_else(|| Error::Unavailable("news of its end is on the way".into()))?;
                 let (identity, reason) = (IDENTITY.to_owned(), "by schedule overlap policy".to_owned());
                 match call.visit() {
@@ -206,7 +214,8 @@ impl Schedule {
         if let Some(running) = self.progress.running.as_ref().filter(|running| running.visit() != Visit::None)
             && let Some(execution) = running.execution.clone()
         {
-            let job = Some(Job::Call(Call { execution, visit: running.visit, asked_at: cx.now }));
+            let Running { visit, is_in_doubt, .. } = *running;
+            let job = Some(Job::Call(Call { execution, visit, asked_at: cx.now, is_in_doubt }));
             errands.push(errand(running.action_id, job));
         }
         errands.extend(self.progress.has_more.then(|| errand(0, None)));
@@ -221,6 +230,9 @@ impl Schedule {
         match errand.job {
             Some(Job::Start(Start { action, .. })) if self.starts.get(&action.id).is_some() => {
                 self.record(cx, action, answer)
+            }
+            Some(Job::Call(_)) if self.is_running(errand.action_id) && answer == Answer::Gone => {
+                self.progress.running = None
             }
             Some(Job::Call(call)) if self.is_running(errand.action_id) => {
                 let Some(running) = &mut self.progress.running else { return };
@@ -260,16 +272,18 @@ impl Schedule {
                 self.pause_on_failure(format!("paused because {text}"));
                 self.info.invalid_schedule_error = text;
             }
-            Answer::IdIsTaken | Answer::Done => self.info.overlap_skipped += 1,
+            Answer::IdIsTaken | Answer::Gone | Answer::Done => self.info.overlap_skipped += 1,
         }
     }
 
     /// An error means that the news should come again.
     pub fn take_ending(&mut self, ending: Ending) -> Result<()> {
         let action_id = ending.request_id.strip_prefix(&self.definition.seed);
-        let Some(action_id) = action_id.and_then(|rest| rest.strip_prefix('-')?.parse().ok()) else {
-            return Ok(());
-        };
+        let action_id = action_id.and_then(|rest| rest.strip_prefix('-')?.parse().ok());
+        // An imported run does not know its action.
+        let is_its_own = |it: &&Running| it.execution.iter().any(|run| run.run_id == ending.first_run_id);
+        let imported = self.progress.running.as_ref().filter(is_its_own).map(|running| running.action_id);
+        let Some(action_id) = action_id.or(imported) else { return Ok(()) };
         // A run is kept until its news is taken. So it is there to recognise a repeat of its start.
         if self.starts.get(&action_id).is_some() {
             return Err(Error::Unavailable("the start has yet to be recorded".into()));

@@ -33,7 +33,7 @@ impl Schedule {
             || self.info.before().recent_actions != self.info.recent_actions
     }
 
-    pub(super) fn listing(&self) -> Listing {
+    pub(crate) fn listing(&self) -> Listing {
         let Definition { id, seed, spec, workflow, memo, search_attributes, .. } = &*self.definition;
         let mut summary = Self::default();
         let kept = &mut *summary.definition;

@@ -7,6 +7,7 @@
 mod decide;
 mod edit;
 mod errand;
+mod import;
 mod listing;
 #[cfg(test)]
 mod tests;
@@ -95,6 +96,8 @@ struct Progress {
     conflict_token: u64,
     #[prost(message, required, tag = 8)]
     latest_at: Time,
+    #[prost(bool, tag = 9)]
+    is_dormant: bool,
 }
 
 /// The one workflow that overlap policies are about. Those started under ALLOW_ALL are not tracked.
@@ -110,6 +113,9 @@ struct Running {
     open_at: Time,
     #[prost(enumeration = "Visit", tag = 4)]
     visit: i32,
+    /// It may have ended on another cluster, and then no news of that will come.
+    #[prost(bool, tag = 5)]
+    is_in_doubt: bool,
 }
 
 /// What the schedule has to do to its running workflow. Each includes the one before.
@@ -206,10 +212,6 @@ impl Schedule {
         self.key
     }
 
-    fn is_changed(&mut self) -> bool {
-        self.parts().iter().any(|part| part.is_changed())
-    }
-
     fn new_id(&mut self) -> u64 {
         self.progress.last_id += 1;
         self.progress.last_id
@@ -247,10 +249,16 @@ impl Machine for Schedule {
 
     fn conclude(family: &mut Family<Self>, cx: &Context) {
         let Some(schedule) = family.newest().filter(|schedule| !schedule.is_deleted) else { return };
-        schedule.decide(cx.now);
+        if !schedule.is_dormant() {
+            schedule.decide(cx.now);
+        }
         if schedule.is_changed() {
             schedule.progress.latest_at = cx.now;
         }
+    }
+
+    fn is_changed(&mut self) -> bool {
+        self.parts().iter().any(|part| part.is_changed())
     }
 
     fn save(&mut self, may_patch: bool) -> Option<Change> {
@@ -280,6 +288,16 @@ impl Machine for Schedule {
 
     fn is_deleted(&self) -> bool {
         self.is_deleted
+    }
+
+    fn is_dormant(&self) -> bool {
+        self.progress.is_dormant
+    }
+
+    fn recover(&mut self, _: &Context) {
+        if self.progress.running.is_some() && !self.is_dormant() {
+            self.progress.running.iter_mut().for_each(Running::doubt);
+        }
     }
 
     fn latest_time(&self) -> Time {

@@ -72,8 +72,9 @@ impl Standalone {
         [&mut self.origin, &mut self.activity, &mut self.progress]
     }
 
-    fn is_changed(&mut self) -> bool {
-        self.parts().iter().any(|part| part.is_changed())
+    pub(crate) fn set_aside(mut self, namespace: NamespaceKey) -> Option<Change> {
+        self.origin.namespace = namespace.0;
+        self.save(false)
     }
 
     fn namespace(&self) -> NamespaceKey {
@@ -306,6 +307,10 @@ impl Machine for Standalone {
         }
     }
 
+    fn is_changed(&mut self) -> bool {
+        self.parts().iter().any(|part| part.is_changed())
+    }
+
     fn save(&mut self, may_patch: bool) -> Option<Change> {
         if !self.is_changed() {
             self.parts().into_iter().for_each(|part| part.undo());
@@ -347,6 +352,10 @@ impl Machine for Standalone {
 
     fn latest_time(&self) -> Time {
         self.progress.latest_at
+    }
+
+    fn id(&self) -> &str {
+        self.run_id()
     }
 
     fn aliases(&self) -> Vec<Alias> {

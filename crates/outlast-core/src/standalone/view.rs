@@ -119,7 +119,7 @@ impl Standalone {
         }
     }
 
-    pub(super) fn listing(&self) -> Listing {
+    pub(crate) fn listing(&self) -> Listing {
         let (summary, closed_at) = (self.summary(), self.progress.closed_at);
         let mut listing =
             Listing::new(&summary.activity_id, self.origin.created_at, closed_at, summary.encode_to_vec());

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use outlast_core::access::Right;
-use outlast_core::namespace::{CLUSTER_NAME, Namespace};
-use outlast_core::{Error, Limits, Result, require};
+use outlast_core::namespace::Namespace;
+use outlast_core::replication::Side;
+use outlast_core::{Error, Result, require};
 use outlast_proto::api::*;
 
 use crate::call::Call;
@@ -18,13 +19,55 @@ async fn register(call: Call, mut request: RegisterNamespaceRequest) -> Result<R
     let archive = &call.system().archive;
     archive.approve(request.history_archival_state(), &mut request.history_archival_uri, "")?;
     archive.approve(request.visibility_archival_state(), &mut request.visibility_archival_uri, "")?;
+    let (active_cluster_name, clusters) = (request.active_cluster_name.clone(), request.clusters.clone());
+    let replication = NamespaceReplicationConfig { active_cluster_name, clusters, state: 0 };
+    let has_standby = call.replicator().vet(&replication)?.is_some_and(|peer| !peer.is_empty());
+    require!(
+        ["", call.replicator().cluster_name()].contains(&&*replication.active_cluster_name),
+        "a namespace is registered on its active cluster"
+    );
+    let (namespace, promote_namespace) = (request.namespace.clone(), request.is_global_namespace);
     call.engine().namespaces.register(request).await?;
+    if promote_namespace || has_standby {
+        let replication_config = Some(replication);
+        update(
+            call,
+            UpdateNamespaceRequest { namespace, promote_namespace, replication_config, ..Default::default() },
+        )
+        .await?;
+    }
     Ok(Default::default())
 }
 
 async fn update(call: Call, mut request: UpdateNamespaceRequest) -> Result<UpdateNamespaceResponse> {
-    let (named, archive) = (call.namespace(&request.namespace)?, &call.system().archive);
-    let update = call.engine().namespaces.edit(named.name(), |cx, namespace| {
+    let name = call.registration(&std::mem::take(&mut request.namespace))?.name().to_owned();
+    let replication = request.replication_config.take().unwrap_or_default();
+    call.replicator().vet(&replication)?;
+    // A standby refuses any change of settings, but must be able to take over.
+    if request != UpdateNamespaceRequest::default() {
+        change_settings(&call, &name, request).await?;
+    }
+    call.replicator().configure(&name, replication).await?;
+    let DescribeNamespaceResponse {
+        namespace_info,
+        config,
+        replication_config,
+        failover_version,
+        is_global_namespace,
+        ..
+    } = description(&call, &*call.registration(&name)?);
+    Ok(UpdateNamespaceResponse {
+        namespace_info,
+        config,
+        replication_config,
+        failover_version,
+        is_global_namespace,
+    })
+}
+
+async fn change_settings(call: &Call, name: &str, mut request: UpdateNamespaceRequest) -> Result<()> {
+    let archive = &call.system().archive;
+    let update = call.engine().namespaces.edit(name, |cx, namespace| {
         let (wanted, old) = (request.config.get_or_insert_default(), &namespace.config);
         archive.approve(
             wanted.history_archival_state(),
@@ -36,11 +79,12 @@ async fn update(call: Call, mut request: UpdateNamespaceRequest) -> Result<Updat
             &mut wanted.visibility_archival_uri,
             &old.visibility_archival_uri,
         )?;
-        namespace.update(cx, request)?;
-        Ok(description(&cx.limits, namespace))
+        if request.promote_namespace {
+            namespace.replication.get_or_insert_default();
+        }
+        namespace.update(cx, request)
     });
-    let DescribeNamespaceResponse { namespace_info, config, replication_config, .. } = update.await?;
-    Ok(UpdateNamespaceResponse { namespace_info, config, replication_config, ..Default::default() })
+    update.await
 }
 
 async fn deprecate(call: Call, request: DeprecateNamespaceRequest) -> Result<DeprecateNamespaceResponse> {
@@ -57,7 +101,11 @@ async fn delete(call: Call, request: DeleteNamespaceRequest) -> Result<DeleteNam
         "only one of namespace and namespace_id may be set"
     );
     let doomed = by_name_or_id(&call, &request.namespace, &request.namespace_id)?;
-    let delete = call.engine().namespaces.edit(doomed.name(), |cx, namespace| {
+    let delete = call.engine().namespaces.edit_any_side(doomed.name(), |cx, namespace| {
+        if let Some(own) = namespace.replicated().filter(|own| own.leads()) {
+            let message = format!("it has a standby on {:?}; leave that out of its clusters first", own.peer);
+            return Err(Error::Precondition(message));
+        }
         cx.directory.endpoints().require_no_target_in(doomed.key())?;
         // Another may have taken its name in the meantime.
         let is_same = namespace.key() == doomed.key();
@@ -70,12 +118,12 @@ async fn delete(call: Call, request: DeleteNamespaceRequest) -> Result<DeleteNam
 
 async fn describe(call: Call, request: DescribeNamespaceRequest) -> Result<DescribeNamespaceResponse> {
     let namespace = by_name_or_id(&call, &request.namespace, &request.id)?;
-    Ok(description(call.limits(), &namespace))
+    Ok(description(&call, &namespace))
 }
 
 fn by_name_or_id(call: &Call, name: &str, id: &str) -> Result<Arc<Namespace>> {
     if !name.is_empty() || id.is_empty() {
-        return call.namespace(name);
+        return call.registration(name);
     }
     let found = call.shared().directory().iter().find(|namespace| namespace.id() == id).cloned();
     found.ok_or_else(|| Error::NamespaceNotFound(id.chars().take(1000).collect()))
@@ -91,16 +139,27 @@ async fn list(call: Call, request: ListNamespacesRequest) -> Result<ListNamespac
         .filter(|namespace| call.may(Right::Look, namespace.name()))
         .filter(|namespace| namespace.name().as_bytes() >= request.next_page_token.as_slice());
     Ok(ListNamespacesResponse {
-        namespaces: rest
-            .by_ref()
-            .take(count)
-            .map(|namespace| description(call.limits(), namespace))
-            .collect(),
+        namespaces: rest.by_ref().take(count).map(|namespace| description(&call, namespace)).collect(),
         next_page_token: rest.next().map(|namespace| namespace.name().into()).unwrap_or_default(),
     })
 }
 
-fn description(limits: &Limits, namespace: &Namespace) -> DescribeNamespaceResponse {
+fn replication(here: &str, namespace: &Namespace) -> NamespaceReplicationConfig {
+    let peer = namespace.replicated().map(|own| &*own.peer);
+    let mut names = Vec::from_iter(peer.into_iter().chain([here]));
+    names.sort();
+    let cluster =
+        |name: &str| ClusterReplicationConfig { cluster_name: name.to_owned(), ..Default::default() };
+    let is_frozen = namespace.side() == Side::Frozen;
+    NamespaceReplicationConfig {
+        active_cluster_name: peer.filter(|_| namespace.side() == Side::Standby).unwrap_or(here).to_owned(),
+        clusters: names.into_iter().map(cluster).collect(),
+        state: if is_frozen { ReplicationState::Handover } else { ReplicationState::Normal }.into(),
+    }
+}
+
+fn description(call: &Call, namespace: &Namespace) -> DescribeNamespaceResponse {
+    let limits = call.limits();
     let capabilities = namespace_info::Capabilities {
         eager_workflow_start: true,
         sync_update: true,
@@ -118,7 +177,6 @@ fn description(limits: &Limits, namespace: &Namespace) -> DescribeNamespaceRespo
         memo_size_limit_error: limits.memo_bytes as i64,
         ..Default::default()
     };
-    let cluster = ClusterReplicationConfig { cluster_name: CLUSTER_NAME.to_owned(), ..Default::default() };
     DescribeNamespaceResponse {
         namespace_info: Some(NamespaceInfo {
             capabilities: Some(capabilities),
@@ -126,11 +184,9 @@ fn description(limits: &Limits, namespace: &Namespace) -> DescribeNamespaceRespo
             ..namespace.info.clone()
         }),
         config: Some(namespace.config.clone()),
-        replication_config: Some(NamespaceReplicationConfig {
-            active_cluster_name: CLUSTER_NAME.to_owned(),
-            clusters: vec![cluster],
-            state: ReplicationState::Normal.into(),
-        }),
+        replication_config: Some(replication(call.replicator().cluster_name(), namespace)),
+        is_global_namespace: namespace.replication.is_some(),
+        failover_version: namespace.replication.as_ref().map_or(0, |own| own.version),
         ..Default::default()
     }
 }

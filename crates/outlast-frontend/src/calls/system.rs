@@ -1,7 +1,6 @@
 //! What clients ask when they connect.
 
 use outlast_core::Result;
-use outlast_core::namespace::CLUSTER_NAME;
 use outlast_proto::api::*;
 use outlast_proto::health::{HealthCheckRequest, HealthCheckResponse, health_check_response::ServingStatus};
 use outlast_proto::own::{ClusterStatusRequest, ClusterStatusResponse};
@@ -13,7 +12,7 @@ use crate::routes::Routes;
 const API_VERSION: &str = "1.31.0";
 
 pub fn add(routes: &mut Routes) {
-    routes.add(system_info).add(cluster_info).add(list_clusters).add(health).add(cluster_status);
+    routes.add(system_info).add(cluster_info).add(health).add(cluster_status);
 }
 
 async fn system_info(_: Call, _: GetSystemInfoRequest) -> Result<GetSystemInfoResponse> {
@@ -39,24 +38,12 @@ async fn cluster_info(call: Call, _: GetClusterInfoRequest) -> Result<GetCluster
     Ok(GetClusterInfoResponse {
         server_version: API_VERSION.to_owned(),
         cluster_id: call.engine().namespaces.cluster_id().await?,
-        cluster_name: CLUSTER_NAME.to_owned(),
+        cluster_name: call.replicator().cluster_name().to_owned(),
         history_shard_count: 1,
         persistence_store: call.shared().store.name().to_owned(),
         visibility_store: call.shared().store.name().to_owned(),
         ..Default::default()
     })
-}
-
-async fn list_clusters(call: Call, _: ListClustersRequest) -> Result<ListClustersResponse> {
-    let cluster = ClusterMetadata {
-        cluster_name: CLUSTER_NAME.to_owned(),
-        cluster_id: call.engine().namespaces.cluster_id().await?,
-        initial_failover_version: 1,
-        history_shard_count: 1,
-        is_connection_enabled: true,
-        ..Default::default()
-    };
-    Ok(ListClustersResponse { clusters: vec![cluster], next_page_token: Vec::new() })
 }
 
 async fn cluster_status(call: Call, _: ClusterStatusRequest) -> Result<ClusterStatusResponse> {

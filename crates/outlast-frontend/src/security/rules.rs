@@ -26,6 +26,8 @@ pub enum Need {
     To(Right),
     /// As writing, and logged.
     Intervention,
+    /// As administering, but not logged: it comes once for each run.
+    Transfer,
 }
 
 /// A method that is not here is denied.
@@ -71,7 +73,8 @@ const RULES: &[(Need, &str)] = &[
     ),
     (
         Need::To(Right::Administer),
-        "AddSearchAttributes CreateNexusEndpoint DeleteNamespace DeleteNexusEndpoint DeprecateNamespace
+        "AddOrUpdateRemoteCluster RemoveRemoteCluster
+         AddSearchAttributes CreateNexusEndpoint DeleteNamespace DeleteNexusEndpoint DeprecateNamespace
          RegisterNamespace RemoveSearchAttributes UpdateNamespace UpdateNexusEndpoint",
     ),
 ];
@@ -107,7 +110,7 @@ const FIELDS: &[(Meaning, &str)] = &[
         Meaning::Subject,
         "workflow_id execution.workflow_id workflow_execution.workflow_id schedule_id job_id task_queue
          activity_id spec.name deployment_name build_id deployment_version.deployment_name
-         deployment_version.build_id",
+         deployment_version.build_id frontend_address cluster_name replication_config.active_cluster_name",
     ),
 ];
 
@@ -127,6 +130,14 @@ const OWN_RULES: &[OwnRule] = {
             Need::To(Right::Read),
             &[(Namespace, &[1]), (Subject, &[2]), (Change, &[4]), (Change, &[5])],
         ),
+        // A history can speak for any namespace, so these take an admin of them all.
+        ("ImportNamespace", Need::To(Right::Administer), &[(Subject, &[1])]),
+        ("ImportRun", Need::Transfer, &[]),
+        ("ImportSchedule", Need::Transfer, &[]),
+        ("GreetPeer", Need::Transfer, &[]),
+        ("FetchMachines", Need::Transfer, &[]),
+        ("FetchEvents", Need::Transfer, &[]),
+        ("ReplicationStatus", Need::To(Right::Read), &[(Namespace, &[1])]),
         ("Survey", Need::To(Right::Read), &[(Namespace, &[1])]),
     ]
 };
@@ -204,6 +215,7 @@ impl Rule {
             Need::Nothing | Need::Identity => (None, false),
             Need::To(right) => (Some(right), right == Right::Administer),
             Need::Intervention => (Some(Right::Write), true),
+            Need::Transfer => (Some(Right::Administer), false),
         };
         Ok(Claims { right, is_audited, values })
     }

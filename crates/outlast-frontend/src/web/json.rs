@@ -21,6 +21,7 @@ const MESSAGE_TYPE: &str = "_protoMessageType";
 const VALUES_MAX: usize = 20_000;
 const PARAMETER_DEPTH_MAX: usize = 8;
 
+type ReadPayload = fn(&RawValue) -> serde_json::Result<Value>;
 type Members = BTreeMap<String, Box<RawValue>>;
 
 /// What belongs at some place in a message.
@@ -62,18 +63,24 @@ impl Shape {
 pub struct Draft {
     message: MessageDescriptor,
     json: Value,
+    read_payload: ReadPayload,
 }
 
 impl Draft {
     pub fn new(message: MessageDescriptor) -> Self {
-        Self { message, json: json!({}) }
+        Self { message, json: json!({}), read_payload: longhand }
+    }
+
+    pub fn with_payloads(self, read_payload: ReadPayload) -> Self {
+        Self { read_payload, ..self }
     }
 
     pub fn read(&mut self, body: &[u8]) -> Result<()> {
         let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
         if !body.trim_ascii().is_empty() {
             let (mut json, room) = (serde_json::Deserializer::from_slice(body), &Cell::new(VALUES_MAX));
-            let reader = Reader { shape: Shape::one(Kind::Message(self.message.clone())), room };
+            let shape = Shape::one(Kind::Message(self.message.clone()));
+            let reader = Reader { shape, room, read_payload: self.read_payload };
             self.json =
                 reader.deserialize(&mut json).and_then(|it| json.end().map(|()| it)).map_err(invalid)?;
         }
@@ -136,6 +143,7 @@ struct Reader<'a> {
     shape: Shape,
     /// How many more values may be read.
     room: &'a Cell<usize>,
+    read_payload: ReadPayload,
 }
 
 impl<'de> DeserializeSeed<'de> for Reader<'_> {
@@ -146,7 +154,7 @@ impl<'de> DeserializeSeed<'de> for Reader<'_> {
             || D::Error::custom(format!("the request has over {VALUES_MAX} values outside payloads"));
         self.room.set(self.room.get().checked_sub(1).ok_or_else(too_many)?);
         if self.shape.is(PAYLOAD) {
-            longhand(<&RawValue>::deserialize(json)?).map_err(D::Error::custom)
+            (self.read_payload)(<&RawValue>::deserialize(json)?).map_err(D::Error::custom)
         } else if self.shape.is_many || self.shape.message().is_some() {
             json.deserialize_any(self)
         } else {
@@ -202,7 +210,7 @@ impl<'de> Visitor<'de> for Reader<'_> {
     }
 }
 
-fn longhand(payload: &RawValue) -> serde_json::Result<Value> {
+pub fn longhand(payload: &RawValue) -> serde_json::Result<Value> {
     #[derive(Deserialize)]
     #[serde(deny_unknown_fields)]
     struct Long {

@@ -2,8 +2,10 @@
 
 mod api;
 mod guard;
+mod history_file;
 mod json;
 
+pub use history_file::read_history;
 use std::pin::pin;
 use std::sync::Arc;
 
@@ -82,7 +84,7 @@ async fn metrics(State(frontend): State<Arc<Frontend>>, head: http::request::Par
     let principal = frontend.identify(&head.headers, &head.extensions).await;
     match principal.and_then(|it| it.map_or(Ok(()), |it| it.require(Right::Scrape, EVERYWHERE))) {
         Ok(()) => {
-            let page = frontend.metrics.page(&frontend.engine.shared).await;
+            let page = frontend.metrics.page(&frontend.engine.shared, &frontend.system.replicator).await;
             ([(header::CONTENT_TYPE, OPEN_METRICS)], page).into_response()
         }
         Err(error) => api::refusal(error),

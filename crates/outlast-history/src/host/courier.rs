@@ -78,7 +78,9 @@ async fn collect<S: Courier>(
     answers: Vec<(S::Letter, S::Answer)>,
 ) -> Result<Vec<S::Letter>> {
     let step = service.step(sender.namespace, &sender.name, Alias::Key(key), |turn| {
-        let letters = turn.family.found().map_or(Vec::new(), |found| S::exchange(found, &turn.cx, answers));
+        // Its wake calls another courier, wherever its namespace becomes active.
+        let found = turn.family.found().filter(|_| !turn.rests);
+        let letters = found.map_or(Vec::new(), |found| S::exchange(found, &turn.cx, answers));
         if letters.is_empty() {
             let service = service.clone();
             turn.after_commit(move || _ = service.host().couriers.lock().remove(&key));

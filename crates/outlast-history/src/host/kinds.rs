@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use outlast_core::{Address, Alias, Error, Key, Kind, Machine, NamespaceKey, Result};
 use parking_lot::RwLock;
 
-use super::{Held, Service, Turn};
+use super::{Held, Seized, Service, Shared, Turn};
 
 #[async_trait]
 pub trait Hosted: Send + Sync {
@@ -15,6 +15,8 @@ pub trait Hosted: Send + Sync {
 
     async fn erase(self: Arc<Self>, address: Address, key: Key) -> Result<()>;
 
+    async fn recover(self: Arc<Self>, address: Address, key: Key) -> Result<()>;
+    async fn seize(self: Arc<Self>, address: Address, forgets: bool) -> Result<Seized>;
     /// Forgets the families whose slots have gone, once their writes have landed.
     async fn vacate(self: Arc<Self>);
 
@@ -26,6 +28,7 @@ pub trait Hosted: Send + Sync {
 impl<S: Service> Hosted for S {
     async fn ring(self: Arc<Self>, address: Address, key: Key) -> Result<()> {
         let wake = |turn: &mut Turn<S>| {
+            turn.require_active()?;
             turn.is_wake = true;
             self.wake(turn);
             Ok(())
@@ -35,6 +38,19 @@ impl<S: Service> Hosted for S {
 
     async fn erase(self: Arc<Self>, address: Address, key: Key) -> Result<()> {
         Held::new(&self, address).await.erase(key).await
+    }
+
+    async fn recover(self: Arc<Self>, address: Address, key: Key) -> Result<()> {
+        let recover = |turn: &mut Turn<S>| {
+            turn.require_active()?;
+            turn.family.found().into_iter().for_each(|machine| machine.recover(&turn.cx));
+            Ok(())
+        };
+        self.step(address.namespace, &address.name, Alias::Key(key), recover).await
+    }
+
+    async fn seize(self: Arc<Self>, address: Address, forgets: bool) -> Result<Seized> {
+        Held::new(&self, address).await.seize(forgets).await
     }
 
     async fn vacate(self: Arc<Self>) {
@@ -50,6 +66,13 @@ impl<S: Service> Hosted for S {
         {
             Held::of(&self, entry).await.forget().await;
         }
+    }
+}
+
+impl Shared {
+    /// See [`Machine::recover`].
+    pub async fn recover(&self, address: Address, key: Key) -> Result<()> {
+        self.kinds.get(address.kind)?.recover(address, key).await
     }
 }
 

@@ -10,6 +10,8 @@ mod kinds;
 mod lag;
 mod news;
 mod purge;
+mod seized;
+mod sides;
 mod skipper;
 mod step;
 mod tenant;
@@ -34,6 +36,7 @@ use outlast_matching::{Matching, Workers};
 use outlast_proto::api::HistoryEvent;
 use outlast_store::Store;
 use parking_lot::{Mutex, RwLock};
+pub use seized::{Replica, Seized, Stored};
 pub use skipper::Skipper;
 pub use step::Held;
 use timers::Timers;
@@ -133,7 +136,9 @@ pub struct Shared {
     directory: RwLock<Arc<Directory>>,
     pub directory_changed: tokio::sync::Notify,
     /// The versions that the directory shows.
-    registrations: tokio::sync::Mutex<BTreeMap<Key, i64>>,
+    registrations: tokio::sync::Mutex<BTreeMap<Key, (i64, NamespaceKey)>>,
+    /// Were active when the node started, and may have been taken over while it was down.
+    unsure: Mutex<BTreeSet<NamespaceKey>>,
     committer: Committer,
     timers: Timers,
     kinds: kinds::Kinds,
@@ -171,6 +176,7 @@ impl Shared {
             committer,
             timers: Timers::new(options.page_alarms),
             registrations: Default::default(),
+            unsure: Default::default(),
             kinds: Default::default(),
             newsroom: Default::default(),
             fences: Default::default(),
@@ -189,6 +195,7 @@ impl Shared {
         cluster.register::<purge::Evict>(&shared);
         shared.matching.own(cluster.held());
         shared.clone().refresh().await?;
+        shared.hesitate();
         shared.world.spawn(Box::pin(shared.tasks.track_future(commit::run(shared.clone(), jobs))));
         Ok(shared)
     }

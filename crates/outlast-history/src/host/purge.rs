@@ -42,7 +42,7 @@ impl Request for Erase {
     }
 }
 
-/// Once it is answered, that node adds no machine to the deleted namespace: none is on its way to the store.
+/// Once it is answered, all that the node did in the namespace before it knew of its last change is stored.
 #[derive(Message)]
 pub struct Evict(#[prost(int64, tag = 1)] i64);
 
@@ -56,22 +56,30 @@ impl Request for Evict {
         for service in shared.kinds.all() {
             service.evict(NamespaceKey(self.0)).await;
         }
+        if shared.require_active(NamespaceKey(self.0)).is_err() {
+            shared.matching.end_polls(NamespaceKey(self.0));
+        }
         Ok(())
     }
 }
 
 impl Shared {
-    /// Returns when nothing is left.
-    pub(crate) async fn purge(self: &Arc<Self>, namespace: NamespaceKey) -> Result<()> {
-        // This brings the list of nodes up to date. One that joins later hears of the deletion first.
+    /// Returns when every node acts on the namespace as it now stands, and has stored all that it did before.
+    pub async fn quiesce(&self, namespace: NamespaceKey) -> Result<()> {
+        // This brings the list of nodes up to date. One that joins later hears of the change first.
         self.cluster.announce().await;
         let nodes: Vec<_> = self.cluster.nodes().iter().map(|node| node.id).collect();
-        self.cluster.ask_each(&nodes, &Evict(namespace.0)).await.into_iter().collect::<Result<()>>()?;
+        self.cluster.ask_each(&nodes, &Evict(namespace.0)).await.into_iter().collect()
+    }
+
+    /// Returns when nothing is left.
+    pub(crate) async fn purge(self: &Arc<Self>, namespace: NamespaceKey) -> Result<()> {
+        self.quiesce(namespace).await?;
         let mut previous = Vec::new();
         loop {
             let machines = self.store.residents(namespace, MACHINES_AT_ONCE).await?;
             if machines.is_empty() {
-                return Ok(());
+                return self.drop_feed(namespace).await;
             } else if machines == previous {
                 // They all have messages to deliver first.
                 tokio::time::sleep(PAUSE).await;

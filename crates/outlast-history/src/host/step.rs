@@ -6,14 +6,15 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use outlast_core::{
-    Address, Alias, Change, Context, Error, Family, Found, Key, Machine, NamespaceKey, Result, State, Task,
+    Address, Alias, Change, Context, Error, Family, Found, Key, Machine, Outline, Result, State, Task,
     Ticket, Time,
 };
-use outlast_store::{Edit, Fate, PATCH_FROM_BYTES, Write};
+use outlast_store::{Edit, Fate, PATCH_FROM_BYTES, Unsent, Write};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use super::cache::{Entry, Evictable};
 use super::commit::{Action, Lane, Receipt};
+use super::seized::{Seized, Stored, replacement};
 use super::turn::{Turn, Watcher};
 use super::{Item, Service, Shared, Skipper};
 
@@ -55,6 +56,8 @@ struct Row {
     wake_at: Option<Time>,
     whole_bytes: usize,
     patch_bytes: usize,
+    /// It has an entry in the feed, and has not been read for a standby since.
+    is_in_feed: bool,
 }
 
 /// A family's turn.
@@ -147,18 +150,43 @@ impl<'a, S: Service> Held<'a, S> {
 
     /// Removes a machine of a deleted namespace, or has it begin to remove itself.
     pub(super) async fn erase(&mut self, key: Key) -> Result<()> {
-        let wind_up =
-            |turn: &mut Turn<S>| Ok(turn.family.found().is_some_and(|machine| machine.wind_up(&turn.cx)));
+        // One that rests has a twin that goes on, or a namespace that does, so it must tell nobody.
+        let wind_up = |turn: &mut Turn<S>| {
+            Ok(!turn.rests && turn.family.found().is_some_and(|machine| machine.wind_up(&turn.cx)))
+        };
         if self.step(Alias::Key(key), wind_up).await? {
             return Ok(());
         }
-        let Some((machine, Row { version, .. })) = self.load(&Alias::Key(key)).await? else { return Ok(()) };
+        let Some(record) = self.shared().store.load(&self.entry.address, &Alias::Key(key)).await? else {
+            return Ok(());
+        };
         *self.loaded = None;
         self.shared().world.skipper().into_iter().for_each(|skipper| skipper.forget(key));
-        let edits = vec![Edit { key, version, fate: Fate::Goes(machine.aliases()), ..Edit::default() }];
+        let (version, outline) = (record.version, Outline::of(self.entry.address.kind, &record.state)?);
+        let edits = vec![Edit {
+            key,
+            version,
+            ..replacement(Some(Stored { record, outline, is_current: true }), None)
+        }];
         let lane = &self.entry.value.lane;
         let write = Write { lane: lane.id, address: self.entry.address.clone(), edits };
         self.shared().committer.submit(lane, Some(write), Vec::new()).wait().await
+    }
+
+    /// With `forgets`, the store may be changed behind the cache's back.
+    pub(super) async fn seize(mut self, forgets: bool) -> Result<Seized> {
+        _ = self.settle().await;
+        if self.entry.value.lane.has_failed.load(SeqCst) || forgets {
+            self.forget().await;
+            self.entry.value.lane.has_failed.store(false, SeqCst);
+        }
+        self.loaded.iter_mut().for_each(|loaded| loaded.current.is_in_feed = false);
+        self.entry.is_spent.fetch_or(self.loaded.is_none(), SeqCst);
+        let shared = self.shared().clone();
+        shared.cluster.require(self.entry.slot)?;
+        let (address, lane) = (self.entry.address.clone(), self.entry.value.lane.clone());
+        let turn: Box<dyn Send> = Box::new((self.loaded, self.entry));
+        Ok(Seized { shared, address, lane, _turn: turn.into() })
     }
 
     fn shared(&self) -> &'a Arc<Shared> {
@@ -198,6 +226,7 @@ impl<'a, S: Service> Held<'a, S> {
             wake_at: record.wake_at,
             whole_bytes,
             patch_bytes,
+            is_in_feed: false,
         };
         Ok(Some((machine, row)))
     }
@@ -251,17 +280,13 @@ impl<'a, S: Service> Held<'a, S> {
             address.namespace,
         );
         let pin = &|| entry.clone() as _;
+        let (rests, is_fed) = (shared.rests(&cx.namespace), cx.namespace.replicated().is_some());
+        let (actions, is_wake, is_import) = Default::default();
         let mut turn =
-            Turn { cx, address, family, live, watchers, actions: Vec::new(), pin, skipper, is_wake: false };
-        let mut result = input(&mut turn);
-        if turn.family.next.is_some()
-            && address.namespace != NamespaceKey::ROOT
-            && !turn.cx.namespace.is_in_service()
-        {
-            result = Err(Error::NamespaceNotFound(turn.cx.namespace.name().to_owned()));
-        }
-        let mut saving = Saving { shared, address, now, edits: Vec::new(), actions: Vec::new() };
-        if result.is_ok() {
+            Turn { cx, address, family, live, watchers, actions, pin, skipper, is_wake, rests, is_import };
+        let result = input(&mut turn).and_then(|()| turn.vet());
+        let mut saving = Saving { shared, address, now, is_fed, edits: Vec::new(), actions: Vec::new() };
+        if result.is_ok() && !rests {
             S::Machine::conclude(turn.family, &turn.cx);
             let next_key = turn.family.next.as_mut().map(|next| {
                 let key = shared.keys.take();
@@ -281,7 +306,11 @@ impl<'a, S: Service> Held<'a, S> {
             let Turn { family, actions, is_wake, .. } = turn;
             let woken = is_wake.then_some(family.found);
             if let Some(machine) = &mut family.past {
-                *has_written_past |= saving.save(machine, &mut past, woken == Some(Found::Past), false);
+                let is_new = past.version == 0;
+                if is_new {
+                    past.key = shared.keys.take();
+                }
+                *has_written_past |= saving.save(machine, &mut past, woken == Some(Found::Past), is_new);
             }
             if let Some(machine) = &mut family.current {
                 saving.save(machine, current, woken == Some(Found::Current), next_key.is_some());
@@ -295,7 +324,7 @@ impl<'a, S: Service> Held<'a, S> {
             *has_written_past |= family.current.take_if(|machine| machine.is_deleted()).is_some();
             saving.actions.extend(actions);
         } else {
-            drop(turn);
+            saving.actions = if result.is_ok() { turn.actions } else { Vec::new() };
             family.next = None;
             family.members().for_each(Machine::undo);
         }
@@ -318,6 +347,8 @@ struct Saving<'a> {
     shared: &'a Arc<Shared>,
     address: &'a Address,
     now: Time,
+    /// The namespace has a standby.
+    is_fed: bool,
     edits: Vec<Edit>,
     actions: Vec<Action>,
 }
@@ -364,7 +395,15 @@ impl Saving<'_> {
             }
             self.tell_queues(key, change);
         }
+        let is_news = self.is_fed && !row.is_in_feed && (change.is_some() || fate != Fate::Stays);
+        row.is_in_feed |= is_news;
+        let unsent = is_news.then(|| {
+            let (kind, name, id) =
+                (self.address.kind.0.into(), self.address.name.clone(), machine.id().to_owned());
+            Box::new(Unsent { at: self.now, key: key.0, version: row.version, kind, name, id })
+        });
         self.edits.push(Edit {
+            unsent,
             key,
             version: row.version,
             was_small,

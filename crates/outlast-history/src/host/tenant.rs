@@ -18,32 +18,41 @@ impl Tenant for Shared {
         let mut known = self.registrations.lock().await;
         let mut stored = self.store.residents(NamespaceKey::ROOT, i32::MAX as usize).await?;
         stored.retain(|it| it.address.kind == Registration::KIND);
-        let mut changed = Vec::new();
-        for Resident { address, key, .. } in
-            stored.iter().filter(|it| known.get(&it.key) != Some(&it.version))
-        {
-            let record = self.store.load(address, &Alias::Key(*key)).await?;
-            changed.extend(record.map(|record| Registration::restore(&record.state)).transpose()?);
+        let (mut changed, mut versions) = (Vec::new(), BTreeMap::new());
+        for Resident { address, key, version } in stored {
+            if let Some(same) = known.get(&key).filter(|(known, _)| *known == version) {
+                versions.insert(key, *same);
+            } else if let Some(record) = self.store.load(&address, &Alias::Key(key)).await? {
+                let registration = Registration::restore(&record.state)?;
+                versions.insert(key, (record.version, registration.namespace().key()));
+                changed.push(registration);
+            }
         }
-        let versions = BTreeMap::from_iter(stored.iter().map(|it| (it.key, it.version)));
         if versions == *known {
             return Ok(());
         }
         self.fences.raise();
         let mut directory = Arc::unwrap_or_clone(self.directory());
-        for Key(gone) in known.keys().filter(|key| !versions.contains_key(key)) {
-            self.matching.configure(NamespaceKey(*gone), &[]);
-            self.matching.route(NamespaceKey(*gone), None);
-            directory.remove(NamespaceKey(*gone));
+        let rested = self.resting(&directory);
+        // A file may give a deleted registration's key to the next.
+        let is_gone = |key: &Key, namespace| versions.get(key).is_none_or(|(_, now)| *now != namespace);
+        for (_, &(_, gone)) in known.iter().filter(|(key, (_, namespace))| is_gone(key, *namespace)) {
+            self.matching.configure(gone, &[]);
+            self.matching.route(gone, None);
+            directory.remove(gone);
         }
         for namespace in changed.iter().map(Registration::namespace) {
             self.matching.configure(namespace.key(), &namespace.policies);
             directory.insert(namespace.clone());
         }
+        let resting = self.resting(&directory);
         (*self.directory.write(), *known) = (directory.into(), versions);
         self.directory_changed.notify_waiters();
         // Afterwards, or runs would refuse the first pollers that they are offered.
         changed.iter().map(Registration::namespace).for_each(|it| self.matching.route(it.key(), it.crews()));
+        if rested.iter().any(|namespace| !resting.contains(namespace)) {
+            self.distrust();
+        }
         Ok(())
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use outlast_core::{Address, Error, Key, Result, Time};
-use outlast_store::Alarm;
+use outlast_store::{Alarm, Watched};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -130,8 +130,8 @@ async fn page_in(shared: &Shared, now: Time) -> Result<()> {
         page.horizon = now + LOOK_AHEAD;
         page.alarms_per_read + page.waking.len()
     };
-    let slots = shared.cluster.held();
-    let alarms = shared.store.alarms(&slots, now + LOOK_AHEAD, limit).await?;
+    let watched = Watched { slots: shared.cluster.held(), resting: shared.resting(&shared.directory()) };
+    let alarms = shared.store.alarms(watched, now + LOOK_AHEAD, limit).await?;
     let mut page = shared.timers.page.lock();
     if let Some(last) = alarms.get(limit - 1) {
         page.horizon = page.horizon.min(last.at);
@@ -151,6 +151,7 @@ async fn wake(shared: Arc<Shared>, key: Key, address: Address) {
     let timers = &shared.timers;
     let result = match async { shared.kinds.get(address.kind)?.ring(address.clone(), key).await }.await {
         Err(Error::Elsewhere(slot)) if !shared.cluster.holds(slot) => Ok(()),
+        Err(Error::Resting(_)) => Ok(()),
         result => result,
     };
     if result.is_err() && shared.committer.is_failing() {

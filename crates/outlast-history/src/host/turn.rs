@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use outlast_core::{Address, Context, Error, Family, Result, Slot};
+use outlast_core::{Address, Context, Error, Family, Machine, NamespaceKey, Result, Slot};
 use outlast_matching::Until;
 use outlast_proto::api::ResourceExhaustedCause;
 use tokio::sync::oneshot;
@@ -21,6 +21,10 @@ pub struct Turn<'a, S: Service> {
     pub(super) pin: &'a dyn Fn() -> Arc<dyn Any + Send + Sync>,
     pub(super) skipper: Option<&'a Arc<Skipper>>,
     pub(super) is_wake: bool,
+    /// Its namespace is not active here, so the step can only read.
+    pub(super) rests: bool,
+    /// Set by an import, the one kind of step that may change a dormant machine.
+    pub(crate) is_import: bool,
 }
 
 /// Returns whether it still has to wait. Given no family, it only sees whether its caller is still there.
@@ -33,6 +37,34 @@ impl<S: Service> Turn<'_, S> {
         self.actions.push(Box::new(action));
     }
 
+    pub fn require_active(&self) -> Result<()> {
+        if self.rests { Err(Error::Resting(self.address.namespace)) } else { Ok(()) }
+    }
+
+    /// Refuses what the step has done, if it was not free to.
+    pub(super) fn vet(&mut self) -> Result<()> {
+        let Family { current, past, next, .. } = &mut *self.family;
+        if next.is_some()
+            && self.address.namespace != NamespaceKey::ROOT
+            && !self.cx.namespace.is_in_service()
+        {
+            return Err(Error::NamespaceNotFound(self.cx.namespace.name().to_owned()));
+        }
+        let displaces_dormant = next.is_some() && current.as_ref().is_some_and(Machine::is_dormant);
+        let mut known = current.iter_mut().chain(past);
+        if self.rests && (next.is_some() || known.any(|it| it.is_deleted() || it.is_changed())) {
+            return Err(Error::Resting(self.address.namespace));
+        }
+        let is_disturbed = |it: &mut S::Machine| it.is_dormant() && !it.is_deleted() && it.is_changed();
+        if !self.is_import && (displaces_dormant || known.any(is_disturbed)) {
+            let name = &self.address.name;
+            return Err(Error::Precondition(format!(
+                "{name:?} has been imported, and waits for the cut-over"
+            )));
+        }
+        Ok(())
+    }
+
     /// Keeps the family, and so its `live` state, in memory.
     pub fn pin(&self) -> Arc<dyn Any + Send + Sync> {
         (self.pin)()
@@ -43,6 +75,7 @@ impl<S: Service> Turn<'_, S> {
         &mut self,
         mut look: impl FnMut(&mut Family<S::Machine>) -> Option<T> + Send + 'static,
     ) -> Result<Watch<T>> {
+        self.require_active()?;
         if self.watchers.len() >= self.cx.limits.waiters {
             self.watchers.retain_mut(|watcher| watcher(None));
         }
@@ -62,7 +95,13 @@ impl<S: Service> Turn<'_, S> {
             }
             sender.is_some()
         }));
-        Ok(Watch { found, slot: self.address.slot(), _pin: self.pin(), _half })
+        Ok(Watch {
+            found,
+            slot: self.address.slot(),
+            namespace: self.address.namespace,
+            _pin: self.pin(),
+            _half,
+        })
     }
 
     pub(super) fn ask_watchers(&mut self) {
@@ -73,6 +112,7 @@ impl<S: Service> Turn<'_, S> {
 pub struct Watch<T> {
     found: oneshot::Receiver<T>,
     slot: Slot,
+    namespace: NamespaceKey,
     _pin: Arc<dyn Any + Send + Sync>,
     /// See [`Skipper::begin_watch`].
     _half: Option<Arc<()>>,
@@ -83,6 +123,7 @@ impl<T> Watch<T> {
     pub async fn wait(self, shared: &Shared, until: &Until) -> Result<Option<T>> {
         until.run(self.found).await.transpose().or_else(|_| {
             shared.cluster.require(self.slot)?;
+            shared.require_active(self.namespace)?;
             Err(Error::Unavailable("the state had to be reloaded".into()))
         })
     }

@@ -99,7 +99,7 @@ async fn check_run(
         Result::<_>::Ok(store.load(address, &alias).await?.is_some_and(|found| found.key == key))
     };
     if !is_found_by(Alias::Current).await?
-        && (run.is_open() || !is_found_by(Alias::Id(run.run_id().to_owned())).await?)
+        && ((run.is_open() && !run.is_dormant()) || !is_found_by(Alias::Id(run.run_id().to_owned())).await?)
     {
         faults.push("its workflow id does not lead to it".to_owned());
     }

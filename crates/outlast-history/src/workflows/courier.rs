@@ -93,6 +93,8 @@ impl Request for Post {
         let Some(namespace) = letter.namespace(&workflows.shared().directory()) else {
             return Ok(Refusal::NoNamespace.into());
         };
+        // What a standby answers may be out of date.
+        workflows.shared().require_active(namespace)?;
         if let Some(ending) = letter.ending() {
             let schedules = workflows.schedules.get().and_then(Weak::upgrade);
             let schedules = schedules.ok_or_else(|| Error::Unavailable("schedules are not served".into()))?;

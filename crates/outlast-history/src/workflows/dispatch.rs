@@ -345,7 +345,7 @@ impl Owner<Delivery> for Workflows {
             let Err(error) = started else {
                 return self.shared().lag.note_start(ticket.task.queue.namespace, age, began_at);
             };
-            if !matches!(error, Error::Elsewhere(_)) {
+            if !matches!(error, Error::Elsewhere(_) | Error::Resting(_)) {
                 tracing::error!(id = ?ticket.owner_name, %error, "cannot start a task");
             }
             tokio::time::sleep(pause_after(&error)).await;

@@ -22,9 +22,10 @@ pub use dispatch::Delivery;
 pub(crate) use dispatch::{Employer, require_crew};
 use futures_util::FutureExt;
 use outlast_core::run::{Run, Started};
-use outlast_core::{Address, Alias, Context, Family, Key, NamespaceKey, Result, validate};
+use outlast_core::{Address, Alias, Context, Family, Key, NamespaceKey, Result, require, validate};
 use outlast_proto::Spliced;
 use outlast_proto::api::*;
+use outlast_proto::import::{ImportRunRequest, ImportRunResponse};
 pub use read::{HistoryReader, place};
 use tokio::sync::Semaphore;
 
@@ -136,6 +137,20 @@ impl Workflows {
     ) -> impl Future<Output = Result<T>> + Send {
         let alias = Alias::run(&execution.run_id);
         self.on_family(namespace, &execution.workflow_id, alias, |turn| input(turn.family.run()?, &turn.cx))
+    }
+
+    pub async fn import(
+        self: &Arc<Self>,
+        namespace: NamespaceKey,
+        request: ImportRunRequest,
+    ) -> Result<ImportRunResponse> {
+        let WorkflowExecution { workflow_id, run_id } = request.execution.clone();
+        require!(!run_id.is_empty(), "run_id is not set");
+        let step = self.on_family(namespace, &workflow_id, Alias::Id(run_id), |turn| {
+            turn.is_import = true;
+            turn.family.import(&turn.cx, request)
+        });
+        step.await
     }
 
     pub async fn start(

@@ -197,7 +197,8 @@ impl Workflows {
     pub async fn unseal(&self, token: &str) -> Result<OperationRef> {
         // Out of touch, it might not know the key yet.
         self.shared().cluster.await_touch().await?;
-        self.shared().directory().endpoints().unseal(token)
+        let directory = self.shared().directory();
+        directory.endpoints().unseal(token, &directory)
     }
 
     pub async fn complete_operation(
@@ -300,6 +301,8 @@ impl Request for CompleteOperation {
 
     async fn serve(&self, workflows: &Arc<Workflows>) -> Result<bool> {
         let OperationRef { namespace, workflow_id, scheduled_event_id: id, .. } = self.operation.clone();
+        // A standby may not know of the operation yet.
+        workflows.shared().require_active(NamespaceKey(namespace))?;
         let complete = |turn: &mut Turn<Workflows>| {
             let caller = turn.family.found();
             caller.is_some_and(|run| run.complete_operation(&turn.cx, &self.operation, self.outcome.clone()))

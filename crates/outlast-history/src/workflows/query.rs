@@ -97,6 +97,7 @@ impl Workflows {
                 response = &mut asking => return response,
                 () = tokio::time::sleep_until(look_at) => {}
             }
+            self.shared().require_active(namespace)?;
             if !self.was_polled_within(&queue, WORKER_SILENCE).await? {
                 return Err(no_worker());
             } else if look_at == until {
@@ -110,6 +111,7 @@ impl Workflows {
         loop {
             let (reply, held) = oneshot::channel();
             let routing = self.on_family(query.namespace, workflow_id, Alias::run(run_id), |turn| {
+                turn.require_active()?;
                 let run = turn.family.run()?;
                 let mut route = run.route_query(query.condition, query.give_up_at)?;
                 if let QueryRoute::Alone { sticky, normal } = &mut route {

@@ -11,7 +11,9 @@ use outlast_proto::api::*;
 use outlast_store::Sqlite;
 use tempfile::TempDir;
 
-const NAMESPACE: NamespaceKey = NamespaceKey(1);
+fn namespace(engine: &Engine) -> NamespaceKey {
+    engine.shared.directory().by_name("default").unwrap().key()
+}
 
 #[derive(Default)]
 struct Standstill(AtomicU64);
@@ -60,10 +62,12 @@ impl Fixture {
                 task_queue: Some("orders".to_owned().into()),
                 ..Default::default()
             };
-            let start =
-                engine.workflows.on_family(NAMESPACE, workflow_id, outlast_core::Alias::Current, |turn| {
-                    turn.family.start(&turn.cx, request)
-                });
+            let start = engine.workflows.on_family(
+                namespace(&engine),
+                workflow_id,
+                outlast_core::Alias::Current,
+                |turn| turn.family.start(&turn.cx, request),
+            );
             start.await.unwrap();
         }
         Self { engine, intruder: rusqlite::Connection::open(path).unwrap(), _folder: folder }
@@ -75,7 +79,7 @@ impl Fixture {
         input: impl FnOnce(&mut Run, &Context) -> Result<T> + Send,
     ) -> Result<T> {
         let execution = WorkflowExecution { workflow_id: id.into(), run_id: String::new() };
-        self.engine.workflows.on_run(NAMESPACE, &execution, input).await
+        self.engine.workflows.on_run(namespace(&self.engine), &execution, input).await
     }
 
     async fn events(&self, id: &str) -> Result<i64> {
@@ -93,7 +97,11 @@ async fn a_poll_comes_back_empty_if_the_history_of_its_task_has_just_been_delete
     // The panic puts the run's events out of memory.
     fixture.on::<()>("a", |_, _| panic!("halfway")).await.unwrap_err();
     fixture.intruder.execute("DELETE FROM history", []).unwrap();
-    let queue = QueueId { namespace: NAMESPACE, kind: TaskQueueType::Workflow, name: "orders".into() };
+    let queue = QueueId {
+        namespace: namespace(&fixture.engine),
+        kind: TaskQueueType::Workflow,
+        name: "orders".into(),
+    };
     let at = tokio::time::Instant::now() + std::time::Duration::from_secs(60);
     let (identity, worker_key, version, is_sticky, rate, now, hurry) = Default::default();
     let poll =

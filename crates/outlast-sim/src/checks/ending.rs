@@ -16,9 +16,9 @@ use crate::world::database::Connection;
 use crate::world::tables::{Machine, TABLES};
 
 /// `outlast check`: each run is rebuilt from its history, and compared with all that is stored.
-pub fn audit() {
+pub fn audit(site: usize) {
     let report = |fault| journal::violate(format!("the audit finds that {fault}"));
-    let audit = outlast_history::check(&Connection::direct(), report).now_or_never();
+    let audit = outlast_history::check(&Connection::direct(site), report).now_or_never();
     ensure!(matches!(audit, Some(Ok(_))), "the audit fails: {audit:?}");
 }
 
@@ -33,7 +33,7 @@ pub fn unfinished() -> Option<String> {
 
 fn left_to_do(Machine { address, record, .. }: &Machine) -> Option<String> {
     let (state, valid) = (&record.state, "states are valid");
-    let is_orphan = TABLES.with_borrow(|tables| !tables.machines.contains_key(&address.namespace.into()));
+    let is_orphan = TABLES.with_borrow(|tables| tables.namespaces().all(|it| it.key() != address.namespace));
     let once_closed = match RETENTION.get() == SHORT_RETENTION {
         true => Some("has not expired"),
         false => is_orphan.then_some("has outlived its namespace"),

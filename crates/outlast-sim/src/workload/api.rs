@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use outlast_proto::own;
+use outlast_proto::path;
 use prost::{Message, Name};
 use tonic::{Code, Status};
 
@@ -32,25 +32,24 @@ macro_rules! request {
     };
 }
 
-pub(super) use {message, request};
-
-fn path<Request: Name>() -> String {
-    let (package, method) = (Request::PACKAGE, Request::NAME.trim_end_matches("Request"));
-    match package {
-        own::PACKAGE => own::path::<Request>(),
-        "temporal.api.operatorservice.v1" => format!("/{package}.OperatorService/{method}"),
-        _ => format!("/{package}.WorkflowService/{method}"),
-    }
-}
+pub(crate) use {message, request};
 
 /// Gives nothing if it is worth another attempt.
 pub async fn attempt<Request: Name, Response: Message + Default>(
     request: &Request,
     timeout: Duration,
 ) -> Option<Answer<Response>> {
+    attempt_at(None, request, timeout).await
+}
+
+pub async fn attempt_at<Request: Name, Response: Message + Default>(
+    site: Option<usize>,
+    request: &Request,
+    timeout: Duration,
+) -> Option<Answer<Response>> {
     let (asked_at, body, number) = (TICK.get(), Bytes::from(request.encode_to_vec()), dice::tag("call"));
     note!("{number} is {} {}{}", Request::NAME, checksum(&body), words(&body));
-    let call = tokio::time::timeout(timeout, nodes::call(path::<Request>(), timeout, body));
+    let call = tokio::time::timeout(timeout, nodes::call(site, path::<Request>(), timeout, body));
     let result = call.await.unwrap_or_else(|_| Err(Status::deadline_exceeded("the caller gave up")));
     match &result {
         Ok(body) => note!("{number} succeeds {}", checksum(body)),

@@ -1,6 +1,6 @@
 //! Those who use the server: an operator, clients and workers. They know only its public API.
 
-mod api;
+pub mod api;
 pub mod clients;
 pub mod operations;
 pub mod operator;
@@ -16,8 +16,8 @@ use outlast_proto::api::*;
 
 use crate::dice::{self, pick, uses};
 
-const NAMESPACE: &str = "default";
-const QUEUE: &str = "main";
+pub const NAMESPACE: &str = "default";
+pub const QUEUE: &str = "main";
 const FAIRNESS_KEYS: [&str; 2] = ["acme", "zenith"];
 
 /// Few, so that requests meet.
@@ -25,11 +25,11 @@ fn workflow_id() -> String {
     format!("order-{}", fastrand::u8(..if dice::is_on("more workflow ids") { 4 } else { 2 }))
 }
 
-fn queue(name: &str) -> Option<TaskQueue> {
+pub fn queue(name: &str) -> Option<TaskQueue> {
     Some(name.to_owned().into())
 }
 
-fn span(range_ms: Range<u64>) -> Option<Duration> {
+pub fn span(range_ms: Range<u64>) -> Option<Duration> {
     wire_span(dice::millis(range_ms))
 }
 
@@ -46,7 +46,7 @@ fn priority() -> Option<Priority> {
     })
 }
 
-fn retry_policy(maximum_attempts: i32) -> Option<RetryPolicy> {
+pub fn retry_policy(maximum_attempts: i32) -> Option<RetryPolicy> {
     let (initial_interval, maximum_interval) = (span(1..800), span(800..2000));
     Some(RetryPolicy { initial_interval, maximum_interval, maximum_attempts, ..Default::default() })
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use outlast_core::{Address, Alias, Events, Key, NamespaceKey, QueueId, Slots, Ticket, Time};
+use outlast_core::{Address, Alias, Events, Key, NamespaceKey, QueueId, Ticket, Time};
 use outlast_store::*;
 use tokio::sync::oneshot;
 
@@ -27,16 +27,35 @@ const LEASE: Faults = ["lease call stalls", "lease call fails", "lease call land
 const READ: Faults = ["read stalls", "read fails", "read fails"];
 const RESERVED_KEYS: i64 = 10_000;
 
+/// With its version.
+type Roster = (i64, Vec<u8>);
+
 thread_local! {
     /// When each ends, in true time.
     static LEASES: RefCell<BTreeMap<NodeId, Duration>> = RefCell::default();
-    static ROSTER: RefCell<(i64, Vec<u8>)> = RefCell::default();
+    static ROSTER: RefCell<Roster> = RefCell::default();
     /// For a scripted case: the next request with this kind of stall has a long one.
     pub static NEXT_STALL: Cell<&'static str> = const { Cell::new("") };
+    /// The second site's tables, leases and roster.
+    static ELSEWHERE: RefCell<(Tables, BTreeMap<NodeId, Duration>, Roster)> = RefCell::default();
     static NEXT_KEY: Cell<i64> = const { Cell::new(1) };
 }
 
+/// Does `work` with that site's database in the place of the first's.
+pub fn at<T>(site: usize, work: impl FnOnce() -> T) -> T {
+    let swap = || {
+        let (tables, leases, roster) = ELSEWHERE.take();
+        ELSEWHERE.set((TABLES.replace(tables), LEASES.replace(leases), ROSTER.replace(roster)));
+    };
+    if site == 0 {
+        return work();
+    }
+    swap();
+    (work(), swap()).0
+}
+
 pub struct Connection {
+    site: usize,
     /// Left out, it answers at once and never fails.
     from: Option<Host>,
     is_shared: bool,
@@ -44,19 +63,19 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn direct() -> Self {
-        Self { from: None, is_shared: false, lease: 0.into() }
+    pub fn direct(site: usize) -> Self {
+        Self { site, from: None, is_shared: false, lease: 0.into() }
     }
 
-    pub fn to_database(from: Host) -> Self {
-        Self { from: Some(from), is_shared: true, lease: 0.into() }
+    pub fn to_database(site: usize, from: Host) -> Self {
+        Self { site, from: Some(from), is_shared: true, lease: 0.into() }
     }
 
     /// Once a file is opened, no write of the process that had it before can land.
-    pub fn to_file(from: Host) -> Self {
+    pub fn to_file(site: usize, from: Host) -> Self {
         let lock = fastrand::i64(1..);
-        LEASES.set([(lock, Duration::MAX)].into());
-        Self { from: Some(from), is_shared: false, lease: lock.into() }
+        at(site, || LEASES.set([(lock, Duration::MAX)].into()));
+        Self { site, from: Some(from), is_shared: false, lease: lock.into() }
     }
 
     /// A request that has been sent goes ahead, whatever becomes of its sender.
@@ -65,6 +84,8 @@ impl Connection {
         faults: Faults,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T> {
+        let site = self.site;
+        let work = move || at(site, work);
         let Some(host) = self.from else { return Ok(work()) };
         let ([stalls, fails, is_unacknowledged], (reply, answer)) = (faults, oneshot::channel());
         let stall = move || async move {
@@ -126,9 +147,8 @@ impl Store for Connection {
         self.read(move |tables| tables.events(key, ids, bytes_max)).await
     }
 
-    async fn alarms(&self, slots: &Slots, before: Time, limit: usize) -> Result<Vec<Alarm>> {
-        let slots = slots.clone();
-        self.read(move |tables| tables.alarms(&slots, before, limit)).await
+    async fn alarms(&self, watched: Watched, before: Time, limit: usize) -> Result<Vec<Alarm>> {
+        self.read(move |tables| tables.alarms(&watched, before, limit)).await
     }
 
     async fn backlog(&self, queue: &QueueId, heads: Heads) -> Result<Vec<Ticket>> {
@@ -156,6 +176,21 @@ impl Store for Connection {
             tables.residents().filter(|it| it.address.namespace == namespace).take(limit).collect()
         })
         .await
+    }
+
+    async fn unsent(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<Unsent>> {
+        self.read(move |tables| {
+            let own = tables.unsent.iter().filter(|(id, _)| id.0 == namespace);
+            own.take(limit).map(|(_, entry)| entry.clone()).collect()
+        })
+        .await
+    }
+
+    async fn forget_unsent(&self, namespace: NamespaceKey, entries: Vec<Unsent>) -> Result<()> {
+        let forget = move |tables: &mut Tables| {
+            entries.iter().for_each(|it| _ = tables.unsent.remove(&(namespace, it.at, it.key, it.version)));
+        };
+        self.ask(COMMIT, move || TABLES.with_borrow_mut(forget)).await
     }
 
     async fn reclaim(&self) -> Result<bool> {

@@ -1,6 +1,6 @@
 //! Messages take time, and may be lost, late, repeated or cut off.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use futures_util::future::LocalBoxFuture;
@@ -21,6 +21,8 @@ pub enum Host {
 thread_local! {
     /// Nothing passes from the first of a pair to the second.
     pub static CUTS: RefCell<Vec<(Host, Host)>> = RefCell::default();
+    /// For each site, whether the other cannot call it.
+    pub static SEVERED: Cell<[bool; 2]> = const { Cell::new([false; 2]) };
 }
 
 /// Returns whether a message arrives. At a cut it is sent again for a while, as TCP would.

@@ -8,12 +8,13 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use http::HeaderMap;
+use http::{HeaderMap, HeaderName};
 use outlast_cluster::{Cluster, Link, LinkError, Membership};
 use outlast_core::Role::{self, Frontend as Front, History, Matching, Worker};
-use outlast_core::{Result, Time};
+use outlast_core::{Error, Result, Time};
 use outlast_frontend::Frontend;
 use outlast_history::{Engine, Options, World};
+use outlast_system::replication::{self, Site};
 use outlast_system::{Roots, System};
 use tokio_util::task::TaskTracker;
 use tonic::Status;
@@ -25,6 +26,7 @@ use super::network::{self, Host};
 use crate::dice::{self, pick, uses};
 use crate::journal::{self, note};
 
+pub const SITES: [&str; 2] = ["east", "west"];
 const ALL: &[Role] = &Role::ALL;
 const ON_A_FILE: &str = "one node on a file";
 const SHAPES: &[(&str, &[&[Role]])] = &[
@@ -38,6 +40,7 @@ const SHAPES: &[(&str, &[&[Role]])] = &[
 
 #[derive(Clone, Default)]
 struct Node {
+    site: usize,
     roles: &'static [Role],
     process: Process,
     frontend: Option<Arc<Frontend>>,
@@ -99,6 +102,34 @@ impl Link for Machine {
     }
 }
 
+/// A site's address is its number.
+#[async_trait]
+impl replication::Link for Machine {
+    async fn call(
+        &self,
+        address: &str,
+        path: &str,
+        headers: Vec<(&'static str, String)>,
+        body: Bytes,
+    ) -> Result<Bytes> {
+        let (site, broken) = (address.parse().expect("addresses are numbers"), || {
+            Error::Unavailable("the link is broken".into())
+        });
+        if network::SEVERED.get()[site] {
+            return network::notice_loss().map(|()| Err(broken())).await;
+        }
+        let headers = headers
+            .into_iter()
+            .map(|(name, value)| (HeaderName::from_static(name), value.parse().expect("it is ASCII")));
+        match send(self.0, Some(site), path.to_owned(), headers.collect(), body).await {
+            Ok(answer) if !network::SEVERED.get()[site] => {
+                answer.map_err(|status| outlast_frontend::to_error(&status))
+            }
+            _ => Err(broken()),
+        }
+    }
+}
+
 fn node(index: usize) -> Node {
     DEPLOYMENT.with_borrow(|deployment| deployment.nodes[index].clone())
 }
@@ -139,13 +170,15 @@ fn options() -> Options {
     options
 }
 
-/// Returns when the nodes have found each other.
-pub async fn set_up() {
+/// Returns when the nodes of each site have found each other.
+pub async fn set_up(sites: usize) {
     let (shape, roles) = *pick(SHAPES);
     journal::pass("Shapes", shape, true);
     let term = (shape != ON_A_FILE).then(|| Duration::from_secs(pick([2, 5])));
     note!("sets up {shape}: {roles:?}, with leases of {term:?}");
-    let nodes = roles.iter().map(|roles| Node { roles, ..Node::default() }).collect();
+    let nodes = (0..sites)
+        .flat_map(|site| roles.iter().map(move |roles| Node { site, roles, ..Node::default() }))
+        .collect();
     DEPLOYMENT.set(Deployment { nodes, options: options(), term });
     for index in 0..count() {
         if uses("clocks are skewed", 0.6) {
@@ -153,24 +186,28 @@ pub async fn set_up() {
         }
         start(index);
     }
-    let knows_all = |it: Arc<Frontend>| it.is_ready() && it.engine().shared.cluster.nodes().len() == count();
+    let knows_all =
+        |it: Arc<Frontend>| it.is_ready() && it.engine().shared.cluster.nodes().len() == roles.len();
     while !(0..count()).all(|index| node(index).frontend.is_some_and(knows_all)) {
         dice::wait(100..101).await;
     }
 }
 
 pub fn start(index: usize) {
-    let (process, roles) = (Process::new(format!("node-{index}")), node(index).roles);
+    let (process, Node { site, roles, .. }) = (Process::new(format!("node-{index}")), node(index));
     let (options, term, _remains) = DEPLOYMENT.with_borrow_mut(|Deployment { nodes, options, term }| {
         (
             options.clone(),
             *term,
-            std::mem::replace(&mut nodes[index], Node { roles, process, ..Node::default() }),
+            std::mem::replace(&mut nodes[index], Node { site, roles, process, ..Node::default() }),
         )
     });
     let (host, machine) = (Host::Node(index), Arc::new(Machine(Host::Node(index), process)));
-    let store =
-        Arc::new(if term.is_some() { Connection::to_database(host) } else { Connection::to_file(host) });
+    let store = Arc::new(if term.is_some() {
+        Connection::to_database(site, host)
+    } else {
+        Connection::to_file(site, host)
+    });
     process.spawn(async move {
         let engine = loop {
             let cluster = term.map_or_else(Cluster::alone, |term| {
@@ -182,7 +219,8 @@ pub fn start(index: usize) {
                 Err(_) => dice::wait(100..500).await,
             }
         };
-        let system = System::start(&engine, Roots::open("").expect("no roots are valid"));
+        let site = Site { name: SITES[site].to_owned(), link: machine };
+        let system = System::start(&engine, Roots::open("").expect("no roots are valid"), site);
         let frontend = Frontend::new(engine, system);
         frontend.engine().shared.start();
         DEPLOYMENT.with_borrow_mut(|deployment| deployment.nodes[index].frontend = Some(frontend));
@@ -209,20 +247,36 @@ pub async fn stop(index: usize) {
     process.kill();
 }
 
-/// A call of the API, to any node that serves clients.
-pub async fn call(path: String, timeout: Duration, body: Bytes) -> Result<Bytes, Status> {
-    let to = DEPLOYMENT
-        .with_borrow(|it| pick((0..it.nodes.len()).filter(|to| it.nodes[*to].roles.contains(&Front))));
-    let answer = network::exchange(Host::Outside, Host::Node(to), move || {
+/// A call of the API, to any node that serves clients. With no `site`, that may be of either.
+pub async fn call(
+    site: Option<usize>,
+    path: String,
+    timeout: Duration,
+    body: Bytes,
+) -> Result<Bytes, Status> {
+    let mut headers = HeaderMap::new();
+    headers.insert("grpc-timeout", format!("{}m", timeout.as_millis()).parse().expect("it is ASCII"));
+    let answer = send(Host::Outside, site, path, headers, body).await;
+    answer.unwrap_or_else(|error| Err(Status::unavailable(format!("{error:?}"))))
+}
+
+async fn send(
+    from: Host,
+    site: Option<usize>,
+    path: String,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Result<Result<Bytes, Status>, LinkError> {
+    let serves = |node: Node| node.roles.contains(&Front) && site.is_none_or(|site| site == node.site);
+    let to = pick((0..count()).filter(|to| serves(node(*to))));
+    let answer = network::exchange(from, Host::Node(to), move || {
         let Node { process, frontend, clients, .. } = node(to);
         let frontend = frontend.filter(|_| !clients.is_closed() && !process.is_dead())?;
-        let (path, body, mut headers) = (path.clone(), body.clone(), HeaderMap::new());
-        headers.insert("grpc-timeout", format!("{}m", timeout.as_millis()).parse().expect("it is ASCII"));
+        let (path, headers, body) = (path.clone(), headers.clone(), body.clone());
         let answer = async move { frontend.call(&path, &headers, body).await };
         Some((process, clients.track_future(answer).boxed_local()))
     });
-    let answer = answer.await.expect("the network always answers");
-    answer.unwrap_or_else(|error| Err(Status::unavailable(format!("node-{to}: {error:?}"))))
+    answer.await.expect("the network always answers")
 }
 
 pub fn clear() {

@@ -4,18 +4,22 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
+use outlast_core::namespace::{Namespace, Registration};
 use outlast_core::queue::{Line, scopes};
 use outlast_core::search::Listing;
-use outlast_core::{Address, Alias, Change, Events, Key, QueueId, Slots, State, Task, Ticket, Time};
+use outlast_core::{
+    Address, Alias, Change, Events, Key, Kind, Machine as _, NamespaceKey, QueueId, State, Task, Ticket, Time,
+};
 use outlast_store::*;
 
 use crate::checks::commits;
 use crate::journal::{self, ensure};
+use crate::sites::checks as sites;
 
 pub struct Machine {
     pub address: Address,
     pub record: Record,
-    history: Vec<Events>,
+    pub history: Vec<Events>,
     listing: Option<Listing>,
 }
 
@@ -25,6 +29,9 @@ pub struct Tables {
     aliases: BTreeMap<Address, Vec<(Alias, Key)>>,
     pub backlog: BTreeMap<Place, Ticket>,
     pub seats: BTreeMap<(QueueId, String), u64>,
+    pub unsent: BTreeMap<(NamespaceKey, Time, i64, i64), Unsent>,
+    /// It is one of two, which have checks of their own.
+    pub site: Option<usize>,
 }
 
 type Place = (QueueId, i32, Line, Time, Key, i64);
@@ -39,15 +46,20 @@ thread_local! {
 
 impl Tables {
     /// A real store refuses a write that does not fit. Here that is a violation: no owner sends one.
-    pub fn write(&mut self, Write { address, edits, .. }: &Write) {
-        edits.iter().for_each(|edit| self.edit(address, edit));
-        commits::check_family(address);
+    pub fn write(&mut self, write: &Write) {
+        write.edits.iter().for_each(|edit| self.edit(&write.address, edit));
+        match self.site {
+            Some(site) => sites::check_write(site, self, write),
+            None => commits::check_family(&write.address),
+        }
     }
 
     fn edit(&mut self, address: &Address, edit: &Edit) {
         let (key, name) = (edit.key, &address.name);
         let aliases = self.aliases.entry(address.clone()).or_default();
-        if edit.version == 0 {
+        let entry = |it: &Unsent| ((address.namespace, it.at, it.key, it.version), it.clone());
+        self.unsent.extend(edit.unsent.as_deref().map(entry));
+        if edit.claims_name() {
             ensure!(aliases.iter().all(|it| it.0 != Alias::Current), "{name} has two current machines");
             aliases.push((Alias::Current, key));
         }
@@ -70,11 +82,13 @@ impl Tables {
             machine.history.extend(change.events.iter().cloned());
             machine.listing = change.listing.clone().or(machine.listing.take());
         }
-        commits::check_edit(address, edit, &record.state);
+        if self.site.is_none() {
+            commits::check_edit(address, edit, &record.state);
+        }
         match &edit.fate {
             Fate::Stays => {}
             Fate::Retires(own) => {
-                aliases.retain(|(alias, _)| *alias != Alias::Current && !own.contains(alias));
+                aliases.retain(|(alias, to)| (alias, *to) != (&Alias::Current, key) && !own.contains(alias));
                 aliases.extend(own.iter().map(|alias| (alias.clone(), key)));
             }
             Fate::Goes(own) => {
@@ -120,9 +134,9 @@ impl Tables {
         wanted.take_while(|it| (bytes <= bytes_max, bytes += it.bytes.len()).0).cloned().collect()
     }
 
-    pub fn alarms(&self, slots: &Slots, before: Time, limit: usize) -> Vec<Alarm> {
+    pub fn alarms(&self, watched: &Watched, before: Time, limit: usize) -> Vec<Alarm> {
         let alarm = |Machine { address, record, .. }: &Machine| {
-            let at = record.wake_at.filter(|at| *at < before && slots.contains(address.slot()))?;
+            let at = record.wake_at.filter(|at| *at < before && watched.contains(address))?;
             Some(Alarm { at, key: record.key, address: address.clone() })
         };
         let mut alarms: Vec<_> = self.machines.values().filter_map(alarm).collect();
@@ -138,6 +152,11 @@ impl Tables {
             key: record.key,
             version: record.version,
         })
+    }
+
+    pub fn namespaces(&self) -> impl Iterator<Item = Namespace> {
+        let own = self.machines.values().filter(|machine| machine.address.kind == Kind::NAMESPACE);
+        own.map(|it| Registration::restore(&it.record.state).expect("states are valid").namespace().clone())
     }
 
     pub fn queues(&self) -> Vec<QueueId> {

@@ -4,12 +4,13 @@ use outlast_sim::{Summary, simulate};
 
 #[test]
 fn the_first_seeds_pass_and_reach_nearly_every_path() {
-    let summary = Summary::of(0..64, 2, 1, || ());
+    let summary = Summary::of(0..80, 2, 1, || ());
     assert!(summary.violations.is_empty(), "{summary}");
     let reached = |kind| summary.paths.iter().filter(|(path, seeds)| path.0 == kind && **seeds > 0).count();
     for (kind, least) in [("Events", 42), ("Faults", 26), ("Calls", 17), ("Commands", 9), ("Shapes", 6)] {
         assert!(reached(kind) >= least, "too few {kind}:\n{summary}");
     }
+    assert!(reached("Replication") >= 6, "too few paths of replication:\n{summary}");
     assert!(reached("Standalone calls") >= 6, "too few calls of standalone activities:\n{summary}");
 }
 

@@ -56,9 +56,11 @@ pub enum Op {
     Enqueue,
     /// id, node, how many more
     Seat,
+    /// id, entry
+    Feed,
 }
 
-pub const OPS: usize = Op::Seat as usize + 1;
+pub const OPS: usize = Op::Feed as usize + 1;
 
 /// The rows of each [`Op`].
 #[derive(Default)]
@@ -106,10 +108,13 @@ impl<'a> Fold<'a> {
     }
 
     fn edit(&mut self, address: &'a Address, edit: &'a Edit) -> Option<()> {
-        let Edit { key, version, .. } = *edit;
+        let key = edit.key;
         self.machines.entry(key).or_insert_with(|| Merged::before(address, edit)).take(edit)?;
         edit.change.iter().for_each(|change| self.change(address, key, change));
-        if version == 0 {
+        if let Some(unsent) = &edit.unsent {
+            self.changes.push(Op::Feed, row![ids::unsent(address.namespace, unsent), unsent.encode_to_vec()]);
+        }
+        if edit.claims_name() {
             let id = ids::alias(address, b"");
             if let Some((_, rival)) = self.aliases.insert(id.clone(), (String::new(), key)) {
                 self.unclaimed.take(&(id, rival))?;

@@ -7,6 +7,7 @@ use std::ops::Range;
 use outlast_core::{Address, Key, Kind, NamespaceKey, QueueId, Task};
 use ring::digest::{SHA256, digest};
 
+use crate::Unsent;
 use crate::plan::{Position, Term};
 use crate::row::{Row, Value, row};
 
@@ -82,6 +83,10 @@ fn hash(bytes: &[u8]) -> Vec<u8> {
 pub fn alias(address: &Address, alias: &[u8]) -> Vec<u8> {
     let hash = if alias.is_empty() { Vec::new() } else { hash(alias) };
     pack(&row![address.namespace, address.kind, &*address.name, hash].0)
+}
+
+pub fn unsent(namespace: NamespaceKey, entry: &Unsent) -> Vec<u8> {
+    pack(&row![namespace, entry.at, entry.key, entry.version].0)
 }
 
 /// A queue's three columns, and more.

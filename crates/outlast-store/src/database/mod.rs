@@ -22,7 +22,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 pub use ids::ID_BYTES_MAX;
 use leases::Lease;
-use outlast_core::{Address, Alias, Events, Key, NamespaceKey, QueueId, Slots, Ticket, Time};
+use outlast_core::{Address, Alias, Events, Key, NamespaceKey, QueueId, Ticket, Time};
 use parking_lot::Mutex;
 use pool::{Pool, Request, failed};
 use searches::Searchers;
@@ -34,7 +34,7 @@ use crate::loads::{Found, Loads, Wanted};
 use crate::row::{Row, Value, row};
 use crate::{
     Alarm, BacklogSize, Cursor, FORMAT, Heads, KEYS_END, Leases, OpenError, Page, Record, Resident, Result,
-    Search, Store, Tally, Write, alias_text, search,
+    Search, Store, Tally, Unsent, Watched, Write, alias_text, search,
 };
 
 const KEYS_AT_ONCE: i64 = 1 << 14;
@@ -163,14 +163,20 @@ impl Store for Database {
         Ok(rows.into_iter().map(batch).collect())
     }
 
-    async fn alarms(&self, slots: &Slots, before: Time, limit: usize) -> Result<Vec<Alarm>> {
+    async fn alarms(
+        &self,
+        Watched { slots, resting }: Watched,
+        before: Time,
+        limit: usize,
+    ) -> Result<Vec<Alarm>> {
         if slots.iter().next().is_none() {
             return Ok(Vec::new());
         }
         let sql = format!(
-            "SELECT namespace, kind, name, machine, wake_at_us FROM {} AND wake_at_us < {} ORDER BY wake_at_us LIMIT {}",
+            "SELECT namespace, kind, name, machine, wake_at_us FROM {} AND wake_at_us < {}{} ORDER BY wake_at_us LIMIT {}",
             (self.readers.server.dialect.machines_in)(&Value::from(slots.bitmap()).to_string()),
             before.micros,
+            String::from_iter(resting.iter().map(|it| format!(" AND namespace <> {}", it.0))),
             at_most(limit)
         );
         let alarm = |row: &Row| Alarm { address: row.address(0), key: row.key(3), at: row.time(4) };
@@ -204,6 +210,22 @@ impl Store for Database {
         );
         let resident = |row: &Row| Resident { address: row.address(0), key: row.key(3), version: row.int(4) };
         Ok(self.readers.read(sql).await?.iter().map(resident).collect())
+    }
+
+    async fn unsent(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<Unsent>> {
+        let feed = ids::within(&ids::under(&[namespace.into()]));
+        let sql =
+            format!("SELECT entry FROM outlast_unsent WHERE {feed} ORDER BY id LIMIT {}", at_most(limit));
+        self.readers.read(sql).await?.iter().map(|row| Unsent::read(row.bytes(0))).collect()
+    }
+
+    async fn forget_unsent(&self, namespace: NamespaceKey, entries: Vec<Unsent>) -> Result<()> {
+        if entries.is_empty() {
+            return Ok(());
+        }
+        let ids = Vec::from_iter(entries.iter().map(|entry| Value::from(ids::unsent(namespace, entry))));
+        let sql = format!("DELETE FROM outlast_unsent WHERE id IN ({})", listed(&ids));
+        self.control.ask(Request::Write(sql)).await.map(drop)
     }
 
     /// Giving back space is the database's own job.

@@ -16,7 +16,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use outlast_core::{Address, Alias, Events, Key, NamespaceKey, QueueId, Slots, Ticket, Time};
+use outlast_core::{Address, Alias, Events, Key, NamespaceKey, QueueId, Ticket, Time};
 use parking_lot::Mutex;
 use rusqlite::{Connection, ErrorCode};
 use searchers::Searchers;
@@ -25,7 +25,7 @@ use tokio::sync::Semaphore;
 use crate::loads::{Loads, Wanted};
 use crate::{
     Alarm, BacklogSize, Cursor, Heads, KEYS_END, OpenError, Page, Record, Resident, Result, Search, Store,
-    StoreError, Tally, Write, search,
+    StoreError, Tally, Unsent, Watched, Write, search,
 };
 
 const READERS: usize = 4;
@@ -137,9 +137,8 @@ impl Store for Sqlite {
         self.readers.run(move |db| read::events(db, key, ids, bytes_max)).await
     }
 
-    async fn alarms(&self, slots: &Slots, before: Time, limit: usize) -> Result<Vec<Alarm>> {
-        let slots = slots.clone();
-        self.readers.run(move |db| read::alarms(db, &slots, before, limit)).await
+    async fn alarms(&self, watched: Watched, before: Time, limit: usize) -> Result<Vec<Alarm>> {
+        self.readers.run(move |db| read::alarms(db, &watched, before, limit)).await
     }
 
     async fn backlog(&self, queue: &QueueId, heads: Heads) -> Result<Vec<Ticket>> {
@@ -165,6 +164,15 @@ impl Store for Sqlite {
 
     async fn residents(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<Resident>> {
         self.readers.run(move |db| read::residents(db, namespace, limit)).await
+    }
+
+    async fn unsent(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<Unsent>> {
+        let entries = self.readers.run(move |db| read::unsent(db, namespace, limit)).await?;
+        entries.iter().map(|entry| Unsent::read(entry)).collect()
+    }
+
+    async fn forget_unsent(&self, namespace: NamespaceKey, entries: Vec<Unsent>) -> Result<()> {
+        self.writer.run(move |db| write::forget_unsent(db, namespace, &entries)).await
     }
 
     async fn reclaim(&self) -> Result<bool> {

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use outlast_core::{Address, Alias, Events, Key, Kind, NamespaceKey, Slots, Time};
+use outlast_core::{Address, Alias, Events, Key, Kind, NamespaceKey, Time};
 use rusqlite::{Connection, Params, Result, Row, params};
 
 use super::{NUMBER_MAX, row_id};
-use crate::{Alarm, Record, Resident, alias_text};
+use crate::{Alarm, Record, Resident, Watched, alias_text};
 
 pub fn all<T>(
     db: &Connection,
@@ -78,13 +78,12 @@ pub fn events(db: &Connection, key: Key, ids: Range<i64>, bytes_max: usize) -> R
     Ok(batches)
 }
 
-pub fn alarms(db: &Connection, slots: &Slots, before: Time, limit: usize) -> Result<Vec<Alarm>> {
+pub fn alarms(db: &Connection, watched: &Watched, before: Time, limit: usize) -> Result<Vec<Alarm>> {
     let sql = "SELECT namespace, kind, name, key, wake_at_us FROM machines WHERE wake_at_us < ? ORDER BY wake_at_us";
     let alarm = |row: &Row| {
         Ok(Alarm { address: address(row)?, key: Key(row.get(3)?), at: Time { micros: row.get(4)? } })
     };
-    let is_wanted =
-        |alarm: &Result<Alarm>| !alarm.as_ref().is_ok_and(|it| !slots.contains(it.address.slot()));
+    let is_wanted = |alarm: &Result<Alarm>| !alarm.as_ref().is_ok_and(|it| !watched.contains(&it.address));
     db.prepare_cached(sql)?.query_map([before.micros], alarm)?.filter(is_wanted).take(limit).collect()
 }
 
@@ -94,6 +93,11 @@ pub fn residents(db: &Connection, namespace: NamespaceKey, limit: usize) -> Resu
     all(db, sql, [namespace.0, limit as i64], |row| {
         Ok(Resident { address: address(row)?, key: Key(row.get(3)?), version: row.get(4)? })
     })
+}
+
+pub fn unsent(db: &Connection, namespace: NamespaceKey, limit: usize) -> Result<Vec<Vec<u8>>> {
+    let sql = "SELECT entry FROM unsent WHERE namespace = ? ORDER BY at_us, key, version LIMIT ?";
+    all(db, sql, [namespace.0, limit as i64], |row| row.get(0))
 }
 
 pub fn scan(db: &Connection, after: Key, limit: usize) -> Result<Vec<(Address, Key)>> {

@@ -86,3 +86,13 @@ CREATE TABLE terms (
     key        INTEGER NOT NULL,
     PRIMARY KEY (namespace, kind, name, value, closed_us, started_us, key)
 ) STRICT, WITHOUT ROWID;
+
+-- The feeds of replicated namespaces.
+CREATE TABLE unsent (
+    namespace INTEGER NOT NULL,
+    at_us     INTEGER NOT NULL,
+    key       INTEGER NOT NULL,
+    version   INTEGER NOT NULL,
+    entry     BLOB NOT NULL,
+    PRIMARY KEY (namespace, at_us, key, version)
+) STRICT, WITHOUT ROWID;

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use outlast_core::{Address, Alias, Key};
+use outlast_core::{Address, Alias, Key, NamespaceKey};
+use prost::Message;
 use rusqlite::{Connection, Error, Params, Result, params};
 
 use super::reclaim::Eraser;
 use super::{NUMBER_MAX, listings, queues, row_id};
 use crate::merged::Merged;
-use crate::{Edit, Fate, StoreError, Write, alias_text};
+use crate::{Edit, Fate, StoreError, Unsent, Write, alias_text};
 
 /// A refusal is rare, so the group starts over to find it, and again without it. That spares each write
 /// a savepoint.
@@ -62,7 +63,17 @@ fn apply(db: &Connection, writes: &[Write], eraser: &mut Eraser) -> Result<()> {
 
 /// What cannot be merged with the machine's other edits.
 fn put_edit(db: &Connection, address: &Address, edit: &Edit) -> Result<()> {
-    if edit.version == 0 {
+    if let Some(unsent) = &edit.unsent {
+        let row = params![
+            address.namespace.0,
+            unsent.at.micros,
+            unsent.key,
+            unsent.version,
+            unsent.encode_to_vec()
+        ];
+        run(db, "INSERT INTO unsent VALUES (?, ?, ?, ?, ?)", row)?;
+    }
+    if edit.claims_name() {
         on_alias(db, "INSERT INTO aliases VALUES (?, ?, ?, ?, ?)", address, &Alias::Current, edit.key)?;
     }
     if let Some(change) = &edit.change {
@@ -136,6 +147,15 @@ fn put_rest(db: &Connection, key: Key, machine: &Merged, eraser: &mut Eraser) ->
         run(db, "INSERT INTO patches VALUES (?, ?)", params![last.min(previous + 1), machine.patch])?;
     }
     Ok(())
+}
+
+pub fn forget_unsent(db: &Connection, namespace: NamespaceKey, entries: &[Unsent]) -> Result<()> {
+    let transaction = db.unchecked_transaction()?;
+    for Unsent { at, key, version, .. } in entries {
+        let sql = "DELETE FROM unsent WHERE (namespace, at_us, key, version) = (?, ?, ?, ?)";
+        run(db, sql, [namespace.0, at.micros, *key, *version])?;
+    }
+    transaction.commit()
 }
 
 pub fn all_rows(key: Key) -> [i64; 2] {

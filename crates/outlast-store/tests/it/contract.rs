@@ -8,7 +8,9 @@ use outlast_core::{
     Address, Alias, Change, Events, Key, Kind, NamespaceKey, QueueId, Seat, Slots, State, Task, Time,
 };
 use outlast_proto::api::TaskQueueType;
-use outlast_store::{Edit, Fate, Heads, ID_BYTES_MAX, Record, Sqlite, Store, StoreError, Write};
+use outlast_store::{
+    Edit, Fate, Heads, ID_BYTES_MAX, Record, Sqlite, Store, StoreError, Unsent, Watched, Write,
+};
 
 use crate::databases::on_databases;
 use crate::random_groups::a_group_does_what_its_writes_do_one_by_one;
@@ -64,6 +66,9 @@ contract! {
     the_longest_names_fit,
     long_lines_are_read_only_at_their_heads,
     alarms_keep_to_their_slots,
+    alarms_leave_out_resting_namespaces,
+    a_machine_can_be_created_as_a_past_one,
+    a_feed_keeps_each_entry_until_that_one_is_forgotten,
     a_group_does_what_its_writes_do_one_by_one,
 }
 
@@ -199,7 +204,7 @@ async fn a_machine_goes_with_all_that_is_its_own(store: &dyn Store) {
 
     assert_eq!(load(store, "a", aliases[0].clone()).await, None);
     assert_eq!(store.events(Key(1), 1..3, 100).await.unwrap(), []);
-    assert_eq!(store.alarms(&Slots::all(), at(2), 10).await.unwrap().len(), 1);
+    assert_eq!(store.alarms(Slots::all().into(), at(2), 10).await.unwrap().len(), 1);
     assert_eq!(load(store, "a", Alias::Current).await.unwrap().key, Key(2));
     assert_eq!(store.events(Key(2), 1..3, 100).await.unwrap(), [batch(1..3)]);
 }
@@ -268,7 +273,7 @@ async fn alarms_come_earliest_first(store: &dyn Store) {
     }
     let due = async |before, limit| {
         store
-            .alarms(&Slots::all(), at(before), limit)
+            .alarms(Slots::all().into(), at(before), limit)
             .await
             .unwrap()
             .iter()
@@ -393,7 +398,46 @@ async fn alarms_keep_to_their_slots(store: &dyn Store) {
         |key: i64| write(0, &key.to_string(), [Edit { wake_at: Some(Some(at(key))), ..whole(key, 0, "") }]);
     assert!(store.commit((1..=60).map(waking).collect()).await.iter().all(Result::is_ok));
     let slots = (1..=20).map(|third| address(&(3 * third).to_string()).slot()).collect();
-    let alarms = store.alarms(&slots, at(99), 15).await.unwrap();
+    let alarms = store.alarms(Slots::clone(&slots).into(), at(99), 15).await.unwrap();
     assert_eq!(Vec::from_iter(alarms.iter().map(|it| it.key.0)), Vec::from_iter((3..=45).step_by(3)));
-    assert_eq!(store.alarms(&Slots::none(), at(99), 15).await.unwrap(), []);
+    assert_eq!(store.alarms(Slots::none().into(), at(99), 15).await.unwrap(), []);
+}
+
+async fn alarms_leave_out_resting_namespaces(store: &dyn Store) {
+    for key in 1..=3 {
+        let address = Address { namespace: NamespaceKey(key << 44), ..address("a") };
+        let edit = Edit { wake_at: Some(Some(at(key))), ..whole(key, 0, "") };
+        store.commit(vec![Write { address, ..write(0, "", [edit]) }]).await.remove(0).unwrap();
+    }
+    let watched =
+        Watched { slots: Slots::all(), resting: vec![NamespaceKey(1 << 44), NamespaceKey(3 << 44)] };
+    let alarms = store.alarms(watched, at(9), 1).await.unwrap();
+    assert_eq!(Vec::from_iter(alarms.iter().map(|alarm| alarm.key)), [Key(2)]);
+}
+
+async fn a_machine_can_be_created_as_a_past_one(store: &dyn Store) {
+    let alias = Alias::Id("old".into());
+    commit(store, "a", [whole(1, 0, "new")]).await.unwrap();
+    commit(store, "a", [Edit { fate: Fate::Retires(vec![alias.clone()]), ..whole(2, 0, "old") }])
+        .await
+        .unwrap();
+    assert_eq!(load(store, "a", Alias::Current).await.unwrap().key, Key(1));
+    assert_eq!(load(store, "a", alias).await.unwrap().key, Key(2));
+}
+
+pub fn unsent(key: i64, version: i64) -> Unsent {
+    Unsent { at: at(100 - key), key, version, kind: 2, name: "a".into(), id: key.to_string() }
+}
+
+async fn a_feed_keeps_each_entry_until_that_one_is_forgotten(store: &dyn Store) {
+    let fed = |key, version| Edit { unsent: Some(unsent(key, version).into()), ..whole(key, version, "") };
+    let (home, abroad) = (NamespaceKey(1), NamespaceKey(2));
+    commit(store, "a", [fed(1, 0), Edit { fate: Fate::Goes(vec![]), ..fed(1, 1) }, fed(2, 0)]).await.unwrap();
+    commit(store, "a", [fed(2, 9)]).await.unwrap_err();
+    assert_eq!(store.unsent(home, 9).await.unwrap(), [unsent(2, 0), unsent(1, 0), unsent(1, 1)]);
+    assert_eq!(store.unsent(abroad, 9).await.unwrap(), []);
+    store.forget_unsent(abroad, vec![unsent(2, 0)]).await.unwrap();
+    store.forget_unsent(home, vec![unsent(1, 0), unsent(7, 7)]).await.unwrap();
+    assert_eq!(store.unsent(home, 9).await.unwrap(), [unsent(2, 0), unsent(1, 1)]);
+    assert_eq!(store.unsent(home, 1).await.unwrap(), [unsent(2, 0)]);
 }

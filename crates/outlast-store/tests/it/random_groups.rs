@@ -7,7 +7,7 @@ use outlast_core::queue::Line;
 use outlast_core::{Alias, Change, Key, Seat, Slots, State, Time};
 use outlast_store::{Edit, Fate, Heads, Sqlite, Store, Write};
 
-use crate::contract::{at, batch, load, queue, task, write};
+use crate::contract::{at, batch, load, queue, task, unsent, write};
 use crate::search::{coloured, search};
 
 const NAMES: [&str; 4] = ["a", "A", "a\0", "é"];
@@ -60,6 +60,7 @@ fn random_edit(rng: &mut Rng, name: &str, key: i64, version: i64) -> Edit {
         change: (version == 0 || rng.u8(..5) > 0).then_some(change),
         wake_at,
         fate,
+        unsent: rng.bool().then(|| unsent(key, version).into()),
     }
 }
 
@@ -79,7 +80,7 @@ pub async fn contents(store: &dyn Store) -> Vec<String> {
     let heads = Heads { rank: 3, from: Line::default(), lines: 9, depth: 9999 };
     lines.push(format!("{:?}", store.backlog(&queue(), heads).await));
     lines.push(format!("{:?}", store.seats(&queue(), NAMES.map(String::from).to_vec()).await));
-    lines.push(format!("{:?}", store.alarms(&Slots::all(), Time::MAX, 9999).await));
+    lines.push(format!("{:?}", store.alarms(Slots::all().into(), Time::MAX, 9999).await));
     lines
 }
 

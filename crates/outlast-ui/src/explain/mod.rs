@@ -40,6 +40,7 @@ pub(crate) enum Cause {
     WorkflowTaskRunning,
     LongHistory,
     Paused,
+    Imported,
     Child,
     NexusOperation,
     NexusOperationFailing,

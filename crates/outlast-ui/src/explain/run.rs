@@ -84,8 +84,12 @@ impl Run {
     }
 
     pub(super) fn problems(&self) -> Vec<String> {
+        self.listed("TemporalReportedProblems")
+    }
+
+    fn listed(&self, attribute: &str) -> Vec<String> {
         let fields = self.info.search_attributes.as_ref().map(|all| &all.indexed_fields);
-        plain(fields.and_then(|fields| fields.get("TemporalReportedProblems"))).unwrap_or_default()
+        plain(fields.and_then(|fields| fields.get(attribute))).unwrap_or_default()
     }
 
     pub(super) fn command(&self, program: &str, flags: &[(&str, &str)]) -> Option<String> {
@@ -139,6 +143,11 @@ impl Run {
     }
 
     fn pause(&self) -> Option<Finding> {
+        if self.listed("TemporalPauseInfo").iter().any(|entry| entry == outlast_proto::import::WAITING) {
+            let finding =
+                Finding::new(Cause::Imported, Severity::Delay, "It is imported, and waits for the cut-over");
+            return Some(finding.advise("To let it run, repeat `outlast import` with --cut-over.", None));
+        }
         let pause = self.description.workflow_extended_info.as_ref()?.pause_info.as_ref()?;
         let finding = Finding::new(Cause::Paused, Severity::Delay, "The workflow is paused")
             .since(Moment::maybe(pause.paused_time))

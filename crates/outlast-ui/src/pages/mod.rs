@@ -10,6 +10,7 @@ mod layout;
 mod overview;
 mod parts;
 mod queues;
+mod replication;
 mod schedules;
 mod search;
 mod server;

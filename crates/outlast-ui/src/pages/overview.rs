@@ -6,7 +6,7 @@ use maud::{Markup, html};
 
 use super::layout::Page;
 use super::parts::{card, choices, run_anchor, table, text, time};
-use super::{Visit, findings, queues};
+use super::{Visit, findings, queues, replication};
 use crate::Result;
 use crate::explain::Summary;
 use crate::words::{Moment, counted, literal, number};
@@ -26,6 +26,7 @@ const ROWS: usize = 6;
 pub async fn page(visit: &Visit) -> Result<Page> {
     let client = &visit.client;
     let summary = Summary::of(client).await?;
+    let replication = replication::banner(visit).await?;
     let running = client.count(RUNNING).await?;
     let types =
         if running <= GROUPED_MAX { client.count_by(RUNNING, "WorkflowType").await? } else { Vec::new() };
@@ -55,6 +56,7 @@ pub async fn page(visit: &Visit) -> Result<Page> {
     };
     let body = html! {
         header.title { h1 { "Overview" } }
+        (replication)
         @if summary.findings.is_empty() {
             .findings { article.finding.Completed {
                 header { h2 { "No problems" } }

@@ -135,6 +135,9 @@ fn entitled(method: &str) -> &'static str {
     let row = page.lines().find(|row| row.contains(&format!("`{method}`")) && row.contains(" | works |"));
     match method {
         "Credentials" | "CreateNexusEndpoint" | "DeleteNexusEndpoint" | "UpdateNexusEndpoint" => ".......x",
+        "AddOrUpdateRemoteCluster" | "RemoveRemoteCluster" => ".......x",
+        _ if begins("Import GreetPeer FetchMachines FetchEvents") => ".......x",
+        "ReplicationStatus" => "..x.xxxx",
         "ClusterStatus" | "ListClusters" | "GetNexusEndpoint" | "ListNexusEndpoints" => ".....x.x",
         "QueueCaps" | "Survey" | "PollActivityExecution" | "PollWorkflowExecutionUpdate" => "..x.xxxx",
         _ if row.is_none() => "........",

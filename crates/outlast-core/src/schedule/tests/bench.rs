@@ -11,7 +11,7 @@ use crate::namespace::{Directory, Registration};
 use crate::run::Run;
 use crate::schedule::Schedule;
 use crate::search::Listing;
-use crate::{Alias, Context, Family, Found, Key, Machine, NamespaceKey, Result, State, Time, wire_span};
+use crate::{Alias, Context, Family, Found, Machine, NamespaceKey, Result, State, Time, wire_span};
 
 /// Seconds after the start of 2027.
 pub fn at(seconds: i64) -> Time {
@@ -68,8 +68,7 @@ impl Bench {
             workflow_execution_retention_period: seconds(86_400),
             ..Default::default()
         };
-        let mut registration = Registration::new(&bench.cx(), request).unwrap();
-        registration.place(Key(1));
+        let registration = Registration::new(&bench.cx(), request).unwrap();
         Arc::make_mut(&mut bench.directory).insert(registration.namespace().clone());
         bench
     }
@@ -77,7 +76,8 @@ impl Bench {
     pub fn cx(&mut self) -> Context {
         self.steps += 1;
         let entropy = self.steps.wrapping_mul(0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c835);
-        Context::new(self.now, entropy, Arc::default(), self.directory.clone(), NamespaceKey(1))
+        let namespace = self.directory.iter().next().map_or(NamespaceKey::ROOT, |it| it.key());
+        Context::new(self.now, entropy, Arc::default(), self.directory.clone(), namespace)
     }
 
     pub fn schedule(&self) -> Schedule {

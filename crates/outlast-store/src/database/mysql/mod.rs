@@ -90,6 +90,7 @@ const STATEMENTS: [&str; OPS] = [
         "INSERT INTO outlast_seats VALUES {values} AS r ON DUPLICATE KEY UPDATE taken = outlast_seats.taken + r.taken;",
         delete!("seats", "i, n, step", "id = i AND node = n AND taken = 0")
     ),
+    "INSERT INTO outlast_unsent VALUES {values};",
 ];
 const STATEMENT_ROWS_MAX: usize = 200;
 /// More than this goes in another message, unless it is a single row.

@@ -30,6 +30,7 @@ CREATE TABLE IF NOT EXISTS outlast_backlog (
 CREATE TABLE IF NOT EXISTS outlast_seats (
     id varbinary(2700), node bigint, taken bigint NOT NULL, PRIMARY KEY (id, node)
 );
+CREATE TABLE IF NOT EXISTS outlast_unsent (id varbinary(2700) PRIMARY KEY, entry blob NOT NULL);
 CREATE TABLE IF NOT EXISTS outlast_store (
     one int PRIMARY KEY, format int NOT NULL, last_key bigint NOT NULL,
     roster_version bigint NOT NULL, roster longblob NOT NULL

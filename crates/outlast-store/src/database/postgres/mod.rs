@@ -56,7 +56,7 @@ pub static DIALECT: Dialect = Dialect {
 /// For each op, whether each of its columns holds numbers or bytes: the arrays that `outlast_commit` takes.
 const COLUMNS: [&str; OPS] = [
     "nnnbnnnb", "nnnnnb", "bn", "bbn", "bbn", "bn", "n", "nnb", "nb", "nnnnb", "nn", "n", "n", "nbb", "b",
-    "b", "n", "b", "bnnbb", "bnn",
+    "b", "n", "b", "bnnbb", "bnn", "bb",
 ];
 const FENCED: &str = "OL001";
 

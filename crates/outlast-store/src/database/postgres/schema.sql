@@ -42,6 +42,8 @@ CREATE TABLE outlast_backlog (
 CREATE TABLE outlast_seats (node bigint, taken bigint NOT NULL, id bytea, PRIMARY KEY (id, node))
 WITH (vacuum_truncate = off);
 
+CREATE TABLE outlast_unsent (id bytea PRIMARY KEY, entry bytea NOT NULL)
+    WITH (autovacuum_vacuum_scale_factor = 0.01, vacuum_truncate = off);
 -- Compression would cost more than all else that a large step does.
 ALTER TABLE outlast_history ALTER events SET STORAGE EXTERNAL;
 ALTER TABLE outlast_patches ALTER bytes SET STORAGE EXTERNAL;
@@ -101,7 +103,8 @@ CREATE PROCEDURE outlast_commit(
     listed_keys bigint[], listed_attributes bytea[], listed_summaries bytea[],
     old_terms bytea[], new_terms bytea[], removed bigint[], dequeued bytea[],
     task_ids bytea[], task_ranks bigint[], task_times bigint[], task_owners bytea[], task_priorities bytea[],
-    seat_ids bytea[], seat_nodes bigint[], seat_steps bigint[]
+    seat_ids bytea[], seat_nodes bigint[], seat_steps bigint[],
+    unsent_ids bytea[], unsent_entries bytea[]
 ) LANGUAGE plpgsql AS $$
 DECLARE
     unused text;
@@ -209,5 +212,8 @@ BEGIN
             DELETE FROM outlast_seats WHERE id = seat_ids[i] AND node = seat_nodes[i];
         END IF;
     END LOOP;
+    IF unsent_ids IS NOT NULL THEN
+        INSERT INTO outlast_unsent SELECT unnest(unsent_ids), unnest(unsent_entries);
+    END IF;
     COMMIT;
 END $$;

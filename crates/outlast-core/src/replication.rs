@@ -1,0 +1,179 @@
+//! Which of two clusters is a namespace's active side, and how that changes.
+//!
+//! Each failover raises the version by one, and the side with the higher version is believed. Knows nothing
+//! of how machines get from one side to the other.
+
+use std::time::Duration;
+
+pub use outlast_proto::own::Side;
+use prost::Message;
+
+use crate::namespace::{Copied, Namespace, Registration};
+use crate::{Context, Error, Result, Time, wire_span};
+
+/// How long the active side stays frozen for a standby that does not catch up.
+pub const HANDOVER_MAX: Duration = Duration::from_secs(20);
+/// How far the other cluster's clock may be ahead.
+const CLOCK_SKEW: Duration = Duration::from_secs(10);
+const DIVERGED_INFIX: &str = ".diverged-";
+
+/// Another cluster that this one has been told of.
+#[derive(Clone, PartialEq, Message)]
+pub struct Peer {
+    #[prost(string, tag = 1)]
+    pub id: String,
+    #[prost(string, tag = 2)]
+    pub address: String,
+    #[prost(bool, tag = 3)]
+    pub is_enabled: bool,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Replication {
+    #[prost(enumeration = "Side", tag = 1)]
+    pub side: i32,
+    /// The name of the other cluster, or empty if there is none.
+    #[prost(string, tag = 2)]
+    pub peer: String,
+    #[prost(int64, tag = 3)]
+    pub version: i64,
+    /// Names an unbroken feed of changes. A standby whose own differs needs a full copy. It is zero until the
+    /// first is done.
+    #[prost(fixed64, tag = 4)]
+    pub feed: u64,
+    #[prost(message, optional, tag = 5)]
+    pub handover: Option<Handover>,
+    /// It took over by force, and not every machine has been told yet.
+    #[prost(bool, tag = 6)]
+    pub is_recovering: bool,
+    /// With which the other cluster signed the callback tokens of its Nexus operations.
+    #[prost(bytes = "vec", tag = 7)]
+    pub peer_secret: Vec<u8>,
+}
+
+/// One attempt at a planned failover.
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct Handover {
+    #[prost(fixed64, tag = 1)]
+    stamp: u64,
+    #[prost(message, required, tag = 2)]
+    pub give_up_at: Time,
+}
+
+impl Replication {
+    /// Whether changes are made here, or were until it froze.
+    pub fn leads(&self) -> bool {
+        matches!(self.side(), Side::Active | Side::Frozen)
+    }
+
+    /// An attempt that is under way goes on.
+    pub fn begin_handover(&mut self, cx: &Context) -> Handover {
+        self.set_side(Side::Frozen);
+        *self.handover.get_or_insert(Handover { stamp: cx.new_stamp(), give_up_at: cx.now + HANDOVER_MAX })
+    }
+
+    /// Does nothing if that attempt has ended already.
+    pub fn end_handover(&mut self, attempt: Handover, has_succeeded: bool) {
+        if self.handover.take_if(|it| *it == attempt).is_some() {
+            self.version += i64::from(has_succeeded);
+            self.set_side(if has_succeeded { Side::Standby } else { Side::Active });
+        }
+    }
+}
+
+impl Namespace {
+    pub fn side(&self) -> Side {
+        self.replication.as_ref().map_or(Side::Active, |it| it.side())
+    }
+
+    /// Only if it has a peer.
+    pub fn replicated(&self) -> Option<&Replication> {
+        self.replication.as_deref().filter(|it| !it.peer.is_empty())
+    }
+
+    /// Takes what the peer says of its own copy. `wins_ties` must be true on one cluster of the two.
+    pub fn hear(&mut self, theirs: &Namespace, peer_secret: &[u8], wins_ties: bool) {
+        let (Some(own), Some(other)) = (self.replicated(), theirs.replicated()) else { return };
+        let mut own = Replication { peer_secret: peer_secret.to_vec(), ..own.clone() };
+        let is_tied = other.version == own.version && other.leads();
+        let is_overruled = other.version > own.version || (is_tied && own.leads() && !wins_ties);
+        if is_overruled {
+            own.set_side(if other.leads() { Side::Standby } else { Side::Active });
+            (own.version, own.handover, own.is_recovering) = (other.version, None, false);
+        }
+        if is_overruled || (is_tied && !own.leads()) {
+            let is_newer = |it: &&Copied| self.copied.as_ref().is_none_or(|own| own.at < it.at);
+            let copied = theirs.copied.as_ref().filter(is_newer).map(|it| gone_back_at(it.at));
+            let before = std::mem::replace(self, theirs.clone());
+            self.copied = copied.or(before.copied);
+        }
+        self.replication = Some(own.into());
+    }
+
+    /// What the peer of that cluster begins with.
+    pub fn as_standby(&self, active_cluster: &str, peer_secret: &[u8]) -> Self {
+        let standby =
+            Replication { side: Side::Standby.into(), peer: active_cluster.to_owned(), ..Default::default() };
+        let mut namespace = self.clone();
+        (namespace.replication, namespace.copied) = (Some(standby.into()), None);
+        namespace.hear(self, peer_secret, false);
+        namespace
+    }
+
+    /// Makes a standby the active side, whatever the other is doing.
+    pub fn take_over(&mut self, cx: &Context) -> Result<()> {
+        let Some(own) = self.replication.as_mut().filter(|it| it.side() == Side::Standby) else {
+            return Ok(());
+        };
+        if own.feed == 0 {
+            return Err(Error::Precondition("the standby has yet to finish its first copy".into()));
+        }
+        own.set_side(Side::Active);
+        (own.version, own.is_recovering) = (own.version + 1, true);
+        // Runs tell the two sides' events apart by this time, so it must be new.
+        let earliest = self.copied.as_ref().map_or(cx.now, |it| it.at + Duration::from_micros(1));
+        self.copied = Some(gone_back_at(cx.now.max(earliest)));
+        Ok(())
+    }
+
+    /// It is in a copy of a store, which has no feed and may be behind its peer.
+    pub fn note_copied(&mut self, copied: Copied) {
+        if let Some(replication) = self.replication.as_mut().filter(|it| it.feed != 0) {
+            (replication.feed, replication.handover) = (copied.at.micros as u64, None);
+        }
+        self.copied = Some(copied);
+    }
+
+    /// How the names of the namespaces begin that keep what this one has lost.
+    pub fn diverged_prefix(&self) -> String {
+        [self.name(), DIVERGED_INFIX].concat()
+    }
+
+    /// Where the events go that the active side has turned out to lack.
+    pub fn diverged_name(&self) -> String {
+        let at = jiff::Timestamp::from(self.copied.as_ref().map_or(Time::default(), |it| it.at));
+        format!("{}{}", self.diverged_prefix(), at.strftime("%Y%m%d-%H%M%S"))
+    }
+}
+
+fn gone_back_at(at: Time) -> Copied {
+    Copied { at, keys_end: 0, started_before: Some(at + CLOCK_SKEW) }
+}
+
+impl Registration {
+    pub fn diverged_from(cx: &Context, original: &Namespace, name: &str) -> Self {
+        let mut registration = Self::of_cluster(cx);
+        let namespace = registration.edit();
+        namespace.info.name = name.to_owned();
+        namespace.info.state = outlast_proto::api::NamespaceState::Registered.into();
+        namespace.info.description = format!(
+            "What this cluster had of {} and the active one lacks. It stays until you delete it.",
+            original.name()
+        );
+        namespace.config.workflow_execution_retention_ttl = wire_span(original.retention());
+        namespace.search_attributes.clone_from(&original.search_attributes);
+        namespace.replication =
+            Some(Replication { side: Side::Diverged.into(), ..Default::default() }.into());
+        registration
+    }
+}

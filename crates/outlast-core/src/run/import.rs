@@ -1,0 +1,227 @@
+//! Runs that are rebuilt from another server's history and description of them.
+//!
+//! Until its release such a run is dormant: it has no deadline, task, seat or mail, and only an import
+//! changes it.
+
+use outlast_proto::api::*;
+use outlast_proto::import::{ImportRunRequest, ImportRunResponse, Standing, WAITING};
+use prost::Message;
+
+use super::retention::Retention;
+use super::{Fork, Run};
+use crate::activity::{Activity, Phase};
+use crate::{Context, Error, Family, Found, Machine, Result, Time, require, validate};
+
+const TAGS_MAX: usize = 8;
+
+#[derive(Clone, PartialEq, Message)]
+pub(super) struct Dormant {
+    #[prost(string, repeated, tag = 1)]
+    tags: Vec<String>,
+    /// The source has a workflow task that is not in history, as every retry of one is.
+    #[prost(bool, tag = 2)]
+    needs_task: bool,
+    /// No event has come since the last description.
+    #[prost(bool, tag = 3)]
+    is_described: bool,
+}
+
+impl Family<Run> {
+    /// The step's alias is the run id.
+    pub fn import(&mut self, cx: &Context, request: ImportRunRequest) -> Result<ImportRunResponse> {
+        let is_new = self.found().is_none();
+        if is_new && request.events.is_empty() {
+            require!(request.description.is_none() && !request.releases, "the run has not been imported");
+            return Ok(ImportRunResponse::default());
+        }
+        let is_past = if is_new { self.begin_import(cx, &request)? } else { self.found == Found::Past };
+        let run = if is_past { self.past.as_mut() } else { self.newest() }.expect("it was found or made");
+        if !run.is_dormant() {
+            return Ok(run.import_progress(is_past));
+        } else if request.discards {
+            run.delete(cx);
+            return Ok(ImportRunResponse::default());
+        }
+        if !request.tags.is_empty() {
+            require!(request.tags.len() <= TAGS_MAX, "tags has more than {TAGS_MAX} entries");
+            request.tags.iter().try_for_each(|tag| validate::name(&cx.limits, "a tag", tag))?;
+            run.dormant().tags = request.tags;
+        }
+        request.events.into_iter().try_for_each(|event| run.import_event(event))?;
+        request.description.into_iter().try_for_each(|description| run.take_description(cx, description))?;
+        if request.releases {
+            require!(
+                !(is_past && run.is_open()),
+                "it is open, though a later run of its workflow id has begun"
+            );
+            run.release(cx)?;
+        }
+        Ok(run.import_progress(is_past))
+    }
+
+    /// Returns whether the new run is a past one.
+    fn begin_import(&mut self, cx: &Context, request: &ImportRunRequest) -> Result<bool> {
+        let live = self.current.as_ref().filter(|current| !current.is_dormant());
+        let is_past = match (request.standing(), live) {
+            (Standing::Open, Some(rival)) if rival.is_open() => {
+                return Err(Error::Exists(format!(
+                    "its workflow id is in use here, by run {}",
+                    rival.run_id()
+                )));
+            }
+            (Standing::Past, _) | (Standing::Latest, Some(_)) => true,
+            _ => false,
+        };
+        let mut run = Run::blank_of(cx.namespace.key(), request.execution.clone());
+        let working = &mut *run.working;
+        (working.dormant, working.has_predecessor) = (Some(Box::default()), true);
+        working.forks.push(Fork { at: cx.now, first_event_id: 1 });
+        *if is_past { &mut self.past } else { &mut self.next } = Some(run);
+        Ok(is_past)
+    }
+}
+
+impl Run {
+    pub(super) fn is_or_was_dormant(&self) -> bool {
+        self.is_dormant() || self.working.before().dormant.is_some()
+    }
+
+    pub(super) fn import_tags(&self) -> impl Iterator<Item = String> {
+        self.working.dormant.iter().flat_map(|it| it.tags.iter().cloned().chain([WAITING.to_owned()]))
+    }
+
+    fn dormant(&mut self) -> &mut Dormant {
+        self.working.dormant.as_mut().expect("the run is dormant")
+    }
+
+    fn import_progress(&self, is_past: bool) -> ImportRunResponse {
+        let is_described = self.working.dormant.as_ref().is_some_and(|it| it.is_described);
+        let is_busy = self.running_task().is_some() || !self.awaited_answers().is_empty();
+        ImportRunResponse {
+            last_event_id: self.recorded.last_event_id,
+            is_live: !self.is_dormant(),
+            is_past,
+            is_complete: is_described && !self.is_open(),
+            is_unsettled: self.is_open() && is_busy,
+        }
+    }
+
+    fn import_event(&mut self, event: HistoryEvent) -> Result<()> {
+        let (id, expected, kind) = (event.event_id, self.next_event_id(), event.event_type());
+        if (1..expected).contains(&id) {
+            return Ok(());
+        }
+        require!(id == expected, "event {id} stands where event {expected} should");
+        require!(self.is_open(), "event {id} follows the close of the run");
+        require!(
+            event.attributes.as_ref().is_some_and(|attributes| attributes.event_type() == kind),
+            "event {id} is of a type that Outlast does not know, or lacks the attributes of its type"
+        );
+        let is_start = kind == EventType::WorkflowExecutionStarted;
+        require!(is_start == (id == 1), "event {id} is {kind:?}, but a history has its one start at event 1");
+        let is_timely = |at: Timestamp| (Time::default()..Time::MAX).contains(&at.into());
+        require!(event.event_time.is_some_and(is_timely), "event {id} has no time from 1970 to 9999");
+        self.write(event);
+        let dormant = self.dormant();
+        dormant.is_described = false;
+        match kind {
+            EventType::WorkflowTaskFailed | EventType::WorkflowTaskTimedOut => dormant.needs_task = true,
+            EventType::WorkflowTaskScheduled => dormant.needs_task = false,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn take_description(
+        &mut self,
+        cx: &Context,
+        description: DescribeWorkflowExecutionResponse,
+    ) -> Result<()> {
+        let described = description.workflow_execution_info.unwrap_or_default().history_length;
+        let stored = self.recorded.last_event_id;
+        require!(described == stored, "the source describes {described} events, where {stored} are imported");
+        let dormant = self.dormant();
+        dormant.is_described = true;
+        dormant.needs_task |= description.pending_workflow_task.is_some();
+        let extended = description.workflow_extended_info.unwrap_or_default();
+        self.working.reset_run_id = extended.reset_run_id;
+        for (id, info) in extended.request_id_infos.into_iter().filter(|(_, info)| !info.buffered) {
+            self.remember_start(id, info.event_type(), info.event_id);
+        }
+        for pending in description.pending_activities {
+            if let Some(id) = self.activities.named(&pending.activity_id).map(|it| it.scheduled_event_id) {
+                self.edit_activity(id, |activity| activity.take_description(cx, pending));
+            }
+        }
+        Ok(())
+    }
+
+    fn release(&mut self, cx: &Context) -> Result<()> {
+        let Dormant { needs_task, is_described, .. } = *self.dormant();
+        require!(is_described, "only a part of it has been imported");
+        self.working.dormant = None;
+        if let Some(closed_at) = self.recorded.closed_at {
+            self.outbox.clear();
+            self.working.retention = Some(Retention::begin(cx, closed_at));
+            // It may have done so just now, after its children were read.
+            if self.status() == WorkflowExecutionStatus::TimedOut {
+                self.post_farewells();
+            }
+            return Ok(());
+        }
+        // A child in a namespace that has not come yet would be taken for gone.
+        let strays = self.outbox.iter().filter(|envelope| envelope.namespace_in(&cx.directory).is_none());
+        for id in Vec::from_iter(strays.map(|envelope| envelope.id)) {
+            if self.children.get(&id).is_some_and(|child| child.is_started) {
+                self.outbox.remove(&id);
+            }
+        }
+        self.find_schedule();
+        if needs_task {
+            self.ensure_task_now(cx);
+        }
+        self.activities.keys().into_iter().chain([0]).for_each(|id| _ = self.steer_task(cx, id));
+        Ok(())
+    }
+}
+
+impl Activity {
+    fn take_description(&mut self, cx: &Context, pending: PendingActivityInfo) {
+        use PendingActivityState::{CancelRequested, PauseRequested, Started};
+        let time = |time: Option<Timestamp>| time.map(Time::from).filter(|time| time.micros > 0);
+        let may_be_running = matches!(pending.state(), Started | PauseRequested | CancelRequested);
+        let ready_at = time(pending.next_attempt_schedule_time).or(time(pending.scheduled_time));
+        self.requeue(cx.now, ready_at.unwrap_or(self.ready_at));
+        if let Some(started_at) = time(pending.last_started_time).filter(|_| may_be_running) {
+            // No worker has a token with this stamp, so the attempt ends by id or by its timeouts.
+            (self.phase, self.started_at, self.stamp) =
+                (Phase::Running.into(), Some(started_at), cx.new_stamp());
+        }
+        (self.attempt, self.worker) = (pending.attempt.max(1), pending.last_worker_identity);
+        (self.heartbeat_at, self.heartbeat_details) =
+            (time(pending.last_heartbeat_time), pending.heartbeat_details);
+        self.last_failure = pending.last_failure.map(Box::new);
+        self.last_failed_at = time(pending.last_attempt_complete_time);
+        self.pause = pending.paused.then(|| pending.pause_info.unwrap_or_default().into());
+        pending.activity_options.into_iter().for_each(|options| self.take_options(options));
+    }
+
+    /// An operator may have changed them. Descriptions leave out the priority and the errors that end retries.
+    fn take_options(&mut self, described: ActivityOptions) {
+        let own = self.options.clone();
+        let retry_policy = own.retry_policy.clone().map(|own| RetryPolicy {
+            non_retryable_error_types: own.non_retryable_error_types.clone(),
+            ..described.retry_policy.clone().unwrap_or(own)
+        });
+        let name = |options: &ActivityOptions| options.task_queue.clone().unwrap_or_default().name;
+        let task_queue = match name(&described) {
+            moved if !moved.is_empty() && moved != name(&own) => Some(moved.into()),
+            _ => own.task_queue.clone(),
+        };
+        self.options =
+            ActivityOptions { task_queue, retry_policy, priority: own.priority.clone(), ..described };
+        if self.options != own {
+            self.original_options.get_or_insert(own.into());
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! A schedule that comes from another server's description of it.
+
+use outlast_proto::api::*;
+use outlast_proto::import::{ImportScheduleRequest, ImportScheduleResponse};
+
+use super::{Running, Schedule};
+use crate::{Context, Family, Machine, Result};
+
+impl Family<Schedule> {
+    /// The times that passed before its release are not made up for.
+    pub fn import(&mut self, cx: &Context, request: ImportScheduleRequest) -> Result<ImportScheduleResponse> {
+        let DescribeScheduleResponse { schedule, info, memo, search_attributes, .. } = request.description;
+        match &mut self.current {
+            Some(earlier) if earlier.is_dormant() => earlier.define(cx, schedule)?,
+            Some(_) => return Ok(ImportScheduleResponse { was_live: true }),
+            None => {
+                let schedule_id = request.schedule_id;
+                self.create(cx, CreateScheduleRequest { schedule_id, schedule, ..Default::default() })?;
+            }
+        }
+        let (schedule, mut info) = (self.schedule()?, info.unwrap_or_default());
+        let mut attributes = search_attributes.unwrap_or_default();
+        // The others are the source's own bookkeeping.
+        attributes.indexed_fields.retain(|name, _| cx.namespace.search_attributes.contains_key(name));
+        schedule.label(cx, Some(memo.unwrap_or_default()), Some(attributes))?;
+
+        let running = info.running_workflows.pop().filter(|_| request.releases).map(|execution| {
+            let (action_id, execution) = (schedule.new_id(), Some(execution));
+            let mut running = Running { action_id, execution, ..Default::default() };
+            running.doubt();
+            running
+        });
+        (schedule.progress.running, schedule.progress.is_dormant) = (running, !request.releases);
+        *schedule.info = ScheduleInfo {
+            action_count: info.action_count,
+            missed_catchup_window: info.missed_catchup_window,
+            overlap_skipped: info.overlap_skipped,
+            buffer_dropped: info.buffer_dropped,
+            recent_actions: info.recent_actions,
+            create_time: info.create_time,
+            update_time: info.update_time,
+            ..Default::default()
+        };
+        Ok(ImportScheduleResponse { was_live: false })
+    }
+}

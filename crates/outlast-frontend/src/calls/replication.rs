@@ -1,0 +1,55 @@
+//! Other clusters: telling this one of them, and what they call.
+
+use outlast_core::Result;
+use outlast_proto::api::*;
+use outlast_proto::own::{ReplicationStatusRequest, ReplicationStatusResponse};
+use outlast_system::replication::{FetchEventsRequest, FetchMachinesRequest, GreetPeerRequest};
+
+use crate::call::Call;
+use crate::routes::Routes;
+
+pub fn add(routes: &mut Routes) {
+    routes.add(upsert).add(remove).add(list).add(status);
+    routes.add(
+        |call, request: GreetPeerRequest| async move { call.replicator().answer_greeting(request).await },
+    );
+    routes.add(|call, request: FetchMachinesRequest| async move {
+        call.replicator().fetch_machines(request).await
+    });
+    routes.add(
+        |call, request: FetchEventsRequest| async move { call.replicator().fetch_events(request).await },
+    );
+}
+
+async fn upsert(call: Call, request: AddOrUpdateRemoteClusterRequest) -> Result<()> {
+    call.replicator().add_peer(request).await
+}
+
+async fn remove(call: Call, request: RemoveRemoteClusterRequest) -> Result<()> {
+    call.replicator().remove_peer(&request.cluster_name).await
+}
+
+async fn list(call: Call, _: ListClustersRequest) -> Result<ListClustersResponse> {
+    let cluster = |name: &str, cluster_id, address, is_enabled| ClusterMetadata {
+        cluster_name: name.to_owned(),
+        cluster_id,
+        address,
+        initial_failover_version: 1,
+        history_shard_count: 1,
+        is_connection_enabled: is_enabled,
+        is_replication_enabled: is_enabled,
+        ..Default::default()
+    };
+    let own_id = call.engine().namespaces.cluster_id().await?;
+    let own = cluster(call.replicator().cluster_name(), own_id, String::new(), true);
+    let peers = call.shared().directory().cluster().peers.clone().into_iter();
+    let peers = peers.map(|(name, peer)| cluster(&name, peer.id, peer.address, peer.is_enabled));
+    Ok(ListClustersResponse {
+        clusters: [own].into_iter().chain(peers).collect(),
+        next_page_token: Vec::new(),
+    })
+}
+
+async fn status(call: Call, request: ReplicationStatusRequest) -> Result<ReplicationStatusResponse> {
+    call.replicator().status(&*call.registration(&request.namespace)?)
+}

@@ -1,0 +1,130 @@
+//! What becomes of a call whose namespace is not active here: it is served from the copy, waits for a
+//! failover to end, or goes to the other cluster.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use outlast_core::namespace::Namespace;
+use outlast_core::replication::Side;
+use outlast_core::{Error, NamespaceKey, Result};
+use tonic::Code;
+
+use crate::Frontend;
+use crate::admission::Purpose;
+use crate::call::Call;
+use crate::routes::{self, Route};
+
+const FAILOVER_WAIT: Duration = Duration::from_secs(10);
+
+/// Which side answers.
+#[derive(PartialEq)]
+enum Preference {
+    /// Unless it lacks what is asked for, which may have been started a moment ago.
+    Copy,
+    /// Unless it cannot be reached. A worker must see all of a history, and only the active side has pollers.
+    Active,
+    OnlyActive,
+}
+
+impl Preference {
+    fn of(method: &str, is_viewer: bool) -> Self {
+        let begins = |verbs: &[&str]| verbs.iter().any(|verb| method.starts_with(verb));
+        match method {
+            "GetWorkflowExecutionHistory" if !is_viewer => Self::Active,
+            "DescribeActivityExecution" | "DescribeTaskQueue" | "QueueCaps" | "Survey" => Self::Active,
+            "CountWorkers" | "DescribeWorker" | "ListWorkers" => Self::Active,
+            _ if begins(&["Count", "Describe", "Get", "List", "Scan"]) => Self::Copy,
+            _ => Self::OnlyActive,
+        }
+    }
+}
+
+fn is_not_found(error: &Error) -> bool {
+    matches!(error, Error::NotFound(_))
+        || matches!(error, Error::Relayed(it) if it.code == Code::NotFound as i32)
+}
+
+impl Frontend {
+    pub(crate) async fn serve_resting(
+        &self,
+        key: NamespaceKey,
+        route: &Route,
+        path: &str,
+        call: Call,
+        body: Bytes,
+    ) -> Result<Bytes> {
+        let preference = Preference::of(routes::method(path), call.reader().is_viewer);
+        let from_copy = || self.follow(route, path, call.on_copy(), body.clone());
+        let mut missing = None;
+        if preference == Preference::Copy {
+            match from_copy().await {
+                Err(error) if is_not_found(&error) => missing = Some(error),
+                // It would have waited for a change.
+                Err(Error::Resting(_)) => {}
+                answer => return answer,
+            }
+        }
+        match self.ask_active_side(key, route, path, &call, &body).await {
+            Ok(answer) => answer,
+            Err(_) if preference == Preference::Active => from_copy().await,
+            Err(error) => Err(missing.unwrap_or(error)),
+        }
+    }
+
+    /// The outer error says why no side has answered.
+    async fn ask_active_side(
+        &self,
+        key: NamespaceKey,
+        route: &Route,
+        path: &str,
+        call: &Call,
+        body: &Bytes,
+    ) -> Result<Result<Bytes>> {
+        // It is charged for as long as it waits, but needs no seat.
+        let mut admitted = self.gate.admit(routes::method(path), route.purpose, body).await?;
+        admitted.serve(async {}).await;
+        let (shared, until) = (&self.engine.shared, call.short_wait(FAILOVER_WAIT));
+        loop {
+            let changed = shared.directory_changed.notified();
+            let namespace = shared.directory().by_key(key).filter(|it| it.is_in_service()).cloned();
+            let namespace = namespace.ok_or_else(|| Error::not_found("the namespace has been deleted"))?;
+            let own = namespace.replicated().filter(|it| it.side() == Side::Standby);
+            // A sender that is as up to date takes this side for the active one, so that news is on its way.
+            if let Some(own) = own.filter(|own| call.caller.failover_version < Some(own.version)) {
+                let headers = call.headers(own.version).ok_or(Error::Resting(key))?;
+                let relay = self.system.replicator.relay(&own.peer, path, headers, body.clone());
+                tokio::select! {
+                    biased;
+                    answer = relay => return match answer {
+                        Ok(_) | Err(Error::Relayed(_)) => Ok(answer),
+                        Err(error) => Err(Error::Unavailable(format!("the active side cannot be reached: {error}"))),
+                    },
+                    () = shared.draining.cancelled(), if route.purpose == Purpose::TaskPoll => return Ok(Ok(Bytes::new())),
+                    () = self.has_taken_over(&namespace) => return Err(Error::Unavailable("the namespace has failed over".into())),
+                }
+            } else if namespace.side() == Side::Diverged {
+                let message =
+                    "the namespace keeps what was lost in a failover, and can only be read or deleted";
+                return Err(Error::Precondition(message.into()));
+            } else if !shared.rests(&namespace) {
+                match self.follow(route, path, call.clone(), body.clone()).await {
+                    Err(Error::Resting(_)) => {}
+                    answer => return Ok(answer),
+                }
+            }
+            tokio::time::timeout_at(until, changed).await.map_err(|_| Error::Resting(key))?;
+        }
+    }
+
+    /// Returns when this side has become active by force. The other may never answer then.
+    async fn has_taken_over(&self, before: &Namespace) {
+        let shared = &self.engine.shared;
+        let is_forced = |now: &Arc<Namespace>| now.side() == Side::Active && now.copied != before.copied;
+        while let changed = shared.directory_changed.notified()
+            && !shared.directory().by_key(before.key()).is_some_and(is_forced)
+        {
+            changed.await;
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! What must hold of two clusters: at each write, and once the faults have stopped.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+
+use outlast_core::namespace::Namespace;
+use outlast_core::replication::Side;
+use outlast_core::run::Run;
+use outlast_core::schedule::Schedule;
+use outlast_core::standalone::Standalone;
+use outlast_core::{Alias, Kind, Machine as _, Outline};
+use outlast_proto::api::*;
+use outlast_store::Write;
+
+use crate::journal::{self, checksum, ensure, note};
+use crate::workload::NAMESPACE;
+use crate::world::database;
+use crate::world::tables::{Machine, TABLES, Tables};
+
+const VALID: &str = "states are valid";
+
+/// What a caller has been told is durable.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Promise {
+    Run(String),
+    Signal(String),
+    Completion(String),
+}
+
+thread_local! {
+    static PROMISES: RefCell<Vec<Promise>> = RefCell::default();
+    static SIDES: Cell<[Option<Side>; 2]> = const { Cell::new([None; 2]) };
+    static MAY_BE_FORCED: Cell<bool> = const { Cell::new(false) };
+}
+
+pub fn promise(promise: Promise) {
+    PROMISES.with_borrow_mut(|promises| promises.push(promise));
+}
+
+pub fn allow_force() {
+    MAY_BE_FORCED.set(true);
+}
+
+/// As it is stored, once the namespace is replicated.
+pub fn side(site: usize) -> Option<Side> {
+    SIDES.get()[site]
+}
+
+fn replicated(tables: &Tables) -> Option<Namespace> {
+    tables.namespaces().find(|it| it.name() == NAMESPACE && it.replicated().is_some())
+}
+
+pub fn check_write(site: usize, tables: &Tables, Write { address, edits, .. }: &Write) {
+    let states =
+        || edits.iter().flat_map(|edit| tables.machines.get(&edit.key)).map(|it| checksum(&it.record.state));
+    note!("site {site} stores {:?} {}", address.name, states().collect::<String>());
+    if address.kind == Kind::NAMESPACE {
+        let (mut sides, own) = (SIDES.get(), replicated(tables));
+        let was = std::mem::replace(&mut sides[site], own.as_ref().map(Namespace::side));
+        let is_forced = own.is_some_and(|it| it.replicated().is_some_and(|it| it.is_recovering));
+        for (path, is_taken) in [
+            ("planned failover", (was, sides[site]) == (Some(Side::Frozen), Some(Side::Standby))),
+            ("handover is given up", (was, sides[site]) == (Some(Side::Frozen), Some(Side::Active))),
+            ("forced failover", is_forced),
+            ("old side steps down", (was, sides[site]) == (Some(Side::Active), Some(Side::Standby))),
+            ("diverged events are kept", tables.namespaces().any(|it| it.side() == Side::Diverged)),
+        ] {
+            journal::pass("Replication", path, is_taken);
+        }
+        note!("the sides are {sides:?}");
+        SIDES.set(sides);
+    }
+    if !MAY_BE_FORCED.get() {
+        let leads = |side: &Option<Side>| matches!(side, Some(Side::Active | Side::Frozen));
+        ensure!(!SIDES.get().iter().all(leads), "both sides are active");
+        let is_own_step = edits.iter().any(|edit| edit.unsent.is_some());
+        ensure!(!is_own_step || side(site) != Some(Side::Standby), "the standby moves {:?} on", address.name);
+    }
+}
+
+fn read<T>(site: usize, read: impl FnOnce(&Tables) -> T) -> T {
+    database::at(site, || TABLES.with_borrow(read))
+}
+
+fn events(machine: &Machine) -> Vec<HistoryEvent> {
+    machine.history.iter().flat_map(|batch| batch.decode().expect("events are valid")).collect()
+}
+
+/// A machine's state and history, and whether it is current.
+type Content = (Vec<u8>, Vec<HistoryEvent>, bool);
+
+/// By name and id.
+fn contents(tables: &Tables) -> BTreeMap<(String, String), Content> {
+    let key = replicated(tables).map(|it| it.key());
+    let own = tables.machines.values().filter(|it| Some(it.address.namespace) == key);
+    own.map(|it @ Machine { address, record, .. }| {
+        let id = Outline::of(address.kind, &record.state).expect(VALID).id().to_owned();
+        let is_current =
+            tables.load(address, &Alias::Current).is_some_and(|current| current.key == record.key);
+        ((address.name.clone(), id), (record.state.clone(), events(it), is_current))
+    })
+    .collect()
+}
+
+/// Something that has yet to end, or to reach the standby.
+pub fn unfinished() -> Option<String> {
+    let active = match SIDES.get() {
+        [Some(Side::Active), Some(Side::Standby)] => 0,
+        [Some(Side::Standby), Some(Side::Active)] => 1,
+        sides => return Some(format!("the sides are {sides:?}")),
+    };
+    let left = read(active, |tables| {
+        let key = replicated(tables)?.key();
+        let mut own = tables.machines.values().filter(|it| it.address.namespace == key);
+        let busy = own.find(|Machine { address, record, .. }| match address.kind {
+            Kind::RUN => Run::restore(&record.state).is_ok_and(|run| run.is_open() || run.has_mail()),
+            Kind::ACTIVITY => Standalone::restore(&record.state).expect(VALID).is_open(),
+            _ => {
+                let described = Schedule::restore(&record.state).expect(VALID).describe();
+                described.schedule.and_then(|it| it.state).is_some_and(|state| state.remaining_actions > 0)
+                    || described.info.is_some_and(|info| !info.running_workflows.is_empty())
+            }
+        });
+        Some(format!("{:?} has not ended", busy?.address.name))
+    });
+    let unsent = || {
+        (0..2)
+            .find(|site| read(*site, |it| !it.unsent.is_empty()))
+            .map(|site| format!("site {site} has a feed"))
+    };
+    let differs = || {
+        let [own, copy] = [active, 1 - active].map(|site| read(site, contents));
+        let odd = own.keys().chain(copy.keys()).find(|id| own.get(id) != copy.get(id))?;
+        Some(format!("the sides differ in {odd:?}"))
+    };
+    left.or_else(unsent).or_else(differs)
+}
+
+/// How often the namespaces of these sides hold each thing that could have been promised.
+fn held(site: usize, sides: &[Side]) -> Vec<Promise> {
+    read(site, |tables| {
+        let keys =
+            Vec::from_iter(tables.namespaces().filter(|it| sides.contains(&it.side())).map(|it| it.key()));
+        let own = tables.machines.values().filter(|it| keys.contains(&it.address.namespace));
+        own.flat_map(|machine| {
+            let id = Outline::of(machine.address.kind, &machine.record.state).expect(VALID).id().to_owned();
+            let effects = events(machine).into_iter().filter_map(|event| match event.attributes? {
+                EventKind::WorkflowExecutionSignaledEventAttributes(a) => {
+                    Some(Promise::Signal(a.signal_name))
+                }
+                EventKind::ActivityTaskCompletedEventAttributes(a) => Some(Promise::Completion(a.identity)),
+                _ => None,
+            });
+            effects.chain([Promise::Run(id)])
+        })
+        .collect()
+    })
+}
+
+/// Only a forced failover may lose anything, and then it is kept aside.
+pub fn nothing_is_lost() {
+    let [active, kept] =
+        [Side::Active, Side::Diverged].map(|side| [held(0, &[side]), held(1, &[side])].concat());
+    ensure!(
+        kept.is_empty() || MAY_BE_FORCED.get(),
+        "{:?} has diverged, with no forced failover",
+        kept.first()
+    );
+    for promise in PROMISES.take() {
+        let count = active.iter().filter(|it| **it == promise).count();
+        ensure!(
+            count == 1 || (count == 0 && kept.contains(&promise)),
+            "the active side has {promise:?} {count} times"
+        );
+    }
+}

@@ -1,0 +1,121 @@
+//! Two clusters, and a namespace that fails over between them while nodes, databases and the link fail.
+
+pub mod checks;
+mod workload;
+
+use std::time::Duration;
+
+use futures_util::future::join4;
+use outlast_core::replication::Side;
+use outlast_proto::api::*;
+use tokio::time::timeout;
+use tonic::Code;
+
+use crate::checks::ending;
+use crate::dice::{self, chance, pick, uses};
+use crate::journal::{self, ensure, note};
+use crate::workload::api::{attempt_at, message, request};
+use crate::workload::span;
+use crate::world::network::SEVERED;
+use crate::world::nodes::{self, SITES};
+use crate::world::tables::TABLES;
+use crate::world::{clock, database, faults};
+use crate::{AFTERMATH, PATIENCE};
+
+pub async fn scenario() {
+    (0..2).for_each(|site| database::at(site, || TABLES.with_borrow_mut(|tables| tables.site = Some(site))));
+    ensure!(timeout(2 * AFTERMATH, set_up()).await.is_ok(), "the clusters do not come up");
+    let rest = async {
+        let length = dice::millis(5000..30_000);
+        join4(
+            faults::storm(length, Vec::new()),
+            break_link(length),
+            operate(length),
+            workload::clients(length),
+        )
+        .await;
+        note!("waits for everything to end, and for the sides to agree");
+        while checks::unfinished().is_some() {
+            dice::wait(1000..1001).await;
+        }
+    };
+    let has_ended = timeout(PATIENCE, rest).await.is_ok();
+    let left = checks::unfinished().unwrap_or_else(|| "a caller waits".to_owned());
+    ensure!(has_ended, "{PATIENCE:?} on, and long after the last fault, {left}");
+    checks::nothing_is_lost();
+    (0..2).for_each(ending::audit);
+}
+
+/// Until it is answered. Gives the code.
+async fn tell(site: usize, request: &impl prost::Name) -> Code {
+    loop {
+        if let Some(answer) = attempt_at::<_, ()>(Some(site), request, Duration::from_secs(40)).await {
+            return answer.result.map_or_else(|status| status.code(), |()| Code::Ok);
+        }
+        dice::wait(0..500).await;
+    }
+}
+
+async fn set_up() {
+    nodes::set_up(2).await;
+    for site in 0..2 {
+        let frontend_address = (1 - site).to_string();
+        let upsert = message!(AddOrUpdateRemoteClusterRequest {
+            frontend_address,
+            enable_remote_cluster_connection: true
+        });
+        ensure!(tell(site, &upsert).await == Code::Ok, "a cluster will not know the other");
+        if site == 0 || uses("standby has an empty namespace of that name", 1.0) {
+            let workflow_execution_retention_period = span(86_400_000..86_400_001);
+            tell(site, &request!(RegisterNamespaceRequest { workflow_execution_retention_period })).await;
+        }
+    }
+    workload::before_replication().await;
+    let clusters =
+        SITES.map(|name| message!(ClusterReplicationConfig { cluster_name: name.to_owned() })).into();
+    let replication_config = Some(message!(NamespaceReplicationConfig { clusters }));
+    ensure!(
+        tell(0, &request!(UpdateNamespaceRequest { replication_config })).await == Code::Ok,
+        "there is no standby"
+    );
+    (0..2).for_each(|_| workload::start_worker());
+}
+
+async fn break_link(length: Duration) {
+    let until = clock::elapsed() + length;
+    while dice::is_on("link between clusters breaks") && clock::elapsed() < until {
+        dice::wait(0..8000).await;
+        journal::pass("Replication", "link breaks", true);
+        sever(pick([[true, true], [true, true], [true, false], [false, true]]));
+        dice::wait(0..pick([200, 3000, 12_000])).await;
+        sever([false; 2]);
+    }
+}
+
+fn sever(sites: [bool; 2]) {
+    note!("FAULT: the link is severed {sites:?}");
+    SEVERED.set(sites);
+}
+
+async fn operate(length: Duration) {
+    let until = clock::elapsed() + length;
+    while clock::elapsed() < until {
+        dice::wait(0..6000).await;
+        let Some(standby) = (0..2).find(|site| checks::side(*site) == Some(Side::Standby)) else { continue };
+        let make_active = |site: usize| {
+            let active_cluster_name = SITES[site].to_owned();
+            request!(UpdateNamespaceRequest {
+                replication_config: Some(message!(NamespaceReplicationConfig { active_cluster_name }))
+            })
+        };
+        if dice::is_on("operator may force") && chance(0.6) {
+            checks::allow_force();
+            sever([true; 2]);
+            tell(standby, &make_active(standby)).await;
+            dice::wait(0..pick([100, 6000])).await;
+            sever([false; 2]);
+        } else {
+            tell(1 - standby, &make_active(standby)).await;
+        }
+    }
+}

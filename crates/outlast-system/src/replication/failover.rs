@@ -1,0 +1,247 @@
+//! What an operator asks for, and what the active side does by itself.
+//!
+//! A planned failover freezes the active side, waits until its feed is empty, and makes it the standby. Only
+//! then does the other side hear that it is active, so there are never two.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::{join, try_join_all};
+use outlast_cluster::Request;
+use outlast_core::namespace::Namespace;
+use outlast_core::replication::{HANDOVER_MAX, Handover, Side};
+use outlast_core::{Address, Error, Key, Kind, NamespaceKey, Result, Role, require, validate};
+use outlast_proto::api::{NamespaceReplicationConfig, ReplicationState};
+use prost::Message;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::greeting::Amendment;
+use super::link::precondition;
+use super::{BEAT, Post, Replicator};
+
+/// How long a standby tries to reach the active side before it takes over by force.
+const SILENCE: Duration = Duration::from_secs(5);
+/// With more, freezing would stall clients for a handover that may well not finish.
+const LAG_MAX: Duration = Duration::from_secs(10);
+const RECOVERED_AT_ONCE: usize = 256;
+
+impl Replicator {
+    /// Refuses what no state of the namespace would allow. Gives the standby that is asked for, or an empty
+    /// name for none.
+    pub fn vet(&self, wanted: &NamespaceReplicationConfig) -> Result<Option<String>> {
+        validate::known::<ReplicationState>("replication_config.state", wanted.state)?;
+        let (here, active) = (self.cluster_name(), &*wanted.active_cluster_name);
+        let mut others = BTreeSet::from_iter(wanted.clusters.iter().map(|it| &*it.cluster_name));
+        let has_here = others.remove(here);
+        for name in others.iter().chain([&active]).filter(|name| ![here, ""].contains(name)) {
+            self.peer(name)?;
+        }
+        require!(has_here || others.is_empty(), "clusters must include this one, {here:?}");
+        require!(others.len() <= 1, "a namespace can have one standby, so clusters may name two");
+        Ok(has_here.then(|| others.pop_first().unwrap_or_default().to_owned()))
+    }
+
+    /// What `wanted` leaves empty stays as it is.
+    pub async fn configure(self: &Arc<Self>, name: &str, wanted: NamespaceReplicationConfig) -> Result<()> {
+        // Each of the steps below changes the registration.
+        self.shared.cluster.require(Role::History.slot_of(name))?;
+        let known = self.shared.directory().by_name(name)?.clone();
+        if let Some(peer) =
+            self.vet(&wanted)?.filter(|peer| peer != known.replicated().map_or("", |it| &it.peer))
+        {
+            self.set_standby(&known, peer).await?;
+        }
+        if !wanted.active_cluster_name.is_empty() {
+            self.make_active(known.key(), &wanted.active_cluster_name).await?;
+        }
+        match (wanted.state(), self.namespace(known.key())?.side()) {
+            (ReplicationState::Handover, _) => self.set_frozen(name, true).await,
+            (ReplicationState::Normal, Side::Frozen) => self.set_frozen(name, false).await,
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) async fn set_frozen(&self, name: &str, is_frozen: bool) -> Result<()> {
+        let edit = self.namespaces.edit(name, |_, namespace| {
+            let own = namespace.replication.get_or_insert_default();
+            own.set_side(if is_frozen { Side::Frozen } else { Side::Active });
+            own.handover = own.handover.filter(|_| is_frozen);
+            Ok(namespace.key())
+        });
+        let key = edit.await?;
+        if is_frozen { self.shared.quiesce(key).await } else { Ok(()) }
+    }
+
+    async fn set_standby(self: &Arc<Self>, known: &Namespace, peer: String) -> Result<()> {
+        let set = |peer: String| {
+            self.namespaces.edit(known.name(), |cx, namespace| {
+                let own = namespace.replication.get_or_insert_default();
+                own.handover.into_iter().for_each(|attempt| own.end_handover(attempt, false));
+                (own.peer, own.feed) = (peer, cx.new_stamp());
+                Ok(())
+            })
+        };
+        set(peer.clone()).await?;
+        let mut outcome = Ok(());
+        if !peer.is_empty() {
+            // The operator should hear at once if the other cluster will not have it.
+            let Err(error) = self.greet(known.key(), None).await else { return Ok(()) };
+            outcome = Err(precondition(error));
+            set(known.replicated().map(|it| it.peer.clone()).unwrap_or_default()).await?;
+        }
+        self.shared.drop_feed(known.key()).await.and(outcome)
+    }
+
+    async fn make_active(self: &Arc<Self>, key: NamespaceKey, wanted: &str) -> Result<()> {
+        let namespace = self.namespace(key)?;
+        let is_here = wanted == self.cluster_name();
+        require!(
+            is_here || namespace.replicated().is_some_and(|it| it.peer == wanted),
+            "{wanted:?} is not among the clusters of the namespace"
+        );
+        match (namespace.side(), is_here) {
+            (Side::Diverged, _) => Err(Error::Resting(key)),
+            (Side::Active | Side::Frozen, true) => Ok(()),
+            (Side::Active | Side::Frozen, false) => self.hand_over(&namespace).await,
+            (Side::Standby, true) => self.take_over(&namespace).await,
+            (Side::Standby, false) => self.greet(key, None).await.map(drop).map_err(precondition),
+        }
+    }
+
+    async fn hand_over(self: &Arc<Self>, namespace: &Namespace) -> Result<()> {
+        let (key, shared) = (namespace.key(), &self.shared);
+        let refuse = |why: &str| Err(Error::Precondition(format!("nothing has changed, because {why}")));
+        let theirs = match self.greet(key, None).await {
+            Ok(answer) => answer.theirs(),
+            Err(error) => return refuse(&format!("the standby cannot be reached: {error}")),
+        };
+        let own = self.replication(key)?;
+        if !own.leads() {
+            return Ok(());
+        } else if own.feed != theirs.feed {
+            return refuse("the standby has yet to finish its copy");
+        } else if own.is_recovering {
+            return refuse("this side is still recovering from a forced failover");
+        } else if own.side() == Side::Active && self.feed_age(key).await? > LAG_MAX {
+            return refuse(&format!("the standby is more than {LAG_MAX:?} behind"));
+        }
+        let freeze = self.namespaces.edit(namespace.name(), |cx, namespace| {
+            Ok(namespace.replication.get_or_insert_default().begin_handover(cx))
+        });
+        let attempt = freeze.await?;
+        let has_ended = async {
+            while let changed = shared.directory_changed.notified()
+                && self.replication(key).is_ok_and(|own| own.handover == Some(attempt))
+            {
+                changed.await;
+            }
+        };
+        if timeout(HANDOVER_MAX, has_ended).await.is_err() {
+            self.amend(key, Amendment::GiveUp(attempt)).await?;
+        }
+        if self.replication(key)?.version == own.version {
+            return refuse(&format!("the standby did not catch up within {HANDOVER_MAX:?}"));
+        }
+        self.greet(key, None).await.map(drop).map_err(|error| {
+            let advice = "if it does not become active by itself, send it the same command";
+            Error::Precondition(format!(
+                "this side has stepped down, but the other may not have heard ({error}); {advice}"
+            ))
+        })
+    }
+
+    /// The standby has just found the feed empty.
+    pub(super) async fn finish_handover(
+        self: &Arc<Self>,
+        key: NamespaceKey,
+        attempt: Handover,
+    ) -> Result<()> {
+        self.shared.quiesce(key).await?;
+        if self.shared.store.unsent(key, 1).await?.is_empty() {
+            self.amend(key, Amendment::HandOver(attempt)).await?;
+        }
+        Ok(())
+    }
+
+    async fn take_over(self: &Arc<Self>, namespace: &Namespace) -> Result<()> {
+        let (key, began_at) = (namespace.key(), Instant::now());
+        while let Err(error) = self.greet(key, None).await {
+            if began_at.elapsed() >= SILENCE {
+                self.namespaces.edit_any_side(namespace.name(), |cx, it| it.take_over(cx)).await?;
+                tracing::warn!(namespace = ?namespace.name(), %error, "this cluster has taken over by force");
+                return Ok(());
+            }
+            sleep(BEAT / 2).await;
+        }
+        // An active side that answers is asked to hand over, so that nothing is lost.
+        if self.replication(key)?.leads() { Ok(()) } else { Err(Error::Resting(key)) }
+    }
+
+    /// Never returns.
+    pub(super) async fn lead(self: &Arc<Self>, post: &Post) {
+        let beat = || async {
+            let own = self.replication(post.key)?;
+            if let Some(attempt) = own.handover.filter(|it| it.give_up_at < self.shared.world.now()) {
+                self.amend(post.key, Amendment::GiveUp(attempt)).await?;
+            }
+            let has_copy = self.greet(post.key, None).await?.theirs().feed == own.feed;
+            self.note_progress(post, Some(self.feed_age(post.key).await?).filter(|_| has_copy));
+            Ok(())
+        };
+        let beats = async {
+            loop {
+                self.insist(post, beat).await;
+                sleep(BEAT).await;
+            }
+        };
+        join(beats, self.recover(post)).await;
+    }
+
+    /// Each machine came over as of a moment of its own, so one may wait for a word that another has sent.
+    async fn recover(self: &Arc<Self>, post: &Post) {
+        if !self.replication(post.key).is_ok_and(|own| own.is_recovering) {
+            return;
+        }
+        let round = |after| async move {
+            let page = self.shared.store.scan(after, RECOVERED_AT_ONCE).await?;
+            let own = page.iter().filter(|(address, _)| address.namespace == post.key);
+            let requests = Vec::from_iter(own.map(|(address, key)| Recover {
+                namespace: post.key.0,
+                kind: address.kind.0.into(),
+                name: address.name.clone(),
+                key: key.0,
+            }));
+            try_join_all(requests.iter().map(|request| self.shared.cluster.ask(self, request))).await?;
+            Ok(page.last().map(|(_, key)| *key))
+        };
+        let mut next = Some(Key(0));
+        while let Some(after) = next {
+            next = self.insist(post, || round(after)).await;
+        }
+        self.insist(post, || self.amend(post.key, Amendment::Recovered(post.version))).await;
+    }
+}
+
+#[derive(Message)]
+pub(super) struct Recover {
+    #[prost(int64, tag = 1)]
+    namespace: i64,
+    #[prost(uint32, tag = 2)]
+    kind: u32,
+    #[prost(string, tag = 3)]
+    name: String,
+    #[prost(int64, tag = 4)]
+    key: i64,
+}
+
+impl Request for Recover {
+    const METHOD: &str = "Recover";
+    type Service = Replicator;
+    type Reply = ();
+
+    async fn serve(&self, replicator: &Arc<Replicator>) -> Result<()> {
+        let (namespace, kind) = (NamespaceKey(self.namespace), Kind(self.kind as u8));
+        replicator.shared.recover(Address { namespace, kind, name: self.name.clone() }, Key(self.key)).await
+    }
+}

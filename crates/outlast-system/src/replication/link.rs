@@ -1,0 +1,140 @@
+//! The other clusters, and calls to them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use outlast_core::replication::Peer;
+use outlast_core::{Error, Result, require, validate};
+use outlast_proto::api::*;
+use prost::{Message, Name};
+
+use super::Replicator;
+
+const PEERS_MAX: usize = 64;
+pub(super) const GREETING_WAIT: Duration = Duration::from_secs(3);
+/// For a call that waits for every node of the peer, or brings a large answer.
+pub(super) const LONG_WAIT: Duration = Duration::from_secs(30);
+
+/// The way to another cluster's public API, with this cluster's credentials.
+#[async_trait]
+pub trait Link: Send + Sync {
+    /// What the other cluster refuses comes as [`Error::Relayed`], and silence as [`Error::Unavailable`].
+    async fn call(
+        &self,
+        address: &str,
+        path: &str,
+        headers: Vec<(&'static str, String)>,
+        body: Bytes,
+    ) -> Result<Bytes>;
+}
+
+/// This cluster, among others.
+pub struct Site {
+    pub name: String,
+    pub link: Arc<dyn Link>,
+}
+
+impl Replicator {
+    pub(super) fn peer(&self, name: &str) -> Result<Peer> {
+        let here = self.cluster_name();
+        match self.shared.directory().cluster().peers.get(name) {
+            Some(peer) if peer.is_enabled => Ok(peer.clone()),
+            Some(_) => Err(Error::Precondition(format!(
+                "the cluster {here:?} has its connection to {name:?} disabled; upsert that with --enable-connection"
+            ))),
+            None => Err(Error::Precondition(format!(
+                "the cluster {here:?} does not know {name:.200}; add that with `temporal operator cluster upsert`"
+            ))),
+        }
+    }
+
+    /// Passes on a client's call as it came.
+    pub async fn relay(
+        &self,
+        peer: &str,
+        path: &str,
+        headers: Vec<(&'static str, String)>,
+        body: Bytes,
+    ) -> Result<Bytes> {
+        self.site.link.call(&self.peer(peer)?.address, path, headers, body).await
+    }
+
+    pub(super) async fn ask<R: Name, T: Message + Default>(
+        &self,
+        peer: &str,
+        request: &R,
+        wait: Duration,
+    ) -> Result<T> {
+        self.ask_at(&self.peer(peer)?.address, request, wait).await
+    }
+
+    async fn ask_at<R: Name, T: Message + Default>(
+        &self,
+        address: &str,
+        request: &R,
+        wait: Duration,
+    ) -> Result<T> {
+        let path = outlast_proto::path::<R>();
+        let call = self.site.link.call(address, &path, Vec::new(), request.encode_to_vec().into());
+        let answer = tokio::time::timeout(wait, call).await;
+        let answer = answer.map_err(|_| Error::Unavailable(format!("{address} does not answer")))?;
+        // Its refusal must not pass for this cluster's own.
+        let answer = answer.map_err(|error| match error {
+            Error::Relayed(status) => Error::Unavailable(format!("{address} says: {}", status.message)),
+            other => other,
+        });
+        T::decode(answer?)
+            .map_err(|error| Error::Unavailable(format!("{address} is not understood: {error}")))
+    }
+
+    pub async fn add_peer(&self, request: AddOrUpdateRemoteClusterRequest) -> Result<()> {
+        let (address, is_enabled) = (request.frontend_address, request.enable_remote_cluster_connection);
+        validate::name(&self.shared.limits, "frontend_address", &address)?;
+        let directory = self.shared.directory();
+        let (name, id) = match directory.cluster().peers.iter().find(|(_, peer)| peer.address == address) {
+            // A cluster that is down can be cut off too.
+            Some((name, known)) if !is_enabled => (name.clone(), known.id.clone()),
+            _ => {
+                let info = self.ask_at(&address, &GetClusterInfoRequest {}, GREETING_WAIT).await;
+                let info: GetClusterInfoResponse = info.map_err(precondition)?;
+                (info.cluster_name, info.cluster_id)
+            }
+        };
+        let edit = self.namespaces.edit_cluster(|cx, cluster| {
+            validate::name(&cx.limits, "that cluster's name", &name)?;
+            validate::name(&cx.limits, "that cluster's id", &id)?;
+            require!(id != cluster.id(), "{address} is this very cluster, or a copy of its store");
+            require!(
+                name != self.site.name,
+                "both clusters are named {name:?}; give each its own cluster_name"
+            );
+            cluster.peers.insert(name, Peer { id, address, is_enabled });
+            require!(cluster.peers.len() <= PEERS_MAX, "a cluster can know {PEERS_MAX} others");
+            Ok(())
+        });
+        edit.await
+    }
+
+    pub async fn remove_peer(&self, name: &str) -> Result<()> {
+        let edit = self.namespaces.edit_cluster(|cx, cluster| {
+            if let Some(user) =
+                cx.directory.iter().find(|it| it.replicated().is_some_and(|it| it.peer == name))
+            {
+                return Err(Error::Precondition(format!(
+                    "the namespace {} is replicated with it",
+                    user.name()
+                )));
+            }
+            let removed = cluster.peers.remove(name);
+            removed.map(drop).ok_or_else(|| Error::NotFound(format!("no other cluster is named {name:.200}")))
+        });
+        edit.await
+    }
+}
+
+/// For an operator's call, which clients would otherwise repeat without showing why.
+pub(super) fn precondition(error: Error) -> Error {
+    if let Error::Unavailable(cause) = error { Error::Precondition(cause) } else { error }
+}

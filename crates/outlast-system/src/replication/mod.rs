@@ -1,0 +1,210 @@
+//! Keeps a namespace's standby on another cluster up to date, and swaps the two sides.
+//!
+//! The active side only notes which machines have changed. The standby reads that feed (`standby.rs`),
+//! fetches each machine's state and new events (`sync.rs`), and says which entries it is done with. Both sides
+//! keep telling each other how they stand (`greeting.rs`), and that is how a failover (`failover.rs`) spreads.
+
+mod failover;
+mod fetch;
+mod greeting;
+mod link;
+mod standby;
+mod sync;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use fetch::{FetchEventsRequest, FetchMachinesRequest};
+pub use greeting::GreetPeerRequest;
+pub use link::{Link, Site};
+use outlast_core::namespace::Namespace;
+use outlast_core::replication::{Replication, Side};
+use outlast_core::{Error, NamespaceKey, Result, Role};
+use outlast_history::host::Shared;
+use outlast_history::{Engine, Namespaces};
+use outlast_proto::own::ReplicationStatusResponse;
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep, timeout};
+
+/// How often an active side greets its standby, and how soon anything that failed is tried again.
+const BEAT: Duration = Duration::from_secs(1);
+/// A lag that was measured longer ago than this is taken to have grown since.
+const FRESH: Duration = Duration::from_secs(2);
+
+pub struct Replicator {
+    shared: Arc<Shared>,
+    namespaces: Arc<Namespaces>,
+    site: Site,
+    /// Of the namespaces that this node tends.
+    health: Mutex<BTreeMap<NamespaceKey, Health>>,
+    /// A history is written in one commit, so only one long one is in memory at a time.
+    long_history: tokio::sync::Mutex<()>,
+}
+
+struct Health {
+    lag: Duration,
+    measured_at: Instant,
+    is_copying: bool,
+    error: String,
+}
+
+impl Health {
+    fn lag(&self) -> Duration {
+        self.lag + self.measured_at.elapsed().saturating_sub(FRESH)
+    }
+}
+
+/// What a namespace's work depends on. When it changes, that work begins anew.
+#[derive(Clone, PartialEq)]
+struct Post {
+    key: NamespaceKey,
+    name: String,
+    peer: String,
+    version: i64,
+    leads: bool,
+}
+
+impl Replicator {
+    pub(crate) fn start(engine: &Engine, site: Site) -> Arc<Self> {
+        let (shared, namespaces) = (engine.shared.clone(), engine.namespaces.clone());
+        let (health, long_history) = Default::default();
+        let replicator = Arc::new(Self { shared, namespaces, site, health, long_history });
+        let shared = &replicator.shared;
+        shared.cluster.register::<greeting::Amend>(&replicator);
+        shared.cluster.register::<sync::Sync>(&replicator);
+        shared.cluster.register::<failover::Recover>(&replicator);
+        shared.unsure_of().into_iter().for_each(|key| shared.spawn(replicator.clone().make_sure(key)));
+        shared.spawn(replicator.clone().supervise());
+        replicator
+    }
+
+    pub fn cluster_name(&self) -> &str {
+        &self.site.name
+    }
+
+    fn namespace(&self, key: NamespaceKey) -> Result<Arc<Namespace>> {
+        let found = self.shared.directory().by_key(key).filter(|it| it.is_in_service()).cloned();
+        found.ok_or_else(|| Error::not_found("the namespace has been deleted"))
+    }
+
+    fn replication(&self, key: NamespaceKey) -> Result<Replication> {
+        let found = self.namespace(key)?.replicated().cloned();
+        found.ok_or_else(|| Error::Precondition("the namespace has no standby".into()))
+    }
+
+    fn post(&self, key: NamespaceKey) -> Result<Post> {
+        let (name, own) = (self.namespace(key)?.name().to_owned(), self.replication(key)?);
+        Ok(Post { key, name, version: own.version, leads: own.leads(), peer: own.peer })
+    }
+
+    /// Unless it is another node's.
+    fn post_here(&self, key: NamespaceKey) -> Option<Post> {
+        self.post(key).ok().filter(|_| self.shared.cluster.holds(key.slot(Role::Worker)))
+    }
+
+    async fn supervise(self: Arc<Self>) {
+        loop {
+            let (changed, directory) = (self.shared.directory_changed.notified(), self.shared.directory());
+            let keys =
+                Vec::from_iter(directory.iter().filter(|it| it.replicated().is_some()).map(|it| it.key()));
+            for &key in keys.iter().filter(|key| self.post_here(**key).is_some()) {
+                self.health.lock().entry(key).or_insert_with(|| {
+                    self.shared.spawn(self.clone().tend(key));
+                    Health {
+                        lag: Duration::ZERO,
+                        measured_at: Instant::now(),
+                        is_copying: false,
+                        error: String::new(),
+                    }
+                });
+            }
+            // Slots move without a word.
+            if keys.is_empty() { changed.await } else { _ = timeout(BEAT, changed).await }
+        }
+    }
+
+    async fn tend(self: Arc<Self>, key: NamespaceKey) {
+        while let Some(post) = self.post_here(key) {
+            let has_changed = async {
+                while let changed = self.shared.directory_changed.notified()
+                    && self.post_here(key).as_ref() == Some(&post)
+                {
+                    _ = timeout(BEAT, changed).await;
+                }
+            };
+            tokio::select! {
+                biased;
+                () = has_changed => {}
+                () = self.lead(&post), if post.leads => {}
+                () = self.follow(&post), if !post.leads => {}
+            }
+        }
+        self.health.lock().remove(&key);
+    }
+
+    /// Tries until it works, and meanwhile shows why it does not.
+    async fn insist<T, Attempt: Future<Output = Result<T>>>(
+        &self,
+        post: &Post,
+        attempt: impl Fn() -> Attempt,
+    ) -> T {
+        loop {
+            match attempt().await {
+                Ok(value) => return value,
+                Err(error) => self.note_error(post, &error),
+            }
+            sleep(BEAT).await;
+        }
+    }
+
+    fn note_error(&self, post: &Post, error: &Error) {
+        if let Some(health) = self.health.lock().get_mut(&post.key)
+            && std::mem::replace(&mut health.error, error.to_string()).is_empty()
+        {
+            tracing::warn!(namespace = ?post.name, peer = ?post.peer, error = ?health.error, "replication is held up");
+        }
+    }
+
+    /// All is well. With no `lag`, a full copy is under way.
+    fn note_progress(&self, post: &Post, lag: Option<Duration>) {
+        if let Some(health) = self.health.lock().get_mut(&post.key) {
+            health.is_copying = lag.is_none();
+            (health.lag, health.measured_at) =
+                lag.map_or((health.lag, health.measured_at), |lag| (lag, Instant::now()));
+            if !std::mem::take(&mut health.error).is_empty() {
+                tracing::info!(namespace = ?post.name, peer = ?post.peer, "replication goes on");
+            }
+        }
+    }
+
+    /// The age of the oldest change that the standby lacks.
+    async fn feed_age(&self, key: NamespaceKey) -> Result<Duration> {
+        let oldest = self.shared.store.unsent(key, 1).await?.pop();
+        Ok(oldest.map_or(Duration::ZERO, |entry| self.shared.world.now() - entry.at))
+    }
+
+    /// Of the namespaces that this node tends.
+    pub fn lags(&self) -> Vec<(NamespaceKey, Duration)> {
+        self.health.lock().iter().map(|(key, health)| (*key, health.lag())).collect()
+    }
+
+    pub fn status(&self, namespace: &Namespace) -> Result<ReplicationStatusResponse> {
+        let (directory, prefix) = (self.shared.directory(), namespace.diverged_prefix());
+        let diverged =
+            directory.iter().filter(|it| it.side() == Side::Diverged && it.name().starts_with(&prefix));
+        let diverged = diverged.map(|it| it.name().to_owned()).collect();
+        let mut status =
+            ReplicationStatusResponse { side: namespace.side().into(), diverged, ..Default::default() };
+        if let Some(replication) = namespace.replicated() {
+            self.shared.cluster.require(namespace.key().slot(Role::Worker))?;
+            let all = self.health.lock();
+            let health = all.get(&namespace.key());
+            status.peer.clone_from(&replication.peer);
+            status.is_copying = health.is_none_or(|health| health.is_copying);
+            (status.lag_ms, status.error) =
+                health.map(|it| (it.lag().as_millis() as u64, it.error.clone())).unwrap_or_default();
+        }
+        Ok(status)
+    }
+}

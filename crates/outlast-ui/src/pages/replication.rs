@@ -1,0 +1,39 @@
+//! Which side of a replicated namespace this is, and how far the standby is behind.
+
+use std::time::Duration;
+
+use maud::{Markup, html};
+use outlast_proto::own::{ReplicationStatusRequest, Side};
+
+use super::Visit;
+use super::parts::text;
+use crate::Result;
+use crate::words::lasting;
+
+/// Empty for a namespace that has never had a standby.
+pub async fn banner(visit: &Visit) -> Result<Markup> {
+    let status = visit.client.call(ReplicationStatusRequest::default()).await?;
+    let title = match status.side() {
+        Side::Active if status.peer.is_empty() && status.diverged.is_empty() => return Ok(html! {}),
+        Side::Active => "This is the active side",
+        Side::Frozen => "Frozen for a handover",
+        Side::Standby => "This is the standby",
+        Side::Diverged => "This namespace keeps what was lost in a failover, and never runs",
+    };
+    let is_troubled = !status.error.is_empty() || !status.diverged.is_empty();
+    Ok(html! {
+        .findings #replication { article.finding.Problem[is_troubled] {
+            header { h2 { (title) } }
+            @if !status.peer.is_empty() { p {
+                "The other side is " (text(&status.peer)) ". "
+                @if status.is_copying { "The standby is making a full copy." }
+                @else { "Replication lag: " (lasting(Duration::from_millis(status.lag_ms))) "." }
+            } }
+            @if !status.error.is_empty() { p { "Replication is held up: " (text(&status.error)) } }
+            @for name in &status.diverged { p {
+                "Events that only this side had are kept in "
+                a href=(super::visit::link(name, "workflows", &[])) { (text(name)) } "."
+            } }
+        } }
+    })
+}

@@ -1,0 +1,196 @@
+//! One end of an import: a namespace on a server.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use anyhow::Result;
+use bytes::Bytes;
+use outlast_proto::api::*;
+use outlast_proto::import::*;
+use outlast_ui::Api;
+use prost::{Message, Name};
+use tonic::{Code, Status};
+
+use crate::remote::{is_broken, refusal};
+
+/// Together, the pauses outlast a restart.
+const RETRIES: u32 = 9;
+const RETRY_FIRST: Duration = Duration::from_millis(50);
+/// Of events, in one request. A larger event goes alone.
+const PIECE_BYTES: usize = 1 << 20;
+
+pub struct End {
+    api: Box<dyn Api>,
+    role: &'static str,
+    namespace: String,
+    /// Those that it has been told of.
+    former_ids: RefCell<BTreeSet<String>>,
+}
+
+/// A failure that would meet every other run too.
+#[derive(Debug)]
+pub struct Unreachable;
+
+impl std::fmt::Display for Unreachable {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.write_str("the import has stopped; run it again to go on")
+    }
+}
+
+fn may_pass(status: &Status) -> bool {
+    is_broken(status)
+        || matches!(status.code(), Code::Unavailable | Code::ResourceExhausted | Code::DeadlineExceeded)
+}
+
+impl End {
+    pub fn new(api: impl Api + 'static, role: &'static str, namespace: &str) -> Self {
+        Self { api: Box::new(api), role, namespace: namespace.to_owned(), former_ids: RefCell::default() }
+    }
+
+    pub fn namespace(&self) -> String {
+        self.namespace.clone()
+    }
+
+    /// Gives nothing for a refusal with one of these codes.
+    pub async fn ask<R: Name, T: Message + Default>(
+        &self,
+        request: &R,
+        nothing: &[Code],
+    ) -> Result<Option<T>> {
+        let (body, mut pauses) =
+            (Bytes::from(request.encode_to_vec()), (0..RETRIES).map(|it| RETRY_FIRST * (1 << it)));
+        loop {
+            // Temporal Cloud routes by this header.
+            let call = http::Request::post(outlast_proto::path::<R>());
+            let call = if self.namespace.is_ascii() {
+                call.header("temporal-namespace", &self.namespace)
+            } else {
+                call
+            };
+            let status = match self.api.call(call.body(body.clone())?).await {
+                Ok(answer) => return Ok(Some(T::decode(answer)?)),
+                Err(status) if nothing.contains(&status.code()) => return Ok(None),
+                Err(status) => status,
+            };
+            if let Some(pause) = pauses.next().filter(|_| may_pass(&status)) {
+                tokio::time::sleep(pause).await;
+                continue;
+            }
+            let is_general = may_pass(&status)
+                || matches!(
+                    status.code(),
+                    Code::Unauthenticated | Code::PermissionDenied | Code::Unimplemented
+                );
+            let error = refusal(status).context(format!(
+                "{} fails {}",
+                self.role,
+                R::NAME.trim_end_matches("Request")
+            ));
+            return Err(if is_general { error.context(Unreachable) } else { error });
+        }
+    }
+
+    pub async fn call<T: Message + Default>(&self, request: &impl Name) -> Result<T> {
+        self.ask(request, &[]).await.map(Option::unwrap_or_default)
+    }
+
+    pub async fn describe_namespace(&self) -> Result<Option<DescribeNamespaceResponse>> {
+        self.ask(
+            &DescribeNamespaceRequest { namespace: self.namespace(), ..Default::default() },
+            &[Code::NotFound],
+        )
+        .await
+    }
+
+    pub async fn describe(
+        &self,
+        run: &WorkflowExecution,
+    ) -> Result<Option<DescribeWorkflowExecutionResponse>> {
+        let request =
+            DescribeWorkflowExecutionRequest { namespace: self.namespace(), execution: Some(run.clone()) };
+        self.ask(&request, &[Code::NotFound]).await
+    }
+
+    pub async fn count(&self, query: &str) -> Result<i64> {
+        let request = CountWorkflowExecutionsRequest { namespace: self.namespace(), query: query.to_owned() };
+        Ok(self.call::<CountWorkflowExecutionsResponse>(&request).await?.count)
+    }
+
+    /// Hands over what the query finds, a page at a time.
+    pub async fn list(
+        &self,
+        query: &str,
+        mut take: impl FnMut(Vec<WorkflowExecution>) -> Result<()>,
+    ) -> Result<()> {
+        let (namespace, query) = (self.namespace(), query.to_owned());
+        let mut request =
+            ListWorkflowExecutionsRequest { namespace, query, page_size: 500, ..Default::default() };
+        loop {
+            let page: ListWorkflowExecutionsResponse = self.call(&request).await?;
+            take(page.executions.into_iter().filter_map(|info| info.execution).collect())?;
+            request.next_page_token = page.next_page_token;
+            if request.next_page_token.is_empty() {
+                return Ok(());
+            }
+        }
+    }
+
+    /// A request that asks nothing yet.
+    pub fn about(&self, run: &WorkflowExecution) -> ImportRunRequest {
+        ImportRunRequest { namespace: self.namespace(), execution: run.clone(), ..Default::default() }
+    }
+
+    pub async fn import(&self, request: ImportRunRequest) -> Result<ImportRunResponse> {
+        self.call(&request).await
+    }
+
+    /// Adds an event to `piece`, which is sent first if it is full.
+    pub async fn add_event(&self, piece: &mut Piece, event: HistoryEvent) -> Result<()> {
+        let named = match &event.attributes {
+            Some(EventKind::WorkflowExecutionStartedEventAttributes(a)) => {
+                Some((&a.parent_workflow_namespace, &a.parent_workflow_namespace_id))
+            }
+            Some(EventKind::StartChildWorkflowExecutionInitiatedEventAttributes(a)) => {
+                Some((&a.namespace, &a.namespace_id))
+            }
+            _ => None,
+        };
+        // An Outlast source may have been imported itself, and a file comes with no id.
+        if let Some((_, id)) = named.filter(|(name, _)| **name == self.namespace) {
+            self.add_former_id(id).await?;
+        }
+        piece.bytes += event.encoded_len();
+        if piece.bytes > PIECE_BYTES && !piece.request.events.is_empty() {
+            let events = std::mem::take(&mut piece.request.events);
+            self.import(ImportRunRequest { events, ..piece.request.clone() }).await?;
+            piece.bytes = event.encoded_len();
+        }
+        piece.request.events.push(event);
+        Ok(())
+    }
+
+    pub async fn add_former_id(&self, id: &str) -> Result<()> {
+        if !self.former_ids.borrow().contains(id) {
+            self.call::<()>(&ImportNamespaceRequest {
+                namespace: self.namespace(),
+                former_id: id.to_owned(),
+            })
+            .await?;
+            self.former_ids.borrow_mut().insert(id.to_owned());
+        }
+        Ok(())
+    }
+}
+
+/// The part of a run that has yet to be sent.
+pub struct Piece {
+    pub request: ImportRunRequest,
+    bytes: usize,
+}
+
+impl From<ImportRunRequest> for Piece {
+    fn from(request: ImportRunRequest) -> Self {
+        Self { request, bytes: 0 }
+    }
+}

@@ -1,0 +1,141 @@
+//! `outlast import`: reads a namespace through Temporal's public API, or history files, and writes it to Outlast.
+//!
+//! All that a later pass must know is on the target, so the command can be stopped and repeated at any point.
+
+mod compare;
+mod cut_over;
+mod end;
+mod files;
+mod ledger;
+mod leftovers;
+mod namespace;
+mod progress;
+mod runs;
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use end::End;
+use ledger::{Gravity, Ledger};
+use outlast_core::Time;
+use uuid::Uuid;
+
+use crate::pages::InProcess;
+use crate::remote::access_flags;
+use crate::server::RealWorld;
+use crate::{Embedded, Settings};
+
+access_flags!(FromFlags, "from-", "IMPORT_FROM_");
+access_flags!(ToFlags, "to-", "IMPORT_TO_");
+
+#[derive(clap::Args)]
+pub struct Command {
+    /// History files in JSON, in place of a server
+    #[arg(value_name = "FILE", required_unless_present = "from", conflicts_with_all = ["from", "query"])]
+    files: Vec<PathBuf>,
+    /// The Temporal or Outlast server to read. It is never changed
+    #[arg(long, value_name = "ADDRESS")]
+    from: Option<String>,
+    /// The Outlast server to write
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:7233")]
+    to: String,
+    /// Its name on both servers
+    #[arg(long, short, default_value = "default")]
+    namespace: String,
+    /// Only the workflows that this list query finds, with their parents and children, and no schedules
+    #[arg(long, short)]
+    query: Option<String>,
+    /// Rebuild every run in a scratch store, and report where it differs from the source's description
+    #[arg(long, conflicts_with = "cut_over")]
+    rehearse: bool,
+    /// The last pass, which lets it all run. First stop clients and workers, and pause schedules
+    #[arg(long)]
+    cut_over: bool,
+    /// For a file [default: the one in its history, or else the file's name]
+    #[arg(long, short, conflicts_with = "from")]
+    workflow_id: Option<String>,
+    #[command(flatten, next_help_heading = "Reaching the source")]
+    source: FromFlags,
+    #[command(flatten, next_help_heading = "Reaching the target")]
+    target: ToFlags,
+}
+
+/// One run of the command.
+struct Import {
+    from: End,
+    to: End,
+    query: Option<String>,
+    is_rehearsal: bool,
+    /// The first names the source, and the last this selection from it.
+    tags: Vec<String>,
+    began_at: Time,
+    ledger: Ledger,
+    /// Those of open runs and their activities.
+    queues: RefCell<BTreeSet<String>>,
+}
+
+impl Command {
+    #[tokio::main(flavor = "current_thread")]
+    pub async fn run(self) -> Result<()> {
+        if !self.rehearse {
+            return self
+                .run_to(End::new(
+                    self.target.access().connect(&self.to).await?,
+                    "the target",
+                    &self.namespace,
+                ))
+                .await;
+        }
+        // The folder is private, and the scratch server has no port.
+        let (folder, mut settings) = (tempfile::tempdir()?, Settings::default());
+        settings.store = folder.path().join("scratch.db").to_string_lossy().into_owned();
+        let opened = Embedded::open_in(Arc::new(RealWorld), &settings).await;
+        let (engine, frontend) = opened.map_err(|error| anyhow!("cannot make a scratch store: {error}"))?;
+        let outcome = self.run_to(End::new(InProcess(frontend), "the scratch store", &self.namespace)).await;
+        engine.close().await;
+        outcome
+    }
+
+    async fn run_to(&self, to: End) -> Result<()> {
+        let Some(address) = &self.from else {
+            ensure!(self.workflow_id.is_none() || self.files.len() == 1, "--workflow-id goes with one file");
+            return files::import(&to, &self.files, self.workflow_id.as_deref(), self.cut_over).await;
+        };
+        let from = End::new(self.source.access().connect(address).await?, "the source", &self.namespace);
+        let original = from.describe_namespace().await?.context("the source has no such namespace")?;
+        let source_id = original.namespace_info.clone().unwrap_or_default().id;
+        let query = self.query.clone().filter(|query| !query.trim().is_empty());
+        let selection = query.iter().map(|query| format!("{source_id}:{query}"));
+        let tags = [source_id.clone()].into_iter().chain(selection);
+        let tags =
+            tags.map(|it| format!("Import:{}", Uuid::new_v5(&Uuid::NAMESPACE_OID, it.as_bytes()))).collect();
+        let (began_at, ledger, queues) = (jiff::Timestamp::now().into(), Ledger::new()?, RefCell::default());
+        let import = Import { from, to, query, is_rehearsal: self.rehearse, tags, began_at, ledger, queues };
+        import.prepare_namespace(original).await?;
+        let outcome = if self.cut_over { import.cut_over().await } else { import.copy().await };
+        import.ledger.print_notes()?;
+        progress::say(&outcome?);
+        let faults = import.ledger.count_notes(Gravity::Fault)?;
+        ensure!(faults == 0, "{faults} of the lines above are faults");
+        Ok(())
+    }
+}
+
+impl Import {
+    /// Gives what to print.
+    async fn copy(&self) -> Result<String> {
+        self.pass(1).await?;
+        let schedules = self.carry_schedules(false).await?;
+        self.list_leftovers().await?;
+        let tally = self.ledger.tally()?;
+        Ok(match self.is_rehearsal {
+            true => format!("Rehearsed {tally}, and {schedules} schedules. Nothing was kept."),
+            false => {
+                format!("Imported {tally}, and {schedules} schedules. Nothing new runs before --cut-over.")
+            }
+        })
+    }
+}

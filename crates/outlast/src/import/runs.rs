@@ -1,0 +1,267 @@
+//! A pass: brings every run up to date, and finds the relatives that must come with it.
+
+use anyhow::{Result, ensure};
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use outlast_core::Time;
+use outlast_proto::api::*;
+use outlast_proto::import::{ImportRunRequest, Standing};
+use prost::Message;
+
+use super::end::{Piece, Unreachable};
+use super::ledger::{Entry, Gravity, State, subject};
+use super::progress::Progress;
+use super::{Import, compare, cut_over};
+
+const RUNS_AT_ONCE: usize = 32;
+/// Temporal bounds a page by its events alone, and each may have megabytes.
+const PAGE_EVENTS: i32 = 100;
+const QUEUES_MAX: usize = 1000;
+
+/// A `GetWorkflowExecutionHistoryResponse` whose events are as the source encoded them.
+#[derive(Message)]
+struct Page {
+    #[prost(message, optional, tag = 1)]
+    history: Option<Encoded>,
+    /// A server may be set to send this in place of the history.
+    #[prost(message, repeated, tag = 2)]
+    raw_history: Vec<DataBlob>,
+    #[prost(bytes = "vec", tag = 3)]
+    next_page_token: Vec<u8>,
+}
+
+#[derive(Message)]
+struct Encoded(#[prost(bytes = "bytes", repeated, tag = 1)] Vec<Bytes>);
+
+impl Import {
+    /// From the second pass on, whatever time alone does not explain is noted as moving.
+    pub(super) async fn pass(&self, number: u32) -> Result<()> {
+        let (listing, query) =
+            (Progress::new(format!("Pass {number}, listing")), self.query.as_deref().unwrap_or(""));
+        let (expected, mut listed) = (self.from.count(query).await.unwrap_or(0) as u64, 0);
+        let mut add = |runs: Vec<WorkflowExecution>| {
+            listed += runs.len() as u64;
+            listing.show(listed, expected.max(listed));
+            runs.iter().try_for_each(|run| self.ledger.add(run))
+        };
+        self.from.list(query, &mut add).await?;
+        if number == 1 {
+            // What an earlier pass brought may have left the query's reach, or the source.
+            let waiting = format!("TemporalPauseInfo = '{}'", self.tags.last().expect("there is a tag"));
+            self.to.list(&waiting, |runs| runs.iter().try_for_each(|run| self.ledger.add(run))).await?;
+        }
+        drop(listing);
+        let (doing, wanted) = (format!("Pass {number}"), [State::Unseen, State::Open, State::Unsettled]);
+        self.each_run(doing, &wanted, async |entry| self.carry(entry, number > 1).await).await
+    }
+
+    /// Visits the runs in those states, and any that are added meanwhile.
+    pub(super) async fn each_run(
+        &self,
+        doing: String,
+        states: &[State],
+        visit: impl AsyncFn(&mut Entry) -> Result<()>,
+    ) -> Result<()> {
+        let (progress, mut last) = (Progress::new(doing), 0);
+        while let entries = self.ledger.after(last)?
+            && let Some(end) = entries.last().map(|entry| entry.row)
+        {
+            let entries = entries.into_iter().filter(|entry| states.contains(&entry.state));
+            let visits = stream::iter(entries).map(async |mut entry: Entry| {
+                match visit(&mut entry).await {
+                    Err(error) if error.is::<Unreachable>() => return Err(error),
+                    Err(error) => {
+                        self.ledger.note(Gravity::Fault, &subject(&entry.run), error)?;
+                        entry.state = State::Missing;
+                    }
+                    Ok(()) => {}
+                }
+                self.ledger.update(&entry)
+            });
+            visits.buffer_unordered(RUNS_AT_ONCE).try_collect::<()>().await?;
+            last = end;
+            progress.show(last as u64, self.ledger.len()?);
+        }
+        Ok(())
+    }
+
+    async fn carry(&self, entry: &mut Entry, judges: bool) -> Result<()> {
+        let (run, subject) = (&entry.run, subject(&entry.run));
+        let mut stored = self.to.import(self.to.about(run)).await?;
+        // A selection's relatives are found in its histories.
+        let seeks_relatives = self.query.is_some() && entry.state == State::Unseen;
+        if stored.is_live || (stored.is_complete && !seeks_relatives) {
+            entry.state = if stored.is_live { State::Live } else { State::Closed };
+            return Ok(());
+        }
+        self.ledger.forget_notes(&subject)?;
+        let discard = || self.to.import(ImportRunRequest { discards: true, ..self.to.about(run) });
+        let Some((description, standing)) = self.describe(run).await? else {
+            entry.state = if stored.is_complete { State::Closed } else { State::Missing };
+            if !stored.is_complete && stored.last_event_id > 0 {
+                discard().await?;
+                self.ledger.note(
+                    Gravity::Note,
+                    &subject,
+                    "the source no longer has it, so its copy is deleted",
+                )?;
+            }
+            return Ok(());
+        };
+        if stored.is_past && standing == Standing::Open {
+            stored = discard().await?;
+        }
+        let info = description.workflow_execution_info.clone().unwrap_or_default();
+        let (standing, tags) = (standing.into(), self.tags.clone());
+        let mut piece = Piece::from(ImportRunRequest { standing, tags, ..self.to.about(run) });
+        let take = async |event: HistoryEvent| {
+            self.add_relatives(run, &event)?;
+            if event.event_id <= stored.last_event_id {
+                return Ok(());
+            } else if judges && cut_over::is_movement(entry.state, self.began_at, &event) {
+                self.ledger.note(
+                    Gravity::Moving,
+                    &subject,
+                    format_args!("it has had a {:?}", event.event_type()),
+                )?;
+            }
+            self.to.add_event(&mut piece, event).await
+        };
+        if info.history_length > stored.last_event_id || seeks_relatives {
+            self.read_history(run, info.history_length, take).await?;
+        }
+        let request = ImportRunRequest { description: Some(description.clone()), ..piece.request };
+        let stored = self.to.import(request).await?;
+        let touched_at = cut_over::touched_at(&description);
+        if judges && entry.state != State::Unseen && touched_at > entry.touched_at {
+            self.ledger.note(Gravity::Moving, &subject, "a worker is at work on it")?;
+        }
+        self.note_what_stays(&subject, &description)?;
+        if !stored.is_complete || self.is_rehearsal {
+            let rebuilt = self.to.describe(run).await?.unwrap_or_default();
+            for difference in compare::differences(&description, &rebuilt) {
+                self.ledger.note(Gravity::Fault, &subject, difference)?;
+            }
+        }
+        let mut queues = self.queues.borrow_mut();
+        let options =
+            description.pending_activities.into_iter().filter_map(|it| it.activity_options?.task_queue);
+        if !stored.is_complete && queues.len() < QUEUES_MAX {
+            queues.extend(
+                options.map(|queue| queue.name).chain([info.task_queue]).filter(|name| !name.is_empty()),
+            );
+        }
+        entry.touched_at = Time::max(touched_at, entry.touched_at);
+        entry.state = match (stored.is_complete, stored.is_unsettled) {
+            (true, _) => State::Closed,
+            (_, true) => State::Unsettled,
+            _ => State::Open,
+        };
+        Ok(())
+    }
+
+    /// Gives nothing if the source does not have the run.
+    async fn describe(
+        &self,
+        run: &WorkflowExecution,
+    ) -> Result<Option<(DescribeWorkflowExecutionResponse, Standing)>> {
+        let info =
+            |it: &DescribeWorkflowExecutionResponse| it.workflow_execution_info.clone().unwrap_or_default();
+        let latest = self.from.describe(&WorkflowExecution { run_id: String::new(), ..run.clone() }).await?;
+        let latest_info = latest.as_ref().map(info).unwrap_or_default();
+        let is_latest = latest_info.execution.as_ref() == Some(run);
+        let Some(description) = (if is_latest { latest } else { self.from.describe(run).await? }) else {
+            return Ok(None);
+        };
+        let own = info(&description);
+        // A child's first run may have expired, while its chain goes on.
+        for child in &description.pending_children {
+            self.add_chain(&child.workflow_id, &child.run_id).await?;
+        }
+        // A reset leads there by no event.
+        if own.first_run_id == latest_info.first_run_id {
+            latest_info.execution.iter().try_for_each(|latest| self.ledger.add(latest))?;
+        }
+        let standing = match own.status() {
+            WorkflowExecutionStatus::Running | WorkflowExecutionStatus::Paused => Standing::Open,
+            _ if is_latest => Standing::Latest,
+            _ => Standing::Past,
+        };
+        Ok(Some((description, standing)))
+    }
+
+    /// Adds the latest run of a workflow id, if it belongs with that run.
+    async fn add_chain(&self, workflow_id: &str, first_run_id: &str) -> Result<()> {
+        if self.query.is_none() {
+            return Ok(());
+        }
+        let latest = WorkflowExecution { workflow_id: workflow_id.to_owned(), run_id: String::new() };
+        let info = self.from.describe(&latest).await?.and_then(|it| it.workflow_execution_info);
+        let latest = info.filter(|info| info.first_run_id == first_run_id).and_then(|info| info.execution);
+        latest.iter().try_for_each(|latest| self.ledger.add(latest))
+    }
+
+    /// Up to `last`, so that the history and the description are of one moment.
+    async fn read_history(
+        &self,
+        run: &WorkflowExecution,
+        last: i64,
+        mut take: impl AsyncFnMut(HistoryEvent) -> Result<()>,
+    ) -> Result<()> {
+        let mut request = GetWorkflowExecutionHistoryRequest {
+            namespace: self.from.namespace(),
+            execution: Some(run.clone()),
+            maximum_page_size: PAGE_EVENTS,
+            skip_archival: true,
+            ..Default::default()
+        };
+        loop {
+            let Page { history, raw_history, next_page_token } = self.from.call(&request).await?;
+            let blobs = raw_history.into_iter().map(|blob| Encoded::decode(Bytes::from(blob.data)));
+            for batch in history.map(Ok).into_iter().chain(blobs) {
+                for bytes in batch?.0 {
+                    let event = HistoryEvent::decode(bytes.clone())?;
+                    let id = event.event_id;
+                    if event.encoded_len() < bytes.len() && outlast_frontend::has_unknown_fields(&bytes) {
+                        let text = "its history has fields that this release of Outlast does not know, and leaves out";
+                        self.ledger.note(Gravity::Note, &subject(run), text)?;
+                    }
+                    take(event).await?;
+                    if id >= last {
+                        return Ok(());
+                    }
+                }
+            }
+            ensure!(!next_page_token.is_empty(), "the source's history ends before event {last}");
+            request.next_page_token = next_page_token;
+        }
+    }
+
+    /// Lists lag behind, so even a whole namespace needs this.
+    fn add_relatives(&self, run: &WorkflowExecution, event: &HistoryEvent) -> Result<()> {
+        use EventKind::*;
+        let next = |run_id: &String| Some(WorkflowExecution { run_id: run_id.clone(), ..run.clone() });
+        let (namespace, relative) = match &event.attributes {
+            Some(WorkflowExecutionStartedEventAttributes(a)) => {
+                (&*a.parent_workflow_namespace, a.parent_workflow_execution.clone())
+            }
+            Some(ChildWorkflowExecutionStartedEventAttributes(a)) => {
+                (&*a.namespace, a.workflow_execution.clone())
+            }
+            Some(WorkflowExecutionContinuedAsNewEventAttributes(a)) => ("", next(&a.new_execution_run_id)),
+            Some(WorkflowExecutionCompletedEventAttributes(a)) => ("", next(&a.new_execution_run_id)),
+            Some(WorkflowExecutionFailedEventAttributes(a)) => ("", next(&a.new_execution_run_id)),
+            Some(WorkflowExecutionTimedOutEventAttributes(a)) => ("", next(&a.new_execution_run_id)),
+            _ => return Ok(()),
+        };
+        match relative.filter(|relative| !relative.run_id.is_empty()) {
+            Some(relative) if namespace.is_empty() || namespace == self.from.namespace() => self.ledger.add(&relative),
+            Some(_) => self.ledger.note(
+                Gravity::Note,
+                &format!("namespace {namespace:?}"),
+                "it has parents or children of these workflows, which hear of each other only once both have moved",
+            ),
+            None => Ok(()),
+        }
+    }
+}

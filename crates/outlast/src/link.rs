@@ -1,0 +1,141 @@
+//! This cluster's name, and its connections to other clusters.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use async_trait::async_trait;
+use bytes::Bytes;
+use outlast_core::{Error, Result};
+use outlast_system::replication::{Link, Site};
+use outlast_ui::Api;
+use parking_lot::Mutex;
+use tonic::Code;
+
+use crate::remote::{Access, Connection, is_broken};
+use crate::settings::Value;
+
+const CONNECT_WAIT: Duration = Duration::from_secs(3);
+/// A poll that was passed on to a site that has vanished would otherwise wait out its minute.
+const PING_AFTER: Duration = Duration::from_secs(10);
+const CONNECTIONS_MAX: usize = 100;
+
+#[derive(Clone, Debug)]
+pub struct ReplicationSettings {
+    pub cluster_name: String,
+    pub api_key_file: String,
+    pub tls_ca: String,
+    pub tls_certificate: String,
+    pub tls_key: String,
+}
+
+impl Default for ReplicationSettings {
+    fn default() -> Self {
+        let [api_key_file, tls_ca, tls_certificate, tls_key] = Default::default();
+        Self { cluster_name: "active".to_owned(), api_key_file, tls_ca, tls_certificate, tls_key }
+    }
+}
+
+impl ReplicationSettings {
+    pub(crate) fn each(&mut self) -> [(&'static str, &'static str, &mut dyn Value); 5] {
+        [
+            (
+                "cluster_name",
+                "What other clusters call this one. The same on every node.",
+                &mut self.cluster_name,
+            ),
+            (
+                "replication.api_key_file",
+                "A file with this cluster's API key for the others.",
+                &mut self.api_key_file,
+            ),
+            (
+                "replication.tls_ca",
+                "A PEM file: the CAs of other clusters, if not the system's.",
+                &mut self.tls_ca,
+            ),
+            (
+                "replication.tls_certificate",
+                "A PEM file: this cluster's client certificate.",
+                &mut self.tls_certificate,
+            ),
+            ("replication.tls_key", "A PEM file: that certificate's private key.", &mut self.tls_key),
+        ]
+    }
+
+    /// A server that has TLS itself never calls another without.
+    pub(crate) fn site(&self, has_tls: bool) -> anyhow::Result<Site> {
+        let name = self.cluster_name.clone();
+        ensure!((1..=200).contains(&name.len()), "cluster_name must have 1 to 200 bytes");
+        ensure!(
+            self.tls_certificate.is_empty() == self.tls_key.is_empty(),
+            "replication.tls_certificate and replication.tls_key must be set together"
+        );
+        let path = |path: &String| Some(path.into()).filter(|_| !path.is_empty());
+        let key = path(&self.api_key_file).map(std::fs::read_to_string).transpose();
+        let key =
+            key.with_context(|| format!("cannot read replication.api_key_file {:?}", self.api_key_file))?;
+        let access = Access {
+            api_key: key.map(|key| key.trim_start_matches('\u{feff}').to_owned()),
+            tls: has_tls.then_some(true),
+            ca: path(&self.tls_ca),
+            certificate: path(&self.tls_certificate),
+            private_key: path(&self.tls_key),
+            server_name: None,
+        };
+        Ok(Site { name, link: Arc::new(Connections { access, by_address: Mutex::default() }) })
+    }
+}
+
+struct Connections {
+    access: Access,
+    by_address: Mutex<BTreeMap<String, Connection>>,
+}
+
+impl Connections {
+    fn get(&self, address: &str) -> anyhow::Result<Connection> {
+        let mut known = self.by_address.lock();
+        if let Some(connection) = known.get(address) {
+            return Ok(connection.clone());
+        } else if known.len() == CONNECTIONS_MAX {
+            known.clear();
+        }
+        let endpoint = self.access.endpoint(address)?.connect_timeout(CONNECT_WAIT);
+        let endpoint = endpoint.http2_keep_alive_interval(PING_AFTER).keep_alive_timeout(PING_AFTER);
+        let connection = self.access.over(endpoint.connect_lazy())?;
+        Ok(known.entry(address.to_owned()).or_insert(connection).clone())
+    }
+}
+
+#[async_trait]
+impl Link for Connections {
+    async fn call(
+        &self,
+        address: &str,
+        path: &str,
+        headers: Vec<(&'static str, String)>,
+        body: Bytes,
+    ) -> Result<Bytes> {
+        let unreachable =
+            |error: anyhow::Error| Error::Unavailable(format!("{address}: {}", error.root_cause()));
+        let request =
+            headers.into_iter().fold(http::Request::post(path), |it, (name, value)| it.header(name, value));
+        let request = request.body(body).map_err(|error| unreachable(error.into()))?;
+        Api::call(&self.get(address).map_err(unreachable)?, request).await.map_err(|status| {
+            match status.code() {
+                _ if is_broken(&status) => {
+                    // The next connection reads the files again, which may have been renewed.
+                    self.by_address.lock().remove(address);
+                    unreachable(status.into())
+                }
+                // It is the link that is refused, and not a client whose call it carries.
+                Code::Unauthenticated | Code::PermissionDenied => Error::Unavailable(format!(
+                    "{address} refuses this cluster's credentials: {}",
+                    status.message()
+                )),
+                _ => outlast_frontend::to_error(&status),
+            }
+        })
+    }
+}
