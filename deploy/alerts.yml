@@ -95,3 +95,18 @@ groups:
         annotations:
           summary: "Runs in {{ $labels.namespace }} close with over 10,240 events"
           description: They should continue as new, well before the limit ends them.
+
+      - alert: OutlastStandbyBehind
+        expr: max by (namespace) (outlast_replication_lag_seconds) > 60
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The standby of {{ $labels.namespace }} is {{ $value | humanizeDuration }} behind"
+          description: A forced failover would lose that much. The overview page says what holds it up.
+
+      - alert: OutlastEventsDiverged
+        expr: max(outlast_diverged_namespaces) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A failover has left events that the active side lacks
+          description: Read the namespace whose name has ".diverged-", and then delete it.

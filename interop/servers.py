@@ -44,6 +44,16 @@ def free_address() -> str:
     return f"127.0.0.1:{free_port()}"
 
 
+async def run_outlast(*argv: object, status: int = 0) -> str:
+    """Runs a command of `outlast`, and returns all that it printed."""
+    process = await asyncio.create_subprocess_exec(
+        OUTLAST, *map(str, argv), stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
+    printed = (await process.communicate())[0].decode()
+    assert process.returncode == status, printed
+    return printed
+
+
 class Server:
     """A server process. Leaving its `with` block stops it and, for Outlast, checks its store."""
 

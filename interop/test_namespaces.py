@@ -58,8 +58,8 @@ async def test_create_update_describe_list_and_delete(server, name):
         ("--retention 1m", "retention must be at least"),
         ("--data outlast.polls=many", "outlast.polls must be a whole number"),
         ("--data outlast.poll=1", "the settings in data are"),
-        ("--promote-global", "global namespaces"),
-        ("--active-cluster east", "the only cluster"),
+        ("--cluster active --cluster east", "does not know east"),
+        ("--active-cluster east", "does not know east"),
         ("--history-archival-state enabled", "archive_roots"),
         ("--history-uri file:///tmp", "archive_roots"),
     ],
@@ -78,9 +78,9 @@ async def test_the_cluster_keeps_its_id(own_server):
     own_server.restart()
     [listed] = json.loads(await cli("operator cluster list -o json"))
     assert (listed["clusterName"], listed["clusterId"]) == ("active", cluster_id)
-    assert "RemoveRemoteCluster" in await cli("operator cluster remove --name east", status=1)
+    assert "no other cluster is named east" in await cli("operator cluster remove --name east", status=1)
     upsert = f"operator cluster upsert --frontend-address {own_server.address}"
-    assert "AddOrUpdateRemoteCluster" in await cli(upsert, status=1)
+    assert "this very cluster" in await cli(upsert, status=1)
 
 
 async def test_ids_queues_attributes_and_tokens_stay_in_their_namespace(client, hand, tenant):

@@ -49,6 +49,9 @@ pub struct Replication {
     /// With which the other cluster signed the callback tokens of its Nexus operations.
     #[prost(bytes = "vec", tag = 7)]
     pub peer_secret: Vec<u8>,
+    /// It comes from a copy of a store, so its peer may know better. It does not run until an operator says so.
+    #[prost(bool, tag = 8)]
+    pub is_restored: bool,
 }
 
 /// One attempt at a planned failover.
@@ -72,6 +75,13 @@ impl Replication {
         *self.handover.get_or_insert(Handover { stamp: cx.new_stamp(), give_up_at: cx.now + HANDOVER_MAX })
     }
 
+    /// In place of a handover: the standby has more than this side, which has nothing to send.
+    pub fn resign(&mut self) {
+        if self.is_restored && self.leads() {
+            (self.side, self.version) = (Side::Standby.into(), self.version + 1);
+        }
+    }
+
     /// Does nothing if that attempt has ended already.
     pub fn end_handover(&mut self, attempt: Handover, has_succeeded: bool) {
         if self.handover.take_if(|it| *it == attempt).is_some() {
@@ -92,13 +102,17 @@ impl Namespace {
     }
 
     /// Takes what the peer says of its own copy. `wins_ties` must be true on one cluster of the two.
-    pub fn hear(&mut self, theirs: &Namespace, peer_secret: &[u8], wins_ties: bool) {
-        let (Some(own), Some(other)) = (self.replicated(), theirs.replicated()) else { return };
+    pub fn hear(&mut self, theirs: &Namespace, peer_secret: &[u8], wins_ties: bool, now: Time) {
+        let (Some(own), Some(other)) = (self.replicated(), theirs.replication.as_deref()) else { return };
         let mut own = Replication { peer_secret: peer_secret.to_vec(), ..own.clone() };
         let is_tied = other.version == own.version && other.leads();
         let is_overruled = other.version > own.version || (is_tied && own.leads() && !wins_ties);
         if is_overruled {
-            own.set_side(if other.leads() { Side::Standby } else { Side::Active });
+            own.set_side(match (other.leads(), own.is_restored) {
+                (true, _) => Side::Standby,
+                (false, true) => Side::Frozen,
+                (false, false) => Side::Active,
+            });
             (own.version, own.handover, own.is_recovering) = (other.version, None, false);
         }
         if is_overruled || (is_tied && !own.leads()) {
@@ -107,7 +121,11 @@ impl Namespace {
             let before = std::mem::replace(self, theirs.clone());
             self.copied = copied.or(before.copied);
         }
+        let lacks_some = is_overruled && own.side() == Side::Active && own.feed != other.feed;
         self.replication = Some(own.into());
+        if lacks_some {
+            self.go_back(now);
+        }
     }
 
     /// What the peer of that cluster begins with.
@@ -116,7 +134,7 @@ impl Namespace {
             Replication { side: Side::Standby.into(), peer: active_cluster.to_owned(), ..Default::default() };
         let mut namespace = self.clone();
         (namespace.replication, namespace.copied) = (Some(standby.into()), None);
-        namespace.hear(self, peer_secret, false);
+        namespace.hear(self, peer_secret, false, Time::default());
         namespace
     }
 
@@ -129,17 +147,26 @@ impl Namespace {
             return Err(Error::Precondition("the standby has yet to finish its first copy".into()));
         }
         own.set_side(Side::Active);
-        (own.version, own.is_recovering) = (own.version + 1, true);
-        // Runs tell the two sides' events apart by this time, so it must be new.
-        let earliest = self.copied.as_ref().map_or(cx.now, |it| it.at + Duration::from_micros(1));
-        self.copied = Some(gone_back_at(cx.now.max(earliest)));
+        (own.version, own.is_restored) = (own.version + 1, false);
+        self.go_back(cx.now);
         Ok(())
+    }
+
+    /// It becomes active without all that the other side had.
+    fn go_back(&mut self, now: Time) {
+        self.replication.iter_mut().for_each(|own| own.is_recovering = true);
+        // Runs tell the two sides' events apart by this time, so it must be new.
+        let earliest = self.copied.as_ref().map_or(now, |it| it.at + Duration::from_micros(1));
+        self.copied = Some(gone_back_at(now.max(earliest)));
     }
 
     /// It is in a copy of a store, which has no feed and may be behind its peer.
     pub fn note_copied(&mut self, copied: Copied) {
-        if let Some(replication) = self.replication.as_mut().filter(|it| it.feed != 0) {
-            (replication.feed, replication.handover) = (copied.at.micros as u64, None);
+        if let Some(own) = self.replication.as_mut().filter(|it| it.feed != 0 && !it.peer.is_empty()) {
+            (own.feed, own.handover, own.is_restored) = (copied.at.micros as u64, None, true);
+            if own.leads() {
+                own.set_side(Side::Frozen);
+            }
         }
         self.copied = Some(copied);
     }

@@ -22,7 +22,8 @@ const FAILOVER_WAIT: Duration = Duration::from_secs(10);
 enum Preference {
     /// Unless it lacks what is asked for, which may have been started a moment ago.
     Copy,
-    /// Unless it cannot be reached. A worker must see all of a history, and only the active side has pollers.
+    /// Unless it cannot be reached. A worker must see all of a history, a schedule is read in order to be
+    /// updated, and only the active side has pollers.
     Active,
     OnlyActive,
 }
@@ -33,7 +34,7 @@ impl Preference {
         match method {
             "GetWorkflowExecutionHistory" if !is_viewer => Self::Active,
             "DescribeActivityExecution" | "DescribeTaskQueue" | "QueueCaps" | "Survey" => Self::Active,
-            "CountWorkers" | "DescribeWorker" | "ListWorkers" => Self::Active,
+            "DescribeSchedule" | "CountWorkers" | "DescribeWorker" | "ListWorkers" => Self::Active,
             _ if begins(&["Count", "Describe", "Get", "List", "Scan"]) => Self::Copy,
             _ => Self::OnlyActive,
         }
@@ -56,10 +57,11 @@ impl Frontend {
     ) -> Result<Bytes> {
         let preference = Preference::of(routes::method(path), call.reader().is_viewer);
         let from_copy = || self.follow(route, path, call.on_copy(), body.clone());
-        let mut missing = None;
+        let is_standby =
+            || self.engine.shared.directory().by_key(key).is_some_and(|it| it.side() == Side::Standby);
         if preference == Preference::Copy {
             match from_copy().await {
-                Err(error) if is_not_found(&error) => missing = Some(error),
+                Err(error) if is_not_found(&error) && is_standby() => {}
                 // It would have waited for a change.
                 Err(Error::Resting(_)) => {}
                 answer => return answer,
@@ -68,7 +70,7 @@ impl Frontend {
         match self.ask_active_side(key, route, path, &call, &body).await {
             Ok(answer) => answer,
             Err(_) if preference == Preference::Active => from_copy().await,
-            Err(error) => Err(missing.unwrap_or(error)),
+            Err(error) => Err(error),
         }
     }
 

@@ -43,6 +43,9 @@ pub struct ImportRunRequest {
     /// Lets it run.
     #[prost(bool, tag = 8)]
     pub releases: bool,
+    /// Of its chain. A chain that has been cut over does not take the runs that the source goes on to start.
+    #[prost(string, tag = 9)]
+    pub first_run_id: String,
 }
 
 /// Among the runs of its workflow id, at the source.
@@ -79,8 +82,9 @@ pub struct ImportScheduleRequest {
     pub namespace: String,
     #[prost(string, tag = 2)]
     pub schedule_id: String,
-    #[prost(message, required, tag = 3)]
-    pub description: DescribeScheduleResponse,
+    /// Left out, what was imported of the schedule is deleted.
+    #[prost(message, optional, tag = 3)]
+    pub description: Option<DescribeScheduleResponse>,
     #[prost(bool, tag = 4)]
     pub releases: bool,
 }

@@ -130,7 +130,7 @@ impl Link for Connections {
                     unreachable(status.into())
                 }
                 // It is the link that is refused, and not a client whose call it carries.
-                Code::Unauthenticated | Code::PermissionDenied => Error::Unavailable(format!(
+                Code::Unauthenticated | Code::PermissionDenied => Error::Precondition(format!(
                     "{address} refuses this cluster's credentials: {}",
                     status.message()
                 )),

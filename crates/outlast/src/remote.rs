@@ -46,19 +46,19 @@ macro_rules! access_flags {
             #[arg(num_args = ..=1, require_equals = true, default_missing_value = "true")]
             tls: Option<bool>,
             /// The CA that signed the server's certificate [default: the system's]
-            #[arg(id = concat!($flag, "ca"), long = concat!($flag, "tls-ca-path"), value_name = "FILE")]
+            #[arg(id = concat!($flag, "tls-ca"), long = concat!($flag, "tls-ca-path"), value_name = "FILE")]
             #[arg(env = concat!($variable, "TLS_SERVER_CA_CERT_PATH"))]
             ca: Option<std::path::PathBuf>,
             /// A client certificate
-            #[arg(id = concat!($flag, "cert"), long = concat!($flag, "tls-cert-path"), value_name = "FILE")]
-            #[arg(env = concat!($variable, "TLS_CLIENT_CERT_PATH"), requires = concat!($flag, "key"))]
+            #[arg(id = concat!($flag, "tls-cert"), long = concat!($flag, "tls-cert-path"), value_name = "FILE")]
+            #[arg(env = concat!($variable, "TLS_CLIENT_CERT_PATH"), requires = concat!($flag, "tls-key"))]
             certificate: Option<std::path::PathBuf>,
             /// Its private key
-            #[arg(id = concat!($flag, "key"), long = concat!($flag, "tls-key-path"), value_name = "FILE")]
-            #[arg(env = concat!($variable, "TLS_CLIENT_KEY_PATH"), requires = concat!($flag, "cert"))]
+            #[arg(id = concat!($flag, "tls-key"), long = concat!($flag, "tls-key-path"), value_name = "FILE")]
+            #[arg(env = concat!($variable, "TLS_CLIENT_KEY_PATH"), requires = concat!($flag, "tls-cert"))]
             private_key: Option<std::path::PathBuf>,
             /// The name in the server's certificate [default: the host in its address]
-            #[arg(id = concat!($flag, "name"), long = concat!($flag, "tls-server-name"), value_name = "NAME")]
+            #[arg(id = concat!($flag, "tls-name"), long = concat!($flag, "tls-server-name"), value_name = "NAME")]
             #[arg(env = concat!($variable, "TLS_SERVER_NAME"))]
             server_name: Option<String>,
         }

@@ -16,6 +16,8 @@ use super::{Run, start, versioning};
 use crate::state::Row;
 use crate::{Context, Error, Family, Result, validate};
 
+pub(super) const BY_CLOSE_POLICY: &str = "by parent close policy";
+
 #[derive(Clone, PartialEq, Message)]
 pub(super) struct Child {
     #[prost(int64, tag = 1)]
@@ -377,7 +379,7 @@ impl Family<Run> {
     pub(super) fn follow_parent_close(&mut self, cx: &Context, letter: &Letter) -> Answer {
         match self.found().filter(|run| run.first_run_id() == letter.envelope.to.run_id) {
             Some(run) if letter.envelope.errand() == Errand::TerminateChild => {
-                run.terminate_for(cx, "by parent close policy");
+                run.terminate_for(cx, BY_CLOSE_POLICY);
             }
             Some(run) => {
                 let requested = WorkflowExecutionCancelRequestedEventAttributes {

@@ -7,6 +7,7 @@ use outlast_proto::api::*;
 use outlast_proto::import::{ImportRunRequest, ImportRunResponse, Standing, WAITING};
 use prost::Message;
 
+use super::child::BY_CLOSE_POLICY;
 use super::retention::Retention;
 use super::{Fork, Run};
 use crate::activity::{Activity, Phase};
@@ -24,6 +25,9 @@ pub(super) struct Dormant {
     /// No event has come since the last description.
     #[prost(bool, tag = 3)]
     is_described: bool,
+    /// Time alone may have closed it, and so just now, after its children were read.
+    #[prost(bool, tag = 4)]
+    may_owe_farewells: bool,
 }
 
 impl Family<Run> {
@@ -33,6 +37,14 @@ impl Family<Run> {
         if is_new && request.events.is_empty() {
             require!(request.description.is_none() && !request.releases, "the run has not been imported");
             return Ok(ImportRunResponse::default());
+        }
+        let is_its_chain = |run: &Run| !run.is_dormant() && run.first_run_id() == request.first_run_id;
+        if is_new
+            && request.standing() == Standing::Open
+            && !request.first_run_id.is_empty()
+            && self.current.as_ref().is_some_and(is_its_chain)
+        {
+            return Ok(ImportRunResponse { is_live: true, ..Default::default() });
         }
         let is_past = if is_new { self.begin_import(cx, &request)? } else { self.found == Found::Past };
         let run = if is_past { self.past.as_mut() } else { self.newest() }.expect("it was found or made");
@@ -121,9 +133,13 @@ impl Run {
         require!(is_start == (id == 1), "event {id} is {kind:?}, but a history has its one start at event 1");
         let is_timely = |at: Timestamp| (Time::default()..Time::MAX).contains(&at.into());
         require!(event.event_time.is_some_and(is_timely), "event {id} has no time from 1970 to 9999");
+        let may_owe_farewells = match &event.attributes {
+            Some(EventKind::WorkflowExecutionTerminatedEventAttributes(a)) => a.reason == BY_CLOSE_POLICY,
+            _ => kind == EventType::WorkflowExecutionTimedOut,
+        };
         self.write(event);
         let dormant = self.dormant();
-        dormant.is_described = false;
+        (dormant.is_described, dormant.may_owe_farewells) = (false, may_owe_farewells);
         match kind {
             EventType::WorkflowTaskFailed | EventType::WorkflowTaskTimedOut => dormant.needs_task = true,
             EventType::WorkflowTaskScheduled => dormant.needs_task = false,
@@ -157,14 +173,15 @@ impl Run {
     }
 
     fn release(&mut self, cx: &Context) -> Result<()> {
-        let Dormant { needs_task, is_described, .. } = *self.dormant();
+        let Dormant { tags, needs_task, is_described, may_owe_farewells } = std::mem::take(self.dormant());
         require!(is_described, "only a part of it has been imported");
         self.working.dormant = None;
         if let Some(closed_at) = self.recorded.closed_at {
             self.outbox.clear();
-            self.working.retention = Some(Retention::begin(cx, closed_at));
-            // It may have done so just now, after its children were read.
-            if self.status() == WorkflowExecutionStatus::TimedOut {
+            // Only a file has no tags. It is loaded to be looked at, however old it is.
+            self.working.retention =
+                Some(Retention::begin(cx, if tags.is_empty() { cx.now } else { closed_at }));
+            if may_owe_farewells {
                 self.post_farewells();
             }
             return Ok(());

@@ -9,7 +9,12 @@ use crate::{Context, Family, Machine, Result};
 impl Family<Schedule> {
     /// The times that passed before its release are not made up for.
     pub fn import(&mut self, cx: &Context, request: ImportScheduleRequest) -> Result<ImportScheduleResponse> {
-        let DescribeScheduleResponse { schedule, info, memo, search_attributes, .. } = request.description;
+        let Some(DescribeScheduleResponse { schedule, info, memo, search_attributes, .. }) =
+            request.description
+        else {
+            let deleted = self.current.as_mut().filter(|it| it.is_dormant()).map(Schedule::delete);
+            return Ok(ImportScheduleResponse { was_live: deleted.is_none() });
+        };
         match &mut self.current {
             Some(earlier) if earlier.is_dormant() => earlier.define(cx, schedule)?,
             Some(_) => return Ok(ImportScheduleResponse { was_live: true }),

@@ -22,8 +22,10 @@ async fn update(
     call: Call,
     mut request: UpdateWorkflowExecutionRequest,
 ) -> Result<UpdateWorkflowExecutionResponse> {
+    // First, since a call that has been given an id cannot go to another cluster.
+    let namespace = call.key(&request.namespace)?;
     give_id(&call, &mut request);
-    call.workflows().update(call.key(&request.namespace)?, request, call.long_poll(HISTORY_WAIT)).await
+    call.workflows().update(namespace, request, call.long_poll(HISTORY_WAIT)).await
 }
 
 async fn poll(

@@ -27,8 +27,10 @@ pub fn read_history(text: &str) -> Result<Vec<HistoryEvent>> {
         false => serde_json::from_str(text).map(|file: File| file.events),
     };
     let events: Vec<&RawValue> = events.map_err(|error| Error::Invalid(error.to_string()))?;
+    // Otherwise a payload that has no metadata could not be told from a user's object.
+    let is_encoded = text.contains("\"payloads\"") && text.contains(&BASE64.encode("json/plain"));
     let read = |json: &RawValue| {
-        let mut draft = Draft::new(history_event()).with_payloads(payload);
+        let mut draft = Draft::new(history_event()).with_payloads(if is_encoded { encoded } else { payload });
         draft.read(json.get().as_bytes())?;
         draft.finish()?.transcode_to().map_err(|error| Error::Invalid(error.to_string()))
     };
@@ -42,6 +44,13 @@ pub fn read_history(text: &str) -> Result<Vec<HistoryEvent>> {
         })
     });
     events.collect()
+}
+
+fn encoded(json: &RawValue) -> serde_json::Result<Value> {
+    match serde_json::from_str(json.get())? {
+        Value::Object(members) if members.keys().all(|name| name == "data") => Ok(members.into()),
+        _ => payload(json),
+    }
 }
 
 /// Temporal's web UI can save payloads as they are, decoded, or as nothing but their values.

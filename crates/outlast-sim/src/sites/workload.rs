@@ -166,7 +166,7 @@ async fn do_workflow_task(task: PollWorkflowTaskQueueResponse) {
         vec![CompleteWorkflowExecutionCommandAttributes::default().into()]
     };
     dice::wait(0..pick([5, 700])).await;
-    let commands = commands.into_iter().map(Command::from).collect();
+    let commands = commands.into_iter().map(|it| message!(Command { attributes: Some(it) })).collect();
     call::<()>(&request!(RespondWorkflowTaskCompletedRequest { task_token: task.task_token, commands }))
         .await;
 }

@@ -18,7 +18,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::greeting::Amendment;
 use super::link::precondition;
-use super::{BEAT, Post, Replicator};
+use super::{BEAT, Post, Replicator, restored};
 
 /// How long a standby tries to reach the active side before it takes over by force.
 const SILENCE: Duration = Duration::from_secs(5);
@@ -58,6 +58,9 @@ impl Replicator {
         match (wanted.state(), self.namespace(known.key())?.side()) {
             (ReplicationState::Handover, _) => self.set_frozen(name, true).await,
             (ReplicationState::Normal, Side::Frozen) => self.set_frozen(name, false).await,
+            (ReplicationState::Normal, Side::Standby) if wanted.active_cluster_name.is_empty() => {
+                Err(Error::Resting(known.key()))
+            }
             _ => Ok(()),
         }
     }
@@ -66,7 +69,8 @@ impl Replicator {
         let edit = self.namespaces.edit(name, |_, namespace| {
             let own = namespace.replication.get_or_insert_default();
             own.set_side(if is_frozen { Side::Frozen } else { Side::Active });
-            own.handover = own.handover.filter(|_| is_frozen);
+            (own.handover, own.is_restored) =
+                (own.handover.filter(|_| is_frozen), own.is_restored && is_frozen);
             Ok(namespace.key())
         });
         let key = edit.await?;
@@ -119,6 +123,10 @@ impl Replicator {
         let own = self.replication(key)?;
         if !own.leads() {
             return Ok(());
+        } else if own.is_restored && theirs.feed != 0 {
+            let resign = |_: &_, it: &mut Namespace| Ok(it.replication.as_mut().map(|own| own.resign()));
+            self.namespaces.edit(namespace.name(), resign).await?;
+            return self.pass_the_word(key).await;
         } else if own.feed != theirs.feed {
             return refuse("the standby has yet to finish its copy");
         } else if own.is_recovering {
@@ -143,6 +151,10 @@ impl Replicator {
         if self.replication(key)?.version == own.version {
             return refuse(&format!("the standby did not catch up within {HANDOVER_MAX:?}"));
         }
+        self.pass_the_word(key).await
+    }
+
+    async fn pass_the_word(self: &Arc<Self>, key: NamespaceKey) -> Result<()> {
         self.greet(key, None).await.map(drop).map_err(|error| {
             let advice = "if it does not become active by itself, send it the same command";
             Error::Precondition(format!(
@@ -166,13 +178,24 @@ impl Replicator {
 
     async fn take_over(self: &Arc<Self>, namespace: &Namespace) -> Result<()> {
         let (key, began_at) = (namespace.key(), Instant::now());
+        let is_cut_off = self.peer(&self.replication(key)?.peer).is_err();
         while let Err(error) = self.greet(key, None).await {
-            if began_at.elapsed() >= SILENCE {
-                self.namespaces.edit_any_side(namespace.name(), |cx, it| it.take_over(cx)).await?;
-                tracing::warn!(namespace = ?namespace.name(), %error, "this cluster has taken over by force");
-                return Ok(());
+            let is_silent = matches!(error, Error::Unavailable(_));
+            if is_silent && began_at.elapsed() < SILENCE {
+                sleep(BEAT / 2).await;
+                continue;
             }
-            sleep(BEAT / 2).await;
+            // Only the link is at fault then, and the standby may be far behind.
+            let has_greeted = self.greeted_at.lock().get(&key).is_some_and(|at| at.elapsed() < SILENCE / 2);
+            if !is_cut_off && (has_greeted || !is_silent) {
+                return Err(Error::Precondition(format!(
+                    "nothing has changed, because the other side is up, but cannot be asked to hand over ({error}); \
+                     to take over all the same, first upsert it with --enable-connection=false"
+                )));
+            }
+            self.namespaces.edit_any_side(namespace.name(), |cx, it| it.take_over(cx)).await?;
+            tracing::warn!(namespace = ?namespace.name(), %error, "this cluster has taken over by force");
+            return Ok(());
         }
         // An active side that answers is asked to hand over, so that nothing is lost.
         if self.replication(key)?.leads() { Ok(()) } else { Err(Error::Resting(key)) }
@@ -186,6 +209,9 @@ impl Replicator {
                 self.amend(post.key, Amendment::GiveUp(attempt)).await?;
             }
             let has_copy = self.greet(post.key, None).await?.theirs().feed == own.feed;
+            if own.is_restored {
+                return Err(restored());
+            }
             self.note_progress(post, Some(self.feed_age(post.key).await?).filter(|_| has_copy));
             Ok(())
         };

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use outlast_cluster::Request;
 use outlast_core::namespace::{Namespace, Registration};
 use outlast_core::replication::{Handover, Replication, Side};
-use outlast_core::{Error, Key, NamespaceKey, Result};
+use outlast_core::{Error, Key, NamespaceKey, Result, Role};
 use outlast_store::Unsent;
 use prost::{Message, Oneof};
+use tokio::time::Instant;
 
 use super::link::{GREETING_WAIT, LONG_WAIT};
 use super::{BEAT, Replicator};
@@ -138,13 +139,15 @@ impl Replicator {
     fn take_greeting(&self, own: &mut Namespace, greeting: &Greeting) -> Result<()> {
         let (here, there) = (self.cluster_name(), &*greeting.cluster_name);
         let has_peer = |it: &Namespace, peer: &str| it.replicated().is_some_and(|it| it.peer == peer);
-        if !has_peer(own, there) || !has_peer(&greeting.namespace, here) {
+        // A side that has taken over may have given this one up, which must step down all the same.
+        let is_paired = has_peer(&greeting.namespace, here) || has_outlived(&greeting.namespace, own);
+        if !has_peer(own, there) || !is_paired {
             return Err(Error::Precondition(format!(
                 "{here:?} does not replicate {} with {there:?}",
                 own.name()
             )));
         }
-        own.hear(&greeting.namespace, &greeting.callback_secret, here > there);
+        own.hear(&greeting.namespace, &greeting.callback_secret, here > there, self.shared.world.now());
         Ok(())
     }
 
@@ -155,6 +158,15 @@ impl Replicator {
         self.recognise(&greeting)?;
         if self.shared.directory().by_key(key).is_none() && theirs.leads() && theirs.peer == self.site.name {
             self.become_standby(&greeting).await?;
+        }
+        let known = self.namespace(key)?;
+        if known.replicated().is_none_or(|own| own.peer != greeting.cluster_name)
+            && has_outlived(&known, &greeting.namespace)
+        {
+            return Ok(GreetPeerResponse { greeting: self.greeting(key)?, ..Default::default() });
+        } else if theirs.leads() {
+            self.shared.cluster.require(Role::History.slot_of(known.name()))?;
+            self.greeted_at.lock().insert(key, Instant::now());
         }
         self.hear(&greeting).await?;
         let (own, mut response) = (self.replication(key)?, GreetPeerResponse::default());
@@ -229,6 +241,12 @@ impl Replicator {
     }
 }
 
+/// Whether the first has taken over from the second, which does not know that yet.
+fn has_outlived(new: &Namespace, old: &Namespace) -> bool {
+    let sides = new.replication.as_ref().zip(old.replication.as_ref());
+    sides.is_some_and(|(new, old)| new.leads() && new.version > old.version)
+}
+
 /// Changes a namespace's registration, on the node that has it.
 #[derive(Message)]
 pub(super) struct Amend {
@@ -280,7 +298,7 @@ impl Request for Amend {
             let own = own.ok_or_else(|| Error::NamespaceNotFound(known.name().to_owned()))?;
             match &self.amendment {
                 Some(Amendment::Hear(greeting)) => replicator.take_greeting(namespace, greeting)?,
-                Some(Amendment::Copied(feed)) if !own.leads() => own.feed = *feed,
+                Some(Amendment::Copied(feed)) if !own.leads() => (own.feed, own.is_restored) = (*feed, false),
                 Some(Amendment::HandOver(attempt)) => own.end_handover(*attempt, true),
                 Some(Amendment::GiveUp(attempt)) => own.end_handover(*attempt, false),
                 Some(Amendment::Recovered(version)) if own.version == *version => own.is_recovering = false,

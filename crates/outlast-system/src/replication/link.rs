@@ -12,6 +12,8 @@ use prost::{Message, Name};
 
 use super::Replicator;
 
+/// As a gRPC code.
+const UNAVAILABLE: i32 = 14;
 const PEERS_MAX: usize = 64;
 pub(super) const GREETING_WAIT: Duration = Duration::from_secs(3);
 /// For a call that waits for every node of the peer, or brings a large answer.
@@ -82,7 +84,10 @@ impl Replicator {
         let answer = answer.map_err(|_| Error::Unavailable(format!("{address} does not answer")))?;
         // Its refusal must not pass for this cluster's own.
         let answer = answer.map_err(|error| match error {
-            Error::Relayed(status) => Error::Unavailable(format!("{address} says: {}", status.message)),
+            Error::Relayed(status) if status.code == UNAVAILABLE => {
+                Error::Unavailable(format!("{address} says: {}", status.message))
+            }
+            Error::Relayed(status) => Error::Precondition(format!("{address} says: {}", status.message)),
             other => other,
         });
         T::decode(answer?)

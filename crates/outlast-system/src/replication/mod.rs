@@ -38,6 +38,8 @@ pub struct Replicator {
     site: Site,
     /// Of the namespaces that this node tends.
     health: Mutex<BTreeMap<NamespaceKey, Health>>,
+    /// When each namespace's active side last greeted this one, on the node that has its registration.
+    greeted_at: Mutex<BTreeMap<NamespaceKey, Instant>>,
     /// A history is written in one commit, so only one long one is in memory at a time.
     long_history: tokio::sync::Mutex<()>,
 }
@@ -65,11 +67,19 @@ struct Post {
     leads: bool,
 }
 
+fn restored() -> Error {
+    Error::Precondition(
+        "the active side's store is a copy, and the standby may have more; go on with the copy by \
+         `--replication-state normal`, or with the standby by `--active-cluster`"
+            .into(),
+    )
+}
+
 impl Replicator {
     pub(crate) fn start(engine: &Engine, site: Site) -> Arc<Self> {
         let (shared, namespaces) = (engine.shared.clone(), engine.namespaces.clone());
-        let (health, long_history) = Default::default();
-        let replicator = Arc::new(Self { shared, namespaces, site, health, long_history });
+        let (health, greeted_at, long_history) = Default::default();
+        let replicator = Arc::new(Self { shared, namespaces, site, health, greeted_at, long_history });
         let shared = &replicator.shared;
         shared.cluster.register::<greeting::Amend>(&replicator);
         shared.cluster.register::<sync::Sync>(&replicator);

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
+use outlast_core::replication::Replication;
 use outlast_core::{Key, Result};
 use outlast_store::Unsent;
 use tokio::time::sleep;
 
 use super::greeting::{Amendment, ENTRIES_AT_ONCE, Entries, GreetPeerResponse, Wish};
 use super::sync::Sync;
-use super::{BEAT, Post, Replicator};
+use super::{BEAT, Post, Replicator, restored};
 
 const FAMILIES_AT_ONCE: usize = 128;
 /// Between rounds. The changes that a machine makes meanwhile are fetched as one.
@@ -21,7 +22,11 @@ impl Replicator {
     /// Returns if the active side has begun another feed.
     pub(super) async fn follow(self: &Arc<Self>, post: &Post) {
         let mut answer = self.insist(post, || self.greet(post.key, None)).await;
-        let feed = answer.theirs().feed;
+        let Replication { feed, is_restored, .. } = answer.theirs();
+        if is_restored {
+            self.note_error(post, &restored());
+            return sleep(BEAT).await;
+        }
         self.undo_unsent(post).await;
         if self.replication(post.key).is_ok_and(|own| own.feed != feed) {
             self.note_progress(post, None);
@@ -63,9 +68,11 @@ impl Replicator {
 
     /// Compares every machine of either side. Returns whether the active side has stayed on `feed`.
     async fn copy(self: &Arc<Self>, post: &Post, feed: u64) -> bool {
+        // Until its first copy is done, it has only what the active side once had.
+        let is_suspect = self.replication(post.key).is_ok_and(|own| own.feed != 0);
         let mut after = Key(0);
         while let Some((entries, last)) = self.insist(post, || self.shared.scan(post.key, after)).await {
-            self.insist(post, || async { self.sync_all(post, entries.clone(), true).await.1 }).await;
+            self.insist(post, || async { self.sync_all(post, entries.clone(), is_suspect).await.1 }).await;
             after = last;
         }
         let mut next = Some(0);

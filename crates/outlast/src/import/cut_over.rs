@@ -13,10 +13,10 @@ use super::ledger::{Entry, Gravity, State, subject};
 
 /// Between passes, so that whatever still runs shows itself, and lists catch up.
 const QUIET: Duration = Duration::from_secs(3);
-/// Longer than a workflow task can run.
+/// Longer than the first attempts of a workflow task can run.
 const SETTLE_MAX: Duration = Duration::from_secs(150);
 /// Who signs what a server does by itself.
-const SERVER: &str = "history-service";
+const SERVERS: [&str; 2] = ["history-service", "temporal-sys-parent-close-policy-workflow"];
 
 impl Import {
     /// Gives what to print.
@@ -26,6 +26,8 @@ impl Import {
         self.pass(1).await?;
         let (polls, began_at) = (self.polls().await?, Instant::now());
         for number in 2.. {
+            // A message that arrives during a pass may miss its receiver's turn in it.
+            let was_settled = self.ledger.count(State::Unsettled)? == 0;
             tokio::time::sleep(QUIET).await;
             self.pass(number).await?;
             for ((queue, _, worker), _) in
@@ -38,7 +40,7 @@ impl Import {
                 )?;
             }
             self.require_no(Gravity::Moving)?;
-            if self.ledger.count(State::Unsettled)? == 0 {
+            if was_settled && self.ledger.count(State::Unsettled)? == 0 {
                 break;
             } else if began_at.elapsed() > SETTLE_MAX {
                 let text = "it still has a workflow task running, or a message under way";
@@ -135,10 +137,10 @@ pub fn is_movement(state: State, began_at: Time, event: &HistoryEvent) -> bool {
         Some(WorkflowExecutionStartedEventAttributes(a)) => {
             a.continued_execution_run_id.is_empty() && a.parent_workflow_execution.is_none()
         }
-        Some(WorkflowTaskFailedEventAttributes(a)) => a.identity != SERVER,
-        Some(WorkflowExecutionTerminatedEventAttributes(a)) => a.identity != SERVER,
-        Some(WorkflowExecutionCancelRequestedEventAttributes(a)) => a.identity != SERVER,
-        Some(WorkflowExecutionSignaledEventAttributes(a)) => a.identity != SERVER,
+        Some(WorkflowTaskFailedEventAttributes(a)) => !SERVERS.contains(&&*a.identity),
+        Some(WorkflowExecutionTerminatedEventAttributes(a)) => !SERVERS.contains(&&*a.identity),
+        Some(WorkflowExecutionCancelRequestedEventAttributes(a)) => !SERVERS.contains(&&*a.identity),
+        Some(WorkflowExecutionSignaledEventAttributes(a)) => !SERVERS.contains(&&*a.identity),
         Some(
             TimerFiredEventAttributes(_)
             | WorkflowTaskScheduledEventAttributes(_)

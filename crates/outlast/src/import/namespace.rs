@@ -1,5 +1,7 @@
 //! What a namespace has beside its runs: settings, search attributes and schedules.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use outlast_core::span;
 use outlast_proto::api::*;
@@ -14,6 +16,24 @@ use super::ledger::Gravity;
 const FIRST_RETENTION: Duration = Duration { seconds: 30 * 86_400, nanos: 0 };
 
 impl End {
+    async fn schedule_ids(&self) -> Result<BTreeSet<String>> {
+        let mut request = ListSchedulesRequest { namespace: self.namespace(), ..Default::default() };
+        let mut ids = BTreeSet::new();
+        loop {
+            let page: ListSchedulesResponse = self.call(&request).await?;
+            ids.extend(page.schedules.into_iter().map(|entry| entry.schedule_id));
+            request.next_page_token = page.next_page_token;
+            if request.next_page_token.is_empty() {
+                return Ok(ids);
+            }
+        }
+    }
+
+    async fn describe_schedule(&self, id: &str) -> Result<Option<DescribeScheduleResponse>> {
+        let request = DescribeScheduleRequest { namespace: self.namespace(), schedule_id: id.to_owned() };
+        self.ask(&request, &[Code::NotFound]).await
+    }
+
     /// Unless it exists.
     pub async fn register(&self) -> Result<()> {
         let (namespace, workflow_execution_retention_period) = (self.namespace(), Some(FIRST_RETENTION));
@@ -93,22 +113,34 @@ impl Import {
         &self,
         mut visit: impl AsyncFnMut(&str, DescribeScheduleResponse) -> Result<()>,
     ) -> Result<()> {
-        let mut request = ListSchedulesRequest { namespace: self.from.namespace(), ..Default::default() };
-        loop {
-            let page: ListSchedulesResponse = self.from.call(&request).await?;
-            for ScheduleListEntry { schedule_id, .. } in page.schedules {
-                let describe = DescribeScheduleRequest { namespace: self.from.namespace(), schedule_id };
-                let outcome = match self.from.ask(&describe, &[Code::NotFound]).await {
-                    Ok(Some(schedule)) => visit(&describe.schedule_id, schedule).await,
-                    other => other.map(drop),
-                };
-                self.tolerate(Gravity::Fault, &format!("schedule {:?}", describe.schedule_id), outcome)?;
-            }
-            request.next_page_token = page.next_page_token;
-            if request.next_page_token.is_empty() {
-                return Ok(());
+        for id in self.from.schedule_ids().await? {
+            let outcome = match self.from.describe_schedule(&id).await {
+                Ok(Some(schedule)) => visit(&id, schedule).await,
+                other => other.map(drop),
+            };
+            self.tolerate(Gravity::Fault, &format!("schedule {id:?}"), outcome)?;
+        }
+        Ok(())
+    }
+
+    /// Deletes the copies of schedules that the source no longer has.
+    async fn prune_schedules(&self) -> Result<()> {
+        let originals = self.from.schedule_ids().await?;
+        for id in self.to.schedule_ids().await?.difference(&originals) {
+            let request = ImportScheduleRequest {
+                namespace: self.to.namespace(),
+                schedule_id: id.clone(),
+                ..Default::default()
+            };
+            if !self.to.call::<ImportScheduleResponse>(&request).await?.was_live {
+                self.ledger.note(
+                    Gravity::Note,
+                    &format!("schedule {id:?}"),
+                    "the source no longer has it, so its copy is deleted",
+                )?;
             }
         }
+        Ok(())
     }
 
     /// Gives their number.
@@ -121,7 +153,8 @@ impl Import {
             }
             let info = description.info.clone().unwrap_or_default();
             let (namespace, schedule_id) = (self.to.namespace(), id.to_owned());
-            let request = ImportScheduleRequest { namespace, schedule_id, description, releases };
+            let request =
+                ImportScheduleRequest { namespace, schedule_id, description: Some(description), releases };
             if self.to.call::<ImportScheduleResponse>(&request).await?.was_live {
                 return note("the target has a schedule of that id, which stays as it is");
             }
@@ -135,6 +168,7 @@ impl Import {
             Ok(())
         };
         self.each_schedule(carry).await?;
+        self.prune_schedules().await?;
         Ok(count)
     }
 }

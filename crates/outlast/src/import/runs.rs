@@ -112,8 +112,8 @@ impl Import {
             stored = discard().await?;
         }
         let info = description.workflow_execution_info.clone().unwrap_or_default();
-        let (standing, tags) = (standing.into(), self.tags.clone());
-        let mut piece = Piece::from(ImportRunRequest { standing, tags, ..self.to.about(run) });
+        let (standing, tags, first_run_id) = (standing.into(), self.tags.clone(), info.first_run_id);
+        let mut piece = Piece::from(ImportRunRequest { standing, tags, first_run_id, ..self.to.about(run) });
         let take = async |event: HistoryEvent| {
             self.add_relatives(run, &event)?;
             if event.event_id <= stored.last_event_id {
@@ -132,6 +132,14 @@ impl Import {
         }
         let request = ImportRunRequest { description: Some(description.clone()), ..piece.request };
         let stored = self.to.import(request).await?;
+        if stored.is_live {
+            entry.state = State::Live;
+            return self.ledger.forget_notes(&subject);
+        }
+        // History does not show the retry of a task, but signals wait behind one all the same.
+        let is_busy = description
+            .pending_workflow_task
+            .is_some_and(|it| it.state() == PendingWorkflowTaskState::Started);
         let touched_at = cut_over::touched_at(&description);
         if judges && entry.state != State::Unseen && touched_at > entry.touched_at {
             self.ledger.note(Gravity::Moving, &subject, "a worker is at work on it")?;
@@ -152,7 +160,7 @@ impl Import {
             );
         }
         entry.touched_at = Time::max(touched_at, entry.touched_at);
-        entry.state = match (stored.is_complete, stored.is_unsettled) {
+        entry.state = match (stored.is_complete, stored.is_unsettled || is_busy) {
             (true, _) => State::Closed,
             (_, true) => State::Unsettled,
             _ => State::Open,
