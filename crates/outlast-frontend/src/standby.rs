@@ -16,6 +16,8 @@ use crate::call::Call;
 use crate::routes::{self, Route};
 
 const FAILOVER_WAIT: Duration = Duration::from_secs(10);
+/// An old side that is up after all gets this long to answer.
+const LAST_WORDS: Duration = Duration::from_secs(2);
 
 /// Which side answers.
 #[derive(PartialEq)]
@@ -128,5 +130,6 @@ impl Frontend {
         {
             changed.await;
         }
+        tokio::time::sleep(LAST_WORDS).await;
     }
 }
