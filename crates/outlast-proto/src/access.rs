@@ -1,6 +1,6 @@
 //! Outlast's own method for API keys and client certificates.
 
-use prost::{Message, Name};
+use prost::Message;
 
 /// Who may call, and with what rights.
 #[derive(Clone, PartialEq, Message)]
@@ -25,10 +25,7 @@ pub struct CredentialsRequest {
     pub revoke: Option<String>,
 }
 
-impl Name for CredentialsRequest {
-    const NAME: &str = "CredentialsRequest";
-    const PACKAGE: &str = crate::own::PACKAGE;
-}
+crate::own_requests!(CredentialsRequest);
 
 #[derive(Clone, PartialEq, Message)]
 pub struct CredentialsResponse {

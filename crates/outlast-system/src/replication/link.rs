@@ -123,6 +123,7 @@ impl Replicator {
     }
 
     pub async fn remove_peer(&self, name: &str) -> Result<()> {
+        validate::name(&self.shared.limits, "cluster_name", name)?;
         let edit = self.namespaces.edit_cluster(|cx, cluster| {
             if let Some(user) =
                 cx.directory.iter().find(|it| it.replicated().is_some_and(|it| it.peer == name))
@@ -133,7 +134,7 @@ impl Replicator {
                 )));
             }
             let removed = cluster.peers.remove(name);
-            removed.map(drop).ok_or_else(|| Error::NotFound(format!("no other cluster is named {name:.200}")))
+            removed.map(drop).ok_or_else(|| Error::NotFound(format!("no other cluster is named {name}")))
         });
         edit.await
     }

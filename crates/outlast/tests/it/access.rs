@@ -187,10 +187,13 @@ async fn every_method_and_route_is_refused_to_all_but_the_entitled() {
     let sources = [
         include_str!("../../../outlast-proto/src/own.rs"),
         include_str!("../../../outlast-proto/src/access.rs"),
+        include_str!("../../../outlast-proto/src/import.rs"),
+        include_str!("../../../outlast-system/src/replication/fetch.rs"),
+        include_str!("../../../outlast-system/src/replication/greeting.rs"),
     ];
-    let own = sources.iter().flat_map(|it| it.lines());
+    let lists = sources.iter().filter_map(|it| it.split_once("own_requests!(")?.1.split_once(')'));
     let own =
-        own.filter_map(|line| line.strip_prefix("impl Name for ")?.strip_suffix("Request {")).map(|method| {
+        lists.flat_map(|(list, _)| list.split(", ")).map(|it| it.trim_end_matches("Request")).map(|method| {
             let request = QueueCapsRequest { namespace: "default".into(), ..Default::default() };
             let bytes =
                 if entitled(method).starts_with(".....") { Vec::new() } else { request.encode_to_vec() };
