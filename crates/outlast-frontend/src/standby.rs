@@ -92,7 +92,8 @@ impl Frontend {
         loop {
             let changed = shared.directory_changed.notified();
             let namespace = shared.directory().by_key(key).filter(|it| it.is_in_service()).cloned();
-            let namespace = namespace.ok_or_else(|| Error::not_found("the namespace has been deleted"))?;
+            let namespace =
+                namespace.ok_or_else(|| Error::Unavailable("the namespace is changing".into()))?;
             let own = namespace.replicated().filter(|it| it.side() == Side::Standby);
             // A sender that is as up to date takes this side for the active one, so that news is on its way.
             if let Some(own) = own.filter(|own| call.caller.failover_version < Some(own.version)) {

@@ -201,6 +201,11 @@ impl Replicator {
         let (theirs, here) = (&greeting.namespace, self.cluster_name());
         let name = theirs.name();
         outlast_core::validate::name(&self.shared.limits, "namespace", name)?;
+        self.shared.cluster.require(Role::History.slot_of(name))?;
+        let _alone = self.becoming_standby.lock().await;
+        if self.shared.directory().by_key(theirs.key()).is_some() {
+            return Ok(());
+        }
         let taken =
             || Error::Precondition(format!("{here:?} has a namespace {name} of its own, which is not empty"));
         let rival = self.shared.directory().find(name).cloned();

@@ -42,6 +42,8 @@ pub struct Replicator {
     greeted_at: Mutex<BTreeMap<NamespaceKey, Instant>>,
     /// A history is written in one commit, so only one long one is in memory at a time.
     long_history: tokio::sync::Mutex<()>,
+    /// Held while a standby is made, since the first two greetings can come at once.
+    becoming_standby: tokio::sync::Mutex<()>,
 }
 
 struct Health {
@@ -78,8 +80,9 @@ fn restored() -> Error {
 impl Replicator {
     pub(crate) fn start(engine: &Engine, site: Site) -> Arc<Self> {
         let (shared, namespaces) = (engine.shared.clone(), engine.namespaces.clone());
-        let (health, greeted_at, long_history) = Default::default();
-        let replicator = Arc::new(Self { shared, namespaces, site, health, greeted_at, long_history });
+        let (health, greeted_at, long_history, becoming_standby) = Default::default();
+        let replicator =
+            Arc::new(Self { shared, namespaces, site, health, greeted_at, long_history, becoming_standby });
         let shared = &replicator.shared;
         shared.cluster.register::<greeting::Amend>(&replicator);
         shared.cluster.register::<sync::Sync>(&replicator);
