@@ -1,6 +1,7 @@
 """What /metrics counts, and that the alert rules and the guide speak of series that exist."""
 
 import asyncio
+import json
 import re
 
 import pytest
@@ -9,6 +10,7 @@ from temporalio.client import Client
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
+from test_replication import Pair
 
 import servers
 from by_hand import Hand
@@ -37,7 +39,7 @@ async def scrape(server):
     return {series.replace('namespace="default"', "*"): float(value) for series, value in pairs}
 
 
-async def test_each_series_counts_what_happened(own_server):
+async def test_each_series_counts_what_happened(own_server, tmp_path_factory):
     client = await Client.connect(own_server.address)
     async with worker(client, "work", Stumbler, stumble):
         await client.execute_workflow(Stumbler.run, id="a", task_queue="work")
@@ -72,6 +74,15 @@ async def test_each_series_counts_what_happened(own_server):
     assert sum(count for series, count in seen.items() if series.startswith("sticky_tasks_total{*")) == 1
     assert seen["commit_writes_sum"] >= seen["commit_seconds_count"] > 10
     assert seen["timer_lag_seconds_count"] >= 2 and seen[f"backlog_age_seconds{backlog}"] > 0
+
+    # Only a namespace with a standby has a lag.
+    with servers.outlast(tmp_path_factory.mktemp("west"), {"cluster_name": "west"}) as west:
+        await Pair(own_server, west).introduce()
+        here = json.loads(await own_server.cli("operator cluster describe -o json"))["clusterName"]
+        await own_server.cli(f"operator namespace update --cluster {here} --cluster west")
+        seen |= await eventually(
+            lambda: scrape(own_server), lambda seen: "replication_lag_seconds{*}" in seen
+        )
 
     names = {series.partition("{")[0] for series in seen}
     assert set(re.findall(r"outlast_(\w+)", (servers.ROOT / "deploy/alerts.yml").read_text())) <= names
