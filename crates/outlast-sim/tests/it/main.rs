@@ -1,5 +1,7 @@
 //! The quick set. Any change to the server changes what a seed does, so no test names one.
 
+use std::collections::BTreeSet;
+
 use outlast_sim::{Summary, simulate};
 
 #[test]
@@ -10,8 +12,21 @@ fn the_first_seeds_pass_and_reach_nearly_every_path() {
     for (kind, least) in [("Events", 42), ("Faults", 26), ("Calls", 17), ("Commands", 9), ("Shapes", 6)] {
         assert!(reached(kind) >= least, "too few {kind}:\n{summary}");
     }
-    assert!(reached("Replication") >= 6, "too few paths of replication:\n{summary}");
     assert!(reached("Standalone calls") >= 6, "too few calls of standalone activities:\n{summary}");
+}
+
+/// Every fifth seed has two clusters, and about one of those in 60 reaches the rarest path.
+#[test]
+fn seeds_of_two_clusters_pass_and_reach_every_path_of_replication() {
+    let mut reached = BTreeSet::new();
+    let is_complete = (4..2500).step_by(5).any(|seed| {
+        let summary = Summary::of(seed..seed + 1, 1, 1, || ());
+        assert!(summary.violations.is_empty(), "{summary}");
+        let paths = summary.paths.into_iter().filter(|(path, seeds)| path.0 == "Replication" && *seeds > 0);
+        reached.extend(paths.map(|(path, _)| path));
+        reached.len() >= 6
+    });
+    assert!(is_complete, "only {reached:?}");
 }
 
 /// Each run is on a new thread, whose hash maps have other keys.
