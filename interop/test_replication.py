@@ -247,6 +247,8 @@ async def test_a_restored_side_does_not_undo_the_other_unasked(make_pair, tmp_pa
         await pair.west.cli(f"operator namespace update {choice}")
     await east.start_workflow(Echo.run, "a", id="after", task_queue="q")
     for client in (east, west):
+        # The total alone can be right before the standby has compared anything.
+        await count(client, "WorkflowId = 'after'", 1)
         await count(client, None, left + 1)
     assert ("diverged" in await pair.west.cli("operator namespace list")) == (left == 0)
 
