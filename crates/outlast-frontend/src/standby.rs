@@ -126,11 +126,7 @@ impl Frontend {
     async fn has_taken_over(&self, before: &Namespace) {
         let shared = &self.engine.shared;
         let is_forced = |now: &Arc<Namespace>| now.side() == Side::Active && now.copied != before.copied;
-        while let changed = shared.directory_changed.notified()
-            && !shared.directory().by_key(before.key()).is_some_and(is_forced)
-        {
-            changed.await;
-        }
+        shared.await_directory(|| shared.directory().by_key(before.key()).is_some_and(is_forced)).await;
         tokio::time::sleep(LAST_WORDS).await;
     }
 }

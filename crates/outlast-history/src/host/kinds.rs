@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use async_trait::async_trait;
+use outlast_cluster::Request;
 use outlast_core::{Address, Alias, Error, Key, Kind, Machine, NamespaceKey, Result};
 use parking_lot::RwLock;
+use prost::Message;
 
 use super::{Held, Seized, Service, Shared, Turn};
 
@@ -69,10 +71,48 @@ impl<S: Service> Hosted for S {
     }
 }
 
+/// One machine of any kind, as a request to its node names it.
+#[derive(Message)]
+pub struct Target {
+    #[prost(int64, tag = 1)]
+    namespace: i64,
+    #[prost(uint32, tag = 2)]
+    kind: u32,
+    #[prost(string, tag = 3)]
+    name: String,
+    #[prost(int64, tag = 4)]
+    key: i64,
+}
+
+impl Target {
+    pub fn new(Address { namespace, kind, name }: &Address, key: Key) -> Self {
+        Self { namespace: namespace.0, kind: kind.0.into(), name: name.clone(), key: key.0 }
+    }
+
+    pub fn place(&self) -> (Address, Key) {
+        let (namespace, kind) = (NamespaceKey(self.namespace), Kind(self.kind as u8));
+        (Address { namespace, kind, name: self.name.clone() }, Key(self.key))
+    }
+}
+
+#[derive(Message)]
+pub struct Recover(#[prost(message, required, tag = 1)] Target);
+
+impl Request for Recover {
+    const METHOD: &str = "Recover";
+    type Service = Shared;
+    type Reply = ();
+
+    async fn serve(&self, shared: &Arc<Shared>) -> Result<()> {
+        let (address, key) = self.0.place();
+        shared.kinds.get(address.kind)?.recover(address, key).await
+    }
+}
+
 impl Shared {
     /// See [`Machine::recover`].
-    pub async fn recover(&self, address: Address, key: Key) -> Result<()> {
-        self.kinds.get(address.kind)?.recover(address, key).await
+    pub async fn recover(self: &Arc<Self>, address: &Address, key: Key) -> Result<()> {
+        self.cluster.ask(self, &Recover(Target::new(address, key))).await
     }
 }
 

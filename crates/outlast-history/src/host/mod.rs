@@ -192,6 +192,7 @@ impl Shared {
         cluster.register::<heat::Survey>(&shared);
         cluster.register::<news::News>(&shared);
         cluster.register::<purge::Erase>(&shared);
+        cluster.register::<kinds::Recover>(&shared);
         cluster.register::<purge::Evict>(&shared);
         shared.matching.own(cluster.held());
         shared.clone().refresh().await?;

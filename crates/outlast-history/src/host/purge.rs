@@ -5,27 +5,19 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use outlast_cluster::{Request, Tenant};
-use outlast_core::{Address, Key, Kind, NamespaceKey, Result};
+use outlast_core::{NamespaceKey, Result};
 use outlast_store::Resident;
 use prost::Message;
 
 use super::Shared;
+use super::kinds::Target;
 
 /// Few, so that the commits that they share with other namespaces stay short.
 const MACHINES_AT_ONCE: usize = 64;
 const PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Message)]
-pub struct Erase {
-    #[prost(int64, tag = 1)]
-    namespace: i64,
-    #[prost(uint32, tag = 2)]
-    kind: u32,
-    #[prost(string, tag = 3)]
-    name: String,
-    #[prost(int64, tag = 4)]
-    key: i64,
-}
+pub struct Erase(#[prost(message, required, tag = 1)] Target);
 
 impl Request for Erase {
     const METHOD: &str = "Erase";
@@ -33,12 +25,8 @@ impl Request for Erase {
     type Reply = ();
 
     async fn serve(&self, shared: &Arc<Shared>) -> Result<()> {
-        let (namespace, kind) = (NamespaceKey(self.namespace), Kind(self.kind as u8));
-        shared
-            .kinds
-            .get(kind)?
-            .erase(Address { namespace, kind, name: self.name.clone() }, Key(self.key))
-            .await
+        let (address, key) = self.0.place();
+        shared.kinds.get(address.kind)?.erase(address, key).await
     }
 }
 
@@ -85,8 +73,7 @@ impl Shared {
                 tokio::time::sleep(PAUSE).await;
             }
             let erasures = machines.iter().map(async |Resident { address, key, .. }| {
-                let (kind, name) = (address.kind.0.into(), address.name.clone());
-                self.cluster.ask(self, &Erase { namespace: namespace.0, kind, name, key: key.0 }).await
+                self.cluster.ask(self, &Erase(Target::new(address, *key))).await
             });
             join_all(erasures).await.into_iter().collect::<Result<()>>()?;
             previous = machines;

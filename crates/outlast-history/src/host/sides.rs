@@ -21,6 +21,15 @@ impl Shared {
         if rests { Err(Error::Resting(namespace)) } else { Ok(()) }
     }
 
+    /// Asks again at each change of the directory.
+    pub async fn await_directory(&self, is_met: impl Fn() -> bool) {
+        while let changed = self.directory_changed.notified()
+            && !is_met()
+        {
+            changed.await;
+        }
+    }
+
     pub(super) fn resting(&self, directory: &Directory) -> Vec<NamespaceKey> {
         directory.all().filter(|it| self.rests(it)).map(|it| it.key()).collect()
     }

@@ -8,12 +8,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{join, try_join_all};
-use outlast_cluster::Request;
 use outlast_core::namespace::Namespace;
 use outlast_core::replication::{HANDOVER_MAX, Handover, Side};
-use outlast_core::{Address, Error, Key, Kind, NamespaceKey, Result, Role, require, validate};
+use outlast_core::{Error, Key, NamespaceKey, Result, Role, require, validate};
 use outlast_proto::api::{NamespaceReplicationConfig, ReplicationState};
-use prost::Message;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::greeting::Amendment;
@@ -138,13 +136,8 @@ impl Replicator {
             Ok(namespace.replication.get_or_insert_default().begin_handover(cx))
         });
         let attempt = freeze.await?;
-        let has_ended = async {
-            while let changed = shared.directory_changed.notified()
-                && self.replication(key).is_ok_and(|own| own.handover == Some(attempt))
-            {
-                changed.await;
-            }
-        };
+        let has_ended =
+            shared.await_directory(|| !self.replication(key).is_ok_and(|own| own.handover == Some(attempt)));
         if timeout(HANDOVER_MAX, has_ended).await.is_err() {
             self.amend(key, Amendment::GiveUp(attempt)).await?;
         }
@@ -232,13 +225,7 @@ impl Replicator {
         let round = |after| async move {
             let page = self.shared.store.scan(after, RECOVERED_AT_ONCE).await?;
             let own = page.iter().filter(|(address, _)| address.namespace == post.key);
-            let requests = Vec::from_iter(own.map(|(address, key)| Recover {
-                namespace: post.key.0,
-                kind: address.kind.0.into(),
-                name: address.name.clone(),
-                key: key.0,
-            }));
-            try_join_all(requests.iter().map(|request| self.shared.cluster.ask(self, request))).await?;
+            try_join_all(own.map(|(address, key)| self.shared.recover(address, *key))).await?;
             Ok(page.last().map(|(_, key)| *key))
         };
         let mut next = Some(Key(0));
@@ -246,28 +233,5 @@ impl Replicator {
             next = self.insist(post, || round(after)).await;
         }
         self.insist(post, || self.amend(post.key, Amendment::Recovered(post.version))).await;
-    }
-}
-
-#[derive(Message)]
-pub(super) struct Recover {
-    #[prost(int64, tag = 1)]
-    namespace: i64,
-    #[prost(uint32, tag = 2)]
-    kind: u32,
-    #[prost(string, tag = 3)]
-    name: String,
-    #[prost(int64, tag = 4)]
-    key: i64,
-}
-
-impl Request for Recover {
-    const METHOD: &str = "Recover";
-    type Service = Replicator;
-    type Reply = ();
-
-    async fn serve(&self, replicator: &Arc<Replicator>) -> Result<()> {
-        let (namespace, kind) = (NamespaceKey(self.namespace), Kind(self.kind as u8));
-        replicator.shared.recover(Address { namespace, kind, name: self.name.clone() }, Key(self.key)).await
     }
 }

@@ -86,7 +86,6 @@ impl Replicator {
         let shared = &replicator.shared;
         shared.cluster.register::<greeting::Amend>(&replicator);
         shared.cluster.register::<sync::Sync>(&replicator);
-        shared.cluster.register::<failover::Recover>(&replicator);
         shared.unsure_of().into_iter().for_each(|key| shared.spawn(replicator.clone().make_sure(key)));
         shared.spawn(replicator.clone().supervise());
         replicator
