@@ -147,8 +147,11 @@ class Postgres(Database):
         setup = f"data --no-sync --no-locale -E UTF8 -U {USER} --pwfile password"
         self.run(find("initdb"), *setup.split())
         # SCRAM is slow in a debug build, so only the tests of TLS pay for it.
-        rules = "hostssl all all all scram-sha-256\nhost all all all password\n"
+        rules = "hostssl all all all scram-sha-256\nhost all,replication all all password\n"
         (self.folder / "data/pg_hba.conf").write_text(rules)
+        return self.command_line()
+
+    def command_line(self) -> list[str]:
         tls = ["--ssl=on", "--ssl_cert_file=../server.crt", "--ssl_key_file=../server.key"]
         return ["-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", "", "-N", "400", *tls]
 
