@@ -27,7 +27,7 @@ pub use page::{Cursor, Page, Picker, Search, Tally};
 pub use sqlite::Sqlite;
 
 /// The newest that this binary understands. Every kind of store records its own.
-const FORMAT: i32 = 1;
+const FORMAT: i32 = 2;
 /// Takes the format's place while a copy is being made.
 const UNFINISHED: i32 = -1;
 /// SQLite puts a key and an event id in one number, and any store can be copied to it.
@@ -67,6 +67,8 @@ pub enum OpenError {
     Foreign,
     #[error("it has format {0}, and this version of Outlast reads up to {FORMAT}; it was left as it is")]
     Newer(i32),
+    #[error("a node of an older release is using it; stop every such node before starting this one")]
+    OlderNode,
     #[error("it is a copy that has not finished; if the copy was interrupted, delete it and copy again")]
     Unfinished,
     #[error("it is damaged ({0}); it was left as it is")]
@@ -88,7 +90,8 @@ impl From<StoreError> for OpenError {
 fn check_format(format: i32) -> Result<i32, OpenError> {
     match format {
         UNFINISHED => Err(OpenError::Unfinished),
-        ..=FORMAT => Ok(format),
+        ..UNFINISHED => Err(OpenError::Foreign),
+        0..=FORMAT => Ok(format),
         _ => Err(OpenError::Newer(format)),
     }
 }

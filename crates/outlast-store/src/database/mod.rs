@@ -4,6 +4,7 @@
 //! values written in as numbers and hexadecimal.
 
 mod fold;
+mod format;
 mod ids;
 mod leases;
 mod mysql;
@@ -33,8 +34,8 @@ use writer::Writer;
 use crate::loads::{Found, Loads, Wanted};
 use crate::row::{Row, Value, row};
 use crate::{
-    Alarm, BacklogSize, Cursor, FORMAT, Heads, KEYS_END, Leases, OpenError, Page, Record, Resident, Result,
-    Search, Store, Tally, Unsent, Watched, Write, alias_text, search,
+    Alarm, BacklogSize, Cursor, Heads, KEYS_END, Leases, OpenError, Page, Record, Resident, Result, Search,
+    Store, Tally, Unsent, Watched, Write, alias_text, search,
 };
 
 const KEYS_AT_ONCE: i64 = 1 << 14;
@@ -57,22 +58,7 @@ impl Database {
     pub async fn open(url: &Url) -> Result<Self, OpenError> {
         let server = Arc::new(Server::new(url)?);
         let store = Self::new(&server, |size| Pool::new(&server, size));
-        let format = store.format().await?.unwrap_or(0);
-        if format < FORMAT {
-            for step in &server.dialect.formats[format as usize..] {
-                store
-                    .control
-                    .ask_within(LONG, Request::Write(step.trim_end().trim_end_matches(';').into()))
-                    .await?;
-            }
-            // Otherwise it stays as it is, until a node starts after the last older one has gone.
-            let sql = format!(
-                "SELECT format FROM outlast_store FOR UPDATE;
-                 UPDATE outlast_store SET format = {FORMAT}
-                 WHERE format = {format} AND NOT EXISTS (SELECT 1 FROM outlast_leases WHERE format < {FORMAT})"
-            );
-            check_stored_format(&store.control.ask(Request::Write(sql)).await?)?;
-        }
+        format::migrate(&store.control).await?;
         Ok(store)
     }
 
@@ -80,7 +66,7 @@ impl Database {
         let server = Arc::new(Server::new(url)?);
         let pool = Pool::snapshot(&server, LONG).await?;
         let store = Self::new(&server, |_| pool.clone());
-        store.format().await?.ok_or(OpenError::Foreign)?;
+        format::read(&pool).await?.ok_or(OpenError::Foreign)?;
         Ok(store)
     }
 
@@ -96,18 +82,6 @@ impl Database {
             searchers: Searchers::new(pool(searches::CONNECTIONS)),
         }
     }
-
-    /// Gives nothing if the store has yet to be made.
-    async fn format(&self) -> Result<Option<i32>, OpenError> {
-        if self.control.read(self.control.server.dialect.find_tables.into()).await?.is_empty() {
-            return Ok(None);
-        }
-        check_stored_format(&self.control.read("SELECT format FROM outlast_store".into()).await?)
-    }
-}
-
-fn check_stored_format(rows: &[Row]) -> Result<Option<i32>, OpenError> {
-    rows.first().map(|row| crate::check_format(row.int(0) as i32)).transpose()
 }
 
 /// Between commas.

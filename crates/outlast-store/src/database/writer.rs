@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 use super::fold::{Changes, Fold, Op};
 use super::leases::Lease;
 use super::pool::{Applied, PATIENCE, Pool, Request, failed};
-use super::{check_stored_format, listed};
+use super::{format, listed};
 use crate::plan::{OPEN, Position};
 use crate::row::{Row, row};
 use crate::{ERASED_BYTES_MAX, FORMAT, NodeId, ROW_BYTES, Result, StoreError, Write};
@@ -53,7 +53,7 @@ impl Writer {
              INSERT INTO outlast_fences SELECT {node}, 0 {if_understood}"
         );
         let rows = self.pool.ask(Request::WriteOnce(sql)).await?;
-        check_stored_format(&rows).map_err(|error| StoreError::Refused(error.to_string()))?;
+        format::check(&rows).map_err(|error| StoreError::Refused(error.to_string()))?;
         (self.is_in_doubt, self.recent) = (false, BTreeMap::new());
         Ok(*self.lease.lock().insert(Lease { node, term, serial: 0 }))
     }

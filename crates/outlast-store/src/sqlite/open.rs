@@ -13,6 +13,8 @@ use crate::{FORMAT, OpenError};
 const APPLICATION_ID: i32 = 0x4f75_746c;
 /// SQLite's default.
 const PAGE_BYTES: u64 = 4096;
+/// The step to each format.
+const FORMATS: [&str; FORMAT as usize] = [include_str!("schema.sql"), include_str!("format_2.sql")];
 
 impl From<rusqlite::Error> for OpenError {
     fn from(error: rusqlite::Error) -> Self {
@@ -41,10 +43,8 @@ pub fn writer(path: &Path) -> Result<(Connection, Lock), OpenError> {
     let format = check_format(&db)?;
     db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
     db.execute_batch("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA checkpoint_fullfsync = ON")?;
-    if format == 0 {
-        // Before the log exists, so that the header says whose file it is.
-        create_schema(&db)?;
-    }
+    // For a new file this comes before the log exists, so that the header says whose file it is.
+    migrate(&db, format)?;
     // Fewer checkpoints write a hot page to the file less often. Most commits walk the whole cache.
     db.execute_batch(
         "PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 4000; PRAGMA journal_size_limit = 33554432;
@@ -81,7 +81,7 @@ pub fn snapshot(path: &Path) -> Result<Connection, OpenError> {
 pub fn in_memory() -> Result<Connection, OpenError> {
     let db = Connection::open_in_memory()?;
     db.set_prepared_statement_cache_capacity(64);
-    create_schema(&db)?;
+    migrate(&db, 0)?;
     Ok(db)
 }
 
@@ -95,12 +95,17 @@ fn connect(path: &Path, access: OpenFlags) -> Result<Connection, OpenError> {
     Ok(db)
 }
 
-fn create_schema(db: &Connection) -> rusqlite::Result<()> {
-    let schema = include_str!("schema.sql");
-    db.execute_batch(&format!(
-        "PRAGMA auto_vacuum = INCREMENTAL;
-         BEGIN; {schema} PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT}; COMMIT"
-    ))
+fn migrate(db: &Connection, format: i32) -> rusqlite::Result<()> {
+    if format == 0 {
+        db.execute_batch("PRAGMA auto_vacuum = INCREMENTAL")?;
+    }
+    if format < FORMAT {
+        let steps = FORMATS[format as usize..].concat();
+        db.execute_batch(&format!(
+            "BEGIN; {steps} PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT}; COMMIT"
+        ))?;
+    }
+    Ok(())
 }
 
 fn read_header(path: &Path) -> io::Result<Vec<u8>> {

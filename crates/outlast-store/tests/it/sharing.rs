@@ -107,12 +107,21 @@ async fn the_format_moves_only_when_every_node_understands_it(database: Fresh) {
     for table in ["store", "leases"] {
         database.sql(&format!("UPDATE outlast_{table} SET format = format - 1")).await;
     }
-    let new = database.open().await;
-    new.leases().unwrap().take(2, TERM).await.unwrap();
+    let location = database.location();
+    let keep_renewing = async { while old.leases().unwrap().renew(1, TERM, 0).await.unwrap().is_some() {} };
+    tokio::select! {
+        opened = location.open() => assert!(matches!(opened, Err(OpenError::OlderNode))),
+        () = keep_renewing => panic!("the older node lost its lease"),
+    }
     assert_eq!(format().await, newest - 1);
-    new.leases().unwrap().revoke(1, false).await.unwrap();
-    assert_eq!(state(&*database.open().await, "a").await.unwrap(), "kept");
+    assert_eq!(state(&*location.snapshot().await.unwrap(), "a").await.unwrap(), "kept");
+
+    old.leases().unwrap().renew(1, Duration::from_secs(1), 0).await.unwrap();
+    for new in join_all((0..4).map(|_| database.open())).await {
+        assert_eq!(state(&*new, "a").await.unwrap(), "kept");
+    }
     assert_eq!(format().await, newest);
+    assert!(matches!(commit(&*old, "a", [whole(1, 1, "late")]).await, Err(StoreError::Refused(_))));
 
     database.sql("UPDATE outlast_store SET format = 99").await;
     assert!(matches!(database.location().open().await, Err(OpenError::Newer(99))));

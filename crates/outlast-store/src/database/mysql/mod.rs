@@ -25,7 +25,7 @@ const SESSION: &str = "SET sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION'
 /// MySQL has no limit on an idle transaction, so the limit on an idle connection is lowered during one.
 pub static DIALECT: Dialect = Dialect {
     name: "mysql",
-    formats: [include_str!("schema.sql")],
+    formats: [include_str!("schema.sql"), include_str!("format_2.sql")],
     find_tables: "SELECT 1 FROM information_schema.tables WHERE table_schema = database() AND table_name = 'outlast_store'",
     inspect: "SELECT @@read_only, @@innodb_flush_log_at_trx_commit <> 1 OR @@log_bin AND @@sync_binlog <> 1",
     syncing: "innodb_flush_log_at_trx_commit = 1 and sync_binlog = 1",

@@ -1,4 +1,4 @@
--- The tables are PostgreSQL's. MySQL commits each by itself, so the row that says all are there comes last.
+-- Format 1. The tables are PostgreSQL's. MySQL commits each by itself, so the row that says all are there comes last.
 CREATE TABLE IF NOT EXISTS outlast_leases (
     node bigint PRIMARY KEY, expires_at_us bigint NOT NULL, format int NOT NULL
 );

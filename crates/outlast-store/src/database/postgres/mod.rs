@@ -32,7 +32,15 @@ const BEFORE_READ: &str = "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitm
 
 pub static DIALECT: Dialect = Dialect {
     name: "postgres",
-    formats: [concat!("DO $schema$ BEGIN ", include_str!("schema.sql"), " END $schema$")],
+    formats: [
+        concat!("DO $step$ BEGIN ", include_str!("schema.sql"), " END $step$"),
+        concat!(
+            "DO $step$ BEGIN ",
+            include_str!("format_2.sql"),
+            include_str!("routines.sql"),
+            " END $step$"
+        ),
+    ],
     find_tables: "SELECT 1 WHERE to_regclass('outlast_store') IS NOT NULL",
     inspect: "SELECT pg_is_in_recovery()::int, (current_setting('fsync') = 'off')::int",
     syncing: "fsync = on",

@@ -1,0 +1,6 @@
+-- From format 1 to format 2, in one transaction. A node may repeat it until the format has been raised.
+SET LOCAL lock_timeout = 0;
+PERFORM pg_advisory_xact_lock(hashtext('outlast_store'));
+IF (SELECT format FROM outlast_store) NOT IN (0, 1) THEN
+    RETURN;
+END IF;

@@ -1,0 +1,1 @@
+-- From format 1 to format 2, in one transaction. What changed lies inside the states, and in `mark.rs`.
