@@ -24,6 +24,11 @@ impl Events {
         Ok(History::decode(self.bytes.clone()).map_err(Error::damaged)?.events)
     }
 
+    /// Decodes one at a time: a decoded event takes ten times the memory of a small encoded one.
+    pub fn decode_each(&self) -> impl Iterator<Item = Result<HistoryEvent>> {
+        decode_each(&self.bytes)
+    }
+
     /// Those of the events that are in `ids`.
     pub fn slice(&self, ids: Range<i64>) -> Result<Events> {
         let start = ids.start.clamp(self.ids.start, self.ids.end);
@@ -44,6 +49,13 @@ fn skip(bytes: &[u8], count: i64) -> Result<usize> {
         rest.split_off(..length as usize).ok_or_else(cut_short)?;
     }
     Ok(bytes.len() - rest.len())
+}
+
+pub(crate) fn decode_each(mut bytes: &[u8]) -> impl Iterator<Item = Result<HistoryEvent>> {
+    std::iter::from_fn(move || {
+        bytes.split_off_first()?;
+        Some(HistoryEvent::decode_length_delimited(&mut bytes).map_err(Error::damaged))
+    })
 }
 
 pub(crate) fn encode(event: &HistoryEvent, out: &mut Vec<u8>) {

@@ -27,6 +27,7 @@ pub mod standalone;
 mod state;
 pub mod tally;
 mod time;
+mod tombstone;
 pub mod validate;
 
 pub use activity::shorten as shorten_failure;
@@ -39,3 +40,4 @@ pub use outline::Outline;
 pub use queue::{QueueId, Seat, Task, Ticket};
 pub use slot::{Role, Slot, Slots};
 pub use time::{Time, span, wire_span};
+pub use tombstone::Tombstone;

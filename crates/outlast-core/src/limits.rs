@@ -60,6 +60,8 @@ limits! {
     buffered_bytes = 2 * MIB,
     /// Most pending activities of a run.
     pending_activities = 2000,
+    /// Heartbeat details over 4 KiB are refused once a run's pending activities would hold more than this.
+    pending_activities_bytes = 8 * MIB,
     /// Most pending children of a run.
     pending_children = 2000,
     /// Most signals that a run may be sending at once.
@@ -110,6 +112,8 @@ limits! {
     namespace_calls_in_line = 1000,
     /// Steps wait while more than this waits to be committed.
     uncommitted_bytes = 32 * MIB,
+    /// Resets wait while those under way are copying more history than this.
+    resets_bytes = 16 * MIB,
     /// Largest total of the latest heartbeats of a namespace's workers.
     worker_heartbeats_bytes = 64 * MIB,
     /// The failure kept between an activity's attempts is cut to this size.

@@ -1,7 +1,9 @@
 //! What every state machine has in common, and the forms in which its changes are stored.
 
+use std::sync::Arc;
+
 use crate::search::Listing;
-use crate::{Context, Events, QueueId, Result, Seat, Task, Time};
+use crate::{Context, Events, QueueId, Result, Seat, Task, Time, Tombstone};
 
 /// A namespace as rows and tokens name it. It is random, so that a standby can use the same.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -47,6 +49,8 @@ pub enum Alias {
     Start(String),
     /// The one that took the signal with this request id.
     Signal(String),
+    /// The run that knows the update with this id. A past run is found only if it continued as new.
+    Update(String),
 }
 
 impl Alias {
@@ -160,6 +164,11 @@ pub trait Machine: Sized + Send + 'static {
     /// Whether the machine is to leave the store, with its history, at the end of this step.
     fn is_deleted(&self) -> bool;
 
+    /// What is to be kept in its place, now that it is deleted.
+    fn tombstone(&self, _: &Context) -> Option<Tombstone> {
+        None
+    }
+
     /// Its namespace has been deleted. Returns whether it will see to its own deletion, as it must
     /// if it has tasks to withdraw or others to tell. Otherwise it is removed as it is.
     fn wind_up(&mut self, _: &Context) -> bool {
@@ -212,6 +221,10 @@ pub struct Family<M> {
     /// One that the step creates, to take the place of `current`.
     pub next: Option<M>,
     pub found: Found,
+    /// Stands in the place of `current`, which was deleted.
+    pub tombstone: Option<Arc<Tombstone>>,
+    /// What the step's alias found, if the machine that it names was deleted. `found` is then nothing.
+    pub found_tombstone: Option<Arc<Tombstone>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -223,7 +236,8 @@ pub enum Found {
 
 impl<M> Default for Family<M> {
     fn default() -> Self {
-        Self { current: None, past: None, next: None, found: Found::Nothing }
+        let (current, past, next, tombstone, found_tombstone) = Default::default();
+        Self { current, past, next, found: Found::Nothing, tombstone, found_tombstone }
     }
 }
 
@@ -240,6 +254,11 @@ impl<M> Family<M> {
     /// The machine that will be current when the step ends.
     pub fn newest(&mut self) -> Option<&mut M> {
         self.next.as_mut().or(self.current.as_mut())
+    }
+
+    /// Whether a machine that the step creates takes the place of another, or of a tombstone.
+    pub fn is_name_used(&self) -> bool {
+        self.current.is_some() || self.tombstone.is_some()
     }
 
     /// Oldest first.

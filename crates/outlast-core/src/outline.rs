@@ -7,7 +7,7 @@ use crate::run::{Fork, Run};
 use crate::schedule::Schedule;
 use crate::search::Listing;
 use crate::standalone::Standalone;
-use crate::{Alias, Change, Error, Kind, Machine, NamespaceKey, Result, Seat, State, Task, Time};
+use crate::{Alias, Change, Error, Kind, Machine, NamespaceKey, Result, Seat, State, Task, Time, Tombstone};
 
 #[derive(Clone, Default)]
 pub struct Outline {
@@ -19,11 +19,16 @@ pub struct Outline {
     pub last_event_id: i64,
     /// The events that wait for an id.
     pub buffered: Vec<HistoryEvent>,
+    pub is_tombstone: bool,
     forks: Vec<Fork>,
 }
 
 impl Outline {
     pub fn of(kind: Kind, state: &[u8]) -> Result<Self> {
+        if let Some(tombstone) = Tombstone::restore(state)? {
+            let (aliases, deadline) = (tombstone.aliases(), Some(tombstone.expires_at));
+            return Ok(Self { aliases, deadline, is_tombstone: true, ..Self::default() });
+        }
         Ok(match kind {
             Kind::RUN => {
                 let run = Run::restore(state)?;

@@ -103,6 +103,7 @@ fn alias_text(alias: &Alias) -> String {
         Alias::Id(id) => format!("id:{id}"),
         Alias::Start(id) => format!("start:{id}"),
         Alias::Signal(id) => format!("signal:{id}"),
+        Alias::Update(id) => format!("update:{id}"),
     }
 }
 

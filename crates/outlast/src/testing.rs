@@ -23,7 +23,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use outlast_core::run::Run;
-use outlast_core::{Alias, Key, Kind, Machine};
+use outlast_core::{Alias, Key, Kind, Machine, Tombstone};
 use outlast_history::host::{Shared, Skipper};
 use outlast_proto::api::{EventKind, HistoryEvent, PendingActivityState};
 use outlast_sdk::worker::RunningWorker;
@@ -137,6 +137,7 @@ impl Environment {
             if address.kind == Kind::RUN
                 && !self.finished.contains(&key)
                 && let Some(record) = store.load(&address, &Alias::Key(key)).await.expect(IN_ORDER)
+                && !Tombstone::is_stored_in(&record.state)
             {
                 let mut run = Run::restore(&record.state).expect(IN_ORDER);
                 run.place(key);

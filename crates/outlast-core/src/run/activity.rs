@@ -189,7 +189,7 @@ impl Run {
         }
     }
 
-    fn find_activity(&self, reference: &ActivityRef) -> Result<&Activity> {
+    pub(super) fn find_activity(&self, reference: &ActivityRef) -> Result<&Activity> {
         self.require_open()?;
         let found = match reference {
             ActivityRef::Token(token) => self

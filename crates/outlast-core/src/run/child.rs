@@ -52,6 +52,15 @@ impl Child {
         Envelope::new(id, errand, &self.namespace, &self.namespace_id, self.first_run.clone())
     }
 
+    /// What the close policy asks of the child, if anything.
+    fn close_errand(&self) -> Option<Errand> {
+        match self.close_policy() {
+            ParentClosePolicy::Abandon => None,
+            ParentClosePolicy::RequestCancel => Some(Errand::CancelChild),
+            _ => Some(Errand::TerminateChild),
+        }
+    }
+
     /// The parent's event for the event that closed the child's last run.
     fn outcome(&self, last_run: WorkflowExecution, closing: EventKind) -> EventKind {
         macro_rules! outcome {
@@ -276,6 +285,27 @@ impl Run {
         }
     }
 
+    /// A reset has just closed `replaced` and made this run. The children that this run lacks have lost
+    /// their parent, and get its close policy.
+    pub(super) fn close_children_left_by(&mut self, replaced: &mut Run) {
+        let is_kept = |child: &Child| {
+            self.children.get(&child.initiated_event_id).is_some_and(|own| own.first_run == child.first_run)
+        };
+        let left = Vec::from_iter(replaced.children.iter().filter(|child| !is_kept(child)).cloned());
+        for child in left {
+            let Some(errand) = child.close_errand() else { continue };
+            // Messages to one workflow id arrive in the order of their outbox.
+            if child.is_started {
+                // Ahead of the start with which this run is likely to use the child's id again.
+                self.outbox.insert(child.envelope(-child.initiated_event_id, errand));
+            } else {
+                // Behind the child's own start, which is still on its way.
+                let id = replaced.next_letter_id();
+                replaced.outbox.insert(child.envelope(id, errand));
+            }
+        }
+    }
+
     /// The run has just closed: tell its children and its parent.
     pub(super) fn post_farewells(&mut self) {
         // What the closing task itself asked for was never sent, and now is not.
@@ -288,11 +318,7 @@ impl Run {
             return;
         }
         let sent = self.children.iter().filter(|child| child.initiated_event_id < first_unsent);
-        let errands = sent.filter_map(|child| match child.close_policy() {
-            ParentClosePolicy::Abandon => None,
-            ParentClosePolicy::RequestCancel => Some((child, Errand::CancelChild)),
-            _ => Some((child, Errand::TerminateChild)),
-        });
+        let errands = sent.filter_map(|child| Some((child, child.close_errand()?)));
         for ((child, errand), id) in errands.zip(self.next_event_id()..) {
             self.outbox.insert(child.envelope(id, errand));
         }
@@ -325,7 +351,7 @@ impl Family<Run> {
         letter: &Letter,
         initiated: StartChildWorkflowExecutionInitiatedEventAttributes,
     ) -> Answer {
-        if self.found().is_some() {
+        if self.found().is_some() || self.found_tombstone.is_some() {
             return Answer::Done;
         }
         let mut request = start_request!(initiated);

@@ -14,6 +14,7 @@ mod child;
 mod close;
 mod commands;
 mod describe;
+mod heartbeat;
 mod history;
 mod import;
 mod listing;
@@ -50,7 +51,7 @@ pub(crate) use operator::workflow_options_after;
 pub use operator::{ActivityChange, ActivitySelector};
 pub use outbox::{Answer, Letter, Refusal};
 pub use query::QueryRoute;
-pub use reset::{Reapplied, ResetPlan};
+pub use reset::{Reset, ResetPlan};
 pub(crate) use restore::Fork;
 pub use retention::Unarchived;
 pub use scheduled::Ending;
@@ -59,7 +60,7 @@ pub(crate) use signal::check as check_signal;
 pub use signal::signal_alias;
 pub use start::{Started, split_signal_with_start};
 pub use task::TaskOffer;
-pub use update::{UpdateProgress, check_update};
+pub use update::{UpdateProgress, check_update, update_alias};
 
 use crate::activity::Activity;
 pub use crate::activity::{ActivityRef, ActivityReport};
@@ -70,7 +71,8 @@ use crate::state::{self, Part, Table, Tracked};
 use crate::tally::Tally;
 use crate::time::earliest;
 use crate::{
-    Alias, Change, Context, Error, Family, Key, Kind, Machine, NamespaceKey, Result, State, Task, Time, Work,
+    Alias, Change, Context, Error, Family, Key, Kind, Machine, NamespaceKey, Result, State, Task, Time,
+    Tombstone, Work,
 };
 
 #[derive(Default)]
@@ -387,10 +389,13 @@ impl Machine for Run {
         if let Some(successor) = family.current.as_mut().and_then(|run| run.successor.take()) {
             family.next = Some(*successor);
         }
+        let is_name_used = family.is_name_used();
         let mut next = family.next.as_mut().filter(|next| !next.is_dormant());
+        if let Some(next) = next.as_mut().filter(|_| is_name_used) {
+            next.working.has_predecessor = true;
+        }
         if let (Some(previous), Some(next)) = (&family.current, &mut next) {
             assert!(!previous.is_open(), "a workflow id would have two open runs");
-            next.working.has_predecessor = true;
             next.inherit_seat(previous);
         }
         next.iter().for_each(|_| cx.tally(Tally::RunStarted));
@@ -466,6 +471,16 @@ impl Machine for Run {
         self.working.is_doomed && !self.has_mail() && !self.has_calls()
     }
 
+    fn tombstone(&self, cx: &Context) -> Option<Tombstone> {
+        // An imported run that never went live has taken no request here.
+        let closed_at = self.recorded.closed_at.filter(|_| !self.is_dormant())?;
+        let mut tombstone = Tombstone::new(cx, closed_at + cx.namespace.retention(), self.aliases())?;
+        tombstone.first_run_id = self.first_run_id().to_owned();
+        tombstone.start_request_id = self.start_request_id();
+        tombstone.status = self.recorded.status;
+        Some(tombstone)
+    }
+
     fn wind_up(&mut self, cx: &Context) -> bool {
         self.delete(cx);
         true
@@ -492,7 +507,8 @@ impl Machine for Run {
     fn aliases(&self) -> Vec<Alias> {
         let starts = self.starts.keys().into_iter().map(Alias::Start);
         let signals = self.signals.keys().into_iter().map(Alias::Signal);
-        starts.chain(signals).chain([Alias::Id(self.run_id().to_owned())]).collect()
+        let updates = self.updates_passed_on().map(Alias::Update);
+        starts.chain(signals).chain(updates).chain([Alias::Id(self.run_id().to_owned())]).collect()
     }
 
     fn answers_to(&self, alias: &Alias) -> bool {
@@ -500,6 +516,7 @@ impl Machine for Run {
             Alias::Id(run_id) => self.run_id() == run_id,
             Alias::Start(request_id) => self.starts.get(request_id).is_some(),
             Alias::Signal(request_id) => self.signals.get(request_id).is_some(),
+            Alias::Update(update_id) => self.knows_update(update_id),
             Alias::Current | Alias::Key(_) => false,
         }
     }

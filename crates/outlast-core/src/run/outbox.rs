@@ -264,6 +264,7 @@ impl Family<Run> {
                 Some(parent) => parent.take_child_report(cx, letter, closing.clone()),
                 None => Ok(Answer::Done),
             },
+            (Errand::Signal, _) if self.deleted_run_took(&letter.envelope.request_id) => Ok(Answer::Done),
             (
                 Errand::Signal,
                 Some(EventKind::SignalExternalWorkflowExecutionInitiatedEventAttributes(initiated)),

@@ -1,31 +1,37 @@
 //! Reset: a new run that shares a run's history up to one workflow task, and the points to reset to.
 
 use outlast_proto::api::*;
-use prost::Message;
 
 use super::history::{event, outcome_links};
 use super::task::SERVER_IDENTITY;
 use super::{Run, no_such_run, update, workflow_options_after};
-use crate::{Context, Error, Family, Limits, Result, Time, require, validate};
+use crate::{Context, Error, Family, Limits, Result, Time, events, require, validate};
 
 const RESET_POINTS_MAX: usize = 20;
 
 /// A checked request.
 pub struct ResetPlan {
     request: ResetWorkflowExecutionRequest,
-    /// The events before the reset point.
-    pub kept: Vec<HistoryEvent>,
-    pub reapplied: Reapplied,
+    reapplied: Reapplied,
     afterwards: Vec<UpdateWorkflowExecutionOptionsRequest>,
 }
 
+/// A reset under way, which takes the events of the base run and of those that it continued as.
+pub struct Reset {
+    plan: ResetPlan,
+    /// The new run, with the events before the reset point.
+    run: Box<Run>,
+    /// The size of the base run's history, if that run is the end of its chain.
+    source_bytes: Option<usize>,
+}
+
 /// Collects what happened after the reset point and must not be lost.
-pub struct Reapplied {
+struct Reapplied {
     keeps_signals: bool,
     keeps_updates: bool,
     keeps_operations: bool,
-    events: Vec<HistoryEvent>,
-    bytes: usize,
+    encoded: Vec<u8>,
+    count: usize,
 }
 
 impl ResetPlan {
@@ -54,23 +60,52 @@ impl ResetPlan {
             keeps_updates: kept(ResetReapplyExcludeType::Update)
                 && !matches!(old_style, ResetReapplyType::None | ResetReapplyType::Signal),
             keeps_operations: kept(ResetReapplyExcludeType::Nexus),
-            events: Vec::new(),
-            bytes: 0,
+            encoded: Vec::new(),
+            count: 0,
         };
-        Ok(Self { request, kept: Vec::new(), reapplied, afterwards })
+        Ok(Self { request, reapplied, afterwards })
     }
 
-    /// The id of the first event that is not kept.
-    pub fn point(&self, base: &Run) -> Result<i64> {
+    pub fn begin(self, cx: &Context, base: &Run) -> Result<Reset> {
         let (point, last) = (self.request.workflow_task_finish_event_id, base.recorded.last_event_id);
         require!((2..=last).contains(&point), "workflow_task_finish_event_id must be from 2 to {last}");
-        Ok(point)
+        let execution = WorkflowExecution { run_id: cx.new_id(), ..base.execution() };
+        let mut run = Box::new(Run::blank_of(base.namespace(), execution));
+        run.working.scheduled_by.clone_from(&base.working.scheduled_by);
+        // The base is one, even if the current run has been deleted.
+        run.working.has_predecessor = true;
+        let has_continued = base.status() == WorkflowExecutionStatus::ContinuedAsNew;
+        let source_bytes = (!has_continued).then_some(base.recorded.history_bytes as usize);
+        Ok(Reset { plan: self, run, source_bytes })
+    }
+}
+
+impl Reset {
+    /// About the most history that it will hold.
+    pub fn expected_bytes(&self, limits: &Limits) -> usize {
+        self.source_bytes.unwrap_or(limits.history_bytes)
+    }
+
+    /// Takes the next event. One that is buffered has the id 0.
+    pub fn take(&mut self, event: HistoryEvent, is_from_base: bool) {
+        let point = self.plan.request.workflow_task_finish_event_id;
+        if is_from_base && (1..point).contains(&event.event_id) {
+            self.run.write(event);
+        } else {
+            self.plan.reapplied.consider(&event, is_from_base);
+        }
+    }
+
+    /// A chain may be of any length, so its reader must stop once no run could hold what it has found.
+    pub fn require_room(&self, limits: &Limits) -> Result<()> {
+        let Reapplied { count, encoded, .. } = &self.plan.reapplied;
+        require_room(limits, *count, encoded.len())
     }
 }
 
 impl Reapplied {
     /// Answers from children and other workflows count only from the base run, since their ids mean nothing in another.
-    pub fn consider(&mut self, event: HistoryEvent, is_from_base: bool) {
+    fn consider(&mut self, event: &HistoryEvent, is_from_base: bool) {
         use EventType::*;
         let is_kept = match event.event_type() {
             WorkflowExecutionSignaled => self.keeps_signals,
@@ -97,14 +132,9 @@ impl Reapplied {
             _ => false,
         };
         if is_kept {
-            self.bytes += event.encoded_len();
-            self.events.push(event);
+            events::encode(event, &mut self.encoded);
+            self.count += 1;
         }
-    }
-
-    /// A chain may be of any length, so its reader must stop once no run could hold what it has found.
-    pub fn require_room(&self, limits: &Limits) -> Result<()> {
-        require_room(limits, self.events.len(), self.bytes)
     }
 }
 
@@ -122,15 +152,9 @@ fn require_room(limits: &Limits, events: usize, bytes: usize) -> Result<()> {
 
 impl Family<Run> {
     /// The step's alias names the base run. Gives the new run's id.
-    pub fn reset(&mut self, cx: &Context, plan: ResetPlan) -> Result<String> {
-        let ResetPlan { request, kept, reapplied, afterwards } = plan;
-        let (base, run_id) = (self.found().ok_or_else(no_such_run)?, cx.new_id());
-        let execution = WorkflowExecution { run_id: run_id.clone(), ..base.execution() };
-        let mut run = Run::blank_of(base.namespace(), execution);
-        run.working.scheduled_by.clone_from(&base.working.scheduled_by);
-        // The base is one, even if the current run has been deleted.
-        run.working.has_predecessor = true;
-        kept.into_iter().for_each(|event| _ = run.write(event));
+    pub fn reset(&mut self, cx: &Context, reset: Reset) -> Result<String> {
+        let (ResetPlan { request, reapplied, afterwards }, mut run) = (reset.plan, *reset.run);
+        let (base, run_id) = (self.found().ok_or_else(no_such_run)?, run.run_id().to_owned());
         require!(
             run.has_task(),
             "workflow_task_finish_event_id {} does not end a workflow task",
@@ -159,15 +183,21 @@ impl Family<Run> {
         let failed_id = run.write(event(cx, failed));
         run.remember_start(base.start_request_id(), EventType::WorkflowExecutionStarted, 1);
         run.remember_start(request.request_id, EventType::WorkflowTaskFailed, failed_id);
-        reapplied.events.into_iter().for_each(|event| run.reapply(cx, event));
+        for event in events::decode_each(&reapplied.encoded) {
+            run.reapply(cx, event?);
+        }
         afterwards.into_iter().try_for_each(|update| run.set_options(cx, update).map(drop))?;
         base.working.reset_run_id = run_id.clone();
         if let Some(current) = self.current.as_mut().filter(|current| current.is_open()) {
-            if current.first_run_id() == run.first_run_id() {
+            let is_same_chain = current.first_run_id() == run.first_run_id();
+            if is_same_chain {
                 current.working.reset_run_id = run_id.clone();
                 run.adopt_callbacks(cx, current);
             }
             current.end_by_force(cx, super::close::terminated(cx, &request.reason, "history-resetter", None));
+            if is_same_chain {
+                run.close_children_left_by(current);
+            }
         }
         run.ensure_task(cx);
         require_room(&cx.limits, run.recorded.last_event_id as usize, run.recorded.history_bytes as usize)?;

@@ -46,9 +46,16 @@ pub(crate) fn check(cx: &Context, request: &SignalWorkflowExecutionRequest) -> R
 impl Family<Run> {
     pub fn signal(&mut self, cx: &Context, request: SignalWorkflowExecutionRequest) -> Result<()> {
         check(cx, &request)?;
+        if self.deleted_run_took(&request.request_id) {
+            return Ok(());
+        }
         let run =
             self.signal_target(request.workflow_execution.as_ref().map_or("", |named| &named.run_id))?;
         run.signal(cx, request, None)
+    }
+
+    pub(super) fn deleted_run_took(&self, request_id: &str) -> bool {
+        self.found_tombstone.as_ref().is_some_and(|run| run.answers_to(&Alias::Signal(request_id.to_owned())))
     }
 
     pub(super) fn signal_target(&mut self, run_id: &str) -> Result<&mut Run> {

@@ -10,7 +10,9 @@ use super::{Run, versioning};
 use crate::calendar::Cron;
 use crate::state::Row;
 use crate::time::{earliest, tighter};
-use crate::{Context, Error, Family, Result, Time, require, retry, search, span, validate, wire_span};
+use crate::{
+    Context, Error, Family, Result, Time, Tombstone, require, retry, search, span, validate, wire_span,
+};
 
 const TASK_TIMEOUT_DEFAULT: Duration = Duration::from_secs(10);
 const TASK_TIMEOUT_MAX: Duration = Duration::from_secs(120);
@@ -41,6 +43,13 @@ pub struct Started {
     /// False if the request joined a run that another had started.
     pub is_own: bool,
     pub status: WorkflowExecutionStatus,
+}
+
+impl Started {
+    fn deleted(run: &Tombstone, is_own: bool) -> Self {
+        let (run_id, first_run_id) = (run.run_id.clone(), run.first_run_id.clone());
+        Self { run_id, first_run_id, is_own, status: run.status.try_into().unwrap_or_default() }
+    }
 }
 
 /// Fills in the defaults, and refuses what makes no sense. Children and successors pass through here too.
@@ -171,6 +180,9 @@ impl Family<Run> {
         normalise(cx, &mut request)?;
         check_sizes(cx, &request)?;
         resolve(cx, &mut request);
+        if let Some(deleted) = &self.found_tombstone {
+            return Ok(Started::deleted(deleted, deleted.start_request_id == request.request_id));
+        }
         if let Some(run) = self.found()
             && let Some(earlier) = run.starts.get(&request.request_id)
         {
@@ -224,6 +236,9 @@ impl Family<Run> {
         check_sizes(cx, &start)?;
         resolve(cx, &mut start);
         super::signal::check(cx, &signal)?;
+        if let Some(deleted) = &self.found_tombstone {
+            return Ok(Started::deleted(deleted, false));
+        }
         if let Some(run) = self.found().filter(|run| run.signals.get(&signal.request_id).is_some()) {
             return Ok(run.started(false));
         }
@@ -315,7 +330,7 @@ impl Run {
         start.map(|start| start.id.clone()).unwrap_or_default()
     }
 
-    pub(super) fn started(&self, is_own: bool) -> Started {
+    pub fn started(&self, is_own: bool) -> Started {
         let (run_id, first_run_id) = (self.run_id().to_owned(), self.first_run_id().to_owned());
         Started { run_id, first_run_id, is_own, status: self.status() }
     }

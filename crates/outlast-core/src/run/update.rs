@@ -4,11 +4,11 @@ use outlast_proto::api::{self, *};
 use outlast_proto::{pack, unpack};
 use prost::Message;
 
-use super::Run;
 use super::commands::{Decision, Obeyed};
 use super::task::WorkflowTask;
+use super::{Run, no_such_run};
 use crate::state::Row;
-use crate::{Context, Error, Excerpt, Limits, Result, require, validate};
+use crate::{Alias, Context, Error, Excerpt, Family, Limits, Result, require, validate};
 
 /// From this attempt of its workflow task on, a run takes no updates or queries.
 pub(super) const FAILING_ATTEMPT: i32 = 3;
@@ -84,6 +84,34 @@ pub fn check_update(limits: &Limits, request: &api::update::Request) -> Result<(
     Ok(())
 }
 
+/// The alias of an update's step. Without a run id, an earlier run may have accepted the update already.
+pub fn update_alias(run_id: &str, update_id: &str) -> Alias {
+    if run_id.is_empty() { Alias::Update(update_id.to_owned()) } else { Alias::run(run_id) }
+}
+
+impl Family<Run> {
+    /// Whether the step's [`update_alias`] found a run whose effects the current run has taken over. To
+    /// another chain, or after a reset that left the update out, the same id is a new update.
+    pub fn has_passed_on_update(&self) -> bool {
+        let Some(current) = &self.current else { return false };
+        let past = self.past.as_ref().filter(|run| run.working.reset_run_id.is_empty());
+        let deleted = self.found_tombstone.as_ref().map(|tombstone| &*tombstone.first_run_id);
+        past.map(Run::first_run_id).or(deleted) == Some(current.first_run_id())
+    }
+
+    /// The run that answers for an update. The step's alias is the update's.
+    pub fn update_target(&mut self, run_id: &str) -> Result<&mut Run> {
+        if !run_id.is_empty() {
+            self.run()
+        } else if self.has_passed_on_update() {
+            let deleted = || Error::not_found("the update was accepted by a run that has since been deleted");
+            self.past.as_mut().ok_or_else(deleted)
+        } else {
+            self.current.as_mut().ok_or_else(no_such_run)
+        }
+    }
+}
+
 fn aborted() -> Error {
     Error::not_found("workflow update was aborted by closing workflow")
 }
@@ -98,6 +126,12 @@ impl Run {
     pub(super) fn has_update_to_wait_for(&self, id: &str) -> bool {
         let is_completed = self.updates.get(id).is_some_and(|update| update.completed_event_id != 0);
         is_completed || (self.is_open() && self.knows_update(id))
+    }
+
+    /// The ids of the updates whose effects live on in the run that this one continued as.
+    pub(super) fn updates_passed_on(&self) -> impl Iterator<Item = String> {
+        let has_continued = self.status() == WorkflowExecutionStatus::ContinuedAsNew;
+        self.updates.iter().filter(move |update| has_continued && update.accepted_event_id != 0).map(Row::key)
     }
 
     /// One that a reset put back is forgotten, as any rejected one is, once a task has passed it over.

@@ -18,7 +18,7 @@ use crate::machine::differences;
 use crate::state::{self, Part, Row, Tracked};
 use crate::{
     Alias, Change, Context, Error, Family, Kind, Machine, NamespaceKey, Result, Seat, State, Task, Time,
-    Work, search, validate,
+    Tombstone, Work, search, validate,
 };
 
 #[derive(Default)]
@@ -343,6 +343,10 @@ impl Machine for Standalone {
 
     fn is_deleted(&self) -> bool {
         self.is_deleted
+    }
+
+    fn tombstone(&self, cx: &Context) -> Option<Tombstone> {
+        Tombstone::new(cx, self.progress.expires_at?, self.aliases())
     }
 
     fn wind_up(&mut self, cx: &Context) -> bool {

@@ -19,13 +19,19 @@ impl Family<Standalone> {
             let run_id = activity.run_id().to_owned();
             StartActivityExecutionResponse { run_id, started, ..Default::default() }
         };
+        if let Some(deleted) = &self.found_tombstone {
+            return Ok(StartActivityExecutionResponse {
+                run_id: deleted.run_id.clone(),
+                ..Default::default()
+            });
+        }
         if let Some(earlier) = self.found() {
             return Ok(answer(earlier, false));
         }
         let reuse: ActivityIdReusePolicy = validate::known("id_reuse_policy", request.id_reuse_policy)?;
         let conflict: ActivityIdConflictPolicy =
             validate::known("id_conflict_policy", request.id_conflict_policy)?;
-        let next = Standalone::new(cx, request, self.current.is_some())?;
+        let next = Standalone::new(cx, request, self.is_name_used())?;
         if let Some(current) = &self.current {
             let is_taken = match (current.progress.status(), reuse) {
                 (Status::Running, _) if conflict == ActivityIdConflictPolicy::UseExisting => {

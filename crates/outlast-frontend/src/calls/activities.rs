@@ -46,7 +46,7 @@ impl Subject {
     async fn report(
         self,
         call: &Call,
-        report: ActivityReport,
+        mut report: ActivityReport,
     ) -> Result<RecordActivityTaskHeartbeatResponse> {
         let Self { namespace, execution, activity, identity } = self;
         validate::length(call.limits(), "identity", &identity)?;
@@ -60,9 +60,16 @@ impl Subject {
                 .on(namespace, id, &execution.run_id, |it, cx| it.report(cx, &activity, report, &identity));
             return Box::pin(step).await;
         }
-        call.workflows()
-            .on_run(namespace, &execution, |run, cx| run.report_activity(cx, &activity, report, &identity))
-            .await
+        let step = call.workflows().on_run(namespace, &execution, |run, cx| {
+            let is_heartbeat = matches!(report, ActivityReport::Heartbeat(_));
+            let refusal = run.refuse_excess_details(cx, &activity, &mut report).filter(|_| is_heartbeat);
+            Ok((run.report_activity(cx, &activity, report, &identity)?, refusal))
+        });
+        match step.await? {
+            // An error in place of a request to stop would keep the activity running.
+            (response, Some(refusal)) if response == Default::default() => Err(refusal),
+            (response, _) => Ok(response),
+        }
     }
 
     /// For the calls whose response is empty.

@@ -10,6 +10,7 @@ mod kinds;
 mod lag;
 mod news;
 mod purge;
+mod saving;
 mod seized;
 mod sides;
 mod skipper;
@@ -82,10 +83,7 @@ pub trait Service: Sized + Send + Sync + 'static {
     ) -> impl Future<Output = Result<T>> + Send {
         // Each future on the way would otherwise hold its own copy of the request.
         let input = Box::new(input);
-        async move {
-            let outcome = self.hold(namespace, name).await.apply(alias, input).await?;
-            outcome.durable().await
-        }
+        async move { self.hold(namespace, name).await.last_step(alias, input).await }
     }
 
     /// Keeps the family's turn over several steps.
@@ -270,11 +268,13 @@ impl Shared {
         self.read(excerpt, 0).await?.decode()?.pop().ok_or_else(|| Error::damaged("an event is missing"))
     }
 
-    /// Every event of `excerpt`, a page at a time.
+    /// Every event of `excerpt`. The pages are small, so that other calls get their turn between them.
     pub async fn read_each(&self, mut excerpt: Excerpt, mut take: impl FnMut(HistoryEvent)) -> Result<()> {
         loop {
-            let page = self.read(&excerpt, 1 << 20).await?;
-            page.decode()?.into_iter().for_each(&mut take);
+            let page = self.read(&excerpt, 64 << 10).await?;
+            for event in page.decode_each() {
+                take(event?);
+            }
             if page.ids.end >= excerpt.stored.end {
                 return Ok(());
             }

@@ -3,24 +3,22 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
 
 use outlast_core::{
-    Address, Alias, Change, Context, Error, Family, Found, Key, Machine, Outline, Result, State, Task,
-    Ticket, Time,
+    Address, Alias, Context, Error, Family, Found, Key, Machine, Outline, Result, Time, Tombstone,
 };
-use outlast_store::{Edit, Fate, PATCH_FROM_BYTES, Unsent, Write};
+use outlast_store::{Edit, Write};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use super::cache::{Entry, Evictable};
 use super::commit::{Action, Lane, Receipt};
+use super::saving::{Row, Rows, Saving};
 use super::seized::{Seized, Stored, replacement};
 use super::turn::{Turn, Watcher};
-use super::{Item, Service, Shared, Skipper};
+use super::{Service, Shared, Skipper};
 
-/// A deadline that moves away by less is not written: waking early is harmless.
-const WAKE_SLACK: Duration = Duration::from_secs(60);
-const WAKE_AGAIN: Duration = Duration::from_secs(1);
+/// A state's small values take several times their encoded size in memory. Past this size it is mostly payloads.
+const SMALL_VALUES_BYTES: usize = 1 << 20;
 
 pub struct Cell<S: Service> {
     lane: Arc<Lane>,
@@ -41,6 +39,7 @@ impl<S: Service> Evictable for Cell<S> {
 
 struct Loaded<S: Service> {
     family: Family<S::Machine>,
+    /// Of the current machine, or of the tombstone in its place.
     current: Row,
     live: S::Live,
     watchers: Vec<Watcher<S::Machine>>,
@@ -48,16 +47,10 @@ struct Loaded<S: Service> {
     has_written_past: bool,
 }
 
-/// What the store holds, or soon will, of one machine.
-#[derive(Clone, Copy, Default)]
-struct Row {
-    key: Key,
-    version: i64,
-    wake_at: Option<Time>,
-    whole_bytes: usize,
-    patch_bytes: usize,
-    /// It has an entry in the feed, and has not been read for a standby since.
-    is_in_feed: bool,
+/// What a row of the store holds.
+enum Restored<M> {
+    Machine(M),
+    Tombstone(Arc<Tombstone>),
 }
 
 /// A family's turn.
@@ -108,6 +101,23 @@ impl<'a, S: Service> Held<'a, S> {
         input: impl FnOnce(&mut Turn<S>) -> Result<T> + Send,
     ) -> Result<T> {
         self.apply(alias, input).await?.durable().await
+    }
+
+    /// As [`Self::step`], but gives up the turn before it waits for the commit.
+    pub async fn last_step<T: Send>(
+        mut self,
+        alias: Alias,
+        input: impl FnOnce(&mut Turn<S>) -> Result<T> + Send,
+    ) -> Result<T> {
+        let outcome = self.apply(alias, input).await?;
+        drop(self);
+        outcome.durable().await
+    }
+
+    /// What a step on `alias` would see. That may not be durable yet, so it can only help to choose a step.
+    pub async fn peek(&mut self, alias: &Alias) -> Result<&Family<S::Machine>> {
+        self.prepare(alias).await?;
+        Ok(&self.loaded().family)
     }
 
     pub(super) async fn apply<T: Send>(
@@ -202,9 +212,15 @@ impl<'a, S: Service> Held<'a, S> {
         *self.loaded = None;
         _ = self.settle().await;
         self.entry.value.lane.has_failed.store(false, SeqCst);
-        let (machine, current) = self.load(&Alias::Current).await?.unzip();
+        let (restored, current) = self.load(&Alias::Current).await?.unzip();
+        let mut family = Family::default();
+        match restored {
+            Some(Restored::Machine(machine)) => family.current = Some(machine),
+            Some(Restored::Tombstone(tombstone)) => family.tombstone = Some(tombstone),
+            None => {}
+        }
         *self.loaded = Some(Loaded {
-            family: Family { current: machine, ..Family::default() },
+            family,
             current: current.unwrap_or_default(),
             live: S::Live::default(),
             watchers: Vec::new(),
@@ -213,22 +229,16 @@ impl<'a, S: Service> Held<'a, S> {
         Ok(())
     }
 
-    async fn load(&mut self, alias: &Alias) -> Result<Option<(S::Machine, Row)>> {
+    async fn load(&mut self, alias: &Alias) -> Result<Option<(Restored<S::Machine>, Row)>> {
         let Some(record) = self.shared().store.load(&self.entry.address, alias).await? else {
             return Ok(None);
         };
+        if let Some(tombstone) = Tombstone::restore(&record.state)? {
+            return Ok(Some((Restored::Tombstone(Arc::new(tombstone)), Row::of(&record))));
+        }
         let mut machine = S::Machine::restore(&record.state)?;
         machine.place(record.key);
-        let (whole_bytes, patch_bytes) = (record.state.len() - record.patch_bytes, record.patch_bytes);
-        let row = Row {
-            key: record.key,
-            version: record.version,
-            wake_at: record.wake_at,
-            whole_bytes,
-            patch_bytes,
-            is_in_feed: false,
-        };
-        Ok(Some((machine, row)))
+        Ok(Some((Restored::Machine(machine), Row::of(&record))))
     }
 
     fn loaded(&mut self) -> &mut Loaded<S> {
@@ -240,28 +250,31 @@ impl<'a, S: Service> Held<'a, S> {
         let Loaded { family, current: row, has_written_past, .. } = self.loaded();
         // A step that failed or was dropped after its search may have left one.
         family.past = None;
-        let current = family.current.as_ref();
-        let is_current = current.is_some_and(|machine| match alias {
-            Alias::Current => true,
-            Alias::Key(key) => *key == row.key,
-            _ => machine.answers_to(alias),
-        });
+        let (current, is_its_key) = (family.current.as_ref(), *alias == Alias::Key(row.key));
+        let is_current = current
+            .is_some_and(|machine| *alias == Alias::Current || is_its_key || machine.answers_to(alias));
+        family.found_tombstone = family.tombstone.clone().filter(|it| is_its_key || it.answers_to(alias));
         let may_be_past = match alias {
             Alias::Current => false,
             Alias::Key(_) | Alias::Id(_) => true,
-            Alias::Start(_) | Alias::Signal(_) => current.is_some_and(Machine::has_predecessor),
+            Alias::Start(_) | Alias::Signal(_) | Alias::Update(_) => {
+                family.tombstone.is_some() || current.is_some_and(Machine::has_predecessor)
+            }
         };
         family.found = if is_current { Found::Current } else { Found::Nothing };
-        if is_current || !may_be_past {
+        if is_current || family.found_tombstone.is_some() || !may_be_past {
             return Ok(Row::default());
         }
         if *has_written_past {
             self.settle().await?;
             self.loaded().has_written_past = false;
         }
-        let Some((machine, row)) = self.load(alias).await? else { return Ok(Row::default()) };
+        let Some((restored, row)) = self.load(alias).await? else { return Ok(Row::default()) };
         let family = &mut self.loaded().family;
-        (family.past, family.found) = (Some(machine), Found::Past);
+        match restored {
+            Restored::Machine(machine) => (family.past, family.found) = (Some(machine), Found::Past),
+            Restored::Tombstone(tombstone) => family.found_tombstone = Some(tombstone),
+        }
         Ok(row)
     }
 
@@ -303,128 +316,25 @@ impl<'a, S: Service> Held<'a, S> {
                 let (shared, namespace) = (shared.clone(), turn.cx.namespace.clone());
                 saving.actions.push(Box::new(move || shared.metrics.count(namespace.name(), &tallies)));
             }
-            let Turn { family, actions, is_wake, .. } = turn;
-            let woken = is_wake.then_some(family.found);
-            if let Some(machine) = &mut family.past {
-                let is_new = past.version == 0;
-                if is_new {
-                    past.key = shared.keys.take();
-                }
-                *has_written_past |= saving.save(machine, &mut past, woken == Some(Found::Past), is_new);
-            }
-            if let Some(machine) = &mut family.current {
-                saving.save(machine, current, woken == Some(Found::Current), next_key.is_some());
-            }
-            if let Some(key) = next_key {
-                *has_written_past |= family.current.is_some();
-                *current = Row { key, ..Row::default() };
-                family.current = family.next.take();
-                family.current.iter_mut().for_each(|machine| _ = saving.save(machine, current, false, false));
-            }
-            *has_written_past |= family.current.take_if(|machine| machine.is_deleted()).is_some();
+            let Turn { cx, family, actions, is_wake, .. } = turn;
+            let rows = Rows { current, past: &mut past, next_key };
+            *has_written_past |= saving.save_family(family, rows, is_wake, &cx);
             saving.actions.extend(actions);
         } else {
             saving.actions = if result.is_ok() { turn.actions } else { Vec::new() };
             family.next = None;
             family.members().for_each(Machine::undo);
         }
-        family.past = None;
+        (family.past, family.found_tombstone) = (None, None);
         saving.actions.extend(standstill.map(|it| Box::new(move || drop(it)) as Action));
-        // State in memory takes several times its encoded size.
-        let bytes =
-            |machine: &S::Machine| 4 * (current.whole_bytes + current.patch_bytes) + machine.extra_bytes();
-        service.host().cache.weigh(entry, size_of::<Loaded<S>>() + family.current.as_ref().map_or(0, bytes));
+        let stored_bytes = if family.is_name_used() { current.whole_bytes + current.patch_bytes } else { 0 };
+        let state_bytes = stored_bytes + 3 * stored_bytes.min(SMALL_VALUES_BYTES);
+        let extra_bytes = family.current.as_ref().map_or(0, Machine::extra_bytes);
+        service.host().cache.weigh(entry, size_of::<Loaded<S>>() + state_bytes + extra_bytes);
         entry.is_spent.store(family.current.as_ref().is_none_or(Machine::has_ended), SeqCst);
 
         let (Saving { edits, actions, .. }, lane) = (saving, &entry.value.lane);
         let write = (!edits.is_empty()).then(|| Write { lane: lane.id, address: address.clone(), edits });
         Outcome { result, receipt: shared.committer.submit(lane, write, actions) }
-    }
-}
-
-/// Turns what a step did into edits, and into news for the timers and task queues.
-struct Saving<'a> {
-    shared: &'a Arc<Shared>,
-    address: &'a Address,
-    now: Time,
-    /// The namespace has a standby.
-    is_fed: bool,
-    edits: Vec<Edit>,
-    actions: Vec<Action>,
-}
-
-impl Saving<'_> {
-    /// Returns whether there is anything to write.
-    fn save(&mut self, machine: &mut impl Machine, row: &mut Row, was_woken: bool, retires: bool) -> bool {
-        // Patches may grow as large as the whole, which keeps the cost of a step constant on average.
-        let was_small = row.whole_bytes < PATCH_FROM_BYTES;
-        let change = machine.save(!was_small && row.patch_bytes < row.whole_bytes);
-        if let Some(skipper) = self.shared.world.skipper() {
-            skipper.note(row.key, machine);
-        }
-        let fate = match machine.is_deleted() {
-            true => Fate::Goes(machine.aliases()),
-            false if retires => Fate::Retires(machine.aliases()),
-            false => Fate::Stays,
-        };
-        let wake_at = match (machine.next_deadline(), row.wake_at) {
-            _ if machine.is_deleted() => None,
-            (Some(due), _) if was_woken && due <= self.now => Some(self.now + WAKE_AGAIN),
-            (due, _) if was_woken => due,
-            (_, stored) if change.is_none() => stored,
-            (Some(due), Some(stored)) if (stored..stored + WAKE_SLACK).contains(&due) => Some(stored),
-            // The start of the task will soon bring a deadline back.
-            (None, stored) if change.as_ref().is_some_and(|change| !change.enqueued.is_empty()) => stored,
-            (due, _) => due,
-        };
-        if let Some(due) = row.wake_at.filter(|_| was_woken) {
-            self.shared.metrics.timer_lag.observe((self.now - due).as_secs_f64());
-        }
-        let (key, has_moved) = (row.key, wake_at != row.wake_at);
-        if has_moved || was_woken {
-            let (shared, address) = (self.shared.clone(), self.address.clone());
-            self.actions.push(Box::new(move || shared.timers.set(key, address, wake_at)));
-        }
-        if change.is_none() && fate == Fate::Stays && !has_moved {
-            return false;
-        }
-        if let Some(change) = &change {
-            match &change.state {
-                State::Whole(bytes) => (row.whole_bytes, row.patch_bytes) = (bytes.len(), 0),
-                State::Patch(bytes) => row.patch_bytes += bytes.len(),
-            }
-            self.tell_queues(key, change);
-        }
-        let is_news = self.is_fed && !row.is_in_feed && (change.is_some() || fate != Fate::Stays);
-        row.is_in_feed |= is_news;
-        let unsent = is_news.then(|| {
-            let (kind, name, id) =
-                (self.address.kind.0.into(), self.address.name.clone(), machine.id().to_owned());
-            Box::new(Unsent { at: self.now, key: key.0, version: row.version, kind, name, id })
-        });
-        self.edits.push(Edit {
-            unsent,
-            key,
-            version: row.version,
-            was_small,
-            change,
-            wake_at: has_moved.then_some(wake_at),
-            fate,
-        });
-        (row.version, row.wake_at) = (row.version + 1, wake_at);
-        true
-    }
-
-    fn tell_queues(&mut self, owner: Key, Change { dequeued, enqueued, vacated, .. }: &Change) {
-        if dequeued.is_empty() && enqueued.is_empty() && vacated.is_empty() {
-            return;
-        }
-        let ticket =
-            |task: &Task| Ticket { task: task.clone(), owner, owner_name: self.address.name.clone() };
-        let [gone, new] = [dequeued, enqueued].map(|tasks| tasks.iter().map(ticket));
-        let tasks = gone.map(Item::Dequeued).chain(new.map(Item::Enqueued));
-        let items = Vec::from_iter(tasks.chain(vacated.iter().cloned().map(Item::Vacated)));
-        let shared = self.shared.clone();
-        self.actions.push(Box::new(move || items.into_iter().for_each(|item| shared.tell_queue(item))));
     }
 }

@@ -5,8 +5,10 @@ use std::collections::BTreeMap;
 use outlast_core::queue::{WHOLE_QUEUE, scopes};
 use outlast_core::run::{Rebuild, Run};
 use outlast_core::standalone::Standalone;
-use outlast_core::{Address, Alias, Key, Kind, Machine, QueueId, Result, Seat, Task, Time, require};
-use outlast_store::Store;
+use outlast_core::{
+    Address, Alias, Key, Kind, Machine, QueueId, Result, Seat, Task, Time, Tombstone, require,
+};
+use outlast_store::{Record, Store};
 
 /// What the runs say that a queue should hold.
 #[derive(Default)]
@@ -23,10 +25,11 @@ pub async fn check(store: &dyn Store, mut report: impl FnMut(String)) -> Result<
     while let page @ [.., (_, last)] = store.scan(after, 1000).await?.as_slice() {
         after = *last;
         for (address, key) in page.iter().filter(|(address, _)| address.kind == Kind::RUN) {
+            let checked = check_run(store, address, *key, &mut queued).await;
+            let Some(faults) = checked.unwrap_or_else(|error| Some(vec![error.to_string()])) else {
+                continue;
+            };
             runs += 1;
-            let faults = check_run(store, address, *key, &mut queued)
-                .await
-                .unwrap_or_else(|error| vec![error.to_string()]);
             faults.into_iter().for_each(|fault| report(format!("workflow {:?}: {fault}", address.name)));
         }
         for (address, key) in page.iter().filter(|(address, _)| address.kind == Kind::ACTIVITY) {
@@ -59,6 +62,12 @@ fn expect(queued: &mut BTreeMap<QueueId, Expected>, tasks: Vec<Task>, seats: Vec
     }
 }
 
+/// Gives nothing for a tombstone, which has nothing to be compared with.
+async fn load(store: &dyn Store, address: &Address, key: Key) -> Result<Option<Record>> {
+    let Some(record) = store.load(address, &Alias::Key(key)).await? else { return Ok(None) };
+    Ok(Tombstone::restore(&record.state)?.is_none().then_some(record))
+}
+
 /// It has no history to be compared with.
 async fn check_standalone(
     store: &dyn Store,
@@ -66,7 +75,7 @@ async fn check_standalone(
     key: Key,
     queued: &mut BTreeMap<QueueId, Expected>,
 ) -> Result<()> {
-    let Some(record) = store.load(address, &Alias::Key(key)).await? else { return Ok(()) };
+    let Some(record) = load(store, address, key).await? else { return Ok(()) };
     let activity = Standalone::restore(&record.state)?;
     expect(queued, Vec::from_iter(activity.task()), Vec::from_iter(activity.seat()));
     let oversleeps = activity.next_deadline().is_some_and(|due| record.wake_at.is_none_or(|at| at > due));
@@ -79,8 +88,8 @@ async fn check_run(
     address: &Address,
     key: Key,
     queued: &mut BTreeMap<QueueId, Expected>,
-) -> Result<Vec<String>> {
-    let Some(record) = store.load(address, &Alias::Key(key)).await? else { return Ok(Vec::new()) };
+) -> Result<Option<Vec<String>>> {
+    let Some(record) = load(store, address, key).await? else { return Ok(None) };
     let run = Run::restore(&record.state)?;
     expect(queued, run.backlog(), run.seats());
 
@@ -110,5 +119,5 @@ async fn check_run(
     {
         faults.push("it would not wake for its next deadline".to_owned());
     }
-    Ok(faults.into_iter().map(|fault| format!("run {}: {fault}", run.run_id())).collect())
+    Ok(Some(faults.into_iter().map(|fault| format!("run {}: {fault}", run.run_id())).collect()))
 }

@@ -42,6 +42,7 @@ pub struct Workflows {
     answers: answers::Answers<WorkflowQueryResult>,
     nexus: nexus::Nexus,
     steering: steer::Steering,
+    resets: reset::ResetBudget,
     archiver: OnceLock<Weak<dyn Archiver>>,
 }
 
@@ -92,6 +93,7 @@ impl Workflows {
             enclosures: Semaphore::new(courier::ENCLOSURES_AT_ONCE),
             nexus: Default::default(),
             steering: Default::default(),
+            resets: reset::ResetBudget::new(&shared.limits),
             archiver: OnceLock::new(),
         });
         afar::register(&workflows);

@@ -1,13 +1,35 @@
 //! Reset reads whole histories, so it keeps the workflow's turn while it does.
+//!
+//! Events pass through a page at a time, and only their encoded form stays until the commit. The resets of
+//! a node share a budget for that.
 
 use std::sync::Arc;
 
 use outlast_core::run::{ResetPlan, Run};
-use outlast_core::{Alias, NamespaceKey, Result, validate};
+use outlast_core::{Alias, Family, Limits, NamespaceKey, Result, validate};
 use outlast_proto::api::*;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::Workflows;
 use crate::host::Service;
+
+/// Bounds the history that a node's resets hold together. A reset that is larger than the bound runs alone.
+pub(super) struct ResetBudget {
+    kibibytes: Semaphore,
+    kibibytes_max: u32,
+}
+
+impl ResetBudget {
+    pub fn new(limits: &Limits) -> Self {
+        let kibibytes_max = (limits.resets_bytes >> 10).clamp(1, 1 << 28);
+        Self { kibibytes: Semaphore::new(kibibytes_max), kibibytes_max: kibibytes_max as u32 }
+    }
+
+    async fn reserve(&self, bytes: usize) -> SemaphorePermit<'_> {
+        let kibibytes = (bytes >> 10).min(self.kibibytes_max as usize) as u32;
+        self.kibibytes.acquire_many(kibibytes).await.expect("the semaphore is never closed")
+    }
+}
 
 impl Workflows {
     /// Gives the new run's id.
@@ -22,15 +44,15 @@ impl Workflows {
         validate::run_id("run_id", &run_id)?;
         let mut held = self.hold(namespace, &workflow_id).await;
         let planning = held.step(Alias::Start(request.request_id.clone()), |turn| {
-            let earlier = turn.family.found().filter(|run| run.was_reset_by(&request.request_id));
-            Ok((earlier.map(|run| run.run_id().to_owned()), ResetPlan::new(&turn.cx, request)?))
+            Ok((made_by(turn.family, &request.request_id), ResetPlan::new(&turn.cx, request)?))
         });
-        let mut plan = match planning.await? {
+        let plan = match planning.await? {
             (Some(run_id), _) => return Ok(run_id),
             (None, plan) => plan,
         };
         let base = Alias::run(&run_id);
-        let point = held.step(base.clone(), |turn| plan.point(turn.family.run()?)).await?;
+        let mut reset = held.step(base.clone(), |turn| plan.begin(&turn.cx, turn.family.run()?)).await?;
+        let _room = self.resets.reserve(reset.expected_bytes(&self.shared().limits)).await;
 
         // Signals sent to the runs that the base continued as must not be lost either.
         let (mut source, mut is_base) = (Some(base.clone()), true);
@@ -40,17 +62,21 @@ impl Workflows {
             else {
                 break;
             };
-            let mut take = |event: HistoryEvent| match is_base && (1..point).contains(&event.event_id) {
-                true => plan.kept.push(event),
-                false => plan.reapplied.consider(event, is_base),
-            };
-            self.shared().read_each(history, &mut take).await?;
-            buffered.into_iter().for_each(take);
-            plan.reapplied.require_room(&self.shared().limits)?;
+            self.shared().read_each(history, |event| reset.take(event, is_base)).await?;
+            buffered.into_iter().for_each(|event| reset.take(event, is_base));
+            reset.require_room(&self.shared().limits)?;
             (source, is_base) = (next.map(Alias::Id), false);
         }
-        held.step(base, |turn| turn.family.reset(&turn.cx, plan)).await
+        held.step(base, |turn| turn.family.reset(&turn.cx, reset)).await
     }
+}
+
+/// The run that an earlier copy of the request made. The step's alias is the request id.
+fn made_by(family: &mut Family<Run>, request_id: &str) -> Option<String> {
+    if let Some(deleted) = &family.found_tombstone {
+        return (deleted.start_request_id != request_id).then(|| deleted.run_id.clone());
+    }
+    family.found().filter(|run| run.was_reset_by(request_id)).map(|run| run.run_id().to_owned())
 }
 
 struct Later {

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use outlast_core::run::{Started, UpdateProgress, check_update};
-use outlast_core::{Alias, Error, NamespaceKey, Result, require};
+use outlast_core::run::{Started, UpdateProgress, check_update, update_alias};
+use outlast_core::{Alias, Error, NamespaceKey, Result, require, validate};
 use outlast_matching::Until;
 use outlast_proto::api::update::{Outcome, Request, UpdateRef, WaitPolicy, outcome};
 use outlast_proto::api::{UpdateWorkflowExecutionLifecycleStage as Stage, *};
 
 use super::{Workflows, member};
-use crate::host::{Turn, Watch};
+use crate::host::{Service, Turn, Watch};
 
 struct Waiting {
     reference: UpdateRef,
@@ -30,7 +30,8 @@ fn watch(turn: &mut Turn<Workflows>, run_id: String, update_id: String, stage: S
 
 fn admit(turn: &mut Turn<Workflows>, run_id: String, request: Request, stage: Stage) -> Result<Waiting> {
     let update_id = request.meta.clone().unwrap_or_default().update_id;
-    member(turn.family, &run_id).expect("the step has just seen this run").admit_update(&turn.cx, request)?;
+    let deleted = || Error::not_found("the run that this request started has since been deleted");
+    member(turn.family, &run_id).ok_or_else(deleted)?.admit_update(&turn.cx, request)?;
     watch(turn, run_id, update_id, stage)
 }
 
@@ -56,13 +57,13 @@ impl Workflows {
         let (execution, chain) =
             (request.workflow_execution.take().unwrap_or_default(), request.first_execution_run_id.clone());
         let (update, stage) = self.check_request(request)?;
-        let waiting =
-            self.on_family(namespace, &execution.workflow_id, Alias::run(&execution.run_id), |turn| {
-                let run = turn.family.run()?;
-                run.require_chain(&chain)?;
-                let run_id = run.run_id().to_owned();
-                admit(turn, run_id, update, stage)
-            });
+        let alias = update_alias(&execution.run_id, update.meta.as_ref().map_or("", |meta| &meta.update_id));
+        let waiting = self.on_family(namespace, &execution.workflow_id, alias, |turn| {
+            let run = turn.family.update_target(&execution.run_id)?;
+            run.require_chain(&chain)?;
+            let run_id = run.run_id().to_owned();
+            admit(turn, run_id, update, stage)
+        });
         self.await_update(namespace, waiting.await?, &until).await
     }
 
@@ -75,11 +76,12 @@ impl Workflows {
     ) -> Result<UpdateWorkflowExecutionResponse> {
         let (execution, stage) =
             (reference.workflow_execution.unwrap_or_default(), policy.unwrap_or_default().lifecycle_stage());
-        let waiting =
-            self.on_family(namespace, &execution.workflow_id, Alias::run(&execution.run_id), |turn| {
-                let run_id = turn.family.run()?.run_id().to_owned();
-                watch(turn, run_id, reference.update_id, stage)
-            });
+        validate::length(&self.shared().limits, "update_id", &reference.update_id)?;
+        let alias = update_alias(&execution.run_id, &reference.update_id);
+        let waiting = self.on_family(namespace, &execution.workflow_id, alias, |turn| {
+            let run_id = turn.family.update_target(&execution.run_id)?.run_id().to_owned();
+            watch(turn, run_id, reference.update_id, stage)
+        });
         self.await_update(namespace, waiting.await?, &until).await
     }
 
@@ -97,21 +99,23 @@ impl Workflows {
         let checked = check_target(&start, &request).and_then(|()| self.check_request(request));
         let (update, stage) = checked.map_err(|error| error.in_operation(1))?;
         let update_id = update.meta.clone().unwrap_or_default().update_id;
+        validate::name(&self.shared().limits, "workflow_id", &start.workflow_id)?;
         loop {
-            let both = self.on_family(
-                namespace,
-                &start.workflow_id,
-                Alias::Start(start.request_id.clone()),
-                |turn| {
-                    let started = turn
-                        .family
-                        .start_for_update(&turn.cx, start.clone(), &update_id)
-                        .map_err(|e| e.in_operation(0))?;
-                    let waiting = admit(turn, started.run_id.clone(), update.clone(), stage)
-                        .map_err(|e| e.in_operation(1))?;
-                    Ok((started, waiting))
-                },
-            );
+            let (mut held, by_update) =
+                (self.hold(namespace, &start.workflow_id).await, update_alias("", &update_id));
+            let is_repeat = held.peek(&by_update).await?.has_passed_on_update();
+            let alias = if is_repeat { by_update } else { Alias::Start(start.request_id.clone()) };
+            let both = held.last_step(alias, |turn| {
+                let started = if is_repeat {
+                    turn.family.update_target("").map_err(|e| e.in_operation(1))?.started(false)
+                } else {
+                    let started = turn.family.start_for_update(&turn.cx, start.clone(), &update_id);
+                    started.map_err(|e| e.in_operation(0))?
+                };
+                let waiting = admit(turn, started.run_id.clone(), update.clone(), stage)
+                    .map_err(|e| e.in_operation(1))?;
+                Ok((started, waiting))
+            });
             let (started, waiting) = both.await?;
             match self.await_update(namespace, waiting, &until).await {
                 // The run that it joined closed before seeing it. The caller wants a new one then.

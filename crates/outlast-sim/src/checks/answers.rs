@@ -105,7 +105,7 @@ pub fn signal_with_start(
     });
 }
 
-/// An update is known by its id only in its own run. `start` is the one that came with it, if any.
+/// `start` is the one that came with it, if any.
 pub fn update(
     workflow_id: &str,
     id: &str,
@@ -120,6 +120,7 @@ pub fn update(
         let current = family.current_at(tick);
         let Ok(response) = result else {
             return match result.err() {
+                Some(Code::NotFound) if family.runs.iter().any(|run| !run.now().is_kept && is_accepted(run)) => true,
                 Some(Code::NotFound) => match &start {
                     None => current.is_none_or(|(run, _)| !run.state.is_open()),
                     // Resent, it finds the run that it started.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use outlast_core::queue::scopes;
 use outlast_core::run::Run;
-use outlast_core::{Address, Kind, Machine, Time, span};
+use outlast_core::{Address, Kind, Machine, Time, Tombstone, span};
 use outlast_proto::api::*;
 use outlast_store::{Edit, Fate};
 
@@ -43,7 +43,9 @@ pub fn check_edit(address: &Address, edit: &Edit, state: &[u8]) {
         Fate::Goes(_) => " and deletes it",
     };
     note!("stores {name:?} #{} {}{}{fate}", edit.key.0, checksum(state), listed().collect::<String>());
-    if address.kind == Kind::ACTIVITY && !name.starts_with(SCRATCH) {
+    if Tombstone::is_stored_in(state) {
+        return check_tombstone(address, edit);
+    } else if address.kind == Kind::ACTIVITY && !name.starts_with(SCRATCH) {
         return standalones::check_edit(address, edit, state);
     } else if address.kind == Kind::BATCH && matches!(edit.fate, Fate::Goes(_)) {
         // Its job id is free again, so a late copy of its start makes another batch.
@@ -70,6 +72,32 @@ pub fn check_edit(address: &Address, edit: &Edit, state: &[u8]) {
         let closed_at = Time::from(run.events[run.events.len() - 1].event_time.unwrap_or_default());
         let has_expired = !run.state.is_open() && closed_at + RETENTION.get() <= clock::highest();
         ensure!(run.now().is_kept || has_expired || family.may_be_deleted, "{name} is deleted for no reason");
+    });
+}
+
+/// A deletion that leaves a tombstone forgets no request.
+fn check_tombstone(address: &Address, edit: &Edit) {
+    journal::pass("Features", "deletion leaves a tombstone", true);
+    if is_in_ledger(address) && edit.version == 0 {
+        LEDGER.with_borrow_mut(|ledger| {
+            let family = ledger.get_mut(&address.name).expect("a run has just been deleted");
+            family.forgets_from.take_if(|tick| *tick == TICK.get() + 1);
+        });
+    }
+}
+
+/// The runs that handed their state on to `run` must not have accepted the update already.
+fn check_update_is_new(name: &str, run: &Entry, update_id: &str) {
+    let is_it = |event: &EventKind| matches!(event, EventKind::WorkflowExecutionUpdateAcceptedEventAttributes(a) if a.protocol_instance_id == update_id);
+    ledger::read(name, |family| {
+        let was_reset = family.runs.iter().any(|run| run.is_from_reset);
+        let is_repeat = family.runs.iter().any(|earlier| {
+            earlier.state.status() == WorkflowExecutionStatus::ContinuedAsNew
+                && earlier.key != run.key
+                && earlier.state.first_run_id() == run.state.first_run_id()
+                && earlier.has(is_it)
+        });
+        ensure!(!is_repeat || was_reset || family.forgets_from.is_some(), "{name} accepts {update_id} twice");
     });
 }
 
@@ -127,6 +155,10 @@ fn check_event(name: &str, run: &Entry, index: usize) {
     ensure!(id == index as i64 + 1, "event {id} of {name} stands in place {}", index + 1);
     let time = |event: &HistoryEvent| Time::from(event.event_time.unwrap_or_default());
     ensure!(time(event) <= clock::highest(), "event {id} of {name} has a time that no clock has told");
+
+    if let Some(EventKind::WorkflowExecutionUpdateAcceptedEventAttributes(accepted)) = &event.attributes {
+        check_update_is_new(name, run, &accepted.protocol_instance_id);
+    }
 
     let Some(begun_by) = ledger::ended_by(event) else { return };
     let Some(beginning) = ledger::awaited(earlier).remove(&begun_by) else {

@@ -6,7 +6,7 @@ use outlast_core::namespace::Registration;
 use outlast_core::run::Run;
 use outlast_core::schedule::Schedule;
 use outlast_core::standalone::Standalone;
-use outlast_core::{Kind, Machine as _};
+use outlast_core::{Kind, Machine as _, Tombstone};
 
 use super::commits::RETENTION;
 use super::ledger::LEDGER;
@@ -39,6 +39,7 @@ fn left_to_do(Machine { address, record, .. }: &Machine) -> Option<String> {
         false => is_orphan.then_some("has outlived its namespace"),
     };
     let left = match address.kind {
+        _ if Tombstone::is_stored_in(state) => is_orphan.then_some("has outlived its namespace")?,
         Kind::ACTIVITY if Standalone::restore(state).expect(valid).is_open() => "is open",
         Kind::ACTIVITY => once_closed?,
         Kind::RUN => match Run::restore(state).expect(valid) {

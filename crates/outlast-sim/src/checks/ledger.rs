@@ -18,7 +18,7 @@ pub struct Family {
     pub runs: Vec<Entry>,
     /// The requests that have taken effect: in which run, and when.
     pub effects: Vec<(Effect, usize, Tick)>,
-    /// Request ids are remembered only until a run is deleted.
+    /// Request ids are remembered only until a run expires.
     pub forgets_from: Option<Tick>,
     pub may_be_deleted: bool,
 }

@@ -169,6 +169,9 @@ impl Job<'_> {
 
     /// Puts the machine, whole, in a namespace of its own. Doing so again changes nothing.
     async fn keep(&mut self, stored: &Stored) -> Result<()> {
+        if stored.outline.is_tombstone {
+            return Ok(());
+        }
         self.make_room().await;
         let (shared, name) =
             (&self.replicator.shared, self.replicator.namespace(self.post.key)?.diverged_name());

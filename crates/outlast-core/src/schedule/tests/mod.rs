@@ -157,10 +157,13 @@ fn a_run_that_is_reset_goes_on_running() {
     bench.live_until(25);
     bench.command(RecordMarkerCommandAttributes { marker_name: "m".into(), ..Default::default() });
     bench.step_runs("job-2027-01-01T00:00:10Z", Alias::Current, |family, cx| {
-        let request = ResetWorkflowExecutionRequest { request_id: "r".into(), ..Default::default() };
-        let mut plan = ResetPlan::new(cx, request).unwrap();
-        plan.kept = family.run().unwrap().excerpt(1..4).cached.decode().unwrap();
-        family.reset(cx, plan).unwrap();
+        let (request_id, workflow_task_finish_event_id) = ("r".into(), 4);
+        let request =
+            ResetWorkflowExecutionRequest { request_id, workflow_task_finish_event_id, ..Default::default() };
+        let base = family.run().unwrap();
+        let mut reset = ResetPlan::new(cx, request).unwrap().begin(cx, base).unwrap();
+        base.excerpt(1..4).cached.decode().unwrap().into_iter().for_each(|event| reset.take(event, true));
+        family.reset(cx, reset).unwrap();
     });
     bench.settle();
     bench.check("10 Terminated, 10 Running");

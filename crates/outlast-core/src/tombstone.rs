@@ -1,0 +1,98 @@
+//! What is left of a run or standalone activity that was deleted before its retention was over: its ids.
+//!
+//! A caller that missed its answer sends the request again, and that must not take effect twice. A
+//! tombstone is stored in the deleted machine's family and is found by the same aliases. When no machine
+//! is current, the newest tombstone is, so a start on an unused id still reads the store only once.
+
+use std::time::Duration;
+
+use prost::Message;
+use prost::encoding::decode_key;
+
+use crate::{Alias, Context, Error, Result, Time};
+
+const LIFETIME: Duration = Duration::from_hours(24);
+/// No machine's state has a field of this number, so it tells a stored tombstone from a stored machine.
+const STORED_TAG: u32 = 1 << 20;
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Tombstone {
+    /// Differs from the run id, so that a standby does not take the tombstone for the run.
+    #[prost(string, tag = 1)]
+    pub id: String,
+    #[prost(message, required, tag = 2)]
+    pub expires_at: Time,
+    #[prost(string, tag = 3)]
+    pub run_id: String,
+    #[prost(string, tag = 4)]
+    pub(crate) first_run_id: String,
+    #[prost(int32, tag = 5)]
+    pub(crate) status: i32,
+    /// Of `start_ids`, the request that began the run. The others joined it, or reset into it.
+    #[prost(string, tag = 6)]
+    pub start_request_id: String,
+    #[prost(string, repeated, tag = 7)]
+    start_ids: Vec<String>,
+    #[prost(string, repeated, tag = 8)]
+    signal_ids: Vec<String>,
+    #[prost(string, repeated, tag = 9)]
+    update_ids: Vec<String>,
+}
+
+impl Tombstone {
+    /// For a machine that goes now, and would have been kept until `kept_until`. Retention and the
+    /// deletion of a namespace leave none.
+    pub(crate) fn new(cx: &Context, kept_until: Time, aliases: Vec<Alias>) -> Option<Self> {
+        if kept_until <= cx.now || !cx.namespace.is_in_service() {
+            return None;
+        }
+        let mut tombstone = Self { id: cx.new_id(), expires_at: cx.now + LIFETIME, ..Self::default() };
+        for alias in aliases {
+            match alias {
+                Alias::Id(id) => tombstone.run_id = id,
+                Alias::Start(id) => tombstone.start_ids.push(id),
+                Alias::Signal(id) => tombstone.signal_ids.push(id),
+                Alias::Update(id) => tombstone.update_ids.push(id),
+                Alias::Current | Alias::Key(_) => {}
+            }
+        }
+        Some(tombstone)
+    }
+
+    pub fn is_stored_in(mut state: &[u8]) -> bool {
+        decode_key(&mut state).is_ok_and(|(tag, _)| tag == STORED_TAG)
+    }
+
+    /// Gives nothing if `state` is a machine's.
+    pub fn restore(mut state: &[u8]) -> Result<Option<Self>> {
+        if !Self::is_stored_in(state) {
+            return Ok(None);
+        }
+        decode_key(&mut state).map_err(Error::damaged)?;
+        Self::decode_length_delimited(state).map(Some).map_err(Error::damaged)
+    }
+
+    pub fn to_state(&self) -> Vec<u8> {
+        let mut state = Vec::new();
+        prost::encoding::message::encode(STORED_TAG, self, &mut state);
+        state
+    }
+
+    pub fn aliases(&self) -> Vec<Alias> {
+        let ids = [&self.id, &self.run_id].into_iter().cloned().map(Alias::Id);
+        let starts = self.start_ids.iter().cloned().map(Alias::Start);
+        let signals = self.signal_ids.iter().cloned().map(Alias::Signal);
+        let updates = self.update_ids.iter().cloned().map(Alias::Update);
+        ids.chain(starts).chain(signals).chain(updates).collect()
+    }
+
+    pub fn answers_to(&self, alias: &Alias) -> bool {
+        match alias {
+            Alias::Id(id) => *id == self.run_id,
+            Alias::Start(id) => self.start_ids.contains(id),
+            Alias::Signal(id) => self.signal_ids.contains(id),
+            Alias::Update(id) => self.update_ids.contains(id),
+            Alias::Current | Alias::Key(_) => false,
+        }
+    }
+}
