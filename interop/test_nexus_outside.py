@@ -76,9 +76,9 @@ async def nexus(outlast, web):
     return await Nexus(await Client.connect(outlast.address)).open(f"{web.url}/nexus/")
 
 
-def call_back(server, token, state, body):
+def call_back(server, token, state, body, **more):
     link = HTTPConnection(server.http_address)
-    headers = JSON | {"temporal-callback-token": token, "nexus-operation-state": state}
+    headers = JSON | {"temporal-callback-token": token, "nexus-operation-state": state} | more
     link.request("POST", "/nexus/callback", body, headers)
     return link.getresponse().status
 
@@ -155,6 +155,21 @@ async def test_only_the_token_that_was_sent_ends_an_operation_and_only_once(outl
     assert call_back(outlast, token, "succeeded", "1") == 404
     assert await nexus.story() == ["Scheduled", "Started", "Failed"]
     assert (await nexus.caller.wait_for("NexusOperationFailed")).failure.cause.message == "no funds"
+
+
+async def test_a_callback_that_comes_again_succeeds_again(outlast, nexus, web):
+    def call_back_from(sender):
+        link = {"nexus-link": f'<https://shop.test/{sender}>; type="order"'}
+        return call_back(outlast, token, "succeeded", '"paid"', **link)
+
+    web.answers += [(201, JSON, '{"token": "ticket", "state": "running"}')]
+    await nexus.caller.begin(nexus.operation())
+    token = (await web.next()).headers["nexus-callback-temporal-callback-token"]
+    assert [call_back_from(sender) for sender in ("first", "first", "other")] == [200, 200, 404]
+    assert await nexus.story() == ["Scheduled", "Started", "Completed"]
+    await nexus.caller.decide(command("continue_as_new_workflow_execution"))
+    outlast.restart()
+    assert [call_back_from(sender) for sender in ("first", "other")] == [200, 404]
 
 
 async def test_a_callback_is_retried_until_it_is_heard(nexus, web):

@@ -44,6 +44,11 @@ class Pair:
         described = json.loads(await server.cli("operator namespace describe -o json"))
         return described["replicationConfig"]["activeClusterName"]
 
+    async def force(self, namespace="default"):
+        """Makes the standby, west, take over."""
+        flags = f"--force --active-cluster west --namespace {namespace} --address {self.west.address}"
+        await servers.run_outlast("failover", *flags.split())
+
     async def link(self, is_up):
         """Cuts replication and forwarding both ways, and leaves clients alone."""
         for one, other in ((self.east, self.west), (self.west, self.east)):
@@ -172,9 +177,7 @@ async def test_after_a_forced_failover_the_old_side_keeps_what_only_it_had(make_
     east, west = await pair.join()
     async with worker(east, "q", Notebook):
         for id in ("both", "quiet"):
-            handle = await east.start_workflow(Notebook.run, id=id, task_queue="q")
-            await handle.signal("shared")
-            await eventually(lambda id=id: signals(pair.west, id))
+            await east.start_workflow(Notebook.run, id=id, task_queue="q", start_signal="shared")
         await count(west, None, 2)
         await pair.link(False)
         await east.get_workflow_handle("both").signal("lost")
@@ -184,7 +187,7 @@ async def test_after_a_forced_failover_the_old_side_keeps_what_only_it_had(make_
     assert "nothing has changed" in refusal
     pair.east.kill()
 
-    await pair.west.cli("operator namespace update --active-cluster west")
+    await pair.force()
     await west.get_workflow_handle("both").signal("new")
     async with worker(west, "q", Notebook):
         await west.get_workflow_handle("quiet").signal(Notebook.close)
@@ -193,8 +196,10 @@ async def test_after_a_forced_failover_the_old_side_keeps_what_only_it_had(make_
     pair.east.start()
     await pair.link(True)
     await eventually(lambda: pair.active(pair.east), lambda active: active == "west")
-    await eventually(lambda: signals(pair.east, "both"), lambda found: found == ["shared", "new"])
-    await count(east, None, 2)
+    # The old side follows only once it has set aside all that has diverged.
+    await west.start_workflow(Notebook.run, id="only-west", task_queue="q")
+    await count(east, "WorkflowId = 'only-west'", 1)
+    await count(east, None, 3)
     kept = re.search(r"default\.diverged-[\d-]+", await pair.east.cli("operator namespace list"))[0]
     assert await signals(pair.east, "both", kept) == ["shared", "lost"]
     aside = await Client.connect(pair.east.address, namespace=kept)
@@ -206,6 +211,7 @@ async def test_after_a_forced_failover_the_old_side_keeps_what_only_it_had(make_
 
     await pair.east.cli("operator namespace delete --yes", namespace=kept)
     await pair.west.cli("operator namespace update --active-cluster east")
+    assert await signals(pair.east, "both") == ["shared", "new"]
     async with worker(west, "q", Notebook):
         await west.get_workflow_handle("both").signal(Notebook.close)
         assert await west.get_workflow_handle("both").result() == []
@@ -218,7 +224,7 @@ async def test_an_old_side_steps_down_before_it_fires_a_timer(make_pair):
     await count(west, None, 1)
     await asyncio.sleep(0.5)
     pair.east.kill()
-    await pair.west.cli("operator namespace update --active-cluster west")
+    await pair.force()
     await count(west, "ExecutionStatus = 'TimedOut'", 1)
     pair.east.start()
     await count(east, "ExecutionStatus = 'TimedOut'", 1)
@@ -253,14 +259,15 @@ async def test_a_restored_side_does_not_undo_the_other_unasked(make_pair, tmp_pa
     assert ("diverged" in await pair.west.cli("operator namespace list")) == (left == 0)
 
 
-async def test_force_needs_silence_and_binds_an_old_side_that_was_given_up(make_pair):
+async def test_force_must_be_asked_for_and_binds_an_old_side_that_was_given_up(make_pair):
     pair = make_pair()
     await pair.join()
     await pair.east.cli(f"operator cluster upsert --frontend-address {pair.west.address}")
     take_over = "operator namespace update --active-cluster west"
-    assert "the other side is up" in await pair.west.cli(take_over, status=1)
+    assert "has its connection to" in await pair.west.cli(take_over, status=1)
     await pair.link(False)
-    await pair.west.cli(take_over)
+    assert "nothing has changed" in await pair.west.cli(take_over, status=1)
+    await pair.force()
     await pair.west.cli("operator namespace update --cluster west")
     await pair.link(True)
     await eventually(lambda: pair.active(pair.east), lambda active: active == "west")

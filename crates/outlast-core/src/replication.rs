@@ -3,12 +3,14 @@
 //! Each failover raises the version by one, and the side with the higher version is believed. Knows nothing
 //! of how machines get from one side to the other.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 pub use outlast_proto::own::Side;
 use prost::Message;
 
-use crate::namespace::{Copied, Namespace, Registration};
+use crate::namespace::{Copied, Directory, Namespace, Registration};
+use crate::nexus::Registry;
 use crate::{Context, Error, Result, Time, wire_span};
 
 /// How long the active side stays frozen for a standby that does not catch up.
@@ -26,6 +28,19 @@ pub struct Peer {
     pub address: String,
     #[prost(bool, tag = 3)]
     pub is_enabled: bool,
+    /// As it last sent it.
+    #[prost(message, required, tag = 4)]
+    pub catalog: Catalog,
+}
+
+/// What workflows can name on a cluster. With its peer's, a namespace reaches the same things from either side.
+#[derive(Clone, PartialEq, Message)]
+pub struct Catalog {
+    /// By name.
+    #[prost(btree_map = "string, string", tag = 1)]
+    namespace_ids: BTreeMap<String, String>,
+    #[prost(message, required, tag = 2)]
+    pub(crate) endpoints: Registry,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -52,6 +67,9 @@ pub struct Replication {
     /// It comes from a copy of a store, so its peer may know better. It does not run until an operator says so.
     #[prost(bool, tag = 8)]
     pub is_restored: bool,
+    /// The cluster that the namespace was first copied from, or empty if it began on this one.
+    #[prost(string, tag = 9)]
+    pub origin: String,
 }
 
 /// One attempt at a planned failover.
@@ -101,6 +119,15 @@ impl Namespace {
         self.replication.as_deref().filter(|it| !it.peer.is_empty())
     }
 
+    /// The other cluster, if that is the active side.
+    pub fn active_peer(&self) -> Option<&str> {
+        self.replicated().filter(|it| it.side() == Side::Standby).map(|it| &*it.peer)
+    }
+
+    pub fn failover_version(&self) -> i64 {
+        self.replication.as_ref().map_or(0, |it| it.version)
+    }
+
     /// Takes what the peer says of its own copy. `wins_ties` must be true on one cluster of the two.
     pub fn hear(&mut self, theirs: &Namespace, peer_secret: &[u8], wins_ties: bool, now: Time) {
         let (Some(own), Some(other)) = (self.replicated(), theirs.replication.as_deref()) else { return };
@@ -130,8 +157,8 @@ impl Namespace {
 
     /// What the peer of that cluster begins with.
     pub fn as_standby(&self, active_cluster: &str, peer_secret: &[u8]) -> Self {
-        let standby =
-            Replication { side: Side::Standby.into(), peer: active_cluster.to_owned(), ..Default::default() };
+        let (peer, origin) = (active_cluster.to_owned(), active_cluster.to_owned());
+        let standby = Replication { side: Side::Standby.into(), peer, origin, ..Default::default() };
         let mut namespace = self.clone();
         (namespace.replication, namespace.copied) = (Some(standby.into()), None);
         namespace.hear(self, peer_secret, false, Time::default());
@@ -180,6 +207,39 @@ impl Namespace {
     pub fn diverged_name(&self) -> String {
         let at = jiff::Timestamp::from(self.copied.as_ref().map_or(Time::default(), |it| it.at));
         format!("{}{}", self.diverged_prefix(), at.strftime("%Y%m%d-%H%M%S"))
+    }
+}
+
+impl Directory {
+    pub fn catalog(&self) -> Catalog {
+        let namespaces = self.iter().filter(|it| it.side() != Side::Diverged);
+        Catalog {
+            namespace_ids: namespaces.map(|it| (it.name().to_owned(), it.id().to_owned())).collect(),
+            endpoints: self.endpoints().without_descriptions(),
+        }
+    }
+
+    /// Of the other cluster that the namespace is on.
+    pub(crate) fn peer_catalog(&self, namespace: &Namespace) -> Option<&Catalog> {
+        Some(&self.cluster().peers.get(&namespace.replicated()?.peer)?.catalog)
+    }
+
+    /// The id of the namespace that a workflow of `sender` means by `name`. Each cluster may have its own of that
+    /// name, as with `default`. The one on the sender's first cluster is meant, so that a failover changes nothing.
+    pub(crate) fn namespace_id_for(&self, sender: &Namespace, name: &str) -> Option<&str> {
+        let here = self.find(name).map(|it| it.id());
+        let there = self.peer_catalog(sender).and_then(|it| it.namespace_ids.get(name)).map(String::as_str);
+        let began_there = sender.replicated().is_some_and(|it| it.origin == it.peer);
+        if began_there { there.or(here) } else { here.or(there) }
+    }
+
+    /// The registry with the endpoint that a workflow of `caller` means: the one that has `id`, or else `name`.
+    /// This cluster's comes before its peer's, and stands in if neither has the endpoint.
+    pub fn endpoints_for(&self, caller: &Namespace, id: Option<&str>, name: &str) -> &Registry {
+        let Some(catalog) = self.peer_catalog(caller) else { return self.endpoints() };
+        let both = [self.endpoints(), &catalog.endpoints];
+        let by_id = id.and_then(|id| both.into_iter().find(|it| it.find(id).is_ok()));
+        by_id.or_else(|| both.into_iter().find(|it| it.named(name).is_some())).unwrap_or(self.endpoints())
     }
 }
 

@@ -29,7 +29,7 @@ impl Purpose {
     pub fn of(method: &str) -> Self {
         match method {
             "ShutdownWorker" | "StopBatchOperation" => Self::Control,
-            "GreetPeer" | "FetchMachines" | "FetchEvents" => Self::Control,
+            "GreetPeer" | "FetchMachines" | "FetchEvents" | "RelayMessage" | "ShareCatalog" => Self::Control,
             _ if method.ends_with("Namespace") => Self::Control,
             _ if method.starts_with("Respond") || method.starts_with("RecordActivity") => Self::Report,
             _ if method.starts_with("Poll") && method.ends_with("TaskQueue") => Self::TaskPoll,

@@ -24,17 +24,18 @@ const LAST_WORDS: Duration = Duration::from_secs(2);
 enum Preference {
     /// Unless it lacks what is asked for, which may have been started a moment ago.
     Copy,
-    /// Unless it cannot be reached. A worker must see all of a history, a schedule is read in order to be
-    /// updated, and only the active side has pollers.
+    /// Unless it cannot be reached. A worker must see all of a history, a run or schedule is read in order to be
+    /// reset or updated, and only the active side has pollers.
     Active,
     OnlyActive,
 }
 
 impl Preference {
-    fn of(method: &str, is_viewer: bool) -> Self {
+    fn of(method: &str, is_viewer: bool, is_standby: bool) -> Self {
         let begins = |verbs: &[&str]| verbs.iter().any(|verb| method.starts_with(verb));
         match method {
             "GetWorkflowExecutionHistory" if !is_viewer => Self::Active,
+            _ if is_standby && begins(&["Describe", "GetWorkflowExecutionHistory"]) => Self::Active,
             "DescribeActivityExecution" | "DescribeTaskQueue" | "QueueCaps" | "Survey" => Self::Active,
             "DescribeSchedule" | "CountWorkers" | "DescribeWorker" | "ListWorkers" => Self::Active,
             _ if begins(&["Count", "Describe", "Get", "List", "Scan"]) => Self::Copy,
@@ -57,10 +58,10 @@ impl Frontend {
         call: Call,
         body: Bytes,
     ) -> Result<Bytes> {
-        let preference = Preference::of(routes::method(path), call.reader().is_viewer);
         let from_copy = || self.follow(route, path, call.on_copy(), body.clone());
         let is_standby =
             || self.engine.shared.directory().by_key(key).is_some_and(|it| it.side() == Side::Standby);
+        let preference = Preference::of(routes::method(path), call.reader().is_viewer, is_standby());
         if preference == Preference::Copy {
             match from_copy().await {
                 Err(error) if is_not_found(&error) && is_standby() => {}

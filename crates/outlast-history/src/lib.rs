@@ -24,7 +24,9 @@ use outlast_store::Store;
 pub use schedules::Schedules;
 pub use search::{Counted, Listed};
 pub use standalones::Standalones;
-pub use workflows::{Archiver, Delivery, HistoryReader, Outside, Workflows, check, place};
+pub use workflows::{
+    Archiver, Delivery, HistoryReader, Outside, Peers, RelayRequest, RelayResponse, Workflows, check, place,
+};
 
 /// The source of all that is not deterministic.
 #[async_trait]

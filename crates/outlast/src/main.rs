@@ -5,6 +5,7 @@ mod cluster;
 mod copy;
 mod dev_server;
 mod explain;
+mod failover;
 mod log;
 mod queue;
 mod secure;
@@ -47,6 +48,8 @@ enum Cli {
     /// See the nodes of a cluster.
     #[command(subcommand)]
     Cluster(cluster::Command),
+    /// Make the other cluster of a replicated namespace its active side, by force if need be.
+    Failover(failover::Command),
     /// Make a CA, certificates and a first API key, for `serve --secure`.
     Secure(secure::Command),
     /// Give and revoke API keys, and access for client certificates.
@@ -173,6 +176,7 @@ fn run(command: Cli) -> Result<()> {
         Cli::Explain(command) => command.run().map(|text| say(&text)),
         Cli::Queue(command) => command.run().map(|table| say(&table)),
         Cli::Cluster(command) => command.run().map(|table| say(&table)),
+        Cli::Failover(command) => command.run().map(|text| say(&text)),
         Cli::Secure(command) => command.run().map(|text| say(&text)),
         Cli::Access(command) => command.run().map(|text| say(&text)),
         Cli::Server(ServerCommand::StartDev(flags)) => flags.run(),

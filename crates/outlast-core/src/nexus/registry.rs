@@ -7,7 +7,9 @@ use outlast_proto::api::TaskQueueType;
 use outlast_proto::api::nexus::{Endpoint, EndpointSpec, endpoint_target::Variant};
 use prost::Message;
 use ring::{digest, hmac};
+use uuid::Uuid;
 
+use super::Outcome;
 use crate::namespace::Directory;
 use crate::{Context, Error, NamespaceKey, QueueId, Result, require, validate};
 
@@ -50,6 +52,14 @@ pub struct OperationRef {
     pub scheduled_event_id: i64,
     #[prost(string, tag = 4)]
     pub request_id: String,
+}
+
+impl OperationRef {
+    /// Tells a repeat of a callback from another sender's, if the callback has a link to its sender.
+    pub fn callback_id(&self, outcome: &Outcome) -> Option<String> {
+        let name = format!("{}/{}", self.request_id, outcome.links.first()?.url);
+        Some(Uuid::new_v5(&Uuid::NAMESPACE_OID, name.as_bytes()).to_string())
+    }
 }
 
 impl Entry {
@@ -136,6 +146,15 @@ impl Registry {
         Ok(endpoint)
     }
 
+    /// All that another cluster needs to call the endpoints.
+    pub(crate) fn without_descriptions(&self) -> Self {
+        let mut registry = self.clone();
+        for spec in registry.by_name.values_mut().flat_map(|entry| &mut entry.endpoint.spec) {
+            spec.description = None;
+        }
+        registry
+    }
+
     pub fn secret(&self) -> &[u8] {
         &self.secret
     }
@@ -154,7 +173,12 @@ impl Registry {
             let operation = OperationRef::decode(text).ok()?;
             let home = directory.by_key(NamespaceKey(operation.namespace));
             let peer_secret = home.and_then(|it| it.replication.as_ref()).map(|it| &it.peer_secret);
-            let mut secrets = peer_secret.into_iter().chain([&self.secret]).filter(|it| !it.is_empty());
+            // The catalog can arrive before the greeting that brings `peer_secret`.
+            let in_catalog = home.and_then(|it| directory.peer_catalog(it)).map(|it| &it.endpoints.secret);
+            let mut secrets = [peer_secret, in_catalog, Some(&self.secret)]
+                .into_iter()
+                .flatten()
+                .filter(|it| !it.is_empty());
             secrets.any(|secret| hmac::verify(&key(secret), text, signature).is_ok()).then_some(operation)
         };
         read().ok_or_else(|| Error::invalid("the callback token is not one that this cluster made"))

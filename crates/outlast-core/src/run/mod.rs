@@ -36,8 +36,6 @@ mod timer;
 mod update;
 mod versioning;
 
-use std::time::Duration;
-
 use outlast_proto::api::*;
 use outlast_proto::token::{TaskKind, TaskToken};
 use prost::Message;
@@ -216,10 +214,9 @@ struct Working {
     forks: Vec<Fork>,
     #[prost(message, optional, boxed, tag = 61)]
     dormant: Option<Box<import::Dormant>>,
+    #[prost(message, optional, tag = 65)]
+    outbox_backoff: Option<outbox::Backoff>,
 }
-
-/// How soon after a crash the outbox is taken up again.
-const OUTBOX_RETRY: Duration = Duration::from_secs(1);
 
 impl Run {
     fn blank(namespace: NamespaceKey, run_id: String) -> Self {
@@ -402,6 +399,7 @@ impl Machine for Run {
         for run in family.members() {
             run.report(cx);
             run.steer(cx);
+            run.back_off_outbox(cx);
             run.note_fork(cx);
         }
     }
@@ -443,7 +441,7 @@ impl Machine for Run {
         if self.is_dormant() {
             return None;
         }
-        let outbox = self.has_mail().then(|| self.working.latest_at + OUTBOX_RETRY);
+        let outbox = self.outbox_deadline();
         let call = self.calls.next_deadline();
         if !self.is_open() {
             return earliest([outbox, call, self.working.retention.map(retention::Retention::deadline)]);

@@ -10,6 +10,7 @@ use super::Run;
 use super::attempt::{Call, Content};
 use super::commands::{BadCommand, Decision, Obeyed};
 use super::history::event;
+use super::signal::SignalRequest;
 use crate::activity::{shorten, timeout};
 use crate::nexus::{
     CALLBACK_TOKEN, INSIDE, OPERATION_TIMEOUT, OperationRef, Outcome, REQUEST_TIMEOUT, Verdict, failure_with,
@@ -111,7 +112,8 @@ impl Run {
     ) -> Obeyed {
         let (cx, limits) = (d.cx, &d.cx.limits);
         validate::length(limits, "endpoint", &command.endpoint)?;
-        let endpoint = cx.directory.endpoints().named(&command.endpoint);
+        let endpoint =
+            cx.directory.endpoints_for(&cx.namespace, None, &command.endpoint).named(&command.endpoint);
         let endpoint =
             endpoint.ok_or_else(|| Error::Invalid(format!("endpoint {:?} not found", command.endpoint)))?;
         validate::length(limits, "service", &command.service)?;
@@ -196,7 +198,9 @@ impl Run {
             request
                 .header
                 .extend(end.map(|end| (OPERATION_TIMEOUT.to_owned(), timeout_header(end - cx.now))));
-            let token = cx.directory.endpoints().seal(&OperationRef {
+            let endpoints =
+                cx.directory.endpoints_for(&cx.namespace, Some(&scheduled.endpoint_id), &request.endpoint);
+            let token = endpoints.seal(&OperationRef {
                 namespace: self.origin.namespace,
                 workflow_id: self.workflow_id().to_owned(),
                 scheduled_event_id: id,
@@ -232,6 +236,10 @@ impl Run {
         else {
             return false;
         };
+        // It is remembered as a signal's request id is, across the runs of the workflow id.
+        if let Some(id) = to.callback_id(&outcome) {
+            self.signals.insert(SignalRequest { id });
+        }
         let outcome = outcome.within_limits(cx);
         // It has overtaken the answer to the start.
         if operation.started_at.is_none() {

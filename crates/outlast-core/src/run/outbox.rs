@@ -1,6 +1,8 @@
 //! Messages to other runs. Each stays in the sender's state until it is answered, and is
 //! delivered at least once, so a receiver must take a repeat in its stride.
 
+use std::time::Duration;
+
 use outlast_proto::api::*;
 use prost::Message;
 use uuid::Uuid;
@@ -9,8 +11,21 @@ use super::history::event;
 use super::task::SERVER_IDENTITY;
 use super::{Run, signal};
 use crate::namespace::Directory;
-use crate::state::Row;
-use crate::{Alias, Context, Error, Excerpt, Family, Machine, NamespaceKey, Result, validate};
+use crate::state::{Part, Row};
+use crate::{Alias, Context, Error, Excerpt, Family, Machine, NamespaceKey, Result, Time, validate};
+
+/// How soon the outbox is taken up again, after a crash or a delivery that failed.
+const RETRY_FIRST_S: u64 = 1;
+const RETRY_MAX_S: u64 = 300;
+
+/// Of an outbox that has not changed since it last fell due. In between, the run needs no memory and no writes.
+#[derive(Clone, Copy, PartialEq, Message)]
+pub(super) struct Backoff {
+    #[prost(message, required, tag = 1)]
+    until: Time,
+    #[prost(uint64, tag = 2)]
+    pause_s: u64,
+}
 
 #[derive(Clone, PartialEq, Message)]
 pub(super) struct Envelope {
@@ -94,6 +109,9 @@ pub struct Letter {
     /// The sender's event that holds the payloads.
     #[prost(message, required, tag = 10)]
     pub enclosure: HistoryEvent,
+    /// Of the sender's namespace.
+    #[prost(int64, tag = 11)]
+    from_failover_version: i64,
     #[prost(message, optional, boxed, tag = 20)]
     pub(super) doubt: Option<Box<super::restore::Doubt>>,
     #[prost(message, optional, boxed, tag = 40)]
@@ -129,6 +147,28 @@ impl Letter {
     /// The receiver's namespace, unless it is gone or another has taken its name.
     pub fn namespace(&self, directory: &Directory) -> Option<NamespaceKey> {
         self.envelope.namespace_in(directory)
+    }
+
+    /// The other cluster to send it to, if its receiver is not active on the sender's.
+    pub fn peer<'a>(&self, directory: &'a Directory) -> Option<&'a str> {
+        match self.namespace(directory) {
+            Some(receiver) => directory.by_key(receiver)?.active_peer(),
+            // Neither cluster had the namespace when the command named it.
+            None if self.envelope.namespace_id.is_empty() => None,
+            None => Some(&directory.find(&self.from_namespace.name)?.replicated()?.peer),
+        }
+    }
+
+    /// Holds the letter back until this node and the sender agree on the last failover. Otherwise the receiver
+    /// could reply to an old side that has yet to step down, and the reply would be lost with that side's changes.
+    pub fn require_same_failover(&self, directory: &Directory) -> Result<()> {
+        let sender = directory.named_in_history(&self.from_namespace.name, &self.from_namespace.id);
+        match sender.and_then(|it| it.replicated()) {
+            Some(own) if own.version != self.from_failover_version => {
+                Err(Error::Unavailable("the sender's namespace is failing over".into()))
+            }
+            _ => Ok(()),
+        }
     }
 
     pub fn alias(&self) -> Alias {
@@ -167,13 +207,31 @@ impl Letter {
 pub(super) fn resolve_namespace(cx: &Context, name: String) -> Result<(String, String)> {
     validate::length(&cx.limits, "namespace", &name)?;
     let name = if name.is_empty() { cx.namespace.name().to_owned() } else { name };
-    let id = cx.directory.by_name(&name).map(|namespace| namespace.id().to_owned()).unwrap_or_default();
+    let id = cx.directory.namespace_id_for(&cx.namespace, &name).unwrap_or_default().to_owned();
     Ok((name, id))
 }
 
 impl Run {
     pub fn has_mail(&self) -> bool {
         !self.outbox.is_empty() && !self.is_dormant()
+    }
+
+    /// When the messages that are still unanswered are to be sent again.
+    pub(super) fn outbox_deadline(&self) -> Option<Time> {
+        let first = || self.working.latest_at + Duration::from_secs(RETRY_FIRST_S);
+        self.has_mail().then(|| self.working.outbox_backoff.map_or_else(first, |backoff| backoff.until))
+    }
+
+    /// Follows every step, as an attempt at delivery does. A new message or an answer ends the backoff.
+    pub(super) fn back_off_outbox(&mut self, cx: &Context) {
+        let backoff = self.working.outbox_backoff;
+        if backoff.is_some() && self.outbox.is_changed() {
+            self.working.outbox_backoff = None;
+        } else if self.outbox_deadline().is_some_and(|at| at <= cx.now) && !self.outbox.is_changed() {
+            let pause_s = (2 * backoff.map_or(RETRY_FIRST_S, |it| it.pause_s)).min(RETRY_MAX_S);
+            self.working.outbox_backoff =
+                Some(Backoff { until: cx.now + Duration::from_secs(pause_s), pause_s });
+        }
     }
 
     /// For a report. It is new each time: an answer to an earlier report must not stand for this one.
@@ -219,6 +277,7 @@ impl Run {
                 from_queue: self.normal_queue().name,
                 parent_initiated_id: self.origin.started.parent_initiated_event_id,
                 enclosure: HistoryEvent::default(),
+                from_failover_version: cx.namespace.failover_version(),
                 doubt: self.doubt_for_child(cx),
                 versioning: self.recorded.versioning.clone(),
             };
@@ -315,7 +374,11 @@ impl Run {
     fn hears(&self, cx: &Context, letter: &Letter, only_as_child: bool) -> bool {
         let started = &self.origin.started;
         let sender = cx.directory.named_in_history(&letter.from_namespace.name, &letter.from_namespace.id);
-        let is_child = sender.is_some_and(|it| it.has_had_id(&started.parent_workflow_namespace_id))
+        let parent_id = &started.parent_workflow_namespace_id;
+        // The sender's namespace may be on another cluster only.
+        let is_from_parents_namespace =
+            letter.from_namespace.id == *parent_id || sender.is_some_and(|it| it.has_had_id(parent_id));
+        let is_child = is_from_parents_namespace
             && started
                 .parent_workflow_execution
                 .as_ref()

@@ -14,7 +14,7 @@ use crate::{Alias, Context, Error, Family, Result, require, validate};
 #[derive(Clone, PartialEq, Message)]
 pub(super) struct SignalRequest {
     #[prost(string, tag = 1)]
-    id: String,
+    pub id: String,
 }
 
 impl Row for SignalRequest {

@@ -1,15 +1,19 @@
 //! Other clusters: telling this one of them, and what they call.
 
 use outlast_core::Result;
+use outlast_history::RelayResponse;
 use outlast_proto::api::*;
 use outlast_proto::own::{ReplicationStatusRequest, ReplicationStatusResponse};
-use outlast_system::replication::{FetchEventsRequest, FetchMachinesRequest, GreetPeerRequest};
+use outlast_system::replication::{
+    FailoverNamespaceRequest, FetchEventsRequest, FetchMachinesRequest, GreetPeerRequest,
+    RelayMessageRequest, ShareCatalogRequest,
+};
 
 use crate::call::Call;
 use crate::routes::Routes;
 
 pub fn add(routes: &mut Routes) {
-    routes.add(upsert).add(remove).add(list).add(status);
+    routes.add(upsert).add(remove).add(list).add(status).add(fail_over).add(take_message).add(take_catalog);
     routes.add(
         |call, request: GreetPeerRequest| async move { call.replicator().answer_greeting(request).await },
     );
@@ -19,6 +23,18 @@ pub fn add(routes: &mut Routes) {
     routes.add(
         |call, request: FetchEventsRequest| async move { call.replicator().fetch_events(request).await },
     );
+}
+
+async fn fail_over(call: Call, request: FailoverNamespaceRequest) -> Result<()> {
+    call.replicator().fail_over(request).await
+}
+
+async fn take_message(call: Call, request: RelayMessageRequest) -> Result<RelayResponse> {
+    call.replicator().take_message(call.workflows(), request).await
+}
+
+async fn take_catalog(call: Call, request: ShareCatalogRequest) -> Result<()> {
+    call.replicator().take_catalog(request).await
 }
 
 async fn upsert(call: Call, request: AddOrUpdateRemoteClusterRequest) -> Result<()> {

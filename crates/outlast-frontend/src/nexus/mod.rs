@@ -36,7 +36,8 @@ pub async fn take_callback(State(frontend): State<Arc<Frontend>>, request: Reque
 async fn complete(frontend: &Frontend, request: Request) -> Result<()> {
     let ((head, body), engine) = (request.into_parts(), frontend.engine());
     // Nothing is read from a stranger.
-    let operation = engine.workflows.unseal(header(&head.headers, CALLBACK_TOKEN)).await?;
+    let callback_token = header(&head.headers, CALLBACK_TOKEN);
+    engine.workflows.unseal(callback_token).await?;
     let limit = engine.shared.limits.request_bytes;
     let body = tokio::time::timeout(BODY_WAIT, axum::body::to_bytes(body, limit)).await;
     let body = body.map_err(|_| Error::Unavailable("the body came too slowly".into()))?;
@@ -53,5 +54,5 @@ async fn complete(frontend: &Frontend, request: Request) -> Result<()> {
     };
     let (token, links) =
         (header(&head.headers, OPERATION_TOKEN).to_owned(), content::read_links(&head.headers));
-    engine.workflows.complete_operation(operation, Outcome { token, links, ..outcome }).await
+    engine.workflows.complete_operation(callback_token, Outcome { token, links, ..outcome }).await
 }

@@ -137,6 +137,9 @@ const OWN_RULES: &[OwnRule] = {
         ("GreetPeer", Need::Transfer, &[]),
         ("FetchMachines", Need::Transfer, &[]),
         ("FetchEvents", Need::Transfer, &[]),
+        ("RelayMessage", Need::Transfer, &[]),
+        ("ShareCatalog", Need::Transfer, &[]),
+        ("FailoverNamespace", Need::To(Right::Administer), &[(Namespace, &[1]), (Subject, &[2])]),
         ("ReplicationStatus", Need::To(Right::Read), &[(Namespace, &[1])]),
         ("Survey", Need::To(Right::Read), &[(Namespace, &[1])]),
     ]

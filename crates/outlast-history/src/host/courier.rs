@@ -3,15 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use outlast_core::{Address, Alias, Context, Error, Key, NamespaceKey, Result};
+use outlast_core::{Address, Alias, Context, Key, NamespaceKey, Result};
 
 use super::{Service, Turn};
 
-const RETRY_FIRST: Duration = Duration::from_millis(20);
-const RETRY_MAX: Duration = Duration::from_secs(5);
+/// Before the one attempt that a courier repeats by itself.
+const RETRY: Duration = Duration::from_millis(50);
 
-/// A service whose machines have mail. Such a machine must have a deadline: after a crash, its
-/// wake leads to [`Courier::send_mail`].
+/// A service whose machines have mail. Such a machine must have a deadline: after a crash or a delivery that
+/// failed, its wake leads to [`Courier::send_mail`]. So mail that cannot be delivered waits in the store.
 pub trait Courier: Service {
     type Letter: Send;
     type Answer: Send;
@@ -47,27 +47,49 @@ pub trait Courier: Service {
     }
 }
 
+/// What a courier has taken from its machine.
+struct Mail<S: Courier> {
+    letters: Vec<S::Letter>,
+    /// Of the machine's namespace, if that can fail over.
+    failover_version: Option<i64>,
+}
+
+/// The answers to a [`Mail`].
+struct Replies<S: Courier> {
+    answers: Vec<(S::Letter, S::Answer)>,
+    failover_version: Option<i64>,
+}
+
 async fn carry<S: Courier>(service: Arc<S>, sender: Address, key: Key) {
-    let (mut answers, mut pause) = (Vec::new(), RETRY_FIRST);
+    let (mut replies, mut has_failed) = (None, false);
     loop {
-        let has_failed = match collect(&service, &sender, key, std::mem::take(&mut answers)).await {
-            Ok(letters) if letters.is_empty() => return,
-            Ok(letters) => {
-                answers = service.deliver_all(sender.namespace, letters).await;
-                answers.is_empty()
-            }
-            // The new owner sends another courier when the machine wakes.
-            Err(Error::Elsewhere(_)) if !service.host().shared.cluster.holds(sender.slot()) => {
-                service.host().couriers.lock().remove(&key);
-                return;
-            }
-            Err(_) => true,
+        replies = match collect(&service, &sender, key, replies).await {
+            Ok(mail) if mail.letters.is_empty() => return,
+            Ok(mail) => deliver(&service, sender.namespace, mail).await,
+            Err(_) => None,
         };
-        if has_failed {
-            tokio::time::sleep(pause).await;
+        if replies.is_none() && has_failed {
+            service.host().couriers.lock().remove(&key);
+            return;
         }
-        pause = if has_failed { (pause * 2).min(RETRY_MAX) } else { RETRY_FIRST };
+        has_failed = replies.is_none();
+        if has_failed {
+            tokio::time::sleep(RETRY).await;
+        }
     }
+}
+
+/// Gives nothing if no letter is answered. It stops when the namespace does, or a batch would take the targets
+/// that it cannot reach for failures.
+async fn deliver<S: Courier>(service: &Arc<S>, from: NamespaceKey, mail: Mail<S>) -> Option<Replies<S>> {
+    let (shared, Mail { letters, failover_version }) = (&service.host().shared, mail);
+    let has_stopped = shared.await_directory(|| shared.require_active(from).is_err());
+    let answers = tokio::select! {
+        biased;
+        () = has_stopped, if failover_version.is_some() => return None,
+        answers = service.deliver_all(from, letters) => answers,
+    };
+    (!answers.is_empty()).then_some(Replies { answers, failover_version })
 }
 
 /// With nothing to carry, the courier is dismissed.
@@ -75,9 +97,13 @@ async fn collect<S: Courier>(
     service: &Arc<S>,
     sender: &Address,
     key: Key,
-    answers: Vec<(S::Letter, S::Answer)>,
-) -> Result<Vec<S::Letter>> {
+    replies: Option<Replies<S>>,
+) -> Result<Mail<S>> {
     let step = service.step(sender.namespace, &sender.name, Alias::Key(key), |turn| {
+        let failover_version = turn.cx.namespace.replication.as_ref().map(|it| it.version);
+        // After a failover and a failback, the other side may have moved the machine on.
+        let replies = replies.filter(|it| it.failover_version.unwrap_or(0) == failover_version.unwrap_or(0));
+        let answers = replies.map_or(Vec::new(), |it| it.answers);
         // Its wake calls another courier, wherever its namespace becomes active.
         let found = turn.family.found().filter(|_| !turn.rests);
         let letters = found.map_or(Vec::new(), |found| S::exchange(found, &turn.cx, answers));
@@ -85,7 +111,7 @@ async fn collect<S: Courier>(
             let service = service.clone();
             turn.after_commit(move || _ = service.host().couriers.lock().remove(&key));
         }
-        Ok(letters)
+        Ok(Mail { letters, failover_version })
     });
     step.await
 }

@@ -11,6 +11,7 @@ use outlast_core::{Context, Error, Excerpt, Key, NamespaceKey, Result};
 use prost::Message;
 
 use super::Workflows;
+use super::relay::Content;
 use crate::host::{Courier, Service};
 
 const RECEIVERS_AT_ONCE: usize = 64;
@@ -65,19 +66,29 @@ impl Workflows {
     }
 
     async fn deliver(self: &Arc<Self>, post: &mut Post, source: Option<Excerpt>) -> Result<Answer> {
-        let mut _room = None;
+        let mut large = None;
         if let Some(source) = source {
             let room = self.enclosures.acquire().await;
             post.0.enclosure = self.shared().read_event(&source).await?;
-            _room = (post.encoded_len() > LARGE_BYTES).then_some(room);
+            large = (post.encoded_len() > LARGE_BYTES).then_some(room);
         }
-        let refusal = self.shared().cluster.ask(self, post).await?;
+        let peer = post.0.peer(&self.shared().directory()).map(str::to_owned);
+        let refusal = match peer {
+            None => self.shared().cluster.ask(self, post).await?,
+            Some(peer) => {
+                let content = Content::Letter(post.clone().into());
+                post.0.discard_payloads();
+                // The relay has a bound of its own, and a slow link must not hold up other letters.
+                drop(large);
+                Box::pin(self.relay(&peer, content)).await?.refusal
+            }
+        };
         post.0.discard_payloads();
         Ok(Refusal::try_from(refusal).map_or(Answer::Done, Answer::Refused))
     }
 }
 
-#[derive(Message)]
+#[derive(Clone, PartialEq, Message)]
 pub struct Post(#[prost(message, required, tag = 1)] Letter);
 
 impl Request for Post {
@@ -95,6 +106,7 @@ impl Request for Post {
         };
         // What a standby answers may be out of date.
         workflows.shared().require_active(namespace)?;
+        letter.require_same_failover(&workflows.shared().directory())?;
         if let Some(ending) = letter.ending() {
             let schedules = workflows.schedules.get().and_then(Weak::upgrade);
             let schedules = schedules.ok_or_else(|| Error::Unavailable("schedules are not served".into()))?;

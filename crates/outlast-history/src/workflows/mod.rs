@@ -5,9 +5,11 @@ mod answers;
 mod check;
 mod courier;
 mod dispatch;
+mod in_flight;
 mod nexus;
 mod query;
 mod read;
+mod relay;
 mod reset;
 mod steer;
 mod update;
@@ -27,6 +29,7 @@ use outlast_proto::Spliced;
 use outlast_proto::api::*;
 use outlast_proto::import::{ImportRunRequest, ImportRunResponse};
 pub use read::{HistoryReader, place};
+pub use relay::{Peers, RelayRequest, RelayResponse};
 use tokio::sync::Semaphore;
 
 use crate::host::{Courier, Host, Service, Shared, Turn};
@@ -41,6 +44,7 @@ pub struct Workflows {
     enclosures: Semaphore,
     answers: answers::Answers<WorkflowQueryResult>,
     nexus: nexus::Nexus,
+    relay: relay::Relay,
     steering: steer::Steering,
     resets: reset::ResetBudget,
     archiver: OnceLock<Weak<dyn Archiver>>,
@@ -92,6 +96,7 @@ impl Workflows {
             answers: Default::default(),
             enclosures: Semaphore::new(courier::ENCLOSURES_AT_ONCE),
             nexus: Default::default(),
+            relay: Default::default(),
             steering: Default::default(),
             resets: reset::ResetBudget::new(&shared.limits),
             archiver: OnceLock::new(),

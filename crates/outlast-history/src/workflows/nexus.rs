@@ -1,31 +1,28 @@
 //! Makes the Nexus calls that runs have recorded: to a worker, to another run, or to a URL outside.
 
-use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use outlast_cluster::Request;
-use outlast_core::deployment::Lane;
+use outlast_core::namespace::Namespace;
 use outlast_core::nexus::*;
 use outlast_core::run::{Attempt, Content, Run};
 use outlast_core::{Alias, Error, Excerpt, Family, NamespaceKey, QueueId, Result, Role, Time};
 use outlast_matching::Until;
 use outlast_proto::api::*;
 use outlast_proto::token::{TaskKind, TaskToken};
-use parking_lot::Mutex;
 use prost::Message;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::afar::Relayed;
 use super::answers::Answers;
-use super::{Delivery, Workflows};
+use super::in_flight::{InFlight, Permit};
+use super::{Delivery, Workflows, relay};
 use crate::host::{Service, Turn, WireQueue};
 
-/// What a call counts for beside its payload. It also bounds the sockets that calls hold.
-const CALL_BYTES: usize = 32 << 10;
 /// Whoever waits for a worker can say better why a call timed out, so it gets to speak first.
 const LEEWAY: Duration = Duration::from_secs(1);
 /// How long the end of an operation waits for the answer to its cancellation.
@@ -51,39 +48,44 @@ pub struct Nexus {
     outside: OnceLock<Arc<dyn Outside>>,
     /// Empty if the worker answered as it would a cancellation.
     pub answers: Answers<Option<Outcome>>,
-    /// By receiver, so that one that is down holds up no other.
-    bytes_held: Arc<Mutex<BTreeMap<String, usize>>>,
-}
-
-struct Room {
-    bytes_held: Arc<Mutex<BTreeMap<String, usize>>>,
-    receiver: String,
-    bytes: usize,
+    in_flight: InFlight,
 }
 
 impl Nexus {
-    fn admit(&self, attempt: &Attempt, bytes_max: usize) -> Option<Room> {
+    fn admit(&self, attempt: &Attempt, bytes_max: usize) -> Option<Permit> {
         let receiver = match (&attempt.content, self.outside.get()) {
             (Content::Request { request, .. }, _) => request.endpoint.clone(),
             (Content::Callback { to, .. }, Some(outside)) if to.url != INSIDE => outside.origin(&to.url),
             (Content::Callback { .. }, _) => INSIDE.to_owned(),
         };
-        let bytes = CALL_BYTES + attempt.event_bytes;
-        let mut all = self.bytes_held.lock();
-        let held = all.entry(receiver.clone()).or_default();
-        (*held == 0 || *held + bytes <= bytes_max).then(|| {
-            *held += bytes;
-            Room { bytes_held: self.bytes_held.clone(), receiver, bytes }
-        })
+        self.in_flight.admit(receiver, attempt.event_bytes, bytes_max)
     }
 }
 
-impl Drop for Room {
-    fn drop(&mut self) {
-        let mut all = self.bytes_held.lock();
-        let held = all.remove_entry(&self.receiver).map(|(receiver, held)| (receiver, held - self.bytes));
-        all.extend(held.filter(|(_, held)| *held > 0));
-    }
+/// A start or a cancellation, with where its endpoint leads.
+#[derive(Clone, PartialEq, Message)]
+pub(super) struct NexusCall {
+    #[prost(message, optional, tag = 1)]
+    queue: Option<WireQueue>,
+    /// In place of a queue.
+    #[prost(string, tag = 2)]
+    url: String,
+    #[prost(message, required, tag = 3)]
+    request: nexus::Request,
+    /// Of the operation's start.
+    #[prost(string, tag = 4)]
+    request_id: String,
+    #[prost(uint64, tag = 5)]
+    timeout_us: u64,
+}
+
+/// How an operation has ended.
+#[derive(Clone, PartialEq, Message)]
+pub(super) struct Callback {
+    #[prost(string, tag = 1)]
+    pub token: String,
+    #[prost(message, required, tag = 2)]
+    pub outcome: Outcome,
 }
 
 pub fn register(workflows: &Arc<Workflows>) {
@@ -121,13 +123,18 @@ impl Workflows {
         }
         for (key, source, attempt, room) in begun {
             let (shared, workflows, address) = (self.shared().clone(), self.clone(), turn.address.clone());
+            let from = turn.cx.namespace.clone();
             let work = async move {
                 let (id, _room) = (attempt.id, room);
-                let outcome =
-                    match timeout(attempt.timeout + LEEWAY, workflows.attempt(attempt, source)).await {
-                        Ok(outcome) => outcome.unwrap_or_else(|error| Outcome::error("UNAVAILABLE", error)),
-                        Err(_) => Outcome::error("UPSTREAM_TIMEOUT", "the request timed out"),
-                    };
+                let outcome = match timeout(
+                    attempt.timeout + LEEWAY,
+                    workflows.attempt(&from, attempt, source),
+                )
+                .await
+                {
+                    Ok(outcome) => outcome.unwrap_or_else(|error| Outcome::error("UNAVAILABLE", error)),
+                    Err(_) => Outcome::error("UPSTREAM_TIMEOUT", "the request timed out"),
+                };
                 let record = workflows.step(address.namespace, &address.name, Alias::Key(key), |turn| {
                     if let Some(run) = turn.family.found() {
                         run.end_attempt(&turn.cx, id, outcome);
@@ -142,9 +149,13 @@ impl Workflows {
     }
 
     /// An error is worth another attempt: an operator can mend a setting, and a node can come back.
-    async fn attempt(self: &Arc<Self>, attempt: Attempt, source: Excerpt) -> Result<Outcome> {
-        let shared = self.shared();
-        let event = shared.read_event(&source).await?;
+    async fn attempt(
+        self: &Arc<Self>,
+        from: &Namespace,
+        attempt: Attempt,
+        source: Excerpt,
+    ) -> Result<Outcome> {
+        let event = self.shared().read_event(&source).await?;
         match (attempt.content, event.attributes) {
             (Content::Callback { mut to, link, started_at }, closing) => {
                 let token = to.header.remove(OPERATION_TOKEN).unwrap_or_default();
@@ -154,8 +165,7 @@ impl Workflows {
                     return Ok(self.outside()?.call_back(to, outcome, [started_at, closed_at]).await);
                 }
                 let token = to.header.get(CALLBACK_TOKEN).map_or("", String::as_str);
-                let delivery = async { self.complete_operation(self.unseal(token).await?, outcome).await };
-                match delivery.await {
+                match self.route_callback(token, outcome, from.replicated().map(|it| &*it.peer)).await {
                     Err(Error::Invalid(message)) => Ok(Outcome::error("BAD_REQUEST", message)),
                     Err(Error::NotFound(message)) => Ok(Outcome::error("NOT_FOUND", message)),
                     other => other.map(|()| Outcome::success(None)),
@@ -169,28 +179,60 @@ impl Workflows {
                 if let Some(nexus::request::Variant::StartOperation(start)) = &mut request.variant {
                     start.payload = scheduled.input;
                 }
-                let destination = shared.directory().endpoints().destination(&endpoint_id, &request.endpoint);
-                match destination {
-                    Some(Destination::Queue(queue)) => {
-                        // An operation is within a ramp or not by its id, as a workflow is.
-                        let lane = shared.directory().by_key(queue.namespace).map_or(Lane::MAIN, |it| {
-                            it.registry()
-                                .destination(queue.kind, &queue.name, &scheduled.request_id, false)
-                                .lane
-                        });
-                        let (queue, timeout_us) = (queue.in_lane(lane), attempt.timeout.as_micros() as u64);
-                        let ask = AskWorker { queue: queue.into(), request: *request, timeout_us };
-                        shared.cluster.ask(self, &ask).await
-                    }
-                    Some(Destination::Url(url)) => {
-                        request.header.insert(REQUEST_TIMEOUT.to_owned(), timeout_header(attempt.timeout));
-                        Ok(self.outside()?.request(&url, *request).await)
-                    }
-                    None => Ok(Outcome::error("NOT_FOUND", "endpoint not registered")),
-                }
+                let (request_id, timeout_us) = (scheduled.request_id, attempt.timeout.as_micros() as u64);
+                let call = NexusCall { request: *request, request_id, timeout_us, ..Default::default() };
+                self.call_endpoint(from, &endpoint_id, call).await
             }
             _ => Err(Error::damaged("a Nexus operation has no Scheduled event")),
         }
+    }
+
+    /// Makes the call on this cluster, or on the one that can reach the endpoint's target.
+    async fn call_endpoint(
+        self: &Arc<Self>,
+        caller: &Namespace,
+        endpoint_id: &str,
+        mut call: NexusCall,
+    ) -> Result<Outcome> {
+        let (directory, name) = (self.shared().directory(), &call.request.endpoint);
+        let callers_peer = caller.replicated().map(|it| &*it.peer);
+        let endpoints = directory.endpoints_for(caller, Some(endpoint_id), name);
+        let peer = match endpoints.destination(endpoint_id, name) {
+            None => return Ok(Outcome::error("NOT_FOUND", "endpoint not registered")),
+            Some(Destination::Queue(queue)) => {
+                let handler = directory.by_key(queue.namespace);
+                call.queue = Some(queue.into());
+                handler.map_or(callers_peer, |it| it.active_peer())
+            }
+            Some(Destination::Url(url)) => {
+                let is_own = std::ptr::eq(endpoints, directory.endpoints());
+                let is_allowed = self.outside().is_ok_and(|outside| outside.approve(&url, true).is_ok());
+                call.url = url;
+                callers_peer.filter(|_| !is_own && !is_allowed)
+            }
+        };
+        match peer {
+            Some(peer) => Ok(self.relay(peer, relay::Content::NexusCall(call.into())).await?.outcome),
+            None => self.call_here(call).await,
+        }
+    }
+
+    pub(super) async fn call_here(self: &Arc<Self>, call: NexusCall) -> Result<Outcome> {
+        let (shared, NexusCall { queue, url, mut request, request_id, timeout_us }) = (self.shared(), call);
+        let Some(queue) = queue.map(QueueId::from) else {
+            request
+                .header
+                .insert(REQUEST_TIMEOUT.to_owned(), timeout_header(Duration::from_micros(timeout_us)));
+            return Ok(self.outside()?.request(&url, request).await);
+        };
+        let handler = shared.directory().by_key(queue.namespace).cloned();
+        let handler =
+            handler.ok_or_else(|| Error::Unavailable("the endpoint's namespace is not found".into()))?;
+        // Its workers' polls go to the active side.
+        shared.require_active(queue.namespace)?;
+        // An operation is within a ramp or not by its id, as a workflow is.
+        let lane = handler.registry().destination(queue.kind, &queue.name, &request_id, false).lane;
+        shared.cluster.ask(self, &AskWorker { queue: queue.in_lane(lane).into(), request, timeout_us }).await
     }
 
     /// The operation that a callback token stands for.
@@ -201,13 +243,38 @@ impl Workflows {
         directory.endpoints().unseal(token, &directory)
     }
 
-    pub async fn complete_operation(
+    /// Ends the operation that a callback token stands for, on the cluster where its caller is active.
+    pub async fn complete_operation(self: &Arc<Self>, token: &str, outcome: Outcome) -> Result<()> {
+        self.route_callback(token, outcome, None).await
+    }
+
+    /// The token may have been made by `handlers_peer`, for a caller that this cluster does not have.
+    async fn route_callback(
+        self: &Arc<Self>,
+        token: &str,
+        outcome: Outcome,
+        handlers_peer: Option<&str>,
+    ) -> Result<()> {
+        let (unsealed, directory) = (self.unseal(token).await, self.shared().directory());
+        let peer = match &unsealed {
+            Ok(operation) => {
+                directory.by_key(NamespaceKey(operation.namespace)).and_then(|it| it.active_peer())
+            }
+            Err(Error::Invalid(_)) => handlers_peer,
+            Err(_) => None,
+        };
+        let Some(peer) = peer else { return self.complete_here(unsealed?, outcome).await };
+        let callback = Callback { token: token.to_owned(), outcome };
+        self.relay(peer, relay::Content::Callback(callback.into())).await.map(drop)
+    }
+
+    pub(super) async fn complete_here(
         self: &Arc<Self>,
         operation: OperationRef,
         outcome: Outcome,
     ) -> Result<()> {
-        let was_waiting = self.shared().cluster.ask(self, &CompleteOperation { operation, outcome }).await?;
-        was_waiting.then_some(()).ok_or_else(|| Error::not_found("operation not found, or already ended"))
+        let is_taken = self.shared().cluster.ask(self, &CompleteOperation { operation, outcome }).await?;
+        is_taken.then_some(()).ok_or_else(|| Error::not_found("operation not found, or already ended"))
     }
 
     pub fn answer_nexus_task(&self, token: &TaskToken, outcome: Option<Outcome>) -> Result<()> {
@@ -296,10 +363,25 @@ struct CompleteOperation {
 impl Request for CompleteOperation {
     const METHOD: &str = "CompleteOperation";
     type Service = Workflows;
-    /// Whether the operation was waiting.
+    /// Whether the operation has ended by this callback, now or when it first came.
     type Reply = bool;
 
     async fn serve(&self, workflows: &Arc<Workflows>) -> Result<bool> {
+        if self.complete(workflows).await? {
+            return Ok(true);
+        }
+        let Self { operation, outcome } = self;
+        let Some(id) = operation.callback_id(outcome) else { return Ok(false) };
+        let has_come = |turn: &mut Turn<Workflows>| Ok(turn.family.found().is_some());
+        workflows
+            .step(NamespaceKey(operation.namespace), &operation.workflow_id, Alias::Signal(id), has_come)
+            .await
+    }
+}
+
+impl CompleteOperation {
+    /// Returns whether the operation was waiting.
+    async fn complete(&self, workflows: &Arc<Workflows>) -> Result<bool> {
         let OperationRef { namespace, workflow_id, scheduled_event_id: id, .. } = self.operation.clone();
         // A standby may not know of the operation yet.
         workflows.shared().require_active(NamespaceKey(namespace))?;

@@ -8,21 +8,53 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{join, try_join_all};
+use outlast_cluster::Request;
 use outlast_core::namespace::Namespace;
 use outlast_core::replication::{HANDOVER_MAX, Handover, Side};
 use outlast_core::{Error, Key, NamespaceKey, Result, Role, require, validate};
 use outlast_proto::api::{NamespaceReplicationConfig, ReplicationState};
+use prost::Message;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::greeting::Amendment;
 use super::link::precondition;
 use super::{BEAT, Post, Replicator, restored};
 
-/// How long a standby tries to reach the active side before it takes over by force.
+/// How long a standby that is to take over tries to reach the active side.
 const SILENCE: Duration = Duration::from_secs(5);
+/// With [`SILENCE`], it is within the 10 seconds that the `temporal` CLI waits for an answer.
+const LAG_WAIT: Duration = Duration::from_secs(2);
 /// With more, freezing would stall clients for a handover that may well not finish.
 const LAG_MAX: Duration = Duration::from_secs(10);
 const RECOVERED_AT_ONCE: usize = 256;
+
+outlast_proto::own_requests!(FailoverNamespaceRequest);
+
+/// As a change of the active cluster in `UpdateNamespace`, which has no way to ask for force.
+#[derive(Clone, PartialEq, Message)]
+pub struct FailoverNamespaceRequest {
+    #[prost(string, tag = 1)]
+    pub namespace: String,
+    #[prost(string, tag = 2)]
+    pub active_cluster_name: String,
+    /// A standby that cannot reach the active side takes over with what it has.
+    #[prost(bool, tag = 3)]
+    pub may_force: bool,
+}
+
+/// Asks the node that tends a namespace for its lag, in milliseconds.
+#[derive(Message)]
+pub(super) struct Lag(#[prost(int64, tag = 1)] i64);
+
+impl Request for Lag {
+    const METHOD: &str = "ReplicationLag";
+    type Service = Replicator;
+    type Reply = u64;
+
+    async fn serve(&self, replicator: &Arc<Replicator>) -> Result<u64> {
+        Ok(replicator.status(&*replicator.namespace(NamespaceKey(self.0))?)?.lag_ms)
+    }
+}
 
 impl Replicator {
     /// Refuses what no state of the namespace would allow. Gives the standby that is asked for, or an empty
@@ -51,7 +83,7 @@ impl Replicator {
             self.set_standby(&known, peer).await?;
         }
         if !wanted.active_cluster_name.is_empty() {
-            self.make_active(known.key(), &wanted.active_cluster_name).await?;
+            self.make_active(known.key(), &wanted.active_cluster_name, false).await?;
         }
         match (wanted.state(), self.namespace(known.key())?.side()) {
             (ReplicationState::Handover, _) => self.set_frozen(name, true).await,
@@ -61,6 +93,14 @@ impl Replicator {
             }
             _ => Ok(()),
         }
+    }
+
+    pub async fn fail_over(self: &Arc<Self>, request: FailoverNamespaceRequest) -> Result<()> {
+        let FailoverNamespaceRequest { namespace, active_cluster_name, may_force } = request;
+        let key = self.shared.directory().by_name(&namespace)?.key();
+        validate::name(&self.shared.limits, "active_cluster_name", &active_cluster_name)?;
+        self.shared.cluster.require(Role::History.slot_of(&namespace))?;
+        self.make_active(key, &active_cluster_name, may_force).await
     }
 
     pub(super) async fn set_frozen(&self, name: &str, is_frozen: bool) -> Result<()> {
@@ -95,7 +135,7 @@ impl Replicator {
         self.shared.drop_feed(known.key()).await.and(outcome)
     }
 
-    async fn make_active(self: &Arc<Self>, key: NamespaceKey, wanted: &str) -> Result<()> {
+    async fn make_active(self: &Arc<Self>, key: NamespaceKey, wanted: &str, may_force: bool) -> Result<()> {
         let namespace = self.namespace(key)?;
         let is_here = wanted == self.cluster_name();
         require!(
@@ -106,7 +146,7 @@ impl Replicator {
             (Side::Diverged, _) => Err(Error::Resting(key)),
             (Side::Active | Side::Frozen, true) => Ok(()),
             (Side::Active | Side::Frozen, false) => self.hand_over(&namespace).await,
-            (Side::Standby, true) => self.take_over(&namespace).await,
+            (Side::Standby, true) => self.take_over(&namespace, may_force).await,
             (Side::Standby, false) => self.greet(key, None).await.map(drop).map_err(precondition),
         }
     }
@@ -114,9 +154,17 @@ impl Replicator {
     async fn hand_over(self: &Arc<Self>, namespace: &Namespace) -> Result<()> {
         let (key, shared) = (namespace.key(), &self.shared);
         let refuse = |why: &str| Err(Error::Precondition(format!("nothing has changed, because {why}")));
-        let theirs = match self.greet(key, None).await {
+        // Its workflows must find the same namespaces and endpoints there from their first task on.
+        let greeting = async {
+            self.share_catalog(&self.replication(key)?.peer).await?;
+            self.greet(key, None).await
+        };
+        let theirs = match greeting.await {
             Ok(answer) => answer.theirs(),
-            Err(error) => return refuse(&format!("the standby cannot be reached: {error}")),
+            Err(error) => {
+                let advice = "to force a failover, send the command to the standby";
+                return refuse(&format!("the standby cannot be reached: {error}; {advice}"));
+            }
         };
         let own = self.replication(key)?;
         if !own.leads() {
@@ -149,7 +197,7 @@ impl Replicator {
 
     async fn pass_the_word(self: &Arc<Self>, key: NamespaceKey) -> Result<()> {
         self.greet(key, None).await.map(drop).map_err(|error| {
-            let advice = "if it does not become active by itself, send it the same command";
+            let advice = "if it does not become active by itself, force it with `outlast failover`";
             Error::Precondition(format!(
                 "this side has stepped down, but the other may not have heard ({error}); {advice}"
             ))
@@ -169,29 +217,44 @@ impl Replicator {
         Ok(())
     }
 
-    async fn take_over(self: &Arc<Self>, namespace: &Namespace) -> Result<()> {
-        let (key, began_at) = (namespace.key(), Instant::now());
-        let is_cut_off = self.peer(&self.replication(key)?.peer).is_err();
-        while let Err(error) = self.greet(key, None).await {
-            let is_silent = matches!(error, Error::Unavailable(_));
-            if is_silent && began_at.elapsed() < SILENCE {
-                sleep(BEAT / 2).await;
-                continue;
-            }
-            // Only the link is at fault then, and the standby may be far behind.
-            let has_greeted = self.greeted_at.lock().get(&key).is_some_and(|at| at.elapsed() < SILENCE / 2);
-            if !is_cut_off && (has_greeted || !is_silent) {
-                return Err(Error::Precondition(format!(
-                    "nothing has changed, because the other side is up, but cannot be asked to hand over ({error}); \
-                     to take over all the same, first upsert it with --enable-connection=false"
-                )));
-            }
-            self.namespaces.edit_any_side(namespace.name(), |cx, it| it.take_over(cx)).await?;
-            tracing::warn!(namespace = ?namespace.name(), %error, "this cluster has taken over by force");
-            return Ok(());
+    async fn take_over(self: &Arc<Self>, namespace: &Namespace, may_force: bool) -> Result<()> {
+        let key = namespace.key();
+        let Err(error) = self.reach_peer(key).await else {
+            // An active side that answers is asked to hand over, so that nothing is lost.
+            return if self.replication(key)?.leads() { Ok(()) } else { Err(Error::Resting(key)) };
+        };
+        let lag = match timeout(LAG_WAIT, self.shared.cluster.ask(self, &Lag(key.0))).await {
+            Ok(Ok(lag_ms)) => format!("at least {} s", lag_ms / 1000),
+            _ => "unknown".to_owned(),
+        };
+        if !may_force {
+            return Err(Error::Precondition(format!(
+                "nothing has changed, because the active side cannot be asked to hand over ({error}). It may still \
+                 be running, and this side's lag is {lag}. To go on without what has not arrived, stop that side \
+                 if you can, and run `outlast failover --force --active-cluster {}` on this one",
+                self.cluster_name()
+            )));
         }
-        // An active side that answers is asked to hand over, so that nothing is lost.
-        if self.replication(key)?.leads() { Ok(()) } else { Err(Error::Resting(key)) }
+        self.namespaces.edit_any_side(namespace.name(), |cx, it| it.take_over(cx)).await?;
+        tracing::warn!(namespace = ?namespace.name(), %error, lag, "this cluster has taken over by force");
+        Ok(())
+    }
+
+    /// Outlasts a short break of the link.
+    async fn reach_peer(self: &Arc<Self>, key: NamespaceKey) -> Result<()> {
+        let greetings = async {
+            let began_at = Instant::now();
+            loop {
+                match self.greet(key, None).await {
+                    Err(Error::Unavailable(_)) if began_at.elapsed() + BEAT < SILENCE => {
+                        sleep(BEAT / 2).await
+                    }
+                    answer => return answer.map(drop),
+                }
+            }
+        };
+        let silent = |_| Error::Unavailable(format!("it has not answered in {SILENCE:?}"));
+        timeout(SILENCE, greetings).await.map_err(silent)?
     }
 
     /// Never returns.

@@ -8,7 +8,6 @@ use outlast_core::replication::{Handover, Replication, Side};
 use outlast_core::{Error, Key, NamespaceKey, Result, Role};
 use outlast_store::Unsent;
 use prost::{Message, Oneof};
-use tokio::time::Instant;
 
 use super::link::{GREETING_WAIT, LONG_WAIT};
 use super::{BEAT, Replicator};
@@ -92,7 +91,7 @@ impl Replicator {
         let wait = if wish.is_some() { LONG_WAIT } else { GREETING_WAIT };
         let request = GreetPeerRequest { namespace: greeting.namespace.name().to_owned(), greeting, wish };
         let response: GreetPeerResponse = self.ask(&peer, &request, wait).await?;
-        self.recognise(&response.greeting).map(|()| response)
+        self.recognise(&response.greeting.cluster_name, &response.greeting.cluster_id).map(|()| response)
     }
 
     /// Tells the peer how this side stands, and acts on its answer.
@@ -113,16 +112,6 @@ impl Replicator {
             tokio::time::sleep(BEAT).await;
         }
         self.shared.stop_hesitating(key);
-    }
-
-    fn recognise(&self, greeting: &Greeting) -> Result<()> {
-        let (name, here) = (&greeting.cluster_name, self.cluster_name());
-        if self.peer(name)?.id != greeting.cluster_id {
-            let message =
-                format!("{name:?} has another store than when {here:?} was told of it; upsert it again");
-            return Err(Error::Precondition(message));
-        }
-        Ok(())
     }
 
     async fn hear(self: &Arc<Self>, greeting: &Greeting) -> Result<()> {
@@ -155,7 +144,7 @@ impl Replicator {
         let GreetPeerRequest { greeting, wish, .. } = request;
         let (key, theirs) =
             (greeting.namespace.key(), greeting.namespace.replicated().cloned().unwrap_or_default());
-        self.recognise(&greeting)?;
+        self.recognise(&greeting.cluster_name, &greeting.cluster_id)?;
         if self.shared.directory().by_key(key).is_none() && theirs.leads() && theirs.peer == self.site.name {
             self.become_standby(&greeting).await?;
         }
@@ -164,9 +153,6 @@ impl Replicator {
             && has_outlived(&known, &greeting.namespace)
         {
             return Ok(GreetPeerResponse { greeting: self.greeting(key)?, ..Default::default() });
-        } else if theirs.leads() {
-            self.shared.cluster.require(Role::History.slot_of(known.name()))?;
-            self.greeted_at.lock().insert(key, Instant::now());
         }
         self.hear(&greeting).await?;
         let (own, mut response) = (self.replication(key)?, GreetPeerResponse::default());

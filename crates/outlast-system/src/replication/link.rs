@@ -12,7 +12,9 @@ use prost::{Message, Name};
 
 use super::Replicator;
 
-/// As a gRPC code.
+// As gRPC codes.
+pub(super) const INVALID_ARGUMENT: i32 = 3;
+pub(super) const NOT_FOUND: i32 = 5;
 const UNAVAILABLE: i32 = 14;
 const PEERS_MAX: usize = 64;
 pub(super) const GREETING_WAIT: Duration = Duration::from_secs(3);
@@ -38,11 +40,38 @@ pub struct Site {
     pub link: Arc<dyn Link>,
 }
 
+/// Of the cluster that calls.
+#[derive(Clone, PartialEq, Message)]
+pub(super) struct Identity {
+    #[prost(string, tag = 1)]
+    pub name: String,
+    #[prost(string, tag = 2)]
+    pub id: String,
+}
+
 impl Replicator {
+    pub(super) fn identity(&self) -> Identity {
+        Identity { name: self.site.name.clone(), id: self.shared.directory().cluster().id().to_owned() }
+    }
+
+    /// Refuses a cluster that this one has not been told of.
+    pub(super) fn recognise(&self, name: &str, id: &str) -> Result<()> {
+        if self.peer(name)?.id != id {
+            let here = self.cluster_name();
+            let message =
+                format!("{name:?} has another store than when {here:?} was told of it; upsert it again");
+            return Err(Error::Precondition(message));
+        }
+        Ok(())
+    }
+
+    /// Without its catalog, which may be large.
     pub(super) fn peer(&self, name: &str) -> Result<Peer> {
         let here = self.cluster_name();
         match self.shared.directory().cluster().peers.get(name) {
-            Some(peer) if peer.is_enabled => Ok(peer.clone()),
+            Some(Peer { id, address, is_enabled: true, .. }) => {
+                Ok(Peer { id: id.clone(), address: address.clone(), is_enabled: true, ..Peer::default() })
+            }
             Some(_) => Err(Error::Precondition(format!(
                 "the cluster {here:?} has its connection to {name:?} disabled; upsert that with --enable-connection"
             ))),
@@ -78,18 +107,27 @@ impl Replicator {
         request: &R,
         wait: Duration,
     ) -> Result<T> {
-        let path = outlast_proto::path::<R>();
-        let call = self.site.link.call(address, &path, Vec::new(), request.encode_to_vec().into());
-        let answer = tokio::time::timeout(wait, call).await;
-        let answer = answer.map_err(|_| Error::Unavailable(format!("{address} does not answer")))?;
         // Its refusal must not pass for this cluster's own.
-        let answer = answer.map_err(|error| match error {
+        self.call(address, request, wait).await.map_err(|error| match error {
             Error::Relayed(status) if status.code == UNAVAILABLE => {
                 Error::Unavailable(format!("{address} says: {}", status.message))
             }
             Error::Relayed(status) => Error::Precondition(format!("{address} says: {}", status.message)),
             other => other,
-        });
+        })
+    }
+
+    /// Fails as [`Link::call`] does.
+    pub(super) async fn call<R: Name, T: Message + Default>(
+        &self,
+        address: &str,
+        request: &R,
+        wait: Duration,
+    ) -> Result<T> {
+        let path = outlast_proto::path::<R>();
+        let call = self.site.link.call(address, &path, Vec::new(), request.encode_to_vec().into());
+        let answer = tokio::time::timeout(wait, call).await;
+        let answer = answer.map_err(|_| Error::Unavailable(format!("{address} does not answer")))?;
         T::decode(answer?)
             .map_err(|error| Error::Unavailable(format!("{address} is not understood: {error}")))
     }
@@ -115,7 +153,8 @@ impl Replicator {
                 name != self.site.name,
                 "both clusters are named {name:?}; give each its own cluster_name"
             );
-            cluster.peers.insert(name, Peer { id, address, is_enabled });
+            let peer = cluster.peers.entry(name).or_default();
+            (peer.id, peer.address, peer.is_enabled) = (id, address, is_enabled);
             require!(cluster.peers.len() <= PEERS_MAX, "a cluster can know {PEERS_MAX} others");
             Ok(())
         });

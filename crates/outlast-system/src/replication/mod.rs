@@ -3,18 +3,21 @@
 //! The active side only notes which machines have changed. The standby reads that feed (`standby.rs`),
 //! fetches each machine's state and new events (`sync.rs`), and says which entries it is done with. Both sides
 //! keep telling each other how they stand (`greeting.rs`), and that is how a failover (`failover.rs`) spreads.
+//! What workflows send to the other cluster goes through `relay.rs`.
 
 mod failover;
 mod fetch;
 mod greeting;
 mod link;
+mod relay;
 mod standby;
 mod sync;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+pub use failover::FailoverNamespaceRequest;
 pub use fetch::{FetchEventsRequest, FetchMachinesRequest};
 pub use greeting::GreetPeerRequest;
 pub use link::{Link, Site};
@@ -25,6 +28,7 @@ use outlast_history::host::Shared;
 use outlast_history::{Engine, Namespaces};
 use outlast_proto::own::ReplicationStatusResponse;
 use parking_lot::Mutex;
+pub use relay::{RelayMessageRequest, ShareCatalogRequest};
 use tokio::time::{Instant, sleep, timeout};
 
 /// How often an active side greets its standby, and how soon anything that failed is tried again.
@@ -38,8 +42,6 @@ pub struct Replicator {
     site: Site,
     /// Of the namespaces that this node tends.
     health: Mutex<BTreeMap<NamespaceKey, Health>>,
-    /// When each namespace's active side last greeted this one, on the node that has its registration.
-    greeted_at: Mutex<BTreeMap<NamespaceKey, Instant>>,
     /// A history is written in one commit, so only one long one is in memory at a time.
     long_history: tokio::sync::Mutex<()>,
     /// Held while a standby is made, since the first two greetings can come at once.
@@ -80,12 +82,15 @@ fn restored() -> Error {
 impl Replicator {
     pub(crate) fn start(engine: &Engine, site: Site) -> Arc<Self> {
         let (shared, namespaces) = (engine.shared.clone(), engine.namespaces.clone());
-        let (health, greeted_at, long_history, becoming_standby) = Default::default();
-        let replicator =
-            Arc::new(Self { shared, namespaces, site, health, greeted_at, long_history, becoming_standby });
+        let (health, long_history, becoming_standby) = Default::default();
+        let replicator = Arc::new(Self { shared, namespaces, site, health, long_history, becoming_standby });
         let shared = &replicator.shared;
         shared.cluster.register::<greeting::Amend>(&replicator);
+        shared.cluster.register::<failover::Lag>(&replicator);
         shared.cluster.register::<sync::Sync>(&replicator);
+        shared.cluster.register::<sync::Keep>(shared);
+        engine.workflows.set_peers(Arc::downgrade(&replicator) as Weak<_>);
+        shared.spawn(replicator.clone().share_catalogs());
         shared.unsure_of().into_iter().for_each(|key| shared.spawn(replicator.clone().make_sure(key)));
         shared.spawn(replicator.clone().supervise());
         replicator

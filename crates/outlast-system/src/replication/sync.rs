@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use outlast_cluster::Request;
 use outlast_core::replication::Side;
-use outlast_core::{Address, Error, Events, Kind, NamespaceKey, Outline, Result, State};
-use outlast_history::host::{Replica, Stored};
+use outlast_core::{Address, Error, Events, Key, Kind, NamespaceKey, Outline, Result, State};
+use outlast_history::host::{Replica, Shared, Stored};
 use outlast_proto::api::HistoryEvent;
 use prost::Message;
 use tokio::sync::MutexGuard;
@@ -184,28 +184,68 @@ impl Job<'_> {
                 "the namespace {name} is in the way of what has diverged"
             )));
         }
-        let (kind, id) = (self.address.kind, stored.outline.id().to_owned());
-        let family =
-            shared.seize_to_write(Address { namespace: namespace.key(), ..self.address.clone() }).await?;
+        let keep = Keep {
+            namespace: namespace.key().0,
+            kind: self.address.kind.0.into(),
+            name: self.address.name.clone(),
+            key: stored.record.key.0,
+            state: stored.record.state.clone(),
+            is_current: stored.is_current,
+        };
+        if shared.cluster.ask(shared, &keep).await? {
+            let (id, run_id) = (&self.address.name, stored.outline.id());
+            tracing::warn!(?id, run_id, kept_in = ?name, "this side had what the active side lacks");
+        }
+        Ok(())
+    }
+}
+
+/// Copies a machine into the namespace for what has diverged. There it may be another node's, as a batch is.
+#[derive(Message)]
+pub(super) struct Keep {
+    /// The one to copy it into.
+    #[prost(int64, tag = 1)]
+    namespace: i64,
+    #[prost(uint32, tag = 2)]
+    kind: u32,
+    #[prost(string, tag = 3)]
+    name: String,
+    /// Of the original, whose events are read from the store.
+    #[prost(int64, tag = 4)]
+    key: i64,
+    #[prost(bytes = "vec", tag = 5)]
+    state: Vec<u8>,
+    #[prost(bool, tag = 6)]
+    is_current: bool,
+}
+
+impl Request for Keep {
+    const METHOD: &str = "KeepDiverged";
+    type Service = Shared;
+    /// False if it had been copied already.
+    type Reply = bool;
+
+    async fn serve(&self, shared: &Arc<Shared>) -> Result<bool> {
+        let (namespace, kind) = (NamespaceKey(self.namespace), Kind(self.kind as u8));
+        let family = shared.seize_to_write(Address { namespace, kind, name: self.name.clone() }).await?;
+        let original = Outline::of(kind, &self.state)?;
+        let id = original.id().to_owned();
         let kept = family.load([&id].into_iter()).await?;
         if kept.contains_key(&id) {
-            return Ok(());
+            return Ok(false);
         }
-        let change = Outline::set_aside(kind, &stored.record.state, namespace.key())?;
+        let change = Outline::set_aside(kind, &self.state, namespace)?;
         let (State::Whole(state) | State::Patch(state)) = change.state;
-        let ids = 1..stored.outline.last_event_id + 1;
-        let mut events = shared.store.events(stored.record.key, ids, usize::MAX).await?;
+        let mut events =
+            shared.store.events(Key(self.key), 1..original.last_event_id + 1, usize::MAX).await?;
         events.extend(change.events);
         let replica =
-            Replica { outline: Outline::of(kind, &state)?, state, is_current: stored.is_current, events };
-        let retired = kept.into_values().filter(|_| stored.is_current).map(|old| {
+            Replica { outline: Outline::of(kind, &state)?, state, is_current: self.is_current, events };
+        let retired = kept.into_values().filter(|_| self.is_current).map(|old| {
             let (state, outline) = (old.record.state.clone(), old.outline.clone());
             (Some(old), Some(Replica { state, outline, is_current: false, events: Vec::new() }))
         });
-        family.replace(retired.chain([(None, Some(replica))]).collect(), || Ok(())).await?;
-        let (workflow_id, run_id) = (&self.address.name, id);
-        tracing::warn!(id = ?workflow_id, run_id, kept_in = ?name, "this side had what the active side lacks");
-        Ok(())
+        family.replace(retired.chain([(None, Some(replica))]).collect(), || Ok(())).await.map(|()| true)
     }
 }
 

@@ -136,7 +136,8 @@ fn entitled(method: &str) -> &'static str {
     match method {
         "Credentials" | "CreateNexusEndpoint" | "DeleteNexusEndpoint" | "UpdateNexusEndpoint" => ".......x",
         "AddOrUpdateRemoteCluster" | "RemoveRemoteCluster" => ".......x",
-        _ if begins("Import GreetPeer FetchMachines FetchEvents") => ".......x",
+        _ if begins("Import GreetPeer FetchMachines FetchEvents RelayMessage ShareCatalog") => ".......x",
+        "FailoverNamespace" => "......xx",
         "ReplicationStatus" => "..x.xxxx",
         "ClusterStatus" | "ListClusters" | "GetNexusEndpoint" | "ListNexusEndpoints" => ".....x.x",
         "QueueCaps" | "Survey" | "PollActivityExecution" | "PollWorkflowExecutionUpdate" => "..x.xxxx",
@@ -188,15 +189,16 @@ async fn every_method_and_route_is_refused_to_all_but_the_entitled() {
         include_str!("../../../outlast-proto/src/own.rs"),
         include_str!("../../../outlast-proto/src/access.rs"),
         include_str!("../../../outlast-proto/src/import.rs"),
+        include_str!("../../../outlast-system/src/replication/failover.rs"),
         include_str!("../../../outlast-system/src/replication/fetch.rs"),
         include_str!("../../../outlast-system/src/replication/greeting.rs"),
+        include_str!("../../../outlast-system/src/replication/relay.rs"),
     ];
     let lists = sources.iter().filter_map(|it| it.split_once("own_requests!(")?.1.split_once(')'));
     let own =
         lists.flat_map(|(list, _)| list.split(", ")).map(|it| it.trim_end_matches("Request")).map(|method| {
             let request = QueueCapsRequest { namespace: "default".into(), ..Default::default() };
-            let bytes =
-                if entitled(method).starts_with(".....") { Vec::new() } else { request.encode_to_vec() };
+            let bytes = if entitled(method) == ".......x" { Vec::new() } else { request.encode_to_vec() };
             ("outlast.v1.OutlastService".to_owned(), method.to_owned(), bytes)
         });
     let mut calls = Vec::from_iter(temporal.chain(own));
