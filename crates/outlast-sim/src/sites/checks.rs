@@ -3,15 +3,18 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 
+use outlast_core::batch::Batch;
 use outlast_core::namespace::Namespace;
 use outlast_core::replication::Side;
 use outlast_core::run::Run;
 use outlast_core::schedule::Schedule;
 use outlast_core::standalone::Standalone;
-use outlast_core::{Alias, Kind, Machine as _, Outline};
+use outlast_core::{Alias, Kind, Machine as _, NamespaceKey, Outline};
 use outlast_proto::api::*;
 use outlast_store::Write;
 
+use super::workload::IDLE;
+use super::{NEIGHBOUR, handover};
 use crate::journal::{self, checksum, ensure, note};
 use crate::workload::NAMESPACE;
 use crate::world::database;
@@ -30,6 +33,8 @@ pub enum Promise {
 thread_local! {
     static PROMISES: RefCell<Vec<Promise>> = RefCell::default();
     static SIDES: Cell<[Option<Side>; 2]> = const { Cell::new([None; 2]) };
+    /// Of the namespace that fails over.
+    static KEY: Cell<Option<NamespaceKey>> = const { Cell::new(None) };
     static MAY_BE_FORCED: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -41,6 +46,15 @@ pub fn allow_force() {
     MAY_BE_FORCED.set(true);
 }
 
+pub fn may_be_forced() -> bool {
+    MAY_BE_FORCED.get()
+}
+
+/// Whether it is a step of the namespace that fails over, and adds to its feed.
+pub fn is_fed(Write { address, edits, .. }: &Write) -> bool {
+    Some(address.namespace) == KEY.get() && edits.iter().any(|edit| edit.unsent.is_some())
+}
+
 /// As it is stored, once the namespace is replicated.
 pub fn side(site: usize) -> Option<Side> {
     SIDES.get()[site]
@@ -50,13 +64,17 @@ fn replicated(tables: &Tables) -> Option<Namespace> {
     tables.namespaces().find(|it| it.name() == NAMESPACE && it.replicated().is_some())
 }
 
-pub fn check_write(site: usize, tables: &Tables, Write { address, edits, .. }: &Write) {
+pub fn check_write(site: usize, tables: &Tables, write @ Write { address, edits, .. }: &Write) {
     let states =
         || edits.iter().flat_map(|edit| tables.machines.get(&edit.key)).map(|it| checksum(&it.record.state));
     note!("site {site} stores {:?} {}", address.name, states().collect::<String>());
     if address.kind == Kind::NAMESPACE {
         let (mut sides, own) = (SIDES.get(), replicated(tables));
         let was = std::mem::replace(&mut sides[site], own.as_ref().map(Namespace::side));
+        KEY.set(own.as_ref().map(Namespace::key).or(KEY.get()));
+        if (was, sides[site]) == (Some(Side::Active), Some(Side::Frozen)) {
+            handover::strike(site);
+        }
         let is_forced = own.is_some_and(|it| it.replicated().is_some_and(|it| it.is_recovering));
         for (path, is_taken) in [
             ("planned failover", (was, sides[site]) == (Some(Side::Frozen), Some(Side::Standby))),
@@ -69,12 +87,17 @@ pub fn check_write(site: usize, tables: &Tables, Write { address, edits, .. }: &
         }
         note!("the sides are {sides:?}");
         SIDES.set(sides);
+    } else if address.kind == Kind::BATCH {
+        journal::pass("Replication", "diverged batch is kept", Some(address.namespace) != KEY.get());
     }
     if !MAY_BE_FORCED.get() {
         let leads = |side: &Option<Side>| matches!(side, Some(Side::Active | Side::Frozen));
         ensure!(!SIDES.get().iter().all(leads), "both sides are active");
-        let is_own_step = edits.iter().any(|edit| edit.unsent.is_some());
-        ensure!(!is_own_step || side(site) != Some(Side::Standby), "the standby moves {:?} on", address.name);
+        ensure!(
+            !is_fed(write) || side(site) != Some(Side::Standby),
+            "the standby moves {:?} on",
+            address.name
+        );
     }
 }
 
@@ -113,6 +136,8 @@ pub fn unfinished() -> Option<String> {
         let key = replicated(tables)?.key();
         let mut own = tables.machines.values().filter(|it| it.address.namespace == key);
         let busy = own.find(|Machine { address, record, .. }| match address.kind {
+            Kind::RUN if address.name.starts_with(IDLE) => false,
+            Kind::BATCH => Batch::restore(&record.state).expect(VALID).is_running(),
             Kind::RUN => Run::restore(&record.state).is_ok_and(|run| run.is_open() || run.has_mail()),
             Kind::ACTIVITY => Standalone::restore(&record.state).expect(VALID).is_open(),
             _ => {
@@ -133,7 +158,34 @@ pub fn unfinished() -> Option<String> {
         let odd = own.keys().chain(copy.keys()).find(|id| own.get(id) != copy.get(id))?;
         Some(format!("the sides differ in {odd:?}"))
     };
-    left.or_else(unsent).or_else(differs)
+    left.or_else(|| read(0, unfinished_in_neighbour)).or_else(unsent).or_else(differs)
+}
+
+/// A child whose parent was lost in a forced failover is never told to begin.
+fn unfinished_in_neighbour(tables: &Tables) -> Option<String> {
+    let key = tables.namespaces().find(|it| it.name() == NEIGHBOUR)?.key();
+    let mut own = tables.machines.values().filter(|it| it.address.namespace == key);
+    let busy = own.find(|machine| {
+        let run = Run::restore(&machine.record.state).expect(VALID);
+        run.has_mail() || (run.is_open() && !MAY_BE_FORCED.get())
+    });
+    Some(format!("{:?} has not ended in the neighbour", busy?.address.name))
+}
+
+/// Each batch terminates the runs that it names. After force, it may have come over with more done than they show.
+pub fn batches_have_skipped_nothing() {
+    read(0, |tables| {
+        let own = || tables.machines.values().filter(|it| Some(it.address.namespace) == KEY.get());
+        for batch in own().filter(|it| it.address.kind == Kind::BATCH && !MAY_BE_FORCED.get()) {
+            let described = Batch::restore(&batch.record.state).expect(VALID).describe();
+            let is_target = |name: &str| described.executions.iter().any(|it| it.business_id == name);
+            let targets = own().filter(|it| is_target(&it.address.name));
+            let open = targets.filter(|it| Run::restore(&it.record.state).expect(VALID).is_open()).count();
+            let (named, counted) = (described.executions.len() as i64, described.total_operation_count);
+            ensure!(named == counted, "a batch has counted {counted} of its {named} targets");
+            ensure!(open as i64 <= described.failure_operation_count, "a batch has skipped {open} runs");
+        }
+    });
 }
 
 /// How often the namespaces of these sides hold each thing that could have been promised.

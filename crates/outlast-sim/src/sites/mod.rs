@@ -1,6 +1,7 @@
 //! Two clusters, and a namespace that fails over between them while nodes, databases and the link fail.
 
 pub mod checks;
+pub mod handover;
 mod workload;
 
 use std::time::Duration;
@@ -8,6 +9,7 @@ use std::time::Duration;
 use futures_util::future::join4;
 use outlast_core::replication::Side;
 use outlast_proto::api::*;
+use outlast_system::replication::FailoverNamespaceRequest;
 use tokio::time::timeout;
 use tonic::Code;
 
@@ -15,12 +17,15 @@ use crate::checks::ending;
 use crate::dice::{self, chance, pick, uses};
 use crate::journal::{self, ensure, note};
 use crate::workload::api::{attempt_at, message, request};
-use crate::workload::span;
+use crate::workload::{NAMESPACE, span};
 use crate::world::network::SEVERED;
 use crate::world::nodes::{self, SITES};
 use crate::world::tables::TABLES;
 use crate::world::{clock, database, faults};
 use crate::{AFTERMATH, PATIENCE};
+
+/// A namespace that stays active on the first site, and exchanges messages with the one that fails over.
+const NEIGHBOUR: &str = "neighbour";
 
 pub async fn scenario() {
     (0..2).for_each(|site| database::at(site, || TABLES.with_borrow_mut(|tables| tables.site = Some(site))));
@@ -43,6 +48,7 @@ pub async fn scenario() {
     let left = checks::unfinished().unwrap_or_else(|| "a caller waits".to_owned());
     ensure!(has_ended, "{PATIENCE:?} on, and long after the last fault, {left}");
     checks::nothing_is_lost();
+    checks::batches_have_skipped_nothing();
     (0..2).for_each(ending::audit);
 }
 
@@ -74,11 +80,18 @@ async fn set_up() {
     let clusters =
         SITES.map(|name| message!(ClusterReplicationConfig { cluster_name: name.to_owned() })).into();
     let replication_config = Some(message!(NamespaceReplicationConfig { clusters }));
-    ensure!(
-        tell(0, &request!(UpdateNamespaceRequest { replication_config })).await == Code::Ok,
-        "there is no standby"
-    );
-    (0..2).for_each(|_| workload::start_worker());
+    let replicate = request!(UpdateNamespaceRequest { replication_config });
+    if workload::has_neighbour() {
+        let namespace = NEIGHBOUR.to_owned();
+        let workflow_execution_retention_period = span(86_400_000..86_400_001);
+        tell(0, &message!(RegisterNamespaceRequest { namespace, workflow_execution_retention_period })).await;
+        if uses("neighbour has a standby", 1.0) {
+            tell(0, &UpdateNamespaceRequest { namespace: NEIGHBOUR.to_owned(), ..replicate.clone() }).await;
+        }
+        workload::start_worker(NEIGHBOUR, Some(0));
+    }
+    ensure!(tell(0, &replicate).await == Code::Ok, "there is no standby");
+    (0..2).for_each(|_| workload::start_worker(NAMESPACE, None));
 }
 
 async fn break_link(length: Duration) {
@@ -102,20 +115,32 @@ async fn operate(length: Duration) {
     while clock::elapsed() < until {
         dice::wait(0..6000).await;
         let Some(standby) = (0..2).find(|site| checks::side(*site) == Some(Side::Standby)) else { continue };
-        let make_active = |site: usize| {
-            let active_cluster_name = SITES[site].to_owned();
-            request!(UpdateNamespaceRequest {
-                replication_config: Some(message!(NamespaceReplicationConfig { active_cluster_name }))
-            })
-        };
+        let active_cluster_name = SITES[standby].to_owned();
+        let replication_config =
+            Some(message!(NamespaceReplicationConfig { active_cluster_name: active_cluster_name.clone() }));
+        let update = request!(UpdateNamespaceRequest { replication_config });
         if dice::is_on("operator may force") && chance(0.6) {
             checks::allow_force();
-            sever([true; 2]);
-            tell(standby, &make_active(standby)).await;
-            dice::wait(0..pick([100, 6000])).await;
-            sever([false; 2]);
+            let force = request!(FailoverNamespaceRequest { active_cluster_name, may_force: true });
+            if chance(0.8) {
+                with_link_down(tell(standby, &force)).await;
+            } else {
+                tell(standby, &force).await;
+            }
+        } else if uses("standby is asked to take over with the link down", 0.2) {
+            with_link_down(tell(standby, &update)).await;
+        } else if uses("standby is asked to take over", 0.5) {
+            let has_succeeded = tell(standby, &update).await == Code::Ok;
+            journal::pass("Replication", "standby has the active side hand over", has_succeeded);
         } else {
-            tell(1 - standby, &make_active(standby)).await;
+            tell(1 - standby, &update).await;
         }
     }
+}
+
+async fn with_link_down(work: impl Future) {
+    sever([true; 2]);
+    work.await;
+    dice::wait(0..pick([100, 6000])).await;
+    sever([false; 2]);
 }

@@ -1,21 +1,32 @@
 //! Clients and workers that call either cluster, and never learn which is active.
 //!
-//! A parent runs an activity, a timer and a child, continues as new, and does the first two again.
+//! A parent runs an activity, a timer and a child, continues as new, and does the first two again. A child in the
+//! neighbouring namespace also signals its parent.
 
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::{join_all, join3};
+use outlast_core::replication::Side;
 use outlast_proto::api::*;
+use outlast_proto::token::TaskToken;
+use prost::{Message, Name};
 
+use super::NEIGHBOUR;
 use super::checks::{self, Promise};
 use crate::dice::{self, pick, tag, uses};
-use crate::journal::note;
-use crate::workload::api::{attempt, attempt_at, call, message, request};
-use crate::workload::{QUEUE, queue, retry_policy, span};
+use crate::journal::{self, ensure, note};
+use crate::workload::api::{attempt_at, call, message, request};
+use crate::workload::{NAMESPACE, QUEUE, queue, retry_policy, span};
 use crate::world::clock;
 use crate::world::executor::Process;
 
 const POLL: Duration = Duration::from_secs(8);
+/// The queue, and the start of the id, of runs that no worker serves.
+pub const IDLE: &str = "idle";
+
+pub fn has_neighbour() -> bool {
+    dice::is_on("second namespace")
+}
 
 fn start_request() -> StartWorkflowExecutionRequest {
     request!(StartWorkflowExecutionRequest {
@@ -35,6 +46,30 @@ pub async fn before_replication() {
         let answer = attempt_at::<_, StartWorkflowExecutionResponse>(Some(0), &start, POLL).await;
         answer.and_then(|it| it.result.ok()).inspect(|it| checks::promise(Promise::Run(it.run_id.clone())));
     }
+}
+
+/// Gives its workflow id.
+pub async fn start_idle_run(site: Option<usize>) -> Option<String> {
+    let start =
+        StartWorkflowExecutionRequest { workflow_id: tag(IDLE), task_queue: queue(IDLE), ..start_request() };
+    let started: StartWorkflowExecutionResponse = attempt_at(site, &start, POLL).await?.result.ok()?;
+    checks::promise(Promise::Run(started.run_id));
+    Some(start.workflow_id)
+}
+
+/// It is slow, so that failovers fall within it.
+async fn run_batch() {
+    let started = join_all((0..fastrand::u8(3..12)).map(|_| start_idle_run(None))).await;
+    let target = |business_id| message!(Execution { business_id });
+    let terminate = start_batch_operation_request::Operation::TerminationOperation(Default::default());
+    let start = request!(StartBatchOperationRequest {
+        job_id: tag("batch"),
+        reason: "they are idle".to_owned(),
+        target_executions: started.into_iter().flatten().map(target).collect(),
+        max_operations_per_second: pick([0.5, 2.0]),
+        operation: Some(terminate),
+    });
+    call::<()>(&start).await;
 }
 
 pub async fn clients(length: Duration) {
@@ -64,7 +99,13 @@ pub async fn clients(length: Duration) {
                 .inspect(|it| checks::promise(Promise::Run(it.run_id.clone())));
         }
     };
-    futures_util::future::join(join_all((0..fastrand::u8(1..3)).map(client)), others).await;
+    let batch = async {
+        if uses("batch", 1.0) {
+            dice::wait(0..length.as_millis() as u64 / 2).await;
+            run_batch().await;
+        }
+    };
+    join3(join_all((0..fastrand::u8(1..3)).map(client)), others, batch).await;
 }
 
 async fn order() -> Option<()> {
@@ -99,45 +140,97 @@ async fn create_schedule() {
     call::<()>(&request!(CreateScheduleRequest { schedule_id, request_id, schedule })).await;
 }
 
-pub fn start_worker() {
-    Process::WORLD.spawn(async {
+/// With no `site`, it calls either.
+#[derive(Clone, Copy)]
+struct Worker {
+    namespace: &'static str,
+    site: Option<usize>,
+}
+
+impl Worker {
+    async fn poll<Task: Message + Default>(self, request: &impl Name) -> Task {
+        let answer = attempt_at(self.site, request, POLL).await;
+        answer.and_then(|it| it.result.ok()).unwrap_or_default()
+    }
+
+    /// Returns whether the answer is known to have been taken.
+    async fn respond(self, request: &impl Name) -> bool {
+        let answer = match self.site {
+            None => call::<()>(request).await,
+            site => attempt_at(site, request, POLL).await,
+        };
+        answer.is_some_and(|answer| answer.result.is_ok())
+    }
+}
+
+pub fn start_worker(namespace: &'static str, site: Option<usize>) {
+    let worker = Worker { namespace, site };
+    Process::WORLD.spawn(async move {
+        let poll =
+            message!(PollWorkflowTaskQueueRequest { namespace: namespace.into(), task_queue: queue(QUEUE) });
         loop {
-            let poll = request!(PollWorkflowTaskQueueRequest { task_queue: queue(QUEUE) });
-            match attempt::<_, PollWorkflowTaskQueueResponse>(&poll, POLL).await.and_then(|it| it.result.ok())
-            {
-                Some(task) if !task.task_token.is_empty() => Process::WORLD.spawn(do_workflow_task(task)),
-                _ => dice::wait(0..500).await,
+            match worker.poll::<PollWorkflowTaskQueueResponse>(&poll).await {
+                task if task.task_token.is_empty() => dice::wait(0..500).await,
+                task => Process::WORLD.spawn(do_workflow_task(worker, task)),
             }
         }
     });
-    Process::WORLD.spawn(async {
+    Process::WORLD.spawn(async move {
+        let poll =
+            message!(PollActivityTaskQueueRequest { namespace: namespace.into(), task_queue: queue(QUEUE) });
         loop {
-            let poll = request!(PollActivityTaskQueueRequest { task_queue: queue(QUEUE) });
-            match attempt::<_, PollActivityTaskQueueResponse>(&poll, POLL).await.and_then(|it| it.result.ok())
-            {
-                Some(task) if !task.task_token.is_empty() => {
-                    Process::WORLD.spawn(do_activity(task.task_token))
-                }
-                _ => dice::wait(0..500).await,
+            match worker.poll::<PollActivityTaskQueueResponse>(&poll).await {
+                task if task.task_token.is_empty() => dice::wait(0..500).await,
+                task => Process::WORLD.spawn(do_activity(worker, task.task_token)),
             }
         }
     });
 }
 
-async fn do_activity(task_token: Vec<u8>) {
+async fn do_activity(worker: Worker, task_token: Vec<u8>) {
     dice::wait(0..pick([10, 900])).await;
-    let done = request!(RespondActivityTaskCompletedRequest { task_token, identity: tag("completion") });
-    let is_standalone = <outlast_proto::token::TaskToken as prost::Message>::decode(&*done.task_token)
-        .is_ok_and(|it| it.is_standalone());
-    if call::<()>(&done).await.is_some_and(|answer| answer.result.is_ok()) && !is_standalone {
+    let (namespace, identity) = (worker.namespace.to_owned(), tag("completion"));
+    let done = message!(RespondActivityTaskCompletedRequest { namespace, task_token, identity });
+    let is_standalone = TaskToken::decode(&*done.task_token).is_ok_and(|it| it.is_standalone());
+    if worker.respond(&done).await && !is_standalone {
         checks::promise(Promise::Completion(done.identity));
     }
 }
 
-async fn do_workflow_task(task: PollWorkflowTaskQueueResponse) {
+/// Takes a signal that a history calls delivered for a promise. Each namespace that a command names exists, though
+/// a side that took over by force may not have heard of it.
+fn check_messages(events: &[HistoryEvent]) {
+    use EventKind::*;
+    for attributes in events.iter().flat_map(|event| &event.attributes) {
+        let has_missed_namespace = match attributes {
+            ExternalWorkflowExecutionSignaledEventAttributes(a) => {
+                if let Some(SignalExternalWorkflowExecutionInitiatedEventAttributes(initiated)) =
+                    &events[a.initiated_event_id as usize - 1].attributes
+                {
+                    checks::promise(Promise::Signal(initiated.signal_name.clone()));
+                }
+                let has_crossed = checks::side(0) == Some(Side::Standby);
+                journal::pass("Replication", "namespaces on two clusters exchange messages", has_crossed);
+                false
+            }
+            SignalExternalWorkflowExecutionFailedEventAttributes(a) => {
+                a.cause() == SignalExternalWorkflowExecutionFailedCause::NamespaceNotFound
+            }
+            StartChildWorkflowExecutionFailedEventAttributes(a) => {
+                a.cause() == StartChildWorkflowExecutionFailedCause::NamespaceNotFound
+            }
+            _ => false,
+        };
+        ensure!(!has_missed_namespace || checks::may_be_forced(), "a message does not find its namespace");
+    }
+}
+
+#[expect(deprecated, reason = "a command may still name another namespace")]
+async fn do_workflow_task(worker: Worker, task: PollWorkflowTaskQueueResponse) {
     let (events, run) =
         (task.history.unwrap_or_default().events, task.workflow_execution.unwrap_or_default());
     note!("sees {:?}", Vec::from_iter(events.iter().map(HistoryEvent::event_type)));
+    check_messages(&events);
     let is_first = |event: &HistoryEvent| matches!(&event.attributes, Some(EventKind::WorkflowExecutionStartedEventAttributes(a)) if a.continued_execution_run_id.is_empty());
     let is_parent = task.workflow_type.is_some_and(|it| it.name == "parent") && is_first(&events[0]);
     let commands = if !events.iter().any(|event| event.event_type() == EventType::TimerStarted) {
@@ -153,11 +246,22 @@ async fn do_workflow_task(task: PollWorkflowTaskQueueResponse) {
             start_to_fire_timeout: span(1..3000)
         });
         let child = message!(StartChildWorkflowExecutionCommandAttributes {
+            namespace: if has_neighbour() && dice::chance(0.6) { NEIGHBOUR } else { NAMESPACE }.to_owned(),
             workflow_id: format!("{}-child", run.workflow_id),
             workflow_type: Some("child".into()),
             workflow_task_timeout: span(1000..4000),
         });
-        Vec::from_iter([activity, timer.into()].into_iter().chain(is_parent.then(|| child.into())))
+        let parent_id = run.workflow_id.strip_suffix("-child").filter(|_| worker.namespace == NEIGHBOUR);
+        let signal = parent_id.map(|id| {
+            CommandKind::from(message!(SignalExternalWorkflowExecutionCommandAttributes {
+                namespace: NAMESPACE.to_owned(),
+                execution: Some(message!(WorkflowExecution { workflow_id: id.to_owned() })),
+                signal_name: tag("signal"),
+            }))
+        });
+        Vec::from_iter(
+            [activity, timer.into()].into_iter().chain(is_parent.then(|| child.into())).chain(signal),
+        )
     } else if !crate::checks::ledger::awaited(&events).is_empty() {
         Vec::new()
     } else if is_parent {
@@ -167,6 +271,6 @@ async fn do_workflow_task(task: PollWorkflowTaskQueueResponse) {
     };
     dice::wait(0..pick([5, 700])).await;
     let commands = commands.into_iter().map(|it| message!(Command { attributes: Some(it) })).collect();
-    call::<()>(&request!(RespondWorkflowTaskCompletedRequest { task_token: task.task_token, commands }))
-        .await;
+    let (namespace, task_token) = (worker.namespace.to_owned(), task.task_token);
+    worker.respond(&message!(RespondWorkflowTaskCompletedRequest { namespace, task_token, commands })).await;
 }

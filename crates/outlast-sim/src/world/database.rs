@@ -134,6 +134,7 @@ fn commit(lease: NodeId, group: &[Write]) -> Vec<Result<()>> {
 #[async_trait]
 impl Store for Connection {
     async fn commit(&self, group: Vec<Write>) -> Vec<Result<()>> {
+        crate::sites::handover::delay(self.site, &group).await;
         let (lease, count) = (self.lease.load(Relaxed), group.len());
         self.ask(COMMIT, move || commit(lease, &group)).await.unwrap_or_else(|error| vec![Err(error); count])
     }

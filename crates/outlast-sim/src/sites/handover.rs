@@ -1,0 +1,61 @@
+//! Faults aimed at the moment at which the active side freezes, which is too brief for chance to hit.
+
+use std::cell::Cell;
+
+use outlast_core::replication::Side;
+use outlast_store::Write;
+
+use super::{checks, sever, workload};
+use crate::dice;
+use crate::journal::{self, note};
+use crate::world::executor::Process;
+
+#[derive(Clone, Copy)]
+enum Fault {
+    /// A node takes a start before it hears of the freeze, and the commit is slow.
+    LateWrite,
+    /// For longer than a handover may take.
+    BrokenLink,
+}
+
+const FAULTS: &[(&str, usize, Fault)] =
+    &[("starts race a freeze", 4, Fault::LateWrite), ("link breaks in a handover", 1, Fault::BrokenLink)];
+
+thread_local! {
+    /// The site whose next commit of a change is to be slow.
+    static SLOW_SITE: Cell<Option<usize>> = const { Cell::new(None) };
+}
+
+/// The freeze has just been stored, and no node knows of it yet.
+pub fn strike(site: usize) {
+    match dice::choose("Faults", FAULTS) {
+        Some(Fault::LateWrite) => {
+            SLOW_SITE.set(Some(site));
+            for _ in 0..4 {
+                Process::WORLD.spawn(async move {
+                    dice::wait(0..5).await;
+                    workload::start_idle_run(Some(site)).await;
+                });
+            }
+        }
+        Some(Fault::BrokenLink) => Process::WORLD.spawn(async {
+            sever([true; 2]);
+            dice::wait(21_000..23_000).await;
+            sever([false; 2]);
+        }),
+        None => {}
+    }
+}
+
+/// Comes before each commit.
+pub async fn delay(site: usize, group: &[Write]) {
+    let is_late = SLOW_SITE.get() == Some(site)
+        && checks::side(site) == Some(Side::Frozen)
+        && group.iter().any(checks::is_fed);
+    if is_late {
+        SLOW_SITE.take();
+        journal::pass("Replication", "write lands after the freeze", true);
+        note!("FAULT: a commit that began before the freeze is slow");
+        dice::wait(500..3000).await;
+    }
+}
