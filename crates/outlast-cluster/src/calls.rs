@@ -116,7 +116,14 @@ impl Cluster {
     ) -> Result<Option<R::Reply>> {
         let (mut pause, mut waited, mut cause) =
             (PAUSE_FIRST, Duration::ZERO, "no node has that role".into());
-        while !self.owns(slot) {
+        let lease = self.id();
+        loop {
+            if self.id() != lease {
+                // The request may follow from a commit that the database has lost.
+                return Err(Error::Unavailable("this node had to join its cluster afresh".into()));
+            } else if self.owns(slot) {
+                return Ok(None);
+            }
             if let Some(owner) = self.owner(slot).filter(|owner| *owner != self.id()) {
                 match self.send(owner, R::METHOD, request()).await {
                     Ok(reply) => return Message::decode(reply).map(Some).map_err(garbled),
@@ -133,7 +140,6 @@ impl Cluster {
             sleep(pause).await;
             (waited, pause) = (waited + pause, PAUSE_MAX.min(pause * 2));
         }
-        Ok(None)
     }
 
     /// One attempt, which is given a lease's term.
@@ -153,7 +159,10 @@ impl Cluster {
         let mut since = None;
         while !self.is_in_touch() {
             if since.get_or_insert_with(Instant::now).elapsed() > self.patience() {
-                return Err(Error::Unavailable("this node cannot reach the database".into()));
+                let obstacle = self.obstacle.lock().clone();
+                return Err(Error::Unavailable(
+                    obstacle.unwrap_or("this node cannot reach the database".into()),
+                ));
             }
             sleep(PAUSE_FIRST * 10).await;
         }
@@ -168,6 +177,16 @@ impl Cluster {
     /// Once it has answered, the node has read a roster as new as this one's.
     pub(crate) async fn ping(&self, node: NodeId) -> Result<Bytes, LinkError> {
         self.send(node, "", Vec::new()).await
+    }
+
+    /// Whether the node is at that address. The roster need not list it.
+    pub(crate) async fn ping_at(&self, link: &dyn Link, to: NodeId, address: &str) -> Result<()> {
+        let answer =
+            link.send(address, Envelope { to, ..Envelope::default() }.encode_to_vec().into()).await?;
+        if Answer::decode(answer).map_err(garbled)?.is_misdirected {
+            return Err(Error::Unavailable("another node answers there".into()));
+        }
+        Ok(())
     }
 
     async fn send(&self, to: NodeId, method: &str, body: Vec<u8>) -> Result<Bytes, LinkError> {

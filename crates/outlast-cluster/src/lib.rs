@@ -6,6 +6,8 @@
 mod calls;
 mod member;
 mod mesh;
+mod probe;
+mod rollback;
 mod roster;
 
 use std::collections::BTreeMap;
@@ -18,7 +20,8 @@ pub use mesh::Mesh;
 use outlast_core::{Error, Result, Role, Slot, Slots};
 pub use outlast_store::NodeId;
 use outlast_store::Store;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
+pub use rollback::{Rollback, report_restore};
 pub use roster::Node;
 use roster::Roster;
 use tokio::sync::{Notify, watch};
@@ -35,7 +38,11 @@ pub trait Tenant: Send + Sync {
     fn reconsider(self: Arc<Self>);
 
     /// Returns when nothing of the slots that it no longer holds is in memory or on its way to the store.
+    /// If it holds none, it trusts nothing else that it has read or reserved.
     async fn vacate(self: Arc<Self>);
+
+    /// Records that workers may be ahead of the store. No node has a slot meanwhile.
+    async fn guard(self: Arc<Self>, rollback: Rollback) -> Result<()>;
 
     fn entropy(&self) -> u128;
 }
@@ -61,6 +68,8 @@ pub struct Cluster {
     nudge: Notify,
     leaving: CancellationToken,
     handlers: RwLock<BTreeMap<&'static str, calls::Handler>>,
+    /// Why this node cannot join, though it reaches the database.
+    obstacle: Mutex<Option<String>>,
 }
 
 struct Tenure {
@@ -93,11 +102,13 @@ impl Cluster {
 
     /// It owns nothing until it is [run](Self::run).
     pub fn of(membership: Membership) -> Arc<Self> {
-        Self::new(Some(membership), Slots::none(), View::default())
+        let cluster = Self::new(Some(membership), Slots::none(), View::default());
+        cluster.register::<probe::DialBack>(&cluster);
+        cluster
     }
 
     fn new(membership: Option<Membership>, slots: Slots, view: View) -> Arc<Self> {
-        let (tenant, nudge, leaving, handlers) = Default::default();
+        let (tenant, nudge, leaving, handlers, obstacle) = Default::default();
         let tenure = RwLock::new(Tenure { node: 0, slots, good_until: Instant::now() });
         Arc::new(Self {
             membership,
@@ -107,6 +118,7 @@ impl Cluster {
             nudge,
             leaving,
             handlers,
+            obstacle,
         })
     }
 

@@ -11,13 +11,17 @@ use prost::Message;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::rollback::LastLease;
 use crate::roster::{Node, Roster};
-use crate::{Cluster, Membership, Tenure, View};
+use crate::{Cluster, Membership, Rollback, Tenure, View};
 
 const RENEWALS_PER_TERM: u32 = 5;
-const RETRY: Duration = Duration::from_millis(100);
+pub(crate) const RETRY: Duration = Duration::from_millis(100);
 
-async fn within<T, E: Into<Error>>(term: Duration, work: impl Future<Output = Result<T, E>>) -> Result<T> {
+pub(crate) async fn within<T, E: Into<Error>>(
+    term: Duration,
+    work: impl Future<Output = Result<T, E>>,
+) -> Result<T> {
     timeout(term, work)
         .await
         .map_err(|_| Error::Unavailable("it does not answer".into()))?
@@ -25,7 +29,7 @@ async fn within<T, E: Into<Error>>(term: Duration, work: impl Future<Output = Re
 }
 
 impl Membership {
-    fn leases(&self) -> &dyn Leases {
+    pub(crate) fn leases(&self) -> &dyn Leases {
         self.store.leases().expect("a cluster's store has leases")
     }
 }
@@ -34,6 +38,7 @@ impl Cluster {
     /// Takes part until it is dropped. A node that was taken for dead forgets all, and joins as a new one.
     pub async fn run(self: Arc<Self>) {
         let Some(membership) = &self.membership else { return };
+        let mut last_lease = None;
         while let Some(node) = self.tenant().map(|tenant| tenant.entropy() as NodeId & NodeId::MAX) {
             if let Err(error) = membership.leases().take(node, membership.term).await {
                 tracing::error!(%error, "cannot take a lease");
@@ -41,11 +46,21 @@ impl Cluster {
                 continue;
             }
             *self.tenure.write() = Tenure { node, slots: Slots::none(), good_until: Instant::now() };
+            let database = match within(membership.term, self.inspect(membership, node, last_lease)).await {
+                Ok(database) => database,
+                Err(error) => {
+                    tracing::error!(%error, "cannot join the cluster");
+                    sleep(membership.term / RENEWALS_PER_TERM).await;
+                    continue;
+                }
+            };
+            // What was read before may have come from another database.
+            self.vacate().await;
             let (suspects, suspected) = watch::channel(Vec::new());
             let views = self.view.subscribe();
             tokio::select! {
                 biased;
-                () = self.keep_lease(membership, node, suspects) => {}
+                () = self.keep_lease(membership, node, &database, suspects) => {}
                 _ = self.keep_slots(membership, node, views) => {}
                 _ = self.bury(membership, suspected) => {}
             }
@@ -55,24 +70,37 @@ impl Cluster {
                 return;
             }
             tracing::warn!("this node has lost its lease, and joins the cluster afresh");
+            last_lease = Some(LastLease::of(membership, node).await);
         }
     }
 
-    /// Returns when the lease is lost. It waits for nothing but the store.
-    async fn keep_lease(&self, membership: &Membership, node: NodeId, suspects: watch::Sender<Vec<NodeId>>) {
-        let (term, mut known_version) = (membership.term, -1);
+    /// Returns when the lease is lost, or the database may have gone back. It waits for nothing but the store.
+    async fn keep_lease(
+        &self,
+        membership: &Membership,
+        node: NodeId,
+        database: &str,
+        suspects: watch::Sender<Vec<NodeId>>,
+    ) {
+        let (term, leases) = (membership.term, membership.leases());
+        let (mut known_version, mut highest_version) = (-1, -1);
         let (mut steady_since, mut blind_since, mut has_joined) = (Instant::now(), None, false);
         loop {
             let asked_at = Instant::now();
-            let roll = match within(term, membership.leases().renew(node, term, known_version)).await {
-                Ok(Some(roll)) => roll,
-                Ok(None) => return,
+            let renewal = async {
+                let roll = leases.renew(node, term, known_version).await?;
+                leases.identity().await.map(|identity| roll.filter(|_| identity == database))
+            };
+            let roll = match within(term, renewal).await {
+                Ok(Some(roll)) if roll.version >= highest_version => roll,
+                Ok(_) => return,
                 Err(error) => {
                     if self.is_in_touch() {
                         tracing::warn!(%error, "cannot renew this node's lease in the database");
                     }
                     sleep(2 * RETRY).await;
-                    steady_since = Instant::now();
+                    // A database that comes back without its last commits gives their versions out again.
+                    (steady_since, known_version) = (Instant::now(), -1);
                     continue;
                 }
             };
@@ -88,7 +116,10 @@ impl Cluster {
                 steady_since = Instant::now();
                 continue;
             }
-            (known_version, blind_since) = (roll.version, None);
+            (known_version, highest_version, blind_since) = (roll.version, roll.version, None);
+            if self.view().roster.database != database {
+                return;
+            }
             match self.has_node(node) {
                 false if has_joined => return,
                 is_listed => has_joined = is_listed,
@@ -151,23 +182,35 @@ impl Cluster {
     ) -> Infallible {
         // The view may be from before this lease.
         _ = views.changed().await;
-        let mut settled = None;
+        let (mut settled, mut is_reachable) = (None, false);
         loop {
             let (view, is_leaving) = (views.borrow_and_update().clone(), self.leaving.is_cancelled());
             let mut roster = view.roster.clone();
             if let Some(entry) = roster.node_mut(node) {
                 // Most versions change nothing that bears on this node, and there are many slots to judge.
-                let case = (view.roster.candidates(), entry.slots.clone());
+                let case = ((view.roster.candidates(), view.roster.rollback), entry.slots.clone());
                 let kept =
                     if settled.as_ref() == Some(&case) { self.held() } else { view.roster.kept_by(entry) };
                 settled = Some((case.0, kept.bitmap().to_vec()));
                 (entry.slots, entry.is_leaving) = (kept.bitmap().to_vec(), is_leaving);
                 self.hold(kept).await;
+            } else if !is_reachable && !roster.nodes.is_empty() {
+                is_reachable = self.probe(membership, &roster.nodes).await;
+                continue;
             } else {
+                self.obstacle.lock().take();
                 if roster.nodes.is_empty() {
                     roster.credentials = membership.link.new_credentials();
                 }
                 roster.nodes.push(Node::new(node, &membership.address, &membership.roles));
+            }
+            if roster == view.roster && roster.is_guard_due_from(node) {
+                if let Err(error) = self.guard(roster.rollback()).await {
+                    tracing::error!(%error, "cannot record that the database has gone back");
+                    sleep(2 * RETRY).await;
+                    continue;
+                }
+                roster.rollback = None;
             }
             if roster != view.roster {
                 self.swap(membership, view.version, roster).await;
@@ -297,6 +340,10 @@ impl Cluster {
     async fn refresh(&self) -> Result<()> {
         let Some(tenant) = self.tenant() else { return Ok(()) };
         tenant.refresh().await
+    }
+
+    async fn guard(&self, rollback: Rollback) -> Result<()> {
+        self.tenant().ok_or_else(|| Error::Unavailable("the node has stopped".into()))?.guard(rollback).await
     }
 
     fn reconsider(&self) {

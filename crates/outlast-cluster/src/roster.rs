@@ -5,6 +5,8 @@ use outlast_core::{Role, Slot, Slots};
 use outlast_store::NodeId;
 use prost::Message;
 
+use crate::Rollback;
+
 #[derive(Clone, PartialEq, Message)]
 #[prost(skip_debug)]
 pub struct Roster {
@@ -13,6 +15,12 @@ pub struct Roster {
     /// What the nodes know each other by.
     #[prost(bytes = "vec", tag = 2)]
     pub credentials: Vec<u8>,
+    /// The [identity](outlast_store::Leases::identity) of the database that the nodes last ran on.
+    #[prost(string, tag = 3)]
+    pub database: String,
+    /// While it is set, nodes give up their slots and are given none.
+    #[prost(enumeration = "Rollback", optional, tag = 4)]
+    pub rollback: Option<i32>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -72,11 +80,17 @@ impl Roster {
 
     /// Those of a node's slots that should not go to another.
     pub fn kept_by(&self, node: &Node) -> Slots {
+        if self.rollback.is_some() {
+            return Slots::none();
+        }
         let heir = self.heirs();
         Slot::all_in(&node.slots).filter(|slot| heir(*slot).is_none_or(|heir| heir == node.id)).collect()
     }
 
     pub fn assign_free_slots(&mut self) {
+        if self.rollback.is_some() {
+            return;
+        }
         let (heir, mut free) = (self.heirs(), Slots::all().bitmap().to_vec());
         for node in &self.nodes {
             free.iter_mut().zip(&node.slots).for_each(|(free, taken)| *free &= !taken);

@@ -7,6 +7,7 @@ mod dice;
 mod journal;
 #[cfg(test)]
 mod regressions;
+mod rollback;
 mod sites;
 mod summary;
 mod workload;
@@ -30,8 +31,9 @@ const PATIENCE: Duration = Duration::from_secs(600);
 const AFTERMATH: Duration = Duration::from_secs(20);
 
 pub fn simulate(seed: u64, is_tracing: bool) -> Outcome {
-    match seed % 5 {
-        4 => run(seed, is_tracing, sites::scenario),
+    match seed % 10 {
+        3 => run(seed, is_tracing, rollback::scenario),
+        4 | 9 => run(seed, is_tracing, sites::scenario),
         _ => run(seed, is_tracing, || scenario(storm_and_work())),
     }
 }

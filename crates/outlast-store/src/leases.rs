@@ -33,6 +33,13 @@ pub trait Leases: Send + Sync {
     /// database has lost a commit that it acknowledged to this store.
     async fn renew(&self, node: NodeId, term: Duration, known_version: i64) -> Result<Option<Roll>>;
 
+    /// Whether the database lacks a commit that it acknowledged under this store's lease. A revoked lease
+    /// shows nothing.
+    async fn has_lost_commits(&self) -> Result<bool>;
+
+    /// Changes when a replica or a restored backup takes the database's place, and not when it restarts.
+    async fn identity(&self) -> Result<String>;
+
     /// Returns whether the lease is gone: then each of its commits has landed, or never will.
     async fn revoke(&self, node: NodeId, only_if_lapsed: bool) -> Result<bool>;
 

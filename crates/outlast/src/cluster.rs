@@ -1,9 +1,10 @@
-//! `outlast cluster`: the nodes, and where the work is.
+//! `outlast cluster`: the nodes, where the work is, and telling them of a restore.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Subcommand;
 use outlast_core::Role;
 use outlast_proto::own::{ClusterStatusRequest, ClusterStatusResponse, NodeStatus};
+use outlast_store::Location;
 
 use crate::remote::Remote;
 use crate::table::table;
@@ -11,16 +12,34 @@ use crate::table::table;
 #[derive(Subcommand)]
 pub enum Command {
     /// Print the nodes, their roles and slots, and the busiest slots and workflow ids.
-    Status(Remote),
+    Status(Box<Remote>),
+    /// Make workers replay, after other tools than `outlast copy` have restored the store.
+    MarkRestored {
+        /// A postgres:// or mysql:// URL, whose nodes can keep running, or the file of a stopped server
+        #[arg(long, value_name = "STORE", env = "OUTLAST_STORE", hide_env_values = true)]
+        store: String,
+    },
 }
 
 impl Command {
     /// Gives what to print.
     #[tokio::main(flavor = "current_thread")]
     pub async fn run(self) -> Result<String> {
-        let Self::Status(remote) = self;
-        Ok(show(&remote.connect().await?.call(ClusterStatusRequest {}).await?))
+        match self {
+            Self::Status(remote) => Ok(show(&remote.connect().await?.call(ClusterStatusRequest {}).await?)),
+            Self::MarkRestored { store } => mark_restored(&store.parse().context("--store")?).await,
+        }
     }
+}
+
+async fn mark_restored(location: &Location) -> Result<String> {
+    let cannot_open = || format!("cannot open the store {location:?}");
+    // Opening alone would create a store under a mistyped name.
+    drop(location.snapshot().await.with_context(cannot_open)?);
+    let store = location.open().await.with_context(cannot_open)?;
+    let (now, entropy) = (jiff::Timestamp::now().into(), uuid::Uuid::new_v4().as_u128());
+    outlast_history::host::mark_restored(&*store, now, entropy).await?;
+    Ok(format!("Marked {location} as restored. Workers will replay the workflows that they have cached.\n"))
 }
 
 fn show(ClusterStatusResponse { nodes, slots, workflows }: &ClusterStatusResponse) -> String {

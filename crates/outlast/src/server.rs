@@ -4,17 +4,15 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use outlast_cluster::Cluster;
-use outlast_core::{Error, Role, Time, wire_span};
+use outlast_core::{Role, Time};
 use outlast_frontend::{Frontend, Listener};
 use outlast_history::{Engine, World};
-use outlast_proto::api::RegisterNamespaceRequest;
 use outlast_store::{ID_BYTES_MAX, Location, Store};
 use outlast_system::{Roots, System};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
-use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use crate::Settings;
@@ -22,9 +20,6 @@ use crate::node::Node;
 use crate::pages::Pages;
 use crate::settings::IN_MEMORY;
 
-const DEFAULT_RETENTION: Duration = Duration::from_secs(3 * 86_400);
-/// Runs that have ended must still be there after the longest sleep.
-const SKIPPING_RETENTION: Duration = Duration::from_hours(200 * 365 * 24);
 /// How long a read that nobody waits for may keep the store open.
 const GRACE: Duration = Duration::from_secs(3);
 
@@ -110,6 +105,15 @@ impl Server {
         Ok(Self { frontend, grpc_address, http_address, cluster_address, drain_delay, clients, peers })
     }
 
+    /// Ready once the server has hit a fault of its own that it cannot go on from. The process should then end.
+    pub async fn failed(&mut self) -> anyhow::Error {
+        tokio::select! {
+            cause = self.frontend.engine().shared.failed() => anyhow!(cause),
+            Some(Err(panic)) = self.clients.tasks.join_next() => anyhow!("a listener has stopped: {panic}"),
+            Some(Err(panic)) = self.peers.tasks.join_next() => anyhow!("the listener for nodes has stopped: {panic}"),
+        }
+    }
+
     /// Ends the polls, hands over its slots, lets the other calls finish, and waits for the last commit.
     pub async fn stop(self) {
         let Self { frontend, clients, peers, .. } = self;
@@ -158,23 +162,8 @@ pub(crate) async fn start_engine(
     outside.into_iter().for_each(|outside| engine.workflows.set_outside(Arc::new(outside)));
     let system = System::start(&engine, archive_roots, site);
     let frontend = Frontend::new(engine, system);
-    let (engine, shared) = (frontend.engine(), &frontend.engine().shared);
-    shared.start();
-    shared.cluster.await_touch().await?;
-    // Of nodes that start together on an empty store, the one that owns the name makes it. A node that is
-    // running already does not.
-    let give_up_at = Instant::now() + Duration::from_secs(2 * settings.lease_seconds.min(600) as u64);
-    while shared.cluster.has_role(Role::History) && shared.directory().iter().next().is_none() {
-        match register(engine, "default").await {
-            Err(error) if matches!(error.downcast_ref(), Some(Error::Elsewhere(_))) => {
-                if Instant::now() > give_up_at {
-                    break;
-                }
-                tokio::time::sleep(Duration::from_millis(20)).await
-            }
-            result => result?,
-        }
-    }
+    let engine = frontend.engine();
+    engine.start().await.context("cannot start")?;
     prepare(engine).await?;
     Ok(frontend)
 }
@@ -196,17 +185,8 @@ pub(crate) async fn stop_engine(frontend: Arc<Frontend>, calls: impl Future) {
 
 /// Registers a namespace with the default retention, unless it exists.
 pub async fn register(engine: &Engine, name: &str) -> Result<()> {
-    let least = Duration::from_secs(engine.shared.limits.retention_seconds_min as u64);
-    let usual = if engine.shared.world.skipper().is_some() { SKIPPING_RETENTION } else { DEFAULT_RETENTION };
-    let request = RegisterNamespaceRequest {
-        namespace: name.to_owned(),
-        workflow_execution_retention_period: wire_span(usual.max(least)),
-        ..Default::default()
-    };
-    match engine.namespaces.register(request).await {
-        Ok(()) | Err(Error::NamespaceExists(_)) => Ok(()),
-        Err(error) => Err(error).with_context(|| format!("cannot register the namespace {name:?}")),
-    }
+    let registered = engine.namespaces.register_if_missing(name).await;
+    registered.with_context(|| format!("cannot register the namespace {name:?}"))
 }
 
 pub(crate) async fn resolve(setting: &str, address: &str) -> Result<SocketAddr> {

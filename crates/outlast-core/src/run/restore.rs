@@ -1,4 +1,4 @@
-//! Runs that have gone back in time, through a restore from a backup or a forced failover.
+//! Runs that have gone back in time, through a restore, a forced failover, or a database that lost its last commits.
 //!
 //! A worker that had got further still has the run cached, and would answer a task from a state that never was. Nothing
 //! in its answer shows that, so each worker's first answer is refused. It then forgets the run, and replays.
@@ -10,6 +10,7 @@ use prost::Message;
 
 use super::Run;
 use super::task::Sticky;
+use crate::namespace::{Copied, Namespace};
 use crate::{Change, Context, Machine, NamespaceKey, Time};
 
 const DOUBT_LASTS: Duration = Duration::from_secs(86_400);
@@ -33,6 +34,17 @@ pub struct Fork {
     pub at: Time,
     #[prost(int64, tag = 2)]
     pub first_event_id: i64,
+}
+
+impl Namespace {
+    /// As [`Self::note_copied`], but a replicated namespace goes on running, since a routine failover of the
+    /// database must not need an operator. With a new feed, the standby compares everything again.
+    pub fn note_database_failover(&mut self, copied: Copied) {
+        if let Some(own) = self.replication.as_mut().filter(|it| it.feed != 0 && !it.peer.is_empty()) {
+            own.feed = copied.at.micros as u64;
+        }
+        self.copied = Some(copied);
+    }
 }
 
 impl Run {
@@ -76,6 +88,21 @@ impl Run {
     /// A child that is started again has the run id that it had before, so it too may be cached.
     pub(super) fn doubt_for_child(&self, cx: &Context) -> Option<Box<Doubt>> {
         self.doubt(cx).map(|doubt| Box::new(Doubt { cleared_queue: String::new(), ..doubt }))
+    }
+
+    /// A worker would answer a query from its cache too. So a query that comes before any task has been answered
+    /// travels with a task, whose first answer is refused.
+    pub fn replay_before_query(&mut self, cx: &Context) {
+        let can_take_task =
+            self.status() == WorkflowExecutionStatus::Running && self.working.dormant.is_none();
+        if can_take_task
+            && !self.has_task_coming()
+            && let Some(doubt) = self.doubt(cx)
+            && self.working.doubt.as_deref() != Some(&doubt)
+        {
+            self.working.doubt = Some(Box::new(doubt));
+            self.ensure_task(cx);
+        }
     }
 
     /// Fails the running task and sends the next to the same worker, if that one may be ahead of the run.

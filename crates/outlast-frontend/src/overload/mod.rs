@@ -46,6 +46,7 @@ pub struct Gate {
 
 /// Waits are counted apart from work, which they must not keep out.
 struct Tenant {
+    namespace: NamespaceKey,
     work: Arc<Account>,
     polls: Arc<Account>,
     waits: Arc<Account>,
@@ -83,12 +84,16 @@ impl Gate {
 
     /// Whether the call brings new work, for which there is no place in line.
     pub fn is_full_for(&self, method: &str, purpose: Purpose, request: &Bytes) -> bool {
-        matches!(purpose, Purpose::Start | Purpose::Other)
-            && !reads_much(method)
-            && self.tenant(request).lanes.is_full(Lane::New)
+        if !matches!(purpose, Purpose::Start | Purpose::Other) || reads_much(method) {
+            return false;
+        }
+        let tenant = self.tenant(request);
+        tenant.lanes.is_full(Lane::New)
+            || (purpose == Purpose::Start && self.shared.lag.pace.is_full(tenant.namespace))
     }
 
     pub async fn admit(&self, method: &str, purpose: Purpose, request: &Bytes) -> Result<Admitted> {
+        self.shared.await_default().await?;
         let tenant = self.tenant(request);
         let (account, lane, may_wait) = match (purpose, method) {
             (Purpose::Control, _) => (&tenant.work, None, false),
@@ -106,6 +111,13 @@ impl Gate {
         };
         let bytes = CALL_BYTES + REQUEST_COPIES * request.len() + entries::decoded_bytes(method, request)?;
         let _charge = account.charge(bytes, purpose).ok_or_else(|| overloaded("memory for calls"))?;
+        if purpose == Purpose::Start {
+            // Before it takes a seat, so that the signals and queries of running workflows do not wait with it.
+            let wait = self.shared.lag.pace.reserve(tenant.namespace).ok_or_else(line_is_full)?;
+            if !wait.is_zero() {
+                tokio::time::sleep(wait).await;
+            }
+        }
         let seat = match lane {
             Some(lane) => Some(tenant.lanes.enter(lane, request.len()).await?),
             None => None,
@@ -128,7 +140,7 @@ impl Gate {
         tenants.retain(|key, _| *key == NamespaceKey::ROOT || directory.by_key(*key).is_some());
         let (work, polls, waits) = (self.working.account(), self.waiting.account(), self.waiting.account());
         let lanes = Lanes::new(self.shared.clone(), key);
-        tenants.entry(key).or_insert(Arc::new(Tenant { work, polls, waits, lanes })).clone()
+        tenants.entry(key).or_insert(Arc::new(Tenant { namespace: key, work, polls, waits, lanes })).clone()
     }
 }
 

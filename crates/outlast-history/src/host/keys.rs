@@ -32,6 +32,11 @@ impl Keys {
         Ok(())
     }
 
+    /// No step may be under way.
+    pub fn discard(&self) {
+        *self.free.lock() = Range::default();
+    }
+
     pub fn take(&self) -> Key {
         Key(self.free.lock().next().expect("the keys were topped up"))
     }

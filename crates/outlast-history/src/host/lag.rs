@@ -9,19 +9,24 @@ use outlast_core::NamespaceKey;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-/// A task that has waited longer is late. It is also the longest that a namespace stays marked.
-const LATE: Duration = Duration::from_millis(100);
+use super::pace::Pace;
 
-/// Until when each namespace is behind.
+/// A task that has waited longer is late. It is also the longest that a namespace stays marked.
+pub(super) const LATE: Duration = Duration::from_millis(100);
+
 #[derive(Default)]
-pub struct Lag(Mutex<BTreeMap<NamespaceKey, Instant>>);
+pub struct Lag {
+    behind_until: Mutex<BTreeMap<NamespaceKey, Instant>>,
+    pub pace: Pace,
+}
 
 impl Lag {
     /// A poller has waited since `began_at` for the start of a task of this age. Such waits add up, so
     /// a namespace is behind all the time if, on average, one of its pollers is in one.
     pub(crate) fn note_start(&self, namespace: NamespaceKey, age: Duration, began_at: Instant) {
         if age > LATE {
-            let (mut behind, now) = (self.0.lock(), Instant::now());
+            let (mut behind, now) = (self.behind_until.lock(), Instant::now());
+            self.pace.note_late_task(namespace, age, now - began_at, now);
             behind.retain(|_, until| *until > now);
             let until = behind.entry(namespace).or_insert(now);
             *until = (*until + (now - began_at)).min(now + LATE);
@@ -29,7 +34,7 @@ impl Lag {
     }
 
     pub fn is_behind(&self, namespace: NamespaceKey) -> bool {
-        self.0.lock().get(&namespace).is_some_and(|until| *until > Instant::now())
+        self.behind_until.lock().get(&namespace).is_some_and(|until| *until > Instant::now())
     }
 }
 
@@ -42,7 +47,7 @@ mod tests {
         let (lag, began_at) = (Lag::default(), Instant::now());
         lag.note_start(NamespaceKey(1), LATE, began_at - 9 * LATE);
         lag.note_start(NamespaceKey(2), 2 * LATE, began_at - 9 * LATE);
-        let marks = Vec::from_iter(lag.0.lock().clone());
+        let marks = Vec::from_iter(lag.behind_until.lock().clone());
         let [(NamespaceKey(2), until)] = marks[..] else { panic!("{marks:?}") };
         assert!((began_at + LATE..=Instant::now() + LATE).contains(&until));
     }

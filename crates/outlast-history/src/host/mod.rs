@@ -9,18 +9,23 @@ mod keys;
 mod kinds;
 mod lag;
 mod news;
+mod pace;
 mod purge;
+mod rollback;
 mod saving;
 mod seized;
 mod sides;
 mod skipper;
+mod start;
 mod step;
 mod tenant;
 mod timers;
 mod turn;
+mod vital;
 mod wire;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -37,6 +42,7 @@ use outlast_matching::{Matching, Workers};
 use outlast_proto::api::HistoryEvent;
 use outlast_store::Store;
 use parking_lot::{Mutex, RwLock};
+pub use rollback::mark_restored;
 pub use seized::{Replica, Seized, Stored};
 pub use skipper::Skipper;
 pub use step::Held;
@@ -149,6 +155,10 @@ pub struct Shared {
     /// Ends the long polls of this node's own clients, so that the calls in flight can finish.
     pub draining: CancellationToken,
     stopping: CancellationToken,
+    /// Why the node has stopped by itself.
+    failure: tokio::sync::watch::Sender<Option<String>>,
+    /// The store was new when this node started, and may have no namespace yet.
+    lacks_default: AtomicBool,
 }
 
 impl Shared {
@@ -183,6 +193,8 @@ impl Shared {
             tasks: TaskTracker::new(),
             draining: CancellationToken::new(),
             stopping: CancellationToken::new(),
+            failure: Default::default(),
+            lacks_default: false.into(),
         });
         let cluster = &shared.cluster;
         cluster.set_tenant(Arc::downgrade(&shared) as Weak<_>);
@@ -195,15 +207,18 @@ impl Shared {
         shared.matching.own(cluster.held());
         shared.clone().refresh().await?;
         shared.hesitate();
-        shared.world.spawn(Box::pin(shared.tasks.track_future(commit::run(shared.clone(), jobs))));
+        let committer = shared.clone().supervise("the committer", commit::run(shared.clone(), jobs));
+        shared.world.spawn(Box::pin(shared.tasks.track_future(committer)));
         Ok(shared)
     }
 
     /// Joins the cluster, and begins to wake machines.
     pub fn start(self: &Arc<Self>) {
-        self.spawn(self.cluster.clone().run());
-        self.spawn(timers::run(self.clone()));
-        self.world.skipper().into_iter().for_each(|skipper| self.spawn(skipper.clone().run(self.clone())));
+        self.spawn_vital("the lease loop", self.cluster.clone().run());
+        self.spawn_vital("the timer loop", timers::run(self.clone()));
+        if let Some(skipper) = self.world.skipper() {
+            self.spawn_vital("the skipping clock", skipper.clone().run(self.clone()));
+        }
     }
 
     pub fn directory(&self) -> Arc<Directory> {

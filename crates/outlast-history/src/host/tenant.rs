@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use outlast_cluster::Tenant;
+use outlast_cluster::{Rollback, Tenant};
 use outlast_core::namespace::Registration;
 use outlast_core::{Alias, Key, Machine, NamespaceKey, Result};
 use outlast_store::Resident;
@@ -66,6 +66,15 @@ impl Tenant for Shared {
         for service in self.kinds.all() {
             service.vacate().await;
         }
+        if self.cluster.held().iter().next().is_none() {
+            // A database that has gone back gives out keys and versions a second time.
+            self.keys.discard();
+            self.registrations.lock().await.values_mut().for_each(|(version, _)| *version = -1);
+        }
+    }
+
+    async fn guard(self: Arc<Self>, rollback: Rollback) -> Result<()> {
+        self.guard_namespaces(rollback).await
     }
 
     fn entropy(&self) -> u128 {

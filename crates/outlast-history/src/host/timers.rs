@@ -1,40 +1,55 @@
 //! Wakes machines at their `wake_at`. There is no timer queue: the near future is paged in from
 //! that one index, and a new deadline inside the page comes straight here.
+//!
+//! Namespaces share one page, in order of time. One that crowds it gets a page of its own, with its own reads
+//! and wakes, until it has caught up. So the others' timers do not wait behind its expired runs or its schedules.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::panic::AssertUnwindSafe;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use outlast_core::{Address, Error, Key, Result, Time};
+use futures_util::FutureExt;
+use futures_util::future::{Fuse, FusedFuture};
+use outlast_core::{Address, Error, Key, NamespaceKey, Time};
 use outlast_store::{Alarm, Watched};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::Shared;
+use super::vital::message_of;
 
 const LOOK_AHEAD: Duration = Duration::from_secs(5);
-/// Memory holds the deadlines of this many reads.
+/// A read may have to pass over many deadlines of other pages, so it begins before its page runs out.
+const READ_EARLY_BY: Duration = Duration::from_secs(2);
+/// A page holds the deadlines of this many reads.
 const READS_HELD: usize = 4;
-/// Leaves room in each commit for the callers' own work.
+/// Any more namespaces stay in the shared page.
+const OWN_PAGES_MAX: usize = 16;
+/// For the shared page, and for the other pages together. Leaves room in each commit for the callers' own work.
 const WAKES_AT_ONCE: usize = 256;
 const RETRY: Duration = Duration::from_secs(1);
+/// After a read that found only what was known.
+const READ_PAUSE: Duration = Duration::from_millis(10);
 /// The wall clock may jump, so no sleep is trusted for longer.
 const SLEEP_MAX: Duration = Duration::from_secs(1);
 
-pub struct Timers {
-    page: Mutex<Page>,
-    has_changed: Notify,
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum PageId {
+    Shared,
+    Of(NamespaceKey),
 }
 
 #[derive(Default)]
 struct Page {
-    alarms_per_read: usize,
-    /// Every stored deadline before this is in `alarms` or in `waking`.
+    /// Every stored deadline of its namespaces before this is in `alarms`, or is being acted on.
     horizon: Time,
+    /// Deadlines were left in the store for want of room, so the next read must wait until the horizon has come.
+    is_full: bool,
+    read_at: Time,
     alarms: BTreeMap<(Time, Key), Address>,
     times: BTreeMap<Key, Time>,
-    /// Includes those that wait to try again.
-    waking: BTreeSet<Key>,
     wakes_running: usize,
 }
 
@@ -45,120 +60,262 @@ impl Page {
         }
     }
 
-    fn insert(&mut self, Alarm { at, key, address }: Alarm) {
+    fn insert(&mut self, Alarm { at, key, address }: Alarm, alarms_max: usize) {
         self.remove(key);
         if at <= self.horizon {
             self.times.insert(key, at);
             self.alarms.insert((at, key), address);
         }
-        if self.alarms.len() > READS_HELD * self.alarms_per_read
+        if self.alarms.len() > alarms_max
             && let Some(((at, key), _)) = self.alarms.pop_last()
         {
             self.times.remove(&key);
-            self.horizon = self.horizon.min(at);
+            (self.horizon, self.is_full) = (self.horizon.min(at), true);
         }
     }
 
-    fn next(&self) -> Option<Time> {
-        self.alarms.first_key_value().map(|((at, _), _)| *at)
+    fn next(&self) -> Time {
+        self.alarms.first_key_value().map_or(Time::MAX, |((at, _), _)| *at)
     }
 
-    fn take_due(&mut self, now: Time) -> Option<(Key, Address)> {
-        self.next().filter(|at| *at <= now && self.wakes_running < WAKES_AT_ONCE)?;
-        let ((_, key), address) = self.alarms.pop_first()?;
-        self.times.remove(&key);
-        self.waking.insert(key);
-        self.wakes_running += 1;
-        Some((key, address))
+    /// How long until it should be read. What is due goes first, since a read would only find that again.
+    fn until_read(&self, now: Time) -> Duration {
+        let early_by = if self.is_full { Duration::ZERO } else { READ_EARLY_BY };
+        if self.next() <= now { Duration::MAX } else { (self.horizon - now).saturating_sub(early_by) }
     }
+}
+
+struct Pages {
+    pages: BTreeMap<PageId, Page>,
+    alarms_per_read: usize,
+    /// Includes those that wait to try again.
+    waking: BTreeSet<Key>,
+}
+
+struct Read {
+    page: PageId,
+    at: Time,
+    /// The namespaces that have other pages.
+    excluded: Vec<NamespaceKey>,
+    limit: usize,
+}
+
+impl Pages {
+    fn page(&mut self, id: PageId) -> &mut Page {
+        self.pages.get_mut(&id).expect("a page stays while it is read, or has wakes running")
+    }
+
+    fn page_of(&mut self, namespace: NamespaceKey) -> &mut Page {
+        let own = PageId::Of(namespace);
+        self.page(if self.pages.contains_key(&own) { own } else { PageId::Shared })
+    }
+
+    fn insert(&mut self, alarm: Alarm) {
+        let alarms_max = READS_HELD * self.alarms_per_read;
+        self.page_of(alarm.address.namespace).insert(alarm, alarms_max);
+    }
+
+    fn wakes_max(&self, id: PageId) -> usize {
+        if id == PageId::Shared { WAKES_AT_ONCE } else { WAKES_AT_ONCE / (self.pages.len() - 1) }
+    }
+
+    /// Gives a page of its own to the namespace that has most of the shared deadlines up to `until`.
+    fn split(&mut self, until: Time) -> Option<&mut Page> {
+        if self.pages.len() > OWN_PAGES_MAX {
+            return None;
+        }
+        let (shared, mut counts) = (self.page(PageId::Shared), BTreeMap::<_, usize>::new());
+        for (_, address) in shared.alarms.iter().take_while(|((at, _), _)| *at <= until) {
+            *counts.entry(address.namespace).or_default() += 1;
+        }
+        let (namespace, _) = counts.into_iter().max_by_key(|(_, count)| *count)?;
+        let mut own = Page { horizon: shared.horizon, is_full: shared.is_full, ..Page::default() };
+        for ((at, key), address) in shared.alarms.extract_if(.., |_, it| it.namespace == namespace) {
+            shared.times.remove(&key);
+            own.insert(Alarm { at, key, address }, usize::MAX);
+        }
+        Some(self.pages.entry(PageId::Of(namespace)).or_insert(own))
+    }
+
+    /// Takes the namespaces that have caught up back into the shared page. No read may be under way.
+    fn merge(&mut self, now: Time) {
+        let horizon = self.page(PageId::Shared).horizon;
+        let has_caught_up = |id: &PageId, page: &mut Page| {
+            let is_idle = page.next() > now && page.wakes_running == 0;
+            *id != PageId::Shared && is_idle && !page.is_full && page.horizon >= horizon
+        };
+        for (_, page) in Vec::from_iter(self.pages.extract_if(.., has_caught_up)) {
+            for ((at, key), address) in page.alarms {
+                self.insert(Alarm { at, key, address });
+            }
+        }
+    }
+
+    fn take_due(&mut self, now: Time) -> Option<(PageId, Key, Address)> {
+        let shared = self.page(PageId::Shared);
+        if shared.next() <= now && shared.wakes_running >= WAKES_AT_ONCE {
+            self.split(now);
+        }
+        let (&id, _) = self
+            .pages
+            .iter()
+            .find(|(id, page)| page.next() <= now && page.wakes_running < self.wakes_max(**id))?;
+        let page = self.page(id);
+        let ((_, key), address) = page.alarms.pop_first()?;
+        page.times.remove(&key);
+        page.wakes_running += 1;
+        self.waking.insert(key);
+        Some((id, key, address))
+    }
+
+    /// The pages that need a read take turns.
+    fn begin_read(&mut self, now: Time) -> Option<Read> {
+        self.merge(now);
+        let wanting = self.pages.iter_mut().filter(|(_, page)| page.until_read(now).is_zero());
+        let (&id, page) = wanting.min_by_key(|(_, page)| page.read_at)?;
+        // From here on, a commit that the read misses reaches the page directly.
+        (page.horizon, page.is_full, page.read_at) = (now + LOOK_AHEAD, false, now);
+        let excluded = self.pages.keys().filter_map(|other| match other {
+            PageId::Of(namespace) if *other != id => Some(*namespace),
+            _ => None,
+        });
+        Some(Read {
+            page: id,
+            at: now,
+            excluded: excluded.collect(),
+            limit: self.alarms_per_read + self.waking.len(),
+        })
+    }
+
+    /// Returns whether there was anything new.
+    fn end_read(&mut self, read: &Read, alarms: Vec<Alarm>) -> bool {
+        // A namespace that has left the shared page during its read is still part of that.
+        let covers = |id: PageId| match id {
+            PageId::Of(namespace) if read.page == PageId::Shared => !read.excluded.contains(&namespace),
+            _ => id == read.page,
+        };
+        let full_at = alarms.get(read.limit - 1).map(|last| last.at);
+        if let Some(at) = full_at {
+            for (_, page) in self.pages.iter_mut().filter(|(id, _)| covers(**id)) {
+                (page.horizon, page.is_full) = (page.horizon.min(at), true);
+            }
+        }
+        let mut has_news = false;
+        for alarm in alarms.into_iter().filter(|alarm| covers(PageId::Of(alarm.address.namespace))) {
+            // What is there already may be newer than the read. The earlier of the two is always safe.
+            let is_later =
+                self.page_of(alarm.address.namespace).times.get(&alarm.key).is_some_and(|at| *at <= alarm.at);
+            let is_under_way = self.waking.contains(&alarm.key) && alarm.at <= read.at;
+            if !is_later && !is_under_way {
+                self.insert(alarm);
+                has_news = true;
+            }
+        }
+        if read.page == PageId::Shared && full_at.is_some_and(|at| self.split(at).is_some()) {
+            // The next read leaves that namespace out, and so gets further.
+            self.page(PageId::Shared).is_full = false;
+        }
+        has_news
+    }
+
+    /// Until the next wake or read, if nothing changes.
+    fn idle_for(&self, now: Time, is_reading: bool) -> Duration {
+        let waits = self.pages.iter().flat_map(|(id, page)| {
+            let is_held_up = page.next() <= now && page.wakes_running >= self.wakes_max(*id);
+            [(!is_held_up).then(|| page.next() - now), (!is_reading).then(|| page.until_read(now))]
+        });
+        waits.flatten().fold(SLEEP_MAX, Duration::min)
+    }
+}
+
+pub struct Timers {
+    pages: Mutex<Pages>,
+    has_changed: Notify,
 }
 
 impl Timers {
     pub fn new(alarms_per_read: usize) -> Self {
-        Self { page: Page { alarms_per_read, ..Page::default() }.into(), has_changed: Notify::new() }
+        let pages = [(PageId::Shared, Page::default())].into();
+        Self {
+            pages: Pages { pages, alarms_per_read, waking: BTreeSet::new() }.into(),
+            has_changed: Notify::new(),
+        }
     }
 
     /// The machine's `wake_at` has been committed.
     pub fn set(&self, key: Key, address: Address, at: Option<Time>) {
-        let mut page = self.page.lock();
-        let next = page.next();
-        match at {
-            Some(at) => page.insert(Alarm { at, key, address }),
-            None => page.remove(key),
-        }
-        if page.next().is_some_and(|at| next.is_none_or(|next| at < next)) {
+        let mut pages = self.pages.lock();
+        let page = pages.page_of(address.namespace);
+        let Some(at) = at else { return page.remove(key) };
+        if at < page.next() && at <= page.horizon {
             self.has_changed.notify_one();
         }
+        pages.insert(Alarm { at, key, address });
     }
 
     pub fn distrust(&self) {
-        self.page.lock().horizon = Time::default();
+        self.pages.lock().pages.values_mut().for_each(|page| page.horizon = Time::default());
         self.has_changed.notify_one();
     }
 }
 
 pub async fn run(shared: Arc<Shared>) {
     let timers = &shared.timers;
+    let mut reading = pin!(Fuse::terminated());
     loop {
         let now = shared.world.now();
-        while let Some((key, address)) = { timers.page.lock().take_due(now) } {
-            shared.spawn(wake(shared.clone(), key, address));
+        while let Some((page, key, address)) = { timers.pages.lock().take_due(now) } {
+            shared.spawn(wake(shared.clone(), page, key, address));
         }
-        let next = {
-            let page = timers.page.lock();
-            let next = page.next().map_or(page.horizon, |at| at.min(page.horizon));
-            if page.wakes_running < WAKES_AT_ONCE { next } else { Time::MAX }
-        };
-        if next > now {
-            tokio::select! {
-                biased;
-                () = timers.has_changed.notified() => {}
-                () = shared.world.sleep((next - now).min(SLEEP_MAX)) => {}
+        if reading.is_terminated()
+            && let Some(read) = { timers.pages.lock().begin_read(now) }
+        {
+            reading.set(page_in(&shared, read).fuse());
+        }
+        let idle_for = timers.pages.lock().idle_for(now, !reading.is_terminated());
+        tokio::select! {
+            biased;
+            () = &mut reading => {}
+            () = timers.has_changed.notified() => {}
+            () = shared.world.sleep(idle_for) => {}
+        }
+    }
+}
+
+async fn page_in(shared: &Shared, read: Read) {
+    let mut watched = Watched { slots: shared.cluster.held(), resting: shared.resting(&shared.directory()) };
+    watched.resting.extend(&read.excluded);
+    match shared.store.alarms(watched, read.at + LOOK_AHEAD, read.limit).await {
+        Ok(alarms) => {
+            let is_full = alarms.len() == read.limit;
+            let has_news = shared.timers.pages.lock().end_read(&read, alarms);
+            if is_full && !has_news {
+                tokio::time::sleep(READ_PAUSE).await;
             }
-        } else if let Err(error) = page_in(&shared, now).await {
+        }
+        Err(error) => {
             tracing::error!(%error, "cannot read the next deadlines");
-            timers.distrust();
+            shared.timers.distrust();
             tokio::time::sleep(RETRY).await;
         }
     }
 }
 
-async fn page_in(shared: &Shared, now: Time) -> Result<()> {
-    let limit = {
-        let mut page = shared.timers.page.lock();
-        // From here on, a commit that the read misses reaches the page directly.
-        page.horizon = now + LOOK_AHEAD;
-        page.alarms_per_read + page.waking.len()
-    };
-    let watched = Watched { slots: shared.cluster.held(), resting: shared.resting(&shared.directory()) };
-    let alarms = shared.store.alarms(watched, now + LOOK_AHEAD, limit).await?;
-    let mut page = shared.timers.page.lock();
-    if let Some(last) = alarms.get(limit - 1) {
-        page.horizon = page.horizon.min(last.at);
-    }
-    for alarm in alarms {
-        // What is there already may be newer than the read. The earlier of the two is always safe.
-        let is_later = page.times.get(&alarm.key).is_some_and(|at| *at <= alarm.at);
-        let is_under_way = page.waking.contains(&alarm.key) && alarm.at <= now;
-        if !is_later && !is_under_way {
-            page.insert(alarm);
-        }
-    }
-    Ok(())
-}
-
-async fn wake(shared: Arc<Shared>, key: Key, address: Address) {
+async fn wake(shared: Arc<Shared>, page: PageId, key: Key, address: Address) {
     let timers = &shared.timers;
-    let result = match async { shared.kinds.get(address.kind)?.ring(address.clone(), key).await }.await {
-        Err(Error::Elsewhere(slot)) if !shared.cluster.holds(slot) => Ok(()),
-        Err(Error::Resting(_)) => Ok(()),
-        result => result,
+    let ring = async { shared.kinds.get(address.kind)?.ring(address.clone(), key).await };
+    let result = match AssertUnwindSafe(ring).catch_unwind().await {
+        Ok(Err(Error::Elsewhere(slot))) if !shared.cluster.holds(slot) => Ok(()),
+        Ok(Err(Error::Resting(_))) => Ok(()),
+        Ok(result) => result,
+        // Left to end the task, each panic would keep its place among the running wakes for good.
+        Err(panic) => Err(Error::Internal(message_of(&*panic).to_owned())),
     };
     if result.is_err() && shared.committer.is_failing() {
         // The next would fail too, and all that fall due would gather in memory.
         tokio::time::sleep(RETRY).await;
     }
-    timers.page.lock().wakes_running -= 1;
+    timers.pages.lock().page(page).wakes_running -= 1;
     timers.has_changed.notify_one();
     if let Err(error) = &result {
         if !matches!(error, Error::Elsewhere(_)) {
@@ -166,7 +323,7 @@ async fn wake(shared: Arc<Shared>, key: Key, address: Address) {
         }
         tokio::time::sleep(super::pause_after(error)).await;
     }
-    timers.page.lock().waking.remove(&key);
+    timers.pages.lock().waking.remove(&key);
     if result.is_err() {
         timers.set(key, address, Some(Time::default()));
     }

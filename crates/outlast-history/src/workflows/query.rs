@@ -113,6 +113,7 @@ impl Workflows {
             let routing = self.on_family(query.namespace, workflow_id, Alias::run(run_id), |turn| {
                 turn.require_active()?;
                 let run = turn.family.run()?;
+                run.replay_before_query(&turn.cx);
                 let mut route = run.route_query(query.condition, query.give_up_at)?;
                 if let QueryRoute::Alone { sticky, normal } = &mut route {
                     let (lane, may_stick) = run.query_lane(&turn.cx);

@@ -25,8 +25,8 @@ pub const SCRATCH: &str = "scratch";
 pub async fn set_up() {
     let retention = if uses("runs expire", 0.3) { SHORT_RETENTION } else { Duration::from_secs(86_400) };
     RETENTION.set(retention);
-    let workflow_execution_retention_period = wire_span(retention);
-    insist(&request!(RegisterNamespaceRequest { workflow_execution_retention_period }), &[]).await;
+    let config = Some(message!(NamespaceConfig { workflow_execution_retention_ttl: wire_span(retention) }));
+    insist(&request!(UpdateNamespaceRequest { config }), &[]).await;
     let search_attributes = [(ATTRIBUTE.to_owned(), IndexedValueType::Int.into())].into();
     insist(&request!(AddSearchAttributesRequest { search_attributes }), &[]).await;
     super::operations::set_up().await;

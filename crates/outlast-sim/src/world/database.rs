@@ -39,6 +39,59 @@ thread_local! {
     /// The second site's tables, leases and roster.
     static ELSEWHERE: RefCell<(Tables, BTreeMap<NodeId, Duration>, Roster)> = RefCell::default();
     static NEXT_KEY: Cell<i64> = const { Cell::new(1) };
+    /// How often a replica has taken over.
+    pub static FAILOVERS: Cell<u32> = const { Cell::new(0) };
+    static IDENTITY: Cell<u32> = const { Cell::new(0) };
+    static IS_DOWN: Cell<bool> = const { Cell::new(false) };
+    /// The leases that have committed since the replica was cut off.
+    static AHEAD: RefCell<BTreeSet<NodeId>> = RefCell::default();
+    /// The leases whose commits the database has lost.
+    static LOST: RefCell<BTreeSet<NodeId>> = RefCell::default();
+}
+
+/// The first site's database, as it was when its replica was cut off.
+pub struct Replica {
+    tables: Tables,
+    leases: BTreeMap<NodeId, Duration>,
+    roster: Roster,
+    next_key: i64,
+}
+
+impl Replica {
+    pub fn cut_off() -> Self {
+        note!("FAULT: the replica is cut off");
+        AHEAD.take();
+        Self {
+            tables: TABLES.with_borrow(Clone::clone),
+            leases: LEASES.with_borrow(Clone::clone),
+            roster: ROSTER.with_borrow(Clone::clone),
+            next_key: NEXT_KEY.get(),
+        }
+    }
+
+    /// With `keeps_identity`, it stands for the same server on a snapshot of its disk.
+    pub async fn take_over(self, keeps_identity: bool) {
+        note!("FAULT: the database dies");
+        IS_DOWN.set(true);
+        // A node that has lost slots or keys, but no commit, relies on its lease running out meanwhile.
+        let may_be_quick = (ROSTER.with_borrow(|it| it.0), NEXT_KEY.get()) == (self.roster.0, self.next_key);
+        dice::wait(if may_be_quick { 0..pick([10, 8000]) } else { 5000..8000 }).await;
+        note!("promotes the replica");
+        journal::pass("Rollback", "commits are lost", AHEAD.with_borrow(|it| !it.is_empty()));
+        journal::pass("Rollback", "changes of slots or keys are lost", !may_be_quick);
+        LOST.with_borrow_mut(|lost| lost.extend(AHEAD.take()));
+        TABLES.set(self.tables);
+        LEASES.set(self.leases);
+        ROSTER.set(self.roster);
+        NEXT_KEY.set(self.next_key);
+        IDENTITY.set(IDENTITY.get() + u32::from(!keeps_identity));
+        FAILOVERS.set(FAILOVERS.get() + 1);
+        IS_DOWN.set(false);
+    }
+}
+
+fn has_lost_commits(lease: NodeId) -> bool {
+    LEASES.with_borrow(|leases| leases.contains_key(&lease)) && LOST.with_borrow(|it| it.contains(&lease))
 }
 
 /// Does `work` with that site's database in the place of the first's.
@@ -96,9 +149,11 @@ impl Connection {
                 dice::wait(0..pick([100, 1000, 8000])).await;
             }
         };
+        let failovers = FAILOVERS.get();
+        let is_connected = move || !IS_DOWN.get() && FAILOVERS.get() == failovers;
         Process::WORLD.spawn(async move {
             stall().await;
-            if network::cross(host, Host::Database).await && !strikes(fails, 0.02) {
+            if network::cross(host, Host::Database).await && is_connected() && !strikes(fails, 0.02) {
                 let value = work();
                 stall().await;
                 if network::cross(Host::Database, host).await && !strikes(is_unacknowledged, 0.02) {
@@ -116,16 +171,23 @@ impl Connection {
 }
 
 fn commit(lease: NodeId, group: &[Write]) -> Vec<Result<()>> {
-    let is_fenced = !LEASES.with_borrow(|leases| leases.contains_key(&lease));
+    let is_fenced = !LEASES.with_borrow(|leases| leases.contains_key(&lease)) || has_lost_commits(lease);
     journal::pass("Faults", "commit is fenced off", is_fenced);
     let mut failed_lanes = BTreeSet::new();
     let write = |write: &Write| {
-        if is_fenced || failed_lanes.contains(&write.lane) || strikes("one write is refused", 0.02) {
+        let is_stale =
+            TABLES.with_borrow(|tables| tables.may_go_back && FAILOVERS.get() > 0 && !tables.fits(write));
+        if is_fenced
+            || is_stale
+            || failed_lanes.contains(&write.lane)
+            || strikes("one write is refused", 0.02)
+        {
             note!("refuses a write of {:?}", write.address.name);
             failed_lanes.insert(write.lane);
             return Err(StoreError::Refused("the write was not wanted".to_owned()));
         }
         TABLES.with_borrow_mut(|tables| tables.write(write));
+        AHEAD.with_borrow_mut(|ahead| ahead.insert(lease));
         Ok(())
     };
     group.iter().map(write).collect()
@@ -247,9 +309,18 @@ impl Leases for Connection {
             let (version, roster) = ROSTER.with_borrow(|(version, roster)| {
                 (*version, (*version != known_version).then(|| roster.clone()))
             });
-            Some(Roll { live, lapsed, version, roster })
+            LOST.with_borrow(|lost| !lost.contains(&node)).then_some(Roll { live, lapsed, version, roster })
         };
         self.ask(LEASE, move || LEASES.with_borrow_mut(renew)).await
+    }
+
+    async fn has_lost_commits(&self) -> Result<bool> {
+        let lease = self.lease.load(Relaxed);
+        self.ask(LEASE, move || has_lost_commits(lease)).await
+    }
+
+    async fn identity(&self) -> Result<String> {
+        self.ask(READ, || format!("database {}", IDENTITY.get())).await
     }
 
     async fn revoke(&self, node: NodeId, only_if_lapsed: bool) -> Result<bool> {

@@ -7,24 +7,29 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, join_all};
 use http::{HeaderMap, HeaderName};
 use outlast_cluster::{Cluster, Link, LinkError, Membership};
 use outlast_core::Role::{self, Frontend as Front, History, Matching, Worker};
 use outlast_core::{Error, Result, Time};
 use outlast_frontend::Frontend;
 use outlast_history::{Engine, Options, World};
+use outlast_proto::api::PollActivityTaskQueueRequest;
+use outlast_proto::path;
 use outlast_system::replication::{self, Site};
 use outlast_system::{Roots, System};
+use prost::Message;
 use tokio_util::task::TaskTracker;
-use tonic::Status;
+use tonic::{Code, Status};
 
 use super::clock;
 use super::database::Connection;
 use super::executor::Process;
 use super::network::{self, Host};
 use crate::dice::{self, pick, uses};
-use crate::journal::{self, note};
+use crate::journal::{self, ensure, note};
+use crate::workload::api::request;
+use crate::workload::queue;
 
 pub const SITES: [&str; 2] = ["east", "west"];
 const ALL: &[Role] = &Role::ALL;
@@ -44,6 +49,8 @@ struct Node {
     roles: &'static [Role],
     process: Process,
     frontend: Option<Arc<Frontend>>,
+    /// It has started, and takes calls from clients. Other nodes can call it sooner.
+    is_listening: bool,
     /// The calls in flight. Closed, it takes no more.
     clients: TaskTracker,
     peers: TaskTracker,
@@ -55,6 +62,10 @@ struct Deployment {
     options: Options,
     /// Of a lease. A file has none.
     term: Option<Duration>,
+    /// Two clusters start with no namespace, so that a standby may lack the one that it is sent.
+    makes_default: bool,
+    /// The nodes have all started once.
+    is_up: bool,
 }
 
 thread_local! {
@@ -172,36 +183,47 @@ fn options() -> Options {
 
 /// Returns when the nodes of each site have found each other.
 pub async fn set_up(sites: usize) {
-    let (shape, roles) = *pick(SHAPES);
+    set_up_as(*pick(SHAPES), sites).await;
+}
+
+pub async fn set_up_on_a_database() {
+    set_up_as(*pick(SHAPES.iter().filter(|(shape, _)| *shape != ON_A_FILE)), 1).await;
+}
+
+async fn set_up_as((shape, roles): (&'static str, &[&'static [Role]]), sites: usize) {
     journal::pass("Shapes", shape, true);
     let term = (shape != ON_A_FILE).then(|| Duration::from_secs(pick([2, 5])));
     note!("sets up {shape}: {roles:?}, with leases of {term:?}");
     let nodes = (0..sites)
         .flat_map(|site| roles.iter().map(move |roles| Node { site, roles, ..Node::default() }))
         .collect();
-    DEPLOYMENT.set(Deployment { nodes, options: options(), term });
+    DEPLOYMENT.set(Deployment { nodes, options: options(), term, makes_default: sites == 1, is_up: false });
+    let gap_ms = pick([1, 10, 100]);
     for index in 0..count() {
         if uses("clocks are skewed", 0.6) {
             clock::shift(Host::Node(index), fastrand::i64(-1500..1500));
         }
         start(index);
+        dice::wait(0..gap_ms).await;
     }
     let knows_all =
         |it: Arc<Frontend>| it.is_ready() && it.engine().shared.cluster.nodes().len() == roles.len();
-    while !(0..count()).all(|index| node(index).frontend.is_some_and(knows_all)) {
+    while !(0..count()).all(|index| node(index).is_listening && node(index).frontend.is_some_and(knows_all)) {
         dice::wait(100..101).await;
     }
+    DEPLOYMENT.with_borrow_mut(|deployment| deployment.is_up = true);
 }
 
 pub fn start(index: usize) {
     let (process, Node { site, roles, .. }) = (Process::new(format!("node-{index}")), node(index));
-    let (options, term, _remains) = DEPLOYMENT.with_borrow_mut(|Deployment { nodes, options, term }| {
-        (
-            options.clone(),
-            *term,
-            std::mem::replace(&mut nodes[index], Node { site, roles, process, ..Node::default() }),
-        )
-    });
+    let (options, term, _remains) =
+        DEPLOYMENT.with_borrow_mut(|Deployment { nodes, options, term, .. }| {
+            (
+                options.clone(),
+                *term,
+                std::mem::replace(&mut nodes[index], Node { site, roles, process, ..Node::default() }),
+            )
+        });
     let (host, machine) = (Host::Node(index), Arc::new(Machine(Host::Node(index), process)));
     let store = Arc::new(if term.is_some() {
         Connection::to_database(site, host)
@@ -222,9 +244,39 @@ pub fn start(index: usize) {
         let site = Site { name: SITES[site].to_owned(), link: machine };
         let system = System::start(&engine, Roots::open("").expect("no roots are valid"), site);
         let frontend = Frontend::new(engine, system);
-        frontend.engine().shared.start();
-        DEPLOYMENT.with_borrow_mut(|deployment| deployment.nodes[index].frontend = Some(frontend));
+        let (makes_default, is_up) = DEPLOYMENT.with_borrow_mut(|deployment| {
+            deployment.nodes[index].frontend = Some(frontend.clone());
+            (deployment.makes_default, deployment.is_up)
+        });
+        let engine = frontend.engine();
+        if !makes_default {
+            engine.shared.start();
+        } else if let Err(error) = engine.start().await {
+            // The binary would exit, and be started again.
+            ensure!(is_up, "a node does not start: {error}");
+        }
+        DEPLOYMENT.with_borrow_mut(|deployment| deployment.nodes[index].is_listening = true);
+        if makes_default && !is_up && roles.contains(&Front) {
+            join_all((0..4).map(|_| poll_at_once(&frontend))).await;
+        }
     });
+}
+
+/// As a worker that was started with the cluster. It would give up if its namespace were not found.
+async fn poll_at_once(frontend: &Arc<Frontend>) {
+    let request = request!(PollActivityTaskQueueRequest { task_queue: queue(&dice::tag("early")) });
+    let (path, headers) = (path::<PollActivityTaskQueueRequest>(), with_timeout(Duration::from_millis(100)));
+    let answer = frontend.call(&path, &headers, request.encode_to_vec().into()).await;
+    ensure!(
+        !answer.as_ref().is_err_and(|status| status.code() == Code::NotFound),
+        "an early poll gets {answer:?}"
+    );
+}
+
+fn with_timeout(timeout: Duration) -> HeaderMap {
+    let mut headers = HeaderMap::new();
+    headers.insert("grpc-timeout", format!("{}m", timeout.as_millis()).parse().expect("it is ASCII"));
+    headers
 }
 
 /// As on SIGTERM.
@@ -254,9 +306,7 @@ pub async fn call(
     timeout: Duration,
     body: Bytes,
 ) -> Result<Bytes, Status> {
-    let mut headers = HeaderMap::new();
-    headers.insert("grpc-timeout", format!("{}m", timeout.as_millis()).parse().expect("it is ASCII"));
-    let answer = send(Host::Outside, site, path, headers, body).await;
+    let answer = send(Host::Outside, site, path, with_timeout(timeout), body).await;
     answer.unwrap_or_else(|error| Err(Status::unavailable(format!("{error:?}"))))
 }
 
@@ -270,8 +320,8 @@ async fn send(
     let serves = |node: Node| node.roles.contains(&Front) && site.is_none_or(|site| site == node.site);
     let to = pick((0..count()).filter(|to| serves(node(*to))));
     let answer = network::exchange(from, Host::Node(to), move || {
-        let Node { process, frontend, clients, .. } = node(to);
-        let frontend = frontend.filter(|_| !clients.is_closed() && !process.is_dead())?;
+        let Node { process, frontend, is_listening, clients, .. } = node(to);
+        let frontend = frontend.filter(|_| is_listening && !clients.is_closed() && !process.is_dead())?;
         let (path, headers, body) = (path.clone(), headers.clone(), body.clone());
         let answer = async move { frontend.call(&path, &headers, body).await };
         Some((process, clients.track_future(answer).boxed_local()))

@@ -16,6 +16,7 @@ use crate::checks::commits;
 use crate::journal::{self, ensure};
 use crate::sites::checks as sites;
 
+#[derive(Clone)]
 pub struct Machine {
     pub address: Address,
     pub record: Record,
@@ -23,7 +24,7 @@ pub struct Machine {
     listing: Option<Listing>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Tables {
     pub machines: BTreeMap<Key, Machine>,
     aliases: BTreeMap<Address, Vec<(Alias, Key)>>,
@@ -32,6 +33,8 @@ pub struct Tables {
     pub unsent: BTreeMap<(NamespaceKey, Time, i64, i64), Unsent>,
     /// It is one of two, which have checks of their own.
     pub site: Option<usize>,
+    /// It may lose its last commits, which the ledger cannot follow.
+    pub may_go_back: bool,
 }
 
 type Place = (QueueId, i32, Line, Time, Key, i64);
@@ -50,8 +53,20 @@ impl Tables {
         write.edits.iter().for_each(|edit| self.edit(&write.address, edit));
         match self.site {
             Some(site) => sites::check_write(site, self, write),
+            None if self.may_go_back => {}
             None => commits::check_family(&write.address),
         }
+    }
+
+    /// Whether a real store would take it.
+    pub fn fits(&self, Write { address, edits, .. }: &Write) -> bool {
+        let is_name_free = self.load(address, &Alias::Current).is_none_or(|current| {
+            edits.iter().any(|edit| edit.key == current.key && edit.fate != Fate::Stays)
+        });
+        edits.iter().all(|edit| {
+            let version = self.machines.get(&edit.key).map_or(0, |it| it.record.version);
+            version == edit.version && (is_name_free || !edit.claims_name())
+        })
     }
 
     fn edit(&mut self, address: &Address, edit: &Edit) {
@@ -82,7 +97,7 @@ impl Tables {
             machine.history.extend(change.events.iter().cloned());
             machine.listing = change.listing.clone().or(machine.listing.take());
         }
-        if self.site.is_none() {
+        if self.site.is_none() && !self.may_go_back {
             commits::check_edit(address, edit, &record.state);
         }
         match &edit.fate {

@@ -12,6 +12,7 @@ fn the_first_seeds_pass_and_reach_nearly_every_path() {
     for (kind, least) in [("Events", 42), ("Faults", 26), ("Calls", 17), ("Commands", 9), ("Shapes", 6)] {
         assert!(reached(kind) >= least, "too few {kind}:\n{summary}");
     }
+    assert!(reached("Rollback") >= 3, "too few paths of a store that goes back:\n{summary}");
     assert!(reached("Standalone calls") >= 6, "too few calls of standalone activities:\n{summary}");
 }
 

@@ -5,9 +5,27 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use super::Database;
-use super::pool::Request;
+use super::pool::{Request, failed};
 use crate::row::Value;
 use crate::{Leases, NodeId, Result, Roll};
+
+const RENEWAL_PATIENCE_MIN: Duration = Duration::from_secs(2);
+
+/// A promotion or a point-in-time recovery begins a new timeline, and a restored dump has new tables. Some
+/// hosted services withhold the functions, which must not keep a node from running.
+const POSTGRES_IDENTITY: &str = "
+    DO $$ BEGIN
+        PERFORM set_config('outlast.server', concat(
+            'system ', system_identifier, ', timeline ', left(pg_walfile_name(pg_current_wal_lsn()), 8), ', '
+        ), true) FROM pg_control_system();
+    EXCEPTION WHEN insufficient_privilege OR feature_not_supported OR undefined_function
+        OR object_not_in_prerequisite_state THEN NULL;
+    END $$;
+    SET LOCAL bytea_output = hex;
+    SELECT convert_to(concat(current_setting('outlast.server', true), 'table ', 'outlast_store'::regclass::oid), 'UTF8')";
+const MYSQL_IDENTITY: &str = "
+    SELECT concat('server ', @@server_uuid, ', table of ', create_time) FROM information_schema.tables
+    WHERE table_schema = database() AND table_name = 'outlast_store'";
 
 #[derive(Clone, Copy)]
 pub struct Lease {
@@ -33,7 +51,7 @@ impl Leases for Database {
              SELECT node, expires_at_us - {now} FROM outlast_leases ORDER BY node",
             term.as_micros()
         );
-        let patience = (term / 2).max(Duration::from_secs(2));
+        let patience = (term / 2).max(RENEWAL_PATIENCE_MIN);
         let rows = self.renewals.ask_within(patience, Request::Write(sql)).await?;
         let mut roll = Roll { version: rows[0].int(0), ..Roll::default() };
         for lease in &rows[1..] {
@@ -48,6 +66,19 @@ impl Leases for Database {
             (roll.version, roll.roster) = (rows[0].int(0), Some(rows[0].bytes(1).to_vec()));
         }
         Ok(Some(roll))
+    }
+
+    async fn has_lost_commits(&self) -> Result<bool> {
+        let Some(Lease { node, serial, .. }) = *self.lease.lock() else { return Ok(false) };
+        let sql = format!("SELECT 1 FROM outlast_fences WHERE node = {node} AND serial < {serial}");
+        Ok(!self.renewals.read(sql).await?.is_empty())
+    }
+
+    async fn identity(&self) -> Result<String> {
+        let sql =
+            if self.renewals.server.dialect.name == "mysql" { MYSQL_IDENTITY } else { POSTGRES_IDENTITY };
+        let rows = self.renewals.ask_within(RENEWAL_PATIENCE_MIN, Request::Write(sql.to_owned())).await?;
+        rows.first().map(|row| row.text(0)).ok_or_else(|| failed("the database has lost its tables"))
     }
 
     async fn revoke(&self, node: NodeId, only_if_lapsed: bool) -> Result<bool> {

@@ -1,0 +1,136 @@
+//! A database that has gone back in time, as a promoted replica or a restored backup may have.
+//!
+//! Nodes and workers may remember commits that it lacks. So no run takes a step until the nodes have forgotten
+//! them, and every namespace has the guard that makes workers replay.
+//!
+//! # Noticing
+//!
+//! The roster names the database that it was written on, so even a node that has just started sees a failover.
+//! A database that goes back under the same identity is noticed by a node that stays up: it lacks one of that
+//! node's commits, or has an older roster. For all else there is [`report_restore`].
+//!
+//! # The sequence
+//!
+//! 1. A node that notices drops all that it holds, takes a new lease, and sets the roster's `rollback`.
+//! 2. While that is set, each node gives up its slots, and a silent one is buried as usual.
+//! 3. When nobody has a slot, the roster's first node writes the guard, and then clears `rollback`.
+//! 4. That moves the roster's version, so each node reads the namespaces again before it serves a slot.
+//!
+//! If the first node dies in step 3, its lease is revoked before another is first, and the guard is written again.
+
+use std::time::Duration;
+
+use outlast_core::{Error, Result, Slot};
+use outlast_store::{Leases, NodeId};
+use prost::Message;
+use tokio::time::sleep;
+
+use crate::member::{RETRY, within};
+use crate::roster::Roster;
+use crate::{Cluster, Membership};
+
+const REPORT_TERM: Duration = Duration::from_secs(60);
+
+/// The numbers are stored. If both happen, the higher counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
+pub enum Rollback {
+    /// The nodes have noticed it. It may have lost nothing.
+    Failover = 0,
+    /// An operator has reported it.
+    Restore = 1,
+}
+
+/// A lease that this node has stopped using.
+#[derive(Clone, Copy)]
+pub struct LastLease {
+    node: NodeId,
+    has_lost_commits: bool,
+}
+
+impl LastLease {
+    /// Must come before the store takes another lease.
+    pub async fn of(membership: &Membership, node: NodeId) -> Self {
+        loop {
+            match within(membership.term, membership.leases().has_lost_commits()).await {
+                Ok(has_lost_commits) => return Self { node, has_lost_commits },
+                Err(_) => sleep(2 * RETRY).await,
+            }
+        }
+    }
+}
+
+impl Roster {
+    fn note(&mut self, rollback: Rollback) {
+        self.rollback = self.rollback.max(Some(rollback.into()));
+    }
+
+    pub fn is_guard_due_from(&self, node: NodeId) -> bool {
+        self.rollback.is_some()
+            && self.nodes.first().is_some_and(|first| first.id == node)
+            && self.nodes.iter().all(|node| Slot::all_in(&node.slots).next().is_none())
+    }
+}
+
+/// With its version.
+async fn read_roster(leases: &dyn Leases, node: NodeId, term: Duration) -> Result<(i64, Roster)> {
+    let roll = leases.renew(node, term, -1).await?;
+    let roll = roll.ok_or_else(|| Error::Unavailable("a new lease has been revoked".into()))?;
+    Ok((roll.version, Roster::decode(&*roll.roster.unwrap_or_default()).map_err(Error::damaged)?))
+}
+
+impl Cluster {
+    /// Does step 1 if it is due, and takes the last lease out of the roster. Gives the database's identity.
+    pub(crate) async fn inspect(
+        &self,
+        membership: &Membership,
+        node: NodeId,
+        last_lease: Option<LastLease>,
+    ) -> Result<String> {
+        let leases = membership.leases();
+        let mut revoked = None;
+        if let Some(LastLease { node, .. }) = last_lease {
+            revoked = leases.revoke(node, false).await?.then_some(node);
+        }
+        loop {
+            let (version, stored) = read_roster(leases, node, membership.term).await?;
+            let database = leases.identity().await?;
+            let is_another = !stored.database.is_empty() && stored.database != database;
+            let is_behind = version < self.view().version || last_lease.is_some_and(|it| it.has_lost_commits);
+
+            let mut roster = Roster { database: database.clone(), ..stored.clone() };
+            if is_behind || is_another {
+                roster.note(Rollback::Failover);
+            }
+            roster.nodes.retain(|it| Some(it.id) != revoked);
+            roster.assign_free_slots();
+            if roster != stored && !leases.swap_roster(version, roster.encode_to_vec()).await? {
+                continue;
+            }
+            if is_behind {
+                tracing::error!(
+                    "the database has lost commits that it acknowledged, so workers are made to replay"
+                );
+            } else if is_another {
+                tracing::error!(
+                    was = stored.database,
+                    is = database,
+                    "another database has taken over, and may have lost commits, so workers are made to replay"
+                );
+            }
+            return Ok(database);
+        }
+    }
+}
+
+/// The nodes act on it at their next renewal, or when they start. `node` is any random id.
+pub async fn report_restore(leases: &dyn Leases, node: NodeId) -> Result<()> {
+    leases.take(node, REPORT_TERM).await?;
+    loop {
+        let (version, mut roster) = read_roster(leases, node, REPORT_TERM).await?;
+        roster.note(Rollback::Restore);
+        if leases.swap_roster(version, roster.encode_to_vec()).await? {
+            leases.revoke(node, false).await?;
+            return Ok(());
+        }
+    }
+}

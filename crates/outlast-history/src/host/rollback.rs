@@ -1,0 +1,58 @@
+//! Sets the guard against workers that are ahead of the store, on every namespace. No node may have a slot.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use outlast_cluster::{NodeId, Rollback};
+use outlast_core::namespace::{Copied, Registration};
+use outlast_core::{Alias, Machine, NamespaceKey, Result, Time};
+use outlast_store::{Edit, Resident, Store, Write};
+
+use super::Shared;
+
+impl Shared {
+    pub(super) async fn guard_namespaces(&self, rollback: Rollback) -> Result<()> {
+        let writes = guards(&*self.store, rollback, self.world.now()).await?;
+        let commits = writes.into_iter().map(|write| {
+            let lane = Arc::new(self.committer.new_lane());
+            self.committer.submit(&lane, Some(Write { lane: lane.id, ..write }), Vec::new()).wait()
+        });
+        join_all(commits).await.into_iter().collect()
+    }
+}
+
+/// For a store that other tools than `outlast copy` have restored. A database's nodes may be running.
+pub async fn mark_restored(store: &dyn Store, now: Time, entropy: u128) -> Result<()> {
+    if let Some(leases) = store.leases() {
+        return outlast_cluster::report_restore(leases, entropy as NodeId & NodeId::MAX).await;
+    }
+    let results = store.commit(guards(store, Rollback::Restore, now).await?).await;
+    Ok(results.into_iter().collect::<Result<(), _>>()?)
+}
+
+async fn guards(store: &dyn Store, rollback: Rollback, now: Time) -> Result<Vec<Write>> {
+    // The nodes have discarded their keys, so a run that starts from now on has a higher one.
+    let keys_end = store.reserve_keys().await?.start;
+    let mut writes = Vec::new();
+    for Resident { address, key, .. } in store.residents(NamespaceKey::ROOT, i32::MAX as usize).await? {
+        if address.kind == Registration::KIND
+            && let Some(record) = store.load(&address, &Alias::Key(key)).await?
+        {
+            let mut registration = Registration::restore(&record.state)?;
+            let namespace = registration.edit();
+            // Runs tell one guard from the next by its time.
+            let at =
+                namespace.copied.as_ref().map_or(now, |last| now.max(last.at + Duration::from_micros(1)));
+            let copied = Copied { at, keys_end, started_before: None };
+            match rollback {
+                Rollback::Failover => namespace.note_database_failover(copied),
+                Rollback::Restore => namespace.note_copied(copied),
+            }
+            let edit =
+                Edit { key, version: record.version, change: registration.save(false), ..Edit::default() };
+            writes.push(Write { lane: 0, address, edits: vec![edit] });
+        }
+    }
+    Ok(writes)
+}

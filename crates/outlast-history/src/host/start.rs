@@ -1,0 +1,103 @@
+//! How a node starts: it joins its cluster, and sees to it that a new store has the namespace `default`.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use outlast_cluster::Request;
+use outlast_core::{Error, Result, Role, wire_span};
+use outlast_proto::api::RegisterNamespaceRequest;
+use prost::Message;
+use tokio::time::{Instant, sleep};
+
+use super::{Service, Shared};
+use crate::{Engine, Namespaces};
+
+const DEFAULT_RETENTION: Duration = Duration::from_secs(3 * 86_400);
+/// Runs that have ended must still be there after the longest sleep.
+const SKIPPING_RETENTION: Duration = Duration::from_hours(200 * 365 * 24);
+/// The node that is asked may die meanwhile.
+const ATTEMPTS: usize = 3;
+const RETRY: Duration = Duration::from_millis(50);
+const CALL_WAIT_MAX: Duration = Duration::from_secs(5);
+
+/// Once it is answered, every node knows the namespace. That one node has read it is not enough, since that
+/// node passes calls on to others.
+#[derive(Message)]
+struct RegisterDefault {}
+
+impl Request for RegisterDefault {
+    const METHOD: &str = "RegisterDefault";
+    type Service = Namespaces;
+    type Reply = ();
+
+    async fn serve(&self, namespaces: &Arc<Namespaces>) -> Result<()> {
+        namespaces.register_if_missing("default").await
+    }
+}
+
+impl Namespaces {
+    /// With the default retention.
+    pub async fn register_if_missing(self: &Arc<Self>, name: &str) -> Result<()> {
+        let shared = &self.host().shared;
+        let least = Duration::from_secs(shared.limits.retention_seconds_min as u64);
+        let usual = if shared.world.skipper().is_some() { SKIPPING_RETENTION } else { DEFAULT_RETENTION };
+        let request = RegisterNamespaceRequest {
+            namespace: name.to_owned(),
+            workflow_execution_retention_period: wire_span(usual.max(least)),
+            ..Default::default()
+        };
+        match self.register(request).await {
+            Err(Error::NamespaceExists(_)) => Ok(()),
+            result => result,
+        }
+    }
+}
+
+impl Engine {
+    /// Returns when the node may take calls from clients.
+    pub async fn start(&self) -> Result<()> {
+        let (shared, namespaces) = (&self.shared, self.namespaces.clone());
+        let cluster = shared.cluster.clone();
+        cluster.register::<RegisterDefault>(&namespaces);
+        // Joining moves the roster's version, so the others will know what this node has read by now.
+        let is_new = shared.directory().iter().next().is_none();
+        shared.start();
+        cluster.await_touch().await?;
+        if is_new && cluster.has_role(Role::History) {
+            for _ in 1..ATTEMPTS {
+                if cluster.ask(&namespaces, &RegisterDefault {}).await.is_ok() {
+                    return Ok(());
+                }
+            }
+            cluster.ask(&namespaces, &RegisterDefault {}).await?;
+        } else if is_new && cluster.has_role(Role::Frontend) {
+            // A history node may be started only once this one is ready, so calls wait instead.
+            shared.lacks_default.store(true, Relaxed);
+            let own = shared.clone();
+            shared.spawn(async move {
+                while cluster.ask(&namespaces, &RegisterDefault {}).await.is_err() {
+                    sleep(RETRY).await;
+                }
+                own.lacks_default.store(false, Relaxed);
+            });
+        }
+        Ok(())
+    }
+}
+
+impl Shared {
+    /// A worker gives up if its namespace is not found, but not if the server is unavailable.
+    pub async fn await_default(&self) -> Result<()> {
+        let mut since = None;
+        while self.lacks_default.load(Relaxed) {
+            if since.get_or_insert_with(Instant::now).elapsed() > CALL_WAIT_MAX {
+                return Err(Error::Unavailable(
+                    "the cluster is new, and has yet to reach a history node".into(),
+                ));
+            }
+            sleep(RETRY).await;
+        }
+        Ok(())
+    }
+}
