@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 from temporalio import workflow
+from temporalio.api.common.v1 import RetryPolicy
 from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest
 from temporalio.client import (
     Client,
@@ -74,7 +75,12 @@ PAUSED = {"spec": {"cron_string": ["@every 1s"]}, "state": {"paused": True}}
     ("zone", "cron", "start", "times"),
     [
         ("Africa/Cairo", "59 9 * * *", "04-28", ["04-28 07:59", "04-29 07:59", "04-30 06:59", "05-01 06:59"]),
-        ("America/New_York", "30 2 * * *", "03-13", ["03-13 07:30", "03-15 06:30", "03-16 06:30"]),
+        (
+            "America/New_York",
+            "30 3 * * *",
+            "03-13",
+            ["03-13 08:30", "03-14 07:30", "03-15 07:30", "03-16 07:30"],
+        ),
         ("Australia/Lord_Howe", "0 12 2,3 * *", "10-01", ["10-02 01:30", "10-03 01:00"]),
     ],
 )
@@ -178,6 +184,40 @@ async def test_a_trigger_stops_the_running_workflow(client, call, hand, policy, 
         assert (await info_of(call)).action_count == 1
         await hand.decide(command("cancel_workflow_execution"))
     await eventually(lambda: info_of(call), lambda info: info.action_count == 2)
+
+
+@pytest.mark.outlast_only("it starts one workflow for each second")
+@pytest.mark.parametrize("scheduled_time", [None, PAST])
+async def test_each_trigger_starts_a_workflow(call, hand, scheduled_time):
+    await call("create_schedule", policies={"overlap_policy": "SCHEDULE_OVERLAP_POLICY_ALLOW_ALL"})
+    patch = {"trigger_immediately": {"scheduled_time": scheduled_time}}
+    await asyncio.gather(*(call("patch_schedule", patch=patch, request_id=str(n)) for n in range(8)))
+    info = await eventually(lambda: info_of(call), lambda it: it.action_count + it.overlap_skipped == 8)
+    assert info.action_count == 8
+    assert len({(await hand.poll()).workflow_execution.workflow_id for _ in range(8)}) == 8
+
+
+@pytest.mark.outlast_only("it starts one workflow for each second")
+async def test_a_trigger_and_the_clock_share_a_second(call):
+    policies = {"overlap_policy": "SCHEDULE_OVERLAP_POLICY_ALLOW_ALL"}
+    await call("create_schedule", spec=PAUSED["spec"], policies=policies)
+    await eventually(lambda: info_of(call), lambda info: info.action_count)
+    await call("patch_schedule", patch={"trigger_immediately": {}})
+    count = (await info_of(call)).action_count
+    info = await eventually(lambda: info_of(call), lambda info: info.action_count > count)
+    assert info.overlap_skipped == 0
+
+
+async def test_a_retry_policy_comes_back_as_it_was_sent(hand):
+    action = {"workflow_id": hand.id, "workflow_type": {"name": "ByHand"}, "task_queue": hand.queue}
+    policy = RetryPolicy(initial_interval=seconds(1), maximum_attempts=3)
+    schedule = {"action": {"start_workflow": action | {"retry_policy": policy}}}
+    fields = {"schedule_id": hand.id, "request_id": "first", "initial_patch": {"trigger_immediately": {}}}
+    await hand.call("create_schedule", schedule=schedule, **fields)
+    described = await hand.call("describe_schedule", schedule_id=hand.id)
+    assert described.schedule.action.start_workflow.retry_policy == policy
+    started = (await hand.poll()).history.events[0].workflow_execution_started_event_attributes
+    assert started.retry_policy.maximum_interval.seconds == 100
 
 
 async def test_a_failure_pauses(call, hand):

@@ -1,14 +1,106 @@
-//! Cron strings: the syntax that workflows and schedules share, and the workflow dialect.
+//! Cron strings: the one syntax of workflows and schedules, and when a cron workflow runs.
+//!
+//! A string that other crons read in another way is refused, with the spelling of each meaning.
+
+use std::time::Duration;
 
 use jiff::Timestamp;
-use outlast_proto::api::{Range, StructuredCalendarSpec};
+use outlast_proto::api::{CalendarSpec, StructuredCalendarSpec};
 
-use super::fields::{self, DAY, HOUR, MINUTE, MONTH, WEEKDAY};
-use super::timetable::{Calendar, DAY_SECONDS, Found, Timetable};
-use super::{parse_duration, trimmed, zone_named};
+use super::timetable::{DAY_SECONDS, Found, HORIZON, Interval, Timetable};
+use super::{fields, parse_duration, trimmed, zone_named};
 
 /// The rarest date, 29 February, can be eight years away.
 const LOOKAHEAD_SECONDS: i64 = 9 * 366 * DAY_SECONDS;
+
+/// What a cron string says, apart from its time zone.
+pub enum Rule {
+    Every {
+        period: Duration,
+        phase: Option<Duration>,
+    },
+    Calendar(StructuredCalendarSpec),
+    /// Five fields that restrict both the day and the weekday. In a crontab, either may match.
+    EitherDay(StructuredCalendarSpec),
+}
+
+/// Gives the time zone too, which is empty if the string names none.
+pub fn parse(text: &str) -> Result<(&str, Rule), String> {
+    let text = trimmed(text)?;
+    let (zone, text) = match text.strip_prefix("CRON_TZ=").or_else(|| text.strip_prefix("TZ=")) {
+        Some(rest) => rest.split_once(char::is_whitespace).ok_or("no fields follow the time zone")?,
+        None => ("", text),
+    };
+    let (text, comment) = split_comment(text)?;
+    let text = match text.trim() {
+        "@yearly" | "@annually" => "0 0 1 1 *",
+        "@monthly" => "0 0 1 * *",
+        "@weekly" => "0 0 * * 0",
+        "@daily" | "@midnight" => "0 0 * * *",
+        "@hourly" => "0 * * * *",
+        text => text,
+    };
+    let rule = match text.strip_prefix("@every") {
+        Some(interval) => parse_interval(interval)?,
+        None if text.starts_with('@') => return Err(format!("unknown shorthand {text:?}")),
+        None => parse_fields(&Vec::from_iter(text.split_whitespace()), comment.trim())?,
+    };
+    Ok((zone, rule))
+}
+
+fn split_comment(text: &str) -> Result<(&str, &str), String> {
+    let (rule, comment) = text.split_once('#').unwrap_or((text, ""));
+    // Only a year can follow the weekday.
+    let words = Vec::from_iter(comment.split([' ', '\t']));
+    let is_ordinal = matches!(words[..], ["1" | "2" | "3" | "4" | "5"] | ["1" | "2" | "3" | "4" | "5", _]);
+    if is_ordinal && !rule.ends_with(char::is_whitespace) {
+        return Err("`#` starts a comment, and does not pick a weekday of the month as in Quartz; \
+                    for the third Friday at 9:00, write \"0 0 9 15-21 * fri *\""
+            .into());
+    }
+    Ok((rule, comment))
+}
+
+fn parse_interval(text: &str) -> Result<Rule, String> {
+    let (period, phase) = text.split_once('/').unwrap_or((text, ""));
+    let phase = if phase.is_empty() { None } else { Some(parse_duration(phase)?) };
+    Ok(Rule::Every { period: parse_duration(period)?, phase })
+}
+
+fn parse_fields(texts: &[&str], comment: &str) -> Result<Rule, String> {
+    let seven = match *texts {
+        [minute, hour, day, month, weekday] => {
+            let calendar = calendar(["0", minute, hour, day, month, weekday, "*"], comment)?;
+            // As in Temporal, `*/2` is a restriction.
+            let is_any = |text: &str| text.split(',').any(|part| matches!(part, "*" | "?" | "*/1" | "?/1"));
+            let restricts_both = !is_any(day) && !is_any(weekday);
+            return Ok(if restricts_both { Rule::EitherDay(calendar) } else { Rule::Calendar(calendar) });
+        }
+        [a, b, c, d, e, f] if calendar([a, b, c, d, e, f, "*"], "").is_ok() => {
+            let six = texts.join(" ");
+            return Err(format!(
+                "six fields start with seconds in Quartz and Spring, but end with the year in Temporal; \
+                 write seven: \"{six} *\" for seconds first, or \"0 {six}\" for the year last"
+            ));
+        }
+        [minute, hour, day, month, weekday, year] => ["0", minute, hour, day, month, weekday, year],
+        _ => texts.try_into().map_err(|_| format!("expected 5 to 7 fields, found {}", texts.len()))?,
+    };
+    // Quartz and Amazon EventBridge need a `?` in one of the day fields.
+    let [_, _, _, day, _, weekday, _] = seven;
+    if day == "?" && weekday.split(',').any(|part| part.starts_with(|c: char| c.is_ascii_digit())) {
+        return Err(format!(
+            "day_of_week: Quartz counts Sunday as 1, and Outlast as 0; write {weekday:?} in names, such as mon-fri"
+        ));
+    }
+    calendar(seven, comment).map(Rule::Calendar)
+}
+
+fn calendar(texts: [&str; 7], comment: &str) -> Result<StructuredCalendarSpec, String> {
+    let [second, minute, hour, day_of_month, month, day_of_week, year] = texts.map(String::from);
+    let comment = comment.into();
+    fields::structure(&CalendarSpec { second, minute, hour, day_of_month, month, year, day_of_week, comment })
+}
 
 /// A workflow's cron schedule.
 #[derive(Clone, Debug)]
@@ -22,29 +114,45 @@ enum Recurrence {
 
 impl Cron {
     pub fn parse(text: &str) -> Result<Cron, String> {
-        let (zone, body) = split_zone(text)?;
+        let (zone, rule) = parse(text)?;
         let zone = zone_named(zone)?;
-        let calendars = match Body::parse(body)? {
-            Body::Every(period) => {
-                let seconds = parse_duration(period)?.as_secs().max(1) as i64;
-                return Ok(Cron(Recurrence::Every { seconds }));
+        let mut timetable = Timetable { zone, calendars: vec![], intervals: vec![], exclusions: vec![] };
+        let seconds = |period: Duration| period.as_secs().max(1) as i64;
+        match rule {
+            Rule::Every { period, phase: None } => {
+                return Ok(Cron(Recurrence::Every { seconds: seconds(period) }));
             }
-            Body::Fields(fields) => calendars(&fields)?,
-        };
-        let cron = Cron(Recurrence::On(Timetable { zone, calendars, intervals: vec![], exclusions: vec![] }));
+            Rule::Every { period, phase: Some(phase) } if phase >= period => {
+                return Err("phase: it is not shorter than the interval".into());
+            }
+            Rule::Every { period, phase: Some(phase) } => {
+                timetable.intervals.push(Interval { period: seconds(period), phase: phase.as_secs() as i64 })
+            }
+            Rule::Calendar(mut calendar) => timetable.calendars.push(fields::compile(&mut calendar)?),
+            Rule::EitherDay(mut calendar) => {
+                timetable.calendars.extend(fields::compile(&mut calendar)?.on_either_day_field())
+            }
+        }
+        let cron = Cron(Recurrence::On(timetable));
         match cron.next_after(Timestamp::UNIX_EPOCH) {
             Some(_) => Ok(cron),
-            None => Err(format!("day_of_month: the date in {body:?} never occurs")),
+            None => Err(format!("day_of_month: the date in {text:?} never occurs")),
         }
     }
 
     /// The first whole second that matches and is later than `after`. `@every` counts from `after`.
     pub fn next_after(&self, after: Timestamp) -> Option<Timestamp> {
-        let after = after.as_nanosecond().div_euclid(1_000_000_000) as i64;
+        self.next_in_series(after, after)
+    }
+
+    /// As [`Self::next_after`], but `@every` counts from `previous`, and so keeps its beat when times are missed.
+    pub fn next_in_series(&self, previous: Timestamp, after: Timestamp) -> Option<Timestamp> {
+        let [previous, after] =
+            [previous, after].map(|it| it.as_nanosecond().div_euclid(1_000_000_000) as i64);
         let next = match &self.0 {
-            Recurrence::Every { seconds } => after + seconds,
+            Recurrence::Every { seconds } => after + seconds - (after - previous).rem_euclid(*seconds),
             Recurrence::On(timetable) => {
-                match timetable.first(after + 1..after + LOOKAHEAD_SECONDS, &mut 0) {
+                match timetable.first(after + 1..HORIZON.max(after + LOOKAHEAD_SECONDS), &mut 0) {
                     Found::At(next) => next,
                     // Only exclusions can exhaust a search this short, and cron has none.
                     Found::NotBefore(_) | Found::Nothing => return None,
@@ -52,55 +160,5 @@ impl Cron {
             }
         };
         Timestamp::from_second(next).ok()
-    }
-}
-
-fn calendars(texts: &[&str]) -> Result<Vec<Calendar>, String> {
-    let &[minute, hour, day, month, weekday] = texts else {
-        return Err(format!("expected 5 fields (minute, hour, day, month, weekday), found {}", texts.len()));
-    };
-    let both = fields::compile(&mut StructuredCalendarSpec {
-        second: vec![Range::default()],
-        minute: MINUTE.parse(minute)?,
-        hour: HOUR.parse(hour)?,
-        day_of_month: DAY.parse(day)?,
-        month: MONTH.parse(month)?,
-        day_of_week: WEEKDAY.parse(weekday)?,
-        ..Default::default()
-    })?;
-    // When both day fields are restricted, either may match. As in Temporal, `*/2` is a restriction.
-    let is_any = |text: &str| text.split(',').any(|part| matches!(part, "*" | "?" | "*/1" | "?/1"));
-    Ok(if is_any(day) || is_any(weekday) { vec![both] } else { both.on_either_day_field().into() })
-}
-
-/// Splits off a `CRON_TZ=` or `TZ=` prefix. The zone is empty if there is none.
-pub fn split_zone(text: &str) -> Result<(&str, &str), String> {
-    let text = trimmed(text)?;
-    match text.strip_prefix("CRON_TZ=").or_else(|| text.strip_prefix("TZ=")) {
-        Some(rest) => rest.split_once(char::is_whitespace).ok_or("no fields follow the time zone".into()),
-        None => Ok(("", text)),
-    }
-}
-
-pub enum Body<'a> {
-    Every(&'a str),
-    Fields(Vec<&'a str>),
-}
-
-impl Body<'_> {
-    pub fn parse(text: &str) -> Result<Body<'_>, String> {
-        let fields = match text.trim() {
-            "@yearly" | "@annually" => "0 0 1 1 *",
-            "@monthly" => "0 0 1 * *",
-            "@weekly" => "0 0 * * 0",
-            "@daily" | "@midnight" => "0 0 * * *",
-            "@hourly" => "0 * * * *",
-            text if text.starts_with('@') => {
-                let period = text.strip_prefix("@every").ok_or_else(|| format!("unknown shorthand {text:?}"));
-                return period.map(Body::Every);
-            }
-            text => text,
-        };
-        Ok(Body::Fields(fields.split_whitespace().collect()))
     }
 }

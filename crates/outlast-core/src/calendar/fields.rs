@@ -8,41 +8,46 @@ use super::timetable::{Calendar, Set};
 const RANGES_MAX: usize = 128;
 const COMMENT_BYTES_MAX: usize = 200;
 
-pub struct Field {
+struct Field {
     name: &'static str,
     min: i32,
     max: i32,
     /// Names of the values from `min` up.
     names: &'static str,
     shortest_name: usize,
+    /// Text may also write `min` as the number after `max`, as it does Sunday.
+    wraps: bool,
 }
 
 const SECOND: Field = Field::numeric("second", 0, 59);
-pub const MINUTE: Field = Field::numeric("minute", 0, 59);
-pub const HOUR: Field = Field::numeric("hour", 0, 23);
-pub const DAY: Field = Field::numeric("day_of_month", 1, 31);
+const MINUTE: Field = Field::numeric("minute", 0, 59);
+const HOUR: Field = Field::numeric("hour", 0, 23);
+const DAY: Field = Field::numeric("day_of_month", 1, 31);
 const YEAR: Field = Field::numeric("year", Calendar::FIRST_YEAR, 2100);
-pub const MONTH: Field = Field {
+const MONTH: Field = Field {
     names: "january february march april may june july august september october november december",
     shortest_name: 3,
     ..Field::numeric("month", 1, 12)
 };
-pub const WEEKDAY: Field = Field {
+const WEEKDAY: Field = Field {
     names: "sunday monday tuesday wednesday thursday friday saturday",
     shortest_name: 2,
+    wraps: true,
     ..Field::numeric("day_of_week", 0, 6)
 };
 
 impl Field {
     const fn numeric(name: &'static str, min: i32, max: i32) -> Field {
-        Field { name, min, max, names: "", shortest_name: 0 }
+        Field { name, min, max, names: "", shortest_name: 0, wraps: false }
     }
 
-    /// Parses a list such as `1-5/2,8,*/15` or `mon-fri`.
-    pub fn parse(&self, text: &str) -> Result<Vec<Range>, String> {
-        super::trimmed(text)
-            .and_then(|text| text.split(',').map(|part| self.range(part.trim())).collect())
-            .map_err(|cause| format!("{}: {cause}", self.name))
+    /// Parses a list such as `1-5/2,8,*/15` or `mon-fri`. A stray comma is passed over, as in a workflow on Temporal.
+    fn parse(&self, text: &str) -> Result<Vec<Range>, String> {
+        let about_field = |cause| format!("{}: {cause}", self.name);
+        let parts = super::trimmed(text).map_err(about_field)?.split(',').map(str::trim);
+        let ranges = parts.filter(|part| !part.is_empty()).map(|part| self.range(part));
+        let ranges: Vec<_> = ranges.collect::<Result<_, _>>().map_err(about_field)?;
+        if ranges.is_empty() { Err(about_field(format!("{text:?} has no value"))) } else { Ok(ranges) }
     }
 
     fn range(&self, text: &str) -> Result<Range, String> {
@@ -50,9 +55,10 @@ impl Field {
         let (start, end) = match span.split_once('-') {
             Some((start, end)) => (self.value(start)?, self.value(end)?),
             None if matches!(span, "*" | "?") => (self.min, self.max),
-            None if step.is_some() => (self.value(span)?, self.max),
+            None if step.is_some() => (self.value(span)?, self.max.max(self.value(span)?)),
             None => (self.value(span)?, self.value(span)?),
         };
+        let end = if self.wraps && end == self.min && start > end { self.max + 1 } else { end };
         if end < start {
             return Err(format!("{span:?} ends before it starts"));
         }
@@ -67,9 +73,10 @@ impl Field {
         let prefix = text.to_ascii_lowercase();
         let named = (self.names.split_whitespace().zip(self.min..))
             .find(|(name, _)| prefix.len() >= self.shortest_name && name.starts_with(&prefix));
+        let max = self.max + i32::from(self.wraps);
         (named.map(|(_, value)| value).or_else(|| text.parse().ok()))
-            .filter(|value| (self.min..=self.max).contains(value))
-            .ok_or_else(|| format!("{text:?} is not in the range {}-{}", self.min, self.max))
+            .filter(|value| (self.min..=max).contains(value))
+            .ok_or_else(|| format!("{text:?} is not in the range {}-{max}", self.min))
     }
 
     /// Checks the ranges, fills in their default ends and steps, and collects their values.
@@ -107,7 +114,7 @@ pub fn structure(text: &CalendarSpec) -> Result<StructuredCalendarSpec, String> 
         day_of_month: parse(&DAY, &text.day_of_month, "*")?,
         month: parse(&MONTH, &text.month, "*")?,
         year: if matches!(text.year.trim(), "" | "*" | "?") { Vec::new() } else { YEAR.parse(&text.year)? },
-        day_of_week: sunday_as_zero(parse(&Field { max: 7, ..WEEKDAY }, &text.day_of_week, "*")?),
+        day_of_week: sunday_as_zero(parse(&WEEKDAY, &text.day_of_week, "*")?),
         comment: text.comment.clone(),
     })
 }

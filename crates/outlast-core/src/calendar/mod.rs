@@ -1,7 +1,6 @@
 //! When things recur: workflow cron strings and schedule specs.
 //!
 //! Both compile to one [`timetable::Timetable`], which matches instants by their wall-clock reading.
-//! So a time that daylight saving skips does not occur, and one that it repeats occurs twice.
 
 mod cron;
 mod duration;
@@ -31,7 +30,8 @@ fn trimmed(text: &str) -> Result<&str, String> {
 /// Reads the bundled database, never the machine's, so that every server computes the same times.
 fn zone_named(name: &str) -> Result<TimeZone, String> {
     match trimmed(name)? {
-        "" => Ok(TimeZone::UTC),
+        // Go calls the machine's zone "Local". Here that is UTC, on every machine.
+        "" | "Local" => Ok(TimeZone::UTC),
         name => (TimeZoneDatabase::bundled().get(name).ok())
             .filter(|zone| !zone.is_unknown())
             .ok_or_else(|| format!("unknown time zone {name:?}")),

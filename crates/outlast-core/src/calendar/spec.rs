@@ -5,19 +5,18 @@ use std::ops::Range;
 
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
-use outlast_proto::api::{self, CalendarSpec, IntervalSpec, ScheduleSpec};
+use outlast_proto::api::{self, IntervalSpec, ScheduleSpec};
 use uuid::Uuid;
 
-use super::cron::{Body, split_zone};
-use super::timetable::{Found, Interval, Timetable, WORK_MAX};
-use super::{fields, parse_duration, trimmed, zone_named};
+use super::cron::{self, Rule};
+use super::timetable::{Found, HORIZON, Interval, Timetable, WORK_MAX};
+use super::{fields, trimmed, zone_named};
+use crate::wire_span;
 
 /// Calendars, cron strings, intervals and exclusions, taken together.
 const RULES_MAX: usize = 1000;
 /// Real zone files are under 5 KiB.
 const ZONE_BYTES_MAX: usize = 64 << 10;
-/// The start of 2101 in Unix seconds. Schedules end here, as they do in Temporal.
-const HORIZON: i64 = 4_133_980_800;
 
 /// The times at which a schedule acts.
 #[derive(Clone, Debug)]
@@ -137,34 +136,24 @@ fn structured(spec: &ScheduleSpec) -> Result<ScheduleSpec, String> {
 
 /// Appends the rule in a cron string. Returns the zone it names, unless it is an interval, which has none.
 fn add_cron(spec: &mut ScheduleSpec, text: &str) -> Result<Option<String>, String> {
-    let (zone, text) = split_zone(text)?;
-    let (text, comment) = text.split_once('#').unwrap_or((text, ""));
-    let texts = match Body::parse(text)? {
-        Body::Fields(texts) => texts,
-        Body::Every(text) => {
-            let parse = |text| {
-                let parsed = parse_duration(text)?;
-                Ok::<_, String>(api::Duration {
-                    seconds: parsed.as_secs() as i64,
-                    nanos: parsed.subsec_nanos() as i32,
-                })
-            };
-            let (period, phase) = text.split_once('/').unwrap_or((text, ""));
-            let phase = if phase.is_empty() { None } else { Some(parse(phase)?) };
-            spec.interval.push(IntervalSpec { interval: Some(parse(period)?), phase });
-            return Ok(None);
+    let (zone, rule) = cron::parse(text)?;
+    match rule {
+        Rule::Every { period, phase } => {
+            spec.interval
+                .push(IntervalSpec { interval: wire_span(period), phase: phase.and_then(wire_span) });
+            Ok(None)
         }
-    };
-    let texts = match texts[..] {
-        [minute, hour, day, month, weekday] => ["0", minute, hour, day, month, weekday, "*"],
-        [minute, hour, day, month, weekday, year] => ["0", minute, hour, day, month, weekday, year],
-        _ => texts[..].try_into().map_err(|_| format!("expected 5 to 7 fields, found {}", texts.len()))?,
-    };
-    let [second, minute, hour, day_of_month, month, day_of_week, year] = texts.map(String::from);
-    let comment = comment.trim().into();
-    let calendar = CalendarSpec { second, minute, hour, day_of_month, month, year, day_of_week, comment };
-    spec.structured_calendar.push(fields::structure(&calendar)?);
-    Ok(Some(zone.into()))
+        Rule::Calendar(calendar) => {
+            spec.structured_calendar.push(calendar);
+            Ok(Some(zone.into()))
+        }
+        Rule::EitherDay(_) => {
+            Err("five fields that restrict both the day and the weekday mean either in a crontab \
+             or a workflow, but both in Temporal's schedules; for both write seven fields, such as \
+             \"0 0 9 1-7 * mon *\", and for either write two cron strings"
+                .into())
+        }
+    }
 }
 
 /// Fractions of a second are dropped, as in Temporal.

@@ -82,17 +82,20 @@ fn workflow_cron() {
 }
 
 #[test]
-fn day_fields_are_alternatives_in_workflow_cron_but_not_in_schedules() {
+fn day_fields_are_alternatives_in_five_fields_only() {
     check_cron("0 0 13 * fri", NEW_YEAR, &["2027-01-08T00:00", "2027-01-13T00:00", "2027-01-15T00:00"]);
-    check_spec(spec(&["0 0 13 * fri"]), NEW_YEAR, &["2027-08-13T00:00"]);
+    check_refused(Spec::compile(&mut spec(&["0 0 13 * fri"])), "two cron strings");
+    check_cron("0 0 0 13 * fri *", NEW_YEAR, &["2027-08-13T00:00"]);
+    check_spec(spec(&["0 0 0 13 * fri *"]), NEW_YEAR, &["2027-08-13T00:00"]);
 }
 
 #[test]
 fn bad_workflow_cron() {
     for (text, cause) in [
         ("0 0 31 2 *", "never occurs"),
-        ("0 0 * * 7", "day_of_week: \"7\" is not in the range 0-6"),
-        ("0 0 * * * *", "found 6"),
+        ("0 0 * * 8", "day_of_week: \"8\" is not in the range 0-7"),
+        ("0 0 * * * *", "write seven"),
+        ("0 , * * *", "hour: \",\" has no value"),
         ("*/0 * * * *", "minute: step"),
         ("0 5-1 * * *", "hour: \"5-1\" ends before"),
         ("@often", "unknown shorthand"),
@@ -111,13 +114,25 @@ fn daylight_saving() {
     check_cron(
         "TZ=America/New_York 30 2 * * *",
         "2027-03-13T00:00",
-        &["2027-03-13T07:30", "2027-03-15T06:30"],
+        &["2027-03-13T07:30", "2027-03-14T07:00", "2027-03-15T06:30"],
     );
     check_cron(
         "TZ=America/New_York 30 1 * * *",
         "2027-11-07T00:00",
+        &["2027-11-07T05:30", "2027-11-08T06:30"],
+    );
+    check_cron(
+        "TZ=America/New_York 30 * * * *",
+        "2027-11-07T05:00",
         &["2027-11-07T05:30", "2027-11-07T06:30"],
     );
+    for exclusion in ["!* * 2 14 3 * *", "!* * 3 14 3 * *"] {
+        check_spec(
+            spec(&["TZ=America/New_York 30 2 * * *", exclusion]),
+            "2027-03-14T00:00",
+            &["2027-03-15T06:30"],
+        );
+    }
 }
 
 #[test]
@@ -275,10 +290,17 @@ fn random_calendar(rng: &mut fastrand::Rng, any_percent: u8) -> StructuredCalend
 
 fn matches_plainly(spec: &ScheduleSpec, zone: &TimeZone, time: Timestamp) -> bool {
     let wall = zone.to_datetime(time);
+    let is_repeat = zone.to_ambiguous_timestamp(wall).earlier().unwrap() != time;
+    let second = SignedDuration::from_secs(1);
+    let mut skipped = zone
+        .to_datetime(time - second)
+        .series(jiff::Span::new().seconds(1))
+        .skip(1)
+        .take_while(|it| *it < wall);
     let has = |ranges: &[Range], value: i32| {
         ranges.iter().any(|r| r.start <= value && value <= r.end && (value - r.start) % r.step == 0)
     };
-    let on = |c: &StructuredCalendarSpec| {
+    let on = |c: &StructuredCalendarSpec, wall: jiff::civil::DateTime| {
         has(&c.second, wall.second().into())
             && has(&c.minute, wall.minute().into())
             && has(&c.hour, wall.hour().into())
@@ -288,8 +310,13 @@ fn matches_plainly(spec: &ScheduleSpec, zone: &TimeZone, time: Timestamp) -> boo
             && has(&c.day_of_week, wall.weekday().to_sunday_zero_offset().into())
     };
     let ticks = |i: &IntervalSpec| time.as_second() % i.interval.unwrap().seconds == i.phase.unwrap().seconds;
-    (spec.structured_calendar.iter().any(on) || spec.interval.iter().any(ticks))
-        && !spec.exclude_structured_calendar.iter().any(on)
+    let is_hourly = |c: &StructuredCalendarSpec| (0..24).all(|hour| has(&c.hour, hour));
+    let is_excluded = |wall| spec.exclude_structured_calendar.iter().any(|c| on(c, wall));
+    let calendars = || spec.structured_calendar.iter();
+    let is_named = calendars().any(|c| on(c, wall) && (!is_repeat || is_hourly(c)))
+        || skipped.any(|wall| calendars().any(|c| on(c, wall) && !is_hourly(c)) && !is_excluded(wall))
+        || spec.interval.iter().any(ticks);
+    is_named && !is_excluded(wall)
 }
 
 #[test]

@@ -3,6 +3,10 @@
 //!
 //! It walks day by day, in stretches of one month and one UTC offset, where wall-clock time is plain
 //! arithmetic. Days that look alike are searched once, so a spec that never matches is cheap too.
+//!
+//! Daylight saving neither drops nor doubles a time of day. One that the clocks skip occurs as they go
+//! forward, and one that they repeat occurs the first time. A calendar that names every hour is not about
+//! times of day, and so follows the clocks.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -12,6 +16,8 @@ use jiff::civil::Date;
 use jiff::tz::TimeZone;
 
 pub const DAY_SECONDS: i64 = 86_400;
+/// The start of 2101 in Unix seconds. Schedules end here, as they do in Temporal.
+pub const HORIZON: i64 = 4_133_980_800;
 
 /// How many times one search may consult a rule before it gives up at the end of a day.
 pub const WORK_MAX: usize = 2_000_000;
@@ -55,6 +61,10 @@ impl Calendar {
     fn has_month_of(&self, date: Date) -> bool {
         let year = i32::from(date.year()) - Self::FIRST_YEAR;
         self.months.has(date.month()) && self.years.is_none_or(|years| years.has(year))
+    }
+
+    fn names_every_hour(&self) -> bool {
+        self.hours.0.count_ones() == 24
     }
 
     fn lasts_all_day(&self) -> bool {
@@ -122,13 +132,21 @@ impl Timetable {
             let Ok(instant) = Timestamp::from_second(at) else { break };
             let offset = self.zone.to_offset(instant);
             let date = offset.to_datetime(instant).date();
+            let (shifted_at, forward) = self.last_shift(at).unwrap_or_default();
+            let wall = at + i64::from(offset.seconds());
+            if at == shifted_at && forward > 0 && self.makes_up_for(wall - forward..wall, work) {
+                return Found::At(at);
+            }
+            let repeat_end = Some(shifted_at - forward).filter(|end| at < *end);
             let shift = self.zone.following(instant).next().map(|shift| shift.timestamp().as_second());
             // Past the end of a zone file that has no rule for the future, jiff repeats the last shift.
             let stretch_end = shift.filter(|shift| (at + 1..span.end).contains(shift)).unwrap_or(span.end);
+            let stretch_end = repeat_end.map_or(stretch_end, |end| end.min(stretch_end));
             let in_month = |rules: &[Calendar]| -> Vec<usize> {
                 (0..rules.len()).filter(|&i| rules[i].has_month_of(date)).collect()
             };
-            let (calendars, exclusions) = (in_month(&self.calendars), in_month(&self.exclusions));
+            let (mut calendars, exclusions) = (in_month(&self.calendars), in_month(&self.exclusions));
+            calendars.retain(|&i| repeat_end.is_none() || self.calendars[i].names_every_hour());
             *work += self.calendars.len() + self.exclusions.len();
 
             // What is left of a month that no rule names is passed in one step.
@@ -168,6 +186,27 @@ impl Timetable {
             }
         }
         Found::Nothing
+    }
+
+    /// The latest change of offset up to `at`: when it was, and how many seconds the clocks went forward.
+    fn last_shift(&self, at: i64) -> Option<(i64, i64)> {
+        let instant = |second| Timestamp::from_second(second).ok();
+        let offset = |second| Some(i64::from(self.zone.to_offset(instant(second)?).seconds()));
+        let shifted_at = self.zone.preceding(instant(at + 1)?).next()?.timestamp().as_second();
+        Some((shifted_at, offset(shifted_at)? - offset(shifted_at - 1)?))
+    }
+
+    /// Whether a time of day among these skipped wall-clock readings is to occur at their end.
+    fn makes_up_for(&self, skipped: Range<i64>, work: &mut usize) -> bool {
+        let mut has_match = |calendars, intervals, readings| {
+            let wall =
+                Timetable { zone: TimeZone::UTC, calendars, intervals, exclusions: self.exclusions.clone() };
+            matches!(wall.first(readings, work), Found::At(_))
+        };
+        let times_of_day = self.calendars.iter().filter(|it| !it.names_every_hour()).copied().collect();
+        let (every_second, end) = (Interval { period: 1, phase: 0 }, skipped.end..skipped.end + 1);
+        // An exclusion counts at both the time that is named and the time that stands in for it.
+        has_match(times_of_day, vec![], skipped) && has_match(vec![], vec![every_second], end)
     }
 
     /// Goes a minute at a time, leaping over the minutes in which nothing is due.

@@ -139,12 +139,12 @@ impl Run {
     }
 
     fn cron_backoff(&self, cx: &Context) -> Option<Duration> {
-        let schedule = Some(&self.origin.started.cron_schedule).filter(|text| !text.is_empty())?;
-        let cron = Cron::parse(schedule).ok()?;
-        let after = |time: Time| cron.next_after(time.into()).map(Time::from);
-        // Counting from this run's own time keeps `@every` from drifting. Missed times are skipped.
-        let next = after(self.execution_time()).filter(|next| *next > cx.now).or_else(|| after(cx.now))?;
-        Some(next - cx.now)
+        let (cron, own_time) = (stored_cron(cx, &self.origin.started.cron_schedule)?, self.execution_time());
+        if cx.now < own_time {
+            // A signal-with-start brought this run forward, so its time is still to come.
+            return Some(own_time - cx.now);
+        }
+        Some(Time::from(cron.next_in_series(own_time.into(), cx.now.into())?) - cx.now)
     }
 
     /// Creates the next run of the chain, to be committed with this one's close. Gives its id.
@@ -199,6 +199,16 @@ impl Run {
     pub fn successor_run_id(&self) -> Option<&str> {
         Some(self.recorded.successor_run_id.as_str()).filter(|run_id| !run_id.is_empty())
     }
+}
+
+/// A start checks its cron string, but a history may have come from another server or release.
+pub(super) fn stored_cron(cx: &Context, text: &str) -> Option<Cron> {
+    if text.is_empty() {
+        return None;
+    }
+    let warn =
+        |cause: &String| cx.warn(format!("the workflow will not repeat: cron_schedule {text:?}: {cause}"));
+    Cron::parse(text).inspect_err(warn).ok()
 }
 
 /// Shows a close that has a successor as ContinuedAsNew, for clients that follow nothing else.

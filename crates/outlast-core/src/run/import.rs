@@ -193,7 +193,7 @@ impl Run {
                 self.outbox.remove(&id);
             }
         }
-        self.find_schedule();
+        self.find_schedule(cx);
         if needs_task {
             self.ensure_task_now(cx);
         }

@@ -6,6 +6,7 @@ use prost::Message;
 
 use super::outbox::{Envelope, Errand};
 use super::{Letter, Run, close, start};
+use crate::search::Value;
 use crate::{Context, Family, Result, Time};
 
 /// The action that started a chain.
@@ -61,10 +62,16 @@ impl Family<Run> {
 
 impl Run {
     /// An imported run has only a search attribute to show for its schedule.
-    pub(super) fn find_schedule(&mut self) {
-        let named = self.search_attributes.fields().remove("TemporalScheduledById");
-        if let Some(schedule_id) = named.and_then(|payload| serde_json::from_slice(&payload.data).ok()) {
-            self.working.scheduled_by = Some(ScheduledBy { schedule_id, request_id: String::new() }.into());
+    pub(super) fn find_schedule(&mut self, cx: &Context) {
+        const NAME: &str = "TemporalScheduledById";
+        let Some(payload) = self.search_attributes.fields().remove(NAME) else { return };
+        match Value::parse(NAME, IndexedValueType::Keyword, &payload) {
+            Ok(Some(Value::Keyword(schedule_id))) => {
+                self.working.scheduled_by =
+                    Some(ScheduledBy { schedule_id, request_id: String::new() }.into())
+            }
+            Ok(_) => {}
+            Err(error) => cx.warn(format!("the run's schedule will not hear of its end: {error}")),
         }
     }
 

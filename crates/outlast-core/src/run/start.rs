@@ -96,9 +96,8 @@ pub(super) fn resolve(cx: &Context, request: &mut StartWorkflowExecutionRequest)
     if request.workflow_id_reuse_policy() == WorkflowIdReusePolicy::TerminateIfRunning {
         request.set_workflow_id_conflict_policy(WorkflowIdConflictPolicy::TerminateExisting);
     }
-    if !request.cron_schedule.is_empty()
-        && let Some(first) =
-            Cron::parse(&request.cron_schedule).ok().and_then(|cron| cron.next_after(cx.now.into()))
+    if let Some(cron) = super::chain::stored_cron(cx, &request.cron_schedule)
+        && let Some(first) = cron.next_after(cx.now.into())
     {
         request.workflow_start_delay = wire_span(Time::from(first) - cx.now);
     }

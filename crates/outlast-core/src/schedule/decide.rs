@@ -84,7 +84,8 @@ impl Schedule {
         let Some(until) = order.until else {
             if self.can_admit(order.policy(), order.placed_at, usize::MAX) {
                 self.orders.remove(&order.id);
-                self.admit(Action { id: order.id, nominal: order.at, actual: order.at, ..manual });
+                let Order { id, at, shares_second, .. } = order;
+                self.admit(Action { id, nominal: at, actual: at, shares_second, ..manual });
             }
             return;
         };
@@ -188,7 +189,7 @@ impl Schedule {
         } else if !action.is_manual && self.state.limited_actions {
             self.edit_state().remaining_actions -= 1;
         }
-        self.starts.insert(Action { workflow_id: self.definition.workflow_id(action.nominal), ..action });
+        self.starts.insert(Action { workflow_id: self.definition.workflow_id(&action), ..action });
         true
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use outlast_proto::api::{self, *};
 use prost::Message;
 
+use super::errand::whole;
 use super::listing::PAUSED_ATTRIBUTE;
 use super::{Action, Order, Schedule};
 use crate::calendar::{Next, Spec};
@@ -102,13 +103,16 @@ impl Schedule {
     fn restart_clock(&mut self, now: Time, owed: Option<Next>) {
         let mut cursor = now;
         if let Some(Next::At { nominal: owed, .. }) = owed
-            && let before = just_before(owed.into())
-            && matches!(self.next_after(before, &mut 0), Next::At { nominal, .. } if nominal == owed)
+            && self.is_in_spec(owed.into())
         {
-            cursor = cursor.min(before);
+            cursor = cursor.min(just_before(owed.into()));
         }
         let progress = &mut *self.progress;
         (progress.cursor, progress.due, progress.spec_since) = (Some(cursor), None, now);
+    }
+
+    fn is_in_spec(&self, time: Time) -> bool {
+        matches!(self.next_after(just_before(time), &mut 0), Next::At { nominal, .. } if Time::from(nominal) == time)
     }
 
     /// Gives the id of its trigger, if it has one.
@@ -171,8 +175,8 @@ impl Schedule {
     fn check_action(&mut self, cx: &Context) -> Result<()> {
         use WorkflowIdReusePolicy::{AllowDuplicate, Unspecified};
         let definition = &mut *self.definition;
-        let workflow_id = definition.workflow_id(cx.now);
-        let action = Action { workflow_id, nominal: cx.now, ..Default::default() };
+        let mut action = Action { nominal: cx.now, ..Default::default() };
+        action.workflow_id = definition.workflow_id(&action);
         let mut request = action.request(definition.template());
         run::check_start(cx, &mut request)?;
 
@@ -183,7 +187,6 @@ impl Schedule {
             matches!(reuse, Unspecified | AllowDuplicate),
             "workflow_id_reuse_policy may not be {reuse:?}"
         );
-        workflow.retry_policy = request.retry_policy;
         search::normalise(&cx.namespace, &mut workflow.search_attributes)
     }
 
@@ -230,18 +233,24 @@ impl Schedule {
         if let Some(trigger) = patch.trigger_immediately {
             let at = trigger.scheduled_time.map_or(cx.now, Time::from);
             require!((Time::default()..Time::MAX).contains(&at), "scheduled_time is not from 1970 to 9999");
-            trigger_id = Some(self.place_order(cx, at, None, overlap(trigger.overlap_policy)?));
+            // A trigger that names a time of the spec is meant to stand for it.
+            let shares_second = self.progress.triggered_second.replace(whole(at)) == Some(whole(at))
+                || (trigger.scheduled_time.is_none() && self.is_in_spec(whole(at)));
+            let policy = overlap(trigger.overlap_policy)?;
+            trigger_id =
+                Some(self.place_order(cx, Order { at, policy, shares_second, ..Default::default() }));
         }
         for backfill in patch.backfill_request {
             let (start, end) = period(backfill.start_time, backfill.end_time)?;
-            self.place_order(cx, just_before(start), Some(end), overlap(backfill.overlap_policy)?);
+            let (at, until, policy) = (just_before(start), Some(end), overlap(backfill.overlap_policy)?);
+            self.place_order(cx, Order { at, until, policy, ..Default::default() });
         }
         Ok(trigger_id)
     }
 
-    fn place_order(&mut self, cx: &Context, at: Time, until: Option<Time>, policy: i32) -> u64 {
+    fn place_order(&mut self, cx: &Context, order: Order) -> u64 {
         let id = self.new_id();
-        self.orders.insert(Order { id, at, until, policy, placed_at: cx.now });
+        self.orders.insert(Order { id, placed_at: cx.now, ..order });
         id
     }
 

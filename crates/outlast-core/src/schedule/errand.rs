@@ -71,10 +71,14 @@ pub enum Answer {
 }
 
 impl Definition {
-    pub(super) fn workflow_id(&self, nominal: Time) -> String {
-        match self.policies.keep_original_workflow_id {
-            true => self.workflow.workflow_id.clone(),
-            false => format!("{}-{}", self.workflow.workflow_id, jiff::Timestamp::from(whole(nominal))),
+    pub(super) fn workflow_id(&self, action: &Action) -> String {
+        let (original, second) = (&self.workflow.workflow_id, jiff::Timestamp::from(whole(action.nominal)));
+        if self.policies.keep_original_workflow_id {
+            original.clone()
+        } else if action.shares_second {
+            format!("{original}-{second}-{}", action.id)
+        } else {
+            format!("{original}-{second}")
         }
     }
 
@@ -112,7 +116,7 @@ impl Definition {
     }
 }
 
-fn whole(time: Time) -> Time {
+pub(super) fn whole(time: Time) -> Time {
     Time { micros: time.micros - time.micros.rem_euclid(1_000_000) }
 }
 

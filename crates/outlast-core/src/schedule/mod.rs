@@ -98,6 +98,8 @@ struct Progress {
     latest_at: Time,
     #[prost(bool, tag = 9)]
     is_dormant: bool,
+    #[prost(message, optional, tag = 10)]
+    triggered_second: Option<Time>,
 }
 
 /// The one workflow that overlap policies are about. Those started under ALLOW_ALL are not tracked.
@@ -151,6 +153,9 @@ struct Order {
     policy: i32,
     #[prost(message, required, tag = 5)]
     placed_at: Time,
+    /// See [`Action::shares_second`].
+    #[prost(bool, tag = 6)]
+    shares_second: bool,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -174,6 +179,9 @@ struct Action {
     /// From a backfill under ALLOW_ALL, which no running workflow holds back.
     #[prost(bool, tag = 7)]
     is_bulk: bool,
+    /// From a trigger in a second that the spec or another trigger has too. Its workflow id needs more than the time.
+    #[prost(bool, tag = 8)]
+    shares_second: bool,
 }
 
 impl Row for Order {
@@ -254,6 +262,9 @@ impl Machine for Schedule {
         }
         if schedule.is_changed() {
             schedule.progress.latest_at = cx.now;
+            if let Some(Err(cause)) = schedule.spec.get() {
+                cx.warn(format!("the schedule will not act until its spec is updated: {cause}"));
+            }
         }
     }
 

@@ -6,7 +6,7 @@ use outlast_proto::api::{self, *};
 
 use super::{Schedule, edit};
 use crate::calendar::{Next, Spec, WORK_MAX};
-use crate::{Result, Time};
+use crate::{Error, Result, Time};
 
 const FUTURE_TIMES: usize = 10;
 const MATCHING_TIMES: usize = 1000;
@@ -66,6 +66,9 @@ impl Schedule {
 
     pub fn matching_times(&self, request: &ListScheduleMatchingTimesRequest) -> Result<Times> {
         let (start, end) = edit::period(request.start_time, request.end_time)?;
+        if let Err(cause) = self.spec() {
+            return Err(Error::Precondition(format!("the schedule's spec is no longer valid: {cause}")));
+        }
         Ok(self.times(start, end, MATCHING_TIMES))
     }
 

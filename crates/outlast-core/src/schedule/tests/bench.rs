@@ -266,7 +266,8 @@ impl Bench {
 }
 
 fn nominal(run: &Run) -> Option<i64> {
-    let time: jiff::Timestamp = run.workflow_id().strip_prefix("job-")?.parse().unwrap();
+    let time: jiff::Timestamp =
+        run.workflow_id().strip_prefix("job-")?.split_inclusive('Z').next()?.parse().unwrap();
     Some((time.as_microsecond() - at(0).micros) / 1_000_000)
 }
 
