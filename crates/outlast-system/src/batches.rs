@@ -93,14 +93,14 @@ impl Request for Act {
     async fn serve(&self, batches: &Arc<Batches>) -> Result<String> {
         let (namespace, target) = (NamespaceKey(self.namespace), &self.target);
         let result = match self.order.action()? {
-            Action::Reset(reset) => batches.reset(namespace, &reset, target).await,
-            action => {
-                let apply = |turn: &mut Turn<Workflows>| action.apply(&turn.cx, turn.family, target);
-                batches.workflows.step(namespace, &target.workflow_id, action.alias(target), apply).await
+            Action::Reset(reset) => batches.reset(namespace, &self.order, &reset, target).await,
+            Action::Delete if target.follows_chain() => {
+                batches.delete_chain(namespace, &self.order, target).await
             }
+            action => batches.apply(namespace, &self.order, &action, target).await,
         };
         match result {
-            // The run has ended or has no such activity, so nothing is left to do.
+            // The run has ended, no longer matches or has no such activity, so nothing is left to do.
             Ok(()) | Err(Error::NotFound(_)) => Ok(String::new()),
             Err(
                 error @ (Error::Unavailable(_)
@@ -199,8 +199,12 @@ impl Batches {
     async fn run(self: &Arc<Self>, namespace: NamespaceKey, errand: &Errand) -> Result<Answer> {
         match &errand.work {
             Work::List { query, page_token, cutoff } => {
-                let listed =
-                    self.host.shared.list(namespace, Kind::RUN, query.clone(), 0, page_token).await?;
+                let list = |token| self.host.shared.list(namespace, Kind::RUN, query.clone(), 0, token);
+                let listed = match list(&page_token[..]).await {
+                    // A delete that is stored in format 1 was listed in another order. What it has done is gone.
+                    Err(Error::Invalid(_)) => list(&[]).await?,
+                    listed => listed?,
+                };
                 let mut targets = Vec::new();
                 for listing in &listed.listings {
                     let (target, started_at) = Target::listed(listing)?;
@@ -253,20 +257,78 @@ impl Batches {
         }
     }
 
-    async fn reset(&self, namespace: NamespaceKey, reset: &Reset, target: &Target) -> Result<()> {
-        let (workflows, workflow_id) = (&self.workflows, target.workflow_id.clone());
+    async fn apply(
+        &self,
+        namespace: NamespaceKey,
+        order: &Order,
+        action: &Action,
+        target: &Target,
+    ) -> Result<()> {
+        let apply = |turn: &mut Turn<Workflows>| action.apply(&turn.cx, turn.family, order, target);
+        self.workflows.step(namespace, &target.workflow_id, action.alias(target), apply).await
+    }
+
+    /// Deletes those that match of the target and the runs that have followed it. The newest goes first, which
+    /// stops the chain, and leaves the way from the target to the rest open for a repeat.
+    async fn delete_chain(&self, namespace: NamespaceKey, order: &Order, target: &Target) -> Result<()> {
+        let (workflows, workflow_id) = (&self.workflows, &target.workflow_id);
+        let delete_current = workflows.step(namespace, workflow_id, Alias::Current, |turn| {
+            let current = turn.family.found().filter(|run| run.first_run_id() == target.first_run_id);
+            let Some(run) = current else { return Ok(None) };
+            if order.selects(&turn.cx, run)? {
+                run.delete(&turn.cx);
+            }
+            Ok(Some(run.run_id().to_owned()))
+        });
+        let current = delete_current.await?;
+
+        let (mut earlier, mut next) = (Vec::new(), Some(target.run_id.clone()));
+        while let Some(run_id) = next.take().filter(|run_id| Some(run_id) != current.as_ref()) {
+            let look = workflows.step(namespace, workflow_id, Alias::run(&run_id), |turn| {
+                Ok(turn.family.found().and_then(|run| run.successor_run_id().map(str::to_owned)))
+            });
+            next = look.await?;
+            earlier.push(run_id);
+        }
+        while let Some(run_id) = earlier.pop() {
+            let mut run = target.clone();
+            run.run_id = run_id;
+            match self.apply(namespace, order, &Action::Delete, &run).await {
+                Ok(()) | Err(Error::NotFound(_)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    async fn reset(
+        &self,
+        namespace: NamespaceKey,
+        order: &Order,
+        reset: &Reset,
+        target: &Target,
+    ) -> Result<()> {
+        let mut held = self.workflows.hold(namespace, &target.workflow_id).await;
         // The run may be the one that this batch made before a crash, or an older one of its workflow.
         let request_id = &reset.request.request_id;
-        let is_done = workflows.step(namespace, &workflow_id, Alias::Start(request_id.clone()), |turn| {
+        let is_done = held.step(Alias::Start(request_id.clone()), |turn| {
             Ok(turn.family.found().is_some_and(|run| run.was_reset_by(request_id)))
         });
         if is_done.await? {
             return Ok(());
         }
-        let execution = WorkflowExecution { workflow_id, run_id: target.run_id.clone() };
-        let look =
-            workflows.on_run(namespace, &execution, |run, _| Ok((run.info(), run.excerpt(1..i64::MAX))));
-        let (info, history) = look.await?;
+        let look = |turn: &mut Turn<Workflows>| -> Result<_> {
+            let run = turn.family.run()?;
+            run.require_chain(&target.first_run_id)?;
+            order.require_selected(&turn.cx, run)?;
+            Ok((run.info(), run.excerpt(1..i64::MAX)))
+        };
+        let listed = Alias::run(&target.run_id);
+        let newest = if target.follows_chain() { Alias::Current } else { listed.clone() };
+        let (info, history) = match held.step(newest, look).await {
+            Err(Error::NotFound(_)) if target.follows_chain() => held.step(listed, look).await?,
+            result => result?,
+        };
         let mut events = Vec::new();
         if reset.needs_history() {
             self.host
@@ -274,7 +336,7 @@ impl Batches {
                 .read_each(history, |event| events.push((event.event_type(), event.event_id)))
                 .await?;
         }
-        match workflows.reset(namespace, reset.request_for(info, &events)?).await {
+        match self.workflows.reset_held(held, reset.request_for(info, &events)?).await {
             Err(Error::NotFound(_)) => {
                 Err(Error::Precondition("the run to reset to has been deleted".into()))
             }

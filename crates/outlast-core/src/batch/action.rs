@@ -3,17 +3,17 @@
 use outlast_proto::api::start_batch_operation_request::Operation;
 use outlast_proto::api::*;
 
-use super::{Reset, Target};
+use super::{Order, Reset, Target};
 use crate::run::{ActivityChange, ActivitySelector, Run, check_signal, signal_alias, workflow_options_after};
 use crate::{Alias, Context, Error, Family, Found, Result, require, validate};
 
-/// Doing one twice, as may happen after a crash, is like doing it once. The exception is resetting
-/// an activity, whose attempts are then counted from 1 again.
+/// Doing one twice, as may happen after a crash, is like doing it once.
 #[derive(Clone)]
 pub enum Action {
     Signal(SignalWorkflowExecutionRequest),
     Cancel(RequestCancelWorkflowExecutionRequest),
     Terminate(TerminateWorkflowExecutionRequest),
+    /// A chain may have gained several runs since it was listed, so it takes more than one step.
     Delete,
     SetOptions(UpdateWorkflowExecutionOptionsRequest),
     ChangeActivities(ActivitySelector, ActivityChange),
@@ -135,7 +135,7 @@ impl Action {
 
     /// What is meant for an open run follows its chain, if the run has moved on since it was listed.
     pub fn alias(&self, target: &Target) -> Alias {
-        let follows = !matches!(self, Self::Delete | Self::Reset(_)) && !target.first_run_id.is_empty();
+        let follows = !matches!(self, Self::Delete | Self::Reset(_)) && target.follows_chain();
         let run_id = if follows { "" } else { &target.run_id };
         match self {
             Self::Signal(request) => signal_alias(run_id, &request.request_id),
@@ -144,12 +144,19 @@ impl Action {
     }
 
     /// A step on [`Self::alias`].
-    pub fn apply(&self, cx: &Context, family: &mut Family<Run>, target: &Target) -> Result<()> {
+    pub fn apply(
+        &self,
+        cx: &Context,
+        family: &mut Family<Run>,
+        order: &Order,
+        target: &Target,
+    ) -> Result<()> {
         if family.found == Found::Nothing && matches!(self.alias(target), Alias::Signal(_)) {
             family.found = Found::Current;
         }
         let run = family.run()?;
         run.require_chain(&target.first_run_id)?;
+        order.require_selected(cx, run)?;
         match self.clone() {
             Self::Signal(request) => family.signal(cx, request),
             Self::Cancel(request) => run.request_cancel(cx, request),
@@ -159,9 +166,10 @@ impl Action {
                 Ok(())
             }
             Self::SetOptions(request) => run.set_options(cx, request).map(drop),
-            Self::ChangeActivities(selector, change) => {
-                run.change_activities(cx, &selector, &change).map(drop)
-            }
+            Self::ChangeActivities(selector, change) => match run.remember_request(&order.request_id) {
+                true => run.change_activities(cx, &selector, &change).map(drop),
+                false => Ok(()),
+            },
             Self::Reset(_) => unreachable!("a reset is not one step"),
         }
     }

@@ -1,7 +1,8 @@
 //! A batch: one action, done at a steady rate to every run that a query finds or a list names.
 //!
 //! It takes its targets a page at a time, and stores each page before it acts on any of it. After a
-//! crash, only the round that was under way is done again.
+//! crash, only the round that was under way is done again. A page goes stale as it waits, so the query
+//! is judged again in the step that acts on a run.
 
 mod action;
 mod reset;
@@ -52,10 +53,26 @@ impl Order {
         Ok(Action::of(&self.request, &self.request_id)?.0)
     }
 
+    fn query(&self, cx: &Context) -> Result<Query> {
+        Query::parse(&self.request.visibility_query, Run::VOCABULARY, &cx.namespace, &cx.limits)
+    }
+
+    /// Whether the run matches the query at this moment. With no query, any does.
+    pub fn selects(&self, cx: &Context, run: &Run) -> Result<bool> {
+        Ok(self.query(cx)?.filter.matches(Listing::of_run(&run.info()).attributes()))
+    }
+
+    /// To a batch, a run that no longer matches is as good as gone.
+    pub fn require_selected(&self, cx: &Context, run: &Run) -> Result<()> {
+        self.selects(cx, run)?.then_some(()).ok_or_else(|| Error::not_found("the run no longer matches"))
+    }
+
     /// Without its targets, which may be many.
     fn in_brief(&self) -> Self {
         let (operation, reason) = (self.request.operation.clone(), self.request.reason.clone());
-        let request = StartBatchOperationRequest { operation, reason, ..Default::default() };
+        let visibility_query = self.request.visibility_query.clone();
+        let request =
+            StartBatchOperationRequest { operation, reason, visibility_query, ..Default::default() };
         Self { request, request_id: self.request_id.clone(), ..Self::default() }
     }
 }
@@ -78,6 +95,8 @@ pub struct Target {
     /// Set if a query found it.
     #[prost(string, tag = 3)]
     pub first_run_id: String,
+    #[prost(bool, tag = 4)]
+    was_closed: bool,
 }
 
 impl Target {
@@ -86,7 +105,21 @@ impl Target {
         let run = listing.run_info(&Namespace::default())?;
         let WorkflowExecution { workflow_id, run_id } = run.execution.unwrap_or_default();
         let started_at = run.start_time.unwrap_or_default().into();
-        Ok((Self { workflow_id, run_id, first_run_id: run.first_run_id }, started_at))
+        Ok((
+            Self {
+                workflow_id,
+                run_id,
+                first_run_id: run.first_run_id,
+                was_closed: run.close_time.is_some(),
+            },
+            started_at,
+        ))
+    }
+
+    /// Whether it stands for the runs that follow it too. Those of a run that was listed as closed had their
+    /// own chance to be listed.
+    pub fn follows_chain(&self) -> bool {
+        !self.first_run_id.is_empty() && !self.was_closed
     }
 }
 
@@ -160,7 +193,7 @@ impl Batch {
             validate::name(&cx.limits, "workflow_id", &named.business_id)?;
             validate::run_id("run_id", &named.run_id)?;
             let (workflow_id, run_id) = (named.business_id.clone(), named.run_id.clone());
-            batch.page.targets.push(Target { workflow_id, run_id, first_run_id: String::new() });
+            batch.page.targets.push(Target { workflow_id, run_id, ..Default::default() });
         }
         require!(
             request.visibility_query.trim().is_empty() != request.target_executions.is_empty(),
@@ -191,16 +224,15 @@ impl Batch {
             return Ok(None);
         }
         let parse = |text: &str| Query::parse(text, Run::VOCABULARY, &cx.namespace, &cx.limits);
-        let asked = parse(&self.order.request.visibility_query)?;
+        let asked = self.order.query(cx)?;
         require!(
             asked.order.is_empty() && asked.group.is_none(),
             "a batch's query has no ORDER BY or GROUP BY"
         );
         // In order of id, a run's successor takes its place, so a chain is met once however it moves on.
-        let scope = parse(&match self.order.action()? {
-            Action::Delete => format!("StartTime <= '{}'", jiff::Timestamp::from(self.order.started_at)),
-            Action::Reset(_) => "ORDER BY WorkflowId, StartTime DESC".to_owned(),
-            _ => "CloseTime IS NULL ORDER BY WorkflowId".to_owned(),
+        let scope = parse(match self.order.action()? {
+            Action::Delete | Action::Reset(_) => "ORDER BY WorkflowId, StartTime DESC",
+            _ => "CloseTime IS NULL ORDER BY WorkflowId",
         })?;
         Ok(Some(Query { filter: Filter::All(vec![asked.filter, scope.filter]), ..scope }))
     }
@@ -261,7 +293,8 @@ impl Batch {
             Answer::Listed(_) if !self.is_running() => {}
             Answer::Listed(mut page) => {
                 // A run that has been closed sorts just after the place where it was.
-                page.targets.retain(|target| Some(target) != self.page.targets.last());
+                let last = self.page.targets.last();
+                page.targets.retain(|target| last.is_none_or(|last| last.run_id != target.run_id));
                 (*self.page, self.progress.taken) = (page, 0);
             }
         }

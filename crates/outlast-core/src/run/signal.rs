@@ -107,6 +107,13 @@ impl Run {
         Ok(())
     }
 
+    /// For another request that must take effect once, as a signal does. Returns whether the id is new to the run.
+    pub(crate) fn remember_request(&mut self, request_id: &str) -> bool {
+        let is_new = self.signals.get(request_id).is_none();
+        self.signals.insert(SignalRequest { id: request_id.to_owned() });
+        is_new
+    }
+
     /// A caller may name the chain that it means, so as not to hit a later use of the workflow id.
     pub fn require_chain(&self, first_run_id: &str) -> Result<()> {
         (first_run_id.is_empty() || first_run_id == self.first_run_id()).then_some(()).ok_or_else(no_such_run)

@@ -11,7 +11,7 @@ use outlast_proto::api::*;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::Workflows;
-use crate::host::Service;
+use crate::host::{Held, Service};
 
 /// Bounds the history that a node's resets hold together. A reset that is larger than the bound runs alone.
 pub(super) struct ResetBudget {
@@ -42,7 +42,16 @@ impl Workflows {
             request.workflow_execution.clone().unwrap_or_default();
         validate::name(&self.shared().limits, "workflow_id", &workflow_id)?;
         validate::run_id("run_id", &run_id)?;
-        let mut held = self.hold(namespace, &workflow_id).await;
+        self.reset_held(self.hold(namespace, &workflow_id).await, request).await
+    }
+
+    /// As [`Self::reset`], for a caller that has looked at the workflow in the same turn.
+    pub async fn reset_held(
+        &self,
+        mut held: Held<'_, Self>,
+        request: ResetWorkflowExecutionRequest,
+    ) -> Result<String> {
+        let run_id = request.workflow_execution.clone().unwrap_or_default().run_id;
         let planning = held.step(Alias::Start(request.request_id.clone()), |turn| {
             Ok((made_by(turn.family, &request.request_id), ResetPlan::new(&turn.cx, request)?))
         });
