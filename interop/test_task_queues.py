@@ -72,6 +72,20 @@ async def test_a_rate_limit_holds_back_even_eager_activities(client, name, start
     assert RateLimitSource.Name(limit.rate_limit_source) == f"RATE_LIMIT_SOURCE_{source}"
 
 
+@pytest.mark.parametrize("rate", [None, 100_000])
+async def test_a_worker_with_no_rate_limit_gets_eager_activities(hand, rate):
+    """The Go SDK sends 100,000 for no limit."""
+    metadata = {"max_tasks_per_second": {"value": rate}} if rate else None
+    await hand.begin(hand.activity())
+    await hand.call(
+        "poll_activity_task_queue", task_queue=hand.queue, task_queue_metadata=metadata, identity="go"
+    )
+    await hand.signal("more")
+    done = await hand.decide(hand.activity(activity_id="b", request_eager_execution=True))
+    assert [task.activity_id for task in done.activity_tasks] == ["b"]
+    assert [poller.rate_per_second for poller in (await describe(hand)).pollers] == [100_000]
+
+
 @pytest.mark.parametrize(
     "fields",
     [

@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import signal
 from collections import Counter
-from itertools import count
+from contextlib import contextmanager
+from itertools import count, islice
 
 import pytest
 from temporalio import activity, workflow
@@ -14,6 +16,7 @@ from test_caps import queue
 
 import servers
 from by_hand import attributes, command, failure, finish, kind, payloads, values
+from clusters import ALL_ROLES, Cluster
 from deployments import Deployment
 from nexus_by_hand import Nexus
 from support import eventually, refused, seconds, worker
@@ -259,6 +262,77 @@ async def test_drainage_counts_first_tasks_and_later_overrides(shop):
     assert await shop.status("1") == "DRAINED"
     await old.start(versioning_override=shop.pin("1"))
     assert await shop.status("1") == "DRAINING"
+
+
+@contextmanager
+def paused(node):
+    node.process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        node.process.send_signal(signal.SIGCONT)
+
+
+@outlast_only("it has no nodes to pause")
+async def test_drainage_counts_a_child_that_is_yet_to_start(postgres, tmp_path, name):
+    with Cluster(tmp_path, postgres.fresh(), [ALL_ROLES, "history"], {"lease_seconds": 60}) as cluster:
+        shop = Deployment(await Client.connect(cluster.address), name)
+        await shop.enrol("1", "2", kinds="workflow")
+        await shop.make_current("1")
+        hands = [shop.workflow(number) for number in range(30)]
+        with paused(cluster.nodes[1]):
+            looks = {asyncio.create_task(hand.is_gone()): hand for hand in hands}
+            await asyncio.wait(looks, return_when=asyncio.FIRST_COMPLETED)
+            near, far = await asyncio.wait(looks, timeout=1)
+        await asyncio.gather(*far)
+        parent, child = (shop.build("1", looks[side.pop()]) for side in (near, far))
+
+        await parent.start()
+        task = await parent.poll()
+        await shop.make_current("2")
+        with paused(cluster.nodes[1]):
+            start = child.as_child(parent_close_policy="PARENT_CLOSE_POLICY_ABANDON")
+            await parent.complete(task, start)
+            await parent.terminate()
+            await asyncio.sleep(2.1)
+            assert await shop.status("1") == "DRAINING"
+        await child.decide(finish())
+        await shop.reaches("1", "DRAINED")
+
+
+@outlast_only("it has no such limit")
+async def test_first_polls_that_come_together_fill_a_deployment_exactly(tmp_path):
+    with servers.outlast(tmp_path, {"limits.deployment_versions": 10}) as server:
+        shop = Deployment(await Client.connect(server.address), "shop")
+        polls = [asyncio.create_task(shop.build(str(number)).poll()) for number in range(25)]
+        for poll in islice(asyncio.as_completed(polls), 15):
+            with refused("RESOURCE_EXHAUSTED", "10 versions"):
+                await poll
+        waiting = {str(number) for number, poll in enumerate(polls) if not poll.done()}
+        assert {it.deployment_version.build_id for it in (await shop.describe()).version_summaries} == waiting
+        for poll in polls:
+            poll.cancel()
+
+
+@outlast_only("its figures are approximate")
+@pytest.mark.parametrize(("activities", "crashes"), [(1200, False), (900, True)])
+async def test_a_whole_backlog_moves_to_a_version_that_polls_late(own_server, name, activities, crashes):
+    shop = Deployment(await Client.connect(own_server.address), name)
+    await shop.enrol("1", kinds="workflow")
+    build = shop.build("1")
+    commands = [build.activity(activity_id=str(number)) for number in range(activities)]
+    await build.begin(*commands, versioning_override=shop.pin("1"))
+    await build.poll_activity()
+    if crashes:
+        own_server.restart()
+        shop = Deployment(await Client.connect(own_server.address), name)
+        await shop.build("1").poll_activity()
+
+    async def queued():
+        queues = (await shop.version("1", report_task_queue_stats=True)).version_task_queues
+        return sum(it.stats.approximate_backlog_count for it in queues)
+
+    await eventually(queued, lambda count: count == activities - 1 - crashes)
 
 
 @outlast_only("it may not know this kind of queue")

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
+use outlast_core::Result;
 use outlast_core::replication::Side;
-use outlast_core::{Result, Time};
 use outlast_history::host::Shared;
 use outlast_history::metrics::{By, Histograms, Name, Names, register, seconds};
 use outlast_proto::api::{ResourceExhaustedCause, TaskQueueType};
@@ -109,7 +109,7 @@ fn replication(shared: &Shared, replicator: &Replicator) -> Registry {
 async fn count_backlog(shared: &Shared) -> Result<Registry> {
     let (mut registry, mut queues) = (Registry::default(), Vec::new());
     for queue in shared.store.queues().await?.into_iter().filter(|it| shared.cluster.holds(it.slot())) {
-        let ranks = shared.store.backlog_size(&queue, Time::MAX).await?;
+        let ranks = shared.matching.backlog_size(&queue, shared.world.now()).await?;
         let oldest = ranks.iter().map(|rank| rank.oldest).min();
         queues.extend(
             oldest.map(|oldest| (Reverse(ranks.iter().map(|it| it.count).sum::<u64>()), oldest, queue)),

@@ -106,9 +106,15 @@ impl Backlog {
         self.arrivals = Some(BTreeMap::new());
         let level = &mut self.levels[slot(rank)];
         match line {
-            Some(from) => Heads { rank, from, lines: 1, depth: level.depth() + self.out.len() },
+            Some(from) => Heads { rank, from, after: None, lines: 1, depth: level.depth() + self.out.len() },
             // The extra line shows where the next page begins.
-            None => Heads { rank, from: level.turn_page(now), lines: PAGE_LINES + 1, depth: PAGE_DEPTH },
+            None => Heads {
+                rank,
+                from: level.turn_page(now),
+                after: None,
+                lines: PAGE_LINES + 1,
+                depth: PAGE_DEPTH,
+            },
         }
     }
 

@@ -8,6 +8,7 @@ mod level;
 mod limiter;
 mod queue;
 mod rate;
+mod sizes;
 mod team;
 mod until;
 mod window;
@@ -28,7 +29,7 @@ use outlast_store::Store;
 use parking_lot::Mutex;
 pub use queue::Status;
 use queue::{Queue, Read};
-pub use rate::PERIOD as RATE_PERIOD;
+pub use rate::{PERIOD as RATE_PERIOD, UNLIMITED_RATE};
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -51,6 +52,9 @@ pub trait Owner<D: Send>: Send + Sync {
 
     /// Nobody polls the queue that the ticket was offered to.
     fn desert(self: Arc<Self>, _: Ticket) {}
+
+    /// Some of the queue's tasks may wait for another version than the one that is to have them.
+    fn steer(self: Arc<Self>, _: QueueId) {}
 
     /// Comes before each count of seats. Returns when no start can land but those that hold a permit here.
     async fn fence_starts(&self) {}
@@ -125,6 +129,7 @@ pub struct Matching<D: Send + 'static> {
     store: Arc<dyn Store>,
     owner: OnceLock<Weak<dyn Owner<D>>>,
     polls_max: usize,
+    sizes: Mutex<sizes::Sizes>,
     state: Mutex<State<D>>,
 }
 
@@ -156,7 +161,13 @@ impl<D: Send + 'static> Matching<D> {
             owned: Slots::all(),
             round: Round::new(),
         };
-        Arc::new(Self { store, owner: OnceLock::new(), polls_max, state: Mutex::new(state) })
+        Arc::new(Self {
+            store,
+            owner: OnceLock::new(),
+            polls_max,
+            sizes: Mutex::default(),
+            state: Mutex::new(state),
+        })
     }
 
     pub fn set_owner(&self, owner: Weak<dyn Owner<D>>) {
@@ -371,6 +382,9 @@ impl<D: Send + 'static> Matching<D> {
         let Some(owner) = self.owner() else { return };
         if let Some(read) = progress.read {
             owner.spawn(Box::pin(self.clone().read(id.clone(), read)));
+        }
+        if progress.needs_steering {
+            owner.clone().steer(id.clone());
         }
         if let Some(at) = progress.alarm {
             owner.spawn(Box::pin(Self::ring(Arc::downgrade(self), id.clone(), at)));

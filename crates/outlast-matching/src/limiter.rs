@@ -12,7 +12,7 @@ use outlast_core::queue::{Policy, scopes};
 use outlast_proto::api::Priority;
 use tokio::time::Instant;
 
-use crate::rate::Bucket;
+use crate::rate::{Bucket, UNLIMITED_RATE};
 
 /// Rooms can be forgotten at the price of a count.
 const ROOMS_MAX: usize = 4096;
@@ -60,7 +60,7 @@ impl Limiter {
     }
 
     fn rate(&self) -> Option<f64> {
-        self.policy.rate().or(self.worker_rate)
+        self.policy.rate().or(self.worker_rate.filter(|rate| *rate < UNLIMITED_RATE))
     }
 
     /// Until when the queue's rate limit holds every task back.

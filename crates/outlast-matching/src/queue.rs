@@ -32,6 +32,11 @@ pub struct Queue<D: Send + 'static> {
     alarm: Option<Instant>,
     /// Lanes take turns, from the one after this.
     served_last: Lane,
+    /// With this many teams, those that have gone are forgotten.
+    teams_max: usize,
+    /// Whoever was moving tasks between lanes may have died, so that is done again when a version's workers
+    /// appear, and when news may have been lost.
+    needs_steering: bool,
 }
 
 /// What a queue wants done.
@@ -39,6 +44,7 @@ pub struct Progress<D: Send + 'static> {
     pub pairs: Vec<(Ticket, Poller<D>)>,
     pub read: Option<Read>,
     pub alarm: Option<Instant>,
+    pub needs_steering: bool,
 }
 
 /// A queue makes one at a time, and hands out no task meanwhile: it might not be the right one.
@@ -68,6 +74,8 @@ impl<D: Send> Queue<D> {
             claimants: VecDeque::new(),
             alarm: None,
             served_last: Lane::MAIN,
+            teams_max: 0,
+            needs_steering: false,
         };
         crews.into_iter().for_each(|crews| queue.set_crews(crews));
         queue
@@ -87,14 +95,23 @@ impl<D: Send> Queue<D> {
 
     pub fn add_poller(&mut self, poller: Poller<D>) {
         (self.limiter.worker_rate, self.is_sticky) = (poller.poll.rate, poller.poll.is_sticky);
-        if !self.teams.contains_key(&poller.crew) {
+        if self.teams.get(&poller.crew).is_none_or(|team| team.polled_at.is_none()) {
+            self.forget_old_teams();
+            self.backlogs.entry(Lane::pinned(poller.crew)).or_default();
+            self.needs_steering |= poller.poll.version.is_some() || self.crews != Crews::default();
+        }
+        self.teams.entry(poller.crew).or_insert_with(|| Team::new(poller.poll.version.clone())).add(poller);
+    }
+
+    /// Only each time that their number has doubled, since thousands of versions may arrive together.
+    fn forget_old_teams(&mut self) {
+        if self.teams.len() >= self.teams_max {
             self.teams.retain(|_, team| team.was_polled_within(MEMORY));
             self.backlogs.retain(|lane, backlog| {
                 Lane::UNPINNED.contains(lane) || backlog.is_busy() || self.teams.contains_key(&Crew(lane.0))
             });
-            self.backlogs.entry(Lane::pinned(poller.crew)).or_default();
+            self.teams_max = 2 * self.teams.len();
         }
-        self.teams.entry(poller.crew).or_insert_with(|| Team::new(poller.poll.version.clone())).add(poller);
     }
 
     pub fn remove_poller(&mut self, crew: Crew, number: u64) {
@@ -168,6 +185,9 @@ impl<D: Send> Queue<D> {
 
     pub fn distrust(&mut self) {
         self.limiter.forget_rooms();
+        let is_versioned =
+            self.crews != Crews::default() || self.teams.values().any(|it| it.version.is_some());
+        self.needs_steering |= is_versioned && self.idle().is_some();
         self.backlogs.values_mut().for_each(|backlog| backlog.distrust());
     }
 
@@ -202,7 +222,8 @@ impl<D: Send> Queue<D> {
     /// Serves claimants, and then as many tasks as pollers and limits allow.
     pub fn advance(&mut self) -> Progress<D> {
         self.serve_claimants();
-        let (mut progress, now) = (Progress { pairs: Vec::new(), read: None, alarm: None }, Instant::now());
+        let (needs_steering, now) = (std::mem::take(&mut self.needs_steering), Instant::now());
+        let mut progress = Progress { pairs: Vec::new(), read: None, alarm: None, needs_steering };
         while !self.is_reading() && self.has_poller() {
             let (lane, rank, next) = self.next(now);
             let backlog = self.backlogs.get_mut(&lane).expect("the lane is in memory");

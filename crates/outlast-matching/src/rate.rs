@@ -6,6 +6,8 @@ use tokio::time::Instant;
 
 /// About how far back a measured rate looks.
 pub const PERIOD: Duration = Duration::from_secs(30);
+/// Tasks a second. The Go SDK sends this for no limit, and Temporal shows it for none.
+pub const UNLIMITED_RATE: f64 = 100_000.0;
 /// Also stands for never.
 const WAIT_MAX: Duration = Duration::from_secs(60);
 

@@ -8,7 +8,7 @@ use outlast_core::deployment::Version;
 use outlast_proto::api::{PollerInfo, WorkerDeploymentOptions, WorkerVersioningMode};
 use tokio::time::Instant;
 
-use crate::{MEMORY, Poll, Poller};
+use crate::{MEMORY, Poll, Poller, UNLIMITED_RATE};
 
 const IDENTITIES_MAX: usize = 1000;
 
@@ -65,7 +65,7 @@ impl<D: Send> Team<D> {
         recent.map(|(identity, (last, rate))| PollerInfo {
             identity: identity.clone(),
             last_access_time: last.wire(),
-            rate_per_second: rate.unwrap_or_default(),
+            rate_per_second: rate.unwrap_or(UNLIMITED_RATE),
             deployment_options: self.version.clone().map(|Version { deployment_name, build_id }| {
                 let worker_versioning_mode = WorkerVersioningMode::Versioned.into();
                 WorkerDeploymentOptions { deployment_name, build_id, worker_versioning_mode }

@@ -225,6 +225,8 @@ pub struct Resident {
 pub struct Heads {
     pub rank: i32,
     pub from: Line,
+    /// Leaves out the tasks of the line `from` up to the one with this ready time, owner and id.
+    pub after: Option<(Time, Key, i64)>,
     pub lines: usize,
     pub depth: usize,
 }

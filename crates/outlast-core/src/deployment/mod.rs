@@ -21,6 +21,8 @@ pub type Version = WorkerDeploymentVersion;
 
 /// The search attribute of the runs that keep a version from draining.
 pub const PINNED_ATTRIBUTE: &str = "OutlastPinnedVersion";
+/// The search attribute of a closed, pinned run whose children, which inherit its version, are yet to start.
+pub const PENDING_CHILD_ATTRIBUTE: &str = "OutlastPendingChildVersion";
 const UNVERSIONED: &str = "__unversioned__";
 /// A name and a build id together make one search attribute.
 const NAME_BYTES_MAX: usize = 500;
@@ -162,6 +164,14 @@ impl Registry {
 
     pub fn version(&self, version: &Version) -> Result<&Release> {
         self.deployment(&version.deployment_name)?.version(&version.build_id)
+    }
+
+    /// Whether the version is new, and its deployment is full.
+    pub fn lacks_room(&self, limits: &Limits, version: &Version) -> bool {
+        self.deployments.get(&version.deployment_name).is_some_and(|deployment| {
+            deployment.versions.len() >= limits.deployment_versions
+                && deployment.place(&version.build_id).is_err()
+        })
     }
 
     /// Whether a worker of the version has ever polled the queue.

@@ -124,6 +124,11 @@ impl Route {
         if is_for_ramp { ramping } else { self.info.current_deployment_version.as_ref() }
     }
 
+    /// Whether the ramp divides the queue's tasks between two versions.
+    pub fn is_split(&self) -> bool {
+        self.serving(Lane::MAIN) != self.serving(Lane::RAMP)
+    }
+
     fn crews(&self) -> Crews {
         Crews(Lane::UNPINNED.map(|lane| Crew::of(self.serving(lane))))
     }

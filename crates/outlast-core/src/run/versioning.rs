@@ -8,8 +8,11 @@ use outlast_proto::api::versioning_override::{Override, PinnedOverride, PinnedOv
 use outlast_proto::api::*;
 use prost::Message;
 
+use super::outbox::{Envelope, Errand};
 use super::{Run, Working};
-use crate::deployment::{self, Crew, Destination, PINNED_ATTRIBUTE, Version, dotted, label};
+use crate::deployment::{
+    self, Crew, Destination, PENDING_CHILD_ATTRIBUTE, PINNED_ATTRIBUTE, Version, dotted, label,
+};
 use crate::search::Value;
 use crate::{Context, Error, QueueId, Result, require, validate};
 
@@ -118,6 +121,10 @@ pub(super) fn inherit(
 /// The version on which the running task may be about to pin its run.
 fn arrival(working: &Working) -> Option<&Version> {
     working.task.as_ref()?.arrival.as_deref()
+}
+
+fn starts_child(envelope: &Envelope) -> bool {
+    envelope.errand() == Errand::StartChild
 }
 
 /// Where tasks go.
@@ -298,6 +305,13 @@ impl Run {
     pub(super) fn is_versioning_changed(&self) -> bool {
         self.recorded.before().versioning != self.recorded.versioning
             || arrival(self.working.before()) != arrival(&self.working)
+            || (self.closed_version().is_some()
+                && self.outbox.changes().any(|(before, _)| before.is_some_and(starts_child)))
+    }
+
+    /// The version that it was pinned to, once it has closed.
+    fn closed_version(&self) -> Option<&Version> {
+        self.pinned_version().filter(|_| !self.is_open())
     }
 
     #[expect(deprecated, reason = "older clients read versions as strings")]
@@ -326,11 +340,13 @@ impl Run {
     pub(super) fn add_versioning_attributes(&self, fields: &mut HashMap<String, Payload>) {
         let (behavior, version) = self.recorded.versioning.as_deref().map(effective).unzip();
         let behavior = behavior.filter(|it| *it != VersioningBehavior::Unspecified);
+        let for_children = self.closed_version().filter(|_| self.outbox.iter().any(starts_child));
         for (name, text) in [
             ("TemporalWorkerDeployment", Some(self.deployment_name().to_owned()).filter(|it| !it.is_empty())),
             ("TemporalWorkerDeploymentVersion", version.flatten().map(label)),
             ("TemporalWorkflowVersioningBehavior", behavior.map(|it| format!("{it:?}"))),
             (PINNED_ATTRIBUTE, self.pinned_version().or(arrival(&self.working)).map(label)),
+            (PENDING_CHILD_ATTRIBUTE, for_children.map(label)),
         ] {
             match text {
                 Some(text) => fields.insert(name.to_owned(), Value::Keyword(text).into_payload()),

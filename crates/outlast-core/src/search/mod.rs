@@ -47,6 +47,7 @@ pub const PREDEFINED: &[(&str, Type)] = &[
     ("BatcherUser", Type::Keyword),
     ("BinaryChecksums", Type::KeywordList),
     ("BuildIds", Type::KeywordList),
+    (crate::deployment::PENDING_CHILD_ATTRIBUTE, Type::Keyword),
     (crate::deployment::PINNED_ATTRIBUTE, Type::Keyword),
     ("TemporalChangeVersion", Type::KeywordList),
     ("TemporalNamespaceDivision", Type::Keyword),

@@ -3,9 +3,9 @@
 use outlast_core::deployment::Crew;
 use outlast_core::namespace::Namespace;
 use outlast_core::queue::{RANKS, WHOLE_QUEUE};
-use outlast_core::{Context, QueueId, Result, Time, require, validate, wire_span};
+use outlast_core::{Context, QueueId, Result, require, validate, wire_span};
 use outlast_history::host::Shared;
-use outlast_matching::RATE_PERIOD;
+use outlast_matching::{RATE_PERIOD, UNLIMITED_RATE};
 use outlast_proto::api::describe_task_queue_response::EffectiveRateLimit;
 use outlast_proto::api::*;
 use outlast_proto::own::{Caps, QueueCapsRequest, QueueCapsResponse, Usage};
@@ -67,7 +67,7 @@ async fn describe_kind(
         let (total, by_rank) = stats(call.shared(), &queue, None).await?;
         response.task_queue_status = request.include_task_queue_status.then(|| TaskQueueStatus {
             backlog_count_hint: total.approximate_backlog_count,
-            rate_per_second: rate.map_or(0.0, |(rate, _)| rate),
+            rate_per_second: rate.map_or(UNLIMITED_RATE, |(rate, _)| rate),
             ..Default::default()
         });
         (response.stats, response.stats_by_priority_key) = (Some(total), by_rank.into_iter().collect());
@@ -83,11 +83,10 @@ pub async fn stats(
 ) -> Result<(TaskQueueStats, Vec<(i32, TaskQueueStats)>)> {
     let (now, mut sizes) = (shared.world.now(), Vec::new());
     let status = shared.matching.status(queue, only, now);
-    let recent_from = Time { micros: now.micros - RATE_PERIOD.as_micros() as i64 };
     let lanes = shared.directory().by_key(queue.namespace).map(|it| it.registry().lanes(queue));
     for (lane, crew) in lanes.unwrap_or_default() {
         if only.is_none_or(|only| only == crew) {
-            sizes.extend(shared.store.backlog_size(&queue.clone().in_lane(lane), recent_from).await?);
+            sizes.extend(shared.matching.backlog_size(&queue.clone().in_lane(lane), now).await?);
         }
     }
     let of = |ranks: std::ops::RangeInclusive<i32>| {

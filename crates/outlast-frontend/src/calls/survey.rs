@@ -81,7 +81,7 @@ async fn survey(call: Call, request: SurveyRequest) -> Result<SurveyResponse> {
     let in_use = if request.counts_work { shared.store.queues().await? } else { Vec::new() };
     for id in in_use {
         if id.namespace == namespace && !sticky.contains(&id.name) {
-            let sizes = shared.store.backlog_size(&id, shared.world.now()).await?;
+            let sizes = shared.matching.backlog_size(&id, shared.world.now()).await?;
             let running = match id.kind {
                 TaskQueueType::Activity => shared.store.seats(&id, vec![WHOLE_QUEUE.to_owned()]).await?[0],
                 _ => 0,

@@ -367,6 +367,10 @@ impl Owner<Delivery> for Workflows {
         });
     }
 
+    fn steer(self: Arc<Self>, queue: QueueId) {
+        self.steer_backlog(queue);
+    }
+
     async fn fence_starts(&self) {
         self.shared().fence_starts().await;
     }

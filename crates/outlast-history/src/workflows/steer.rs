@@ -1,29 +1,34 @@
 //! Moves queued tasks whose lane a change of routing has made the wrong one.
 //!
-//! Any such task moves when a poller is offered it. This is for those in a lane that nobody polls.
+//! Any such task moves when a poller is offered it. This is for those in a lane that nobody polls. A pass
+//! stores nothing: matching asks for a new one wherever a crash may have cut one short.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use outlast_cluster::Request;
-use outlast_core::deployment::Lane;
+use outlast_core::deployment::{Lane, Route};
 use outlast_core::queue::{Line, RANKS};
-use outlast_core::{Alias, Kind, QueueId, Result, Ticket};
+use outlast_core::{Alias, Error, Kind, QueueId, Result, Ticket};
+use outlast_proto::api::TaskQueueType;
 use outlast_store::Heads;
 use prost::Message;
 
 use super::Workflows;
 use crate::host::{Service, WireTicket};
 
-const LINES: usize = 16;
-const DEPTH: usize = 1000;
+const PAGE_TASKS: usize = 256;
+const RETRY: Duration = Duration::from_secs(5);
+/// A task that became ready this long after a pass began was queued by the routing that the pass is for.
+const STRAGGLERS: Duration = Duration::from_secs(5);
 
-/// Every poller of a new version asks at once, so a node makes one pass at a time, and keeps one request
-/// for each queue.
 #[derive(Default)]
 pub struct Steering {
-    waiting: parking_lot::Mutex<BTreeSet<QueueId>>,
-    turn: tokio::sync::Mutex<()>,
+    /// The queues that have a pass under way, and whether each needs another.
+    passes: parking_lot::Mutex<BTreeMap<QueueId, bool>>,
+    /// A node works on one page at a time, however many queues have a pass.
+    page: tokio::sync::Mutex<()>,
 }
 
 #[derive(Message)]
@@ -58,33 +63,82 @@ impl Request for Steer {
 }
 
 impl Workflows {
-    /// Looks at the oldest tasks of each queue, in the background.
-    pub fn steer_backlog(self: &Arc<Self>, mut queues: Vec<QueueId>) {
-        queues.retain(|queue| self.steering.waiting.lock().insert(queue.clone()));
-        if queues.is_empty() {
+    /// Makes a pass over the queue's whole backlog, in the background.
+    pub fn steer_backlog(self: &Arc<Self>, queue: QueueId) {
+        if self.steering.passes.lock().insert(queue.clone(), true).is_some() {
             return;
         }
         let workflows = self.clone();
         self.shared().spawn(async move {
-            let _turn = workflows.steering.turn.lock().await;
-            for queue in queues {
-                workflows.steering.waiting.lock().remove(&queue);
-                for lane in [Lane::MAIN, Lane::RAMP] {
-                    if let Err(error) = workflows.steer_lane(&queue.clone().in_lane(lane)).await {
-                        tracing::warn!(queue = ?queue.name, %error, "cannot move queued tasks to their version");
-                    }
+            while workflows.steering.begin_pass(&queue) {
+                while let Err(error) = workflows.steer_queue(&queue).await {
+                    tracing::warn!(queue = ?queue.name, %error, "queued tasks will be moved to their version later");
+                    tokio::time::sleep(RETRY).await;
                 }
             }
         });
     }
 
-    async fn steer_lane(self: &Arc<Self>, lane: &QueueId) -> Result<()> {
-        for rank in 1..=RANKS {
-            let heads = Heads { rank, from: Line::default(), lines: LINES, depth: DEPTH };
-            for ticket in self.shared().store.backlog(lane, heads).await? {
-                self.shared().cluster.ask(self, &Steer(ticket.into())).await?;
+    async fn steer_queue(self: &Arc<Self>, queue: &QueueId) -> Result<()> {
+        let until = self.shared().world.now() + STRAGGLERS;
+        for lane in [Lane::MAIN, Lane::RAMP].map(|lane| queue.clone().in_lane(lane)) {
+            for rank in 1..=RANKS {
+                let mut heads =
+                    Heads { rank, from: Line::default(), after: None, lines: 1, depth: PAGE_TASKS };
+                while self.may_have_strays(queue) {
+                    let _page = self.steering.page.lock().await;
+                    let tickets = self.shared().store.backlog(&lane, heads.clone()).await?;
+                    let Some(Ticket { task, owner, .. }) = tickets.last() else { break };
+                    (heads.from, heads.after) = (task.line(), Some((task.ready_at, *owner, task.id)));
+                    for ticket in tickets {
+                        if ticket.task.ready_at <= until && self.may_be_stray(&ticket) {
+                            self.steer_ticket(ticket).await?;
+                        }
+                    }
+                }
             }
         }
         Ok(())
+    }
+
+    /// Only a partial ramp misplaces workflow tasks. An activity may also be waiting to join its pinned workflow.
+    fn may_have_strays(&self, queue: &QueueId) -> bool {
+        let directory = self.shared().directory();
+        let Some(namespace) = directory.by_key(queue.namespace) else { return false };
+        let is_split = || namespace.registry().route(queue.kind, &queue.name).is_some_and(Route::is_split);
+        !self.shared().rests(namespace) && (queue.kind == TaskQueueType::Activity || is_split())
+    }
+
+    /// Spares a workflow task's run from being loaded, where its id alone shows that it is in its lane.
+    fn may_be_stray(&self, Ticket { task, owner_name, .. }: &Ticket) -> bool {
+        let (directory, (lane, name)) = (self.shared().directory(), task.queue.split());
+        task.queue.kind == TaskQueueType::Activity
+            || directory.by_key(task.queue.namespace).is_some_and(|namespace| {
+                namespace.registry().destination(task.queue.kind, name, owner_name, false).lane != lane
+            })
+    }
+
+    async fn steer_ticket(self: &Arc<Self>, ticket: Ticket) -> Result<()> {
+        let id = ticket.owner_name.clone();
+        match self.shared().cluster.ask(self, &Steer(ticket.into())).await {
+            // A damaged run must not hold up the tasks behind it.
+            Err(error @ Error::Internal(_)) => {
+                tracing::error!(?id, %error, "cannot move a task to its version")
+            }
+            result => result?,
+        }
+        Ok(())
+    }
+}
+
+impl Steering {
+    /// Returns whether the queue needs one.
+    fn begin_pass(&self, queue: &QueueId) -> bool {
+        let mut passes = self.passes.lock();
+        let is_needed = passes.remove(queue) == Some(true);
+        if is_needed {
+            passes.insert(queue.clone(), false);
+        }
+        is_needed
     }
 }

@@ -183,9 +183,10 @@ impl Tables {
         self.backlog.values().filter(|ticket| ticket.task.queue == *queue).collect()
     }
 
-    pub fn backlog(&self, queue: &QueueId, Heads { rank, from, lines, depth }: Heads) -> Vec<Ticket> {
+    pub fn backlog(&self, queue: &QueueId, Heads { rank, from, after, lines, depth }: Heads) -> Vec<Ticket> {
         let mut tickets = self.queued(queue);
         tickets.retain(|ticket| ticket.task.rank() == rank && ticket.task.line() >= from);
+        tickets.retain(|it| it.task.line() > from || Some((it.task.ready_at, it.owner, it.task.id)) > after);
         let by_line = tickets.chunk_by(|a, b| a.task.line() == b.task.line()).take(lines);
         by_line.flat_map(|line| line.iter().take(depth).copied().cloned()).collect()
     }

@@ -18,9 +18,13 @@ const FIRST_READ_ROWS: usize = 64;
 
 /// Reads many short lines at once, and passes over the rest of a long one.
 pub async fn backlog(pool: &Arc<Pool>, queue: &QueueId, heads: Heads) -> Result<Vec<Ticket>> {
-    let (rank, Heads { from, lines, depth, .. }) = (i64::from(heads.rank), heads);
+    let (rank, Heads { from, after, lines, depth, .. }) = (i64::from(heads.rank), heads);
     let mut unread = ids::under(&in_queue(queue, row![rank]));
     unread.start = ids::pack(&in_queue(queue, row![rank, &*from.key, i64::from(from.takes_seat)]));
+    if let Some((ready_at, owner, id)) = after {
+        let last = row![rank, &*from.key, i64::from(from.takes_seat), ready_at, owner, id];
+        unread.start = ids::just_after(&ids::pack(&in_queue(queue, last)));
+    }
     let (mut tickets, mut limit) = (Vec::new(), depth.max(FIRST_READ_ROWS));
     let (mut line_end, mut lines_seen, mut in_line) = (Vec::new(), 0, 0);
     loop {

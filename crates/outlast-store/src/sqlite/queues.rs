@@ -1,6 +1,6 @@
 //! The tables `backlog` and `seats`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use outlast_core::queue::{Line, scopes};
 use outlast_core::{Change, Key, NamespaceKey, QueueId, Task, Ticket, Time};
@@ -70,10 +70,11 @@ fn count(row: &Row, column: usize) -> Result<u64> {
 pub fn backlog(
     db: &Connection,
     queue: &QueueId,
-    Heads { rank, from, lines, depth }: Heads,
+    Heads { rank, from, mut after, lines, depth }: Heads,
 ) -> Result<Vec<Ticket>> {
     let sql = "SELECT priority, ready_at_us, task, takes_seat, owner, owner_name FROM backlog
-               WHERE (namespace, kind, queue, rank) = (?, ?, ?, ?) AND (fairness_key, takes_seat) >= (?, ?)
+               WHERE (namespace, kind, queue, rank) = (?, ?, ?, ?)
+                 AND (fairness_key, takes_seat, ready_at_us, owner, task) > (?, ?, ?, ?, ?)
                ORDER BY fairness_key, takes_seat, ready_at_us, owner, task";
     let ticket = |row: &Row| {
         let priority = Message::decode(row.get_ref(0)?.as_blob()?).map_err(FromSqlError::other)?;
@@ -85,7 +86,9 @@ pub fn backlog(
     let mut next = (from.key, i32::from(from.takes_seat));
     for _ in 0..lines {
         let mut line = None;
-        for ticket in statement.query_map(in_queue![queue, rank, next.0, next.1], ticket)?.take(depth) {
+        let (ready_at, Key(owner), id) = after.take().unwrap_or((Time { micros: i64::MIN }, Key(0), 0));
+        let start = in_queue![queue, rank, next.0, next.1, ready_at.micros, owner, id];
+        for ticket in statement.query_map(start, ticket)?.take(depth) {
             let ticket = ticket?;
             if *line.get_or_insert_with(|| ticket.task.line()) != ticket.task.line() {
                 break;
@@ -108,9 +111,21 @@ pub fn backlog_size(db: &Connection, queue: &QueueId, recent_from: Time) -> Resu
 }
 
 pub fn in_use(db: &Connection) -> Result<Vec<QueueId>> {
-    let sql = "SELECT namespace, kind, queue FROM backlog UNION SELECT namespace, kind, queue FROM seats";
-    all(db, sql, [], |row| {
+    let queue = |row: &Row| {
         let kind = row.get::<_, i32>(1)?.try_into().map_err(FromSqlError::other)?;
         Ok(QueueId { namespace: NamespaceKey(row.get(0)?), kind, name: row.get(2)? })
-    })
+    };
+    let mut queues =
+        BTreeSet::from_iter(all(db, "SELECT DISTINCT namespace, kind, queue FROM seats", [], queue)?);
+    // From each queue to the next, past every rank, and so without reading its tasks.
+    let mut next = db.prepare_cached(
+        "SELECT namespace, kind, queue FROM backlog WHERE (namespace, kind, queue, rank) > (?, ?, ?, ?)
+         ORDER BY namespace, kind, queue LIMIT 1",
+    )?;
+    let mut found = next.query_row(params![i64::MIN, 0, "", 0], queue).optional()?;
+    while let Some(last) = found {
+        found = next.query_row(in_queue![last, i32::MAX], queue).optional()?;
+        queues.insert(last);
+    }
+    Ok(Vec::from_iter(queues))
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use outlast_core::queue::Line;
 use outlast_core::search::{Listing, Value};
 use outlast_core::{
-    Address, Alias, Change, Events, Key, Kind, NamespaceKey, QueueId, Seat, Slots, State, Task, Time,
+    Address, Alias, Change, Events, Key, Kind, NamespaceKey, QueueId, Seat, Slots, State, Task, Ticket, Time,
 };
 use outlast_proto::api::TaskQueueType;
 use outlast_store::{
@@ -316,7 +316,7 @@ async fn a_task_is_queued_until_it_is_taken_out(store: &dyn Store) {
     let tasks = tasks.map(task).to_vec();
     commit(store, "a", [with(1, 0, |change| change.enqueued = tasks.clone())]).await.unwrap();
     let heads = async |queue, rank, (key, takes_seat): (&str, _), lines, depth| {
-        let heads = Heads { rank, from: Line { key: key.into(), takes_seat }, lines, depth };
+        let heads = Heads { rank, from: Line { key: key.into(), takes_seat }, after: None, lines, depth };
         store.backlog(&queue, heads).await.unwrap().into_iter().map(|ticket| ticket.task).collect::<Vec<_>>()
     };
     assert_eq!(heads(queue(), 3, ("", false), 9, 9).await, tasks[..6]);
@@ -324,6 +324,13 @@ async fn a_task_is_queued_until_it_is_taken_out(store: &dyn Store) {
     assert_eq!(heads(queue(), 3, ("a", true), 1, 9).await, tasks[3..5]);
     assert_eq!(heads(queue(), 5, ("", false), 9, 9).await, tasks[6..]);
     assert_eq!(heads(QueueId { kind: TaskQueueType::Workflow, ..queue() }, 3, ("", false), 9, 9).await, []);
+    let heads = Heads { rank: 3, from: Line::default(), after: None, lines: 99, depth: 99 };
+    let tickets = store.backlog(&queue(), heads.clone()).await.unwrap();
+    for (Ticket { task, owner, .. }, passed) in tickets.iter().zip(1..) {
+        let (from, after) = (task.line(), Some((task.ready_at, *owner, task.id)));
+        let rest = store.backlog(&queue(), Heads { from, after, ..heads.clone() }).await.unwrap();
+        assert_eq!(rest, tickets[passed..]);
+    }
     let sizes = store.backlog_size(&queue(), at(40)).await.unwrap();
     let sizes: Vec<_> = sizes.iter().map(|it| (it.rank, it.count, it.oldest, it.recent_count)).collect();
     assert_eq!(sizes, [(3, 6, at(10), 3), (5, 1, at(5), 0)]);
@@ -372,7 +379,7 @@ async fn the_longest_names_fit(store: &dyn Store) {
         commit(store, &name, [Edit { fate: Fate::Retires(vec![alias.clone()]), ..edit }]).await.unwrap();
 
         assert_eq!(load(store, &name, alias).await.unwrap().key, Key(key));
-        let heads = Heads { rank: 3, from: Line::default(), lines: 1, depth: 1 };
+        let heads = Heads { rank: 3, from: Line::default(), after: None, lines: 1, depth: 1 };
         let ticket = store.backlog(&queue, heads).await.unwrap().remove(0);
         assert_eq!((ticket.task, &ticket.owner_name), (task, &name));
         assert_eq!(store.seats(&queue, vec![name[..64].into()]).await.unwrap(), [1]);
@@ -387,7 +394,9 @@ async fn long_lines_are_read_only_at_their_heads(store: &dyn Store) {
     let all: Vec<Vec<_>> = lengths.enumerate().map(line).collect();
     commit(store, "a", [with(1, 0, |change| change.enqueued = all.concat())]).await.unwrap();
     for (lines, depth) in [(1, 1), (2, 100), (4, 63), (6, 64), (9, 4), (70, 1), (999, 3), (999, 999)] {
-        let tickets = store.backlog(&queue(), Heads { rank: 3, from: Line::default(), lines, depth }).await;
+        let tickets = store
+            .backlog(&queue(), Heads { rank: 3, from: Line::default(), after: None, lines, depth })
+            .await;
         let expected = all.iter().take(lines).flat_map(|line| line.iter().take(depth));
         assert!(tickets.unwrap().iter().map(|ticket| &ticket.task).eq(expected), "{lines} lines of {depth}");
     }

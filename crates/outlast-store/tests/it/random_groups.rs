@@ -77,7 +77,7 @@ pub async fn contents(store: &dyn Store) -> Vec<String> {
         lines.push(format!("{:?}", store.count(search(query, 999)).await));
         lines.push(format!("{:?}", store.list(search(query, 999), None).await));
     }
-    let heads = Heads { rank: 3, from: Line::default(), lines: 9, depth: 9999 };
+    let heads = Heads { rank: 3, from: Line::default(), after: None, lines: 9, depth: 9999 };
     lines.push(format!("{:?}", store.backlog(&queue(), heads).await));
     lines.push(format!("{:?}", store.seats(&queue(), NAMES.map(String::from).to_vec()).await));
     lines.push(format!("{:?}", store.alarms(Slots::all().into(), Time::MAX, 9999).await));

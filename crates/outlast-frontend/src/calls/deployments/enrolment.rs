@@ -1,41 +1,70 @@
 //! How a version comes to have a queue, and how an old version makes way for a new one.
+//!
+//! Each change rewrites the namespace's deployments, on every node. So the first polls that come together
+//! share one change, and a namespace rests between changes.
 
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 use outlast_cluster::Request;
 use outlast_core::deployment::{Registry, Version};
 use outlast_core::namespace::Namespace;
 use outlast_core::{Context, Error, QueueId, Result};
+use outlast_history::Engine;
 use outlast_proto::api::TaskQueueType;
+use parking_lot::Mutex;
 use prost::Message;
+use tokio::sync::oneshot;
+use tokio::time::Instant;
 
-use super::drainage::require_unused;
+use super::drainage::{has_pollers, require_unused};
 use crate::Frontend;
 use crate::call::Call;
 
-/// A version's first poll of a queue. A poll is served where its queue is, so this has to be sent.
+/// After a change, a namespace rests for this many times as long as the change took.
+const REST_FACTOR: u32 = 4;
+const REST_MAX: Duration = Duration::from_secs(1);
+
+/// The first polls that wait for the next change, by the name of their namespace. A namespace is here while
+/// a task serves it.
+#[derive(Default)]
+pub struct Enrolments(Mutex<BTreeMap<String, Vec<FirstPoll>>>);
+
+struct FirstPoll {
+    queue: QueueId,
+    version: Version,
+    reply: oneshot::Sender<Result<()>>,
+}
+
+/// A version's first poll of a queue.
+#[derive(Message)]
+struct Enrolment {
+    #[prost(message, required, tag = 1)]
+    version: Version,
+    #[prost(enumeration = "TaskQueueType", tag = 2)]
+    kind: i32,
+    #[prost(string, tag = 3)]
+    queue: String,
+    /// A version to delete, to make room.
+    #[prost(message, optional, tag = 4)]
+    spare: Option<Version>,
+}
+
+impl Enrolment {
+    fn apply(&self, cx: &Context, registry: &mut Registry) -> Result<()> {
+        make_room(registry, self.spare.as_ref(), &self.version)?;
+        registry.enrol(cx, &self.version, self.kind(), &self.queue)
+    }
+}
+
+/// A poll is served where its queue is, so this has to be sent.
 #[derive(Message)]
 pub(super) struct Enrol {
     #[prost(string, tag = 1)]
     namespace: String,
-    #[prost(message, required, tag = 2)]
-    version: Version,
-    #[prost(enumeration = "TaskQueueType", tag = 3)]
-    kind: i32,
-    #[prost(string, tag = 4)]
-    queue: String,
-    /// A version to delete, to make room.
-    #[prost(message, optional, tag = 5)]
-    spare: Option<Version>,
-}
-
-impl Enrol {
-    fn apply(&self, cx: &Context, namespace: &mut Namespace) -> Result<()> {
-        namespace.edit_registry(|registry| {
-            make_room(registry, self.spare.as_ref(), &self.version)?;
-            registry.enrol(cx, &self.version, self.kind(), &self.queue)
-        })
-    }
+    #[prost(message, repeated, tag = 2)]
+    enrolments: Vec<Enrolment>,
 }
 
 impl Request for Enrol {
@@ -44,48 +73,138 @@ impl Request for Enrol {
     type Reply = ();
 
     async fn serve(&self, frontend: &Arc<Frontend>) -> Result<()> {
-        frontend.engine.namespaces.edit(&self.namespace, |cx, namespace| self.apply(cx, namespace)).await
+        let edit = |cx: &Context, namespace: &mut Namespace| {
+            namespace.edit_registry(|registry| {
+                // One that has lost a race for room tries again, and hears why from its own node.
+                self.enrolments.iter().for_each(|enrolment| _ = enrolment.apply(cx, registry));
+                Ok(())
+            })
+        };
+        frontend.engine.namespaces.edit(&self.namespace, edit).await
     }
 }
 
 pub async fn enrol(call: &Call, namespace: &str, queue: &QueueId, version: &Version) -> Result<()> {
-    let namespace = &*call.namespace(namespace)?;
-    if namespace.registry().has_queue(version, queue.kind, &queue.name) {
-        return Ok(());
-    }
-    let shared = call.shared();
-    let request = Enrol {
-        namespace: namespace.name().into(),
-        version: version.clone(),
-        kind: queue.kind.into(),
-        queue: queue.name.clone(),
-        spare: find_spare(call, namespace, version).await?,
-    };
-    // Tried on a copy, since another node would not say why it refuses.
-    let (now, limits) = (shared.world.now(), shared.limits.clone());
-    request
-        .apply(&Context::new(now, 0, limits, shared.directory(), namespace.key()), &mut namespace.clone())?;
-    shared.cluster.ask(&call.frontend, &request).await?;
-    if queue.kind == TaskQueueType::Activity {
-        call.workflows().steer_backlog(vec![queue.clone()]);
+    while !call.namespace(namespace)?.registry().has_queue(version, queue.kind, &queue.name) {
+        let (reply, answer) = oneshot::channel();
+        let poll = FirstPoll { queue: queue.clone(), version: version.clone(), reply };
+        if call.frontend.enrolments.add(namespace, poll) {
+            call.shared().spawn(serve_namespace(call.frontend.clone(), namespace.to_owned()));
+        }
+        answer.await.map_err(|_| Error::Unavailable("the server is shutting down".into()))??;
     }
     Ok(())
 }
 
-/// The oldest version that is out of use, if a new one needs its place.
-pub(super) async fn find_spare(call: &Call, namespace: &Namespace, new: &Version) -> Result<Option<Version>> {
-    let Ok(deployment) = namespace.registry().deployment(&new.deployment_name) else { return Ok(None) };
-    if deployment.versions.len() >= call.limits().deployment_versions
-        && deployment.version(&new.build_id).is_err()
-    {
+impl Enrolments {
+    /// Returns whether the namespace needs a task to serve it.
+    fn add(&self, namespace: &str, poll: FirstPoll) -> bool {
+        let mut waiting = self.0.lock();
+        let is_idle = !waiting.contains_key(namespace);
+        waiting.entry(namespace.to_owned()).or_default().push(poll);
+        is_idle
+    }
+
+    /// Gives nothing once no poll waits, and the task must then end.
+    fn take(&self, namespace: &str) -> Option<Vec<FirstPoll>> {
+        let mut waiting = self.0.lock();
+        let polls = waiting.remove(namespace).filter(|polls| !polls.is_empty())?;
+        waiting.insert(namespace.to_owned(), Vec::new());
+        Some(polls)
+    }
+}
+
+async fn serve_namespace(frontend: Arc<Frontend>, namespace: String) {
+    while let Some(mut polls) = frontend.enrolments.take(&namespace) {
+        polls.retain(|poll| !poll.reply.is_closed());
+        let began_at = Instant::now();
+        let verdicts = enrol_all(&frontend, &namespace, &polls).await;
+        let verdicts = verdicts.unwrap_or_else(|error| vec![Err(error); polls.len()]);
+        let rest = (began_at.elapsed() * REST_FACTOR).min(REST_MAX);
+        for (poll, verdict) in polls.into_iter().zip(verdicts) {
+            _ = poll.reply.send(verdict);
+            // Woken all at once, they would be ahead of every other call.
+            tokio::task::yield_now().await;
+        }
+        tokio::time::sleep(rest).await;
+    }
+}
+
+/// Gives a verdict for each poll.
+async fn enrol_all(frontend: &Arc<Frontend>, name: &str, polls: &[FirstPoll]) -> Result<Vec<Result<()>>> {
+    let (engine, shared) = (&frontend.engine, &frontend.engine.shared);
+    let directory = shared.directory();
+    let namespace = directory.by_name(name)?.clone();
+    let mut spares =
+        find_spares(engine, &namespace, polls.iter().map(|poll| &poll.version).collect()).await?;
+
+    // Tried on a copy, since another node would not say why it refuses.
+    let cx = Context::new(shared.world.now(), 0, shared.limits.clone(), directory, namespace.key());
+    let (mut enrolments, mut changed_queues) = (Vec::new(), BTreeSet::new());
+    let verdicts = Namespace::clone(&namespace).edit_registry(|registry| {
+        let try_one = |FirstPoll { queue, version, .. }: &FirstPoll| -> Result<()> {
+            if registry.has_queue(version, queue.kind, &queue.name) {
+                return Ok(());
+            }
+            let spares =
+                spares.get_mut(&version.deployment_name).filter(|_| registry.lacks_room(&cx.limits, version));
+            let spare = spares.and_then(VecDeque::pop_front);
+            let enrolment = Enrolment {
+                version: version.clone(),
+                kind: queue.kind.into(),
+                queue: queue.name.clone(),
+                spare,
+            };
+            enrolment.apply(&cx, registry)?;
+            enrolments.push(enrolment);
+            changed_queues.insert(queue.clone());
+            Ok(())
+        };
+        Ok(Vec::from_iter(polls.iter().map(try_one)))
+    })?;
+    if !enrolments.is_empty() {
+        shared.cluster.ask(frontend, &Enrol { namespace: name.to_owned(), enrolments }).await?;
+    }
+    changed_queues.into_iter().for_each(|queue| engine.workflows.steer_backlog(queue));
+    Ok(verdicts)
+}
+
+/// For each deployment, the oldest versions that are out of use, as far as those `wanted` need their places.
+async fn find_spares(
+    engine: &Engine,
+    namespace: &Namespace,
+    wanted: Vec<&Version>,
+) -> Result<BTreeMap<String, VecDeque<Version>>> {
+    let (mut build_ids, mut spares) = (BTreeMap::<_, BTreeSet<_>>::new(), BTreeMap::<_, VecDeque<_>>::new());
+    for version in wanted {
+        build_ids.entry(&version.deployment_name).or_default().insert(&version.build_id);
+    }
+    for (name, build_ids) in build_ids {
+        let Ok(deployment) = namespace.registry().deployment(name) else { continue };
+        let new = build_ids.iter().filter(|build_id| deployment.version(build_id).is_err()).count();
+        let room = engine.shared.limits.deployment_versions.saturating_sub(deployment.versions.len());
+        let found = spares.entry(name.clone()).or_default();
         for release in &deployment.versions {
-            match require_unused(call, namespace, release, false).await {
+            if room + found.len() >= new {
+                break;
+            }
+            // Pollers first, which costs no search.
+            if build_ids.contains(&release.id.build_id) || has_pollers(engine, namespace, release).await? {
+                continue;
+            }
+            match require_unused(engine, namespace, release, false).await {
+                Ok(()) => found.push_back(release.id.clone()),
                 Err(Error::Precondition(_)) => {}
-                result => return result.map(|()| Some(release.id.clone())),
+                Err(error) => return Err(error),
             }
         }
     }
-    Ok(None)
+    Ok(spares)
+}
+
+/// The oldest version that is out of use, if a new one needs its place.
+pub(super) async fn find_spare(call: &Call, namespace: &Namespace, new: &Version) -> Result<Option<Version>> {
+    Ok(find_spares(call.engine(), namespace, vec![new]).await?.into_values().flatten().next())
 }
 
 pub(super) fn make_room(registry: &mut Registry, spare: Option<&Version>, new: &Version) -> Result<()> {

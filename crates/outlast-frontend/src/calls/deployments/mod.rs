@@ -7,8 +7,8 @@ mod load;
 use std::sync::Arc;
 
 use drainage::{drainage, require_unused};
-pub use enrolment::enrol;
 use enrolment::{Enrol, find_spare, make_room};
+pub use enrolment::{Enrolments, enrol};
 use load::{Measure, measure};
 use outlast_core::deployment::{self, Deployment, Promotion, Registry, Release, Version, label};
 use outlast_core::namespace::Namespace;
@@ -59,7 +59,7 @@ async fn summary(
     namespace: &Namespace,
     release: &Release,
 ) -> Result<WorkerDeploymentVersionSummary> {
-    Ok(release.summary(drainage(call, namespace, release).await?))
+    Ok(release.summary(drainage(call.shared(), namespace, release).await?))
 }
 
 async fn create(
@@ -172,7 +172,9 @@ async fn promote(
         registry.promote(cx, promotion)
     });
     let changed = change.await?;
-    ramped.into_iter().for_each(|release| call.workflows().steer_backlog(queues(&namespace, release)));
+    for queue in ramped.into_iter().flat_map(|release| queues(&namespace, release)) {
+        call.workflows().steer_backlog(queue);
+    }
     Ok(changed)
 }
 
@@ -274,7 +276,8 @@ async fn describe_version(
             false => VersionTaskQueue { name: queue.name, r#type: queue.kind.into(), ..Default::default() },
         });
     }
-    let worker_deployment_version_info = Some(release.describe(drainage(&call, &namespace, release).await?));
+    let worker_deployment_version_info =
+        Some(release.describe(drainage(call.shared(), &namespace, release).await?));
     Ok(DescribeWorkerDeploymentVersionResponse { worker_deployment_version_info, version_task_queues })
 }
 
@@ -286,7 +289,7 @@ async fn delete_version(
     let namespace = call.namespace(&request.namespace)?;
     let version = required(request.deployment_version, &request.version)?;
     if let Ok(release) = namespace.registry().version(&version) {
-        require_unused(&call, &namespace, release, request.skip_drainage).await?;
+        require_unused(call.engine(), &namespace, release, request.skip_drainage).await?;
     }
     edit(&call, &namespace, |_, registry| registry.delete_version(&version, Some(&request.identity))).await?;
     Ok(Default::default())
