@@ -2,12 +2,16 @@
 
 use std::path::Path;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use outlast_cluster::Cluster;
+use outlast_core::wire_span;
 use outlast_frontend::Frontend;
-use outlast_history::World;
+use outlast_history::{Engine, World};
+use outlast_proto::api::{NamespaceConfig, UpdateNamespaceInfo, UpdateNamespaceRequest};
 use outlast_sdk::client::ClientBuilder;
 use outlast_sdk::{Client, Error, Result};
+use outlast_store::Store;
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -17,12 +21,21 @@ use tonic::body::Body;
 use tonic::codegen::http::{Request, Response};
 
 use crate::Settings;
-use crate::server::{RealWorld, open_store, start_engine, stop_engine};
+use crate::server::{RealWorld, open_store, register, start_engine, stop_engine};
+
+const NAMESPACE: &str = "default";
+/// What a server gives the namespace. Any other retention was somebody's choice.
+const SERVER_RETENTION: Duration = Duration::from_hours(3 * 24);
+const RETENTION: Duration = Duration::from_hours(200 * 365 * 24);
+/// A key in the namespace's data, so that its retention is raised only once.
+const RAISED_BY: &str = "retention_raised_by";
 
 /// An engine in this process, on the current Tokio runtime. It opens no port.
 ///
 /// It runs until it is [closed](Self::close), or until it and all its clients are dropped. A program
 /// may also just exit or crash: whatever a call acknowledged is already on disk.
+///
+/// The namespace `default` keeps closed workflows for 200 years, so that a start with `.once()` finds them.
 ///
 /// ```
 /// use outlast::sdk::{Context, Result};
@@ -76,6 +89,7 @@ impl Embedded {
                 store.leases().is_none(),
                 "an embedded engine needs a file; a database needs a server"
             );
+            keep_closed_workflows(settings, store.clone(), world.clone()).await?;
             start_engine(settings, store, Cluster::alone(), world, async |_| Ok(())).await
         };
         let frontend = started.await.map_err(|error| Error::new(format!("{error:#}")))?;
@@ -113,6 +127,42 @@ impl Embedded {
     }
 }
 
+/// Uses an engine whose timers never start, or runs that are overdue could expire first.
+async fn keep_closed_workflows(
+    settings: &Settings,
+    store: Arc<dyn Store>,
+    world: Arc<dyn World>,
+) -> anyhow::Result<()> {
+    let engine = Engine::open(store, Cluster::alone(), world, settings.engine.clone()).await?;
+    let raised = raise_retention(&engine).await;
+    engine.shared.stop().await;
+    raised
+}
+
+async fn raise_retention(engine: &Engine) -> anyhow::Result<()> {
+    if engine.shared.directory().iter().next().is_none() {
+        register(engine, NAMESPACE).await?;
+    }
+    let is_due = engine.shared.directory().find(NAMESPACE).is_some_and(|it| {
+        it.retention() == SERVER_RETENTION
+            && it.replication.is_none()
+            && !it.info.data.contains_key(RAISED_BY)
+    });
+    if is_due {
+        let data = [(RAISED_BY.to_owned(), "the embedded engine".to_owned())].into_iter().collect();
+        let request = UpdateNamespaceRequest {
+            update_info: Some(UpdateNamespaceInfo { data, ..Default::default() }),
+            config: Some(NamespaceConfig {
+                workflow_execution_retention_ttl: wire_span(RETENTION),
+                ..Default::default()
+            }),
+            ..Default::default()
+        };
+        engine.namespaces.edit(NAMESPACE, |cx, namespace| namespace.update(cx, request)).await?;
+    }
+    Ok(())
+}
+
 impl Door {
     async fn call(self: Arc<Self>, request: Request<Body>) -> Result<Response<Body>, Status> {
         let frontend = self.frontend.upgrade().filter(|_| !self.calls.is_closed());
@@ -121,5 +171,90 @@ impl Door {
         // In the caller's own task, a call that was left unpolled would keep its workflow's turn.
         let answer = AbortOnDropHandle::new(self.calls.spawn_on(frontend.answer(request), &self.runtime));
         answer.await.map_err(|error| Status::unavailable(error.to_string()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use outlast_core::Time;
+    use outlast_sdk::Context;
+    use outlast_sdk::protos::namespace::v1::NamespaceConfig;
+    use outlast_sdk::protos::workflowservice::v1::UpdateNamespaceRequest;
+
+    use super::*;
+
+    struct DaysAhead(u64);
+
+    impl World for DaysAhead {
+        fn now(&self) -> Time {
+            RealWorld.now() + Duration::from_hours(24 * self.0)
+        }
+
+        fn entropy(&self) -> u128 {
+            RealWorld.entropy()
+        }
+    }
+
+    /// Gives its own run id. Its timer fires only after older deadlines, such as an expiry, have been met.
+    async fn order(ctx: Context, (): ()) -> Result<String> {
+        ctx.sleep(Duration::from_millis(100)).await?;
+        Ok(ctx.info().run_id)
+    }
+
+    async fn order_once(client: Client) -> Result<String> {
+        let queue = client.task_queue("orders");
+        let worker = queue.worker().workflow(order).spawn();
+        queue.start(order, "other", ()).await?.result().await?;
+        let run_id = queue.start(order, "order-7", ()).once().await?.result().await?;
+        worker.shutdown().await.map(|()| run_id)
+    }
+
+    async fn order_on(day: u64, settings: &Settings) -> Result<String> {
+        let (engine, _) = Embedded::open_in(Arc::new(DaysAhead(day)), settings).await?;
+        let run_id = order_once(engine.client()).await;
+        engine.close().await;
+        run_id
+    }
+
+    fn settings_in(folder: &tempfile::TempDir) -> Settings {
+        let mut settings = Settings::default();
+        settings.store = folder.path().join("orders.db").display().to_string();
+        (settings.listen, settings.http_listen) = ("127.0.0.1:0".to_owned(), String::new());
+        settings
+    }
+
+    #[tokio::test]
+    async fn once_holds_on_the_fourth_day_and_after_ten_years() -> Result<()> {
+        let folder = tempfile::tempdir()?;
+        let first = order_on(0, &settings_in(&folder)).await?;
+        for day in [4, 3650] {
+            assert_eq!(order_on(day, &settings_in(&folder)).await?, first);
+        }
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn once_holds_for_a_run_that_was_stored_to_expire() -> Result<()> {
+        let folder = tempfile::tempdir()?;
+        let settings = settings_in(&folder);
+        let server = crate::Server::start(&settings).await.map_err(Error::new)?;
+        let first = order_once(Client::connect(&server.grpc_address.unwrap().to_string()).await?).await?;
+        server.stop().await;
+        assert_eq!(order_on(4, &settings).await?, first);
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn a_retention_that_the_program_sets_is_kept() -> Result<()> {
+        let folder = tempfile::tempdir()?;
+        let settings = settings_in(&folder);
+        let engine = Embedded::open_with(&settings).await?;
+        let workflow_execution_retention_ttl = SERVER_RETENTION.try_into().ok();
+        let config = Some(NamespaceConfig { workflow_execution_retention_ttl, ..Default::default() });
+        let request = UpdateNamespaceRequest { namespace: NAMESPACE.into(), config, ..Default::default() };
+        engine.client().service().update_namespace(request).await?;
+        engine.close().await;
+        assert_ne!(order_on(0, &settings).await?, order_on(4, &settings).await?);
+        Ok(())
     }
 }
