@@ -80,7 +80,7 @@ impl ActivityContext {
     /// Records progress, and fails if the activity should stop.
     ///
     /// Call it as often as you like: the worker sends only the latest value, often enough for the
-    /// heartbeat timeout. Only an activity that heartbeats hears that it was cancelled.
+    /// heartbeat timeout. A cancellation arrives with the answer to a heartbeat.
     pub fn heartbeat<T: Data>(&self, progress: &T) -> Result<()> {
         self.progress.send_replace(self.converter.encode(progress)?);
         if self.stop.is_cancelled() { Err(Error::cancelled()) } else { Ok(()) }

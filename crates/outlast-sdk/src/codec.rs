@@ -84,7 +84,8 @@ impl Codec for AesGcm {
 
 /// Serves `/encode` and `/decode`, so that the `temporal` CLI and web UIs can show payloads.
 ///
-/// Whoever reaches it can decrypt: keep it on loopback, or put authentication on its [router](Self::router).
+/// Whoever reaches it can decrypt, so it serves only on loopback. To go further, put authentication on its
+/// [router](Self::router).
 pub struct CodecServer {
     codec: Arc<dyn Codec>,
     origin: Option<HeaderValue>,
@@ -136,6 +137,12 @@ impl CodecServer {
 
     /// Serves until the future is dropped.
     pub async fn serve(self, listener: tokio::net::TcpListener) -> Result<()> {
+        let address = listener.local_addr()?;
+        if !address.ip().to_canonical().is_loopback() {
+            return Err(Error::new(format!(
+                "anyone who reaches {address} could decrypt; listen on loopback, or serve `router()` behind authentication"
+            )));
+        }
         Ok(axum::serve(listener, self.router()).await?)
     }
 }

@@ -9,16 +9,22 @@ use crate::versioning::Override;
 use crate::{Data, Error, Query, Result, Signal, Update};
 
 /// A workflow whose result is an `O`. Messages go to the latest run with its id.
+///
+/// The handle that started a workflow cannot cancel, terminate or update a later one with the same id.
 pub struct WorkflowHandle<O> {
     client: Client,
     id: String,
     run_id: String,
+    /// Empty unless this handle started the workflow.
+    first_run_id: String,
     output: PhantomData<fn() -> O>,
 }
 
 impl<O> Clone for WorkflowHandle<O> {
     fn clone(&self) -> Self {
-        Self::new(self.client.clone(), self.id.clone(), self.run_id.clone())
+        let Self { client, id, run_id, first_run_id, output } = self;
+        let (id, run_id, first_run_id) = (id.clone(), run_id.clone(), first_run_id.clone());
+        Self { client: client.clone(), id, run_id, first_run_id, output: *output }
     }
 }
 
@@ -30,7 +36,11 @@ impl<O> std::fmt::Debug for WorkflowHandle<O> {
 
 impl<O> WorkflowHandle<O> {
     pub(super) fn new(client: Client, id: String, run_id: String) -> Self {
-        Self { client, id, run_id, output: PhantomData }
+        Self { client, id, run_id, first_run_id: String::new(), output: PhantomData }
+    }
+
+    pub(super) fn of_first_run(self) -> Self {
+        Self { first_run_id: self.run_id.clone(), ..self }
     }
 
     /// The workflow's id.
@@ -121,13 +131,13 @@ impl<O> WorkflowHandle<O> {
         let request = api::UpdateWorkflowExecutionRequest {
             namespace: client.namespace().into(),
             workflow_execution: self.latest(),
+            first_execution_run_id: self.first_run_id.clone(),
             wait_policy: until(Stage::Accepted),
             request: Some(update::Request {
                 meta: Some(update::Meta { update_id: update_id.into(), identity: client.identity().into() }),
                 input: Some(update::Input { name: update.name.into(), args, header: None }),
                 ..Default::default()
             }),
-            ..Default::default()
         };
         // Until it is accepted the server may forget it. After that, only its own run knows it.
         let accepted = loop {
@@ -161,6 +171,7 @@ impl<O> WorkflowHandle<O> {
         let request = api::RequestCancelWorkflowExecutionRequest {
             namespace: self.client.namespace().into(),
             workflow_execution: self.latest(),
+            first_execution_run_id: self.first_run_id.clone(),
             identity: self.client.identity().into(),
             request_id: request_id(),
             ..Default::default()
@@ -173,6 +184,7 @@ impl<O> WorkflowHandle<O> {
         let request = api::TerminateWorkflowExecutionRequest {
             namespace: self.client.namespace().into(),
             workflow_execution: self.latest(),
+            first_execution_run_id: self.first_run_id.clone(),
             identity: self.client.identity().into(),
             reason: reason.into(),
             ..Default::default()

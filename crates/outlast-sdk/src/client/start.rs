@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
+use tonic::Status;
 
 use super::{Client, Code, TaskQueue, WorkflowHandle, request_id, rpc};
 use crate::api::{self, WorkflowIdConflictPolicy};
@@ -115,8 +116,11 @@ impl<O> Start<O> {
     }
 
     /// Gives the workflow that has this id, running or ended, and starts one only if there is none.
-    /// A program that crashed can then simply start it again. An id is free again once the
-    /// namespace's retention has passed. A signal for a workflow that has ended is still an error.
+    /// A program that crashed can then simply start it again. It fails with `AlreadyExists` if that
+    /// workflow is of another type, or has ended and this start carries a signal.
+    ///
+    /// An embedded engine keeps a workflow until it is deleted. A server forgets it, and would start
+    /// it again, once the namespace's retention has passed.
     pub fn once(self) -> Self {
         Self { is_once: true, ..self.if_ended(api::WorkflowIdReusePolicy::RejectDuplicate) }
     }
@@ -189,21 +193,55 @@ impl<O: 'static> IntoFuture for Start<O> {
         Box::pin(async move {
             error.map_or(Ok(()), Err)?;
             let id = request.workflow_id.clone();
-            let run_id = match signal {
+            let name = request.workflow_type.clone().unwrap_or_default().name;
+            let (run_id, is_new) = match signal {
                 None => match rpc!(client, start_workflow_execution, request).await {
+                    Ok(response) => (response.run_id, response.started),
                     Err(error) if is_once && error.kind() == ErrorKind::Rpc(Code::AlreadyExists) => {
-                        String::new()
+                        (String::new(), false)
                     }
-                    started => started?.run_id,
+                    Err(error) => return Err(error),
                 },
-                Some((name, input)) => {
-                    rpc!(client, signal_with_start_workflow_execution, with_signal(request, name, input))
-                        .await?
-                        .run_id
+                Some((signal, input)) => {
+                    if is_once {
+                        require_type(&client, &id, &name).await?;
+                    }
+                    let request = with_signal(request, signal, input);
+                    let response = rpc!(client, signal_with_start_workflow_execution, request).await?;
+                    (response.run_id, response.started)
                 }
             };
-            Ok(WorkflowHandle::new(client, id, run_id))
+            if is_once && !is_new {
+                require_type(&client, &id, &name).await?;
+            }
+            let handle = WorkflowHandle::new(client, id, run_id);
+            Ok(if is_new { handle.of_first_run() } else { handle })
         })
+    }
+}
+
+/// Fails if the workflow with this id neither is of the `wanted` type nor began as it.
+async fn require_type(client: &Client, id: &str, wanted: &str) -> Result<()> {
+    let Some(latest) = find_run(client, id, "").await? else { return Ok(()) };
+    let found = latest.r#type.unwrap_or_default().name;
+    if found == wanted {
+        return Ok(());
+    }
+    let first = find_run(client, id, &latest.first_run_id).await?;
+    if first.and_then(|run| run.r#type).is_some_and(|it| it.name == wanted) {
+        return Ok(());
+    }
+    let message = format!("the id `{id}` belongs to a workflow of the type `{found}`, not `{wanted}`");
+    Err(Error::rpc(&Status::already_exists(message)))
+}
+
+async fn find_run(client: &Client, id: &str, run_id: &str) -> Result<Option<api::WorkflowExecutionInfo>> {
+    let (namespace, execution) = (client.namespace().into(), api::execution(id, run_id));
+    let request = api::DescribeWorkflowExecutionRequest { namespace, execution };
+    match rpc!(client, describe_workflow_execution, request).await {
+        Ok(response) => Ok(response.workflow_execution_info),
+        Err(error) if error.kind() == ErrorKind::Rpc(Code::NotFound) => Ok(None),
+        Err(error) => Err(error),
     }
 }
 

@@ -2,8 +2,8 @@
 
 use std::task::Waker;
 
-use super::Fault;
 use super::scope::{self, Scope};
+use super::{Fault, unread_signals};
 use crate::Error;
 use crate::api::{self, Event, Failure, FailureInfo, TimeoutType, WorkflowTaskFailedCause};
 
@@ -66,16 +66,13 @@ fn apply_to(scope: &mut Scope, event_id: i64, event: &Event) -> Result<(), Fault
         RequestCancelExternalWorkflowExecutionFailedEventAttributes(a) => {
             refused(a.initiated_event_id, &format!("{:?}", a.cause()))
         }
-        other => {
-            take_note(scope, event_id, other);
-            return Ok(());
-        }
+        other => return take_note(scope, event_id, other),
     };
     scope.ledger.resolve_event(begun_at, outcome);
     Ok(())
 }
 
-fn take_note(scope: &mut Scope, event_id: i64, event: &Event) {
+fn take_note(scope: &mut Scope, event_id: i64, event: &Event) -> Result<(), Fault> {
     match event {
         Event::WorkflowExecutionStartedEventAttributes(start) => {
             // A reset copies this event, so its run id is the one under which the code first ran.
@@ -88,6 +85,7 @@ fn take_note(scope: &mut Scope, event_id: i64, event: &Event) {
             scope.info.attempt = start.attempt.unsigned_abs();
             scope.info.parent_id = start.parent_workflow_execution.clone().map(|parent| parent.workflow_id);
             scope.start = start.clone();
+            unread_signals::restore(scope).map_err(Fault::new)?;
         }
         Event::WorkflowTaskFailedEventAttributes(failed)
             if failed.cause() == WorkflowTaskFailedCause::ResetWorkflow =>
@@ -107,4 +105,5 @@ fn take_note(scope: &mut Scope, event_id: i64, event: &Event) {
         }
         _ => {}
     }
+    Ok(())
 }

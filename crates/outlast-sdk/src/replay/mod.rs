@@ -14,6 +14,7 @@ pub(crate) mod scope;
 #[cfg(test)]
 mod tests;
 mod threads;
+pub(crate) mod unread_signals;
 mod updates;
 
 use std::collections::HashMap;

@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::{ActivityFn, Engine};
+use super::{ActivityFn, Engine, keep_alive};
 use crate::activity::Origin;
 use crate::api::{self, Payloads, PollActivityTaskQueueResponse as Task, TimeoutType};
 use crate::client::{Code, is_oversized, rpc};
@@ -18,8 +18,10 @@ use crate::replay::ledger::LocalRequest;
 use crate::replay::{Outcome, panic_message};
 use crate::{ActivityContext, ActivityInfo, Error, ErrorKind, Result};
 
-/// Heartbeats are sent at half their timeout, so that one may be slow, and at least this often.
+/// Heartbeats are sent at a third of their timeout, so that one may be lost, and at least this often.
 const HEARTBEAT_INTERVAL_MAX: Duration = Duration::from_secs(10);
+/// How long an attempt may run on once the server has given it up. It may have no other limit.
+const ABANDONED_GRACE: Duration = Duration::from_mins(1);
 
 impl Engine {
     pub(super) async fn poll_activity(self: &Arc<Self>, slot: OwnedSemaphorePermit) -> Result<()> {
@@ -68,9 +70,9 @@ impl Engine {
         let outcome = tokio::select! {
             biased;
             outcome = attempt => outcome,
-            never = self.send_heartbeats(&task, &ctx, beats, &mut cancel_requested) => match never {},
+            () = self.send_heartbeats(&task, &ctx, beats, &mut cancel_requested) => None,
         };
-        // The server keeps the same limit, and records a proper timeout.
+        // The server keeps the same limits, and records a proper timeout.
         let Some(outcome) = outcome else { return };
         let reported = match outcome {
             Ok(result) => match self.report_success(&task, result).await {
@@ -163,18 +165,27 @@ impl Engine {
         outcome
     }
 
-    /// Sends the first heartbeat at once, then only the latest of each interval.
+    /// Sends the first heartbeat at once, then only the latest of each interval. Returns when the server
+    /// has given the attempt up, and it is time to drop it.
     async fn send_heartbeats(
         &self,
         task: &Task,
         ctx: &ActivityContext,
         mut beats: watch::Receiver<Option<Payloads>>,
         cancel_requested: &mut bool,
-    ) -> std::convert::Infallible {
-        let interval =
-            (api::span(task.heartbeat_timeout).unwrap_or(Duration::MAX) / 2).min(HEARTBEAT_INTERVAL_MAX);
+    ) {
+        let heartbeat_timeout = api::span(task.heartbeat_timeout).unwrap_or(Duration::MAX);
+        let interval = (heartbeat_timeout / 3).min(HEARTBEAT_INTERVAL_MAX);
+        let is_kept_alive = keep_alive::is_requested(task);
+        if is_kept_alive {
+            // Most attempts end before they need one.
+            let _ = timeout(interval, beats.changed()).await;
+        }
         loop {
-            beats.changed().await.expect("the context holds the sender");
+            let silence_max = heartbeat_timeout.saturating_add(ABANDONED_GRACE);
+            if !is_kept_alive && timeout(silence_max, beats.changed()).await.is_err() {
+                return;
+            }
             let request = api::RecordActivityTaskHeartbeatRequest {
                 namespace: self.client.namespace().into(),
                 identity: self.client.identity().into(),
@@ -191,7 +202,10 @@ impl Engine {
                 }
                 Ok(_) => {}
                 // The attempt timed out, or its workflow has ended.
-                Err(error) if error.kind() == ErrorKind::Rpc(Code::NotFound) => ctx.stop.cancel(),
+                Err(error) if error.kind() == ErrorKind::Rpc(Code::NotFound) => {
+                    ctx.stop.cancel();
+                    return sleep(ABANDONED_GRACE).await;
+                }
                 Err(error) => tracing::warn!(%error, activity = ?ctx.info, "a heartbeat failed"),
             }
             pause.await;

@@ -5,6 +5,7 @@
 mod activities;
 mod cache;
 mod engine;
+mod keep_alive;
 mod metrics;
 mod workflows;
 

@@ -7,8 +7,8 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
-use super::Engine;
 use super::cache::Cached;
+use super::{Engine, keep_alive};
 use crate::activity::Origin;
 use crate::api::{self, CommandAttributes, Event, HistoryEvent, PollWorkflowTaskQueueResponse as Task};
 use crate::client::{is_oversized, rpc};
@@ -214,6 +214,14 @@ impl Engine {
         task: &Task,
         mut completion: Completion,
     ) -> Result<api::RespondWorkflowTaskCompletedResponse> {
+        for command in &mut completion.commands {
+            if let Some(CommandAttributes::ScheduleActivityTaskCommandAttributes(call)) =
+                &mut command.attributes
+            {
+                let is_registered = self.has_activity(call);
+                keep_alive::set_default_timeouts(call, is_registered);
+            }
+        }
         let open = !self.draining.is_cancelled();
         let mut slots = if open { self.reserve_activities(&mut completion.commands) } else { Vec::new() };
         let sticky = open && self.settings.cached_workflows_max > 0;
@@ -241,6 +249,10 @@ impl Engine {
         Ok(response)
     }
 
+    fn has_activity(&self, call: &api::ScheduleActivityTaskCommandAttributes) -> bool {
+        call.activity_type.as_ref().is_some_and(|it| self.activities.contains_key(it.name.as_str()))
+    }
+
     /// Asks to be handed, with the server's answer, the activities that this worker has room for.
     fn reserve_activities(&self, commands: &mut [api::Command]) -> Vec<OwnedSemaphorePermit> {
         let reserve = |command: &mut api::Command| {
@@ -249,8 +261,7 @@ impl Engine {
             else {
                 return None;
             };
-            let is_ours = call.task_queue.as_ref()?.name == self.queue
-                && self.activities.contains_key(call.activity_type.as_ref()?.name.as_str());
+            let is_ours = call.task_queue.as_ref()?.name == self.queue && self.has_activity(call);
             let slot = is_ours.then(|| self.activity_slots.clone().try_acquire_owned().ok())??;
             call.request_eager_execution = true;
             Some(slot)
@@ -288,10 +299,14 @@ impl Engine {
             let events = self.events(&mut task, true).await?;
             self.host(&task)?.call(move |run| run.replay(&events).map(|()| run.query(&query))).await
         };
-        let result = answered.await.unwrap_or_else(|fault| api::WorkflowQueryResult {
-            result_type: api::QueryResultType::Failed.into(),
-            error_message: fault.message,
-            ..Default::default()
+        let result = answered.await.unwrap_or_else(|fault| {
+            let failure = self.client.converter().encode_error(Error::new(fault.message));
+            api::WorkflowQueryResult {
+                result_type: api::QueryResultType::Failed.into(),
+                error_message: failure.message.clone(),
+                failure: Some(failure),
+                ..Default::default()
+            }
         });
         let request = api::RespondQueryTaskCompletedRequest {
             namespace: self.client.namespace().into(),

@@ -19,12 +19,9 @@ use crate::replay::scope::{self, Pending};
 use crate::replay::{Site, or_fault};
 use crate::{ActivityContext, Data, Definition, Result, Retry, Signal};
 
-/// Without a limit on each attempt, the server could never tell that a worker had died.
-const START_TO_CLOSE_DEFAULT: Duration = Duration::from_mins(1);
-
 impl Context {
-    /// Runs an activity on some worker, retrying until it succeeds. Each attempt gets a minute
-    /// unless a timeout says otherwise.
+    /// Runs an activity on some worker, retrying until it succeeds. Unless a timeout says otherwise, an
+    /// attempt may take as long as it needs, and is retried soon after its worker dies.
     ///
     /// If the workflow is cancelled, this passes the request on and still waits for the activity to
     /// end, so that a compensation cannot overtake it.
@@ -53,7 +50,7 @@ impl Context {
         let request = LocalRequest {
             name: activity.name(),
             input: arguments(input.borrow()),
-            start_to_close: START_TO_CLOSE_DEFAULT,
+            start_to_close: Duration::MAX,
             ..Default::default()
         };
         LocalActivityCall { request, site: Location::caller(), running: None }
@@ -125,9 +122,6 @@ fn begin_activity(mut request: api::ScheduleActivityTaskCommandAttributes, site:
     Pending::begin(site, |scope, id| {
         request.activity_id = id.0.to_string();
         request.task_queue = request.task_queue.or_else(|| api::queue(&scope.info.task_queue));
-        if request.start_to_close_timeout.or(request.schedule_to_close_timeout).is_none() {
-            request.start_to_close_timeout = api::duration(START_TO_CLOSE_DEFAULT);
-        }
         scope.ledger.issue(request, Some(id), site);
         OpKind::Activity
     })
@@ -158,7 +152,7 @@ fn begin_child(
 }
 
 impl<O> ActivityCall<O> {
-    /// Limits each attempt.
+    /// Limits each attempt. Without a heartbeat timeout, a dead worker then goes unnoticed for this long.
     pub fn start_to_close(mut self, limit: Duration) -> Self {
         self.request.start_to_close_timeout = api::duration(limit);
         self
@@ -176,7 +170,7 @@ impl<O> ActivityCall<O> {
         self
     }
 
-    /// Limits the silence between heartbeats.
+    /// Limits the silence between the heartbeats that the activity itself sends.
     pub fn heartbeat_timeout(mut self, limit: Duration) -> Self {
         self.request.heartbeat_timeout = api::duration(limit);
         self
@@ -196,7 +190,7 @@ impl<O> ActivityCall<O> {
 }
 
 impl<O> LocalActivityCall<O> {
-    /// Limits each attempt. The default is a minute.
+    /// Limits each attempt.
     pub fn start_to_close(mut self, limit: Duration) -> Self {
         self.request.start_to_close = limit;
         self

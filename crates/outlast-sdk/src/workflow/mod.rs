@@ -21,7 +21,7 @@ pub use tasks::{Saga, State, Task, race};
 use crate::data::attribute;
 use crate::replay::ledger::{self, DEPRECATED_PATCH, OpKind, PATCH, SIDE_EFFECT};
 use crate::replay::scope::{self, Pending};
-use crate::replay::{Site, executor, or_fault};
+use crate::replay::{Site, executor, or_fault, unread_signals};
 use crate::{Data, Definition, Error, Result, api};
 
 /// A workflow's only door to the world. It is `Copy`, so closures and tasks can take it freely.
@@ -163,8 +163,7 @@ impl Context {
     }
 
     /// Ends this run and begins one with an empty history, keeping the memo, search attributes and
-    /// policies. It never returns. Unread signals are lost, so take them first with
-    /// [`try_signal`](Self::try_signal).
+    /// policies. It never returns. Signals that this run has not read pass to the next.
     #[track_caller]
     pub fn continue_as_new<I: Data, O>(
         self,
@@ -200,15 +199,16 @@ impl Context {
         let (site, name) = (Location::caller(), workflow.name());
         let input = or_fault(scope::converter().arguments(input.borrow()), site);
         async move {
-            scope::change(|scope| {
+            let closed = scope::change(|scope| {
                 // The next run would not know of the cancellation.
                 if scope.interrupted() {
-                    return;
+                    return Ok(());
                 }
                 let start = scope.start.clone();
                 let command = api::ContinueAsNewWorkflowExecutionCommandAttributes {
                     workflow_type: Some(name.into()),
                     input,
+                    header: unread_signals::take(scope)?,
                     retry_policy: start.retry_policy,
                     cron_schedule: start.cron_schedule,
                     memo: start.memo,
@@ -217,7 +217,9 @@ impl Context {
                     ..Default::default()
                 };
                 scope.close(command, site);
+                Ok(())
             });
+            or_fault(closed, site);
             watch(site, || None).await
         }
     }

@@ -1,10 +1,12 @@
 use outlast_sdk::client::{Code, TryStreamExt, When, WorkflowExecutionStatus, WorkflowIdConflictPolicy};
-use outlast_sdk::{Context, Error, ErrorKind, Result, Retry};
+use outlast_sdk::{Context, Error, ErrorKind, Result, Retry, Signal};
 
 use super::support::{DAY, MOMENT, Scene, eventually, scenarios};
 
 scenarios!(
     an_id_runs_once_at_a_time,
+    once_refuses_a_workflow_of_another_type,
+    a_handle_cannot_end_a_later_workflow_with_its_id,
     a_result_follows_retries,
     lists_filter_by_what_the_workflow_set,
     a_schedule_is_paused_updated_and_triggered,
@@ -25,6 +27,39 @@ async fn an_id_runs_once_at_a_time(scene: &Scene) -> Result<()> {
     scene.start(nap, ()).once().await?.terminate("enough").await?;
     let error = scene.start(nap, ()).once().await?.result().await.unwrap_err();
     assert_eq!((error.kind(), error.message()), (ErrorKind::Terminated, "enough"));
+    Ok(())
+}
+
+async fn once_refuses_a_workflow_of_another_type(scene: &Scene) -> Result<()> {
+    async fn becomes_a_nap(ctx: Context, (): ()) -> Result<()> {
+        ctx.continue_as_new(nap, ()).await
+    }
+    async fn other(_: Context, (): ()) -> Result<()> {
+        Ok(())
+    }
+    let _worker = scene.work(|worker| worker.workflow(becomes_a_nap).workflow(nap));
+    let first = scene.start(becomes_a_nap, ()).once().await?;
+    eventually(async || (first.describe().await.unwrap().name == "nap").then_some(())).await;
+    scene.start(becomes_a_nap, ()).once().await?;
+
+    let once = || scene.start(other, ()).once();
+    let joining = once().if_running(WorkflowIdConflictPolicy::UseExisting);
+    for start in [once(), joining, once().with_signal(Signal::<()>::named("go"), ())] {
+        let error = start.await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Rpc(Code::AlreadyExists));
+        assert!(error.message().contains("`nap`, not `other`"), "{error}");
+    }
+    Ok(())
+}
+
+async fn a_handle_cannot_end_a_later_workflow_with_its_id(scene: &Scene) -> Result<()> {
+    let earlier = scene.start(nap, ()).await?;
+    earlier.terminate("enough").await?;
+    let later = scene.start(nap, ()).await?;
+    for refusal in [earlier.cancel().await, earlier.terminate("again").await] {
+        assert_eq!(refusal.unwrap_err().kind(), ErrorKind::Rpc(Code::NotFound));
+    }
+    assert_eq!(later.describe().await?.status, WorkflowExecutionStatus::Running);
     Ok(())
 }
 

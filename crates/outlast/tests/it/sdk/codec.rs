@@ -1,10 +1,10 @@
 use outlast::Embedded;
 use outlast_sdk::client::ClientBuilder;
-use outlast_sdk::codec::AesGcm;
+use outlast_sdk::codec::{AesGcm, CodecServer};
 use outlast_sdk::{ActivityContext, Client, Context, Error, Result, Retry, Signal, Update};
 use tempfile::TempDir;
 
-use super::support::{DAY, MOMENT};
+use super::support::{DAY, MOMENT, SECOND};
 
 /// Each way into the store.
 const WAYS: &str = "input memo signal update answer effect upsert local activity heartbeat failure detail \
@@ -70,5 +70,34 @@ async fn leaks(settings: ClientBuilder) -> Result<Vec<&'static str>> {
 async fn no_way_into_the_store_goes_round_the_codec() -> Result<()> {
     assert_eq!(leaks(Client::builder()).await?.join(" "), WAYS);
     assert_eq!(leaks(Client::builder().codec(AesGcm::new("key", &[7; 32]))).await?.join(" "), "");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_codec_server_does_not_listen_beyond_loopback() -> Result<()> {
+    let listener = tokio::net::TcpListener::bind("0.0.0.0:0").await?;
+    let serving = CodecServer::new(AesGcm::new("key", &[7; 32])).serve(listener);
+    let refusal = tokio::time::timeout(SECOND, serving).await?.unwrap_err();
+    assert!(refusal.message().contains("loopback"), "{refusal}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_query_that_the_worker_cannot_answer_is_encrypted_too() -> Result<()> {
+    async fn broken(_: Context, (): ()) -> Result<()> {
+        panic!("{}", secret("panic"))
+    }
+    let engine = Embedded::open(":memory:").await?;
+    let sealed =
+        engine.client_with(Client::builder().codec(AesGcm::new("key", &[7; 32])))?.task_queue("queue");
+    let sound = sealed.worker().workflow_as(broken, async |_, ()| Ok(())).spawn();
+    let handle = sealed.start(broken, "id", ()).await?;
+    handle.result().await?;
+    sound.shutdown().await?;
+
+    let _worker = sealed.worker().workflow(broken).spawn();
+    let query = outlast_sdk::Query::<(), ()>::named("any");
+    let refusal = engine.client().workflow(broken, "id").query(query, ()).await.unwrap_err();
+    assert!(refusal.message().contains("Encoded failure"), "{refusal}");
     Ok(())
 }

@@ -12,6 +12,8 @@ scenarios!(
     refused_updates_leave_no_trace,
     a_reset_carries_updates_over_and_reseeds,
     a_signal_that_races_with_the_end_is_not_lost,
+    unread_signals_pass_to_the_next_run,
+    too_many_unread_signals_fail_the_task,
 );
 
 const PUSH: Signal<u32> = Signal::named("push");
@@ -141,5 +143,39 @@ async fn a_signal_that_races_with_the_end_is_not_lost(scene: &Scene) -> Result<(
     let failed = scene.wait_for(EventType::WorkflowTaskFailed).await.attributes;
     let Some(Attributes::WorkflowTaskFailedEventAttributes(failed)) = failed else { unreachable!() };
     assert_eq!(failed.cause(), WorkflowTaskFailedCause::UnhandledCommand);
+    Ok(())
+}
+
+async fn unread_signals_pass_to_the_next_run(scene: &Scene) -> Result<()> {
+    async fn take_one(ctx: Context, left: u32) -> Result<Vec<u32>> {
+        ctx.try_signal(PUSH);
+        if left > 1 {
+            ctx.continue_as_new(take_one, left - 1).await
+        } else {
+            ctx.continue_as_new(stack, ()).await
+        }
+    }
+    let handle = scene.start(take_one, 2).await?;
+    for item in 1..=4 {
+        handle.signal(PUSH, item).await?;
+    }
+    handle.signal(POP, ()).await?;
+    handle.signal(PUSH, 5).await?;
+    handle.signal(FINISH, ()).await?;
+    let _worker = scene.work(|worker| worker.workflow(take_one).workflow(stack));
+    assert_eq!(handle.result().await?, [3, 5]);
+    Ok(())
+}
+
+async fn too_many_unread_signals_fail_the_task(scene: &Scene) -> Result<()> {
+    async fn deaf(ctx: Context, (): ()) -> Result<Vec<u32>> {
+        ctx.continue_as_new(stack, ()).await
+    }
+    scene.start(deaf, ()).with_signal(Signal::<String>::named("essay"), "x".repeat(1 << 20)).await?;
+    let _worker = scene.work(|worker| worker.workflow(deaf));
+    let failed = scene.wait_for(EventType::WorkflowTaskFailed).await.attributes;
+    let Some(Attributes::WorkflowTaskFailedEventAttributes(failed)) = failed else { unreachable!() };
+    let message = failed.failure.unwrap().message;
+    assert!(message.contains("unread signals") && message.contains("essay"), "{message}");
     Ok(())
 }

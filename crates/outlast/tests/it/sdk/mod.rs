@@ -4,6 +4,7 @@ mod activities;
 mod children;
 mod client;
 mod codec;
+mod default_timeouts;
 mod embedding;
 mod messages;
 mod support;
