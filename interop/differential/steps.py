@@ -177,7 +177,8 @@ class Sequence(Driver):
         closing = {"history_event_filter_type": enums.HISTORY_EVENT_FILTER_TYPE_CLOSE_EVENT}
         first_run = {**w.target, "run_id": w.seen.workflow_execution_info.first_run_id}
         match self.pick.randrange(6):
-            case 0:
+            # Both servers would wait for an open run to close.
+            case 0 if not (w.open and w.run_id == first_run["run_id"]):
                 await self.call("GetWorkflowExecutionHistory", execution=first_run, **closing)
             case 1 if w.run_id:
                 execution = {**w.target, "run_id": w.run_id}

@@ -97,7 +97,7 @@ impl Namespace {
     }
 
     pub fn add_former_id(&mut self, id: &str) -> Result<()> {
-        validate::run_id("former_id", id)?;
+        validate::uuid("former_id", id)?;
         if !id.is_empty() && !self.has_had_id(id) {
             require!(
                 self.former_ids.len() < FORMER_IDS_MAX,

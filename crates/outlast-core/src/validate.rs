@@ -27,8 +27,13 @@ pub fn length(limits: &Limits, field: &str, value: &str) -> Result<()> {
     Ok(())
 }
 
-/// A run id, which may be left out.
+/// A run id, which may be left out. Tools wait for the first two words to learn that a namespace is ready.
 pub fn run_id(field: &str, value: &str) -> Result<()> {
+    uuid(field, value).map_err(|cause| crate::Error::Invalid(format!("Invalid RunId. {cause}")))
+}
+
+/// A UUID, which may be left out.
+pub fn uuid(field: &str, value: &str) -> Result<()> {
     require!(value.is_empty() || uuid::Uuid::try_parse(value).is_ok(), "{field} is not a UUID");
     Ok(())
 }

@@ -28,6 +28,10 @@ const MARGIN: Duration = Duration::from_secs(1);
 
 const FAILOVER_VERSION: &str = "outlast-failover-version";
 
+/// The names under which Temporal's tools call.
+const CLI: &str = "temporal-cli";
+const WEB_UI: &str = "temporal-ui";
+
 /// All that goes with a call from node to node, beside the request.
 #[derive(Clone, PartialEq, Message)]
 pub struct Caller {
@@ -56,6 +60,8 @@ pub struct Caller {
     /// A namespace that is not active here will do.
     #[prost(bool, tag = 9)]
     takes_copy: bool,
+    #[prost(bool, tag = 20)]
+    is_web_ui: bool,
 }
 
 impl Caller {
@@ -67,7 +73,10 @@ impl Caller {
             match name.as_str() {
                 "grpc-timeout" => caller.timeout_us = parse_timeout(text()).map(micros),
                 "supported-features" => caller.follows_next_run |= text().contains("follows-next-run-id"),
-                "client-name" => caller.is_viewer = matches!(text(), "temporal-cli" | "temporal-ui"),
+                "client-name" => {
+                    caller.is_web_ui = text() == WEB_UI;
+                    caller.is_viewer = caller.is_web_ui || text() == CLI;
+                }
                 FAILOVER_VERSION => caller.failover_version = text().parse().ok(),
                 _ => {}
             }
@@ -141,7 +150,7 @@ impl Call {
             (FAILOVER_VERSION, Some(failover_version.to_string())),
             ("grpc-timeout", left_ms.map(|left| format!("{left}m"))),
             ("supported-features", caller.follows_next_run.then(|| "follows-next-run-id".to_owned())),
-            ("client-name", caller.is_viewer.then(|| "temporal-cli".to_owned())),
+            ("client-name", caller.is_viewer.then(|| if caller.is_web_ui { WEB_UI } else { CLI }.to_owned())),
         ];
         Some(headers.into_iter().filter_map(|(name, value)| Some((name, value?))).collect())
     }
@@ -168,7 +177,8 @@ impl Call {
     }
 
     pub fn reader(&self) -> HistoryReader {
-        HistoryReader { follows_next_run: self.caller.follows_next_run, is_viewer: self.caller.is_viewer }
+        let Caller { follows_next_run, is_viewer, is_web_ui, .. } = self.caller;
+        HistoryReader { follows_next_run, is_viewer, is_web_ui }
     }
 
     pub fn system(&self) -> &System {
@@ -260,6 +270,21 @@ impl Call {
         let allowed = self.timeout().map(|timeout| timeout.saturating_sub(MARGIN).max(timeout / 2));
         let at = self.after(allowed.map_or(longest, |allowed| allowed.min(longest)));
         Until { at, hurry: self.hurry.clone() }
+    }
+
+    /// When a wait of at most `longest` should end, if an empty answer must not come before the caller's
+    /// deadline: its SDK would ask again with a fresh timeout, and so never give up.
+    /// [`Self::require_time_left`] must follow the wait.
+    pub fn wait_to_deadline(&self, longest: Duration) -> Until {
+        let at = self.after(self.timeout().map_or(longest, |timeout| timeout.min(longest)));
+        Until { at, hurry: self.hurry.clone() }
+    }
+
+    pub fn require_time_left(&self) -> Result<()> {
+        if self.timeout().is_some_and(|timeout| self.after(timeout) <= Instant::now()) {
+            return Err(Error::DeadlineExceeded("the call's deadline has passed".into()));
+        }
+        Ok(())
     }
 
     fn after(&self, wait: Duration) -> Instant {

@@ -23,6 +23,10 @@ impl HoldsHistory for GetWorkflowExecutionHistoryResponse {
     const PATH: &[u32] = &[1];
 }
 
+impl HoldsHistory for GetWorkflowExecutionHistoryReverseResponse {
+    const PATH: &[u32] = &[1];
+}
+
 impl HoldsHistory for PollWorkflowTaskQueueResponse {
     const PATH: &[u32] = &[8];
 }
@@ -72,6 +76,7 @@ mod tests {
         let task = |history| PollWorkflowTaskQueueResponse { history, attempt: 7, ..Default::default() };
         check(task);
         check(|history| GetWorkflowExecutionHistoryResponse { history, ..Default::default() });
+        check(|history| GetWorkflowExecutionHistoryReverseResponse { history, ..Default::default() });
         check(|h| RespondWorkflowTaskCompletedResponse {
             workflow_task: Some(task(h)),
             ..Default::default()

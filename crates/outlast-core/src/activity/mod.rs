@@ -163,15 +163,17 @@ impl Activity {
         let started_at = self.started_at.filter(|_| self.is_running());
         let heard_at = started_at.map(|at| at.max(self.heartbeat_at.unwrap_or(at)));
         let queued_at = self.is_waiting_for_worker().then_some(self.ready_at);
+        // The first wins a tie. An attempt that starts in the commit that schedules it has the same time
+        // for both, but on Temporal it starts later, so its own timeouts come after schedule-to-close.
         [
-            (started_at, self.options.start_to_close_timeout, TimeoutType::StartToClose),
             (queued_at, self.options.schedule_to_start_timeout, TimeoutType::ScheduleToStart),
             (Some(self.scheduled_at), self.options.schedule_to_close_timeout, TimeoutType::ScheduleToClose),
+            (started_at, self.options.start_to_close_timeout, TimeoutType::StartToClose),
             (heard_at, self.options.heartbeat_timeout, TimeoutType::Heartbeat),
         ]
         .into_iter()
         .filter_map(|(since, timeout, kind)| Some((since?.deadline(timeout)?, kind)))
-        .min()
+        .min_by_key(|(at, _)| *at)
     }
 
     pub fn start(&mut self, cx: &Context, worker: &str) {

@@ -88,7 +88,7 @@ impl Registry {
     /// With its name.
     pub fn find(&self, id: &str) -> Result<(&str, &Endpoint)> {
         require!(!id.is_empty(), "id is not set");
-        validate::run_id("id", id)?;
+        validate::uuid("id", id)?;
         let found = self.iter().find(|(_, endpoint)| endpoint.id == id);
         found.ok_or_else(|| Error::NotFound(format!("no Nexus endpoint has the id {id}")))
     }

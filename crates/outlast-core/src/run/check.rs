@@ -2,12 +2,12 @@
 
 use std::fmt::Debug;
 
-use outlast_proto::api::HistoryEvent;
+use outlast_proto::api::{HistoryEvent, WorkflowExecution};
 
 use super::Run;
 use super::outbox::Errand;
-use crate::Machine;
 use crate::activity::Activity;
+use crate::{Machine, NamespaceKey};
 
 pub struct Rebuild<'a> {
     stored: &'a Run,
@@ -16,23 +16,12 @@ pub struct Rebuild<'a> {
 
 impl<'a> Rebuild<'a> {
     pub fn of(stored: &'a Run) -> Self {
-        Self { stored, rebuilt: Run::blank_of(stored.namespace(), stored.execution()) }
+        Self { stored, rebuilt: Run::before_replay(stored.namespace(), stored.execution()) }
     }
 
     /// Takes the next events of the history.
     pub fn replay(&mut self, events: Vec<HistoryEvent>) -> Result<(), String> {
-        for event in events {
-            let (id, expected) = (event.event_id, self.rebuilt.next_event_id());
-            if id != expected {
-                return Err(format!("event {id} stands where event {expected} should"));
-            } else if !self.rebuilt.is_open() {
-                return Err(format!("event {id} follows the close of the run"));
-            }
-            self.rebuilt.write(event);
-        }
-        // Lets go of the events.
-        self.rebuilt.save(true);
-        Ok(())
+        self.rebuilt.replay(events)
     }
 
     /// Names each part in which the two differ.
@@ -90,6 +79,27 @@ fn as_scheduled(activity: &Activity) -> impl PartialEq + Debug {
 }
 
 impl Run {
+    /// A run with no events, to be rebuilt by [`Self::replay`].
+    pub fn before_replay(namespace: NamespaceKey, execution: WorkflowExecution) -> Self {
+        Self::blank_of(namespace, execution)
+    }
+
+    /// Takes the next events of the history.
+    pub fn replay(&mut self, events: Vec<HistoryEvent>) -> Result<(), String> {
+        for event in events {
+            let (id, expected) = (event.event_id, self.next_event_id());
+            if id != expected {
+                return Err(format!("event {id} stands where event {expected} should"));
+            } else if !self.is_open() {
+                return Err(format!("event {id} follows the close of the run"));
+            }
+            self.write(event);
+        }
+        // Lets go of the events.
+        self.save(true);
+        Ok(())
+    }
+
     fn written_task(&self) -> Option<(i64, i64)> {
         let task = self.working.task.as_ref().filter(|task| self.is_open() && task.unwritten.is_empty())?;
         Some((task.scheduled_id, task.started_id))

@@ -7,6 +7,11 @@ use crate::activity::Activity;
 use crate::{Time, wire_span};
 
 impl Run {
+    pub fn history_bytes(&self) -> u64 {
+        self.recorded.history_bytes as u64
+    }
+
+    /// As lists show it: each search attribute is labelled with its registered type.
     pub fn info(&self) -> WorkflowExecutionInfo {
         let (started, recorded) = (&self.origin.started, &self.recorded);
         WorkflowExecutionInfo {
@@ -26,7 +31,7 @@ impl Run {
             root_execution: Some(self.root()),
             first_run_id: self.first_run_id().to_owned(),
             memo: Some(Memo { fields: self.memo.fields() }),
-            search_attributes: Some(SearchAttributes { indexed_fields: self.all_search_attributes() }),
+            search_attributes: Some(self.indexed_search_attributes()),
             auto_reset_points: Some(self.reset_points.clone()),
             priority: recorded.priority.clone(),
             versioning_info: self.versioning_info(),
@@ -66,7 +71,10 @@ impl Run {
                 default_workflow_task_timeout: started.workflow_task_timeout,
                 user_metadata: self.origin.user_metadata.clone(),
             }),
-            workflow_execution_info: Some(self.info()),
+            workflow_execution_info: Some(WorkflowExecutionInfo {
+                search_attributes: Some(self.sent_search_attributes()),
+                ..self.info()
+            }),
             pending_activities: self.activities.iter().map(Activity::describe).collect(),
             pending_children: children.collect(),
             pending_workflow_task: task,

@@ -8,7 +8,7 @@ use prost::Message;
 use super::Run;
 use super::commands::{BadCommand, Decision, Obeyed};
 use crate::state::{Row, Table};
-use crate::{require, search, validate};
+use crate::{Context, require, search, validate};
 
 #[derive(Clone, PartialEq, Message)]
 pub(super) struct Property {
@@ -44,13 +44,35 @@ impl Table<Property> {
 
 impl Run {
     pub(super) fn upsert_memo(&mut self, memo: &Option<Memo>) {
-        // A memo given at the start may hold nulls and empty lists as values.
+        // Older servers kept the nulls of a start's memo, and their histories must give the same state.
         let is_change = self.recorded.last_event_id > 1;
         self.memo.upsert(memo.iter().flat_map(|memo| &memo.fields), is_change);
     }
 
     pub(super) fn upsert_search_attributes(&mut self, attributes: &Option<SearchAttributes>) {
         self.search_attributes.upsert(attributes.iter().flat_map(|all| &all.indexed_fields), true);
+    }
+
+    pub(super) fn sent_search_attributes(&self) -> SearchAttributes {
+        self.all_search_attributes(self.search_attributes.fields())
+    }
+
+    pub(super) fn indexed_search_attributes(&self) -> SearchAttributes {
+        let mut fields = self.search_attributes.fields();
+        fields.extend(self.reported.relabelled.clone());
+        self.all_search_attributes(fields)
+    }
+
+    /// Notes how the attributes that the step has changed are to be indexed.
+    pub(super) fn relabel_search_attributes(&mut self, cx: &Context) {
+        for (before, after) in self.search_attributes.changes() {
+            let Some(Property { name, .. }) = after.or(before) else { continue };
+            if let Some(payload) = after.and_then(|it| search::relabelled(&cx.namespace, name, &it.value)) {
+                self.reported.relabelled.insert(name.clone(), payload);
+            } else if self.reported.relabelled.contains_key(name) {
+                self.reported.relabelled.remove(name);
+            }
+        }
     }
 
     pub(super) fn change_memo(

@@ -1,6 +1,6 @@
 //! The search attributes that the server keeps up: what is stuck, what is paused, and which builds ran.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use outlast_proto::api::*;
 use prost::Message;
@@ -23,6 +23,9 @@ pub(super) struct Reported {
     pauses: Vec<String>,
     #[prost(string, repeated, tag = 3)]
     builds: Vec<String>,
+    /// See [`crate::search::relabelled`].
+    #[prost(btree_map = "string, message", tag = 4)]
+    pub relabelled: BTreeMap<String, Payload>,
     #[prost(string, repeated, tag = 40)]
     versions: Vec<String>,
     /// A worker may name one though it has versioning off.
@@ -112,6 +115,7 @@ impl Run {
 
     /// Looks at every activity only after a step that may have added an entry, or taken the last of its kind.
     pub(super) fn report(&mut self, cx: &Context) {
+        self.relabel_search_attributes(cx);
         let signs = |it: Option<&Activity>| it.map(|it| Signs::of(cx, it)).unwrap_or_default();
         let Reported { problems, pauses, .. } = &*self.reported;
         let is_news = self.working.before().trouble != self.working.trouble
@@ -164,12 +168,11 @@ impl Run {
         pauses
     }
 
-    /// The workflow's own, and the server's.
-    pub(super) fn all_search_attributes(&self) -> HashMap<String, Payload> {
+    /// The workflow's own `fields`, and the server's.
+    pub(super) fn all_search_attributes(&self, mut fields: HashMap<String, Payload>) -> SearchAttributes {
         let Reported { problems, pauses, builds, versions, .. } = &*self.reported;
         let builds = Vec::from_iter(self.pinned_build().into_iter().chain(builds.iter().cloned()));
         let pauses = Vec::from_iter(pauses.iter().cloned().chain(self.import_tags()));
-        let mut fields = self.search_attributes.fields();
         self.add_versioning_attributes(&mut fields);
         for (name, list) in [
             ("TemporalReportedProblems", problems),
@@ -181,7 +184,7 @@ impl Run {
                 fields.insert(name.to_owned(), Value::KeywordList(list.clone()).into_payload());
             }
         }
-        fields
+        SearchAttributes { indexed_fields: fields }
     }
 }
 

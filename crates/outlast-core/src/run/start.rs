@@ -65,6 +65,8 @@ pub(super) fn normalise(cx: &Context, request: &mut StartWorkflowExecutionReques
     validate::user_metadata(request.user_metadata.as_ref())?;
     validate::causes(request.continued_failure.as_ref())?;
     search::normalise(&cx.namespace, &mut request.search_attributes)?;
+    request.search_attributes.take_if(|all| search::drop_removals(&mut all.indexed_fields));
+    request.memo.take_if(|memo| search::drop_removals(&mut memo.fields));
     versioning::normalise_override(&mut request.versioning_override)?;
     let queue = request.task_queue.as_ref().map_or("", |queue| &queue.name);
     versioning::vet_override(cx, &request.versioning_override, queue)?;

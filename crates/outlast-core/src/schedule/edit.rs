@@ -145,7 +145,7 @@ impl Schedule {
         let api::Schedule { spec, action, policies, state } = schedule.unwrap_or_default();
         let (mut spec, state) = (spec.unwrap_or_default(), state.unwrap_or_default());
         let compiled = Spec::compile(&mut spec);
-        let compiled = compiled.map_err(|cause| Error::Invalid(format!("invalid schedule spec: {cause}")))?;
+        let compiled = compiled.map_err(|cause| Error::Invalid(format!("Invalid schedule spec: {cause}")))?;
         let Some(schedule_action::Action::StartWorkflow(workflow)) = action.and_then(|it| it.action) else {
             return Err(Error::invalid("schedule.action.start_workflow is not set"));
         };
@@ -208,6 +208,8 @@ impl Schedule {
                 .retain(|name, value| name != PAUSED_ATTRIBUTE && !search::is_removal(value));
             search::check_size(&cx.limits, &attributes.indexed_fields)?;
             self.definition.search_attributes = Some(attributes).filter(|all| !all.indexed_fields.is_empty());
+            self.definition.relabelled =
+                search::all_relabelled(&cx.namespace, &self.definition.search_attributes);
         }
         Ok(())
     }

@@ -50,7 +50,9 @@ impl Schedule {
         listing.add("WorkflowType", Value::Keyword(workflow.workflow_type.clone().unwrap_or_default().name));
         listing.add("TaskQueue", Value::Keyword(workflow.task_queue.clone().unwrap_or_default().name));
         listing.add(PAUSED_ATTRIBUTE, Value::Bool(self.state.paused));
-        search_attributes.iter().for_each(|attributes| listing.add_search_attributes(attributes));
+        if let Some(sent) = search_attributes {
+            listing.add_sent_search_attributes(sent, &self.definition.relabelled);
+        }
         listing
     }
 }

@@ -71,6 +71,9 @@ struct Definition {
     search_attributes: Option<SearchAttributes>,
     #[prost(string, tag = 8)]
     create_request_id: String,
+    /// See [`crate::search::relabelled`].
+    #[prost(btree_map = "string, message", tag = 20)]
+    relabelled: std::collections::BTreeMap<String, Payload>,
 }
 
 #[derive(Clone, PartialEq, Message)]

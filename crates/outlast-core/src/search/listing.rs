@@ -3,7 +3,9 @@
 //! Values are encoded so that their bytes sort as they do, after a byte for their type. Stores and
 //! filters then compare only bytes, and mean the same on every database.
 
-use outlast_proto::api::{IndexedValueType as Type, SearchAttributes};
+use std::collections::BTreeMap;
+
+use outlast_proto::api::{IndexedValueType as Type, Payload, SearchAttributes};
 use prost::encoding::{decode_varint, encode_varint};
 
 use super::{FIRST_CODE, Field, SYSTEM, Value, labelled_type};
@@ -44,7 +46,18 @@ impl Listing {
         }
     }
 
-    /// They must have been through [`super::normalise`].
+    /// For attributes as a client sent them, with the copies that [`super::all_relabelled`] made.
+    pub fn add_sent_search_attributes(
+        &mut self,
+        sent: &SearchAttributes,
+        relabelled: &BTreeMap<String, Payload>,
+    ) {
+        let mut attributes = sent.clone();
+        attributes.indexed_fields.extend(relabelled.clone());
+        self.add_search_attributes(&attributes);
+    }
+
+    /// Each is indexed as the type that it is labelled with.
     pub fn add_search_attributes(&mut self, attributes: &SearchAttributes) {
         let mut fields: Vec<_> = attributes.indexed_fields.iter().collect();
         fields.sort_by_key(|(name, _)| *name);

@@ -7,7 +7,7 @@ mod query;
 mod text;
 mod tokens;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::LazyLock;
 
 use outlast_proto::api::{IndexedValueType as Type, Payload, SearchAttributes};
@@ -209,7 +209,7 @@ pub fn is_removal(payload: &Payload) -> bool {
     }
 }
 
-/// Checks names and values, and labels each value with its type.
+/// Checks names and values, and labels a value with its type unless the client has labelled it.
 pub fn normalise(namespace: &Namespace, attributes: &mut Option<SearchAttributes>) -> Result<()> {
     let mut fields: Vec<_> = attributes.iter_mut().flat_map(|all| &mut all.indexed_fields).collect();
     fields.sort_by_key(|(name, _)| *name);
@@ -222,9 +222,36 @@ pub fn normalise(namespace: &Namespace, attributes: &mut Option<SearchAttributes
             ))
         })?;
         Value::parse(name, kind, payload)?;
-        label(payload, kind);
+        if !payload.metadata.contains_key("type") {
+            label(payload, kind);
+        }
     }
     Ok(())
+}
+
+/// A copy to be indexed, if the payload's label is not the attribute's registered type.
+///
+/// The SDKs look a value up by the label that they gave it, so histories and descriptions keep that one.
+pub fn relabelled(namespace: &Namespace, name: &str, payload: &Payload) -> Option<Payload> {
+    let kind = namespace.search_attribute(name).filter(|kind| labelled_type(payload) != Some(*kind))?;
+    let mut copy = payload.clone();
+    label(&mut copy, kind);
+    Some(copy)
+}
+
+/// As [`relabelled`], for a whole set.
+pub fn all_relabelled(
+    namespace: &Namespace,
+    attributes: &Option<SearchAttributes>,
+) -> BTreeMap<String, Payload> {
+    let fields = attributes.iter().flat_map(|all| &all.indexed_fields);
+    fields.filter_map(|(name, payload)| Some((name.clone(), relabelled(namespace, name, payload)?))).collect()
+}
+
+/// At a start there is no key to delete, so a null is left out. Returns whether nothing is left.
+pub fn drop_removals(fields: &mut HashMap<String, Payload>) -> bool {
+    fields.retain(|_, payload| !is_removal(payload));
+    fields.is_empty()
 }
 
 pub fn check_size<'a>(

@@ -6,6 +6,8 @@
 mod start;
 mod view;
 
+use std::collections::BTreeMap;
+
 use outlast_proto::api::ActivityExecutionStatus as Status;
 use outlast_proto::api::activity_execution_outcome::Value as Ending;
 use outlast_proto::api::*;
@@ -44,6 +46,9 @@ struct Origin {
     created_at: Time,
     #[prost(bool, tag = 5)]
     has_predecessor: bool,
+    /// See [`search::relabelled`].
+    #[prost(btree_map = "string, message", tag = 10)]
+    relabelled: BTreeMap<String, Payload>,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -62,6 +62,7 @@ impl Standalone {
         validate::links(&request.links)?;
         validate::user_metadata(request.user_metadata.as_ref())?;
         search::normalise(&cx.namespace, &mut request.search_attributes)?;
+        request.search_attributes.take_if(|all| search::drop_removals(&mut all.indexed_fields));
         search::check_size(limits, request.search_attributes.iter().flat_map(|all| &all.indexed_fields))?;
         if !request.completion_callbacks.is_empty()
             || request.on_conflict_options.take().is_some_and(|options| options != Default::default())
@@ -88,7 +89,9 @@ impl Standalone {
             Activity { id, type_name, options, scheduled_at, attempt: 1, ..Default::default() };
         standalone.activity.requeue(cx.now, scheduled_at);
         let (namespace, run_id) = (cx.namespace.key().0, cx.new_id());
-        *standalone.origin = Origin { namespace, run_id, request, created_at: cx.now, has_predecessor };
+        let relabelled = search::all_relabelled(&cx.namespace, &request.search_attributes);
+        *standalone.origin =
+            Origin { namespace, run_id, request, created_at: cx.now, has_predecessor, relabelled };
         standalone.progress.set_status(Status::Running);
         Ok(standalone)
     }

@@ -132,7 +132,9 @@ impl Standalone {
             listing.add("ExecutionDuration", Value::Int(span(summary.execution_duration).as_nanos() as i64));
             listing.add("StateTransitionCount", Value::Int(summary.state_transition_count));
         }
-        self.origin.request.search_attributes.iter().for_each(|all| listing.add_search_attributes(all));
+        if let Some(sent) = &self.origin.request.search_attributes {
+            listing.add_sent_search_attributes(sent, &self.origin.relabelled);
+        }
         listing
     }
 }

@@ -5,7 +5,7 @@ use outlast_proto::api::execute_multi_operation_request::operation::Operation;
 use outlast_proto::api::execute_multi_operation_response::{Response, response::Response as Part};
 use outlast_proto::api::*;
 
-use super::workflows::{HISTORY_WAIT, Subject};
+use super::workflows::{HISTORY_WAIT, Subject, or_archived};
 use crate::call::Call;
 use crate::routes::Routes;
 
@@ -25,7 +25,9 @@ async fn update(
     // First, since a call that has been given an id cannot go to another cluster.
     let namespace = call.key(&request.namespace)?;
     give_id(&call, &mut request);
-    call.workflows().update(namespace, request, call.long_poll(HISTORY_WAIT)).await
+    let response = call.workflows().update(namespace, request, call.wait_to_deadline(HISTORY_WAIT)).await?;
+    call.require_time_left()?;
+    Ok(response)
 }
 
 async fn poll(
@@ -33,9 +35,12 @@ async fn poll(
     request: PollWorkflowExecutionUpdateRequest,
 ) -> Result<PollWorkflowExecutionUpdateResponse> {
     let reference = request.update_ref.ok_or_else(|| Error::invalid("update_ref is not set"))?;
-    let (namespace, until) = (call.key(&request.namespace)?, call.long_poll(HISTORY_WAIT));
+    let (namespace, until) = (call.namespace(&request.namespace)?, call.wait_to_deadline(HISTORY_WAIT));
+    let stored =
+        call.workflows().poll_update(namespace.key(), reference.clone(), request.wait_policy, until).await;
     let UpdateWorkflowExecutionResponse { outcome, stage, update_ref, .. } =
-        call.workflows().poll_update(namespace, reference, request.wait_policy, until).await?;
+        or_archived(stored, || call.system().archive.update_outcome(&namespace, reference)).await?;
+    call.require_time_left()?;
     Ok(PollWorkflowExecutionUpdateResponse { outcome, stage, update_ref, ..Default::default() })
 }
 
@@ -59,8 +64,11 @@ async fn update_with_start(
     give_id(&call, &mut update);
     start.namespace = request.namespace;
     let subject = Subject::of(&start);
-    let (started, updated) =
-        call.workflows().update_with_start(namespace, start, update, call.long_poll(HISTORY_WAIT)).await?;
+    let (started, updated) = call
+        .workflows()
+        .update_with_start(namespace, start, update, call.wait_to_deadline(HISTORY_WAIT))
+        .await?;
+    call.require_time_left()?;
     let parts = [Part::StartWorkflow(subject.response(started)), Part::UpdateWorkflow(updated)];
     Ok(ExecuteMultiOperationResponse {
         responses: parts.map(|part| Response { response: Some(part) }).into(),

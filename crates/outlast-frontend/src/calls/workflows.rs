@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use outlast_core::namespace::Namespace;
 use outlast_core::run::{Started, signal_alias, split_signal_with_start};
 use outlast_core::{Error, Result, validate};
 use outlast_proto::Spliced;
@@ -114,18 +115,28 @@ async fn signal_with_start(
 }
 
 async fn query(call: Call, request: QueryWorkflowRequest) -> Result<QueryWorkflowResponse> {
-    call.workflows().query(call.key(&request.namespace)?, request, call.short_wait(QUERY_WAIT)).await
+    let (namespace, until) = (call.namespace(&request.namespace)?, call.short_wait(QUERY_WAIT));
+    let again = has_archive(&namespace).then(|| request.clone());
+    let stored = call.workflows().query(namespace.key(), request, until).await;
+    let Some(request) = again else { return stored };
+    or_archived(stored, || call.system().archive.query(&namespace, request, until)).await
+}
+
+/// A caller that gives a first run id means that chain, wherever it has got to.
+fn target(named: &Option<WorkflowExecution>, first_run_id: &str) -> Result<WorkflowExecution> {
+    let mut execution = named.clone().unwrap_or_default();
+    validate::run_id("run_id", &execution.run_id)?;
+    if !first_run_id.is_empty() {
+        execution.run_id.clear();
+    }
+    Ok(execution)
 }
 
 async fn cancel(
     call: Call,
     request: RequestCancelWorkflowExecutionRequest,
 ) -> Result<RequestCancelWorkflowExecutionResponse> {
-    let mut execution = request.workflow_execution.clone().unwrap_or_default();
-    if !request.first_execution_run_id.is_empty() {
-        // The caller means the chain, wherever it has got to.
-        validate::run_id("run_id", &std::mem::take(&mut execution.run_id))?;
-    }
+    let execution = target(&request.workflow_execution, &request.first_execution_run_id)?;
     call.workflows()
         .on_run(call.key(&request.namespace)?, &execution, |run, cx| run.request_cancel(cx, request))
         .await?;
@@ -136,7 +147,7 @@ async fn terminate(
     call: Call,
     request: TerminateWorkflowExecutionRequest,
 ) -> Result<TerminateWorkflowExecutionResponse> {
-    let execution = request.workflow_execution.clone().unwrap_or_default();
+    let execution = target(&request.workflow_execution, &request.first_execution_run_id)?;
     call.workflows()
         .on_run(call.key(&request.namespace)?, &execution, |run, cx| run.terminate(cx, request))
         .await?;
@@ -161,12 +172,29 @@ async fn delete(
     delete.await
 }
 
+fn has_archive(namespace: &Namespace) -> bool {
+    !namespace.config.history_archival_uri.is_empty()
+}
+
+/// Reads from the archive what the store did not have.
+pub async fn or_archived<T, Read>(stored: Result<T>, archived: impl FnOnce() -> Read) -> Result<T>
+where
+    Read: Future<Output = Result<Option<T>>>,
+{
+    match stored {
+        // Boxed, or every waiting call would have room for it.
+        Err(missing @ Error::NotFound(_)) => Box::pin(archived()).await?.ok_or(missing),
+        stored => stored,
+    }
+}
+
 async fn describe(
     call: Call,
     request: DescribeWorkflowExecutionRequest,
 ) -> Result<DescribeWorkflowExecutionResponse> {
-    let execution = request.execution.unwrap_or_default();
-    call.workflows().on_run(call.key(&request.namespace)?, &execution, |run, _| Ok(run.describe())).await
+    let (namespace, execution) = (call.namespace(&request.namespace)?, request.execution.unwrap_or_default());
+    let stored = call.workflows().on_run(namespace.key(), &execution, |run, _| Ok(run.describe())).await;
+    or_archived(stored, || call.system().archive.describe(&namespace, &execution)).await
 }
 
 async fn history(
@@ -174,24 +202,20 @@ async fn history(
     request: GetWorkflowExecutionHistoryRequest,
 ) -> Result<Spliced<GetWorkflowExecutionHistoryResponse>> {
     let namespace = call.namespace(&request.namespace)?;
-    let has_archive = !namespace.config.history_archival_uri.is_empty() && !request.skip_archival;
-    let again = has_archive.then(|| request.clone());
-    let stored =
-        call.workflows().history(namespace.key(), request, call.reader(), call.long_poll(HISTORY_WAIT));
-    match (stored.await, again) {
-        (Err(missing @ Error::NotFound(_)), Some(request)) => {
-            let archived = Box::pin(call.system().archive.history(&namespace, request, call.reader()));
-            archived.await?.ok_or(missing)
-        }
-        (stored, _) => stored,
-    }
+    let again = (has_archive(&namespace) && !request.skip_archival).then(|| request.clone());
+    let until = call.long_poll(HISTORY_WAIT);
+    let stored = call.workflows().history(namespace.key(), request, call.reader(), until).await;
+    let Some(request) = again else { return stored };
+    or_archived(stored, || call.system().archive.history(&namespace, request, call.reader())).await
 }
 
 async fn history_in_reverse(
     call: Call,
     request: GetWorkflowExecutionHistoryReverseRequest,
-) -> Result<GetWorkflowExecutionHistoryReverseResponse> {
-    call.workflows().history_in_reverse(call.key(&request.namespace)?, request).await
+) -> Result<Spliced<GetWorkflowExecutionHistoryReverseResponse>> {
+    let (namespace, reader) = (call.namespace(&request.namespace)?, call.reader());
+    let stored = call.workflows().history_in_reverse(namespace.key(), request.clone(), reader).await;
+    or_archived(stored, || call.system().archive.history_in_reverse(&namespace, request, reader)).await
 }
 
 async fn list_archived(

@@ -183,6 +183,9 @@ fn waits_for_events(request: &Bytes) -> bool {
     struct HistoryRequest {
         #[prost(bool, tag = 5)]
         wait_new_event: bool,
+        #[prost(int32, tag = 6)]
+        filter: i32,
     }
-    HistoryRequest::decode(request.clone()).is_ok_and(|request| request.wait_new_event)
+    let close_event = outlast_proto::api::HistoryEventFilterType::CloseEvent as i32;
+    HistoryRequest::decode(request.clone()).is_ok_and(|it| it.wait_new_event || it.filter == close_event)
 }

@@ -11,6 +11,7 @@ mod query;
 mod read;
 mod relay;
 mod reset;
+mod reverse;
 mod steer;
 mod update;
 mod worker;
@@ -24,7 +25,7 @@ pub use dispatch::Delivery;
 pub(crate) use dispatch::{Employer, require_crew};
 use futures_util::FutureExt;
 use outlast_core::run::{Run, Started};
-use outlast_core::{Address, Alias, Context, Family, Key, NamespaceKey, Result, require, validate};
+use outlast_core::{Address, Alias, Context, Error, Family, Key, NamespaceKey, Result, require, validate};
 use outlast_proto::Spliced;
 use outlast_proto::api::*;
 use outlast_proto::import::{ImportRunRequest, ImportRunResponse};
@@ -42,6 +43,7 @@ pub struct Workflows {
     /// Their tasks share the queues.
     pub(crate) standalones: OnceLock<Weak<Standalones>>,
     enclosures: Semaphore,
+    large_pages: Semaphore,
     answers: answers::Answers<WorkflowQueryResult>,
     nexus: nexus::Nexus,
     relay: relay::Relay,
@@ -95,6 +97,7 @@ impl Workflows {
             standalones: OnceLock::new(),
             answers: Default::default(),
             enclosures: Semaphore::new(courier::ENCLOSURES_AT_ONCE),
+            large_pages: Semaphore::new(reverse::LARGE_PAGES_AT_ONCE),
             nexus: Default::default(),
             relay: Default::default(),
             steering: Default::default(),
@@ -142,8 +145,10 @@ impl Workflows {
         execution: &WorkflowExecution,
         input: impl FnOnce(&mut Run, &Context) -> Result<T> + Send,
     ) -> impl Future<Output = Result<T>> + Send {
-        let alias = Alias::run(&execution.run_id);
-        self.on_family(namespace, &execution.workflow_id, alias, |turn| input(turn.family.run()?, &turn.cx))
+        let WorkflowExecution { workflow_id, run_id } = execution;
+        self.on_family(namespace, workflow_id, Alias::run(run_id), move |turn| {
+            input(turn.family.found().ok_or_else(|| run_not_found(workflow_id, run_id))?, &turn.cx)
+        })
     }
 
     pub async fn import(
@@ -181,6 +186,14 @@ impl Workflows {
             (None, started) => (started, None),
         })
     }
+}
+
+/// In Temporal's words. The TypeScript SDK's `waitOnNamespace` waits for the run id in them.
+fn run_not_found(workflow_id: &str, run_id: &str) -> Error {
+    Error::NotFound(match run_id {
+        "" => format!("workflow not found for ID: {workflow_id}"),
+        _ => format!("workflow execution not found for workflow ID {workflow_id:?} and run ID {run_id:?}"),
+    })
 }
 
 /// The run with this id, if the step can see it.

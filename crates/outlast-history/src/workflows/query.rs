@@ -4,19 +4,20 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use outlast_core::run::{QueryRoute, Run};
-use outlast_core::{Alias, Error, Family, NamespaceKey, QueueId, Result, Role, Time, validate};
+use outlast_core::run::{QueryRoute, Run, TaskOffer};
+use outlast_core::{Alias, Context, Error, Family, NamespaceKey, QueueId, Result, Role, Time, validate};
 use outlast_proto::api::*;
 use outlast_proto::token::TaskToken;
+use prost::Message;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use super::afar::PassQuery;
+use super::afar::{PassQuery, Relayed};
 use super::{Delivery, Workflows, member};
-use crate::host::STICKY_SILENCE;
+use crate::host::{STICKY_SILENCE, Shared};
 
-/// How long a query waits for a first sign of a worker.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// A waiting query follows its namespace to the other cluster within this time.
+const FAILOVER_CHECK_EVERY: Duration = Duration::from_secs(5);
 /// A worker whose slots are all taken does not poll, so a while without polls is allowed.
 const WORKER_SILENCE: Duration = Duration::from_secs(20);
 
@@ -62,6 +63,33 @@ struct Query {
     give_up_at: Time,
 }
 
+impl Query {
+    fn new(
+        shared: &Shared,
+        namespace: NamespaceKey,
+        request: QueryWorkflowRequest,
+        until: Instant,
+    ) -> Result<Self> {
+        let condition = request.query_reject_condition();
+        let (execution, query) = (request.execution.unwrap_or_default(), request.query.unwrap_or_default());
+        validate::name(&shared.limits, "query.query_type", &query.query_type)?;
+        let give_up_at = shared.world.now() + until.duration_since(Instant::now());
+        Ok(Self { namespace, execution, query, condition, give_up_at })
+    }
+
+    /// Checks its payloads, and gives the queue whose workers can answer it.
+    fn queue(&self, cx: &Context, run: &Run) -> Result<QueueId> {
+        validate::payload(cx, "query.header", self.query.header.as_ref())?;
+        validate::payload(cx, "query.query_args", self.query.query_args.as_ref())?;
+        Ok(run.query_lane(cx).0)
+    }
+}
+
+fn rejected(status: WorkflowExecutionStatus) -> QueryWorkflowResponse {
+    let query_rejected = Some(QueryRejected { status: status.into() });
+    QueryWorkflowResponse { query_rejected, ..Default::default() }
+}
+
 impl Workflows {
     pub async fn query(
         self: &Arc<Self>,
@@ -69,41 +97,79 @@ impl Workflows {
         request: QueryWorkflowRequest,
         until: Instant,
     ) -> Result<QueryWorkflowResponse> {
-        let query = Query {
-            namespace,
-            condition: request.query_reject_condition(),
-            execution: request.execution.unwrap_or_default(),
-            query: request.query.unwrap_or_default(),
-            give_up_at: self.shared().world.now() + until.duration_since(Instant::now()),
-        };
-        validate::name(&self.shared().limits, "query.query_type", &query.query.query_type)?;
-        let queue = self.on_run(namespace, &query.execution, |run, cx| {
-            validate::payload(cx, "query.header", query.query.header.as_ref())?;
-            validate::payload(cx, "query.query_args", query.query.query_args.as_ref())
-                .map(|()| run.query_lane(cx).0)
-        });
-        let queue = queue.await?;
-        let no_worker = || {
-            Error::Precondition(format!(
-                "no poller seen for task queue {:?} recently, worker may be down",
-                queue.split().1
-            ))
-        };
-        let mut asking = std::pin::pin!(self.ask(&query));
-        loop {
-            let look_at = until.min(Instant::now() + PATIENCE);
-            tokio::select! {
-                biased;
-                response = &mut asking => return response,
-                () = tokio::time::sleep_until(look_at) => {}
-            }
-            self.shared().require_active(namespace)?;
-            if !self.was_polled_within(&queue, WORKER_SILENCE).await? {
-                return Err(no_worker());
-            } else if look_at == until {
-                return Err(Error::DeadlineExceeded("query timed out before a worker answered it".into()));
-            }
+        let query = Query::new(self.shared(), namespace, request, until)?;
+        let queue = self.on_run(namespace, &query.execution, |run, cx| query.queue(cx, run)).await?;
+        self.await_answer(&queue, until, self.ask(&query)).await
+    }
+
+    /// For a closed run that is no longer stored. Its worker reads on from `first_page` as any reader would.
+    pub async fn query_archived(
+        self: &Arc<Self>,
+        run: &Run,
+        first_page: &GetWorkflowExecutionHistoryResponse,
+        request: QueryWorkflowRequest,
+        until: Instant,
+    ) -> Result<QueryWorkflowResponse> {
+        let query = Query::new(self.shared(), run.namespace(), request, until)?;
+        if let QueryRoute::Rejected(status) = run.route_query(query.condition, query.give_up_at)? {
+            return Ok(rejected(status));
         }
+        let (namespace, workflow_id) = (run.namespace(), run.workflow_id());
+        let queue = self.on_family(namespace, workflow_id, Alias::Current, |turn| query.queue(&turn.cx, run));
+        let queue = queue.await?;
+        let asking = async {
+            loop {
+                // In a step, so that the answer is expected on the node that the worker's call will reach.
+                let offer = self.on_family(namespace, workflow_id, Alias::Current, |turn| {
+                    let offer = run.offer_query(query.query.clone(), turn.cx.new_stamp(), false);
+                    Ok((self.answers.expect(&offer.token, turn.address.slot()), offer))
+                });
+                let (expected, TaskOffer { token, mut response, .. }) = offer.await?;
+                response.history = first_page.history.clone();
+                response.next_page_token = first_page.next_page_token.clone();
+                let task = Relayed { token, response: response.encode_to_vec().into() };
+                drop(response);
+                self.shared().cluster.ask(self, &PassQuery { queue: queue.clone().into(), task }).await?;
+                if let Some(answer) = expected.answer().await {
+                    return self.respond(answer);
+                }
+            }
+        };
+        self.await_answer(&queue, until, asking).await
+    }
+
+    /// Waits to the end even if the queue has no worker, since one may be starting.
+    async fn await_answer(
+        self: &Arc<Self>,
+        queue: &QueueId,
+        until: Instant,
+        asking: impl Future<Output = Result<QueryWorkflowResponse>>,
+    ) -> Result<QueryWorkflowResponse> {
+        let mut asking = std::pin::pin!(asking);
+        while Instant::now() < until {
+            let look_at = until.min(Instant::now() + FAILOVER_CHECK_EVERY);
+            if let Ok(response) = tokio::time::timeout_at(look_at, &mut asking).await {
+                return response;
+            }
+            self.shared().require_active(queue.namespace)?;
+        }
+        if self.was_polled_within(queue, WORKER_SILENCE).await? {
+            return Err(Error::DeadlineExceeded("query timed out before a worker answered it".into()));
+        }
+        let name = queue.split().1;
+        Err(Error::Precondition(format!(
+            "no poller seen for task queue recently, worker may be down: {name:?}"
+        )))
+    }
+
+    fn respond(&self, answer: WorkflowQueryResult) -> Result<QueryWorkflowResponse> {
+        if answer.result_type() != QueryResultType::Answered {
+            return Err(Error::QueryFailed(answer.error_message, answer.failure.map(Box::new)));
+        }
+        let bytes = answer.answer.as_ref().map_or(0, Message::encoded_len);
+        validate::payload_size(&self.shared().limits, "the query's result", bytes)
+            .map_err(|error| Error::QueryFailed(error.to_string(), None))?;
+        Ok(QueryWorkflowResponse { query_result: answer.answer, ..Default::default() })
     }
 
     async fn ask(self: &Arc<Self>, query: &Query) -> Result<QueryWorkflowResponse> {
@@ -133,27 +199,15 @@ impl Workflows {
             });
             let (route, _pin) = routing.await?;
             let answer = match route {
-                QueryRoute::Rejected(status) => {
-                    let query_rejected = Some(QueryRejected { status: status.into() });
-                    return Ok(QueryWorkflowResponse { query_rejected, ..Default::default() });
-                }
+                QueryRoute::Rejected(status) => return Ok(rejected(status)),
                 QueryRoute::WithTask => held.await.ok(),
                 QueryRoute::Alone { sticky: Some((queue, wait)), .. } => {
                     self.ask_sticky(query, &queue, wait).await?
                 }
                 QueryRoute::Alone { normal, .. } => self.ask_alone(query, &normal, false).await?,
             };
-            match answer {
-                Some(answer) if answer.result_type() == QueryResultType::Answered => {
-                    let bytes = answer.answer.as_ref().map_or(0, prost::Message::encoded_len);
-                    validate::payload_size(&self.shared().limits, "the query's result", bytes)
-                        .map_err(|error| Error::QueryFailed(error.to_string(), None))?;
-                    return Ok(QueryWorkflowResponse { query_result: answer.answer, ..Default::default() });
-                }
-                Some(answer) => {
-                    return Err(Error::QueryFailed(answer.error_message, answer.failure.map(Box::new)));
-                }
-                None => {}
+            if let Some(answer) = answer {
+                return self.respond(answer);
             }
         }
     }

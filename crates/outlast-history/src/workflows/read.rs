@@ -1,4 +1,4 @@
-//! Reading a run's history: in pages, as it grows, only its end, or backwards.
+//! Reading a run's history: in pages, as it grows, or only its end.
 
 use std::sync::Arc;
 
@@ -12,18 +12,20 @@ use outlast_proto::token::PageToken;
 use prost::Message;
 
 use super::dispatch::{PAGE_BYTES, join};
-use super::{Workflows, member};
+use super::{Workflows, member, run_not_found};
 
 /// Far more than a task's two events, and too little to decode to much.
 const UNWRITTEN_BYTES_MAX: usize = 64 << 10;
 
 /// What the caller's headers say of it.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct HistoryReader {
     /// It follows `new_execution_run_id` from any close event.
     pub follows_next_run: bool,
     /// It shows history to people, who should not see events that may never be stored.
     pub is_viewer: bool,
+    /// It is Temporal's web UI.
+    pub is_web_ui: bool,
 }
 
 /// What a run had to offer a reader.
@@ -78,11 +80,12 @@ impl Workflows {
         };
         let first_look =
             self.on_family(namespace, &execution.workflow_id, Alias::run(&token.run_id), |turn| {
-                let run = turn.family.run()?;
+                let run = turn.family.found();
+                let run = run.ok_or_else(|| run_not_found(&execution.workflow_id, &token.run_id))?;
                 let (sight, run_id) = (look(run), run.run_id().to_owned());
                 token.run_id.clone_from(&run_id);
-                let watch = (waits && sight.is_none())
-                    .then(|| turn.watch(move |family| look(member(family, &run_id)?)));
+                // A read of the close event waits once even if it does not ask to, as on Temporal.
+                let watch = sight.is_none().then(|| turn.watch(move |family| look(member(family, &run_id)?)));
                 Ok((sight, watch.transpose()?))
             });
         let sight = match first_look.await? {
@@ -110,36 +113,6 @@ impl Workflows {
         let next_page_token = if goes_on { token.encode_to_vec() } else { Vec::new() };
         let message = GetWorkflowExecutionHistoryResponse { next_page_token, ..Default::default() };
         Ok(Spliced { message, history: Some(events) })
-    }
-
-    pub async fn history_in_reverse(
-        self: &Arc<Self>,
-        namespace: NamespaceKey,
-        request: GetWorkflowExecutionHistoryReverseRequest,
-    ) -> Result<GetWorkflowExecutionHistoryReverseResponse> {
-        let WorkflowExecution { workflow_id, run_id } = request.execution.unwrap_or_default();
-        let token = place(&request.next_page_token, run_id, i64::MAX)?;
-        let count = self.page_events(request.maximum_page_size);
-        let execution = WorkflowExecution { workflow_id, run_id: token.run_id };
-        let page = self.on_run(namespace, &execution, |run, _| {
-            let end = run.next_event_id().min(token.next_event_id.saturating_add(1));
-            Ok((run.run_id().to_owned(), run.excerpt((end - count).max(1)..end)))
-        });
-        let (run_id, excerpt) = page.await?;
-        let (mut events, mut bytes) = (std::collections::VecDeque::new(), 0);
-        let keep_newest = |event: HistoryEvent| {
-            bytes += event.encoded_len();
-            events.push_front(event);
-            while bytes > PAGE_BYTES && events.len() > 1 {
-                bytes -= events.pop_back().map_or(0, |oldest| oldest.encoded_len());
-            }
-        };
-        self.shared().read_each(excerpt, keep_newest).await?;
-        let next_event_id = events.back().map_or(0, |oldest| oldest.event_id - 1);
-        let token = (next_event_id > 0)
-            .then(|| PageToken { run_id, next_event_id, ..Default::default() }.encode_to_vec());
-        let history = Some(History { events: events.into() });
-        Ok(GetWorkflowExecutionHistoryReverseResponse { history, next_page_token: token.unwrap_or_default() })
     }
 }
 

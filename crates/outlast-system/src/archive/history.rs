@@ -1,5 +1,7 @@
 //! An archived history is one object: an encoded `History`, written and read as a stream.
 
+use std::collections::BTreeMap;
+
 use bytes::{Buf, Bytes, BytesMut};
 use futures_util::TryStreamExt;
 use futures_util::stream::BoxStream;
@@ -11,6 +13,7 @@ use outlast_core::{Error, Excerpt, Result};
 use outlast_history::HistoryReader;
 use outlast_proto::Spliced;
 use outlast_proto::api::*;
+use outlast_proto::token::PageToken;
 use prost::Message;
 use prost::encoding::decode_varint;
 use tokio::io::AsyncWriteExt;
@@ -20,6 +23,14 @@ use super::{Archive, PAGE_BYTES, Place, hash, unreadable, unwritable};
 
 /// The least that S3 takes as a part of an upload.
 const PART_BYTES: usize = 5 << 20;
+
+/// An object can only be read forwards. So the token of a reverse read carries places to start from, about a
+/// page apart, under a field number that a [`PageToken`] does not use.
+#[derive(Message)]
+struct Bookmarks {
+    #[prost(btree_map = "int64, uint64", tag = 100)]
+    offset_by_event_id: BTreeMap<i64, u64>,
+}
 
 impl Archive {
     fn history_place(
@@ -59,7 +70,21 @@ impl Archive {
         object.shutdown().await.map_err(unwritable)
     }
 
-    /// Gives nothing unless the request names a run, and that run is in the archive.
+    /// Gives nothing unless `execution` names a run, and that run is in the archive.
+    pub(super) async fn open_history(
+        &self,
+        namespace: &Namespace,
+        execution: &WorkflowExecution,
+        offset: u64,
+    ) -> Result<Option<Source>> {
+        let (uri, WorkflowExecution { workflow_id, run_id }) =
+            (&namespace.config.history_archival_uri, execution);
+        if uri.is_empty() || run_id.is_empty() {
+            return Ok(None);
+        }
+        Source::open(self.history_place(uri, namespace, workflow_id, run_id)?, offset).await
+    }
+
     pub async fn history(
         &self,
         namespace: &Namespace,
@@ -70,12 +95,13 @@ impl Archive {
         let WorkflowExecution { workflow_id, run_id } = request.execution.unwrap_or_default();
         let mut token = outlast_history::place(&request.next_page_token, run_id, 1)?;
         // A workflow task's history ends in events that were never stored.
-        if token.run_id.is_empty() || token.end_event_id.is_some() {
+        if token.end_event_id.is_some() {
             return Ok(None);
         }
-        let uri = &namespace.config.history_archival_uri;
-        let place = self.history_place(uri, namespace, &workflow_id, &token.run_id)?;
-        let Some(mut source) = Source::open(place, token.archive_offset).await? else { return Ok(None) };
+        let execution = WorkflowExecution { workflow_id, run_id: token.run_id.clone() };
+        let Some(mut source) = self.open_history(namespace, &execution, token.archive_offset).await? else {
+            return Ok(None);
+        };
 
         let count = self.workflows.page_events(request.maximum_page_size) as usize;
         let (mut events, mut bytes) = (Vec::new(), 0);
@@ -101,10 +127,42 @@ impl Archive {
         };
         Ok(Some(Spliced { message, history: None }))
     }
+
+    pub async fn history_in_reverse(
+        &self,
+        namespace: &Namespace,
+        request: GetWorkflowExecutionHistoryReverseRequest,
+        reader: HistoryReader,
+    ) -> Result<Option<Spliced<GetWorkflowExecutionHistoryReverseResponse>>> {
+        let WorkflowExecution { workflow_id, run_id } = request.execution.unwrap_or_default();
+        let PageToken { run_id, next_event_id: newest, .. } =
+            outlast_history::place(&request.next_page_token, run_id, i64::MAX)?;
+        let mut bookmarks = Bookmarks::decode(request.next_page_token.as_slice())
+            .map_err(|_| Error::invalid("next_page_token is not valid"))?;
+        let mut marked_offset =
+            bookmarks.offset_by_event_id.range(..=newest).next_back().map_or(0, |(_, offset)| *offset);
+        let execution = WorkflowExecution { workflow_id, run_id };
+        let Some(mut source) = self.open_history(namespace, &execution, marked_offset).await? else {
+            return Ok(None);
+        };
+
+        let mut page = self.workflows.reverse_page(request.maximum_page_size, reader, source.size).await;
+        while let Some(event) = source.next().await?.filter(|event| event.event_id <= newest) {
+            if source.offset - marked_offset >= PAGE_BYTES as u64 {
+                marked_offset = source.offset;
+                bookmarks.offset_by_event_id.insert(event.event_id + 1, marked_offset);
+            }
+            page.push(event);
+        }
+        Ok(Some(page.finish(|next_event_id| {
+            let token = PageToken { run_id: execution.run_id, next_event_id, ..Default::default() };
+            [token.encode_to_vec(), bookmarks.encode_to_vec()].concat()
+        })))
+    }
 }
 
 /// The events of an object, from some place on.
-struct Source {
+pub(super) struct Source {
     chunks: BoxStream<'static, object_store::Result<Bytes>>,
     buffer: BytesMut,
     offset: u64,
@@ -127,7 +185,7 @@ impl Source {
         }
     }
 
-    async fn next(&mut self) -> Result<Option<HistoryEvent>> {
+    pub(super) async fn next(&mut self) -> Result<Option<HistoryEvent>> {
         while self.offset < self.size {
             // An event is one byte of field number, its length, and itself.
             if let Some(mut rest) = self.buffer.get(1..)

@@ -4,6 +4,7 @@
 
 mod history;
 mod listing;
+mod rebuilt;
 mod roots;
 
 use std::collections::BTreeMap;

@@ -283,8 +283,11 @@ pub async fn ask(
     query_args: Option<Payloads>,
 ) -> Result<Option<Payloads>> {
     let query = Some(WorkflowQuery { query_type: name.to_owned(), query_args, header: None });
+    // With no worker a query waits out its deadline, and a person is waiting too.
+    let mut client = visit.client.clone();
+    client.headers.insert("grpc-timeout", http::HeaderValue::from_static("10S"));
     let answer =
-        visit.client.call(QueryWorkflowRequest { execution: Some(run.clone()), query, ..default() }).await?;
+        client.call(QueryWorkflowRequest { execution: Some(run.clone()), query, ..default() }).await?;
     match answer.query_rejected {
         Some(rejected) => {
             Err(Status::failed_precondition(format!("the workflow's status is {:?}", rejected.status())))

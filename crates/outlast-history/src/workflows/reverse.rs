@@ -1,0 +1,113 @@
+//! Reading a run's history backwards, from the store or from an archive.
+//!
+//! `temporal workflow reset --type LastWorkflowTask` reads every page, and resets to the newest completed
+//! task of the *last* one. So any page break after that task sends the reset too far back, and finished
+//! activities run again. A read such as the CLI's therefore gets the whole history as one page.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use outlast_core::{NamespaceKey, Result};
+use outlast_proto::Spliced;
+use outlast_proto::api::*;
+use outlast_proto::token::PageToken;
+use prost::Message;
+use tokio::sync::SemaphorePermit;
+
+use super::dispatch::PAGE_BYTES;
+use super::{HistoryReader, Workflows, place};
+
+/// What the CLI asks for when it looks for a reset point. Programs that copy it ask for this or more.
+const RESET_PAGE_SIZE: i32 = 250;
+/// How many pages over [`PAGE_BYTES`] a node builds at once. Each may be as large as a history.
+pub(super) const LARGE_PAGES_AT_ONCE: usize = 1;
+
+/// Takes events oldest first, and keeps as many of the newest as fit.
+pub struct ReversePage<'a> {
+    /// Newest first, each encoded as a `History` of its own.
+    events: VecDeque<Vec<u8>>,
+    newest_event_id: i64,
+    bytes: usize,
+    events_max: i64,
+    bytes_max: usize,
+    _permit: Option<SemaphorePermit<'a>>,
+}
+
+impl ReversePage<'_> {
+    /// The oldest event that can be in a page whose newest is `newest_event_id`.
+    pub fn reach(&self, newest_event_id: i64) -> i64 {
+        (newest_event_id - self.events_max).saturating_add(1).max(1)
+    }
+
+    pub fn push(&mut self, event: HistoryEvent) {
+        self.newest_event_id = event.event_id;
+        let encoded = History { events: vec![event] }.encode_to_vec();
+        self.bytes += encoded.len();
+        self.events.push_front(encoded);
+        while self.events.len() as i64 > self.events_max
+            || (self.bytes > self.bytes_max && self.events.len() > 1)
+        {
+            self.bytes -= self.events.pop_back().map_or(0, |oldest| oldest.len());
+        }
+    }
+
+    /// `token_from` makes the token of a page whose newest event has the given id.
+    pub fn finish(
+        self,
+        token_from: impl FnOnce(i64) -> Vec<u8>,
+    ) -> Spliced<GetWorkflowExecutionHistoryReverseResponse> {
+        let next_event_id = self.newest_event_id - self.events.len() as i64;
+        let next_page_token = if next_event_id > 0 { token_from(next_event_id) } else { Vec::new() };
+        let mut history = Vec::with_capacity(self.bytes);
+        self.events.into_iter().for_each(|event| history.extend(event));
+        let message = GetWorkflowExecutionHistoryReverseResponse { history: None, next_page_token };
+        Spliced { message, history: Some(history.into()) }
+    }
+}
+
+impl Workflows {
+    /// An empty page for a history of `history_bytes`. A large page waits for its turn.
+    pub async fn reverse_page(
+        &self,
+        page_size: i32,
+        reader: HistoryReader,
+        history_bytes: u64,
+    ) -> ReversePage<'_> {
+        // Temporal's web UI asks for large pages too, but shows each one as it comes.
+        let is_whole = page_size >= RESET_PAGE_SIZE && !reader.is_web_ui;
+        let is_large = is_whole && history_bytes > PAGE_BYTES as u64;
+        ReversePage {
+            events: VecDeque::new(),
+            newest_event_id: 0,
+            bytes: 0,
+            events_max: if is_whole { i64::MAX } else { self.page_events(page_size) },
+            bytes_max: if is_whole { usize::MAX } else { PAGE_BYTES },
+            _permit: if is_large { self.large_pages.acquire().await.ok() } else { None },
+        }
+    }
+
+    pub async fn history_in_reverse(
+        self: &Arc<Self>,
+        namespace: NamespaceKey,
+        request: GetWorkflowExecutionHistoryReverseRequest,
+        reader: HistoryReader,
+    ) -> Result<Spliced<GetWorkflowExecutionHistoryReverseResponse>> {
+        let WorkflowExecution { workflow_id, run_id } = request.execution.unwrap_or_default();
+        let token = place(&request.next_page_token, run_id, i64::MAX)?;
+        let execution = WorkflowExecution { workflow_id, run_id: token.run_id };
+        let look = self.on_run(namespace, &execution, |run, _| Ok((run.execution(), run.history_bytes())));
+        let (execution, history_bytes) = look.await?;
+
+        let mut page = self.reverse_page(request.maximum_page_size, reader, history_bytes).await;
+        let excerpt = self.on_run(namespace, &execution, |run, _| {
+            let newest = token.next_event_id.min(run.next_event_id() - 1);
+            Ok(run.excerpt(page.reach(newest)..newest + 1))
+        });
+        let excerpt = excerpt.await?;
+        self.shared().read_each(excerpt, |event| page.push(event)).await?;
+        let run_id = execution.run_id;
+        Ok(page.finish(|next_event_id| {
+            PageToken { run_id, next_event_id, ..Default::default() }.encode_to_vec()
+        }))
+    }
+}
