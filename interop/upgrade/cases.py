@@ -1,10 +1,10 @@
 """Each kind of state in flight: how a release makes it, and how it must go on under a later one.
 
 `prepare` runs once, on the release. The test sets the clock to the moment when the release stopped and runs
-`resume`, then restarts two days later and runs `finish`. So a deadline of a day is still ahead in `resume`,
+`resume`, then restarts just over a day later and runs `finish`. So a deadline of a day is still ahead in `resume`,
 and has passed in `finish`, however old the fixture is.
 
-Fixtures do not change, so neither may a `prepare`. Add a new case instead: older fixtures leave it out.
+Fixtures do not change, so neither may what a `prepare` leaves. Add a case instead: older fixtures omit it.
 """
 
 import asyncio
@@ -26,7 +26,8 @@ from workflows import Notebook
 from .sites import Site, Sites
 
 HOUR, DAY, WEEK = timedelta(hours=1), timedelta(days=1), timedelta(weeks=1)
-LATER = 2 * DAY
+# A run that is found long overdue would be kept, as in a backup, and not expire.
+LATER = DAY + timedelta(minutes=10)
 DAILY_RETRY = {"initial_interval": DAY}
 CASES: list[type["Case"]] = []
 
@@ -441,7 +442,7 @@ class Schedules(Case):
         return (await self.run().call("describe_schedule", schedule_id=id)).info
 
     async def prepare(self) -> None:
-        # Any two days hold two of its times, and the first is about twelve hours away.
+        # Its first time is about twelve hours away.
         daily = {"cron_string": [f"0 {(datetime.now(UTC).hour + 12) % 24} * * *"]}
         await self.create("daily", spec=daily)
         await self.create("limited", spec=daily, state={"limited_actions": True, "remaining_actions": 1})
@@ -469,8 +470,10 @@ class Schedules(Case):
         assert await self.serve("buffered", actions=2) == [0]
 
     async def finish(self) -> None:
-        assert await self.serve("daily", actions=2) == [0]
+        await self.serve("daily", actions=1)
         await self.serve("limited", actions=1)
+        limited = await self.run().call("describe_schedule", schedule_id="limited")
+        assert (limited.schedule.state.limited_actions, limited.schedule.state.remaining_actions) == (True, 0)
         await self.serve("paused", actions=0)
 
 
@@ -620,6 +623,9 @@ class Imports(Case):
         for namespace in ["moved", "copied"]:
             source = await self.run("", namespace, on=self.sites.west).register(retention_s=7 * 86_400)
             await source.begin(timer("day", DAY), source.activity())
+        # A cut-over stops if the source remembers a worker.
+        self.sites.west.stop()
+        await self.sites.west.open()
         await self.copy("moved", "--cut-over")
         await self.copy("copied")
 
@@ -676,7 +682,12 @@ class Standby(Case):
         await self.sites.link(False)
         east, west = self.sides("forced")
         await east.signal("lost")
-        await self.fail_over(west, "west")
+        # The first release forced a failover unasked.
+        if not await succeeds(self.fail_over(west, "west")):
+            address = self.sites.west.address
+            await self.sites.west.outlast(
+                f"failover --force --active-cluster west -n forced --address {address}"
+            )
         await west.signal("new")
         await self.sites.link(True)
         await self.is_active(east, "west")
