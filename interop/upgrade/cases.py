@@ -1,8 +1,8 @@
 """Each kind of state in flight: how a release makes it, and how it must go on under a later one.
 
 `prepare` runs once, on the release. The test sets the clock to the moment when the release stopped and runs
-`resume`, then restarts just over a day later and runs `finish`. So a deadline of a day is still ahead in `resume`,
-and has passed in `finish`, however old the fixture is.
+`resume`, then restarts just over a day later and runs `finish`. So a deadline of a day is still ahead in
+`resume`, and has passed in `finish`, however old the fixture is.
 
 Fixtures do not change, so neither may what a `prepare` leaves. Add a case instead: older fixtures omit it.
 """
