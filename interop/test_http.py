@@ -1,7 +1,10 @@
 """Temporal's HTTP API: routes, parameters, the shorthand for payloads, and errors."""
 
+import asyncio
 import base64
 import json
+from contextlib import closing
+from http.client import HTTPConnection
 from urllib.parse import quote
 
 import pytest
@@ -61,7 +64,7 @@ async def test_a_workflow_from_start_to_result(api, client, name):
     ]
     assert (info["execution"]["workflowId"], info["status"]) == (name, "WORKFLOW_EXECUTION_STATUS_COMPLETED")
     query = quote(f"WorkflowId = '{name}'")
-    counted = f"workflow-count?query={query}&unknown=1&namespace=ignored"
+    counted = f"workflow-count?query={query}&_=1&namespace=default"
     assert await eventually(lambda: api(counted)) == {"count": "1"}
 
 
@@ -140,6 +143,61 @@ async def test_text_and_numbers_pass_unchanged(api, client, name):
     assert json.dumps(shown) == json.dumps(numbers)
     event = (await Hand(client, name).history())[0]
     assert values(event.workflow_execution_started_event_attributes.input) == numbers
+
+
+@pytest.mark.outlast_only("it ignores the parameters of a POST")
+@pytest.mark.parametrize("parameter", ["workflowExecution.runId", "execution.run_id", "runId"])
+async def test_a_run_id_in_the_query_counts(api, name, parameter):
+    path = f"workflows/{name}"
+    old = (await api(path, launch(name)))["runId"]
+    await api(f"{path}/terminate", {})
+    new = (await api(path, launch(name)))["runId"]
+
+    async def status(query=""):
+        return (await api(path + query))["workflowExecutionInfo"]["status"].rsplit("_")[-1]
+
+    await api(f"{path}/terminate?{parameter}={old}", {}, 404)
+    assert (await status(), await status(f"?{parameter}={old}")) == ("RUNNING", "TERMINATED")
+    await api(f"{path}/terminate?{parameter}={new}&reason=stop", {"workflowExecution": {"runId": new}})
+    assert (await api(f"{path}/history"))["history"]["events"][-1][
+        "workflowExecutionTerminatedEventAttributes"
+    ]["reason"] == "stop"
+
+
+@pytest.mark.outlast_only("it ignores them")
+async def test_no_parameter_is_passed_over(api, name):
+    path = f"workflows/{name}"
+    await api(path, launch(name))
+    for call, body, words in [
+        (f"{path}/terminate?run=1", {}, 'unknown parameter "run"'),
+        (f"{path}/terminate?reason=a", {"reason": "b"}, "reason is given twice"),
+        (f"{path}/terminate?namespace=other", {}, "namespace is given twice"),
+        (f"{path}?taskQueue=a&taskQueue.name=b", {}, "taskQueue is an object"),
+        ("workflows?filter=x", None, 'unknown parameter "filter"'),
+    ]:
+        assert words in (await api(call, body, 400))["message"]
+    assert await api("workflow-count", {"query": f"WorkflowId = '{name}-not'"}, method="GET") == {}
+    assert await api(f"workflow-count?query={quote(f'WorkflowId = {name!r} AND CloseTime IS NULL')}") == {
+        "count": "1"
+    }
+
+
+@pytest.mark.parametrize("header", ["Accept", "Content-Type"])
+@pytest.mark.parametrize("suffix", ["", "+pretty", "+no-payload-shorthand", "+pretty+no-payload-shorthand"])
+async def test_a_media_type_chooses_the_style(api, server, name, header, suffix):
+    def fetch():
+        with closing(HTTPConnection(server.http_address)) as link:
+            link.request(
+                "GET", f"{NAMESPACE}/workflows/{name}/history", headers={header: f"application/json{suffix}"}
+            )
+            return link.getresponse().read().decode()
+
+    await api(f"workflows/{name}", launch(name, input=[1]))
+    text = await asyncio.to_thread(fetch)
+    shown = json.loads(text)["history"]["events"][0]["workflowExecutionStartedEventAttributes"]["input"]
+    long = {"payloads": [{"metadata": {"encoding": b64("json/plain")}, "data": b64("1")}]}
+    assert shown == (long if "shorthand" in suffix else [1])
+    assert text.startswith("{\n") == ("pretty" in suffix)
 
 
 @pytest.mark.outlast_only("it has no such limits")

@@ -7,7 +7,7 @@ use axum::Router;
 use axum::extract::{FromRequestParts, Path, Request, State};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodFilter, on};
-use http::{Method, StatusCode, header};
+use http::{HeaderMap, HeaderName, Method, StatusCode, header};
 use outlast_core::{Error, require};
 use prost::Message;
 use prost_reflect::DynamicMessage;
@@ -44,12 +44,34 @@ pub fn routes() -> Router<Arc<Frontend>> {
     router.method_not_allowed_fallback(async || refusal(Error::Unimplemented("Method Not Allowed".into())))
 }
 
+impl Style {
+    /// Temporal spells a style as suffixes of a media type, as in `application/json+pretty`.
+    fn named_in(headers: &HeaderMap, name: HeaderName) -> Option<Self> {
+        let lists = headers.get_all(name).into_iter().filter_map(|value| value.to_str().ok());
+        lists.flat_map(|list| list.split([',', ';'])).find_map(|media_type| {
+            let media_type = media_type.trim().to_ascii_lowercase();
+            let suffixes = media_type.strip_prefix("application/json")?;
+            let has = |suffix| suffixes.split('+').any(|it| it == suffix);
+            Some(Self { is_pretty: has("pretty"), has_shorthand: !has("no-payload-shorthand") })
+        })
+    }
+}
+
 impl Route {
     async fn serve(self, frontend: Arc<Frontend>, request: Request) -> Response {
         let query = request.uri().query().unwrap_or_default();
-        let query = Vec::from_iter(url::form_urlencoded::parse(query.as_bytes()).into_owned());
-        let has = |flag| query.iter().any(|(name, _)| name == flag);
-        let style = Style { is_pretty: has("pretty"), has_shorthand: !has("noPayloadShorthand") };
+        let mut query = Vec::from_iter(url::form_urlencoded::parse(query.as_bytes()).into_owned());
+        let mut take = |flag: &str| query.extract_if(.., |(name, _)| name == flag).count() > 0;
+        let headers = request.headers();
+        let asked =
+            Style::named_in(headers, header::ACCEPT).or(Style::named_in(headers, header::CONTENT_TYPE));
+        let asked = asked.unwrap_or(TERSE);
+        let style = Style {
+            is_pretty: take("pretty") || asked.is_pretty,
+            has_shorthand: !take("noPayloadShorthand") && asked.has_shorthand,
+        };
+        // Browsers' libraries add it to get past caches.
+        take("_");
         match self.call(frontend, request, query, style).await {
             Ok(body) => answer(StatusCode::OK, body),
             Err(status) => failure(&status, style),
@@ -75,14 +97,14 @@ impl Route {
             let names = self.template.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}'));
             let limit = frontend.engine.shared.limits.request_bytes;
             let too_large = || format!("the request is cut short, or larger than the limit of {limit} bytes");
+            let body = tokio::time::timeout(BODY_TIMEOUT, axum::body::to_bytes(body, limit)).await;
             let mut draft = json::Draft::new(method.input());
-            if head.method == Method::POST {
-                let body = tokio::time::timeout(BODY_TIMEOUT, axum::body::to_bytes(body, limit)).await;
-                draft.read(&body.ok().and_then(Result::ok).ok_or_else(|| Error::Invalid(too_large()))?)?;
-            } else {
-                query.iter().try_for_each(|(name, text)| draft.set(name, text, false))?;
+            if Style::named_in(&head.headers, header::CONTENT_TYPE).is_some_and(|it| !it.has_shorthand) {
+                draft = draft.with_payloads(json::long_only);
             }
+            draft.read(&body.ok().and_then(Result::ok).ok_or_else(|| Error::Invalid(too_large()))?)?;
             names.zip(&values).try_for_each(|(name, text)| draft.set(name, text, true))?;
+            query.iter().try_for_each(|(name, text)| draft.set(name, text, false))?;
             let bytes = draft.finish()?.encode_to_vec();
             require!(bytes.len() <= limit, "{}", too_large());
             Ok(bytes)

@@ -2,8 +2,8 @@
 //!
 //! That JSON passes through as text, so no number in it is ever rounded.
 
-use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, BTreeSet};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD as BASE64;
@@ -16,12 +16,17 @@ use serde_json::{Map, Value, json};
 
 const PAYLOAD: &str = "temporal.api.common.v1.Payload";
 const PAYLOADS: &str = "temporal.api.common.v1.Payloads";
+const TIMESTAMP: &str = "google.protobuf.Timestamp";
 const MESSAGE_TYPE: &str = "_protoMessageType";
 /// Outside payloads. Two bytes of shorthand grow to two thousand in memory.
 const VALUES_MAX: usize = 20_000;
 const PARAMETER_DEPTH_MAX: usize = 8;
+/// Requests differ in where they have the run id, and callers mix the places up: Temporal's web UI does.
+const RUN_ID_PATHS: [&str; 3] = ["execution.runId", "workflowExecution.runId", "runId"];
 
 type ReadPayload = fn(&RawValue) -> serde_json::Result<Value>;
+/// The names of fields and enum values that were passed over.
+pub type Unknown = RefCell<BTreeSet<String>>;
 type Members = BTreeMap<String, Box<RawValue>>;
 
 /// What belongs at some place in a message.
@@ -60,19 +65,25 @@ impl Shape {
 }
 
 /// A request, as it is gathered from a body, a query and a path.
-pub struct Draft {
+pub struct Draft<'a> {
     message: MessageDescriptor,
     json: Value,
     read_payload: ReadPayload,
+    unknown: Option<&'a Unknown>,
 }
 
-impl Draft {
+impl<'a> Draft<'a> {
     pub fn new(message: MessageDescriptor) -> Self {
-        Self { message, json: json!({}), read_payload: longhand }
+        Self { message, json: json!({}), read_payload: longhand, unknown: None }
     }
 
     pub fn with_payloads(self, read_payload: ReadPayload) -> Self {
         Self { read_payload, ..self }
+    }
+
+    /// Unknown fields and enum values are then no error.
+    pub fn skipping(self, unknown: &'a Unknown) -> Self {
+        Self { unknown: Some(unknown), ..self }
     }
 
     pub fn read(&mut self, body: &[u8]) -> Result<()> {
@@ -80,21 +91,32 @@ impl Draft {
         if !body.trim_ascii().is_empty() {
             let (mut json, room) = (serde_json::Deserializer::from_slice(body), &Cell::new(VALUES_MAX));
             let shape = Shape::one(Kind::Message(self.message.clone()));
-            let reader = Reader { shape, room, read_payload: self.read_payload };
+            let reader = Reader { shape, room, read_payload: self.read_payload, unknown: self.unknown };
             self.json =
                 reader.deserialize(&mut json).and_then(|it| json.end().map(|()| it)).map_err(invalid)?;
         }
         Ok(())
     }
 
-    /// Sets the field at a path with dots. One that does not exist is ignored.
-    pub fn set(&mut self, path: &str, text: &str, replaces: bool) -> Result<()> {
+    /// The fields along a path with dots.
+    fn fields_along(&self, path: &str) -> Option<Vec<FieldDescriptor>> {
         let (mut shape, mut fields) = (Shape::one(Kind::Message(self.message.clone())), Vec::new());
         for name in path.splitn(PARAMETER_DEPTH_MAX, '.') {
-            let Some(field) = shape.field(name) else { return Ok(()) };
+            let field = shape.field(name)?;
             shape = Shape::of(&field);
             fields.push(field);
         }
+        Some(fields)
+    }
+
+    /// Sets the field at a path with dots.
+    pub fn set(&mut self, path: &str, text: &str, replaces: bool) -> Result<()> {
+        let names_run = || RUN_ID_PATHS.iter().any(|it| it.eq_ignore_ascii_case(&path.replace('_', "")));
+        let run_id = || RUN_ID_PATHS.iter().filter(|_| names_run()).find_map(|it| self.fields_along(it));
+        let fields = self.fields_along(path).or_else(run_id);
+        let fields = fields.ok_or_else(|| invalid(format!("unknown parameter {path:?}")))?;
+        let shape = Shape::of(fields.last().expect("a path has a field"));
+        require!(shape.message().is_none(), "{path} is an object; name one of its fields after a dot");
         let place = fields.iter().fold(&mut self.json, |json, field| &mut json[field.json_name()]);
         let value = match (&shape.kind, text) {
             (Kind::Bool, "true" | "True" | "1") => true.into(),
@@ -106,7 +128,7 @@ impl Draft {
             Value::Array(values) => values.push(value),
             _ if shape.is_many => *place = vec![value].into(),
             _ => {
-                require!(replaces || place.is_null(), "{path} is given twice");
+                require!(replaces || place.is_null() || *place == value, "{path} is given twice");
                 *place = value;
             }
         }
@@ -132,7 +154,7 @@ fn invalid(cause: impl ToString) -> Error {
 /// `RejectDuplicate` stands for `WORKFLOW_ID_REUSE_POLICY_REJECT_DUPLICATE`.
 fn long_name(kind: &Kind, value: Value) -> Value {
     let found = kind.as_enum().zip(value.as_str()).and_then(|(kind, short)| {
-        let wanted = [kind.name(), short].concat();
+        let wanted = [kind.name(), short].concat().replace('_', "");
         kind.values().find(|it| it.name().replace('_', "").eq_ignore_ascii_case(&wanted))
     });
     found.map_or(value, |found| found.name().into())
@@ -144,6 +166,7 @@ struct Reader<'a> {
     /// How many more values may be read.
     room: &'a Cell<usize>,
     read_payload: ReadPayload,
+    unknown: Option<&'a Unknown>,
 }
 
 impl<'de> DeserializeSeed<'de> for Reader<'_> {
@@ -162,7 +185,23 @@ impl<'de> DeserializeSeed<'de> for Reader<'_> {
             if text.starts_with(['[', '{']) {
                 return Err(D::Error::custom("expected a string, a number or a boolean"));
             }
-            Ok(long_name(&self.shape.kind, text.parse().map_err(D::Error::custom)?))
+            let mut value = long_name(&self.shape.kind, text.parse().map_err(D::Error::custom)?);
+            if let (Kind::Message(kind), Value::String(time)) = (&self.shape.kind, &mut value)
+                && kind.full_name() == TIMESTAMP
+            {
+                // RFC 3339 allows a space for the T.
+                *time = time.replacen(' ', "T", 1);
+            }
+            if let (Some(unknown), Kind::Enum(kind), Value::String(name)) =
+                (self.unknown, &self.shape.kind, &value)
+                && kind.get_value_by_name(name).is_none()
+                // Anything else is damage, and no value of another release.
+                && name.chars().all(|it| it.is_ascii_alphanumeric() || it == '_')
+            {
+                unknown.borrow_mut().insert(format!("{}.{name}", kind.name()));
+                return Ok(0.into());
+            }
+            Ok(value)
         }
     }
 }
@@ -200,7 +239,15 @@ impl<'de> Visitor<'de> for Reader<'_> {
             let (name, shape) = match self.shape.field(&name) {
                 Some(field) => (field.json_name().to_owned(), Shape::of(&field)),
                 None if self.shape.is_many => (name, Shape::one(self.shape.kind.clone())),
-                None => return Err(A::Error::custom(format!("unknown field {name:?}"))),
+                None => {
+                    let unknown =
+                        self.unknown.ok_or_else(|| A::Error::custom(format!("unknown field {name:?}")))?;
+                    if map.next_value::<&RawValue>()?.get() != "null" {
+                        let message = self.shape.message().map_or("", MessageDescriptor::name);
+                        unknown.borrow_mut().insert(format!("{message}.{name}"));
+                    }
+                    continue;
+                }
             };
             if members.insert(name.clone(), map.next_value_seed(Reader { shape, ..self })?).is_some() {
                 return Err(A::Error::custom(format!("{name:?} is given twice")));
@@ -210,13 +257,21 @@ impl<'de> Visitor<'de> for Reader<'_> {
     }
 }
 
+/// A payload in the long form.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Long {
+    #[serde(default)]
+    metadata: BTreeMap<String, String>,
+    data: Option<String>,
+}
+
+pub fn long_only(payload: &RawValue) -> serde_json::Result<Value> {
+    let Long { metadata, data } = serde_json::from_str(payload.get())?;
+    Ok(json!({"metadata": metadata, "data": data}))
+}
+
 pub fn longhand(payload: &RawValue) -> serde_json::Result<Value> {
-    #[derive(Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct Long {
-        metadata: BTreeMap<String, String>,
-        data: Option<String>,
-    }
     let (text, encode) = (payload.get(), |text: &str| BASE64.encode(text));
     if text == "null" {
         return Ok(json!({"metadata": {"encoding": encode("binary/null")}}));
