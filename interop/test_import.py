@@ -28,6 +28,8 @@ from workflows import Echo, Notebook
 pytestmark = pytest.mark.outlast_only("nothing can be imported into it")
 
 SLEEP_S = 25
+# Temporal then lists a worker for a moment only, so a cut-over need not wait.
+FORGETFUL = {"matching.PollerHistoryTTL": "2s"}
 SHOP = SearchAttributeKey.for_keyword("Shop")
 
 
@@ -74,7 +76,7 @@ class Staged:
             case "retrying":
                 result = await workflow.execute_activity("flaky", **options)
             case "heartbeating":
-                result = await workflow.execute_activity("beating", heartbeat_timeout=seconds(20), **options)
+                result = await workflow.execute_activity("beating", heartbeat_timeout=seconds(35), **options)
             case "parent":
                 child_id = f"{workflow.info().workflow_id}/child"
                 result = await workflow.execute_child_workflow(Staged.run, "again", id=child_id)
@@ -110,6 +112,21 @@ class Move:
         ends = ["--from", self.source.address, "--to", self.target.address]
         return await servers.run_outlast("import", *ends, *flags, status=status)
 
+    async def pollers(self):
+        hand = Hand(self.old, "q")
+        queues = [
+            await hand.call("describe_task_queue", task_queue=hand.queue, task_queue_type=it) for it in (1, 2)
+        ]
+        return [poller.identity for queue in queues for poller in queue.pollers]
+
+    async def cut_over(self, *flags, status=0):
+        """Once the source has forgotten its workers, as it would have after 70 s."""
+        if self.source.argv[0] == "temporal":
+            await asyncio.sleep(2.5)
+        else:
+            self.source.restart()
+        return await self.run("--cut-over", *flags, status=status)
+
     async def start(self, way, id=None, **options):
         return await self.old.start_workflow(Staged.run, way, id=id or way, task_queue="q", **options)
 
@@ -119,7 +136,8 @@ class Move:
 
 @pytest.fixture(params=["temporal", "outlast"])
 async def move(request, tmp_path_factory, own_server):
-    with getattr(servers, request.param)(tmp_path_factory.mktemp("source")) as source:
+    settings = FORGETFUL if request.param == "temporal" else {}
+    with getattr(servers, request.param)(tmp_path_factory.mktemp("source"), settings) as source:
         yield Move(source, own_server, *[await Client.connect(it.address) for it in (source, own_server)])
 
 
@@ -190,7 +208,7 @@ async def test_workflows_in_every_state_finish_on_the_target(move):
     )
 
     attempt = (await pending(retrying, bool)).attempt
-    assert 'running activity "2"' in await move.run("--cut-over")
+    assert 'running activity "2"' in await move.cut_over("--accept-loss", "activity-tokens")
     released_at, copies, originals = datetime.now(UTC), await histories(new), await histories(old)
     assert copies.keys() == originals.keys()
     for run, events in originals.items():
@@ -249,7 +267,7 @@ async def test_a_signal_behind_a_running_task_is_waited_for(move, is_retry):
         await hand.poll()
     await handle.signal(Notebook.note, "hidden")
     await move.listed(1)
-    await move.run("--cut-over")
+    await move.cut_over()
     async with move.worker(move.new):
         handle = move.new.get_workflow_handle("q")
         await handle.signal(Notebook.close)
@@ -266,7 +284,7 @@ async def test_time_alone_does_not_stop_a_cut_over(move):
     retry = RetryPolicy(initial_interval=seconds(0.1), backoff_coefficient=1)
     await move.start("signal", run_timeout=seconds(1), retry_policy=retry)
     await move.listed(2)
-    await move.run("--cut-over")
+    await move.cut_over()
 
     async def fired():
         events = (await move.new.get_workflow_handle("q").fetch_history()).events
@@ -291,7 +309,7 @@ async def test_a_query_moves_a_family_into_a_namespace_that_is_in_use(move):
         await move.old.get_workflow_handle("ends/child").signal(Staged.say, "done")
         await move.old.get_workflow_handle("ends").result()
     mine = await move.new.start_workflow(Notebook.run, id="other", task_queue="q")
-    assert "Cut over 2 open and 4 closed runs" in await move.run("--query", query, "--cut-over")
+    assert "Cut over 2 open and 4 closed runs" in await move.cut_over("--query", query)
 
     refusal = await move.run("--cut-over", status=1)
     assert "its workflow id is in use here" in refusal and "nothing was cut over" in refusal
@@ -322,7 +340,7 @@ async def test_a_long_history_and_a_reset_come_whole(move):
     await eventually(move.old.count_workflows, lambda found: found.count == 2)
     await schedule.delete()
     await eventually(lambda: move.source.cli("schedule list"), lambda listed: "gone" not in listed)
-    assert (await move.run("--cut-over")).count("its copy is deleted") == 2
+    assert (await move.cut_over()).count("its copy is deleted") == 2
     assert await histories(move.new) == await histories(move.old)
     async with move.worker(move.new):
         notes = await move.new.get_workflow_handle("long").query(Notebook.read)

@@ -8,6 +8,7 @@ mod activity;
 pub mod batch;
 pub mod calendar;
 mod context;
+pub mod cut_over;
 pub mod deployment;
 mod error;
 mod events;

@@ -29,6 +29,8 @@ impl Kind {
     pub const BATCH: Kind = Kind(4);
     /// A standalone activity.
     pub const ACTIVITY: Kind = Kind(7);
+    /// The record that a workflow was cut over from another server.
+    pub const CUT_OVER: Kind = Kind(12);
 }
 
 /// Names a [`Family`]: for runs, a workflow id.

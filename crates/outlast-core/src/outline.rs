@@ -3,6 +3,7 @@
 use outlast_proto::api::HistoryEvent;
 
 use crate::batch::Batch;
+use crate::cut_over::CutOverRecord;
 use crate::run::{Fork, Run};
 use crate::schedule::Schedule;
 use crate::search::Listing;
@@ -48,6 +49,7 @@ impl Outline {
             }
             Kind::SCHEDULE => Schedule::restore(state).map(|it| Self::listed(&it, it.listing()))?,
             Kind::BATCH => Batch::restore(state).map(|it| Self::listed(&it, it.listing()))?,
+            Kind::CUT_OVER => CutOverRecord::restore(state).map(|_| Self::default())?,
             Kind(other) => {
                 return Err(Error::damaged(format!("no machine of a namespace has the kind {other}")));
             }

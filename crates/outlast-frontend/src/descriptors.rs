@@ -7,7 +7,9 @@ use bytes::Bytes;
 use outlast_proto::DESCRIPTORS;
 use prost::Message;
 use prost_reflect::prost_types::FileDescriptorProto;
-use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor, MethodDescriptor, Value};
+use prost_reflect::{
+    DescriptorPool, DynamicMessage, MessageDescriptor, MethodDescriptor, ReflectMessage, Value,
+};
 use tonic::body::Body;
 use tonic_reflection::server::Builder;
 use tower::util::BoxCloneSyncService;
@@ -38,12 +40,15 @@ pub fn path(method: &MethodDescriptor) -> String {
     format!("/{}/{}", method.parent_service().full_name(), method.name())
 }
 
-/// Of an encoded `HistoryEvent`, at any depth.
+/// Of an encoded `HistoryEvent`, at any depth. Fields that Temporal has retired do not count.
 pub fn has_unknown_fields(event: &[u8]) -> bool {
     fn is_strange(value: &Value) -> bool {
         match value {
             Value::Message(it) => {
-                it.unknown_fields().next().is_some() || it.fields().any(|(_, it)| is_strange(it))
+                let kind = it.descriptor();
+                let is_retired = |number| kind.reserved_ranges().any(|range| range.contains(&number));
+                it.unknown_fields().any(|field| !is_retired(field.number()))
+                    || it.fields().any(|(_, it)| is_strange(it))
             }
             Value::List(values) => values.iter().any(is_strange),
             Value::Map(entries) => entries.values().any(is_strange),

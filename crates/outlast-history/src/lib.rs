@@ -4,6 +4,7 @@
 //! Knows nothing of gRPC. Spawns no thread, and takes time and randomness from a [`World`].
 
 pub mod host;
+mod imports;
 pub mod metrics;
 mod namespaces;
 mod schedules;
@@ -17,6 +18,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 use host::{Shared, Skipper};
+pub use imports::Imports;
 pub use namespaces::Namespaces;
 use outlast_cluster::Cluster;
 use outlast_core::{Limits, Result, Time};
@@ -73,6 +75,7 @@ pub struct Engine {
     pub workflows: Arc<Workflows>,
     pub schedules: Arc<Schedules>,
     pub standalones: Arc<Standalones>,
+    pub imports: Arc<Imports>,
 }
 
 impl Engine {
@@ -87,6 +90,7 @@ impl Engine {
         let workflows = Workflows::new(&shared);
         let schedules = Schedules::new(&shared, &workflows);
         let standalones = Standalones::new(&shared, &workflows);
-        Ok(Self { namespaces: Namespaces::new(&shared), workflows, schedules, standalones, shared })
+        let imports = Imports::new(&shared, &workflows);
+        Ok(Self { namespaces: Namespaces::new(&shared), workflows, schedules, standalones, imports, shared })
     }
 }

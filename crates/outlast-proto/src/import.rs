@@ -40,12 +40,15 @@ pub struct ImportRunRequest {
     /// The source's, as of the last event. It has what history does not record.
     #[prost(message, optional, tag = 7)]
     pub description: Option<DescribeWorkflowExecutionResponse>,
-    /// Lets it run.
+    /// Lets it run. It goes with no events or description.
     #[prost(bool, tag = 8)]
     pub releases: bool,
     /// Of its chain. A chain that has been cut over does not take the runs that the source goes on to start.
     #[prost(string, tag = 9)]
     pub first_run_id: String,
+    /// Tells those runs from the earlier ones of the chain.
+    #[prost(message, optional, tag = 10)]
+    pub start_time: Option<Timestamp>,
 }
 
 /// Among the runs of its workflow id, at the source.
@@ -74,6 +77,9 @@ pub struct ImportRunResponse {
     /// It has a workflow task running or a message under way, so its history is about to grow.
     #[prost(bool, tag = 5)]
     pub is_unsettled: bool,
+    /// Beside `is_live`: it was cut over before, and has since been deleted or replaced.
+    #[prost(bool, tag = 6)]
+    pub has_ended: bool,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -87,6 +93,11 @@ pub struct ImportScheduleRequest {
     pub description: Option<DescribeScheduleResponse>,
     #[prost(bool, tag = 4)]
     pub releases: bool,
+    /// These two are passed to the next workflow that the schedule starts.
+    #[prost(message, optional, tag = 5)]
+    pub last_completion_result: Option<Payloads>,
+    #[prost(message, optional, tag = 6)]
+    pub continued_failure: Option<Failure>,
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]

@@ -11,6 +11,8 @@ use super::child::BY_CLOSE_POLICY;
 use super::retention::Retention;
 use super::{Fork, Run};
 use crate::activity::{Activity, Phase};
+use crate::calendar::Cron;
+use crate::cut_over::MovedChain;
 use crate::{Context, Error, Family, Found, Machine, Result, Time, require, validate};
 
 const TAGS_MAX: usize = 8;
@@ -31,20 +33,20 @@ pub(super) struct Dormant {
 }
 
 impl Family<Run> {
-    /// The step's alias is the run id.
-    pub fn import(&mut self, cx: &Context, request: ImportRunRequest) -> Result<ImportRunResponse> {
+    /// The step's alias is the run id. `moved` has the chains of the workflow id that were cut over before.
+    pub fn import(
+        &mut self,
+        cx: &Context,
+        request: ImportRunRequest,
+        moved: &[MovedChain],
+    ) -> Result<ImportRunResponse> {
         let is_new = self.found().is_none();
+        if is_new && let Some(refusal) = self.refuse_second_move(&request, moved) {
+            return Ok(refusal);
+        }
         if is_new && request.events.is_empty() {
             require!(request.description.is_none() && !request.releases, "the run has not been imported");
             return Ok(ImportRunResponse::default());
-        }
-        let is_its_chain = |run: &Run| !run.is_dormant() && run.first_run_id() == request.first_run_id;
-        if is_new
-            && request.standing() == Standing::Open
-            && !request.first_run_id.is_empty()
-            && self.current.as_ref().is_some_and(is_its_chain)
-        {
-            return Ok(ImportRunResponse { is_live: true, ..Default::default() });
         }
         let is_past = if is_new { self.begin_import(cx, &request)? } else { self.found == Found::Past };
         let run = if is_past { self.past.as_mut() } else { self.newest() }.expect("it was found or made");
@@ -71,6 +73,36 @@ impl Family<Run> {
         Ok(run.import_progress(is_past))
     }
 
+    /// What a release of the step's run would set going, if anything.
+    pub fn chain_to_release(&self) -> Option<MovedChain> {
+        let run = self.current.as_ref().filter(|run| self.found == Found::Current && run.is_open())?;
+        run.working.dormant.as_ref().is_some_and(|it| it.is_described).then(|| run.chain())
+    }
+
+    /// The source's runs stay open after a cut-over, and time alone starts their successors.
+    fn refuse_second_move(
+        &self,
+        request: &ImportRunRequest,
+        moved: &[MovedChain],
+    ) -> Option<ImportRunResponse> {
+        let started_at = match request.standing() {
+            Standing::Open => Time::MAX,
+            _ => request.start_time.unwrap_or_default().into(),
+        };
+        let arriving = chain(&request.first_run_id, &request.execution.run_id, started_at);
+        let current = self.current.as_ref().filter(|run| run.chain().first_run_id == arriving.first_run_id);
+        let is_live_here = current.is_some_and(|run| !run.is_dormant());
+        // A cut-over was interrupted between its record and its release.
+        let still_waits =
+            |chain: &MovedChain| current.is_some_and(|run| run.is_dormant() && chain.covers(&run.chain()));
+        let has_moved = moved.iter().any(|chain| chain.covers(&arriving) && !still_waits(chain));
+        (has_moved || (is_live_here && request.standing() == Standing::Open)).then(|| ImportRunResponse {
+            is_live: true,
+            has_ended: !is_live_here,
+            ..Default::default()
+        })
+    }
+
     /// Returns whether the new run is a past one.
     fn begin_import(&mut self, cx: &Context, request: &ImportRunRequest) -> Result<bool> {
         let live = self.current.as_ref().filter(|current| !current.is_dormant());
@@ -93,7 +125,36 @@ impl Family<Run> {
     }
 }
 
+/// The oldest histories do not name their first run.
+fn chain(first_run_id: &str, run_id: &str, started_at: Time) -> MovedChain {
+    let first_run_id = if first_run_id.is_empty() { run_id } else { first_run_id };
+    MovedChain { first_run_id: first_run_id.to_owned(), started_at }
+}
+
+/// A run with a cron schedule that cannot be read would end its chain in silence.
+fn check_cron(schedule: &str) -> Result<()> {
+    if schedule.is_empty() {
+        return Ok(());
+    }
+    let unreadable =
+        |cause| Error::Invalid(format!("the cron schedule {schedule:?} cannot be read: {cause}"));
+    Cron::parse(schedule).map(drop).map_err(unreadable)
+}
+
+/// Older servers write a time that is not set as zero, which would read as long past.
+fn clear_zero_times(started: &mut WorkflowExecutionStartedEventAttributes) {
+    let points = started.prev_auto_reset_points.iter_mut().flat_map(|it| &mut it.points);
+    for time in points.map(|it| &mut it.expire_time).chain([&mut started.workflow_execution_expiration_time])
+    {
+        time.take_if(|time| time.seconds <= 0);
+    }
+}
+
 impl Run {
+    fn chain(&self) -> MovedChain {
+        chain(self.first_run_id(), self.run_id(), self.origin.first_started_at)
+    }
+
     pub(super) fn is_or_was_dormant(&self) -> bool {
         self.is_dormant() || self.working.before().dormant.is_some()
     }
@@ -115,24 +176,37 @@ impl Run {
             is_past,
             is_complete: is_described && !self.is_open(),
             is_unsettled: self.is_open() && is_busy,
+            has_ended: false,
         }
     }
 
-    fn import_event(&mut self, event: HistoryEvent) -> Result<()> {
+    fn import_event(&mut self, mut event: HistoryEvent) -> Result<()> {
         let (id, expected, kind) = (event.event_id, self.next_event_id(), event.event_type());
         if (1..expected).contains(&id) {
             return Ok(());
         }
         require!(id == expected, "event {id} stands where event {expected} should");
         require!(self.is_open(), "event {id} follows the close of the run");
+        let is_readable = match &event.attributes {
+            Some(attributes) => attributes.event_type() == kind,
+            // A newer server marks the new events that may be passed over.
+            None => kind == EventType::Unspecified && event.worker_may_ignore,
+        };
         require!(
-            event.attributes.as_ref().is_some_and(|attributes| attributes.event_type() == kind),
+            is_readable,
             "event {id} is of a type that Outlast does not know, or lacks the attributes of its type"
         );
         let is_start = kind == EventType::WorkflowExecutionStarted;
         require!(is_start == (id == 1), "event {id} is {kind:?}, but a history has its one start at event 1");
         let is_timely = |at: Timestamp| (Time::default()..Time::MAX).contains(&at.into());
         require!(event.event_time.is_some_and(is_timely), "event {id} has no time from 1970 to 9999");
+        match &mut event.attributes {
+            Some(EventKind::WorkflowExecutionStartedEventAttributes(a)) => clear_zero_times(a),
+            Some(EventKind::StartChildWorkflowExecutionInitiatedEventAttributes(a)) => {
+                check_cron(&a.cron_schedule)?
+            }
+            _ => {}
+        }
         let may_owe_farewells = match &event.attributes {
             Some(EventKind::WorkflowExecutionTerminatedEventAttributes(a)) => a.reason == BY_CLOSE_POLICY,
             _ => kind == EventType::WorkflowExecutionTimedOut,
@@ -156,6 +230,11 @@ impl Run {
         let described = description.workflow_execution_info.unwrap_or_default().history_length;
         let stored = self.recorded.last_event_id;
         require!(described == stored, "the source describes {described} events, where {stored} are imported");
+        check_cron(&self.origin.started.cron_schedule)?;
+        require!(
+            self.recorded.execution_deadline.is_none_or(|deadline| deadline.micros > 0),
+            "its copy took a zero time for a deadline; delete the copy, and import again"
+        );
         let dormant = self.dormant();
         dormant.is_described = true;
         dormant.needs_task |= description.pending_workflow_task.is_some();

@@ -36,6 +36,8 @@ impl Family<Schedule> {
             running
         });
         (schedule.progress.running, schedule.progress.is_dormant) = (running, !request.releases);
+        schedule.legacy.result = request.last_completion_result;
+        schedule.legacy.failure = request.continued_failure;
         *schedule.info = ScheduleInfo {
             action_count: info.action_count,
             missed_catchup_window: info.missed_catchup_window,

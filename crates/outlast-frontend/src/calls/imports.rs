@@ -16,7 +16,7 @@ async fn namespace(call: Call, request: ImportNamespaceRequest) -> Result<()> {
 }
 
 async fn run(call: Call, request: ImportRunRequest) -> Result<ImportRunResponse> {
-    call.workflows().import(call.key(&request.namespace)?, request).await
+    call.engine().imports.import_run(call.key(&request.namespace)?, request).await
 }
 
 async fn schedule(call: Call, request: ImportScheduleRequest) -> Result<ImportScheduleResponse> {

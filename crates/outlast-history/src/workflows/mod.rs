@@ -25,10 +25,9 @@ pub use dispatch::Delivery;
 pub(crate) use dispatch::{Employer, require_crew};
 use futures_util::FutureExt;
 use outlast_core::run::{Run, Started};
-use outlast_core::{Address, Alias, Context, Error, Family, Key, NamespaceKey, Result, require, validate};
+use outlast_core::{Address, Alias, Context, Error, Family, Key, NamespaceKey, Result, validate};
 use outlast_proto::Spliced;
 use outlast_proto::api::*;
-use outlast_proto::import::{ImportRunRequest, ImportRunResponse};
 pub use read::{HistoryReader, place};
 pub use relay::{Peers, RelayRequest, RelayResponse};
 use tokio::sync::Semaphore;
@@ -149,20 +148,6 @@ impl Workflows {
         self.on_family(namespace, workflow_id, Alias::run(run_id), move |turn| {
             input(turn.family.found().ok_or_else(|| run_not_found(workflow_id, run_id))?, &turn.cx)
         })
-    }
-
-    pub async fn import(
-        self: &Arc<Self>,
-        namespace: NamespaceKey,
-        request: ImportRunRequest,
-    ) -> Result<ImportRunResponse> {
-        let WorkflowExecution { workflow_id, run_id } = request.execution.clone();
-        require!(!run_id.is_empty(), "run_id is not set");
-        let step = self.on_family(namespace, &workflow_id, Alias::Id(run_id), |turn| {
-            turn.is_import = true;
-            turn.family.import(&turn.cx, request)
-        });
-        step.await
     }
 
     pub async fn start(

@@ -1,18 +1,25 @@
 //! The last pass: makes sure that nothing but time moves the source, and then lets the copies run.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use futures_util::{TryStreamExt, stream};
 use outlast_core::Time;
 use outlast_proto::api::*;
 use outlast_proto::import::ImportRunRequest;
 
 use super::Import;
 use super::ledger::{Entry, Gravity, State, subject};
+use super::progress::say;
 
-/// Between passes, so that whatever still runs shows itself, and lists catch up.
+/// Between passes, so that whatever still runs shows itself.
 const QUIET: Duration = Duration::from_secs(3);
+/// Temporal's lists lag behind its runs. One that gains nothing in this time is taken to have caught up.
+const LISTS_STILL: Duration = Duration::from_secs(10);
+/// An idle worker shows itself only when it begins a poll, and a poll lasts a minute.
+const POLL_MAX: Duration = Duration::from_secs(70);
+const QUEUES_AT_ONCE: usize = 32;
 /// Longer than the first attempts of a workflow task can run.
 const SETTLE_MAX: Duration = Duration::from_secs(150);
 /// Who signs what a server does by itself.
@@ -21,41 +28,28 @@ const SERVERS: [&str; 2] = ["history-service", "temporal-sys-parent-close-policy
 impl Import {
     /// Gives what to print.
     pub(super) async fn cut_over(&self) -> Result<String> {
-        self.require_paused_schedules().await?;
-        self.require_no(Gravity::Moving)?;
+        self.note_unpaused_schedules(Gravity::Moving).await?;
+        self.require_standstill()?;
         self.pass(1).await?;
-        let (polls, began_at) = (self.polls().await?, Instant::now());
-        for number in 2.. {
-            // A message that arrives during a pass may miss its receiver's turn in it.
-            let was_settled = self.ledger.count(State::Unsettled)? == 0;
-            tokio::time::sleep(QUIET).await;
-            self.pass(number).await?;
-            for ((queue, _, worker), _) in
-                self.polls().await?.iter().filter(|(by, at)| polls.get(by) < Some(at))
-            {
-                self.ledger.note(
-                    Gravity::Moving,
-                    &format!("task queue {queue:?}"),
-                    format_args!("{worker:?} polls it"),
-                )?;
-            }
-            self.require_no(Gravity::Moving)?;
-            if was_settled && self.ledger.count(State::Unsettled)? == 0 {
-                break;
-            } else if began_at.elapsed() > SETTLE_MAX {
-                let text = "it still has a workflow task running, or a message under way";
-                let note =
-                    async |entry: &mut Entry| self.ledger.note(Gravity::Moving, &subject(&entry.run), text);
-                self.each_run(String::new(), &[State::Unsettled], note).await?;
-                self.require_no(Gravity::Moving)?;
-            }
-        }
-        self.require_paused_schedules().await?;
+        self.note_pollers(Gravity::Moving).await?;
+        self.require_standstill()?;
+        self.pass_until_settled().await?;
+        self.note_unpaused_schedules(Gravity::Moving).await?;
         self.carry_schedules(false).await?;
         self.list_leftovers().await?;
-        self.require_no(Gravity::Moving)?;
-        self.require_no(Gravity::Fault)?;
+        self.note_pollers(Gravity::Moving).await?;
+        self.require_standstill()?;
+        ensure!(
+            self.ledger.count_notes(Gravity::Fault)? == 0,
+            "nothing was cut over, because not everything could be carried over; mend that, or leave it out with --query"
+        );
+        let losses = self.ledger.losses()?.join(",");
+        ensure!(
+            losses.is_empty(),
+            "nothing was cut over, because of the losses above; mend them, or add --accept-loss {losses}"
+        );
 
+        self.lengthen_retention().await?;
         let release = async |entry: &mut Entry| {
             self.to.import(ImportRunRequest { releases: true, ..self.to.about(&entry.run) }).await.map(drop)
         };
@@ -66,18 +60,54 @@ impl Import {
         ))
     }
 
-    fn require_no(&self, gravity: Gravity) -> Result<()> {
-        let advice = match gravity {
-            Gravity::Moving => {
-                "the source is still moving; stop its clients and workers, and pause its schedules"
+    /// Until no run is about to change, and the source's lists have stood still.
+    async fn pass_until_settled(&self) -> Result<()> {
+        let (began_at, mut others) = (Instant::now(), self.list_others().await?);
+        for number in 2.. {
+            // A message that arrives during a pass may miss its receiver's turn in it.
+            let was_settled = self.ledger.count(State::Unsettled)? == 0;
+            let changed_at = self.lists_changed_at.get();
+            tokio::time::sleep(LISTS_STILL.saturating_sub(changed_at.elapsed()).max(QUIET)).await;
+            let earlier = std::mem::replace(&mut others, self.list_others().await?);
+            if !others.schedules.is_subset(&earlier.schedules) || others.activities > earlier.activities {
+                self.lists_changed_at.set(Instant::now());
             }
-            _ => "not everything could be carried over; mend that, or leave it out with --query",
-        };
-        ensure!(self.ledger.count_notes(gravity)? == 0, "nothing was cut over, because {advice}");
+            self.pass(number).await?;
+            self.require_standstill()?;
+            if self.lists_changed_at.get() != changed_at {
+                say("The source's lists are still catching up.");
+            } else if was_settled && self.ledger.count(State::Unsettled)? == 0 {
+                break;
+            } else if began_at.max(changed_at).elapsed() > SETTLE_MAX {
+                let text = "it still has a workflow task running, or a message under way";
+                let note =
+                    async |entry: &mut Entry| self.ledger.note(Gravity::Moving, &subject(&entry.run), text);
+                self.each_run(String::new(), &[State::Unsettled], note).await?;
+                self.require_standstill()?;
+            }
+        }
         Ok(())
     }
 
-    async fn require_paused_schedules(&self) -> Result<()> {
+    async fn list_others(&self) -> Result<Others> {
+        if self.query.is_some() {
+            return Ok(Others::default());
+        }
+        Ok(Others {
+            schedules: self.from.schedule_ids().await?,
+            activities: self.count_open_activities().await?,
+        })
+    }
+
+    fn require_standstill(&self) -> Result<()> {
+        ensure!(
+            self.ledger.count_notes(Gravity::Moving)? == 0,
+            "nothing was cut over, because the source is still moving; stop its clients and workers, and pause its schedules"
+        );
+        Ok(())
+    }
+
+    pub(super) async fn note_unpaused_schedules(&self, gravity: Gravity) -> Result<()> {
         if self.query.is_some() {
             return Ok(());
         }
@@ -86,24 +116,37 @@ impl Import {
             if state.paused || schedule.info.is_some_and(|info| info.future_action_times.is_empty()) {
                 return Ok(());
             }
-            self.ledger.note(Gravity::Moving, &format!("schedule {id:?}"), "it is not paused")
+            self.ledger.note(gravity, &format!("schedule {id:?}"), "it is not paused")
         };
         self.each_schedule(check).await
     }
 
-    /// When each worker last polled, by queue, kind of task and worker. An idle one moves no run.
-    async fn polls(&self) -> Result<BTreeMap<(String, TaskQueueType, String), Time>> {
-        let (mut polls, queues) = (BTreeMap::new(), self.queues.borrow().clone());
-        for queue in queues {
-            for kind in [TaskQueueType::Workflow, TaskQueueType::Activity] {
-                let pollers = self.describe_queue(&queue, kind).await?.pollers.into_iter();
-                polls.extend(
-                    pollers.map(|it| ((queue.clone(), kind, it.identity), time(it.last_access_time))),
-                );
-            }
-        }
-        Ok(polls)
+    /// An idle worker moves no run, but it would do the source's work once a timer fires there.
+    pub(super) async fn note_pollers(&self, gravity: Gravity) -> Result<()> {
+        let check = async |queue: String| {
+            let now = Time::from(jiff::Timestamp::now());
+            let mut pollers = self.from.describe_queue(&queue, TaskQueueType::Workflow).await?.pollers;
+            pollers.extend(self.from.describe_queue(&queue, TaskQueueType::Activity).await?.pollers);
+            let latest = pollers.into_iter().map(|it| (now - time(it.last_access_time), it.identity)).min();
+            let Some((age, worker)) = latest.filter(|(age, _)| *age < POLL_MAX) else { return Ok(()) };
+            let (age, left) = (age.as_secs(), POLL_MAX.as_secs() - age.as_secs());
+            let text = format!(
+                "{worker:?} polled it {age} s ago; if that worker has stopped, try again in {left} s"
+            );
+            self.ledger.note(gravity, &format!("task queue {queue:?}"), text)
+        };
+        stream::iter(self.ledger.queues()?.into_iter().map(Ok))
+            .try_for_each_concurrent(QUEUES_AT_ONCE, check)
+            .await
     }
+}
+
+/// What the source lists beside runs.
+#[derive(Default)]
+struct Others {
+    schedules: BTreeSet<String>,
+    /// Standalone, and open.
+    activities: i64,
 }
 
 fn time(time: Option<Timestamp>) -> Time {

@@ -1,7 +1,7 @@
 //! One end of an import: a namespace on a server.
 
 use std::cell::RefCell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -10,8 +10,10 @@ use outlast_proto::api::*;
 use outlast_proto::import::*;
 use outlast_ui::Api;
 use prost::{Message, Name};
+use tokio::sync::Mutex;
 use tonic::{Code, Status};
 
+use super::pacer::Pacer;
 use crate::remote::{is_broken, refusal};
 
 /// Together, the pauses outlast a restart.
@@ -26,6 +28,11 @@ pub struct End {
     namespace: String,
     /// Those that it has been told of.
     former_ids: RefCell<BTreeSet<String>>,
+    /// The custom search attributes that it is known to have.
+    pub attribute_types: Mutex<BTreeMap<String, IndexedValueType>>,
+    calls: Pacer,
+    /// Temporal has a far lower limit for lists and counts, which must not slow the other calls.
+    lists: Pacer,
 }
 
 /// A failure that would meet every other run too.
@@ -45,7 +52,19 @@ fn may_pass(status: &Status) -> bool {
 
 impl End {
     pub fn new(api: impl Api + 'static, role: &'static str, namespace: &str) -> Self {
-        Self { api: Box::new(api), role, namespace: namespace.to_owned(), former_ids: RefCell::default() }
+        Self {
+            api: Box::new(api),
+            role,
+            namespace: namespace.to_owned(),
+            former_ids: RefCell::default(),
+            attribute_types: Mutex::default(),
+            calls: Pacer::new(None),
+            lists: Pacer::new(None),
+        }
+    }
+
+    pub fn limited_to(self, rps: Option<u32>) -> Self {
+        Self { calls: Pacer::new(rps), ..self }
     }
 
     pub fn namespace(&self) -> String {
@@ -60,7 +79,12 @@ impl End {
     ) -> Result<Option<T>> {
         let (body, mut pauses) =
             (Bytes::from(request.encode_to_vec()), (0..RETRIES).map(|it| RETRY_FIRST * (1 << it)));
+        let is_list = R::NAME.starts_with("List") || R::NAME.starts_with("Count");
         loop {
+            if is_list {
+                self.lists.wait().await;
+            }
+            self.calls.wait().await;
             // Temporal Cloud routes by this header.
             let call = http::Request::post(outlast_proto::path::<R>());
             let call = if self.namespace.is_ascii() {
@@ -73,6 +97,10 @@ impl End {
                 Err(status) if nothing.contains(&status.code()) => return Ok(None),
                 Err(status) => status,
             };
+            if status.code() == Code::ResourceExhausted {
+                let pacer = if is_list { &self.lists } else { &self.calls };
+                pacer.slow_down();
+            }
             if let Some(pause) = pauses.next().filter(|_| may_pass(&status)) {
                 tokio::time::sleep(pause).await;
                 continue;
@@ -121,14 +149,14 @@ impl End {
     pub async fn list(
         &self,
         query: &str,
-        mut take: impl FnMut(Vec<WorkflowExecution>) -> Result<()>,
+        mut take: impl FnMut(Vec<WorkflowExecutionInfo>) -> Result<()>,
     ) -> Result<()> {
         let (namespace, query) = (self.namespace(), query.to_owned());
         let mut request =
             ListWorkflowExecutionsRequest { namespace, query, page_size: 500, ..Default::default() };
         loop {
             let page: ListWorkflowExecutionsResponse = self.call(&request).await?;
-            take(page.executions.into_iter().filter_map(|info| info.execution).collect())?;
+            take(page.executions)?;
             request.next_page_token = page.next_page_token;
             if request.next_page_token.is_empty() {
                 return Ok(());
@@ -149,6 +177,8 @@ impl End {
     pub async fn add_event(&self, piece: &mut Piece, event: HistoryEvent) -> Result<()> {
         let named = match &event.attributes {
             Some(EventKind::WorkflowExecutionStartedEventAttributes(a)) => {
+                piece.request.first_run_id.clone_from(&a.first_execution_run_id);
+                piece.request.start_time = piece.request.start_time.or(event.event_time);
                 Some((&a.parent_workflow_namespace, &a.parent_workflow_namespace_id))
             }
             Some(EventKind::StartChildWorkflowExecutionInitiatedEventAttributes(a)) => {

@@ -7,6 +7,7 @@ use outlast_proto::api::*;
 use outlast_proto::import::{ImportRunRequest, Standing};
 use uuid::Uuid;
 
+use super::attributes;
 use super::end::{End, Piece};
 use super::progress::say;
 
@@ -29,8 +30,15 @@ pub async fn import(to: &End, paths: &[PathBuf], workflow_id: Option<&str>, rele
 
 async fn import_file(to: &End, path: &Path, workflow_id: Option<&str>) -> Result<WorkflowExecution> {
     ensure!(path.metadata()?.len() <= FILE_BYTES_MAX, "it has more than {FILE_BYTES_MAX} bytes");
-    let events = outlast_frontend::read_history(&std::fs::read_to_string(path)?);
-    let mut events = events.map_err(|error| anyhow::anyhow!(outlast_ui::visible(&error.to_string())))?;
+    let bytes = std::fs::read(path)?;
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!is_malformed, "it is neither UTF-8 nor UTF-16 with a byte order mark");
+    let history = outlast_frontend::read_history(&text);
+    let (mut events, unknown) =
+        history.map_err(|error| anyhow::anyhow!(outlast_ui::visible(&error.to_string())))?;
+    for name in unknown {
+        say(&format!("Note: {path:?}: {name} is retired or newer than this release, and is left out"));
+    }
     // Temporal's web UI can save the newest first.
     if events.first().map(|it| it.event_id) > events.last().map(|it| it.event_id) {
         events.reverse();
@@ -46,10 +54,18 @@ async fn import_file(to: &End, path: &Path, workflow_id: Option<&str>) -> Result
         Some(DescribeWorkflowExecutionResponse { workflow_execution_info: Some(info), ..Default::default() });
     let mut piece = Piece::from(ImportRunRequest { standing, ..to.about(&run) });
     let send = async {
-        for event in events {
+        for mut event in events {
+            for problem in to.adopt_attributes(attributes::in_event(&mut event)).await? {
+                say(&format!("Note: {path:?}: {problem}"));
+            }
             to.add_event(&mut piece, event).await?;
         }
-        to.import(ImportRunRequest { description, ..piece.request }).await
+        let stored = to.import(ImportRunRequest { description, ..piece.request }).await?;
+        ensure!(
+            !stored.is_live,
+            "it was cut over before, and would run a second time; give it another --workflow-id"
+        );
+        anyhow::Ok(())
     };
     if let Err(error) = send.await {
         // Half a history would mislead.

@@ -3,9 +3,10 @@
 
 use anyhow::Result;
 use outlast_core::Time;
-use outlast_proto::api::WorkflowExecution;
+use outlast_proto::api::{Timestamp, WorkflowExecution, WorkflowExecutionInfo};
 use rusqlite::{Connection, params};
 
+use super::loss::Loss;
 use super::progress::say;
 
 const RUNS_AT_ONCE: i64 = 512;
@@ -28,8 +29,10 @@ pub enum State {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Gravity {
-    /// Something that stays behind.
+    /// Something that stays behind, and does no harm or has been accepted.
     Note,
+    /// Something that would be lost, and has not been accepted.
+    Loss,
     /// A run or a schedule that is not on the target as it is on the source.
     Fault,
     /// Something that a client or worker did during a cut-over.
@@ -54,8 +57,10 @@ impl Ledger {
         // It is never committed, so it costs no syncs.
         file.execute_batch(
             "BEGIN;
-             CREATE TABLE runs (workflow_id, run_id, state DEFAULT 0, touched_us DEFAULT 0, UNIQUE (workflow_id, run_id));
-             CREATE TABLE notes (subject, gravity, text, UNIQUE (subject, text))",
+             CREATE TABLE runs (workflow_id, run_id, state DEFAULT 0, touched_us DEFAULT 0, listed DEFAULT 0,
+                                UNIQUE (workflow_id, run_id));
+             CREATE TABLE queues (name UNIQUE);
+             CREATE TABLE notes (subject, gravity, text, loss, UNIQUE (subject, text))",
         )?;
         Ok(Self(file))
     }
@@ -65,6 +70,32 @@ impl Ledger {
         let mut insert =
             self.0.prepare_cached("INSERT OR IGNORE INTO runs (workflow_id, run_id) VALUES (?, ?)")?;
         Ok(insert.execute([&run.workflow_id, &run.run_id]).map(drop)?)
+    }
+
+    /// Adds a run that a list shows. Returns whether the list has only now caught up with a start or a close that
+    /// came before `began_at`.
+    pub fn add_listed(&self, info: &WorkflowExecutionInfo, began_at: Time) -> Result<bool> {
+        let Some(run) = &info.execution else { return Ok(false) };
+        self.add(run)?;
+        let is_early = |time: &Timestamp| Time::from(*time) < began_at;
+        let listed = [info.start_time, info.close_time].into_iter().flatten().filter(is_early).count() as i64;
+        let mut update = self.0.prepare_cached(
+            "UPDATE runs SET listed = ?1 WHERE workflow_id = ?2 AND run_id = ?3 AND listed < ?1",
+        )?;
+        Ok(update.execute(params![listed, run.workflow_id, run.run_id])? > 0)
+    }
+
+    /// A task queue of an open run, or of one of its activities.
+    pub fn add_queue(&self, name: &str) -> Result<()> {
+        Ok(self.0.prepare_cached("INSERT OR IGNORE INTO queues VALUES (?)")?.execute([name]).map(drop)?)
+    }
+
+    pub fn queues(&self) -> Result<Vec<String>> {
+        self.texts("SELECT name FROM queues")
+    }
+
+    fn texts(&self, sql: &str) -> Result<Vec<String>> {
+        Ok(self.0.prepare(sql)?.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?)
     }
 
     pub fn len(&self) -> Result<u64> {
@@ -104,8 +135,19 @@ impl Ledger {
     }
 
     pub fn note(&self, gravity: Gravity, subject: &str, text: impl std::fmt::Display) -> Result<()> {
-        let mut insert = self.0.prepare_cached("INSERT OR IGNORE INTO notes VALUES (?, ?, ?)")?;
+        let mut insert = self.0.prepare_cached("INSERT OR IGNORE INTO notes VALUES (?, ?, ?, NULL)")?;
         Ok(insert.execute(params![subject, format!("{gravity:?}"), format!("{text:#}")]).map(drop)?)
+    }
+
+    pub fn note_loss(&self, loss: Loss, subject: &str, text: &str) -> Result<()> {
+        let mut insert = self.0.prepare_cached("INSERT OR IGNORE INTO notes VALUES (?, ?, ?, ?)")?;
+        let (gravity, text) = (format!("{:?}", Gravity::Loss), format!("{text} [{loss}]"));
+        Ok(insert.execute(params![subject, gravity, text, loss.to_string()]).map(drop)?)
+    }
+
+    /// The kinds that have been noted, as `--accept-loss` names them.
+    pub fn losses(&self) -> Result<Vec<String>> {
+        self.texts("SELECT DISTINCT loss FROM notes WHERE loss IS NOT NULL ORDER BY loss")
     }
 
     /// It is about to be looked at again.

@@ -3,12 +3,55 @@
 use anyhow::Result;
 use outlast_core::nexus::INSIDE;
 use outlast_proto::api::*;
-use outlast_proto::own::{QueueCapsRequest, QueueCapsResponse};
+use outlast_proto::own::{Caps, QueueCapsRequest, QueueCapsResponse};
 use prost::{Message, Name};
 use tonic::Code;
 
 use super::Import;
+use super::end::End;
 use super::ledger::Gravity;
+use super::loss::Loss;
+
+const OPEN: &str = "ExecutionStatus = 'Running'";
+
+impl End {
+    pub async fn describe_queue(&self, name: &str, kind: TaskQueueType) -> Result<DescribeTaskQueueResponse> {
+        let request = DescribeTaskQueueRequest {
+            namespace: self.namespace(),
+            task_queue: Some(name.to_owned().into()),
+            task_queue_type: kind.into(),
+            report_config: true,
+            ..Default::default()
+        };
+        self.call(&request).await
+    }
+
+    /// The names of the limits that a task queue has, whatever their values.
+    async fn queue_limits(&self, name: &str) -> Result<Vec<&'static str>> {
+        let config = self.describe_queue(name, TaskQueueType::Activity).await?.config.unwrap_or_default();
+        let request = QueueCapsRequest {
+            namespace: self.namespace(),
+            task_queue: name.to_owned(),
+            ..Default::default()
+        };
+        // Only Outlast has caps, and Temporal refuses the method in more ways than one.
+        let QueueCapsResponse { activities, workflows } = self.call(&request).await.unwrap_or_default();
+        let has_rate = |config: Option<RateLimitConfig>| config.is_some_and(|it| it.rate_limit.is_some());
+        let has_caps = |caps: Caps| caps.each_key.is_some() || !caps.keys.is_empty();
+        let limits = [
+            ("rate limit", has_rate(config.queue_rate_limit)),
+            ("rate limit for each fairness key", has_rate(config.fairness_keys_rate_limit_default)),
+            ("fairness weights", !config.fairness_weight_overrides.is_empty()),
+            (
+                "concurrency limit",
+                config.queue_concurrency_limit.is_some_and(|it| it.concurrency_limit.is_some()),
+            ),
+            ("caps on activities", has_caps(activities)),
+            ("caps on workflows", has_caps(workflows)),
+        ];
+        Ok(limits.into_iter().filter(|(_, is_set)| *is_set).map(|(name, _)| name).collect())
+    }
+}
 
 impl Import {
     #[expect(deprecated, reason = "older servers assign workflows to build ids")]
@@ -17,70 +60,89 @@ impl Import {
         subject: &str,
         run: &DescribeWorkflowExecutionResponse,
     ) -> Result<()> {
-        let note = |text: String| self.ledger.note(Gravity::Note, subject, text);
-        let info = run.workflow_execution_info.as_ref();
-        let is_open = info.is_some_and(|info| info.close_time.is_none());
+        // The source goes on making a closed run's callbacks.
+        let Some(info) = run.workflow_execution_info.as_ref().filter(|info| info.close_time.is_none()) else {
+            return Ok(());
+        };
+        let lose = |loss, text: &str| self.note_loss(loss, subject, text);
         for it in run
             .callbacks
             .iter()
             .filter(|it| !matches!(it.state(), CallbackState::Succeeded | CallbackState::Failed))
         {
             match it.callback.as_ref().and_then(|callback| callback.variant.as_ref()) {
-                Some(callback::Variant::Nexus(to)) if is_open && to.url != INSIDE => {
-                    note(format!("its callback to {} is made only if nexus_allowed_urls allows it", to.url))?
-                }
-                _ if is_open || it.state() != CallbackState::Standby => {
-                    note("a caller on the source will not hear how it ends".to_owned())?
-                }
-                _ => {}
+                Some(callback::Variant::Nexus(to)) if to.url != INSIDE => lose(
+                    Loss::Nexus,
+                    &format!("its callback to {} is made only if nexus_allowed_urls allows it", to.url),
+                )?,
+                _ => lose(Loss::Nexus, "a caller on the source will not hear how it ends")?,
             }
         }
-        if !is_open {
-            return Ok(());
-        }
-        for activity in run.pending_activities.iter().filter(|it| it.last_started_time.is_some()) {
-            let id = &activity.activity_id;
-            note(format!(
-                "the task token of the running activity {id:?} stays behind; it ends by id, or times out"
-            ))?;
+        let is_running = |it: &&PendingActivityInfo| {
+            use PendingActivityState::{CancelRequested, PauseRequested, Started};
+            it.last_started_time.is_some() && matches!(it.state(), Started | PauseRequested | CancelRequested)
+        };
+        for PendingActivityInfo { activity_id, .. } in run.pending_activities.iter().filter(is_running) {
+            let text = format!(
+                "the task token of the running activity {activity_id:?} stays behind; it ends by id, or times out"
+            );
+            lose(Loss::ActivityTokens, &text)?;
         }
         for PendingNexusOperationInfo { operation, endpoint, .. } in &run.pending_nexus_operations {
-            note(format!(
-                "the outcome of the Nexus operation {operation:?} on {endpoint:?} may go to the source"
-            ))?;
+            lose(
+                Loss::Nexus,
+                &format!(
+                    "the outcome of the Nexus operation {operation:?} on {endpoint:?} may go to the source"
+                ),
+            )?;
         }
-        if info.is_some_and(|info| !info.assigned_build_id.is_empty()) {
-            note("its assignment to a build id stays behind".to_owned())?;
+        if !info.assigned_build_id.is_empty() {
+            lose(Loss::BuildIds, "its assignment to a build id stays behind")?;
         }
         Ok(())
     }
 
-    pub(super) async fn describe_queue(
+    /// An older server, or one that has a feature turned off, has nothing of it. What cannot be seen may be lost.
+    async fn look<T: Message + Default>(
         &self,
-        name: &str,
-        kind: TaskQueueType,
-    ) -> Result<DescribeTaskQueueResponse> {
-        let (namespace, task_queue) = (self.from.namespace(), Some(name.to_owned().into()));
-        let request = DescribeTaskQueueRequest {
-            namespace,
-            task_queue,
-            task_queue_type: kind.into(),
-            ..Default::default()
-        };
-        self.from.call(&DescribeTaskQueueRequest { report_config: true, ..request }).await
-    }
-
-    /// An older server, or one that has a feature turned off, has nothing of it.
-    async fn look<T: Message + Default>(&self, what: &str, request: &impl Name) -> Result<T> {
+        what: &str,
+        loss: Option<Loss>,
+        request: &impl Name,
+    ) -> Result<T> {
         let lacking = [Code::Unimplemented, Code::FailedPrecondition, Code::NotFound];
         self.from.ask(request, &lacking).await.map(Option::unwrap_or_default).or_else(|error| {
-            self.ledger.note(
-                Gravity::Note,
-                what,
-                format_args!("any stay behind unseen: {}", error.root_cause()),
-            )?;
+            let text = format!("any stay behind unseen: {}", error.root_cause());
+            match loss {
+                // A secured Outlast denies the methods that it lacks.
+                _ if text.contains("is not implemented by Outlast") => {}
+                Some(loss) => self.note_loss(loss, what, &text)?,
+                None => self.ledger.note(Gravity::Note, what, text)?,
+            }
             Ok(T::default())
         })
+    }
+
+    pub(super) async fn count_open_activities(&self) -> Result<i64> {
+        let request =
+            CountActivityExecutionsRequest { namespace: self.from.namespace(), query: OPEN.to_owned() };
+        let counted: CountActivityExecutionsResponse =
+            self.look("standalone activities", Some(Loss::Standalone), &request).await?;
+        Ok(counted.count)
+    }
+
+    async fn list_standalones(&self) -> Result<()> {
+        let request =
+            CountNexusOperationExecutionsRequest { namespace: self.from.namespace(), query: OPEN.to_owned() };
+        let operations: CountNexusOperationExecutionsResponse =
+            self.look("standalone Nexus operations", Some(Loss::Standalone), &request).await?;
+        let counts = [
+            ("standalone activities", self.count_open_activities().await?),
+            ("standalone Nexus operations", operations.count),
+        ];
+        for (subject, count) in counts.into_iter().filter(|(_, count)| *count > 0) {
+            self.note_loss(Loss::Standalone, subject, &format!("{count} are open, and stay behind"))?;
+        }
+        Ok(())
     }
 
     pub(super) async fn list_leftovers(&self) -> Result<()> {
@@ -88,10 +150,10 @@ impl Import {
         let note = |subject: String, text: &str| self.ledger.note(Gravity::Note, &subject, text);
         // Lists every page. A page's entries are those in `$field`.
         macro_rules! all {
-            ($what:literal, $request:expr, $response:ty, $field:ident) => {{
+            ($what:literal, $loss:expr, $request:expr, $response:ty, $field:ident) => {{
                 let (mut request, mut entries) = ($request, Vec::new());
                 loop {
-                    let page: $response = self.look($what, &request).await?;
+                    let page: $response = self.look($what, $loss, &request).await?;
                     entries.extend(page.$field);
                     request.next_page_token = page.next_page_token;
                     if request.next_page_token.is_empty() {
@@ -101,51 +163,45 @@ impl Import {
             }};
         }
 
+        // Without these two, work waits at the target until they are there.
         let request = ListWorkerDeploymentsRequest { namespace: namespace(), ..Default::default() };
-        for it in all!("worker deployments", request, ListWorkerDeploymentsResponse, worker_deployments) {
+        for it in all!("worker deployments", None, request, ListWorkerDeploymentsResponse, worker_deployments)
+        {
             note(
                 format!("worker deployment {:?}", it.name),
                 "its routing stays behind; set its current version again",
             )?;
         }
-        let request = ListBatchOperationsRequest { namespace: namespace(), ..Default::default() };
-        for it in all!("batches", request, ListBatchOperationsResponse, operation_info) {
-            if it.state() == BatchOperationState::Running {
-                note(format!("batch {:?}", it.job_id), "it is running, and stays behind")?;
-            }
-        }
-        let request = ListWorkflowRulesRequest { namespace: namespace(), ..Default::default() };
-        for it in all!("workflow rules", request, ListWorkflowRulesResponse, rules) {
-            note(format!("workflow rule {:?}", it.spec.unwrap_or_default().id), "it stays behind")?;
-        }
-        for it in all!(
-            "Nexus endpoints",
-            ListNexusEndpointsRequest::default(),
-            ListNexusEndpointsResponse,
-            endpoints
-        ) {
+        let request = ListNexusEndpointsRequest::default();
+        for it in all!("Nexus endpoints", None, request, ListNexusEndpointsResponse, endpoints) {
             let subject = format!("Nexus endpoint {:?}", it.spec.unwrap_or_default().name);
             note(subject, "it stays behind; create it again if these workflows call or serve it")?;
         }
-        let request = CountActivityExecutionsRequest { namespace: namespace(), query: String::new() };
-        if let count @ 1.. =
-            self.look::<CountActivityExecutionsResponse>("standalone activities", &request).await?.count
-        {
-            note("standalone activities".to_owned(), &format!("all {count} stay behind"))?;
+
+        let request = ListBatchOperationsRequest { namespace: namespace(), ..Default::default() };
+        for it in all!("batches", Some(Loss::Batches), request, ListBatchOperationsResponse, operation_info) {
+            if it.state() == BatchOperationState::Running {
+                self.note_loss(
+                    Loss::Batches,
+                    &format!("batch {:?}", it.job_id),
+                    "it is running, and stays behind",
+                )?;
+            }
         }
-        let queues = self.queues.borrow().clone();
-        for queue in queues {
-            let config =
-                self.describe_queue(&queue, TaskQueueType::Activity).await?.config.unwrap_or_default();
-            let request =
-                QueueCapsRequest { namespace: namespace(), task_queue: queue.clone(), ..Default::default() };
-            // Only Outlast has caps, and Temporal refuses the method in more ways than one.
-            let caps: QueueCapsResponse = self.from.call(&request).await.unwrap_or_default();
-            let has_caps = [caps.activities, caps.workflows]
-                .iter()
-                .any(|it| it.each_key.is_some() || !it.keys.is_empty());
-            if has_caps || config != TaskQueueConfig::default() {
-                note(format!("task queue {queue:?}"), "its limits stay behind; set them again")?;
+        let request = ListWorkflowRulesRequest { namespace: namespace(), ..Default::default() };
+        for it in all!("workflow rules", Some(Loss::Rules), request, ListWorkflowRulesResponse, rules) {
+            let subject = format!("workflow rule {:?}", it.spec.unwrap_or_default().id);
+            self.note_loss(Loss::Rules, &subject, "it stays behind")?;
+        }
+        // A source that gives up only a selection stays in service.
+        if self.query.is_none() {
+            self.list_standalones().await?;
+        }
+        for queue in self.ledger.queues()? {
+            let own = self.to.queue_limits(&queue).await?;
+            for limit in self.from.queue_limits(&queue).await?.into_iter().filter(|it| !own.contains(it)) {
+                let text = format!("the target lacks its {limit}; set that there");
+                self.note_loss(Loss::QueueLimits, &format!("task queue {queue:?}"), &text)?;
             }
         }
         Ok(())

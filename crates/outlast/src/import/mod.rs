@@ -2,25 +2,31 @@
 //!
 //! All that a later pass must know is on the target, so the command can be stopped and repeated at any point.
 
+mod attributes;
 mod compare;
 mod cut_over;
 mod end;
 mod files;
 mod ledger;
 mod leftovers;
+mod loss;
 mod namespace;
+mod pacer;
 mod progress;
 mod runs;
+mod schedules;
+mod verify;
 
-use std::cell::RefCell;
-use std::collections::BTreeSet;
+use std::cell::Cell;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use end::End;
 use ledger::{Gravity, Ledger};
-use outlast_core::Time;
+use loss::Loss;
+use outlast_core::{Time, span};
 use uuid::Uuid;
 
 use crate::pages::InProcess;
@@ -34,7 +40,7 @@ access_flags!(ToFlags, "to-", "IMPORT_TO_");
 #[derive(clap::Args)]
 pub struct Command {
     /// History files in JSON, in place of a server
-    #[arg(value_name = "FILE", required_unless_present = "from", conflicts_with_all = ["from", "query"])]
+    #[arg(value_name = "FILE", required_unless_present = "from", conflicts_with_all = ["from", "query", "verify", "rps", "accept_loss"])]
     files: Vec<PathBuf>,
     /// The Temporal or Outlast server to read. It is never changed
     #[arg(long, value_name = "ADDRESS")]
@@ -54,6 +60,15 @@ pub struct Command {
     /// The last pass, which lets it all run. First stop clients and workers, and pause schedules
     #[arg(long)]
     cut_over: bool,
+    /// After a cut-over, check that all that the source lists has moved, and that no worker polls it
+    #[arg(long, conflicts_with_all = ["rehearse", "cut_over"])]
+    verify: bool,
+    /// What may stay behind. Anything else that cannot be carried over stops a cut-over
+    #[arg(long, value_name = "KINDS", value_delimiter = ',')]
+    accept_loss: Vec<Loss>,
+    /// The most calls a second to the source [default: as many as it takes without refusing any]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    rps: Option<u32>,
     /// For a file [default: the one in its history, or else the file's name]
     #[arg(long, short, conflicts_with = "from")]
     workflow_id: Option<String>,
@@ -69,12 +84,16 @@ struct Import {
     to: End,
     query: Option<String>,
     is_rehearsal: bool,
+    accepted: Vec<Loss>,
+    /// These two are of the source's namespace.
+    source_id: String,
+    retention: Duration,
     /// The first names the source, and the last this selection from it.
     tags: Vec<String>,
     began_at: Time,
     ledger: Ledger,
-    /// Those of open runs and their activities.
-    queues: RefCell<BTreeSet<String>>,
+    /// When the source's lists last caught up with something that happened before `began_at`.
+    lists_changed_at: Cell<Instant>,
 }
 
 impl Command {
@@ -105,6 +124,7 @@ impl Command {
             return files::import(&to, &self.files, self.workflow_id.as_deref(), self.cut_over).await;
         };
         let from = End::new(self.source.access().connect(address).await?, "the source", &self.namespace);
+        let from = from.limited_to(self.rps);
         let original = from.describe_namespace().await?.context("the source has no such namespace")?;
         let source_id = original.namespace_info.clone().unwrap_or_default().id;
         let query = self.query.clone().filter(|query| !query.trim().is_empty());
@@ -112,10 +132,25 @@ impl Command {
         let tags = [source_id.clone()].into_iter().chain(selection);
         let tags =
             tags.map(|it| format!("Import:{}", Uuid::new_v5(&Uuid::NAMESPACE_OID, it.as_bytes()))).collect();
-        let (began_at, ledger, queues) = (jiff::Timestamp::now().into(), Ledger::new()?, RefCell::default());
-        let import = Import { from, to, query, is_rehearsal: self.rehearse, tags, began_at, ledger, queues };
-        import.prepare_namespace(original).await?;
-        let outcome = if self.cut_over { import.cut_over().await } else { import.copy().await };
+        let import = Import {
+            from,
+            to,
+            query,
+            is_rehearsal: self.rehearse,
+            accepted: self.accept_loss.clone(),
+            source_id,
+            retention: span(original.config.as_ref().and_then(|it| it.workflow_execution_retention_ttl)),
+            tags,
+            began_at: jiff::Timestamp::now().into(),
+            ledger: Ledger::new()?,
+            lists_changed_at: Instant::now().into(),
+        };
+        let outcome = if self.verify {
+            import.verify().await
+        } else {
+            import.prepare_namespace(original).await?;
+            if self.cut_over { import.cut_over().await } else { import.copy().await }
+        };
         import.ledger.print_notes()?;
         progress::say(&outcome?);
         let faults = import.ledger.count_notes(Gravity::Fault)?;

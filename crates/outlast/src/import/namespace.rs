@@ -1,37 +1,22 @@
-//! What a namespace has beside its runs: settings, search attributes and schedules.
-
-use std::collections::BTreeSet;
+//! What a namespace has beside its runs: settings and search attributes.
 
 use anyhow::Result;
-use outlast_core::span;
+use outlast_core::{span, wire_span};
 use outlast_proto::api::*;
-use outlast_proto::import::{ImportScheduleRequest, ImportScheduleResponse, WAITING};
+use outlast_proto::import::WAITING;
 use tonic::Code;
 
 use super::Import;
 use super::end::{End, Unreachable};
 use super::ledger::Gravity;
+use super::loss::Loss;
 
 /// Until the source's own is set.
 const FIRST_RETENTION: Duration = Duration { seconds: 30 * 86_400, nanos: 0 };
 
 impl End {
-    async fn schedule_ids(&self) -> Result<BTreeSet<String>> {
-        let mut request = ListSchedulesRequest { namespace: self.namespace(), ..Default::default() };
-        let mut ids = BTreeSet::new();
-        loop {
-            let page: ListSchedulesResponse = self.call(&request).await?;
-            ids.extend(page.schedules.into_iter().map(|entry| entry.schedule_id));
-            request.next_page_token = page.next_page_token;
-            if request.next_page_token.is_empty() {
-                return Ok(ids);
-            }
-        }
-    }
-
-    async fn describe_schedule(&self, id: &str) -> Result<Option<DescribeScheduleResponse>> {
-        let request = DescribeScheduleRequest { namespace: self.namespace(), schedule_id: id.to_owned() };
-        self.ask(&request, &[Code::NotFound]).await
+    async fn config(&self) -> Result<NamespaceConfig> {
+        Ok(self.describe_namespace().await?.and_then(|it| it.config).unwrap_or_default())
     }
 
     /// Unless it exists.
@@ -45,7 +30,7 @@ impl End {
 
 impl Import {
     /// Notes a failure that concerns only this subject.
-    fn tolerate(&self, gravity: Gravity, subject: &str, outcome: Result<()>) -> Result<()> {
+    pub(super) fn tolerate(&self, gravity: Gravity, subject: &str, outcome: Result<()>) -> Result<()> {
         match outcome {
             Err(error) if !error.is::<Unreachable>() => self.ledger.note(gravity, subject, error),
             other => other,
@@ -59,22 +44,38 @@ impl Import {
         self.to.register().await?;
         self.to.add_former_id(&info.id).await?;
         let note = |text: &str| self.ledger.note(Gravity::Note, subject, text);
-        if [config.history_archival_state(), config.visibility_archival_state()]
-            .contains(&ArchivalState::Enabled)
+        let own = self.to.config().await?;
+        let archives = [
+            (config.history_archival_state(), own.history_archival_state()),
+            (config.visibility_archival_state(), own.visibility_archival_state()),
+        ];
+        for (_, at_target) in
+            archives.into_iter().filter(|(at_source, _)| *at_source == ArchivalState::Enabled)
         {
-            note("its archive stays behind, and archival is not turned on at the target")?;
+            note("what it has archived stays behind")?;
+            if at_target != ArchivalState::Enabled {
+                self.note_loss(
+                    Loss::Archival,
+                    subject,
+                    "the target would delete its runs unarchived; turn archival on there",
+                )?;
+            }
         }
         if config.bad_binaries.is_some_and(|bad| !bad.binaries.is_empty()) {
-            note("its bad binaries stay behind")?;
+            self.note_loss(Loss::Rules, subject, "its bad binaries stay behind")?;
         }
         if original.replication_config.is_some_and(|it| it.clusters.len() > 1) {
             note("its replication to other clusters stays behind")?;
         }
         let retention = config.workflow_execution_retention_ttl;
         if self.to.count("").await? > self.to.count(&format!("TemporalPauseInfo = '{WAITING}'")).await? {
-            let text =
-                "it is in use at the target, so its retention, description and data there stay as they are";
-            note(&format!("{text}; the source keeps runs for {:?}", span(retention)))?;
+            note("it is in use at the target, so its description, owner and data there stay as they are")?;
+            if span(own.workflow_execution_retention_ttl) < self.retention {
+                note(&format!(
+                    "the cut-over lengthens its retention at the target to the source's {:?}",
+                    self.retention
+                ))?;
+            }
         } else {
             let NamespaceInfo { description, owner_email, data, state, .. } = info;
             let update_info = Some(UpdateNamespaceInfo { description, owner_email, data, state });
@@ -95,7 +96,7 @@ impl Import {
         let attributes = self.from.ask(&request, &[Code::PermissionDenied, Code::Unimplemented]).await?;
         let Some(ListSearchAttributesResponse { custom_attributes, .. }) = attributes else {
             return note(
-                "the source does not show its search attributes, so create them at the target yourself",
+                "the source does not show its search attributes, so only those that are in use come along",
             );
         };
         for attribute in custom_attributes {
@@ -109,66 +110,20 @@ impl Import {
         Ok(())
     }
 
-    pub(super) async fn each_schedule(
-        &self,
-        mut visit: impl AsyncFnMut(&str, DescribeScheduleResponse) -> Result<()>,
-    ) -> Result<()> {
-        for id in self.from.schedule_ids().await? {
-            let outcome = match self.from.describe_schedule(&id).await {
-                Ok(Some(schedule)) => visit(&id, schedule).await,
-                other => other.map(drop),
-            };
-            self.tolerate(Gravity::Fault, &format!("schedule {id:?}"), outcome)?;
+    /// So that no run expires sooner than it would have at the source.
+    pub(super) async fn lengthen_retention(&self) -> Result<()> {
+        if span(self.to.config().await?.workflow_execution_retention_ttl) >= self.retention {
+            return Ok(());
         }
-        Ok(())
-    }
-
-    /// Deletes the copies of schedules that the source no longer has.
-    async fn prune_schedules(&self) -> Result<()> {
-        let originals = self.from.schedule_ids().await?;
-        for id in self.to.schedule_ids().await?.difference(&originals) {
-            let request = ImportScheduleRequest {
-                namespace: self.to.namespace(),
-                schedule_id: id.clone(),
-                ..Default::default()
-            };
-            if !self.to.call::<ImportScheduleResponse>(&request).await?.was_live {
-                self.ledger.note(
-                    Gravity::Note,
-                    &format!("schedule {id:?}"),
-                    "the source no longer has it, so its copy is deleted",
-                )?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Gives their number.
-    pub(super) async fn carry_schedules(&self, releases: bool) -> Result<usize> {
-        let mut count = 0;
-        let carry = async |id: &str, description: DescribeScheduleResponse| {
-            let note = |text: &str| self.ledger.note(Gravity::Note, &format!("schedule {id:?}"), text);
-            if self.query.is_some() {
-                return note("it stays behind, as all do with --query");
-            }
-            let info = description.info.clone().unwrap_or_default();
-            let (namespace, schedule_id) = (self.to.namespace(), id.to_owned());
-            let request =
-                ImportScheduleRequest { namespace, schedule_id, description: Some(description), releases };
-            if self.to.call::<ImportScheduleResponse>(&request).await?.was_live {
-                return note("the target has a schedule of that id, which stays as it is");
-            }
-            count += 1;
-            if info.buffer_size > 0 {
-                note(&format!("{} actions that wait in its buffer stay behind", info.buffer_size))?;
-            }
-            if info.action_count > 0 {
-                note("the result or failure of its last finished run is not passed on to its next")?;
-            }
-            Ok(())
+        let config = NamespaceConfig {
+            workflow_execution_retention_ttl: wire_span(self.retention),
+            ..Default::default()
         };
-        self.each_schedule(carry).await?;
-        self.prune_schedules().await?;
-        Ok(count)
+        let request = UpdateNamespaceRequest {
+            namespace: self.to.namespace(),
+            config: Some(config),
+            ..Default::default()
+        };
+        self.to.call(&request).await
     }
 }

@@ -1,5 +1,7 @@
 //! A pass: brings every run up to date, and finds the relatives that must come with it.
 
+use std::time::Instant;
+
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -7,20 +9,21 @@ use outlast_core::Time;
 use outlast_proto::api::*;
 use outlast_proto::import::{ImportRunRequest, Standing};
 use prost::Message;
+use tonic::Code;
 
 use super::end::{Piece, Unreachable};
 use super::ledger::{Entry, Gravity, State, subject};
+use super::loss::Loss;
 use super::progress::Progress;
-use super::{Import, compare, cut_over};
+use super::{Import, attributes, compare, cut_over};
 
 const RUNS_AT_ONCE: usize = 32;
 /// Temporal bounds a page by its events alone, and each may have megabytes.
 const PAGE_EVENTS: i32 = 100;
-const QUEUES_MAX: usize = 1000;
 
 /// A `GetWorkflowExecutionHistoryResponse` whose events are as the source encoded them.
 #[derive(Message)]
-struct Page {
+pub(super) struct Page {
     #[prost(message, optional, tag = 1)]
     history: Option<Encoded>,
     /// A server may be set to send this in place of the history.
@@ -33,26 +36,48 @@ struct Page {
 #[derive(Message)]
 struct Encoded(#[prost(bytes = "bytes", repeated, tag = 1)] Vec<Bytes>);
 
+impl Page {
+    pub(super) fn events(self) -> Result<Vec<Bytes>> {
+        let mut events = self.history.unwrap_or_default().0;
+        for blob in self.raw_history {
+            events.extend(Encoded::decode(Bytes::from(blob.data))?.0);
+        }
+        Ok(events)
+    }
+}
+
 impl Import {
     /// From the second pass on, whatever time alone does not explain is noted as moving.
     pub(super) async fn pass(&self, number: u32) -> Result<()> {
-        let (listing, query) =
-            (Progress::new(format!("Pass {number}, listing")), self.query.as_deref().unwrap_or(""));
-        let (expected, mut listed) = (self.from.count(query).await.unwrap_or(0) as u64, 0);
-        let mut add = |runs: Vec<WorkflowExecution>| {
-            listed += runs.len() as u64;
-            listing.show(listed, expected.max(listed));
-            runs.iter().try_for_each(|run| self.ledger.add(run))
-        };
-        self.from.list(query, &mut add).await?;
-        if number == 1 {
-            // What an earlier pass brought may have left the query's reach, or the source.
-            let waiting = format!("TemporalPauseInfo = '{}'", self.tags.last().expect("there is a tag"));
-            self.to.list(&waiting, |runs| runs.iter().try_for_each(|run| self.ledger.add(run))).await?;
-        }
-        drop(listing);
+        self.list_runs(number).await?;
         let (doing, wanted) = (format!("Pass {number}"), [State::Unseen, State::Open, State::Unsettled]);
         self.each_run(doing, &wanted, async |entry| self.carry(entry, number > 1).await).await
+    }
+
+    pub(super) async fn list_runs(&self, pass: u32) -> Result<()> {
+        let (listing, query) =
+            (Progress::new(format!("Pass {pass}, listing")), self.query.as_deref().unwrap_or(""));
+        let (expected, mut listed) = (self.from.count(query).await.unwrap_or(0) as u64, 0);
+        let add = |runs: Vec<WorkflowExecutionInfo>| {
+            listed += runs.len() as u64;
+            listing.show(listed, expected.max(listed));
+            for info in runs {
+                if self.ledger.add_listed(&info, self.began_at)? {
+                    self.lists_changed_at.set(Instant::now());
+                }
+            }
+            Ok(())
+        };
+        self.from.list(query, add).await?;
+        if pass == 1 {
+            // What an earlier pass brought may have left the query's reach, or the source.
+            let waiting = format!("TemporalPauseInfo = '{}'", self.tags.last().expect("there is a tag"));
+            let add = |runs: Vec<WorkflowExecutionInfo>| {
+                runs.iter().flat_map(|info| &info.execution).try_for_each(|run| self.ledger.add(run))
+            };
+            self.to.list(&waiting, add).await?;
+        }
+        Ok(())
     }
 
     /// Visits the runs in those states, and any that are added meanwhile.
@@ -112,10 +137,20 @@ impl Import {
             stored = discard().await?;
         }
         let info = description.workflow_execution_info.clone().unwrap_or_default();
-        let (standing, tags, first_run_id) = (standing.into(), self.tags.clone(), info.first_run_id);
-        let mut piece = Piece::from(ImportRunRequest { standing, tags, first_run_id, ..self.to.about(run) });
-        let take = async |event: HistoryEvent| {
-            self.add_relatives(run, &event)?;
+        // Only history names the namespace of a parent or child.
+        let may_wait_for_others = entry.state == State::Unseen
+            && standing == Standing::Open
+            && (!description.pending_children.is_empty()
+                || (info.parent_execution.is_some() && info.parent_namespace_id != self.source_id));
+        let mut piece = Piece::from(ImportRunRequest {
+            standing: standing.into(),
+            tags: self.tags.clone(),
+            first_run_id: info.first_run_id,
+            start_time: info.start_time,
+            ..self.to.about(run)
+        });
+        let take = async |mut event: HistoryEvent| {
+            self.add_relatives(run, &description, &event).await?;
             if event.event_id <= stored.last_event_id {
                 return Ok(());
             } else if judges && cut_over::is_movement(entry.state, self.began_at, &event) {
@@ -125,16 +160,24 @@ impl Import {
                     format_args!("it has had a {:?}", event.event_type()),
                 )?;
             }
+            for problem in self.to.adopt_attributes(attributes::in_event(&mut event)).await? {
+                self.require_accepted(Loss::SearchAttributes, &subject, &problem)?;
+            }
             self.to.add_event(&mut piece, event).await
         };
-        if info.history_length > stored.last_event_id || seeks_relatives {
+        if info.history_length > stored.last_event_id || seeks_relatives || may_wait_for_others {
             self.read_history(run, info.history_length, take).await?;
         }
         let request = ImportRunRequest { description: Some(description.clone()), ..piece.request };
         let stored = self.to.import(request).await?;
         if stored.is_live {
             entry.state = State::Live;
-            return self.ledger.forget_notes(&subject);
+            self.ledger.forget_notes(&subject)?;
+            ensure!(
+                !(stored.has_ended && standing == Standing::Open),
+                "it was cut over before and has ended there, so it would run a second time; terminate it at the source"
+            );
+            return Ok(());
         }
         // History does not show the retry of a task, but signals wait behind one all the same.
         let is_busy = description
@@ -150,14 +193,10 @@ impl Import {
             for difference in compare::differences(&description, &rebuilt) {
                 self.ledger.note(Gravity::Fault, &subject, difference)?;
             }
-        }
-        let mut queues = self.queues.borrow_mut();
-        let options =
-            description.pending_activities.into_iter().filter_map(|it| it.activity_options?.task_queue);
-        if !stored.is_complete && queues.len() < QUEUES_MAX {
-            queues.extend(
-                options.map(|queue| queue.name).chain([info.task_queue]).filter(|name| !name.is_empty()),
-            );
+            if !stored.is_complete {
+                // Older servers do not describe an activity's task queue.
+                self.add_queues(&rebuilt)?;
+            }
         }
         entry.touched_at = Time::max(touched_at, entry.touched_at);
         entry.state = match (stored.is_complete, stored.is_unsettled || is_busy) {
@@ -166,6 +205,14 @@ impl Import {
             _ => State::Open,
         };
         Ok(())
+    }
+
+    pub(super) fn add_queues(&self, run: &DescribeWorkflowExecutionResponse) -> Result<()> {
+        let activities =
+            run.pending_activities.iter().filter_map(|it| it.activity_options.as_ref()?.task_queue.as_ref());
+        let own = run.workflow_execution_info.iter().map(|info| &info.task_queue);
+        let names = own.chain(activities.map(|queue| &queue.name));
+        names.filter(|name| !name.is_empty()).try_for_each(|name| self.ledger.add_queue(name))
     }
 
     /// Gives nothing if the source does not have the run.
@@ -224,29 +271,31 @@ impl Import {
             ..Default::default()
         };
         loop {
-            let Page { history, raw_history, next_page_token } = self.from.call(&request).await?;
-            let blobs = raw_history.into_iter().map(|blob| Encoded::decode(Bytes::from(blob.data)));
-            for batch in history.map(Ok).into_iter().chain(blobs) {
-                for bytes in batch?.0 {
-                    let event = HistoryEvent::decode(bytes.clone())?;
-                    let id = event.event_id;
-                    if event.encoded_len() < bytes.len() && outlast_frontend::has_unknown_fields(&bytes) {
-                        let text = "its history has fields that this release of Outlast does not know, and leaves out";
-                        self.ledger.note(Gravity::Note, &subject(run), text)?;
-                    }
-                    take(event).await?;
-                    if id >= last {
-                        return Ok(());
-                    }
+            let mut page: Page = self.from.call(&request).await?;
+            request.next_page_token = std::mem::take(&mut page.next_page_token);
+            for bytes in page.events()? {
+                let event = HistoryEvent::decode(bytes.clone())?;
+                let id = event.event_id;
+                if event.encoded_len() < bytes.len() && outlast_frontend::has_unknown_fields(&bytes) {
+                    let text = "its history has fields that this release of Outlast does not know";
+                    self.require_accepted(Loss::UnknownFields, &subject(run), text)?;
+                }
+                take(event).await?;
+                if id >= last {
+                    return Ok(());
                 }
             }
-            ensure!(!next_page_token.is_empty(), "the source's history ends before event {last}");
-            request.next_page_token = next_page_token;
+            ensure!(!request.next_page_token.is_empty(), "the source's history ends before event {last}");
         }
     }
 
     /// Lists lag behind, so even a whole namespace needs this.
-    fn add_relatives(&self, run: &WorkflowExecution, event: &HistoryEvent) -> Result<()> {
+    async fn add_relatives(
+        &self,
+        run: &WorkflowExecution,
+        description: &DescribeWorkflowExecutionResponse,
+        event: &HistoryEvent,
+    ) -> Result<()> {
         use EventKind::*;
         let next = |run_id: &String| Some(WorkflowExecution { run_id: run_id.clone(), ..run.clone() });
         let (namespace, relative) = match &event.attributes {
@@ -262,14 +311,30 @@ impl Import {
             Some(WorkflowExecutionTimedOutEventAttributes(a)) => ("", next(&a.new_execution_run_id)),
             _ => return Ok(()),
         };
-        match relative.filter(|relative| !relative.run_id.is_empty()) {
-            Some(relative) if namespace.is_empty() || namespace == self.from.namespace() => self.ledger.add(&relative),
-            Some(_) => self.ledger.note(
-                Gravity::Note,
-                &format!("namespace {namespace:?}"),
-                "it has parents or children of these workflows, which hear of each other only once both have moved",
-            ),
-            None => Ok(()),
+        let Some(relative) = relative.filter(|relative| !relative.run_id.is_empty()) else { return Ok(()) };
+        if namespace.is_empty() || namespace == self.from.namespace() {
+            return self.ledger.add(&relative);
         }
+        let is_open =
+            description.workflow_execution_info.as_ref().is_some_and(|info| info.close_time.is_none());
+        let is_parent = event.event_id == 1;
+        if is_open
+            && (is_parent || description.pending_children.iter().any(|it| it.run_id == relative.run_id))
+        {
+            self.look_for_relative(namespace, relative.workflow_id).await?;
+        }
+        Ok(())
+    }
+
+    /// A message to a parent or child in another namespace waits only if the target has a copy of that workflow.
+    async fn look_for_relative(&self, namespace: &str, workflow_id: String) -> Result<()> {
+        let subject = format!("workflow {workflow_id:?} of the namespace {namespace:?}");
+        let execution = Some(WorkflowExecution { workflow_id, run_id: String::new() });
+        let request = DescribeWorkflowExecutionRequest { namespace: namespace.to_owned(), execution };
+        if self.to.ask::<_, ()>(&request, &[Code::NotFound]).await?.is_none() {
+            let text = "it is a parent or child of these workflows, and the target lacks it; copy that namespace first";
+            self.note_loss(Loss::OtherNamespaces, &subject, text)?;
+        }
+        Ok(())
     }
 }
