@@ -64,6 +64,11 @@ fn replicated(tables: &Tables) -> Option<Namespace> {
     tables.namespaces().find(|it| it.name() == NAMESPACE && it.replicated().is_some())
 }
 
+/// Whether the second site has finished its first copy.
+pub fn has_copy() -> bool {
+    read(1, replicated).is_some_and(|it| it.replicated().is_some_and(|own| own.feed != 0))
+}
+
 pub fn check_write(site: usize, tables: &Tables, write @ Write { address, edits, .. }: &Write) {
     let states =
         || edits.iter().flat_map(|edit| tables.machines.get(&edit.key)).map(|it| checksum(&it.record.state));

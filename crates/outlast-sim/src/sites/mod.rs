@@ -92,6 +92,12 @@ async fn set_up() {
     }
     ensure!(tell(0, &replicate).await == Code::Ok, "there is no standby");
     (0..2).for_each(|_| workload::start_worker(NAMESPACE, None));
+    // Under faults the first copy often takes the whole seed, and until it is done no failover can be made.
+    if !uses("faults begin during the first copy", 0.3) {
+        while !checks::has_copy() {
+            dice::wait(50..51).await;
+        }
+    }
 }
 
 async fn break_link(length: Duration) {
@@ -113,7 +119,7 @@ fn sever(sites: [bool; 2]) {
 async fn operate(length: Duration) {
     let until = clock::elapsed() + length;
     while clock::elapsed() < until {
-        dice::wait(0..6000).await;
+        dice::wait(0..pick([1000, 6000])).await;
         let Some(standby) = (0..2).find(|site| checks::side(*site) == Some(Side::Standby)) else { continue };
         let active_cluster_name = SITES[standby].to_owned();
         let replication_config =
