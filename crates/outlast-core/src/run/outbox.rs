@@ -112,6 +112,9 @@ pub struct Letter {
     /// Of the sender's namespace.
     #[prost(int64, tag = 11)]
     from_failover_version: i64,
+    /// Its outbox has fallen due with no answer.
+    #[prost(bool, tag = 12)]
+    pub is_retry: bool,
     #[prost(message, optional, boxed, tag = 20)]
     pub(super) doubt: Option<Box<super::restore::Doubt>>,
     #[prost(message, optional, boxed, tag = 40)]
@@ -229,8 +232,9 @@ impl Run {
             self.working.outbox_backoff = None;
         } else if self.outbox_deadline().is_some_and(|at| at <= cx.now) && !self.outbox.is_changed() {
             let pause_s = (2 * backoff.map_or(RETRY_FIRST_S, |it| it.pause_s)).min(RETRY_MAX_S);
-            self.working.outbox_backoff =
-                Some(Backoff { until: cx.now + Duration::from_secs(pause_s), pause_s });
+            let pause = Duration::from_secs(pause_s);
+            let until = cx.now + (pause - cx.jitter(pause / 5));
+            self.working.outbox_backoff = Some(Backoff { until, pause_s });
         }
     }
 
@@ -278,6 +282,7 @@ impl Run {
                 parent_initiated_id: self.origin.started.parent_initiated_event_id,
                 enclosure: HistoryEvent::default(),
                 from_failover_version: cx.namespace.failover_version(),
+                is_retry: self.working.outbox_backoff.is_some(),
                 doubt: self.doubt_for_child(cx),
                 versioning: self.recorded.versioning.clone(),
             };

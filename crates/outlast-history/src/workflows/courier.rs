@@ -18,6 +18,8 @@ const RECEIVERS_AT_ONCE: usize = 64;
 /// Of all couriers together, the enclosures that are being read, and the large ones on their way.
 pub(super) const ENCLOSURES_AT_ONCE: usize = 32;
 const LARGE_BYTES: usize = 16 << 10;
+/// Of the retries to one namespace, which is about 500. Any number of runs may fall due together.
+const RETRIES_BYTES_MAX: usize = 16 << 20;
 
 /// With where its enclosure is, until that has been read.
 type Mail = (Letter, Option<Excerpt>);
@@ -51,7 +53,13 @@ impl Courier for Workflows {
 impl Workflows {
     /// Stops at the first letter that must come again.
     async fn deliver_in_order(self: &Arc<Self>, mail: Vec<Mail>) -> Vec<(Mail, Answer)> {
+        let retry = mail.first().filter(|(letter, _)| letter.is_retry);
+        let permit =
+            retry.map(|(letter, _)| self.retries.admit(letter.receiver().0.to_owned(), 0, RETRIES_BYTES_MAX));
         let mut answers = Vec::new();
+        if let Some(None) = permit {
+            return answers;
+        }
         for (letter, source) in mail {
             let mut post = Post(letter);
             match self.deliver(&mut post, source).await {

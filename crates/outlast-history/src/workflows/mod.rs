@@ -43,6 +43,8 @@ pub struct Workflows {
     pub(crate) standalones: OnceLock<Weak<Standalones>>,
     enclosures: Semaphore,
     large_pages: Semaphore,
+    /// Of the letters that are being sent again.
+    retries: in_flight::InFlight,
     answers: answers::Answers<WorkflowQueryResult>,
     nexus: nexus::Nexus,
     relay: relay::Relay,
@@ -97,6 +99,7 @@ impl Workflows {
             answers: Default::default(),
             enclosures: Semaphore::new(courier::ENCLOSURES_AT_ONCE),
             large_pages: Semaphore::new(reverse::LARGE_PAGES_AT_ONCE),
+            retries: Default::default(),
             nexus: Default::default(),
             relay: Default::default(),
             steering: Default::default(),
