@@ -6,20 +6,9 @@ use outlast_core::replication::Side;
 use outlast_store::Write;
 
 use super::{checks, sever, workload};
-use crate::dice;
+use crate::dice::{self, uses};
 use crate::journal::{self, note};
 use crate::world::executor::Process;
-
-#[derive(Clone, Copy)]
-enum Fault {
-    /// A node takes a start before it hears of the freeze, and the commit is slow.
-    LateWrite,
-    /// For longer than a handover may take.
-    BrokenLink,
-}
-
-const FAULTS: &[(&str, usize, Fault)] =
-    &[("starts race a freeze", 4, Fault::LateWrite), ("link breaks in a handover", 1, Fault::BrokenLink)];
 
 thread_local! {
     /// The site whose next commit of a change is to be slow.
@@ -28,22 +17,20 @@ thread_local! {
 
 /// The freeze has just been stored, and no node knows of it yet.
 pub fn strike(site: usize) {
-    match dice::choose("Faults", FAULTS) {
-        Some(Fault::LateWrite) => {
-            SLOW_SITE.set(Some(site));
-            for _ in 0..4 {
-                Process::WORLD.spawn(async move {
-                    dice::wait(0..5).await;
-                    workload::start_idle_run(Some(site)).await;
-                });
-            }
-        }
-        Some(Fault::BrokenLink) => Process::WORLD.spawn(async {
+    if uses("link is down for longer than a handover may take", 0.2) {
+        Process::WORLD.spawn(async {
             sever([true; 2]);
             dice::wait(21_000..23_000).await;
             sever([false; 2]);
-        }),
-        None => {}
+        });
+    } else if uses("starts race a freeze", 0.8) {
+        SLOW_SITE.set(Some(site));
+        for _ in 0..4 {
+            Process::WORLD.spawn(async move {
+                dice::wait(0..5).await;
+                workload::start_idle_run(Some(site)).await;
+            });
+        }
     }
 }
 

@@ -66,7 +66,7 @@ async fn run_batch() {
         job_id: tag("batch"),
         reason: "they are idle".to_owned(),
         target_executions: started.into_iter().flatten().map(target).collect(),
-        max_operations_per_second: pick([0.5, 2.0]),
+        max_operations_per_second: pick([0.4, 1.0]),
         operation: Some(terminate),
     });
     call::<()>(&start).await;
@@ -101,7 +101,7 @@ pub async fn clients(length: Duration) {
     };
     let batch = async {
         if uses("batch", 1.0) {
-            dice::wait(0..length.as_millis() as u64 / 2).await;
+            dice::wait(0..1000).await;
             run_batch().await;
         }
     };

@@ -16,7 +16,7 @@ fn the_first_seeds_pass_and_reach_nearly_every_path() {
     assert!(reached("Standalone calls") >= 6, "too few calls of standalone activities:\n{summary}");
 }
 
-/// Every fifth seed has two clusters, and about one of those in 60 reaches the rarest path.
+/// Every fifth seed has two clusters, and a few in a hundred of those reach the rarest path.
 #[test]
 fn seeds_of_two_clusters_pass_and_reach_every_path_of_replication() {
     let mut reached = BTreeSet::new();
@@ -25,7 +25,7 @@ fn seeds_of_two_clusters_pass_and_reach_every_path_of_replication() {
         assert!(summary.violations.is_empty(), "{summary}");
         let paths = summary.paths.into_iter().filter(|(path, seeds)| path.0 == "Replication" && *seeds > 0);
         reached.extend(paths.map(|(path, _)| path));
-        reached.len() >= 6
+        reached.len() >= 10
     });
     assert!(is_complete, "only {reached:?}");
 }
