@@ -68,3 +68,32 @@ async def test_a_frontend_that_starts_first_does_not_deny_the_default_namespace(
         await asyncio.sleep(1)
         await asyncio.to_thread(stack.enter_context, Node(tmp_path, url, "history,matching,worker", {}))
         assert (await described).namespace_info.name == "default"
+
+
+@pytest.mark.parametrize(
+    ("loop", "damage"),
+    [
+        (
+            "the timer loop",
+            "ALTER TABLE outlast_machines ALTER name DROP NOT NULL;"
+            "INSERT INTO outlast_machines VALUES (-1, 7, 1, 1, 1, 4096, NULL, '')",
+        ),
+        (
+            "the lease loop",
+            "ALTER TABLE outlast_store ALTER roster_version DROP NOT NULL;"
+            "UPDATE outlast_store SET roster_version = NULL",
+        ),
+    ],
+    ids=["timers", "lease"],
+)
+def test_a_panic_in_a_vital_loop_ends_the_process(postgres, tmp_path, loop, damage):
+    """A null where the schema allows none is a fault that the server does not expect."""
+    url = postgres.fresh()
+    node = Node(tmp_path, url, ALL_ROLES, {})
+    node.start()
+    try:
+        postgres.sql(damage, url.rsplit("/", 1)[1])
+        assert node.process.wait(PATIENCE_S) == 1
+    finally:
+        node.kill()
+    assert f"Error: the engine has stopped, because {loop} panicked" in node.log.read_text()

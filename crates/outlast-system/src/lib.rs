@@ -29,7 +29,7 @@ pub struct System {
 impl System {
     /// Must come before the engine starts.
     pub fn start(engine: &Engine, archive_roots: Roots, site: Site) -> Self {
-        engine.shared.spawn(reclaim(engine.shared.clone()));
+        engine.shared.spawn_vital("the loop that gives back space", reclaim(engine.shared.clone()));
         let (archive, batches) = (Archive::new(engine, archive_roots), Batches::new(engine));
         Self { archive, batches, replicator: Replicator::start(engine, site) }
     }

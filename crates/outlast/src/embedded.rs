@@ -168,9 +168,14 @@ impl Door {
         let frontend = self.frontend.upgrade().filter(|_| !self.calls.is_closed());
         let frontend =
             frontend.ok_or_else(|| Status::failed_precondition("the embedded engine is closed"))?;
+        let shared = frontend.engine().shared.clone();
         // In the caller's own task, a call that was left unpolled would keep its workflow's turn.
         let answer = AbortOnDropHandle::new(self.calls.spawn_on(frontend.answer(request), &self.runtime));
-        answer.await.map_err(|error| Status::unavailable(error.to_string()))
+        tokio::select! {
+            biased;
+            cause = shared.failed() => Err(Status::failed_precondition(cause)),
+            answer = answer => answer.map_err(|error| Status::unavailable(error.to_string())),
+        }
     }
 }
 

@@ -208,9 +208,12 @@ fn serve_until_stopped(settings: &Settings, start: impl Future<Output = Result<S
     };
     runtime.worker_threads(settings.threads).enable_all().build()?.block_on(async {
         let stop = stop_signal()?;
-        let server = start.await?;
+        let mut server = start.await?;
         say(&greeting(settings, &server)?);
-        stop.await;
+        tokio::select! {
+            () = stop => {}
+            error = server.failed() => return Err(error),
+        }
         server.stop().await;
         Ok(())
     })

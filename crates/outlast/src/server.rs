@@ -212,3 +212,35 @@ async fn resolve_public(setting: &str, address: &str, settings: &Settings) -> Re
 pub(crate) async fn bind(address: SocketAddr) -> Result<TcpListener> {
     TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Embedded, sdk};
+
+    async fn sleeper(ctx: sdk::Context, (): ()) -> sdk::Result<()> {
+        ctx.sleep(Duration::from_secs(3600)).await
+    }
+
+    #[tokio::test]
+    async fn an_embedded_engine_whose_committer_panics_tells_its_callers() {
+        let mut settings = Settings::default();
+        settings.store = IN_MEMORY.to_owned();
+        let (embedded, frontend) = Embedded::open_in(Arc::new(RealWorld), &settings).await.unwrap();
+        let queue = embedded.client().task_queue("sleepers");
+        let waiting = queue.start(sleeper, "before", ()).await.unwrap();
+        let change = frontend.engine().namespaces.change("default", |turn| {
+            turn.family.found().unwrap().edit().info.description = "changed".into();
+            turn.after_commit(|| panic!("a bug"));
+            Ok(())
+        });
+        let (result, changed) = tokio::join!(waiting.result(), change);
+        assert!(changed.is_err());
+        for error in [result.err(), queue.start(sleeper, "after", ()).await.err()] {
+            let message = error.unwrap().to_string();
+            assert!(message.contains("the committer panicked: a bug"), "{message}");
+        }
+        drop(frontend);
+        embedded.close().await;
+    }
+}

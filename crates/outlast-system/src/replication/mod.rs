@@ -90,9 +90,9 @@ impl Replicator {
         shared.cluster.register::<sync::Sync>(&replicator);
         shared.cluster.register::<sync::Keep>(shared);
         engine.workflows.set_peers(Arc::downgrade(&replicator) as Weak<_>);
-        shared.spawn(replicator.clone().share_catalogs());
+        shared.spawn_vital("the loop that shares catalogs", replicator.clone().share_catalogs());
         shared.unsure_of().into_iter().for_each(|key| shared.spawn(replicator.clone().make_sure(key)));
-        shared.spawn(replicator.clone().supervise());
+        shared.spawn_vital("the replication loop", replicator.clone().supervise());
         replicator
     }
 
