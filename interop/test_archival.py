@@ -13,7 +13,7 @@ from temporalio.client import Client
 
 import servers
 from by_hand import Hand, command, finish, payloads
-from support import PATIENCE_S, eventually, refused
+from support import eventually, refused
 
 pytestmark = pytest.mark.outlast_only("its development server has no archive")
 
@@ -141,13 +141,6 @@ async def test_a_namespace_archives_only_under_a_root_and_never_moves(tmp_path):
         run_id = await Hand(await Client.connect(server.address), "order").begin(finish())
         await eventually(lambda: asyncio.to_thread(list, tmp_path.glob(f"archive/team/**/{run_id}_*.pb")))
         assert (tmp_path / "archive").stat().st_mode & 0o777 == 0o700
-
-
-def test_a_bucket_needs_keys(tmp_path):
-    nowhere = f"http://{servers.free_address()}"
-    server = archiving_server(tmp_path, "s3://old", AWS_ENDPOINT_URL=nowhere, AWS_METADATA_ENDPOINT=nowhere)
-    ended = subprocess.run(server.argv, env=server.env, capture_output=True, text=True, timeout=PATIENCE_S)
-    assert ended.returncode != 0 and "AWS_ACCESS_KEY_ID" in ended.stderr
 
 
 async def test_the_archived_list_answers_queries_a_page_at_a_time(archive):

@@ -45,11 +45,11 @@ class Secured:
     def files(self, name, folder=None):
         return [(folder or self.folder) / f"client-{name}.{kind}" for kind in ("pem", "key")]
 
-    async def client(self, key=None, files=(None, None)):
+    async def client(self, key=None, files=(None, None), lazy=False):
         certificate, private = (file and file.read_bytes() for file in files)
         ca = (self.folder / "ca.pem").read_bytes()
         tls = TLSConfig(server_root_ca_cert=ca, client_cert=certificate, client_private_key=private)
-        return await Client.connect(self.server.address, tls=tls, api_key=key)
+        return await Client.connect(self.server.address, tls=tls, api_key=key, lazy=lazy)
 
     async def get(self, path, files=None):
         context = ssl.create_default_context(cafile=self.folder / "ca.pem")
@@ -87,9 +87,9 @@ async def test_api_keys_and_the_log(tmp_path):
         assert "exists already" in it.outlast("access add shop default:read", status=1)
         assert "NAMESPACE:ROLE" in it.outlast("access add typo default:wrte", status=1)
 
-        assert it.outlast("access revoke shop").split()[3:] == [
-            *("admin", "key", "temporal-system:admin"),
-            *("fleet", "key", "default:worker"),
+        assert it.outlast("access revoke shop").split()[4:] == [
+            *("admin", "key", "temporal-system:admin", "active"),
+            *("fleet", "key", "default:worker", "active"),
         ]
         with refused("UNAUTHENTICATED", "revoked"):
             await client.count_workflows()

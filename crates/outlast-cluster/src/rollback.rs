@@ -79,6 +79,14 @@ async fn read_roster(leases: &dyn Leases, node: NodeId, term: Duration) -> Resul
 }
 
 impl Cluster {
+    /// Waits while a restore has been reported, and this node has yet to read the guard that follows from it.
+    pub async fn await_restore_guard(&self) {
+        let is_due = |roster: &Roster| roster.rollback == Some(Rollback::Restore.into());
+        if is_due(&self.view().roster) {
+            _ = self.view.subscribe().wait_for(|view| !is_due(&view.roster)).await;
+        }
+    }
+
     /// Does step 1 if it is due, and takes the last lease out of the roster. Gives the database's identity.
     pub(crate) async fn inspect(
         &self,

@@ -73,7 +73,7 @@ impl Frontend {
 
     /// From now on, every call needs credentials.
     pub fn secure(&self, authorities: Authorities) {
-        let security = Security::new(&self.engine.shared, authorities);
+        let security = Security::new(&self.engine, &self.system, authorities);
         assert!(self.security.set(security).is_ok(), "a server is secured once");
     }
 

@@ -105,6 +105,9 @@ pub struct NodeStatus {
     pub error: String,
     #[prost(double, tag = 6)]
     pub steps_per_second: f64,
+    /// Its values of the limits on which the nodes disagree.
+    #[prost(btree_map = "string, uint64", tag = 20)]
+    pub limits: std::collections::BTreeMap<String, u64>,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -13,7 +13,7 @@ use crate::table::table;
 pub enum Command {
     /// Print the nodes, their roles and slots, and the busiest slots and workflow ids.
     Status(Box<Remote>),
-    /// Make workers replay, after other tools than `outlast copy` have restored the store.
+    /// Make workers replay and suspend API keys, after other tools than `outlast copy` have restored the store.
     MarkRestored {
         /// A postgres:// or mysql:// URL, whose nodes can keep running, or the file of a stopped server
         #[arg(long, value_name = "STORE", env = "OUTLAST_STORE", hide_env_values = true)]
@@ -73,5 +73,16 @@ fn show(ClusterStatusResponse { nodes, slots, workflows }: &ClusterStatusRespons
     });
     let slots = table(["Busiest slots", "Node", "Steps/s"], slots);
     let workflows = table(["Busiest workflow ids", "Namespace", "Slot", "Steps/s"], workflows);
-    format!("{text}\n{slots}\n{workflows}")
+    let mut text = format!("{text}\n{slots}\n{workflows}");
+    let mut limits = Vec::new();
+    for node in nodes {
+        let row =
+            |(limit, value): (_, &u64)| [format!("limits.{limit}"), name(&node.address), value.to_string()];
+        limits.extend(node.limits.iter().map(row));
+    }
+    if !limits.is_empty() {
+        limits.sort();
+        text += &format!("\n{}", table(["Limits that differ", "Node", "Value"], limits));
+    }
+    text
 }

@@ -14,6 +14,9 @@ pub struct Flags {
     /// A new file, or an empty database
     #[arg(long, value_name = "STORE", env = "OUTLAST_TO", hide_env_values = true)]
     to: String,
+    /// Leave API keys in force, when the copy replaces its original at once. A backup must not
+    #[arg(long)]
+    keep_access: bool,
 }
 
 impl Flags {
@@ -29,8 +32,12 @@ impl Flags {
             bar.set_position(rows_done);
         };
         let copy = outlast_store::copy(&from, &to, report).await?;
-        let summary = format!("Copied {} rows to {to}, and verified them.\n", copy.rows);
+        let mut summary = format!("Copied {} rows to {to}, and verified them.\n", copy.rows);
         mark_namespaces(copy.store()).await.context("cannot finish the copy")?;
+        if !self.keep_access {
+            summary +=
+                &crate::suspend::suspend_access(copy.store()).await.context("cannot finish the copy")?;
+        }
         copy.finish().await.context("cannot finish the copy")?;
         Ok(summary)
     }

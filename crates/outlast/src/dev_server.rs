@@ -120,6 +120,9 @@ impl Flags {
                 None => ignored.push(key),
             }
         }
+        // Temporal has no key for the size of a request, so that follows the size of a payload.
+        let limits = &mut settings.engine.limits;
+        limits.request_bytes = limits.request_bytes.max(limits.payload_bytes.saturating_mul(2));
         crate::serve(&settings, async |engine| {
             if !ignored.is_empty() {
                 tracing::warn!(keys = ?ignored, "ignored dynamic config that has no meaning in Outlast");

@@ -1,13 +1,15 @@
 //! This cluster's name, and its connections to other clusters.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{anyhow, ensure};
 use async_trait::async_trait;
 use bytes::Bytes;
 use outlast_core::{Error, Result};
+use outlast_frontend::security::read_text;
 use outlast_system::replication::{Link, Site};
 use outlast_ui::Api;
 use parking_lot::Mutex;
@@ -73,27 +75,35 @@ impl ReplicationSettings {
             "replication.tls_certificate and replication.tls_key must be set together"
         );
         let path = |path: &String| Some(path.into()).filter(|_| !path.is_empty());
-        let key = path(&self.api_key_file).map(std::fs::read_to_string).transpose();
-        let key =
-            key.with_context(|| format!("cannot read replication.api_key_file {:?}", self.api_key_file))?;
         let access = Access {
-            api_key: key.map(|key| key.trim_start_matches('\u{feff}').to_owned()),
+            api_key: None,
             tls: has_tls.then_some(true),
             ca: path(&self.tls_ca),
             certificate: path(&self.tls_certificate),
             private_key: path(&self.tls_key),
             server_name: None,
         };
-        Ok(Site { name, link: Arc::new(Connections { access, by_address: Mutex::default() }) })
+        let link = Connections { access, key_file: path(&self.api_key_file), by_address: Mutex::default() };
+        // A file that cannot be read should stop the server now, and not the link later.
+        link.access()?;
+        Ok(Site { name, link: Arc::new(link) })
     }
 }
 
 struct Connections {
+    /// Without the key, which is read for each connection.
     access: Access,
+    key_file: Option<PathBuf>,
     by_address: Mutex<BTreeMap<String, Connection>>,
 }
 
 impl Connections {
+    fn access(&self) -> anyhow::Result<Access> {
+        let api_key = self.key_file.as_ref().map(read_text).transpose();
+        let api_key = api_key.map_err(|error| anyhow!("replication.api_key_file: {error}"))?;
+        Ok(Access { api_key, ..self.access.clone() })
+    }
+
     fn get(&self, address: &str) -> anyhow::Result<Connection> {
         let mut known = self.by_address.lock();
         if let Some(connection) = known.get(address) {
@@ -101,9 +111,10 @@ impl Connections {
         } else if known.len() == CONNECTIONS_MAX {
             known.clear();
         }
-        let endpoint = self.access.endpoint(address)?.connect_timeout(CONNECT_WAIT);
+        let access = self.access()?;
+        let endpoint = access.endpoint(address)?.connect_timeout(CONNECT_WAIT);
         let endpoint = endpoint.http2_keep_alive_interval(PING_AFTER).keep_alive_timeout(PING_AFTER);
-        let connection = self.access.over(endpoint.connect_lazy())?;
+        let connection = access.over(endpoint.connect_lazy())?;
         Ok(known.entry(address.to_owned()).or_insert(connection).clone())
     }
 }
@@ -130,10 +141,12 @@ impl Link for Connections {
                     unreachable(status.into())
                 }
                 // It is the link that is refused, and not a client whose call it carries.
-                Code::Unauthenticated | Code::PermissionDenied => Error::Precondition(format!(
-                    "{address} refuses this cluster's credentials: {}",
-                    status.message()
-                )),
+                Code::Unauthenticated | Code::PermissionDenied => {
+                    // Its key may have been rotated.
+                    self.by_address.lock().remove(address);
+                    let cause = status.message();
+                    Error::Precondition(format!("{address} refuses this cluster's credentials: {cause}"))
+                }
                 _ => outlast_frontend::to_error(&status),
             }
         })

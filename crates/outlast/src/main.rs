@@ -9,15 +9,17 @@ mod failover;
 mod log;
 mod queue;
 mod secure;
+mod suspend;
 mod table;
 mod throttle;
+mod variables;
 
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 use outlast::settings::IN_MEMORY;
 use outlast::{Server, Settings, import, remote};
 use outlast_history::Engine;
@@ -52,7 +54,7 @@ enum Cli {
     Failover(failover::Command),
     /// Make a CA, certificates and a first API key, for `serve --secure`.
     Secure(secure::Command),
-    /// Give and revoke API keys, and access for client certificates.
+    /// Give, rotate and revoke API keys, and access for client certificates.
     #[command(subcommand)]
     Access(access::Command),
     /// Stand in for `temporal server`, as the SDKs' test helpers call it.
@@ -93,7 +95,7 @@ struct Flags {
     #[arg(long, value_name = "ADDRESS")]
     cluster_advertise: Option<String>,
     /// Turn on TLS and credentials, with the files that `outlast secure` made
-    #[arg(long, value_name = "FOLDER")]
+    #[arg(long, value_name = "FOLDER", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     secure: Option<String>,
     /// Listen beyond loopback, with no authentication
     #[arg(long)]
@@ -111,7 +113,9 @@ impl Flags {
         let mut settings = Settings::default();
         self.config.iter().try_for_each(|path| settings.read_file(path))?;
         let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-        settings.read_variables(std::env::vars_os().map(|(name, value)| (text(name), text(value))))?;
+        let (all, command) =
+            (std::env::vars_os().map(|(name, value)| (text(name), text(value))), Cli::command());
+        settings.read_variables(all, |name, value| variables::is_for_others(&command, name, value))?;
         for assignment in &self.set {
             let (key, value) = assignment
                 .split_once('=')
@@ -247,6 +251,22 @@ fn greeting(settings: &Settings, server: &Server) -> Result<String> {
 fn stop_signal() -> Result<impl Future<Output = ()>> {
     use tokio::signal::unix::{SignalKind, signal};
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    // Left alone, each of these would end the process in silence. Tools send them to have files read again.
+    let harmless = [
+        ("SIGHUP", SignalKind::hangup()),
+        ("SIGUSR1", SignalKind::user_defined1()),
+        ("SIGUSR2", SignalKind::user_defined2()),
+    ];
+    for (name, kind) in harmless {
+        let mut arrivals = signal(kind)?;
+        tokio::spawn(async move {
+            while arrivals.recv().await.is_some() {
+                tracing::warn!(
+                    "ignored {name}: settings are read at the start only, and SIGTERM stops the server"
+                );
+            }
+        });
+    }
     Ok(async move {
         tokio::select! {
             _ = terminate.recv() => {}

@@ -88,7 +88,7 @@ impl Command {
         if lacks(FIRST_KEY_SHA256) {
             let key = new_key();
             write(FIRST_KEY, &key)?;
-            write(FIRST_KEY_SHA256, &sha256(&key))?;
+            write(FIRST_KEY_SHA256, &format!("{}@{}", sha256(&key), jiff::Timestamp::now()))?;
         }
         let folder = std::path::absolute(folder)?;
         let [ca, key, folder] = [folder.join(CA), folder.join(FIRST_KEY), folder].map(|path| quoted(&path));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use outlast_core::access::is_sha256;
-use outlast_frontend::security::{Authorities, Issuer, Tls, TlsFiles};
+use outlast_frontend::security::{Authorities, FirstKey, Issuer, Tls, TlsFiles, read_text};
 
 use crate::settings::Value;
 
@@ -40,7 +40,11 @@ impl SecuritySettings {
                 "Refuses a connection that has none.",
                 &mut self.requires_client_certificate,
             ),
-            ("auth.admin_sha256", "The SHA-256 of the first API key, in hex.", &mut self.first_key_sha256),
+            (
+                "auth.admin_sha256",
+                "The SHA-256 of the first API key, as in admin.sha256.",
+                &mut self.first_key_sha256,
+            ),
             ("auth.jwks", "A URL or a file: the keys that sign JWTs.", &mut self.jwks),
             ("auth.issuer", "What a JWT's iss must be.", &mut self.issuer),
             ("auth.audience", "What a JWT's aud must hold.", &mut self.audience),
@@ -83,17 +87,7 @@ impl SecuritySettings {
     pub(crate) async fn authorities(&self) -> Result<Option<Authorities>> {
         let unset = [&self.jwks, &self.issuer, &self.audience].map(String::is_empty);
         ensure!(unset == [unset[0]; 3], "auth.jwks, auth.issuer and auth.audience must be set together");
-        let mut first_key = self.first_key_sha256.clone();
-        if first_key.is_empty() && !self.folder.is_empty() {
-            let path = self.file("", FIRST_KEY_SHA256);
-            first_key = std::fs::read_to_string(&path).with_context(|| format!("cannot read {path:?}"))?;
-        }
-        let first_key = first_key.trim_start_matches('\u{feff}').trim().to_lowercase();
-        // It is not shown, since it may be the key itself.
-        ensure!(
-            first_key.is_empty() || is_sha256(&first_key),
-            "the admin key's SHA-256 is not 64 hex digits"
-        );
+        let first_key = self.first_key()?;
         let issuer = match self.jwks.as_str() {
             "" => None,
             jwks => {
@@ -101,7 +95,24 @@ impl SecuritySettings {
                 Some(issuer.map_err(|error| anyhow!("cannot use auth.jwks: {error}"))?)
             }
         };
-        let first_key_sha256 = (!first_key.is_empty()).then_some(first_key);
-        Ok(self.checks_credentials().then_some(Authorities { first_key_sha256, issuer }))
+        Ok(self.checks_credentials().then_some(Authorities { first_key, issuer }))
+    }
+
+    /// It is written as `SHA256`, or as `SHA256@TIME` with the time at which the key was made.
+    fn first_key(&self) -> Result<Option<FirstKey>> {
+        let mut text = self.first_key_sha256.clone();
+        if text.is_empty() && !self.folder.is_empty() {
+            text = read_text(self.file("", FIRST_KEY_SHA256)).map_err(anyhow::Error::msg)?;
+        }
+        let (sha256, created_at) = match text.trim().split_once('@') {
+            None if text.trim().is_empty() => return Ok(None),
+            None => (text.trim().to_lowercase(), None),
+            Some((sha256, time)) => (sha256.to_lowercase(), Some(time.parse::<jiff::Timestamp>())),
+        };
+        // It is not shown, since it may be the key itself.
+        ensure!(is_sha256(&sha256), "the admin key's SHA-256 is not 64 hex digits");
+        let created_at =
+            created_at.transpose().context("no time follows the @ after the admin key's SHA-256")?;
+        Ok(Some(FirstKey { sha256, created_at: created_at.map(Into::into) }))
     }
 }

@@ -130,6 +130,7 @@ impl Server {
 }
 
 pub(crate) async fn open_store(settings: &Settings) -> Result<Arc<dyn Store>> {
+    settings.check_limits()?;
     let location: Location = settings.store.parse()?;
     ensure!(
         !matches!(location, Location::Database(_)) || settings.engine.limits.id_bytes <= ID_BYTES_MAX,

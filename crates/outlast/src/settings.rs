@@ -5,7 +5,9 @@ use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
+use outlast_core::access::{MASK, mask_secrets};
+use outlast_frontend::security::read_text;
 use outlast_history::Options;
 use outlast_store::Location;
 use tracing::level_filters::LevelFilter;
@@ -15,6 +17,8 @@ use crate::security::SecuritySettings;
 
 pub const IN_MEMORY: &str = Location::MEMORY;
 const VARIABLE_PREFIX: &str = "OUTLAST_";
+/// Their values are between commas. In a file, they may be arrays too.
+const LISTS: [&str; 4] = ["roles", "http_hosts", "archive_roots", "nexus_allowed_urls"];
 
 #[derive(Clone)]
 pub struct Settings {
@@ -117,8 +121,20 @@ values! {
     String: "text", String::clone;
     bool: "true or false", bool::clone;
     usize: "a whole number, not negative", |number: &usize| i64::try_from(*number).unwrap_or(i64::MAX);
-    LevelFilter: "off, error, warn, info, debug or trace", LevelFilter::to_string;
     LogFormat: "text or json", |format: &LogFormat| format!("{format:?}").to_lowercase();
+}
+
+impl Value for LevelFilter {
+    fn assign(&mut self, text: &str) -> Result<(), &'static str> {
+        // The library reads empty text as `error`, which would hide warnings.
+        let level = text.parse().ok().filter(|_| !text.is_empty());
+        *self = level.ok_or("off, error, warn, info, debug or trace")?;
+        Ok(())
+    }
+
+    fn to_toml(&self) -> toml::Value {
+        self.to_string().into()
+    }
 }
 
 impl Settings {
@@ -221,7 +237,7 @@ impl Settings {
 
     pub fn read_file(&mut self, path: &Path) -> Result<()> {
         let source = format!("file {}", path.display());
-        let text = std::fs::read_to_string(path).with_context(|| format!("cannot read the {source}"))?;
+        let text = read_text(path).map_err(anyhow::Error::msg)?;
         // The parser's own message would quote the line, which may hold a password.
         let table = text.parse().map_err(|error: toml::de::Error| {
             let before = text.bytes().take(error.span().map_or(0, |span| span.start));
@@ -232,28 +248,68 @@ impl Settings {
     }
 
     fn read_table(&mut self, prefix: &str, table: toml::Table, source: &str) -> Result<()> {
-        table.into_iter().try_for_each(|(name, value)| match (format!("{prefix}{name}"), value) {
-            (key, toml::Value::Table(inner)) => self.read_table(&format!("{key}."), inner, source),
-            (key, toml::Value::String(text)) => self.set(&key, &text, source),
-            (key, toml::Value::Array(_)) => bail!("{source}: {key} must be a single value, not a list"),
-            (key, other) => self.set(&key, &other.to_string(), source),
-        })
+        for (name, value) in table {
+            let key = format!("{prefix}{name}");
+            let text = match value {
+                toml::Value::Table(inner) => {
+                    self.read_table(&format!("{key}."), inner, source)?;
+                    continue;
+                }
+                toml::Value::Array(items) => {
+                    let is_list = LISTS.contains(&key.replace('-', "_").as_str());
+                    ensure!(is_list, "{source}: {key} must be a single value, not a list");
+                    let items = items.iter().map(toml::Value::as_str).collect::<Option<Vec<_>>>();
+                    items.ok_or_else(|| anyhow!("{source}: {key} must be a list of text"))?.join(",")
+                }
+                toml::Value::String(text) => text,
+                other => other.to_string(),
+            };
+            // In a comment, bytes of another encoding do no harm. In a path, they would lead to another file.
+            ensure!(
+                !text.contains(char::REPLACEMENT_CHARACTER),
+                "{source}: the value of {key} is not UTF-8; save the file as UTF-8"
+            );
+            self.set(&key, &text, source)?;
+        }
+        Ok(())
     }
 
-    /// A variable far from every setting is left alone: Kubernetes, for one, sets `OUTLAST_PORT`.
-    pub fn read_variables(&mut self, variables: impl IntoIterator<Item = (String, String)>) -> Result<()> {
+    /// Every variable that begins with `OUTLAST_` must be a setting, unless `is_for_others` knows its name and
+    /// value. Or a guess such as `OUTLAST_DATABASE_URL` would send the data to the default file.
+    pub fn read_variables(
+        &mut self,
+        variables: impl IntoIterator<Item = (String, String)>,
+        is_for_others: impl Fn(&str, &str) -> bool,
+    ) -> Result<()> {
         let keys: BTreeMap<_, _> =
             self.keys().into_iter().map(|key| (key.replace('.', "_").to_uppercase(), key)).collect();
         for (variable, text) in variables {
-            let Some(name) = variable.strip_prefix(VARIABLE_PREFIX).filter(|name| *name != "CONFIG") else {
-                continue;
+            let Some(name) = variable.strip_prefix(VARIABLE_PREFIX) else { continue };
+            let Some(key) = keys.get(name) else {
+                if is_for_others(&variable, &text) {
+                    continue;
+                }
+                let means_store =
+                    name.split('_').any(|word| ["DATA", "DATABASE", "DB", "DSN"].contains(&word));
+                let advice = match nearest(&name.to_uppercase(), keys.keys().cloned()) {
+                    _ if means_store => format!("did you mean {VARIABLE_PREFIX}STORE?"),
+                    (meant, 0.6..) => format!("did you mean {VARIABLE_PREFIX}{meant}?"),
+                    _ => "unset it, and `outlast config` lists the settings".to_owned(),
+                };
+                bail!("the variable {variable} is no setting; {advice}");
             };
-            if let Some(key) = keys.get(name) {
-                self.set(key, &text, &format!("variable {variable}"))?;
-            } else if let (meant, 0.6..) = nearest(&name.to_uppercase(), keys.keys().cloned()) {
-                bail!("the variable {variable} is no setting; did you mean {VARIABLE_PREFIX}{meant}?");
-            }
+            self.set(key, &text, &format!("variable {variable}"))?;
         }
+        Ok(())
+    }
+
+    pub(crate) fn check_limits(&self) -> Result<()> {
+        let (payload, request) = (self.engine.limits.payload_bytes, self.engine.limits.request_bytes);
+        ensure!(
+            payload <= request,
+            "limits.payload_bytes ({payload}) is above limits.request_bytes ({request}), \
+             so no request could carry such a payload; change one of the two"
+        );
         Ok(())
     }
 }
@@ -269,13 +325,19 @@ fn nearest(name: &str, candidates: impl IntoIterator<Item = String>) -> (String,
     scored.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(score, name)| (name, score)).unwrap_or_default()
 }
 
-/// A valid settings file, with each value's meaning and source, but without the store's password.
+/// A valid settings file, with each value's meaning and source, but without its secrets.
 impl fmt::Display for Settings {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let mut shown = Self { store: Location::shown(&self.store), ..self.clone() };
-        for Setting { key, meaning, value } in shown.each() {
+        for Setting { key, meaning, value } in self.clone().each() {
+            let shown = match (key.as_str(), value.to_toml()) {
+                ("store", _) => Location::shown(&self.store).into(),
+                // It may be the key itself, or the hash of a key that can be guessed.
+                ("auth.admin_sha256", toml::Value::String(text)) if !text.is_empty() => MASK.into(),
+                (_, toml::Value::String(text)) => mask_secrets(&text).into(),
+                (_, other) => other,
+            };
             let source = self.sources.get(&key).map_or("default", String::as_str).escape_debug();
-            writeln!(out, "# {meaning}\n{key} = {}  # {source}\n", value.to_toml())?;
+            writeln!(out, "# {meaning}\n{key} = {shown}  # {source}\n")?;
         }
         Ok(())
     }

@@ -5,9 +5,10 @@ use outlast_proto::access::{CredentialsRequest, CredentialsResponse};
 
 use crate::call::Call;
 use crate::routes::Routes;
+use crate::security::{SyncRevocationsRequest, SyncRevocationsResponse};
 
 pub fn add(routes: &mut Routes) {
-    routes.add(credentials);
+    routes.add(credentials).add(sync_revocations);
 }
 
 async fn credentials(call: Call, request: CredentialsRequest) -> Result<CredentialsResponse> {
@@ -17,10 +18,37 @@ async fn credentials(call: Call, request: CredentialsRequest) -> Result<Credenti
         return Err(Error::Precondition("this server checks no credentials; see `outlast secure`".into()));
     }
     let first = security.and_then(|security| security.first_key.as_ref());
-    let edit = call.engine().namespaces.edit_cluster(|_, cluster| {
-        request.revoke.iter().try_for_each(|name| cluster.credentials.revoke(name, first))?;
-        request.add.into_iter().try_for_each(|new| cluster.credentials.add(new))?;
-        Ok(CredentialsResponse { credentials: cluster.credentials.list(first) })
+    let may_revoke = request.revoke.is_some() || request.rotate.is_some();
+    let edit = call.engine().namespaces.edit_cluster(|cx, cluster| {
+        let credentials = &mut cluster.credentials;
+        if let Some(name) = &request.revoke {
+            credentials.revoke(name, first, cx.now)?;
+        }
+        if let Some(new) = request.add {
+            credentials.add(new, cx.now)?;
+        }
+        if let Some(rotation) = request.rotate {
+            credentials.rotate(rotation, cx.now)?;
+        }
+        let mut resumed = request.resume;
+        if request.resumes_all {
+            resumed.extend(credentials.list(first).into_iter().map(|credential| credential.name));
+        }
+        credentials.resume(&resumed, first)?;
+        Ok(credentials.list(first))
     });
-    edit.await
+    let credentials = edit.await?;
+    let peer_failures = match security {
+        Some(security) if may_revoke => security.revocations.exchange_with_peers().await,
+        _ => Vec::new(),
+    };
+    Ok(CredentialsResponse { credentials, peer_failures })
+}
+
+async fn sync_revocations(call: Call, request: SyncRevocationsRequest) -> Result<SyncRevocationsResponse> {
+    match call.frontend.security.get() {
+        Some(security) => security.revocations.answer_peer(request).await,
+        // Or anyone could bar a key, for when the server is secured.
+        None => Ok(SyncRevocationsResponse::default()),
+    }
 }

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jsonwebtoken::errors::ErrorKind;
-use jsonwebtoken::jwk::{AlgorithmParameters, Jwk, PublicKeyUse};
 use jsonwebtoken::{DecodingKey, Validation};
 use outlast_core::{Error, Result, Time};
 use parking_lot::Mutex;
@@ -13,7 +12,8 @@ use serde::Deserialize;
 use tokio::time::Instant;
 use url::Url;
 
-use super::{Fault, Principal};
+use super::files::decode_text;
+use super::{Fault, Principal, jwks};
 
 const REFRESH: Duration = Duration::from_secs(60);
 /// A token that names an unknown key has the keys read again, but no more often than this.
@@ -36,6 +36,8 @@ pub struct Issuer {
 
 #[derive(Default)]
 struct Keys {
+    /// The key set as it was read. Missing until one could be.
+    source: Option<Vec<u8>>,
     by_id: Vec<(Option<String>, DecodingKey)>,
     /// Tokens that these keys have passed: a signature costs more to check than a call to serve.
     passed: Mutex<HashMap<String, Pass>>,
@@ -95,26 +97,19 @@ impl Issuer {
 
     /// The old keys stay in use unless a key set could be read, even an empty one.
     async fn read(&self) -> Result<(), Fault> {
-        #[derive(Deserialize)]
-        struct Set {
-            keys: Vec<serde_json::Value>,
-        }
-        let text = match &self.client {
+        let source = match &self.client {
             Some(client) => fetch(client, &self.jwks).await?,
-            None => tokio::fs::read_to_string(&self.jwks).await?,
+            None => tokio::fs::read(&self.jwks).await?,
         };
-        let set: Set = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
-        let by_id = Vec::from_iter(set.keys.into_iter().filter_map(|key| {
-            let key: Jwk = serde_json::from_value(key).ok()?;
-            // With a shared secret, whoever can read the set could sign.
-            let is_public = !matches!(key.algorithm, AlgorithmParameters::OctetKey(_));
-            let signs = key.common.public_key_use.as_ref().is_none_or(|it| *it == PublicKeyUse::Signature);
-            let decoder = DecodingKey::from_jwk(&key).ok().filter(|_| is_public && signs)?;
-            Some((key.common.key_id, decoder))
-        }));
-        let is_empty = by_id.is_empty();
-        *self.keys.lock() = Arc::new(Keys { by_id, passed: Mutex::default() });
-        if is_empty { Err("it holds no public RSA, EC or Ed25519 key for signatures".into()) } else { Ok(()) }
+        // Reading the same set again would log its unusable keys again, and forget the tokens that have passed.
+        if self.keys.lock().source.as_ref() != Some(&source) {
+            let by_id = jwks::parse(&decode_text(&source))?;
+            *self.keys.lock() = Arc::new(Keys { source: Some(source), by_id, passed: Mutex::default() });
+        }
+        if self.keys.lock().by_id.is_empty() {
+            return Err("it holds no public RSA, EC or Ed25519 key for signatures".into());
+        }
+        Ok(())
     }
 
     pub(super) async fn identify(&self, token: &str, now: Time) -> Result<Arc<Principal>> {
@@ -188,7 +183,7 @@ fn client(url: &str) -> Result<reqwest::Client, Fault> {
     Ok(builder.build()?)
 }
 
-async fn fetch(client: &reqwest::Client, url: &str) -> Result<String, Fault> {
+async fn fetch(client: &reqwest::Client, url: &str) -> Result<Vec<u8>, Fault> {
     let mut body = Vec::new();
     let read = async {
         let mut response = client.get(url).send().await?.error_for_status()?;
@@ -201,9 +196,5 @@ async fn fetch(client: &reqwest::Client, url: &str) -> Result<String, Fault> {
     };
     // The URL may hold a secret.
     read.await.map_err(reqwest::Error::without_url)?;
-    if body.len() > JWKS_BYTES_MAX {
-        Err("it is larger than 1 MiB".into())
-    } else {
-        Ok(String::from_utf8(body)?)
-    }
+    if body.len() > JWKS_BYTES_MAX { Err("it is larger than 1 MiB".into()) } else { Ok(body) }
 }

@@ -2,27 +2,35 @@
 //!
 //! A call is judged once, where it enters the cluster, and before any handler sees it.
 
+mod callbacks;
+mod files;
+mod jwks;
 mod jwt;
+mod revocations;
 mod rules;
 mod tls;
 
+use std::borrow::Cow;
 use std::pin::pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
+pub use files::{read_pem, read_text};
 use http::{Extensions, HeaderMap};
 pub use jwt::Issuer;
-use outlast_core::access::{EVERYWHERE, FIRST_KEY, Right};
-use outlast_core::{Error, Result};
+use outlast_core::access::{Credentials, EVERYWHERE, FIRST_KEY, KEY_PREFIX, Right, has_expired};
+use outlast_core::{Error, Result, Time};
+use outlast_history::Engine;
 use outlast_history::host::Shared;
 use outlast_proto::access::Credential;
+use outlast_system::System;
+use revocations::RevocationSync;
+pub(crate) use revocations::{SyncRevocationsRequest, SyncRevocationsResponse};
 use rules::{Need, Rules};
-pub use tls::{CommonName, Tls, TlsFiles, read_pem};
+pub use tls::{CommonName, Tls, TlsFiles};
 
 /// The target of the log's lines about destructive and administrative calls.
 pub const AUDIT: &str = "audit";
-/// Lets scanners of secrets know a key, and us tell one from a JWT.
-const KEY_PREFIX: &str = "outlast_";
 
 /// Why a file or a setting cannot be used.
 pub type Fault = Box<dyn std::error::Error + Send + Sync>;
@@ -69,52 +77,110 @@ impl Principal {
 
 /// What vouches for callers, beside the credentials in the store.
 pub struct Authorities {
-    pub first_key_sha256: Option<String>,
+    pub first_key: Option<FirstKey>,
     pub issuer: Option<Issuer>,
+}
+
+pub struct FirstKey {
+    pub sha256: String,
+    /// A copy of a store trusts the key only if it is known to be newer than the copy.
+    pub created_at: Option<Time>,
+}
+
+/// How a caller proves who it is.
+enum Proof<'a> {
+    Jwt(&'a str, &'a Issuer),
+    Key { sha256: String },
+    Certificate { common_name: &'a str },
 }
 
 /// A server has this if it checks credentials.
 pub(crate) struct Security {
     shared: Arc<Shared>,
     pub(crate) first_key: Option<Credential>,
+    pub(crate) revocations: Arc<RevocationSync>,
     issuer: Option<Arc<Issuer>>,
     rules: Rules,
 }
 
 impl Security {
-    pub fn new(shared: &Arc<Shared>, Authorities { first_key_sha256, issuer }: Authorities) -> Self {
-        let first_key = first_key_sha256.map(|key_sha256| Credential {
+    pub fn new(engine: &Engine, system: &System, Authorities { first_key, issuer }: Authorities) -> Self {
+        let first_key = first_key.map(|FirstKey { sha256, created_at }| Credential {
             name: FIRST_KEY.to_owned(),
             permissions: vec![format!("{EVERYWHERE}:admin")],
-            key_sha256,
+            key_sha256: sha256,
+            created_at: created_at.and_then(Time::wire),
+            ..Default::default()
         });
+        let shared = engine.shared.clone();
         let issuer = issuer.map(Arc::new).inspect(|issuer| shared.spawn(issuer.clone().keep_fresh()));
-        Self { shared: shared.clone(), first_key, issuer, rules: Rules::new() }
+        let revocations = RevocationSync::start(engine, system);
+        Self { shared, first_key, revocations, issuer, rules: Rules::new() }
     }
 
     /// A key or a JWT goes before a certificate.
+    fn proof<'a>(&'a self, headers: &'a HeaderMap, extensions: &'a Extensions) -> Result<Proof<'a>> {
+        match (bearer(headers)?, &self.issuer, extensions.get()) {
+            (Some(token), Some(issuer), _) if token.contains('.') => Ok(Proof::Jwt(token, issuer)),
+            (Some(key), ..) => Ok(Proof::Key { sha256: sha256(key) }),
+            (None, _, Some(CommonName(common_name))) => Ok(Proof::Certificate { common_name }),
+            (None, _, None) => Err(refuse("an API key, a JWT or a client certificate is needed")),
+        }
+    }
+
+    /// What the cluster keeps for the caller, which for a JWT is nothing.
+    fn credential<'a>(&self, proof: &Proof, all: &'a Credentials) -> Option<Cow<'a, Credential>> {
+        let stored = match proof {
+            Proof::Jwt(..) => None,
+            Proof::Key { sha256 } => all.of_key(sha256, self.first_key.as_ref()),
+            Proof::Certificate { common_name } => all.of_certificate(common_name).map(Cow::Borrowed),
+        };
+        stored.filter(|credential| !self.revocations.has_seen_revoked(credential))
+    }
+
     pub(crate) async fn identify(
         &self,
         headers: &HeaderMap,
         extensions: &Extensions,
     ) -> Result<Arc<Principal>> {
-        let refuse = |cause: &str| Error::Unauthenticated(cause.to_owned());
-        let directory = self.shared.directory();
-        let (proof, found) = match (bearer(headers)?, &self.issuer, extensions.get()) {
-            (Some(token), Some(issuer), _) if token.contains('.') => {
-                return issuer.identify(token, self.shared.world.now()).await;
+        self.principal(&self.proof(headers, extensions)?).await
+    }
+
+    async fn principal(&self, proof: &Proof<'_>) -> Result<Arc<Principal>> {
+        let (directory, now) = (self.shared.directory(), self.shared.world.now());
+        let (kind, found) = match (proof, self.credential(proof, directory.credentials())) {
+            (Proof::Jwt(token, issuer), _) => return issuer.identify(token, now).await,
+            (Proof::Key { .. }, Some(found)) => ("key", found),
+            (Proof::Key { .. }, None) => return Err(refuse("the API key is unknown, or has been revoked")),
+            (Proof::Certificate { .. }, Some(found)) => ("certificate", found),
+            (Proof::Certificate { common_name }, None) => {
+                return Err(refuse(format!(
+                    "the certificate's name {common_name:?} has been given no access"
+                )));
             }
-            (Some(key), ..) => {
-                let found = directory.credentials().of_key(&sha256(key), self.first_key.as_ref());
-                ("key", found.ok_or_else(|| refuse("the API key is unknown, or has been revoked"))?)
-            }
-            (None, _, Some(CommonName(name))) => {
-                let unknown = || refuse(&format!("the certificate's name {name:?} has been given no access"));
-                ("certificate", directory.credentials().of_certificate(name).ok_or_else(unknown)?)
-            }
-            (None, _, None) => return Err(refuse("an API key, a JWT or a client certificate is needed")),
         };
-        Ok(Principal::new(proof, &found.name, found.permissions.clone()))
+        let name = &found.name;
+        if has_expired(&found, now) {
+            return Err(refuse(format!("the access of the {kind} {name:?} has expired")));
+        } else if found.is_suspended {
+            let remedy = match name.as_str() {
+                FIRST_KEY => "delete admin.sha256, run `outlast secure` again, and restart the server",
+                _ => "an admin can end that with `outlast access resume`",
+            };
+            return Err(refuse(format!(
+                "the {kind} {name:?} is suspended, because this store is a copy and knows of no later \
+                 revocation; {remedy}"
+            )));
+        }
+        Ok(Principal::new(kind, name, found.permissions.clone()))
+    }
+
+    /// Expiry does not count: a client that renews its key or JWT in time must not see its waiting calls fail.
+    fn is_revoked(&self, proof: &Proof, principal: &Principal) -> bool {
+        let directory = self.shared.directory();
+        let is_unchanged = |it: Cow<Credential>| !it.is_suspended && it.permissions == principal.permissions;
+        !matches!(proof, Proof::Jwt(..))
+            && !self.credential(proof, directory.credentials()).is_some_and(is_unchanged)
     }
 
     /// Does `work` if the caller may. A method that is open to all has no principal.
@@ -126,13 +192,19 @@ impl Security {
         work: impl FnOnce(Option<Arc<Principal>>) -> Work,
     ) -> Result<Bytes> {
         let rule = self.rules.find(path);
-        if rule.is_some_and(|rule| rule.need == Need::Nothing) {
-            return work(None).await;
+        match rule.map(|rule| rule.need) {
+            Some(Need::Nothing) => return work(None).await,
+            Some(Need::NoBadKey) if bearer(headers)?.is_none() => return work(None).await,
+            // Two clusters that start together must not wait for each other.
+            Some(Need::Transfer) => {}
+            _ => self.revocations.await_first_exchange().await,
         }
-        // Out of touch, the node might not know of a revocation.
+        // Out of touch, the node might not know of a revocation. Just after a restore, keys have yet to be suspended.
         self.shared.cluster.await_touch().await?;
+        self.shared.cluster.await_restore_guard().await;
         let mut change = pin!(self.shared.directory_changed.notified());
-        let (principal, method) = (self.identify(headers, extensions).await?, crate::routes::method(path));
+        let (proof, method) = (self.proof(headers, extensions)?, crate::routes::method(path));
+        let principal = self.principal(&proof).await?;
         let rule = rule.ok_or_else(|| {
             Error::Denied(format!("{method:.200} is not implemented by Outlast, so no role allows it"))
         })?;
@@ -145,19 +217,34 @@ impl Security {
             tracing::info!(target: AUDIT, caller = principal.label, method, namespace, subject, "{verdict}");
         }
         verdict?;
-        let mut work = pin!(work(Some(principal)));
-        // A long poll must not hand a task or an event to a key that was revoked while it waited.
-        let may_wait = method.starts_with("Poll") || method == "GetWorkflowExecutionHistory";
-        loop {
+        let mut work = pin!(work(Some(principal.clone())));
+        // Any call may wait: for a worker, in line, or for a failover. But an admin may revoke its own key.
+        let ends_with_revocation = method != "Credentials";
+        let response = loop {
             tokio::select! {
                 biased;
-                () = &mut change, if may_wait => {}
-                result = &mut work => return result,
+                () = &mut change, if ends_with_revocation => {}
+                result = &mut work => break result?,
             }
             change.set(self.shared.directory_changed.notified());
-            claims.judge(&*self.identify(headers, extensions).await?, &self.shared.directory())?;
+            if self.is_revoked(&proof, &principal) {
+                let label = &principal.label;
+                return Err(refuse(format!(
+                    "{label} was revoked during the call, which may have taken effect"
+                )));
+            }
+        };
+        match &rule.response_with_callbacks {
+            Some(kind) if claims.require(Right::Work, &principal, &self.shared.directory()).is_err() => {
+                callbacks::mask(kind, response)
+            }
+            _ => Ok(response),
         }
     }
+}
+
+fn refuse(cause: impl Into<String>) -> Error {
+    Error::Unauthenticated(cause.into())
 }
 
 fn bearer(headers: &HeaderMap) -> Result<Option<&str>> {

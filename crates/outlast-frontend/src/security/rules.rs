@@ -15,25 +15,28 @@ use prost::Message;
 use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
 use prost_reflect::{Kind, MessageDescriptor};
 
-use super::Principal;
+use super::{Principal, callbacks};
 use crate::descriptors;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Need {
     Nothing,
+    /// Clients call it as they connect, which may be before they have a key. A bad key is refused all the same.
+    NoBadKey,
     Identity,
     /// In every namespace that the request names. If it names none, everywhere.
     To(Right),
     /// As writing, and logged.
     Intervention,
-    /// As administering, but not logged: it comes once for each run.
+    /// As administering, but not logged: another cluster or an import calls it again and again.
     Transfer,
 }
 
 /// A method that is not here is denied.
 const RULES: &[(Need, &str)] = &[
     (Need::Nothing, "Check"),
-    (Need::Identity, "GetClusterInfo GetSearchAttributes GetSystemInfo ListNamespaces"),
+    (Need::NoBadKey, "GetSystemInfo"),
+    (Need::Identity, "GetClusterInfo GetSearchAttributes ListNamespaces"),
     (Need::To(Right::Look), "DescribeNamespace GetWorkflowExecutionHistory"),
     (
         Need::To(Right::Read),
@@ -123,7 +126,7 @@ const OWN_RULES: &[OwnRule] = {
         (
             "Credentials",
             Need::To(Right::Administer),
-            &[(Subject, &[1, 1]), (Subject, &[1, 2]), (Subject, &[2])],
+            &[(Subject, &[1, 1]), (Subject, &[1, 2]), (Subject, &[2]), (Subject, &[3, 1]), (Subject, &[4])],
         ),
         (
             "QueueCaps",
@@ -140,6 +143,7 @@ const OWN_RULES: &[OwnRule] = {
         ("RelayMessage", Need::Transfer, &[]),
         ("ShareCatalog", Need::Transfer, &[]),
         ("FailoverNamespace", Need::To(Right::Administer), &[(Namespace, &[1]), (Subject, &[2])]),
+        ("SyncRevocations", Need::Transfer, &[]),
         ("ReplicationStatus", Need::To(Right::Read), &[(Namespace, &[1])]),
         ("Survey", Need::To(Right::Read), &[(Namespace, &[1])]),
     ]
@@ -153,6 +157,8 @@ pub struct Rules(HashMap<String, Rule>);
 pub struct Rule {
     pub need: Need,
     fields: Vec<(Meaning, Vec<u32>)>,
+    /// The type of the response, if a reader may call the method and the response can hold a callback.
+    pub response_with_callbacks: Option<MessageDescriptor>,
 }
 
 impl Rules {
@@ -168,11 +174,15 @@ impl Rules {
                     fields.extend(found.map(|numbers| (*meaning, numbers)));
                 }
             }
-            Some((descriptors::path(&method), Rule { need, fields }))
+            let is_for_readers = matches!(need, Need::To(Right::Look | Right::Read));
+            let response_with_callbacks =
+                Some(method.output()).filter(|response| is_for_readers && callbacks::can_be_in(response));
+            Some((descriptors::path(&method), Rule { need, fields, response_with_callbacks }))
         });
         let own = OWN_RULES.iter().map(|(method, need, fields)| {
             let fields = fields.iter().map(|(meaning, numbers)| (*meaning, numbers.to_vec())).collect();
-            (format!("/{}.OutlastService/{method}", own::PACKAGE), Rule { need: *need, fields })
+            let rule = Rule { need: *need, fields, response_with_callbacks: None };
+            (format!("/{}.OutlastService/{method}", own::PACKAGE), rule)
         });
         Self(temporal.chain(own).collect())
     }
@@ -215,7 +225,7 @@ impl Rule {
         outlast_core::require!(values.len() <= VALUES_MAX, "the request names over {VALUES_MAX} namespaces");
         let changes = values.iter().any(|(meaning, _)| *meaning == Meaning::Change);
         let (right, is_audited) = match if changes { Need::Intervention } else { self.need } {
-            Need::Nothing | Need::Identity => (None, false),
+            Need::Nothing | Need::NoBadKey | Need::Identity => (None, false),
             Need::To(right) => (Some(right), right == Right::Administer),
             Need::Intervention => (Some(Right::Write), true),
             Need::Transfer => (Some(Right::Administer), false),
@@ -249,7 +259,11 @@ impl<'a> Claims<'a> {
     }
 
     pub fn judge(&self, principal: &Principal, directory: &Directory) -> Result<()> {
-        let Some(right) = self.right else { return Ok(()) };
+        self.right.map_or(Ok(()), |right| self.require(right, principal, directory))
+    }
+
+    /// The principal must have `right` wherever the request reaches.
+    pub fn require(&self, right: Right, principal: &Principal, directory: &Directory) -> Result<()> {
         let mut is_scoped = false;
         for name in self.all(Meaning::Namespace) {
             principal.require(right, &String::from_utf8_lossy(name))?;

@@ -15,7 +15,7 @@ use tokio_rustls::server::TlsStream;
 use x509_cert::der::Decode;
 use x509_cert::der::oid::ObjectIdentifier;
 
-use super::Fault;
+use super::{Fault, read_pem};
 
 /// A new connection has the files read again, but no more often than this.
 const RELOAD: Duration = Duration::from_secs(1);
@@ -44,12 +44,6 @@ struct Loaded {
     /// As last read, whether or not they could be used.
     texts: Result<[String; 3], String>,
     read_at: Instant,
-}
-
-/// A PEM parser would take a byte-order mark for a comment, and with it the certificate that follows.
-pub fn read_pem(path: impl AsRef<std::path::Path>) -> Result<String, String> {
-    let text = std::fs::read_to_string(&path).map(|text| text.replace('\u{feff}', ""));
-    text.map_err(|error| format!("cannot read {:?} as PEM text: {error}", path.as_ref()))
 }
 
 impl TlsFiles {
@@ -87,7 +81,7 @@ impl TlsFiles {
 fn certificates(path: &str, text: &str) -> Result<Vec<CertificateDer<'static>>, String> {
     let all = CertificateDer::pem_slice_iter(text.as_bytes()).collect::<Result<Vec<_>, _>>().ok();
     let all = all.filter(|all| !all.is_empty() && all.len() == text.matches("BEGIN CERTIFICATE").count());
-    all.ok_or_else(|| format!("{path:?} holds no certificate in PEM, or a damaged or indented one"))
+    all.ok_or_else(|| format!("{path:?} holds no certificate in PEM, or a damaged one"))
 }
 
 impl Tls {

@@ -1,13 +1,13 @@
 //! Which slots and ids are busiest, from a sample of recent steps.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use outlast_cluster::Request;
 use outlast_core::slot::mix;
-use outlast_core::{Address, Kind, Result, Role, Slot};
+use outlast_core::{Address, Kind, Limits, Result, Role, Slot};
 use outlast_proto::own::{BusySlot, BusyWorkflow, ClusterStatusResponse, NodeStatus};
 use parking_lot::Mutex;
 use prost::Message;
@@ -69,7 +69,10 @@ impl Request for Survey {
             let slot = address.slot().number().into();
             Some(BusyWorkflow { namespace, workflow_id: address.name.clone(), slot, steps_per_second })
         });
-        let nodes = vec![NodeStatus { steps_per_second: each * samples.len() as f64, ..Default::default() }];
+        let mut limits = Limits::clone(&shared.limits);
+        let limits = limits.each().into_iter().map(|(name, _, value)| (name.to_owned(), *value as u64));
+        let steps_per_second = each * samples.len() as f64;
+        let nodes = vec![NodeStatus { steps_per_second, limits: limits.collect(), ..Default::default() }];
         Ok(busiest(ClusterStatusResponse { nodes, slots: slots.collect(), workflows: workflows.collect() }))
     }
 }
@@ -80,6 +83,17 @@ fn busiest(mut status: ClusterStatusResponse) -> ClusterStatusResponse {
     status.workflows.sort_by(|a, b| b.steps_per_second.total_cmp(&a.steps_per_second));
     status.workflows.truncate(BUSIEST);
     status
+}
+
+/// A node that did not answer has no limits, and so disagrees with nobody.
+fn drop_agreed_limits(nodes: &mut [NodeStatus]) {
+    let mut values = BTreeMap::<String, BTreeSet<u64>>::new();
+    for (name, value) in nodes.iter().flat_map(|node| &node.limits) {
+        values.entry(name.clone()).or_default().insert(*value);
+    }
+    for node in nodes {
+        node.limits.retain(|name, _| values[name].len() > 1);
+    }
 }
 
 impl Shared {
@@ -103,8 +117,10 @@ impl Shared {
                 is_leaving: node.is_leaving,
                 error,
                 steps_per_second: survey.nodes.iter().map(|it| it.steps_per_second).sum(),
+                limits: survey.nodes.into_iter().flat_map(|it| it.limits).collect(),
             });
         }
+        drop_agreed_limits(&mut status.nodes);
         busiest(status)
     }
 }

@@ -49,6 +49,10 @@ async fn guards(store: &dyn Store, rollback: Rollback, now: Time) -> Result<Vec<
                 Rollback::Failover => namespace.note_database_failover(copied),
                 Rollback::Restore => namespace.note_copied(copied),
             }
+            // After a failover the nodes write lost revocations back, and clients must not be locked out.
+            if rollback == Rollback::Restore && address.name.is_empty() {
+                namespace.credentials.suspend_all(now);
+            }
             let edit =
                 Edit { key, version: record.version, change: registration.save(false), ..Edit::default() };
             writes.push(Write { lane: 0, address, edits: vec![edit] });

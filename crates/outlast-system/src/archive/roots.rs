@@ -1,5 +1,6 @@
 //! The folders and buckets in which the operator allows archives. A URI leads only into one of these.
 
+use std::collections::BTreeMap;
 use std::fs::DirBuilder;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,6 +9,7 @@ use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::{ObjectStore, RetryConfig};
+use outlast_core::access::mask_secrets;
 use outlast_core::{Error, Result, require};
 use uuid::Uuid;
 
@@ -39,10 +41,9 @@ impl Roots {
             setting.split(',').map(|uri| uri.trim().trim_end_matches('/')).filter(|uri| !uri.is_empty());
         let roots = uris.map(|uri| match open(uri) {
             Ok(place) => Ok((uri.to_owned(), place)),
+            // A secret may hold a comma, so only the whole setting can be masked.
             Err(cause) => {
-                // What comes before an @ may be a key and its secret.
-                let shown = uri.rsplit_once('@').map_or(uri.to_owned(), |(_, rest)| format!("...@{rest}"));
-                Err(Error::Invalid(format!("cannot use the archive root {shown:?}: {cause}")))
+                Err(Error::Invalid(format!("cannot use archive_roots {:?}: {cause}", mask_secrets(setting))))
             }
         });
         roots.collect::<Result<_>>().map(Self)
@@ -91,14 +92,11 @@ fn open(uri: &str) -> Result<Place, Box<dyn std::error::Error>> {
     if bucket.is_empty() || !bucket.chars().all(|each| each.is_ascii_alphanumeric() || "-_.".contains(each)) {
         return Err("a bucket's name is letters, digits and - _ .".into());
     }
-    let builder = AmazonS3Builder::from_env();
-    let setting = |key| builder.get_config_value(&key).filter(|value| !value.is_empty());
-    // Given no keys, the client would ask a metadata address for the machine's own identity.
-    if setting(AmazonS3ConfigKey::AccessKeyId).and(setting(AmazonS3ConfigKey::SecretAccessKey)).is_none() {
-        return Err("a bucket needs the variables AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY".into());
+    // Namespaces show their archive's URI to every reader.
+    if prefix.contains('?') {
+        return Err("a bucket's URI takes no query; credentials come from AWS_* variables".into());
     }
-    let endpoint = setting(AmazonS3ConfigKey::S3Endpoint).or(setting(AmazonS3ConfigKey::Endpoint));
-    let builder = builder.with_allow_http(endpoint.is_some_and(|url| url.starts_with("http://")));
+    let builder = s3_from_environment()?;
     // A program that embeds the server may have chosen already.
     #[expect(deprecated, reason = "the other provider needs more than a C compiler to build")]
     let _ = rustls::crypto::ring::default_provider().install_default();
@@ -106,6 +104,65 @@ fn open(uri: &str) -> Result<Place, Box<dyn std::error::Error>> {
     let retry = RetryConfig { max_retries: 2, retry_timeout: Duration::from_secs(10), ..Default::default() };
     let store = builder.with_bucket_name(bucket).with_retry(retry).build()?;
     Ok(Place { store: Arc::new(store), path: Path::parse(prefix)? })
+}
+
+/// The client takes fixed keys, or else renews those of a role: by web identity, the container's, or the instance's.
+fn s3_from_environment() -> Result<AmazonS3Builder, &'static str> {
+    // The client would take an empty variable for a value.
+    let variables = BTreeMap::from_iter(std::env::vars_os().filter_map(|(name, value)| {
+        let (name, value) = (name.into_string().ok()?, value.into_string().ok()?);
+        (name.starts_with("AWS_") && !value.is_empty()).then_some((name, value))
+    }));
+    require_usable_credentials(&variables)?;
+    let mut builder = AmazonS3Builder::new();
+    for (name, value) in &variables {
+        if let Ok(key) = name.to_ascii_lowercase().parse::<AmazonS3ConfigKey>() {
+            builder = builder.with_config(key, value);
+        }
+    }
+    // Amazon's own name for this variable is not the client's.
+    if let Some(endpoint) = variables.get("AWS_EC2_METADATA_SERVICE_ENDPOINT") {
+        builder = builder.with_metadata_endpoint(endpoint.trim_end_matches('/'));
+    }
+    let setting = |key| builder.get_config_value(&key);
+    let endpoint = setting(AmazonS3ConfigKey::S3Endpoint).or(setting(AmazonS3ConfigKey::Endpoint));
+    Ok(builder.with_allow_http(endpoint.is_some_and(|url| url.starts_with("http://"))))
+}
+
+/// The client passes over a source that it cannot use, and would act as the instance where another was meant.
+fn require_usable_credentials(variables: &BTreeMap<String, String>) -> Result<(), &'static str> {
+    let is_set = |name: &str| variables.contains_key(name);
+    let pairs = [
+        (
+            "AWS_ACCESS_KEY_ID",
+            "AWS_SECRET_ACCESS_KEY",
+            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY go together",
+        ),
+        (
+            "AWS_ROLE_ARN",
+            "AWS_WEB_IDENTITY_TOKEN_FILE",
+            "AWS_ROLE_ARN and AWS_WEB_IDENTITY_TOKEN_FILE go together",
+        ),
+    ];
+    for (first, second, complaint) in pairs {
+        match (is_set(first), is_set(second)) {
+            (true, true) => return Ok(()),
+            (false, false) => {}
+            _ => return Err(complaint),
+        }
+    }
+    if is_set("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI") {
+        Ok(())
+    } else if is_set("AWS_CONTAINER_CREDENTIALS_FULL_URI") {
+        let complaint = "AWS_CONTAINER_CREDENTIALS_FULL_URI needs AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE";
+        is_set("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE").then_some(()).ok_or(complaint)
+    } else if is_set("AWS_PROFILE") {
+        Err("AWS_PROFILE is not read; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or use a role")
+    } else if variables.get("AWS_EC2_METADATA_DISABLED").is_some_and(|it| it.eq_ignore_ascii_case("true")) {
+        Err("AWS_EC2_METADATA_DISABLED is set, so a bucket needs AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
+    } else {
+        Ok(())
+    }
 }
 
 #[cfg(test)]

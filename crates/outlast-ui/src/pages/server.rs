@@ -92,10 +92,20 @@ pub async fn nodes(visit: &Visit) -> Result<Page> {
             (rate(busy.steps_per_second))
         } }
     };
+    let limits = html! {
+        @for node in &status.nodes { @for (limit, value) in &node.limits { tr {
+            td { (text(&node.address)) }
+            td { "limits." (text(limit)) }
+            td.figure { (value) }
+        } } }
+    };
     let quiet = "Nothing has been busy in the last minute.";
     let body = html! {
         header.title { h1 { "Nodes" } }
         section.card { (table(&["Node", "State", "Release", "Slots", "#Steps a second"], "", nodes)) }
+        @if status.nodes.iter().any(|node| !node.limits.is_empty()) {
+            (card("Limits that differ", table(&["Node", "Limit", "#Value"], "", limits)))
+        }
         @let headings = ["Workflow", "Namespace", "#Slot", "#Steps a second"];
         (card("Busiest workflows", table(&headings, quiet, workflows)))
     };

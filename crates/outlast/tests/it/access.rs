@@ -31,8 +31,13 @@ impl Secured {
         assert_eq!(server.code(ADMIN, other).await, Code::Ok);
         for key in keys {
             let permissions = key.split(' ').map(str::to_owned).collect();
-            let add = Some(Credential { name: key.to_string(), permissions, key_sha256: sha256(key) });
-            assert_eq!(server.code(ADMIN, CredentialsRequest { add, revoke: None }).await, Code::Ok);
+            let add = Some(Credential {
+                name: key.to_string(),
+                permissions,
+                key_sha256: sha256(key),
+                ..Default::default()
+            });
+            assert_eq!(server.code(ADMIN, CredentialsRequest { add, ..Default::default() }).await, Code::Ok);
         }
         server
     }
@@ -66,7 +71,7 @@ impl Secured {
     }
 
     async fn revoke(&self, name: &str) {
-        let request = CredentialsRequest { add: None, revoke: Some(name.into()) };
+        let request = CredentialsRequest { revoke: Some(name.into()), ..Default::default() };
         assert_eq!(self.code(ADMIN, request).await, Code::Ok);
     }
 
@@ -138,6 +143,7 @@ fn entitled(method: &str) -> &'static str {
         "AddOrUpdateRemoteCluster" | "RemoveRemoteCluster" => ".......x",
         _ if begins("Import GreetPeer FetchMachines FetchEvents RelayMessage ShareCatalog") => ".......x",
         "FailoverNamespace" => "......xx",
+        "SyncRevocations" => ".......x",
         "ReplicationStatus" => "..x.xxxx",
         "ClusterStatus" | "ListClusters" | "GetNexusEndpoint" | "ListNexusEndpoints" => ".....x.x",
         "QueueCaps" | "Survey" | "PollActivityExecution" | "PollWorkflowExecutionUpdate" => "..x.xxxx",
@@ -193,6 +199,7 @@ async fn every_method_and_route_is_refused_to_all_but_the_entitled() {
         include_str!("../../../outlast-system/src/replication/fetch.rs"),
         include_str!("../../../outlast-system/src/replication/greeting.rs"),
         include_str!("../../../outlast-system/src/replication/relay.rs"),
+        include_str!("../../../outlast-frontend/src/security/revocations.rs"),
     ];
     let lists = sources.iter().filter_map(|it| it.split_once("own_requests!(")?.1.split_once(')'));
     let own =
@@ -206,9 +213,10 @@ async fn every_method_and_route_is_refused_to_all_but_the_entitled() {
     for (service, method, bytes) in calls {
         let path = format!("/{service}/{method}");
         for key in strangers {
+            let is_open = key.is_empty() && path == outlast_proto::path::<GetSystemInfoRequest>();
             assert_eq!(
                 code(server.send(key, &path, bytes.clone()).await),
-                Code::Unauthenticated,
+                if is_open { Code::Ok } else { Code::Unauthenticated },
                 "{path} by {key:?}"
             );
         }
@@ -409,7 +417,11 @@ async fn an_unsecured_server_takes_no_keys() {
         name: "x".into(),
         permissions: vec!["default:read".into()],
         key_sha256: sha256("x"),
+        ..Default::default()
     });
     let server = Secured(Fixture::new(&[]).await);
-    assert_eq!(server.code("", CredentialsRequest { add, revoke: None }).await, Code::FailedPrecondition);
+    assert_eq!(
+        server.code("", CredentialsRequest { add, ..Default::default() }).await,
+        Code::FailedPrecondition
+    );
 }

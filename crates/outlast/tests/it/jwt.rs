@@ -128,3 +128,15 @@ async fn the_keys_follow_their_issuer() {
     eventually(async || passes(&by_new).await).await;
     assert_eq!(server.code(&by_old, count("default")).await, Code::Unauthenticated);
 }
+
+#[tokio::test]
+async fn a_coordinate_may_lack_a_leading_zero_or_have_one_too_many() {
+    let signer =
+        std::iter::repeat_with(|| Signer::new("a")).find(|it| it.1.public_key_raw()[1] == 0).unwrap();
+    let (x, y) = signer.1.public_key_raw()[1..].split_at(32);
+    let mut key = signer.jwk();
+    key["x"] = BASE64.encode(&x[1..]).into();
+    key["y"] = BASE64.encode([&[0], y].concat()).into();
+    let server = open(&publish(Arc::new(Mutex::new(json!({"keys": [key]}).to_string()))).await).await;
+    assert_eq!(server.code(&signer.sign(json!({})), count("default")).await, Code::Ok);
+}

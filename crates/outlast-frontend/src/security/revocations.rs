@@ -1,0 +1,182 @@
+//! Makes a revocation hold on every cluster that this one has been told of, and after a store loses commits.
+//!
+//! Revocations only ever merge, so it does no harm to send them twice, late or in a circle.
+//!
+//! - Each node exchanges all revocations with each peer: as it starts, when they change, and once a minute for
+//!   a peer that has been restored. Clients' calls wait for the first exchange, or for it to fail.
+//! - Each node remembers the revocations that it has seen, and writes back any that its store has lost.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use outlast_cluster::Request;
+use outlast_core::access::Revocations;
+use outlast_core::{Error, Result};
+use outlast_history::host::Shared;
+use outlast_history::{Engine, Namespaces};
+use outlast_proto::access::Credential;
+use outlast_system::System;
+use outlast_system::replication::Replicator;
+use parking_lot::RwLock;
+use prost::Message;
+use tokio::sync::SetOnce;
+use tokio::time::{sleep, timeout};
+
+const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(3);
+const EXCHANGE_PERIOD: Duration = Duration::from_secs(60);
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+
+outlast_proto::own_requests!(SyncRevocationsRequest);
+
+#[derive(Message)]
+pub struct SyncRevocationsRequest {
+    #[prost(message, required, tag = 2)]
+    revocations: Revocations,
+}
+
+#[derive(Message)]
+pub struct SyncRevocationsResponse {
+    #[prost(message, required, tag = 1)]
+    revocations: Revocations,
+}
+
+pub struct RevocationSync {
+    shared: Arc<Shared>,
+    namespaces: Arc<Namespaces>,
+    replicator: Arc<Replicator>,
+    first_exchange: SetOnce<()>,
+    /// All that the store has held since this node started.
+    seen: RwLock<Revocations>,
+}
+
+impl RevocationSync {
+    pub fn start(engine: &Engine, system: &System) -> Arc<Self> {
+        let sync = Arc::new(Self {
+            shared: engine.shared.clone(),
+            namespaces: engine.namespaces.clone(),
+            replicator: system.replicator.clone(),
+            first_exchange: SetOnce::new(),
+            seen: RwLock::default(),
+        });
+        sync.shared.cluster.register::<StoreRevocations>(&sync.namespaces);
+        sync.shared.spawn(sync.clone().register_cluster());
+        sync.shared.spawn(sync.clone().keep_exchanging());
+        sync.shared.spawn(sync.clone().keep_restoring());
+        sync
+    }
+
+    pub async fn await_first_exchange(&self) {
+        self.first_exchange.wait().await;
+    }
+
+    /// It holds even while the store lacks the revocation.
+    pub fn has_seen_revoked(&self, credential: &Credential) -> bool {
+        self.seen.read().covers(credential)
+    }
+
+    fn stored(&self) -> Revocations {
+        self.shared.directory().credentials().revocations().clone()
+    }
+
+    async fn store(&self, revocations: Revocations) -> Result<()> {
+        // Nearly always there is no news, and a change would be announced to every node.
+        if self.shared.directory().credentials().revocations().includes(&revocations) {
+            return Ok(());
+        }
+        self.shared.cluster.ask(&self.namespaces, &StoreRevocations { revocations }).await?;
+        tracing::info!("stored revocations that this cluster lacked");
+        Ok(())
+    }
+
+    pub async fn answer_peer(&self, request: SyncRevocationsRequest) -> Result<SyncRevocationsResponse> {
+        self.store(request.revocations).await?;
+        Ok(SyncRevocationsResponse { revocations: self.stored() })
+    }
+
+    /// Gives a line for each peer with which it failed: the name, and the cause.
+    pub async fn exchange_with_peers(&self) -> Vec<String> {
+        let directory = self.shared.directory();
+        let exchanges = directory.cluster().peers.keys().map(|peer| async move {
+            let exchanged = timeout(EXCHANGE_TIMEOUT, self.exchange_with(peer)).await;
+            let exchanged =
+                exchanged.unwrap_or_else(|_| Err(Error::Unavailable("it does not answer".into())));
+            exchanged.err().map(|error| format!("{peer}: {error}"))
+        });
+        join_all(exchanges).await.into_iter().flatten().collect()
+    }
+
+    async fn exchange_with(&self, peer: &str) -> Result<()> {
+        let path = outlast_proto::path::<SyncRevocationsRequest>();
+        let request = SyncRevocationsRequest { revocations: self.stored() }.encode_to_vec();
+        let response = self.replicator.relay(peer, &path, Vec::new(), request.into()).await?;
+        let response = SyncRevocationsResponse::decode(response)
+            .map_err(|error| Error::Unavailable(format!("it is not understood: {error}")))?;
+        self.store(response.revocations).await
+    }
+
+    async fn keep_exchanging(self: Arc<Self>) {
+        let mut was_failing = false;
+        loop {
+            let before = self.shared.directory();
+            let failures = self.exchange_with_peers().await;
+            _ = self.first_exchange.set(());
+            let is_failing = !failures.is_empty();
+            if is_failing && !was_failing {
+                tracing::warn!(?failures, "cannot exchange revocations with every other cluster");
+            }
+            was_failing = is_failing;
+            let has_news = || {
+                let now = self.shared.directory();
+                now.cluster().peers != before.cluster().peers
+                    || now.credentials().revocations() != before.credentials().revocations()
+            };
+            let pause = if is_failing { RETRY_PAUSE } else { EXCHANGE_PERIOD };
+            _ = timeout(pause, self.shared.await_directory(has_news)).await;
+        }
+    }
+
+    /// A restore suspends the first key by a note in the cluster's registration, which is made on first use.
+    async fn register_cluster(self: Arc<Self>) {
+        while self.shared.directory().cluster().id().is_empty() {
+            _ = self.shared.cluster.ask(&self.namespaces, &StoreRevocations::default()).await;
+            sleep(RETRY_PAUSE).await;
+        }
+    }
+
+    async fn keep_restoring(self: Arc<Self>) {
+        loop {
+            self.seen.write().merge(&self.stored());
+            let seen = self.seen.read().clone();
+            if let Err(error) = self.store(seen.clone()).await {
+                tracing::error!(%error, "cannot write back revocations that the store has lost");
+                sleep(RETRY_PAUSE).await;
+                continue;
+            }
+            self.shared
+                .await_directory(|| *self.shared.directory().credentials().revocations() != seen)
+                .await;
+        }
+    }
+}
+
+/// Served by the node that has the cluster's registration.
+#[derive(Message)]
+struct StoreRevocations {
+    #[prost(message, required, tag = 1)]
+    revocations: Revocations,
+}
+
+impl Request for StoreRevocations {
+    const METHOD: &str = "StoreRevocations";
+    type Service = Namespaces;
+    type Reply = ();
+
+    async fn serve(&self, namespaces: &Arc<Namespaces>) -> Result<()> {
+        let edit = namespaces.edit_cluster(|_, cluster| {
+            cluster.credentials.apply(&self.revocations);
+            Ok(())
+        });
+        edit.await
+    }
+}

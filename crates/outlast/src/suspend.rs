@@ -1,0 +1,31 @@
+//! Suspends the credentials of a store that will not hear of later revocations: a backup, or one that is restored.
+
+use anyhow::Result;
+use outlast_core::namespace::Registration;
+use outlast_core::{Address, Alias, Context, Key, Kind, Machine, NamespaceKey};
+use outlast_store::{Edit, Store, Write};
+
+/// No server may be using the store. Gives what to print.
+pub async fn suspend_access(store: &dyn Store) -> Result<String> {
+    let now = jiff::Timestamp::now().into();
+    let address = Address { namespace: NamespaceKey::ROOT, kind: Kind::NAMESPACE, name: String::new() };
+    let (mut cluster, key, version) = match store.load(&address, &Alias::Current).await? {
+        Some(record) => (Registration::restore(&record.state)?, record.key, record.version),
+        // A cluster that has only its first key may have stored nothing about itself yet.
+        None => {
+            let entropy = uuid::Uuid::new_v4().as_u128();
+            let cx = Context::new(now, entropy, Default::default(), Default::default(), NamespaceKey::ROOT);
+            (Registration::of_cluster(&cx), Key(store.reserve_keys().await?.start), 0)
+        }
+    };
+    let count = cluster.edit().credentials.suspend_all(now);
+    let edits = vec![Edit { key, version, change: cluster.save(false), ..Edit::default() }];
+    store.commit(vec![Write { lane: 0, address, edits }]).await.remove(0)?;
+    Ok(match count {
+        0 => String::new(),
+        _ => format!(
+            "Access is suspended for the first key and {count} more. To serve this store, make a new first key \
+             with `outlast secure`, and then use `outlast access resume`.\n"
+        ),
+    })
+}
