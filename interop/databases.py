@@ -189,7 +189,9 @@ class MySql(Database):
 
     def prepare(self) -> list[str]:
         self.certify()
-        account = f"CREATE USER {USER} IDENTIFIED BY '{PASSWORD}';\nGRANT ALL ON *.* TO {USER};\n"
+        account = (
+            f"CREATE USER {USER} IDENTIFIED BY '{PASSWORD}';\nGRANT ALL ON *.* TO {USER} WITH GRANT OPTION;\n"
+        )
         (self.folder / "account.sql").write_text(account)
         common = ["--no-defaults", f"--datadir={self.folder}/data", *(["--user=root"] * (os.getuid() == 0))]
         self.run(self.program, *common, "--initialize", f"--init-file={self.folder}/account.sql")

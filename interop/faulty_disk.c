@@ -1,11 +1,13 @@
 // Preload this to make the disk misbehave for as long as a file is in the folder DISK_FAULTS:
 //   full     a write that would make a file longer fails with ENOSPC
 //   broken   fsync fails with EIO
+//   flawed   fsync fails with EIO on the store's file, and works on its log
 //   stalled  fsync waits
 #define _GNU_SOURCE
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -21,9 +23,16 @@ static int fail(int cause) {
     return -1;
 }
 
+static int is_store(int fd) {
+    char link[64], path[4096];
+    snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+    ssize_t length = readlink(link, path, sizeof path);
+    return length > 3 && memcmp(path + length - 3, ".db", 3) == 0;
+}
+
 static int synced(long call, int fd) {
     while (is("stalled")) usleep(1000);
-    return is("broken") ? fail(EIO) : syscall(call, fd);
+    return is("broken") || (is("flawed") && is_store(fd)) ? fail(EIO) : syscall(call, fd);
 }
 
 int fsync(int fd) { return synced(SYS_fsync, fd); }

@@ -12,6 +12,7 @@ pub mod cut_over;
 pub mod deployment;
 mod error;
 mod events;
+mod expiry;
 mod limits;
 mod machine;
 pub mod namespace;

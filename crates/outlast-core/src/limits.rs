@@ -132,6 +132,8 @@ limits! {
     problem_failures = 5,
     /// Shortest retention that a namespace may have.
     retention_seconds_min = 3600,
+    /// Shortest further retention of what had expired in a backup by the time that it was served.
+    restored_retention_seconds = 86_400,
     /// Most calls a second to a namespace that sets no limit of its own, or 0 for any number.
     namespace_calls_per_second = 0,
     /// Most task polls that a frontend keeps open for a namespace that sets no limit of its own, or 0 for any number.

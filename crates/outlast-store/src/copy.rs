@@ -126,9 +126,17 @@ impl Verified {
     }
 }
 
+/// What to do with a file that has lost its write-ahead log, and so perhaps its newest commits.
+#[derive(Clone, Copy, PartialEq)]
+pub enum MissingLog {
+    Refuse,
+    Accept,
+}
+
 pub async fn copy(
     from: &Location,
     to: &Location,
+    missing_log: MissingLog,
     mut report: impl FnMut(Progress),
 ) -> Result<Verified, OpenError> {
     let about = |doing: &str, location: &Location, error| {
@@ -138,7 +146,7 @@ pub async fn copy(
     if matches!(to, Location::Memory) {
         return refuse("it keeps nothing");
     }
-    let source = from.snapshot_tables().await.map_err(|error| about("open", from, error))?;
+    let source = from.snapshot_tables(missing_log).await.map_err(|error| about("open", from, error))?;
     let target = to.open_tables().await.map_err(|error| about("open", to, error))?;
     let (reading, writing) = (
         |error: StoreError| about("read", from, error.into()),

@@ -17,8 +17,8 @@ mod sqlite;
 use std::ops::Range;
 
 use async_trait::async_trait;
-pub use copy::{Progress, Verified, copy};
-pub use database::ID_BYTES_MAX;
+pub use copy::{MissingLog, Progress, Verified, copy};
+pub use database::{DatabaseUrl, ID_BYTES_MAX};
 pub use leases::{Leases, NodeId, Roll};
 pub use location::Location;
 use outlast_core::queue::Line;
@@ -71,6 +71,16 @@ pub enum OpenError {
     OlderNode,
     #[error("it is a copy that has not finished; if the copy was interrupted, delete it and copy again")]
     Unfinished,
+    #[error(
+        "its -wal file is missing, which held its newest commits; put that file back beside it. \
+         If it is lost, `outlast copy --without-wal` saves what is left"
+    )]
+    MissingLog,
+    #[error(
+        "the -wal file beside it is of another store, or of another time; both were left as they are. \
+         If the store was restored from a backup, delete the -wal file"
+    )]
+    ForeignLog,
     #[error("it is damaged ({0}); it was left as it is")]
     Damaged(String),
     #[error("{0}")]

@@ -5,21 +5,19 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use url::Url;
-
-use crate::copy::Tables;
-use crate::database::Database;
+use crate::copy::{MissingLog, Tables};
+use crate::database::{Database, DatabaseUrl};
 use crate::{OpenError, Sqlite, Store};
 
 #[derive(Clone)]
 pub enum Location {
     Memory,
     File(PathBuf),
-    Database(Url),
+    Database(DatabaseUrl),
 }
 
 const SCHEMES: [&str; 3] = ["postgres", "postgresql", "mysql"];
-const HIDDEN: &str = "***";
+pub const HIDDEN: &str = "***";
 
 impl Location {
     pub const MEMORY: &str = ":memory:";
@@ -29,6 +27,11 @@ impl Location {
         text.parse::<Self>().map_or_else(|_| HIDDEN.to_owned(), |location| location.to_string())
     }
 
+    /// The names or addresses that its database is reached at. A socket counts as `localhost`.
+    pub fn hosts(&self) -> Result<Vec<String>, OpenError> {
+        Ok(if let Self::Database(url) = self { Database::hosts(url)? } else { Vec::new() })
+    }
+
     /// Creates the store if need be.
     pub async fn open(&self) -> Result<Arc<dyn Store>, OpenError> {
         Ok(self.open_tables().await?)
@@ -36,7 +39,7 @@ impl Location {
 
     /// Sees the store as it is now, whatever servers go on to write. Refuses writes.
     pub async fn snapshot(&self) -> Result<Arc<dyn Store>, OpenError> {
-        Ok(self.snapshot_tables().await?)
+        Ok(self.snapshot_tables(MissingLog::Refuse).await?)
     }
 
     pub(crate) async fn open_tables(&self) -> Result<Arc<dyn Tables>, OpenError> {
@@ -47,10 +50,13 @@ impl Location {
         })
     }
 
-    pub(crate) async fn snapshot_tables(&self) -> Result<Arc<dyn Tables>, OpenError> {
+    pub(crate) async fn snapshot_tables(
+        &self,
+        missing_log: MissingLog,
+    ) -> Result<Arc<dyn Tables>, OpenError> {
         Ok(match self {
             Self::Memory => return Err(OpenError::Other("only its own server can see it".into())),
-            Self::File(path) => Arc::new(Sqlite::snapshot(path)?),
+            Self::File(path) => Arc::new(Sqlite::snapshot_with(path, missing_log)?),
             Self::Database(url) => Arc::new(Database::snapshot(url).await?),
         })
     }
@@ -70,12 +76,7 @@ impl FromStr for Location {
         } else if lower.contains("password=") || lower.contains("pwd=") {
             refuse("a store's password goes before its host, as in postgres://user:password@host/database")
         } else if is_database {
-            // A password with one of those characters would be read as the host, and then be shown.
-            let is_plain = |url: &Url| {
-                let rest = &url[url::Position::BeforePath..];
-                url.has_authority() && url.fragment().is_none() && !rest.contains('@')
-            };
-            Url::parse(text).ok().filter(is_plain).map(|url| Ok(Self::Database(url))).unwrap_or_else(|| {
+            DatabaseUrl::parse(text).map(|url| Ok(Self::Database(url))).unwrap_or_else(|| {
                 refuse(
                     "the store's URL must be like postgres://user:password@host:5432/database; \
                      in a name or password, write / ? # and @ as %2F %3F %23 and %40",
@@ -100,11 +101,7 @@ impl fmt::Display for Location {
         match self {
             Self::Memory => out.write_str(Self::MEMORY),
             Self::File(path) => write!(out, "{}", path.display()),
-            Self::Database(url) => {
-                let mut shown = url.clone();
-                _ = shown.set_password(url.password().map(|_| HIDDEN));
-                out.write_str(shown.as_str())
-            }
+            Self::Database(url) => url.fmt(out),
         }
     }
 }

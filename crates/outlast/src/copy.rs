@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use outlast_core::namespace::{Copied, Registration};
 use outlast_core::{Alias, Kind, Machine, NamespaceKey};
-use outlast_store::{Edit, Progress, Resident, Store, Write};
+use outlast_store::{Edit, MissingLog, Progress, Resident, Store, Write};
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -17,6 +17,9 @@ pub struct Flags {
     /// Leave API keys in force, when the copy replaces its original at once. A backup must not
     #[arg(long)]
     keep_access: bool,
+    /// Accept a file whose -wal file is lost, along with the commits that it held
+    #[arg(long)]
+    without_wal: bool,
 }
 
 impl Flags {
@@ -31,7 +34,8 @@ impl Flags {
             bar.set_length(rows);
             bar.set_position(rows_done);
         };
-        let copy = outlast_store::copy(&from, &to, report).await?;
+        let missing_log = if self.without_wal { MissingLog::Accept } else { MissingLog::Refuse };
+        let copy = outlast_store::copy(&from, &to, missing_log, report).await?;
         let mut summary = format!("Copied {} rows to {to}, and verified them.\n", copy.rows);
         mark_namespaces(copy.store()).await.context("cannot finish the copy")?;
         if !self.keep_access {

@@ -70,8 +70,11 @@ fn roles(list: &str) -> Result<Vec<Role>> {
 
 /// The address from which this machine reaches the database. Asking for it sends nothing.
 fn own_ip(store: &str) -> Result<IpAddr> {
+    let hosts = store.parse::<outlast_store::Location>()?.hosts()?;
     let route = || {
-        let database = url::Url::parse(store).ok()?.socket_addrs(|| Some(1)).ok()?.into_iter().min()?;
+        let look_up = |host: &String| std::net::ToSocketAddrs::to_socket_addrs(&(&**host, 1)).ok()?.min();
+        // The other nodes cannot be reached over loopback.
+        let database = hosts.iter().filter_map(look_up).min_by_key(|address| address.ip().is_loopback())?;
         let socket = UdpSocket::bind(if database.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).ok()?;
         socket.connect(database).and_then(|()| socket.local_addr()).ok()
     };

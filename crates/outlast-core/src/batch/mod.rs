@@ -316,8 +316,9 @@ impl Batch {
     }
 
     pub fn expire(&mut self, cx: &Context) {
-        if !self.is_running() && self.progress.due_at <= cx.now {
-            self.progress.is_expired = true;
+        if let Some(closed_at) = self.progress.closed_at.filter(|_| self.progress.due_at <= cx.now) {
+            self.progress.due_at = crate::expiry::review(cx, closed_at, self.progress.due_at);
+            self.progress.is_expired = self.progress.due_at <= cx.now;
         }
     }
 

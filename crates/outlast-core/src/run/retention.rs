@@ -6,7 +6,7 @@ use prost::Message;
 
 use super::Run;
 use crate::namespace::Namespace;
-use crate::{Context, Time};
+use crate::{Context, Time, expiry};
 
 const ARCHIVE_RETRY_FIRST: Duration = Duration::from_secs(2);
 const ARCHIVE_RETRY_MAX: Duration = Duration::from_secs(600);
@@ -57,8 +57,7 @@ impl Run {
     pub fn expire(&mut self, cx: &Context) -> bool {
         let due = self.working.retention.filter(|it| it.deadline() <= cx.now && !self.working.is_doomed);
         let (Some(mut retention), Some(closed_at)) = (due, self.recorded.closed_at) else { return false };
-        // A retention that has been lengthened covers the runs that were closed already.
-        retention.expires_at = retention.expires_at.max(closed_at + cx.namespace.retention());
+        retention.expires_at = expiry::review(cx, closed_at, retention.expires_at);
         retention.archive_at = retention.unarchived(&cx.namespace).map(|_| {
             retention.archive_attempts += 1;
             let pause = ARCHIVE_RETRY_FIRST * (1 << (retention.archive_attempts - 1).min(16));

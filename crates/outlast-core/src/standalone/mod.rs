@@ -273,9 +273,8 @@ impl Standalone {
     /// Does all that is due.
     pub fn wake(&mut self, cx: &Context) {
         while !self.is_deleted && self.next_deadline().is_some_and(|at| at <= cx.now) {
-            if let Some(closed_at) = self.progress.closed_at {
-                // The retention may have been lengthened.
-                let expires_at = closed_at + cx.namespace.retention();
+            if let Some((closed_at, expires_at)) = self.progress.closed_at.zip(self.progress.expires_at) {
+                let expires_at = crate::expiry::review(cx, closed_at, expires_at);
                 (self.progress.expires_at, self.is_deleted) = (Some(expires_at), expires_at <= cx.now);
             } else if let Some((failure, why)) = self.activity.wake(cx) {
                 self.close(cx, Status::TimedOut, Ending::Failure(failure), why);

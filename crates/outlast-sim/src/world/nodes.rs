@@ -162,6 +162,7 @@ fn options() -> Options {
     let mut options = Options::default();
     let Options { limits, cache_bytes, page_alarms, .. } = &mut options;
     limits.retention_seconds_min = 1;
+    limits.restored_retention_seconds = 1;
     for (feature, limit, values) in [
         ("tiny cache", cache_bytes, 0..8000),
         ("tiny pages of timers", page_alarms, 1..4),

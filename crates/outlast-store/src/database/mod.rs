@@ -14,6 +14,8 @@ mod queues;
 mod searches;
 mod server;
 mod tables;
+mod tls;
+mod url;
 mod writer;
 
 use std::ops::Range;
@@ -28,9 +30,9 @@ use parking_lot::Mutex;
 use pool::{Pool, Request, failed};
 use searches::Searchers;
 use server::Server;
-use url::Url;
 use writer::Writer;
 
+pub use self::url::DatabaseUrl;
 use crate::loads::{Found, Loads, Wanted};
 use crate::row::{Row, Value, row};
 use crate::{
@@ -55,19 +57,23 @@ pub struct Database {
 }
 
 impl Database {
-    pub async fn open(url: &Url) -> Result<Self, OpenError> {
+    pub async fn open(url: &DatabaseUrl) -> Result<Self, OpenError> {
         let server = Arc::new(Server::new(url)?);
         let store = Self::new(&server, |size| Pool::new(&server, size));
         format::migrate(&store.control).await?;
         Ok(store)
     }
 
-    pub async fn snapshot(url: &Url) -> Result<Self, OpenError> {
+    pub async fn snapshot(url: &DatabaseUrl) -> Result<Self, OpenError> {
         let server = Arc::new(Server::new(url)?);
         let pool = Pool::snapshot(&server, LONG).await?;
         let store = Self::new(&server, |_| pool.clone());
         format::read(&pool).await?.ok_or(OpenError::Foreign)?;
         Ok(store)
+    }
+
+    pub fn hosts(url: &DatabaseUrl) -> Result<Vec<String>> {
+        Ok(Server::new(url)?.hosts())
     }
 
     fn new(server: &Server, pool: impl Fn(usize) -> Arc<Pool>) -> Self {

@@ -36,6 +36,9 @@ pub trait Link: Send {
 
     /// One transaction, which first moves the lease's serial on by one. An error leaves its outcome unknown.
     async fn apply(&mut self, lease: Lease, changes: &Changes) -> Result<Applied>;
+
+    /// Whether the last commit returned without a synchronous standby that the database is set to wait for.
+    async fn has_left_standby_behind(&mut self) -> Result<bool>;
 }
 
 #[derive(Debug, PartialEq)]
@@ -164,7 +167,10 @@ impl Session {
                 link.rows(format!("{before}{sql}")).try_collect().await?
             }
             Request::Write(sql) | Request::WriteOnce(sql) => {
-                link.rows(format!("{}; {sql}; {}", dialect.begin, dialect.commit)).try_collect().await?
+                let sql = format!("{}; {sql}; {}", dialect.begin, dialect.commit);
+                let rows = link.rows(sql).try_collect().await?;
+                self.pool.server.confirm_commit(&mut *link).await?;
+                rows
             }
         };
         self.is_in_transaction |= matches!(request, Request::Begin(_));
@@ -188,7 +194,14 @@ impl Session {
         let mut link = self.take_link().await?;
         let bytes: usize = changes.0.iter().flatten().map(Row::weight).sum();
         let patience = PATIENCE + Duration::from_secs((bytes / SLOWEST_BYTES_PER_SECOND) as u64);
-        within(patience, link.apply(lease, changes)).await.inspect(|_| self.link = Some(link))
+        let commit = async {
+            let applied = link.apply(lease, changes).await?;
+            if applied == Applied::Landed {
+                self.pool.server.confirm_commit(&mut *link).await?;
+            }
+            Ok(applied)
+        };
+        within(patience, commit).await.inspect(|_| self.link = Some(link))
     }
 }
 

@@ -1,17 +1,18 @@
 //! The database that a URL names: how to reach it, what SQL it speaks, and whether it can be trusted.
 
-use std::net::IpAddr;
-use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use futures_util::future::BoxFuture;
-use url::{Url, form_urlencoded};
 
-use super::pool::{Link, failed};
+use super::pool::{Link, PATIENCE, failed, within};
+use super::tls::Tls;
+use super::url::{DatabaseUrl, Options};
 use super::{mysql, postgres};
 use crate::row::Row;
-use crate::{FORMAT, Result};
+use crate::{FORMAT, Result, StoreError};
 
 const READERS: usize = 6;
 
@@ -35,93 +36,90 @@ pub struct Dialect {
     pub machines_in: fn(bitmap: &str) -> String,
 }
 
-pub type Connector = Box<dyn Fn() -> BoxFuture<'static, Result<Box<dyn Link>>> + Send + Sync>;
+/// One of the hosts that a URL lists.
+pub struct Endpoint {
+    pub host: String,
+    /// For errors.
+    pub label: String,
+    pub connect: Box<dyn Fn() -> BoxFuture<'static, Result<Box<dyn Link>>> + Send + Sync>,
+}
 
 pub struct Server {
     pub dialect: &'static Dialect,
     pub readers: usize,
     allows_unsynced: bool,
-    connector: Connector,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum TlsMode {
-    Off,
-    /// If the server offers it. Neither this nor the next checks who the server is.
-    Preferred,
-    Required,
-    VerifyCa,
-    VerifyAll,
-}
-
-#[derive(Default)]
-pub struct Tls {
-    mode: Option<TlsMode>,
-    pub ca_file: Option<PathBuf>,
-}
-
-impl Tls {
-    /// Unless the URL says otherwise, nothing leaves this machine but to a server that has proved its name.
-    pub fn mode(&self, is_local: bool) -> Result<TlsMode> {
-        match (self.mode, self.ca_file.is_some()) {
-            (None, false) if is_local => Ok(TlsMode::Off),
-            (None, _) => Ok(TlsMode::VerifyAll),
-            (Some(TlsMode::Preferred | TlsMode::Required), true) => Ok(TlsMode::VerifyCa),
-            (Some(TlsMode::VerifyCa), false) => Err(failed("sslmode=verify-ca needs sslrootcert=FILE")),
-            (Some(mode), _) => Ok(mode),
-        }
-    }
-}
-
-pub fn is_loopback(host: &str) -> bool {
-    host == "localhost" || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+    endpoints: Vec<Endpoint>,
+    /// The endpoint to try first.
+    primary: AtomicUsize,
 }
 
 impl Server {
     /// Takes its own options out of the URL, and leaves the rest to the driver.
-    pub fn new(url: &Url) -> Result<Self> {
-        let (mut tls, mut readers, mut allows_unsynced, mut rest) =
-            (Tls::default(), READERS, false, Vec::new());
-        for option in url.query().unwrap_or_default().split('&') {
-            let Some((name, value)) = form_urlencoded::parse(option.as_bytes()).next() else { continue };
+    pub fn new(url: &DatabaseUrl) -> Result<Self> {
+        let (tls, options) =
+            Tls::from_options(if url.is_mysql() { url.options() } else { postgres::options(url) })?;
+        let (mut readers, mut allows_unsynced, mut rest) = (READERS, false, Options::new());
+        for (name, value) in options {
             let wrong = |expected: &str| failed(format!("{name} must be {expected}, not {value:?}"));
-            match &*name {
-                "sslmode" | "ssl-mode" => {
-                    tls.mode = Some(match &*value.to_lowercase().replace('_', "-") {
-                        "disable" | "disabled" => TlsMode::Off,
-                        "allow" | "prefer" | "preferred" => TlsMode::Preferred,
-                        "require" | "required" => TlsMode::Required,
-                        "verify-ca" => TlsMode::VerifyCa,
-                        "verify-full" | "verify-identity" => TlsMode::VerifyAll,
-                        _ => return Err(wrong("disable, prefer, require, verify-ca or verify-full")),
-                    });
-                }
-                "sslrootcert" if value == "system" => tls.mode = Some(TlsMode::VerifyAll),
-                "sslrootcert" | "ssl-ca" => tls.ca_file = Some(PathBuf::from(&*value)),
+            match name.as_str() {
                 "readers" => {
                     let number = value.parse().ok().filter(|number| (1..=1000).contains(number));
                     readers = number.ok_or_else(|| wrong("from 1 to 1000"))?;
                 }
                 "allow_unsynced" => allows_unsynced = value.parse().map_err(|_| wrong("true or false"))?,
-                _ => rest.push(option),
+                _ => rest.push((name, value)),
             }
         }
-        let mut url = url.clone();
-        url.set_query((!rest.is_empty()).then(|| rest.join("&")).as_deref());
-        let (dialect, connector) = match url.scheme() {
-            "mysql" => (&mysql::DIALECT, mysql::connector(&url, &tls)?),
-            _ => (&postgres::DIALECT, postgres::connector(&url, &tls)?),
+        let (dialect, endpoints) = if url.is_mysql() {
+            (&mysql::DIALECT, vec![mysql::endpoint(url, &rest, tls)?])
+        } else {
+            (&postgres::DIALECT, postgres::endpoints(url, rest, &tls)?)
         };
-        Ok(Self { dialect, readers, allows_unsynced, connector })
+        Ok(Self { dialect, readers, allows_unsynced, endpoints, primary: AtomicUsize::new(0) })
     }
 
+    pub fn hosts(&self) -> Vec<String> {
+        self.endpoints.iter().map(|endpoint| endpoint.host.clone()).collect()
+    }
+
+    /// To the first host that answers.
     pub async fn connect(&self) -> Result<Box<dyn Link>> {
-        (self.connector)().await
+        self.search(false).await
+    }
+
+    pub async fn connect_to_primary(self: &Arc<Self>) -> Result<Box<dyn Link>> {
+        // In a task of its own, so that the search gets past a silent host even if every caller gives up.
+        let server = self.clone();
+        tokio::spawn(async move { server.search(true).await }).await.map_err(failed)?
+    }
+
+    async fn search(&self, needs_primary: bool) -> Result<Box<dyn Link>> {
+        let (first, count, mut causes) = (self.primary.load(Relaxed), self.endpoints.len(), Vec::new());
+        for index in (first..count).chain(0..first) {
+            let endpoint = &self.endpoints[index];
+            let attempt = async {
+                let mut link = (endpoint.connect)().await?;
+                if needs_primary {
+                    self.inspect(&mut *link).await?;
+                }
+                Ok(link)
+            };
+            match within(if count == 1 { PATIENCE } else { PATIENCE / 2 }, attempt).await {
+                Ok(link) => {
+                    self.primary.store(index, Relaxed);
+                    return Ok(link);
+                }
+                Err(error) if count == 1 => return Err(error),
+                Err(StoreError::Failed(cause) | StoreError::Refused(cause)) => {
+                    causes.push(format!("{}: {cause}", endpoint.label));
+                }
+            }
+        }
+        Err(failed(causes.join("; ")))
     }
 
     /// Asks on each new connection, since a restart or a failover may have changed the answer.
-    pub async fn connect_to_primary(&self) -> Result<Box<dyn Link>> {
-        let mut link = self.connect().await?;
+    async fn inspect(&self, link: &mut dyn Link) -> Result<()> {
         let facts: Vec<Row> = link.rows(self.dialect.inspect.to_owned()).try_collect().await?;
         if facts[0].int(0) != 0 {
             Err(failed("the database is read-only, as a replica is"))
@@ -132,7 +130,15 @@ impl Server {
                 self.dialect.syncing
             )))
         } else {
-            Ok(link)
+            Ok(())
         }
+    }
+
+    /// Follows each commit. A database that gives up waiting for its standby still reports success.
+    pub async fn confirm_commit(&self, link: &mut dyn Link) -> Result<()> {
+        if !self.allows_unsynced && link.has_left_standby_behind().await? {
+            return Err(failed("the database's synchronous standby has not confirmed a commit"));
+        }
+        Ok(())
     }
 }

@@ -219,24 +219,32 @@ impl Writer {
         }
     }
 
-    /// Moves the serial on by two. That waits for the transaction in doubt, bars it if it is still on its
-    /// way, and shows whether it landed. Until then nothing may be reloaded, so this never gives up.
+    /// Moves the serial on by an even number. That waits for the transaction in doubt, bars it if it is still
+    /// on its way, and shows whether it landed. Until then nothing may be reloaded, so this never gives up.
+    ///
+    /// Each attempt moves it further. Only a transaction that writes waits for a synchronous standby, and a
+    /// standby that has this one has the transaction in doubt too.
     async fn settle(&mut self, lease: Lease) -> Result<(Lease, bool)> {
-        let Lease { node, serial, .. } = lease;
-        let sql = format!(
-            "UPDATE outlast_fences SET serial = serial + 2 WHERE node = {node} AND serial - {serial} IN (0, 1);
-             SELECT serial - {serial} FROM outlast_fences WHERE node = {node}"
-        );
+        let (Lease { node, serial, .. }, mut moved) = (lease, lease.serial);
+        let quiet_until = Instant::now() + PATIENCE;
         let rows = loop {
-            match patiently(|| self.pool.ask(Request::Write(sql.clone()))).await {
+            moved += 2;
+            let sql = format!(
+                "UPDATE outlast_fences SET serial = {moved} + (serial - {serial}) % 2
+                 WHERE node = {node} AND serial >= {serial} AND serial < {moved};
+                 SELECT serial - {moved} FROM outlast_fences WHERE node = {node}"
+            );
+            match self.pool.ask(Request::WriteOnce(sql)).await {
                 Ok(rows) => break rows,
+                Err(_) if Instant::now() < quiet_until => {}
                 Err(error) => tracing::error!(%error, "commits are waiting for the database"),
             }
+            sleep(RETRY).await;
         };
         self.is_in_doubt = false;
         match rows.first().map(|row| row.int(0)) {
-            Some(step @ (2 | 3)) => {
-                Ok((*self.lease.lock().insert(Lease { serial: serial + step, ..lease }), step == 3))
+            Some(odd @ (0 | 1)) => {
+                Ok((*self.lease.lock().insert(Lease { serial: moved + odd, ..lease }), odd == 1))
             }
             _ => Err(failed("this node lost its lease in the middle of a commit")),
         }

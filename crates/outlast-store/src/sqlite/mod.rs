@@ -1,8 +1,10 @@
 //! The embedded store: one SQLite file, one writer, a few readers.
 
+mod checkpoints;
 mod held;
 mod listings;
 mod log;
+mod mark;
 mod open;
 mod queues;
 mod read;
@@ -14,21 +16,27 @@ mod write;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
+use checkpoints::Checkpoints;
 use outlast_core::{Address, Alias, Events, Key, NamespaceKey, QueueId, Ticket, Time};
 use parking_lot::Mutex;
+use reclaim::Step;
 use rusqlite::{Connection, ErrorCode};
-use searchers::Searchers;
+use searchers::{Log, Searchers};
+use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 
 use crate::loads::{Loads, Wanted};
 use crate::{
-    Alarm, BacklogSize, Cursor, Heads, KEYS_END, OpenError, Page, Record, Resident, Result, Search, Store,
-    StoreError, Tally, Unsent, Watched, Write, search,
+    Alarm, BacklogSize, Cursor, Heads, KEYS_END, MissingLog, OpenError, Page, Record, Resident, Result,
+    Search, Store, StoreError, Tally, Unsent, Watched, Write, search,
 };
 
 const READERS: usize = 4;
+/// How long a stop may spend on the history that deleted machines left.
+const LAST_ERASING: Duration = Duration::from_secs(5);
 
 pub struct Sqlite {
     // Readers close first, so that the writer's close folds the log into the file.
@@ -36,6 +44,8 @@ pub struct Sqlite {
     loads: Loads,
     searchers: Searchers,
     writer: Arc<Pool>,
+    /// Only a file that is open for writing has them.
+    checkpoints: Option<Arc<Checkpoints>>,
     _lock: Option<open::Lock>,
 }
 
@@ -71,30 +81,48 @@ impl Pool {
         });
         Ok(done.await.map_err(|error| StoreError::Failed(error.to_string()))??)
     }
+
+    /// For a thread that may block.
+    fn run_blocking<T>(&self, work: impl FnOnce(&Connection) -> T) -> T {
+        let _permit = Handle::current().block_on(self.permits.acquire());
+        let connection = self.idle.lock().pop().expect("there is a connection for each permit");
+        let result = work(&connection);
+        self.idle.lock().push(connection);
+        result
+    }
 }
 
 impl Sqlite {
     /// Creates the file if need be. No other server can open it meanwhile.
     pub fn open(path: &Path) -> Result<Self, OpenError> {
-        let (writer, lock) = open::writer(path)?;
+        let (writer, checkpoints, lock) = open::writer(path)?;
         let pool = |count, open: fn(&Path) -> _| {
             (0..count).map(|_| open(path)).collect::<Result<_, OpenError>>().map(Pool::new)
         };
-        let writer = Pool::new(vec![writer]);
-        let log = (open::beside(path, "-wal")?, writer.clone());
+        let (writer, checkpoints) = (Pool::new(vec![writer]), Arc::new(checkpoints));
+        let log = Log {
+            path: open::beside(path, "-wal")?,
+            writer: writer.clone(),
+            checkpoints: checkpoints.clone(),
+        };
         let searchers = Searchers::new(pool(searchers::CONNECTIONS, open::searcher)?, Some(log));
         Ok(Self {
             readers: pool(READERS, open::reader)?,
             loads: Loads::default(),
             searchers,
             writer,
+            checkpoints: Some(checkpoints),
             _lock: Some(lock),
         })
     }
 
     /// Sees the file as it is now, whatever a server goes on to write. Refuses writes.
     pub fn snapshot(path: &Path) -> Result<Self, OpenError> {
-        open::snapshot(path).map(Self::on_one_connection)
+        Self::snapshot_with(path, MissingLog::Refuse)
+    }
+
+    pub(crate) fn snapshot_with(path: &Path, missing_log: MissingLog) -> Result<Self, OpenError> {
+        open::snapshot(path, missing_log).map(Self::on_one_connection)
     }
 
     /// Keeps nothing.
@@ -109,7 +137,38 @@ impl Sqlite {
             loads: Loads::default(),
             searchers: Searchers::new(pool.clone(), None),
             writer: pool,
+            checkpoints: None,
             _lock: None,
+        }
+    }
+
+    async fn write<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let checkpoints = self.checkpoints.clone();
+        let write = move |db: &Connection| -> Result<T> {
+            checkpoints.iter().try_for_each(|checkpoints| checkpoints.run_if_due(db))?;
+            Ok(work(db)?)
+        };
+        self.writer.run(|db| Ok(write(db))).await?
+    }
+
+    async fn checkpoint(&self, run: fn(&Checkpoints, &Connection) -> Result<()>) -> Result<()> {
+        let Some(checkpoints) = self.checkpoints.clone() else { return Ok(()) };
+        self.writer.run(move |db| Ok(run(&checkpoints, db))).await?
+    }
+}
+
+impl Drop for Sqlite {
+    /// A large history that was deleted just before a stop would stay in the file until the next start.
+    fn drop(&mut self) {
+        let (idle, began_at) = (self.writer.idle.lock(), Instant::now());
+        if let (Some(checkpoints), Some(db)) = (&self.checkpoints, idle.first()) {
+            while began_at.elapsed() < LAST_ERASING
+                && checkpoints.run_if_due(db).is_ok()
+                && reclaim::erase_remains(db).unwrap_or(false)
+            {}
         }
     }
 }
@@ -118,10 +177,7 @@ impl Sqlite {
 impl Store for Sqlite {
     async fn commit(&self, group: Vec<Write>) -> Vec<Result<()>> {
         let count = group.len();
-        self.writer
-            .run(move |db| write::group(db, &group))
-            .await
-            .unwrap_or_else(|error| vec![Err(error); count])
+        self.write(move |db| write::group(db, &group)).await.unwrap_or_else(|error| vec![Err(error); count])
     }
 
     async fn load(&self, address: &Address, alias: &Alias) -> Result<Option<Record>> {
@@ -172,11 +228,18 @@ impl Store for Sqlite {
     }
 
     async fn forget_unsent(&self, namespace: NamespaceKey, entries: Vec<Unsent>) -> Result<()> {
-        self.writer.run(move |db| write::forget_unsent(db, namespace, &entries)).await
+        self.write(move |db| write::forget_unsent(db, namespace, &entries)).await
     }
 
     async fn reclaim(&self) -> Result<bool> {
-        self.writer.run(reclaim::step).await
+        let step = self.write(reclaim::step).await?;
+        match step {
+            Step::HasMore => {}
+            // The file is cut when the log is copied into it.
+            Step::HasShrunk => self.checkpoint(Checkpoints::run).await?,
+            Step::HadNothing => self.checkpoint(Checkpoints::run_if_idle).await?,
+        }
+        Ok(step == Step::HasMore)
     }
 
     async fn scan(&self, after: Key, limit: usize) -> Result<Vec<(Address, Key)>> {

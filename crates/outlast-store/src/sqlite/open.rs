@@ -7,12 +7,18 @@ use std::path::{Path, PathBuf};
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
-use crate::{FORMAT, OpenError};
+use super::checkpoints::Checkpoints;
+use super::mark;
+use crate::{FORMAT, MissingLog, OpenError};
 
 /// "Outl", in the place that SQLite keeps for the file's owner.
 const APPLICATION_ID: i32 = 0x4f75_746c;
 /// SQLite's default.
-const PAGE_BYTES: u64 = 4096;
+pub const PAGE_BYTES: u64 = 4096;
+/// Most commits walk the whole cache.
+pub const WRITER_CACHE: &str = "PRAGMA cache_size = -4096";
+/// SQLite's default, which the mark would replace.
+const READER_CACHE: &str = "PRAGMA cache_size = -2000";
 /// The step to each format.
 const FORMATS: [&str; FORMAT as usize] = [include_str!("schema.sql"), include_str!("format_2.sql")];
 
@@ -25,7 +31,7 @@ impl From<rusqlite::Error> for OpenError {
     }
 }
 
-pub fn writer(path: &Path) -> Result<(Connection, Lock), OpenError> {
+pub fn writer(path: &Path) -> Result<(Connection, Checkpoints, Lock), OpenError> {
     // Closing any handle on a file drops this process's SQLite locks on it, so a store that may be
     // open is locked before it is looked at. Nothing is put beside a file that is not ours.
     let early_lock = lock_path(path).ok().filter(|lock| lock.exists()).map(|path| lock(&path)).transpose()?;
@@ -35,22 +41,27 @@ pub fn writer(path: &Path) -> Result<(Connection, Lock), OpenError> {
         _ => drop(create_private(path)?),
     }
     check_length(path)?;
+    mark::check_log(path)?;
     let lock = early_lock.map_or_else(|| lock(&lock_path(path)?), Ok)?;
 
-    let db = connect(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+    let mut db = connect(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
     // The format may have changed in the log alone, which a refusal must not fold into the file.
     db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
     let format = check_format(&db)?;
     db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
     db.execute_batch("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA checkpoint_fullfsync = ON")?;
-    // For a new file this comes before the log exists, so that the header says whose file it is.
-    migrate(&db, format)?;
-    // Fewer checkpoints write a hot page to the file less often. Most commits walk the whole cache.
-    db.execute_batch(
-        "PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 4000; PRAGMA journal_size_limit = 33554432;
-         PRAGMA cache_size = -4096; PRAGMA cache_spill = OFF",
-    )?;
-    Ok((db, lock))
+    if format == 0 {
+        // Before the log exists, so that the header says whose file it is.
+        migrate(&db, 0)?;
+    }
+    // What is deleted is overwritten with zeros.
+    db.execute_batch("PRAGMA journal_mode = WAL; PRAGMA cache_spill = OFF; PRAGMA secure_delete = ON")?;
+    let checkpoints = Checkpoints::start(&mut db)?;
+    if (1..FORMAT).contains(&format) {
+        migrate(&db, format)?;
+        checkpoints.run(&db)?;
+    }
+    Ok((db, checkpoints, lock))
 }
 
 pub fn reader(path: &Path) -> Result<Connection, OpenError> {
@@ -66,12 +77,18 @@ pub fn searcher(path: &Path) -> Result<Connection, OpenError> {
 
 /// SQLite opens the log at the first read, when there may be no file descriptor left.
 fn ready(db: Connection) -> Result<Connection, OpenError> {
-    check_format(&db).map(|_| db)
+    check_format(&db)?;
+    db.execute_batch(READER_CACHE)?;
+    Ok(db)
 }
 
-pub fn snapshot(path: &Path) -> Result<Connection, OpenError> {
+pub fn snapshot(path: &Path, missing_log: MissingLog) -> Result<Connection, OpenError> {
     check_header(&read_header(path)?)?;
     check_length(path)?;
+    match mark::check_log(path) {
+        Err(OpenError::MissingLog) if missing_log == MissingLog::Accept => {}
+        checked => checked?,
+    }
     let db = reader(path)?;
     db.execute_batch("BEGIN")?;
     check_format(&db)?;
@@ -99,16 +116,13 @@ fn migrate(db: &Connection, format: i32) -> rusqlite::Result<()> {
     if format == 0 {
         db.execute_batch("PRAGMA auto_vacuum = INCREMENTAL")?;
     }
-    if format < FORMAT {
-        let steps = FORMATS[format as usize..].concat();
-        db.execute_batch(&format!(
-            "BEGIN; {steps} PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT}; COMMIT"
-        ))?;
-    }
-    Ok(())
+    let steps = FORMATS[format as usize..].concat();
+    db.execute_batch(&format!(
+        "BEGIN; {steps} PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT}; COMMIT"
+    ))
 }
 
-fn read_header(path: &Path) -> io::Result<Vec<u8>> {
+pub fn read_header(path: &Path) -> io::Result<Vec<u8>> {
     let mut header = Vec::new();
     File::open(path)?.take(100).read_to_end(&mut header)?;
     Ok(header)

@@ -39,7 +39,7 @@ impl Eraser {
 }
 
 /// Returns whether there were any.
-fn erase_remains(db: &Connection) -> Result<bool> {
+pub fn erase_remains(db: &Connection) -> Result<bool> {
     let next = || db.prepare_cached("SELECT key FROM remains")?.query_row([], |row| row.get(0)).optional();
     let (transaction, mut eraser) = (db.unchecked_transaction()?, Eraser::default());
     while let Some(key) = next()?
@@ -50,11 +50,18 @@ fn erase_remains(db: &Connection) -> Result<bool> {
     transaction.commit().map(|()| eraser.bytes > 0)
 }
 
-pub fn step(db: &Connection) -> Result<bool> {
+#[derive(PartialEq)]
+pub enum Step {
+    HasMore,
+    HasShrunk,
+    HadNothing,
+}
+
+pub fn step(db: &Connection) -> Result<Step> {
     if erase_remains(db)? {
-        return Ok(true);
+        return Ok(Step::HasMore);
     } else if !has_excess(db)? {
-        return Ok(false);
+        return Ok(Step::HadNothing);
     }
     let (transaction, began_at) = (db.unchecked_transaction()?, Instant::now());
     {
@@ -64,12 +71,7 @@ pub fn step(db: &Connection) -> Result<bool> {
         while pages.next()?.is_some() && began_at.elapsed() < STEP {}
     }
     transaction.commit()?;
-    let has_more = has_excess(db)?;
-    if !has_more {
-        // The file is cut when the log is folded into it, which an idle server would never do.
-        db.query_row("PRAGMA wal_checkpoint(PASSIVE)", [], |_| Ok(()))?;
-    }
-    Ok(has_more)
+    Ok(if has_excess(db)? { Step::HasMore } else { Step::HasShrunk })
 }
 
 fn has_excess(db: &Connection) -> Result<bool> {

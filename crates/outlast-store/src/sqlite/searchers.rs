@@ -11,6 +11,7 @@ use rusqlite::{Connection, ErrorCode, ffi};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::Pool;
+use super::checkpoints::Checkpoints;
 use super::listings::Reader;
 use crate::{Result, Search};
 
@@ -22,8 +23,15 @@ const LOG_BYTES_MAX: u64 = 64 << 20;
 pub struct Searchers {
     pool: Arc<Pool>,
     slow_turn: Arc<Semaphore>,
-    /// The write-ahead log's file, and the connection that can empty it.
-    log: Option<(PathBuf, Arc<Pool>)>,
+    log: Option<Log>,
+}
+
+/// The write-ahead log's file, and what it takes to empty it.
+#[derive(Clone)]
+pub struct Log {
+    pub path: PathBuf,
+    pub writer: Arc<Pool>,
+    pub checkpoints: Arc<Checkpoints>,
 }
 
 /// Decides whether a running search may go on.
@@ -53,7 +61,7 @@ impl Drop for AbandonOnDrop {
 }
 
 impl Searchers {
-    pub fn new(pool: Arc<Pool>, log: Option<(PathBuf, Arc<Pool>)>) -> Self {
+    pub fn new(pool: Arc<Pool>, log: Option<Log>) -> Self {
         Self { pool, slow_turn: Semaphore::new(1).into(), log }
     }
 
@@ -73,7 +81,16 @@ impl Searchers {
             let leash =
                 Arc::new(Leash { is_abandoned: false.into(), began: OnceLock::new(), slow_turn, permit });
             let guard = AbandonOnDrop(leash.clone());
-            if let Some(answer) = self.pool.run_mut(move |db| attempt(db, &leash, &job.0, &job.1)).await? {
+            let log = self.log.clone();
+            let search = move |db: &mut Connection| {
+                let answer = attempt(db, &leash, &job.0, &job.1);
+                if let Some(log) = log.filter(|_| leash.permit.get().is_some()) {
+                    // The log has grown behind a slow search. Left to the writer, all that would hold up commits.
+                    _ = log.checkpoints.run_beside(&log.writer, db);
+                }
+                answer
+            };
+            if let Some(answer) = self.pool.run_mut(search).await? {
                 return Ok(answer);
             }
             drop(guard);
@@ -85,18 +102,15 @@ impl Searchers {
     /// The log starts over only in a moment when nobody reads it. Searches that follow each other
     /// without a gap would let it fill the disk.
     async fn let_log_start_over(&self) {
-        if let Some((path, writer)) = &self.log
+        if let Some(Log { path, writer, checkpoints }) = &self.log
             && path.metadata().is_ok_and(|log| log.len() > LOG_BYTES_MAX)
         {
             let _all = self.pool.permits.acquire_many(CONNECTIONS as u32).await;
+            let checkpoints = checkpoints.clone();
             // On a full disk this fails, and searches go on.
-            _ = writer.run(fold_log).await;
+            _ = writer.run(move |db| Ok(checkpoints.run(db))).await;
         }
     }
-}
-
-fn fold_log(db: &Connection) -> rusqlite::Result<()> {
-    db.query_row("PRAGMA wal_checkpoint(PASSIVE)", [], |_| Ok(()))
 }
 
 /// Gives nothing if the leash stopped it.
@@ -119,10 +133,6 @@ fn attempt<T>(
     db.progress_handler(0, None::<fn() -> bool>)?;
     if needs_transaction && !db.is_autocommit() {
         db.execute_batch("COMMIT")?;
-        if leash.permit.get().is_some() {
-            // The log has grown behind a slow search. Left to the writer, all that would hold up commits.
-            _ = fold_log(db);
-        }
     }
     match result {
         Err(error) if error.sqlite_error_code() == Some(ErrorCode::OperationInterrupted) => Ok(None),

@@ -7,6 +7,7 @@ use rusqlite::types::ValueRef;
 use rusqlite::{Connection, Error, params_from_iter};
 use tokio::runtime::Handle;
 
+use super::checkpoints::Checkpoints;
 use super::write::run;
 use super::{NUMBER_MAX, Sqlite, listings};
 use crate::copy::{Batches, Table, Tables};
@@ -52,15 +53,14 @@ impl Tables for Sqlite {
     }
 
     async fn begin_import(&self) -> Result<bool> {
-        let mark = |db: &Connection| {
-            let is_empty =
-                !db.prepare("SELECT 1 FROM machines UNION ALL SELECT 1 FROM remains")?.exists([])?;
-            if is_empty {
-                set_format(db, UNFINISHED)?;
-            }
-            Ok(is_empty)
+        let is_empty = |db: &Connection| {
+            Ok(!db.prepare("SELECT 1 FROM machines UNION ALL SELECT 1 FROM remains")?.exists([])?)
         };
-        self.writer.run(mark).await
+        let is_empty = self.writer.run(is_empty).await?;
+        if is_empty {
+            self.set_format(UNFINISHED).await?;
+        }
+        Ok(is_empty)
     }
 
     async fn import(&self, table: Table, rows: Vec<Row>) -> Result<()> {
@@ -69,18 +69,20 @@ impl Tables for Sqlite {
             rows.iter().try_for_each(|row| insert(db, table, row))?;
             transaction.commit()
         };
-        self.writer.run(write).await
+        self.write(write).await
     }
 
     async fn finish_import(&self) -> Result<()> {
-        self.writer.run(|db| set_format(db, FORMAT)).await
+        self.set_format(FORMAT).await
     }
 }
 
-/// Folds the log in, so that the file says it even if it is moved without the log.
-fn set_format(db: &Connection, format: i32) -> rusqlite::Result<()> {
-    db.pragma_update(None, "user_version", format)?;
-    db.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |_| Ok(()))
+impl Sqlite {
+    /// The file says it even if it is moved without its log.
+    async fn set_format(&self, format: i32) -> Result<()> {
+        self.write(move |db| db.pragma_update(None, "user_version", format)).await?;
+        self.checkpoint(Checkpoints::run).await
+    }
 }
 
 fn insert(db: &Connection, table: Table, row: &Row) -> rusqlite::Result<()> {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use outlast_store::MissingLog::Refuse;
 use outlast_store::{Location, OpenError, Progress, Store, copy};
 use tempfile::TempDir;
 use tokio::sync::Notify;
@@ -22,7 +23,7 @@ async fn filled(folder: &TempDir) -> (Location, Arc<dyn Store>) {
 }
 
 async fn refusal(from: &Location, to: &Location) -> String {
-    copy(from, to, |_| {}).await.err().unwrap().to_string()
+    copy(from, to, Refuse, |_| {}).await.err().unwrap().to_string()
 }
 
 /// From each to the next, while the first has a server.
@@ -31,7 +32,7 @@ async fn check_chain(targets: &[Location]) {
     let (mut from, original) = filled(&folder).await;
     for to in targets {
         let mut reports = Vec::new();
-        let verified = copy(&from, to, |progress| reports.push(progress)).await.unwrap();
+        let verified = copy(&from, to, Refuse, |progress| reports.push(progress)).await.unwrap();
         let rows = verified.rows;
         verified.finish().await.unwrap();
         assert_eq!(reports.pop(), Some(Progress { is_verifying: true, rows_done: rows, rows }));
@@ -60,7 +61,7 @@ async fn check_interrupted(to: &Location) {
     tokio::select! {
         biased;
         () = begun.notified() => {}
-        _ = copy(&from, to, |_| begun.notify_one()) => panic!("the copy ended"),
+        _ = copy(&from, to, Refuse, |_| begun.notify_one()) => panic!("the copy ended"),
     }
     assert_unfinished(to, &folder).await;
     assert!(refusal(&from, to).await.contains("has not finished"));
@@ -86,7 +87,7 @@ async fn a_copy_that_differs_is_not_finished() {
             }
         };
         let to = Location::File(path.clone());
-        let error = copy(&from, &to, tamper).await.err().unwrap().to_string();
+        let error = copy(&from, &to, Refuse, tamper).await.err().unwrap().to_string();
         assert!(error.contains(words), "{error}");
         assert_unfinished(&to, &folder).await;
     }

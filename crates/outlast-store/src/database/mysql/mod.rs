@@ -1,34 +1,33 @@
 //! MySQL. A commit is one message of statements, each for many rows, and a second that ends it.
 
-use std::time::Duration;
+mod connect;
+#[cfg(unix)]
+mod tunnel;
 
 use async_trait::async_trait;
+pub use connect::endpoint;
 use futures_util::stream::{self, BoxStream};
-use futures_util::{FutureExt, StreamExt, TryStreamExt};
+use futures_util::{StreamExt, TryStreamExt};
 use mysql_async::prelude::Queryable;
-use mysql_async::{Conn, DriverError, Error, Opts, OptsBuilder, SslOpts};
-use url::Url;
+use mysql_async::{Conn, Error};
+use tokio::task::JoinSet;
 
 use super::fold::{Changes, OPS, Op};
 use super::leases::Lease;
 use super::listed;
 use super::pool::{Applied, Link, failed};
-use super::server::{Connector, Dialect, Tls, TlsMode, is_loopback};
+use super::server::Dialect;
 use crate::row::{Row, Value};
 use crate::{Result, StoreError};
-
-/// Read committed takes no locks on gaps, so nodes that write different machines never meet.
-const SESSION: &str = "SET sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION', autocommit = 1,
-    transaction_isolation = 'READ-COMMITTED', default_storage_engine = InnoDB, innodb_lock_wait_timeout = 5,
-    time_zone = '+00:00', max_sort_length = 8192, max_execution_time = 0, net_write_timeout = 600";
 
 /// MySQL has no limit on an idle transaction, so the limit on an idle connection is lowered during one.
 pub static DIALECT: Dialect = Dialect {
     name: "mysql",
     formats: [include_str!("schema.sql"), include_str!("format_2.sql")],
     find_tables: "SELECT 1 FROM information_schema.tables WHERE table_schema = database() AND table_name = 'outlast_store'",
-    inspect: "SELECT @@read_only, @@innodb_flush_log_at_trx_commit <> 1 OR @@log_bin AND @@sync_binlog <> 1",
-    syncing: "innodb_flush_log_at_trx_commit = 1 and sync_binlog = 1",
+    inspect: "SELECT @@read_only,
+        @@innodb_flush_log_at_trx_commit <> 1 OR @@log_bin AND (@@sync_binlog <> 1 OR NOT @@sql_log_bin)",
+    syncing: "innodb_flush_log_at_trx_commit = 1, sync_binlog = 1 and sql_log_bin = 1",
     before_read: "",
     begin: "SET wait_timeout = 2; BEGIN",
     begin_snapshot: |idle_max| {
@@ -96,44 +95,12 @@ const STATEMENT_ROWS_MAX: usize = 200;
 /// More than this goes in another message, unless it is a single row.
 const MESSAGE_BYTES: usize = 1 << 20;
 
-pub fn connector(url: &Url, tls: &Tls) -> Result<Connector> {
-    let options = Opts::from_url(url.as_str()).map_err(failed)?;
-    if options.db_name().is_none() {
-        return Err(failed("the URL names no database"));
-    }
-    let mode = tls.mode(options.socket().is_some() || is_loopback(options.ip_or_hostname()))?;
-    let read = |path| std::fs::read(path).map_err(|error| failed(format!("cannot read {path:?}: {error}")));
-    let roots = Vec::from_iter(tls.ca_file.as_ref().map(read).transpose()?.map(Into::into));
-    let tls = SslOpts::default()
-        .with_disable_built_in_roots(!roots.is_empty())
-        .with_root_certs(roots)
-        .with_danger_accept_invalid_certs(matches!(mode, TlsMode::Preferred | TlsMode::Required))
-        .with_danger_skip_domain_validation(mode == TlsMode::VerifyCa);
-    let options = OptsBuilder::from_opts(options)
-        .ssl_opts((mode != TlsMode::Off).then_some(tls))
-        .prefer_socket(false)
-        .tcp_keepalive(Some(Duration::from_secs(60)))
-        .init(vec![SESSION]);
-    Ok(Box::new(move || {
-        let options = options.clone();
-        async move {
-            let mut connection = match Conn::new(options.clone()).await {
-                Err(Error::Driver(DriverError::NoClientSslFlagFromServer)) if mode == TlsMode::Preferred => {
-                    Conn::new(options.ssl_opts(None::<SslOpts>)).await.map_err(explain)?
-                }
-                connected => connected.map_err(explain)?,
-            };
-            let limit = connection.query_first("SELECT @@max_allowed_packet").await.map_err(explain)?;
-            Ok(Box::new(MySql { connection, message_bytes_max: limit.unwrap_or(usize::MAX) })
-                as Box<dyn Link>)
-        }
-        .boxed()
-    }))
-}
-
 struct MySql {
     connection: Conn,
     message_bytes_max: usize,
+    /// How the names of its variables begin, if it is installed.
+    semi_sync_plugin: Option<String>,
+    _tunnel: JoinSet<()>,
 }
 
 fn explain(error: Error) -> StoreError {
@@ -283,5 +250,13 @@ impl Link for MySql {
         let end =
             if applied == Applied::Landed { DIALECT.commit } else { "ROLLBACK; SET wait_timeout = DEFAULT" };
         self.connection.query_drop(end).await.map(|()| applied).map_err(explain)
+    }
+
+    /// After a timeout the plugin stops waiting, and its status is off until a replica has caught up.
+    async fn has_left_standby_behind(&mut self) -> Result<bool> {
+        let Some(plugin) = &self.semi_sync_plugin else { return Ok(false) };
+        let sql = format!("SELECT @@{plugin}_enabled; SHOW GLOBAL STATUS LIKE '{plugin}_status'");
+        let rows: Vec<Row> = self.rows(sql).try_collect().await?;
+        Ok(rows[0].int(0) == 1 && rows.get(1).is_none_or(|status| status.bytes(1) != b"ON"))
     }
 }

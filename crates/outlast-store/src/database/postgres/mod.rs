@@ -2,26 +2,29 @@
 //!
 //! What runs often is a stored routine instead, whose plans the server keeps.
 
-mod tls;
+mod options;
 
 use std::error::Error as _;
-use std::sync::LazyLock;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, LazyLock};
 
 use async_trait::async_trait;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, StreamExt, TryStreamExt};
+pub use options::gather as options;
 use tokio::task::AbortHandle;
-use tokio_postgres::config::{Host, SslMode};
+use tokio_postgres::config::SslMode;
 use tokio_postgres::types::{ToSql, Type};
-use tokio_postgres::{Client, Config, Error, SimpleQueryMessage};
-use url::Url;
+use tokio_postgres::{AsyncMessage, Client, Config, Error, SimpleQueryMessage};
+use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::fold::{Changes, OPS};
 use super::leases::Lease;
 use super::listed;
 use super::pool::{Applied, Link, failed};
-use super::server::{Connector, Dialect, Tls, TlsMode, is_loopback};
+use super::server::{Dialect, Endpoint};
+use super::tls::{Tls, TlsMode};
+use super::url::{DatabaseUrl, Options, option};
 use crate::row::{Row, Value};
 use crate::{Result, StoreError};
 
@@ -42,13 +45,14 @@ pub static DIALECT: Dialect = Dialect {
         ),
     ],
     find_tables: "SELECT 1 WHERE to_regclass('outlast_store') IS NOT NULL",
-    inspect: "SELECT pg_is_in_recovery()::int, (current_setting('fsync') = 'off')::int",
+    inspect: "SELECT (current_setting('transaction_read_only') = 'on')::int, (current_setting('fsync') = 'off')::int",
     syncing: "fsync = on",
     before_read: BEFORE_READ,
     begin:
         "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '5s'; SET LOCAL enable_seqscan = off;
-        SET LOCAL jit = off; SELECT WHERE CASE current_setting('synchronous_commit')
-        WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END = ''",
+        SET LOCAL jit = off; SET LOCAL client_min_messages = warning;
+        SELECT WHERE CASE WHEN current_setting('synchronous_commit') <> 'remote_apply'
+        THEN set_config('synchronous_commit', 'on', true) END = ''",
     begin_snapshot: |idle_max| {
         format!(
             "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {BEFORE_READ} SET LOCAL statement_timeout = 0;
@@ -67,35 +71,51 @@ const COLUMNS: [&str; OPS] = [
     "b", "n", "b", "bnnbb", "bnn", "bb",
 ];
 const FENCED: &str = "OL001";
+/// Where the server warns that it no longer waits for a standby. The warning's text may be in any language.
+const STANDBY_WAIT_ROUTINE: &str = "SyncRepWaitForLSN";
 
-pub fn connector(url: &Url, tls: &Tls) -> Result<Connector> {
-    let mut config: Config = url.as_str().parse().map_err(explain)?;
-    let is_local = config.get_hostaddrs().iter().all(|address| address.is_loopback())
-        && config.get_hosts().iter().all(|host| !matches!(host, Host::Tcp(name) if !is_loopback(name)));
-    let mode = tls.mode(is_local)?;
-    config.keepalives_idle(Duration::from_secs(60)).ssl_mode(match mode {
-        TlsMode::Off => SslMode::Disable,
-        TlsMode::Preferred => SslMode::Prefer,
-        _ => SslMode::Require,
-    });
-    if config.get_application_name().is_none() {
-        config.application_name("outlast");
+pub fn endpoints(url: &DatabaseUrl, mut options: Options, tls: &Tls) -> Result<Vec<Endpoint>> {
+    let hosts = options::hosts(&options)?;
+    if hosts.len() > 1 && option(&options, "target_session_attrs").is_none() {
+        // Otherwise a backup might be of a standby that is far behind.
+        options.push(("target_session_attrs".into(), "primary".into()));
     }
-    let tls = tls::connector(mode, tls.ca_file.as_deref())?;
-    Ok(Box::new(move || {
-        let (config, tls) = (config.clone(), tls.clone());
-        async move {
-            let (client, connection) = config.connect(tls).await.map_err(explain)?;
-            Ok(Box::new(Postgres { client, connection: tokio::spawn(connection).abort_handle() })
-                as Box<dyn Link>)
+    let endpoint = |host: &options::Host| {
+        let mode = if host.is_socket() { TlsMode::Off } else { tls.mode(host.is_local())? };
+        let (mut config, tls) = (host.config(url, &options)?, tls.clone());
+        config.ssl_mode(match mode {
+            TlsMode::Off => SslMode::Disable,
+            TlsMode::Preferred => SslMode::Prefer,
+            _ => SslMode::Require,
+        });
+        let connect = Box::new(move || connect(config.clone(), tls.clone(), mode).boxed());
+        Ok(Endpoint { host: host.dialled().to_owned(), label: host.label(), connect })
+    };
+    hosts.iter().map(endpoint).collect()
+}
+
+async fn connect(config: Config, tls: Tls, mode: TlsMode) -> Result<Box<dyn Link>> {
+    let mut tls = if mode == TlsMode::Off { Tls::default() } else { tls }.config(mode)?;
+    tls.alpn_protocols = vec![b"postgresql".to_vec()];
+    let (client, mut connection) = config.connect(MakeRustlsConnect::new(tls)).await.map_err(explain)?;
+    let has_left_standby_behind = Arc::new(AtomicBool::new(false));
+    let warned = has_left_standby_behind.clone();
+    // A warning is handled here before the answer that follows it is passed on.
+    let task = tokio::spawn(async move {
+        while let Some(Ok(message)) = std::future::poll_fn(|cx| connection.poll_message(cx)).await {
+            if matches!(message, AsyncMessage::Notice(notice) if notice.routine() == Some(STANDBY_WAIT_ROUTINE))
+            {
+                warned.store(true, SeqCst);
+            }
         }
-        .boxed()
-    }))
+    });
+    Ok(Box::new(Postgres { client, connection: task.abort_handle(), has_left_standby_behind }))
 }
 
 struct Postgres {
     client: Client,
     connection: AbortHandle,
+    has_left_standby_behind: Arc<AtomicBool>,
 }
 
 impl Drop for Postgres {
@@ -200,5 +220,9 @@ impl Link for Postgres {
             }
             _ => Err(explain(error)),
         }
+    }
+
+    async fn has_left_standby_behind(&mut self) -> Result<bool> {
+        Ok(self.has_left_standby_behind.swap(false, SeqCst))
     }
 }

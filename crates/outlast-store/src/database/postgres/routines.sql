@@ -66,8 +66,12 @@ BEGIN
         COMMIT;
         SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
     END IF;
-    IF current_setting('synchronous_commit') = 'off' THEN
+    IF current_setting('synchronous_commit') NOT IN ('on', 'remote_apply') THEN
         unused := set_config('synchronous_commit', 'on', true);
+    END IF;
+    -- If the wait for a standby is cancelled, only a warning says so.
+    IF current_setting('client_min_messages') = 'error' THEN
+        unused := set_config('client_min_messages', 'warning', true);
     END IF;
     unused := set_config('enable_seqscan', 'off', true) || set_config('enable_bitmapscan', 'off', true)
         || set_config('plan_cache_mode', 'force_generic_plan', true) || set_config('lock_timeout', '5s', true);
