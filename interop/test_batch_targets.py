@@ -91,15 +91,20 @@ async def test_a_run_that_no_longer_matches_is_left_alone(shop, operation):
     assert await paid.history() == before
 
 
-@pytest.mark.parametrize("operation", [{"termination_operation": {}}, {"deletion_operation": {}}], ids=str)
+@pytest.mark.parametrize(
+    "operation",
+    [{"termination_operation": {}}, {"deletion_operation": {}}, {"reset_operation": {"reset_type": 1}}],
+    ids=lambda operation: next(iter(operation)),
+)
 async def test_a_successor_that_does_not_match_is_left_alone(shop, operation):
     [paid] = shop.hands("b")
     await paid.begin(**stage("unpaid"))
     await shop.begin_batch(visibility_query=UNPAID, **operation)
     await move_on(paid, "paid")
+    before = await paid.history()
     assert await shop.end_batch() == (2, 0)
-    assert await status_of(paid) == "RUNNING"
-    assert await shop.count(f"WorkflowId = 'b' AND {UNPAID}") == ("termination_operation" in operation)
+    assert await status_of(paid) == "RUNNING" and await paid.history() == before
+    assert await shop.count(f"WorkflowId = 'b' AND {UNPAID}") == ("deletion_operation" not in operation)
 
 
 @pytest.mark.parametrize(("query", "left"), [(UNPAID, 0), ("ExecutionStatus = 'Running'", 6)])

@@ -99,8 +99,11 @@ async def test_only_the_open_runs_that_match_are_reached(tenant, hand, batch, li
 async def test_delete_takes_every_run_that_matches(tenant, batch):
     chain, other = tenant.hands("chosen", "other")
     first_run = await chain.begin(command("continue_as_new_workflow_execution"))
+    for _ in range(10):
+        await chain.decide(command("continue_as_new_workflow_execution"))
     await other.start()
-    assert await batch("workflow delete") == (2, 0)
+    assert await batch("workflow delete") == (12, 0)
+    assert (await tenant.call("count_workflow_executions")).count == 1
     assert await chain.is_gone() and not await other.is_gone()
     with refused("NOT_FOUND"):
         await chain.describe(first_run)

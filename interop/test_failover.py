@@ -83,6 +83,7 @@ async def test_a_standby_that_is_cut_off_takes_over_only_by_force(make_pair):
     refusal = await pair.west.cli(TO_WEST, status=1)
     assert int(re.search(r"lag is at least (\d+) s", refusal)[1]) >= 1
     assert "outlast failover --force" in refusal
+    assert "run `outlast failover --force` on the standby" in await pair.east.cli(TO_WEST, status=1)
     assert [await pair.active(it) for it in (pair.east, pair.west)] == ["east", "east"]
     await Hand(east, "order").start()
     with refused("UNAVAILABLE", "the active side cannot be reached"):

@@ -43,6 +43,7 @@ async def test_create_update_describe_list_and_delete(server, name):
     described = json.loads(await cli("operator namespace describe -o json"))
     info = described["namespaceInfo"]
     assert (info["description"], info["ownerEmail"]) == ("first", "me@example.com")
+    assert info["supportsSchedules"]
     assert info["data"] == {"a": "1", "b": "3"}
     assert described["config"]["workflowExecutionRetentionTtl"] == "7200s"
     assert name in await cli(f"operator namespace describe --namespace-id {info['id']}", namespace="")

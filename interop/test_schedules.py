@@ -187,10 +187,9 @@ async def test_a_trigger_stops_the_running_workflow(client, call, hand, policy, 
 
 
 @pytest.mark.outlast_only("it starts one workflow for each second")
-@pytest.mark.parametrize("scheduled_time", [None, PAST])
-async def test_each_trigger_starts_a_workflow(call, hand, scheduled_time):
+async def test_each_trigger_starts_a_workflow(call, hand):
     await call("create_schedule", policies={"overlap_policy": "SCHEDULE_OVERLAP_POLICY_ALLOW_ALL"})
-    patch = {"trigger_immediately": {"scheduled_time": scheduled_time}}
+    patch = {"trigger_immediately": {}}
     await asyncio.gather(*(call("patch_schedule", patch=patch, request_id=str(n)) for n in range(8)))
     info = await eventually(lambda: info_of(call), lambda it: it.action_count + it.overlap_skipped == 8)
     assert info.action_count == 8

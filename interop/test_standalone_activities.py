@@ -181,6 +181,22 @@ async def test_a_description_waits_for_a_change(job):
             await job.info(**fields)
 
 
+async def test_a_description_of_a_closed_activity_waits_too(job):
+    """Temporal's UI asks again as soon as it is answered."""
+    run_id = (await job.start()).run_id
+    token = (await job.ask("describe")).long_poll_token
+    await job.ask("terminate")
+    closed = await job.ask("describe", run_id=run_id, long_poll_token=token)
+    assert closed.info.HasField("close_time") and closed.long_poll_token
+    waits = []
+    for _ in range(2):
+        waits.append(asyncio.create_task(job.info(run_id=run_id, long_poll_token=closed.long_poll_token)))
+        await asyncio.sleep(0.1)
+        await job.start()
+        await job.ask("terminate")
+    assert [wait.cancel() for wait in waits] == [True, True]
+
+
 @pytest.mark.outlast_only("the settings are Outlast's")
 async def test_callers_that_wait_keep_no_other_call_waiting(make_server, tmp_path, name):
     with make_server(tmp_path, {"limits.namespace_calls_at_once": 1}) as server:

@@ -1,5 +1,6 @@
 """Priority, fairness, rate limits and a queue's figures, through an SDK and the `temporal` CLI."""
 
+import asyncio
 import json
 from time import monotonic
 
@@ -7,7 +8,7 @@ import pytest
 from temporalio import activity, workflow
 from temporalio.api.enums.v1 import RateLimitSource
 
-from support import refused, seconds, worker
+from support import eventually, refused, seconds, worker
 
 ACTIVITIES = "TASK_QUEUE_TYPE_ACTIVITY"
 
@@ -159,6 +160,33 @@ async def test_cli_describes_the_backlog(server, hand):
     stats = json.loads(await server.cli(f"task-queue describe -t {hand.id} -o json"))["stats"]
     counts = {row["taskQueueType"]: row["approximateBacklogCount"] for row in stats}
     assert counts == {"workflow": 0, "activity": 7}
+
+
+async def test_cli_describes_only_the_builds_that_are_selected(server, hand):
+    async def described(flags):
+        return json.loads(await server.cli(f"task-queue describe -t {hand.id} -o json {flags}"))
+
+    async def backlogs(flags):
+        rows = (await described(f"--task-queue-type activity {flags}"))["stats"]
+        return {row["buildId"]: row["approximateBacklogCount"] for row in rows}
+
+    await hand.begin(*scheduling(hand, [{}] * 7))
+    both = "--select-build-id nope --select-unversioned"
+    await eventually(lambda: backlogs(both), lambda counts: counts == {"nope": 0, "UNVERSIONED": 7})
+    assert await backlogs("--select-build-id nope") == {"nope": 0}
+    reachability = (await described("--report-reachability"))["reachability"]
+    assert reachability == [{"buildId": "UNVERSIONED", "reachability": "reachable"}]
+
+
+async def test_cli_describes_nexus_pollers(server, hand):
+    poll = asyncio.create_task(hand.poll("poll_nexus_task_queue"))
+
+    async def pollers():
+        line = f"task-queue describe -t {hand.id} --task-queue-type nexus -o json"
+        return json.loads(await server.cli(line))["pollers"]
+
+    assert {(it["taskQueueType"], it["identity"]) for it in await eventually(pollers)} == {("nexus", "hand")}
+    poll.cancel()
 
 
 async def test_cli_lists_the_one_partition(server, name):

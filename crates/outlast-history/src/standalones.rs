@@ -125,7 +125,11 @@ impl Standalones {
             if let Some(found) = look(activity)? {
                 return Ok(Ok(found));
             }
-            // It is open, so it stays the current one until it has been seen to close.
+            if activity.outcome().is_some() {
+                // A closed activity never changes, and a later run of its id must not answer for it.
+                return turn.watch(|_| None).map(Err);
+            }
+            // An open activity stays the current one until it has been seen to close.
             let watch =
                 turn.watch(move |family| match family.current.as_ref().filter(|it| !it.is_deleted()) {
                     Some(activity) => look(activity).transpose(),

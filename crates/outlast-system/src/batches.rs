@@ -320,15 +320,17 @@ impl Batches {
         let look = |turn: &mut Turn<Workflows>| -> Result<_> {
             let run = turn.family.run()?;
             run.require_chain(&target.first_run_id)?;
-            order.require_selected(&turn.cx, run)?;
-            Ok((run.info(), run.excerpt(1..i64::MAX)))
+            Ok(order.selects(&turn.cx, run)?.then(|| (run.info(), run.excerpt(1..i64::MAX))))
         };
         let listed = Alias::run(&target.run_id);
         let newest = if target.follows_chain() { Alias::Current } else { listed.clone() };
-        let (info, history) = match held.step(newest, look).await {
+        let selected = match held.step(newest, look).await {
+            // The current run is gone, or is of another chain.
             Err(Error::NotFound(_)) if target.follows_chain() => held.step(listed, look).await?,
             result => result?,
         };
+        // A reset of the listed run would terminate a successor that no longer matches.
+        let Some((info, history)) = selected else { return Ok(()) };
         let mut events = Vec::new();
         if reset.needs_history() {
             self.host

@@ -6,6 +6,8 @@
 
 mod action;
 mod reset;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -159,7 +161,7 @@ pub enum Work {
         /// The runs of a chain that began later are to be left out.
         cutoff: Time,
     },
-    /// No two have the same workflow id, so they may be done in any order.
+    /// They may be done in any order: only closed runs that are to be deleted share a workflow id with another.
     Round(Box<Order>, Vec<Target>),
 }
 
@@ -263,7 +265,11 @@ impl Batch {
             _ => {
                 let count = ((self.rate(cx) / ROUNDS_PER_SECOND) as usize).clamp(1, ROUND_TARGETS_MAX);
                 let mut ids = BTreeSet::new();
-                let round = rest.iter().take(count).take_while(|it| ids.insert(&it.workflow_id));
+                let is_delete = matches!(self.order.action(), Ok(Action::Delete));
+                let round = rest
+                    .iter()
+                    .take(count)
+                    .take_while(|target| (is_delete && target.was_closed) || ids.insert(&target.workflow_id));
                 Work::Round(self.order.in_brief().into(), round.cloned().collect())
             }
         };

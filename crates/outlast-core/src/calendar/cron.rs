@@ -22,6 +22,8 @@ pub enum Rule {
     Calendar(StructuredCalendarSpec),
     /// Five fields that restrict both the day and the weekday. In a crontab, either may match.
     EitherDay(StructuredCalendarSpec),
+    /// Weekdays such as `1/2`, which include Sunday only in Temporal's schedules. The calendar leaves it out.
+    UnclearSunday(StructuredCalendarSpec),
 }
 
 /// Gives the time zone too, which is empty if the string names none.
@@ -74,7 +76,7 @@ fn parse_fields(texts: &[&str], comment: &str) -> Result<Rule, String> {
             // As in Temporal, `*/2` is a restriction.
             let is_any = |text: &str| text.split(',').any(|part| matches!(part, "*" | "?" | "*/1" | "?/1"));
             let restricts_both = !is_any(day) && !is_any(weekday);
-            return Ok(if restricts_both { Rule::EitherDay(calendar) } else { Rule::Calendar(calendar) });
+            return Ok(if restricts_both { Rule::EitherDay(calendar) } else { rule_of(calendar, weekday) });
         }
         [a, b, c, d, e, f] if calendar([a, b, c, d, e, f, "*"], "").is_ok() => {
             let six = texts.join(" ");
@@ -93,13 +95,20 @@ fn parse_fields(texts: &[&str], comment: &str) -> Result<Rule, String> {
             "day_of_week: Quartz counts Sunday as 1, and Outlast as 0; write {weekday:?} in names, such as mon-fri"
         ));
     }
-    calendar(seven, comment).map(Rule::Calendar)
+    Ok(rule_of(calendar(seven, comment)?, weekday))
+}
+
+fn rule_of(calendar: StructuredCalendarSpec, weekday: &str) -> Rule {
+    if fields::is_sunday_unclear(weekday) { Rule::UnclearSunday(calendar) } else { Rule::Calendar(calendar) }
 }
 
 fn calendar(texts: [&str; 7], comment: &str) -> Result<StructuredCalendarSpec, String> {
     let [second, minute, hour, day_of_month, month, day_of_week, year] = texts.map(String::from);
     let comment = comment.into();
-    fields::structure(&CalendarSpec { second, minute, hour, day_of_month, month, year, day_of_week, comment })
+    let text = CalendarSpec { second, minute, hour, day_of_month, month, year, day_of_week, comment };
+    let mut calendar = fields::structure(&text)?;
+    calendar.day_of_week = fields::cron_weekdays(&text.day_of_week)?;
+    Ok(calendar)
 }
 
 /// A workflow's cron schedule.
@@ -128,7 +137,9 @@ impl Cron {
             Rule::Every { period, phase: Some(phase) } => {
                 timetable.intervals.push(Interval { period: seconds(period), phase: phase.as_secs() as i64 })
             }
-            Rule::Calendar(mut calendar) => timetable.calendars.push(fields::compile(&mut calendar)?),
+            Rule::Calendar(mut calendar) | Rule::UnclearSunday(mut calendar) => {
+                timetable.calendars.push(fields::compile(&mut calendar)?)
+            }
             Rule::EitherDay(mut calendar) => {
                 timetable.calendars.extend(fields::compile(&mut calendar)?.on_either_day_field())
             }

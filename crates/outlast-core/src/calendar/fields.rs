@@ -17,6 +17,8 @@ struct Field {
     shortest_name: usize,
     /// Text may also write `min` as the number after `max`, as it does Sunday.
     wraps: bool,
+    /// Where a step with no end, such as `1/2`, stops.
+    open_end: i32,
 }
 
 const SECOND: Field = Field::numeric("second", 0, 59);
@@ -33,12 +35,14 @@ const WEEKDAY: Field = Field {
     names: "sunday monday tuesday wednesday thursday friday saturday",
     shortest_name: 2,
     wraps: true,
+    open_end: 7,
     ..Field::numeric("day_of_week", 0, 6)
 };
+const CRON_WEEKDAY: Field = Field { open_end: 6, ..WEEKDAY };
 
 impl Field {
     const fn numeric(name: &'static str, min: i32, max: i32) -> Field {
-        Field { name, min, max, names: "", shortest_name: 0, wraps: false }
+        Field { name, min, max, names: "", shortest_name: 0, wraps: false, open_end: max }
     }
 
     /// Parses a list such as `1-5/2,8,*/15` or `mon-fri`. A stray comma is passed over, as in a workflow on Temporal.
@@ -55,7 +59,7 @@ impl Field {
         let (start, end) = match span.split_once('-') {
             Some((start, end)) => (self.value(start)?, self.value(end)?),
             None if matches!(span, "*" | "?") => (self.min, self.max),
-            None if step.is_some() => (self.value(span)?, self.max.max(self.value(span)?)),
+            None if step.is_some() => (self.value(span)?, self.open_end.max(self.value(span)?)),
             None => (self.value(span)?, self.value(span)?),
         };
         let end = if self.wraps && end == self.min && start > end { self.max + 1 } else { end };
@@ -117,6 +121,19 @@ pub fn structure(text: &CalendarSpec) -> Result<StructuredCalendarSpec, String> 
         day_of_week: sunday_as_zero(parse(&WEEKDAY, &text.day_of_week, "*")?),
         comment: text.comment.clone(),
     })
+}
+
+/// Parses the weekdays of a cron string, where `1/2` stops at Saturday. In a textual calendar it reaches Sunday.
+pub fn cron_weekdays(text: &str) -> Result<Vec<Range>, String> {
+    CRON_WEEKDAY.parse(text).map(sunday_as_zero)
+}
+
+/// Whether the weekdays include Sunday in a textual calendar, but not in a cron string.
+pub fn is_sunday_unclear(text: &str) -> bool {
+    let has_sunday = |field: &Field| {
+        field.parse(text).is_ok_and(|ranges| sunday_as_zero(ranges).iter().any(|range| range.start == 0))
+    };
+    has_sunday(&WEEKDAY) && !has_sunday(&CRON_WEEKDAY)
 }
 
 /// Text may call Sunday 7, but a structured calendar may not.

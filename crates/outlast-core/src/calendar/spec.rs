@@ -147,6 +147,11 @@ fn add_cron(spec: &mut ScheduleSpec, text: &str) -> Result<Option<String>, Strin
             spec.structured_calendar.push(calendar);
             Ok(Some(zone.into()))
         }
+        Rule::UnclearSunday(_) => {
+            Err("day_of_week: a step with no end, such as 1/2, stops at Saturday in a workflow, but reaches \
+             Sunday in Temporal's schedules; name the days, such as mon,wed,fri or mon,wed,fri,sun"
+                .into())
+        }
         Rule::EitherDay(_) => {
             Err("five fields that restrict both the day and the weekday mean either in a crontab \
              or a workflow, but both in Temporal's schedules; for both write seven fields, such as \

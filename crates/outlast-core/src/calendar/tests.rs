@@ -359,3 +359,17 @@ fn random_specs_agree_with_a_second_by_second_evaluator() {
     }
     assert!(matches > 10_000, "the specs are too sparse to show much");
 }
+
+#[test]
+fn a_weekday_with_a_step_never_loses_sunday_silently() {
+    // The year begins on a Friday.
+    let (friday, sunday, monday) = ("2027-01-01T09:00", "2027-01-03T09:00", "2027-01-04T09:00");
+    check_cron("0 9 * * 1/2", NEW_YEAR, &[friday, monday]);
+    let calendar = CalendarSpec { hour: "9".into(), day_of_week: "1/3".into(), ..Default::default() };
+    check_spec(ScheduleSpec { calendar: vec![calendar], ..Default::default() }, NEW_YEAR, &[sunday, monday]);
+    for unclear in ["0 9 * * 1/2", "0 9 * * fri/1 2027", "0 0 9 * * tue,1/3 *"] {
+        check_refused(Spec::compile(&mut spec(&[unclear])).map(drop), "name the days");
+    }
+    check_spec(spec(&["0 9 * * 1/2,sun"]), NEW_YEAR, &[friday, sunday, monday]);
+    check_spec(spec(&["0 9 * * 1/4"]), NEW_YEAR, &[friday, monday]);
+}

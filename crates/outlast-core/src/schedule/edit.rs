@@ -143,14 +143,15 @@ impl Schedule {
     #[expect(deprecated, reason = "it tells of the last start that was refused")]
     pub(super) fn define(&mut self, cx: &Context, schedule: Option<api::Schedule>) -> Result<()> {
         let api::Schedule { spec, action, policies, state } = schedule.unwrap_or_default();
-        let (mut spec, state) = (spec.unwrap_or_default(), state.unwrap_or_default());
+        let (mut spec, mut state) = (spec.unwrap_or_default(), state.unwrap_or_default());
         let compiled = Spec::compile(&mut spec);
         let compiled = compiled.map_err(|cause| Error::Invalid(format!("Invalid schedule spec: {cause}")))?;
         let Some(schedule_action::Action::StartWorkflow(workflow)) = action.and_then(|it| it.action) else {
             return Err(Error::invalid("schedule.action.start_workflow is not set"));
         };
         require!(state.remaining_actions >= 0, "schedule.state.remaining_actions is negative");
-        check_notes("schedule.state.notes", &state.notes)?;
+        // Temporal's own notes may hold a whole failure message, and SDKs send them back in each update.
+        state.notes.truncate(state.notes.floor_char_boundary(NOTES_BYTES_MAX));
 
         let mut policies = policies.unwrap_or_default();
         if overlap(policies.overlap_policy)? == ScheduleOverlapPolicy::Unspecified as i32 {
@@ -226,7 +227,7 @@ impl Schedule {
         }
         require!(patch.pause.is_empty() || patch.unpause.is_empty(), "pause and unpause are both set");
         for (is_paused, field, notes) in [(true, "pause", patch.pause), (false, "unpause", patch.unpause)] {
-            check_notes(field, &notes)?;
+            require!(notes.len() <= NOTES_BYTES_MAX, "{field} is longer than {NOTES_BYTES_MAX} bytes");
             if !notes.is_empty() {
                 self.set_paused(is_paused, notes);
             }
@@ -235,9 +236,13 @@ impl Schedule {
         if let Some(trigger) = patch.trigger_immediately {
             let at = trigger.scheduled_time.map_or(cx.now, Time::from);
             require!((Time::default()..Time::MAX).contains(&at), "scheduled_time is not from 1970 to 9999");
-            // A trigger that names a time of the spec is meant to stand for it.
-            let shares_second = self.progress.triggered_second.replace(whole(at)) == Some(whole(at))
-                || (trigger.scheduled_time.is_none() && self.is_in_spec(whole(at)));
+            let second = whole(at);
+            let is_taken = self.progress.triggered_second == Some(second) || self.is_in_spec(second);
+            // A trigger that names its time stands for the one action of that time, so it gets no number.
+            let shares_second = is_taken && trigger.scheduled_time.is_none();
+            if second == whole(cx.now) {
+                self.progress.triggered_second = Some(second);
+            }
             let policy = overlap(trigger.overlap_policy)?;
             trigger_id =
                 Some(self.place_order(cx, Order { at, policy, shares_second, ..Default::default() }));
@@ -275,9 +280,4 @@ pub(super) fn period(start: Option<Timestamp>, end: Option<Timestamp>) -> Result
 
 fn overlap(policy: i32) -> Result<i32> {
     validate::known::<ScheduleOverlapPolicy>("overlap_policy", policy).map(i32::from)
-}
-
-fn check_notes(field: &str, notes: &str) -> Result<()> {
-    require!(notes.len() <= NOTES_BYTES_MAX, "{field} is longer than {NOTES_BYTES_MAX} bytes");
-    Ok(())
 }

@@ -101,6 +101,7 @@ struct Progress {
     latest_at: Time,
     #[prost(bool, tag = 9)]
     is_dormant: bool,
+    /// The last second in which a trigger came for that same second.
     #[prost(message, optional, tag = 10)]
     triggered_second: Option<Time>,
 }

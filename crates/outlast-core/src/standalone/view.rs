@@ -26,7 +26,8 @@ impl Standalone {
         format!("{}/{}", self.run_id(), self.progress.transitions).into()
     }
 
-    /// Gives nothing while it is open, and as the request's token saw it.
+    /// Gives nothing while the activity is as the request's token saw it. A closed activity has a token too,
+    /// because Temporal's UI asks again without a pause for as long as its page is open.
     pub fn describe(
         &self,
         request: &DescribeActivityExecutionRequest,
@@ -37,12 +38,12 @@ impl Standalone {
             seen.is_empty() || seen.starts_with(self.run_id().as_bytes()),
             "long_poll_token is not from a description of this run"
         );
-        Ok((*seen != token || !self.is_open()).then(|| DescribeActivityExecutionResponse {
+        Ok((*seen != token).then(|| DescribeActivityExecutionResponse {
             run_id: self.run_id().to_owned(),
             info: Some(self.info()),
             input: request.include_input.then(|| self.origin.request.input.clone()).flatten(),
             outcome: request.include_outcome.then(|| self.progress.outcome.clone()).flatten(),
-            long_poll_token: if self.is_open() { token } else { Vec::new() },
+            long_poll_token: token,
             callbacks: Vec::new(),
         }))
     }

@@ -181,6 +181,7 @@ fn description(call: &Call, namespace: &Namespace) -> DescribeNamespaceResponse 
         namespace_info: Some(NamespaceInfo {
             capabilities: Some(capabilities),
             limits: Some(limits),
+            supports_schedules: true,
             ..namespace.info.clone()
         }),
         config: Some(namespace.config.clone()),

@@ -1,5 +1,7 @@
 //! Describing task queues, and setting their limits.
 
+use std::collections::BTreeSet;
+
 use outlast_core::deployment::Crew;
 use outlast_core::namespace::Namespace;
 use outlast_core::queue::{RANKS, WHOLE_QUEUE};
@@ -12,6 +14,9 @@ use outlast_proto::own::{Caps, QueueCapsRequest, QueueCapsResponse, Usage};
 
 use crate::call::Call;
 use crate::routes::Routes;
+
+/// In one description, since each adds an entry to the answer.
+const BUILD_IDS_MAX: usize = 10_000;
 
 pub fn add(routes: &mut Routes) {
     routes.add(describe).add(list_partitions).add(configure).add(caps);
@@ -28,15 +33,32 @@ async fn describe(call: Call, request: DescribeTaskQueueRequest) -> Result<Descr
     if request.api_mode() != DescribeTaskQueueMode::Enhanced {
         return describe_kind(&call, &request, request.task_queue_type().max(TaskQueueType::Workflow)).await;
     }
-    let mut version = TaskQueueVersionInfo::default();
-    for kind in [TaskQueueType::Workflow, TaskQueueType::Activity] {
-        if request.task_queue_types.is_empty() || request.task_queue_types().any(|wanted| wanted == kind) {
-            let DescribeTaskQueueResponse { pollers, stats, .. } =
-                describe_kind(&call, &request, kind).await?;
-            version.types_info.insert(kind.into(), TaskQueueTypeInfo { pollers, stats });
-        }
+    // This mode knows only the deprecated versioning by build id. By that, the whole queue is unversioned.
+    let (mut unversioned, mut unused) = (TaskQueueVersionInfo::default(), TaskQueueVersionInfo::default());
+    let mut kinds = BTreeSet::from_iter(request.task_queue_types());
+    kinds.remove(&TaskQueueType::Unspecified);
+    if kinds.is_empty() {
+        kinds.extend([TaskQueueType::Workflow, TaskQueueType::Activity]);
     }
-    Ok(DescribeTaskQueueResponse { versions_info: [(String::new(), version)].into(), ..Default::default() })
+    for kind in kinds {
+        let DescribeTaskQueueResponse { pollers, stats, .. } = describe_kind(&call, &request, kind).await?;
+        let no_tasks = stats.is_some().then(TaskQueueStats::default);
+        unused.types_info.insert(kind.into(), TaskQueueTypeInfo { pollers: Vec::new(), stats: no_tasks });
+        unversioned.types_info.insert(kind.into(), TaskQueueTypeInfo { pollers, stats });
+    }
+    if request.report_task_reachability {
+        unversioned.task_reachability = BuildIdTaskReachability::Reachable.into();
+    }
+
+    let selection =
+        request.versions.unwrap_or(TaskQueueVersionSelection { unversioned: true, ..Default::default() });
+    require!(selection.build_ids.len() <= BUILD_IDS_MAX, "versions.build_ids has more than {BUILD_IDS_MAX}");
+    let mut response = DescribeTaskQueueResponse::default();
+    response.versions_info.extend(selection.build_ids.into_iter().map(|build_id| (build_id, unused.clone())));
+    if selection.unversioned || selection.all_active || response.versions_info.contains_key("") {
+        response.versions_info.insert(String::new(), unversioned);
+    }
+    Ok(response)
 }
 
 #[expect(deprecated, reason = "older clients ask for the status")]
@@ -163,7 +185,7 @@ async fn caps(call: Call, request: QueueCapsRequest) -> Result<QueueCapsResponse
             .map(|it| [&activity_queue, &workflow_queue].map(|queue| it.policy(queue)))?,
     };
 
-    let mut keys = std::collections::BTreeSet::from([WHOLE_QUEUE.to_owned(), key.clone()]);
+    let mut keys = BTreeSet::from([WHOLE_QUEUE.to_owned(), key.clone()]);
     keys.extend(policies.iter().filter(|_| key.is_empty()).flat_map(|policy| policy.caps.keys().cloned()));
     let mut response = QueueCapsResponse::default();
     let kinds = [(activity_queue, &mut response.activities), (workflow_queue, &mut response.workflows)];

@@ -4,31 +4,44 @@
 //! stores nothing: matching asks for a new one wherever a crash may have cut one short.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use outlast_cluster::Request;
 use outlast_core::deployment::{Lane, Route};
 use outlast_core::queue::{Line, RANKS};
-use outlast_core::{Alias, Error, Kind, QueueId, Result, Ticket};
+use outlast_core::{Alias, Error, Kind, NamespaceKey, QueueId, Result, Ticket, Time};
 use outlast_proto::api::TaskQueueType;
 use outlast_store::Heads;
 use prost::Message;
+use tokio::sync::{Mutex, Semaphore};
+use tokio::time::Instant;
 
 use super::Workflows;
 use crate::host::{Service, WireTicket};
 
 const PAGE_TASKS: usize = 256;
+/// Of different namespaces, on one node.
+const PAGES_AT_ONCE: usize = 4;
+/// After a page, a namespace rests for this many times as long as the page took.
+const REST_FACTOR: u32 = 4;
+const REST_MAX: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_secs(5);
 /// A task that became ready this long after a pass began was queued by the routing that the pass is for.
 const STRAGGLERS: Duration = Duration::from_secs(5);
 
-#[derive(Default)]
 pub struct Steering {
     /// The queues that have a pass under way, and whether each needs another.
     passes: parking_lot::Mutex<BTreeMap<QueueId, bool>>,
-    /// A node works on one page at a time, however many queues have a pass.
-    page: tokio::sync::Mutex<()>,
+    /// A namespace works on one page at a time, however many of its queues have a pass.
+    locks: parking_lot::Mutex<BTreeMap<NamespaceKey, Weak<Mutex<()>>>>,
+    pages: Semaphore,
+}
+
+impl Default for Steering {
+    fn default() -> Self {
+        Self { passes: Default::default(), locks: Default::default(), pages: Semaphore::new(PAGES_AT_ONCE) }
+    }
 }
 
 #[derive(Message)]
@@ -81,24 +94,32 @@ impl Workflows {
 
     async fn steer_queue(self: &Arc<Self>, queue: &QueueId) -> Result<()> {
         let until = self.shared().world.now() + STRAGGLERS;
+        let lock = self.steering.lock_of(queue.namespace);
         for lane in [Lane::MAIN, Lane::RAMP].map(|lane| queue.clone().in_lane(lane)) {
             for rank in 1..=RANKS {
                 let mut heads =
                     Heads { rank, from: Line::default(), after: None, lines: 1, depth: PAGE_TASKS };
                 while self.may_have_strays(queue) {
-                    let _page = self.steering.page.lock().await;
-                    let tickets = self.shared().store.backlog(&lane, heads.clone()).await?;
-                    let Some(Ticket { task, owner, .. }) = tickets.last() else { break };
-                    (heads.from, heads.after) = (task.line(), Some((task.ready_at, *owner, task.id)));
-                    for ticket in tickets {
-                        if ticket.task.ready_at <= until && self.may_be_stray(&ticket) {
-                            self.steer_ticket(ticket).await?;
-                        }
+                    if !self.steering.pace(&lock, self.steer_page(&lane, &mut heads, until)).await? {
+                        break;
                     }
                 }
             }
         }
         Ok(())
+    }
+
+    /// Moves `heads` past the page. Returns whether the page had any tasks.
+    async fn steer_page(self: &Arc<Self>, lane: &QueueId, heads: &mut Heads, until: Time) -> Result<bool> {
+        let tickets = self.shared().store.backlog(lane, heads.clone()).await?;
+        let Some(Ticket { task, owner, .. }) = tickets.last() else { return Ok(false) };
+        (heads.from, heads.after) = (task.line(), Some((task.ready_at, *owner, task.id)));
+        for ticket in tickets {
+            if ticket.task.ready_at <= until && self.may_be_stray(&ticket) {
+                self.steer_ticket(ticket).await?;
+            }
+        }
+        Ok(true)
     }
 
     /// Only a partial ramp misplaces workflow tasks. An activity may also be waiting to join its pinned workflow.
@@ -140,5 +161,46 @@ impl Steering {
             passes.insert(queue.clone(), false);
         }
         is_needed
+    }
+
+    fn lock_of(&self, namespace: NamespaceKey) -> Arc<Mutex<()>> {
+        let mut locks = self.locks.lock();
+        locks.retain(|_, lock| lock.strong_count() > 0);
+        locks.get(&namespace).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let lock = Arc::default();
+            locks.insert(namespace, Arc::downgrade(&lock));
+            lock
+        })
+    }
+
+    /// Works on a page and then rests, so that a pass over a large backlog leaves most of the time to callers.
+    async fn pace<T>(&self, namespace_lock: &Mutex<()>, page: impl Future<Output = T>) -> T {
+        let _guard = namespace_lock.lock().await;
+        let permit = self.pages.acquire().await;
+        let began_at = Instant::now();
+        let output = page.await;
+        drop(permit);
+        tokio::time::sleep((began_at.elapsed() * REST_FACTOR).min(REST_MAX)).await;
+        output
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_namespace_rests_between_pages_and_holds_up_no_other() {
+        let (steering, start) = (Steering::default(), Instant::now());
+        let page_began_ms = async |namespace| {
+            let page = async {
+                let began_ms = start.elapsed().as_millis();
+                tokio::time::sleep(Duration::from_millis(10)).await;
+                began_ms
+            };
+            steering.pace(&steering.lock_of(NamespaceKey(namespace)), page).await
+        };
+        let (first, second, other) = tokio::join!(page_began_ms(1), page_began_ms(1), page_began_ms(2));
+        assert!(second >= first + 50 && other < second, "{first} {second} {other}");
     }
 }

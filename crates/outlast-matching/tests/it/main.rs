@@ -5,4 +5,5 @@ mod order;
 mod polls;
 mod rates;
 mod rig;
+mod sizes;
 mod workers;

@@ -162,7 +162,7 @@ impl Replicator {
         let theirs = match greeting.await {
             Ok(answer) => answer.theirs(),
             Err(error) => {
-                let advice = "to force a failover, send the command to the standby";
+                let advice = "to force a failover, run `outlast failover --force` on the standby";
                 return refuse(&format!("the standby cannot be reached: {error}; {advice}"));
             }
         };

@@ -3,9 +3,10 @@ mod bench;
 use bench::*;
 use outlast_proto::api::ScheduleOverlapPolicy::{self as Policy, *};
 use outlast_proto::api::{self, *};
+use outlast_proto::import::ImportScheduleRequest;
 
 use super::decide::{BACKFILL_SHARE, STARTS_MAX, WAITING_MAX};
-use crate::run::{ResetPlan, Run};
+use crate::run::{Relation, ResetPlan, Run};
 use crate::{Alias, Error, Machine, Time, search};
 
 fn done() -> CompleteWorkflowExecutionCommandAttributes {
@@ -162,7 +163,12 @@ fn a_run_that_is_reset_goes_on_running() {
             ResetWorkflowExecutionRequest { request_id, workflow_task_finish_event_id, ..Default::default() };
         let base = family.run().unwrap();
         let mut reset = ResetPlan::new(cx, request).unwrap().begin(cx, base).unwrap();
-        base.excerpt(1..4).cached.decode().unwrap().into_iter().for_each(|event| reset.take(event, true));
+        base.excerpt(1..4)
+            .cached
+            .decode()
+            .unwrap()
+            .into_iter()
+            .for_each(|event| reset.take(event, Relation::Base));
         family.reset(cx, reset).unwrap();
     });
     bench.settle();
@@ -511,7 +517,6 @@ fn bad_schedules_and_patches_are_refused_by_name() {
     let negative = Some(api::Duration { seconds: -1, nanos: 0 });
     let create = |edit: &dyn Fn(Parts)| Bench::empty().create(with(Skip, edit));
     check(create(&|it| it.state.remaining_actions = -1), "remaining_actions");
-    check(create(&|it| it.state.notes = "n".repeat(1001)), "notes");
     check(create(&|it| it.policies.catchup_window = negative), "catchup_window");
     check(create(&|it| it.policies.overlap_policy = 99), "overlap_policy");
     check(create(&|it| it.spec.jitter = negative), "jitter");
@@ -583,4 +588,44 @@ fn every_time_is_accounted_for_once_whatever_is_lost() {
         assert_eq!(times.len() as i64, info.action_count, "seed {seed}");
         assert!(info.overlap_skipped == 0 || !matches!(policy, BufferAll | AllowAll), "seed {seed}");
     }
+}
+
+#[test]
+fn long_notes_are_cut_except_in_a_pause() {
+    // The limit falls inside a character.
+    let (long, cut) = ("€".repeat(500), "€".repeat(333));
+    let schedule = with(Skip, |it| it.state.notes.clone_from(&long));
+    let mut bench = Bench::new(schedule.clone());
+    assert_eq!(bench.state().notes, cut);
+    bench.update(|it| it.state.as_mut().unwrap().notes = format!("ab{long}"));
+    assert_eq!(bench.state().notes, format!("ab{}", "€".repeat(332)));
+    let refusal = bench.send("", SchedulePatch { pause: long, ..Default::default() }).unwrap_err();
+    assert!(refusal.to_string().contains("pause is longer than 1000 bytes"));
+
+    let mut bench = Bench::empty();
+    let description = Some(DescribeScheduleResponse { schedule: Some(schedule), ..Default::default() });
+    let request = ImportScheduleRequest { schedule_id: "s".into(), description, ..Default::default() };
+    bench.step(|family, cx| family.import(cx, request)).unwrap();
+    assert_eq!(bench.state().notes, cut);
+}
+
+/// Sends triggers in second 5, each for the second that it names, if any.
+#[track_caller]
+fn check_triggers(named_seconds: &[Option<i64>], started: usize) {
+    let mut bench = Bench::new(plan(AllowAll));
+    bench.live_until(5);
+    for second in named_seconds {
+        let scheduled_time = second.and_then(|second| at(second).wire());
+        let trigger = TriggerImmediatelyRequest { scheduled_time, ..Default::default() };
+        bench.patch(SchedulePatch { trigger_immediately: Some(trigger), ..Default::default() });
+    }
+    assert_eq!(bench.open_runs().count(), started);
+}
+
+#[test]
+fn triggers_are_one_action_only_if_they_name_the_same_time() {
+    check_triggers(&[Some(1), Some(1)], 1);
+    check_triggers(&[Some(1), Some(2), Some(1)], 2);
+    check_triggers(&[None, Some(2), None], 3);
+    check_triggers(&[Some(5), None], 2);
 }

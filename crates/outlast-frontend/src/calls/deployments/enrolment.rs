@@ -53,7 +53,11 @@ struct Enrolment {
 
 impl Enrolment {
     fn apply(&self, cx: &Context, registry: &mut Registry) -> Result<()> {
-        make_room(registry, self.spare.as_ref(), &self.version)?;
+        // The spare was chosen earlier. It goes only if that is still needed, and enough, to make room.
+        let is_just_full = registry
+            .deployment(&self.version.deployment_name)
+            .is_ok_and(|deployment| deployment.versions.len() == cx.limits.deployment_versions);
+        make_room(registry, self.spare.as_ref().filter(|_| is_just_full), &self.version)?;
         registry.enrol(cx, &self.version, self.kind(), &self.queue)
     }
 }
@@ -209,4 +213,37 @@ pub(super) async fn find_spare(call: &Call, namespace: &Namespace, new: &Version
 
 pub(super) fn make_room(registry: &mut Registry, spare: Option<&Version>, new: &Version) -> Result<()> {
     spare.filter(|_| registry.version(new).is_err()).map_or(Ok(()), |it| registry.delete_version(it, None))
+}
+
+#[cfg(test)]
+mod tests {
+    use outlast_core::{Limits, NamespaceKey, Time};
+
+    use super::*;
+
+    /// The deployment has the versions `a` and `b`, when `c` polls with `a` as its spare.
+    #[track_caller]
+    fn check(deployment_versions: usize, expected: &[&str]) {
+        let context = |limits| {
+            Context::new(Time::default(), 1, Arc::new(limits), Default::default(), NamespaceKey::ROOT)
+        };
+        let version = |build_id: &str| Version { deployment_name: "shop".into(), build_id: build_id.into() };
+        let (mut registry, kind) = (Registry::default(), TaskQueueType::Workflow);
+        for build_id in ["a", "b"] {
+            registry.enrol(&context(Limits::default()), &version(build_id), kind, "queue").unwrap();
+        }
+        let spare = Some(version("a"));
+        let enrolment = Enrolment { version: version("c"), kind: kind.into(), queue: "queue".into(), spare };
+        let cx = context(Limits { deployment_versions, ..Limits::default() });
+        assert_eq!(enrolment.apply(&cx, &mut registry).is_ok(), expected.contains(&"c"));
+        let versions = &registry.deployment("shop").unwrap().versions;
+        assert_eq!(Vec::from_iter(versions.iter().map(|release| &release.id.build_id)), expected);
+    }
+
+    #[test]
+    fn a_spare_is_deleted_only_if_the_new_version_takes_its_place() {
+        check(1, &["a", "b"]);
+        check(2, &["b", "c"]);
+        check(3, &["a", "b", "c"]);
+    }
 }

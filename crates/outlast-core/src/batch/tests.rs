@@ -1,0 +1,39 @@
+use std::sync::Arc;
+
+use outlast_proto::api::start_batch_operation_request::Operation;
+use outlast_proto::api::*;
+
+use super::{Answer, Batch, Page, Target, Work};
+use crate::{Context, NamespaceKey, Time};
+
+/// The batch has listed an open run and 30 closed ones of one workflow id, and may do 20 in a round.
+#[track_caller]
+fn check_first_round(operation: Operation, size: usize) {
+    let mut cx = Context::new(Time::default(), 1, Default::default(), Default::default(), NamespaceKey::ROOT);
+    Arc::make_mut(&mut cx.namespace).info.set_state(NamespaceState::Registered);
+    let request = StartBatchOperationRequest {
+        job_id: "job".into(),
+        reason: "why".into(),
+        visibility_query: "WorkflowId = 'cron'".into(),
+        max_operations_per_second: 200.0,
+        operation: Some(operation),
+        ..Default::default()
+    };
+    let mut batch = Batch::new(&cx, request).unwrap();
+    let target = |number: usize| Target {
+        workflow_id: "cron".into(),
+        run_id: number.to_string(),
+        first_run_id: "30".into(),
+        was_closed: number > 0,
+    };
+    let (listing, targets) = (batch.errand(&cx).unwrap(), (0..=30).map(target).collect());
+    batch.acknowledge(&cx, listing, Answer::Listed(Page { targets, next: None }));
+    let Work::Round(_, round) = batch.errand(&cx).unwrap().work else { panic!("it lists again") };
+    assert_eq!(round.len(), size);
+}
+
+#[test]
+fn runs_of_one_id_share_a_round_only_in_a_delete() {
+    check_first_round(Operation::DeletionOperation(Default::default()), 20);
+    check_first_round(Operation::TerminationOperation(Default::default()), 1);
+}
