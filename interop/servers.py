@@ -1,8 +1,10 @@
 """Starts Outlast or Temporal on loopback, kills it, and starts it again on the same store and port."""
 
 import asyncio
+import atexit
 import json
 import os
+import socket
 import ssl
 import subprocess
 import time
@@ -19,6 +21,12 @@ from databases import free_port
 
 ROOT = Path(__file__).resolve().parent.parent
 OUTLAST = os.environ.get("OUTLAST", str(ROOT / "target/debug/outlast"))
+# A server with a bucket and no keys asks EC2's metadata address. Here that is our own port, which is closed.
+_NO_METADATA = socket.socket()
+_NO_METADATA.bind(("127.0.0.1", 0))
+atexit.register(_NO_METADATA.close)
+NO_METADATA_ENV = {"AWS_EC2_METADATA_SERVICE_ENDPOINT": f"http://127.0.0.1:{_NO_METADATA.getsockname()[1]}"}
+os.environ.update(NO_METADATA_ENV)
 CLI_ENV = os.environ | {"TEMPORAL_VERSION_CHECK_DISABLED": "1"}
 
 # Features that Outlast always has, and that Temporal keeps behind a switch.

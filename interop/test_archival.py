@@ -19,7 +19,7 @@ pytestmark = pytest.mark.outlast_only("its development server has no archive")
 
 KEYS = {"AWS_ACCESS_KEY_ID": "archivist", "AWS_SECRET_ACCESS_KEY": "only-for-this-test"}
 PLAIN_ENV = {key: value for key, value in os.environ.items() if not key.startswith("AWS_")}
-PLAIN_ENV |= {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
+PLAIN_ENV |= {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"} | servers.NO_METADATA_ENV
 
 
 @pytest.fixture(scope="module")

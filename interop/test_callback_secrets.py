@@ -5,8 +5,10 @@ import ssl
 from urllib.request import HTTPSHandler, ProxyHandler, Request, build_opener
 
 import pytest
+from temporalio.client import Client
 from test_security import secured
 
+import servers
 from by_hand import Hand, finish
 from nexus_by_hand import Nexus
 from support import eventually
@@ -73,7 +75,7 @@ async def test_a_reader_sees_no_callback_token(tmp_path, hook):
         assert all(token in view and "hunter2" in view for view in await views(writer))
         for view in await views(reader):
             assert token not in view and "hunter2" not in view
-            assert TOKEN in view and "ticket" in view and hook in view
+            assert TOKEN in view and "ticket" in view and hook.replace("/hook", "/***") in view
 
         for page in ("workflow", "history", "events", "history.json"):
             shown = await get(it, reader, f"/ui/till/{page}?id=charge&events=1")
@@ -89,3 +91,35 @@ async def test_a_reader_sees_no_callback_token(tmp_path, hook):
         ]
         assert [token in str(events) for events in archived] == [True, False]
         assert len(archived[0]) == len(archived[1])
+
+
+async def test_an_import_takes_no_mask_for_a_token(tmp_path, server, name, hook):
+    callback = {"nexus": {"url": f"{hook}?signature=hunter2", "header": {"token": "hunter2"}}}
+    with secured(tmp_path, nexus_allowed_urls=hook) as it:
+        admin = await it.client(it.admin)
+        first, later = await Hand(admin, "first", name).register(86400), Hand(admin, "later", name)
+        await first.start(completion_callbacks=[callback])
+        await later.start()
+        await later.start(
+            completion_callbacks=[callback],
+            workflow_id_conflict_policy="WORKFLOW_ID_CONFLICT_POLICY_USE_EXISTING",
+            on_conflict_options={"attach_request_id": True, "attach_completion_callbacks": True},
+        )
+        await eventually(lambda: first.call("count_workflow_executions"), lambda found: found.count == 2)
+        reader = it.outlast("access add reader temporal-system:read")
+        mover = it.outlast(f"access add mover temporal-system:read {name}:worker")
+        target = ["import", "--to", server.address, "-n", name]
+        source = ["--from", it.server.address, "--from-tls-ca-path", it.folder / "ca.pem", "--from-api-key"]
+
+        assert (await servers.run_outlast(*target, *source, reader, status=1)).count("`worker` too") == 2
+        saved = tmp_path / "first.json"
+        saved.write_text(await get(it, reader, f"/api/v1/namespaces/{name}/workflows/first/history"))
+        assert "hidden from the reader" in await servers.run_outlast(*target, saved, "--cut-over", status=1)
+        await servers.run_outlast(*target, saved, "-w", "examined")
+
+        printed = await servers.run_outlast(*target, *source, mover)
+        assert "its callback to http://127.0.0.1" in printed and "hunter2" not in printed
+    client = await Client.connect(server.address)
+    for id in ("first", "later"):
+        history = str(await Hand(client, id, name).history())
+        assert history.count("hunter2") == 2 and "***" not in history

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 import grpc
 import pytest
 from temporalio.api.workflowservice.v1 import StartWorkflowExecutionRequest, WorkflowServiceStub
-from temporalio.client import Client, Schedule, ScheduleActionStartWorkflow, ScheduleSpec
+from temporalio.client import Client, Schedule, ScheduleActionStartWorkflow, ScheduleSpec, ScheduleState
 from temporalio.service import RPCError, RPCStatusCode
 from test_import import FORGETFUL, Move
 from test_standalone_activities import Job
@@ -63,6 +63,23 @@ async def test_a_list_that_lags_is_waited_for(ends):
         printed = await move.run("--verify", status=1)
         assert 'Fault: workflow "straggler"' in printed and "the target does not have it" in printed
         assert (await move.new.count_workflows()).count == 10
+
+
+async def test_a_schedule_has_not_moved_before_its_cut_over(tmp_path_factory, own_server):
+    with servers.outlast(tmp_path_factory.mktemp("source")) as source:
+        move = Move(source, own_server, *[await Client.connect(it.address) for it in (source, own_server)])
+        action = ScheduleActionStartWorkflow("ByHand", id="report", task_queue="q")
+        paused = Schedule(action, ScheduleSpec(), state=ScheduleState(paused=True))
+        await move.old.create_schedule("report", paused)
+        await eventually(lambda: source.cli("schedule list"), lambda listed: "report" in listed)
+        await move.run()
+        # The second time shows that the first has left the copy alone.
+        for _ in range(2):
+            assert "still waits for the cut-over" in await move.run("--verify", status=1)
+
+        await move.new.get_schedule_handle("report").delete()
+        await move.new.create_schedule("report", paused)
+        assert "another schedule of that id" in await move.run("--verify", status=1)
 
 
 @pytest.fixture(scope="module")

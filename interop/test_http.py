@@ -182,6 +182,15 @@ async def test_no_parameter_is_passed_over(api, name):
     }
 
 
+@pytest.mark.outlast_only("it ignores the parameters of a POST")
+async def test_a_parameter_may_repeat_the_body(api, name):
+    body = launch(name, priority={"priorityKey": 1, "fairnessWeight": 2.0}, workflowIdReusePolicy=3)
+    assert "given twice" in (await api(f"workflows/{name}?priority.priorityKey=2", body, 400))["message"]
+    same = "priority.priorityKey=1&priority.fairnessWeight=2&workflowIdReusePolicy=RejectDuplicate"
+    await api(f"workflows/{name}?{same}", body)
+    assert (await first_event(api, name))["priority"] == {"priorityKey": 1, "fairnessWeight": 2}
+
+
 @pytest.mark.parametrize("header", ["Accept", "Content-Type"])
 @pytest.mark.parametrize("suffix", ["", "+pretty", "+no-payload-shorthand", "+pretty+no-payload-shorthand"])
 async def test_a_media_type_chooses_the_style(api, server, name, header, suffix):

@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import pytest
-from replicas import Standby
 from temporalio.service import RPCError, RPCStatusCode
 from test_security import Secured, run, secured
 
@@ -15,6 +14,7 @@ import servers
 from by_hand import Hand
 from conftest import running
 from databases import Postgres
+from replicas import Standby
 from support import eventually, refused
 
 pytestmark = pytest.mark.outlast_only("it keeps no keys")
@@ -98,12 +98,28 @@ async def test_a_restore_brings_back_no_revoked_key(tmp_path, request, target):
 
 async def test_a_backup_that_is_served_as_it_is_refuses_the_only_key_there_was(tmp_path):
     with secured(tmp_path) as it:
-        run(servers.OUTLAST, "copy", "--from", it.server.store, "--to", tmp_path / "backup.db")
+        printed = run(servers.OUTLAST, "copy", "--from", it.server.store, "--to", tmp_path / "backup.db")
+        assert "first key is suspended" in printed and "--keep-access" in printed
         it.outlast("access revoke admin")
     with serve(tmp_path / "later", it.folder, str(tmp_path / "backup.db")) as it:
         assert "suspended" in await refusal(it, it.admin)
         replace_first_key(it)
         assert await refusal(it, it.admin) == ""
+
+
+async def test_a_bare_hash_is_told_what_it_lacks(tmp_path):
+    backup, secrets = str(tmp_path / "backup.db"), tmp_path / "new"
+    with secured(tmp_path) as it:
+        run(servers.OUTLAST, "copy", "--from", it.server.store, "--to", backup)
+    run(servers.OUTLAST, "secure", secrets)
+    whole = (secrets / "admin.sha256").read_text().strip()
+    with serve(tmp_path / "bare", secrets, backup, **{"auth.admin_sha256": whole.split("@")[0]}) as it:
+        cause = await refusal(it, it.admin)
+        assert "HASH@TIME" in cause and "auth.admin_sha256" in cause
+        await eventually(lambda: asyncio.to_thread(it.server.log.read_text), lambda log: "HASH@TIME" in log)
+    with serve(tmp_path / "whole", secrets, backup, **{"auth.admin_sha256": whole}) as it:
+        assert await refusal(it, it.admin) == ""
+        assert "suspended" not in it.server.log.read_text()
 
 
 @pytest.mark.parametrize("store", ["file", "postgres"])
@@ -113,7 +129,7 @@ async def test_a_restore_by_other_tools_is_covered_once_it_is_marked(tmp_path, r
     with serve(tmp_path, tmp_path / "secrets", url, lease_seconds=2) as it:
         key = it.outlast("access add shop default:read")
         it.server.kill()
-        run(servers.OUTLAST, "cluster", "mark-restored", "--store", url)
+        assert "every key is suspended" in run(servers.OUTLAST, "cluster", "mark-restored", "--store", url)
         start(it)
         assert ["suspended" in await refusal(it, each) for each in (key, it.admin)] == [True, True]
         replace_first_key(it)
@@ -292,9 +308,17 @@ async def test_a_revocation_holds_on_the_other_cluster(sites):
     assert "billing" in await refusal(west, None, billing)
 
     west.outlast("access add billing default:read --certificate")
-    west.outlast("access revoke admin")
+    assert "another key" not in west.outlast("access revoke admin")
     assert "revoked" in await refusal(east, east.admin)
     assert await refusal(west, None, billing) == ""
+
+
+async def test_a_revocation_names_the_cluster_that_has_another_key_of_the_name(sites):
+    east, west = sites
+    _, other = (site.outlast("access add shop default:read") for site in sites)
+    assert 'The cluster "west" has another key of that name' in east.outlast("access revoke shop")
+    assert await refusal(west, other) == ""
+    assert "another key" not in west.outlast("access revoke shop")
 
 
 async def test_a_cluster_that_was_down_hears_of_a_revocation_before_it_serves(sites, tmp_path):
@@ -306,6 +330,8 @@ async def test_a_cluster_that_was_down_hears_of_a_revocation_before_it_serves(si
     assert await refusal(west, key) == ""
 
     west.server.kill()
+    # A rotation with an overlap revokes nothing, so no cluster must be told.
+    assert await refusal(east, east.outlast("access rotate shop")) == ""
     assert "west: " in east.outlast("access revoke shop", status=1)
     assert "revoked" in await refusal(east, key)
     start(west)

@@ -114,7 +114,11 @@ async def test_a_roles_credentials_are_used_and_renewed(tmp_path, amazon, source
     token = str(tmp_path / "token")
     variables = {
         # Compose and Helm leave variables empty that were not given.
-        "instance": {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""},
+        "instance": {
+            "AWS_ACCESS_KEY_ID": "",
+            "AWS_SECRET_ACCESS_KEY": "",
+            "AWS_EC2_METADATA_DISABLED": "false",
+        },
         "container": {
             "AWS_CONTAINER_CREDENTIALS_FULL_URI": f"{amazon.url}/container",
             "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE": token,
@@ -138,6 +142,7 @@ async def test_a_roles_credentials_are_used_and_renewed(tmp_path, amazon, source
         ("AWS_CONTAINER_CREDENTIALS_FULL_URI", "{url}/container", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"),
         ("AWS_PROFILE", "archivist", "AWS_PROFILE"),
         ("AWS_EC2_METADATA_DISABLED", "true", "AWS_ACCESS_KEY_ID"),
+        ("AWS_ACCESS_KEY_ID", "", "AWS_EC2_METADATA_DISABLED=false"),
     ],
 )
 def test_credentials_that_cannot_be_used_stop_the_server(tmp_path, amazon, variable, value, words):

@@ -66,4 +66,7 @@ pub struct CredentialsResponse {
     /// For each other cluster that could not be told of a revocation, its name and the cause.
     #[prost(string, repeated, tag = 2)]
     pub peer_failures: Vec<String>,
+    /// The clusters on which the revoked name has another key, which still works there.
+    #[prost(string, repeated, tag = 3)]
+    pub peers_with_namesake: Vec<String>,
 }

@@ -98,6 +98,9 @@ pub struct ImportScheduleRequest {
     pub last_completion_result: Option<Payloads>,
     #[prost(message, optional, tag = 6)]
     pub continued_failure: Option<Failure>,
+    /// Changes nothing. It goes with an empty description, which a server that does not know this field refuses.
+    #[prost(bool, tag = 7)]
+    pub only_asks: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]

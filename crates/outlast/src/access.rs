@@ -44,7 +44,7 @@ pub enum Command {
     },
     /// Print who has access.
     List(Remote),
-    /// End a name's access at once, on every node and every cluster that this one knows.
+    /// Revoke a name's keys or certificates at once, on every node and every cluster that has the same ones.
     Revoke {
         name: String,
         #[command(flatten)]
@@ -126,9 +126,14 @@ impl Command {
                 (remote, None)
             }
         };
-        let CredentialsResponse { credentials, peer_failures } =
+        let CredentialsResponse { credentials, peer_failures, peers_with_namesake } =
             remote.connect().await?.call(request).await?;
-        let text = new_key.map_or_else(|| show(credentials, now.into()), |key| key + "\n");
+        let mut text = new_key.map_or_else(|| show(credentials, now.into()), |key| key + "\n");
+        for peer in peers_with_namesake {
+            text += &format!(
+                "The cluster {peer:?} has another key of that name, which works until you revoke it there.\n"
+            );
+        }
         if !peer_failures.is_empty() {
             // The change is made, and a new key cannot be shown again.
             crate::say(&text);

@@ -7,6 +7,7 @@ use outlast_proto::own::{ClusterStatusRequest, ClusterStatusResponse, NodeStatus
 use outlast_store::Location;
 
 use crate::remote::Remote;
+use crate::suspend::REMEDY;
 use crate::table::table;
 
 #[derive(Subcommand)]
@@ -39,7 +40,10 @@ async fn mark_restored(location: &Location) -> Result<String> {
     let store = location.open().await.with_context(cannot_open)?;
     let (now, entropy) = (jiff::Timestamp::now().into(), uuid::Uuid::new_v4().as_u128());
     outlast_history::host::mark_restored(&*store, now, entropy).await?;
-    Ok(format!("Marked {location} as restored. Workers will replay the workflows that they have cached.\n"))
+    Ok(format!(
+        "Marked {location} as restored. Workers will replay the workflows that they have cached.\n\
+         If it is secured, every key is suspended, the first too. Once a node has run on it, {REMEDY}.\n"
+    ))
 }
 
 fn show(ClusterStatusResponse { nodes, slots, workflows }: &ClusterStatusResponse) -> String {

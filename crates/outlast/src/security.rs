@@ -42,7 +42,7 @@ impl SecuritySettings {
             ),
             (
                 "auth.admin_sha256",
-                "The SHA-256 of the first API key, as in admin.sha256.",
+                "The first API key's HASH@TIME, as in admin.sha256.",
                 &mut self.first_key_sha256,
             ),
             ("auth.jwks", "A URL or a file: the keys that sign JWTs.", &mut self.jwks),

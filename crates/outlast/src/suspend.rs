@@ -5,6 +5,8 @@ use outlast_core::namespace::Registration;
 use outlast_core::{Address, Alias, Context, Key, Kind, Machine, NamespaceKey};
 use outlast_store::{Edit, Store, Write};
 
+pub const REMEDY: &str = "make a new first key with `outlast secure`, and use `outlast access resume`";
+
 /// No server may be using the store. Gives what to print.
 pub async fn suspend_access(store: &dyn Store) -> Result<String> {
     let now = jiff::Timestamp::now().into();
@@ -21,11 +23,12 @@ pub async fn suspend_access(store: &dyn Store) -> Result<String> {
     let count = cluster.edit().credentials.suspend_all(now);
     let edits = vec![Edit { key, version, change: cluster.save(false), ..Edit::default() }];
     store.commit(vec![Write { lane: 0, address, edits }]).await.remove(0)?;
-    Ok(match count {
-        0 => String::new(),
-        _ => format!(
-            "Access is suspended for the first key and {count} more. To serve this store, make a new first key \
-             with `outlast secure`, and then use `outlast access resume`.\n"
-        ),
-    })
+    let whose = match count {
+        // The first key is in the settings, so the store does not show whether there is one.
+        0 => "If the server is secured, its first key is suspended in the copy".to_owned(),
+        _ => format!("The first key and {count} more are suspended in the copy"),
+    };
+    Ok(format!(
+        "{whose}. To serve it, {REMEDY}. To move a store with its keys, copy it with --keep-access.\n"
+    ))
 }

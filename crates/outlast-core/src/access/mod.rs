@@ -8,7 +8,7 @@ mod secrets;
 
 pub use credentials::{Credentials, has_expired, is_sha256};
 pub use revocations::Revocations;
-pub use secrets::{KEY_PREFIX, MASK, mask_secrets};
+pub use secrets::{KEY_PREFIX, MASK, mask_callback_url, mask_secrets};
 
 /// As the namespace of a permission: every namespace, and the cluster itself.
 pub const EVERYWHERE: &str = "temporal-system";

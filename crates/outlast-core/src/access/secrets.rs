@@ -23,6 +23,16 @@ pub fn mask_secrets(text: &str) -> String {
     Vec::from_iter(urls.iter().map(|url| mask_url(url))).join(",")
 }
 
+/// Leaves only the scheme and the host, since many a webhook has its secret in the path.
+pub fn mask_callback_url(url: &str) -> String {
+    let url = mask_url(url);
+    let Some((scheme, rest)) = url.split_once("://") else { return url };
+    match rest.split_once('/') {
+        Some((host, path)) if !path.is_empty() => format!("{scheme}://{host}/{MASK}"),
+        _ => url,
+    }
+}
+
 fn begins_with_scheme(text: &str) -> bool {
     let scheme = text.trim_start().split_once("://").map(|(scheme, _)| scheme);
     scheme.is_some_and(|scheme| scheme.chars().all(|each| each.is_ascii_alphanumeric()))
@@ -41,4 +51,22 @@ fn mask_url(url: &str) -> String {
     let address = address.rsplit_once('@').map_or(address.to_owned(), |(_, host)| format!("{MASK}@{host}"));
     let query = if query.is_empty() { String::new() } else { format!("?{MASK}") };
     format!("{scheme}://{address}{query}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_callback_shows_only_its_scheme_and_host() {
+        for (url, shown) in [
+            ("temporal://system", "temporal://system"),
+            ("https://shop:8443/", "https://shop:8443/"),
+            ("https://shop/hooks/hunter2", "https://shop/***"),
+            ("https://shop?next=/hunter2", "https://shop?***"),
+            ("https://ada:hunter/2@shop/hook?sig=hunter2", "https://***@shop/***"),
+        ] {
+            assert_eq!(mask_callback_url(url), shown);
+        }
+    }
 }

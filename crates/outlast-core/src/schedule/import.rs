@@ -9,6 +9,10 @@ use crate::{Context, Family, Machine, Result};
 impl Family<Schedule> {
     /// The times that passed before its release are not made up for.
     pub fn import(&mut self, cx: &Context, request: ImportScheduleRequest) -> Result<ImportScheduleResponse> {
+        if request.only_asks {
+            let was_live = self.current.as_ref().is_some_and(|it| !it.is_dormant());
+            return Ok(ImportScheduleResponse { was_live });
+        }
         let Some(DescribeScheduleResponse { schedule, info, memo, search_attributes, .. }) =
             request.description
         else {

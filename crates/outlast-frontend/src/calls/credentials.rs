@@ -1,6 +1,6 @@
 //! API keys and client certificates. A key is made by its user, so the server only ever holds its hash.
 
-use outlast_core::{Error, Result};
+use outlast_core::{Error, Result, span};
 use outlast_proto::access::{CredentialsRequest, CredentialsResponse};
 
 use crate::call::Call;
@@ -18,7 +18,9 @@ async fn credentials(call: Call, request: CredentialsRequest) -> Result<Credenti
         return Err(Error::Precondition("this server checks no credentials; see `outlast secure`".into()));
     }
     let first = security.and_then(|security| security.first_key.as_ref());
-    let may_revoke = request.revoke.is_some() || request.rotate.is_some();
+    let revoked_name = request.revoke.clone();
+    let revokes =
+        revoked_name.is_some() || request.rotate.as_ref().is_some_and(|it| span(it.overlap).is_zero());
     let edit = call.engine().namespaces.edit_cluster(|cx, cluster| {
         let credentials = &mut cluster.credentials;
         if let Some(name) = &request.revoke {
@@ -38,16 +40,22 @@ async fn credentials(call: Call, request: CredentialsRequest) -> Result<Credenti
         Ok(credentials.list(first))
     });
     let credentials = edit.await?;
-    let peer_failures = match security {
-        Some(security) if may_revoke => security.revocations.exchange_with_peers().await,
-        _ => Vec::new(),
+    let exchange = match security {
+        Some(security) if revokes => {
+            security.revocations.exchange_with_peers(&revoked_name.unwrap_or_default()).await
+        }
+        _ => Default::default(),
     };
-    Ok(CredentialsResponse { credentials, peer_failures })
+    Ok(CredentialsResponse {
+        credentials,
+        peer_failures: exchange.failures,
+        peers_with_namesake: exchange.peers_with_namesake,
+    })
 }
 
 async fn sync_revocations(call: Call, request: SyncRevocationsRequest) -> Result<SyncRevocationsResponse> {
     match call.frontend.security.get() {
-        Some(security) => security.revocations.answer_peer(request).await,
+        Some(security) => security.revocations.answer_peer(request, security.first_key.as_ref()).await,
         // Or anyone could bar a key, for when the server is secured.
         None => Ok(SyncRevocationsResponse::default()),
     }

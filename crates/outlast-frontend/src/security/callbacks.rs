@@ -1,12 +1,12 @@
 //! Hides the secrets of completion callbacks from callers that may only read.
 //!
-//! A callback's headers and query are its credentials: with them, anyone could end the operation behind it.
+//! A callback's headers, path and query are its credentials: with them, anyone could end the operation behind it.
 //! Callbacks are found by their type, so a new place for one in the API needs no change here.
 
 use std::collections::BTreeSet;
 
 use bytes::Bytes;
-use outlast_core::access::{MASK, mask_secrets};
+use outlast_core::access::{MASK, mask_callback_url};
 use outlast_core::nexus::OPERATION_TOKEN;
 use outlast_core::{Error, Result};
 use prost::Message;
@@ -50,7 +50,7 @@ fn mask_within(value: &mut Value, count: &mut usize) {
 
 fn mask_callback(callback: &mut DynamicMessage) {
     if let Some(Value::String(url)) = callback.get_field_by_name_mut("url") {
-        *url = mask_secrets(url);
+        *url = mask_callback_url(url);
     }
     if let Some(Value::Map(headers)) = callback.get_field_by_name_mut("header") {
         for (name, value) in headers {

@@ -32,6 +32,9 @@ pub use tls::{CommonName, Tls, TlsFiles};
 /// The target of the log's lines about destructive and administrative calls.
 pub const AUDIT: &str = "audit";
 
+/// Tells the denial of a method that does not exist from that of a caller.
+pub const NOT_IMPLEMENTED: &str = "is not implemented by Outlast";
+
 /// Why a file or a setting cannot be used.
 pub type Fault = Box<dyn std::error::Error + Send + Sync>;
 
@@ -113,6 +116,9 @@ impl Security {
             ..Default::default()
         });
         let shared = engine.shared.clone();
+        if let Some(first_key) = first_key.clone() {
+            shared.spawn(warn_if_suspended(shared.clone(), first_key));
+        }
         let issuer = issuer.map(Arc::new).inspect(|issuer| shared.spawn(issuer.clone().keep_fresh()));
         let revocations = RevocationSync::start(engine, system);
         Self { shared, first_key, revocations, issuer, rules: Rules::new() }
@@ -163,14 +169,7 @@ impl Security {
         if has_expired(&found, now) {
             return Err(refuse(format!("the access of the {kind} {name:?} has expired")));
         } else if found.is_suspended {
-            let remedy = match name.as_str() {
-                FIRST_KEY => "delete admin.sha256, run `outlast secure` again, and restart the server",
-                _ => "an admin can end that with `outlast access resume`",
-            };
-            return Err(refuse(format!(
-                "the {kind} {name:?} is suspended, because this store is a copy and knows of no later \
-                 revocation; {remedy}"
-            )));
+            return Err(refuse(suspension(kind, &found)));
         }
         Ok(Principal::new(kind, name, found.permissions.clone()))
     }
@@ -205,9 +204,8 @@ impl Security {
         let mut change = pin!(self.shared.directory_changed.notified());
         let (proof, method) = (self.proof(headers, extensions)?, crate::routes::method(path));
         let principal = self.principal(&proof).await?;
-        let rule = rule.ok_or_else(|| {
-            Error::Denied(format!("{method:.200} is not implemented by Outlast, so no role allows it"))
-        })?;
+        let rule = rule
+            .ok_or_else(|| Error::Denied(format!("{method:.200} {NOT_IMPLEMENTED}, so no role allows it")))?;
         let claims = rule.read(request)?;
         let verdict = claims.judge(&principal, &self.shared.directory());
         // Before the call, which may take effect though its caller goes away or the server stops.
@@ -240,6 +238,37 @@ impl Security {
             }
             _ => Ok(response),
         }
+    }
+}
+
+/// Why a credential is suspended, and what to do about it.
+fn suspension(kind: &str, credential: &Credential) -> String {
+    let name = &credential.name;
+    let remedy = match name.as_str() {
+        FIRST_KEY if credential.created_at.is_none() => {
+            "its hash has no @TIME, so it counts as older than the copy: make a new key with `outlast secure`, \
+             put the HASH@TIME of its admin.sha256 in place of the hash, in auth.admin_sha256 if that is set, \
+             and restart the server"
+        }
+        FIRST_KEY => {
+            "delete admin.sha256, run `outlast secure` again, renew auth.admin_sha256 if that is set, \
+             and restart the server"
+        }
+        _ => "an admin can end that with `outlast access resume`",
+    };
+    format!(
+        "the {kind} {name:?} is suspended, because this store is a copy and knows of no later revocation; {remedy}"
+    )
+}
+
+/// Or a server that nobody can call would only say that it is ready.
+async fn warn_if_suspended(shared: Arc<Shared>, first_key: Credential) {
+    _ = shared.cluster.await_touch().await;
+    shared.cluster.await_restore_guard().await;
+    let directory = shared.directory();
+    let found = directory.credentials().of_key(&first_key.key_sha256, Some(&first_key));
+    if found.is_some_and(|it| it.is_suspended) {
+        tracing::warn!("{}", suspension("key", &first_key));
     }
 }
 

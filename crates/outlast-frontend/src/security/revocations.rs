@@ -33,12 +33,41 @@ outlast_proto::own_requests!(SyncRevocationsRequest);
 pub struct SyncRevocationsRequest {
     #[prost(message, required, tag = 2)]
     revocations: Revocations,
+    /// A name that has just been revoked, or empty.
+    #[prost(string, tag = 3)]
+    name: String,
 }
 
 #[derive(Message)]
 pub struct SyncRevocationsResponse {
     #[prost(message, required, tag = 1)]
     revocations: Revocations,
+    /// The peer has another key of the request's name, which the revocations do not cover.
+    #[prost(bool, tag = 2)]
+    has_namesake: bool,
+}
+
+/// What came of an exchange with every peer.
+#[derive(Default)]
+pub struct Exchange {
+    /// For each peer with which it failed: the name, and the cause.
+    pub failures: Vec<String>,
+    pub peers_with_namesake: Vec<String>,
+    has_unreachable_peer: bool,
+}
+
+impl Exchange {
+    /// A peer that is down must hear soon after it is back. One that refuses waits for its operator, and each
+    /// try costs a new connection.
+    fn pause_after(&self, last_pause: Duration) -> Duration {
+        if self.has_unreachable_peer {
+            RETRY_PAUSE
+        } else if self.failures.is_empty() {
+            EXCHANGE_PERIOD
+        } else {
+            (last_pause * 2).clamp(RETRY_PAUSE, EXCHANGE_PERIOD)
+        }
+    }
 }
 
 pub struct RevocationSync {
@@ -89,49 +118,66 @@ impl RevocationSync {
         Ok(())
     }
 
-    pub async fn answer_peer(&self, request: SyncRevocationsRequest) -> Result<SyncRevocationsResponse> {
-        self.store(request.revocations).await?;
-        Ok(SyncRevocationsResponse { revocations: self.stored() })
+    pub async fn answer_peer(
+        &self,
+        request: SyncRevocationsRequest,
+        first_key: Option<&Credential>,
+    ) -> Result<SyncRevocationsResponse> {
+        self.store(request.revocations.clone()).await?;
+        let credentials = self.shared.directory().credentials().list(first_key);
+        let has_namesake =
+            credentials.iter().any(|it| it.name == request.name && !request.revocations.covers(it));
+        Ok(SyncRevocationsResponse { revocations: self.stored(), has_namesake })
     }
 
-    /// Gives a line for each peer with which it failed: the name, and the cause.
-    pub async fn exchange_with_peers(&self) -> Vec<String> {
+    pub async fn exchange_with_peers(&self, revoked_name: &str) -> Exchange {
         let directory = self.shared.directory();
         let exchanges = directory.cluster().peers.keys().map(|peer| async move {
-            let exchanged = timeout(EXCHANGE_TIMEOUT, self.exchange_with(peer)).await;
-            let exchanged =
-                exchanged.unwrap_or_else(|_| Err(Error::Unavailable("it does not answer".into())));
-            exchanged.err().map(|error| format!("{peer}: {error}"))
+            let exchanged = timeout(EXCHANGE_TIMEOUT, self.exchange_with(peer, revoked_name)).await;
+            (peer, exchanged.unwrap_or_else(|_| Err(Error::Unavailable("it does not answer".into()))))
         });
-        join_all(exchanges).await.into_iter().flatten().collect()
+        let mut exchange = Exchange::default();
+        for (peer, outcome) in join_all(exchanges).await {
+            match outcome {
+                Ok(has_namesake) => exchange.peers_with_namesake.extend(has_namesake.then(|| peer.clone())),
+                Err(error) => {
+                    exchange.has_unreachable_peer |= matches!(error, Error::Unavailable(_));
+                    exchange.failures.push(format!("{peer}: {error}"));
+                }
+            }
+        }
+        exchange
     }
 
-    async fn exchange_with(&self, peer: &str) -> Result<()> {
+    /// Returns whether the peer still has a key of that name.
+    async fn exchange_with(&self, peer: &str, name: &str) -> Result<bool> {
         let path = outlast_proto::path::<SyncRevocationsRequest>();
-        let request = SyncRevocationsRequest { revocations: self.stored() }.encode_to_vec();
+        let request =
+            SyncRevocationsRequest { revocations: self.stored(), name: name.to_owned() }.encode_to_vec();
         let response = self.replicator.relay(peer, &path, Vec::new(), request.into()).await?;
         let response = SyncRevocationsResponse::decode(response)
             .map_err(|error| Error::Unavailable(format!("it is not understood: {error}")))?;
-        self.store(response.revocations).await
+        self.store(response.revocations).await?;
+        Ok(response.has_namesake)
     }
 
     async fn keep_exchanging(self: Arc<Self>) {
-        let mut was_failing = false;
+        let (mut was_failing, mut pause) = (false, Duration::ZERO);
         loop {
             let before = self.shared.directory();
-            let failures = self.exchange_with_peers().await;
+            let exchange = self.exchange_with_peers("").await;
             _ = self.first_exchange.set(());
-            let is_failing = !failures.is_empty();
+            let is_failing = !exchange.failures.is_empty();
             if is_failing && !was_failing {
-                tracing::warn!(?failures, "cannot exchange revocations with every other cluster");
+                tracing::warn!(failures = ?exchange.failures, "cannot exchange revocations with every other cluster");
             }
+            pause = exchange.pause_after(if was_failing { pause } else { Duration::ZERO });
             was_failing = is_failing;
             let has_news = || {
                 let now = self.shared.directory();
                 now.cluster().peers != before.cluster().peers
                     || now.credentials().revocations() != before.credentials().revocations()
             };
-            let pause = if is_failing { RETRY_PAUSE } else { EXCHANGE_PERIOD };
             _ = timeout(pause, self.shared.await_directory(has_news)).await;
         }
     }
@@ -178,5 +224,23 @@ impl Request for StoreRevocations {
             Ok(())
         });
         edit.await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_peer_that_refuses_is_tried_ever_less_often() {
+        let pauses = |has_unreachable_peer| {
+            let exchange =
+                Exchange { failures: vec!["west".into()], has_unreachable_peer, ..Default::default() };
+            let pauses =
+                std::iter::successors(Some(Duration::ZERO), |last| Some(exchange.pause_after(*last)));
+            Vec::from_iter(pauses.skip(1).take(8).map(|pause| pause.as_secs()))
+        };
+        assert_eq!(pauses(false), [1, 2, 4, 8, 16, 32, 60, 60]);
+        assert_eq!(pauses(true), [1; 8]);
     }
 }

@@ -128,7 +128,8 @@ impl<'a> Draft<'a> {
             Value::Array(values) => values.push(value),
             _ if shape.is_many => *place = vec![value].into(),
             _ => {
-                require!(replaces || place.is_null() || *place == value, "{path} is given twice");
+                let agrees = || plain_text(&shape.kind, place) == plain_text(&shape.kind, &value);
+                require!(replaces || place.is_null() || agrees(), "{path} is given twice");
                 *place = value;
             }
         }
@@ -149,6 +150,16 @@ impl<'a> Draft<'a> {
 
 fn invalid(cause: impl ToString) -> Error {
     Error::Invalid(cause.to_string())
+}
+
+/// One spelling for a value, which a body may give as a number and a parameter only as text.
+fn plain_text(kind: &Kind, value: &Value) -> String {
+    let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    match kind {
+        Kind::Enum(kind) if let Some(found) = kind.get_value_by_name(&text) => found.number().to_string(),
+        Kind::Float | Kind::Double if let Ok(number) = text.parse::<f64>() => number.to_string(),
+        _ => text,
+    }
 }
 
 /// `RejectDuplicate` stands for `WORKFLOW_ID_REUSE_POLICY_REJECT_DUPLICATE`.

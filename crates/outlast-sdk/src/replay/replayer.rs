@@ -87,7 +87,8 @@ impl Replayer {
         self.replay_with(self.converter.clone(), history).await
     }
 
-    /// Replays a file written by `temporal workflow show --output json`.
+    /// Replays a file written by `temporal workflow show --output json`, or by the HTTP API with
+    /// `?noPayloadShorthand`.
     pub async fn replay_file(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         let history = read_history(path).await;
@@ -122,11 +123,47 @@ impl Replayer {
 }
 
 async fn read_history(path: &Path) -> Result<History> {
-    let json = tokio::fs::read_to_string(path).await?;
-    let mut history: History = api::from_json(json.trim_start_matches('\u{feff}').as_bytes())?;
+    let bytes = tokio::fs::read(path).await?;
+    let (json, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if is_malformed {
+        return Err(Error::new("it is neither UTF-8 nor UTF-16 with a byte order mark"));
+    }
+    let answer: api::GetWorkflowExecutionHistoryResponse = api::from_json(json.as_bytes())?;
+    if !answer.next_page_token.is_empty() {
+        return Err(Error::new("it has a nextPageToken, so it is only one page of a history"));
+    }
+    let mut history = answer.history.map_or_else(|| api::from_json(json.as_bytes()), Ok)?;
     // Older tools spell the types another way, and those read as unspecified.
     for event in &mut history.events {
         event.event_type = event.attributes.as_ref().map_or(event.event_type, |it| it.event_type().into());
     }
     Ok(history)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HISTORY: &str = r#"{"events": [{"eventId": "1", "timerFiredEventAttributes": {"timerId": "é"}}]}"#;
+
+    async fn read(bytes: impl AsRef<[u8]>) -> Result<History> {
+        let path = std::env::temp_dir().join(uuid::Uuid::new_v4().to_string());
+        std::fs::write(&path, bytes)?;
+        let history = read_history(&path).await;
+        std::fs::remove_file(&path)?;
+        history
+    }
+
+    #[tokio::test]
+    async fn a_file_may_be_utf_16_or_a_whole_answer_of_the_http_api() -> Result<()> {
+        let plain = read(HISTORY).await?;
+        assert_eq!(plain.events.len(), 1);
+        let marked = format!("\u{feff}{HISTORY}");
+        assert_eq!(read(&marked).await?, plain);
+        assert_eq!(read(Vec::from_iter(marked.encode_utf16().flat_map(u16::to_le_bytes))).await?, plain);
+        assert_eq!(read(format!(r#"{{"history": {HISTORY}, "nextPageToken": null}}"#)).await?, plain);
+        let page = read(format!(r#"{{"history": {HISTORY}, "nextPageToken": "AQ=="}}"#)).await;
+        assert!(page.unwrap_err().to_string().contains("one page"));
+        Ok(())
+    }
 }

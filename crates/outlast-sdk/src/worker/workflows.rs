@@ -249,8 +249,10 @@ impl Engine {
         Ok(response)
     }
 
+    /// On another queue, the same name may belong to another SDK's worker.
     fn has_activity(&self, call: &api::ScheduleActivityTaskCommandAttributes) -> bool {
-        call.activity_type.as_ref().is_some_and(|it| self.activities.contains_key(it.name.as_str()))
+        call.task_queue.as_ref().is_some_and(|it| it.name == self.queue)
+            && call.activity_type.as_ref().is_some_and(|it| self.activities.contains_key(it.name.as_str()))
     }
 
     /// Asks to be handed, with the server's answer, the activities that this worker has room for.
@@ -261,8 +263,8 @@ impl Engine {
             else {
                 return None;
             };
-            let is_ours = call.task_queue.as_ref()?.name == self.queue && self.has_activity(call);
-            let slot = is_ours.then(|| self.activity_slots.clone().try_acquire_owned().ok())??;
+            let slot =
+                self.has_activity(call).then(|| self.activity_slots.clone().try_acquire_owned().ok())??;
             call.request_eager_execution = true;
             Some(slot)
         };

@@ -113,7 +113,6 @@ fn s3_from_environment() -> Result<AmazonS3Builder, &'static str> {
         let (name, value) = (name.into_string().ok()?, value.into_string().ok()?);
         (name.starts_with("AWS_") && !value.is_empty()).then_some((name, value))
     }));
-    require_usable_credentials(&variables)?;
     let mut builder = AmazonS3Builder::new();
     for (name, value) in &variables {
         if let Ok(key) = name.to_ascii_lowercase().parse::<AmazonS3ConfigKey>() {
@@ -126,12 +125,17 @@ fn s3_from_environment() -> Result<AmazonS3Builder, &'static str> {
     }
     let setting = |key| builder.get_config_value(&key);
     let endpoint = setting(AmazonS3ConfigKey::S3Endpoint).or(setting(AmazonS3ConfigKey::Endpoint));
+    require_usable_credentials(&variables, endpoint.is_some())?;
     Ok(builder.with_allow_http(endpoint.is_some_and(|url| url.starts_with("http://"))))
 }
 
 /// The client passes over a source that it cannot use, and would act as the instance where another was meant.
-fn require_usable_credentials(variables: &BTreeMap<String, String>) -> Result<(), &'static str> {
+fn require_usable_credentials(
+    variables: &BTreeMap<String, String>,
+    has_endpoint: bool,
+) -> Result<(), &'static str> {
     let is_set = |name: &str| variables.contains_key(name);
+    let metadata_disabled = variables.get("AWS_EC2_METADATA_DISABLED").map(|it| it.to_ascii_lowercase());
     let pairs = [
         (
             "AWS_ACCESS_KEY_ID",
@@ -158,8 +162,12 @@ fn require_usable_credentials(variables: &BTreeMap<String, String>) -> Result<()
         is_set("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE").then_some(()).ok_or(complaint)
     } else if is_set("AWS_PROFILE") {
         Err("AWS_PROFILE is not read; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or use a role")
-    } else if variables.get("AWS_EC2_METADATA_DISABLED").is_some_and(|it| it.eq_ignore_ascii_case("true")) {
+    } else if metadata_disabled.as_deref() == Some("true") {
         Err("AWS_EC2_METADATA_DISABLED is set, so a bucket needs AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
+    } else if has_endpoint && metadata_disabled.as_deref() != Some("false") {
+        // The keys were most likely forgotten, and the role's token must not go to a server that is not Amazon's.
+        Err("a bucket at AWS_ENDPOINT_URL needs AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY; \
+             to use the EC2 instance's role there, set AWS_EC2_METADATA_DISABLED=false")
     } else {
         Ok(())
     }

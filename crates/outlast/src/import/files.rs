@@ -7,9 +7,9 @@ use outlast_proto::api::*;
 use outlast_proto::import::{ImportRunRequest, Standing};
 use uuid::Uuid;
 
-use super::attributes;
 use super::end::{End, Piece};
 use super::progress::say;
+use super::{attributes, callbacks};
 
 /// Ten times the largest history.
 const FILE_BYTES_MAX: u64 = 512 << 20;
@@ -17,8 +17,9 @@ const FILE_BYTES_MAX: u64 = 512 << 20;
 pub async fn import(to: &End, paths: &[PathBuf], workflow_id: Option<&str>, releases: bool) -> Result<()> {
     let mut runs = Vec::new();
     for path in paths {
-        let run =
-            import_file(to, path, workflow_id).await.with_context(|| format!("cannot import {path:?}"))?;
+        let run = import_file(to, path, workflow_id, releases)
+            .await
+            .with_context(|| format!("cannot import {path:?}"))?;
         say(&format!("Imported {path:?} as the workflow {:?}, run {}.", run.workflow_id, run.run_id));
         runs.push(run);
     }
@@ -28,7 +29,12 @@ pub async fn import(to: &End, paths: &[PathBuf], workflow_id: Option<&str>, rele
     Ok(())
 }
 
-async fn import_file(to: &End, path: &Path, workflow_id: Option<&str>) -> Result<WorkflowExecution> {
+async fn import_file(
+    to: &End,
+    path: &Path,
+    workflow_id: Option<&str>,
+    releases: bool,
+) -> Result<WorkflowExecution> {
     ensure!(path.metadata()?.len() <= FILE_BYTES_MAX, "it has more than {FILE_BYTES_MAX} bytes");
     let bytes = std::fs::read(path)?;
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
@@ -44,10 +50,17 @@ async fn import_file(to: &End, path: &Path, workflow_id: Option<&str>) -> Result
         events.reverse();
     }
     let run = identify(&events, path, workflow_id)?;
+    let is_closed = events.last().is_some_and(HistoryEvent::is_final_wf_execution_event);
+    if releases && events.iter().any(callbacks::has_masked) {
+        ensure!(
+            is_closed,
+            "its callback was hidden from the reader who saved it; save it again with the role `write`"
+        );
+        say(&format!("Note: {path:?}: {}", callbacks::MASKED_NOTE));
+    }
     to.register().await?;
     let discard = || to.import(ImportRunRequest { discards: true, ..to.about(&run) });
     ensure!(!discard().await?.is_live, "the run {} exists at the target, and stays as it is", run.run_id);
-    let is_closed = events.last().is_some_and(HistoryEvent::is_final_wf_execution_event);
     let standing = if is_closed { Standing::Latest } else { Standing::Open }.into();
     let info = WorkflowExecutionInfo { history_length: events.len() as i64, ..Default::default() };
     let description =

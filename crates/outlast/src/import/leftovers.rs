@@ -1,7 +1,9 @@
 //! Lists what an import cannot carry over.
 
 use anyhow::Result;
+use outlast_core::access::mask_callback_url;
 use outlast_core::nexus::INSIDE;
+use outlast_frontend::security::NOT_IMPLEMENTED;
 use outlast_proto::api::*;
 use outlast_proto::own::{Caps, QueueCapsRequest, QueueCapsResponse};
 use prost::{Message, Name};
@@ -73,7 +75,10 @@ impl Import {
             match it.callback.as_ref().and_then(|callback| callback.variant.as_ref()) {
                 Some(callback::Variant::Nexus(to)) if to.url != INSIDE => lose(
                     Loss::Nexus,
-                    &format!("its callback to {} is made only if nexus_allowed_urls allows it", to.url),
+                    &format!(
+                        "its callback to {} is made only if nexus_allowed_urls allows it",
+                        mask_callback_url(&to.url)
+                    ),
                 )?,
                 _ => lose(Loss::Nexus, "a caller on the source will not hear how it ends")?,
             }
@@ -114,7 +119,7 @@ impl Import {
             let text = format!("any stay behind unseen: {}", error.root_cause());
             match loss {
                 // A secured Outlast denies the methods that it lacks.
-                _ if text.contains("is not implemented by Outlast") => {}
+                _ if text.contains(NOT_IMPLEMENTED) => {}
                 Some(loss) => self.note_loss(loss, what, &text)?,
                 None => self.ledger.note(Gravity::Note, what, text)?,
             }

@@ -3,6 +3,7 @@
 //! All that a later pass must know is on the target, so the command can be stopped and repeated at any point.
 
 mod attributes;
+mod callbacks;
 mod compare;
 mod cut_over;
 mod end;

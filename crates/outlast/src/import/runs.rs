@@ -15,7 +15,7 @@ use super::end::{Piece, Unreachable};
 use super::ledger::{Entry, Gravity, State, subject};
 use super::loss::Loss;
 use super::progress::Progress;
-use super::{Import, attributes, compare, cut_over};
+use super::{Import, attributes, callbacks, compare, cut_over};
 
 const RUNS_AT_ONCE: usize = 32;
 /// Temporal bounds a page by its events alone, and each may have megabytes.
@@ -159,6 +159,13 @@ impl Import {
                     &subject,
                     format_args!("it has had a {:?}", event.event_type()),
                 )?;
+            }
+            if callbacks::has_masked(&event) {
+                ensure!(
+                    standing != Standing::Open,
+                    "the source hides its callback from a reader; give the source's key the role `worker` too"
+                );
+                self.ledger.note(Gravity::Note, &subject, callbacks::MASKED_NOTE)?;
             }
             for problem in self.to.adopt_attributes(attributes::in_event(&mut event)).await? {
                 self.require_accepted(Loss::SearchAttributes, &subject, &problem)?;

@@ -165,6 +165,7 @@ impl Import {
             releases,
             last_completion_result,
             continued_failure,
+            only_asks: false,
         };
         if self.to.call::<ImportScheduleResponse>(&request).await?.was_live {
             // One that was cut over before has kept the time of its creation.

@@ -1,9 +1,9 @@
 //! After a cut-over: has all that the source lists by now moved, and does no worker poll there?
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use outlast_core::Time;
 use outlast_proto::api::*;
-use outlast_proto::import::{ImportRunRequest, Standing};
+use outlast_proto::import::{ImportRunRequest, ImportScheduleRequest, ImportScheduleResponse, Standing};
 
 use super::Import;
 use super::ledger::{Entry, Gravity, State};
@@ -17,8 +17,8 @@ impl Import {
             .await?;
         let mut schedules = 0;
         if self.query.is_none() {
-            let verify_schedule = async |id: &str, _: DescribeScheduleResponse| {
-                ensure!(self.to.describe_schedule(id).await?.is_some(), "the target does not have it");
+            let verify_schedule = async |id: &str, original: DescribeScheduleResponse| {
+                self.verify_schedule(id, original).await?;
                 schedules += 1;
                 Ok(())
             };
@@ -30,6 +30,23 @@ impl Import {
             "{} runs and {schedules} schedules of the source have moved.",
             self.ledger.count(State::Live)?
         ))
+    }
+
+    async fn verify_schedule(&self, id: &str, original: DescribeScheduleResponse) -> Result<()> {
+        let copy = self.to.describe_schedule(id).await?;
+        let copy = copy.context("the target does not have it; run --cut-over again")?;
+        let [copied, created] = [copy, original].map(|it| it.info.and_then(|info| info.create_time));
+        ensure!(copied == created, "the target has another schedule of that id");
+        let request = ImportScheduleRequest {
+            namespace: self.to.namespace(),
+            schedule_id: id.to_owned(),
+            description: Some(DescribeScheduleResponse::default()),
+            only_asks: true,
+            ..Default::default()
+        };
+        let ImportScheduleResponse { was_live } = self.to.call(&request).await?;
+        ensure!(was_live, "its copy still waits for the cut-over; run --cut-over again");
+        Ok(())
     }
 
     async fn verify_run(&self, entry: &mut Entry) -> Result<()> {

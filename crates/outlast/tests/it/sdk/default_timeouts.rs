@@ -71,6 +71,25 @@ async fn an_attempt_is_retried_once_its_worker_falls_silent() {
     Scene::play(100, scenario).await;
 }
 
+#[tokio::test]
+async fn an_activity_on_another_queue_is_foreign_whatever_its_name() {
+    async fn work(_: ActivityContext, (): ()) -> Result<()> {
+        Ok(())
+    }
+    async fn flow(ctx: Context, (): ()) -> Result<()> {
+        ctx.activity(work, ()).task_queue("python").schedule_to_close(DAY).await
+    }
+    let scenario = async |scene: &Scene| {
+        let _worker = scene.work(|it| it.workflow(flow).activity(work));
+        scene.start(flow, ()).await?;
+        let event = scene.wait_for(EventType::ActivityTaskScheduled).await.attributes;
+        let Some(Attributes::ActivityTaskScheduledEventAttributes(call)) = event else { unreachable!() };
+        assert_eq!(call.heartbeat_timeout.unwrap_or_default().seconds, 0);
+        Ok(())
+    };
+    Scene::play(100, scenario).await;
+}
+
 /// A worker of another SDK sends no heartbeats unless its code does.
 #[tokio::test]
 async fn an_activity_of_another_program_keeps_its_minute_and_any_limit_of_its_own() {
