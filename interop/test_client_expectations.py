@@ -241,9 +241,41 @@ async def test_an_unpaused_activity_waits_for_its_paused_workflow(hand):
     assert (await poll).activity_id == "a"
 
 
-@pytest.mark.outlast_only("it times a paused activity out only once that is unpaused")
-async def test_a_paused_activity_still_has_its_overall_deadline(hand):
-    await hand.begin(hand.activity(schedule_to_close_timeout=seconds(3)))
-    await hand.call("pause_activity", execution=hand.execution, id="a")
-    failure = (await hand.wait_for("ActivityTaskTimedOut")).failure
-    assert failure.timeout_failure_info.timeout_type == TimeoutType.TIMEOUT_TYPE_SCHEDULE_TO_CLOSE
+@pytest.mark.parametrize("extends", [False, True])
+async def test_a_paused_activity_times_out_only_once_it_is_unpaused(hand, extends):
+    await hand.begin(hand.activity(schedule_to_close_timeout=seconds(2)))
+    activity = {"execution": hand.execution, "id": "a"}
+    await hand.call("pause_activity", **activity)
+    await asyncio.sleep(3)
+    assert not await hand.events("ActivityTaskTimedOut")
+    if extends:
+        options = {"schedule_to_close_timeout": seconds(60), "schedule_to_start_timeout": seconds(60)}
+        mask = {"paths": list(options)}
+        await hand.call("update_activity_options", activity_options=options, update_mask=mask, **activity)
+    await hand.call("unpause_activity", **activity)
+    if extends:
+        assert (await hand.poll_activity()).attempt == 1
+    else:
+        failure = (await hand.wait_for("ActivityTaskTimedOut")).failure
+        assert failure.timeout_failure_info.timeout_type == TimeoutType.TIMEOUT_TYPE_SCHEDULE_TO_CLOSE
+
+
+async def test_a_final_failure_with_very_many_causes_ends_its_activity(hand):
+    await hand.begin(hand.activity())
+    failure = {"message": "root"}
+    for _ in range(85):
+        failure = {"message": "no", "application_failure_info": {"non_retryable": True}, "cause": failure}
+    task = await hand.poll_activity()
+    await hand.call("respond_activity_task_failed", task_token=task.task_token, failure=failure)
+    assert (await hand.wait_for("ActivityTaskFailed")).failure.message == "no"
+
+
+@pytest.mark.parametrize(
+    ("condition", "count"),
+    [("&& ExecutionStatus = 'Running'", 1), ("AND ExecutionStatus = 'Unspecified'", 0)],
+)
+async def test_rarer_spellings_of_a_query_are_taken(hand, condition, count):
+    await hand.start()
+    own = f"WorkflowId = '{hand.id}'"
+    await eventually(lambda: hand.call("count_workflow_executions", query=own), lambda it: it.count)
+    assert (await hand.call("count_workflow_executions", query=f"{own} {condition}")).count == count

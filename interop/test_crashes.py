@@ -213,3 +213,18 @@ async def test_each_effect_happens_once_while_the_server_is_killed_again_and_aga
 
 if __name__ == "__main__":
     asyncio.run(run_doomed_worker(*sys.argv[1:]))
+
+
+@pytest.mark.outlast_only("it counts its own outage against a heartbeat timeout")
+async def test_an_outage_of_the_server_does_not_time_out_a_live_worker(own_server, name):
+    hand = Hand(await Client.connect(own_server.address), name)
+    await hand.begin(hand.activity(heartbeat_timeout=seconds(4)))
+    task = await hand.poll_activity()
+    own_server.kill()
+    await asyncio.sleep(4.5)
+    own_server.start()
+    hand = Hand(await Client.connect(own_server.address), name)
+    await asyncio.sleep(0.5)
+    await hand.heartbeat(task, "alive")
+    # A worker that stays silent is still given up.
+    assert (await hand.poll_activity()).attempt == 2

@@ -6,7 +6,6 @@ from contextlib import suppress
 from itertools import count
 
 import pytest
-from replicas import Standby
 from temporalio import activity, workflow
 from temporalio.client import Client
 from temporalio.common import RetryPolicy
@@ -17,6 +16,7 @@ from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 from by_hand import Hand, attributes, payloads, values
 from clusters import ALL_ROLES, Cluster
 from databases import Missing, Postgres
+from replicas import Standby
 from support import eventually, seconds, worker
 
 pytestmark = pytest.mark.outlast_only("it is not run on this database")

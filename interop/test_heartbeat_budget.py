@@ -1,6 +1,10 @@
 """The bound on the heartbeat details that one run keeps."""
 
+import asyncio
+
+import grpc
 import pytest
+from temporalio.api.workflowservice.v1 import RecordActivityTaskHeartbeatRequest, WorkflowServiceStub
 
 from by_hand import payloads, values
 from support import refused
@@ -48,3 +52,17 @@ async def test_an_activity_with_no_room_still_hears_that_it_is_to_stop(hand):
         await hand.heartbeat(task, LARGE)
     await hand.call("pause_activity", execution=hand.execution, id=late.activity_id)
     assert (await hand.heartbeat(late, LARGE)).activity_paused
+
+
+async def test_a_java_activity_with_no_room_is_not_failed(server, hand):
+    """Java's SDK would throw the refusal in the activity. The log has it instead."""
+    *filling, late = await running_activities(hand, FITTING + 1)
+    for task in filling:
+        await hand.heartbeat(task, LARGE)
+    request = RecordActivityTaskHeartbeatRequest(task_token=late.task_token, details=payloads(LARGE))
+    with grpc.insecure_channel(server.address) as channel:
+        heartbeat = WorkflowServiceStub(channel).RecordActivityTaskHeartbeat
+        await asyncio.to_thread(heartbeat, request, metadata=[("client-name", "temporal-java")])
+    described = await hand.describe()
+    [pending] = [it for it in described.pending_activities if it.activity_id == late.activity_id]
+    assert pending.HasField("last_heartbeat_time") and not pending.HasField("heartbeat_details")

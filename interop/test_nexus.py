@@ -260,6 +260,22 @@ async def test_an_operation_survives_a_reset_of_either_side(nexus):
     assert await nexus.story() == ["Scheduled", "Started", "Completed"]
 
 
+@pytest.mark.outlast_only("it loses an outcome that comes while the caller is closed")
+@pytest.mark.parametrize("closed_by", ["terminate", "an earlier reset"])
+async def test_a_reset_gets_an_outcome_that_its_base_missed(nexus, closed_by):
+    await nexus.begin()
+    await nexus.caller.decide()
+    base = (await nexus.caller.describe()).workflow_execution_info.execution.run_id
+    point = (await nexus.caller.events("WorkflowTaskCompleted"))[-1].event_id
+    await (nexus.caller.terminate() if closed_by == "terminate" else nexus.caller.reset(point))
+    await nexus.handler.decide(finish("paid"))
+    await eventually(nexus.handler.describe, lambda it: it.callbacks[0].attempt)
+    for _ in range(2):
+        await nexus.caller.reset(point, base)
+        assert await nexus.story() == ["Scheduled", "Started", "Completed"]
+        assert (await nexus.caller.wait_for("NexusOperationCompleted")).result == payload("paid")
+
+
 async def test_an_old_callback_does_not_end_the_operation_that_a_reset_put_in_its_place(nexus):
     await nexus.begin()
     await nexus.caller.reset(FIRST - 1)

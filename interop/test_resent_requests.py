@@ -142,13 +142,56 @@ async def test_an_update_id_is_new_to_a_later_use_of_the_workflow_id(hand):
     assert values((await take_update(hand, hand.update("pay"), "second")).outcome.success) == ["second"]
 
 
-async def test_an_update_that_a_reset_left_out_can_be_sent_again(hand):
+@pytest.mark.parametrize("taker", ["base", "successor", "deleted successor"])
+async def test_an_update_that_a_reset_left_out_can_be_sent_again(hand, taker):
     base = await hand.begin()
-    await take_update(hand, hand.update("pay"), "first", CONTINUE)
+    if taker != "base":
+        await hand.signal("go")
+        await hand.decide(CONTINUE)
+    first = await take_update(hand, hand.update("pay"), "first", CONTINUE)
+    if taker == "deleted successor":
+        await delete(hand, first.update_ref.workflow_execution.run_id)
     await hand.reset(
         FIRST_TASK_COMPLETED, base, reset_reapply_exclude_types=["RESET_REAPPLY_EXCLUDE_TYPE_UPDATE"]
     )
     assert values((await take_update(hand, hand.update("pay"), "second")).outcome.success) == ["second"]
+
+
+async def test_an_update_that_a_continue_as_new_cut_short_can_be_sent_again(hand):
+    await hand.begin()
+    sending = asyncio.ensure_future(hand.update("pay"))
+    task = await hand.poll()
+    await hand.complete(task, CONTINUE, messages=[accept(task.messages[0])])
+    assert (await sending).outcome.HasField("failure")
+    assert values((await take_update(hand, hand.update("pay"), "paid")).outcome.success) == ["paid"]
+
+
+async def test_a_cancel_request_does_not_reach_the_next_workflow_of_its_id(hand):
+    async def cancel(request_id):
+        fields = {"workflow_execution": hand.execution, "request_id": request_id}
+        await hand.call("request_cancel_workflow_execution", **fields)
+        return await hand.events("WorkflowExecutionCancelRequested")
+
+    await hand.start()
+    assert await cancel("first")
+    await hand.terminate()
+    await hand.start()
+    assert not await cancel("first")
+    assert await cancel("second")
+
+
+async def test_a_pause_and_an_unpause_are_not_repeated(hand):
+    await hand.start()
+    for method, request_id in [
+        ("pause", "1"),
+        ("unpause", "2"),
+        ("pause", "1"),
+        ("pause", "3"),
+        ("unpause", "2"),
+    ]:
+        await hand.call(f"{method}_workflow_execution", workflow_id=hand.id, request_id=request_id)
+    kinds = [kind.removeprefix("WorkflowExecution") for kind in await hand.kinds() if "aused" in kind]
+    assert kinds == ["Paused", "Unpaused", "Paused"]
 
 
 async def test_the_ids_of_a_deleted_run_are_kept_for_a_day_and_no_longer(name):

@@ -10,6 +10,8 @@ use crate::{Limits, NamespaceKey, Time};
 
 pub struct Context {
     pub now: Time,
+    /// When this node last began to serve. Before that, it may have been down or cut off.
+    pub serving_since: Time,
     pub limits: Arc<Limits>,
     pub namespace: Arc<Namespace>,
     pub directory: Arc<Directory>,
@@ -28,8 +30,8 @@ impl Context {
     ) -> Self {
         // A deleted namespace's machines still take steps, on their way out.
         let namespace = directory.by_key(namespace).cloned().unwrap_or_default();
-        let (warnings, tallies) = Default::default();
-        Self { now, limits, namespace, directory, entropy: entropy.into(), warnings, tallies }
+        let (serving_since, warnings, tallies) = Default::default();
+        Self { now, serving_since, limits, namespace, directory, entropy: entropy.into(), warnings, tallies }
     }
 
     /// For checking what a command sends to another namespace.

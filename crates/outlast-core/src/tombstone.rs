@@ -37,6 +37,8 @@ pub struct Tombstone {
     signal_ids: Vec<String>,
     #[prost(string, repeated, tag = 9)]
     update_ids: Vec<String>,
+    #[prost(message, optional, tag = 10)]
+    pub(crate) closed_at: Option<Time>,
 }
 
 impl Tombstone {

@@ -87,10 +87,15 @@ pub fn memo_size(limits: &Limits, bytes: usize) -> Result<()> {
     Ok(())
 }
 
-pub fn causes(failure: Option<&Failure>) -> Result<()> {
-    let depth = std::iter::successors(failure, |failure| failure.cause.as_deref()).count();
-    require!(depth <= CAUSES_MAX, "failure has {depth} nested causes, where {CAUSES_MAX} are allowed");
-    Ok(())
+/// Drops the causes that are too deep to be read back. To refuse the failure would lose the outcome itself.
+pub fn trim_causes(mut failure: Option<&mut Failure>) {
+    for _ in 1..CAUSES_MAX {
+        let Some(outer) = failure else { return };
+        failure = outer.cause.as_deref_mut();
+    }
+    if let Some(deepest) = failure {
+        deepest.cause = None;
+    }
 }
 
 pub fn priority(priority: Option<&Priority>) -> Result<()> {

@@ -31,6 +31,7 @@ const FAILOVER_VERSION: &str = "outlast-failover-version";
 /// The names under which Temporal's tools call.
 const CLI: &str = "temporal-cli";
 const WEB_UI: &str = "temporal-ui";
+const JAVA_SDK: &str = "temporal-java";
 
 /// All that goes with a call from node to node, beside the request.
 #[derive(Clone, PartialEq, Message)]
@@ -62,6 +63,8 @@ pub struct Caller {
     takes_copy: bool,
     #[prost(bool, tag = 20)]
     is_web_ui: bool,
+    #[prost(bool, tag = 21)]
+    pub is_java_sdk: bool,
 }
 
 impl Caller {
@@ -75,6 +78,7 @@ impl Caller {
                 "supported-features" => caller.follows_next_run |= text().contains("follows-next-run-id"),
                 "client-name" => {
                     caller.is_web_ui = text() == WEB_UI;
+                    caller.is_java_sdk = text() == JAVA_SDK;
                     caller.is_viewer = caller.is_web_ui || text() == CLI;
                 }
                 FAILOVER_VERSION => caller.failover_version = text().parse().ok(),

@@ -15,8 +15,11 @@ use crate::state::Row;
 use crate::tally::{AttemptOutcome, Tally};
 use crate::time::tighter;
 use crate::{
-    Context, NamespaceKey, QueueId, Result, Seat, Task, Time, Work, require, retry, validate, wire_span,
+    Context, NamespaceKey, QueueId, Result, Seat, Task, Time, Work, require, retry, span, validate, wire_span,
 };
+
+/// The longest that the SDKs leave between two heartbeats, whatever the timeout.
+const HEARTBEAT_INTERVAL_MAX: Duration = Duration::from_mins(1);
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Activity {
@@ -66,6 +69,9 @@ pub struct Activity {
     pub is_reset: bool,
     #[prost(bool, tag = 21)]
     pub reset_clears_heartbeat: bool,
+    /// The running attempt's heartbeats may have been lost in an outage of the server, so it has until then.
+    #[prost(message, optional, tag = 22)]
+    pub heartbeat_grace_until: Option<Time>,
     /// Kept once an operator has changed `options` under the running attempt.
     #[prost(message, optional, boxed, tag = 30)]
     pub options_at_start: Option<Box<ActivityOptions>>,
@@ -161,19 +167,38 @@ impl Activity {
 
     pub fn next_timeout(&self) -> Option<(Time, TimeoutType)> {
         let started_at = self.started_at.filter(|_| self.is_running());
-        let heard_at = started_at.map(|at| at.max(self.heartbeat_at.unwrap_or(at)));
         let queued_at = self.is_waiting_for_worker().then_some(self.ready_at);
+        // The operator who paused it gets the chance to extend it.
+        let scheduled_at = self.pause.is_none().then_some(self.scheduled_at);
+        let after = |since: Option<Time>, timeout| since?.deadline(timeout);
         // The first wins a tie. An attempt that starts in the commit that schedules it has the same time
         // for both, but on Temporal it starts later, so its own timeouts come after schedule-to-close.
         [
-            (queued_at, self.options.schedule_to_start_timeout, TimeoutType::ScheduleToStart),
-            (Some(self.scheduled_at), self.options.schedule_to_close_timeout, TimeoutType::ScheduleToClose),
-            (started_at, self.options.start_to_close_timeout, TimeoutType::StartToClose),
-            (heard_at, self.options.heartbeat_timeout, TimeoutType::Heartbeat),
+            (after(queued_at, self.options.schedule_to_start_timeout), TimeoutType::ScheduleToStart),
+            (after(scheduled_at, self.options.schedule_to_close_timeout), TimeoutType::ScheduleToClose),
+            (after(started_at, self.options.start_to_close_timeout), TimeoutType::StartToClose),
+            (self.heartbeat_deadline(), TimeoutType::Heartbeat),
         ]
         .into_iter()
-        .filter_map(|(since, timeout, kind)| Some((since?.deadline(timeout)?, kind)))
+        .filter_map(|(at, kind)| Some((at?, kind)))
         .min_by_key(|(at, _)| *at)
+    }
+
+    fn heartbeat_deadline(&self) -> Option<Time> {
+        let started_at = self.started_at.filter(|_| self.is_running())?;
+        let heard_at = started_at.max(self.heartbeat_at.unwrap_or(started_at));
+        heard_at.deadline(self.options.heartbeat_timeout).max(self.heartbeat_grace_until)
+    }
+
+    /// Silence while the server was away says nothing of the worker, and a retry would run beside it.
+    /// Returns whether the worker has been given more time.
+    fn grant_heartbeat_grace(&mut self, cx: &Context) -> bool {
+        let until = cx.serving_since + span(self.options.heartbeat_timeout).min(HEARTBEAT_INTERVAL_MAX);
+        let is_granted = until > cx.now && self.heartbeat_grace_until.is_none();
+        if is_granted {
+            self.heartbeat_grace_until = Some(until);
+        }
+        is_granted
     }
 
     pub fn start(&mut self, cx: &Context, worker: &str) {
@@ -185,6 +210,7 @@ impl Activity {
     pub fn requeue(&mut self, now: Time, ready_at: Time) {
         self.set_phase(if ready_at > now { Phase::BackingOff } else { Phase::Queued });
         (self.ready_at, self.started_at, self.stamp, self.options_at_start) = (ready_at, None, 0, None);
+        self.heartbeat_grace_until = None;
     }
 
     /// A backoff under way follows the new retry policy.
@@ -203,6 +229,7 @@ impl Activity {
 
     pub fn heartbeat(&mut self, now: Time, details: Option<Payloads>) {
         (self.heartbeat_at, self.heartbeat_details) = (Some(now), details);
+        self.heartbeat_grace_until = None;
     }
 
     pub fn clear_heartbeat(&mut self) {
@@ -245,6 +272,9 @@ impl Activity {
             self.requeue(cx.now, self.ready_at);
             return None;
         };
+        if kind == TimeoutType::Heartbeat && self.grant_heartbeat_grace(cx) {
+            return None;
+        }
         let mut failure = timeout(format!("activity {kind:?} timeout"), kind);
         let retry_state = self.retry(cx, &failure).err()?;
         if retry_state == RetryState::Timeout

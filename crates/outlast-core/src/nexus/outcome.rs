@@ -114,11 +114,11 @@ impl Outcome {
 
     /// What history cannot take becomes a refusal that says why.
     pub(crate) fn within_limits(mut self, cx: &Context) -> Self {
+        validate::trim_causes(self.failure.as_mut());
         self.failure = self.failure.map(|failure| shorten(&failure, cx.limits.payload_bytes));
         let checked = self
             .check_token()
-            .and_then(|()| validate::payload(cx, "the operation's result", self.result.as_ref()))
-            .and_then(|()| validate::causes(self.failure.as_ref()));
+            .and_then(|()| validate::payload(cx, "the operation's result", self.result.as_ref()));
         match checked {
             Ok(()) => self,
             Err(error) => Self::mishap(handler_failure("INTERNAL", Retry::NonRetryable, error.to_string())),

@@ -182,6 +182,7 @@ impl Run {
         };
         let mut run = Run::blank(self.namespace(), run_id.clone());
         run.working.burst = Some(burst);
+        run.working.undone.clone_from(&self.working.undone);
         run.working.scheduled_by.clone_from(&self.working.scheduled_by);
         run.write(HistoryEvent { user_metadata, links: self.origin.links.clone(), ..event(cx, started) });
         run.ensure_task(cx);

@@ -46,8 +46,8 @@ impl Run {
         d: &mut Decision,
         command: FailWorkflowExecutionCommandAttributes,
     ) -> Obeyed {
-        let failure = command.failure.ok_or_else(|| Error::invalid("failure is not set"))?;
-        validate::causes(Some(&failure))?;
+        let mut failure = command.failure.ok_or_else(|| Error::invalid("failure is not set"))?;
+        validate::trim_causes(Some(&mut failure));
         validate::payload(d.cx, "FailWorkflowExecutionCommandAttributes.Failure", Some(&failure))
             .map_err(BadCommand::too_large)?;
         let (retry_state, new_execution_run_id) = self.follow_failure(d.cx, &failure);

@@ -266,9 +266,9 @@ impl Run {
         obeyed.map_err(|bad| bad.or_cause(usual_cause))
     }
 
-    fn record_marker(&mut self, d: &mut Decision, command: RecordMarkerCommandAttributes) -> Obeyed {
+    fn record_marker(&mut self, d: &mut Decision, mut command: RecordMarkerCommandAttributes) -> Obeyed {
         validate::name(&d.cx.limits, "marker_name", &command.marker_name)?;
-        validate::causes(command.failure.as_ref())?;
+        validate::trim_causes(command.failure.as_mut());
         validate::payload(d.cx, "RecordMarkerCommandAttributes.Details", Some(&command))
             .map_err(BadCommand::too_large)?;
         let RecordMarkerCommandAttributes { marker_name, details, header, failure } = command;

@@ -39,9 +39,11 @@ impl Run {
             return None;
         }
         details.clone_from(&activity.heartbeat_details);
-        Some(Error::Invalid(format!(
+        let message = format!(
             "heartbeat details of {new_bytes} bytes were not kept, because the run's pending activities would \
              pass limits.pending_activities_bytes, which is {pending_activities_bytes}; the heartbeat itself counts"
-        )))
+        );
+        cx.warn(message.clone());
+        Some(Error::Invalid(message))
     }
 }

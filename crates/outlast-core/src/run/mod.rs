@@ -18,6 +18,7 @@ mod heartbeat;
 mod history;
 mod import;
 mod listing;
+mod once;
 mod operation;
 mod operator;
 mod outbox;
@@ -45,11 +46,12 @@ pub use attempt::{Attempt, AttemptId, Content};
 pub use chain::as_continued;
 pub use check::Rebuild;
 pub use commands::Completion;
+pub use once::Once;
 pub(crate) use operator::workflow_options_after;
 pub use operator::{ActivityChange, ActivitySelector};
 pub use outbox::{Answer, Letter, Refusal};
 pub use query::QueryRoute;
-pub use reset::{Reset, ResetPlan};
+pub use reset::{Relation, Reset, ResetPlan};
 pub(crate) use restore::Fork;
 pub use retention::Unarchived;
 pub use scheduled::Ending;
@@ -95,6 +97,7 @@ pub struct Run {
     admitted: Table<update::Admitted>,
     starts: Table<start::StartRequest>,
     signals: Table<signal::SignalRequest>,
+    late_outcomes: Table<operation::LateOutcome>,
     // These are not stored.
     key: Key,
     tail: Tail,
@@ -216,6 +219,9 @@ struct Working {
     dormant: Option<Box<import::Dormant>>,
     #[prost(message, optional, tag = 65)]
     outbox_backoff: Option<outbox::Backoff>,
+    /// Passes to its successors, and to the runs that resets make from it.
+    #[prost(message, repeated, tag = 66)]
+    undone: Vec<reset::Undone>,
 }
 
 impl Run {
@@ -233,7 +239,7 @@ impl Run {
     }
 
     /// A part's place here is its stored number.
-    fn parts(&mut self) -> [&mut dyn Part; 18] {
+    fn parts(&mut self) -> [&mut dyn Part; 19] {
         [
             &mut self.origin,
             &mut self.recorded,
@@ -253,6 +259,7 @@ impl Run {
             &mut self.reported,
             &mut self.operations,
             &mut self.calls,
+            &mut self.late_outcomes,
         ]
     }
 
@@ -476,6 +483,7 @@ impl Machine for Run {
         tombstone.first_run_id = self.first_run_id().to_owned();
         tombstone.start_request_id = self.start_request_id();
         tombstone.status = self.recorded.status;
+        tombstone.closed_at = Some(closed_at);
         Some(tombstone)
     }
 

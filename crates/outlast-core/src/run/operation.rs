@@ -23,6 +23,26 @@ use crate::{Context, Error, Time, require, span, validate, wire_span};
 /// Of a failed cancellation. History has all of it.
 const KEPT_FAILURE_BYTES: usize = 4096;
 
+/// Of the outcomes that a closed run keeps.
+const LATE_OUTCOMES_BYTES_MAX: usize = 8 << 20;
+
+/// An outcome that came after its caller had closed. It does not come again, and a reset would wait for it.
+#[derive(Clone, PartialEq, Message)]
+pub(super) struct LateOutcome {
+    #[prost(message, required, tag = 1)]
+    pub operation: OperationRef,
+    #[prost(message, required, tag = 2)]
+    pub outcome: Outcome,
+}
+
+impl Row for LateOutcome {
+    type Key = i64;
+
+    fn key(&self) -> i64 {
+        self.operation.scheduled_event_id
+    }
+}
+
 /// All of it follows from history.
 #[derive(Clone, PartialEq, Message)]
 pub(super) struct Operation {
@@ -100,6 +120,17 @@ pub(super) fn ended_by(kind: &EventKind) -> Option<i64> {
         EventKind::NexusOperationFailedEventAttributes(a) => a.scheduled_event_id,
         EventKind::NexusOperationCanceledEventAttributes(a) => a.scheduled_event_id,
         EventKind::NexusOperationTimedOutEventAttributes(a) => a.scheduled_event_id,
+        _ => return None,
+    })
+}
+
+/// The Scheduled event and request id of the operation whose handler has caused an event.
+pub(super) fn reported_operation(kind: &EventKind) -> Option<(i64, &str)> {
+    Some(match kind {
+        EventKind::NexusOperationStartedEventAttributes(a) => (a.scheduled_event_id, &a.request_id),
+        EventKind::NexusOperationCompletedEventAttributes(a) => (a.scheduled_event_id, &a.request_id),
+        EventKind::NexusOperationFailedEventAttributes(a) => (a.scheduled_event_id, &a.request_id),
+        EventKind::NexusOperationCanceledEventAttributes(a) => (a.scheduled_event_id, &a.request_id),
         _ => return None,
     })
 }
@@ -232,10 +263,13 @@ impl Run {
     pub fn complete_operation(&mut self, cx: &Context, to: &OperationRef, outcome: Outcome) -> bool {
         self.wake(cx);
         let found = self.operations.get(&to.scheduled_event_id);
-        let Some(operation) = found.filter(|it| self.is_open() && it.scheduled.request_id == to.request_id)
-        else {
+        let Some(operation) = found.filter(|it| it.scheduled.request_id == to.request_id) else {
             return false;
         };
+        if !self.is_open() {
+            self.keep_late_outcome(LateOutcome { operation: to.clone(), outcome: outcome.within_limits(cx) });
+            return false;
+        }
         // It is remembered as a signal's request id is, across the runs of the workflow id.
         if let Some(id) = to.callback_id(&outcome) {
             self.signals.insert(SignalRequest { id });
@@ -248,6 +282,13 @@ impl Run {
         }
         self.take_outcome(cx, to.scheduled_event_id, Outcome { links: Vec::new(), ..outcome });
         true
+    }
+
+    fn keep_late_outcome(&mut self, late: LateOutcome) {
+        let is_first = self.late_outcomes.get(&late.key()).is_none();
+        if is_first && self.late_outcomes.bytes() + late.encoded_len() <= LATE_OUTCOMES_BYTES_MAX {
+            self.late_outcomes.insert(late);
+        }
     }
 
     pub(super) fn take_outcome(&mut self, cx: &Context, scheduled_event_id: i64, outcome: Outcome) {
@@ -312,8 +353,15 @@ impl Run {
         ));
     }
 
-    /// Whether an event of the run that this one was reset from still applies. Any other kind does.
+    /// Whether an event of another run still applies after a reset. Any other kind does.
     pub(super) fn may_reapply(&self, kind: &EventKind) -> bool {
+        if let Some((id, request_id)) = reported_operation(kind) {
+            // An event id alone may be that of another operation in another run.
+            let is_same = |it: &Operation| request_id.is_empty() || it.scheduled.request_id == request_id;
+            if !self.operations.get(&id).is_some_and(is_same) {
+                return false;
+            }
+        }
         let is_open = |call: i64| self.calls.get(&call).is_some_and(|call| call.last_ended_at.is_none());
         match kind {
             EventKind::NexusOperationStartedEventAttributes(a) => is_open(a.scheduled_event_id),

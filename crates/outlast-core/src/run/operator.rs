@@ -159,6 +159,8 @@ impl Run {
                 change.apply(cx, activity, run_timeout).map(|()| activity.options.clone())
             })?);
         }
+        // A deadline that passed during a pause must end the activity before a worker can get it.
+        self.wake(cx);
         options
     }
 }

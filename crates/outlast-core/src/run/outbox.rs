@@ -9,14 +9,14 @@ use uuid::Uuid;
 
 use super::history::event;
 use super::task::SERVER_IDENTITY;
-use super::{Run, signal};
+use super::{Once, Run, signal};
 use crate::namespace::Directory;
 use crate::state::{Part, Row};
 use crate::{Alias, Context, Error, Excerpt, Family, Machine, NamespaceKey, Result, Time, validate};
 
 /// How soon the outbox is taken up again, after a crash or a delivery that failed.
 const RETRY_FIRST_S: u64 = 1;
-const RETRY_MAX_S: u64 = 300;
+const RETRY_MAX_S: u64 = 60;
 
 /// Of an outbox that has not changed since it last fell due. In between, the run needs no memory and no writes.
 #[derive(Clone, Copy, PartialEq, Message)]
@@ -180,9 +180,14 @@ impl Letter {
             | Errand::CancelChild
             | Errand::ReportToParent
             | Errand::ReportToSchedule => Alias::Current,
-            Errand::StartChild | Errand::GreetChild | Errand::Cancel => Alias::run(&self.to_run_id),
+            Errand::StartChild | Errand::GreetChild => Alias::run(&self.to_run_id),
+            Errand::Cancel => self.cancel_request().alias(),
             Errand::Signal => signal::signal_alias(&self.to_run_id, &self.envelope.request_id),
         }
+    }
+
+    fn cancel_request(&self) -> Once<'_> {
+        Once::new("cancel", &format!("{}/{}", self.from.run_id, self.envelope.id), &self.to_run_id)
     }
 
     /// Once delivered, it may wait for thousands of others to be.
@@ -232,6 +237,9 @@ impl Run {
             self.working.outbox_backoff = None;
         } else if self.outbox_deadline().is_some_and(|at| at <= cx.now) && !self.outbox.is_changed() {
             let pause_s = (2 * backoff.map_or(RETRY_FIRST_S, |it| it.pause_s)).min(RETRY_MAX_S);
+            if pause_s == RETRY_MAX_S && backoff.is_some_and(|it| it.pause_s < RETRY_MAX_S) {
+                cx.warn("a message to another workflow has gone unanswered for a minute".to_owned());
+            }
             let pause = Duration::from_secs(pause_s);
             let until = cx.now + (pause - cx.jitter(pause / 5));
             self.working.outbox_backoff = Some(Backoff { until, pause_s });
@@ -356,19 +364,24 @@ impl Family<Run> {
                 Errand::Cancel,
                 Some(EventKind::RequestCancelExternalWorkflowExecutionInitiatedEventAttributes(initiated)),
             ) => {
-                let Some(run) =
-                    self.found().filter(|run| run.hears(cx, letter, initiated.child_workflow_only))
-                else {
-                    return Ok(Answer::Refused(Refusal::NoWorkflow));
-                };
                 let requested = WorkflowExecutionCancelRequestedEventAttributes {
                     cause: initiated.reason.clone(),
                     external_initiated_event_id: letter.envelope.id,
                     external_workflow_execution: Some(letter.from.clone()),
                     identity: SERVER_IDENTITY.to_owned(),
                 };
-                run.take_cancel_request(cx, event(cx, requested));
-                Ok(Answer::Done)
+                let result = letter.cancel_request().apply(self, |run| {
+                    if !run.hears(cx, letter, initiated.child_workflow_only) {
+                        return Err(super::no_such_run());
+                    }
+                    run.take_cancel_request(cx, event(cx, requested));
+                    Ok(())
+                });
+                Ok(if matches!(result, Some(Ok(()))) {
+                    Answer::Done
+                } else {
+                    Answer::Refused(Refusal::NoWorkflow)
+                })
             }
             _ => Err(Error::damaged("a message does not match its event")),
         }

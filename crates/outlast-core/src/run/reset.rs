@@ -1,13 +1,35 @@
 //! Reset: a new run that shares a run's history up to one workflow task, and the points to reset to.
 
 use outlast_proto::api::*;
+use prost::Message;
 
 use super::history::{event, outcome_links};
+use super::operation::{LateOutcome, reported_operation};
 use super::task::SERVER_IDENTITY;
 use super::{Run, no_such_run, update, workflow_options_after};
 use crate::{Context, Error, Family, Limits, Result, Time, events, require, validate};
 
 const RESET_POINTS_MAX: usize = 20;
+const UNDONE_MAX: usize = 20;
+
+/// What a reset has cut from a chain: the runs that closed from its base's close until the reset.
+#[derive(Clone, Copy, PartialEq, Message)]
+pub(super) struct Undone {
+    #[prost(message, required, tag = 1)]
+    from: Time,
+    #[prost(message, required, tag = 2)]
+    until: Time,
+}
+
+/// How a run that a reset reads stands to the run that is reset.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Relation {
+    Base,
+    /// The base has continued as it.
+    Successor,
+    /// An earlier reset made it. It may have got outcomes of operations that the base began.
+    Sibling,
+}
 
 /// A checked request.
 pub struct ResetPlan {
@@ -32,6 +54,7 @@ struct Reapplied {
     keeps_operations: bool,
     encoded: Vec<u8>,
     count: usize,
+    late_outcomes: Vec<LateOutcome>,
 }
 
 impl ResetPlan {
@@ -62,6 +85,7 @@ impl ResetPlan {
             keeps_operations: kept(ResetReapplyExcludeType::Nexus),
             encoded: Vec::new(),
             count: 0,
+            late_outcomes: Vec::new(),
         };
         Ok(Self { request, reapplied, afterwards })
     }
@@ -87,13 +111,25 @@ impl Reset {
     }
 
     /// Takes the next event. One that is buffered has the id 0.
-    pub fn take(&mut self, event: HistoryEvent, is_from_base: bool) {
+    pub fn take(&mut self, event: HistoryEvent, source: Relation) {
         let point = self.plan.request.workflow_task_finish_event_id;
-        if is_from_base && (1..point).contains(&event.event_id) {
+        if source == Relation::Base && (1..point).contains(&event.event_id) {
             self.run.write(event);
         } else {
-            self.plan.reapplied.consider(&event, is_from_base);
+            self.plan.reapplied.consider(&event, source);
         }
+    }
+
+    /// Takes the outcomes of operations that came after `source` had closed.
+    pub fn take_late_outcomes(&mut self, source: &Run) {
+        if self.plan.reapplied.keeps_operations {
+            self.plan.reapplied.late_outcomes.extend(source.late_outcomes.iter().cloned());
+        }
+    }
+
+    /// Whether the new run will wait for a Nexus operation that was scheduled before the reset point.
+    pub fn awaits_operations(&self) -> bool {
+        self.plan.reapplied.keeps_operations && !self.run.operations.is_empty()
     }
 
     /// A chain may be of any length, so its reader must stop once no run could hold what it has found.
@@ -105,9 +141,14 @@ impl Reset {
 
 impl Reapplied {
     /// Answers from children and other workflows count only from the base run, since their ids mean nothing in another.
-    fn consider(&mut self, event: &HistoryEvent, is_from_base: bool) {
+    fn consider(&mut self, event: &HistoryEvent, source: Relation) {
         use EventType::*;
+        let is_from_base = source == Relation::Base;
         let is_kept = match event.event_type() {
+            _ if source == Relation::Sibling => {
+                let operation = event.attributes.as_ref().and_then(reported_operation);
+                self.keeps_operations && operation.is_some_and(|(_, request_id)| !request_id.is_empty())
+            }
             WorkflowExecutionSignaled => self.keeps_signals,
             WorkflowExecutionUpdateAdmitted | WorkflowExecutionUpdateAccepted => self.keeps_updates,
             WorkflowExecutionOptionsUpdated => true,
@@ -186,6 +227,10 @@ impl Family<Run> {
         for event in events::decode_each(&reapplied.encoded) {
             run.reapply(cx, event?);
         }
+        for LateOutcome { operation, outcome } in reapplied.late_outcomes {
+            run.complete_operation(cx, &operation, outcome);
+        }
+        run.note_undone(cx, base);
         afterwards.into_iter().try_for_each(|update| run.set_options(cx, update).map(drop))?;
         base.working.reset_run_id = run_id.clone();
         if let Some(current) = self.current.as_mut().filter(|current| current.is_open()) {
@@ -221,6 +266,23 @@ fn answered_letter(kind: &EventKind) -> Option<i64> {
 impl Run {
     pub fn was_reset_by(&self, request_id: &str) -> bool {
         self.starts.get(request_id).is_some_and(|start| start.event_type() == EventType::WorkflowTaskFailed)
+    }
+
+    /// The latest run that a reset made from this one, or in its place.
+    pub fn reset_run_id(&self) -> Option<&str> {
+        Some(self.working.reset_run_id.as_str()).filter(|run_id| !run_id.is_empty())
+    }
+
+    fn note_undone(&mut self, cx: &Context, base: &Run) {
+        let undone = &mut self.working.undone;
+        undone.clone_from(&base.working.undone);
+        undone.extend(base.recorded.closed_at.map(|from| Undone { from, until: cx.now }));
+        undone.drain(..undone.len().saturating_sub(UNDONE_MAX));
+    }
+
+    /// Whether a reset has cut the run that closed at this time from the chain that led to this run.
+    pub(super) fn has_undone(&self, closed_at: Time) -> bool {
+        self.working.undone.iter().any(|undone| (undone.from..=undone.until).contains(&closed_at))
     }
 
     fn reapply(&mut self, cx: &Context, earlier: HistoryEvent) {

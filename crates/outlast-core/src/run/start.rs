@@ -63,7 +63,7 @@ pub(super) fn normalise(cx: &Context, request: &mut StartWorkflowExecutionReques
     validate::priority(request.priority.as_ref())?;
     validate::links(&request.links)?;
     validate::user_metadata(request.user_metadata.as_ref())?;
-    validate::causes(request.continued_failure.as_ref())?;
+    validate::trim_causes(request.continued_failure.as_mut());
     search::normalise(&cx.namespace, &mut request.search_attributes)?;
     request.search_attributes.take_if(|all| search::drop_removals(&mut all.indexed_fields));
     request.memo.take_if(|memo| search::drop_removals(&mut memo.fields));

@@ -306,10 +306,10 @@ impl Run {
         &mut self,
         cx: &Context,
         token: &TaskToken,
-        request: RespondWorkflowTaskFailedRequest,
+        mut request: RespondWorkflowTaskFailedRequest,
     ) -> Result<()> {
         validate::length(&cx.limits, "identity", &request.identity)?;
-        validate::causes(request.failure.as_ref())?;
+        validate::trim_causes(request.failure.as_mut());
         self.task_for(token)?;
         let cause = request.cause();
         if cause == WorkflowTaskFailedCause::GrpcMessageTooLarge {

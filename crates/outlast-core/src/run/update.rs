@@ -94,9 +94,10 @@ impl Family<Run> {
     /// another chain, or after a reset that left the update out, the same id is a new update.
     pub fn has_passed_on_update(&self) -> bool {
         let Some(current) = &self.current else { return false };
-        let past = self.past.as_ref().filter(|run| run.working.reset_run_id.is_empty());
-        let deleted = self.found_tombstone.as_ref().map(|tombstone| &*tombstone.first_run_id);
-        past.map(Run::first_run_id).or(deleted) == Some(current.first_run_id())
+        let past = self.past.as_ref().map(|run| (run.first_run_id(), run.recorded.closed_at));
+        let deleted = self.found_tombstone.as_ref().map(|run| (&*run.first_run_id, run.closed_at));
+        let Some((first_run_id, Some(closed_at))) = past.or(deleted) else { return false };
+        first_run_id == current.first_run_id() && !current.has_undone(closed_at)
     }
 
     /// The run that answers for an update. The step's alias is the update's.
@@ -128,10 +129,14 @@ impl Run {
         is_completed || (self.is_open() && self.knows_update(id))
     }
 
-    /// The ids of the updates whose effects live on in the run that this one continued as.
+    /// The ids of the updates whose effects live on in the run that this one continued as. One that the
+    /// continue-as-new cut short has failed to its caller, who may send it again.
     pub(super) fn updates_passed_on(&self) -> impl Iterator<Item = String> {
         let has_continued = self.status() == WorkflowExecutionStatus::ContinuedAsNew;
-        self.updates.iter().filter(move |update| has_continued && update.accepted_event_id != 0).map(Row::key)
+        self.updates
+            .iter()
+            .filter(move |update| has_continued && update.completed_event_id != 0)
+            .map(Row::key)
     }
 
     /// One that a reset put back is forgotten, as any rejected one is, once a task has passed it over.
@@ -287,9 +292,9 @@ impl Run {
         let admitted = self.admitted.named(&id).cloned();
         let awaits_verdict =
             admitted.is_some() || recorded.as_ref().is_some_and(|it| it.accepted_event_id == 0);
-        if let Some(rejection) = unpack::<api::update::Rejection>(&body) {
+        if let Some(mut rejection) = unpack::<api::update::Rejection>(&body) {
             require!(awaits_verdict, "update {id:?} is rejected, but was not waiting for a verdict");
-            validate::causes(rejection.failure.as_ref())?;
+            validate::trim_causes(rejection.failure.as_mut());
             admitted.iter().for_each(|update| self.admitted.remove(&update.arrival));
             self.dropped_updates.push((id, Ok(rejection.failure.unwrap_or_default())));
         } else if !self.is_open() {
@@ -304,7 +309,7 @@ impl Run {
                 accepted_request_sequencing_event_id: acceptance.accepted_request_sequencing_event_id,
                 accepted_request: admitted.map(|update| update.request),
             }));
-        } else if let Some(api::update::Response { meta, outcome }) = unpack(&body) {
+        } else if let Some(api::update::Response { meta, mut outcome }) = unpack(&body) {
             let open =
                 recorded.filter(|update| update.accepted_event_id != 0 && update.completed_event_id == 0);
             let open =
@@ -312,9 +317,9 @@ impl Run {
             require!(meta.as_ref().is_some_and(|meta| meta.update_id == id), "meta.update_id is not {id:?}");
             require!(outcome.is_some(), "outcome is not set");
             if let Some(api::update::outcome::Value::Failure(failure)) =
-                outcome.as_ref().and_then(|it| it.value.as_ref())
+                outcome.as_mut().and_then(|it| it.value.as_mut())
             {
-                validate::causes(Some(failure))?;
+                validate::trim_causes(Some(failure));
             }
             validate::payload(d.cx, "update outcome", outcome.as_ref())
                 .map_err(super::commands::BadCommand::too_large)?;

@@ -216,8 +216,9 @@ impl Parser<'_> {
         let plain = text.replace(['_', '-', ' '], "").to_lowercase().replace("cancelled", "canceled");
         let plain = plain.rsplit("executionstatus").next().unwrap_or_default();
         let statuses = self.vocabulary.statuses;
-        let found = (1..)
-            .zip(statuses)
+        // Nothing has the status 0, but programs loop over the API's enum.
+        let found = std::iter::once((0, &"Unspecified"))
+            .chain((1..).zip(statuses))
             .find(|(number, name)| name.eq_ignore_ascii_case(plain) || text.parse() == Ok(*number));
         found.map(|(number, _)| number).ok_or_else(|| format!("one of {}", statuses.join(", ")))
     }

@@ -17,6 +17,8 @@ pub enum Token<'a> {
 /// Longer ones first.
 const SIGNS: [&str; 11] = ["<=", ">=", "<>", "!=", "==", "=", "<", ">", "(", ")", ","];
 
+const SYNONYMS: [(&str, &str); 2] = [("&&", "AND"), ("||", "OR")];
+
 pub struct Tokens<'a> {
     text: &'a str,
     /// Each with the byte at which it starts.
@@ -91,6 +93,9 @@ impl<'a> Tokens<'a> {
 
 /// The first token of `text`, and its length.
 fn token(text: &str) -> Result<(Token<'_>, usize), &'static str> {
+    if let Some((sign, keyword)) = SYNONYMS.into_iter().find(|(sign, _)| text.starts_with(sign)) {
+        return Ok((Token::Sign(keyword), sign.len()));
+    }
     if let Some(sign) = SIGNS.into_iter().find(|sign| text.starts_with(sign)) {
         return Ok((Token::Sign(sign), sign.len()));
     }

@@ -66,8 +66,11 @@ impl Subject {
             Ok((run.report_activity(cx, &activity, report, &identity)?, refusal))
         });
         match step.await? {
-            // An error in place of a request to stop would keep the activity running.
-            (response, Some(refusal)) if response == Default::default() => Err(refusal),
+            // An error in place of a request to stop would keep the activity running. And where the other
+            // SDKs log the error, Java's throws it in the activity, which would fail.
+            (response, Some(refusal)) if response == Default::default() && !call.caller.is_java_sdk => {
+                Err(refusal)
+            }
             (response, _) => Ok(response),
         }
     }
@@ -78,9 +81,9 @@ impl Subject {
     }
 }
 
-fn failed(failure: Option<Failure>, last_heartbeat: Option<Payloads>) -> Result<ActivityReport> {
-    validate::causes(failure.as_ref())?;
-    Ok(ActivityReport::Failed { failure: failure.map(Box::new), last_heartbeat })
+fn failed(mut failure: Option<Failure>, last_heartbeat: Option<Payloads>) -> ActivityReport {
+    validate::trim_causes(failure.as_mut());
+    ActivityReport::Failed { failure: failure.map(Box::new), last_heartbeat }
 }
 
 async fn heartbeat(
@@ -122,14 +125,14 @@ async fn fail(
         matches!(info, None | Some(Some(FailureInfo::ApplicationFailureInfo(_)))),
         "failure must have application_failure_info"
     );
-    by_token!(call, request).finish(&call, failed(request.failure, request.last_heartbeat_details)?).await
+    by_token!(call, request).finish(&call, failed(request.failure, request.last_heartbeat_details)).await
 }
 
 async fn fail_by_id(
     call: Call,
     request: RespondActivityTaskFailedByIdRequest,
 ) -> Result<RespondActivityTaskFailedByIdResponse> {
-    by_id!(call, request).finish(&call, failed(request.failure, request.last_heartbeat_details)?).await
+    by_id!(call, request).finish(&call, failed(request.failure, request.last_heartbeat_details)).await
 }
 
 async fn cancel(

@@ -35,10 +35,10 @@ async fn fail(
 
 async fn answer_query(
     call: Call,
-    request: RespondQueryTaskCompletedRequest,
+    mut request: RespondQueryTaskCompletedRequest,
 ) -> Result<RespondQueryTaskCompletedResponse> {
     let token = call.token(&request.namespace, &request.task_token, TaskKind::Query)?;
-    validate::causes(request.failure.as_ref())?;
+    validate::trim_causes(request.failure.as_mut());
     let RespondQueryTaskCompletedRequest { completed_type, query_result, error_message, failure, .. } =
         request;
     let answer =

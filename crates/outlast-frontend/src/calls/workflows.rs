@@ -137,8 +137,9 @@ async fn cancel(
     request: RequestCancelWorkflowExecutionRequest,
 ) -> Result<RequestCancelWorkflowExecutionResponse> {
     let execution = target(&request.workflow_execution, &request.first_execution_run_id)?;
+    let (namespace, id) = (call.key(&request.namespace)?, request.request_id.clone());
     call.workflows()
-        .on_run(call.key(&request.namespace)?, &execution, |run, cx| run.request_cancel(cx, request))
+        .on_run_once(namespace, &execution, ("cancel", &id), |run, cx| run.request_cancel(cx, request))
         .await?;
     Ok(Default::default())
 }
@@ -228,8 +229,9 @@ async fn list_archived(
 async fn pause(call: Call, request: PauseWorkflowExecutionRequest) -> Result<PauseWorkflowExecutionResponse> {
     let execution =
         WorkflowExecution { workflow_id: request.workflow_id.clone(), run_id: request.run_id.clone() };
+    let (namespace, id) = (call.key(&request.namespace)?, request.request_id.clone());
     call.workflows()
-        .on_run(call.key(&request.namespace)?, &execution, |run, cx| run.pause(cx, request))
+        .on_run_once(namespace, &execution, ("pause", &id), |run, cx| run.pause(cx, request))
         .await?;
     Ok(Default::default())
 }
@@ -240,8 +242,9 @@ async fn unpause(
 ) -> Result<UnpauseWorkflowExecutionResponse> {
     let execution =
         WorkflowExecution { workflow_id: request.workflow_id.clone(), run_id: request.run_id.clone() };
+    let (namespace, id) = (call.key(&request.namespace)?, request.request_id.clone());
     call.workflows()
-        .on_run(call.key(&request.namespace)?, &execution, |run, cx| run.unpause(cx, request))
+        .on_run_once(namespace, &execution, ("unpause", &id), |run, cx| run.unpause(cx, request))
         .await?;
     Ok(Default::default())
 }

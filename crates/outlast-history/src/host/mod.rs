@@ -37,7 +37,9 @@ use futures_util::FutureExt;
 pub(crate) use news::{Item, STICKY_SILENCE};
 use outlast_cluster::{Cluster, Tenant};
 use outlast_core::namespace::Directory;
-use outlast_core::{Address, Alias, Error, Events, Excerpt, Key, Limits, Machine, NamespaceKey, Result};
+use outlast_core::{
+    Address, Alias, Error, Events, Excerpt, Key, Limits, Machine, NamespaceKey, Result, Time,
+};
 use outlast_matching::{Matching, Workers};
 use outlast_proto::api::HistoryEvent;
 use outlast_store::Store;
@@ -139,6 +141,8 @@ pub struct Shared {
     pub lag: lag::Lag,
     directory: RwLock<Arc<Directory>>,
     pub directory_changed: tokio::sync::Notify,
+    /// See [`outlast_core::Context::serving_since`].
+    serving_since: RwLock<Time>,
     /// The versions that the directory shows.
     registrations: tokio::sync::Mutex<BTreeMap<Key, (i64, NamespaceKey)>>,
     /// Were active when the node started, and may have been taken over while it was down.
@@ -171,6 +175,7 @@ impl Shared {
         let (committer, jobs) = Committer::new(options.limits.uncommitted_bytes);
         let shared = Arc::new(Self {
             keys: Default::default(),
+            serving_since: RwLock::new(world.now()),
             matching: Matching::new(store.clone(), options.limits.polls),
             store,
             cluster,

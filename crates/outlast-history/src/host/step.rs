@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use outlast_core::{
-    Address, Alias, Context, Error, Family, Found, Key, Machine, Outline, Result, Time, Tombstone,
+    Address, Alias, Context, Error, Family, Found, Key, Machine, NamespaceKey, Outline, Result, Time,
+    Tombstone,
 };
 use outlast_store::{Edit, Write};
 use tokio::sync::{Mutex, OwnedMutexGuard};
@@ -92,6 +93,10 @@ impl<'a, S: Service> Held<'a, S> {
         _ = self.settle().await;
         *self.loaded = None;
         self.service.host().cache.weigh(&self.entry, 0);
+    }
+
+    pub fn namespace(&self) -> NamespaceKey {
+        self.entry.address.namespace
     }
 
     /// As [`Service::step`].
@@ -285,13 +290,14 @@ impl<'a, S: Service> Held<'a, S> {
         let (address, skipper) = (&entry.address, shared.world.skipper());
         let standstill = skipper.map(Skipper::begin_step);
         let now = family.members().map(|machine| machine.latest_time()).fold(shared.world.now(), Time::max);
-        let cx = Context::new(
+        let mut cx = Context::new(
             now,
             shared.world.entropy(),
             shared.limits.clone(),
             shared.directory(),
             address.namespace,
         );
+        cx.serving_since = *shared.serving_since.read();
         let pin = &|| entry.clone() as _;
         let (rests, is_fed) = (shared.rests(&cx.namespace), cx.namespace.replicated().is_some());
         let (actions, is_wake, is_import) = Default::default();

@@ -57,6 +57,7 @@ impl Tenant for Shared {
     }
 
     fn reconsider(self: Arc<Self>) {
+        *self.serving_since.write() = self.world.now();
         self.fences.raise();
         self.matching.own(self.cluster.held());
         self.distrust();

@@ -2,6 +2,7 @@
 
 mod afar;
 mod answers;
+mod budget;
 mod check;
 mod courier;
 mod dispatch;
@@ -24,7 +25,7 @@ pub use check::check;
 pub use dispatch::Delivery;
 pub(crate) use dispatch::{Employer, require_crew};
 use futures_util::FutureExt;
-use outlast_core::run::{Run, Started};
+use outlast_core::run::{Once, Run, Started};
 use outlast_core::{Address, Alias, Context, Error, Family, Key, NamespaceKey, Result, validate};
 use outlast_proto::Spliced;
 use outlast_proto::api::*;
@@ -42,14 +43,16 @@ pub struct Workflows {
     /// Their tasks share the queues.
     pub(crate) standalones: OnceLock<Weak<Standalones>>,
     enclosures: Semaphore,
-    large_pages: Semaphore,
+    large_pages: budget::Budget,
+    /// Apart from `large_pages`, so that a slow bucket holds up no read of the store.
+    large_archived_pages: budget::Budget,
     /// Of the letters that are being sent again.
     retries: in_flight::InFlight,
     answers: answers::Answers<WorkflowQueryResult>,
     nexus: nexus::Nexus,
     relay: relay::Relay,
     steering: steer::Steering,
-    resets: reset::ResetBudget,
+    resets: budget::Budget,
     archiver: OnceLock<Weak<dyn Archiver>>,
 }
 
@@ -98,12 +101,13 @@ impl Workflows {
             standalones: OnceLock::new(),
             answers: Default::default(),
             enclosures: Semaphore::new(courier::ENCLOSURES_AT_ONCE),
-            large_pages: Semaphore::new(reverse::LARGE_PAGES_AT_ONCE),
+            large_pages: budget::Budget::new(reverse::LARGE_PAGES_BYTES),
+            large_archived_pages: budget::Budget::new(reverse::LARGE_PAGES_BYTES),
             retries: Default::default(),
             nexus: Default::default(),
             relay: Default::default(),
             steering: Default::default(),
-            resets: reset::ResetBudget::new(&shared.limits),
+            resets: budget::Budget::new(shared.limits.resets_bytes),
             archiver: OnceLock::new(),
         });
         afar::register(&workflows);
@@ -151,6 +155,23 @@ impl Workflows {
         self.on_family(namespace, workflow_id, Alias::run(run_id), move |turn| {
             input(turn.family.found().ok_or_else(|| run_not_found(workflow_id, run_id))?, &turn.cx)
         })
+    }
+
+    /// As [`Self::on_run`], for a request that must take effect once. `method` keeps its id apart from others.
+    pub async fn on_run_once(
+        self: &Arc<Self>,
+        namespace: NamespaceKey,
+        execution: &WorkflowExecution,
+        (method, request_id): (&str, &str),
+        input: impl FnOnce(&mut Run, &Context) -> Result<()> + Send,
+    ) -> Result<()> {
+        let WorkflowExecution { workflow_id, run_id } = execution;
+        let once = Once::new(method, request_id, run_id);
+        let step = self.on_family(namespace, workflow_id, once.alias(), |turn| {
+            let result = once.apply(turn.family, |run| input(run, &turn.cx));
+            result.unwrap_or_else(|| Err(run_not_found(workflow_id, run_id)))
+        });
+        step.await
     }
 
     pub async fn start(

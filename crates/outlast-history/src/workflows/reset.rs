@@ -5,31 +5,12 @@
 
 use std::sync::Arc;
 
-use outlast_core::run::{ResetPlan, Run};
-use outlast_core::{Alias, Family, Limits, NamespaceKey, Result, validate};
+use outlast_core::run::{Relation, Reset, ResetPlan, Run};
+use outlast_core::{Alias, Family, NamespaceKey, Result, validate};
 use outlast_proto::api::*;
-use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::Workflows;
 use crate::host::{Held, Service};
-
-/// Bounds the history that a node's resets hold together. A reset that is larger than the bound runs alone.
-pub(super) struct ResetBudget {
-    kibibytes: Semaphore,
-    kibibytes_max: u32,
-}
-
-impl ResetBudget {
-    pub fn new(limits: &Limits) -> Self {
-        let kibibytes_max = (limits.resets_bytes >> 10).clamp(1, 1 << 28);
-        Self { kibibytes: Semaphore::new(kibibytes_max), kibibytes_max: kibibytes_max as u32 }
-    }
-
-    async fn reserve(&self, bytes: usize) -> SemaphorePermit<'_> {
-        let kibibytes = (bytes >> 10).min(self.kibibytes_max as usize) as u32;
-        self.kibibytes.acquire_many(kibibytes).await.expect("the semaphore is never closed")
-    }
-}
 
 impl Workflows {
     /// Gives the new run's id.
@@ -61,22 +42,42 @@ impl Workflows {
         };
         let base = Alias::run(&run_id);
         let mut reset = held.step(base.clone(), |turn| plan.begin(&turn.cx, turn.family.run()?)).await?;
-        let _room = self.resets.reserve(reset.expected_bytes(&self.shared().limits)).await;
+        let _room = self.resets.reserve(held.namespace(), reset.expected_bytes(&self.shared().limits)).await;
 
+        let Links { mut successor, sibling } =
+            self.read_source(&mut held, &mut reset, base.clone(), Relation::Base).await?;
         // Signals sent to the runs that the base continued as must not be lost either.
-        let (mut source, mut is_base) = (Some(base.clone()), true);
-        while let Some(alias) = source.take() {
-            let Some(Later { history, buffered, next }) =
-                held.step(alias, |turn| Ok(turn.family.found().map(later))).await?
-            else {
-                break;
-            };
-            self.shared().read_each(history, |event| reset.take(event, is_base)).await?;
-            buffered.into_iter().for_each(|event| reset.take(event, is_base));
-            reset.require_room(&self.shared().limits)?;
-            (source, is_base) = (next.map(Alias::Id), false);
+        while let Some(run_id) = successor {
+            let links = self.read_source(&mut held, &mut reset, Alias::Id(run_id), Relation::Successor);
+            successor = links.await?.successor;
+        }
+        let mut sibling = sibling.filter(|_| reset.awaits_operations());
+        while let Some(run_id) = sibling {
+            let links = self.read_source(&mut held, &mut reset, Alias::Id(run_id), Relation::Sibling);
+            sibling = links.await?.sibling;
         }
         held.step(base, |turn| turn.family.reset(&turn.cx, reset)).await
+    }
+
+    /// Gives `reset` all that a run holds. One that has been deleted holds nothing.
+    async fn read_source(
+        &self,
+        held: &mut Held<'_, Self>,
+        reset: &mut Reset,
+        source: Alias,
+        relation: Relation,
+    ) -> Result<Links> {
+        let look = held.step(source, |turn| {
+            let Some(run) = turn.family.found() else { return Ok(None) };
+            reset.take_late_outcomes(run);
+            let buffered = Vec::from_iter(run.buffered_events().cloned());
+            Ok(Some((run.excerpt(1..i64::MAX), buffered, Links::of(run))))
+        });
+        let Some((history, buffered, links)) = look.await? else { return Ok(Links::default()) };
+        self.shared().read_each(history, |event| reset.take(event, relation)).await?;
+        buffered.into_iter().for_each(|event| reset.take(event, relation));
+        reset.require_room(&self.shared().limits)?;
+        Ok(links)
     }
 }
 
@@ -88,17 +89,19 @@ fn made_by(family: &mut Family<Run>, request_id: &str) -> Option<String> {
     family.found().filter(|run| run.was_reset_by(request_id)).map(|run| run.run_id().to_owned())
 }
 
-struct Later {
-    history: outlast_core::Excerpt,
-    buffered: Vec<HistoryEvent>,
-    next: Option<String>,
+/// The ids of the runs that came after one.
+#[derive(Default)]
+struct Links {
+    successor: Option<String>,
+    sibling: Option<String>,
 }
 
-fn later(run: &mut Run) -> Later {
-    let next = run.successor_run_id().filter(|_| run.status() == WorkflowExecutionStatus::ContinuedAsNew);
-    Later {
-        history: run.excerpt(1..i64::MAX),
-        buffered: run.buffered_events().cloned().collect(),
-        next: next.map(str::to_owned),
+impl Links {
+    fn of(run: &Run) -> Self {
+        let has_continued = run.status() == WorkflowExecutionStatus::ContinuedAsNew;
+        Self {
+            successor: run.successor_run_id().filter(|_| has_continued).map(str::to_owned),
+            sibling: run.reset_run_id().map(str::to_owned),
+        }
     }
 }

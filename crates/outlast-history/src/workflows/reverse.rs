@@ -14,13 +14,14 @@ use outlast_proto::token::PageToken;
 use prost::Message;
 use tokio::sync::SemaphorePermit;
 
+use super::budget::Budget;
 use super::dispatch::PAGE_BYTES;
 use super::{HistoryReader, Workflows, place};
 
 /// What the CLI asks for when it looks for a reset point. Programs that copy it ask for this or more.
 const RESET_PAGE_SIZE: i32 = 250;
-/// How many pages over [`PAGE_BYTES`] a node builds at once. Each may be as large as a history.
-pub(super) const LARGE_PAGES_AT_ONCE: usize = 1;
+/// Of the pages over [`PAGE_BYTES`] that a node builds at once. Each may be as large as a history.
+pub(super) const LARGE_PAGES_BYTES: usize = 16 << 20;
 
 /// Takes events oldest first, and keeps as many of the newest as fit.
 pub struct ReversePage<'a> {
@@ -33,7 +34,14 @@ pub struct ReversePage<'a> {
     _permit: Option<SemaphorePermit<'a>>,
 }
 
-impl ReversePage<'_> {
+impl<'a> ReversePage<'a> {
+    async fn reserve(&mut self, budget: &'a Budget, namespace: NamespaceKey, history_bytes: u64) {
+        let bytes = self.bytes_max.min(history_bytes as usize);
+        if bytes > PAGE_BYTES {
+            self._permit = Some(budget.reserve(namespace, bytes).await);
+        }
+    }
+
     /// The oldest event that can be in a page whose newest is `newest_event_id`.
     pub fn reach(&self, newest_event_id: i64) -> i64 {
         (newest_event_id - self.events_max).saturating_add(1).max(1)
@@ -66,23 +74,29 @@ impl ReversePage<'_> {
 }
 
 impl Workflows {
-    /// An empty page for a history of `history_bytes`. A large page waits for its turn.
-    pub async fn reverse_page(
+    /// An empty page for an archived history of `history_bytes`. A large page waits for room.
+    pub async fn archived_reverse_page(
         &self,
+        namespace: NamespaceKey,
         page_size: i32,
         reader: HistoryReader,
         history_bytes: u64,
     ) -> ReversePage<'_> {
+        let mut page = self.reverse_page(page_size, reader);
+        page.reserve(&self.large_archived_pages, namespace, history_bytes).await;
+        page
+    }
+
+    fn reverse_page(&self, page_size: i32, reader: HistoryReader) -> ReversePage<'_> {
         // Temporal's web UI asks for large pages too, but shows each one as it comes.
         let is_whole = page_size >= RESET_PAGE_SIZE && !reader.is_web_ui;
-        let is_large = is_whole && history_bytes > PAGE_BYTES as u64;
         ReversePage {
             events: VecDeque::new(),
             newest_event_id: 0,
             bytes: 0,
             events_max: if is_whole { i64::MAX } else { self.page_events(page_size) },
             bytes_max: if is_whole { usize::MAX } else { PAGE_BYTES },
-            _permit: if is_large { self.large_pages.acquire().await.ok() } else { None },
+            _permit: None,
         }
     }
 
@@ -98,7 +112,8 @@ impl Workflows {
         let look = self.on_run(namespace, &execution, |run, _| Ok((run.execution(), run.history_bytes())));
         let (execution, history_bytes) = look.await?;
 
-        let mut page = self.reverse_page(request.maximum_page_size, reader, history_bytes).await;
+        let mut page = self.reverse_page(request.maximum_page_size, reader);
+        page.reserve(&self.large_pages, namespace, history_bytes).await;
         let excerpt = self.on_run(namespace, &execution, |run, _| {
             let newest = token.next_event_id.min(run.next_event_id() - 1);
             Ok(run.excerpt(page.reach(newest)..newest + 1))

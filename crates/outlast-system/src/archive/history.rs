@@ -146,7 +146,9 @@ impl Archive {
             return Ok(None);
         };
 
-        let mut page = self.workflows.reverse_page(request.maximum_page_size, reader, source.size).await;
+        let page_size = request.maximum_page_size;
+        let mut page =
+            self.workflows.archived_reverse_page(namespace.key(), page_size, reader, source.size).await;
         while let Some(event) = source.next().await?.filter(|event| event.event_id <= newest) {
             if source.offset - marked_offset >= PAGE_BYTES as u64 {
                 marked_offset = source.offset;

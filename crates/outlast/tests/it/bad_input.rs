@@ -104,7 +104,7 @@ async fn a_damaged_token_completes_nothing() {
 }
 
 #[tokio::test]
-async fn a_failure_too_deep_to_read_back_is_refused() {
+async fn a_failure_too_deep_to_read_back_loses_its_deepest_causes() {
     let server = Fixture::new(&[]).await;
     server.start("w").await;
     let task_token = server.poll().await.task_token;
@@ -116,8 +116,11 @@ async fn a_failure_too_deep_to_read_back_is_refused() {
             .await
     };
     check(fail(150).await, Code::InvalidArgument, "recursion limit");
-    check(fail(81).await, Code::InvalidArgument, "nested causes");
-    fail(80).await.unwrap();
-    assert_eq!(server.poll().await.history.unwrap().events[3].event_type(), EventType::WorkflowTaskFailed);
+    fail(86).await.unwrap();
+    let event = server.poll().await.history.unwrap().events.remove(3);
+    let Some(EventKind::WorkflowTaskFailedEventAttributes(failed)) = event.attributes else {
+        panic!("{event:?}");
+    };
+    assert_eq!(std::iter::successors(failed.failure.as_ref(), |it| it.cause.as_deref()).count(), 80);
     server.finish().await;
 }

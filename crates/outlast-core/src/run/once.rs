@@ -1,0 +1,46 @@
+//! Requests other than signals that must take effect once, such as a cancel request.
+//!
+//! The run that such a request changes keeps its id beside those of signals. So a copy that is sent again is
+//! known even after the workflow id has passed to another run.
+
+use super::{Run, signal_alias};
+use crate::{Alias, Family, Machine, Result};
+
+pub struct Once<'a> {
+    /// Empty if the request has no id.
+    key: String,
+    run_id: &'a str,
+}
+
+impl<'a> Once<'a> {
+    /// With no `run_id`, the request is for the current run.
+    pub fn new(method: &str, request_id: &str, run_id: &'a str) -> Self {
+        let key = if request_id.is_empty() { String::new() } else { format!("{method}:{request_id}") };
+        Self { key, run_id }
+    }
+
+    pub fn alias(&self) -> Alias {
+        signal_alias(self.run_id, &self.key)
+    }
+
+    /// Acts, unless an earlier copy has. Gives nothing if there is no run. The step's alias is [`Self::alias`].
+    pub fn apply(
+        &self,
+        family: &mut Family<Run>,
+        act: impl FnOnce(&mut Run) -> Result<()>,
+    ) -> Option<Result<()>> {
+        if family.deleted_run_took(&self.key) {
+            return Some(Ok(()));
+        }
+        let run = family.signal_target(self.run_id).ok()?;
+        if run.signals.get(&self.key).is_some() {
+            return Some(Ok(()));
+        }
+        let result = act(run);
+        // One that changed nothing has no effect to repeat, and there may be any number of those.
+        if result.is_ok() && run.is_changed() && !self.key.is_empty() {
+            run.remember_request(&self.key);
+        }
+        Some(result)
+    }
+}
