@@ -239,6 +239,7 @@ async def test_a_restored_side_does_not_undo_the_other_unasked(make_pair, tmp_pa
     pair = make_pair()
     (east, west), restored = await pair.join(), getattr(pair, side)
     await servers.run_outlast("copy", "--from", restored.store, "--to", tmp_path / "backup.db")
+    await pair.east.cli("operator search-attribute create --name Since --type Keyword")
     await east.start_workflow(Echo.run, "a", id="since", task_queue="q")
     await count(west, None, 1)
     await asyncio.sleep(0.5)
@@ -257,6 +258,7 @@ async def test_a_restored_side_does_not_undo_the_other_unasked(make_pair, tmp_pa
         await count(client, "WorkflowId = 'after'", 1)
         await count(client, None, left + 1)
     assert ("diverged" in await pair.west.cli("operator namespace list")) == (left == 0)
+    assert ("Since" in await pair.west.cli("operator search-attribute list")) == (left == 1)
 
 
 async def test_force_must_be_asked_for_and_binds_an_old_side_that_was_given_up(make_pair):

@@ -31,6 +31,9 @@ pub struct Peer {
     /// As it last sent it.
     #[prost(message, required, tag = 4)]
     pub catalog: Catalog,
+    /// The [`Directory::incarnation`] that last answered at its address.
+    #[prost(int64, tag = 5)]
+    pub incarnation: i64,
 }
 
 /// What workflows can name on a cluster. With its peer's, a namespace reaches the same things from either side.
@@ -70,6 +73,12 @@ pub struct Replication {
     /// The cluster that the namespace was first copied from, or empty if it began on this one.
     #[prost(string, tag = 9)]
     pub origin: String,
+    /// The [`Directory::incarnation`] of the peer that was last heard, and so the one that reads the feed.
+    #[prost(int64, optional, tag = 10)]
+    peer_incarnation: Option<i64>,
+    /// It may have lost runs in a failover, and this cluster's other namespaces have yet to ask for their children.
+    #[prost(bool, tag = 11)]
+    pub has_parents_to_tell: bool,
 }
 
 /// One attempt at a planned failover.
@@ -107,6 +116,15 @@ impl Replication {
             self.set_side(if has_succeeded { Side::Standby } else { Side::Active });
         }
     }
+
+    /// What one incarnation of the standby has taken from the feed, another lacks. So that one gets a new feed.
+    pub fn note_peer_incarnation(&mut self, incarnation: i64, now: Time) {
+        let has_changed = self.peer_incarnation.replace(incarnation).is_some_and(|last| last != incarnation);
+        if has_changed && self.leads() {
+            self.handover.into_iter().for_each(|attempt| self.end_handover(attempt, false));
+            self.feed = now.micros as u64;
+        }
+    }
 }
 
 impl Namespace {
@@ -135,6 +153,8 @@ impl Namespace {
         let is_tied = other.version == own.version && other.leads();
         let is_overruled = other.version > own.version || (is_tied && own.leads() && !wins_ties);
         if is_overruled {
+            // A side that hands over has stepped down before the other's version rises, so this one was forced to.
+            own.has_parents_to_tell |= own.leads();
             own.set_side(match (other.leads(), own.is_restored) {
                 (true, _) => Side::Standby,
                 (false, true) => Side::Frozen,
@@ -145,8 +165,12 @@ impl Namespace {
         if is_overruled || (is_tied && !own.leads()) {
             let is_newer = |it: &&Copied| self.copied.as_ref().is_none_or(|own| own.at < it.at);
             let copied = theirs.copied.as_ref().filter(is_newer).map(|it| gone_back_at(it.at));
-            let before = std::mem::replace(self, theirs.clone());
-            self.copied = copied.or(before.copied);
+            let copied = copied.or(self.copied.take());
+            // The settings in a backup count only once an operator has chosen to go on with it.
+            if !other.is_restored {
+                self.clone_from(theirs);
+            }
+            self.copied = copied;
         }
         let lacks_some = is_overruled && own.side() == Side::Active && own.feed != other.feed;
         self.replication = Some(own.into());
@@ -181,7 +205,9 @@ impl Namespace {
 
     /// It becomes active without all that the other side had.
     fn go_back(&mut self, now: Time) {
-        self.replication.iter_mut().for_each(|own| own.is_recovering = true);
+        self.replication
+            .iter_mut()
+            .for_each(|own| (own.is_recovering, own.has_parents_to_tell) = (true, true));
         // Runs tell the two sides' events apart by this time, so it must be new.
         let earliest = self.copied.as_ref().map_or(now, |it| it.at + Duration::from_micros(1));
         self.copied = Some(gone_back_at(now.max(earliest)));
@@ -211,6 +237,11 @@ impl Namespace {
 }
 
 impl Directory {
+    /// Tells a store from its copies, which have the same cluster id. It is zero until the store is copied or goes back.
+    pub fn incarnation(&self) -> i64 {
+        self.cluster().copied.as_ref().map_or(0, |copied| copied.at.micros)
+    }
+
     pub fn catalog(&self) -> Catalog {
         let namespaces = self.iter().filter(|it| it.side() != Side::Diverged);
         Catalog {

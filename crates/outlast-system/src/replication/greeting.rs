@@ -9,7 +9,7 @@ use outlast_core::{Error, Key, NamespaceKey, Result, Role};
 use outlast_store::Unsent;
 use prost::{Message, Oneof};
 
-use super::link::{GREETING_WAIT, LONG_WAIT};
+use super::link::{GREETING_WAIT, Identity, LONG_WAIT};
 use super::{BEAT, Replicator};
 
 pub(super) const ENTRIES_AT_ONCE: usize = 512;
@@ -26,6 +26,23 @@ pub struct Greeting {
     namespace: Namespace,
     #[prost(bytes = "vec", tag = 4)]
     callback_secret: Vec<u8>,
+    #[prost(int64, tag = 5)]
+    incarnation: i64,
+}
+
+impl Greeting {
+    /// Says nothing of any namespace.
+    fn of(Identity { name, id, incarnation }: Identity) -> Self {
+        Self { cluster_name: name, cluster_id: id, incarnation, ..Self::default() }
+    }
+
+    fn sender(&self) -> Identity {
+        Identity {
+            name: self.cluster_name.clone(),
+            id: self.cluster_id.clone(),
+            incarnation: self.incarnation,
+        }
+    }
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -34,11 +51,11 @@ pub struct GreetPeerRequest {
     namespace: String,
     #[prost(message, required, tag = 2)]
     greeting: Greeting,
-    #[prost(oneof = "Wish", tags = "3, 4")]
+    #[prost(oneof = "Wish", tags = "3, 4, 5")]
     wish: Option<Wish>,
 }
 
-/// What a standby asks of the active side.
+/// What the caller asks for. Only a standby scans, or reads the feed.
 #[derive(Clone, PartialEq, Oneof)]
 pub enum Wish {
     /// The machines after this key, for a full copy.
@@ -47,6 +64,9 @@ pub enum Wish {
     /// The oldest entries of the feed, now that it has these.
     #[prost(message, tag = 4)]
     Feed(Entries),
+    /// Only who answers at this address.
+    #[prost(message, tag = 5)]
+    Identity(()),
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -77,13 +97,15 @@ impl Replicator {
         let (directory, mut namespace) =
             (self.shared.directory(), Arc::unwrap_or_clone(self.namespace(key)?));
         namespace.replication.iter_mut().for_each(|own| own.peer_secret.clear());
-        let (cluster_name, cluster_id) = (self.site.name.clone(), directory.cluster().id().to_owned());
-        Ok(Greeting {
-            cluster_name,
-            cluster_id,
-            namespace,
-            callback_secret: directory.endpoints().secret().into(),
-        })
+        let callback_secret = directory.endpoints().secret().into();
+        Ok(Greeting { namespace, callback_secret, ..Greeting::of(self.identity()) })
+    }
+
+    pub(super) async fn ask_identity(&self, peer: &str) -> Result<Identity> {
+        let (greeting, wish) = (Greeting::of(self.identity()), Some(Wish::Identity(())));
+        let request = GreetPeerRequest { namespace: String::new(), greeting, wish };
+        let response: GreetPeerResponse = self.ask(peer, &request, GREETING_WAIT).await?;
+        Ok(response.greeting.sender())
     }
 
     async fn send_greeting(&self, key: NamespaceKey, wish: Option<Wish>) -> Result<GreetPeerResponse> {
@@ -136,7 +158,9 @@ impl Replicator {
                 own.name()
             )));
         }
-        own.hear(&greeting.namespace, &greeting.callback_secret, here > there, self.shared.world.now());
+        let now = self.shared.world.now();
+        own.hear(&greeting.namespace, &greeting.callback_secret, here > there, now);
+        own.replication.iter_mut().for_each(|own| own.note_peer_incarnation(greeting.incarnation, now));
         Ok(())
     }
 
@@ -145,6 +169,15 @@ impl Replicator {
         let (key, theirs) =
             (greeting.namespace.key(), greeting.namespace.replicated().cloned().unwrap_or_default());
         self.recognise(&greeting.cluster_name, &greeting.cluster_id)?;
+        if wish == Some(Wish::Identity(())) {
+            return Ok(GreetPeerResponse { greeting: Greeting::of(self.identity()), ..Default::default() });
+        }
+        // An old side need only hear that it is to step down. One that is starting may not take calls yet.
+        let is_outlived = self.namespace(key).is_ok_and(|known| has_outlived(&known, &greeting.namespace));
+        if is_outlived && !self.is_known_incarnation(&greeting.sender())? && theirs.leads() {
+            return Ok(GreetPeerResponse { greeting: self.greeting(key)?, ..Default::default() });
+        }
+        self.admit(&greeting.sender()).await?;
         if self.shared.directory().by_key(key).is_none() && theirs.leads() && theirs.peer == self.site.name {
             self.become_standby(&greeting).await?;
         }
@@ -243,7 +276,7 @@ fn has_outlived(new: &Namespace, old: &Namespace) -> bool {
 pub(super) struct Amend {
     #[prost(int64, tag = 1)]
     namespace: i64,
-    #[prost(oneof = "Amendment", tags = "2, 3, 4, 5, 6, 7")]
+    #[prost(oneof = "Amendment", tags = "2, 3, 4, 5, 6, 7, 8")]
     amendment: Option<Amendment>,
 }
 
@@ -264,6 +297,9 @@ pub(super) enum Amendment {
     /// Makes a namespace of this name, to keep what has diverged.
     #[prost(string, tag = 7)]
     MakeRoom(String),
+    /// The parents in this cluster's other namespaces have heard of the failover to this version.
+    #[prost(int64, tag = 8)]
+    ParentsTold(i64),
 }
 
 impl Request for Amend {
@@ -293,6 +329,9 @@ impl Request for Amend {
                 Some(Amendment::HandOver(attempt)) => own.end_handover(*attempt, true),
                 Some(Amendment::GiveUp(attempt)) => own.end_handover(*attempt, false),
                 Some(Amendment::Recovered(version)) if own.version == *version => own.is_recovering = false,
+                Some(Amendment::ParentsTold(version)) if own.version == *version => {
+                    own.has_parents_to_tell = false
+                }
                 _ => {}
             }
             Ok(Some(namespace.side()).filter(|side| *side != was))

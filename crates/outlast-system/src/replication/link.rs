@@ -47,11 +47,15 @@ pub(super) struct Identity {
     pub name: String,
     #[prost(string, tag = 2)]
     pub id: String,
+    #[prost(int64, tag = 3)]
+    pub incarnation: i64,
 }
 
 impl Replicator {
     pub(super) fn identity(&self) -> Identity {
-        Identity { name: self.site.name.clone(), id: self.shared.directory().cluster().id().to_owned() }
+        let directory = self.shared.directory();
+        let (id, incarnation) = (directory.cluster().id().to_owned(), directory.incarnation());
+        Identity { name: self.site.name.clone(), id, incarnation }
     }
 
     /// Refuses a cluster that this one has not been told of.
@@ -69,9 +73,13 @@ impl Replicator {
     pub(super) fn peer(&self, name: &str) -> Result<Peer> {
         let here = self.cluster_name();
         match self.shared.directory().cluster().peers.get(name) {
-            Some(Peer { id, address, is_enabled: true, .. }) => {
-                Ok(Peer { id: id.clone(), address: address.clone(), is_enabled: true, ..Peer::default() })
-            }
+            Some(&Peer { ref id, ref address, is_enabled: true, incarnation, .. }) => Ok(Peer {
+                id: id.clone(),
+                address: address.clone(),
+                is_enabled: true,
+                incarnation,
+                ..Peer::default()
+            }),
             Some(_) => Err(Error::Precondition(format!(
                 "the cluster {here:?} has its connection to {name:?} disabled; upsert that with --enable-connection"
             ))),

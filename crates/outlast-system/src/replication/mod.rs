@@ -5,10 +5,12 @@
 //! keep telling each other how they stand (`greeting.rs`), and that is how a failover (`failover.rs`) spreads.
 //! What workflows send to the other cluster goes through `relay.rs`.
 
+mod copies;
 mod failover;
 mod fetch;
 mod greeting;
 mod link;
+mod parents;
 mod relay;
 mod standby;
 mod sync;
@@ -86,6 +88,7 @@ impl Replicator {
         let replicator = Arc::new(Self { shared, namespaces, site, health, long_history, becoming_standby });
         let shared = &replicator.shared;
         shared.cluster.register::<greeting::Amend>(&replicator);
+        shared.cluster.register::<copies::NoteIncarnation>(&replicator);
         shared.cluster.register::<failover::Lag>(&replicator);
         shared.cluster.register::<sync::Sync>(&replicator);
         shared.cluster.register::<sync::Keep>(shared);
@@ -155,6 +158,7 @@ impl Replicator {
                 () = has_changed => {}
                 () = self.lead(&post), if post.leads => {}
                 () = self.follow(&post), if !post.leads => {}
+                () = self.tell_parents(&post) => {}
             }
         }
         self.health.lock().remove(&key);

@@ -56,11 +56,11 @@ impl Peers for Replicator {
 
 impl Replicator {
     pub async fn take_message(
-        &self,
+        self: &Arc<Self>,
         workflows: &Arc<Workflows>,
         RelayMessageRequest { from, request }: RelayMessageRequest,
     ) -> Result<RelayResponse> {
-        self.recognise(&from.name, &from.id)?;
+        self.admit(&from).await?;
         workflows.serve_relayed(request).await
     }
 
@@ -87,10 +87,10 @@ impl Replicator {
     }
 
     pub async fn take_catalog(
-        &self,
+        self: &Arc<Self>,
         ShareCatalogRequest { from, catalog }: ShareCatalogRequest,
     ) -> Result<()> {
-        self.recognise(&from.name, &from.id)?;
+        self.admit(&from).await?;
         // Nearly always there is no news, and a change would be announced to every node.
         if self.shared.directory().cluster().peers.get(&from.name).is_some_and(|it| it.catalog == catalog) {
             return Ok(());

@@ -1,0 +1,58 @@
+//! Tells a peer from a server that runs on a copy of its store, with the same name and id.
+//!
+//! The peer is whichever answers at its address. So a restore in place is taken up by itself, and a move by an upsert.
+
+use std::sync::Arc;
+
+use outlast_cluster::Request;
+use outlast_core::{Error, Result};
+use prost::Message;
+
+use super::Replicator;
+use super::link::Identity;
+
+impl Replicator {
+    pub(super) fn is_known_incarnation(&self, caller: &Identity) -> Result<bool> {
+        Ok(self.peer(&caller.name)?.incarnation == caller.incarnation)
+    }
+
+    /// Refuses any caller but a peer itself.
+    pub(super) async fn admit(self: &Arc<Self>, caller: &Identity) -> Result<()> {
+        self.recognise(&caller.name, &caller.id)?;
+        if self.is_known_incarnation(caller)? {
+            return Ok(());
+        }
+        let (here, name, address) = (self.cluster_name(), &caller.name, self.peer(&caller.name)?.address);
+        let refusal = |why: &str| {
+            format!(
+                "{here:?} takes the caller for a copy of {name:?}, because {why}; if {name:?} has moved, \
+                 upsert its new address on {here:?}"
+            )
+        };
+        match self.ask_identity(name).await {
+            Ok(peer) if peer == *caller => self.shared.cluster.ask(self, &NoteIncarnation(peer)).await,
+            Ok(_) => Err(Error::Precondition(refusal(&format!("{address} serves another store")))),
+            Err(error) => Err(Error::Unavailable(refusal(&format!("{address} cannot be asked ({error})")))),
+        }
+    }
+}
+
+/// Stores who answers at a peer's address, on the node that has the cluster's registration.
+#[derive(Message)]
+pub(super) struct NoteIncarnation(#[prost(message, required, tag = 1)] Identity);
+
+impl Request for NoteIncarnation {
+    const METHOD: &str = "NotePeerIncarnation";
+    type Service = Replicator;
+    type Reply = ();
+
+    async fn serve(&self, replicator: &Arc<Replicator>) -> Result<()> {
+        let edit = replicator.namespaces.edit_cluster(|_, cluster| {
+            if let Some(peer) = cluster.peers.get_mut(&self.0.name) {
+                peer.incarnation = self.0.incarnation;
+            }
+            Ok(())
+        });
+        edit.await
+    }
+}
