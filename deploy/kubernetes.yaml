@@ -10,6 +10,7 @@ metadata:
 spec:
   replicas: 3
   strategy:
+    # For a release that raises the stored format, scale to 0 first.
     rollingUpdate: { maxSurge: 1, maxUnavailable: 0 }
   selector:
     matchLabels: { app: outlast }
@@ -18,7 +19,6 @@ spec:
       labels: { app: outlast }
     spec:
       automountServiceAccountToken: false
-      # Its variables, such as OUTLAST_PORT, would look like settings.
       enableServiceLinks: false
       securityContext: { runAsNonRoot: true, runAsUser: 65532, fsGroup: 65532 }
       topologySpreadConstraints:

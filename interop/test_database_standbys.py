@@ -62,17 +62,28 @@ async def test_a_start_waits_for_the_standby(primary, tmp_path, settings):
         assert standby.sql(stored, "fresh_1") == "1"
 
 
+def statuses_shown(mysql):
+    return int(mysql.sql("SHOW GLOBAL STATUS LIKE 'Com_show_status'").split()[-1])
+
+
 async def test_a_start_is_not_acknowledged_once_mysql_has_stopped_waiting(mysql, tmp_path):
     mysql.sql("INSTALL PLUGIN rpl_semi_sync_source SONAME 'semisync_source.so'")
     try:
         url = mysql.fresh()
         with servers.outlast(tmp_path, LONG_LEASE, url=url) as server:
+            # While the plugin is off, a commit does not ask for its status. A lease's renewal may.
+            client, asked = await Client.connect(server.address), statuses_shown(mysql)
+            for number in range(20):
+                await Hand(client, f"w{number}").start()
+            assert statuses_shown(mysql) - asked < 10
+
             mysql.sql(
                 "SET GLOBAL rpl_semi_sync_source_timeout = 100, GLOBAL rpl_semi_sync_source_enabled = ON"
             )
             stored = "SELECT count(*) FROM outlast_machines WHERE name = 'paid'"
             start = await begin_start(server, "paid", lambda: mysql.sql(stored, url.split("/")[-1]) == "1")
             assert not start.done(), "it was answered, and no replica has it"
+            assert "allow_unsynced=true" in server.log.read_text()
 
             mysql.sql("SET GLOBAL rpl_semi_sync_source_enabled = OFF")
             assert (await start).started

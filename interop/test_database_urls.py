@@ -205,11 +205,46 @@ def test_postgres_is_never_checked_less_than_its_url_asks(postgres, certificates
         "sslmode=verify-full&sslmode=require",
     ]:
         url = url_of(postgres, options)
-        assert "UnknownIssuer" in refusal(url, SSL_CERT_FILE=f"{certificates}/impostor.crt"), options
+        assert "BadSignature" in refusal(url, SSL_CERT_FILE=f"{certificates}/impostor.crt"), options
         assert refusal(url, SSL_CERT_FILE=f"{certificates}/root.crt") == "", options
     url = url_of(postgres, f"sslrootcert={certificates}/impostor.crt")
     assert "UnknownIssuer" in refusal(url, PGSSLMODE="disable")
-    assert "sslcrl" in refusal(url_of(postgres, "sslmode=require"), PGSSLCRL="revoked.crl")
+    place = {"PGHOST": "localhost", "PGPORT": str(postgres.port)}
+    hostless = f"postgres://{USER}:{PASSWORD}@/fresh_1"
+    assert "sslcrl" in refusal(f"{hostless}?sslmode=require", PGSSLCRL="revoked.crl", **place)
+
+    present(postgres, certificates / "named_elsewhere.chain", certificates / "named_elsewhere.key")
+    root = f"sslrootcert={certificates}/root.crt"
+    for url in url_of(postgres, root), f"{hostless}?{root}":
+        assert "not valid for name" in refusal(url, PGSSLMODE="require", **place)
+    # The system's authorities are held to the rules of the web.
+    present(postgres, certificates / "v1.chain", certificates / "v1.key")
+    url = url_of(postgres, "sslrootcert=system")
+    assert "certificate" in refusal(url, SSL_CERT_FILE=f"{certificates}/root.crt")
+
+
+def test_a_url_that_names_a_host_takes_only_its_password_from_outside(postgres, certificates, tmp_path):
+    present(postgres, certificates / "usual.chain", certificates / "usual.key")
+    (tmp_path / ".postgresql").mkdir()
+    shutil.copy(certificates / "impostor.crt", tmp_path / ".postgresql/root.crt")
+    passwords = tmp_path / ".pgpass"
+    passwords.write_text(f"*:*:*:*:{PASSWORD}\n")
+    passwords.chmod(0o600)
+    for_psql = {
+        "PGOPTIONS": "-c search_path=other",
+        "PGHOSTADDR": "none",
+        "PGTARGETSESSIONATTRS": "standby",
+        "PGSSLROOTCERT": f"{certificates}/impostor.crt",
+        "PGSSLCRL": "revoked.crl",
+        "PGREQUIREAUTH": "none",
+    }
+    url = url_of(postgres, "sslmode=require", login=USER)
+    for password in {"HOME": str(tmp_path)}, {"PGPASSFILE": str(passwords)}, {"PGPASSWORD": PASSWORD}:
+        assert refusal(url, **for_psql, **password) == ""
+    # The socket's name has the port, and nothing listens in this folder.
+    sockets = f"postgres://{USER}@/fresh_1?host={tmp_path}/a&host={tmp_path}/b"
+    why = refusal(sockets, PGPORT=str(postgres.port))
+    assert f"{tmp_path}/a:5432: " in why and f"{tmp_path}/b:5432: " in why
 
 
 def test_mysql_is_never_checked_less_than_its_url_asks(mysql, certificates):
@@ -221,7 +256,7 @@ def test_mysql_is_never_checked_less_than_its_url_asks(mysql, certificates):
     present(mysql, certificates / "named_elsewhere.chain", certificates / "named_elsewhere.key")
     root = f"ssl-ca={certificates}/root.crt"
     assert "Access denied" in secured("")
-    assert "UnknownIssuer" in secured("require_ssl=true")
+    assert "BadSignature" in secured("require_ssl=true")
     assert secured("require_ssl=true&verify_ca=false") == ""
     assert secured("require_ssl=true&ssl-mode=DISABLED") == ""
     assert secured(f"require_ssl=true&verify_identity=false&{root}") == ""

@@ -50,6 +50,15 @@ def test_a_node_that_cannot_reach_the_others_names_them(postgres, tmp_path, dead
     assert f'none of the nodes at ["{dead_end}"] answers' in printed
 
 
+def test_a_node_waits_out_a_dead_lease_that_is_longer_than_its_patience(postgres, tmp_path):
+    url = postgres.fresh()
+    with Node(tmp_path, url, ALL_ROLES, {"lease_seconds": 6}):
+        pass
+    with Node(tmp_path, url, ALL_ROLES, {"lease_seconds": 1}) as node:
+        log = node.log.read_text()
+    assert "waiting for the leases" in log and "--cluster-advertise" not in log
+
+
 async def test_a_frontend_that_starts_first_does_not_deny_the_default_namespace(postgres, tmp_path, name):
     url = postgres.fresh()
     with ExitStack() as stack:

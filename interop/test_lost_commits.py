@@ -8,7 +8,6 @@ import subprocess
 from contextlib import closing
 
 import pytest
-from replicas import Standby
 from temporalio import workflow
 from temporalio.client import Client
 
@@ -17,6 +16,7 @@ from by_hand import Hand
 from clusters import ALL_ROLES, Cluster, Node
 from conftest import running
 from databases import PASSWORD, USER, Postgres, find
+from replicas import Standby
 from servers import run_outlast
 from support import PATIENCE_S, eventually, refused, seconds, worker
 
@@ -195,7 +195,8 @@ async def test_a_dump_is_restored_while_no_node_runs(kind, request, tmp_path):
         assert "lost commits" in errors(node)
 
 
-async def test_a_file_that_sqlite_restored_is_marked_by_the_command(tmp_path):
+@pytest.mark.parametrize("keeps_lock_file", [True, False])
+async def test_a_file_that_sqlite_restored_is_noticed_or_else_marked(tmp_path, keeps_lock_file):
     def back_up(source, target):
         with closing(sqlite3.connect(source)) as old, closing(sqlite3.connect(target)) as new:
             old.backup(new)
@@ -209,9 +210,12 @@ async def test_a_file_that_sqlite_restored_is_marked_by_the_command(tmp_path):
             server.process.terminate()
             await asyncio.to_thread(server.process.wait)
             back_up(tmp_path / "backup.db", server.store)
-            await run_outlast("cluster", "mark-restored", "--store", server.store)
+            if not keeps_lock_file:
+                (tmp_path / "outlast.db-lock").unlink()
+                await run_outlast("cluster", "mark-restored", "--store", server.store)
             await asyncio.to_thread(server.start)
             assert await totals.finish() == [3] * 4
+        assert ("lost commits" in errors(server)) == keeps_lock_file
     assert "cannot open" in await run_outlast(
         "cluster", "mark-restored", "--store", tmp_path / "no", status=1
     )

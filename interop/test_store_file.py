@@ -97,6 +97,19 @@ async def test_a_file_without_its_log_is_refused_and_an_idle_one_lacks_nothing(t
     assert "100 runs match" in await run_outlast("check", "--store", taken.store)
 
 
+async def test_a_backup_that_met_a_checkpoint_is_told_how_to_open(tmp_path):
+    with servers.outlast(tmp_path) as server:
+        await start_many(server, "w", 10)
+        await by_sqlite_backup(server, backup := tmp_path / "backup.db")
+    # The mark is odd during a checkpoint.
+    with backup.open("r+b") as file:
+        file.seek(51)
+        file.write(b"\x01")
+    assert "backup by `sqlite3` can show this" in await run_outlast("check", "--store", backup, status=1)
+    await run_outlast("copy", "--without-wal", "--from", backup, "--to", tmp_path / "saved.db")
+    assert "10 runs match" in await run_outlast("check", "--store", tmp_path / "saved.db")
+
+
 async def test_a_log_that_sqlite_has_taken_in_is_not_missed(tmp_path):
     with servers.outlast(tmp_path) as server:
         await start_many(server, "w", 10)

@@ -9,6 +9,7 @@ mod mesh;
 mod probe;
 mod rollback;
 mod roster;
+mod tenure;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock, Weak};
@@ -17,15 +18,15 @@ use std::time::Duration;
 use async_trait::async_trait;
 pub use calls::{Link, LinkError, Request};
 pub use mesh::Mesh;
-use outlast_core::{Error, Result, Role, Slot, Slots};
+use outlast_core::{Error, Result, Role, Slot, Slots, Time};
 pub use outlast_store::NodeId;
 use outlast_store::Store;
 use parking_lot::{Mutex, RwLock};
 pub use rollback::{Rollback, report_restore};
 pub use roster::Node;
 use roster::Roster;
+use tenure::Tenure;
 use tokio::sync::{Notify, watch};
-use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 /// Whatever keeps state for the slots of a node.
@@ -57,6 +58,8 @@ pub struct Membership {
     pub roles: Vec<Role>,
     /// How long a silent node keeps its slots.
     pub term: Duration,
+    /// The wall clock.
+    pub clock: Box<dyn Fn() -> Time + Send + Sync>,
 }
 
 pub struct Cluster {
@@ -68,15 +71,7 @@ pub struct Cluster {
     nudge: Notify,
     leaving: CancellationToken,
     handlers: RwLock<BTreeMap<&'static str, calls::Handler>>,
-    /// Why this node cannot join, though it reaches the database.
-    obstacle: Mutex<Option<String>>,
-}
-
-struct Tenure {
-    node: NodeId,
-    slots: Slots,
-    /// Until then no other node can have taken them.
-    good_until: Instant,
+    obstacle: Mutex<Option<probe::Obstacle>>,
 }
 
 /// The roster, as this node last read it.
@@ -109,7 +104,7 @@ impl Cluster {
 
     fn new(membership: Option<Membership>, slots: Slots, view: View) -> Arc<Self> {
         let (tenant, nudge, leaving, handlers, obstacle) = Default::default();
-        let tenure = RwLock::new(Tenure { node: 0, slots, good_until: Instant::now() });
+        let tenure = RwLock::new(Tenure::new(0, slots));
         Arc::new(Self {
             membership,
             tenant,
@@ -149,14 +144,15 @@ impl Cluster {
 
     /// Whether the lease is good, and all that was announced is known here.
     pub fn is_in_touch(&self) -> bool {
-        self.is_alone() || Instant::now() < self.tenure.read().good_until
+        self.membership.as_ref().is_none_or(|membership| self.tenure.read().is_good((membership.clock)()))
     }
 
     /// Whether what is cached for the slot is true at this moment.
     pub fn owns(&self, slot: Slot) -> bool {
-        let tenure = || self.tenure.read();
-        self.is_alone()
-            || matches!(&*tenure(), it if it.slots.contains(slot) && Instant::now() < it.good_until)
+        self.membership.as_ref().is_none_or(|membership| {
+            let tenure = self.tenure.read();
+            tenure.slots.contains(slot) && tenure.is_good((membership.clock)())
+        })
     }
 
     pub fn require(&self, slot: Slot) -> Result<()> {

@@ -11,9 +11,11 @@ use prost::Message;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::probe::Vigil;
 use crate::rollback::LastLease;
 use crate::roster::{Node, Roster};
-use crate::{Cluster, Membership, Rollback, Tenure, View};
+use crate::tenure::Tenure;
+use crate::{Cluster, Membership, Rollback, View};
 
 const RENEWALS_PER_TERM: u32 = 5;
 pub(crate) const RETRY: Duration = Duration::from_millis(100);
@@ -45,7 +47,7 @@ impl Cluster {
                 sleep(membership.term / RENEWALS_PER_TERM).await;
                 continue;
             }
-            *self.tenure.write() = Tenure { node, slots: Slots::none(), good_until: Instant::now() };
+            *self.tenure.write() = Tenure::new(node, Slots::none());
             let database = match within(membership.term, self.inspect(membership, node, last_lease)).await {
                 Ok(database) => database,
                 Err(error) => {
@@ -64,7 +66,7 @@ impl Cluster {
                 _ = self.keep_slots(membership, node, views) => {}
                 _ = self.bury(membership, suspected) => {}
             }
-            *self.tenure.write() = Tenure { node, slots: Slots::none(), good_until: Instant::now() };
+            *self.tenure.write() = Tenure::new(node, Slots::none());
             self.vacate().await;
             if self.leaving.is_cancelled() {
                 return;
@@ -86,7 +88,7 @@ impl Cluster {
         let (mut known_version, mut highest_version) = (-1, -1);
         let (mut steady_since, mut blind_since, mut has_joined) = (Instant::now(), None, false);
         loop {
-            let asked_at = Instant::now();
+            let (asked_at, asked_by_clock) = (Instant::now(), (membership.clock)());
             let renewal = async {
                 let roll = leases.renew(node, term, known_version).await?;
                 leases.identity().await.map(|identity| roll.filter(|_| identity == database))
@@ -127,7 +129,7 @@ impl Cluster {
             if has_joined {
                 let was_in_touch = self.is_in_touch();
                 // The margin is for clocks that run at different rates.
-                self.tenure.write().good_until = asked_at + term * 9 / 10;
+                self.tenure.write().renew(asked_at, asked_by_clock, term * 9 / 10);
                 if !was_in_touch {
                     steady_since = asked_at;
                     self.reconsider();
@@ -182,7 +184,7 @@ impl Cluster {
     ) -> Infallible {
         // The view may be from before this lease.
         _ = views.changed().await;
-        let (mut settled, mut is_reachable) = (None, false);
+        let (mut settled, mut is_reachable, mut vigil) = (None, false, Vigil::default());
         loop {
             let (view, is_leaving) = (views.borrow_and_update().clone(), self.leaving.is_cancelled());
             let mut roster = view.roster.clone();
@@ -195,7 +197,7 @@ impl Cluster {
                 (entry.slots, entry.is_leaving) = (kept.bitmap().to_vec(), is_leaving);
                 self.hold(kept).await;
             } else if !is_reachable && !roster.nodes.is_empty() {
-                is_reachable = self.probe(membership, &roster.nodes).await;
+                is_reachable = self.probe(membership, &roster.nodes, &mut vigil).await;
                 continue;
             } else {
                 self.obstacle.lock().take();

@@ -8,7 +8,7 @@ use futures_util::stream::FuturesUnordered;
 use outlast_core::Result;
 use outlast_store::NodeId;
 use prost::Message;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use crate::member::{RETRY, within};
 use crate::{Cluster, Membership, Node, Request};
@@ -41,9 +41,31 @@ impl Request for DialBack {
     }
 }
 
+/// Why this node cannot join, though it reaches the database.
+#[derive(Clone)]
+pub struct Obstacle {
+    pub cause: String,
+    /// When it was last seen to be nothing but the leases of dead nodes, which lapse by themselves.
+    pub passing_at: Option<Instant>,
+}
+
+/// The ends of the leases when a node first found the members silent.
+#[derive(Default)]
+pub struct Vigil(Option<Vec<(NodeId, i64)>>);
+
+impl Vigil {
+    /// Whether no member has renewed its lease since.
+    async fn finds_all_dead(&mut self, membership: &Membership, members: &[Node]) -> Result<bool> {
+        let mut ends = within(membership.term, membership.leases().ends()).await?;
+        ends.retain(|(node, _)| members.iter().any(|member| member.id == *node));
+        let first_seen = self.0.get_or_insert_with(|| ends.clone());
+        Ok(ends.iter().all(|end| first_seen.contains(end)))
+    }
+}
+
 impl Cluster {
     /// Returns whether one of `members` reaches this node. If none does, it says why, and pauses.
-    pub(crate) async fn probe(&self, membership: &Membership, members: &[Node]) -> bool {
+    pub(crate) async fn probe(&self, membership: &Membership, members: &[Node], vigil: &mut Vigil) -> bool {
         let request = DialBack { node: self.id(), address: membership.address.clone() };
         let mut answers =
             FuturesUnordered::from_iter(members.iter().map(|it| self.ask_node(it.id, &request)));
@@ -55,20 +77,29 @@ impl Cluster {
                 Err(_) => {}
             }
         }
-        let obstacle = match failure {
+        let is_passing =
+            failure.is_none() && vigil.finds_all_dead(membership, members).await.unwrap_or(false);
+        let addresses = Vec::from_iter(members.iter().map(|member| &member.address));
+        let cause = match failure {
             Some(cause) => format!(
                 "the other nodes cannot reach this one at {:?} ({cause}), so it takes no slots. \
                  Set --cluster-listen or --cluster-advertise to an address that they can reach",
                 membership.address
             ),
+            None if is_passing => {
+                format!("waiting for the leases of the silent nodes at {addresses:?} to lapse")
+            }
             None => format!(
-                "none of the nodes at {:?} answers, so this one takes no slots until their leases lapse. \
-                 If they are running, check their --cluster-listen and --cluster-advertise",
-                Vec::from_iter(members.iter().map(|member| &member.address))
+                "none of the nodes at {addresses:?} answers, so this one takes no slots until their leases lapse. \
+                 If they are running, check their --cluster-listen and --cluster-advertise"
             ),
         };
-        if self.obstacle.lock().replace(obstacle.clone()).as_ref() != Some(&obstacle) {
-            tracing::warn!("{obstacle}");
+        let obstacle = Obstacle { cause: cause.clone(), passing_at: is_passing.then(Instant::now) };
+        let is_news = self.obstacle.lock().replace(obstacle).is_none_or(|last| last.cause != cause);
+        match (is_news, is_passing) {
+            (true, true) => tracing::info!("{cause}"),
+            (true, false) => tracing::warn!("{cause}"),
+            (false, _) => {}
         }
         sleep(RETRY).await;
         false

@@ -36,7 +36,7 @@ const REPORT_TERM: Duration = Duration::from_secs(60);
 pub enum Rollback {
     /// The nodes have noticed it. It may have lost nothing.
     Failover = 0,
-    /// An operator has reported it.
+    /// An operator has reported it, or the database shows it beyond doubt.
     Restore = 1,
 }
 
@@ -106,7 +106,10 @@ impl Cluster {
             let is_behind = version < self.view().version || last_lease.is_some_and(|it| it.has_lost_commits);
 
             let mut roster = Roster { database: database.clone(), ..stored.clone() };
-            if is_behind || is_another {
+            let is_restored = leases.shows_restore(&stored.database, &database);
+            if is_restored {
+                roster.note(Rollback::Restore);
+            } else if is_behind || is_another {
                 roster.note(Rollback::Failover);
             }
             roster.nodes.retain(|it| Some(it.id) != revoked);
@@ -114,7 +117,12 @@ impl Cluster {
             if roster != stored && !leases.swap_roster(version, roster.encode_to_vec()).await? {
                 continue;
             }
-            if is_behind {
+            if is_restored {
+                tracing::error!(
+                    "a dump has been restored, which has lost commits, so workers are made to replay and any keys \
+                     are suspended"
+                );
+            } else if is_behind {
                 tracing::error!(
                     "the database has lost commits that it acknowledged, so workers are made to replay"
                 );

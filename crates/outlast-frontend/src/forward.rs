@@ -82,7 +82,8 @@ impl Frontend {
 
     pub(crate) async fn follow(&self, route: &Route, path: &str, call: Call, body: Bytes) -> Result<Bytes> {
         let cluster = &self.engine.shared.cluster;
-        let mut admitted = self.gate.admit(crate::routes::method(path), route.purpose, &body).await?;
+        let method = crate::routes::method(path);
+        let mut admitted = self.gate.admit_via(&call.caller.via, method, route.purpose, &body).await?;
         // Out of touch, it might not know of a change to a namespace.
         cluster.await_touch().await?;
         loop {

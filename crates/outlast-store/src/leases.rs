@@ -40,6 +40,14 @@ pub trait Leases: Send + Sync {
     /// Changes when a replica or a restored backup takes the database's place, and not when it restarts.
     async fn identity(&self) -> Result<String>;
 
+    /// Whether a change from one identity to the other is sure to be a restore, and no failover.
+    fn shows_restore(&self, _was: &str, _is: &str) -> bool {
+        false
+    }
+
+    /// When each lease lapses, in microseconds of the database's clock. Each renewal moves it.
+    async fn ends(&self) -> Result<Vec<(NodeId, i64)>>;
+
     /// Returns whether the lease is gone: then each of its commits has landed, or never will.
     async fn revoke(&self, node: NodeId, only_if_lapsed: bool) -> Result<bool>;
 

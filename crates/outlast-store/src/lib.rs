@@ -72,8 +72,9 @@ pub enum OpenError {
     #[error("it is a copy that has not finished; if the copy was interrupted, delete it and copy again")]
     Unfinished,
     #[error(
-        "its -wal file is missing, which held its newest commits; put that file back beside it. \
-         If it is lost, `outlast copy --without-wal` saves what is left"
+        "its -wal file is missing, which may hold its newest commits; put that file back beside it. \
+         If it is lost, `outlast copy --without-wal` saves what is left. \
+         A backup by `sqlite3` can show this too, and is whole: copy it in the same way"
     )]
     MissingLog,
     #[error(
@@ -305,6 +306,16 @@ pub trait Store: Send + Sync {
     /// What it keeps its data in, for people to read.
     fn name(&self) -> &'static str {
         "sqlite"
+    }
+
+    /// Whether a file has taken the place of a newer state of itself. It stays so, across restarts, until
+    /// [`Self::accept_restore`].
+    fn is_restored(&self) -> bool {
+        false
+    }
+
+    async fn accept_restore(&self) -> Result<()> {
+        Ok(())
     }
 
     /// Only a store that many nodes can share has them.

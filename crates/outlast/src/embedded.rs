@@ -259,7 +259,10 @@ mod tests {
         let request = UpdateNamespaceRequest { namespace: NAMESPACE.into(), config, ..Default::default() };
         engine.client().service().update_namespace(request).await?;
         engine.close().await;
-        assert_ne!(order_on(0, &settings).await?, order_on(4, &settings).await?);
+        let first = order_on(0, &settings).await?;
+        // What fell due while no engine ran is kept for one more day, and only once.
+        assert_eq!(order_on(4, &settings).await?, first);
+        assert_ne!(order_on(6, &settings).await?, first);
         Ok(())
     }
 }

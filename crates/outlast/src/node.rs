@@ -7,12 +7,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use outlast_cluster::{Cluster, Membership, Mesh};
 use outlast_core::Role;
+use outlast_history::World;
 use outlast_store::Store;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
 use crate::Settings;
-use crate::server::{bind, resolve};
+use crate::server::{RealWorld, bind, resolve};
 
 pub struct Node {
     pub cluster: Arc<Cluster>,
@@ -39,15 +40,15 @@ impl Node {
             }
             ("", own) => own.to_string(),
             (address, _) => {
-                // It is not looked up, since a name may come to exist only once the node is ready.
+                // It is not looked up, since only the other nodes need to be able to resolve it.
                 let port = address.rsplit_once(':').and_then(|(_, port)| port.parse::<u16>().ok());
                 ensure!(port > Some(0), "cluster_advertise must be a host and port, not {address:?}");
                 address.to_owned()
             }
         };
         let (mesh, term) = (Arc::new(Mesh::default()), Duration::from_secs(settings.lease_seconds as u64));
-        let membership =
-            Membership { store: store.clone(), link: mesh.clone(), address: address.clone(), roles, term };
+        let (store, link, clock) = (store.clone(), mesh.clone(), Box::new(|| RealWorld.now()));
+        let membership = Membership { store, link, address: address.clone(), roles, term, clock };
         Ok(Self { cluster: Cluster::of(membership), address: Some(address), door: Some((mesh, listener)) })
     }
 

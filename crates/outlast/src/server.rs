@@ -8,6 +8,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use outlast_cluster::Cluster;
 use outlast_core::{Role, Time};
 use outlast_frontend::{Frontend, Listener};
+use outlast_history::host::mark_restored;
 use outlast_history::{Engine, World};
 use outlast_store::{ID_BYTES_MAX, Location, Store};
 use outlast_system::{Roots, System};
@@ -136,7 +137,17 @@ pub(crate) async fn open_store(settings: &Settings) -> Result<Arc<dyn Store>> {
         !matches!(location, Location::Database(_)) || settings.engine.limits.id_bytes <= ID_BYTES_MAX,
         "limits.id_bytes must be at most {ID_BYTES_MAX} on PostgreSQL or MySQL, whose indexes hold no more"
     );
-    location.open().await.with_context(|| format!("cannot open the store {location:?}"))
+    let store = location.open().await.with_context(|| format!("cannot open the store {location:?}"))?;
+    if store.is_restored() {
+        let marked = mark_restored(&*store, RealWorld.now(), RealWorld.entropy()).await;
+        marked.with_context(|| format!("cannot mark the store {location:?} as restored"))?;
+        tracing::error!(
+            "the store's file has been put back from a backup, and has lost commits. Workers are made to replay. \
+             If it is secured, every key is suspended: make a new first key with `outlast secure`, and use \
+             `outlast access resume`"
+        );
+    }
+    Ok(store)
 }
 
 /// All of a server but its listeners, and so all of an embedded one.

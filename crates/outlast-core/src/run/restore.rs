@@ -43,7 +43,13 @@ impl Namespace {
         if let Some(own) = self.replication.as_mut().filter(|it| it.feed != 0 && !it.peer.is_empty()) {
             own.feed = copied.at.micros as u64;
         }
-        self.copied = Some(copied);
+        // No run started so early. Having a time at all tells a failover of either kind from a restore.
+        self.copied = Some(Copied { started_before: Some(Time::default()), ..copied });
+    }
+
+    /// When its store was copied or marked as restored, unless it has failed over since.
+    pub fn restored_at(&self) -> Option<Time> {
+        self.copied.as_ref().filter(|copied| copied.started_before.is_none()).map(|copied| copied.at)
     }
 }
 

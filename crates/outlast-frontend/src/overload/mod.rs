@@ -17,7 +17,8 @@ use std::time::Duration;
 use budget::{Account, Budget, Charge};
 use bytes::Bytes;
 use lanes::{Lane, Lanes, Seat};
-use outlast_core::{Error, NamespaceKey, Result};
+use outlast_cluster::NodeId;
+use outlast_core::{Error, NamespaceKey, Result, Role};
 use outlast_history::host::Shared;
 use outlast_proto::api::ResourceExhaustedCause;
 use outlast_proto::token::TaskToken;
@@ -93,6 +94,17 @@ impl Gate {
     }
 
     pub async fn admit(&self, method: &str, purpose: Purpose, request: &Bytes) -> Result<Admitted> {
+        self.admit_via(&[], method, purpose, request).await
+    }
+
+    /// For a call that has come through these other nodes.
+    pub async fn admit_via(
+        &self,
+        via: &[NodeId],
+        method: &str,
+        purpose: Purpose,
+        request: &Bytes,
+    ) -> Result<Admitted> {
         self.shared.await_default().await?;
         let tenant = self.tenant(request);
         let (account, lane, may_wait) = match (purpose, method) {
@@ -111,9 +123,9 @@ impl Gate {
         };
         let bytes = CALL_BYTES + REQUEST_COPIES * request.len() + entries::decoded_bytes(method, request)?;
         let _charge = account.charge(bytes, purpose).ok_or_else(|| overloaded("memory for calls"))?;
-        if purpose == Purpose::Start {
+        if purpose == Purpose::Start && !self.was_paced(via) {
             // Before it takes a seat, so that the signals and queries of running workflows do not wait with it.
-            let wait = self.shared.lag.pace.reserve(tenant.namespace).ok_or_else(line_is_full)?;
+            let wait = self.shared.lag.pace.reserve(tenant.namespace).ok_or_else(starts_are_paced)?;
             if !wait.is_zero() {
                 tokio::time::sleep(wait).await;
             }
@@ -123,6 +135,11 @@ impl Gate {
             None => None,
         };
         Ok(Admitted { _charge, seat, may_wait })
+    }
+
+    /// A start is paced once. A node that runs no workflows cannot tell how they fare, and leaves it to the next.
+    fn was_paced(&self, via: &[NodeId]) -> bool {
+        via.iter().any(|node| self.shared.cluster.nodes_with(Role::History).contains(node))
     }
 
     /// Calls that name no namespace, or an unknown one, share the root's.
@@ -164,6 +181,10 @@ fn reads_much(method: &str) -> bool {
 
 pub fn line_is_full() -> Error {
     overloaded("room in line for this namespace's calls")
+}
+
+fn starts_are_paced() -> Error {
+    overloaded("time for new workflows until this namespace's late tasks have been handed out")
 }
 
 pub fn overloaded(what: &str) -> Error {

@@ -14,8 +14,11 @@ use super::lag::LATE;
 
 /// About how far back the averages look.
 const PERIOD: Duration = Duration::from_millis(500);
-/// A server with time to spare hands out a task within this.
+/// A server with time to spare hands out a task within this, or within a few commits if those take longer.
 const PROMPT: Duration = Duration::from_millis(20);
+const PROMPT_COMMITS: u32 = 3;
+/// A commit of more writes may be slow because the server is busy.
+const LIGHT_COMMIT_WRITES: usize = 32;
 /// With this many pollers waiting for longer, on average, the server is the bottleneck and the workers are not.
 const POLLERS_HELD_UP_MIN: f64 = 4.0;
 /// However old the backlog is.
@@ -25,7 +28,11 @@ const STARTS_PER_SECOND_MIN: f64 = 10.0;
 const WAIT_MAX: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-pub struct Pace(Mutex<BTreeMap<NamespaceKey, Load>>);
+pub struct Pace {
+    loads: Mutex<BTreeMap<NamespaceKey, Load>>,
+    /// What a commit takes at best, as with a distant standby or a slow disk. Fewer starts would not shorten it.
+    commit_latency: Mutex<Option<Duration>>,
+}
 
 /// Moving averages, as of `at`.
 struct Load {
@@ -61,6 +68,16 @@ impl Load {
 }
 
 impl Pace {
+    /// The latency falls to that of any quicker commit at once, and rises slowly, with light commits only.
+    pub fn note_commit(&self, writes: usize, took: Duration) {
+        let mut latency = self.commit_latency.lock();
+        *latency = Some(match *latency {
+            Some(known) if known < took && writes > LIGHT_COMMIT_WRITES => known,
+            Some(known) if known < took => known + (took - known) / 16,
+            _ => took,
+        });
+    }
+
     /// A poller has waited for a task of this age. The older tasks are, the more of them it takes to earn a start,
     /// so the age settles where workflows come as fast as they end.
     pub(super) fn note_late_task(
@@ -70,7 +87,8 @@ impl Pace {
         waited: Duration,
         now: Instant,
     ) {
-        let mut loads = self.0.lock();
+        let prompt = PROMPT.max(self.commit_latency.lock().unwrap_or_default() * PROMPT_COMMITS);
+        let mut loads = self.loads.lock();
         if !loads.contains_key(&namespace) {
             loads.retain(|_, load| now - load.at < 10 * PERIOD);
         }
@@ -78,19 +96,22 @@ impl Pace {
         let load = loads.entry(namespace).or_insert(idle);
         load.advance(now);
         // A commit that stalled for long must not count for long after.
-        load.pollers_held_up += waited.saturating_sub(PROMPT).min(PERIOD).div_duration_f64(PERIOD);
+        load.pollers_held_up += waited.saturating_sub(prompt).min(PERIOD).div_duration_f64(PERIOD);
         let tasks_per_start = age.div_duration_f64(LATE).min(TASKS_PER_START_MAX);
         load.starts_per_second += 1.0 / tasks_per_start / PERIOD.as_secs_f64();
     }
 
     /// Whether a start would be refused.
     pub fn is_full(&self, namespace: NamespaceKey) -> bool {
-        self.0.lock().get_mut(&namespace).and_then(|load| load.wait(Instant::now())) > Some(WAIT_MAX)
+        self.loads.lock().get_mut(&namespace).and_then(|load| load.wait(Instant::now())) > Some(WAIT_MAX)
     }
 
     /// Gives how long a start must wait, or nothing if it is refused.
     pub fn reserve(&self, namespace: NamespaceKey) -> Option<Duration> {
-        self.0.lock().get_mut(&namespace).map_or(Some(Duration::ZERO), |load| load.reserve(Instant::now()))
+        self.loads
+            .lock()
+            .get_mut(&namespace)
+            .map_or(Some(Duration::ZERO), |load| load.reserve(Instant::now()))
     }
 }
 
@@ -99,14 +120,17 @@ mod tests {
     use super::*;
 
     /// Hands out 1,000 tasks a second, offers as many starts, and checks how many a second get in.
+    /// After one quick commit, each has so many writes and takes so long.
     #[track_caller]
-    fn check(age_ms: u64, waited_ms: u64, starts_per_second: usize) {
+    fn check(age_ms: u64, waited_ms: u64, (writes, commit_ms): (usize, u64), starts_per_second: usize) {
         let (pace, namespace, began_at) = (Pace::default(), NamespaceKey(1), Instant::now());
+        pace.note_commit(1, Duration::from_millis(1));
         let [age, waited] = [age_ms, waited_ms].map(Duration::from_millis);
         let admitted = (0..20_000).filter(|millis| {
             let now = began_at + Duration::from_millis(*millis);
+            pace.note_commit(writes, Duration::from_millis(commit_ms));
             pace.note_late_task(namespace, age, waited, now);
-            pace.0.lock().get_mut(&namespace).unwrap().reserve(now).is_some() && *millis >= 10_000
+            pace.loads.lock().get_mut(&namespace).unwrap().reserve(now).is_some() && *millis >= 10_000
         });
         let rate = admitted.count() / 10;
         assert!(rate.abs_diff(starts_per_second) <= 2, "{rate} a second");
@@ -114,13 +138,20 @@ mod tests {
 
     #[test]
     fn the_older_the_backlog_of_a_busy_server_the_fewer_starts() {
-        check(200, 60, 500);
-        check(1000, 60, 100);
-        check(3_600_000, 60, 62);
+        check(200, 60, (9, 2), 500);
+        check(1000, 60, (9, 2), 100);
+        check(3_600_000, 60, (9, 2), 62);
+        check(3_600_000, 60, (500, 45), 62);
     }
 
     #[test]
     fn a_backlog_that_waits_for_workers_holds_back_no_start() {
-        check(3_600_000, 10, 1000);
+        check(3_600_000, 10, (9, 2), 1000);
+    }
+
+    #[test]
+    fn a_store_that_is_slow_to_commit_holds_back_no_start() {
+        check(3_600_000, 90, (9, 45), 1000);
+        check(3_600_000, 300, (9, 45), 62);
     }
 }

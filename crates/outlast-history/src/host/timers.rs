@@ -328,3 +328,77 @@ async fn wake(shared: Arc<Shared>, page: PageId, key: Key, address: Address) {
         timers.set(key, address, Some(Time::default()));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use outlast_core::Kind;
+
+    use super::*;
+
+    const CROWD: NamespaceKey = NamespaceKey(1);
+    const QUIET: NamespaceKey = NamespaceKey(2);
+    const NOW: Time = Time { micros: 1_000_000_000 };
+
+    fn alarm(namespace: NamespaceKey, key: i64, at: Time) -> Alarm {
+        Alarm { at, key: Key(key), address: Address { namespace, kind: Kind::RUN, name: String::new() } }
+    }
+
+    fn overdue(count: i64) -> impl Iterator<Item = Alarm> {
+        (1..=count).map(|key| alarm(CROWD, key, Time { micros: key }))
+    }
+
+    /// Does the next read, from `stored`, which is in order of time.
+    fn read(pages: &mut Pages, stored: &[Alarm], now: Time) {
+        if let Some(read) = pages.begin_read(now) {
+            let is_wanted =
+                |it: &&Alarm| it.at < now + LOOK_AHEAD && !read.excluded.contains(&it.address.namespace);
+            pages.end_read(&read, stored.iter().filter(is_wanted).take(read.limit).cloned().collect());
+        }
+    }
+
+    /// Reads, and then wakes all that is due. Gives their keys.
+    fn turn(pages: &mut Pages, stored: &mut Vec<Alarm>, now: Time) -> Vec<i64> {
+        read(pages, stored, now);
+        let due = Vec::from_iter(std::iter::from_fn(|| pages.take_due(now)));
+        for (page, key, _) in &due {
+            pages.page(*page).wakes_running -= 1;
+            pages.waking.remove(key);
+            stored.retain(|alarm| alarm.key != *key);
+        }
+        due.into_iter().map(|(_, key, _)| key.0).collect()
+    }
+
+    #[test]
+    fn a_crowd_gets_its_own_page_until_it_has_caught_up() {
+        let (mut pages, soon) = (Timers::new(8).pages.into_inner(), NOW + Duration::from_secs(1));
+        let mut stored =
+            Vec::from_iter(overdue(100).chain([alarm(QUIET, 101, NOW), alarm(CROWD, 102, soon)]));
+        let mut woken = turn(&mut pages, &mut stored, NOW);
+        assert!(pages.pages.contains_key(&PageId::Of(CROWD)));
+        for _ in 0..2 {
+            woken.extend(turn(&mut pages, &mut stored, NOW));
+        }
+        assert!(woken.contains(&101) && woken.len() < 30, "{woken:?}");
+
+        for _ in 0..20 {
+            woken.extend(turn(&mut pages, &mut stored, NOW));
+        }
+        woken.sort_unstable();
+        assert_eq!(woken, Vec::from_iter(1..=101));
+        assert_eq!(pages.pages.len(), 1);
+        // The merge has kept the crowd's last deadline, which no read is due to find.
+        assert_eq!(turn(&mut pages, &mut Vec::new(), soon), [102]);
+    }
+
+    #[test]
+    fn a_crowd_whose_wakes_are_slow_leaves_the_shared_page() {
+        let mut pages = Timers::new(1000).pages.into_inner();
+        read(&mut pages, &Vec::from_iter(overdue(600).chain([alarm(QUIET, 601, NOW)])), NOW);
+        let running = Vec::from_iter(std::iter::from_fn(|| pages.take_due(NOW)));
+        // No wake has ended, and the quiet namespace's has begun, ahead of the rest of the crowd.
+        assert!(running.iter().any(|(_, key, _)| *key == Key(601)) && running.len() <= 2 * WAKES_AT_ONCE);
+        // A page stays while it has wakes running.
+        pages.merge(NOW);
+        assert!(running.iter().all(|(page, ..)| pages.pages.contains_key(page)));
+    }
+}

@@ -323,6 +323,13 @@ impl Leases for Connection {
         self.ask(READ, || format!("database {}", IDENTITY.get())).await
     }
 
+    async fn ends(&self) -> Result<Vec<(NodeId, i64)>> {
+        let ends = |leases: &BTreeMap<NodeId, Duration>| {
+            Vec::from_iter(leases.iter().map(|(node, end)| (*node, end.as_micros() as i64)))
+        };
+        self.ask(READ, move || LEASES.with_borrow(ends)).await
+    }
+
     async fn revoke(&self, node: NodeId, only_if_lapsed: bool) -> Result<bool> {
         let revoke = move |leases: &mut BTreeMap<NodeId, Duration>| {
             let is_gone = !only_if_lapsed || leases.get(&node).is_none_or(|end| *end <= clock::elapsed());

@@ -235,7 +235,8 @@ pub fn start(index: usize) {
         let engine = loop {
             let cluster = term.map_or_else(Cluster::alone, |term| {
                 let (store, link, address) = (store.clone(), machine.clone(), index.to_string());
-                Cluster::of(Membership { store, link, address, roles: roles.to_vec(), term })
+                let clock = Box::new(move || clock::read(host));
+                Cluster::of(Membership { store, link, address, roles: roles.to_vec(), term, clock })
             });
             match Engine::open(store.clone(), cluster, machine.clone(), options.clone()).await {
                 Ok(engine) => break engine,

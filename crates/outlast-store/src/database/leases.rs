@@ -27,6 +27,12 @@ const MYSQL_IDENTITY: &str = "
     SELECT concat('server ', @@server_uuid, ', table of ', create_time) FROM information_schema.tables
     WHERE table_schema = database() AND table_name = 'outlast_store'";
 
+/// Of a PostgreSQL identity that has both.
+fn system_and_table(identity: &str) -> Option<(&str, &str)> {
+    let (system, rest) = identity.strip_prefix("system ")?.split_once(',')?;
+    Some((system, rest.split_once("table ")?.1))
+}
+
 #[derive(Clone, Copy)]
 pub struct Lease {
     pub node: NodeId,
@@ -79,6 +85,20 @@ impl Leases for Database {
             if self.renewals.server.dialect.name == "mysql" { MYSQL_IDENTITY } else { POSTGRES_IDENTITY };
         let rows = self.renewals.ask_within(RENEWAL_PATIENCE_MIN, Request::Write(sql.to_owned())).await?;
         rows.first().map(|row| row.text(0)).ok_or_else(|| failed("the database has lost its tables"))
+    }
+
+    /// Only a dump gives a PostgreSQL system new tables. On another system they may be a logical replica's, and
+    /// MySQL also makes a table anew to optimize it.
+    fn shows_restore(&self, was: &str, is: &str) -> bool {
+        let parts = system_and_table(was).zip(system_and_table(is));
+        parts.is_some_and(|((old_system, old_table), (system, table))| {
+            old_system == system && old_table != table
+        })
+    }
+
+    async fn ends(&self) -> Result<Vec<(NodeId, i64)>> {
+        let rows = self.control.read("SELECT node, expires_at_us FROM outlast_leases".into()).await?;
+        Ok(rows.iter().map(|row| (row.int(0), row.int(1))).collect())
     }
 
     async fn revoke(&self, node: NodeId, only_if_lapsed: bool) -> Result<bool> {

@@ -36,12 +36,14 @@ pub struct Dialect {
     pub machines_in: fn(bitmap: &str) -> String,
 }
 
+type Connecting = BoxFuture<'static, Result<Box<dyn Link>>>;
+
 /// One of the hosts that a URL lists.
 pub struct Endpoint {
     pub host: String,
     /// For errors.
     pub label: String,
-    pub connect: Box<dyn Fn() -> BoxFuture<'static, Result<Box<dyn Link>>> + Send + Sync>,
+    pub connect: Box<dyn Fn() -> Connecting + Send + Sync>,
 }
 
 pub struct Server {
@@ -137,7 +139,10 @@ impl Server {
     /// Follows each commit. A database that gives up waiting for its standby still reports success.
     pub async fn confirm_commit(&self, link: &mut dyn Link) -> Result<()> {
         if !self.allows_unsynced && link.has_left_standby_behind().await? {
-            return Err(failed("the database's synchronous standby has not confirmed a commit"));
+            return Err(failed(
+                "the database's synchronous standby has not confirmed a commit. Attach a standby, turn \
+                 synchronous replication off, or add allow_unsynced=true to the URL",
+            ));
         }
         Ok(())
     }

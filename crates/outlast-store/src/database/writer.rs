@@ -31,13 +31,15 @@ pub struct Writer {
     lease: Arc<Mutex<Option<Lease>>>,
     /// A transaction was sent, and its answer has not come.
     is_in_doubt: bool,
+    /// At settling that. Those of a caller that went away may have landed too.
+    attempts: i64,
     /// The attributes of open machines, each true of one version. They spare a read before a close.
     recent: BTreeMap<Key, (i64, Vec<u8>)>,
 }
 
 impl Writer {
     pub fn new(pool: Arc<Pool>, lease: Arc<Mutex<Option<Lease>>>) -> Self {
-        Self { pool, lease, is_in_doubt: false, recent: BTreeMap::new() }
+        Self { pool, lease, is_in_doubt: false, attempts: 0, recent: BTreeMap::new() }
     }
 
     pub async fn take(&mut self, node: NodeId, term: Duration) -> Result<Lease> {
@@ -54,7 +56,7 @@ impl Writer {
         );
         let rows = self.pool.ask(Request::WriteOnce(sql)).await?;
         format::check(&rows).map_err(|error| StoreError::Refused(error.to_string()))?;
-        (self.is_in_doubt, self.recent) = (false, BTreeMap::new());
+        (self.is_in_doubt, self.attempts, self.recent) = (false, 0, BTreeMap::new());
         Ok(*self.lease.lock().insert(Lease { node, term, serial: 0 }))
     }
 
@@ -225,23 +227,24 @@ impl Writer {
     /// Each attempt moves it further. Only a transaction that writes waits for a synchronous standby, and a
     /// standby that has this one has the transaction in doubt too.
     async fn settle(&mut self, lease: Lease) -> Result<(Lease, bool)> {
-        let (Lease { node, serial, .. }, mut moved) = (lease, lease.serial);
+        let Lease { node, serial, .. } = lease;
         let quiet_until = Instant::now() + PATIENCE;
-        let rows = loop {
-            moved += 2;
+        let (rows, moved) = loop {
+            self.attempts += 1;
+            let moved = serial + 2 * self.attempts;
             let sql = format!(
                 "UPDATE outlast_fences SET serial = {moved} + (serial - {serial}) % 2
                  WHERE node = {node} AND serial >= {serial} AND serial < {moved};
                  SELECT serial - {moved} FROM outlast_fences WHERE node = {node}"
             );
             match self.pool.ask(Request::WriteOnce(sql)).await {
-                Ok(rows) => break rows,
+                Ok(rows) => break (rows, moved),
                 Err(_) if Instant::now() < quiet_until => {}
                 Err(error) => tracing::error!(%error, "commits are waiting for the database"),
             }
             sleep(RETRY).await;
         };
-        self.is_in_doubt = false;
+        (self.is_in_doubt, self.attempts) = (false, 0);
         match rows.first().map(|row| row.int(0)) {
             Some(odd @ (0 | 1)) => {
                 Ok((*self.lease.lock().insert(Lease { serial: moved + odd, ..lease }), odd == 1))

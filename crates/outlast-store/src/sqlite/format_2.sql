@@ -1,1 +1,5 @@
--- From format 1 to format 2, in one transaction. What changed lies inside the states, and in `mark.rs`.
+-- From format 1 to format 2, in one transaction. The rest of what changed lies inside the states, and in `mark.rs`.
+
+-- One row, for `witness.rs`.
+CREATE TABLE lineage (store INTEGER NOT NULL, generation INTEGER NOT NULL);
+INSERT INTO lineage VALUES (random(), 0);

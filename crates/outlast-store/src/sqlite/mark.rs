@@ -5,8 +5,9 @@
 //! So:
 //!
 //! - While a log is in use, the file's own mark is odd. A file with an odd mark and no log has lost its log.
-//! - The log's newest mark is even. Whatever takes in the whole log, be it a clean stop, the `sqlite3` shell
-//!   or its `.backup`, makes a file that needs no log.
+//! - Between checkpoints, the log's newest mark is even. Whatever then takes in the whole log, be it a clean stop,
+//!   the `sqlite3` shell or its `.backup`, makes a file that needs no log. During one, the last two make a file
+//!   that is whole, and that cannot be told from one that has lost its log.
 //! - A log starts over only after a checkpoint, so it holds the file's mark or the next. Any other log is
 //!   of another store, or of another time.
 

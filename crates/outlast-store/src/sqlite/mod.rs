@@ -11,6 +11,7 @@ mod read;
 mod reclaim;
 mod searchers;
 mod tables;
+mod witness;
 mod write;
 
 use std::ops::Range;
@@ -20,13 +21,14 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use checkpoints::Checkpoints;
-use outlast_core::{Address, Alias, Events, Key, NamespaceKey, QueueId, Ticket, Time};
+use outlast_core::{Address, Alias, Events, Key, Kind, NamespaceKey, QueueId, Ticket, Time};
 use parking_lot::Mutex;
 use reclaim::Step;
 use rusqlite::{Connection, ErrorCode};
 use searchers::{Log, Searchers};
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
+use witness::Witness;
 
 use crate::loads::{Loads, Wanted};
 use crate::{
@@ -46,6 +48,8 @@ pub struct Sqlite {
     writer: Arc<Pool>,
     /// Only a file that is open for writing has them.
     checkpoints: Option<Arc<Checkpoints>>,
+    /// Likewise.
+    witness: Option<Arc<Witness>>,
     _lock: Option<open::Lock>,
 }
 
@@ -96,6 +100,7 @@ impl Sqlite {
     /// Creates the file if need be. No other server can open it meanwhile.
     pub fn open(path: &Path) -> Result<Self, OpenError> {
         let (writer, checkpoints, lock) = open::writer(path)?;
+        let witness = Witness::open(&writer, lock.file()?)?;
         let pool = |count, open: fn(&Path) -> _| {
             (0..count).map(|_| open(path)).collect::<Result<_, OpenError>>().map(Pool::new)
         };
@@ -112,6 +117,7 @@ impl Sqlite {
             searchers,
             writer,
             checkpoints: Some(checkpoints),
+            witness: Some(witness.into()),
             _lock: Some(lock),
         })
     }
@@ -138,6 +144,7 @@ impl Sqlite {
             searchers: Searchers::new(pool.clone(), None),
             writer: pool,
             checkpoints: None,
+            witness: None,
             _lock: None,
         }
     }
@@ -169,6 +176,9 @@ impl Drop for Sqlite {
                 && checkpoints.run_if_due(db).is_ok()
                 && reclaim::erase_remains(db).unwrap_or(false)
             {}
+            if checkpoints.run_if_due(db).is_ok() {
+                self.witness.iter().for_each(|witness| witness.advance(db));
+            }
         }
     }
 }
@@ -177,7 +187,12 @@ impl Drop for Sqlite {
 impl Store for Sqlite {
     async fn commit(&self, group: Vec<Write>) -> Vec<Result<()>> {
         let count = group.len();
-        self.write(move |db| write::group(db, &group)).await.unwrap_or_else(|error| vec![Err(error); count])
+        let has_namespace = group.iter().any(|write| write.address.kind == Kind::NAMESPACE);
+        let witness = self.witness.clone().filter(|_| has_namespace);
+        let commit = move |db: &Connection| {
+            write::group(db, &group).inspect(|_| witness.iter().for_each(|witness| witness.advance(db)))
+        };
+        self.write(commit).await.unwrap_or_else(|error| vec![Err(error); count])
     }
 
     async fn load(&self, address: &Address, alias: &Alias) -> Result<Option<Record>> {
@@ -262,6 +277,19 @@ impl Store for Sqlite {
 
     async fn count(&self, search: Search) -> Result<Tally> {
         self.searchers.run(search, |reader| search::count(&reader)).await
+    }
+
+    fn is_restored(&self) -> bool {
+        self.witness.as_ref().is_some_and(|witness| witness.is_ahead())
+    }
+
+    async fn accept_restore(&self) -> Result<()> {
+        let witness = self.witness.clone();
+        let accept = move |db: &Connection| {
+            witness.iter().for_each(|witness| witness.accept(db));
+            Ok(())
+        };
+        self.write(accept).await
     }
 }
 

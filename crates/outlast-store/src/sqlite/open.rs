@@ -167,6 +167,12 @@ pub fn beside(path: &Path, suffix: &str) -> io::Result<PathBuf> {
 
 pub struct Lock(File);
 
+impl Lock {
+    pub fn file(&self) -> io::Result<File> {
+        self.0.try_clone()
+    }
+}
+
 impl Drop for Lock {
     /// Closing is not enough: a process that another thread is starting shares the file for a moment.
     fn drop(&mut self) {
@@ -188,7 +194,7 @@ fn create_private(path: &Path) -> io::Result<File> {
     let mut options = OpenOptions::new();
     #[cfg(unix)]
     std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-    let file = options.write(true).create(true).truncate(false).open(path)?;
+    let file = options.read(true).write(true).create(true).truncate(false).open(path)?;
     #[cfg(unix)]
     file.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o600))?;
     Ok(file)

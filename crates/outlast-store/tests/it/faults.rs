@@ -14,6 +14,7 @@ on_databases! {
     |database| database;
     a_commit_whose_answer_is_lost_succeeds_once,
     a_commit_that_arrives_late_does_not_land,
+    a_caller_that_leaves_a_commit_in_doubt_costs_no_lease,
     a_node_paused_in_a_commit_can_be_replaced,
     revoking_waits_for_a_commit_and_renewing_does_not,
     a_lost_commit_ends_the_lease,
@@ -53,6 +54,23 @@ async fn a_commit_that_arrives_late_does_not_land(database: Fresh) {
     commit(&*store, "a", [going]).await.unwrap();
     proxy.resume().await;
     assert_eq!(state(&*store, "a").await, None);
+}
+
+async fn a_caller_that_leaves_a_commit_in_doubt_costs_no_lease(database: Fresh) {
+    let (store, proxy, end) = behind_proxy(&database).await;
+    let settling = "AND serial >=";
+    let lose_answers = async {
+        for text in [end, settling, settling] {
+            proxy.set(text, Fault::LoseAnswer);
+            proxy.sprung.notified().await;
+        }
+    };
+    tokio::select! {
+        biased;
+        () = lose_answers => {}
+        result = commit(&*store, "a", [whole(1, 0, "in doubt")]) => panic!("{result:?}"),
+    }
+    commit(&*store, "a", [whole(1, 1, "next")]).await.unwrap();
 }
 
 async fn a_node_paused_in_a_commit_can_be_replaced(database: Fresh) {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use outlast_store::{OpenError, Sqlite};
+use outlast_store::{OpenError, Sqlite, Store};
 use rusqlite::Connection;
 use tempfile::TempDir;
 
@@ -88,4 +88,41 @@ fn a_link_leads_to_the_same_lock() {
     let (_store, link) = (Sqlite::open(&path).unwrap(), folder.path().join("link.db"));
     std::os::unix::fs::symlink(&path, &link).unwrap();
     assert!(matches!(Sqlite::open(&link), Err(OpenError::InUse)));
+}
+
+/// Opens the store and closes it.
+fn is_restored(path: &Path) -> bool {
+    Sqlite::open(path).unwrap().is_restored()
+}
+
+#[tokio::test]
+async fn a_file_that_is_put_back_is_noticed_until_that_is_accepted() {
+    let (folder, path) = new_path();
+    let backup = folder.path().join("backup.db");
+    assert!(!is_restored(&path));
+    fs::copy(&path, &backup).unwrap();
+    assert!(!is_restored(&path));
+    fs::copy(&backup, &path).unwrap();
+    assert!((0..3).all(|_| is_restored(&path)));
+    Sqlite::open(&path).unwrap().accept_restore().await.unwrap();
+    assert!(!is_restored(&path));
+}
+
+#[test]
+fn a_file_that_is_moved_or_snapshotted_is_not_taken_for_one_put_back() {
+    let (folder, path) = new_path();
+    let (elsewhere, other) = (folder.path().join("elsewhere.db"), folder.path().join("other.db"));
+    assert!(!is_restored(&path) && (0..9).all(|_| !is_restored(&other)));
+    // Each move leaves the lock file behind. The last is to that of a store that had got further.
+    for (from, to) in [(&path, &elsewhere), (&elsewhere, &path), (&path, &other)] {
+        fs::rename(from, to).unwrap();
+        assert!(!is_restored(to));
+    }
+
+    // All the files of an open store, as a crash or a snapshot of the volume leaves them.
+    let (_open, snapshot) = (Sqlite::open(&other).unwrap(), TempDir::new().unwrap());
+    for name in ["other.db", "other.db-wal", "other.db-lock"] {
+        fs::copy(folder.path().join(name), snapshot.path().join(name)).unwrap();
+    }
+    assert!(!is_restored(&snapshot.path().join("other.db")));
 }

@@ -14,6 +14,7 @@ on_databases! {
     nodes_that_start_together_share_one_store,
     a_lease_holds_until_it_is_revoked,
     the_roster_changes_one_version_at_a_time,
+    only_new_tables_on_the_same_system_show_a_restore,
     seats_add_up_across_nodes,
     the_format_moves_only_when_every_node_understands_it,
     a_snapshot_stays_as_it_was,
@@ -68,6 +69,17 @@ async fn the_roster_changes_one_version_at_a_time(database: Fresh) {
         let roll = leases.renew(1, TERM, known).await.unwrap().unwrap();
         assert!((roll.version, roll.roster) == (1, roster));
     }
+}
+
+async fn only_new_tables_on_the_same_system_show_a_restore(database: Fresh) {
+    let store = database.open().await;
+    let shows_restore = |was, is| store.leases().unwrap().shows_restore(was, is);
+    let was = "system 1, timeline 01, table 5";
+    assert!(shows_restore(was, "system 1, timeline 02, table 6"));
+    for is in ["system 1, timeline 02, table 5", "system 2, timeline 01, table 6", "table 6"] {
+        assert!(!shows_restore(was, is), "{is}");
+    }
+    assert!(!shows_restore("server 1, table of 5", "server 1, table of 6"));
 }
 
 async fn seats_add_up_across_nodes(database: Fresh) {

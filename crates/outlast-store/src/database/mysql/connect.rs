@@ -78,6 +78,7 @@ impl Connector {
             connection,
             message_bytes_max: limit.unwrap_or(usize::MAX),
             semi_sync_plugin,
+            was_semi_sync: None,
             _tunnel,
         }))
     }

@@ -100,6 +100,8 @@ struct MySql {
     message_bytes_max: usize,
     /// How the names of its variables begin, if it is installed.
     semi_sync_plugin: Option<String>,
+    /// Whether the plugin was enabled at the last commit, if that commit's own message asked.
+    was_semi_sync: Option<bool>,
     _tunnel: JoinSet<()>,
 }
 
@@ -247,14 +249,23 @@ impl Link for MySql {
 
     async fn apply(&mut self, lease: Lease, changes: &Changes) -> Result<Applied> {
         let applied = self.prepare(messages(lease, changes)).await?;
-        let end =
-            if applied == Applied::Landed { DIALECT.commit } else { "ROLLBACK; SET wait_timeout = DEFAULT" };
-        self.connection.query_drop(end).await.map(|()| applied).map_err(explain)
+        if applied != Applied::Landed {
+            let ended = self.connection.query_drop("ROLLBACK; SET wait_timeout = DEFAULT").await;
+            return ended.map(|()| applied).map_err(explain);
+        }
+        let question = self.semi_sync_plugin.as_ref().map(|plugin| format!("; SELECT @@{plugin}_enabled"));
+        let sql = format!("{}{}", DIALECT.commit, question.unwrap_or_default());
+        let rows: Vec<Row> = self.rows(sql).try_collect().await?;
+        self.was_semi_sync = rows.first().map(|enabled| enabled.int(0) == 1);
+        Ok(applied)
     }
 
     /// After a timeout the plugin stops waiting, and its status is off until a replica has caught up.
     async fn has_left_standby_behind(&mut self) -> Result<bool> {
-        let Some(plugin) = &self.semi_sync_plugin else { return Ok(false) };
+        let may_be_enabled = self.was_semi_sync.take() != Some(false);
+        let Some(plugin) = self.semi_sync_plugin.as_ref().filter(|_| may_be_enabled) else {
+            return Ok(false);
+        };
         let sql = format!("SELECT @@{plugin}_enabled; SHOW GLOBAL STATUS LIKE '{plugin}_status'");
         let rows: Vec<Row> = self.rows(sql).try_collect().await?;
         Ok(rows[0].int(0) == 1 && rows.get(1).is_none_or(|status| status.bytes(1) != b"ON"))

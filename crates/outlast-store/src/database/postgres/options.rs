@@ -1,4 +1,5 @@
-//! Where to connect and how, found as `psql` finds it: in the URL, then the environment, then the home folder.
+//! Where to connect and how. A URL that names a host says it all, but for the password, so that variables which
+//! were meant for `psql` cannot move or weaken it. Any other is completed as `psql` would complete it.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
@@ -12,13 +13,12 @@ use crate::database::tls::is_loopback;
 use crate::database::url::{DatabaseUrl, Options, option};
 
 /// Those that the driver does not know are here to be refused: to pass over one would weaken a check.
-const VARIABLES: [(&str, &str); 20] = [
+const VARIABLES: [(&str, &str); 19] = [
     ("host", "PGHOST"),
     ("hostaddr", "PGHOSTADDR"),
     ("port", "PGPORT"),
     ("dbname", "PGDATABASE"),
     ("user", "PGUSER"),
-    ("passfile", "PGPASSFILE"),
     ("options", "PGOPTIONS"),
     ("application_name", "PGAPPNAME"),
     ("connect_timeout", "PGCONNECT_TIMEOUT"),
@@ -49,24 +49,44 @@ fn home_file(name: &str) -> Option<PathBuf> {
 }
 
 pub fn gather(url: &DatabaseUrl) -> Options {
-    let mut options = [url.parts(), url.options()].concat();
+    let mut options = [url.parts(), join_lists(url.options())].concat();
+    if option(&options, "host").or(option(&options, "hostaddr")).is_none() {
+        complete(&mut options);
+    }
+    options
+}
+
+/// `host=a&host=b` means `host=a,b`.
+fn join_lists(options: Options) -> Options {
+    let mut joined = Options::new();
+    for (name, value) in options {
+        let is_list = ["host", "hostaddr", "port"].contains(&name.as_str());
+        match joined.iter_mut().find(|(earlier, _)| is_list && *earlier == name) {
+            Some((_, list)) => *list += &format!(",{value}"),
+            None => joined.push((name, value)),
+        }
+    }
+    joined
+}
+
+/// From the environment, and then from the home folder.
+fn complete(options: &mut Options) {
     let asks_for_tls = options.iter().any(|(name, _)| name.starts_with("ssl"));
     for (name, source) in VARIABLES {
-        if option(&options, name).is_none()
+        if option(options, name).is_none()
             && let Some(value) = variable(source)
-            && !(name == "sslmode" && asks_for_tls && !requires_tls(&value))
+            && !(name == "sslmode" && asks_for_tls && value != "verify-full")
         {
             options.push((name.to_owned(), value));
         }
     }
-    if option(&options, "sslmode").is_some_and(requires_tls) {
+    if option(options, "sslmode").is_some_and(requires_tls) {
         for (name, file) in HOME_FILES {
-            if option(&options, name).is_none() {
+            if option(options, name).is_none() {
                 options.extend(home_file(file).map(|path| (name.to_owned(), path.display().to_string())));
             }
         }
     }
-    options
 }
 
 fn requires_tls(sslmode: &str) -> bool {
@@ -144,7 +164,8 @@ impl Host {
 
     /// The file's lines are `host:port:database:user:password`, where `*` matches anything.
     fn password_in_file(&self, options: &Options) -> Option<String> {
-        let path = option(options, "passfile").map(PathBuf::from).or_else(|| home_file(".pgpass"))?;
+        let named = option(options, "passfile").map(str::to_owned).or_else(|| variable("PGPASSFILE"));
+        let path = named.map(PathBuf::from).or_else(|| home_file(".pgpass"))?;
         let text =
             read_private(&path).inspect_err(|error| tracing::warn!(%error, "cannot use {path:?}")).ok()?;
         let user =

@@ -117,7 +117,8 @@ impl Tls {
         };
         #[expect(deprecated, reason = "the other provider needs more than a C compiler to build")]
         let provider = Arc::new(ring::default_provider());
-        let verifier = Verifier { mode, trusted, algorithms: provider.signature_verification_algorithms };
+        let algorithms = provider.signature_verification_algorithms;
+        let verifier = Verifier { mode, trusted, has_own_authorities: self.ca_file.is_some(), algorithms };
         let config =
             ClientConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions();
         let config = config.map_err(failed)?.dangerous().with_custom_certificate_verifier(Arc::new(verifier));

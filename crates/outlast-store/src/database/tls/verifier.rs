@@ -1,5 +1,5 @@
 //! How much of the server's certificate each `sslmode` checks. The rules of the web come first, and
-//! `x509.rs` judges the certificates that those rules do not take.
+//! `x509.rs` judges the certificates that those rules do not take, if the URL names a file of authorities.
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
@@ -18,6 +18,8 @@ use super::x509::X509;
 pub struct Verifier {
     pub mode: TlsMode,
     pub trusted: Vec<CertificateDer<'static>>,
+    /// Otherwise they are the system's, which are held to the web's rules alone.
+    pub has_own_authorities: bool,
     pub algorithms: WebPkiSupportedAlgorithms,
 }
 
@@ -33,7 +35,8 @@ impl Verifier {
     ) -> Result<(), Error> {
         // The web trusts an authority whatever its own certificate says, and `psql` does not.
         let is_fit = |root: &&CertificateDer| {
-            X509::parse(root).ok().is_none_or(|root| root.check_dates(now).is_ok() && root.may_issue(0, true))
+            let own = X509::parse(root).ok().filter(|_| self.has_own_authorities);
+            own.is_none_or(|root| root.check_dates(now).is_ok() && root.may_issue(0, true))
         };
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(self.trusted.iter().filter(is_fit).cloned());
@@ -60,7 +63,8 @@ impl ServerCertVerifier for Verifier {
         if self.mode >= TlsMode::VerifyCa
             && let Err(error) = self.verify_as_the_web_does(certificate, chain, name, now)
         {
-            let certificate = X509::parse(certificate).map_err(|_| error)?;
+            let certificate =
+                X509::parse(certificate).ok().filter(|_| self.has_own_authorities).ok_or(error)?;
             certificate.check_chain(
                 &parse_all(chain),
                 &parse_all(&self.trusted),
