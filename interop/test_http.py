@@ -165,7 +165,7 @@ async def test_a_run_id_in_the_query_counts(api, name, parameter):
 
 
 @pytest.mark.outlast_only("it ignores them")
-async def test_no_parameter_is_passed_over(api, name):
+async def test_no_parameter_of_a_change_is_passed_over(api, name):
     path = f"workflows/{name}"
     await api(path, launch(name))
     for call, body, words in [
@@ -173,9 +173,9 @@ async def test_no_parameter_is_passed_over(api, name):
         (f"{path}/terminate?reason=a", {"reason": "b"}, "reason is given twice"),
         (f"{path}/terminate?namespace=other", {}, "namespace is given twice"),
         (f"{path}?taskQueue=a&taskQueue.name=b", {}, "taskQueue is an object"),
-        ("workflows?filter=x", None, 'unknown parameter "filter"'),
     ]:
         assert words in (await api(call, body, 400))["message"]
+    assert (await api(f"{path}?t=123"))["workflowExecutionInfo"]["status"].endswith("RUNNING")
     assert await api("workflow-count", {"query": f"WorkflowId = '{name}-not'"}, method="GET") == {}
     assert await api(f"workflow-count?query={quote(f'WorkflowId = {name!r} AND CloseTime IS NULL')}") == {
         "count": "1"

@@ -219,3 +219,13 @@ async def test_the_ids_of_a_deleted_run_follow_a_failover(make_pair, name):  # n
     await eventually(lambda: pair.active(pair.west), lambda side: side == "west")
     assert [(await west.start(request_id=f"start-{number}")).run_id for number in range(3)] == runs
     assert all([await west.is_gone(run_id) for run_id in ["", *runs]])
+
+
+async def test_a_patch_is_not_repeated_after_many_others(hand):
+    action = {"workflow_id": hand.id, "workflow_type": {"name": "W"}, "task_queue": hand.queue}
+    schedule = {"spec": {}, "action": {"start_workflow": action}}
+    await hand.call("create_schedule", schedule_id=hand.id, schedule=schedule, request_id="create")
+    for number in [*range(300), 0]:
+        patch = {"pause": f"pause {number}"}
+        await hand.call("patch_schedule", schedule_id=hand.id, patch=patch, request_id=str(number))
+    assert (await hand.call("describe_schedule", schedule_id=hand.id)).schedule.state.notes == "pause 299"

@@ -18,8 +18,11 @@ const CATCHUP_MIN: Duration = Duration::from_secs(10);
 pub(super) const NOTES_BYTES_MAX: usize = 1000;
 /// Triggers and backfills that are not finished.
 const ORDERS_MAX: usize = 1000;
-/// Updates and patches whose request id is remembered.
-const CALLS_MAX: usize = 256;
+/// The latest updates and patches, whose request ids are remembered however old they are.
+const CALLS_KEPT: usize = 256;
+/// Earlier ones are remembered for longer than an SDK goes on resending.
+const CALL_LIFETIME: Duration = Duration::from_mins(5);
+const CALLS_MAX: usize = 10_000;
 
 #[derive(Clone, PartialEq, Message)]
 pub(super) struct Call {
@@ -28,6 +31,8 @@ pub(super) struct Call {
     /// The method and the request id.
     #[prost(string, tag = 2)]
     name: String,
+    #[prost(message, required, tag = 3)]
+    at: Time,
 }
 
 impl Row for Call {
@@ -131,13 +136,24 @@ impl Schedule {
         let name = format!("{method} {request_id}");
         let is_repeat = self.calls.named(&name).is_some();
         if !is_repeat && !request_id.is_empty() {
-            let (id, oldest) = (self.new_id(), self.calls.iter().next().map(|call| call.id));
-            self.calls.insert(Call { id, name });
-            if let Some(oldest) = oldest.filter(|_| self.calls.len() > CALLS_MAX) {
-                self.calls.remove(&oldest);
-            }
+            self.remember_call(cx, name)?;
         }
         Ok(is_repeat)
+    }
+
+    fn remember_call(&mut self, cx: &Context, name: String) -> Result<()> {
+        let earlier = self.calls.iter().take((self.calls.len() + 1).saturating_sub(CALLS_KEPT));
+        let expired = earlier.take_while(|call| call.at + CALL_LIFETIME <= cx.now).map(Row::key);
+        for id in Vec::from_iter(expired) {
+            self.calls.remove(&id);
+        }
+        if self.calls.len() >= CALLS_MAX {
+            let message = format!("the schedule has had {CALLS_MAX} updates and patches in five minutes");
+            return Err(Error::Exhausted(api::ResourceExhaustedCause::RpsLimit, message));
+        }
+        let id = self.new_id();
+        self.calls.insert(Call { id, name, at: cx.now });
+        Ok(())
     }
 
     #[expect(deprecated, reason = "it tells of the last start that was refused")]

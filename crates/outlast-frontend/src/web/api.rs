@@ -70,8 +70,6 @@ impl Route {
             is_pretty: take("pretty") || asked.is_pretty,
             has_shorthand: !take("noPayloadShorthand") && asked.has_shorthand,
         };
-        // Browsers' libraries add it to get past caches.
-        take("_");
         match self.call(frontend, request, query, style).await {
             Ok(body) => answer(StatusCode::OK, body),
             Err(status) => failure(&status, style),
@@ -104,7 +102,12 @@ impl Route {
             }
             draft.read(&body.ok().and_then(Result::ok).ok_or_else(|| Error::Invalid(too_large()))?)?;
             names.zip(&values).try_for_each(|(name, text)| draft.set(name, text, true))?;
-            query.iter().try_for_each(|(name, text)| draft.set(name, text, false))?;
+            for (name, text) in &query {
+                // Scripts add their own to a GET, to get past caches. In a change, one may be a misspelt run id.
+                if head.method != axum::http::Method::GET || draft.has_parameter(name) {
+                    draft.set(name, text, false)?;
+                }
+            }
             let bytes = draft.finish()?.encode_to_vec();
             require!(bytes.len() <= limit, "{}", too_large());
             Ok(bytes)

@@ -109,12 +109,20 @@ impl<'a> Draft<'a> {
         Some(fields)
     }
 
-    /// Sets the field at a path with dots.
-    pub fn set(&mut self, path: &str, text: &str, replaces: bool) -> Result<()> {
+    /// As [`Self::fields_along`], but any method's name for the run id will do.
+    fn parameter(&self, path: &str) -> Option<Vec<FieldDescriptor>> {
         let names_run = || RUN_ID_PATHS.iter().any(|it| it.eq_ignore_ascii_case(&path.replace('_', "")));
         let run_id = || RUN_ID_PATHS.iter().filter(|_| names_run()).find_map(|it| self.fields_along(it));
-        let fields = self.fields_along(path).or_else(run_id);
-        let fields = fields.ok_or_else(|| invalid(format!("unknown parameter {path:?}")))?;
+        self.fields_along(path).or_else(run_id)
+    }
+
+    pub fn has_parameter(&self, path: &str) -> bool {
+        self.parameter(path).is_some()
+    }
+
+    /// Sets the field at a path with dots.
+    pub fn set(&mut self, path: &str, text: &str, replaces: bool) -> Result<()> {
+        let fields = self.parameter(path).ok_or_else(|| invalid(format!("unknown parameter {path:?}")))?;
         let shape = Shape::of(fields.last().expect("a path has a field"));
         require!(shape.message().is_none(), "{path} is an object; name one of its fields after a dot");
         let place = fields.iter().fold(&mut self.json, |json, field| &mut json[field.json_name()]);

@@ -154,8 +154,9 @@ async fn commit(shared: &Arc<Shared>, group: Vec<Job>) {
         return;
     }
     let has_namespace = writes.iter().any(|write| write.address.kind == Kind::NAMESPACE);
-    let began_at = tokio::time::Instant::now();
+    let (began_at, count) = (tokio::time::Instant::now(), writes.len());
     let results = shared.store.commit(writes).await;
+    shared.lag.pace.note_commit(count, began_at.elapsed());
     shared.metrics.count_commit(began_at.elapsed(), &results);
     if let Some(error) = results.iter().find_map(|result| result.as_ref().err()) {
         tracing::error!(%error, "a commit failed");
