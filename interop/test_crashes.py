@@ -220,11 +220,13 @@ async def test_an_outage_of_the_server_does_not_time_out_a_live_worker(own_serve
     hand = Hand(await Client.connect(own_server.address), name)
     await hand.begin(hand.activity(heartbeat_timeout=seconds(4)))
     task = await hand.poll_activity()
-    own_server.kill()
-    await asyncio.sleep(4.5)
-    own_server.start()
-    hand = Hand(await Client.connect(own_server.address), name)
-    await asyncio.sleep(0.5)
+    # The second outage comes before the worker has been heard from.
+    for _ in range(2):
+        own_server.kill()
+        await asyncio.sleep(4.5)
+        own_server.start()
+        hand = Hand(await Client.connect(own_server.address), name)
+        await asyncio.sleep(0.5)
     await hand.heartbeat(task, "alive")
     # A worker that stays silent is still given up.
     assert (await hand.poll_activity()).attempt == 2

@@ -175,6 +175,7 @@ async def test_no_parameter_of_a_change_is_passed_over(api, name):
         (f"{path}?taskQueue=a&taskQueue.name=b", {}, "taskQueue is an object"),
     ]:
         assert words in (await api(call, body, 400))["message"]
+    await api(f"schedules/{name}?t=123", status=404, method="DELETE")
     assert (await api(f"{path}?t=123"))["workflowExecutionInfo"]["status"].endswith("RUNNING")
     assert await api("workflow-count", {"query": f"WorkflowId = '{name}-not'"}, method="GET") == {}
     assert await api(f"workflow-count?query={quote(f'WorkflowId = {name!r} AND CloseTime IS NULL')}") == {

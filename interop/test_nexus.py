@@ -264,16 +264,61 @@ async def test_an_operation_survives_a_reset_of_either_side(nexus):
 @pytest.mark.parametrize("closed_by", ["terminate", "an earlier reset"])
 async def test_a_reset_gets_an_outcome_that_its_base_missed(nexus, closed_by):
     await nexus.begin()
-    await nexus.caller.decide()
-    base = (await nexus.caller.describe()).workflow_execution_info.execution.run_id
-    point = (await nexus.caller.events("WorkflowTaskCompleted"))[-1].event_id
+    base, point = await base_and_point(nexus)
     await (nexus.caller.terminate() if closed_by == "terminate" else nexus.caller.reset(point))
-    await nexus.handler.decide(finish("paid"))
-    await eventually(nexus.handler.describe, lambda it: it.callbacks[0].attempt)
+    await pay(nexus)
     for _ in range(2):
         await nexus.caller.reset(point, base)
         assert await nexus.story() == ["Scheduled", "Started", "Completed"]
         assert (await nexus.caller.wait_for("NexusOperationCompleted")).result == payload("paid")
+
+
+async def base_and_point(nexus):
+    await nexus.caller.decide()
+    base = (await nexus.caller.describe()).workflow_execution_info.execution.run_id
+    return base, (await nexus.caller.events("WorkflowTaskCompleted"))[-1].event_id
+
+
+async def pay(nexus):
+    await nexus.handler.decide(finish("paid"))
+    await eventually(nexus.handler.describe, lambda it: it.callbacks[0].attempt)
+
+
+@pytest.mark.outlast_only("the new run waits for ever")
+async def test_a_reset_gets_an_outcome_that_came_after_its_base_was_replaced(nexus):
+    await nexus.begin()
+    base, point = await base_and_point(nexus)
+    await nexus.caller.terminate()
+    await nexus.caller.begin()
+    await pay(nexus)
+    await nexus.caller.reset(point, base)
+    assert await nexus.story() == ["Scheduled", "Started", "Completed"]
+
+
+@pytest.mark.outlast_only("the new run waits for ever")
+async def test_a_reset_gets_an_outcome_that_went_to_any_earlier_reset(nexus):
+    await nexus.begin()
+    base, point = await base_and_point(nexus)
+    await nexus.caller.reset(point)
+    await pay(nexus)
+    await nexus.caller.terminate()
+    await nexus.caller.reset(FIRST - 1, base)
+    await nexus.caller.reset(point, base)
+    assert await nexus.story() == ["Scheduled", "Started", "Completed"]
+
+
+@pytest.mark.outlast_only("the operation times out")
+async def test_an_outcome_that_came_in_time_outranks_a_timeout_that_a_reset_finds_due(nexus):
+    await nexus.caller.begin(nexus.operation(schedule_to_close_timeout=seconds(4)))
+    await nexus.back(task := await nexus.take())
+    await nexus.answer(task, async_success={"operation_token": "ticket"})
+    await nexus.caller.event("NexusOperationStarted")
+    base, point = await base_and_point(nexus)
+    await nexus.caller.terminate()
+    await pay(nexus)
+    await asyncio.sleep(4)
+    await nexus.caller.reset(point, base)
+    assert await nexus.story() == ["Scheduled", "Started", "Completed"]
 
 
 async def test_an_old_callback_does_not_end_the_operation_that_a_reset_put_in_its_place(nexus):

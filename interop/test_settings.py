@@ -133,6 +133,10 @@ def test_an_empty_value_neither_quietens_the_log_nor_turns_security_off():
 def test_a_payload_limit_above_the_request_limit_stops_the_server(tmp_path):
     error = refusal_to_serve("--set=limits.payload_bytes=8000000")
     assert "limits.payload_bytes (8000000) is above limits.request_bytes (4194304)" in error
+    checked = subprocess.run(
+        [servers.OUTLAST, "config", "--set=limits.payload_bytes=8000000"], capture_output=True, text=True
+    )
+    assert checked.returncode == 1 and "is above limits.request_bytes" in checked.stderr
     assert not list(tmp_path.iterdir())
 
 

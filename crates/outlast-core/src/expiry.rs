@@ -11,10 +11,9 @@ use crate::{Context, Time};
 const OVERDUE: Duration = Duration::from_secs(3600);
 
 /// Gives the time that takes the place of `expires_at`.
-pub fn review(cx: &Context, closed_at: Time, expires_at: Time) -> Time {
+pub fn review(cx: &Context, closed_at: Time, expires_at: Time, was_kept_again: &mut bool) -> Time {
     // A retention that has been lengthened covers what was closed already.
     let usual = closed_at + cx.namespace.retention();
-    let was_kept_again = expires_at > usual;
     let expires_at = expires_at.max(usual);
     let unserved_for = cx.serving_since - expires_at;
     // What came with a copy is a bounded set, and a backup may be looked at twice. Anything else is kept again
@@ -22,9 +21,10 @@ pub fn review(cx: &Context, closed_at: Time, expires_at: Time) -> Time {
     let is_kept_again = if cx.namespace.restored_at().is_some_and(|at| closed_at <= at) {
         !unserved_for.is_zero()
     } else {
-        unserved_for > OVERDUE && !was_kept_again
+        unserved_for > OVERDUE && !*was_kept_again
     };
     if is_kept_again {
+        *was_kept_again = true;
         cx.now + Duration::from_secs(cx.limits.restored_retention_seconds as u64)
     } else {
         expires_at
@@ -54,7 +54,8 @@ mod tests {
         note(&mut namespace, Copied { at: minute(CLOSED + 1), keys_end: 9, started_before: None });
         let mut cx = Context::new(minute(now), 0, Arc::default(), Arc::default(), NamespaceKey::ROOT);
         (cx.namespace, cx.serving_since) = (namespace.into(), minute(serving_since));
-        (review(&cx, minute(CLOSED), minute(expires_at)) - minute(0)).as_secs() / 60
+        let mut was_kept_again = expires_at != DUE;
+        (review(&cx, minute(CLOSED), minute(expires_at), &mut was_kept_again) - minute(0)).as_secs() / 60
     }
 
     #[test]
@@ -72,6 +73,17 @@ mod tests {
             assert_eq!(again, DUE + 90 + DAY);
             assert_eq!(reviewed(note, again, again + 9 * DAY, again + 9 * DAY), again);
         }
+    }
+
+    #[test]
+    fn expiry_is_put_off_though_retention_has_been_shortened() {
+        let mut cx = Context::new(minute(DUE + 90), 0, Arc::default(), Arc::default(), NamespaceKey::ROOT);
+        let mut namespace = Namespace::default();
+        namespace.config.workflow_execution_retention_ttl = wire_span(Duration::from_mins(7 * DAY));
+        (cx.namespace, cx.serving_since) = (namespace.into(), cx.now);
+        let mut was_kept_again = false;
+        assert_eq!(review(&cx, minute(CLOSED), minute(DUE), &mut was_kept_again), minute(DUE + 90 + DAY));
+        assert!(was_kept_again);
     }
 
     #[test]

@@ -53,6 +53,8 @@ pub enum Alias {
     Signal(String),
     /// The run that knows the update with this id. A past run is found only if it continued as new.
     Update(String),
+    /// The latest run that has yet to get the outcome of the Nexus operation with this event id and request id.
+    Operation(i64, String),
 }
 
 impl Alias {

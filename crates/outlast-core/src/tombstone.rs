@@ -55,7 +55,7 @@ impl Tombstone {
                 Alias::Start(id) => tombstone.start_ids.push(id),
                 Alias::Signal(id) => tombstone.signal_ids.push(id),
                 Alias::Update(id) => tombstone.update_ids.push(id),
-                Alias::Current | Alias::Key(_) => {}
+                Alias::Current | Alias::Key(_) | Alias::Operation(..) => {}
             }
         }
         Some(tombstone)
@@ -94,7 +94,7 @@ impl Tombstone {
             Alias::Start(id) => self.start_ids.contains(id),
             Alias::Signal(id) => self.signal_ids.contains(id),
             Alias::Update(id) => self.update_ids.contains(id),
-            Alias::Current | Alias::Key(_) => false,
+            Alias::Current | Alias::Key(_) | Alias::Operation(..) => false,
         }
     }
 }

@@ -115,6 +115,7 @@ fn alias_text(alias: &Alias) -> String {
         Alias::Start(id) => format!("start:{id}"),
         Alias::Signal(id) => format!("signal:{id}"),
         Alias::Update(id) => format!("update:{id}"),
+        Alias::Operation(event_id, request_id) => format!("operation:{event_id}:{request_id}"),
     }
 }
 

@@ -171,7 +171,9 @@ fn run(command: Cli) -> Result<()> {
     match command {
         Cli::Serve(flags) => serve(&flags.settings()?, async |_| Ok(())),
         Cli::Config(flags) => {
-            say(&flags.settings()?.to_string());
+            let settings = flags.settings()?;
+            settings.check_limits()?;
+            say(&settings.to_string());
             Ok(())
         }
         Cli::Check(flags) => check(&flags.settings()?),

@@ -303,7 +303,7 @@ impl Settings {
         Ok(())
     }
 
-    pub(crate) fn check_limits(&self) -> Result<()> {
+    pub fn check_limits(&self) -> Result<()> {
         let (payload, request) = (self.engine.limits.payload_bytes, self.engine.limits.request_bytes);
         ensure!(
             payload <= request,

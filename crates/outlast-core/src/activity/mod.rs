@@ -194,7 +194,9 @@ impl Activity {
     /// Returns whether the worker has been given more time.
     fn grant_heartbeat_grace(&mut self, cx: &Context) -> bool {
         let until = cx.serving_since + span(self.options.heartbeat_timeout).min(HEARTBEAT_INTERVAL_MAX);
-        let is_granted = until > cx.now && self.heartbeat_grace_until.is_none();
+        // Shards that keep moving must not extend a grace, but one that ended during an outage was of no use.
+        let is_granted =
+            until > cx.now && self.heartbeat_grace_until.is_none_or(|end| end < cx.serving_since);
         if is_granted {
             self.heartbeat_grace_until = Some(until);
         }

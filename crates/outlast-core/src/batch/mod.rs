@@ -146,6 +146,8 @@ struct Progress {
     stop_reason: Option<String>,
     #[prost(bool, tag = 8)]
     is_expired: bool,
+    #[prost(bool, tag = 9)]
+    was_kept_again: bool,
 }
 
 pub struct Errand {
@@ -323,8 +325,10 @@ impl Batch {
 
     pub fn expire(&mut self, cx: &Context) {
         if let Some(closed_at) = self.progress.closed_at.filter(|_| self.progress.due_at <= cx.now) {
-            self.progress.due_at = crate::expiry::review(cx, closed_at, self.progress.due_at);
-            self.progress.is_expired = self.progress.due_at <= cx.now;
+            let progress = &mut *self.progress;
+            progress.due_at =
+                crate::expiry::review(cx, closed_at, progress.due_at, &mut progress.was_kept_again);
+            progress.is_expired = progress.due_at <= cx.now;
         }
     }
 

@@ -222,6 +222,9 @@ struct Working {
     /// Passes to its successors, and to the runs that resets make from it.
     #[prost(message, repeated, tag = 66)]
     undone: Vec<reset::Undone>,
+    /// The run that the previous reset of this run's base made.
+    #[prost(string, tag = 67)]
+    earlier_reset_run_id: String,
 }
 
 impl Run {
@@ -514,7 +517,8 @@ impl Machine for Run {
         let starts = self.starts.keys().into_iter().map(Alias::Start);
         let signals = self.signals.keys().into_iter().map(Alias::Signal);
         let updates = self.updates_passed_on().map(Alias::Update);
-        starts.chain(signals).chain(updates).chain([Alias::Id(self.run_id().to_owned())]).collect()
+        let id = Alias::Id(self.run_id().to_owned());
+        starts.chain(signals).chain(updates).chain(self.operation_aliases()).chain([id]).collect()
     }
 
     fn answers_to(&self, alias: &Alias) -> bool {
@@ -523,6 +527,7 @@ impl Machine for Run {
             Alias::Start(request_id) => self.starts.get(request_id).is_some(),
             Alias::Signal(request_id) => self.signals.get(request_id).is_some(),
             Alias::Update(update_id) => self.knows_update(update_id),
+            Alias::Operation(event_id, request_id) => self.awaits_operation(*event_id, request_id),
             Alias::Current | Alias::Key(_) => false,
         }
     }

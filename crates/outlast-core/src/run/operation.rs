@@ -18,7 +18,7 @@ use crate::nexus::{
 };
 use crate::state::Row;
 use crate::time::{earliest, tighter};
-use crate::{Context, Error, Time, require, span, validate, wire_span};
+use crate::{Alias, Context, Error, Time, require, span, validate, wire_span};
 
 /// Of a failed cancellation. History has all of it.
 const KEPT_FAILURE_BYTES: usize = 4096;
@@ -262,6 +262,11 @@ impl Run {
     /// Takes a callback. Returns whether the operation was waiting for one.
     pub fn complete_operation(&mut self, cx: &Context, to: &OperationRef, outcome: Outcome) -> bool {
         self.wake(cx);
+        self.take_callback(cx, to, outcome)
+    }
+
+    /// As [`Self::complete_operation`], for an outcome that may have come before timeouts that are due now.
+    pub(super) fn take_callback(&mut self, cx: &Context, to: &OperationRef, outcome: Outcome) -> bool {
         let found = self.operations.get(&to.scheduled_event_id);
         let Some(operation) = found.filter(|it| it.scheduled.request_id == to.request_id) else {
             return false;
@@ -282,6 +287,14 @@ impl Run {
         }
         self.take_outcome(cx, to.scheduled_event_id, Outcome { links: Vec::new(), ..outcome });
         true
+    }
+
+    pub(super) fn operation_aliases(&self) -> impl Iterator<Item = Alias> {
+        self.operations.iter().map(|it| Alias::Operation(it.id, it.scheduled.request_id.clone()))
+    }
+
+    pub(super) fn awaits_operation(&self, scheduled_event_id: i64, request_id: &str) -> bool {
+        self.operations.get(&scheduled_event_id).is_some_and(|it| it.scheduled.request_id == request_id)
     }
 
     fn keep_late_outcome(&mut self, late: LateOutcome) {

@@ -228,11 +228,11 @@ impl Family<Run> {
             run.reapply(cx, event?);
         }
         for LateOutcome { operation, outcome } in reapplied.late_outcomes {
-            run.complete_operation(cx, &operation, outcome);
+            run.take_callback(cx, &operation, outcome);
         }
         run.note_undone(cx, base);
         afterwards.into_iter().try_for_each(|update| run.set_options(cx, update).map(drop))?;
-        base.working.reset_run_id = run_id.clone();
+        run.working.earlier_reset_run_id = std::mem::replace(&mut base.working.reset_run_id, run_id.clone());
         if let Some(current) = self.current.as_mut().filter(|current| current.is_open()) {
             let is_same_chain = current.first_run_id() == run.first_run_id();
             if is_same_chain {
@@ -271,6 +271,12 @@ impl Run {
     /// The latest run that a reset made from this one, or in its place.
     pub fn reset_run_id(&self) -> Option<&str> {
         Some(self.working.reset_run_id.as_str()).filter(|run_id| !run_id.is_empty())
+    }
+
+    /// The runs of other resets that may have got the outcome of an operation that this run began or shared.
+    pub fn sibling_run_ids(&self) -> impl Iterator<Item = &str> {
+        let ids = [&self.working.reset_run_id, &self.working.earlier_reset_run_id];
+        ids.into_iter().map(String::as_str).filter(|run_id| !run_id.is_empty())
     }
 
     fn note_undone(&mut self, cx: &Context, base: &Run) {

@@ -24,6 +24,8 @@ pub(super) struct Retention {
     is_history_archived: bool,
     #[prost(bool, tag = 5)]
     is_listing_archived: bool,
+    #[prost(bool, tag = 6)]
+    was_kept_again: bool,
 }
 
 /// The URIs under which a run has yet to be archived.
@@ -57,7 +59,8 @@ impl Run {
     pub fn expire(&mut self, cx: &Context) -> bool {
         let due = self.working.retention.filter(|it| it.deadline() <= cx.now && !self.working.is_doomed);
         let (Some(mut retention), Some(closed_at)) = (due, self.recorded.closed_at) else { return false };
-        retention.expires_at = expiry::review(cx, closed_at, retention.expires_at);
+        retention.expires_at =
+            expiry::review(cx, closed_at, retention.expires_at, &mut retention.was_kept_again);
         retention.archive_at = retention.unarchived(&cx.namespace).map(|_| {
             retention.archive_attempts += 1;
             let pause = ARCHIVE_RETRY_FIRST * (1 << (retention.archive_attempts - 1).min(16));

@@ -69,6 +69,8 @@ struct Progress {
     transitions: i64,
     #[prost(message, required, tag = 8)]
     latest_at: Time,
+    #[prost(bool, tag = 9)]
+    was_kept_again: bool,
 }
 
 impl Standalone {
@@ -274,7 +276,8 @@ impl Standalone {
     pub fn wake(&mut self, cx: &Context) {
         while !self.is_deleted && self.next_deadline().is_some_and(|at| at <= cx.now) {
             if let Some((closed_at, expires_at)) = self.progress.closed_at.zip(self.progress.expires_at) {
-                let expires_at = crate::expiry::review(cx, closed_at, expires_at);
+                let expires_at =
+                    crate::expiry::review(cx, closed_at, expires_at, &mut self.progress.was_kept_again);
                 (self.progress.expires_at, self.is_deleted) = (Some(expires_at), expires_at <= cx.now);
             } else if let Some((failure, why)) = self.activity.wake(cx) {
                 self.close(cx, Status::TimedOut, Ending::Failure(failure), why);

@@ -103,8 +103,8 @@ impl Route {
             draft.read(&body.ok().and_then(Result::ok).ok_or_else(|| Error::Invalid(too_large()))?)?;
             names.zip(&values).try_for_each(|(name, text)| draft.set(name, text, true))?;
             for (name, text) in &query {
-                // Scripts add their own to a GET, to get past caches. In a change, one may be a misspelt run id.
-                if head.method != axum::http::Method::GET || draft.has_parameter(name) {
+                // Scripts add their own to get past caches. In a POST, one may be a misspelt run id.
+                if head.method == axum::http::Method::POST || draft.has_parameter(name) {
                     draft.set(name, text, false)?;
                 }
             }

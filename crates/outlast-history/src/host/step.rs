@@ -262,7 +262,7 @@ impl<'a, S: Service> Held<'a, S> {
         let may_be_past = match alias {
             Alias::Current => false,
             Alias::Key(_) | Alias::Id(_) => true,
-            Alias::Start(_) | Alias::Signal(_) | Alias::Update(_) => {
+            Alias::Start(_) | Alias::Signal(_) | Alias::Update(_) | Alias::Operation(..) => {
                 family.tombstone.is_some() || current.is_some_and(Machine::has_predecessor)
             }
         };

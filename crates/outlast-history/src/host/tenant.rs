@@ -46,11 +46,16 @@ impl Tenant for Shared {
             directory.insert(namespace.clone());
         }
         let resting = self.resting(&directory);
+        let has_resumed = rested.iter().any(|namespace| !resting.contains(namespace));
+        if has_resumed {
+            // Its workers' heartbeats went to the other cluster, or were refused.
+            *self.serving_since.write() = self.world.now();
+        }
         (*self.directory.write(), *known) = (directory.into(), versions);
         self.directory_changed.notify_waiters();
         // Afterwards, or runs would refuse the first pollers that they are offered.
         changed.iter().map(Registration::namespace).for_each(|it| self.matching.route(it.key(), it.crews()));
-        if rested.iter().any(|namespace| !resting.contains(namespace)) {
+        if has_resumed {
             self.distrust();
         }
         Ok(())

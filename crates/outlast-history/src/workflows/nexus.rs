@@ -382,7 +382,10 @@ impl Request for CompleteOperation {
 impl CompleteOperation {
     /// Returns whether the operation was waiting.
     async fn complete(&self, workflows: &Arc<Workflows>) -> Result<bool> {
-        let OperationRef { namespace, workflow_id, scheduled_event_id: id, .. } = self.operation.clone();
+        let OperationRef { namespace, workflow_id, scheduled_event_id: id, request_id } =
+            self.operation.clone();
+        // A caller that has closed keeps the outcome for a reset, even if its workflow id has a later run.
+        let caller = Alias::Operation(id, request_id);
         // A standby may not know of the operation yet.
         workflows.shared().require_active(NamespaceKey(namespace))?;
         let complete = |turn: &mut Turn<Workflows>| {
@@ -392,7 +395,7 @@ impl CompleteOperation {
         let is_cancelling =
             move |family: &Family<Run>| family.current.as_ref().is_some_and(|run| run.is_cancelling(id));
         // A cancellation often causes the end, and history should have the handler's answer to it first.
-        let first = workflows.step(NamespaceKey(namespace), &workflow_id, Alias::Current, |turn| {
+        let first = workflows.step(NamespaceKey(namespace), &workflow_id, caller.clone(), |turn| {
             if is_cancelling(turn.family) {
                 turn.watch(move |family| (!is_cancelling(family)).then_some(())).map(ControlFlow::Continue)
             } else {
@@ -405,6 +408,6 @@ impl CompleteOperation {
         };
         let until = Until { at: Instant::now() + CANCEL_WAIT, hurry: workflows.shared().draining.clone() };
         watch.wait(workflows.shared(), &until).await?;
-        workflows.step(NamespaceKey(namespace), &workflow_id, Alias::Current, |turn| Ok(complete(turn))).await
+        workflows.step(NamespaceKey(namespace), &workflow_id, caller, |turn| Ok(complete(turn))).await
     }
 }

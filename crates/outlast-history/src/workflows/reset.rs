@@ -3,6 +3,7 @@
 //! Events pass through a page at a time, and only their encoded form stays until the commit. The resets of
 //! a node share a budget for that.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use outlast_core::run::{Relation, Reset, ResetPlan, Run};
@@ -44,17 +45,19 @@ impl Workflows {
         let mut reset = held.step(base.clone(), |turn| plan.begin(&turn.cx, turn.family.run()?)).await?;
         let _room = self.resets.reserve(held.namespace(), reset.expected_bytes(&self.shared().limits)).await;
 
-        let Links { mut successor, sibling } =
+        let Links { mut successor, mut siblings } =
             self.read_source(&mut held, &mut reset, base.clone(), Relation::Base).await?;
         // Signals sent to the runs that the base continued as must not be lost either.
         while let Some(run_id) = successor {
             let links = self.read_source(&mut held, &mut reset, Alias::Id(run_id), Relation::Successor);
             successor = links.await?.successor;
         }
-        let mut sibling = sibling.filter(|_| reset.awaits_operations());
-        while let Some(run_id) = sibling {
-            let links = self.read_source(&mut held, &mut reset, Alias::Id(run_id), Relation::Sibling);
-            sibling = links.await?.sibling;
+        let mut seen = BTreeSet::new();
+        while let Some(run_id) = siblings.pop().filter(|_| reset.awaits_operations()) {
+            if seen.insert(run_id.clone()) {
+                let links = self.read_source(&mut held, &mut reset, Alias::Id(run_id), Relation::Sibling);
+                siblings.extend(links.await?.siblings);
+            }
         }
         held.step(base, |turn| turn.family.reset(&turn.cx, reset)).await
     }
@@ -93,7 +96,7 @@ fn made_by(family: &mut Family<Run>, request_id: &str) -> Option<String> {
 #[derive(Default)]
 struct Links {
     successor: Option<String>,
-    sibling: Option<String>,
+    siblings: Vec<String>,
 }
 
 impl Links {
@@ -101,7 +104,7 @@ impl Links {
         let has_continued = run.status() == WorkflowExecutionStatus::ContinuedAsNew;
         Self {
             successor: run.successor_run_id().filter(|_| has_continued).map(str::to_owned),
-            sibling: run.reset_run_id().map(str::to_owned),
+            siblings: run.sibling_run_ids().map(str::to_owned).collect(),
         }
     }
 }
