@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use outlast_core::run::{ActivityRef, ActivityReport, Rebuild, Run};
-use outlast_core::{Context, Error, Family, Found, Machine, NamespaceKey, Result, State, Time, wire_span};
+use outlast_core::{Context, Entity, Error, Execution, Found, NamespaceKey, Result, State, Time, wire_span};
 use outlast_proto::api::*;
 use outlast_proto::pack;
 use prost::Message;
@@ -129,34 +129,35 @@ pub fn run(input: &[u8]) -> bool {
         task_queue: Some("q".to_owned().into()),
         ..Default::default()
     };
-    host.step(|family, cx| family.start(cx, start)).expect("the start is valid");
+    host.step(|execution, cx| execution.start(cx, start)).expect("the start is valid");
     let input = Some(update::Input { name: "u".into(), ..Default::default() });
     let update = update::Request { meta: Some(update_meta()), input, ..Default::default() };
-    host.step(|family, cx| family.run()?.admit_update(cx, update)).expect("the update is valid");
+    host.step(|execution, cx| execution.run()?.admit_update(cx, update)).expect("the update is valid");
 
-    let mut is_obeyed = !answers.is_empty();
+    let mut is_handled = !answers.is_empty();
     for (number, answer) in answers.into_iter().take(TASKS_MAX).enumerate() {
-        let token = host.step(|family, cx| Ok(take_task(family.run()?, cx))).flatten();
+        let token = host.step(|execution, cx| Ok(take_task(execution.run()?, cx))).flatten();
         // An event that comes during a task is buffered.
         let signal = SignalWorkflowExecutionRequest { signal_name: "s".into(), ..Default::default() };
         if number == 1 {
-            host.step(|family, cx| family.signal(cx, signal.clone()));
+            host.step(|execution, cx| execution.signal(cx, signal.clone()));
         }
-        let done = token.and_then(|it| host.step(|family, cx| family.run()?.complete_task(cx, &it, answer)));
-        is_obeyed &= done.is_some_and(|completion| completion.is_ok());
-        host.step(|family, cx| fail_an_activity(family.run()?, cx));
-        host.step(|family, cx| family.signal(cx, signal));
+        let done =
+            token.and_then(|it| host.step(|execution, cx| execution.run()?.complete_task(cx, &it, answer)));
+        is_handled &= done.is_some_and(|completion| completion.is_ok());
+        host.step(|execution, cx| fail_an_activity(execution.run()?, cx));
+        host.step(|execution, cx| execution.signal(cx, signal));
         host.wait(Duration::from_secs(1));
     }
     (0..3).for_each(|_| host.wait(Duration::from_secs(3600)));
-    is_obeyed
+    is_handled
 }
 
 fn take_task(run: &mut Run, cx: &Context) -> Option<outlast_proto::token::TaskToken> {
     if run.backlog().iter().any(|task| task.queue.kind == TaskQueueType::Workflow) {
         run.start_task(cx, "worker");
     }
-    Some(run.offer_task(false)?.token)
+    Some(run.started_task(false)?.token)
 }
 
 fn fail_an_activity(run: &mut Run, cx: &Context) -> Result<()> {
@@ -174,7 +175,7 @@ fn fail_an_activity(run: &mut Run, cx: &Context) -> Result<()> {
 struct Host {
     now: Time,
     steps: u128,
-    family: Family<Run>,
+    execution: Execution<Run>,
     stored: Vec<u8>,
     history: Vec<HistoryEvent>,
 }
@@ -182,26 +183,26 @@ struct Host {
 impl Host {
     fn wait(&mut self, duration: Duration) {
         self.now = self.now + duration;
-        self.step(|family, cx| family.run().map(|run| run.wake(cx)));
+        self.step(|execution, cx| execution.run().map(|run| run.wake(cx)));
     }
 
     /// Gives nothing if the step is refused.
-    fn step<T>(&mut self, input: impl FnOnce(&mut Family<Run>, &Context) -> Result<T>) -> Option<T> {
+    fn step<T>(&mut self, input: impl FnOnce(&mut Execution<Run>, &Context) -> Result<T>) -> Option<T> {
         self.steps += 1;
-        let (limits, directory) = Default::default();
-        let cx = Context::new(self.now, self.steps << 64, limits, directory, NamespaceKey::ROOT);
-        self.family.found = if self.family.current.is_some() { Found::Current } else { Found::Nothing };
-        let result = input(&mut self.family, &cx);
+        let (limits, registry) = Default::default();
+        let cx = Context::new(self.now, self.steps << 64, limits, registry, NamespaceKey::ROOT);
+        self.execution.found = if self.execution.current.is_some() { Found::Current } else { Found::Nothing };
+        let result = input(&mut self.execution, &cx);
         if let Err(error) = &result {
             assert!(!matches!(error, Error::Internal(_)), "{error}");
-            self.family.next = None;
-            self.family.members().for_each(Machine::undo);
+            self.execution.next = None;
+            self.execution.members().for_each(Entity::undo);
             return None;
         }
-        Run::conclude(&mut self.family, &cx);
+        Run::conclude(&mut self.execution, &cx);
         self.save();
-        if let Some(next) = self.family.next.take() {
-            (self.family.current, self.stored, self.history) = (Some(next), Vec::new(), Vec::new());
+        if let Some(next) = self.execution.next.take() {
+            (self.execution.current, self.stored, self.history) = (Some(next), Vec::new(), Vec::new());
             self.save();
         }
         result.ok()
@@ -209,7 +210,9 @@ impl Host {
 
     fn save(&mut self) {
         let may_patch = !self.stored.is_empty();
-        let Some(change) = self.family.current.as_mut().and_then(|run| run.save(may_patch)) else { return };
+        let Some(change) = self.execution.current.as_mut().and_then(|run| run.save(may_patch)) else {
+            return;
+        };
         match change.state {
             State::Whole(bytes) => self.stored = bytes,
             State::Patch(bytes) => self.stored.extend(bytes),

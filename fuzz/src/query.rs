@@ -2,7 +2,7 @@
 
 use outlast_core::namespace::Namespace;
 use outlast_core::run::Run;
-use outlast_core::search::{Listing, Query, Value};
+use outlast_core::search::{Query, Value, VisibilityRecord};
 use outlast_core::{Error, Limits, Time};
 
 pub fn seeds() -> Vec<Vec<u8>> {
@@ -19,8 +19,9 @@ pub fn seeds() -> Vec<Vec<u8>> {
 
 pub fn run(input: &[u8]) -> bool {
     let at = Time { micros: 1_769_851_800_000_000 };
-    let (mut namespace, mut listing) = (Namespace::default(), Listing::new("abc'", at, None, Vec::new()));
-    listing.add("ExecutionStatus", Value::Keyword("Running".into()));
+    let (mut namespace, mut visibility) =
+        (Namespace::default(), VisibilityRecord::new("abc'", at, None, Vec::new()));
+    visibility.add("ExecutionStatus", Value::Keyword("Running".into()));
     for (name, value) in [
         ("Colour", Value::Keyword("red".into())),
         ("Note", Value::Text("Crème brûlée, ΟΔΟΣ 7-b".into())),
@@ -31,12 +32,12 @@ pub fn run(input: &[u8]) -> bool {
         ("Tags", Value::KeywordList(vec!["a".into(), String::new()])),
     ] {
         namespace.search_attributes.insert(name.into(), value.kind().into());
-        listing.add(name, value);
+        visibility.add(name, value);
     }
-    let judge = |text: &str| match Query::parse(text, Run::VOCABULARY, &namespace, &Limits::default()) {
+    let judge = |text: &str| match Query::parse(text, Run::ATTRIBUTE_SCHEMA, &namespace, &Limits::default()) {
         Ok(query) => {
-            query.sort_key(listing.attributes());
-            Some(query.filter.matches(listing.attributes()))
+            query.sort_key(visibility.attributes());
+            Some(query.filter.matches(visibility.attributes()))
         }
         Err(Error::Invalid(_)) => None,
         Err(error) => panic!("{text:?} gives {error:?}"),

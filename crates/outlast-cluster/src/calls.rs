@@ -1,4 +1,4 @@
-//! Calls between nodes. A request is first tried here, and goes wherever [`Error::Elsewhere`] points.
+//! Calls between nodes. A request is first tried here, and goes wherever [`Error::NotOwner`] points.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all};
-use outlast_core::{Error, Result, Slot};
+use outlast_core::{Error, Result, Shard};
 use outlast_store::NodeId;
 use prost::Message;
 use tokio::time::{Instant, sleep, timeout};
@@ -18,7 +18,7 @@ const PAUSE_FIRST: Duration = Duration::from_millis(5);
 const PAUSE_MAX: Duration = Duration::from_millis(200);
 /// The answer or refusal of a node that left in good order can arrive after the news that it has gone.
 const LAST_WORDS: Duration = Duration::from_secs(1);
-/// A call waits this long for its slot to have an owner, and so outlasts a takeover.
+/// A call waits this long for its shard to have an owner, and so outlasts a takeover.
 const PATIENCE_TERMS: u32 = 3;
 
 /// The network between nodes. What arrives over it goes to [`Cluster::answer`].
@@ -47,7 +47,7 @@ pub trait Request: Message + Default + 'static {
     type Service: Send + Sync + 'static;
     type Reply: Message + Default;
 
-    /// It may be dropped at any await. From another node, any error but `Elsewhere` comes as `Unavailable`.
+    /// It may be dropped at any await. From another node, any error but `NotOwner` comes as `Unavailable`.
     fn serve(&self, service: &Arc<Self::Service>) -> impl Future<Output = Result<Self::Reply>> + Send;
 }
 
@@ -58,9 +58,9 @@ struct Envelope {
     /// An address may have passed to another node.
     #[prost(sfixed64, tag = 1)]
     to: NodeId,
-    /// The receiver first reads a roster that is as new.
+    /// The receiver first reads a shard map that is as new.
     #[prost(int64, tag = 2)]
-    roster_version: i64,
+    shard_map_version: i64,
     /// Empty, it asks for only that.
     #[prost(string, tag = 3)]
     method: String,
@@ -98,11 +98,11 @@ impl Cluster {
     /// Has the request served on whichever node can.
     pub async fn ask<R: Request>(&self, service: &Arc<R::Service>, request: &R) -> Result<R::Reply> {
         loop {
-            let slot = match request.serve(service).await {
-                Err(Error::Elsewhere(slot)) => slot,
+            let shard = match request.serve(service).await {
+                Err(Error::NotOwner(shard)) => shard,
                 result => return result,
             };
-            if let Some(reply) = self.ask_owner::<R>(slot, || request.encode_to_vec()).await? {
+            if let Some(reply) = self.ask_owner::<R>(shard, || request.encode_to_vec()).await? {
                 return Ok(reply);
             }
         }
@@ -111,7 +111,7 @@ impl Cluster {
     /// Gives nothing once this node is the owner. `request` encodes an `R` for each attempt.
     pub async fn ask_owner<R: Request>(
         &self,
-        slot: Slot,
+        shard: Shard,
         request: impl Fn() -> Vec<u8>,
     ) -> Result<Option<R::Reply>> {
         let (mut pause, mut waited, mut cause) =
@@ -121,10 +121,10 @@ impl Cluster {
             if self.id() != lease {
                 // The request may follow from a commit that the database has lost.
                 return Err(Error::Unavailable("this node had to join its cluster afresh".into()));
-            } else if self.owns(slot) {
+            } else if self.owns(shard) {
                 return Ok(None);
             }
-            if let Some(owner) = self.owner(slot).filter(|owner| *owner != self.id()) {
+            if let Some(owner) = self.owner(shard).filter(|owner| *owner != self.id()) {
                 match self.send(owner, R::METHOD, request()).await {
                     Ok(reply) => return Message::decode(reply).map(Some).map_err(garbled),
                     Err(LinkError::Unanswered(cause)) => return Err(Error::Unavailable(cause)),
@@ -134,7 +134,7 @@ impl Cluster {
             if waited > self.patience() {
                 return Err(Error::Unavailable(format!(
                     "cannot reach a {} node: {cause}",
-                    slot.role().name()
+                    shard.role().name()
                 )));
             }
             sleep(pause).await;
@@ -177,12 +177,12 @@ impl Cluster {
             * PATIENCE_TERMS
     }
 
-    /// Once it has answered, the node has read a roster as new as this one's.
+    /// Once it has answered, the node has read a shard map as new as this one's.
     pub(crate) async fn ping(&self, node: NodeId) -> Result<Bytes, LinkError> {
         self.send(node, "", Vec::new()).await
     }
 
-    /// Whether the node is at that address. The roster need not list it.
+    /// Whether the node is at that address. The shard map need not list it.
     pub(crate) async fn ping_at(&self, link: &dyn Link, to: NodeId, address: &str) -> Result<()> {
         let answer =
             link.send(address, Envelope { to, ..Envelope::default() }.encode_to_vec().into()).await?;
@@ -195,8 +195,8 @@ impl Cluster {
     async fn send(&self, to: NodeId, method: &str, body: Vec<u8>) -> Result<Bytes, LinkError> {
         let view = self.view();
         let envelope =
-            Envelope { to, roster_version: view.version, method: method.into(), body: body.into() };
-        let answer = match (&self.membership, view.roster.node(to)) {
+            Envelope { to, shard_map_version: view.version, method: method.into(), body: body.into() };
+        let answer = match (&self.membership, view.shard_map.node(to)) {
             _ if to == self.id() => self.open(envelope).await,
             (Some(membership), Some(node)) => {
                 let sending = membership.link.send(&node.address, envelope.encode_to_vec().into());
@@ -204,7 +204,7 @@ impl Cluster {
                     biased;
                     answer = sending => answer?,
                     () = async {
-                        view.fates[&to].gone.cancelled().await;
+                        view.node_signals[&to].gone.cancelled().await;
                         sleep(LAST_WORDS).await;
                     } => return Err(LinkError::Unanswered("a node died during the call".into())),
                 };
@@ -228,9 +228,9 @@ impl Cluster {
         answer.encode_to_vec().into()
     }
 
-    async fn open(&self, Envelope { to, roster_version, method, body }: Envelope) -> Answer {
+    async fn open(&self, Envelope { to, shard_map_version, method, body }: Envelope) -> Answer {
         let misdirected = || Answer { is_misdirected: true, ..Answer::default() };
-        if to != self.id() || self.catch_up(roster_version).await.is_err() {
+        if to != self.id() || self.catch_up(shard_map_version).await.is_err() {
             return misdirected();
         }
         let work = self.handlers.read().get(method.as_str()).map(|handler| handler(body));
@@ -241,7 +241,7 @@ impl Cluster {
         };
         match result {
             Ok(body) => Answer { body, ..Answer::default() },
-            Err(Error::Elsewhere(_)) => misdirected(),
+            Err(Error::NotOwner(_)) => misdirected(),
             Err(error) => Answer { error: Some(error.to_string()), ..Answer::default() },
         }
     }

@@ -1,4 +1,4 @@
-//! The real link: HTTP/2 over mutual TLS. All nodes show one certificate, which they find in the roster,
+//! The real link: HTTP/2 over mutual TLS. All nodes show one certificate, which they find in the shard map,
 //! so whoever can read the database is a member and nobody else is.
 
 use std::collections::BTreeMap;

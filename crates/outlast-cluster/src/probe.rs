@@ -1,5 +1,5 @@
 //! A node joins only once it has reached a member, and that member has reached it. Otherwise it would take
-//! slots that nobody can call.
+//! shards that nobody can call.
 
 use std::sync::Arc;
 

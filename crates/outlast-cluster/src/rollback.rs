@@ -5,28 +5,28 @@
 //!
 //! # Noticing
 //!
-//! The roster names the database that it was written on, so even a node that has just started sees a failover.
+//! The shard map names the database that it was written on, so even a node that has just started sees a failover.
 //! A database that goes back under the same identity is noticed by a node that stays up: it lacks one of that
-//! node's commits, or has an older roster. For all else there is [`report_restore`].
+//! node's commits, or has an older shard map. For all else there is [`report_restore`].
 //!
 //! # The sequence
 //!
-//! 1. A node that notices drops all that it holds, takes a new lease, and sets the roster's `rollback`.
-//! 2. While that is set, each node gives up its slots, and a silent one is buried as usual.
-//! 3. When nobody has a slot, the roster's first node writes the guard, and then clears `rollback`.
-//! 4. That moves the roster's version, so each node reads the namespaces again before it serves a slot.
+//! 1. A node that notices drops all that it holds, takes a new lease, and sets the shard map's `rollback`.
+//! 2. While that is set, each node gives up its shards, and a silent one is buried as usual.
+//! 3. When nobody has a shard, the shard map's first node writes the guard, and then clears `rollback`.
+//! 4. That moves the shard map's version, so each node reads the namespaces again before it serves a shard.
 //!
 //! If the first node dies in step 3, its lease is revoked before another is first, and the guard is written again.
 
 use std::time::Duration;
 
-use outlast_core::{Error, Result, Slot};
+use outlast_core::{Error, Result, Shard};
 use outlast_store::{Leases, NodeId};
 use prost::Message;
 use tokio::time::sleep;
 
 use crate::member::{RETRY, within};
-use crate::roster::Roster;
+use crate::shard_map::ShardMap;
 use crate::{Cluster, Membership};
 
 const REPORT_TERM: Duration = Duration::from_secs(60);
@@ -59,7 +59,7 @@ impl LastLease {
     }
 }
 
-impl Roster {
+impl ShardMap {
     fn note(&mut self, rollback: Rollback) {
         self.rollback = self.rollback.max(Some(rollback.into()));
     }
@@ -67,27 +67,31 @@ impl Roster {
     pub fn is_guard_due_from(&self, node: NodeId) -> bool {
         self.rollback.is_some()
             && self.nodes.first().is_some_and(|first| first.id == node)
-            && self.nodes.iter().all(|node| Slot::all_in(&node.slots).next().is_none())
+            && self.nodes.iter().all(|node| Shard::all_in(&node.shards).next().is_none())
     }
 }
 
 /// With its version.
-async fn read_roster(leases: &dyn Leases, node: NodeId, term: Duration) -> Result<(i64, Roster)> {
-    let roll = leases.renew(node, term, -1).await?;
-    let roll = roll.ok_or_else(|| Error::Unavailable("a new lease has been revoked".into()))?;
-    Ok((roll.version, Roster::decode(&*roll.roster.unwrap_or_default()).map_err(Error::damaged)?))
+async fn read_shard_map(leases: &dyn Leases, node: NodeId, term: Duration) -> Result<(i64, ShardMap)> {
+    let lease_status = leases.renew(node, term, -1).await?;
+    let lease_status =
+        lease_status.ok_or_else(|| Error::Unavailable("a new lease has been revoked".into()))?;
+    Ok((
+        lease_status.version,
+        ShardMap::decode(&*lease_status.shard_map.unwrap_or_default()).map_err(Error::damaged)?,
+    ))
 }
 
 impl Cluster {
     /// Waits while a restore has been reported, and this node has yet to read the guard that follows from it.
     pub async fn await_restore_guard(&self) {
-        let is_due = |roster: &Roster| roster.rollback == Some(Rollback::Restore.into());
-        if is_due(&self.view().roster) {
-            _ = self.view.subscribe().wait_for(|view| !is_due(&view.roster)).await;
+        let is_due = |shard_map: &ShardMap| shard_map.rollback == Some(Rollback::Restore.into());
+        if is_due(&self.view().shard_map) {
+            _ = self.view.subscribe().wait_for(|view| !is_due(&view.shard_map)).await;
         }
     }
 
-    /// Does step 1 if it is due, and takes the last lease out of the roster. Gives the database's identity.
+    /// Does step 1 if it is due, and takes the last lease out of the shard map. Gives the database's identity.
     pub(crate) async fn inspect(
         &self,
         membership: &Membership,
@@ -100,21 +104,21 @@ impl Cluster {
             revoked = leases.revoke(node, false).await?.then_some(node);
         }
         loop {
-            let (version, stored) = read_roster(leases, node, membership.term).await?;
+            let (version, stored) = read_shard_map(leases, node, membership.term).await?;
             let database = leases.identity().await?;
             let is_another = !stored.database.is_empty() && stored.database != database;
             let is_behind = version < self.view().version || last_lease.is_some_and(|it| it.has_lost_commits);
 
-            let mut roster = Roster { database: database.clone(), ..stored.clone() };
+            let mut shard_map = ShardMap { database: database.clone(), ..stored.clone() };
             let is_restored = leases.shows_restore(&stored.database, &database);
             if is_restored {
-                roster.note(Rollback::Restore);
+                shard_map.note(Rollback::Restore);
             } else if is_behind || is_another {
-                roster.note(Rollback::Failover);
+                shard_map.note(Rollback::Failover);
             }
-            roster.nodes.retain(|it| Some(it.id) != revoked);
-            roster.assign_free_slots();
-            if roster != stored && !leases.swap_roster(version, roster.encode_to_vec()).await? {
+            shard_map.nodes.retain(|it| Some(it.id) != revoked);
+            shard_map.assign_free_shards();
+            if shard_map != stored && !leases.swap_shard_map(version, shard_map.encode_to_vec()).await? {
                 continue;
             }
             if is_restored {
@@ -142,9 +146,9 @@ impl Cluster {
 pub async fn report_restore(leases: &dyn Leases, node: NodeId) -> Result<()> {
     leases.take(node, REPORT_TERM).await?;
     loop {
-        let (version, mut roster) = read_roster(leases, node, REPORT_TERM).await?;
-        roster.note(Rollback::Restore);
-        if leases.swap_roster(version, roster.encode_to_vec()).await? {
+        let (version, mut shard_map) = read_shard_map(leases, node, REPORT_TERM).await?;
+        shard_map.note(Rollback::Restore);
+        if leases.swap_shard_map(version, shard_map.encode_to_vec()).await? {
             leases.revoke(node, false).await?;
             return Ok(());
         }

@@ -4,8 +4,8 @@ use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::namespace::{Directory, Namespace};
-use crate::tally::Tally;
+use crate::metric_event::MetricEvent;
+use crate::namespace::{Namespace, NamespaceRegistry};
 use crate::{Limits, NamespaceKey, Time};
 
 pub struct Context {
@@ -14,10 +14,10 @@ pub struct Context {
     pub serving_since: Time,
     pub limits: Arc<Limits>,
     pub namespace: Arc<Namespace>,
-    pub directory: Arc<Directory>,
+    pub registry: Arc<NamespaceRegistry>,
     entropy: Cell<u128>,
     warnings: RefCell<Vec<String>>,
-    tallies: RefCell<Vec<Tally>>,
+    metric_events: RefCell<Vec<MetricEvent>>,
 }
 
 impl Context {
@@ -25,19 +25,28 @@ impl Context {
         now: Time,
         entropy: u128,
         limits: Arc<Limits>,
-        directory: Arc<Directory>,
+        registry: Arc<NamespaceRegistry>,
         namespace: NamespaceKey,
     ) -> Self {
-        // A deleted namespace's machines still take steps, on their way out.
-        let namespace = directory.by_key(namespace).cloned().unwrap_or_default();
-        let (serving_since, warnings, tallies) = Default::default();
-        Self { now, serving_since, limits, namespace, directory, entropy: entropy.into(), warnings, tallies }
+        // A deleted namespace's entities still take steps, on their way out.
+        let namespace = registry.by_key(namespace).cloned().unwrap_or_default();
+        let (serving_since, warnings, metric_events) = Default::default();
+        Self {
+            now,
+            serving_since,
+            limits,
+            namespace,
+            registry,
+            entropy: entropy.into(),
+            warnings,
+            metric_events,
+        }
     }
 
     /// For checking what a command sends to another namespace.
     pub(crate) fn in_namespace(&self, name: &str) -> Self {
-        let key = self.directory.by_name(name).unwrap_or(&self.namespace).key();
-        Self::new(self.now, self.random(), self.limits.clone(), self.directory.clone(), key)
+        let key = self.registry.by_name(name).unwrap_or(&self.namespace).key();
+        Self::new(self.now, self.random(), self.limits.clone(), self.registry.clone(), key)
     }
 
     /// Stretches the step's entropy. Multiplying by an odd number loses none of it.
@@ -73,11 +82,11 @@ impl Context {
         self.warnings.take()
     }
 
-    pub(crate) fn tally(&self, tally: Tally) {
-        self.tallies.borrow_mut().push(tally);
+    pub(crate) fn record_metric(&self, metric_event: MetricEvent) {
+        self.metric_events.borrow_mut().push(metric_event);
     }
 
-    pub fn take_tallies(&self) -> Vec<Tally> {
-        self.tallies.take()
+    pub fn take_metric_events(&self) -> Vec<MetricEvent> {
+        self.metric_events.take()
     }
 }

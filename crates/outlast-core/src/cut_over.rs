@@ -1,12 +1,12 @@
 //! The record that a workflow was cut over from another server.
 //!
 //! The source's run stays open, so a later import would start it a second time. The record therefore outlives
-//! the run, and goes only with its namespace. It has the name of the workflow id, and so the same slot as the run.
+//! the run, and goes only with its namespace. It has the name of the workflow id, and so the same shard as the run.
 
 use prost::Message;
 
 use crate::state::{self, Part, Tracked};
-use crate::{Change, Family, Kind, Machine, Result, State, Time};
+use crate::{Change, Entity, Execution, Kind, Result, State, Time};
 
 /// A chain of runs that was open when it was cut over.
 #[derive(Clone, PartialEq, Message)]
@@ -31,7 +31,7 @@ struct Chains(#[prost(message, repeated, tag = 1)] Vec<MovedChain>);
 #[derive(Default)]
 pub struct CutOverRecord(Tracked<Chains>);
 
-impl Family<CutOverRecord> {
+impl Execution<CutOverRecord> {
     pub fn moved_chains(&self) -> Vec<MovedChain> {
         self.current.as_ref().map(|record| record.0.0.clone()).unwrap_or_default()
     }
@@ -47,7 +47,7 @@ impl Family<CutOverRecord> {
     }
 }
 
-impl Machine for CutOverRecord {
+impl Entity for CutOverRecord {
     const KIND: Kind = Kind::CUT_OVER;
 
     fn restore(bytes: &[u8]) -> Result<Self> {

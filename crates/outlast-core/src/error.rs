@@ -3,7 +3,7 @@
 use outlast_proto::api::multi_operation_execution_failure::OperationStatus;
 use outlast_proto::api::{Failure, ResourceExhaustedCause};
 
-use crate::{NamespaceKey, Slot};
+use crate::{NamespaceKey, Shard};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -50,12 +50,12 @@ pub enum Error {
     /// One part of an update-with-start failed: 0 is the start, 1 the update.
     #[error("Update-with-Start could not be executed.")]
     InOperation(usize, Box<Error>),
-    /// Ask the slot's owner. Nothing has changed here that a repeat would not recognise.
+    /// Ask the shard's owner. Nothing has changed here that a repeat would not recognise.
     #[error("the work is moving to another node")]
-    Elsewhere(Slot),
-    /// Ask the namespace's active side. As with `Elsewhere`, the call can be repeated there.
+    NotOwner(Shard),
+    /// Ask the namespace's active cluster. As with `NotOwner`, the call can be repeated there.
     #[error("the namespace is not active on this cluster at the moment")]
-    Resting(NamespaceKey),
+    NamespaceNotActive(NamespaceKey),
     /// What the node that served a call gave as its answer.
     #[error("{}", .0.message)]
     Relayed(Box<OperationStatus>),
@@ -78,7 +78,7 @@ impl Error {
     }
 
     pub fn in_operation(self, index: usize) -> Self {
-        if let Self::Elsewhere(_) | Self::Resting(_) = self {
+        if let Self::NotOwner(_) | Self::NamespaceNotActive(_) = self {
             self
         } else {
             Self::InOperation(index, Box::new(self))

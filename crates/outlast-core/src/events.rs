@@ -10,7 +10,7 @@ use prost::encoding::{
     WireType, decode_varint, encode_key, encode_varint, encoded_len_varint, key_len, message,
 };
 
-use crate::{Error, Key, Result};
+use crate::{Error, Result, RowId};
 
 /// Events with consecutive ids.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -64,15 +64,15 @@ pub(crate) fn encode(event: &HistoryEvent, out: &mut Vec<u8>) {
 
 /// A stretch of one run's history: first what must be read from the store, then what was at hand.
 #[derive(Clone, Debug, Default)]
-pub struct Excerpt {
-    pub key: Key,
+pub struct HistorySlice {
+    pub row_id: RowId,
     pub stored: Range<i64>,
     pub cached: Events,
 }
 
 /// The newest events of a run: those that this step wrote, and those that its tasks will need.
 #[derive(Default)]
-pub(crate) struct Tail {
+pub(crate) struct EventCache {
     /// Each on its own, so that a large one is shared with the store and with readers, not copied.
     events: VecDeque<Bytes>,
     bytes: usize,
@@ -81,9 +81,9 @@ pub(crate) struct Tail {
 
 /// A read of a few events fetches whole batches, so batches stay small.
 const BATCH_BYTES: usize = 16 << 10;
-const TAIL_BYTES_MAX: usize = 512 << 10;
+const EVENT_CACHE_BYTES_MAX: usize = 512 << 10;
 
-impl Tail {
+impl EventCache {
     /// Returns the size of the event.
     pub fn push(&mut self, event: &HistoryEvent) -> usize {
         let (length, mut encoded) = (event.encoded_len(), Vec::new());
@@ -110,13 +110,13 @@ impl Tail {
         Events { ids: first_id + indexes.start as i64..first_id + indexes.end as i64, bytes }
     }
 
-    pub fn excerpt(&self, key: Key, ids: Range<i64>, next_id: i64) -> Excerpt {
+    pub fn history_slice(&self, row_id: RowId, ids: Range<i64>, next_id: i64) -> HistorySlice {
         let first_id = next_id - self.events.len() as i64;
         let end = ids.end.min(next_id);
         let start = ids.start.min(end);
         let index = |id: i64| (id - first_id).max(0) as usize;
-        Excerpt {
-            key,
+        HistorySlice {
+            row_id,
             stored: start..first_id.clamp(start, end),
             cached: self.join(index(start)..index(end), next_id),
         }
@@ -136,7 +136,7 @@ impl Tail {
             self.saved = end;
         }
         let needed = (next_id - keep_from).max(0) as usize;
-        while self.events.len() > needed || self.bytes > TAIL_BYTES_MAX {
+        while self.events.len() > needed || self.bytes > EVENT_CACHE_BYTES_MAX {
             self.bytes -= self.events.pop_front().expect("it holds something").len();
         }
         self.saved = self.events.len();

@@ -51,7 +51,7 @@ mod tests {
     fn reviewed(note: fn(&mut Namespace, Copied), expires_at: u64, serving_since: u64, now: u64) -> u64 {
         let mut namespace = Namespace::default();
         namespace.config.workflow_execution_retention_ttl = wire_span(Duration::from_mins(DUE - CLOSED));
-        note(&mut namespace, Copied { at: minute(CLOSED + 1), keys_end: 9, started_before: None });
+        note(&mut namespace, Copied { at: minute(CLOSED + 1), row_ids_end: 9, started_before: None });
         let mut cx = Context::new(minute(now), 0, Arc::default(), Arc::default(), NamespaceKey::ROOT);
         (cx.namespace, cx.serving_since) = (namespace.into(), minute(serving_since));
         let mut was_kept_again = expires_at != DUE;

@@ -10,7 +10,9 @@ use prost::Message;
 use crate::access::Credentials;
 use crate::replication::{Peer, Replication};
 use crate::state::{self, Part, Tracked};
-use crate::{Alias, Change, Context, Error, Key, Kind, Limits, Machine, NamespaceKey, Result, State, Time};
+use crate::{
+    Change, Context, Entity, Error, Kind, Limits, NamespaceKey, Result, RowId, Selector, State, Time,
+};
 use crate::{require, search, span, validate};
 
 /// Keys of a namespace's data that start like this are its settings.
@@ -19,7 +21,7 @@ const CALLS_PER_SECOND: &str = "outlast.calls_per_second";
 const POLLS: &str = "outlast.polls";
 const FORMER_IDS_MAX: usize = 1000;
 const INFO_BYTES_MAX: usize = 64 << 10;
-/// A step that began just before its namespace was deleted may yet add a machine.
+/// A step that began just before its namespace was deleted may yet add an entity.
 const STRAGGLERS: Duration = Duration::from_secs(2);
 
 #[derive(Clone, PartialEq, Message)]
@@ -49,12 +51,12 @@ pub struct Namespace {
     pub credentials: Credentials,
     /// Likewise.
     #[prost(message, required, tag = 50)]
-    pub endpoints: crate::nexus::Registry,
+    pub endpoints: crate::nexus::EndpointRegistry,
     #[prost(message, optional, tag = 30)]
     pub copied: Option<Copied>,
-    /// Once set, it stays: tasks may still wait in the lanes that it made.
+    /// Once set, it stays: tasks may still wait in the version queues that it made.
     #[prost(message, optional, boxed, tag = 40)]
-    pub deployments: Option<Box<crate::deployment::Registry>>,
+    pub deployments: Option<Box<crate::deployment::DeploymentRegistry>>,
     /// A namespace that has it is global.
     #[prost(message, optional, boxed, tag = 60)]
     pub replication: Option<Box<Replication>>,
@@ -71,9 +73,9 @@ pub struct Namespace {
 pub struct Copied {
     #[prost(message, required, tag = 1)]
     pub at: Time,
-    /// The machines with lower keys came with it.
+    /// The entities with lower keys came with it.
     #[prost(int64, tag = 2)]
-    pub keys_end: i64,
+    pub row_ids_end: i64,
     /// So did the runs that started before this. Unlike keys, it means the same on another cluster.
     #[prost(message, optional, tag = 3)]
     pub started_before: Option<Time>,
@@ -138,7 +140,7 @@ impl Namespace {
     }
 
     /// Where the list of closed runs is to be archived.
-    pub fn listing_archive(&self) -> Option<&str> {
+    pub fn visibility_archive(&self) -> Option<&str> {
         let config = &self.config;
         (config.visibility_archival_state() == ArchivalState::Enabled)
             .then_some(&config.visibility_archival_uri)
@@ -280,9 +282,9 @@ fn set_archive(kind: &str, (state, uri): (&mut i32, &mut String), wanted: (i32, 
     Ok(())
 }
 
-/// A namespace, as a machine. Once deleted it stays until it is empty, though its name is free.
+/// A namespace, as an entity. Once deleted it stays until it is empty, though its name is free.
 #[derive(Default)]
-pub struct Registration(Tracked<Namespace>, Key);
+pub struct Registration(Tracked<Namespace>, RowId);
 
 impl Registration {
     pub fn new(cx: &Context, request: RegisterNamespaceRequest) -> Result<Self> {
@@ -327,7 +329,7 @@ impl Registration {
         registration
     }
 
-    pub fn key(&self) -> Key {
+    pub fn row_id(&self) -> RowId {
         self.1
     }
 
@@ -344,7 +346,7 @@ impl Registration {
     }
 }
 
-impl Machine for Registration {
+impl Entity for Registration {
     const KIND: Kind = Kind::NAMESPACE;
 
     fn restore(bytes: &[u8]) -> Result<Self> {
@@ -353,8 +355,8 @@ impl Machine for Registration {
         Ok(registration)
     }
 
-    fn place(&mut self, key: Key) {
-        self.1 = key;
+    fn place(&mut self, row_id: RowId) {
+        self.1 = row_id;
     }
 
     fn is_changed(&mut self) -> bool {
@@ -377,20 +379,20 @@ impl Machine for Registration {
         self.0.is_empty
     }
 
-    fn aliases(&self) -> Vec<Alias> {
-        vec![Alias::Id(self.0.id().to_owned())]
+    fn aliases(&self) -> Vec<Selector> {
+        vec![Selector::Id(self.0.id().to_owned())]
     }
 }
 
 /// Every namespace, at one moment. One that is deleted is found only by its key, until it is empty.
 #[derive(Clone, Default)]
-pub struct Directory {
+pub struct NamespaceRegistry {
     by_key: BTreeMap<NamespaceKey, Arc<Namespace>>,
     by_name: BTreeMap<String, Arc<Namespace>>,
     cluster: Arc<Namespace>,
 }
 
-impl Directory {
+impl NamespaceRegistry {
     pub fn insert(&mut self, namespace: Namespace) {
         let namespace = Arc::new(namespace);
         if namespace.name().is_empty() {
@@ -438,7 +440,7 @@ impl Directory {
         &self.cluster.credentials
     }
 
-    pub fn endpoints(&self) -> &crate::nexus::Registry {
+    pub fn endpoints(&self) -> &crate::nexus::EndpointRegistry {
         &self.cluster.endpoints
     }
 

@@ -9,11 +9,11 @@ use outlast_proto::api::*;
 use prost::Message;
 
 use crate::namespace::Namespace;
-use crate::{Context, Key, Kind, NamespaceKey, Result, Time, require, validate};
+use crate::{Context, Kind, NamespaceKey, Result, RowId, Time, require, validate};
 
 /// Priorities run from 1, which goes first, to this.
-pub const RANKS: i32 = 5;
-/// Stands for all of a queue's keys where seats are counted or capped.
+pub const PRIORITY_LEVELS: i32 = 5;
+/// Stands for all of a queue's keys where permits are counted or capped.
 pub const WHOLE_QUEUE: &str = "";
 /// A namespace's policies are stored and cached as one value.
 const POLICIES_BYTES_MAX: usize = 1 << 20;
@@ -25,57 +25,57 @@ pub struct QueueId {
     pub name: String,
 }
 
-/// Work that a machine has ready for a worker.
+/// Work that an entity has ready for a worker.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Task {
     pub queue: QueueId,
     pub priority: Priority,
     pub ready_at: Time,
-    /// Tells apart the tasks of one machine. An activity's is its Scheduled event, or 0 if it stands alone.
+    /// Tells apart the tasks of one entity. An activity's is its Scheduled event, or 0 if it stands alone.
     pub id: i64,
-    /// Starting it takes a [`Seat`].
-    pub takes_seat: bool,
+    /// Starting it takes a [`ConcurrencyPermit`].
+    pub takes_permit: bool,
 }
 
 impl Task {
-    /// The kind of machine whose task it is.
+    /// The kind of entity whose task it is.
     pub fn owner_kind(&self) -> Kind {
         if self.queue.kind == TaskQueueType::Activity && self.id == 0 { Kind::ACTIVITY } else { Kind::RUN }
     }
 
-    pub fn rank(&self) -> i32 {
-        if self.priority.priority_key == 0 { 3 } else { self.priority.priority_key.min(RANKS) }
+    pub fn priority_level(&self) -> i32 {
+        if self.priority.priority_key == 0 { 3 } else { self.priority.priority_key.min(PRIORITY_LEVELS) }
     }
 
-    pub fn line(&self) -> Line {
-        Line { key: self.priority.fairness_key.clone(), takes_seat: self.takes_seat }
+    pub fn fairness_queue(&self) -> FairnessQueue {
+        FairnessQueue { key: self.priority.fairness_key.clone(), takes_permit: self.takes_permit }
     }
 }
 
-/// Names the tasks of one rank that wait behind one another. A workflow that has its seat must not wait
-/// behind one that has none, so a fairness key may have two lines.
+/// Names the tasks of one priority level that wait behind one another. A workflow that has its permit must not wait
+/// behind one that has none, so a fairness key may have two fairness queues.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Line {
+pub struct FairnessQueue {
     pub key: String,
-    pub takes_seat: bool,
+    pub takes_permit: bool,
 }
 
-/// A task in the backlog, with the way back to its machine.
+/// A task in the backlog, with the way back to its entity.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Ticket {
+pub struct TaskRef {
     pub task: Task,
-    pub owner: Key,
+    pub owner: RowId,
     pub owner_name: String,
 }
 
 /// What a running activity or workflow holds, and what caps count.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Seat {
+pub struct ConcurrencyPermit {
     pub queue: QueueId,
     pub key: String,
 }
 
-/// The counts that a seat of this fairness key is part of.
+/// The counts that a permit of this fairness key is part of.
 pub fn scopes(key: &str) -> impl Iterator<Item = &str> {
     std::iter::once(WHOLE_QUEUE).chain((key != WHOLE_QUEUE).then_some(key))
 }
@@ -97,7 +97,7 @@ pub struct Policy {
 }
 
 impl Policy {
-    /// The most seats that a key, or the whole queue, may hold.
+    /// The most permits that a key, or the whole queue, may hold.
     pub fn cap(&self, scope: &str) -> Option<u32> {
         if scope == WHOLE_QUEUE {
             let limit = self.config.queue_concurrency_limit.as_ref()?.concurrency_limit?;

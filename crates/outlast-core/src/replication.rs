@@ -1,19 +1,19 @@
-//! Which of two clusters is a namespace's active side, and how that changes.
+//! Which of two clusters is a namespace's active cluster, and how that changes.
 //!
 //! Each failover raises the version by one, and the side with the higher version is believed. Knows nothing
-//! of how machines get from one side to the other.
+//! of how entities get from one side to the other.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-pub use outlast_proto::own::Side;
+pub use outlast_proto::own::ReplicationRole;
 use prost::Message;
 
-use crate::namespace::{Copied, Directory, Namespace, Registration};
-use crate::nexus::Registry;
+use crate::namespace::{Copied, Namespace, NamespaceRegistry, Registration};
+use crate::nexus::EndpointRegistry;
 use crate::{Context, Error, Result, Time, wire_span};
 
-/// How long the active side stays frozen for a standby that does not catch up.
+/// How long the active cluster stays frozen for a standby that does not catch up.
 pub const HANDOVER_MAX: Duration = Duration::from_secs(20);
 /// How far the other cluster's clock may be ahead.
 const CLOCK_SKEW: Duration = Duration::from_secs(10);
@@ -31,7 +31,7 @@ pub struct Peer {
     /// As it last sent it.
     #[prost(message, required, tag = 4)]
     pub catalog: Catalog,
-    /// The [`Directory::incarnation`] that last answered at its address.
+    /// The [`NamespaceRegistry::incarnation`] that last answered at its address.
     #[prost(int64, tag = 5)]
     pub incarnation: i64,
 }
@@ -43,25 +43,25 @@ pub struct Catalog {
     #[prost(btree_map = "string, string", tag = 1)]
     namespace_ids: BTreeMap<String, String>,
     #[prost(message, required, tag = 2)]
-    pub(crate) endpoints: Registry,
+    pub(crate) endpoints: EndpointRegistry,
 }
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Replication {
-    #[prost(enumeration = "Side", tag = 1)]
-    pub side: i32,
+    #[prost(enumeration = "ReplicationRole", tag = 1)]
+    pub replication_role: i32,
     /// The name of the other cluster, or empty if there is none.
     #[prost(string, tag = 2)]
     pub peer: String,
     #[prost(int64, tag = 3)]
     pub version: i64,
-    /// Names an unbroken feed of changes. A standby whose own differs needs a full copy. It is zero until the
+    /// Names an unbroken replication queue of changes. A standby whose own differs needs a full copy. It is zero until the
     /// first is done.
     #[prost(fixed64, tag = 4)]
-    pub feed: u64,
+    pub queue_id: u64,
     #[prost(message, optional, tag = 5)]
     pub handover: Option<Handover>,
-    /// It took over by force, and not every machine has been told yet.
+    /// It took over by force, and not every entity has been told yet.
     #[prost(bool, tag = 6)]
     pub is_recovering: bool,
     /// With which the other cluster signed the callback tokens of its Nexus operations.
@@ -73,7 +73,7 @@ pub struct Replication {
     /// The cluster that the namespace was first copied from, or empty if it began on this one.
     #[prost(string, tag = 9)]
     pub origin: String,
-    /// The [`Directory::incarnation`] of the peer that was last heard, and so the one that reads the feed.
+    /// The [`NamespaceRegistry::incarnation`] of the peer that was last heard, and so the one that reads the replication queue.
     #[prost(int64, optional, tag = 10)]
     peer_incarnation: Option<i64>,
     /// It may have lost runs in a failover, and this cluster's other namespaces have yet to ask for their children.
@@ -93,19 +93,19 @@ pub struct Handover {
 impl Replication {
     /// Whether changes are made here, or were until it froze.
     pub fn leads(&self) -> bool {
-        matches!(self.side(), Side::Active | Side::Frozen)
+        matches!(self.replication_role(), ReplicationRole::Active | ReplicationRole::Handover)
     }
 
     /// An attempt that is under way goes on.
     pub fn begin_handover(&mut self, cx: &Context) -> Handover {
-        self.set_side(Side::Frozen);
+        self.set_replication_role(ReplicationRole::Handover);
         *self.handover.get_or_insert(Handover { stamp: cx.new_stamp(), give_up_at: cx.now + HANDOVER_MAX })
     }
 
     /// In place of a handover: the standby has more than this side, which has nothing to send.
     pub fn resign(&mut self) {
         if self.is_restored && self.leads() {
-            (self.side, self.version) = (Side::Standby.into(), self.version + 1);
+            (self.replication_role, self.version) = (ReplicationRole::Standby.into(), self.version + 1);
         }
     }
 
@@ -113,23 +113,27 @@ impl Replication {
     pub fn end_handover(&mut self, attempt: Handover, has_succeeded: bool) {
         if self.handover.take_if(|it| *it == attempt).is_some() {
             self.version += i64::from(has_succeeded);
-            self.set_side(if has_succeeded { Side::Standby } else { Side::Active });
+            self.set_replication_role(if has_succeeded {
+                ReplicationRole::Standby
+            } else {
+                ReplicationRole::Active
+            });
         }
     }
 
-    /// What one incarnation of the standby has taken from the feed, another lacks. So that one gets a new feed.
+    /// What one incarnation of the standby has taken from the replication queue, another lacks. So that one gets a new replication queue.
     pub fn note_peer_incarnation(&mut self, incarnation: i64, now: Time) {
         let has_changed = self.peer_incarnation.replace(incarnation).is_some_and(|last| last != incarnation);
         if has_changed && self.leads() {
             self.handover.into_iter().for_each(|attempt| self.end_handover(attempt, false));
-            self.feed = now.micros as u64;
+            self.queue_id = now.micros as u64;
         }
     }
 }
 
 impl Namespace {
-    pub fn side(&self) -> Side {
-        self.replication.as_ref().map_or(Side::Active, |it| it.side())
+    pub fn replication_role(&self) -> ReplicationRole {
+        self.replication.as_ref().map_or(ReplicationRole::Active, |it| it.replication_role())
     }
 
     /// Only if it has a peer.
@@ -137,9 +141,9 @@ impl Namespace {
         self.replication.as_deref().filter(|it| !it.peer.is_empty())
     }
 
-    /// The other cluster, if that is the active side.
+    /// The other cluster, if that is the active cluster.
     pub fn active_peer(&self) -> Option<&str> {
-        self.replicated().filter(|it| it.side() == Side::Standby).map(|it| &*it.peer)
+        self.replicated().filter(|it| it.replication_role() == ReplicationRole::Standby).map(|it| &*it.peer)
     }
 
     pub fn failover_version(&self) -> i64 {
@@ -155,10 +159,10 @@ impl Namespace {
         if is_overruled {
             // A side that hands over has stepped down before the other's version rises, so this one was forced to.
             own.has_parents_to_tell |= own.leads();
-            own.set_side(match (other.leads(), own.is_restored) {
-                (true, _) => Side::Standby,
-                (false, true) => Side::Frozen,
-                (false, false) => Side::Active,
+            own.set_replication_role(match (other.leads(), own.is_restored) {
+                (true, _) => ReplicationRole::Standby,
+                (false, true) => ReplicationRole::Handover,
+                (false, false) => ReplicationRole::Active,
             });
             (own.version, own.handover, own.is_recovering) = (other.version, None, false);
         }
@@ -172,7 +176,9 @@ impl Namespace {
             }
             self.copied = copied;
         }
-        let lacks_some = is_overruled && own.side() == Side::Active && own.feed != other.feed;
+        let lacks_some = is_overruled
+            && own.replication_role() == ReplicationRole::Active
+            && own.queue_id != other.queue_id;
         self.replication = Some(own.into());
         if lacks_some {
             self.go_back(now);
@@ -182,22 +188,29 @@ impl Namespace {
     /// What the peer of that cluster begins with.
     pub fn as_standby(&self, active_cluster: &str, peer_secret: &[u8]) -> Self {
         let (peer, origin) = (active_cluster.to_owned(), active_cluster.to_owned());
-        let standby = Replication { side: Side::Standby.into(), peer, origin, ..Default::default() };
+        let standby = Replication {
+            replication_role: ReplicationRole::Standby.into(),
+            peer,
+            origin,
+            ..Default::default()
+        };
         let mut namespace = self.clone();
         (namespace.replication, namespace.copied) = (Some(standby.into()), None);
         namespace.hear(self, peer_secret, false, Time::default());
         namespace
     }
 
-    /// Makes a standby the active side, whatever the other is doing.
+    /// Makes a standby the active cluster, whatever the other is doing.
     pub fn take_over(&mut self, cx: &Context) -> Result<()> {
-        let Some(own) = self.replication.as_mut().filter(|it| it.side() == Side::Standby) else {
+        let Some(own) =
+            self.replication.as_mut().filter(|it| it.replication_role() == ReplicationRole::Standby)
+        else {
             return Ok(());
         };
-        if own.feed == 0 {
+        if own.queue_id == 0 {
             return Err(Error::Precondition("the standby has yet to finish its first copy".into()));
         }
-        own.set_side(Side::Active);
+        own.set_replication_role(ReplicationRole::Active);
         (own.version, own.is_restored) = (own.version + 1, false);
         self.go_back(cx.now);
         Ok(())
@@ -213,12 +226,12 @@ impl Namespace {
         self.copied = Some(gone_back_at(now.max(earliest)));
     }
 
-    /// It is in a copy of a store, which has no feed and may be behind its peer.
+    /// It is in a copy of a store, which has no replication queue and may be behind its peer.
     pub fn note_copied(&mut self, copied: Copied) {
-        if let Some(own) = self.replication.as_mut().filter(|it| it.feed != 0 && !it.peer.is_empty()) {
-            (own.feed, own.handover, own.is_restored) = (copied.at.micros as u64, None, true);
+        if let Some(own) = self.replication.as_mut().filter(|it| it.queue_id != 0 && !it.peer.is_empty()) {
+            (own.queue_id, own.handover, own.is_restored) = (copied.at.micros as u64, None, true);
             if own.leads() {
-                own.set_side(Side::Frozen);
+                own.set_replication_role(ReplicationRole::Handover);
             }
         }
         self.copied = Some(copied);
@@ -229,21 +242,21 @@ impl Namespace {
         [self.name(), DIVERGED_INFIX].concat()
     }
 
-    /// Where the events go that the active side has turned out to lack.
+    /// Where the events go that the active cluster has turned out to lack.
     pub fn diverged_name(&self) -> String {
         let at = jiff::Timestamp::from(self.copied.as_ref().map_or(Time::default(), |it| it.at));
         format!("{}{}", self.diverged_prefix(), at.strftime("%Y%m%d-%H%M%S"))
     }
 }
 
-impl Directory {
+impl NamespaceRegistry {
     /// Tells a store from its copies, which have the same cluster id. It is zero until the store is copied or goes back.
     pub fn incarnation(&self) -> i64 {
         self.cluster().copied.as_ref().map_or(0, |copied| copied.at.micros)
     }
 
     pub fn catalog(&self) -> Catalog {
-        let namespaces = self.iter().filter(|it| it.side() != Side::Diverged);
+        let namespaces = self.iter().filter(|it| it.replication_role() != ReplicationRole::Diverged);
         Catalog {
             namespace_ids: namespaces.map(|it| (it.name().to_owned(), it.id().to_owned())).collect(),
             endpoints: self.endpoints().without_descriptions(),
@@ -266,7 +279,7 @@ impl Directory {
 
     /// The registry with the endpoint that a workflow of `caller` means: the one that has `id`, or else `name`.
     /// This cluster's comes before its peer's, and stands in if neither has the endpoint.
-    pub fn endpoints_for(&self, caller: &Namespace, id: Option<&str>, name: &str) -> &Registry {
+    pub fn endpoints_for(&self, caller: &Namespace, id: Option<&str>, name: &str) -> &EndpointRegistry {
         let Some(catalog) = self.peer_catalog(caller) else { return self.endpoints() };
         let both = [self.endpoints(), &catalog.endpoints];
         let by_id = id.and_then(|id| both.into_iter().find(|it| it.find(id).is_ok()));
@@ -275,7 +288,7 @@ impl Directory {
 }
 
 fn gone_back_at(at: Time) -> Copied {
-    Copied { at, keys_end: 0, started_before: Some(at + CLOCK_SKEW) }
+    Copied { at, row_ids_end: 0, started_before: Some(at + CLOCK_SKEW) }
 }
 
 impl Registration {
@@ -290,8 +303,9 @@ impl Registration {
         );
         namespace.config.workflow_execution_retention_ttl = wire_span(original.retention());
         namespace.search_attributes.clone_from(&original.search_attributes);
-        namespace.replication =
-            Some(Replication { side: Side::Diverged.into(), ..Default::default() }.into());
+        namespace.replication = Some(
+            Replication { replication_role: ReplicationRole::Diverged.into(), ..Default::default() }.into(),
+        );
         registration
     }
 }

@@ -1,7 +1,7 @@
 //! What is left of a run or standalone activity that was deleted before its retention was over: its ids.
 //!
 //! A caller that missed its answer sends the request again, and that must not take effect twice. A
-//! tombstone is stored in the deleted machine's family and is found by the same aliases. When no machine
+//! tombstone is stored in the deleted entity's execution and is found by the same aliases. When no entity
 //! is current, the newest tombstone is, so a start on an unused id still reads the store only once.
 
 use std::time::Duration;
@@ -9,10 +9,10 @@ use std::time::Duration;
 use prost::Message;
 use prost::encoding::decode_key;
 
-use crate::{Alias, Context, Error, Result, Time};
+use crate::{Context, Error, Result, Selector, Time};
 
 const LIFETIME: Duration = Duration::from_hours(24);
-/// No machine's state has a field of this number, so it tells a stored tombstone from a stored machine.
+/// No entity's state has a field of this number, so it tells a stored tombstone from a stored entity.
 const STORED_TAG: u32 = 1 << 20;
 
 #[derive(Clone, PartialEq, Message)]
@@ -42,20 +42,20 @@ pub struct Tombstone {
 }
 
 impl Tombstone {
-    /// For a machine that goes now, and would have been kept until `kept_until`. Retention and the
+    /// For an entity that goes now, and would have been kept until `kept_until`. Retention and the
     /// deletion of a namespace leave none.
-    pub(crate) fn new(cx: &Context, kept_until: Time, aliases: Vec<Alias>) -> Option<Self> {
+    pub(crate) fn new(cx: &Context, kept_until: Time, aliases: Vec<Selector>) -> Option<Self> {
         if kept_until <= cx.now || !cx.namespace.is_in_service() {
             return None;
         }
         let mut tombstone = Self { id: cx.new_id(), expires_at: cx.now + LIFETIME, ..Self::default() };
         for alias in aliases {
             match alias {
-                Alias::Id(id) => tombstone.run_id = id,
-                Alias::Start(id) => tombstone.start_ids.push(id),
-                Alias::Signal(id) => tombstone.signal_ids.push(id),
-                Alias::Update(id) => tombstone.update_ids.push(id),
-                Alias::Current | Alias::Key(_) | Alias::Operation(..) => {}
+                Selector::Id(id) => tombstone.run_id = id,
+                Selector::Start(id) => tombstone.start_ids.push(id),
+                Selector::Signal(id) => tombstone.signal_ids.push(id),
+                Selector::Update(id) => tombstone.update_ids.push(id),
+                Selector::Current | Selector::RowId(_) | Selector::Operation(..) => {}
             }
         }
         Some(tombstone)
@@ -65,7 +65,7 @@ impl Tombstone {
         decode_key(&mut state).is_ok_and(|(tag, _)| tag == STORED_TAG)
     }
 
-    /// Gives nothing if `state` is a machine's.
+    /// Gives nothing if `state` is an entity's.
     pub fn restore(mut state: &[u8]) -> Result<Option<Self>> {
         if !Self::is_stored_in(state) {
             return Ok(None);
@@ -80,21 +80,21 @@ impl Tombstone {
         state
     }
 
-    pub fn aliases(&self) -> Vec<Alias> {
-        let ids = [&self.id, &self.run_id].into_iter().cloned().map(Alias::Id);
-        let starts = self.start_ids.iter().cloned().map(Alias::Start);
-        let signals = self.signal_ids.iter().cloned().map(Alias::Signal);
-        let updates = self.update_ids.iter().cloned().map(Alias::Update);
+    pub fn aliases(&self) -> Vec<Selector> {
+        let ids = [&self.id, &self.run_id].into_iter().cloned().map(Selector::Id);
+        let starts = self.start_ids.iter().cloned().map(Selector::Start);
+        let signals = self.signal_ids.iter().cloned().map(Selector::Signal);
+        let updates = self.update_ids.iter().cloned().map(Selector::Update);
         ids.chain(starts).chain(signals).chain(updates).collect()
     }
 
-    pub fn answers_to(&self, alias: &Alias) -> bool {
+    pub fn answers_to(&self, alias: &Selector) -> bool {
         match alias {
-            Alias::Id(id) => *id == self.run_id,
-            Alias::Start(id) => self.start_ids.contains(id),
-            Alias::Signal(id) => self.signal_ids.contains(id),
-            Alias::Update(id) => self.update_ids.contains(id),
-            Alias::Current | Alias::Key(_) | Alias::Operation(..) => false,
+            Selector::Id(id) => *id == self.run_id,
+            Selector::Start(id) => self.start_ids.contains(id),
+            Selector::Signal(id) => self.signal_ids.contains(id),
+            Selector::Update(id) => self.update_ids.contains(id),
+            Selector::Current | Selector::RowId(_) | Selector::Operation(..) => false,
         }
     }
 }

@@ -93,7 +93,7 @@ fn micros(duration: Duration) -> u64 {
     duration.as_micros().try_into().unwrap_or(u64::MAX)
 }
 
-/// A handler may be run again with a clone, if its slot moves.
+/// A handler may be run again with a clone, if its shard moves.
 #[derive(Clone)]
 pub struct Call(Arc<Facts>);
 
@@ -215,18 +215,18 @@ impl Call {
 
     /// The first namespace that a call asks for is the one whose limits it counts against.
     pub fn namespace(&self, name: &str) -> Result<Arc<Namespace>> {
-        let namespace = self.shared().directory().by_name(name)?.clone();
+        let namespace = self.shared().registry().by_name(name)?.clone();
         self.admit(&namespace).map(|()| namespace)
     }
 
     /// For a call about the namespace itself, which either side serves and no limit refuses.
     pub fn registration(&self, name: &str) -> Result<Arc<Namespace>> {
-        self.shared().directory().by_name(name).cloned()
+        self.shared().registry().by_name(name).cloned()
     }
 
     fn admit(&self, namespace: &Namespace) -> Result<()> {
-        if self.shared().rests(namespace) && !self.caller.takes_copy {
-            return Err(Error::Resting(namespace.key()));
+        if self.shared().is_inactive(namespace) && !self.caller.takes_copy {
+            return Err(Error::NamespaceNotActive(namespace.key()));
         } else if self.caller.is_admitted {
             return Ok(());
         } else if self.pass.get().is_none()
@@ -234,7 +234,7 @@ impl Call {
             && namespace.is_limited(self.limits())
         {
             // One node sees all its calls, so the limits are exact however clients spread.
-            self.shared().cluster.require(namespace.key().slot(Role::Frontend))?;
+            self.shared().cluster.require(namespace.key().shard(Role::Frontend))?;
         }
         let pass = self.pass.get_or_init(|| self.admission().admit(self.limits(), namespace, self.purpose));
         pass.as_ref().map(drop).map_err(Error::clone)
@@ -253,8 +253,8 @@ impl Call {
         let token =
             token.ok_or_else(|| Error::Invalid(format!("task_token is not a valid {kind:?} task token")))?;
         if namespace.is_empty() {
-            let directory = self.shared().directory();
-            let home = directory.by_key(NamespaceKey(token.namespace)).filter(|it| it.is_in_service());
+            let registry = self.shared().registry();
+            let home = registry.by_key(NamespaceKey(token.namespace)).filter(|it| it.is_in_service());
             self.admit(home.ok_or_else(|| Error::not_found("the task's namespace is not found"))?)?;
         } else {
             require!(self.key(namespace)?.0 == token.namespace, "task_token is from another namespace");

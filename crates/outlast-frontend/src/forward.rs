@@ -1,7 +1,7 @@
-//! Any node takes any call. Its handler runs there until it needs a slot that another node owns, which
+//! Any node takes any call. Its handler runs there until it needs a shard that another node owns, which
 //! is before it has changed anything, and then the call goes to that node as it came.
 //!
-//! So a handler may change the machines of one slot only.
+//! So a handler may change the machines of one shard only.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::future::select_all;
 use outlast_cluster::{NodeId, Request};
-use outlast_core::{Error, Result, Role, Slot};
+use outlast_core::{Error, Result, Role, Shard};
 use outlast_proto::api::multi_operation_execution_failure::OperationStatus;
 use prost::Message;
 use tokio_util::sync::CancellationToken;
@@ -57,7 +57,7 @@ impl Request for Forward {
         };
         match result {
             Ok(body) => Ok(Forwarded { body, refusal: None }),
-            Err(elsewhere @ Error::Elsewhere(_)) => Err(elsewhere),
+            Err(elsewhere @ Error::NotOwner(_)) => Err(elsewhere),
             Err(error) => Ok(Forwarded { body: Bytes::new(), refusal: Some(status::describe(error)) }),
         }
     }
@@ -66,7 +66,9 @@ impl Request for Forward {
 impl Frontend {
     pub(crate) async fn run(&self, route: &Route, path: &str, call: Call, body: Bytes) -> Result<Bytes> {
         let answer = match self.follow(route, path, call.clone(), body.clone()).await {
-            Err(Error::Resting(key)) => Box::pin(self.serve_resting(key, route, path, call, body)).await?,
+            Err(Error::NamespaceNotActive(key)) => {
+                Box::pin(self.serve_inactive(key, route, path, call, body)).await?
+            }
             answer => answer?,
         };
         // A node that wakes from a pause holds tasks which may have timed out and gone to others by now.
@@ -87,18 +89,18 @@ impl Frontend {
         // Out of touch, it might not know of a change to a namespace.
         cluster.await_touch().await?;
         loop {
-            let slot = match admitted.serve(route.handle(call.clone(), body.clone())).await {
-                Err(Error::Elsewhere(slot)) if may_pass_on(&call.caller, slot) => slot,
+            let shard = match admitted.serve(route.handle(call.clone(), body.clone())).await {
+                Err(Error::NotOwner(shard)) if may_pass_on(&call.caller, shard) => shard,
                 result => return result,
             };
             let forward = || {
                 let mut caller = call.caller_by_now();
                 caller.via.push(cluster.id());
-                caller.is_admitted = slot.role() != Role::Frontend;
+                caller.is_admitted = shard.role() != Role::Frontend;
                 Forward { path: path.to_owned(), body: body.clone(), caller }.encode_to_vec()
             };
             if let Some(Forwarded { body, refusal }) =
-                Box::pin(cluster.ask_owner::<Forward>(slot, forward)).await?
+                Box::pin(cluster.ask_owner::<Forward>(shard, forward)).await?
             {
                 return refusal.map_or(Ok(body), |status| Err(Error::Relayed(status.into())));
             }
@@ -108,6 +110,6 @@ impl Frontend {
 
 /// A call goes from the client's node to the frontend that keeps its namespace's limits, if it has any,
 /// and from there to its owner. A node that gets it by mistake sends it back.
-fn may_pass_on(caller: &Caller, to: Slot) -> bool {
+fn may_pass_on(caller: &Caller, to: Shard) -> bool {
     caller.via.is_empty() || (!caller.is_admitted && to.role() != Role::Frontend)
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use outlast_core::Result;
-use outlast_core::replication::Side;
+use outlast_core::replication::ReplicationRole;
 use outlast_history::host::Shared;
 use outlast_history::metrics::{By, Histograms, Name, Names, register, seconds};
 use outlast_proto::api::{ResourceExhaustedCause, TaskQueueType};
@@ -65,7 +65,7 @@ impl Metrics {
     pub fn count_throttled(&self, shared: &Shared, headers: &http::HeaderMap, cause: ResourceExhaustedCause) {
         // Every SDK sends this, and a call may be refused before it is decoded.
         let named = headers.get("temporal-namespace").and_then(|name| name.to_str().ok());
-        let named = named.filter(|name| shared.directory().by_name(name).is_ok());
+        let named = named.filter(|name| shared.registry().by_name(name).is_ok());
         let namespace = shared.metrics.namespaces.get(named.unwrap_or_default());
         self.throttled.get_or_create(&By(namespace, "cause", cause)).inc();
     }
@@ -91,35 +91,37 @@ impl Metrics {
 }
 
 fn replication(shared: &Shared, replicator: &Replicator) -> Registry {
-    let (mut registry, directory) = (Registry::default(), shared.directory());
+    let (mut registry, namespaces) = (Registry::default(), shared.registry());
     let lags = Family::<_, Gauge<f64, AtomicU64>>::default();
     let lags = register(&mut registry, "replication_lag_seconds", "How far the standby is behind", lags);
     for (key, lag) in replicator.lags() {
-        let name = shared.metrics.namespaces.get(directory.by_key(key).map_or("", |it| it.name()));
+        let name = shared.metrics.namespaces.get(namespaces.by_key(key).map_or("", |it| it.name()));
         let worst = lags.get_or_create(&name);
         worst.set(worst.get().max(lag.as_secs_f64()));
     }
     let diverged =
         register(&mut registry, "diverged_namespaces", "Keep what a failover lost", Gauge::<i64>::default());
-    diverged.set(directory.iter().filter(|it| it.side() == Side::Diverged).count() as i64);
+    diverged.set(namespaces.iter().filter(|it| it.replication_role() == ReplicationRole::Diverged).count() as i64);
     registry
 }
 
 /// Of the queues that this node owns. The longest have their names, and the rest are summed under none.
 async fn count_backlog(shared: &Shared) -> Result<Registry> {
     let (mut registry, mut queues) = (Registry::default(), Vec::new());
-    for queue in shared.store.queues().await?.into_iter().filter(|it| shared.cluster.holds(it.slot())) {
-        let ranks = shared.matching.backlog_size(&queue, shared.world.now()).await?;
-        let oldest = ranks.iter().map(|rank| rank.oldest).min();
+    for queue in shared.store.queues().await?.into_iter().filter(|it| shared.cluster.holds(it.shard())) {
+        let priority_levels = shared.matching.backlog_size(&queue, shared.world.now()).await?;
+        let oldest = priority_levels.iter().map(|priority_level| priority_level.oldest).min();
         queues.extend(
-            oldest.map(|oldest| (Reverse(ranks.iter().map(|it| it.count).sum::<u64>()), oldest, queue)),
+            oldest.map(|oldest| {
+                (Reverse(priority_levels.iter().map(|it| it.count).sum::<u64>()), oldest, queue)
+            }),
         );
     }
     queues.sort();
     let tasks = register(&mut registry, "backlog_tasks", "Tasks that wait", Family::<_, Gauge>::default());
     let ages = Family::<_, Gauge<f64, AtomicU64>>::default();
     let ages = register(&mut registry, "backlog_age_seconds", "The oldest one's wait", ages);
-    let (directory, now) = (shared.directory(), shared.world.now());
+    let (namespaces, now) = (shared.registry(), shared.world.now());
     let add = |namespace: &str, kind: TaskQueueType, queue: &str, count: u64, age: Duration| {
         let labels =
             (By(shared.metrics.namespaces.get(namespace), "kind", kind), [("task_queue", queue.to_owned())]);
@@ -127,13 +129,13 @@ async fn count_backlog(shared: &Shared) -> Result<Registry> {
         let oldest = ages.get_or_create(&labels);
         oldest.set(oldest.get().max(age.as_secs_f64()));
     };
-    for namespace in directory.iter() {
+    for namespace in namespaces.iter() {
         for kind in [TaskQueueType::Workflow, TaskQueueType::Activity] {
             add(namespace.name(), kind, "", 0, Duration::ZERO);
         }
     }
     for (place, (Reverse(count), oldest, queue)) in queues.into_iter().enumerate() {
-        let namespace = directory.by_key(queue.namespace).map_or("", |namespace| namespace.name());
+        let namespace = namespaces.by_key(queue.namespace).map_or("", |namespace| namespace.name());
         add(
             namespace,
             queue.kind,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use outlast_core::namespace::Namespace;
-use outlast_core::replication::Side;
+use outlast_core::replication::ReplicationRole;
 use outlast_core::{Error, NamespaceKey, Result};
 use tonic::Code;
 
@@ -25,7 +25,7 @@ enum Preference {
     /// Unless it lacks what is asked for, which may have been started a moment ago.
     Copy,
     /// Unless it cannot be reached. A worker must see all of a history, a run or schedule is read in order to be
-    /// reset or updated, and only the active side has pollers.
+    /// reset or updated, and only the active cluster has pollers.
     Active,
     OnlyActive,
 }
@@ -50,7 +50,7 @@ fn is_not_found(error: &Error) -> bool {
 }
 
 impl Frontend {
-    pub(crate) async fn serve_resting(
+    pub(crate) async fn serve_inactive(
         &self,
         key: NamespaceKey,
         route: &Route,
@@ -59,18 +59,23 @@ impl Frontend {
         body: Bytes,
     ) -> Result<Bytes> {
         let from_copy = || self.follow(route, path, call.on_copy(), body.clone());
-        let is_standby =
-            || self.engine.shared.directory().by_key(key).is_some_and(|it| it.side() == Side::Standby);
+        let is_standby = || {
+            self.engine
+                .shared
+                .registry()
+                .by_key(key)
+                .is_some_and(|it| it.replication_role() == ReplicationRole::Standby)
+        };
         let preference = Preference::of(routes::method(path), call.reader().is_viewer, is_standby());
         if preference == Preference::Copy {
             match from_copy().await {
                 Err(error) if is_not_found(&error) && is_standby() => {}
                 // It would have waited for a change.
-                Err(Error::Resting(_)) => {}
+                Err(Error::NamespaceNotActive(_)) => {}
                 answer => return answer,
             }
         }
-        match self.ask_active_side(key, route, path, &call, &body).await {
+        match self.ask_active_cluster(key, route, path, &call, &body).await {
             Ok(answer) => answer,
             Err(_) if preference == Preference::Active => from_copy().await,
             Err(error) => Err(error),
@@ -78,7 +83,7 @@ impl Frontend {
     }
 
     /// The outer error says why no side has answered.
-    async fn ask_active_side(
+    async fn ask_active_cluster(
         &self,
         key: NamespaceKey,
         route: &Route,
@@ -86,19 +91,19 @@ impl Frontend {
         call: &Call,
         body: &Bytes,
     ) -> Result<Result<Bytes>> {
-        // It is charged for as long as it waits, but needs no seat.
+        // It is charged for as long as it waits, but needs no permit.
         let mut admitted = self.gate.admit(routes::method(path), route.purpose, body).await?;
         admitted.serve(async {}).await;
         let (shared, until) = (&self.engine.shared, call.short_wait(FAILOVER_WAIT));
         loop {
-            let changed = shared.directory_changed.notified();
-            let namespace = shared.directory().by_key(key).filter(|it| it.is_in_service()).cloned();
+            let changed = shared.registry_changed.notified();
+            let namespace = shared.registry().by_key(key).filter(|it| it.is_in_service()).cloned();
             let namespace =
                 namespace.ok_or_else(|| Error::Unavailable("the namespace is changing".into()))?;
-            let own = namespace.replicated().filter(|it| it.side() == Side::Standby);
+            let own = namespace.replicated().filter(|it| it.replication_role() == ReplicationRole::Standby);
             // A sender that is as up to date takes this side for the active one, so that news is on its way.
             if let Some(own) = own.filter(|own| call.caller.failover_version < Some(own.version)) {
-                let headers = call.headers(own.version).ok_or(Error::Resting(key))?;
+                let headers = call.headers(own.version).ok_or(Error::NamespaceNotActive(key))?;
                 let relay = self.system.replicator.relay(&own.peer, path, headers, body.clone());
                 tokio::select! {
                     biased;
@@ -109,25 +114,27 @@ impl Frontend {
                     () = shared.draining.cancelled(), if route.purpose == Purpose::TaskPoll => return Ok(Ok(Bytes::new())),
                     () = self.has_taken_over(&namespace) => return Err(Error::Unavailable("the namespace has failed over".into())),
                 }
-            } else if namespace.side() == Side::Diverged {
+            } else if namespace.replication_role() == ReplicationRole::Diverged {
                 let message =
                     "the namespace keeps what was lost in a failover, and can only be read or deleted";
                 return Err(Error::Precondition(message.into()));
-            } else if !shared.rests(&namespace) {
+            } else if !shared.is_inactive(&namespace) {
                 match self.follow(route, path, call.clone(), body.clone()).await {
-                    Err(Error::Resting(_)) => {}
+                    Err(Error::NamespaceNotActive(_)) => {}
                     answer => return Ok(answer),
                 }
             }
-            tokio::time::timeout_at(until, changed).await.map_err(|_| Error::Resting(key))?;
+            tokio::time::timeout_at(until, changed).await.map_err(|_| Error::NamespaceNotActive(key))?;
         }
     }
 
     /// Returns when this side has become active by force. The other may never answer then.
     async fn has_taken_over(&self, before: &Namespace) {
         let shared = &self.engine.shared;
-        let is_forced = |now: &Arc<Namespace>| now.side() == Side::Active && now.copied != before.copied;
-        shared.await_directory(|| shared.directory().by_key(before.key()).is_some_and(is_forced)).await;
+        let is_forced = |now: &Arc<Namespace>| {
+            now.replication_role() == ReplicationRole::Active && now.copied != before.copied
+        };
+        shared.await_registry(|| shared.registry().by_key(before.key()).is_some_and(is_forced)).await;
         tokio::time::sleep(LAST_WORDS).await;
     }
 }

@@ -68,7 +68,9 @@ pub fn describe(error: Error) -> OperationStatus {
             (Code::ResourceExhausted, Some(pack(&failure)))
         }
         Error::Relayed(status) => return *status,
-        Error::Unavailable(_) | Error::Elsewhere(_) | Error::Resting(_) => (Code::Unavailable, None),
+        Error::Unavailable(_) | Error::NotOwner(_) | Error::NamespaceNotActive(_) => {
+            (Code::Unavailable, None)
+        }
         Error::DeadlineExceeded(_) => (Code::DeadlineExceeded, None),
         Error::Unauthenticated(_) => (Code::Unauthenticated, None),
         Error::Denied(_) => (Code::PermissionDenied, Some(pack(&PermissionDeniedFailure::default()))),

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use outlast_core::cut_over::CutOverRecord;
-use outlast_core::{Alias, NamespaceKey, Result, require, validate};
+use outlast_core::{NamespaceKey, Result, Selector, require, validate};
 use outlast_proto::api::WorkflowExecution;
 use outlast_proto::import::{ImportRunRequest, ImportRunResponse};
 
@@ -19,7 +19,7 @@ pub struct Imports {
 }
 
 impl Service for Imports {
-    type Machine = CutOverRecord;
+    type Entity = CutOverRecord;
     type Live = ();
 
     fn host(&self) -> &Host<Self> {
@@ -40,25 +40,25 @@ impl Imports {
         let WorkflowExecution { workflow_id, run_id } = request.execution.clone();
         validate::name(&self.host.shared.limits, "workflow_id", &workflow_id)?;
         require!(!run_id.is_empty(), "run_id is not set");
-        let (run, mut moving) = (Alias::Id(run_id), None);
+        let (run, mut moving) = (Selector::Id(run_id), None);
         if request.releases {
             require!(request.events.is_empty() && request.description.is_none(), "a release must come alone");
             let look = self
                 .workflows
-                .on_family(namespace, &workflow_id, run.clone(), |turn| Ok(turn.family.chain_to_release()));
+                .on_execution(namespace, &workflow_id, run.clone(), |tx| Ok(tx.execution.chain_to_release()));
             moving = look.await?;
         }
-        let record = self.step(namespace, &workflow_id, Alias::Current, |turn| {
-            let moved = turn.family.moved_chains();
+        let record = self.step(namespace, &workflow_id, Selector::Current, |tx| {
+            let moved = tx.execution.moved_chains();
             if let Some(chain) = moving {
-                turn.family.record(chain);
+                tx.execution.record(chain);
             }
             Ok(moved)
         });
         let moved = record.await?;
-        let import = self.workflows.on_family(namespace, &workflow_id, run, |turn| {
-            turn.is_import = true;
-            turn.family.import(&turn.cx, request, &moved)
+        let import = self.workflows.on_execution(namespace, &workflow_id, run, |tx| {
+            tx.is_import = true;
+            tx.execution.import(&tx.cx, request, &moved)
         });
         import.await
     }

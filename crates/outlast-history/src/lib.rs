@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
-use host::{Shared, Skipper};
+use host::{Shared, TimeSkippingClock};
 pub use imports::Imports;
 pub use namespaces::Namespaces;
 use outlast_cluster::Cluster;
@@ -27,7 +27,7 @@ pub use schedules::Schedules;
 pub use search::{Counted, Listed};
 pub use standalones::Standalones;
 pub use workflows::{
-    Archiver, Delivery, HistoryReader, Outside, Peers, RelayRequest, RelayResponse, Workflows, check, place,
+    Archiver, Dispatch, HistoryReader, Outside, Peers, RelayRequest, RelayResponse, Workflows, check, place,
 };
 
 /// The source of all that is not deterministic.
@@ -38,7 +38,7 @@ pub trait World: Send + Sync {
     fn entropy(&self) -> u128;
 
     /// Only the clock of a test has one.
-    fn skipper(&self) -> Option<&Arc<Skipper>> {
+    fn skipping_clock(&self) -> Option<&Arc<TimeSkippingClock>> {
         None
     }
 
@@ -56,15 +56,15 @@ pub trait World: Send + Sync {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Options {
     pub limits: Limits,
-    /// Roughly how much memory idle machines may keep.
+    /// Roughly how much memory idle entities may keep.
     pub cache_bytes: usize,
     /// How many deadlines are read from the store at once.
-    pub page_alarms: usize,
+    pub timers_per_page: usize,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { limits: Limits::default(), cache_bytes: 32 << 20, page_alarms: 2048 }
+        Self { limits: Limits::default(), cache_bytes: 32 << 20, timers_per_page: 2048 }
     }
 }
 

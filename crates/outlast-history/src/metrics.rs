@@ -8,7 +8,7 @@ use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 use std::time::Duration;
 
-use outlast_core::tally::{AttemptOutcome, StickyOutcome, Tally};
+use outlast_core::metric_event::{AttemptOutcome, MetricEvent, StickyOutcome};
 use outlast_proto::api::{TaskQueueType, WorkflowExecutionStatus, WorkflowTaskFailedCause};
 use parking_lot::Mutex;
 use prometheus_client::encoding::{EncodeLabelSet, LabelSetEncoder};
@@ -139,26 +139,28 @@ impl Default for Metrics {
 }
 
 impl Metrics {
-    pub(crate) fn count(&self, namespace: &str, tallies: &[Tally]) {
+    pub(crate) fn count(&self, namespace: &str, metric_events: &[MetricEvent]) {
         let name = self.namespaces.get(namespace);
-        for tally in tallies {
+        for metric_event in metric_events {
             let name = name.clone();
-            match *tally {
-                Tally::RunStarted => _ = self.runs_started.get_or_create(&name).inc(),
-                Tally::RunClosed { status, events, bytes } => {
+            match *metric_event {
+                MetricEvent::RunStarted => _ = self.runs_started.get_or_create(&name).inc(),
+                MetricEvent::RunClosed { status, events, bytes } => {
                     self.history_events.get_or_create(&name).observe(events as f64);
                     self.history_bytes.get_or_create(&name).observe(bytes as f64);
                     self.runs_closed.get_or_create(&By(name, "status", status)).inc();
                 }
-                Tally::TaskStarted(kind, wait) => {
+                MetricEvent::TaskStarted(kind, wait) => {
                     self.task_waits.get_or_create(&By(name, "kind", kind)).observe(wait.as_secs_f64())
                 }
-                Tally::TaskFailed(cause) => {
+                MetricEvent::TaskFailed(cause) => {
                     _ = self.task_failures.get_or_create(&By(name, "cause", cause)).inc()
                 }
-                Tally::TaskTimedOut => _ = self.task_timeouts.get_or_create(&name).inc(),
-                Tally::Sticky(outcome) => _ = self.sticky.get_or_create(&By(name, "outcome", outcome)).inc(),
-                Tally::Attempt(outcome) => {
+                MetricEvent::TaskTimedOut => _ = self.task_timeouts.get_or_create(&name).inc(),
+                MetricEvent::Sticky(outcome) => {
+                    _ = self.sticky.get_or_create(&By(name, "outcome", outcome)).inc()
+                }
+                MetricEvent::Attempt(outcome) => {
                     _ = self.attempts.get_or_create(&By(name, "outcome", outcome)).inc()
                 }
             }
@@ -179,7 +181,8 @@ mod tests {
     #[test]
     fn namespaces_past_the_limit_share_one_series() {
         let (metrics, mut text) = (Metrics::default(), String::new());
-        (0..250).for_each(|number| metrics.count(&format!("\"{}\n", number % 125), &[Tally::RunStarted]));
+        (0..250)
+            .for_each(|number| metrics.count(&format!("\"{}\n", number % 125), &[MetricEvent::RunStarted]));
         prometheus_client::encoding::text::encode(&mut text, &metrics.registry).unwrap();
         let series =
             Vec::from_iter(text.lines().filter_map(|it| it.strip_prefix("outlast_workflows_started_total")));

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use outlast_core::namespace::{Namespace, Registration};
-use outlast_core::replication::Side;
-use outlast_core::{Alias, Context, Error, Key, Machine, NamespaceKey, Result};
+use outlast_core::replication::ReplicationRole;
+use outlast_core::{Context, Entity, Error, NamespaceKey, Result, RowId, Selector};
 use outlast_proto::api::RegisterNamespaceRequest;
 use tokio::sync::oneshot;
 
-use crate::host::{Courier, Host, Service, Shared, Turn};
+use crate::host::{Host, OutboxRelay, Service, Shared, Transaction};
 
 const ROOT: NamespaceKey = NamespaceKey::ROOT;
 
@@ -17,32 +17,32 @@ pub struct Namespaces {
 }
 
 impl Service for Namespaces {
-    type Machine = Registration;
+    type Entity = Registration;
     type Live = ();
 
     fn host(&self) -> &Host<Self> {
         &self.host
     }
 
-    fn wake(self: &Arc<Self>, turn: &mut Turn<Self>) {
-        self.send_mail(turn);
+    fn wake(self: &Arc<Self>, tx: &mut Transaction<Self>) {
+        self.send_pending_messages(tx);
     }
 
-    /// A namespace that has been emptied leaves the directory.
-    fn conclude(self: &Arc<Self>, turn: &mut Turn<Self>) {
-        if turn.family.members().any(|it| it.is_deleted()) {
-            self.announce(turn);
+    /// A namespace that has been emptied leaves the namespace registry.
+    fn conclude(self: &Arc<Self>, tx: &mut Transaction<Self>) {
+        if tx.execution.members().any(|it| it.is_deleted()) {
+            self.announce(tx);
         }
     }
 }
 
 /// A deleted namespace has one errand: to be emptied.
-impl Courier for Namespaces {
-    type Letter = NamespaceKey;
+impl OutboxRelay for Namespaces {
+    type Message = NamespaceKey;
     type Answer = ();
 
-    fn sender(registration: &Registration) -> Option<Key> {
-        registration.next_deadline().map(|_| registration.key())
+    fn sender(registration: &Registration) -> Option<RowId> {
+        registration.next_deadline().map(|_| registration.row_id())
     }
 
     fn exchange(
@@ -79,9 +79,9 @@ impl Namespaces {
     }
 
     /// Tells every node once the step is durable, even if its caller has gone by then.
-    fn announce(&self, turn: &mut Turn<Self>) -> oneshot::Receiver<()> {
+    fn announce(&self, tx: &mut Transaction<Self>) -> oneshot::Receiver<()> {
         let (shared, (done, announced)) = (self.host.shared.clone(), oneshot::channel());
-        turn.after_commit(move || {
+        tx.after_commit(move || {
             shared.clone().spawn(async move {
                 shared.cluster.announce().await;
                 _ = done.send(());
@@ -94,13 +94,13 @@ impl Namespaces {
     pub async fn change<T: Send>(
         self: &Arc<Self>,
         name: &str,
-        change: impl FnOnce(&mut Turn<Self>) -> Result<T> + Send,
+        change: impl FnOnce(&mut Transaction<Self>) -> Result<T> + Send,
     ) -> Result<T> {
-        let step = self.step(ROOT, name, Alias::Current, |turn| {
-            let result = change(turn);
+        let step = self.step(ROOT, name, Selector::Current, |tx| {
+            let result = change(tx);
             // The refusal of a repeat promises as much as the answer that was lost.
             match result {
-                Ok(_) | Err(Error::NamespaceExists(_)) => Ok((result, self.announce(turn))),
+                Ok(_) | Err(Error::NamespaceExists(_)) => Ok((result, self.announce(tx))),
                 Err(error) => Err(error),
             }
         });
@@ -111,10 +111,10 @@ impl Namespaces {
 
     /// Made when it is first asked for, and the same for the life of the store.
     pub async fn cluster_id(self: &Arc<Self>) -> Result<String> {
-        self.step(ROOT, "", Alias::Current, |turn| {
-            let cluster = match &turn.family.current {
+        self.step(ROOT, "", Selector::Current, |tx| {
+            let cluster = match &tx.execution.current {
                 Some(cluster) => cluster,
-                None => turn.family.next.insert(Registration::of_cluster(&turn.cx)),
+                None => tx.execution.next.insert(Registration::of_cluster(&tx.cx)),
             };
             Ok(cluster.namespace().id().to_owned())
         })
@@ -127,44 +127,45 @@ impl Namespaces {
         edit: impl FnOnce(&Context, &mut Namespace) -> Result<T> + Send,
     ) -> Result<T> {
         self.cluster_id().await?;
-        self.change("", |turn| edit(&turn.cx, turn.family.current.as_mut().expect("it has an id").edit()))
-            .await
+        self.change("", |tx| edit(&tx.cx, tx.execution.current.as_mut().expect("it has an id").edit())).await
     }
 
     pub async fn register(self: &Arc<Self>, request: RegisterNamespaceRequest) -> Result<()> {
         let name = request.namespace.clone();
-        self.change(&name, |turn| {
-            let registration = Registration::new(&turn.cx, request)?;
-            if turn.family.current.as_ref().is_some_and(|it| it.namespace().is_in_service()) {
+        self.change(&name, |tx| {
+            let registration = Registration::new(&tx.cx, request)?;
+            if tx.execution.current.as_ref().is_some_and(|it| it.namespace().is_in_service()) {
                 return Err(Error::NamespaceExists(name.clone()));
             }
-            turn.family.next = Some(registration);
+            tx.execution.next = Some(registration);
             Ok(())
         })
         .await
     }
 
-    /// Changes a namespace's settings, which only its active side may.
+    /// Changes a namespace's settings, which only its active cluster may.
     pub async fn edit<T: Send>(
         self: &Arc<Self>,
         name: &str,
         edit: impl FnOnce(&Context, &mut Namespace) -> Result<T> + Send,
     ) -> Result<T> {
-        self.edit_any_side(name, |cx, namespace| match namespace.side() {
-            Side::Active | Side::Frozen => edit(cx, namespace),
-            Side::Standby | Side::Diverged => Err(Error::Resting(namespace.key())),
+        self.edit_in_any_role(name, |cx, namespace| match namespace.replication_role() {
+            ReplicationRole::Active | ReplicationRole::Handover => edit(cx, namespace),
+            ReplicationRole::Standby | ReplicationRole::Diverged => {
+                Err(Error::NamespaceNotActive(namespace.key()))
+            }
         })
         .await
     }
 
-    pub async fn edit_any_side<T: Send>(
+    pub async fn edit_in_any_role<T: Send>(
         self: &Arc<Self>,
         name: &str,
         edit: impl FnOnce(&Context, &mut Namespace) -> Result<T> + Send,
     ) -> Result<T> {
-        self.change(name, |turn| {
-            let registration = turn.family.found().filter(|it| it.namespace().is_in_service());
-            edit(&turn.cx, registration.ok_or_else(|| Error::NamespaceNotFound(name.to_owned()))?.edit())
+        self.change(name, |tx| {
+            let registration = tx.execution.found().filter(|it| it.namespace().is_in_service());
+            edit(&tx.cx, registration.ok_or_else(|| Error::NamespaceNotFound(name.to_owned()))?.edit())
         })
         .await
     }

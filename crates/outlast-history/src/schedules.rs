@@ -1,4 +1,4 @@
-//! The service that hosts schedules, and runs their errands among the workflows.
+//! The service that hosts schedules, and runs their commands among the workflows.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,9 +8,9 @@ use futures_util::{StreamExt, stream};
 use outlast_cluster::Request;
 use outlast_core::namespace::Namespace;
 use outlast_core::run::Ending;
-use outlast_core::schedule::{Answer, Errand, Schedule, Times};
+use outlast_core::schedule::{Answer, Schedule, ScheduleCommand, Times};
 use outlast_core::search::Query;
-use outlast_core::{Alias, Context, Key, Kind, NamespaceKey, Result, Role, Time, require, validate};
+use outlast_core::{Context, Kind, NamespaceKey, Result, Role, RowId, Selector, Time, require, validate};
 use outlast_matching::Until;
 use outlast_proto::api::*;
 use outlast_proto::import::{ImportScheduleRequest, ImportScheduleResponse};
@@ -19,10 +19,10 @@ use prost::Message;
 use tokio::time::Instant;
 
 use crate::Workflows;
-use crate::host::{Courier, Host, Service, Shared, Turn, Watch};
+use crate::host::{Host, OutboxRelay, Service, Shared, Transaction, Watch};
 
-const ERRANDS_AT_ONCE: usize = 32;
-/// A schedule's other errands wait for its round of bulk starts, so that is short.
+const COMMANDS_AT_ONCE: usize = 32;
+/// A schedule's other commands wait for its round of bulk starts, so that is short.
 const BULK_ROUNDS_PER_SECOND: usize = 10;
 /// A trigger is durable before this wait, which only lets its caller see the result.
 const TRIGGER_WAIT: Duration = Duration::from_secs(2);
@@ -35,37 +35,41 @@ pub struct Schedules {
 }
 
 impl Service for Schedules {
-    type Machine = Schedule;
+    type Entity = Schedule;
     type Live = ();
 
     fn host(&self) -> &Host<Self> {
         &self.host
     }
 
-    fn conclude(self: &Arc<Self>, turn: &mut Turn<Self>) {
-        self.send_mail(turn);
+    fn conclude(self: &Arc<Self>, tx: &mut Transaction<Self>) {
+        self.send_pending_messages(tx);
     }
 }
 
-impl Courier for Schedules {
-    type Letter = Errand;
+impl OutboxRelay for Schedules {
+    type Message = ScheduleCommand;
     type Answer = Answer;
 
-    fn sender(schedule: &Schedule) -> Option<Key> {
-        schedule.has_errands().then(|| schedule.key())
+    fn sender(schedule: &Schedule) -> Option<RowId> {
+        schedule.has_commands().then(|| schedule.row_id())
     }
 
-    fn exchange(schedule: &mut Schedule, cx: &Context, answers: Vec<(Errand, Answer)>) -> Vec<Errand> {
-        answers.into_iter().for_each(|(errand, answer)| schedule.acknowledge(cx, errand, answer));
-        schedule.errands(cx)
+    fn exchange(
+        schedule: &mut Schedule,
+        cx: &Context,
+        answers: Vec<(ScheduleCommand, Answer)>,
+    ) -> Vec<ScheduleCommand> {
+        answers.into_iter().for_each(|(command, answer)| schedule.acknowledge(cx, command, answer));
+        schedule.commands(cx)
     }
 
     async fn deliver_all(
         self: &Arc<Self>,
         from: NamespaceKey,
-        errands: Vec<Errand>,
-    ) -> Vec<(Errand, Answer)> {
-        let (mut bulk, urgent): (Vec<_>, _) = errands.into_iter().partition(Errand::is_bulk);
+        commands: Vec<ScheduleCommand>,
+    ) -> Vec<(ScheduleCommand, Answer)> {
+        let (mut bulk, urgent): (Vec<_>, _) = commands.into_iter().partition(ScheduleCommand::is_bulk);
         let mut answers = self.run_all(from, urgent).await;
         if !bulk.is_empty() {
             bulk.truncate(self.wait_for_round(from, bulk.len()).await);
@@ -76,14 +80,14 @@ impl Courier for Schedules {
 }
 
 #[derive(Message)]
-struct RunErrand {
+struct RunCommand {
     #[prost(int64, tag = 1)]
     namespace: i64,
     #[prost(message, required, tag = 2)]
-    errand: Errand,
+    command: ScheduleCommand,
 }
 
-/// An [`Answer`]. With nothing set, the errand is simply done.
+/// An [`Answer`]. With nothing set, the command is simply done.
 #[derive(Message)]
 struct Outcome {
     #[prost(string, tag = 1)]
@@ -98,16 +102,16 @@ struct Outcome {
     is_gone: bool,
 }
 
-impl Request for RunErrand {
+impl Request for RunCommand {
     const METHOD: &str = "RunErrand";
     type Service = Workflows;
     type Reply = Outcome;
 
     async fn serve(&self, workflows: &Arc<Workflows>) -> Result<Outcome> {
-        let (Self { namespace, errand }, done) = (self, Outcome::default());
-        let Some((workflow_id, alias)) = errand.target() else { return Ok(done) };
+        let (Self { namespace, command }, done) = (self, Outcome::default());
+        let Some((workflow_id, selector)) = command.target() else { return Ok(done) };
         let step = workflows
-            .step(NamespaceKey(*namespace), workflow_id, alias, |turn| errand.run(&turn.cx, turn.family));
+            .step(NamespaceKey(*namespace), workflow_id, selector, |tx| command.run(&tx.cx, tx.execution));
         Ok(match step.await? {
             Answer::Done => done,
             Answer::Started { run_id, at } => Outcome { run_id, started_at: Some(at), ..done },
@@ -134,8 +138,8 @@ impl Request for BulkRound {
 
     async fn serve(&self, schedules: &Arc<Schedules>) -> Result<u64> {
         let (key, shared, now) = (NamespaceKey(self.namespace), &schedules.host.shared, Instant::now());
-        shared.cluster.require(key.slot(Role::Worker))?;
-        let own = shared.directory().by_key(key).map(|it| it.calls_per_second(&shared.limits));
+        shared.cluster.require(key.shard(Role::Worker))?;
+        let own = shared.registry().by_key(key).map(|it| it.calls_per_second(&shared.limits));
         let most = shared.limits.backfill_starts_per_second.max(1);
         let rate = own.filter(|own| (1..most).contains(own)).unwrap_or(most);
         let count = self.wanted.min((rate / BULK_ROUNDS_PER_SECOND).max(1) as u64);
@@ -157,7 +161,7 @@ impl Schedules {
             workflows: workflows.clone(),
             bulk_rounds: Mutex::default(),
         });
-        shared.cluster.register::<RunErrand>(workflows);
+        shared.cluster.register::<RunCommand>(workflows);
         shared.cluster.register::<BulkRound>(&schedules);
         workflows.schedules.get_or_init(|| Arc::downgrade(&schedules));
         schedules
@@ -169,13 +173,22 @@ impl Schedules {
         self.host.shared.cluster.ask(self, &request).await.unwrap_or(0) as usize
     }
 
-    async fn run_all(&self, namespace: NamespaceKey, errands: Vec<Errand>) -> Vec<(Errand, Answer)> {
-        let runs = stream::iter(errands).map(|errand| self.run(namespace, errand)).buffered(ERRANDS_AT_ONCE);
+    async fn run_all(
+        &self,
+        namespace: NamespaceKey,
+        commands: Vec<ScheduleCommand>,
+    ) -> Vec<(ScheduleCommand, Answer)> {
+        let runs =
+            stream::iter(commands).map(|command| self.run(namespace, command)).buffered(COMMANDS_AT_ONCE);
         runs.collect::<Vec<_>>().await.into_iter().flatten().collect()
     }
 
-    async fn run(&self, namespace: NamespaceKey, errand: Errand) -> Option<(Errand, Answer)> {
-        let request = RunErrand { namespace: namespace.0, errand };
+    async fn run(
+        &self,
+        namespace: NamespaceKey,
+        command: ScheduleCommand,
+    ) -> Option<(ScheduleCommand, Answer)> {
+        let request = RunCommand { namespace: namespace.0, command };
         let outcome = self.host.shared.cluster.ask(&self.workflows, &request).await;
         let answer =
             match outcome.inspect_err(|error| tracing::debug!(%error, "an errand will be run again")).ok()? {
@@ -184,7 +197,7 @@ impl Schedules {
                 Outcome { is_gone: true, .. } => Answer::Gone,
                 Outcome { refusal, .. } => refusal.map_or(Answer::Done, Answer::Refused),
             };
-        Some((request.errand, answer))
+        Some((request.command, answer))
     }
 
     /// News for a schedule that is gone is dropped.
@@ -194,8 +207,8 @@ impl Schedules {
         id: &str,
         ending: Ending,
     ) -> Result<()> {
-        self.step(namespace, id, Alias::Current, |turn| {
-            turn.family.found().map_or(Ok(()), |it| it.take_ending(ending))
+        self.step(namespace, id, Selector::Current, |tx| {
+            tx.execution.found().map_or(Ok(()), |it| it.take_ending(ending))
         })
         .await
     }
@@ -205,10 +218,10 @@ impl Schedules {
         self: &Arc<Self>,
         namespace: NamespaceKey,
         id: &str,
-        input: impl FnOnce(&mut Turn<Self>) -> Result<T> + Send,
+        input: impl FnOnce(&mut Transaction<Self>) -> Result<T> + Send,
     ) -> Result<T> {
         validate::name(&self.host.shared.limits, "schedule_id", id)?;
-        self.step(namespace, id, Alias::Current, input).await
+        self.step(namespace, id, Selector::Current, input).await
     }
 
     /// Gives the conflict token.
@@ -218,9 +231,9 @@ impl Schedules {
         request: CreateScheduleRequest,
     ) -> Result<Vec<u8>> {
         let id = request.schedule_id.clone();
-        let step = self.on(namespace, &id, |turn| {
-            let trigger = turn.family.create(&turn.cx, request)?;
-            Ok((turn.family.schedule()?.conflict_token(), watch(turn, trigger)))
+        let step = self.on(namespace, &id, |tx| {
+            let trigger = tx.execution.create(&tx.cx, request)?;
+            Ok((tx.execution.schedule()?.conflict_token(), watch(tx, trigger)))
         });
         let (token, trigger) = step.await?;
         self.wait_for(trigger).await;
@@ -233,9 +246,9 @@ impl Schedules {
         request: ImportScheduleRequest,
     ) -> Result<ImportScheduleResponse> {
         let id = request.schedule_id.clone();
-        let step = self.on(namespace, &id, |turn| {
-            turn.is_import = true;
-            turn.family.import(&turn.cx, request)
+        let step = self.on(namespace, &id, |tx| {
+            tx.is_import = true;
+            tx.execution.import(&tx.cx, request)
         });
         step.await
     }
@@ -246,7 +259,7 @@ impl Schedules {
         request: UpdateScheduleRequest,
     ) -> Result<()> {
         let id = request.schedule_id.clone();
-        self.on(namespace, &id, |turn| turn.family.schedule()?.update(&turn.cx, request)).await
+        self.on(namespace, &id, |tx| tx.execution.schedule()?.update(&tx.cx, request)).await
     }
 
     pub async fn patch(
@@ -255,9 +268,9 @@ impl Schedules {
         request: PatchScheduleRequest,
     ) -> Result<()> {
         let id = request.schedule_id.clone();
-        let step = self.on(namespace, &id, |turn| {
-            let trigger = turn.family.schedule()?.patch(&turn.cx, request)?;
-            Ok(watch(turn, trigger))
+        let step = self.on(namespace, &id, |tx| {
+            let trigger = tx.execution.schedule()?.patch(&tx.cx, request)?;
+            Ok(watch(tx, trigger))
         });
         self.wait_for(step.await?).await;
         Ok(())
@@ -272,7 +285,7 @@ impl Schedules {
 
     /// The workflows that it started go on.
     pub async fn delete(self: &Arc<Self>, namespace: NamespaceKey, id: &str) -> Result<()> {
-        self.on(namespace, id, |turn| turn.family.schedule().map(Schedule::delete)).await
+        self.on(namespace, id, |tx| tx.execution.schedule().map(Schedule::delete)).await
     }
 
     pub async fn describe(
@@ -280,9 +293,9 @@ impl Schedules {
         namespace: NamespaceKey,
         id: &str,
     ) -> Result<DescribeScheduleResponse> {
-        let step = self.on(namespace, id, |turn| {
-            let schedule = turn.family.schedule()?;
-            Ok((schedule.describe(), schedule.future_times(turn.cx.now)))
+        let step = self.on(namespace, id, |tx| {
+            let schedule = tx.execution.schedule()?;
+            Ok((schedule.describe(), schedule.future_times(tx.cx.now)))
         });
         let (mut response, mut times) = step.await?;
         response.info.get_or_insert_default().future_action_times = gather(&mut times).await;
@@ -295,12 +308,12 @@ impl Schedules {
         request: ListSchedulesRequest,
     ) -> Result<ListSchedulesResponse> {
         let (shared, size) = (&self.host.shared, request.maximum_page_size);
-        let query = Query::parse(&request.query, Schedule::VOCABULARY, namespace, &shared.limits)?;
+        let query = Query::parse(&request.query, Schedule::ATTRIBUTE_SCHEMA, namespace, &shared.limits)?;
         let listed =
             shared.list(namespace.key(), Kind::SCHEDULE, query, size, &request.next_page_token).await?;
         let mut schedules = Vec::new();
-        for listing in listed.listings {
-            let (mut entry, mut times) = listing.schedule_entry(namespace, shared.world.now())?;
+        for visibility in listed.visibility_records {
+            let (mut entry, mut times) = visibility.schedule_entry(namespace, shared.world.now())?;
             entry.info.get_or_insert_default().future_action_times = gather(&mut times).await;
             schedules.push(entry);
         }
@@ -313,7 +326,7 @@ impl Schedules {
         request: ListScheduleMatchingTimesRequest,
     ) -> Result<Vec<Timestamp>> {
         let step =
-            self.on(namespace, &request.schedule_id, |turn| turn.family.schedule()?.matching_times(&request));
+            self.on(namespace, &request.schedule_id, |tx| tx.execution.schedule()?.matching_times(&request));
         let mut times = step.await?;
         let found = gather(&mut times).await;
         require!(!times.have_given_up(), "the spec is too intricate to search so long a period");
@@ -321,9 +334,9 @@ impl Schedules {
     }
 }
 
-fn watch(turn: &mut Turn<Schedules>, trigger: Option<u64>) -> Option<Watch<()>> {
+fn watch(tx: &mut Transaction<Schedules>, trigger: Option<u64>) -> Option<Watch<()>> {
     let trigger = trigger?;
-    turn.watch(move |family| family.newest().is_none_or(|it| it.has_settled(trigger)).then_some(())).ok()
+    tx.watch(move |execution| execution.newest().is_none_or(|it| it.has_settled(trigger)).then_some(())).ok()
 }
 
 /// An intricate spec is slow to search, so others get to run in between.

@@ -1,8 +1,8 @@
-//! Lists and counts, of any kind of machine whose changes carry a listing.
+//! Lists and counts, of any kind of entity whose changes carry a visibility record.
 
 use std::time::Duration;
 
-use outlast_core::search::{Listing, Query, Value};
+use outlast_core::search::{Query, Value, VisibilityRecord};
 use outlast_core::{Error, Kind, NamespaceKey, Result, require};
 use outlast_proto::api::Payload;
 use outlast_store::{Cursor, Search};
@@ -12,7 +12,7 @@ use crate::host::Shared;
 
 #[derive(Debug)]
 pub struct Listed {
-    pub listings: Vec<Listing>,
+    pub visibility_records: Vec<VisibilityRecord>,
     /// Empty on the last page.
     pub next_page_token: Vec<u8>,
 }
@@ -20,7 +20,7 @@ pub struct Listed {
 #[derive(Debug)]
 pub struct Counted {
     pub count: i64,
-    /// The largest first. A machine that lacks the attribute is in none.
+    /// The largest first. An entity that lacks the attribute is in none.
     pub groups: Vec<(Payload, i64)>,
 }
 
@@ -57,7 +57,7 @@ impl Shared {
 
         let page = self.in_time(self.store.list(Search { namespace, kind, query, limit }, after)).await?;
         let token = page.next.map(|cursor| PageToken { cursor: Some(cursor), order }.encode_to_vec());
-        Ok(Listed { listings: page.listings, next_page_token: token.unwrap_or_default() })
+        Ok(Listed { visibility_records: page.visibility_records, next_page_token: token.unwrap_or_default() })
     }
 
     /// Any `ORDER BY` is ignored, so that a list's query can be counted as it is.

@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use outlast_core::deployment::Crew;
+use outlast_core::deployment::VersionId;
 use outlast_core::standalone::Standalone;
-use outlast_core::{Alias, Context, Error, Machine, NamespaceKey, Result, Task, validate};
+use outlast_core::{Context, Entity, Error, NamespaceKey, Result, Selector, Task, validate};
 use outlast_matching::Until;
 use outlast_proto::api::*;
 use prost::Message;
 
-use crate::host::{Host, Service, Shared, Turn};
-use crate::workflows::{Employer, Relayed, require_crew};
-use crate::{Delivery, Workflows};
+use crate::host::{Host, Service, Shared, Transaction};
+use crate::workflows::{RemoteTask, TaskOwner, require_version_id};
+use crate::{Dispatch, Workflows};
 
 pub struct Standalones {
     host: Host<Self>,
@@ -20,46 +20,46 @@ pub struct Standalones {
 }
 
 impl Service for Standalones {
-    type Machine = Standalone;
+    type Entity = Standalone;
     type Live = ();
 
     fn host(&self) -> &Host<Self> {
         &self.host
     }
 
-    fn wake(self: &Arc<Self>, turn: &mut Turn<Self>) {
-        turn.family.found().into_iter().for_each(|activity| activity.wake(&turn.cx));
+    fn wake(self: &Arc<Self>, tx: &mut Transaction<Self>) {
+        tx.execution.found().into_iter().for_each(|activity| activity.wake(&tx.cx));
     }
 
     /// Starts the attempt that the step has made ready, if a poller waits for it.
-    fn conclude(self: &Arc<Self>, turn: &mut Turn<Self>) {
-        if let Some(activity) = turn.family.newest()
+    fn conclude(self: &Arc<Self>, tx: &mut Transaction<Self>) {
+        if let Some(activity) = tx.execution.newest()
             && let Some(task) = activity.new_task()
             && let Some(poller) = self.host.shared.matching.claim(&task)
         {
-            let delivery = self.start_attempt(activity, &turn.cx, &poller.poll.identity);
-            turn.after_commit(|| poller.deliver(delivery));
+            let dispatch = self.start_attempt(activity, &tx.cx, &poller.poll.identity);
+            tx.after_commit(|| poller.deliver(dispatch));
         }
     }
 }
 
-impl Employer for Standalones {
+impl TaskOwner for Standalones {
     fn start_queued(
         self: &Arc<Self>,
-        turn: &mut Turn<Self>,
+        tx: &mut Transaction<Self>,
         task: &Task,
         identity: &str,
-        crew: Crew,
-    ) -> Result<Option<Delivery>> {
-        let Some(activity) = turn.family.found() else { return Ok(None) };
+        version_id: VersionId,
+    ) -> Result<Option<Dispatch>> {
+        let Some(activity) = tx.execution.found() else { return Ok(None) };
         // A task whose time ran out a moment ago must not start.
-        activity.wake(&turn.cx);
-        let wanted = activity.steer(&turn.cx);
+        activity.wake(&tx.cx);
+        let wanted = activity.reroute(&tx.cx);
         if activity.task().as_ref() != Some(task) {
             return Ok(None);
         }
-        require_crew(task, wanted, crew)?;
-        Ok(Some(self.start_attempt(activity, &turn.cx, identity)))
+        require_version_id(task, wanted, version_id)?;
+        Ok(Some(self.start_attempt(activity, &tx.cx, identity)))
     }
 }
 
@@ -70,24 +70,24 @@ impl Standalones {
         standalones
     }
 
-    fn start_attempt(&self, activity: &mut Standalone, cx: &Context, identity: &str) -> Delivery {
+    fn start_attempt(&self, activity: &mut Standalone, cx: &Context, identity: &str) -> Dispatch {
         let (token, response) = activity.start_attempt(cx, identity);
-        Delivery::relayed(&self.workflows, Relayed { token, response: response.encode_to_vec().into() })
+        Dispatch::remote(&self.workflows, RemoteTask { token, response: response.encode_to_vec().into() })
     }
 
     /// A step on an activity id, which the caller has yet to be trusted with.
-    async fn on_family<T: Send>(
+    async fn on_execution<T: Send>(
         self: &Arc<Self>,
         namespace: NamespaceKey,
         id: &str,
-        alias: Alias,
-        input: impl FnOnce(&mut Turn<Self>) -> Result<T> + Send,
+        selector: Selector,
+        input: impl FnOnce(&mut Transaction<Self>) -> Result<T> + Send,
     ) -> Result<T> {
         validate::name(&self.host.shared.limits, "activity_id", id)?;
-        if let Alias::Id(run_id) = &alias {
+        if let Selector::Id(run_id) = &selector {
             validate::run_id("run_id", run_id)?;
         }
-        self.step(namespace, id, alias, input).await
+        self.step(namespace, id, selector, input).await
     }
 
     /// A step on one run of an activity id, or on its latest if `run_id` is empty.
@@ -98,7 +98,7 @@ impl Standalones {
         run_id: &str,
         input: impl FnOnce(&mut Standalone, &Context) -> Result<T> + Send,
     ) -> Result<T> {
-        self.on_family(namespace, id, Alias::run(run_id), |turn| input(turn.family.activity()?, &turn.cx))
+        self.on_execution(namespace, id, Selector::run(run_id), |tx| input(tx.execution.activity()?, &tx.cx))
             .await
     }
 
@@ -107,8 +107,8 @@ impl Standalones {
         namespace: NamespaceKey,
         request: StartActivityExecutionRequest,
     ) -> Result<StartActivityExecutionResponse> {
-        let (id, alias) = (request.activity_id.clone(), Alias::Start(request.request_id.clone()));
-        self.on_family(namespace, &id, alias, |turn| turn.family.start(&turn.cx, request)).await
+        let (id, selector) = (request.activity_id.clone(), Selector::Start(request.request_id.clone()));
+        self.on_execution(namespace, &id, selector, |tx| tx.execution.start(&tx.cx, request)).await
     }
 
     /// Waits until `look` finds something. If `until` comes first, the answer is empty.
@@ -120,18 +120,18 @@ impl Standalones {
         until: Until,
         look: impl Fn(&Standalone) -> Result<Option<T>> + Send + 'static,
     ) -> Result<T> {
-        let first_look = self.on_family(namespace, id, Alias::run(run_id), move |turn| {
-            let activity = turn.family.activity()?;
+        let first_look = self.on_execution(namespace, id, Selector::run(run_id), move |tx| {
+            let activity = tx.execution.activity()?;
             if let Some(found) = look(activity)? {
                 return Ok(Ok(found));
             }
             if activity.outcome().is_some() {
                 // A closed activity never changes, and a later run of its id must not answer for it.
-                return turn.watch(|_| None).map(Err);
+                return tx.watch(|_| None).map(Err);
             }
             // An open activity stays the current one until it has been seen to close.
             let watch =
-                turn.watch(move |family| match family.current.as_ref().filter(|it| !it.is_deleted()) {
+                tx.watch(move |execution| match execution.current.as_ref().filter(|it| !it.is_deleted()) {
                     Some(activity) => look(activity).transpose(),
                     None => Some(Err(Error::not_found("the activity has been deleted"))),
                 });

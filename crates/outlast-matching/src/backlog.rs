@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use outlast_core::queue::{Line, RANKS};
-use outlast_core::{Task, Ticket};
+use outlast_core::queue::{FairnessQueue, PRIORITY_LEVELS};
+use outlast_core::{Task, TaskRef};
 use outlast_store::Heads;
 use tokio::time::Instant;
 
-use crate::level::{Level, Next, PAGE_DEPTH, PAGE_LINES, earlier};
 use crate::limiter::Limiter;
+use crate::priority_level::{Next, PAGE_DEPTH, PAGE_FAIRNESS_QUEUES, PriorityLevel, earlier};
 use crate::rate::Meter;
 use crate::window::{Place, Window, place};
 
@@ -16,22 +16,22 @@ const ARRIVALS_MAX: usize = 1024;
 
 #[derive(Default)]
 pub struct Backlog {
-    levels: [Level; RANKS as usize],
-    pub added: [Meter; RANKS as usize],
-    pub dispatched: [Meter; RANKS as usize],
+    levels: [PriorityLevel; PRIORITY_LEVELS as usize],
+    pub added: [Meter; PRIORITY_LEVELS as usize],
+    pub dispatched: [Meter; PRIORITY_LEVELS as usize],
     /// With their owners, to be started.
-    out: BTreeSet<(Line, Place)>,
+    out: BTreeSet<(FairnessQueue, Place)>,
     /// Set during a read: what has been offered since it began, and so may be missing from it.
-    arrivals: Option<BTreeMap<(Line, Place), Ticket>>,
+    arrivals: Option<BTreeMap<(FairnessQueue, Place), TaskRef>>,
 }
 
-/// The index of a rank in an array.
-pub fn slot(rank: i32) -> usize {
-    rank as usize - 1
+/// The index of a priority level in an array.
+pub fn priority_index(priority_level: i32) -> usize {
+    priority_level as usize - 1
 }
 
-fn identity(ticket: &Ticket) -> (Line, Place) {
-    (ticket.task.line(), place(ticket))
+fn identity(task_ref: &TaskRef) -> (FairnessQueue, Place) {
+    (task_ref.task.fairness_queue(), place(task_ref))
 }
 
 impl Backlog {
@@ -43,99 +43,126 @@ impl Backlog {
         self.is_reading() || !self.out.is_empty()
     }
 
-    /// What the first rank that has anything to do wants done.
+    /// What the first priority level that has anything to do wants done.
     pub fn next(&mut self, limiter: &Limiter, now: Instant) -> (i32, Next) {
         let mut rest_until = None;
-        for (level, rank) in self.levels.iter_mut().zip(1..) {
+        for (level, priority_level) in self.levels.iter_mut().zip(1..) {
             match level.next(limiter, now) {
                 Next::Rest(until) => rest_until = earlier(rest_until, until),
-                next => return (rank, next),
+                next => return (priority_level, next),
             }
         }
-        (RANKS, Next::Rest(rest_until))
+        (PRIORITY_LEVELS, Next::Rest(rest_until))
     }
 
-    pub fn take(&mut self, rank: i32, line: &Line, limiter: &Limiter) -> Option<Ticket> {
-        self.levels[slot(rank)].take(line, limiter).inspect(|ticket| _ = self.out.insert(identity(ticket)))
+    pub fn take(
+        &mut self,
+        priority_level: i32,
+        fairness_queue: &FairnessQueue,
+        limiter: &Limiter,
+    ) -> Option<TaskRef> {
+        self.levels[priority_index(priority_level)]
+            .take(fairness_queue, limiter)
+            .inspect(|task_ref| _ = self.out.insert(identity(task_ref)))
     }
 
     /// Whether `task` would be the next to go, if it were offered.
     pub fn is_clear_for(&mut self, task: &Task, limiter: &Limiter, now: Instant) -> bool {
         matches!(self.next(limiter, now), (_, Next::Rest(_)))
-            && self.levels[slot(task.rank())].lacks(&task.line())
+            && self.levels[priority_index(task.priority_level())].lacks(&task.fairness_queue())
     }
 
     /// Whether tasks are known to wait that priority or fairness would not have `task` pass.
     pub fn has_rivals_of(&self, task: &Task) -> bool {
-        let (own, above) = self.levels[..=slot(task.rank())].split_last().expect("the slice holds its own");
-        above.iter().flat_map(Level::waiting_lines).next().is_some()
-            || own.waiting_lines().any(|line| line.key != task.priority.fairness_key)
+        let (own, above) = self.levels[..=priority_index(task.priority_level())]
+            .split_last()
+            .expect("the slice holds its own");
+        above.iter().flat_map(PriorityLevel::waiting_fairness_queues).next().is_some()
+            || own
+                .waiting_fairness_queues()
+                .any(|fairness_queue| fairness_queue.key != task.priority.fairness_key)
     }
 
-    pub fn offer(&mut self, ticket: Ticket) {
-        let (identity, slot) = (identity(&ticket), slot(ticket.task.rank()));
+    pub fn offer(&mut self, task_ref: TaskRef) {
+        let (identity, priority_index) =
+            (identity(&task_ref), priority_index(task_ref.task.priority_level()));
         if !self.out.remove(&identity) {
-            self.added[slot].mark(Instant::now());
+            self.added[priority_index].mark(Instant::now());
         }
         match &mut self.arrivals {
-            Some(arrivals) if arrivals.len() < ARRIVALS_MAX => drop(arrivals.insert(identity, ticket)),
-            Some(_) => self.levels[slot].distrust(),
-            None => self.levels[slot].admit(ticket),
+            Some(arrivals) if arrivals.len() < ARRIVALS_MAX => drop(arrivals.insert(identity, task_ref)),
+            Some(_) => self.levels[priority_index].invalidate(),
+            None => self.levels[priority_index].admit(task_ref),
         }
     }
 
-    pub fn retire(&mut self, ticket: &Ticket) {
-        let identity = identity(ticket);
+    pub fn retire(&mut self, task_ref: &TaskRef) {
+        let identity = identity(task_ref);
         self.out.remove(&identity);
         self.arrivals.iter_mut().for_each(|arrivals| drop(arrivals.remove(&identity)));
-        self.levels[slot(ticket.task.rank())].remove(&identity.0, &identity.1);
+        self.levels[priority_index(task_ref.task.priority_level())].remove(&identity.0, &identity.1);
     }
 
     pub fn unpark(&mut self, key: &str) {
         self.levels.iter_mut().for_each(|level| level.unpark(key));
     }
 
-    pub fn distrust(&mut self) {
+    pub fn invalidate(&mut self) {
         // What was lost may be the news that ends a start.
         self.out.clear();
-        self.levels.iter_mut().for_each(Level::distrust);
+        self.levels.iter_mut().for_each(PriorityLevel::invalidate);
     }
 
-    /// Of one line, or else of the rank's next page.
-    pub fn begin_read(&mut self, rank: i32, line: Option<Line>, now: Instant) -> Heads {
+    /// Of one fairness queue, or else of the priority level's next page.
+    pub fn begin_read(
+        &mut self,
+        priority_level: i32,
+        fairness_queue: Option<FairnessQueue>,
+        now: Instant,
+    ) -> Heads {
         self.arrivals = Some(BTreeMap::new());
-        let level = &mut self.levels[slot(rank)];
-        match line {
-            Some(from) => Heads { rank, from, after: None, lines: 1, depth: level.depth() + self.out.len() },
-            // The extra line shows where the next page begins.
+        let level = &mut self.levels[priority_index(priority_level)];
+        match fairness_queue {
+            Some(from) => Heads {
+                priority_level,
+                from,
+                after: None,
+                fairness_queues: 1,
+                depth: level.depth() + self.out.len(),
+            },
+            // The extra fairness queue shows where the next page begins.
             None => Heads {
-                rank,
+                priority_level,
                 from: level.turn_page(now),
                 after: None,
-                lines: PAGE_LINES + 1,
+                fairness_queues: PAGE_FAIRNESS_QUEUES + 1,
                 depth: PAGE_DEPTH,
             },
         }
     }
 
     /// `rows` is missing if the read failed.
-    pub fn end_read(&mut self, heads: &Heads, rows: Option<Vec<Ticket>>) {
+    pub fn end_read(&mut self, heads: &Heads, rows: Option<Vec<TaskRef>>) {
         if let Some(rows) = rows {
-            let lines = rows.chunk_by(|a, b| a.task.line() == b.task.line()).map(|rows| {
-                let waiting = rows.iter().filter(|ticket| !self.out.contains(&identity(ticket)));
-                (rows[0].task.line(), Window::new(waiting.cloned(), rows.len() < heads.depth))
-            });
-            let (mut windows, level) = (BTreeMap::from_iter(lines), &mut self.levels[slot(heads.rank)]);
-            if heads.lines == 1 {
+            let fairness_queues =
+                rows.chunk_by(|a, b| a.task.fairness_queue() == b.task.fairness_queue()).map(|rows| {
+                    let waiting = rows.iter().filter(|task_ref| !self.out.contains(&identity(task_ref)));
+                    (rows[0].task.fairness_queue(), Window::new(waiting.cloned(), rows.len() < heads.depth))
+                });
+            let (mut windows, level) = (
+                BTreeMap::from_iter(fairness_queues),
+                &mut self.levels[priority_index(heads.priority_level)],
+            );
+            if heads.fairness_queues == 1 {
                 let drained = || Window::new(std::iter::empty(), true);
-                level.fill_line(&heads.from, windows.remove(&heads.from).unwrap_or_else(drained));
+                level.fill_fairness_queue(&heads.from, windows.remove(&heads.from).unwrap_or_else(drained));
             } else {
-                let next = (windows.len() == heads.lines).then(|| windows.pop_last()).flatten();
-                level.fill_page(windows, next.map(|(line, _)| line));
+                let next = (windows.len() == heads.fairness_queues).then(|| windows.pop_last()).flatten();
+                level.fill_page(windows, next.map(|(fairness_queue, _)| fairness_queue));
             }
         }
-        for ticket in self.arrivals.take().unwrap_or_default().into_values() {
-            self.levels[slot(ticket.task.rank())].admit(ticket);
+        for task_ref in self.arrivals.take().unwrap_or_default().into_values() {
+            self.levels[priority_index(task_ref.task.priority_level())].admit(task_ref);
         }
     }
 }

@@ -4,12 +4,12 @@
 //! there: the task's [`Owner`] decides. `D` is whatever the owner hands to a poller.
 
 mod backlog;
-mod level;
 mod limiter;
+mod poller_group;
+mod priority_level;
 mod queue;
 mod rate;
 mod sizes;
-mod team;
 mod until;
 mod window;
 mod workers;
@@ -21,9 +21,9 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use backlog::Backlog;
-use outlast_core::deployment::{Crew, Crews, Version};
+use outlast_core::deployment::{Routing, Version, VersionId};
 use outlast_core::queue::Policy;
-use outlast_core::{Error, NamespaceKey, QueueId, Result, Seat, Slots, Task, Ticket, Time};
+use outlast_core::{ConcurrencyPermit, Error, NamespaceKey, QueueId, Result, Shards, Task, TaskRef, Time};
 use outlast_proto::api::ResourceExhaustedCause;
 use outlast_store::Store;
 use parking_lot::Mutex;
@@ -34,7 +34,7 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, DropGuard};
 pub use until::Until;
-pub use workers::{WORKER_VOCABULARY, Worker, Workers};
+pub use workers::{WORKER_ATTRIBUTE_SCHEMA, Worker, Workers};
 
 /// How long a queue remembers its pollers.
 const MEMORY: Duration = Duration::from_secs(300);
@@ -47,16 +47,16 @@ const RELOAD_RETRY: Duration = Duration::from_secs(1);
 #[async_trait]
 pub trait Owner<D: Send>: Send + Sync {
     /// Starts the task for the poller, which it must keep until that start is committed or has failed.
-    /// The ticket stays out until it is retired or put back.
-    fn start(self: Arc<Self>, ticket: Ticket, poller: Poller<D>);
+    /// The task ref stays out until it is retired or put back.
+    fn start(self: Arc<Self>, task_ref: TaskRef, poller: Poller<D>);
 
-    /// Nobody polls the queue that the ticket was offered to.
-    fn desert(self: Arc<Self>, _: Ticket) {}
+    /// Nobody polls the queue that the task ref was offered to.
+    fn on_sticky_worker_unavailable(self: Arc<Self>, _: TaskRef) {}
 
     /// Some of the queue's tasks may wait for another version than the one that is to have them.
-    fn steer(self: Arc<Self>, _: QueueId) {}
+    fn reroute(self: Arc<Self>, _: QueueId) {}
 
-    /// Comes before each count of seats. Returns when no start can land but those that hold a permit here.
+    /// Comes before each count of permits. Returns when no start can land but those that hold a permit here.
     async fn fence_starts(&self) {}
 
     /// Runs a queue's reads and alarms.
@@ -83,24 +83,24 @@ pub struct Poll {
 /// A poll that waits. Dropping it ends the poll with no task.
 pub struct Poller<D: Send + 'static> {
     pub poll: Poll,
-    pub crew: Crew,
+    pub version_id: VersionId,
     number: u64,
     reply: oneshot::Sender<D>,
     /// For the task that it has been paired with.
-    permit: Option<Permit<D>>,
+    permit: Option<StartPermit<D>>,
 }
 
 impl<D: Send> Poller<D> {
-    /// If the poll has gone meanwhile, `delivery` is dropped.
-    pub fn deliver(self, delivery: D) {
-        _ = self.reply.send(delivery);
+    /// If the poll has gone meanwhile, `dispatch` is dropped.
+    pub fn deliver(self, dispatch: D) {
+        _ = self.reply.send(dispatch);
     }
 }
 
 /// Leave to start one task. It counts against the queue's caps until it is dropped, by when the store
 /// must know how the start went.
-pub struct Permit<D: Send + 'static> {
-    seat: Option<(Arc<Matching<D>>, Seat)>,
+pub struct StartPermit<D: Send + 'static> {
+    permit: Option<(Arc<Matching<D>>, ConcurrencyPermit)>,
     _round: Option<Arc<Round>>,
 }
 
@@ -117,10 +117,10 @@ impl Round {
     }
 }
 
-impl<D: Send> Drop for Permit<D> {
+impl<D: Send> Drop for StartPermit<D> {
     fn drop(&mut self) {
-        if let Some((matching, seat)) = self.seat.take() {
-            matching.change(&seat.queue, false, |queue| queue.end_start(&seat.key));
+        if let Some((matching, permit)) = self.permit.take() {
+            matching.change(&permit.queue, false, |queue| queue.end_start(&permit.key));
         }
     }
 }
@@ -137,13 +137,13 @@ struct State<D: Send + 'static> {
     queues: BTreeMap<QueueId, Queue<D>>,
     policies: BTreeMap<NamespaceKey, BTreeMap<QueueId, Arc<Policy>>>,
     /// Only of the namespaces that have had a deployment.
-    crews: BTreeMap<NamespaceKey, BTreeMap<QueueId, Crews>>,
+    routing: BTreeMap<NamespaceKey, BTreeMap<QueueId, Routing>>,
     departed_workers: BTreeMap<String, Instant>,
     polls_open: usize,
     polls_ever: u64,
     swept_at: Instant,
     queues_max: usize,
-    owned: Slots,
+    owned: Shards,
     round: Arc<Round>,
 }
 
@@ -152,13 +152,13 @@ impl<D: Send + 'static> Matching<D> {
         let state = State {
             queues: BTreeMap::new(),
             policies: BTreeMap::new(),
-            crews: BTreeMap::new(),
+            routing: BTreeMap::new(),
             departed_workers: BTreeMap::new(),
             polls_open: 0,
             polls_ever: 0,
             swept_at: Instant::now(),
             queues_max: QUEUES_MAX,
-            owned: Slots::all(),
+            owned: Shards::all(),
             round: Round::new(),
         };
         Arc::new(Self {
@@ -176,23 +176,23 @@ impl<D: Send + 'static> Matching<D> {
 
     /// Waits for a task. Dropping the future cancels the poll.
     pub async fn poll(self: &Arc<Self>, poll: Poll) -> Result<Option<D>> {
-        let (reply, mut delivery) = oneshot::channel();
+        let (reply, mut dispatch) = oneshot::channel();
         let (id, until) = (poll.queue.clone(), poll.until.clone());
         let Some(number) = self.state.lock().open_poll(&poll, self.polls_max)? else { return Ok(None) };
-        let crew = Crew::of(poll.version.as_ref());
-        let open = OpenPoll { matching: self, queue: &id, crew, number };
-        self.put_back_poller(Poller { poll, crew, number, reply, permit: None });
-        let delivery = match until.run(&mut delivery).await {
-            Some(delivery) => delivery,
+        let version_id = VersionId::of(poll.version.as_ref());
+        let open = OpenPoll { matching: self, queue: &id, version_id, number };
+        self.put_back_poller(Poller { poll, version_id, number, reply, permit: None });
+        let dispatch = match until.run(&mut dispatch).await {
+            Some(dispatch) => dispatch,
             None => {
                 // A task may be starting for it this moment, and is worth waiting for.
                 drop(open);
-                delivery.await
+                dispatch.await
             }
         };
-        match delivery {
-            Err(_) if !self.state.lock().owned.contains(id.slot()) => Err(Error::Elsewhere(id.slot())),
-            delivery => Ok(delivery.ok()),
+        match dispatch {
+            Err(_) if !self.state.lock().owned.contains(id.shard()) => Err(Error::NotOwner(id.shard())),
+            dispatch => Ok(dispatch.ok()),
         }
     }
 
@@ -205,24 +205,27 @@ impl<D: Send + 'static> Matching<D> {
     }
 
     /// Leave to start a task without a poll, if no limit applies to it and it would pass no other key's.
-    pub fn permit_eager(self: &Arc<Self>, task: &Task) -> Option<Permit<D>> {
+    pub fn permit_eager(self: &Arc<Self>, task: &Task) -> Option<StartPermit<D>> {
         let mut state = self.state.lock();
         state.queue(&task.queue.whole()).start_eagerly(task).then(|| self.permit(&state, task))
     }
 
     /// For a start that another node's queue has allowed.
-    pub fn permit_for_another(&self) -> Permit<D> {
-        Permit { seat: None, _round: Some(self.state.lock().round.clone()) }
+    pub fn permit_for_another(&self) -> StartPermit<D> {
+        StartPermit { permit: None, _round: Some(self.state.lock().round.clone()) }
     }
 
-    fn permit(self: &Arc<Self>, state: &State<D>, task: &Task) -> Permit<D> {
-        let seat =
-            || Seat { queue: task.queue.whole().into_owned(), key: task.priority.fairness_key.clone() };
-        let (seat, _round) = task.takes_seat.then(|| ((self.clone(), seat()), state.round.clone())).unzip();
-        Permit { seat, _round }
+    fn permit(self: &Arc<Self>, state: &State<D>, task: &Task) -> StartPermit<D> {
+        let permit = || ConcurrencyPermit {
+            queue: task.queue.whole().into_owned(),
+            key: task.priority.fairness_key.clone(),
+        };
+        let (permit, _round) =
+            task.takes_permit.then(|| ((self.clone(), permit()), state.round.clone())).unzip();
+        StartPermit { permit, _round }
     }
 
-    /// Returns when the permits for seats that are out now have all been dropped.
+    /// Returns when the permits for permits that are out now have all been dropped.
     pub async fn settle(&self) {
         let next = Round::new();
         let round = std::mem::replace(&mut self.state.lock().round, next.clone());
@@ -235,7 +238,7 @@ impl<D: Send + 'static> Matching<D> {
     /// The next poller, ahead of the backlog. Gives nothing if the queue is another node's.
     pub async fn next_poller(self: &Arc<Self>, queue: &QueueId) -> Option<Poller<D>> {
         let (sender, poller) = oneshot::channel();
-        self.change(queue, true, |whole| whole.add_claimant(queue.lane(), sender));
+        self.change(queue, true, |whole| whole.add_claimant(queue.version_queue(), sender));
         poller.await.ok()
     }
 
@@ -248,34 +251,34 @@ impl<D: Send + 'static> Matching<D> {
         }
     }
 
-    /// See [`Owner::desert`].
-    pub fn desert(&self, ticket: Ticket) {
-        self.owner().into_iter().for_each(|owner| owner.desert(ticket.clone()));
+    /// See [`Owner::on_sticky_worker_unavailable`].
+    pub fn on_sticky_worker_unavailable(&self, task_ref: TaskRef) {
+        self.owner().into_iter().for_each(|owner| owner.on_sticky_worker_unavailable(task_ref.clone()));
     }
 
     fn owner(&self) -> Option<Arc<dyn Owner<D>>> {
         self.owner.get()?.upgrade()
     }
 
-    /// The ticket's row has been committed, or its start has failed.
-    pub fn offer(self: &Arc<Self>, ticket: Ticket) {
-        self.change_backlog(&ticket.task.queue.clone(), |backlog| backlog.offer(ticket));
+    /// The task ref's row has been committed, or its start has failed.
+    pub fn offer(self: &Arc<Self>, task_ref: TaskRef) {
+        self.change_backlog(&task_ref.task.queue.clone(), |backlog| backlog.offer(task_ref));
     }
 
-    /// The ticket's row is gone.
-    pub fn retire(self: &Arc<Self>, ticket: &Ticket) {
-        self.change_backlog(&ticket.task.queue, |backlog| backlog.retire(ticket));
+    /// The task ref's row is gone.
+    pub fn retire(self: &Arc<Self>, task_ref: &TaskRef) {
+        self.change_backlog(&task_ref.task.queue, |backlog| backlog.retire(task_ref));
     }
 
-    /// The seat's release has been committed.
-    pub fn vacate(self: &Arc<Self>, seat: &Seat) {
-        self.change(&seat.queue, false, |queue| queue.vacate(&seat.key));
+    /// The permit's release has been committed.
+    pub fn release_permit(self: &Arc<Self>, permit: &ConcurrencyPermit) {
+        self.change(&permit.queue, false, |queue| queue.release_permit(&permit.key));
     }
 
-    /// A commit with an unknown outcome may have added rows, or freed seats, that nobody was told of.
-    pub fn distrust(self: &Arc<Self>) {
+    /// A commit with an unknown outcome may have added rows, or freed permits, that nobody was told of.
+    pub fn invalidate(self: &Arc<Self>) {
         let ids: Vec<_> = self.state.lock().queues.keys().cloned().collect();
-        ids.iter().for_each(|id| self.change(id, false, Queue::distrust));
+        ids.iter().for_each(|id| self.change(id, false, Queue::invalidate));
     }
 
     /// No task starts against the namespace's policies once this has returned.
@@ -293,14 +296,14 @@ impl<D: Send + 'static> Matching<D> {
     }
 
     /// Says who serves the namespace's queues.
-    pub fn route(self: &Arc<Self>, namespace: NamespaceKey, crews: Option<BTreeMap<QueueId, Crews>>) {
+    pub fn route(self: &Arc<Self>, namespace: NamespaceKey, routing: Option<BTreeMap<QueueId, Routing>>) {
         let mut state = self.state.lock();
-        let Some(crews) = crews else { return drop(state.crews.remove(&namespace)) };
-        state.crews.insert(namespace, crews.clone());
+        let Some(routing) = routing else { return drop(state.routing.remove(&namespace)) };
+        state.routing.insert(namespace, routing.clone());
         let ids: Vec<_> = state.queues.keys().filter(|id| id.namespace == namespace).cloned().collect();
         drop(state);
         for id in ids {
-            self.change(&id, false, |queue| queue.set_crews(crews.get(&id).copied().unwrap_or_default()));
+            self.change(&id, false, |queue| queue.set_routing(routing.get(&id).copied().unwrap_or_default()));
         }
     }
 
@@ -318,17 +321,17 @@ impl<D: Send + 'static> Matching<D> {
         self.state.lock().queues.get(queue).map(Queue::idle_by_version).unwrap_or_default()
     }
 
-    /// By the crew that serves this lane.
-    pub fn was_polled_within(&self, lane: &QueueId, period: Duration) -> bool {
+    /// By the version that serves this version queue.
+    pub fn was_polled_within(&self, version_queue: &QueueId, period: Duration) -> bool {
         self.state
             .lock()
             .queues
-            .get(&*lane.whole())
-            .is_some_and(|it| it.was_polled_within(lane.lane(), period))
+            .get(&*version_queue.whole())
+            .is_some_and(|it| it.was_polled_within(version_queue.version_queue(), period))
     }
 
-    /// Of what one crew serves, or else of all.
-    pub fn status(&self, queue: &QueueId, only: Option<Crew>, now: Time) -> Status {
+    /// Of what one version serves, or else of all.
+    pub fn status(&self, queue: &QueueId, only: Option<VersionId>, now: Time) -> Status {
         self.state.lock().queues.get(queue).map(|queue| queue.status(only, now)).unwrap_or_default()
     }
 
@@ -350,22 +353,22 @@ impl<D: Send + 'static> Matching<D> {
         queues.for_each(|(_, queue)| queue.end_polls(|_| true));
     }
 
-    /// Polls of the other queues fail with [`Error::Elsewhere`].
-    pub fn own(&self, slots: Slots) {
+    /// Polls of the other queues fail with [`Error::NotOwner`].
+    pub fn own(&self, shards: Shards) {
         let mut state = self.state.lock();
-        let lost = state.queues.iter_mut().filter(|(id, _)| !slots.contains(id.slot()));
+        let lost = state.queues.iter_mut().filter(|(id, _)| !shards.contains(id.shard()));
         lost.for_each(|(_, queue)| queue.disown());
-        state.owned = slots;
+        state.owned = shards;
     }
 
-    fn change_backlog(self: &Arc<Self>, lane: &QueueId, change: impl FnOnce(&mut Backlog)) {
-        self.change(lane, false, |queue| queue.with_backlog(lane.lane(), change));
+    fn change_backlog(self: &Arc<Self>, version_queue: &QueueId, change: impl FnOnce(&mut Backlog)) {
+        self.change(version_queue, false, |queue| queue.with_backlog(version_queue.version_queue(), change));
     }
 
     /// Changes a queue, then does whatever that has made possible. Only a worker brings a queue into memory.
     fn change(self: &Arc<Self>, id: &QueueId, creates: bool, change: impl FnOnce(&mut Queue<D>)) {
         let (id, mut state) = (&*id.whole(), self.state.lock());
-        if creates && !state.owned.contains(id.slot()) {
+        if creates && !state.owned.contains(id.shard()) {
             return;
         }
         let queue = match state.queues.get_mut(id) {
@@ -375,22 +378,22 @@ impl<D: Send + 'static> Matching<D> {
         };
         change(queue);
         let mut progress = queue.advance();
-        for (ticket, poller) in &mut progress.pairs {
-            poller.permit = Some(self.permit(&state, &ticket.task));
+        for (task_ref, poller) in &mut progress.pairs {
+            poller.permit = Some(self.permit(&state, &task_ref.task));
         }
         drop(state);
         let Some(owner) = self.owner() else { return };
         if let Some(read) = progress.read {
             owner.spawn(Box::pin(self.clone().read(id.clone(), read)));
         }
-        if progress.needs_steering {
-            owner.clone().steer(id.clone());
+        if progress.needs_rerouting {
+            owner.clone().reroute(id.clone());
         }
         if let Some(at) = progress.alarm {
             owner.spawn(Box::pin(Self::ring(Arc::downgrade(self), id.clone(), at)));
         }
-        for (ticket, poller) in progress.pairs {
-            owner.clone().start(ticket, poller);
+        for (task_ref, poller) in progress.pairs {
+            owner.clone().start(task_ref, poller);
         }
     }
 
@@ -401,16 +404,16 @@ impl<D: Send + 'static> Matching<D> {
 
     async fn read(self: Arc<Self>, id: QueueId, read: Read) {
         match read {
-            Read::Heads(lane, heads) => {
-                let id = id.in_lane(lane);
+            Read::Heads(version_queue, heads) => {
+                let id = id.in_version_queue(version_queue);
                 let rows = patiently(&id, self.store.backlog(&id, heads.clone()).await).await;
                 self.change_backlog(&id, |backlog| backlog.end_read(&heads, rows));
             }
-            Read::Seats(scopes) => {
+            Read::Permits(scopes) => {
                 if let Some(owner) = self.owner() {
                     owner.fence_starts().await;
                 }
-                let taken = patiently(&id, self.store.seats(&id, scopes).await).await;
+                let taken = patiently(&id, self.store.permits(&id, scopes).await).await;
                 self.change(&id, false, |queue| queue.limiter.end_count(taken));
             }
         }
@@ -436,8 +439,9 @@ impl<D: Send> State<D> {
                 self.queues_max = QUEUES_MAX.max(2 * self.queues.len());
             }
             let policy = self.policies.get(&id.namespace).and_then(|policies| policies.get(id));
-            let crews = self.crews.get(&id.namespace).map(|crews| crews.get(id).copied().unwrap_or_default());
-            self.queues.insert(id.clone(), Queue::new(policy.cloned().unwrap_or_default(), crews));
+            let routing =
+                self.routing.get(&id.namespace).map(|routing| routing.get(id).copied().unwrap_or_default());
+            self.queues.insert(id.clone(), Queue::new(policy.cloned().unwrap_or_default(), routing));
         }
         self.queues.get_mut(id).expect("it is there now")
     }
@@ -453,8 +457,8 @@ impl<D: Send> State<D> {
     /// Gives no number to the poll of a worker that has shut down.
     fn open_poll(&mut self, poll: &Poll, polls_max: usize) -> Result<Option<u64>> {
         self.sweep();
-        if !self.owned.contains(poll.queue.slot()) {
-            return Err(Error::Elsewhere(poll.queue.slot()));
+        if !self.owned.contains(poll.queue.shard()) {
+            return Err(Error::NotOwner(poll.queue.shard()));
         } else if self.departed_workers.contains_key(&poll.worker_key) {
             return Ok(None);
         } else if self.polls_open >= polls_max {
@@ -471,7 +475,7 @@ impl<D: Send> State<D> {
 struct OpenPoll<'a, D: Send + 'static> {
     matching: &'a Matching<D>,
     queue: &'a QueueId,
-    crew: Crew,
+    version_id: VersionId,
     number: u64,
 }
 
@@ -483,6 +487,6 @@ impl<D: Send> Drop for OpenPoll<'_, D> {
             .queues
             .get_mut(self.queue)
             .into_iter()
-            .for_each(|queue| queue.remove_poller(self.crew, self.number));
+            .for_each(|queue| queue.remove_poller(self.version_id, self.number));
     }
 }

@@ -1,8 +1,8 @@
 //! One queue's rate limits and caps.
 //!
-//! Only the store knows how many seats are taken. A count of them, less the starts that it may have
+//! Only the store knows how many permits are taken. A count of them, less the starts that it may have
 //! missed, gives a scope some room. Starts use that up, and only another count gives more. News of a
-//! free seat merely says that counting is worthwhile, so no lost, late or repeated news can break a cap.
+//! free permit merely says that counting is worthwhile, so no lost, late or repeated news can break a cap.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -33,7 +33,7 @@ pub struct Limiter {
 
 #[derive(Default)]
 struct Room {
-    seats: u64,
+    permits: u64,
     may_have_grown: bool,
 }
 
@@ -53,7 +53,7 @@ impl Limiter {
 
     pub fn vacancy(&self, scope: &str) -> Vacancy {
         match self.policy.cap(scope).map(|_| self.rooms.get(scope)) {
-            None | Some(Some(Room { seats: 1.., .. })) => Vacancy::Free,
+            None | Some(Some(Room { permits: 1.., .. })) => Vacancy::Free,
             Some(Some(Room { may_have_grown: false, .. })) => Vacancy::Full,
             Some(_) => Vacancy::Uncounted,
         }
@@ -75,12 +75,12 @@ impl Limiter {
 
     pub fn allows(&self, task: &Task, now: Instant) -> bool {
         self.wait(now).or_else(|| self.key_wait(&task.priority, now)).is_none()
-            && seat_scopes(task).all(|scope| self.vacancy(scope) == Vacancy::Free)
+            && permit_scopes(task).all(|scope| self.vacancy(scope) == Vacancy::Free)
     }
 
     pub fn applies_to(&self, task: &Task) -> bool {
         self.rate().or(self.policy.key_rate(&task.priority)).is_some()
-            || seat_scopes(task).any(|scope| self.policy.cap(scope).is_some())
+            || permit_scopes(task).any(|scope| self.policy.cap(scope).is_some())
     }
 
     pub fn begin_start(&mut self, task: &Task, now: Instant) {
@@ -92,9 +92,9 @@ impl Limiter {
             let key = task.priority.fairness_key.clone();
             self.key_buckets.entry(key).or_insert(Bucket::full(now)).spend(rate, now);
         }
-        for scope in seat_scopes(task) {
+        for scope in permit_scopes(task) {
             *self.starting.entry(scope.to_owned()).or_default() += 1;
-            self.rooms.get_mut(scope).into_iter().for_each(|room| room.seats -= 1);
+            self.rooms.get_mut(scope).into_iter().for_each(|room| room.permits -= 1);
         }
     }
 
@@ -140,7 +140,7 @@ impl Limiter {
         let (Some(counting), Some(taken)) = (self.counting.take(), taken) else { return self.forget_rooms() };
         for ((scope, starting), taken) in counting.into_iter().zip(taken) {
             if let (Some(room), Some(cap)) = (self.rooms.get_mut(&scope), self.policy.cap(&scope)) {
-                room.seats = u64::from(cap).saturating_sub(taken + starting);
+                room.permits = u64::from(cap).saturating_sub(taken + starting);
             }
         }
     }
@@ -154,6 +154,6 @@ impl Limiter {
     }
 }
 
-fn seat_scopes(task: &Task) -> impl Iterator<Item = &str> {
-    scopes(&task.priority.fairness_key).filter(|_| task.takes_seat)
+fn permit_scopes(task: &Task) -> impl Iterator<Item = &str> {
+    scopes(&task.priority.fairness_key).filter(|_| task.takes_permit)
 }

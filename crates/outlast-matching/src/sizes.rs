@@ -28,16 +28,20 @@ pub struct Sizes {
 }
 
 impl Sizes {
-    fn recall(&self, lane: &QueueId) -> Option<Vec<BacklogSize>> {
-        self.large.get(lane).filter(|(_, until)| Instant::now() < *until).map(|(ranks, _)| ranks.clone())
+    fn recall(&self, version_queue: &QueueId) -> Option<Vec<BacklogSize>> {
+        self.large
+            .get(version_queue)
+            .filter(|(_, until)| Instant::now() < *until)
+            .map(|(priority_levels, _)| priority_levels.clone())
     }
 
-    fn remember(&mut self, lane: QueueId, ranks: &[BacklogSize]) {
-        let (tasks, now) = (ranks.iter().map(|rank| rank.count).sum::<u64>(), Instant::now());
+    fn remember(&mut self, version_queue: QueueId, priority_levels: &[BacklogSize]) {
+        let (tasks, now) =
+            (priority_levels.iter().map(|priority_level| priority_level.count).sum::<u64>(), Instant::now());
         if tasks > EXACT_TASKS_MAX {
             self.large.retain(|_, (_, until)| now < *until);
             let reuse = REUSE_PER_TASK.mul_f64(tasks as f64).min(REUSE_MAX);
-            self.large.insert(lane, (ranks.to_vec(), now + reuse));
+            self.large.insert(version_queue, (priority_levels.to_vec(), now + reuse));
         }
     }
 
@@ -52,25 +56,30 @@ impl Sizes {
 }
 
 impl<D: Send + 'static> Matching<D> {
-    /// Of each rank that has tasks. Those of the last [`RATE_PERIOD`] count as recent.
-    pub async fn backlog_size(self: &Arc<Self>, lane: &QueueId, now: Time) -> Result<Vec<BacklogSize>> {
-        let recall = || self.sizes.lock().recall(lane);
-        if let Some(ranks) = recall() {
-            return Ok(ranks);
+    /// Of each priority level that has tasks. Those of the last [`RATE_PERIOD`] count as recent.
+    pub async fn backlog_size(
+        self: &Arc<Self>,
+        version_queue: &QueueId,
+        now: Time,
+    ) -> Result<Vec<BacklogSize>> {
+        let recall = || self.sizes.lock().recall(version_queue);
+        if let Some(priority_levels) = recall() {
+            return Ok(priority_levels);
         }
-        let lock = self.sizes.lock().lock_of(lane.namespace);
+        let lock = self.sizes.lock().lock_of(version_queue.namespace);
         let guard = lock.lock_owned().await;
-        if let Some(ranks) = recall() {
-            return Ok(ranks);
+        if let Some(priority_levels) = recall() {
+            return Ok(priority_levels);
         }
         let stopped = || Error::Unavailable("the server is shutting down".into());
-        let (matching, lane, (sender, counted)) = (self.clone(), lane.clone(), oneshot::channel());
+        let (matching, version_queue, (sender, counted)) =
+            (self.clone(), version_queue.clone(), oneshot::channel());
         // The store goes on counting if the caller gives up, so the lock and the result must outlive the call.
         self.owner().ok_or_else(stopped)?.spawn(Box::pin(async move {
             let recent_from = Time { micros: now.micros - RATE_PERIOD.as_micros() as i64 };
-            let result = matching.store.backlog_size(&lane, recent_from).await;
-            if let Ok(ranks) = &result {
-                matching.sizes.lock().remember(lane, ranks);
+            let result = matching.store.backlog_size(&version_queue, recent_from).await;
+            if let Ok(priority_levels) = &result {
+                matching.sizes.lock().remember(version_queue, priority_levels);
             }
             drop(guard);
             _ = sender.send(result);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use outlast_core::search::{Filter, Listing, Value, Vocabulary};
+use outlast_core::search::{AttributeSchema, Filter, Value, VisibilityRecord};
 use outlast_core::{Error, Limits, NamespaceKey, Result, Time, require, validate};
 use outlast_proto::api::IndexedValueType::{Datetime, Keyword};
 use outlast_proto::api::{ResourceExhaustedCause, WorkerHeartbeat, WorkerStatus};
@@ -19,7 +19,7 @@ const ENTRY_BYTES: usize = 400;
 const SWEEP_EVERY: Duration = Duration::from_secs(10);
 
 /// What queries about workers may say.
-pub const WORKER_VOCABULARY: Vocabulary = Vocabulary {
+pub const WORKER_ATTRIBUTE_SCHEMA: AttributeSchema = AttributeSchema {
     has_search_attributes: false,
     synonyms: &[
         ("WorkerInstanceKey", "WorkflowId"),
@@ -57,7 +57,7 @@ struct Roster {
 
 pub struct Worker {
     /// Its summary is the heartbeat.
-    listing: Listing,
+    visibility: VisibilityRecord,
     heard_at: Time,
     /// It is remembered all the same, so that a heartbeat that was under way cannot bring it back.
     has_shut_down: bool,
@@ -66,9 +66,13 @@ pub struct Worker {
 impl Worker {
     fn new(beat: &WorkerHeartbeat, heard_at: Time) -> Self {
         let time = |stated: Option<_>| stated.map_or(heard_at, Time::from);
-        let mut listing =
-            Listing::new(&beat.worker_instance_key, time(beat.start_time), None, beat.encode_to_vec());
-        listing.add("HeartbeatTime", Value::Datetime(time(beat.heartbeat_time)));
+        let mut visibility = VisibilityRecord::new(
+            &beat.worker_instance_key,
+            time(beat.start_time),
+            None,
+            beat.encode_to_vec(),
+        );
+        visibility.add("HeartbeatTime", Value::Datetime(time(beat.heartbeat_time)));
         let version = beat.deployment_version.clone().unwrap_or_default();
         let keywords = [
             ("BuildId", version.build_id),
@@ -81,21 +85,21 @@ impl Worker {
             ("WorkerIdentity", beat.worker_identity.clone()),
         ];
         for (name, text) in keywords.into_iter().filter(|(_, text)| !text.is_empty()) {
-            listing.add(name, Value::Keyword(text));
+            visibility.add(name, Value::Keyword(text));
         }
-        Self { listing, heard_at, has_shut_down: beat.status() == WorkerStatus::Shutdown }
+        Self { visibility, heard_at, has_shut_down: beat.status() == WorkerStatus::Shutdown }
     }
 
     pub fn heartbeat(&self) -> WorkerHeartbeat {
-        WorkerHeartbeat::decode(self.listing.summary.as_slice()).expect("it was encoded here")
+        WorkerHeartbeat::decode(self.visibility.summary.as_slice()).expect("it was encoded here")
     }
 
     pub fn matches(&self, filter: &Filter) -> bool {
-        filter.matches(self.listing.attributes())
+        filter.matches(self.visibility.attributes())
     }
 
     pub fn bytes(&self) -> usize {
-        ENTRY_BYTES + self.listing.encoded_len()
+        ENTRY_BYTES + self.visibility.encoded_len()
     }
 
     fn is_remembered(&self, now: Time) -> bool {

@@ -82,7 +82,7 @@ pub struct ClusterStatusResponse {
     pub nodes: Vec<NodeStatus>,
     /// The busiest, in order.
     #[prost(message, repeated, tag = 2)]
-    pub slots: Vec<BusySlot>,
+    pub shards: Vec<BusyShard>,
     /// Likewise.
     #[prost(message, repeated, tag = 3)]
     pub workflows: Vec<BusyWorkflow>,
@@ -97,7 +97,7 @@ pub struct NodeStatus {
     pub release: String,
     /// How many it has, for each of its roles.
     #[prost(btree_map = "string, uint32", tag = 3)]
-    pub slots: std::collections::BTreeMap<String, u32>,
+    pub shards: std::collections::BTreeMap<String, u32>,
     #[prost(bool, tag = 4)]
     pub is_leaving: bool,
     /// Why it did not answer.
@@ -111,7 +111,7 @@ pub struct NodeStatus {
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub struct BusySlot {
+pub struct BusyShard {
     #[prost(string, tag = 1)]
     pub role: String,
     #[prost(uint32, tag = 2)]
@@ -129,7 +129,7 @@ pub struct BusyWorkflow {
     #[prost(string, tag = 2)]
     pub workflow_id: String,
     #[prost(uint32, tag = 3)]
-    pub slot: u32,
+    pub shard: u32,
     #[prost(double, tag = 4)]
     pub steps_per_second: f64,
 }
@@ -176,7 +176,7 @@ pub struct SurveyedQueue {
     #[prost(uint64, tag = 6)]
     pub running: u64,
     #[prost(message, repeated, tag = 7)]
-    pub crews: Vec<SurveyedCrew>,
+    pub poller_groups: Vec<SurveyedPollerGroup>,
     /// The versions to which tasks in its backlog are pinned.
     #[prost(message, repeated, tag = 8)]
     pub pins: Vec<crate::api::WorkerDeploymentVersion>,
@@ -184,7 +184,7 @@ pub struct SurveyedQueue {
 
 /// The workers of one version, or of none, that have polled a queue in the last five minutes.
 #[derive(Clone, PartialEq, Message)]
-pub struct SurveyedCrew {
+pub struct SurveyedPollerGroup {
     #[prost(message, optional, tag = 1)]
     pub version: Option<crate::api::WorkerDeploymentVersion>,
     #[prost(uint64, tag = 2)]
@@ -200,8 +200,8 @@ pub struct ReplicationStatusRequest {
 /// As the side that answers sees it.
 #[derive(Clone, PartialEq, Message)]
 pub struct ReplicationStatusResponse {
-    #[prost(enumeration = "Side", tag = 1)]
-    pub side: i32,
+    #[prost(enumeration = "ReplicationRole", tag = 1)]
+    pub replication_role: i32,
     /// The other cluster. Empty if the namespace is not replicated.
     #[prost(string, tag = 2)]
     pub peer: String,
@@ -221,10 +221,10 @@ pub struct ReplicationStatusResponse {
 
 /// What one cluster's copy of a namespace is for. The numbers are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
-pub enum Side {
+pub enum ReplicationRole {
     Active = 0,
-    /// It is the active side, but changes nothing, so that the standby can catch up.
-    Frozen = 1,
+    /// It is the active cluster, but changes nothing, so that the standby can catch up.
+    Handover = 1,
     Standby = 2,
     /// It keeps what another namespace lost in a failover, and never runs.
     Diverged = 3,

@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::ops::Range;
 use std::time::Duration;
 
-use outlast_core::slot::mix;
+use outlast_core::shard::mix;
 
 use crate::journal::{self, note};
 

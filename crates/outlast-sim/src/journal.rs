@@ -6,7 +6,7 @@ use std::fmt::{Arguments, Write};
 use std::sync::Once;
 use std::{io, panic};
 
-use outlast_core::slot::mix;
+use outlast_core::shard::mix;
 
 use crate::world::clock;
 use crate::world::executor::Process;

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use futures_util::future::{join_all, join3};
 use outlast_core::run::Run;
-use outlast_core::{Kind, Machine as _};
+use outlast_core::{Entity as _, Kind};
 use outlast_proto::api::*;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
@@ -177,16 +177,16 @@ async fn do_task(
 
 fn has_tasks() -> bool {
     TABLES.with_borrow(|tables| {
-        let mut runs = tables.machines.values().filter(|machine| machine.address.kind == Kind::RUN);
+        let mut runs = tables.entities.values().filter(|entity| entity.entity_id.kind == Kind::RUN);
         runs.any(|it| Run::restore(&it.record.state).expect("states are valid").has_task_coming())
     })
 }
 
 fn check_histories() {
     let histories = TABLES.with_borrow(|tables| {
-        Vec::from_iter(tables.machines.values().map(|machine| {
-            let batches = machine.history.iter().map(|batch| batch.decode().expect("events are valid"));
-            (machine.address.name.clone(), Vec::from_iter(batches.flatten()))
+        Vec::from_iter(tables.entities.values().map(|entity| {
+            let batches = entity.history.iter().map(|batch| batch.decode().expect("events are valid"));
+            (entity.entity_id.name.clone(), Vec::from_iter(batches.flatten()))
         }))
     });
     for (name, events) in &histories {

@@ -12,12 +12,12 @@ use crate::{Location, OpenError, Result, Store, StoreError};
 
 const BATCH_BYTES: usize = 1 << 20;
 
-/// With the columns that every store gives and takes. Leases and the roster belong to the cluster that
-/// made them, a feed to the store that its standby followed, and terms follow from listings.
+/// With the columns that every store gives and takes. Leases and the shard map belong to the cluster that
+/// made them, a replication queue to the store that its standby followed, and index entries follow from visibility records.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Table {
     /// key, namespace, kind, name, version, wake_at, state
-    Machines,
+    Entities,
     /// namespace, kind, name, alias, key
     Aliases,
     /// key, number, bytes
@@ -25,24 +25,24 @@ pub enum Table {
     /// key, last event, first event, events
     History,
     /// key
-    Remains,
-    /// namespace, kind, queue, rank, fairness key, takes seat, ready at, owner, task, owner's name, priority
+    Garbage,
+    /// namespace, kind, queue, priority level, fairness key, takes permit, ready at, owner, task, owner's name, priority
     Backlog,
     /// namespace, kind, queue, scope, taken
-    Seats,
+    Permits,
     /// key, namespace, kind, attributes, summary
-    Listings,
+    VisibilityRecords,
 }
 
 const TABLES: [(Table, &str); 8] = [
-    (Table::Machines, "machines"),
+    (Table::Entities, "machines"),
     (Table::Aliases, "aliases"),
     (Table::Patches, "patches"),
     (Table::History, "history"),
-    (Table::Remains, "remains"),
+    (Table::Garbage, "remains"),
     (Table::Backlog, "backlog"),
-    (Table::Seats, "seats"),
-    (Table::Listings, "listings"),
+    (Table::Permits, "seats"),
+    (Table::VisibilityRecords, "listings"),
 ];
 
 #[async_trait]
@@ -172,7 +172,7 @@ pub async fn copy(
         each_batch(&*source, table, reading, import).await?;
         checksums.push(checksum);
     }
-    let terms = source.rows_in("terms").await.map_err(reading)?;
+    let index_entries = source.rows_in("terms").await.map_err(reading)?;
     // A snapshot keeps its database from giving back space.
     drop(source);
 
@@ -190,7 +190,7 @@ pub async fn copy(
             return refuse(&format!("its {name} differ from what was written"));
         }
     }
-    if target.rows_in("terms").await.map_err(writing)? != terms {
+    if target.rows_in("terms").await.map_err(writing)? != index_entries {
         return refuse("its index of listings differs from the original's");
     }
     Ok(Verified { rows: progress.rows, target })

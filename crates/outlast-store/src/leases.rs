@@ -11,7 +11,7 @@ pub type NodeId = i64;
 
 /// How a cluster stands, as of a moment after a renewal was asked for.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Roll {
+pub struct LeaseStatus {
     /// The leases that are within their term, by the database's clock.
     pub live: Vec<NodeId>,
     /// Those that are past it, and not yet revoked.
@@ -19,7 +19,7 @@ pub struct Roll {
     /// Zero before the first swap.
     pub version: i64,
     /// Left out if the caller knows this version already.
-    pub roster: Option<Vec<u8>>,
+    pub shard_map: Option<Vec<u8>>,
 }
 
 /// None of these waits behind this store's reads or searches.
@@ -31,7 +31,7 @@ pub trait Leases: Send + Sync {
 
     /// Extends a lease, even one that has lapsed. Gives nothing if it has been revoked, or if the
     /// database has lost a commit that it acknowledged to this store.
-    async fn renew(&self, node: NodeId, term: Duration, known_version: i64) -> Result<Option<Roll>>;
+    async fn renew(&self, node: NodeId, term: Duration, known_version: i64) -> Result<Option<LeaseStatus>>;
 
     /// Whether the database lacks a commit that it acknowledged under this store's lease. A revoked lease
     /// shows nothing.
@@ -51,6 +51,6 @@ pub trait Leases: Send + Sync {
     /// Returns whether the lease is gone: then each of its commits has landed, or never will.
     async fn revoke(&self, node: NodeId, only_if_lapsed: bool) -> Result<bool>;
 
-    /// Returns whether the roster was still at `version`, and so is now at the next.
-    async fn swap_roster(&self, version: i64, roster: Vec<u8>) -> Result<bool>;
+    /// Returns whether the shard map was still at `version`, and so is now at the next.
+    async fn swap_shard_map(&self, version: i64, shard_map: Vec<u8>) -> Result<bool>;
 }

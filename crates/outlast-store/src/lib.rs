@@ -1,4 +1,4 @@
-//! Where machines, their histories and their backlog are kept.
+//! Where entities, their histories and their backlog are kept.
 //!
 //! Knows nothing of workflow rules: state and events are bytes here.
 
@@ -19,10 +19,10 @@ use std::ops::Range;
 use async_trait::async_trait;
 pub use copy::{MissingLog, Progress, Verified, copy};
 pub use database::{DatabaseUrl, ID_BYTES_MAX};
-pub use leases::{Leases, NodeId, Roll};
+pub use leases::{LeaseStatus, Leases, NodeId};
 pub use location::Location;
-use outlast_core::queue::Line;
-use outlast_core::{Address, Alias, Change, Events, Key, NamespaceKey, QueueId, Slots, Ticket, Time};
+use outlast_core::queue::FairnessQueue;
+use outlast_core::{Change, EntityId, Events, NamespaceKey, QueueId, RowId, Selector, Shards, TaskRef, Time};
 pub use page::{Cursor, Page, Picker, Search, Tally};
 pub use sqlite::Sqlite;
 
@@ -31,10 +31,10 @@ const FORMAT: i32 = 2;
 /// Takes the format's place while a copy is being made.
 const UNFINISHED: i32 = -1;
 /// SQLite puts a key and an event id in one number, and any store can be copied to it.
-const KEYS_END: i64 = i64::MAX >> 24;
+const ROW_IDS_END: i64 = i64::MAX >> 24;
 /// A state smaller than this is always written whole.
 pub const PATCH_FROM_BYTES: usize = 2048;
-/// A larger state is kept apart from its machine's row, which every step rewrites.
+/// A larger state is kept apart from its entity's row, which every step rewrites.
 const INLINE_STATE_BYTES_MAX: usize = 3000;
 /// Of history, in one transaction.
 const ERASED_BYTES_MAX: i64 = 4 << 20;
@@ -107,22 +107,22 @@ fn check_format(format: i32) -> Result<i32, OpenError> {
     }
 }
 
-fn alias_text(alias: &Alias) -> String {
-    match alias {
-        Alias::Current => String::new(),
-        Alias::Key(key) => format!("key:{}", key.0),
-        Alias::Id(id) => format!("id:{id}"),
-        Alias::Start(id) => format!("start:{id}"),
-        Alias::Signal(id) => format!("signal:{id}"),
-        Alias::Update(id) => format!("update:{id}"),
-        Alias::Operation(event_id, request_id) => format!("operation:{event_id}:{request_id}"),
+fn alias_text(selector: &Selector) -> String {
+    match selector {
+        Selector::Current => String::new(),
+        Selector::RowId(key) => format!("key:{}", key.0),
+        Selector::Id(id) => format!("id:{id}"),
+        Selector::Start(id) => format!("start:{id}"),
+        Selector::Signal(id) => format!("signal:{id}"),
+        Selector::Update(id) => format!("update:{id}"),
+        Selector::Operation(event_id, request_id) => format!("operation:{event_id}:{request_id}"),
     }
 }
 
-/// A stored machine.
+/// A stored entity.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Record {
-    pub key: Key,
+    pub row_id: RowId,
     pub version: i64,
     pub wake_at: Option<Time>,
     /// The last whole state, followed by every patch since.
@@ -131,122 +131,122 @@ pub struct Record {
     pub patch_bytes: usize,
 }
 
-/// What one step did to one family. It lands whole or not at all.
+/// What one step did to one execution. It lands whole or not at all.
 #[derive(Clone, Debug)]
 pub struct Write {
-    /// If a write fails, so does every later one of its lane in the group.
-    pub lane: u64,
-    pub address: Address,
+    /// If a write fails, so does every later one of its write stream in the group.
+    pub stream: u64,
+    pub entity_id: EntityId,
     pub edits: Vec<Edit>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Edit {
-    pub key: Key,
-    /// The version that must be there, and that rises by one. Zero creates the machine.
+    pub row_id: RowId,
+    /// The version that must be there, and that rises by one. Zero creates the entity.
     pub version: i64,
     /// What is there is a whole state of under [`PATCH_FROM_BYTES`], so no patches need clearing.
     pub was_small: bool,
     pub change: Option<Change>,
     /// Left out, it stays as it is.
     pub wake_at: Option<Option<Time>>,
-    pub fate: Fate,
-    /// Joins the feed of its namespace.
-    pub unsent: Option<Box<Unsent>>,
+    pub disposition: Disposition,
+    /// Joins the replication queue of its namespace.
+    pub replication_task: Option<Box<ReplicationTask>>,
 }
 
 impl Edit {
-    /// Whether it creates the current machine of its family. One that retires at once never is that.
+    /// Whether it creates the current entity of its execution. One that retires at once never is that.
     pub fn claims_name(&self) -> bool {
-        self.version == 0 && !matches!(self.fate, Fate::Retires(_))
+        self.version == 0 && !matches!(self.disposition, Disposition::Supersede(_))
     }
 }
 
-/// An entry in a namespace's feed: a machine has changed, and the standby has yet to fetch it.
+/// An entry in a namespace's replication queue: an entity has changed, and the standby has yet to fetch it.
 #[derive(Clone, PartialEq, prost::Message)]
-pub struct Unsent {
+pub struct ReplicationTask {
     /// With the key and the version, it tells the entry from all others.
     #[prost(message, required, tag = 1)]
     pub at: Time,
     #[prost(int64, tag = 2)]
-    pub key: i64,
+    pub row_id: i64,
     #[prost(int64, tag = 3)]
     pub version: i64,
     #[prost(uint32, tag = 4)]
     pub kind: u32,
     #[prost(string, tag = 5)]
     pub name: String,
-    /// Within its family. The machine may have gone by now.
+    /// Within its execution. The entity may have gone by now.
     #[prost(string, tag = 6)]
     pub id: String,
 }
 
-impl Unsent {
+impl ReplicationTask {
     fn read(bytes: &[u8]) -> Result<Self> {
         prost::Message::decode(bytes)
             .map_err(|error| StoreError::Failed(format!("the feed is damaged: {error}")))
     }
 }
 
-/// The machines that a node wakes.
+/// The entities that a node wakes.
 #[derive(Clone)]
 pub struct Watched {
-    pub slots: Slots,
+    pub shards: Shards,
     /// Not those of these namespaces.
-    pub resting: Vec<NamespaceKey>,
+    pub inactive_namespaces: Vec<NamespaceKey>,
 }
 
-impl From<Slots> for Watched {
-    fn from(slots: Slots) -> Self {
-        Self { slots, resting: Vec::new() }
+impl From<Shards> for Watched {
+    fn from(shards: Shards) -> Self {
+        Self { shards, inactive_namespaces: Vec::new() }
     }
 }
 
 impl Watched {
-    pub fn contains(&self, address: &Address) -> bool {
-        !self.resting.contains(&address.namespace) && self.slots.contains(address.slot())
+    pub fn contains(&self, entity_id: &EntityId) -> bool {
+        !self.inactive_namespaces.contains(&entity_id.namespace) && self.shards.contains(entity_id.shard())
     }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub enum Fate {
+pub enum Disposition {
     #[default]
-    Stays,
+    Keep,
     /// It stops being current, and is found by these aliases from now on.
-    Retires(Vec<Alias>),
-    /// It goes, with its listing and these aliases. A large history is left for [`Store::reclaim`].
-    Goes(Vec<Alias>),
+    Supersede(Vec<Selector>),
+    /// It goes, with its visibility record and these aliases. A large history is left for [`Store::reclaim`].
+    Delete(Vec<Selector>),
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Alarm {
+pub struct DueTimer {
     pub at: Time,
-    pub key: Key,
-    pub address: Address,
+    pub row_id: RowId,
+    pub entity_id: EntityId,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Resident {
-    pub address: Address,
-    pub key: Key,
+pub struct EntityRef {
+    pub entity_id: EntityId,
+    pub row_id: RowId,
     pub version: i64,
 }
 
-/// Asks for the oldest `depth` tasks in each of a rank's first `lines` lines, counting from `from`.
+/// Asks for the oldest `depth` tasks in each of a priority level's first `fairness_queues` lines, counting from `from`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Heads {
-    pub rank: i32,
-    pub from: Line,
+    pub priority_level: i32,
+    pub from: FairnessQueue,
     /// Leaves out the tasks of the line `from` up to the one with this ready time, owner and id.
-    pub after: Option<(Time, Key, i64)>,
-    pub lines: usize,
+    pub after: Option<(Time, RowId, i64)>,
+    pub fairness_queues: usize,
     pub depth: usize,
 }
 
-/// Of one rank.
+/// Of one priority level.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct BacklogSize {
-    pub rank: i32,
+    pub priority_level: i32,
     pub count: u64,
     pub oldest: Time,
     pub recent_count: u64,
@@ -258,45 +258,49 @@ pub trait Store: Send + Sync {
     /// Nothing of the group lands after this has returned, whatever the results.
     async fn commit(&self, group: Vec<Write>) -> Vec<Result<()>>;
 
-    /// The current machine is found by [`Alias::Current`] and by its key only.
-    async fn load(&self, address: &Address, alias: &Alias) -> Result<Option<Record>>;
+    /// The current entity is found by [`Selector::Current`] and by its key only.
+    async fn load(&self, entity_id: &EntityId, selector: &Selector) -> Result<Option<Record>>;
 
     /// The batches that hold `ids`, in order. Stops after the one that passes `bytes_max`.
-    async fn events(&self, key: Key, ids: Range<i64>, bytes_max: usize) -> Result<Vec<Events>>;
+    async fn events(&self, row_id: RowId, ids: Range<i64>, bytes_max: usize) -> Result<Vec<Events>>;
 
-    /// The machines that are to wake before `before`, earliest first.
-    async fn alarms(&self, watched: Watched, before: Time, limit: usize) -> Result<Vec<Alarm>>;
+    /// The entities that are to wake before `before`, earliest first.
+    async fn due_timers(&self, watched: Watched, before: Time, limit: usize) -> Result<Vec<DueTimer>>;
 
     /// By line, then by age. The cost must not follow the length of a line.
-    async fn backlog(&self, queue: &QueueId, heads: Heads) -> Result<Vec<Ticket>>;
+    async fn backlog(&self, queue: &QueueId, heads: Heads) -> Result<Vec<TaskRef>>;
 
-    /// For each rank that has tasks, in order.
+    /// For each priority level that has tasks, in order.
     async fn backlog_size(&self, queue: &QueueId, recent_from: Time) -> Result<Vec<BacklogSize>>;
 
-    /// How many seats are taken in each of these [scopes](outlast_core::queue::scopes).
-    async fn seats(&self, queue: &QueueId, scopes: Vec<String>) -> Result<Vec<u64>>;
+    /// How many permits are taken in each of these [scopes](outlast_core::queue::scopes).
+    async fn permits(&self, queue: &QueueId, scopes: Vec<String>) -> Result<Vec<u64>>;
 
-    /// The queues that have a backlog, or seats taken.
+    /// The queues that have a backlog, or permits taken.
     async fn queues(&self) -> Result<Vec<QueueId>>;
 
-    /// The first machines of a namespace, of every kind, current or past.
-    async fn residents(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<Resident>>;
+    /// The first entities of a namespace, of every kind, current or past.
+    async fn entity_refs(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<EntityRef>>;
 
-    /// The oldest entries of a namespace's feed. A copy of a store has none.
-    async fn unsent(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<Unsent>>;
+    /// The oldest entries of a namespace's replication queue. A copy of a store has none.
+    async fn replication_tasks(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<ReplicationTask>>;
 
     /// Removes these very entries, if they are there. Commits do not land in order, so no range would do.
-    async fn forget_unsent(&self, namespace: NamespaceKey, entries: Vec<Unsent>) -> Result<()>;
+    async fn forget_replication_tasks(
+        &self,
+        namespace: NamespaceKey,
+        entries: Vec<ReplicationTask>,
+    ) -> Result<()>;
 
-    /// Deletes a little of the history that machines left, or gives back a little unused space. Returns
+    /// Deletes a little of the history that entities left, or gives back a little unused space. Returns
     /// whether to go on.
     async fn reclaim(&self) -> Result<bool>;
 
-    /// Every machine after `after`, in order of key.
-    async fn scan(&self, after: Key, limit: usize) -> Result<Vec<(Address, Key)>>;
+    /// Every entity after `after`, in order of key.
+    async fn scan(&self, after: RowId, limit: usize) -> Result<Vec<(EntityId, RowId)>>;
 
     /// At least 10,000 keys that have nothing stored under them, and that no other node is given.
-    async fn reserve_keys(&self) -> Result<Range<i64>>;
+    async fn reserve_row_ids(&self) -> Result<Range<i64>>;
 
     /// Sees every commit that has returned, and delays none. Dropping the future ends the work.
     async fn list(&self, search: Search, after: Option<Cursor>) -> Result<Page>;

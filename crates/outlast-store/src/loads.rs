@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures_util::future::join_all;
-use outlast_core::{Address, Alias};
+use outlast_core::{EntityId, Selector};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
@@ -11,7 +11,7 @@ use crate::{Record, Result, StoreError};
 
 const TOGETHER_MAX: usize = 32;
 
-pub type Wanted = (Address, Alias);
+pub type Wanted = (EntityId, Selector);
 pub type Found = Result<Option<Record>>;
 type Waiting = Mutex<Vec<(Wanted, oneshot::Sender<Found>)>>;
 
@@ -65,14 +65,14 @@ mod tests {
     use super::*;
 
     fn wanted(name: usize) -> Wanted {
-        (Address { namespace: NamespaceKey(1), kind: Kind::RUN, name: name.to_string() }, Alias::Current)
+        (EntityId { namespace: NamespaceKey(1), kind: Kind::RUN, name: name.to_string() }, Selector::Current)
     }
 
     #[tokio::test]
     async fn callers_share_trips_and_each_gets_its_own_answer() {
         let fetch = |all: Vec<Wanted>| async move {
-            let answer = |(address, _): &Wanted| {
-                Err(StoreError::Refused(format!("{} of {}", address.name, all.len())))
+            let answer = |(entity_id, _): &Wanted| {
+                Err(StoreError::Refused(format!("{} of {}", entity_id.name, all.len())))
             };
             Ok(all.iter().map(answer).collect())
         };

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use outlast_core::search::{Attributes, Direction, Field, Listing, Query};
+use outlast_core::search::{Attributes, Direction, Field, Query, VisibilityRecord};
 use outlast_core::{Kind, NamespaceKey};
 
 use crate::plan::{OPEN, Plan, Position};
@@ -17,7 +17,7 @@ pub struct Search {
     pub limit: usize,
 }
 
-/// A listing's place in one order. It depends on no other listing, so paging from it skips and repeats none.
+/// A visibility record's place in one order. It depends on no other visibility record, so paging from it skips and repeats none.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Cursor {
     #[prost(bytes, tag = 1)]
@@ -31,7 +31,7 @@ pub struct Cursor {
 
 #[derive(Clone, Debug, Default)]
 pub struct Page {
-    pub listings: Vec<Listing>,
+    pub visibility_records: Vec<VisibilityRecord>,
     /// Set if more follow.
     pub next: Option<Cursor>,
 }
@@ -92,8 +92,8 @@ impl<'a> Picker<'a> {
         plan
     }
 
-    pub fn offer(&mut self, attributes: Attributes, key: i64) {
-        let rank = (self.search.query.sort_key(attributes), Reverse(Position::of(attributes, key)));
+    pub fn offer(&mut self, attributes: Attributes, row_id: i64) {
+        let rank = (self.search.query.sort_key(attributes), Reverse(Position::of(attributes, row_id)));
         if self.after.as_ref().is_none_or(|after| rank > *after)
             && self.worst().is_none_or(|worst| rank < *worst)
         {
@@ -131,29 +131,30 @@ impl<'a> Picker<'a> {
     }
 
     /// Those that the page may hold.
-    pub fn keys(&self) -> Vec<i64> {
-        self.best.iter().take(self.search.limit).map(|(_, Reverse(position))| position.key).collect()
+    pub fn row_ids(&self) -> Vec<i64> {
+        self.best.iter().take(self.search.limit).map(|(_, Reverse(position))| position.row_id).collect()
     }
 
-    /// `rest` is the name at which reading stopped, if it did before the end. `listings` follow `keys`.
+    /// `rest` is the name at which reading stopped, if it did before the end. `visibility_records` follow `row_ids`.
     pub fn into_page<E>(
         self,
         rest: Option<Vec<u8>>,
-        mut listings: impl Iterator<Item = Result<Listing, E>>,
+        mut visibility_records: impl Iterator<Item = Result<VisibilityRecord, E>>,
     ) -> Result<Page, E> {
         let (mut page, mut bytes, mut last) = (Page::default(), 0, self.after.unwrap_or_default());
         let cursor = |(sort_key, Reverse(position)), name| Some(Cursor { sort_key, position, name });
         for (sort_key, Reverse(position)) in self.best {
-            if page.listings.len() == self.search.limit || bytes > PAGE_BYTES {
-                let name = page.listings.last().filter(|_| self.unread_name.is_some()).and_then(|it| {
-                    Some(it.attributes().values(Field::system("WorkflowId")).next()?[1..].to_vec())
-                });
+            if page.visibility_records.len() == self.search.limit || bytes > PAGE_BYTES {
+                let name =
+                    page.visibility_records.last().filter(|_| self.unread_name.is_some()).and_then(|it| {
+                        Some(it.attributes().values(Field::system("WorkflowId")).next()?[1..].to_vec())
+                    });
                 return Ok(Page { next: cursor(last, name.unwrap_or_default()), ..page });
             }
-            let listing = listings.next().expect("each key has a listing")?;
+            let visibility = visibility_records.next().expect("each key has a listing")?;
             // On the wire, each attribute has a payload around it.
-            bytes += listing.summary.len() + 2 * listing.attributes.len();
-            page.listings.push(listing);
+            bytes += visibility.summary.len() + 2 * visibility.attributes.len();
+            page.visibility_records.push(visibility);
             last = (sort_key, Reverse(position));
         }
         Ok(Page { next: rest.and_then(|name| cursor(last, name)), ..page })

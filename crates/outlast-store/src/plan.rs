@@ -1,7 +1,7 @@
-//! How listings are indexed, and which parts of the index a filter needs. Knows nothing of SQL.
+//! How visibility records are indexed, and which parts of the index a filter needs. Knows nothing of SQL.
 //!
-//! There is one index, of terms: an attribute, a value, and the [`Position`] of a listing that has it.
-//! So the listings with one value lie in the order of a list, and a page costs only its own rows.
+//! There is one index, of index entries: an attribute, a value, and the [`Position`] of a visibility record that has it.
+//! So the visibility records with one value lie in the order of a list, and a page costs only its own rows.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -17,7 +17,7 @@ pub const MERGED_MAX: usize = 64;
 /// Stands for the close time of what is open.
 pub const OPEN: i64 = i64::MAX - 1;
 
-/// Every listing has a term under this name, for the class of its lifetime. Within a class, start
+/// Every visibility record has an index entry under this name, for the class of its lifetime. Within a class, start
 /// times follow close times closely, so a range of either is a short stretch of the index.
 const LIFETIME: &[u8] = b"";
 /// Where each class starts: at zero, a quarter of a second, and then every factor of 8 up to a year.
@@ -33,48 +33,52 @@ pub struct Position {
     #[prost(int64, tag = 2)]
     pub started_us: i64,
     #[prost(int64, tag = 3)]
-    pub key: i64,
+    pub row_id: i64,
 }
 
 impl Position {
     fn first(closed_us: i64, started_us: i64) -> Self {
-        Self { closed_us, started_us, key: i64::MIN }
+        Self { closed_us, started_us, row_id: i64::MIN }
     }
 
-    pub fn of(attributes: Attributes, key: i64) -> Self {
+    pub fn of(attributes: Attributes, row_id: i64) -> Self {
         let time = |name| attributes.values(Field::system(name)).next().and_then(decode_integer);
-        Self { closed_us: time("CloseTime").unwrap_or(OPEN), started_us: time("StartTime").unwrap_or(0), key }
+        Self {
+            closed_us: time("CloseTime").unwrap_or(OPEN),
+            started_us: time("StartTime").unwrap_or(0),
+            row_id,
+        }
     }
 }
 
 /// A stored name, a value, and a position.
-pub type Term<'a> = (&'a [u8], Vec<u8>, Position);
+pub type IndexEntry<'a> = (&'a [u8], Vec<u8>, Position);
 
-pub fn terms(attributes: Attributes<'_>, key: i64) -> BTreeSet<Term<'_>> {
-    let position = Position::of(attributes, key);
+pub fn index_entries(attributes: Attributes<'_>, row_id: i64) -> BTreeSet<IndexEntry<'_>> {
+    let position = Position::of(attributes, row_id);
     let class = match position.closed_us {
         OPEN => LIFETIME_OPEN,
         closed => LIFETIMES_US[1..].partition_point(|least| *least <= closed - position.started_us) as u8,
     };
-    let mut terms = BTreeSet::from([(LIFETIME, vec![class], position)]);
+    let mut index_entries = BTreeSet::from([(LIFETIME, vec![class], position)]);
     for (name, value) in attributes.entries().filter(|(name, _)| is_indexed(name)) {
         match value.split_first() {
             Some((&kind, text)) if kind == Type::Text as u8 => {
                 // The empty word is there for IS NOT NULL to find.
                 let words = search::words(&String::from_utf8_lossy(text)).into_iter().chain([String::new()]);
-                terms.extend(words.map(|word| (name, word_term(&word), position)));
+                index_entries.extend(words.map(|word| (name, word_value(&word), position)));
             }
-            _ => _ = terms.insert((name, value.to_vec(), position)),
+            _ => _ = index_entries.insert((name, value.to_vec(), position)),
         }
     }
-    terms
+    index_entries
 }
 
-fn word_term(word: &str) -> Vec<u8> {
+fn word_value(word: &str) -> Vec<u8> {
     search::starting_with(Type::Text, word).start
 }
 
-/// A term costs three row writes in a run's life, so of what every run has, little is indexed.
+/// An index entry costs three row writes in a run's life, so of what every run has, little is indexed.
 fn is_indexed(stored_name: &[u8]) -> bool {
     match Field::stored_as(stored_name) {
         Some(field) => {
@@ -86,9 +90,9 @@ fn is_indexed(stored_name: &[u8]) -> bool {
 
 #[derive(Clone, Debug)]
 pub enum Scan {
-    /// The machines with these names, which the store has an index of anyway.
+    /// The entities with these names, which the store has an index of anyway.
     Names(Range<Vec<u8>>),
-    Terms {
+    IndexEntries {
         name: Vec<u8>,
         values: Range<Vec<u8>>,
         positions: Range<Position>,
@@ -96,9 +100,9 @@ pub enum Scan {
 }
 
 impl Scan {
-    /// Whether it gives its listings in the order of a list.
+    /// Whether it gives its visibility records in the order of a list.
     pub fn is_ordered(&self) -> bool {
-        matches!(self, Self::Terms { values, .. } if is_one(values))
+        matches!(self, Self::IndexEntries { values, .. } if is_one(values))
     }
 }
 
@@ -116,7 +120,7 @@ pub struct Plan<'a> {
     closed_us: Range<i64>,
     /// Where the page before ended, if the list is in its usual order.
     pub before: Option<Position>,
-    /// Whether a full page ends the reading, if listings come in the usual order.
+    /// Whether a full page ends the reading, if visibility records come in the usual order.
     pub may_stop_early: bool,
     rest: Vec<&'a Filter>,
 }
@@ -179,7 +183,7 @@ impl<'a> Plan<'a> {
         Ok(if rows_of_all < rows || is_needlessly_long { all } else { scans })
     }
 
-    /// Scans that hold each match once and, but for start times, nothing else. Their terms can be counted.
+    /// Scans that hold each match once and, but for start times, nothing else. Their index entries can be counted.
     pub fn exact_scans(&self) -> Option<Vec<Scan>> {
         match self.rest[..] {
             [] => Some(self.everything()),
@@ -234,32 +238,32 @@ impl<'a> Plan<'a> {
     }
 
     fn condition(&self, Condition { field, test, is_negated }: &Condition) -> Option<Vec<Scan>> {
-        let (is_name, has_terms) = (field.name == "WorkflowId", is_indexed(field.stored_name()));
+        let (is_name, has_index_entries) = (field.name == "WorkflowId", is_indexed(field.stored_name()));
         let ranges = match (test, field.kind) {
-            _ if *is_negated || !(is_name || has_terms) => return None,
-            (Test::Present | Test::Like(_), Type::Text) => vec![only(word_term(""))],
+            _ if *is_negated || !(is_name || has_index_entries) => return None,
+            (Test::Present | Test::Like(_), Type::Text) => vec![only(word_value(""))],
             (Test::Present, kind) => vec![every(kind)],
             (Test::Within(ranges), _) => ranges.clone(),
             (Test::Like(pattern), kind) => vec![search::starting_with(kind, &pattern.prefix())],
             (Test::Phrases(phrases), _) => {
                 let longest = phrases.iter().filter_map(|words| words.iter().max_by_key(|word| word.len()));
-                longest.map(|word| only(word_term(word))).collect()
+                longest.map(|word| only(word_value(word))).collect()
             }
         };
         let name = |bound: &[u8]| bound.strip_prefix(&[Type::Keyword as u8]).unwrap_or(&[0xff]).to_vec();
         let mut scans = Vec::new();
         for values in ranges {
-            // A run that is its own root has no term for that.
+            // A run that is its own root has no index entry for that.
             if is_name || field.fallback().is_some() {
                 scans.push(Scan::Names(name(&values.start)..name(&values.end)));
             }
-            scans.extend(has_terms.then(|| self.of_values(field, values)));
+            scans.extend(has_index_entries.then(|| self.of_values(field, values)));
         }
         Some(scans)
     }
 
     fn of_values(&self, field: &Field, values: Range<Vec<u8>>) -> Scan {
-        self.of_terms(field.stored_name(), values, self.closing(self.started_us.start..i64::MAX))
+        self.of_index_entries(field.stored_name(), values, self.closing(self.started_us.start..i64::MAX))
     }
 
     fn everything(&self) -> Vec<Scan> {
@@ -272,7 +276,9 @@ impl<'a> Plan<'a> {
         let open =
             self.closed_us.contains(&OPEN).then(|| Position::first(OPEN, start)..Position::first(OPEN, end));
         let classes = (0..).zip(closed).chain(open.map(|positions| (LIFETIME_OPEN, positions)));
-        classes.map(|(class, positions)| self.of_terms(LIFETIME, only(vec![class]), positions)).collect()
+        classes
+            .map(|(class, positions)| self.of_index_entries(LIFETIME, only(vec![class]), positions))
+            .collect()
     }
 
     /// The positions with a close time that both the filter and `times` allow.
@@ -281,8 +287,13 @@ impl<'a> Plan<'a> {
         Position::first(start, i64::MIN)..Position::first(end, i64::MIN)
     }
 
-    fn of_terms(&self, name: &[u8], values: Range<Vec<u8>>, Range { start, end }: Range<Position>) -> Scan {
-        Scan::Terms {
+    fn of_index_entries(
+        &self,
+        name: &[u8],
+        values: Range<Vec<u8>>,
+        Range { start, end }: Range<Position>,
+    ) -> Scan {
+        Scan::IndexEntries {
             name: name.to_vec(),
             values,
             positions: start..self.before.map_or(end, |it| it.min(end)),
@@ -306,5 +317,9 @@ fn measure<E>(
 /// Of two long ways, the one that can stop at a full page wins, and then the one that is not by status.
 fn cost((rows, scans): &Cover) -> (u64, bool, bool) {
     let status = Field::system("ExecutionStatus").stored_name();
-    (*rows, !can_merge(scans), matches!(scans.first(), Some(Scan::Terms { name, .. }) if name == status))
+    (
+        *rows,
+        !can_merge(scans),
+        matches!(scans.first(), Some(Scan::IndexEntries { name, .. }) if name == status),
+    )
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use outlast_core::{Address, Key, Kind, NamespaceKey, Time};
+use outlast_core::{EntityId, Kind, NamespaceKey, RowId, Time};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Value {
@@ -34,7 +34,7 @@ macro_rules! values_from {
 
 values_from! {
     i64 => Value::Int,
-    Key => |it: Key| Value::Int(it.0),
+    RowId => |it: RowId| Value::Int(it.0),
     Time => |it: Time| Value::Int(it.micros),
     NamespaceKey => |it: NamespaceKey| Value::Int(it.0),
     Kind => |it: Kind| Value::Int(it.0.into()),
@@ -84,8 +84,8 @@ impl Row {
         self.maybe_bytes(column).expect("the column holds bytes")
     }
 
-    pub fn key(&self, column: usize) -> Key {
-        Key(self.int(column))
+    pub fn row_id(&self, column: usize) -> RowId {
+        RowId(self.int(column))
     }
 
     pub fn time(&self, column: usize) -> Time {
@@ -97,9 +97,9 @@ impl Row {
     }
 
     /// From this column and the next two.
-    pub fn address(&self, column: usize) -> Address {
+    pub fn entity_id(&self, column: usize) -> EntityId {
         let (namespace, kind) = (NamespaceKey(self.int(column)), Kind(self.int(column + 1) as u8));
-        Address { namespace, kind, name: self.text(column + 2) }
+        EntityId { namespace, kind, name: self.text(column + 2) }
     }
 
     /// About how much it holds.

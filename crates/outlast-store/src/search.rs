@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{ControlFlow, Range};
 
-use outlast_core::search::{Attributes, Listing};
+use outlast_core::search::{Attributes, VisibilityRecord};
 
 use crate::page::Picker;
 use crate::plan::{self, Plan, Position, Scan};
@@ -16,7 +16,7 @@ const STRETCHES_MAX: usize = 250;
 
 pub type Groups = BTreeMap<Vec<u8>, u64>;
 
-/// The listings that one search can see, as of one moment.
+/// The visibility records that one search can see, as of one moment.
 pub trait Index {
     type Error;
 
@@ -25,16 +25,16 @@ pub trait Index {
     /// Counts the scans' rows, up to `most`.
     fn size(&self, scans: &[Scan], most: u64) -> Result<u64, Self::Error>;
 
-    /// The name that follows the first `rows` machines.
+    /// The name that follows the first `rows` entities.
     fn name_after(&self, names: Range<Vec<u8>>, rows: i64) -> Result<Option<Vec<u8>>, Self::Error>;
 
-    /// Counts the terms within the plan's start times. Gives nothing if terms alone cannot tell.
-    fn count_terms(&self, plan: &Plan, scans: &[Scan]) -> Result<Option<u64>, Self::Error>;
+    /// Counts the index entries within the plan's start times. Gives nothing if index entries alone cannot tell.
+    fn count_index_entries(&self, plan: &Plan, scans: &[Scan]) -> Result<Option<u64>, Self::Error>;
 
     /// The same for each value. It may stop once it has more than the search's limit.
     fn count_values(&self, plan: &Plan, scan: &Scan) -> Result<Option<Groups>, Self::Error>;
 
-    /// Visits each listing once. If the scans can merge, they come in order, with their positions.
+    /// Visits each visibility record once. If the scans can merge, they come in order, with their positions.
     fn each(
         &self,
         plan: &Plan,
@@ -42,7 +42,10 @@ pub trait Index {
         visit: impl FnMut(Attributes, i64, Option<Position>) -> ControlFlow<()>,
     ) -> Result<(), Self::Error>;
 
-    fn listings(&self, keys: &[i64]) -> impl Iterator<Item = Result<Listing, Self::Error>>;
+    fn visibility_records(
+        &self,
+        row_ids: &[i64],
+    ) -> impl Iterator<Item = Result<VisibilityRecord, Self::Error>>;
 }
 
 pub fn list<I: Index>(index: &I, after: Option<Cursor>) -> Result<Page, I::Error> {
@@ -57,16 +60,16 @@ pub fn list<I: Index>(index: &I, after: Option<Cursor>) -> Result<Page, I::Error
         }
         _ => pick(index, &mut picker, &plan, &scans)?,
     }
-    let keys = picker.keys();
-    picker.into_page(rest, index.listings(&keys))
+    let row_ids = picker.row_ids();
+    picker.into_page(rest, index.visibility_records(&row_ids))
 }
 
 fn pick<I: Index>(index: &I, picker: &mut Picker, plan: &Plan, scans: &[Scan]) -> Result<(), I::Error> {
-    index.each(plan, scans, |attributes, key, position| {
+    index.each(plan, scans, |attributes, row_id, position| {
         if position.is_some_and(|position| picker.is_done_at(position)) {
             return ControlFlow::Break(());
         } else if index.search().query.filter.matches(attributes) {
-            picker.offer(attributes, key);
+            picker.offer(attributes, row_id);
         }
         ControlFlow::Continue(())
     })
@@ -94,7 +97,7 @@ pub fn count<I: Index>(index: &I) -> Result<Tally, I::Error> {
     let (plan, mut tally) = (Plan::new(&query.filter), Tally::default());
     let by_value = query.group.as_ref().map(|field| plan.exact_scan_of(field));
     if let (Some(scans), None | Some(Some(_))) = (plan.exact_scans(), &by_value)
-        && let Some(total) = index.count_terms(&plan, &scans)?
+        && let Some(total) = index.count_index_entries(&plan, &scans)?
         && let Some(groups) =
             by_value.flatten().map_or(Ok(Some(Groups::new())), |scan| index.count_values(&plan, &scan))?
     {

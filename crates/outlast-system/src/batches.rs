@@ -1,15 +1,15 @@
-//! The service that hosts batches, and runs their errands among the workflows.
+//! The service that hosts batches, and runs their commands among the workflows.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use outlast_cluster::Request;
-use outlast_core::batch::{Action, Answer, Batch, Errand, Order, Page, Reset, Target, Work};
+use outlast_core::batch::{Action, Answer, Batch, BatchCommand, Order, Page, Reset, Target, Work};
 use outlast_core::run::Run;
 use outlast_core::search::Query;
-use outlast_core::{Alias, Context, Error, Key, Kind, NamespaceKey, Result, Time, validate};
-use outlast_history::host::{Courier, Host, Service, Turn};
+use outlast_core::{Context, Error, Kind, NamespaceKey, Result, RowId, Selector, Time, validate};
+use outlast_history::host::{Host, OutboxRelay, Service, Transaction};
 use outlast_history::{Engine, Workflows};
 use outlast_proto::api::*;
 use prost::Message;
@@ -28,7 +28,7 @@ pub struct Batches {
 }
 
 impl Service for Batches {
-    type Machine = Batch;
+    type Entity = Batch;
     type Live = ();
 
     fn host(&self) -> &Host<Self> {
@@ -36,36 +36,36 @@ impl Service for Batches {
     }
 
     /// Between rounds a batch has only a deadline, so its pace holds across restarts.
-    fn wake(self: &Arc<Self>, turn: &mut Turn<Self>) {
-        turn.family.found().into_iter().for_each(|batch| batch.expire(&turn.cx));
-        self.send_mail(turn);
+    fn wake(self: &Arc<Self>, tx: &mut Transaction<Self>) {
+        tx.execution.found().into_iter().for_each(|batch| batch.expire(&tx.cx));
+        self.send_pending_messages(tx);
     }
 }
 
-impl Courier for Batches {
-    type Letter = Errand;
+impl OutboxRelay for Batches {
+    type Message = BatchCommand;
     type Answer = Answer;
 
-    fn sender(batch: &Batch) -> Option<Key> {
-        batch.is_running().then(|| batch.key())
+    fn sender(batch: &Batch) -> Option<RowId> {
+        batch.is_running().then(|| batch.row_id())
     }
 
-    fn exchange(batch: &mut Batch, cx: &Context, answers: Vec<(Errand, Answer)>) -> Vec<Errand> {
-        answers.into_iter().for_each(|(errand, answer)| batch.acknowledge(cx, errand, answer));
-        Vec::from_iter(batch.errand(cx))
+    fn exchange(batch: &mut Batch, cx: &Context, answers: Vec<(BatchCommand, Answer)>) -> Vec<BatchCommand> {
+        answers.into_iter().for_each(|(command, answer)| batch.acknowledge(cx, command, answer));
+        Vec::from_iter(batch.command(cx))
     }
 
     async fn deliver_all(
         self: &Arc<Self>,
         from: NamespaceKey,
-        errands: Vec<Errand>,
-    ) -> Vec<(Errand, Answer)> {
+        commands: Vec<BatchCommand>,
+    ) -> Vec<(BatchCommand, Answer)> {
         let mut answers = Vec::new();
-        for errand in errands {
-            match self.run(from, &errand).await {
-                Ok(answer) => answers.push((errand, answer)),
+        for command in commands {
+            match self.run(from, &command).await {
+                Ok(answer) => answers.push((command, answer)),
                 Err(error) => {
-                    tracing::warn!(job = ?errand.job_id, %error, "a batch will list its targets again")
+                    tracing::warn!(job = ?command.job_id, %error, "a batch will list its targets again")
                 }
             }
         }
@@ -105,8 +105,8 @@ impl Request for Act {
             Err(
                 error @ (Error::Unavailable(_)
                 | Error::Exhausted(..)
-                | Error::Elsewhere(_)
-                | Error::Resting(_)),
+                | Error::NotOwner(_)
+                | Error::NamespaceNotActive(_)),
             ) => Err(error),
             Err(error) => Ok(error.to_string()),
         }
@@ -130,8 +130,8 @@ impl Request for BeganAt {
     async fn serve(&self, workflows: &Arc<Workflows>) -> Result<Time> {
         let Target { workflow_id, first_run_id, .. } = &self.target;
         let look =
-            workflows.step(NamespaceKey(self.namespace), workflow_id, Alias::run(first_run_id), |turn| {
-                Ok(turn.family.found().and_then(|first| first.info().start_time))
+            workflows.step(NamespaceKey(self.namespace), workflow_id, Selector::run(first_run_id), |tx| {
+                Ok(tx.execution.found().and_then(|first| first.info().start_time))
             });
         Ok(look.await?.map(Time::from).unwrap_or_default())
     }
@@ -153,10 +153,11 @@ impl Batches {
     ) -> Result<()> {
         let (shared, job_id) = (&self.host.shared, request.job_id.clone());
         // No batch has the empty id. Holding it keeps two starts from both taking the last place.
-        let mut starting = self.hold(namespace, "").await;
-        let plan = starting.step(Alias::Current, |Turn { cx, .. }| {
+        let mut starting = self.lock(namespace, "").await;
+        let plan = starting.step(Selector::Current, |Transaction { cx, .. }| {
             let batch = Batch::new(cx, request)?;
-            let running = Query::parse("CloseTime IS NULL", Run::VOCABULARY, &cx.namespace, &cx.limits)?;
+            let running =
+                Query::parse("CloseTime IS NULL", Run::ATTRIBUTE_SCHEMA, &cx.namespace, &cx.limits)?;
             Ok((batch.query(cx)?, running, batch))
         });
         let (targets, running, mut batch) = plan.await?;
@@ -164,8 +165,8 @@ impl Batches {
             batch.expect_targets(shared.count(namespace, Kind::RUN, query).await?.count);
         }
         let running = shared.count(namespace, Kind::BATCH, running).await?.count;
-        self.step(namespace, &job_id, Alias::Current, |turn| {
-            turn.family.start_batch(&turn.cx, batch, running)
+        self.step(namespace, &job_id, Selector::Current, |tx| {
+            tx.execution.start_batch(&tx.cx, batch, running)
         })
         .await
     }
@@ -178,7 +179,7 @@ impl Batches {
         input: impl FnOnce(&mut Batch, &Context) -> Result<T> + Send,
     ) -> Result<T> {
         validate::name(&self.host.shared.limits, "job_id", job_id)?;
-        self.step(namespace, job_id, Alias::Current, |turn| input(turn.family.batch()?, &turn.cx)).await
+        self.step(namespace, job_id, Selector::Current, |tx| input(tx.execution.batch()?, &tx.cx)).await
     }
 
     pub async fn list(
@@ -188,16 +189,18 @@ impl Batches {
     ) -> Result<ListBatchOperationsResponse> {
         let (size, token) = (request.page_size, &request.next_page_token);
         let listed = self.host.shared.list(namespace, Kind::BATCH, Query::default(), size, token).await?;
-        let infos =
-            listed.listings.iter().map(|it| BatchOperationInfo::decode(&*it.summary).map_err(Error::damaged));
+        let infos = listed
+            .visibility_records
+            .iter()
+            .map(|it| BatchOperationInfo::decode(&*it.summary).map_err(Error::damaged));
         Ok(ListBatchOperationsResponse {
             operation_info: infos.collect::<Result<_>>()?,
             next_page_token: listed.next_page_token,
         })
     }
 
-    async fn run(self: &Arc<Self>, namespace: NamespaceKey, errand: &Errand) -> Result<Answer> {
-        match &errand.work {
+    async fn run(self: &Arc<Self>, namespace: NamespaceKey, command: &BatchCommand) -> Result<Answer> {
+        match &command.work {
             Work::List { query, page_token, cutoff } => {
                 let list = |token| self.host.shared.list(namespace, Kind::RUN, query.clone(), 0, token);
                 let listed = match list(&page_token[..]).await {
@@ -206,8 +209,8 @@ impl Batches {
                     listed => listed?,
                 };
                 let mut targets = Vec::new();
-                for listing in &listed.listings {
-                    let (target, started_at) = Target::listed(listing)?;
+                for visibility in &listed.visibility_records {
+                    let (target, started_at) = Target::listed(visibility)?;
                     if started_at <= *cutoff || self.has_begun_by(namespace, &target, *cutoff).await? {
                         targets.push(target);
                     }
@@ -223,7 +226,7 @@ impl Batches {
                 let mut failed = 0;
                 for (Target { workflow_id, run_id, .. }, result) in targets.iter().zip(results) {
                     if let Err(error) = result {
-                        tracing::warn!(job = ?errand.job_id, ?workflow_id, run_id, %error, "a batch has failed on a run");
+                        tracing::warn!(job = ?command.job_id, ?workflow_id, run_id, %error, "a batch has failed on a run");
                         failed += 1;
                     }
                 }
@@ -264,19 +267,19 @@ impl Batches {
         action: &Action,
         target: &Target,
     ) -> Result<()> {
-        let apply = |turn: &mut Turn<Workflows>| action.apply(&turn.cx, turn.family, order, target);
-        self.workflows.step(namespace, &target.workflow_id, action.alias(target), apply).await
+        let apply = |tx: &mut Transaction<Workflows>| action.apply(&tx.cx, tx.execution, order, target);
+        self.workflows.step(namespace, &target.workflow_id, action.selector(target), apply).await
     }
 
     /// Deletes those that match of the target and the runs that have followed it. The newest goes first, which
     /// stops the chain, and leaves the way from the target to the rest open for a repeat.
     async fn delete_chain(&self, namespace: NamespaceKey, order: &Order, target: &Target) -> Result<()> {
         let (workflows, workflow_id) = (&self.workflows, &target.workflow_id);
-        let delete_current = workflows.step(namespace, workflow_id, Alias::Current, |turn| {
-            let current = turn.family.found().filter(|run| run.first_run_id() == target.first_run_id);
+        let delete_current = workflows.step(namespace, workflow_id, Selector::Current, |tx| {
+            let current = tx.execution.found().filter(|run| run.first_run_id() == target.first_run_id);
             let Some(run) = current else { return Ok(None) };
-            if order.selects(&turn.cx, run)? {
-                run.delete(&turn.cx);
+            if order.selects(&tx.cx, run)? {
+                run.delete(&tx.cx);
             }
             Ok(Some(run.run_id().to_owned()))
         });
@@ -284,8 +287,8 @@ impl Batches {
 
         let (mut earlier, mut next) = (Vec::new(), Some(target.run_id.clone()));
         while let Some(run_id) = next.take().filter(|run_id| Some(run_id) != current.as_ref()) {
-            let look = workflows.step(namespace, workflow_id, Alias::run(&run_id), |turn| {
-                Ok(turn.family.found().and_then(|run| run.successor_run_id().map(str::to_owned)))
+            let look = workflows.step(namespace, workflow_id, Selector::run(&run_id), |tx| {
+                Ok(tx.execution.found().and_then(|run| run.successor_run_id().map(str::to_owned)))
             });
             next = look.await?;
             earlier.push(run_id);
@@ -308,25 +311,25 @@ impl Batches {
         reset: &Reset,
         target: &Target,
     ) -> Result<()> {
-        let mut held = self.workflows.hold(namespace, &target.workflow_id).await;
+        let mut lock = self.workflows.lock(namespace, &target.workflow_id).await;
         // The run may be the one that this batch made before a crash, or an older one of its workflow.
         let request_id = &reset.request.request_id;
-        let is_done = held.step(Alias::Start(request_id.clone()), |turn| {
-            Ok(turn.family.found().is_some_and(|run| run.was_reset_by(request_id)))
+        let is_done = lock.step(Selector::Start(request_id.clone()), |tx| {
+            Ok(tx.execution.found().is_some_and(|run| run.was_reset_by(request_id)))
         });
         if is_done.await? {
             return Ok(());
         }
-        let look = |turn: &mut Turn<Workflows>| -> Result<_> {
-            let run = turn.family.run()?;
+        let look = |tx: &mut Transaction<Workflows>| -> Result<_> {
+            let run = tx.execution.run()?;
             run.require_chain(&target.first_run_id)?;
-            Ok(order.selects(&turn.cx, run)?.then(|| (run.info(), run.excerpt(1..i64::MAX))))
+            Ok(order.selects(&tx.cx, run)?.then(|| (run.info(), run.history_slice(1..i64::MAX))))
         };
-        let listed = Alias::run(&target.run_id);
-        let newest = if target.follows_chain() { Alias::Current } else { listed.clone() };
-        let selected = match held.step(newest, look).await {
+        let listed = Selector::run(&target.run_id);
+        let newest = if target.follows_chain() { Selector::Current } else { listed.clone() };
+        let selected = match lock.step(newest, look).await {
             // The current run is gone, or is of another chain.
-            Err(Error::NotFound(_)) if target.follows_chain() => held.step(listed, look).await?,
+            Err(Error::NotFound(_)) if target.follows_chain() => lock.step(listed, look).await?,
             result => result?,
         };
         // A reset of the listed run would terminate a successor that no longer matches.
@@ -338,7 +341,7 @@ impl Batches {
                 .read_each(history, |event| events.push((event.event_type(), event.event_id)))
                 .await?;
         }
-        match self.workflows.reset_held(held, reset.request_for(info, &events)?).await {
+        match self.workflows.reset_locked(lock, reset.request_for(info, &events)?).await {
             Err(Error::NotFound(_)) => {
                 Err(Error::Precondition("the run to reset to has been deleted".into()))
             }

@@ -39,7 +39,7 @@ async fn reclaim(shared: Arc<Shared>) {
     let mut has_more = false;
     loop {
         tokio::time::sleep(if has_more { RECLAIM_PAUSE } else { RECLAIM_EVERY }).await;
-        has_more = shared.cluster.owns(NamespaceKey::ROOT.slot(Role::Worker))
+        has_more = shared.cluster.owns(NamespaceKey::ROOT.shard(Role::Worker))
             && shared.store.reclaim().await.unwrap_or_else(|error| {
                 tracing::error!(%error, "cannot give back unused space");
                 false

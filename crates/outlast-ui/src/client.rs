@@ -9,7 +9,7 @@ use outlast_proto::own::*;
 use prost::{Message, Name};
 use tonic::Status;
 
-use crate::story::Shelf;
+use crate::run_summary::Shelf;
 use crate::{Result, default};
 
 /// Carries a call to a server, in this process or another.

@@ -5,7 +5,7 @@
 mod client;
 pub mod explain;
 mod pages;
-mod story;
+mod run_summary;
 mod words;
 
 pub use client::{Api, Client};

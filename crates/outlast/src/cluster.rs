@@ -46,7 +46,7 @@ async fn mark_restored(location: &Location) -> Result<String> {
     ))
 }
 
-fn show(ClusterStatusResponse { nodes, slots, workflows }: &ClusterStatusResponse) -> String {
+fn show(ClusterStatusResponse { nodes, shards, workflows }: &ClusterStatusResponse) -> String {
     let name = |address: &str| {
         if address.is_empty() { "this one".into() } else { address.escape_debug().to_string() }
     };
@@ -57,27 +57,31 @@ fn show(ClusterStatusResponse { nodes, slots, workflows }: &ClusterStatusRespons
             error => format!("silent: {error}"),
         };
         let [frontend, history, matching, worker] =
-            Role::ALL.map(|role| node.slots.get(role.name()).map_or("-".to_owned(), u32::to_string));
+            Role::ALL.map(|role| node.shards.get(role.name()).map_or("-".to_owned(), u32::to_string));
         let steps = format!("{:.0}", node.steps_per_second);
         [name(&node.address), node.release.clone(), frontend, history, matching, worker, steps, state]
     };
     let heads = ["Node", "Release", "Frontend", "History", "Matching", "Worker", "Steps/s", "State"];
     let mut text = table(heads, nodes.iter().map(node));
     for role in Role::ALL.map(Role::name) {
-        if !nodes.iter().any(|node| node.slots.contains_key(role)) {
+        if !nodes.iter().any(|node| node.shards.contains_key(role)) {
             text += &format!("No node has the {role} role, so calls that need it fail.\n");
         }
     }
-    let slots = slots.iter().map(|slot| {
-        [format!("{} {}", slot.role, slot.number), name(&slot.node), format!("{:.1}", slot.steps_per_second)]
+    let shards = shards.iter().map(|shard| {
+        [
+            format!("{} {}", shard.role, shard.number),
+            name(&shard.node),
+            format!("{:.1}", shard.steps_per_second),
+        ]
     });
     let workflows = workflows.iter().map(|it| {
         let [id, namespace] = [&it.workflow_id, &it.namespace].map(|text| format!("{text:?}"));
-        [id, namespace, it.slot.to_string(), format!("{:.1}", it.steps_per_second)]
+        [id, namespace, it.shard.to_string(), format!("{:.1}", it.steps_per_second)]
     });
-    let slots = table(["Busiest slots", "Node", "Steps/s"], slots);
+    let shards = table(["Busiest slots", "Node", "Steps/s"], shards);
     let workflows = table(["Busiest workflow ids", "Namespace", "Slot", "Steps/s"], workflows);
-    let mut text = format!("{text}\n{slots}\n{workflows}");
+    let mut text = format!("{text}\n{shards}\n{workflows}");
     let mut limits = Vec::new();
     for node in nodes {
         let row =

@@ -3,8 +3,8 @@
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use outlast_core::namespace::{Copied, Registration};
-use outlast_core::{Alias, Kind, Machine, NamespaceKey};
-use outlast_store::{Edit, MissingLog, Progress, Resident, Store, Write};
+use outlast_core::{Entity, Kind, NamespaceKey, Selector};
+use outlast_store::{Edit, EntityRef, MissingLog, Progress, Store, Write};
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -49,16 +49,18 @@ impl Flags {
 
 /// Workers may get further with the original than the copy has, so its runs must know that they are copies.
 async fn mark_namespaces(store: &dyn Store) -> Result<()> {
-    let (at, keys_end) = (jiff::Timestamp::now().into(), store.reserve_keys().await?.start);
-    let copied = Copied { at, keys_end, started_before: None };
-    for Resident { address, key, version } in store.residents(NamespaceKey::ROOT, i32::MAX as usize).await? {
-        if address.kind == Kind::NAMESPACE
-            && let Some(record) = store.load(&address, &Alias::Key(key)).await?
+    let (at, row_ids_end) = (jiff::Timestamp::now().into(), store.reserve_row_ids().await?.start);
+    let copied = Copied { at, row_ids_end, started_before: None };
+    for EntityRef { entity_id, row_id, version } in
+        store.entity_refs(NamespaceKey::ROOT, i32::MAX as usize).await?
+    {
+        if entity_id.kind == Kind::NAMESPACE
+            && let Some(record) = store.load(&entity_id, &Selector::RowId(row_id)).await?
         {
             let mut registration = Registration::restore(&record.state)?;
             registration.edit().note_copied(copied.clone());
-            let edits = vec![Edit { key, version, change: registration.save(false), ..Edit::default() }];
-            store.commit(vec![Write { lane: 0, address, edits }]).await.remove(0)?;
+            let edits = vec![Edit { row_id, version, change: registration.save(false), ..Edit::default() }];
+            store.commit(vec![Write { stream: 0, entity_id, edits }]).await.remove(0)?;
         }
     }
     Ok(())

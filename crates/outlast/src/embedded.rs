@@ -140,10 +140,10 @@ async fn keep_closed_workflows(
 }
 
 async fn raise_retention(engine: &Engine) -> anyhow::Result<()> {
-    if engine.shared.directory().iter().next().is_none() {
+    if engine.shared.registry().iter().next().is_none() {
         register(engine, NAMESPACE).await?;
     }
-    let is_due = engine.shared.directory().find(NAMESPACE).is_some_and(|it| {
+    let is_due = engine.shared.registry().find(NAMESPACE).is_some_and(|it| {
         it.retention() == SERVER_RETENTION
             && it.replication.is_none()
             && !it.info.data.contains_key(RAISED_BY)

@@ -115,7 +115,7 @@ impl Server {
         }
     }
 
-    /// Ends the polls, hands over its slots, lets the other calls finish, and waits for the last commit.
+    /// Ends the polls, hands over its shards, lets the other calls finish, and waits for the last commit.
     pub async fn stop(self) {
         let Self { frontend, clients, peers, .. } = self;
         frontend.retire();
@@ -160,7 +160,7 @@ pub(crate) async fn start_engine(
 ) -> Result<Arc<Frontend>> {
     // In a store that lasts, a jump would end every timer early and leave times from the future.
     ensure!(
-        world.skipper().is_none() || settings.store == IN_MEMORY,
+        world.skipping_clock().is_none() || settings.store == IN_MEMORY,
         "time skips only in the store {IN_MEMORY}"
     );
     let archive_roots = Roots::open(&settings.archive_roots)?;
@@ -241,9 +241,9 @@ mod tests {
         let (embedded, frontend) = Embedded::open_in(Arc::new(RealWorld), &settings).await.unwrap();
         let queue = embedded.client().task_queue("sleepers");
         let waiting = queue.start(sleeper, "before", ()).await.unwrap();
-        let change = frontend.engine().namespaces.change("default", |turn| {
-            turn.family.found().unwrap().edit().info.description = "changed".into();
-            turn.after_commit(|| panic!("a bug"));
+        let change = frontend.engine().namespaces.change("default", |tx| {
+            tx.execution.found().unwrap().edit().info.description = "changed".into();
+            tx.after_commit(|| panic!("a bug"));
             Ok(())
         });
         let (result, changed) = tokio::join!(waiting.result(), change);

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use outlast_core::namespace::Registration;
-use outlast_core::{Address, Alias, Context, Key, Kind, Machine, NamespaceKey};
+use outlast_core::{Context, Entity, EntityId, Kind, NamespaceKey, RowId, Selector};
 use outlast_store::{Edit, Store, Write};
 
 pub const REMEDY: &str = "make a new first key with `outlast secure`, and use `outlast access resume`";
@@ -10,19 +10,19 @@ pub const REMEDY: &str = "make a new first key with `outlast secure`, and use `o
 /// No server may be using the store. Gives what to print.
 pub async fn suspend_access(store: &dyn Store) -> Result<String> {
     let now = jiff::Timestamp::now().into();
-    let address = Address { namespace: NamespaceKey::ROOT, kind: Kind::NAMESPACE, name: String::new() };
-    let (mut cluster, key, version) = match store.load(&address, &Alias::Current).await? {
-        Some(record) => (Registration::restore(&record.state)?, record.key, record.version),
+    let entity_id = EntityId { namespace: NamespaceKey::ROOT, kind: Kind::NAMESPACE, name: String::new() };
+    let (mut cluster, row_id, version) = match store.load(&entity_id, &Selector::Current).await? {
+        Some(record) => (Registration::restore(&record.state)?, record.row_id, record.version),
         // A cluster that has only its first key may have stored nothing about itself yet.
         None => {
             let entropy = uuid::Uuid::new_v4().as_u128();
             let cx = Context::new(now, entropy, Default::default(), Default::default(), NamespaceKey::ROOT);
-            (Registration::of_cluster(&cx), Key(store.reserve_keys().await?.start), 0)
+            (Registration::of_cluster(&cx), RowId(store.reserve_row_ids().await?.start), 0)
         }
     };
     let count = cluster.edit().credentials.suspend_all(now);
-    let edits = vec![Edit { key, version, change: cluster.save(false), ..Edit::default() }];
-    store.commit(vec![Write { lane: 0, address, edits }]).await.remove(0)?;
+    let edits = vec![Edit { row_id, version, change: cluster.save(false), ..Edit::default() }];
+    store.commit(vec![Write { stream: 0, entity_id, edits }]).await.remove(0)?;
     let whose = match count {
         // The first key is in the settings, so the store does not show whether there is one.
         0 => "If the server is secured, its first key is suspended in the copy".to_owned(),

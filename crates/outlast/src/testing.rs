@@ -23,8 +23,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use outlast_core::run::Run;
-use outlast_core::{Alias, Key, Kind, Machine, Tombstone};
-use outlast_history::host::{Shared, Skipper};
+use outlast_core::{Entity, Kind, RowId, Selector, Tombstone};
+use outlast_history::host::{Shared, TimeSkippingClock};
 use outlast_proto::api::{EventKind, HistoryEvent, PendingActivityState};
 use outlast_sdk::worker::RunningWorker;
 use outlast_sdk::{Client, Data, Replayer, Result, TaskQueue, Worker, WorkflowHandle};
@@ -40,7 +40,8 @@ const IN_ORDER: &str = "a store in memory does not fail";
 
 /// The same engine and clock on a port, for other SDKs to steer. The store must be `:memory:`.
 pub async fn start_server(settings: &Settings) -> anyhow::Result<Server> {
-    Server::start_in(Arc::new(Skipper::new(RealWorld, SERVER_PATIENCE)), settings, async |_| Ok(())).await
+    Server::start_in(Arc::new(TimeSkippingClock::new(RealWorld, SERVER_PATIENCE)), settings, async |_| Ok(()))
+        .await
 }
 
 /// An engine and its workers, for one test.
@@ -58,16 +59,16 @@ pub struct Environment {
     pub patience: Duration,
     client: Client,
     shared: Arc<Shared>,
-    clock: Arc<Skipper>,
+    clock: Arc<TimeSkippingClock>,
     workers: BTreeMap<String, (RunningWorker, Replayer)>,
     /// Runs that were replayed, and will do nothing more.
-    finished: BTreeSet<Key>,
+    finished: BTreeSet<RowId>,
 }
 
 impl Environment {
     /// An empty engine, with the namespace `default`.
     pub async fn new() -> Self {
-        let (clock, mut settings) = (Skipper::new(RealWorld, Duration::MAX), Settings::default());
+        let (clock, mut settings) = (TimeSkippingClock::new(RealWorld, Duration::MAX), Settings::default());
         settings.store = IN_MEMORY.to_owned();
         let (embedded, frontend) =
             Embedded::open_in(Arc::new(clock.clone()), &settings).await.expect(IN_ORDER);
@@ -120,7 +121,7 @@ impl Environment {
             for run in &runs {
                 self.inspect(run).await;
             }
-            self.finished.extend(runs.iter().filter(|run| !run.is_open()).map(Run::key));
+            self.finished.extend(runs.iter().filter(|run| !run.is_open()).map(Run::row_id));
             if let Ok(outcome) = outcome {
                 return outcome;
             } else if began.elapsed() > self.patience {
@@ -133,14 +134,14 @@ impl Environment {
     /// All that have not finished.
     async fn runs(&self) -> Vec<Run> {
         let (store, mut runs) = (&self.shared.store, Vec::new());
-        for (address, key) in store.scan(Key(0), i32::MAX as usize).await.expect(IN_ORDER) {
-            if address.kind == Kind::RUN
-                && !self.finished.contains(&key)
-                && let Some(record) = store.load(&address, &Alias::Key(key)).await.expect(IN_ORDER)
+        for (entity_id, row_id) in store.scan(RowId(0), i32::MAX as usize).await.expect(IN_ORDER) {
+            if entity_id.kind == Kind::RUN
+                && !self.finished.contains(&row_id)
+                && let Some(record) = store.load(&entity_id, &Selector::RowId(row_id)).await.expect(IN_ORDER)
                 && !Tombstone::is_stored_in(&record.state)
             {
                 let mut run = Run::restore(&record.state).expect(IN_ORDER);
-                run.place(key);
+                run.place(row_id);
                 runs.push(run);
             }
         }
@@ -148,10 +149,10 @@ impl Environment {
     }
 
     async fn inspect(&self, run: &Run) {
-        let (key, id) = (run.key(), run.workflow_id());
+        let (row_id, id) = (run.row_id(), run.workflow_id());
         if run.is_failing() {
             let failure =
-                self.history(key).await.into_iter().rev().find_map(|event| match event.attributes? {
+                self.history(row_id).await.into_iter().rev().find_map(|event| match event.attributes? {
                     EventKind::WorkflowTaskFailedEventAttributes(failed) => Some(failed.failure),
                     EventKind::WorkflowTaskCompletedEventAttributes(_) => Some(None),
                     _ => None,
@@ -161,14 +162,14 @@ impl Environment {
             }
         } else if !run.is_open()
             && let Some((_, replayer)) = self.workers.get(&run.normal_queue().name)
-            && let Err(error) = replayer.replay(self.history(key).await.into()).await
+            && let Err(error) = replayer.replay(self.history(row_id).await.into()).await
         {
             panic!("the workflow `{id}` does not replay: {error}");
         }
     }
 
-    async fn history(&self, key: Key) -> Vec<HistoryEvent> {
-        let batches = self.shared.store.events(key, 1..i64::MAX, usize::MAX).await.expect(IN_ORDER);
+    async fn history(&self, row_id: RowId) -> Vec<HistoryEvent> {
+        let batches = self.shared.store.events(row_id, 1..i64::MAX, usize::MAX).await.expect(IN_ORDER);
         batches.iter().flat_map(|batch| batch.decode().expect(IN_ORDER)).collect()
     }
 }

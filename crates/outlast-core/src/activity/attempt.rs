@@ -5,7 +5,7 @@ use outlast_proto::token::TaskToken;
 use prost::Message;
 
 use super::{Activity, server_failure, shorten};
-use crate::tally::{AttemptOutcome, Tally};
+use crate::metric_event::{AttemptOutcome, MetricEvent};
 use crate::{Context, Error, Result, require, validate};
 
 /// How a worker names the activity that it speaks of.
@@ -30,8 +30,8 @@ pub enum Outcome {
 
 impl Activity {
     /// The task of the attempt that has just started, but for its input and whose it is.
-    pub fn offer(&self, cx: &Context, token: &TaskToken) -> PollActivityTaskQueueResponse {
-        cx.tally(Tally::TaskStarted(TaskQueueType::Activity, cx.now - self.ready_at));
+    pub fn poll_response(&self, cx: &Context, token: &TaskToken) -> PollActivityTaskQueueResponse {
+        cx.record_metric(MetricEvent::TaskStarted(TaskQueueType::Activity, cx.now - self.ready_at));
         PollActivityTaskQueueResponse {
             task_token: token.encode_to_vec(),
             workflow_namespace: cx.namespace.name().to_owned(),
@@ -111,7 +111,7 @@ impl Activity {
             }
         };
         if let Some(outcome) = &outcome {
-            cx.tally(Tally::Attempt(match outcome {
+            cx.record_metric(MetricEvent::Attempt(match outcome {
                 Outcome::Completed(_) => AttemptOutcome::Completed,
                 Outcome::Failed(..) => AttemptOutcome::Failed,
                 Outcome::Canceled(_) => AttemptOutcome::Canceled,

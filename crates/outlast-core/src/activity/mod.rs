@@ -10,12 +10,13 @@ pub use attempt::{ActivityRef, ActivityReport, Outcome, not_running};
 use outlast_proto::api::*;
 use prost::Message;
 
-use crate::deployment::Lane;
+use crate::deployment::VersionQueue;
+use crate::metric_event::{AttemptOutcome, MetricEvent};
 use crate::state::Row;
-use crate::tally::{AttemptOutcome, Tally};
 use crate::time::tighter;
 use crate::{
-    Context, NamespaceKey, QueueId, Result, Seat, Task, Time, Work, require, retry, span, validate, wire_span,
+    ConcurrencyPermit, Context, NamespaceKey, QueueId, Result, Task, Time, Work, require, retry, span,
+    validate, wire_span,
 };
 
 /// The longest that the SDKs leave between two heartbeats, whatever the timeout.
@@ -76,7 +77,7 @@ pub struct Activity {
     #[prost(message, optional, boxed, tag = 30)]
     pub options_at_start: Option<Box<ActivityOptions>>,
     #[prost(uint64, tag = 40)]
-    pub lane: u64,
+    pub version_queue: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
@@ -141,19 +142,20 @@ impl Activity {
     /// Its place in the backlog, if it belongs there.
     pub fn task(&self, namespace: NamespaceKey) -> Option<Task> {
         self.is_waiting_for_worker().then(|| Task {
-            queue: queue_of(namespace, &self.options).in_lane(Lane(self.lane)),
+            queue: queue_of(namespace, &self.options).in_version_queue(VersionQueue(self.version_queue)),
             priority: self.options.priority.clone().unwrap_or_default(),
             ready_at: self.ready_at,
             id: self.scheduled_event_id,
-            takes_seat: true,
+            takes_permit: true,
         })
     }
 
-    /// An attempt keeps the seat that it was given, whatever becomes of the options.
-    pub fn seat(&self, namespace: NamespaceKey) -> Option<Seat> {
+    /// An attempt keeps the permit that it was given, whatever becomes of the options.
+    pub fn permit(&self, namespace: NamespaceKey) -> Option<ConcurrencyPermit> {
         let options = self.options_at_start.as_deref().unwrap_or(&self.options);
         let key = options.priority.as_ref().map_or("", |priority| &priority.fairness_key);
-        self.is_running().then(|| Seat { queue: queue_of(namespace, options), key: key.to_owned() })
+        self.is_running()
+            .then(|| ConcurrencyPermit { queue: queue_of(namespace, options), key: key.to_owned() })
     }
 
     pub fn work(&self, namespace: NamespaceKey) -> Option<Work> {
@@ -264,7 +266,7 @@ impl Activity {
             self.clear_heartbeat();
         }
         self.requeue(cx.now, cx.now + delay);
-        cx.tally(Tally::Attempt(AttemptOutcome::Retried));
+        cx.record_metric(MetricEvent::Attempt(AttemptOutcome::Retried));
         Ok(())
     }
 
@@ -289,7 +291,7 @@ impl Activity {
             info.last_heartbeat_details = self.heartbeat_details.clone();
         }
         failure.cause = self.last_failure.clone();
-        cx.tally(Tally::Attempt(AttemptOutcome::TimedOut));
+        cx.record_metric(MetricEvent::Attempt(AttemptOutcome::TimedOut));
         Some((failure, retry_state))
     }
 

@@ -4,8 +4,10 @@ use outlast_proto::api::start_batch_operation_request::Operation;
 use outlast_proto::api::*;
 
 use super::{Order, Reset, Target};
-use crate::run::{ActivityChange, ActivitySelector, Run, check_signal, signal_alias, workflow_options_after};
-use crate::{Alias, Context, Error, Family, Found, Result, require, validate};
+use crate::run::{
+    ActivityChange, ActivitySelector, Run, check_signal, signal_selector, workflow_options_after,
+};
+use crate::{Context, Error, Execution, Found, Result, Selector, require, validate};
 
 /// Doing one twice, as may happen after a crash, is like doing it once.
 #[derive(Clone)]
@@ -134,31 +136,31 @@ impl Action {
     }
 
     /// What is meant for an open run follows its chain, if the run has moved on since it was listed.
-    pub fn alias(&self, target: &Target) -> Alias {
+    pub fn selector(&self, target: &Target) -> Selector {
         let follows = !matches!(self, Self::Delete | Self::Reset(_)) && target.follows_chain();
         let run_id = if follows { "" } else { &target.run_id };
         match self {
-            Self::Signal(request) => signal_alias(run_id, &request.request_id),
-            _ => Alias::run(run_id),
+            Self::Signal(request) => signal_selector(run_id, &request.request_id),
+            _ => Selector::run(run_id),
         }
     }
 
-    /// A step on [`Self::alias`].
+    /// A step on [`Self::selector`].
     pub fn apply(
         &self,
         cx: &Context,
-        family: &mut Family<Run>,
+        execution: &mut Execution<Run>,
         order: &Order,
         target: &Target,
     ) -> Result<()> {
-        if family.found == Found::Nothing && matches!(self.alias(target), Alias::Signal(_)) {
-            family.found = Found::Current;
+        if execution.found == Found::Nothing && matches!(self.selector(target), Selector::Signal(_)) {
+            execution.found = Found::Current;
         }
-        let run = family.run()?;
+        let run = execution.run()?;
         run.require_chain(&target.first_run_id)?;
         order.require_selected(cx, run)?;
         match self.clone() {
-            Self::Signal(request) => family.signal(cx, request),
+            Self::Signal(request) => execution.signal(cx, request),
             Self::Cancel(request) => run.request_cancel(cx, request),
             Self::Terminate(request) => run.terminate(cx, request),
             Self::Delete => {

@@ -19,9 +19,9 @@ pub use reset::Reset;
 
 use crate::namespace::Namespace;
 use crate::run::Run;
-use crate::search::{Filter, Listing, Query};
+use crate::search::{Filter, Query, VisibilityRecord};
 use crate::state::{self, Part, Tracked};
-use crate::{Change, Context, Error, Family, Key, Kind, Machine, Result, State, Time, require, validate};
+use crate::{Change, Context, Entity, Error, Execution, Kind, Result, RowId, State, Time, require, validate};
 
 const ROUNDS_PER_SECOND: f64 = 10.0;
 /// So that a round's share of a commit is small, and a stop is prompt.
@@ -30,7 +30,7 @@ const OPERATIONS_PER_SECOND_MIN: f64 = 1e-6;
 
 #[derive(Default)]
 pub struct Batch {
-    key: Key,
+    row_id: RowId,
     order: Tracked<Order>,
     page: Tracked<Page>,
     progress: Tracked<Progress>,
@@ -56,12 +56,12 @@ impl Order {
     }
 
     fn query(&self, cx: &Context) -> Result<Query> {
-        Query::parse(&self.request.visibility_query, Run::VOCABULARY, &cx.namespace, &cx.limits)
+        Query::parse(&self.request.visibility_query, Run::ATTRIBUTE_SCHEMA, &cx.namespace, &cx.limits)
     }
 
     /// Whether the run matches the query at this moment. With no query, any does.
     pub fn selects(&self, cx: &Context, run: &Run) -> Result<bool> {
-        Ok(self.query(cx)?.filter.matches(Listing::of_run(&run.info()).attributes()))
+        Ok(self.query(cx)?.filter.matches(VisibilityRecord::of_run(&run.info()).attributes()))
     }
 
     /// To a batch, a run that no longer matches is as good as gone.
@@ -103,8 +103,8 @@ pub struct Target {
 
 impl Target {
     /// Gives the run's start time too.
-    pub fn listed(listing: &Listing) -> Result<(Self, Time)> {
-        let run = listing.run_info(&Namespace::default())?;
+    pub fn listed(visibility: &VisibilityRecord) -> Result<(Self, Time)> {
+        let run = visibility.run_info(&Namespace::default())?;
         let WorkflowExecution { workflow_id, run_id } = run.execution.unwrap_or_default();
         let started_at = run.start_time.unwrap_or_default().into();
         Ok((
@@ -150,7 +150,7 @@ struct Progress {
     was_kept_again: bool,
 }
 
-pub struct Errand {
+pub struct BatchCommand {
     pub job_id: String,
     pub work: Work,
     began_at: Time,
@@ -186,7 +186,7 @@ impl Batch {
 
         for WorkflowExecution { workflow_id: business_id, run_id } in request.executions.drain(..) {
             let r#type = ExecutionType::Workflow.into();
-            request.target_executions.push(Execution { r#type, business_id, run_id });
+            request.target_executions.push(outlast_proto::api::Execution { r#type, business_id, run_id });
         }
         let mut batch = Self::default();
         for named in &request.target_executions {
@@ -209,13 +209,18 @@ impl Batch {
         Ok(batch)
     }
 
-    pub(crate) fn listing(&self) -> Listing {
+    pub(crate) fn visibility(&self) -> VisibilityRecord {
         let Order { request, started_at, .. } = &*self.order;
-        Listing::new(&request.job_id, *started_at, self.progress.closed_at, self.info().encode_to_vec())
+        VisibilityRecord::new(
+            &request.job_id,
+            *started_at,
+            self.progress.closed_at,
+            self.info().encode_to_vec(),
+        )
     }
 
-    pub fn key(&self) -> Key {
-        self.key
+    pub fn row_id(&self) -> RowId {
+        self.row_id
     }
 
     pub fn is_running(&self) -> bool {
@@ -227,7 +232,7 @@ impl Batch {
         if !self.order.request.target_executions.is_empty() {
             return Ok(None);
         }
-        let parse = |text: &str| Query::parse(text, Run::VOCABULARY, &cx.namespace, &cx.limits);
+        let parse = |text: &str| Query::parse(text, Run::ATTRIBUTE_SCHEMA, &cx.namespace, &cx.limits);
         let asked = self.order.query(cx)?;
         require!(
             asked.order.is_empty() && asked.group.is_none(),
@@ -246,7 +251,7 @@ impl Batch {
     }
 
     /// What is to be done now.
-    pub fn errand(&mut self, cx: &Context) -> Option<Errand> {
+    pub fn command(&mut self, cx: &Context) -> Option<BatchCommand> {
         let rest = &self.page.targets[self.progress.taken as usize..];
         let work = match (rest, &self.page.next) {
             _ if !self.is_running() || !cx.namespace.is_in_service() => return None,
@@ -275,7 +280,7 @@ impl Batch {
                 Work::Round(self.order.in_brief().into(), round.cloned().collect())
             }
         };
-        Some(Errand { job_id: self.order.request.job_id.clone(), work, began_at: cx.now })
+        Some(BatchCommand { job_id: self.order.request.job_id.clone(), work, began_at: cx.now })
     }
 
     fn rate(&self, cx: &Context) -> f64 {
@@ -285,7 +290,7 @@ impl Batch {
     }
 
     /// A round that was under way when the batch was stopped still counts.
-    pub fn acknowledge(&mut self, cx: &Context, errand: Errand, answer: Answer) {
+    pub fn acknowledge(&mut self, cx: &Context, command: BatchCommand, answer: Answer) {
         match answer {
             Answer::Done { completed, failed } => {
                 let (count, is_running) = (completed + failed, self.is_running());
@@ -295,7 +300,7 @@ impl Batch {
                 progress.failed += failed;
                 if is_running {
                     (progress.taken, progress.due_at) =
-                        (progress.taken + count as u32, errand.began_at + pause);
+                        (progress.taken + count as u32, command.began_at + pause);
                 }
             }
             Answer::Listed(_) if !self.is_running() => {}
@@ -378,7 +383,7 @@ impl Batch {
     }
 }
 
-impl Family<Batch> {
+impl Execution<Batch> {
     pub fn batch(&mut self) -> Result<&mut Batch> {
         self.found().ok_or_else(|| Error::not_found("there is no batch with this job id"))
     }
@@ -398,7 +403,7 @@ impl Family<Batch> {
     }
 }
 
-impl Machine for Batch {
+impl Entity for Batch {
     const KIND: Kind = Kind::BATCH;
 
     fn restore(bytes: &[u8]) -> Result<Self> {
@@ -406,8 +411,8 @@ impl Machine for Batch {
         state::load(&mut batch.parts(), bytes).map(|()| batch)
     }
 
-    fn place(&mut self, key: Key) {
-        self.key = key;
+    fn place(&mut self, row_id: RowId) {
+        self.row_id = row_id;
     }
 
     fn is_changed(&mut self) -> bool {
@@ -421,10 +426,10 @@ impl Machine for Batch {
         }
         let is_patch = may_patch && !self.page.is_changed();
         let has_closed = self.progress.before().closed_at != self.progress.closed_at;
-        let listing = (self.order.is_changed() || has_closed).then(|| self.listing());
+        let visibility = (self.order.is_changed() || has_closed).then(|| self.visibility());
         let bytes = state::save(&mut self.parts(), !is_patch);
         let state = if is_patch { State::Patch(bytes) } else { State::Whole(bytes) };
-        Some(Change { listing, ..state.into() })
+        Some(Change { visibility, ..state.into() })
     }
 
     fn undo(&mut self) {

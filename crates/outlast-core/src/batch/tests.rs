@@ -26,9 +26,9 @@ fn check_first_round(operation: Operation, size: usize) {
         first_run_id: "30".into(),
         was_closed: number > 0,
     };
-    let (listing, targets) = (batch.errand(&cx).unwrap(), (0..=30).map(target).collect());
-    batch.acknowledge(&cx, listing, Answer::Listed(Page { targets, next: None }));
-    let Work::Round(_, round) = batch.errand(&cx).unwrap().work else { panic!("it lists again") };
+    let (visibility, targets) = (batch.command(&cx).unwrap(), (0..=30).map(target).collect());
+    batch.acknowledge(&cx, visibility, Answer::Listed(Page { targets, next: None }));
+    let Work::Round(_, round) = batch.command(&cx).unwrap().work else { panic!("it lists again") };
     assert_eq!(round.len(), size);
 }
 

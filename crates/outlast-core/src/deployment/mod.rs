@@ -12,7 +12,7 @@ use outlast_proto::api::set_worker_deployment_manager_request::NewManagerIdentit
 use outlast_proto::api::worker_deployment_version_info::VersionTaskQueueInfo;
 use outlast_proto::api::{WorkerDeploymentVersionStatus as Status, *};
 use prost::Message;
-pub use route::{Crew, Crews, Destination, Lane, Route};
+pub use route::{Destination, Route, Routing, VersionId, VersionQueue};
 
 use crate::namespace::Namespace;
 use crate::{Context, Error, Limits, Result, require, validate};
@@ -85,7 +85,7 @@ fn require_room(count: usize, limit: usize, what: &str) -> Result<()> {
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub struct Registry {
+pub struct DeploymentRegistry {
     #[prost(btree_map = "string, message", tag = 1)]
     pub deployments: BTreeMap<String, Deployment>,
     /// They follow from the deployments, and are in order.
@@ -134,16 +134,20 @@ pub struct Promotion {
 }
 
 impl Namespace {
-    pub fn registry(&self) -> &Registry {
-        static EMPTY: Registry = Registry { deployments: BTreeMap::new(), routes: Vec::new() };
+    pub fn deployments(&self) -> &DeploymentRegistry {
+        static EMPTY: DeploymentRegistry =
+            DeploymentRegistry { deployments: BTreeMap::new(), routes: Vec::new() };
         self.deployments.as_deref().unwrap_or(&EMPTY)
     }
 
-    pub fn edit_registry<T>(&mut self, edit: impl FnOnce(&mut Registry) -> Result<T>) -> Result<T> {
-        let registry = self.deployments.get_or_insert_default();
-        let result = edit(registry)?;
-        registry.plan_routes();
-        require_room(registry.encoded_len(), REGISTRY_BYTES_MAX, "bytes of a namespace's deployments")?;
+    pub fn edit_deployments<T>(
+        &mut self,
+        edit: impl FnOnce(&mut DeploymentRegistry) -> Result<T>,
+    ) -> Result<T> {
+        let deployments = self.deployments.get_or_insert_default();
+        let result = edit(deployments)?;
+        deployments.plan_routes();
+        require_room(deployments.encoded_len(), REGISTRY_BYTES_MAX, "bytes of a namespace's deployments")?;
         Ok(result)
     }
 }
@@ -153,7 +157,7 @@ fn no_such_deployment(name: &str) -> Error {
     check_name(name).err().unwrap_or(Error::NotFound(missing))
 }
 
-impl Registry {
+impl DeploymentRegistry {
     pub fn deployment(&self, name: &str) -> Result<&Deployment> {
         self.deployments.get(name).ok_or_else(|| no_such_deployment(name))
     }

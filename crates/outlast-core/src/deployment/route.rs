@@ -1,6 +1,6 @@
 //! Which workers get a task.
 //!
-//! A queue's backlog is split into lanes, and one crew serves each. Only a pinned task's lane names its
+//! A queue's backlog is split into version queues, and one version serves each. Only a pinned task's version queue names its
 //! version, so the rest follow a change of routing without being rewritten.
 
 use std::borrow::Cow;
@@ -10,16 +10,16 @@ use outlast_proto::api::*;
 use prost::Message;
 use uuid::Uuid;
 
-use super::{Registry, Version, dotted, label};
+use super::{DeploymentRegistry, Version, dotted, label};
 use crate::QueueId;
 use crate::namespace::Namespace;
 use crate::validate::RESERVED_QUEUES;
 
 /// The workers of one version, or by default those of none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Crew(pub u64);
+pub struct VersionId(pub u64);
 
-impl Crew {
+impl VersionId {
     pub fn of(version: Option<&Version>) -> Self {
         Self(version.map_or(0, |version| digest(&label(version)) | 1 << 63))
     }
@@ -31,74 +31,79 @@ fn digest(text: &str) -> u64 {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Lane(pub u64);
+pub struct VersionQueue(pub u64);
 
-impl Lane {
-    pub const MAIN: Lane = Lane(0);
+impl VersionQueue {
+    pub const MAIN: VersionQueue = VersionQueue(0);
     /// For the workflow ids that fall within the ramp.
-    pub const RAMP: Lane = Lane(1);
+    pub const RAMP: VersionQueue = VersionQueue(1);
     /// For the runs that asked to begin on the ramping version.
-    pub const TRIAL: Lane = Lane(2);
-    pub const UNPINNED: [Lane; 3] = [Lane::MAIN, Lane::RAMP, Lane::TRIAL];
+    pub const TRIAL: VersionQueue = VersionQueue(2);
+    pub const UNPINNED: [VersionQueue; 3] = [VersionQueue::MAIN, VersionQueue::RAMP, VersionQueue::TRIAL];
 
-    /// For the unversioned crew, the main lane.
-    pub fn pinned(Crew(crew): Crew) -> Self {
-        Self(crew)
+    /// For the unversioned version, the main version queue.
+    pub fn pinned(VersionId(version_id): VersionId) -> Self {
+        Self(version_id)
     }
 }
 
-/// To a store, each lane is a queue of its own.
+/// To a store, each version queue is a queue of its own.
 impl QueueId {
-    pub fn in_lane(self, Lane(lane): Lane) -> Self {
-        if lane == 0 {
+    pub fn in_version_queue(self, VersionQueue(version_queue): VersionQueue) -> Self {
+        if version_queue == 0 {
             self
         } else {
-            Self { name: format!("{RESERVED_QUEUES}{lane:x}/{}", self.name), ..self }
+            Self { name: format!("{RESERVED_QUEUES}{version_queue:x}/{}", self.name), ..self }
         }
     }
 
-    /// Its lane, and the name of the whole queue.
-    pub fn split(&self) -> (Lane, &str) {
+    /// Its version queue, and the name of the whole queue.
+    pub fn split(&self) -> (VersionQueue, &str) {
         let parts = self.name.strip_prefix(RESERVED_QUEUES).and_then(|rest| rest.split_once('/'));
-        let parts = parts.and_then(|(lane, name)| Some((Lane(u64::from_str_radix(lane, 16).ok()?), name)));
-        parts.unwrap_or((Lane::MAIN, &self.name))
+        let parts = parts.and_then(|(version_queue, name)| {
+            Some((VersionQueue(u64::from_str_radix(version_queue, 16).ok()?), name))
+        });
+        parts.unwrap_or((VersionQueue::MAIN, &self.name))
     }
 
-    pub fn lane(&self) -> Lane {
+    pub fn version_queue(&self) -> VersionQueue {
         self.split().0
     }
 
     pub fn whole(&self) -> Cow<'_, Self> {
         match self.split() {
-            (Lane::MAIN, _) => Cow::Borrowed(self),
+            (VersionQueue::MAIN, _) => Cow::Borrowed(self),
             (_, name) => Cow::Owned(Self { name: name.to_owned(), ..*self }),
         }
     }
 }
 
-/// Who serves each of a queue's unpinned lanes.
+/// Who serves each of a queue's unpinned version queues.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub struct Crews([Crew; Lane::UNPINNED.len()]);
+pub struct Routing([VersionId; VersionQueue::UNPINNED.len()]);
 
-impl Crews {
-    pub fn serving(self, Lane(lane): Lane) -> Crew {
-        usize::try_from(lane).ok().and_then(|place| self.0.get(place).copied()).unwrap_or(Crew(lane))
+impl Routing {
+    pub fn serving(self, VersionQueue(version_queue): VersionQueue) -> VersionId {
+        usize::try_from(version_queue)
+            .ok()
+            .and_then(|place| self.0.get(place).copied())
+            .unwrap_or(VersionId(version_queue))
     }
 }
 
 /// Where a task waits, and for whom.
 pub struct Destination<'a> {
-    pub lane: Lane,
+    pub version_queue: VersionQueue,
     pub version: Option<&'a Version>,
 }
 
 impl<'a> Destination<'a> {
     pub fn pinned(version: &'a Version) -> Self {
-        Self { lane: Lane::pinned(Crew::of(Some(version))), version: Some(version) }
+        Self { version_queue: VersionQueue::pinned(VersionId::of(Some(version))), version: Some(version) }
     }
 
-    pub fn crew(&self) -> Crew {
-        Crew::of(self.version)
+    pub fn version_id(&self) -> VersionId {
+        VersionId::of(self.version)
     }
 }
 
@@ -114,11 +119,11 @@ pub struct Route {
 }
 
 impl Route {
-    fn serving(&self, lane: Lane) -> Option<&Version> {
+    fn serving(&self, version_queue: VersionQueue) -> Option<&Version> {
         let ramping = self.info.ramping_deployment_version.as_ref();
-        let is_for_ramp = match lane {
-            Lane::MAIN => self.info.ramping_version_percentage >= 100.0,
-            Lane::RAMP => self.info.ramping_version_percentage > 0.0,
+        let is_for_ramp = match version_queue {
+            VersionQueue::MAIN => self.info.ramping_version_percentage >= 100.0,
+            VersionQueue::RAMP => self.info.ramping_version_percentage > 0.0,
             _ => ramping.is_some(),
         };
         if is_for_ramp { ramping } else { self.info.current_deployment_version.as_ref() }
@@ -126,15 +131,15 @@ impl Route {
 
     /// Whether the ramp divides the queue's tasks between two versions.
     pub fn is_split(&self) -> bool {
-        self.serving(Lane::MAIN) != self.serving(Lane::RAMP)
+        self.serving(VersionQueue::MAIN) != self.serving(VersionQueue::RAMP)
     }
 
-    fn crews(&self) -> Crews {
-        Crews(Lane::UNPINNED.map(|lane| Crew::of(self.serving(lane))))
+    fn routing(&self) -> Routing {
+        Routing(VersionQueue::UNPINNED.map(|version_queue| VersionId::of(self.serving(version_queue))))
     }
 }
 
-impl Registry {
+impl DeploymentRegistry {
     pub fn route(&self, kind: TaskQueueType, name: &str) -> Option<&Route> {
         let place = self.routes.binary_search_by(|route| (route.kind(), &*route.name).cmp(&(kind, name)));
         place.ok().map(|place| &self.routes[place])
@@ -149,34 +154,39 @@ impl Registry {
         asks_for_ramping: bool,
     ) -> Destination<'_> {
         let Some(route) = self.route(kind, queue) else {
-            return Destination { lane: Lane::MAIN, version: None };
+            return Destination { version_queue: VersionQueue::MAIN, version: None };
         };
         let share = f64::from(route.info.ramping_version_percentage) / 100.0;
-        let lane = if asks_for_ramping && route.info.ramping_deployment_version.is_some() {
-            Lane::TRIAL
+        let version_queue = if asks_for_ramping && route.info.ramping_deployment_version.is_some() {
+            VersionQueue::TRIAL
         } else if share > 0.0 && ((digest(workflow_id) >> 32) as f64) < share * (1u64 << 32) as f64 {
-            Lane::RAMP
+            VersionQueue::RAMP
         } else {
-            Lane::MAIN
+            VersionQueue::MAIN
         };
-        Destination { lane, version: route.serving(lane) }
+        Destination { version_queue, version: route.serving(version_queue) }
     }
 
-    /// Each lane of the queue that may hold tasks, with its crew.
-    pub fn lanes(&self, queue: &QueueId) -> Vec<(Lane, Crew)> {
+    /// Each version queue of the queue that may hold tasks, with its version.
+    pub fn version_queues(&self, queue: &QueueId) -> Vec<(VersionQueue, VersionId)> {
         let versions = self.deployments.values().flat_map(|deployment| &deployment.versions);
         let members = versions.filter(|it| it.has_queue(queue.kind, &queue.name));
-        let pinned = members.map(|it| Lane::pinned(Crew::of(Some(&it.id))));
-        let crews = self.route(queue.kind, &queue.name).map(Route::crews).unwrap_or_default();
-        Lane::UNPINNED.into_iter().chain(pinned).map(|lane| (lane, crews.serving(lane))).collect()
+        let pinned = members.map(|it| VersionQueue::pinned(VersionId::of(Some(&it.id))));
+        let routing = self.route(queue.kind, &queue.name).map(Route::routing).unwrap_or_default();
+        VersionQueue::UNPINNED
+            .into_iter()
+            .chain(pinned)
+            .map(|version_queue| (version_queue, routing.serving(version_queue)))
+            .collect()
     }
 
-    /// The version whose own lane this is, if any.
+    /// The version whose own version queue this is, if any.
     pub fn pinned_to(&self, queue: &QueueId) -> Option<&Version> {
-        let (lane, name) = Some(queue.split()).filter(|(lane, _)| !Lane::UNPINNED.contains(lane))?;
+        let (version_queue, name) = Some(queue.split())
+            .filter(|(version_queue, _)| !VersionQueue::UNPINNED.contains(version_queue))?;
         let versions = self.deployments.values().flat_map(|deployment| &deployment.versions);
         let members = versions.filter(|it| it.has_queue(queue.kind, name));
-        members.map(|it| &it.id).find(|id| Destination::pinned(id).lane == lane)
+        members.map(|it| &it.id).find(|id| Destination::pinned(id).version_queue == version_queue)
     }
 
     /// A queue that is in several deployments follows the latest change.
@@ -219,10 +229,10 @@ impl Registry {
 }
 
 impl Namespace {
-    /// Gives nothing if it has never had a deployment, so that all its tasks are in main lanes.
-    pub fn crews(&self) -> Option<BTreeMap<QueueId, Crews>> {
+    /// Gives nothing if it has never had a deployment, so that all its tasks are in main version queues.
+    pub fn routing(&self) -> Option<BTreeMap<QueueId, Routing>> {
         let id =
             |route: &Route| QueueId { namespace: self.key(), kind: route.kind(), name: route.name.clone() };
-        Some(self.deployments.as_ref()?.routes.iter().map(|route| (id(route), route.crews())).collect())
+        Some(self.deployments.as_ref()?.routes.iter().map(|route| (id(route), route.routing())).collect())
     }
 }

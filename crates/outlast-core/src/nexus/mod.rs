@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 pub use outcome::{Outcome, Verdict, failure_with, handler_failure};
-pub use registry::{Destination, OperationRef, Registry};
+pub use registry::{Destination, EndpointRegistry, OperationRef};
 
 use crate::{Result, require};
 

@@ -10,7 +10,7 @@ use ring::{digest, hmac};
 use uuid::Uuid;
 
 use super::Outcome;
-use crate::namespace::Directory;
+use crate::namespace::NamespaceRegistry;
 use crate::{Context, Error, NamespaceKey, QueueId, Result, require, validate};
 
 const NAME_BYTES_MAX: usize = 200;
@@ -19,7 +19,7 @@ const DESCRIPTION_BYTES_MAX: usize = 20_000;
 const REGISTRY_BYTES_MAX: usize = 2 << 20;
 
 #[derive(Clone, PartialEq, Message)]
-pub struct Registry {
+pub struct EndpointRegistry {
     #[prost(btree_map = "string, message", tag = 1)]
     by_name: BTreeMap<String, Entry>,
     /// Made with the first endpoint, and never changed.
@@ -75,7 +75,7 @@ impl Entry {
     }
 }
 
-impl Registry {
+impl EndpointRegistry {
     pub fn named(&self, name: &str) -> Option<&Endpoint> {
         self.by_name.get(name).map(|entry| &entry.endpoint)
     }
@@ -166,15 +166,15 @@ impl Registry {
     }
 
     /// A namespace that has failed over also takes the tokens that its other side made.
-    pub fn unseal(&self, token: &str, directory: &Directory) -> Result<OperationRef> {
+    pub fn unseal(&self, token: &str, registry: &NamespaceRegistry) -> Result<OperationRef> {
         let read = || {
             let bytes = BASE64_URL_SAFE_NO_PAD.decode(token).ok()?;
             let (signature, text) = bytes.split_at_checked(digest::SHA256_OUTPUT_LEN)?;
             let operation = OperationRef::decode(text).ok()?;
-            let home = directory.by_key(NamespaceKey(operation.namespace));
+            let home = registry.by_key(NamespaceKey(operation.namespace));
             let peer_secret = home.and_then(|it| it.replication.as_ref()).map(|it| &it.peer_secret);
             // The catalog can arrive before the greeting that brings `peer_secret`.
-            let in_catalog = home.and_then(|it| directory.peer_catalog(it)).map(|it| &it.endpoints.secret);
+            let in_catalog = home.and_then(|it| registry.peer_catalog(it)).map(|it| &it.endpoints.secret);
             let mut secrets = [peer_secret, in_catalog, Some(&self.secret)]
                 .into_iter()
                 .flatten()
@@ -210,7 +210,7 @@ fn check(cx: &Context, spec: &EndpointSpec) -> Result<NamespaceKey> {
         Some(Variant::Worker(worker)) => {
             validate::name(&cx.limits, "spec.target.worker.namespace", &worker.namespace)?;
             validate::task_queue(&cx.limits, &mut Some(worker.task_queue.clone().into()))?;
-            let namespace = cx.directory.by_name(&worker.namespace);
+            let namespace = cx.registry.by_name(&worker.namespace);
             namespace.map(|namespace| namespace.key()).map_err(|error| Error::Precondition(error.to_string()))
         }
     }
@@ -220,14 +220,14 @@ fn check(cx: &Context, spec: &EndpointSpec) -> Result<NamespaceKey> {
 mod tests {
     use super::*;
 
-    fn with_secret(secret: &[u8]) -> Registry {
-        Registry { secret: secret.to_vec(), ..Registry::default() }
+    fn with_secret(secret: &[u8]) -> EndpointRegistry {
+        EndpointRegistry { secret: secret.to_vec(), ..EndpointRegistry::default() }
     }
 
     #[test]
     fn only_the_very_token_is_accepted_and_only_by_its_cluster() {
         let operation = OperationRef { workflow_id: "order-7".into(), ..OperationRef::default() };
-        let (registry, nowhere) = (with_secret(b"ours"), &Directory::default());
+        let (registry, nowhere) = (with_secret(b"ours"), &NamespaceRegistry::default());
         let token = registry.seal(&operation);
         assert_eq!(registry.unseal(&token, nowhere), Ok(operation.clone()));
         assert!(with_secret(b"theirs").unseal(&token, nowhere).is_err());

@@ -5,16 +5,16 @@ use outlast_proto::token::{TaskKind, TaskToken};
 use prost::Message;
 
 use super::Run;
-use super::commands::{BadCommand, Decision, Obeyed};
+use super::commands::{BadCommand, CommandResult, Decision};
 use super::history::event;
 use crate::activity::{self, Activity, ActivityRef, ActivityReport, Outcome, not_running};
-use crate::{Context, Excerpt, Result, Time, require, search, span, validate};
+use crate::{Context, HistorySlice, Result, Time, require, search, span, validate};
 
 /// An activity task, but for its input, which is in the Scheduled event.
-pub struct ActivityOffer {
+pub struct StartedActivity {
     pub token: TaskToken,
     pub response: PollActivityTaskQueueResponse,
-    pub scheduled: Excerpt,
+    pub scheduled: HistorySlice,
 }
 
 /// What `own` leaves unset, it takes from `inherited`.
@@ -30,7 +30,7 @@ impl Run {
         &mut self,
         d: &mut Decision,
         command: ScheduleActivityTaskCommandAttributes,
-    ) -> Obeyed {
+    ) -> CommandResult {
         let limits = &d.cx.limits;
         validate::name(limits, "activity_id", &command.activity_id)?;
         validate::name(
@@ -109,7 +109,7 @@ impl Run {
         &mut self,
         d: &mut Decision,
         RequestCancelActivityTaskCommandAttributes { scheduled_event_id }: RequestCancelActivityTaskCommandAttributes,
-    ) -> Obeyed {
+    ) -> CommandResult {
         let is_running = self.activities.get(&scheduled_event_id).map(Activity::is_running);
         let ends_it = |held: &HistoryEvent| {
             use EventType::*;
@@ -166,20 +166,20 @@ impl Run {
     }
 
     /// Starts an activity that waits in the backlog.
-    pub fn start_activity(&mut self, cx: &Context, id: i64, identity: &str) -> ActivityOffer {
+    pub fn start_activity(&mut self, cx: &Context, id: i64, identity: &str) -> StartedActivity {
         self.edit_activity(id, |activity| activity.start(cx, identity));
         let activity = self.activity(id);
         let token = self.token(TaskKind::Activity, id, activity.stamp);
         let response = PollActivityTaskQueueResponse {
             workflow_type: self.origin.started.workflow_type.clone(),
             workflow_execution: Some(self.execution()),
-            ..activity.offer(cx, &token)
+            ..activity.poll_response(cx, &token)
         };
-        ActivityOffer { token, response, scheduled: self.excerpt(id..id + 1) }
+        StartedActivity { token, response, scheduled: self.history_slice(id..id + 1) }
     }
 
     /// The task never reached the worker that it was started for.
-    pub fn take_back_activity(&mut self, cx: &Context, token: TaskToken) {
+    pub fn requeue_activity(&mut self, cx: &Context, token: TaskToken) {
         let Ok(activity) = self.find_activity(&ActivityRef::Token(token)) else { return };
         let id = activity.scheduled_event_id;
         if activity.is_cancel_requested() {

@@ -12,7 +12,7 @@ use super::Run;
 use crate::activity::shorten;
 use crate::nexus::{Outcome, Verdict};
 use crate::state::Row;
-use crate::{Context, Machine, Time};
+use crate::{Context, Entity, Time};
 
 const RETRY_FIRST: Duration = Duration::from_secs(1);
 const RETRY_MAX: Duration = Duration::from_secs(3600);
@@ -126,7 +126,7 @@ pub enum Content {
 impl Run {
     /// Whether a call has an attempt out, or to come.
     pub fn has_calls(&self) -> bool {
-        self.calls.next_deadline().is_some() && !self.is_dormant()
+        self.calls.next_deadline().is_some() && !self.is_staged()
     }
 
     pub(super) fn is_calling(&self) -> bool {

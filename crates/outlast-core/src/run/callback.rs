@@ -109,7 +109,7 @@ impl Run {
 
     /// An outside server that never answers must not keep a run from being deleted.
     pub(super) fn gives_up_on(&self, call: &Call) -> bool {
-        self.working.is_doomed && receiver(call).is_some_and(|to| to.url != INSIDE)
+        self.working.is_pending_deletion && receiver(call).is_some_and(|to| to.url != INSIDE)
     }
 
     pub(super) fn callback_content(&self, cx: &Context, call: &Call) -> Content {

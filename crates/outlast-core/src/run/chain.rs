@@ -5,7 +5,7 @@ use std::time::Duration;
 use outlast_proto::api::*;
 use prost::Message;
 
-use super::commands::{BadCommand, Decision, Obeyed};
+use super::commands::{BadCommand, CommandResult, Decision};
 use super::history::event;
 use super::{Run, start};
 use crate::calendar::Cron;
@@ -28,7 +28,7 @@ impl Run {
         &mut self,
         d: &mut Decision,
         command: ContinueAsNewWorkflowExecutionCommandAttributes,
-    ) -> Obeyed {
+    ) -> CommandResult {
         let (cx, old) = (d.cx, &self.origin.started);
         let or_old = |own, old| if own == Some(Default::default()) { old } else { Option::or(own, old) };
         let mut request = StartWorkflowExecutionRequest {
@@ -59,7 +59,7 @@ impl Run {
         let mut next = start::first_attributes(cx, "", request);
         next.initiator =
             if command.initiator == 0 { ContinueAsNewInitiator::Workflow.into() } else { command.initiator };
-        self.bequeath(cx, command.initial_versioning_behavior, &mut next)?;
+        self.pass_on_versioning(cx, command.initial_versioning_behavior, &mut next)?;
         let continued = WorkflowExecutionContinuedAsNewEventAttributes {
             initial_versioning_behavior: command.initial_versioning_behavior,
             workflow_type: next.workflow_type.clone(),
@@ -87,7 +87,7 @@ impl Run {
         &self,
         cx: &Context,
         request: &mut StartWorkflowExecutionRequest,
-    ) -> Obeyed {
+    ) -> CommandResult {
         crate::search::normalise(&cx.namespace, &mut request.search_attributes)
             .map_err(|error| BadCommand::because(WorkflowTaskFailedCause::BadSearchAttributes, error))?;
         request.workflow_run_timeout.get_or_insert_default();

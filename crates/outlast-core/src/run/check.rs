@@ -5,9 +5,9 @@ use std::fmt::Debug;
 use outlast_proto::api::{HistoryEvent, WorkflowExecution};
 
 use super::Run;
-use super::outbox::Errand;
+use super::outbox::MessageKind;
 use crate::activity::Activity;
-use crate::{Machine, NamespaceKey};
+use crate::{Entity, NamespaceKey};
 
 pub struct Rebuild<'a> {
     stored: &'a Run,
@@ -106,8 +106,9 @@ impl Run {
     }
 
     /// The messages whose answer history is waiting for.
-    pub(super) fn awaited_answers(&self) -> Vec<&super::outbox::Envelope> {
-        let is_awaited = |errand| matches!(errand, Errand::StartChild | Errand::Signal | Errand::Cancel);
-        self.outbox.iter().filter(|envelope| self.is_open() && is_awaited(envelope.errand())).collect()
+    pub(super) fn awaited_answers(&self) -> Vec<&super::outbox::OutboxEntry> {
+        let is_awaited =
+            |kind| matches!(kind, MessageKind::StartChild | MessageKind::Signal | MessageKind::Cancel);
+        self.outbox.iter().filter(|entry| self.is_open() && is_awaited(entry.kind())).collect()
     }
 }

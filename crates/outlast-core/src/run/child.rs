@@ -7,14 +7,14 @@ use outlast_proto::api::*;
 use prost::Message;
 
 use super::activity::inherit_priority;
-use super::commands::{BadCommand, Decision, Obeyed};
+use super::commands::{BadCommand, CommandResult, Decision};
+use super::concurrency_permit::key_of;
 use super::history::event;
-use super::outbox::{Answer, Envelope, Errand, Letter, Refusal, resolve_namespace};
-use super::seat::key_of;
+use super::outbox::{Answer, MessageKind, OutboxEntry, OutboxMessage, Refusal, resolve_namespace};
 use super::task::SERVER_IDENTITY;
 use super::{Run, start, versioning};
 use crate::state::Row;
-use crate::{Context, Error, Family, Result, validate};
+use crate::{Context, Error, Execution, Result, validate};
 
 pub(super) const BY_CLOSE_POLICY: &str = "by parent close policy";
 
@@ -48,16 +48,16 @@ impl Row for Child {
 }
 
 impl Child {
-    fn envelope(&self, id: i64, errand: Errand) -> Envelope {
-        Envelope::new(id, errand, &self.namespace, &self.namespace_id, self.first_run.clone())
+    fn entry(&self, id: i64, kind: MessageKind) -> OutboxEntry {
+        OutboxEntry::new(id, kind, &self.namespace, &self.namespace_id, self.first_run.clone())
     }
 
     /// What the close policy asks of the child, if anything.
-    fn close_errand(&self) -> Option<Errand> {
+    fn close_message_kind(&self) -> Option<MessageKind> {
         match self.close_policy() {
             ParentClosePolicy::Abandon => None,
-            ParentClosePolicy::RequestCancel => Some(Errand::CancelChild),
-            _ => Some(Errand::TerminateChild),
+            ParentClosePolicy::RequestCancel => Some(MessageKind::CancelChild),
+            _ => Some(MessageKind::TerminateChild),
         }
     }
 
@@ -128,7 +128,7 @@ impl Run {
         &mut self,
         d: &mut Decision,
         command: StartChildWorkflowExecutionCommandAttributes,
-    ) -> Obeyed {
+    ) -> CommandResult {
         let (namespace, namespace_id) = resolve_namespace(d.cx, command.namespace)?;
         let close_policy = match validate::known("parent_close_policy", command.parent_close_policy)? {
             ParentClosePolicy::Unspecified => ParentClosePolicy::Terminate,
@@ -185,7 +185,7 @@ impl Run {
             close_policy: event.parent_close_policy,
             ..Default::default()
         };
-        self.outbox.insert(child.envelope(id, Errand::StartChild));
+        self.outbox.insert(child.entry(id, MessageKind::StartChild));
         self.children.insert(child);
     }
 
@@ -193,15 +193,15 @@ impl Run {
     pub(super) fn child_start_answered(
         &mut self,
         cx: &Context,
-        envelope: Envelope,
+        entry: OutboxEntry,
         initiated: StartChildWorkflowExecutionInitiatedEventAttributes,
         refusal: Option<Refusal>,
     ) {
         if !self.is_open() {
             // Nobody will record the start now, but the child must not wait for that for ever.
-            return self.outbox.insert(Envelope { errand: Errand::GreetChild.into(), ..envelope });
+            return self.outbox.insert(OutboxEntry { kind: MessageKind::ScheduleFirstTask.into(), ..entry });
         }
-        let Envelope { id: initiated_event_id, namespace, namespace_id, to, .. } = envelope;
+        let OutboxEntry { id: initiated_event_id, namespace, namespace_id, to, .. } = entry;
         let answer = match refusal {
             None => EventKind::from(ChildWorkflowExecutionStartedEventAttributes {
                 namespace,
@@ -229,12 +229,12 @@ impl Run {
     }
 
     pub(super) fn on_child_started(&mut self, id: i64, event: &ChildWorkflowExecutionStartedEventAttributes) {
-        let greeting = self.children.edit(&event.initiated_event_id, |child| {
+        let first_task_message = self.children.edit(&event.initiated_event_id, |child| {
             (child.is_started, child.started_event_id) = (true, id);
             child.first_run = event.workflow_execution.clone().unwrap_or_default();
-            child.envelope(child.initiated_event_id, Errand::GreetChild)
+            child.entry(child.initiated_event_id, MessageKind::ScheduleFirstTask)
         });
-        greeting.into_iter().for_each(|greeting| self.outbox.insert(greeting));
+        first_task_message.into_iter().for_each(|first_task_message| self.outbox.insert(first_task_message));
     }
 
     pub(super) fn on_child_ended(&mut self, initiated_event_id: i64) {
@@ -245,17 +245,17 @@ impl Run {
     pub(super) fn take_child_report(
         &mut self,
         cx: &Context,
-        letter: &Letter,
+        message: &OutboxMessage,
         closing: EventKind,
     ) -> Result<Answer> {
-        let child = self.children.get(&letter.parent_initiated_id).filter(|_| self.is_open());
-        if let Some(child) = child.filter(|child| child.first_run.run_id == letter.from_first_run_id) {
+        let child = self.children.get(&message.parent_initiated_id).filter(|_| self.is_open());
+        if let Some(child) = child.filter(|child| child.first_run.run_id == message.from_first_run_id) {
             if !child.is_started {
                 return Err(Error::Unavailable(
                     "the parent has yet to record the start of this child".into(),
                 ));
             }
-            self.receive(cx, event(cx, child.outcome(letter.from.clone(), closing)));
+            self.receive(cx, event(cx, child.outcome(message.from.clone(), closing)));
         }
         Ok(Answer::Done)
     }
@@ -269,15 +269,15 @@ impl Run {
     }
 
     /// Says again what its children may not have heard, and waits for no word that its parent may have sent.
-    pub(super) fn renew_ties(&mut self, cx: &Context) {
+    pub(super) fn resync_relatives(&mut self, cx: &Context) {
         if !self.is_open() {
             if !self.children.is_empty() && self.outbox.is_empty() {
-                self.post_farewells();
+                self.send_close_messages();
             }
             return;
         }
         for child in self.children.iter().filter(|child| child.is_started) {
-            self.outbox.insert(child.envelope(child.initiated_event_id, Errand::GreetChild));
+            self.outbox.insert(child.entry(child.initiated_event_id, MessageKind::ScheduleFirstTask));
         }
         if self.working.awaits_parent {
             self.working.awaits_parent = false;
@@ -293,21 +293,21 @@ impl Run {
         };
         let left = Vec::from_iter(replaced.children.iter().filter(|child| !is_kept(child)).cloned());
         for child in left {
-            let Some(errand) = child.close_errand() else { continue };
+            let Some(kind) = child.close_message_kind() else { continue };
             // Messages to one workflow id arrive in the order of their outbox.
             if child.is_started {
                 // Ahead of the start with which this run is likely to use the child's id again.
-                self.outbox.insert(child.envelope(-child.initiated_event_id, errand));
+                self.outbox.insert(child.entry(-child.initiated_event_id, kind));
             } else {
                 // Behind the child's own start, which is still on its way.
-                let id = replaced.next_letter_id();
-                replaced.outbox.insert(child.envelope(id, errand));
+                let id = replaced.next_message_id();
+                replaced.outbox.insert(child.entry(id, kind));
             }
         }
     }
 
     /// The run has just closed: tell its children and its parent.
-    pub(super) fn post_farewells(&mut self) {
+    pub(super) fn send_close_messages(&mut self) {
         // What the closing task itself asked for was never sent, and now is not.
         let first_unsent = self.recorded.before().last_event_id + 1;
         for id in self.outbox.keys().into_iter().filter(|id| *id >= first_unsent) {
@@ -318,25 +318,31 @@ impl Run {
             return;
         }
         let sent = self.children.iter().filter(|child| child.initiated_event_id < first_unsent);
-        let errands = sent.filter_map(|child| Some((child, child.close_errand()?)));
-        for ((child, errand), id) in errands.zip(self.next_event_id()..) {
-            self.outbox.insert(child.envelope(id, errand));
+        let kinds = sent.filter_map(|child| Some((child, child.close_message_kind()?)));
+        for ((child, kind), id) in kinds.zip(self.next_event_id()..) {
+            self.outbox.insert(child.entry(id, kind));
         }
         if self.recorded.successor_run_id.is_empty() {
-            self.post_report();
+            self.send_report();
         }
     }
 }
 
 /// The child's side.
 impl Run {
-    fn post_report(&mut self) {
+    fn send_report(&mut self) {
         let started = &self.origin.started;
         let Some(parent) = started.parent_workflow_execution.clone() else { return };
         let (namespace, namespace_id) =
             (&started.parent_workflow_namespace, &started.parent_workflow_namespace_id);
-        let id = self.next_letter_id();
-        self.outbox.insert(Envelope::new(id, Errand::ReportToParent, namespace, namespace_id, parent));
+        let id = self.next_message_id();
+        self.outbox.insert(OutboxEntry::new(
+            id,
+            MessageKind::ReportToParent,
+            namespace,
+            namespace_id,
+            parent,
+        ));
     }
 
     pub(super) fn root(&self) -> WorkflowExecution {
@@ -344,48 +350,48 @@ impl Run {
     }
 }
 
-impl Family<Run> {
+impl Execution<Run> {
     pub(super) fn start_as_child(
         &mut self,
         cx: &Context,
-        letter: &Letter,
+        message: &OutboxMessage,
         initiated: StartChildWorkflowExecutionInitiatedEventAttributes,
     ) -> Answer {
         if self.found().is_some() || self.found_tombstone.is_some() {
             return Answer::Done;
         }
         let mut request = start_request!(initiated);
-        request.priority = inherit_priority(letter.priority.as_ref(), request.priority);
-        request.user_metadata = letter.enclosure.user_metadata.clone();
+        request.priority = inherit_priority(message.priority.as_ref(), request.priority);
+        request.user_metadata = message.source_event.user_metadata.clone();
         start::resolve(cx, &mut request);
-        if self.make_room(cx, &request, &letter.envelope.to.run_id).is_err() {
+        if self.make_room(cx, &request, &message.entry.to.run_id).is_err() {
             return Answer::Refused(Refusal::AlreadyExists);
         }
-        let run = self.next.insert(Run::first(cx, letter.envelope.to.run_id.clone(), request, |started| {
-            started.parent_workflow_namespace = letter.from_namespace.name.clone();
-            started.parent_workflow_namespace_id = letter.from_namespace.id.clone();
-            started.parent_workflow_execution = Some(letter.from.clone());
-            started.parent_initiated_event_id = letter.envelope.id;
-            started.root_workflow_execution = Some(letter.root.clone());
+        let run = self.next.insert(Run::first(cx, message.entry.to.run_id.clone(), request, |started| {
+            started.parent_workflow_namespace = message.from_namespace.name.clone();
+            started.parent_workflow_namespace_id = message.from_namespace.id.clone();
+            started.parent_workflow_execution = Some(message.from.clone());
+            started.parent_initiated_event_id = message.entry.id;
+            started.root_workflow_execution = Some(message.root.clone());
             if let Some(parent) =
-                letter.versioning.as_ref().filter(|_| letter.from_namespace.id == cx.namespace.id())
+                message.versioning.as_ref().filter(|_| message.from_namespace.id == cx.namespace.id())
             {
-                versioning::inherit(cx, parent, &letter.from_queue, Default::default(), started);
+                versioning::inherit(cx, parent, &message.from_queue, Default::default(), started);
             }
         }));
         run.working.awaits_parent = true;
-        run.working.doubt = letter.doubt.clone();
-        let key = key_of(&letter.priority);
-        run.working.shares_seat = !key.is_empty()
+        run.working.restore_marker = message.restore_marker.clone();
+        let key = key_of(&message.priority);
+        run.working.shares_permit = !key.is_empty()
             && key == key_of(&run.recorded.priority)
-            && letter.from_namespace.id == cx.namespace.id()
-            && letter.from_queue == run.normal_queue().name;
+            && message.from_namespace.id == cx.namespace.id()
+            && message.from_queue == run.normal_queue().name;
         Answer::Done
     }
 
-    pub(super) fn greet_child(&mut self, cx: &Context, letter: &Letter) -> Answer {
+    pub(super) fn schedule_first_task(&mut self, cx: &Context, message: &OutboxMessage) -> Answer {
         let is_current =
-            self.current.as_ref().is_some_and(|run| run.first_run_id() == letter.envelope.to.run_id);
+            self.current.as_ref().is_some_and(|run| run.first_run_id() == message.entry.to.run_id);
         let Some(run) = (if is_current { self.current.as_mut() } else { self.found() }) else {
             return Answer::Refused(Refusal::NoWorkflow);
         };
@@ -394,7 +400,7 @@ impl Family<Run> {
         if let Some(run_id) = later {
             return Answer::Forward(run_id.clone());
         } else if !run.is_open() {
-            run.post_report();
+            run.send_report();
         } else if run.working.awaits_parent {
             run.working.awaits_parent = false;
             run.ensure_task(cx);
@@ -402,14 +408,14 @@ impl Family<Run> {
         Answer::Done
     }
 
-    pub(super) fn follow_parent_close(&mut self, cx: &Context, letter: &Letter) -> Answer {
-        match self.found().filter(|run| run.first_run_id() == letter.envelope.to.run_id) {
-            Some(run) if letter.envelope.errand() == Errand::TerminateChild => {
+    pub(super) fn follow_parent_close(&mut self, cx: &Context, message: &OutboxMessage) -> Answer {
+        match self.found().filter(|run| run.first_run_id() == message.entry.to.run_id) {
+            Some(run) if message.entry.kind() == MessageKind::TerminateChild => {
                 run.terminate_for(cx, BY_CLOSE_POLICY);
             }
             Some(run) => {
                 let requested = WorkflowExecutionCancelRequestedEventAttributes {
-                    external_workflow_execution: Some(letter.from.clone()),
+                    external_workflow_execution: Some(message.from.clone()),
                     identity: SERVER_IDENTITY.to_owned(),
                     ..Default::default()
                 };

@@ -3,12 +3,12 @@
 use outlast_proto::api::*;
 
 use super::Run;
-use super::commands::{BadCommand, Decision, Obeyed};
+use super::commands::{BadCommand, CommandResult, Decision};
 use super::history::event;
 use super::retention::Retention;
 use super::task::SERVER_IDENTITY;
 use crate::activity::timeout;
-use crate::{Context, Error, Machine, Result, Time, search, validate};
+use crate::{Context, Entity, Error, Result, Time, search, validate};
 
 pub(super) fn run_timeout() -> Failure {
     timeout("workflow timeout".to_owned(), TimeoutType::StartToClose)
@@ -29,7 +29,7 @@ impl Run {
         &mut self,
         d: &mut Decision,
         command: CompleteWorkflowExecutionCommandAttributes,
-    ) -> Obeyed {
+    ) -> CommandResult {
         validate::payload(d.cx, "CompleteWorkflowExecutionCommandAttributes.Result", command.result.as_ref())
             .map_err(BadCommand::too_large)?;
         let completed = WorkflowExecutionCompletedEventAttributes {
@@ -45,7 +45,7 @@ impl Run {
         &mut self,
         d: &mut Decision,
         command: FailWorkflowExecutionCommandAttributes,
-    ) -> Obeyed {
+    ) -> CommandResult {
         let mut failure = command.failure.ok_or_else(|| Error::invalid("failure is not set"))?;
         validate::trim_causes(Some(&mut failure));
         validate::payload(d.cx, "FailWorkflowExecutionCommandAttributes.Failure", Some(&failure))
@@ -65,7 +65,7 @@ impl Run {
         &mut self,
         d: &mut Decision,
         command: CancelWorkflowExecutionCommandAttributes,
-    ) -> Obeyed {
+    ) -> CommandResult {
         validate::payload(d.cx, "CancelWorkflowExecutionCommandAttributes.Details", command.details.as_ref())
             .map_err(BadCommand::too_large)?;
         let (details, workflow_task_completed_event_id) = (command.details, d.completed_id);
@@ -123,15 +123,15 @@ impl Run {
 
     /// The run and its history go, once its parent, children and callers have been told.
     pub fn delete(&mut self, cx: &Context) {
-        if self.is_dormant() {
+        if self.is_staged() {
             // It goes on at its source, so nobody must hear that it has ended.
-            return self.working.is_doomed = true;
+            return self.working.is_pending_deletion = true;
         }
         self.terminate_for(cx, "Delete workflow execution");
-        if !self.working.is_doomed {
+        if !self.working.is_pending_deletion {
             self.hasten_callbacks(cx);
         }
-        self.working.is_doomed = true;
+        self.working.is_pending_deletion = true;
     }
 
     pub(super) fn close(&mut self, cx: &Context, closing: HistoryEvent) {
@@ -141,8 +141,8 @@ impl Run {
         self.write(closing);
         self.trigger_callbacks(cx, self.recorded.history_bytes - bytes_before);
         self.working.retention = Some(Retention::begin(cx, cx.now));
-        self.post_farewells();
-        self.post_to_schedule(cx);
+        self.send_close_messages();
+        self.send_to_schedule(cx);
     }
 
     pub(super) fn on_closed(&mut self, at: Time, status: WorkflowExecutionStatus, successor_run_id: &str) {

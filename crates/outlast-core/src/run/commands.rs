@@ -10,8 +10,8 @@ use super::Run;
 use super::history::event;
 use super::task::Sticky;
 use crate::activity::server_failure;
-use crate::deployment::{self, Crew};
-use crate::{Context, Error, Machine, Result, require, validate, wire_span};
+use crate::deployment::{self, VersionId};
+use crate::{Context, Entity, Error, Result, require, validate, wire_span};
 
 /// How long tasks may do nothing but ask for another.
 const HEARTBEATS_MAX: Duration = Duration::from_secs(30 * 60);
@@ -57,7 +57,7 @@ pub(super) struct BadCommand {
     is_fatal: bool,
 }
 
-pub(super) type Obeyed = Result<(), BadCommand>;
+pub(super) type CommandResult = Result<(), BadCommand>;
 
 impl BadCommand {
     pub fn because(cause: WorkflowTaskFailedCause, detail: impl ToString) -> Self {
@@ -68,7 +68,12 @@ impl BadCommand {
         Self { is_fatal: true, ..error.into() }
     }
 
-    pub fn check_pending(cause: WorkflowTaskFailedCause, what: &str, pending: usize, limit: usize) -> Obeyed {
+    pub fn check_pending(
+        cause: WorkflowTaskFailedCause,
+        what: &str,
+        pending: usize,
+        limit: usize,
+    ) -> CommandResult {
         let detail = || format!("the number of pending {what}, {pending}, has reached the limit of {limit}");
         if pending < limit { Ok(()) } else { Err(Self::because(cause, detail())) }
     }
@@ -95,8 +100,8 @@ impl Run {
         request: RespondWorkflowTaskCompletedRequest,
     ) -> Result<Result<Completion>> {
         let version = deployment::of_worker(request.deployment_options.as_ref())?;
-        let crew = Crew::of(version.as_ref());
-        let sticky = check(cx, &request, crew)?;
+        let version_id = VersionId::of(version.as_ref());
+        let sticky = check(cx, &request, version_id)?;
         self.task_for(token)?;
         if sticky.as_ref().is_some_and(|sticky| self.must_replay(cx, sticky, &request.identity)) {
             return Ok(Err(Error::not_found(
@@ -153,14 +158,14 @@ impl Run {
             group_markers: Vec::new(),
         };
         self.working.sticky = sticky;
-        if let Err(bad) = self.obey_all(&mut decision, request.commands, request.messages) {
+        if let Err(bad) = self.handle_commands(&mut decision, request.commands, request.messages) {
             self.undo();
             return self.fail_for_bad_command(cx, bad, attempt, decision.identity).map(Err);
         }
         completion.eager_activities = decision.eager_activities;
-        completion.eager_activities.retain(|id| self.steer_task(cx, *id) == crew);
+        completion.eager_activities.retain(|id| self.reroute_task(cx, *id) == version_id);
 
-        let returns_task = request.return_new_workflow_task && self.stays_with(cx, crew, is_forced);
+        let returns_task = request.return_new_workflow_task && self.stays_with(cx, version_id, is_forced);
         match (is_forced, returns_task) {
             (false, _) => self.reject_unprocessed_updates(),
             (true, false) => self.recall_updates(),
@@ -182,28 +187,28 @@ impl Run {
         Ok(Ok(completion))
     }
 
-    fn obey_all(
+    fn handle_commands(
         &mut self,
         decision: &mut Decision,
         commands: Vec<Command>,
         messages: Vec<ProtocolMessage>,
-    ) -> Obeyed {
+    ) -> CommandResult {
         let order: Vec<_> = messages.iter().map(|message| message.id.clone()).collect();
         let mut messages = messages.into_iter().map(|message| (message.id.clone(), message)).collect();
         for command in commands {
-            self.obey(decision, command, &mut messages)?;
+            self.handle_command(decision, command, &mut messages)?;
         }
         let mut unreferenced = order.iter().filter_map(|id| messages.remove(id));
-        let obeyed = unreferenced.try_for_each(|message| self.obey_message(decision, message));
-        obeyed.map_err(|bad| bad.or_cause(WorkflowTaskFailedCause::BadUpdateWorkflowExecutionMessage))
+        let result = unreferenced.try_for_each(|message| self.handle_message(decision, message));
+        result.map_err(|bad| bad.or_cause(WorkflowTaskFailedCause::BadUpdateWorkflowExecutionMessage))
     }
 
-    fn obey(
+    fn handle_command(
         &mut self,
         d: &mut Decision,
         command: Command,
         messages: &mut BTreeMap<String, ProtocolMessage>,
-    ) -> Obeyed {
+    ) -> CommandResult {
         use {CommandKind::*, WorkflowTaskFailedCause::*};
         let attributes = command.attributes.expect("commands were checked for attributes");
         if is_close(&attributes) && d.unseen_events > 0 {
@@ -212,7 +217,7 @@ impl Run {
         validate::payload(d.cx, "user_metadata", command.user_metadata.as_ref())
             .map_err(BadCommand::too_large)?;
         (d.user_metadata, d.group_markers) = (command.user_metadata, command.event_group_markers);
-        let (obeyed, usual_cause) = match attributes {
+        let (result, usual_cause) = match attributes {
             ScheduleActivityTaskCommandAttributes(a) => {
                 (self.schedule_activity(d, a), BadScheduleActivityAttributes)
             }
@@ -250,11 +255,11 @@ impl Run {
                 (self.change_memo(d, a), BadModifyWorkflowPropertiesAttributes)
             }
             ProtocolMessageCommandAttributes(a) => {
-                let obeyed = match messages.remove(&a.message_id) {
-                    Some(message) => self.obey_message(d, message),
+                let result = match messages.remove(&a.message_id) {
+                    Some(message) => self.handle_message(d, message),
                     None => Err(Error::invalid("message_id names no message of this task").into()),
                 };
-                (obeyed, BadUpdateWorkflowExecutionMessage)
+                (result, BadUpdateWorkflowExecutionMessage)
             }
             ScheduleNexusOperationCommandAttributes(a) => {
                 (self.schedule_operation(d, a), BadScheduleNexusOperationAttributes)
@@ -263,10 +268,14 @@ impl Run {
                 (self.cancel_operation(d, a.scheduled_event_id), BadRequestCancelNexusOperationAttributes)
             }
         };
-        obeyed.map_err(|bad| bad.or_cause(usual_cause))
+        result.map_err(|bad| bad.or_cause(usual_cause))
     }
 
-    fn record_marker(&mut self, d: &mut Decision, mut command: RecordMarkerCommandAttributes) -> Obeyed {
+    fn record_marker(
+        &mut self,
+        d: &mut Decision,
+        mut command: RecordMarkerCommandAttributes,
+    ) -> CommandResult {
         validate::name(&d.cx.limits, "marker_name", &command.marker_name)?;
         validate::trim_causes(command.failure.as_mut());
         validate::payload(d.cx, "RecordMarkerCommandAttributes.Details", Some(&command))
@@ -322,11 +331,15 @@ impl Run {
 
 /// Checks the request's shape, and gives the stickiness that it asks for.
 #[expect(deprecated, reason = "workers still send their version in these fields")]
-fn check(cx: &Context, request: &RespondWorkflowTaskCompletedRequest, crew: Crew) -> Result<Option<Sticky>> {
+fn check(
+    cx: &Context,
+    request: &RespondWorkflowTaskCompletedRequest,
+    version_id: VersionId,
+) -> Result<Option<Sticky>> {
     let behavior: VersioningBehavior = validate::known("versioning_behavior", request.versioning_behavior)?;
     require!(
         behavior == VersioningBehavior::Unspecified
-            || crew != Crew::default()
+            || version_id != VersionId::default()
             || request.deployment.is_some(),
         "versioning_behavior needs deployment_options in the versioned mode"
     );
@@ -356,7 +369,7 @@ fn check(cx: &Context, request: &RespondWorkflowTaskCompletedRequest, crew: Crew
     validate::queue_name(&cx.limits, "sticky_attributes.worker_task_queue.name", &queue.name)?;
     let wait = validate::duration("sticky_attributes.schedule_to_start_timeout", *schedule_to_start_timeout)?;
     let wait = if wait.is_zero() { STICKY_WAIT_DEFAULT } else { wait };
-    Ok(Some(Sticky { queue: queue.name.clone(), timeout: wire_span(wait), crew: crew.0 }))
+    Ok(Some(Sticky { queue: queue.name.clone(), timeout: wire_span(wait), version_id: version_id.0 }))
 }
 
 fn is_close(command: &CommandKind) -> bool {

@@ -9,7 +9,7 @@ use prost::Message;
 
 use super::Run;
 use crate::state::Row;
-use crate::{Context, Excerpt, events};
+use crate::{Context, HistorySlice, events};
 
 /// An event that has taken effect, and waits for its id.
 #[derive(Clone, PartialEq, Message)]
@@ -39,8 +39,8 @@ impl Run {
         self.recorded.last_event_id + 1
     }
 
-    pub fn excerpt(&self, ids: Range<i64>) -> Excerpt {
-        self.tail.excerpt(self.key, ids, self.next_event_id())
+    pub fn history_slice(&self, ids: Range<i64>) -> HistorySlice {
+        self.event_cache.history_slice(self.row_id, ids, self.next_event_id())
     }
 
     /// The next workflow task gets the events that are new to it, and an activity its input.
@@ -74,7 +74,7 @@ impl Run {
     pub(super) fn append(&mut self, event: &HistoryEvent) {
         assert_eq!(event.event_id, self.next_event_id(), "history would have a gap");
         self.recorded.last_event_id = event.event_id;
-        self.recorded.history_bytes += self.tail.push(event) as i64;
+        self.recorded.history_bytes += self.event_cache.push(event) as i64;
     }
 
     /// Adds an event that never waits in the buffer. Returns its id.

@@ -1,6 +1,6 @@
 //! Runs that are rebuilt from another server's history and description of them.
 //!
-//! Until its release such a run is dormant: it has no deadline, task, seat or mail, and only an import
+//! Until its release such a run is staged: it has no deadline, task, permit or mail, and only an import
 //! changes it.
 
 use outlast_proto::api::*;
@@ -13,12 +13,12 @@ use super::{Fork, Run};
 use crate::activity::{Activity, Phase};
 use crate::calendar::Cron;
 use crate::cut_over::MovedChain;
-use crate::{Context, Error, Family, Found, Machine, Result, Time, require, validate};
+use crate::{Context, Entity, Error, Execution, Found, Result, Time, require, validate};
 
 const TAGS_MAX: usize = 8;
 
 #[derive(Clone, PartialEq, Message)]
-pub(super) struct Dormant {
+pub(super) struct Staged {
     #[prost(string, repeated, tag = 1)]
     tags: Vec<String>,
     /// The source has a workflow task that is not in history, as every retry of one is.
@@ -29,10 +29,10 @@ pub(super) struct Dormant {
     is_described: bool,
     /// Time alone may have closed it, and so just now, after its children were read.
     #[prost(bool, tag = 4)]
-    may_owe_farewells: bool,
+    may_owe_close_messages: bool,
 }
 
-impl Family<Run> {
+impl Execution<Run> {
     /// The step's alias is the run id. `moved` has the chains of the workflow id that were cut over before.
     pub fn import(
         &mut self,
@@ -50,7 +50,7 @@ impl Family<Run> {
         }
         let is_past = if is_new { self.begin_import(cx, &request)? } else { self.found == Found::Past };
         let run = if is_past { self.past.as_mut() } else { self.newest() }.expect("it was found or made");
-        if !run.is_dormant() {
+        if !run.is_staged() {
             return Ok(run.import_progress(is_past));
         } else if request.discards {
             run.delete(cx);
@@ -59,7 +59,7 @@ impl Family<Run> {
         if !request.tags.is_empty() {
             require!(request.tags.len() <= TAGS_MAX, "tags has more than {TAGS_MAX} entries");
             request.tags.iter().try_for_each(|tag| validate::name(&cx.limits, "a tag", tag))?;
-            run.dormant().tags = request.tags;
+            run.staged().tags = request.tags;
         }
         request.events.into_iter().try_for_each(|event| run.import_event(event))?;
         request.description.into_iter().try_for_each(|description| run.take_description(cx, description))?;
@@ -76,7 +76,7 @@ impl Family<Run> {
     /// What a release of the step's run would set going, if anything.
     pub fn chain_to_release(&self) -> Option<MovedChain> {
         let run = self.current.as_ref().filter(|run| self.found == Found::Current && run.is_open())?;
-        run.working.dormant.as_ref().is_some_and(|it| it.is_described).then(|| run.chain())
+        run.working.staged.as_ref().is_some_and(|it| it.is_described).then(|| run.chain())
     }
 
     /// The source's runs stay open after a cut-over, and time alone starts their successors.
@@ -91,10 +91,10 @@ impl Family<Run> {
         };
         let arriving = chain(&request.first_run_id, &request.execution.run_id, started_at);
         let current = self.current.as_ref().filter(|run| run.chain().first_run_id == arriving.first_run_id);
-        let is_live_here = current.is_some_and(|run| !run.is_dormant());
+        let is_live_here = current.is_some_and(|run| !run.is_staged());
         // A cut-over was interrupted between its record and its release.
         let still_waits =
-            |chain: &MovedChain| current.is_some_and(|run| run.is_dormant() && chain.covers(&run.chain()));
+            |chain: &MovedChain| current.is_some_and(|run| run.is_staged() && chain.covers(&run.chain()));
         let has_moved = moved.iter().any(|chain| chain.covers(&arriving) && !still_waits(chain));
         (has_moved || (is_live_here && request.standing() == Standing::Open)).then(|| ImportRunResponse {
             is_live: true,
@@ -105,7 +105,7 @@ impl Family<Run> {
 
     /// Returns whether the new run is a past one.
     fn begin_import(&mut self, cx: &Context, request: &ImportRunRequest) -> Result<bool> {
-        let live = self.current.as_ref().filter(|current| !current.is_dormant());
+        let live = self.current.as_ref().filter(|current| !current.is_staged());
         let is_past = match (request.standing(), live) {
             (Standing::Open, Some(rival)) if rival.is_open() => {
                 return Err(Error::Exists(format!(
@@ -118,7 +118,7 @@ impl Family<Run> {
         };
         let mut run = Run::blank_of(cx.namespace.key(), request.execution.clone());
         let working = &mut *run.working;
-        (working.dormant, working.has_predecessor) = (Some(Box::default()), true);
+        (working.staged, working.has_predecessor) = (Some(Box::default()), true);
         working.forks.push(Fork { at: cx.now, first_event_id: 1 });
         *if is_past { &mut self.past } else { &mut self.next } = Some(run);
         Ok(is_past)
@@ -155,24 +155,24 @@ impl Run {
         chain(self.first_run_id(), self.run_id(), self.origin.first_started_at)
     }
 
-    pub(super) fn is_or_was_dormant(&self) -> bool {
-        self.is_dormant() || self.working.before().dormant.is_some()
+    pub(super) fn is_or_was_staged(&self) -> bool {
+        self.is_staged() || self.working.before().staged.is_some()
     }
 
     pub(super) fn import_tags(&self) -> impl Iterator<Item = String> {
-        self.working.dormant.iter().flat_map(|it| it.tags.iter().cloned().chain([WAITING.to_owned()]))
+        self.working.staged.iter().flat_map(|it| it.tags.iter().cloned().chain([WAITING.to_owned()]))
     }
 
-    fn dormant(&mut self) -> &mut Dormant {
-        self.working.dormant.as_mut().expect("the run is dormant")
+    fn staged(&mut self) -> &mut Staged {
+        self.working.staged.as_mut().expect("the run is dormant")
     }
 
     fn import_progress(&self, is_past: bool) -> ImportRunResponse {
-        let is_described = self.working.dormant.as_ref().is_some_and(|it| it.is_described);
+        let is_described = self.working.staged.as_ref().is_some_and(|it| it.is_described);
         let is_busy = self.running_task().is_some() || !self.awaited_answers().is_empty();
         ImportRunResponse {
             last_event_id: self.recorded.last_event_id,
-            is_live: !self.is_dormant(),
+            is_live: !self.is_staged(),
             is_past,
             is_complete: is_described && !self.is_open(),
             is_unsettled: self.is_open() && is_busy,
@@ -207,16 +207,16 @@ impl Run {
             }
             _ => {}
         }
-        let may_owe_farewells = match &event.attributes {
+        let may_owe_close_messages = match &event.attributes {
             Some(EventKind::WorkflowExecutionTerminatedEventAttributes(a)) => a.reason == BY_CLOSE_POLICY,
             _ => kind == EventType::WorkflowExecutionTimedOut,
         };
         self.write(event);
-        let dormant = self.dormant();
-        (dormant.is_described, dormant.may_owe_farewells) = (false, may_owe_farewells);
+        let staged = self.staged();
+        (staged.is_described, staged.may_owe_close_messages) = (false, may_owe_close_messages);
         match kind {
-            EventType::WorkflowTaskFailed | EventType::WorkflowTaskTimedOut => dormant.needs_task = true,
-            EventType::WorkflowTaskScheduled => dormant.needs_task = false,
+            EventType::WorkflowTaskFailed | EventType::WorkflowTaskTimedOut => staged.needs_task = true,
+            EventType::WorkflowTaskScheduled => staged.needs_task = false,
             _ => {}
         }
         Ok(())
@@ -235,9 +235,9 @@ impl Run {
             self.recorded.execution_deadline.is_none_or(|deadline| deadline.micros > 0),
             "its copy took a zero time for a deadline; delete the copy, and import again"
         );
-        let dormant = self.dormant();
-        dormant.is_described = true;
-        dormant.needs_task |= description.pending_workflow_task.is_some();
+        let staged = self.staged();
+        staged.is_described = true;
+        staged.needs_task |= description.pending_workflow_task.is_some();
         let extended = description.workflow_extended_info.unwrap_or_default();
         self.working.reset_run_id = extended.reset_run_id;
         for (id, info) in extended.request_id_infos.into_iter().filter(|(_, info)| !info.buffered) {
@@ -252,22 +252,22 @@ impl Run {
     }
 
     fn release(&mut self, cx: &Context) -> Result<()> {
-        let Dormant { tags, needs_task, is_described, may_owe_farewells } = std::mem::take(self.dormant());
+        let Staged { tags, needs_task, is_described, may_owe_close_messages } = std::mem::take(self.staged());
         require!(is_described, "only a part of it has been imported");
-        self.working.dormant = None;
+        self.working.staged = None;
         if let Some(closed_at) = self.recorded.closed_at {
             self.outbox.clear();
             // Only a file has no tags. It is loaded to be looked at, however old it is.
             self.working.retention =
                 Some(Retention::begin(cx, if tags.is_empty() { cx.now } else { closed_at }));
-            if may_owe_farewells {
-                self.post_farewells();
+            if may_owe_close_messages {
+                self.send_close_messages();
             }
             return Ok(());
         }
         // A child in a namespace that has not come yet would be taken for gone.
-        let strays = self.outbox.iter().filter(|envelope| envelope.namespace_in(&cx.directory).is_none());
-        for id in Vec::from_iter(strays.map(|envelope| envelope.id)) {
+        let strays = self.outbox.iter().filter(|entry| entry.namespace_in(&cx.registry).is_none());
+        for id in Vec::from_iter(strays.map(|entry| entry.id)) {
             if self.children.get(&id).is_some_and(|child| child.is_started) {
                 self.outbox.remove(&id);
             }
@@ -276,7 +276,7 @@ impl Run {
         if needs_task {
             self.ensure_task_now(cx);
         }
-        self.activities.keys().into_iter().chain([0]).for_each(|id| _ = self.steer_task(cx, id));
+        self.activities.keys().into_iter().chain([0]).for_each(|id| _ = self.reroute_task(cx, id));
         Ok(())
     }
 }

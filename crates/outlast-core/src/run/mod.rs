@@ -13,11 +13,11 @@ mod check;
 mod child;
 mod close;
 mod commands;
+mod concurrency_permit;
 mod describe;
 mod heartbeat;
 mod history;
 mod import;
-mod listing;
 mod once;
 mod operation;
 mod operator;
@@ -29,19 +29,19 @@ mod reset;
 mod restore;
 mod retention;
 mod scheduled;
-mod seat;
 mod signal;
 mod start;
 mod task;
 mod timer;
 mod update;
 mod versioning;
+mod visibility;
 
 use outlast_proto::api::*;
 use outlast_proto::token::{TaskKind, TaskToken};
 use prost::Message;
 
-pub use activity::ActivityOffer;
+pub use activity::StartedActivity;
 pub use attempt::{Attempt, AttemptId, Content};
 pub use chain::as_continued;
 pub use check::Rebuild;
@@ -49,7 +49,7 @@ pub use commands::Completion;
 pub use once::Once;
 pub(crate) use operator::workflow_options_after;
 pub use operator::{ActivityChange, ActivitySelector};
-pub use outbox::{Answer, Letter, Refusal};
+pub use outbox::{Answer, OutboxMessage, Refusal};
 pub use query::QueryRoute;
 pub use reset::{Relation, Reset, ResetPlan};
 pub(crate) use restore::Fork;
@@ -57,22 +57,22 @@ pub use retention::Unarchived;
 pub use scheduled::Ending;
 pub(crate) use scheduled::check_start;
 pub(crate) use signal::check as check_signal;
-pub use signal::signal_alias;
+pub use signal::signal_selector;
 pub use start::{Started, split_signal_with_start};
-pub use task::TaskOffer;
-pub use update::{UpdateProgress, check_update, update_alias};
+pub use task::StartedWorkflowTask;
+pub use update::{UpdateProgress, check_update, update_selector};
 
 use crate::activity::Activity;
 pub use crate::activity::{ActivityRef, ActivityReport};
-use crate::events::Tail;
-use crate::machine::differences;
-use crate::search::Listing;
+use crate::entity::differences;
+use crate::events::EventCache;
+use crate::metric_event::MetricEvent;
+use crate::search::VisibilityRecord;
 use crate::state::{self, Part, Table, Tracked};
-use crate::tally::Tally;
 use crate::time::earliest;
 use crate::{
-    Alias, Change, Context, Error, Family, Key, Kind, Machine, NamespaceKey, Result, State, Task, Time,
-    Tombstone, Work,
+    Change, Context, Entity, Error, Execution, Kind, NamespaceKey, Result, RowId, Selector, State, Task,
+    Time, Tombstone, Work,
 };
 
 #[derive(Default)]
@@ -87,7 +87,7 @@ pub struct Run {
     memo: Table<properties::Property>,
     search_attributes: Table<properties::Property>,
     reset_points: Tracked<ResetPoints>,
-    outbox: Table<outbox::Envelope>,
+    outbox: Table<outbox::OutboxEntry>,
     operations: Table<operation::Operation>,
     /// History records what is to be called, but not the attempts.
     calls: Table<attempt::Call>,
@@ -99,8 +99,8 @@ pub struct Run {
     signals: Table<signal::SignalRequest>,
     late_outcomes: Table<operation::LateOutcome>,
     // These are not stored.
-    key: Key,
-    tail: Tail,
+    row_id: RowId,
+    event_cache: EventCache,
     successor: Option<Box<Run>>,
     /// Updates that this step ended without an event.
     dropped_updates: Vec<(String, Result<Failure>)>,
@@ -197,26 +197,26 @@ struct Working {
     retention: Option<retention::Retention>,
     /// To be deleted as soon as its outbox is empty and its callbacks are made.
     #[prost(bool, tag = 12)]
-    is_doomed: bool,
+    is_pending_deletion: bool,
     /// Passes to its successors, and to the runs that resets make from it.
     #[prost(message, optional, boxed, tag = 15)]
     scheduled_by: Option<Box<scheduled::ScheduledBy>>,
     /// Set once its turn has come: the fairness key under which it is counted, or empty.
     #[prost(string, optional, tag = 30)]
-    seat: Option<String>,
-    /// It is a child that runs on its parent's seat, since the parent may be waiting for it.
+    permit: Option<String>,
+    /// It is a child that runs on its parent's permit, since the parent may be waiting for it.
     #[prost(bool, tag = 31)]
-    shares_seat: bool,
+    shares_permit: bool,
     #[prost(message, optional, tag = 20)]
     trouble: Option<report::Trouble>,
     #[prost(message, optional, boxed, tag = 40)]
-    doubt: Option<Box<restore::Doubt>>,
+    restore_marker: Option<Box<restore::RestoreMarker>>,
     #[prost(message, optional, boxed, tag = 49)]
     upgrade: Option<Box<versioning::Upgrade>>,
     #[prost(message, repeated, tag = 60)]
     forks: Vec<Fork>,
     #[prost(message, optional, boxed, tag = 61)]
-    dormant: Option<Box<import::Dormant>>,
+    staged: Option<Box<import::Staged>>,
     #[prost(message, optional, tag = 65)]
     outbox_backoff: Option<outbox::Backoff>,
     /// Passes to its successors, and to the runs that resets make from it.
@@ -270,8 +270,8 @@ impl Run {
         NamespaceKey(self.origin.namespace)
     }
 
-    pub fn key(&self) -> Key {
-        self.key
+    pub fn row_id(&self) -> RowId {
+        self.row_id
     }
 
     pub fn workflow_id(&self) -> &str {
@@ -319,7 +319,7 @@ impl Run {
 
     /// What the step so far has taken out of the backlog, and what it has put in.
     pub fn backlog_changes(&self) -> (Vec<Task>, Vec<Task>) {
-        if self.is_or_was_dormant() {
+        if self.is_or_was_staged() {
             return (Vec::new(), self.backlog());
         }
         let workflow = (
@@ -333,7 +333,7 @@ impl Run {
 
     /// All of its tasks that wait for a worker.
     pub fn backlog(&self) -> Vec<Task> {
-        if self.is_dormant() {
+        if self.is_staged() {
             return Vec::new();
         }
         let activities = self.activities.iter().filter_map(|activity| activity.task(self.namespace()));
@@ -351,17 +351,17 @@ impl Run {
 
     /// Does all that is due, in the order in which it fell due.
     pub fn wake(&mut self, cx: &Context) {
-        type Alarm = (Option<Time>, fn(&mut Run, &Context));
+        type DueTimer = (Option<Time>, fn(&mut Run, &Context));
         let (last_event_id, buffered) = (self.recorded.last_event_id, self.buffer.len());
         while self.is_open() {
-            let alarms: [Alarm; 5] = [
+            let due_timers: [DueTimer; 5] = [
                 (self.recorded.run_deadline, Self::time_out),
                 (self.task_deadline(), Self::wake_task),
                 (self.timers.next_deadline(), Self::fire_timer),
                 (self.activities.next_deadline(), Self::wake_activity),
                 (self.operations.next_deadline(), Self::time_out_operation),
             ];
-            let due = alarms.into_iter().filter(|(at, _)| at.is_some_and(|at| at <= cx.now));
+            let due = due_timers.into_iter().filter(|(at, _)| at.is_some_and(|at| at <= cx.now));
             let Some((_, ring)) = due.min_by_key(|(at, _)| *at) else { break };
             ring(self, cx);
         }
@@ -371,7 +371,7 @@ impl Run {
     }
 }
 
-impl Machine for Run {
+impl Entity for Run {
     const KIND: Kind = Kind::RUN;
 
     fn restore(bytes: &[u8]) -> Result<Self> {
@@ -380,35 +380,35 @@ impl Machine for Run {
         (run.recorded.last_event_id > 0).then_some(run).ok_or_else(|| Error::damaged("a run has no events"))
     }
 
-    fn place(&mut self, key: Key) {
-        self.key = key;
+    fn place(&mut self, row_id: RowId) {
+        self.row_id = row_id;
     }
 
-    fn conclude(family: &mut Family<Self>, cx: &Context) {
-        for run in family.members().filter(|run| !run.is_dormant()) {
+    fn conclude(execution: &mut Execution<Self>, cx: &Context) {
+        for run in execution.members().filter(|run| !run.is_staged()) {
             run.enforce_limits(cx);
             run.abandon_updates();
             if !run.is_open() && run.recorded.before().closed_at.is_none() {
                 let (events, bytes) = (run.recorded.last_event_id, run.recorded.history_bytes);
-                cx.tally(Tally::RunClosed { status: run.status(), events, bytes });
+                cx.record_metric(MetricEvent::RunClosed { status: run.status(), events, bytes });
             }
         }
-        if let Some(successor) = family.current.as_mut().and_then(|run| run.successor.take()) {
-            family.next = Some(*successor);
+        if let Some(successor) = execution.current.as_mut().and_then(|run| run.successor.take()) {
+            execution.next = Some(*successor);
         }
-        let is_name_used = family.is_name_used();
-        let mut next = family.next.as_mut().filter(|next| !next.is_dormant());
+        let is_name_used = execution.is_name_used();
+        let mut next = execution.next.as_mut().filter(|next| !next.is_staged());
         if let Some(next) = next.as_mut().filter(|_| is_name_used) {
             next.working.has_predecessor = true;
         }
-        if let (Some(previous), Some(next)) = (&family.current, &mut next) {
+        if let (Some(previous), Some(next)) = (&execution.current, &mut next) {
             assert!(!previous.is_open(), "a workflow id would have two open runs");
-            next.inherit_seat(previous);
+            next.inherit_permit(previous);
         }
-        next.iter().for_each(|_| cx.tally(Tally::RunStarted));
-        for run in family.members() {
+        next.iter().for_each(|_| cx.record_metric(MetricEvent::RunStarted));
+        for run in execution.members() {
             run.report(cx);
-            run.steer(cx);
+            run.reroute(cx);
             run.back_off_outbox(cx);
             run.note_fork(cx);
         }
@@ -429,26 +429,26 @@ impl Machine for Run {
             "events are buffered behind no task"
         );
         self.working.transitions += 1;
-        let ((dequeued, enqueued), (vacated, seated)) = (self.backlog_changes(), self.seat_changes());
-        let events = self.tail.save(self.first_needed_event_id(), self.next_event_id());
-        let listing = self.is_listing_changed().then(|| Listing::of_run(&self.info()));
+        let ((dequeued, enqueued), (released, acquired)) = (self.backlog_changes(), self.permit_changes());
+        let events = self.event_cache.save(self.first_needed_event_id(), self.next_event_id());
+        let visibility = self.is_visibility_changed().then(|| VisibilityRecord::of_run(&self.info()));
         let has_just_closed = self.recorded.before().closed_at != self.recorded.closed_at;
         let state = match may_patch && !has_just_closed {
             true => State::Patch(state::save(&mut self.parts(), false)),
             false => State::Whole(state::save(&mut self.parts(), true)),
         };
-        Some(Change { state, events, dequeued, enqueued, vacated, seated, listing })
+        Some(Change { state, events, dequeued, enqueued, released, acquired, visibility })
     }
 
     fn undo(&mut self) {
         self.parts().into_iter().for_each(|part| part.undo());
-        self.tail.undo();
+        self.event_cache.undo();
         self.successor = None;
         self.dropped_updates.clear();
     }
 
     fn next_deadline(&self) -> Option<Time> {
-        if self.is_dormant() {
+        if self.is_staged() {
             return None;
         }
         let outbox = self.outbox_deadline();
@@ -462,8 +462,9 @@ impl Machine for Run {
     }
 
     fn work(&self) -> Vec<Work> {
-        let mut work = Vec::from_iter((self.has_mail() || self.is_calling()).then_some(Work::Other));
-        if self.is_open() && !self.is_dormant() {
+        let mut work =
+            Vec::from_iter((self.has_pending_messages() || self.is_calling()).then_some(Work::Other));
+        if self.is_open() && !self.is_staged() {
             work.extend(self.running_task().map(|_| Work::Other));
             work.extend(self.queued_task(&self.working, &self.recorded).map(|task| Work::Queued(task.queue)));
             work.extend(self.activities.iter().filter_map(|activity| activity.work(self.namespace())));
@@ -476,12 +477,12 @@ impl Machine for Run {
     }
 
     fn is_deleted(&self) -> bool {
-        self.working.is_doomed && !self.has_mail() && !self.has_calls()
+        self.working.is_pending_deletion && !self.has_pending_messages() && !self.has_calls()
     }
 
     fn tombstone(&self, cx: &Context) -> Option<Tombstone> {
         // An imported run that never went live has taken no request here.
-        let closed_at = self.recorded.closed_at.filter(|_| !self.is_dormant())?;
+        let closed_at = self.recorded.closed_at.filter(|_| !self.is_staged())?;
         let mut tombstone = Tombstone::new(cx, closed_at + cx.namespace.retention(), self.aliases())?;
         tombstone.first_run_id = self.first_run_id().to_owned();
         tombstone.start_request_id = self.start_request_id();
@@ -490,18 +491,18 @@ impl Machine for Run {
         Some(tombstone)
     }
 
-    fn wind_up(&mut self, cx: &Context) -> bool {
+    fn drain(&mut self, cx: &Context) -> bool {
         self.delete(cx);
         true
     }
 
-    fn is_dormant(&self) -> bool {
-        self.working.dormant.is_some()
+    fn is_staged(&self) -> bool {
+        self.working.staged.is_some()
     }
 
     fn recover(&mut self, cx: &Context) {
-        if !self.is_dormant() {
-            self.renew_ties(cx);
+        if !self.is_staged() {
+            self.resync_relatives(cx);
         }
     }
 
@@ -513,22 +514,22 @@ impl Machine for Run {
         self.working.latest_at
     }
 
-    fn aliases(&self) -> Vec<Alias> {
-        let starts = self.starts.keys().into_iter().map(Alias::Start);
-        let signals = self.signals.keys().into_iter().map(Alias::Signal);
-        let updates = self.updates_passed_on().map(Alias::Update);
-        let id = Alias::Id(self.run_id().to_owned());
+    fn aliases(&self) -> Vec<Selector> {
+        let starts = self.starts.keys().into_iter().map(Selector::Start);
+        let signals = self.signals.keys().into_iter().map(Selector::Signal);
+        let updates = self.updates_passed_on().map(Selector::Update);
+        let id = Selector::Id(self.run_id().to_owned());
         starts.chain(signals).chain(updates).chain(self.operation_aliases()).chain([id]).collect()
     }
 
-    fn answers_to(&self, alias: &Alias) -> bool {
-        match alias {
-            Alias::Id(run_id) => self.run_id() == run_id,
-            Alias::Start(request_id) => self.starts.get(request_id).is_some(),
-            Alias::Signal(request_id) => self.signals.get(request_id).is_some(),
-            Alias::Update(update_id) => self.knows_update(update_id),
-            Alias::Operation(event_id, request_id) => self.awaits_operation(*event_id, request_id),
-            Alias::Current | Alias::Key(_) => false,
+    fn answers_to(&self, selector: &Selector) -> bool {
+        match selector {
+            Selector::Id(run_id) => self.run_id() == run_id,
+            Selector::Start(request_id) => self.starts.get(request_id).is_some(),
+            Selector::Signal(request_id) => self.signals.get(request_id).is_some(),
+            Selector::Update(update_id) => self.knows_update(update_id),
+            Selector::Operation(event_id, request_id) => self.awaits_operation(*event_id, request_id),
+            Selector::Current | Selector::RowId(_) => false,
         }
     }
 
@@ -537,11 +538,11 @@ impl Machine for Run {
     }
 
     fn extra_bytes(&self) -> usize {
-        self.tail.bytes_held()
+        self.event_cache.bytes_held()
     }
 }
 
-impl Family<Run> {
+impl Execution<Run> {
     /// The run that the step's alias names.
     pub fn run(&mut self) -> Result<&mut Run> {
         self.found().ok_or_else(no_such_run)

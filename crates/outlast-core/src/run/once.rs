@@ -3,8 +3,8 @@
 //! The run that such a request changes keeps its id beside those of signals. So a copy that is sent again is
 //! known even after the workflow id has passed to another run.
 
-use super::{Run, signal_alias};
-use crate::{Alias, Family, Machine, Result};
+use super::{Run, signal_selector};
+use crate::{Entity, Execution, Result, Selector};
 
 pub struct Once<'a> {
     /// Empty if the request has no id.
@@ -19,20 +19,20 @@ impl<'a> Once<'a> {
         Self { key, run_id }
     }
 
-    pub fn alias(&self) -> Alias {
-        signal_alias(self.run_id, &self.key)
+    pub fn selector(&self) -> Selector {
+        signal_selector(self.run_id, &self.key)
     }
 
-    /// Acts, unless an earlier copy has. Gives nothing if there is no run. The step's alias is [`Self::alias`].
+    /// Acts, unless an earlier copy has. Gives nothing if there is no run. The step's alias is [`Self::selector`].
     pub fn apply(
         &self,
-        family: &mut Family<Run>,
+        execution: &mut Execution<Run>,
         act: impl FnOnce(&mut Run) -> Result<()>,
     ) -> Option<Result<()>> {
-        if family.deleted_run_took(&self.key) {
+        if execution.deleted_run_took(&self.key) {
             return Some(Ok(()));
         }
-        let run = family.signal_target(self.run_id).ok()?;
+        let run = execution.signal_target(self.run_id).ok()?;
         if run.signals.get(&self.key).is_some() {
             return Some(Ok(()));
         }

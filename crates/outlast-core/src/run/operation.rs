@@ -8,7 +8,7 @@ use prost::Message;
 
 use super::Run;
 use super::attempt::{Call, Content};
-use super::commands::{BadCommand, Decision, Obeyed};
+use super::commands::{BadCommand, CommandResult, Decision};
 use super::history::event;
 use super::signal::SignalRequest;
 use crate::activity::{shorten, timeout};
@@ -18,7 +18,7 @@ use crate::nexus::{
 };
 use crate::state::Row;
 use crate::time::{earliest, tighter};
-use crate::{Alias, Context, Error, Time, require, span, validate, wire_span};
+use crate::{Context, Error, Selector, Time, require, span, validate, wire_span};
 
 /// Of a failed cancellation. History has all of it.
 const KEPT_FAILURE_BYTES: usize = 4096;
@@ -140,11 +140,11 @@ impl Run {
         &mut self,
         d: &mut Decision,
         mut command: ScheduleNexusOperationCommandAttributes,
-    ) -> Obeyed {
+    ) -> CommandResult {
         let (cx, limits) = (d.cx, &d.cx.limits);
         validate::length(limits, "endpoint", &command.endpoint)?;
         let endpoint =
-            cx.directory.endpoints_for(&cx.namespace, None, &command.endpoint).named(&command.endpoint);
+            cx.registry.endpoints_for(&cx.namespace, None, &command.endpoint).named(&command.endpoint);
         let endpoint =
             endpoint.ok_or_else(|| Error::Invalid(format!("endpoint {:?} not found", command.endpoint)))?;
         validate::length(limits, "service", &command.service)?;
@@ -192,7 +192,7 @@ impl Run {
         Ok(())
     }
 
-    pub(super) fn cancel_operation(&mut self, d: &mut Decision, scheduled_event_id: i64) -> Obeyed {
+    pub(super) fn cancel_operation(&mut self, d: &mut Decision, scheduled_event_id: i64) -> CommandResult {
         match self.operations.get(&scheduled_event_id) {
             Some(it) => {
                 require!(it.cancel_requested_event_id == 0, "operation {} is being cancelled already", it.id)
@@ -230,7 +230,7 @@ impl Run {
                 .header
                 .extend(end.map(|end| (OPERATION_TIMEOUT.to_owned(), timeout_header(end - cx.now))));
             let endpoints =
-                cx.directory.endpoints_for(&cx.namespace, Some(&scheduled.endpoint_id), &request.endpoint);
+                cx.registry.endpoints_for(&cx.namespace, Some(&scheduled.endpoint_id), &request.endpoint);
             let token = endpoints.seal(&OperationRef {
                 namespace: self.origin.namespace,
                 workflow_id: self.workflow_id().to_owned(),
@@ -289,8 +289,8 @@ impl Run {
         true
     }
 
-    pub(super) fn operation_aliases(&self) -> impl Iterator<Item = Alias> {
-        self.operations.iter().map(|it| Alias::Operation(it.id, it.scheduled.request_id.clone()))
+    pub(super) fn operation_aliases(&self) -> impl Iterator<Item = Selector> {
+        self.operations.iter().map(|it| Selector::Operation(it.id, it.scheduled.request_id.clone()))
     }
 
     pub(super) fn awaits_operation(&self, scheduled_event_id: i64, request_id: &str) -> bool {

@@ -10,9 +10,11 @@ use uuid::Uuid;
 use super::history::event;
 use super::task::SERVER_IDENTITY;
 use super::{Once, Run, signal};
-use crate::namespace::Directory;
+use crate::namespace::NamespaceRegistry;
 use crate::state::{Part, Row};
-use crate::{Alias, Context, Error, Excerpt, Family, Machine, NamespaceKey, Result, Time, validate};
+use crate::{
+    Context, Entity, Error, Execution, HistorySlice, NamespaceKey, Result, Selector, Time, validate,
+};
 
 /// How soon the outbox is taken up again, after a crash or a delivery that failed.
 const RETRY_FIRST_S: u64 = 1;
@@ -28,12 +30,12 @@ pub(super) struct Backoff {
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub(super) struct Envelope {
+pub(super) struct OutboxEntry {
     /// Orders the outbox. For a command's message, it is the id of its Initiated event.
     #[prost(int64, tag = 1)]
     pub id: i64,
-    #[prost(enumeration = "Errand", tag = 2)]
-    pub errand: i32,
+    #[prost(enumeration = "MessageKind", tag = 2)]
+    pub kind: i32,
     #[prost(string, tag = 3)]
     pub namespace: String,
     #[prost(string, tag = 4)]
@@ -46,10 +48,10 @@ pub(super) struct Envelope {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
-pub(super) enum Errand {
+pub(super) enum MessageKind {
     StartChild = 0,
     /// The parent has recorded the start: the child may run, or must say again how it ended.
-    GreetChild = 1,
+    ScheduleFirstTask = 1,
     TerminateChild = 2,
     CancelChild = 3,
     ReportToParent = 4,
@@ -59,11 +61,17 @@ pub(super) enum Errand {
     ReportToSchedule = 7,
 }
 
-impl Envelope {
-    pub fn new(id: i64, errand: Errand, namespace: &str, namespace_id: &str, to: WorkflowExecution) -> Self {
+impl OutboxEntry {
+    pub fn new(
+        id: i64,
+        kind: MessageKind,
+        namespace: &str,
+        namespace_id: &str,
+        to: WorkflowExecution,
+    ) -> Self {
         Self {
             id,
-            errand: errand.into(),
+            kind: kind.into(),
             namespace: namespace.to_owned(),
             namespace_id: namespace_id.to_owned(),
             to,
@@ -71,12 +79,12 @@ impl Envelope {
         }
     }
 
-    pub fn namespace_in(&self, directory: &Directory) -> Option<NamespaceKey> {
-        directory.named_in_history(&self.namespace, &self.namespace_id).map(|namespace| namespace.key())
+    pub fn namespace_in(&self, registry: &NamespaceRegistry) -> Option<NamespaceKey> {
+        registry.named_in_history(&self.namespace, &self.namespace_id).map(|namespace| namespace.key())
     }
 }
 
-impl Row for Envelope {
+impl Row for OutboxEntry {
     type Key = i64;
 
     fn key(&self) -> i64 {
@@ -86,10 +94,10 @@ impl Row for Envelope {
 
 /// A message on its way, with what its receiver must know of the sender.
 #[derive(Clone, PartialEq, Message)]
-pub struct Letter {
+pub struct OutboxMessage {
     #[prost(message, required, tag = 1)]
-    pub(super) envelope: Envelope,
-    /// Differs from the envelope's once the letter has been forwarded along a chain.
+    pub(super) entry: OutboxEntry,
+    /// Differs from the outbox entry's once the message has been forwarded along a chain.
     #[prost(string, tag = 2)]
     to_run_id: String,
     #[prost(message, required, tag = 3)]
@@ -108,7 +116,7 @@ pub struct Letter {
     pub(super) parent_initiated_id: i64,
     /// The sender's event that holds the payloads.
     #[prost(message, required, tag = 10)]
-    pub enclosure: HistoryEvent,
+    pub source_event: HistoryEvent,
     /// Of the sender's namespace.
     #[prost(int64, tag = 11)]
     from_failover_version: i64,
@@ -116,7 +124,7 @@ pub struct Letter {
     #[prost(bool, tag = 12)]
     pub is_retry: bool,
     #[prost(message, optional, boxed, tag = 20)]
-    pub(super) doubt: Option<Box<super::restore::Doubt>>,
+    pub(super) restore_marker: Option<Box<super::restore::RestoreMarker>>,
     #[prost(message, optional, boxed, tag = 40)]
     pub(super) versioning: Option<Box<WorkflowExecutionVersioningInfo>>,
 }
@@ -125,7 +133,7 @@ pub struct Letter {
 pub enum Answer {
     Done,
     Refused(Refusal),
-    /// The letter is for this later run of the chain.
+    /// The message is for this later run of the chain.
     Forward(String),
 }
 
@@ -137,35 +145,35 @@ pub enum Refusal {
     TooManySignals = 4,
 }
 
-impl Letter {
+impl OutboxMessage {
     pub fn id(&self) -> i64 {
-        self.envelope.id
+        self.entry.id
     }
 
-    /// Letters with the same receiver must be delivered in order.
+    /// Messages with the same receiver must be delivered in order.
     pub fn receiver(&self) -> (&str, &str) {
-        (&self.envelope.namespace, &self.envelope.to.workflow_id)
+        (&self.entry.namespace, &self.entry.to.workflow_id)
     }
 
     /// The receiver's namespace, unless it is gone or another has taken its name.
-    pub fn namespace(&self, directory: &Directory) -> Option<NamespaceKey> {
-        self.envelope.namespace_in(directory)
+    pub fn namespace(&self, registry: &NamespaceRegistry) -> Option<NamespaceKey> {
+        self.entry.namespace_in(registry)
     }
 
     /// The other cluster to send it to, if its receiver is not active on the sender's.
-    pub fn peer<'a>(&self, directory: &'a Directory) -> Option<&'a str> {
-        match self.namespace(directory) {
-            Some(receiver) => directory.by_key(receiver)?.active_peer(),
+    pub fn peer<'a>(&self, registry: &'a NamespaceRegistry) -> Option<&'a str> {
+        match self.namespace(registry) {
+            Some(receiver) => registry.by_key(receiver)?.active_peer(),
             // Neither cluster had the namespace when the command named it.
-            None if self.envelope.namespace_id.is_empty() => None,
-            None => Some(&directory.find(&self.from_namespace.name)?.replicated()?.peer),
+            None if self.entry.namespace_id.is_empty() => None,
+            None => Some(&registry.find(&self.from_namespace.name)?.replicated()?.peer),
         }
     }
 
-    /// Holds the letter back until this node and the sender agree on the last failover. Otherwise the receiver
+    /// Holds the message back until this node and the sender agree on the last failover. Otherwise the receiver
     /// could reply to an old side that has yet to step down, and the reply would be lost with that side's changes.
-    pub fn require_same_failover(&self, directory: &Directory) -> Result<()> {
-        let sender = directory.named_in_history(&self.from_namespace.name, &self.from_namespace.id);
+    pub fn require_same_failover(&self, registry: &NamespaceRegistry) -> Result<()> {
+        let sender = registry.named_in_history(&self.from_namespace.name, &self.from_namespace.id);
         match sender.and_then(|it| it.replicated()) {
             Some(own) if own.version != self.from_failover_version => {
                 Err(Error::Unavailable("the sender's namespace is failing over".into()))
@@ -174,25 +182,25 @@ impl Letter {
         }
     }
 
-    pub fn alias(&self) -> Alias {
-        match self.envelope.errand() {
-            Errand::TerminateChild
-            | Errand::CancelChild
-            | Errand::ReportToParent
-            | Errand::ReportToSchedule => Alias::Current,
-            Errand::StartChild | Errand::GreetChild => Alias::run(&self.to_run_id),
-            Errand::Cancel => self.cancel_request().alias(),
-            Errand::Signal => signal::signal_alias(&self.to_run_id, &self.envelope.request_id),
+    pub fn selector(&self) -> Selector {
+        match self.entry.kind() {
+            MessageKind::TerminateChild
+            | MessageKind::CancelChild
+            | MessageKind::ReportToParent
+            | MessageKind::ReportToSchedule => Selector::Current,
+            MessageKind::StartChild | MessageKind::ScheduleFirstTask => Selector::run(&self.to_run_id),
+            MessageKind::Cancel => self.cancel_request().selector(),
+            MessageKind::Signal => signal::signal_selector(&self.to_run_id, &self.entry.request_id),
         }
     }
 
     fn cancel_request(&self) -> Once<'_> {
-        Once::new("cancel", &format!("{}/{}", self.from.run_id, self.envelope.id), &self.to_run_id)
+        Once::new("cancel", &format!("{}/{}", self.from.run_id, self.entry.id), &self.to_run_id)
     }
 
     /// Once delivered, it may wait for thousands of others to be.
     pub fn discard_payloads(&mut self) {
-        match &mut self.enclosure.attributes {
+        match &mut self.source_event.attributes {
             Some(EventKind::StartChildWorkflowExecutionInitiatedEventAttributes(a)) => {
                 (a.input, a.memo) = (None, None)
             }
@@ -206,8 +214,8 @@ impl Letter {
     }
 
     fn is_to_itself(&self) -> bool {
-        self.envelope.namespace_id == self.from_namespace.id
-            && self.envelope.to.workflow_id == self.from.workflow_id
+        self.entry.namespace_id == self.from_namespace.id
+            && self.entry.to.workflow_id == self.from.workflow_id
     }
 }
 
@@ -215,19 +223,20 @@ impl Letter {
 pub(super) fn resolve_namespace(cx: &Context, name: String) -> Result<(String, String)> {
     validate::length(&cx.limits, "namespace", &name)?;
     let name = if name.is_empty() { cx.namespace.name().to_owned() } else { name };
-    let id = cx.directory.namespace_id_for(&cx.namespace, &name).unwrap_or_default().to_owned();
+    let id = cx.registry.namespace_id_for(&cx.namespace, &name).unwrap_or_default().to_owned();
     Ok((name, id))
 }
 
 impl Run {
-    pub fn has_mail(&self) -> bool {
-        !self.outbox.is_empty() && !self.is_dormant()
+    pub fn has_pending_messages(&self) -> bool {
+        !self.outbox.is_empty() && !self.is_staged()
     }
 
     /// When the messages that are still unanswered are to be sent again.
     pub(super) fn outbox_deadline(&self) -> Option<Time> {
         let first = || self.working.latest_at + Duration::from_secs(RETRY_FIRST_S);
-        self.has_mail().then(|| self.working.outbox_backoff.map_or_else(first, |backoff| backoff.until))
+        self.has_pending_messages()
+            .then(|| self.working.outbox_backoff.map_or_else(first, |backoff| backoff.until))
     }
 
     /// Follows every step, as an attempt at delivery does. A new message or an answer ends the backoff.
@@ -247,16 +256,16 @@ impl Run {
     }
 
     /// For a report. It is new each time: an answer to an earlier report must not stand for this one.
-    pub(super) fn next_letter_id(&self) -> i64 {
+    pub(super) fn next_message_id(&self) -> i64 {
         self.outbox.iter().next_back().map_or(0, |last| last.id).max(self.recorded.last_event_id) + 1
     }
 
     /// How many messages of a kind are on their way. Counted only when that could reach `limit`.
-    pub(super) fn posted(&self, errand: Errand, limit: usize) -> usize {
+    pub(super) fn pending_of_kind(&self, kind: MessageKind, limit: usize) -> usize {
         if self.outbox.len() < limit {
             0
         } else {
-            self.outbox.iter().filter(|sent| sent.errand() == errand).count()
+            self.outbox.iter().filter(|sent| sent.kind() == kind).count()
         }
     }
 
@@ -269,18 +278,25 @@ impl Run {
         Uuid::new_v5(&Uuid::NAMESPACE_OID, format!("{author}/{event_id}").as_bytes()).to_string()
     }
 
-    /// The outbox, oldest first, with where to read each letter's enclosure.
-    pub fn letters<'a>(&'a self, cx: &'a Context) -> impl Iterator<Item = (Letter, Option<Excerpt>)> + 'a {
+    /// The outbox, oldest first, with where to read each message's source event.
+    pub fn messages<'a>(
+        &'a self,
+        cx: &'a Context,
+    ) -> impl Iterator<Item = (OutboxMessage, Option<HistorySlice>)> + 'a {
         let NamespaceInfo { name, id, .. } = &cx.namespace.info;
-        self.outbox.iter().map(|envelope| {
-            let source = match envelope.errand() {
-                Errand::StartChild | Errand::Signal | Errand::Cancel => Some(envelope.id),
-                Errand::ReportToParent | Errand::ReportToSchedule => Some(self.recorded.last_event_id),
-                Errand::GreetChild | Errand::TerminateChild | Errand::CancelChild => None,
+        self.outbox.iter().map(|entry| {
+            let source = match entry.kind() {
+                MessageKind::StartChild | MessageKind::Signal | MessageKind::Cancel => Some(entry.id),
+                MessageKind::ReportToParent | MessageKind::ReportToSchedule => {
+                    Some(self.recorded.last_event_id)
+                }
+                MessageKind::ScheduleFirstTask | MessageKind::TerminateChild | MessageKind::CancelChild => {
+                    None
+                }
             };
-            let letter = Letter {
-                envelope: envelope.clone(),
-                to_run_id: envelope.to.run_id.clone(),
+            let message = OutboxMessage {
+                entry: entry.clone(),
+                to_run_id: entry.to.run_id.clone(),
                 from: self.execution(),
                 from_namespace: NamespaceInfo { name: name.clone(), id: id.clone(), ..Default::default() },
                 from_first_run_id: self.first_run_id().to_owned(),
@@ -288,33 +304,33 @@ impl Run {
                 priority: self.recorded.priority.clone(),
                 from_queue: self.normal_queue().name,
                 parent_initiated_id: self.origin.started.parent_initiated_event_id,
-                enclosure: HistoryEvent::default(),
+                source_event: HistoryEvent::default(),
                 from_failover_version: cx.namespace.failover_version(),
                 is_retry: self.working.outbox_backoff.is_some(),
-                doubt: self.doubt_for_child(cx),
+                restore_marker: self.restore_marker_for_child(cx),
                 versioning: self.recorded.versioning.clone(),
             };
-            (letter, source.map(|id| self.excerpt(id..id + 1)))
+            (message, source.map(|id| self.history_slice(id..id + 1)))
         })
     }
 
     /// Takes the receiver's final answer.
-    pub fn acknowledge(&mut self, cx: &Context, letter: Letter, answer: Answer) {
-        let id = letter.envelope.id;
-        if self.outbox.get(&id) != Some(&letter.envelope) {
+    pub fn acknowledge(&mut self, cx: &Context, message: OutboxMessage, answer: Answer) {
+        let id = message.entry.id;
+        if self.outbox.get(&id) != Some(&message.entry) {
             return;
         }
         let refusal = if let Answer::Refused(refusal) = answer { Some(refusal) } else { None };
         self.outbox.remove(&id);
-        match (letter.envelope.errand(), letter.enclosure.attributes) {
+        match (message.entry.kind(), message.source_event.attributes) {
             (
-                Errand::StartChild,
+                MessageKind::StartChild,
                 Some(EventKind::StartChildWorkflowExecutionInitiatedEventAttributes(initiated)),
             ) => {
-                self.child_start_answered(cx, letter.envelope, initiated, refusal);
+                self.child_start_answered(cx, message.entry, initiated, refusal);
             }
-            (Errand::GreetChild, _) if refusal.is_some() => self.child_vanished(cx, id),
-            (Errand::Signal | Errand::Cancel, Some(initiated)) if self.is_open() => {
+            (MessageKind::ScheduleFirstTask, _) if refusal.is_some() => self.child_vanished(cx, id),
+            (MessageKind::Signal | MessageKind::Cancel, Some(initiated)) if self.is_open() => {
                 self.receive(cx, event(cx, signal::delivery_event(id, initiated, refusal)));
             }
             _ => {}
@@ -322,27 +338,29 @@ impl Run {
     }
 }
 
-impl Family<Run> {
-    /// The step's alias is the letter's. An error means that the letter should come again.
-    pub fn deliver(&mut self, cx: &Context, letter: &Letter) -> Result<Answer> {
-        match (letter.envelope.errand(), &letter.enclosure.attributes) {
+impl Execution<Run> {
+    /// The step's alias is the message's. An error means that the message should come again.
+    pub fn deliver(&mut self, cx: &Context, message: &OutboxMessage) -> Result<Answer> {
+        match (message.entry.kind(), &message.source_event.attributes) {
             (
-                Errand::StartChild,
+                MessageKind::StartChild,
                 Some(EventKind::StartChildWorkflowExecutionInitiatedEventAttributes(initiated)),
-            ) => Ok(self.start_as_child(cx, letter, initiated.clone())),
-            (Errand::GreetChild, _) => Ok(self.greet_child(cx, letter)),
-            (Errand::TerminateChild | Errand::CancelChild, _) => Ok(self.follow_parent_close(cx, letter)),
-            (Errand::ReportToParent, Some(closing)) => match &mut self.current {
-                Some(parent) => parent.take_child_report(cx, letter, closing.clone()),
+            ) => Ok(self.start_as_child(cx, message, initiated.clone())),
+            (MessageKind::ScheduleFirstTask, _) => Ok(self.schedule_first_task(cx, message)),
+            (MessageKind::TerminateChild | MessageKind::CancelChild, _) => {
+                Ok(self.follow_parent_close(cx, message))
+            }
+            (MessageKind::ReportToParent, Some(closing)) => match &mut self.current {
+                Some(parent) => parent.take_child_report(cx, message, closing.clone()),
                 None => Ok(Answer::Done),
             },
-            (Errand::Signal, _) if self.deleted_run_took(&letter.envelope.request_id) => Ok(Answer::Done),
+            (MessageKind::Signal, _) if self.deleted_run_took(&message.entry.request_id) => Ok(Answer::Done),
             (
-                Errand::Signal,
+                MessageKind::Signal,
                 Some(EventKind::SignalExternalWorkflowExecutionInitiatedEventAttributes(initiated)),
             ) => {
-                let target = self.signal_target(&letter.to_run_id).ok();
-                let Some(run) = target.filter(|run| run.hears(cx, letter, initiated.child_workflow_only))
+                let target = self.signal_target(&message.to_run_id).ok();
+                let Some(run) = target.filter(|run| run.hears(cx, message, initiated.child_workflow_only))
                 else {
                     return Ok(Answer::Refused(Refusal::NoWorkflow));
                 };
@@ -351,27 +369,27 @@ impl Family<Run> {
                     input: initiated.input.clone(),
                     header: initiated.header.clone(),
                     identity: SERVER_IDENTITY.to_owned(),
-                    request_id: letter.envelope.request_id.clone(),
+                    request_id: message.entry.request_id.clone(),
                     ..Default::default()
                 };
-                match run.signal(cx, request, Some(letter.from.clone())) {
+                match run.signal(cx, request, Some(message.from.clone())) {
                     Err(Error::NotFound(_)) => Ok(Answer::Refused(Refusal::NoWorkflow)),
                     Err(Error::Invalid(_)) => Ok(Answer::Refused(Refusal::TooManySignals)),
                     other => other.map(|()| Answer::Done),
                 }
             }
             (
-                Errand::Cancel,
+                MessageKind::Cancel,
                 Some(EventKind::RequestCancelExternalWorkflowExecutionInitiatedEventAttributes(initiated)),
             ) => {
                 let requested = WorkflowExecutionCancelRequestedEventAttributes {
                     cause: initiated.reason.clone(),
-                    external_initiated_event_id: letter.envelope.id,
-                    external_workflow_execution: Some(letter.from.clone()),
+                    external_initiated_event_id: message.entry.id,
+                    external_workflow_execution: Some(message.from.clone()),
                     identity: SERVER_IDENTITY.to_owned(),
                 };
-                let result = letter.cancel_request().apply(self, |run| {
-                    if !run.hears(cx, letter, initiated.child_workflow_only) {
+                let result = message.cancel_request().apply(self, |run| {
+                    if !run.hears(cx, message, initiated.child_workflow_only) {
                         return Err(super::no_such_run());
                     }
                     run.take_cancel_request(cx, event(cx, requested));
@@ -389,18 +407,18 @@ impl Family<Run> {
 }
 
 impl Run {
-    fn hears(&self, cx: &Context, letter: &Letter, only_as_child: bool) -> bool {
+    fn hears(&self, cx: &Context, message: &OutboxMessage, only_as_child: bool) -> bool {
         let started = &self.origin.started;
-        let sender = cx.directory.named_in_history(&letter.from_namespace.name, &letter.from_namespace.id);
+        let sender = cx.registry.named_in_history(&message.from_namespace.name, &message.from_namespace.id);
         let parent_id = &started.parent_workflow_namespace_id;
         // The sender's namespace may be on another cluster only.
         let is_from_parents_namespace =
-            letter.from_namespace.id == *parent_id || sender.is_some_and(|it| it.has_had_id(parent_id));
+            message.from_namespace.id == *parent_id || sender.is_some_and(|it| it.has_had_id(parent_id));
         let is_child = is_from_parents_namespace
             && started
                 .parent_workflow_execution
                 .as_ref()
-                .is_some_and(|p| p.workflow_id == letter.from.workflow_id);
-        !letter.is_to_itself() && (is_child || !only_as_child)
+                .is_some_and(|p| p.workflow_id == message.from.workflow_id);
+        !message.is_to_itself() && (is_child || !only_as_child)
     }
 }

@@ -6,7 +6,7 @@ use outlast_proto::api::*;
 use prost::Message;
 
 use super::Run;
-use super::commands::{BadCommand, Decision, Obeyed};
+use super::commands::{BadCommand, CommandResult, Decision};
 use crate::state::{Row, Table};
 use crate::{Context, require, search, validate};
 
@@ -79,7 +79,7 @@ impl Run {
         &mut self,
         d: &mut Decision,
         command: ModifyWorkflowPropertiesCommandAttributes,
-    ) -> Obeyed {
+    ) -> CommandResult {
         let upserted_memo = command.upserted_memo.filter(|memo| !memo.fields.is_empty());
         require!(upserted_memo.is_some(), "upserted_memo is empty");
         let workflow_task_completed_event_id = d.completed_id;
@@ -94,7 +94,7 @@ impl Run {
         &mut self,
         d: &mut Decision,
         command: UpsertWorkflowSearchAttributesCommandAttributes,
-    ) -> Obeyed {
+    ) -> CommandResult {
         let mut search_attributes = command.search_attributes.filter(|all| !all.indexed_fields.is_empty());
         require!(search_attributes.is_some(), "search_attributes is empty");
         search::normalise(&d.cx.namespace, &mut search_attributes)?;

@@ -6,7 +6,7 @@ use outlast_proto::api::*;
 use outlast_proto::token::TaskKind;
 
 use super::update::FAILING_ATTEMPT;
-use super::{Run, TaskOffer};
+use super::{Run, StartedWorkflowTask};
 use crate::{Error, QueueId, Result, Time, span};
 
 pub enum QueryRoute {
@@ -49,7 +49,7 @@ impl Run {
 
     pub fn has_task_coming(&self) -> bool {
         self.is_open()
-            && self.working.dormant.is_none()
+            && self.working.staged.is_none()
             && (self.has_task() || self.recorded.first_task_at.is_some())
     }
 
@@ -58,12 +58,12 @@ impl Run {
     }
 
     /// `stamp` will tell whose answer it is.
-    pub fn offer_query(&self, query: WorkflowQuery, stamp: u64, is_sticky: bool) -> TaskOffer {
-        let mut offer = self.offer(self.token(TaskKind::Query, 0, stamp), is_sticky);
+    pub fn started_query(&self, query: WorkflowQuery, stamp: u64, is_sticky: bool) -> StartedWorkflowTask {
+        let mut started = self.task_for_worker(self.token(TaskKind::Query, 0, stamp), is_sticky);
         if is_sticky {
-            offer.history = self.excerpt(self.next_event_id()..i64::MAX);
+            started.history = self.history_slice(self.next_event_id()..i64::MAX);
         }
-        offer.response.query = Some(query);
-        offer
+        started.response.query = Some(query);
+        started
     }
 }

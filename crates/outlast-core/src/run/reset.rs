@@ -7,7 +7,7 @@ use super::history::{event, outcome_links};
 use super::operation::{LateOutcome, reported_operation};
 use super::task::SERVER_IDENTITY;
 use super::{Run, no_such_run, update, workflow_options_after};
-use crate::{Context, Error, Family, Limits, Result, Time, events, require, validate};
+use crate::{Context, Error, Execution, Limits, Result, Time, events, require, validate};
 
 const RESET_POINTS_MAX: usize = 20;
 const UNDONE_MAX: usize = 20;
@@ -191,7 +191,7 @@ fn require_room(limits: &Limits, events: usize, bytes: usize) -> Result<()> {
     Ok(())
 }
 
-impl Family<Run> {
+impl Execution<Run> {
     /// The step's alias names the base run. Gives the new run's id.
     pub fn reset(&mut self, cx: &Context, reset: Reset) -> Result<String> {
         let (ResetPlan { request, reapplied, afterwards }, mut run) = (reset.plan, *reset.run);
@@ -204,7 +204,7 @@ impl Family<Run> {
         if run.running_task().is_none() {
             run.start_task(cx, SERVER_IDENTITY);
             // No worker has it, so it has yet to wait its turn.
-            run.working.seat = None;
+            run.working.permit = None;
         }
         let info = FailureInfo::ResetWorkflowFailureInfo(Default::default());
         let failed = WorkflowTaskFailedEventAttributes {
@@ -252,7 +252,7 @@ impl Family<Run> {
 }
 
 /// The signal or cancel request to another workflow that an event answers.
-fn answered_letter(kind: &EventKind) -> Option<i64> {
+fn answered_message(kind: &EventKind) -> Option<i64> {
     use EventKind::*;
     Some(match kind {
         ExternalWorkflowExecutionSignaledEventAttributes(a) => a.initiated_event_id,
@@ -310,7 +310,7 @@ impl Run {
                 is_unstarted(&a.initiated_event_id).then(|| a.into())
             }
             // What was answered is not sent again: its target's id may be another workflow's by now.
-            Some(answer) if let Some(id) = answered_letter(&answer) => self.outbox.get(&id).map(|_| answer),
+            Some(answer) if let Some(id) = answered_message(&answer) => self.outbox.get(&id).map(|_| answer),
             Some(other) if !self.may_reapply(&other) => None,
             // It is the reset that sends the signal now.
             Some(EventKind::WorkflowExecutionSignaledEventAttributes(a)) => Some(

@@ -11,12 +11,12 @@ use prost::Message;
 use super::Run;
 use super::task::Sticky;
 use crate::namespace::{Copied, Namespace};
-use crate::{Change, Context, Machine, NamespaceKey, Time};
+use crate::{Change, Context, Entity, NamespaceKey, Time};
 
-const DOUBT_LASTS: Duration = Duration::from_secs(86_400);
+const RESTORE_MARKER_LASTS: Duration = Duration::from_secs(86_400);
 
 #[derive(Clone, PartialEq, Message)]
-pub(super) struct Doubt {
+pub(super) struct RestoreMarker {
     /// Tells it from the doubt that an earlier copy caused.
     #[prost(message, required, tag = 1)]
     copied_at: Time,
@@ -38,10 +38,10 @@ pub struct Fork {
 
 impl Namespace {
     /// As [`Self::note_copied`], but a replicated namespace goes on running, since a routine failover of the
-    /// database must not need an operator. With a new feed, the standby compares everything again.
+    /// database must not need an operator. With a new replication queue, the standby compares everything again.
     pub fn note_database_failover(&mut self, copied: Copied) {
-        if let Some(own) = self.replication.as_mut().filter(|it| it.feed != 0 && !it.peer.is_empty()) {
-            own.feed = copied.at.micros as u64;
+        if let Some(own) = self.replication.as_mut().filter(|it| it.queue_id != 0 && !it.peer.is_empty()) {
+            own.queue_id = copied.at.micros as u64;
         }
         // No run started so early. Having a time at all tells a failover of either kind from a restore.
         self.copied = Some(Copied { started_before: Some(Time::default()), ..copied });
@@ -77,46 +77,55 @@ impl Run {
         self.save(false)
     }
 
-    fn doubt(&self, cx: &Context) -> Option<Doubt> {
+    fn restore_marker(&self, cx: &Context) -> Option<RestoreMarker> {
         let copied = cx.namespace.copied.as_ref()?;
         let has_come_along =
-            self.key.0 < copied.keys_end || Some(self.origin.first_started_at) < copied.started_before;
-        match self.working.doubt.as_deref().filter(|doubt| doubt.copied_at == copied.at) {
-            Some(doubt) => (cx.now < doubt.until).then(|| doubt.clone()),
-            None => has_come_along.then(|| Doubt {
+            self.row_id.0 < copied.row_ids_end || Some(self.origin.first_started_at) < copied.started_before;
+        match self
+            .working
+            .restore_marker
+            .as_deref()
+            .filter(|restore_marker| restore_marker.copied_at == copied.at)
+        {
+            Some(restore_marker) => (cx.now < restore_marker.until).then(|| restore_marker.clone()),
+            None => has_come_along.then(|| RestoreMarker {
                 copied_at: copied.at,
-                until: cx.now + DOUBT_LASTS,
+                until: cx.now + RESTORE_MARKER_LASTS,
                 cleared_queue: String::new(),
             }),
         }
     }
 
     /// A child that is started again has the run id that it had before, so it too may be cached.
-    pub(super) fn doubt_for_child(&self, cx: &Context) -> Option<Box<Doubt>> {
-        self.doubt(cx).map(|doubt| Box::new(Doubt { cleared_queue: String::new(), ..doubt }))
+    pub(super) fn restore_marker_for_child(&self, cx: &Context) -> Option<Box<RestoreMarker>> {
+        self.restore_marker(cx)
+            .map(|restore_marker| Box::new(RestoreMarker { cleared_queue: String::new(), ..restore_marker }))
     }
 
     /// A worker would answer a query from its cache too. So a query that comes before any task has been answered
     /// travels with a task, whose first answer is refused.
     pub fn replay_before_query(&mut self, cx: &Context) {
         let can_take_task =
-            self.status() == WorkflowExecutionStatus::Running && self.working.dormant.is_none();
+            self.status() == WorkflowExecutionStatus::Running && self.working.staged.is_none();
         if can_take_task
             && !self.has_task_coming()
-            && let Some(doubt) = self.doubt(cx)
-            && self.working.doubt.as_deref() != Some(&doubt)
+            && let Some(restore_marker) = self.restore_marker(cx)
+            && self.working.restore_marker.as_deref() != Some(&restore_marker)
         {
-            self.working.doubt = Some(Box::new(doubt));
+            self.working.restore_marker = Some(Box::new(restore_marker));
             self.ensure_task(cx);
         }
     }
 
     /// Fails the running task and sends the next to the same worker, if that one may be ahead of the run.
     pub(super) fn must_replay(&mut self, cx: &Context, sticky: &Sticky, identity: &str) -> bool {
-        let Some(doubt) = self.doubt(cx).filter(|doubt| doubt.cleared_queue != sticky.queue) else {
+        let Some(restore_marker) =
+            self.restore_marker(cx).filter(|restore_marker| restore_marker.cleared_queue != sticky.queue)
+        else {
             return false;
         };
-        self.working.doubt = Some(Box::new(Doubt { cleared_queue: sticky.queue.clone(), ..doubt }));
+        self.working.restore_marker =
+            Some(Box::new(RestoreMarker { cleared_queue: sticky.queue.clone(), ..restore_marker }));
         let failed = WorkflowTaskFailedEventAttributes {
             cause: WorkflowTaskFailedCause::ResetStickyTaskQueue.into(),
             identity: identity.to_owned(),

@@ -23,7 +23,7 @@ pub(super) struct Retention {
     #[prost(bool, tag = 4)]
     is_history_archived: bool,
     #[prost(bool, tag = 5)]
-    is_listing_archived: bool,
+    is_visibility_archived: bool,
     #[prost(bool, tag = 6)]
     was_kept_again: bool,
 }
@@ -32,7 +32,7 @@ pub(super) struct Retention {
 #[derive(Clone, Default, PartialEq)]
 pub struct Unarchived {
     pub history: Option<String>,
-    pub listing: Option<String>,
+    pub visibility: Option<String>,
 }
 
 impl Retention {
@@ -48,7 +48,10 @@ impl Retention {
     fn unarchived(self, namespace: &Namespace) -> Option<Unarchived> {
         let unarchived = Unarchived {
             history: namespace.history_archive().filter(|_| !self.is_history_archived).map(str::to_owned),
-            listing: namespace.listing_archive().filter(|_| !self.is_listing_archived).map(str::to_owned),
+            visibility: namespace
+                .visibility_archive()
+                .filter(|_| !self.is_visibility_archived)
+                .map(str::to_owned),
         };
         (unarchived != Unarchived::default()).then_some(unarchived)
     }
@@ -57,7 +60,8 @@ impl Retention {
 impl Run {
     /// Deletes a run whose time is up. Returns whether it is time for an attempt to archive it.
     pub fn expire(&mut self, cx: &Context) -> bool {
-        let due = self.working.retention.filter(|it| it.deadline() <= cx.now && !self.working.is_doomed);
+        let due =
+            self.working.retention.filter(|it| it.deadline() <= cx.now && !self.working.is_pending_deletion);
         let (Some(mut retention), Some(closed_at)) = (due, self.recorded.closed_at) else { return false };
         retention.expires_at =
             expiry::review(cx, closed_at, retention.expires_at, &mut retention.was_kept_again);
@@ -74,13 +78,13 @@ impl Run {
     }
 
     pub fn unarchived(&self, cx: &Context) -> Option<Unarchived> {
-        self.working.retention.filter(|_| !self.working.is_doomed)?.unarchived(&cx.namespace)
+        self.working.retention.filter(|_| !self.working.is_pending_deletion)?.unarchived(&cx.namespace)
     }
 
     pub fn note_archived(&mut self, done: &Unarchived) {
         if let Some(retention) = &mut self.working.retention {
             retention.is_history_archived |= done.history.is_some();
-            retention.is_listing_archived |= done.listing.is_some();
+            retention.is_visibility_archived |= done.visibility.is_some();
             retention.archive_at = None;
         }
     }

@@ -4,10 +4,10 @@
 use outlast_proto::api::*;
 use prost::Message;
 
-use super::outbox::{Envelope, Errand};
-use super::{Letter, Run, close, start};
+use super::outbox::{MessageKind, OutboxEntry};
+use super::{OutboxMessage, Run, close, start};
 use crate::search::Value;
-use crate::{Context, Family, Result, Time};
+use crate::{Context, Execution, Result, Time};
 
 /// The action that started a chain.
 #[derive(Clone, PartialEq, Message)]
@@ -34,7 +34,7 @@ pub(crate) fn check_start(cx: &Context, request: &mut StartWorkflowExecutionRequ
     start::check_sizes(cx, request)
 }
 
-impl Family<Run> {
+impl Execution<Run> {
     /// The step's alias is the request id. Gives the id of the chain's first run, and when it started.
     pub fn start_scheduled(
         &mut self,
@@ -76,24 +76,30 @@ impl Run {
     }
 
     /// The run has just closed.
-    pub(super) fn post_to_schedule(&mut self, cx: &Context) {
+    pub(super) fn send_to_schedule(&mut self, cx: &Context) {
         let is_last = self.recorded.successor_run_id.is_empty() && self.working.reset_run_id.is_empty();
         let Some(by) = self.working.scheduled_by.as_ref().filter(|_| is_last) else { return };
         let to = WorkflowExecution { workflow_id: by.schedule_id.clone(), run_id: by.request_id.clone() };
-        let (id, namespace) = (self.next_letter_id(), &cx.namespace);
-        self.outbox.insert(Envelope::new(id, Errand::ReportToSchedule, namespace.name(), namespace.id(), to));
+        let (id, namespace) = (self.next_message_id(), &cx.namespace);
+        self.outbox.insert(OutboxEntry::new(
+            id,
+            MessageKind::ReportToSchedule,
+            namespace.name(),
+            namespace.id(),
+            to,
+        ));
     }
 }
 
-impl Letter {
-    /// What the letter says, if its receiver is a schedule.
+impl OutboxMessage {
+    /// What the message says, if its receiver is a schedule.
     pub fn ending(&self) -> Option<Ending> {
         use WorkflowExecutionStatus::*;
         let closing = self
-            .enclosure
+            .source_event
             .attributes
             .as_ref()
-            .filter(|_| self.envelope.errand() == Errand::ReportToSchedule)?;
+            .filter(|_| self.entry.kind() == MessageKind::ReportToSchedule)?;
         let (status, result, failure) = match closing {
             EventKind::WorkflowExecutionCompletedEventAttributes(a) => (Completed, a.result.clone(), None),
             EventKind::WorkflowExecutionFailedEventAttributes(a) => (Failed, None, a.failure.clone()),
@@ -103,7 +109,7 @@ impl Letter {
             EventKind::WorkflowExecutionCanceledEventAttributes(_) => (Canceled, None, None),
             _ => (Terminated, None, None),
         };
-        let (request_id, first_run_id) = (self.envelope.to.run_id.clone(), self.from_first_run_id.clone());
+        let (request_id, first_run_id) = (self.entry.to.run_id.clone(), self.from_first_run_id.clone());
         Some(Ending { request_id, first_run_id, status, result, failure })
     }
 }

@@ -3,12 +3,12 @@
 use outlast_proto::api::*;
 use prost::Message;
 
-use super::commands::{BadCommand, Decision, Obeyed};
+use super::commands::{BadCommand, CommandResult, Decision};
 use super::history::event;
-use super::outbox::{Envelope, Errand, Refusal};
+use super::outbox::{MessageKind, OutboxEntry, Refusal};
 use super::{Run, no_such_run};
 use crate::state::Row;
-use crate::{Alias, Context, Error, Family, Result, require, validate};
+use crate::{Context, Error, Execution, Result, Selector, require, validate};
 
 /// A signal that this run has taken, so that it is not taken again.
 #[derive(Clone, PartialEq, Message)]
@@ -26,11 +26,11 @@ impl Row for SignalRequest {
 }
 
 /// The alias of a signal's step. Without a run id, an earlier run may have taken the signal already.
-pub fn signal_alias(run_id: &str, request_id: &str) -> Alias {
+pub fn signal_selector(run_id: &str, request_id: &str) -> Selector {
     if run_id.is_empty() && !request_id.is_empty() {
-        Alias::Signal(request_id.to_owned())
+        Selector::Signal(request_id.to_owned())
     } else {
-        Alias::run(run_id)
+        Selector::run(run_id)
     }
 }
 
@@ -43,7 +43,7 @@ pub(crate) fn check(cx: &Context, request: &SignalWorkflowExecutionRequest) -> R
     validate::payload(cx, "signal input", request.input.as_ref())
 }
 
-impl Family<Run> {
+impl Execution<Run> {
     pub fn signal(&mut self, cx: &Context, request: SignalWorkflowExecutionRequest) -> Result<()> {
         check(cx, &request)?;
         if self.deleted_run_took(&request.request_id) {
@@ -55,7 +55,9 @@ impl Family<Run> {
     }
 
     pub(super) fn deleted_run_took(&self, request_id: &str) -> bool {
-        self.found_tombstone.as_ref().is_some_and(|run| run.answers_to(&Alias::Signal(request_id.to_owned())))
+        self.found_tombstone
+            .as_ref()
+            .is_some_and(|run| run.answers_to(&Selector::Signal(request_id.to_owned())))
     }
 
     pub(super) fn signal_target(&mut self, run_id: &str) -> Result<&mut Run> {
@@ -150,14 +152,14 @@ impl Run {
         &mut self,
         d: &mut Decision,
         command: SignalExternalWorkflowExecutionCommandAttributes,
-    ) -> Obeyed {
+    ) -> CommandResult {
         let limits = &d.cx.limits;
         let target = command.execution.unwrap_or_default();
         let (namespace, namespace_id) = check_target(d.cx, command.namespace, &target)?;
         validate::name(limits, "signal_name", &command.signal_name)?;
         let (cause, pending) = (
             WorkflowTaskFailedCause::PendingSignalsLimitExceeded,
-            self.posted(Errand::Signal, limits.pending_signals),
+            self.pending_of_kind(MessageKind::Signal, limits.pending_signals),
         );
         BadCommand::check_pending(cause, "signals", pending, limits.pending_signals)?;
         validate::payload(
@@ -186,12 +188,17 @@ impl Run {
         &mut self,
         d: &mut Decision,
         command: RequestCancelExternalWorkflowExecutionCommandAttributes,
-    ) -> Obeyed {
+    ) -> CommandResult {
         let target = WorkflowExecution { workflow_id: command.workflow_id, run_id: command.run_id };
         let (namespace, namespace_id) = check_target(d.cx, command.namespace, &target)?;
         let (cause, limit) =
             (WorkflowTaskFailedCause::PendingRequestCancelLimitExceeded, d.cx.limits.pending_cancels);
-        BadCommand::check_pending(cause, "cancel requests", self.posted(Errand::Cancel, limit), limit)?;
+        BadCommand::check_pending(
+            cause,
+            "cancel requests",
+            self.pending_of_kind(MessageKind::Cancel, limit),
+            limit,
+        )?;
         self.write(d.event(RequestCancelExternalWorkflowExecutionInitiatedEventAttributes {
             workflow_task_completed_event_id: d.completed_id,
             namespace,
@@ -210,8 +217,8 @@ impl Run {
         a: &SignalExternalWorkflowExecutionInitiatedEventAttributes,
     ) {
         let target = a.workflow_execution.clone().unwrap_or_default();
-        let envelope = Envelope::new(id, Errand::Signal, &a.namespace, &a.namespace_id, target);
-        self.outbox.insert(Envelope { request_id: self.derived_id(id), ..envelope });
+        let entry = OutboxEntry::new(id, MessageKind::Signal, &a.namespace, &a.namespace_id, target);
+        self.outbox.insert(OutboxEntry { request_id: self.derived_id(id), ..entry });
     }
 
     pub(super) fn on_cancel_initiated(
@@ -220,7 +227,7 @@ impl Run {
         a: &RequestCancelExternalWorkflowExecutionInitiatedEventAttributes,
     ) {
         let target = a.workflow_execution.clone().unwrap_or_default();
-        self.outbox.insert(Envelope::new(id, Errand::Cancel, &a.namespace, &a.namespace_id, target));
+        self.outbox.insert(OutboxEntry::new(id, MessageKind::Cancel, &a.namespace, &a.namespace_id, target));
     }
 }
 

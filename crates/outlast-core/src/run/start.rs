@@ -11,7 +11,7 @@ use crate::calendar::Cron;
 use crate::state::Row;
 use crate::time::{earliest, tighter};
 use crate::{
-    Context, Error, Family, Result, Time, Tombstone, require, retry, search, span, validate, wire_span,
+    Context, Error, Execution, Result, Time, Tombstone, require, retry, search, span, validate, wire_span,
 };
 
 const TASK_TIMEOUT_DEFAULT: Duration = Duration::from_secs(10);
@@ -175,7 +175,7 @@ pub(super) fn first_attributes(
     }
 }
 
-impl Family<Run> {
+impl Execution<Run> {
     /// The step's alias is the request id.
     pub fn start(&mut self, cx: &Context, mut request: StartWorkflowExecutionRequest) -> Result<Started> {
         normalise(cx, &mut request)?;

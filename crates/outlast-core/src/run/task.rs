@@ -13,9 +13,9 @@ use prost::Message;
 use super::history::event;
 use super::{Recorded, Run, Working};
 use crate::activity::shorten;
-use crate::deployment::Lane;
-use crate::tally::{StickyOutcome, Tally};
-use crate::{Context, Error, Excerpt, QueueId, Result, Task, Time, span, validate, wire_span};
+use crate::deployment::VersionQueue;
+use crate::metric_event::{MetricEvent, StickyOutcome};
+use crate::{Context, Error, HistorySlice, QueueId, Result, Task, Time, span, validate, wire_span};
 
 /// How long a speculative task waits on the normal queue before a stored one replaces it.
 const SPECULATIVE_WAIT: Duration = Duration::from_secs(5);
@@ -55,7 +55,7 @@ pub(super) struct WorkflowTask {
     #[prost(message, optional, tag = 13)]
     pub heartbeats_since: Option<Time>,
     #[prost(uint64, tag = 40)]
-    pub lane: u64,
+    pub version_queue: u64,
     /// The version that has started it, if that has yet to say how it treats the run.
     #[prost(message, optional, boxed, tag = 41)]
     pub arrival: Option<Box<WorkerDeploymentVersion>>,
@@ -74,14 +74,14 @@ pub(super) struct Sticky {
     #[prost(message, optional, tag = 2)]
     pub timeout: Option<api::Duration>,
     #[prost(uint64, tag = 40)]
-    pub crew: u64,
+    pub version_id: u64,
 }
 
 /// A workflow or query task, but for the reading of its history.
-pub struct TaskOffer {
+pub struct StartedWorkflowTask {
     pub token: TaskToken,
     pub response: PollWorkflowTaskQueueResponse,
-    pub history: Excerpt,
+    pub history: HistorySlice,
     pub unwritten: Bytes,
 }
 
@@ -112,13 +112,13 @@ impl Run {
         let task = working.task.as_ref().filter(|_| recorded.closed_at.is_none())?;
         (task.started_id == 0 && task.backoff_until.is_none() && recorded.pause.is_none()).then(|| Task {
             queue: match task.sticky_queue.as_str() {
-                "" => self.normal_queue().in_lane(Lane(task.lane)),
+                "" => self.normal_queue().in_version_queue(VersionQueue(task.version_queue)),
                 sticky => self.workflow_queue(sticky),
             },
             priority: recorded.priority.clone().unwrap_or_default(),
             ready_at: task.scheduled_at,
             id: 0,
-            takes_seat: super::seat::needs_seat(working, recorded),
+            takes_permit: super::concurrency_permit::needs_permit(working, recorded),
         })
     }
 
@@ -130,7 +130,7 @@ impl Run {
 
     /// Moves the waiting task to the normal queue, since its worker has gone.
     pub fn skip_sticky_queue(&mut self, cx: &Context) {
-        cx.tally(Tally::Sticky(StickyOutcome::WorkerGone));
+        cx.record_metric(MetricEvent::Sticky(StickyOutcome::WorkerGone));
         let task = self.task_mut();
         task.sticky_queue.clear();
         task.claim_by = task.is_speculative.then(|| task.scheduled_at + SPECULATIVE_WAIT);
@@ -221,11 +221,11 @@ impl Run {
     pub fn start_task(&mut self, cx: &Context, identity: &str) -> bool {
         let task = self.working.task.as_ref().expect("the run has a workflow task");
         let is_sticky = !task.sticky_queue.is_empty();
-        cx.tally(Tally::TaskStarted(TaskQueueType::Workflow, cx.now - task.scheduled_at));
+        cx.record_metric(MetricEvent::TaskStarted(TaskQueueType::Workflow, cx.now - task.scheduled_at));
         if is_sticky {
-            cx.tally(Tally::Sticky(StickyOutcome::Hit));
+            cx.record_metric(MetricEvent::Sticky(StickyOutcome::Hit));
         }
-        self.take_seat();
+        self.acquire_permit();
         if !is_sticky && self.working.sticky.is_some() {
             self.clear_stickiness();
         }
@@ -266,26 +266,27 @@ impl Run {
     }
 
     /// The running task, for its worker.
-    pub fn offer_task(&self, is_partial: bool) -> Option<TaskOffer> {
+    pub fn started_task(&self, is_partial: bool) -> Option<StartedWorkflowTask> {
         let task = self.running_task()?;
-        let mut offer = self.offer(self.token(TaskKind::Workflow, task.scheduled_id, task.stamp), is_partial);
-        offer.unwritten = self.unwritten_events();
-        offer.response.started_event_id = task.started_id;
-        offer.response.attempt = task.attempt;
-        offer.response.scheduled_time = task.scheduled_at.wire();
-        offer.response.started_time = task.started_at.and_then(Time::wire);
-        offer.response.messages = self.update_messages(task);
-        Some(offer)
+        let mut started =
+            self.task_for_worker(self.token(TaskKind::Workflow, task.scheduled_id, task.stamp), is_partial);
+        started.unwritten = self.unwritten_events();
+        started.response.started_event_id = task.started_id;
+        started.response.attempt = task.attempt;
+        started.response.scheduled_time = task.scheduled_at.wire();
+        started.response.started_time = task.started_at.and_then(Time::wire);
+        started.response.messages = self.update_messages(task);
+        Some(started)
     }
 
     /// The task that an eager start began, while that attempt lasts.
-    pub fn offer_eager_task(&self) -> Option<TaskOffer> {
+    pub fn started_eager_task(&self) -> Option<StartedWorkflowTask> {
         self.running_task()
             .filter(|task| task.started_id == 3 && self.origin.started.eager_execution_accepted)?;
-        self.offer_task(false)
+        self.started_task(false)
     }
 
-    pub(super) fn offer(&self, token: TaskToken, is_partial: bool) -> TaskOffer {
+    pub(super) fn task_for_worker(&self, token: TaskToken, is_partial: bool) -> StartedWorkflowTask {
         let previous = self.recorded.previous_started_id;
         let response = PollWorkflowTaskQueueResponse {
             task_token: token.encode_to_vec(),
@@ -296,8 +297,8 @@ impl Run {
             attempt: 1,
             ..Default::default()
         };
-        let history = self.excerpt(if is_partial { previous + 1 } else { 1 }..i64::MAX);
-        TaskOffer { token, response, history, unwritten: Bytes::new() }
+        let history = self.history_slice(if is_partial { previous + 1 } else { 1 }..i64::MAX);
+        StartedWorkflowTask { token, response, history, unwritten: Bytes::new() }
     }
 
     /// The worker reports that it could not run the task.
@@ -341,7 +342,7 @@ impl Run {
     ) {
         let task = self.task_mut();
         (failed.scheduled_event_id, failed.started_event_id) = (task.scheduled_id, task.started_id);
-        cx.tally(Tally::TaskFailed(failed.cause()));
+        cx.record_metric(MetricEvent::TaskFailed(failed.cause()));
         let is_closing = failed.cause() == WorkflowTaskFailedCause::UnhandledCommand;
         self.end_task_badly(event(cx, failed), true);
         self.working.is_closing = is_closing;
@@ -363,9 +364,9 @@ impl Run {
         let task = self.task_mut();
         let has_started = task.started_id != 0;
         if has_started {
-            cx.tally(Tally::TaskTimedOut);
+            cx.record_metric(MetricEvent::TaskTimedOut);
         } else if !task.sticky_queue.is_empty() {
-            cx.tally(Tally::Sticky(StickyOutcome::TimedOut));
+            cx.record_metric(MetricEvent::Sticky(StickyOutcome::TimedOut));
         }
         let timed_out = WorkflowTaskTimedOutEventAttributes {
             scheduled_event_id: task.scheduled_id,
@@ -398,7 +399,7 @@ impl Run {
     }
 
     /// The task never reached the worker that it was started for.
-    pub fn take_back_task(&mut self, cx: &Context, token: &TaskToken) {
+    pub fn requeue_task(&mut self, cx: &Context, token: &TaskToken) {
         if self.task_for(token).is_ok() {
             self.time_out_task(cx);
         }

@@ -4,7 +4,7 @@ use outlast_proto::api::*;
 use prost::Message;
 
 use super::Run;
-use super::commands::{BadCommand, Decision, Obeyed};
+use super::commands::{BadCommand, CommandResult, Decision};
 use super::history::event;
 use crate::state::Row;
 use crate::{Context, Error, Time, span, validate, wire_span};
@@ -36,7 +36,11 @@ impl Row for Timer {
 }
 
 impl Run {
-    pub(super) fn start_timer(&mut self, d: &mut Decision, command: StartTimerCommandAttributes) -> Obeyed {
+    pub(super) fn start_timer(
+        &mut self,
+        d: &mut Decision,
+        command: StartTimerCommandAttributes,
+    ) -> CommandResult {
         validate::name(&d.cx.limits, "timer_id", &command.timer_id)?;
         let duration = validate::duration("start_to_fire_timeout", command.start_to_fire_timeout)?;
         if self.timers.named(&command.timer_id).is_some() {
@@ -51,7 +55,11 @@ impl Run {
         Ok(())
     }
 
-    pub(super) fn cancel_timer(&mut self, d: &mut Decision, command: CancelTimerCommandAttributes) -> Obeyed {
+    pub(super) fn cancel_timer(
+        &mut self,
+        d: &mut Decision,
+        command: CancelTimerCommandAttributes,
+    ) -> CommandResult {
         let timer_id = command.timer_id;
         validate::name(&d.cx.limits, "timer_id", &timer_id)?;
         let pending = self.timers.named(&timer_id).map(|timer| timer.started_event_id);

@@ -4,11 +4,11 @@ use outlast_proto::api::{self, *};
 use outlast_proto::{pack, unpack};
 use prost::Message;
 
-use super::commands::{Decision, Obeyed};
+use super::commands::{CommandResult, Decision};
 use super::task::WorkflowTask;
 use super::{Run, no_such_run};
 use crate::state::Row;
-use crate::{Alias, Context, Error, Excerpt, Family, Limits, Result, require, validate};
+use crate::{Context, Error, Execution, HistorySlice, Limits, Result, Selector, require, validate};
 
 /// From this attempt of its workflow task on, a run takes no updates or queries.
 pub(super) const FAILING_ATTEMPT: i32 = 3;
@@ -70,7 +70,7 @@ pub enum UpdateProgress {
     Admitted,
     Accepted,
     /// The outcome is in this event.
-    Completed(Excerpt),
+    Completed(HistorySlice),
     Failed(Box<Failure>),
 }
 
@@ -85,12 +85,12 @@ pub fn check_update(limits: &Limits, request: &api::update::Request) -> Result<(
 }
 
 /// The alias of an update's step. Without a run id, an earlier run may have accepted the update already.
-pub fn update_alias(run_id: &str, update_id: &str) -> Alias {
-    if run_id.is_empty() { Alias::Update(update_id.to_owned()) } else { Alias::run(run_id) }
+pub fn update_selector(run_id: &str, update_id: &str) -> Selector {
+    if run_id.is_empty() { Selector::Update(update_id.to_owned()) } else { Selector::run(run_id) }
 }
 
-impl Family<Run> {
-    /// Whether the step's [`update_alias`] found a run whose effects the current run has taken over. To
+impl Execution<Run> {
+    /// Whether the step's [`update_selector`] found a run whose effects the current run has taken over. To
     /// another chain, or after a reset that left the update out, the same id is a new update.
     pub fn has_passed_on_update(&self) -> bool {
         let Some(current) = &self.current else { return false };
@@ -189,7 +189,7 @@ impl Run {
         }
         Ok(match self.updates.get(id) {
             Some(&Update { completed_event_id: id @ 1.., .. }) => {
-                UpdateProgress::Completed(self.excerpt(id..id + 1))
+                UpdateProgress::Completed(self.history_slice(id..id + 1))
             }
             Some(Update { accepted_event_id: 1.., .. }) if self.is_open() => UpdateProgress::Accepted,
             Some(Update { accepted_event_id: 1.., .. }) => {
@@ -286,7 +286,7 @@ impl Run {
         });
     }
 
-    pub(super) fn obey_message(&mut self, d: &mut Decision, message: ProtocolMessage) -> Obeyed {
+    pub(super) fn handle_message(&mut self, d: &mut Decision, message: ProtocolMessage) -> CommandResult {
         let (id, body) = (message.protocol_instance_id, message.body.unwrap_or_default());
         let recorded = self.updates.get(&id).cloned();
         let admitted = self.admitted.named(&id).cloned();

@@ -1,4 +1,4 @@
-//! The version of its workers that a run is on, and so the lanes in which its tasks wait.
+//! The version of its workers that a run is on, and so the version queues in which its tasks wait.
 //!
 //! Matching may pair a task with a poller by routing that has since changed. The run decides.
 
@@ -8,10 +8,10 @@ use outlast_proto::api::versioning_override::{Override, PinnedOverride, PinnedOv
 use outlast_proto::api::*;
 use prost::Message;
 
-use super::outbox::{Envelope, Errand};
+use super::outbox::{MessageKind, OutboxEntry};
 use super::{Run, Working};
 use crate::deployment::{
-    self, Crew, Destination, PENDING_CHILD_ATTRIBUTE, PINNED_ATTRIBUTE, Version, dotted, label,
+    self, Destination, PENDING_CHILD_ATTRIBUTE, PINNED_ATTRIBUTE, Version, VersionId, dotted, label,
 };
 use crate::search::Value;
 use crate::{Context, Error, QueueId, Result, require, validate};
@@ -73,7 +73,7 @@ pub(super) fn vet_override(cx: &Context, wanted: &Option<VersioningOverride>, qu
         .version
         .as_ref()
         .ok_or_else(|| Error::invalid("versioning_override.pinned.version is not set"))?;
-    if cx.namespace.registry().has_queue(version, TaskQueueType::Workflow, queue) {
+    if cx.namespace.deployments().has_queue(version, TaskQueueType::Workflow, queue) {
         return Ok(());
     }
     Err(Error::Precondition(format!(
@@ -86,7 +86,7 @@ pub(super) fn vet_override(cx: &Context, wanted: &Option<VersioningOverride>, qu
 pub(super) fn is_for_starter(cx: &Context, request: &StartWorkflowExecutionRequest) -> Result<bool> {
     let queue = request.task_queue.as_ref().map_or("", |queue| &queue.name);
     let routed =
-        cx.namespace.registry().destination(TaskQueueType::Workflow, queue, &request.workflow_id, false);
+        cx.namespace.deployments().destination(TaskQueueType::Workflow, queue, &request.workflow_id, false);
     let wanted = pin_of(&request.versioning_override).map_or(routed.version, |pin| pin.version.as_ref());
     Ok(deployment::of_worker(request.eager_worker_deployment_options.as_ref())?.as_ref() == wanted)
 }
@@ -101,7 +101,7 @@ pub(super) fn inherit(
 ) {
     let (behavior, Some(version)) = effective(from) else { return };
     let queue = next.task_queue.as_ref().map_or("", |queue| &queue.name);
-    if queue != from_queue && !cx.namespace.registry().has_queue(version, TaskQueueType::Workflow, queue) {
+    if queue != from_queue && !cx.namespace.deployments().has_queue(version, TaskQueueType::Workflow, queue) {
         return;
     }
     if next.versioning_override.is_none() && pin_of(&from.versioning_override).is_some() {
@@ -123,8 +123,8 @@ fn arrival(working: &Working) -> Option<&Version> {
     working.task.as_ref()?.arrival.as_deref()
 }
 
-fn starts_child(envelope: &Envelope) -> bool {
-    envelope.errand() == Errand::StartChild
+fn starts_child(entry: &OutboxEntry) -> bool {
+    entry.kind() == MessageKind::StartChild
 }
 
 /// Where tasks go.
@@ -136,9 +136,9 @@ impl Run {
 
     /// An activity is pinned with its workflow only if that version polls its queue.
     fn destination<'a>(&'a self, cx: &'a Context, kind: TaskQueueType, queue: &str) -> Destination<'a> {
-        let registry = cx.namespace.registry();
+        let deployments = cx.namespace.deployments();
         if let Some(version) = self.pinned_version()
-            && (kind == TaskQueueType::Workflow || registry.has_queue(version, kind, queue))
+            && (kind == TaskQueueType::Workflow || deployments.has_queue(version, kind, queue))
         {
             return Destination::pinned(version);
         }
@@ -146,31 +146,31 @@ impl Run {
             self.recorded.versioning.as_ref().map(|it| it.continue_as_new_initial_versioning_behavior());
         let asks_for_ramping = self.recorded.previous_started_id == 0
             && wish == Some(ContinueAsNewVersioningBehavior::UseRampingVersion);
-        registry.destination(kind, queue, self.workflow_id(), asks_for_ramping)
+        deployments.destination(kind, queue, self.workflow_id(), asks_for_ramping)
     }
 
     fn task_destination<'a>(&'a self, cx: &'a Context) -> Destination<'a> {
         self.destination(cx, TaskQueueType::Workflow, self.task_queue())
     }
 
-    /// The lane for a query, and whether the worker that has the run cached may answer it.
-    pub fn query_lane(&self, cx: &Context) -> (QueueId, bool) {
+    /// The version queue for a query, and whether the worker that has the run cached may answer it.
+    pub fn query_version_queue(&self, cx: &Context) -> (QueueId, bool) {
         let to = self.task_destination(cx);
-        (self.normal_queue().in_lane(to.lane), self.sticky_crew() == to.crew())
+        (self.normal_queue().in_version_queue(to.version_queue), self.sticky_version_id() == to.version_id())
     }
 
-    fn sticky_crew(&self) -> Crew {
-        Crew(self.working.sticky.as_ref().map_or(0, |sticky| sticky.crew))
+    fn sticky_version_id(&self) -> VersionId {
+        VersionId(self.working.sticky.as_ref().map_or(0, |sticky| sticky.version_id))
     }
 
     /// Whether the worker that has just completed a task may go straight on to the next. One that runs
     /// local activities is not interrupted, unless the run has been pinned to another.
-    pub(super) fn stays_with(&self, cx: &Context, crew: Crew, is_forced: bool) -> bool {
-        (is_forced && self.pinned_version().is_none()) || self.task_destination(cx).crew() == crew
+    pub(super) fn stays_with(&self, cx: &Context, version_id: VersionId, is_forced: bool) -> bool {
+        (is_forced && self.pinned_version().is_none()) || self.task_destination(cx).version_id() == version_id
     }
 
-    /// Puts the tasks that the step has touched in their lanes.
-    pub(super) fn steer(&mut self, cx: &Context) {
+    /// Puts the tasks that the step has touched in their version queues.
+    pub(super) fn reroute(&mut self, cx: &Context) {
         if !self.is_open() || (cx.namespace.deployments.is_none() && self.recorded.versioning.is_none()) {
             return;
         }
@@ -178,33 +178,38 @@ impl Run {
             true => self.activities.changes().filter_map(|(_, it)| Some(it?.scheduled_event_id)).collect(),
             false => self.activities.keys(),
         };
-        activities.into_iter().chain([0]).for_each(|id| _ = self.steer_task(cx, id));
+        activities.into_iter().chain([0]).for_each(|id| _ = self.reroute_task(cx, id));
     }
 
-    /// Puts one task in its lane, and gives the crew of the polls that may start it. Polls of a sticky
+    /// Puts one task in its version queue, and gives the version of the polls that may start it. Polls of a sticky
     /// queue have none.
-    pub fn steer_task(&mut self, cx: &Context, id: i64) -> Crew {
+    pub fn reroute_task(&mut self, cx: &Context, id: i64) -> VersionId {
         if let Some(activity) = self.activities.get(&id) {
             let queue = activity.options.task_queue.as_ref().map_or("", |queue| &queue.name);
             let to = self.destination(cx, TaskQueueType::Activity, queue);
-            let (lane, crew) = (to.lane.0, to.crew());
-            if activity.lane != lane {
-                self.edit_activity(id, |activity| activity.lane = lane);
+            let (version_queue, version_id) = (to.version_queue.0, to.version_id());
+            if activity.version_queue != version_queue {
+                self.edit_activity(id, |activity| activity.version_queue = version_queue);
             }
-            return crew;
+            return version_id;
         }
         let to = self.task_destination(cx);
-        let (lane, crew) = (to.lane.0, to.crew());
-        if self.working.task.as_ref().is_some_and(|task| task.started_id == 0 && task.lane != lane) {
-            self.task_mut().lane = lane;
+        let (version_queue, version_id) = (to.version_queue.0, to.version_id());
+        if self
+            .working
+            .task
+            .as_ref()
+            .is_some_and(|task| task.started_id == 0 && task.version_queue != version_queue)
+        {
+            self.task_mut().version_queue = version_queue;
         }
         if self.awaited_sticky_queue().is_some() {
-            if self.sticky_crew() == crew {
-                return Crew::default();
+            if self.sticky_version_id() == version_id {
+                return VersionId::default();
             }
             self.skip_sticky_queue(cx);
         }
-        crew
+        version_id
     }
 
     /// A task is starting. Gives whether its worker should hear that new runs go to another version.
@@ -216,8 +221,8 @@ impl Run {
             self.task_mut().arrival = arrival;
             return false;
         };
-        let registry = cx.namespace.registry();
-        let target = registry
+        let deployments = cx.namespace.deployments();
+        let target = deployments
             .destination(TaskQueueType::Workflow, self.task_queue(), self.workflow_id(), false)
             .version;
         let to = DeclinedTargetVersionUpgrade { deployment_version: target.cloned(), ..Default::default() };
@@ -276,7 +281,7 @@ impl Run {
         vet_override(cx, wanted, self.task_queue())
     }
 
-    pub(super) fn bequeath(
+    pub(super) fn pass_on_versioning(
         &self,
         cx: &Context,
         wish: i32,

@@ -6,12 +6,12 @@ use std::time::Duration;
 use outlast_proto::api::{self, *};
 use prost::Message;
 
-use super::errand::whole;
-use super::listing::PAUSED_ATTRIBUTE;
+use super::command::whole;
+use super::visibility::PAUSED_ATTRIBUTE;
 use super::{Action, Order, Schedule};
 use crate::calendar::{Next, Spec};
 use crate::state::Row;
-use crate::{Context, Error, Family, Result, Time, require, run, search, span, validate, wire_span};
+use crate::{Context, Error, Execution, Result, Time, require, run, search, span, validate, wire_span};
 
 const CATCHUP_DEFAULT: Duration = Duration::from_secs(365 * 86_400);
 const CATCHUP_MIN: Duration = Duration::from_secs(10);
@@ -47,7 +47,7 @@ impl Row for Call {
     }
 }
 
-impl Family<Schedule> {
+impl Execution<Schedule> {
     /// Gives what [`Schedule::patch`] does.
     pub fn create(&mut self, cx: &Context, request: CreateScheduleRequest) -> Result<Option<u64>> {
         validate::length(&cx.limits, "request_id", &request.request_id)?;

@@ -4,23 +4,23 @@ use outlast_proto::api::*;
 use outlast_proto::import::{ImportScheduleRequest, ImportScheduleResponse};
 
 use super::{Running, Schedule};
-use crate::{Context, Family, Machine, Result};
+use crate::{Context, Entity, Execution, Result};
 
-impl Family<Schedule> {
+impl Execution<Schedule> {
     /// The times that passed before its release are not made up for.
     pub fn import(&mut self, cx: &Context, request: ImportScheduleRequest) -> Result<ImportScheduleResponse> {
         if request.only_asks {
-            let was_live = self.current.as_ref().is_some_and(|it| !it.is_dormant());
+            let was_live = self.current.as_ref().is_some_and(|it| !it.is_staged());
             return Ok(ImportScheduleResponse { was_live });
         }
         let Some(DescribeScheduleResponse { schedule, info, memo, search_attributes, .. }) =
             request.description
         else {
-            let deleted = self.current.as_mut().filter(|it| it.is_dormant()).map(Schedule::delete);
+            let deleted = self.current.as_mut().filter(|it| it.is_staged()).map(Schedule::delete);
             return Ok(ImportScheduleResponse { was_live: deleted.is_none() });
         };
         match &mut self.current {
-            Some(earlier) if earlier.is_dormant() => earlier.define(cx, schedule)?,
+            Some(earlier) if earlier.is_staged() => earlier.define(cx, schedule)?,
             Some(_) => return Ok(ImportScheduleResponse { was_live: true }),
             None => {
                 let schedule_id = request.schedule_id;
@@ -39,7 +39,7 @@ impl Family<Schedule> {
             running.doubt();
             running
         });
-        (schedule.progress.running, schedule.progress.is_dormant) = (running, !request.releases);
+        (schedule.progress.running, schedule.progress.is_staged) = (running, !request.releases);
         schedule.legacy.result = request.last_completion_result;
         schedule.legacy.failure = request.continued_failure;
         *schedule.info = ScheduleInfo {

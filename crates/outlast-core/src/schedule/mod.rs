@@ -1,23 +1,23 @@
-//! A schedule: a machine that starts workflows at the times of its spec, and on request.
+//! A schedule: an entity that starts workflows at the times of its spec, and on request.
 //!
 //! An action is decided in one commit (`decide.rs`), carried out under a request id that follows
-//! from that decision, and recorded in another commit (`errand.rs`). A crash in between repeats the
+//! from that decision, and recorded in another commit (`command.rs`). A crash in between repeats the
 //! request, which the workflow id recognises. Knows nothing of how times are found: see `calendar`.
 
+mod command;
 mod decide;
 mod edit;
-mod errand;
 mod import;
-mod listing;
 #[cfg(test)]
 mod tests;
 mod view;
+mod visibility;
 
 use std::cell::OnceCell;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use errand::{Answer, Errand};
+pub use command::{Answer, ScheduleCommand};
 use outlast_proto::api::{self, *};
 use prost::Message;
 pub use view::Times;
@@ -25,10 +25,10 @@ pub use view::Times;
 use crate::calendar::Spec;
 use crate::state::{self, Part, Row, Table, Tracked};
 use crate::time::earliest;
-use crate::{Change, Context, Error, Family, Key, Kind, Machine, Result, State, Time, Work};
+use crate::{Change, Context, Entity, Error, Execution, Kind, Result, RowId, State, Time, Work};
 
-/// How soon after a crash the errands are taken up again.
-const ERRAND_RETRY: Duration = Duration::from_secs(1);
+/// How soon after a crash the commands are taken up again.
+const COMMAND_RETRY: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Schedule {
@@ -46,7 +46,7 @@ pub struct Schedule {
     starts: Table<Action>,
     calls: Table<edit::Call>,
     // The rest is not stored.
-    key: Key,
+    row_id: RowId,
     spec: OnceCell<Result<Arc<Spec>, String>>,
     is_deleted: bool,
 }
@@ -100,7 +100,7 @@ struct Progress {
     #[prost(message, required, tag = 8)]
     latest_at: Time,
     #[prost(bool, tag = 9)]
-    is_dormant: bool,
+    is_staged: bool,
     /// The last second in which a trigger came for that same second.
     #[prost(message, optional, tag = 10)]
     triggered_second: Option<Time>,
@@ -220,8 +220,8 @@ impl Schedule {
         ]
     }
 
-    pub fn key(&self) -> Key {
-        self.key
+    pub fn row_id(&self) -> RowId {
+        self.row_id
     }
 
     fn new_id(&mut self) -> u64 {
@@ -246,7 +246,7 @@ impl Schedule {
     }
 }
 
-impl Machine for Schedule {
+impl Entity for Schedule {
     const KIND: Kind = Kind::SCHEDULE;
 
     fn restore(bytes: &[u8]) -> Result<Self> {
@@ -255,13 +255,13 @@ impl Machine for Schedule {
         Ok(schedule)
     }
 
-    fn place(&mut self, key: Key) {
-        self.key = key;
+    fn place(&mut self, row_id: RowId) {
+        self.row_id = row_id;
     }
 
-    fn conclude(family: &mut Family<Self>, cx: &Context) {
-        let Some(schedule) = family.newest().filter(|schedule| !schedule.is_deleted) else { return };
-        if !schedule.is_dormant() {
+    fn conclude(execution: &mut Execution<Self>, cx: &Context) {
+        let Some(schedule) = execution.newest().filter(|schedule| !schedule.is_deleted) else { return };
+        if !schedule.is_staged() {
             schedule.decide(cx.now);
         }
         if schedule.is_changed() {
@@ -281,10 +281,10 @@ impl Machine for Schedule {
             self.parts().into_iter().for_each(|part| part.undo());
             return None;
         }
-        let listing = self.is_listing_changed().then(|| self.listing());
+        let visibility = self.is_visibility_changed().then(|| self.visibility());
         let bytes = state::save(&mut self.parts(), !may_patch);
         let state = if may_patch { State::Patch(bytes) } else { State::Whole(bytes) };
-        Some(Change { listing, ..state.into() })
+        Some(Change { visibility, ..state.into() })
     }
 
     fn undo(&mut self) {
@@ -293,24 +293,24 @@ impl Machine for Schedule {
     }
 
     fn next_deadline(&self) -> Option<Time> {
-        let errands = self.has_errands().then(|| self.progress.latest_at + ERRAND_RETRY);
-        earliest([errands, self.progress.due.filter(|due| *due < Time::MAX)])
+        let commands = self.has_commands().then(|| self.progress.latest_at + COMMAND_RETRY);
+        earliest([commands, self.progress.due.filter(|due| *due < Time::MAX)])
     }
 
     fn work(&self) -> Vec<Work> {
-        Vec::from_iter(self.has_errands().then_some(Work::Other))
+        Vec::from_iter(self.has_commands().then_some(Work::Other))
     }
 
     fn is_deleted(&self) -> bool {
         self.is_deleted
     }
 
-    fn is_dormant(&self) -> bool {
-        self.progress.is_dormant
+    fn is_staged(&self) -> bool {
+        self.progress.is_staged
     }
 
     fn recover(&mut self, _: &Context) {
-        if self.progress.running.is_some() && !self.is_dormant() {
+        if self.progress.running.is_some() && !self.is_staged() {
             self.progress.running.iter_mut().for_each(Running::doubt);
         }
     }
@@ -320,7 +320,7 @@ impl Machine for Schedule {
     }
 }
 
-impl Family<Schedule> {
+impl Execution<Schedule> {
     pub fn schedule(&mut self) -> Result<&mut Schedule> {
         self.newest().ok_or_else(|| Error::not_found("schedule not found"))
     }

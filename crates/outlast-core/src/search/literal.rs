@@ -7,7 +7,7 @@ use jiff::tz::{Offset, TimeZoneDatabase};
 use jiff::{SignedDuration, civil};
 use outlast_proto::api::IndexedValueType as Type;
 
-use super::listing::{encode, encode_integer};
+use super::visibility::{encode, encode_integer};
 use super::{Field, Value, every, only};
 use crate::Time;
 use crate::calendar::parse_duration;

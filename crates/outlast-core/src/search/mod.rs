@@ -1,11 +1,11 @@
-//! Search attributes: their names, types and values. Beside this file, listings and the query language.
+//! Search attributes: their names, types and values. Beside this file, visibility records and the query language.
 
-mod listing;
 mod literal;
 mod parse;
 mod query;
 mod text;
 mod tokens;
+mod visibility;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::LazyLock;
@@ -13,10 +13,10 @@ use std::sync::LazyLock;
 use outlast_proto::api::{IndexedValueType as Type, Payload, SearchAttributes};
 use serde_json::Value as Json;
 
-pub use listing::{Attributes, Listing, decode_integer};
-pub use parse::Vocabulary;
+pub use parse::AttributeSchema;
 pub use query::{Condition, Direction, Filter, Query, Test, every, only, starting_with};
 pub use text::words;
+pub use visibility::{Attributes, VisibilityRecord, decode_integer};
 
 use crate::namespace::Namespace;
 use crate::{Error, Limits, Result, Time, require};
@@ -66,7 +66,7 @@ pub fn find(attributes: &[(&str, Type)], name: &str) -> Option<Type> {
     attributes.iter().find(|(known, _)| *known == name).map(|(_, kind)| *kind)
 }
 
-/// An attribute, as listings and queries name it.
+/// An attribute, as visibility records and queries name it.
 #[derive(Clone, Debug)]
 pub struct Field {
     pub name: String,

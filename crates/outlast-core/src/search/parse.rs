@@ -4,16 +4,16 @@ use std::ops::Range;
 
 use outlast_proto::api::IndexedValueType as Type;
 
-use super::listing::{encode, encode_integer};
 use super::text::{self, Pattern};
 use super::tokens::{Token, Tokens};
+use super::visibility::{encode, encode_integer};
 use super::*;
 
 const DEPTH_MAX: usize = 64;
 const ORDER_FIELDS_MAX: usize = 8;
 
-/// What queries about one kind of machine may say.
-pub struct Vocabulary {
+/// What queries about one kind of entity may say.
+pub struct AttributeSchema {
     /// Whether it has the built-in and custom attributes, beside the names below.
     pub has_search_attributes: bool,
     /// Other names for system attributes, as in `("ScheduleId", "WorkflowId")`.
@@ -28,19 +28,19 @@ impl Query {
     /// The empty query matches everything.
     pub fn parse(
         text: &str,
-        vocabulary: &Vocabulary,
+        schema: &AttributeSchema,
         namespace: &Namespace,
         limits: &Limits,
     ) -> Result<Self> {
         let (bytes, limit) = (text.len(), limits.query_bytes);
         require!(bytes <= limit, "the query has {bytes} bytes, and the limit is {limit}");
-        Parser { tokens: Tokens::new(text)?, vocabulary, namespace, depth: 0 }.query()
+        Parser { tokens: Tokens::new(text)?, schema, namespace, depth: 0 }.query()
     }
 }
 
 struct Parser<'a> {
     tokens: Tokens<'a>,
-    vocabulary: &'a Vocabulary,
+    schema: &'a AttributeSchema,
     namespace: &'a Namespace,
     depth: usize,
 }
@@ -189,7 +189,7 @@ impl Parser<'_> {
         let is_wanted =
             |number| numbers.iter().any(|it| it.contains(&encode_integer(Type::Int, number))) != is_negated;
         let mut names: Vec<_> =
-            (1..).zip(self.vocabulary.statuses).filter(|(number, _)| is_wanted(*number)).collect();
+            (1..).zip(self.schema.statuses).filter(|(number, _)| is_wanted(*number)).collect();
         names.sort_by_key(|(_, name)| *name);
         let ranges = names.iter().map(|(_, name)| only(encode(Type::Keyword, name.as_bytes())));
         Condition { field, test: Test::Within(ranges.collect()), is_negated: false }
@@ -215,7 +215,7 @@ impl Parser<'_> {
     fn status(&self, text: &str) -> Result<i64, String> {
         let plain = text.replace(['_', '-', ' '], "").to_lowercase().replace("cancelled", "canceled");
         let plain = plain.rsplit("executionstatus").next().unwrap_or_default();
-        let statuses = self.vocabulary.statuses;
+        let statuses = self.schema.statuses;
         // Nothing has the status 0, but programs loop over the API's enum.
         let found = std::iter::once((0, &"Unspecified"))
             .chain((1..).zip(statuses))
@@ -257,7 +257,7 @@ impl Parser<'_> {
     }
 
     fn resolve(&self, name: &str) -> Option<Field> {
-        let Vocabulary { has_search_attributes, synonyms, attributes, .. } = self.vocabulary;
+        let AttributeSchema { has_search_attributes, synonyms, attributes, .. } = self.schema;
         let shared = find(SYSTEM, name).or(self.namespace.search_attribute(name));
         if let Some(kind) = find(attributes, name).or(shared.filter(|_| *has_search_attributes)) {
             return Some(Field::new(name, kind));
@@ -266,7 +266,7 @@ impl Parser<'_> {
     }
 
     fn unknown(&self, name: &str) -> String {
-        let Vocabulary { has_search_attributes, synonyms, attributes, .. } = self.vocabulary;
+        let AttributeSchema { has_search_attributes, synonyms, attributes, .. } = self.schema;
         let own = synonyms.iter().map(|(name, _)| *name).chain(attributes.iter().map(|(name, _)| *name));
         let built_in = SYSTEM.iter().chain(PREDEFINED).map(|(name, _)| *name);
         let shared = self.namespace.search_attributes.keys().map(String::as_str).chain(built_in);

@@ -1,6 +1,6 @@
-//! A checked query, and what it says of a listing.
+//! A checked query, and what it says of a visibility record.
 //!
-//! This is the only evaluator. A store's indexes merely spare it the listings that cannot match.
+//! This is the only evaluator. A store's indexes merely spare it the visibility records that cannot match.
 
 use std::ops::Range;
 
@@ -121,7 +121,7 @@ pub fn only(value: Vec<u8>) -> Range<Vec<u8>> {
 
 /// The range of the encoded texts that start with `prefix`. No UTF-8 has a byte of 255.
 pub fn starting_with(kind: Type, prefix: &str) -> Range<Vec<u8>> {
-    let start = super::listing::encode(kind, prefix.as_bytes());
+    let start = super::visibility::encode(kind, prefix.as_bytes());
     let end = [start.as_slice(), &[0xff]].concat();
     start..end
 }

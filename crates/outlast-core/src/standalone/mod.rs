@@ -15,12 +15,12 @@ use outlast_proto::token::{TaskKind, TaskToken};
 use prost::Message;
 
 use crate::activity::{Activity, ActivityRef, ActivityReport, Outcome};
-use crate::deployment::Crew;
-use crate::machine::differences;
+use crate::deployment::VersionId;
+use crate::entity::differences;
 use crate::state::{self, Part, Row, Tracked};
 use crate::{
-    Alias, Change, Context, Error, Family, Kind, Machine, NamespaceKey, Result, Seat, State, Task, Time,
-    Tombstone, Work, search, validate,
+    Change, ConcurrencyPermit, Context, Entity, Error, Execution, Kind, NamespaceKey, Result, Selector,
+    State, Task, Time, Tombstone, Work, search, validate,
 };
 
 #[derive(Default)]
@@ -106,8 +106,8 @@ impl Standalone {
         self.sides().map(|activity| activity?.task(self.namespace()))
     }
 
-    fn seats(&self) -> [Option<Seat>; 2] {
-        self.sides().map(|activity| activity?.seat(self.namespace()))
+    fn permits(&self) -> [Option<ConcurrencyPermit>; 2] {
+        self.sides().map(|activity| activity?.permit(self.namespace()))
     }
 
     /// Its place in the backlog, if it waits for a worker.
@@ -121,19 +121,19 @@ impl Standalone {
         after.filter(|task| before.as_ref() != Some(task))
     }
 
-    pub fn seat(&self) -> Option<Seat> {
-        self.activity.seat(self.namespace()).filter(|_| self.is_open())
+    pub fn permit(&self) -> Option<ConcurrencyPermit> {
+        self.activity.permit(self.namespace()).filter(|_| self.is_open())
     }
 
-    /// Puts its task in the lane of a new workflow with its id, and gives the crew that may start it.
-    pub fn steer(&mut self, cx: &Context) -> Crew {
+    /// Puts its task in the version queue of a new workflow with its id, and gives the version that may start it.
+    pub fn reroute(&mut self, cx: &Context) -> VersionId {
         let queue = self.activity.options.task_queue.as_ref().map_or("", |queue| &queue.name);
         let to =
-            cx.namespace.registry().destination(TaskQueueType::Activity, queue, &self.activity.id, false);
-        if self.is_open() && self.activity.lane != to.lane.0 {
-            self.activity.lane = to.lane.0;
+            cx.namespace.deployments().destination(TaskQueueType::Activity, queue, &self.activity.id, false);
+        if self.is_open() && self.activity.version_queue != to.version_queue.0 {
+            self.activity.version_queue = to.version_queue.0;
         }
-        to.crew()
+        to.version_id()
     }
 
     pub fn start_attempt(
@@ -155,13 +155,13 @@ impl Standalone {
             activity_run_id: run_id.clone(),
             input: request.input.clone(),
             header: request.header.clone(),
-            ..self.activity.offer(cx, &token)
+            ..self.activity.poll_response(cx, &token)
         };
         (token, response)
     }
 
     /// The task never reached the worker that it was started for.
-    pub fn take_back(&mut self, cx: &Context, token: &TaskToken) {
+    pub fn requeue(&mut self, cx: &Context, token: &TaskToken) {
         if self.is_open() && self.activity.stamp == token.stamp {
             let ready_at = self.activity.ready_at;
             self.activity.requeue(cx.now, ready_at);
@@ -246,7 +246,7 @@ impl Standalone {
     }
 
     pub fn delete(&mut self, cx: &Context) {
-        // Closing gives up its task and its seat.
+        // Closing gives up its task and its permit.
         if self.is_open() {
             let info = FailureInfo::TerminatedFailureInfo(Default::default());
             self.stop(cx, Status::Terminated, "Delete activity execution".to_owned(), info);
@@ -296,7 +296,7 @@ fn check_note(cx: &Context, identity: &str, reason: &String, request_id: &str) -
     validate::payload(cx, "reason", Some(reason))
 }
 
-impl Machine for Standalone {
+impl Entity for Standalone {
     const KIND: Kind = Kind::ACTIVITY;
 
     fn restore(bytes: &[u8]) -> Result<Self> {
@@ -304,10 +304,10 @@ impl Machine for Standalone {
         state::load(&mut standalone.parts(), bytes).map(|()| standalone)
     }
 
-    fn conclude(family: &mut Family<Self>, cx: &Context) {
-        for standalone in family.members() {
+    fn conclude(execution: &mut Execution<Self>, cx: &Context) {
+        for standalone in execution.members() {
             if standalone.is_changed() {
-                standalone.steer(cx);
+                standalone.reroute(cx);
                 standalone.progress.transitions += 1;
                 standalone.progress.latest_at = cx.now;
             }
@@ -324,11 +324,11 @@ impl Machine for Standalone {
             return None;
         }
         let (dequeued, enqueued) = differences(std::iter::once(self.tasks().into()));
-        let (vacated, seated) = differences(std::iter::once(self.seats().into()));
-        let listing = (self.progress.before().status != self.progress.status).then(|| self.listing());
+        let (released, acquired) = differences(std::iter::once(self.permits().into()));
+        let visibility = (self.progress.before().status != self.progress.status).then(|| self.visibility());
         let bytes = state::save(&mut self.parts(), !may_patch);
         let state = if may_patch { State::Patch(bytes) } else { State::Whole(bytes) };
-        Some(Change { state, events: Vec::new(), dequeued, enqueued, vacated, seated, listing })
+        Some(Change { state, events: Vec::new(), dequeued, enqueued, released, acquired, visibility })
     }
 
     fn undo(&mut self) {
@@ -356,7 +356,7 @@ impl Machine for Standalone {
         Tombstone::new(cx, self.progress.expires_at?, self.aliases())
     }
 
-    fn wind_up(&mut self, cx: &Context) -> bool {
+    fn drain(&mut self, cx: &Context) -> bool {
         self.delete(cx);
         true
     }
@@ -369,13 +369,13 @@ impl Machine for Standalone {
         self.run_id()
     }
 
-    fn aliases(&self) -> Vec<Alias> {
+    fn aliases(&self) -> Vec<Selector> {
         let request_id = Some(self.origin.request.request_id.clone()).filter(|id| !id.is_empty());
-        request_id.map(Alias::Start).into_iter().chain([Alias::Id(self.run_id().to_owned())]).collect()
+        request_id.map(Selector::Start).into_iter().chain([Selector::Id(self.run_id().to_owned())]).collect()
     }
 
-    fn answers_to(&self, alias: &Alias) -> bool {
-        self.aliases().contains(alias)
+    fn answers_to(&self, selector: &Selector) -> bool {
+        self.aliases().contains(selector)
     }
 
     fn has_predecessor(&self) -> bool {
@@ -383,7 +383,7 @@ impl Machine for Standalone {
     }
 }
 
-impl Family<Standalone> {
+impl Execution<Standalone> {
     /// The one that the step's alias names.
     pub fn activity(&mut self) -> Result<&mut Standalone> {
         self.found().ok_or_else(|| Error::not_found("activity execution not found"))

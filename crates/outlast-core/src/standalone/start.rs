@@ -6,9 +6,9 @@ use outlast_proto::api::*;
 
 use super::{Origin, Standalone, Status};
 use crate::activity::{self, Activity};
-use crate::{Context, Error, Family, Result, search, validate};
+use crate::{Context, Error, Execution, Result, search, validate};
 
-impl Family<Standalone> {
+impl Execution<Standalone> {
     /// The step's alias must be the request's id.
     pub fn start(
         &mut self,

@@ -5,11 +5,11 @@ use prost::Message;
 
 use super::{Ending, Origin, Standalone, Status};
 use crate::namespace::Namespace;
-use crate::search::{Listing, Value, Vocabulary};
+use crate::search::{AttributeSchema, Value, VisibilityRecord};
 use crate::{Error, Result, Time, require, span, wire_span};
 
 impl Standalone {
-    pub const VOCABULARY: &Vocabulary = &Vocabulary {
+    pub const ATTRIBUTE_SCHEMA: &AttributeSchema = &AttributeSchema {
         has_search_attributes: true,
         synonyms: &[("ActivityId", "WorkflowId"), ("ActivityType", "WorkflowType")],
         attributes: &[],
@@ -120,27 +120,32 @@ impl Standalone {
         }
     }
 
-    pub(crate) fn listing(&self) -> Listing {
+    pub(crate) fn visibility(&self) -> VisibilityRecord {
         let (summary, closed_at) = (self.summary(), self.progress.closed_at);
-        let mut listing =
-            Listing::new(&summary.activity_id, self.origin.created_at, closed_at, summary.encode_to_vec());
-        listing.add("ExecutionStatus", Value::Keyword(format!("{:?}", self.progress.status())));
-        listing.add("WorkflowType", Value::Keyword(self.activity.type_name.clone()));
-        listing.add("RunId", Value::Keyword(summary.run_id));
-        listing.add("TaskQueue", Value::Keyword(summary.task_queue));
-        listing.add("ExecutionTime", Value::Datetime(self.activity.scheduled_at));
+        let mut visibility = VisibilityRecord::new(
+            &summary.activity_id,
+            self.origin.created_at,
+            closed_at,
+            summary.encode_to_vec(),
+        );
+        visibility.add("ExecutionStatus", Value::Keyword(format!("{:?}", self.progress.status())));
+        visibility.add("WorkflowType", Value::Keyword(self.activity.type_name.clone()));
+        visibility.add("RunId", Value::Keyword(summary.run_id));
+        visibility.add("TaskQueue", Value::Keyword(summary.task_queue));
+        visibility.add("ExecutionTime", Value::Datetime(self.activity.scheduled_at));
         if closed_at.is_some() {
-            listing.add("ExecutionDuration", Value::Int(span(summary.execution_duration).as_nanos() as i64));
-            listing.add("StateTransitionCount", Value::Int(summary.state_transition_count));
+            visibility
+                .add("ExecutionDuration", Value::Int(span(summary.execution_duration).as_nanos() as i64));
+            visibility.add("StateTransitionCount", Value::Int(summary.state_transition_count));
         }
         if let Some(sent) = &self.origin.request.search_attributes {
-            listing.add_sent_search_attributes(sent, &self.origin.relabelled);
+            visibility.add_sent_search_attributes(sent, &self.origin.relabelled);
         }
-        listing
+        visibility
     }
 }
 
-impl Listing {
+impl VisibilityRecord {
     pub fn activity_info(&self, namespace: &Namespace) -> Result<ActivityExecutionListInfo> {
         let summary = ActivityExecutionListInfo::decode(self.summary.as_slice()).map_err(Error::damaged)?;
         Ok(ActivityExecutionListInfo {

@@ -2,7 +2,7 @@
 
 use outlast_core::namespace::Namespace;
 use outlast_core::run::Run;
-use outlast_core::search::{Listing, Query, Value};
+use outlast_core::search::{Query, Value, VisibilityRecord};
 use outlast_core::{Error, Limits, Time};
 use outlast_proto::api::IndexedValueType as Type;
 
@@ -11,23 +11,24 @@ fn parse(query: &str) -> Result<Query, Error> {
     let custom =
         [("Colour", Type::Keyword), ("Note", Type::Text), ("Order", Type::Int), ("Tags", Type::KeywordList)];
     namespace.search_attributes.extend(custom.map(|(name, kind)| (name.to_owned(), kind.into())));
-    Query::parse(query, Run::VOCABULARY, &namespace, &Limits::default())
+    Query::parse(query, Run::ATTRIBUTE_SCHEMA, &namespace, &Limits::default())
 }
 
 /// Of a run that started at 09:30 UTC on 31 January 2026.
 #[track_caller]
 fn check(matches: bool, queries: &str) {
-    let mut listing = Listing::new("a_b", Time { micros: 1_769_851_800_000_000 }, None, Vec::new());
-    listing.add("ExecutionStatus", Value::Keyword("TimedOut".into()));
-    listing.add("ExecutionDuration", Value::Int(5_400_000_000_000));
-    listing.add("TemporalSchedulePaused", Value::Bool(true));
-    listing.add("Order", Value::Int(i64::MAX));
-    listing.add("Note", Value::Text("Crème brûlée, ΟΔΟΣ 7-b".into()));
+    let mut visibility =
+        VisibilityRecord::new("a_b", Time { micros: 1_769_851_800_000_000 }, None, Vec::new());
+    visibility.add("ExecutionStatus", Value::Keyword("TimedOut".into()));
+    visibility.add("ExecutionDuration", Value::Int(5_400_000_000_000));
+    visibility.add("TemporalSchedulePaused", Value::Bool(true));
+    visibility.add("Order", Value::Int(i64::MAX));
+    visibility.add("Note", Value::Text("Crème brûlée, ΟΔΟΣ 7-b".into()));
     // From when the attribute had another type.
-    listing.add("Colour", Value::Int(1));
+    visibility.add("Colour", Value::Int(1));
     for query in queries.lines() {
         let filter = parse(query).unwrap_or_else(|error| panic!("{query}: {error}")).filter;
-        assert_eq!(filter.matches(listing.attributes()), matches, "{query}");
+        assert_eq!(filter.matches(visibility.attributes()), matches, "{query}");
     }
 }
 

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use outlast_core::run::{ActivityRef, ActivityReport, Rebuild, Run, signal_alias};
-use outlast_core::search::Listing;
-use outlast_core::{Alias, Context, Error, Family, Found, Machine, NamespaceKey, Result, State, Time};
+use outlast_core::run::{ActivityRef, ActivityReport, Rebuild, Run, signal_selector};
+use outlast_core::search::VisibilityRecord;
+use outlast_core::{Context, Entity, Error, Execution, Found, NamespaceKey, Result, Selector, State, Time};
 use outlast_proto::api::*;
 use outlast_proto::token::TaskToken;
 
@@ -18,9 +18,9 @@ pub struct Stage {
     restarts: bool,
     now: Time,
     steps: u128,
-    family: Family<Run>,
+    execution: Execution<Run>,
     stored: Vec<u8>,
-    listing: Option<Listing>,
+    visibility: Option<VisibilityRecord>,
     history: Vec<HistoryEvent>,
     task: TaskToken,
     activities: BTreeMap<String, TaskToken>,
@@ -37,48 +37,48 @@ impl Stage {
         if phrase.word(0) == "advance" {
             self.advance(self.now + duration(phrase.word(1)));
         } else {
-            let alias = match phrase.word(0) {
-                "start" => Alias::Start(phrase.text("request")),
-                "signal" => signal_alias("", &phrase.text("request")),
-                _ => Alias::Current,
+            let selector = match phrase.word(0) {
+                "start" => Selector::Start(phrase.text("request")),
+                "signal" => signal_selector("", &phrase.text("request")),
+                _ => Selector::Current,
             };
-            self.step(alias, |stage, cx| stage.obey(cx, line));
+            self.step(selector, |stage, cx| stage.handle_command(cx, line));
         }
         if self.output.is_empty() { vec!["no events".into()] } else { std::mem::take(&mut self.output) }
     }
 
     /// Wakes the run only when it has asked to be woken.
     fn advance(&mut self, until: Time) {
-        while let Some(run) = self.family.current.as_ref().filter(|run| run.is_open())
+        while let Some(run) = self.execution.current.as_ref().filter(|run| run.is_open())
             && let Some(due) = run.next_deadline().filter(|due| *due <= until)
         {
             self.now = due;
-            self.step(Alias::Current, |stage, cx| stage.family.run().map(|run| run.wake(cx)));
+            self.step(Selector::Current, |stage, cx| stage.execution.run().map(|run| run.wake(cx)));
         }
         self.now = until;
     }
 
-    fn obey(&mut self, cx: &Context, line: &str) -> Result<()> {
+    fn handle_command(&mut self, cx: &Context, line: &str) -> Result<()> {
         let (line, commands) = line.split_once(':').unwrap_or((line, ""));
         let phrase = Phrase::new(line);
         match phrase.word(0) {
             "start" => {
-                self.family.start(cx, phrase.start())?;
-                self.output.extend(self.family.next.is_none().then(|| "the same run".into()));
+                self.execution.start(cx, phrase.start())?;
+                self.output.extend(self.execution.next.is_none().then(|| "the same run".into()));
                 Ok(())
             }
             "signal" => {
                 let (signal_name, request_id) = (phrase.word(1).into(), phrase.text("request"));
-                self.family.signal(
+                self.execution.signal(
                     cx,
                     SignalWorkflowExecutionRequest { signal_name, request_id, ..Default::default() },
                 )
             }
-            "cancel" => self.family.run()?.request_cancel(cx, Default::default()),
-            "terminate" => self.family.run()?.terminate(cx, Default::default()),
+            "cancel" => self.execution.run()?.request_cancel(cx, Default::default()),
+            "terminate" => self.execution.run()?.terminate(cx, Default::default()),
             "poll" => self.poll(cx, &phrase),
             "complete" => self.complete(cx, &phrase, commands),
-            "fail" => self.family.run()?.fail_task(cx, &self.task, Default::default()),
+            "fail" => self.execution.run()?.fail_task(cx, &self.task, Default::default()),
             "poll-activity" => self.poll_activity(cx),
             "activity" => self.report(cx, &phrase),
             other => panic!("there is no command {other:?}"),
@@ -86,16 +86,18 @@ impl Stage {
     }
 
     fn poll(&mut self, cx: &Context, phrase: &Phrase) -> Result<()> {
-        let (run, queue) = (self.family.run()?, if phrase.has("sticky") { "sticky" } else { "orders" });
+        let (run, queue) = (self.execution.run()?, if phrase.has("sticky") { "sticky" } else { "orders" });
         let mut queues = run.backlog().into_iter().map(|task| task.queue);
         if !queues.any(|found| found.kind == TaskQueueType::Workflow && found.name == queue) {
             return Err(Error::not_found("no task"));
         }
         let is_partial = run.start_task(cx, "worker");
-        let offer = run.offer_task(is_partial).unwrap();
-        self.output
-            .push(format!("attempt {}, from event {}", offer.response.attempt, offer.history.stored.start));
-        self.task = offer.token;
+        let started = run.started_task(is_partial).unwrap();
+        self.output.push(format!(
+            "attempt {}, from event {}",
+            started.response.attempt, started.history.stored.start
+        ));
+        self.task = started.token;
         Ok(())
     }
 
@@ -110,20 +112,20 @@ impl Stage {
             force_create_new_workflow_task: phrase.has("heartbeat"),
             ..Default::default()
         };
-        let refusal = self.family.run()?.complete_task(cx, &self.task, request)?.err();
+        let refusal = self.execution.run()?.complete_task(cx, &self.task, request)?.err();
         self.output.extend(refusal.map(|error| format!("error: {error}")));
         Ok(())
     }
 
     fn poll_activity(&mut self, cx: &Context) -> Result<()> {
-        let run = self.family.run()?;
+        let run = self.execution.run()?;
         let task = run.backlog().into_iter().find(|task| task.queue.kind == TaskQueueType::Activity);
-        let offer = run.start_activity(cx, task.ok_or_else(|| Error::not_found("no task"))?.id, "worker");
-        let PollActivityTaskQueueResponse { activity_id, attempt, heartbeat_details, .. } = offer.response;
+        let started = run.start_activity(cx, task.ok_or_else(|| Error::not_found("no task"))?.id, "worker");
+        let PollActivityTaskQueueResponse { activity_id, attempt, heartbeat_details, .. } = started.response;
         let details = heartbeat_details
             .map(|details| format!(", resumes at {}", details.payloads[0].data.escape_ascii()));
         self.output.push(format!("{activity_id}, attempt {attempt}{}", details.unwrap_or_default()));
-        self.activities.insert(format!("{activity_id}#{attempt}"), offer.token);
+        self.activities.insert(format!("{activity_id}#{attempt}"), started.token);
         Ok(())
     }
 
@@ -141,28 +143,31 @@ impl Stage {
             }
             other => panic!("an activity cannot report {other:?}"),
         };
-        let response = self.family.run()?.report_activity(cx, &reference, report, "worker")?;
+        let response = self.execution.run()?.report_activity(cx, &reference, report, "worker")?;
         self.output.extend(response.cancel_requested.then(|| "cancel requested".into()));
         Ok(())
     }
 
-    fn step(&mut self, alias: Alias, input: impl FnOnce(&mut Self, &Context) -> Result<()>) {
+    fn step(&mut self, selector: Selector, input: impl FnOnce(&mut Self, &Context) -> Result<()>) {
         self.steps += 1;
         let cx =
             Context::new(self.now, self.steps << 64, Default::default(), Default::default(), NamespaceKey(0));
-        let is_found =
-            self.family.current.as_ref().is_some_and(|run| alias == Alias::Current || run.answers_to(&alias));
-        self.family.found = if is_found { Found::Current } else { Found::Nothing };
+        let is_found = self
+            .execution
+            .current
+            .as_ref()
+            .is_some_and(|run| selector == Selector::Current || run.answers_to(&selector));
+        self.execution.found = if is_found { Found::Current } else { Found::Nothing };
         if let Err(error) = input(self, &cx) {
             // What follows a full stop holds run ids.
             self.output.push(format!("error: {}", error.to_string().split(". ").next().unwrap()));
-            self.family.next = None;
-            return self.family.members().for_each(Machine::undo);
+            self.execution.next = None;
+            return self.execution.members().for_each(Entity::undo);
         }
-        Run::conclude(&mut self.family, &cx);
+        Run::conclude(&mut self.execution, &cx);
         self.save();
-        if let Some(next) = self.family.next.take() {
-            self.output.extend(self.family.current.replace(next).map(|_| "a new run".into()));
+        if let Some(next) = self.execution.next.take() {
+            self.output.extend(self.execution.current.replace(next).map(|_| "a new run".into()));
             (self.stored, self.history) = Default::default();
             self.save();
         }
@@ -170,7 +175,9 @@ impl Stage {
 
     fn save(&mut self) {
         let may_patch = !self.stored.is_empty();
-        let Some(change) = self.family.current.as_mut().and_then(|run| run.save(may_patch)) else { return };
+        let Some(change) = self.execution.current.as_mut().and_then(|run| run.save(may_patch)) else {
+            return;
+        };
         match change.state {
             State::Whole(bytes) => self.stored = bytes,
             State::Patch(bytes) => self.stored.extend(bytes),
@@ -180,14 +187,14 @@ impl Stage {
             self.history.push(event);
         }
         let restored = Run::restore(&self.stored).unwrap();
-        // A step that leaves out the listing must not have changed it.
-        self.listing = change.listing.or(self.listing.take());
-        assert_eq!(self.listing, Some(Listing::of_run(&restored.info())));
+        // A step that leaves out the visibility record must not have changed it.
+        self.visibility = change.visibility.or(self.visibility.take());
+        assert_eq!(self.visibility, Some(VisibilityRecord::of_run(&restored.info())));
         let mut rebuild = Rebuild::of(&restored);
         rebuild.replay(self.history.clone()).unwrap();
         assert_eq!(rebuild.differences(), [""; 0]);
         if self.restarts {
-            self.family.current = Some(restored);
+            self.execution.current = Some(restored);
         }
     }
 }

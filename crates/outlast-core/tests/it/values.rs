@@ -3,18 +3,19 @@
 use outlast_core::Limits;
 use outlast_core::namespace::Namespace;
 use outlast_core::run::Run;
-use outlast_core::search::{Field, Listing, Query, Value, json_payload};
+use outlast_core::search::{Field, Query, Value, VisibilityRecord, json_payload};
 use outlast_proto::api::{IndexedValueType as Type, Payload};
 
 /// Stores the JSON as a start would, and gives the JSON that a list shows if it passes the test.
 fn find(kind: Type, json: &str, test: &str) -> Option<String> {
-    let (mut namespace, mut listing) = (Namespace::default(), Listing::default());
+    let (mut namespace, mut visibility) = (Namespace::default(), VisibilityRecord::default());
     namespace.search_attributes.insert("It".to_owned(), kind.into());
     let payload = Payload { data: json.into(), ..json_payload(&Default::default()) };
-    listing.add("It", Value::parse("It", kind, &payload).unwrap().unwrap());
-    let query = Query::parse(&format!("It {test}"), Run::VOCABULARY, &namespace, &Limits::default()).unwrap();
-    let shown = listing.attributes().get(&Field::new("It", kind)).unwrap().into_payload().data;
-    query.filter.matches(listing.attributes()).then(|| String::from_utf8(shown).unwrap())
+    visibility.add("It", Value::parse("It", kind, &payload).unwrap().unwrap());
+    let query =
+        Query::parse(&format!("It {test}"), Run::ATTRIBUTE_SCHEMA, &namespace, &Limits::default()).unwrap();
+    let shown = visibility.attributes().get(&Field::new("It", kind)).unwrap().into_payload().data;
+    query.filter.matches(visibility.attributes()).then(|| String::from_utf8(shown).unwrap())
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! `TestService`, with which tests steer a clock that skips. Any other server refuses it.
 
 use outlast_core::{Error, Result, Time, validate};
-use outlast_history::host::Skipper;
+use outlast_history::host::TimeSkippingClock;
 use outlast_proto::test_service::*;
 
 use crate::call::Call;
@@ -14,41 +14,44 @@ pub fn add(routes: &mut Routes) {
     routes.add_at(path("UnlockTimeSkippingWithSleep"), skip).add_at(path("GetCurrentTime"), now);
 }
 
-fn skipper(call: &Call) -> Result<&Skipper> {
+fn skipping_clock(call: &Call) -> Result<&TimeSkippingClock> {
     let refusal = || Error::Unimplemented("time skips only on a test server, which is `outlast PORT`".into());
-    call.shared().world.skipper().map(|skipper| &**skipper).ok_or_else(refusal)
+    call.shared().world.skipping_clock().map(|skipping_clock| &**skipping_clock).ok_or_else(refusal)
 }
 
 async fn lock(call: Call, _: LockTimeSkippingRequest) -> Result<LockTimeSkippingResponse> {
-    skipper(&call)?.lock();
+    skipping_clock(&call)?.lock();
     Ok(Default::default())
 }
 
 async fn unlock(call: Call, _: UnlockTimeSkippingRequest) -> Result<UnlockTimeSkippingResponse> {
-    skipper(&call)?.unlock();
+    skipping_clock(&call)?.unlock();
     Ok(Default::default())
 }
 
 async fn sleep(call: Call, request: SleepRequest) -> Result<SleepResponse> {
-    let skipper = skipper(&call)?;
-    skipper.sleep_until(skipper.time() + validate::duration("duration", request.duration)?).await;
+    let skipping_clock = skipping_clock(&call)?;
+    skipping_clock
+        .sleep_until(skipping_clock.time() + validate::duration("duration", request.duration)?)
+        .await;
     Ok(Default::default())
 }
 
 async fn sleep_until(call: Call, request: SleepUntilRequest) -> Result<SleepResponse> {
-    let skipper = skipper(&call)?;
+    let skipping_clock = skipping_clock(&call)?;
     let end = request.timestamp.ok_or_else(|| Error::invalid("timestamp is not set"))?;
-    skipper.sleep_until(Time::from(end).min(Time::MAX)).await;
+    skipping_clock.sleep_until(Time::from(end).min(Time::MAX)).await;
     Ok(Default::default())
 }
 
 async fn skip(call: Call, request: SleepRequest) -> Result<SleepResponse> {
-    let (skipper, duration) = (skipper(&call)?, validate::duration("duration", request.duration)?);
+    let (skipping_clock, duration) =
+        (skipping_clock(&call)?, validate::duration("duration", request.duration)?);
     // However busy the engine is, it takes no longer than a real sleep.
-    _ = tokio::time::timeout(duration, skipper.skip(call.shared(), duration)).await;
+    _ = tokio::time::timeout(duration, skipping_clock.skip(call.shared(), duration)).await;
     Ok(Default::default())
 }
 
 async fn now(call: Call, (): ()) -> Result<GetCurrentTimeResponse> {
-    Ok(GetCurrentTimeResponse { time: skipper(&call)?.time().wire() })
+    Ok(GetCurrentTimeResponse { time: skipping_clock(&call)?.time().wire() })
 }

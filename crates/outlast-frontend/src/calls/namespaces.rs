@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use outlast_core::access::Right;
 use outlast_core::namespace::Namespace;
-use outlast_core::replication::Side;
+use outlast_core::replication::ReplicationRole;
 use outlast_core::{Error, Result, require};
 use outlast_proto::api::*;
 
@@ -100,20 +100,20 @@ async fn delete(call: Call, request: DeleteNamespaceRequest) -> Result<DeleteNam
         request.namespace.is_empty() || request.namespace_id.is_empty(),
         "only one of namespace and namespace_id may be set"
     );
-    let doomed = by_name_or_id(&call, &request.namespace, &request.namespace_id)?;
-    let delete = call.engine().namespaces.edit_any_side(doomed.name(), |cx, namespace| {
+    let target = by_name_or_id(&call, &request.namespace, &request.namespace_id)?;
+    let delete = call.engine().namespaces.edit_in_any_role(target.name(), |cx, namespace| {
         if let Some(own) = namespace.replicated().filter(|own| own.leads()) {
             let message = format!("it has a standby on {:?}; leave that out of its clusters first", own.peer);
             return Err(Error::Precondition(message));
         }
-        cx.directory.endpoints().require_no_target_in(doomed.key())?;
+        cx.registry.endpoints().require_no_target_in(target.key())?;
         // Another may have taken its name in the meantime.
-        let is_same = namespace.key() == doomed.key();
-        is_same.then(|| namespace.delete(cx)).ok_or_else(|| Error::NamespaceNotFound(doomed.id().to_owned()))
+        let is_same = namespace.key() == target.key();
+        is_same.then(|| namespace.delete(cx)).ok_or_else(|| Error::NamespaceNotFound(target.id().to_owned()))
     });
     delete.await?;
-    call.admission().forget(doomed.key());
-    Ok(DeleteNamespaceResponse { deleted_namespace: doomed.name().to_owned() })
+    call.admission().forget(target.key());
+    Ok(DeleteNamespaceResponse { deleted_namespace: target.name().to_owned() })
 }
 
 async fn describe(call: Call, request: DescribeNamespaceRequest) -> Result<DescribeNamespaceResponse> {
@@ -125,7 +125,7 @@ fn by_name_or_id(call: &Call, name: &str, id: &str) -> Result<Arc<Namespace>> {
     if !name.is_empty() || id.is_empty() {
         return call.registration(name);
     }
-    let found = call.shared().directory().iter().find(|namespace| namespace.id() == id).cloned();
+    let found = call.shared().registry().iter().find(|namespace| namespace.id() == id).cloned();
     found.ok_or_else(|| Error::NamespaceNotFound(id.chars().take(1000).collect()))
 }
 
@@ -133,8 +133,8 @@ async fn list(call: Call, request: ListNamespacesRequest) -> Result<ListNamespac
     let most = call.limits().list_page_rows.max(1);
     let count =
         usize::try_from(request.page_size).ok().filter(|count| (1..most).contains(count)).unwrap_or(most);
-    let directory = call.shared().directory();
-    let mut rest = directory
+    let registry = call.shared().registry();
+    let mut rest = registry
         .iter()
         .filter(|namespace| call.may(Right::Look, namespace.name()))
         .filter(|namespace| namespace.name().as_bytes() >= request.next_page_token.as_slice());
@@ -150,11 +150,14 @@ fn replication(here: &str, namespace: &Namespace) -> NamespaceReplicationConfig 
     names.sort();
     let cluster =
         |name: &str| ClusterReplicationConfig { cluster_name: name.to_owned(), ..Default::default() };
-    let is_frozen = namespace.side() == Side::Frozen;
+    let is_in_handover = namespace.replication_role() == ReplicationRole::Handover;
     NamespaceReplicationConfig {
-        active_cluster_name: peer.filter(|_| namespace.side() == Side::Standby).unwrap_or(here).to_owned(),
+        active_cluster_name: peer
+            .filter(|_| namespace.replication_role() == ReplicationRole::Standby)
+            .unwrap_or(here)
+            .to_owned(),
         clusters: names.into_iter().map(cluster).collect(),
-        state: if is_frozen { ReplicationState::Handover } else { ReplicationState::Normal }.into(),
+        state: if is_in_handover { ReplicationState::Handover } else { ReplicationState::Normal }.into(),
     }
 }
 

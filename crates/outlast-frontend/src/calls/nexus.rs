@@ -48,15 +48,15 @@ async fn delete(call: Call, request: DeleteNexusEndpointRequest) -> Result<Delet
 }
 
 async fn get(call: Call, request: GetNexusEndpointRequest) -> Result<GetNexusEndpointResponse> {
-    let endpoint = call.shared().directory().endpoints().find(&request.id)?.1.clone();
+    let endpoint = call.shared().registry().endpoints().find(&request.id)?.1.clone();
     Ok(GetNexusEndpointResponse { endpoint: Some(endpoint) })
 }
 
 async fn list(call: Call, request: ListNexusEndpointsRequest) -> Result<ListNexusEndpointsResponse> {
     let count = usize::try_from(request.page_size).map_err(|_| Error::invalid("page_size is negative"))?;
     let count = if count == 0 { PAGE_DEFAULT } else { count }.min(call.limits().list_page_rows.max(1));
-    let directory = call.shared().directory();
-    let mut rest = directory.endpoints().iter().filter(|(name, _)| {
+    let registry = call.shared().registry();
+    let mut rest = registry.endpoints().iter().filter(|(name, _)| {
         name.as_bytes() >= request.next_page_token.as_slice()
             && (request.name.is_empty() || request.name == *name)
     });

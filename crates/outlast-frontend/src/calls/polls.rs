@@ -74,7 +74,7 @@ async fn poll_activity_task(call: Call, request: PollActivityTaskQueueRequest) -
 
 async fn poll_nexus_task(call: Call, request: PollNexusTaskQueueRequest) -> Result<Encoded> {
     let poll = poll!(call, request, Nexus);
-    call.shared().cluster.require(poll.queue.slot())?;
+    call.shared().cluster.require(poll.queue.shard())?;
     workers::record_in_passing(&call, poll.queue.namespace, request.worker_heartbeat).await;
     call.workflows().poll(poll).await.map(Encoded)
 }

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use outlast_core::deployment::Crew;
+use outlast_core::deployment::VersionId;
 use outlast_core::namespace::Namespace;
-use outlast_core::queue::{RANKS, WHOLE_QUEUE};
+use outlast_core::queue::{PRIORITY_LEVELS, WHOLE_QUEUE};
 use outlast_core::{Context, QueueId, Result, require, validate, wire_span};
 use outlast_history::host::Shared;
 use outlast_matching::{RATE_PERIOD, UNLIMITED_RATE};
@@ -69,7 +69,7 @@ async fn describe_kind(
 ) -> Result<DescribeTaskQueueResponse> {
     let queue =
         queue_id(call, &request.namespace, kind, request.task_queue.clone().unwrap_or_default().name)?;
-    call.shared().cluster.require(queue.slot())?;
+    call.shared().cluster.require(queue.shard())?;
     let namespace = call.namespace(&request.namespace)?;
     let (policy, now) = (namespace.policy(&queue), call.shared().world.now());
     let status = call.shared().matching.status(&queue, None, now);
@@ -77,7 +77,7 @@ async fn describe_kind(
     let rate = rate.or(status.worker_rate.map(|rate| (rate, RateLimitSource::Worker)));
     let mut response = DescribeTaskQueueResponse {
         pollers: status.pollers,
-        versioning_info: namespace.registry().route(kind, &queue.name).map(|route| route.info.clone()),
+        versioning_info: namespace.deployments().route(kind, &queue.name).map(|route| route.info.clone()),
         effective_rate_limit: rate.map(|(rate, source)| EffectiveRateLimit {
             requests_per_second: rate as f32,
             rate_limit_source: source.into(),
@@ -86,35 +86,43 @@ async fn describe_kind(
         ..Default::default()
     };
     if request.report_stats || request.include_task_queue_status {
-        let (total, by_rank) = stats(call.shared(), &queue, None).await?;
+        let (total, by_priority_level) = stats(call.shared(), &queue, None).await?;
         response.task_queue_status = request.include_task_queue_status.then(|| TaskQueueStatus {
             backlog_count_hint: total.approximate_backlog_count,
             rate_per_second: rate.map_or(UNLIMITED_RATE, |(rate, _)| rate),
             ..Default::default()
         });
-        (response.stats, response.stats_by_priority_key) = (Some(total), by_rank.into_iter().collect());
+        (response.stats, response.stats_by_priority_key) =
+            (Some(total), by_priority_level.into_iter().collect());
     }
     Ok(response)
 }
 
-/// Of all ranks together, and of each that is in use. It may be confined to what one crew serves.
+/// Of all priority levels together, and of each that is in use. It may be confined to what one version serves.
 pub async fn stats(
     shared: &Shared,
     queue: &QueueId,
-    only: Option<Crew>,
+    only: Option<VersionId>,
 ) -> Result<(TaskQueueStats, Vec<(i32, TaskQueueStats)>)> {
     let (now, mut sizes) = (shared.world.now(), Vec::new());
     let status = shared.matching.status(queue, only, now);
-    let lanes = shared.directory().by_key(queue.namespace).map(|it| it.registry().lanes(queue));
-    for (lane, crew) in lanes.unwrap_or_default() {
-        if only.is_none_or(|only| only == crew) {
-            sizes.extend(shared.matching.backlog_size(&queue.clone().in_lane(lane), now).await?);
+    let version_queues =
+        shared.registry().by_key(queue.namespace).map(|it| it.deployments().version_queues(queue));
+    for (version_queue, version_id) in version_queues.unwrap_or_default() {
+        if only.is_none_or(|only| only == version_id) {
+            sizes.extend(
+                shared.matching.backlog_size(&queue.clone().in_version_queue(version_queue), now).await?,
+            );
         }
     }
-    let of = |ranks: std::ops::RangeInclusive<i32>| {
-        let sizes = || sizes.iter().filter(|size| ranks.contains(&size.rank));
-        let rates =
-            || (1..).zip(status.rates).filter(|(rank, _)| ranks.contains(rank)).map(|(_, rates)| rates);
+    let of = |priority_levels: std::ops::RangeInclusive<i32>| {
+        let sizes = || sizes.iter().filter(|size| priority_levels.contains(&size.priority_level));
+        let rates = || {
+            (1..)
+                .zip(status.rates)
+                .filter(|(priority_level, _)| priority_levels.contains(priority_level))
+                .map(|(_, rates)| rates)
+        };
         // A queue that nobody polls is not metered, but then all that was added is still there.
         let still_there =
             sizes().map(|size| size.recent_count).sum::<u64>() as f64 / RATE_PERIOD.as_secs_f64();
@@ -127,9 +135,10 @@ pub async fn stats(
             rate_limiting_active: status.is_throttled && count > 0,
         }
     };
-    let by_rank = (1..=RANKS).map(|rank| (rank, of(rank..=rank)));
+    let by_priority_level =
+        (1..=PRIORITY_LEVELS).map(|priority_level| (priority_level, of(priority_level..=priority_level)));
     let is_used = |stats: &TaskQueueStats| stats.approximate_backlog_count > 0 || stats.tasks_add_rate > 0.0;
-    Ok((of(1..=RANKS), by_rank.filter(|(_, stats)| is_used(stats)).collect()))
+    Ok((of(1..=PRIORITY_LEVELS), by_priority_level.filter(|(_, stats)| is_used(stats)).collect()))
 }
 
 /// A queue is all in one piece.
@@ -190,7 +199,7 @@ async fn caps(call: Call, request: QueueCapsRequest) -> Result<QueueCapsResponse
     let mut response = QueueCapsResponse::default();
     let kinds = [(activity_queue, &mut response.activities), (workflow_queue, &mut response.workflows)];
     for ((queue, Caps { whole_queue, each_key, keys: usages }), policy) in kinds.into_iter().zip(policies) {
-        let taken = call.shared().store.seats(&queue, keys.iter().cloned().collect()).await?;
+        let taken = call.shared().store.permits(&queue, keys.iter().cloned().collect()).await?;
         let usage =
             |(key, running): (&String, u64)| (key.clone(), Usage { running, running_max: policy.cap(key) });
         usages.extend(keys.iter().zip(taken).map(usage));

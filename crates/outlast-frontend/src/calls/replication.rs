@@ -15,7 +15,7 @@ use crate::routes::Routes;
 pub fn add(routes: &mut Routes) {
     routes.add(upsert).add(remove).add(list).add(status).add(fail_over).add(take_message).add(take_catalog);
     routes.add(
-        |call, request: GreetPeerRequest| async move { call.replicator().answer_greeting(request).await },
+        |call, request: GreetPeerRequest| async move { call.replicator().answer_heartbeat(request).await },
     );
     routes.add(|call, request: FetchMachinesRequest| async move {
         call.replicator().fetch_machines(request).await
@@ -58,7 +58,7 @@ async fn list(call: Call, _: ListClustersRequest) -> Result<ListClustersResponse
     };
     let own_id = call.engine().namespaces.cluster_id().await?;
     let own = cluster(call.replicator().cluster_name(), own_id, String::new(), true);
-    let peers = call.shared().directory().cluster().peers.clone().into_iter();
+    let peers = call.shared().registry().cluster().peers.clone().into_iter();
     let peers = peers.map(|(name, peer)| cluster(&name, peer.id, peer.address, peer.is_enabled));
     Ok(ListClustersResponse {
         clusters: [own].into_iter().chain(peers).collect(),

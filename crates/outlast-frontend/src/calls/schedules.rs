@@ -53,7 +53,7 @@ async fn list(call: Call, request: ListSchedulesRequest) -> Result<ListSchedules
 async fn count(call: Call, request: CountSchedulesRequest) -> Result<CountSchedulesResponse> {
     use count_schedules_response::AggregationGroup;
     let namespace = call.namespace(&request.namespace)?;
-    let query = Query::parse(&request.query, Schedule::VOCABULARY, &namespace, call.limits())?;
+    let query = Query::parse(&request.query, Schedule::ATTRIBUTE_SCHEMA, &namespace, call.limits())?;
     let counted = call.shared().count(namespace.key(), Kind::SCHEDULE, query).await?;
     let groups = counted
         .groups

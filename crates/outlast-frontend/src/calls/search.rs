@@ -14,7 +14,7 @@ pub fn add(routes: &mut Routes) {
 }
 
 fn parse(call: &Call, namespace: &Namespace, query: &str) -> Result<Query> {
-    Query::parse(query, Run::VOCABULARY, namespace, call.limits())
+    Query::parse(query, Run::ATTRIBUTE_SCHEMA, namespace, call.limits())
 }
 
 async fn page(
@@ -27,7 +27,7 @@ async fn page(
     let namespace = call.namespace(namespace)?;
     let listed =
         call.shared().list(namespace.key(), Kind::RUN, parse(call, &namespace, query)?, size, token).await?;
-    let executions = listed.listings.iter().map(|listing| listing.run_info(&namespace));
+    let executions = listed.visibility_records.iter().map(|visibility| visibility.run_info(&namespace));
     Ok((executions.collect::<Result<_>>()?, listed.next_page_token))
 }
 

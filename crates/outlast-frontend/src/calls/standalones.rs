@@ -69,9 +69,10 @@ async fn delete(
 
 async fn list(call: Call, request: ListActivityExecutionsRequest) -> Result<ListActivityExecutionsResponse> {
     let (namespace, token) = (call.namespace(&request.namespace)?, &request.next_page_token);
-    let query = Query::parse(&request.query, Standalone::VOCABULARY, &namespace, call.limits())?;
+    let query = Query::parse(&request.query, Standalone::ATTRIBUTE_SCHEMA, &namespace, call.limits())?;
     let listed = call.shared().list(namespace.key(), Kind::ACTIVITY, query, request.page_size, token).await?;
-    let executions = listed.listings.iter().map(|it| it.activity_info(&namespace)).collect::<Result<_>>()?;
+    let executions =
+        listed.visibility_records.iter().map(|it| it.activity_info(&namespace)).collect::<Result<_>>()?;
     Ok(ListActivityExecutionsResponse { executions, next_page_token: listed.next_page_token })
 }
 
@@ -81,7 +82,7 @@ async fn count(
 ) -> Result<CountActivityExecutionsResponse> {
     use count_activity_executions_response::AggregationGroup;
     let namespace = call.namespace(&request.namespace)?;
-    let query = Query::parse(&request.query, Standalone::VOCABULARY, &namespace, call.limits())?;
+    let query = Query::parse(&request.query, Standalone::ATTRIBUTE_SCHEMA, &namespace, call.limits())?;
     let counted = call.shared().count(namespace.key(), Kind::ACTIVITY, query).await?;
     let groups = counted
         .groups

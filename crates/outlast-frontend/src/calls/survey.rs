@@ -9,7 +9,7 @@ use outlast_core::queue::WHOLE_QUEUE;
 use outlast_core::{NamespaceKey, QueueId, Result, Role};
 use outlast_history::host::Shared;
 use outlast_proto::api::TaskQueueType;
-use outlast_proto::own::{SurveyRequest, SurveyResponse, SurveyedCrew, SurveyedQueue};
+use outlast_proto::own::{SurveyRequest, SurveyResponse, SurveyedPollerGroup, SurveyedQueue};
 use prost::Message;
 
 use crate::call::Call;
@@ -48,10 +48,15 @@ impl Request for PolledQueues {
             if is_sticky {
                 polled.sticky.push(id.name);
             } else if let Some(idle) = idle {
-                let crews = shared.matching.idle_by_version(&id).into_iter();
-                let crews =
-                    crews.map(|(version, idle)| SurveyedCrew { version, idle_ms: millis(idle) }).collect();
-                polled.normal.push(SurveyedQueue { idle_ms: Some(millis(idle)), crews, ..unused(id) });
+                let poller_groups = shared.matching.idle_by_version(&id).into_iter();
+                let poller_groups = poller_groups
+                    .map(|(version, idle)| SurveyedPollerGroup { version, idle_ms: millis(idle) })
+                    .collect();
+                polled.normal.push(SurveyedQueue {
+                    idle_ms: Some(millis(idle)),
+                    poller_groups,
+                    ..unused(id)
+                });
             }
         }
         Ok(polled)
@@ -83,12 +88,12 @@ async fn survey(call: Call, request: SurveyRequest) -> Result<SurveyResponse> {
         if id.namespace == namespace && !sticky.contains(&id.name) {
             let sizes = shared.matching.backlog_size(&id, shared.world.now()).await?;
             let running = match id.kind {
-                TaskQueueType::Activity => shared.store.seats(&id, vec![WHOLE_QUEUE.to_owned()]).await?[0],
+                TaskQueueType::Activity => shared.store.permits(&id, vec![WHOLE_QUEUE.to_owned()]).await?[0],
                 _ => 0,
             };
             let pin =
-                shared.directory().by_key(namespace).and_then(|it| it.registry().pinned_to(&id).cloned());
-            // Each lane of a queue adds to it.
+                shared.registry().by_key(namespace).and_then(|it| it.deployments().pinned_to(&id).cloned());
+            // Each version queue of a queue adds to it.
             let id = id.whole().into_owned();
             let queue = queues.entry((id.name.clone(), id.kind)).or_insert_with(|| unused(id));
             queue.backlog += sizes.iter().map(|size| size.count).sum::<u64>();

@@ -7,7 +7,7 @@ use outlast_cluster::Request;
 use outlast_core::search::{Filter, Query};
 use outlast_core::{Error, NamespaceKey, QueueId, Result, Role, require, validate};
 use outlast_history::host::Shared;
-use outlast_matching::{WORKER_VOCABULARY, Worker};
+use outlast_matching::{WORKER_ATTRIBUTE_SCHEMA, Worker};
 use outlast_proto::api::*;
 use prost::Message;
 use tokio::time::timeout;
@@ -26,12 +26,12 @@ pub fn add(routes: &mut Routes) {
 
 pub fn register(shared: &Arc<Shared>) {
     shared.cluster.register::<Beats>(shared);
-    shared.cluster.register::<Farewell>(shared);
+    shared.cluster.register::<WorkerShutdown>(shared);
 }
 
 /// One node keeps all the workers of a namespace.
 fn require_home(shared: &Shared, namespace: NamespaceKey) -> Result<()> {
-    shared.cluster.require(namespace.slot(Role::Matching))
+    shared.cluster.require(namespace.shard(Role::Matching))
 }
 
 #[derive(Message)]
@@ -71,7 +71,7 @@ pub async fn record_in_passing(call: &Call, namespace: NamespaceKey, beats: Vec<
 
 /// Goes to every node, since the worker's queues may be on any.
 #[derive(Message)]
-struct Farewell {
+struct WorkerShutdown {
     #[prost(int64, tag = 1)]
     namespace: i64,
     #[prost(string, tag = 2)]
@@ -80,7 +80,7 @@ struct Farewell {
     sticky_queue: String,
 }
 
-impl Request for Farewell {
+impl Request for WorkerShutdown {
     const METHOD: &str = "Farewell";
     type Service = Shared;
     type Reply = ();
@@ -98,8 +98,8 @@ async fn shut_down(call: Call, request: ShutdownWorkerRequest) -> Result<Shutdow
     validate::length(call.limits(), "worker_instance_key", &request.worker_instance_key)?;
     let (namespace, cluster) = (call.key(&request.namespace)?, &call.shared().cluster);
     let (worker_key, sticky_queue) = (request.worker_instance_key, request.sticky_task_queue);
-    let farewell = Farewell { namespace: namespace.0, worker_key, sticky_queue };
-    cluster.ask_each(&cluster.nodes_with(Role::Matching), &farewell).await;
+    let shutdown = WorkerShutdown { namespace: namespace.0, worker_key, sticky_queue };
+    cluster.ask_each(&cluster.nodes_with(Role::Matching), &shutdown).await;
     record_in_passing(&call, namespace, Vec::from_iter(request.worker_heartbeat)).await;
     Ok(Default::default())
 }
@@ -117,7 +117,7 @@ async fn describe(call: Call, request: DescribeWorkerRequest) -> Result<Describe
 }
 
 fn filter(call: &Call, query: &str) -> Result<Filter> {
-    let query = Query::parse(query, &WORKER_VOCABULARY, &Default::default(), call.limits())?;
+    let query = Query::parse(query, &WORKER_ATTRIBUTE_SCHEMA, &Default::default(), call.limits())?;
     require!(query.order.is_empty() && query.group.is_none(), "workers cannot be ordered or grouped");
     Ok(query.filter)
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use outlast_core::namespace::Namespace;
-use outlast_core::run::{Started, signal_alias, split_signal_with_start};
+use outlast_core::run::{Started, signal_selector, split_signal_with_start};
 use outlast_core::{Error, Result, validate};
 use outlast_proto::Spliced;
 use outlast_proto::api::link::workflow_event::{EventReference, Reference, RequestIdReference};
@@ -88,9 +88,10 @@ async fn signal(
     request: SignalWorkflowExecutionRequest,
 ) -> Result<SignalWorkflowExecutionResponse> {
     let WorkflowExecution { workflow_id, run_id } = request.workflow_execution.clone().unwrap_or_default();
-    let (namespace, alias) = (call.key(&request.namespace)?, signal_alias(&run_id, &request.request_id));
+    let (namespace, selector) =
+        (call.key(&request.namespace)?, signal_selector(&run_id, &request.request_id));
     call.workflows()
-        .on_family(namespace, &workflow_id, alias, |turn| turn.family.signal(&turn.cx, request))
+        .on_execution(namespace, &workflow_id, selector, |tx| tx.execution.signal(&tx.cx, request))
         .await?;
     Ok(Default::default())
 }
@@ -100,10 +101,10 @@ async fn signal_with_start(
     request: SignalWithStartWorkflowExecutionRequest,
 ) -> Result<SignalWithStartWorkflowExecutionResponse> {
     let (namespace, workflow_id) = (call.key(&request.namespace)?, request.workflow_id.clone());
-    let alias = signal_alias("", &request.request_id);
+    let selector = signal_selector("", &request.request_id);
     let (start, signal) = split_signal_with_start(request);
-    let both = call.workflows().on_family(namespace, &workflow_id, alias, |turn| {
-        turn.family.signal_with_start(&turn.cx, start, signal)
+    let both = call.workflows().on_execution(namespace, &workflow_id, selector, |tx| {
+        tx.execution.signal_with_start(&tx.cx, start, signal)
     });
     let Started { run_id, first_run_id: first_execution_run_id, is_own: started, .. } = both.await?;
     Ok(SignalWithStartWorkflowExecutionResponse {

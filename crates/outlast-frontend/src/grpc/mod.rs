@@ -27,7 +27,7 @@ use tower::ServiceExt;
 
 use crate::admission::Purpose;
 use crate::listen::Stream;
-use crate::overload::{Peer, line_is_full};
+use crate::overload::{Peer, queue_is_full};
 use crate::security::CommonName;
 use crate::{Frontend, Listener, descriptors, routes, status};
 
@@ -98,7 +98,7 @@ impl Frontend {
         match peer.receive(route.unwrap_or(Purpose::Other), request).await {
             Ok(request) if route.is_some_and(|purpose| self.forestalls(purpose, &request)) => {
                 static REFUSAL: LazyLock<Response<()>> =
-                    LazyLock::new(|| status::from_error(line_is_full()).into_http());
+                    LazyLock::new(|| status::from_error(queue_is_full()).into_http());
                 REFUSAL.clone().map(|()| Body::empty())
             }
             Ok(request) => self.answer_unary(&request, |bytes| peer.send(bytes)).await,

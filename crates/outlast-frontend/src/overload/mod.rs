@@ -1,13 +1,13 @@
 //! What keeps the server within its memory, and prompt for the quiet, however much it is offered.
 //!
 //! A call is charged to its connection while it travels, and to its namespace while it is served. It
-//! then takes a seat in one of that namespace's lanes. All this comes before the request is decoded, so
+//! then takes a permit in one of that namespace's request classes. All this comes before the request is decoded, so
 //! a refusal is cheap and has changed nothing.
 
 mod budget;
 mod entries;
-mod lanes;
 mod peer;
+mod queues;
 
 use std::collections::BTreeMap;
 use std::pin::pin;
@@ -16,7 +16,6 @@ use std::time::Duration;
 
 use budget::{Account, Budget, Charge};
 use bytes::Bytes;
-use lanes::{Lane, Lanes, Seat};
 use outlast_cluster::NodeId;
 use outlast_core::{Error, NamespaceKey, Result, Role};
 use outlast_history::host::Shared;
@@ -25,6 +24,7 @@ use outlast_proto::token::TaskToken;
 use parking_lot::Mutex;
 pub use peer::Peer;
 use prost::Message;
+use queues::{AdmissionPermit, AdmissionQueues, RequestClass};
 use tokio::sync::Semaphore;
 
 use crate::admission::Purpose;
@@ -34,7 +34,7 @@ const CALL_BYTES: usize = 4 << 10;
 /// A request is held as it came, decoded, and as events.
 const REQUEST_COPIES: usize = 3;
 /// A call that is still there after this long waits for a worker, and no longer for the server.
-const SEAT_LAPSE: Duration = Duration::from_millis(100);
+const PERMIT_LAPSE: Duration = Duration::from_millis(100);
 
 pub struct Gate {
     shared: Arc<Shared>,
@@ -42,22 +42,22 @@ pub struct Gate {
     transfers: Arc<Budget>,
     working: Arc<Budget>,
     waiting: Arc<Budget>,
-    tenants: Mutex<BTreeMap<NamespaceKey, Arc<Tenant>>>,
+    loads: Mutex<BTreeMap<NamespaceKey, Arc<NamespaceLoad>>>,
 }
 
 /// Waits are counted apart from work, which they must not keep out.
-struct Tenant {
+struct NamespaceLoad {
     namespace: NamespaceKey,
     work: Arc<Account>,
     polls: Arc<Account>,
     waits: Arc<Account>,
-    lanes: Arc<Lanes>,
+    queues: Arc<AdmissionQueues>,
 }
 
 /// To be kept until the call ends.
 pub struct Admitted {
     _charge: Charge,
-    seat: Option<Seat>,
+    permit: Option<AdmissionPermit>,
     may_wait: bool,
 }
 
@@ -70,7 +70,7 @@ impl Gate {
             transfers: Budget::new(limits.transfers_bytes),
             working: Budget::new(limits.working_calls_bytes),
             waiting: Budget::new(limits.waiting_calls_bytes),
-            tenants: Mutex::default(),
+            loads: Mutex::default(),
         }
     }
 
@@ -88,9 +88,9 @@ impl Gate {
         if !matches!(purpose, Purpose::Start | Purpose::Other) || reads_much(method) {
             return false;
         }
-        let tenant = self.tenant(request);
-        tenant.lanes.is_full(Lane::New)
-            || (purpose == Purpose::Start && self.shared.lag.pace.is_full(tenant.namespace))
+        let load = self.load(request);
+        load.queues.is_full(RequestClass::New)
+            || (purpose == Purpose::Start && self.shared.lag.pace.is_full(load.namespace))
     }
 
     pub async fn admit(&self, method: &str, purpose: Purpose, request: &Bytes) -> Result<Admitted> {
@@ -106,35 +106,35 @@ impl Gate {
         request: &Bytes,
     ) -> Result<Admitted> {
         self.shared.await_default().await?;
-        let tenant = self.tenant(request);
-        let (account, lane, may_wait) = match (purpose, method) {
-            (Purpose::Control, _) => (&tenant.work, None, false),
-            (Purpose::TaskPoll, _) => (&tenant.polls, None, true),
-            (_, "PollActivityExecution" | "PollWorkflowExecutionUpdate") => (&tenant.waits, None, true),
-            (_, "Sleep" | "SleepUntil" | "UnlockTimeSkippingWithSleep") => (&tenant.waits, None, true),
-            (_, "DescribeActivityExecution") => (&tenant.waits, Some(Lane::New), true),
-            (_, "GetWorkflowExecutionHistory") if waits_for_events(request) => (&tenant.waits, None, true),
+        let load = self.load(request);
+        let (account, class, may_wait) = match (purpose, method) {
+            (Purpose::Control, _) => (&load.work, None, false),
+            (Purpose::TaskPoll, _) => (&load.polls, None, true),
+            (_, "PollActivityExecution" | "PollWorkflowExecutionUpdate") => (&load.waits, None, true),
+            (_, "Sleep" | "SleepUntil" | "UnlockTimeSkippingWithSleep") => (&load.waits, None, true),
+            (_, "DescribeActivityExecution") => (&load.waits, Some(RequestClass::New), true),
+            (_, "GetWorkflowExecutionHistory") if waits_for_events(request) => (&load.waits, None, true),
             (_, "QueryWorkflow" | "UpdateWorkflowExecution" | "ExecuteMultiOperation") => {
-                (&tenant.waits, Some(Lane::New), true)
+                (&load.waits, Some(RequestClass::New), true)
             }
-            (Purpose::Report | Purpose::Finish, _) => (&tenant.work, Some(Lane::Finishing), false),
-            _ if reads_much(method) => (&tenant.work, Some(Lane::Bulky), false),
-            _ => (&tenant.work, Some(Lane::New), false),
+            (Purpose::Report | Purpose::Finish, _) => (&load.work, Some(RequestClass::Finishing), false),
+            _ if reads_much(method) => (&load.work, Some(RequestClass::Bulky), false),
+            _ => (&load.work, Some(RequestClass::New), false),
         };
         let bytes = CALL_BYTES + REQUEST_COPIES * request.len() + entries::decoded_bytes(method, request)?;
         let _charge = account.charge(bytes, purpose).ok_or_else(|| overloaded("memory for calls"))?;
         if purpose == Purpose::Start && !self.was_paced(via) {
-            // Before it takes a seat, so that the signals and queries of running workflows do not wait with it.
-            let wait = self.shared.lag.pace.reserve(tenant.namespace).ok_or_else(starts_are_paced)?;
+            // Before it takes a permit, so that the signals and queries of running workflows do not wait with it.
+            let wait = self.shared.lag.pace.reserve(load.namespace).ok_or_else(starts_are_paced)?;
             if !wait.is_zero() {
                 tokio::time::sleep(wait).await;
             }
         }
-        let seat = match lane {
-            Some(lane) => Some(tenant.lanes.enter(lane, request.len()).await?),
+        let permit = match class {
+            Some(class) => Some(load.queues.enter(class, request.len()).await?),
             None => None,
         };
-        Ok(Admitted { _charge, seat, may_wait })
+        Ok(Admitted { _charge, permit, may_wait })
     }
 
     /// A start is paced once. A node that runs no workflows cannot tell how they fare, and leaves it to the next.
@@ -143,34 +143,37 @@ impl Gate {
     }
 
     /// Calls that name no namespace, or an unknown one, share the root's.
-    fn tenant(&self, request: &Bytes) -> Arc<Tenant> {
-        let (directory, first) = (self.shared.directory(), Opening::decode(request.clone()).ok());
+    fn load(&self, request: &Bytes) -> Arc<NamespaceLoad> {
+        let (registry, first) = (self.shared.registry(), Opening::decode(request.clone()).ok());
         let namespace = first.and_then(|Opening { first }| {
-            let named = str::from_utf8(&first).ok().and_then(|name| directory.find(name));
-            named.or_else(|| directory.by_key(NamespaceKey(TaskToken::decode(first).ok()?.namespace)))
+            let named = str::from_utf8(&first).ok().and_then(|name| registry.find(name));
+            named.or_else(|| registry.by_key(NamespaceKey(TaskToken::decode(first).ok()?.namespace)))
         });
         let key = namespace.map_or(NamespaceKey::ROOT, |namespace| namespace.key());
-        let mut tenants = self.tenants.lock();
-        if let Some(tenant) = tenants.get(&key) {
-            return tenant.clone();
+        let mut loads = self.loads.lock();
+        if let Some(load) = loads.get(&key) {
+            return load.clone();
         }
-        tenants.retain(|key, _| *key == NamespaceKey::ROOT || directory.by_key(*key).is_some());
+        loads.retain(|key, _| *key == NamespaceKey::ROOT || registry.by_key(*key).is_some());
         let (work, polls, waits) = (self.working.account(), self.waiting.account(), self.waiting.account());
-        let lanes = Lanes::new(self.shared.clone(), key);
-        tenants.entry(key).or_insert(Arc::new(Tenant { namespace: key, work, polls, waits, lanes })).clone()
+        let queues = AdmissionQueues::new(self.shared.clone(), key);
+        loads
+            .entry(key)
+            .or_insert(Arc::new(NamespaceLoad { namespace: key, work, polls, waits, queues }))
+            .clone()
     }
 }
 
 impl Admitted {
-    /// Gives up the seat afterwards: a node that kept it while it asked another might wait for itself.
+    /// Gives up the permit afterwards: a node that kept it while it asked another might wait for itself.
     pub async fn serve<T>(&mut self, work: impl Future<Output = T>) -> T {
-        let (seat, mut work) = (self.seat.take(), pin!(work));
-        if seat.is_none() || !self.may_wait {
+        let (permit, mut work) = (self.permit.take(), pin!(work));
+        if permit.is_none() || !self.may_wait {
             return work.await;
-        } else if let Ok(answer) = tokio::time::timeout(SEAT_LAPSE, &mut work).await {
+        } else if let Ok(answer) = tokio::time::timeout(PERMIT_LAPSE, &mut work).await {
             return answer;
         }
-        drop(seat);
+        drop(permit);
         work.await
     }
 }
@@ -179,7 +182,7 @@ fn reads_much(method: &str) -> bool {
     ["List", "Count", "Scan", "ResetWorkflow", "StartBatch"].iter().any(|verb| method.starts_with(verb))
 }
 
-pub fn line_is_full() -> Error {
+pub fn queue_is_full() -> Error {
     overloaded("room in line for this namespace's calls")
 }
 

@@ -153,8 +153,8 @@ impl Security {
     }
 
     async fn principal(&self, proof: &Proof<'_>) -> Result<Arc<Principal>> {
-        let (directory, now) = (self.shared.directory(), self.shared.world.now());
-        let (kind, found) = match (proof, self.credential(proof, directory.credentials())) {
+        let (registry, now) = (self.shared.registry(), self.shared.world.now());
+        let (kind, found) = match (proof, self.credential(proof, registry.credentials())) {
             (Proof::Jwt(token, issuer), _) => return issuer.identify(token, now).await,
             (Proof::Key { .. }, Some(found)) => ("key", found),
             (Proof::Key { .. }, None) => return Err(refuse("the API key is unknown, or has been revoked")),
@@ -176,10 +176,10 @@ impl Security {
 
     /// Expiry does not count: a client that renews its key or JWT in time must not see its waiting calls fail.
     fn is_revoked(&self, proof: &Proof, principal: &Principal) -> bool {
-        let directory = self.shared.directory();
+        let registry = self.shared.registry();
         let is_unchanged = |it: Cow<Credential>| !it.is_suspended && it.permissions == principal.permissions;
         !matches!(proof, Proof::Jwt(..))
-            && !self.credential(proof, directory.credentials()).is_some_and(is_unchanged)
+            && !self.credential(proof, registry.credentials()).is_some_and(is_unchanged)
     }
 
     /// Does `work` if the caller may. A method that is open to all has no principal.
@@ -201,13 +201,13 @@ impl Security {
         // Out of touch, the node might not know of a revocation. Just after a restore, keys have yet to be suspended.
         self.shared.cluster.await_touch().await?;
         self.shared.cluster.await_restore_guard().await;
-        let mut change = pin!(self.shared.directory_changed.notified());
+        let mut change = pin!(self.shared.registry_changed.notified());
         let (proof, method) = (self.proof(headers, extensions)?, crate::routes::method(path));
         let principal = self.principal(&proof).await?;
         let rule = rule
             .ok_or_else(|| Error::Denied(format!("{method:.200} {NOT_IMPLEMENTED}, so no role allows it")))?;
         let claims = rule.read(request)?;
-        let verdict = claims.judge(&principal, &self.shared.directory());
+        let verdict = claims.judge(&principal, &self.shared.registry());
         // Before the call, which may take effect though its caller goes away or the server stops.
         if claims.is_audited {
             let (namespace, subject) = claims.for_log();
@@ -224,7 +224,7 @@ impl Security {
                 () = &mut change, if ends_with_revocation => {}
                 result = &mut work => break result?,
             }
-            change.set(self.shared.directory_changed.notified());
+            change.set(self.shared.registry_changed.notified());
             if self.is_revoked(&proof, &principal) {
                 let label = &principal.label;
                 return Err(refuse(format!(
@@ -233,7 +233,7 @@ impl Security {
             }
         };
         match &rule.response_with_callbacks {
-            Some(kind) if claims.require(Right::Work, &principal, &self.shared.directory()).is_err() => {
+            Some(kind) if claims.require(Right::Work, &principal, &self.shared.registry()).is_err() => {
                 callbacks::mask(kind, response)
             }
             _ => Ok(response),
@@ -265,8 +265,8 @@ fn suspension(kind: &str, credential: &Credential) -> String {
 async fn warn_if_suspended(shared: Arc<Shared>, first_key: Credential) {
     _ = shared.cluster.await_touch().await;
     shared.cluster.await_restore_guard().await;
-    let directory = shared.directory();
-    let found = directory.credentials().of_key(&first_key.key_sha256, Some(&first_key));
+    let registry = shared.registry();
+    let found = registry.credentials().of_key(&first_key.key_sha256, Some(&first_key));
     if found.is_some_and(|it| it.is_suspended) {
         tracing::warn!("{}", suspension("key", &first_key));
     }

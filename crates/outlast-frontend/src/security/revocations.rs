@@ -105,12 +105,12 @@ impl RevocationSync {
     }
 
     fn stored(&self) -> Revocations {
-        self.shared.directory().credentials().revocations().clone()
+        self.shared.registry().credentials().revocations().clone()
     }
 
     async fn store(&self, revocations: Revocations) -> Result<()> {
         // Nearly always there is no news, and a change would be announced to every node.
-        if self.shared.directory().credentials().revocations().includes(&revocations) {
+        if self.shared.registry().credentials().revocations().includes(&revocations) {
             return Ok(());
         }
         self.shared.cluster.ask(&self.namespaces, &StoreRevocations { revocations }).await?;
@@ -124,15 +124,15 @@ impl RevocationSync {
         first_key: Option<&Credential>,
     ) -> Result<SyncRevocationsResponse> {
         self.store(request.revocations.clone()).await?;
-        let credentials = self.shared.directory().credentials().list(first_key);
+        let credentials = self.shared.registry().credentials().list(first_key);
         let has_namesake =
             credentials.iter().any(|it| it.name == request.name && !request.revocations.covers(it));
         Ok(SyncRevocationsResponse { revocations: self.stored(), has_namesake })
     }
 
     pub async fn exchange_with_peers(&self, revoked_name: &str) -> Exchange {
-        let directory = self.shared.directory();
-        let exchanges = directory.cluster().peers.keys().map(|peer| async move {
+        let registry = self.shared.registry();
+        let exchanges = registry.cluster().peers.keys().map(|peer| async move {
             let exchanged = timeout(EXCHANGE_TIMEOUT, self.exchange_with(peer, revoked_name)).await;
             (peer, exchanged.unwrap_or_else(|_| Err(Error::Unavailable("it does not answer".into()))))
         });
@@ -164,7 +164,7 @@ impl RevocationSync {
     async fn keep_exchanging(self: Arc<Self>) {
         let (mut was_failing, mut pause) = (false, Duration::ZERO);
         loop {
-            let before = self.shared.directory();
+            let before = self.shared.registry();
             let exchange = self.exchange_with_peers("").await;
             _ = self.first_exchange.set(());
             let is_failing = !exchange.failures.is_empty();
@@ -174,17 +174,17 @@ impl RevocationSync {
             pause = exchange.pause_after(if was_failing { pause } else { Duration::ZERO });
             was_failing = is_failing;
             let has_news = || {
-                let now = self.shared.directory();
+                let now = self.shared.registry();
                 now.cluster().peers != before.cluster().peers
                     || now.credentials().revocations() != before.credentials().revocations()
             };
-            _ = timeout(pause, self.shared.await_directory(has_news)).await;
+            _ = timeout(pause, self.shared.await_registry(has_news)).await;
         }
     }
 
     /// A restore suspends the first key by a note in the cluster's registration, which is made on first use.
     async fn register_cluster(self: Arc<Self>) {
-        while self.shared.directory().cluster().id().is_empty() {
+        while self.shared.registry().cluster().id().is_empty() {
             _ = self.shared.cluster.ask(&self.namespaces, &StoreRevocations::default()).await;
             sleep(RETRY_PAUSE).await;
         }
@@ -199,9 +199,7 @@ impl RevocationSync {
                 sleep(RETRY_PAUSE).await;
                 continue;
             }
-            self.shared
-                .await_directory(|| *self.shared.directory().credentials().revocations() != seen)
-                .await;
+            self.shared.await_registry(|| *self.shared.registry().credentials().revocations() != seen).await;
         }
     }
 }

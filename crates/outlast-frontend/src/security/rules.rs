@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use bytes::Bytes;
 use outlast_core::access::{EVERYWHERE, Right};
-use outlast_core::namespace::{Directory, SETTING_PREFIX};
+use outlast_core::namespace::{NamespaceRegistry, SETTING_PREFIX};
 use outlast_core::{Error, NamespaceKey, Result};
 use outlast_proto::own;
 use outlast_proto::token::TaskToken;
@@ -258,12 +258,12 @@ impl<'a> Claims<'a> {
         self.values.iter().filter(is_wanted).map(|(_, value)| *value)
     }
 
-    pub fn judge(&self, principal: &Principal, directory: &Directory) -> Result<()> {
-        self.right.map_or(Ok(()), |right| self.require(right, principal, directory))
+    pub fn judge(&self, principal: &Principal, registry: &NamespaceRegistry) -> Result<()> {
+        self.right.map_or(Ok(()), |right| self.require(right, principal, registry))
     }
 
     /// The principal must have `right` wherever the request reaches.
-    pub fn require(&self, right: Right, principal: &Principal, directory: &Directory) -> Result<()> {
+    pub fn require(&self, right: Right, principal: &Principal, registry: &NamespaceRegistry) -> Result<()> {
         let mut is_scoped = false;
         for name in self.all(Meaning::Namespace) {
             principal.require(right, &String::from_utf8_lossy(name))?;
@@ -271,9 +271,9 @@ impl<'a> Claims<'a> {
         }
         // The handler refuses a token that cannot be decoded.
         let tokens = self.all(Meaning::Token).filter_map(|token| TaskToken::decode(token).ok());
-        let homes = Vec::from_iter(tokens.map(|token| directory.by_key(NamespaceKey(token.namespace))));
+        let homes = Vec::from_iter(tokens.map(|token| registry.by_key(NamespaceKey(token.namespace))));
         let ids =
-            self.all(Meaning::NamespaceId).map(|id| directory.iter().find(|it| it.id().as_bytes() == id));
+            self.all(Meaning::NamespaceId).map(|id| registry.iter().find(|it| it.id().as_bytes() == id));
         for namespace in homes.iter().copied().chain(ids) {
             // The refusal tells neither its name nor whether it exists.
             if !principal.may(right, namespace.map_or(EVERYWHERE, |namespace| namespace.name())) {

@@ -1,10 +1,10 @@
-//! The families that are in memory. One that is in use stays, so a name never has two.
+//! The executions that are in memory. One that is in use stays, so a name never has two.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
-use outlast_core::{Address, Slot};
+use outlast_core::{EntityId, Shard};
 use parking_lot::Mutex;
 
 /// A sweep ends at this many entries that are in use, since they all may be.
@@ -19,8 +19,8 @@ pub trait Evictable {
 }
 
 pub struct Entry<T> {
-    pub address: Address,
-    pub slot: Slot,
+    pub entity_id: EntityId,
+    pub shard: Shard,
     pub value: T,
     bytes: AtomicUsize,
     was_used: AtomicBool,
@@ -35,7 +35,7 @@ pub struct Cache<T> {
 }
 
 struct Entries<T> {
-    by_address: HashMap<Address, Arc<Entry<T>>>,
+    by_entity_id: HashMap<EntityId, Arc<Entry<T>>>,
     newcomers: VecDeque<Arc<Entry<T>>>,
     /// A clock: an entry that was used since its last turn gets another.
     ring: VecDeque<Arc<Entry<T>>>,
@@ -43,28 +43,28 @@ struct Entries<T> {
 
 impl<T: Evictable> Cache<T> {
     pub fn new(bytes_max: usize) -> Self {
-        let (by_address, newcomers, ring) = Default::default();
-        let entries = Mutex::new(Entries { by_address, newcomers, ring });
+        let (by_entity_id, newcomers, ring) = Default::default();
+        let entries = Mutex::new(Entries { by_entity_id, newcomers, ring });
         Self { bytes_max, bytes: AtomicUsize::new(0), entries }
     }
 
-    pub fn get(&self, address: Address, create: impl FnOnce() -> T) -> Arc<Entry<T>> {
+    pub fn get(&self, entity_id: EntityId, create: impl FnOnce() -> T) -> Arc<Entry<T>> {
         let mut entries = self.entries.lock();
         self.sweep(&mut entries);
-        if let Some(entry) = entries.by_address.get(&address) {
+        if let Some(entry) = entries.by_entity_id.get(&entity_id) {
             entry.was_used.store(true, Relaxed);
             return entry.clone();
         }
         let entry = Arc::new(Entry {
-            slot: address.slot(),
-            address,
+            shard: entity_id.shard(),
+            entity_id,
             value: create(),
             bytes: 0.into(),
             was_used: true.into(),
             is_spent: false.into(),
         });
         self.weigh(&entry, 0);
-        entries.by_address.insert(entry.address.clone(), entry.clone());
+        entries.by_entity_id.insert(entry.entity_id.clone(), entry.clone());
         entries.newcomers.push_back(entry.clone());
         if entries.newcomers.len() > NEWCOMERS {
             let eldest = entries.newcomers.pop_front().expect("there are many");
@@ -105,7 +105,7 @@ impl<T: Evictable> Cache<T> {
     }
 
     fn remove(&self, entries: &mut Entries<T>, entry: &Entry<T>) {
-        entries.by_address.remove(&entry.address);
+        entries.by_entity_id.remove(&entry.entity_id);
         self.bytes.fetch_sub(entry.bytes.load(Relaxed), Relaxed);
     }
 }
@@ -131,11 +131,11 @@ mod tests {
     fn spent_entries_leave_before_it_is_full_unless_they_are_in_use() {
         let cache = Cache::new(usize::MAX);
         let get = |name: usize| {
-            cache.get(Address { namespace: NamespaceKey(1), kind: Kind::RUN, name: name.to_string() }, || ())
+            cache.get(EntityId { namespace: NamespaceKey(1), kind: Kind::RUN, name: name.to_string() }, || ())
         };
         let _in_use = get(0);
         (0..5000).for_each(|number| get(number).is_spent.store(number != 1, Relaxed));
-        let kept = Vec::from_iter(cache.all().iter().map(|entry| entry.address.name.clone()));
+        let kept = Vec::from_iter(cache.all().iter().map(|entry| entry.entity_id.name.clone()));
         assert_eq!((&*kept[0], &*kept[1], kept.len()), ("0", "1", 2 + NEWCOMERS));
     }
 
@@ -143,8 +143,9 @@ mod tests {
     fn large_entries_push_out_as_many_small_ones_as_they_must() {
         let (cache, large) = (Cache::new(8 << 20), 1 << 20);
         for number in 0..5000 {
-            let address = Address { namespace: NamespaceKey(1), kind: Kind::RUN, name: number.to_string() };
-            cache.weigh(&cache.get(address, || ()), if number < 4000 { 0 } else { large });
+            let entity_id =
+                EntityId { namespace: NamespaceKey(1), kind: Kind::RUN, name: number.to_string() };
+            cache.weigh(&cache.get(entity_id, || ()), if number < 4000 { 0 } else { large });
             assert!(cache.bytes.load(Relaxed) <= cache.bytes_max + large + EMPTY_ENTRY_BYTES);
         }
     }

@@ -18,22 +18,22 @@ const JOB_BYTES: usize = 1024;
 
 pub type Action = Box<dyn FnOnce() + Send>;
 
-/// The jobs of one family, which finish in order.
-pub struct Lane {
+/// The jobs of one execution, which finish in order.
+pub struct WriteStream {
     pub id: u64,
     pending: AtomicUsize,
     /// A write failed, so the cached state is ahead of the store and all that follows from it fails too.
     pub has_failed: AtomicBool,
 }
 
-impl Lane {
+impl WriteStream {
     pub fn is_idle(&self) -> bool {
         self.pending.load(SeqCst) == 0
     }
 }
 
 pub struct Job {
-    lane: Arc<Lane>,
+    stream: Arc<WriteStream>,
     write: Option<Write>,
     bytes: usize,
     actions: Vec<Action>,
@@ -52,7 +52,7 @@ impl Receipt {
 
 pub struct Committer {
     jobs: mpsc::UnboundedSender<Job>,
-    lanes: AtomicU64,
+    streams: AtomicU64,
     /// Of the jobs that are not done. A job outlives a caller that gives up, so callers are no bound.
     bytes: AtomicUsize,
     bytes_max: usize,
@@ -63,8 +63,8 @@ pub struct Committer {
 impl Committer {
     pub fn new(bytes_max: usize) -> (Self, mpsc::UnboundedReceiver<Job>) {
         let (jobs, receiver) = mpsc::unbounded_channel();
-        let (lanes, bytes, has_room, has_failed) = Default::default();
-        (Self { jobs, lanes, bytes, bytes_max, has_room, has_failed }, receiver)
+        let (streams, bytes, has_room, has_failed) = Default::default();
+        (Self { jobs, streams, bytes, bytes_max, has_room, has_failed }, receiver)
     }
 
     pub async fn await_room(&self) {
@@ -82,22 +82,22 @@ impl Committer {
         self.has_failed.load(SeqCst)
     }
 
-    pub fn new_lane(&self) -> Lane {
-        Lane { id: self.lanes.fetch_add(1, SeqCst), pending: 0.into(), has_failed: false.into() }
+    pub fn new_stream(&self) -> WriteStream {
+        WriteStream { id: self.streams.fetch_add(1, SeqCst), pending: 0.into(), has_failed: false.into() }
     }
 
-    /// Runs `actions` once `write`, and all before it in its lane, is durable.
-    pub fn submit(&self, lane: &Arc<Lane>, write: Option<Write>, actions: Vec<Action>) -> Receipt {
-        if write.is_none() && lane.is_idle() && !lane.has_failed.load(SeqCst) {
+    /// Runs `actions` once `write`, and all before it in its write stream, is durable.
+    pub fn submit(&self, stream: &Arc<WriteStream>, write: Option<Write>, actions: Vec<Action>) -> Receipt {
+        if write.is_none() && stream.is_idle() && !stream.has_failed.load(SeqCst) {
             actions.into_iter().for_each(|action| action());
             return Receipt(None);
         }
         let (done, receipt) = oneshot::channel();
-        lane.pending.fetch_add(1, SeqCst);
+        stream.pending.fetch_add(1, SeqCst);
         let changes = write.iter().flat_map(|write| &write.edits).flat_map(|edit| &edit.change);
         let bytes = JOB_BYTES + changes.map(Change::bytes).sum::<usize>();
         self.bytes.fetch_add(bytes, SeqCst);
-        _ = self.jobs.send(Job { lane: lane.clone(), write, bytes, actions, done });
+        _ = self.jobs.send(Job { stream: stream.clone(), write, bytes, actions, done });
         Receipt(Some(receipt))
     }
 }
@@ -105,13 +105,13 @@ impl Committer {
 impl Job {
     fn finish(self, mut result: Result<()>) {
         if result.is_err() {
-            self.lane.has_failed.store(true, SeqCst);
-        } else if self.lane.has_failed.load(SeqCst) {
+            self.stream.has_failed.store(true, SeqCst);
+        } else if self.stream.has_failed.load(SeqCst) {
             result = Err(Error::Unavailable("an earlier write of this workflow failed".into()));
         } else {
             self.actions.into_iter().for_each(|action| action());
         }
-        self.lane.pending.fetch_sub(1, SeqCst);
+        self.stream.pending.fetch_sub(1, SeqCst);
         _ = self.done.send(result);
     }
 }
@@ -138,22 +138,22 @@ pub async fn run(shared: Arc<Shared>, mut jobs: mpsc::UnboundedReceiver<Job>) {
 }
 
 async fn commit(shared: &Arc<Shared>, group: Vec<Job>) {
-    let (mut writes, mut waiting, mut writing_lanes) = (Vec::new(), Vec::new(), BTreeSet::new());
+    let (mut writes, mut waiting, mut writing_streams) = (Vec::new(), Vec::new(), BTreeSet::new());
     for mut job in group {
-        let write = job.write.take().filter(|_| !job.lane.has_failed.load(SeqCst));
-        if write.is_none() && !writing_lanes.contains(&job.lane.id) {
+        let write = job.write.take().filter(|_| !job.stream.has_failed.load(SeqCst));
+        if write.is_none() && !writing_streams.contains(&job.stream.id) {
             // It waited only for the group before.
             job.finish(Ok(()));
             continue;
         }
-        writing_lanes.insert(job.lane.id);
+        writing_streams.insert(job.stream.id);
         waiting.push((job, write.is_some()));
         writes.extend(write);
     }
     if writes.is_empty() {
         return;
     }
-    let has_namespace = writes.iter().any(|write| write.address.kind == Kind::NAMESPACE);
+    let has_namespace = writes.iter().any(|write| write.entity_id.kind == Kind::NAMESPACE);
     let (began_at, count) = (tokio::time::Instant::now(), writes.len());
     let results = shared.store.commit(writes).await;
     shared.lag.pace.note_commit(count, began_at.elapsed());
@@ -165,7 +165,7 @@ async fn commit(shared: &Arc<Shared>, group: Vec<Job>) {
     shared.committer.has_failed.store(has_failed, SeqCst);
     if has_failed {
         // The writes may have landed.
-        shared.distrust();
+        shared.invalidate();
         if has_namespace {
             let cluster = shared.cluster.clone();
             shared.spawn(async move { cluster.announce().await });

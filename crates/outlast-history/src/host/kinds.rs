@@ -1,77 +1,78 @@
-//! What the host does to machines without knowing their kind.
+//! What the host does to entities without knowing their kind.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use async_trait::async_trait;
 use outlast_cluster::Request;
-use outlast_core::{Address, Alias, Error, Key, Kind, Machine, NamespaceKey, Result};
+use outlast_core::{Entity, EntityId, Error, Kind, NamespaceKey, Result, RowId, Selector};
 use parking_lot::RwLock;
 use prost::Message;
 
-use super::{Held, Seized, Service, Shared, Turn};
+use super::{EntityLock, RawLock, Service, Shared, Transaction};
 
 #[async_trait]
 pub trait Hosted: Send + Sync {
-    async fn ring(self: Arc<Self>, address: Address, key: Key) -> Result<()>;
+    async fn ring(self: Arc<Self>, entity_id: EntityId, row_id: RowId) -> Result<()>;
 
-    async fn erase(self: Arc<Self>, address: Address, key: Key) -> Result<()>;
+    async fn erase(self: Arc<Self>, entity_id: EntityId, row_id: RowId) -> Result<()>;
 
-    async fn recover(self: Arc<Self>, address: Address, key: Key) -> Result<()>;
-    async fn seize(self: Arc<Self>, address: Address, forgets: bool) -> Result<Seized>;
-    /// Forgets the families whose slots have gone, once their writes have landed.
-    async fn vacate(self: Arc<Self>);
+    async fn recover(self: Arc<Self>, entity_id: EntityId, row_id: RowId) -> Result<()>;
+    async fn lock_raw(self: Arc<Self>, entity_id: EntityId, forgets: bool) -> Result<RawLock>;
+    /// Forgets the executions whose shards have gone, once their writes have landed.
+    async fn unload(self: Arc<Self>);
 
-    /// The same for the families of a namespace.
+    /// The same for the executions of a namespace.
     async fn evict(self: Arc<Self>, namespace: NamespaceKey);
 }
 
 #[async_trait]
 impl<S: Service> Hosted for S {
-    async fn ring(self: Arc<Self>, address: Address, key: Key) -> Result<()> {
-        let wake = |turn: &mut Turn<S>| {
-            turn.require_active()?;
-            turn.is_wake = true;
-            self.wake(turn);
+    async fn ring(self: Arc<Self>, entity_id: EntityId, row_id: RowId) -> Result<()> {
+        let wake = |tx: &mut Transaction<S>| {
+            tx.require_active()?;
+            tx.is_wake = true;
+            self.wake(tx);
             Ok(())
         };
-        self.step(address.namespace, &address.name, Alias::Key(key), wake).await
+        self.step(entity_id.namespace, &entity_id.name, Selector::RowId(row_id), wake).await
     }
 
-    async fn erase(self: Arc<Self>, address: Address, key: Key) -> Result<()> {
-        Held::new(&self, address).await.erase(key).await
+    async fn erase(self: Arc<Self>, entity_id: EntityId, row_id: RowId) -> Result<()> {
+        EntityLock::new(&self, entity_id).await.erase(row_id).await
     }
 
-    async fn recover(self: Arc<Self>, address: Address, key: Key) -> Result<()> {
-        let recover = |turn: &mut Turn<S>| {
-            turn.require_active()?;
-            turn.family.found().into_iter().for_each(|machine| machine.recover(&turn.cx));
+    async fn recover(self: Arc<Self>, entity_id: EntityId, row_id: RowId) -> Result<()> {
+        let recover = |tx: &mut Transaction<S>| {
+            tx.require_active()?;
+            tx.execution.found().into_iter().for_each(|entity| entity.recover(&tx.cx));
             Ok(())
         };
-        self.step(address.namespace, &address.name, Alias::Key(key), recover).await
+        self.step(entity_id.namespace, &entity_id.name, Selector::RowId(row_id), recover).await
     }
 
-    async fn seize(self: Arc<Self>, address: Address, forgets: bool) -> Result<Seized> {
-        Held::new(&self, address).await.seize(forgets).await
+    async fn lock_raw(self: Arc<Self>, entity_id: EntityId, forgets: bool) -> Result<RawLock> {
+        EntityLock::new(&self, entity_id).await.lock_raw(forgets).await
     }
 
-    async fn vacate(self: Arc<Self>) {
+    async fn unload(self: Arc<Self>) {
         let host = self.host();
-        for entry in host.cache.all().into_iter().filter(|entry| !host.shared.cluster.holds(entry.slot)) {
-            Held::of(&self, entry).await.forget().await;
+        for entry in host.cache.all().into_iter().filter(|entry| !host.shared.cluster.holds(entry.shard)) {
+            EntityLock::of(&self, entry).await.forget().await;
         }
-        self.vacated();
+        self.on_unload();
     }
 
     async fn evict(self: Arc<Self>, namespace: NamespaceKey) {
-        for entry in self.host().cache.all().into_iter().filter(|entry| entry.address.namespace == namespace)
+        for entry in
+            self.host().cache.all().into_iter().filter(|entry| entry.entity_id.namespace == namespace)
         {
-            Held::of(&self, entry).await.forget().await;
+            EntityLock::of(&self, entry).await.forget().await;
         }
     }
 }
 
-/// One machine of any kind, as a request to its node names it.
+/// One entity of any kind, as a request to its node names it.
 #[derive(Message)]
 pub struct Target {
     #[prost(int64, tag = 1)]
@@ -81,17 +82,17 @@ pub struct Target {
     #[prost(string, tag = 3)]
     name: String,
     #[prost(int64, tag = 4)]
-    key: i64,
+    row_id: i64,
 }
 
 impl Target {
-    pub fn new(Address { namespace, kind, name }: &Address, key: Key) -> Self {
-        Self { namespace: namespace.0, kind: kind.0.into(), name: name.clone(), key: key.0 }
+    pub fn new(EntityId { namespace, kind, name }: &EntityId, row_id: RowId) -> Self {
+        Self { namespace: namespace.0, kind: kind.0.into(), name: name.clone(), row_id: row_id.0 }
     }
 
-    pub fn place(&self) -> (Address, Key) {
+    pub fn place(&self) -> (EntityId, RowId) {
         let (namespace, kind) = (NamespaceKey(self.namespace), Kind(self.kind as u8));
-        (Address { namespace, kind, name: self.name.clone() }, Key(self.key))
+        (EntityId { namespace, kind, name: self.name.clone() }, RowId(self.row_id))
     }
 }
 
@@ -104,15 +105,15 @@ impl Request for Recover {
     type Reply = ();
 
     async fn serve(&self, shared: &Arc<Shared>) -> Result<()> {
-        let (address, key) = self.0.place();
-        shared.kinds.get(address.kind)?.recover(address, key).await
+        let (entity_id, row_id) = self.0.place();
+        shared.kinds.get(entity_id.kind)?.recover(entity_id, row_id).await
     }
 }
 
 impl Shared {
-    /// See [`Machine::recover`].
-    pub async fn recover(self: &Arc<Self>, address: &Address, key: Key) -> Result<()> {
-        self.cluster.ask(self, &Recover(Target::new(address, key))).await
+    /// See [`Entity::recover`].
+    pub async fn recover(self: &Arc<Self>, entity_id: &EntityId, row_id: RowId) -> Result<()> {
+        self.cluster.ask(self, &Recover(Target::new(entity_id, row_id))).await
     }
 }
 
@@ -121,7 +122,7 @@ pub struct Kinds(RwLock<BTreeMap<Kind, Weak<dyn Hosted>>>);
 
 impl Kinds {
     pub fn register<S: Service>(&self, service: &Arc<S>) {
-        self.0.write().insert(S::Machine::KIND, Arc::<S>::downgrade(service));
+        self.0.write().insert(S::Entity::KIND, Arc::<S>::downgrade(service));
     }
 
     pub fn get(&self, kind: Kind) -> Result<Arc<dyn Hosted>> {

@@ -1,26 +1,26 @@
-//! What any kind of machine needs to live: a [`Service`] adds only what is particular to its kind.
+//! What any kind of entity needs to live: a [`Service`] adds only what is particular to its kind.
 
 mod cache;
 mod commit;
-mod courier;
 mod fence;
-mod heat;
-mod keys;
+mod hot_keys;
 mod kinds;
 mod lag;
-mod news;
+mod outbox_relay;
 mod pace;
 mod purge;
+mod queue_events;
+mod raw_lock;
+mod replication_role;
 mod rollback;
+mod row_ids;
 mod saving;
-mod seized;
-mod sides;
-mod skipper;
+mod shard_listener;
 mod start;
 mod step;
-mod tenant;
+mod time_skipping;
 mod timers;
-mod turn;
+mod transaction;
 mod vital;
 mod wire;
 
@@ -31,100 +31,100 @@ use std::time::Duration;
 
 use bytes::BytesMut;
 use commit::Committer;
-pub use courier::Courier;
-pub(crate) use fence::Warrant;
+pub(crate) use fence::FencingToken;
 use futures_util::FutureExt;
-pub(crate) use news::{Item, STICKY_SILENCE};
-use outlast_cluster::{Cluster, Tenant};
-use outlast_core::namespace::Directory;
+pub use outbox_relay::OutboxRelay;
+use outlast_cluster::{Cluster, ShardListener};
+use outlast_core::namespace::NamespaceRegistry;
 use outlast_core::{
-    Address, Alias, Error, Events, Excerpt, Key, Limits, Machine, NamespaceKey, Result, Time,
+    Entity, EntityId, Error, Events, HistorySlice, Limits, NamespaceKey, Result, RowId, Selector, Time,
 };
 use outlast_matching::{Matching, Workers};
 use outlast_proto::api::HistoryEvent;
 use outlast_store::Store;
 use parking_lot::{Mutex, RwLock};
+pub(crate) use queue_events::{QueueEvent, STICKY_SILENCE};
+pub use raw_lock::{RawLock, Replica, Stored};
 pub use rollback::mark_restored;
-pub use seized::{Replica, Seized, Stored};
-pub use skipper::Skipper;
-pub use step::Held;
+pub use step::EntityLock;
+pub use time_skipping::TimeSkippingClock;
 use timers::Timers;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
-pub use turn::{Turn, Watch};
-pub(crate) use wire::{WireQueue, WireTicket};
+pub use transaction::{Transaction, Watch};
+pub(crate) use wire::{WireQueue, WireTaskRef};
 
 use crate::metrics::Metrics;
-use crate::{Delivery, Options, World};
+use crate::{Dispatch, Options, World};
 
 /// How long each stage of winding down may take.
 const GRACE: Duration = Duration::from_secs(3);
 const LAST_COMMIT: Duration = Duration::from_secs(10);
 
-/// Runs the machines of one kind.
+/// Runs the entities of one kind.
 pub trait Service: Sized + Send + Sync + 'static {
-    type Machine: Machine;
-    /// What a family keeps in memory only. It is lost when the family leaves the cache.
+    type Entity: Entity;
+    /// What an execution keeps in memory only. It is lost when the execution leaves the cache.
     type Live: Default + Send;
 
     fn host(&self) -> &Host<Self>;
 
-    /// The found machine's deadline may have come. If it stays due, this is called again in a second.
-    fn wake(self: &Arc<Self>, _: &mut Turn<Self>) {}
+    /// The found entity's deadline may have come. If it stays due, this is called again in a second.
+    fn wake(self: &Arc<Self>, _: &mut Transaction<Self>) {}
 
-    /// Follows every step that succeeds, and is part of its commit. It must not create a machine.
-    fn conclude(self: &Arc<Self>, _: &mut Turn<Self>) {}
+    /// Follows every step that succeeds, and is part of its commit. It must not create an entity.
+    fn conclude(self: &Arc<Self>, _: &mut Transaction<Self>) {}
 
-    /// Some of this node's slots have gone to another.
-    fn vacated(&self) {}
+    /// Some of this node's shards have gone to another.
+    fn on_unload(&self) {}
 
-    /// Applies `input` in its family's turn, and returns once all that it saw and did is durable.
+    /// Applies `input` in its execution's turn, and returns once all that it saw and did is durable.
     /// If it fails, or the future is dropped before it runs, nothing changes. On a node that does not own
-    /// the family it fails with [`Error::Elsewhere`].
+    /// the execution it fails with [`Error::NotOwner`].
     fn step<T: Send>(
         self: &Arc<Self>,
         namespace: NamespaceKey,
         name: &str,
-        alias: Alias,
-        input: impl FnOnce(&mut Turn<Self>) -> Result<T> + Send,
+        selector: Selector,
+        input: impl FnOnce(&mut Transaction<Self>) -> Result<T> + Send,
     ) -> impl Future<Output = Result<T>> + Send {
         // Each future on the way would otherwise hold its own copy of the request.
         let input = Box::new(input);
-        async move { self.hold(namespace, name).await.last_step(alias, input).await }
+        async move { self.lock(namespace, name).await.last_step(selector, input).await }
     }
 
-    /// Keeps the family's turn over several steps.
-    fn hold(
+    /// Keeps the execution's turn over several steps.
+    fn lock(
         self: &Arc<Self>,
         namespace: NamespaceKey,
         name: &str,
-    ) -> impl Future<Output = Held<'_, Self>> + Send {
-        Held::new(self, Address { namespace, kind: Self::Machine::KIND, name: name.to_owned() })
+    ) -> impl Future<Output = EntityLock<'_, Self>> + Send {
+        EntityLock::new(self, EntityId { namespace, kind: Self::Entity::KIND, name: name.to_owned() })
     }
 }
 
 pub struct Host<S: Service> {
     pub shared: Arc<Shared>,
     cache: cache::Cache<step::Cell<S>>,
-    /// The machines whose mail is being carried.
-    couriers: Mutex<BTreeSet<Key>>,
+    /// The entities whose mail is being carried.
+    outbox_relays: Mutex<BTreeSet<RowId>>,
 }
 
 impl<S: Service> Host<S> {
-    /// Builds a service around a new host, and has the timers wake its machines.
+    /// Builds a service around a new host, and has the timers wake its entities.
     pub fn install(shared: &Arc<Shared>, build: impl FnOnce(Self) -> S) -> Arc<S> {
         let service = Arc::new(build(Self {
             shared: shared.clone(),
             cache: cache::Cache::new(shared.cache_bytes),
-            couriers: Mutex::default(),
+            outbox_relays: Mutex::default(),
         }));
         shared.kinds.register(&service);
         service
     }
 }
 
-/// How long to leave a machine alone after this error. Damage does not go away by itself.
+/// How long to leave an entity alone after this error. Damage does not go away by itself.
 pub(crate) fn pause_after(error: &Error) -> Duration {
     Duration::from_secs(if matches!(error, Error::Internal(_)) { 60 } else { 1 })
 }
@@ -135,25 +135,25 @@ pub struct Shared {
     pub cluster: Arc<Cluster>,
     pub world: Arc<dyn World>,
     pub limits: Arc<Limits>,
-    pub matching: Arc<Matching<Delivery>>,
+    pub matching: Arc<Matching<Dispatch>>,
     pub workers: Workers,
     pub metrics: Metrics,
     pub lag: lag::Lag,
-    directory: RwLock<Arc<Directory>>,
-    pub directory_changed: tokio::sync::Notify,
+    registry: RwLock<Arc<NamespaceRegistry>>,
+    pub registry_changed: tokio::sync::Notify,
     /// See [`outlast_core::Context::serving_since`].
     serving_since: RwLock<Time>,
-    /// The versions that the directory shows.
-    registrations: tokio::sync::Mutex<BTreeMap<Key, (i64, NamespaceKey)>>,
+    /// The versions that the namespace registry shows.
+    registrations: tokio::sync::Mutex<BTreeMap<RowId, (i64, NamespaceKey)>>,
     /// Were active when the node started, and may have been taken over while it was down.
-    unsure: Mutex<BTreeSet<NamespaceKey>>,
+    startup_fenced: Mutex<BTreeSet<NamespaceKey>>,
     committer: Committer,
     timers: Timers,
     kinds: kinds::Kinds,
-    newsroom: news::Newsroom,
+    notifier: queue_events::QueueNotifier,
     pub(crate) fences: fence::Fences,
-    heat: heat::Heat,
-    keys: keys::Keys,
+    hot_keys: hot_keys::HotKeys,
+    row_ids: row_ids::RowIds,
     cache_bytes: usize,
     tasks: TaskTracker,
     /// Ends the long polls of this node's own clients, so that the calls in flight can finish.
@@ -174,7 +174,7 @@ impl Shared {
     ) -> Result<Arc<Self>> {
         let (committer, jobs) = Committer::new(options.limits.uncommitted_bytes);
         let shared = Arc::new(Self {
-            keys: Default::default(),
+            row_ids: Default::default(),
             serving_since: RwLock::new(world.now()),
             matching: Matching::new(store.clone(), options.limits.polls),
             store,
@@ -184,16 +184,16 @@ impl Shared {
             cache_bytes: options.cache_bytes,
             workers: Workers::default(),
             metrics: Metrics::default(),
-            directory: RwLock::default(),
-            directory_changed: Default::default(),
+            registry: RwLock::default(),
+            registry_changed: Default::default(),
             committer,
-            timers: Timers::new(options.page_alarms),
+            timers: Timers::new(options.timers_per_page),
             registrations: Default::default(),
-            unsure: Default::default(),
+            startup_fenced: Default::default(),
             kinds: Default::default(),
-            newsroom: Default::default(),
+            notifier: Default::default(),
             fences: Default::default(),
-            heat: Default::default(),
+            hot_keys: Default::default(),
             lag: Default::default(),
             tasks: TaskTracker::new(),
             draining: CancellationToken::new(),
@@ -202,32 +202,32 @@ impl Shared {
             lacks_default: false.into(),
         });
         let cluster = &shared.cluster;
-        cluster.set_tenant(Arc::downgrade(&shared) as Weak<_>);
-        cluster.register::<fence::Warrant>(&shared);
-        cluster.register::<heat::Survey>(&shared);
-        cluster.register::<news::News>(&shared);
+        cluster.set_shard_listener(Arc::downgrade(&shared) as Weak<_>);
+        cluster.register::<fence::FencingToken>(&shared);
+        cluster.register::<hot_keys::Survey>(&shared);
+        cluster.register::<queue_events::QueueEvents>(&shared);
         cluster.register::<purge::Erase>(&shared);
         cluster.register::<kinds::Recover>(&shared);
         cluster.register::<purge::Evict>(&shared);
         shared.matching.own(cluster.held());
         shared.clone().refresh().await?;
-        shared.hesitate();
+        shared.raise_startup_fence();
         let committer = shared.clone().supervise("the committer", commit::run(shared.clone(), jobs));
         shared.world.spawn(Box::pin(shared.tasks.track_future(committer)));
         Ok(shared)
     }
 
-    /// Joins the cluster, and begins to wake machines.
+    /// Joins the cluster, and begins to wake entities.
     pub fn start(self: &Arc<Self>) {
         self.spawn_vital("the lease loop", self.cluster.clone().run());
         self.spawn_vital("the timer loop", timers::run(self.clone()));
-        if let Some(skipper) = self.world.skipper() {
-            self.spawn_vital("the skipping clock", skipper.clone().run(self.clone()));
+        if let Some(skipping_clock) = self.world.skipping_clock() {
+            self.spawn_vital("the skipping clock", skipping_clock.clone().run(self.clone()));
         }
     }
 
-    pub fn directory(&self) -> Arc<Directory> {
-        self.directory.read().clone()
+    pub fn registry(&self) -> Arc<NamespaceRegistry> {
+        self.registry.read().clone()
     }
 
     /// Work in the background. It is dropped at any await when the server stops, as in a crash.
@@ -236,7 +236,7 @@ impl Shared {
         self.world.spawn(Box::pin(work.map(drop)));
     }
 
-    /// Ends the polls, hands over its slots, and leaves. `calls` is ready once no call is in flight.
+    /// Ends the polls, hands over its shards, and leaves. `calls` is ready once no call is in flight.
     pub async fn wind_down(&self, calls: impl Future) {
         self.draining.cancel();
         _ = timeout(GRACE, self.cluster.hand_over()).await;
@@ -259,14 +259,14 @@ impl Shared {
         self.tasks.wait().await;
     }
 
-    /// The events of `excerpt`, or as many of the first as come to about `bytes_max`.
-    pub async fn read(&self, excerpt: &Excerpt, bytes_max: usize) -> Result<Events> {
-        let Excerpt { key, stored, cached } = excerpt;
+    /// The events of `history_slice`, or as many of the first as come to about `bytes_max`.
+    pub async fn read(&self, history_slice: &HistorySlice, bytes_max: usize) -> Result<Events> {
+        let HistorySlice { row_id, stored, cached } = history_slice;
         if stored.is_empty() {
             return Ok(cached.clone());
         }
         let (mut bytes, mut end) = (BytesMut::new(), stored.start);
-        for batch in self.store.events(*key, stored.clone(), bytes_max).await? {
+        for batch in self.store.events(*row_id, stored.clone(), bytes_max).await? {
             if batch.ids.start > end {
                 return Err(Error::damaged(format!("event {end} is missing")));
             }
@@ -283,22 +283,30 @@ impl Shared {
         Ok(Events { ids: stored.start..end, bytes: bytes.freeze() })
     }
 
-    /// The one event of `excerpt`.
-    pub async fn read_event(&self, excerpt: &Excerpt) -> Result<HistoryEvent> {
-        self.read(excerpt, 0).await?.decode()?.pop().ok_or_else(|| Error::damaged("an event is missing"))
+    /// The one event of `history_slice`.
+    pub async fn read_event(&self, history_slice: &HistorySlice) -> Result<HistoryEvent> {
+        self.read(history_slice, 0)
+            .await?
+            .decode()?
+            .pop()
+            .ok_or_else(|| Error::damaged("an event is missing"))
     }
 
-    /// Every event of `excerpt`. The pages are small, so that other calls get their turn between them.
-    pub async fn read_each(&self, mut excerpt: Excerpt, mut take: impl FnMut(HistoryEvent)) -> Result<()> {
+    /// Every event of `history_slice`. The pages are small, so that other calls get their turn between them.
+    pub async fn read_each(
+        &self,
+        mut history_slice: HistorySlice,
+        mut take: impl FnMut(HistoryEvent),
+    ) -> Result<()> {
         loop {
-            let page = self.read(&excerpt, 64 << 10).await?;
+            let page = self.read(&history_slice, 64 << 10).await?;
             for event in page.decode_each() {
                 take(event?);
             }
-            if page.ids.end >= excerpt.stored.end {
+            if page.ids.end >= history_slice.stored.end {
                 return Ok(());
             }
-            excerpt.stored.start = page.ids.end;
+            history_slice.stored.start = page.ids.end;
         }
     }
 }

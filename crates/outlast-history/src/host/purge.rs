@@ -1,19 +1,19 @@
-//! Empties a deleted namespace of its machines, whatever their kinds.
+//! Empties a deleted namespace of its entities, whatever their kinds.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use outlast_cluster::{Request, Tenant};
+use outlast_cluster::{Request, ShardListener};
 use outlast_core::{NamespaceKey, Result};
-use outlast_store::Resident;
+use outlast_store::EntityRef;
 use prost::Message;
 
 use super::Shared;
 use super::kinds::Target;
 
 /// Few, so that the commits that they share with other namespaces stay short.
-const MACHINES_AT_ONCE: usize = 64;
+const ENTITIES_AT_ONCE: usize = 64;
 const PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Message)]
@@ -25,8 +25,8 @@ impl Request for Erase {
     type Reply = ();
 
     async fn serve(&self, shared: &Arc<Shared>) -> Result<()> {
-        let (address, key) = self.0.place();
-        shared.kinds.get(address.kind)?.erase(address, key).await
+        let (entity_id, row_id) = self.0.place();
+        shared.kinds.get(entity_id.kind)?.erase(entity_id, row_id).await
     }
 }
 
@@ -65,18 +65,18 @@ impl Shared {
         self.quiesce(namespace).await?;
         let mut previous = Vec::new();
         loop {
-            let machines = self.store.residents(namespace, MACHINES_AT_ONCE).await?;
-            if machines.is_empty() {
-                return self.drop_feed(namespace).await;
-            } else if machines == previous {
+            let entities = self.store.entity_refs(namespace, ENTITIES_AT_ONCE).await?;
+            if entities.is_empty() {
+                return self.drop_replication_queue(namespace).await;
+            } else if entities == previous {
                 // They all have messages to deliver first.
                 tokio::time::sleep(PAUSE).await;
             }
-            let erasures = machines.iter().map(async |Resident { address, key, .. }| {
-                self.cluster.ask(self, &Erase(Target::new(address, *key))).await
+            let erasures = entities.iter().map(async |EntityRef { entity_id, row_id, .. }| {
+                self.cluster.ask(self, &Erase(Target::new(entity_id, *row_id))).await
             });
             join_all(erasures).await.into_iter().collect::<Result<()>>()?;
-            previous = machines;
+            previous = entities;
         }
     }
 }

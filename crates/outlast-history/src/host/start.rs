@@ -41,7 +41,8 @@ impl Namespaces {
     pub async fn register_if_missing(self: &Arc<Self>, name: &str) -> Result<()> {
         let shared = &self.host().shared;
         let least = Duration::from_secs(shared.limits.retention_seconds_min as u64);
-        let usual = if shared.world.skipper().is_some() { SKIPPING_RETENTION } else { DEFAULT_RETENTION };
+        let usual =
+            if shared.world.skipping_clock().is_some() { SKIPPING_RETENTION } else { DEFAULT_RETENTION };
         let request = RegisterNamespaceRequest {
             namespace: name.to_owned(),
             workflow_execution_retention_period: wire_span(usual.max(least)),
@@ -60,8 +61,8 @@ impl Engine {
         let (shared, namespaces) = (&self.shared, self.namespaces.clone());
         let cluster = shared.cluster.clone();
         cluster.register::<RegisterDefault>(&namespaces);
-        // Joining moves the roster's version, so the others will know what this node has read by now.
-        let is_new = shared.directory().iter().next().is_none();
+        // Joining moves the shard map's version, so the others will know what this node has read by now.
+        let is_new = shared.registry().iter().next().is_none();
         shared.start();
         cluster.await_touch().await?;
         if is_new && cluster.has_role(Role::History) {

@@ -1,4 +1,4 @@
-//! Wakes machines at their `wake_at`. There is no timer queue: the near future is paged in from
+//! Wakes entities at their `wake_at`. There is no timer queue: the near future is paged in from
 //! that one index, and a new deadline inside the page comes straight here.
 //!
 //! Namespaces share one page, in order of time. One that crowds it gets a page of its own, with its own reads
@@ -12,8 +12,8 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{Fuse, FusedFuture};
-use outlast_core::{Address, Error, Key, NamespaceKey, Time};
-use outlast_store::{Alarm, Watched};
+use outlast_core::{EntityId, Error, NamespaceKey, RowId, Time};
+use outlast_store::{DueTimer, Watched};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -43,39 +43,39 @@ enum PageId {
 
 #[derive(Default)]
 struct Page {
-    /// Every stored deadline of its namespaces before this is in `alarms`, or is being acted on.
+    /// Every stored deadline of its namespaces before this is in `due_timers`, or is being acted on.
     horizon: Time,
     /// Deadlines were left in the store for want of room, so the next read must wait until the horizon has come.
     is_full: bool,
     read_at: Time,
-    alarms: BTreeMap<(Time, Key), Address>,
-    times: BTreeMap<Key, Time>,
+    due_timers: BTreeMap<(Time, RowId), EntityId>,
+    times: BTreeMap<RowId, Time>,
     wakes_running: usize,
 }
 
 impl Page {
-    fn remove(&mut self, key: Key) {
-        if let Some(at) = self.times.remove(&key) {
-            self.alarms.remove(&(at, key));
+    fn remove(&mut self, row_id: RowId) {
+        if let Some(at) = self.times.remove(&row_id) {
+            self.due_timers.remove(&(at, row_id));
         }
     }
 
-    fn insert(&mut self, Alarm { at, key, address }: Alarm, alarms_max: usize) {
-        self.remove(key);
+    fn insert(&mut self, DueTimer { at, row_id, entity_id }: DueTimer, due_timers_max: usize) {
+        self.remove(row_id);
         if at <= self.horizon {
-            self.times.insert(key, at);
-            self.alarms.insert((at, key), address);
+            self.times.insert(row_id, at);
+            self.due_timers.insert((at, row_id), entity_id);
         }
-        if self.alarms.len() > alarms_max
-            && let Some(((at, key), _)) = self.alarms.pop_last()
+        if self.due_timers.len() > due_timers_max
+            && let Some(((at, row_id), _)) = self.due_timers.pop_last()
         {
-            self.times.remove(&key);
+            self.times.remove(&row_id);
             (self.horizon, self.is_full) = (self.horizon.min(at), true);
         }
     }
 
     fn next(&self) -> Time {
-        self.alarms.first_key_value().map_or(Time::MAX, |((at, _), _)| *at)
+        self.due_timers.first_key_value().map_or(Time::MAX, |((at, _), _)| *at)
     }
 
     /// How long until it should be read. What is due goes first, since a read would only find that again.
@@ -87,9 +87,9 @@ impl Page {
 
 struct Pages {
     pages: BTreeMap<PageId, Page>,
-    alarms_per_read: usize,
+    due_timers_per_read: usize,
     /// Includes those that wait to try again.
-    waking: BTreeSet<Key>,
+    waking: BTreeSet<RowId>,
 }
 
 struct Read {
@@ -110,9 +110,9 @@ impl Pages {
         self.page(if self.pages.contains_key(&own) { own } else { PageId::Shared })
     }
 
-    fn insert(&mut self, alarm: Alarm) {
-        let alarms_max = READS_HELD * self.alarms_per_read;
-        self.page_of(alarm.address.namespace).insert(alarm, alarms_max);
+    fn insert(&mut self, timer: DueTimer) {
+        let due_timers_max = READS_HELD * self.due_timers_per_read;
+        self.page_of(timer.entity_id.namespace).insert(timer, due_timers_max);
     }
 
     fn wakes_max(&self, id: PageId) -> usize {
@@ -125,14 +125,14 @@ impl Pages {
             return None;
         }
         let (shared, mut counts) = (self.page(PageId::Shared), BTreeMap::<_, usize>::new());
-        for (_, address) in shared.alarms.iter().take_while(|((at, _), _)| *at <= until) {
-            *counts.entry(address.namespace).or_default() += 1;
+        for (_, entity_id) in shared.due_timers.iter().take_while(|((at, _), _)| *at <= until) {
+            *counts.entry(entity_id.namespace).or_default() += 1;
         }
         let (namespace, _) = counts.into_iter().max_by_key(|(_, count)| *count)?;
         let mut own = Page { horizon: shared.horizon, is_full: shared.is_full, ..Page::default() };
-        for ((at, key), address) in shared.alarms.extract_if(.., |_, it| it.namespace == namespace) {
-            shared.times.remove(&key);
-            own.insert(Alarm { at, key, address }, usize::MAX);
+        for ((at, row_id), entity_id) in shared.due_timers.extract_if(.., |_, it| it.namespace == namespace) {
+            shared.times.remove(&row_id);
+            own.insert(DueTimer { at, row_id, entity_id }, usize::MAX);
         }
         Some(self.pages.entry(PageId::Of(namespace)).or_insert(own))
     }
@@ -145,13 +145,13 @@ impl Pages {
             *id != PageId::Shared && is_idle && !page.is_full && page.horizon >= horizon
         };
         for (_, page) in Vec::from_iter(self.pages.extract_if(.., has_caught_up)) {
-            for ((at, key), address) in page.alarms {
-                self.insert(Alarm { at, key, address });
+            for ((at, row_id), entity_id) in page.due_timers {
+                self.insert(DueTimer { at, row_id, entity_id });
             }
         }
     }
 
-    fn take_due(&mut self, now: Time) -> Option<(PageId, Key, Address)> {
+    fn take_due(&mut self, now: Time) -> Option<(PageId, RowId, EntityId)> {
         let shared = self.page(PageId::Shared);
         if shared.next() <= now && shared.wakes_running >= WAKES_AT_ONCE {
             self.split(now);
@@ -161,11 +161,11 @@ impl Pages {
             .iter()
             .find(|(id, page)| page.next() <= now && page.wakes_running < self.wakes_max(**id))?;
         let page = self.page(id);
-        let ((_, key), address) = page.alarms.pop_first()?;
-        page.times.remove(&key);
+        let ((_, row_id), entity_id) = page.due_timers.pop_first()?;
+        page.times.remove(&row_id);
         page.wakes_running += 1;
-        self.waking.insert(key);
-        Some((id, key, address))
+        self.waking.insert(row_id);
+        Some((id, row_id, entity_id))
     }
 
     /// The pages that need a read take turns.
@@ -183,31 +183,34 @@ impl Pages {
             page: id,
             at: now,
             excluded: excluded.collect(),
-            limit: self.alarms_per_read + self.waking.len(),
+            limit: self.due_timers_per_read + self.waking.len(),
         })
     }
 
     /// Returns whether there was anything new.
-    fn end_read(&mut self, read: &Read, alarms: Vec<Alarm>) -> bool {
+    fn end_read(&mut self, read: &Read, due_timers: Vec<DueTimer>) -> bool {
         // A namespace that has left the shared page during its read is still part of that.
         let covers = |id: PageId| match id {
             PageId::Of(namespace) if read.page == PageId::Shared => !read.excluded.contains(&namespace),
             _ => id == read.page,
         };
-        let full_at = alarms.get(read.limit - 1).map(|last| last.at);
+        let full_at = due_timers.get(read.limit - 1).map(|last| last.at);
         if let Some(at) = full_at {
             for (_, page) in self.pages.iter_mut().filter(|(id, _)| covers(**id)) {
                 (page.horizon, page.is_full) = (page.horizon.min(at), true);
             }
         }
         let mut has_news = false;
-        for alarm in alarms.into_iter().filter(|alarm| covers(PageId::Of(alarm.address.namespace))) {
+        for timer in due_timers.into_iter().filter(|timer| covers(PageId::Of(timer.entity_id.namespace))) {
             // What is there already may be newer than the read. The earlier of the two is always safe.
-            let is_later =
-                self.page_of(alarm.address.namespace).times.get(&alarm.key).is_some_and(|at| *at <= alarm.at);
-            let is_under_way = self.waking.contains(&alarm.key) && alarm.at <= read.at;
+            let is_later = self
+                .page_of(timer.entity_id.namespace)
+                .times
+                .get(&timer.row_id)
+                .is_some_and(|at| *at <= timer.at);
+            let is_under_way = self.waking.contains(&timer.row_id) && timer.at <= read.at;
             if !is_later && !is_under_way {
-                self.insert(alarm);
+                self.insert(timer);
                 has_news = true;
             }
         }
@@ -234,26 +237,26 @@ pub struct Timers {
 }
 
 impl Timers {
-    pub fn new(alarms_per_read: usize) -> Self {
+    pub fn new(due_timers_per_read: usize) -> Self {
         let pages = [(PageId::Shared, Page::default())].into();
         Self {
-            pages: Pages { pages, alarms_per_read, waking: BTreeSet::new() }.into(),
+            pages: Pages { pages, due_timers_per_read, waking: BTreeSet::new() }.into(),
             has_changed: Notify::new(),
         }
     }
 
-    /// The machine's `wake_at` has been committed.
-    pub fn set(&self, key: Key, address: Address, at: Option<Time>) {
+    /// The entity's `wake_at` has been committed.
+    pub fn set(&self, row_id: RowId, entity_id: EntityId, at: Option<Time>) {
         let mut pages = self.pages.lock();
-        let page = pages.page_of(address.namespace);
-        let Some(at) = at else { return page.remove(key) };
+        let page = pages.page_of(entity_id.namespace);
+        let Some(at) = at else { return page.remove(row_id) };
         if at < page.next() && at <= page.horizon {
             self.has_changed.notify_one();
         }
-        pages.insert(Alarm { at, key, address });
+        pages.insert(DueTimer { at, row_id, entity_id });
     }
 
-    pub fn distrust(&self) {
+    pub fn invalidate(&self) {
         self.pages.lock().pages.values_mut().for_each(|page| page.horizon = Time::default());
         self.has_changed.notify_one();
     }
@@ -264,8 +267,8 @@ pub async fn run(shared: Arc<Shared>) {
     let mut reading = pin!(Fuse::terminated());
     loop {
         let now = shared.world.now();
-        while let Some((page, key, address)) = { timers.pages.lock().take_due(now) } {
-            shared.spawn(wake(shared.clone(), page, key, address));
+        while let Some((page, row_id, entity_id)) = { timers.pages.lock().take_due(now) } {
+            shared.spawn(wake(shared.clone(), page, row_id, entity_id));
         }
         if reading.is_terminated()
             && let Some(read) = { timers.pages.lock().begin_read(now) }
@@ -283,30 +286,33 @@ pub async fn run(shared: Arc<Shared>) {
 }
 
 async fn page_in(shared: &Shared, read: Read) {
-    let mut watched = Watched { slots: shared.cluster.held(), resting: shared.resting(&shared.directory()) };
-    watched.resting.extend(&read.excluded);
-    match shared.store.alarms(watched, read.at + LOOK_AHEAD, read.limit).await {
-        Ok(alarms) => {
-            let is_full = alarms.len() == read.limit;
-            let has_news = shared.timers.pages.lock().end_read(&read, alarms);
+    let mut watched = Watched {
+        shards: shared.cluster.held(),
+        inactive_namespaces: shared.inactive_namespaces(&shared.registry()),
+    };
+    watched.inactive_namespaces.extend(&read.excluded);
+    match shared.store.due_timers(watched, read.at + LOOK_AHEAD, read.limit).await {
+        Ok(due_timers) => {
+            let is_full = due_timers.len() == read.limit;
+            let has_news = shared.timers.pages.lock().end_read(&read, due_timers);
             if is_full && !has_news {
                 tokio::time::sleep(READ_PAUSE).await;
             }
         }
         Err(error) => {
             tracing::error!(%error, "cannot read the next deadlines");
-            shared.timers.distrust();
+            shared.timers.invalidate();
             tokio::time::sleep(RETRY).await;
         }
     }
 }
 
-async fn wake(shared: Arc<Shared>, page: PageId, key: Key, address: Address) {
+async fn wake(shared: Arc<Shared>, page: PageId, row_id: RowId, entity_id: EntityId) {
     let timers = &shared.timers;
-    let ring = async { shared.kinds.get(address.kind)?.ring(address.clone(), key).await };
+    let ring = async { shared.kinds.get(entity_id.kind)?.ring(entity_id.clone(), row_id).await };
     let result = match AssertUnwindSafe(ring).catch_unwind().await {
-        Ok(Err(Error::Elsewhere(slot))) if !shared.cluster.holds(slot) => Ok(()),
-        Ok(Err(Error::Resting(_))) => Ok(()),
+        Ok(Err(Error::NotOwner(shard))) if !shared.cluster.holds(shard) => Ok(()),
+        Ok(Err(Error::NamespaceNotActive(_))) => Ok(()),
         Ok(result) => result,
         // Left to end the task, each panic would keep its place among the running wakes for good.
         Err(panic) => Err(Error::Internal(message_of(&*panic).to_owned())),
@@ -318,14 +324,14 @@ async fn wake(shared: Arc<Shared>, page: PageId, key: Key, address: Address) {
     timers.pages.lock().page(page).wakes_running -= 1;
     timers.has_changed.notify_one();
     if let Err(error) = &result {
-        if !matches!(error, Error::Elsewhere(_)) {
-            tracing::error!(id = ?address.name, %error, "cannot act on a deadline");
+        if !matches!(error, Error::NotOwner(_)) {
+            tracing::error!(id = ?entity_id.name, %error, "cannot act on a deadline");
         }
         tokio::time::sleep(super::pause_after(error)).await;
     }
-    timers.pages.lock().waking.remove(&key);
+    timers.pages.lock().waking.remove(&row_id);
     if result.is_err() {
-        timers.set(key, address, Some(Time::default()));
+        timers.set(row_id, entity_id, Some(Time::default()));
     }
 }
 
@@ -339,64 +345,70 @@ mod tests {
     const QUIET: NamespaceKey = NamespaceKey(2);
     const NOW: Time = Time { micros: 1_000_000_000 };
 
-    fn alarm(namespace: NamespaceKey, key: i64, at: Time) -> Alarm {
-        Alarm { at, key: Key(key), address: Address { namespace, kind: Kind::RUN, name: String::new() } }
+    fn timer(namespace: NamespaceKey, row_id: i64, at: Time) -> DueTimer {
+        DueTimer {
+            at,
+            row_id: RowId(row_id),
+            entity_id: EntityId { namespace, kind: Kind::RUN, name: String::new() },
+        }
     }
 
-    fn overdue(count: i64) -> impl Iterator<Item = Alarm> {
-        (1..=count).map(|key| alarm(CROWD, key, Time { micros: key }))
+    fn overdue(count: i64) -> impl Iterator<Item = DueTimer> {
+        (1..=count).map(|row_id| timer(CROWD, row_id, Time { micros: row_id }))
     }
 
     /// Does the next read, from `stored`, which is in order of time.
-    fn read(pages: &mut Pages, stored: &[Alarm], now: Time) {
+    fn read(pages: &mut Pages, stored: &[DueTimer], now: Time) {
         if let Some(read) = pages.begin_read(now) {
             let is_wanted =
-                |it: &&Alarm| it.at < now + LOOK_AHEAD && !read.excluded.contains(&it.address.namespace);
+                |it: &&DueTimer| it.at < now + LOOK_AHEAD && !read.excluded.contains(&it.entity_id.namespace);
             pages.end_read(&read, stored.iter().filter(is_wanted).take(read.limit).cloned().collect());
         }
     }
 
     /// Reads, and then wakes all that is due. Gives their keys.
-    fn turn(pages: &mut Pages, stored: &mut Vec<Alarm>, now: Time) -> Vec<i64> {
+    fn tx(pages: &mut Pages, stored: &mut Vec<DueTimer>, now: Time) -> Vec<i64> {
         read(pages, stored, now);
         let due = Vec::from_iter(std::iter::from_fn(|| pages.take_due(now)));
-        for (page, key, _) in &due {
+        for (page, row_id, _) in &due {
             pages.page(*page).wakes_running -= 1;
-            pages.waking.remove(key);
-            stored.retain(|alarm| alarm.key != *key);
+            pages.waking.remove(row_id);
+            stored.retain(|timer| timer.row_id != *row_id);
         }
-        due.into_iter().map(|(_, key, _)| key.0).collect()
+        due.into_iter().map(|(_, row_id, _)| row_id.0).collect()
     }
 
     #[test]
     fn a_crowd_gets_its_own_page_until_it_has_caught_up() {
         let (mut pages, soon) = (Timers::new(8).pages.into_inner(), NOW + Duration::from_secs(1));
         let mut stored =
-            Vec::from_iter(overdue(100).chain([alarm(QUIET, 101, NOW), alarm(CROWD, 102, soon)]));
-        let mut woken = turn(&mut pages, &mut stored, NOW);
+            Vec::from_iter(overdue(100).chain([timer(QUIET, 101, NOW), timer(CROWD, 102, soon)]));
+        let mut woken = tx(&mut pages, &mut stored, NOW);
         assert!(pages.pages.contains_key(&PageId::Of(CROWD)));
         for _ in 0..2 {
-            woken.extend(turn(&mut pages, &mut stored, NOW));
+            woken.extend(tx(&mut pages, &mut stored, NOW));
         }
         assert!(woken.contains(&101) && woken.len() < 30, "{woken:?}");
 
         for _ in 0..20 {
-            woken.extend(turn(&mut pages, &mut stored, NOW));
+            woken.extend(tx(&mut pages, &mut stored, NOW));
         }
         woken.sort_unstable();
         assert_eq!(woken, Vec::from_iter(1..=101));
         assert_eq!(pages.pages.len(), 1);
         // The merge has kept the crowd's last deadline, which no read is due to find.
-        assert_eq!(turn(&mut pages, &mut Vec::new(), soon), [102]);
+        assert_eq!(tx(&mut pages, &mut Vec::new(), soon), [102]);
     }
 
     #[test]
     fn a_crowd_whose_wakes_are_slow_leaves_the_shared_page() {
         let mut pages = Timers::new(1000).pages.into_inner();
-        read(&mut pages, &Vec::from_iter(overdue(600).chain([alarm(QUIET, 601, NOW)])), NOW);
+        read(&mut pages, &Vec::from_iter(overdue(600).chain([timer(QUIET, 601, NOW)])), NOW);
         let running = Vec::from_iter(std::iter::from_fn(|| pages.take_due(NOW)));
         // No wake has ended, and the quiet namespace's has begun, ahead of the rest of the crowd.
-        assert!(running.iter().any(|(_, key, _)| *key == Key(601)) && running.len() <= 2 * WAKES_AT_ONCE);
+        assert!(
+            running.iter().any(|(_, row_id, _)| *row_id == RowId(601)) && running.len() <= 2 * WAKES_AT_ONCE
+        );
         // A page stays while it has wakes running.
         pages.merge(NOW);
         assert!(running.iter().all(|(page, ..)| pages.pages.contains_key(page)));

@@ -1,6 +1,6 @@
-//! Queues and their tickets, as they travel between nodes.
+//! Queues and their task refs, as they travel between nodes.
 
-use outlast_core::{Key, NamespaceKey, QueueId, Seat, Task, Ticket, Time};
+use outlast_core::{ConcurrencyPermit, NamespaceKey, QueueId, RowId, Task, TaskRef, Time};
 use outlast_proto::api::{Priority, TaskQueueType};
 use prost::Message;
 
@@ -27,7 +27,7 @@ impl From<WireQueue> for QueueId {
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub struct WireTicket {
+pub struct WireTaskRef {
     #[prost(message, required, tag = 1)]
     queue: WireQueue,
     #[prost(message, required, tag = 2)]
@@ -37,43 +37,45 @@ pub struct WireTicket {
     #[prost(int64, tag = 4)]
     id: i64,
     #[prost(bool, tag = 5)]
-    takes_seat: bool,
+    takes_permit: bool,
     #[prost(int64, tag = 6)]
     owner: i64,
     #[prost(string, tag = 7)]
     owner_name: String,
 }
 
-impl From<Ticket> for WireTicket {
-    fn from(Ticket { task, owner: Key(owner), owner_name }: Ticket) -> Self {
-        let Task { queue, priority, ready_at, id, takes_seat } = task;
-        Self { queue: queue.into(), priority, ready_at, id, takes_seat, owner, owner_name }
+impl From<TaskRef> for WireTaskRef {
+    fn from(TaskRef { task, owner: RowId(owner), owner_name }: TaskRef) -> Self {
+        let Task { queue, priority, ready_at, id, takes_permit } = task;
+        Self { queue: queue.into(), priority, ready_at, id, takes_permit, owner, owner_name }
     }
 }
 
-impl From<WireTicket> for Ticket {
-    fn from(WireTicket { queue, priority, ready_at, id, takes_seat, owner, owner_name }: WireTicket) -> Self {
-        let task = Task { queue: queue.into(), priority, ready_at, id, takes_seat };
-        Self { task, owner: Key(owner), owner_name }
+impl From<WireTaskRef> for TaskRef {
+    fn from(
+        WireTaskRef { queue, priority, ready_at, id, takes_permit, owner, owner_name }: WireTaskRef,
+    ) -> Self {
+        let task = Task { queue: queue.into(), priority, ready_at, id, takes_permit };
+        Self { task, owner: RowId(owner), owner_name }
     }
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub struct WireSeat {
+pub struct WirePermit {
     #[prost(message, required, tag = 1)]
     queue: WireQueue,
     #[prost(string, tag = 2)]
     key: String,
 }
 
-impl From<Seat> for WireSeat {
-    fn from(Seat { queue, key }: Seat) -> Self {
+impl From<ConcurrencyPermit> for WirePermit {
+    fn from(ConcurrencyPermit { queue, key }: ConcurrencyPermit) -> Self {
         Self { queue: queue.into(), key }
     }
 }
 
-impl From<WireSeat> for Seat {
-    fn from(WireSeat { queue, key }: WireSeat) -> Self {
+impl From<WirePermit> for ConcurrencyPermit {
+    fn from(WirePermit { queue, key }: WirePermit) -> Self {
         Self { queue: queue.into(), key }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use outlast_core::Slot;
+use outlast_core::Shard;
 use outlast_proto::token::TaskToken;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
@@ -11,7 +11,7 @@ use tokio::sync::oneshot;
 type Key = (i64, u64);
 
 #[derive(Default)]
-pub struct Answers<T>(Mutex<BTreeMap<Key, (Slot, oneshot::Sender<T>)>>);
+pub struct Answers<T>(Mutex<BTreeMap<Key, (Shard, oneshot::Sender<T>)>>);
 
 pub struct Expected<'a, T> {
     answers: &'a Answers<T>,
@@ -20,10 +20,10 @@ pub struct Expected<'a, T> {
 }
 
 impl<T> Answers<T> {
-    /// `slot` is the one whose owner the worker's answer will look for.
-    pub fn expect(&self, token: &TaskToken, slot: Slot) -> Expected<'_, T> {
+    /// `shard` is the one whose owner the worker's answer will look for.
+    pub fn expect(&self, token: &TaskToken, shard: Shard) -> Expected<'_, T> {
         let (key, (reply, answer)) = ((token.namespace, token.stamp), oneshot::channel());
-        self.0.lock().insert(key, (slot, reply));
+        self.0.lock().insert(key, (shard, reply));
         Expected { answers: self, key, answer }
     }
 
@@ -32,13 +32,13 @@ impl<T> Answers<T> {
     }
 
     /// The callers of the others look for another way.
-    pub fn keep(&self, is_held: impl Fn(Slot) -> bool) {
-        self.0.lock().retain(|_, (slot, _)| is_held(*slot));
+    pub fn keep(&self, is_held: impl Fn(Shard) -> bool) {
+        self.0.lock().retain(|_, (shard, _)| is_held(*shard));
     }
 }
 
 impl<T> Expected<'_, T> {
-    /// Gives nothing if the task never reached a worker, or its slot has moved.
+    /// Gives nothing if the task never reached a worker, or its shard has moved.
     pub async fn answer(mut self) -> Option<T> {
         (&mut self.answer).await.ok()
     }

@@ -6,7 +6,8 @@ use outlast_core::queue::{WHOLE_QUEUE, scopes};
 use outlast_core::run::{Rebuild, Run};
 use outlast_core::standalone::Standalone;
 use outlast_core::{
-    Address, Alias, Key, Kind, Machine, QueueId, Result, Seat, Task, Time, Tombstone, require,
+    ConcurrencyPermit, Entity, EntityId, Kind, QueueId, Result, RowId, Selector, Task, Time, Tombstone,
+    require,
 };
 use outlast_store::{Record, Store};
 
@@ -14,39 +15,40 @@ use outlast_store::{Record, Store};
 #[derive(Default)]
 struct Expected {
     tasks: u64,
-    seats: BTreeMap<String, u64>,
+    permits: BTreeMap<String, u64>,
 }
 
 /// Reports each fault, and gives the number of runs. The store must not change meanwhile.
 pub async fn check(store: &dyn Store, mut report: impl FnMut(String)) -> Result<u64> {
     let mut queued: BTreeMap<QueueId, Expected> =
         store.queues().await?.into_iter().map(|queue| (queue, Expected::default())).collect();
-    let (mut runs, mut after) = (0, Key(0));
+    let (mut runs, mut after) = (0, RowId(0));
     while let page @ [.., (_, last)] = store.scan(after, 1000).await?.as_slice() {
         after = *last;
-        for (address, key) in page.iter().filter(|(address, _)| address.kind == Kind::RUN) {
-            let checked = check_run(store, address, *key, &mut queued).await;
+        for (entity_id, row_id) in page.iter().filter(|(entity_id, _)| entity_id.kind == Kind::RUN) {
+            let checked = check_run(store, entity_id, *row_id, &mut queued).await;
             let Some(faults) = checked.unwrap_or_else(|error| Some(vec![error.to_string()])) else {
                 continue;
             };
             runs += 1;
-            faults.into_iter().for_each(|fault| report(format!("workflow {:?}: {fault}", address.name)));
+            faults.into_iter().for_each(|fault| report(format!("workflow {:?}: {fault}", entity_id.name)));
         }
-        for (address, key) in page.iter().filter(|(address, _)| address.kind == Kind::ACTIVITY) {
-            if let Err(fault) = check_standalone(store, address, *key, &mut queued).await {
-                report(format!("activity {:?}: {fault}", address.name));
+        for (entity_id, row_id) in page.iter().filter(|(entity_id, _)| entity_id.kind == Kind::ACTIVITY) {
+            if let Err(fault) = check_standalone(store, entity_id, *row_id, &mut queued).await {
+                report(format!("activity {:?}: {fault}", entity_id.name));
             }
         }
     }
-    for (queue, Expected { tasks, mut seats }) in queued {
+    for (queue, Expected { tasks, mut permits }) in queued {
         let QueueId { name, .. } = &queue;
         let found: u64 = store.backlog_size(&queue, Time::MAX).await?.iter().map(|size| size.count).sum();
         if found != tasks {
             report(format!("task queue {name:?} holds {found} tasks, where its runs wait for {tasks}"));
         }
-        seats.entry(WHOLE_QUEUE.to_owned()).or_default();
-        let counted = store.seats(&queue, seats.keys().cloned().collect()).await?;
-        for ((scope, held), found) in seats.iter().zip(counted).filter(|((_, held), found)| *held != found) {
+        permits.entry(WHOLE_QUEUE.to_owned()).or_default();
+        let counted = store.permits(&queue, permits.keys().cloned().collect()).await?;
+        for ((scope, held), found) in permits.iter().zip(counted).filter(|((_, held), found)| *held != found)
+        {
             let whose = if scope == WHOLE_QUEUE { "in all".to_owned() } else { format!("for {scope:?}") };
             report(format!("task queue {name:?} counts {found} running {whose}, where its runs have {held}"));
         }
@@ -54,30 +56,30 @@ pub async fn check(store: &dyn Store, mut report: impl FnMut(String)) -> Result<
     Ok(runs)
 }
 
-fn expect(queued: &mut BTreeMap<QueueId, Expected>, tasks: Vec<Task>, seats: Vec<Seat>) {
+fn expect(queued: &mut BTreeMap<QueueId, Expected>, tasks: Vec<Task>, permits: Vec<ConcurrencyPermit>) {
     tasks.into_iter().for_each(|task| queued.entry(task.queue).or_default().tasks += 1);
-    for Seat { queue, key } in seats {
-        let seats = &mut queued.entry(queue).or_default().seats;
-        scopes(&key).for_each(|scope| *seats.entry(scope.to_owned()).or_default() += 1);
+    for ConcurrencyPermit { queue, key } in permits {
+        let permits = &mut queued.entry(queue).or_default().permits;
+        scopes(&key).for_each(|scope| *permits.entry(scope.to_owned()).or_default() += 1);
     }
 }
 
 /// Gives nothing for a tombstone, which has nothing to be compared with.
-async fn load(store: &dyn Store, address: &Address, key: Key) -> Result<Option<Record>> {
-    let Some(record) = store.load(address, &Alias::Key(key)).await? else { return Ok(None) };
+async fn load(store: &dyn Store, entity_id: &EntityId, row_id: RowId) -> Result<Option<Record>> {
+    let Some(record) = store.load(entity_id, &Selector::RowId(row_id)).await? else { return Ok(None) };
     Ok(Tombstone::restore(&record.state)?.is_none().then_some(record))
 }
 
 /// It has no history to be compared with.
 async fn check_standalone(
     store: &dyn Store,
-    address: &Address,
-    key: Key,
+    entity_id: &EntityId,
+    row_id: RowId,
     queued: &mut BTreeMap<QueueId, Expected>,
 ) -> Result<()> {
-    let Some(record) = load(store, address, key).await? else { return Ok(()) };
+    let Some(record) = load(store, entity_id, row_id).await? else { return Ok(()) };
     let activity = Standalone::restore(&record.state)?;
-    expect(queued, Vec::from_iter(activity.task()), Vec::from_iter(activity.seat()));
+    expect(queued, Vec::from_iter(activity.task()), Vec::from_iter(activity.permit()));
     let oversleeps = activity.next_deadline().is_some_and(|due| record.wake_at.is_none_or(|at| at > due));
     require!(!oversleeps, "it would not wake for its next deadline");
     Ok(())
@@ -85,17 +87,17 @@ async fn check_standalone(
 
 async fn check_run(
     store: &dyn Store,
-    address: &Address,
-    key: Key,
+    entity_id: &EntityId,
+    row_id: RowId,
     queued: &mut BTreeMap<QueueId, Expected>,
 ) -> Result<Option<Vec<String>>> {
-    let Some(record) = load(store, address, key).await? else { return Ok(None) };
+    let Some(record) = load(store, entity_id, row_id).await? else { return Ok(None) };
     let run = Run::restore(&record.state)?;
-    expect(queued, run.backlog(), run.seats());
+    expect(queued, run.backlog(), run.permits());
 
     let (mut rebuild, mut next_id, mut replayed) = (Rebuild::of(&run), 1, Ok(()));
     while replayed.is_ok()
-        && let batches @ [.., last] = store.events(key, next_id..i64::MAX, 1 << 20).await?.as_slice()
+        && let batches @ [.., last] = store.events(row_id, next_id..i64::MAX, 1 << 20).await?.as_slice()
     {
         next_id = last.ids.end;
         for batch in batches {
@@ -104,19 +106,19 @@ async fn check_run(
     }
     let mut faults = replayed.map_or_else(|fault| vec![fault], |()| rebuild.differences());
 
-    let is_found_by = async |alias| {
-        Result::<_>::Ok(store.load(address, &alias).await?.is_some_and(|found| found.key == key))
+    let is_found_by = async |selector| {
+        Result::<_>::Ok(store.load(entity_id, &selector).await?.is_some_and(|found| found.row_id == row_id))
     };
-    if !is_found_by(Alias::Current).await?
-        && ((run.is_open() && !run.is_dormant()) || !is_found_by(Alias::Id(run.run_id().to_owned())).await?)
+    if !is_found_by(Selector::Current).await?
+        && ((run.is_open() && !run.is_staged())
+            || !is_found_by(Selector::Id(run.run_id().to_owned())).await?)
     {
         faults.push("its workflow id does not lead to it".to_owned());
     }
     // A deadline that stays due, as an undelivered message's does, is rightly put off.
-    if run
-        .next_deadline()
-        .is_some_and(|due| record.wake_at.is_none_or(|at| at > due && !run.has_mail() && run.is_open()))
-    {
+    if run.next_deadline().is_some_and(|due| {
+        record.wake_at.is_none_or(|at| at > due && !run.has_pending_messages() && run.is_open())
+    }) {
         faults.push("it would not wake for its next deadline".to_owned());
     }
     Ok(Some(faults.into_iter().map(|fault| format!("run {}: {fault}", run.run_id())).collect()))

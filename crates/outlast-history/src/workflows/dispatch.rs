@@ -6,9 +6,9 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use outlast_cluster::LinkError;
-use outlast_core::deployment::Crew;
-use outlast_core::run::{ActivityOffer, Run, TaskOffer};
-use outlast_core::{Alias, Context, Error, Kind, QueueId, Result, Role, Task, Ticket, validate};
+use outlast_core::deployment::VersionId;
+use outlast_core::run::{Run, StartedActivity, StartedWorkflowTask};
+use outlast_core::{Context, Error, Kind, QueueId, Result, Role, Selector, Task, TaskRef, validate};
 use outlast_matching::{Owner, Poller};
 use outlast_proto::Spliced;
 use outlast_proto::api::*;
@@ -17,41 +17,41 @@ use prost::Message;
 use tokio::time::Instant;
 
 use super::Workflows;
-use super::afar::{Relayed, StartTask, StartedTask, TakeBack};
 use super::query::HeldQueries;
+use super::remote::{RemoteTask, Requeue, StartTask, StartTaskReply};
 use crate::Standalones;
-use crate::host::{STICKY_SILENCE, Service, Shared, Turn, pause_after};
+use crate::host::{STICKY_SILENCE, Service, Shared, Transaction, pause_after};
 
 pub(super) const PAGE_BYTES: usize = 1 << 20;
 
-/// A service whose machines have tasks for workers.
-pub trait Employer: Service {
-    /// Starts a task of the found machine. Gives nothing if it is no longer there.
+/// A service whose entities have tasks for workers.
+pub trait TaskOwner: Service {
+    /// Starts a task of the found entity. Gives nothing if it is no longer there.
     fn start_queued(
         self: &Arc<Self>,
-        turn: &mut Turn<Self>,
+        tx: &mut Transaction<Self>,
         task: &Task,
         identity: &str,
-        crew: Crew,
-    ) -> Result<Option<Delivery>>;
+        version_id: VersionId,
+    ) -> Result<Option<Dispatch>>;
 }
 
 /// The two differ while a queue and a task's owner have yet to hear of the same routing.
-pub fn require_crew(task: &Task, wanted: Crew, offered: Crew) -> Result<()> {
-    if wanted == offered { Ok(()) } else { Err(Error::Elsewhere(task.queue.slot())) }
+pub fn require_version_id(task: &Task, wanted: VersionId, offered: VersionId) -> Result<()> {
+    if wanted == offered { Ok(()) } else { Err(Error::NotOwner(task.queue.shard())) }
 }
 
-pub enum Delivery {
-    Workflow(Box<Handover<TaskOffer>>),
-    Activity(Box<Handover<ActivityOffer>>),
+pub enum Dispatch {
+    Workflow(Box<StartedTask<StartedWorkflowTask>>),
+    Activity(Box<StartedTask<StartedActivity>>),
     /// Encoded already, as is any from another node.
-    Relayed(Box<Handover<Relayed>>),
+    RemoteTask(Box<StartedTask<RemoteTask>>),
 }
 
-impl Delivery {
-    pub(crate) fn relayed(workflows: &Arc<Workflows>, offer: Relayed) -> Self {
-        let recall = Recall(Some((workflows.clone(), offer.token.clone())));
-        Self::Relayed(Handover { recall, offer }.into())
+impl Dispatch {
+    pub(crate) fn remote(workflows: &Arc<Workflows>, started: RemoteTask) -> Self {
+        let recall = Recall(Some((workflows.clone(), started.token.clone())));
+        Self::RemoteTask(StartedTask { recall, started }.into())
     }
 
     /// The response to its poll.
@@ -60,26 +60,26 @@ impl Delivery {
             // Boxed, or every open poll would have room for them.
             Self::Workflow(task) => Box::pin(task.complete(shared)).await?.encode().into(),
             Self::Activity(task) => Box::pin(task.complete(shared)).await?.encode_to_vec().into(),
-            Self::Relayed(mut task) => {
+            Self::RemoteTask(mut task) => {
                 task.recall.0 = None;
-                task.offer.response
+                task.started.response
             }
         })
     }
 
-    pub(super) async fn relay(self, shared: &Shared) -> Result<Relayed> {
+    pub(super) async fn relay(self, shared: &Shared) -> Result<RemoteTask> {
         let token = match &self {
-            Self::Workflow(task) => task.offer.token.clone(),
-            Self::Activity(task) => task.offer.token.clone(),
-            Self::Relayed(task) => task.offer.token.clone(),
+            Self::Workflow(task) => task.started.token.clone(),
+            Self::Activity(task) => task.started.token.clone(),
+            Self::RemoteTask(task) => task.started.token.clone(),
         };
-        Ok(Relayed { token, response: self.encode(shared).await? })
+        Ok(RemoteTask { token, response: self.encode(shared).await? })
     }
 }
 
 /// A started task on its way to a worker. If it is dropped on the way, its run takes it back.
-pub struct Handover<O> {
-    offer: O,
+pub struct StartedTask<O> {
+    started: O,
     recall: Recall,
 }
 
@@ -105,17 +105,17 @@ impl Drop for Recall {
         let Some((workflows, token)) = self.0.take() else { return };
         workflows.shared().clone().spawn(async move {
             // If this fails too, the task times out.
-            _ = workflows.shared().cluster.ask(&workflows, &TakeBack(token)).await;
+            _ = workflows.shared().cluster.ask(&workflows, &Requeue(token)).await;
         });
     }
 }
 
-impl Handover<TaskOffer> {
+impl StartedTask<StartedWorkflowTask> {
     pub(super) async fn complete(
         mut self,
         shared: &Shared,
     ) -> Result<Spliced<PollWorkflowTaskQueueResponse>> {
-        let TaskOffer { token, mut response, history, unwritten } = self.offer;
+        let StartedWorkflowTask { token, mut response, history, unwritten } = self.started;
         let page = shared.read(&history, PAGE_BYTES).await.inspect_err(|error| self.recall.put_off(error))?;
         let end = history.cached.ids.end;
         let events = if page.ids.end < end {
@@ -140,10 +140,10 @@ pub(super) fn join(events: Bytes, more: &[u8]) -> Bytes {
     if more.is_empty() { events } else { [&events, more].concat().into() }
 }
 
-impl Handover<ActivityOffer> {
+impl StartedTask<StartedActivity> {
     pub(super) async fn complete(mut self, shared: &Shared) -> Result<PollActivityTaskQueueResponse> {
         let scheduled =
-            shared.read_event(&self.offer.scheduled).await.and_then(|event| match event.attributes {
+            shared.read_event(&self.started.scheduled).await.and_then(|event| match event.attributes {
                 Some(EventKind::ActivityTaskScheduledEventAttributes(scheduled)) => Ok(scheduled),
                 _ => Err(Error::damaged("an activity has no Scheduled event")),
             });
@@ -152,18 +152,24 @@ impl Handover<ActivityOffer> {
         Ok(PollActivityTaskQueueResponse {
             input: scheduled.input,
             header: scheduled.header,
-            ..self.offer.response
+            ..self.started.response
         })
     }
 }
 
 impl Workflows {
-    pub(super) fn hand_over(self: &Arc<Self>, offer: TaskOffer) -> Handover<TaskOffer> {
-        Handover { recall: Recall(Some((self.clone(), offer.token.clone()))), offer }
+    pub(super) fn hand_over(
+        self: &Arc<Self>,
+        started: StartedWorkflowTask,
+    ) -> StartedTask<StartedWorkflowTask> {
+        StartedTask { recall: Recall(Some((self.clone(), started.token.clone()))), started }
     }
 
-    pub(super) fn hand_over_activity(self: &Arc<Self>, offer: ActivityOffer) -> Handover<ActivityOffer> {
-        Handover { recall: Recall(Some((self.clone(), offer.token.clone()))), offer }
+    pub(super) fn hand_over_activity(
+        self: &Arc<Self>,
+        started: StartedActivity,
+    ) -> StartedTask<StartedActivity> {
+        StartedTask { recall: Recall(Some((self.clone(), started.token.clone()))), started }
     }
 
     /// The run's running task, with the queries that wait for it.
@@ -172,10 +178,10 @@ impl Workflows {
         run: &Run,
         queries: &HeldQueries,
         is_partial: bool,
-    ) -> Option<Handover<TaskOffer>> {
-        let mut offer = run.offer_task(is_partial)?;
-        offer.response.queries = queries.of(run);
-        Some(self.hand_over(offer))
+    ) -> Option<StartedTask<StartedWorkflowTask>> {
+        let mut started = run.started_task(is_partial)?;
+        started.response.queries = queries.of(run);
+        Some(self.hand_over(started))
     }
 
     fn start_for(
@@ -185,39 +191,37 @@ impl Workflows {
         queries: &HeldQueries,
         task: &Task,
         identity: &str,
-    ) -> Delivery {
+    ) -> Dispatch {
         if task.queue.kind == TaskQueueType::Activity {
-            return Delivery::Activity(
+            return Dispatch::Activity(
                 self.hand_over_activity(run.start_activity(cx, task.id, identity)).into(),
             );
         }
         let is_sticky = run.start_task(cx, identity);
-        Delivery::Workflow(self.hand_over_task(run, queries, is_sticky).expect("it has just started").into())
+        Dispatch::Workflow(self.hand_over_task(run, queries, is_sticky).expect("it has just started").into())
     }
 
     /// Starts each task that the step has made ready, if a poller waits for it.
-    pub(super) fn dispatch(self: &Arc<Self>, turn: &mut Turn<Self>) {
+    pub(super) fn dispatch(self: &Arc<Self>, tx: &mut Transaction<Self>) {
         let matching = &self.shared().matching;
-        let Some(run) = turn.family.newest().filter(|run| run.is_open()) else { return };
+        let Some(run) = tx.execution.newest().filter(|run| run.is_open()) else { return };
         let (_, mut ready) = run.backlog_changes();
         if let Some(first) = ready.first()
             && run.awaited_sticky_queue().as_ref() == Some(&first.queue)
             // A queue on another node says so when it hears of the task.
-            && self.shared().cluster.holds(first.queue.slot())
+            && self.shared().cluster.holds(first.queue.shard())
             && !matching.was_polled_within(&first.queue, STICKY_SILENCE)
         {
-            run.skip_sticky_queue(&turn.cx);
+            run.skip_sticky_queue(&tx.cx);
             (_, ready) = run.backlog_changes();
         }
         let claimed = ready.iter().filter_map(|task| Some((task, matching.claim(task)?)));
-        let deliveries: Vec<_> = claimed
-            .map(|(task, poller)| {
-                (self.start_for(run, &turn.cx, turn.live, task, &poller.poll.identity), poller)
-            })
+        let dispatches: Vec<_> = claimed
+            .map(|(task, poller)| (self.start_for(run, &tx.cx, tx.live, task, &poller.poll.identity), poller))
             .collect();
-        if !deliveries.is_empty() {
-            turn.after_commit(|| {
-                deliveries.into_iter().for_each(|(delivery, poller)| poller.deliver(delivery))
+        if !dispatches.is_empty() {
+            tx.after_commit(|| {
+                dispatches.into_iter().for_each(|(dispatch, poller)| poller.deliver(dispatch))
             });
         }
     }
@@ -225,39 +229,39 @@ impl Workflows {
     /// Starts those of the activities `ids` that their queues let the worker have at once.
     pub(super) fn start_eagerly(
         self: &Arc<Self>,
-        turn: &mut Turn<Self>,
+        tx: &mut Transaction<Self>,
         ids: &[i64],
         identity: &str,
-    ) -> Vec<Handover<ActivityOffer>> {
-        let Some(run) = turn.family.found().filter(|_| !ids.is_empty()) else { return Vec::new() };
+    ) -> Vec<StartedTask<StartedActivity>> {
+        let Some(run) = tx.execution.found().filter(|_| !ids.is_empty()) else { return Vec::new() };
         let (_, ready) = run.backlog_changes();
         let wanted = ready.iter().filter(|task| ids.binary_search(&task.id).is_ok());
         let (activities, permits): (_, Vec<_>) = wanted
             .filter_map(|task| {
                 let permit = self.shared().matching.permit_eager(task)?;
-                Some((self.hand_over_activity(run.start_activity(&turn.cx, task.id, identity)), permit))
+                Some((self.hand_over_activity(run.start_activity(&tx.cx, task.id, identity)), permit))
             })
             .unzip();
-        turn.after_commit(|| drop(permits));
+        tx.after_commit(|| drop(permits));
         activities
     }
 
     /// Makes an eager start an ordinary one, unless its queue lets it begin at once.
     pub(super) fn vet_eager_start(
         &self,
-        turn: &mut Turn<Self>,
+        tx: &mut Transaction<Self>,
         request: &mut StartWorkflowExecutionRequest,
     ) -> Result<()> {
-        validate::task_queue(&turn.cx.limits, &mut request.task_queue)?;
+        validate::task_queue(&tx.cx.limits, &mut request.task_queue)?;
         validate::priority(request.priority.as_ref())?;
         let name = request.task_queue.clone().unwrap_or_default().name;
-        let queue = QueueId { namespace: turn.address.namespace, kind: TaskQueueType::Workflow, name };
+        let queue = QueueId { namespace: tx.entity_id.namespace, kind: TaskQueueType::Workflow, name };
         let priority = request.priority.clone().unwrap_or_default();
-        let takes_seat = !priority.fairness_key.is_empty();
-        let first_task = Task { queue, priority, ready_at: turn.cx.now, id: 0, takes_seat };
+        let takes_permit = !priority.fairness_key.is_empty();
+        let first_task = Task { queue, priority, ready_at: tx.cx.now, id: 0, takes_permit };
         let permit = self.shared().matching.permit_eager(&first_task);
         request.request_eager_execution = permit.is_some();
-        turn.after_commit(|| drop(permit));
+        tx.after_commit(|| drop(permit));
         Ok(())
     }
 
@@ -266,100 +270,109 @@ impl Workflows {
         standalones.ok_or_else(|| Error::Unavailable("standalone activities are not served".into()))
     }
 
-    async fn start_here(self: &Arc<Self>, ticket: &Ticket, poller: Poller<Delivery>) -> Result<()> {
-        match ticket.task.owner_kind() {
-            Kind::ACTIVITY => Box::pin(start_on(&self.standalones()?, ticket, poller)).await,
-            _ => start_on(self, ticket, poller).await,
+    async fn start_here(self: &Arc<Self>, task_ref: &TaskRef, poller: Poller<Dispatch>) -> Result<()> {
+        match task_ref.task.owner_kind() {
+            Kind::ACTIVITY => Box::pin(start_on(&self.standalones()?, task_ref, poller)).await,
+            _ => start_on(self, task_ref, poller).await,
         }
     }
 
     /// One attempt, so that a node that is away holds up no poller.
-    async fn start_afar(self: &Arc<Self>, ticket: &Ticket, poller: Poller<Delivery>) -> Result<()> {
-        let (shared, slot) = (self.shared(), Role::History.slot_of(&ticket.owner_name));
-        let (identity, warrant) = (poller.poll.identity.clone(), shared.warrant());
-        let request = StartTask { ticket: ticket.clone().into(), identity, warrant, crew: poller.crew.0 };
-        let started = match shared.cluster.owner(slot) {
+    async fn start_remote(self: &Arc<Self>, task_ref: &TaskRef, poller: Poller<Dispatch>) -> Result<()> {
+        let (shared, shard) = (self.shared(), Role::History.shard_of(&task_ref.owner_name));
+        let (identity, fencing_token) = (poller.poll.identity.clone(), shared.fencing_token());
+        let request = StartTask {
+            task_ref: task_ref.clone().into(),
+            identity,
+            fencing_token,
+            version_id: poller.version_id.0,
+        };
+        let started = match shared.cluster.owner(shard) {
             Some(node) => shared.cluster.ask_node(node, &request).await,
             None => Err(LinkError::NotSent(String::new())),
         };
         if let Err(LinkError::Unanswered(_)) = started {
             shared.fences.raise();
         }
-        if let Ok(StartedTask { task: Some(task) }) = started {
-            poller.deliver(Delivery::relayed(self, task));
+        if let Ok(StartTaskReply { task: Some(task) }) = started {
+            poller.deliver(Dispatch::remote(self, task));
             return Ok(());
         }
         shared.matching.put_back_poller(poller);
-        started.map(drop).map_err(|_| Error::Elsewhere(slot))
+        started.map(drop).map_err(|_| Error::NotOwner(shard))
     }
 }
 
-impl Employer for Workflows {
+impl TaskOwner for Workflows {
     fn start_queued(
         self: &Arc<Self>,
-        turn: &mut Turn<Self>,
+        tx: &mut Transaction<Self>,
         task: &Task,
         identity: &str,
-        crew: Crew,
-    ) -> Result<Option<Delivery>> {
-        let Some(run) = turn.family.found() else { return Ok(None) };
+        version_id: VersionId,
+    ) -> Result<Option<Dispatch>> {
+        let Some(run) = tx.execution.found() else { return Ok(None) };
         // A task whose time ran out a moment ago must not start.
-        run.wake(&turn.cx);
-        let wanted = run.steer_task(&turn.cx, task.id);
+        run.wake(&tx.cx);
+        let wanted = run.reroute_task(&tx.cx, task.id);
         if !run.has_queued(task) {
             return Ok(None);
         }
-        require_crew(task, wanted, crew)?;
-        Ok(Some(self.start_for(run, &turn.cx, turn.live, task, identity)))
+        require_version_id(task, wanted, version_id)?;
+        Ok(Some(self.start_for(run, &tx.cx, tx.live, task, identity)))
     }
 }
 
-async fn start_on(owner: &Arc<impl Employer>, ticket: &Ticket, poller: Poller<Delivery>) -> Result<()> {
-    let step =
-        owner.step(ticket.task.queue.namespace, &ticket.owner_name, Alias::Key(ticket.owner), |turn| {
-            if let Some(delivery) =
-                owner.start_queued(turn, &ticket.task, &poller.poll.identity, poller.crew)?
+async fn start_on(owner: &Arc<impl TaskOwner>, task_ref: &TaskRef, poller: Poller<Dispatch>) -> Result<()> {
+    let step = owner.step(
+        task_ref.task.queue.namespace,
+        &task_ref.owner_name,
+        Selector::RowId(task_ref.owner),
+        |tx| {
+            if let Some(dispatch) =
+                owner.start_queued(tx, &task_ref.task, &poller.poll.identity, poller.version_id)?
             {
-                turn.after_commit(|| poller.deliver(delivery));
+                tx.after_commit(|| poller.deliver(dispatch));
             } else {
-                let (matching, ticket) = (owner.host().shared.matching.clone(), ticket.clone());
-                turn.after_commit(move || {
-                    matching.retire(&ticket);
+                let (matching, task_ref) = (owner.host().shared.matching.clone(), task_ref.clone());
+                tx.after_commit(move || {
+                    matching.retire(&task_ref);
                     matching.put_back_poller(poller);
                 });
             }
             Ok(())
-        });
+        },
+    );
     step.await
 }
 
 #[async_trait]
-impl Owner<Delivery> for Workflows {
-    fn start(self: Arc<Self>, ticket: Ticket, poller: Poller<Delivery>) {
+impl Owner<Dispatch> for Workflows {
+    fn start(self: Arc<Self>, task_ref: TaskRef, poller: Poller<Dispatch>) {
         self.shared().clone().spawn(async move {
-            let (age, began_at) = (self.shared().world.now() - ticket.task.ready_at, Instant::now());
-            let started = match self.shared().cluster.owns(Role::History.slot_of(&ticket.owner_name)) {
-                true => self.start_here(&ticket, poller).await,
-                false => Box::pin(self.start_afar(&ticket, poller)).await,
+            let (age, began_at) = (self.shared().world.now() - task_ref.task.ready_at, Instant::now());
+            let started = match self.shared().cluster.owns(Role::History.shard_of(&task_ref.owner_name)) {
+                true => self.start_here(&task_ref, poller).await,
+                false => Box::pin(self.start_remote(&task_ref, poller)).await,
             };
             let Err(error) = started else {
-                return self.shared().lag.note_start(ticket.task.queue.namespace, age, began_at);
+                return self.shared().lag.note_start(task_ref.task.queue.namespace, age, began_at);
             };
-            if !matches!(error, Error::Elsewhere(_) | Error::Resting(_)) {
-                tracing::error!(id = ?ticket.owner_name, %error, "cannot start a task");
+            if !matches!(error, Error::NotOwner(_) | Error::NamespaceNotActive(_)) {
+                tracing::error!(id = ?task_ref.owner_name, %error, "cannot start a task");
             }
             tokio::time::sleep(pause_after(&error)).await;
-            self.shared().matching.offer(ticket);
+            self.shared().matching.offer(task_ref);
         });
     }
 
-    fn desert(self: Arc<Self>, Ticket { task, owner, owner_name }: Ticket) {
+    fn on_sticky_worker_unavailable(self: Arc<Self>, TaskRef { task, owner, owner_name }: TaskRef) {
         self.shared().clone().spawn(async move {
-            let skip = self.step(task.queue.namespace, &owner_name, Alias::Key(owner), |turn| {
-                let run = turn.family.found().filter(|run| run.has_queued(&task));
+            let skip = self.step(task.queue.namespace, &owner_name, Selector::RowId(owner), |tx| {
+                let run = tx.execution.found().filter(|run| run.has_queued(&task));
                 run.filter(|run| run.awaited_sticky_queue().is_some())
                     .into_iter()
-                    .for_each(|run| run.skip_sticky_queue(&turn.cx));
+                    .for_each(|run| run.skip_sticky_queue(&tx.cx));
                 Ok(())
             });
             // If this fails, the task moves when its time on the sticky queue is up.
@@ -367,8 +380,8 @@ impl Owner<Delivery> for Workflows {
         });
     }
 
-    fn steer(self: Arc<Self>, queue: QueueId) {
-        self.steer_backlog(queue);
+    fn reroute(self: Arc<Self>, queue: QueueId) {
+        self.reroute_backlog(queue);
     }
 
     async fn fence_starts(&self) {

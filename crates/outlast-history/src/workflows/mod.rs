@@ -1,39 +1,39 @@
 //! The service that hosts runs. Its files follow what callers want of them.
 
-mod afar;
 mod answers;
 mod budget;
 mod check;
-mod courier;
 mod dispatch;
 mod in_flight;
 mod nexus;
+mod outbox_relay;
 mod query;
 mod read;
 mod relay;
+mod remote;
+mod reroute;
 mod reset;
 mod reverse;
-mod steer;
 mod update;
 mod worker;
 
 use std::sync::{Arc, OnceLock, Weak};
 
 pub use self::nexus::Outside;
-pub(crate) use afar::Relayed;
 pub use check::check;
-pub use dispatch::Delivery;
-pub(crate) use dispatch::{Employer, require_crew};
+pub use dispatch::Dispatch;
+pub(crate) use dispatch::{TaskOwner, require_version_id};
 use futures_util::FutureExt;
 use outlast_core::run::{Once, Run, Started};
-use outlast_core::{Address, Alias, Context, Error, Family, Key, NamespaceKey, Result, validate};
+use outlast_core::{Context, EntityId, Error, Execution, NamespaceKey, Result, RowId, Selector, validate};
 use outlast_proto::Spliced;
 use outlast_proto::api::*;
 pub use read::{HistoryReader, place};
 pub use relay::{Peers, RelayRequest, RelayResponse};
+pub(crate) use remote::RemoteTask;
 use tokio::sync::Semaphore;
 
-use crate::host::{Courier, Host, Service, Shared, Turn};
+use crate::host::{Host, OutboxRelay, Service, Shared, Transaction};
 use crate::{Schedules, Standalones};
 
 pub struct Workflows {
@@ -42,54 +42,54 @@ pub struct Workflows {
     pub(crate) schedules: OnceLock<Weak<Schedules>>,
     /// Their tasks share the queues.
     pub(crate) standalones: OnceLock<Weak<Standalones>>,
-    enclosures: Semaphore,
+    source_events: Semaphore,
     large_pages: budget::Budget,
     /// Apart from `large_pages`, so that a slow bucket holds up no read of the store.
     large_archived_pages: budget::Budget,
-    /// Of the letters that are being sent again.
+    /// Of the messages that are being sent again.
     retries: in_flight::InFlight,
     answers: answers::Answers<WorkflowQueryResult>,
     nexus: nexus::Nexus,
     relay: relay::Relay,
-    steering: steer::Steering,
+    rerouting: reroute::Rerouting,
     resets: budget::Budget,
     archiver: OnceLock<Weak<dyn Archiver>>,
 }
 
 pub trait Archiver: Send + Sync {
     /// Sets about archiving the run. It is asked again, ever less often, until the run is told that it is done.
-    fn archive(self: Arc<Self>, address: Address, key: Key);
+    fn archive(self: Arc<Self>, entity_id: EntityId, row_id: RowId);
 }
 
 impl Service for Workflows {
-    type Machine = Run;
+    type Entity = Run;
     type Live = query::HeldQueries;
 
     fn host(&self) -> &Host<Self> {
         &self.host
     }
 
-    fn wake(self: &Arc<Self>, turn: &mut Turn<Self>) {
-        let Some(run) = turn.family.found() else { return };
-        run.wake(&turn.cx);
-        if run.expire(&turn.cx)
+    fn wake(self: &Arc<Self>, tx: &mut Transaction<Self>) {
+        let Some(run) = tx.execution.found() else { return };
+        run.wake(&tx.cx);
+        if run.expire(&tx.cx)
             && let Some(archiver) = self.archiver.get().and_then(Weak::upgrade)
         {
-            let (address, key) = (turn.address.clone(), run.key());
-            turn.after_commit(move || archiver.archive(address, key));
+            let (entity_id, row_id) = (tx.entity_id.clone(), run.row_id());
+            tx.after_commit(move || archiver.archive(entity_id, row_id));
         }
     }
 
-    fn conclude(self: &Arc<Self>, turn: &mut Turn<Self>) {
-        self.dispatch(turn);
-        self.send_mail(turn);
-        self.make_calls(turn);
-        turn.live.release(turn.family);
+    fn conclude(self: &Arc<Self>, tx: &mut Transaction<Self>) {
+        self.dispatch(tx);
+        self.send_pending_messages(tx);
+        self.make_calls(tx);
+        tx.live.release(tx.execution);
     }
 
-    fn vacated(&self) {
-        self.answers.keep(|slot| self.shared().cluster.holds(slot));
-        self.nexus.answers.keep(|slot| self.shared().cluster.holds(slot));
+    fn on_unload(&self) {
+        self.answers.keep(|shard| self.shared().cluster.holds(shard));
+        self.nexus.answers.keep(|shard| self.shared().cluster.holds(shard));
     }
 }
 
@@ -100,20 +100,20 @@ impl Workflows {
             schedules: OnceLock::new(),
             standalones: OnceLock::new(),
             answers: Default::default(),
-            enclosures: Semaphore::new(courier::ENCLOSURES_AT_ONCE),
+            source_events: Semaphore::new(outbox_relay::SOURCE_EVENTS_AT_ONCE),
             large_pages: budget::Budget::new(reverse::LARGE_PAGES_BYTES),
             large_archived_pages: budget::Budget::new(reverse::LARGE_PAGES_BYTES),
             retries: Default::default(),
             nexus: Default::default(),
             relay: Default::default(),
-            steering: Default::default(),
+            rerouting: Default::default(),
             resets: budget::Budget::new(shared.limits.resets_bytes),
             archiver: OnceLock::new(),
         });
-        afar::register(&workflows);
+        remote::register(&workflows);
         nexus::register(&workflows);
-        shared.cluster.register::<courier::Post>(&workflows);
-        shared.cluster.register::<steer::Steer>(&workflows);
+        shared.cluster.register::<outbox_relay::SendMessage>(&workflows);
+        shared.cluster.register::<reroute::Reroute>(&workflows);
         shared.matching.set_owner(Arc::downgrade(&workflows) as Weak<_>);
         workflows
     }
@@ -127,19 +127,19 @@ impl Workflows {
     }
 
     /// A step on a workflow id, which the caller has yet to be trusted with.
-    pub fn on_family<T: Send>(
+    pub fn on_execution<T: Send>(
         self: &Arc<Self>,
         namespace: NamespaceKey,
         workflow_id: &str,
-        alias: Alias,
-        input: impl FnOnce(&mut Turn<Self>) -> Result<T> + Send,
+        selector: Selector,
+        input: impl FnOnce(&mut Transaction<Self>) -> Result<T> + Send,
     ) -> impl Future<Output = Result<T>> + Send {
         let mut checked = validate::name(&self.shared().limits, "workflow_id", workflow_id);
-        if let Alias::Id(run_id) = &alias {
+        if let Selector::Id(run_id) = &selector {
             checked = checked.and_then(|()| validate::run_id("run_id", run_id));
         }
         match checked {
-            Ok(()) => self.step(namespace, workflow_id, alias, input).left_future(),
+            Ok(()) => self.step(namespace, workflow_id, selector, input).left_future(),
             Err(error) => std::future::ready(Err(error)).right_future(),
         }
     }
@@ -152,8 +152,8 @@ impl Workflows {
         input: impl FnOnce(&mut Run, &Context) -> Result<T> + Send,
     ) -> impl Future<Output = Result<T>> + Send {
         let WorkflowExecution { workflow_id, run_id } = execution;
-        self.on_family(namespace, workflow_id, Alias::run(run_id), move |turn| {
-            input(turn.family.found().ok_or_else(|| run_not_found(workflow_id, run_id))?, &turn.cx)
+        self.on_execution(namespace, workflow_id, Selector::run(run_id), move |tx| {
+            input(tx.execution.found().ok_or_else(|| run_not_found(workflow_id, run_id))?, &tx.cx)
         })
     }
 
@@ -167,8 +167,8 @@ impl Workflows {
     ) -> Result<()> {
         let WorkflowExecution { workflow_id, run_id } = execution;
         let once = Once::new(method, request_id, run_id);
-        let step = self.on_family(namespace, workflow_id, once.alias(), |turn| {
-            let result = once.apply(turn.family, |run| input(run, &turn.cx));
+        let step = self.on_execution(namespace, workflow_id, once.selector(), |tx| {
+            let result = once.apply(tx.execution, |run| input(run, &tx.cx));
             result.unwrap_or_else(|| Err(run_not_found(workflow_id, run_id)))
         });
         step.await
@@ -179,16 +179,20 @@ impl Workflows {
         namespace: NamespaceKey,
         mut request: StartWorkflowExecutionRequest,
     ) -> Result<(Started, Option<Spliced<PollWorkflowTaskQueueResponse>>)> {
-        let (workflow_id, alias) = (request.workflow_id.clone(), Alias::Start(request.request_id.clone()));
+        let (workflow_id, selector) =
+            (request.workflow_id.clone(), Selector::Start(request.request_id.clone()));
         self.approve_callbacks(&request)?;
         let is_eager = request.request_eager_execution;
-        let start = self.on_family(namespace, &workflow_id, alias, |turn| {
+        let start = self.on_execution(namespace, &workflow_id, selector, |tx| {
             if is_eager {
-                self.vet_eager_start(turn, &mut request)?;
+                self.vet_eager_start(tx, &mut request)?;
             }
-            let started = turn.family.start(&turn.cx, request)?;
-            let run = member(turn.family, &started.run_id).filter(|_| is_eager && started.is_own);
-            Ok((run.and_then(|run| run.offer_eager_task()).map(|offer| self.hand_over(offer)), started))
+            let started = tx.execution.start(&tx.cx, request)?;
+            let run = member(tx.execution, &started.run_id).filter(|_| is_eager && started.is_own);
+            Ok((
+                run.and_then(|run| run.started_eager_task()).map(|started_task| self.hand_over(started_task)),
+                started,
+            ))
         });
         Ok(match start.await? {
             (Some(task), started) => (started, Some(task.complete(self.shared()).await?)),
@@ -206,6 +210,6 @@ fn run_not_found(workflow_id: &str, run_id: &str) -> Error {
 }
 
 /// The run with this id, if the step can see it.
-fn member<'a>(family: &'a mut Family<Run>, run_id: &str) -> Option<&'a mut Run> {
-    family.members().find(|run| run.run_id() == run_id)
+fn member<'a>(execution: &'a mut Execution<Run>, run_id: &str) -> Option<&'a mut Run> {
+    execution.members().find(|run| run.run_id() == run_id)
 }

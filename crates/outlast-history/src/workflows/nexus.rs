@@ -9,7 +9,7 @@ use outlast_cluster::Request;
 use outlast_core::namespace::Namespace;
 use outlast_core::nexus::*;
 use outlast_core::run::{Attempt, Content, Run};
-use outlast_core::{Alias, Error, Excerpt, Family, NamespaceKey, QueueId, Result, Role, Time};
+use outlast_core::{Error, Execution, HistorySlice, NamespaceKey, QueueId, Result, Role, Selector, Time};
 use outlast_matching::Until;
 use outlast_proto::api::*;
 use outlast_proto::token::{TaskKind, TaskToken};
@@ -17,11 +17,11 @@ use prost::Message;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::afar::Relayed;
 use super::answers::Answers;
 use super::in_flight::{InFlight, Permit};
-use super::{Delivery, Workflows, relay};
-use crate::host::{Service, Turn, WireQueue};
+use super::remote::RemoteTask;
+use super::{Dispatch, Workflows, relay};
+use crate::host::{Service, Transaction, WireQueue};
 
 /// Whoever waits for a worker can say better why a call timed out, so it gets to speak first.
 const LEEWAY: Duration = Duration::from_secs(1);
@@ -112,18 +112,23 @@ impl Workflows {
     }
 
     /// Records the attempts that are due, and makes them once that is durable.
-    pub(super) fn make_calls(self: &Arc<Self>, turn: &mut Turn<Self>) {
-        let (cx, mut begun) = (&turn.cx, Vec::new());
-        for run in turn.family.members().filter(|run| run.has_calls()) {
+    pub(super) fn make_calls(self: &Arc<Self>, tx: &mut Transaction<Self>) {
+        let (cx, mut begun) = (&tx.cx, Vec::new());
+        for run in tx.execution.members().filter(|run| run.has_calls()) {
             for (attempt, room) in
                 run.begin_attempts(cx, |it| self.nexus.admit(it, cx.limits.nexus_calls_bytes))
             {
-                begun.push((run.key(), run.excerpt(attempt.event_id..attempt.event_id + 1), attempt, room));
+                begun.push((
+                    run.row_id(),
+                    run.history_slice(attempt.event_id..attempt.event_id + 1),
+                    attempt,
+                    room,
+                ));
             }
         }
-        for (key, source, attempt, room) in begun {
-            let (shared, workflows, address) = (self.shared().clone(), self.clone(), turn.address.clone());
-            let from = turn.cx.namespace.clone();
+        for (row_id, source, attempt, room) in begun {
+            let (shared, workflows, entity_id) = (self.shared().clone(), self.clone(), tx.entity_id.clone());
+            let from = tx.cx.namespace.clone();
             let work = async move {
                 let (id, _room) = (attempt.id, room);
                 let outcome = match timeout(
@@ -135,16 +140,17 @@ impl Workflows {
                     Ok(outcome) => outcome.unwrap_or_else(|error| Outcome::error("UNAVAILABLE", error)),
                     Err(_) => Outcome::error("UPSTREAM_TIMEOUT", "the request timed out"),
                 };
-                let record = workflows.step(address.namespace, &address.name, Alias::Key(key), |turn| {
-                    if let Some(run) = turn.family.found() {
-                        run.end_attempt(&turn.cx, id, outcome);
-                    }
-                    Ok(())
-                });
+                let record =
+                    workflows.step(entity_id.namespace, &entity_id.name, Selector::RowId(row_id), |tx| {
+                        if let Some(run) = tx.execution.found() {
+                            run.end_attempt(&tx.cx, id, outcome);
+                        }
+                        Ok(())
+                    });
                 // If this fails, the attempt is made again when its time is up.
                 _ = record.await;
             };
-            turn.after_commit(move || shared.spawn(work));
+            tx.after_commit(move || shared.spawn(work));
         }
     }
 
@@ -153,7 +159,7 @@ impl Workflows {
         self: &Arc<Self>,
         from: &Namespace,
         attempt: Attempt,
-        source: Excerpt,
+        source: HistorySlice,
     ) -> Result<Outcome> {
         let event = self.shared().read_event(&source).await?;
         match (attempt.content, event.attributes) {
@@ -194,18 +200,18 @@ impl Workflows {
         endpoint_id: &str,
         mut call: NexusCall,
     ) -> Result<Outcome> {
-        let (directory, name) = (self.shared().directory(), &call.request.endpoint);
+        let (registry, name) = (self.shared().registry(), &call.request.endpoint);
         let callers_peer = caller.replicated().map(|it| &*it.peer);
-        let endpoints = directory.endpoints_for(caller, Some(endpoint_id), name);
+        let endpoints = registry.endpoints_for(caller, Some(endpoint_id), name);
         let peer = match endpoints.destination(endpoint_id, name) {
             None => return Ok(Outcome::error("NOT_FOUND", "endpoint not registered")),
             Some(Destination::Queue(queue)) => {
-                let handler = directory.by_key(queue.namespace);
+                let handler = registry.by_key(queue.namespace);
                 call.queue = Some(queue.into());
                 handler.map_or(callers_peer, |it| it.active_peer())
             }
             Some(Destination::Url(url)) => {
-                let is_own = std::ptr::eq(endpoints, directory.endpoints());
+                let is_own = std::ptr::eq(endpoints, registry.endpoints());
                 let is_allowed = self.outside().is_ok_and(|outside| outside.approve(&url, true).is_ok());
                 call.url = url;
                 callers_peer.filter(|_| !is_own && !is_allowed)
@@ -225,22 +231,29 @@ impl Workflows {
                 .insert(REQUEST_TIMEOUT.to_owned(), timeout_header(Duration::from_micros(timeout_us)));
             return Ok(self.outside()?.request(&url, request).await);
         };
-        let handler = shared.directory().by_key(queue.namespace).cloned();
+        let handler = shared.registry().by_key(queue.namespace).cloned();
         let handler =
             handler.ok_or_else(|| Error::Unavailable("the endpoint's namespace is not found".into()))?;
-        // Its workers' polls go to the active side.
+        // Its workers' polls go to the active cluster.
         shared.require_active(queue.namespace)?;
         // An operation is within a ramp or not by its id, as a workflow is.
-        let lane = handler.registry().destination(queue.kind, &queue.name, &request_id, false).lane;
-        shared.cluster.ask(self, &AskWorker { queue: queue.in_lane(lane).into(), request, timeout_us }).await
+        let version_queue =
+            handler.deployments().destination(queue.kind, &queue.name, &request_id, false).version_queue;
+        shared
+            .cluster
+            .ask(
+                self,
+                &AskWorker { queue: queue.in_version_queue(version_queue).into(), request, timeout_us },
+            )
+            .await
     }
 
     /// The operation that a callback token stands for.
     pub async fn unseal(&self, token: &str) -> Result<OperationRef> {
         // Out of touch, it might not know the key yet.
         self.shared().cluster.await_touch().await?;
-        let directory = self.shared().directory();
-        directory.endpoints().unseal(token, &directory)
+        let registry = self.shared().registry();
+        registry.endpoints().unseal(token, &registry)
     }
 
     /// Ends the operation that a callback token stands for, on the cluster where its caller is active.
@@ -255,10 +268,10 @@ impl Workflows {
         outcome: Outcome,
         handlers_peer: Option<&str>,
     ) -> Result<()> {
-        let (unsealed, directory) = (self.unseal(token).await, self.shared().directory());
+        let (unsealed, registry) = (self.unseal(token).await, self.shared().registry());
         let peer = match &unsealed {
             Ok(operation) => {
-                directory.by_key(NamespaceKey(operation.namespace)).and_then(|it| it.active_peer())
+                registry.by_key(NamespaceKey(operation.namespace)).and_then(|it| it.active_peer())
             }
             Err(Error::Invalid(_)) => handlers_peer,
             Err(_) => None,
@@ -287,7 +300,7 @@ impl Workflows {
         &self,
         token: &TaskToken,
     ) -> Result<Option<oneshot::Sender<Option<Outcome>>>> {
-        self.shared().cluster.require(Role::Matching.slot_of(&token.workflow_id))?;
+        self.shared().cluster.require(Role::Matching.shard_of(&token.workflow_id))?;
         Ok(self.nexus.answers.take(token))
     }
 }
@@ -313,11 +326,11 @@ impl Request for AskWorker {
         let until = Instant::now() + Duration::from_micros(self.timeout_us);
         let late = |what| Ok(Outcome::error("UPSTREAM_TIMEOUT", format!("upstream timeout: {what}")));
         loop {
-            shared.cluster.require(queue.slot())?;
+            shared.cluster.require(queue.shard())?;
             let Ok(poller) = timeout_at(until, shared.matching.next_poller(&queue)).await else {
                 return late("no worker took the task");
             };
-            let poller = poller.ok_or(Error::Elsewhere(queue.slot()))?;
+            let poller = poller.ok_or(Error::NotOwner(queue.shard()))?;
             let token = TaskToken {
                 kind: TaskKind::Nexus.into(),
                 namespace: queue.namespace.0,
@@ -333,10 +346,10 @@ impl Request for AskWorker {
                 .extend([REQUEST_TIMEOUT, "Request-Timeout"].map(|it| (it.to_owned(), time_left.clone())));
             let (task_token, request) = (token.encode_to_vec(), Some(request));
             let response = PollNexusTaskQueueResponse { task_token, request, ..Default::default() };
-            let expected = workflows.nexus.answers.expect(&token, queue.slot());
-            poller.deliver(Delivery::relayed(
+            let expected = workflows.nexus.answers.expect(&token, queue.shard());
+            poller.deliver(Dispatch::remote(
                 workflows,
-                Relayed { token, response: response.encode_to_vec().into() },
+                RemoteTask { token, response: response.encode_to_vec().into() },
             ));
             let is_start = matches!(self.request.variant, Some(nexus::request::Variant::StartOperation(_)));
             match timeout_at(until, expected.answer()).await {
@@ -372,9 +385,9 @@ impl Request for CompleteOperation {
         }
         let Self { operation, outcome } = self;
         let Some(id) = operation.callback_id(outcome) else { return Ok(false) };
-        let has_come = |turn: &mut Turn<Workflows>| Ok(turn.family.found().is_some());
+        let has_come = |tx: &mut Transaction<Workflows>| Ok(tx.execution.found().is_some());
         workflows
-            .step(NamespaceKey(operation.namespace), &operation.workflow_id, Alias::Signal(id), has_come)
+            .step(NamespaceKey(operation.namespace), &operation.workflow_id, Selector::Signal(id), has_come)
             .await
     }
 }
@@ -385,21 +398,23 @@ impl CompleteOperation {
         let OperationRef { namespace, workflow_id, scheduled_event_id: id, request_id } =
             self.operation.clone();
         // A caller that has closed keeps the outcome for a reset, even if its workflow id has a later run.
-        let caller = Alias::Operation(id, request_id);
+        let caller = Selector::Operation(id, request_id);
         // A standby may not know of the operation yet.
         workflows.shared().require_active(NamespaceKey(namespace))?;
-        let complete = |turn: &mut Turn<Workflows>| {
-            let caller = turn.family.found();
-            caller.is_some_and(|run| run.complete_operation(&turn.cx, &self.operation, self.outcome.clone()))
+        let complete = |tx: &mut Transaction<Workflows>| {
+            let caller = tx.execution.found();
+            caller.is_some_and(|run| run.complete_operation(&tx.cx, &self.operation, self.outcome.clone()))
         };
-        let is_cancelling =
-            move |family: &Family<Run>| family.current.as_ref().is_some_and(|run| run.is_cancelling(id));
+        let is_cancelling = move |execution: &Execution<Run>| {
+            execution.current.as_ref().is_some_and(|run| run.is_cancelling(id))
+        };
         // A cancellation often causes the end, and history should have the handler's answer to it first.
-        let first = workflows.step(NamespaceKey(namespace), &workflow_id, caller.clone(), |turn| {
-            if is_cancelling(turn.family) {
-                turn.watch(move |family| (!is_cancelling(family)).then_some(())).map(ControlFlow::Continue)
+        let first = workflows.step(NamespaceKey(namespace), &workflow_id, caller.clone(), |tx| {
+            if is_cancelling(tx.execution) {
+                tx.watch(move |execution| (!is_cancelling(execution)).then_some(()))
+                    .map(ControlFlow::Continue)
             } else {
-                Ok(ControlFlow::Break(complete(turn)))
+                Ok(ControlFlow::Break(complete(tx)))
             }
         });
         let watch = match first.await? {
@@ -408,6 +423,6 @@ impl CompleteOperation {
         };
         let until = Until { at: Instant::now() + CANCEL_WAIT, hurry: workflows.shared().draining.clone() };
         watch.wait(workflows.shared(), &until).await?;
-        workflows.step(NamespaceKey(namespace), &workflow_id, caller, |turn| Ok(complete(turn))).await
+        workflows.step(NamespaceKey(namespace), &workflow_id, caller, |tx| Ok(complete(tx))).await
     }
 }

@@ -4,21 +4,23 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use outlast_core::run::{QueryRoute, Run, TaskOffer};
-use outlast_core::{Alias, Context, Error, Family, NamespaceKey, QueueId, Result, Role, Time, validate};
+use outlast_core::run::{QueryRoute, Run, StartedWorkflowTask};
+use outlast_core::{
+    Context, Error, Execution, NamespaceKey, QueueId, Result, Role, Selector, Time, validate,
+};
 use outlast_proto::api::*;
 use outlast_proto::token::TaskToken;
 use prost::Message;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use super::afar::{PassQuery, Relayed};
-use super::{Delivery, Workflows, member};
+use super::remote::{PassQuery, RemoteTask};
+use super::{Dispatch, Workflows, member};
 use crate::host::{STICKY_SILENCE, Shared};
 
 /// A waiting query follows its namespace to the other cluster within this time.
 const FAILOVER_CHECK_EVERY: Duration = Duration::from_secs(5);
-/// A worker whose slots are all taken does not poll, so a while without polls is allowed.
+/// A worker whose shards are all taken does not poll, so a while without polls is allowed.
 const WORKER_SILENCE: Duration = Duration::from_secs(20);
 
 type Reply = oneshot::Sender<WorkflowQueryResult>;
@@ -46,10 +48,10 @@ impl HeldQueries {
     }
 
     /// Lets go of those that no task will carry. Their callers look for another way.
-    pub(super) fn release(&mut self, family: &mut Family<Run>) {
+    pub(super) fn release(&mut self, execution: &mut Execution<Run>) {
         self.0.retain(|_, (run_id, _, reply)| {
             let route =
-                member(family, run_id).map(|run| run.route_query(QueryRejectCondition::None, Time::MAX));
+                member(execution, run_id).map(|run| run.route_query(QueryRejectCondition::None, Time::MAX));
             !reply.is_closed() && matches!(route, Some(Ok(QueryRoute::WithTask)))
         });
     }
@@ -81,7 +83,7 @@ impl Query {
     fn queue(&self, cx: &Context, run: &Run) -> Result<QueueId> {
         validate::payload(cx, "query.header", self.query.header.as_ref())?;
         validate::payload(cx, "query.query_args", self.query.query_args.as_ref())?;
-        Ok(run.query_lane(cx).0)
+        Ok(run.query_version_queue(cx).0)
     }
 }
 
@@ -115,19 +117,20 @@ impl Workflows {
             return Ok(rejected(status));
         }
         let (namespace, workflow_id) = (run.namespace(), run.workflow_id());
-        let queue = self.on_family(namespace, workflow_id, Alias::Current, |turn| query.queue(&turn.cx, run));
+        let queue =
+            self.on_execution(namespace, workflow_id, Selector::Current, |tx| query.queue(&tx.cx, run));
         let queue = queue.await?;
         let asking = async {
             loop {
                 // In a step, so that the answer is expected on the node that the worker's call will reach.
-                let offer = self.on_family(namespace, workflow_id, Alias::Current, |turn| {
-                    let offer = run.offer_query(query.query.clone(), turn.cx.new_stamp(), false);
-                    Ok((self.answers.expect(&offer.token, turn.address.slot()), offer))
+                let started = self.on_execution(namespace, workflow_id, Selector::Current, |tx| {
+                    let started = run.started_query(query.query.clone(), tx.cx.new_stamp(), false);
+                    Ok((self.answers.expect(&started.token, tx.entity_id.shard()), started))
                 });
-                let (expected, TaskOffer { token, mut response, .. }) = offer.await?;
+                let (expected, StartedWorkflowTask { token, mut response, .. }) = started.await?;
                 response.history = first_page.history.clone();
                 response.next_page_token = first_page.next_page_token.clone();
-                let task = Relayed { token, response: response.encode_to_vec().into() };
+                let task = RemoteTask { token, response: response.encode_to_vec().into() };
                 drop(response);
                 self.shared().cluster.ask(self, &PassQuery { queue: queue.clone().into(), task }).await?;
                 if let Some(answer) = expected.answer().await {
@@ -176,26 +179,24 @@ impl Workflows {
         let WorkflowExecution { workflow_id, run_id } = &query.execution;
         loop {
             let (reply, held) = oneshot::channel();
-            let routing = self.on_family(query.namespace, workflow_id, Alias::run(run_id), |turn| {
-                turn.require_active()?;
-                let run = turn.family.run()?;
-                run.replay_before_query(&turn.cx);
+            let routing = self.on_execution(query.namespace, workflow_id, Selector::run(run_id), |tx| {
+                tx.require_active()?;
+                let run = tx.execution.run()?;
+                run.replay_before_query(&tx.cx);
                 let mut route = run.route_query(query.condition, query.give_up_at)?;
                 if let QueryRoute::Alone { sticky, normal } = &mut route {
-                    let (lane, may_stick) = run.query_lane(&turn.cx);
-                    (*sticky, *normal) = (sticky.take().filter(|_| may_stick), lane);
+                    let (version_queue, may_stick) = run.query_version_queue(&tx.cx);
+                    (*sticky, *normal) = (sticky.take().filter(|_| may_stick), version_queue);
                 }
                 if let QueryRoute::WithTask = route {
-                    turn.live.0.retain(|_, (_, _, reply)| !reply.is_closed());
-                    if turn.live.0.len() >= turn.cx.limits.held_queries {
+                    tx.live.0.retain(|_, (_, _, reply)| !reply.is_closed());
+                    if tx.live.0.len() >= tx.cx.limits.held_queries {
                         let message = "too many queries wait for this workflow's next task".to_owned();
                         return Err(Error::Exhausted(ResourceExhaustedCause::BusyWorkflow, message));
                     }
-                    turn.live
-                        .0
-                        .insert(turn.cx.new_id(), (run.run_id().to_owned(), query.query.clone(), reply));
+                    tx.live.0.insert(tx.cx.new_id(), (run.run_id().to_owned(), query.query.clone(), reply));
                 }
-                Ok((route, turn.pin()))
+                Ok((route, tx.pin()))
             });
             let (route, _pin) = routing.await?;
             let answer = match route {
@@ -237,29 +238,29 @@ impl Workflows {
         queue: &QueueId,
         is_sticky: bool,
     ) -> Result<Option<WorkflowQueryResult>> {
-        let (shared, slot) = (self.shared(), Role::History.slot_of(&query.execution.workflow_id));
+        let (shared, shard) = (self.shared(), Role::History.shard_of(&query.execution.workflow_id));
         // With the queue at hand, the task is made as late as it can be.
         let poller = shared.matching.next_poller(queue).await;
-        let offer = self.on_run(query.namespace, &query.execution, |run, cx| {
+        let started = self.on_run(query.namespace, &query.execution, |run, cx| {
             // While it waited for the poller, the run may have moved to another version.
-            let (lane, may_stick) = run.query_lane(cx);
-            let is_right = if is_sticky { may_stick } else { lane == *queue };
-            let offer = (is_right && !run.has_task_coming())
-                .then(|| run.offer_query(query.query.clone(), cx.new_stamp(), is_sticky));
-            Ok(offer.map(|offer| {
-                let expected = self.answers.expect(&offer.token, slot);
-                (offer, expected)
+            let (version_queue, may_stick) = run.query_version_queue(cx);
+            let is_right = if is_sticky { may_stick } else { version_queue == *queue };
+            let started = (is_right && !run.has_task_coming())
+                .then(|| run.started_query(query.query.clone(), cx.new_stamp(), is_sticky));
+            Ok(started.map(|started| {
+                let expected = self.answers.expect(&started.token, shard);
+                (started, expected)
             }))
         });
-        let Some((offer, expected)) = offer.await? else {
+        let Some((started, expected)) = started.await? else {
             poller.into_iter().for_each(|poller| shared.matching.put_back_poller(poller));
             return Ok(None);
         };
-        let delivery = Delivery::Workflow(self.hand_over(offer).into());
+        let dispatch = Dispatch::Workflow(self.hand_over(started).into());
         if let Some(poller) = poller {
-            poller.deliver(delivery);
+            poller.deliver(dispatch);
         } else {
-            let request = PassQuery { queue: queue.clone().into(), task: delivery.relay(shared).await? };
+            let request = PassQuery { queue: queue.clone().into(), task: dispatch.relay(shared).await? };
             shared.cluster.ask(self, &request).await?;
         }
         Ok(expected.answer().await)
@@ -272,7 +273,7 @@ impl Workflows {
     }
 
     pub(super) fn take_query(&self, token: &TaskToken) -> Result<Option<Reply>> {
-        self.shared().cluster.require(Role::History.slot_of(&token.workflow_id))?;
+        self.shared().cluster.require(Role::History.shard_of(&token.workflow_id))?;
         Ok(self.answers.take(token))
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use outlast_core::run::{Run, as_continued};
-use outlast_core::{Alias, Error, Excerpt, NamespaceKey, Result, require};
+use outlast_core::{Error, HistorySlice, NamespaceKey, Result, Selector, require};
 use outlast_matching::Until;
 use outlast_proto::Spliced;
 use outlast_proto::api::*;
@@ -30,7 +30,7 @@ pub struct HistoryReader {
 
 /// What a run had to offer a reader.
 struct Sight {
-    excerpt: Excerpt,
+    history_slice: HistorySlice,
     next_event_id: i64,
     is_open: bool,
     has_successor: bool,
@@ -40,7 +40,7 @@ struct Sight {
 impl Sight {
     fn of(run: &Run, ids: std::ops::Range<i64>) -> Self {
         Self {
-            excerpt: run.excerpt(ids),
+            history_slice: run.history_slice(ids),
             next_event_id: run.next_event_id(),
             is_open: run.is_open(),
             has_successor: run.successor_run_id().is_some(),
@@ -63,8 +63,8 @@ impl Workflows {
         until: Until,
     ) -> Result<Spliced<GetWorkflowExecutionHistoryResponse>> {
         let only_close = request.history_event_filter_type() == HistoryEventFilterType::CloseEvent;
-        let (execution, waits) = (request.execution.unwrap_or_default(), request.wait_new_event);
-        let mut token = place(&request.next_page_token, execution.run_id, 1)?;
+        let (workflow_execution, waits) = (request.execution.unwrap_or_default(), request.wait_new_event);
+        let mut token = place(&request.next_page_token, workflow_execution.run_id, 1)?;
         let from = token.next_event_id;
         let to = from
             .saturating_add(self.page_events(request.maximum_page_size))
@@ -78,16 +78,21 @@ impl Workflows {
                 (!waits || !run.is_open() || run.next_event_id() > from).then(|| Sight::of(run, from..to))
             }
         };
-        let first_look =
-            self.on_family(namespace, &execution.workflow_id, Alias::run(&token.run_id), |turn| {
-                let run = turn.family.found();
-                let run = run.ok_or_else(|| run_not_found(&execution.workflow_id, &token.run_id))?;
+        let first_look = self.on_execution(
+            namespace,
+            &workflow_execution.workflow_id,
+            Selector::run(&token.run_id),
+            |tx| {
+                let run = tx.execution.found();
+                let run = run.ok_or_else(|| run_not_found(&workflow_execution.workflow_id, &token.run_id))?;
                 let (sight, run_id) = (look(run), run.run_id().to_owned());
                 token.run_id.clone_from(&run_id);
                 // A read of the close event waits once even if it does not ask to, as on Temporal.
-                let watch = sight.is_none().then(|| turn.watch(move |family| look(member(family, &run_id)?)));
+                let watch =
+                    sight.is_none().then(|| tx.watch(move |execution| look(member(execution, &run_id)?)));
                 Ok((sight, watch.transpose()?))
-            });
+            },
+        );
         let sight = match first_look.await? {
             (_, Some(watch)) => watch.wait(self.shared(), &until).await?,
             (sight, None) => sight,
@@ -95,11 +100,11 @@ impl Workflows {
         let (events, goes_on) = match sight {
             None => (Bytes::new(), waits),
             Some(sight) if only_close && sight.has_successor && !reader.follows_next_run => {
-                let events = vec![as_continued(self.shared().read_event(&sight.excerpt).await?)];
+                let events = vec![as_continued(self.shared().read_event(&sight.history_slice).await?)];
                 (History { events }.encode_to_vec().into(), false)
             }
             Some(sight) => {
-                let page = self.shared().read(&sight.excerpt, PAGE_BYTES).await?;
+                let page = self.shared().read(&sight.history_slice, PAGE_BYTES).await?;
                 token.next_event_id = page.ids.end;
                 let is_last = page.ids.end >= token.end_event_id.unwrap_or(sight.next_event_id);
                 match token.end_event_id {

@@ -10,9 +10,9 @@ use outlast_core::{Error, Result};
 use prost::{Message, Oneof};
 
 use super::Workflows;
-use super::courier::Post;
 use super::in_flight::InFlight;
 use super::nexus::{Callback, NexusCall};
+use super::outbox_relay::SendMessage;
 
 /// Of all that is on its way to one cluster. The rest backs off in the store.
 const BYTES_MAX: usize = 16 << 20;
@@ -39,7 +39,7 @@ pub struct RelayRequest {
 #[derive(Clone, PartialEq, Oneof)]
 pub(super) enum Content {
     #[prost(message, boxed, tag = 1)]
-    Letter(Box<Post>),
+    Message(Box<SendMessage>),
     #[prost(message, boxed, tag = 2)]
     NexusCall(Box<NexusCall>),
     #[prost(message, boxed, tag = 3)]
@@ -48,7 +48,7 @@ pub(super) enum Content {
 
 #[derive(Clone, PartialEq, Message)]
 pub struct RelayResponse {
-    /// To a letter, as [`Post`] gives it.
+    /// To a message, as [`SendMessage`] gives it.
     #[prost(int32, tag = 1)]
     pub(super) refusal: i32,
     /// Of a Nexus call.
@@ -70,11 +70,11 @@ impl Workflows {
         peers.send(peer, RelayRequest { content: Some(content) }).await
     }
 
-    /// Fails with [`Error::Resting`] if the receiver is not active here either.
+    /// Fails with [`Error::NamespaceNotActive`] if the receiver is not active here either.
     pub async fn serve_relayed(self: &Arc<Self>, request: RelayRequest) -> Result<RelayResponse> {
         let mut response = RelayResponse::default();
         match request.content.ok_or_else(|| Error::invalid("the relayed request is empty"))? {
-            Content::Letter(post) => response.refusal = self.shared().cluster.ask(self, &*post).await?,
+            Content::Message(send) => response.refusal = self.shared().cluster.ask(self, &*send).await?,
             Content::NexusCall(call) => response.outcome = self.call_here(*call).await?,
             Content::Callback(callback) => {
                 self.complete_here(self.unseal(&callback.token).await?, callback.outcome).await?

@@ -7,11 +7,11 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use outlast_core::run::{Relation, Reset, ResetPlan, Run};
-use outlast_core::{Alias, Family, NamespaceKey, Result, validate};
+use outlast_core::{Execution, NamespaceKey, Result, Selector, validate};
 use outlast_proto::api::*;
 
 use super::Workflows;
-use crate::host::{Held, Service};
+use crate::host::{EntityLock, Service};
 
 impl Workflows {
     /// Gives the new run's id.
@@ -24,57 +24,57 @@ impl Workflows {
             request.workflow_execution.clone().unwrap_or_default();
         validate::name(&self.shared().limits, "workflow_id", &workflow_id)?;
         validate::run_id("run_id", &run_id)?;
-        self.reset_held(self.hold(namespace, &workflow_id).await, request).await
+        self.reset_locked(self.lock(namespace, &workflow_id).await, request).await
     }
 
     /// As [`Self::reset`], for a caller that has looked at the workflow in the same turn.
-    pub async fn reset_held(
+    pub async fn reset_locked(
         &self,
-        mut held: Held<'_, Self>,
+        mut lock: EntityLock<'_, Self>,
         request: ResetWorkflowExecutionRequest,
     ) -> Result<String> {
         let run_id = request.workflow_execution.clone().unwrap_or_default().run_id;
-        let planning = held.step(Alias::Start(request.request_id.clone()), |turn| {
-            Ok((made_by(turn.family, &request.request_id), ResetPlan::new(&turn.cx, request)?))
+        let planning = lock.step(Selector::Start(request.request_id.clone()), |tx| {
+            Ok((made_by(tx.execution, &request.request_id), ResetPlan::new(&tx.cx, request)?))
         });
         let plan = match planning.await? {
             (Some(run_id), _) => return Ok(run_id),
             (None, plan) => plan,
         };
-        let base = Alias::run(&run_id);
-        let mut reset = held.step(base.clone(), |turn| plan.begin(&turn.cx, turn.family.run()?)).await?;
-        let _room = self.resets.reserve(held.namespace(), reset.expected_bytes(&self.shared().limits)).await;
+        let base = Selector::run(&run_id);
+        let mut reset = lock.step(base.clone(), |tx| plan.begin(&tx.cx, tx.execution.run()?)).await?;
+        let _room = self.resets.reserve(lock.namespace(), reset.expected_bytes(&self.shared().limits)).await;
 
         let Links { mut successor, mut siblings } =
-            self.read_source(&mut held, &mut reset, base.clone(), Relation::Base).await?;
+            self.read_source(&mut lock, &mut reset, base.clone(), Relation::Base).await?;
         // Signals sent to the runs that the base continued as must not be lost either.
         while let Some(run_id) = successor {
-            let links = self.read_source(&mut held, &mut reset, Alias::Id(run_id), Relation::Successor);
+            let links = self.read_source(&mut lock, &mut reset, Selector::Id(run_id), Relation::Successor);
             successor = links.await?.successor;
         }
         let mut seen = BTreeSet::new();
         while let Some(run_id) = siblings.pop().filter(|_| reset.awaits_operations()) {
             if seen.insert(run_id.clone()) {
-                let links = self.read_source(&mut held, &mut reset, Alias::Id(run_id), Relation::Sibling);
+                let links = self.read_source(&mut lock, &mut reset, Selector::Id(run_id), Relation::Sibling);
                 siblings.extend(links.await?.siblings);
             }
         }
-        held.step(base, |turn| turn.family.reset(&turn.cx, reset)).await
+        lock.step(base, |tx| tx.execution.reset(&tx.cx, reset)).await
     }
 
     /// Gives `reset` all that a run holds. One that has been deleted holds nothing.
     async fn read_source(
         &self,
-        held: &mut Held<'_, Self>,
+        lock: &mut EntityLock<'_, Self>,
         reset: &mut Reset,
-        source: Alias,
+        source: Selector,
         relation: Relation,
     ) -> Result<Links> {
-        let look = held.step(source, |turn| {
-            let Some(run) = turn.family.found() else { return Ok(None) };
+        let look = lock.step(source, |tx| {
+            let Some(run) = tx.execution.found() else { return Ok(None) };
             reset.take_late_outcomes(run);
             let buffered = Vec::from_iter(run.buffered_events().cloned());
-            Ok(Some((run.excerpt(1..i64::MAX), buffered, Links::of(run))))
+            Ok(Some((run.history_slice(1..i64::MAX), buffered, Links::of(run))))
         });
         let Some((history, buffered, links)) = look.await? else { return Ok(Links::default()) };
         self.shared().read_each(history, |event| reset.take(event, relation)).await?;
@@ -85,11 +85,11 @@ impl Workflows {
 }
 
 /// The run that an earlier copy of the request made. The step's alias is the request id.
-fn made_by(family: &mut Family<Run>, request_id: &str) -> Option<String> {
-    if let Some(deleted) = &family.found_tombstone {
+fn made_by(execution: &mut Execution<Run>, request_id: &str) -> Option<String> {
+    if let Some(deleted) = &execution.found_tombstone {
         return (deleted.start_request_id != request_id).then(|| deleted.run_id.clone());
     }
-    family.found().filter(|run| run.was_reset_by(request_id)).map(|run| run.run_id().to_owned())
+    execution.found().filter(|run| run.was_reset_by(request_id)).map(|run| run.run_id().to_owned())
 }
 
 /// The ids of the runs that came after one.

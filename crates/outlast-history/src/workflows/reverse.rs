@@ -114,12 +114,12 @@ impl Workflows {
 
         let mut page = self.reverse_page(request.maximum_page_size, reader);
         page.reserve(&self.large_pages, namespace, history_bytes).await;
-        let excerpt = self.on_run(namespace, &execution, |run, _| {
+        let history_slice = self.on_run(namespace, &execution, |run, _| {
             let newest = token.next_event_id.min(run.next_event_id() - 1);
-            Ok(run.excerpt(page.reach(newest)..newest + 1))
+            Ok(run.history_slice(page.reach(newest)..newest + 1))
         });
-        let excerpt = excerpt.await?;
-        self.shared().read_each(excerpt, |event| page.push(event)).await?;
+        let history_slice = history_slice.await?;
+        self.shared().read_each(history_slice, |event| page.push(event)).await?;
         let run_id = execution.run_id;
         Ok(page.finish(|next_event_id| {
             PageToken { run_id, next_event_id, ..Default::default() }.encode_to_vec()

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use outlast_core::run::{Started, UpdateProgress, check_update, update_alias};
-use outlast_core::{Alias, Error, NamespaceKey, Result, require, validate};
+use outlast_core::run::{Started, UpdateProgress, check_update, update_selector};
+use outlast_core::{Error, NamespaceKey, Result, Selector, require, validate};
 use outlast_matching::Until;
 use outlast_proto::api::update::{Outcome, Request, UpdateRef, WaitPolicy, outcome};
 use outlast_proto::api::{UpdateWorkflowExecutionLifecycleStage as Stage, *};
 
 use super::{Workflows, member};
-use crate::host::{Service, Turn, Watch};
+use crate::host::{Service, Transaction, Watch};
 
 struct Waiting {
     reference: UpdateRef,
@@ -17,10 +17,16 @@ struct Waiting {
 }
 
 /// Waits from this step on, so that a rejection, which leaves no trace, cannot be missed.
-fn watch(turn: &mut Turn<Workflows>, run_id: String, update_id: String, stage: Stage) -> Result<Waiting> {
-    let execution = WorkflowExecution { workflow_id: turn.address.name.clone(), run_id: run_id.clone() };
-    let reference = UpdateRef { workflow_execution: Some(execution), update_id: update_id.clone() };
-    let watch = turn.watch(move |family| match member(family, &run_id)?.update_progress(&update_id) {
+fn watch(
+    tx: &mut Transaction<Workflows>,
+    run_id: String,
+    update_id: String,
+    stage: Stage,
+) -> Result<Waiting> {
+    let workflow_execution =
+        WorkflowExecution { workflow_id: tx.entity_id.name.clone(), run_id: run_id.clone() };
+    let reference = UpdateRef { workflow_execution: Some(workflow_execution), update_id: update_id.clone() };
+    let watch = tx.watch(move |execution| match member(execution, &run_id)?.update_progress(&update_id) {
         Ok(UpdateProgress::Admitted) if stage > Stage::Admitted => None,
         Ok(UpdateProgress::Accepted) if stage > Stage::Accepted => None,
         progress => Some(progress),
@@ -28,11 +34,11 @@ fn watch(turn: &mut Turn<Workflows>, run_id: String, update_id: String, stage: S
     Ok(Waiting { reference, watch })
 }
 
-fn admit(turn: &mut Turn<Workflows>, run_id: String, request: Request, stage: Stage) -> Result<Waiting> {
+fn admit(tx: &mut Transaction<Workflows>, run_id: String, request: Request, stage: Stage) -> Result<Waiting> {
     let update_id = request.meta.clone().unwrap_or_default().update_id;
     let deleted = || Error::not_found("the run that this request started has since been deleted");
-    member(turn.family, &run_id).ok_or_else(deleted)?.admit_update(&turn.cx, request)?;
-    watch(turn, run_id, update_id, stage)
+    member(tx.execution, &run_id).ok_or_else(deleted)?.admit_update(&tx.cx, request)?;
+    watch(tx, run_id, update_id, stage)
 }
 
 impl Workflows {
@@ -57,12 +63,13 @@ impl Workflows {
         let (execution, chain) =
             (request.workflow_execution.take().unwrap_or_default(), request.first_execution_run_id.clone());
         let (update, stage) = self.check_request(request)?;
-        let alias = update_alias(&execution.run_id, update.meta.as_ref().map_or("", |meta| &meta.update_id));
-        let waiting = self.on_family(namespace, &execution.workflow_id, alias, |turn| {
-            let run = turn.family.update_target(&execution.run_id)?;
+        let selector =
+            update_selector(&execution.run_id, update.meta.as_ref().map_or("", |meta| &meta.update_id));
+        let waiting = self.on_execution(namespace, &execution.workflow_id, selector, |tx| {
+            let run = tx.execution.update_target(&execution.run_id)?;
             run.require_chain(&chain)?;
             let run_id = run.run_id().to_owned();
-            admit(turn, run_id, update, stage)
+            admit(tx, run_id, update, stage)
         });
         self.await_update(namespace, waiting.await?, &until).await
     }
@@ -77,10 +84,10 @@ impl Workflows {
         let (execution, stage) =
             (reference.workflow_execution.unwrap_or_default(), policy.unwrap_or_default().lifecycle_stage());
         validate::length(&self.shared().limits, "update_id", &reference.update_id)?;
-        let alias = update_alias(&execution.run_id, &reference.update_id);
-        let waiting = self.on_family(namespace, &execution.workflow_id, alias, |turn| {
-            let run_id = turn.family.update_target(&execution.run_id)?.run_id().to_owned();
-            watch(turn, run_id, reference.update_id, stage)
+        let selector = update_selector(&execution.run_id, &reference.update_id);
+        let waiting = self.on_execution(namespace, &execution.workflow_id, selector, |tx| {
+            let run_id = tx.execution.update_target(&execution.run_id)?.run_id().to_owned();
+            watch(tx, run_id, reference.update_id, stage)
         });
         self.await_update(namespace, waiting.await?, &until).await
     }
@@ -101,18 +108,18 @@ impl Workflows {
         let update_id = update.meta.clone().unwrap_or_default().update_id;
         validate::name(&self.shared().limits, "workflow_id", &start.workflow_id)?;
         loop {
-            let (mut held, by_update) =
-                (self.hold(namespace, &start.workflow_id).await, update_alias("", &update_id));
-            let is_repeat = held.peek(&by_update).await?.has_passed_on_update();
-            let alias = if is_repeat { by_update } else { Alias::Start(start.request_id.clone()) };
-            let both = held.last_step(alias, |turn| {
+            let (mut lock, by_update) =
+                (self.lock(namespace, &start.workflow_id).await, update_selector("", &update_id));
+            let is_repeat = lock.peek(&by_update).await?.has_passed_on_update();
+            let selector = if is_repeat { by_update } else { Selector::Start(start.request_id.clone()) };
+            let both = lock.last_step(selector, |tx| {
                 let started = if is_repeat {
-                    turn.family.update_target("").map_err(|e| e.in_operation(1))?.started(false)
+                    tx.execution.update_target("").map_err(|e| e.in_operation(1))?.started(false)
                 } else {
-                    let started = turn.family.start_for_update(&turn.cx, start.clone(), &update_id);
+                    let started = tx.execution.start_for_update(&tx.cx, start.clone(), &update_id);
                     started.map_err(|e| e.in_operation(0))?
                 };
-                let waiting = admit(turn, started.run_id.clone(), update.clone(), stage)
+                let waiting = admit(tx, started.run_id.clone(), update.clone(), stage)
                     .map_err(|e| e.in_operation(1))?;
                 Ok((started, waiting))
             });

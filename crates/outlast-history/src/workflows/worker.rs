@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use outlast_core::{Alias, NamespaceKey, Result};
+use outlast_core::{NamespaceKey, Result, Selector};
 use outlast_matching::Poll;
 use outlast_proto::Spliced;
 use outlast_proto::api::*;
@@ -14,9 +14,9 @@ use super::Workflows;
 impl Workflows {
     /// Gives the encoded response, which is empty if no task came.
     pub async fn poll(&self, poll: Poll) -> Result<Bytes> {
-        let Some(delivery) = self.shared().matching.poll(poll).await? else { return Ok(Bytes::new()) };
+        let Some(dispatch) = self.shared().matching.poll(poll).await? else { return Ok(Bytes::new()) };
         // A worker that got an error would back off, and keep the queue's other tasks waiting.
-        Ok(delivery.encode(self.shared()).await.unwrap_or_default())
+        Ok(dispatch.encode(self.shared()).await.unwrap_or_default())
     }
 
     pub async fn complete_task(
@@ -25,22 +25,22 @@ impl Workflows {
         mut request: RespondWorkflowTaskCompletedRequest,
     ) -> Result<Spliced<RespondWorkflowTaskCompletedResponse>> {
         let (identity, answers) = (request.identity.clone(), std::mem::take(&mut request.query_results));
-        let step = self.on_family(
+        let step = self.on_execution(
             NamespaceKey(token.namespace),
             &token.workflow_id,
-            Alias::run(&token.run_id),
-            |turn| {
-                let run = turn.family.run()?;
-                let completion = match run.complete_task(&turn.cx, &token, request)? {
+            Selector::run(&token.run_id),
+            |tx| {
+                let run = tx.execution.run()?;
+                let completion = match run.complete_task(&tx.cx, &token, request)? {
                     Ok(completion) => completion,
                     Err(error) => return Ok(Err(error)),
                 };
                 // Before the next task is given the queries that are left.
-                let answered = turn.live.take_answered(answers);
+                let answered = tx.live.take_answered(answers);
                 let next_task =
-                    completion.has_next_task.then(|| self.hand_over_task(run, turn.live, true)).flatten();
-                let activities = self.start_eagerly(turn, &completion.eager_activities, &identity);
-                turn.after_commit(answered);
+                    completion.has_next_task.then(|| self.hand_over_task(run, tx.live, true)).flatten();
+                let activities = self.start_eagerly(tx, &completion.eager_activities, &identity);
+                tx.after_commit(answered);
                 Ok(Ok((next_task, activities, completion.reset_history_event_id)))
             },
         );

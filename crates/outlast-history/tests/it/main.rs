@@ -12,7 +12,7 @@ use outlast_store::Sqlite;
 use tempfile::TempDir;
 
 fn namespace(engine: &Engine) -> NamespaceKey {
-    engine.shared.directory().by_name("default").unwrap().key()
+    engine.shared.registry().by_name("default").unwrap().key()
 }
 
 #[derive(Default)]
@@ -62,11 +62,11 @@ impl Fixture {
                 task_queue: Some("orders".to_owned().into()),
                 ..Default::default()
             };
-            let start = engine.workflows.on_family(
+            let start = engine.workflows.on_execution(
                 namespace(&engine),
                 workflow_id,
-                outlast_core::Alias::Current,
-                |turn| turn.family.start(&turn.cx, request),
+                outlast_core::Selector::Current,
+                |tx| tx.execution.start(&tx.cx, request),
             );
             start.await.unwrap();
         }

@@ -57,7 +57,7 @@ async fn a_start_counts_before_it_reaches_the_store() {
     rig.set(|policy| policy.set_cap("a", Some(1)));
     rig.add([key("a")]).await;
     rig.assert_none_comes().await;
-    rig.seat(&eager).await;
+    rig.permit(&eager).await;
     drop(permit);
     rig.assert_none_comes().await;
     rig.finish(&eager).await;
@@ -65,7 +65,7 @@ async fn a_start_counts_before_it_reaches_the_store() {
 }
 
 #[tokio::test]
-async fn a_start_that_fails_gives_its_seat_back() {
+async fn a_start_that_fails_gives_its_permit_back() {
     let rig = Rig::new();
     rig.set(|policy| limit_total(policy, 1));
     let _polls = [rig.waiting(poll(PATIENCE)).await, rig.waiting(poll(PATIENCE)).await];
@@ -76,11 +76,11 @@ async fn a_start_that_fails_gives_its_seat_back() {
 }
 
 #[tokio::test]
-async fn a_task_that_needs_no_seat_passes_those_of_its_key_that_do() {
+async fn a_task_that_needs_no_permit_passes_those_of_its_key_that_do() {
     let rig = Rig::new();
     rig.set(|policy| policy.set_cap("a", Some(0)));
     rig.add(repeat_n(key("a"), 300)).await;
-    let task = Task { takes_seat: false, ..rig.task(key("a")) };
+    let task = Task { takes_permit: false, ..rig.task(key("a")) };
     rig.commit(|change| change.enqueued.push(task.clone())).await;
     assert_eq!(rig.take(1).await, [task]);
     rig.assert_none_comes().await;
@@ -140,7 +140,7 @@ async fn check_at_random(seed: u64, key_count: usize) {
                 std::mem::take(&mut polls).join_all().await.into_iter().flatten().collect()
             }
             1 => {
-                rig.matching.distrust();
+                rig.matching.invalidate();
                 continue;
             }
             2..15 if to_add > 0 => {

@@ -29,7 +29,7 @@ async fn priority_comes_before_fairness_and_age() {
 }
 
 #[tokio::test]
-async fn a_line_longer_than_its_window_keeps_its_order() {
+async fn a_fairness_queue_longer_than_its_window_keeps_its_order() {
     let rig = Rig::new();
     let mut added = rig.add(repeat_n(key(""), 600)).await;
     let mut taken = rig.take(300).await;
@@ -40,7 +40,7 @@ async fn a_line_longer_than_its_window_keeps_its_order() {
 }
 
 #[tokio::test]
-async fn a_new_key_does_not_wait_for_a_long_line() {
+async fn a_new_key_does_not_wait_for_a_long_fairness_queue() {
     let rig = Rig::new();
     rig.add(repeat_n(key("big"), 5000)).await;
     rig.take(10).await;
@@ -60,7 +60,7 @@ async fn a_new_key_waits_for_no_other_key_twice() {
 }
 
 #[tokio::test]
-async fn a_key_that_keeps_coming_back_does_not_starve_a_long_line() {
+async fn a_key_that_keeps_coming_back_does_not_starve_a_long_fairness_queue() {
     let rig = Rig::new();
     rig.add(repeat_n(key("long"), 100).chain([key("brief")])).await;
     let mut taken = Vec::new();
@@ -97,12 +97,12 @@ async fn more_keys_than_fit_in_memory_each_get_a_turn_in_every_round() {
 }
 
 #[tokio::test]
-async fn rows_that_were_never_offered_are_found_after_distrust() {
+async fn rows_that_were_never_offered_are_found_after_invalidation() {
     let rig = Rig::new();
     rig.assert_none_comes().await;
     let task = rig.task(key("a"));
     rig.commit(|change| change.enqueued.push(task.clone())).await;
-    rig.matching.distrust();
+    rig.matching.invalidate();
     assert_eq!(rig.take(1).await, [task]);
 }
 
@@ -112,6 +112,6 @@ async fn late_news_of_a_task_before_its_weight_changed_does_not_lose_it() {
     rig.add([key("a"), key("a")]).await;
     rig.take(1).await;
     let task = rig.add([weighing("a", 2.0)]).await.remove(0);
-    rig.matching.retire(&ticket(&Task { priority: key("a"), ..task.clone() }));
+    rig.matching.retire(&task_ref(&Task { priority: key("a"), ..task.clone() }));
     assert_eq!(rig.take(2).await[1], task);
 }

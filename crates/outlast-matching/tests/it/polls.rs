@@ -1,6 +1,6 @@
 //! How polls begin and end.
 
-use outlast_core::{Error, QueueId, Slots};
+use outlast_core::{Error, QueueId, Shards};
 use outlast_matching::Poll;
 
 use crate::rig::*;
@@ -15,10 +15,10 @@ async fn the_longest_waiting_live_poll_is_served_first() {
 }
 
 #[tokio::test]
-async fn a_poll_outlives_a_ticket_whose_task_is_gone() {
+async fn a_poll_outlives_a_task_ref_whose_task_is_gone() {
     let rig = Rig::new();
     let poll = rig.waiting(poll(PATIENCE)).await;
-    rig.matching.offer(ticket(&rig.task(key(""))));
+    rig.matching.offer(task_ref(&rig.task(key(""))));
     let tasks = rig.add([key("")]).await;
     assert_eq!(poll.await.unwrap().as_slice(), tasks);
 }
@@ -38,8 +38,8 @@ async fn a_worker_that_shuts_down_gets_no_more_tasks() {
 async fn polls_are_sent_on_when_their_queue_moves() {
     let rig = Rig::new();
     let (open, ()) =
-        tokio::join!(biased; rig.matching.poll(poll(PATIENCE)), async { rig.matching.own(Slots::none()) });
-    let elsewhere = Err(Error::Elsewhere(queue().slot()));
+        tokio::join!(biased; rig.matching.poll(poll(PATIENCE)), async { rig.matching.own(Shards::none()) });
+    let elsewhere = Err(Error::NotOwner(queue().shard()));
     assert_eq!((&open, &rig.matching.poll(poll(PATIENCE)).await), (&elsewhere, &elsewhere));
 }
 

@@ -7,7 +7,8 @@ use std::time::Duration;
 use outlast_core::namespace::Namespace;
 use outlast_core::queue::Policy;
 use outlast_core::{
-    Address, Change, Key, Kind, NamespaceKey, QueueId, Seat, Slots, State, Task, Ticket, Time,
+    Change, ConcurrencyPermit, EntityId, Kind, NamespaceKey, QueueId, RowId, Shards, State, Task, TaskRef,
+    Time,
 };
 use outlast_matching::{Matching, Owner, Poll, Poller, Until};
 use outlast_proto::api::{Priority, TaskQueueType};
@@ -61,12 +62,12 @@ pub fn keys(tasks: &[Task]) -> Vec<&str> {
     tasks.iter().map(|task| task.priority.fairness_key.as_str()).collect()
 }
 
-pub fn ticket(task: &Task) -> Ticket {
-    Ticket { task: task.clone(), owner: Key(1), owner_name: "w".into() }
+pub fn task_ref(task: &Task) -> TaskRef {
+    TaskRef { task: task.clone(), owner: RowId(1), owner_name: "w".into() }
 }
 
-fn seat(task: &Task) -> Seat {
-    Seat { queue: queue(), key: task.priority.fairness_key.clone() }
+fn permit(task: &Task) -> ConcurrencyPermit {
+    ConcurrencyPermit { queue: queue(), key: task.priority.fairness_key.clone() }
 }
 
 impl Rig {
@@ -84,7 +85,7 @@ impl Rig {
     }
 
     pub fn restart(&self) -> Arc<Self> {
-        self.matching.own(Slots::none());
+        self.matching.own(Shards::none());
         Self::on(self.ledger.clone())
     }
 
@@ -99,7 +100,7 @@ impl Rig {
     pub fn task(&self, priority: Priority) -> Task {
         let mut id = self.ledger.last_id.lock();
         *id += 1;
-        Task { queue: queue(), priority, ready_at: Time { micros: *id }, id: *id, takes_seat: true }
+        Task { queue: queue(), priority, ready_at: Time { micros: *id }, id: *id, takes_permit: true }
     }
 
     /// Tells matching nothing.
@@ -107,11 +108,12 @@ impl Rig {
         let mut change = Change::from(State::Whole(Vec::new()));
         amend(&mut change);
         let mut version = self.ledger.version.lock().await;
-        let edit = Edit { key: Key(1), version: *version, change: Some(change.clone()), ..Edit::default() };
-        let address = Address { namespace: NamespaceKey(0), kind: Kind::RUN, name: "w".into() };
+        let edit =
+            Edit { row_id: RowId(1), version: *version, change: Some(change.clone()), ..Edit::default() };
+        let entity_id = EntityId { namespace: NamespaceKey(0), kind: Kind::RUN, name: "w".into() };
         self.ledger
             .store
-            .commit(vec![Write { lane: 0, address, edits: vec![edit] }])
+            .commit(vec![Write { stream: 0, entity_id, edits: vec![edit] }])
             .await
             .remove(0)
             .unwrap();
@@ -123,17 +125,17 @@ impl Rig {
     pub async fn add(&self, priorities: impl IntoIterator<Item = Priority>) -> Vec<Task> {
         let tasks = priorities.into_iter().map(|priority| self.task(priority)).collect();
         let tasks = self.commit(|change| change.enqueued = tasks).await.enqueued;
-        tasks.iter().for_each(|task| self.matching.offer(ticket(task)));
+        tasks.iter().for_each(|task| self.matching.offer(task_ref(task)));
         tasks
     }
 
-    pub async fn seat(&self, task: &Task) {
-        self.commit(|change| change.seated.push(seat(task))).await;
+    pub async fn permit(&self, task: &Task) {
+        self.commit(|change| change.acquired.push(permit(task))).await;
     }
 
     pub async fn finish(&self, task: &Task) {
-        self.commit(|change| change.vacated.push(seat(task))).await;
-        self.matching.vacate(&seat(task));
+        self.commit(|change| change.released.push(permit(task))).await;
+        self.matching.release_permit(&permit(task));
     }
 
     pub async fn take(&self, count: usize) -> Vec<Task> {
@@ -170,15 +172,17 @@ impl Rig {
 }
 
 impl Owner<Task> for Rig {
-    fn start(self: Arc<Self>, ticket: Ticket, poller: Poller<Task>) {
+    fn start(self: Arc<Self>, task_ref: TaskRef, poller: Poller<Task>) {
         tokio::spawn(async move {
-            let Some(task) = self.ledger.queued.lock().remove(&ticket.task.id) else {
-                self.matching.retire(&ticket);
+            let Some(task) = self.ledger.queued.lock().remove(&task_ref.task.id) else {
+                self.matching.retire(&task_ref);
                 return self.matching.put_back_poller(poller);
             };
-            self.commit(|change| (change.dequeued, change.seated) = (vec![task.clone()], vec![seat(&task)]))
-                .await;
-            self.matching.retire(&ticket);
+            self.commit(|change| {
+                (change.dequeued, change.acquired) = (vec![task.clone()], vec![permit(&task)])
+            })
+            .await;
+            self.matching.retire(&task_ref);
             poller.deliver(task);
         });
     }

@@ -9,8 +9,8 @@ use crate::rig::*;
 async fn size_after_adding(rig: &Rig, count: usize) -> u64 {
     let tasks = (0..count).map(|_| rig.task(key(""))).collect();
     rig.commit(|change| change.enqueued = tasks).await;
-    let ranks = rig.matching.backlog_size(&queue(), Time::default()).await.unwrap();
-    ranks.iter().map(|rank| rank.count).sum()
+    let priority_levels = rig.matching.backlog_size(&queue(), Time::default()).await.unwrap();
+    priority_levels.iter().map(|priority_level| priority_level.count).sum()
 }
 
 #[tokio::test(start_paused = true)]

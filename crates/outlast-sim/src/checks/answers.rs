@@ -13,7 +13,7 @@ use outlast_proto::{rpc, unpack};
 use prost::Message;
 use tonic::{Code, Status};
 
-use super::ledger::{self, Effect, Entry, Family, Tick};
+use super::ledger::{self, Effect, Entry, Execution, Tick};
 use crate::journal::{self, ensure};
 
 /// The answer to the last attempt of a call.
@@ -24,10 +24,11 @@ pub struct Answer<T> {
 
 impl<T: std::fmt::Debug> Answer<T> {
     /// `is_right` is asked of each moment at which the call may have taken place.
-    pub fn judge(&self, workflow_id: &str, is_right: impl Fn(&Family, Tick, Result<&T, Code>) -> bool) {
+    pub fn judge(&self, workflow_id: &str, is_right: impl Fn(&Execution, Tick, Result<&T, Code>) -> bool) {
         let result = self.result.as_ref().map_err(Status::code);
-        let fits =
-            |family: &Family| ledger::since(self.asked_at).rev().any(|tick| is_right(family, tick, result));
+        let fits = |execution: &Execution| {
+            ledger::since(self.asked_at).rev().any(|tick| is_right(execution, tick, result))
+        };
         if !ledger::read(workflow_id, fits) {
             let mut answer = format!("{:?}", self.result);
             answer.truncate(answer.floor_char_boundary(400));
@@ -36,8 +37,8 @@ impl<T: std::fmt::Debug> Answer<T> {
     }
 }
 
-pub fn is_open(family: &Family, tick: Tick) -> bool {
-    family.current_at(tick).is_some_and(|(_, mark)| mark.is_open)
+pub fn is_open(execution: &Execution, tick: Tick) -> bool {
+    execution.current_at(tick).is_some_and(|(_, mark)| mark.is_open)
 }
 
 #[derive(PartialEq)]
@@ -47,8 +48,8 @@ enum Verdict<'a> {
     Refuses(&'a str),
 }
 
-fn verdict<'a>(family: &'a Family, tick: Tick, start: &StartWorkflowExecutionRequest) -> Verdict<'a> {
-    let Some((run, mark)) = family.current_at(tick) else { return Verdict::Creates };
+fn verdict<'a>(execution: &'a Execution, tick: Tick, start: &StartWorkflowExecutionRequest) -> Verdict<'a> {
+    let Some((run, mark)) = execution.current_at(tick) else { return Verdict::Creates };
     let is_success = mark.status == WorkflowExecutionStatus::Completed;
     match (mark.is_open, start.workflow_id_conflict_policy(), start.workflow_id_reuse_policy()) {
         (true, Conflict::UseExisting, _) => Verdict::Joins(run.state.run_id()),
@@ -58,10 +59,10 @@ fn verdict<'a>(family: &'a Family, tick: Tick, start: &StartWorkflowExecutionReq
     }
 }
 
-fn has_started(family: &Family, start: &StartWorkflowExecutionRequest, run_id: &str) -> bool {
-    let first = family.took(&Effect::Start(start.identity.clone()));
-    first.is_some_and(|(_, tick)| verdict(family, tick - 1, start) == Verdict::Creates)
-        && family.run(run_id).is_some_and(|run| run.started().identity == start.identity)
+fn has_started(execution: &Execution, start: &StartWorkflowExecutionRequest, run_id: &str) -> bool {
+    let first = execution.took(&Effect::Start(start.identity.clone()));
+    first.is_some_and(|(_, tick)| verdict(execution, tick - 1, start) == Verdict::Creates)
+        && execution.run(run_id).is_some_and(|run| run.started().identity == start.identity)
 }
 
 fn obstacle<T>(answer: &Answer<T>) -> Option<String> {
@@ -71,21 +72,23 @@ fn obstacle<T>(answer: &Answer<T>) -> Option<String> {
 
 pub fn start(start: &StartWorkflowExecutionRequest, answer: &Answer<StartWorkflowExecutionResponse>) {
     let (effect, obstacle) = (Effect::Start(start.identity.clone()), obstacle(answer));
-    answer.judge(&start.workflow_id, |family, tick, result| match result {
-        Ok(response) if response.started => has_started(family, start, &response.run_id),
-        _ if family.remembers(&effect, tick) => false,
-        Ok(response) => verdict(family, tick, start) == Verdict::Joins(&response.run_id),
-        Err(_) => {
-            obstacle.as_ref().is_some_and(|run_id| verdict(family, tick, start) == Verdict::Refuses(run_id))
-        }
+    answer.judge(&start.workflow_id, |execution, tick, result| match result {
+        Ok(response) if response.started => has_started(execution, start, &response.run_id),
+        _ if execution.remembers(&effect, tick) => false,
+        Ok(response) => verdict(execution, tick, start) == Verdict::Joins(&response.run_id),
+        Err(_) => obstacle
+            .as_ref()
+            .is_some_and(|run_id| verdict(execution, tick, start) == Verdict::Refuses(run_id)),
     });
 }
 
 pub fn signal(workflow_id: &str, name: &str, answer: &Answer<SignalWorkflowExecutionResponse>) {
     let effect = Effect::Signal(name.to_owned());
-    answer.judge(workflow_id, |family, tick, result| match result {
-        Ok(_) => family.took(&effect).is_some(),
-        Err(code) => code == Code::NotFound && !family.remembers(&effect, tick) && !is_open(family, tick),
+    answer.judge(workflow_id, |execution, tick, result| match result {
+        Ok(_) => execution.took(&effect).is_some(),
+        Err(code) => {
+            code == Code::NotFound && !execution.remembers(&effect, tick) && !is_open(execution, tick)
+        }
     });
 }
 
@@ -94,14 +97,14 @@ pub fn signal_with_start(
     answer: &Answer<SignalWithStartWorkflowExecutionResponse>,
 ) {
     let (effect, obstacle) = (Effect::Signal(start.identity.clone()), obstacle(answer));
-    answer.judge(&start.workflow_id, |family, tick, result| match result {
+    answer.judge(&start.workflow_id, |execution, tick, result| match result {
         Ok(SignalWithStartWorkflowExecutionResponse { run_id, started, .. }) => {
-            family.took_in(&effect, run_id) && (!started || has_started(family, start, run_id))
+            execution.took_in(&effect, run_id) && (!started || has_started(execution, start, run_id))
         }
-        _ if family.remembers(&effect, tick) => false,
-        Err(_) => {
-            obstacle.as_ref().is_some_and(|run_id| verdict(family, tick, start) == Verdict::Refuses(run_id))
-        }
+        _ if execution.remembers(&effect, tick) => false,
+        Err(_) => obstacle
+            .as_ref()
+            .is_some_and(|run_id| verdict(execution, tick, start) == Verdict::Refuses(run_id)),
     });
 }
 
@@ -116,16 +119,16 @@ pub fn update(
     let is_accepted = |run: &Entry| {
         run.has(|it| matches!(it, WorkflowExecutionUpdateAcceptedEventAttributes(a) if a.protocol_instance_id == id))
     };
-    answer.judge(workflow_id, |family, tick, result| {
-        let current = family.current_at(tick);
+    answer.judge(workflow_id, |execution, tick, result| {
+        let current = execution.current_at(tick);
         let Ok(response) = result else {
             return match result.err() {
-                Some(Code::NotFound) if family.runs.iter().any(|run| !run.now().is_kept && is_accepted(run)) => true,
+                Some(Code::NotFound) if execution.runs.iter().any(|run| !run.now().is_kept && is_accepted(run)) => true,
                 Some(Code::NotFound) => match &start {
                     None => current.is_none_or(|(run, _)| !run.state.is_open()),
                     // Resent, it finds the run that it started.
                     Some(start) => {
-                        let own = family.took(start).map(|(run, _)| run);
+                        let own = execution.took(start).map(|(run, _)| run);
                         own.into_iter().chain(current.map(|(run, _)| run)).any(|run| !run.state.is_open())
                     }
                 },
@@ -134,8 +137,8 @@ pub fn update(
                 _ => false,
             };
         };
-        let execution = response.update_ref.clone().and_then(|it| it.workflow_execution).unwrap_or_default();
-        let Some(run) = family.run(&execution.run_id) else { return false };
+        let workflow_execution = response.update_ref.clone().and_then(|it| it.workflow_execution).unwrap_or_default();
+        let Some(run) = execution.run(&workflow_execution.run_id) else { return false };
         let is_recorded = |event: &EventKind| {
             matches!(event, WorkflowExecutionUpdateCompletedEventAttributes(a) if a.outcome == response.outcome)
         };
@@ -156,7 +159,7 @@ pub fn sight(run_id: &str, signals: usize) -> String {
 }
 
 pub fn query(workflow_id: &str, answer: &Answer<QueryWorkflowResponse>) {
-    answer.judge(workflow_id, |family, tick, result| match (result, family.current_at(tick)) {
+    answer.judge(workflow_id, |execution, tick, result| match (result, execution.current_at(tick)) {
         (Ok(QueryWorkflowResponse { query_result: Some(seen), .. }), Some((run, _))) => {
             let mut possible = run.at(answer.asked_at).signals..=run.now().signals;
             possible.any(|signals| seen.payloads[0].data == sight(run.state.run_id(), signals).as_bytes())
@@ -172,31 +175,33 @@ pub fn describe(workflow_id: &str, Answer { asked_at, result }: Answer<DescribeW
         let info = response.workflow_execution_info.unwrap_or_default();
         (info.status(), info.history_length as usize, info.execution.unwrap_or_default())
     });
-    Answer { asked_at, result }.judge(workflow_id, |family, tick, result| match family.current_at(tick) {
-        Some((run, mark)) => result == Ok(&(mark.status, mark.events, run.state.execution())),
-        None => result == Err(Code::NotFound),
+    Answer { asked_at, result }.judge(workflow_id, |execution, tick, result| {
+        match execution.current_at(tick) {
+            Some((run, mark)) => result == Ok(&(mark.status, mark.events, run.state.execution())),
+            None => result == Err(Code::NotFound),
+        }
     });
 }
 
 pub fn list(workflow_id: &str, answer: &Answer<ListWorkflowExecutionsResponse>) {
-    answer.judge(workflow_id, |family, tick, result| {
+    answer.judge(workflow_id, |execution, tick, result| {
         let Ok(ListWorkflowExecutionsResponse { executions, next_page_token }) = result else { return false };
         let is_kept = |info: &WorkflowExecutionInfo| {
-            family.kept_at(tick).any(|(run, mark)| {
+            execution.kept_at(tick).any(|(run, mark)| {
                 info.execution == Some(run.state.execution()) && info.status() == mark.status
             })
         };
         executions.iter().all(is_kept)
-            && next_page_token.is_empty() == (executions.len() == family.kept_at(tick).count())
+            && next_page_token.is_empty() == (executions.len() == execution.kept_at(tick).count())
     });
 }
 
 /// Events that a caller was given must be durable, but for those of a task that may leave no trace.
 /// Gives how many events of the run the caller has now been shown, if any.
-pub fn history(execution: &WorkflowExecution, events: &[HistoryEvent]) -> Option<usize> {
-    let WorkflowExecution { workflow_id, run_id } = execution;
-    ledger::read(workflow_id, |family| {
-        let stored = family.run(run_id).map_or(&[][..], |run| &run.events);
+pub fn history(workflow_execution: &WorkflowExecution, events: &[HistoryEvent]) -> Option<usize> {
+    let WorkflowExecution { workflow_id, run_id } = workflow_execution;
+    ledger::read(workflow_id, |execution| {
+        let stored = execution.run(run_id).map_or(&[][..], |run| &run.events);
         let first = events.first()?.event_id as usize - 1;
         let same = events.iter().zip(stored.iter().skip(first)).take_while(|(a, b)| a == b).count();
         let rest: Vec<_> = events[same..].iter().map(|it| (it.event_id as usize, it.event_type())).collect();

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use outlast_core::queue::scopes;
 use outlast_core::run::Run;
-use outlast_core::{Address, Kind, Machine, Time, Tombstone, span};
+use outlast_core::{Entity, EntityId, Kind, Time, Tombstone, span};
 use outlast_proto::api::*;
-use outlast_store::{Edit, Fate};
+use outlast_store::{Disposition, Edit};
 
-use super::ledger::{self, Effect, Entry, Family, LEDGER, Mark, TICK};
+use super::ledger::{self, Effect, Entry, Execution, LEDGER, Mark, TICK};
 use crate::journal::{self, checksum, ensure, note};
 use crate::workload::operator::SCRATCH;
 use crate::workload::{operations, standalones};
@@ -28,60 +28,69 @@ thread_local! {
 }
 
 /// A namespace that comes and goes may have one workflow id in each of its lives.
-fn is_in_ledger(address: &Address) -> bool {
-    address.kind == Kind::RUN && !address.name.starts_with(SCRATCH)
+fn is_in_ledger(entity_id: &EntityId) -> bool {
+    entity_id.kind == Kind::RUN && !entity_id.name.starts_with(SCRATCH)
 }
 
-pub fn check_edit(address: &Address, edit: &Edit, state: &[u8]) {
-    let name = &address.name;
+pub fn check_edit(entity_id: &EntityId, edit: &Edit, state: &[u8]) {
+    let name = &entity_id.name;
     let batches = edit.change.iter().flat_map(|change| &change.events);
     let events: Vec<_> = batches.flat_map(|batch| batch.decode().expect("events are valid")).collect();
     let listed = || events.iter().map(|it| format!(" {} {:?}", it.event_id, it.event_type()));
-    let fate = match edit.fate {
-        Fate::Stays => "",
-        Fate::Retires(_) => " and retires it",
-        Fate::Goes(_) => " and deletes it",
+    let disposition = match edit.disposition {
+        Disposition::Keep => "",
+        Disposition::Supersede(_) => " and retires it",
+        Disposition::Delete(_) => " and deletes it",
     };
-    note!("stores {name:?} #{} {}{}{fate}", edit.key.0, checksum(state), listed().collect::<String>());
+    note!(
+        "stores {name:?} #{} {}{}{disposition}",
+        edit.row_id.0,
+        checksum(state),
+        listed().collect::<String>()
+    );
     if Tombstone::is_stored_in(state) {
-        return check_tombstone(address, edit);
-    } else if address.kind == Kind::ACTIVITY && !name.starts_with(SCRATCH) {
-        return standalones::check_edit(address, edit, state);
-    } else if address.kind == Kind::BATCH && matches!(edit.fate, Fate::Goes(_)) {
+        return check_tombstone(entity_id, edit);
+    } else if entity_id.kind == Kind::ACTIVITY && !name.starts_with(SCRATCH) {
+        return standalones::check_edit(entity_id, edit, state);
+    } else if entity_id.kind == Kind::BATCH && matches!(edit.disposition, Disposition::Delete(_)) {
         // Its job id is free again, so a late copy of its start makes another batch.
         return ledger::forget(&Effect::Signal(name.clone()));
-    } else if !is_in_ledger(address) {
+    } else if !is_in_ledger(entity_id) {
         return;
     }
-    let (was_open, had_mail, index) = LEDGER.with_borrow_mut(|ledger| {
-        let family = ledger.entry(name.clone()).or_default();
-        family.runs.extend((edit.version == 0).then(|| Entry { key: edit.key, ..Entry::default() }));
-        let index = family.runs.iter().rposition(|run| run.key == edit.key).expect("it was created");
-        let before = (family.runs[index].now().is_open, family.runs[index].state.has_mail(), index);
-        record(family, index, edit, Run::restore(state).expect("states are valid"), events);
+    let (was_open, had_pending_messages, index) = LEDGER.with_borrow_mut(|ledger| {
+        let execution = ledger.entry(name.clone()).or_default();
+        execution.runs.extend((edit.version == 0).then(|| Entry { row_id: edit.row_id, ..Entry::default() }));
+        let index = execution.runs.iter().rposition(|run| run.row_id == edit.row_id).expect("it was created");
+        let before =
+            (execution.runs[index].now().is_open, execution.runs[index].state.has_pending_messages(), index);
+        record(execution, index, edit, Run::restore(state).expect("states are valid"), events);
         before
     });
-    ledger::read(name, |family| {
-        let run = &family.runs[index];
+    ledger::read(name, |execution| {
+        let run = &execution.runs[index];
         let first_new = run.at(TICK.get()).events;
         ensure!(was_open || first_new == 0 || first_new == run.events.len(), "{name} grows after its close");
         (first_new..run.events.len()).for_each(|index| check_event(name, run, index));
-        if !run.state.is_open() && !run.state.has_mail() && (was_open || had_mail) {
-            check_farewells(name, run);
+        if !run.state.is_open() && !run.state.has_pending_messages() && (was_open || had_pending_messages) {
+            check_parent_close_policy(name, run);
         }
         let closed_at = Time::from(run.events[run.events.len() - 1].event_time.unwrap_or_default());
         let has_expired = !run.state.is_open() && closed_at + RETENTION.get() <= clock::highest();
-        ensure!(run.now().is_kept || has_expired || family.may_be_deleted, "{name} is deleted for no reason");
+        ensure!(
+            run.now().is_kept || has_expired || execution.may_be_deleted,
+            "{name} is deleted for no reason"
+        );
     });
 }
 
 /// A deletion that leaves a tombstone forgets no request.
-fn check_tombstone(address: &Address, edit: &Edit) {
+fn check_tombstone(entity_id: &EntityId, edit: &Edit) {
     journal::pass("Features", "deletion leaves a tombstone", true);
-    if is_in_ledger(address) && edit.version == 0 {
+    if is_in_ledger(entity_id) && edit.version == 0 {
         LEDGER.with_borrow_mut(|ledger| {
-            let family = ledger.get_mut(&address.name).expect("a run has just been deleted");
-            family.forgets_from.take_if(|tick| *tick == TICK.get() + 1);
+            let execution = ledger.get_mut(&entity_id.name).expect("a run has just been deleted");
+            execution.forgets_from.take_if(|tick| *tick == TICK.get() + 1);
         });
     }
 }
@@ -89,23 +98,26 @@ fn check_tombstone(address: &Address, edit: &Edit) {
 /// The runs that handed their state on to `run` must not have accepted the update already.
 fn check_update_is_new(name: &str, run: &Entry, update_id: &str) {
     let is_it = |event: &EventKind| matches!(event, EventKind::WorkflowExecutionUpdateAcceptedEventAttributes(a) if a.protocol_instance_id == update_id);
-    ledger::read(name, |family| {
-        let was_reset = family.runs.iter().any(|run| run.is_from_reset);
-        let is_repeat = family.runs.iter().any(|earlier| {
+    ledger::read(name, |execution| {
+        let was_reset = execution.runs.iter().any(|run| run.is_from_reset);
+        let is_repeat = execution.runs.iter().any(|earlier| {
             earlier.state.status() == WorkflowExecutionStatus::ContinuedAsNew
-                && earlier.key != run.key
+                && earlier.row_id != run.row_id
                 && earlier.state.first_run_id() == run.state.first_run_id()
                 && earlier.has(is_it)
         });
-        ensure!(!is_repeat || was_reset || family.forgets_from.is_some(), "{name} accepts {update_id} twice");
+        ensure!(
+            !is_repeat || was_reset || execution.forgets_from.is_some(),
+            "{name} accepts {update_id} twice"
+        );
     });
 }
 
-fn record(family: &mut Family, index: usize, edit: &Edit, state: Run, events: Vec<HistoryEvent>) {
+fn record(execution: &mut Execution, index: usize, edit: &Edit, state: Run, events: Vec<HistoryEvent>) {
     let (tick, name) = (TICK.get() + 1, state.workflow_id().to_owned());
     let buffered: Vec<_> = state.buffered_events().filter_map(Effect::of).collect();
     let mut effects: Vec<_> = events.iter().filter_map(Effect::of).chain(buffered.clone()).collect();
-    let run = &mut family.runs[index];
+    let run = &mut execution.runs[index];
 
     let signals = |effects: &[Effect]| {
         Vec::from_iter(effects.iter().filter(|effect| matches!(effect, Effect::Signal(_))).cloned())
@@ -129,8 +141,8 @@ fn record(family: &mut Family, index: usize, edit: &Edit, state: Run, events: Ve
         tick,
         status: state.status(),
         is_open: state.is_open(),
-        is_current: (edit.version == 0 || run.now().is_current) && edit.fate == Fate::Stays,
-        is_kept: !matches!(edit.fate, Fate::Goes(_)),
+        is_current: (edit.version == 0 || run.now().is_current) && edit.disposition == Disposition::Keep,
+        is_kept: !matches!(edit.disposition, Disposition::Delete(_)),
         is_cancel_requested: all_events().any(is_cancel),
         events: run.events.len(),
         signals: ledger::count_signals(all_events()),
@@ -140,11 +152,11 @@ fn record(family: &mut Family, index: usize, edit: &Edit, state: Run, events: Ve
     run.state = state;
 
     for effect in effects {
-        ensure!(!family.remembers(&effect, tick), "{effect:?} takes effect twice in {name}");
-        family.effects.push((effect, index, tick));
+        ensure!(!execution.remembers(&effect, tick), "{effect:?} takes effect twice in {name}");
+        execution.effects.push((effect, index, tick));
     }
     if !mark.is_kept {
-        family.forgets_from.get_or_insert(tick);
+        execution.forgets_from.get_or_insert(tick);
     }
 }
 
@@ -176,7 +188,7 @@ fn check_event(name: &str, run: &Entry, index: usize) {
         (Some(SignalExternalWorkflowExecutionInitiatedEventAttributes(sent)), outcome) => {
             let to = sent.workflow_execution.clone().unwrap_or_default().workflow_id;
             let effect = Effect::Signal(sent.signal_name.clone());
-            let has_arrived = ledger::read(&to, |family| family.took(&effect).is_some());
+            let has_arrived = ledger::read(&to, |execution| execution.took(&effect).is_some());
             let is_reported = matches!(outcome, ExternalWorkflowExecutionSignaledEventAttributes(_));
             ensure!(has_arrived || !is_reported, "{name} hears that {to} has {effect:?}, which it lacks");
         }
@@ -198,7 +210,8 @@ fn check_event(name: &str, run: &Entry, index: usize) {
         (_, ChildWorkflowExecutionCompletedEventAttributes(done)) => {
             let WorkflowExecution { workflow_id, run_id } =
                 done.workflow_execution.clone().unwrap_or_default();
-            let status = ledger::read(&workflow_id, |family| family.run(&run_id).map(|it| it.now().status));
+            let status =
+                ledger::read(&workflow_id, |execution| execution.run(&run_id).map(|it| it.now().status));
             let is_true = status == Some(WorkflowExecutionStatus::Completed);
             ensure!(is_true, "{name} hears that {workflow_id} has completed, where it is {status:?}");
         }
@@ -207,14 +220,14 @@ fn check_event(name: &str, run: &Entry, index: usize) {
 }
 
 /// A closed run has no more to send, so each child must have had what its close policy says.
-fn check_farewells(name: &str, parent: &Entry) {
+fn check_parent_close_policy(name: &str, parent: &Entry) {
     let extended = parent.state.describe();
     if extended.workflow_extended_info.is_some_and(|info| !info.reset_run_id.is_empty()) {
         return;
     }
     let closed_at = parent.marks.iter().find(|mark| !mark.is_open).map_or(0, |mark| mark.tick);
     for child in extended.pending_children.iter().filter(|child| !child.run_id.is_empty()) {
-        let has_obeyed = |family: &Family, tick| match family.current_at(tick) {
+        let has_handled_commands = |execution: &Execution, tick| match execution.current_at(tick) {
             Some((run, mark)) if mark.is_open && run.state.first_run_id() == child.run_id => {
                 let policy = child.parent_close_policy();
                 policy == ParentClosePolicy::Abandon
@@ -223,27 +236,28 @@ fn check_farewells(name: &str, parent: &Entry) {
             _ => true,
         };
         let id = &child.workflow_id;
-        let is_met = ledger::read(id, |it| (closed_at..=TICK.get() + 1).any(|tick| has_obeyed(it, tick)));
+        let is_met =
+            ledger::read(id, |it| (closed_at..=TICK.get() + 1).any(|tick| has_handled_commands(it, tick)));
         ensure!(is_met, "{name} has closed without applying its close policy to {id}");
     }
 }
 
 /// Follows the last edit of a write.
-pub fn check_family(address: &Address) {
+pub fn check_execution(entity_id: &EntityId) {
     TICK.set(TICK.get() + 1);
-    if address.kind == Kind::ACTIVITY {
+    if entity_id.kind == Kind::ACTIVITY {
         return check_caps();
-    } else if !is_in_ledger(address) {
+    } else if !is_in_ledger(entity_id) {
         return;
     }
-    let name = &address.name;
-    let holds_seats = ledger::read(name, |family| {
-        let open: Vec<_> = family.kept_at(TICK.get()).filter(|(_, mark)| mark.is_open).collect();
+    let name = &entity_id.name;
+    let holds_permits = ledger::read(name, |execution| {
+        let open: Vec<_> = execution.kept_at(TICK.get()).filter(|(_, mark)| mark.is_open).collect();
         ensure!(open.len() <= 1, "{name} has {} open runs", open.len());
         ensure!(open.iter().all(|(_, mark)| mark.is_current), "{name} does not lead to its open run");
-        open.iter().any(|(run, _)| !run.state.seats().is_empty())
+        open.iter().any(|(run, _)| !run.state.permits().is_empty())
     });
-    if holds_seats {
+    if holds_permits {
         check_caps();
     }
 }
@@ -253,11 +267,11 @@ fn check_caps() {
         if caps.is_empty() {
             return;
         }
-        let mut seats = ledger::among_kept(|run| run.state.is_open().then(|| run.state.seats())).concat();
-        seats.extend(standalones::seats());
+        let mut permits = ledger::among_kept(|run| run.state.is_open().then(|| run.state.permits())).concat();
+        permits.extend(standalones::permits());
         for (&(kind, scope), &cap) in caps {
             let counted =
-                seats.iter().filter(|it| it.queue.kind == kind && scopes(&it.key).any(|it| it == scope));
+                permits.iter().filter(|it| it.queue.kind == kind && scopes(&it.key).any(|it| it == scope));
             let running = counted.count();
             journal::pass("Features", "cap is reached", running == cap);
             ensure!(running <= cap, "{running} of {kind:?} run for key {scope:?}, where the cap is {cap}");

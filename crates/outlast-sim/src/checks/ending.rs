@@ -6,14 +6,14 @@ use outlast_core::namespace::Registration;
 use outlast_core::run::Run;
 use outlast_core::schedule::Schedule;
 use outlast_core::standalone::Standalone;
-use outlast_core::{Kind, Machine as _, Tombstone};
+use outlast_core::{Entity as _, Kind, Tombstone};
 
 use super::commits::RETENTION;
 use super::ledger::LEDGER;
 use crate::journal::{self, ensure};
 use crate::workload::operator::{SCHEDULED_ACTIONS, SHORT_RETENTION};
 use crate::world::database::Connection;
-use crate::world::tables::{Machine, TABLES};
+use crate::world::tables::{Entity, TABLES};
 
 /// `outlast check`: each run is rebuilt from its history, and compared with all that is stored.
 pub fn audit(site: usize) {
@@ -26,33 +26,34 @@ pub fn audit(site: usize) {
 pub fn unfinished() -> Option<String> {
     TABLES.with_borrow(|tables| {
         let queued = || Some(format!("the backlog holds {:?}", tables.backlog.values().next()?));
-        let seated = || Some(format!("a seat is taken in {:?}", tables.seats.keys().next()?));
-        tables.machines.values().rev().find_map(left_to_do).or_else(queued).or_else(seated)
+        let acquired = || Some(format!("a seat is taken in {:?}", tables.permits.keys().next()?));
+        tables.entities.values().rev().find_map(left_to_do).or_else(queued).or_else(acquired)
     })
 }
 
-fn left_to_do(Machine { address, record, .. }: &Machine) -> Option<String> {
+fn left_to_do(Entity { entity_id, record, .. }: &Entity) -> Option<String> {
     let (state, valid) = (&record.state, "states are valid");
-    let is_orphan = TABLES.with_borrow(|tables| tables.namespaces().all(|it| it.key() != address.namespace));
+    let is_orphan =
+        TABLES.with_borrow(|tables| tables.namespaces().all(|it| it.key() != entity_id.namespace));
     let once_closed = match RETENTION.get() == SHORT_RETENTION {
         true => Some("has not expired"),
         false => is_orphan.then_some("has outlived its namespace"),
     };
-    let left = match address.kind {
+    let left = match entity_id.kind {
         _ if Tombstone::is_stored_in(state) => is_orphan.then_some("has outlived its namespace")?,
         Kind::ACTIVITY if Standalone::restore(state).expect(valid).is_open() => "is open",
         Kind::ACTIVITY => once_closed?,
         Kind::RUN => match Run::restore(state).expect(valid) {
             run if run.is_open() => "is open",
-            run if run.has_mail() => "has messages to send",
+            run if run.has_pending_messages() => "has messages to send",
             run if run.has_calls() => "has callbacks to make",
             _ => once_closed?,
         },
         Kind::SCHEDULE => {
             let info = Schedule::restore(state).expect(valid).describe().info.unwrap_or_default();
-            let is_its_own = |id: &&String| id.starts_with(&address.name);
+            let is_its_own = |id: &&String| id.starts_with(&entity_id.name);
             let started = LEDGER.with_borrow(|ledger| ledger.keys().filter(is_its_own).count()) as i64;
-            ensure!(started <= SCHEDULED_ACTIONS, "{} has started {started} workflows", address.name);
+            ensure!(started <= SCHEDULED_ACTIONS, "{} has started {started} workflows", entity_id.name);
             let is_done = [started, info.action_count] == [SCHEDULED_ACTIONS; 2];
             (!is_done || !info.running_workflows.is_empty()).then_some("has actions left")?
         }
@@ -62,5 +63,5 @@ fn left_to_do(Machine { address, record, .. }: &Machine) -> Option<String> {
         }
         _ => "is of a kind that the simulator does not know",
     };
-    Some(format!("{} #{} {left}", address.name, record.key.0))
+    Some(format!("{} #{} {left}", entity_id.name, record.row_id.0))
 }

@@ -6,14 +6,14 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use outlast_core::Key;
+use outlast_core::RowId;
 use outlast_core::run::Run;
 use outlast_proto::api::*;
 
 pub type Tick = usize;
 
 #[derive(Default)]
-pub struct Family {
+pub struct Execution {
     /// Oldest first.
     pub runs: Vec<Entry>,
     /// The requests that have taken effect: in which run, and when.
@@ -25,7 +25,7 @@ pub struct Family {
 
 #[derive(Default)]
 pub struct Entry {
-    pub key: Key,
+    pub row_id: RowId,
     pub state: Run,
     pub events: Vec<HistoryEvent>,
     /// Those of the events that wait behind a workflow task.
@@ -58,16 +58,16 @@ pub enum Effect {
 }
 
 thread_local! {
-    pub static LEDGER: RefCell<BTreeMap<String, Family>> = RefCell::default();
+    pub static LEDGER: RefCell<BTreeMap<String, Execution>> = RefCell::default();
     pub static TICK: Cell<Tick> = const { Cell::new(0) };
 }
 
-pub fn read<T>(workflow_id: &str, read: impl FnOnce(&Family) -> T) -> T {
-    LEDGER.with_borrow(|ledger| read(ledger.get(workflow_id).unwrap_or(&Family::default())))
+pub fn read<T>(workflow_id: &str, read: impl FnOnce(&Execution) -> T) -> T {
+    LEDGER.with_borrow(|ledger| read(ledger.get(workflow_id).unwrap_or(&Execution::default())))
 }
 
 pub fn forget(effect: &Effect) {
-    let forget = |family: &mut Family| family.effects.retain(|(done, ..)| done != effect);
+    let forget = |execution: &mut Execution| execution.effects.retain(|(done, ..)| done != effect);
     LEDGER.with_borrow_mut(|ledger| ledger.values_mut().for_each(forget));
 }
 
@@ -87,7 +87,7 @@ pub fn since(tick: Tick) -> RangeInclusive<Tick> {
     tick..=TICK.get()
 }
 
-impl Family {
+impl Execution {
     pub fn run(&self, run_id: &str) -> Option<&Entry> {
         self.runs.iter().rfind(|run| run.state.run_id() == run_id)
     }

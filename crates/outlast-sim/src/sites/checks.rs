@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 
 use outlast_core::batch::Batch;
 use outlast_core::namespace::Namespace;
-use outlast_core::replication::Side;
+use outlast_core::replication::ReplicationRole;
 use outlast_core::run::Run;
 use outlast_core::schedule::Schedule;
 use outlast_core::standalone::Standalone;
-use outlast_core::{Alias, Kind, Machine as _, NamespaceKey, Outline};
+use outlast_core::{Entity as _, Kind, NamespaceKey, Projection, Selector};
 use outlast_proto::api::*;
 use outlast_store::Write;
 
@@ -18,7 +18,7 @@ use super::{NEIGHBOUR, handover};
 use crate::journal::{self, checksum, ensure, note};
 use crate::workload::NAMESPACE;
 use crate::world::database;
-use crate::world::tables::{Machine, TABLES, Tables};
+use crate::world::tables::{Entity, TABLES, Tables};
 
 const VALID: &str = "states are valid";
 
@@ -32,7 +32,7 @@ pub enum Promise {
 
 thread_local! {
     static PROMISES: RefCell<Vec<Promise>> = RefCell::default();
-    static SIDES: Cell<[Option<Side>; 2]> = const { Cell::new([None; 2]) };
+    static ROLES: Cell<[Option<ReplicationRole>; 2]> = const { Cell::new([None; 2]) };
     /// Of the namespace that fails over.
     static KEY: Cell<Option<NamespaceKey>> = const { Cell::new(None) };
     static MAY_BE_FORCED: Cell<bool> = const { Cell::new(false) };
@@ -50,14 +50,14 @@ pub fn may_be_forced() -> bool {
     MAY_BE_FORCED.get()
 }
 
-/// Whether it is a step of the namespace that fails over, and adds to its feed.
-pub fn is_fed(Write { address, edits, .. }: &Write) -> bool {
-    Some(address.namespace) == KEY.get() && edits.iter().any(|edit| edit.unsent.is_some())
+/// Whether it is a step of the namespace that fails over, and adds to its replication queue.
+pub fn is_replicated(Write { entity_id, edits, .. }: &Write) -> bool {
+    Some(entity_id.namespace) == KEY.get() && edits.iter().any(|edit| edit.replication_task.is_some())
 }
 
 /// As it is stored, once the namespace is replicated.
-pub fn side(site: usize) -> Option<Side> {
-    SIDES.get()[site]
+pub fn replication_role(site: usize) -> Option<ReplicationRole> {
+    ROLES.get()[site]
 }
 
 fn replicated(tables: &Tables) -> Option<Namespace> {
@@ -66,42 +66,57 @@ fn replicated(tables: &Tables) -> Option<Namespace> {
 
 /// Whether the second site has finished its first copy.
 pub fn has_copy() -> bool {
-    read(1, replicated).is_some_and(|it| it.replicated().is_some_and(|own| own.feed != 0))
+    read(1, replicated).is_some_and(|it| it.replicated().is_some_and(|own| own.queue_id != 0))
 }
 
-pub fn check_write(site: usize, tables: &Tables, write @ Write { address, edits, .. }: &Write) {
-    let states =
-        || edits.iter().flat_map(|edit| tables.machines.get(&edit.key)).map(|it| checksum(&it.record.state));
-    note!("site {site} stores {:?} {}", address.name, states().collect::<String>());
-    if address.kind == Kind::NAMESPACE {
-        let (mut sides, own) = (SIDES.get(), replicated(tables));
-        let was = std::mem::replace(&mut sides[site], own.as_ref().map(Namespace::side));
+pub fn check_write(site: usize, tables: &Tables, write @ Write { entity_id, edits, .. }: &Write) {
+    let states = || {
+        edits.iter().flat_map(|edit| tables.entities.get(&edit.row_id)).map(|it| checksum(&it.record.state))
+    };
+    note!("site {site} stores {:?} {}", entity_id.name, states().collect::<String>());
+    if entity_id.kind == Kind::NAMESPACE {
+        let (mut roles, own) = (ROLES.get(), replicated(tables));
+        let was = std::mem::replace(&mut roles[site], own.as_ref().map(Namespace::replication_role));
         KEY.set(own.as_ref().map(Namespace::key).or(KEY.get()));
-        if (was, sides[site]) == (Some(Side::Active), Some(Side::Frozen)) {
+        if (was, roles[site]) == (Some(ReplicationRole::Active), Some(ReplicationRole::Handover)) {
             handover::strike(site);
         }
         let is_forced = own.is_some_and(|it| it.replicated().is_some_and(|it| it.is_recovering));
         for (path, is_taken) in [
-            ("planned failover", (was, sides[site]) == (Some(Side::Frozen), Some(Side::Standby))),
-            ("handover is given up", (was, sides[site]) == (Some(Side::Frozen), Some(Side::Active))),
+            (
+                "planned failover",
+                (was, roles[site]) == (Some(ReplicationRole::Handover), Some(ReplicationRole::Standby)),
+            ),
+            (
+                "handover is given up",
+                (was, roles[site]) == (Some(ReplicationRole::Handover), Some(ReplicationRole::Active)),
+            ),
             ("forced failover", is_forced),
-            ("old side steps down", (was, sides[site]) == (Some(Side::Active), Some(Side::Standby))),
-            ("diverged events are kept", tables.namespaces().any(|it| it.side() == Side::Diverged)),
+            (
+                "old side steps down",
+                (was, roles[site]) == (Some(ReplicationRole::Active), Some(ReplicationRole::Standby)),
+            ),
+            (
+                "diverged events are kept",
+                tables.namespaces().any(|it| it.replication_role() == ReplicationRole::Diverged),
+            ),
         ] {
             journal::pass("Replication", path, is_taken);
         }
-        note!("the sides are {sides:?}");
-        SIDES.set(sides);
-    } else if address.kind == Kind::BATCH {
-        journal::pass("Replication", "diverged batch is kept", Some(address.namespace) != KEY.get());
+        note!("the sides are {roles:?}");
+        ROLES.set(roles);
+    } else if entity_id.kind == Kind::BATCH {
+        journal::pass("Replication", "diverged batch is kept", Some(entity_id.namespace) != KEY.get());
     }
     if !MAY_BE_FORCED.get() {
-        let leads = |side: &Option<Side>| matches!(side, Some(Side::Active | Side::Frozen));
-        ensure!(!SIDES.get().iter().all(leads), "both sides are active");
+        let leads = |replication_role: &Option<ReplicationRole>| {
+            matches!(replication_role, Some(ReplicationRole::Active | ReplicationRole::Handover))
+        };
+        ensure!(!ROLES.get().iter().all(leads), "both sides are active");
         ensure!(
-            !is_fed(write) || side(site) != Some(Side::Standby),
+            !is_replicated(write) || replication_role(site) != Some(ReplicationRole::Standby),
             "the standby moves {:?} on",
-            address.name
+            entity_id.name
         );
     }
 }
@@ -110,40 +125,42 @@ fn read<T>(site: usize, read: impl FnOnce(&Tables) -> T) -> T {
     database::at(site, || TABLES.with_borrow(read))
 }
 
-fn events(machine: &Machine) -> Vec<HistoryEvent> {
-    machine.history.iter().flat_map(|batch| batch.decode().expect("events are valid")).collect()
+fn events(entity: &Entity) -> Vec<HistoryEvent> {
+    entity.history.iter().flat_map(|batch| batch.decode().expect("events are valid")).collect()
 }
 
-/// A machine's state and history, and whether it is current.
+/// An entity's state and history, and whether it is current.
 type Content = (Vec<u8>, Vec<HistoryEvent>, bool);
 
 /// By name and id.
 fn contents(tables: &Tables) -> BTreeMap<(String, String), Content> {
     let key = replicated(tables).map(|it| it.key());
-    let own = tables.machines.values().filter(|it| Some(it.address.namespace) == key);
-    own.map(|it @ Machine { address, record, .. }| {
-        let id = Outline::of(address.kind, &record.state).expect(VALID).id().to_owned();
+    let own = tables.entities.values().filter(|it| Some(it.entity_id.namespace) == key);
+    own.map(|it @ Entity { entity_id, record, .. }| {
+        let id = Projection::of(entity_id.kind, &record.state).expect(VALID).id().to_owned();
         let is_current =
-            tables.load(address, &Alias::Current).is_some_and(|current| current.key == record.key);
-        ((address.name.clone(), id), (record.state.clone(), events(it), is_current))
+            tables.load(entity_id, &Selector::Current).is_some_and(|current| current.row_id == record.row_id);
+        ((entity_id.name.clone(), id), (record.state.clone(), events(it), is_current))
     })
     .collect()
 }
 
 /// Something that has yet to end, or to reach the standby.
 pub fn unfinished() -> Option<String> {
-    let active = match SIDES.get() {
-        [Some(Side::Active), Some(Side::Standby)] => 0,
-        [Some(Side::Standby), Some(Side::Active)] => 1,
-        sides => return Some(format!("the sides are {sides:?}")),
+    let active = match ROLES.get() {
+        [Some(ReplicationRole::Active), Some(ReplicationRole::Standby)] => 0,
+        [Some(ReplicationRole::Standby), Some(ReplicationRole::Active)] => 1,
+        roles => return Some(format!("the sides are {roles:?}")),
     };
     let left = read(active, |tables| {
         let key = replicated(tables)?.key();
-        let mut own = tables.machines.values().filter(|it| it.address.namespace == key);
-        let busy = own.find(|Machine { address, record, .. }| match address.kind {
-            Kind::RUN if address.name.starts_with(IDLE) => false,
+        let mut own = tables.entities.values().filter(|it| it.entity_id.namespace == key);
+        let busy = own.find(|Entity { entity_id, record, .. }| match entity_id.kind {
+            Kind::RUN if entity_id.name.starts_with(IDLE) => false,
             Kind::BATCH => Batch::restore(&record.state).expect(VALID).is_running(),
-            Kind::RUN => Run::restore(&record.state).is_ok_and(|run| run.is_open() || run.has_mail()),
+            Kind::RUN => {
+                Run::restore(&record.state).is_ok_and(|run| run.is_open() || run.has_pending_messages())
+            }
             Kind::ACTIVITY => Standalone::restore(&record.state).expect(VALID).is_open(),
             _ => {
                 let described = Schedule::restore(&record.state).expect(VALID).describe();
@@ -151,11 +168,11 @@ pub fn unfinished() -> Option<String> {
                     || described.info.is_some_and(|info| !info.running_workflows.is_empty())
             }
         });
-        Some(format!("{:?} has not ended", busy?.address.name))
+        Some(format!("{:?} has not ended", busy?.entity_id.name))
     });
-    let unsent = || {
+    let replication_tasks = || {
         (0..2)
-            .find(|site| read(*site, |it| !it.unsent.is_empty()))
+            .find(|site| read(*site, |it| !it.replication_tasks.is_empty()))
             .map(|site| format!("site {site} has a feed"))
     };
     let differs = || {
@@ -163,28 +180,28 @@ pub fn unfinished() -> Option<String> {
         let odd = own.keys().chain(copy.keys()).find(|id| own.get(id) != copy.get(id))?;
         Some(format!("the sides differ in {odd:?}"))
     };
-    left.or_else(|| read(0, unfinished_in_neighbour)).or_else(unsent).or_else(differs)
+    left.or_else(|| read(0, unfinished_in_neighbour)).or_else(replication_tasks).or_else(differs)
 }
 
 /// A child whose parent was lost in a forced failover is never told to begin.
 fn unfinished_in_neighbour(tables: &Tables) -> Option<String> {
     let key = tables.namespaces().find(|it| it.name() == NEIGHBOUR)?.key();
-    let mut own = tables.machines.values().filter(|it| it.address.namespace == key);
-    let busy = own.find(|machine| {
-        let run = Run::restore(&machine.record.state).expect(VALID);
-        run.has_mail() || (run.is_open() && !MAY_BE_FORCED.get())
+    let mut own = tables.entities.values().filter(|it| it.entity_id.namespace == key);
+    let busy = own.find(|entity| {
+        let run = Run::restore(&entity.record.state).expect(VALID);
+        run.has_pending_messages() || (run.is_open() && !MAY_BE_FORCED.get())
     });
-    Some(format!("{:?} has not ended in the neighbour", busy?.address.name))
+    Some(format!("{:?} has not ended in the neighbour", busy?.entity_id.name))
 }
 
 /// Each batch terminates the runs that it names. After force, it may have come over with more done than they show.
 pub fn batches_have_skipped_nothing() {
     read(0, |tables| {
-        let own = || tables.machines.values().filter(|it| Some(it.address.namespace) == KEY.get());
-        for batch in own().filter(|it| it.address.kind == Kind::BATCH && !MAY_BE_FORCED.get()) {
+        let own = || tables.entities.values().filter(|it| Some(it.entity_id.namespace) == KEY.get());
+        for batch in own().filter(|it| it.entity_id.kind == Kind::BATCH && !MAY_BE_FORCED.get()) {
             let described = Batch::restore(&batch.record.state).expect(VALID).describe();
             let is_target = |name: &str| described.executions.iter().any(|it| it.business_id == name);
-            let targets = own().filter(|it| is_target(&it.address.name));
+            let targets = own().filter(|it| is_target(&it.entity_id.name));
             let open = targets.filter(|it| Run::restore(&it.record.state).expect(VALID).is_open()).count();
             let (named, counted) = (described.executions.len() as i64, described.total_operation_count);
             ensure!(named == counted, "a batch has counted {counted} of its {named} targets");
@@ -194,14 +211,16 @@ pub fn batches_have_skipped_nothing() {
 }
 
 /// How often the namespaces of these sides hold each thing that could have been promised.
-fn held(site: usize, sides: &[Side]) -> Vec<Promise> {
+fn held(site: usize, roles: &[ReplicationRole]) -> Vec<Promise> {
     read(site, |tables| {
-        let keys =
-            Vec::from_iter(tables.namespaces().filter(|it| sides.contains(&it.side())).map(|it| it.key()));
-        let own = tables.machines.values().filter(|it| keys.contains(&it.address.namespace));
-        own.flat_map(|machine| {
-            let id = Outline::of(machine.address.kind, &machine.record.state).expect(VALID).id().to_owned();
-            let effects = events(machine).into_iter().filter_map(|event| match event.attributes? {
+        let keys = Vec::from_iter(
+            tables.namespaces().filter(|it| roles.contains(&it.replication_role())).map(|it| it.key()),
+        );
+        let own = tables.entities.values().filter(|it| keys.contains(&it.entity_id.namespace));
+        own.flat_map(|entity| {
+            let id =
+                Projection::of(entity.entity_id.kind, &entity.record.state).expect(VALID).id().to_owned();
+            let effects = events(entity).into_iter().filter_map(|event| match event.attributes? {
                 EventKind::WorkflowExecutionSignaledEventAttributes(a) => {
                     Some(Promise::Signal(a.signal_name))
                 }
@@ -216,8 +235,8 @@ fn held(site: usize, sides: &[Side]) -> Vec<Promise> {
 
 /// Only a forced failover may lose anything, and then it is kept aside.
 pub fn nothing_is_lost() {
-    let [active, kept] =
-        [Side::Active, Side::Diverged].map(|side| [held(0, &[side]), held(1, &[side])].concat());
+    let [active, kept] = [ReplicationRole::Active, ReplicationRole::Diverged]
+        .map(|replication_role| [held(0, &[replication_role]), held(1, &[replication_role])].concat());
     ensure!(
         kept.is_empty() || MAY_BE_FORCED.get(),
         "{:?} has diverged, with no forced failover",

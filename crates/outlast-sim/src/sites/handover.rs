@@ -1,8 +1,8 @@
-//! Faults aimed at the moment at which the active side freezes, which is too brief for chance to hit.
+//! Faults aimed at the moment at which the active cluster freezes, which is too brief for chance to hit.
 
 use std::cell::Cell;
 
-use outlast_core::replication::Side;
+use outlast_core::replication::ReplicationRole;
 use outlast_store::Write;
 
 use super::{checks, sever, workload};
@@ -37,8 +37,8 @@ pub fn strike(site: usize) {
 /// Comes before each commit.
 pub async fn delay(site: usize, group: &[Write]) {
     let is_late = SLOW_SITE.get() == Some(site)
-        && checks::side(site) == Some(Side::Frozen)
-        && group.iter().any(checks::is_fed);
+        && checks::replication_role(site) == Some(ReplicationRole::Handover)
+        && group.iter().any(checks::is_replicated);
     if is_late {
         SLOW_SITE.take();
         journal::pass("Replication", "write lands after the freeze", true);

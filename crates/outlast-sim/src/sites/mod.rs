@@ -7,7 +7,7 @@ mod workload;
 use std::time::Duration;
 
 use futures_util::future::join4;
-use outlast_core::replication::Side;
+use outlast_core::replication::ReplicationRole;
 use outlast_proto::api::*;
 use outlast_system::replication::FailoverNamespaceRequest;
 use tokio::time::timeout;
@@ -120,7 +120,11 @@ async fn operate(length: Duration) {
     let until = clock::elapsed() + length;
     while clock::elapsed() < until {
         dice::wait(0..pick([1000, 6000])).await;
-        let Some(standby) = (0..2).find(|site| checks::side(*site) == Some(Side::Standby)) else { continue };
+        let Some(standby) =
+            (0..2).find(|site| checks::replication_role(*site) == Some(ReplicationRole::Standby))
+        else {
+            continue;
+        };
         let active_cluster_name = SITES[standby].to_owned();
         let replication_config =
             Some(message!(NamespaceReplicationConfig { active_cluster_name: active_cluster_name.clone() }));

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use futures_util::future::{join_all, join3};
-use outlast_core::replication::Side;
+use outlast_core::replication::ReplicationRole;
 use outlast_proto::api::*;
 use outlast_proto::token::TaskToken;
 use prost::{Message, Name};
@@ -209,7 +209,7 @@ fn check_messages(events: &[HistoryEvent]) {
                 {
                     checks::promise(Promise::Signal(initiated.signal_name.clone()));
                 }
-                let has_crossed = checks::side(0) == Some(Side::Standby);
+                let has_crossed = checks::replication_role(0) == Some(ReplicationRole::Standby);
                 journal::pass("Replication", "namespaces on two clusters exchange messages", has_crossed);
                 false
             }

@@ -40,7 +40,7 @@ const CALLS: &[(&str, usize, Call)] = &[
     ("reset", 3, |id| reset(id).boxed_local()),
     ("pause", 1, |id| pause(id).boxed_local()),
     ("change priority", 1, |id| change_priority(id).boxed_local()),
-    ("steer an activity", 2, |id| steer_activity(id).boxed_local()),
+    ("steer an activity", 2, |id| reroute_activity(id).boxed_local()),
 ];
 
 pub async fn work() {
@@ -54,7 +54,7 @@ pub async fn work() {
     }
 }
 
-/// Waits for no answer, so that it is there to ask a node that has just lost its slots.
+/// Waits for no answer, so that it is there to ask a node that has just lost its shards.
 pub async fn watch(length: std::time::Duration) {
     let until = clock::elapsed() + length;
     while uses("client keeps watch", 1.0) && clock::elapsed() < until {
@@ -196,34 +196,35 @@ async fn count(id: String) -> Option<()> {
     let query = format!("WorkflowId = '{id}' AND CloseTime IS NOT NULL");
     let answer =
         call::<CountWorkflowExecutionsResponse>(&request!(CountWorkflowExecutionsRequest { query })).await?;
-    answer.judge(&id, |family, tick, result| {
-        result.is_ok_and(|it| it.count as usize == family.kept_at(tick).filter(|it| !it.1.is_open).count())
+    answer.judge(&id, |execution, tick, result| {
+        result.is_ok_and(|it| it.count as usize == execution.kept_at(tick).filter(|it| !it.1.is_open).count())
     });
     Some(())
 }
 
 /// Any run that the workflow id has had, and the ends of its workflow tasks.
 fn any_run(id: &str) -> Option<(WorkflowExecution, Vec<i64>)> {
-    ledger::read(id, |family| {
-        let run = dice::any(&family.runs).filter(|_| chance(0.4)).or(family.runs.last())?;
+    ledger::read(id, |execution| {
+        let run = dice::any(&execution.runs).filter(|_| chance(0.4)).or(execution.runs.last())?;
         let ends = run.events.iter().filter(|event| event.event_type() == EventType::WorkflowTaskCompleted);
         Some((run.state.execution(), ends.map(|event| event.event_id).collect()))
     })
 }
 
 async fn read_history(id: String) -> Option<()> {
-    let (execution, asked_at) = (any_run(&id)?.0, ledger::TICK.get());
-    let events = workers::fetch_history(&execution, Vec::new()).await?;
-    let shown = answers::history(&execution, &events).unwrap_or(0);
-    let stored =
-        ledger::read(&id, |family| family.run(&execution.run_id).map_or(0, |it| it.at(asked_at).events));
+    let (workflow_execution, asked_at) = (any_run(&id)?.0, ledger::TICK.get());
+    let events = workers::fetch_history(&workflow_execution, Vec::new()).await?;
+    let shown = answers::history(&workflow_execution, &events).unwrap_or(0);
+    let stored = ledger::read(&id, |execution| {
+        execution.run(&workflow_execution.run_id).map_or(0, |it| it.at(asked_at).events)
+    });
     ensure!(shown >= stored, "{id} shows {shown} events, where {stored} were stored before the call");
     Some(())
 }
 
 async fn cancel(id: String) -> Option<()> {
     let request = request!(RequestCancelWorkflowExecutionRequest { workflow_execution: current(&id) });
-    call::<()>(&request).await?.judge(&id, |family, tick, result| match family.current_at(tick) {
+    call::<()>(&request).await?.judge(&id, |execution, tick, result| match execution.current_at(tick) {
         Some((_, mark)) => result.is_ok() && (mark.is_cancel_requested || !mark.is_open),
         None => result == Err(NotFound),
     });
@@ -237,9 +238,9 @@ async fn terminate(id: String) -> Option<()> {
         workflow_execution: current(&id),
         reason: reason.clone()
     });
-    call::<()>(&request).await?.judge(&id, |family, tick, result| match result {
-        Ok(()) => family.runs.iter().any(|run| run.has(is_own)),
-        Err(code) => code == NotFound && !answers::is_open(family, tick),
+    call::<()>(&request).await?.judge(&id, |execution, tick, result| match result {
+        Ok(()) => execution.runs.iter().any(|run| run.has(is_own)),
+        Err(code) => code == NotFound && !answers::is_open(execution, tick),
     });
     Some(())
 }
@@ -251,20 +252,25 @@ async fn delete(id: String) -> Option<()> {
 }
 
 async fn reset(id: String) -> Option<()> {
-    let ((execution, task_ends), reason) = (any_run(&id)?, tag("reset"));
+    let ((workflow_execution, task_ends), reason) = (any_run(&id)?, tag("reset"));
     let request = request!(ResetWorkflowExecutionRequest {
-        workflow_execution: Some(execution.clone()),
+        workflow_execution: Some(workflow_execution.clone()),
         workflow_task_finish_event_id: dice::any(task_ends)?,
         request_id: reason.clone(),
         reason: reason.clone(),
     });
     let effect = Effect::Reset(reason);
-    call::<ResetWorkflowExecutionResponse>(&request).await?.judge(&id, |family, tick, result| match result {
-        Ok(response) => family.took_in(&effect, &response.run_id),
-        Err(NotFound) => family.run(&execution.run_id).is_some_and(|run| !run.at(tick).is_kept),
-        // The new run would be too long.
-        Err(code) => code == FailedPrecondition && dice::is_on("short histories"),
-    });
+    call::<ResetWorkflowExecutionResponse>(&request).await?.judge(
+        &id,
+        |execution, tick, result| match result {
+            Ok(response) => execution.took_in(&effect, &response.run_id),
+            Err(NotFound) => {
+                execution.run(&workflow_execution.run_id).is_some_and(|run| !run.at(tick).is_kept)
+            }
+            // The new run would be too long.
+            Err(code) => code == FailedPrecondition && dice::is_on("short histories"),
+        },
+    );
     Some(())
 }
 
@@ -287,7 +293,7 @@ async fn change_priority(id: String) -> Option<()> {
     send(&request, &[NotFound]).await?.ok()
 }
 
-async fn steer_activity(id: String) -> Option<()> {
+async fn reroute_activity(id: String) -> Option<()> {
     let (execution, kind) = (current(&id), super::workflow::ACTIVITY_TYPE.to_owned());
     let answer = match fastrand::u8(..4) {
         0 => {

@@ -6,10 +6,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures_util::FutureExt;
 use futures_util::future::{LocalBoxFuture, join};
 use outlast_core::standalone::Standalone;
-use outlast_core::{Address, Machine, Seat, Time};
+use outlast_core::{ConcurrencyPermit, Entity, EntityId, Time};
 use outlast_proto::api::activity_execution_outcome::Value as Ending;
 use outlast_proto::api::{ActivityIdConflictPolicy as Conflict, ActivityIdReusePolicy as Reuse, *};
-use outlast_store::{Edit, Fate};
+use outlast_store::{Disposition, Edit};
 use tonic::Code::{self, AlreadyExists, FailedPrecondition, NotFound};
 
 use super::api::{call, request, send};
@@ -31,7 +31,7 @@ struct Sight {
     /// Its id leads to it, or did until this write deleted it.
     is_current: bool,
     is_kept: bool,
-    seat: Option<Seat>,
+    permit: Option<ConcurrencyPermit>,
     /// Its input is the tag of its start.
     shown: DescribeActivityExecutionResponse,
 }
@@ -40,7 +40,7 @@ thread_local! {
     /// The durable past of every activity id, oldest first.
     static PASTS: RefCell<BTreeMap<String, Vec<Sight>>> = RefCell::default();
     /// The runs that a client has asked to delete.
-    static DOOMED: RefCell<BTreeSet<String>> = RefCell::default();
+    static PENDING_DELETION: RefCell<BTreeSet<String>> = RefCell::default();
 }
 
 impl Sight {
@@ -85,15 +85,15 @@ fn judge<T: std::fmt::Debug>(
 }
 
 /// What must hold of each write as it lands.
-pub fn check_edit(address: &Address, edit: &Edit, state: &[u8]) {
-    let (id, state) = (&address.name, Standalone::restore(state).expect("states are valid"));
+pub fn check_edit(entity_id: &EntityId, edit: &Edit, state: &[u8]) {
+    let (id, state) = (&entity_id.name, Standalone::restore(state).expect("states are valid"));
     let (run_id, is_new) = (state.run_id(), edit.version == 0);
     let sight = Sight {
         tick: TICK.get() + 1,
         is_new,
         is_current: is_new || read(id, |past| find(past, "").is_some_and(|it| it.shown.run_id == run_id)),
-        is_kept: !matches!(edit.fate, Fate::Goes(_)),
-        seat: state.seat(),
+        is_kept: !matches!(edit.disposition, Disposition::Delete(_)),
+        permit: state.permit(),
         shown: state.describe(&description(id, "")).ok().flatten().expect("the request has no token"),
     };
     read(id, |past| {
@@ -104,14 +104,15 @@ pub fn check_edit(address: &Address, edit: &Edit, state: &[u8]) {
     });
     let has_expired =
         sight.info().close_time.is_some_and(|at| Time::from(at) + RETENTION.get() <= clock::highest());
-    let is_doomed = DOOMED.with_borrow(|doomed| doomed.contains(run_id));
-    ensure!(sight.is_kept || has_expired || is_doomed, "{id} is deleted for no reason");
+    let is_pending_deletion =
+        PENDING_DELETION.with_borrow(|pending_deletion| pending_deletion.contains(run_id));
+    ensure!(sight.is_kept || has_expired || is_pending_deletion, "{id} is deleted for no reason");
     PASTS.with_borrow_mut(|pasts| pasts.entry(id.clone()).or_default().push(sight));
 }
 
 /// Of those that are running now.
-pub fn seats() -> Vec<Seat> {
-    PASTS.with_borrow(|pasts| pasts.values().filter_map(|past| find(past, "")?.seat.clone()).collect())
+pub fn permits() -> Vec<ConcurrencyPermit> {
+    PASTS.with_borrow(|pasts| pasts.values().filter_map(|past| find(past, "")?.permit.clone()).collect())
 }
 
 type Call = fn(String) -> LocalBoxFuture<'static, Option<()>>;
@@ -283,7 +284,7 @@ async fn terminate(id: String) -> Option<()> {
 
 async fn delete(id: String) -> Option<()> {
     let run_id = read(&id, |past| dice::any(past).map(|it| it.shown.run_id.clone()))?;
-    DOOMED.with_borrow_mut(|doomed| doomed.insert(run_id.clone()));
+    PENDING_DELETION.with_borrow_mut(|pending_deletion| pending_deletion.insert(run_id.clone()));
     let request = request!(DeleteActivityExecutionRequest { activity_id: id.clone(), run_id });
     _ = send(&request, &[NotFound]).await?;
     ensure!(read(&id, |past| find(past, &request.run_id).is_none()), "{id} outlives its deletion");
@@ -292,7 +293,7 @@ async fn delete(id: String) -> Option<()> {
 
 pub async fn do_task(task: PollActivityTaskQueueResponse) {
     let PollActivityTaskQueueResponse { task_token, activity_id, activity_run_id: run_id, input, .. } = task;
-    let is_own = |it: &Sight| it.shown.run_id == run_id && it.shown.input == input && it.seat.is_some();
+    let is_own = |it: &Sight| it.shown.run_id == run_id && it.shown.input == input && it.permit.is_some();
     let is_stored = read(&activity_id, |past| past.iter().any(is_own));
     ensure!(is_stored, "{activity_id} hands out an attempt that is not stored");
     if !workers::toil(task_token.clone()).await {

@@ -165,8 +165,8 @@ fn pins<'a>(events: impl Iterator<Item = &'a HistoryEvent>) -> Vec<(&'a EventKin
 /// This process has been given a workflow task or a query, which follows the run's first `seen` events.
 pub fn check_task(WorkflowExecution { workflow_id, run_id }: &WorkflowExecution, seen: usize) {
     let build = build_of(Process::current());
-    ledger::read(workflow_id, |family| {
-        let Some(run) = family.run(run_id).filter(|_| IS_ON.get()) else { return };
+    ledger::read(workflow_id, |execution| {
+        let Some(run) = execution.run(run_id).filter(|_| IS_ON.get()) else { return };
         let pin = pins(run.events.iter().take(seen)).pop().and_then(|(_, pin)| pin);
         journal::pass("Features", "task of a pinned run", pin.is_some());
         ensure!(
@@ -184,8 +184,8 @@ pub fn check_activity(workflow_id: &str, run_id: &str, is_scheduling: impl Fn(&E
         EventKind::WorkflowExecutionOptionsUpdatedEventAttributes(a) => a.unset_versioning_override,
         _ => false,
     };
-    ledger::read(workflow_id, |family| {
-        let Some(run) = family.run(run_id).filter(|_| IS_ON.get()) else { return };
+    ledger::read(workflow_id, |execution| {
+        let Some(run) = execution.run(run_id).filter(|_| IS_ON.get()) else { return };
         let pins = pins(run.events.iter().chain(run.state.buffered_events()));
         let mut since = pins.into_iter().skip_while(|&(event, _)| !is_scheduling(event));
         let fits = since.any(|(event, pin)| pin.is_none_or(|pin| pin == build) || lifts_override(event));

@@ -62,16 +62,18 @@ where
 
 /// The pages from `next_page_token` on.
 pub async fn fetch_history(
-    execution: &WorkflowExecution,
+    workflow_execution: &WorkflowExecution,
     next_page_token: Vec<u8>,
 ) -> Option<Vec<HistoryEvent>> {
-    let mut request =
-        request!(GetWorkflowExecutionHistoryRequest { execution: Some(execution.clone()), next_page_token });
+    let mut request = request!(GetWorkflowExecutionHistoryRequest {
+        execution: Some(workflow_execution.clone()),
+        next_page_token
+    });
     let mut events = Vec::new();
     loop {
         let answer = call::<GetWorkflowExecutionHistoryResponse>(&request).await?;
-        answer.judge(&execution.workflow_id, |family, tick, result| {
-            let is_gone = family.run(&execution.run_id).is_some_and(|run| !run.at(tick).is_kept);
+        answer.judge(&workflow_execution.workflow_id, |execution, tick, result| {
+            let is_gone = execution.run(&workflow_execution.run_id).is_some_and(|run| !run.at(tick).is_kept);
             result.is_ok() || is_gone && result.err() == Some(NotFound)
         });
         let page = answer.result.ok()?;
@@ -103,10 +105,10 @@ async fn answer_workflow_task(
     mut task: PollWorkflowTaskQueueResponse,
     sticky: &str,
 ) -> Option<PollWorkflowTaskQueueResponse> {
-    let (execution, task_token) = (task.workflow_execution.clone()?, task.task_token.clone());
-    let (id, mut events) = (&execution.workflow_id, task.history.take().unwrap_or_default().events);
+    let (workflow_execution, task_token) = (task.workflow_execution.clone()?, task.task_token.clone());
+    let (id, mut events) = (&workflow_execution.workflow_id, task.history.take().unwrap_or_default().events);
     if !task.next_page_token.is_empty() {
-        events.extend(fetch_history(&execution, task.next_page_token.clone()).await?);
+        events.extend(fetch_history(&workflow_execution, task.next_page_token.clone()).await?);
     }
     let ends_at = events.last().map(|event| event.event_id);
     ensure!(
@@ -114,13 +116,14 @@ async fn answer_workflow_task(
         "a task of {id} ends at {ends_at:?}"
     );
     // What it was shown before, a real worker has in its cache. This one has the ledger.
-    let seen = answers::history(&execution, &events).unwrap_or(task.previous_started_event_id as usize);
+    let seen =
+        answers::history(&workflow_execution, &events).unwrap_or(task.previous_started_event_id as usize);
     // A sticky query brings no events to say when it was made.
     if !events.is_empty() {
-        versions::check_task(&execution, seen);
+        versions::check_task(&workflow_execution, seen);
     }
-    let (signals, (mut commands, messages)) = ledger::read(id, |family| {
-        let history = family.run(&execution.run_id)?.events.get(..seen)?;
+    let (signals, (mut commands, messages)) = ledger::read(id, |execution| {
+        let history = execution.run(&workflow_execution.run_id)?.events.get(..seen)?;
         let decision = task.query.is_none().then(|| workflow::decide(&task, history));
         Some((
             ledger::count_signals(history),
@@ -128,7 +131,7 @@ async fn answer_workflow_task(
         ))
     })?;
     let (answered, answer) =
-        (QueryResultType::Answered.into(), payloads(&answers::sight(&execution.run_id, signals)));
+        (QueryResultType::Answered.into(), payloads(&answers::sight(&workflow_execution.run_id, signals)));
 
     dice::wait(0..pick([2, 2, 300])).await;
     dawdle().await.then_some(())?;
@@ -185,9 +188,9 @@ async fn complete(
 ) -> Option<RespondWorkflowTaskCompletedResponse> {
     let (answer, effect) = (call(request).await?, Effect::TaskCompletion(request.identity.clone()));
     let is_overtaken = answer.result.as_ref().is_err_and(|status| status.message() == "UnhandledCommand");
-    answer.judge(workflow_id, |family, _, result| match result {
-        Ok(_) => !is_bad && (request.commands.is_empty() || family.took(&effect).is_some()),
-        Err(InvalidArgument) => (is_bad || is_overtaken) && family.took(&effect).is_none(),
+    answer.judge(workflow_id, |execution, _, result| match result {
+        Ok(_) => !is_bad && (request.commands.is_empty() || execution.took(&effect).is_some()),
+        Err(InvalidArgument) => (is_bad || is_overtaken) && execution.took(&effect).is_none(),
         Err(code) => code == NotFound,
     });
     answer.result.ok()
@@ -200,7 +203,7 @@ async fn do_activity(task: PollActivityTaskQueueResponse) {
     let (task_token, activity_id, identity) = (task.task_token, task.activity_id, tag("attempt"));
     let is_own = |event: &EventKind| matches!(event, EventKind::ActivityTaskScheduledEventAttributes(a) if a.activity_id == activity_id);
     let is_stored =
-        ledger::read(&workflow_id, |family| family.run(&run_id).is_some_and(|run| run.has(is_own)));
+        ledger::read(&workflow_id, |execution| execution.run(&run_id).is_some_and(|run| run.has(is_own)));
     ensure!(
         is_stored && task.input == payloads("1"),
         "{workflow_id} hands out {activity_id}, which is not stored"
@@ -217,8 +220,8 @@ async fn do_activity(task: PollActivityTaskQueueResponse) {
         let answer =
             if uses("completion by id", 0.2) { call::<()>(&by_id).await } else { call(&by_token).await };
         let Some(answer) = answer else { return };
-        answer.judge(&by_id.workflow_id, |family, _, result| match result {
-            Ok(()) => family.took_in(&effect, &by_id.run_id),
+        answer.judge(&by_id.workflow_id, |execution, _, result| match result {
+            Ok(()) => execution.took_in(&effect, &by_id.run_id),
             Err(code) => code == NotFound,
         });
     }

@@ -119,7 +119,7 @@ impl Decision<'_> {
         Some(self.depth.checked_sub(1)?.to_string().into())
     }
 
-    /// It takes its parent's fairness key, and so its seat. Ids that clients use too make some fail to start.
+    /// It takes its parent's fairness key, and so its permit. Ids that clients use too make some fail to start.
     fn child(&mut self) -> Option<CommandKind> {
         self.begin(CommandKind::from(message!(StartChildWorkflowExecutionCommandAttributes {
             workflow_type: Some(self.offspring()?),

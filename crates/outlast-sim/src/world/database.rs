@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use outlast_core::{Address, Alias, Events, Key, NamespaceKey, QueueId, Ticket, Time};
+use outlast_core::{EntityId, Events, NamespaceKey, QueueId, RowId, Selector, TaskRef, Time};
 use outlast_store::*;
 use tokio::sync::oneshot;
 
@@ -25,20 +25,20 @@ type Faults = [&'static str; 3];
 const COMMIT: Faults = ["commit stalls", "commit fails", "commit lands unacknowledged"];
 const LEASE: Faults = ["lease call stalls", "lease call fails", "lease call lands unacknowledged"];
 const READ: Faults = ["read stalls", "read fails", "read fails"];
-const RESERVED_KEYS: i64 = 10_000;
+const RESERVED_ROW_IDS: i64 = 10_000;
 
 /// With its version.
-type Roster = (i64, Vec<u8>);
+type ShardMap = (i64, Vec<u8>);
 
 thread_local! {
     /// When each ends, in true time.
     static LEASES: RefCell<BTreeMap<NodeId, Duration>> = RefCell::default();
-    static ROSTER: RefCell<Roster> = RefCell::default();
+    static SHARD_MAP: RefCell<ShardMap> = RefCell::default();
     /// For a scripted case: the next request with this kind of stall has a long one.
     pub static NEXT_STALL: Cell<&'static str> = const { Cell::new("") };
-    /// The second site's tables, leases and roster.
-    static ELSEWHERE: RefCell<(Tables, BTreeMap<NodeId, Duration>, Roster)> = RefCell::default();
-    static NEXT_KEY: Cell<i64> = const { Cell::new(1) };
+    /// The second site's tables, leases and shard map.
+    static ELSEWHERE: RefCell<(Tables, BTreeMap<NodeId, Duration>, ShardMap)> = RefCell::default();
+    static NEXT_ROW_ID: Cell<i64> = const { Cell::new(1) };
     /// How often a replica has taken over.
     pub static FAILOVERS: Cell<u32> = const { Cell::new(0) };
     static IDENTITY: Cell<u32> = const { Cell::new(0) };
@@ -53,8 +53,8 @@ thread_local! {
 pub struct Replica {
     tables: Tables,
     leases: BTreeMap<NodeId, Duration>,
-    roster: Roster,
-    next_key: i64,
+    shard_map: ShardMap,
+    next_row_id: i64,
 }
 
 impl Replica {
@@ -64,8 +64,8 @@ impl Replica {
         Self {
             tables: TABLES.with_borrow(Clone::clone),
             leases: LEASES.with_borrow(Clone::clone),
-            roster: ROSTER.with_borrow(Clone::clone),
-            next_key: NEXT_KEY.get(),
+            shard_map: SHARD_MAP.with_borrow(Clone::clone),
+            next_row_id: NEXT_ROW_ID.get(),
         }
     }
 
@@ -73,8 +73,9 @@ impl Replica {
     pub async fn take_over(self, keeps_identity: bool) {
         note!("FAULT: the database dies");
         IS_DOWN.set(true);
-        // A node that has lost slots or keys, but no commit, relies on its lease running out meanwhile.
-        let may_be_quick = (ROSTER.with_borrow(|it| it.0), NEXT_KEY.get()) == (self.roster.0, self.next_key);
+        // A node that has lost shards or keys, but no commit, relies on its lease running out meanwhile.
+        let may_be_quick =
+            (SHARD_MAP.with_borrow(|it| it.0), NEXT_ROW_ID.get()) == (self.shard_map.0, self.next_row_id);
         dice::wait(if may_be_quick { 0..pick([10, 8000]) } else { 5000..8000 }).await;
         note!("promotes the replica");
         journal::pass("Rollback", "commits are lost", AHEAD.with_borrow(|it| !it.is_empty()));
@@ -82,8 +83,8 @@ impl Replica {
         LOST.with_borrow_mut(|lost| lost.extend(AHEAD.take()));
         TABLES.set(self.tables);
         LEASES.set(self.leases);
-        ROSTER.set(self.roster);
-        NEXT_KEY.set(self.next_key);
+        SHARD_MAP.set(self.shard_map);
+        NEXT_ROW_ID.set(self.next_row_id);
         IDENTITY.set(IDENTITY.get() + u32::from(!keeps_identity));
         FAILOVERS.set(FAILOVERS.get() + 1);
         IS_DOWN.set(false);
@@ -97,8 +98,8 @@ fn has_lost_commits(lease: NodeId) -> bool {
 /// Does `work` with that site's database in the place of the first's.
 pub fn at<T>(site: usize, work: impl FnOnce() -> T) -> T {
     let swap = || {
-        let (tables, leases, roster) = ELSEWHERE.take();
-        ELSEWHERE.set((TABLES.replace(tables), LEASES.replace(leases), ROSTER.replace(roster)));
+        let (tables, leases, shard_map) = ELSEWHERE.take();
+        ELSEWHERE.set((TABLES.replace(tables), LEASES.replace(leases), SHARD_MAP.replace(shard_map)));
     };
     if site == 0 {
         return work();
@@ -173,17 +174,17 @@ impl Connection {
 fn commit(lease: NodeId, group: &[Write]) -> Vec<Result<()>> {
     let is_fenced = !LEASES.with_borrow(|leases| leases.contains_key(&lease)) || has_lost_commits(lease);
     journal::pass("Faults", "commit is fenced off", is_fenced);
-    let mut failed_lanes = BTreeSet::new();
+    let mut failed_streams = BTreeSet::new();
     let write = |write: &Write| {
         let is_stale =
             TABLES.with_borrow(|tables| tables.may_go_back && FAILOVERS.get() > 0 && !tables.fits(write));
         if is_fenced
             || is_stale
-            || failed_lanes.contains(&write.lane)
+            || failed_streams.contains(&write.stream)
             || strikes("one write is refused", 0.02)
         {
-            note!("refuses a write of {:?}", write.address.name);
-            failed_lanes.insert(write.lane);
+            note!("refuses a write of {:?}", write.entity_id.name);
+            failed_streams.insert(write.stream);
             return Err(StoreError::Refused("the write was not wanted".to_owned()));
         }
         TABLES.with_borrow_mut(|tables| tables.write(write));
@@ -201,20 +202,20 @@ impl Store for Connection {
         self.ask(COMMIT, move || commit(lease, &group)).await.unwrap_or_else(|error| vec![Err(error); count])
     }
 
-    async fn load(&self, address: &Address, alias: &Alias) -> Result<Option<Record>> {
-        let (address, alias) = (address.clone(), alias.clone());
-        self.read(move |tables| tables.load(&address, &alias)).await
+    async fn load(&self, entity_id: &EntityId, selector: &Selector) -> Result<Option<Record>> {
+        let (entity_id, selector) = (entity_id.clone(), selector.clone());
+        self.read(move |tables| tables.load(&entity_id, &selector)).await
     }
 
-    async fn events(&self, key: Key, ids: Range<i64>, bytes_max: usize) -> Result<Vec<Events>> {
-        self.read(move |tables| tables.events(key, ids, bytes_max)).await
+    async fn events(&self, row_id: RowId, ids: Range<i64>, bytes_max: usize) -> Result<Vec<Events>> {
+        self.read(move |tables| tables.events(row_id, ids, bytes_max)).await
     }
 
-    async fn alarms(&self, watched: Watched, before: Time, limit: usize) -> Result<Vec<Alarm>> {
-        self.read(move |tables| tables.alarms(&watched, before, limit)).await
+    async fn due_timers(&self, watched: Watched, before: Time, limit: usize) -> Result<Vec<DueTimer>> {
+        self.read(move |tables| tables.due_timers(&watched, before, limit)).await
     }
 
-    async fn backlog(&self, queue: &QueueId, heads: Heads) -> Result<Vec<Ticket>> {
+    async fn backlog(&self, queue: &QueueId, heads: Heads) -> Result<Vec<TaskRef>> {
         let queue = queue.clone();
         self.read(move |tables| tables.backlog(&queue, heads)).await
     }
@@ -224,34 +225,42 @@ impl Store for Connection {
         self.read(move |tables| tables.backlog_size(&queue, recent_from)).await
     }
 
-    async fn seats(&self, queue: &QueueId, scopes: Vec<String>) -> Result<Vec<u64>> {
+    async fn permits(&self, queue: &QueueId, scopes: Vec<String>) -> Result<Vec<u64>> {
         let keys: Vec<_> = scopes.into_iter().map(|scope| (queue.clone(), scope)).collect();
-        self.read(move |tables| keys.iter().map(|key| tables.seats.get(key).copied().unwrap_or(0)).collect())
-            .await
+        self.read(move |tables| {
+            keys.iter().map(|key| tables.permits.get(key).copied().unwrap_or(0)).collect()
+        })
+        .await
     }
 
     async fn queues(&self) -> Result<Vec<QueueId>> {
         self.read(Tables::queues).await
     }
 
-    async fn residents(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<Resident>> {
+    async fn entity_refs(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<EntityRef>> {
         self.read(move |tables| {
-            tables.residents().filter(|it| it.address.namespace == namespace).take(limit).collect()
+            tables.entity_refs().filter(|it| it.entity_id.namespace == namespace).take(limit).collect()
         })
         .await
     }
 
-    async fn unsent(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<Unsent>> {
+    async fn replication_tasks(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<ReplicationTask>> {
         self.read(move |tables| {
-            let own = tables.unsent.iter().filter(|(id, _)| id.0 == namespace);
+            let own = tables.replication_tasks.iter().filter(|(id, _)| id.0 == namespace);
             own.take(limit).map(|(_, entry)| entry.clone()).collect()
         })
         .await
     }
 
-    async fn forget_unsent(&self, namespace: NamespaceKey, entries: Vec<Unsent>) -> Result<()> {
+    async fn forget_replication_tasks(
+        &self,
+        namespace: NamespaceKey,
+        entries: Vec<ReplicationTask>,
+    ) -> Result<()> {
         let forget = move |tables: &mut Tables| {
-            entries.iter().for_each(|it| _ = tables.unsent.remove(&(namespace, it.at, it.key, it.version)));
+            entries.iter().for_each(|it| {
+                _ = tables.replication_tasks.remove(&(namespace, it.at, it.row_id, it.version))
+            });
         };
         self.ask(COMMIT, move || TABLES.with_borrow_mut(forget)).await
     }
@@ -260,20 +269,20 @@ impl Store for Connection {
         Ok(false)
     }
 
-    async fn scan(&self, after: Key, limit: usize) -> Result<Vec<(Address, Key)>> {
-        let is_later = move |it: &Resident| it.key > after;
+    async fn scan(&self, after: RowId, limit: usize) -> Result<Vec<(EntityId, RowId)>> {
+        let is_later = move |it: &EntityRef| it.row_id > after;
         self.read(move |tables| {
-            tables.residents().filter(is_later).take(limit).map(|it| (it.address, it.key)).collect()
+            tables.entity_refs().filter(is_later).take(limit).map(|it| (it.entity_id, it.row_id)).collect()
         })
         .await
     }
 
-    /// A file gives out again the keys of its newest machines, if they have been deleted.
-    async fn reserve_keys(&self) -> Result<Range<i64>> {
+    /// A file gives out again the keys of its newest entities, if they have been deleted.
+    async fn reserve_row_ids(&self) -> Result<Range<i64>> {
         let is_shared = self.is_shared;
         self.read(move |tables| match is_shared {
-            true => NEXT_KEY.replace(NEXT_KEY.get() + RESERVED_KEYS)..NEXT_KEY.get(),
-            false => tables.machines.keys().next_back().map_or(1, |key| key.0 + 1)..i64::MAX,
+            true => NEXT_ROW_ID.replace(NEXT_ROW_ID.get() + RESERVED_ROW_IDS)..NEXT_ROW_ID.get(),
+            false => tables.entities.keys().next_back().map_or(1, |row_id| row_id.0 + 1)..i64::MAX,
         })
         .await
     }
@@ -301,15 +310,20 @@ impl Leases for Connection {
         Ok(())
     }
 
-    async fn renew(&self, node: NodeId, term: Duration, known_version: i64) -> Result<Option<Roll>> {
+    async fn renew(&self, node: NodeId, term: Duration, known_version: i64) -> Result<Option<LeaseStatus>> {
         let renew = move |leases: &mut BTreeMap<NodeId, Duration>| {
             let now = clock::elapsed();
             *leases.get_mut(&node)? = now + term;
             let (live, lapsed) = leases.keys().partition(|node| leases[node] > now);
-            let (version, roster) = ROSTER.with_borrow(|(version, roster)| {
-                (*version, (*version != known_version).then(|| roster.clone()))
+            let (version, shard_map) = SHARD_MAP.with_borrow(|(version, shard_map)| {
+                (*version, (*version != known_version).then(|| shard_map.clone()))
             });
-            LOST.with_borrow(|lost| !lost.contains(&node)).then_some(Roll { live, lapsed, version, roster })
+            LOST.with_borrow(|lost| !lost.contains(&node)).then_some(LeaseStatus {
+                live,
+                lapsed,
+                version,
+                shard_map,
+            })
         };
         self.ask(LEASE, move || LEASES.with_borrow_mut(renew)).await
     }
@@ -342,15 +356,15 @@ impl Leases for Connection {
         self.ask(LEASE, move || LEASES.with_borrow_mut(revoke)).await
     }
 
-    async fn swap_roster(&self, version: i64, roster: Vec<u8>) -> Result<bool> {
+    async fn swap_shard_map(&self, version: i64, shard_map: Vec<u8>) -> Result<bool> {
         let swap = move |stored: &mut (i64, Vec<u8>)| {
             let is_current = stored.0 == version;
             if is_current {
-                note!("stores roster {} {}", version + 1, checksum(&roster));
-                *stored = (version + 1, roster);
+                note!("stores roster {} {}", version + 1, checksum(&shard_map));
+                *stored = (version + 1, shard_map);
             }
             is_current
         };
-        self.ask(LEASE, move || ROSTER.with_borrow_mut(swap)).await
+        self.ask(LEASE, move || SHARD_MAP.with_borrow_mut(swap)).await
     }
 }

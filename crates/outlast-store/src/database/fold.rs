@@ -4,19 +4,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use outlast_core::queue::scopes;
-use outlast_core::search::{Attributes, Listing};
-use outlast_core::{Address, Alias, Change, Key, Kind, NamespaceKey};
+use outlast_core::search::{Attributes, VisibilityRecord};
+use outlast_core::{Change, EntityId, Kind, NamespaceKey, RowId, Selector};
 use prost::Message;
 
 use super::ids;
 use crate::merged::Merged;
 use crate::row::{Row, Value, row};
-use crate::{Edit, Fate, NodeId, Write, alias_text, plan};
+use crate::{Disposition, Edit, NodeId, Write, alias_text, plan};
 
 /// What a transaction can do, in the order that it does it.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Op {
-    /// key, namespace, kind, name, slot, version, wake_at, state
+    /// key, namespace, kind, name, shard, version, wake_at, state
     Create,
     /// key, the version that must be there, version, whether wake_at moves, wake_at, state or none. By key.
     Update,
@@ -25,7 +25,7 @@ pub enum Op {
     /// id that must be free, alias, key
     Claim,
     /// id, alias, key
-    Alias,
+    Selector,
     /// As `Unalias`, for what this transaction added.
     Unclaim,
     /// key
@@ -39,7 +39,7 @@ pub enum Op {
     /// key, the last event to keep
     Erase,
     /// key
-    Remain,
+    AddGarbage,
     /// key
     Forget,
     /// key, attributes, summary
@@ -48,19 +48,19 @@ pub enum Op {
     Unindex,
     /// id
     Index,
-    /// key of a machine and its listing
+    /// key of an entity and its visibility record
     Remove,
     /// id
     Dequeue,
-    /// id, rank, ready_at, owner's name, priority
+    /// id, priority level, ready_at, owner's name, priority
     Enqueue,
     /// id, node, how many more
-    Seat,
+    ConcurrencyPermit,
     /// id, entry
-    Feed,
+    Replicate,
 }
 
-pub const OPS: usize = Op::Feed as usize + 1;
+pub const OPS: usize = Op::Replicate as usize + 1;
 
 /// The rows of each [`Op`].
 #[derive(Default)]
@@ -71,29 +71,43 @@ impl Changes {
         self.0[op as usize].push(row);
     }
 
-    pub fn create(&mut self, key: Key, address: &Address, version: i64, wake_at: Value, state: Value) {
-        let (Address { namespace, kind, name }, slot) = (address, i64::from(address.slot().0));
-        self.push(Op::Create, row![key, *namespace, *kind, &**name, slot, version, wake_at, state]);
+    pub fn create(
+        &mut self,
+        row_id: RowId,
+        entity_id: &EntityId,
+        version: i64,
+        wake_at: Value,
+        state: Value,
+    ) {
+        let (EntityId { namespace, kind, name }, shard) = (entity_id, i64::from(entity_id.shard().0));
+        self.push(Op::Create, row![row_id, *namespace, *kind, &**name, shard, version, wake_at, state]);
     }
 
-    /// Writes only the terms that differ between two listings' attributes.
-    pub fn reindex(&mut self, namespace: NamespaceKey, kind: Kind, Key(key): Key, both: [Option<&[u8]>; 2]) {
+    /// Writes only the index entries that differ between two visibility records' attributes.
+    pub fn reindex(
+        &mut self,
+        namespace: NamespaceKey,
+        kind: Kind,
+        RowId(row_id): RowId,
+        both: [Option<&[u8]>; 2],
+    ) {
         let [old, new] =
-            both.map(|bytes| bytes.map(|it| plan::terms(Attributes(it), key)).unwrap_or_default());
-        for (op, terms) in [(Op::Unindex, old.difference(&new)), (Op::Index, new.difference(&old))] {
-            terms.for_each(|term| self.push(op, row![ids::term(namespace, kind, term)]));
+            both.map(|bytes| bytes.map(|it| plan::index_entries(Attributes(it), row_id)).unwrap_or_default());
+        for (op, index_entries) in [(Op::Unindex, old.difference(&new)), (Op::Index, new.difference(&old))] {
+            index_entries
+                .for_each(|index_entry| self.push(op, row![ids::index_entry(namespace, kind, index_entry)]));
         }
     }
 }
 
 #[derive(Default)]
 pub struct Fold<'a> {
-    pub machines: BTreeMap<Key, Merged<'a>>,
+    pub entities: BTreeMap<RowId, Merged<'a>>,
     /// By id. The empty alias is claimed, and the others are simply set.
-    aliases: BTreeMap<Vec<u8>, (String, Key)>,
-    unclaimed: BTreeSet<(Vec<u8>, Key)>,
+    aliases: BTreeMap<Vec<u8>, (String, RowId)>,
+    unclaimed: BTreeSet<(Vec<u8>, RowId)>,
     enqueued: BTreeMap<Vec<u8>, Row>,
-    seats: BTreeMap<Vec<u8>, i64>,
+    permits: BTreeMap<Vec<u8>, i64>,
     changes: Changes,
 }
 
@@ -102,122 +116,143 @@ impl<'a> Fold<'a> {
     pub fn new(writes: &[&'a Write]) -> Option<Self> {
         let mut fold = Self::default();
         for write in writes {
-            write.edits.iter().try_for_each(|edit| fold.edit(&write.address, edit))?;
+            write.edits.iter().try_for_each(|edit| fold.edit(&write.entity_id, edit))?;
         }
         Some(fold)
     }
 
-    fn edit(&mut self, address: &'a Address, edit: &'a Edit) -> Option<()> {
-        let key = edit.key;
-        self.machines.entry(key).or_insert_with(|| Merged::before(address, edit)).take(edit)?;
-        edit.change.iter().for_each(|change| self.change(address, key, change));
-        if let Some(unsent) = &edit.unsent {
-            self.changes.push(Op::Feed, row![ids::unsent(address.namespace, unsent), unsent.encode_to_vec()]);
+    fn edit(&mut self, entity_id: &'a EntityId, edit: &'a Edit) -> Option<()> {
+        let row_id = edit.row_id;
+        self.entities.entry(row_id).or_insert_with(|| Merged::before(entity_id, edit)).take(edit)?;
+        edit.change.iter().for_each(|change| self.change(entity_id, row_id, change));
+        if let Some(replication_task) = &edit.replication_task {
+            self.changes.push(
+                Op::Replicate,
+                row![
+                    ids::replication_task(entity_id.namespace, replication_task),
+                    replication_task.encode_to_vec()
+                ],
+            );
         }
         if edit.claims_name() {
-            let id = ids::alias(address, b"");
-            if let Some((_, rival)) = self.aliases.insert(id.clone(), (String::new(), key)) {
+            let id = ids::alias(entity_id, b"");
+            if let Some((_, rival)) = self.aliases.insert(id.clone(), (String::new(), row_id)) {
                 self.unclaimed.take(&(id, rival))?;
             }
         }
-        match &edit.fate {
-            Fate::Stays => {}
-            Fate::Retires(aliases) => {
-                self.unalias(address, &Alias::Current, key);
+        match &edit.disposition {
+            Disposition::Keep => {}
+            Disposition::Supersede(aliases) => {
+                self.unalias(entity_id, &Selector::Current, row_id);
                 for text in aliases.iter().map(alias_text) {
-                    self.aliases.insert(ids::alias(address, text.as_bytes()), (text, key));
+                    self.aliases.insert(ids::alias(entity_id, text.as_bytes()), (text, row_id));
                 }
             }
-            Fate::Goes(aliases) => {
-                aliases.iter().chain([&Alias::Current]).for_each(|alias| self.unalias(address, alias, key));
+            Disposition::Delete(aliases) => {
+                aliases
+                    .iter()
+                    .chain([&Selector::Current])
+                    .for_each(|alias| self.unalias(entity_id, alias, row_id));
             }
         }
         Some(())
     }
 
-    fn unalias(&mut self, address: &Address, alias: &Alias, key: Key) {
-        let id = ids::alias(address, alias_text(alias).as_bytes());
-        if self.aliases.get(&id).is_some_and(|(_, holder)| *holder == key) {
-            self.unclaimed.insert((id, key));
+    fn unalias(&mut self, entity_id: &EntityId, alias: &Selector, row_id: RowId) {
+        let id = ids::alias(entity_id, alias_text(alias).as_bytes());
+        if self.aliases.get(&id).is_some_and(|(_, holder)| *holder == row_id) {
+            self.unclaimed.insert((id, row_id));
         } else {
-            self.changes.push(Op::Unalias, row![id, key]);
+            self.changes.push(Op::Unalias, row![id, row_id]);
         }
     }
 
-    fn change(&mut self, address: &Address, key: Key, change: &Change) {
+    fn change(&mut self, entity_id: &EntityId, row_id: RowId, change: &Change) {
         for batch in &change.events {
             let (last, size) = (batch.ids.end - 1, batch.bytes.len() as i64);
-            self.changes.push(Op::Record, row![key, last, batch.ids.start, size, &batch.bytes[..]]);
+            self.changes.push(Op::Record, row![row_id, last, batch.ids.start, size, &batch.bytes[..]]);
         }
-        for id in change.dequeued.iter().map(|task| ids::task(key, task)) {
+        for id in change.dequeued.iter().map(|task| ids::task(row_id, task)) {
             if self.enqueued.remove(&id).is_none() {
                 self.changes.push(Op::Dequeue, row![id]);
             }
         }
         for task in &change.enqueued {
-            let (id, rank) = (ids::task(key, task), i64::from(task.rank()));
-            let row = row![&id[..], rank, task.ready_at, &*address.name, task.priority.encode_to_vec()];
+            let (id, priority_level) = (ids::task(row_id, task), i64::from(task.priority_level()));
+            let row =
+                row![&id[..], priority_level, task.ready_at, &*entity_id.name, task.priority.encode_to_vec()];
             self.enqueued.insert(id, row);
         }
-        for (seats, step) in [(&change.vacated, -1), (&change.seated, 1)] {
-            for seat in seats {
-                for scope in scopes(&seat.key) {
-                    *self.seats.entry(ids::pack(&ids::in_queue(&seat.queue, row![scope]))).or_default() +=
-                        step;
+        for (permits, step) in [(&change.released, -1), (&change.acquired, 1)] {
+            for permit in permits {
+                for scope in scopes(&permit.key) {
+                    *self
+                        .permits
+                        .entry(ids::pack(&ids::in_queue(&permit.queue, row![scope])))
+                        .or_default() += step;
                 }
             }
         }
     }
 
-    /// `stored` has the attributes of the listings that it replaces or removes. History is left to erase.
-    pub fn changes(&mut self, node: NodeId, stored: &BTreeMap<Key, Vec<u8>>) -> Changes {
+    /// `stored` has the attributes of the visibility records that it replaces or removes. History is left to erase.
+    pub fn changes(&mut self, node: NodeId, stored: &BTreeMap<RowId, Vec<u8>>) -> Changes {
         let mut changes = std::mem::take(&mut self.changes);
-        for (key, machine) in &self.machines {
-            machine.write(*key, stored.get(key).map(Vec::as_slice), &mut changes);
+        for (row_id, entity) in &self.entities {
+            entity.write(*row_id, stored.get(row_id).map(Vec::as_slice), &mut changes);
         }
-        for (id, (text, key)) in &self.aliases {
-            changes.push(if text.is_empty() { Op::Claim } else { Op::Alias }, row![&id[..], &**text, *key]);
+        for (id, (text, row_id)) in &self.aliases {
+            changes.push(
+                if text.is_empty() { Op::Claim } else { Op::Selector },
+                row![&id[..], &**text, *row_id],
+            );
         }
-        for (id, key) in &self.unclaimed {
-            changes.push(Op::Unclaim, row![&id[..], *key]);
+        for (id, row_id) in &self.unclaimed {
+            changes.push(Op::Unclaim, row![&id[..], *row_id]);
         }
         for row in std::mem::take(&mut self.enqueued).into_values() {
             changes.push(Op::Enqueue, row);
         }
-        for (id, sum) in self.seats.iter().filter(|(_, sum)| **sum != 0) {
-            changes.push(Op::Seat, row![&id[..], node, *sum]);
+        for (id, sum) in self.permits.iter().filter(|(_, sum)| **sum != 0) {
+            changes.push(Op::ConcurrencyPermit, row![&id[..], node, *sum]);
         }
         changes
     }
 }
 
 impl Merged<'_> {
-    fn write(&self, key: Key, stored_attributes: Option<&[u8]>, changes: &mut Changes) {
+    fn write(&self, row_id: RowId, stored_attributes: Option<&[u8]>, changes: &mut Changes) {
         let (inline, wake_at) = (self.inline(), self.wake_at.flatten());
         if self.stored_version == 0 {
-            changes.create(key, self.address, self.version, wake_at.into(), inline.into());
+            changes.create(row_id, self.entity_id, self.version, wake_at.into(), inline.into());
         } else {
             let moves = i64::from(self.wake_at.is_some());
-            changes.push(Op::Update, row![key, self.stored_version, self.version, moves, wake_at, inline]);
+            changes.push(Op::Update, row![row_id, self.stored_version, self.version, moves, wake_at, inline]);
             if self.clears_patches() {
-                changes.push(Op::ClearPatches, row![key]);
+                changes.push(Op::ClearPatches, row![row_id]);
             }
         }
-        if self.changes_listing() {
-            let attributes = self.listing.filter(|_| !self.is_gone).map(|listing| &listing.attributes[..]);
-            changes.reindex(self.address.namespace, self.address.kind, key, [stored_attributes, attributes]);
+        if self.changes_visibility() {
+            let attributes =
+                self.visibility.filter(|_| !self.is_gone).map(|visibility| &visibility.attributes[..]);
+            changes.reindex(
+                self.entity_id.namespace,
+                self.entity_id.kind,
+                row_id,
+                [stored_attributes, attributes],
+            );
         }
         if self.is_gone {
-            return changes.push(Op::Remove, row![key]);
+            return changes.push(Op::Remove, row![row_id]);
         }
         if let Some(bytes) = self.large() {
-            changes.push(Op::PutPatch, row![key, 0, bytes]);
+            changes.push(Op::PutPatch, row![row_id, 0, bytes]);
         }
         if !self.patch.is_empty() {
-            changes.push(Op::AppendPatch, row![key, &self.patch[..]]);
+            changes.push(Op::AppendPatch, row![row_id, &self.patch[..]]);
         }
-        if let Some(Listing { attributes, summary }) = self.listing {
-            changes.push(Op::List, row![key, &attributes[..], &summary[..]]);
+        if let Some(VisibilityRecord { attributes, summary }) = self.visibility {
+            changes.push(Op::List, row![row_id, &attributes[..], &summary[..]]);
         }
     }
 }

@@ -4,16 +4,16 @@
 
 use std::ops::Range;
 
-use outlast_core::{Address, Key, Kind, NamespaceKey, QueueId, Task};
+use outlast_core::{EntityId, Kind, NamespaceKey, QueueId, RowId, Task};
 use ring::digest::{SHA256, digest};
 
-use crate::Unsent;
-use crate::plan::{Position, Term};
+use crate::ReplicationTask;
+use crate::plan::{IndexEntry, Position};
 use crate::row::{Row, Value, row};
 
 /// The longest name that fits in an index, even if all of it needs escaping.
 pub const ID_BYTES_MAX: usize = 1200;
-/// A term keeps this much of a name or value, and a hash of the whole.
+/// An index entry keeps this much of a name or value, and a hash of the whole.
 pub const CLIP_BYTES: usize = 512;
 pub const POSITION_BYTES: usize = 24;
 
@@ -80,13 +80,13 @@ fn hash(bytes: &[u8]) -> Vec<u8> {
     digest(&SHA256, bytes).as_ref()[..20].to_vec()
 }
 
-pub fn alias(address: &Address, alias: &[u8]) -> Vec<u8> {
+pub fn alias(entity_id: &EntityId, alias: &[u8]) -> Vec<u8> {
     let hash = if alias.is_empty() { Vec::new() } else { hash(alias) };
-    pack(&row![address.namespace, address.kind, &*address.name, hash].0)
+    pack(&row![entity_id.namespace, entity_id.kind, &*entity_id.name, hash].0)
 }
 
-pub fn unsent(namespace: NamespaceKey, entry: &Unsent) -> Vec<u8> {
-    pack(&row![namespace, entry.at, entry.key, entry.version].0)
+pub fn replication_task(namespace: NamespaceKey, entry: &ReplicationTask) -> Vec<u8> {
+    pack(&row![namespace, entry.at, entry.row_id, entry.version].0)
 }
 
 /// A queue's three columns, and more.
@@ -94,10 +94,10 @@ pub fn in_queue(queue: &QueueId, Row(rest): Row) -> Vec<Value> {
     [row![queue.namespace, queue.kind as i64, &*queue.name].0, rest].concat()
 }
 
-pub fn task(owner: Key, task: &Task) -> Vec<u8> {
-    let (rank, key, takes_seat) =
-        (i64::from(task.rank()), &*task.priority.fairness_key, i64::from(task.takes_seat));
-    pack(&in_queue(&task.queue, row![rank, key, takes_seat, task.ready_at, owner, task.id]))
+pub fn task(owner: RowId, task: &Task) -> Vec<u8> {
+    let (priority_level, key, takes_permit) =
+        (i64::from(task.priority_level()), &*task.priority.fairness_key, i64::from(task.takes_permit));
+    pack(&in_queue(&task.queue, row![priority_level, key, takes_permit, task.ready_at, owner, task.id]))
 }
 
 /// Keeps its order among all that are short, and stays apart from all that are long.
@@ -109,7 +109,7 @@ pub fn clip(bytes: &[u8]) -> Vec<u8> {
     }
 }
 
-pub fn term(namespace: NamespaceKey, kind: Kind, (name, value, at): &Term) -> Vec<u8> {
+pub fn index_entry(namespace: NamespaceKey, kind: Kind, (name, value, at): &IndexEntry) -> Vec<u8> {
     [pack(&row![namespace, kind, clip(name), clip(value)].0), position(*at)].concat()
 }
 
@@ -118,14 +118,15 @@ pub fn fixed(number: i64) -> [u8; 8] {
 }
 
 pub fn position(at: Position) -> Vec<u8> {
-    [at.closed_us, at.started_us, at.key].map(fixed).concat()
+    [at.closed_us, at.started_us, at.row_id].map(fixed).concat()
 }
 
-/// From the last bytes of a term.
-pub fn position_of(term: &[u8]) -> Position {
-    let (numbers, _) = term[term.len() - POSITION_BYTES..].as_chunks::<8>();
-    let [closed_us, started_us, key] = [0, 1, 2].map(|index| i64::from_be_bytes(numbers[index]) ^ i64::MIN);
-    Position { closed_us, started_us, key }
+/// From the last bytes of an index entry.
+pub fn position_of(index_entry: &[u8]) -> Position {
+    let (numbers, _) = index_entry[index_entry.len() - POSITION_BYTES..].as_chunks::<8>();
+    let [closed_us, started_us, row_id] =
+        [0, 1, 2].map(|index| i64::from_be_bytes(numbers[index]) ^ i64::MIN);
+    Position { closed_us, started_us, row_id }
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use super::Database;
 use super::pool::{Request, failed};
 use crate::row::Value;
-use crate::{Leases, NodeId, Result, Roll};
+use crate::{LeaseStatus, Leases, NodeId, Result};
 
 const RENEWAL_PATIENCE_MIN: Duration = Duration::from_secs(2);
 
@@ -47,7 +47,7 @@ impl Leases for Database {
         self.writer.lock().await.take(node, term).await.map(drop)
     }
 
-    async fn renew(&self, node: NodeId, term: Duration, known_version: i64) -> Result<Option<Roll>> {
+    async fn renew(&self, node: NodeId, term: Duration, known_version: i64) -> Result<Option<LeaseStatus>> {
         let acknowledged =
             self.lease.lock().filter(|lease| lease.node == node).map_or(0, |lease| lease.serial);
         let now = self.renewals.server.dialect.now_us;
@@ -59,19 +59,21 @@ impl Leases for Database {
         );
         let patience = (term / 2).max(RENEWAL_PATIENCE_MIN);
         let rows = self.renewals.ask_within(patience, Request::Write(sql)).await?;
-        let mut roll = Roll { version: rows[0].int(0), ..Roll::default() };
+        let mut lease_status = LeaseStatus { version: rows[0].int(0), ..LeaseStatus::default() };
         for lease in &rows[1..] {
-            if lease.int(1) > 0 { &mut roll.live } else { &mut roll.lapsed }.push(lease.int(0));
+            if lease.int(1) > 0 { &mut lease_status.live } else { &mut lease_status.lapsed }
+                .push(lease.int(0));
         }
         if rows[0].maybe_int(1).is_none_or(|serial| serial < acknowledged) {
             return Ok(None);
-        } else if roll.version != known_version {
+        } else if lease_status.version != known_version {
             // Apart, so that a node that stops reading a long answer holds no lock meanwhile.
             let sql = "SELECT roster_version, roster FROM outlast_store".to_owned();
             let rows = self.renewals.ask_within(patience, Request::Read(sql)).await?;
-            (roll.version, roll.roster) = (rows[0].int(0), Some(rows[0].bytes(1).to_vec()));
+            (lease_status.version, lease_status.shard_map) =
+                (rows[0].int(0), Some(rows[0].bytes(1).to_vec()));
         }
-        Ok(Some(roll))
+        Ok(Some(lease_status))
     }
 
     async fn has_lost_commits(&self) -> Result<bool> {
@@ -114,11 +116,11 @@ impl Leases for Database {
         Ok(self.control.ask(Request::Write(sql)).await?.is_empty())
     }
 
-    async fn swap_roster(&self, version: i64, roster: Vec<u8>) -> Result<bool> {
+    async fn swap_shard_map(&self, version: i64, shard_map: Vec<u8>) -> Result<bool> {
         let sql = format!(
             "SELECT roster_version FROM outlast_store FOR UPDATE;
              UPDATE outlast_store SET roster_version = {version} + 1, roster = {} WHERE roster_version = {version}",
-            Value::from(roster)
+            Value::from(shard_map)
         );
         Ok(self.control.ask(Request::WriteOnce(sql)).await?[0].int(0) == version)
     }

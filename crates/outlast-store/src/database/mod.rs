@@ -25,7 +25,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 pub use ids::ID_BYTES_MAX;
 use leases::Lease;
-use outlast_core::{Address, Alias, Events, Key, NamespaceKey, QueueId, Ticket, Time};
+use outlast_core::{EntityId, Events, NamespaceKey, QueueId, RowId, Selector, TaskRef, Time};
 use parking_lot::Mutex;
 use pool::{Pool, Request, failed};
 use searches::Searchers;
@@ -36,11 +36,11 @@ pub use self::url::DatabaseUrl;
 use crate::loads::{Found, Loads, Wanted};
 use crate::row::{Row, Value, row};
 use crate::{
-    Alarm, BacklogSize, Cursor, Heads, KEYS_END, Leases, OpenError, Page, Record, Resident, Result, Search,
-    Store, Tally, Unsent, Watched, Write, alias_text, search,
+    BacklogSize, Cursor, DueTimer, EntityRef, Heads, Leases, OpenError, Page, ROW_IDS_END, Record,
+    ReplicationTask, Result, Search, Store, Tally, Watched, Write, alias_text, search,
 };
 
-const KEYS_AT_ONCE: i64 = 1 << 14;
+const ROW_IDS_AT_ONCE: i64 = 1 << 14;
 /// For work that grows with the store.
 const LONG: Duration = Duration::from_secs(3600);
 
@@ -49,7 +49,7 @@ pub struct Database {
     /// The writer's, where a renewal can see it without waiting for a commit.
     lease: Arc<Mutex<Option<Lease>>>,
     renewals: Arc<Pool>,
-    /// For the other changes to leases, the roster and keys.
+    /// For the other changes to leases, the shard map and keys.
     control: Arc<Pool>,
     readers: Arc<Pool>,
     loads: Loads,
@@ -100,9 +100,9 @@ fn at_most(count: usize) -> i64 {
 }
 
 async fn load_all(readers: Arc<Pool>, wanted: Vec<Wanted>) -> Result<Vec<Found>> {
-    let request = wanted.iter().map(|(address, alias)| {
-        let key = if let Alias::Key(key) = alias { Some(*key) } else { None };
-        row![ids::alias(address, alias_text(alias).as_bytes()), key]
+    let request = wanted.iter().map(|(entity_id, selector)| {
+        let row_id = if let Selector::RowId(row_id) = selector { Some(*row_id) } else { None };
+        row![ids::alias(entity_id, alias_text(selector).as_bytes()), row_id]
     });
     let mut rows = readers.ask(Request::Load(request.collect())).await?;
     rows.sort_by_key(|row| (row.int(9), row.maybe_int(7)));
@@ -110,12 +110,13 @@ async fn load_all(readers: Arc<Pool>, wanted: Vec<Wanted>) -> Result<Vec<Found>>
     for rows in rows.chunk_by(|a, b| a.int(9) == b.int(9)) {
         let (first, place) = (&rows[0], rows[0].int(9) as usize - 1);
         let (wake_at, state) = (first.maybe_int(5).map(|micros| Time { micros }), first.bytes(6).to_vec());
-        let mut record = Record { key: first.key(0), version: first.int(4), wake_at, state, patch_bytes: 0 };
+        let mut record =
+            Record { row_id: first.row_id(0), version: first.int(4), wake_at, state, patch_bytes: 0 };
         for row in rows.iter().filter(|row| row.maybe_int(7).is_some()) {
             record.state.extend(row.bytes(8));
             record.patch_bytes += if row.int(7) == 0 { 0 } else { row.bytes(8).len() };
         }
-        found[place] = Ok((first.address(1) == wanted[place].0).then_some(record));
+        found[place] = Ok((first.entity_id(1) == wanted[place].0).then_some(record));
     }
     Ok(found)
 }
@@ -126,44 +127,45 @@ impl Store for Database {
         self.writer.lock().await.commit(&group).await
     }
 
-    async fn load(&self, address: &Address, alias: &Alias) -> Result<Option<Record>> {
+    async fn load(&self, entity_id: &EntityId, selector: &Selector) -> Result<Option<Record>> {
         let readers = self.readers.clone();
-        self.loads.load((address.clone(), alias.clone()), |wanted| load_all(readers, wanted)).await
+        self.loads.load((entity_id.clone(), selector.clone()), |wanted| load_all(readers, wanted)).await
     }
 
-    async fn events(&self, key: Key, ids: Range<i64>, bytes_max: usize) -> Result<Vec<Events>> {
+    async fn events(&self, row_id: RowId, ids: Range<i64>, bytes_max: usize) -> Result<Vec<Events>> {
         if ids.is_empty() {
             return Ok(Vec::new());
         }
         let mut rows =
-            self.readers.ask(Request::Events(row![key, ids.start, ids.end, at_most(bytes_max)])).await?;
+            self.readers.ask(Request::Events(row![row_id, ids.start, ids.end, at_most(bytes_max)])).await?;
         rows.sort_by_key(|row| row.int(0));
         let batch =
             |row: Row| Events { ids: row.int(0)..row.int(1) + 1, bytes: row.bytes(2).to_vec().into() };
         Ok(rows.into_iter().map(batch).collect())
     }
 
-    async fn alarms(
+    async fn due_timers(
         &self,
-        Watched { slots, resting }: Watched,
+        Watched { shards, inactive_namespaces }: Watched,
         before: Time,
         limit: usize,
-    ) -> Result<Vec<Alarm>> {
-        if slots.iter().next().is_none() {
+    ) -> Result<Vec<DueTimer>> {
+        if shards.iter().next().is_none() {
             return Ok(Vec::new());
         }
         let sql = format!(
             "SELECT namespace, kind, name, machine, wake_at_us FROM {} AND wake_at_us < {}{} ORDER BY wake_at_us LIMIT {}",
-            (self.readers.server.dialect.machines_in)(&Value::from(slots.bitmap()).to_string()),
+            (self.readers.server.dialect.entities_in)(&Value::from(shards.bitmap()).to_string()),
             before.micros,
-            String::from_iter(resting.iter().map(|it| format!(" AND namespace <> {}", it.0))),
+            String::from_iter(inactive_namespaces.iter().map(|it| format!(" AND namespace <> {}", it.0))),
             at_most(limit)
         );
-        let alarm = |row: &Row| Alarm { address: row.address(0), key: row.key(3), at: row.time(4) };
-        Ok(self.readers.read(sql).await?.iter().map(alarm).collect())
+        let timer =
+            |row: &Row| DueTimer { entity_id: row.entity_id(0), row_id: row.row_id(3), at: row.time(4) };
+        Ok(self.readers.read(sql).await?.iter().map(timer).collect())
     }
 
-    async fn backlog(&self, queue: &QueueId, heads: Heads) -> Result<Vec<Ticket>> {
+    async fn backlog(&self, queue: &QueueId, heads: Heads) -> Result<Vec<TaskRef>> {
         queues::backlog(&self.readers, queue, heads).await
     }
 
@@ -171,15 +173,15 @@ impl Store for Database {
         queues::backlog_size(&self.readers, queue, recent_from).await
     }
 
-    async fn seats(&self, queue: &QueueId, scopes: Vec<String>) -> Result<Vec<u64>> {
-        queues::seats(&self.readers, queue, scopes).await
+    async fn permits(&self, queue: &QueueId, scopes: Vec<String>) -> Result<Vec<u64>> {
+        queues::permits(&self.readers, queue, scopes).await
     }
 
     async fn queues(&self) -> Result<Vec<QueueId>> {
         queues::in_use(&self.readers).await
     }
 
-    async fn residents(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<Resident>> {
+    async fn entity_refs(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<EntityRef>> {
         let sql = format!(
             "SELECT DISTINCT * FROM (
                  SELECT namespace, kind, name, machine, version
@@ -188,61 +190,69 @@ impl Store for Database {
             ids::within(&ids::under(&[namespace.into()])),
             at_most(limit)
         );
-        let resident = |row: &Row| Resident { address: row.address(0), key: row.key(3), version: row.int(4) };
-        Ok(self.readers.read(sql).await?.iter().map(resident).collect())
+        let entity_ref =
+            |row: &Row| EntityRef { entity_id: row.entity_id(0), row_id: row.row_id(3), version: row.int(4) };
+        Ok(self.readers.read(sql).await?.iter().map(entity_ref).collect())
     }
 
-    async fn unsent(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<Unsent>> {
-        let feed = ids::within(&ids::under(&[namespace.into()]));
-        let sql =
-            format!("SELECT entry FROM outlast_unsent WHERE {feed} ORDER BY id LIMIT {}", at_most(limit));
-        self.readers.read(sql).await?.iter().map(|row| Unsent::read(row.bytes(0))).collect()
+    async fn replication_tasks(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<ReplicationTask>> {
+        let replication_queue = ids::within(&ids::under(&[namespace.into()]));
+        let sql = format!(
+            "SELECT entry FROM outlast_unsent WHERE {replication_queue} ORDER BY id LIMIT {}",
+            at_most(limit)
+        );
+        self.readers.read(sql).await?.iter().map(|row| ReplicationTask::read(row.bytes(0))).collect()
     }
 
-    async fn forget_unsent(&self, namespace: NamespaceKey, entries: Vec<Unsent>) -> Result<()> {
+    async fn forget_replication_tasks(
+        &self,
+        namespace: NamespaceKey,
+        entries: Vec<ReplicationTask>,
+    ) -> Result<()> {
         if entries.is_empty() {
             return Ok(());
         }
-        let ids = Vec::from_iter(entries.iter().map(|entry| Value::from(ids::unsent(namespace, entry))));
+        let ids =
+            Vec::from_iter(entries.iter().map(|entry| Value::from(ids::replication_task(namespace, entry))));
         let sql = format!("DELETE FROM outlast_unsent WHERE id IN ({})", listed(&ids));
         self.control.ask(Request::Write(sql)).await.map(drop)
     }
 
     /// Giving back space is the database's own job.
     async fn reclaim(&self) -> Result<bool> {
-        let remains = "SELECT machine FROM outlast_remains ORDER BY machine LIMIT 256";
-        let remains = Vec::from_iter(self.readers.read(remains.into()).await?.iter().map(|row| row.int(0)));
-        let seats = "SELECT id, node, taken FROM outlast_seats WHERE node NOT IN (SELECT node FROM outlast_fences) LIMIT 256";
-        let seats = self.readers.read(seats.into()).await?;
-        if remains.is_empty() && seats.is_empty() {
+        let garbage = "SELECT machine FROM outlast_remains ORDER BY machine LIMIT 256";
+        let garbage = Vec::from_iter(self.readers.read(garbage.into()).await?.iter().map(|row| row.int(0)));
+        let permits = "SELECT id, node, taken FROM outlast_seats WHERE node NOT IN (SELECT node FROM outlast_fences) LIMIT 256";
+        let permits = self.readers.read(permits.into()).await?;
+        if garbage.is_empty() && permits.is_empty() {
             return Ok(false);
         }
-        self.writer.lock().await.reclaim(remains, seats).await.map(|()| true)
+        self.writer.lock().await.reclaim(garbage, permits).await.map(|()| true)
     }
 
-    async fn scan(&self, after: Key, limit: usize) -> Result<Vec<(Address, Key)>> {
+    async fn scan(&self, after: RowId, limit: usize) -> Result<Vec<(EntityId, RowId)>> {
         let sql = format!(
             "SELECT namespace, kind, name, machine FROM outlast_machines WHERE machine > {} ORDER BY machine LIMIT {}",
             after.0,
             at_most(limit)
         );
-        Ok(self.readers.read(sql).await?.iter().map(|row| (row.address(0), row.key(3))).collect())
+        Ok(self.readers.read(sql).await?.iter().map(|row| (row.entity_id(0), row.row_id(3))).collect())
     }
 
-    async fn reserve_keys(&self) -> Result<Range<i64>> {
+    async fn reserve_row_ids(&self) -> Result<Range<i64>> {
         // A copy brings keys that were never reserved here.
         let highest = |table| format!("(SELECT coalesce(max(machine), 0) FROM outlast_{table})");
         let sql = format!(
-            "UPDATE outlast_store SET last_key = greatest(last_key, {}, {}) + {KEYS_AT_ONCE};
+            "UPDATE outlast_store SET last_key = greatest(last_key, {}, {}) + {ROW_IDS_AT_ONCE};
              SELECT last_key + 1 FROM outlast_store",
             highest("machines"),
             highest("remains")
         );
         let end = self.control.ask(Request::Write(sql)).await?[0].int(0);
-        if end > KEYS_END {
+        if end > ROW_IDS_END {
             Err(failed("the store has used all its keys"))
         } else {
-            Ok(end - KEYS_AT_ONCE..end)
+            Ok(end - ROW_IDS_AT_ONCE..end)
         }
     }
 

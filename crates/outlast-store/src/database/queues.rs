@@ -1,9 +1,9 @@
-//! Reading the backlog and the seats.
+//! Reading the backlog and the permits.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use outlast_core::{NamespaceKey, QueueId, Task, Ticket, Time};
+use outlast_core::{NamespaceKey, QueueId, Task, TaskRef, Time};
 use prost::Message;
 
 use super::ids::{self, in_queue, within};
@@ -12,46 +12,52 @@ use super::pool::{Pool, failed};
 use crate::row::{Row, Value, row};
 use crate::{BacklogSize, Heads, Result};
 
-/// Of a task's id, the columns that name its line.
-const LINE_COLUMNS: usize = 6;
+/// Of a task's id, the columns that name its fairness queue.
+const FAIRNESS_QUEUE_COLUMNS: usize = 6;
 const FIRST_READ_ROWS: usize = 64;
 
-/// Reads many short lines at once, and passes over the rest of a long one.
-pub async fn backlog(pool: &Arc<Pool>, queue: &QueueId, heads: Heads) -> Result<Vec<Ticket>> {
-    let (rank, Heads { from, after, lines, depth, .. }) = (i64::from(heads.rank), heads);
-    let mut unread = ids::under(&in_queue(queue, row![rank]));
-    unread.start = ids::pack(&in_queue(queue, row![rank, &*from.key, i64::from(from.takes_seat)]));
+/// Reads many short fairness queues at once, and passes over the rest of a long one.
+pub async fn backlog(pool: &Arc<Pool>, queue: &QueueId, heads: Heads) -> Result<Vec<TaskRef>> {
+    let (priority_level, Heads { from, after, fairness_queues, depth, .. }) =
+        (i64::from(heads.priority_level), heads);
+    let mut unread = ids::under(&in_queue(queue, row![priority_level]));
+    unread.start =
+        ids::pack(&in_queue(queue, row![priority_level, &*from.key, i64::from(from.takes_permit)]));
     if let Some((ready_at, owner, id)) = after {
-        let last = row![rank, &*from.key, i64::from(from.takes_seat), ready_at, owner, id];
+        let last = row![priority_level, &*from.key, i64::from(from.takes_permit), ready_at, owner, id];
         unread.start = ids::just_after(&ids::pack(&in_queue(queue, last)));
     }
-    let (mut tickets, mut limit) = (Vec::new(), depth.max(FIRST_READ_ROWS));
-    let (mut line_end, mut lines_seen, mut in_line) = (Vec::new(), 0, 0);
+    let (mut task_refs, mut limit) = (Vec::new(), depth.max(FIRST_READ_ROWS));
+    let (mut fairness_queue_end, mut fairness_queues_seen, mut in_fairness_queue) = (Vec::new(), 0, 0);
     loop {
         let sql = format!(
             "SELECT id, owner_name, priority FROM outlast_backlog WHERE {} ORDER BY id LIMIT {limit}",
             within(&unread)
         );
-        let (rows, had) = (pool.read(sql).await?, tickets.len());
+        let (rows, had) = (pool.read(sql).await?, task_refs.len());
         for row in &rows {
             let id = ids::unpack(row.bytes(0));
-            if *row.bytes(0) >= *line_end {
-                (line_end, lines_seen, in_line) = (ids::under(&id.0[..LINE_COLUMNS]).end, lines_seen + 1, 0);
+            if *row.bytes(0) >= *fairness_queue_end {
+                (fairness_queue_end, fairness_queues_seen, in_fairness_queue) =
+                    (ids::under(&id.0[..FAIRNESS_QUEUE_COLUMNS]).end, fairness_queues_seen + 1, 0);
             }
-            in_line += 1;
-            if lines_seen <= lines && in_line <= depth {
+            in_fairness_queue += 1;
+            if fairness_queues_seen <= fairness_queues && in_fairness_queue <= depth {
                 let priority = Message::decode(row.bytes(2)).map_err(failed)?;
-                let (takes_seat, ready_at) = (id.int(5) == 1, id.time(6));
-                let task = Task { queue: queue.clone(), priority, ready_at, id: id.int(8), takes_seat };
-                tickets.push(Ticket { task, owner: id.key(7), owner_name: row.text(1) });
+                let (takes_permit, ready_at) = (id.int(5) == 1, id.time(6));
+                let task = Task { queue: queue.clone(), priority, ready_at, id: id.int(8), takes_permit };
+                task_refs.push(TaskRef { task, owner: id.row_id(7), owner_name: row.text(1) });
             }
         }
-        if rows.len() < limit || (lines_seen, in_line) >= (lines, depth) {
-            return Ok(tickets);
+        if rows.len() < limit || (fairness_queues_seen, in_fairness_queue) >= (fairness_queues, depth) {
+            return Ok(task_refs);
         }
-        unread.start =
-            if in_line < depth { ids::just_after(rows[limit - 1].bytes(0)) } else { line_end.clone() };
-        limit = 2 * (tickets.len() - had).max(1);
+        unread.start = if in_fairness_queue < depth {
+            ids::just_after(rows[limit - 1].bytes(0))
+        } else {
+            fairness_queue_end.clone()
+        };
+        limit = 2 * (task_refs.len() - had).max(1);
     }
 }
 
@@ -64,12 +70,12 @@ pub async fn backlog_size(pool: &Arc<Pool>, queue: &QueueId, recent_from: Time) 
     );
     let size = |row: &Row| {
         let (count, recent_count) = (row.int(1) as u64, row.int(3) as u64);
-        BacklogSize { rank: row.int(0) as i32, count, oldest: row.time(2), recent_count }
+        BacklogSize { priority_level: row.int(0) as i32, count, oldest: row.time(2), recent_count }
     };
     Ok(pool.read(sql).await?.iter().map(size).collect())
 }
 
-pub async fn seats(pool: &Arc<Pool>, queue: &QueueId, scopes: Vec<String>) -> Result<Vec<u64>> {
+pub async fn permits(pool: &Arc<Pool>, queue: &QueueId, scopes: Vec<String>) -> Result<Vec<u64>> {
     let ids = Vec::from_iter(scopes.iter().map(|scope| ids::pack(&in_queue(queue, row![&**scope]))));
     let mut taken = BTreeMap::new();
     for ids in ids.chunks(1000) {
@@ -87,9 +93,10 @@ pub async fn in_use(pool: &Arc<Pool>) -> Result<Vec<QueueId>> {
         let kind = (id.int(1) as i32).try_into().map_err(failed)?;
         Ok(QueueId { namespace: NamespaceKey(id.int(0)), kind, name: id.text(2) })
     };
-    let seated = pool.read("SELECT id FROM outlast_seats GROUP BY id HAVING sum(taken) <> 0".into()).await?;
+    let acquired =
+        pool.read("SELECT id FROM outlast_seats GROUP BY id HAVING sum(taken) <> 0".into()).await?;
     let mut queues =
-        seated.iter().map(|row| queue(ids::unpack(row.bytes(0)))).collect::<Result<BTreeSet<_>>>()?;
+        acquired.iter().map(|row| queue(ids::unpack(row.bytes(0)))).collect::<Result<BTreeSet<_>>>()?;
     let mut unread = ids::under(&[]);
     while let Some(row) = pool
         .read(format!("SELECT id FROM outlast_backlog WHERE {} ORDER BY id LIMIT 1", within(&unread)))

@@ -7,7 +7,7 @@ use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 use std::time::Duration;
 
-use outlast_core::search::{Attributes, Listing};
+use outlast_core::search::{Attributes, VisibilityRecord};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::timeout;
 
@@ -107,7 +107,7 @@ impl Reader {
         answered.blocking_recv().map_err(failed)
     }
 
-    /// Leaves out those that are plainly empty. With a plan, terms outside its start times are left out.
+    /// Leaves out those that are plainly empty. With a plan, index entries outside its start times are left out.
     fn stretches(&self, scans: &[Scan], plan: Option<&Plan>) -> Vec<Stretch> {
         let stretches = scans.iter().map(|scan| self.stretch(scan, plan));
         stretches.filter(|stretch| stretch.ids.start < stretch.ids.end).collect()
@@ -116,7 +116,7 @@ impl Reader {
     fn stretch(&self, scan: &Scan, plan: Option<&Plan>) -> Stretch {
         let Search { namespace, kind, .. } = self.search;
         let (name, values, positions) = match scan {
-            Scan::Terms { name, values, positions } => (name, values, positions),
+            Scan::IndexEntries { name, values, positions } => (name, values, positions),
             Scan::Names(names) => {
                 let id = |name: &[u8]| ids::pack(&row![namespace, kind, name].0);
                 let condition = format!("AND substring(alias FROM 1 FOR 3) IN (x'', {})", Value::from("id:"));
@@ -134,7 +134,8 @@ impl Reader {
         };
         let ends = [positions.start, positions.end];
         if scan.is_ordered() {
-            let [start, end] = ends.map(|at| ids::term(namespace, kind, &(name, values.start.clone(), at)));
+            let [start, end] =
+                ends.map(|at| ids::index_entry(namespace, kind, &(name, values.start.clone(), at)));
             return Stretch { table: "outlast_terms", ids: start..end, condition, is_exact: true };
         } else if plan.is_some() {
             condition += &between(POSITION, ends.map(ids::position));
@@ -171,12 +172,12 @@ impl Reader {
         Ok(())
     }
 
-    fn by_key(&self, columns: &str, keys: &[i64]) -> Result<BTreeMap<i64, Row>> {
-        if keys.is_empty() {
+    fn by_row_id(&self, columns: &str, row_ids: &[i64]) -> Result<BTreeMap<i64, Row>> {
+        if row_ids.is_empty() {
             return Ok(BTreeMap::new());
         }
         let sql =
-            format!("SELECT machine, {columns} FROM outlast_listings WHERE machine IN ({})", listed(keys));
+            format!("SELECT machine, {columns} FROM outlast_listings WHERE machine IN ({})", listed(row_ids));
         Ok(self.read(sql)?.into_iter().map(|row| (row.int(0), row)).collect())
     }
 
@@ -225,7 +226,7 @@ impl Index for Reader {
         Ok(self.read(sql)?.first().map(|row| ids::unpack(row.bytes(0)).bytes(2).to_vec()))
     }
 
-    fn count_terms(&self, plan: &Plan, scans: &[Scan]) -> Result<Option<u64>> {
+    fn count_index_entries(&self, plan: &Plan, scans: &[Scan]) -> Result<Option<u64>> {
         let (stretches, mut total) = (self.stretches(scans, Some(plan)), 0);
         if !stretches.iter().all(|stretch| stretch.is_exact) {
             return Ok(None);
@@ -264,10 +265,11 @@ impl Index for Reader {
         mut visit: impl FnMut(Attributes, i64, Option<Position>) -> ControlFlow<()>,
     ) -> Result<()> {
         let mut is_last_among = |found: Vec<(i64, Option<Position>)>| -> Result<bool> {
-            let listings = self.by_key("attributes", &Vec::from_iter(found.iter().map(|(key, _)| *key)))?;
-            Ok(found.into_iter().any(|(key, position)| {
-                let is_last = |row: &Row| visit(Attributes(row.bytes(1)), key, position).is_break();
-                self.questions.is_closed() || listings.get(&key).is_some_and(is_last)
+            let visibility_records =
+                self.by_row_id("attributes", &Vec::from_iter(found.iter().map(|(row_id, _)| *row_id)))?;
+            Ok(found.into_iter().any(|(row_id, position)| {
+                let is_last = |row: &Row| visit(Attributes(row.bytes(1)), row_id, position).is_break();
+                self.questions.is_closed() || visibility_records.get(&row_id).is_some_and(is_last)
             }))
         };
         let mut stretches = self.stretches(scans, Some(plan));
@@ -276,7 +278,7 @@ impl Index for Reader {
             let mut limit = (self.search.limit + 2).clamp(32, JUDGED_AT_ONCE);
             loop {
                 let positions = self.pop_positions(&mut stretches, limit)?;
-                if is_last_among(positions.iter().map(|at| (at.key, Some(*at))).collect())?
+                if is_last_among(positions.iter().map(|at| (at.row_id, Some(*at))).collect())?
                     || positions.len() < limit
                 {
                     return Ok(());
@@ -290,10 +292,12 @@ impl Index for Reader {
             loop {
                 let rows =
                     self.read(stretch.select(columns, &format!("ORDER BY id LIMIT {JUDGED_AT_ONCE}")))?;
-                let keys = rows
+                let row_ids = rows
                     .iter()
-                    .map(|row| row.maybe_int(1).unwrap_or_else(|| ids::position_of(row.bytes(0)).key));
-                if is_last_among(keys.filter(|key| seen.insert(*key)).map(|key| (key, None)).collect())? {
+                    .map(|row| row.maybe_int(1).unwrap_or_else(|| ids::position_of(row.bytes(0)).row_id));
+                if is_last_among(
+                    row_ids.filter(|row_id| seen.insert(*row_id)).map(|row_id| (row_id, None)).collect(),
+                )? {
                     return Ok(());
                 }
                 let Some(last) = rows.get(JUDGED_AT_ONCE - 1) else { break };
@@ -303,20 +307,24 @@ impl Index for Reader {
         Ok(())
     }
 
-    fn listings(&self, keys: &[i64]) -> impl Iterator<Item = Result<Listing>> {
+    fn visibility_records(&self, row_ids: &[i64]) -> impl Iterator<Item = Result<VisibilityRecord>> {
         let mut ahead = BTreeMap::new();
-        keys.iter().enumerate().map(move |(index, key)| {
+        row_ids.iter().enumerate().map(move |(index, row_id)| {
             if index % LISTED_AT_ONCE == 0 {
                 let columns = format!(
                     "attributes, CASE WHEN length(summary) <= {SUMMARY_BYTES_USUAL} THEN summary END"
                 );
-                ahead = self.by_key(&columns, &keys[index..keys.len().min(index + LISTED_AT_ONCE)])?;
+                ahead =
+                    self.by_row_id(&columns, &row_ids[index..row_ids.len().min(index + LISTED_AT_ONCE)])?;
             }
-            let row = match ahead.remove(key).filter(|row| row.maybe_bytes(2).is_some()) {
+            let row = match ahead.remove(row_id).filter(|row| row.maybe_bytes(2).is_some()) {
                 Some(row) => row,
-                None => self.by_key("attributes, summary", &[*key])?.remove(key).expect("it was just judged"),
+                None => self
+                    .by_row_id("attributes, summary", &[*row_id])?
+                    .remove(row_id)
+                    .expect("it was just judged"),
             };
-            Ok(Listing { attributes: row.bytes(1).to_vec(), summary: row.bytes(2).to_vec() })
+            Ok(VisibilityRecord { attributes: row.bytes(1).to_vec(), summary: row.bytes(2).to_vec() })
         })
     }
 }

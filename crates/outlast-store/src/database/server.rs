@@ -32,8 +32,8 @@ pub struct Dialect {
     pub begin_snapshot: fn(idle_max: Duration) -> String,
     pub commit: &'static str,
     pub now_us: &'static str,
-    /// The machines whose slots are in a bitmap, by the index of alarms. It ends with a condition.
-    pub machines_in: fn(bitmap: &str) -> String,
+    /// The entities whose shards are in a bitmap, by the index of due timers. It ends with a condition.
+    pub entities_in: fn(bitmap: &str) -> String,
 }
 
 type Connecting = BoxFuture<'static, Result<Box<dyn Link>>>;

@@ -22,16 +22,16 @@ impl Tables for Database {
     async fn export(&self, table: Table, mut batches: Batches) -> Result<()> {
         // How many of the columns are packed in the first one.
         let (packed, sql) = match table {
-            Table::Machines => {
+            Table::Entities => {
                 (0, "machine, namespace, kind, name, version, wake_at_us, state FROM outlast_machines")
             }
             Table::Aliases => (3, "id, alias, machine FROM outlast_aliases"),
             Table::Patches => (0, "machine, number, bytes FROM outlast_patches"),
             Table::History => (0, "machine, last_event, first_event, events FROM outlast_history"),
-            Table::Remains => (0, "machine FROM outlast_remains"),
+            Table::Garbage => (0, "machine FROM outlast_remains"),
             Table::Backlog => (9, "id, owner_name, priority FROM outlast_backlog"),
-            Table::Seats => (4, "id, sum(taken) FROM outlast_seats GROUP BY id HAVING sum(taken) <> 0"),
-            Table::Listings => (
+            Table::Permits => (4, "id, sum(taken) FROM outlast_seats GROUP BY id HAVING sum(taken) <> 0"),
+            Table::VisibilityRecords => (
                 0,
                 "machine, namespace, kind, attributes, summary FROM outlast_listings JOIN outlast_machines USING (machine)",
             ),
@@ -74,10 +74,10 @@ impl Tables for Database {
         let node = writer.lease().await?.node;
         for row in rows {
             let (op, row) = match table {
-                Table::Machines => {
+                Table::Entities => {
                     changes.create(
-                        row.key(0),
-                        &row.address(1),
+                        row.row_id(0),
+                        &row.entity_id(1),
                         row.int(4),
                         row.0[5].clone(),
                         row.0[6].clone(),
@@ -85,22 +85,22 @@ impl Tables for Database {
                     continue;
                 }
                 Table::Aliases => {
-                    (Op::Claim, row![ids::alias(&row.address(0), row.bytes(3)), row.bytes(3), row.int(4)])
+                    (Op::Claim, row![ids::alias(&row.entity_id(0), row.bytes(3)), row.bytes(3), row.int(4)])
                 }
                 Table::Patches => (Op::PutPatch, row),
                 Table::History => (
                     Op::Record,
                     row![row.int(0), row.int(1), row.int(2), row.bytes(3).len() as i64, row.bytes(3)],
                 ),
-                Table::Remains => (Op::Remain, row),
+                Table::Garbage => (Op::AddGarbage, row),
                 Table::Backlog => (
                     Op::Enqueue,
                     row![ids::pack(&row.0[..9]), row.int(3), row.int(6), row.bytes(9), row.bytes(10)],
                 ),
-                Table::Seats => (Op::Seat, row![ids::pack(&row.0[..4]), node, row.int(4)]),
-                Table::Listings => {
+                Table::Permits => (Op::ConcurrencyPermit, row![ids::pack(&row.0[..4]), node, row.int(4)]),
+                Table::VisibilityRecords => {
                     let (namespace, kind) = (NamespaceKey(row.int(1)), Kind(row.int(2) as u8));
-                    changes.reindex(namespace, kind, row.key(0), [None, Some(row.bytes(3))]);
+                    changes.reindex(namespace, kind, row.row_id(0), [None, Some(row.bytes(3))]);
                     (Op::List, row![row.int(0), row.bytes(3), row.bytes(4)])
                 }
             };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use outlast_core::search::Attributes;
-use outlast_core::{Key, State};
+use outlast_core::{RowId, State};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
@@ -21,8 +21,8 @@ const RETRY: Duration = Duration::from_millis(100);
 const SENDS_MAX: usize = 3;
 /// A heavier group is split.
 const TRANSACTION_BYTES_MAX: usize = 16 << 20;
-const RECENT_LISTINGS_MAX: usize = 4096;
-const RECENT_LISTING_BYTES_MAX: usize = 1024;
+const RECENT_VISIBILITY_RECORDS_MAX: usize = 4096;
+const RECENT_VISIBILITY_BYTES_MAX: usize = 1024;
 /// Of the lease that a store takes by itself, if it must write and has been given none.
 const UNATTENDED_TERM: Duration = Duration::from_secs(60);
 
@@ -33,8 +33,8 @@ pub struct Writer {
     is_in_doubt: bool,
     /// At settling that. Those of a caller that went away may have landed too.
     attempts: i64,
-    /// The attributes of open machines, each true of one version. They spare a read before a close.
-    recent: BTreeMap<Key, (i64, Vec<u8>)>,
+    /// The attributes of open entities, each true of one version. They spare a read before a close.
+    recent: BTreeMap<RowId, (i64, Vec<u8>)>,
 }
 
 impl Writer {
@@ -79,7 +79,7 @@ impl Writer {
         let mut refused = BTreeMap::<u64, StoreError>::new();
         while let Some(&end) = ends.last() {
             let part = &group[results.len()..end];
-            let writes = Vec::from_iter(part.iter().filter(|write| !refused.contains_key(&write.lane)));
+            let writes = Vec::from_iter(part.iter().filter(|write| !refused.contains_key(&write.stream)));
             let is_heavy = writes.len() > 1 && weight(&writes) > TRANSACTION_BYTES_MAX;
             let outcome =
                 if is_heavy { Ok(Applied::Refused(String::new())) } else { self.land(&writes).await };
@@ -89,13 +89,13 @@ impl Writer {
                     ends.push(end - part.len() / 2);
                     continue;
                 }
-                Ok(Applied::Refused(why)) => _ = refused.insert(writes[0].lane, StoreError::Refused(why)),
+                Ok(Applied::Refused(why)) => _ = refused.insert(writes[0].stream, StoreError::Refused(why)),
                 Ok(Applied::Fenced) | Err(_) => {
                     results.resize(group.len(), outcome.and_then(must_land));
                     break;
                 }
             }
-            results.extend(part.iter().map(|write| refused.get(&write.lane).cloned().map_or(Ok(()), Err)));
+            results.extend(part.iter().map(|write| refused.get(&write.stream).cloned().map_or(Ok(()), Err)));
             ends.pop();
         }
         results
@@ -105,59 +105,61 @@ impl Writer {
         let Some(mut fold) = Fold::new(writes) else {
             return Ok(Applied::Refused("a write contradicts an earlier one".into()));
         };
-        if fold.machines.is_empty() {
+        if fold.entities.is_empty() {
             return Ok(Applied::Landed);
         }
         let node = self.lease().await?.node;
         // What is read here is still so at the commit, or else a version is not.
         let (mut stored, mut unknown, mut gone) = (BTreeMap::new(), Vec::new(), Vec::new());
-        for (key, machine) in &fold.machines {
-            match self.recent.remove(key) {
-                Some((version, attributes)) if version == machine.stored_version => {
-                    stored.insert(*key, attributes);
+        for (row_id, entity) in &fold.entities {
+            match self.recent.remove(row_id) {
+                Some((version, attributes)) if version == entity.stored_version => {
+                    stored.insert(*row_id, attributes);
                 }
-                _ if machine.stored_version > 0 && machine.changes_listing() => unknown.push(key.0),
+                _ if entity.stored_version > 0 && entity.changes_visibility() => unknown.push(row_id.0),
                 _ => {}
             }
-            gone.extend(machine.is_gone.then_some(key.0));
+            gone.extend(entity.is_gone.then_some(row_id.0));
         }
         if !unknown.is_empty() {
             let sql = format!(
                 "SELECT machine, attributes FROM outlast_listings WHERE machine IN ({})",
                 listed(&unknown)
             );
-            stored.extend(self.read(sql).await?.iter().map(|row| (row.key(0), row.bytes(1).to_vec())));
+            stored.extend(self.read(sql).await?.iter().map(|row| (row.row_id(0), row.bytes(1).to_vec())));
         }
         let mut changes = fold.changes(node, &stored);
         let unerased = self.erase(&gone, &mut changes).await?;
-        gone[..unerased].iter().for_each(|key| changes.push(Op::Remain, row![*key]));
+        gone[..unerased].iter().for_each(|row_id| changes.push(Op::AddGarbage, row![*row_id]));
 
         let applied = self.apply(&changes).await?;
-        for (key, machine) in fold.machines.iter().filter(|(_, it)| applied == Applied::Landed && !it.is_gone)
+        for (row_id, entity) in
+            fold.entities.iter().filter(|(_, it)| applied == Applied::Landed && !it.is_gone)
         {
-            if let Some(attributes) = machine.listing.map(|it| it.attributes.clone()).or(stored.remove(key))
-                && attributes.len() <= RECENT_LISTING_BYTES_MAX
-                && Position::of(Attributes(&attributes), key.0).closed_us == OPEN
+            if let Some(attributes) =
+                entity.visibility.map(|it| it.attributes.clone()).or(stored.remove(row_id))
+                && attributes.len() <= RECENT_VISIBILITY_BYTES_MAX
+                && Position::of(Attributes(&attributes), row_id.0).closed_us == OPEN
             {
-                self.recent.insert(*key, (machine.version, attributes));
+                self.recent.insert(*row_id, (entity.version, attributes));
             }
         }
-        while self.recent.len() > RECENT_LISTINGS_MAX {
+        while self.recent.len() > RECENT_VISIBILITY_RECORDS_MAX {
             self.recent.pop_first();
         }
         Ok(applied)
     }
 
-    /// Erases one transaction's share of these machines' histories. It works from the end, so that a reader
-    /// meets no gap. `keys` rise; gives how many of the first are not done with.
-    async fn erase(&self, keys: &[i64], changes: &mut Changes) -> Result<usize> {
-        if keys.is_empty() {
+    /// Erases one transaction's share of these entities' histories. It works from the end, so that a reader
+    /// meets no gap. `row_ids` rise; gives how many of the first are not done with.
+    async fn erase(&self, row_ids: &[i64], changes: &mut Changes) -> Result<usize> {
+        if row_ids.is_empty() {
             return Ok(0);
         }
         let sql = format!(
             "SELECT machine, last_event, size FROM outlast_history WHERE machine IN ({})
              ORDER BY machine DESC, last_event DESC LIMIT {}",
-            listed(keys),
+            listed(row_ids),
             ERASED_BYTES_MAX / ROW_BYTES + 1
         );
         let mut bytes = 0;
@@ -167,24 +169,25 @@ impl Writer {
             before >= ERASED_BYTES_MAX
         };
         let kept = self.read(sql).await?.into_iter().find(is_beyond_share);
-        let unerased = kept.as_ref().map_or(0, |row| keys.partition_point(|key| *key <= row.int(0)));
+        let unerased = kept.as_ref().map_or(0, |row| row_ids.partition_point(|row_id| *row_id <= row.int(0)));
         kept.iter().for_each(|row| changes.push(Op::Erase, row![row.int(0), row.int(1)]));
-        keys[unerased..].iter().for_each(|key| changes.push(Op::Erase, row![*key, 0]));
+        row_ids[unerased..].iter().for_each(|row_id| changes.push(Op::Erase, row![*row_id, 0]));
         Ok(unerased)
     }
 
-    /// Erases what machines left, and takes over the counts of seats that revoked leases left.
-    pub async fn reclaim(&mut self, remains: Vec<i64>, seats: Vec<Row>) -> Result<()> {
+    /// Erases what entities left, and takes over the counts of permits that revoked leases left.
+    pub async fn reclaim(&mut self, garbage: Vec<i64>, permits: Vec<Row>) -> Result<()> {
         let (node, mut changes) = (self.lease().await?.node, Changes::default());
-        let unerased = self.erase(&remains, &mut changes).await?;
-        remains[unerased..].iter().for_each(|key| changes.push(Op::Forget, row![*key]));
+        let unerased = self.erase(&garbage, &mut changes).await?;
+        garbage[unerased..].iter().for_each(|row_id| changes.push(Op::Forget, row![*row_id]));
         // As sums, so that the total stays right if two nodes do this at once.
         let mut sums = BTreeMap::<_, i64>::new();
-        for row in &seats {
+        for row in &permits {
             *sums.entry((row.bytes(0), row.int(1))).or_default() -= row.int(2);
             *sums.entry((row.bytes(0), node)).or_default() += row.int(2);
         }
-        sums.into_iter().for_each(|((id, node), sum)| changes.push(Op::Seat, row![id, node, sum]));
+        sums.into_iter()
+            .for_each(|((id, node), sum)| changes.push(Op::ConcurrencyPermit, row![id, node, sum]));
         self.apply(&changes).await.and_then(must_land)
     }
 
@@ -278,7 +281,9 @@ fn weight(writes: &[&Write]) -> usize {
     let weights = changes.map(|change| {
         let (State::Whole(state) | State::Patch(state)) = &change.state;
         let events: usize = change.events.iter().map(|batch| batch.bytes.len()).sum();
-        state.len() + events + change.listing.as_ref().map_or(0, |it| it.summary.len() + it.attributes.len())
+        state.len()
+            + events
+            + change.visibility.as_ref().map_or(0, |it| it.summary.len() + it.attributes.len())
     });
     weights.sum()
 }

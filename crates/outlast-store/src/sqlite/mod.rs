@@ -2,7 +2,6 @@
 
 mod checkpoints;
 mod held;
-mod listings;
 mod log;
 mod mark;
 mod open;
@@ -11,6 +10,7 @@ mod read;
 mod reclaim;
 mod searchers;
 mod tables;
+mod visibility_records;
 mod witness;
 mod write;
 
@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use checkpoints::Checkpoints;
-use outlast_core::{Address, Alias, Events, Key, Kind, NamespaceKey, QueueId, Ticket, Time};
+use outlast_core::{EntityId, Events, Kind, NamespaceKey, QueueId, RowId, Selector, TaskRef, Time};
 use parking_lot::Mutex;
 use reclaim::Step;
 use rusqlite::{Connection, ErrorCode};
@@ -32,12 +32,12 @@ use witness::Witness;
 
 use crate::loads::{Loads, Wanted};
 use crate::{
-    Alarm, BacklogSize, Cursor, Heads, KEYS_END, MissingLog, OpenError, Page, Record, Resident, Result,
-    Search, Store, StoreError, Tally, Unsent, Watched, Write, search,
+    BacklogSize, Cursor, DueTimer, EntityRef, Heads, MissingLog, OpenError, Page, ROW_IDS_END, Record,
+    ReplicationTask, Result, Search, Store, StoreError, Tally, Watched, Write, search,
 };
 
 const READERS: usize = 4;
-/// How long a stop may spend on the history that deleted machines left.
+/// How long a stop may spend on the history that deleted entities left.
 const LAST_ERASING: Duration = Duration::from_secs(5);
 
 pub struct Sqlite {
@@ -174,7 +174,7 @@ impl Drop for Sqlite {
         if let (Some(checkpoints), Some(db)) = (&self.checkpoints, idle.first()) {
             while began_at.elapsed() < LAST_ERASING
                 && checkpoints.run_if_due(db).is_ok()
-                && reclaim::erase_remains(db).unwrap_or(false)
+                && reclaim::erase_garbage(db).unwrap_or(false)
             {}
             if checkpoints.run_if_due(db).is_ok() {
                 self.witness.iter().for_each(|witness| witness.advance(db));
@@ -187,7 +187,7 @@ impl Drop for Sqlite {
 impl Store for Sqlite {
     async fn commit(&self, group: Vec<Write>) -> Vec<Result<()>> {
         let count = group.len();
-        let has_namespace = group.iter().any(|write| write.address.kind == Kind::NAMESPACE);
+        let has_namespace = group.iter().any(|write| write.entity_id.kind == Kind::NAMESPACE);
         let witness = self.witness.clone().filter(|_| has_namespace);
         let commit = move |db: &Connection| {
             write::group(db, &group).inspect(|_| witness.iter().for_each(|witness| witness.advance(db)))
@@ -195,24 +195,25 @@ impl Store for Sqlite {
         self.write(commit).await.unwrap_or_else(|error| vec![Err(error); count])
     }
 
-    async fn load(&self, address: &Address, alias: &Alias) -> Result<Option<Record>> {
+    async fn load(&self, entity_id: &EntityId, selector: &Selector) -> Result<Option<Record>> {
         let readers = self.readers.clone();
         let fetch = |wanted: Vec<Wanted>| async move {
-            let record = |db: &Connection, (address, alias): &Wanted| Ok(read::record(db, address, alias)?);
+            let record =
+                |db: &Connection, (entity_id, selector): &Wanted| Ok(read::record(db, entity_id, selector)?);
             readers.run(move |db| Ok(wanted.iter().map(|it| record(db, it)).collect())).await
         };
-        self.loads.load((address.clone(), alias.clone()), fetch).await
+        self.loads.load((entity_id.clone(), selector.clone()), fetch).await
     }
 
-    async fn events(&self, key: Key, ids: Range<i64>, bytes_max: usize) -> Result<Vec<Events>> {
-        self.readers.run(move |db| read::events(db, key, ids, bytes_max)).await
+    async fn events(&self, row_id: RowId, ids: Range<i64>, bytes_max: usize) -> Result<Vec<Events>> {
+        self.readers.run(move |db| read::events(db, row_id, ids, bytes_max)).await
     }
 
-    async fn alarms(&self, watched: Watched, before: Time, limit: usize) -> Result<Vec<Alarm>> {
-        self.readers.run(move |db| read::alarms(db, &watched, before, limit)).await
+    async fn due_timers(&self, watched: Watched, before: Time, limit: usize) -> Result<Vec<DueTimer>> {
+        self.readers.run(move |db| read::due_timers(db, &watched, before, limit)).await
     }
 
-    async fn backlog(&self, queue: &QueueId, heads: Heads) -> Result<Vec<Ticket>> {
+    async fn backlog(&self, queue: &QueueId, heads: Heads) -> Result<Vec<TaskRef>> {
         let queue = queue.clone();
         self.readers.run(move |db| queues::backlog(db, &queue, heads)).await
     }
@@ -222,10 +223,10 @@ impl Store for Sqlite {
         self.readers.run(move |db| queues::backlog_size(db, &queue, recent_from)).await
     }
 
-    async fn seats(&self, queue: &QueueId, scopes: Vec<String>) -> Result<Vec<u64>> {
+    async fn permits(&self, queue: &QueueId, scopes: Vec<String>) -> Result<Vec<u64>> {
         let queue = queue.clone();
         self.readers
-            .run(move |db| scopes.iter().map(|scope| queues::seats(db, &queue, scope)).collect())
+            .run(move |db| scopes.iter().map(|scope| queues::permits(db, &queue, scope)).collect())
             .await
     }
 
@@ -233,17 +234,21 @@ impl Store for Sqlite {
         self.readers.run(queues::in_use).await
     }
 
-    async fn residents(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<Resident>> {
-        self.readers.run(move |db| read::residents(db, namespace, limit)).await
+    async fn entity_refs(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<EntityRef>> {
+        self.readers.run(move |db| read::entity_refs(db, namespace, limit)).await
     }
 
-    async fn unsent(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<Unsent>> {
-        let entries = self.readers.run(move |db| read::unsent(db, namespace, limit)).await?;
-        entries.iter().map(|entry| Unsent::read(entry)).collect()
+    async fn replication_tasks(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<ReplicationTask>> {
+        let entries = self.readers.run(move |db| read::replication_tasks(db, namespace, limit)).await?;
+        entries.iter().map(|entry| ReplicationTask::read(entry)).collect()
     }
 
-    async fn forget_unsent(&self, namespace: NamespaceKey, entries: Vec<Unsent>) -> Result<()> {
-        self.write(move |db| write::forget_unsent(db, namespace, &entries)).await
+    async fn forget_replication_tasks(
+        &self,
+        namespace: NamespaceKey,
+        entries: Vec<ReplicationTask>,
+    ) -> Result<()> {
+        self.write(move |db| write::forget_replication_tasks(db, namespace, &entries)).await
     }
 
     async fn reclaim(&self) -> Result<bool> {
@@ -257,16 +262,16 @@ impl Store for Sqlite {
         Ok(step == Step::HasMore)
     }
 
-    async fn scan(&self, after: Key, limit: usize) -> Result<Vec<(Address, Key)>> {
+    async fn scan(&self, after: RowId, limit: usize) -> Result<Vec<(EntityId, RowId)>> {
         self.readers.run(move |db| read::scan(db, after, limit)).await
     }
 
     /// A file has one node, which gets them all.
-    async fn reserve_keys(&self) -> Result<Range<i64>> {
+    async fn reserve_row_ids(&self) -> Result<Range<i64>> {
         self.readers
             .run(|db| {
                 let sql = "SELECT max((SELECT coalesce(max(key), 0) FROM machines), (SELECT coalesce(max(key), 0) FROM remains))";
-                db.query_row(sql, [], |row| Ok(row.get::<_, i64>(0)? + 1..KEYS_END))
+                db.query_row(sql, [], |row| Ok(row.get::<_, i64>(0)? + 1..ROW_IDS_END))
             })
             .await
     }
@@ -304,9 +309,9 @@ impl From<rusqlite::Error> for StoreError {
     }
 }
 
-/// The highest number within a machine, in the tables `history` and `patches`.
+/// The highest number within an entity, in the tables `history` and `patches`.
 const NUMBER_MAX: i64 = (1 << 24) - 1;
 
-fn row_id(key: Key, number: i64) -> i64 {
-    key.0 << 24 | number.clamp(0, NUMBER_MAX)
+fn sqlite_rowid(row_id: RowId, number: i64) -> i64 {
+    row_id.0 << 24 | number.clamp(0, NUMBER_MAX)
 }

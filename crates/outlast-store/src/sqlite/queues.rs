@@ -1,9 +1,9 @@
-//! The tables `backlog` and `seats`.
+//! The tables `backlog` and `permits`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use outlast_core::queue::{Line, scopes};
-use outlast_core::{Change, Key, NamespaceKey, QueueId, Task, Ticket, Time};
+use outlast_core::queue::{FairnessQueue, scopes};
+use outlast_core::{Change, NamespaceKey, QueueId, RowId, Task, TaskRef, Time};
 use prost::Message;
 use rusqlite::types::FromSqlError;
 use rusqlite::{Connection, OptionalExtension, Result, Row, params};
@@ -19,30 +19,40 @@ macro_rules! in_queue {
     };
 }
 
-pub fn put_tasks(db: &Connection, Key(owner): Key, owner_name: &str, change: &Change) -> Result<()> {
-    for task @ Task { queue, priority, ready_at, id, takes_seat } in &change.dequeued {
+pub fn put_tasks(db: &Connection, RowId(owner): RowId, owner_name: &str, change: &Change) -> Result<()> {
+    for task @ Task { queue, priority, ready_at, id, takes_permit } in &change.dequeued {
         let sql = "DELETE FROM backlog
                    WHERE (namespace, kind, queue, rank, fairness_key, takes_seat, ready_at_us, owner, task)
                        = (?, ?, ?, ?, ?, ?, ?, ?, ?)";
         let key = &priority.fairness_key;
-        run(db, sql, in_queue![queue, task.rank(), key, takes_seat, ready_at.micros, owner, id])?;
+        run(db, sql, in_queue![queue, task.priority_level(), key, takes_permit, ready_at.micros, owner, id])?;
     }
-    for task @ Task { queue, priority, ready_at, id, takes_seat } in &change.enqueued {
+    for task @ Task { queue, priority, ready_at, id, takes_permit } in &change.enqueued {
         let (key, priority) = (&priority.fairness_key, priority.encode_to_vec());
-        let row =
-            in_queue![queue, task.rank(), key, takes_seat, ready_at.micros, owner, id, owner_name, priority];
+        let row = in_queue![
+            queue,
+            task.priority_level(),
+            key,
+            takes_permit,
+            ready_at.micros,
+            owner,
+            id,
+            owner_name,
+            priority
+        ];
         run(db, "INSERT INTO backlog VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)?;
     }
     Ok(())
 }
 
 /// Takes a whole group's changes, since they mostly cancel out.
-pub fn put_seats<'a>(db: &Connection, changes: impl Iterator<Item = &'a Change>) -> Result<()> {
+pub fn put_permits<'a>(db: &Connection, changes: impl Iterator<Item = &'a Change>) -> Result<()> {
     let mut sums = BTreeMap::<_, i64>::new();
     for change in changes {
-        for (seats, step) in [(&change.vacated, -1), (&change.seated, 1)] {
-            for seat in seats {
-                scopes(&seat.key).for_each(|scope| *sums.entry((&seat.queue, scope)).or_default() += step);
+        for (permits, step) in [(&change.released, -1), (&change.acquired, 1)] {
+            for permit in permits {
+                scopes(&permit.key)
+                    .for_each(|scope| *sums.entry((&permit.queue, scope)).or_default() += step);
             }
         }
     }
@@ -57,7 +67,7 @@ pub fn put_seats<'a>(db: &Connection, changes: impl Iterator<Item = &'a Change>)
     Ok(())
 }
 
-pub fn seats(db: &Connection, queue: &QueueId, scope: &str) -> Result<u64> {
+pub fn permits(db: &Connection, queue: &QueueId, scope: &str) -> Result<u64> {
     let sql = "SELECT taken FROM seats WHERE (namespace, kind, queue, scope) = (?, ?, ?, ?)";
     let taken = db.prepare_cached(sql)?.query_row(in_queue![queue, scope], |row| count(row, 0));
     Ok(taken.optional()?.unwrap_or(0))
@@ -70,35 +80,37 @@ fn count(row: &Row, column: usize) -> Result<u64> {
 pub fn backlog(
     db: &Connection,
     queue: &QueueId,
-    Heads { rank, from, mut after, lines, depth }: Heads,
-) -> Result<Vec<Ticket>> {
+    Heads { priority_level, from, mut after, fairness_queues, depth }: Heads,
+) -> Result<Vec<TaskRef>> {
     let sql = "SELECT priority, ready_at_us, task, takes_seat, owner, owner_name FROM backlog
                WHERE (namespace, kind, queue, rank) = (?, ?, ?, ?)
                  AND (fairness_key, takes_seat, ready_at_us, owner, task) > (?, ?, ?, ?, ?)
                ORDER BY fairness_key, takes_seat, ready_at_us, owner, task";
-    let ticket = |row: &Row| {
+    let task_ref = |row: &Row| {
         let priority = Message::decode(row.get_ref(0)?.as_blob()?).map_err(FromSqlError::other)?;
-        let (ready_at, id, takes_seat) = (Time { micros: row.get(1)? }, row.get(2)?, row.get(3)?);
-        let task = Task { queue: queue.clone(), priority, ready_at, id, takes_seat };
-        Ok(Ticket { task, owner: Key(row.get(4)?), owner_name: row.get(5)? })
+        let (ready_at, id, takes_permit) = (Time { micros: row.get(1)? }, row.get(2)?, row.get(3)?);
+        let task = Task { queue: queue.clone(), priority, ready_at, id, takes_permit };
+        Ok(TaskRef { task, owner: RowId(row.get(4)?), owner_name: row.get(5)? })
     };
-    let (mut statement, mut tickets) = (db.prepare_cached(sql)?, Vec::new());
-    let mut next = (from.key, i32::from(from.takes_seat));
-    for _ in 0..lines {
-        let mut line = None;
-        let (ready_at, Key(owner), id) = after.take().unwrap_or((Time { micros: i64::MIN }, Key(0), 0));
-        let start = in_queue![queue, rank, next.0, next.1, ready_at.micros, owner, id];
-        for ticket in statement.query_map(start, ticket)?.take(depth) {
-            let ticket = ticket?;
-            if *line.get_or_insert_with(|| ticket.task.line()) != ticket.task.line() {
+    let (mut statement, mut task_refs) = (db.prepare_cached(sql)?, Vec::new());
+    let mut next = (from.key, i32::from(from.takes_permit));
+    for _ in 0..fairness_queues {
+        let mut fairness_queue = None;
+        let (ready_at, RowId(owner), id) = after.take().unwrap_or((Time { micros: i64::MIN }, RowId(0), 0));
+        let start = in_queue![queue, priority_level, next.0, next.1, ready_at.micros, owner, id];
+        for task_ref in statement.query_map(start, task_ref)?.take(depth) {
+            let task_ref = task_ref?;
+            if *fairness_queue.get_or_insert_with(|| task_ref.task.fairness_queue())
+                != task_ref.task.fairness_queue()
+            {
                 break;
             }
-            tickets.push(ticket);
+            task_refs.push(task_ref);
         }
-        let Some(Line { key, takes_seat }) = line else { break };
-        next = (key, i32::from(takes_seat) + 1);
+        let Some(FairnessQueue { key, takes_permit }) = fairness_queue else { break };
+        next = (key, i32::from(takes_permit) + 1);
     }
-    Ok(tickets)
+    Ok(task_refs)
 }
 
 pub fn backlog_size(db: &Connection, queue: &QueueId, recent_from: Time) -> Result<Vec<BacklogSize>> {
@@ -106,7 +118,12 @@ pub fn backlog_size(db: &Connection, queue: &QueueId, recent_from: Time) -> Resu
                WHERE (namespace, kind, queue) = (?1, ?2, ?3) GROUP BY rank ORDER BY rank";
     all(db, sql, in_queue![queue, recent_from.micros], |row| {
         let oldest = Time { micros: row.get(2)? };
-        Ok(BacklogSize { rank: row.get(0)?, count: count(row, 1)?, oldest, recent_count: count(row, 3)? })
+        Ok(BacklogSize {
+            priority_level: row.get(0)?,
+            count: count(row, 1)?,
+            oldest,
+            recent_count: count(row, 3)?,
+        })
     })
 }
 
@@ -117,7 +134,7 @@ pub fn in_use(db: &Connection) -> Result<Vec<QueueId>> {
     };
     let mut queues =
         BTreeSet::from_iter(all(db, "SELECT DISTINCT namespace, kind, queue FROM seats", [], queue)?);
-    // From each queue to the next, past every rank, and so without reading its tasks.
+    // From each queue to the next, past every priority level, and so without reading its tasks.
     let mut next = db.prepare_cached(
         "SELECT namespace, kind, queue FROM backlog WHERE (namespace, kind, queue, rank) > (?, ?, ?, ?)
          ORDER BY namespace, kind, queue LIMIT 1",

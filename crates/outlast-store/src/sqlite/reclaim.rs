@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use outlast_core::Key;
+use outlast_core::RowId;
 use rusqlite::{Connection, OptionalExtension, Result};
 
 use super::write::{all_rows, run};
@@ -22,8 +22,8 @@ pub struct Eraser {
 
 impl Eraser {
     /// Returns whether all has gone. It works from the end, so that a reader meets no gap.
-    pub fn erase_history(&mut self, db: &Connection, key: Key) -> Result<bool> {
-        let ([first, last], mut kept) = (all_rows(key), None);
+    pub fn erase_history(&mut self, db: &Connection, row_id: RowId) -> Result<bool> {
+        let ([first, last], mut kept) = (all_rows(row_id), None);
         let sql = "SELECT id, length(events) FROM history WHERE id BETWEEN ? AND ? ORDER BY id DESC";
         for row in db.prepare_cached(sql)?.query_map([first, last], |row| <(i64, i64)>::try_from(row))? {
             let (id, bytes) = row?;
@@ -39,13 +39,13 @@ impl Eraser {
 }
 
 /// Returns whether there were any.
-pub fn erase_remains(db: &Connection) -> Result<bool> {
+pub fn erase_garbage(db: &Connection) -> Result<bool> {
     let next = || db.prepare_cached("SELECT key FROM remains")?.query_row([], |row| row.get(0)).optional();
     let (transaction, mut eraser) = (db.unchecked_transaction()?, Eraser::default());
-    while let Some(key) = next()?
-        && eraser.erase_history(db, Key(key))?
+    while let Some(row_id) = next()?
+        && eraser.erase_history(db, RowId(row_id))?
     {
-        run(db, "DELETE FROM remains WHERE key = ?", [key])?;
+        run(db, "DELETE FROM remains WHERE key = ?", [row_id])?;
     }
     transaction.commit().map(|()| eraser.bytes > 0)
 }
@@ -58,7 +58,7 @@ pub enum Step {
 }
 
 pub fn step(db: &Connection) -> Result<Step> {
-    if erase_remains(db)? {
+    if erase_garbage(db)? {
         return Ok(Step::HasMore);
     } else if !has_excess(db)? {
         return Ok(Step::HadNothing);

@@ -12,7 +12,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::Pool;
 use super::checkpoints::Checkpoints;
-use super::listings::Reader;
+use super::visibility_records::Reader;
 use crate::{Result, Search};
 
 pub const CONNECTIONS: usize = 3;

@@ -1,15 +1,15 @@
 //! The file's rows, for copies.
 
 use async_trait::async_trait;
-use outlast_core::search::Listing;
-use outlast_core::{Address, Kind, NamespaceKey};
+use outlast_core::search::VisibilityRecord;
+use outlast_core::{EntityId, Kind, NamespaceKey};
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, Error, params_from_iter};
 use tokio::runtime::Handle;
 
 use super::checkpoints::Checkpoints;
 use super::write::run;
-use super::{NUMBER_MAX, Sqlite, listings};
+use super::{NUMBER_MAX, Sqlite, visibility_records};
 use crate::copy::{Batches, Table, Tables};
 use crate::row::{Row, Value};
 use crate::{FORMAT, Result, UNFINISHED};
@@ -23,14 +23,14 @@ impl Tables for Sqlite {
 
     async fn export(&self, table: Table, mut batches: Batches) -> Result<()> {
         let sql = match table {
-            Table::Machines => "SELECT * FROM machines",
+            Table::Entities => "SELECT * FROM machines",
             Table::Aliases => "SELECT * FROM aliases",
             Table::Patches => "SELECT id >> 24, id & 0xffffff, bytes FROM patches",
             Table::History => "SELECT id >> 24, id & 0xffffff, first_event_id, events FROM history",
-            Table::Remains => "SELECT * FROM remains",
+            Table::Garbage => "SELECT * FROM remains",
             Table::Backlog => "SELECT * FROM backlog",
-            Table::Seats => "SELECT * FROM seats",
-            Table::Listings => {
+            Table::Permits => "SELECT * FROM seats",
+            Table::VisibilityRecords => {
                 "SELECT key, namespace, kind, attributes, summary FROM listings JOIN machines USING (key)"
             }
         };
@@ -90,23 +90,24 @@ fn insert(db: &Connection, table: Table, row: &Row) -> rusqlite::Result<()> {
         Table::Patches | Table::History if row.int(1) > NUMBER_MAX => {
             return Err(Error::IntegralValueOutOfRange(1, row.int(1)));
         }
-        Table::Machines => "INSERT INTO machines VALUES (?, ?, ?, CAST(? AS TEXT), ?, ?, ?)",
+        Table::Entities => "INSERT INTO machines VALUES (?, ?, ?, CAST(? AS TEXT), ?, ?, ?)",
         Table::Aliases => "INSERT INTO aliases VALUES (?, ?, CAST(? AS TEXT), CAST(? AS TEXT), ?)",
         Table::Patches => "INSERT INTO patches VALUES (? << 24 | ?, ?)",
         Table::History => "INSERT INTO history VALUES (? << 24 | ?, ?, ?)",
-        Table::Remains => "INSERT INTO remains VALUES (?)",
+        Table::Garbage => "INSERT INTO remains VALUES (?)",
         Table::Backlog => {
             "INSERT INTO backlog VALUES (?, ?, CAST(? AS TEXT), ?, CAST(? AS TEXT), ?, ?, ?, ?, CAST(? AS TEXT), ?)"
         }
-        Table::Seats => "INSERT INTO seats VALUES (?, ?, CAST(? AS TEXT), CAST(? AS TEXT), ?)",
-        Table::Listings => {
+        Table::Permits => "INSERT INTO seats VALUES (?, ?, CAST(? AS TEXT), CAST(? AS TEXT), ?)",
+        Table::VisibilityRecords => {
             let (namespace, kind) = (NamespaceKey(row.int(1)), Kind(row.int(2) as u8));
-            let listing = Listing { attributes: row.bytes(3).into(), summary: row.bytes(4).into() };
-            return listings::put(
+            let visibility =
+                VisibilityRecord { attributes: row.bytes(3).into(), summary: row.bytes(4).into() };
+            return visibility_records::put(
                 db,
-                &Address { namespace, kind, name: String::new() },
-                row.key(0),
-                Some(&listing),
+                &EntityId { namespace, kind, name: String::new() },
+                row.row_id(0),
+                Some(&visibility),
             );
         }
     };

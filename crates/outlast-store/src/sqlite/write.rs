@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use outlast_core::{Address, Alias, Key, NamespaceKey};
+use outlast_core::{EntityId, NamespaceKey, RowId, Selector};
 use prost::Message;
 use rusqlite::{Connection, Error, Params, Result, params};
 
 use super::reclaim::Eraser;
-use super::{NUMBER_MAX, listings, queues, row_id};
+use super::{NUMBER_MAX, queues, sqlite_rowid, visibility_records};
 use crate::merged::Merged;
-use crate::{Edit, Fate, StoreError, Unsent, Write, alias_text};
+use crate::{Disposition, Edit, ReplicationTask, StoreError, Write, alias_text};
 
 /// A refusal is rare, so the group starts over to find it, and again without it. That spares each write
 /// a savepoint.
@@ -30,8 +30,8 @@ pub fn group(db: &Connection, writes: &[Write]) -> Result<Vec<crate::Result<()>>
             match apply(db, std::slice::from_ref(write), &mut eraser).map_err(StoreError::from) {
                 Ok(()) => continue,
                 Err(error @ StoreError::Refused(_)) => {
-                    let lane = (index..writes.len()).filter(|later| writes[*later].lane == write.lane);
-                    lane.for_each(|later| results[later] = Err(error.clone()));
+                    let stream = (index..writes.len()).filter(|later| writes[*later].stream == write.stream);
+                    stream.for_each(|later| results[later] = Err(error.clone()));
                 }
                 Err(error) => return Ok(vec![Err(error); writes.len()]),
             };
@@ -46,128 +46,143 @@ pub fn run(db: &Connection, sql: &str, params: impl Params) -> Result<usize> {
 }
 
 fn apply(db: &Connection, writes: &[Write], eraser: &mut Eraser) -> Result<()> {
-    let mut machines = BTreeMap::new();
-    for Write { address, edits, .. } in writes {
+    let mut entities = BTreeMap::new();
+    for Write { entity_id, edits, .. } in writes {
         for edit in edits {
-            let machine = machines.entry(edit.key).or_insert_with(|| Merged::before(address, edit));
-            machine.take(edit).ok_or(Error::StatementChangedRows(0))?;
-            put_edit(db, address, edit)?;
+            let entity = entities.entry(edit.row_id).or_insert_with(|| Merged::before(entity_id, edit));
+            entity.take(edit).ok_or(Error::StatementChangedRows(0))?;
+            put_edit(db, entity_id, edit)?;
         }
     }
-    for (key, machine) in &machines {
-        put_row(db, *key, machine)?;
-        put_rest(db, *key, machine, eraser)?;
+    for (row_id, entity) in &entities {
+        put_row(db, *row_id, entity)?;
+        put_rest(db, *row_id, entity, eraser)?;
     }
-    queues::put_seats(db, writes.iter().flat_map(|write| &write.edits).flat_map(|edit| &edit.change))
+    queues::put_permits(db, writes.iter().flat_map(|write| &write.edits).flat_map(|edit| &edit.change))
 }
 
-/// What cannot be merged with the machine's other edits.
-fn put_edit(db: &Connection, address: &Address, edit: &Edit) -> Result<()> {
-    if let Some(unsent) = &edit.unsent {
+/// What cannot be merged with the entity's other edits.
+fn put_edit(db: &Connection, entity_id: &EntityId, edit: &Edit) -> Result<()> {
+    if let Some(replication_task) = &edit.replication_task {
         let row = params![
-            address.namespace.0,
-            unsent.at.micros,
-            unsent.key,
-            unsent.version,
-            unsent.encode_to_vec()
+            entity_id.namespace.0,
+            replication_task.at.micros,
+            replication_task.row_id,
+            replication_task.version,
+            replication_task.encode_to_vec()
         ];
         run(db, "INSERT INTO unsent VALUES (?, ?, ?, ?, ?)", row)?;
     }
     if edit.claims_name() {
-        on_alias(db, "INSERT INTO aliases VALUES (?, ?, ?, ?, ?)", address, &Alias::Current, edit.key)?;
+        on_alias(
+            db,
+            "INSERT INTO aliases VALUES (?, ?, ?, ?, ?)",
+            entity_id,
+            &Selector::Current,
+            edit.row_id,
+        )?;
     }
     if let Some(change) = &edit.change {
         for batch in &change.events {
             if batch.ids.end > NUMBER_MAX {
                 return Err(Error::IntegralValueOutOfRange(0, batch.ids.end));
             }
-            let row = params![row_id(edit.key, batch.ids.end - 1), batch.ids.start, &batch.bytes[..]];
+            let row =
+                params![sqlite_rowid(edit.row_id, batch.ids.end - 1), batch.ids.start, &batch.bytes[..]];
             run(db, "INSERT INTO history VALUES (?, ?, ?)", row)?;
         }
-        queues::put_tasks(db, edit.key, &address.name, change)?;
+        queues::put_tasks(db, edit.row_id, &entity_id.name, change)?;
     }
-    match &edit.fate {
-        Fate::Stays => Ok(()),
-        Fate::Retires(aliases) => {
-            remove_alias(db, address, &Alias::Current, edit.key)?;
+    match &edit.disposition {
+        Disposition::Keep => Ok(()),
+        Disposition::Supersede(aliases) => {
+            remove_alias(db, entity_id, &Selector::Current, edit.row_id)?;
             let sql = "INSERT OR REPLACE INTO aliases VALUES (?, ?, ?, ?, ?)";
-            aliases.iter().try_for_each(|alias| on_alias(db, sql, address, alias, edit.key))
+            aliases.iter().try_for_each(|alias| on_alias(db, sql, entity_id, alias, edit.row_id))
         }
-        Fate::Goes(aliases) => {
-            let mut aliases = aliases.iter().chain([&Alias::Current]);
-            aliases.try_for_each(|alias| remove_alias(db, address, alias, edit.key))
+        Disposition::Delete(aliases) => {
+            let mut aliases = aliases.iter().chain([&Selector::Current]);
+            aliases.try_for_each(|alias| remove_alias(db, entity_id, alias, edit.row_id))
         }
     }
 }
 
-fn put_row(db: &Connection, Key(key): Key, machine: &Merged) -> Result<()> {
-    let Merged { address: Address { namespace, kind, name }, stored_version, version, .. } = machine;
-    let (inline, wake_at) = (machine.inline(), machine.wake_at.map(|at| at.map(|at| at.micros)));
+fn put_row(db: &Connection, RowId(row_id): RowId, entity: &Merged) -> Result<()> {
+    let Merged { entity_id: EntityId { namespace, kind, name }, stored_version, version, .. } = entity;
+    let (inline, wake_at) = (entity.inline(), entity.wake_at.map(|at| at.map(|at| at.micros)));
     let changed = match wake_at {
         _ if *stored_version == 0 => {
-            let row = params![key, namespace.0, kind.0, name, version, wake_at.flatten(), inline];
+            let row = params![row_id, namespace.0, kind.0, name, version, wake_at.flatten(), inline];
             run(db, "INSERT INTO machines VALUES (?, ?, ?, ?, ?, ?, ?)", row)?
         }
         // Naming `wake_at_us` at all would rewrite its index entry.
         None => {
             let sql =
                 "UPDATE machines SET version = ?, state = coalesce(?, state) WHERE key = ? AND version = ?";
-            run(db, sql, params![version, inline, key, stored_version])?
+            run(db, sql, params![version, inline, row_id, stored_version])?
         }
         Some(wake_at) => {
             let sql = "UPDATE machines SET wake_at_us = ?, version = ?, state = coalesce(?, state)
                        WHERE key = ? AND version = ?";
-            run(db, sql, params![wake_at, version, inline, key, stored_version])?
+            run(db, sql, params![wake_at, version, inline, row_id, stored_version])?
         }
     };
     if changed == 1 { Ok(()) } else { Err(Error::StatementChangedRows(changed)) }
 }
 
-fn put_rest(db: &Connection, key: Key, machine: &Merged, eraser: &mut Eraser) -> Result<()> {
-    let [first, last] = all_rows(key);
-    if machine.clears_patches() {
+fn put_rest(db: &Connection, row_id: RowId, entity: &Merged, eraser: &mut Eraser) -> Result<()> {
+    let [first, last] = all_rows(row_id);
+    if entity.clears_patches() {
         run(db, "DELETE FROM patches WHERE id BETWEEN ? AND ?", [first, last])?;
     }
-    if machine.changes_listing() {
-        listings::put(db, machine.address, key, machine.listing.filter(|_| !machine.is_gone))?;
+    if entity.changes_visibility() {
+        visibility_records::put(db, entity.entity_id, row_id, entity.visibility.filter(|_| !entity.is_gone))?;
     }
-    if machine.is_gone {
-        run(db, "DELETE FROM machines WHERE key = ?", [key.0])?;
-        if !eraser.erase_history(db, key)? {
-            run(db, "INSERT INTO remains VALUES (?)", [key.0])?;
+    if entity.is_gone {
+        run(db, "DELETE FROM machines WHERE key = ?", [row_id.0])?;
+        if !eraser.erase_history(db, row_id)? {
+            run(db, "INSERT INTO remains VALUES (?)", [row_id.0])?;
         }
         return Ok(());
     }
-    if let Some(bytes) = machine.large() {
+    if let Some(bytes) = entity.large() {
         run(db, "INSERT INTO patches VALUES (?, ?)", params![first, bytes])?;
     }
-    if !machine.patch.is_empty() {
+    if !entity.patch.is_empty() {
         let sql = "SELECT coalesce(max(id), ?1) FROM patches WHERE id BETWEEN ?1 AND ?2";
         let previous: i64 = db.prepare_cached(sql)?.query_row([first, last], |row| row.get(0))?;
-        run(db, "INSERT INTO patches VALUES (?, ?)", params![last.min(previous + 1), machine.patch])?;
+        run(db, "INSERT INTO patches VALUES (?, ?)", params![last.min(previous + 1), entity.patch])?;
     }
     Ok(())
 }
 
-pub fn forget_unsent(db: &Connection, namespace: NamespaceKey, entries: &[Unsent]) -> Result<()> {
+pub fn forget_replication_tasks(
+    db: &Connection,
+    namespace: NamespaceKey,
+    entries: &[ReplicationTask],
+) -> Result<()> {
     let transaction = db.unchecked_transaction()?;
-    for Unsent { at, key, version, .. } in entries {
+    for ReplicationTask { at, row_id, version, .. } in entries {
         let sql = "DELETE FROM unsent WHERE (namespace, at_us, key, version) = (?, ?, ?, ?)";
-        run(db, sql, [namespace.0, at.micros, *key, *version])?;
+        run(db, sql, [namespace.0, at.micros, *row_id, *version])?;
     }
     transaction.commit()
 }
 
-pub fn all_rows(key: Key) -> [i64; 2] {
-    [row_id(key, 0), row_id(key, NUMBER_MAX)]
+pub fn all_rows(row_id: RowId) -> [i64; 2] {
+    [sqlite_rowid(row_id, 0), sqlite_rowid(row_id, NUMBER_MAX)]
 }
 
-fn remove_alias(db: &Connection, address: &Address, alias: &Alias, key: Key) -> Result<()> {
+fn remove_alias(db: &Connection, entity_id: &EntityId, alias: &Selector, row_id: RowId) -> Result<()> {
     let sql = "DELETE FROM aliases WHERE (namespace, kind, name, alias, key) = (?, ?, ?, ?, ?)";
-    on_alias(db, sql, address, alias, key)
+    on_alias(db, sql, entity_id, alias, row_id)
 }
 
-fn on_alias(db: &Connection, sql: &str, address: &Address, alias: &Alias, key: Key) -> Result<()> {
-    run(db, sql, params![address.namespace.0, address.kind.0, address.name, alias_text(alias), key.0])
-        .map(drop)
+fn on_alias(db: &Connection, sql: &str, entity_id: &EntityId, alias: &Selector, row_id: RowId) -> Result<()> {
+    run(
+        db,
+        sql,
+        params![entity_id.namespace.0, entity_id.kind.0, entity_id.name, alias_text(alias), row_id.0],
+    )
+    .map(drop)
 }

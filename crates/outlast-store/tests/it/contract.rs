@@ -2,22 +2,24 @@
 
 use std::ops::Range;
 
-use outlast_core::queue::Line;
-use outlast_core::search::{Listing, Value};
+use outlast_core::queue::FairnessQueue;
+use outlast_core::search::{Value, VisibilityRecord};
 use outlast_core::{
-    Address, Alias, Change, Events, Key, Kind, NamespaceKey, QueueId, Seat, Slots, State, Task, Ticket, Time,
+    Change, ConcurrencyPermit, EntityId, Events, Kind, NamespaceKey, QueueId, RowId, Selector, Shards, State,
+    Task, TaskRef, Time,
 };
 use outlast_proto::api::TaskQueueType;
 use outlast_store::{
-    Edit, Fate, Heads, ID_BYTES_MAX, Record, Sqlite, Store, StoreError, Unsent, Watched, Write,
+    Disposition, Edit, Heads, ID_BYTES_MAX, Record, ReplicationTask, Sqlite, Store, StoreError, Watched,
+    Write,
 };
 
 use crate::databases::on_databases;
 use crate::random_groups::a_group_does_what_its_writes_do_one_by_one;
 use crate::random_queries::random_queries_agree_with_a_plain_evaluator;
 use crate::search::{
-    a_listing_is_found_only_where_it_belongs, a_long_list_in_order_of_id_is_read_in_stretches,
-    a_page_of_large_listings_ends_early, long_values_are_told_apart,
+    a_long_list_in_order_of_id_is_read_in_stretches, a_page_of_large_visibility_records_ends_early,
+    a_visibility_record_is_found_only_where_it_belongs, long_values_are_told_apart,
 };
 
 /// Runs each case on each kind of store.
@@ -48,50 +50,50 @@ macro_rules! contract {
 contract! {
     state_is_the_last_whole_and_the_patches_since,
     a_stale_version_is_refused,
-    a_refusal_takes_the_rest_of_its_lane_and_nothing_else,
-    a_name_has_one_current_machine,
+    a_refusal_takes_the_rest_of_its_stream_and_nothing_else,
+    a_name_has_one_current_entity,
     names_are_exact,
-    a_machine_goes_with_all_that_is_its_own,
+    an_entity_goes_with_all_that_is_its_own,
     large_histories_go_in_small_steps,
-    a_namespace_has_each_resident_once,
+    a_namespace_has_each_entity_once,
     events_come_in_whole_batches,
-    alarms_come_earliest_first,
-    a_listing_is_found_only_where_it_belongs,
-    a_page_of_large_listings_ends_early,
+    due_timers_come_earliest_first,
+    a_visibility_record_is_found_only_where_it_belongs,
+    a_page_of_large_visibility_records_ends_early,
     a_long_list_in_order_of_id_is_read_in_stretches,
     random_queries_agree_with_a_plain_evaluator,
     a_task_is_queued_until_it_is_taken_out,
-    seats_are_counted_for_each_key_and_in_all,
+    permits_are_counted_for_each_key_and_in_all,
     long_values_are_told_apart,
     the_longest_names_fit,
-    long_lines_are_read_only_at_their_heads,
-    alarms_keep_to_their_slots,
-    alarms_leave_out_resting_namespaces,
-    a_machine_can_be_created_as_a_past_one,
-    a_feed_keeps_each_entry_until_that_one_is_forgotten,
+    long_fairness_queues_are_read_only_at_their_heads,
+    due_timers_keep_to_their_shards,
+    due_timers_leave_out_inactive_namespaces,
+    an_entity_can_be_created_as_a_past_one,
+    a_replication_queue_keeps_each_entry_until_that_one_is_forgotten,
     a_group_does_what_its_writes_do_one_by_one,
 }
 
-pub fn address(name: &str) -> Address {
-    Address { namespace: NamespaceKey(1), kind: Kind::RUN, name: name.to_owned() }
+pub fn entity_id(name: &str) -> EntityId {
+    EntityId { namespace: NamespaceKey(1), kind: Kind::RUN, name: name.to_owned() }
 }
 
-pub fn changing(key: i64, version: i64, change: Change) -> Edit {
-    Edit { key: Key(key), version, change: Some(change), ..Edit::default() }
+pub fn changing(row_id: i64, version: i64, change: Change) -> Edit {
+    Edit { row_id: RowId(row_id), version, change: Some(change), ..Edit::default() }
 }
 
-pub fn whole(key: i64, version: i64, state: &str) -> Edit {
-    changing(key, version, State::Whole(state.into()).into())
+pub fn whole(row_id: i64, version: i64, state: &str) -> Edit {
+    changing(row_id, version, State::Whole(state.into()).into())
 }
 
-pub fn with(key: i64, version: i64, amend: impl FnOnce(&mut Change)) -> Edit {
-    let mut edit = whole(key, version, "state");
+pub fn with(row_id: i64, version: i64, amend: impl FnOnce(&mut Change)) -> Edit {
+    let mut edit = whole(row_id, version, "state");
     amend(edit.change.as_mut().unwrap());
     edit
 }
 
-pub fn write(lane: u64, name: &str, edits: impl IntoIterator<Item = Edit>) -> Write {
-    Write { lane, address: address(name), edits: edits.into_iter().collect() }
+pub fn write(stream: u64, name: &str, edits: impl IntoIterator<Item = Edit>) -> Write {
+    Write { stream, entity_id: entity_id(name), edits: edits.into_iter().collect() }
 }
 
 pub async fn commit(
@@ -102,12 +104,12 @@ pub async fn commit(
     store.commit(vec![write(0, name, edits)]).await.remove(0)
 }
 
-pub async fn load(store: &dyn Store, name: &str, alias: Alias) -> Option<Record> {
-    store.load(&address(name), &alias).await.unwrap()
+pub async fn load(store: &dyn Store, name: &str, selector: Selector) -> Option<Record> {
+    store.load(&entity_id(name), &selector).await.unwrap()
 }
 
 pub async fn state(store: &dyn Store, name: &str) -> Option<String> {
-    Some(String::from_utf8(load(store, name, Alias::Current).await?.state).unwrap())
+    Some(String::from_utf8(load(store, name, Selector::Current).await?.state).unwrap())
 }
 
 pub fn batch(ids: Range<i64>) -> Events {
@@ -127,7 +129,7 @@ async fn state_is_the_last_whole_and_the_patches_since(store: &dyn Store) {
             let edit = changing(1, versions.next().unwrap(), State::Patch(patch.into()).into());
             commit(store, "a", [edit]).await.unwrap();
         }
-        let record = load(store, "a", Alias::Current).await.unwrap();
+        let record = load(store, "a", Selector::Current).await.unwrap();
         assert!(record.state == format!("{base}122").as_bytes());
         assert_eq!((record.patch_bytes, record.version), (3, versions.start));
     }
@@ -142,7 +144,7 @@ async fn a_stale_version_is_refused(store: &dyn Store) {
     assert_eq!(state(store, "a").await.unwrap(), "second");
 }
 
-async fn a_refusal_takes_the_rest_of_its_lane_and_nothing_else(store: &dyn Store) {
+async fn a_refusal_takes_the_rest_of_its_stream_and_nothing_else(store: &dyn Store) {
     let group = vec![
         write(1, "a", [whole(1, 0, "before")]),
         write(2, "b", [whole(2, 0, "before")]),
@@ -156,71 +158,92 @@ async fn a_refusal_takes_the_rest_of_its_lane_and_nothing_else(store: &dyn Store
     assert_eq!(state(store, "b").await.unwrap(), "after");
 }
 
-async fn a_name_has_one_current_machine(store: &dyn Store) {
+async fn a_name_has_one_current_entity(store: &dyn Store) {
     commit(store, "a", [whole(1, 0, "old")]).await.unwrap();
     commit(store, "a", [whole(2, 0, "rival")]).await.unwrap_err();
 
-    let aliases = vec![Alias::Id("x".into()), Alias::Start("y".into()), Alias::Signal("z".into())];
-    let retiring = Edit { key: Key(1), version: 1, fate: Fate::Retires(aliases.clone()), ..Edit::default() };
-    commit(store, "a", [retiring, whole(2, 0, "new")]).await.unwrap();
+    let aliases = vec![Selector::Id("x".into()), Selector::Start("y".into()), Selector::Signal("z".into())];
+    let superseding = Edit {
+        row_id: RowId(1),
+        version: 1,
+        disposition: Disposition::Supersede(aliases.clone()),
+        ..Edit::default()
+    };
+    commit(store, "a", [superseding, whole(2, 0, "new")]).await.unwrap();
     assert_eq!(state(store, "a").await.unwrap(), "new");
-    for alias in aliases.into_iter().chain([Alias::Key(Key(1))]) {
-        assert_eq!(load(store, "a", alias.clone()).await.unwrap().state, b"old");
-        assert_eq!(load(store, "b", alias).await, None);
+    for selector in aliases.into_iter().chain([Selector::RowId(RowId(1))]) {
+        assert_eq!(load(store, "a", selector.clone()).await.unwrap().state, b"old");
+        assert_eq!(load(store, "b", selector).await, None);
     }
-    assert_eq!(load(store, "a", Alias::Start("x".into())).await, None);
+    assert_eq!(load(store, "a", Selector::Start("x".into())).await, None);
 }
 
 async fn names_are_exact(store: &dyn Store) {
     let long = "é".repeat(500);
     let names = ["%", "'); --", "A", "a", "a\0", "a\0b", "a ", &long, "😀"];
-    for (key, name) in (1..).zip(names) {
-        commit(store, name, [whole(key, 0, name)]).await.unwrap();
+    for (row_id, name) in (1..).zip(names) {
+        commit(store, name, [whole(row_id, 0, name)]).await.unwrap();
     }
     for name in names {
         assert_eq!(state(store, name).await.unwrap(), name);
     }
-    assert_eq!(store.scan(Key(4), 1).await.unwrap(), [(address("a\0"), Key(5))]);
-    assert!(store.reserve_keys().await.unwrap().start > 9);
+    assert_eq!(store.scan(RowId(4), 1).await.unwrap(), [(entity_id("a\0"), RowId(5))]);
+    assert!(store.reserve_row_ids().await.unwrap().start > 9);
     for other in [
-        Address { namespace: NamespaceKey(2), ..address("a") },
-        Address { kind: Kind::NAMESPACE, ..address("a") },
+        EntityId { namespace: NamespaceKey(2), ..entity_id("a") },
+        EntityId { kind: Kind::NAMESPACE, ..entity_id("a") },
     ] {
-        for alias in [Alias::Current, Alias::Key(Key(4))] {
-            assert_eq!(store.load(&other, &alias).await.unwrap(), None);
+        for selector in [Selector::Current, Selector::RowId(RowId(4))] {
+            assert_eq!(store.load(&other, &selector).await.unwrap(), None);
         }
     }
 }
 
-async fn a_machine_goes_with_all_that_is_its_own(store: &dyn Store) {
-    let aliases = vec![Alias::Id("old".into())];
-    let machine =
-        |key| Edit { wake_at: Some(Some(at(1))), ..with(key, 0, |change| change.events = vec![batch(1..3)]) };
-    commit(store, "a", [Edit { fate: Fate::Retires(aliases.clone()), ..machine(1) }, machine(2)])
-        .await
-        .unwrap();
-    let going = Edit { key: Key(1), version: 1, fate: Fate::Goes(aliases.clone()), ..Edit::default() };
+async fn an_entity_goes_with_all_that_is_its_own(store: &dyn Store) {
+    let aliases = vec![Selector::Id("old".into())];
+    let entity = |row_id| Edit {
+        wake_at: Some(Some(at(1))),
+        ..with(row_id, 0, |change| change.events = vec![batch(1..3)])
+    };
+    commit(
+        store,
+        "a",
+        [Edit { disposition: Disposition::Supersede(aliases.clone()), ..entity(1) }, entity(2)],
+    )
+    .await
+    .unwrap();
+    let going = Edit {
+        row_id: RowId(1),
+        version: 1,
+        disposition: Disposition::Delete(aliases.clone()),
+        ..Edit::default()
+    };
     commit(store, "a", [going]).await.unwrap();
 
     assert_eq!(load(store, "a", aliases[0].clone()).await, None);
-    assert_eq!(store.events(Key(1), 1..3, 100).await.unwrap(), []);
-    assert_eq!(store.alarms(Slots::all().into(), at(2), 10).await.unwrap().len(), 1);
-    assert_eq!(load(store, "a", Alias::Current).await.unwrap().key, Key(2));
-    assert_eq!(store.events(Key(2), 1..3, 100).await.unwrap(), [batch(1..3)]);
+    assert_eq!(store.events(RowId(1), 1..3, 100).await.unwrap(), []);
+    assert_eq!(store.due_timers(Shards::all().into(), at(2), 10).await.unwrap().len(), 1);
+    assert_eq!(load(store, "a", Selector::Current).await.unwrap().row_id, RowId(2));
+    assert_eq!(store.events(RowId(2), 1..3, 100).await.unwrap(), [batch(1..3)]);
 }
 
 async fn large_histories_go_in_small_steps(store: &dyn Store) {
     let mebibyte = |id| Events { ids: id..id + 1, bytes: vec![0; 1 << 20].into() };
-    let machine = |key| with(key, 0, |change| change.events = (1..8).map(mebibyte).collect());
-    let going = |key| Edit { key: Key(key), version: 1, fate: Fate::Goes(vec![]), ..Edit::default() };
-    let stored = async |key| store.events(Key(key), 1..8, usize::MAX).await.unwrap().len();
-    for (key, name) in [(1, "a"), (2, "b"), (3, "c")] {
-        commit(store, name, [machine(key)]).await.unwrap();
+    let entity = |row_id| with(row_id, 0, |change| change.events = (1..8).map(mebibyte).collect());
+    let going = |row_id| Edit {
+        row_id: RowId(row_id),
+        version: 1,
+        disposition: Disposition::Delete(vec![]),
+        ..Edit::default()
+    };
+    let stored = async |row_id| store.events(RowId(row_id), 1..8, usize::MAX).await.unwrap().len();
+    for (row_id, name) in [(1, "a"), (2, "b"), (3, "c")] {
+        commit(store, name, [entity(row_id)]).await.unwrap();
     }
     let results = store.commit(vec![write(0, "b", [going(2)]), write(1, "c", [going(3)])]).await;
     assert_eq!(results, [Ok(()), Ok(())]);
-    assert_eq!(load(store, "c", Alias::Current).await, None);
-    assert!(store.reserve_keys().await.unwrap().start > 3, "a new machine would inherit the history");
+    assert_eq!(load(store, "c", Selector::Current).await, None);
+    assert!(store.reserve_row_ids().await.unwrap().start > 3, "a new machine would inherit the history");
 
     let mut left = vec![stored(2).await + stored(3).await];
     while store.reclaim().await.unwrap() {
@@ -230,25 +253,33 @@ async fn large_histories_go_in_small_steps(store: &dyn Store) {
     assert_eq!((left, stored(1).await), (vec![10, 6, 2, 0], 7));
 }
 
-async fn a_namespace_has_each_resident_once(store: &dyn Store) {
-    let aliases = vec![Alias::Id("x".into()), Alias::Start("y".into())];
-    commit(store, "a", [Edit { fate: Fate::Retires(aliases), ..whole(1, 0, "") }, whole(2, 0, "")])
+async fn a_namespace_has_each_entity_once(store: &dyn Store) {
+    let aliases = vec![Selector::Id("x".into()), Selector::Start("y".into())];
+    commit(
+        store,
+        "a",
+        [Edit { disposition: Disposition::Supersede(aliases), ..whole(1, 0, "") }, whole(2, 0, "")],
+    )
+    .await
+    .unwrap();
+    let abroad = EntityId { namespace: NamespaceKey(2), ..entity_id("a") };
+    store
+        .commit(vec![Write { entity_id: abroad, ..write(0, "", [whole(3, 0, "")]) }])
         .await
+        .remove(0)
         .unwrap();
-    let abroad = Address { namespace: NamespaceKey(2), ..address("a") };
-    store.commit(vec![Write { address: abroad, ..write(0, "", [whole(3, 0, "")]) }]).await.remove(0).unwrap();
 
-    let mut residents = store.residents(NamespaceKey(1), 9).await.unwrap();
-    residents.sort();
-    let residents = Vec::from_iter(residents.into_iter().map(|it| (it.address, it.key)));
-    assert_eq!(residents, [(address("a"), Key(1)), (address("a"), Key(2))]);
-    assert_eq!(store.residents(NamespaceKey(1), 1).await.unwrap().len(), 1);
+    let mut entity_refs = store.entity_refs(NamespaceKey(1), 9).await.unwrap();
+    entity_refs.sort();
+    let entity_refs = Vec::from_iter(entity_refs.into_iter().map(|it| (it.entity_id, it.row_id)));
+    assert_eq!(entity_refs, [(entity_id("a"), RowId(1)), (entity_id("a"), RowId(2))]);
+    assert_eq!(store.entity_refs(NamespaceKey(1), 1).await.unwrap().len(), 1);
 }
 
 async fn events_come_in_whole_batches(store: &dyn Store) {
     let batches = [1..3, 3..4, 4..9].map(batch);
-    for (key, name) in [(1, "a"), (2, "b")] {
-        commit(store, name, [with(key, 0, |change| change.events = batches.to_vec())]).await.unwrap();
+    for (row_id, name) in [(1, "a"), (2, "b")] {
+        commit(store, name, [with(row_id, 0, |change| change.events = batches.to_vec())]).await.unwrap();
     }
     let cases = [
         (1..i64::MAX, 100, 0..3),
@@ -259,25 +290,29 @@ async fn events_come_in_whole_batches(store: &dyn Store) {
         (9..20, 100, 0..0),
     ];
     for (ids, bytes_max, expected) in cases {
-        assert_eq!(store.events(Key(1), ids.clone(), bytes_max).await.unwrap(), batches[expected], "{ids:?}");
+        assert_eq!(
+            store.events(RowId(1), ids.clone(), bytes_max).await.unwrap(),
+            batches[expected],
+            "{ids:?}"
+        );
     }
     // History is append-only.
     commit(store, "a", [with(1, 1, |change| change.events = vec![batch(4..9)])]).await.unwrap_err();
 }
 
-async fn alarms_come_earliest_first(store: &dyn Store) {
-    for (key, wake_at) in [(1, at(30)), (2, at(10)), (3, at(20)), (4, Time::MAX)] {
-        commit(store, &key.to_string(), [Edit { wake_at: Some(Some(wake_at)), ..whole(key, 0, "") }])
+async fn due_timers_come_earliest_first(store: &dyn Store) {
+    for (row_id, wake_at) in [(1, at(30)), (2, at(10)), (3, at(20)), (4, Time::MAX)] {
+        commit(store, &row_id.to_string(), [Edit { wake_at: Some(Some(wake_at)), ..whole(row_id, 0, "") }])
             .await
             .unwrap();
     }
     let due = async |before, limit| {
         store
-            .alarms(Slots::all().into(), at(before), limit)
+            .due_timers(Shards::all().into(), at(before), limit)
             .await
             .unwrap()
             .iter()
-            .map(|alarm| alarm.key.0)
+            .map(|timer| timer.row_id.0)
             .collect::<Vec<_>>()
     };
     assert_eq!((due(30, 9).await, due(99, 1).await), (vec![2, 3], vec![2]));
@@ -292,7 +327,7 @@ pub fn queue() -> QueueId {
 }
 
 async fn a_task_is_queued_until_it_is_taken_out(store: &dyn Store) {
-    let task = |(id, priority_key, key, takes_seat, ready_at): (_, _, &str, _, _)| Task {
+    let task = |(id, priority_key, key, takes_permit, ready_at): (_, _, &str, _, _)| Task {
         queue: queue(),
         priority: outlast_proto::api::Priority {
             priority_key,
@@ -301,7 +336,7 @@ async fn a_task_is_queued_until_it_is_taken_out(store: &dyn Store) {
         },
         ready_at: at(ready_at),
         id,
-        takes_seat,
+        takes_permit,
     };
     // In the order of lines, which is that of bytes.
     let tasks = [
@@ -315,43 +350,63 @@ async fn a_task_is_queued_until_it_is_taken_out(store: &dyn Store) {
     ];
     let tasks = tasks.map(task).to_vec();
     commit(store, "a", [with(1, 0, |change| change.enqueued = tasks.clone())]).await.unwrap();
-    let heads = async |queue, rank, (key, takes_seat): (&str, _), lines, depth| {
-        let heads = Heads { rank, from: Line { key: key.into(), takes_seat }, after: None, lines, depth };
-        store.backlog(&queue, heads).await.unwrap().into_iter().map(|ticket| ticket.task).collect::<Vec<_>>()
+    let heads = async |queue, priority_level, (key, takes_permit): (&str, _), fairness_queues, depth| {
+        let heads = Heads {
+            priority_level,
+            from: FairnessQueue { key: key.into(), takes_permit },
+            after: None,
+            fairness_queues,
+            depth,
+        };
+        store
+            .backlog(&queue, heads)
+            .await
+            .unwrap()
+            .into_iter()
+            .map(|task_ref| task_ref.task)
+            .collect::<Vec<_>>()
     };
     assert_eq!(heads(queue(), 3, ("", false), 9, 9).await, tasks[..6]);
     assert_eq!(heads(queue(), 3, ("C", true), 2, 1).await, tasks[2..4]);
     assert_eq!(heads(queue(), 3, ("a", true), 1, 9).await, tasks[3..5]);
     assert_eq!(heads(queue(), 5, ("", false), 9, 9).await, tasks[6..]);
     assert_eq!(heads(QueueId { kind: TaskQueueType::Workflow, ..queue() }, 3, ("", false), 9, 9).await, []);
-    let heads = Heads { rank: 3, from: Line::default(), after: None, lines: 99, depth: 99 };
-    let tickets = store.backlog(&queue(), heads.clone()).await.unwrap();
-    for (Ticket { task, owner, .. }, passed) in tickets.iter().zip(1..) {
-        let (from, after) = (task.line(), Some((task.ready_at, *owner, task.id)));
+    let heads = Heads {
+        priority_level: 3,
+        from: FairnessQueue::default(),
+        after: None,
+        fairness_queues: 99,
+        depth: 99,
+    };
+    let task_refs = store.backlog(&queue(), heads.clone()).await.unwrap();
+    for (TaskRef { task, owner, .. }, passed) in task_refs.iter().zip(1..) {
+        let (from, after) = (task.fairness_queue(), Some((task.ready_at, *owner, task.id)));
         let rest = store.backlog(&queue(), Heads { from, after, ..heads.clone() }).await.unwrap();
-        assert_eq!(rest, tickets[passed..]);
+        assert_eq!(rest, task_refs[passed..]);
     }
     let sizes = store.backlog_size(&queue(), at(40)).await.unwrap();
-    let sizes: Vec<_> = sizes.iter().map(|it| (it.rank, it.count, it.oldest, it.recent_count)).collect();
+    let sizes: Vec<_> =
+        sizes.iter().map(|it| (it.priority_level, it.count, it.oldest, it.recent_count)).collect();
     assert_eq!(sizes, [(3, 6, at(10), 3), (5, 1, at(5), 0)]);
 
     commit(store, "a", [with(1, 1, |change| change.dequeued = tasks)]).await.unwrap();
     assert_eq!(store.queues().await.unwrap(), []);
 }
 
-async fn seats_are_counted_for_each_key_and_in_all(store: &dyn Store) {
-    let seats =
-        |keys: &[&str]| keys.iter().map(|key| Seat { queue: queue(), key: key.to_string() }).collect();
-    let taken = async || store.seats(&queue(), ["", "a", "b"].map(String::from).to_vec()).await.unwrap();
+async fn permits_are_counted_for_each_key_and_in_all(store: &dyn Store) {
+    let permits = |keys: &[&str]| {
+        keys.iter().map(|key| ConcurrencyPermit { queue: queue(), key: key.to_string() }).collect()
+    };
+    let taken = async || store.permits(&queue(), ["", "a", "b"].map(String::from).to_vec()).await.unwrap();
     let group = vec![
-        write(1, "a", [with(1, 0, |change| change.seated = seats(&["a", "a", "b", ""]))]),
-        write(2, "b", [with(2, 0, |change| change.seated = seats(&["a"])), whole(2, 9, "stale")]),
-        write(1, "a", [with(1, 1, |change| change.vacated = seats(&["b"]))]),
+        write(1, "a", [with(1, 0, |change| change.acquired = permits(&["a", "a", "b", ""]))]),
+        write(2, "b", [with(2, 0, |change| change.acquired = permits(&["a"])), whole(2, 9, "stale")]),
+        write(1, "a", [with(1, 1, |change| change.released = permits(&["b"]))]),
     ];
     store.commit(group).await;
     assert_eq!((taken().await, store.queues().await.unwrap()), (vec![3, 2, 0], vec![queue()]));
     for (version, keys, left) in [(2, &["a"][..], [2, 1, 0]), (3, &["a", ""], [0, 0, 0])] {
-        commit(store, "a", [with(1, version, |change| change.vacated = seats(keys))]).await.unwrap();
+        commit(store, "a", [with(1, version, |change| change.released = permits(keys))]).await.unwrap();
         assert_eq!(taken().await, left);
     }
     assert_eq!(store.queues().await.unwrap(), []);
@@ -359,94 +414,152 @@ async fn seats_are_counted_for_each_key_and_in_all(store: &dyn Store) {
 
 pub fn task(id: i64, fairness_key: &str) -> Task {
     let priority = outlast_proto::api::Priority { fairness_key: fairness_key.into(), ..Default::default() };
-    Task { queue: queue(), priority, ready_at: at(id), id, takes_seat: true }
+    Task { queue: queue(), priority, ready_at: at(id), id, takes_permit: true }
 }
 
 /// Databases compress what they index, so one of the names is noise.
 async fn the_longest_names_fit(store: &dyn Store) {
     let rng = &mut fastrand::Rng::with_seed(1);
     let noise = (0..ID_BYTES_MAX).map(|_| rng.char('\0'..='\x7f')).collect();
-    for (key, name) in (1..).zip(["\0".repeat(ID_BYTES_MAX), noise]) {
+    for (row_id, name) in (1..).zip(["\0".repeat(ID_BYTES_MAX), noise]) {
         let queue = QueueId { name: name.clone(), ..queue() };
         let task = Task { queue: queue.clone(), ready_at: Time::MAX, ..task(i64::MAX, &name[..64]) };
-        let mut listing = Listing::new(&name, at(0), None, vec![]);
-        listing.add(&name, Value::Keyword(name.repeat(2)));
-        let seat = Seat { queue: queue.clone(), key: name[..64].into() };
-        let edit = with(key, 0, |it| {
-            (it.enqueued, it.seated, it.listing) = (vec![task.clone()], vec![seat], Some(listing))
+        let mut visibility = VisibilityRecord::new(&name, at(0), None, vec![]);
+        visibility.add(&name, Value::Keyword(name.repeat(2)));
+        let permit = ConcurrencyPermit { queue: queue.clone(), key: name[..64].into() };
+        let edit = with(row_id, 0, |it| {
+            (it.enqueued, it.acquired, it.visibility) = (vec![task.clone()], vec![permit], Some(visibility))
         });
-        let alias = Alias::Signal(name.clone());
-        commit(store, &name, [Edit { fate: Fate::Retires(vec![alias.clone()]), ..edit }]).await.unwrap();
+        let selector = Selector::Signal(name.clone());
+        commit(store, &name, [Edit { disposition: Disposition::Supersede(vec![selector.clone()]), ..edit }])
+            .await
+            .unwrap();
 
-        assert_eq!(load(store, &name, alias).await.unwrap().key, Key(key));
-        let heads = Heads { rank: 3, from: Line::default(), after: None, lines: 1, depth: 1 };
-        let ticket = store.backlog(&queue, heads).await.unwrap().remove(0);
-        assert_eq!((ticket.task, &ticket.owner_name), (task, &name));
-        assert_eq!(store.seats(&queue, vec![name[..64].into()]).await.unwrap(), [1]);
+        assert_eq!(load(store, &name, selector).await.unwrap().row_id, RowId(row_id));
+        let heads = Heads {
+            priority_level: 3,
+            from: FairnessQueue::default(),
+            after: None,
+            fairness_queues: 1,
+            depth: 1,
+        };
+        let task_ref = store.backlog(&queue, heads).await.unwrap().remove(0);
+        assert_eq!((task_ref.task, &task_ref.owner_name), (task, &name));
+        assert_eq!(store.permits(&queue, vec![name[..64].into()]).await.unwrap(), [1]);
         assert!(store.queues().await.unwrap().contains(&queue));
     }
 }
 
-async fn long_lines_are_read_only_at_their_heads(store: &dyn Store) {
+async fn long_fairness_queues_are_read_only_at_their_heads(store: &dyn Store) {
     let lengths = [1, 300, 2, 63, 64, 65, 1, 1, 200].into_iter().chain([1; 80]);
     let mut ids = 0..;
-    let line = |(line, length)| ids.by_ref().take(length).map(|id| task(id, &format!("{line:02}"))).collect();
-    let all: Vec<Vec<_>> = lengths.enumerate().map(line).collect();
+    let fairness_queue = |(fairness_queue, length)| {
+        ids.by_ref().take(length).map(|id| task(id, &format!("{fairness_queue:02}"))).collect()
+    };
+    let all: Vec<Vec<_>> = lengths.enumerate().map(fairness_queue).collect();
     commit(store, "a", [with(1, 0, |change| change.enqueued = all.concat())]).await.unwrap();
-    for (lines, depth) in [(1, 1), (2, 100), (4, 63), (6, 64), (9, 4), (70, 1), (999, 3), (999, 999)] {
-        let tickets = store
-            .backlog(&queue(), Heads { rank: 3, from: Line::default(), after: None, lines, depth })
+    for (fairness_queues, depth) in
+        [(1, 1), (2, 100), (4, 63), (6, 64), (9, 4), (70, 1), (999, 3), (999, 999)]
+    {
+        let task_refs = store
+            .backlog(
+                &queue(),
+                Heads {
+                    priority_level: 3,
+                    from: FairnessQueue::default(),
+                    after: None,
+                    fairness_queues,
+                    depth,
+                },
+            )
             .await;
-        let expected = all.iter().take(lines).flat_map(|line| line.iter().take(depth));
-        assert!(tickets.unwrap().iter().map(|ticket| &ticket.task).eq(expected), "{lines} lines of {depth}");
+        let expected =
+            all.iter().take(fairness_queues).flat_map(|fairness_queue| fairness_queue.iter().take(depth));
+        assert!(
+            task_refs.unwrap().iter().map(|task_ref| &task_ref.task).eq(expected),
+            "{fairness_queues} lines of {depth}"
+        );
     }
 }
 
-async fn alarms_keep_to_their_slots(store: &dyn Store) {
-    let waking =
-        |key: i64| write(0, &key.to_string(), [Edit { wake_at: Some(Some(at(key))), ..whole(key, 0, "") }]);
+async fn due_timers_keep_to_their_shards(store: &dyn Store) {
+    let waking = |row_id: i64| {
+        write(0, &row_id.to_string(), [Edit { wake_at: Some(Some(at(row_id))), ..whole(row_id, 0, "") }])
+    };
     assert!(store.commit((1..=60).map(waking).collect()).await.iter().all(Result::is_ok));
-    let slots = (1..=20).map(|third| address(&(3 * third).to_string()).slot()).collect();
-    let alarms = store.alarms(Slots::clone(&slots).into(), at(99), 15).await.unwrap();
-    assert_eq!(Vec::from_iter(alarms.iter().map(|it| it.key.0)), Vec::from_iter((3..=45).step_by(3)));
-    assert_eq!(store.alarms(Slots::none().into(), at(99), 15).await.unwrap(), []);
+    let shards = (1..=20).map(|third| entity_id(&(3 * third).to_string()).shard()).collect();
+    let due_timers = store.due_timers(Shards::clone(&shards).into(), at(99), 15).await.unwrap();
+    assert_eq!(Vec::from_iter(due_timers.iter().map(|it| it.row_id.0)), Vec::from_iter((3..=45).step_by(3)));
+    assert_eq!(store.due_timers(Shards::none().into(), at(99), 15).await.unwrap(), []);
 }
 
-async fn alarms_leave_out_resting_namespaces(store: &dyn Store) {
-    for key in 1..=3 {
-        let address = Address { namespace: NamespaceKey(key << 44), ..address("a") };
-        let edit = Edit { wake_at: Some(Some(at(key))), ..whole(key, 0, "") };
-        store.commit(vec![Write { address, ..write(0, "", [edit]) }]).await.remove(0).unwrap();
+async fn due_timers_leave_out_inactive_namespaces(store: &dyn Store) {
+    for row_id in 1..=3 {
+        let entity_id = EntityId { namespace: NamespaceKey(row_id << 44), ..entity_id("a") };
+        let edit = Edit { wake_at: Some(Some(at(row_id))), ..whole(row_id, 0, "") };
+        store.commit(vec![Write { entity_id, ..write(0, "", [edit]) }]).await.remove(0).unwrap();
     }
-    let watched =
-        Watched { slots: Slots::all(), resting: vec![NamespaceKey(1 << 44), NamespaceKey(3 << 44)] };
-    let alarms = store.alarms(watched, at(9), 1).await.unwrap();
-    assert_eq!(Vec::from_iter(alarms.iter().map(|alarm| alarm.key)), [Key(2)]);
+    let watched = Watched {
+        shards: Shards::all(),
+        inactive_namespaces: vec![NamespaceKey(1 << 44), NamespaceKey(3 << 44)],
+    };
+    let due_timers = store.due_timers(watched, at(9), 1).await.unwrap();
+    assert_eq!(Vec::from_iter(due_timers.iter().map(|timer| timer.row_id)), [RowId(2)]);
 }
 
-async fn a_machine_can_be_created_as_a_past_one(store: &dyn Store) {
-    let alias = Alias::Id("old".into());
+async fn an_entity_can_be_created_as_a_past_one(store: &dyn Store) {
+    let selector = Selector::Id("old".into());
     commit(store, "a", [whole(1, 0, "new")]).await.unwrap();
-    commit(store, "a", [Edit { fate: Fate::Retires(vec![alias.clone()]), ..whole(2, 0, "old") }])
-        .await
-        .unwrap();
-    assert_eq!(load(store, "a", Alias::Current).await.unwrap().key, Key(1));
-    assert_eq!(load(store, "a", alias).await.unwrap().key, Key(2));
+    commit(
+        store,
+        "a",
+        [Edit { disposition: Disposition::Supersede(vec![selector.clone()]), ..whole(2, 0, "old") }],
+    )
+    .await
+    .unwrap();
+    assert_eq!(load(store, "a", Selector::Current).await.unwrap().row_id, RowId(1));
+    assert_eq!(load(store, "a", selector).await.unwrap().row_id, RowId(2));
 }
 
-pub fn unsent(key: i64, version: i64) -> Unsent {
-    Unsent { at: at(100 - key), key, version, kind: 2, name: "a".into(), id: key.to_string() }
+pub fn replication_task(row_id: i64, version: i64) -> ReplicationTask {
+    ReplicationTask {
+        at: at(100 - row_id),
+        row_id,
+        version,
+        kind: 2,
+        name: "a".into(),
+        id: row_id.to_string(),
+    }
 }
 
-async fn a_feed_keeps_each_entry_until_that_one_is_forgotten(store: &dyn Store) {
-    let fed = |key, version| Edit { unsent: Some(unsent(key, version).into()), ..whole(key, version, "") };
+async fn a_replication_queue_keeps_each_entry_until_that_one_is_forgotten(store: &dyn Store) {
+    let replicated = |row_id, version| Edit {
+        replication_task: Some(replication_task(row_id, version).into()),
+        ..whole(row_id, version, "")
+    };
     let (home, abroad) = (NamespaceKey(1), NamespaceKey(2));
-    commit(store, "a", [fed(1, 0), Edit { fate: Fate::Goes(vec![]), ..fed(1, 1) }, fed(2, 0)]).await.unwrap();
-    commit(store, "a", [fed(2, 9)]).await.unwrap_err();
-    assert_eq!(store.unsent(home, 9).await.unwrap(), [unsent(2, 0), unsent(1, 0), unsent(1, 1)]);
-    assert_eq!(store.unsent(abroad, 9).await.unwrap(), []);
-    store.forget_unsent(abroad, vec![unsent(2, 0)]).await.unwrap();
-    store.forget_unsent(home, vec![unsent(1, 0), unsent(7, 7)]).await.unwrap();
-    assert_eq!(store.unsent(home, 9).await.unwrap(), [unsent(2, 0), unsent(1, 1)]);
-    assert_eq!(store.unsent(home, 1).await.unwrap(), [unsent(2, 0)]);
+    commit(
+        store,
+        "a",
+        [
+            replicated(1, 0),
+            Edit { disposition: Disposition::Delete(vec![]), ..replicated(1, 1) },
+            replicated(2, 0),
+        ],
+    )
+    .await
+    .unwrap();
+    commit(store, "a", [replicated(2, 9)]).await.unwrap_err();
+    assert_eq!(
+        store.replication_tasks(home, 9).await.unwrap(),
+        [replication_task(2, 0), replication_task(1, 0), replication_task(1, 1)]
+    );
+    assert_eq!(store.replication_tasks(abroad, 9).await.unwrap(), []);
+    store.forget_replication_tasks(abroad, vec![replication_task(2, 0)]).await.unwrap();
+    store.forget_replication_tasks(home, vec![replication_task(1, 0), replication_task(7, 7)]).await.unwrap();
+    assert_eq!(
+        store.replication_tasks(home, 9).await.unwrap(),
+        [replication_task(2, 0), replication_task(1, 1)]
+    );
+    assert_eq!(store.replication_tasks(home, 1).await.unwrap(), [replication_task(2, 0)]);
 }

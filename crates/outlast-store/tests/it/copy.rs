@@ -41,7 +41,7 @@ async fn check_chain(targets: &[Location]) {
         let store = to.open().await.unwrap();
         assert_same(&*store, &*original).await;
         let highest = store.scan(Default::default(), 9999).await.unwrap().pop().unwrap().1;
-        assert!(store.reserve_keys().await.unwrap().start > highest.0);
+        assert!(store.reserve_row_ids().await.unwrap().start > highest.0);
         from = to.clone();
     }
     let store = from.open().await.unwrap();

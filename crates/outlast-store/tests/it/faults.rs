@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use outlast_core::{Alias, Key};
-use outlast_store::{Edit, Fate, Store, StoreError};
+use outlast_core::{RowId, Selector};
+use outlast_store::{Disposition, Edit, Store, StoreError};
 
 use crate::contract::{commit, load, state, whole};
 use crate::databases::{Fresh, on_databases};
@@ -40,7 +40,7 @@ async fn a_commit_whose_answer_is_lost_succeeds_once(database: Fresh) {
         commit(&*store, "a", [whole(1, version, "")]).await.unwrap();
         proxy.sprung.notified().await;
     }
-    assert_eq!(load(&*store, "a", Alias::Current).await.unwrap().version, 3);
+    assert_eq!(load(&*store, "a", Selector::Current).await.unwrap().version, 3);
     assert!(store.leases().unwrap().renew(1, TERM, 0).await.unwrap().is_some());
 }
 
@@ -49,8 +49,9 @@ async fn a_commit_that_arrives_late_does_not_land(database: Fresh) {
     proxy.set(end, Fault::Delay);
     commit(&*store, "a", [whole(1, 0, "sent again")]).await.unwrap();
     assert_eq!(state(&*store, "a").await.unwrap(), "sent again");
-    // With the machine gone, only the fence stands in the first sending's way.
-    let going = Edit { key: Key(1), version: 1, fate: Fate::Goes(vec![]), ..Edit::default() };
+    // With the entity gone, only the fence stands in the first sending's way.
+    let going =
+        Edit { row_id: RowId(1), version: 1, disposition: Disposition::Delete(vec![]), ..Edit::default() };
     commit(&*store, "a", [going]).await.unwrap();
     proxy.resume().await;
     assert_eq!(state(&*store, "a").await, None);
@@ -85,8 +86,8 @@ async fn a_node_paused_in_a_commit_can_be_replaced(database: Fresh) {
         let take_over = async {
             proxy.sprung.notified().await;
             assert!(heir.leases().unwrap().revoke(node, false).await.unwrap());
-            let found = load(&*heir, &name, Alias::Current).await.unwrap();
-            let kept = Edit { key: found.key, version: found.version, ..Edit::default() };
+            let found = load(&*heir, &name, Selector::Current).await.unwrap();
+            let kept = Edit { row_id: found.row_id, version: found.version, ..Edit::default() };
             commit(&*heir, &name, [kept]).await.unwrap();
             proxy.resume().await;
             found.state

@@ -3,99 +3,105 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use fastrand::Rng;
-use outlast_core::queue::Line;
-use outlast_core::{Alias, Change, Key, Seat, Slots, State, Time};
-use outlast_store::{Edit, Fate, Heads, Sqlite, Store, Write};
+use outlast_core::queue::FairnessQueue;
+use outlast_core::{Change, ConcurrencyPermit, RowId, Selector, Shards, State, Time};
+use outlast_store::{Disposition, Edit, Heads, Sqlite, Store, Write};
 
-use crate::contract::{at, batch, load, queue, task, unsent, write};
+use crate::contract::{at, batch, load, queue, replication_task, task, write};
 use crate::search::{coloured, search};
 
 const NAMES: [&str; 4] = ["a", "A", "a\0", "é"];
 
-fn aliases(key: i64) -> Vec<Alias> {
-    vec![Alias::Id(key.to_string()), Alias::Signal((key % 3).to_string())]
+fn aliases(row_id: i64) -> Vec<Selector> {
+    vec![Selector::Id(row_id.to_string()), Selector::Signal((row_id % 3).to_string())]
 }
 
-/// Mostly sound, but now and then with a stale version, or a rival to the current machine.
-async fn random_write(rng: &mut Rng, model: &dyn Store, keys: &mut BTreeMap<i64, usize>) -> Write {
-    let (lane, mut edits) = (rng.usize(..NAMES.len()), Vec::new());
-    let (name, mut is_vacant) = (NAMES[lane], rng.u8(..20) == 0);
-    let past = keys.iter().filter(|(_, it)| **it == lane).rev().nth(rng.usize(..20));
-    let current = load(model, name, Alias::Current).await;
+/// Mostly sound, but now and then with a stale version, or a rival to the current entity.
+async fn random_write(rng: &mut Rng, model: &dyn Store, row_ids: &mut BTreeMap<i64, usize>) -> Write {
+    let (stream, mut edits) = (rng.usize(..NAMES.len()), Vec::new());
+    let (name, mut is_vacant) = (NAMES[stream], rng.u8(..20) == 0);
+    let past = row_ids.iter().filter(|(_, it)| **it == stream).rev().nth(rng.usize(..20));
+    let current = load(model, name, Selector::Current).await;
     is_vacant |= current.is_none();
-    let past = load(model, name, Alias::Key(Key(past.map_or(0, |(key, _)| *key)))).await;
+    let past = load(model, name, Selector::RowId(RowId(past.map_or(0, |(row_id, _)| *row_id)))).await;
     if let Some(record) = past.or(current) {
-        edits.push(random_edit(rng, name, record.key.0, record.version));
+        edits.push(random_edit(rng, name, record.row_id.0, record.version));
         edits[0].version += i64::from(rng.u8(..20) == 0);
-        is_vacant |= edits[0].fate != Fate::Stays && rng.bool();
+        is_vacant |= edits[0].disposition != Disposition::Keep && rng.bool();
     }
     if is_vacant {
-        keys.insert(keys.len() as i64 + 1, lane);
-        edits.push(random_edit(rng, name, keys.len() as i64, 0));
+        row_ids.insert(row_ids.len() as i64 + 1, stream);
+        edits.push(random_edit(rng, name, row_ids.len() as i64, 0));
     }
-    write(lane as u64, name, edits)
+    write(stream as u64, name, edits)
 }
 
-fn random_edit(rng: &mut Rng, name: &str, key: i64, version: i64) -> Edit {
+fn random_edit(rng: &mut Rng, name: &str, row_id: i64, version: i64) -> Edit {
     let bytes = vec![rng.u8(..); if rng.u8(..4) == 0 { 4000 } else { rng.usize(1..9) }];
     let state = if version == 0 || rng.bool() { State::Whole(bytes) } else { State::Patch(bytes) };
     let change = Change {
         events: vec![batch(2 * version + 1..2 * version + 3)],
         dequeued: Vec::from_iter(rng.bool().then(|| task(version - 1, name))),
         enqueued: Vec::from_iter(rng.bool().then(|| task(version, name))),
-        seated: Vec::from_iter(rng.bool().then(|| Seat { queue: queue(), key: name.into() })),
-        listing: rng.bool().then(|| coloured(name, ["red", "blue"][rng.usize(..2)], rng.usize(..9))),
+        acquired: Vec::from_iter(rng.bool().then(|| ConcurrencyPermit { queue: queue(), key: name.into() })),
+        visibility: rng.bool().then(|| coloured(name, ["red", "blue"][rng.usize(..2)], rng.usize(..9))),
         ..state.into()
     };
-    let fate = match rng.u8(..10) {
-        0 => Fate::Goes(aliases(key)),
-        1 | 2 => Fate::Retires(aliases(key)),
-        _ => Fate::Stays,
+    let disposition = match rng.u8(..10) {
+        0 => Disposition::Delete(aliases(row_id)),
+        1 | 2 => Disposition::Supersede(aliases(row_id)),
+        _ => Disposition::Keep,
     };
-    let wake_at = rng.bool().then(|| rng.bool().then(|| at(1000 * rng.i64(0..9) + key)));
+    let wake_at = rng.bool().then(|| rng.bool().then(|| at(1000 * rng.i64(0..9) + row_id)));
     Edit {
-        key: Key(key),
+        row_id: RowId(row_id),
         version,
         was_small: false,
         change: (version == 0 || rng.u8(..5) > 0).then_some(change),
         wake_at,
-        fate,
-        unsent: rng.bool().then(|| unsent(key, version).into()),
+        disposition,
+        replication_task: rng.bool().then(|| replication_task(row_id, version).into()),
     }
 }
 
 /// All that can be read of a store that `churn` has filled.
 pub async fn contents(store: &dyn Store) -> Vec<String> {
     let mut lines = Vec::new();
-    for (address, Key(key)) in store.scan(Key(0), 9999).await.unwrap() {
-        lines.push(format!("{address:?} {:?}", store.events(Key(key), 1..9999, 9999).await));
-        for alias in [vec![Alias::Key(Key(key)), Alias::Current], aliases(key)].concat() {
-            lines.push(format!("{alias:?} {:?}", store.load(&address, &alias).await));
+    for (entity_id, RowId(row_id)) in store.scan(RowId(0), 9999).await.unwrap() {
+        lines.push(format!("{entity_id:?} {:?}", store.events(RowId(row_id), 1..9999, 9999).await));
+        for selector in [vec![Selector::RowId(RowId(row_id)), Selector::Current], aliases(row_id)].concat() {
+            lines.push(format!("{selector:?} {:?}", store.load(&entity_id, &selector).await));
         }
     }
     for query in ["", "Colour = 'red'", "Colour = 'blue'", "WorkflowId = 'a'"] {
         lines.push(format!("{:?}", store.count(search(query, 999)).await));
         lines.push(format!("{:?}", store.list(search(query, 999), None).await));
     }
-    let heads = Heads { rank: 3, from: Line::default(), after: None, lines: 9, depth: 9999 };
+    let heads = Heads {
+        priority_level: 3,
+        from: FairnessQueue::default(),
+        after: None,
+        fairness_queues: 9,
+        depth: 9999,
+    };
     lines.push(format!("{:?}", store.backlog(&queue(), heads).await));
-    lines.push(format!("{:?}", store.seats(&queue(), NAMES.map(String::from).to_vec()).await));
-    lines.push(format!("{:?}", store.alarms(Slots::all().into(), Time::MAX, 9999).await));
+    lines.push(format!("{:?}", store.permits(&queue(), NAMES.map(String::from).to_vec()).await));
+    lines.push(format!("{:?}", store.due_timers(Shards::all().into(), Time::MAX, 9999).await));
     lines
 }
 
 /// Gives a store that ought to be the same.
 pub async fn churn(store: &dyn Store, groups: usize) -> Sqlite {
     let rng = &mut Rng::with_seed(std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap()));
-    let (model, mut keys) = (Sqlite::in_memory().unwrap(), BTreeMap::new());
+    let (model, mut row_ids) = (Sqlite::in_memory().unwrap(), BTreeMap::new());
     for _ in 0..groups {
         let (mut group, mut expected, mut failed) = (Vec::new(), Vec::new(), BTreeSet::new());
         for _ in 0..rng.usize(1..20) {
-            let write = random_write(rng, &model, &mut keys).await;
-            if !failed.contains(&write.lane) && model.commit(vec![write.clone()]).await[0].is_err() {
-                failed.insert(write.lane);
+            let write = random_write(rng, &model, &mut row_ids).await;
+            if !failed.contains(&write.stream) && model.commit(vec![write.clone()]).await[0].is_err() {
+                failed.insert(write.stream);
             }
-            expected.push(!failed.contains(&write.lane));
+            expected.push(!failed.contains(&write.stream));
             group.push(write);
         }
         let results = store.commit(group).await;

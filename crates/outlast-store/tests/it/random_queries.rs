@@ -1,4 +1,4 @@
-//! Random queries on random listings, against an evaluator that shares no code with the real one.
+//! Random queries on random visibility records, against an evaluator that shares no code with the real one.
 
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
@@ -6,9 +6,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use fastrand::Rng;
 use outlast_core::Time;
 use outlast_core::run::Run;
-use outlast_core::search::{Field, Listing, Value};
+use outlast_core::search::{Field, Value, VisibilityRecord};
 use outlast_proto::api::IndexedValueType as Type;
-use outlast_store::{Edit, Fate, Store};
+use outlast_store::{Disposition, Edit, Store};
 
 use crate::contract::commit;
 use crate::search::{listed, search};
@@ -54,7 +54,7 @@ fn text(rng: &mut Rng, parts: &[&str], most: usize) -> String {
 /// From few enough that values meet. Spans of time come in every size, and lie on the edges of lifetime classes.
 fn random(rng: &mut Rng, (name, kind): (&str, Type)) -> Plain {
     match kind {
-        _ if name == "ExecutionStatus" => Plain::Text(pick(rng, Run::VOCABULARY.statuses).into()),
+        _ if name == "ExecutionStatus" => Plain::Text(pick(rng, Run::ATTRIBUTE_SCHEMA.statuses).into()),
         Type::Text => Plain::Text(text(rng, &["red ", "RED ", "fox ", "fox-", "den, ", "réd "], 4)),
         Type::Int => Plain::Number(rng.i32(-3..4).into()),
         Type::Double => Plain::Number(pick(rng, &[-1e9, -1.5, -0.0, 0.0, 0.25, 2.0, 1e30])),
@@ -80,7 +80,7 @@ fn written(kind: Type, value: &Plain) -> String {
     }
 }
 
-fn random_listing(rng: &mut Rng, name: &str) -> (Row, Listing) {
+fn random_visibility(rng: &mut Rng, name: &str) -> (Row, VisibilityRecord) {
     let mut row = Row::new();
     for field @ (name, kind) in FIELDS {
         let count = match kind {
@@ -98,8 +98,8 @@ fn random_listing(rng: &mut Rng, name: &str) -> (Row, Listing) {
         .unwrap()
         .iter_mut()
         .for_each(|it| *it = Plain::Number(started + number(it).abs()));
-    let mut listing =
-        Listing::new(name, time(&row["StartTime"][0]), row["CloseTime"].first().map(time), vec![]);
+    let mut visibility =
+        VisibilityRecord::new(name, time(&row["StartTime"][0]), row["CloseTime"].first().map(time), vec![]);
     for (name, kind) in FIELDS.into_iter().skip(3) {
         let Some(first) = row[name].first() else { continue };
         let value = match kind {
@@ -111,13 +111,13 @@ fn random_listing(rng: &mut Rng, name: &str) -> (Row, Listing) {
             Type::Datetime => Value::Datetime(time(first)),
             _ => Value::Keyword(string(first)),
         };
-        listing.add(name, value);
+        visibility.add(name, value);
     }
     row.insert("WorkflowId", vec![Plain::Text(name.into())]);
     if row["RootWorkflowId"].is_empty() {
         row.insert("RootWorkflowId", vec![Plain::Text(name.into())]);
     }
-    (row, listing)
+    (row, visibility)
 }
 
 fn is_like(text: &[char], pattern: &[char]) -> bool {
@@ -233,24 +233,24 @@ fn compare(a: &Row, b: &Row, name: &str, descends: bool) -> Ordering {
     }
 }
 
-/// Creates, changes and deletes listings. Gives those that are left, by key.
+/// Creates, changes and deletes visibility records. Gives those that are left, by key.
 async fn churn(store: &dyn Store, rng: &mut Rng) -> BTreeMap<i64, Row> {
     let mut names = BTreeSet::new();
     while names.len() < 70 {
         names.insert(text(rng, &["a", "b", "A", "é", "'", "\0", "😀"], 3));
     }
     let mut rows = BTreeMap::new();
-    for (key, name) in (1..).zip(names) {
+    for (row_id, name) in (1..).zip(names) {
         let mut edits = Vec::new();
         for version in 0..rng.i64(1..4) {
-            let (row, listing) = random_listing(rng, &name);
-            edits.push(listed(key, version, listing));
-            rows.insert(key, row);
+            let (row, visibility) = random_visibility(rng, &name);
+            edits.push(listed(row_id, version, visibility));
+            rows.insert(row_id, row);
         }
         if rng.u8(..8) == 0 {
-            let (key, version) = (edits[0].key, edits.len() as i64);
-            edits.push(Edit { key, version, fate: Fate::Goes(vec![]), ..Edit::default() });
-            rows.remove(&key.0);
+            let (row_id, version) = (edits[0].row_id, edits.len() as i64);
+            edits.push(Edit { row_id, version, disposition: Disposition::Delete(vec![]), ..Edit::default() });
+            rows.remove(&row_id.0);
         }
         commit(store, &name, edits).await.unwrap();
     }
@@ -288,9 +288,11 @@ pub async fn random_queries_agree_with_a_plain_evaluator(store: &dyn Store) {
         let (mut found, mut after) = (Vec::new(), None);
         while {
             let page = store.list(search(query, size), after).await.unwrap();
-            assert!(page.next.is_none() || page.listings.len() == size, "{query}");
+            assert!(page.next.is_none() || page.visibility_records.len() == size, "{query}");
             found.extend(
-                page.listings.iter().map(|it| plain(it.attributes().get(Field::system("WorkflowId")))),
+                page.visibility_records
+                    .iter()
+                    .map(|it| plain(it.attributes().get(Field::system("WorkflowId")))),
             );
             after = page.next;
             after.is_some()

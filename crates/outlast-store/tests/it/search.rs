@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use outlast_core::namespace::Namespace;
 use outlast_core::run::Run;
-use outlast_core::search::{Field, Listing, Query, Value};
-use outlast_core::{Alias, Change, Key, Kind, Limits, NamespaceKey, State, Time};
+use outlast_core::search::{Field, Query, Value, VisibilityRecord};
+use outlast_core::{Change, Kind, Limits, NamespaceKey, RowId, Selector, State, Time};
 use outlast_proto::api::IndexedValueType as Type;
-use outlast_store::{Edit, Fate, Search, Sqlite, Store};
+use outlast_store::{Disposition, Edit, Search, Sqlite, Store};
 use tokio::task::JoinHandle;
 
 use crate::contract::{commit, write};
@@ -22,30 +22,30 @@ pub fn search(query: &str, limit: usize) -> Search {
     for (name, kind) in ["Colour", "Tags", "Note", "Size", "Price", "Paid", "Due"].into_iter().zip(kinds) {
         namespace.search_attributes.insert(name.into(), kind.into());
     }
-    let query = Query::parse(query, Run::VOCABULARY, &namespace, &Limits::default());
+    let query = Query::parse(query, Run::ATTRIBUTE_SCHEMA, &namespace, &Limits::default());
     Search { namespace: NamespaceKey(1), kind: Kind::RUN, query: query.unwrap(), limit }
 }
 
-pub fn listed(key: i64, version: i64, listing: Listing) -> Edit {
-    let change = Change { listing: Some(listing), ..State::Whole(vec![]).into() };
-    Edit { key: Key(key), version, change: Some(change), ..Edit::default() }
+pub fn listed(row_id: i64, version: i64, visibility: VisibilityRecord) -> Edit {
+    let change = Change { visibility: Some(visibility), ..State::Whole(vec![]).into() };
+    Edit { row_id: RowId(row_id), version, change: Some(change), ..Edit::default() }
 }
 
-pub fn coloured(name: &str, colour: &str, summary_bytes: usize) -> Listing {
-    let mut listing = Listing::new(name, Time::default(), None, vec![0; summary_bytes]);
-    listing.add("Colour", Value::Keyword(colour.into()));
-    listing
+pub fn coloured(name: &str, colour: &str, summary_bytes: usize) -> VisibilityRecord {
+    let mut visibility = VisibilityRecord::new(name, Time::default(), None, vec![0; summary_bytes]);
+    visibility.add("Colour", Value::Keyword(colour.into()));
+    visibility
 }
 
 pub async fn count(store: &dyn Store, search: Search) -> u64 {
     let total = store.count(search.clone()).await.unwrap().total;
-    assert_eq!(store.list(search, None).await.unwrap().listings.len() as u64, total);
+    assert_eq!(store.list(search, None).await.unwrap().visibility_records.len() as u64, total);
     total
 }
 
-pub async fn a_listing_is_found_only_where_it_belongs(store: &dyn Store) {
-    let aliases = vec![Alias::Id("old".into()), Alias::Start("request".into())];
-    let past = Edit { fate: Fate::Retires(aliases), ..listed(1, 0, coloured("a", "red", 0)) };
+pub async fn a_visibility_record_is_found_only_where_it_belongs(store: &dyn Store) {
+    let aliases = vec![Selector::Id("old".into()), Selector::Start("request".into())];
+    let past = Edit { disposition: Disposition::Supersede(aliases), ..listed(1, 0, coloured("a", "red", 0)) };
     commit(store, "a", [past, listed(2, 0, coloured("a", "red", 0))]).await.unwrap();
     // A refused write leaves no trace.
     let stale = listed(2, 9, coloured("a", "blue", 0));
@@ -57,29 +57,31 @@ pub async fn a_listing_is_found_only_where_it_belongs(store: &dyn Store) {
     }
 }
 
-pub async fn a_page_of_large_listings_ends_early(store: &dyn Store) {
-    for key in 1..=3 {
-        commit(store, &key.to_string(), [listed(key, 0, coloured("", "", 700_000))]).await.unwrap();
+pub async fn a_page_of_large_visibility_records_ends_early(store: &dyn Store) {
+    for row_id in 1..=3 {
+        commit(store, &row_id.to_string(), [listed(row_id, 0, coloured("", "", 700_000))]).await.unwrap();
     }
     let first = store.list(search("", 9), None).await.unwrap();
     let second = store.list(search("", 9), first.next).await.unwrap();
-    assert_eq!((first.listings.len(), second.listings.len(), second.next), (2, 1, None));
+    assert_eq!((first.visibility_records.len(), second.visibility_records.len(), second.next), (2, 1, None));
 }
 
 pub async fn a_long_list_in_order_of_id_is_read_in_stretches(store: &dyn Store) {
     // Keys run against names, and no index tells the colours apart once the test is negated.
     let (name, is_red) = (|n: i64| format!("{n:05}"), |n: &i64| !(3..23_000).contains(n));
     let writes = (0..26_000).map(|n| {
-        let listing = coloured(&name(n), if is_red(&n) { "red" } else { "blue" }, 0);
-        write(0, &name(n), [listed(30_000 - n, 0, listing)])
+        let visibility = coloured(&name(n), if is_red(&n) { "red" } else { "blue" }, 0);
+        write(0, &name(n), [listed(30_000 - n, 0, visibility)])
     });
     assert!(store.commit(writes.collect()).await.iter().all(Result::is_ok));
 
     let (mut found, mut sizes, mut after) = (Vec::new(), Vec::new(), None);
     while sizes.is_empty() || after.is_some() {
         let page = store.list(search("Colour != 'blue' ORDER BY WorkflowId", 1200), after).await.unwrap();
-        found.extend(page.listings.iter().map(|it| it.attributes().get(Field::system("WorkflowId"))));
-        sizes.push(page.listings.len());
+        found.extend(
+            page.visibility_records.iter().map(|it| it.attributes().get(Field::system("WorkflowId"))),
+        );
+        sizes.push(page.visibility_records.len());
         after = page.next;
     }
     let expected: Vec<_> = (0..26_000).filter(is_red).map(|n| Some(Value::Keyword(name(n)))).collect();
@@ -92,8 +94,8 @@ pub async fn long_values_are_told_apart(store: &dyn Store) {
     let colour = |length, end: &str| "c".repeat(length) + end;
     let colours =
         [510, 511, 512, 2000].map(|length| ["", "a", "b", "\0"].map(|end| colour(length, end))).concat();
-    for (key, colour) in (1..).zip(&colours) {
-        commit(store, &key.to_string(), [listed(key, 0, coloured("", colour, 0))]).await.unwrap();
+    for (row_id, colour) in (1..).zip(&colours) {
+        commit(store, &row_id.to_string(), [listed(row_id, 0, coloured("", colour, 0))]).await.unwrap();
     }
     for wanted in &colours {
         for (sign, holds) in [
@@ -113,13 +115,13 @@ pub async fn long_values_are_told_apart(store: &dyn Store) {
     );
 }
 
-/// Its listings take `endless` many minutes to look through.
+/// Its visibility records take `endless` many minutes to look through.
 async fn fill(store: &dyn Store) {
     let mut edits = Vec::new();
-    for key in 1..=3000 {
-        let mut listing = coloured("a", "red", 0);
-        listing.add("TaskQueue", Value::Keyword("a".repeat(1000)));
-        edits.push(Edit { fate: Fate::Retires(vec![]), ..listed(key, 0, listing) });
+    for row_id in 1..=3000 {
+        let mut visibility = coloured("a", "red", 0);
+        visibility.add("TaskQueue", Value::Keyword("a".repeat(1000)));
+        edits.push(Edit { disposition: Disposition::Supersede(vec![]), ..listed(row_id, 0, visibility) });
     }
     commit(store, "a", edits).await.unwrap();
 }
@@ -162,10 +164,10 @@ async fn slow_searches_in_a_row_let_the_log_start_over() {
     let store = in_file(&folder);
     fill(&*store).await;
     let log_mib = || folder.path().join("store.db-wal").metadata().unwrap().len() >> 20;
-    let mut keys = 9000..;
+    let mut row_ids = 9000..;
     let mut write = async |bytes| {
-        let key = keys.next().unwrap();
-        commit(&*store, &key.to_string(), [listed(key, 0, coloured("", "", bytes))]).await.unwrap();
+        let row_id = row_ids.next().unwrap();
+        commit(&*store, &row_id.to_string(), [listed(row_id, 0, coloured("", "", bytes))]).await.unwrap();
     };
     let first = endless(&store);
     tokio::time::sleep(Duration::from_millis(200)).await;

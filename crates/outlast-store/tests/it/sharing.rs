@@ -1,10 +1,10 @@
-//! Many nodes on one database: leases, the roster, keys, seats and formats.
+//! Many nodes on one database: leases, the shard map, keys, permits and formats.
 
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use outlast_core::Seat;
-use outlast_store::{OpenError, Roll, Store, StoreError};
+use outlast_core::ConcurrencyPermit;
+use outlast_store::{LeaseStatus, OpenError, Store, StoreError};
 
 use crate::contract::{commit, queue, state, whole, with};
 use crate::databases::{Fresh, on_databases};
@@ -13,9 +13,9 @@ on_databases! {
     |database| database;
     nodes_that_start_together_share_one_store,
     a_lease_holds_until_it_is_revoked,
-    the_roster_changes_one_version_at_a_time,
+    the_shard_map_changes_one_version_at_a_time,
     only_new_tables_on_the_same_system_show_a_restore,
-    seats_add_up_across_nodes,
+    permits_add_up_across_nodes,
     the_format_moves_only_when_every_node_understands_it,
     a_snapshot_stays_as_it_was,
 }
@@ -25,17 +25,17 @@ const TERM: Duration = Duration::from_secs(600);
 async fn nodes_that_start_together_share_one_store(database: Fresh) {
     let node = async |_| {
         let store = database.open().await;
-        let keys = store.reserve_keys().await.unwrap();
-        commit(&*store, &keys.start.to_string(), [whole(keys.start, 0, "")]).await.unwrap();
-        keys
+        let row_ids = store.reserve_row_ids().await.unwrap();
+        commit(&*store, &row_ids.start.to_string(), [whole(row_ids.start, 0, "")]).await.unwrap();
+        row_ids
     };
     let mut ranges = join_all((0..4).map(node)).await;
-    ranges.sort_by_key(|keys| keys.start);
+    ranges.sort_by_key(|row_ids| row_ids.start);
     assert!(ranges.windows(2).all(|pair| pair[0].end <= pair[1].start), "{ranges:?}");
-    assert!(ranges.iter().all(|keys| keys.start > 0 && keys.end - keys.start >= 10_000));
+    assert!(ranges.iter().all(|row_ids| row_ids.start > 0 && row_ids.end - row_ids.start >= 10_000));
 
     database.sql(&format!("UPDATE outlast_store SET last_key = {}", (1_i64 << 39) - 100)).await;
-    database.open().await.reserve_keys().await.unwrap_err();
+    database.open().await.reserve_row_ids().await.unwrap_err();
 }
 
 async fn a_lease_holds_until_it_is_revoked(database: Fresh) {
@@ -43,8 +43,8 @@ async fn a_lease_holds_until_it_is_revoked(database: Fresh) {
     let (of_a, of_b) = (a.leases().unwrap(), b.leases().unwrap());
     of_a.take(1, Duration::ZERO).await.unwrap();
     of_b.take(i64::MAX, TERM).await.unwrap();
-    let roll = Roll { live: vec![i64::MAX], lapsed: vec![1], ..Roll::default() };
-    assert_eq!(of_b.renew(i64::MAX, TERM, 0).await.unwrap(), Some(roll));
+    let lease_status = LeaseStatus { live: vec![i64::MAX], lapsed: vec![1], ..LeaseStatus::default() };
+    assert_eq!(of_b.renew(i64::MAX, TERM, 0).await.unwrap(), Some(lease_status));
     commit(&*a, "a", [whole(1, 0, "lapsed")]).await.unwrap();
 
     assert_eq!(of_a.renew(1, TERM, 0).await.unwrap().unwrap().live, [1, i64::MAX]);
@@ -58,16 +58,16 @@ async fn a_lease_holds_until_it_is_revoked(database: Fresh) {
     commit(&*a, "a", [whole(1, 1, "again")]).await.unwrap();
 }
 
-async fn the_roster_changes_one_version_at_a_time(database: Fresh) {
+async fn the_shard_map_changes_one_version_at_a_time(database: Fresh) {
     let store = database.open().await;
     let leases = store.leases().unwrap();
     leases.take(1, TERM).await.unwrap();
-    let swaps = join_all((0..4).map(|byte| leases.swap_roster(0, vec![byte; 70_000]))).await;
+    let swaps = join_all((0..4).map(|byte| leases.swap_shard_map(0, vec![byte; 70_000]))).await;
     let winners = Vec::from_iter((0..4_u8).filter(|byte| *swaps[usize::from(*byte)].as_ref().unwrap()));
     assert_eq!(winners.len(), 1);
-    for (known, roster) in [(0, Some(vec![winners[0]; 70_000])), (1, None)] {
-        let roll = leases.renew(1, TERM, known).await.unwrap().unwrap();
-        assert!((roll.version, roll.roster) == (1, roster));
+    for (known, shard_map) in [(0, Some(vec![winners[0]; 70_000])), (1, None)] {
+        let lease_status = leases.renew(1, TERM, known).await.unwrap().unwrap();
+        assert!((lease_status.version, lease_status.shard_map) == (1, shard_map));
     }
 }
 
@@ -82,14 +82,15 @@ async fn only_new_tables_on_the_same_system_show_a_restore(database: Fresh) {
     assert!(!shows_restore("server 1, table of 5", "server 1, table of 6"));
 }
 
-async fn seats_add_up_across_nodes(database: Fresh) {
-    let seats = |keys: [&str; 2]| keys.map(|key| Seat { queue: queue(), key: key.into() }).to_vec();
-    let taken = async |store: &dyn Store| store.seats(&queue(), vec!["".into(), "a".into()]).await.unwrap();
+async fn permits_add_up_across_nodes(database: Fresh) {
+    let permits =
+        |keys: [&str; 2]| keys.map(|key| ConcurrencyPermit { queue: queue(), key: key.into() }).to_vec();
+    let taken = async |store: &dyn Store| store.permits(&queue(), vec!["".into(), "a".into()]).await.unwrap();
     let node = async |node: i64| {
         let store = database.open().await;
         store.leases().unwrap().take(node, TERM).await.unwrap();
         for version in 0..20 {
-            let edit = with(node, version, |change| change.seated = seats(["a", "b"]));
+            let edit = with(node, version, |change| change.acquired = permits(["a", "b"]));
             commit(&*store, &node.to_string(), [edit]).await.unwrap();
         }
         store
@@ -99,7 +100,7 @@ async fn seats_add_up_across_nodes(database: Fresh) {
 
     let heir = &*stores[0];
     for node in 1..=3 {
-        let edit = with(node, 20, |change| change.vacated = vec![seats(["a", "b"]); 20].concat());
+        let edit = with(node, 20, |change| change.released = vec![permits(["a", "b"]); 20].concat());
         commit(heir, &node.to_string(), [edit]).await.unwrap();
     }
     assert_eq!((taken(heir).await, heir.queues().await.unwrap()), (vec![0, 0], vec![]));

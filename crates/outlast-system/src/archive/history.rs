@@ -9,7 +9,7 @@ use object_store::buffered::BufWriter;
 use object_store::{GetOptions, GetRange};
 use outlast_core::namespace::Namespace;
 use outlast_core::run::as_continued;
-use outlast_core::{Error, Excerpt, Result};
+use outlast_core::{Error, HistorySlice, Result};
 use outlast_history::HistoryReader;
 use outlast_proto::Spliced;
 use outlast_proto::api::*;
@@ -50,7 +50,7 @@ impl Archive {
         uri: &str,
         namespace: &Namespace,
         execution: &WorkflowExecution,
-        mut events: Excerpt,
+        mut events: HistorySlice,
     ) -> Result<()> {
         let Place { store, path } =
             self.history_place(uri, namespace, &execution.workflow_id, &execution.run_id)?;

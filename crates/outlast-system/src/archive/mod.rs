@@ -3,16 +3,16 @@
 //! No caller's text is ever part of a path: names are made of times, UUIDs and hashes.
 
 mod history;
-mod listing;
 mod rebuilt;
 mod roots;
+mod visibility;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
 use outlast_core::namespace::Namespace;
-use outlast_core::{Address, Alias, Error, Key, NamespaceKey, Result};
+use outlast_core::{EntityId, Error, NamespaceKey, Result, RowId, Selector};
 use outlast_history::host::{Service, Shared};
 use outlast_history::{Archiver, Engine, Workflows};
 use outlast_proto::api::ArchivalState;
@@ -32,18 +32,18 @@ pub struct Archive {
     workflows: Arc<Workflows>,
     roots: Roots,
     /// A namespace is here for as long as a task works through its runs.
-    waiting: Mutex<BTreeMap<NamespaceKey, BTreeMap<Key, Address>>>,
+    waiting: Mutex<BTreeMap<NamespaceKey, BTreeMap<RowId, EntityId>>>,
 }
 
 impl Archiver for Archive {
-    fn archive(self: Arc<Self>, address: Address, key: Key) {
-        let (mut waiting, namespace) = (self.waiting.lock(), address.namespace);
+    fn archive(self: Arc<Self>, entity_id: EntityId, row_id: RowId) {
+        let (mut waiting, namespace) = (self.waiting.lock(), entity_id.namespace);
         let runs = waiting.entry(namespace).or_insert_with(|| {
             self.shared.spawn(self.clone().work_through(namespace));
             BTreeMap::new()
         });
         if runs.len() < RUNS_WAITING_MAX {
-            runs.insert(key, address);
+            runs.insert(row_id, entity_id);
         }
     }
 }
@@ -78,11 +78,10 @@ impl Archive {
             runs.or_else(|| waiting.remove(&namespace).and(None))
         };
         while let Some(runs) = take_all() {
-            let copies = stream::iter(runs).map(|(key, address)| self.copy(address, key));
+            let copies = stream::iter(runs).map(|(row_id, entity_id)| self.copy(entity_id, row_id));
             let results: Vec<_> = copies.buffer_unordered(RUNS_AT_ONCE).collect().await;
             let errors: Vec<_> = results.into_iter().filter_map(Result::err).collect();
-            if let (Some(error), Some(namespace)) =
-                (errors.first(), self.shared.directory().by_key(namespace))
+            if let (Some(error), Some(namespace)) = (errors.first(), self.shared.registry().by_key(namespace))
             {
                 let (namespace, runs) = (namespace.name(), errors.len());
                 tracing::error!(?namespace, runs, %error, "cannot archive; the runs are kept until it works");
@@ -91,11 +90,11 @@ impl Archive {
     }
 
     /// A repeat writes the same objects again.
-    async fn copy(&self, address: Address, key: Key) -> Result<()> {
-        let look = self.workflows.step(address.namespace, &address.name, Alias::Key(key), |turn| {
-            let (run, cx) = (turn.family.found(), &turn.cx);
+    async fn copy(&self, entity_id: EntityId, row_id: RowId) -> Result<()> {
+        let look = self.workflows.step(entity_id.namespace, &entity_id.name, Selector::RowId(row_id), |tx| {
+            let (run, cx) = (tx.execution.found(), &tx.cx);
             Ok(run.and_then(|run| {
-                Some((run.unarchived(cx)?, run.info(), run.excerpt(1..i64::MAX), cx.namespace.clone()))
+                Some((run.unarchived(cx)?, run.info(), run.history_slice(1..i64::MAX), cx.namespace.clone()))
             }))
         });
         let Some((owed, info, events, namespace)) = look.await? else { return Ok(()) };
@@ -103,11 +102,11 @@ impl Archive {
         if let Some(uri) = &owed.history {
             self.put_history(uri, &namespace, &info.execution.clone().unwrap_or_default(), events).await?;
         }
-        if let Some(uri) = &owed.listing {
-            self.put_listing(uri, &namespace, &info).await?;
+        if let Some(uri) = &owed.visibility {
+            self.put_visibility(uri, &namespace, &info).await?;
         }
-        let note = self.workflows.step(address.namespace, &address.name, Alias::Key(key), |turn| {
-            turn.family.found().into_iter().for_each(|run| run.note_archived(&owed));
+        let note = self.workflows.step(entity_id.namespace, &entity_id.name, Selector::RowId(row_id), |tx| {
+            tx.execution.found().into_iter().for_each(|run| run.note_archived(&owed));
             Ok(())
         });
         note.await

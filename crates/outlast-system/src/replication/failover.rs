@@ -1,6 +1,6 @@
-//! What an operator asks for, and what the active side does by itself.
+//! What an operator asks for, and what the active cluster does by itself.
 //!
-//! A planned failover freezes the active side, waits until its feed is empty, and makes it the standby. Only
+//! A planned failover freezes the active cluster, waits until its replication queue is empty, and makes it the standby. Only
 //! then does the other side hear that it is active, so there are never two.
 
 use std::collections::BTreeSet;
@@ -10,17 +10,17 @@ use std::time::Duration;
 use futures_util::future::{join, try_join_all};
 use outlast_cluster::Request;
 use outlast_core::namespace::Namespace;
-use outlast_core::replication::{HANDOVER_MAX, Handover, Side};
-use outlast_core::{Error, Key, NamespaceKey, Result, Role, require, validate};
+use outlast_core::replication::{HANDOVER_MAX, Handover, ReplicationRole};
+use outlast_core::{Error, NamespaceKey, Result, Role, RowId, require, validate};
 use outlast_proto::api::{NamespaceReplicationConfig, ReplicationState};
 use prost::Message;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::greeting::Amendment;
+use super::heartbeat::Amendment;
 use super::link::precondition;
-use super::{BEAT, Post, Replicator, restored};
+use super::{Assignment, BEAT, Replicator, restored};
 
-/// How long a standby that is to take over tries to reach the active side.
+/// How long a standby that is to take over tries to reach the active cluster.
 const SILENCE: Duration = Duration::from_secs(5);
 /// With [`SILENCE`], it is within the 10 seconds that the `temporal` CLI waits for an answer.
 const LAG_WAIT: Duration = Duration::from_secs(2);
@@ -37,7 +37,7 @@ pub struct FailoverNamespaceRequest {
     pub namespace: String,
     #[prost(string, tag = 2)]
     pub active_cluster_name: String,
-    /// A standby that cannot reach the active side takes over with what it has.
+    /// A standby that cannot reach the active cluster takes over with what it has.
     #[prost(bool, tag = 3)]
     pub may_force: bool,
 }
@@ -75,8 +75,8 @@ impl Replicator {
     /// What `wanted` leaves empty stays as it is.
     pub async fn configure(self: &Arc<Self>, name: &str, wanted: NamespaceReplicationConfig) -> Result<()> {
         // Each of the steps below changes the registration.
-        self.shared.cluster.require(Role::History.slot_of(name))?;
-        let known = self.shared.directory().by_name(name)?.clone();
+        self.shared.cluster.require(Role::History.shard_of(name))?;
+        let known = self.shared.registry().by_name(name)?.clone();
         if let Some(peer) =
             self.vet(&wanted)?.filter(|peer| peer != known.replicated().map_or("", |it| &it.peer))
         {
@@ -85,11 +85,11 @@ impl Replicator {
         if !wanted.active_cluster_name.is_empty() {
             self.make_active(known.key(), &wanted.active_cluster_name, false).await?;
         }
-        match (wanted.state(), self.namespace(known.key())?.side()) {
-            (ReplicationState::Handover, _) => self.set_frozen(name, true).await,
-            (ReplicationState::Normal, Side::Frozen) => self.set_frozen(name, false).await,
-            (ReplicationState::Normal, Side::Standby) if wanted.active_cluster_name.is_empty() => {
-                Err(Error::Resting(known.key()))
+        match (wanted.state(), self.namespace(known.key())?.replication_role()) {
+            (ReplicationState::Handover, _) => self.set_in_handover(name, true).await,
+            (ReplicationState::Normal, ReplicationRole::Handover) => self.set_in_handover(name, false).await,
+            (ReplicationState::Normal, ReplicationRole::Standby) if wanted.active_cluster_name.is_empty() => {
+                Err(Error::NamespaceNotActive(known.key()))
             }
             _ => Ok(()),
         }
@@ -97,22 +97,26 @@ impl Replicator {
 
     pub async fn fail_over(self: &Arc<Self>, request: FailoverNamespaceRequest) -> Result<()> {
         let FailoverNamespaceRequest { namespace, active_cluster_name, may_force } = request;
-        let key = self.shared.directory().by_name(&namespace)?.key();
+        let key = self.shared.registry().by_name(&namespace)?.key();
         validate::name(&self.shared.limits, "active_cluster_name", &active_cluster_name)?;
-        self.shared.cluster.require(Role::History.slot_of(&namespace))?;
+        self.shared.cluster.require(Role::History.shard_of(&namespace))?;
         self.make_active(key, &active_cluster_name, may_force).await
     }
 
-    pub(super) async fn set_frozen(&self, name: &str, is_frozen: bool) -> Result<()> {
+    pub(super) async fn set_in_handover(&self, name: &str, is_in_handover: bool) -> Result<()> {
         let edit = self.namespaces.edit(name, |_, namespace| {
             let own = namespace.replication.get_or_insert_default();
-            own.set_side(if is_frozen { Side::Frozen } else { Side::Active });
+            own.set_replication_role(if is_in_handover {
+                ReplicationRole::Handover
+            } else {
+                ReplicationRole::Active
+            });
             (own.handover, own.is_restored) =
-                (own.handover.filter(|_| is_frozen), own.is_restored && is_frozen);
+                (own.handover.filter(|_| is_in_handover), own.is_restored && is_in_handover);
             Ok(namespace.key())
         });
         let key = edit.await?;
-        if is_frozen { self.shared.quiesce(key).await } else { Ok(()) }
+        if is_in_handover { self.shared.quiesce(key).await } else { Ok(()) }
     }
 
     async fn set_standby(self: &Arc<Self>, known: &Namespace, peer: String) -> Result<()> {
@@ -120,7 +124,7 @@ impl Replicator {
             self.namespaces.edit(known.name(), |cx, namespace| {
                 let own = namespace.replication.get_or_insert_default();
                 own.handover.into_iter().for_each(|attempt| own.end_handover(attempt, false));
-                (own.peer, own.feed) = (peer, cx.new_stamp());
+                (own.peer, own.queue_id) = (peer, cx.new_stamp());
                 Ok(())
             })
         };
@@ -128,11 +132,11 @@ impl Replicator {
         let mut outcome = Ok(());
         if !peer.is_empty() {
             // The operator should hear at once if the other cluster will not have it.
-            let Err(error) = self.greet(known.key(), None).await else { return Ok(()) };
+            let Err(error) = self.exchange_heartbeats(known.key(), None).await else { return Ok(()) };
             outcome = Err(precondition(error));
             set(known.replicated().map(|it| it.peer.clone()).unwrap_or_default()).await?;
         }
-        self.shared.drop_feed(known.key()).await.and(outcome)
+        self.shared.drop_replication_queue(known.key()).await.and(outcome)
     }
 
     async fn make_active(self: &Arc<Self>, key: NamespaceKey, wanted: &str, may_force: bool) -> Result<()> {
@@ -142,12 +146,14 @@ impl Replicator {
             is_here || namespace.replicated().is_some_and(|it| it.peer == wanted),
             "{wanted:?} is not among the clusters of the namespace"
         );
-        match (namespace.side(), is_here) {
-            (Side::Diverged, _) => Err(Error::Resting(key)),
-            (Side::Active | Side::Frozen, true) => Ok(()),
-            (Side::Active | Side::Frozen, false) => self.hand_over(&namespace).await,
-            (Side::Standby, true) => self.take_over(&namespace, may_force).await,
-            (Side::Standby, false) => self.greet(key, None).await.map(drop).map_err(precondition),
+        match (namespace.replication_role(), is_here) {
+            (ReplicationRole::Diverged, _) => Err(Error::NamespaceNotActive(key)),
+            (ReplicationRole::Active | ReplicationRole::Handover, true) => Ok(()),
+            (ReplicationRole::Active | ReplicationRole::Handover, false) => self.hand_over(&namespace).await,
+            (ReplicationRole::Standby, true) => self.take_over(&namespace, may_force).await,
+            (ReplicationRole::Standby, false) => {
+                self.exchange_heartbeats(key, None).await.map(drop).map_err(precondition)
+            }
         }
     }
 
@@ -155,11 +161,11 @@ impl Replicator {
         let (key, shared) = (namespace.key(), &self.shared);
         let refuse = |why: &str| Err(Error::Precondition(format!("nothing has changed, because {why}")));
         // Its workflows must find the same namespaces and endpoints there from their first task on.
-        let greeting = async {
+        let heartbeat = async {
             self.share_catalog(&self.replication(key)?.peer).await?;
-            self.greet(key, None).await
+            self.exchange_heartbeats(key, None).await
         };
-        let theirs = match greeting.await {
+        let theirs = match heartbeat.await {
             Ok(answer) => answer.theirs(),
             Err(error) => {
                 let advice = "to force a failover, run `outlast failover --force` on the standby";
@@ -169,23 +175,25 @@ impl Replicator {
         let own = self.replication(key)?;
         if !own.leads() {
             return Ok(());
-        } else if own.is_restored && theirs.feed != 0 {
+        } else if own.is_restored && theirs.queue_id != 0 {
             let resign = |_: &_, it: &mut Namespace| Ok(it.replication.as_mut().map(|own| own.resign()));
             self.namespaces.edit(namespace.name(), resign).await?;
             return self.pass_the_word(key).await;
-        } else if own.feed != theirs.feed {
+        } else if own.queue_id != theirs.queue_id {
             return refuse("the standby has yet to finish its copy");
         } else if own.is_recovering {
             return refuse("this side is still recovering from a forced failover");
-        } else if own.side() == Side::Active && self.feed_age(key).await? > LAG_MAX {
+        } else if own.replication_role() == ReplicationRole::Active
+            && self.replication_queue_age(key).await? > LAG_MAX
+        {
             return refuse(&format!("the standby is more than {LAG_MAX:?} behind"));
         }
-        let freeze = self.namespaces.edit(namespace.name(), |cx, namespace| {
+        let begin_handover = self.namespaces.edit(namespace.name(), |cx, namespace| {
             Ok(namespace.replication.get_or_insert_default().begin_handover(cx))
         });
-        let attempt = freeze.await?;
+        let attempt = begin_handover.await?;
         let has_ended =
-            shared.await_directory(|| !self.replication(key).is_ok_and(|own| own.handover == Some(attempt)));
+            shared.await_registry(|| !self.replication(key).is_ok_and(|own| own.handover == Some(attempt)));
         if timeout(HANDOVER_MAX, has_ended).await.is_err() {
             self.amend(key, Amendment::GiveUp(attempt)).await?;
         }
@@ -196,7 +204,7 @@ impl Replicator {
     }
 
     async fn pass_the_word(self: &Arc<Self>, key: NamespaceKey) -> Result<()> {
-        self.greet(key, None).await.map(drop).map_err(|error| {
+        self.exchange_heartbeats(key, None).await.map(drop).map_err(|error| {
             let advice = "if it does not become active by itself, force it with `outlast failover`";
             Error::Precondition(format!(
                 "this side has stepped down, but the other may not have heard ({error}); {advice}"
@@ -204,14 +212,14 @@ impl Replicator {
         })
     }
 
-    /// The standby has just found the feed empty.
+    /// The standby has just found the replication queue empty.
     pub(super) async fn finish_handover(
         self: &Arc<Self>,
         key: NamespaceKey,
         attempt: Handover,
     ) -> Result<()> {
         self.shared.quiesce(key).await?;
-        if self.shared.store.unsent(key, 1).await?.is_empty() {
+        if self.shared.store.replication_tasks(key, 1).await?.is_empty() {
             self.amend(key, Amendment::HandOver(attempt)).await?;
         }
         Ok(())
@@ -220,8 +228,8 @@ impl Replicator {
     async fn take_over(self: &Arc<Self>, namespace: &Namespace, may_force: bool) -> Result<()> {
         let key = namespace.key();
         let Err(error) = self.reach_peer(key).await else {
-            // An active side that answers is asked to hand over, so that nothing is lost.
-            return if self.replication(key)?.leads() { Ok(()) } else { Err(Error::Resting(key)) };
+            // An active cluster that answers is asked to hand over, so that nothing is lost.
+            return if self.replication(key)?.leads() { Ok(()) } else { Err(Error::NamespaceNotActive(key)) };
         };
         let lag = match timeout(LAG_WAIT, self.shared.cluster.ask(self, &Lag(key.0))).await {
             Ok(Ok(lag_ms)) => format!("at least {} s", lag_ms / 1000),
@@ -235,17 +243,17 @@ impl Replicator {
                 self.cluster_name()
             )));
         }
-        self.namespaces.edit_any_side(namespace.name(), |cx, it| it.take_over(cx)).await?;
+        self.namespaces.edit_in_any_role(namespace.name(), |cx, it| it.take_over(cx)).await?;
         tracing::warn!(namespace = ?namespace.name(), %error, lag, "this cluster has taken over by force");
         Ok(())
     }
 
     /// Outlasts a short break of the link.
     async fn reach_peer(self: &Arc<Self>, key: NamespaceKey) -> Result<()> {
-        let greetings = async {
+        let heartbeats = async {
             let began_at = Instant::now();
             loop {
-                match self.greet(key, None).await {
+                match self.exchange_heartbeats(key, None).await {
                     Err(Error::Unavailable(_)) if began_at.elapsed() + BEAT < SILENCE => {
                         sleep(BEAT / 2).await
                     }
@@ -254,47 +262,52 @@ impl Replicator {
             }
         };
         let silent = |_| Error::Unavailable(format!("it has not answered in {SILENCE:?}"));
-        timeout(SILENCE, greetings).await.map_err(silent)?
+        timeout(SILENCE, heartbeats).await.map_err(silent)?
     }
 
     /// Never returns.
-    pub(super) async fn lead(self: &Arc<Self>, post: &Post) {
+    pub(super) async fn lead(self: &Arc<Self>, assignment: &Assignment) {
         let beat = || async {
-            let own = self.replication(post.key)?;
+            let own = self.replication(assignment.key)?;
             if let Some(attempt) = own.handover.filter(|it| it.give_up_at < self.shared.world.now()) {
-                self.amend(post.key, Amendment::GiveUp(attempt)).await?;
+                self.amend(assignment.key, Amendment::GiveUp(attempt)).await?;
             }
-            let has_copy = self.greet(post.key, None).await?.theirs().feed == own.feed;
+            let has_copy =
+                self.exchange_heartbeats(assignment.key, None).await?.theirs().queue_id == own.queue_id;
             if own.is_restored {
                 return Err(restored());
             }
-            self.note_progress(post, Some(self.feed_age(post.key).await?).filter(|_| has_copy));
+            self.note_progress(
+                assignment,
+                Some(self.replication_queue_age(assignment.key).await?).filter(|_| has_copy),
+            );
             Ok(())
         };
         let beats = async {
             loop {
-                self.insist(post, beat).await;
+                self.insist(assignment, beat).await;
                 sleep(BEAT).await;
             }
         };
-        join(beats, self.recover(post)).await;
+        join(beats, self.recover(assignment)).await;
     }
 
-    /// Each machine came over as of a moment of its own, so one may wait for a word that another has sent.
-    async fn recover(self: &Arc<Self>, post: &Post) {
-        if !self.replication(post.key).is_ok_and(|own| own.is_recovering) {
+    /// Each entity came over as of a moment of its own, so one may wait for a word that another has sent.
+    async fn recover(self: &Arc<Self>, assignment: &Assignment) {
+        if !self.replication(assignment.key).is_ok_and(|own| own.is_recovering) {
             return;
         }
         let round = |after| async move {
             let page = self.shared.store.scan(after, RECOVERED_AT_ONCE).await?;
-            let own = page.iter().filter(|(address, _)| address.namespace == post.key);
-            try_join_all(own.map(|(address, key)| self.shared.recover(address, *key))).await?;
-            Ok(page.last().map(|(_, key)| *key))
+            let own = page.iter().filter(|(entity_id, _)| entity_id.namespace == assignment.key);
+            try_join_all(own.map(|(entity_id, row_id)| self.shared.recover(entity_id, *row_id))).await?;
+            Ok(page.last().map(|(_, row_id)| *row_id))
         };
-        let mut next = Some(Key(0));
+        let mut next = Some(RowId(0));
         while let Some(after) = next {
-            next = self.insist(post, || round(after)).await;
+            next = self.insist(assignment, || round(after)).await;
         }
-        self.insist(post, || self.amend(post.key, Amendment::Recovered(post.version))).await;
+        self.insist(assignment, || self.amend(assignment.key, Amendment::Recovered(assignment.version)))
+            .await;
     }
 }

@@ -17,7 +17,7 @@ pub(super) const INVALID_ARGUMENT: i32 = 3;
 pub(super) const NOT_FOUND: i32 = 5;
 const UNAVAILABLE: i32 = 14;
 const PEERS_MAX: usize = 64;
-pub(super) const GREETING_WAIT: Duration = Duration::from_secs(3);
+pub(super) const HEARTBEAT_WAIT: Duration = Duration::from_secs(3);
 /// For a call that waits for every node of the peer, or brings a large answer.
 pub(super) const LONG_WAIT: Duration = Duration::from_secs(30);
 
@@ -53,8 +53,8 @@ pub(super) struct Identity {
 
 impl Replicator {
     pub(super) fn identity(&self) -> Identity {
-        let directory = self.shared.directory();
-        let (id, incarnation) = (directory.cluster().id().to_owned(), directory.incarnation());
+        let registry = self.shared.registry();
+        let (id, incarnation) = (registry.cluster().id().to_owned(), registry.incarnation());
         Identity { name: self.site.name.clone(), id, incarnation }
     }
 
@@ -72,7 +72,7 @@ impl Replicator {
     /// Without its catalog, which may be large.
     pub(super) fn peer(&self, name: &str) -> Result<Peer> {
         let here = self.cluster_name();
-        match self.shared.directory().cluster().peers.get(name) {
+        match self.shared.registry().cluster().peers.get(name) {
             Some(&Peer { ref id, ref address, is_enabled: true, incarnation, .. }) => Ok(Peer {
                 id: id.clone(),
                 address: address.clone(),
@@ -143,12 +143,12 @@ impl Replicator {
     pub async fn add_peer(&self, request: AddOrUpdateRemoteClusterRequest) -> Result<()> {
         let (address, is_enabled) = (request.frontend_address, request.enable_remote_cluster_connection);
         validate::name(&self.shared.limits, "frontend_address", &address)?;
-        let directory = self.shared.directory();
-        let (name, id) = match directory.cluster().peers.iter().find(|(_, peer)| peer.address == address) {
+        let registry = self.shared.registry();
+        let (name, id) = match registry.cluster().peers.iter().find(|(_, peer)| peer.address == address) {
             // A cluster that is down can be cut off too.
             Some((name, known)) if !is_enabled => (name.clone(), known.id.clone()),
             _ => {
-                let info = self.ask_at(&address, &GetClusterInfoRequest {}, GREETING_WAIT).await;
+                let info = self.ask_at(&address, &GetClusterInfoRequest {}, HEARTBEAT_WAIT).await;
                 let info: GetClusterInfoResponse = info.map_err(precondition)?;
                 (info.cluster_name, info.cluster_id)
             }
@@ -173,7 +173,7 @@ impl Replicator {
         validate::name(&self.shared.limits, "cluster_name", name)?;
         let edit = self.namespaces.edit_cluster(|cx, cluster| {
             if let Some(user) =
-                cx.directory.iter().find(|it| it.replicated().is_some_and(|it| it.peer == name))
+                cx.registry.iter().find(|it| it.replicated().is_some_and(|it| it.peer == name))
             {
                 return Err(Error::Precondition(format!(
                     "the namespace {} is replicated with it",

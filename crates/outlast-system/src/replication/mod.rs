@@ -1,14 +1,14 @@
 //! Keeps a namespace's standby on another cluster up to date, and swaps the two sides.
 //!
-//! The active side only notes which machines have changed. The standby reads that feed (`standby.rs`),
-//! fetches each machine's state and new events (`sync.rs`), and says which entries it is done with. Both sides
-//! keep telling each other how they stand (`greeting.rs`), and that is how a failover (`failover.rs`) spreads.
+//! The active cluster only notes which entities have changed. The standby reads that replication queue (`standby.rs`),
+//! fetches each entity's state and new events (`sync.rs`), and says which entries it is done with. Both sides
+//! keep telling each other how they stand (`heartbeat.rs`), and that is how a failover (`failover.rs`) spreads.
 //! What workflows send to the other cluster goes through `relay.rs`.
 
 mod copies;
 mod failover;
 mod fetch;
-mod greeting;
+mod heartbeat;
 mod link;
 mod parents;
 mod relay;
@@ -21,10 +21,10 @@ use std::time::Duration;
 
 pub use failover::FailoverNamespaceRequest;
 pub use fetch::{FetchEventsRequest, FetchMachinesRequest};
-pub use greeting::GreetPeerRequest;
+pub use heartbeat::GreetPeerRequest;
 pub use link::{Link, Site};
 use outlast_core::namespace::Namespace;
-use outlast_core::replication::{Replication, Side};
+use outlast_core::replication::{Replication, ReplicationRole};
 use outlast_core::{Error, NamespaceKey, Result, Role};
 use outlast_history::host::Shared;
 use outlast_history::{Engine, Namespaces};
@@ -33,7 +33,7 @@ use parking_lot::Mutex;
 pub use relay::{RelayMessageRequest, ShareCatalogRequest};
 use tokio::time::{Instant, sleep, timeout};
 
-/// How often an active side greets its standby, and how soon anything that failed is tried again.
+/// How often an active cluster greets its standby, and how soon anything that failed is tried again.
 const BEAT: Duration = Duration::from_secs(1);
 /// A lag that was measured longer ago than this is taken to have grown since.
 const FRESH: Duration = Duration::from_secs(2);
@@ -46,7 +46,7 @@ pub struct Replicator {
     health: Mutex<BTreeMap<NamespaceKey, Health>>,
     /// A history is written in one commit, so only one long one is in memory at a time.
     long_history: tokio::sync::Mutex<()>,
-    /// Held while a standby is made, since the first two greetings can come at once.
+    /// Held while a standby is made, since the first two heartbeats can come at once.
     becoming_standby: tokio::sync::Mutex<()>,
 }
 
@@ -65,7 +65,7 @@ impl Health {
 
 /// What a namespace's work depends on. When it changes, that work begins anew.
 #[derive(Clone, PartialEq)]
-struct Post {
+struct Assignment {
     key: NamespaceKey,
     name: String,
     peer: String,
@@ -87,14 +87,17 @@ impl Replicator {
         let (health, long_history, becoming_standby) = Default::default();
         let replicator = Arc::new(Self { shared, namespaces, site, health, long_history, becoming_standby });
         let shared = &replicator.shared;
-        shared.cluster.register::<greeting::Amend>(&replicator);
+        shared.cluster.register::<heartbeat::Amend>(&replicator);
         shared.cluster.register::<copies::NoteIncarnation>(&replicator);
         shared.cluster.register::<failover::Lag>(&replicator);
         shared.cluster.register::<sync::Sync>(&replicator);
         shared.cluster.register::<sync::Keep>(shared);
         engine.workflows.set_peers(Arc::downgrade(&replicator) as Weak<_>);
         shared.spawn_vital("the loop that shares catalogs", replicator.clone().share_catalogs());
-        shared.unsure_of().into_iter().for_each(|key| shared.spawn(replicator.clone().make_sure(key)));
+        shared
+            .startup_fenced_namespaces()
+            .into_iter()
+            .for_each(|key| shared.spawn(replicator.clone().confirm_active(key)));
         shared.spawn_vital("the replication loop", replicator.clone().supervise());
         replicator
     }
@@ -104,7 +107,7 @@ impl Replicator {
     }
 
     fn namespace(&self, key: NamespaceKey) -> Result<Arc<Namespace>> {
-        let found = self.shared.directory().by_key(key).filter(|it| it.is_in_service()).cloned();
+        let found = self.shared.registry().by_key(key).filter(|it| it.is_in_service()).cloned();
         found.ok_or_else(|| Error::not_found("the namespace has been deleted"))
     }
 
@@ -113,22 +116,22 @@ impl Replicator {
         found.ok_or_else(|| Error::Precondition("the namespace has no standby".into()))
     }
 
-    fn post(&self, key: NamespaceKey) -> Result<Post> {
+    fn assignment(&self, key: NamespaceKey) -> Result<Assignment> {
         let (name, own) = (self.namespace(key)?.name().to_owned(), self.replication(key)?);
-        Ok(Post { key, name, version: own.version, leads: own.leads(), peer: own.peer })
+        Ok(Assignment { key, name, version: own.version, leads: own.leads(), peer: own.peer })
     }
 
     /// Unless it is another node's.
-    fn post_here(&self, key: NamespaceKey) -> Option<Post> {
-        self.post(key).ok().filter(|_| self.shared.cluster.holds(key.slot(Role::Worker)))
+    fn assignment_here(&self, key: NamespaceKey) -> Option<Assignment> {
+        self.assignment(key).ok().filter(|_| self.shared.cluster.holds(key.shard(Role::Worker)))
     }
 
     async fn supervise(self: Arc<Self>) {
         loop {
-            let (changed, directory) = (self.shared.directory_changed.notified(), self.shared.directory());
+            let (changed, registry) = (self.shared.registry_changed.notified(), self.shared.registry());
             let keys =
-                Vec::from_iter(directory.iter().filter(|it| it.replicated().is_some()).map(|it| it.key()));
-            for &key in keys.iter().filter(|key| self.post_here(**key).is_some()) {
+                Vec::from_iter(registry.iter().filter(|it| it.replicated().is_some()).map(|it| it.key()));
+            for &key in keys.iter().filter(|key| self.assignment_here(**key).is_some()) {
                 self.health.lock().entry(key).or_insert_with(|| {
                     self.shared.spawn(self.clone().tend(key));
                     Health {
@@ -139,16 +142,16 @@ impl Replicator {
                     }
                 });
             }
-            // Slots move without a word.
+            // Shards move without a word.
             if keys.is_empty() { changed.await } else { _ = timeout(BEAT, changed).await }
         }
     }
 
     async fn tend(self: Arc<Self>, key: NamespaceKey) {
-        while let Some(post) = self.post_here(key) {
+        while let Some(assignment) = self.assignment_here(key) {
             let has_changed = async {
-                while let changed = self.shared.directory_changed.notified()
-                    && self.post_here(key).as_ref() == Some(&post)
+                while let changed = self.shared.registry_changed.notified()
+                    && self.assignment_here(key).as_ref() == Some(&assignment)
                 {
                     _ = timeout(BEAT, changed).await;
                 }
@@ -156,9 +159,9 @@ impl Replicator {
             tokio::select! {
                 biased;
                 () = has_changed => {}
-                () = self.lead(&post), if post.leads => {}
-                () = self.follow(&post), if !post.leads => {}
-                () = self.tell_parents(&post) => {}
+                () = self.lead(&assignment), if assignment.leads => {}
+                () = self.follow(&assignment), if !assignment.leads => {}
+                () = self.tell_parents(&assignment) => {}
             }
         }
         self.health.lock().remove(&key);
@@ -167,41 +170,41 @@ impl Replicator {
     /// Tries until it works, and meanwhile shows why it does not.
     async fn insist<T, Attempt: Future<Output = Result<T>>>(
         &self,
-        post: &Post,
+        assignment: &Assignment,
         attempt: impl Fn() -> Attempt,
     ) -> T {
         loop {
             match attempt().await {
                 Ok(value) => return value,
-                Err(error) => self.note_error(post, &error),
+                Err(error) => self.note_error(assignment, &error),
             }
             sleep(BEAT).await;
         }
     }
 
-    fn note_error(&self, post: &Post, error: &Error) {
-        if let Some(health) = self.health.lock().get_mut(&post.key)
+    fn note_error(&self, assignment: &Assignment, error: &Error) {
+        if let Some(health) = self.health.lock().get_mut(&assignment.key)
             && std::mem::replace(&mut health.error, error.to_string()).is_empty()
         {
-            tracing::warn!(namespace = ?post.name, peer = ?post.peer, error = ?health.error, "replication is held up");
+            tracing::warn!(namespace = ?assignment.name, peer = ?assignment.peer, error = ?health.error, "replication is held up");
         }
     }
 
     /// All is well. With no `lag`, a full copy is under way.
-    fn note_progress(&self, post: &Post, lag: Option<Duration>) {
-        if let Some(health) = self.health.lock().get_mut(&post.key) {
+    fn note_progress(&self, assignment: &Assignment, lag: Option<Duration>) {
+        if let Some(health) = self.health.lock().get_mut(&assignment.key) {
             health.is_copying = lag.is_none();
             (health.lag, health.measured_at) =
                 lag.map_or((health.lag, health.measured_at), |lag| (lag, Instant::now()));
             if !std::mem::take(&mut health.error).is_empty() {
-                tracing::info!(namespace = ?post.name, peer = ?post.peer, "replication goes on");
+                tracing::info!(namespace = ?assignment.name, peer = ?assignment.peer, "replication goes on");
             }
         }
     }
 
     /// The age of the oldest change that the standby lacks.
-    async fn feed_age(&self, key: NamespaceKey) -> Result<Duration> {
-        let oldest = self.shared.store.unsent(key, 1).await?.pop();
+    async fn replication_queue_age(&self, key: NamespaceKey) -> Result<Duration> {
+        let oldest = self.shared.store.replication_tasks(key, 1).await?.pop();
         Ok(oldest.map_or(Duration::ZERO, |entry| self.shared.world.now() - entry.at))
     }
 
@@ -211,14 +214,18 @@ impl Replicator {
     }
 
     pub fn status(&self, namespace: &Namespace) -> Result<ReplicationStatusResponse> {
-        let (directory, prefix) = (self.shared.directory(), namespace.diverged_prefix());
-        let diverged =
-            directory.iter().filter(|it| it.side() == Side::Diverged && it.name().starts_with(&prefix));
+        let (registry, prefix) = (self.shared.registry(), namespace.diverged_prefix());
+        let diverged = registry.iter().filter(|it| {
+            it.replication_role() == ReplicationRole::Diverged && it.name().starts_with(&prefix)
+        });
         let diverged = diverged.map(|it| it.name().to_owned()).collect();
-        let mut status =
-            ReplicationStatusResponse { side: namespace.side().into(), diverged, ..Default::default() };
+        let mut status = ReplicationStatusResponse {
+            replication_role: namespace.replication_role().into(),
+            diverged,
+            ..Default::default()
+        };
         if let Some(replication) = namespace.replicated() {
-            self.shared.cluster.require(namespace.key().slot(Role::Worker))?;
+            self.shared.cluster.require(namespace.key().shard(Role::Worker))?;
             let all = self.health.lock();
             let health = all.get(&namespace.key());
             status.peer.clone_from(&replication.peer);

@@ -15,7 +15,7 @@ use outlast_history::{Peers, RelayRequest, RelayResponse, Workflows};
 use prost::Message;
 use tokio::time::sleep;
 
-use super::link::{GREETING_WAIT, INVALID_ARGUMENT, Identity, NOT_FOUND};
+use super::link::{HEARTBEAT_WAIT, INVALID_ARGUMENT, Identity, NOT_FOUND};
 use super::{BEAT, Replicator};
 
 /// For a letter. A Nexus call has its own timeout, after which its caller hangs up.
@@ -67,12 +67,12 @@ impl Replicator {
     /// Never returns.
     pub(super) async fn share_catalogs(self: Arc<Self>) {
         let peers = || {
-            let directory = self.shared.directory();
-            BTreeSet::from_iter(directory.iter().filter_map(|it| Some(it.replicated()?.peer.clone())))
+            let registry = self.shared.registry();
+            BTreeSet::from_iter(registry.iter().filter_map(|it| Some(it.replicated()?.peer.clone())))
         };
         loop {
-            self.shared.await_directory(|| !peers().is_empty()).await;
-            if self.shared.cluster.holds(NamespaceKey::ROOT.slot(Role::Worker)) {
+            self.shared.await_registry(|| !peers().is_empty()).await;
+            if self.shared.cluster.holds(NamespaceKey::ROOT.shard(Role::Worker)) {
                 // Each namespace's own status shows a link that is down.
                 join_all(peers().iter().map(|peer| self.share_catalog(peer))).await;
             }
@@ -82,8 +82,8 @@ impl Replicator {
 
     pub(super) async fn share_catalog(&self, peer: &str) -> Result<()> {
         let request =
-            ShareCatalogRequest { from: self.identity(), catalog: self.shared.directory().catalog() };
-        self.ask(peer, &request, GREETING_WAIT).await
+            ShareCatalogRequest { from: self.identity(), catalog: self.shared.registry().catalog() };
+        self.ask(peer, &request, HEARTBEAT_WAIT).await
     }
 
     pub async fn take_catalog(
@@ -92,7 +92,7 @@ impl Replicator {
     ) -> Result<()> {
         self.admit(&from).await?;
         // Nearly always there is no news, and a change would be announced to every node.
-        if self.shared.directory().cluster().peers.get(&from.name).is_some_and(|it| it.catalog == catalog) {
+        if self.shared.registry().cluster().peers.get(&from.name).is_some_and(|it| it.catalog == catalog) {
             return Ok(());
         }
         let edit = self.namespaces.edit_cluster(|_, cluster| {

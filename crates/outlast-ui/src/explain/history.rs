@@ -6,7 +6,7 @@ use std::time::Duration;
 use outlast_proto::api::*;
 
 use super::{Cause, Finding, Run, Severity};
-use crate::story::{Kind, Story};
+use crate::run_summary::{Kind, RunSummary};
 use crate::words::{counted, lasting, number, quoted, size, spelled};
 
 pub const NON_DETERMINISM: &str = "cause=WorkflowTaskFailedCauseNonDeterministicError";
@@ -26,7 +26,7 @@ impl Run {
     /// Whether workflow tasks are going wrong.
     pub(super) fn task_trouble(&self) -> Option<Finding> {
         let task = self.description.pending_workflow_task?;
-        let failed = self.story.task_failure.as_ref();
+        let failed = self.run_summary.task_failure.as_ref();
         let finding = match failed.map(|failed| failed.cause()) {
             Some(WorkflowTaskFailedCause::NonDeterministicError) => self.non_determinism(),
             // History has only the first of a series of failures.
@@ -40,7 +40,7 @@ impl Run {
                     ))
                     .advise(FIX_THE_CODE, None)
             }
-            None if self.story.troubled_since.is_some() && task.attempt > 1 => {
+            None if self.run_summary.troubled_since.is_some() && task.attempt > 1 => {
                 let title = "Workers take the workflow's task, and do not answer in time";
                 let severity = if task.attempt > 2 { Severity::Problem } else { Severity::Delay };
                 Finding::new(Cause::WorkflowTaskTimingOut, severity, title)
@@ -50,18 +50,18 @@ impl Run {
             None => return None,
         };
         let failure = failed.and_then(|failed| failed.failure.as_ref());
-        Some(finding.since(self.story.troubled_since).error(failure).fact("attempt", task.attempt))
+        Some(finding.since(self.run_summary.troubled_since).error(failure).fact("attempt", task.attempt))
     }
 
     fn non_determinism(&self) -> Finding {
-        let story = &self.story;
-        let failure = story.task_failure.as_ref().and_then(|failed| failed.failure.as_ref());
-        let event = failure.and_then(|failure| story.row(blamed_event(story, &failure.message)?));
-        let point = event.and_then(|event| story.reset_points().rfind(|point| point.id <= event.id));
-        let point = point.or_else(|| story.reset_points().next()).map(|point| point.id);
+        let run_summary = &self.run_summary;
+        let failure = run_summary.task_failure.as_ref().and_then(|failed| failed.failure.as_ref());
+        let event = failure.and_then(|failure| run_summary.row(blamed_event(run_summary, &failure.message)?));
+        let point = event.and_then(|event| run_summary.reset_points().rfind(|point| point.id <= event.id));
+        let point = point.or_else(|| run_summary.reset_points().next()).map(|point| point.id);
         let place = match event {
             Some(event) => {
-                let name = story.span_of(event).map(|span| format!(" {}", quoted(&span.name)));
+                let name = run_summary.span_of(event).map(|span| format!(" {}", quoted(&span.name)));
                 format!("They part at event {}, {:?}{}.", event.id, event.kind, name.unwrap_or_default())
             }
             None => "The worker did not say at which event they part.".to_owned(),
@@ -74,7 +74,7 @@ impl Run {
             .fact("reset_event_id", point);
         let Some(point) = point else { return finding };
         let undone =
-            story.spans.iter().filter(|span| span.kind == Kind::Activity && span.event_ids[0] > point);
+            run_summary.spans.iter().filter(|span| span.kind == Kind::Activity && span.event_ids[0] > point);
         let text = format!(
             "Or reset to event {point}, and go on from there under the new code. That forgets {}, which may \
                 run again:",
@@ -90,11 +90,11 @@ impl Run {
         let (by_events, by_bytes) = (events as f64 / events_max as f64, bytes as f64 / bytes_max as f64);
         let (full, is_by_size) = (by_events.max(by_bytes), by_bytes > by_events);
         let severity = if full > 0.5 { Severity::Problem } else { Severity::Delay };
-        if severity != Severity::Problem && !self.story.is_new_run_suggested {
+        if severity != Severity::Problem && !self.run_summary.is_new_run_suggested {
             return None;
         }
         let mut fillers = BTreeMap::<_, (usize, i64)>::new();
-        for span in &self.story.spans {
+        for span in &self.run_summary.spans {
             let name = if span.kind == Kind::Timer { "" } else { span.name.as_str() };
             let (count, weight) = fillers.entry((span.kind, name)).or_default();
             (*count, *weight) = (*count + 1, *weight + if is_by_size { span.bytes } else { span.events });
@@ -109,7 +109,7 @@ impl Run {
                 .then(|| format!("{}{name}, {} ({percent}%)", kind.to_lowercase(), counted(count, "time")))
         });
         let shares = Vec::from_iter(shares);
-        let recent = &self.story.rows[self.story.rows.len().saturating_sub(RECENT_EVENTS)..];
+        let recent = &self.run_summary.rows[self.run_summary.rows.len().saturating_sub(RECENT_EVENTS)..];
         let to_come = events as f64 * (1.0 / full - 1.0).max(0.0);
         let left = (self.now() - recent.first()?.at).as_secs_f64() * to_come / recent.len() as f64;
         let left = Duration::try_from_secs_f64(left).unwrap_or(Duration::MAX);
@@ -135,7 +135,7 @@ impl Run {
 }
 
 /// SDKs say which event it is only in their own words: by its number, or else by a name or id in it.
-fn blamed_event(story: &Story, message: &str) -> Option<i64> {
+fn blamed_event(run_summary: &RunSummary, message: &str) -> Option<i64> {
     let after = |marker| Some(message.split_once(marker)?.1);
     let numbered = ["HistoryEvent(id: ", "handling event ", "history at event ", "scheduleEventID: "];
     let numbered = numbered
@@ -145,7 +145,7 @@ fn blamed_event(story: &Story, message: &str) -> Option<i64> {
     let named = [("scheduled event '", "' does not"), ("(ActivityId:", ","), ("(TimerId:", ",")];
     let name = named.into_iter().find_map(|(opening, closing)| Some(after(opening)?.split_once(closing)?.0));
     let is_command = |kind| matches!(kind, Kind::Activity | Kind::Timer | Kind::Child | Kind::LocalActivity);
-    let mut spans = story.spans.iter().filter(|span| is_command(span.kind));
+    let mut spans = run_summary.spans.iter().filter(|span| is_command(span.kind));
     numbered
         .or_else(|| Some(spans.find(|span| name == Some(&span.name) || name == Some(&span.id))?.event_ids[0]))
 }
@@ -153,11 +153,11 @@ fn blamed_event(story: &Story, message: &str) -> Option<i64> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::story::Span;
+    use crate::run_summary::Span;
 
     #[test]
     fn the_event_is_found_in_each_sdks_words() {
-        let mut story = Story::default();
+        let mut run_summary = RunSummary::default();
         let activity = |name: &str, id: i64| Span {
             kind: Kind::Activity,
             name: name.into(),
@@ -165,7 +165,7 @@ mod tests {
             event_ids: vec![id],
             ..Span::default()
         };
-        story.spans = vec![activity("charge", 5), activity("ship", 11), activity("ship", 17)];
+        run_summary.spans = vec![activity("charge", 5), activity("ship", 11), activity("ship", 17)];
         for (message, event) in [
             (
                 "Timer machine does not handle this event: HistoryEvent(id: 11, ActivityTaskScheduled)",
@@ -181,7 +181,7 @@ mod tests {
             ("the code does not match its history at event 11: the history has", Some(11)),
             ("something else", None),
         ] {
-            assert_eq!(blamed_event(&story, message), event, "{message}");
+            assert_eq!(blamed_event(&run_summary, message), event, "{message}");
         }
     }
 }

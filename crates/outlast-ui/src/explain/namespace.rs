@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::history::{CONTINUE_AS_NEW, FIX_THE_CODE, LOOK_AT_WORKERS, NON_DETERMINISM, RESTORE_THE_CODE};
 use super::run::type_of;
 use super::{Cause, Finding, Severity, hold_up};
-use crate::story::is_fault;
+use crate::run_summary::is_fault;
 use crate::words::{Moment, counted, literal, quoted};
 use crate::{Client, Result, default};
 

@@ -67,7 +67,8 @@ impl Run {
         };
         let scheduled = Moment::of(it.scheduled_time);
         let stage = if has_started {
-            let told = self.story.row(it.scheduled_event_id).and_then(|row| self.story.span_of(row));
+            let told =
+                self.run_summary.row(it.scheduled_event_id).and_then(|row| self.run_summary.span_of(row));
             (told.and_then(|told| told.started).unwrap_or(self.now()), span(it.start_to_close_timeout))
         } else {
             (scheduled, span(it.schedule_to_start_timeout))

@@ -9,7 +9,7 @@ use outlast_proto::own::{SurveyRequest, SurveyResponse};
 use serde::Serialize;
 
 use super::{Cause, Finding, Severity, hold_up};
-use crate::story::{Kind, Story};
+use crate::run_summary::{Kind, RunSummary};
 use crate::words::{Moment, counted, lasting, literal, number, plain, quoted, span, spelled};
 use crate::{Client, Result, default};
 
@@ -45,7 +45,7 @@ pub(crate) struct Run {
     pub execution: WorkflowExecution,
     pub info: WorkflowExecutionInfo,
     pub description: DescribeWorkflowExecutionResponse,
-    pub story: Arc<Story>,
+    pub run_summary: Arc<RunSummary>,
     pub survey: SurveyResponse,
 }
 
@@ -55,8 +55,8 @@ impl Run {
         let info = description.workflow_execution_info.take().unwrap_or_default();
         let execution = info.execution.clone().unwrap_or_default();
         let survey = client.call(SurveyRequest::default()).await?;
-        let story = Story::read(client, &execution, info.history_length).await?;
-        Ok(Self { client: client.clone(), execution, info, description, story, survey })
+        let run_summary = RunSummary::read(client, &execution, info.history_length).await?;
+        Ok(Self { client: client.clone(), execution, info, description, run_summary, survey })
     }
 
     pub fn now(&self) -> Moment {
@@ -162,7 +162,7 @@ impl Run {
             return Ok(Some(Finding::new(Cause::WorkflowTaskRunning, Severity::Normal, title).since(since)));
         }
         // A workflow waits under its key's cap only for its first task.
-        let key = self.info.priority.as_ref().filter(|_| self.story.reset_points().next().is_none());
+        let key = self.info.priority.as_ref().filter(|_| self.run_summary.reset_points().next().is_none());
         let key = key.map_or("", |priority| &priority.fairness_key);
         let queue = (&*self.info.task_queue, TaskQueueType::Workflow);
         hold_up(&self.client, &self.survey, queue, Some(self), key, Moment::of(task.scheduled_time))
@@ -247,7 +247,7 @@ impl Run {
             (0, Some(end)) => format!("It is retried for another {}.", lasting(end - now)),
             (most, _) => format!("It is given up after {}.", counted(most, "attempt")),
         };
-        let scheduled = self.story.pending(Kind::Activity).find(|span| span.id == activity.activity_id);
+        let scheduled = self.run_summary.pending(Kind::Activity).find(|span| span.id == activity.activity_id);
         let retry = self.command("temporal activity reset", &[("activity-id", &activity.activity_id)]);
         Finding::new(
             Cause::ActivityFailing,
@@ -304,7 +304,7 @@ impl Run {
         }
         let mut findings = Vec::new();
         for child in children {
-            let span = self.story.row(child.initiated_id).and_then(|row| self.story.span_of(row));
+            let span = self.run_summary.row(child.initiated_id).and_then(|row| self.run_summary.span_of(row));
             let namespace = span.map(|span| &span.namespace).filter(|name| !name.is_empty());
             let client = self.client.within(namespace.unwrap_or(&self.client.namespace));
             let title = format!("Waiting for the child {}", quoted(&child.workflow_id));
@@ -338,8 +338,8 @@ impl Run {
     }
 
     fn timer(&self) -> Option<Finding> {
-        let timer = self.story.pending(Kind::Timer).min_by_key(|timer| timer.due)?;
-        let (due, count) = (timer.due?, self.story.pending(Kind::Timer).count());
+        let timer = self.run_summary.pending(Kind::Timer).min_by_key(|timer| timer.due)?;
+        let (due, count) = (timer.due?, self.run_summary.pending(Kind::Timer).count());
         let title = format!("Waiting for a timer, which fires in {}", lasting(due - self.now()));
         let finding = Finding::new(Cause::Timer, Severity::Normal, title)
             .since(timer.begun)
@@ -354,12 +354,12 @@ impl Run {
 
     fn idleness(&self) -> Finding {
         let first_task_at = Moment::of(self.info.execution_time);
-        if first_task_at > self.now() && self.story.reset_points().next().is_none() {
-            let reason = match self.story.started.initiator() {
+        if first_task_at > self.now() && self.run_summary.reset_points().next().is_none() {
+            let reason = match self.run_summary.started.initiator() {
                 ContinueAsNewInitiator::Retry => {
                     "The run before it failed, and its retry policy calls for a wait."
                 }
-                _ if !self.story.started.cron_schedule.is_empty() => {
+                _ if !self.run_summary.started.cron_schedule.is_empty() => {
                     "It waits for the next time in its cron schedule."
                 }
                 _ => "It was started with a delay.",
@@ -368,13 +368,13 @@ impl Run {
             let finding = Finding::new(Cause::StartDelay, Severity::Normal, title).detail(reason.to_owned());
             return finding.since(Moment::of(self.info.start_time)).fact("fire_time", first_task_at);
         }
-        let last = self.story.spans.iter().rfind(|span| span.kind == Kind::Signal);
+        let last = self.run_summary.spans.iter().rfind(|span| span.kind == Kind::Signal);
         let is_canceled =
             self.description.workflow_extended_info.as_ref().is_some_and(|it| it.cancel_requested);
         let is_polled =
             self.survey.queues.iter().any(|it| it.name == self.info.task_queue && it.idle_ms.is_some());
         Finding::new(Cause::Signal, Severity::Normal, "Waiting for a signal or an update")
-            .since(self.story.rows.last().map(|row| row.at))
+            .since(self.run_summary.rows.last().map(|row| row.at))
             .detail("No activity, timer or child is pending, so only a message can move it.".to_owned())
             .detail(last.map(|it| {
                 format!("The last signal was {}, {} ago.", quoted(&it.name), lasting(self.now() - it.begun))
@@ -391,7 +391,7 @@ impl Run {
     }
 
     fn ending(&self) -> Finding {
-        let (severity, failure, detail) = match &self.story.ending {
+        let (severity, failure, detail) = match &self.run_summary.ending {
             Some(WorkflowExecutionFailedEventAttributes(it)) => {
                 (Severity::Problem, it.failure.as_ref(), None)
             }
@@ -412,7 +412,7 @@ impl Run {
     }
 
     pub fn next_run_id(&self) -> Option<&str> {
-        let next = match self.story.ending.as_ref()? {
+        let next = match self.run_summary.ending.as_ref()? {
             WorkflowExecutionContinuedAsNewEventAttributes(it) => &it.new_execution_run_id,
             WorkflowExecutionCompletedEventAttributes(it) => &it.new_execution_run_id,
             WorkflowExecutionFailedEventAttributes(it) => &it.new_execution_run_id,

@@ -14,9 +14,9 @@ const NAMED_MAX: usize = 5;
 
 type Version = WorkerDeploymentVersion;
 /// None stands for the unversioned workers.
-type Crew<'a> = Option<&'a Version>;
+type WorkerVersion<'a> = Option<&'a Version>;
 
-/// Why a task waits for one crew.
+/// Why a task waits for one version.
 #[derive(Clone, Copy)]
 enum Tie {
     Pinned,
@@ -25,16 +25,20 @@ enum Tie {
     Ramping(f32),
 }
 
-fn workers(crew: Crew) -> String {
-    crew.map_or("unversioned workers".to_owned(), |it| format!("workers of {}", quoted(&label(it))))
+fn workers(worker_version: WorkerVersion) -> String {
+    worker_version.map_or("unversioned workers".to_owned(), |it| format!("workers of {}", quoted(&label(it))))
 }
 
-fn idle_of(surveyed: &SurveyedQueue, crew: Crew) -> Option<Duration> {
-    surveyed.crews.iter().find(|it| it.version.as_ref() == crew).map(|it| Duration::from_millis(it.idle_ms))
+fn idle_of(surveyed: &SurveyedQueue, worker_version: WorkerVersion) -> Option<Duration> {
+    surveyed
+        .poller_groups
+        .iter()
+        .find(|it| it.version.as_ref() == worker_version)
+        .map(|it| Duration::from_millis(it.idle_ms))
 }
 
 impl Queue<'_> {
-    /// A crew is absent if it has not polled within `patience`, and is not known to be full.
+    /// A version is absent if it has not polled within `patience`, and is not known to be full.
     pub async fn absent_version(
         &self,
         surveyed: &SurveyedQueue,
@@ -43,11 +47,14 @@ impl Queue<'_> {
         running: u64,
     ) -> Result<Option<Finding>> {
         let awaited = self.awaited(surveyed, run).await?;
-        let is_silent = |crew: Crew| idle_of(surveyed, crew).is_none_or(|idle| idle > patience);
-        let Some((tie, absent)) = awaited.into_iter().find(|(_, crew)| is_silent(*crew)) else {
+        let is_silent = |worker_version: WorkerVersion| {
+            idle_of(surveyed, worker_version).is_none_or(|idle| idle > patience)
+        };
+        let Some((tie, absent)) = awaited.into_iter().find(|(_, worker_version)| is_silent(*worker_version))
+        else {
             return Ok(None);
         };
-        let mut others = Vec::from_iter(surveyed.crews.iter().map(|it| it.version.as_ref()));
+        let mut others = Vec::from_iter(surveyed.poller_groups.iter().map(|it| it.version.as_ref()));
         others.retain(|it| !is_silent(*it));
         // The one to suggest comes first.
         others.sort_by_key(|it| std::cmp::Reverse((it.is_some(), *it == self.current(), it.map(label))));
@@ -90,16 +97,16 @@ impl Queue<'_> {
         }))
     }
 
-    fn current(&self) -> Crew<'_> {
+    fn current(&self) -> WorkerVersion<'_> {
         self.described.versioning_info.as_ref()?.current_deployment_version.as_ref()
     }
 
-    /// The crews for which the task may be waiting. Only the server knows which ids fall within a ramp.
+    /// The versions for which the task may be waiting. Only the server knows which ids fall within a ramp.
     async fn awaited<'a>(
         &'a self,
         surveyed: &'a SurveyedQueue,
         run: Option<&'a Run>,
-    ) -> Result<Vec<(Tie, Crew<'a>)>> {
+    ) -> Result<Vec<(Tie, WorkerVersion<'a>)>> {
         if let Some((VersioningBehavior::Pinned, Some(pin))) = run.map(Run::versioning)
             && (self.kind == TaskQueueType::Workflow
                 || idle_of(surveyed, Some(pin)).is_some()
@@ -133,14 +140,14 @@ impl Queue<'_> {
     fn repair(
         &self,
         tie: Tie,
-        absent: Crew,
-        other: Crew,
+        absent: WorkerVersion,
+        other: WorkerVersion,
         run: Option<&Run>,
     ) -> Option<(&'static str, Option<String>)> {
         // For the unversioned workers, `of` names the deployment.
-        let route = |verb: &str, crew: Crew, of: &Version| {
+        let route = |verb: &str, worker_version: WorkerVersion, of: &Version| {
             let program = format!("temporal worker deployment {verb}");
-            match crew {
+            match worker_version {
                 Some(it) => self.client.command(
                     &program,
                     &[("deployment-name", &*it.deployment_name), ("build-id", &*it.build_id)],

@@ -105,7 +105,7 @@ pub fn dialogs(visit: &Visit, run: &Run, reset_point: Option<i64>) -> Markup {
             @let effect = "Asks the workflow to stop. Its code may clean up first.";
             (dialog("Cancel", effect, "Cancel requested.", reason()))
         }
-        @if run.story.reset_points().next().is_some() {
+        @if run.run_summary.reset_points().next().is_some() {
             @let effect = "Ends the open run, and starts a new one from this point. Later activities \
                 run again, and later signals and updates are sent again.";
             (dialog("Reset", effect, "Reset.", html! { (reset_points(run, reset_point)) (reason()) }))
@@ -118,16 +118,16 @@ pub fn dialogs(visit: &Visit, run: &Run, reset_point: Option<i64>) -> Markup {
 }
 
 fn reset_points(run: &Run, suggested: Option<i64>) -> Markup {
-    let story = &run.story;
-    let mut ids = Vec::from_iter(story.reset_points().rev().take(RESET_POINTS_MAX).map(|row| row.id));
-    ids.extend(story.reset_points().next().map(|row| row.id).into_iter().chain(suggested));
+    let run_summary = &run.run_summary;
+    let mut ids = Vec::from_iter(run_summary.reset_points().rev().take(RESET_POINTS_MAX).map(|row| row.id));
+    ids.extend(run_summary.reset_points().next().map(|row| row.id).into_iter().chain(suggested));
     ids.sort_by_key(|id| -id);
     ids.dedup();
     html! {
         label { "Go back to" select name="event" { @for id in ids {
             option value=(id) selected[Some(id) == suggested] {
                 "Event " (id)
-                @if let Some(next) = story.row(id + 1).and_then(|row| story.span_of(row)) {
+                @if let Some(next) = run_summary.row(id + 1).and_then(|row| run_summary.span_of(row)) {
                     ", before " (visible(&clipped(&next.name, 60)))
                 }
                 @if Some(id) == suggested { " (suggested)" }

@@ -1,4 +1,4 @@
-//! A run's events. A page lists them from the run's story, and fetches only those that are opened.
+//! A run's events. A page lists them from the run's run summary, and fetches only those that are opened.
 
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
@@ -11,29 +11,29 @@ use super::parts::{choices, search_box, text, window};
 use super::{Visit, fields};
 use crate::Result;
 use crate::explain::Run;
-use crate::story::{Row, Story};
+use crate::run_summary::{Row, RunSummary};
 use crate::words::{Moment, lasting, spelled, visible};
 
 const ROWS: usize = 100;
 const OPENED_EVENTS_MAX: usize = 8;
 
 pub fn tab(visit: &Visit, run: &Run) -> Markup {
-    let (story, wanted) = (&run.story, visit.param("q").trim().to_lowercase());
+    let (run_summary, wanted) = (&run.run_summary, visit.param("q").trim().to_lowercase());
     let (number, kind) = (wanted.parse::<i64>().ok(), wanted.replace(' ', ""));
     let is_match = |row: &&Row| {
         let is_in = |text: &str| text.to_lowercase().contains(&wanted);
         wanted.is_empty()
             || number.is_some()
             || format!("{:?}", row.kind).to_lowercase().contains(&kind)
-            || story.span_of(row).is_some_and(|span| is_in(&span.name) || is_in(&span.error))
+            || run_summary.span_of(row).is_some_and(|span| is_in(&span.name) || is_in(&span.error))
     };
-    let mut rows = Vec::from_iter(story.rows.iter().filter(is_match));
+    let mut rows = Vec::from_iter(run_summary.rows.iter().filter(is_match));
     if visit.param("order").is_empty() {
         rows.reverse();
     }
     let sought = rows.iter().position(|row| Some(row.id) == number);
     let (range, pager) = window(visit, rows.len(), ROWS, sought.unwrap_or(0));
-    let began = story.rows.first().map_or(run.now(), |first| first.at);
+    let began = run_summary.rows.first().map_or(run.now(), |first| first.at);
     html! {
         .toolbar {
             (search_box(visit, "An event's number, type, name or error"))
@@ -43,7 +43,7 @@ pub fn tab(visit: &Visit, run: &Run) -> Markup {
         section.card.history {
             @if rows.is_empty() { p.empty { "No event matches." } }
             @for row in &rows[range] {
-                @let span = story.span_of(row);
+                @let span = run_summary.span_of(row);
                 @let ended = span.filter(|it| it.ended.is_some() && it.event_ids.last() == Some(&row.id));
                 @let state = ended.map(|span| format!("{:?}", span.state)).unwrap_or_default();
                 details.row.(state).minor[span.is_none() && row.id > 1] id=(format!("event-{}", row.id))
@@ -79,8 +79,8 @@ pub async fn events(visit: &Visit) -> Result<Page> {
     );
     let info = visit.client.describe(&visit.execution()).await?.workflow_execution_info.unwrap_or_default();
     let execution = info.execution.unwrap_or_default();
-    let story = Story::read(&visit.client, &execution, info.history_length).await?;
-    let events = story.events(&visit.client, &execution, &ids).await?;
+    let run_summary = RunSummary::read(&visit.client, &execution, info.history_length).await?;
+    let events = run_summary.events(&visit.client, &execution, &ids).await?;
     let body = html! {
         .outcome { @for event in &events { section {
             h3 {

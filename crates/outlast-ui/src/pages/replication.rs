@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use maud::{Markup, html};
-use outlast_proto::own::{ReplicationStatusRequest, Side};
+use outlast_proto::own::{ReplicationRole, ReplicationStatusRequest};
 
 use super::Visit;
 use super::parts::text;
@@ -13,12 +13,14 @@ use crate::words::lasting;
 /// Empty for a namespace that has never had a standby.
 pub async fn banner(visit: &Visit) -> Result<Markup> {
     let status = visit.client.call(ReplicationStatusRequest::default()).await?;
-    let title = match status.side() {
-        Side::Active if status.peer.is_empty() && status.diverged.is_empty() => return Ok(html! {}),
-        Side::Active => "This is the active side",
-        Side::Frozen => "Frozen for a handover",
-        Side::Standby => "This is the standby",
-        Side::Diverged => "This namespace keeps what was lost in a failover, and never runs",
+    let title = match status.replication_role() {
+        ReplicationRole::Active if status.peer.is_empty() && status.diverged.is_empty() => {
+            return Ok(html! {});
+        }
+        ReplicationRole::Active => "This is the active side",
+        ReplicationRole::Handover => "Frozen for a handover",
+        ReplicationRole::Standby => "This is the standby",
+        ReplicationRole::Diverged => "This namespace keeps what was lost in a failover, and never runs",
     };
     let is_troubled = !status.error.is_empty() || !status.diverged.is_empty();
     Ok(html! {

@@ -75,8 +75,8 @@ pub async fn nodes(visit: &Visit) -> Result<Page> {
                 @else { span.badge.Completed { "Serving" } }
             }
             td { (text(&node.release)) }
-            @let slots = node.slots.iter().map(|(role, slots)| format!("{role} {}", number(slots)));
-            td { (Vec::from_iter(slots).join(", ")) }
+            @let shards = node.shards.iter().map(|(role, shards)| format!("{role} {}", number(shards)));
+            td { (Vec::from_iter(shards).join(", ")) }
             (rate(node.steps_per_second))
         } }
     };
@@ -88,7 +88,7 @@ pub async fn nodes(visit: &Visit) -> Result<Page> {
                 }
             }
             td { (text(&busy.namespace)) }
-            td.figure { (busy.slot) }
+            td.figure { (busy.shard) }
             (rate(busy.steps_per_second))
         } }
     };

@@ -8,7 +8,7 @@ use outlast_proto::api::PendingNexusOperationState::Started;
 use super::parts::{choices, text, window};
 use super::{Visit, history};
 use crate::explain::Run;
-use crate::story::{Kind, Span, State};
+use crate::run_summary::{Kind, Span, State};
 use crate::words::{Moment, lasting, number, spelled};
 
 const FILTERS: [(&str, &str); 3] = [("", "All"), ("pending", "Pending"), ("trouble", "Failed or retried")];
@@ -84,11 +84,11 @@ pub fn card(visit: &Visit, run: &Run) -> Markup {
         "trouble" => matches!(span.state, State::Failed | State::TimedOut) || attempt(span) > 1,
         _ => true,
     };
-    let spans = Vec::from_iter(run.story.spans.iter().filter(is_shown));
+    let spans = Vec::from_iter(run.run_summary.spans.iter().filter(is_shown));
     let (range, pager) = window(visit, spans.len(), ROWS, usize::MAX);
     let (began, end) =
         (Moment::of(run.info.start_time), Moment::maybe(run.info.close_time).unwrap_or(run.now()));
-    let began = run.story.rows.first().map_or(began, |first| first.at);
+    let began = run.run_summary.rows.first().map_or(began, |first| first.at);
     let shown = &spans[range.clone()];
     let started = |span: &Span| match span.kind {
         Kind::Activity => pending(span).map_or(span.started, |it| Moment::maybe(it.last_started_time)),

@@ -50,7 +50,7 @@ pub async fn page(visit: &Visit) -> Result<Page> {
 }
 
 fn facts(visit: &Visit, run: &Run) -> Markup {
-    let (info, started, id) = (&run.info, &run.story.started, run.execution.workflow_id.as_str());
+    let (info, started, id) = (&run.info, &run.run_summary.started, run.execution.workflow_id.as_str());
     let search = |name, value| visit.link("workflows", &[("q", &format!("{name} = {}", literal(value)))]);
     let other_run = |run_id: &str| visit.link("workflow", &[("id", id), ("run", run_id)]);
     let age = Moment::maybe(info.close_time).unwrap_or(run.now()) - Moment::of(info.start_time);
@@ -122,8 +122,8 @@ fn data(visit: &Visit, run: &Run) -> Markup {
     };
     html! {
         .columns {
-            (card("Input", show(&run.story.started.input)))
-            @match &run.story.ending {
+            (card("Input", show(&run.run_summary.started.input)))
+            @match &run.run_summary.ending {
                 Some(EventKind::WorkflowExecutionCompletedEventAttributes(it)) => {
                     (card("Result", show(&it.result)))
                 }
@@ -161,7 +161,7 @@ fn pending(visit: &Visit, run: &Run) -> Markup {
     };
     let child_rows = html! {
         @for child in children.iter().take(PENDING_ROWS_MAX) {
-            @let span = run.story.row(child.initiated_id).and_then(|row| run.story.span_of(row));
+            @let span = run.run_summary.row(child.initiated_id).and_then(|row| run.run_summary.span_of(row));
             @let namespace = span.map_or(&visit.client.namespace, |span| &span.namespace);
             tr {
                 td {

@@ -197,7 +197,7 @@ async fn every_method_and_route_is_refused_to_all_but_the_entitled() {
         include_str!("../../../outlast-proto/src/import.rs"),
         include_str!("../../../outlast-system/src/replication/failover.rs"),
         include_str!("../../../outlast-system/src/replication/fetch.rs"),
-        include_str!("../../../outlast-system/src/replication/greeting.rs"),
+        include_str!("../../../outlast-system/src/replication/heartbeat.rs"),
         include_str!("../../../outlast-system/src/replication/relay.rs"),
         include_str!("../../../outlast-frontend/src/security/revocations.rs"),
     ];

@@ -1,4 +1,4 @@
-//! Which runs and activities hold a seat under a queue's caps, and for how long.
+//! Which runs and activities hold a permit under a queue's caps, and for how long.
 
 use outlast_proto::api::*;
 use outlast_proto::own::{self, Cap, QueueCapsRequest, QueueCapsResponse};
@@ -117,7 +117,7 @@ async fn starts_wait_in_order_while_the_running_workflow_goes_on() {
 }
 
 #[tokio::test]
-async fn continuing_keeps_the_seat_and_a_retry_waits_again() {
+async fn continuing_keeps_the_permit_and_a_retry_waits_again() {
     let server = capped().await;
     let retry_policy =
         RetryPolicy { initial_interval: Some(Duration { seconds: 0, nanos: 1000 }), ..Default::default() };
@@ -142,7 +142,7 @@ async fn continuing_keeps_the_seat_and_a_retry_waits_again() {
 }
 
 #[tokio::test]
-async fn a_reset_keeps_a_seat_but_never_gains_one() {
+async fn a_reset_keeps_a_permit_but_never_gains_one() {
     let server = capped().await;
     server.start_keyed("closed", |_| {}).await;
     server.decide_for("closed", [finish()]).await;
@@ -158,7 +158,7 @@ async fn a_reset_keeps_a_seat_but_never_gains_one() {
 }
 
 #[tokio::test]
-async fn a_child_runs_on_its_parents_seat_only_with_its_parents_key() {
+async fn a_child_runs_on_its_parents_permit_only_with_its_parents_key() {
     let server = capped().await;
     let child = |id: &str| StartChildWorkflowExecutionCommandAttributes {
         workflow_id: id.into(),
@@ -211,7 +211,7 @@ async fn nothing_starts_eagerly_under_a_cap() {
 }
 
 #[tokio::test]
-async fn an_attempt_holds_its_seat_until_it_ends_or_its_workflow_does() {
+async fn an_attempt_holds_its_permit_until_it_ends_or_its_workflow_does() {
     let server = Fixture::new(&[]).await;
     server.caps(Some(1), None).await;
     server.start_keyed("w", |_| {}).await;

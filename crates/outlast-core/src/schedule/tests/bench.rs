@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use outlast_proto::api::{self, *};
 
-use crate::namespace::{Directory, Registration};
+use crate::namespace::{NamespaceRegistry, Registration};
 use crate::run::Run;
 use crate::schedule::Schedule;
-use crate::search::Listing;
-use crate::{Alias, Context, Family, Found, Machine, NamespaceKey, Result, State, Time, wire_span};
+use crate::search::VisibilityRecord;
+use crate::{Context, Entity, Execution, Found, NamespaceKey, Result, Selector, State, Time, wire_span};
 
 /// Seconds after the start of 2027.
 pub fn at(seconds: i64) -> Time {
@@ -45,9 +45,9 @@ pub fn every(period: &str) -> Option<ScheduleSpec> {
 #[derive(Default)]
 pub struct Bench {
     pub now: Time,
-    pub directory: Arc<Directory>,
+    pub registry: Arc<NamespaceRegistry>,
     pub stored: Vec<u8>,
-    pub listing: Listing,
+    pub visibility: VisibilityRecord,
     /// By workflow id, oldest first.
     pub runs: BTreeMap<String, Vec<Run>>,
     steps: u128,
@@ -69,15 +69,15 @@ impl Bench {
             ..Default::default()
         };
         let registration = Registration::new(&bench.cx(), request).unwrap();
-        Arc::make_mut(&mut bench.directory).insert(registration.namespace().clone());
+        Arc::make_mut(&mut bench.registry).insert(registration.namespace().clone());
         bench
     }
 
     pub fn cx(&mut self) -> Context {
         self.steps += 1;
         let entropy = self.steps.wrapping_mul(0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c835);
-        let namespace = self.directory.iter().next().map_or(NamespaceKey::ROOT, |it| it.key());
-        Context::new(self.now, entropy, Arc::default(), self.directory.clone(), namespace)
+        let namespace = self.registry.iter().next().map_or(NamespaceKey::ROOT, |it| it.key());
+        Context::new(self.now, entropy, Arc::default(), self.registry.clone(), namespace)
     }
 
     pub fn schedule(&self) -> Schedule {
@@ -92,18 +92,22 @@ impl Bench {
         self.schedule().describe().schedule.unwrap().state.unwrap()
     }
 
-    pub fn step<T>(&mut self, input: impl FnOnce(&mut Family<Schedule>, &Context) -> Result<T>) -> Result<T> {
+    pub fn step<T>(
+        &mut self,
+        input: impl FnOnce(&mut Execution<Schedule>, &Context) -> Result<T>,
+    ) -> Result<T> {
         let current = (!self.stored.is_empty()).then(|| self.schedule());
-        let (mut family, cx) = (Family { current, found: Found::Current, ..Family::default() }, self.cx());
-        let output = input(&mut family, &cx)?;
-        Schedule::conclude(&mut family, &cx);
-        let may_patch = family.next.is_none() && !self.steps.is_multiple_of(5);
-        let mut change = family.newest().and_then(|schedule| schedule.save(may_patch));
-        if let Some(listing) = change.as_mut().and_then(|change| change.listing.take()) {
-            self.listing = listing;
+        let (mut execution, cx) =
+            (Execution { current, found: Found::Current, ..Execution::default() }, self.cx());
+        let output = input(&mut execution, &cx)?;
+        Schedule::conclude(&mut execution, &cx);
+        let may_patch = execution.next.is_none() && !self.steps.is_multiple_of(5);
+        let mut change = execution.newest().and_then(|schedule| schedule.save(may_patch));
+        if let Some(visibility) = change.as_mut().and_then(|change| change.visibility.take()) {
+            self.visibility = visibility;
         }
         match change.map(|change| change.state) {
-            _ if family.newest().is_some_and(|schedule| schedule.is_deleted()) => self.stored.clear(),
+            _ if execution.newest().is_some_and(|schedule| schedule.is_deleted()) => self.stored.clear(),
             Some(State::Whole(bytes)) => self.stored = bytes,
             Some(State::Patch(bytes)) => self.stored.extend(bytes),
             None => {}
@@ -114,19 +118,23 @@ impl Bench {
     pub fn step_runs<T>(
         &mut self,
         workflow_id: &str,
-        alias: Alias,
-        input: impl FnOnce(&mut Family<Run>, &Context) -> T,
+        selector: Selector,
+        input: impl FnOnce(&mut Execution<Run>, &Context) -> T,
     ) -> T {
         let (cx, mut runs) = (self.cx(), self.runs.remove(workflow_id).unwrap_or_default());
-        let mut family = Family { current: runs.pop(), ..Family::default() };
-        if family.current.as_ref().is_some_and(|run| alias == Alias::Current || run.answers_to(&alias)) {
-            family.found = Found::Current;
-        } else if let Some(index) = runs.iter().position(|run| run.answers_to(&alias)) {
-            (family.past, family.found) = (Some(runs.remove(index)), Found::Past);
+        let mut execution = Execution { current: runs.pop(), ..Execution::default() };
+        if execution
+            .current
+            .as_ref()
+            .is_some_and(|run| selector == Selector::Current || run.answers_to(&selector))
+        {
+            execution.found = Found::Current;
+        } else if let Some(index) = runs.iter().position(|run| run.answers_to(&selector)) {
+            (execution.past, execution.found) = (Some(runs.remove(index)), Found::Past);
         }
-        let output = input(&mut family, &cx);
-        Run::conclude(&mut family, &cx);
-        runs.extend([family.past, family.current, family.next].into_iter().flatten());
+        let output = input(&mut execution, &cx);
+        Run::conclude(&mut execution, &cx);
+        runs.extend([execution.past, execution.current, execution.next].into_iter().flatten());
         self.runs.insert(workflow_id.to_owned(), runs);
         output
     }
@@ -134,7 +142,7 @@ impl Bench {
     pub fn create(&mut self, schedule: api::Schedule) -> Result<()> {
         let request =
             CreateScheduleRequest { schedule_id: "s".into(), schedule: Some(schedule), ..Default::default() };
-        self.step(|family, cx| family.create(cx, request))?;
+        self.step(|execution, cx| execution.create(cx, request))?;
         self.settle();
         Ok(())
     }
@@ -143,15 +151,15 @@ impl Bench {
         let mut schedule = self.schedule().describe().schedule;
         schedule.iter_mut().next().map(edit);
         let request = UpdateScheduleRequest { schedule, ..Default::default() };
-        self.step(|family, cx| family.schedule()?.update(cx, request)).unwrap();
+        self.step(|execution, cx| execution.schedule()?.update(cx, request)).unwrap();
         self.settle();
     }
 
-    /// Leaves the errands undone.
+    /// Leaves the commands undone.
     pub fn send(&mut self, request_id: &str, patch: SchedulePatch) -> Result<()> {
         let request =
             PatchScheduleRequest { request_id: request_id.into(), patch: Some(patch), ..Default::default() };
-        self.step(|family, cx| family.schedule()?.patch(cx, request).map(drop))
+        self.step(|execution, cx| execution.schedule()?.patch(cx, request).map(drop))
     }
 
     pub fn patch(&mut self, patch: SchedulePatch) {
@@ -166,36 +174,36 @@ impl Bench {
         }
     }
 
-    /// One round of the schedule's courier. An answer that `is_lost` stands for a crash. Returns
+    /// One round of the schedule's outbox relay. An answer that `is_lost` stands for a crash. Returns
     /// whether any was taken.
-    pub fn run_errands(&mut self, mut is_lost: impl FnMut() -> bool) -> bool {
+    pub fn run_commands(&mut self, mut is_lost: impl FnMut() -> bool) -> bool {
         let mut answers = Vec::new();
-        for errand in self.schedule().errands(&self.cx()) {
-            let answer = match errand.target() {
-                Some((id, alias)) => self.step_runs(id, alias, |runs, cx| errand.run(cx, runs)).ok(),
+        for command in self.schedule().commands(&self.cx()) {
+            let answer = match command.target() {
+                Some((id, selector)) => self.step_runs(id, selector, |runs, cx| command.run(cx, runs)).ok(),
                 None => Some(crate::schedule::Answer::Done),
             };
-            answers.extend(answer.filter(|_| !is_lost()).map(|answer| (errand, answer)));
+            answers.extend(answer.filter(|_| !is_lost()).map(|answer| (command, answer)));
         }
         let has_answers = !answers.is_empty();
-        let acknowledge = |family: &mut Family<Schedule>, cx: &Context| {
-            let schedule = family.schedule()?;
-            answers.into_iter().for_each(|(errand, answer)| schedule.acknowledge(cx, errand, answer));
+        let acknowledge = |execution: &mut Execution<Schedule>, cx: &Context| {
+            let schedule = execution.schedule()?;
+            answers.into_iter().for_each(|(command, answer)| schedule.acknowledge(cx, command, answer));
             Ok(())
         };
         has_answers && self.step(acknowledge).is_ok()
     }
 
-    /// As [`Self::run_errands`], for the couriers of the runs.
+    /// As [`Self::run_commands`], for the outbox relays of the runs.
     pub fn bring_news(&mut self, mut is_lost: impl FnMut() -> bool) -> bool {
         let (cx, mut runs, mut has_answers) = (self.cx(), std::mem::take(&mut self.runs), false);
         for run in runs.values_mut().flatten() {
-            for (mut letter, source) in run.letters(&cx).collect::<Vec<_>>() {
+            for (mut message, source) in run.messages(&cx).collect::<Vec<_>>() {
                 let closing = source.unwrap().cached.decode().unwrap().pop().unwrap();
-                letter.enclosure = closing;
-                let ending = letter.ending().unwrap();
-                if self.step(|family, _| family.schedule()?.take_ending(ending)).is_ok() && !is_lost() {
-                    run.acknowledge(&cx, letter, crate::run::Answer::Done);
+                message.source_event = closing;
+                let ending = message.ending().unwrap();
+                if self.step(|execution, _| execution.schedule()?.take_ending(ending)).is_ok() && !is_lost() {
+                    run.acknowledge(&cx, message, crate::run::Answer::Done);
                     has_answers = true;
                 }
             }
@@ -205,7 +213,7 @@ impl Bench {
     }
 
     pub fn settle(&mut self) {
-        while self.run_errands(|| false) || self.bring_news(|| false) {}
+        while self.run_commands(|| false) || self.bring_news(|| false) {}
     }
 
     /// Lets time pass with the server up.
@@ -233,11 +241,11 @@ impl Bench {
     pub fn command(&mut self, command: impl Into<CommandKind>) {
         let id = self.open_runs().next().expect("a run is open").workflow_id().to_owned();
         let commands = vec![Command { attributes: Some(command.into()), ..Default::default() }];
-        self.step_runs(&id, Alias::Current, |family, cx| {
-            let run = family.run().unwrap();
+        self.step_runs(&id, Selector::Current, |execution, cx| {
+            let run = execution.run().unwrap();
             run.wake(cx);
             run.start_task(cx, "worker");
-            let token = run.offer_task(false).unwrap().token;
+            let token = run.started_task(false).unwrap().token;
             let request = RespondWorkflowTaskCompletedRequest { commands, ..Default::default() };
             run.complete_task(cx, &token, request).unwrap().unwrap();
         });
@@ -252,9 +260,10 @@ impl Bench {
     #[track_caller]
     pub fn check(&self, expected: &str) {
         let show = |run: &Run| {
-            let is_doomed =
+            let is_pending_deletion =
                 run.is_open() && !events(run, EventType::WorkflowExecutionCancelRequested).is_empty();
-            let status = if is_doomed { "Cancelling".to_owned() } else { format!("{:?}", run.status()) };
+            let status =
+                if is_pending_deletion { "Cancelling".to_owned() } else { format!("{:?}", run.status()) };
             nominal(run).map_or(status.clone(), |second| format!("{second} {status}"))
         };
         assert_eq!(self.runs.values().flatten().map(show).collect::<Vec<_>>().join(", "), expected);
@@ -272,7 +281,7 @@ fn nominal(run: &Run) -> Option<i64> {
 }
 
 pub fn events(run: &Run, kind: EventType) -> Vec<HistoryEvent> {
-    let mut events = run.excerpt(1..i64::MAX).cached.decode().unwrap();
+    let mut events = run.history_slice(1..i64::MAX).cached.decode().unwrap();
     events.retain(|event| event.event_type() == kind);
     events
 }

@@ -7,7 +7,7 @@ use outlast_proto::import::ImportScheduleRequest;
 
 use super::decide::{BACKFILL_SHARE, STARTS_MAX, WAITING_MAX};
 use crate::run::{Relation, ResetPlan, Run};
-use crate::{Alias, Error, Machine, Time, search};
+use crate::{Entity, Error, Selector, Time, search};
 
 fn done() -> CompleteWorkflowExecutionCommandAttributes {
     let result = Some(Payloads { payloads: vec![search::json_payload(&"paid".into())] });
@@ -77,7 +77,7 @@ fn future(bench: &Bench) -> Vec<Time> {
 #[track_caller]
 fn check_listed_as_described(bench: &mut Bench) {
     let namespace = bench.cx().namespace;
-    let (entry, times) = bench.listing.schedule_entry(&namespace, bench.now).unwrap();
+    let (entry, times) = bench.visibility.schedule_entry(&namespace, bench.now).unwrap();
     let (listed, state, recent) = (entry.info.unwrap(), bench.state(), bench.info().recent_actions);
     assert_eq!((listed.paused, listed.notes), (state.paused, state.notes));
     assert_eq!(listed.recent_actions, recent[recent.len().saturating_sub(5)..]);
@@ -157,19 +157,19 @@ fn a_run_that_is_reset_goes_on_running() {
     let mut bench = Bench::new(plan(BufferOne));
     bench.live_until(25);
     bench.command(RecordMarkerCommandAttributes { marker_name: "m".into(), ..Default::default() });
-    bench.step_runs("job-2027-01-01T00:00:10Z", Alias::Current, |family, cx| {
+    bench.step_runs("job-2027-01-01T00:00:10Z", Selector::Current, |execution, cx| {
         let (request_id, workflow_task_finish_event_id) = ("r".into(), 4);
         let request =
             ResetWorkflowExecutionRequest { request_id, workflow_task_finish_event_id, ..Default::default() };
-        let base = family.run().unwrap();
+        let base = execution.run().unwrap();
         let mut reset = ResetPlan::new(cx, request).unwrap().begin(cx, base).unwrap();
-        base.excerpt(1..4)
+        base.history_slice(1..4)
             .cached
             .decode()
             .unwrap()
             .into_iter()
             .for_each(|event| reset.take(event, Relation::Base));
-        family.reset(cx, reset).unwrap();
+        execution.reset(cx, reset).unwrap();
     });
     bench.settle();
     bench.check("10 Terminated, 10 Running");
@@ -181,7 +181,7 @@ fn a_run_that_is_reset_goes_on_running() {
 fn a_run_that_is_deleted_makes_way() {
     let mut bench = Bench::new(plan(BufferOne));
     bench.live_until(25);
-    bench.step_runs("job-2027-01-01T00:00:10Z", Alias::Current, |runs, cx| runs.run().unwrap().delete(cx));
+    bench.step_runs("job-2027-01-01T00:00:10Z", Selector::Current, |runs, cx| runs.run().unwrap().delete(cx));
     bench.settle();
     bench.check("10 Terminated, 20 Running");
 }
@@ -237,8 +237,8 @@ fn millions_of_missed_times_are_passed_in_two_steps() {
     let mut bench = Bench::new(with(AllowAll, |it| it.policies.catchup_window = seconds(10)));
     bench.now = at(100_000_000);
     bench.wake();
-    bench.run_errands(|| false);
-    bench.run_errands(|| false);
+    bench.run_commands(|| false);
+    bench.run_commands(|| false);
     bench.check("99999990 Running, 100000000 Running");
 }
 
@@ -333,7 +333,7 @@ fn only_failures_and_timeouts_pause() {
             Completed => bench.command(done()),
             Failed => bench.command(failed("declined")),
             Canceled => bench.command(CancelWorkflowExecutionCommandAttributes::default()),
-            _ => bench.step_runs("job-2027-01-01T00:00:10Z", Alias::Current, |runs, cx| {
+            _ => bench.step_runs("job-2027-01-01T00:00:10Z", Selector::Current, |runs, cx| {
                 runs.run().unwrap().wake(cx);
                 _ = runs.run().unwrap().terminate(cx, Default::default());
             }),
@@ -361,18 +361,18 @@ fn a_run_is_told_the_last_result_and_any_failure_since() {
 #[expect(deprecated)]
 fn a_start_that_has_become_invalid_is_reported_and_blocks_nothing() {
     let mut bench = Bench::empty();
-    let (plain, cx) = (bench.directory.clone(), bench.cx());
+    let (plain, cx) = (bench.registry.clone(), bench.cx());
     let mut namespace = crate::namespace::Namespace::clone(&cx.namespace);
     namespace.add_search_attribute(&cx, "Shop", IndexedValueType::Keyword.into()).unwrap();
-    std::sync::Arc::make_mut(&mut bench.directory).insert(namespace);
+    std::sync::Arc::make_mut(&mut bench.registry).insert(namespace);
     let indexed_fields = [("Shop".to_owned(), search::json_payload(&"north".into()))].into();
     let attributes = Some(SearchAttributes { indexed_fields });
     bench.create(with(Skip, |it| it.workflow.search_attributes = attributes)).unwrap();
 
-    let complete = std::mem::replace(&mut bench.directory, plain);
+    let complete = std::mem::replace(&mut bench.registry, plain);
     bench.live_until(15);
     assert!(bench.info().invalid_schedule_error.contains("search attribute Shop"));
-    bench.directory = complete;
+    bench.registry = complete;
     bench.live_until(25);
     bench.check("20 Running");
     assert_eq!(bench.info().invalid_schedule_error, "");
@@ -408,7 +408,7 @@ fn a_long_backfill_leaves_room_for_the_clock() {
     bench.now = at(10);
     bench.wake();
     assert_eq!(bench.schedule().starts.len(), BACKFILL_SHARE + 1);
-    bench.run_errands(|| false);
+    bench.run_commands(|| false);
     assert_eq!(bench.nominal_seconds().last(), Some(&10));
     bench.settle();
     assert_eq!(bench.nominal_seconds(), (-5000..0).step_by(10).chain([10]).collect::<Vec<_>>());
@@ -490,7 +490,7 @@ fn a_conflict_token_is_spent_by_each_change_that_an_update_would_overwrite() {
         change(&mut bench);
         let request =
             UpdateScheduleRequest { schedule: Some(plan(Skip)), conflict_token, ..Default::default() };
-        let result = bench.step(|family, cx| family.schedule()?.update(cx, request));
+        let result = bench.step(|execution, cx| execution.schedule()?.update(cx, request));
         assert!(if is_spent { matches!(result, Err(Error::Precondition(_))) } else { result.is_ok() });
     }
 }
@@ -500,7 +500,7 @@ fn a_schedule_ignores_the_runs_of_an_earlier_one_with_its_id() {
     let fragile = with(BufferAll, |it| it.policies.pause_on_failure = true);
     let mut bench = Bench::new(fragile.clone());
     bench.live_until(15);
-    bench.step(|family, _| family.schedule().map(super::Schedule::delete)).unwrap();
+    bench.step(|execution, _| execution.schedule().map(super::Schedule::delete)).unwrap();
     bench.create(fragile).unwrap();
     bench.live_until(35);
     bench.end(failed("declined"));
@@ -569,12 +569,12 @@ fn every_time_is_accounted_for_once_whatever_is_lost() {
             it.spec.jitter = seconds(rng.u64(0..3) * 8);
             it.spec.end_time = at(300).wire();
         }));
-        let is_busy = |run: &Run| run.is_open() || run.has_mail();
+        let is_busy = |run: &Run| run.is_open() || run.has_pending_messages();
         while bench.runs.values().flatten().any(is_busy) || bench.schedule().next_deadline().is_some() {
             match rng.u8(0..8) {
                 0 | 1 => bench.now = bench.now + std::time::Duration::from_millis(rng.u64(0..15_000)),
                 2 => bench.wake(),
-                3 | 4 => _ = bench.run_errands(|| rng.u8(0..3) == 0),
+                3 | 4 => _ = bench.run_commands(|| rng.u8(0..3) == 0),
                 5 => _ = bench.bring_news(|| rng.u8(0..3) == 0),
                 6 if bench.open_runs().count() > 0 => bench.command(done()),
                 _ => {}
@@ -605,7 +605,7 @@ fn long_notes_are_cut_except_in_a_pause() {
     let mut bench = Bench::empty();
     let description = Some(DescribeScheduleResponse { schedule: Some(schedule), ..Default::default() });
     let request = ImportScheduleRequest { schedule_id: "s".into(), description, ..Default::default() };
-    bench.step(|family, cx| family.import(cx, request)).unwrap();
+    bench.step(|execution, cx| execution.import(cx, request)).unwrap();
     assert_eq!(bench.state().notes, cut);
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use outlast_core::deployment::{
-    Crew, Lane, PENDING_CHILD_ATTRIBUTE, PINNED_ATTRIBUTE, Release, Version, label,
+    PENDING_CHILD_ATTRIBUTE, PINNED_ATTRIBUTE, Release, Version, VersionId, VersionQueue, label,
 };
 use outlast_core::namespace::Namespace;
 use outlast_core::run::Run;
@@ -36,9 +36,9 @@ pub(super) async fn require_unused(
 }
 
 pub(super) async fn has_pollers(engine: &Engine, namespace: &Namespace, release: &Release) -> Result<bool> {
-    let lane = Lane::pinned(Crew::of(Some(&release.id)));
+    let version_queue = VersionQueue::pinned(VersionId::of(Some(&release.id)));
     for queue in queues(namespace, release) {
-        if engine.workflows.was_polled_within(&queue.in_lane(lane), POLLED_LATELY).await? {
+        if engine.workflows.was_polled_within(&queue.in_version_queue(version_queue), POLLED_LATELY).await? {
             return Ok(true);
         }
     }
@@ -54,11 +54,13 @@ async fn latest_close(
 ) -> Result<Option<Time>> {
     let quoted = label(version).replace('\\', "\\\\").replace('\'', "''");
     let query =
-        Query::parse(&format!("{attribute} = '{quoted}'"), Run::VOCABULARY, namespace, &shared.limits)?;
+        Query::parse(&format!("{attribute} = '{quoted}'"), Run::ATTRIBUTE_SCHEMA, namespace, &shared.limits)?;
     let listed = shared.list(namespace.key(), Kind::RUN, query, 1, &[]).await?;
-    Ok(listed.listings.first().map(|listing| match listing.attributes().get(Field::system("CloseTime")) {
-        Some(Value::Datetime(at)) => at,
-        _ => Time::MAX,
+    Ok(listed.visibility_records.first().map(|visibility| {
+        match visibility.attributes().get(Field::system("CloseTime")) {
+            Some(Value::Datetime(at)) => at,
+            _ => Time::MAX,
+        }
     }))
 }
 

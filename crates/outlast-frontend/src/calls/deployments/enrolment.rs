@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use outlast_cluster::Request;
-use outlast_core::deployment::{Registry, Version};
+use outlast_core::deployment::{DeploymentRegistry, Version};
 use outlast_core::namespace::Namespace;
 use outlast_core::{Context, Error, QueueId, Result};
 use outlast_history::Engine;
@@ -52,13 +52,13 @@ struct Enrolment {
 }
 
 impl Enrolment {
-    fn apply(&self, cx: &Context, registry: &mut Registry) -> Result<()> {
+    fn apply(&self, cx: &Context, deployments: &mut DeploymentRegistry) -> Result<()> {
         // The spare was chosen earlier. It goes only if that is still needed, and enough, to make room.
-        let is_just_full = registry
+        let is_just_full = deployments
             .deployment(&self.version.deployment_name)
             .is_ok_and(|deployment| deployment.versions.len() == cx.limits.deployment_versions);
-        make_room(registry, self.spare.as_ref().filter(|_| is_just_full), &self.version)?;
-        registry.enrol(cx, &self.version, self.kind(), &self.queue)
+        make_room(deployments, self.spare.as_ref().filter(|_| is_just_full), &self.version)?;
+        deployments.enrol(cx, &self.version, self.kind(), &self.queue)
     }
 }
 
@@ -78,9 +78,9 @@ impl Request for Enrol {
 
     async fn serve(&self, frontend: &Arc<Frontend>) -> Result<()> {
         let edit = |cx: &Context, namespace: &mut Namespace| {
-            namespace.edit_registry(|registry| {
+            namespace.edit_deployments(|deployments| {
                 // One that has lost a race for room tries again, and hears why from its own node.
-                self.enrolments.iter().for_each(|enrolment| _ = enrolment.apply(cx, registry));
+                self.enrolments.iter().for_each(|enrolment| _ = enrolment.apply(cx, deployments));
                 Ok(())
             })
         };
@@ -89,7 +89,7 @@ impl Request for Enrol {
 }
 
 pub async fn enrol(call: &Call, namespace: &str, queue: &QueueId, version: &Version) -> Result<()> {
-    while !call.namespace(namespace)?.registry().has_queue(version, queue.kind, &queue.name) {
+    while !call.namespace(namespace)?.deployments().has_queue(version, queue.kind, &queue.name) {
         let (reply, answer) = oneshot::channel();
         let poll = FirstPoll { queue: queue.clone(), version: version.clone(), reply };
         if call.frontend.enrolments.add(namespace, poll) {
@@ -137,21 +137,22 @@ async fn serve_namespace(frontend: Arc<Frontend>, namespace: String) {
 /// Gives a verdict for each poll.
 async fn enrol_all(frontend: &Arc<Frontend>, name: &str, polls: &[FirstPoll]) -> Result<Vec<Result<()>>> {
     let (engine, shared) = (&frontend.engine, &frontend.engine.shared);
-    let directory = shared.directory();
-    let namespace = directory.by_name(name)?.clone();
+    let registry = shared.registry();
+    let namespace = registry.by_name(name)?.clone();
     let mut spares =
         find_spares(engine, &namespace, polls.iter().map(|poll| &poll.version).collect()).await?;
 
     // Tried on a copy, since another node would not say why it refuses.
-    let cx = Context::new(shared.world.now(), 0, shared.limits.clone(), directory, namespace.key());
+    let cx = Context::new(shared.world.now(), 0, shared.limits.clone(), registry, namespace.key());
     let (mut enrolments, mut changed_queues) = (Vec::new(), BTreeSet::new());
-    let verdicts = Namespace::clone(&namespace).edit_registry(|registry| {
+    let verdicts = Namespace::clone(&namespace).edit_deployments(|deployments| {
         let try_one = |FirstPoll { queue, version, .. }: &FirstPoll| -> Result<()> {
-            if registry.has_queue(version, queue.kind, &queue.name) {
+            if deployments.has_queue(version, queue.kind, &queue.name) {
                 return Ok(());
             }
-            let spares =
-                spares.get_mut(&version.deployment_name).filter(|_| registry.lacks_room(&cx.limits, version));
+            let spares = spares
+                .get_mut(&version.deployment_name)
+                .filter(|_| deployments.lacks_room(&cx.limits, version));
             let spare = spares.and_then(VecDeque::pop_front);
             let enrolment = Enrolment {
                 version: version.clone(),
@@ -159,7 +160,7 @@ async fn enrol_all(frontend: &Arc<Frontend>, name: &str, polls: &[FirstPoll]) ->
                 queue: queue.name.clone(),
                 spare,
             };
-            enrolment.apply(&cx, registry)?;
+            enrolment.apply(&cx, deployments)?;
             enrolments.push(enrolment);
             changed_queues.insert(queue.clone());
             Ok(())
@@ -169,7 +170,7 @@ async fn enrol_all(frontend: &Arc<Frontend>, name: &str, polls: &[FirstPoll]) ->
     if !enrolments.is_empty() {
         shared.cluster.ask(frontend, &Enrol { namespace: name.to_owned(), enrolments }).await?;
     }
-    changed_queues.into_iter().for_each(|queue| engine.workflows.steer_backlog(queue));
+    changed_queues.into_iter().for_each(|queue| engine.workflows.reroute_backlog(queue));
     Ok(verdicts)
 }
 
@@ -184,7 +185,7 @@ async fn find_spares(
         build_ids.entry(&version.deployment_name).or_default().insert(&version.build_id);
     }
     for (name, build_ids) in build_ids {
-        let Ok(deployment) = namespace.registry().deployment(name) else { continue };
+        let Ok(deployment) = namespace.deployments().deployment(name) else { continue };
         let new = build_ids.iter().filter(|build_id| deployment.version(build_id).is_err()).count();
         let room = engine.shared.limits.deployment_versions.saturating_sub(deployment.versions.len());
         let found = spares.entry(name.clone()).or_default();
@@ -211,8 +212,14 @@ pub(super) async fn find_spare(call: &Call, namespace: &Namespace, new: &Version
     Ok(find_spares(call.engine(), namespace, vec![new]).await?.into_values().flatten().next())
 }
 
-pub(super) fn make_room(registry: &mut Registry, spare: Option<&Version>, new: &Version) -> Result<()> {
-    spare.filter(|_| registry.version(new).is_err()).map_or(Ok(()), |it| registry.delete_version(it, None))
+pub(super) fn make_room(
+    deployments: &mut DeploymentRegistry,
+    spare: Option<&Version>,
+    new: &Version,
+) -> Result<()> {
+    spare
+        .filter(|_| deployments.version(new).is_err())
+        .map_or(Ok(()), |it| deployments.delete_version(it, None))
 }
 
 #[cfg(test)]
@@ -228,15 +235,15 @@ mod tests {
             Context::new(Time::default(), 1, Arc::new(limits), Default::default(), NamespaceKey::ROOT)
         };
         let version = |build_id: &str| Version { deployment_name: "shop".into(), build_id: build_id.into() };
-        let (mut registry, kind) = (Registry::default(), TaskQueueType::Workflow);
+        let (mut deployments, kind) = (DeploymentRegistry::default(), TaskQueueType::Workflow);
         for build_id in ["a", "b"] {
-            registry.enrol(&context(Limits::default()), &version(build_id), kind, "queue").unwrap();
+            deployments.enrol(&context(Limits::default()), &version(build_id), kind, "queue").unwrap();
         }
         let spare = Some(version("a"));
         let enrolment = Enrolment { version: version("c"), kind: kind.into(), queue: "queue".into(), spare };
         let cx = context(Limits { deployment_versions, ..Limits::default() });
-        assert_eq!(enrolment.apply(&cx, &mut registry).is_ok(), expected.contains(&"c"));
-        let versions = &registry.deployment("shop").unwrap().versions;
+        assert_eq!(enrolment.apply(&cx, &mut deployments).is_ok(), expected.contains(&"c"));
+        let versions = &deployments.deployment("shop").unwrap().versions;
         assert_eq!(Vec::from_iter(versions.iter().map(|release| &release.id.build_id)), expected);
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use outlast_cluster::Request;
-use outlast_core::deployment::{Crew, Version};
+use outlast_core::deployment::{Version, VersionId};
 use outlast_core::{NamespaceKey, QueueId, Result};
 use outlast_proto::api::TaskQueueType;
 use outlast_proto::api::describe_worker_deployment_version_response::VersionTaskQueue;
@@ -22,7 +22,7 @@ pub(super) struct Measure {
     #[prost(string, tag = 3)]
     name: String,
     #[prost(uint64, tag = 4)]
-    crew: u64,
+    version_id: u64,
 }
 
 impl Request for Measure {
@@ -33,9 +33,10 @@ impl Request for Measure {
     async fn serve(&self, frontend: &Arc<Frontend>) -> Result<VersionTaskQueue> {
         let queue =
             QueueId { namespace: NamespaceKey(self.namespace), kind: self.kind(), name: self.name.clone() };
-        frontend.engine.shared.cluster.require(queue.slot())?;
-        let (total, by_rank) = stats(&frontend.engine.shared, &queue, Some(Crew(self.crew))).await?;
-        let stats_by_priority_key = by_rank.into_iter().collect();
+        frontend.engine.shared.cluster.require(queue.shard())?;
+        let (total, by_priority_level) =
+            stats(&frontend.engine.shared, &queue, Some(VersionId(self.version_id))).await?;
+        let stats_by_priority_key = by_priority_level.into_iter().collect();
         Ok(VersionTaskQueue {
             name: queue.name,
             r#type: self.kind,
@@ -46,7 +47,8 @@ impl Request for Measure {
 }
 
 pub(super) async fn measure(call: &Call, queue: QueueId, version: &Version) -> Result<VersionTaskQueue> {
-    let Crew(crew) = Crew::of(Some(version));
-    let request = Measure { namespace: queue.namespace.0, kind: queue.kind.into(), name: queue.name, crew };
+    let VersionId(version_id) = VersionId::of(Some(version));
+    let request =
+        Measure { namespace: queue.namespace.0, kind: queue.kind.into(), name: queue.name, version_id };
     call.shared().cluster.ask(&call.frontend, &request).await
 }

@@ -10,7 +10,7 @@ use drainage::{drainage, require_unused};
 use enrolment::{Enrol, find_spare, make_room};
 pub use enrolment::{Enrolments, enrol};
 use load::{Measure, measure};
-use outlast_core::deployment::{self, Deployment, Promotion, Registry, Release, Version, label};
+use outlast_core::deployment::{self, Deployment, DeploymentRegistry, Promotion, Release, Version, label};
 use outlast_core::namespace::Namespace;
 use outlast_core::{Context, Error, QueueId, Result};
 use outlast_proto::api::describe_worker_deployment_version_response::VersionTaskQueue;
@@ -37,9 +37,9 @@ pub fn register(frontend: &Arc<Frontend>) {
 async fn edit<T: Send>(
     call: &Call,
     namespace: &Namespace,
-    edit: impl FnOnce(&Context, &mut Registry) -> Result<T> + Send,
+    edit: impl FnOnce(&Context, &mut DeploymentRegistry) -> Result<T> + Send,
 ) -> Result<T> {
-    let edit = |cx: &Context, it: &mut Namespace| it.edit_registry(|registry| edit(cx, registry));
+    let edit = |cx: &Context, it: &mut Namespace| it.edit_deployments(|deployments| edit(cx, deployments));
     call.engine().namespaces.edit(namespace.name(), edit).await
 }
 
@@ -67,7 +67,7 @@ async fn create(
     request: CreateWorkerDeploymentRequest,
 ) -> Result<CreateWorkerDeploymentResponse> {
     let namespace = call.namespace(&request.namespace)?;
-    let conflict_token = edit(&call, &namespace, |cx, registry| registry.create(cx, request)).await?;
+    let conflict_token = edit(&call, &namespace, |cx, deployments| deployments.create(cx, request)).await?;
     Ok(CreateWorkerDeploymentResponse { conflict_token })
 }
 
@@ -77,7 +77,7 @@ async fn describe(
 ) -> Result<DescribeWorkerDeploymentResponse> {
     let namespace = call.namespace(&request.namespace)?;
     let (deployment, mut summaries) =
-        (namespace.registry().deployment(&request.deployment_name)?, Vec::new());
+        (namespace.deployments().deployment(&request.deployment_name)?, Vec::new());
     for release in deployment.versions.iter().rev() {
         summaries.push(summary(&call, &namespace, release).await?);
     }
@@ -95,7 +95,7 @@ async fn list(call: Call, request: ListWorkerDeploymentsRequest) -> Result<ListW
         usize::try_from(request.page_size).ok().filter(|it| (1..PAGE_MAX).contains(it)).unwrap_or(PAGE_MAX);
     let from = String::from_utf8(request.next_page_token)
         .map_err(|_| Error::invalid("next_page_token is not valid"))?;
-    for (name, deployment) in namespace.registry().deployments.range(from..) {
+    for (name, deployment) in namespace.deployments().deployments.range(from..) {
         if response.worker_deployments.len() == rows {
             response.next_page_token = name.clone().into();
             break;
@@ -122,7 +122,7 @@ async fn delete(
     request: DeleteWorkerDeploymentRequest,
 ) -> Result<DeleteWorkerDeploymentResponse> {
     let namespace = call.namespace(&request.namespace)?;
-    edit(&call, &namespace, |_, registry| registry.delete(&request.deployment_name)).await?;
+    edit(&call, &namespace, |_, deployments| deployments.delete(&request.deployment_name)).await?;
     Ok(Default::default())
 }
 
@@ -152,7 +152,7 @@ async fn promote(
     ignores_queues: bool,
 ) -> Result<(RoutingConfig, Vec<u8>)> {
     let (namespace, mut spare) = (call.namespace(name)?, None);
-    let deployment = namespace.registry().deployment(&promotion.deployment).ok();
+    let deployment = namespace.deployments().deployment(&promotion.deployment).ok();
     if let Some((deployment, version)) = deployment.zip(promotion.version.as_ref()) {
         let is_known = promotion.creates || deployment.version(&version.build_id).is_ok();
         let is_ramping = deployment.ramping().is_some_and(|it| it.id == *version);
@@ -163,17 +163,17 @@ async fn promote(
             spare = find_spare(call, &namespace, version).await?;
         }
     }
-    // Only a partial ramp leaves tasks for one crew behind those for another.
+    // Only a partial ramp leaves tasks for one version behind those for another.
     let is_partial = promotion.percentage.is_some_and(|it| 0.0 < it && it < 100.0);
-    let ramped = promotion.version.as_ref().and_then(|it| namespace.registry().version(it).ok());
+    let ramped = promotion.version.as_ref().and_then(|it| namespace.deployments().version(it).ok());
     let ramped = ramped.or(deployment.and_then(Deployment::current)).filter(|_| is_partial);
-    let change = edit(call, &namespace, |cx, registry| {
-        promotion.version.iter().try_for_each(|new| make_room(registry, spare.as_ref(), new))?;
-        registry.promote(cx, promotion)
+    let change = edit(call, &namespace, |cx, deployments| {
+        promotion.version.iter().try_for_each(|new| make_room(deployments, spare.as_ref(), new))?;
+        deployments.promote(cx, promotion)
     });
     let changed = change.await?;
     for queue in ramped.into_iter().flat_map(|release| queues(&namespace, release)) {
-        call.workflows().steer_backlog(queue);
+        call.workflows().reroute_backlog(queue);
     }
     Ok(changed)
 }
@@ -185,12 +185,12 @@ async fn require_queues(
     deployment: &Deployment,
     new: &Version,
 ) -> Result<()> {
-    let (Some(current), registry) = (deployment.current(), namespace.registry()) else { return Ok(()) };
+    let (Some(current), deployments) = (deployment.current(), namespace.deployments()) else { return Ok(()) };
     for queue in queues(namespace, current) {
-        let routed = registry
+        let routed = deployments
             .route(queue.kind, &queue.name)
             .and_then(|it| it.info.current_deployment_version.as_ref());
-        if routed == Some(&current.id) && !registry.has_queue(new, queue.kind, &queue.name) {
+        if routed == Some(&current.id) && !deployments.has_queue(new, queue.kind, &queue.name) {
             let VersionTaskQueue { name, stats, .. } = measure(call, queue, &current.id).await?;
             if stats.is_some_and(|it| it.approximate_backlog_count > 0 || it.tasks_add_rate > 0.0) {
                 return Err(Error::Precondition(format!(
@@ -239,7 +239,7 @@ async fn set_manager(
 ) -> Result<SetWorkerDeploymentManagerResponse> {
     let namespace = call.namespace(&request.namespace)?;
     let (previous_manager_identity, conflict_token) =
-        edit(&call, &namespace, |cx, registry| registry.set_manager(cx, request)).await?;
+        edit(&call, &namespace, |cx, deployments| deployments.set_manager(cx, request)).await?;
     Ok(SetWorkerDeploymentManagerResponse { conflict_token, previous_manager_identity })
 }
 
@@ -255,9 +255,9 @@ async fn create_version(
         ));
     }
     let spare = find_spare(&call, &namespace, &version).await?;
-    let create = edit(&call, &namespace, |cx, registry| {
-        make_room(registry, spare.as_ref(), &version)?;
-        registry.create_version(cx, &version, request.identity, request.request_id)
+    let create = edit(&call, &namespace, |cx, deployments| {
+        make_room(deployments, spare.as_ref(), &version)?;
+        deployments.create_version(cx, &version, request.identity, request.request_id)
     });
     create.await.map(|()| Default::default())
 }
@@ -268,7 +268,8 @@ async fn describe_version(
     request: DescribeWorkerDeploymentVersionRequest,
 ) -> Result<DescribeWorkerDeploymentVersionResponse> {
     let namespace = call.namespace(&request.namespace)?;
-    let release = namespace.registry().version(&required(request.deployment_version, &request.version)?)?;
+    let release =
+        namespace.deployments().version(&required(request.deployment_version, &request.version)?)?;
     let mut version_task_queues = Vec::new();
     for queue in queues(&namespace, release) {
         version_task_queues.push(match request.report_task_queue_stats {
@@ -288,10 +289,11 @@ async fn delete_version(
 ) -> Result<DeleteWorkerDeploymentVersionResponse> {
     let namespace = call.namespace(&request.namespace)?;
     let version = required(request.deployment_version, &request.version)?;
-    if let Ok(release) = namespace.registry().version(&version) {
+    if let Ok(release) = namespace.deployments().version(&version) {
         require_unused(call.engine(), &namespace, release, request.skip_drainage).await?;
     }
-    edit(&call, &namespace, |_, registry| registry.delete_version(&version, Some(&request.identity))).await?;
+    edit(&call, &namespace, |_, deployments| deployments.delete_version(&version, Some(&request.identity)))
+        .await?;
     Ok(Default::default())
 }
 
@@ -303,6 +305,6 @@ async fn set_metadata(
     let namespace = call.namespace(&request.namespace)?;
     let version = required(request.deployment_version.clone(), &request.version)?;
     let metadata =
-        edit(&call, &namespace, |cx, registry| registry.set_metadata(cx, &version, request)).await?;
+        edit(&call, &namespace, |cx, deployments| deployments.set_metadata(cx, &version, request)).await?;
     Ok(UpdateWorkerDeploymentVersionMetadataResponse { metadata: Some(metadata) })
 }

@@ -39,7 +39,7 @@ pub static DIALECT: Dialect = Dialect {
     },
     commit: "COMMIT; SET wait_timeout = DEFAULT",
     now_us: "CAST(unix_timestamp(now(6)) * 1000000 AS SIGNED)",
-    machines_in: |bitmap| {
+    entities_in: |bitmap| {
         format!(
             "outlast_machines FORCE INDEX (alarms) WHERE ascii(substring({bitmap}, slot DIV 8 + 1, 1)) >> slot % 8 & 1"
         )
@@ -217,10 +217,10 @@ impl Link for MySql {
     }
 
     async fn load(&mut self, wanted: &[Row]) -> Result<Vec<Row>> {
-        let selects = wanted.iter().zip(1..).map(|(alias_and_key, place)| {
-            let (tables, condition) = match alias_and_key.maybe_int(1) {
-                Some(key) => ("", format!("machine = {key}")),
-                None => ("JOIN outlast_aliases USING (machine)", format!("id = {}", alias_and_key.0[0])),
+        let selects = wanted.iter().zip(1..).map(|(alias_and_row_id, place)| {
+            let (tables, condition) = match alias_and_row_id.maybe_int(1) {
+                Some(row_id) => ("", format!("machine = {row_id}")),
+                None => ("JOIN outlast_aliases USING (machine)", format!("id = {}", alias_and_row_id.0[0])),
             };
             format!(
                 "SELECT machine, namespace, kind, name, version, wake_at_us, state, number, bytes, {place}
@@ -232,15 +232,15 @@ impl Link for MySql {
     }
 
     async fn events(&mut self, range: &Row) -> Result<Vec<Row>> {
-        let [key, start, end, bytes_max] = [0, 1, 2, 3].map(|column| range.int(column));
+        let [row_id, start, end, bytes_max] = [0, 1, 2, 3].map(|column| range.int(column));
         // Only the batches that are wanted have their events read.
         let sql = format!(
             "SELECT first_event, last_event, events FROM (
                  SELECT id, sum(bytes) OVER (ORDER BY id) - bytes AS earlier FROM (
                      SELECT last_event AS id, size AS bytes FROM outlast_history
-                     WHERE machine = {key} AND last_event >= {start} ORDER BY last_event LIMIT {}
+                     WHERE machine = {row_id} AND last_event >= {start} ORDER BY last_event LIMIT {}
                  ) sizes
-             ) sums STRAIGHT_JOIN outlast_history ON machine = {key} AND last_event = id
+             ) sums STRAIGHT_JOIN outlast_history ON machine = {row_id} AND last_event = id
              WHERE earlier <= {bytes_max} AND first_event < {end}",
             end - start
         );

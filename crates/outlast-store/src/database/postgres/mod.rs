@@ -62,7 +62,7 @@ pub static DIALECT: Dialect = Dialect {
     },
     commit: "COMMIT",
     now_us: "(extract(epoch FROM clock_timestamp()) * 1000000)::bigint",
-    machines_in: |bitmap| format!("outlast_machines WHERE get_bit({bitmap}, slot) = 1"),
+    entities_in: |bitmap| format!("outlast_machines WHERE get_bit({bitmap}, slot) = 1"),
 };
 
 /// For each op, whether each of its columns holds numbers or bytes: the arrays that `outlast_commit` takes.
@@ -172,10 +172,10 @@ impl Link for Postgres {
     }
 
     async fn load(&mut self, wanted: &[Row]) -> Result<Vec<Row>> {
-        let (aliases, keys): (Vec<_>, Vec<_>) =
+        let (aliases, row_ids): (Vec<_>, Vec<_>) =
             wanted.iter().map(|it| (it.bytes(0), it.maybe_int(1))).unzip();
         let sql = "SELECT * FROM outlast_load($1, $2)";
-        self.select(sql, &[(&aliases, Type::BYTEA_ARRAY), (&keys, Type::INT8_ARRAY)]).await
+        self.select(sql, &[(&aliases, Type::BYTEA_ARRAY), (&row_ids, Type::INT8_ARRAY)]).await
     }
 
     async fn events(&mut self, range: &Row) -> Result<Vec<Row>> {

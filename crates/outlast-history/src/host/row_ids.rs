@@ -1,8 +1,8 @@
-//! Keys for new machines. They are reserved ahead, since a step cannot wait for the store.
+//! Keys for new entities. They are reserved ahead, since a step cannot wait for the store.
 
 use std::ops::Range;
 
-use outlast_core::{Key, Result};
+use outlast_core::{Result, RowId};
 use outlast_store::Store;
 use parking_lot::Mutex;
 
@@ -10,12 +10,12 @@ use parking_lot::Mutex;
 const SPARE_MIN: i64 = 1024;
 
 #[derive(Default)]
-pub struct Keys {
+pub struct RowIds {
     free: Mutex<Range<i64>>,
     reserving: tokio::sync::Mutex<()>,
 }
 
-impl Keys {
+impl RowIds {
     fn are_low(&self) -> bool {
         let free = self.free.lock();
         free.end - free.start < SPARE_MIN
@@ -25,7 +25,7 @@ impl Keys {
         if self.are_low() {
             let _alone = self.reserving.lock().await;
             if self.are_low() {
-                let reserved = store.reserve_keys().await?;
+                let reserved = store.reserve_row_ids().await?;
                 *self.free.lock() = reserved;
             }
         }
@@ -37,7 +37,7 @@ impl Keys {
         *self.free.lock() = Range::default();
     }
 
-    pub fn take(&self) -> Key {
-        Key(self.free.lock().next().expect("the keys were topped up"))
+    pub fn take(&self) -> RowId {
+        RowId(self.free.lock().next().expect("the keys were topped up"))
     }
 }

@@ -1,15 +1,15 @@
-//! The slots that a node holds, and until when no other node can have taken them.
+//! The shards that a node holds, and until when no other node can have taken them.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use outlast_core::{Slots, Time};
+use outlast_core::{Shards, Time};
 use outlast_store::NodeId;
 use tokio::time::Instant;
 
-pub struct Tenure {
+pub struct Lease {
     pub node: NodeId,
-    pub slots: Slots,
+    pub shards: Shards,
     good_until: Instant,
     /// The monotonic clock stands still while a machine is suspended, and the wall clock may be set back.
     good_until_by_clock: Time,
@@ -17,12 +17,12 @@ pub struct Tenure {
     has_ended: AtomicBool,
 }
 
-impl Tenure {
+impl Lease {
     /// It is not good until it is renewed.
-    pub fn new(node: NodeId, slots: Slots) -> Self {
+    pub fn new(node: NodeId, shards: Shards) -> Self {
         Self {
             node,
-            slots,
+            shards,
             good_until: Instant::now(),
             good_until_by_clock: Time::default(),
             has_ended: true.into(),
@@ -48,17 +48,17 @@ mod tests {
 
     #[test]
     fn a_tenure_ends_by_either_clock() {
-        let (mut tenure, then, term) =
-            (Tenure::new(1, Slots::all()), Time::default(), Duration::from_secs(600));
-        assert!(!tenure.is_good(then));
-        tenure.renew(Instant::now(), then, term);
-        assert!(tenure.is_good(then + term / 2));
+        let (mut lease, then, term) =
+            (Lease::new(1, Shards::all()), Time::default(), Duration::from_secs(600));
+        assert!(!lease.is_good(then));
+        lease.renew(Instant::now(), then, term);
+        assert!(lease.is_good(then + term / 2));
         // The machine was suspended, and then its clock is set back.
-        assert!(!tenure.is_good(then + term) && !tenure.is_good(then));
+        assert!(!lease.is_good(then + term) && !lease.is_good(then));
 
-        tenure.renew(Instant::now(), then + term, Duration::ZERO);
-        assert!(!tenure.is_good(then));
-        tenure.renew(Instant::now(), then + term, term);
-        assert!(tenure.is_good(then + term));
+        lease.renew(Instant::now(), then + term, Duration::ZERO);
+        assert!(!lease.is_good(then));
+        lease.renew(Instant::now(), then + term, term);
+        assert!(lease.is_good(then + term));
     }
 }

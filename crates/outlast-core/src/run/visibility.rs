@@ -7,12 +7,12 @@ use prost::Message;
 
 use super::Run;
 use crate::namespace::Namespace;
-use crate::search::{Listing, Value, Vocabulary};
+use crate::search::{AttributeSchema, Value, VisibilityRecord};
 use crate::state::Part;
 use crate::{Error, Result, Time, span, wire_span};
 
 impl Run {
-    pub const VOCABULARY: &Vocabulary = &Vocabulary {
+    pub const ATTRIBUTE_SCHEMA: &AttributeSchema = &AttributeSchema {
         has_search_attributes: true,
         synonyms: &[],
         attributes: &[],
@@ -29,10 +29,10 @@ impl Run {
     };
 
     /// Whether the step touched anything that a list shows. Most steps do not.
-    pub(super) fn is_listing_changed(&self) -> bool {
+    pub(super) fn is_visibility_changed(&self) -> bool {
         let before = self.recorded.before();
         (before.status, &before.priority) != (self.recorded.status, &self.recorded.priority)
-            || self.working.before().dormant != self.working.dormant
+            || self.working.before().staged != self.working.staged
             || self.memo.is_changed()
             || self.search_attributes.is_changed()
             || self.reported.is_changed()
@@ -40,7 +40,7 @@ impl Run {
     }
 }
 
-impl Listing {
+impl VisibilityRecord {
     /// What changes with every step is left out until the run closes.
     pub fn of_run(info: &WorkflowExecutionInfo) -> Self {
         let execution = info.execution.clone().unwrap_or_default();
@@ -54,9 +54,10 @@ impl Listing {
         };
         let time = |time: Option<Timestamp>| Time::from(time.unwrap_or_default());
         let (started_at, closed_at) = (time(info.start_time), info.close_time.map(Time::from));
-        let mut listing = Self::new(&execution.workflow_id, started_at, closed_at, summary.encode_to_vec());
+        let mut visibility =
+            Self::new(&execution.workflow_id, started_at, closed_at, summary.encode_to_vec());
 
-        let status = (1..).zip(Run::VOCABULARY.statuses).find(|(number, _)| *number == info.status);
+        let status = (1..).zip(Run::ATTRIBUTE_SCHEMA.statuses).find(|(number, _)| *number == info.status);
         let (parent, root) = (info.parent_execution.as_ref(), info.root_execution.as_ref());
         let root = root.filter(|root| **root != execution);
         let keywords = [
@@ -70,20 +71,20 @@ impl Listing {
             ("RootRunId", root.map(|root| &*root.run_id)),
         ];
         for (name, text) in keywords {
-            text.into_iter().for_each(|text| listing.add(name, Value::Keyword(text.to_owned())));
+            text.into_iter().for_each(|text| visibility.add(name, Value::Keyword(text.to_owned())));
         }
-        listing.add("ExecutionTime", Value::Datetime(time(info.execution_time)));
+        visibility.add("ExecutionTime", Value::Datetime(time(info.execution_time)));
         if closed_at.is_some() {
-            listing.add("ExecutionDuration", Value::Int(span(info.execution_duration).as_nanos() as i64));
-            listing.add("HistoryLength", Value::Int(info.history_length));
-            listing.add("HistorySizeBytes", Value::Int(info.history_size_bytes));
-            listing.add("StateTransitionCount", Value::Int(info.state_transition_count));
+            visibility.add("ExecutionDuration", Value::Int(span(info.execution_duration).as_nanos() as i64));
+            visibility.add("HistoryLength", Value::Int(info.history_length));
+            visibility.add("HistorySizeBytes", Value::Int(info.history_size_bytes));
+            visibility.add("StateTransitionCount", Value::Int(info.state_transition_count));
         }
-        info.search_attributes.iter().for_each(|attributes| listing.add_search_attributes(attributes));
-        listing
+        info.search_attributes.iter().for_each(|attributes| visibility.add_search_attributes(attributes));
+        visibility
     }
 
-    /// The reverse of [`Listing::of_run`].
+    /// The reverse of [`VisibilityRecord::of_run`].
     pub fn run_info(&self, namespace: &Namespace) -> Result<WorkflowExecutionInfo> {
         let summary = WorkflowExecutionInfo::decode(self.summary.as_slice()).map_err(Error::damaged)?;
         let get = self.attributes().system();
@@ -104,7 +105,7 @@ impl Listing {
             r#type: keyword("WorkflowType").map(Into::into),
             task_queue: keyword("TaskQueue").unwrap_or_default(),
             status: (1..)
-                .zip(Run::VOCABULARY.statuses)
+                .zip(Run::ATTRIBUTE_SCHEMA.statuses)
                 .find(|(_, name)| **name == status)
                 .map_or(0, |it| it.0),
             start_time: time("StartTime"),

@@ -1,4 +1,4 @@
-//! A stored machine of any kind, as much of it as one must know to put its state in another store.
+//! A stored entity of any kind, as much of it as one must know to put its state in another store.
 
 use outlast_proto::api::HistoryEvent;
 
@@ -6,17 +6,20 @@ use crate::batch::Batch;
 use crate::cut_over::CutOverRecord;
 use crate::run::{Fork, Run};
 use crate::schedule::Schedule;
-use crate::search::Listing;
+use crate::search::VisibilityRecord;
 use crate::standalone::Standalone;
-use crate::{Alias, Change, Error, Kind, Machine, NamespaceKey, Result, Seat, State, Task, Time, Tombstone};
+use crate::{
+    Change, ConcurrencyPermit, Entity, Error, Kind, NamespaceKey, Result, Selector, State, Task, Time,
+    Tombstone,
+};
 
 #[derive(Clone, Default)]
-pub struct Outline {
-    pub aliases: Vec<Alias>,
+pub struct Projection {
+    pub aliases: Vec<Selector>,
     pub deadline: Option<Time>,
     pub tasks: Vec<Task>,
-    pub seats: Vec<Seat>,
-    pub listing: Option<Listing>,
+    pub permits: Vec<ConcurrencyPermit>,
+    pub visibility: Option<VisibilityRecord>,
     pub last_event_id: i64,
     /// The events that wait for an id.
     pub buffered: Vec<HistoryEvent>,
@@ -24,7 +27,7 @@ pub struct Outline {
     forks: Vec<Fork>,
 }
 
-impl Outline {
+impl Projection {
     pub fn of(kind: Kind, state: &[u8]) -> Result<Self> {
         if let Some(tombstone) = Tombstone::restore(state)? {
             let (aliases, deadline) = (tombstone.aliases(), Some(tombstone.expires_at));
@@ -35,20 +38,20 @@ impl Outline {
                 let run = Run::restore(state)?;
                 Self {
                     tasks: run.backlog(),
-                    seats: run.seats(),
+                    permits: run.permits(),
                     last_event_id: run.next_event_id() - 1,
                     buffered: run.buffered_events().cloned().collect(),
                     forks: run.forks().collect(),
-                    ..Self::listed(&run, Listing::of_run(&run.info()))
+                    ..Self::listed(&run, VisibilityRecord::of_run(&run.info()))
                 }
             }
             Kind::ACTIVITY => {
                 let activity = Standalone::restore(state)?;
-                let (tasks, seats) = (Vec::from_iter(activity.task()), Vec::from_iter(activity.seat()));
-                Self { tasks, seats, ..Self::listed(&activity, activity.listing()) }
+                let (tasks, permits) = (Vec::from_iter(activity.task()), Vec::from_iter(activity.permit()));
+                Self { tasks, permits, ..Self::listed(&activity, activity.visibility()) }
             }
-            Kind::SCHEDULE => Schedule::restore(state).map(|it| Self::listed(&it, it.listing()))?,
-            Kind::BATCH => Batch::restore(state).map(|it| Self::listed(&it, it.listing()))?,
+            Kind::SCHEDULE => Schedule::restore(state).map(|it| Self::listed(&it, it.visibility()))?,
+            Kind::BATCH => Batch::restore(state).map(|it| Self::listed(&it, it.visibility()))?,
             Kind::CUT_OVER => CutOverRecord::restore(state).map(|_| Self::default())?,
             Kind(other) => {
                 return Err(Error::damaged(format!("no machine of a namespace has the kind {other}")));
@@ -56,14 +59,14 @@ impl Outline {
         })
     }
 
-    fn listed(machine: &impl Machine, listing: Listing) -> Self {
-        let (aliases, deadline) = (machine.aliases(), machine.next_deadline());
-        Self { aliases, deadline, listing: Some(listing), ..Self::default() }
+    fn listed(entity: &impl Entity, visibility: VisibilityRecord) -> Self {
+        let (aliases, deadline) = (entity.aliases(), entity.next_deadline());
+        Self { aliases, deadline, visibility: Some(visibility), ..Self::default() }
     }
 
-    /// Tells it from the others of its family, on any cluster. It is empty for a kind that has no others.
+    /// Tells it from the others of its execution, on any cluster. It is empty for a kind that has no others.
     pub fn id(&self) -> &str {
-        Alias::id_among(&self.aliases)
+        Selector::id_among(&self.aliases)
     }
 
     /// Whether its history is the beginning of the other's.

@@ -1,4 +1,4 @@
-//! What lists know of a machine.
+//! What lists know of an entity.
 //!
 //! Values are encoded so that their bytes sort as they do, after a byte for their type. Stores and
 //! filters then compare only bytes, and mean the same on every database.
@@ -12,27 +12,27 @@ use super::{FIRST_CODE, Field, SYSTEM, Value, labelled_type};
 use crate::Time;
 use crate::namespace::Namespace;
 
-/// The same for every kind of machine, so the ids, types and statuses of all go by a workflow's names.
+/// The same for every kind of entity, so the ids, types and statuses of all go by a workflow's names.
 #[derive(Clone, PartialEq, prost::Message)]
-pub struct Listing {
+pub struct VisibilityRecord {
     /// What queries see: names and values in turn, each after its length. A list repeats its name.
     #[prost(bytes, tag = 1)]
     pub attributes: Vec<u8>,
-    /// Whatever else a list shows, in a form of the machine's choosing.
+    /// Whatever else a list shows, in a form of the entity's choosing.
     #[prost(bytes, tag = 2)]
     pub summary: Vec<u8>,
 }
 
-impl Listing {
-    /// `name` must be the machine's own. Open machines list first, and then the latest to close.
+impl VisibilityRecord {
+    /// `name` must be the entity's own. Open entities list first, and then the latest to close.
     pub fn new(name: &str, started_at: Time, closed_at: Option<Time>, summary: Vec<u8>) -> Self {
-        let mut listing = Self { attributes: Vec::with_capacity(256), summary };
-        listing.add("StartTime", Value::Datetime(started_at));
+        let mut visibility = Self { attributes: Vec::with_capacity(256), summary };
+        visibility.add("StartTime", Value::Datetime(started_at));
         if let Some(at) = closed_at {
-            listing.add("CloseTime", Value::Datetime(at.max(started_at)));
+            visibility.add("CloseTime", Value::Datetime(at.max(started_at)));
         }
-        listing.add("WorkflowId", Value::Keyword(name.to_owned()));
-        listing
+        visibility.add("WorkflowId", Value::Keyword(name.to_owned()));
+        visibility
     }
 
     /// Each name may be added once.
@@ -88,7 +88,7 @@ impl Listing {
     }
 }
 
-/// A listing's attributes, read where they lie.
+/// A visibility record's attributes, read where they lie.
 #[derive(Clone, Copy)]
 pub struct Attributes<'a>(pub &'a [u8]);
 

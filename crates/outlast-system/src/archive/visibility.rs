@@ -8,7 +8,7 @@ use futures_util::future::try_join_all;
 use object_store::ObjectStoreExt;
 use outlast_core::namespace::Namespace;
 use outlast_core::run::Run;
-use outlast_core::search::{Filter, Listing, Query, Test, decode_integer, only};
+use outlast_core::search::{Filter, Query, Test, VisibilityRecord, decode_integer, only};
 use outlast_core::{Error, Result, Time, require};
 use outlast_proto::api::*;
 use prost::Message;
@@ -20,7 +20,7 @@ const READS_AT_ONCE: usize = 16;
 const TRIPS_MAX: usize = 100;
 
 impl Archive {
-    pub(super) async fn put_listing(
+    pub(super) async fn put_visibility(
         &self,
         uri: &str,
         namespace: &Namespace,
@@ -42,7 +42,7 @@ impl Archive {
         let (uri, limits) = (&namespace.config.visibility_archival_uri, &self.shared.limits);
         require!(!uri.is_empty(), "namespace {} has no visibility archival", namespace.name());
         let Query { filter, order, group } =
-            Query::parse(&request.query, Run::VOCABULARY, namespace, limits)?;
+            Query::parse(&request.query, Run::ATTRIBUTE_SCHEMA, namespace, limits)?;
         require!(order.is_empty() && group.is_none(), "a query of the archive has no ORDER BY or GROUP BY");
         let most = limits.list_page_rows.max(1);
         let size =
@@ -63,7 +63,7 @@ impl Archive {
                 });
             };
             for (path, run) in runs {
-                if filter.matches(Listing::of_run(&run).attributes()) {
+                if filter.matches(VisibilityRecord::of_run(&run).attributes()) {
                     if executions.len() == size || bytes > PAGE_BYTES {
                         break 'page;
                     }

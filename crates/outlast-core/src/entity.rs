@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::search::Listing;
-use crate::{Context, Events, QueueId, Result, Seat, Task, Time, Tombstone};
+use crate::search::VisibilityRecord;
+use crate::{ConcurrencyPermit, Context, Events, QueueId, Result, Task, Time, Tombstone};
 
 /// A namespace as rows and tokens name it. It is random, so that a standby can use the same.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -14,11 +14,11 @@ impl NamespaceKey {
     pub const ROOT: NamespaceKey = NamespaceKey(0);
 }
 
-/// Names one stored machine. Keys rise, so fresh work stays on neighbouring pages.
+/// Names one stored entity. Keys rise, so fresh work stays on neighbouring pages.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Key(pub i64);
+pub struct RowId(pub i64);
 
-/// The kind of a machine. The numbers are stored.
+/// The kind of an entity. The numbers are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Kind(pub u8);
 
@@ -33,19 +33,19 @@ impl Kind {
     pub const CUT_OVER: Kind = Kind(12);
 }
 
-/// Names a [`Family`]: for runs, a workflow id.
+/// Names a [`Execution`]: for runs, a workflow id.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Address {
+pub struct EntityId {
     pub namespace: NamespaceKey,
     pub kind: Kind,
     pub name: String,
 }
 
-/// Picks one machine of a family.
+/// Picks one entity of an execution.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Alias {
+pub enum Selector {
     Current,
-    Key(Key),
+    RowId(RowId),
     Id(String),
     /// The one that took the start or reset with this request id.
     Start(String),
@@ -57,17 +57,17 @@ pub enum Alias {
     Operation(i64, String),
 }
 
-impl Alias {
+impl Selector {
     /// In the API, an empty run id means the current run.
     pub fn run(run_id: &str) -> Self {
         if run_id.is_empty() { Self::Current } else { Self::Id(run_id.to_owned()) }
     }
 
     /// Empty if there is none.
-    pub fn id_among(aliases: &[Alias]) -> &str {
+    pub fn id_among(aliases: &[Selector]) -> &str {
         aliases
             .iter()
-            .find_map(|alias| if let Self::Id(id) = alias { Some(&**id) } else { None })
+            .find_map(|selector| if let Self::Id(id) = selector { Some(&**id) } else { None })
             .unwrap_or("")
     }
 }
@@ -79,33 +79,33 @@ pub enum State {
     Patch(Vec<u8>),
 }
 
-/// What a step did to one machine.
+/// What a step did to one entity.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Change {
     pub state: State,
     pub events: Vec<Events>,
     pub dequeued: Vec<Task>,
     pub enqueued: Vec<Task>,
-    pub vacated: Vec<Seat>,
-    pub seated: Vec<Seat>,
+    pub released: Vec<ConcurrencyPermit>,
+    pub acquired: Vec<ConcurrencyPermit>,
     /// What lists are to show from now on. Left out, they show what they did.
-    pub listing: Option<Listing>,
+    pub visibility: Option<VisibilityRecord>,
 }
 
 impl Change {
     /// Of all in it that can be large.
     pub fn bytes(&self) -> usize {
         let (State::Whole(state) | State::Patch(state)) = &self.state;
-        let listing = self.listing.as_ref().map_or(0, |it| it.attributes.len() + it.summary.len());
+        let visibility = self.visibility.as_ref().map_or(0, |it| it.attributes.len() + it.summary.len());
         let tasks = (self.dequeued.len() + self.enqueued.len()) * size_of::<Task>();
-        state.len() + listing + tasks + self.events.iter().map(|batch| batch.bytes.len()).sum::<usize>()
+        state.len() + visibility + tasks + self.events.iter().map(|batch| batch.bytes.len()).sum::<usize>()
     }
 }
 
 impl From<State> for Change {
     fn from(state: State) -> Self {
-        let (events, dequeued, enqueued, vacated, seated) = Default::default();
-        Self { state, events, dequeued, enqueued, vacated, seated, listing: None }
+        let (events, dequeued, enqueued, released, acquired) = Default::default();
+        Self { state, events, dequeued, enqueued, released, acquired, visibility: None }
     }
 }
 
@@ -121,7 +121,7 @@ pub(crate) fn differences<T: PartialEq>(
     (gone, new)
 }
 
-/// What moves a machine on without time passing.
+/// What moves an entity on without time passing.
 pub enum Work {
     /// A task that waits for a worker.
     Queued(QueueId),
@@ -131,17 +131,17 @@ pub enum Work {
     Other,
 }
 
-pub trait Machine: Sized + Send + 'static {
+pub trait Entity: Sized + Send + 'static {
     const KIND: Kind;
 
     /// `state` is the last whole state, followed by every patch since.
     fn restore(state: &[u8]) -> Result<Self>;
 
     /// Learns where it is stored: after `restore`, and before its first `save`.
-    fn place(&mut self, _: Key) {}
+    fn place(&mut self, _: RowId) {}
 
-    /// Follows every step that succeeds, before its machines are saved.
-    fn conclude(_: &mut Family<Self>, _: &Context) {}
+    /// Follows every step that succeeds, before its entities are saved.
+    fn conclude(_: &mut Execution<Self>, _: &Context) {}
 
     /// Whether the step so far has changed what is stored of it.
     fn is_changed(&mut self) -> bool;
@@ -152,7 +152,7 @@ pub trait Machine: Sized + Send + 'static {
     /// Forgets all that the step did.
     fn undo(&mut self);
 
-    /// When the machine next needs waking. Waking it early must be harmless.
+    /// When the entity next needs waking. Waking it early must be harmless.
     fn next_deadline(&self) -> Option<Time>;
 
     /// What a clock that skips must wait for.
@@ -165,7 +165,7 @@ pub trait Machine: Sized + Send + 'static {
         false
     }
 
-    /// Whether the machine is to leave the store, with its history, at the end of this step.
+    /// Whether the entity is to leave the store, with its history, at the end of this step.
     fn is_deleted(&self) -> bool;
 
     /// What is to be kept in its place, now that it is deleted.
@@ -175,16 +175,16 @@ pub trait Machine: Sized + Send + 'static {
 
     /// Its namespace has been deleted. Returns whether it will see to its own deletion, as it must
     /// if it has tasks to withdraw or others to tell. Otherwise it is removed as it is.
-    fn wind_up(&mut self, _: &Context) -> bool {
+    fn drain(&mut self, _: &Context) -> bool {
         false
     }
 
     /// It has been imported, and until the cut-over nothing else may change it.
-    fn is_dormant(&self) -> bool {
+    fn is_staged(&self) -> bool {
         false
     }
 
-    /// After a forced failover, other machines may have lost what it has told them, or heard from them.
+    /// After a forced failover, other entities may have lost what it has told them, or heard from them.
     fn recover(&mut self, _: &Context) {}
 
     /// A step's `now` is never before this.
@@ -192,17 +192,17 @@ pub trait Machine: Sized + Send + 'static {
         Time::default()
     }
 
-    /// Tells it from the others of its family, if it can have any.
+    /// Tells it from the others of its execution, if it can have any.
     fn id(&self) -> &str {
         ""
     }
 
     /// The aliases that still find this machine once another has taken its place. Lists need an id.
-    fn aliases(&self) -> Vec<Alias> {
+    fn aliases(&self) -> Vec<Selector> {
         Vec::new()
     }
 
-    fn answers_to(&self, _: &Alias) -> bool {
+    fn answers_to(&self, _: &Selector) -> bool {
         false
     }
 
@@ -217,17 +217,17 @@ pub trait Machine: Sized + Send + 'static {
     }
 }
 
-/// The machines of one name that a step can see. They change in one commit.
-pub struct Family<M> {
-    pub current: Option<M>,
+/// The entities of one name that a step can see. They change in one commit.
+pub struct Execution<E> {
+    pub current: Option<E>,
     /// An earlier one, if that is what the step's alias found, or what an import creates.
-    pub past: Option<M>,
+    pub past: Option<E>,
     /// One that the step creates, to take the place of `current`.
-    pub next: Option<M>,
+    pub next: Option<E>,
     pub found: Found,
     /// Stands in the place of `current`, which was deleted.
     pub tombstone: Option<Arc<Tombstone>>,
-    /// What the step's alias found, if the machine that it names was deleted. `found` is then nothing.
+    /// What the step's alias found, if the entity that it names was deleted. `found` is then nothing.
     pub found_tombstone: Option<Arc<Tombstone>>,
 }
 
@@ -238,16 +238,16 @@ pub enum Found {
     Past,
 }
 
-impl<M> Default for Family<M> {
+impl<E> Default for Execution<E> {
     fn default() -> Self {
         let (current, past, next, tombstone, found_tombstone) = Default::default();
         Self { current, past, next, found: Found::Nothing, tombstone, found_tombstone }
     }
 }
 
-impl<M> Family<M> {
-    /// The machine that the step's alias names.
-    pub fn found(&mut self) -> Option<&mut M> {
+impl<E> Execution<E> {
+    /// The entity that the step's alias names.
+    pub fn found(&mut self) -> Option<&mut E> {
         match self.found {
             Found::Nothing => None,
             Found::Current => self.current.as_mut(),
@@ -255,18 +255,18 @@ impl<M> Family<M> {
         }
     }
 
-    /// The machine that will be current when the step ends.
-    pub fn newest(&mut self) -> Option<&mut M> {
+    /// The entity that will be current when the step ends.
+    pub fn newest(&mut self) -> Option<&mut E> {
         self.next.as_mut().or(self.current.as_mut())
     }
 
-    /// Whether a machine that the step creates takes the place of another, or of a tombstone.
+    /// Whether an entity that the step creates takes the place of another, or of a tombstone.
     pub fn is_name_used(&self) -> bool {
         self.current.is_some() || self.tombstone.is_some()
     }
 
     /// Oldest first.
-    pub fn members(&mut self) -> impl Iterator<Item = &mut M> {
+    pub fn members(&mut self) -> impl Iterator<Item = &mut E> {
         [&mut self.past, &mut self.current, &mut self.next].into_iter().flatten()
     }
 }

@@ -4,27 +4,27 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use outlast_cluster::{Rollback, Tenant};
+use outlast_cluster::{Rollback, ShardListener};
 use outlast_core::namespace::Registration;
-use outlast_core::{Alias, Key, Machine, NamespaceKey, Result};
-use outlast_store::Resident;
+use outlast_core::{Entity, NamespaceKey, Result, RowId, Selector};
+use outlast_store::EntityRef;
 
 use super::Shared;
 
 #[async_trait]
-impl Tenant for Shared {
-    /// Makes the directory of namespaces true to the store.
+impl ShardListener for Shared {
+    /// Makes the namespace registry of namespaces true to the store.
     async fn refresh(self: Arc<Self>) -> Result<()> {
         let mut known = self.registrations.lock().await;
-        let mut stored = self.store.residents(NamespaceKey::ROOT, i32::MAX as usize).await?;
-        stored.retain(|it| it.address.kind == Registration::KIND);
+        let mut stored = self.store.entity_refs(NamespaceKey::ROOT, i32::MAX as usize).await?;
+        stored.retain(|it| it.entity_id.kind == Registration::KIND);
         let (mut changed, mut versions) = (Vec::new(), BTreeMap::new());
-        for Resident { address, key, version } in stored {
-            if let Some(same) = known.get(&key).filter(|(known, _)| *known == version) {
-                versions.insert(key, *same);
-            } else if let Some(record) = self.store.load(&address, &Alias::Key(key)).await? {
+        for EntityRef { entity_id, row_id, version } in stored {
+            if let Some(same) = known.get(&row_id).filter(|(known, _)| *known == version) {
+                versions.insert(row_id, *same);
+            } else if let Some(record) = self.store.load(&entity_id, &Selector::RowId(row_id)).await? {
                 let registration = Registration::restore(&record.state)?;
-                versions.insert(key, (record.version, registration.namespace().key()));
+                versions.insert(row_id, (record.version, registration.namespace().key()));
                 changed.push(registration);
             }
         }
@@ -32,49 +32,53 @@ impl Tenant for Shared {
             return Ok(());
         }
         self.fences.raise();
-        let mut directory = Arc::unwrap_or_clone(self.directory());
-        let rested = self.resting(&directory);
+        let mut registry = Arc::unwrap_or_clone(self.registry());
+        let were_inactive = self.inactive_namespaces(&registry);
         // A file may give a deleted registration's key to the next.
-        let is_gone = |key: &Key, namespace| versions.get(key).is_none_or(|(_, now)| *now != namespace);
-        for (_, &(_, gone)) in known.iter().filter(|(key, (_, namespace))| is_gone(key, *namespace)) {
+        let is_gone =
+            |row_id: &RowId, namespace| versions.get(row_id).is_none_or(|(_, now)| *now != namespace);
+        for (_, &(_, gone)) in known.iter().filter(|(row_id, (_, namespace))| is_gone(row_id, *namespace)) {
             self.matching.configure(gone, &[]);
             self.matching.route(gone, None);
-            directory.remove(gone);
+            registry.remove(gone);
         }
         for namespace in changed.iter().map(Registration::namespace) {
             self.matching.configure(namespace.key(), &namespace.policies);
-            directory.insert(namespace.clone());
+            registry.insert(namespace.clone());
         }
-        let resting = self.resting(&directory);
-        let has_resumed = rested.iter().any(|namespace| !resting.contains(namespace));
+        let inactive_namespaces = self.inactive_namespaces(&registry);
+        let has_resumed = were_inactive.iter().any(|namespace| !inactive_namespaces.contains(namespace));
         if has_resumed {
             // Its workers' heartbeats went to the other cluster, or were refused.
             *self.serving_since.write() = self.world.now();
         }
-        (*self.directory.write(), *known) = (directory.into(), versions);
-        self.directory_changed.notify_waiters();
+        (*self.registry.write(), *known) = (registry.into(), versions);
+        self.registry_changed.notify_waiters();
         // Afterwards, or runs would refuse the first pollers that they are offered.
-        changed.iter().map(Registration::namespace).for_each(|it| self.matching.route(it.key(), it.crews()));
+        changed
+            .iter()
+            .map(Registration::namespace)
+            .for_each(|it| self.matching.route(it.key(), it.routing()));
         if has_resumed {
-            self.distrust();
+            self.invalidate();
         }
         Ok(())
     }
 
-    fn reconsider(self: Arc<Self>) {
+    fn on_rebalance(self: Arc<Self>) {
         *self.serving_since.write() = self.world.now();
         self.fences.raise();
         self.matching.own(self.cluster.held());
-        self.distrust();
+        self.invalidate();
     }
 
-    async fn vacate(self: Arc<Self>) {
+    async fn unload(self: Arc<Self>) {
         for service in self.kinds.all() {
-            service.vacate().await;
+            service.unload().await;
         }
         if self.cluster.held().iter().next().is_none() {
             // A database that has gone back gives out keys and versions a second time.
-            self.keys.discard();
+            self.row_ids.discard();
             self.registrations.lock().await.values_mut().for_each(|(version, _)| *version = -1);
         }
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use outlast_proto::api::{TaskQueueType, WorkflowExecutionStatus, WorkflowTaskFailedCause};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Tally {
+pub enum MetricEvent {
     RunStarted,
     RunClosed {
         status: WorkflowExecutionStatus,

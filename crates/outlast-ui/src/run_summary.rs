@@ -16,7 +16,7 @@ const SHELVED_MAX: usize = 8;
 const NOTE_LETTERS_MAX: usize = 200;
 
 #[derive(Clone, Default)]
-pub struct Story {
+pub struct RunSummary {
     /// One for each event.
     pub rows: Vec<Row>,
     pub spans: Vec<Span>,
@@ -89,38 +89,38 @@ pub enum State {
 
 /// The long stories that were last read, by namespace and run.
 #[derive(Default)]
-pub struct Shelf(Mutex<VecDeque<(Title, Arc<Story>)>>);
+pub struct Shelf(Mutex<VecDeque<(Title, Arc<RunSummary>)>>);
 
 type Title = (String, WorkflowExecution);
 
-impl Story {
+impl RunSummary {
     /// The server must just have described the run to this caller, since the shelf checks no roles.
     pub async fn read(client: &Client, run: &WorkflowExecution, length: i64) -> Result<Arc<Self>> {
         let title = (client.namespace.clone(), run.clone());
         let shelved = client.shelf.0.lock().iter().find(|it| it.0 == title).map(|it| it.1.clone());
-        let mut story = shelved.unwrap_or_default();
-        let mut token = story.token_for(i64::MAX);
-        while story.next_id() <= length {
+        let mut run_summary = shelved.unwrap_or_default();
+        let mut token = run_summary.token_for(i64::MAX);
+        while run_summary.next_id() <= length {
             let (events, next_token) = client.history(run, token.clone()).await?;
-            let story = Arc::make_mut(&mut story);
-            if story.pages.last().is_none_or(|(_, last)| *last != token) {
-                story.pages.extend(events.first().map(|first| (first.event_id, token)));
+            let run_summary = Arc::make_mut(&mut run_summary);
+            if run_summary.pages.last().is_none_or(|(_, last)| *last != token) {
+                run_summary.pages.extend(events.first().map(|first| (first.event_id, token)));
             }
             // Those beyond the length may be of a workflow task that will never be stored.
-            let wanted = story.next_id()..=length;
-            events.into_iter().filter(|it| wanted.contains(&it.event_id)).for_each(|it| story.add(it));
+            let wanted = run_summary.next_id()..=length;
+            events.into_iter().filter(|it| wanted.contains(&it.event_id)).for_each(|it| run_summary.add(it));
             token = next_token;
             if token.is_empty() {
                 break;
             }
         }
-        if story.pages.len() > 1 {
+        if run_summary.pages.len() > 1 {
             let mut shelf = client.shelf.0.lock();
             shelf.retain(|it| it.0 != title);
-            shelf.push_front((title, story.clone()));
+            shelf.push_front((title, run_summary.clone()));
             shelf.truncate(SHELVED_MAX);
         }
-        Ok(story)
+        Ok(run_summary)
     }
 
     /// Reads only the pages that hold `ids`.

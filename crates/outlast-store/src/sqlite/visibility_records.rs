@@ -1,40 +1,54 @@
-//! Writing, listing and counting listings. The SQL is fixed: a query only picks what to bind.
+//! Writing, listing and counting visibility records. The SQL is fixed: a query only picks what to bind.
 
 use std::collections::{BTreeSet, BinaryHeap, HashSet};
 use std::ops::{ControlFlow, Range};
 
-use outlast_core::search::{Attributes, Listing};
-use outlast_core::{Address, Key};
+use outlast_core::search::{Attributes, VisibilityRecord};
+use outlast_core::{EntityId, RowId};
 use rusqlite::types::ValueRef;
 use rusqlite::{CachedStatement, Connection, OptionalExtension, Result, Rows, params};
 
 use super::write::run;
 use crate::Search;
-use crate::plan::{self, Plan, Position, Scan, Term};
+use crate::plan::{self, IndexEntry, Plan, Position, Scan};
 use crate::search::{Groups, Index};
 
-/// Writes only the terms that differ from those of the listing that it replaces.
-pub fn put(db: &Connection, address: &Address, Key(key): Key, listing: Option<&Listing>) -> Result<()> {
+/// Writes only the index entries that differ from those of the visibility record that it replaces.
+pub fn put(
+    db: &Connection,
+    entity_id: &EntityId,
+    RowId(row_id): RowId,
+    visibility: Option<&VisibilityRecord>,
+) -> Result<()> {
     let sql = "SELECT attributes FROM listings WHERE key = ?";
-    let old: Option<Vec<u8>> = db.prepare_cached(sql)?.query_row([key], |row| row.get(0)).optional()?;
-    let [old, new] = [old.as_deref().map(Attributes), listing.map(Listing::attributes)]
-        .map(|attributes| attributes.map(|it| plan::terms(it, key)).unwrap_or_default());
-    let on_terms = |sql, terms: &BTreeSet<Term>, but: &BTreeSet<Term>| {
-        terms.iter().filter(|term| !but.contains(term)).try_for_each(|(name, value, at)| {
-            let row =
-                params![address.namespace.0, address.kind.0, name, value, at.closed_us, at.started_us, key];
-            run(db, sql, row).map(drop)
-        })
+    let old: Option<Vec<u8>> = db.prepare_cached(sql)?.query_row([row_id], |row| row.get(0)).optional()?;
+    let [old, new] = [old.as_deref().map(Attributes), visibility.map(VisibilityRecord::attributes)]
+        .map(|attributes| attributes.map(|it| plan::index_entries(it, row_id)).unwrap_or_default());
+    let on_index_entries = |sql, index_entries: &BTreeSet<IndexEntry>, but: &BTreeSet<IndexEntry>| {
+        index_entries.iter().filter(|index_entry| !but.contains(index_entry)).try_for_each(
+            |(name, value, at)| {
+                let row = params![
+                    entity_id.namespace.0,
+                    entity_id.kind.0,
+                    name,
+                    value,
+                    at.closed_us,
+                    at.started_us,
+                    row_id
+                ];
+                run(db, sql, row).map(drop)
+            },
+        )
     };
     let sql = "DELETE FROM terms WHERE (namespace, kind, name, value, closed_us, started_us, key) = (?, ?, ?, ?, ?, ?, ?)";
-    on_terms(sql, &old, &new)?;
-    on_terms("INSERT OR IGNORE INTO terms VALUES (?, ?, ?, ?, ?, ?, ?)", &new, &old)?;
-    match listing {
-        Some(Listing { attributes, summary }) => {
+    on_index_entries(sql, &old, &new)?;
+    on_index_entries("INSERT OR IGNORE INTO terms VALUES (?, ?, ?, ?, ?, ?, ?)", &new, &old)?;
+    match visibility {
+        Some(VisibilityRecord { attributes, summary }) => {
             let sql = "INSERT INTO listings VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET attributes = ?2, summary = ?3";
-            run(db, sql, params![key, attributes, summary])
+            run(db, sql, params![row_id, attributes, summary])
         }
-        None => run(db, "DELETE FROM listings WHERE key = ?", [key]),
+        None => run(db, "DELETE FROM listings WHERE key = ?", [row_id]),
     }
     .map(drop)
 }
@@ -71,7 +85,7 @@ impl Index for Reader<'_> {
         statement.raw_query().next()?.map(|row| row.get(0).map(String::into_bytes)).transpose()
     }
 
-    fn count_terms(&self, plan: &Plan, scans: &[Scan]) -> Result<Option<u64>> {
+    fn count_index_entries(&self, plan: &Plan, scans: &[Scan]) -> Result<Option<u64>> {
         let count = |scan| only_count(self.prepare("SELECT count(*)", scan, Some(plan), "")?);
         scans.iter().map(count).sum::<Result<_>>().map(Some)
     }
@@ -82,11 +96,13 @@ impl Index for Reader<'_> {
         groups.take(self.search.limit + 1).collect::<Result<_>>().map(Some)
     }
 
-    fn listings(&self, keys: &[i64]) -> impl Iterator<Item = Result<Listing>> {
-        keys.iter().map(|key| {
+    fn visibility_records(&self, row_ids: &[i64]) -> impl Iterator<Item = Result<VisibilityRecord>> {
+        row_ids.iter().map(|row_id| {
             let mut load =
                 self.db.prepare_cached("SELECT attributes, summary FROM listings WHERE key = ?")?;
-            load.query_row([key], |row| Ok(Listing { attributes: row.get(0)?, summary: row.get(1)? }))
+            load.query_row([row_id], |row| {
+                Ok(VisibilityRecord { attributes: row.get(0)?, summary: row.get(1)? })
+            })
         })
     }
 
@@ -97,21 +113,22 @@ impl Index for Reader<'_> {
         mut visit: impl FnMut(Attributes, i64, Option<Position>) -> ControlFlow<()>,
     ) -> Result<()> {
         let mut load = self.db.prepare_cached("SELECT attributes FROM listings WHERE key = ?")?;
-        let mut is_last = |key: i64, position| -> Result<bool> {
+        let mut is_last = |row_id: i64, position| -> Result<bool> {
             (self.must_stop)()?;
-            let mut rows = load.query([key])?;
+            let mut rows = load.query([row_id])?;
             let Some(row) = rows.next()? else { return Ok(false) };
-            Ok(visit(Attributes(row.get_ref(0)?.as_blob()?), key, position).is_break())
+            Ok(visit(Attributes(row.get_ref(0)?.as_blob()?), row_id, position).is_break())
         };
         if plan::can_merge(scans) {
-            return self.merge(plan, scans, |position| is_last(position.key, Some(position)));
+            return self.merge(plan, scans, |position| is_last(position.row_id, Some(position)));
         }
         let mut seen = HashSet::new();
         for scan in scans {
-            for key in self.prepare("SELECT key", scan, Some(plan), "")?.raw_query().mapped(|row| row.get(0))
+            for row_id in
+                self.prepare("SELECT key", scan, Some(plan), "")?.raw_query().mapped(|row| row.get(0))
             {
-                let key = key?;
-                if seen.insert(key) && is_last(key, None)? {
+                let row_id = row_id?;
+                if seen.insert(row_id) && is_last(row_id, None)? {
                     return Ok(());
                 }
             }
@@ -137,7 +154,7 @@ impl<'a> Reader<'a> {
         let mut streams: Vec<_> = statements.iter_mut().map(|statement| statement.raw_query()).collect();
         let next = |rows: &mut Rows| -> Result<_> {
             let Some(row) = rows.next()? else { return Ok(None) };
-            Ok(Some(Position { closed_us: row.get(0)?, started_us: row.get(1)?, key: row.get(2)? }))
+            Ok(Some(Position { closed_us: row.get(0)?, started_us: row.get(1)?, row_id: row.get(2)? }))
         };
         let (mut heads, mut last) = (BinaryHeap::new(), None);
         for (index, rows) in streams.iter_mut().enumerate() {
@@ -152,7 +169,7 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    /// With a plan, terms outside its start times are left out.
+    /// With a plan, index entries outside its start times are left out.
     fn prepare(
         &self,
         select: &str,
@@ -169,7 +186,7 @@ impl<'a> Reader<'a> {
                         AND (alias = '' OR alias >= 'id:' AND alias < 'id;')";
                 values.extend([ValueRef::Text(&names.start), ValueRef::Text(&names.end)]);
             }
-            Scan::Terms { name, values: range, positions } => {
+            Scan::IndexEntries { name, values: range, positions } => {
                 sql += "terms WHERE (namespace, kind, name) = (?, ?, ?)";
                 values.extend([blob(name), blob(&range.start)]);
                 if scan.is_ordered() {
@@ -182,8 +199,9 @@ impl<'a> Reader<'a> {
                 if scan.is_ordered() || plan.is_some() {
                     sql += " AND (closed_us, started_us, key) >= (?, ?, ?) AND (closed_us, started_us, key) < (?, ?, ?)";
                     let ends = [positions.start, positions.end];
-                    values
-                        .extend(ends.iter().flat_map(|it| [it.closed_us, it.started_us, it.key]).map(number));
+                    values.extend(
+                        ends.iter().flat_map(|it| [it.closed_us, it.started_us, it.row_id]).map(number),
+                    );
                 }
                 if let Some(plan) = plan {
                     sql += " AND +started_us >= ? AND +started_us < ?";

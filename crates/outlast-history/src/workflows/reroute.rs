@@ -1,6 +1,6 @@
-//! Moves queued tasks whose lane a change of routing has made the wrong one.
+//! Moves queued tasks whose version queue a change of routing has made the wrong one.
 //!
-//! Any such task moves when a poller is offered it. This is for those in a lane that nobody polls. A pass
+//! Any such task moves when a poller is offered it. This is for those in a version queue that nobody polls. A pass
 //! stores nothing: matching asks for a new one wherever a crash may have cut one short.
 
 use std::collections::BTreeMap;
@@ -8,9 +8,9 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use outlast_cluster::Request;
-use outlast_core::deployment::{Lane, Route};
-use outlast_core::queue::{Line, RANKS};
-use outlast_core::{Alias, Error, Kind, NamespaceKey, QueueId, Result, Ticket, Time};
+use outlast_core::deployment::{Route, VersionQueue};
+use outlast_core::queue::{FairnessQueue, PRIORITY_LEVELS};
+use outlast_core::{Error, Kind, NamespaceKey, QueueId, Result, Selector, TaskRef, Time};
 use outlast_proto::api::TaskQueueType;
 use outlast_store::Heads;
 use prost::Message;
@@ -18,7 +18,7 @@ use tokio::sync::{Mutex, Semaphore};
 use tokio::time::Instant;
 
 use super::Workflows;
-use crate::host::{Service, WireTicket};
+use crate::host::{Service, WireTaskRef};
 
 const PAGE_TASKS: usize = 256;
 /// Of different namespaces, on one node.
@@ -30,7 +30,7 @@ const RETRY: Duration = Duration::from_secs(5);
 /// A task that became ready this long after a pass began was queued by the routing that the pass is for.
 const STRAGGLERS: Duration = Duration::from_secs(5);
 
-pub struct Steering {
+pub struct Rerouting {
     /// The queues that have a pass under way, and whether each needs another.
     passes: parking_lot::Mutex<BTreeMap<QueueId, bool>>,
     /// A namespace works on one page at a time, however many of its queues have a pass.
@@ -38,36 +38,36 @@ pub struct Steering {
     pages: Semaphore,
 }
 
-impl Default for Steering {
+impl Default for Rerouting {
     fn default() -> Self {
         Self { passes: Default::default(), locks: Default::default(), pages: Semaphore::new(PAGES_AT_ONCE) }
     }
 }
 
 #[derive(Message)]
-pub struct Steer(#[prost(message, required, tag = 1)] WireTicket);
+pub struct Reroute(#[prost(message, required, tag = 1)] WireTaskRef);
 
-impl Request for Steer {
+impl Request for Reroute {
     const METHOD: &str = "Steer";
     type Service = Workflows;
     type Reply = ();
 
     async fn serve(&self, workflows: &Arc<Workflows>) -> Result<()> {
-        let Ticket { task, owner, owner_name } = self.0.clone().into();
-        let (namespace, alias) = (task.queue.namespace, Alias::Key(owner));
+        let TaskRef { task, owner, owner_name } = self.0.clone().into();
+        let (namespace, selector) = (task.queue.namespace, Selector::RowId(owner));
         if task.owner_kind() == Kind::ACTIVITY {
             let standalones = workflows.standalones()?;
-            let step = standalones.step(namespace, &owner_name, alias, |turn| {
-                if let Some(activity) = turn.family.found() {
-                    activity.steer(&turn.cx);
+            let step = standalones.step(namespace, &owner_name, selector, |tx| {
+                if let Some(activity) = tx.execution.found() {
+                    activity.reroute(&tx.cx);
                 }
                 Ok(())
             });
             return step.await;
         }
-        let step = workflows.step(namespace, &owner_name, alias, |turn| {
-            if let Some(run) = turn.family.found().filter(|run| run.has_queued(&task)) {
-                run.steer_task(&turn.cx, task.id);
+        let step = workflows.step(namespace, &owner_name, selector, |tx| {
+            if let Some(run) = tx.execution.found().filter(|run| run.has_queued(&task)) {
+                run.reroute_task(&tx.cx, task.id);
             }
             Ok(())
         });
@@ -77,14 +77,14 @@ impl Request for Steer {
 
 impl Workflows {
     /// Makes a pass over the queue's whole backlog, in the background.
-    pub fn steer_backlog(self: &Arc<Self>, queue: QueueId) {
-        if self.steering.passes.lock().insert(queue.clone(), true).is_some() {
+    pub fn reroute_backlog(self: &Arc<Self>, queue: QueueId) {
+        if self.rerouting.passes.lock().insert(queue.clone(), true).is_some() {
             return;
         }
         let workflows = self.clone();
         self.shared().spawn(async move {
-            while workflows.steering.begin_pass(&queue) {
-                while let Err(error) = workflows.steer_queue(&queue).await {
+            while workflows.rerouting.begin_pass(&queue) {
+                while let Err(error) = workflows.reroute_queue(&queue).await {
                     tracing::warn!(queue = ?queue.name, %error, "queued tasks will be moved to their version later");
                     tokio::time::sleep(RETRY).await;
                 }
@@ -92,15 +92,26 @@ impl Workflows {
         });
     }
 
-    async fn steer_queue(self: &Arc<Self>, queue: &QueueId) -> Result<()> {
+    async fn reroute_queue(self: &Arc<Self>, queue: &QueueId) -> Result<()> {
         let until = self.shared().world.now() + STRAGGLERS;
-        let lock = self.steering.lock_of(queue.namespace);
-        for lane in [Lane::MAIN, Lane::RAMP].map(|lane| queue.clone().in_lane(lane)) {
-            for rank in 1..=RANKS {
-                let mut heads =
-                    Heads { rank, from: Line::default(), after: None, lines: 1, depth: PAGE_TASKS };
+        let lock = self.rerouting.lock_of(queue.namespace);
+        for version_queue in [VersionQueue::MAIN, VersionQueue::RAMP]
+            .map(|version_queue| queue.clone().in_version_queue(version_queue))
+        {
+            for priority_level in 1..=PRIORITY_LEVELS {
+                let mut heads = Heads {
+                    priority_level,
+                    from: FairnessQueue::default(),
+                    after: None,
+                    fairness_queues: 1,
+                    depth: PAGE_TASKS,
+                };
                 while self.may_have_strays(queue) {
-                    if !self.steering.pace(&lock, self.steer_page(&lane, &mut heads, until)).await? {
+                    if !self
+                        .rerouting
+                        .pace(&lock, self.reroute_page(&version_queue, &mut heads, until))
+                        .await?
+                    {
                         break;
                     }
                 }
@@ -110,13 +121,18 @@ impl Workflows {
     }
 
     /// Moves `heads` past the page. Returns whether the page had any tasks.
-    async fn steer_page(self: &Arc<Self>, lane: &QueueId, heads: &mut Heads, until: Time) -> Result<bool> {
-        let tickets = self.shared().store.backlog(lane, heads.clone()).await?;
-        let Some(Ticket { task, owner, .. }) = tickets.last() else { return Ok(false) };
-        (heads.from, heads.after) = (task.line(), Some((task.ready_at, *owner, task.id)));
-        for ticket in tickets {
-            if ticket.task.ready_at <= until && self.may_be_stray(&ticket) {
-                self.steer_ticket(ticket).await?;
+    async fn reroute_page(
+        self: &Arc<Self>,
+        version_queue: &QueueId,
+        heads: &mut Heads,
+        until: Time,
+    ) -> Result<bool> {
+        let task_refs = self.shared().store.backlog(version_queue, heads.clone()).await?;
+        let Some(TaskRef { task, owner, .. }) = task_refs.last() else { return Ok(false) };
+        (heads.from, heads.after) = (task.fairness_queue(), Some((task.ready_at, *owner, task.id)));
+        for task_ref in task_refs {
+            if task_ref.task.ready_at <= until && self.may_be_stray(&task_ref) {
+                self.reroute_task_ref(task_ref).await?;
             }
         }
         Ok(true)
@@ -124,24 +140,25 @@ impl Workflows {
 
     /// Only a partial ramp misplaces workflow tasks. An activity may also be waiting to join its pinned workflow.
     fn may_have_strays(&self, queue: &QueueId) -> bool {
-        let directory = self.shared().directory();
-        let Some(namespace) = directory.by_key(queue.namespace) else { return false };
-        let is_split = || namespace.registry().route(queue.kind, &queue.name).is_some_and(Route::is_split);
-        !self.shared().rests(namespace) && (queue.kind == TaskQueueType::Activity || is_split())
+        let registry = self.shared().registry();
+        let Some(namespace) = registry.by_key(queue.namespace) else { return false };
+        let is_split = || namespace.deployments().route(queue.kind, &queue.name).is_some_and(Route::is_split);
+        !self.shared().is_inactive(namespace) && (queue.kind == TaskQueueType::Activity || is_split())
     }
 
-    /// Spares a workflow task's run from being loaded, where its id alone shows that it is in its lane.
-    fn may_be_stray(&self, Ticket { task, owner_name, .. }: &Ticket) -> bool {
-        let (directory, (lane, name)) = (self.shared().directory(), task.queue.split());
+    /// Spares a workflow task's run from being loaded, where its id alone shows that it is in its version queue.
+    fn may_be_stray(&self, TaskRef { task, owner_name, .. }: &TaskRef) -> bool {
+        let (registry, (version_queue, name)) = (self.shared().registry(), task.queue.split());
         task.queue.kind == TaskQueueType::Activity
-            || directory.by_key(task.queue.namespace).is_some_and(|namespace| {
-                namespace.registry().destination(task.queue.kind, name, owner_name, false).lane != lane
+            || registry.by_key(task.queue.namespace).is_some_and(|namespace| {
+                namespace.deployments().destination(task.queue.kind, name, owner_name, false).version_queue
+                    != version_queue
             })
     }
 
-    async fn steer_ticket(self: &Arc<Self>, ticket: Ticket) -> Result<()> {
-        let id = ticket.owner_name.clone();
-        match self.shared().cluster.ask(self, &Steer(ticket.into())).await {
+    async fn reroute_task_ref(self: &Arc<Self>, task_ref: TaskRef) -> Result<()> {
+        let id = task_ref.owner_name.clone();
+        match self.shared().cluster.ask(self, &Reroute(task_ref.into())).await {
             // A damaged run must not hold up the tasks behind it.
             Err(error @ Error::Internal(_)) => {
                 tracing::error!(?id, %error, "cannot move a task to its version")
@@ -152,7 +169,7 @@ impl Workflows {
     }
 }
 
-impl Steering {
+impl Rerouting {
     /// Returns whether the queue needs one.
     fn begin_pass(&self, queue: &QueueId) -> bool {
         let mut passes = self.passes.lock();
@@ -191,14 +208,14 @@ mod tests {
 
     #[tokio::test]
     async fn a_namespace_rests_between_pages_and_holds_up_no_other() {
-        let (steering, start) = (Steering::default(), Instant::now());
+        let (rerouting, start) = (Rerouting::default(), Instant::now());
         let page_began_ms = async |namespace| {
             let page = async {
                 let began_ms = start.elapsed().as_millis();
                 tokio::time::sleep(Duration::from_millis(10)).await;
                 began_ms
             };
-            steering.pace(&steering.lock_of(NamespaceKey(namespace)), page).await
+            rerouting.pace(&rerouting.lock_of(NamespaceKey(namespace)), page).await
         };
         let (first, second, other) = tokio::join!(page_began_ms(1), page_began_ms(1), page_began_ms(2));
         assert!(second >= first + 50 && other < second, "{first} {second} {other}");

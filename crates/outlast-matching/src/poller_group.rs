@@ -1,4 +1,4 @@
-//! The pollers that one queue has from one crew.
+//! The pollers that one queue has from one version.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use crate::{MEMORY, Poll, Poller, UNLIMITED_RATE};
 
 const IDENTITIES_MAX: usize = 1000;
 
-pub struct Team<D: Send + 'static> {
+pub struct PollerGroup<D: Send + 'static> {
     pub version: Option<Version>,
     /// Longest waiting first.
     pub pollers: BTreeMap<u64, Poller<D>>,
@@ -21,7 +21,7 @@ pub struct Team<D: Send + 'static> {
     identities: BTreeMap<String, (Time, Option<f64>)>,
 }
 
-impl<D: Send> Team<D> {
+impl<D: Send> PollerGroup<D> {
     pub fn new(version: Option<Version>) -> Self {
         Self { version, pollers: BTreeMap::new(), polled_at: None, identities: BTreeMap::new() }
     }

@@ -1,14 +1,14 @@
 //! A clock for tests. It runs as usual, and while it is unlocked it also jumps from one deadline to the
-//! next, whenever no machine has work in hand.
+//! next, whenever no entity has work in hand.
 //!
-//! It learns of machines from their steps, so it must see every step since the store was empty.
+//! It learns of entities from their steps, so it must see every step since the store was empty.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use outlast_core::{Key, Machine, Time, Work};
+use outlast_core::{Entity, RowId, Time, Work};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
@@ -19,7 +19,7 @@ use crate::World;
 /// How soon it notices what only the passing of real time has changed.
 const TICK: Duration = Duration::from_millis(10);
 
-pub struct Skipper {
+pub struct TimeSkippingClock {
     real: Box<dyn World>,
     /// The real time for which it waits on a test that may be about to do something.
     patience: Duration,
@@ -31,11 +31,11 @@ pub struct Skipper {
 struct State {
     /// Below zero when a test waits for several things at once.
     locks: i64,
-    /// The work and deadline of each machine that has either.
-    machines: BTreeMap<Key, (Vec<Work>, Option<Time>)>,
+    /// The work and deadline of each entity that has either.
+    entities: BTreeMap<RowId, (Vec<Work>, Option<Time>)>,
     /// Those that have begun and are not yet durable.
     steps: usize,
-    /// Each is held by a long poll and by the family that it watches, until either lets go.
+    /// Each is held by a long poll and by the execution that it watches, until either lets go.
     watches: Vec<Weak<()>>,
     sleeps: Vec<Weak<Sleep>>,
     /// When the lock was last turned, or a caller last seen to wait.
@@ -57,7 +57,7 @@ impl<F: FnMut()> Drop for Finally<F> {
     }
 }
 
-impl World for Arc<Skipper> {
+impl World for Arc<TimeSkippingClock> {
     fn now(&self) -> Time {
         self.time()
     }
@@ -66,16 +66,16 @@ impl World for Arc<Skipper> {
         self.real.entropy()
     }
 
-    fn skipper(&self) -> Option<&Arc<Skipper>> {
+    fn skipping_clock(&self) -> Option<&Arc<TimeSkippingClock>> {
         Some(self)
     }
 }
 
-impl Skipper {
+impl TimeSkippingClock {
     /// It begins locked.
     pub fn new(real: impl World + 'static, patience: Duration) -> Arc<Self> {
-        let (machines, watches, sleeps, skipped_micros, has_changed) = Default::default();
-        let state = State { locks: 1, steps: 0, heard_at: Instant::now(), machines, watches, sleeps };
+        let (entities, watches, sleeps, skipped_micros, has_changed) = Default::default();
+        let state = State { locks: 1, steps: 0, heard_at: Instant::now(), entities, watches, sleeps };
         Arc::new(Self { real: Box::new(real), patience, state: state.into(), skipped_micros, has_changed })
     }
 
@@ -126,8 +126,8 @@ impl Skipper {
     /// There is no jump until the result is dropped.
     pub(super) fn begin_step(self: &Arc<Self>) -> impl Send + use<> {
         self.state.lock().steps += 1;
-        let skipper = self.clone();
-        Finally(move || skipper.change(|state| state.steps -= 1))
+        let skipping_clock = self.clone();
+        Finally(move || skipping_clock.change(|state| state.steps -= 1))
     }
 
     /// It counts as a caller that waits for as long as both halves are kept.
@@ -137,17 +137,17 @@ impl Skipper {
         (watch.clone(), watch)
     }
 
-    pub(super) fn note(&self, key: Key, machine: &impl Machine) {
+    pub(super) fn note(&self, row_id: RowId, entity: &impl Entity) {
         // Skipping to an expiry would only lose the test its results.
-        let (work, deadline) = (machine.work(), machine.next_deadline().filter(|_| !machine.has_ended()));
-        match machine.is_deleted() || work.is_empty() && deadline.is_none() {
-            true => self.forget(key),
-            false => drop(self.state.lock().machines.insert(key, (work, deadline))),
+        let (work, deadline) = (entity.work(), entity.next_deadline().filter(|_| !entity.has_ended()));
+        match entity.is_deleted() || work.is_empty() && deadline.is_none() {
+            true => self.forget(row_id),
+            false => drop(self.state.lock().entities.insert(row_id, (work, deadline))),
         }
     }
 
-    pub(super) fn forget(&self, key: Key) {
-        self.state.lock().machines.remove(&key);
+    pub(super) fn forget(&self, row_id: RowId) {
+        self.state.lock().entities.remove(&row_id);
     }
 
     /// Makes the jumps.
@@ -155,7 +155,7 @@ impl Skipper {
         let jump = |state: &mut State| {
             if let Some(time) = self.next_stop(state, &shared).filter(|time| *time > self.time()) {
                 self.skipped_micros.fetch_add((time - self.time()).as_micros() as u64, SeqCst);
-                shared.timers.distrust();
+                shared.timers.invalidate();
                 self.has_changed.notify_waiters();
             }
             false
@@ -188,8 +188,8 @@ impl Skipper {
             (Work::Queued(queue), Some(_)) => !shared.matching.was_polled_within(queue, self.patience),
             _ => false,
         };
-        let is_idle = state.steps == 0 && state.machines.values().flat_map(|it| &it.0).all(is_excused);
-        let deadline = is_idle.then(|| state.machines.values().filter_map(|it| it.1).min())?;
+        let is_idle = state.steps == 0 && state.entities.values().flat_map(|it| &it.0).all(is_excused);
+        let deadline = is_idle.then(|| state.entities.values().filter_map(|it| it.1).min())?;
         match deadline {
             Some(deadline) => (deadline > self.time()).then_some(deadline),
             None => Some(Time::MAX),

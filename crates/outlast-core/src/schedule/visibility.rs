@@ -8,9 +8,9 @@ use outlast_proto::api::*;
 use super::{Definition, Schedule, Times};
 use crate::calendar::WORK_MAX;
 use crate::namespace::Namespace;
-use crate::search::{Listing, Value, Vocabulary};
+use crate::search::{AttributeSchema, Value, VisibilityRecord};
 use crate::state::{self, Part};
-use crate::{Machine, Result, Time};
+use crate::{Entity, Result, Time};
 
 pub(super) const PAUSED_ATTRIBUTE: &str = "TemporalSchedulePaused";
 /// Of recent actions, and of future times.
@@ -19,21 +19,21 @@ const TIMES_SHOWN: usize = 5;
 const RULES_SHOWN: usize = 10;
 
 impl Schedule {
-    pub const VOCABULARY: &Vocabulary = &Vocabulary {
+    pub const ATTRIBUTE_SCHEMA: &AttributeSchema = &AttributeSchema {
         has_search_attributes: true,
         synonyms: &[("ScheduleId", "WorkflowId")],
         attributes: &[],
         statuses: &["Running"],
     };
 
-    pub(super) fn is_listing_changed(&self) -> bool {
+    pub(super) fn is_visibility_changed(&self) -> bool {
         self.definition.is_changed()
             || self.state.is_changed()
             || self.progress.before().due != self.progress.due
             || self.info.before().recent_actions != self.info.recent_actions
     }
 
-    pub(crate) fn listing(&self) -> Listing {
+    pub(crate) fn visibility(&self) -> VisibilityRecord {
         let Definition { id, seed, spec, workflow, memo, search_attributes, .. } = &*self.definition;
         let mut summary = Self::default();
         let kept = &mut *summary.definition;
@@ -45,19 +45,21 @@ impl Schedule {
         summary.info.recent_actions = recent[recent.len().saturating_sub(TIMES_SHOWN)..].into();
 
         let created_at = self.info.create_time.unwrap_or_default().into();
-        let mut listing = Listing::new(id, created_at, None, state::save(&mut summary.parts(), true));
-        listing.add("ExecutionStatus", Value::Keyword("Running".to_owned()));
-        listing.add("WorkflowType", Value::Keyword(workflow.workflow_type.clone().unwrap_or_default().name));
-        listing.add("TaskQueue", Value::Keyword(workflow.task_queue.clone().unwrap_or_default().name));
-        listing.add(PAUSED_ATTRIBUTE, Value::Bool(self.state.paused));
+        let mut visibility =
+            VisibilityRecord::new(id, created_at, None, state::save(&mut summary.parts(), true));
+        visibility.add("ExecutionStatus", Value::Keyword("Running".to_owned()));
+        visibility
+            .add("WorkflowType", Value::Keyword(workflow.workflow_type.clone().unwrap_or_default().name));
+        visibility.add("TaskQueue", Value::Keyword(workflow.task_queue.clone().unwrap_or_default().name));
+        visibility.add(PAUSED_ATTRIBUTE, Value::Bool(self.state.paused));
         if let Some(sent) = search_attributes {
-            listing.add_sent_search_attributes(sent, &self.definition.relabelled);
+            visibility.add_sent_search_attributes(sent, &self.definition.relabelled);
         }
-        listing
+        visibility
     }
 }
 
-impl Listing {
+impl VisibilityRecord {
     /// The entry lacks the future times, which come beside it.
     pub fn schedule_entry(&self, namespace: &Namespace, now: Time) -> Result<(ScheduleListEntry, Times)> {
         let schedule = Schedule::restore(&self.summary)?;

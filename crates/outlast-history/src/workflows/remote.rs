@@ -1,101 +1,103 @@
-//! What passes between a machine and a task queue that may be on another node.
+//! What passes between an entity and a task queue that may be on another node.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use outlast_cluster::Request;
-use outlast_core::deployment::Crew;
-use outlast_core::{Alias, Error, Kind, NamespaceKey, QueueId, Result, Ticket};
+use outlast_core::deployment::VersionId;
+use outlast_core::{Error, Kind, NamespaceKey, QueueId, Result, Selector, TaskRef};
 use outlast_proto::token::{TaskKind, TaskToken};
 use prost::Message;
 use tokio::time::Instant;
 
-use super::{Delivery, Employer, Workflows};
-use crate::host::{Item, Warrant, WireQueue, WireTicket};
+use super::{Dispatch, TaskOwner, Workflows};
+use crate::host::{FencingToken, QueueEvent, WireQueue, WireTaskRef};
 
 pub fn register(workflows: &Arc<Workflows>) {
     let cluster = &workflows.shared().cluster;
     cluster.register::<StartTask>(workflows);
-    cluster.register::<TakeBack>(workflows);
+    cluster.register::<Requeue>(workflows);
     cluster.register::<PassQuery>(workflows);
     cluster.register::<WasPolled>(workflows);
 }
 
 /// A started task, as its poll's response.
 #[derive(Clone, PartialEq, Message)]
-pub struct Relayed {
+pub struct RemoteTask {
     #[prost(message, required, tag = 1)]
     pub token: TaskToken,
     #[prost(bytes = "bytes", tag = 2)]
     pub response: Bytes,
 }
 
-/// From a queue that has a poller for the ticket.
+/// From a queue that has a poller for the task ref.
 #[derive(Message)]
 pub struct StartTask {
     #[prost(message, required, tag = 1)]
-    pub ticket: WireTicket,
+    pub task_ref: WireTaskRef,
     #[prost(string, tag = 2)]
     pub identity: String,
     #[prost(message, required, tag = 3)]
-    pub warrant: Warrant,
+    pub fencing_token: FencingToken,
     #[prost(uint64, tag = 4)]
-    pub crew: u64,
+    pub version_id: u64,
 }
 
 #[derive(Message)]
-pub struct StartedTask {
+pub struct StartTaskReply {
     /// Missing if the task is no longer there.
     #[prost(message, optional, tag = 1)]
-    pub task: Option<Relayed>,
+    pub task: Option<RemoteTask>,
 }
 
 impl Request for StartTask {
     const METHOD: &str = "StartTask";
     type Service = Workflows;
-    type Reply = StartedTask;
+    type Reply = StartTaskReply;
 
-    async fn serve(&self, workflows: &Arc<Workflows>) -> Result<StartedTask> {
-        let ticket = Ticket::from(self.ticket.clone());
-        match ticket.task.owner_kind() {
-            Kind::ACTIVITY => self.start_on(&workflows.standalones()?, ticket).await,
-            _ => self.start_on(workflows, ticket).await,
+    async fn serve(&self, workflows: &Arc<Workflows>) -> Result<StartTaskReply> {
+        let task_ref = TaskRef::from(self.task_ref.clone());
+        match task_ref.task.owner_kind() {
+            Kind::ACTIVITY => self.start_on(&workflows.standalones()?, task_ref).await,
+            _ => self.start_on(workflows, task_ref).await,
         }
     }
 }
 
 impl StartTask {
-    async fn start_on(&self, owner: &Arc<impl Employer>, ticket: Ticket) -> Result<StartedTask> {
-        let (queue, shared) = (&ticket.task.queue, &owner.host().shared);
-        let (age, began_at) = (shared.world.now() - ticket.task.ready_at, Instant::now());
-        let start = owner.step(queue.namespace, &ticket.owner_name, Alias::Key(ticket.owner), |turn| {
-            if ticket.task.takes_seat {
-                let permit = shared.matching.permit_for_another();
-                if !shared.honours(self.warrant, queue) {
-                    return Err(Error::Elsewhere(queue.slot()));
+    async fn start_on(&self, owner: &Arc<impl TaskOwner>, task_ref: TaskRef) -> Result<StartTaskReply> {
+        let (queue, shared) = (&task_ref.task.queue, &owner.host().shared);
+        let (age, began_at) = (shared.world.now() - task_ref.task.ready_at, Instant::now());
+        let start =
+            owner.step(queue.namespace, &task_ref.owner_name, Selector::RowId(task_ref.owner), |tx| {
+                if task_ref.task.takes_permit {
+                    let permit = shared.matching.permit_for_another();
+                    if !shared.honours(self.fencing_token, queue) {
+                        return Err(Error::NotOwner(queue.shard()));
+                    }
+                    tx.after_commit(|| drop(permit));
                 }
-                turn.after_commit(|| drop(permit));
-            }
-            let delivery = owner.start_queued(turn, &ticket.task, &self.identity, Crew(self.crew))?;
-            if delivery.is_none() {
-                let (shared, gone) = (shared.clone(), Item::Dequeued(ticket.clone()));
-                turn.after_commit(move || shared.tell_queue(gone));
-            }
-            Ok(delivery)
-        });
-        let Some(delivery) = start.await? else { return Ok(StartedTask::default()) };
+                let dispatch =
+                    owner.start_queued(tx, &task_ref.task, &self.identity, VersionId(self.version_id))?;
+                if dispatch.is_none() {
+                    let (shared, gone) = (shared.clone(), QueueEvent::Dequeued(task_ref.clone()));
+                    tx.after_commit(move || shared.tell_queue(gone));
+                }
+                Ok(dispatch)
+            });
+        let Some(dispatch) = start.await? else { return Ok(StartTaskReply::default()) };
         // New work is held back where it starts, which is here.
         shared.lag.note_start(queue.namespace, age, began_at);
-        Ok(StartedTask { task: Some(delivery.relay(shared).await?) })
+        Ok(StartTaskReply { task: Some(dispatch.relay(shared).await?) })
     }
 }
 
 /// The task never reached a worker.
 #[derive(Message)]
-pub struct TakeBack(#[prost(message, required, tag = 1)] pub TaskToken);
+pub struct Requeue(#[prost(message, required, tag = 1)] pub TaskToken);
 
-impl Request for TakeBack {
+impl Request for Requeue {
     const METHOD: &str = "TakeBack";
     type Service = Workflows;
     type Reply = ();
@@ -110,15 +112,15 @@ impl Request for TakeBack {
         } else if token.is_standalone() {
             let (standalones, namespace) = (workflows.standalones()?, NamespaceKey(token.namespace));
             let step = standalones.on(namespace, &token.workflow_id, &token.run_id, |activity, cx| {
-                activity.take_back(cx, token);
+                activity.requeue(cx, token);
                 Ok(())
             });
             return step.await;
         }
         let step = workflows.on_run(NamespaceKey(token.namespace), &execution, |run, cx| {
             match token.kind() {
-                TaskKind::Activity => run.take_back_activity(cx, token.clone()),
-                _ => run.take_back_task(cx, token),
+                TaskKind::Activity => run.requeue_activity(cx, token.clone()),
+                _ => run.requeue_task(cx, token),
             }
             Ok(())
         });
@@ -132,7 +134,7 @@ pub struct PassQuery {
     #[prost(message, required, tag = 1)]
     pub queue: WireQueue,
     #[prost(message, required, tag = 2)]
-    pub task: Relayed,
+    pub task: RemoteTask,
 }
 
 impl Request for PassQuery {
@@ -143,9 +145,7 @@ impl Request for PassQuery {
     async fn serve(&self, workflows: &Arc<Workflows>) -> Result<()> {
         let queue = QueueId::from(self.queue.clone());
         let poller = workflows.shared().matching.next_poller(&queue).await;
-        poller
-            .ok_or(Error::Elsewhere(queue.slot()))?
-            .deliver(Delivery::relayed(workflows, self.task.clone()));
+        poller.ok_or(Error::NotOwner(queue.shard()))?.deliver(Dispatch::remote(workflows, self.task.clone()));
         Ok(())
     }
 }
@@ -165,7 +165,7 @@ impl Request for WasPolled {
 
     async fn serve(&self, workflows: &Arc<Workflows>) -> Result<bool> {
         let (queue, shared) = (QueueId::from(self.queue.clone()), workflows.shared());
-        shared.cluster.require(queue.slot())?;
+        shared.cluster.require(queue.shard())?;
         Ok(shared.matching.was_polled_within(&queue, Duration::from_secs(self.within_seconds)))
     }
 }

@@ -1,4 +1,4 @@
-//! What a schedule asks of workflows, and what it hears back. An errand is run at least once, and
+//! What a schedule asks of workflows, and what it hears back. A command is run at least once, and
 //! takes effect at most once.
 
 use bytes::Bytes;
@@ -9,13 +9,13 @@ use super::edit::NOTES_BYTES_MAX;
 use super::{Action, Definition, Running, Schedule, Visit};
 use crate::run::{Ending, Run};
 use crate::search::Value;
-use crate::{Alias, Context, Error, Family, Result, Time};
+use crate::{Context, Error, Execution, Result, Selector, Time};
 
 const IDENTITY: &str = "temporal-scheduler";
 const RECENT_ACTIONS: usize = 10;
 
 #[derive(Clone, PartialEq, Message)]
-pub struct Errand {
+pub struct ScheduleCommand {
     #[prost(string, tag = 1)]
     schedule_id: String,
     #[prost(uint64, tag = 2)]
@@ -135,24 +135,24 @@ impl Action {
     }
 }
 
-impl Errand {
+impl ScheduleCommand {
     /// Whether it is one of any number of starts that are due at once, and so must be paced.
     pub fn is_bulk(&self) -> bool {
         matches!(&self.job, Some(Job::Start(start)) if start.action.is_bulk)
     }
 
-    /// The workflow id, and the alias, of the step in which to [`Errand::run`] it. With none, it is done.
-    pub fn target(&self) -> Option<(&str, Alias)> {
+    /// The workflow id, and the alias, of the step in which to [`ScheduleCommand::run`] it. With none, it is done.
+    pub fn target(&self) -> Option<(&str, Selector)> {
         match self.job.as_ref()? {
             Job::Start(Start { action, request_id, .. }) => {
-                Some((&action.workflow_id, Alias::Start(request_id.clone())))
+                Some((&action.workflow_id, Selector::Start(request_id.clone())))
             }
-            Job::Call(call) => Some((&call.execution.workflow_id, Alias::Current)),
+            Job::Call(call) => Some((&call.execution.workflow_id, Selector::Current)),
         }
     }
 
-    /// An error means that the errand should come again.
-    pub fn run(&self, cx: &Context, runs: &mut Family<Run>) -> Result<Answer> {
+    /// An error means that the command should come again.
+    pub fn run(&self, cx: &Context, runs: &mut Execution<Run>) -> Result<Answer> {
         match &self.job {
             Some(Job::Start(Start { action, request_id, template })) => {
                 let mut request = action.request(Message::decode(&**template).map_err(Error::damaged)?);
@@ -165,7 +165,7 @@ impl Errand {
                 }
             }
             Some(Job::Call(call)) => {
-                let has_news = runs.current.as_ref().is_some_and(Run::has_mail);
+                let has_news = runs.current.as_ref().is_some_and(Run::has_pending_messages);
                 let run = runs.open_run_of(&call.execution.run_id);
                 if run.is_none() && call.is_in_doubt && !has_news {
                     return Ok(Answer::Gone);
@@ -191,15 +191,16 @@ impl Errand {
 }
 
 impl Schedule {
-    pub fn has_errands(&self) -> bool {
+    pub fn has_commands(&self) -> bool {
         let has_visit = self.progress.running.as_ref().is_some_and(|running| running.visit() != Visit::None);
         !self.is_deleted && (has_visit || self.progress.has_more || !self.starts.is_empty())
     }
 
-    pub fn errands(&self, cx: &Context) -> Vec<Errand> {
-        let errand = |action_id, job| Errand { schedule_id: self.definition.id.clone(), action_id, job };
+    pub fn commands(&self, cx: &Context) -> Vec<ScheduleCommand> {
+        let command =
+            |action_id, job| ScheduleCommand { schedule_id: self.definition.id.clone(), action_id, job };
         let encode = |request: StartWorkflowExecutionRequest| Bytes::from(request.encode_to_vec());
-        let (mut errands, mut plain) = (Vec::new(), None);
+        let (mut commands, mut plain) = (Vec::new(), None);
         for action in self.starts.iter() {
             let template = match self.is_running(action.id) {
                 true => encode(StartWorkflowExecutionRequest {
@@ -210,7 +211,7 @@ impl Schedule {
                 false => plain.get_or_insert_with(|| encode(self.definition.template())).clone(),
             };
             let request_id = self.definition.request_id(action.id);
-            errands.push(errand(
+            commands.push(command(
                 action.id,
                 Some(Job::Start(Start { action: action.clone(), request_id, template })),
             ));
@@ -220,25 +221,25 @@ impl Schedule {
         {
             let Running { visit, is_in_doubt, .. } = *running;
             let job = Some(Job::Call(Call { execution, visit, asked_at: cx.now, is_in_doubt }));
-            errands.push(errand(running.action_id, job));
+            commands.push(command(running.action_id, job));
         }
-        errands.extend(self.progress.has_more.then(|| errand(0, None)));
-        errands
+        commands.extend(self.progress.has_more.then(|| command(0, None)));
+        commands
     }
 
     fn is_running(&self, action_id: u64) -> bool {
         self.progress.running.as_ref().is_some_and(|running| running.action_id == action_id)
     }
 
-    pub fn acknowledge(&mut self, cx: &Context, errand: Errand, answer: Answer) {
-        match errand.job {
+    pub fn acknowledge(&mut self, cx: &Context, command: ScheduleCommand, answer: Answer) {
+        match command.job {
             Some(Job::Start(Start { action, .. })) if self.starts.get(&action.id).is_some() => {
                 self.record(cx, action, answer)
             }
-            Some(Job::Call(_)) if self.is_running(errand.action_id) && answer == Answer::Gone => {
+            Some(Job::Call(_)) if self.is_running(command.action_id) && answer == Answer::Gone => {
                 self.progress.running = None
             }
-            Some(Job::Call(call)) if self.is_running(errand.action_id) => {
+            Some(Job::Call(call)) if self.is_running(command.action_id) => {
                 let Some(running) = &mut self.progress.running else { return };
                 running.open_at = call.asked_at;
                 if running.visit() <= call.visit() {

@@ -1,0 +1,147 @@
+//! The one value that the nodes agree on: who they are, and who has which shards.
+
+use outlast_core::shard::mix;
+use outlast_core::{Role, Shard, Shards};
+use outlast_store::NodeId;
+use prost::Message;
+
+use crate::Rollback;
+
+#[derive(Clone, PartialEq, Message)]
+#[prost(skip_debug)]
+pub struct ShardMap {
+    #[prost(message, repeated, tag = 1)]
+    pub nodes: Vec<Node>,
+    /// What the nodes know each other by.
+    #[prost(bytes = "vec", tag = 2)]
+    pub credentials: Vec<u8>,
+    /// The [identity](outlast_store::Leases::identity) of the database that the nodes last ran on.
+    #[prost(string, tag = 3)]
+    pub database: String,
+    /// While it is set, nodes give up their shards and are given none.
+    #[prost(enumeration = "Rollback", optional, tag = 4)]
+    pub rollback: Option<i32>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Node {
+    #[prost(sfixed64, tag = 1)]
+    pub id: NodeId,
+    #[prost(string, tag = 2)]
+    pub address: String,
+    #[prost(enumeration = "Role", repeated, tag = 3)]
+    pub roles: Vec<i32>,
+    /// It wants no shards.
+    #[prost(bool, tag = 4)]
+    pub is_leaving: bool,
+    /// A [bitmap](Shards::bitmap). A shard is taken out only by this node, or once its lease is revoked.
+    #[prost(bytes = "vec", tag = 5)]
+    pub shards: Vec<u8>,
+    #[prost(string, tag = 6)]
+    pub release: String,
+}
+
+impl Node {
+    pub(crate) fn new(id: NodeId, address: &str, roles: &[Role]) -> Self {
+        let (address, release) = (address.to_owned(), env!("CARGO_PKG_VERSION").to_owned());
+        let roles = roles.iter().map(|role| *role as i32).collect();
+        Self { id, address, roles, is_leaving: false, shards: Shards::none().bitmap().to_vec(), release }
+    }
+
+    pub fn has(&self, role: Role) -> bool {
+        self.roles.contains(&role.into())
+    }
+}
+
+impl ShardMap {
+    pub fn node(&self, id: NodeId) -> Option<&Node> {
+        self.nodes.iter().find(|node| node.id == id)
+    }
+
+    pub fn node_mut(&mut self, id: NodeId) -> Option<&mut Node> {
+        self.nodes.iter_mut().find(|node| node.id == id)
+    }
+
+    /// For each role, the nodes that want its shards.
+    pub fn candidates(&self) -> [Vec<NodeId>; Role::ALL.len()] {
+        let wants = |role| self.nodes.iter().filter(move |node| node.has(role) && !node.is_leaving);
+        Role::ALL.map(|role| wants(role).map(|node| node.id).collect())
+    }
+
+    /// Who should have each shard. The highest score wins, so a node that comes or goes moves no shard
+    /// between the others.
+    fn heirs(&self) -> impl Fn(Shard) -> Option<NodeId> + use<> {
+        let candidates = self.candidates();
+        move |shard| match &candidates[shard.role() as usize][..] {
+            [only] => Some(*only),
+            rivals => rivals.iter().copied().max_by_key(|id| mix(*id as u64 ^ mix(shard.0.into()))),
+        }
+    }
+
+    /// Those of a node's shards that should not go to another.
+    pub fn kept_by(&self, node: &Node) -> Shards {
+        if self.rollback.is_some() {
+            return Shards::none();
+        }
+        let heir = self.heirs();
+        Shard::all_in(&node.shards).filter(|shard| heir(*shard).is_none_or(|heir| heir == node.id)).collect()
+    }
+
+    pub fn assign_free_shards(&mut self) {
+        if self.rollback.is_some() {
+            return;
+        }
+        let (heir, mut free) = (self.heirs(), Shards::all().bitmap().to_vec());
+        for node in &self.nodes {
+            free.iter_mut().zip(&node.shards).for_each(|(free, taken)| *free &= !taken);
+        }
+        for shard in Shard::all_in(&free) {
+            if let Some(node) = heir(shard).and_then(|heir| self.node_mut(heir)) {
+                shard.put_in(&mut node.shards);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Lets each node give up what it should, and returns how many shards changed hands.
+    fn settle(shard_map: &mut ShardMap) -> usize {
+        let before = shard_map.clone();
+        for node in &mut shard_map.nodes {
+            node.shards = before.kept_by(node).bitmap().to_vec();
+        }
+        shard_map.assign_free_shards();
+        let pairs = before.nodes.iter().zip(&shard_map.nodes);
+        pairs
+            .map(|(old, new)| Shard::all_in(&new.shards).filter(|shard| !shard.is_in(&old.shards)).count())
+            .sum()
+    }
+
+    fn shares(shard_map: &ShardMap) -> Vec<usize> {
+        shard_map.nodes.iter().map(|node| Shard::all_in(&node.shards).count()).collect()
+    }
+
+    #[test]
+    fn a_new_node_takes_its_share_and_nothing_else_moves() {
+        let mut shard_map = ShardMap::default();
+        for count in 1..=8 {
+            shard_map.nodes.push(Node::new(count as NodeId, "", &[Role::History]));
+            let (moved, shares) = (settle(&mut shard_map), shares(&shard_map));
+            assert_eq!((moved, shares.iter().sum()), (shares[count - 1], 4096));
+            assert!(shares.iter().all(|share| share.abs_diff(4096 / count) < 100), "{shares:?}");
+        }
+    }
+
+    #[test]
+    fn a_leaving_node_keeps_only_what_nobody_can_take() {
+        let nodes = vec![Node::new(1, "", &Role::ALL), Node::new(2, "", &[Role::History])];
+        let mut shard_map = ShardMap { nodes, ..ShardMap::default() };
+        settle(&mut shard_map);
+        shard_map.nodes[0].is_leaving = true;
+        settle(&mut shard_map);
+        assert_eq!(shares(&shard_map), [3 * 4096, 4096]);
+    }
+}
