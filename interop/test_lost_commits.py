@@ -128,8 +128,8 @@ async def test_keys_that_were_reserved_in_lost_commits_are_not_used(primary, tmp
         await Hand(await Client.connect(node.address), "lost").start()
         standby.crash_signal = ORDERLY
         await asyncio.to_thread(standby.take_over)
-        await until_ready(node)
-        await Hand(await Client.connect(node.address), "kept").start()
+        # The node may still read as ready on its old lease, so the start must be retried, as the SDK does.
+        await (await Client.connect(node.address)).start_workflow("ByHand", id="kept", task_queue="kept")
         unreserved = "SELECT count(*) FROM outlast_machines, outlast_store WHERE machine > last_key"
         assert standby.sql(unreserved, url.rsplit("/", 1)[1]) == "0"
 

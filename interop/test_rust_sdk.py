@@ -205,7 +205,7 @@ async def test_a_history_saved_by_the_cli_replays(client, server, tmp_path):
         (history.encode(), ""),
         (history.replace("\n", "\r\n").encode("utf-8-sig"), ""),
         (old_style.encode(), ""),
-        (history.encode("utf-16"), "UTF-8"),
+        (history.encode("utf-16"), ""),
         (b"{}", "no events"),
         (changed.encode(), "has activity `rotate`, but the code asked for activity `reverse`"),
     ]:

@@ -158,10 +158,13 @@ impl Cluster {
     pub async fn await_touch(&self) -> Result<()> {
         let mut since = None;
         while !self.is_in_touch() {
-            let (since, obstacle) = (*since.get_or_insert_with(Instant::now), self.obstacle.lock().clone());
-            // A dead node's lease may be longer than this one's patience.
-            let passing_at = obstacle.as_ref().and_then(|obstacle| obstacle.passing_at);
-            if passing_at.unwrap_or(since).max(since).elapsed() > self.patience() {
+            let obstacle = self.obstacle.lock().clone();
+            let since = since.get_or_insert_with(Instant::now);
+            // A dead node's lease may be longer than this one's patience, which begins when that has lapsed.
+            if let Some(passing_at) = obstacle.as_ref().and_then(|obstacle| obstacle.passing_at) {
+                *since = passing_at.max(*since);
+            }
+            if since.elapsed() > self.patience() {
                 let cause = obstacle.map(|obstacle| obstacle.cause);
                 return Err(Error::Unavailable(
                     cause.unwrap_or("this node cannot reach the database".into()),

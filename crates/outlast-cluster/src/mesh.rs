@@ -23,6 +23,7 @@ use rustls::server::WebPkiClientVerifier;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
+use tokio_rustls::server::TlsStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -31,6 +32,8 @@ use crate::{Cluster, Link, LinkError};
 
 const NAME: &str = "cluster.outlast.invalid";
 const HANDSHAKE_MAX: Duration = Duration::from_secs(3);
+/// How long a node that has closed its side of a connection waits for its peer to close the other.
+const LINGER_MAX: Duration = Duration::from_secs(1);
 /// Strangers cannot use up the file descriptors.
 const CONNECTIONS_MAX: usize = 512;
 const PING_AFTER: Duration = Duration::from_secs(5);
@@ -140,7 +143,19 @@ async fn serve_connection(
     stop: CancellationToken,
 ) -> Result<(), Failure> {
     socket.set_nodelay(true)?;
-    let socket = timeout(HANDSHAKE_MAX, tls.accept(socket)).await??;
+    let mut socket = timeout(HANDSHAKE_MAX, tls.accept(socket)).await??;
+    answer_calls(cluster, &mut socket, stop).await?;
+    // Closing first would reset the connection if the peer sent one more frame, and it would lose the
+    // answers that it has yet to read.
+    timeout(LINGER_MAX, tokio::io::copy(socket.get_mut().0, &mut tokio::io::sink())).await??;
+    Ok(())
+}
+
+async fn answer_calls(
+    cluster: Arc<Cluster>,
+    socket: &mut TlsStream<TcpStream>,
+    stop: CancellationToken,
+) -> Result<(), Failure> {
     let answer = hyper::service::service_fn(move |request: http::Request<Incoming>| {
         let cluster = cluster.clone();
         async move {
