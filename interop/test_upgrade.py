@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from upgrade.cases import CASES, LATER, Keys, TimingOut
+from upgrade.cases import CASES, LATER, Keys
 from upgrade.expected import Expected
 from upgrade.sites import Sites
 from upgrade.survey import compare, survey
@@ -43,14 +43,7 @@ async def test_a_store_of_a_release_opens_whole_and_its_work_ends(fixture, reque
 
         sites.set_clock(expected.stopped_at + LATER.total_seconds())
         await sites.open()
-        timing_out = cases.pop(TimingOut)
         await together(case.finish() for case in cases.values())
-        sites.stop()
-
-        # After an outage, a silent worker is given another minute for its heartbeat.
-        sites.set_clock(expected.stopped_at + LATER.total_seconds() + 600)
-        await sites.open()
-        await timing_out.finish()
         still_open = await Hand(sites.east.client, "").call(
             "list_workflow_executions", query="CloseTime IS NULL"
         )

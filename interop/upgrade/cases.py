@@ -123,6 +123,8 @@ class TimingOut(Case):
     async def finish(self) -> None:
         await self.run("/run").event("WorkflowExecutionTimedOut")
         run = self.run("/activity")
+        # After an outage, a silent worker is given another minute for its heartbeat.
+        await asyncio.sleep(50)
         info = (await run.wait_for("ActivityTaskTimedOut")).failure.timeout_failure_info
         assert info.timeout_type == TimeoutType.TIMEOUT_TYPE_HEARTBEAT
         assert values(info.last_heartbeat_details) == ["page 7"]
