@@ -189,6 +189,8 @@ async def test_a_dump_is_restored_while_no_node_runs(kind, request, tmp_path):
             backup = await asyncio.to_thread(subprocess.check_output, dump)
             await totals.add(100)
             node.kill()
+            # MySQL gives a table's time of creation to the second, and these tables may be younger than that.
+            await asyncio.sleep(1)
             await asyncio.to_thread(subprocess.run, load, input=backup, check=True, capture_output=True)
             await asyncio.to_thread(node.start)
             assert await totals.finish() == [3] * 4
