@@ -128,8 +128,8 @@ async def test_keys_that_were_reserved_in_lost_commits_are_not_used(primary, tmp
         await Hand(await Client.connect(node.address), "lost").start()
         standby.crash_signal = ORDERLY
         await asyncio.to_thread(standby.take_over)
-        await until_ready(node)
-        await Hand(await Client.connect(node.address), "kept").start()
+        # The node may still read as ready on its old lease, so the start must be retried, as the SDK does.
+        await (await Client.connect(node.address)).start_workflow("ByHand", id="kept", task_queue="kept")
         unreserved = "SELECT count(*) FROM outlast_machines, outlast_store WHERE machine > last_key"
         assert standby.sql(unreserved, url.rsplit("/", 1)[1]) == "0"
 
@@ -189,6 +189,8 @@ async def test_a_dump_is_restored_while_no_node_runs(kind, request, tmp_path):
             backup = await asyncio.to_thread(subprocess.check_output, dump)
             await totals.add(100)
             node.kill()
+            # MySQL gives a table's time of creation to the second, and these tables may be younger than that.
+            await asyncio.sleep(1)
             await asyncio.to_thread(subprocess.run, load, input=backup, check=True, capture_output=True)
             await asyncio.to_thread(node.start)
             assert await totals.finish() == [3] * 4
