@@ -1,4 +1,4 @@
-//! The part of one queue's backlog that is in memory, and how it is kept true to the store.
+//! The part of one version queue's backlog that is in memory, and how it is kept true to the store.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,159 +10,190 @@ use tokio::time::Instant;
 use crate::limiter::Limiter;
 use crate::priority_level::{Next, PAGE_DEPTH, PAGE_FAIRNESS_QUEUES, PriorityLevel, earlier};
 use crate::rate::Meter;
-use crate::window::{Place, Window, place};
+use crate::window::{Place, Window};
 
-const ARRIVALS_MAX: usize = 1024;
+/// If more tasks are offered during one read, the rest are left to a later read.
+const OFFERED_DURING_READ_MAX: usize = 1024;
 
 #[derive(Default)]
 pub struct Backlog {
     levels: [PriorityLevel; PRIORITY_LEVELS as usize],
-    pub added: [Meter; PRIORITY_LEVELS as usize],
-    pub dispatched: [Meter; PRIORITY_LEVELS as usize],
-    /// With their owners, to be started.
-    out: BTreeSet<(FairnessQueue, Place)>,
-    /// Set during a read: what has been offered since it began, and so may be missing from it.
-    arrivals: Option<BTreeMap<(FairnessQueue, Place), TaskRef>>,
+    added: [Meter; PRIORITY_LEVELS as usize],
+    dispatched: [Meter; PRIORITY_LEVELS as usize],
+    /// The tasks that their owners are starting. They still have rows, which a read must pass over.
+    starting: BTreeSet<TaskKey>,
+    /// Set during a read: the tasks that have been offered since it began, and so may be missing from it.
+    offered_during_read: Option<BTreeMap<TaskKey, TaskRef>>,
 }
 
-/// The index of a priority level in an array.
-pub fn priority_index(priority_level: i32) -> usize {
+/// Tells a task from all others in the backlog.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct TaskKey {
+    fairness_queue: FairnessQueue,
+    place: Place,
+}
+
+impl TaskKey {
+    fn of(task_ref: &TaskRef) -> Self {
+        Self { fairness_queue: task_ref.task.fairness_queue(), place: Place::of(task_ref) }
+    }
+}
+
+/// Priority levels count from 1.
+fn index_of(priority_level: i32) -> usize {
     priority_level as usize - 1
 }
 
-fn identity(task_ref: &TaskRef) -> (FairnessQueue, Place) {
-    (task_ref.task.fairness_queue(), place(task_ref))
-}
-
 impl Backlog {
+    fn level(&mut self, priority_level: i32) -> &mut PriorityLevel {
+        &mut self.levels[index_of(priority_level)]
+    }
+
     pub fn is_reading(&self) -> bool {
-        self.arrivals.is_some()
+        self.offered_during_read.is_some()
     }
 
+    /// Whether a read or a start is under way, so that the backlog must stay in memory.
     pub fn is_busy(&self) -> bool {
-        self.is_reading() || !self.out.is_empty()
+        self.is_reading() || !self.starting.is_empty()
     }
 
-    /// What the first priority level that has anything to do wants done.
+    /// The first priority level that has anything to do, and what that is.
     pub fn next(&mut self, limiter: &Limiter, now: Instant) -> (i32, Next) {
-        let mut rest_until = None;
+        let mut wake_at = None;
         for (level, priority_level) in self.levels.iter_mut().zip(1..) {
             match level.next(limiter, now) {
-                Next::Rest(until) => rest_until = earlier(rest_until, until),
+                Next::Wait(until) => wake_at = earlier(wake_at, until),
                 next => return (priority_level, next),
             }
         }
-        (PRIORITY_LEVELS, Next::Rest(rest_until))
+        (PRIORITY_LEVELS, Next::Wait(wake_at))
     }
 
+    /// Takes the head of a fairness queue, to be started.
     pub fn take(
         &mut self,
         priority_level: i32,
         fairness_queue: &FairnessQueue,
         limiter: &Limiter,
     ) -> Option<TaskRef> {
-        self.levels[priority_index(priority_level)]
-            .take(fairness_queue, limiter)
-            .inspect(|task_ref| _ = self.out.insert(identity(task_ref)))
+        let task_ref = self.level(priority_level).take(fairness_queue, limiter)?;
+        self.starting.insert(TaskKey::of(&task_ref));
+        Some(task_ref)
     }
 
     /// Whether `task` would be the next to go, if it were offered.
     pub fn is_clear_for(&mut self, task: &Task, limiter: &Limiter, now: Instant) -> bool {
-        matches!(self.next(limiter, now), (_, Next::Rest(_)))
-            && self.levels[priority_index(task.priority_level())].lacks(&task.fairness_queue())
+        matches!(self.next(limiter, now), (_, Next::Wait(_)))
+            && self.level(task.priority_level()).is_known_empty(&task.fairness_queue())
     }
 
-    /// Whether tasks are known to wait that priority or fairness would not have `task` pass.
-    pub fn has_rivals_of(&self, task: &Task) -> bool {
-        let (own, above) = self.levels[..=priority_index(task.priority_level())]
-            .split_last()
-            .expect("the slice holds its own");
-        above.iter().flat_map(PriorityLevel::waiting_fairness_queues).next().is_some()
-            || own
-                .waiting_fairness_queues()
-                .any(|fairness_queue| fairness_queue.key != task.priority.fairness_key)
+    /// Whether any task is known to wait that has a higher priority than `task`, or the same priority and
+    /// another fairness key.
+    pub fn would_be_overtaken_by(&self, task: &Task) -> bool {
+        let index = index_of(task.priority_level());
+        let mut higher = self.levels[..index].iter().flat_map(PriorityLevel::waiting_fairness_queues);
+        let mut equal = self.levels[index].waiting_fairness_queues();
+        higher.next().is_some() || equal.any(|waiting| waiting.key != task.priority.fairness_key)
     }
 
     pub fn offer(&mut self, task_ref: TaskRef) {
-        let (identity, priority_index) =
-            (identity(&task_ref), priority_index(task_ref.task.priority_level()));
-        if !self.out.remove(&identity) {
-            self.added[priority_index].mark(Instant::now());
+        let key = TaskKey::of(&task_ref);
+        let index = index_of(task_ref.task.priority_level());
+        let is_put_back = self.starting.remove(&key);
+        if !is_put_back {
+            self.added[index].mark(Instant::now());
         }
-        match &mut self.arrivals {
-            Some(arrivals) if arrivals.len() < ARRIVALS_MAX => drop(arrivals.insert(identity, task_ref)),
-            Some(_) => self.levels[priority_index].invalidate(),
-            None => self.levels[priority_index].admit(task_ref),
+        match &mut self.offered_during_read {
+            None => self.levels[index].admit(task_ref),
+            Some(offered) if offered.len() < OFFERED_DURING_READ_MAX => {
+                offered.insert(key, task_ref);
+            }
+            Some(_) => self.levels[index].invalidate(),
         }
     }
 
     pub fn retire(&mut self, task_ref: &TaskRef) {
-        let identity = identity(task_ref);
-        self.out.remove(&identity);
-        self.arrivals.iter_mut().for_each(|arrivals| drop(arrivals.remove(&identity)));
-        self.levels[priority_index(task_ref.task.priority_level())].remove(&identity.0, &identity.1);
+        let key = TaskKey::of(task_ref);
+        self.starting.remove(&key);
+        if let Some(offered) = &mut self.offered_during_read {
+            offered.remove(&key);
+        }
+        self.level(task_ref.task.priority_level()).remove(&key.fairness_queue, &key.place);
     }
 
+    /// The fairness key may have a permit free.
     pub fn unpark(&mut self, key: &str) {
-        self.levels.iter_mut().for_each(|level| level.unpark(key));
+        for level in &mut self.levels {
+            level.unpark(key);
+        }
     }
 
     pub fn invalidate(&mut self) {
-        // What was lost may be the news that ends a start.
-        self.out.clear();
-        self.levels.iter_mut().for_each(PriorityLevel::invalidate);
+        // The queue event that was lost may be the one that ends a start.
+        self.starting.clear();
+        for level in &mut self.levels {
+            level.invalidate();
+        }
     }
 
-    /// Of one fairness queue, or else of the priority level's next page.
-    pub fn begin_read(
-        &mut self,
-        priority_level: i32,
-        fairness_queue: Option<FairnessQueue>,
-        now: Instant,
-    ) -> Heads {
-        self.arrivals = Some(BTreeMap::new());
-        let level = &mut self.levels[priority_index(priority_level)];
-        match fairness_queue {
-            Some(from) => Heads {
-                priority_level,
-                from,
-                after: None,
-                fairness_queues: 1,
-                depth: level.depth() + self.out.len(),
-            },
-            // The extra fairness queue shows where the next page begins.
-            None => Heads {
-                priority_level,
-                from: level.turn_page(now),
-                after: None,
-                fairness_queues: PAGE_FAIRNESS_QUEUES + 1,
-                depth: PAGE_DEPTH,
-            },
-        }
+    /// Begins a read of the head of one fairness queue.
+    pub fn begin_fairness_queue_read(&mut self, priority_level: i32, from: FairnessQueue) -> Heads {
+        self.offered_during_read = Some(BTreeMap::new());
+        // Tasks that are being started may fill the first rows.
+        let depth = self.level(priority_level).depth() + self.starting.len();
+        Heads { priority_level, from, after: None, fairness_queues: 1, depth }
+    }
+
+    /// Begins a read of a priority level's next page of fairness queues.
+    pub fn begin_page_read(&mut self, priority_level: i32, now: Instant) -> Heads {
+        self.offered_during_read = Some(BTreeMap::new());
+        let from = self.level(priority_level).turn_page(now);
+        // The extra fairness queue shows where the next page begins.
+        let fairness_queues = PAGE_FAIRNESS_QUEUES + 1;
+        Heads { priority_level, from, after: None, fairness_queues, depth: PAGE_DEPTH }
     }
 
     /// `rows` is missing if the read failed.
     pub fn end_read(&mut self, heads: &Heads, rows: Option<Vec<TaskRef>>) {
         if let Some(rows) = rows {
-            let fairness_queues =
-                rows.chunk_by(|a, b| a.task.fairness_queue() == b.task.fairness_queue()).map(|rows| {
-                    let waiting = rows.iter().filter(|task_ref| !self.out.contains(&identity(task_ref)));
-                    (rows[0].task.fairness_queue(), Window::new(waiting.cloned(), rows.len() < heads.depth))
-                });
-            let (mut windows, level) = (
-                BTreeMap::from_iter(fairness_queues),
-                &mut self.levels[priority_index(heads.priority_level)],
-            );
-            if heads.fairness_queues == 1 {
-                let drained = || Window::new(std::iter::empty(), true);
-                level.fill_fairness_queue(&heads.from, windows.remove(&heads.from).unwrap_or_else(drained));
-            } else {
-                let next = (windows.len() == heads.fairness_queues).then(|| windows.pop_last()).flatten();
-                level.fill_page(windows, next.map(|(fairness_queue, _)| fairness_queue));
-            }
+            self.fill(heads, &rows);
         }
-        for task_ref in self.arrivals.take().unwrap_or_default().into_values() {
-            self.levels[priority_index(task_ref.task.priority_level())].admit(task_ref);
+        for task_ref in self.offered_during_read.take().unwrap_or_default().into_values() {
+            self.level(task_ref.task.priority_level()).admit(task_ref);
         }
+    }
+
+    fn fill(&mut self, heads: &Heads, rows: &[TaskRef]) {
+        let mut windows = BTreeMap::new();
+        for rows in rows.chunk_by(|a, b| a.task.fairness_queue() == b.task.fairness_queue()) {
+            let waiting = rows.iter().filter(|task_ref| !self.starting.contains(&TaskKey::of(task_ref)));
+            let is_whole = rows.len() < heads.depth;
+            windows.insert(rows[0].task.fairness_queue(), Window::new(waiting.cloned(), is_whole));
+        }
+        let level = self.level(heads.priority_level);
+        if heads.fairness_queues == 1 {
+            let window = windows.remove(&heads.from).unwrap_or_else(Window::drained);
+            level.fill_fairness_queue(&heads.from, window);
+            return;
+        }
+        let has_next_page = windows.len() == heads.fairness_queues;
+        let next_page = if has_next_page { windows.pop_last().map(|(first, _)| first) } else { None };
+        level.fill_page(windows, next_page);
+    }
+
+    /// Counts a task that went straight to a poller, and so was never offered.
+    pub fn mark_added(&mut self, task: &Task, now: Instant) {
+        self.added[index_of(task.priority_level())].mark(now);
+    }
+
+    pub fn mark_dispatched(&mut self, task: &Task, now: Instant) {
+        self.dispatched[index_of(task.priority_level())].mark(now);
+    }
+
+    /// For each priority level, the tasks added and dispatched in a second.
+    pub fn rates(&self, now: Instant) -> impl Iterator<Item = (f64, f64)> {
+        let meters = self.added.iter().zip(&self.dispatched);
+        meters.map(move |(added, dispatched)| (added.rate(now), dispatched.rate(now)))
     }
 }

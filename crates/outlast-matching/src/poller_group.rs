@@ -8,50 +8,82 @@ use outlast_core::deployment::Version;
 use outlast_proto::api::{PollerInfo, WorkerDeploymentOptions, WorkerVersioningMode};
 use tokio::time::Instant;
 
-use crate::{MEMORY, Poll, Poller, UNLIMITED_RATE};
+use crate::{POLLER_MEMORY, Poll, Poller, UNLIMITED_RATE};
 
+/// Further identities are served, but not listed.
 const IDENTITIES_MAX: usize = 1000;
 
 pub struct PollerGroup<D: Send + 'static> {
     pub version: Option<Version>,
-    /// Longest waiting first.
+    /// By number, so the poller that has waited longest comes first.
     pub pollers: BTreeMap<u64, Poller<D>>,
+    /// When a poll last began or ended.
     pub polled_at: Option<Instant>,
-    /// When each last polled, and the rate that it asked for.
-    identities: BTreeMap<String, (Time, Option<f64>)>,
+    /// By identity.
+    last_polls: BTreeMap<String, LastPoll>,
+}
+
+struct LastPoll {
+    at: Time,
+    rate: Option<f64>,
+}
+
+impl LastPoll {
+    fn is_recent(&self, now: Time) -> bool {
+        now - self.at < POLLER_MEMORY
+    }
 }
 
 impl<D: Send> PollerGroup<D> {
     pub fn new(version: Option<Version>) -> Self {
-        Self { version, pollers: BTreeMap::new(), polled_at: None, identities: BTreeMap::new() }
+        Self { version, pollers: BTreeMap::new(), polled_at: None, last_polls: BTreeMap::new() }
     }
 
     pub fn add(&mut self, poller: Poller<D>) {
-        let Poll { identity, now, rate, .. } = &poller.poll;
         self.polled_at = Some(Instant::now());
-        if let Some(last) = self.identities.get_mut(identity) {
-            *last = (*now, *rate);
-        } else {
-            self.identities.retain(|_, (last, _)| *now - *last < MEMORY);
-            self.identities
-                .extend((self.identities.len() < IDENTITIES_MAX).then(|| (identity.clone(), (*now, *rate))));
-        }
+        self.remember(&poller.poll);
         self.pollers.insert(poller.number, poller);
     }
 
-    pub fn remove(&mut self, number: u64) -> Option<Poller<D>> {
-        self.pollers.remove(&number).inspect(|_| self.polled_at = Some(Instant::now()))
+    fn remember(&mut self, poll: &Poll) {
+        let latest = LastPoll { at: poll.now, rate: poll.rate };
+        if let Some(last) = self.last_polls.get_mut(&poll.identity) {
+            *last = latest;
+            return;
+        }
+        self.last_polls.retain(|_, last| last.is_recent(poll.now));
+        if self.last_polls.len() < IDENTITIES_MAX {
+            self.last_polls.insert(poll.identity.clone(), latest);
+        }
     }
 
-    /// The number of the poller that has waited longest.
-    pub fn first(&mut self) -> Option<u64> {
-        while let Some(first) = self.pollers.first_entry().filter(|first| first.get().reply.is_closed()) {
+    pub fn remove(&mut self, number: u64) -> Option<Poller<D>> {
+        let poller = self.pollers.remove(&number)?;
+        self.polled_at = Some(Instant::now());
+        Some(poller)
+    }
+
+    pub fn has_poller(&mut self) -> bool {
+        self.longest_waiting().is_some()
+    }
+
+    pub fn take_longest_waiting(&mut self) -> Option<Poller<D>> {
+        let number = self.longest_waiting()?;
+        self.remove(number)
+    }
+
+    /// The number of the first poller whose poll is still open. Drops those before it.
+    fn longest_waiting(&mut self) -> Option<u64> {
+        while let Some(first) = self.pollers.first_entry() {
+            if !first.get().has_ended() {
+                return Some(*first.key());
+            }
             first.remove();
         }
-        self.pollers.keys().next().copied()
+        None
     }
 
-    /// How long it has been without a poll.
+    /// The time since the last poll. It is zero while a poll is open.
     pub fn idle(&self) -> Option<Duration> {
         if self.pollers.is_empty() { self.polled_at.map(|at| at.elapsed()) } else { Some(Duration::ZERO) }
     }
@@ -60,12 +92,12 @@ impl<D: Send> PollerGroup<D> {
         !self.pollers.is_empty() || self.idle().is_some_and(|idle| idle < period)
     }
 
-    pub fn recent(&self, now: Time) -> impl Iterator<Item = PollerInfo> {
-        let recent = self.identities.iter().filter(move |(_, (last, _))| now - *last < MEMORY);
-        recent.map(|(identity, (last, rate))| PollerInfo {
+    pub fn recent_pollers(&self, now: Time) -> impl Iterator<Item = PollerInfo> {
+        let recent = self.last_polls.iter().filter(move |(_, last)| last.is_recent(now));
+        recent.map(|(identity, last)| PollerInfo {
             identity: identity.clone(),
-            last_access_time: last.wire(),
-            rate_per_second: rate.unwrap_or(UNLIMITED_RATE),
+            last_access_time: last.at.wire(),
+            rate_per_second: last.rate.unwrap_or(UNLIMITED_RATE),
             deployment_options: self.version.clone().map(|Version { deployment_name, build_id }| {
                 let worker_versioning_mode = WorkerVersioningMode::Versioned.into();
                 WorkerDeploymentOptions { deployment_name, build_id, worker_versioning_mode }

@@ -1,24 +1,25 @@
-//! One task queue, and the pairing of its tasks with its pollers.
+//! One task queue, and the pairing of its tasks with its pollers. Does no I/O.
 //!
-//! Each version queue has a backlog of its own, so a version that is away holds up no other. They share the limits.
+//! Each version queue has a backlog of its own, so a version whose workers are away holds up no other. All
+//! version queues share the limits.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use outlast_core::deployment::{Routing, Version, VersionId, VersionQueue};
-use outlast_core::queue::{PRIORITY_LEVELS, Policy, WHOLE_QUEUE};
+use outlast_core::queue::{FairnessQueue, PRIORITY_LEVELS, Policy, WHOLE_QUEUE};
 use outlast_core::{Task, TaskRef, Time};
 use outlast_proto::api::PollerInfo;
 use outlast_store::Heads;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use crate::backlog::{Backlog, priority_index};
-use crate::limiter::{Limiter, Vacancy};
+use crate::backlog::Backlog;
+use crate::limiter::{Capacity, Limiter};
 use crate::poller_group::PollerGroup;
 use crate::priority_level::{Next, earlier};
-use crate::{MEMORY, Poll, Poller};
+use crate::{POLLER_MEMORY, Poll, Poller};
 
 pub struct Queue<D: Send + 'static> {
     pub limiter: Limiter,
@@ -26,31 +27,52 @@ pub struct Queue<D: Send + 'static> {
     routing: Routing,
     backlogs: BTreeMap<VersionQueue, Box<Backlog>>,
     groups: BTreeMap<VersionId, PollerGroup<D>>,
-    /// Callers who each want the next poller of a version queue.
-    claimants: VecDeque<(VersionQueue, oneshot::Sender<Poller<D>>)>,
-    /// When a rate limit that holds pollers back is looked at again.
-    alarm: Option<Instant>,
-    /// Version queues take turns, from the one after this.
-    served_last: VersionQueue,
-    /// With this many teams, those that have gone are forgotten.
+    /// With this many poller groups, those that have stopped polling are forgotten.
     groups_max: usize,
-    /// Whoever was moving tasks between version queues may have died, so that is done again when a version's workers
-    /// appear, and when news may have been lost.
+    claimants: VecDeque<Claimant<D>>,
+    /// When the queue is next woken, to look again at a rate limit that holds pollers back.
+    wake_at: Option<Instant>,
+    /// Version queues of equal priority are served in rotation, from the one after this.
+    served_last: VersionQueue,
+    /// The node that was moving tasks between version queues may have died. So that is done again when a
+    /// version's workers appear, and when queue events may have been lost.
     needs_rerouting: bool,
 }
 
+/// A caller who wants the next poller of a version queue, ahead of the backlog.
+struct Claimant<D: Send + 'static> {
+    version_queue: VersionQueue,
+    reply: oneshot::Sender<Poller<D>>,
+}
+
 /// What a queue wants done.
-pub struct Progress<D: Send + 'static> {
-    pub pairs: Vec<(TaskRef, Poller<D>)>,
+pub struct Effects<D: Send + 'static> {
+    pub starts: Vec<(TaskRef, Poller<D>)>,
     pub read: Option<Read>,
-    pub alarm: Option<Instant>,
+    pub wake_at: Option<Instant>,
     pub needs_rerouting: bool,
 }
 
-/// A queue makes one at a time, and hands out no task meanwhile: it might not be the right one.
+/// A queue makes one read at a time. It hands out no task meanwhile, since the read may find a task that
+/// should go first.
 pub enum Read {
     Heads(VersionQueue, Heads),
+    /// A count of the permits taken in these scopes.
     Permits(Vec<String>),
+}
+
+/// What is to be done next, and where.
+struct Choice {
+    version_queue: VersionQueue,
+    priority_level: i32,
+    next: Next,
+}
+
+impl Choice {
+    /// For counting and waiting, where the version queue and priority level play no part.
+    fn for_whole_queue(next: Next) -> Self {
+        Self { version_queue: VersionQueue::MAIN, priority_level: PRIORITY_LEVELS, next }
+    }
 }
 
 /// What only memory knows of a queue.
@@ -64,6 +86,7 @@ pub struct Status {
 }
 
 impl<D: Send> Queue<D> {
+    /// `routing` is missing if the namespace has never had a deployment.
     pub fn new(policy: Arc<Policy>, routing: Option<Routing>) -> Self {
         let mut queue = Self {
             limiter: Limiter::new(policy),
@@ -71,24 +94,43 @@ impl<D: Send> Queue<D> {
             routing: Routing::default(),
             backlogs: [(VersionQueue::MAIN, Box::default())].into(),
             groups: BTreeMap::new(),
-            claimants: VecDeque::new(),
-            alarm: None,
-            served_last: VersionQueue::MAIN,
             groups_max: 0,
+            claimants: VecDeque::new(),
+            wake_at: None,
+            served_last: VersionQueue::MAIN,
             needs_rerouting: false,
         };
-        routing.into_iter().for_each(|routing| queue.set_routing(routing));
+        if let Some(routing) = routing {
+            queue.set_routing(routing);
+        }
         queue
     }
 
     pub fn set_routing(&mut self, routing: Routing) {
         self.routing = routing;
-        VersionQueue::UNPINNED
-            .into_iter()
-            .for_each(|version_queue| _ = self.backlogs.entry(version_queue).or_default());
+        for version_queue in VersionQueue::UNPINNED {
+            self.backlogs.entry(version_queue).or_default();
+        }
     }
 
-    /// Only a worker brings a pinned version queue into memory.
+    pub fn set_policy(&mut self, policy: Arc<Policy>) {
+        self.limiter.policy = policy;
+        self.invalidate();
+    }
+
+    /// Has the queue read its tasks and count its permits again.
+    pub fn invalidate(&mut self) {
+        self.limiter.forget_headroom();
+        let is_versioned =
+            self.routing != Routing::default() || self.groups.values().any(|group| group.version.is_some());
+        let has_been_polled = self.idle().is_some();
+        self.needs_rerouting |= is_versioned && has_been_polled;
+        for backlog in self.backlogs.values_mut() {
+            backlog.invalidate();
+        }
+    }
+
+    /// Does nothing if the backlog is not in memory. That of a pinned version is not, until its workers poll.
     pub fn with_backlog(&mut self, version_queue: VersionQueue, change: impl FnOnce(&mut Backlog)) {
         if let Some(backlog) = self.backlogs.get_mut(&version_queue) {
             change(backlog);
@@ -96,8 +138,10 @@ impl<D: Send> Queue<D> {
     }
 
     pub fn add_poller(&mut self, poller: Poller<D>) {
-        (self.limiter.worker_rate, self.is_sticky) = (poller.poll.rate, poller.poll.is_sticky);
-        if self.groups.get(&poller.version_id).is_none_or(|group| group.polled_at.is_none()) {
+        self.limiter.worker_rate = poller.poll.rate;
+        self.is_sticky = poller.poll.is_sticky;
+        let is_new_group = self.groups.get(&poller.version_id).is_none_or(|group| group.polled_at.is_none());
+        if is_new_group {
             self.forget_old_groups();
             self.backlogs.entry(VersionQueue::pinned(poller.version_id)).or_default();
             self.needs_rerouting |= poller.poll.version.is_some() || self.routing != Routing::default();
@@ -108,258 +152,272 @@ impl<D: Send> Queue<D> {
             .add(poller);
     }
 
-    /// Only each time that their number has doubled, since thousands of versions may arrive together.
+    /// Looks only each time that the groups have doubled, since thousands of versions may arrive together.
     fn forget_old_groups(&mut self) {
-        if self.groups.len() >= self.groups_max {
-            self.groups.retain(|_, group| group.was_polled_within(MEMORY));
-            self.backlogs.retain(|version_queue, backlog| {
-                VersionQueue::UNPINNED.contains(version_queue)
-                    || backlog.is_busy()
-                    || self.groups.contains_key(&VersionId(version_queue.0))
-            });
-            self.groups_max = 2 * self.groups.len();
+        if self.groups.len() < self.groups_max {
+            return;
         }
+        self.groups.retain(|_, group| group.was_polled_within(POLLER_MEMORY));
+        self.backlogs.retain(|version_queue, backlog| {
+            VersionQueue::UNPINNED.contains(version_queue)
+                || backlog.is_busy()
+                || self.groups.contains_key(&VersionId(version_queue.0))
+        });
+        self.groups_max = 2 * self.groups.len();
     }
 
     pub fn remove_poller(&mut self, version_id: VersionId, number: u64) {
-        self.groups.get_mut(&version_id).and_then(|group| group.remove(number));
+        if let Some(group) = self.groups.get_mut(&version_id) {
+            group.remove(number);
+        }
     }
 
-    pub fn end_polls(&mut self, ends: impl Fn(&Poll) -> bool) {
-        self.groups.values_mut().for_each(|group| group.pollers.retain(|_, poller| !ends(&poller.poll)));
+    pub fn end_polls(&mut self, should_end: impl Fn(&Poll) -> bool) {
+        for group in self.groups.values_mut() {
+            group.pollers.retain(|_, poller| !should_end(&poller.poll));
+        }
     }
 
-    /// Its only worker has gone for good.
+    /// Ends every poll, and forgets that there were any. For a sticky queue whose worker has gone for good.
     pub fn abandon(&mut self) {
         self.end_polls(|_| true);
-        self.groups.values_mut().for_each(|group| group.polled_at = None);
+        for group in self.groups.values_mut() {
+            group.polled_at = None;
+        }
     }
 
+    /// The queue's shard has moved to another node.
     pub fn disown(&mut self) {
         self.abandon();
         self.claimants.clear();
     }
 
-    pub fn add_claimant(&mut self, version_queue: VersionQueue, claimant: oneshot::Sender<Poller<D>>) {
-        self.claimants.retain(|(_, waiting)| !waiting.is_closed());
-        self.claimants.push_back((version_queue, claimant));
+    pub fn add_claimant(&mut self, version_queue: VersionQueue, reply: oneshot::Sender<Poller<D>>) {
+        self.claimants.retain(|claimant| !claimant.reply.is_closed());
+        self.claimants.push_back(Claimant { version_queue, reply });
     }
 
+    /// Begins the start of a task that is not in the backlog, if a poller waits and the task would go next.
     pub fn claim(&mut self, task: &Task) -> Option<Poller<D>> {
-        let (version_queue, now) = (task.queue.version_queue(), Instant::now());
-        let is_clear = self.groups.get_mut(&self.routing.serving(version_queue))?.first().is_some()
+        let version_queue = task.queue.version_queue();
+        let now = Instant::now();
+        let is_clear = self.group_serving(version_queue)?.has_poller()
             && !self.is_reading()
             && self.limiter.allows(task, now)
             && self.backlogs.get_mut(&version_queue)?.is_clear_for(task, &self.limiter, now);
-        let poller = is_clear.then(|| self.next_poller(version_queue))??;
-        self.with_backlog(version_queue, |backlog| {
-            backlog.added[priority_index(task.priority_level())].mark(now)
-        });
+        if !is_clear {
+            return None;
+        }
+        let poller = self.group_serving(version_queue)?.take_longest_waiting()?;
+        self.with_backlog(version_queue, |backlog| backlog.mark_added(task, now));
         self.begin_start(version_queue, task, now);
         Some(poller)
     }
 
+    /// Begins the start of a task that needs no poller, if that is fair. Returns whether it is.
     pub fn start_eagerly(&mut self, task: &Task) -> bool {
-        let has_rivals =
-            self.backlogs.get(&task.queue.version_queue()).is_some_and(|it| it.has_rivals_of(task));
-        let is_allowed = !self.limiter.applies_to(task) && !has_rivals;
-        if is_allowed {
-            self.limiter.begin_start(task, Instant::now());
+        let backlog = self.backlogs.get(&task.queue.version_queue());
+        if self.limiter.applies_to(task) || backlog.is_some_and(|backlog| backlog.would_be_overtaken_by(task))
+        {
+            return false;
         }
-        is_allowed
+        self.limiter.begin_start(task, Instant::now());
+        true
     }
 
     fn begin_start(&mut self, version_queue: VersionQueue, task: &Task, now: Instant) {
         self.limiter.begin_start(task, now);
-        self.with_backlog(version_queue, |backlog| {
-            backlog.dispatched[priority_index(task.priority_level())].mark(now)
-        });
+        self.with_backlog(version_queue, |backlog| backlog.mark_dispatched(task, now));
         self.served_last = version_queue;
     }
 
-    /// The start may have failed, or have been counted twice.
+    /// A start of this fairness key has landed or failed.
     pub fn end_start(&mut self, key: &str) {
         self.limiter.end_start(key);
+        // Either may leave a permit free: a count may have seen the start both in the store and under way.
         self.release_permit(key);
     }
 
     pub fn release_permit(&mut self, key: &str) {
-        self.limiter.note_vacancy(key);
+        self.limiter.note_release(key);
         if !key.is_empty() && self.limiter.policy.cap(key).is_some() {
-            self.backlogs.values_mut().for_each(|backlog| backlog.unpark(key));
+            for backlog in self.backlogs.values_mut() {
+                backlog.unpark(key);
+            }
         }
-    }
-
-    pub fn set_policy(&mut self, policy: Arc<Policy>) {
-        self.limiter.policy = policy;
-        self.invalidate();
-    }
-
-    pub fn invalidate(&mut self) {
-        self.limiter.forget_rooms();
-        let is_versioned =
-            self.routing != Routing::default() || self.groups.values().any(|it| it.version.is_some());
-        self.needs_rerouting |= is_versioned && self.idle().is_some();
-        self.backlogs.values_mut().for_each(|backlog| backlog.invalidate());
     }
 
     fn is_reading(&self) -> bool {
         self.backlogs.values().any(|backlog| backlog.is_reading()) || self.limiter.is_counting()
     }
 
-    fn next_poller(&mut self, version_queue: VersionQueue) -> Option<Poller<D>> {
-        let group = self.groups.get_mut(&self.routing.serving(version_queue))?;
-        group.first().and_then(|number| group.remove(number))
+    fn group_serving(&mut self, version_queue: VersionQueue) -> Option<&mut PollerGroup<D>> {
+        self.groups.get_mut(&self.routing.serving(version_queue))
     }
 
     fn has_poller(&mut self) -> bool {
-        self.groups.values_mut().any(|group| group.first().is_some())
-    }
-
-    fn serve_claimants(&mut self) {
-        let mut place = 0;
-        while let Some(&(version_queue, _)) = self.claimants.get(place)
-            && self.has_poller()
-        {
-            let Some(poller) = self.next_poller(version_queue) else {
-                place += 1;
-                continue;
-            };
-            if let Err(poller) = self.claimants.remove(place).expect("it was just seen").1.send(poller) {
-                self.add_poller(poller);
-            }
-        }
+        self.groups.values_mut().any(PollerGroup::has_poller)
     }
 
     /// Serves claimants, and then as many tasks as pollers and limits allow.
-    pub fn advance(&mut self) -> Progress<D> {
+    pub fn advance(&mut self) -> Effects<D> {
         self.serve_claimants();
-        let (needs_rerouting, now) = (std::mem::take(&mut self.needs_rerouting), Instant::now());
-        let mut progress = Progress { pairs: Vec::new(), read: None, alarm: None, needs_rerouting };
+        let now = Instant::now();
+        let needs_rerouting = std::mem::take(&mut self.needs_rerouting);
+        let mut effects = Effects { starts: Vec::new(), read: None, wake_at: None, needs_rerouting };
         while !self.is_reading() && self.has_poller() {
-            let (version_queue, priority_level, next) = self.next(now);
-            let backlog = self.backlogs.get_mut(&version_queue).expect("the lane is in memory");
+            let Choice { version_queue, priority_level, next } = self.choose(now);
+            let backlog = self.backlogs.get_mut(&version_queue).expect("the chosen backlog is in memory");
             match next {
                 Next::Take(fairness_queue) => {
-                    let task_ref = backlog
-                        .take(priority_level, &fairness_queue, &self.limiter)
-                        .expect("the line has a ticket");
-                    let group = self
-                        .groups
-                        .get_mut(&self.routing.serving(version_queue))
-                        .expect("the lane has a team");
-                    let (_, poller) = group.pollers.pop_first().expect("a poller waits");
-                    group.polled_at = Some(now);
-                    self.begin_start(version_queue, &task_ref.task, now);
-                    progress.pairs.push((task_ref, poller));
+                    effects.starts.push(self.pair(version_queue, priority_level, &fairness_queue, now));
                 }
                 Next::ReadFairnessQueue(fairness_queue) => {
-                    progress.read = Some(Read::Heads(
-                        version_queue,
-                        backlog.begin_read(priority_level, Some(fairness_queue), now),
-                    ))
+                    let heads = backlog.begin_fairness_queue_read(priority_level, fairness_queue);
+                    effects.read = Some(Read::Heads(version_queue, heads));
                 }
                 Next::ReadPage => {
-                    progress.read =
-                        Some(Read::Heads(version_queue, backlog.begin_read(priority_level, None, now)))
+                    let heads = backlog.begin_page_read(priority_level, now);
+                    effects.read = Some(Read::Heads(version_queue, heads));
                 }
                 Next::Count(scopes) => {
                     self.limiter.begin_count(&scopes);
-                    progress.read = Some(Read::Permits(scopes));
+                    effects.read = Some(Read::Permits(scopes));
                 }
-                Next::Rest(until) => {
-                    progress.alarm =
-                        until.filter(|until| self.alarm.is_none_or(|set| set <= now || *until < set));
-                    self.alarm = progress.alarm.or(self.alarm);
+                Next::Wait(until) => {
+                    if let Some(until) = until
+                        && !self.will_wake_by(until, now)
+                    {
+                        self.wake_at = Some(until);
+                        effects.wake_at = Some(until);
+                    }
                     break;
                 }
             }
         }
-        progress
+        effects
+    }
+
+    fn will_wake_by(&self, deadline: Instant, now: Instant) -> bool {
+        self.wake_at.is_some_and(|at| now < at && at <= deadline)
+    }
+
+    fn serve_claimants(&mut self) {
+        let mut index = 0;
+        while let Some(&Claimant { version_queue, .. }) = self.claimants.get(index)
+            && self.has_poller()
+        {
+            let Some(poller) = self.group_serving(version_queue).and_then(PollerGroup::take_longest_waiting)
+            else {
+                index += 1;
+                continue;
+            };
+            let claimant = self.claimants.remove(index).expect("the claimant was just seen");
+            if let Err(unwanted) = claimant.reply.send(poller) {
+                self.add_poller(unwanted);
+            }
+        }
+    }
+
+    /// Begins the start of a fairness queue's first task, for the poller that has waited longest.
+    fn pair(
+        &mut self,
+        version_queue: VersionQueue,
+        priority_level: i32,
+        fairness_queue: &FairnessQueue,
+        now: Instant,
+    ) -> (TaskRef, Poller<D>) {
+        let backlog = self.backlogs.get_mut(&version_queue).expect("the chosen backlog is in memory");
+        let task_ref = backlog
+            .take(priority_level, fairness_queue, &self.limiter)
+            .expect("the chosen fairness queue has a task");
+        let group = self.group_serving(version_queue).expect("the chosen version queue has a poller group");
+        // The poll may have ended since it was chosen. It is taken all the same, since the task already has been.
+        let (_, poller) = group.pollers.pop_first().expect("the chosen poller group has a poller");
+        group.polled_at = Some(now);
+        self.begin_start(version_queue, &task_ref.task, now);
+        (task_ref, poller)
     }
 
     /// The limits of the whole queue come before those of its keys.
-    fn next(&mut self, now: Instant) -> (VersionQueue, i32, Next) {
-        match (self.limiter.vacancy(WHOLE_QUEUE), self.limiter.wait(now)) {
-            (Vacancy::Free, None) => self.next_of_version_queues(now),
-            (Vacancy::Uncounted, None) => {
-                (VersionQueue::MAIN, PRIORITY_LEVELS, Next::Count(vec![WHOLE_QUEUE.to_owned()]))
-            }
-            (_, until) => (VersionQueue::MAIN, PRIORITY_LEVELS, Next::Rest(until)),
+    fn choose(&mut self, now: Instant) -> Choice {
+        match (self.limiter.capacity(WHOLE_QUEUE), self.limiter.throttled_until(now)) {
+            (Capacity::Available, None) => self.choose_among_version_queues(now),
+            (Capacity::Uncounted, None) => Choice::for_whole_queue(Next::Count(vec![WHOLE_QUEUE.to_owned()])),
+            (_, until) => Choice::for_whole_queue(Next::Wait(until)),
         }
     }
 
     /// Of the version queues that have a poller, the one with the most urgent thing to do.
-    fn next_of_version_queues(&mut self, now: Instant) -> (VersionQueue, i32, Next) {
-        let (mut best, mut rest_until) = (None::<(VersionQueue, i32, Next)>, None);
-        let turn = |version_queue: VersionQueue, priority_level: i32| {
-            (priority_level, version_queue <= self.served_last)
-        };
+    fn choose_among_version_queues(&mut self, now: Instant) -> Choice {
+        // The least goes first: by priority, and then those that the rotation has yet to reach.
+        let order = |choice: &Choice| (choice.priority_level, choice.version_queue <= self.served_last);
+        let mut best: Option<Choice> = None;
+        let mut wake_at = None;
         for (&version_queue, backlog) in &mut self.backlogs {
-            if self
-                .groups
-                .get_mut(&self.routing.serving(version_queue))
-                .and_then(PollerGroup::first)
-                .is_none()
-            {
+            let group = self.groups.get_mut(&self.routing.serving(version_queue));
+            if !group.is_some_and(PollerGroup::has_poller) {
                 continue;
             }
-            match (backlog.next(&self.limiter, now), &best) {
-                ((_, Next::Rest(until)), _) => rest_until = earlier(rest_until, until),
-                ((priority_level, _), Some((other, other_priority_level, _)))
-                    if turn(*other, *other_priority_level) <= turn(version_queue, priority_level) => {}
-                ((priority_level, next), _) => best = Some((version_queue, priority_level, next)),
+            let (priority_level, next) = backlog.next(&self.limiter, now);
+            if let Next::Wait(until) = next {
+                wake_at = earlier(wake_at, until);
+                continue;
+            }
+            let choice = Choice { version_queue, priority_level, next };
+            if best.as_ref().is_none_or(|best| order(&choice) < order(best)) {
+                best = Some(choice);
             }
         }
-        best.unwrap_or((VersionQueue::MAIN, PRIORITY_LEVELS, Next::Rest(rest_until)))
+        best.unwrap_or(Choice::for_whole_queue(Next::Wait(wake_at)))
     }
 
+    /// The time since the last poll. It is zero while a poll is open.
     pub fn idle(&self) -> Option<Duration> {
         self.groups.values().filter_map(PollerGroup::idle).min()
     }
 
     pub fn idle_by_version(&self) -> Vec<(Option<Version>, Duration)> {
-        let recent = self.groups.values().filter(|group| group.was_polled_within(MEMORY));
+        let recent = self.groups.values().filter(|group| group.was_polled_within(POLLER_MEMORY));
         recent.filter_map(|group| Some((group.version.clone(), group.idle()?))).collect()
     }
 
     pub fn was_polled_within(&self, version_queue: VersionQueue, period: Duration) -> bool {
-        self.groups
-            .get(&self.routing.serving(version_queue))
-            .is_some_and(|group| group.was_polled_within(period))
+        let group = self.groups.get(&self.routing.serving(version_queue));
+        group.is_some_and(|group| group.was_polled_within(period))
     }
 
-    /// Of what one version serves, or else of all.
+    /// The status of the part that the version `only` serves, or else of the whole queue.
     pub fn status(&self, only: Option<VersionId>, now: Time) -> Status {
-        let (instant, is_wanted) =
-            (Instant::now(), |version_id: VersionId| only.is_none_or(|only| only == version_id));
-        let groups =
-            || self.groups.iter().filter(|(version_id, _)| is_wanted(**version_id)).map(|(_, group)| group);
-        let rates = |priority_index: usize| {
-            let served = self
-                .backlogs
-                .iter()
-                .filter(|(version_queue, _)| is_wanted(self.routing.serving(**version_queue)));
-            served.fold((0.0, 0.0), |(added, dispatched), (_, it)| {
-                (
-                    added + it.added[priority_index].rate(instant),
-                    dispatched + it.dispatched[priority_index].rate(instant),
-                )
-            })
-        };
-        Status {
-            pollers: groups().flat_map(|group| group.recent(now)).collect(),
-            worker_rate: self.limiter.worker_rate,
-            is_throttled: groups().any(|group| !group.pollers.is_empty())
-                && self.alarm.is_some_and(|at| at > instant),
-            rates: std::array::from_fn(rates),
+        let is_wanted = |version_id: VersionId| only.is_none_or(|only| only == version_id);
+        let instant = Instant::now();
+        let waits_for_rate_limit = self.wake_at.is_some_and(|at| at > instant);
+        let mut status = Status { worker_rate: self.limiter.worker_rate, ..Status::default() };
+        for (&version_id, group) in &self.groups {
+            if is_wanted(version_id) {
+                status.pollers.extend(group.recent_pollers(now));
+                status.is_throttled |= waits_for_rate_limit && !group.pollers.is_empty();
+            }
         }
+        for (&version_queue, backlog) in &self.backlogs {
+            if !is_wanted(self.routing.serving(version_queue)) {
+                continue;
+            }
+            for ((all_added, all_dispatched), (added, dispatched)) in
+                status.rates.iter_mut().zip(backlog.rates(instant))
+            {
+                *all_added += added;
+                *all_dispatched += dispatched;
+            }
+        }
+        status
     }
 
-    pub fn is_in_use(&self, memory: Duration) -> bool {
-        self.groups.values().any(|group| group.was_polled_within(memory))
+    /// Whether the queue was polled within `period`, or has anything under way.
+    pub fn is_in_use(&self, period: Duration) -> bool {
+        self.groups.values().any(|group| group.was_polled_within(period))
             || self.backlogs.values().any(|backlog| backlog.is_busy())
             || self.limiter.is_busy()
-            || self.claimants.iter().any(|(_, it)| !it.is_closed())
+            || self.claimants.iter().any(|claimant| !claimant.reply.is_closed())
     }
 }

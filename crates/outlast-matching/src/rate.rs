@@ -8,52 +8,70 @@ use tokio::time::Instant;
 pub const PERIOD: Duration = Duration::from_secs(30);
 /// Tasks a second. The Go SDK sends this for no limit, and Temporal shows it for none.
 pub const UNLIMITED_RATE: f64 = 100_000.0;
-/// Also stands for never.
+/// A bucket is asked again after this long, even if its rate is zero.
 const WAIT_MAX: Duration = Duration::from_secs(60);
+/// So that rounding does not wake a queue just before its token is there.
+const WAIT_MARGIN: Duration = Duration::from_micros(1);
 
-/// A token bucket that holds a second's worth. It keeps no rate, so a new one applies at once.
+/// A token bucket. It keeps no rate, so a new rate applies at once.
 #[derive(Clone, Copy)]
 pub struct Bucket {
-    /// How many tokens it lacked at that instant.
+    /// How many tokens the bucket lacked at `last_spent_at`.
     spent: f64,
-    at: Instant,
+    last_spent_at: Instant,
+}
+
+/// A bucket holds a second's worth of tokens, and at least one.
+fn bucket_size(rate: f64) -> f64 {
+    rate.max(1.0)
 }
 
 impl Bucket {
     pub fn full(now: Instant) -> Self {
-        Self { spent: 0.0, at: now }
+        Self { spent: 0.0, last_spent_at: now }
     }
 
+    /// How many tokens the bucket lacks now.
     fn spent(&self, rate: f64, now: Instant) -> f64 {
-        (self.spent.min(rate.max(1.0)) - (now - self.at).as_secs_f64() * rate).max(0.0)
+        let refilled = (now - self.last_spent_at).as_secs_f64() * rate;
+        (self.spent.min(bucket_size(rate)) - refilled).max(0.0)
     }
 
     /// When to ask again, if there is no token now.
-    pub fn wait(&self, rate: f64, now: Instant) -> Option<Instant> {
-        let lacking = self.spent(rate, now) + 1.0 - rate.max(1.0);
-        let wait = Duration::try_from_secs_f64(lacking / rate).map_or(WAIT_MAX, |wait| wait.min(WAIT_MAX));
-        (lacking > 0.0 || rate == 0.0).then(|| now + wait + Duration::from_micros(1))
+    pub fn empty_until(&self, rate: f64, now: Instant) -> Option<Instant> {
+        let shortfall = self.spent(rate, now) + 1.0 - bucket_size(rate);
+        let is_empty = shortfall > 0.0 || rate == 0.0;
+        is_empty.then(|| {
+            let wait = Duration::try_from_secs_f64(shortfall / rate).unwrap_or(WAIT_MAX);
+            now + wait.min(WAIT_MAX) + WAIT_MARGIN
+        })
     }
 
     pub fn spend(&mut self, rate: f64, now: Instant) {
-        *self = Self { spent: self.spent(rate, now) + 1.0, at: now };
+        *self = Self { spent: self.spent(rate, now) + 1.0, last_spent_at: now };
     }
 
     pub fn last_spent_at(&self) -> Instant {
-        self.at
+        self.last_spent_at
     }
 }
 
-/// Events a second, with older ones fading away.
+/// Events a second, as an average in which older events fade exponentially.
 #[derive(Default)]
-pub struct Meter(Option<(f64, Instant)>);
+pub struct Meter {
+    /// The rate just after the last event, and when that was.
+    last: Option<(f64, Instant)>,
+}
 
 impl Meter {
     pub fn rate(&self, now: Instant) -> f64 {
-        self.0.map_or(0.0, |(rate, at)| rate * (-(now - at).div_duration_f64(PERIOD)).exp())
+        let Some((rate, at)) = self.last else { return 0.0 };
+        let periods = (now - at).div_duration_f64(PERIOD);
+        rate * (-periods).exp()
     }
 
+    /// Counts one event.
     pub fn mark(&mut self, now: Instant) {
-        self.0 = Some((self.rate(now) + 1.0 / PERIOD.as_secs_f64(), now));
+        self.last = Some((self.rate(now) + 1.0 / PERIOD.as_secs_f64(), now));
     }
 }

@@ -6,7 +6,7 @@ use tokio_util::sync::CancellationToken;
 #[derive(Clone)]
 pub struct Until {
     pub at: Instant,
-    /// Ends it sooner, because a node that carries the call is shutting down.
+    /// Ends the poll sooner, because a node that carries the call is shutting down.
     pub hurry: CancellationToken,
 }
 
@@ -15,6 +15,7 @@ impl Until {
         self.at <= Instant::now() || self.hurry.is_cancelled()
     }
 
+    /// Gives nothing if the poll ends before `work` does.
     pub async fn run<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         tokio::select! {
             biased;

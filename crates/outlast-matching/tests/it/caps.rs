@@ -19,7 +19,7 @@ fn limit_total(policy: &mut Policy, concurrent_tasks: i32) {
 #[tokio::test]
 async fn a_key_at_its_cap_holds_up_no_other() {
     let rig = Rig::new();
-    rig.set(|policy| policy.set_cap("", Some(2)));
+    rig.set_policy(|policy| policy.set_cap("", Some(2)));
     rig.add(repeat_n(Priority { priority_key: 1, ..key("a") }, 1000).chain(repeat_n(key(""), 3))).await;
     let running = rig.take(5).await;
     assert_eq!(keys(&running), ["a", "a", "", "", ""]);
@@ -38,13 +38,13 @@ async fn a_new_cap_counts_what_runs_already_and_outlives_a_restart() {
     let rig = Rig::new();
     rig.add(repeat_n(key(""), 9)).await;
     let running = rig.take(3).await;
-    rig.set(|policy| limit_total(policy, 2));
+    rig.set_policy(|policy| limit_total(policy, 2));
     rig.finish(&running[0]).await;
     rig.assert_none_comes().await;
     let rig = rig.restart();
     rig.assert_none_comes().await;
     let poll = rig.waiting(poll(PATIENCE)).await;
-    rig.set(|policy| limit_total(policy, 3));
+    rig.set_policy(|policy| limit_total(policy, 3));
     assert!(poll.await.unwrap().is_some());
     rig.assert_none_comes().await;
 }
@@ -54,10 +54,10 @@ async fn a_start_counts_before_it_reaches_the_store() {
     let rig = Rig::new();
     let eager = rig.task(key("a"));
     let permit = rig.matching.permit_eager(&eager).unwrap();
-    rig.set(|policy| policy.set_cap("a", Some(1)));
+    rig.set_policy(|policy| policy.set_cap("a", Some(1)));
     rig.add([key("a")]).await;
     rig.assert_none_comes().await;
-    rig.permit(&eager).await;
+    rig.acquire_permit(&eager).await;
     drop(permit);
     rig.assert_none_comes().await;
     rig.finish(&eager).await;
@@ -67,7 +67,7 @@ async fn a_start_counts_before_it_reaches_the_store() {
 #[tokio::test]
 async fn a_start_that_fails_gives_its_permit_back() {
     let rig = Rig::new();
-    rig.set(|policy| limit_total(policy, 1));
+    rig.set_policy(|policy| limit_total(policy, 1));
     let _polls = [rig.waiting(poll(PATIENCE)).await, rig.waiting(poll(PATIENCE)).await];
     let poller = rig.claim(&rig.task(key(""))).await;
     assert!(rig.matching.claim(&rig.task(key(""))).is_none());
@@ -78,7 +78,7 @@ async fn a_start_that_fails_gives_its_permit_back() {
 #[tokio::test]
 async fn a_task_that_needs_no_permit_passes_those_of_its_key_that_do() {
     let rig = Rig::new();
-    rig.set(|policy| policy.set_cap("a", Some(0)));
+    rig.set_policy(|policy| policy.set_cap("a", Some(0)));
     rig.add(repeat_n(key("a"), 300)).await;
     let task = Task { takes_permit: false, ..rig.task(key("a")) };
     rig.commit(|change| change.enqueued.push(task.clone())).await;
@@ -90,20 +90,20 @@ async fn a_task_that_needs_no_permit_passes_those_of_its_key_that_do() {
 async fn eager_starts_give_way_to_limits_and_to_other_keys() {
     let rig = Rig::new();
     let is_allowed = |priority| rig.matching.permit_eager(&rig.task(priority)).is_some();
-    rig.set(|policy| policy.set_cap("capped", Some(100)));
+    rig.set_policy(|policy| policy.set_cap("capped", Some(100)));
     assert_eq!([key("capped"), key("a")].map(is_allowed), [false, true]);
     rig.add([key("a"), key("a")]).await;
     rig.take(1).await;
     let urgent = Priority { priority_key: 1, ..key("b") };
     assert_eq!([key("a"), key("b"), urgent].map(is_allowed), [true, false, true]);
-    rig.set(|policy| limit_total(policy, 100));
+    rig.set_policy(|policy| limit_total(policy, 100));
     assert!(!is_allowed(key("a")));
 }
 
 #[tokio::test]
 async fn more_keys_at_their_caps_than_fit_in_memory_each_go_on_when_they_may() {
     let rig = Rig::new();
-    rig.set(|policy| policy.set_cap("", Some(1)));
+    rig.set_policy(|policy| policy.set_cap("", Some(1)));
     rig.add((0..700).flat_map(|index| repeat_n(key(&index.to_string()), 2))).await;
     let running = rig.take(700).await;
     assert_eq!(BTreeSet::from_iter(keys(&running)).len(), 700);
@@ -115,13 +115,13 @@ async fn more_keys_at_their_caps_than_fit_in_memory_each_go_on_when_they_may() {
     rig.assert_none_comes().await;
 }
 
-/// Eight pollers race with arrivals, endings, lost news and restarts.
+/// Eight pollers race with arrivals, endings, lost queue events and restarts.
 async fn check_at_random(seed: u64, key_count: usize) {
     const TOTAL: usize = 600;
     let (mut random, mut rig) = (fastrand::Rng::with_seed(seed), Rig::new());
     let (cap, total) = (random.usize(1..4), random.usize(2..TOTAL));
-    rig.set(|policy| policy.set_cap("", Some(cap as u32)));
-    rig.set(|policy| limit_total(policy, total as i32));
+    rig.set_policy(|policy| policy.set_cap("", Some(cap as u32)));
+    rig.set_policy(|policy| limit_total(policy, total as i32));
     let (mut queued, mut running) = (BTreeMap::<String, BTreeSet<i64>>::new(), Vec::<Task>::new());
     let (mut polls, mut to_add) = (JoinSet::new(), 1500);
     while to_add > 0 || !queued.is_empty() {
@@ -134,6 +134,7 @@ async fn check_at_random(seed: u64, key_count: usize) {
             let matching = rig.matching.clone();
             polls.spawn(async move { matching.poll(poll(PATIENCE)).await.ok().flatten() });
         }
+        // Rarely a restart or an invalidation, sometimes new tasks, and mostly a start or an ending.
         let started = match random.u32(..300) {
             0 => {
                 rig = rig.restart();

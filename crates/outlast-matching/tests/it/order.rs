@@ -21,10 +21,10 @@ fn weighing(name: &str, fairness_weight: f32) -> Priority {
 #[tokio::test]
 async fn priority_comes_before_fairness_and_age() {
     let rig = Rig::new();
-    let ranked = |(priority_key, name)| Priority { priority_key, ..key(name) };
-    rig.add([(9, "e"), (0, "c"), (1, "a"), (4, "d"), (1, "a"), (2, "b")].map(ranked)).await;
+    let prioritized = |(priority_key, name)| Priority { priority_key, ..key(name) };
+    rig.add([(9, "e"), (0, "c"), (1, "a"), (4, "d"), (1, "a"), (2, "b")].map(prioritized)).await;
     assert_eq!(keys(&rig.take(3).await), ["a", "a", "b"]);
-    rig.add([ranked((1, "late"))]).await;
+    rig.add([prioritized((1, "late"))]).await;
     assert_eq!(keys(&rig.take(4).await), ["late", "c", "d", "e"]);
 }
 
@@ -76,21 +76,27 @@ async fn a_key_that_keeps_coming_back_does_not_starve_a_long_fairness_queue() {
 #[tokio::test]
 async fn keys_share_by_weight_and_an_override_applies_to_what_is_queued() {
     let rig = Rig::new();
-    rig.add([weighing("a", 4.0), key("b"), weighing("c", 0.5)].into_iter().flat_map(|it| repeat_n(it, 900)))
-        .await;
+    rig.add(
+        [weighing("a", 4.0), key("b"), weighing("c", 0.5)]
+            .into_iter()
+            .flat_map(|priority| repeat_n(priority, 900)),
+    )
+    .await;
     assert_eq!(shares(&rig.take(550).await), [("a", 400), ("b", 100), ("c", 50)].into());
-    rig.set(|policy| policy.config.fairness_weight_overrides.extend([("a".into(), 1.0), ("c".into(), 2.0)]));
+    rig.set_policy(|policy| {
+        policy.config.fairness_weight_overrides.extend([("a".into(), 1.0), ("c".into(), 2.0)])
+    });
     assert_eq!(shares(&rig.take(40).await), [("a", 10), ("b", 10), ("c", 20)].into());
 }
 
 #[tokio::test]
-async fn more_keys_than_fit_in_memory_each_get_a_turn_in_every_round() {
+async fn more_keys_than_fit_in_memory_are_each_served_in_every_lap() {
     let rig = Rig::new();
     let priority = |index: usize| weighing(&index.to_string(), if index == 7 { 6.0 } else { 1.0 });
     rig.add((0..700).flat_map(|index| repeat_n(priority(index), if index == 7 { 50 } else { 2 }))).await;
     for _ in 0..2 {
-        let round = rig.take(705).await;
-        assert_eq!((shares(&round).len(), shares(&round)["7"]), (700, 6));
+        let lap = rig.take(705).await;
+        assert_eq!((shares(&lap).len(), shares(&lap)["7"]), (700, 6));
     }
     assert_eq!(keys(&rig.take(38).await), ["7"; 38]);
     rig.assert_none_comes().await;
@@ -107,7 +113,7 @@ async fn rows_that_were_never_offered_are_found_after_invalidation() {
 }
 
 #[tokio::test]
-async fn late_news_of_a_task_before_its_weight_changed_does_not_lose_it() {
+async fn a_late_event_about_a_task_before_its_weight_changed_does_not_lose_it() {
     let rig = Rig::new();
     rig.add([key("a"), key("a")]).await;
     rig.take(1).await;

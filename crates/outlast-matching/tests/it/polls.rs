@@ -39,8 +39,8 @@ async fn polls_are_sent_on_when_their_queue_moves() {
     let rig = Rig::new();
     let (open, ()) =
         tokio::join!(biased; rig.matching.poll(poll(PATIENCE)), async { rig.matching.own(Shards::none()) });
-    let elsewhere = Err(Error::NotOwner(queue().shard()));
-    assert_eq!((&open, &rig.matching.poll(poll(PATIENCE)).await), (&elsewhere, &elsewhere));
+    let not_owner = Err(Error::NotOwner(queue().shard()));
+    assert_eq!((&open, &rig.matching.poll(poll(PATIENCE)).await), (&not_owner, &not_owner));
 }
 
 #[tokio::test]

@@ -16,7 +16,7 @@ fn rate(requests_per_second: f32) -> Option<RateLimitConfig> {
 #[tokio::test]
 async fn a_second_of_tasks_goes_at_once_and_the_rest_at_the_rate() {
     let rig = Rig::new();
-    rig.set(|policy| policy.config.queue_rate_limit = rate(20.0));
+    rig.set_policy(|policy| policy.config.queue_rate_limit = rate(20.0));
     rig.add(repeat_n(key(""), 30)).await;
     let began = Instant::now();
     rig.take(30).await;
@@ -29,12 +29,12 @@ async fn a_workers_rate_holds_until_the_operator_sets_one() {
     let slow = |wait| Poll { rate: Some(0.001), ..poll(wait) };
     rig.add(repeat_n(key(""), 2)).await;
     assert!(rig.matching.poll(slow(PATIENCE)).await.unwrap().is_some());
-    assert_eq!(rig.matching.poll(slow(GLANCE)).await.unwrap(), None);
+    assert_eq!(rig.matching.poll(slow(SHORT_WAIT)).await.unwrap(), None);
     assert!(rig.matching.permit_eager(&rig.task(key(""))).is_none());
 
     let poll = rig.waiting(slow(PATIENCE / 2)).await;
     assert!(rig.matching.status(&queue(), None, Default::default()).is_throttled);
-    rig.set(|policy| policy.config.queue_rate_limit = rate(100.0));
+    rig.set_policy(|policy| policy.config.queue_rate_limit = rate(100.0));
     assert!(poll.await.unwrap().is_some());
 }
 
@@ -42,20 +42,20 @@ async fn a_workers_rate_holds_until_the_operator_sets_one() {
 async fn a_rate_of_zero_stops_the_queue() {
     let rig = Rig::new();
     rig.assert_none_comes().await;
-    rig.set(|policy| policy.config.queue_rate_limit = rate(0.0));
+    rig.set_policy(|policy| policy.config.queue_rate_limit = rate(0.0));
     let poll = rig.waiting(poll(PATIENCE)).await;
     assert!(rig.matching.claim(&rig.task(key(""))).is_none());
     let tasks = rig.add([key("")]).await;
     rig.assert_none_comes().await;
     assert!(!poll.is_finished());
-    rig.set(|policy| policy.config.queue_rate_limit = None);
+    rig.set_policy(|policy| policy.config.queue_rate_limit = None);
     assert_eq!(poll.await.unwrap().as_slice(), tasks);
 }
 
 #[tokio::test]
 async fn each_key_has_its_own_rate_scaled_by_its_weight() {
     let rig = Rig::new();
-    rig.set(|policy| policy.config.fairness_keys_rate_limit_default = rate(0.01));
+    rig.set_policy(|policy| policy.config.fairness_keys_rate_limit_default = rate(0.01));
     rig.add(
         repeat_n(key("light"), 2).chain(repeat_n(Priority { fairness_weight: 1000.0, ..key("heavy") }, 13)),
     )
@@ -70,7 +70,7 @@ async fn each_key_has_its_own_rate_scaled_by_its_weight() {
 #[tokio::test]
 async fn more_limited_keys_than_fit_in_memory_all_come_back() {
     let rig = Rig::new();
-    rig.set(|policy| policy.config.fairness_keys_rate_limit_default = rate(0.5));
+    rig.set_policy(|policy| policy.config.fairness_keys_rate_limit_default = rate(0.5));
     rig.add((0..400).flat_map(|index| repeat_n(key(&index.to_string()), 2))).await;
     let began = Instant::now();
     rig.take(401).await;

@@ -19,17 +19,17 @@ use tokio::time::Instant;
 /// Only there to end a failing test.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 /// How long a poll that should get nothing is given to get something.
-pub const GLANCE: Duration = Duration::from_millis(100);
+pub const SHORT_WAIT: Duration = Duration::from_millis(100);
 
 pub struct Rig {
     pub matching: Arc<Matching<Task>>,
-    ledger: Arc<Ledger>,
+    durable: Arc<Durable>,
 }
 
 /// What outlives a restart.
-struct Ledger {
+struct Durable {
     store: Arc<Sqlite>,
-    /// All tasks belong to one machine, and this is its version.
+    /// All tasks belong to one entity, and this is its version.
     version: tokio::sync::Mutex<i64>,
     queued: Mutex<BTreeMap<i64, Task>>,
     last_id: Mutex<i64>,
@@ -45,15 +45,14 @@ pub fn key(key: &str) -> Priority {
 }
 
 pub fn poll(wait: Duration) -> Poll {
-    let (identity, worker_key, now) = Default::default();
     Poll {
         queue: queue(),
-        identity,
-        worker_key,
+        identity: String::new(),
+        worker_key: String::new(),
         version: None,
         rate: None,
         is_sticky: false,
-        now,
+        now: Time::default(),
         until: Until { at: Instant::now() + wait, hurry: Default::default() },
     }
 }
@@ -72,25 +71,29 @@ fn permit(task: &Task) -> ConcurrencyPermit {
 
 impl Rig {
     pub fn new() -> Arc<Self> {
-        let (version, queued, last_id, namespace) = Default::default();
-        let store = Arc::new(Sqlite::in_memory().unwrap());
-        Self::on(Arc::new(Ledger { store, version, queued, last_id, namespace }))
+        Self::on(Arc::new(Durable {
+            store: Arc::new(Sqlite::in_memory().unwrap()),
+            version: tokio::sync::Mutex::new(0),
+            queued: Mutex::default(),
+            last_id: Mutex::new(0),
+            namespace: Mutex::default(),
+        }))
     }
 
-    fn on(ledger: Arc<Ledger>) -> Arc<Self> {
-        let rig = Arc::new(Self { matching: Matching::new(ledger.store.clone(), 1000), ledger });
+    fn on(durable: Arc<Durable>) -> Arc<Self> {
+        let rig = Arc::new(Self { matching: Matching::new(durable.store.clone(), 1000), durable });
         rig.matching.set_owner(Arc::downgrade(&rig) as Weak<_>);
-        rig.matching.configure(queue().namespace, &rig.ledger.namespace.lock().policies);
+        rig.matching.configure(queue().namespace, &rig.durable.namespace.lock().policies);
         rig
     }
 
     pub fn restart(&self) -> Arc<Self> {
         self.matching.own(Shards::none());
-        Self::on(self.ledger.clone())
+        Self::on(self.durable.clone())
     }
 
-    pub fn set(&self, edit: impl FnOnce(&mut Policy)) {
-        let mut namespace = self.ledger.namespace.lock();
+    pub fn set_policy(&self, edit: impl FnOnce(&mut Policy)) {
+        let mut namespace = self.durable.namespace.lock();
         let mut policy = namespace.policy(&queue());
         edit(&mut policy);
         namespace.set_policy(policy).unwrap();
@@ -98,27 +101,27 @@ impl Rig {
     }
 
     pub fn task(&self, priority: Priority) -> Task {
-        let mut id = self.ledger.last_id.lock();
+        let mut id = self.durable.last_id.lock();
         *id += 1;
         Task { queue: queue(), priority, ready_at: Time { micros: *id }, id: *id, takes_permit: true }
     }
 
-    /// Tells matching nothing.
+    /// Changes the store, and tells matching nothing.
     pub async fn commit(&self, amend: impl FnOnce(&mut Change)) -> Change {
         let mut change = Change::from(State::Whole(Vec::new()));
         amend(&mut change);
-        let mut version = self.ledger.version.lock().await;
+        let mut version = self.durable.version.lock().await;
         let edit =
             Edit { row_id: RowId(1), version: *version, change: Some(change.clone()), ..Edit::default() };
         let entity_id = EntityId { namespace: NamespaceKey(0), kind: Kind::RUN, name: "w".into() };
-        self.ledger
+        self.durable
             .store
             .commit(vec![Write { stream: 0, entity_id, edits: vec![edit] }])
             .await
             .remove(0)
             .unwrap();
         *version += 1;
-        self.ledger.queued.lock().extend(change.enqueued.iter().map(|task| (task.id, task.clone())));
+        self.durable.queued.lock().extend(change.enqueued.iter().map(|task| (task.id, task.clone())));
         change
     }
 
@@ -129,7 +132,8 @@ impl Rig {
         tasks
     }
 
-    pub async fn permit(&self, task: &Task) {
+    /// Commits the start of a task that was not in the backlog.
+    pub async fn acquire_permit(&self, task: &Task) {
         self.commit(|change| change.acquired.push(permit(task))).await;
     }
 
@@ -147,7 +151,7 @@ impl Rig {
     }
 
     pub async fn assert_none_comes(&self) {
-        assert_eq!(self.matching.poll(poll(GLANCE)).await.unwrap(), None);
+        assert_eq!(self.matching.poll(poll(SHORT_WAIT)).await.unwrap(), None);
     }
 
     /// A poll that is in the queue by the time this returns.
@@ -174,12 +178,13 @@ impl Rig {
 impl Owner<Task> for Rig {
     fn start(self: Arc<Self>, task_ref: TaskRef, poller: Poller<Task>) {
         tokio::spawn(async move {
-            let Some(task) = self.ledger.queued.lock().remove(&task_ref.task.id) else {
+            let Some(task) = self.durable.queued.lock().remove(&task_ref.task.id) else {
                 self.matching.retire(&task_ref);
                 return self.matching.put_back_poller(poller);
             };
             self.commit(|change| {
-                (change.dequeued, change.acquired) = (vec![task.clone()], vec![permit(&task)])
+                change.dequeued = vec![task.clone()];
+                change.acquired = vec![permit(&task)];
             })
             .await;
             self.matching.retire(&task_ref);

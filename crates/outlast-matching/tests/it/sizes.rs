@@ -9,8 +9,8 @@ use crate::rig::*;
 async fn size_after_adding(rig: &Rig, count: usize) -> u64 {
     let tasks = (0..count).map(|_| rig.task(key(""))).collect();
     rig.commit(|change| change.enqueued = tasks).await;
-    let priority_levels = rig.matching.backlog_size(&queue(), Time::default()).await.unwrap();
-    priority_levels.iter().map(|priority_level| priority_level.count).sum()
+    let sizes = rig.matching.backlog_size(&queue(), Time::default()).await.unwrap();
+    sizes.iter().map(|size| size.count).sum()
 }
 
 #[tokio::test(start_paused = true)]

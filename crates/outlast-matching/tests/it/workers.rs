@@ -6,7 +6,7 @@ use outlast_core::{Error, Limits, NamespaceKey, Result, Time};
 use outlast_matching::Workers;
 use outlast_proto::api::{WorkerHeartbeat, WorkerStatus};
 
-const HOME: NamespaceKey = NamespaceKey(1);
+const NAMESPACE: NamespaceKey = NamespaceKey(1);
 
 fn at(seconds: u64) -> Time {
     Time::default() + Duration::from_secs(seconds)
@@ -31,7 +31,7 @@ fn beat(
 }
 
 fn listed(workers: &Workers, seconds: u64) -> Vec<String> {
-    let listed = workers.list(HOME, String::new(), at(seconds));
+    let listed = workers.list(NAMESPACE, String::new(), at(seconds));
     listed.iter().map(|worker| worker.heartbeat().worker_instance_key).collect()
 }
 
@@ -40,13 +40,13 @@ fn a_silent_worker_is_forgotten_and_makes_room() {
     let workers = Workers::default();
     let running = |namespace, key, seconds| beat(&workers, namespace, key, WorkerStatus::Running, seconds);
     for (key, seconds) in [("a", 0), ("b", 0), ("b", 200)] {
-        running(HOME, key, seconds).unwrap();
+        running(NAMESPACE, key, seconds).unwrap();
     }
-    assert!(matches!(running(HOME, "c", 200), Err(Error::Exhausted(..))));
+    assert!(matches!(running(NAMESPACE, "c", 200), Err(Error::Exhausted(..))));
     running(NamespaceKey(2), "c", 200).unwrap();
     assert_eq!(listed(&workers, 299), ["a", "b"]);
-    assert!(workers.get(HOME, "a", at(300)).is_none());
-    running(HOME, "c", 300).unwrap();
+    assert!(workers.get(NAMESPACE, "a", at(300)).is_none());
+    running(NAMESPACE, "c", 300).unwrap();
     assert_eq!(listed(&workers, 300), ["b", "c"]);
 }
 
@@ -54,7 +54,7 @@ fn a_silent_worker_is_forgotten_and_makes_room() {
 fn a_late_heartbeat_does_not_bring_back_a_worker_that_shut_down() {
     let workers = Workers::default();
     for status in [WorkerStatus::Running, WorkerStatus::Shutdown, WorkerStatus::ShuttingDown] {
-        beat(&workers, HOME, "a", status, 0).unwrap();
+        beat(&workers, NAMESPACE, "a", status, 0).unwrap();
     }
     assert_eq!(listed(&workers, 0), [""; 0]);
 }
