@@ -12,22 +12,27 @@ use outlast_store::NodeId;
 use prost::Message;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::Cluster;
+use crate::{Cluster, stopped};
 
 const PAUSE_FIRST: Duration = Duration::from_millis(5);
 const PAUSE_MAX: Duration = Duration::from_millis(200);
-/// The answer or refusal of a node that left in good order can arrive after the news that it has gone.
-const LAST_WORDS: Duration = Duration::from_secs(1);
-/// A call waits this long for its shard to have an owner, and so outlasts a takeover.
+/// The answer of a node that left in good order can arrive this long after the shard map that lacks the node.
+const LATE_ANSWER_GRACE: Duration = Duration::from_secs(1);
+/// A call waits for this many terms for its shard to have an owner, and so outlasts a takeover.
 const PATIENCE_TERMS: u32 = 3;
+/// Stands in for a lease's term in a cluster of one.
+const TERM_ALONE: Duration = Duration::from_secs(60);
+const LEASE_CHECK_EVERY: Duration = Duration::from_millis(50);
+/// The method that asks only for the shard map to be read.
+const PING: &str = "";
 
 /// The network between nodes. What arrives over it goes to [`Cluster::answer`].
 #[async_trait]
 pub trait Link: Send + Sync {
-    /// Dropping the future should drop the answering one too.
+    /// Dropping the future should drop the future that answers it too.
     async fn send(&self, address: &str, request: Bytes) -> Result<Bytes, LinkError>;
 
-    /// For the first node of a cluster to make.
+    /// The first node of a cluster makes these, and the others find them in the shard map.
     fn new_credentials(&self) -> Vec<u8>;
 
     fn use_credentials(&self, credentials: &[u8]) -> Result<()>;
@@ -35,33 +40,34 @@ pub trait Link: Send + Sync {
 
 #[derive(Clone, Debug)]
 pub enum LinkError {
-    /// It did not arrive, and never will.
+    /// The request has had no effect, and never will.
     NotSent(String),
+    /// The request may have taken effect, or may yet.
     Unanswered(String),
 }
 
 /// Something that one node asks of another.
 pub trait Request: Message + Default + 'static {
-    /// Releases that run side by side must agree on it.
+    /// The request's name on the wire. Releases that run side by side must agree on it.
     const METHOD: &str;
     type Service: Send + Sync + 'static;
     type Reply: Message + Default;
 
-    /// It may be dropped at any await. From another node, any error but `NotOwner` comes as `Unavailable`.
+    /// The future may be dropped at any await. Any error but `NotOwner` reaches another node as `Unavailable`.
     fn serve(&self, service: &Arc<Self::Service>) -> impl Future<Output = Result<Self::Reply>> + Send;
 }
 
 pub type Handler = Box<dyn Fn(Bytes) -> BoxFuture<'static, Result<Bytes>> + Send + Sync>;
 
 #[derive(Message)]
-struct Envelope {
-    /// An address may have passed to another node.
+struct Call {
+    /// The receiver checks this, since an address may have passed to another node.
     #[prost(sfixed64, tag = 1)]
     to: NodeId,
     /// The receiver first reads a shard map that is as new.
     #[prost(int64, tag = 2)]
     shard_map_version: i64,
-    /// Empty, it asks for only that.
+    /// A [`Request::METHOD`], or [`PING`].
     #[prost(string, tag = 3)]
     method: String,
     #[prost(bytes = "bytes", tag = 4)]
@@ -74,22 +80,27 @@ struct Answer {
     body: Bytes,
     #[prost(string, optional, tag = 2)]
     error: Option<String>,
-    /// It may be asked again.
+    /// The call reached the wrong node and was not served, so it may be sent again.
     #[prost(bool, tag = 3)]
     is_misdirected: bool,
 }
 
-fn garbled(error: prost::DecodeError) -> Error {
+fn unreadable(error: prost::DecodeError) -> Error {
     Error::Unavailable(format!("a message between nodes cannot be read: {error}"))
 }
 
 impl Cluster {
+    /// Lets other nodes ask `R` of this one, for as long as `service` lives.
     pub fn register<R: Request>(&self, service: &Arc<R::Service>) {
         let service = Arc::downgrade(service);
         let handler = move |body: Bytes| {
-            let service = service.upgrade().ok_or_else(|| Error::Unavailable("the node has stopped".into()));
-            async move { Ok(R::decode(body).map_err(garbled)?.serve(&service?).await?.encode_to_vec().into()) }
-                .boxed()
+            let service = service.upgrade().ok_or_else(stopped);
+            let serve = async move {
+                let request = R::decode(body).map_err(unreadable)?;
+                let reply = request.serve(&service?).await?;
+                Ok(reply.encode_to_vec().into())
+            };
+            serve.boxed()
         };
         let earlier = self.handlers.write().insert(R::METHOD, Box::new(handler));
         assert!(earlier.is_none(), "{} has two handlers", R::METHOD);
@@ -108,25 +119,28 @@ impl Cluster {
         }
     }
 
-    /// Gives nothing once this node is the owner. `request` encodes an `R` for each attempt.
+    /// Asks the shard's owner, and waits for it to have one. Gives nothing once this node is the owner.
+    /// `request` encodes an `R` for each attempt.
     pub async fn ask_owner<R: Request>(
         &self,
         shard: Shard,
         request: impl Fn() -> Vec<u8>,
     ) -> Result<Option<R::Reply>> {
-        let (mut pause, mut waited, mut cause) =
-            (PAUSE_FIRST, Duration::ZERO, "no node has that role".into());
-        let lease = self.id();
+        let first_id = self.id();
+        let mut pause = PAUSE_FIRST;
+        let mut waited = Duration::ZERO;
+        let mut cause = "no node has that role".to_owned();
         loop {
-            if self.id() != lease {
+            if self.id() != first_id {
                 // The request may follow from a commit that the database has lost.
                 return Err(Error::Unavailable("this node had to join its cluster afresh".into()));
-            } else if self.owns(shard) {
+            }
+            if self.owns(shard) {
                 return Ok(None);
             }
             if let Some(owner) = self.owner(shard).filter(|owner| *owner != self.id()) {
                 match self.send(owner, R::METHOD, request()).await {
-                    Ok(reply) => return Message::decode(reply).map(Some).map_err(garbled),
+                    Ok(reply) => return Message::decode(reply).map(Some).map_err(unreadable),
                     Err(LinkError::Unanswered(cause)) => return Err(Error::Unavailable(cause)),
                     Err(LinkError::NotSent(why)) => cause = why,
                 }
@@ -138,16 +152,17 @@ impl Cluster {
                 )));
             }
             sleep(pause).await;
-            (waited, pause) = (waited + pause, PAUSE_MAX.min(pause * 2));
+            waited += pause;
+            pause = PAUSE_MAX.min(pause * 2);
         }
     }
 
-    /// One attempt, which is given a lease's term.
+    /// Makes one attempt, and waits for its answer for a lease's term.
     pub async fn ask_node<R: Request>(&self, node: NodeId, request: &R) -> Result<R::Reply, LinkError> {
         let late = |_| LinkError::Unanswered("a node did not answer in time".into());
         let sending = self.send(node, R::METHOD, request.encode_to_vec());
-        let reply = timeout(self.patience() / PATIENCE_TERMS, sending).await.map_err(late)??;
-        Message::decode(reply).map_err(|error| LinkError::Unanswered(garbled(error).to_string()))
+        let reply = timeout(self.term(), sending).await.map_err(late)??;
+        Message::decode(reply).map_err(|error| LinkError::Unanswered(unreadable(error).to_string()))
     }
 
     pub async fn ask_each<R: Request>(&self, nodes: &[NodeId], request: &R) -> Vec<Result<R::Reply>> {
@@ -155,38 +170,45 @@ impl Cluster {
         answers.into_iter().map(|answer| answer.map_err(Error::from)).collect()
     }
 
+    /// Waits until this node [is in touch](Self::is_in_touch), or fails with the reason that it is not.
     pub async fn await_touch(&self) -> Result<()> {
-        let mut since = None;
+        let mut waiting_since = None;
         while !self.is_in_touch() {
-            let (since, obstacle) = (*since.get_or_insert_with(Instant::now), self.obstacle.lock().clone());
-            // A dead node's lease may be longer than this one's patience.
-            let passing_at = obstacle.as_ref().and_then(|obstacle| obstacle.passing_at);
-            if passing_at.unwrap_or(since).max(since).elapsed() > self.patience() {
-                let cause = obstacle.map(|obstacle| obstacle.cause);
-                return Err(Error::Unavailable(
-                    cause.unwrap_or("this node cannot reach the database".into()),
-                ));
+            let mut since = *waiting_since.get_or_insert_with(Instant::now);
+            let obstacle = self.obstacle.lock().clone();
+            // A dead node's lease may be longer than this node's patience, so waiting for that does not count.
+            if let Some(transient_at) = obstacle.as_ref().and_then(|obstacle| obstacle.transient_at) {
+                since = since.max(transient_at);
             }
-            sleep(PAUSE_FIRST * 10).await;
+            if since.elapsed() > self.patience() {
+                return Err(Error::Unavailable(match obstacle {
+                    Some(obstacle) => obstacle.cause,
+                    None => "this node cannot reach the database".into(),
+                }));
+            }
+            sleep(LEASE_CHECK_EVERY).await;
         }
         Ok(())
     }
 
+    fn term(&self) -> Duration {
+        self.membership.as_ref().map_or(TERM_ALONE, |membership| membership.term)
+    }
+
     fn patience(&self) -> Duration {
-        self.membership.as_ref().map_or(Duration::from_secs(60), |membership| membership.term)
-            * PATIENCE_TERMS
+        self.term() * PATIENCE_TERMS
     }
 
     /// Once it has answered, the node has read a shard map as new as this one's.
     pub(crate) async fn ping(&self, node: NodeId) -> Result<Bytes, LinkError> {
-        self.send(node, "", Vec::new()).await
+        self.send(node, PING, Vec::new()).await
     }
 
-    /// Whether the node is at that address. The shard map need not list it.
+    /// Checks that the node is at that address. The shard map need not list the node.
     pub(crate) async fn ping_at(&self, link: &dyn Link, to: NodeId, address: &str) -> Result<()> {
-        let answer =
-            link.send(address, Envelope { to, ..Envelope::default() }.encode_to_vec().into()).await?;
-        if Answer::decode(answer).map_err(garbled)?.is_misdirected {
+        let ping = Call { to, ..Call::default() };
+        let answer = link.send(address, ping.encode_to_vec().into()).await?;
+        if Answer::decode(answer).map_err(unreadable)?.is_misdirected {
             return Err(Error::Unavailable("another node answers there".into()));
         }
         Ok(())
@@ -194,26 +216,27 @@ impl Cluster {
 
     async fn send(&self, to: NodeId, method: &str, body: Vec<u8>) -> Result<Bytes, LinkError> {
         let view = self.view();
-        let envelope =
-            Envelope { to, shard_map_version: view.version, method: method.into(), body: body.into() };
-        let answer = match (&self.membership, view.shard_map.node(to)) {
-            _ if to == self.id() => self.open(envelope).await,
-            (Some(membership), Some(node)) => {
-                let sending = membership.link.send(&node.address, envelope.encode_to_vec().into());
-                let answer = tokio::select! {
-                    biased;
-                    answer = sending => answer?,
-                    () = async {
-                        view.node_signals[&to].gone.cancelled().await;
-                        sleep(LAST_WORDS).await;
-                    } => return Err(LinkError::Unanswered("a node died during the call".into())),
-                };
-                Answer::decode(answer).map_err(|error| LinkError::Unanswered(garbled(error).to_string()))?
-            }
-            _ => return Err(LinkError::NotSent("the node has left".into())),
+        let call = Call { to, shard_map_version: view.version, method: method.into(), body: body.into() };
+        let answer = if to == self.id() {
+            self.serve_call(call).await
+        } else {
+            let (Some(membership), Some(node)) = (&self.membership, view.shard_map.node(to)) else {
+                return Err(LinkError::NotSent("the node has left".into()));
+            };
+            let sending = membership.link.send(&node.address, call.encode_to_vec().into());
+            let death = async {
+                view.node_signals[&to].gone.cancelled().await;
+                sleep(LATE_ANSWER_GRACE).await;
+            };
+            let answer = tokio::select! {
+                biased;
+                answer = sending => answer?,
+                () = death => return Err(LinkError::Unanswered("a node died during the call".into())),
+            };
+            Answer::decode(answer).map_err(|error| LinkError::Unanswered(unreadable(error).to_string()))?
         };
         match answer {
-            Answer { is_misdirected: true, .. } => Err(LinkError::NotSent("its slots are moving".into())),
+            Answer { is_misdirected: true, .. } => Err(LinkError::NotSent("its shards are moving".into())),
             Answer { error: Some(error), .. } => Err(LinkError::Unanswered(error)),
             Answer { body, .. } => Ok(body),
         }
@@ -221,14 +244,14 @@ impl Cluster {
 
     /// Answers what came over the link.
     pub async fn answer(&self, request: Bytes) -> Bytes {
-        let answer = match Envelope::decode(request) {
-            Ok(envelope) => self.open(envelope).await,
-            Err(error) => Answer { error: Some(garbled(error).to_string()), ..Answer::default() },
+        let answer = match Call::decode(request) {
+            Ok(call) => self.serve_call(call).await,
+            Err(error) => Answer { error: Some(unreadable(error).to_string()), ..Answer::default() },
         };
         answer.encode_to_vec().into()
     }
 
-    async fn open(&self, Envelope { to, shard_map_version, method, body }: Envelope) -> Answer {
+    async fn serve_call(&self, Call { to, shard_map_version, method, body }: Call) -> Answer {
         let misdirected = || Answer { is_misdirected: true, ..Answer::default() };
         if to != self.id() || self.catch_up(shard_map_version).await.is_err() {
             return misdirected();
@@ -236,7 +259,7 @@ impl Cluster {
         let work = self.handlers.read().get(method.as_str()).map(|handler| handler(body));
         let result = match work {
             Some(work) => work.await,
-            None if method.is_empty() => Ok(Bytes::new()),
+            None if method == PING => Ok(Bytes::new()),
             None => Err(Error::Unavailable(format!("a node of an older release does not know {method}"))),
         };
         match result {
@@ -248,7 +271,8 @@ impl Cluster {
 }
 
 impl From<LinkError> for Error {
-    fn from((LinkError::NotSent(cause) | LinkError::Unanswered(cause)): LinkError) -> Self {
+    fn from(error: LinkError) -> Self {
+        let (LinkError::NotSent(cause) | LinkError::Unanswered(cause)) = error;
         Self::Unavailable(cause)
     }
 }

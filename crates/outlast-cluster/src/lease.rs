@@ -10,28 +10,30 @@ use tokio::time::Instant;
 pub struct Lease {
     pub node: NodeId,
     pub shards: Shards,
+    /// By the monotonic clock, which stands still while the machine is suspended.
     good_until: Instant,
-    /// The monotonic clock stands still while a machine is suspended, and the wall clock may be set back.
+    /// By the wall clock, which may be set back. So the lease ends when either clock says that it has.
     good_until_by_clock: Time,
-    /// Only a renewal makes it good again, since that is when the node looks for the news that it missed.
+    /// Only a renewal clears this, since that is when the node looks for the changes that it missed.
     has_ended: AtomicBool,
 }
 
 impl Lease {
-    /// It is not good until it is renewed.
+    /// The lease is not good until it is renewed.
     pub fn new(node: NodeId, shards: Shards) -> Self {
         Self {
             node,
             shards,
             good_until: Instant::now(),
             good_until_by_clock: Time::default(),
-            has_ended: true.into(),
+            has_ended: AtomicBool::new(true),
         }
     }
 
     pub fn renew(&mut self, asked_at: Instant, asked_by_clock: Time, lasts: Duration) {
-        (self.good_until, self.good_until_by_clock) = (asked_at + lasts, asked_by_clock + lasts);
-        self.has_ended = false.into();
+        self.good_until = asked_at + lasts;
+        self.good_until_by_clock = asked_by_clock + lasts;
+        self.has_ended = AtomicBool::new(false);
     }
 
     pub fn is_good(&self, now_by_clock: Time) -> bool {
@@ -47,9 +49,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_tenure_ends_by_either_clock() {
-        let (mut lease, then, term) =
-            (Lease::new(1, Shards::all()), Time::default(), Duration::from_secs(600));
+    fn a_lease_ends_by_either_clock() {
+        let mut lease = Lease::new(1, Shards::all());
+        let then = Time::default();
+        let term = Duration::from_secs(600);
         assert!(!lease.is_good(then));
         lease.renew(Instant::now(), then, term);
         assert!(lease.is_good(then + term / 2));

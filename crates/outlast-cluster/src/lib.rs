@@ -2,14 +2,19 @@
 //!
 //! Knows nothing of workflow rules. Nodes agree through the store alone, and a server on a file is a
 //! cluster of one that needs no lease.
+//!
+//! Start with `member.rs`, which describes leases and shard moves.
 
 mod calls;
 mod lease;
 mod member;
 mod mesh;
 mod probe;
+mod rebalance;
+mod renewal;
 mod rollback;
 mod shard_map;
+mod view;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock, Weak};
@@ -21,36 +26,44 @@ use lease::Lease;
 pub use mesh::Mesh;
 use outlast_core::{Error, Result, Role, Shard, Shards, Time};
 pub use outlast_store::NodeId;
-use outlast_store::Store;
+use outlast_store::{Leases, Store};
 use parking_lot::{Mutex, RwLock};
 pub use rollback::{Rollback, report_restore};
 pub use shard_map::Node;
 use shard_map::ShardMap;
 use tokio::sync::{Notify, watch};
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
+use view::View;
+
+/// The usual pause after a request to the store, or to another node, has failed.
+const RETRY: Duration = Duration::from_millis(100);
+/// No shard map has this version, so a renewal that names it always brings the shard map.
+const NO_VERSION: i64 = -1;
 
 /// Whatever keeps state for the shards of a node.
 #[async_trait]
 pub trait ShardListener: Send + Sync {
-    /// Reads again what [`Cluster::announce`] announces.
+    /// Reads again what every node keeps in memory, such as the namespaces. See [`Cluster::announce`].
     async fn refresh(self: Arc<Self>) -> Result<()>;
 
-    /// Shards have moved, here or elsewhere, or this node's lease is good again. News may have gone astray.
+    /// Shards have moved, between any nodes, or this node's lease is good again. Queue events may have been lost.
     fn on_rebalance(self: Arc<Self>);
 
-    /// Returns when nothing of the shards that it no longer holds is in memory or on its way to the store.
-    /// If it holds none, it trusts nothing else that it has read or reserved.
+    /// Returns when nothing of the shards that the node no longer holds is in memory or on its way to the store.
+    /// A node that holds none must also invalidate all else that it has read or reserved.
     async fn unload(self: Arc<Self>);
 
     /// Records that workers may be ahead of the store. No node has a shard meanwhile.
     async fn guard(self: Arc<Self>, rollback: Rollback) -> Result<()>;
 
+    /// Random bits, for the node's id.
     fn entropy(&self) -> u128;
 }
 
 /// How a node takes part in a cluster.
 pub struct Membership {
-    /// It must have leases.
+    /// The store must have leases.
     pub store: Arc<dyn Store>,
     pub link: Arc<dyn Link>,
     /// Where the link of another node reaches this one.
@@ -62,40 +75,37 @@ pub struct Membership {
     pub clock: Box<dyn Fn() -> Time + Send + Sync>,
 }
 
+impl Membership {
+    fn leases(&self) -> &dyn Leases {
+        self.store.leases().expect("a cluster's store has leases")
+    }
+}
+
+/// One node's part in its cluster.
 pub struct Cluster {
+    /// Missing in a cluster of one.
     membership: Option<Membership>,
     shard_listener: OnceLock<Weak<dyn ShardListener>>,
     lease: RwLock<Lease>,
     view: watch::Sender<Arc<View>>,
-    /// Asks for the shard map to be read now.
-    nudge: Notify,
+    /// Brings the next renewal forward, and with it the next read of the shard map.
+    renew_now: Notify,
+    /// Cancelled when this node begins to shut down.
     leaving: CancellationToken,
+    /// By [`Request::METHOD`].
     handlers: RwLock<BTreeMap<&'static str, calls::Handler>>,
     obstacle: Mutex<Option<probe::Obstacle>>,
 }
 
-/// The shard map, as this node last read it.
-#[derive(Default)]
-struct View {
-    version: i64,
-    shard_map: ShardMap,
-    node_signals: BTreeMap<NodeId, NodeSignals>,
-}
-
-#[derive(Clone, Default)]
-struct NodeSignals {
-    leaving: CancellationToken,
-    gone: CancellationToken,
-}
-
 impl Cluster {
+    /// A cluster of one node, which has every shard for ever.
     pub fn alone() -> Arc<Self> {
         let node = Node { shards: Shards::all().bitmap().to_vec(), ..Node::new(0, "", &Role::ALL) };
         let shard_map = ShardMap { nodes: vec![node], ..ShardMap::default() };
         Self::new(None, Shards::all(), View { shard_map, ..View::default() })
     }
 
-    /// It owns nothing until it is [run](Self::run).
+    /// The node owns nothing until it is [run](Self::run).
     pub fn of(membership: Membership) -> Arc<Self> {
         let cluster = Self::new(Some(membership), Shards::none(), View::default());
         cluster.register::<probe::DialBack>(&cluster);
@@ -103,33 +113,53 @@ impl Cluster {
     }
 
     fn new(membership: Option<Membership>, shards: Shards, view: View) -> Arc<Self> {
-        let (shard_listener, nudge, leaving, handlers, obstacle) = Default::default();
-        let lease = RwLock::new(Lease::new(0, shards));
         Arc::new(Self {
             membership,
-            shard_listener,
-            lease,
+            shard_listener: OnceLock::new(),
+            lease: RwLock::new(Lease::new(0, shards)),
             view: watch::Sender::new(view.into()),
-            nudge,
-            leaving,
-            handlers,
-            obstacle,
+            renew_now: Notify::new(),
+            leaving: CancellationToken::new(),
+            handlers: RwLock::default(),
+            obstacle: Mutex::default(),
         })
     }
 
     pub fn set_shard_listener(&self, shard_listener: Weak<dyn ShardListener>) {
-        assert!(self.shard_listener.set(shard_listener).is_ok(), "a node has one tenant");
+        assert!(self.shard_listener.set(shard_listener).is_ok(), "a node has one shard listener");
     }
 
     fn shard_listener(&self) -> Option<Arc<dyn ShardListener>> {
         self.shard_listener.get()?.upgrade()
     }
 
+    async fn refresh(&self) -> Result<()> {
+        let Some(shard_listener) = self.shard_listener() else { return Ok(()) };
+        shard_listener.refresh().await
+    }
+
+    async fn guard(&self, rollback: Rollback) -> Result<()> {
+        let shard_listener = self.shard_listener().ok_or_else(stopped)?;
+        shard_listener.guard(rollback).await
+    }
+
+    fn on_rebalance(&self) {
+        if let Some(shard_listener) = self.shard_listener() {
+            shard_listener.on_rebalance();
+        }
+    }
+
+    async fn unload(&self) {
+        if let Some(shard_listener) = self.shard_listener() {
+            shard_listener.unload().await;
+        }
+    }
+
     fn view(&self) -> Arc<View> {
         self.view.borrow().clone()
     }
 
-    /// It changes when the node has been taken for dead, and joins again.
+    /// This node's id. It changes when the node loses its lease, and joins again.
     pub fn id(&self) -> NodeId {
         self.lease.read().node
     }
@@ -147,7 +177,7 @@ impl Cluster {
         self.membership.as_ref().is_none_or(|membership| self.lease.read().is_good((membership.clock)()))
     }
 
-    /// Whether what is cached for the shard is true at this moment.
+    /// Whether this node may serve the shard at this moment: it holds the shard, and its lease is good.
     pub fn owns(&self, shard: Shard) -> bool {
         self.membership.as_ref().is_none_or(|membership| {
             let lease = self.lease.read();
@@ -159,16 +189,17 @@ impl Cluster {
         if self.owns(shard) { Ok(()) } else { Err(Error::NotOwner(shard)) }
     }
 
-    /// As [`Self::owns`], but whatever the state of the lease.
+    /// Whether this node has the shard and is not giving it up, whatever the state of its lease.
     pub fn holds(&self, shard: Shard) -> bool {
         self.is_alone() || self.lease.read().shards.contains(shard)
     }
 
+    /// The shards that this node [holds](Self::holds).
     pub fn held(&self) -> Shards {
         self.lease.read().shards.clone()
     }
 
-    /// As far as this node has heard.
+    /// The node that has the shard, as far as this node has heard.
     pub fn owner(&self, shard: Shard) -> Option<NodeId> {
         self.view.borrow().shard_map.nodes.iter().find(|node| shard.is_in(&node.shards)).map(|node| node.id)
     }
@@ -191,5 +222,17 @@ impl Cluster {
         if let Some(signals) = signals {
             signals.leaving.cancelled().await;
         }
+    }
+}
+
+fn stopped() -> Error {
+    Error::Unavailable("the node has stopped".into())
+}
+
+/// Gives up on `work` after `limit`.
+async fn within<T, E: Into<Error>>(limit: Duration, work: impl Future<Output = Result<T, E>>) -> Result<T> {
+    match timeout(limit, work).await {
+        Ok(result) => result.map_err(Into::into),
+        Err(_) => Err(Error::Unavailable("it does not answer".into())),
     }
 }

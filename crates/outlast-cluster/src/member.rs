@@ -1,73 +1,90 @@
-//! A node's life in a cluster: it joins, renews its lease, hands over shards, buries the dead, and leaves.
+//! Leases and shard moves: a node's life in a cluster, from joining to leaving.
+//!
+//! Nodes agree through two things in the database. The *shard map* lists the nodes and their shards, and
+//! changes only by compare-and-swap on its version. A *lease* lasts for one term unless it is renewed. It has
+//! a random id, which is also its node's id, and every commit names it. Calls between nodes only make them
+//! read the shard map sooner.
+//!
+//! # The invariant
+//!
+//! At most one node at a time serves a shard, and by the time it loads anything, every commit of the shard's
+//! earlier owners has landed or never will. So what a node has cached for its shards is true.
+//!
+//! A node is given only shards that nobody has, and a shard is taken from a node in only two ways:
+//!
+//! - **By the node itself,** after it has stopped serving the shard and its commits for it have ended. The
+//!   database does not check this, since it fences a whole lease and not one shard.
+//! - **After the node's lease is revoked.** Revoking waits for the commit under way, and bars all later ones.
+//!   Others revoke a lease only once it has lapsed by the database's clock. The node stops serving earlier, at
+//!   nine tenths of a term after it *asked* for its last renewal, by either of its own clocks (`lease.rs`).
+//!
+//! Commits are fenced whatever the clocks do. Answers from memory also need the node's clocks to run no more
+//! than a tenth slower than the database's. All of it assumes that the database keeps its commits;
+//! `rollback.rs` has what happens if it does not.
+//!
+//! # The sequence
+//!
+//! Joining ([`Cluster::run`]):
+//!
+//! 1. The node takes a new lease, looks for a rollback, and drops all that it has cached.
+//! 2. It renews the lease five times a term (`renewal.rs`). If the shard map's version has moved, it reads the
+//!    map and has its [`ShardListener`](crate::ShardListener) refresh before it counts on the renewal.
+//! 3. Once a member has dialled it back (`probe.rs`), it adds itself to the shard map. Every swap also gives
+//!    each free shard to the node that should have it.
+//!
+//! Moving a shard to the node that should have it (`rebalance.rs`):
+//!
+//! 4. The old owner stops serving the shard. New steps fail with `NotOwner`, and their calls wait.
+//! 5. The old owner unloads the shard, which waits for its commits, even one that is in doubt.
+//! 6. One swap takes the shard from the old owner and gives it to the new owner.
+//! 7. The new owner reads that version, and serves the shard.
+//!
+//! Evicting a silent node (`rebalance.rs`):
+//!
+//! 8. Any other node sees that the lease has lapsed, and revokes it unless it has just been renewed.
+//! 9. One swap removes the silent node and gives out its shards. Step 7 follows.
+//!
+//! Leaving: [`Cluster::hand_over`] marks the node as wanting no shards, so steps 4 to 7 move them.
+//! [`Cluster::depart`] then removes the node from the shard map, and revokes its lease.
+//!
+//! # Crashes
+//!
+//! | What happens | What follows |
+//! |---|---|
+//! | A node dies before step 3, or between the two parts of `depart`. | It has no shards. Its lease lapses, and step 8 removes it. |
+//! | A member dies, even in steps 4 or 5. | The shard map still gives it the shards. They wait for its lease to lapse, and steps 8 and 9 move them. |
+//! | The answer to a swap is lost. | The node goes on not serving what it gave up, and swaps from the same version until it reads a newer one. That version shows whether the swap landed, and a late swap cannot land on it. |
+//! | The new owner dies before step 7. | It is evicted like any member. |
+//! | The evicting node dies between steps 8 and 9. | The others find a member with no lease, and do step 9. |
+//! | A node is paused, or cut off from the database. | It stops serving by its own clocks. If its lease is still there when it returns, it renews and keeps its shards. If not, its commits are refused, and it starts at step 1 with a new id. |
+//! | A node can renew, but cannot read the shard map or refresh. | It stops serving, and after a term lets its lease lapse, so that others get its shards. |
+//! | The database is away for longer than a term. | Every node stops serving. Afterwards each waits for two renewals before step 8, so those that return in that time keep their shards. |
 
-use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
 
-use futures_util::future::join_all;
-use outlast_core::{Error, Result, Shards};
-use outlast_store::{LeaseStatus, Leases, NodeId};
-use prost::Message;
+use outlast_core::{Result, Shards};
+use outlast_store::NodeId;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::sleep;
 
 use crate::lease::Lease;
-use crate::probe::Vigil;
 use crate::rollback::LastLease;
-use crate::shard_map::{Node, ShardMap};
-use crate::{Cluster, Membership, Rollback, View};
-
-const RENEWALS_PER_TERM: u32 = 5;
-pub(crate) const RETRY: Duration = Duration::from_millis(100);
-
-pub(crate) async fn within<T, E: Into<Error>>(
-    term: Duration,
-    work: impl Future<Output = Result<T, E>>,
-) -> Result<T> {
-    timeout(term, work)
-        .await
-        .map_err(|_| Error::Unavailable("it does not answer".into()))?
-        .map_err(Into::into)
-}
-
-impl Membership {
-    pub(crate) fn leases(&self) -> &dyn Leases {
-        self.store.leases().expect("a cluster's store has leases")
-    }
-}
+use crate::shard_map::ShardMap;
+use crate::view::View;
+use crate::{Cluster, Membership, NO_VERSION, within};
 
 impl Cluster {
-    /// Takes part until it is dropped. A node that was taken for dead forgets all, and joins as a new one.
+    /// Takes part until the future is dropped. A node that has lost its lease forgets all, and joins as a new
+    /// node.
     pub async fn run(self: Arc<Self>) {
         let Some(membership) = &self.membership else { return };
         let mut last_lease = None;
-        while let Some(node) =
-            self.shard_listener().map(|shard_listener| shard_listener.entropy() as NodeId & NodeId::MAX)
-        {
-            if let Err(error) = membership.leases().take(node, membership.term).await {
-                tracing::error!(%error, "cannot take a lease");
-                sleep(membership.term / RENEWALS_PER_TERM).await;
+        while let Some(node) = self.new_node_id() {
+            let Some(database) = self.begin_lease(membership, node, last_lease).await else {
+                sleep(membership.renewal_interval()).await;
                 continue;
-            }
-            *self.lease.write() = Lease::new(node, Shards::none());
-            let database = match within(membership.term, self.inspect(membership, node, last_lease)).await {
-                Ok(database) => database,
-                Err(error) => {
-                    tracing::error!(%error, "cannot join the cluster");
-                    sleep(membership.term / RENEWALS_PER_TERM).await;
-                    continue;
-                }
             };
-            // What was read before may have come from another database.
-            self.unload().await;
-            let (suspects, suspected) = watch::channel(Vec::new());
-            let views = self.view.subscribe();
-            tokio::select! {
-                biased;
-                () = self.keep_lease(membership, node, &database, suspects) => {}
-                _ = self.keep_shards(membership, node, views) => {}
-                _ = self.evict_dead_nodes(membership, suspected) => {}
-            }
+            self.serve_lease(membership, node, &database).await;
             *self.lease.write() = Lease::new(node, Shards::none());
             self.unload().await;
             if self.leaving.is_cancelled() {
@@ -78,303 +95,76 @@ impl Cluster {
         }
     }
 
-    /// Returns when the lease is lost, or the database may have gone back. It waits for nothing but the store.
-    async fn keep_lease(
+    /// Gives nothing once the server has stopped.
+    fn new_node_id(&self) -> Option<NodeId> {
+        Some(self.shard_listener()?.entropy() as NodeId & NodeId::MAX)
+    }
+
+    /// Step 1. Gives the database's identity, or logs why it cannot.
+    async fn begin_lease(
         &self,
         membership: &Membership,
         node: NodeId,
-        database: &str,
-        suspects: watch::Sender<Vec<NodeId>>,
-    ) {
-        let (term, leases) = (membership.term, membership.leases());
-        let (mut known_version, mut highest_version) = (-1, -1);
-        let (mut steady_since, mut blind_since, mut has_joined) = (Instant::now(), None, false);
-        loop {
-            let (asked_at, asked_by_clock) = (Instant::now(), (membership.clock)());
-            let renewal = async {
-                let lease_status = leases.renew(node, term, known_version).await?;
-                leases.identity().await.map(|identity| lease_status.filter(|_| identity == database))
-            };
-            let lease_status = match within(term, renewal).await {
-                Ok(Some(lease_status)) if lease_status.version >= highest_version => lease_status,
-                Ok(_) => return,
-                Err(error) => {
-                    if self.is_in_touch() {
-                        tracing::warn!(%error, "cannot renew this node's lease in the database");
-                    }
-                    sleep(2 * RETRY).await;
-                    // A database that comes back without its last commits gives their versions out again.
-                    (steady_since, known_version) = (Instant::now(), -1);
-                    continue;
-                }
-            };
-            if lease_status.version != known_version
-                && let Err(error) = within(term, self.read_shard_map(membership, &lease_status)).await
-            {
-                // To go on renewing would keep shards that it cannot serve.
-                let gives_way = blind_since.get_or_insert(asked_at).elapsed() > term;
-                if gives_way {
-                    tracing::error!(%error, "this node cannot read the database, so it lets its lease lapse");
-                }
-                sleep(if gives_way { 2 * term } else { 2 * RETRY }).await;
-                steady_since = Instant::now();
-                continue;
-            }
-            (known_version, highest_version, blind_since) =
-                (lease_status.version, lease_status.version, None);
-            if self.view().shard_map.database != database {
-                return;
-            }
-            match self.has_node(node) {
-                false if has_joined => return,
-                is_listed => has_joined = is_listed,
-            }
-            if has_joined {
-                let was_in_touch = self.is_in_touch();
-                // The margin is for clocks that run at different rates.
-                self.lease.write().renew(asked_at, asked_by_clock, term * 9 / 10);
-                if !was_in_touch {
-                    steady_since = asked_at;
-                    self.on_rebalance();
-                }
-            }
-            // After an outage of the database every lease has lapsed, and each gets time to be renewed.
-            if steady_since.elapsed() >= term * 2 / RENEWALS_PER_TERM {
-                let listed = self.view().node_signals.keys().copied().collect::<Vec<_>>();
-                let unleased = listed
-                    .into_iter()
-                    .filter(|id| !lease_status.live.contains(id) && !lease_status.lapsed.contains(id));
-                suspects.send_replace(
-                    unleased.chain(lease_status.lapsed.clone()).filter(|id| *id != node).collect(),
-                );
-            }
-            _ = timeout(term / RENEWALS_PER_TERM, self.nudge.notified()).await;
+        last_lease: Option<LastLease>,
+    ) -> Option<String> {
+        if let Err(error) = membership.leases().take(node, membership.term).await {
+            tracing::error!(%error, "cannot take a lease");
+            return None;
+        }
+        *self.lease.write() = Lease::new(node, Shards::none());
+        let database = within(membership.term, self.check_for_rollback(membership, node, last_lease))
+            .await
+            .inspect_err(|error| tracing::error!(%error, "cannot join the cluster"))
+            .ok()?;
+        // What was read before may have come from another database.
+        self.unload().await;
+        Some(database)
+    }
+
+    /// Returns when the lease is lost. The loops run side by side, so that neither a slow unload nor a slow
+    /// revocation delays a renewal.
+    async fn serve_lease(&self, membership: &Membership, node: NodeId, database: &str) {
+        let (report_suspects, suspects) = watch::channel(Vec::new());
+        let views = self.view.subscribe();
+        tokio::select! {
+            biased;
+            () = self.keep_lease(membership, node, database, report_suspects) => {}
+            never = self.keep_shards(membership, node, views) => match never {},
+            never = self.evict_dead_nodes(membership, suspects) => match never {},
         }
     }
 
-    async fn read_shard_map(&self, membership: &Membership, lease_status: &LeaseStatus) -> Result<()> {
-        let shard_map = ShardMap::decode(lease_status.shard_map.as_deref().unwrap_or_default())
-            .map_err(Error::damaged)?;
-        if !shard_map.nodes.is_empty() {
-            membership.link.use_credentials(&shard_map.credentials)?;
-        }
-        self.refresh().await?;
-        self.adopt(lease_status.version, shard_map);
-        Ok(())
-    }
-
-    fn adopt(&self, version: i64, shard_map: ShardMap) {
-        let old = self.view();
-        let signals = |node: &Node| (node.id, old.node_signals.get(&node.id).cloned().unwrap_or_default());
-        let new = Arc::new(View {
-            version,
-            node_signals: shard_map.nodes.iter().map(signals).collect(),
-            shard_map,
-        });
-        self.view.send_replace(new.clone());
-        for (id, signals) in old.node_signals.iter().chain(&new.node_signals) {
-            let node = new.shard_map.node(*id);
-            if node.is_none() {
-                signals.gone.cancel();
-            }
-            if node.is_none_or(|node| node.is_leaving) {
-                signals.leaving.cancel();
-            }
-        }
-        if new.shard_map.nodes != old.shard_map.nodes {
-            self.on_rebalance();
-        }
-    }
-
-    /// Keeps this node's entry in the shard map, and the shards that it serves, true to each other.
-    async fn keep_shards(
-        &self,
-        membership: &Membership,
-        node: NodeId,
-        mut views: watch::Receiver<Arc<View>>,
-    ) -> Infallible {
-        // The view may be from before this lease.
-        _ = views.changed().await;
-        let (mut settled, mut is_reachable, mut vigil) = (None, false, Vigil::default());
-        loop {
-            let (view, is_leaving) = (views.borrow_and_update().clone(), self.leaving.is_cancelled());
-            let mut shard_map = view.shard_map.clone();
-            if let Some(entry) = shard_map.node_mut(node) {
-                // Most versions change nothing that bears on this node, and there are many shards to judge.
-                let case = ((view.shard_map.candidates(), view.shard_map.rollback), entry.shards.clone());
-                let kept =
-                    if settled.as_ref() == Some(&case) { self.held() } else { view.shard_map.kept_by(entry) };
-                settled = Some((case.0, kept.bitmap().to_vec()));
-                (entry.shards, entry.is_leaving) = (kept.bitmap().to_vec(), is_leaving);
-                self.hold(kept).await;
-            } else if !is_reachable && !shard_map.nodes.is_empty() {
-                is_reachable = self.probe(membership, &shard_map.nodes, &mut vigil).await;
-                continue;
-            } else {
-                self.obstacle.lock().take();
-                if shard_map.nodes.is_empty() {
-                    shard_map.credentials = membership.link.new_credentials();
-                }
-                shard_map.nodes.push(Node::new(node, &membership.address, &membership.roles));
-            }
-            if shard_map == view.shard_map && shard_map.is_guard_due_from(node) {
-                if let Err(error) = self.guard(shard_map.rollback()).await {
-                    tracing::error!(%error, "cannot record that the database has gone back");
-                    sleep(2 * RETRY).await;
-                    continue;
-                }
-                shard_map.rollback = None;
-            }
-            if shard_map != view.shard_map {
-                self.swap(membership, view.version, shard_map).await;
-                continue;
-            }
-            tokio::select! {
-                biased;
-                _ = views.changed() => {}
-                () = self.leaving.cancelled(), if !is_leaving => {}
-            }
-        }
-    }
-
-    async fn hold(&self, shards: Shards) {
-        let old = std::mem::replace(&mut self.lease.write().shards, shards.clone());
-        if old != shards {
-            self.on_rebalance();
-        }
-        if old.bitmap().iter().zip(shards.bitmap()).any(|(old, new)| old & !new != 0) {
-            self.unload().await;
-        }
-    }
-
-    async fn evict_dead_nodes(
-        &self,
-        membership: &Membership,
-        mut suspects: watch::Receiver<Vec<NodeId>>,
-    ) -> Infallible {
-        loop {
-            _ = suspects.changed().await;
-            let suspects = suspects.borrow_and_update().clone();
-            for node in suspects {
-                if membership.leases().revoke(node, true).await == Ok(true)
-                    && let Some(address) = self.view().shard_map.node(node).map(|node| node.address.clone())
-                {
-                    tracing::warn!(?address, "a node has gone silent, so its slots go to the others");
-                    self.amend(membership, |shard_map| shard_map.nodes.retain(|it| it.id != node)).await;
-                }
-            }
-        }
-    }
-
-    /// Returns whether the change was made. Either way the view has moved on, if the store answers.
-    async fn swap(&self, membership: &Membership, version: i64, mut shard_map: ShardMap) -> bool {
-        shard_map.assign_free_shards();
-        let Ok(is_made) = membership.leases().swap_shard_map(version, shard_map.encode_to_vec()).await else {
-            sleep(RETRY).await;
-            return false;
-        };
-        if self.catch_up(version + 1).await.is_ok() && is_made {
-            // Those that are slow to answer will read it by themselves.
-            _ = timeout(RETRY, join_all(shard_map.nodes.iter().map(|node| self.ping(node.id)))).await;
-        }
-        is_made
-    }
-
-    /// Gives the version that has the change.
-    async fn amend(&self, membership: &Membership, change: impl Fn(&mut ShardMap)) -> i64 {
-        loop {
-            let view = self.view();
-            let mut shard_map = view.shard_map.clone();
-            change(&mut shard_map);
-            if self.swap(membership, view.version, shard_map).await {
-                return view.version + 1;
-            }
-        }
-    }
-
-    pub(crate) async fn catch_up(&self, version: i64) -> Result<()> {
-        if let Some(membership) = self.membership.as_ref().filter(|_| self.view.borrow().version < version) {
-            let mut views = self.view.subscribe();
-            self.nudge.notify_one();
-            let caught_up = timeout(membership.term, views.wait_for(|view| view.version >= version)).await;
-            caught_up.map_err(|_| Error::Unavailable("a node cannot reach the database".into()))?.ok();
-        }
-        Ok(())
-    }
-
-    /// Returns when each node has had its tenant refresh, or cannot serve until it has.
-    pub async fn announce(&self) {
-        let Some(membership) = &self.membership else {
-            while self.refresh().await.is_err() {
-                sleep(RETRY).await;
-            }
-            return;
-        };
-        let version = self.amend(membership, |_| {}).await;
-        let reach = async |node: NodeId| {
-            while self.has_node(node) && self.ping(node).await.is_err() {
-                sleep(RETRY).await;
-            }
-        };
-        let reach_all = async {
-            while self.catch_up(version).await.is_err() {}
-            join_all(self.nodes().iter().map(|node| reach(node.id))).await
-        };
-        _ = timeout(membership.term, reach_all).await;
-    }
-
-    /// Returns when the other nodes have all the shards that they can take.
+    /// Begins to leave. Returns when the other nodes have all the shards that they can take.
     pub async fn hand_over(&self) {
         self.leaving.cancel();
+        if self.is_alone() {
+            return;
+        }
         let is_done = |view: &Arc<View>| match view.shard_map.node(self.id()) {
             Some(node) => node.is_leaving && view.shard_map.kept_by(node).bitmap() == node.shards,
             None => true,
         };
-        if !self.is_alone() {
-            _ = self.view.subscribe().wait_for(is_done).await;
-        }
+        _ = self.view.subscribe().wait_for(is_done).await;
     }
 
-    /// Spares the others the wait for its lease to lapse. [`Self::run`] must have been dropped.
+    /// Leaves at once, which spares the others the wait for this node's lease to lapse. [`Self::run`] must have
+    /// been dropped, and no commit may be under way.
     pub async fn depart(&self) -> Result<()> {
         let Some(membership) = &self.membership else { return Ok(()) };
-        let (leases, node) = (membership.leases(), self.id());
+        let leases = membership.leases();
+        let node = self.id();
         self.lease.write().shards = Shards::none();
-        while let Some(LeaseStatus { version, shard_map, .. }) =
-            leases.renew(node, membership.term, -1).await?
-        {
-            let mut shard_map = ShardMap::decode(&*shard_map.unwrap_or_default()).map_err(Error::damaged)?;
-            shard_map.nodes.retain(|it| it.id != node);
+        while let Some(status) = leases.renew(node, membership.term, NO_VERSION).await? {
+            let mut shard_map = ShardMap::of(&status)?;
+            shard_map.remove(node);
             shard_map.assign_free_shards();
-            if leases.swap_shard_map(version, shard_map.encode_to_vec()).await? {
-                self.adopt(version + 1, shard_map.clone());
+            if shard_map.swap_in(leases, status.version).await? {
+                self.adopt(status.version + 1, shard_map.clone());
                 leases.revoke(node, false).await?;
-                _ = timeout(RETRY, join_all(shard_map.nodes.iter().map(|node| self.ping(node.id)))).await;
+                self.notify_nodes_of(&shard_map).await;
                 break;
             }
         }
         Ok(())
-    }
-
-    async fn refresh(&self) -> Result<()> {
-        let Some(shard_listener) = self.shard_listener() else { return Ok(()) };
-        shard_listener.refresh().await
-    }
-
-    async fn guard(&self, rollback: Rollback) -> Result<()> {
-        self.shard_listener()
-            .ok_or_else(|| Error::Unavailable("the node has stopped".into()))?
-            .guard(rollback)
-            .await
-    }
-
-    fn on_rebalance(&self) {
-        self.shard_listener().into_iter().for_each(|shard_listener| shard_listener.on_rebalance());
-    }
-
-    async fn unload(&self) {
-        if let Some(shard_listener) = self.shard_listener() {
-            shard_listener.unload().await;
-        }
     }
 }

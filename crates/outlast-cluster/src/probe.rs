@@ -10,9 +10,9 @@ use outlast_store::NodeId;
 use prost::Message;
 use tokio::time::{Instant, sleep};
 
-use crate::member::{RETRY, within};
-use crate::{Cluster, Membership, Node, Request};
+use crate::{Cluster, Membership, Node, RETRY, Request, within};
 
+/// Asks a member to call the node that wants to join.
 #[derive(Message)]
 pub struct DialBack {
     #[prost(sfixed64, tag = 1)]
@@ -45,30 +45,38 @@ impl Request for DialBack {
 #[derive(Clone)]
 pub struct Obstacle {
     pub cause: String,
-    /// When it was last seen to be nothing but the leases of dead nodes, which lapse by themselves.
-    pub passing_at: Option<Instant>,
+    /// When the obstacle was last seen to be nothing but the leases of dead nodes, which lapse by themselves.
+    pub transient_at: Option<Instant>,
 }
 
-/// The ends of the leases when a node first found the members silent.
+/// Tells members that are dead from members that this node cannot reach: only the latter renew their leases.
 #[derive(Default)]
-pub struct Vigil(Option<Vec<(NodeId, i64)>>);
+pub struct SilentMembers {
+    /// When each lease was to lapse, at the time that this node first found the members silent.
+    first_expiries: Option<Vec<(NodeId, i64)>>,
+}
 
-impl Vigil {
-    /// Whether no member has renewed its lease since.
-    async fn finds_all_dead(&mut self, membership: &Membership, members: &[Node]) -> Result<bool> {
-        let mut ends = within(membership.term, membership.leases().ends()).await?;
-        ends.retain(|(node, _)| members.iter().any(|member| member.id == *node));
-        let first_seen = self.0.get_or_insert_with(|| ends.clone());
-        Ok(ends.iter().all(|end| first_seen.contains(end)))
+impl SilentMembers {
+    /// Whether no member has renewed its lease since the first call of this.
+    async fn are_all_dead(&mut self, membership: &Membership, members: &[Node]) -> Result<bool> {
+        let mut expiries = within(membership.term, membership.leases().ends()).await?;
+        expiries.retain(|(node, _)| members.iter().any(|member| member.id == *node));
+        let first_expiries = self.first_expiries.get_or_insert_with(|| expiries.clone());
+        Ok(expiries.iter().all(|expiry| first_expiries.contains(expiry)))
     }
 }
 
 impl Cluster {
-    /// Returns whether one of `members` reaches this node. If none does, it says why, and pauses.
-    pub(crate) async fn probe(&self, membership: &Membership, members: &[Node], vigil: &mut Vigil) -> bool {
+    /// Returns whether one of `members` reaches this node. If none does, records why, and pauses.
+    pub(crate) async fn probe(
+        &self,
+        membership: &Membership,
+        members: &[Node],
+        silent_members: &mut SilentMembers,
+    ) -> bool {
         let request = DialBack { node: self.id(), address: membership.address.clone() };
         let mut answers =
-            FuturesUnordered::from_iter(members.iter().map(|it| self.ask_node(it.id, &request)));
+            FuturesUnordered::from_iter(members.iter().map(|member| self.ask_node(member.id, &request)));
         let mut failure = None;
         while let Some(answer) = answers.next().await {
             match answer {
@@ -77,29 +85,30 @@ impl Cluster {
                 Err(_) => {}
             }
         }
-        let is_passing =
-            failure.is_none() && vigil.finds_all_dead(membership, members).await.unwrap_or(false);
+        let is_transient =
+            failure.is_none() && silent_members.are_all_dead(membership, members).await.unwrap_or(false);
         let addresses = Vec::from_iter(members.iter().map(|member| &member.address));
         let cause = match failure {
             Some(cause) => format!(
-                "the other nodes cannot reach this one at {:?} ({cause}), so it takes no slots. \
+                "the other nodes cannot reach this one at {:?} ({cause}), so it takes no shards. \
                  Set --cluster-listen or --cluster-advertise to an address that they can reach",
                 membership.address
             ),
-            None if is_passing => {
+            None if is_transient => {
                 format!("waiting for the leases of the silent nodes at {addresses:?} to lapse")
             }
             None => format!(
-                "none of the nodes at {addresses:?} answers, so this one takes no slots until their leases lapse. \
+                "none of the nodes at {addresses:?} answers, so this one takes no shards until their leases lapse. \
                  If they are running, check their --cluster-listen and --cluster-advertise"
             ),
         };
-        let obstacle = Obstacle { cause: cause.clone(), passing_at: is_passing.then(Instant::now) };
-        let is_news = self.obstacle.lock().replace(obstacle).is_none_or(|last| last.cause != cause);
-        match (is_news, is_passing) {
-            (true, true) => tracing::info!("{cause}"),
-            (true, false) => tracing::warn!("{cause}"),
-            (false, _) => {}
+        let obstacle = Obstacle { cause: cause.clone(), transient_at: is_transient.then(Instant::now) };
+        let last = self.obstacle.lock().replace(obstacle);
+        let is_new_cause = last.is_none_or(|last| last.cause != cause);
+        if is_new_cause && is_transient {
+            tracing::info!("{cause}");
+        } else if is_new_cause {
+            tracing::warn!("{cause}");
         }
         sleep(RETRY).await;
         false

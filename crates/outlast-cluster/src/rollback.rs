@@ -12,7 +12,7 @@
 //! # The sequence
 //!
 //! 1. A node that notices drops all that it holds, takes a new lease, and sets the shard map's `rollback`.
-//! 2. While that is set, each node gives up its shards, and a silent one is buried as usual.
+//! 2. While that is set, each node gives up its shards, and a silent one is evicted as usual.
 //! 3. When nobody has a shard, the shard map's first node writes the guard, and then clears `rollback`.
 //! 4. That moves the shard map's version, so each node reads the namespaces again before it serves a shard.
 //!
@@ -22,21 +22,20 @@ use std::time::Duration;
 
 use outlast_core::{Error, Result, Shard};
 use outlast_store::{Leases, NodeId};
-use prost::Message;
 use tokio::time::sleep;
 
-use crate::member::{RETRY, within};
 use crate::shard_map::ShardMap;
-use crate::{Cluster, Membership};
+use crate::{Cluster, Membership, NO_VERSION, RETRY, within};
 
+/// Of the lease that [`report_restore`] takes, since only a renewal brings the shard map.
 const REPORT_TERM: Duration = Duration::from_secs(60);
 
-/// The numbers are stored. If both happen, the higher counts.
+/// How a database has gone back. The numbers are stored. If both happen, the higher counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
 pub enum Rollback {
-    /// The nodes have noticed it. It may have lost nothing.
+    /// The nodes have noticed a change. The database may have lost nothing.
     Failover = 0,
-    /// An operator has reported it, or the database shows it beyond doubt.
+    /// An operator has reported a restore, or the database shows one for certain.
     Restore = 1,
 }
 
@@ -64,6 +63,7 @@ impl ShardMap {
         self.rollback = self.rollback.max(Some(rollback.into()));
     }
 
+    /// Whether it is time for step 3, and `node` is to do it.
     pub fn is_guard_due_from(&self, node: NodeId) -> bool {
         self.rollback.is_some()
             && self.nodes.first().is_some_and(|first| first.id == node)
@@ -71,15 +71,12 @@ impl ShardMap {
     }
 }
 
-/// With its version.
+/// Renews a lease that has just been taken, and gives the shard map's version and the shard map.
 async fn read_shard_map(leases: &dyn Leases, node: NodeId, term: Duration) -> Result<(i64, ShardMap)> {
-    let lease_status = leases.renew(node, term, -1).await?;
-    let lease_status =
-        lease_status.ok_or_else(|| Error::Unavailable("a new lease has been revoked".into()))?;
-    Ok((
-        lease_status.version,
-        ShardMap::decode(&*lease_status.shard_map.unwrap_or_default()).map_err(Error::damaged)?,
-    ))
+    let Some(status) = leases.renew(node, term, NO_VERSION).await? else {
+        return Err(Error::Unavailable("a new lease has been revoked".into()));
+    };
+    Ok((status.version, ShardMap::of(&status)?))
 }
 
 impl Cluster {
@@ -92,7 +89,7 @@ impl Cluster {
     }
 
     /// Does step 1 if it is due, and takes the last lease out of the shard map. Gives the database's identity.
-    pub(crate) async fn inspect(
+    pub(crate) async fn check_for_rollback(
         &self,
         membership: &Membership,
         node: NodeId,
@@ -100,25 +97,30 @@ impl Cluster {
     ) -> Result<String> {
         let leases = membership.leases();
         let mut revoked = None;
-        if let Some(LastLease { node, .. }) = last_lease {
-            revoked = leases.revoke(node, false).await?.then_some(node);
+        if let Some(last) = last_lease
+            && leases.revoke(last.node, false).await?
+        {
+            revoked = Some(last.node);
         }
         loop {
             let (version, stored) = read_shard_map(leases, node, membership.term).await?;
             let database = leases.identity().await?;
-            let is_another = !stored.database.is_empty() && stored.database != database;
-            let is_behind = version < self.view().version || last_lease.is_some_and(|it| it.has_lost_commits);
+            let is_another_database = !stored.database.is_empty() && stored.database != database;
+            let is_behind =
+                version < self.view().version || last_lease.is_some_and(|last| last.has_lost_commits);
 
             let mut shard_map = ShardMap { database: database.clone(), ..stored.clone() };
             let is_restored = leases.shows_restore(&stored.database, &database);
             if is_restored {
                 shard_map.note(Rollback::Restore);
-            } else if is_behind || is_another {
+            } else if is_behind || is_another_database {
                 shard_map.note(Rollback::Failover);
             }
-            shard_map.nodes.retain(|it| Some(it.id) != revoked);
+            if let Some(revoked) = revoked {
+                shard_map.remove(revoked);
+            }
             shard_map.assign_free_shards();
-            if shard_map != stored && !leases.swap_shard_map(version, shard_map.encode_to_vec()).await? {
+            if shard_map != stored && !shard_map.swap_in(leases, version).await? {
                 continue;
             }
             if is_restored {
@@ -130,7 +132,7 @@ impl Cluster {
                 tracing::error!(
                     "the database has lost commits that it acknowledged, so workers are made to replay"
                 );
-            } else if is_another {
+            } else if is_another_database {
                 tracing::error!(
                     was = stored.database,
                     is = database,
@@ -142,13 +144,14 @@ impl Cluster {
     }
 }
 
-/// The nodes act on it at their next renewal, or when they start. `node` is any random id.
+/// Does step 1 for an operator. The nodes act on it at their next renewal, or when they start.
+/// `node` is any random id.
 pub async fn report_restore(leases: &dyn Leases, node: NodeId) -> Result<()> {
     leases.take(node, REPORT_TERM).await?;
     loop {
         let (version, mut shard_map) = read_shard_map(leases, node, REPORT_TERM).await?;
         shard_map.note(Rollback::Restore);
-        if leases.swap_shard_map(version, shard_map.encode_to_vec()).await? {
+        if shard_map.swap_in(leases, version).await? {
             leases.revoke(node, false).await?;
             return Ok(());
         }

@@ -1,8 +1,8 @@
 //! The one value that the nodes agree on: who they are, and who has which shards.
 
 use outlast_core::shard::mix;
-use outlast_core::{Role, Shard, Shards};
-use outlast_store::NodeId;
+use outlast_core::{Error, Result, Role, Shard, Shards};
+use outlast_store::{LeaseStatus, Leases, NodeId};
 use prost::Message;
 
 use crate::Rollback;
@@ -12,7 +12,7 @@ use crate::Rollback;
 pub struct ShardMap {
     #[prost(message, repeated, tag = 1)]
     pub nodes: Vec<Node>,
-    /// What the nodes know each other by.
+    /// What the nodes authenticate each other with. The first node makes them.
     #[prost(bytes = "vec", tag = 2)]
     pub credentials: Vec<u8>,
     /// The [identity](outlast_store::Leases::identity) of the database that the nodes last ran on.
@@ -31,7 +31,7 @@ pub struct Node {
     pub address: String,
     #[prost(enumeration = "Role", repeated, tag = 3)]
     pub roles: Vec<i32>,
-    /// It wants no shards.
+    /// The node is shutting down, and wants no shards.
     #[prost(bool, tag = 4)]
     pub is_leaving: bool,
     /// A [bitmap](Shards::bitmap). A shard is taken out only by this node, or once its lease is revoked.
@@ -43,9 +43,14 @@ pub struct Node {
 
 impl Node {
     pub(crate) fn new(id: NodeId, address: &str, roles: &[Role]) -> Self {
-        let (address, release) = (address.to_owned(), env!("CARGO_PKG_VERSION").to_owned());
-        let roles = roles.iter().map(|role| *role as i32).collect();
-        Self { id, address, roles, is_leaving: false, shards: Shards::none().bitmap().to_vec(), release }
+        Self {
+            id,
+            address: address.to_owned(),
+            roles: roles.iter().map(|role| *role as i32).collect(),
+            is_leaving: false,
+            shards: Shards::none().bitmap().to_vec(),
+            release: env!("CARGO_PKG_VERSION").to_owned(),
+        }
     }
 
     pub fn has(&self, role: Role) -> bool {
@@ -54,6 +59,21 @@ impl Node {
 }
 
 impl ShardMap {
+    /// The shard map that came with a renewal. It is empty before the first swap.
+    pub fn of(status: &LeaseStatus) -> Result<Self> {
+        Self::decode(status.shard_map.as_deref().unwrap_or_default()).map_err(Error::damaged)
+    }
+
+    /// Stores this as the version after `version`. Returns false if another swap came first.
+    pub async fn swap_in(&self, leases: &dyn Leases, version: i64) -> Result<bool> {
+        Ok(leases.swap_shard_map(version, self.encode_to_vec()).await?)
+    }
+
+    /// Frees the node's shards. It must have stopped serving them, or have had its lease revoked.
+    pub fn remove(&mut self, id: NodeId) {
+        self.nodes.retain(|node| node.id != id);
+    }
+
     pub fn node(&self, id: NodeId) -> Option<&Node> {
         self.nodes.iter().find(|node| node.id == id)
     }
@@ -68,35 +88,41 @@ impl ShardMap {
         Role::ALL.map(|role| wants(role).map(|node| node.id).collect())
     }
 
-    /// Who should have each shard. The highest score wins, so a node that comes or goes moves no shard
-    /// between the others.
-    fn heirs(&self) -> impl Fn(Shard) -> Option<NodeId> + use<> {
+    /// Says which node should have each shard. This is rendezvous hashing: the highest score wins, so a node
+    /// that comes or goes moves no shard between the others.
+    fn preferred_owners(&self) -> impl Fn(Shard) -> Option<NodeId> + use<> {
         let candidates = self.candidates();
+        let score = |node: NodeId, shard: Shard| mix(node as u64 ^ mix(shard.0.into()));
         move |shard| match &candidates[shard.role() as usize][..] {
             [only] => Some(*only),
-            rivals => rivals.iter().copied().max_by_key(|id| mix(*id as u64 ^ mix(shard.0.into()))),
+            nodes => nodes.iter().copied().max_by_key(|node| score(*node, shard)),
         }
     }
 
-    /// Those of a node's shards that should not go to another.
+    /// Those of a node's shards that should not go to another node. A shard that nobody wants stays.
     pub fn kept_by(&self, node: &Node) -> Shards {
         if self.rollback.is_some() {
             return Shards::none();
         }
-        let heir = self.heirs();
-        Shard::all_in(&node.shards).filter(|shard| heir(*shard).is_none_or(|heir| heir == node.id)).collect()
+        let preferred_owner = self.preferred_owners();
+        let stays = |shard: &Shard| preferred_owner(*shard).is_none_or(|owner| owner == node.id);
+        Shard::all_in(&node.shards).filter(stays).collect()
     }
 
+    /// Gives each shard that nobody has to the node that should have it.
     pub fn assign_free_shards(&mut self) {
         if self.rollback.is_some() {
             return;
         }
-        let (heir, mut free) = (self.heirs(), Shards::all().bitmap().to_vec());
+        let mut free = Shards::all().bitmap().to_vec();
         for node in &self.nodes {
-            free.iter_mut().zip(&node.shards).for_each(|(free, taken)| *free &= !taken);
+            for (free_bits, taken_bits) in free.iter_mut().zip(&node.shards) {
+                *free_bits &= !taken_bits;
+            }
         }
+        let preferred_owner = self.preferred_owners();
         for shard in Shard::all_in(&free) {
-            if let Some(node) = heir(shard).and_then(|heir| self.node_mut(heir)) {
+            if let Some(node) = preferred_owner(shard).and_then(|owner| self.node_mut(owner)) {
                 shard.put_in(&mut node.shards);
             }
         }
@@ -129,7 +155,8 @@ mod tests {
         let mut shard_map = ShardMap::default();
         for count in 1..=8 {
             shard_map.nodes.push(Node::new(count as NodeId, "", &[Role::History]));
-            let (moved, shares) = (settle(&mut shard_map), shares(&shard_map));
+            let moved = settle(&mut shard_map);
+            let shares = shares(&shard_map);
             assert_eq!((moved, shares.iter().sum()), (shares[count - 1], 4096));
             assert!(shares.iter().all(|share| share.abs_diff(4096 / count) < 100), "{shares:?}");
         }
