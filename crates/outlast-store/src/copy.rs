@@ -12,28 +12,32 @@ use crate::{Location, OpenError, Result, Store, StoreError};
 
 const BATCH_BYTES: usize = 1 << 20;
 
-/// With the columns that every store gives and takes. Leases and the shard map belong to the cluster that
-/// made them, a replication queue to the store that its standby followed, and index entries follow from visibility records.
+/// A table that is copied, with the columns in which every store gives and takes it.
+///
+/// Nothing else is copied. Leases and the shard map belong to the cluster that made them, and a replication
+/// queue to the store that its standby followed. Index entries follow from visibility records.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Table {
-    /// key, namespace, kind, name, version, wake_at, state
+    /// row id, namespace, kind, name, version, wake_at, state
     Entities,
-    /// namespace, kind, name, alias, key
+    /// namespace, kind, name, alias, row id
     Aliases,
-    /// key, number, bytes
+    /// row id, number, bytes
     Patches,
-    /// key, last event, first event, events
+    /// row id, last event, first event, events
     History,
-    /// key
+    /// row id
     Garbage,
-    /// namespace, kind, queue, priority level, fairness key, takes permit, ready at, owner, task, owner's name, priority
+    /// namespace, kind, queue, priority level, fairness key, takes permit, ready at, owner, task, owner's name,
+    /// priority
     Backlog,
     /// namespace, kind, queue, scope, taken
     Permits,
-    /// key, namespace, kind, attributes, summary
+    /// row id, namespace, kind, attributes, summary
     VisibilityRecords,
 }
 
+/// Each with its name in SQL. `sqlite/schema.sql` explains the names.
 const TABLES: [(Table, &str); 8] = [
     (Table::Entities, "machines"),
     (Table::Aliases, "aliases"),
@@ -49,10 +53,10 @@ const TABLES: [(Table, &str); 8] = [
 pub trait Tables: Store {
     async fn rows_in(&self, table: &'static str) -> Result<u64>;
 
-    /// In any order.
+    /// Gives the table's rows to `batches`, in any order.
     async fn export(&self, table: Table, batches: Batches) -> Result<()>;
 
-    /// Marks it unfinished, if it is empty and nobody else is using it. Returns whether it was.
+    /// Marks the store as unfinished, if it is empty and nobody else is using it. Returns whether it was.
     async fn begin_import(&self) -> Result<bool>;
 
     async fn import(&self, table: Table, rows: Vec<Row>) -> Result<()>;
@@ -60,7 +64,7 @@ pub trait Tables: Store {
     async fn finish_import(&self) -> Result<()>;
 }
 
-/// Takes rows, and holds up their giver while a batch waits.
+/// Gathers exported rows into batches. The export waits while a batch has yet to be taken.
 pub struct Batches {
     sender: mpsc::Sender<Vec<Row>>,
     rows: Vec<Row>,
@@ -88,7 +92,7 @@ pub struct Progress {
     pub rows: u64,
 }
 
-/// Of a table's rows, whatever their order.
+/// A checksum of a table's rows that does not depend on their order.
 #[derive(Default, PartialEq)]
 struct Checksum(u128);
 
@@ -148,18 +152,17 @@ pub async fn copy(
     }
     let source = from.snapshot_tables(missing_log).await.map_err(|error| about("open", from, error))?;
     let target = to.open_tables().await.map_err(|error| about("open", to, error))?;
-    let (reading, writing) = (
-        |error: StoreError| about("read", from, error.into()),
-        |error: StoreError| about("copy to", to, error.into()),
-    );
+    let reading = |error: StoreError| about("read", from, error.into());
+    let writing = |error: StoreError| about("copy to", to, error.into());
     if !target.begin_import().await.map_err(writing)? {
         return refuse("it holds data or is in use; it was left as it is");
     }
-    let (mut rows, mut checksums) = (0, Vec::new());
+    let mut rows = 0;
     for (_, name) in TABLES {
         rows += source.rows_in(name).await.map_err(reading)?;
     }
     let mut progress = Progress { is_verifying: false, rows_done: 0, rows };
+    let mut checksums = Vec::new();
     for (table, _) in TABLES {
         let mut checksum = Checksum::default();
         let import = async |rows: Vec<Row>| {
@@ -191,7 +194,7 @@ pub async fn copy(
         }
     }
     if target.rows_in("terms").await.map_err(writing)? != index_entries {
-        return refuse("its index of listings differs from the original's");
+        return refuse("its visibility index differs from the original's");
     }
     Ok(Verified { rows: progress.rows, target })
 }

@@ -16,17 +16,17 @@ pub struct LeaseStatus {
     pub live: Vec<NodeId>,
     /// Those that are past it, and not yet revoked.
     pub lapsed: Vec<NodeId>,
-    /// Zero before the first swap.
+    /// The shard map's version. It is zero before the first swap.
     pub version: i64,
     /// Left out if the caller knows this version already.
     pub shard_map: Option<Vec<u8>>,
 }
 
-/// None of these waits behind this store's reads or searches.
+/// The leases and the shard map. None of these methods waits behind this store's reads or searches.
 #[async_trait]
 pub trait Leases: Send + Sync {
-    /// From now on this store's commits land only until `node` is revoked, and are then refused. One
-    /// that is left idle for half of `term` is ended by the database. No commit may be under way.
+    /// Takes a new lease. From now on this store's commits land only until `node` is revoked, and are then
+    /// refused. The database ends a commit that is left idle for half of `term`. No commit may be under way.
     async fn take(&self, node: NodeId, term: Duration) -> Result<()>;
 
     /// Extends a lease, even one that has lapsed. Gives nothing if it has been revoked, or if the
@@ -48,9 +48,10 @@ pub trait Leases: Send + Sync {
     /// When each lease lapses, in microseconds of the database's clock. Each renewal moves it.
     async fn ends(&self) -> Result<Vec<(NodeId, i64)>>;
 
-    /// Returns whether the lease is gone: then each of its commits has landed, or never will.
+    /// Ends a lease, and returns whether it is gone: then each of its commits has landed, or never will.
     async fn revoke(&self, node: NodeId, only_if_lapsed: bool) -> Result<bool>;
 
-    /// Returns whether the shard map was still at `version`, and so is now at the next.
+    /// Stores the shard map if the stored one is still at `version`, which then rises by one. Returns whether
+    /// it was.
     async fn swap_shard_map(&self, version: i64, shard_map: Vec<u8>) -> Result<bool>;
 }

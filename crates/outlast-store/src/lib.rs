@@ -26,17 +26,17 @@ use outlast_core::{Change, EntityId, Events, NamespaceKey, QueueId, RowId, Selec
 pub use page::{Cursor, Page, Picker, Search, Tally};
 pub use sqlite::Sqlite;
 
-/// The newest that this binary understands. Every kind of store records its own.
+/// The newest format that this binary understands. Every kind of store records its own.
 const FORMAT: i32 = 2;
 /// Takes the format's place while a copy is being made.
 const UNFINISHED: i32 = -1;
-/// SQLite puts a key and an event id in one number, and any store can be copied to it.
+/// SQLite puts a row id and an event id in one number, and any store can be copied to it.
 const ROW_IDS_END: i64 = i64::MAX >> 24;
 /// A state smaller than this is always written whole.
 pub const PATCH_FROM_BYTES: usize = 2048;
 /// A larger state is kept apart from its entity's row, which every step rewrites.
 const INLINE_STATE_BYTES_MAX: usize = 3000;
-/// Of history, in one transaction.
+/// The most history that one transaction erases.
 const ERASED_BYTES_MAX: i64 = 4 << 20;
 /// What erasing a row costs beyond its bytes.
 const ROW_BYTES: i64 = 256;
@@ -93,7 +93,8 @@ pub enum OpenError {
 }
 
 impl From<StoreError> for OpenError {
-    fn from((StoreError::Refused(cause) | StoreError::Failed(cause)): StoreError) -> Self {
+    fn from(error: StoreError) -> Self {
+        let (StoreError::Refused(cause) | StoreError::Failed(cause)) = error;
         Self::Other(cause)
     }
 }
@@ -107,10 +108,11 @@ fn check_format(format: i32) -> Result<i32, OpenError> {
     }
 }
 
+/// The text of the alias that leads a selector to an entity. It is stored, so it must not change.
 fn alias_text(selector: &Selector) -> String {
     match selector {
         Selector::Current => String::new(),
-        Selector::RowId(key) => format!("key:{}", key.0),
+        Selector::RowId(row_id) => format!("key:{}", row_id.0),
         Selector::Id(id) => format!("id:{id}"),
         Selector::Start(id) => format!("start:{id}"),
         Selector::Signal(id) => format!("signal:{id}"),
@@ -134,21 +136,22 @@ pub struct Record {
 /// What one step did to one execution. It lands whole or not at all.
 #[derive(Clone, Debug)]
 pub struct Write {
-    /// If a write fails, so does every later one of its write stream in the group.
+    /// If a write fails, so does every later write of the same stream in the group.
     pub stream: u64,
     pub entity_id: EntityId,
     pub edits: Vec<Edit>,
 }
 
+/// What a write does to one entity.
 #[derive(Clone, Debug, Default)]
 pub struct Edit {
     pub row_id: RowId,
     /// The version that must be there, and that rises by one. Zero creates the entity.
     pub version: i64,
-    /// What is there is a whole state of under [`PATCH_FROM_BYTES`], so no patches need clearing.
+    /// The stored state is whole and under [`PATCH_FROM_BYTES`], so no patches need clearing.
     pub was_small: bool,
     pub change: Option<Change>,
-    /// Left out, it stays as it is.
+    /// `None` leaves the stored time as it is, and `Some(None)` clears it.
     pub wake_at: Option<Option<Time>>,
     pub disposition: Disposition,
     /// Joins the replication queue of its namespace.
@@ -156,7 +159,8 @@ pub struct Edit {
 }
 
 impl Edit {
-    /// Whether it creates the current entity of its execution. One that retires at once never is that.
+    /// Whether the edit creates the current entity of its execution. An entity that is superseded as it is
+    /// created is never current.
     pub fn claims_name(&self) -> bool {
         self.version == 0 && !matches!(self.disposition, Disposition::Supersede(_))
     }
@@ -165,7 +169,7 @@ impl Edit {
 /// An entry in a namespace's replication queue: an entity has changed, and the standby has yet to fetch it.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct ReplicationTask {
-    /// With the key and the version, it tells the entry from all others.
+    /// With the row id and the version, this tells the entry from all others.
     #[prost(message, required, tag = 1)]
     pub at: Time,
     #[prost(int64, tag = 2)]
@@ -176,7 +180,7 @@ pub struct ReplicationTask {
     pub kind: u32,
     #[prost(string, tag = 5)]
     pub name: String,
-    /// Within its execution. The entity may have gone by now.
+    /// The entity's id within its execution, such as a run id. The entity may have gone by now.
     #[prost(string, tag = 6)]
     pub id: String,
 }
@@ -184,7 +188,7 @@ pub struct ReplicationTask {
 impl ReplicationTask {
     fn read(bytes: &[u8]) -> Result<Self> {
         prost::Message::decode(bytes)
-            .map_err(|error| StoreError::Failed(format!("the feed is damaged: {error}")))
+            .map_err(|error| StoreError::Failed(format!("the replication queue is damaged: {error}")))
     }
 }
 
@@ -192,7 +196,7 @@ impl ReplicationTask {
 #[derive(Clone)]
 pub struct Watched {
     pub shards: Shards,
-    /// Not those of these namespaces.
+    /// The entities of these namespaces are left out.
     pub inactive_namespaces: Vec<NamespaceKey>,
 }
 
@@ -208,13 +212,15 @@ impl Watched {
     }
 }
 
+/// What becomes of an entity after an edit.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Disposition {
     #[default]
     Keep,
-    /// It stops being current, and is found by these aliases from now on.
+    /// The entity stops being current, and gets an alias for each of these selectors.
     Supersede(Vec<Selector>),
-    /// It goes, with its visibility record and these aliases. A large history is left for [`Store::reclaim`].
+    /// The entity goes, with its visibility record and the aliases of these selectors. A large history is left
+    /// for [`Store::reclaim`].
     Delete(Vec<Selector>),
 }
 
@@ -232,18 +238,21 @@ pub struct EntityRef {
     pub version: i64,
 }
 
-/// Asks for the oldest `depth` tasks in each of a priority level's first `fairness_queues` lines, counting from `from`.
+/// Asks for the heads of a priority level's fairness queues.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Heads {
     pub priority_level: i32,
+    /// The first fairness queue to read.
     pub from: FairnessQueue,
-    /// Leaves out the tasks of the line `from` up to the one with this ready time, owner and id.
+    /// Leaves out the tasks of `from` up to the one with this ready time, owner and id.
     pub after: Option<(Time, RowId, i64)>,
+    /// The most fairness queues to read.
     pub fairness_queues: usize,
+    /// The most tasks to read of each, oldest first.
     pub depth: usize,
 }
 
-/// Of one priority level.
+/// The size of one priority level of a backlog.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct BacklogSize {
     pub priority_level: i32,
@@ -258,7 +267,7 @@ pub trait Store: Send + Sync {
     /// Nothing of the group lands after this has returned, whatever the results.
     async fn commit(&self, group: Vec<Write>) -> Vec<Result<()>>;
 
-    /// The current entity is found by [`Selector::Current`] and by its key only.
+    /// The current entity is found by [`Selector::Current`] and by its row id only.
     async fn load(&self, entity_id: &EntityId, selector: &Selector) -> Result<Option<Record>>;
 
     /// The batches that hold `ids`, in order. Stops after the one that passes `bytes_max`.
@@ -267,7 +276,7 @@ pub trait Store: Send + Sync {
     /// The entities that are to wake before `before`, earliest first.
     async fn due_timers(&self, watched: Watched, before: Time, limit: usize) -> Result<Vec<DueTimer>>;
 
-    /// By line, then by age. The cost must not follow the length of a line.
+    /// In order of fairness queue, then of age. The cost must not grow with the length of a fairness queue.
     async fn backlog(&self, queue: &QueueId, heads: Heads) -> Result<Vec<TaskRef>>;
 
     /// For each priority level that has tasks, in order.
@@ -292,28 +301,28 @@ pub trait Store: Send + Sync {
         entries: Vec<ReplicationTask>,
     ) -> Result<()>;
 
-    /// Deletes a little of the history that entities left, or gives back a little unused space. Returns
+    /// Erases a little of the history of deleted entities, or gives back a little unused space. Returns
     /// whether to go on.
     async fn reclaim(&self) -> Result<bool>;
 
-    /// Every entity after `after`, in order of key.
+    /// Every entity after `after`, in order of row id.
     async fn scan(&self, after: RowId, limit: usize) -> Result<Vec<(EntityId, RowId)>>;
 
-    /// At least 10,000 keys that have nothing stored under them, and that no other node is given.
+    /// At least 10,000 row ids that have nothing stored under them, and that no other node is given.
     async fn reserve_row_ids(&self) -> Result<Range<i64>>;
 
     /// Sees every commit that has returned, and delays none. Dropping the future ends the work.
     async fn list(&self, search: Search, after: Option<Cursor>) -> Result<Page>;
 
-    /// As `list`.
+    /// With the same guarantees as [`Self::list`].
     async fn count(&self, search: Search) -> Result<Tally>;
 
-    /// What it keeps its data in, for people to read.
+    /// The kind of store, for people to read.
     fn name(&self) -> &'static str {
         "sqlite"
     }
 
-    /// Whether a file has taken the place of a newer state of itself. It stays so, across restarts, until
+    /// Whether a backup has been put in the place of the store's file. That stays so, across restarts, until
     /// [`Self::accept_restore`].
     fn is_restored(&self) -> bool {
         false

@@ -1,4 +1,4 @@
-//! Loads that are asked for together make one trip, which costs more than all else in them.
+//! Loads that are asked for together share one round trip, since that is most of what a load costs.
 
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ type Waiting = Mutex<Vec<(Wanted, oneshot::Sender<Found>)>>;
 pub struct Loads(Arc<Waiting>);
 
 impl Loads {
-    /// `fetch` answers in order. That of the first caller serves all who come before its task runs.
+    /// `fetch` must answer in order. The first caller's `fetch` serves all who come before its task runs.
     pub async fn load<Trip: Future<Output = Result<Vec<Found>>> + Send + 'static>(
         &self,
         wanted: Wanted,
@@ -49,12 +49,14 @@ async fn make_trip<Trip: Future<Output = Result<Vec<Found>>>>(
     };
     let found = tokio::select! {
         biased;
-        // Or the reads of callers who have given up would gather behind a slow disk.
+        // Otherwise the reads of callers who have given up would gather behind a slow disk.
         _ = join_all(replies.iter_mut().map(oneshot::Sender::closed)) => return,
         found = fetch(wanted) => found,
     };
     let found = found.unwrap_or_else(|error| vec![Err(error); replies.len()]);
-    replies.into_iter().zip(found).for_each(|(reply, found)| drop(reply.send(found)));
+    for (reply, found) in replies.into_iter().zip(found) {
+        _ = reply.send(found);
+    }
 }
 
 #[cfg(test)]

@@ -22,7 +22,7 @@ pub const HIDDEN: &str = "***";
 impl Location {
     pub const MEMORY: &str = ":memory:";
 
-    /// `text` without its password. If it makes no sense, any part may be one, so none is shown.
+    /// `text` without its password. If it cannot be parsed, any part may be one, so none is shown.
     pub fn shown(text: &str) -> String {
         text.parse::<Self>().map_or_else(|_| HIDDEN.to_owned(), |location| location.to_string())
     }

@@ -7,11 +7,14 @@ use crate::{Disposition, Edit, INLINE_STATE_BYTES_MAX};
 
 pub struct Merged<'a> {
     pub entity_id: &'a EntityId,
+    /// The version before the group. Zero if the group creates the entity.
     pub stored_version: i64,
     pub version: i64,
     was_small: bool,
     pub wake_at: Option<Option<Time>>,
+    /// The group's last whole state, if it has one.
     whole: Option<&'a [u8]>,
+    /// The patches since then, joined.
     pub patch: Vec<u8>,
     pub visibility: Option<&'a VisibilityRecord>,
     pub is_gone: bool,
@@ -20,29 +23,33 @@ pub struct Merged<'a> {
 impl<'a> Merged<'a> {
     /// The entity as `edit` finds it.
     pub fn before(entity_id: &'a EntityId, &Edit { version, was_small, .. }: &Edit) -> Self {
-        let (wake_at, whole, patch, visibility, is_gone) = Default::default();
         Self {
             entity_id,
             stored_version: version,
             version,
             was_small,
-            wake_at,
-            whole,
-            patch,
-            visibility,
-            is_gone,
+            wake_at: None,
+            whole: None,
+            patch: Vec::new(),
+            visibility: None,
+            is_gone: false,
         }
     }
 
-    /// Gives nothing if `edit` does not follow from the earlier ones.
+    /// Adds an edit. Gives nothing if it does not follow from the earlier ones.
     pub fn take(&mut self, edit: &'a Edit) -> Option<()> {
-        (self.version == edit.version && !self.is_gone).then_some(())?;
+        if self.version != edit.version || self.is_gone {
+            return None;
+        }
         self.version += 1;
         self.wake_at = edit.wake_at.or(self.wake_at);
         self.is_gone = matches!(edit.disposition, Disposition::Delete(_));
         if let Some(change) = &edit.change {
             match &change.state {
-                State::Whole(bytes) => (self.whole, self.patch) = (Some(&bytes[..]), Vec::new()),
+                State::Whole(bytes) => {
+                    self.whole = Some(&bytes[..]);
+                    self.patch = Vec::new();
+                }
                 State::Patch(bytes) => self.patch.extend(bytes),
             }
             self.visibility = change.visibility.as_ref().or(self.visibility);
@@ -57,7 +64,7 @@ impl<'a> Merged<'a> {
 
     /// What the row is to hold of the state, if that changes.
     pub fn inline(&self) -> Option<&'a [u8]> {
-        self.large().map_or(self.whole, |_| Some(&[]))
+        if self.large().is_some() { Some(&[]) } else { self.whole }
     }
 
     pub fn clears_patches(&self) -> bool {

@@ -17,14 +17,15 @@ pub struct Search {
     pub limit: usize,
 }
 
-/// A visibility record's place in one order. It depends on no other visibility record, so paging from it skips and repeats none.
+/// A visibility record's place in one order. It depends on no other record, so paging from it skips and
+/// repeats none.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Cursor {
     #[prost(bytes, tag = 1)]
     sort_key: Vec<u8>,
     #[prost(message, required, tag = 2)]
     position: Position,
-    /// In order of name, all names before this one have been read.
+    /// If the list is in order of name, all names before this one have been read.
     #[prost(bytes, tag = 3)]
     name: Vec<u8>,
 }
@@ -46,21 +47,26 @@ pub struct Tally {
 /// A page ends after about this much, well inside what clients accept.
 const PAGE_BYTES: usize = 1 << 20;
 
-type Rank = (Vec<u8>, Reverse<Position>);
+/// The query's sort key, and then the usual order. The least comes first.
+type Place = (Vec<u8>, Reverse<Position>);
 
 /// Keeps the first matches after a cursor, and one more to tell whether a page follows.
 pub struct Picker<'a> {
     search: &'a Search,
-    after: Option<Rank>,
+    after: Option<Place>,
     /// Set if the list is in order of name: the first that has not been read.
     pub unread_name: Option<Vec<u8>>,
-    best: BTreeSet<Rank>,
+    best: BTreeSet<Place>,
 }
 
 impl<'a> Picker<'a> {
     pub fn new(search: &'a Search, after: Option<Cursor>) -> Self {
-        let is_by_name = matches!(search.query.order.first(), Some((field, Direction::Ascending)) if field.name == "WorkflowId");
-        let (after, name) = after.map(|it| ((it.sort_key, Reverse(it.position)), it.name)).unzip();
+        let is_by_name = matches!(
+            search.query.order.first(),
+            Some((field, Direction::Ascending)) if field.name == "WorkflowId"
+        );
+        let (after, name) =
+            after.map(|cursor| ((cursor.sort_key, Reverse(cursor.position)), cursor.name)).unzip();
         Self {
             search,
             after,
@@ -73,7 +79,7 @@ impl<'a> Picker<'a> {
         self.search.query.order.first().map(|(field, direction)| (field.name.as_str(), *direction))
     }
 
-    /// Leaves out what it can of the pages before.
+    /// A plan that leaves out as much of the earlier pages as it can.
     pub fn plan(&self) -> Plan<'a> {
         let mut plan = Plan::new(&self.search.query.filter);
         plan.may_stop_early =
@@ -93,11 +99,11 @@ impl<'a> Picker<'a> {
     }
 
     pub fn offer(&mut self, attributes: Attributes, row_id: i64) {
-        let rank = (self.search.query.sort_key(attributes), Reverse(Position::of(attributes, row_id)));
-        if self.after.as_ref().is_none_or(|after| rank > *after)
-            && self.worst().is_none_or(|worst| rank < *worst)
+        let place = (self.search.query.sort_key(attributes), Reverse(Position::of(attributes, row_id)));
+        if self.after.as_ref().is_none_or(|after| place > *after)
+            && self.worst().is_none_or(|worst| place < *worst)
         {
-            self.best.insert(rank);
+            self.best.insert(place);
             if self.best.len() > self.search.limit + 1 {
                 self.best.pop_last();
             }
@@ -112,8 +118,8 @@ impl<'a> Picker<'a> {
         self.worst().is_some()
     }
 
-    /// Once it is full.
-    fn worst(&self) -> Option<&Rank> {
+    /// The last match that is kept, once there are enough.
+    fn worst(&self) -> Option<&Place> {
         self.best.last().filter(|_| self.best.len() > self.search.limit)
     }
 
@@ -130,28 +136,33 @@ impl<'a> Picker<'a> {
         })
     }
 
-    /// Those that the page may hold.
+    /// The visibility records that the page may hold, in order.
     pub fn row_ids(&self) -> Vec<i64> {
         self.best.iter().take(self.search.limit).map(|(_, Reverse(position))| position.row_id).collect()
     }
 
-    /// `rest` is the name at which reading stopped, if it did before the end. `visibility_records` follow `row_ids`.
+    /// `rest` is the name at which reading stopped, if it did before the end.
+    /// `visibility_records` are those of [`Self::row_ids`].
     pub fn into_page<E>(
         self,
         rest: Option<Vec<u8>>,
         mut visibility_records: impl Iterator<Item = Result<VisibilityRecord, E>>,
     ) -> Result<Page, E> {
-        let (mut page, mut bytes, mut last) = (Page::default(), 0, self.after.unwrap_or_default());
+        let mut page = Page::default();
+        let mut bytes = 0;
+        let mut last = self.after.unwrap_or_default();
         let cursor = |(sort_key, Reverse(position)), name| Some(Cursor { sort_key, position, name });
         for (sort_key, Reverse(position)) in self.best {
             if page.visibility_records.len() == self.search.limit || bytes > PAGE_BYTES {
-                let name =
-                    page.visibility_records.last().filter(|_| self.unread_name.is_some()).and_then(|it| {
-                        Some(it.attributes().values(Field::system("WorkflowId")).next()?[1..].to_vec())
-                    });
+                let last_record = page.visibility_records.last().filter(|_| self.unread_name.is_some());
+                let name = last_record.and_then(|record| {
+                    let encoded = record.attributes().values(Field::system("WorkflowId")).next()?;
+                    // The first byte is the value's type.
+                    Some(encoded[1..].to_vec())
+                });
                 return Ok(Page { next: cursor(last, name.unwrap_or_default()), ..page });
             }
-            let visibility = visibility_records.next().expect("each key has a listing")?;
+            let visibility = visibility_records.next().expect("each row id has a visibility record")?;
             // On the wire, each attribute has a payload around it.
             bytes += visibility.summary.len() + 2 * visibility.attributes.len();
             page.visibility_records.push(visibility);

@@ -1,7 +1,8 @@
 //! How visibility records are indexed, and which parts of the index a filter needs. Knows nothing of SQL.
 //!
-//! There is one index, of index entries: an attribute, a value, and the [`Position`] of a visibility record that has it.
-//! So the visibility records with one value lie in the order of a list, and a page costs only its own rows.
+//! There is one index. An index entry is an attribute, a value, and the [`Position`] of a visibility record
+//! that has that value. So the records with one value lie in the order of a list, and a page costs only its
+//! own rows.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -9,7 +10,8 @@ use std::ops::Range;
 use outlast_core::search::{self, Attributes, Condition, Field, Filter, Test, decode_integer, every, only};
 use outlast_proto::api::IndexedValueType as Type;
 
-/// Counting a scan's rows stops here. Fewer are sorted quicker than the rest are passed over.
+/// Counting a scan's rows stops here. Sorting fewer rows than this is quicker than reading a longer scan
+/// that is in order.
 const MANY: u64 = 20_000;
 /// More scans than this are read one after another.
 pub const MERGED_MAX: usize = 64;
@@ -25,7 +27,7 @@ const LIFETIMES_US: [i64; 11] =
     [0, 1 << 18, 1 << 21, 1 << 24, 1 << 27, 1 << 30, 1 << 33, 1 << 36, 1 << 39, 1 << 42, 1 << 45];
 const LIFETIME_OPEN: u8 = u8::MAX;
 
-/// Lists go from the greatest to the least.
+/// A visibility record's place in the usual order of a list, which goes from the greatest to the least.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, prost::Message)]
 pub struct Position {
     #[prost(int64, tag = 1)]
@@ -68,7 +70,9 @@ pub fn index_entries(attributes: Attributes<'_>, row_id: i64) -> BTreeSet<IndexE
                 let words = search::words(&String::from_utf8_lossy(text)).into_iter().chain([String::new()]);
                 index_entries.extend(words.map(|word| (name, word_value(&word), position)));
             }
-            _ => _ = index_entries.insert((name, value.to_vec(), position)),
+            _ => {
+                index_entries.insert((name, value.to_vec(), position));
+            }
         }
     }
     index_entries
@@ -78,7 +82,7 @@ fn word_value(word: &str) -> Vec<u8> {
     search::starting_with(Type::Text, word).start
 }
 
-/// An index entry costs three row writes in a run's life, so of what every run has, little is indexed.
+/// An index entry costs three row writes in a run's life, so few of the attributes that every run has are indexed.
 fn is_indexed(stored_name: &[u8]) -> bool {
     match Field::stored_as(stored_name) {
         Some(field) => {
@@ -100,12 +104,13 @@ pub enum Scan {
 }
 
 impl Scan {
-    /// Whether it gives its visibility records in the order of a list.
+    /// Whether the scan gives its visibility records in the order of a list.
     pub fn is_ordered(&self) -> bool {
         matches!(self, Self::IndexEntries { values, .. } if is_one(values))
     }
 }
 
+/// Whether the range holds a single value.
 fn is_one(values: &Range<Vec<u8>>) -> bool {
     values.end.strip_suffix(&[0]) == Some(&values.start)
 }
@@ -122,6 +127,7 @@ pub struct Plan<'a> {
     pub before: Option<Position>,
     /// Whether a full page ends the reading, if visibility records come in the usual order.
     pub may_stop_early: bool,
+    /// The parts of the filter that are not about times. All must hold.
     rest: Vec<&'a Filter>,
 }
 
@@ -147,6 +153,7 @@ impl<'a> Plan<'a> {
         plan
     }
 
+    /// Narrows the plan's times by a part of the filter. Gives nothing if the part is not a range of times.
     fn take_times(&mut self, part: &Filter) -> Option<()> {
         let Filter::Is(Condition { field, test, is_negated }) = part else { return None };
         let (window, open) = match field.name.as_str() {
@@ -296,7 +303,7 @@ impl<'a> Plan<'a> {
         Scan::IndexEntries {
             name: name.to_vec(),
             values,
-            positions: start..self.before.map_or(end, |it| it.min(end)),
+            positions: start..self.before.map_or(end, |before| before.min(end)),
         }
     }
 }
@@ -314,7 +321,8 @@ fn measure<E>(
     Ok((size(&scans, most)?, scans))
 }
 
-/// Of two long ways, the one that can stop at a full page wins, and then the one that is not by status.
+/// The least is best. Of two long covers, the one that can stop at a full page wins, and then
+/// the one that is not by status.
 fn cost((rows, scans): &Cover) -> (u64, bool, bool) {
     let status = Field::system("ExecutionStatus").stored_name();
     (

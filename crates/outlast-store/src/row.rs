@@ -23,10 +23,10 @@ macro_rules! row {
 pub(crate) use row;
 
 macro_rules! values_from {
-    ($($kind:ty => $value:expr,)*) => {$(
+    ($($kind:ty => $convert:expr,)*) => {$(
         impl From<$kind> for Value {
-            fn from(it: $kind) -> Self {
-                $value(it)
+            fn from(value: $kind) -> Self {
+                $convert(value)
             }
         }
     )*};
@@ -34,13 +34,13 @@ macro_rules! values_from {
 
 values_from! {
     i64 => Value::Int,
-    RowId => |it: RowId| Value::Int(it.0),
-    Time => |it: Time| Value::Int(it.micros),
-    NamespaceKey => |it: NamespaceKey| Value::Int(it.0),
-    Kind => |it: Kind| Value::Int(it.0.into()),
+    RowId => |row_id: RowId| Value::Int(row_id.0),
+    Time => |time: Time| Value::Int(time.micros),
+    NamespaceKey => |namespace: NamespaceKey| Value::Int(namespace.0),
+    Kind => |kind: Kind| Value::Int(kind.0.into()),
     Vec<u8> => Value::Bytes,
-    &[u8] => |it: &[u8]| Value::Bytes(it.into()),
-    &str => |it: &str| Value::Bytes(it.into()),
+    &[u8] => |bytes: &[u8]| Value::Bytes(bytes.into()),
+    &str => |text: &str| Value::Bytes(text.into()),
 }
 
 impl<T: Into<Value>> From<Option<T>> for Value {
@@ -102,7 +102,7 @@ impl Row {
         EntityId { namespace, kind, name: self.text(column + 2) }
     }
 
-    /// About how much it holds.
+    /// About how many bytes the row holds.
     pub fn weight(&self) -> usize {
         (0..self.0.len()).map(|column| 32 + self.maybe_bytes(column).map_or(0, <[u8]>::len)).sum()
     }

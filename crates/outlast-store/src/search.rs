@@ -9,11 +9,14 @@ use crate::page::Picker;
 use crate::plan::{self, Plan, Position, Scan};
 use crate::{Cursor, Page, Search, Tally};
 
+/// A list in order of name is read in stretches of this many entities.
 const STRETCH_ROWS: i64 = 2000;
-/// After this many stretches a page goes out short. Some clients stop at an empty one, so that takes more.
+/// After this many stretches a page goes out short.
 const STRETCHES_USUAL: usize = 10;
+/// Some clients stop at an empty page, so one goes out only after this many.
 const STRETCHES_MAX: usize = 250;
 
+/// A count for each encoded value.
 pub type Groups = BTreeMap<Vec<u8>, u64>;
 
 /// The visibility records that one search can see, as of one moment.
@@ -50,8 +53,10 @@ pub trait Index {
 
 pub fn list<I: Index>(index: &I, after: Option<Cursor>) -> Result<Page, I::Error> {
     let mut picker = Picker::new(index.search(), after);
-    let (plan, size) = (picker.plan(), &mut |scans: &[Scan], most| index.size(scans, most));
-    let (scans, mut rest) = (plan.scans(size)?, None);
+    let plan = picker.plan();
+    let size = &mut |scans: &[Scan], most| index.size(scans, most);
+    let scans = plan.scans(size)?;
+    let mut rest = None;
     match picker.unread_name.clone() {
         Some(from) if plan::are_long(&scans, size)? => {
             let names =
@@ -75,34 +80,33 @@ fn pick<I: Index>(index: &I, picker: &mut Picker, plan: &Plan, scans: &[Scan]) -
     })
 }
 
-/// Reads names in stretches, so that all pages together read each about once. Gives the first one left.
+/// Reads names in stretches, so that all pages together read each about once. Gives the first name that is left.
 fn pick_by_name<I: Index>(
     index: &I,
     picker: &mut Picker,
     plan: &Plan,
     names: Range<Vec<u8>>,
 ) -> Result<Option<Vec<u8>>, I::Error> {
-    let (mut from, mut stretches) = (names.start, 0);
-    while !picker.is_full() && stretches < if picker.is_empty() { STRETCHES_MAX } else { STRETCHES_USUAL } {
+    let stretches_max = |picker: &Picker| if picker.is_empty() { STRETCHES_MAX } else { STRETCHES_USUAL };
+    let mut from = names.start;
+    let mut stretches = 0;
+    while !picker.is_full() && stretches < stretches_max(picker) {
         let end = index.name_after([&from[..], &[0]].concat()..names.end.clone(), STRETCH_ROWS)?;
         pick(index, picker, plan, &[Scan::Names(from..end.clone().unwrap_or_else(|| names.end.clone()))])?;
         let Some(end) = end else { return Ok(None) };
-        (from, stretches) = (end, stretches + 1);
+        from = end;
+        stretches += 1;
     }
     Ok(Some(from))
 }
 
 pub fn count<I: Index>(index: &I) -> Result<Tally, I::Error> {
     let Search { query, limit, .. } = index.search();
-    let (plan, mut tally) = (Plan::new(&query.filter), Tally::default());
-    let by_value = query.group.as_ref().map(|field| plan.exact_scan_of(field));
-    if let (Some(scans), None | Some(Some(_))) = (plan.exact_scans(), &by_value)
-        && let Some(total) = index.count_index_entries(&plan, &scans)?
-        && let Some(groups) =
-            by_value.flatten().map_or(Ok(Some(Groups::new())), |scan| index.count_values(&plan, &scan))?
-    {
-        return Ok(Tally { total, groups });
+    let plan = Plan::new(&query.filter);
+    if let Some(tally) = count_by_index_alone(index, &plan)? {
+        return Ok(tally);
     }
+    let mut tally = Tally::default();
     let scans = plan.scans(&mut |scans, most| index.size(scans, most))?;
     index.each(&plan, &scans, |attributes, _, _| {
         if query.filter.matches(attributes) {
@@ -116,4 +120,22 @@ pub fn count<I: Index>(index: &I) -> Result<Tally, I::Error> {
         if tally.groups.len() > *limit { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     })?;
     Ok(tally)
+}
+
+/// Gives nothing if the visibility records themselves must be read.
+fn count_by_index_alone<I: Index>(index: &I, plan: &Plan) -> Result<Option<Tally>, I::Error> {
+    let Some(scans) = plan.exact_scans() else { return Ok(None) };
+    let group_scan = match &index.search().query.group {
+        Some(field) => match plan.exact_scan_of(field) {
+            Some(scan) => Some(scan),
+            None => return Ok(None),
+        },
+        None => None,
+    };
+    let Some(total) = index.count_index_entries(plan, &scans)? else { return Ok(None) };
+    let groups = match group_scan {
+        Some(scan) => index.count_values(plan, &scan)?,
+        None => Some(Groups::new()),
+    };
+    Ok(groups.map(|groups| Tally { total, groups }))
 }

@@ -13,49 +13,50 @@ use crate::merged::Merged;
 use crate::row::{Row, Value, row};
 use crate::{Disposition, Edit, NodeId, Write, alias_text, plan};
 
-/// What a transaction can do, in the order that it does it.
+/// What a transaction can do, in the order that it does it. Each comment lists the columns of the op's rows.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Op {
-    /// key, namespace, kind, name, shard, version, wake_at, state
+    /// row id, namespace, kind, name, shard, version, wake_at, state
     Create,
-    /// key, the version that must be there, version, whether wake_at moves, wake_at, state or none. By key.
+    /// row id, the version that must be there, version, whether wake_at moves, wake_at, state or none.
+    /// The rows must be in order of row id.
     Update,
-    /// id, and the key that it must lead to
+    /// id, and the row id that it must lead to
     Unalias,
-    /// id that must be free, alias, key
+    /// id that must be free, alias, row id
     Claim,
-    /// id, alias, key
-    Selector,
+    /// id, alias, row id
+    PutAlias,
     /// As `Unalias`, for what this transaction added.
     Unclaim,
-    /// key
+    /// row id
     ClearPatches,
-    /// key, number, bytes
+    /// row id, number, bytes
     PutPatch,
-    /// key, bytes
+    /// row id, bytes
     AppendPatch,
-    /// key, last event, first event, size, events
-    Record,
-    /// key, the last event to keep
-    Erase,
-    /// key
+    /// row id, last event, first event, size, events
+    AppendHistory,
+    /// row id, the last event to keep
+    EraseHistory,
+    /// row id
     AddGarbage,
-    /// key
-    Forget,
-    /// key, attributes, summary
-    List,
+    /// row id
+    RemoveGarbage,
+    /// row id, attributes, summary
+    PutVisibilityRecord,
     /// id
     Unindex,
     /// id
     Index,
-    /// key of an entity and its visibility record
+    /// row id of an entity and its visibility record
     Remove,
     /// id
     Dequeue,
     /// id, priority level, ready_at, owner's name, priority
     Enqueue,
     /// id, node, how many more
-    ConcurrencyPermit,
+    AddPermits,
     /// id, entry
     Replicate,
 }
@@ -89,13 +90,17 @@ impl Changes {
         namespace: NamespaceKey,
         kind: Kind,
         RowId(row_id): RowId,
-        both: [Option<&[u8]>; 2],
+        old: Option<&[u8]>,
+        new: Option<&[u8]>,
     ) {
-        let [old, new] =
-            both.map(|bytes| bytes.map(|it| plan::index_entries(Attributes(it), row_id)).unwrap_or_default());
-        for (op, index_entries) in [(Op::Unindex, old.difference(&new)), (Op::Index, new.difference(&old))] {
-            index_entries
-                .for_each(|index_entry| self.push(op, row![ids::index_entry(namespace, kind, index_entry)]));
+        let entries_of = |attributes| plan::index_entries(Attributes(attributes), row_id);
+        let old = old.map(entries_of).unwrap_or_default();
+        let new = new.map(entries_of).unwrap_or_default();
+        for index_entry in old.difference(&new) {
+            self.push(Op::Unindex, row![ids::index_entry(namespace, kind, index_entry)]);
+        }
+        for index_entry in new.difference(&old) {
+            self.push(Op::Index, row![ids::index_entry(namespace, kind, index_entry)]);
         }
     }
 }
@@ -105,6 +110,7 @@ pub struct Fold<'a> {
     pub entities: BTreeMap<RowId, Merged<'a>>,
     /// By id. The empty alias is claimed, and the others are simply set.
     aliases: BTreeMap<Vec<u8>, (String, RowId)>,
+    /// Aliases that this transaction both adds and removes.
     unclaimed: BTreeSet<(Vec<u8>, RowId)>,
     enqueued: BTreeMap<Vec<u8>, Row>,
     permits: BTreeMap<Vec<u8>, i64>,
@@ -124,7 +130,9 @@ impl<'a> Fold<'a> {
     fn edit(&mut self, entity_id: &'a EntityId, edit: &'a Edit) -> Option<()> {
         let row_id = edit.row_id;
         self.entities.entry(row_id).or_insert_with(|| Merged::before(entity_id, edit)).take(edit)?;
-        edit.change.iter().for_each(|change| self.change(entity_id, row_id, change));
+        if let Some(change) = &edit.change {
+            self.change(entity_id, row_id, change);
+        }
         if let Some(replication_task) = &edit.replication_task {
             self.changes.push(
                 Op::Replicate,
@@ -137,29 +145,29 @@ impl<'a> Fold<'a> {
         if edit.claims_name() {
             let id = ids::alias(entity_id, b"");
             if let Some((_, rival)) = self.aliases.insert(id.clone(), (String::new(), row_id)) {
+                // An earlier claim in the group must have been given up.
                 self.unclaimed.take(&(id, rival))?;
             }
         }
         match &edit.disposition {
             Disposition::Keep => {}
-            Disposition::Supersede(aliases) => {
+            Disposition::Supersede(selectors) => {
                 self.unalias(entity_id, &Selector::Current, row_id);
-                for text in aliases.iter().map(alias_text) {
+                for text in selectors.iter().map(alias_text) {
                     self.aliases.insert(ids::alias(entity_id, text.as_bytes()), (text, row_id));
                 }
             }
-            Disposition::Delete(aliases) => {
-                aliases
-                    .iter()
-                    .chain([&Selector::Current])
-                    .for_each(|alias| self.unalias(entity_id, alias, row_id));
+            Disposition::Delete(selectors) => {
+                for selector in selectors.iter().chain([&Selector::Current]) {
+                    self.unalias(entity_id, selector, row_id);
+                }
             }
         }
         Some(())
     }
 
-    fn unalias(&mut self, entity_id: &EntityId, alias: &Selector, row_id: RowId) {
-        let id = ids::alias(entity_id, alias_text(alias).as_bytes());
+    fn unalias(&mut self, entity_id: &EntityId, selector: &Selector, row_id: RowId) {
+        let id = ids::alias(entity_id, alias_text(selector).as_bytes());
         if self.aliases.get(&id).is_some_and(|(_, holder)| *holder == row_id) {
             self.unclaimed.insert((id, row_id));
         } else {
@@ -170,7 +178,7 @@ impl<'a> Fold<'a> {
     fn change(&mut self, entity_id: &EntityId, row_id: RowId, change: &Change) {
         for batch in &change.events {
             let (last, size) = (batch.ids.end - 1, batch.bytes.len() as i64);
-            self.changes.push(Op::Record, row![row_id, last, batch.ids.start, size, &batch.bytes[..]]);
+            self.changes.push(Op::AppendHistory, row![row_id, last, batch.ids.start, size, &batch.bytes[..]]);
         }
         for id in change.dequeued.iter().map(|task| ids::task(row_id, task)) {
             if self.enqueued.remove(&id).is_none() {
@@ -186,16 +194,15 @@ impl<'a> Fold<'a> {
         for (permits, step) in [(&change.released, -1), (&change.acquired, 1)] {
             for permit in permits {
                 for scope in scopes(&permit.key) {
-                    *self
-                        .permits
-                        .entry(ids::pack(&ids::in_queue(&permit.queue, row![scope])))
-                        .or_default() += step;
+                    let id = ids::pack(&ids::in_queue(&permit.queue, row![scope]));
+                    *self.permits.entry(id).or_default() += step;
                 }
             }
         }
     }
 
-    /// `stored` has the attributes of the visibility records that it replaces or removes. History is left to erase.
+    /// `stored` has the attributes of the visibility records that the group replaces or removes. The caller is
+    /// left to erase the history of deleted entities.
     pub fn changes(&mut self, node: NodeId, stored: &BTreeMap<RowId, Vec<u8>>) -> Changes {
         let mut changes = std::mem::take(&mut self.changes);
         for (row_id, entity) in &self.entities {
@@ -203,7 +210,7 @@ impl<'a> Fold<'a> {
         }
         for (id, (text, row_id)) in &self.aliases {
             changes.push(
-                if text.is_empty() { Op::Claim } else { Op::Selector },
+                if text.is_empty() { Op::Claim } else { Op::PutAlias },
                 row![&id[..], &**text, *row_id],
             );
         }
@@ -214,7 +221,7 @@ impl<'a> Fold<'a> {
             changes.push(Op::Enqueue, row);
         }
         for (id, sum) in self.permits.iter().filter(|(_, sum)| **sum != 0) {
-            changes.push(Op::ConcurrencyPermit, row![&id[..], node, *sum]);
+            changes.push(Op::AddPermits, row![&id[..], node, *sum]);
         }
         changes
     }
@@ -239,11 +246,13 @@ impl Merged<'_> {
                 self.entity_id.namespace,
                 self.entity_id.kind,
                 row_id,
-                [stored_attributes, attributes],
+                stored_attributes,
+                attributes,
             );
         }
         if self.is_gone {
-            return changes.push(Op::Remove, row![row_id]);
+            changes.push(Op::Remove, row![row_id]);
+            return;
         }
         if let Some(bytes) = self.large() {
             changes.push(Op::PutPatch, row![row_id, 0, bytes]);
@@ -252,7 +261,7 @@ impl Merged<'_> {
             changes.push(Op::AppendPatch, row![row_id, &self.patch[..]]);
         }
         if let Some(VisibilityRecord { attributes, summary }) = self.visibility {
-            changes.push(Op::List, row![row_id, &attributes[..], &summary[..]]);
+            changes.push(Op::PutVisibilityRecord, row![row_id, &attributes[..], &summary[..]]);
         }
     }
 }

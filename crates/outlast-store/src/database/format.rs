@@ -14,7 +14,7 @@ use crate::{FORMAT, OpenError};
 
 const LEASES_READ_EVERY: Duration = Duration::from_millis(200);
 
-/// Gives nothing if the store has yet to be made.
+/// Gives the store's format, or nothing if the store has yet to be made.
 pub async fn read(pool: &Arc<Pool>) -> Result<Option<i32>, OpenError> {
     if pool.read(pool.server.dialect.find_tables.into()).await?.is_empty() {
         return Ok(None);

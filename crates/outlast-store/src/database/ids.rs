@@ -17,7 +17,8 @@ pub const ID_BYTES_MAX: usize = 1200;
 pub const CLIP_BYTES: usize = 512;
 pub const POSITION_BYTES: usize = 24;
 
-/// A number starts with its length in bytes, plus one. A negative one starts with zero, and has all eight.
+/// The first byte of a text. That of a number is its length in bytes, plus one. A negative number starts with
+/// zero, and has all eight bytes.
 const TEXT: u8 = 0x10;
 
 pub fn pack(values: &[Value]) -> Vec<u8> {
@@ -34,7 +35,10 @@ pub fn pack(values: &[Value]) -> Vec<u8> {
                 id.push(TEXT);
                 for byte in bytes {
                     id.push(*byte);
-                    id.extend((*byte == 0).then_some(1));
+                    // Two zeros end the text, so a zero within it is escaped.
+                    if *byte == 0 {
+                        id.push(1);
+                    }
                 }
                 id.extend([0, 0]);
             }
@@ -100,7 +104,8 @@ pub fn task(owner: RowId, task: &Task) -> Vec<u8> {
     pack(&in_queue(&task.queue, row![priority_level, key, takes_permit, task.ready_at, owner, task.id]))
 }
 
-/// Keeps its order among all that are short, and stays apart from all that are long.
+/// Shortens a long value. The result keeps its order among short values, and differs from that of any other
+/// long value.
 pub fn clip(bytes: &[u8]) -> Vec<u8> {
     if bytes.len() <= CLIP_BYTES {
         bytes.to_vec()
@@ -113,6 +118,7 @@ pub fn index_entry(namespace: NamespaceKey, kind: Kind, (name, value, at): &Inde
     [pack(&row![namespace, kind, clip(name), clip(value)].0), position(*at)].concat()
 }
 
+/// Eight bytes that sort as the number does.
 pub fn fixed(number: i64) -> [u8; 8] {
     (number ^ i64::MIN).to_be_bytes()
 }

@@ -1,4 +1,7 @@
-//! Leases. Each has two rows: renewals change one and commits the other, so neither waits for the other.
+//! Leases, and the shard map.
+//!
+//! A lease has two rows. Renewals change the one in `outlast_leases`, and commits change its fence in
+//! `outlast_fences`, so neither waits for the other.
 
 use std::time::Duration;
 
@@ -27,7 +30,7 @@ const MYSQL_IDENTITY: &str = "
     SELECT concat('server ', @@server_uuid, ', table of ', create_time) FROM information_schema.tables
     WHERE table_schema = database() AND table_name = 'outlast_store'";
 
-/// Of a PostgreSQL identity that has both.
+/// The system and the table that a PostgreSQL identity names, if it names both.
 fn system_and_table(identity: &str) -> Option<(&str, &str)> {
     let (system, rest) = identity.strip_prefix("system ")?.split_once(',')?;
     Some((system, rest.split_once("table ")?.1))
@@ -37,7 +40,7 @@ fn system_and_table(identity: &str) -> Option<(&str, &str)> {
 pub struct Lease {
     pub node: NodeId,
     pub term: Duration,
-    /// What its row of `outlast_fences` held when the last transaction ended.
+    /// The serial in the lease's fence when the last transaction ended. See `writer.rs`.
     pub serial: i64,
 }
 
@@ -59,21 +62,28 @@ impl Leases for Database {
         );
         let patience = (term / 2).max(RENEWAL_PATIENCE_MIN);
         let rows = self.renewals.ask_within(patience, Request::Write(sql)).await?;
-        let mut lease_status = LeaseStatus { version: rows[0].int(0), ..LeaseStatus::default() };
-        for lease in &rows[1..] {
-            if lease.int(1) > 0 { &mut lease_status.live } else { &mut lease_status.lapsed }
-                .push(lease.int(0));
-        }
-        if rows[0].maybe_int(1).is_none_or(|serial| serial < acknowledged) {
+        let (store, leases) = (&rows[0], &rows[1..]);
+        // The fence is gone if the lease was revoked, and behind if the database has lost a commit.
+        if store.maybe_int(1).is_none_or(|serial| serial < acknowledged) {
             return Ok(None);
-        } else if lease_status.version != known_version {
-            // Apart, so that a node that stops reading a long answer holds no lock meanwhile.
+        }
+        let mut status = LeaseStatus { version: store.int(0), ..LeaseStatus::default() };
+        for lease in leases {
+            let (node, left_us) = (lease.int(0), lease.int(1));
+            if left_us > 0 {
+                status.live.push(node);
+            } else {
+                status.lapsed.push(node);
+            }
+        }
+        if status.version != known_version {
+            // In a request of its own, so that a node that stops reading a long answer holds no lock meanwhile.
             let sql = "SELECT roster_version, roster FROM outlast_store".to_owned();
             let rows = self.renewals.ask_within(patience, Request::Read(sql)).await?;
-            (lease_status.version, lease_status.shard_map) =
-                (rows[0].int(0), Some(rows[0].bytes(1).to_vec()));
+            status.version = rows[0].int(0);
+            status.shard_map = Some(rows[0].bytes(1).to_vec());
         }
-        Ok(Some(lease_status))
+        Ok(Some(status))
     }
 
     async fn has_lost_commits(&self) -> Result<bool> {

@@ -2,6 +2,8 @@
 //!
 //! Only `postgres/` and `mysql/` know which. The rest speaks the SQL that they have in common, with its
 //! values written in as numbers and hexadecimal.
+//!
+//! `writer.rs` describes how commits are fenced, and what becomes of a commit in doubt.
 
 mod fold;
 mod format;
@@ -41,15 +43,16 @@ use crate::{
 };
 
 const ROW_IDS_AT_ONCE: i64 = 1 << 14;
-/// For work that grows with the store.
+/// How long to wait for work that grows with the store.
 const LONG: Duration = Duration::from_secs(3600);
 
 pub struct Database {
     writer: tokio::sync::Mutex<Writer>,
-    /// The writer's, where a renewal can see it without waiting for a commit.
+    /// The writer's lease, where a renewal can see it without waiting for a commit.
     lease: Arc<Mutex<Option<Lease>>>,
     renewals: Arc<Pool>,
-    /// For the other changes to leases, the shard map and keys.
+    /// For the writes that no lease fences: revocations, the shard map, row ids, and forgetting replication
+    /// tasks.
     control: Arc<Pool>,
     readers: Arc<Pool>,
     loads: Loads,
@@ -90,11 +93,11 @@ impl Database {
     }
 }
 
-/// Between commas.
-fn listed<T: ToString>(values: &[T]) -> String {
+fn comma_separated<T: ToString>(values: &[T]) -> String {
     Vec::from_iter(values.iter().map(T::to_string)).join(",")
 }
 
+/// A limit, as a number that SQL takes.
 fn at_most(count: usize) -> i64 {
     count.try_into().unwrap_or(i64::MAX)
 }
@@ -104,19 +107,39 @@ async fn load_all(readers: Arc<Pool>, wanted: Vec<Wanted>) -> Result<Vec<Found>>
         let row_id = if let Selector::RowId(row_id) = selector { Some(*row_id) } else { None };
         row![ids::alias(entity_id, alias_text(selector).as_bytes()), row_id]
     });
+    // The columns of `Connection::load`.
+    const ROW_ID: usize = 0;
+    const ENTITY_ID: usize = 1;
+    const VERSION: usize = 4;
+    const WAKE_AT: usize = 5;
+    const STATE: usize = 6;
+    const PATCH_NUMBER: usize = 7;
+    const PATCH: usize = 8;
+    const PLACE: usize = 9;
     let mut rows = readers.ask(Request::Load(request.collect())).await?;
-    rows.sort_by_key(|row| (row.int(9), row.maybe_int(7)));
+    rows.sort_by_key(|row| (row.int(PLACE), row.maybe_int(PATCH_NUMBER)));
     let mut found = vec![Ok(None); wanted.len()];
-    for rows in rows.chunk_by(|a, b| a.int(9) == b.int(9)) {
-        let (first, place) = (&rows[0], rows[0].int(9) as usize - 1);
-        let (wake_at, state) = (first.maybe_int(5).map(|micros| Time { micros }), first.bytes(6).to_vec());
-        let mut record =
-            Record { row_id: first.row_id(0), version: first.int(4), wake_at, state, patch_bytes: 0 };
-        for row in rows.iter().filter(|row| row.maybe_int(7).is_some()) {
-            record.state.extend(row.bytes(8));
-            record.patch_bytes += if row.int(7) == 0 { 0 } else { row.bytes(8).len() };
+    for rows in rows.chunk_by(|a, b| a.int(PLACE) == b.int(PLACE)) {
+        let first = &rows[0];
+        let mut record = Record {
+            row_id: first.row_id(ROW_ID),
+            version: first.int(VERSION),
+            wake_at: first.maybe_int(WAKE_AT).map(|micros| Time { micros }),
+            state: first.bytes(STATE).to_vec(),
+            patch_bytes: 0,
+        };
+        for row in rows {
+            let Some(number) = row.maybe_int(PATCH_NUMBER) else { continue };
+            record.state.extend(row.bytes(PATCH));
+            // Number 0 is a large whole state.
+            if number != 0 {
+                record.patch_bytes += row.bytes(PATCH).len();
+            }
         }
-        found[place] = Ok((first.entity_id(1) == wanted[place].0).then_some(record));
+        // A row id may be that of another execution's entity.
+        let index = first.int(PLACE) as usize - 1;
+        let (wanted_id, _) = &wanted[index];
+        found[index] = Ok((first.entity_id(ENTITY_ID) == *wanted_id).then_some(record));
     }
     Ok(found)
 }
@@ -157,7 +180,7 @@ impl Store for Database {
             "SELECT namespace, kind, name, machine, wake_at_us FROM {} AND wake_at_us < {}{} ORDER BY wake_at_us LIMIT {}",
             (self.readers.server.dialect.entities_in)(&Value::from(shards.bitmap()).to_string()),
             before.micros,
-            String::from_iter(inactive_namespaces.iter().map(|it| format!(" AND namespace <> {}", it.0))),
+            String::from_iter(inactive_namespaces.iter().map(|key| format!(" AND namespace <> {}", key.0))),
             at_most(limit)
         );
         let timer =
@@ -186,7 +209,7 @@ impl Store for Database {
             "SELECT DISTINCT * FROM (
                  SELECT namespace, kind, name, machine, version
                  FROM outlast_aliases JOIN outlast_machines USING (machine) WHERE {} ORDER BY id LIMIT {}
-             ) residents ORDER BY machine",
+             ) entities ORDER BY machine",
             ids::within(&ids::under(&[namespace.into()])),
             at_most(limit)
         );
@@ -214,7 +237,7 @@ impl Store for Database {
         }
         let ids =
             Vec::from_iter(entries.iter().map(|entry| Value::from(ids::replication_task(namespace, entry))));
-        let sql = format!("DELETE FROM outlast_unsent WHERE id IN ({})", listed(&ids));
+        let sql = format!("DELETE FROM outlast_unsent WHERE id IN ({})", comma_separated(&ids));
         self.control.ask(Request::Write(sql)).await.map(drop)
     }
 
@@ -240,7 +263,7 @@ impl Store for Database {
     }
 
     async fn reserve_row_ids(&self) -> Result<Range<i64>> {
-        // A copy brings keys that were never reserved here.
+        // A copy brings row ids that were never reserved here.
         let highest = |table| format!("(SELECT coalesce(max(machine), 0) FROM outlast_{table})");
         let sql = format!(
             "UPDATE outlast_store SET last_key = greatest(last_key, {}, {}) + {ROW_IDS_AT_ONCE};
@@ -250,7 +273,7 @@ impl Store for Database {
         );
         let end = self.control.ask(Request::Write(sql)).await?[0].int(0);
         if end > ROW_IDS_END {
-            Err(failed("the store has used all its keys"))
+            Err(failed("the store has used all its row ids"))
         } else {
             Ok(end - ROW_IDS_AT_ONCE..end)
         }

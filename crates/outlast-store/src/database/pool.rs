@@ -17,21 +17,24 @@ use crate::{Result, StoreError};
 
 /// A database that is silent for this long is taken to have gone.
 pub const PATIENCE: Duration = Duration::from_secs(10);
-/// So that a large commit gets longer.
+/// A large commit is given as much more time as it would need at this rate.
 const SLOWEST_BYTES_PER_SECOND: usize = 1 << 20;
 
+/// What a driver must offer.
 #[async_trait]
-pub trait Link: Send {
+pub trait Connection: Send {
     fn is_closed(&self) -> bool;
 
     /// Sends statements in one message, and gives the rows of them all.
     fn rows(&mut self, sql: String) -> BoxStream<'_, Result<Row>>;
 
-    /// Each by key, or else by the id of an alias: key, namespace, kind, name, version, wake_at, state, a
-    /// patch's number and bytes, and the place in `wanted`, from 1. In any order.
+    /// Finds each entity by its row id, or else by the id of an alias. Gives a row for each patch, in any order:
+    /// row id, namespace, kind, name, version, wake_at, state, the patch's number and bytes, and the place in
+    /// `wanted`, from 1.
     async fn load(&mut self, wanted: &[Row]) -> Result<Vec<Row>>;
 
-    /// By key, first id, end id and most bytes: first event, last event and events. In any order.
+    /// `range` is a row id, a first event id, an end id and the most bytes. Gives a row for each batch, in any
+    /// order: first event, last event and events.
     async fn events(&mut self, range: &Row) -> Result<Vec<Row>>;
 
     /// One transaction, which first moves the lease's serial on by one. An error leaves its outcome unknown.
@@ -41,6 +44,7 @@ pub trait Link: Send {
     async fn has_left_standby_behind(&mut self) -> Result<bool>;
 }
 
+/// The known outcome of a transaction.
 #[derive(Debug, PartialEq)]
 pub enum Applied {
     Landed,
@@ -58,16 +62,16 @@ pub enum Request {
     WriteOnce(String),
     /// Fixes what the connection sees. The database ends that if it is left idle for so long.
     Begin(Duration),
-    /// Each is the id of an alias, and a key or none.
+    /// Each is the id of an alias, and a row id or none.
     Load(Vec<Row>),
     Events(Row),
 }
 
 pub struct Pool {
     pub server: Arc<Server>,
-    idle: Mutex<Vec<Box<dyn Link>>>,
+    idle: Mutex<Vec<Box<dyn Connection>>>,
     permits: Arc<Semaphore>,
-    /// Its one connection stays in one transaction, and cannot be replaced.
+    /// The pool's one connection stays in one transaction, and cannot be replaced.
     pub is_snapshot: bool,
 }
 
@@ -78,20 +82,21 @@ impl Pool {
     }
 
     pub async fn snapshot(server: &Arc<Server>, idle_max: Duration) -> Result<Arc<Self>> {
-        let mut link = within(PATIENCE, server.connect()).await?;
-        within(PATIENCE, link.rows((server.dialect.begin_snapshot)(idle_max)).try_collect::<Vec<_>>())
+        let mut connection = within(PATIENCE, server.connect()).await?;
+        within(PATIENCE, connection.rows((server.dialect.begin_snapshot)(idle_max)).try_collect::<Vec<_>>())
             .await?;
-        let (idle, permits) = (Mutex::new(vec![link]), Semaphore::new(1).into());
+        let (idle, permits) = (Mutex::new(vec![connection]), Semaphore::new(1).into());
         Ok(Arc::new(Self { server: server.clone(), idle, permits, is_snapshot: true }))
     }
 
     pub async fn session(self: &Arc<Self>) -> Result<Session> {
-        let permit = async { Ok(self.permits.clone().acquire_owned().await.expect("it is never closed")) };
+        let permit =
+            async { Ok(self.permits.clone().acquire_owned().await.expect("the semaphore is never closed")) };
         let _permit = within(PATIENCE, permit).await?;
-        let link = self.idle.lock().pop().filter(|link| !link.is_closed());
+        let connection = self.idle.lock().pop().filter(|connection| !connection.is_closed());
         Ok(Session {
             pool: self.clone(),
-            link,
+            connection,
             is_in_transaction: self.is_snapshot,
             patience: PATIENCE,
             _permit,
@@ -114,10 +119,10 @@ impl Pool {
     }
 }
 
-/// A turn at the database. Its connection is kept only if the last request ended well.
+/// The use of one of a pool's connections. The connection is kept only if the last request ended well.
 pub struct Session {
     pool: Arc<Pool>,
-    link: Option<Box<dyn Link>>,
+    connection: Option<Box<dyn Connection>>,
     is_in_transaction: bool,
     patience: Duration,
     _permit: OwnedSemaphorePermit,
@@ -125,25 +130,25 @@ pub struct Session {
 
 impl Session {
     pub async fn connect(&mut self) -> Result<()> {
-        if self.link.is_none() {
+        if self.connection.is_none() {
             if self.is_in_transaction {
                 return Err(failed("the connection was lost in the middle of a transaction"));
             }
-            self.link =
+            self.connection =
                 Some(within(self.patience.min(PATIENCE), self.pool.server.connect_to_primary()).await?);
         }
         Ok(())
     }
 
-    pub async fn take_link(&mut self) -> Result<Box<dyn Link>> {
+    pub async fn take_connection(&mut self) -> Result<Box<dyn Connection>> {
         self.connect().await?;
-        Ok(self.link.take().expect("it has connected"))
+        Ok(self.connection.take().expect("the session has connected"))
     }
 
     /// A connection may have broken while it was idle, so a new one gets a second try.
     pub async fn ask(&mut self, request: Request) -> Result<Vec<Row>> {
         let may_repeat =
-            self.link.is_some() && !self.is_in_transaction && !matches!(request, Request::WriteOnce(_));
+            self.connection.is_some() && !self.is_in_transaction && !matches!(request, Request::WriteOnce(_));
         let (pool, patience) = (self.pool.clone(), self.patience);
         let tries = async {
             match self.ask_once(&request).await {
@@ -156,25 +161,27 @@ impl Session {
     }
 
     async fn ask_once(&mut self, request: &Request) -> Result<Vec<Row>> {
-        let (mut link, dialect) = (self.take_link().await?, self.pool.server.dialect);
+        let (mut connection, dialect) = (self.take_connection().await?, self.pool.server.dialect);
         let rows = match request {
-            Request::Load(wanted) => link.load(wanted).await?,
-            Request::Events(range) => link.events(range).await?,
+            Request::Load(wanted) => connection.load(wanted).await?,
+            Request::Events(range) => connection.events(range).await?,
             Request::Begin(_) if self.is_in_transaction => Vec::new(),
-            Request::Begin(idle_max) => link.rows((dialect.begin_snapshot)(*idle_max)).try_collect().await?,
+            Request::Begin(idle_max) => {
+                connection.rows((dialect.begin_snapshot)(*idle_max)).try_collect().await?
+            }
             Request::Read(sql) => {
                 let before = if self.is_in_transaction { "" } else { dialect.before_read };
-                link.rows(format!("{before}{sql}")).try_collect().await?
+                connection.rows(format!("{before}{sql}")).try_collect().await?
             }
             Request::Write(sql) | Request::WriteOnce(sql) => {
                 let sql = format!("{}; {sql}; {}", dialect.begin, dialect.commit);
-                let rows = link.rows(sql).try_collect().await?;
-                self.pool.server.confirm_commit(&mut *link).await?;
+                let rows = connection.rows(sql).try_collect().await?;
+                self.pool.server.confirm_commit(&mut *connection).await?;
                 rows
             }
         };
         self.is_in_transaction |= matches!(request, Request::Begin(_));
-        self.link = Some(link);
+        self.connection = Some(connection);
         Ok(rows)
     }
 
@@ -186,29 +193,32 @@ impl Session {
         }
     }
 
-    pub fn give_back(&mut self, link: Box<dyn Link>) {
-        self.link = Some(link);
+    pub fn give_back(&mut self, connection: Box<dyn Connection>) {
+        self.connection = Some(connection);
     }
 
     pub async fn apply(&mut self, lease: Lease, changes: &Changes) -> Result<Applied> {
-        let mut link = self.take_link().await?;
+        let mut connection = self.take_connection().await?;
         let bytes: usize = changes.0.iter().flatten().map(Row::weight).sum();
         let patience = PATIENCE + Duration::from_secs((bytes / SLOWEST_BYTES_PER_SECOND) as u64);
         let commit = async {
-            let applied = link.apply(lease, changes).await?;
+            let applied = connection.apply(lease, changes).await?;
             if applied == Applied::Landed {
-                self.pool.server.confirm_commit(&mut *link).await?;
+                self.pool.server.confirm_commit(&mut *connection).await?;
             }
             Ok(applied)
         };
-        within(patience, commit).await.inspect(|_| self.link = Some(link))
+        let applied = within(patience, commit).await?;
+        self.connection = Some(connection);
+        Ok(applied)
     }
 }
 
 impl Drop for Session {
     fn drop(&mut self) {
+        // A snapshot's connection must stay in its transaction, and any other must be in none.
         if self.is_in_transaction == self.pool.is_snapshot {
-            self.pool.idle.lock().extend(self.link.take());
+            self.pool.idle.lock().extend(self.connection.take());
         }
     }
 }

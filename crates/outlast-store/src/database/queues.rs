@@ -6,8 +6,8 @@ use std::sync::Arc;
 use outlast_core::{NamespaceKey, QueueId, Task, TaskRef, Time};
 use prost::Message;
 
+use super::comma_separated;
 use super::ids::{self, in_queue, within};
-use super::listed;
 use super::pool::{Pool, failed};
 use crate::row::{Row, Value, row};
 use crate::{BacklogSize, Heads, Result};
@@ -18,8 +18,8 @@ const FIRST_READ_ROWS: usize = 64;
 
 /// Reads many short fairness queues at once, and passes over the rest of a long one.
 pub async fn backlog(pool: &Arc<Pool>, queue: &QueueId, heads: Heads) -> Result<Vec<TaskRef>> {
-    let (priority_level, Heads { from, after, fairness_queues, depth, .. }) =
-        (i64::from(heads.priority_level), heads);
+    let Heads { priority_level, from, after, fairness_queues, depth } = heads;
+    let priority_level = i64::from(priority_level);
     let mut unread = ids::under(&in_queue(queue, row![priority_level]));
     unread.start =
         ids::pack(&in_queue(queue, row![priority_level, &*from.key, i64::from(from.takes_permit)]));
@@ -27,19 +27,25 @@ pub async fn backlog(pool: &Arc<Pool>, queue: &QueueId, heads: Heads) -> Result<
         let last = row![priority_level, &*from.key, i64::from(from.takes_permit), ready_at, owner, id];
         unread.start = ids::just_after(&ids::pack(&in_queue(queue, last)));
     }
-    let (mut task_refs, mut limit) = (Vec::new(), depth.max(FIRST_READ_ROWS));
-    let (mut fairness_queue_end, mut fairness_queues_seen, mut in_fairness_queue) = (Vec::new(), 0, 0);
+    let mut task_refs = Vec::new();
+    let mut limit = depth.max(FIRST_READ_ROWS);
+    let mut fairness_queues_seen = 0;
+    // Of the fairness queue that the last row was in: the id at which it ends, and its rows so far.
+    let mut fairness_queue_end = Vec::new();
+    let mut in_fairness_queue = 0;
     loop {
         let sql = format!(
             "SELECT id, owner_name, priority FROM outlast_backlog WHERE {} ORDER BY id LIMIT {limit}",
             within(&unread)
         );
-        let (rows, had) = (pool.read(sql).await?, task_refs.len());
+        let rows = pool.read(sql).await?;
+        let found_before = task_refs.len();
         for row in &rows {
             let id = ids::unpack(row.bytes(0));
             if *row.bytes(0) >= *fairness_queue_end {
-                (fairness_queue_end, fairness_queues_seen, in_fairness_queue) =
-                    (ids::under(&id.0[..FAIRNESS_QUEUE_COLUMNS]).end, fairness_queues_seen + 1, 0);
+                fairness_queue_end = ids::under(&id.0[..FAIRNESS_QUEUE_COLUMNS]).end;
+                fairness_queues_seen += 1;
+                in_fairness_queue = 0;
             }
             in_fairness_queue += 1;
             if fairness_queues_seen <= fairness_queues && in_fairness_queue <= depth {
@@ -57,7 +63,7 @@ pub async fn backlog(pool: &Arc<Pool>, queue: &QueueId, heads: Heads) -> Result<
         } else {
             fairness_queue_end.clone()
         };
-        limit = 2 * (task_refs.len() - had).max(1);
+        limit = 2 * (task_refs.len() - found_before).max(1);
     }
 }
 
@@ -79,7 +85,7 @@ pub async fn permits(pool: &Arc<Pool>, queue: &QueueId, scopes: Vec<String>) -> 
     let ids = Vec::from_iter(scopes.iter().map(|scope| ids::pack(&in_queue(queue, row![&**scope]))));
     let mut taken = BTreeMap::new();
     for ids in ids.chunks(1000) {
-        let ids = listed(&Vec::from_iter(ids.iter().cloned().map(Value::Bytes)));
+        let ids = comma_separated(&Vec::from_iter(ids.iter().cloned().map(Value::Bytes)));
         let sql = format!("SELECT id, sum(taken) FROM outlast_seats WHERE id IN ({ids}) GROUP BY id");
         taken.extend(
             pool.read(sql).await?.iter().map(|row| (row.bytes(0).to_vec(), row.int(1).unsigned_abs())),

@@ -11,8 +11,8 @@ use outlast_core::search::{Attributes, VisibilityRecord};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::timeout;
 
+use super::comma_separated;
 use super::ids::{self, CLIP_BYTES, POSITION_BYTES, within};
-use super::listed;
 use super::pool::{Pool, Request, Session, failed};
 use crate::plan::{self, MERGED_MAX, Plan, Position, Scan};
 use crate::row::{Row, Value, row};
@@ -28,38 +28,42 @@ const LISTED_AT_ONCE: usize = 128;
 /// A larger summary is fetched only when the page is sure to hold it.
 const SUMMARY_BYTES_USUAL: usize = 8 << 10;
 
+/// In SQL, the position at the end of an index entry's id, and the start time within that.
 const POSITION: &str = "substring(id FROM length(id) - 23)";
 const STARTED: &str = "substring(id FROM length(id) - 15 FOR 8)";
 
 pub struct Searchers {
     pub pool: Arc<Pool>,
-    slow_turn: Semaphore,
+    /// Has one permit, which the slow search that is running holds.
+    slow_search: Semaphore,
 }
 
 impl Searchers {
     pub fn new(pool: Arc<Pool>) -> Self {
-        Self { pool, slow_turn: Semaphore::new(1) }
+        Self { pool, slow_search: Semaphore::new(1) }
     }
 
-    /// A search that turns out slow during another starts over when its turn comes. It may only have met
-    /// a slow moment, so now and then it tries again without one.
+    /// A search that turns out slow during another starts over once it has the permit. It may only have met
+    /// a slow moment, so now and then it tries again without the permit.
     pub async fn run<T: Send + 'static>(
         &self,
         search: Search,
         work: impl Fn(&Reader) -> Result<T> + Clone + Send + 'static,
     ) -> Result<T> {
-        let (mut allowance, mut turn) = (QUICK, None);
+        let mut allowance = QUICK;
+        let mut permit = None;
         loop {
             let mut session = self.pool.session().await?;
             session.ask(Request::Begin(IDLE_MAX)).await?;
             let mut answer = Box::pin(attempt(session, search.clone(), work.clone()));
             if let Ok(answer) = timeout(allowance, &mut answer).await {
                 return answer;
-            } else if let Some(_turn) = turn.or_else(|| self.slow_turn.try_acquire().ok()) {
+            }
+            if let Some(_permit) = permit.or_else(|| self.slow_search.try_acquire().ok()) {
                 return answer.await;
             }
             drop(answer);
-            turn = timeout(4 * allowance, self.slow_turn.acquire()).await.ok().and_then(Result::ok);
+            permit = timeout(4 * allowance, self.slow_search.acquire()).await.ok().and_then(Result::ok);
             allowance *= 2;
         }
     }
@@ -90,7 +94,7 @@ struct Stretch {
     table: &'static str,
     ids: Range<Vec<u8>>,
     condition: String,
-    /// Otherwise it may hold more than its scan.
+    /// If not, the stretch may hold more than its scan does, since long values are clipped.
     is_exact: bool,
 }
 
@@ -176,12 +180,14 @@ impl Reader {
         if row_ids.is_empty() {
             return Ok(BTreeMap::new());
         }
-        let sql =
-            format!("SELECT machine, {columns} FROM outlast_listings WHERE machine IN ({})", listed(row_ids));
+        let sql = format!(
+            "SELECT machine, {columns} FROM outlast_listings WHERE machine IN ({})",
+            comma_separated(row_ids)
+        );
         Ok(self.read(sql)?.into_iter().map(|row| (row.int(0), row)).collect())
     }
 
-    /// The last `limit` positions of ordered stretches, which then end before those.
+    /// Takes the last `limit` positions off the ends of ordered stretches.
     fn pop_positions(&self, stretches: &mut [Stretch], limit: usize) -> Result<Vec<Position>> {
         let all = union(stretches, "id", &format!("ORDER BY id DESC LIMIT {limit}"));
         let rows =
@@ -322,7 +328,7 @@ impl Index for Reader {
                 None => self
                     .by_row_id("attributes, summary", &[*row_id])?
                     .remove(row_id)
-                    .expect("it was just judged"),
+                    .expect("the visibility record was just judged"),
             };
             Ok(VisibilityRecord { attributes: row.bytes(1).to_vec(), summary: row.bytes(2).to_vec() })
         })

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::TryStreamExt;
 use futures_util::future::BoxFuture;
 
-use super::pool::{Link, PATIENCE, failed, within};
+use super::pool::{Connection, PATIENCE, failed, within};
 use super::tls::Tls;
 use super::url::{DatabaseUrl, Options};
 use super::{mysql, postgres};
@@ -23,7 +23,7 @@ pub struct Dialect {
     pub formats: [&'static str; FORMAT as usize],
     /// Gives a row if the tables are there.
     pub find_tables: &'static str,
-    /// Gives whether it is a replica, and whether it leaves commits unsynced.
+    /// Gives whether the database is a replica, and whether it leaves commits unsynced.
     pub inspect: &'static str,
     /// The settings that make it sync them.
     pub syncing: &'static str,
@@ -36,7 +36,14 @@ pub struct Dialect {
     pub entities_in: fn(bitmap: &str) -> String,
 }
 
-type Connecting = BoxFuture<'static, Result<Box<dyn Link>>>;
+/// Which of a URL's hosts will do.
+#[derive(Clone, Copy, PartialEq)]
+enum Wanted {
+    Any,
+    Primary,
+}
+
+type Connecting = BoxFuture<'static, Result<Box<dyn Connection>>>;
 
 /// One of the hosts that a URL lists.
 pub struct Endpoint {
@@ -60,7 +67,9 @@ impl Server {
     pub fn new(url: &DatabaseUrl) -> Result<Self> {
         let (tls, options) =
             Tls::from_options(if url.is_mysql() { url.options() } else { postgres::options(url) })?;
-        let (mut readers, mut allows_unsynced, mut rest) = (READERS, false, Options::new());
+        let mut readers = READERS;
+        let mut allows_unsynced = false;
+        let mut rest = Options::new();
         for (name, value) in options {
             let wrong = |expected: &str| failed(format!("{name} must be {expected}, not {value:?}"));
             match name.as_str() {
@@ -84,32 +93,34 @@ impl Server {
         self.endpoints.iter().map(|endpoint| endpoint.host.clone()).collect()
     }
 
-    /// To the first host that answers.
-    pub async fn connect(&self) -> Result<Box<dyn Link>> {
-        self.search(false).await
+    /// Connects to the first host that answers, even a replica.
+    pub async fn connect(&self) -> Result<Box<dyn Connection>> {
+        self.find_host(Wanted::Any).await
     }
 
-    pub async fn connect_to_primary(self: &Arc<Self>) -> Result<Box<dyn Link>> {
+    pub async fn connect_to_primary(self: &Arc<Self>) -> Result<Box<dyn Connection>> {
         // In a task of its own, so that the search gets past a silent host even if every caller gives up.
         let server = self.clone();
-        tokio::spawn(async move { server.search(true).await }).await.map_err(failed)?
+        tokio::spawn(async move { server.find_host(Wanted::Primary).await }).await.map_err(failed)?
     }
 
-    async fn search(&self, needs_primary: bool) -> Result<Box<dyn Link>> {
-        let (first, count, mut causes) = (self.primary.load(Relaxed), self.endpoints.len(), Vec::new());
+    async fn find_host(&self, wanted: Wanted) -> Result<Box<dyn Connection>> {
+        let first = self.primary.load(Relaxed);
+        let count = self.endpoints.len();
+        let mut causes = Vec::new();
         for index in (first..count).chain(0..first) {
             let endpoint = &self.endpoints[index];
             let attempt = async {
-                let mut link = (endpoint.connect)().await?;
-                if needs_primary {
-                    self.inspect(&mut *link).await?;
+                let mut connection = (endpoint.connect)().await?;
+                if wanted == Wanted::Primary {
+                    self.inspect(&mut *connection).await?;
                 }
-                Ok(link)
+                Ok(connection)
             };
             match within(if count == 1 { PATIENCE } else { PATIENCE / 2 }, attempt).await {
-                Ok(link) => {
+                Ok(connection) => {
                     self.primary.store(index, Relaxed);
-                    return Ok(link);
+                    return Ok(connection);
                 }
                 Err(error) if count == 1 => return Err(error),
                 Err(StoreError::Failed(cause) | StoreError::Refused(cause)) => {
@@ -121,11 +132,13 @@ impl Server {
     }
 
     /// Asks on each new connection, since a restart or a failover may have changed the answer.
-    async fn inspect(&self, link: &mut dyn Link) -> Result<()> {
-        let facts: Vec<Row> = link.rows(self.dialect.inspect.to_owned()).try_collect().await?;
-        if facts[0].int(0) != 0 {
+    async fn inspect(&self, connection: &mut dyn Connection) -> Result<()> {
+        let facts: Vec<Row> = connection.rows(self.dialect.inspect.to_owned()).try_collect().await?;
+        let is_replica = facts[0].int(0) != 0;
+        let is_unsynced = facts[0].int(1) != 0;
+        if is_replica {
             Err(failed("the database is read-only, as a replica is"))
-        } else if facts[0].int(1) != 0 && !self.allows_unsynced {
+        } else if is_unsynced && !self.allows_unsynced {
             Err(failed(format!(
                 "the database does not sync its commits, so a power cut would lose acknowledged work. \
                  Set {}, or add allow_unsynced=true to the URL if that is meant",
@@ -137,8 +150,8 @@ impl Server {
     }
 
     /// Follows each commit. A database that gives up waiting for its standby still reports success.
-    pub async fn confirm_commit(&self, link: &mut dyn Link) -> Result<()> {
-        if !self.allows_unsynced && link.has_left_standby_behind().await? {
+    pub async fn confirm_commit(&self, connection: &mut dyn Connection) -> Result<()> {
+        if !self.allows_unsynced && connection.has_left_standby_behind().await? {
             return Err(failed(
                 "the database's synchronous standby has not confirmed a commit. Attach a standby, turn \
                  synchronous replication off, or add allow_unsynced=true to the URL",

@@ -38,8 +38,8 @@ impl Tables for Database {
         };
         let mut session = self.searchers.pool.session().await?;
         session.ask(Request::Begin(LONG)).await?;
-        let mut link = session.take_link().await?;
-        let mut rows = link.rows(format!("SELECT {sql}"));
+        let mut connection = session.take_connection().await?;
+        let mut rows = connection.rows(format!("SELECT {sql}"));
         while let Some(mut row) = within(6 * PATIENCE, rows.try_next()).await? {
             if packed > 0 {
                 let id = ids::unpack(row.bytes(0));
@@ -48,7 +48,7 @@ impl Tables for Database {
             batches.push(row).await?;
         }
         drop(rows);
-        session.give_back(link);
+        session.give_back(connection);
         session.end().await;
         batches.flush().await
     }
@@ -62,6 +62,7 @@ impl Tables for Database {
                  AND NOT EXISTS (SELECT 1 FROM outlast_leases WHERE node <> {node});
              SELECT 1 FROM outlast_store WHERE format = {UNFINISHED}"
         );
+        // A second row comes only if the format was changed.
         let is_marked = self.control.ask(Request::WriteOnce(sql)).await?.len() == 2;
         if !is_marked {
             self.revoke(node, false).await?;
@@ -89,7 +90,7 @@ impl Tables for Database {
                 }
                 Table::Patches => (Op::PutPatch, row),
                 Table::History => (
-                    Op::Record,
+                    Op::AppendHistory,
                     row![row.int(0), row.int(1), row.int(2), row.bytes(3).len() as i64, row.bytes(3)],
                 ),
                 Table::Garbage => (Op::AddGarbage, row),
@@ -97,11 +98,11 @@ impl Tables for Database {
                     Op::Enqueue,
                     row![ids::pack(&row.0[..9]), row.int(3), row.int(6), row.bytes(9), row.bytes(10)],
                 ),
-                Table::Permits => (Op::ConcurrencyPermit, row![ids::pack(&row.0[..4]), node, row.int(4)]),
+                Table::Permits => (Op::AddPermits, row![ids::pack(&row.0[..4]), node, row.int(4)]),
                 Table::VisibilityRecords => {
                     let (namespace, kind) = (NamespaceKey(row.int(1)), Kind(row.int(2) as u8));
-                    changes.reindex(namespace, kind, row.row_id(0), [None, Some(row.bytes(3))]);
-                    (Op::List, row![row.int(0), row.bytes(3), row.bytes(4)])
+                    changes.reindex(namespace, kind, row.row_id(0), None, Some(row.bytes(3)));
+                    (Op::PutVisibilityRecord, row![row.int(0), row.bytes(3), row.bytes(4)])
                 }
             };
             changes.push(op, row);

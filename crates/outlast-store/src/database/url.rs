@@ -9,7 +9,7 @@ use crate::location::HIDDEN;
 /// Names and values, decoded and in order.
 pub type Options = Vec<(String, String)>;
 
-/// The last, as in `psql`.
+/// If an option is given twice, the last counts, as in `psql`.
 pub fn option<'a>(options: &'a Options, name: &str) -> Option<&'a str> {
     options.iter().rfind(|(other, _)| other == name).map(|(_, value)| value.as_str())
 }
@@ -49,7 +49,8 @@ impl DatabaseUrl {
         let (authority, tail) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
         let (login, hosts) =
             authority.rsplit_once('@').map_or((None, authority), |(login, hosts)| (Some(login), hosts));
-        let (login, (path, query)) = (login.map(|login| split(login, ':')), split(tail, '?'));
+        let login = login.map(|login| split(login, ':'));
+        let (path, query) = split(tail, '?');
         let is_plain = scheme.chars().all(|letter| letter.is_ascii_alphabetic())
             && !rest.contains('#')
             && !tail.contains('@')
@@ -57,7 +58,10 @@ impl DatabaseUrl {
         is_plain.then(|| Self {
             scheme: scheme.to_lowercase(),
             user: login.map(|(user, _)| user.to_owned()),
-            password: login.and_then(|(_, password)| password).filter(|it| !it.is_empty()).map(str::to_owned),
+            password: login
+                .and_then(|(_, password)| password)
+                .filter(|text| !text.is_empty())
+                .map(str::to_owned),
             hosts: hosts.to_owned(),
             path: path.to_owned(),
             query: query.map(str::to_owned),
@@ -72,7 +76,7 @@ impl DatabaseUrl {
         self.password.as_ref().map(|password| percent_decode_str(password).collect())
     }
 
-    /// Those after the `?`. The options of TLS get their names in PostgreSQL.
+    /// The options after the `?`. The options of TLS get their names in PostgreSQL.
     pub(super) fn options(&self) -> Options {
         let pairs = self.query.iter().flat_map(|query| query.split('&')).filter(|pair| !pair.is_empty());
         let named = pairs.map(|pair| {

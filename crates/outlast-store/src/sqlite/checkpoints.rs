@@ -16,7 +16,7 @@ use crate::{Result, StoreError};
 
 /// Fewer checkpoints write a hot page to the file less often.
 const DUE_AT_PAGES: i32 = 4000;
-/// If a reader kept the log from starting over.
+/// If a reader kept the log from starting over, the next checkpoint comes after this many more.
 const AGAIN_AFTER_PAGES: i32 = 250;
 const IDLE: Duration = Duration::from_secs(1);
 /// What the log is cut back to under load.
@@ -31,7 +31,7 @@ pub struct Checkpoints {
 #[derive(Clone, Copy, Default)]
 struct Log {
     pages: i32,
-    /// None, if the log has been cut since.
+    /// When the log was last written, unless it has been cut since.
     written_at: Option<Instant>,
 }
 
@@ -42,7 +42,7 @@ struct State {
     due_at_pages: i32,
     /// SQLite does not sync a checkpoint that readers cut short, and does not copy its pages again.
     has_unsynced_pages: bool,
-    /// Such pages may have been dropped by a failed sync. Only a restart copies them again.
+    /// Unsynced pages may have been dropped by a failed sync. Only a restart copies them again.
     needs_restart: bool,
 }
 

@@ -4,7 +4,7 @@
 //! setting for this, and no safe way to stand between it and a file.
 //!
 //! A connection that writes through this needs `synchronous = FULL` and `cache_spill = OFF`. It then writes
-//! only in a commit, and syncs before it tells others, so nothing is held here from one transaction to the next.
+//! only in a commit, and syncs before it tells others, so nothing is buffered from one transaction to the next.
 
 #![expect(unsafe_code, reason = "SQLite's file layer is a table of C functions")]
 
@@ -16,7 +16,7 @@ use rusqlite::ffi::{
     sqlite3_vfs, sqlite3_vfs_find, sqlite3_vfs_register,
 };
 
-use super::held::{Held, Sink};
+use super::write_buffer::{Sink, WriteBuffer};
 
 const NAME: &CStr = c"outlast";
 
@@ -32,7 +32,7 @@ struct Layer {
 struct Log {
     own: sqlite3_io_methods,
     usual: *const sqlite3_io_methods,
-    held: Held,
+    buffer: WriteBuffer,
 }
 
 /// The name to open a connection with.
@@ -78,7 +78,8 @@ unsafe extern "C" fn open(
                 xClose: Some(close),
                 ..*usual
             };
-            (*file).pMethods = Box::into_raw(Box::new(Log { own, usual, held: Held::default() })).cast();
+            (*file).pMethods =
+                Box::into_raw(Box::new(Log { own, usual, buffer: WriteBuffer::default() })).cast();
         }
         code
     }
@@ -88,12 +89,12 @@ unsafe fn log<'a>(file: *mut sqlite3_file) -> &'a mut Log {
     unsafe { &mut *(*file).pMethods.cast::<Log>().cast_mut() }
 }
 
-/// Gives `work` what is held, and the way to write it.
-unsafe fn with_held(
+/// Gives `work` the file's buffer, and the way to write to the file itself.
+unsafe fn with_buffer(
     file: *mut sqlite3_file,
-    work: impl FnOnce(&mut Held, Sink) -> Result<(), c_int>,
+    work: impl FnOnce(&mut WriteBuffer, Sink) -> Result<(), c_int>,
 ) -> c_int {
-    let Log { usual, held, .. } = unsafe { log(file) };
+    let Log { usual, buffer, .. } = unsafe { log(file) };
     let mut sink = |at, bytes: &[u8]| {
         let code = unsafe {
             (**usual).xWrite.expect("a file can be written")(
@@ -105,21 +106,21 @@ unsafe fn with_held(
         };
         if code == SQLITE_OK { Ok(()) } else { Err(code) }
     };
-    work(held, &mut sink).err().unwrap_or(SQLITE_OK)
+    work(buffer, &mut sink).err().unwrap_or(SQLITE_OK)
 }
 
 unsafe extern "C" fn write(file: *mut sqlite3_file, bytes: *const c_void, length: c_int, at: i64) -> c_int {
     unsafe {
         let bytes = std::slice::from_raw_parts(bytes.cast(), length as usize);
-        with_held(file, |held, sink| held.write(at, bytes, sink))
+        with_buffer(file, |buffer, sink| buffer.write(at, bytes, sink))
     }
 }
 
-macro_rules! after_release {
+macro_rules! after_flush {
     ($($name:ident = $method:ident($($argument:ident: $kind:ty),*);)*) => {$(
         unsafe extern "C" fn $name(file: *mut sqlite3_file, $($argument: $kind),*) -> c_int {
             unsafe {
-                match with_held(file, Held::release) {
+                match with_buffer(file, WriteBuffer::flush) {
                     SQLITE_OK => (*log(file).usual).$method.expect("a file has every method")(file, $($argument),*),
                     error => error,
                 }
@@ -128,7 +129,7 @@ macro_rules! after_release {
     )*};
 }
 
-after_release! {
+after_flush! {
     sync = xSync(flags: c_int);
     read = xRead(bytes: *mut c_void, length: c_int, at: i64);
     truncate = xTruncate(length: i64);

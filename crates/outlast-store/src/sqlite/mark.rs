@@ -36,7 +36,7 @@ pub fn commit(db: &Connection, mark: u32) -> rusqlite::Result<()> {
     db.execute_batch(WRITER_CACHE).and(committed)
 }
 
-/// It is even, and leaves room to count up.
+/// A first mark. It is even, and leaves room to count up.
 pub fn random(db: &Connection) -> rusqlite::Result<u32> {
     db.query_row("SELECT random() & 0x3ffffffe", [], |row| row.get(0))
 }
@@ -58,7 +58,7 @@ fn number(bytes: &[u8], at: usize) -> u32 {
     bytes.get(at..).and_then(<[u8]>::first_chunk).copied().map_or(0, u32::from_be_bytes)
 }
 
-/// Reads the bytes itself, and changes nothing.
+/// Checks that the log beside the file is the file's own. Reads the bytes without SQLite, and changes nothing.
 pub fn check_log(path: &Path) -> Result<(), OpenError> {
     let identity = || read_header(path).map(|header| Identity::of(&header));
     let check = |file: Identity| match File::open(beside(path, "-wal")?) {
@@ -73,12 +73,15 @@ pub fn check_log(path: &Path) -> Result<(), OpenError> {
 }
 
 fn check_frames(mut log: impl Read, file: Identity) -> Result<(), OpenError> {
-    let (mut header, mut frame) = ([0; LOG_HEADER_BYTES], [0; FRAME_HEADER_BYTES + PAGE_BYTES as usize]);
-    let (next, mut has_first_page) = (Identity { mark: file.mark.wrapping_add(1), ..file }, false);
+    let mut header = [0; LOG_HEADER_BYTES];
+    let mut frame = [0; FRAME_HEADER_BYTES + PAGE_BYTES as usize];
+    let next = Identity { mark: file.mark.wrapping_add(1), ..file };
+    let mut has_first_page = false;
     fill(&mut log, &mut header)?;
     // Frames with another salt are left from before the log started over.
     while fill(&mut log, &mut frame)? && frame[8..16] == header[16..24] {
-        if number(&frame, 0) == 1 {
+        let page_number = number(&frame, 0);
+        if page_number == 1 {
             if [file, next].contains(&Identity::of(&frame[FRAME_HEADER_BYTES..])) {
                 return Ok(());
             }

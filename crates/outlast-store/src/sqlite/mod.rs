@@ -1,7 +1,6 @@
 //! The embedded store: one SQLite file, one writer, a few readers.
 
 mod checkpoints;
-mod held;
 mod log;
 mod mark;
 mod open;
@@ -13,6 +12,7 @@ mod tables;
 mod visibility_records;
 mod witness;
 mod write;
+mod write_buffer;
 
 use std::ops::Range;
 use std::path::Path;
@@ -46,9 +46,9 @@ pub struct Sqlite {
     loads: Loads,
     searchers: Searchers,
     writer: Arc<Pool>,
-    /// Only a file that is open for writing has them.
+    /// Only for a file that is open for writing.
     checkpoints: Option<Arc<Checkpoints>>,
-    /// Likewise.
+    /// Only for a file that is open for writing.
     witness: Option<Arc<Witness>>,
     _lock: Option<open::Lock>,
 }
@@ -104,7 +104,8 @@ impl Sqlite {
         let pool = |count, open: fn(&Path) -> _| {
             (0..count).map(|_| open(path)).collect::<Result<_, OpenError>>().map(Pool::new)
         };
-        let (writer, checkpoints) = (Pool::new(vec![writer]), Arc::new(checkpoints));
+        let writer = Pool::new(vec![writer]);
+        let checkpoints = Arc::new(checkpoints);
         let log = Log {
             path: open::beside(path, "-wal")?,
             writer: writer.clone(),
@@ -131,7 +132,7 @@ impl Sqlite {
         open::snapshot(path, missing_log).map(Self::on_one_connection)
     }
 
-    /// Keeps nothing.
+    /// A store that is lost when it is dropped.
     pub fn in_memory() -> Result<Self, OpenError> {
         open::in_memory().map(Self::on_one_connection)
     }
@@ -155,7 +156,9 @@ impl Sqlite {
     ) -> Result<T> {
         let checkpoints = self.checkpoints.clone();
         let write = move |db: &Connection| -> Result<T> {
-            checkpoints.iter().try_for_each(|checkpoints| checkpoints.run_if_due(db))?;
+            if let Some(checkpoints) = &checkpoints {
+                checkpoints.run_if_due(db)?;
+            }
             Ok(work(db)?)
         };
         self.writer.run(|db| Ok(write(db))).await?
@@ -170,15 +173,19 @@ impl Sqlite {
 impl Drop for Sqlite {
     /// A large history that was deleted just before a stop would stay in the file until the next start.
     fn drop(&mut self) {
-        let (idle, began_at) = (self.writer.idle.lock(), Instant::now());
-        if let (Some(checkpoints), Some(db)) = (&self.checkpoints, idle.first()) {
-            while began_at.elapsed() < LAST_ERASING
-                && checkpoints.run_if_due(db).is_ok()
-                && reclaim::erase_garbage(db).unwrap_or(false)
-            {}
-            if checkpoints.run_if_due(db).is_ok() {
-                self.witness.iter().for_each(|witness| witness.advance(db));
+        let idle = self.writer.idle.lock();
+        let (Some(checkpoints), Some(db)) = (&self.checkpoints, idle.first()) else { return };
+        let began_at = Instant::now();
+        while began_at.elapsed() < LAST_ERASING && checkpoints.run_if_due(db).is_ok() {
+            let has_erased_any = reclaim::erase_garbage(db).unwrap_or(false);
+            if !has_erased_any {
+                break;
             }
+        }
+        if checkpoints.run_if_due(db).is_ok()
+            && let Some(witness) = &self.witness
+        {
+            witness.advance(db);
         }
     }
 }
@@ -190,7 +197,11 @@ impl Store for Sqlite {
         let has_namespace = group.iter().any(|write| write.entity_id.kind == Kind::NAMESPACE);
         let witness = self.witness.clone().filter(|_| has_namespace);
         let commit = move |db: &Connection| {
-            write::group(db, &group).inspect(|_| witness.iter().for_each(|witness| witness.advance(db)))
+            let results = write::group(db, &group)?;
+            if let Some(witness) = &witness {
+                witness.advance(db);
+            }
+            Ok(results)
         };
         self.write(commit).await.unwrap_or_else(|error| vec![Err(error); count])
     }
@@ -200,7 +211,7 @@ impl Store for Sqlite {
         let fetch = |wanted: Vec<Wanted>| async move {
             let record =
                 |db: &Connection, (entity_id, selector): &Wanted| Ok(read::record(db, entity_id, selector)?);
-            readers.run(move |db| Ok(wanted.iter().map(|it| record(db, it)).collect())).await
+            readers.run(move |db| Ok(wanted.iter().map(|wanted| record(db, wanted)).collect())).await
         };
         self.loads.load((entity_id.clone(), selector.clone()), fetch).await
     }
@@ -266,7 +277,7 @@ impl Store for Sqlite {
         self.readers.run(move |db| read::scan(db, after, limit)).await
     }
 
-    /// A file has one node, which gets them all.
+    /// A file has one node, which gets all the row ids.
     async fn reserve_row_ids(&self) -> Result<Range<i64>> {
         self.readers
             .run(|db| {
@@ -291,7 +302,9 @@ impl Store for Sqlite {
     async fn accept_restore(&self) -> Result<()> {
         let witness = self.witness.clone();
         let accept = move |db: &Connection| {
-            witness.iter().for_each(|witness| witness.accept(db));
+            if let Some(witness) = &witness {
+                witness.accept(db);
+            }
             Ok(())
         };
         self.write(accept).await
@@ -312,6 +325,7 @@ impl From<rusqlite::Error> for StoreError {
 /// The highest number within an entity, in the tables `history` and `patches`.
 const NUMBER_MAX: i64 = (1 << 24) - 1;
 
+/// The `id` of a row of `history` or `patches`.
 fn sqlite_rowid(row_id: RowId, number: i64) -> i64 {
     row_id.0 << 24 | number.clamp(0, NUMBER_MAX)
 }

@@ -13,9 +13,12 @@ use crate::{FORMAT, MissingLog, OpenError};
 
 /// "Outl", in the place that SQLite keeps for the file's owner.
 const APPLICATION_ID: i32 = 0x4f75_746c;
+/// Offsets in the file's header. The format is SQLite's `user_version`.
+const APPLICATION_ID_AT: usize = 68;
+const FORMAT_AT: usize = 60;
 /// SQLite's default.
 pub const PAGE_BYTES: u64 = 4096;
-/// Most commits walk the whole cache.
+/// Small, since most commits walk the whole cache.
 pub const WRITER_CACHE: &str = "PRAGMA cache_size = -4096";
 /// SQLite's default, which the mark would replace.
 const READER_CACHE: &str = "PRAGMA cache_size = -2000";
@@ -38,7 +41,9 @@ pub fn writer(path: &Path) -> Result<(Connection, Checkpoints, Lock), OpenError>
     match read_header(path) {
         Ok(header) if !header.is_empty() => check_header(&header)?,
         Err(error) if error.kind() != ErrorKind::NotFound => return Err(error.into()),
-        _ => drop(create_private(path)?),
+        _ => {
+            create_private(path)?;
+        }
     }
     check_length(path)?;
     mark::check_log(path)?;
@@ -128,10 +133,10 @@ pub fn read_header(path: &Path) -> io::Result<Vec<u8>> {
     Ok(header)
 }
 
-/// Reads the bytes itself: SQLite would roll back or checkpoint another program's database.
+/// Judges the bytes without SQLite, which would roll back or checkpoint another program's database.
 fn check_header(header: &[u8]) -> Result<(), OpenError> {
     let number = |offset: usize| header.get(offset..)?.first_chunk().copied().map(i32::from_be_bytes);
-    match (header.starts_with(b"SQLite format 3\0"), number(68), number(60)) {
+    match (header.starts_with(b"SQLite format 3\0"), number(APPLICATION_ID_AT), number(FORMAT_AT)) {
         (true, Some(APPLICATION_ID), Some(..=FORMAT)) => Ok(()),
         (true, Some(APPLICATION_ID), Some(format)) => Err(OpenError::Newer(format)),
         _ => Err(OpenError::Foreign),

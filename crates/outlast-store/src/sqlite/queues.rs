@@ -1,4 +1,4 @@
-//! The tables `backlog` and `permits`.
+//! The backlog, and the counts of concurrency permits.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -51,14 +51,16 @@ pub fn put_permits<'a>(db: &Connection, changes: impl Iterator<Item = &'a Change
     for change in changes {
         for (permits, step) in [(&change.released, -1), (&change.acquired, 1)] {
             for permit in permits {
-                scopes(&permit.key)
-                    .for_each(|scope| *sums.entry((&permit.queue, scope)).or_default() += step);
+                for scope in scopes(&permit.key) {
+                    *sums.entry((&permit.queue, scope)).or_default() += step;
+                }
             }
         }
     }
     for ((queue, scope), sum) in sums.into_iter().filter(|(_, sum)| *sum != 0) {
-        let last = "DELETE FROM seats WHERE (namespace, kind, queue, scope) = (?, ?, ?, ?) AND taken + ? = 0";
-        if sum > 0 || run(db, last, in_queue![queue, scope, sum])? == 0 {
+        let delete_if_zero =
+            "DELETE FROM seats WHERE (namespace, kind, queue, scope) = (?, ?, ?, ?) AND taken + ? = 0";
+        if sum > 0 || run(db, delete_if_zero, in_queue![queue, scope, sum])? == 0 {
             let sql =
                 "INSERT INTO seats VALUES (?, ?, ?, ?, ?5) ON CONFLICT DO UPDATE SET taken = taken + ?5";
             run(db, sql, in_queue![queue, scope, sum])?;

@@ -1,4 +1,4 @@
-//! The queries.
+//! Reading entities, their histories, due timers and replication queues.
 
 use std::ops::Range;
 
@@ -66,14 +66,17 @@ pub fn events(db: &Connection, row_id: RowId, ids: Range<i64>, bytes_max: usize)
     let mut statement = db.prepare_cached(sql)?;
     let mut rows =
         statement.query([sqlite_rowid(row_id, ids.start), sqlite_rowid(row_id, NUMBER_MAX), NUMBER_MAX])?;
-    let (mut batches, mut bytes, mut next_id) = (Vec::new(), 0, ids.start);
+    let mut batches = Vec::new();
+    let mut bytes = 0;
+    let mut next_id = ids.start;
     while next_id < ids.end
         && bytes <= bytes_max
         && let Some(row) = rows.next()?
     {
         let batch =
             Events { ids: row.get(0)?..row.get::<_, i64>(1)? + 1, bytes: row.get::<_, Vec<u8>>(2)?.into() };
-        (bytes, next_id) = (bytes + batch.bytes.len(), batch.ids.end);
+        bytes += batch.bytes.len();
+        next_id = batch.ids.end;
         batches.push(batch);
     }
     Ok(batches)
@@ -88,8 +91,10 @@ pub fn due_timers(db: &Connection, watched: &Watched, before: Time, limit: usize
             at: Time { micros: row.get(4)? },
         })
     };
-    let is_wanted =
-        |timer: &Result<DueTimer>| !timer.as_ref().is_ok_and(|it| !watched.contains(&it.entity_id));
+    let is_wanted = |timer: &Result<DueTimer>| match timer {
+        Ok(timer) => watched.contains(&timer.entity_id),
+        Err(_) => true,
+    };
     db.prepare_cached(sql)?.query_map([before.micros], timer)?.filter(is_wanted).take(limit).collect()
 }
 

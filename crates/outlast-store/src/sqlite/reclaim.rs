@@ -11,7 +11,7 @@ use crate::{ERASED_BYTES_MAX, ROW_BYTES};
 /// Free pages are used again, so moving pages to give back the last few is wasted work.
 const SPARE_PAGES: i64 = 256;
 const SPARE_FRACTION: i64 = 10;
-/// Commits wait meanwhile.
+/// How long one step may move pages. Commits wait meanwhile.
 const STEP: Duration = Duration::from_millis(5);
 
 /// Deletes one transaction's share of history.
@@ -21,9 +21,10 @@ pub struct Eraser {
 }
 
 impl Eraser {
-    /// Returns whether all has gone. It works from the end, so that a reader meets no gap.
+    /// Returns whether the whole history has gone. Works from the end, so that a reader meets no gap.
     pub fn erase_history(&mut self, db: &Connection, row_id: RowId) -> Result<bool> {
-        let ([first, last], mut kept) = (all_rows(row_id), None);
+        let [first, last] = all_rows(row_id);
+        let mut kept = None;
         let sql = "SELECT id, length(events) FROM history WHERE id BETWEEN ? AND ? ORDER BY id DESC";
         for row in db.prepare_cached(sql)?.query_map([first, last], |row| <(i64, i64)>::try_from(row))? {
             let (id, bytes) = row?;
@@ -38,7 +39,7 @@ impl Eraser {
     }
 }
 
-/// Returns whether there were any.
+/// Erases one transaction's share of the history of deleted entities. Returns whether there was any.
 pub fn erase_garbage(db: &Connection) -> Result<bool> {
     let next = || db.prepare_cached("SELECT key FROM remains")?.query_row([], |row| row.get(0)).optional();
     let (transaction, mut eraser) = (db.unchecked_transaction()?, Eraser::default());
@@ -65,7 +66,7 @@ pub fn step(db: &Connection) -> Result<Step> {
     }
     let (transaction, began_at) = (db.unchecked_transaction()?, Instant::now());
     {
-        // It gives a row for each page.
+        // The statement moves one page for each row that is read.
         let mut vacuum = db.prepare("PRAGMA incremental_vacuum(256)")?;
         let mut pages = vacuum.raw_query();
         while pages.next()?.is_some() && began_at.elapsed() < STEP {}

@@ -1,3 +1,18 @@
+-- Format 1. Stored names cannot change, so some differ from the words of the code. PostgreSQL and MySQL have
+-- the same tables, with the prefix `outlast_`.
+--
+--   In SQL                                   In the code
+--   machines                                 entities
+--   key, machine, last_key                   row id
+--   alarms                                   due timers
+--   remains                                  garbage
+--   rank, task_rank                          priority level
+--   seats, takes_seat                        concurrency permits
+--   listings                                 visibility records
+--   terms                                    index entries
+--   unsent                                   replication queues
+--   slot, roster (PostgreSQL and MySQL)      shard, shard map
+
 CREATE TABLE machines (
     key        INTEGER PRIMARY KEY,
     namespace  INTEGER NOT NULL,
@@ -11,7 +26,7 @@ CREATE TABLE machines (
 
 CREATE INDEX alarms ON machines (wake_at_us) WHERE wake_at_us IS NOT NULL;
 
--- The empty alias names the current machine, so the key allows a workflow id only one.
+-- The empty alias names the current entity, so the primary key allows a workflow id only one.
 CREATE TABLE aliases (
     namespace INTEGER NOT NULL,
     kind      INTEGER NOT NULL,
@@ -21,7 +36,7 @@ CREATE TABLE aliases (
     PRIMARY KEY (namespace, kind, name, alias)
 ) STRICT, WITHOUT ROWID;
 
--- In the next two tables, the low 24 bits of `id` are a number within a machine, and the rest is its key.
+-- In the next two tables, the low 24 bits of `id` are a number within an entity, and the rest is its row id.
 
 -- Number 0 is a large whole state. Patches follow from 1.
 CREATE TABLE patches (
@@ -37,12 +52,12 @@ CREATE TABLE history (
     events         BLOB NOT NULL
 ) STRICT;
 
--- Machines that have gone, and whose history is being deleted a little at a time.
+-- Entities that have gone, and whose history is being deleted a little at a time.
 CREATE TABLE remains (
     key INTEGER PRIMARY KEY
 ) STRICT;
 
--- Each line's rows lie together, so a long line is passed over in one seek.
+-- Each fairness queue's rows lie together, so a long one is passed over in one seek.
 CREATE TABLE backlog (
     namespace    INTEGER NOT NULL,
     kind         INTEGER NOT NULL,
@@ -68,7 +83,7 @@ CREATE TABLE seats (
     PRIMARY KEY (namespace, kind, queue, scope)
 ) STRICT, WITHOUT ROWID;
 
--- What lists know of a machine. The summary comes last, so that a filter need not read it.
+-- What lists know of an entity. The summary comes last, so that a filter need not read it.
 CREATE TABLE listings (
     key        INTEGER PRIMARY KEY,
     attributes BLOB NOT NULL,
@@ -87,7 +102,7 @@ CREATE TABLE terms (
     PRIMARY KEY (namespace, kind, name, value, closed_us, started_us, key)
 ) STRICT, WITHOUT ROWID;
 
--- The feeds of replicated namespaces.
+-- The replication queues of the namespaces that have a standby.
 CREATE TABLE unsent (
     namespace INTEGER NOT NULL,
     at_us     INTEGER NOT NULL,

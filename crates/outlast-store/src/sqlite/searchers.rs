@@ -22,7 +22,8 @@ const LOG_BYTES_MAX: u64 = 64 << 20;
 
 pub struct Searchers {
     pool: Arc<Pool>,
-    slow_turn: Arc<Semaphore>,
+    /// Has one permit, which the slow search that is running holds.
+    slow_search: Arc<Semaphore>,
     log: Option<Log>,
 }
 
@@ -35,24 +36,32 @@ pub struct Log {
 }
 
 /// Decides whether a running search may go on.
-struct Leash {
+struct Watchdog {
     is_abandoned: AtomicBool,
     began: OnceLock<Instant>,
-    /// Set if it may take the turn without starting over.
-    slow_turn: Option<Arc<Semaphore>>,
+    /// Set if the search may become the one slow search without starting over.
+    slow_search: Option<Arc<Semaphore>>,
+    /// Set once it is the one slow search.
     permit: OnceLock<OwnedSemaphorePermit>,
 }
 
-impl Leash {
+impl Watchdog {
     fn must_stop(&self) -> bool {
-        let is_slow =
-            || self.permit.get().is_none() && self.began.get_or_init(Instant::now).elapsed() > QUICK;
-        let take_turn = || self.permit.set(self.slow_turn.clone()?.try_acquire_owned().ok()?).ok();
-        self.is_abandoned.load(Relaxed) || is_slow() && take_turn().is_none()
+        if self.is_abandoned.load(Relaxed) {
+            return true;
+        }
+        let needs_permit =
+            self.permit.get().is_none() && self.began.get_or_init(Instant::now).elapsed() > QUICK;
+        needs_permit && !self.try_to_take_permit()
+    }
+
+    fn try_to_take_permit(&self) -> bool {
+        let permit = self.slow_search.clone().and_then(|slow_search| slow_search.try_acquire_owned().ok());
+        permit.is_some_and(|permit| self.permit.set(permit).is_ok())
     }
 }
 
-struct AbandonOnDrop(Arc<Leash>);
+struct AbandonOnDrop(Arc<Watchdog>);
 
 impl Drop for AbandonOnDrop {
     fn drop(&mut self) {
@@ -62,29 +71,36 @@ impl Drop for AbandonOnDrop {
 
 impl Searchers {
     pub fn new(pool: Arc<Pool>, log: Option<Log>) -> Self {
-        Self { pool, slow_turn: Semaphore::new(1).into(), log }
+        Self { pool, slow_search: Semaphore::new(1).into(), log }
     }
 
-    /// A search that began during a slow one, and is slow too, starts over when its turn comes.
+    /// A search that began during a slow one, and is slow too, starts over once it has the permit.
     pub async fn run<T: Send + 'static>(
         &self,
         search: Search,
         work: impl Fn(Reader) -> rusqlite::Result<T> + Send + Sync + 'static,
     ) -> Result<T> {
-        let (job, mut permit) = (Arc::new((search, work)), OnceLock::new());
+        let job = Arc::new((search, work));
+        let mut permit = OnceLock::new();
         loop {
-            let is_alone = permit.get().is_some() || self.slow_turn.available_permits() > 0;
+            let is_alone = permit.get().is_some() || self.slow_search.available_permits() > 0;
             if is_alone {
                 self.let_log_start_over().await;
             }
-            let (slow_turn, job) = (is_alone.then(|| self.slow_turn.clone()), job.clone());
-            let leash =
-                Arc::new(Leash { is_abandoned: false.into(), began: OnceLock::new(), slow_turn, permit });
-            let guard = AbandonOnDrop(leash.clone());
+            let slow_search = is_alone.then(|| self.slow_search.clone());
+            let job = job.clone();
+            let watchdog = Arc::new(Watchdog {
+                is_abandoned: false.into(),
+                began: OnceLock::new(),
+                slow_search,
+                permit,
+            });
+            let guard = AbandonOnDrop(watchdog.clone());
             let log = self.log.clone();
             let search = move |db: &mut Connection| {
-                let answer = attempt(db, &leash, &job.0, &job.1);
-                if let Some(log) = log.filter(|_| leash.permit.get().is_some()) {
+                let (search, work) = &*job;
+                let answer = attempt(db, &watchdog, search, work);
+                if let Some(log) = log.filter(|_| watchdog.permit.get().is_some()) {
                     // The log has grown behind a slow search. Left to the writer, all that would hold up commits.
                     _ = log.checkpoints.run_beside(&log.writer, db);
                 }
@@ -95,7 +111,7 @@ impl Searchers {
             }
             drop(guard);
             permit =
-                self.slow_turn.clone().acquire_owned().await.expect("the semaphore is never closed").into();
+                self.slow_search.clone().acquire_owned().await.expect("the semaphore is never closed").into();
         }
     }
 
@@ -113,22 +129,22 @@ impl Searchers {
     }
 }
 
-/// Gives nothing if the leash stopped it.
+/// Gives nothing if the watchdog stopped it.
 fn attempt<T>(
     db: &mut Connection,
-    leash: &Arc<Leash>,
+    watchdog: &Arc<Watchdog>,
     search: &Search,
     work: impl Fn(Reader) -> rusqlite::Result<T>,
 ) -> rusqlite::Result<Option<T>> {
     let interrupted = || rusqlite::Error::SqliteFailure(ffi::Error::new(ffi::SQLITE_INTERRUPT), None);
-    let must_stop = || if leash.must_stop() { Err(interrupted()) } else { Ok(()) };
+    let must_stop = || if watchdog.must_stop() { Err(interrupted()) } else { Ok(()) };
     // A snapshot is inside a transaction already.
     let needs_transaction = db.is_autocommit();
     if needs_transaction {
         db.execute_batch("BEGIN")?;
     }
-    let held = leash.clone();
-    let result = db.progress_handler(10_000, Some(move || held.must_stop()));
+    let for_handler = watchdog.clone();
+    let result = db.progress_handler(10_000, Some(move || for_handler.must_stop()));
     let result = result.and_then(|()| work(Reader { db, search, must_stop: &must_stop }));
     db.progress_handler(0, None::<fn() -> bool>)?;
     if needs_transaction && !db.is_autocommit() {

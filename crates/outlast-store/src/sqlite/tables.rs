@@ -78,7 +78,7 @@ impl Tables for Sqlite {
 }
 
 impl Sqlite {
-    /// The file says it even if it is moved without its log.
+    /// With a checkpoint, so that the file has the format even if it is moved without its log.
     async fn set_format(&self, format: i32) -> Result<()> {
         self.write(move |db| db.pragma_update(None, "user_version", format)).await?;
         self.checkpoint(Checkpoints::run).await

@@ -1,6 +1,6 @@
 //! Writing, listing and counting visibility records. The SQL is fixed: a query only picks what to bind.
 
-use std::collections::{BTreeSet, BinaryHeap, HashSet};
+use std::collections::{BinaryHeap, HashSet};
 use std::ops::{ControlFlow, Range};
 
 use outlast_core::search::{Attributes, VisibilityRecord};
@@ -22,27 +22,20 @@ pub fn put(
 ) -> Result<()> {
     let sql = "SELECT attributes FROM listings WHERE key = ?";
     let old: Option<Vec<u8>> = db.prepare_cached(sql)?.query_row([row_id], |row| row.get(0)).optional()?;
-    let [old, new] = [old.as_deref().map(Attributes), visibility.map(VisibilityRecord::attributes)]
-        .map(|attributes| attributes.map(|it| plan::index_entries(it, row_id)).unwrap_or_default());
-    let on_index_entries = |sql, index_entries: &BTreeSet<IndexEntry>, but: &BTreeSet<IndexEntry>| {
-        index_entries.iter().filter(|index_entry| !but.contains(index_entry)).try_for_each(
-            |(name, value, at)| {
-                let row = params![
-                    entity_id.namespace.0,
-                    entity_id.kind.0,
-                    name,
-                    value,
-                    at.closed_us,
-                    at.started_us,
-                    row_id
-                ];
-                run(db, sql, row).map(drop)
-            },
-        )
+    let entries_of = |attributes| plan::index_entries(attributes, row_id);
+    let old = old.as_deref().map(Attributes).map(entries_of).unwrap_or_default();
+    let new = visibility.map(VisibilityRecord::attributes).map(entries_of).unwrap_or_default();
+    let run_for = |sql: &str, (name, value, at): &IndexEntry| {
+        let EntityId { namespace, kind, .. } = entity_id;
+        run(db, sql, params![namespace.0, kind.0, name, value, at.closed_us, at.started_us, row_id])
     };
-    let sql = "DELETE FROM terms WHERE (namespace, kind, name, value, closed_us, started_us, key) = (?, ?, ?, ?, ?, ?, ?)";
-    on_index_entries(sql, &old, &new)?;
-    on_index_entries("INSERT OR IGNORE INTO terms VALUES (?, ?, ?, ?, ?, ?, ?)", &new, &old)?;
+    for index_entry in old.difference(&new) {
+        let sql = "DELETE FROM terms WHERE (namespace, kind, name, value, closed_us, started_us, key) = (?, ?, ?, ?, ?, ?, ?)";
+        run_for(sql, index_entry)?;
+    }
+    for index_entry in new.difference(&old) {
+        run_for("INSERT OR IGNORE INTO terms VALUES (?, ?, ?, ?, ?, ?, ?)", index_entry)?;
+    }
     match visibility {
         Some(VisibilityRecord { attributes, summary }) => {
             let sql = "INSERT INTO listings VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET attributes = ?2, summary = ?3";
@@ -142,6 +135,7 @@ fn only_count(mut statement: CachedStatement) -> Result<u64> {
 }
 
 impl<'a> Reader<'a> {
+    /// Visits the positions of ordered scans from the greatest down, each once, until `is_last`.
     fn merge(
         &self,
         plan: &Plan,
@@ -200,7 +194,7 @@ impl<'a> Reader<'a> {
                     sql += " AND (closed_us, started_us, key) >= (?, ?, ?) AND (closed_us, started_us, key) < (?, ?, ?)";
                     let ends = [positions.start, positions.end];
                     values.extend(
-                        ends.iter().flat_map(|it| [it.closed_us, it.started_us, it.row_id]).map(number),
+                        ends.iter().flat_map(|end| [end.closed_us, end.started_us, end.row_id]).map(number),
                     );
                 }
                 if let Some(plan) = plan {

@@ -1,8 +1,9 @@
-//! Notices a file that has been put back from a backup. The lock file outlives that, and says how far the store got.
+//! Notices a file that has been put back from a backup. The lock file outlives that, and says how far the
+//! store got.
 //!
-//! The store has a random id, and a generation that rises at each start, each stop, and each change to a namespace
-//! or to keys. The lock file is told only once the generation is durable. So it is never ahead after a crash, a move
-//! or a snapshot of the volume, and a lock file that another store left has another id.
+//! The store has a random id, and a generation that rises at each start, each stop, and each change to a
+//! namespace or to API keys. The lock file is told only once the generation is durable. So it is never ahead
+//! after a crash, a move or a snapshot of the volume, and a lock file that another store left has another id.
 
 use std::fs::File;
 use std::io::{Read, Seek, Write};
@@ -14,6 +15,7 @@ use crate::OpenError;
 
 pub struct Witness {
     lock_file: File,
+    /// The lock file knows of a later generation than the store has, so the store is a backup.
     is_ahead: AtomicBool,
 }
 

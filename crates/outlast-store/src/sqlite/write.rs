@@ -11,8 +11,8 @@ use super::{NUMBER_MAX, queues, sqlite_rowid, visibility_records};
 use crate::merged::Merged;
 use crate::{Disposition, Edit, ReplicationTask, StoreError, Write, alias_text};
 
-/// A refusal is rare, so the group starts over to find it, and again without it. That spares each write
-/// a savepoint.
+/// Refusals are rare, so no write gets a savepoint. Instead a refused group starts over write by write to find
+/// the one at fault, and then starts over again without it.
 pub fn group(db: &Connection, writes: &[Write]) -> Result<Vec<crate::Result<()>>> {
     let transaction = db.unchecked_transaction()?;
     match apply(db, writes, &mut Eraser::default()).map_err(StoreError::from) {
@@ -30,8 +30,11 @@ pub fn group(db: &Connection, writes: &[Write]) -> Result<Vec<crate::Result<()>>
             match apply(db, std::slice::from_ref(write), &mut eraser).map_err(StoreError::from) {
                 Ok(()) => continue,
                 Err(error @ StoreError::Refused(_)) => {
-                    let stream = (index..writes.len()).filter(|later| writes[*later].stream == write.stream);
-                    stream.for_each(|later| results[later] = Err(error.clone()));
+                    for later in index..writes.len() {
+                        if writes[later].stream == write.stream {
+                            results[later] = Err(error.clone());
+                        }
+                    }
                 }
                 Err(error) => return Ok(vec![Err(error); writes.len()]),
             };
@@ -95,14 +98,14 @@ fn put_edit(db: &Connection, entity_id: &EntityId, edit: &Edit) -> Result<()> {
     }
     match &edit.disposition {
         Disposition::Keep => Ok(()),
-        Disposition::Supersede(aliases) => {
+        Disposition::Supersede(selectors) => {
             remove_alias(db, entity_id, &Selector::Current, edit.row_id)?;
             let sql = "INSERT OR REPLACE INTO aliases VALUES (?, ?, ?, ?, ?)";
-            aliases.iter().try_for_each(|alias| on_alias(db, sql, entity_id, alias, edit.row_id))
+            selectors.iter().try_for_each(|selector| on_alias(db, sql, entity_id, selector, edit.row_id))
         }
-        Disposition::Delete(aliases) => {
-            let mut aliases = aliases.iter().chain([&Selector::Current]);
-            aliases.try_for_each(|alias| remove_alias(db, entity_id, alias, edit.row_id))
+        Disposition::Delete(selectors) => {
+            let mut selectors = selectors.iter().chain([&Selector::Current]);
+            selectors.try_for_each(|selector| remove_alias(db, entity_id, selector, edit.row_id))
         }
     }
 }
@@ -130,6 +133,7 @@ fn put_row(db: &Connection, RowId(row_id): RowId, entity: &Merged) -> Result<()>
     if changed == 1 { Ok(()) } else { Err(Error::StatementChangedRows(changed)) }
 }
 
+/// The entity's patches and visibility record, or its deletion.
 fn put_rest(db: &Connection, row_id: RowId, entity: &Merged, eraser: &mut Eraser) -> Result<()> {
     let [first, last] = all_rows(row_id);
     if entity.clears_patches() {
@@ -169,20 +173,27 @@ pub fn forget_replication_tasks(
     transaction.commit()
 }
 
+/// The first and last `id` that an entity can have in `history` and `patches`.
 pub fn all_rows(row_id: RowId) -> [i64; 2] {
     [sqlite_rowid(row_id, 0), sqlite_rowid(row_id, NUMBER_MAX)]
 }
 
-fn remove_alias(db: &Connection, entity_id: &EntityId, alias: &Selector, row_id: RowId) -> Result<()> {
+fn remove_alias(db: &Connection, entity_id: &EntityId, selector: &Selector, row_id: RowId) -> Result<()> {
     let sql = "DELETE FROM aliases WHERE (namespace, kind, name, alias, key) = (?, ?, ?, ?, ?)";
-    on_alias(db, sql, entity_id, alias, row_id)
+    on_alias(db, sql, entity_id, selector, row_id)
 }
 
-fn on_alias(db: &Connection, sql: &str, entity_id: &EntityId, alias: &Selector, row_id: RowId) -> Result<()> {
+fn on_alias(
+    db: &Connection,
+    sql: &str,
+    entity_id: &EntityId,
+    selector: &Selector,
+    row_id: RowId,
+) -> Result<()> {
     run(
         db,
         sql,
-        params![entity_id.namespace.0, entity_id.kind.0, entity_id.name, alias_text(alias), row_id.0],
+        params![entity_id.namespace.0, entity_id.kind.0, entity_id.name, alias_text(selector), row_id.0],
     )
     .map(drop)
 }

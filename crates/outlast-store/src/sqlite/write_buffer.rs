@@ -10,7 +10,7 @@ const JOINED_BYTES_MAX: usize = 120 << 10;
 pub type Sink<'a> = &'a mut dyn FnMut(i64, &[u8]) -> Result<(), c_int>;
 
 #[derive(Default)]
-pub struct Held {
+pub struct WriteBuffer {
     joined: Stretch,
     /// The latest write waits apart, since SQLite writes a page and then the header in front of it.
     latest: Stretch,
@@ -28,22 +28,22 @@ impl Stretch {
             return Ok(());
         } else if at != self.at + self.bytes.len() as i64 || self.bytes.len() + bytes.len() > JOINED_BYTES_MAX
         {
-            self.release(sink)?;
+            self.flush(sink)?;
             self.at = at;
         }
         self.bytes.extend_from_slice(bytes);
         Ok(())
     }
 
-    fn release(&mut self, sink: Sink) -> Result<(), c_int> {
+    fn flush(&mut self, sink: Sink) -> Result<(), c_int> {
         let written = if self.bytes.is_empty() { Ok(()) } else { sink(self.at, &self.bytes) };
         self.bytes.clear();
         written
     }
 }
 
-/// After an error nothing is held any more, and the transaction must be given up.
-impl Held {
+/// After an error the buffer is empty, and the transaction must be given up.
+impl WriteBuffer {
     pub fn write(&mut self, at: i64, bytes: &[u8], sink: Sink) -> Result<(), c_int> {
         let mut latest = mem::take(&mut self.latest);
         let goes_before = !latest.bytes.is_empty() && at + bytes.len() as i64 == latest.at;
@@ -56,9 +56,9 @@ impl Held {
         if goes_before { Ok(()) } else { self.latest.join(at, bytes, sink) }
     }
 
-    pub fn release(&mut self, sink: Sink) -> Result<(), c_int> {
+    pub fn flush(&mut self, sink: Sink) -> Result<(), c_int> {
         self.write(0, &[], sink)?;
-        self.joined.release(sink)
+        self.joined.flush(sink)
     }
 }
 
@@ -68,7 +68,7 @@ mod tests {
 
     /// Checks that the file ends up as it would have, and gives the number of writes that reached it.
     fn check(writes: impl IntoIterator<Item = (usize, usize)>) -> usize {
-        let (mut held, mut count) = (Held::default(), 0);
+        let (mut buffer, mut count) = (WriteBuffer::default(), 0);
         let (mut file, mut expected) = (vec![0; 1 << 18], vec![0; 1 << 18]);
         let mut sink = |at: i64, bytes: &[u8]| {
             assert!(bytes.len() < 128 << 10);
@@ -78,9 +78,9 @@ mod tests {
         };
         for (number, (at, length)) in writes.into_iter().enumerate() {
             expected[at..][..length].fill(number as u8 + 1);
-            held.write(at as i64, &expected[at..][..length], &mut sink).unwrap();
+            buffer.write(at as i64, &expected[at..][..length], &mut sink).unwrap();
         }
-        held.release(&mut sink).unwrap();
+        buffer.flush(&mut sink).unwrap();
         assert!(file == expected);
         count
     }

@@ -162,16 +162,16 @@ async fn a_name_has_one_current_entity(store: &dyn Store) {
     commit(store, "a", [whole(1, 0, "old")]).await.unwrap();
     commit(store, "a", [whole(2, 0, "rival")]).await.unwrap_err();
 
-    let aliases = vec![Selector::Id("x".into()), Selector::Start("y".into()), Selector::Signal("z".into())];
+    let selectors = vec![Selector::Id("x".into()), Selector::Start("y".into()), Selector::Signal("z".into())];
     let superseding = Edit {
         row_id: RowId(1),
         version: 1,
-        disposition: Disposition::Supersede(aliases.clone()),
+        disposition: Disposition::Supersede(selectors.clone()),
         ..Edit::default()
     };
     commit(store, "a", [superseding, whole(2, 0, "new")]).await.unwrap();
     assert_eq!(state(store, "a").await.unwrap(), "new");
-    for selector in aliases.into_iter().chain([Selector::RowId(RowId(1))]) {
+    for selector in selectors.into_iter().chain([Selector::RowId(RowId(1))]) {
         assert_eq!(load(store, "a", selector.clone()).await.unwrap().state, b"old");
         assert_eq!(load(store, "b", selector).await, None);
     }
@@ -200,7 +200,7 @@ async fn names_are_exact(store: &dyn Store) {
 }
 
 async fn an_entity_goes_with_all_that_is_its_own(store: &dyn Store) {
-    let aliases = vec![Selector::Id("old".into())];
+    let selectors = vec![Selector::Id("old".into())];
     let entity = |row_id| Edit {
         wake_at: Some(Some(at(1))),
         ..with(row_id, 0, |change| change.events = vec![batch(1..3)])
@@ -208,19 +208,19 @@ async fn an_entity_goes_with_all_that_is_its_own(store: &dyn Store) {
     commit(
         store,
         "a",
-        [Edit { disposition: Disposition::Supersede(aliases.clone()), ..entity(1) }, entity(2)],
+        [Edit { disposition: Disposition::Supersede(selectors.clone()), ..entity(1) }, entity(2)],
     )
     .await
     .unwrap();
-    let going = Edit {
+    let deleting = Edit {
         row_id: RowId(1),
         version: 1,
-        disposition: Disposition::Delete(aliases.clone()),
+        disposition: Disposition::Delete(selectors.clone()),
         ..Edit::default()
     };
-    commit(store, "a", [going]).await.unwrap();
+    commit(store, "a", [deleting]).await.unwrap();
 
-    assert_eq!(load(store, "a", aliases[0].clone()).await, None);
+    assert_eq!(load(store, "a", selectors[0].clone()).await, None);
     assert_eq!(store.events(RowId(1), 1..3, 100).await.unwrap(), []);
     assert_eq!(store.due_timers(Shards::all().into(), at(2), 10).await.unwrap().len(), 1);
     assert_eq!(load(store, "a", Selector::Current).await.unwrap().row_id, RowId(2));
@@ -230,7 +230,7 @@ async fn an_entity_goes_with_all_that_is_its_own(store: &dyn Store) {
 async fn large_histories_go_in_small_steps(store: &dyn Store) {
     let mebibyte = |id| Events { ids: id..id + 1, bytes: vec![0; 1 << 20].into() };
     let entity = |row_id| with(row_id, 0, |change| change.events = (1..8).map(mebibyte).collect());
-    let going = |row_id| Edit {
+    let deleting = |row_id| Edit {
         row_id: RowId(row_id),
         version: 1,
         disposition: Disposition::Delete(vec![]),
@@ -240,10 +240,10 @@ async fn large_histories_go_in_small_steps(store: &dyn Store) {
     for (row_id, name) in [(1, "a"), (2, "b"), (3, "c")] {
         commit(store, name, [entity(row_id)]).await.unwrap();
     }
-    let results = store.commit(vec![write(0, "b", [going(2)]), write(1, "c", [going(3)])]).await;
+    let results = store.commit(vec![write(0, "b", [deleting(2)]), write(1, "c", [deleting(3)])]).await;
     assert_eq!(results, [Ok(()), Ok(())]);
     assert_eq!(load(store, "c", Selector::Current).await, None);
-    assert!(store.reserve_row_ids().await.unwrap().start > 3, "a new machine would inherit the history");
+    assert!(store.reserve_row_ids().await.unwrap().start > 3, "a new entity would inherit the history");
 
     let mut left = vec![stored(2).await + stored(3).await];
     while store.reclaim().await.unwrap() {
@@ -254,17 +254,17 @@ async fn large_histories_go_in_small_steps(store: &dyn Store) {
 }
 
 async fn a_namespace_has_each_entity_once(store: &dyn Store) {
-    let aliases = vec![Selector::Id("x".into()), Selector::Start("y".into())];
+    let selectors = vec![Selector::Id("x".into()), Selector::Start("y".into())];
     commit(
         store,
         "a",
-        [Edit { disposition: Disposition::Supersede(aliases), ..whole(1, 0, "") }, whole(2, 0, "")],
+        [Edit { disposition: Disposition::Supersede(selectors), ..whole(1, 0, "") }, whole(2, 0, "")],
     )
     .await
     .unwrap();
-    let abroad = EntityId { namespace: NamespaceKey(2), ..entity_id("a") };
+    let other = EntityId { namespace: NamespaceKey(2), ..entity_id("a") };
     store
-        .commit(vec![Write { entity_id: abroad, ..write(0, "", [whole(3, 0, "")]) }])
+        .commit(vec![Write { entity_id: other, ..write(0, "", [whole(3, 0, "")]) }])
         .await
         .remove(0)
         .unwrap();
@@ -318,7 +318,7 @@ async fn due_timers_come_earliest_first(store: &dyn Store) {
     assert_eq!((due(30, 9).await, due(99, 1).await), (vec![2, 3], vec![2]));
 
     commit(store, "2", [Edit { wake_at: Some(None), ..whole(2, 1, "") }]).await.unwrap();
-    commit(store, "3", [whole(3, 1, "the alarm stays")]).await.unwrap();
+    commit(store, "3", [whole(3, 1, "the timer stays")]).await.unwrap();
     assert_eq!(due(i64::MAX, 9).await, [3, 1, 4]);
 }
 
@@ -338,7 +338,7 @@ async fn a_task_is_queued_until_it_is_taken_out(store: &dyn Store) {
         id,
         takes_permit,
     };
-    // In the order of lines, which is that of bytes.
+    // In the order of fairness queues, which is that of bytes.
     let tasks = [
         (0, 0, "", true, 50),
         (1, 0, "B", true, 50),
@@ -427,8 +427,10 @@ async fn the_longest_names_fit(store: &dyn Store) {
         let mut visibility = VisibilityRecord::new(&name, at(0), None, vec![]);
         visibility.add(&name, Value::Keyword(name.repeat(2)));
         let permit = ConcurrencyPermit { queue: queue.clone(), key: name[..64].into() };
-        let edit = with(row_id, 0, |it| {
-            (it.enqueued, it.acquired, it.visibility) = (vec![task.clone()], vec![permit], Some(visibility))
+        let edit = with(row_id, 0, |change| {
+            change.enqueued = vec![task.clone()];
+            change.acquired = vec![permit];
+            change.visibility = Some(visibility);
         });
         let selector = Selector::Signal(name.clone());
         commit(store, &name, [Edit { disposition: Disposition::Supersede(vec![selector.clone()]), ..edit }])
@@ -477,7 +479,7 @@ async fn long_fairness_queues_are_read_only_at_their_heads(store: &dyn Store) {
             all.iter().take(fairness_queues).flat_map(|fairness_queue| fairness_queue.iter().take(depth));
         assert!(
             task_refs.unwrap().iter().map(|task_ref| &task_ref.task).eq(expected),
-            "{fairness_queues} lines of {depth}"
+            "{fairness_queues} fairness queues of {depth}"
         );
     }
 }
@@ -537,7 +539,7 @@ async fn a_replication_queue_keeps_each_entry_until_that_one_is_forgotten(store:
         replication_task: Some(replication_task(row_id, version).into()),
         ..whole(row_id, version, "")
     };
-    let (home, abroad) = (NamespaceKey(1), NamespaceKey(2));
+    let (own, other) = (NamespaceKey(1), NamespaceKey(2));
     commit(
         store,
         "a",
@@ -551,15 +553,15 @@ async fn a_replication_queue_keeps_each_entry_until_that_one_is_forgotten(store:
     .unwrap();
     commit(store, "a", [replicated(2, 9)]).await.unwrap_err();
     assert_eq!(
-        store.replication_tasks(home, 9).await.unwrap(),
+        store.replication_tasks(own, 9).await.unwrap(),
         [replication_task(2, 0), replication_task(1, 0), replication_task(1, 1)]
     );
-    assert_eq!(store.replication_tasks(abroad, 9).await.unwrap(), []);
-    store.forget_replication_tasks(abroad, vec![replication_task(2, 0)]).await.unwrap();
-    store.forget_replication_tasks(home, vec![replication_task(1, 0), replication_task(7, 7)]).await.unwrap();
+    assert_eq!(store.replication_tasks(other, 9).await.unwrap(), []);
+    store.forget_replication_tasks(other, vec![replication_task(2, 0)]).await.unwrap();
+    store.forget_replication_tasks(own, vec![replication_task(1, 0), replication_task(7, 7)]).await.unwrap();
     assert_eq!(
-        store.replication_tasks(home, 9).await.unwrap(),
+        store.replication_tasks(own, 9).await.unwrap(),
         [replication_task(2, 0), replication_task(1, 1)]
     );
-    assert_eq!(store.replication_tasks(home, 1).await.unwrap(), [replication_task(2, 0)]);
+    assert_eq!(store.replication_tasks(own, 1).await.unwrap(), [replication_task(2, 0)]);
 }

@@ -50,9 +50,9 @@ async fn a_commit_that_arrives_late_does_not_land(database: Fresh) {
     commit(&*store, "a", [whole(1, 0, "sent again")]).await.unwrap();
     assert_eq!(state(&*store, "a").await.unwrap(), "sent again");
     // With the entity gone, only the fence stands in the first sending's way.
-    let going =
+    let deleting =
         Edit { row_id: RowId(1), version: 1, disposition: Disposition::Delete(vec![]), ..Edit::default() };
-    commit(&*store, "a", [going]).await.unwrap();
+    commit(&*store, "a", [deleting]).await.unwrap();
     proxy.resume().await;
     assert_eq!(state(&*store, "a").await, None);
 }
@@ -75,7 +75,7 @@ async fn a_caller_that_leaves_a_commit_in_doubt_costs_no_lease(database: Fresh) 
 }
 
 async fn a_node_paused_in_a_commit_can_be_replaced(database: Fresh) {
-    let ((store, proxy, end), heir) = (behind_proxy(&database).await, database.open().await);
+    let ((store, proxy, end), successor) = (behind_proxy(&database).await, database.open().await);
     // For PostgreSQL, the last five bytes ask it to finish what it has been sent.
     let pauses: [fn(usize) -> usize; 3] = [|_| 0, |length| length / 2, |length| length - 5];
     for (node, pause) in (2..).zip(pauses) {
@@ -85,21 +85,21 @@ async fn a_node_paused_in_a_commit_can_be_replaced(database: Fresh) {
         proxy.set(end, Fault::Pause(pause));
         let take_over = async {
             proxy.sprung.notified().await;
-            assert!(heir.leases().unwrap().revoke(node, false).await.unwrap());
-            let found = load(&*heir, &name, Selector::Current).await.unwrap();
+            assert!(successor.leases().unwrap().revoke(node, false).await.unwrap());
+            let found = load(&*successor, &name, Selector::Current).await.unwrap();
             let kept = Edit { row_id: found.row_id, version: found.version, ..Edit::default() };
-            commit(&*heir, &name, [kept]).await.unwrap();
+            commit(&*successor, &name, [kept]).await.unwrap();
             proxy.resume().await;
             found.state
         };
         let (result, found) = tokio::join!(commit(&*store, &name, [whole(node, 1, "paused")]), take_over);
         assert!(matches!(result, Err(StoreError::Failed(_))), "{result:?}");
-        assert_eq!(state(&*heir, &name).await.unwrap().as_bytes(), found);
+        assert_eq!(state(&*successor, &name).await.unwrap().as_bytes(), found);
     }
 }
 
 async fn revoking_waits_for_a_commit_and_renewing_does_not(database: Fresh) {
-    let ((store, ..), heir) = (behind_proxy(&database).await, database.open().await);
+    let ((store, ..), successor) = (behind_proxy(&database).await, database.open().await);
     let (mut obstacle, mut observer) = (database.connect().await, database.connect().await);
     obstacle.sql("BEGIN").await;
     obstacle.sql("SELECT machine FROM outlast_machines FOR UPDATE").await;
@@ -108,11 +108,11 @@ async fn revoking_waits_for_a_commit_and_renewing_does_not(database: Fresh) {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
         assert!(store.leases().unwrap().renew(1, TERM, 0).await.unwrap().is_some());
-        let mut revoking = heir.leases().unwrap().revoke(1, false);
+        let mut revoking = successor.leases().unwrap().revoke(1, false);
         assert!(tokio::time::timeout(Duration::from_millis(300), &mut revoking).await.is_err());
         obstacle.sql("COMMIT").await;
         assert!(revoking.await.unwrap());
-        assert_eq!(state(&*heir, "first").await.unwrap(), "held up");
+        assert_eq!(state(&*successor, "first").await.unwrap(), "held up");
     };
     tokio::join!(commit(&*store, "first", [whole(99, 1, "held up")]), take_over).0.unwrap();
 }

@@ -29,7 +29,7 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    /// Gives the way to the database through it.
+    /// Starts a proxy, and gives the way to the database through it.
     pub async fn to(database: &Fresh) -> (Arc<Self>, Fresh) {
         let (proxy, listener) = (Arc::<Self>::default(), TcpListener::bind("127.0.0.1:0").await.unwrap());
         let (port, mut url, shared) = (database.0.port().unwrap(), database.0.clone(), proxy.clone());
@@ -44,7 +44,7 @@ impl Proxy {
         (proxy, Fresh(url))
     }
 
-    /// For the next message that holds `text`.
+    /// Sets a fault for the next message that holds `text`.
     pub fn set(&self, text: &'static str, fault: Fault) {
         *self.trap.lock() = Some((text, fault));
     }
@@ -86,7 +86,10 @@ impl Proxy {
         let (sent, _kept_open) = match fault {
             Fault::LoseAnswer => (message.len(), Some(client)),
             Fault::Pause(sent) => (sent(message.len()), Some(client)),
-            Fault::Delay => (0, Some(client).filter(|_| false)),
+            Fault::Delay => {
+                drop(client);
+                (0, None)
+            }
         };
         server.write_all(&message[..sent]).await?;
         self.sprung.notify_one();

@@ -12,7 +12,7 @@ use crate::search::{coloured, search};
 
 const NAMES: [&str; 4] = ["a", "A", "a\0", "é"];
 
-fn aliases(row_id: i64) -> Vec<Selector> {
+fn selectors(row_id: i64) -> Vec<Selector> {
     vec![Selector::Id(row_id.to_string()), Selector::Signal((row_id % 3).to_string())]
 }
 
@@ -20,7 +20,7 @@ fn aliases(row_id: i64) -> Vec<Selector> {
 async fn random_write(rng: &mut Rng, model: &dyn Store, row_ids: &mut BTreeMap<i64, usize>) -> Write {
     let (stream, mut edits) = (rng.usize(..NAMES.len()), Vec::new());
     let (name, mut is_vacant) = (NAMES[stream], rng.u8(..20) == 0);
-    let past = row_ids.iter().filter(|(_, it)| **it == stream).rev().nth(rng.usize(..20));
+    let past = row_ids.iter().filter(|(_, owner)| **owner == stream).rev().nth(rng.usize(..20));
     let current = load(model, name, Selector::Current).await;
     is_vacant |= current.is_none();
     let past = load(model, name, Selector::RowId(RowId(past.map_or(0, |(row_id, _)| *row_id)))).await;
@@ -48,8 +48,8 @@ fn random_edit(rng: &mut Rng, name: &str, row_id: i64, version: i64) -> Edit {
         ..state.into()
     };
     let disposition = match rng.u8(..10) {
-        0 => Disposition::Delete(aliases(row_id)),
-        1 | 2 => Disposition::Supersede(aliases(row_id)),
+        0 => Disposition::Delete(selectors(row_id)),
+        1 | 2 => Disposition::Supersede(selectors(row_id)),
         _ => Disposition::Keep,
     };
     let wake_at = rng.bool().then(|| rng.bool().then(|| at(1000 * rng.i64(0..9) + row_id)));
@@ -69,7 +69,8 @@ pub async fn contents(store: &dyn Store) -> Vec<String> {
     let mut lines = Vec::new();
     for (entity_id, RowId(row_id)) in store.scan(RowId(0), 9999).await.unwrap() {
         lines.push(format!("{entity_id:?} {:?}", store.events(RowId(row_id), 1..9999, 9999).await));
-        for selector in [vec![Selector::RowId(RowId(row_id)), Selector::Current], aliases(row_id)].concat() {
+        for selector in [vec![Selector::RowId(RowId(row_id)), Selector::Current], selectors(row_id)].concat()
+        {
             lines.push(format!("{selector:?} {:?}", store.load(&entity_id, &selector).await));
         }
     }

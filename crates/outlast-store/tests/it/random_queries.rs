@@ -11,7 +11,7 @@ use outlast_proto::api::IndexedValueType as Type;
 use outlast_store::{Disposition, Edit, Store};
 
 use crate::contract::commit;
-use crate::search::{listed, search};
+use crate::search::{search, with_visibility};
 
 /// Every number here, times too, is exact as a float.
 #[derive(Clone, Debug, PartialEq, PartialOrd)]
@@ -94,10 +94,9 @@ fn random_visibility(rng: &mut Rng, name: &str) -> (Row, VisibilityRecord) {
     let string = |value: &Plain| if let Plain::Text(text) = value { text.clone() } else { panic!() };
     let time = |value: &Plain| Time { micros: number(value) as i64 };
     let started = number(&row["StartTime"][0]);
-    row.get_mut("CloseTime")
-        .unwrap()
-        .iter_mut()
-        .for_each(|it| *it = Plain::Number(started + number(it).abs()));
+    for closed in row.get_mut("CloseTime").unwrap() {
+        *closed = Plain::Number(started + number(closed).abs());
+    }
     let mut visibility =
         VisibilityRecord::new(name, time(&row["StartTime"][0]), row["CloseTime"].first().map(time), vec![]);
     for (name, kind) in FIELDS.into_iter().skip(3) {
@@ -233,7 +232,7 @@ fn compare(a: &Row, b: &Row, name: &str, descends: bool) -> Ordering {
     }
 }
 
-/// Creates, changes and deletes visibility records. Gives those that are left, by key.
+/// Creates, changes and deletes visibility records. Gives those that are left, by row id.
 async fn churn(store: &dyn Store, rng: &mut Rng) -> BTreeMap<i64, Row> {
     let mut names = BTreeSet::new();
     while names.len() < 70 {
@@ -244,7 +243,7 @@ async fn churn(store: &dyn Store, rng: &mut Rng) -> BTreeMap<i64, Row> {
         let mut edits = Vec::new();
         for version in 0..rng.i64(1..4) {
             let (row, visibility) = random_visibility(rng, &name);
-            edits.push(listed(row_id, version, visibility));
+            edits.push(with_visibility(row_id, version, visibility));
             rows.insert(row_id, row);
         }
         if rng.u8(..8) == 0 {
@@ -286,7 +285,7 @@ pub async fn random_queries_agree_with_a_plain_evaluator(store: &dyn Store) {
         let query = format!("{filter} ORDER BY {}", order.collect::<Vec<_>>().join(", "));
         let (query, size) = (query.trim_end_matches("ORDER BY "), rng.usize(3..40));
         let (mut found, mut after) = (Vec::new(), None);
-        while {
+        loop {
             let page = store.list(search(query, size), after).await.unwrap();
             assert!(page.next.is_none() || page.visibility_records.len() == size, "{query}");
             found.extend(
@@ -295,8 +294,10 @@ pub async fn random_queries_agree_with_a_plain_evaluator(store: &dyn Store) {
                     .map(|it| plain(it.attributes().get(Field::system("WorkflowId")))),
             );
             after = page.next;
-            after.is_some()
-        } {}
+            if after.is_none() {
+                break;
+            }
+        }
         assert_eq!(
             found,
             expected.iter().map(|row| row["WorkflowId"][0].clone()).collect::<Vec<_>>(),

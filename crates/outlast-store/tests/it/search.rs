@@ -26,7 +26,7 @@ pub fn search(query: &str, limit: usize) -> Search {
     Search { namespace: NamespaceKey(1), kind: Kind::RUN, query: query.unwrap(), limit }
 }
 
-pub fn listed(row_id: i64, version: i64, visibility: VisibilityRecord) -> Edit {
+pub fn with_visibility(row_id: i64, version: i64, visibility: VisibilityRecord) -> Edit {
     let change = Change { visibility: Some(visibility), ..State::Whole(vec![]).into() };
     Edit { row_id: RowId(row_id), version, change: Some(change), ..Edit::default() }
 }
@@ -44,12 +44,15 @@ pub async fn count(store: &dyn Store, search: Search) -> u64 {
 }
 
 pub async fn a_visibility_record_is_found_only_where_it_belongs(store: &dyn Store) {
-    let aliases = vec![Selector::Id("old".into()), Selector::Start("request".into())];
-    let past = Edit { disposition: Disposition::Supersede(aliases), ..listed(1, 0, coloured("a", "red", 0)) };
-    commit(store, "a", [past, listed(2, 0, coloured("a", "red", 0))]).await.unwrap();
+    let selectors = vec![Selector::Id("old".into()), Selector::Start("request".into())];
+    let past = Edit {
+        disposition: Disposition::Supersede(selectors),
+        ..with_visibility(1, 0, coloured("a", "red", 0))
+    };
+    commit(store, "a", [past, with_visibility(2, 0, coloured("a", "red", 0))]).await.unwrap();
     // A refused write leaves no trace.
-    let stale = listed(2, 9, coloured("a", "blue", 0));
-    commit(store, "a", [listed(2, 1, coloured("a", "blue", 0)), stale]).await.unwrap_err();
+    let stale = with_visibility(2, 9, coloured("a", "blue", 0));
+    commit(store, "a", [with_visibility(2, 1, coloured("a", "blue", 0)), stale]).await.unwrap_err();
     for query in ["", "WorkflowId = 'a'", "Colour = 'red'", "RootWorkflowId = 'a'"] {
         assert_eq!(count(store, search(query, 9)).await, 2, "{query}");
         assert_eq!(count(store, Search { namespace: NamespaceKey(2), ..search(query, 9) }).await, 0);
@@ -59,7 +62,9 @@ pub async fn a_visibility_record_is_found_only_where_it_belongs(store: &dyn Stor
 
 pub async fn a_page_of_large_visibility_records_ends_early(store: &dyn Store) {
     for row_id in 1..=3 {
-        commit(store, &row_id.to_string(), [listed(row_id, 0, coloured("", "", 700_000))]).await.unwrap();
+        commit(store, &row_id.to_string(), [with_visibility(row_id, 0, coloured("", "", 700_000))])
+            .await
+            .unwrap();
     }
     let first = store.list(search("", 9), None).await.unwrap();
     let second = store.list(search("", 9), first.next).await.unwrap();
@@ -67,11 +72,11 @@ pub async fn a_page_of_large_visibility_records_ends_early(store: &dyn Store) {
 }
 
 pub async fn a_long_list_in_order_of_id_is_read_in_stretches(store: &dyn Store) {
-    // Keys run against names, and no index tells the colours apart once the test is negated.
+    // Row ids run against names, and no index tells the colours apart once the test is negated.
     let (name, is_red) = (|n: i64| format!("{n:05}"), |n: &i64| !(3..23_000).contains(n));
     let writes = (0..26_000).map(|n| {
         let visibility = coloured(&name(n), if is_red(&n) { "red" } else { "blue" }, 0);
-        write(0, &name(n), [listed(30_000 - n, 0, visibility)])
+        write(0, &name(n), [with_visibility(30_000 - n, 0, visibility)])
     });
     assert!(store.commit(writes.collect()).await.iter().all(Result::is_ok));
 
@@ -89,13 +94,15 @@ pub async fn a_long_list_in_order_of_id_is_read_in_stretches(store: &dyn Store) 
     assert_eq!(found, expected);
 }
 
-/// An index may keep only the beginning of each.
+/// An index may keep only the beginning of each value.
 pub async fn long_values_are_told_apart(store: &dyn Store) {
     let colour = |length, end: &str| "c".repeat(length) + end;
     let colours =
         [510, 511, 512, 2000].map(|length| ["", "a", "b", "\0"].map(|end| colour(length, end))).concat();
     for (row_id, colour) in (1..).zip(&colours) {
-        commit(store, &row_id.to_string(), [listed(row_id, 0, coloured("", colour, 0))]).await.unwrap();
+        commit(store, &row_id.to_string(), [with_visibility(row_id, 0, coloured("", colour, 0))])
+            .await
+            .unwrap();
     }
     for wanted in &colours {
         for (sign, holds) in [
@@ -115,13 +122,16 @@ pub async fn long_values_are_told_apart(store: &dyn Store) {
     );
 }
 
-/// Its visibility records take `endless` many minutes to look through.
+/// Adds visibility records that [`endless`] takes many minutes to look through.
 async fn fill(store: &dyn Store) {
     let mut edits = Vec::new();
     for row_id in 1..=3000 {
         let mut visibility = coloured("a", "red", 0);
         visibility.add("TaskQueue", Value::Keyword("a".repeat(1000)));
-        edits.push(Edit { disposition: Disposition::Supersede(vec![]), ..listed(row_id, 0, visibility) });
+        edits.push(Edit {
+            disposition: Disposition::Supersede(vec![]),
+            ..with_visibility(row_id, 0, visibility)
+        });
     }
     commit(store, "a", edits).await.unwrap();
 }
@@ -151,7 +161,7 @@ async fn slow_searches_hold_up_neither_writes_nor_quick_searches(store: Arc<dyn 
     fill(&*store).await;
     let slow: Vec<_> = (0..6).map(|_| endless(&store)).collect();
     tokio::time::sleep(Duration::from_millis(200)).await;
-    commit(&*store, "b", [listed(9000, 0, coloured("b", "blue", 0))]).await.unwrap();
+    commit(&*store, "b", [with_visibility(9000, 0, coloured("b", "blue", 0))]).await.unwrap();
     assert_eq!(count(&*store, search("Colour = 'blue'", 9)).await, 1);
     assert!(slow.iter().all(|search| !search.is_finished()));
     // The test's runtime waits for its threads, so it ends only if this stops them.
@@ -167,7 +177,9 @@ async fn slow_searches_in_a_row_let_the_log_start_over() {
     let mut row_ids = 9000..;
     let mut write = async |bytes| {
         let row_id = row_ids.next().unwrap();
-        commit(&*store, &row_id.to_string(), [listed(row_id, 0, coloured("", "", bytes))]).await.unwrap();
+        commit(&*store, &row_id.to_string(), [with_visibility(row_id, 0, coloured("", "", bytes))])
+            .await
+            .unwrap();
     };
     let first = endless(&store);
     tokio::time::sleep(Duration::from_millis(200)).await;

@@ -1,4 +1,4 @@
-//! Many nodes on one database: leases, the shard map, keys, permits and formats.
+//! Many nodes on one database: leases, the shard map, row ids, permits and formats.
 
 use std::time::Duration;
 
@@ -98,16 +98,16 @@ async fn permits_add_up_across_nodes(database: Fresh) {
     let stores = join_all((1..=3).map(node)).await;
     assert_eq!(taken(&*stores[0]).await, [120, 60]);
 
-    let heir = &*stores[0];
+    let successor = &*stores[0];
     for node in 1..=3 {
         let edit = with(node, 20, |change| change.released = vec![permits(["a", "b"]); 20].concat());
-        commit(heir, &node.to_string(), [edit]).await.unwrap();
+        commit(successor, &node.to_string(), [edit]).await.unwrap();
     }
-    assert_eq!((taken(heir).await, heir.queues().await.unwrap()), (vec![0, 0], vec![]));
+    assert_eq!((taken(successor).await, successor.queues().await.unwrap()), (vec![0, 0], vec![]));
     for node in [2, 3] {
-        heir.leases().unwrap().revoke(node, false).await.unwrap();
+        successor.leases().unwrap().revoke(node, false).await.unwrap();
     }
-    while heir.reclaim().await.unwrap() {}
+    while successor.reclaim().await.unwrap() {}
     assert_eq!(database.sql("SELECT count(*) FROM outlast_seats").await, Some(0));
 }
 

@@ -11,12 +11,12 @@ use url::Url;
 
 use super::{MySql, explain};
 use crate::Result;
-use crate::database::pool::{Link, failed};
+use crate::database::pool::{Connection, failed};
 use crate::database::server::Endpoint;
 use crate::database::tls::{Tls, TlsMode, is_loopback, unreadable};
 use crate::database::url::{DatabaseUrl, Options};
 
-/// Read committed takes no locks on gaps, so nodes that write different machines never meet.
+/// Read committed takes no locks on gaps, so nodes that write different entities never meet.
 const SESSION: &str = "SET sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION', autocommit = 1,
     transaction_isolation = 'READ-COMMITTED', default_storage_engine = InnoDB, innodb_lock_wait_timeout = 5,
     time_zone = '+00:00', max_sort_length = 8192, max_execution_time = 0, net_write_timeout = 600";
@@ -57,7 +57,7 @@ pub fn endpoint(url: &DatabaseUrl, options: &Options, tls: Tls) -> Result<Endpoi
 }
 
 impl Connector {
-    async fn connect(self: Arc<Self>) -> Result<Box<dyn Link>> {
+    async fn connect(self: Arc<Self>) -> Result<Box<dyn Connection>> {
         let secured = OptsBuilder::from_opts(self.options.clone()).ssl_opts(self.driver_tls()?);
         let (mut connection, _tunnel) = match Conn::new(secured).await {
             Err(Error::Driver(DriverError::NoClientSslFlagFromServer)) if self.mode == TlsMode::Preferred => {

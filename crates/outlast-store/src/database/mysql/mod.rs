@@ -12,10 +12,10 @@ use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Error};
 use tokio::task::JoinSet;
 
+use super::comma_separated;
 use super::fold::{Changes, OPS, Op};
 use super::leases::Lease;
-use super::listed;
-use super::pool::{Applied, Link, failed};
+use super::pool::{Applied, Connection, failed};
 use super::server::Dialect;
 use crate::row::{Row, Value};
 use crate::{Result, StoreError};
@@ -98,7 +98,7 @@ const MESSAGE_BYTES: usize = 1 << 20;
 struct MySql {
     connection: Conn,
     message_bytes_max: usize,
-    /// How the names of its variables begin, if it is installed.
+    /// How the names of the variables of semi-synchronous replication begin, if that plugin is installed.
     semi_sync_plugin: Option<String>,
     /// Whether the plugin was enabled at the last commit, if that commit's own message asked.
     was_semi_sync: Option<bool>,
@@ -139,8 +139,8 @@ fn messages(Lease { node, term, serial }: Lease, changes: &Changes) -> Vec<Strin
                 bytes <= MESSAGE_BYTES
             });
             let (rows, later) = rest.split_at(fit.count().max(1));
-            let (rows, mut sql) =
-                (Vec::from_iter(rows.iter().map(|row| listed(&row.0))), statement.to_string());
+            let rows = Vec::from_iter(rows.iter().map(|row| comma_separated(&row.0)));
+            let mut sql = statement.to_string();
             if statement.contains("{rows}") {
                 sql = sql.replace("{rows}", &format!("SELECT {}", rows.join(" UNION ALL SELECT ")));
             }
@@ -176,7 +176,7 @@ impl MySql {
         stream::once(self.connection.query_iter(sql)).map_ok(rows).try_flatten().boxed()
     }
 
-    /// All of the transaction but its end.
+    /// Runs all of the transaction but its end. The first check is the fence, and the others are of versions.
     async fn prepare(&mut self, messages: Vec<String>) -> Result<Applied> {
         let mut checks = Vec::new();
         for message in messages {
@@ -197,7 +197,7 @@ impl MySql {
                 _ if checks.first() == Some(&false) => return Ok(Applied::Fenced),
                 Err(error) => return Err(explain(error)),
                 Ok(()) if checks.contains(&false) => {
-                    return Ok(Applied::Refused("a machine has changed since it was read".into()));
+                    return Ok(Applied::Refused("an entity has changed since it was read".into()));
                 }
                 Ok(()) => {}
             }
@@ -207,7 +207,7 @@ impl MySql {
 }
 
 #[async_trait]
-impl Link for MySql {
+impl Connection for MySql {
     fn is_closed(&self) -> bool {
         self.connection.is_disconnected()
     }

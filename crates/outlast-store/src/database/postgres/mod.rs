@@ -18,10 +18,10 @@ use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{AsyncMessage, Client, Config, Error, SimpleQueryMessage};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
+use super::comma_separated;
 use super::fold::{Changes, OPS};
 use super::leases::Lease;
-use super::listed;
-use super::pool::{Applied, Link, failed};
+use super::pool::{Applied, Connection, failed};
 use super::server::{Dialect, Endpoint};
 use super::tls::{Tls, TlsMode};
 use super::url::{DatabaseUrl, Options, option};
@@ -65,11 +65,13 @@ pub static DIALECT: Dialect = Dialect {
     entities_in: |bitmap| format!("outlast_machines WHERE get_bit({bitmap}, slot) = 1"),
 };
 
-/// For each op, whether each of its columns holds numbers or bytes: the arrays that `outlast_commit` takes.
+/// For each op, whether each of its columns holds numbers (`n`) or bytes (`b`):
+/// the arrays that `outlast_commit` takes.
 const COLUMNS: [&str; OPS] = [
     "nnnbnnnb", "nnnnnb", "bn", "bbn", "bbn", "bn", "n", "nnb", "nb", "nnnnb", "nn", "n", "n", "nbb", "b",
     "b", "n", "b", "bnnbb", "bnn", "bb",
 ];
+/// The error code with which `outlast_commit` says that the lease is lost.
 const FENCED: &str = "OL001";
 /// Where the server warns that it no longer waits for a standby. The warning's text may be in any language.
 const STANDBY_WAIT_ROUTINE: &str = "SyncRepWaitForLSN";
@@ -94,7 +96,7 @@ pub fn endpoints(url: &DatabaseUrl, mut options: Options, tls: &Tls) -> Result<V
     hosts.iter().map(endpoint).collect()
 }
 
-async fn connect(config: Config, tls: Tls, mode: TlsMode) -> Result<Box<dyn Link>> {
+async fn connect(config: Config, tls: Tls, mode: TlsMode) -> Result<Box<dyn Connection>> {
     let mut tls = if mode == TlsMode::Off { Tls::default() } else { tls }.config(mode)?;
     tls.alpn_protocols = vec![b"postgresql".to_vec()];
     let (client, mut connection) = config.connect(MakeRustlsConnect::new(tls)).await.map_err(explain)?;
@@ -119,13 +121,13 @@ struct Postgres {
 }
 
 impl Drop for Postgres {
-    /// By itself, it would wait for an answer that may never come.
+    /// By itself, the connection's task would wait for an answer that may never come.
     fn drop(&mut self) {
         self.connection.abort();
     }
 }
 
-/// Without the server's details, which quote rows.
+/// Leaves out the server's details, which quote rows.
 fn explain(error: Error) -> StoreError {
     match (error.as_db_error(), error.source()) {
         (Some(error), _) => failed(error.message()),
@@ -138,6 +140,7 @@ fn from_text(text: Option<&str>) -> Result<Value> {
     let Some(digits) = text.and_then(|text| text.strip_prefix("\\x")) else {
         return text.map_or(Ok(Value::Null), |text| text.parse().map(Value::Int).map_err(failed));
     };
+    // Of the hexadecimal digits, only the letters have bit 6.
     let digit = |digit: u8| (digit & 15) + 9 * (digit >> 6);
     let (pairs, _) = digits.as_bytes().as_chunks::<2>();
     Ok(Value::Bytes(pairs.iter().map(|[high, low]| digit(*high) << 4 | digit(*low)).collect()))
@@ -155,7 +158,7 @@ impl Postgres {
 }
 
 #[async_trait]
-impl Link for Postgres {
+impl Connection for Postgres {
     fn is_closed(&self) -> bool {
         self.client.is_closed()
     }
@@ -173,7 +176,7 @@ impl Link for Postgres {
 
     async fn load(&mut self, wanted: &[Row]) -> Result<Vec<Row>> {
         let (aliases, row_ids): (Vec<_>, Vec<_>) =
-            wanted.iter().map(|it| (it.bytes(0), it.maybe_int(1))).unzip();
+            wanted.iter().map(|row| (row.bytes(0), row.maybe_int(1))).unzip();
         let sql = "SELECT * FROM outlast_load($1, $2)";
         self.select(sql, &[(&aliases, Type::BYTEA_ARRAY), (&row_ids, Type::INT8_ARRAY)]).await
     }
@@ -189,7 +192,7 @@ impl Link for Postgres {
     async fn apply(&mut self, lease: Lease, changes: &Changes) -> Result<Applied> {
         static CALL: LazyLock<String> = LazyLock::new(|| {
             let places = (1..=2 + COLUMNS.concat().len()).map(|place| format!("${place}"));
-            format!("CALL outlast_commit({})", listed(&Vec::from_iter(places)))
+            format!("CALL outlast_commit({})", comma_separated(&Vec::from_iter(places)))
         });
         let mut owned: Vec<(Box<dyn ToSql + Send + Sync + '_>, Type)> =
             vec![(Box::new(lease.node), Type::INT8), (Box::new(lease.serial), Type::INT8)];

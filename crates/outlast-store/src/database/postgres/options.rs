@@ -12,7 +12,8 @@ use crate::database::pool::failed;
 use crate::database::tls::is_loopback;
 use crate::database::url::{DatabaseUrl, Options, option};
 
-/// Those that the driver does not know are here to be refused: to pass over one would weaken a check.
+/// Each option's environment variable. The options that the driver does not know are here to be refused: to
+/// pass over one would weaken a check.
 const VARIABLES: [(&str, &str); 19] = [
     ("host", "PGHOST"),
     ("hostaddr", "PGHOSTADDR"),
@@ -69,7 +70,7 @@ fn join_lists(options: Options) -> Options {
     joined
 }
 
-/// From the environment, and then from the home folder.
+/// Adds missing options from the environment, and then from the home folder.
 fn complete(options: &mut Options) {
     let asks_for_tls = options.iter().any(|(name, _)| name.starts_with("ssl"));
     for (name, source) in VARIABLES {
@@ -110,7 +111,7 @@ pub fn hosts(options: &Options) -> Result<Vec<Host>> {
     }
     let host = |index: usize| {
         let given = |list: &[&str], index: usize| {
-            list.get(index).filter(|it| !it.is_empty()).map(|it| it.to_string())
+            list.get(index).filter(|item| !item.is_empty()).map(|item| item.to_string())
         };
         let port = given(&ports, if ports.len() == 1 { 0 } else { index }).unwrap_or("5432".into());
         let address = given(&addresses, index);

@@ -1,4 +1,5 @@
 -- Format 1. The tables are SQLite's, but that a key of several columns is packed into one `id`, as `ids.rs` says.
+-- `sqlite/schema.sql` gives the code's word for each name that differs from it.
 SET LOCAL lock_timeout = 0;
 PERFORM pg_advisory_xact_lock(hashtext('outlast_store'));
 IF EXISTS (SELECT FROM pg_tables WHERE (schemaname, tablename) = (current_schema(), 'outlast_store')) THEN

@@ -18,7 +18,7 @@ use super::x509::X509;
 pub struct Verifier {
     pub mode: TlsMode,
     pub trusted: Vec<CertificateDer<'static>>,
-    /// Otherwise they are the system's, which are held to the web's rules alone.
+    /// If not, the trusted certificates are the system's, which are held to the web's rules alone.
     pub has_own_authorities: bool,
     pub algorithms: WebPkiSupportedAlgorithms,
 }
@@ -89,7 +89,7 @@ impl ServerCertVerifier for Verifier {
         let schemes = self.algorithms.mapping.iter().filter(|(scheme, _)| *scheme == signed.scheme);
         if schemes
             .flat_map(|(_, algorithms)| *algorithms)
-            .any(|it| by.has_signed(*it, text, signed.signature()))
+            .any(|algorithm| by.has_signed(*algorithm, text, signed.signature()))
         {
             Ok(HandshakeSignatureValid::assertion())
         } else {

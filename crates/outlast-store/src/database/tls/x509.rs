@@ -71,10 +71,9 @@ impl X509 {
         algorithms: &[Algorithm],
     ) -> Result<()> {
         self.check_use(now)?;
-        if self
-            .key_usage
-            .is_some_and(|it| !(it.digital_signature() || it.key_encipherment() || it.key_agreement()))
-        {
+        if self.key_usage.is_some_and(|usage| {
+            !(usage.digital_signature() || usage.key_encipherment() || usage.key_agreement())
+        }) {
             return Err(CertificateError::InvalidPurpose);
         }
         let facts = &self.whole.tbs_certificate;
@@ -125,8 +124,8 @@ impl X509 {
 
     /// A certificate that does not say whether it is an authority is one only if the user trusts it.
     pub fn may_issue(&self, authorities_below: u8, is_trusted: bool) -> bool {
-        let is_authority = |it: &BasicConstraints| {
-            it.ca && it.path_len_constraint.is_none_or(|most| authorities_below <= most)
+        let is_authority = |constraints: &BasicConstraints| {
+            constraints.ca && constraints.path_len_constraint.is_none_or(|most| authorities_below <= most)
         };
         self.constraints.as_ref().map_or(is_trusted, is_authority)
             && self.key_usage.is_none_or(|usage| usage.key_cert_sign())
