@@ -9,7 +9,7 @@ use outlast_proto::own::*;
 use prost::{Message, Name};
 use tonic::Status;
 
-use crate::run_summary::Shelf;
+use crate::run_summary::SummaryCache;
 use crate::{Result, default};
 
 /// Carries a call to a server, in this process or another.
@@ -27,14 +27,15 @@ pub struct Client {
     pub(crate) address: Option<String>,
     pub(crate) headers: http::HeaderMap,
     pub(crate) extensions: http::Extensions,
-    pub(crate) shelf: Arc<Shelf>,
+    pub(crate) summaries: Arc<SummaryCache>,
 }
 
 impl Client {
     pub fn new(api: Arc<dyn Api>, namespace: String, address: Option<String>) -> Self {
-        Self { api, namespace, address, headers: default(), extensions: default(), shelf: default() }
+        Self { api, namespace, address, headers: default(), extensions: default(), summaries: default() }
     }
 
+    /// The same caller, in another namespace.
     pub(crate) fn within(&self, namespace: &str) -> Self {
         Self { namespace: namespace.to_owned(), ..self.clone() }
     }
@@ -48,7 +49,8 @@ impl Client {
 
     async fn send(&self, path: String, message: Vec<u8>) -> Result<Bytes> {
         let mut request = http::Request::post(path).body(message.into()).expect("a method's path is valid");
-        (*request.headers_mut(), *request.extensions_mut()) = (self.headers.clone(), self.extensions.clone());
+        *request.headers_mut() = self.headers.clone();
+        *request.extensions_mut() = self.extensions.clone();
         self.api.call(request).await
     }
 
@@ -56,7 +58,7 @@ impl Client {
         Ok(self.call(CountWorkflowExecutionsRequest { query: query.to_owned(), ..default() }).await?.count)
     }
 
-    /// The largest group comes first.
+    /// Counts runs by the values of an attribute. The largest group comes first.
     pub(crate) async fn count_by(&self, filter: &str, attribute: &str) -> Result<Vec<(String, i64)>> {
         let query = format!("{filter} GROUP BY {attribute}");
         let groups = self.call(CountWorkflowExecutionsRequest { query, ..default() }).await?.groups;

@@ -12,7 +12,7 @@ use prost::Message;
 use crate::words::{Moment, clipped, headline, plain, span};
 use crate::{Client, Result};
 
-const SHELVED_MAX: usize = 8;
+const CACHED_MAX: usize = 8;
 const NOTE_LETTERS_MAX: usize = 200;
 
 #[derive(Clone, Default)]
@@ -22,8 +22,9 @@ pub struct RunSummary {
     pub spans: Vec<Span>,
     pub started: api::WorkflowExecutionStartedEventAttributes,
     pub ending: Option<EventKind>,
-    /// Of workflow tasks, since one last completed: when they first went wrong, and the last failure.
+    /// When workflow tasks first went wrong, since one last completed.
     pub troubled_since: Option<Moment>,
+    /// The last failure of a workflow task, since one last completed.
     pub task_failure: Option<api::WorkflowTaskFailedEventAttributes>,
     pub is_new_run_suggested: bool,
     /// The span that called for the workflow task under way.
@@ -47,18 +48,18 @@ pub struct Span {
     pub name: String,
     /// The id that the workflow gave it.
     pub id: String,
-    /// A child's.
+    /// Set only for a child.
     pub namespace: String,
     pub event_ids: Vec<i64>,
     pub state: State,
     pub begun: Moment,
-    /// An activity's last attempt, a child's first run, or an operation that goes on after its call.
+    /// The start of an activity's last attempt, a child's first run, or an operation that goes on after its call.
     pub started: Option<Moment>,
     pub ended: Option<Moment>,
     pub due: Option<Moment>,
     pub attempt: i32,
     pub error: String,
-    /// What it added to history, with the workflow tasks that it called for.
+    /// What the span added to history, with the workflow tasks that it called for.
     pub events: i64,
     pub bytes: i64,
 }
@@ -87,40 +88,53 @@ pub enum State {
     Canceled,
 }
 
-/// The long stories that were last read, by namespace and run.
+/// The summaries of the long runs that were last read, the latest first.
 #[derive(Default)]
-pub struct Shelf(Mutex<VecDeque<(Title, Arc<RunSummary>)>>);
+pub struct SummaryCache(Mutex<VecDeque<(CacheKey, Arc<RunSummary>)>>);
 
-type Title = (String, WorkflowExecution);
+/// A namespace and a run.
+type CacheKey = (String, WorkflowExecution);
+
+impl SummaryCache {
+    fn get(&self, key: &CacheKey) -> Option<Arc<RunSummary>> {
+        self.0.lock().iter().find(|(cached, _)| cached == key).map(|(_, summary)| summary.clone())
+    }
+
+    fn put(&self, key: CacheKey, summary: Arc<RunSummary>) {
+        let mut entries = self.0.lock();
+        entries.retain(|(cached, _)| *cached != key);
+        entries.push_front((key, summary));
+        entries.truncate(CACHED_MAX);
+    }
+}
 
 impl RunSummary {
-    /// The server must just have described the run to this caller, since the shelf checks no roles.
+    /// The server must just have described the run to this caller, since the cache checks no roles.
     pub async fn read(client: &Client, run: &WorkflowExecution, length: i64) -> Result<Arc<Self>> {
-        let title = (client.namespace.clone(), run.clone());
-        let shelved = client.shelf.0.lock().iter().find(|it| it.0 == title).map(|it| it.1.clone());
-        let mut run_summary = shelved.unwrap_or_default();
-        let mut token = run_summary.token_for(i64::MAX);
-        while run_summary.next_id() <= length {
+        let key = (client.namespace.clone(), run.clone());
+        let mut summary = client.summaries.get(&key).unwrap_or_default();
+        let mut token = summary.token_for(i64::MAX);
+        while summary.next_id() <= length {
             let (events, next_token) = client.history(run, token.clone()).await?;
-            let run_summary = Arc::make_mut(&mut run_summary);
-            if run_summary.pages.last().is_none_or(|(_, last)| *last != token) {
-                run_summary.pages.extend(events.first().map(|first| (first.event_id, token)));
+            let summary = Arc::make_mut(&mut summary);
+            let is_new_page = summary.pages.last().is_none_or(|(_, last)| *last != token);
+            if is_new_page && let Some(first) = events.first() {
+                summary.pages.push((first.event_id, token));
             }
-            // Those beyond the length may be of a workflow task that will never be stored.
-            let wanted = run_summary.next_id()..=length;
-            events.into_iter().filter(|it| wanted.contains(&it.event_id)).for_each(|it| run_summary.add(it));
+            // Events beyond the length may be of a workflow task that will never be stored.
+            let wanted = summary.next_id()..=length;
+            for event in events.into_iter().filter(|event| wanted.contains(&event.event_id)) {
+                summary.add(event);
+            }
             token = next_token;
             if token.is_empty() {
                 break;
             }
         }
-        if run_summary.pages.len() > 1 {
-            let mut shelf = client.shelf.0.lock();
-            shelf.retain(|it| it.0 != title);
-            shelf.push_front((title, run_summary.clone()));
-            shelf.truncate(SHELVED_MAX);
+        if summary.pages.len() > 1 {
+            client.summaries.put(key, summary.clone());
         }
-        Ok(run_summary)
+        Ok(summary)
     }
 
     /// Reads only the pages that hold `ids`.
@@ -192,7 +206,8 @@ impl RunSummary {
                 self.is_new_run_suggested = it.suggest_continue_as_new
             }
             Some(WorkflowTaskCompletedEventAttributes(_)) => {
-                (self.troubled_since, self.task_failure) = (None, None)
+                self.troubled_since = None;
+                self.task_failure = None;
             }
             Some(WorkflowTaskTimedOutEventAttributes(it)) if it.started_event_id != 0 => {
                 self.troubled_since.get_or_insert(at);
@@ -206,7 +221,7 @@ impl RunSummary {
     }
 }
 
-/// The other failures are the server's way to start a task afresh.
+/// Whether something went wrong. The other failures are the server's way to start a task afresh.
 pub fn is_fault(failed: &api::WorkflowTaskFailedEventAttributes) -> bool {
     use WorkflowTaskFailedCause::*;
     !matches!(failed.cause(), ResetWorkflow | UnhandledCommand | ForceCloseCommand | ResetStickyTaskQueue)
@@ -271,11 +286,13 @@ impl Span {
         let Some(attributes) = &event.attributes else { return };
         let (state, failure) = match attributes {
             ActivityTaskStartedEventAttributes(it) => {
-                (self.started, self.attempt) = (Some(at), it.attempt);
+                self.started = Some(at);
+                self.attempt = it.attempt;
                 return;
             }
             ChildWorkflowExecutionStartedEventAttributes(_) | NexusOperationStartedEventAttributes(_) => {
-                return self.started = Some(at);
+                self.started = Some(at);
+                return;
             }
             WorkflowExecutionUpdateCompletedEventAttributes(it) => {
                 match it.outcome.as_ref().and_then(|outcome| outcome.value.as_ref()) {
@@ -307,12 +324,13 @@ impl Span {
             | ChildWorkflowExecutionCanceledEventAttributes(_) => (State::Canceled, None),
             _ => return,
         };
-        (self.state, self.ended) = (state, Some(at));
+        self.state = state;
+        self.ended = Some(at);
         self.error = failure.map(|failure| clipped(&headline(failure), NOTE_LETTERS_MAX)).unwrap_or_default();
     }
 }
 
-/// Each family of SDKs records it in its own way: Core's and Go's in `data`, and Java's in `type`.
+/// Each kind of SDK records the type in its own way: Core's and Go's in `data`, and Java's in `type`.
 fn local_activity_type(marker: &api::MarkerRecordedEventAttributes) -> Option<String> {
     let detail = |name: &str| plain::<serde_json::Value>(marker.details.get(name)?.payloads.first());
     let found = detail("type").or_else(|| detail("data"))?;

@@ -1,6 +1,6 @@
 //! Times, numbers and users' text, as people read them.
 
-use std::fmt::{self, Display, Write};
+use std::fmt::{self, Display};
 use std::ops::{Add, Sub};
 use std::time::Duration;
 
@@ -58,7 +58,7 @@ pub fn span(duration: Option<api::Duration>) -> Duration {
     duration.and_then(|duration| duration.try_into().ok()).unwrap_or_default()
 }
 
-/// In its two largest units.
+/// A duration in its two largest units.
 pub fn lasting(duration: Duration) -> String {
     let seconds = duration.as_secs();
     let (large, large_unit, small, small_unit) = match seconds {
@@ -78,12 +78,16 @@ pub fn lasting(duration: Duration) -> String {
     }
 }
 
+/// With a comma between each three digits.
 pub fn number(value: impl Display) -> String {
     let mut digits = value.to_string();
-    (1..digits.len()).rev().skip(2).step_by(3).for_each(|at| digits.insert(at, ','));
+    for at in (1..digits.len()).rev().skip(2).step_by(3) {
+        digits.insert(at, ',');
+    }
     digits
 }
 
+/// A number and its noun, such as "2 activities".
 pub fn counted(count: impl Display, noun: &str) -> String {
     match (number(count), noun.strip_suffix("ity")) {
         (one, _) if one == "1" => format!("1 {noun}"),
@@ -123,14 +127,15 @@ pub fn is_hidden(letter: char) -> bool {
 
 /// Writes control characters as escapes.
 pub fn visible(text: &str) -> String {
-    text.chars().fold(String::new(), |mut shown, letter| {
-        _ = if is_hidden(letter) {
-            write!(shown, "{}", letter.escape_default())
+    let mut shown = String::new();
+    for letter in text.chars() {
+        if is_hidden(letter) {
+            shown.extend(letter.escape_default());
         } else {
-            shown.write_char(letter)
-        };
-        shown
-    })
+            shown.push(letter);
+        }
+    }
+    shown
 }
 
 pub fn clipped(text: &str, letters_max: usize) -> String {
@@ -144,7 +149,7 @@ pub fn quoted(name: &str) -> String {
     format!("\"{}\"", visible(&clipped(name, 200)))
 }
 
-/// As search attributes show it.
+/// A version, as search attributes show it.
 pub fn label(version: &api::WorkerDeploymentVersion) -> String {
     format!("{}:{}", version.deployment_name, version.build_id)
 }
@@ -155,7 +160,7 @@ pub fn literal(value: &str) -> String {
     format!("\"{}\"", escapes.iter().fold(value.to_owned(), |text, (from, to)| text.replace(from, to)))
 }
 
-/// Nothing, if a codec has encoded it.
+/// The value of a JSON payload. Gives nothing if a codec has encoded it.
 pub fn plain<T: serde::de::DeserializeOwned>(payload: Option<&Payload>) -> Option<T> {
     serde_json::from_slice(&payload?.data).ok()
 }

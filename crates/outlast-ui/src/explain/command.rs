@@ -1,7 +1,5 @@
 //! Commands that are safe to paste into a shell, whatever their values hold.
 
-use std::fmt::Write;
-
 use crate::Client;
 use crate::words::is_hidden;
 
@@ -23,7 +21,7 @@ impl Client {
     }
 }
 
-/// Backslashes stay outside quotes, within which shells disagree about them.
+/// Quotes a value as one word. Backslashes stay outside quotes, within which shells disagree about them.
 fn word(value: &str) -> String {
     if !value.is_empty() && value.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:/".contains(&byte))
     {
@@ -31,13 +29,15 @@ fn word(value: &str) -> String {
     }
     let mut word = String::from("'");
     for letter in value.chars() {
-        _ = match letter {
-            '\'' | '\\' => write!(word, "'\\{letter}'"),
+        match letter {
+            '\'' | '\\' => word.extend(['\'', '\\', letter, '\'']),
             _ if is_hidden(letter) => {
-                letter.to_string().bytes().try_for_each(|byte| write!(word, "'$'\\{byte:03o}''"))
+                for byte in letter.to_string().bytes() {
+                    word += &format!("'$'\\{byte:03o}''");
+                }
             }
-            _ => word.write_char(letter),
-        };
+            _ => word.push(letter),
+        }
     }
     word + "'"
 }

@@ -23,7 +23,7 @@ pub const CONTINUE_AS_NEW: &str = "Have the workflow continue as new when the SD
 const RECENT_EVENTS: usize = 1000;
 
 impl Run {
-    /// Whether workflow tasks are going wrong.
+    /// A finding, if workflow tasks are going wrong.
     pub(super) fn task_trouble(&self) -> Option<Finding> {
         let task = self.description.pending_workflow_task?;
         let failed = self.run_summary.task_failure.as_ref();
@@ -87,8 +87,10 @@ impl Run {
     pub(super) fn long_history(&self) -> Option<Finding> {
         let (events, bytes) = (self.info.history_length, self.info.history_size_bytes);
         let (events_max, bytes_max) = (self.survey.history_events_max, self.survey.history_bytes_max);
-        let (by_events, by_bytes) = (events as f64 / events_max as f64, bytes as f64 / bytes_max as f64);
-        let (full, is_by_size) = (by_events.max(by_bytes), by_bytes > by_events);
+        let by_events = events as f64 / events_max as f64;
+        let by_bytes = bytes as f64 / bytes_max as f64;
+        let full = by_events.max(by_bytes);
+        let is_by_size = by_bytes > by_events;
         let severity = if full > 0.5 { Severity::Problem } else { Severity::Delay };
         if severity != Severity::Problem && !self.run_summary.is_new_run_suggested {
             return None;
@@ -97,13 +99,14 @@ impl Run {
         for span in &self.run_summary.spans {
             let name = if span.kind == Kind::Timer { "" } else { span.name.as_str() };
             let (count, weight) = fillers.entry((span.kind, name)).or_default();
-            (*count, *weight) = (*count + 1, *weight + if is_by_size { span.bytes } else { span.events });
+            *count += 1;
+            *weight += if is_by_size { span.bytes } else { span.events };
         }
         let mut fillers = Vec::from_iter(fillers);
         fillers.sort_by_key(|(_, (_, weight))| -weight);
         let shares = fillers.iter().take(3).filter_map(|((kind, name), (count, weight))| {
-            let (kind, percent) =
-                (spelled(&format!("{kind:?}")), weight * 100 / if is_by_size { bytes } else { events });
+            let kind = spelled(&format!("{kind:?}"));
+            let percent = weight * 100 / if is_by_size { bytes } else { events };
             let name = if name.is_empty() { String::new() } else { format!(" {}", quoted(name)) };
             (percent > 0)
                 .then(|| format!("{}{name}, {} ({percent}%)", kind.to_lowercase(), counted(count, "time")))
@@ -129,7 +132,7 @@ impl Run {
             finding
                 .fact("events", events)
                 .fact("bytes", bytes)
-                .fact("filled_by", fillers.first().map(|it| it.0.1)),
+                .fact("filled_by", fillers.first().map(|((_, name), _)| *name)),
         )
     }
 }

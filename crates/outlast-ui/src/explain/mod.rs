@@ -15,7 +15,7 @@ use std::collections::BTreeMap;
 
 pub use namespace::Summary;
 use outlast_proto::api::Failure;
-pub(crate) use queue::hold_up;
+pub(crate) use queue::why_queued;
 pub use run::Explanation;
 pub(crate) use run::Run;
 use serde::Serialize;
@@ -85,8 +85,17 @@ pub(crate) struct Advice {
 
 impl Finding {
     fn new(cause: Cause, severity: Severity, title: impl Into<String>) -> Self {
-        let (since, details, advice, facts, failure, child) = Default::default();
-        Self { cause, severity, title: title.into(), since, details, advice, facts, failure, child }
+        Self {
+            cause,
+            severity,
+            title: title.into(),
+            since: None,
+            details: Vec::new(),
+            advice: Vec::new(),
+            facts: BTreeMap::new(),
+            failure: None,
+            child: None,
+        }
     }
 
     fn since(self, since: impl Into<Option<Moment>>) -> Self {

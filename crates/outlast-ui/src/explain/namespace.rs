@@ -10,14 +10,14 @@ use serde::Serialize;
 
 use super::history::{CONTINUE_AS_NEW, FIX_THE_CODE, LOOK_AT_WORKERS, NON_DETERMINISM, RESTORE_THE_CODE};
 use super::run::type_of;
-use super::{Cause, Finding, Severity, hold_up};
+use super::{Cause, Finding, Severity, why_queued};
 use crate::run_summary::is_fault;
 use crate::words::{Moment, counted, literal, quoted};
 use crate::{Client, Result, default};
 
 const PROBLEMS: &str = "TemporalReportedProblems";
 const PAUSED_ACTIVITY: &str = "property:activityType=";
-/// For each cause. The largest are kept.
+/// The most groups for each cause. The largest are kept.
 const GROUPS_MAX: usize = 10;
 const EXAMPLES: i32 = 3;
 /// A backlog that is younger is no problem.
@@ -29,7 +29,7 @@ pub struct Summary {
     pub(crate) now: Moment,
     /// The gravest comes first.
     pub(crate) findings: Vec<Finding>,
-    /// Smaller groups than those among the findings.
+    /// How many smaller groups are not among the findings.
     pub(crate) groups_left_out: usize,
     #[serde(skip)]
     pub(crate) survey: SurveyResponse,
@@ -42,6 +42,7 @@ struct Group {
     examples: Vec<WorkflowExecution>,
 }
 
+/// The query for the runs that report this problem.
 fn reports(entry: &str) -> String {
     format!("{PROBLEMS} = {}", literal(entry))
 }
@@ -73,7 +74,7 @@ impl Summary {
         for queue in self.largest(queues) {
             let since = Moment::of(queue.oldest);
             let mut finding =
-                hold_up(client, &self.survey, (&queue.name, queue.kind()), None, "", since).await?;
+                why_queued(client, &self.survey, (&queue.name, queue.kind()), None, "", since).await?;
             if queue.kind() == TaskQueueType::Workflow {
                 let query = format!("ExecutionStatus = \"Running\" AND TaskQueue = {}", literal(&queue.name));
                 if finding.text("similar_task_queue").is_some() {
@@ -88,7 +89,9 @@ impl Summary {
                 }
                 finding = finding.fact("query", query);
             }
-            self.findings.extend((finding.severity != Severity::Normal).then_some(finding));
+            if finding.severity != Severity::Normal {
+                self.findings.push(finding);
+            }
         }
         Ok(())
     }

@@ -35,9 +35,10 @@ impl Run {
     /// One finding stands for all of a name that are alike. Those that fail come first.
     pub(super) fn operations(&self) -> Vec<Finding> {
         let mut groups = BTreeMap::<_, Vec<&PendingNexusOperationInfo>>::new();
-        for it in &self.description.pending_nexus_operations {
-            let kind = (Retry::of(it).is_none(), &it.endpoint, &it.service, &it.operation);
-            groups.entry(kind).or_default().push(it);
+        for pending in &self.description.pending_nexus_operations {
+            let kind =
+                (Retry::of(pending).is_none(), &pending.endpoint, &pending.service, &pending.operation);
+            groups.entry(kind).or_default().push(pending);
         }
         let findings = groups.into_values().take(GROUPS_MAX).map(|alike| {
             let more = (alike.len() > 1)
@@ -47,14 +48,17 @@ impl Run {
         findings.collect()
     }
 
-    fn operation(&self, it: &PendingNexusOperationInfo) -> Finding {
-        let name =
-            format!("Nexus operation {} at the endpoint {}", quoted(&it.operation), quoted(&it.endpoint));
-        let has_started = it.state() == PendingNexusOperationState::Started;
-        let finding = match Retry::of(it) {
+    fn operation(&self, pending: &PendingNexusOperationInfo) -> Finding {
+        let name = format!(
+            "Nexus operation {} at the endpoint {}",
+            quoted(&pending.operation),
+            quoted(&pending.endpoint)
+        );
+        let has_started = pending.state() == PendingNexusOperationState::Started;
+        let finding = match Retry::of(pending) {
             Some(retry) => self.failing_operation(&name, retry),
             None => {
-                let stage = match (has_started, it.cancellation_info.is_some()) {
+                let stage = match (has_started, pending.cancellation_info.is_some()) {
                     (false, _) => "Its handler has yet to answer.",
                     (true, false) => "Its handler has started it, and will report its end.",
                     (true, true) => {
@@ -65,24 +69,24 @@ impl Run {
                     .detail(stage.to_owned())
             }
         };
-        let scheduled = Moment::of(it.scheduled_time);
+        let scheduled = Moment::of(pending.scheduled_time);
         let stage = if has_started {
-            let told =
-                self.run_summary.row(it.scheduled_event_id).and_then(|row| self.run_summary.span_of(row));
-            (told.and_then(|told| told.started).unwrap_or(self.now()), span(it.start_to_close_timeout))
+            let row = self.run_summary.row(pending.scheduled_event_id);
+            let started = row.and_then(|row| self.run_summary.span_of(row)?.started);
+            (started.unwrap_or(self.now()), span(pending.start_to_close_timeout))
         } else {
-            (scheduled, span(it.schedule_to_start_timeout))
+            (scheduled, span(pending.schedule_to_start_timeout))
         };
-        let timeouts = [(scheduled, span(it.schedule_to_close_timeout)), stage].into_iter();
+        let timeouts = [(scheduled, span(pending.schedule_to_close_timeout)), stage].into_iter();
         let end =
             timeouts.filter(|(_, timeout)| !timeout.is_zero()).map(|(from, timeout)| from + timeout).min();
         let end = end.map(|end| format!("It times out in {}.", lasting(end - self.now())));
         finding
             .since(scheduled)
             .detail(end.unwrap_or_else(|| "It has no timeout.".to_owned()))
-            .fact("endpoint", &it.endpoint)
-            .fact("service", &it.service)
-            .fact("operation", &it.operation)
+            .fact("endpoint", &pending.endpoint)
+            .fact("service", &pending.service)
+            .fact("operation", &pending.operation)
     }
 
     fn failing_operation(&self, name: &str, Retry { verb, failures, last_failure, next }: Retry) -> Finding {

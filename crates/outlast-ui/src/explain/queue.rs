@@ -9,8 +9,8 @@ use super::{Cause, Finding, Run, Severity};
 use crate::words::{Moment, counted, lasting, literal, number, quoted, span};
 use crate::{Client, Result, default};
 
-/// Between two polls of a worker that has room.
-const BLINK: Duration = Duration::from_secs(2);
+/// The longest gap between two polls of a worker that has room.
+const POLL_GAP: Duration = Duration::from_secs(2);
 /// A worker with no room does not poll, so a longer silence is allowed.
 const SILENCE: Duration = Duration::from_secs(20);
 /// Longer names are compared only for equality, since likeness costs the product of two lengths.
@@ -25,8 +25,9 @@ pub(super) struct Queue<'a> {
     idle: Option<Duration>,
 }
 
-/// For a task that has been ready since `since`, under the fairness key `key`. With no `run`, it is anyone's.
-pub(crate) async fn hold_up(
+/// Explains a task that has been ready since `since`, under the fairness key `key`. With no `run`, it is any
+/// task of the queue.
+pub(crate) async fn why_queued(
     client: &Client,
     survey: &SurveyResponse,
     (name, kind): (&str, TaskQueueType),
@@ -44,7 +45,7 @@ pub(crate) async fn hold_up(
 
     // Unless a limit is in the way, any poll since the task became ready took an older one.
     let waited = Moment::of(survey.now) - since;
-    let patience = waited.clamp(BLINK, SILENCE);
+    let patience = waited.clamp(POLL_GAP, SILENCE);
     let is_polled = idle.is_some_and(|idle| idle <= patience);
     let is_busy = !is_polled && running > 0 && (idle.is_some() || queue.has_heartbeats("").await?);
     let stats = queue.described.stats.unwrap_or_default();
@@ -61,14 +62,14 @@ pub(crate) async fn hold_up(
     } else if let Some(limited) = queue.throttled(stats.rate_limiting_active) {
         limited
     } else if idle == Some(Duration::ZERO)
-        && waited > BLINK
+        && waited > POLL_GAP
         && (caps.each_key.is_some() || !caps.keys.is_empty())
     {
         let show = client.command("outlast queue show", &[("", name)]);
         queue
             .limited("Workers have room, but fairness keys are at their caps.".into())
             .advise("See the caps:", show)
-    } else if waited < BLINK {
+    } else if waited < POLL_GAP {
         Finding::new(Cause::Queued, Severity::Normal, "A task is on its way to a worker")
     } else {
         queue.saturated(running)
@@ -205,7 +206,7 @@ impl Queue<'_> {
     }
 }
 
-/// Letter case and punctuation do not count.
+/// The other name that `name` may be a slip for. Letter case and punctuation do not count.
 fn most_like<'a>(name: &str, others: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let fold = |name: &str| name.to_lowercase().replace(|letter: char| !letter.is_alphanumeric(), "");
     let wanted = fold(name);

@@ -8,12 +8,12 @@ use outlast_proto::api::{EventKind::*, *};
 use outlast_proto::own::{SurveyRequest, SurveyResponse};
 use serde::Serialize;
 
-use super::{Cause, Finding, Severity, hold_up};
+use super::{Cause, Finding, Severity, why_queued};
 use crate::run_summary::{Kind, RunSummary};
 use crate::words::{Moment, counted, lasting, literal, number, plain, quoted, span, spelled};
 use crate::{Client, Result, default};
 
-/// Of activities or operations that are alike, and of children.
+/// The most groups of alike activities, or of alike operations, that are explained.
 pub(super) const GROUPS_MAX: usize = 5;
 const CHILDREN_MAX: usize = 3;
 /// Descendants that one explanation may read.
@@ -33,7 +33,7 @@ pub struct Explanation {
 }
 
 impl Explanation {
-    /// With an empty `run_id`, of the workflow's current run.
+    /// With an empty `run_id`, explains the workflow's current run.
     pub async fn of(client: &Client, workflow_id: String, run_id: String) -> Result<Self> {
         Run::load(client, &WorkflowExecution { workflow_id, run_id }).await?.explain().await
     }
@@ -71,7 +71,7 @@ impl Run {
         self.info.r#type.as_ref().map_or("", |kind| &kind.name)
     }
 
-    /// What its worker said, unless an override says otherwise.
+    /// How the run is versioned: what its worker said, unless an override says otherwise.
     pub fn versioning(&self) -> (VersioningBehavior, Option<&WorkerDeploymentVersion>) {
         let Some(info) = &self.info.versioning_info else { return default() };
         match info.versioning_override.as_ref().and_then(|it| it.r#override.as_ref()) {
@@ -84,10 +84,10 @@ impl Run {
     }
 
     pub(super) fn problems(&self) -> Vec<String> {
-        self.listed("TemporalReportedProblems")
+        self.keyword_list("TemporalReportedProblems")
     }
 
-    fn listed(&self, attribute: &str) -> Vec<String> {
+    fn keyword_list(&self, attribute: &str) -> Vec<String> {
         let fields = self.info.search_attributes.as_ref().map(|all| &all.indexed_fields);
         plain(fields.and_then(|fields| fields.get(attribute))).unwrap_or_default()
     }
@@ -98,9 +98,11 @@ impl Run {
     }
 
     pub async fn explain(&self) -> Result<Explanation> {
-        self.explain_within(&mut { FOLLOWED_MAX }).await
+        let mut budget = FOLLOWED_MAX;
+        self.explain_within(&mut budget).await
     }
 
+    /// `budget` is how many more descendants may be read.
     fn explain_within<'a>(&'a self, budget: &'a mut usize) -> BoxFuture<'a, Result<Explanation>> {
         Box::pin(async move {
             let mut findings = if self.is_open() { self.waits(budget).await? } else { vec![self.ending()] };
@@ -123,13 +125,13 @@ impl Run {
             return Ok(vec![pause]);
         }
         let mut findings = Vec::from_iter(self.task_trouble());
-        let task = self.workflow_task().await?;
         let is_troubled = !findings.is_empty();
-        findings.extend(
-            task.filter(|task| {
-                !is_troubled || matches!(task.cause, Cause::NoWorker | Cause::NoWorkerOfVersion)
-            }),
-        );
+        // Beside trouble with the task, only the lack of a worker is worth saying.
+        if let Some(task) = self.workflow_task().await?
+            && (!is_troubled || matches!(task.cause, Cause::NoWorker | Cause::NoWorkerOfVersion))
+        {
+            findings.push(task);
+        }
         findings.extend(self.activities());
         findings.extend(self.queued_activities().await?);
         findings.extend(self.children(budget).await?);
@@ -143,7 +145,8 @@ impl Run {
     }
 
     fn pause(&self) -> Option<Finding> {
-        if self.listed("TemporalPauseInfo").iter().any(|entry| entry == outlast_proto::import::WAITING) {
+        if self.keyword_list("TemporalPauseInfo").iter().any(|entry| entry == outlast_proto::import::WAITING)
+        {
             let finding =
                 Finding::new(Cause::Imported, Severity::Delay, "It is imported, and waits for the cut-over");
             return Some(finding.advise("To let it run, repeat `outlast import` with --cut-over.", None));
@@ -165,20 +168,19 @@ impl Run {
         let key = self.info.priority.as_ref().filter(|_| self.run_summary.reset_points().next().is_none());
         let key = key.map_or("", |priority| &priority.fairness_key);
         let queue = (&*self.info.task_queue, TaskQueueType::Workflow);
-        hold_up(&self.client, &self.survey, queue, Some(self), key, Moment::of(task.scheduled_time))
+        why_queued(&self.client, &self.survey, queue, Some(self), key, Moment::of(task.scheduled_time))
             .await
             .map(Some)
     }
 
-    /// Those that are paused, failing or running. One finding stands for all of a type that are alike.
+    /// The activities that are paused, failing or running. One finding stands for all of a type that are alike.
     fn activities(&self) -> Vec<Finding> {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for activity in &self.description.pending_activities {
-            let (is_well, is_running) = (
-                activity.last_failure.is_none() || activity.attempt == 1,
-                activity.last_started_time.is_some(),
-            );
+            let is_well = activity.last_failure.is_none() || activity.attempt == 1;
+            let is_running = activity.last_started_time.is_some();
             if activity.paused || !is_well || is_running {
+                // Paused ones sort first, and then failing ones.
                 groups.entry((!activity.paused, is_well, type_of(activity))).or_default().push(activity);
             }
         }
@@ -215,8 +217,8 @@ impl Run {
     fn running_activity(&self, activity: &PendingActivityInfo) -> Finding {
         let title = format!("The activity {} is running", quoted(type_of(activity)));
         let timeout = span(activity.activity_options.as_ref().and_then(|it| it.start_to_close_timeout));
-        let (since, worker) =
-            (Moment::of(activity.last_started_time), quoted(&activity.last_worker_identity));
+        let since = Moment::of(activity.last_started_time);
+        let worker = quoted(&activity.last_worker_identity);
         let heartbeat = Moment::maybe(activity.last_heartbeat_time);
         let is_canceled = activity.state() == PendingActivityState::CancelRequested;
         Finding::new(Cause::ActivityRunning, Severity::Normal, title)
@@ -276,8 +278,9 @@ impl Run {
         }
         let mut findings = Vec::new();
         for ((queue, key), activity) in Vec::from_iter(oldest.into_iter().take(GROUPS_MAX)) {
-            let (queue, since) = ((queue, TaskQueueType::Activity), Moment::of(activity.scheduled_time));
-            let mut finding = hold_up(&self.client, &self.survey, queue, Some(self), key, since).await?;
+            let queue = (queue, TaskQueueType::Activity);
+            let since = Moment::of(activity.scheduled_time);
+            let mut finding = why_queued(&self.client, &self.survey, queue, Some(self), key, since).await?;
             finding.details.insert(0, format!("The activity {} waits there.", quoted(type_of(activity))));
             if let Some(similar) = finding.text("similar_task_queue") {
                 let flags = [("activity-id", &*activity.activity_id), ("task-queue", similar)];

@@ -8,9 +8,12 @@ use crate::words::{Moment, counted, is_hidden, lasting, quoted, spelled, visible
 pub fn json(report: &impl serde::Serialize) -> String {
     let text = serde_json::to_string_pretty(report).expect("a report is plain data");
     // JSON's own escapes stop at U+001F.
-    let escape = |letter: char| match letter != '\n' && is_hidden(letter) {
-        true => format!("\\u{:04x}", u32::from(letter)),
-        false => letter.to_string(),
+    let escape = |letter: char| {
+        if letter != '\n' && is_hidden(letter) {
+            format!("\\u{:04x}", u32::from(letter))
+        } else {
+            letter.to_string()
+        }
     };
     text.chars().chain(['\n']).map(escape).collect()
 }
@@ -56,7 +59,9 @@ fn write_finding(out: &mut Formatter, finding: &Finding, now: Moment, indent: us
     since.iter().chain(&finding.details).chain(&error).chain(&examples).try_for_each(|text| line(2, text))?;
     for advice in &finding.advice {
         line(2, &format!("- {}", advice.text))?;
-        advice.command.iter().try_for_each(|command| line(6, command))?;
+        if let Some(command) = &advice.command {
+            line(6, command)?;
+        }
     }
     let mut nested = finding.child.iter().flat_map(|child| &child.findings);
     nested.try_for_each(|finding| write_finding(out, finding, now, indent + 4))

@@ -18,7 +18,7 @@ type WorkerVersion<'a> = Option<&'a Version>;
 
 /// Why a task waits for one version.
 #[derive(Clone, Copy)]
-enum Tie {
+enum Reason {
     Pinned,
     Current,
     /// With its percentage.
@@ -50,7 +50,7 @@ impl Queue<'_> {
         let is_silent = |worker_version: WorkerVersion| {
             idle_of(surveyed, worker_version).is_none_or(|idle| idle > patience)
         };
-        let Some((tie, absent)) = awaited.into_iter().find(|(_, worker_version)| is_silent(*worker_version))
+        let Some((why, absent)) = awaited.into_iter().find(|(_, worker_version)| is_silent(*worker_version))
         else {
             return Ok(None);
         };
@@ -69,21 +69,25 @@ impl Queue<'_> {
             return Ok(None);
         }
 
-        let (queue, work, missing) = (quoted(self.name), self.work(), workers(absent));
-        let title = match (tie, absent) {
-            (Tie::Current, None) => format!("No version is current for {work} on the queue {queue}"),
+        let queue = quoted(self.name);
+        let work = self.work();
+        let missing = workers(absent);
+        let title = match (why, absent) {
+            (Reason::Current, None) => format!("No version is current for {work} on the queue {queue}"),
             _ => format!("No {missing} take {work} from the queue {queue}"),
         };
-        let reason = match (tie, absent) {
-            (Tie::Pinned, _) => "The work is pinned to that version.".to_owned(),
-            (Tie::Current, Some(_)) => "That version is current.".to_owned(),
-            (Tie::Current, None) => "So the work goes to unversioned workers, and none is there.".to_owned(),
-            (Tie::Ramping(share), _) => format!("A ramp sends them {share}% of the work."),
+        let reason = match (why, absent) {
+            (Reason::Pinned, _) => "The work is pinned to that version.".to_owned(),
+            (Reason::Current, Some(_)) => "That version is current.".to_owned(),
+            (Reason::Current, None) => {
+                "So the work goes to unversioned workers, and none is there.".to_owned()
+            }
+            (Reason::Ramping(share), _) => format!("A ramp sends them {share}% of the work."),
         };
         let present = Vec::from_iter(others.iter().take(NAMED_MAX).map(|it| workers(*it))).join(", and ");
         let silence = idle_of(surveyed, absent).map(|idle| {
-            let doubt = if running > 0 { " They may be full rather than gone." } else { "" };
-            format!("The {missing} have been silent for {}.{doubt}", lasting(idle))
+            let caveat = if running > 0 { " They may be full rather than gone." } else { "" };
+            format!("The {missing} have been silent for {}.{caveat}", lasting(idle))
         });
         let finding = Finding::new(Cause::NoWorkerOfVersion, Severity::Problem, title)
             .detail(reason)
@@ -91,7 +95,7 @@ impl Queue<'_> {
             .detail(silence)
             .advise(format!("Start {missing}. The work waits for them, until any timeout."), None)
             .fact("version", absent.map(label));
-        Ok(Some(match self.repair(tie, absent, others[0], run) {
+        Ok(Some(match self.repair(why, absent, others[0], run) {
             Some((text, command)) => finding.advise(text, command),
             None => finding,
         }))
@@ -106,30 +110,31 @@ impl Queue<'_> {
         &'a self,
         surveyed: &'a SurveyedQueue,
         run: Option<&'a Run>,
-    ) -> Result<Vec<(Tie, WorkerVersion<'a>)>> {
+    ) -> Result<Vec<(Reason, WorkerVersion<'a>)>> {
         if let Some((VersioningBehavior::Pinned, Some(pin))) = run.map(Run::versioning)
             && (self.kind == TaskQueueType::Workflow
                 || idle_of(surveyed, Some(pin)).is_some()
                 || self.was_ever_polled_by(pin).await?)
         {
-            return Ok(vec![(Tie::Pinned, Some(pin))]);
+            return Ok(vec![(Reason::Pinned, Some(pin))]);
         }
         let route = self.described.versioning_info.as_ref();
         let (share, ramping) = route.map_or((0.0, None), |it| {
             (it.ramping_version_percentage, it.ramping_deployment_version.as_ref())
         });
-        let pins = surveyed.pins.iter().filter(|_| run.is_none()).map(|pin| (Tie::Pinned, Some(pin)));
-        let current = (share < 100.0).then_some((Tie::Current, self.current()));
-        Ok(pins.chain(current).chain((share > 0.0).then_some((Tie::Ramping(share), ramping))).collect())
+        let pins = surveyed.pins.iter().filter(|_| run.is_none()).map(|pin| (Reason::Pinned, Some(pin)));
+        let current = (share < 100.0).then_some((Reason::Current, self.current()));
+        Ok(pins.chain(current).chain((share > 0.0).then_some((Reason::Ramping(share), ramping))).collect())
     }
 
-    /// Only then is an activity pinned with its workflow.
+    /// An activity is pinned with its workflow only if the workflow's version has polled the activity's queue.
     async fn was_ever_polled_by(&self, version: &Version) -> Result<bool> {
         let request =
             DescribeWorkerDeploymentVersionRequest { deployment_version: Some(version.clone()), ..default() };
         match self.client.call(request).await {
-            Ok(it) => {
-                Ok(it.version_task_queues.iter().any(|it| it.name == self.name && it.r#type() == self.kind))
+            Ok(described) => {
+                let mut queues = described.version_task_queues.iter();
+                Ok(queues.any(|queue| queue.name == self.name && queue.r#type() == self.kind))
             }
             Err(refusal) if refusal.code() == tonic::Code::NotFound => Ok(false),
             Err(refusal) => Err(refusal),
@@ -139,7 +144,7 @@ impl Queue<'_> {
     /// How to send the work to `other` instead.
     fn repair(
         &self,
-        tie: Tie,
+        why: Reason,
         absent: WorkerVersion,
         other: WorkerVersion,
         run: Option<&Run>,
@@ -158,16 +163,16 @@ impl Queue<'_> {
                 ),
             }
         };
-        Some(match tie {
-            Tie::Current => (
+        Some(match why {
+            Reason::Current => (
                 "Or send it to workers that are there:",
                 route("set-current-version", other, other.or(absent)?),
             ),
-            Tie::Ramping(_) => (
+            Reason::Ramping(_) => (
                 "Or end the ramp:",
                 route("set-ramping-version --delete", absent, absent.or(self.current())?),
             ),
-            Tie::Pinned => {
+            Reason::Pinned => {
                 let (program, to) = ("temporal workflow update-options", other?);
                 let query =
                     format!("CloseTime IS NULL AND OutlastPinnedVersion = {}", literal(&label(absent?)));

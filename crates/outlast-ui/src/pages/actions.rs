@@ -71,7 +71,7 @@ pub fn start_dialog(visit: &Visit) -> Markup {
     dialog.render(visit.link("start", &[]), "", inputs)
 }
 
-/// None reaches a later workflow of the same id. A cancel or terminate follows a run that continues as new.
+/// No action reaches a later workflow of the same id. A cancel or terminate follows a run that continues as new.
 pub fn dialogs(visit: &Visit, run: &Run, reset_point: Option<i64>) -> Markup {
     let dialog = |label: &str, effect, done, inputs| {
         let which = match label {
@@ -137,10 +137,14 @@ fn reset_points(run: &Run, suggested: Option<i64>) -> Markup {
 }
 
 pub async fn perform(visit: &Visit, form: &Params) -> Result<Response> {
-    let (client, execution) = (&visit.client, visit.execution());
-    let (mut workflow_id, run_id) = (execution.workflow_id.clone(), execution.run_id.clone());
-    let (identity, reason) = (IDENTITY.to_owned(), form.get("reason").to_owned());
-    let (workflow_execution, request_id) = (Some(execution.clone()), request_id(form));
+    let client = &visit.client;
+    let execution = visit.execution();
+    let mut workflow_id = execution.workflow_id.clone();
+    let run_id = execution.run_id.clone();
+    let workflow_execution = Some(execution.clone());
+    let identity = IDENTITY.to_owned();
+    let reason = form.get("reason").to_owned();
+    let request_id = request_id(form);
     let first_execution_run_id = visit.param("chain").to_owned();
     match visit.page.as_str() {
         "sign-in" => return session::sign_in(visit, form).await,

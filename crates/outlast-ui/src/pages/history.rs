@@ -1,4 +1,4 @@
-//! A run's events. A page lists them from the run's run summary, and fetches only those that are opened.
+//! A run's events. A page lists them from the run's summary, and fetches only those that are opened.
 
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
@@ -18,8 +18,10 @@ const ROWS: usize = 100;
 const OPENED_EVENTS_MAX: usize = 8;
 
 pub fn tab(visit: &Visit, run: &Run) -> Markup {
-    let (run_summary, wanted) = (&run.run_summary, visit.param("q").trim().to_lowercase());
-    let (number, kind) = (wanted.parse::<i64>().ok(), wanted.replace(' ', ""));
+    let run_summary = &run.run_summary;
+    let wanted = visit.param("q").trim().to_lowercase();
+    let number = wanted.parse::<i64>().ok();
+    let kind = wanted.replace(' ', "");
     let is_match = |row: &&Row| {
         let is_in = |text: &str| text.to_lowercase().contains(&wanted);
         wanted.is_empty()
@@ -66,7 +68,7 @@ pub fn tab(visit: &Visit, run: &Run) -> Markup {
     }
 }
 
-/// The script fills it in when it comes into view.
+/// A place for these events, which the script fills in when it comes into view.
 pub fn placeholder(visit: &Visit, run: &Run, ids: &[i64]) -> Markup {
     let ids = Vec::from_iter(ids.iter().map(i64::to_string)).join(" ");
     let params = [("id", &*run.execution.workflow_id), ("run", &*run.execution.run_id), ("events", &*ids)];
@@ -93,11 +95,12 @@ pub async fn events(visit: &Visit) -> Result<Page> {
     Ok(Page::new("Events", 0, body))
 }
 
-/// In the form that the SDKs' replayers read.
+/// The whole history, in the form that the SDKs' replayers read.
 pub async fn download(visit: &Visit) -> Result<Response> {
     let info = visit.client.describe(&visit.execution()).await?.workflow_execution_info.unwrap_or_default();
-    let (client, run, length) =
-        (visit.client.clone(), info.execution.unwrap_or_default(), info.history_length);
+    let client = visit.client.clone();
+    let run = info.execution.unwrap_or_default();
+    let length = info.history_length;
     let name = format!("attachment; filename=\"{}.json\"", run.run_id);
     let pages = futures_util::stream::try_unfold(Some(Vec::new()), move |token| {
         let (client, run) = (client.clone(), run.clone());
@@ -108,7 +111,7 @@ pub async fn download(visit: &Visit) -> Result<Response> {
             for event in events.iter().filter(|event| event.event_id <= length) {
                 text += if event.event_id == 1 { "{\"events\": [\n" } else { ",\n" };
                 text += &serde_json::to_string(&fields::reflect(event))
-                    .map_err(|it| Status::internal(it.to_string()))?;
+                    .map_err(|error| Status::internal(error.to_string()))?;
             }
             Ok(Some(if next.is_empty() { (text + "\n]}\n", None) } else { (text, Some(next)) }))
         }

@@ -89,9 +89,12 @@ fn document(visit: &Visit, title: &str, body: Markup) -> Html<String> {
     Html(page.into_string())
 }
 
+/// A refusal's message, with a capital letter.
 pub fn sentence(refusal: &Status) -> String {
     let mut message = visible(refusal.message());
-    message.get_mut(..1).into_iter().for_each(str::make_ascii_uppercase);
+    if let Some(first) = message.get_mut(..1) {
+        first.make_ascii_uppercase();
+    }
     message
 }
 

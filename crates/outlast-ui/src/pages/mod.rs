@@ -97,20 +97,21 @@ async fn land(State(site): State<Arc<Site>>, request: Request) -> Response {
 
 async fn serve(
     State(site): State<Arc<Site>>,
-    Path(path): Path<(String, String)>,
+    Path((namespace, page)): Path<(String, String)>,
     request: Request,
 ) -> Response {
     let (head, body) = request.into_parts();
     let is_post = head.method == http::Method::POST;
-    let visit = Visit::new(site, &path.0, path.1, head);
-    let answer = match is_post {
-        false => show(&visit).await,
-        true => match axum::body::to_bytes(body, FORM_BYTES_MAX).await {
+    let visit = Visit::new(site, &namespace, page, head);
+    let answer = if is_post {
+        match axum::body::to_bytes(body, FORM_BYTES_MAX).await {
             Ok(form) => actions::perform(&visit, &Params::parse(&form)).await,
             Err(_) => {
                 Err(Status::invalid_argument(format!("the form is cut off, or over {FORM_BYTES_MAX} bytes")))
             }
-        },
+        }
+    } else {
+        show(&visit).await
     };
     answer.unwrap_or_else(|refusal| layout::refusal(&visit, &refusal))
 }

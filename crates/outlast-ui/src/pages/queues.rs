@@ -12,7 +12,7 @@ use tonic::Code;
 use super::layout::{Page, sentence};
 use super::parts::{badge, card, fact, onward, queue_anchor, search_box, table, text, time, window};
 use super::{Visit, findings};
-use crate::explain::hold_up;
+use crate::explain::why_queued;
 use crate::words::{Moment, lasting, literal, number, span};
 use crate::{Result, default};
 
@@ -30,7 +30,7 @@ pub struct Queue {
     is_neglected: bool,
 }
 
-/// The longest backlog comes first.
+/// The survey's queues, by name. The longest backlog comes first.
 pub fn merged(survey: &SurveyResponse) -> Vec<(&str, Queue)> {
     let mut queues = BTreeMap::<_, Queue>::new();
     for part in &survey.queues {
@@ -82,7 +82,9 @@ pub async fn list(visit: &Visit) -> Result<Page> {
 pub async fn one(visit: &Visit) -> Result<Page> {
     let (client, name) = (&visit.client, visit.param("name"));
     let survey = client.call(SurveyRequest { counts_work: true, ..default() }).await?;
-    let (now, mut held, mut cards) = (Moment::of(survey.now), Vec::new(), Vec::new());
+    let now = Moment::of(survey.now);
+    let mut delays = Vec::new();
+    let mut cards = Vec::new();
     for (heading, kind) in
         [("Workflow tasks", TaskQueueType::Workflow), ("Activities", TaskQueueType::Activity)]
     {
@@ -91,7 +93,7 @@ pub async fn one(visit: &Visit) -> Result<Page> {
         let age = span(stats.approximate_backlog_age);
         if stats.approximate_backlog_count > 0 {
             let since = Moment(now.0.checked_sub(age).unwrap_or_default());
-            held.push(hold_up(client, &survey, (name, kind), None, "", since).await?);
+            delays.push(why_queued(client, &survey, (name, kind), None, "", since).await?);
         }
         let cap = described.config.and_then(|config| config.queue_concurrency_limit?.concurrency_limit);
         let pollers = html! {
@@ -125,7 +127,7 @@ pub async fn one(visit: &Visit) -> Result<Page> {
                 a.button href=(visit.link("workers", &[("q", &query)])) { "Its workers" }
             }
         }
-        (findings::list(visit, &client.namespace, &held, now))
+        (findings::list(visit, &client.namespace, &delays, now))
         .columns { @for card in cards { (card) } }
     };
     Ok(Page::new(name, 2, body))

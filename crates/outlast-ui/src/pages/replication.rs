@@ -1,4 +1,4 @@
-//! Which side of a replicated namespace this is, and how far the standby is behind.
+//! This cluster's replication role in a namespace, and how far the standby is behind.
 
 use std::time::Duration;
 

@@ -13,8 +13,9 @@ use crate::words::{Moment, lasting, number, spelled};
 
 const FILTERS: [(&str, &str); 3] = [("", "All"), ("pending", "Pending"), ("trouble", "Failed or retried")];
 const ROWS: usize = 50;
-/// Of the waits on an axis, at most so many are shortened, and none that is briefer.
+/// The most waits on an axis that are drawn shorter.
 const CUTS_MAX: usize = 3;
+/// No briefer wait is drawn shorter.
 const CUT_SECONDS_MIN: f64 = 10.0;
 
 /// Linear, but for waits so long that all the rest would be slivers.
@@ -30,17 +31,26 @@ impl Axis {
         let gap = |pair: &[Moment]| (pair[1] - pair[0]).as_secs_f64();
         let mut gaps = Vec::from_iter(moments.windows(2).map(gap));
         gaps.sort_by(|a, b| b.total_cmp(a));
-        let smaller = |rank: usize| gaps[rank + 1..].iter().sum::<f64>();
-        let last_cut =
-            (0..gaps.len().min(CUTS_MAX)).rfind(|it| gaps[*it] > CUT_SECONDS_MIN.max(smaller(*it) * 2.0));
-        let (mut marks, mut cuts, mut length) = (vec![(moments[0], 0.0)], Vec::new(), 0.0);
+        let smaller = |index: usize| gaps[index + 1..].iter().sum::<f64>();
+        // A gap is cut if it dwarfs all the smaller gaps together, and so is every larger gap.
+        let is_cut = |index: &usize| gaps[*index] > CUT_SECONDS_MIN.max(smaller(*index) * 2.0);
+        let last_cut = (0..gaps.len().min(CUTS_MAX)).rfind(is_cut);
+        let mut marks = vec![(moments[0], 0.0)];
+        let mut cuts = Vec::new();
+        let mut length = 0.0;
         for pair in moments.windows(2) {
-            let cut = last_cut.filter(|rank| gap(pair) >= gaps[*rank]);
-            cuts.extend(cut.map(|_| (pair[0], pair[1])));
-            length += cut.map_or(gap(pair), |rank| (smaller(rank) / 3.0).max(1.0));
+            match last_cut {
+                Some(index) if gap(pair) >= gaps[index] => {
+                    cuts.push((pair[0], pair[1]));
+                    length += (smaller(index) / 3.0).max(1.0);
+                }
+                _ => length += gap(pair),
+            }
             marks.push((pair[1], length));
         }
-        marks.iter_mut().for_each(|(_, place)| *place *= 100.0 / f64::max(length, 1e-6));
+        for (_, place) in &mut marks {
+            *place *= 100.0 / f64::max(length, 1e-6);
+        }
         Self { marks, cuts }
     }
 
@@ -86,9 +96,8 @@ pub fn card(visit: &Visit, run: &Run) -> Markup {
     };
     let spans = Vec::from_iter(run.run_summary.spans.iter().filter(is_shown));
     let (range, pager) = window(visit, spans.len(), ROWS, usize::MAX);
-    let (began, end) =
-        (Moment::of(run.info.start_time), Moment::maybe(run.info.close_time).unwrap_or(run.now()));
-    let began = run.run_summary.rows.first().map_or(began, |first| first.at);
+    let began = run.run_summary.rows.first().map_or(Moment::of(run.info.start_time), |first| first.at);
+    let end = Moment::maybe(run.info.close_time).unwrap_or(run.now());
     let shown = &spans[range.clone()];
     let started = |span: &Span| match span.kind {
         Kind::Activity => pending(span).map_or(span.started, |it| Moment::maybe(it.last_started_time)),

@@ -43,9 +43,9 @@ impl Visit {
     pub fn new(site: Arc<Site>, segment: &str, page: String, mut head: http::request::Parts) -> Self {
         let namespace = if is_dots(segment) { segment.get(2..).unwrap_or_default() } else { segment };
         let mut client = site.client.within(namespace);
-        client
-            .headers
-            .extend(session::authorization(&head.headers).map(|it| (http::header::AUTHORIZATION, it)));
+        if let Some(authorization) = session::authorization(&head.headers) {
+            client.headers.insert(http::header::AUTHORIZATION, authorization);
+        }
         client.extensions = std::mem::take(&mut head.extensions);
         let params = Params::parse(head.uri.query().unwrap_or_default().as_bytes());
         Self { site, client, page, params, head }
