@@ -73,7 +73,8 @@ async def main() -> str | None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--address", default="127.0.0.1:7233", help="the server (default: %(default)s)")
+    address = os.environ.get("TEMPORAL_ADDRESS", "127.0.0.1:7233")
+    parser.add_argument("--address", default=address, help="the server (default: %(default)s)")
     parser.add_argument(
         "--order", default="order-1", help="the order to place or resume (default: %(default)s)"
     )
