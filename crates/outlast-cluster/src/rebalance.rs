@@ -78,7 +78,8 @@ impl Cluster {
         if shard_map.nodes.is_empty() {
             shard_map.credentials = membership.link.new_credentials();
         }
-        shard_map.nodes.push(Node::new(node, &membership.address, &membership.roles));
+        let term_ms = membership.term.as_millis() as u64;
+        shard_map.nodes.push(Node { term_ms, ..Node::new(node, &membership.address, &membership.roles) });
     }
 
     /// Most versions of the shard map change nothing that bears on this node, and there are many shards to

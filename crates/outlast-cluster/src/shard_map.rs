@@ -1,5 +1,7 @@
 //! The one value that the nodes agree on: who they are, and who has which shards.
 
+use std::time::Duration;
+
 use outlast_core::shard::mix;
 use outlast_core::{Error, Result, Role, Shard, Shards};
 use outlast_store::{LeaseStatus, Leases, NodeId};
@@ -39,6 +41,9 @@ pub struct Node {
     pub shards: Vec<u8>,
     #[prost(string, tag = 6)]
     pub release: String,
+    /// The term of its lease, which is a setting of each node.
+    #[prost(uint64, tag = 7)]
+    pub term_ms: u64,
 }
 
 impl Node {
@@ -50,6 +55,7 @@ impl Node {
             is_leaving: false,
             shards: Shards::none().bitmap().to_vec(),
             release: env!("CARGO_PKG_VERSION").to_owned(),
+            term_ms: 0,
         }
     }
 
@@ -59,6 +65,10 @@ impl Node {
 }
 
 impl ShardMap {
+    pub fn longest_term(&self) -> Duration {
+        Duration::from_millis(self.nodes.iter().map(|node| node.term_ms).max().unwrap_or(0))
+    }
+
     /// The shard map that came with a renewal. It is empty before the first swap.
     pub fn of(status: &LeaseStatus) -> Result<Self> {
         Self::decode(status.shard_map.as_deref().unwrap_or_default()).map_err(Error::damaged)
@@ -160,6 +170,13 @@ mod tests {
             assert_eq!((moved, shares.iter().sum()), (shares[count - 1], 4096));
             assert!(shares.iter().all(|share| share.abs_diff(4096 / count) < 100), "{shares:?}");
         }
+    }
+
+    #[test]
+    fn the_longest_term_is_that_of_any_node() {
+        let nodes = [1000, 30_000, 5000].map(|term_ms| Node { term_ms, ..Node::new(1, "", &Role::ALL) });
+        let shard_map = ShardMap { nodes: nodes.into(), ..ShardMap::default() };
+        assert_eq!(shard_map.longest_term(), Duration::from_secs(30));
     }
 
     #[test]

@@ -100,8 +100,8 @@ impl Cluster {
 
     /// Has every node [refresh](crate::ShardListener::refresh), by moving the shard map's version.
     ///
-    /// Returns when all have answered, or after this node's term. By then a silent node has stopped serving,
-    /// unless its own term is longer, and it refreshes before it serves again.
+    /// Returns when all have answered, or after the longest term of any node. By then a silent node has
+    /// stopped serving, and it refreshes before it serves again.
     pub async fn announce(&self) {
         let Some(membership) = &self.membership else {
             while self.refresh().await.is_err() {
@@ -120,6 +120,7 @@ impl Cluster {
             while self.catch_up(version).await.is_err() {}
             join_all(self.nodes().iter().map(|node| reach(node.id))).await
         };
-        _ = timeout(membership.term, reach_all).await;
+        let longest_term = self.view().shard_map.longest_term().max(membership.term);
+        _ = timeout(longest_term, reach_all).await;
     }
 }
