@@ -3,20 +3,10 @@
 //! The source's run stays open, so a later import would start it a second time. The record therefore outlives
 //! the run, and goes only with its namespace. It has the name of the workflow id, and so the same shard as the run.
 
-use prost::Message;
-
+pub use crate::schema::cut_over::MovedChain;
+use crate::schema::cut_over::MovedChains;
 use crate::state::{self, Part, Tracked};
 use crate::{Change, Entity, Execution, Kind, Result, State, Time};
-
-/// A chain of runs that was open when it was cut over.
-#[derive(Clone, PartialEq, Message)]
-pub struct MovedChain {
-    #[prost(string, tag = 1)]
-    pub first_run_id: String,
-    /// When the run that was open had started, by the source's clock.
-    #[prost(message, required, tag = 2)]
-    pub started_at: Time,
-}
 
 impl MovedChain {
     /// Whether `other` is the run that moved, or one that the source has started in its place since.
@@ -25,15 +15,20 @@ impl MovedChain {
     }
 }
 
-#[derive(Clone, PartialEq, Message)]
-struct Chains(#[prost(message, repeated, tag = 1)] Vec<MovedChain>);
-
 #[derive(Default)]
-pub struct CutOverRecord(Tracked<Chains>);
+pub struct CutOverRecord {
+    moved: Tracked<MovedChains>,
+}
+
+impl CutOverRecord {
+    fn parts(&mut self) -> [&mut dyn Part; 1] {
+        [&mut self.moved]
+    }
+}
 
 impl Execution<CutOverRecord> {
     pub fn moved_chains(&self) -> Vec<MovedChain> {
-        self.current.as_ref().map(|record| record.0.0.clone()).unwrap_or_default()
+        self.current.as_ref().map(|record| record.moved.chains.clone()).unwrap_or_default()
     }
 
     pub fn record(&mut self, chain: MovedChain) {
@@ -41,7 +36,7 @@ impl Execution<CutOverRecord> {
             Some(record) => record,
             None => self.next.insert(CutOverRecord::default()),
         };
-        let Chains(chains) = &mut *record.0;
+        let chains = &mut record.moved.chains;
         chains.retain(|earlier| earlier.first_run_id != chain.first_run_id);
         chains.push(chain);
     }
@@ -52,20 +47,20 @@ impl Entity for CutOverRecord {
 
     fn restore(bytes: &[u8]) -> Result<Self> {
         let mut record = Self::default();
-        state::load(&mut [&mut record.0], bytes)?;
+        state::load(&mut record.parts(), bytes)?;
         Ok(record)
     }
 
     fn is_changed(&mut self) -> bool {
-        self.0.is_changed()
+        self.moved.is_changed()
     }
 
     fn save(&mut self, _: bool) -> Option<Change> {
-        self.0.is_changed().then(|| State::Whole(state::save(&mut [&mut self.0], true)).into())
+        self.moved.is_changed().then(|| State::Whole(state::save(&mut self.parts(), true)).into())
     }
 
     fn undo(&mut self) {
-        self.0.undo();
+        self.moved.undo();
     }
 
     fn next_deadline(&self) -> Option<Time> {
@@ -78,5 +73,19 @@ impl Entity for CutOverRecord {
 
     fn is_deleted(&self) -> bool {
         false
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::CutOverRecord;
+    use crate::schema::cut_over::StoredCutOverRecord;
+    use crate::state::testing::check_parts;
+
+    #[test]
+    fn the_schema_describes_every_stored_part() {
+        check_parts!(CutOverRecord as StoredCutOverRecord {
+            moved,
+        });
     }
 }

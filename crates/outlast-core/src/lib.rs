@@ -24,6 +24,7 @@ pub mod replication;
 mod retry;
 pub mod run;
 pub mod schedule;
+mod schema;
 pub mod search;
 pub mod shard;
 pub mod standalone;

@@ -8,7 +8,7 @@ use outlast_proto::api::*;
 use prost::Message;
 
 use crate::access::Credentials;
-use crate::replication::{Peer, Replication};
+pub use crate::schema::namespace::{Copied, Namespace};
 use crate::state::{self, Part, Tracked};
 use crate::{
     Change, Context, Entity, Error, Kind, Limits, NamespaceKey, Result, RowId, Selector, State, Time,
@@ -23,63 +23,6 @@ const FORMER_IDS_MAX: usize = 1000;
 const INFO_BYTES_MAX: usize = 64 << 10;
 /// A step that began just before its namespace was deleted may yet add an entity.
 const STRAGGLERS: Duration = Duration::from_secs(2);
-
-#[derive(Clone, PartialEq, Message)]
-pub struct Namespace {
-    #[prost(int64, tag = 1)]
-    key: i64,
-    #[prost(message, required, tag = 2)]
-    pub info: NamespaceInfo,
-    #[prost(message, required, tag = 3)]
-    pub config: NamespaceConfig,
-    #[prost(btree_map = "string, enumeration(IndexedValueType)", tag = 4)]
-    pub search_attributes: BTreeMap<String, i32>,
-    #[prost(uint32, optional, tag = 10)]
-    own_calls_per_second: Option<u32>,
-    #[prost(uint32, optional, tag = 11)]
-    own_polls: Option<u32>,
-    /// It is deleted, and what it holds is to go from this time on.
-    #[prost(message, optional, tag = 12)]
-    purge_at: Option<Time>,
-    /// It is deleted, and all that it held has gone.
-    #[prost(bool, tag = 13)]
-    is_empty: bool,
-    #[prost(message, repeated, tag = 15)]
-    pub policies: Vec<crate::queue::Policy>,
-    /// Only the cluster's own registration has any.
-    #[prost(message, required, tag = 20)]
-    pub credentials: Credentials,
-    /// Likewise.
-    #[prost(message, required, tag = 50)]
-    pub endpoints: crate::nexus::EndpointRegistry,
-    #[prost(message, optional, tag = 30)]
-    pub copied: Option<Copied>,
-    /// Once set, it stays: tasks may still wait in the version queues that it made.
-    #[prost(message, optional, boxed, tag = 40)]
-    pub deployments: Option<Box<crate::deployment::DeploymentRegistry>>,
-    /// A namespace that has it is global.
-    #[prost(message, optional, boxed, tag = 60)]
-    pub replication: Option<Box<Replication>>,
-    /// By name. Only the cluster's own registration has any.
-    #[prost(btree_map = "string, message", tag = 61)]
-    pub peers: BTreeMap<String, Peer>,
-    /// The ids that it had on the servers that it was imported from.
-    #[prost(string, repeated, tag = 62)]
-    former_ids: Vec<String>,
-}
-
-/// The latest time that the namespace may have gone back in time, by a restore or a forced failover.
-#[derive(Clone, PartialEq, Message)]
-pub struct Copied {
-    #[prost(message, required, tag = 1)]
-    pub at: Time,
-    /// The entities with lower keys came with it.
-    #[prost(int64, tag = 2)]
-    pub row_ids_end: i64,
-    /// So did the runs that started before this. Unlike keys, it means the same on another cluster.
-    #[prost(message, optional, tag = 3)]
-    pub started_before: Option<Time>,
-}
 
 impl Namespace {
     pub fn key(&self) -> NamespaceKey {
@@ -284,9 +227,16 @@ fn set_archive(kind: &str, (state, uri): (&mut i32, &mut String), wanted: (i32, 
 
 /// A namespace, as an entity. Once deleted it stays until it is empty, though its name is free.
 #[derive(Default)]
-pub struct Registration(Tracked<Namespace>, RowId);
+pub struct Registration {
+    namespace: Tracked<Namespace>,
+    row_id: RowId,
+}
 
 impl Registration {
+    fn parts(&mut self) -> [&mut dyn Part; 1] {
+        [&mut self.namespace]
+    }
+
     pub fn new(cx: &Context, request: RegisterNamespaceRequest) -> Result<Self> {
         validate::name(&cx.limits, "namespace", &request.namespace)?;
         let mut registration = Self::of_cluster(cx);
@@ -317,9 +267,9 @@ impl Registration {
     /// The one with no name is no namespace. It holds the cluster's id, credentials and Nexus endpoints.
     pub fn of_cluster(cx: &Context) -> Self {
         let mut registration = Self::default();
-        registration.0.info.id = cx.new_id();
+        registration.namespace.info.id = cx.new_id();
         // SQLite keeps such a number in six bytes.
-        registration.0.key = (cx.new_stamp() >> 17 | 1 << 46) as i64;
+        registration.namespace.key = (cx.new_stamp() >> 17 | 1 << 46) as i64;
         registration
     }
 
@@ -330,19 +280,19 @@ impl Registration {
     }
 
     pub fn row_id(&self) -> RowId {
-        self.1
+        self.row_id
     }
 
     pub fn note_emptied(&mut self) {
-        (self.0.purge_at, self.0.is_empty) = (None, true);
+        (self.namespace.purge_at, self.namespace.is_empty) = (None, true);
     }
 
     pub fn namespace(&self) -> &Namespace {
-        &self.0
+        &self.namespace
     }
 
     pub fn edit(&mut self) -> &mut Namespace {
-        &mut self.0
+        &mut self.namespace
     }
 }
 
@@ -351,36 +301,36 @@ impl Entity for Registration {
 
     fn restore(bytes: &[u8]) -> Result<Self> {
         let mut registration = Self::default();
-        state::load(&mut [&mut registration.0], bytes)?;
+        state::load(&mut registration.parts(), bytes)?;
         Ok(registration)
     }
 
     fn place(&mut self, row_id: RowId) {
-        self.1 = row_id;
+        self.row_id = row_id;
     }
 
     fn is_changed(&mut self) -> bool {
-        self.0.is_changed()
+        self.namespace.is_changed()
     }
 
     fn save(&mut self, _: bool) -> Option<Change> {
-        self.0.is_changed().then(|| State::Whole(state::save(&mut [&mut self.0], true)).into())
+        self.namespace.is_changed().then(|| State::Whole(state::save(&mut self.parts(), true)).into())
     }
 
     fn undo(&mut self) {
-        self.0.undo();
+        self.namespace.undo();
     }
 
     fn next_deadline(&self) -> Option<Time> {
-        self.0.purge_at
+        self.namespace.purge_at
     }
 
     fn is_deleted(&self) -> bool {
-        self.0.is_empty
+        self.namespace.is_empty
     }
 
     fn aliases(&self) -> Vec<Selector> {
-        vec![Selector::Id(self.0.id().to_owned())]
+        vec![Selector::Id(self.namespace.id().to_owned())]
     }
 }
 
@@ -452,5 +402,19 @@ impl NamespaceRegistry {
     /// In order of name.
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Namespace>> {
         self.by_name.values()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Registration;
+    use crate::schema::namespace::StoredRegistration;
+    use crate::state::testing::check_parts;
+
+    #[test]
+    fn the_schema_describes_every_stored_part() {
+        check_parts!(Registration as StoredRegistration {
+            namespace,
+        });
     }
 }

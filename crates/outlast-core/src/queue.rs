@@ -9,6 +9,7 @@ use outlast_proto::api::*;
 use prost::Message;
 
 use crate::namespace::Namespace;
+pub use crate::schema::queue::Policy;
 use crate::{Context, Kind, NamespaceKey, Result, RowId, Time, require, validate};
 
 /// Priorities run from 1, which goes first, to this.
@@ -78,22 +79,6 @@ pub struct ConcurrencyPermit {
 /// The counts that a permit of this fairness key is part of.
 pub fn scopes(key: &str) -> impl Iterator<Item = &str> {
     std::iter::once(WHOLE_QUEUE).chain((key != WHOLE_QUEUE).then_some(key))
-}
-
-/// What operators have set for one queue.
-#[derive(Clone, PartialEq, Message)]
-pub struct Policy {
-    #[prost(enumeration = "TaskQueueType", tag = 1)]
-    pub kind: i32,
-    #[prost(string, tag = 2)]
-    pub name: String,
-    #[prost(message, required, tag = 3)]
-    pub config: TaskQueueConfig,
-    /// For each key that is not in `caps`.
-    #[prost(uint32, optional, tag = 4)]
-    pub default_cap: Option<u32>,
-    #[prost(btree_map = "string, uint32", tag = 5)]
-    pub caps: BTreeMap<String, u32>,
 }
 
 impl Policy {

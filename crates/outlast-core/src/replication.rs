@@ -3,14 +3,13 @@
 //! Each failover raises the version by one, and the side with the higher version is believed. Knows nothing
 //! of how entities get from one side to the other.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 pub use outlast_proto::own::ReplicationRole;
-use prost::Message;
 
 use crate::namespace::{Copied, Namespace, NamespaceRegistry, Registration};
 use crate::nexus::EndpointRegistry;
+pub use crate::schema::replication::{Catalog, Handover, Peer, Replication};
 use crate::{Context, Error, Result, Time, wire_span};
 
 /// How long the active cluster stays frozen for a standby that does not catch up.
@@ -18,77 +17,6 @@ pub const HANDOVER_MAX: Duration = Duration::from_secs(20);
 /// How far the other cluster's clock may be ahead.
 const CLOCK_SKEW: Duration = Duration::from_secs(10);
 const DIVERGED_INFIX: &str = ".diverged-";
-
-/// Another cluster that this one has been told of.
-#[derive(Clone, PartialEq, Message)]
-pub struct Peer {
-    #[prost(string, tag = 1)]
-    pub id: String,
-    #[prost(string, tag = 2)]
-    pub address: String,
-    #[prost(bool, tag = 3)]
-    pub is_enabled: bool,
-    /// As it last sent it.
-    #[prost(message, required, tag = 4)]
-    pub catalog: Catalog,
-    /// The [`NamespaceRegistry::incarnation`] that last answered at its address.
-    #[prost(int64, tag = 5)]
-    pub incarnation: i64,
-}
-
-/// What workflows can name on a cluster. With its peer's, a namespace reaches the same things from either side.
-#[derive(Clone, PartialEq, Message)]
-pub struct Catalog {
-    /// By name.
-    #[prost(btree_map = "string, string", tag = 1)]
-    namespace_ids: BTreeMap<String, String>,
-    #[prost(message, required, tag = 2)]
-    pub(crate) endpoints: EndpointRegistry,
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub struct Replication {
-    #[prost(enumeration = "ReplicationRole", tag = 1)]
-    pub replication_role: i32,
-    /// The name of the other cluster, or empty if there is none.
-    #[prost(string, tag = 2)]
-    pub peer: String,
-    #[prost(int64, tag = 3)]
-    pub version: i64,
-    /// Names an unbroken replication queue of changes. A standby whose own differs needs a full copy. It is zero until the
-    /// first is done.
-    #[prost(fixed64, tag = 4)]
-    pub queue_id: u64,
-    #[prost(message, optional, tag = 5)]
-    pub handover: Option<Handover>,
-    /// It took over by force, and not every entity has been told yet.
-    #[prost(bool, tag = 6)]
-    pub is_recovering: bool,
-    /// With which the other cluster signed the callback tokens of its Nexus operations.
-    #[prost(bytes = "vec", tag = 7)]
-    pub peer_secret: Vec<u8>,
-    /// It comes from a copy of a store, so its peer may know better. It does not run until an operator says so.
-    #[prost(bool, tag = 8)]
-    pub is_restored: bool,
-    /// The cluster that the namespace was first copied from, or empty if it began on this one.
-    #[prost(string, tag = 9)]
-    pub origin: String,
-    /// The [`NamespaceRegistry::incarnation`] of the peer that was last heard, and so the one that reads the replication queue.
-    #[prost(int64, optional, tag = 10)]
-    peer_incarnation: Option<i64>,
-    /// It may have lost runs in a failover, and this cluster's other namespaces have yet to ask for their children.
-    #[prost(bool, tag = 11)]
-    pub has_parents_to_tell: bool,
-}
-
-/// One attempt at a planned failover.
-#[derive(Clone, Copy, PartialEq, Message)]
-pub struct Handover {
-    #[prost(fixed64, tag = 1)]
-    stamp: u64,
-    #[prost(message, required, tag = 2)]
-    pub give_up_at: Time,
-}
 
 impl Replication {
     /// Whether changes are made here, or were until it froze.

@@ -1,22 +1,10 @@
 //! How work is divided between nodes: every name hashes to one of the shards of a role.
 
+pub use crate::schema::common::Role;
 use crate::{EntityId, Kind, NamespaceKey, QueueId};
 
 /// An idle shard costs nothing, so there are enough for any cluster.
 pub const SHARDS_PER_ROLE: u16 = 4096;
-
-/// The numbers are stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, prost::Enumeration)]
-pub enum Role {
-    /// Serves clients, and keeps namespaces' limits.
-    Frontend = 0,
-    /// Hosts workflows and namespaces.
-    History = 1,
-    /// Hosts task queues.
-    Matching = 2,
-    /// Hosts schedules and batches, and gives back space.
-    Worker = 3,
-}
 
 impl Role {
     pub const ALL: [Role; 4] = [Role::Frontend, Role::History, Role::Matching, Role::Worker];

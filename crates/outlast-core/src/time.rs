@@ -1,16 +1,10 @@
 //! Instants and durations, and their forms on the wire.
 
+pub use crate::schema::common::Time;
 use std::ops::{Add, Sub};
 use std::time::Duration;
 
 use outlast_proto::api;
-
-/// Microseconds since 1970. Nanoseconds would overflow under a timer of three centuries.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, prost::Message)]
-pub struct Time {
-    #[prost(int64, tag = 1)]
-    pub micros: i64,
-}
 
 impl Time {
     /// Late in the year 9999, the last that protobuf and the SDKs can represent. Sums stop here.

@@ -9,37 +9,12 @@ use std::time::Duration;
 use prost::Message;
 use prost::encoding::decode_key;
 
+pub use crate::schema::common::Tombstone;
 use crate::{Context, Error, Result, Selector, Time};
 
 const LIFETIME: Duration = Duration::from_hours(24);
 /// No entity's state has a field of this number, so it tells a stored tombstone from a stored entity.
 const STORED_TAG: u32 = 1 << 20;
-
-#[derive(Clone, PartialEq, Message)]
-pub struct Tombstone {
-    /// Differs from the run id, so that a standby does not take the tombstone for the run.
-    #[prost(string, tag = 1)]
-    pub id: String,
-    #[prost(message, required, tag = 2)]
-    pub expires_at: Time,
-    #[prost(string, tag = 3)]
-    pub run_id: String,
-    #[prost(string, tag = 4)]
-    pub(crate) first_run_id: String,
-    #[prost(int32, tag = 5)]
-    pub(crate) status: i32,
-    /// Of `start_ids`, the request that began the run. The others joined it, or reset into it.
-    #[prost(string, tag = 6)]
-    pub start_request_id: String,
-    #[prost(string, repeated, tag = 7)]
-    start_ids: Vec<String>,
-    #[prost(string, repeated, tag = 8)]
-    signal_ids: Vec<String>,
-    #[prost(string, repeated, tag = 9)]
-    update_ids: Vec<String>,
-    #[prost(message, optional, tag = 10)]
-    pub(crate) closed_at: Option<Time>,
-}
 
 impl Tombstone {
     /// For an entity that goes now, and would have been kept until `kept_until`. Retention and the
@@ -96,5 +71,17 @@ impl Tombstone {
             Selector::Update(id) => self.update_ids.contains(id),
             Selector::Current | Selector::RowId(_) | Selector::Operation(..) => false,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::schema::common::StoredTombstone;
+
+    #[test]
+    fn the_schema_describes_a_stored_tombstone() {
+        let tombstone = Tombstone { run_id: "run".into(), ..Tombstone::default() };
+        assert_eq!(tombstone.to_state(), StoredTombstone { tombstone }.encode_to_vec());
     }
 }

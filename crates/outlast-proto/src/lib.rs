@@ -1,4 +1,4 @@
-//! The messages that cross the wire: Temporal's API, and the tokens that Outlast hands out.
+//! The messages that cross the wire: Temporal's API, Outlast's own, and the tokens that Outlast hands out.
 //!
 //! Holds no logic.
 
@@ -7,6 +7,11 @@ pub mod import;
 pub mod own;
 mod spliced;
 pub mod token;
+
+/// The package `outlast.v1`, which [`access`], [`import`] and [`own`] export by topic.
+mod v1 {
+    include!(concat!(env!("OUT_DIR"), "/outlast.v1.rs"));
+}
 
 pub use spliced::{HoldsHistory, Spliced};
 pub use temporalio_protos::temporal::api::testservice::v1 as test_service;
@@ -45,7 +50,7 @@ pub mod api {
     };
 }
 
-/// The whole API, as an encoded `FileDescriptorSet`.
+/// All of Temporal's API, as an encoded `FileDescriptorSet`.
 pub static DESCRIPTORS: &[u8] = include_bytes!(env!("DESCRIPTOR_PATH"));
 
 /// The gRPC path of the method that takes `Request`.

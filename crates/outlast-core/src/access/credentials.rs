@@ -4,36 +4,19 @@
 //! revocation or resumption is stored.
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use outlast_proto::access::{Credential, Rotation};
 use prost::Message;
 
 use super::{FIRST_KEY, Revocations, parse};
+pub use crate::schema::access::Credentials;
 use crate::{Error, Result, Time, require, span};
 
 const CREDENTIALS_MAX: usize = 2000;
 const NAME_BYTES_MAX: usize = 256;
 const CREDENTIAL_BYTES_MAX: usize = 4096;
-
-#[derive(Clone, PartialEq, Message)]
-pub struct Credentials {
-    /// Several keys share a name during a rotation. In format 1, a first key that was revoked is here too, with
-    /// no permissions.
-    #[prost(btree_map = "string, message", tag = 1)]
-    by_key_sha256: BTreeMap<String, Credential>,
-    #[prost(btree_map = "string, message", tag = 2)]
-    by_common_name: BTreeMap<String, Credential>,
-    #[prost(message, required, tag = 3)]
-    revocations: Revocations,
-    /// When the store was last copied. A first key that is not newer is suspended.
-    #[prost(message, optional, tag = 4)]
-    suspended_at: Option<Time>,
-    /// The SHA-256 of a first key that has been resumed since then.
-    #[prost(string, tag = 5)]
-    resumed_first_key: String,
-}
 
 impl Credentials {
     pub fn of_key(&self, sha256: &str, first: Option<&Credential>) -> Option<Cow<'_, Credential>> {

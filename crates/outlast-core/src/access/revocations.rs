@@ -3,27 +3,13 @@
 use std::collections::BTreeMap;
 
 use outlast_proto::access::Credential;
-use prost::Message;
 
 use super::credentials::created_at;
 use crate::Time;
+pub use crate::schema::access::Revocations;
 
 /// Of each kind. An older revocation has long reached every cluster.
 const KEPT_MAX: usize = 5000;
-
-/// With the time of each revocation.
-#[derive(Clone, PartialEq, Message)]
-pub struct Revocations {
-    /// By SHA-256.
-    #[prost(btree_map = "string, message", tag = 1)]
-    pub(super) keys: BTreeMap<String, Time>,
-    /// By SHA-256. None is ever dropped, since a server's settings may still name it.
-    #[prost(btree_map = "string, message", tag = 2)]
-    pub(super) first_keys: BTreeMap<String, Time>,
-    /// By common name. Unlike a key, a name can be given access again later.
-    #[prost(btree_map = "string, message", tag = 3)]
-    pub(super) certificates: BTreeMap<String, Time>,
-}
 
 impl Revocations {
     pub fn merge(&mut self, other: &Self) {

@@ -12,6 +12,7 @@ use prost::Message;
 
 use crate::deployment::VersionQueue;
 use crate::metric_event::{AttemptOutcome, MetricEvent};
+pub use crate::schema::activity::{Activity, Phase};
 use crate::state::Row;
 use crate::time::tighter;
 use crate::{
@@ -21,71 +22,6 @@ use crate::{
 
 /// The longest that the SDKs leave between two heartbeats, whatever the timeout.
 const HEARTBEAT_INTERVAL_MAX: Duration = Duration::from_mins(1);
-
-#[derive(Clone, PartialEq, Message)]
-pub struct Activity {
-    #[prost(int64, tag = 1)]
-    pub scheduled_event_id: i64,
-    #[prost(string, tag = 2)]
-    pub id: String,
-    #[prost(string, tag = 3)]
-    pub type_name: String,
-    #[prost(message, required, tag = 4)]
-    pub options: ActivityOptions,
-    /// Kept once an operator has changed `options`.
-    #[prost(message, optional, boxed, tag = 5)]
-    pub original_options: Option<Box<ActivityOptions>>,
-    #[prost(message, required, tag = 6)]
-    pub scheduled_at: Time,
-    #[prost(int64, tag = 7)]
-    pub cancel_requested_event_id: i64,
-    #[prost(int32, tag = 8)]
-    pub attempt: i32,
-    #[prost(enumeration = "Phase", tag = 9)]
-    pub phase: i32,
-    /// When this attempt could, or can, first be started.
-    #[prost(message, required, tag = 10)]
-    pub ready_at: Time,
-    #[prost(message, optional, tag = 11)]
-    pub started_at: Option<Time>,
-    #[prost(fixed64, tag = 12)]
-    pub stamp: u64,
-    #[prost(string, tag = 13)]
-    pub worker: String,
-    #[prost(message, optional, tag = 14)]
-    pub heartbeat_details: Option<Payloads>,
-    #[prost(message, optional, tag = 15)]
-    pub heartbeat_at: Option<Time>,
-    #[prost(message, optional, boxed, tag = 16)]
-    pub last_failure: Option<Box<Failure>>,
-    #[prost(message, optional, tag = 17)]
-    pub last_failed_at: Option<Time>,
-    #[prost(message, optional, boxed, tag = 18)]
-    pub pause: Option<Box<pending_activity_info::PauseInfo>>,
-    /// Its whole workflow is paused.
-    #[prost(bool, tag = 19)]
-    pub is_held: bool,
-    /// It was reset while running; the reset applies when this attempt ends.
-    #[prost(bool, tag = 20)]
-    pub is_reset: bool,
-    #[prost(bool, tag = 21)]
-    pub reset_clears_heartbeat: bool,
-    /// The running attempt's heartbeats may have been lost in an outage of the server, so it has until then.
-    #[prost(message, optional, tag = 22)]
-    pub heartbeat_grace_until: Option<Time>,
-    /// Kept once an operator has changed `options` under the running attempt.
-    #[prost(message, optional, boxed, tag = 30)]
-    pub options_at_start: Option<Box<ActivityOptions>>,
-    #[prost(uint64, tag = 40)]
-    pub version_queue: u64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
-pub enum Phase {
-    Queued = 0,
-    Running = 1,
-    BackingOff = 2,
-}
 
 impl Row for Activity {
     type Key = i64;
@@ -136,7 +72,7 @@ impl Activity {
     }
 
     fn is_waiting_for_worker(&self) -> bool {
-        self.phase() == Phase::Queued && self.pause.is_none() && !self.is_held
+        self.phase() == Phase::Queued && self.pause.is_none() && !self.is_workflow_paused
     }
 
     /// Its place in the backlog, if it belongs there.

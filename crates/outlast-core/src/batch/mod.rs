@@ -19,6 +19,8 @@ pub use reset::Reset;
 
 use crate::namespace::Namespace;
 use crate::run::Run;
+use crate::schema::batch::Progress;
+pub use crate::schema::batch::{Order, Page, Target};
 use crate::search::{Filter, Query, VisibilityRecord};
 use crate::state::{self, Part, Tracked};
 use crate::{Change, Context, Entity, Error, Execution, Kind, Result, RowId, State, Time, require, validate};
@@ -34,20 +36,6 @@ pub struct Batch {
     order: Tracked<Order>,
     page: Tracked<Page>,
     progress: Tracked<Progress>,
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub struct Order {
-    #[prost(message, required, tag = 1)]
-    request: StartBatchOperationRequest,
-    #[prost(string, tag = 2)]
-    request_id: String,
-    #[prost(enumeration = "BatchOperationType", tag = 3)]
-    kind: i32,
-    #[prost(string, tag = 4)]
-    identity: String,
-    #[prost(message, required, tag = 5)]
-    started_at: Time,
 }
 
 impl Order {
@@ -79,28 +67,6 @@ impl Order {
     }
 }
 
-#[derive(Clone, PartialEq, Message)]
-pub struct Page {
-    #[prost(message, repeated, tag = 1)]
-    pub targets: Vec<Target>,
-    /// The token of the next page, unless this is the last.
-    #[prost(bytes = "vec", optional, tag = 2)]
-    pub next: Option<Vec<u8>>,
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub struct Target {
-    #[prost(string, tag = 1)]
-    pub workflow_id: String,
-    #[prost(string, tag = 2)]
-    pub run_id: String,
-    /// Set if a query found it.
-    #[prost(string, tag = 3)]
-    pub first_run_id: String,
-    #[prost(bool, tag = 4)]
-    was_closed: bool,
-}
-
 impl Target {
     /// Gives the run's start time too.
     pub fn listed(visibility: &VisibilityRecord) -> Result<(Self, Time)> {
@@ -123,31 +89,6 @@ impl Target {
     pub fn follows_chain(&self) -> bool {
         !self.first_run_id.is_empty() && !self.was_closed
     }
-}
-
-#[derive(Clone, PartialEq, Message)]
-struct Progress {
-    /// How many of the page's targets are behind it.
-    #[prost(uint32, tag = 1)]
-    taken: u32,
-    #[prost(int64, tag = 2)]
-    expected: i64,
-    #[prost(int64, tag = 3)]
-    completed: i64,
-    #[prost(int64, tag = 4)]
-    failed: i64,
-    /// When the next round may begin or, once the batch is closed, when it is forgotten.
-    #[prost(message, required, tag = 5)]
-    due_at: Time,
-    #[prost(message, optional, tag = 6)]
-    closed_at: Option<Time>,
-    /// Why it ended early.
-    #[prost(string, optional, tag = 7)]
-    stop_reason: Option<String>,
-    #[prost(bool, tag = 8)]
-    is_expired: bool,
-    #[prost(bool, tag = 9)]
-    was_kept_again: bool,
 }
 
 pub struct BatchCommand {

@@ -4,6 +4,8 @@ use outlast_proto::api::start_batch_operation_request::Operation;
 use outlast_proto::api::*;
 
 use super::{Answer, Batch, Page, Target, Work};
+use crate::schema::batch::StoredBatch;
+use crate::state::testing::check_parts;
 use crate::{Context, NamespaceKey, Time};
 
 /// The batch has listed an open run and 30 closed ones of one workflow id, and may do 20 in a round.
@@ -36,4 +38,13 @@ fn check_first_round(operation: Operation, size: usize) {
 fn runs_of_one_id_share_a_round_only_in_a_delete() {
     check_first_round(Operation::DeletionOperation(Default::default()), 20);
     check_first_round(Operation::TerminationOperation(Default::default()), 1);
+}
+
+#[test]
+fn the_schema_describes_every_stored_part() {
+    check_parts!(Batch as StoredBatch {
+        order,
+        page,
+        progress,
+    });
 }

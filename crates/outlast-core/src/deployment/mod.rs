@@ -15,6 +15,7 @@ use prost::Message;
 pub use route::{Destination, Route, Routing, VersionId, VersionQueue};
 
 use crate::namespace::Namespace;
+pub use crate::schema::deployment::{Deployment, DeploymentRegistry, Release};
 use crate::{Context, Error, Limits, Result, require, validate};
 
 pub type Version = WorkerDeploymentVersion;
@@ -82,43 +83,6 @@ fn require_room(count: usize, limit: usize, what: &str) -> Result<()> {
     let message = || format!("the limit of {limit} {what} has been reached");
     let full = || Error::Exhausted(ResourceExhaustedCause::WorkerDeploymentLimits, message());
     (count < limit).then_some(()).ok_or_else(full)
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub struct DeploymentRegistry {
-    #[prost(btree_map = "string, message", tag = 1)]
-    pub deployments: BTreeMap<String, Deployment>,
-    /// They follow from the deployments, and are in order.
-    #[prost(message, repeated, tag = 2)]
-    routes: Vec<Route>,
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub struct Deployment {
-    /// Without its versions and routing.
-    #[prost(message, required, tag = 1)]
-    info: WorkerDeploymentInfo,
-    #[prost(message, required, tag = 2)]
-    routing: RoutingConfig,
-    /// Oldest first.
-    #[prost(message, repeated, tag = 3)]
-    pub versions: Vec<Release>,
-    #[prost(bytes, tag = 4)]
-    pub conflict_token: Vec<u8>,
-    #[prost(string, tag = 5)]
-    request_id: String,
-}
-
-/// What a deployment knows of one version.
-#[derive(Clone, PartialEq, Message)]
-pub struct Release {
-    #[prost(message, required, tag = 1)]
-    pub id: Version,
-    /// Its status is never Drained: that is for the runs to say.
-    #[prost(message, required, tag = 2)]
-    info: WorkerDeploymentVersionInfo,
-    #[prost(string, tag = 3)]
-    request_id: String,
 }
 
 /// A request to make a version current, or to ramp to it.

@@ -7,12 +7,12 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use outlast_proto::api::*;
-use prost::Message;
 use uuid::Uuid;
 
 use super::{DeploymentRegistry, Version, dotted, label};
 use crate::QueueId;
 use crate::namespace::Namespace;
+pub use crate::schema::deployment::Route;
 use crate::validate::RESERVED_QUEUES;
 
 /// The workers of one version, or by default those of none.
@@ -105,17 +105,6 @@ impl<'a> Destination<'a> {
     pub fn version_id(&self) -> VersionId {
         VersionId::of(self.version)
     }
-}
-
-/// What the deployments together say of one queue.
-#[derive(Clone, PartialEq, Message)]
-pub struct Route {
-    #[prost(enumeration = "TaskQueueType", tag = 1)]
-    kind: i32,
-    #[prost(string, tag = 2)]
-    name: String,
-    #[prost(message, required, tag = 3)]
-    pub info: TaskQueueVersioningInfo,
 }
 
 impl Route {

@@ -1,44 +1,16 @@
 //! One form for all that a handler can say, whether a worker, a URL or a callback brings it.
 
 use outlast_proto::api::{NexusHandlerErrorRetryBehavior as Retry, *};
-use prost::Message;
 
 use super::links;
 use crate::activity::{shorten, timeout};
+pub use crate::schema::nexus::{Outcome, Verdict};
 use crate::{Context, Result, require, validate};
 
 const TOKEN_BYTES_MAX: usize = 4096;
 /// The kinds of handler error that another attempt would only meet again.
 const FINAL_KINDS: [&str; 6] =
     ["BAD_REQUEST", "UNAUTHENTICATED", "UNAUTHORIZED", "NOT_FOUND", "NOT_IMPLEMENTED", "CONFLICT"];
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
-pub enum Verdict {
-    /// The call went wrong, and is worth another attempt.
-    Missed = 0,
-    /// The call went wrong for good.
-    Refused = 1,
-    /// The operation goes on, and a callback will bring its end.
-    Running = 2,
-    Succeeded = 3,
-    Failed = 4,
-    Canceled = 5,
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub struct Outcome {
-    #[prost(enumeration = "Verdict", tag = 1)]
-    pub verdict: i32,
-    #[prost(message, optional, tag = 2)]
-    pub result: Option<Payload>,
-    #[prost(message, optional, tag = 3)]
-    pub failure: Option<Failure>,
-    /// The handler's name for an asynchronous operation.
-    #[prost(string, tag = 4)]
-    pub token: String,
-    #[prost(message, repeated, tag = 5)]
-    pub links: Vec<nexus::Link>,
-}
 
 pub fn failure_with(message: impl Into<String>, info: FailureInfo) -> Failure {
     Failure { message: message.into(), failure_info: Some(info), ..Default::default() }

@@ -1,7 +1,5 @@
 //! The cluster's endpoints, and the key that signs its callback tokens.
 
-use std::collections::BTreeMap;
-
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use outlast_proto::api::TaskQueueType;
 use outlast_proto::api::nexus::{Endpoint, EndpointSpec, endpoint_target::Variant};
@@ -11,6 +9,8 @@ use uuid::Uuid;
 
 use super::Outcome;
 use crate::namespace::NamespaceRegistry;
+use crate::schema::nexus::EndpointEntry;
+pub use crate::schema::nexus::{EndpointRegistry, OperationRef};
 use crate::{Context, Error, NamespaceKey, QueueId, Result, require, validate};
 
 const NAME_BYTES_MAX: usize = 200;
@@ -18,40 +18,9 @@ const DESCRIPTION_BYTES_MAX: usize = 20_000;
 /// Every node holds all of it, and reads it again after each change.
 const REGISTRY_BYTES_MAX: usize = 2 << 20;
 
-#[derive(Clone, PartialEq, Message)]
-pub struct EndpointRegistry {
-    #[prost(btree_map = "string, message", tag = 1)]
-    by_name: BTreeMap<String, Entry>,
-    /// Made with the first endpoint, and never changed.
-    #[prost(bytes = "vec", tag = 2)]
-    secret: Vec<u8>,
-}
-
-#[derive(Clone, PartialEq, Message)]
-struct Entry {
-    #[prost(message, required, tag = 1)]
-    endpoint: Endpoint,
-    /// Of a worker target. Another namespace that takes its name does not get its calls.
-    #[prost(int64, tag = 2)]
-    namespace: i64,
-}
-
 pub enum Destination {
     Queue(QueueId),
     Url(String),
-}
-
-/// What a callback token says. It names no run, since a reset moves the operation to a new one.
-#[derive(Clone, PartialEq, Message)]
-pub struct OperationRef {
-    #[prost(int64, tag = 1)]
-    pub namespace: i64,
-    #[prost(string, tag = 2)]
-    pub workflow_id: String,
-    #[prost(int64, tag = 3)]
-    pub scheduled_event_id: i64,
-    #[prost(string, tag = 4)]
-    pub request_id: String,
 }
 
 impl OperationRef {
@@ -62,7 +31,7 @@ impl OperationRef {
     }
 }
 
-impl Entry {
+impl EndpointEntry {
     fn destination(&self) -> Option<Destination> {
         Some(match self.endpoint.spec.as_ref()?.target.as_ref()?.variant.as_ref()? {
             Variant::External(external) => Destination::Url(external.url.clone()),
@@ -138,7 +107,7 @@ impl EndpointRegistry {
             return Err(Error::Exists(format!("a Nexus endpoint named {name} is already registered")));
         }
         endpoint.spec = Some(spec);
-        self.by_name.insert(name, Entry { endpoint: endpoint.clone(), namespace });
+        self.by_name.insert(name, EndpointEntry { endpoint: endpoint.clone(), namespace });
         require!(
             self.encoded_len() <= REGISTRY_BYTES_MAX,
             "the Nexus endpoints would exceed their limit of {REGISTRY_BYTES_MAX} bytes in all"

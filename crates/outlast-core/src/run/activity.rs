@@ -100,7 +100,7 @@ impl Run {
             scheduled_at: at,
             ready_at: at,
             attempt: 1,
-            is_held: self.recorded.pause.is_some(),
+            is_workflow_paused: self.recorded.pause.is_some(),
             ..Default::default()
         });
     }
@@ -266,11 +266,11 @@ impl Run {
     }
 
     /// Keeps every activity from workers, or lets them go again.
-    pub(super) fn hold_activities(&mut self, now: Time, is_held: bool) {
+    pub(super) fn hold_activities(&mut self, now: Time, is_workflow_paused: bool) {
         for id in self.activities.keys() {
             self.edit_activity(id, |activity| {
-                activity.is_held = is_held;
-                if !is_held && !activity.is_running() {
+                activity.is_workflow_paused = is_workflow_paused;
+                if !is_workflow_paused && !activity.is_running() {
                     activity.requeue(now, activity.ready_at.max(now));
                 }
             });

@@ -6,11 +6,11 @@
 use std::time::Duration;
 
 use outlast_proto::api::*;
-use prost::Message;
 
 use super::Run;
 use crate::activity::shorten;
 use crate::nexus::{Outcome, Verdict};
+use crate::schema::run::Call;
 use crate::state::Row;
 use crate::{Context, Entity, Time};
 
@@ -18,35 +18,6 @@ const RETRY_FIRST: Duration = Duration::from_secs(1);
 const RETRY_MAX: Duration = Duration::from_secs(3600);
 /// For an answer that came in time to be recorded.
 const GRACE: Duration = Duration::from_secs(3);
-
-#[derive(Clone, PartialEq, Message)]
-pub(super) struct Call {
-    /// For a start, the id of the Scheduled event; for a cancellation, minus that. Callbacks come last.
-    #[prost(int64, tag = 1)]
-    pub id: i64,
-    /// `Scheduled` means that an attempt is out.
-    #[prost(enumeration = "CallbackState", tag = 2)]
-    pub state: i32,
-    #[prost(message, required, tag = 3)]
-    pub since: Time,
-    #[prost(message, optional, tag = 4)]
-    pub due_at: Option<Time>,
-    /// Those that have ended.
-    #[prost(int32, tag = 5)]
-    pub attempts: i32,
-    #[prost(message, optional, tag = 6)]
-    pub last_ended_at: Option<Time>,
-    #[prost(message, optional, boxed, tag = 7)]
-    pub last_failure: Option<Box<Failure>>,
-    /// The size of the event that each attempt reads.
-    #[prost(uint64, tag = 8)]
-    pub event_bytes: u64,
-    #[prost(message, optional, tag = 9)]
-    pub callback: Option<Callback>,
-    /// The request that attached the callback, if the run did not start with it.
-    #[prost(string, tag = 10)]
-    pub request_id: String,
-}
 
 impl Row for Call {
     type Key = i64;

@@ -5,9 +5,10 @@ use outlast_proto::api::*;
 use prost::Message;
 
 use super::Run;
-use super::attempt::{Call, Content};
+use super::attempt::Content;
 use super::history::event;
 use crate::nexus::{INSIDE, check_url, normalise_header};
+use crate::schema::run::Call;
 use crate::{Context, Error, Result, Time, require, validate};
 
 /// Among a run's calls, this is past any event's id.

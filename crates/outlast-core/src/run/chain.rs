@@ -3,24 +3,15 @@
 use std::time::Duration;
 
 use outlast_proto::api::*;
-use prost::Message;
 
 use super::commands::{BadCommand, CommandResult, Decision};
 use super::history::event;
 use super::{Run, start};
 use crate::calendar::Cron;
+use crate::schema::run::Burst;
 use crate::{Context, Time, retry, span, validate, wire_span};
 
 const RUNS_PER_SECOND_MAX: u32 = 100;
-
-/// Counts a chain's runs within one second, so that a loop cannot spin.
-#[derive(Clone, Copy, PartialEq, Message)]
-pub(super) struct Burst {
-    #[prost(message, required, tag = 1)]
-    since: Time,
-    #[prost(uint32, tag = 2)]
-    runs: u32,
-}
 
 impl Run {
     #[expect(deprecated, reason = "workers still read the failure from the event")]

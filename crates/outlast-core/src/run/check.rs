@@ -5,8 +5,8 @@ use std::fmt::Debug;
 use outlast_proto::api::{HistoryEvent, WorkflowExecution};
 
 use super::Run;
-use super::outbox::MessageKind;
 use crate::activity::Activity;
+use crate::schema::run::{MessageKind, OutboxEntry};
 use crate::{Entity, NamespaceKey};
 
 pub struct Rebuild<'a> {
@@ -71,11 +71,17 @@ fn difference(part: &str, stored: &impl Debug, rebuilt: &impl Debug) -> String {
 fn as_scheduled(activity: &Activity) -> impl PartialEq + Debug {
     let options = activity.original_options.as_deref().unwrap_or(&activity.options);
     let Activity {
-        scheduled_event_id, id, type_name, scheduled_at, cancel_requested_event_id, is_held, ..
+        scheduled_event_id,
+        id,
+        type_name,
+        scheduled_at,
+        cancel_requested_event_id,
+        is_workflow_paused,
+        ..
     } = activity;
     // Its priority may come from an option change that was still buffered.
     let options = outlast_proto::api::ActivityOptions { priority: None, ..options.clone() };
-    (scheduled_event_id, id, type_name, scheduled_at, cancel_requested_event_id, is_held, options)
+    (scheduled_event_id, id, type_name, scheduled_at, cancel_requested_event_id, is_workflow_paused, options)
 }
 
 impl Run {
@@ -106,7 +112,7 @@ impl Run {
     }
 
     /// The messages whose answer history is waiting for.
-    pub(super) fn awaited_answers(&self) -> Vec<&super::outbox::OutboxEntry> {
+    pub(super) fn awaited_answers(&self) -> Vec<&OutboxEntry> {
         let is_awaited =
             |kind| matches!(kind, MessageKind::StartChild | MessageKind::Signal | MessageKind::Cancel);
         self.outbox.iter().filter(|entry| self.is_open() && is_awaited(entry.kind())).collect()

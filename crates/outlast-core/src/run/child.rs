@@ -4,40 +4,19 @@
 //! so a repeated start, a reset on either side, or a later use of the workflow id confuses nobody.
 
 use outlast_proto::api::*;
-use prost::Message;
 
 use super::activity::inherit_priority;
 use super::commands::{BadCommand, CommandResult, Decision};
 use super::concurrency_permit::key_of;
 use super::history::event;
-use super::outbox::{Answer, MessageKind, OutboxEntry, OutboxMessage, Refusal, resolve_namespace};
+use super::outbox::{Answer, OutboxMessage, Refusal, resolve_namespace};
 use super::task::SERVER_IDENTITY;
 use super::{Run, start, versioning};
+use crate::schema::run::{Child, MessageKind, OutboxEntry};
 use crate::state::Row;
 use crate::{Context, Error, Execution, Result, validate};
 
 pub(super) const BY_CLOSE_POLICY: &str = "by parent close policy";
-
-#[derive(Clone, PartialEq, Message)]
-pub(super) struct Child {
-    #[prost(int64, tag = 1)]
-    pub initiated_event_id: i64,
-    /// Zero while that event is buffered.
-    #[prost(int64, tag = 2)]
-    pub started_event_id: i64,
-    #[prost(bool, tag = 3)]
-    pub is_started: bool,
-    #[prost(string, tag = 4)]
-    namespace: String,
-    #[prost(string, tag = 5)]
-    namespace_id: String,
-    #[prost(message, required, tag = 6)]
-    pub first_run: WorkflowExecution,
-    #[prost(string, tag = 7)]
-    pub type_name: String,
-    #[prost(enumeration = "ParentClosePolicy", tag = 8)]
-    pub close_policy: i32,
-}
 
 impl Row for Child {
     type Key = i64;

@@ -5,9 +5,9 @@ use outlast_proto::api::*;
 use super::Run;
 use super::commands::{BadCommand, CommandResult, Decision};
 use super::history::event;
-use super::retention::Retention;
 use super::task::SERVER_IDENTITY;
 use crate::activity::timeout;
+use crate::schema::run::Retention;
 use crate::{Context, Entity, Error, Result, Time, search, validate};
 
 pub(super) fn run_timeout() -> Failure {

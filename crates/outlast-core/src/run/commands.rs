@@ -8,9 +8,9 @@ use outlast_proto::token::TaskToken;
 
 use super::Run;
 use super::history::event;
-use super::task::Sticky;
 use crate::activity::server_failure;
 use crate::deployment::{self, VersionId};
+use crate::schema::run::Sticky;
 use crate::{Context, Entity, Error, Result, require, validate, wire_span};
 
 /// How long tasks may do nothing but ask for another.
@@ -180,7 +180,7 @@ impl Run {
             if returns_task {
                 self.start_task(cx, &decision.identity);
                 // It stays with its worker, wherever routing points.
-                self.task_mut().arrival = None;
+                self.task_mut().pending_version = None;
                 completion.has_next_task = true;
             }
         }

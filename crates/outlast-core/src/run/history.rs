@@ -5,22 +5,13 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use outlast_proto::api::*;
-use prost::Message;
 
 use super::Run;
+use crate::schema::run::BufferedEvent;
 use crate::state::Row;
 use crate::{Context, HistorySlice, events};
 
-/// An event that has taken effect, and waits for its id.
-#[derive(Clone, PartialEq, Message)]
-pub(super) struct Buffered {
-    #[prost(int64, tag = 1)]
-    pub arrival: i64,
-    #[prost(message, required, tag = 2)]
-    pub event: HistoryEvent,
-}
-
-impl Row for Buffered {
+impl Row for BufferedEvent {
     type Key = i64;
 
     fn key(&self) -> i64 {
@@ -106,7 +97,7 @@ impl Run {
     pub(super) fn hold(&mut self, event: HistoryEvent) {
         self.apply(&event);
         let arrival = self.buffer.iter().next_back().map_or(0, |last| last.arrival + 1);
-        self.buffer.insert(Buffered { arrival, event });
+        self.buffer.insert(BufferedEvent { arrival, event });
     }
 
     /// Orders and numbers the buffered events. Returns whether there were any.

@@ -5,32 +5,16 @@
 
 use outlast_proto::api::*;
 use outlast_proto::import::{ImportRunRequest, ImportRunResponse, Standing, WAITING};
-use prost::Message;
 
 use super::child::BY_CLOSE_POLICY;
-use super::retention::Retention;
 use super::{Fork, Run};
 use crate::activity::{Activity, Phase};
 use crate::calendar::Cron;
 use crate::cut_over::MovedChain;
+use crate::schema::run::{Retention, Staged};
 use crate::{Context, Entity, Error, Execution, Found, Result, Time, require, validate};
 
 const TAGS_MAX: usize = 8;
-
-#[derive(Clone, PartialEq, Message)]
-pub(super) struct Staged {
-    #[prost(string, repeated, tag = 1)]
-    tags: Vec<String>,
-    /// The source has a workflow task that is not in history, as every retry of one is.
-    #[prost(bool, tag = 2)]
-    needs_task: bool,
-    /// No event has come since the last description.
-    #[prost(bool, tag = 3)]
-    is_described: bool,
-    /// Time alone may have closed it, and so just now, after its children were read.
-    #[prost(bool, tag = 4)]
-    may_owe_close_messages: bool,
-}
 
 impl Execution<Run> {
     /// The step's alias is the run id. `moved` has the chains of the workflow id that were cut over before.

@@ -39,7 +39,6 @@ mod visibility;
 
 use outlast_proto::api::*;
 use outlast_proto::token::{TaskKind, TaskToken};
-use prost::Message;
 
 pub use activity::StartedActivity;
 pub use attempt::{Attempt, AttemptId, Content};
@@ -67,6 +66,10 @@ pub use crate::activity::{ActivityRef, ActivityReport};
 use crate::entity::differences;
 use crate::events::EventCache;
 use crate::metric_event::MetricEvent;
+use crate::schema::run::{
+    AdmittedUpdate, BufferedEvent, Call, Child, LateOutcome, Operation, Origin, OutboxEntry, Property,
+    Recorded, Reported, Retention, SignalRequest, StartRequest, Timer, Update, Working,
+};
 use crate::search::VisibilityRecord;
 use crate::state::{self, Part, Table, Tracked};
 use crate::time::earliest;
@@ -81,150 +84,29 @@ pub struct Run {
     recorded: Tracked<Recorded>,
     working: Tracked<Working>,
     activities: Table<Activity>,
-    timers: Table<timer::Timer>,
-    children: Table<child::Child>,
-    updates: Table<update::Update>,
-    memo: Table<properties::Property>,
-    search_attributes: Table<properties::Property>,
+    timers: Table<Timer>,
+    children: Table<Child>,
+    updates: Table<Update>,
+    memo: Table<Property>,
+    search_attributes: Table<Property>,
     reset_points: Tracked<ResetPoints>,
-    outbox: Table<outbox::OutboxEntry>,
-    operations: Table<operation::Operation>,
+    outbox: Table<OutboxEntry>,
+    operations: Table<Operation>,
     /// History records what is to be called, but not the attempts.
-    calls: Table<attempt::Call>,
+    calls: Table<Call>,
     // History records none of the rest.
-    reported: Tracked<report::Reported>,
-    buffer: Table<history::Buffered>,
-    admitted: Table<update::Admitted>,
-    starts: Table<start::StartRequest>,
-    signals: Table<signal::SignalRequest>,
-    late_outcomes: Table<operation::LateOutcome>,
+    reported: Tracked<Reported>,
+    buffer: Table<BufferedEvent>,
+    admitted: Table<AdmittedUpdate>,
+    starts: Table<StartRequest>,
+    signals: Table<SignalRequest>,
+    late_outcomes: Table<LateOutcome>,
     // These are not stored.
     row_id: RowId,
     event_cache: EventCache,
     successor: Option<Box<Run>>,
     /// Updates that this step ended without an event.
     dropped_updates: Vec<(String, Result<Failure>)>,
-}
-
-/// What never changes.
-#[derive(Clone, PartialEq, Message)]
-struct Origin {
-    #[prost(int64, tag = 1)]
-    namespace: i64,
-    #[prost(string, tag = 2)]
-    run_id: String,
-    /// Event 1. It keeps its payloads only if a retry or cron run may need them.
-    #[prost(message, required, tag = 3)]
-    started: WorkflowExecutionStartedEventAttributes,
-    #[prost(message, optional, tag = 4)]
-    user_metadata: Option<UserMetadata>,
-    #[prost(message, required, tag = 5)]
-    first_started_at: Time,
-    #[prost(message, repeated, tag = 6)]
-    links: Vec<Link>,
-}
-
-/// What follows from history.
-#[derive(Clone, PartialEq, Message)]
-struct Recorded {
-    #[prost(enumeration = "WorkflowExecutionStatus", tag = 1)]
-    status: i32,
-    #[prost(int64, tag = 2)]
-    last_event_id: i64,
-    #[prost(int64, tag = 3)]
-    history_bytes: i64,
-    /// The Started event of the last workflow task that completed.
-    #[prost(int64, tag = 4)]
-    previous_started_id: i64,
-    /// Set until the first workflow task is scheduled.
-    #[prost(message, optional, tag = 5)]
-    first_task_at: Option<Time>,
-    #[prost(message, optional, tag = 6)]
-    run_deadline: Option<Time>,
-    #[prost(message, optional, tag = 7)]
-    execution_deadline: Option<Time>,
-    #[prost(message, optional, tag = 8)]
-    closed_at: Option<Time>,
-    #[prost(string, tag = 9)]
-    successor_run_id: String,
-    #[prost(bool, tag = 10)]
-    is_cancel_requested: bool,
-    #[prost(uint64, tag = 11)]
-    signal_count: u64,
-    /// Accepted, and not yet completed.
-    #[prost(uint64, tag = 12)]
-    open_update_count: u64,
-    #[prost(message, optional, tag = 13)]
-    priority: Option<Priority>,
-    #[prost(message, optional, boxed, tag = 14)]
-    pause: Option<Box<operator::Pause>>,
-    #[prost(message, optional, tag = 15)]
-    reset_at: Option<Time>,
-    /// The run that the latest reset made, and so the one that wrote the events since.
-    #[prost(string, tag = 16)]
-    reset_as: String,
-    #[prost(message, optional, boxed, tag = 40)]
-    versioning: Option<Box<versioning::Versioning>>,
-}
-
-/// What history does not record.
-#[derive(Clone, PartialEq, Message)]
-struct Working {
-    #[prost(message, optional, tag = 1)]
-    task: Option<task::WorkflowTask>,
-    /// Workflow tasks that have failed in a row.
-    #[prost(int32, tag = 2)]
-    task_failures: i32,
-    #[prost(message, optional, tag = 3)]
-    sticky: Option<task::Sticky>,
-    #[prost(message, required, tag = 4)]
-    latest_at: Time,
-    #[prost(int64, tag = 5)]
-    transitions: i64,
-    /// The workflow tried to close, and was refused for events that it had not seen.
-    #[prost(bool, tag = 6)]
-    is_closing: bool,
-    #[prost(bool, tag = 7)]
-    awaits_parent: bool,
-    #[prost(bool, tag = 8)]
-    has_predecessor: bool,
-    #[prost(message, optional, tag = 9)]
-    burst: Option<chain::Burst>,
-    /// The run that a reset made from this one, or in its place.
-    #[prost(string, tag = 10)]
-    reset_run_id: String,
-    #[prost(message, optional, tag = 11)]
-    retention: Option<retention::Retention>,
-    /// To be deleted as soon as its outbox is empty and its callbacks are made.
-    #[prost(bool, tag = 12)]
-    is_pending_deletion: bool,
-    /// Passes to its successors, and to the runs that resets make from it.
-    #[prost(message, optional, boxed, tag = 15)]
-    scheduled_by: Option<Box<scheduled::ScheduledBy>>,
-    /// Set once its turn has come: the fairness key under which it is counted, or empty.
-    #[prost(string, optional, tag = 30)]
-    permit: Option<String>,
-    /// It is a child that runs on its parent's permit, since the parent may be waiting for it.
-    #[prost(bool, tag = 31)]
-    shares_permit: bool,
-    #[prost(message, optional, tag = 20)]
-    trouble: Option<report::Trouble>,
-    #[prost(message, optional, boxed, tag = 40)]
-    restore_marker: Option<Box<restore::RestoreMarker>>,
-    #[prost(message, optional, boxed, tag = 49)]
-    upgrade: Option<Box<versioning::Upgrade>>,
-    #[prost(message, repeated, tag = 60)]
-    forks: Vec<Fork>,
-    #[prost(message, optional, boxed, tag = 61)]
-    staged: Option<Box<import::Staged>>,
-    #[prost(message, optional, tag = 65)]
-    outbox_backoff: Option<outbox::Backoff>,
-    /// Passes to its successors, and to the runs that resets make from it.
-    #[prost(message, repeated, tag = 66)]
-    undone: Vec<reset::Undone>,
-    /// The run that the previous reset of this run's base made.
-    #[prost(string, tag = 67)]
-    earlier_reset_run_id: String,
 }
 
 impl Run {
@@ -454,7 +336,7 @@ impl Entity for Run {
         let outbox = self.outbox_deadline();
         let call = self.calls.next_deadline();
         if !self.is_open() {
-            return earliest([outbox, call, self.working.retention.map(retention::Retention::deadline)]);
+            return earliest([outbox, call, self.working.retention.map(Retention::deadline)]);
         }
         let (timer, activity) = (self.timers.next_deadline(), self.activities.next_deadline());
         let (task, operation) = (self.task_deadline(), self.operations.next_deadline());
@@ -551,4 +433,36 @@ impl Execution<Run> {
 
 fn no_such_run() -> Error {
     Error::not_found("workflow execution not found")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Run;
+    use crate::schema::run::StoredRun;
+    use crate::state::testing::check_parts;
+
+    #[test]
+    fn the_schema_describes_every_stored_part() {
+        check_parts!(Run as StoredRun {
+            origin,
+            recorded,
+            working,
+            activities / removed_activities,
+            timers / removed_timers,
+            children / removed_children,
+            updates / removed_updates,
+            memo / removed_memo,
+            search_attributes / removed_search_attributes,
+            reset_points,
+            outbox / removed_outbox,
+            buffer / removed_buffer,
+            admitted / removed_admitted,
+            starts / removed_starts,
+            signals / removed_signals,
+            reported,
+            operations / removed_operations,
+            calls / removed_calls,
+            late_outcomes / removed_late_outcomes,
+        });
+    }
 }

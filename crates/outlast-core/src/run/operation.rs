@@ -7,15 +7,15 @@ use outlast_proto::api::*;
 use prost::Message;
 
 use super::Run;
-use super::attempt::{Call, Content};
+use super::attempt::Content;
 use super::commands::{BadCommand, CommandResult, Decision};
 use super::history::event;
-use super::signal::SignalRequest;
 use crate::activity::{shorten, timeout};
 use crate::nexus::{
     CALLBACK_TOKEN, INSIDE, OPERATION_TIMEOUT, OperationRef, Outcome, REQUEST_TIMEOUT, Verdict, failure_with,
     normalise_header, timeout_header,
 };
+use crate::schema::run::{Call, LateOutcome, Operation, SignalRequest};
 use crate::state::Row;
 use crate::time::{earliest, tighter};
 use crate::{Context, Error, Selector, Time, require, span, validate, wire_span};
@@ -26,39 +26,12 @@ const KEPT_FAILURE_BYTES: usize = 4096;
 /// Of the outcomes that a closed run keeps.
 const LATE_OUTCOMES_BYTES_MAX: usize = 8 << 20;
 
-/// An outcome that came after its caller had closed. It does not come again, and a reset would wait for it.
-#[derive(Clone, PartialEq, Message)]
-pub(super) struct LateOutcome {
-    #[prost(message, required, tag = 1)]
-    pub operation: OperationRef,
-    #[prost(message, required, tag = 2)]
-    pub outcome: Outcome,
-}
-
 impl Row for LateOutcome {
     type Key = i64;
 
     fn key(&self) -> i64 {
         self.operation.scheduled_event_id
     }
-}
-
-/// All of it follows from history.
-#[derive(Clone, PartialEq, Message)]
-pub(super) struct Operation {
-    #[prost(int64, tag = 1)]
-    id: i64,
-    /// Without its input and headers.
-    #[prost(message, required, tag = 2)]
-    scheduled: NexusOperationScheduledEventAttributes,
-    #[prost(message, required, tag = 3)]
-    scheduled_at: Time,
-    #[prost(message, optional, tag = 4)]
-    started_at: Option<Time>,
-    #[prost(string, tag = 5)]
-    token: String,
-    #[prost(int64, tag = 6)]
-    cancel_requested_event_id: i64,
 }
 
 impl Row for Operation {

@@ -1,20 +1,12 @@
 //! What an operator can do to a live run: pause it, change its options, and steer its activities.
 
 use outlast_proto::api::{self, *};
-use prost::Message;
 
 use super::history::event;
 use super::{Run, versioning};
 use crate::activity::{self, Activity};
+use crate::schema::run::Pause;
 use crate::{Context, Error, Result, Time, require, span, validate};
-
-#[derive(Clone, PartialEq, Message)]
-pub(super) struct Pause {
-    #[prost(message, required, tag = 1)]
-    pub info: WorkflowExecutionPauseInfo,
-    #[prost(string, tag = 2)]
-    request_id: String,
-}
 
 #[derive(Clone)]
 pub enum ActivitySelector {

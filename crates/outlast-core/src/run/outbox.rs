@@ -4,13 +4,14 @@
 use std::time::Duration;
 
 use outlast_proto::api::*;
-use prost::Message;
 use uuid::Uuid;
 
 use super::history::event;
 use super::task::SERVER_IDENTITY;
 use super::{Once, Run, signal};
 use crate::namespace::NamespaceRegistry;
+use crate::schema::run::{MessageKind, OutboxBackoff, OutboxEntry};
+pub use crate::schema::run::{OutboxMessage, Refusal};
 use crate::state::{Part, Row};
 use crate::{
     Context, Entity, Error, Execution, HistorySlice, NamespaceKey, Result, Selector, Time, validate,
@@ -19,47 +20,6 @@ use crate::{
 /// How soon the outbox is taken up again, after a crash or a delivery that failed.
 const RETRY_FIRST_S: u64 = 1;
 const RETRY_MAX_S: u64 = 60;
-
-/// Of an outbox that has not changed since it last fell due. In between, the run needs no memory and no writes.
-#[derive(Clone, Copy, PartialEq, Message)]
-pub(super) struct Backoff {
-    #[prost(message, required, tag = 1)]
-    until: Time,
-    #[prost(uint64, tag = 2)]
-    pause_s: u64,
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub(super) struct OutboxEntry {
-    /// Orders the outbox. For a command's message, it is the id of its Initiated event.
-    #[prost(int64, tag = 1)]
-    pub id: i64,
-    #[prost(enumeration = "MessageKind", tag = 2)]
-    pub kind: i32,
-    #[prost(string, tag = 3)]
-    pub namespace: String,
-    #[prost(string, tag = 4)]
-    pub namespace_id: String,
-    #[prost(message, required, tag = 5)]
-    pub to: WorkflowExecution,
-    /// Of a signal. It is fixed by the Initiated event, so that a reset cannot make it a new signal.
-    #[prost(string, tag = 6)]
-    pub request_id: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
-pub(super) enum MessageKind {
-    StartChild = 0,
-    /// The parent has recorded the start: the child may run, or must say again how it ended.
-    ScheduleFirstTask = 1,
-    TerminateChild = 2,
-    CancelChild = 3,
-    ReportToParent = 4,
-    Signal = 5,
-    Cancel = 6,
-    /// Goes to a schedule id and the request id of an action, in place of a workflow id and run id.
-    ReportToSchedule = 7,
-}
 
 impl OutboxEntry {
     pub fn new(
@@ -92,57 +52,12 @@ impl Row for OutboxEntry {
     }
 }
 
-/// A message on its way, with what its receiver must know of the sender.
-#[derive(Clone, PartialEq, Message)]
-pub struct OutboxMessage {
-    #[prost(message, required, tag = 1)]
-    pub(super) entry: OutboxEntry,
-    /// Differs from the outbox entry's once the message has been forwarded along a chain.
-    #[prost(string, tag = 2)]
-    to_run_id: String,
-    #[prost(message, required, tag = 3)]
-    pub(super) from: WorkflowExecution,
-    #[prost(message, required, tag = 4)]
-    pub(super) from_namespace: NamespaceInfo,
-    #[prost(string, tag = 5)]
-    pub(super) from_first_run_id: String,
-    #[prost(message, required, tag = 6)]
-    pub(super) root: WorkflowExecution,
-    #[prost(message, optional, tag = 7)]
-    pub(super) priority: Option<Priority>,
-    #[prost(string, tag = 8)]
-    pub(super) from_queue: String,
-    #[prost(int64, tag = 9)]
-    pub(super) parent_initiated_id: i64,
-    /// The sender's event that holds the payloads.
-    #[prost(message, required, tag = 10)]
-    pub source_event: HistoryEvent,
-    /// Of the sender's namespace.
-    #[prost(int64, tag = 11)]
-    from_failover_version: i64,
-    /// Its outbox has fallen due with no answer.
-    #[prost(bool, tag = 12)]
-    pub is_retry: bool,
-    #[prost(message, optional, boxed, tag = 20)]
-    pub(super) restore_marker: Option<Box<super::restore::RestoreMarker>>,
-    #[prost(message, optional, boxed, tag = 40)]
-    pub(super) versioning: Option<Box<WorkflowExecutionVersioningInfo>>,
-}
-
 #[derive(Clone, Debug, PartialEq)]
 pub enum Answer {
     Done,
     Refused(Refusal),
     /// The message is for this later run of the chain.
     Forward(String),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, prost::Enumeration)]
-pub enum Refusal {
-    NoNamespace = 1,
-    NoWorkflow = 2,
-    AlreadyExists = 3,
-    TooManySignals = 4,
 }
 
 impl OutboxMessage {
@@ -251,7 +166,7 @@ impl Run {
             }
             let pause = Duration::from_secs(pause_s);
             let until = cx.now + (pause - cx.jitter(pause / 5));
-            self.working.outbox_backoff = Some(Backoff { until, pause_s });
+            self.working.outbox_backoff = Some(OutboxBackoff { until, pause_s });
         }
     }
 

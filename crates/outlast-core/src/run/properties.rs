@@ -3,20 +3,12 @@
 use std::collections::HashMap;
 
 use outlast_proto::api::*;
-use prost::Message;
 
 use super::Run;
 use super::commands::{BadCommand, CommandResult, Decision};
+use crate::schema::run::Property;
 use crate::state::{Row, Table};
 use crate::{Context, require, search, validate};
-
-#[derive(Clone, PartialEq, Message)]
-pub(super) struct Property {
-    #[prost(string, tag = 1)]
-    name: String,
-    #[prost(message, required, tag = 2)]
-    value: Payload,
-}
 
 impl Row for Property {
     type Key = String;

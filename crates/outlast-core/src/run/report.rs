@@ -1,50 +1,19 @@
 //! The search attributes that the server keeps up: what is stuck, what is paused, and which builds ran.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 
 use outlast_proto::api::*;
-use prost::Message;
 
 use super::{Recorded, Run};
 use crate::Context;
 use crate::activity::Activity;
 use crate::deployment::label;
+use crate::schema::run::Reported;
 use crate::search::Value;
 
 const ENTRIES_MAX: usize = 50;
 const ENTRY_BYTES_MAX: usize = 1100;
 const BUILDS_MAX: usize = 20;
-
-#[derive(Clone, PartialEq, Message)]
-pub(super) struct Reported {
-    #[prost(string, repeated, tag = 1)]
-    problems: Vec<String>,
-    #[prost(string, repeated, tag = 2)]
-    pauses: Vec<String>,
-    #[prost(string, repeated, tag = 3)]
-    builds: Vec<String>,
-    /// See [`crate::search::relabelled`].
-    #[prost(btree_map = "string, message", tag = 4)]
-    pub relabelled: BTreeMap<String, Payload>,
-    #[prost(string, repeated, tag = 40)]
-    versions: Vec<String>,
-    /// A worker may name one though it has versioning off.
-    #[prost(string, tag = 41)]
-    pub deployment: String,
-}
-
-/// The workflow tasks that have gone wrong since one last completed.
-#[derive(Clone, Copy, PartialEq, Message)]
-pub(super) struct Trouble {
-    #[prost(uint32, tag = 1)]
-    count: u32,
-    /// Workers leave a retry that fails again to time out, so a timeout does not replace this.
-    #[prost(enumeration = "WorkflowTaskFailedCause", optional, tag = 2)]
-    cause: Option<i32>,
-    /// Non-determinism does not pass by itself, so once is enough, whatever goes wrong after it.
-    #[prost(bool, tag = 3)]
-    is_lasting: bool,
-}
 
 /// The entries that one activity calls for.
 #[derive(Default, PartialEq)]

@@ -1,25 +1,16 @@
 //! Reset: a new run that shares a run's history up to one workflow task, and the points to reset to.
 
 use outlast_proto::api::*;
-use prost::Message;
 
 use super::history::{event, outcome_links};
-use super::operation::{LateOutcome, reported_operation};
+use super::operation::reported_operation;
 use super::task::SERVER_IDENTITY;
 use super::{Run, no_such_run, update, workflow_options_after};
+use crate::schema::run::{LateOutcome, UndonePeriod};
 use crate::{Context, Error, Execution, Limits, Result, Time, events, require, validate};
 
 const RESET_POINTS_MAX: usize = 20;
 const UNDONE_MAX: usize = 20;
-
-/// What a reset has cut from a chain: the runs that closed from its base's close until the reset.
-#[derive(Clone, Copy, PartialEq, Message)]
-pub(super) struct Undone {
-    #[prost(message, required, tag = 1)]
-    from: Time,
-    #[prost(message, required, tag = 2)]
-    until: Time,
-}
 
 /// How a run that a reset reads stands to the run that is reset.
 #[derive(Clone, Copy, PartialEq)]
@@ -282,7 +273,7 @@ impl Run {
     fn note_undone(&mut self, cx: &Context, base: &Run) {
         let undone = &mut self.working.undone;
         undone.clone_from(&base.working.undone);
-        undone.extend(base.recorded.closed_at.map(|from| Undone { from, until: cx.now }));
+        undone.extend(base.recorded.closed_at.map(|from| UndonePeriod { from, until: cx.now }));
         undone.drain(..undone.len().saturating_sub(UNDONE_MAX));
     }
 

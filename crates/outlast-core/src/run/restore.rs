@@ -6,35 +6,14 @@
 use std::time::Duration;
 
 use outlast_proto::api::*;
-use prost::Message;
 
 use super::Run;
-use super::task::Sticky;
 use crate::namespace::{Copied, Namespace};
+pub use crate::schema::run::Fork;
+use crate::schema::run::{RestoreMarker, Sticky};
 use crate::{Change, Context, Entity, NamespaceKey, Time};
 
 const RESTORE_MARKER_LASTS: Duration = Duration::from_secs(86_400);
-
-#[derive(Clone, PartialEq, Message)]
-pub(super) struct RestoreMarker {
-    /// Tells it from the doubt that an earlier copy caused.
-    #[prost(message, required, tag = 1)]
-    copied_at: Time,
-    #[prost(message, required, tag = 2)]
-    until: Time,
-    /// The sticky queue of the last worker that was made to replay.
-    #[prost(string, tag = 3)]
-    cleared_queue: String,
-}
-
-/// From this event on, another copy of the run has the same events only if it has the same fork.
-#[derive(Clone, Copy, PartialEq, Message)]
-pub struct Fork {
-    #[prost(message, required, tag = 1)]
-    pub at: Time,
-    #[prost(int64, tag = 2)]
-    pub first_event_id: i64,
-}
 
 impl Namespace {
     /// As [`Self::note_copied`], but a replicated namespace goes on running, since a routine failover of the

@@ -2,31 +2,13 @@
 
 use std::time::Duration;
 
-use prost::Message;
-
 use super::Run;
 use crate::namespace::Namespace;
+use crate::schema::run::Retention;
 use crate::{Context, Time, expiry};
 
 const ARCHIVE_RETRY_FIRST: Duration = Duration::from_secs(2);
 const ARCHIVE_RETRY_MAX: Duration = Duration::from_secs(600);
-
-#[derive(Clone, Copy, PartialEq, Message)]
-pub(super) struct Retention {
-    #[prost(message, required, tag = 1)]
-    expires_at: Time,
-    /// The next attempt to archive. Expiry waits for it.
-    #[prost(message, optional, tag = 2)]
-    archive_at: Option<Time>,
-    #[prost(uint32, tag = 3)]
-    archive_attempts: u32,
-    #[prost(bool, tag = 4)]
-    is_history_archived: bool,
-    #[prost(bool, tag = 5)]
-    is_visibility_archived: bool,
-    #[prost(bool, tag = 6)]
-    was_kept_again: bool,
-}
 
 /// The URIs under which a run has yet to be archived.
 #[derive(Clone, Default, PartialEq)]

@@ -2,21 +2,11 @@
 //! schedule neither polls nor keeps anything in memory.
 
 use outlast_proto::api::*;
-use prost::Message;
 
-use super::outbox::{MessageKind, OutboxEntry};
 use super::{OutboxMessage, Run, close, start};
+use crate::schema::run::{MessageKind, OutboxEntry, ScheduledBy};
 use crate::search::Value;
 use crate::{Context, Execution, Result, Time};
-
-/// The action that started a chain.
-#[derive(Clone, PartialEq, Message)]
-pub(super) struct ScheduledBy {
-    #[prost(string, tag = 1)]
-    schedule_id: String,
-    #[prost(string, tag = 2)]
-    request_id: String,
-}
 
 /// How the chain that an action started has ended.
 #[derive(Clone, Debug, Default)]

@@ -1,21 +1,14 @@
 //! Signals and cancel requests: receiving them, and sending them to other workflows.
 
 use outlast_proto::api::*;
-use prost::Message;
 
 use super::commands::{BadCommand, CommandResult, Decision};
 use super::history::event;
-use super::outbox::{MessageKind, OutboxEntry, Refusal};
+use super::outbox::Refusal;
 use super::{Run, no_such_run};
+use crate::schema::run::{MessageKind, OutboxEntry, SignalRequest};
 use crate::state::Row;
 use crate::{Context, Error, Execution, Result, Selector, require, validate};
-
-/// A signal that this run has taken, so that it is not taken again.
-#[derive(Clone, PartialEq, Message)]
-pub(super) struct SignalRequest {
-    #[prost(string, tag = 1)]
-    pub id: String,
-}
 
 impl Row for SignalRequest {
     type Key = String;

@@ -8,6 +8,7 @@ use prost::Message;
 use super::history::event;
 use super::{Run, versioning};
 use crate::calendar::Cron;
+use crate::schema::run::StartRequest;
 use crate::state::Row;
 use crate::time::{earliest, tighter};
 use crate::{
@@ -16,18 +17,6 @@ use crate::{
 
 const TASK_TIMEOUT_DEFAULT: Duration = Duration::from_secs(10);
 const TASK_TIMEOUT_MAX: Duration = Duration::from_secs(120);
-
-/// A request that started this run, reset into it, or was attached to it.
-#[derive(Clone, PartialEq, Message)]
-pub(super) struct StartRequest {
-    #[prost(string, tag = 1)]
-    pub id: String,
-    #[prost(enumeration = "EventType", tag = 2)]
-    pub event_type: i32,
-    /// Zero while the event is buffered.
-    #[prost(int64, tag = 3)]
-    pub event_id: i64,
-}
 
 impl Row for StartRequest {
     type Key = String;

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use outlast_proto::api::{self, *};
+use outlast_proto::api::*;
 use outlast_proto::token::{TaskKind, TaskToken};
 use prost::Message;
 
@@ -15,6 +15,7 @@ use super::{Recorded, Run, Working};
 use crate::activity::shorten;
 use crate::deployment::VersionQueue;
 use crate::metric_event::{MetricEvent, StickyOutcome};
+use crate::schema::run::{Sticky, WorkflowTask};
 use crate::{Context, Error, HistorySlice, QueueId, Result, Task, Time, span, validate, wire_span};
 
 /// How long a speculative task waits on the normal queue before a stored one replaces it.
@@ -23,58 +24,10 @@ const BACKOFF_MAX: Duration = Duration::from_secs(10);
 const EXTRA_TIMEOUT_MAX: Duration = Duration::from_secs(600);
 pub(super) const SERVER_IDENTITY: &str = "history-service";
 
-#[derive(Clone, PartialEq, Message)]
-pub(super) struct WorkflowTask {
-    #[prost(int64, tag = 1)]
-    pub scheduled_id: i64,
-    #[prost(int64, tag = 2)]
-    pub started_id: i64,
-    #[prost(int32, tag = 3)]
-    pub attempt: i32,
-    #[prost(message, required, tag = 4)]
-    pub scheduled_at: Time,
-    #[prost(message, optional, tag = 5)]
-    pub started_at: Option<Time>,
-    #[prost(message, optional, tag = 6)]
-    timeout: Option<api::Duration>,
-    #[prost(fixed64, tag = 7)]
-    pub stamp: u64,
-    /// It waits on this sticky queue, not on the normal one.
-    #[prost(string, tag = 8)]
-    sticky_queue: String,
-    /// When it stops waiting for a worker.
-    #[prost(message, optional, tag = 9)]
-    claim_by: Option<Time>,
-    #[prost(message, optional, tag = 10)]
-    backoff_until: Option<Time>,
-    #[prost(message, repeated, tag = 11)]
-    pub unwritten: Vec<HistoryEvent>,
-    #[prost(bool, tag = 12)]
-    pub is_speculative: bool,
-    /// Since when tasks have done nothing but heartbeat.
-    #[prost(message, optional, tag = 13)]
-    pub heartbeats_since: Option<Time>,
-    #[prost(uint64, tag = 40)]
-    pub version_queue: u64,
-    /// The version that has started it, if that has yet to say how it treats the run.
-    #[prost(message, optional, boxed, tag = 41)]
-    pub arrival: Option<Box<WorkerDeploymentVersion>>,
-}
-
 impl WorkflowTask {
     fn is_transient(&self) -> bool {
         !self.unwritten.is_empty() && !self.is_speculative
     }
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub(super) struct Sticky {
-    #[prost(string, tag = 1)]
-    pub queue: String,
-    #[prost(message, optional, tag = 2)]
-    pub timeout: Option<api::Duration>,
-    #[prost(uint64, tag = 40)]
-    pub version_id: u64,
 }
 
 /// A workflow or query task, but for the reading of its history.

@@ -1,23 +1,13 @@
 //! Durable timers.
 
 use outlast_proto::api::*;
-use prost::Message;
 
 use super::Run;
 use super::commands::{BadCommand, CommandResult, Decision};
 use super::history::event;
+use crate::schema::run::Timer;
 use crate::state::Row;
 use crate::{Context, Error, Time, span, validate, wire_span};
-
-#[derive(Clone, PartialEq, Message)]
-pub(super) struct Timer {
-    #[prost(int64, tag = 1)]
-    started_event_id: i64,
-    #[prost(string, tag = 2)]
-    id: String,
-    #[prost(message, required, tag = 3)]
-    fire_at: Time,
-}
 
 impl Row for Timer {
     type Key = i64;

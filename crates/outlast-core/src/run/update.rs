@@ -5,8 +5,8 @@ use outlast_proto::{pack, unpack};
 use prost::Message;
 
 use super::commands::{CommandResult, Decision};
-use super::task::WorkflowTask;
 use super::{Run, no_such_run};
+use crate::schema::run::{AdmittedUpdate, Update, WorkflowTask};
 use crate::state::Row;
 use crate::{Context, Error, Execution, HistorySlice, Limits, Result, Selector, require, validate};
 
@@ -14,21 +14,6 @@ use crate::{Context, Error, Execution, HistorySlice, Limits, Result, Selector, r
 pub(super) const FAILING_ATTEMPT: i32 = 3;
 /// Events that a capable worker can unlearn when a speculative task is discarded.
 const DISCARDABLE_EVENTS: i64 = 10;
-
-/// An update that history records.
-#[derive(Clone, PartialEq, Message)]
-pub(super) struct Update {
-    #[prost(string, tag = 1)]
-    id: String,
-    /// Zero for one that a reset put back, until it is accepted again.
-    #[prost(int64, tag = 2)]
-    accepted_event_id: i64,
-    #[prost(int64, tag = 3)]
-    completed_event_id: i64,
-    /// The event that put it back, until it is accepted again.
-    #[prost(int64, tag = 4)]
-    admitted_event_id: i64,
-}
 
 impl Row for Update {
     type Key = String;
@@ -38,19 +23,7 @@ impl Row for Update {
     }
 }
 
-/// An update that waits for a worker's verdict.
-#[derive(Clone, PartialEq, Message)]
-pub(super) struct Admitted {
-    #[prost(int64, tag = 1)]
-    arrival: i64,
-    #[prost(message, required, tag = 2)]
-    request: api::update::Request,
-    /// The stamp of the task that carried it, or zero.
-    #[prost(fixed64, tag = 3)]
-    sent_with: u64,
-}
-
-impl Row for Admitted {
+impl Row for AdmittedUpdate {
     type Key = i64;
 
     fn key(&self) -> i64 {
@@ -177,7 +150,7 @@ impl Run {
             return Err(Error::Exhausted(ResourceExhaustedCause::ConcurrentLimit, message));
         }
         let arrival = self.admitted.iter().next_back().map_or(0, |last| last.arrival + 1);
-        self.admitted.insert(Admitted { arrival, request, sent_with: 0 });
+        self.admitted.insert(AdmittedUpdate { arrival, request, sent_with: 0 });
         self.ensure_task_for_updates(cx, true);
         Ok(())
     }
@@ -243,7 +216,7 @@ impl Run {
     }
 
     pub(super) fn update_messages(&self, task: &WorkflowTask) -> Vec<ProtocolMessage> {
-        let message = |Admitted { request, .. }: &Admitted| ProtocolMessage {
+        let message = |AdmittedUpdate { request, .. }: &AdmittedUpdate| ProtocolMessage {
             id: format!("{}/request", id_of(request)),
             protocol_instance_id: id_of(request).to_owned(),
             body: Some(pack(request)),

@@ -6,27 +6,16 @@ use std::collections::HashMap;
 
 use outlast_proto::api::versioning_override::{Override, PinnedOverride, PinnedOverrideBehavior};
 use outlast_proto::api::*;
-use prost::Message;
 
-use super::outbox::{MessageKind, OutboxEntry};
 use super::{Run, Working};
 use crate::deployment::{
     self, Destination, PENDING_CHILD_ATTRIBUTE, PINNED_ATTRIBUTE, Version, VersionId, dotted, label,
 };
+use crate::schema::run::{MessageKind, OutboxEntry, Upgrade};
 use crate::search::Value;
 use crate::{Context, Error, QueueId, Result, require, validate};
 
 pub(super) type Versioning = WorkflowExecutionVersioningInfo;
-
-/// The newer version that a pinned run has been told of.
-#[derive(Clone, PartialEq, Message)]
-pub(super) struct Upgrade {
-    #[prost(message, required, tag = 1)]
-    to: DeclinedTargetVersionUpgrade,
-    /// An earlier run was told, and continued without moving. This one is not told again.
-    #[prost(bool, tag = 2)]
-    is_declined: bool,
-}
 
 fn pin_of(wanted: &Option<VersioningOverride>) -> Option<&PinnedOverride> {
     if let Override::Pinned(pin) = wanted.as_ref()?.r#override.as_ref()? { Some(pin) } else { None }
@@ -119,8 +108,8 @@ pub(super) fn inherit(
 }
 
 /// The version on which the running task may be about to pin its run.
-fn arrival(working: &Working) -> Option<&Version> {
-    working.task.as_ref()?.arrival.as_deref()
+fn pending_version(working: &Working) -> Option<&Version> {
+    working.task.as_ref()?.pending_version.as_deref()
 }
 
 fn starts_child(entry: &OutboxEntry) -> bool {
@@ -217,8 +206,8 @@ impl Run {
         let Some(pinned) = self.pinned_version() else {
             let own = self.recorded.versioning.as_ref().and_then(|it| it.deployment_version.as_ref());
             let is_new = |to: &&Version| self.recorded.previous_started_id == 0 || Some(*to) != own;
-            let arrival = self.task_destination(cx).version.filter(is_new).cloned().map(Box::new);
-            self.task_mut().arrival = arrival;
+            let pending_version = self.task_destination(cx).version.filter(is_new).cloned().map(Box::new);
+            self.task_mut().pending_version = pending_version;
             return false;
         };
         let deployments = cx.namespace.deployments();
@@ -309,7 +298,7 @@ impl Run {
 impl Run {
     pub(super) fn is_versioning_changed(&self) -> bool {
         self.recorded.before().versioning != self.recorded.versioning
-            || arrival(self.working.before()) != arrival(&self.working)
+            || pending_version(self.working.before()) != pending_version(&self.working)
             || (self.closed_version().is_some()
                 && self.outbox.changes().any(|(before, _)| before.is_some_and(starts_child)))
     }
@@ -322,7 +311,7 @@ impl Run {
     #[expect(deprecated, reason = "older clients read versions as strings")]
     pub(super) fn versioning_info(&self) -> Option<Versioning> {
         let own = self.recorded.versioning.as_ref().and_then(|it| it.deployment_version.as_ref());
-        let version_transition = arrival(&self.working).filter(|to| Some(*to) != own).map(|to| {
+        let version_transition = pending_version(&self.working).filter(|to| Some(*to) != own).map(|to| {
             DeploymentVersionTransition { version: dotted(Some(to)), deployment_version: Some(to.clone()) }
         });
         (self.recorded.versioning.is_some() || version_transition.is_some()).then(|| Versioning {
@@ -350,7 +339,7 @@ impl Run {
             ("TemporalWorkerDeployment", Some(self.deployment_name().to_owned()).filter(|it| !it.is_empty())),
             ("TemporalWorkerDeploymentVersion", version.flatten().map(label)),
             ("TemporalWorkflowVersioningBehavior", behavior.map(|it| format!("{it:?}"))),
-            (PINNED_ATTRIBUTE, self.pinned_version().or(arrival(&self.working)).map(label)),
+            (PINNED_ATTRIBUTE, self.pinned_version().or(pending_version(&self.working)).map(label)),
             (PENDING_CHILD_ATTRIBUTE, for_children.map(label)),
         ] {
             match text {

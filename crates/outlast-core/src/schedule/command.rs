@@ -3,58 +3,18 @@
 
 use bytes::Bytes;
 use outlast_proto::api::*;
-use prost::{Message, Oneof};
+use prost::Message;
 
 use super::edit::NOTES_BYTES_MAX;
-use super::{Action, Definition, Running, Schedule, Visit};
+use super::{Action, CallKind, Definition, Running, Schedule};
 use crate::run::{Ending, Run};
+pub use crate::schema::schedule::ScheduleCommand;
+use crate::schema::schedule::{Call, Start, schedule_command::Job};
 use crate::search::Value;
 use crate::{Context, Error, Execution, Result, Selector, Time};
 
 const IDENTITY: &str = "temporal-scheduler";
 const RECENT_ACTIONS: usize = 10;
-
-#[derive(Clone, PartialEq, Message)]
-pub struct ScheduleCommand {
-    #[prost(string, tag = 1)]
-    schedule_id: String,
-    #[prost(uint64, tag = 2)]
-    action_id: u64,
-    /// With none, it asks for nothing but another step.
-    #[prost(oneof = "Job", tags = "3, 4")]
-    job: Option<Job>,
-}
-
-#[derive(Clone, PartialEq, Oneof)]
-enum Job {
-    #[prost(message, tag = 3)]
-    Start(Start),
-    #[prost(message, tag = 4)]
-    Call(Call),
-}
-
-#[derive(Clone, PartialEq, Message)]
-struct Start {
-    #[prost(message, required, tag = 1)]
-    action: Action,
-    #[prost(string, tag = 2)]
-    request_id: String,
-    /// Encoded, and shared, since it holds the payloads.
-    #[prost(bytes = "bytes", tag = 3)]
-    template: Bytes,
-}
-
-#[derive(Clone, PartialEq, Message)]
-struct Call {
-    #[prost(message, required, tag = 1)]
-    execution: WorkflowExecution,
-    #[prost(enumeration = "Visit", tag = 2)]
-    visit: i32,
-    #[prost(message, required, tag = 3)]
-    asked_at: Time,
-    #[prost(bool, tag = 4)]
-    is_in_doubt: bool,
-}
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Answer {
@@ -167,18 +127,18 @@ impl ScheduleCommand {
             Some(Job::Call(call)) => {
                 let has_news = runs.current.as_ref().is_some_and(Run::has_pending_messages);
                 let run = runs.open_run_of(&call.execution.run_id);
-                if run.is_none() && call.is_in_doubt && !has_news {
+                if run.is_none() && call.is_unconfirmed && !has_news {
                     return Ok(Answer::Gone);
                 }
                 let run = run.ok_or_else(|| Error::Unavailable("news of its end is on the way".into()))?;
                 let (identity, reason) = (IDENTITY.to_owned(), "by schedule overlap policy".to_owned());
-                match call.visit() {
-                    Visit::None | Visit::Look => {}
-                    Visit::Cancel => run.request_cancel(
+                match call.kind() {
+                    CallKind::None | CallKind::Check => {}
+                    CallKind::Cancel => run.request_cancel(
                         cx,
                         RequestCancelWorkflowExecutionRequest { identity, reason, ..Default::default() },
                     )?,
-                    Visit::Terminate => run.terminate(
+                    CallKind::Terminate => run.terminate(
                         cx,
                         TerminateWorkflowExecutionRequest { identity, reason, ..Default::default() },
                     )?,
@@ -192,7 +152,8 @@ impl ScheduleCommand {
 
 impl Schedule {
     pub fn has_commands(&self) -> bool {
-        let has_visit = self.progress.running.as_ref().is_some_and(|running| running.visit() != Visit::None);
+        let has_visit =
+            self.progress.running.as_ref().is_some_and(|running| running.pending_call() != CallKind::None);
         !self.is_deleted && (has_visit || self.progress.has_more || !self.starts.is_empty())
     }
 
@@ -204,8 +165,8 @@ impl Schedule {
         for action in self.starts.iter() {
             let template = match self.is_running(action.id) {
                 true => encode(StartWorkflowExecutionRequest {
-                    last_completion_result: self.legacy.result.clone(),
-                    continued_failure: self.legacy.failure.clone(),
+                    last_completion_result: self.last_completion.result.clone(),
+                    continued_failure: self.last_completion.failure.clone(),
                     ..self.definition.template()
                 }),
                 false => plain.get_or_insert_with(|| encode(self.definition.template())).clone(),
@@ -216,11 +177,12 @@ impl Schedule {
                 Some(Job::Start(Start { action: action.clone(), request_id, template })),
             ));
         }
-        if let Some(running) = self.progress.running.as_ref().filter(|running| running.visit() != Visit::None)
+        if let Some(running) =
+            self.progress.running.as_ref().filter(|running| running.pending_call() != CallKind::None)
             && let Some(execution) = running.execution.clone()
         {
-            let Running { visit, is_in_doubt, .. } = *running;
-            let job = Some(Job::Call(Call { execution, visit, asked_at: cx.now, is_in_doubt }));
+            let Running { pending_call: kind, is_unconfirmed, .. } = *running;
+            let job = Some(Job::Call(Call { execution, kind, asked_at: cx.now, is_unconfirmed }));
             commands.push(command(running.action_id, job));
         }
         commands.extend(self.progress.has_more.then(|| command(0, None)));
@@ -242,8 +204,8 @@ impl Schedule {
             Some(Job::Call(call)) if self.is_running(command.action_id) => {
                 let Some(running) = &mut self.progress.running else { return };
                 running.open_at = call.asked_at;
-                if running.visit() <= call.visit() {
-                    running.set_visit(Visit::None);
+                if running.pending_call() <= call.kind() {
+                    running.set_pending_call(CallKind::None);
                 }
             }
             _ => {}
@@ -302,14 +264,14 @@ impl Schedule {
             return Ok(());
         };
         if ending.status == WorkflowExecutionStatus::Completed {
-            (self.legacy.result, self.legacy.failure) = (ending.result, None);
+            (self.last_completion.result, self.last_completion.failure) = (ending.result, None);
         } else if let Some(failure) = ending.failure {
             let id = running.execution.unwrap_or_default().workflow_id;
             self.pause_on_failure(match ending.status {
                 WorkflowExecutionStatus::TimedOut => format!("paused due to workflow timeout: {id}"),
                 _ => format!("paused due to workflow failure: {id}: {}", failure.message),
             });
-            self.legacy.failure = Some(failure);
+            self.last_completion.failure = Some(failure);
         }
         Ok(())
     }

@@ -5,7 +5,7 @@
 
 use outlast_proto::api::ScheduleOverlapPolicy as Policy;
 
-use super::{Action, Order, Running, Schedule, Visit};
+use super::{Action, CallKind, ManualRequest, Running, Schedule};
 use crate::calendar::{Next, WORK_MAX};
 use crate::{Time, span};
 
@@ -22,7 +22,7 @@ impl Schedule {
         self.promote(now);
         self.follow_clock(now);
         let mut work = 0;
-        for order in self.orders.iter().cloned().collect::<Vec<_>>() {
+        for order in self.manual_requests.iter().cloned().collect::<Vec<_>>() {
             self.follow_order(order, &mut work);
         }
         self.promote(now);
@@ -79,12 +79,12 @@ impl Schedule {
         self.progress.cursor = self.progress.cursor.max(Some(edge));
     }
 
-    fn follow_order(&mut self, mut order: Order, work: &mut usize) {
+    fn follow_order(&mut self, mut order: ManualRequest, work: &mut usize) {
         let manual = Action { policy: order.policy, is_manual: true, ..Default::default() };
         let Some(until) = order.until else {
             if self.can_admit(order.policy(), order.placed_at, usize::MAX) {
-                self.orders.remove(&order.id);
-                let Order { id, at, shares_second, .. } = order;
+                self.manual_requests.remove(&order.id);
+                let ManualRequest { id, at, shares_second, .. } = order;
                 self.admit(Action { id, nominal: at, actual: at, shares_second, ..manual });
             }
             return;
@@ -102,11 +102,11 @@ impl Schedule {
                     self.admit(Action { id, nominal: order.at, actual: actual.into(), ..manual.clone() });
                 }
                 Next::NotBefore(time) if Time::from(time) < until => order.at = time.into(),
-                _ => return self.orders.remove(&order.id),
+                _ => return self.manual_requests.remove(&order.id),
             }
         }
-        if self.orders.get(&order.id) != Some(&order) {
-            self.orders.insert(order);
+        if self.manual_requests.get(&order.id) != Some(&order) {
+            self.manual_requests.insert(order);
         }
     }
 
@@ -126,7 +126,7 @@ impl Schedule {
         if self.would_skip(policy)
             && let Some(running) = self.progress.running.as_mut().filter(|running| running.open_at < due)
         {
-            running.plan(Visit::Look);
+            running.plan(CallKind::Check);
             return false;
         }
         match policy {
@@ -146,9 +146,9 @@ impl Schedule {
             return self.info.overlap_skipped += 1;
         }
         let visit = self.visit_for(&action);
-        if visit != Visit::None {
+        if visit != CallKind::None {
             // It would only stop the one that waited to stop another.
-            let overtaken = self.waiting.iter().find(|earlier| self.visit_for(earlier) != Visit::None);
+            let overtaken = self.waiting.iter().find(|earlier| self.visit_for(earlier) != CallKind::None);
             if let Some(id) = overtaken.map(|earlier| earlier.id) {
                 self.waiting.remove(&id);
                 self.info.overlap_skipped += 1;
@@ -158,11 +158,11 @@ impl Schedule {
         self.waiting.insert(action);
     }
 
-    fn visit_for(&self, action: &Action) -> Visit {
+    fn visit_for(&self, action: &Action) -> CallKind {
         match self.resolve(action.policy()) {
-            Policy::CancelOther => Visit::Cancel,
-            Policy::TerminateOther => Visit::Terminate,
-            _ => Visit::None,
+            Policy::CancelOther => CallKind::Cancel,
+            Policy::TerminateOther => CallKind::Terminate,
+            _ => CallKind::None,
         }
     }
 
@@ -174,10 +174,10 @@ impl Schedule {
             let action_id = action.id;
             self.waiting.remove(&action_id);
             if self.launch(action) {
-                let visit = self.waiting.iter().map(|later| self.visit_for(later)).max();
-                let visit = visit.unwrap_or(Visit::None).into();
+                let strongest = self.waiting.iter().map(|later| self.visit_for(later)).max();
+                let pending_call = strongest.unwrap_or(CallKind::None).into();
                 self.progress.running =
-                    Some(Running { action_id, open_at: now, visit, ..Default::default() });
+                    Some(Running { action_id, open_at: now, pending_call, ..Default::default() });
             }
         }
     }
@@ -196,11 +196,11 @@ impl Schedule {
 
 impl Running {
     pub(super) fn doubt(&mut self) {
-        self.is_in_doubt = true;
-        self.plan(Visit::Look);
+        self.is_unconfirmed = true;
+        self.plan(CallKind::Check);
     }
 
-    fn plan(&mut self, visit: Visit) {
-        self.set_visit(self.visit().max(visit));
+    fn plan(&mut self, visit: CallKind) {
+        self.set_pending_call(self.pending_call().max(visit));
     }
 }

@@ -8,8 +8,9 @@ use prost::Message;
 
 use super::command::whole;
 use super::visibility::PAUSED_ATTRIBUTE;
-use super::{Action, Order, Schedule};
+use super::{Action, ManualRequest, Schedule};
 use crate::calendar::{Next, Spec};
+use crate::schema::schedule::RecentRequest;
 use crate::state::Row;
 use crate::{Context, Error, Execution, Result, Time, require, run, search, span, validate, wire_span};
 
@@ -24,18 +25,7 @@ const CALLS_KEPT: usize = 256;
 const CALL_LIFETIME: Duration = Duration::from_mins(5);
 const CALLS_MAX: usize = 10_000;
 
-#[derive(Clone, PartialEq, Message)]
-pub(super) struct Call {
-    #[prost(uint64, tag = 1)]
-    id: u64,
-    /// The method and the request id.
-    #[prost(string, tag = 2)]
-    name: String,
-    #[prost(message, required, tag = 3)]
-    at: Time,
-}
-
-impl Row for Call {
+impl Row for RecentRequest {
     type Key = u64;
 
     fn key(&self) -> u64 {
@@ -128,13 +118,13 @@ impl Schedule {
 
     /// Whether the trigger has been started, skipped, or left to wait for another workflow.
     pub fn has_settled(&self, trigger: u64) -> bool {
-        self.orders.get(&trigger).is_none() && self.starts.get(&trigger).is_none()
+        self.manual_requests.get(&trigger).is_none() && self.starts.get(&trigger).is_none()
     }
 
     fn is_repeat(&mut self, cx: &Context, method: &str, request_id: &str) -> Result<bool> {
         validate::length(&cx.limits, "request_id", request_id)?;
         let name = format!("{method} {request_id}");
-        let is_repeat = self.calls.named(&name).is_some();
+        let is_repeat = self.recent_requests.named(&name).is_some();
         if !is_repeat && !request_id.is_empty() {
             self.remember_call(cx, name)?;
         }
@@ -142,17 +132,18 @@ impl Schedule {
     }
 
     fn remember_call(&mut self, cx: &Context, name: String) -> Result<()> {
-        let earlier = self.calls.iter().take((self.calls.len() + 1).saturating_sub(CALLS_KEPT));
+        let earlier =
+            self.recent_requests.iter().take((self.recent_requests.len() + 1).saturating_sub(CALLS_KEPT));
         let expired = earlier.take_while(|call| call.at + CALL_LIFETIME <= cx.now).map(Row::key);
         for id in Vec::from_iter(expired) {
-            self.calls.remove(&id);
+            self.recent_requests.remove(&id);
         }
-        if self.calls.len() >= CALLS_MAX {
+        if self.recent_requests.len() >= CALLS_MAX {
             let message = format!("the schedule has had {CALLS_MAX} updates and patches in five minutes");
             return Err(Error::Exhausted(api::ResourceExhaustedCause::RpsLimit, message));
         }
         let id = self.new_id();
-        self.calls.insert(Call { id, name, at: cx.now });
+        self.recent_requests.insert(RecentRequest { id, name, at: cx.now });
         Ok(())
     }
 
@@ -235,7 +226,9 @@ impl Schedule {
         if patch.time_skipping_config.is_some() {
             return Err(Error::Unimplemented("time_skipping_config is not supported".into()));
         }
-        let count = self.orders.len() + patch.backfill_request.len() + patch.trigger_immediately.iter().len();
+        let count = self.manual_requests.len()
+            + patch.backfill_request.len()
+            + patch.trigger_immediately.iter().len();
         if count > ORDERS_MAX {
             let message =
                 format!("{count} triggers and backfills would be pending, where {ORDERS_MAX} are allowed");
@@ -261,19 +254,19 @@ impl Schedule {
             }
             let policy = overlap(trigger.overlap_policy)?;
             trigger_id =
-                Some(self.place_order(cx, Order { at, policy, shares_second, ..Default::default() }));
+                Some(self.place_order(cx, ManualRequest { at, policy, shares_second, ..Default::default() }));
         }
         for backfill in patch.backfill_request {
             let (start, end) = period(backfill.start_time, backfill.end_time)?;
             let (at, until, policy) = (just_before(start), Some(end), overlap(backfill.overlap_policy)?);
-            self.place_order(cx, Order { at, until, policy, ..Default::default() });
+            self.place_order(cx, ManualRequest { at, until, policy, ..Default::default() });
         }
         Ok(trigger_id)
     }
 
-    fn place_order(&mut self, cx: &Context, order: Order) -> u64 {
+    fn place_order(&mut self, cx: &Context, order: ManualRequest) -> u64 {
         let id = self.new_id();
-        self.orders.insert(Order { id, placed_at: cx.now, ..order });
+        self.manual_requests.insert(ManualRequest { id, placed_at: cx.now, ..order });
         id
     }
 

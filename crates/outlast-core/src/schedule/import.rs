@@ -40,8 +40,8 @@ impl Execution<Schedule> {
             running
         });
         (schedule.progress.running, schedule.progress.is_staged) = (running, !request.releases);
-        schedule.legacy.result = request.last_completion_result;
-        schedule.legacy.failure = request.continued_failure;
+        schedule.last_completion.result = request.last_completion_result;
+        schedule.last_completion.failure = request.continued_failure;
         *schedule.info = ScheduleInfo {
             action_count: info.action_count,
             missed_catchup_window: info.missed_catchup_window,

@@ -11,17 +11,7 @@ use prost::encoding::{decode_varint, encode_varint};
 use super::{FIRST_CODE, Field, SYSTEM, Value, labelled_type};
 use crate::Time;
 use crate::namespace::Namespace;
-
-/// The same for every kind of entity, so the ids, types and statuses of all go by a workflow's names.
-#[derive(Clone, PartialEq, prost::Message)]
-pub struct VisibilityRecord {
-    /// What queries see: names and values in turn, each after its length. A list repeats its name.
-    #[prost(bytes, tag = 1)]
-    pub attributes: Vec<u8>,
-    /// Whatever else a list shows, in a form of the entity's choosing.
-    #[prost(bytes, tag = 2)]
-    pub summary: Vec<u8>,
-}
+pub use crate::schema::search::VisibilityRecord;
 
 impl VisibilityRecord {
     /// `name` must be the entity's own. Open entities list first, and then the latest to close.

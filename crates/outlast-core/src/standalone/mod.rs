@@ -6,17 +6,15 @@
 mod start;
 mod view;
 
-use std::collections::BTreeMap;
-
 use outlast_proto::api::ActivityExecutionStatus as Status;
 use outlast_proto::api::activity_execution_outcome::Value as Ending;
 use outlast_proto::api::*;
 use outlast_proto::token::{TaskKind, TaskToken};
-use prost::Message;
 
 use crate::activity::{Activity, ActivityRef, ActivityReport, Outcome};
 use crate::deployment::VersionId;
 use crate::entity::differences;
+use crate::schema::standalone::{Origin, Progress};
 use crate::state::{self, Part, Row, Tracked};
 use crate::{
     Change, ConcurrencyPermit, Context, Entity, Error, Execution, Kind, NamespaceKey, Result, Selector,
@@ -30,47 +28,6 @@ pub struct Standalone {
     progress: Tracked<Progress>,
     /// Not stored.
     is_deleted: bool,
-}
-
-/// What never changes.
-#[derive(Clone, PartialEq, Message)]
-struct Origin {
-    #[prost(int64, tag = 1)]
-    namespace: i64,
-    #[prost(string, tag = 2)]
-    run_id: String,
-    /// Its options are in the activity.
-    #[prost(message, required, tag = 3)]
-    request: StartActivityExecutionRequest,
-    #[prost(message, required, tag = 4)]
-    created_at: Time,
-    #[prost(bool, tag = 5)]
-    has_predecessor: bool,
-    /// See [`search::relabelled`].
-    #[prost(btree_map = "string, message", tag = 10)]
-    relabelled: BTreeMap<String, Payload>,
-}
-
-#[derive(Clone, PartialEq, Message)]
-struct Progress {
-    #[prost(enumeration = "ActivityExecutionStatus", tag = 1)]
-    status: i32,
-    #[prost(message, optional, tag = 2)]
-    closed_at: Option<Time>,
-    #[prost(message, optional, tag = 3)]
-    expires_at: Option<Time>,
-    #[prost(message, optional, tag = 4)]
-    outcome: Option<ActivityExecutionOutcome>,
-    #[prost(message, optional, tag = 5)]
-    cancel: Option<RequestCancelActivityExecutionRequest>,
-    #[prost(string, tag = 6)]
-    terminate_request_id: String,
-    #[prost(int64, tag = 7)]
-    transitions: i64,
-    #[prost(message, required, tag = 8)]
-    latest_at: Time,
-    #[prost(bool, tag = 9)]
-    was_kept_again: bool,
 }
 
 impl Standalone {
@@ -387,5 +344,21 @@ impl Execution<Standalone> {
     /// The one that the step's alias names.
     pub fn activity(&mut self) -> Result<&mut Standalone> {
         self.found().ok_or_else(|| Error::not_found("activity execution not found"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Standalone;
+    use crate::schema::standalone::StoredStandalone;
+    use crate::state::testing::check_parts;
+
+    #[test]
+    fn the_schema_describes_every_stored_part() {
+        check_parts!(Standalone as StoredStandalone {
+            origin,
+            activity,
+            progress,
+        });
     }
 }

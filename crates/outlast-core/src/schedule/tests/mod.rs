@@ -5,8 +5,11 @@ use outlast_proto::api::ScheduleOverlapPolicy::{self as Policy, *};
 use outlast_proto::api::{self, *};
 use outlast_proto::import::ImportScheduleRequest;
 
+use super::Schedule;
 use super::decide::{BACKFILL_SHARE, STARTS_MAX, WAITING_MAX};
 use crate::run::{Relation, ResetPlan, Run};
+use crate::schema::schedule::StoredSchedule;
+use crate::state::testing::check_parts;
 use crate::{Entity, Error, Selector, Time, search};
 
 fn done() -> CompleteWorkflowExecutionCommandAttributes {
@@ -500,7 +503,7 @@ fn a_schedule_ignores_the_runs_of_an_earlier_one_with_its_id() {
     let fragile = with(BufferAll, |it| it.policies.pause_on_failure = true);
     let mut bench = Bench::new(fragile.clone());
     bench.live_until(15);
-    bench.step(|execution, _| execution.schedule().map(super::Schedule::delete)).unwrap();
+    bench.step(|execution, _| execution.schedule().map(Schedule::delete)).unwrap();
     bench.create(fragile).unwrap();
     bench.live_until(35);
     bench.end(failed("declined"));
@@ -628,4 +631,19 @@ fn triggers_are_one_action_only_if_they_name_the_same_time() {
     check_triggers(&[Some(1), Some(2), Some(1)], 2);
     check_triggers(&[None, Some(2), None], 3);
     check_triggers(&[Some(5), None], 2);
+}
+
+#[test]
+fn the_schema_describes_every_stored_part() {
+    check_parts!(Schedule as StoredSchedule {
+        definition,
+        state,
+        progress,
+        info,
+        last_completion,
+        manual_requests / removed_manual_requests,
+        waiting / removed_waiting,
+        starts / removed_starts,
+        recent_requests / removed_recent_requests,
+    });
 }

@@ -4,7 +4,11 @@
 //! refused call changes nothing; and the backlog, which is the difference between two states.
 //!
 //! Stored state is a protobuf message. Part `n` puts its values in field `2n`, and the keys that it
-//! removed in field `2n + 1`. A later value replaces an earlier one.
+//! removed in field `2n + 1`. A later value replaces an earlier one. Each entity's `Stored` message in
+//! `proto/outlast/` lists its parts.
+
+#[cfg(test)]
+pub mod testing;
 
 use std::borrow::Borrow;
 use std::collections::{BTreeMap, BTreeSet};

@@ -1,0 +1,56 @@
+//! Compares an entity's parts with the message that describes them in the schema.
+
+use super::{Row, Table, Tracked};
+
+pub trait Sample {
+    type Value;
+
+    /// Changes the part, so that the next patch holds the value that this returns.
+    fn put_sample(&mut self) -> Self::Value;
+}
+
+impl<T: Clone + Default> Sample for Tracked<T> {
+    type Value = T;
+
+    fn put_sample(&mut self) -> T {
+        **self = T::default();
+        T::default()
+    }
+}
+
+impl<R: Row> Sample for Table<R> {
+    type Value = R;
+
+    fn put_sample(&mut self) -> R {
+        self.insert(R::default());
+        R::default()
+    }
+}
+
+/// Checks that each part is saved with the number and type of the message's field of the same name, and that neither
+/// side has any other. A table is listed as `rows / removed_keys`.
+macro_rules! check_parts {
+    ($entity:ident as $stored:ident { $($part:ident $(/ $removed:ident)?,)* }) => {
+        use prost::Message as _;
+        use $crate::state::save;
+        use $crate::state::testing::Sample as _;
+
+        let $stored { $($part: _, $($removed: _,)?)* } = $stored::default();
+        let mut entity = $entity::default();
+        assert_eq!(entity.parts().len(), [$(stringify!($part)),*].len());
+        $(
+            let mut written = $stored::default();
+            written.$part.push(entity.$part.put_sample());
+            assert_eq!(save(&mut entity.parts(), false), written.encode_to_vec(), stringify!($part));
+            $(
+                let key = $crate::state::Row::key(&written.$part[0]);
+                entity.$part.remove(&key);
+                let mut removal = $stored::default();
+                removal.$removed.push(key);
+                assert_eq!(save(&mut entity.parts(), false), removal.encode_to_vec(), stringify!($removed));
+            )?
+        )*
+    };
+}
+
+pub(crate) use check_parts;
