@@ -142,6 +142,7 @@ impl Activity {
     }
 
     pub fn start(&mut self, cx: &Context, worker: &str) {
+        assert!(!self.is_running(), "an activity would have two attempts running");
         self.set_phase(Phase::Running);
         (self.started_at, self.stamp, self.worker) = (Some(cx.now), cx.new_stamp(), worker.to_owned());
     }

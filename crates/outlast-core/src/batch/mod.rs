@@ -264,6 +264,7 @@ impl Batch {
     }
 
     fn close(&mut self, cx: &Context, stop_reason: Option<String>) {
+        assert!(self.is_running(), "a batch was closed twice");
         *self.page = Page::default();
         let (closed_at, due_at) = (Some(cx.now), cx.now + cx.namespace.retention());
         *self.progress = Progress { taken: 0, closed_at, due_at, stop_reason, ..*self.progress };

@@ -146,6 +146,7 @@ impl Run {
         backoff: Duration,
         user_metadata: Option<UserMetadata>,
     ) -> String {
+        assert!(self.is_open(), "a closed run was given a successor");
         let second = Duration::from_secs(1);
         let ongoing = self.working.burst.filter(|burst| cx.now < burst.since + second);
         let burst = match ongoing {

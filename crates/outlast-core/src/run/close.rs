@@ -139,6 +139,7 @@ impl Run {
         self.buffer.clear();
         let bytes_before = self.recorded.history_bytes;
         self.write(closing);
+        assert!(!self.is_open(), "the closing event left the run open");
         self.trigger_callbacks(cx, self.recorded.history_bytes - bytes_before);
         self.working.retention = Some(Retention::begin(cx, cx.now));
         self.send_close_messages();

@@ -63,6 +63,7 @@ impl Run {
 
     /// Adds an event that has taken effect already.
     pub(super) fn append(&mut self, event: &HistoryEvent) {
+        assert!(self.is_open(), "an event was added to a closed run");
         assert_eq!(event.event_id, self.next_event_id(), "history would have a gap");
         self.recorded.last_event_id = event.event_id;
         self.recorded.history_bytes += self.event_cache.push(event) as i64;
@@ -70,7 +71,6 @@ impl Run {
 
     /// Adds an event that never waits in the buffer. Returns its id.
     pub(super) fn write(&mut self, mut event: HistoryEvent) -> i64 {
-        assert!(self.is_open(), "an event was added to a closed run");
         event.event_id = self.next_event_id();
         self.append(&event);
         self.apply(&event);
@@ -95,6 +95,7 @@ impl Run {
     }
 
     pub(super) fn hold(&mut self, event: HistoryEvent) {
+        assert!(self.is_open(), "an event was buffered in a closed run");
         self.apply(&event);
         let arrival = self.buffer.iter().next_back().map_or(0, |last| last.arrival + 1);
         self.buffer.insert(BufferedEvent { arrival, event });

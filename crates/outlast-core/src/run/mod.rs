@@ -310,9 +310,20 @@ impl Entity for Run {
             self.buffer.is_empty() || self.running_task().is_some(),
             "events are buffered behind no task"
         );
+        let before = self.recorded.before();
+        assert!(
+            before.closed_at.is_none() || before.closed_at == self.recorded.closed_at,
+            "a closed run was reopened, or closed again"
+        );
+        let first_new_id = before.last_event_id + 1;
         self.working.transitions += 1;
         let ((dequeued, enqueued), (released, acquired)) = (self.backlog_changes(), self.permit_changes());
         let events = self.event_cache.save(self.first_needed_event_id(), self.next_event_id());
+        assert_eq!(
+            events.first().map_or(self.next_event_id(), |batch| batch.ids.start),
+            first_new_id,
+            "the step's events do not follow the stored history"
+        );
         let visibility = self.is_visibility_changed().then(|| VisibilityRecord::of_run(&self.info()));
         let has_just_closed = self.recorded.before().closed_at != self.recorded.closed_at;
         let state = match may_patch && !has_just_closed {

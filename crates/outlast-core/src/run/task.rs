@@ -48,7 +48,8 @@ impl Run {
     }
 
     pub(super) fn task_for(&self, token: &TaskToken) -> Result<&WorkflowTask> {
-        let task = self.running_task().filter(|task| task.stamp == token.stamp);
+        // An imported history may close its run without ending the task.
+        let task = self.running_task().filter(|task| self.is_open() && task.stamp == token.stamp);
         task.ok_or_else(|| Error::not_found("Workflow task not found."))
     }
 
@@ -107,6 +108,8 @@ impl Run {
     }
 
     pub(super) fn schedule_task(&mut self, cx: &Context, is_speculative: bool) {
+        assert!(self.is_open(), "a workflow task was scheduled in a closed run");
+        assert!(self.working.task.is_none(), "a run would have two workflow tasks");
         let attempt = self.working.task_failures.saturating_add(1);
         let doubling = |first: Duration, from_attempt: i32| match u32::try_from(attempt - from_attempt) {
             Ok(steps) => first * (1 << steps.min(10)),
@@ -173,6 +176,7 @@ impl Run {
     /// Starts the waiting task. Returns whether its worker holds the history so far.
     pub fn start_task(&mut self, cx: &Context, identity: &str) -> bool {
         let task = self.working.task.as_ref().expect("the run has a workflow task");
+        assert_eq!(task.started_id, 0, "a workflow task was started twice");
         let is_sticky = !task.sticky_queue.is_empty();
         cx.record_metric(MetricEvent::TaskStarted(TaskQueueType::Workflow, cx.now - task.scheduled_at));
         if is_sticky {

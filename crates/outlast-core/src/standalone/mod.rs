@@ -222,6 +222,7 @@ impl Standalone {
     }
 
     fn close(&mut self, cx: &Context, status: Status, ending: Ending, retry_state: RetryState) {
+        assert!(self.is_open(), "a standalone activity was closed twice");
         let progress = &mut *self.progress;
         progress.set_status(status);
         (progress.closed_at, progress.expires_at) = (Some(cx.now), Some(cx.now + cx.namespace.retention()));

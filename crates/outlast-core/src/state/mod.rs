@@ -201,6 +201,8 @@ impl<R: Row> Table<R> {
         let mut row = self.take(key)?;
         self.before.entry(key.clone()).or_insert_with(|| Some(row.clone()));
         let result = edit(&mut row);
+        // Not in a release build, where copying a key would cost an allocation.
+        debug_assert!(row.key() == *key, "an edit changed the key of a row");
         self.put(row);
         Some(result)
     }
