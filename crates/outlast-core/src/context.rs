@@ -30,16 +30,15 @@ impl Context {
     ) -> Self {
         // A deleted namespace's entities still take steps, on their way out.
         let namespace = registry.by_key(namespace).cloned().unwrap_or_default();
-        let (serving_since, warnings, metric_events) = Default::default();
         Self {
             now,
-            serving_since,
+            serving_since: Time::default(),
             limits,
             namespace,
             registry,
             entropy: entropy.into(),
-            warnings,
-            metric_events,
+            warnings: RefCell::default(),
+            metric_events: RefCell::default(),
         }
     }
 
@@ -74,6 +73,7 @@ impl Context {
         most.mul_f64((self.new_stamp() >> 12) as f64 / (1u64 << 52) as f64)
     }
 
+    /// The host logs the text after the step.
     pub fn warn(&self, text: String) {
         self.warnings.borrow_mut().push(text);
     }

@@ -1,7 +1,7 @@
 //! The record that a workflow was cut over from another server.
 //!
 //! The source's run stays open, so a later import would start it a second time. The record therefore outlives
-//! the run, and goes only with its namespace. It has the name of the workflow id, and so the same shard as the run.
+//! the run, and goes only with its namespace. It is named after the workflow id, and so is on the run's shard.
 
 pub use crate::schema::cut_over::MovedChain;
 use crate::schema::cut_over::MovedChains;
@@ -55,8 +55,8 @@ impl Entity for CutOverRecord {
         self.moved.is_changed()
     }
 
-    fn save(&mut self, _: bool) -> Option<Change> {
-        self.moved.is_changed().then(|| State::Whole(state::save(&mut self.parts(), true)).into())
+    fn save(&mut self, _may_patch: bool) -> Option<Change> {
+        self.is_changed().then(|| State::Whole(state::save_whole(&mut self.parts())).into())
     }
 
     fn undo(&mut self) {
@@ -80,7 +80,7 @@ impl Entity for CutOverRecord {
 mod tests {
     use super::CutOverRecord;
     use crate::schema::cut_over::StoredCutOverRecord;
-    use crate::state::testing::check_parts;
+    use crate::schema::testing::check_parts;
 
     #[test]
     fn the_schema_describes_every_stored_part() {

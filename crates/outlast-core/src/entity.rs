@@ -1,4 +1,4 @@
-//! What every state machine has in common, and the forms in which its changes are stored.
+//! What every entity has in common, and the forms in which its changes are stored.
 
 use std::sync::Arc;
 
@@ -10,11 +10,11 @@ use crate::{ConcurrencyPermit, Context, Events, QueueId, Result, Task, Time, Tom
 pub struct NamespaceKey(pub i64);
 
 impl NamespaceKey {
-    /// Holds what belongs to no namespace, such as the namespaces themselves.
+    /// The key of what belongs to no namespace, such as the namespaces themselves.
     pub const ROOT: NamespaceKey = NamespaceKey(0);
 }
 
-/// Names one stored entity. Keys rise, so fresh work stays on neighbouring pages.
+/// Names one stored entity. Row ids rise, so fresh work stays on neighbouring pages.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RowId(pub i64);
 
@@ -33,7 +33,7 @@ impl Kind {
     pub const CUT_OVER: Kind = Kind(12);
 }
 
-/// Names a [`Execution`]: for runs, a workflow id.
+/// Names an [`Execution`]: for runs, a workflow id.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct EntityId {
     pub namespace: NamespaceKey,
@@ -46,10 +46,11 @@ pub struct EntityId {
 pub enum Selector {
     Current,
     RowId(RowId),
+    /// The entity with this run id.
     Id(String),
-    /// The one that took the start or reset with this request id.
+    /// The entity that took the start or reset with this request id.
     Start(String),
-    /// The one that took the signal with this request id.
+    /// The entity that took the signal with this request id.
     Signal(String),
     /// The run that knows the update with this id. A past run is found only if it continued as new.
     Update(String),
@@ -63,12 +64,13 @@ impl Selector {
         if run_id.is_empty() { Self::Current } else { Self::Id(run_id.to_owned()) }
     }
 
-    /// Empty if there is none.
+    /// The id among an entity's aliases, or empty if there is none.
     pub fn id_among(aliases: &[Selector]) -> &str {
-        aliases
-            .iter()
-            .find_map(|selector| if let Self::Id(id) = selector { Some(&**id) } else { None })
-            .unwrap_or("")
+        let id = aliases.iter().find_map(|alias| match alias {
+            Self::Id(id) => Some(id.as_str()),
+            _ => None,
+        });
+        id.unwrap_or("")
     }
 }
 
@@ -93,10 +95,11 @@ pub struct Change {
 }
 
 impl Change {
-    /// Of all in it that can be large.
+    /// The size of all in the change that can be large.
     pub fn bytes(&self) -> usize {
         let (State::Whole(state) | State::Patch(state)) = &self.state;
-        let visibility = self.visibility.as_ref().map_or(0, |it| it.attributes.len() + it.summary.len());
+        let visibility =
+            self.visibility.as_ref().map_or(0, |record| record.attributes.len() + record.summary.len());
         let tasks = (self.dequeued.len() + self.enqueued.len()) * size_of::<Task>();
         state.len() + visibility + tasks + self.events.iter().map(|batch| batch.bytes.len()).sum::<usize>()
     }
@@ -104,8 +107,15 @@ impl Change {
 
 impl From<State> for Change {
     fn from(state: State) -> Self {
-        let (events, dequeued, enqueued, released, acquired) = Default::default();
-        Self { state, events, dequeued, enqueued, released, acquired, visibility: None }
+        Self {
+            state,
+            events: Vec::new(),
+            dequeued: Vec::new(),
+            enqueued: Vec::new(),
+            released: Vec::new(),
+            acquired: Vec::new(),
+            visibility: None,
+        }
     }
 }
 
@@ -113,7 +123,8 @@ impl From<State> for Change {
 pub(crate) fn differences<T: PartialEq>(
     pairs: impl Iterator<Item = (Option<T>, Option<T>)>,
 ) -> (Vec<T>, Vec<T>) {
-    let (mut gone, mut new) = (Vec::new(), Vec::new());
+    let mut gone = Vec::new();
+    let mut new = Vec::new();
     for (before, after) in pairs.filter(|(before, after)| before != after) {
         gone.extend(before);
         new.extend(after);
@@ -131,19 +142,20 @@ pub enum Work {
     Other,
 }
 
+/// A state machine that the host caches, commits and wakes. It changes only in steps.
 pub trait Entity: Sized + Send + 'static {
     const KIND: Kind;
 
     /// `state` is the last whole state, followed by every patch since.
     fn restore(state: &[u8]) -> Result<Self>;
 
-    /// Learns where it is stored: after `restore`, and before its first `save`.
+    /// Tells the entity where it is stored: after `restore`, and before its first `save`.
     fn place(&mut self, _: RowId) {}
 
     /// Follows every step that succeeds, before its entities are saved.
     fn conclude(_: &mut Execution<Self>, _: &Context) {}
 
-    /// Whether the step so far has changed what is stored of it.
+    /// Whether the step so far has changed the entity's stored state.
     fn is_changed(&mut self) -> bool;
 
     /// Ends a step. Returns nothing if the step changed nothing; a patch only if `may_patch`.
@@ -160,7 +172,7 @@ pub trait Entity: Sized + Send + 'static {
         Vec::new()
     }
 
-    /// Whether it is only kept for the record.
+    /// Whether the entity is only kept for the record.
     fn has_ended(&self) -> bool {
         false
     }
@@ -168,23 +180,23 @@ pub trait Entity: Sized + Send + 'static {
     /// Whether the entity is to leave the store, with its history, at the end of this step.
     fn is_deleted(&self) -> bool;
 
-    /// What is to be kept in its place, now that it is deleted.
+    /// What is to be kept in the entity's place, now that it is deleted.
     fn tombstone(&self, _: &Context) -> Option<Tombstone> {
         None
     }
 
-    /// Its namespace has been deleted. Returns whether it will see to its own deletion, as it must
-    /// if it has tasks to withdraw or others to tell. Otherwise it is removed as it is.
+    /// Called when the entity's namespace has been deleted. Returns whether the entity will see to its own deletion,
+    /// as it must if it has tasks to withdraw or others to tell. Otherwise the host removes it as it is.
     fn drain(&mut self, _: &Context) -> bool {
         false
     }
 
-    /// It has been imported, and until the cut-over nothing else may change it.
+    /// Whether the entity has been imported and waits for its cut-over. Until then only an import may change it.
     fn is_staged(&self) -> bool {
         false
     }
 
-    /// After a forced failover, other entities may have lost what it has told them, or heard from them.
+    /// Called after a forced failover, which may have lost messages between this entity and others.
     fn recover(&mut self, _: &Context) {}
 
     /// A step's `now` is never before this.
@@ -192,12 +204,12 @@ pub trait Entity: Sized + Send + 'static {
         Time::default()
     }
 
-    /// Tells it from the others of its execution, if it can have any.
+    /// Tells the entity from the others of its execution, if it can have any.
     fn id(&self) -> &str {
         ""
     }
 
-    /// The aliases that still find this machine once another has taken its place. Lists need an id.
+    /// The selectors that still find this entity once another has taken its place. Lists need an id.
     fn aliases(&self) -> Vec<Selector> {
         Vec::new()
     }
@@ -206,7 +218,7 @@ pub trait Entity: Sized + Send + 'static {
         false
     }
 
-    /// Whether it took the place of another.
+    /// Whether the entity took the place of another.
     fn has_predecessor(&self) -> bool {
         false
     }
@@ -220,17 +232,18 @@ pub trait Entity: Sized + Send + 'static {
 /// The entities of one name that a step can see. They change in one commit.
 pub struct Execution<E> {
     pub current: Option<E>,
-    /// An earlier one, if that is what the step's alias found, or what an import creates.
+    /// An earlier entity, if that is what the step's selector found, or what an import creates.
     pub past: Option<E>,
-    /// One that the step creates, to take the place of `current`.
+    /// An entity that the step creates, to take the place of `current`.
     pub next: Option<E>,
     pub found: Found,
     /// Stands in the place of `current`, which was deleted.
     pub tombstone: Option<Arc<Tombstone>>,
-    /// What the step's alias found, if the entity that it names was deleted. `found` is then nothing.
+    /// What the step's selector found, if the entity that it names was deleted. `found` is then nothing.
     pub found_tombstone: Option<Arc<Tombstone>>,
 }
 
+/// Which entity of an [`Execution`] the step's selector names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Found {
     Nothing,
@@ -240,13 +253,19 @@ pub enum Found {
 
 impl<E> Default for Execution<E> {
     fn default() -> Self {
-        let (current, past, next, tombstone, found_tombstone) = Default::default();
-        Self { current, past, next, found: Found::Nothing, tombstone, found_tombstone }
+        Self {
+            current: None,
+            past: None,
+            next: None,
+            found: Found::Nothing,
+            tombstone: None,
+            found_tombstone: None,
+        }
     }
 }
 
 impl<E> Execution<E> {
-    /// The entity that the step's alias names.
+    /// The entity that the step's selector names.
     pub fn found(&mut self) -> Option<&mut E> {
         match self.found {
             Found::Nothing => None,

@@ -78,10 +78,10 @@ impl Error {
     }
 
     pub fn in_operation(self, index: usize) -> Self {
-        if let Self::NotOwner(_) | Self::NamespaceNotActive(_) = self {
-            self
-        } else {
-            Self::InOperation(index, Box::new(self))
+        match self {
+            // These must stay as they are, so that the whole call is sent on.
+            Self::NotOwner(_) | Self::NamespaceNotActive(_) => self,
+            other => Self::InOperation(index, Box::new(other)),
         }
     }
 }

@@ -33,17 +33,18 @@ impl Events {
     pub fn slice(&self, ids: Range<i64>) -> Result<Events> {
         let start = ids.start.clamp(self.ids.start, self.ids.end);
         let end = ids.end.clamp(start, self.ids.end);
-        let from = skip(&self.bytes, start - self.ids.start)?;
-        let length = skip(&self.bytes[from..], end - start)?;
+        let from = length_of_first(&self.bytes, start - self.ids.start)?;
+        let length = length_of_first(&self.bytes[from..], end - start)?;
         Ok(Events { ids: start..end, bytes: self.bytes.slice(from..from + length) })
     }
 }
 
-/// The length of the first `count` events.
-fn skip(bytes: &[u8], count: i64) -> Result<usize> {
+/// The encoded size of the first `count` events.
+fn length_of_first(bytes: &[u8], count: i64) -> Result<usize> {
     let cut_short = || Error::damaged("a batch of events is cut short");
     let mut rest = bytes;
     for _ in 0..count {
+        // Each event follows a key of one byte, and its length.
         rest.split_off_first().ok_or_else(cut_short)?;
         let length = decode_varint(&mut rest).map_err(Error::damaged)?;
         rest.split_off(..length as usize).ok_or_else(cut_short)?;
@@ -76,6 +77,7 @@ pub(crate) struct EventCache {
     /// Each on its own, so that a large one is shared with the store and with readers, not copied.
     events: VecDeque<Bytes>,
     bytes: usize,
+    /// How many of `events` are from earlier steps.
     saved: usize,
 }
 
@@ -86,9 +88,9 @@ const EVENT_CACHE_BYTES_MAX: usize = 512 << 10;
 impl EventCache {
     /// Returns the size of the event.
     pub fn push(&mut self, event: &HistoryEvent) -> usize {
-        let (length, mut encoded) = (event.encoded_len(), Vec::new());
+        let length = event.encoded_len();
         let bytes = key_len(1) + encoded_len_varint(length as u64) + length;
-        encoded.reserve_exact(bytes);
+        let mut encoded = Vec::with_capacity(bytes);
         encode_key(1, WireType::LengthDelimited, &mut encoded);
         encode_varint(length as u64, &mut encoded);
         event.encode_raw(&mut encoded);
@@ -104,7 +106,9 @@ impl EventCache {
             self.events[indexes.start].clone()
         } else {
             let mut joined = Vec::with_capacity(events.clone().map(Bytes::len).sum());
-            events.for_each(|event| joined.extend_from_slice(event));
+            for event in events {
+                joined.extend_from_slice(event);
+            }
             joined.into()
         };
         Events { ids: first_id + indexes.start as i64..first_id + indexes.end as i64, bytes }
@@ -122,7 +126,7 @@ impl EventCache {
         }
     }
 
-    /// Returns the step's events in batches. Forgets those before `keep_from`, and the oldest if it is full.
+    /// Returns the step's events in batches. Forgets those before `keep_from`, and the oldest if the cache is full.
     pub fn save(&mut self, keep_from: i64, next_id: i64) -> Vec<Events> {
         let mut batches = Vec::new();
         while self.saved < self.events.len() {
@@ -137,7 +141,7 @@ impl EventCache {
         }
         let needed = (next_id - keep_from).max(0) as usize;
         while self.events.len() > needed || self.bytes > EVENT_CACHE_BYTES_MAX {
-            self.bytes -= self.events.pop_front().expect("it holds something").len();
+            self.bytes -= self.events.pop_front().expect("the cache is not empty").len();
         }
         self.saved = self.events.len();
         if self.events.capacity() > 8 * (self.saved + 2) {

@@ -1,13 +1,13 @@
 //! When a closed workflow, activity or batch is deleted.
 //!
-//! One that fell due while nobody served its store may be in a backup. Whoever serves that store now wants to
-//! see what it holds, so it is kept a while longer.
+//! An entity that fell due while nobody served its store may be in a backup. Whoever serves that store now wants to
+//! see what it holds, so the entity is kept a while longer.
 
 use std::time::Duration;
 
 use crate::{Context, Time};
 
-/// A restart does not take this long.
+/// An entity that is this far past its expiry was not being served: a restart does not take so long.
 const OVERDUE: Duration = Duration::from_secs(3600);
 
 /// Gives the time that takes the place of `expires_at`.
@@ -53,7 +53,8 @@ mod tests {
         namespace.config.workflow_execution_retention_ttl = wire_span(Duration::from_mins(DUE - CLOSED));
         note(&mut namespace, Copied { at: minute(CLOSED + 1), row_ids_end: 9, started_before: None });
         let mut cx = Context::new(minute(now), 0, Arc::default(), Arc::default(), NamespaceKey::ROOT);
-        (cx.namespace, cx.serving_since) = (namespace.into(), minute(serving_since));
+        cx.namespace = namespace.into();
+        cx.serving_since = minute(serving_since);
         let mut was_kept_again = expires_at != DUE;
         (review(&cx, minute(CLOSED), minute(expires_at), &mut was_kept_again) - minute(0)).as_secs() / 60
     }
@@ -80,7 +81,8 @@ mod tests {
         let mut cx = Context::new(minute(DUE + 90), 0, Arc::default(), Arc::default(), NamespaceKey::ROOT);
         let mut namespace = Namespace::default();
         namespace.config.workflow_execution_retention_ttl = wire_span(Duration::from_mins(7 * DAY));
-        (cx.namespace, cx.serving_since) = (namespace.into(), cx.now);
+        cx.namespace = namespace.into();
+        cx.serving_since = cx.now;
         let mut was_kept_again = false;
         assert_eq!(review(&cx, minute(CLOSED), minute(DUE), &mut was_kept_again), minute(DUE + 90 + DAY));
         assert!(was_kept_again);

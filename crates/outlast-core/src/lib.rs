@@ -14,6 +14,7 @@ mod entity;
 mod error;
 mod events;
 mod expiry;
+mod failure;
 mod limits;
 pub mod metric_event;
 pub mod namespace;
@@ -33,13 +34,13 @@ mod time;
 mod tombstone;
 pub mod validate;
 
-pub use activity::shorten as shorten_failure;
 pub use context::Context;
 pub use entity::{
     Change, Entity, EntityId, Execution, Found, Kind, NamespaceKey, RowId, Selector, State, Work,
 };
 pub use error::{Error, Result};
 pub use events::{Events, HistorySlice};
+pub use failure::shorten as shorten_failure;
 pub use limits::Limits;
 pub use projection::Projection;
 pub use queue::{ConcurrencyPermit, QueueId, Task, TaskRef};

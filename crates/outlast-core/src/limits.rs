@@ -100,7 +100,7 @@ limits! {
     transfers_bytes = 128 * MIB,
     /// A connection is closed when a request or an answer has taken from once to twice this long to cross it.
     transfer_seconds = 30,
-    /// Most memory for calls that are being served, or stand in line for that.
+    /// Most memory for calls that are being served, or are queued for that.
     working_calls_bytes = 128 * MIB,
     /// Most memory for polls, and for calls that wait for a workflow.
     waiting_calls_bytes = 256 * MIB,
@@ -108,7 +108,7 @@ limits! {
     namespace_calls_at_once = 32,
     /// Most lists, counts and resets of a namespace that are served at once.
     namespace_searches_at_once = 8,
-    /// Most calls of each of these kinds that may stand in line in a flood. A brief burst may be 8 times as long.
+    /// Most calls of each of these kinds that may be queued in a flood. A brief burst may queue 8 times as many.
     namespace_calls_in_line = 1000,
     /// Steps wait while more than this waits to be committed.
     uncommitted_bytes = 32 * MIB,

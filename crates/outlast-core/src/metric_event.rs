@@ -12,7 +12,7 @@ pub enum MetricEvent {
         events: i64,
         bytes: i64,
     },
-    /// After waiting this long for a worker.
+    /// A task started, after waiting this long for a worker.
     TaskStarted(TaskQueueType, Duration),
     TaskFailed(WorkflowTaskFailedCause),
     TaskTimedOut,
@@ -20,7 +20,7 @@ pub enum MetricEvent {
     Attempt(AttemptOutcome),
 }
 
-/// Of a workflow task that was meant for the worker that has its run in memory.
+/// What became of a workflow task that was meant for the worker that has its run in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum StickyOutcome {
     Hit,
@@ -28,7 +28,7 @@ pub enum StickyOutcome {
     TimedOut,
 }
 
-/// Of one attempt at an activity. All but `Retried` end the activity.
+/// How one attempt at an activity ended. All but `Retried` end the activity.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum AttemptOutcome {
     Completed,

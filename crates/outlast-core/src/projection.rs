@@ -1,4 +1,4 @@
-//! A stored entity of any kind, as much of it as one must know to put its state in another store.
+//! What follows from the stored state of an entity of any kind: all that is needed to put it in another store.
 
 use outlast_proto::api::HistoryEvent;
 
@@ -30,7 +30,8 @@ pub struct Projection {
 impl Projection {
     pub fn of(kind: Kind, state: &[u8]) -> Result<Self> {
         if let Some(tombstone) = Tombstone::restore(state)? {
-            let (aliases, deadline) = (tombstone.aliases(), Some(tombstone.expires_at));
+            let aliases = tombstone.aliases();
+            let deadline = Some(tombstone.expires_at);
             return Ok(Self { aliases, deadline, is_tombstone: true, ..Self::default() });
         }
         Ok(match kind {
@@ -47,36 +48,49 @@ impl Projection {
             }
             Kind::ACTIVITY => {
                 let activity = Standalone::restore(state)?;
-                let (tasks, permits) = (Vec::from_iter(activity.task()), Vec::from_iter(activity.permit()));
+                let tasks = Vec::from_iter(activity.task());
+                let permits = Vec::from_iter(activity.permit());
                 Self { tasks, permits, ..Self::listed(&activity, activity.visibility()) }
             }
-            Kind::SCHEDULE => Schedule::restore(state).map(|it| Self::listed(&it, it.visibility()))?,
-            Kind::BATCH => Batch::restore(state).map(|it| Self::listed(&it, it.visibility()))?,
-            Kind::CUT_OVER => CutOverRecord::restore(state).map(|_| Self::default())?,
+            Kind::SCHEDULE => {
+                let schedule = Schedule::restore(state)?;
+                Self::listed(&schedule, schedule.visibility())
+            }
+            Kind::BATCH => {
+                let batch = Batch::restore(state)?;
+                Self::listed(&batch, batch.visibility())
+            }
+            Kind::CUT_OVER => {
+                // Nothing follows from the record, but damage must still be found.
+                CutOverRecord::restore(state)?;
+                Self::default()
+            }
             Kind(other) => {
-                return Err(Error::damaged(format!("no machine of a namespace has the kind {other}")));
+                return Err(Error::damaged(format!("no entity of a namespace has the kind {other}")));
             }
         })
     }
 
     fn listed(entity: &impl Entity, visibility: VisibilityRecord) -> Self {
-        let (aliases, deadline) = (entity.aliases(), entity.next_deadline());
+        let aliases = entity.aliases();
+        let deadline = entity.next_deadline();
         Self { aliases, deadline, visibility: Some(visibility), ..Self::default() }
     }
 
-    /// Tells it from the others of its execution, on any cluster. It is empty for a kind that has no others.
+    /// Tells the entity from the others of its execution, on any cluster. It is empty for a kind that has no others.
     pub fn id(&self) -> &str {
         Selector::id_among(&self.aliases)
     }
 
-    /// Whether its history is the beginning of the other's.
+    /// Whether this entity's history is the beginning of `later`'s.
     pub fn leads_to(&self, later: &Self) -> bool {
         let is_shared = |fork: &&Fork| fork.first_event_id <= self.last_event_id;
         self.last_event_id <= later.last_event_id
             && self.forks.iter().filter(is_shared).eq(later.forks.iter().filter(is_shared))
     }
 
-    /// The state for another namespace, in which it will never move. So its buffered events join its history.
+    /// The state as a diverged namespace is to store it. A run never moves there, so its buffered events join its
+    /// history.
     pub fn set_aside(kind: Kind, state: &[u8], namespace: NamespaceKey) -> Result<Change> {
         let change = match kind {
             Kind::RUN => Run::restore(state)?.set_aside(namespace),

@@ -20,7 +20,8 @@ pub fn normalise(policy: &mut RetryPolicy) -> Result<()> {
     if policy.backoff_coefficient == 0.0 {
         policy.backoff_coefficient = 2.0;
     }
-    (policy.initial_interval, policy.maximum_interval) = (wire_span(initial), wire_span(maximum));
+    policy.initial_interval = wire_span(initial);
+    policy.maximum_interval = wire_span(maximum);
     require!(policy.maximum_attempts >= 0, "retry_policy.maximum_attempts is negative");
     if policy.maximum_attempts != 1 {
         require!(policy.backoff_coefficient >= 1.0, "retry_policy.backoff_coefficient is less than 1");

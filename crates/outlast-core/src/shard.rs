@@ -10,7 +10,12 @@ impl Role {
     pub const ALL: [Role; 4] = [Role::Frontend, Role::History, Role::Matching, Role::Worker];
 
     pub fn name(self) -> &'static str {
-        ["frontend", "history", "matching", "worker"][self as usize]
+        match self {
+            Role::Frontend => "frontend",
+            Role::History => "history",
+            Role::Matching => "matching",
+            Role::Worker => "worker",
+        }
     }
 
     pub fn shards(self) -> impl Iterator<Item = Shard> {
@@ -32,14 +37,14 @@ pub fn mix(mut number: u64) -> u64 {
     number ^ number >> 31
 }
 
-/// Numbered through all roles.
+/// Shards are numbered through all roles: the first role's, then the second's, and so on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Shard(pub u16);
 
 impl Shard {
     pub const COUNT: usize = Role::ALL.len() * SHARDS_PER_ROLE as usize;
 
-    /// Within its role.
+    /// The shard's number within its role.
     pub fn number(self) -> u16 {
         self.0 % SHARDS_PER_ROLE
     }
@@ -50,13 +55,14 @@ impl Shard {
 
     /// See [`Shards::bitmap`].
     pub fn is_in(self, bitmap: &[u8]) -> bool {
-        bitmap.get(usize::from(self.0 / 8)).is_some_and(|byte| byte >> (self.0 % 8) & 1 == 1)
+        bitmap.get(usize::from(self.0 / 8)).is_some_and(|byte| (byte >> (self.0 % 8)) & 1 == 1)
     }
 
     pub fn put_in(self, bitmap: &mut [u8]) {
         bitmap[usize::from(self.0 / 8)] |= 1 << (self.0 % 8);
     }
 
+    /// Goes 64 shards at a time, and visits only the bits that are set.
     pub fn all_in(bitmap: &[u8]) -> impl Iterator<Item = Shard> {
         (0..Shard::COUNT as u16 / 64).zip(bitmap.as_chunks().0).flat_map(|(index, word)| {
             let mut bits = u64::from_le_bytes(*word);
@@ -94,6 +100,7 @@ impl QueueId {
     }
 }
 
+/// A set of shards.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Shards(Box<[u8; Shard::COUNT / 8]>);
 
@@ -123,7 +130,9 @@ impl Shards {
 impl FromIterator<Shard> for Shards {
     fn from_iter<I: IntoIterator<Item = Shard>>(shards: I) -> Self {
         let mut set = Self::none();
-        shards.into_iter().for_each(|shard| shard.put_in(&mut set.0[..]));
+        for shard in shards {
+            shard.put_in(&mut set.0[..]);
+        }
         set
     }
 }
@@ -138,7 +147,9 @@ mod tests {
             [|n| n.to_string(), |n| format!("order-{n:08}"), |n| format!("{}-eu", n * 4096)];
         for form in forms {
             let mut counts = vec![0; Shard::COUNT];
-            (0..409_600).for_each(|n| counts[usize::from(Role::History.shard_of(&form(n)).0)] += 1);
+            for number in 0..409_600 {
+                counts[usize::from(Role::History.shard_of(&form(number)).0)] += 1;
+            }
             // Five standard deviations either side of 100.
             assert!(Role::History.shards().all(|shard| (50..=150).contains(&counts[usize::from(shard.0)])));
         }

@@ -12,7 +12,8 @@ impl Time {
 
     /// When `timeout` runs out, counted from now. An unset or zero timeout never does.
     pub fn deadline(self, timeout: Option<api::Duration>) -> Option<Time> {
-        Some(span(timeout)).filter(|timeout| !timeout.is_zero()).map(|timeout| self + timeout)
+        let timeout = span(timeout);
+        (!timeout.is_zero()).then(|| self + timeout)
     }
 
     pub fn wire(self) -> Option<api::Timestamp> {

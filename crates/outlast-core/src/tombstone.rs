@@ -18,7 +18,7 @@ const STORED_TAG: u32 = 1 << 20;
 
 impl Tombstone {
     /// For an entity that goes now, and would have been kept until `kept_until`. Retention and the
-    /// deletion of a namespace leave none.
+    /// deletion of a namespace leave no tombstone.
     pub(crate) fn new(cx: &Context, kept_until: Time, aliases: Vec<Selector>) -> Option<Self> {
         if kept_until <= cx.now || !cx.namespace.is_in_service() {
             return None;
@@ -63,8 +63,8 @@ impl Tombstone {
         ids.chain(starts).chain(signals).chain(updates).collect()
     }
 
-    pub fn answers_to(&self, alias: &Selector) -> bool {
-        match alias {
+    pub fn answers_to(&self, selector: &Selector) -> bool {
+        match selector {
             Selector::Id(id) => *id == self.run_id,
             Selector::Start(id) => self.start_ids.contains(id),
             Selector::Signal(id) => self.signal_ids.contains(id),

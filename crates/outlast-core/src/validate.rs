@@ -12,7 +12,7 @@ pub const DURATION_MAX: Duration = Duration::from_secs(315_576_000_000);
 
 pub(crate) const RESERVED_QUEUES: &str = "/_sys/";
 
-/// Protobuf parsers stop at 100 levels, and an event and its envelopes add some.
+/// Protobuf parsers stop at 100 levels, and an event and the messages around it add some.
 const CAUSES_MAX: usize = 80;
 
 /// An id or name that must be there.
@@ -22,7 +22,8 @@ pub fn name(limits: &Limits, field: &str, value: &str) -> Result<()> {
 }
 
 pub fn length(limits: &Limits, field: &str, value: &str) -> Result<()> {
-    let (bytes, limit) = (value.len(), limits.id_bytes);
+    let bytes = value.len();
+    let limit = limits.id_bytes;
     require!(bytes <= limit, "{field} length exceeds limit: {bytes} bytes, where {limit} are allowed");
     Ok(())
 }
@@ -67,7 +68,8 @@ pub fn task_queue(limits: &Limits, queue: &mut Option<TaskQueue>) -> Result<()> 
 }
 
 pub fn payload(cx: &Context, field: &str, value: Option<&impl Message>) -> Result<()> {
-    let (bytes, limit) = (value.map_or(0, Message::encoded_len), cx.limits.payload_bytes);
+    let bytes = value.map_or(0, Message::encoded_len);
+    let limit = cx.limits.payload_bytes;
     payload_size(&cx.limits, field, bytes)?;
     if bytes > cx.limits.payload_bytes_warn {
         cx.warn(format!("{field} is large: {bytes} bytes, where {limit} are allowed"));

@@ -72,5 +72,8 @@ pub fn pack<M: prost::Name>(message: &M) -> api::Any {
 /// The message in `any`, if it is a valid `M`.
 pub fn unpack<M: prost::Name + Default>(any: &api::Any) -> Option<M> {
     let name = any.type_url.rsplit('/').next()?;
-    (name == M::full_name()).then(|| M::decode(any.value.as_slice()).ok())?
+    if name != M::full_name() {
+        return None;
+    }
+    M::decode(any.value.as_slice()).ok()
 }

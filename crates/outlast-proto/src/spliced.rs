@@ -55,6 +55,7 @@ impl<M: HoldsHistory> Spliced<M> {
     }
 }
 
+/// The size of `innermost` bytes once they are wrapped in the fields of `path`.
 fn nested_len(path: &[u32], innermost: usize) -> usize {
     path.iter().rev().fold(innermost, |len, &tag| key_len(tag) + encoded_len_varint(len as u64) + len)
 }
@@ -77,12 +78,12 @@ mod tests {
         check(task);
         check(|history| GetWorkflowExecutionHistoryResponse { history, ..Default::default() });
         check(|history| GetWorkflowExecutionHistoryReverseResponse { history, ..Default::default() });
-        check(|h| RespondWorkflowTaskCompletedResponse {
-            workflow_task: Some(task(h)),
+        check(|history| RespondWorkflowTaskCompletedResponse {
+            workflow_task: Some(task(history)),
             ..Default::default()
         });
-        check(|h| StartWorkflowExecutionResponse {
-            eager_workflow_task: Some(task(h)),
+        check(|history| StartWorkflowExecutionResponse {
+            eager_workflow_task: Some(task(history)),
             ..Default::default()
         });
     }

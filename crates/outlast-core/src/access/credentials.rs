@@ -30,7 +30,7 @@ impl Credentials {
         self.by_common_name.get(common_name)
     }
 
-    /// As this store sees it, unless it has been revoked.
+    /// The first key as this store sees it, unless it has been revoked.
     fn first_key(&self, first: &Credential) -> Option<Credential> {
         let is_suspended = self.suspended_at.is_some_and(|at| created_at(first) <= at)
             && self.resumed_first_key != first.key_sha256;
@@ -41,12 +41,13 @@ impl Credentials {
         self.by_key_sha256.contains_key(sha256) || self.revocations.has_key(sha256)
     }
 
+    /// Leaves out a revoked first key, which format 1 kept as a credential with no permissions.
     fn stored(&mut self) -> impl Iterator<Item = &mut Credential> {
         let all = self.by_key_sha256.values_mut().chain(self.by_common_name.values_mut());
         all.filter(|credential| !credential.permissions.is_empty())
     }
 
-    /// By name, and then from the oldest.
+    /// Sorted by name, and then from the oldest.
     pub fn list(&self, first: Option<&Credential>) -> Vec<Credential> {
         let stored = self.by_key_sha256.values().chain(self.by_common_name.values());
         let mut all = Vec::from_iter(stored.filter(|credential| !credential.permissions.is_empty()).cloned());
@@ -55,13 +56,13 @@ impl Credentials {
         all
     }
 
-    /// From the oldest. There is at least one.
+    /// The credentials of that name, from the oldest. There is at least one.
     fn named(&self, name: &str, first: Option<&Credential>) -> Result<Vec<Credential>> {
         let found = Vec::from_iter(self.list(first).into_iter().filter(|credential| credential.name == name));
         if found.is_empty() { Err(unknown(name)) } else { Ok(found) }
     }
 
-    /// Adding the very same again does nothing.
+    /// Adding the very same credential again does nothing.
     pub fn add(&mut self, new: Credential, now: Time) -> Result<()> {
         let Credential { name, permissions, .. } = &new;
         require!(
@@ -152,7 +153,8 @@ impl Credentials {
     }
 
     fn end(&mut self, credential: &Credential, now: Time) {
-        let (mut revocation, at) = (Revocations::default(), now.max(created_at(credential)));
+        let mut revocation = Revocations::default();
+        let at = now.max(created_at(credential));
         match (credential.name.as_str(), credential.key_sha256.as_str()) {
             (common_name, "") => revocation.certificates.insert(common_name.to_owned(), at),
             (FIRST_KEY, sha256) => revocation.first_keys.insert(sha256.to_owned(), at),
@@ -173,10 +175,13 @@ impl Credentials {
     }
 
     /// The store is a copy, and will not hear of what is revoked in the original from `now` on. Returns how many
-    /// credentials it holds.
+    /// credentials it has.
     pub fn suspend_all(&mut self, now: Time) -> usize {
-        (self.suspended_at, self.resumed_first_key) = (Some(now), String::new());
-        self.stored().for_each(|credential| credential.is_suspended = true);
+        self.suspended_at = Some(now);
+        self.resumed_first_key = String::new();
+        for credential in self.stored() {
+            credential.is_suspended = true;
+        }
         self.stored().count()
     }
 

@@ -38,7 +38,7 @@ const ROLES: &[(&str, &[Right])] = {
 };
 
 impl Right {
-    /// The least role that has it.
+    /// The least role that has this right.
     pub fn role(self) -> &'static str {
         ROLES.iter().find(|(_, rights)| rights.contains(&self)).map_or("admin", |(role, _)| role)
     }

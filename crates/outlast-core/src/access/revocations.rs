@@ -8,7 +8,7 @@ use super::credentials::created_at;
 use crate::Time;
 pub use crate::schema::access::Revocations;
 
-/// Of each kind. An older revocation has long reached every cluster.
+/// How many revocations of each kind are kept. An older revocation has long reached every cluster.
 const KEPT_MAX: usize = 5000;
 
 impl Revocations {
@@ -20,11 +20,12 @@ impl Revocations {
 
     /// Whether merging `other` would change nothing.
     pub fn includes(&self, other: &Self) -> bool {
-        self == other || {
-            let mut merged = self.clone();
-            merged.merge(other);
-            merged == *self
+        if self == other {
+            return true;
         }
+        let mut merged = self.clone();
+        merged.merge(other);
+        merged == *self
     }
 
     pub fn covers(&self, credential: &Credential) -> bool {
@@ -39,6 +40,7 @@ impl Revocations {
     }
 }
 
+/// Keeps the later time of each name, and the `kept_max` latest names.
 fn merge(own: &mut BTreeMap<String, Time>, other: &BTreeMap<String, Time>, kept_max: usize) {
     for (name, at) in other {
         let latest = own.entry(name.clone()).or_insert(*at);

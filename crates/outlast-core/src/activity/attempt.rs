@@ -4,7 +4,8 @@ use outlast_proto::api::*;
 use outlast_proto::token::TaskToken;
 use prost::Message;
 
-use super::{Activity, server_failure, shorten};
+use super::Activity;
+use crate::failure::{non_retryable_failure, shorten};
 use crate::metric_event::{AttemptOutcome, MetricEvent};
 use crate::{Context, Error, Result, require, validate};
 
@@ -29,7 +30,7 @@ pub enum Outcome {
 }
 
 impl Activity {
-    /// The task of the attempt that has just started, but for its input and whose it is.
+    /// The task of the attempt that has just started, but for its input and the ids of its owner.
     pub fn poll_response(&self, cx: &Context, token: &TaskToken) -> PollActivityTaskQueueResponse {
         cx.record_metric(MetricEvent::TaskStarted(TaskQueueType::Activity, cx.now - self.ready_at));
         PollActivityTaskQueueResponse {
@@ -65,7 +66,10 @@ impl Activity {
             activity_reset: self.is_reset,
         };
         if !self.is_running() {
-            if !matches!((reference, &report), (ActivityRef::Id(_), ActivityReport::Completed(_))) {
+            // A caller that names the activity by its id may complete it before any worker has started it.
+            let completes_by_id =
+                matches!((reference, &report), (ActivityRef::Id(_), ActivityReport::Completed(_)));
+            if !completes_by_id {
                 return Err(not_running());
             }
             self.start(cx, identity);
@@ -87,7 +91,7 @@ impl Activity {
         let outcome = match report {
             _ if let Some(message) = refusal => {
                 response.cancel_requested = true;
-                self.fail(cx, server_failure(message, true))
+                self.fail(cx, non_retryable_failure(message))
             }
             ActivityReport::Heartbeat(details) => {
                 self.heartbeat(cx.now, details);
@@ -101,7 +105,7 @@ impl Activity {
                 let mut failure = *failure.unwrap_or_default();
                 if failure.encoded_len() > cx.limits.payload_bytes {
                     let cause = shorten(&failure, cx.limits.payload_bytes_warn).cause;
-                    failure = Failure { cause, ..server_failure("Failure exceeds size limit.", true) };
+                    failure = Failure { cause, ..non_retryable_failure("Failure exceeds size limit.") };
                 }
                 self.fail(cx, failure)
             }
@@ -120,9 +124,12 @@ impl Activity {
         Ok((response, outcome))
     }
 
+    /// Gives nothing if the activity will be tried again.
     fn fail(&mut self, cx: &Context, failure: Failure) -> Option<Outcome> {
-        let retry_state = self.retry(cx, &failure).err()?;
-        Some(Outcome::Failed(failure.into(), retry_state))
+        match self.retry(cx, &failure) {
+            Ok(()) => None,
+            Err(retry_state) => Some(Outcome::Failed(failure.into(), retry_state)),
+        }
     }
 }
 

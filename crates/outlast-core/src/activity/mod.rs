@@ -8,9 +8,9 @@ use std::time::Duration;
 
 pub use attempt::{ActivityRef, ActivityReport, Outcome, not_running};
 use outlast_proto::api::*;
-use prost::Message;
 
 use crate::deployment::VersionQueue;
+use crate::failure::{shorten, timeout};
 use crate::metric_event::{AttemptOutcome, MetricEvent};
 pub use crate::schema::activity::{Activity, Phase};
 use crate::state::Row;
@@ -75,7 +75,7 @@ impl Activity {
         self.phase() == Phase::Queued && self.pause.is_none() && !self.is_workflow_paused
     }
 
-    /// Its place in the backlog, if it belongs there.
+    /// The activity's task in the backlog, if it waits for a worker.
     pub fn task(&self, namespace: NamespaceKey) -> Option<Task> {
         self.is_waiting_for_worker().then(|| Task {
             queue: queue_of(namespace, &self.options).in_version_queue(VersionQueue(self.version_queue)),
@@ -106,7 +106,7 @@ impl Activity {
     pub fn next_timeout(&self) -> Option<(Time, TimeoutType)> {
         let started_at = self.started_at.filter(|_| self.is_running());
         let queued_at = self.is_waiting_for_worker().then_some(self.ready_at);
-        // The operator who paused it gets the chance to extend it.
+        // The operator who paused the activity gets the chance to extend this timeout.
         let scheduled_at = self.pause.is_none().then_some(self.scheduled_at);
         let after = |since: Option<Time>, timeout| since?.deadline(timeout);
         // The first wins a tie. An attempt that starts in the commit that schedules it has the same time
@@ -144,13 +144,18 @@ impl Activity {
     pub fn start(&mut self, cx: &Context, worker: &str) {
         assert!(!self.is_running(), "an activity would have two attempts running");
         self.set_phase(Phase::Running);
-        (self.started_at, self.stamp, self.worker) = (Some(cx.now), cx.new_stamp(), worker.to_owned());
+        self.started_at = Some(cx.now);
+        self.stamp = cx.new_stamp();
+        self.worker = worker.to_owned();
     }
 
     /// Has the present attempt wait for a worker from `ready_at` on.
     pub fn requeue(&mut self, now: Time, ready_at: Time) {
         self.set_phase(if ready_at > now { Phase::BackingOff } else { Phase::Queued });
-        (self.ready_at, self.started_at, self.stamp, self.options_at_start) = (ready_at, None, 0, None);
+        self.ready_at = ready_at;
+        self.started_at = None;
+        self.stamp = 0;
+        self.options_at_start = None;
         self.heartbeat_grace_until = None;
     }
 
@@ -169,12 +174,14 @@ impl Activity {
     }
 
     pub fn heartbeat(&mut self, now: Time, details: Option<Payloads>) {
-        (self.heartbeat_at, self.heartbeat_details) = (Some(now), details);
+        self.heartbeat_at = Some(now);
+        self.heartbeat_details = details;
         self.heartbeat_grace_until = None;
     }
 
     pub fn clear_heartbeat(&mut self) {
-        (self.heartbeat_at, self.heartbeat_details) = (None, None);
+        self.heartbeat_at = None;
+        self.heartbeat_details = None;
     }
 
     /// Ends the present attempt and arranges the next, or says why there is none.
@@ -189,7 +196,7 @@ impl Activity {
         }
         let policy = self.options.retry_policy.as_ref();
         let delay = match retry::delay(policy, self.attempt, failure, cx.now, self.give_up_at()) {
-            // The operator who paused it gets the chance to mend it.
+            // The operator who paused the activity gets the chance to mend it.
             Err(RetryState::MaximumAttemptsReached | RetryState::Timeout) if self.pause.is_some() => {
                 Duration::ZERO
             }
@@ -210,6 +217,7 @@ impl Activity {
     /// Acts on the deadline that has come. If that ends the activity, gives its failure.
     pub fn wake(&mut self, cx: &Context) -> Option<(Failure, RetryState)> {
         let Some((_, kind)) = self.next_timeout().filter(|(at, _)| *at <= cx.now) else {
+            // No timeout is due, so the backoff has ended.
             self.requeue(cx.now, self.ready_at);
             return None;
         };
@@ -217,7 +225,7 @@ impl Activity {
             return None;
         }
         let mut failure = timeout(format!("activity {kind:?} timeout"), kind);
-        let retry_state = self.retry(cx, &failure).err()?;
+        let Err(retry_state) = self.retry(cx, &failure) else { return None };
         if retry_state == RetryState::Timeout
             && matches!(kind, TimeoutType::StartToClose | TimeoutType::Heartbeat)
         {
@@ -277,47 +285,4 @@ impl Activity {
 fn queue_of(namespace: NamespaceKey, options: &ActivityOptions) -> QueueId {
     let name = options.task_queue.as_ref().map(|queue| queue.name.clone()).unwrap_or_default();
     QueueId { namespace, kind: TaskQueueType::Activity, name }
-}
-
-pub fn timeout(message: String, kind: TimeoutType) -> Failure {
-    let info = TimeoutFailureInfo { timeout_type: kind.into(), last_heartbeat_details: None };
-    let failure_info = Some(FailureInfo::TimeoutFailureInfo(info));
-    Failure { message, source: "Server".to_owned(), failure_info, ..Default::default() }
-}
-
-pub fn server_failure(message: impl Into<String>, non_retryable: bool) -> Failure {
-    let failure_info = Some(FailureInfo::ServerFailureInfo(ServerFailureInfo { non_retryable }));
-    Failure { message: message.into(), failure_info, ..Default::default() }
-}
-
-/// A failure that is too large becomes the cause of a server failure, with as much of its text as fits.
-pub fn shorten(failure: &Failure, bytes_max: usize) -> Failure {
-    if failure.encoded_len() <= bytes_max {
-        return failure.clone();
-    }
-    let mut room = bytes_max;
-    let mut cut = |text: &str| {
-        let kept = &text[..text.floor_char_boundary(room)];
-        room -= kept.len();
-        kept.to_owned()
-    };
-    let failure_info = match &failure.failure_info {
-        Some(FailureInfo::ApplicationFailureInfo(info)) => {
-            let info = ApplicationFailureInfo {
-                r#type: cut(&info.r#type),
-                non_retryable: info.non_retryable,
-                ..Default::default()
-            };
-            Some(FailureInfo::ApplicationFailureInfo(info))
-        }
-        _ => None,
-    };
-    let cause = Failure {
-        failure_info,
-        source: cut(&failure.source),
-        message: cut(&failure.message),
-        stack_trace: cut(&failure.stack_trace),
-        ..Default::default()
-    };
-    Failure { cause: Some(Box::new(cause)), ..server_failure("Failure exceeds size limit.", false) }
 }

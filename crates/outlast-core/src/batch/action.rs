@@ -9,17 +9,17 @@ use crate::run::{
 };
 use crate::{Context, Error, Execution, Found, Result, Selector, require, validate};
 
-/// Doing one twice, as may happen after a crash, is like doing it once.
+/// Doing an action twice, as may happen after a crash, is like doing it once.
 #[derive(Clone)]
 pub enum Action {
     Signal(SignalWorkflowExecutionRequest),
     Cancel(RequestCancelWorkflowExecutionRequest),
     Terminate(TerminateWorkflowExecutionRequest),
-    /// A chain may have gained several runs since it was listed, so it takes more than one step.
+    /// A chain may have gained several runs since it was listed, so a delete takes more than one step.
     Delete,
     SetOptions(UpdateWorkflowExecutionOptionsRequest),
     ChangeActivities(ActivitySelector, ActivityChange),
-    /// It reads histories, so it takes more than one step.
+    /// A reset reads histories, so it takes more than one step.
     Reset(Reset),
 }
 
@@ -42,7 +42,8 @@ impl Action {
         request_id: &str,
     ) -> Result<(Self, BatchOperationType, String)> {
         use BatchOperationType as Type;
-        let (reason, request_id) = (order.reason.clone(), request_id.to_owned());
+        let reason = order.reason.clone();
+        let request_id = request_id.to_owned();
         Ok(match order.operation.clone().ok_or_else(|| Error::invalid("operation is not set"))? {
             Operation::SignalOperation(BatchOperationSignal { signal, input, header, identity }) => {
                 let request = SignalWorkflowExecutionRequest {
@@ -72,49 +73,52 @@ impl Action {
                 };
                 (Self::Terminate(request), Type::Terminate, identity)
             }
-            Operation::DeletionOperation(it) => (Self::Delete, Type::Delete, it.identity),
-            Operation::ResetOperation(it) => {
-                let identity = it.identity.clone();
-                (Self::Reset(Reset::new(it, reason, request_id)?), Type::Reset, identity)
+            Operation::DeletionOperation(operation) => (Self::Delete, Type::Delete, operation.identity),
+            Operation::ResetOperation(operation) => {
+                let identity = operation.identity.clone();
+                (Self::Reset(Reset::new(operation, reason, request_id)?), Type::Reset, identity)
             }
-            Operation::UpdateWorkflowOptionsOperation(it) => {
+            Operation::UpdateWorkflowOptionsOperation(operation) => {
                 let request = UpdateWorkflowExecutionOptionsRequest {
-                    workflow_execution_options: it.workflow_execution_options,
-                    update_mask: it.update_mask,
-                    identity: it.identity.clone(),
+                    workflow_execution_options: operation.workflow_execution_options,
+                    update_mask: operation.update_mask,
+                    identity: operation.identity.clone(),
                     ..Default::default()
                 };
-                (Self::SetOptions(request), Type::UpdateExecutionOptions, it.identity)
+                (Self::SetOptions(request), Type::UpdateExecutionOptions, operation.identity)
             }
-            Operation::UnpauseActivitiesOperation(it) => {
+            Operation::UnpauseActivitiesOperation(operation) => {
                 let change = ActivityChange::Unpause {
-                    resets_attempts: it.reset_attempts,
-                    clears_heartbeat: it.reset_heartbeat,
-                    jitter: it.jitter,
+                    resets_attempts: operation.reset_attempts,
+                    clears_heartbeat: operation.reset_heartbeat,
+                    jitter: operation.jitter,
                 };
-                let selector = selector!(batch_operation_unpause_activities, it.activity);
-                (Self::ChangeActivities(selector, change), Type::UnpauseActivity, it.identity)
+                let selector = selector!(batch_operation_unpause_activities, operation.activity);
+                (Self::ChangeActivities(selector, change), Type::UnpauseActivity, operation.identity)
             }
-            Operation::ResetActivitiesOperation(it) => {
+            Operation::ResetActivitiesOperation(operation) => {
                 let change = ActivityChange::Reset {
-                    clears_heartbeat: it.reset_heartbeat,
-                    keeps_paused: it.keep_paused,
-                    restores_options: it.restore_original_options,
-                    jitter: it.jitter,
+                    clears_heartbeat: operation.reset_heartbeat,
+                    keeps_paused: operation.keep_paused,
+                    restores_options: operation.restore_original_options,
+                    jitter: operation.jitter,
                 };
-                let selector = selector!(batch_operation_reset_activities, it.activity);
-                (Self::ChangeActivities(selector, change), Type::ResetActivity, it.identity)
+                let selector = selector!(batch_operation_reset_activities, operation.activity);
+                (Self::ChangeActivities(selector, change), Type::ResetActivity, operation.identity)
             }
-            Operation::UpdateActivityOptionsOperation(it) => {
+            Operation::UpdateActivityOptionsOperation(operation) => {
                 // A mask with no options would clear those fields of every activity.
                 require!(
-                    it.activity_options.is_some() != it.restore_original,
+                    operation.activity_options.is_some() != operation.restore_original,
                     "exactly one of activity_options and restore_original must be set"
                 );
-                let change =
-                    ActivityChange::to_options(it.activity_options, it.update_mask, it.restore_original)?;
-                let selector = selector!(batch_operation_update_activity_options, it.activity);
-                (Self::ChangeActivities(selector, change), Type::UpdateActivityOptions, it.identity)
+                let change = ActivityChange::to_options(
+                    operation.activity_options,
+                    operation.update_mask,
+                    operation.restore_original,
+                )?;
+                let selector = selector!(batch_operation_update_activity_options, operation.activity);
+                (Self::ChangeActivities(selector, change), Type::UpdateActivityOptions, operation.identity)
             }
             _ => {
                 let message = "batches of standalone activities and Nexus operations are not supported";
@@ -145,7 +149,7 @@ impl Action {
         }
     }
 
-    /// A step on [`Self::selector`].
+    /// Does the action. The step's selector is [`Self::selector`].
     pub fn apply(
         &self,
         cx: &Context,
@@ -153,6 +157,7 @@ impl Action {
         order: &Order,
         target: &Target,
     ) -> Result<()> {
+        // No run has taken this signal yet, so it is for the current one.
         if execution.found == Found::Nothing && matches!(self.selector(target), Selector::Signal(_)) {
             execution.found = Found::Current;
         }
@@ -168,10 +173,13 @@ impl Action {
                 Ok(())
             }
             Self::SetOptions(request) => run.set_options(cx, request).map(drop),
-            Self::ChangeActivities(selector, change) => match run.remember_request(&order.request_id) {
-                true => run.change_activities(cx, &selector, &change).map(drop),
-                false => Ok(()),
-            },
+            Self::ChangeActivities(selector, change) => {
+                let is_new = run.remember_request(&order.request_id);
+                if is_new {
+                    run.change_activities(cx, &selector, &change)?;
+                }
+                Ok(())
+            }
             Self::Reset(_) => unreachable!("a reset is not one step"),
         }
     }

@@ -23,7 +23,7 @@ use crate::schema::batch::Progress;
 pub use crate::schema::batch::{Order, Page, Target};
 use crate::search::{Filter, Query, VisibilityRecord};
 use crate::state::{self, Part, Tracked};
-use crate::{Change, Context, Entity, Error, Execution, Kind, Result, RowId, State, Time, require, validate};
+use crate::{Change, Context, Entity, Error, Execution, Kind, Result, RowId, Time, require, validate};
 
 const ROUNDS_PER_SECOND: f64 = 10.0;
 /// So that a round's share of a commit is small, and a stop is prompt.
@@ -40,7 +40,8 @@ pub struct Batch {
 
 impl Order {
     pub fn action(&self) -> Result<Action> {
-        Ok(Action::of(&self.request, &self.request_id)?.0)
+        let (action, _, _) = Action::of(&self.request, &self.request_id)?;
+        Ok(action)
     }
 
     fn query(&self, cx: &Context) -> Result<Query> {
@@ -54,12 +55,13 @@ impl Order {
 
     /// To a batch, a run that no longer matches is as good as gone.
     pub fn require_selected(&self, cx: &Context, run: &Run) -> Result<()> {
-        self.selects(cx, run)?.then_some(()).ok_or_else(|| Error::not_found("the run no longer matches"))
+        if self.selects(cx, run)? { Ok(()) } else { Err(Error::not_found("the run no longer matches")) }
     }
 
-    /// Without its targets, which may be many.
+    /// The order without its targets, which may be many.
     fn in_brief(&self) -> Self {
-        let (operation, reason) = (self.request.operation.clone(), self.request.reason.clone());
+        let operation = self.request.operation.clone();
+        let reason = self.request.reason.clone();
         let visibility_query = self.request.visibility_query.clone();
         let request =
             StartBatchOperationRequest { operation, reason, visibility_query, ..Default::default() };
@@ -73,18 +75,16 @@ impl Target {
         let run = visibility.run_info(&Namespace::default())?;
         let WorkflowExecution { workflow_id, run_id } = run.execution.unwrap_or_default();
         let started_at = run.start_time.unwrap_or_default().into();
-        Ok((
-            Self {
-                workflow_id,
-                run_id,
-                first_run_id: run.first_run_id,
-                was_closed: run.close_time.is_some(),
-            },
-            started_at,
-        ))
+        let target = Self {
+            workflow_id,
+            run_id,
+            first_run_id: run.first_run_id,
+            was_closed: run.close_time.is_some(),
+        };
+        Ok((target, started_at))
     }
 
-    /// Whether it stands for the runs that follow it too. Those of a run that was listed as closed had their
+    /// Whether the target stands for its run's successors too. Those of a run that was listed as closed had their
     /// own chance to be listed.
     pub fn follows_chain(&self) -> bool {
         !self.first_run_id.is_empty() && !self.was_closed
@@ -104,7 +104,7 @@ pub enum Work {
         /// The runs of a chain that began later are to be left out.
         cutoff: Time,
     },
-    /// They may be done in any order: only closed runs that are to be deleted share a workflow id with another.
+    /// The targets may be done in any order: only closed runs that are to be deleted share a workflow id with another.
     Round(Box<Order>, Vec<Target>),
 }
 
@@ -137,7 +137,8 @@ impl Batch {
             );
             validate::name(&cx.limits, "workflow_id", &named.business_id)?;
             validate::run_id("run_id", &named.run_id)?;
-            let (workflow_id, run_id) = (named.business_id.clone(), named.run_id.clone());
+            let workflow_id = named.business_id.clone();
+            let run_id = named.run_id.clone();
             batch.page.targets.push(Target { workflow_id, run_id, ..Default::default() });
         }
         require!(
@@ -145,7 +146,8 @@ impl Batch {
             "exactly one of visibility_query and executions must be set"
         );
         batch.page.next = request.target_executions.is_empty().then(Vec::new);
-        (batch.progress.expected, batch.progress.due_at) = (batch.page.targets.len() as i64, cx.now);
+        batch.progress.expected = batch.page.targets.len() as i64;
+        batch.progress.due_at = cx.now;
         *batch.order = Order { request, request_id, kind: kind.into(), identity, started_at: cx.now };
         Ok(batch)
     }
@@ -168,7 +170,7 @@ impl Batch {
         self.progress.closed_at.is_none()
     }
 
-    /// What finds its targets, unless they were named. No run comes up twice, whatever is done to it.
+    /// The query that finds the batch's targets, unless they were named. No run comes up twice, whatever is done to it.
     pub fn query(&self, cx: &Context) -> Result<Option<Query>> {
         if !self.order.request.target_executions.is_empty() {
             return Ok(None);
@@ -193,14 +195,18 @@ impl Batch {
 
     /// What is to be done now.
     pub fn command(&mut self, cx: &Context) -> Option<BatchCommand> {
+        if !self.is_running() || !cx.namespace.is_in_service() {
+            return None;
+        }
         let rest = &self.page.targets[self.progress.taken as usize..];
+        if rest.is_empty() && self.page.next.is_none() {
+            self.close(cx, None);
+            return None;
+        }
+        if self.progress.due_at > cx.now {
+            return None;
+        }
         let work = match (rest, &self.page.next) {
-            _ if !self.is_running() || !cx.namespace.is_in_service() => return None,
-            ([], None) => {
-                self.close(cx, None);
-                return None;
-            }
-            _ if self.progress.due_at > cx.now => return None,
             ([], Some(token)) => match self.query(cx) {
                 Ok(query) => {
                     Work::List { query: query?, page_token: token.clone(), cutoff: self.order.started_at }
@@ -210,18 +216,20 @@ impl Batch {
                     return None;
                 }
             },
-            _ => {
-                let count = ((self.rate(cx) / ROUNDS_PER_SECOND) as usize).clamp(1, ROUND_TARGETS_MAX);
-                let mut ids = BTreeSet::new();
-                let is_delete = matches!(self.order.action(), Ok(Action::Delete));
-                let round = rest
-                    .iter()
-                    .take(count)
-                    .take_while(|target| (is_delete && target.was_closed) || ids.insert(&target.workflow_id));
-                Work::Round(self.order.in_brief().into(), round.cloned().collect())
-            }
+            _ => Work::Round(self.order.in_brief().into(), self.next_round(cx, rest)),
         };
         Some(BatchCommand { job_id: self.order.request.job_id.clone(), work, began_at: cx.now })
+    }
+
+    /// A round ends before a workflow id comes up again, since its targets are done in any order.
+    fn next_round(&self, cx: &Context, rest: &[Target]) -> Vec<Target> {
+        let count = ((self.rate(cx) / ROUNDS_PER_SECOND) as usize).clamp(1, ROUND_TARGETS_MAX);
+        let is_delete = matches!(self.order.action(), Ok(Action::Delete));
+        let mut workflow_ids = BTreeSet::new();
+        let round = rest.iter().take(count).take_while(|target| {
+            (is_delete && target.was_closed) || workflow_ids.insert(&target.workflow_id)
+        });
+        round.cloned().collect()
     }
 
     fn rate(&self, cx: &Context) -> f64 {
@@ -234,14 +242,15 @@ impl Batch {
     pub fn acknowledge(&mut self, cx: &Context, command: BatchCommand, answer: Answer) {
         match answer {
             Answer::Done { completed, failed } => {
-                let (count, is_running) = (completed + failed, self.is_running());
+                let count = completed + failed;
+                let is_running = self.is_running();
                 let pause = Duration::from_secs_f64(count as f64 / self.rate(cx));
                 let progress = &mut *self.progress;
                 progress.completed += completed;
                 progress.failed += failed;
                 if is_running {
-                    (progress.taken, progress.due_at) =
-                        (progress.taken + count as u32, command.began_at + pause);
+                    progress.taken += count as u32;
+                    progress.due_at = command.began_at + pause;
                 }
             }
             Answer::Listed(_) if !self.is_running() => {}
@@ -249,7 +258,8 @@ impl Batch {
                 // A run that has been closed sorts just after the place where it was.
                 let last = self.page.targets.last();
                 page.targets.retain(|target| last.is_none_or(|last| last.run_id != target.run_id));
-                (*self.page, self.progress.taken) = (page, 0);
+                *self.page = page;
+                self.progress.taken = 0;
             }
         }
     }
@@ -266,7 +276,8 @@ impl Batch {
     fn close(&mut self, cx: &Context, stop_reason: Option<String>) {
         assert!(self.is_running(), "a batch was closed twice");
         *self.page = Page::default();
-        let (closed_at, due_at) = (Some(cx.now), cx.now + cx.namespace.retention());
+        let closed_at = Some(cx.now);
+        let due_at = cx.now + cx.namespace.retention();
         *self.progress = Progress { taken: 0, closed_at, due_at, stop_reason, ..*self.progress };
     }
 
@@ -299,7 +310,8 @@ impl Batch {
 
     pub fn describe(&self) -> DescribeBatchOperationResponse {
         let BatchOperationInfo { job_id, state, start_time, close_time, operation_type } = self.info();
-        let (request, Progress { expected, completed, failed, .. }) = (&self.order.request, &*self.progress);
+        let request = &self.order.request;
+        let Progress { expected, completed, failed, .. } = &*self.progress;
         let is_total_known = self.state() == BatchOperationState::Completed;
         DescribeBatchOperationResponse {
             operation_type,
@@ -336,7 +348,8 @@ impl Execution<Batch> {
         if self.current.is_some() {
             let message = format!("the job id {:?} has been used already", batch.order.request.job_id);
             return Err(Error::AlreadyStarted { message, run_id: String::new(), request_id: String::new() });
-        } else if running >= limit as i64 {
+        }
+        if running >= limit as i64 {
             let message = format!("the namespace has reached its limit of {limit} running batches");
             return Err(Error::Exhausted(ResourceExhaustedCause::ConcurrentLimit, message));
         }
@@ -350,7 +363,8 @@ impl Entity for Batch {
 
     fn restore(bytes: &[u8]) -> Result<Self> {
         let mut batch = Self::default();
-        state::load(&mut batch.parts(), bytes).map(|()| batch)
+        state::load(&mut batch.parts(), bytes)?;
+        Ok(batch)
     }
 
     fn place(&mut self, row_id: RowId) {
@@ -358,7 +372,7 @@ impl Entity for Batch {
     }
 
     fn is_changed(&mut self) -> bool {
-        self.parts().iter().any(|part| part.is_changed())
+        state::is_changed(&self.parts())
     }
 
     fn save(&mut self, may_patch: bool) -> Option<Change> {
@@ -369,13 +383,12 @@ impl Entity for Batch {
         let is_patch = may_patch && !self.page.is_changed();
         let has_closed = self.progress.before().closed_at != self.progress.closed_at;
         let visibility = (self.order.is_changed() || has_closed).then(|| self.visibility());
-        let bytes = state::save(&mut self.parts(), !is_patch);
-        let state = if is_patch { State::Patch(bytes) } else { State::Whole(bytes) };
+        let state = state::save(&mut self.parts(), is_patch);
         Some(Change { visibility, ..state.into() })
     }
 
     fn undo(&mut self) {
-        self.parts().into_iter().for_each(|part| part.undo());
+        state::undo(&mut self.parts());
     }
 
     fn next_deadline(&self) -> Option<Time> {

@@ -8,7 +8,7 @@ use crate::{Context, Error, Result, require};
 
 #[derive(Clone)]
 pub struct Reset {
-    /// It lacks only the run and the event.
+    /// The request lacks only the run and the event.
     pub request: ResetWorkflowExecutionRequest,
     point: Point,
     is_within_run: bool,

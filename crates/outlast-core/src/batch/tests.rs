@@ -5,7 +5,7 @@ use outlast_proto::api::*;
 
 use super::{Answer, Batch, Page, Target, Work};
 use crate::schema::batch::StoredBatch;
-use crate::state::testing::check_parts;
+use crate::schema::testing::check_parts;
 use crate::{Context, NamespaceKey, Time};
 
 /// The batch has listed an open run and 30 closed ones of one workflow id, and may do 20 in a round.
@@ -28,8 +28,9 @@ fn check_first_round(operation: Operation, size: usize) {
         first_run_id: "30".into(),
         was_closed: number > 0,
     };
-    let (visibility, targets) = (batch.command(&cx).unwrap(), (0..=30).map(target).collect());
-    batch.acknowledge(&cx, visibility, Answer::Listed(Page { targets, next: None }));
+    let list_command = batch.command(&cx).unwrap();
+    let targets = (0..=30).map(target).collect();
+    batch.acknowledge(&cx, list_command, Answer::Listed(Page { targets, next: None }));
     let Work::Round(_, round) = batch.command(&cx).unwrap().work else { panic!("it lists again") };
     assert_eq!(round.len(), size);
 }

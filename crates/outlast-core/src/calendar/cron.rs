@@ -159,7 +159,7 @@ impl Cron {
     /// As [`Self::next_after`], but `@every` counts from `previous`, and so keeps its beat when times are missed.
     pub fn next_in_series(&self, previous: Timestamp, after: Timestamp) -> Option<Timestamp> {
         let [previous, after] =
-            [previous, after].map(|it| it.as_nanosecond().div_euclid(1_000_000_000) as i64);
+            [previous, after].map(|time| time.as_nanosecond().div_euclid(1_000_000_000) as i64);
         let next = match &self.0 {
             Recurrence::Every { seconds } => after + seconds - (after - previous).rem_euclid(*seconds),
             Recurrence::On(timetable) => {

@@ -35,8 +35,12 @@ fn total_nanos(mut rest: &str) -> Result<u64, &'static str> {
             "d" => 86_400_000_000_000,
             _ => return Err("each number needs a unit: ns, us, ms, s, m, h or d"),
         };
-        let whole = whole.bytes().fold(0u64, |n, d| n.saturating_mul(10).saturating_add((d - b'0').into()));
-        let fraction = fraction.bytes().rfold(0, |nanos, d| (nanos + u128::from(d - b'0') * unit) / 10);
+        let whole = whole
+            .bytes()
+            .fold(0u64, |number, digit| number.saturating_mul(10).saturating_add((digit - b'0').into()));
+        // From the last digit to the first, so that a fraction of any length fits.
+        let fraction =
+            fraction.bytes().rfold(0, |nanos, digit| (nanos + u128::from(digit - b'0') * unit) / 10);
         total += u128::from(whole) * unit + fraction;
         if total > i64::MAX as u128 {
             return Err("it is longer than 292 years");

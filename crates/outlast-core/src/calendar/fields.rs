@@ -75,15 +75,16 @@ impl Field {
 
     fn value(&self, text: &str) -> Result<i32, String> {
         let prefix = text.to_ascii_lowercase();
-        let named = (self.names.split_whitespace().zip(self.min..))
-            .find(|(name, _)| prefix.len() >= self.shortest_name && name.starts_with(&prefix));
+        let mut names = self.names.split_whitespace().zip(self.min..);
+        let named = names.find(|(name, _)| prefix.len() >= self.shortest_name && name.starts_with(&prefix));
+        let value = named.map(|(_, value)| value).or_else(|| text.parse().ok());
         let max = self.max + i32::from(self.wraps);
-        (named.map(|(_, value)| value).or_else(|| text.parse().ok()))
+        value
             .filter(|value| (self.min..=max).contains(value))
             .ok_or_else(|| format!("{text:?} is not in the range {}-{max}", self.min))
     }
 
-    /// Checks the ranges, fills in their default ends and steps, and collects their values.
+    /// Checks the ranges, fills in their default ends and steps, and collects their values less `origin`.
     fn compile(&self, ranges: &mut [Range], origin: i32) -> Result<Set, String> {
         let Field { name, min, max, .. } = *self;
         if ranges.len() > RANGES_MAX {
@@ -101,7 +102,9 @@ impl Field {
                 return Err(format!("{name}: step {step} is negative"));
             }
             *range = Range { start, end, step: step.max(1) };
-            (start..=end).step_by(range.step as usize).for_each(|value| set.0 |= 1 << (value - origin));
+            for value in (start..=end).step_by(range.step as usize) {
+                set.0 |= 1 << (value - origin);
+            }
         }
         Ok(set)
     }
@@ -145,8 +148,12 @@ fn sunday_as_zero(ranges: Vec<Range>) -> Vec<Range> {
             rewritten.push(Range { start: 0, end: 6, step });
             continue;
         }
-        rewritten.extend(reaches_seven.then_some(Range { start: 0, end: 0, step: 1 }));
-        rewritten.extend((start < 7).then_some(Range { start, end: end.min(6), step }));
+        if reaches_seven {
+            rewritten.push(Range { start: 0, end: 0, step: 1 });
+        }
+        if start < 7 {
+            rewritten.push(Range { start, end: end.min(6), step });
+        }
     }
     rewritten
 }

@@ -27,10 +27,10 @@ fn trimmed(text: &str) -> Result<&str, String> {
     Ok(text.trim())
 }
 
-/// Reads the bundled database, never the entity's, so that every server computes the same times.
+/// Reads the bundled database, never the machine's, so that every server computes the same times.
 fn zone_named(name: &str) -> Result<TimeZone, String> {
     match trimmed(name)? {
-        // Go calls the entity's zone "Local". Here that is UTC, on every entity.
+        // Go calls the machine's zone "Local". Here that is UTC, on every machine.
         "" | "Local" => Ok(TimeZone::UTC),
         name => (TimeZoneDatabase::bundled().get(name).ok())
             .filter(|zone| !zone.is_unknown())

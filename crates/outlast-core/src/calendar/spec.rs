@@ -51,8 +51,9 @@ impl Spec {
             intervals: each("interval", &*interval, compile_interval)?,
             zone: zone(&canonical)?,
         };
-        let start = spec.start_time.as_ref().map_or(0, |t| t.seconds.saturating_add((t.nanos > 0).into()));
-        let end = spec.end_time.as_ref().map_or(HORIZON, |t| t.seconds.saturating_add(1));
+        let start =
+            spec.start_time.as_ref().map_or(0, |time| time.seconds.saturating_add((time.nanos > 0).into()));
+        let end = spec.end_time.as_ref().map_or(HORIZON, |time| time.seconds.saturating_add(1));
         let jitter_ms = duration("jitter", &spec.jitter)?.as_millis().min(i128::from(HORIZON) * 1000) as i64;
         *spec = canonical;
         Ok(Spec { timetable, lifetime: start.max(0)..end.min(HORIZON), jitter_ms })
@@ -79,6 +80,7 @@ impl Spec {
         }
     }
 
+    /// The jitter of one time. It never reaches the next nominal time.
     fn delay_ms(&self, nominal: i64, seed: &str, work: &mut usize) -> i64 {
         if self.jitter_ms == 0 {
             return 0;
@@ -163,7 +165,8 @@ fn add_cron(spec: &mut ScheduleSpec, text: &str) -> Result<Option<String>, Strin
 
 /// Fractions of a second are dropped, as in Temporal.
 fn compile_interval(spec: &IntervalSpec) -> Result<Interval, String> {
-    let (period, phase) = (duration("interval", &spec.interval)?, duration("phase", &spec.phase)?);
+    let period = duration("interval", &spec.interval)?;
+    let phase = duration("phase", &spec.phase)?;
     if period.as_secs() < 1 {
         return Err(format!("interval: {period:#} is shorter than 1s"));
     } else if phase >= period {
@@ -187,7 +190,7 @@ fn zone(spec: &ScheduleSpec) -> Result<TimeZone, String> {
     match spec.timezone_data.len() {
         0 => zone_named(name).map_err(about_name),
         1..=ZONE_BYTES_MAX => {
-            TimeZone::tzif(name, &spec.timezone_data).map_err(|e| format!("timezone_data: {e}"))
+            TimeZone::tzif(name, &spec.timezone_data).map_err(|cause| format!("timezone_data: {cause}"))
         }
         bytes => Err(format!("timezone_data: {bytes} bytes is over the limit of {ZONE_BYTES_MAX}")),
     }

@@ -296,7 +296,7 @@ fn matches_plainly(spec: &ScheduleSpec, zone: &TimeZone, time: Timestamp) -> boo
         .to_datetime(time - second)
         .series(jiff::Span::new().seconds(1))
         .skip(1)
-        .take_while(|it| *it < wall);
+        .take_while(|reading| *reading < wall);
     let has = |ranges: &[Range], value: i32| {
         ranges.iter().any(|r| r.start <= value && value <= r.end && (value - r.start) % r.step == 0)
     };
@@ -342,7 +342,8 @@ fn random_specs_agree_with_a_second_by_second_evaluator() {
             spec.interval
                 .push(IntervalSpec { interval: seconds(period), phase: seconds(rng.i64(0..period)) });
         }
-        let (start, zone) = (utc(start), zone_named(zone).unwrap());
+        let start = utc(start);
+        let zone = zone_named(zone).unwrap();
         let end = start + SignedDuration::from_hours(50);
         spec.end_time = Some(api::Timestamp { seconds: end.as_second(), nanos: 0 });
         let compiled = Spec::compile(&mut spec.clone()).unwrap();
@@ -352,7 +353,8 @@ fn random_specs_agree_with_a_second_by_second_evaluator() {
             if matches_plainly(&spec, &zone, time) {
                 let expected = Next::At { nominal: time, actual: time };
                 assert_eq!(compiled.next_after(after, ""), expected, "seed {seed}");
-                (after, matches) = (time, matches + 1);
+                after = time;
+                matches += 1;
             }
         }
         assert_eq!(compiled.next_after(after, ""), Next::Never, "seed {seed}");
@@ -363,7 +365,9 @@ fn random_specs_agree_with_a_second_by_second_evaluator() {
 #[test]
 fn a_weekday_with_a_step_never_loses_sunday_silently() {
     // The year begins on a Friday.
-    let (friday, sunday, monday) = ("2027-01-01T09:00", "2027-01-03T09:00", "2027-01-04T09:00");
+    let friday = "2027-01-01T09:00";
+    let sunday = "2027-01-03T09:00";
+    let monday = "2027-01-04T09:00";
     check_cron("0 9 * * 1/2", NEW_YEAR, &[friday, monday]);
     let calendar = CalendarSpec { hour: "9".into(), day_of_week: "1/3".into(), ..Default::default() };
     check_spec(ScheduleSpec { calendar: vec![calendar], ..Default::default() }, NEW_YEAR, &[sunday, monday]);

@@ -29,7 +29,7 @@ pub struct Set(pub u128);
 impl Set {
     fn has(self, value: impl Into<i64>) -> bool {
         let value = value.into();
-        (0..128).contains(&value) && self.0 >> value & 1 == 1
+        (0..128).contains(&value) && (self.0 >> value) & 1 == 1
     }
 
     fn first_from(self, value: i64) -> Option<i64> {
@@ -73,15 +73,18 @@ impl Calendar {
 
     /// The first match at or after `time`, both in seconds since midnight.
     fn first_time_from(&self, time: i64) -> Option<i64> {
-        let (hour, minute, second) = (time / 3600, time / 60 % 60, time % 60);
+        let hour = time / 3600;
+        let minute = time / 60 % 60;
+        let second = time % 60;
         let from = |hour, minute, second| {
-            let (hour, minute) = (self.hours.first_from(hour)?, self.minutes.first_from(minute)?);
+            let hour = self.hours.first_from(hour)?;
+            let minute = self.minutes.first_from(minute)?;
             Some(hour * 3600 + minute * 60 + self.seconds.first_from(second)?)
         };
-        let this_hour = self.hours.has(hour);
-        (from(hour, minute, second).filter(|_| this_hour && self.minutes.has(minute)))
-            .or_else(|| from(hour, minute + 1, 0).filter(|_| this_hour))
-            .or_else(|| from(hour + 1, 0, 0))
+        let has_hour = self.hours.has(hour);
+        let in_this_minute = from(hour, minute, second).filter(|_| has_hour && self.minutes.has(minute));
+        let in_this_hour = || from(hour, minute + 1, 0).filter(|_| has_hour);
+        in_this_minute.or_else(in_this_hour).or_else(|| from(hour + 1, 0, 0))
     }
 }
 
@@ -125,6 +128,7 @@ struct Day {
 impl Timetable {
     /// The first match in a span of Unix seconds. Adds to `work`, which has no bearing on the result.
     pub fn first(&self, span: Range<i64>, work: &mut usize) -> Found {
+        // The kinds of day that have been searched whole, and have no match.
         let mut barren_days = BTreeSet::new();
         let work_max = *work + WORK_MAX;
         let mut at = span.start;
@@ -137,6 +141,7 @@ impl Timetable {
             if at == shifted_at && forward > 0 && self.makes_up_for(wall - forward..wall, work) {
                 return Found::At(at);
             }
+            // Set while the clocks repeat readings, having gone back.
             let repeat_end = Some(shifted_at - forward).filter(|end| at < *end);
             let shift = self.zone.following(instant).next().map(|shift| shift.timestamp().as_second());
             // Past the end of a zone file that has no rule for the future, jiff repeats the last shift.
@@ -145,7 +150,8 @@ impl Timetable {
             let in_month = |rules: &[Calendar]| -> Vec<usize> {
                 (0..rules.len()).filter(|&i| rules[i].has_month_of(date)).collect()
             };
-            let (mut calendars, exclusions) = (in_month(&self.calendars), in_month(&self.exclusions));
+            let mut calendars = in_month(&self.calendars);
+            let exclusions = in_month(&self.exclusions);
             calendars.retain(|&i| repeat_end.is_none() || self.calendars[i].names_every_hour());
             *work += self.calendars.len() + self.exclusions.len();
 
@@ -169,8 +175,8 @@ impl Timetable {
                     exclusions: today(&self.exclusions, &exclusions),
                 };
                 *work += calendars.len() + self.intervals.len() + exclusions.len();
-                let shut = day.exclusions.iter().any(|&i| self.exclusions[i].lasts_all_day());
-                if !shut && !barren_days.contains(&day) {
+                let is_excluded = day.exclusions.iter().any(|&i| self.exclusions[i].lasts_all_day());
+                if !is_excluded && !barren_days.contains(&day) {
                     if let Some(time) = self.first_in_day(&day, times.clone(), work) {
                         return Found::At(midnight + time);
                     } else if times == (0..DAY_SECONDS) {
@@ -203,8 +209,10 @@ impl Timetable {
                 Timetable { zone: TimeZone::UTC, calendars, intervals, exclusions: self.exclusions.clone() };
             matches!(wall.first(readings, work), Found::At(_))
         };
-        let times_of_day = self.calendars.iter().filter(|it| !it.names_every_hour()).copied().collect();
-        let (every_second, end) = (Interval { period: 1, phase: 0 }, skipped.end..skipped.end + 1);
+        let times_of_day =
+            self.calendars.iter().filter(|calendar| !calendar.names_every_hour()).copied().collect();
+        let every_second = Interval { period: 1, phase: 0 };
+        let end = skipped.end..skipped.end + 1;
         // An exclusion counts at both the time that is named and the time that stands in for it.
         has_match(times_of_day, vec![], skipped) && has_match(vec![], vec![every_second], end)
     }
@@ -227,9 +235,13 @@ impl Timetable {
             let mut seconds = calendars().fold(0, |seconds, calendar| seconds | seconds_of(calendar));
             for interval in &day.intervals {
                 let ticks = (interval.wait_from(minute)..60).step_by(interval.period.min(60) as usize);
-                ticks.for_each(|second| seconds |= 1 << second);
+                for second in ticks {
+                    seconds |= 1 << second;
+                }
             }
-            day.exclusions.iter().for_each(|&i| seconds &= !seconds_of(&self.exclusions[i]));
+            for &index in &day.exclusions {
+                seconds &= !seconds_of(&self.exclusions[index]);
+            }
             if let Some(second) = Set(seconds).first_from(due % 60) {
                 return Some(minute + second).filter(|&time| time < times.end);
             }

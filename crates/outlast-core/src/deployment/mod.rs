@@ -31,14 +31,15 @@ const METADATA_BYTES_MAX: usize = 32 << 10;
 /// A namespace's deployments are stored and cached as one value.
 const REGISTRY_BYTES_MAX: usize = 4 << 20;
 
-/// As search attributes and messages show it.
+/// The version as search attributes and messages show it.
 pub fn label(version: &Version) -> String {
     format!("{}:{}", version.deployment_name, version.build_id)
 }
 
-/// As the API's deprecated fields show it.
+/// The version as the API's deprecated fields show it.
 pub(crate) fn dotted(version: Option<&Version>) -> String {
-    version.map_or(UNVERSIONED.to_owned(), |it| format!("{}.{}", it.deployment_name, it.build_id))
+    version
+        .map_or(UNVERSIONED.to_owned(), |version| format!("{}.{}", version.deployment_name, version.build_id))
 }
 
 /// A request names a version in a message, or else in a deprecated string.
@@ -50,17 +51,18 @@ pub fn named(version: Option<Version>, text: &str) -> Result<Option<Version>> {
         (None, None) => return Err(Error::invalid("version is not of the form DEPLOYMENT.BUILD_ID")),
     };
     check_name(&version.deployment_name)?;
-    check_part("build_id", &version.build_id).map(|()| Some(version))
+    check_part("build_id", &version.build_id)?;
+    Ok(Some(version))
 }
 
 /// The version of a worker that has versioning on.
 pub fn of_worker(options: Option<&WorkerDeploymentOptions>) -> Result<Option<Version>> {
-    let options = options.filter(|it| it.worker_versioning_mode() == WorkerVersioningMode::Versioned);
-    named(
-        options
-            .map(|it| Version { deployment_name: it.deployment_name.clone(), build_id: it.build_id.clone() }),
-        "",
-    )
+    let options =
+        options.filter(|options| options.worker_versioning_mode() == WorkerVersioningMode::Versioned);
+    let Some(options) = options else { return Ok(None) };
+    let version =
+        Version { deployment_name: options.deployment_name.clone(), build_id: options.build_id.clone() };
+    named(Some(version), "")
 }
 
 fn check_name(name: &str) -> Result<()> {
@@ -80,9 +82,11 @@ fn check_part(field: &str, text: &str) -> Result<()> {
 }
 
 fn require_room(count: usize, limit: usize, what: &str) -> Result<()> {
-    let message = || format!("the limit of {limit} {what} has been reached");
-    let full = || Error::Exhausted(ResourceExhaustedCause::WorkerDeploymentLimits, message());
-    (count < limit).then_some(()).ok_or_else(full)
+    if count < limit {
+        return Ok(());
+    }
+    let message = format!("the limit of {limit} {what} has been reached");
+    Err(Error::Exhausted(ResourceExhaustedCause::WorkerDeploymentLimits, message))
 }
 
 /// A request to make a version current, or to ramp to it.
@@ -94,6 +98,7 @@ pub struct Promotion {
     pub percentage: Option<f32>,
     pub conflict_token: Vec<u8>,
     pub identity: String,
+    /// The deployment and the version are created if they do not exist.
     pub creates: bool,
 }
 
@@ -138,7 +143,7 @@ impl DeploymentRegistry {
     pub fn lacks_room(&self, limits: &Limits, version: &Version) -> bool {
         self.deployments.get(&version.deployment_name).is_some_and(|deployment| {
             deployment.versions.len() >= limits.deployment_versions
-                && deployment.place(&version.build_id).is_err()
+                && deployment.index_of(&version.build_id).is_err()
         })
     }
 
@@ -165,12 +170,12 @@ impl DeploymentRegistry {
     /// Gives the conflict token.
     pub fn create(&mut self, cx: &Context, request: CreateWorkerDeploymentRequest) -> Result<Vec<u8>> {
         let CreateWorkerDeploymentRequest { deployment_name: name, identity, request_id, .. } = request;
-        let earlier = self.deployments.get(&name).map(|it| it.request_id.as_str());
+        let earlier = self.deployments.get(&name).map(|deployment| deployment.request_id.as_str());
         let is_repeat = check_creation(&cx.limits, &name, earlier, &request_id)?;
         let deployment = self.ensure(cx, &name)?;
         if !is_repeat {
             deployment.request_id = request_id;
-            deployment.sign(cx, identity)?;
+            deployment.note_change(cx, identity)?;
         }
         Ok(deployment.conflict_token.clone())
     }
@@ -184,11 +189,13 @@ impl DeploymentRegistry {
     ) -> Result<()> {
         validate::length(&cx.limits, "identity", &identity)?;
         let deployment = self.deployment_mut(&id.deployment_name)?;
-        let earlier = deployment.version(&id.build_id).ok().map(|it| it.request_id.as_str());
-        if !check_creation(&cx.limits, &label(id), earlier, &request_id)? {
+        let earlier = deployment.version(&id.build_id).ok().map(|release| release.request_id.as_str());
+        let is_repeat = check_creation(&cx.limits, &label(id), earlier, &request_id)?;
+        if !is_repeat {
             let release = deployment.ensure(cx, id)?;
             release.info.set_status(Status::Created);
-            (release.request_id, release.info.last_modifier_identity) = (request_id, identity);
+            release.request_id = request_id;
+            release.info.last_modifier_identity = identity;
         }
         Ok(())
     }
@@ -212,15 +219,26 @@ impl DeploymentRegistry {
     pub fn promote(&mut self, cx: &Context, promotion: Promotion) -> Result<(RoutingConfig, Vec<u8>)> {
         let Promotion { deployment: name, version, percentage, conflict_token, identity, creates } =
             promotion;
-        require!(percentage.is_none_or(|it| (0.0..=100.0).contains(&it)), "percentage must be from 0 to 100");
-        require!(version.iter().all(|it| it.deployment_name == name), "version is of another deployment");
+        require!(
+            percentage.is_none_or(|percentage| (0.0..=100.0).contains(&percentage)),
+            "percentage must be from 0 to 100"
+        );
+        require!(
+            version.iter().all(|version| version.deployment_name == name),
+            "version is of another deployment"
+        );
         let deployment = if creates { self.ensure(cx, &name)? } else { self.deployment_mut(&name)? };
         let before = deployment.routing.clone();
         let (mut current, mut ramping, mut share) = routed(&before);
         match percentage {
-            Some(percentage) => (ramping, share) = (version.clone(), percentage),
+            Some(percentage) => {
+                ramping.clone_from(&version);
+                share = percentage;
+            }
             None if ramping == version && current != version => {
-                (current, ramping, share) = (ramping, None, 0.0)
+                // The ramping version becomes current, which ends the ramp.
+                current = ramping.take();
+                share = 0.0;
             }
             None => current.clone_from(&version),
         }
@@ -238,34 +256,39 @@ impl DeploymentRegistry {
                 dotted(ramping.as_ref())
             )));
         }
-        match &version {
-            Some(id) if creates => _ = deployment.ensure(cx, id)?,
-            Some(id) => _ = deployment.version(&id.build_id)?,
-            None => {}
+        if let Some(id) = &version {
+            if creates {
+                deployment.ensure(cx, id)?;
+            } else {
+                deployment.version(&id.build_id)?;
+            }
         }
-        let (routing, now) = (&mut deployment.routing, cx.now.wire());
+        let routing = &mut deployment.routing;
+        let now = cx.now.wire();
         routing.current_version = dotted(current.as_ref());
         routing.ramping_version = if is_ramping { dotted(ramping.as_ref()) } else { String::new() };
         let is_new_ramp = routing.ramping_version != before.ramping_version;
-        for (time, has_changed) in [
-            (&mut routing.current_version_changed_time, current != before.current_deployment_version),
-            (&mut routing.ramping_version_changed_time, is_new_ramp),
-            (
-                &mut routing.ramping_version_percentage_changed_time,
-                is_new_ramp || share != before.ramping_version_percentage,
-            ),
-        ] {
-            *time = if has_changed { now } else { *time };
+        if current != before.current_deployment_version {
+            routing.current_version_changed_time = now;
         }
-        (routing.current_deployment_version, routing.ramping_deployment_version) = (current, ramping);
+        if is_new_ramp {
+            routing.ramping_version_changed_time = now;
+        }
+        if is_new_ramp || share != before.ramping_version_percentage {
+            routing.ramping_version_percentage_changed_time = now;
+        }
+        routing.current_deployment_version = current;
+        routing.ramping_deployment_version = ramping;
         routing.ramping_version_percentage = share;
         routing.revision_number += i64::from(is_change);
-        deployment.versions.iter_mut().for_each(|release| release.follow(routing, now));
-        deployment.sign(cx, identity)?;
+        for release in &mut deployment.versions {
+            release.follow(routing, now);
+        }
+        deployment.note_change(cx, identity)?;
         Ok((before, deployment.conflict_token.clone()))
     }
 
-    /// Gives the manager that it had, and the conflict token.
+    /// Gives the previous manager, and the conflict token.
     pub fn set_manager(
         &mut self,
         cx: &Context,
@@ -284,7 +307,7 @@ impl DeploymentRegistry {
             || request.identity != deployment.info.last_modifier_identity
         {
             deployment.check_token(&request.conflict_token)?;
-            deployment.sign(cx, request.identity)?;
+            deployment.note_change(cx, request.identity)?;
         }
         Ok((before, deployment.conflict_token.clone()))
     }
@@ -295,19 +318,22 @@ impl DeploymentRegistry {
         id: &Version,
         request: UpdateWorkerDeploymentVersionMetadataRequest,
     ) -> Result<VersionMetadata> {
-        let (upserts, removals) = (request.upsert_entries, request.remove_entries);
+        let upserts = request.upsert_entries;
+        let removals = request.remove_entries;
         require!(
             !upserts.is_empty() || !removals.is_empty(),
             "upsert_entries and remove_entries are both empty"
         );
         validate::length(&cx.limits, "identity", &request.identity)?;
         let deployment = self.deployment_mut(&id.deployment_name)?;
-        let place = deployment.place(&id.build_id)?;
-        let info = &mut deployment.versions[place].info;
+        let index = deployment.index_of(&id.build_id)?;
+        let info = &mut deployment.versions[index].info;
         info.last_modifier_identity = request.identity;
         let metadata = info.metadata.get_or_insert_default();
         metadata.entries.extend(upserts);
-        removals.iter().for_each(|key| drop(metadata.entries.remove(key)));
+        for key in &removals {
+            metadata.entries.remove(key);
+        }
         let bytes = metadata.encoded_len();
         require!(
             bytes <= METADATA_BYTES_MAX,
@@ -319,10 +345,12 @@ impl DeploymentRegistry {
     /// With no `identity`, it is the server that makes room. Deleting what is not there does nothing.
     pub fn delete_version(&mut self, id: &Version, identity: Option<&str>) -> Result<()> {
         let deployment = self.deployment_mut(&id.deployment_name)?;
-        let Ok(place) = deployment.place(&id.build_id) else { return Ok(()) };
-        deployment.versions[place].require_retired()?;
-        identity.into_iter().try_for_each(|identity| deployment.check_manager(identity))?;
-        deployment.versions.remove(place);
+        let Ok(index) = deployment.index_of(&id.build_id) else { return Ok(()) };
+        deployment.versions[index].require_retired()?;
+        if let Some(identity) = identity {
+            deployment.check_manager(identity)?;
+        }
+        deployment.versions.remove(index);
         Ok(())
     }
 
@@ -337,6 +365,7 @@ impl DeploymentRegistry {
     }
 }
 
+/// The current version, the ramping version, and the ramp's percentage.
 fn routed(routing: &RoutingConfig) -> (Option<Version>, Option<Version>, f32) {
     let RoutingConfig { current_deployment_version: current, ramping_deployment_version: ramping, .. } =
         routing;
@@ -355,16 +384,16 @@ fn check_creation(limits: &Limits, name: &str, earlier: Option<&str>, request_id
 }
 
 impl Deployment {
-    fn place(&self, build_id: &str) -> Result<usize> {
+    fn index_of(&self, build_id: &str) -> Result<usize> {
         let missing = || format!("build ID '{build_id}' not found in Worker Deployment '{}'", self.info.name);
         self.versions
             .iter()
-            .rposition(|it| it.id.build_id == build_id)
+            .rposition(|release| release.id.build_id == build_id)
             .ok_or_else(|| Error::NotFound(missing()))
     }
 
     pub fn version(&self, build_id: &str) -> Result<&Release> {
-        self.place(build_id).map(|place| &self.versions[place])
+        self.index_of(build_id).map(|index| &self.versions[index])
     }
 
     pub fn current(&self) -> Option<&Release> {
@@ -376,33 +405,36 @@ impl Deployment {
     }
 
     fn ensure(&mut self, cx: &Context, id: &Version) -> Result<&mut Release> {
-        if self.place(&id.build_id).is_err() {
+        if self.index_of(&id.build_id).is_err() {
             require_room(self.versions.len(), cx.limits.deployment_versions, "versions in a deployment")?;
-            let (status, create_time) = (Status::Inactive.into(), cx.now.wire());
+            let status = Status::Inactive.into();
+            let create_time = cx.now.wire();
             let info = WorkerDeploymentVersionInfo { status, create_time, ..Default::default() };
             self.versions.push(Release { id: id.clone(), info, request_id: String::new() });
         }
-        self.place(&id.build_id).map(|place| &mut self.versions[place])
+        self.index_of(&id.build_id).map(|index| &mut self.versions[index])
     }
 
     fn check_token(&self, token: &[u8]) -> Result<()> {
         let is_fresh = token.is_empty() || token == self.conflict_token;
-        is_fresh.then_some(()).ok_or_else(|| Error::Precondition("conflict token mismatch".into()))
+        if is_fresh { Ok(()) } else { Err(Error::Precondition("conflict token mismatch".into())) }
     }
 
     fn check_manager(&self, identity: &str) -> Result<()> {
         let manager = &self.info.manager_identity;
-        let refusal =
-            || format!("only its manager, {manager:?}, may change the deployment; unset or replace it");
-        (manager.is_empty() || manager == identity)
-            .then_some(())
-            .ok_or_else(|| Error::Precondition(refusal()))
+        if manager.is_empty() || manager == identity {
+            return Ok(());
+        }
+        Err(Error::Precondition(format!(
+            "only its manager, {manager:?}, may change the deployment; unset or replace it"
+        )))
     }
 
-    fn sign(&mut self, cx: &Context, identity: String) -> Result<()> {
+    /// Notes who made a change, and replaces the conflict token.
+    fn note_change(&mut self, cx: &Context, identity: String) -> Result<()> {
         validate::length(&cx.limits, "identity", &identity)?;
-        (self.info.last_modifier_identity, self.conflict_token) =
-            (identity, cx.new_stamp().to_be_bytes().into());
+        self.info.last_modifier_identity = identity;
+        self.conflict_token = cx.new_stamp().to_be_bytes().into();
         Ok(())
     }
 }
@@ -425,8 +457,10 @@ impl Release {
         Error::Precondition(format!("version '{}' cannot be deleted since it {cause}", label(&self.id)))
     }
 
+    /// Brings the version's status and times up to date with its deployment's routing.
     fn follow(&mut self, routing: &RoutingConfig, now: Option<Timestamp>) {
-        let (id, info) = (Some(&self.id), &mut self.info);
+        let id = Some(&self.id);
+        let info = &mut self.info;
         let (status, percentage) = match info.status() {
             _ if routing.current_deployment_version.as_ref() == id => (Status::Current, 0.0),
             _ if routing.ramping_deployment_version.as_ref() == id => {
@@ -436,7 +470,9 @@ impl Release {
             _ => return,
         };
         if (status, percentage) != (info.status(), info.ramp_percentage) {
-            (info.status, info.ramp_percentage, info.routing_changed_time) = (status.into(), percentage, now);
+            info.status = status.into();
+            info.ramp_percentage = percentage;
+            info.routing_changed_time = now;
             info.current_since_time = now.filter(|_| status == Status::Current);
             info.ramping_since_time = info.ramping_since_time.or(now).filter(|_| status == Status::Ramping);
             info.last_deactivation_time = now.filter(|_| status == Status::Draining);

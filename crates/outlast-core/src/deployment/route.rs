@@ -1,7 +1,7 @@
 //! Which workers get a task.
 //!
-//! A queue's backlog is split into version queues, and one version serves each. Only a pinned task's version queue names its
-//! version, so the rest follow a change of routing without being rewritten.
+//! A queue's backlog is split into version queues, and one version serves each. Only a pinned task's version queue
+//! names its version, so the rest follow a change of routing without being rewritten.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -21,7 +21,8 @@ pub struct VersionId(pub u64);
 
 impl VersionId {
     pub fn of(version: Option<&Version>) -> Self {
-        Self(version.map_or(0, |version| digest(&label(version)) | 1 << 63))
+        // The top bit keeps an id apart from the numbers of the unpinned version queues.
+        Self(version.map_or(0, |version| digest(&label(version)) | (1 << 63)))
     }
 }
 
@@ -41,7 +42,7 @@ impl VersionQueue {
     pub const TRIAL: VersionQueue = VersionQueue(2);
     pub const UNPINNED: [VersionQueue; 3] = [VersionQueue::MAIN, VersionQueue::RAMP, VersionQueue::TRIAL];
 
-    /// For the unversioned version, the main version queue.
+    /// The version queue of the tasks that are pinned to a version. Unversioned workers have the main one.
     pub fn pinned(VersionId(version_id): VersionId) -> Self {
         Self(version_id)
     }
@@ -57,7 +58,7 @@ impl QueueId {
         }
     }
 
-    /// Its version queue, and the name of the whole queue.
+    /// The version queue that this names, and the name of the whole queue.
     pub fn split(&self) -> (VersionQueue, &str) {
         let parts = self.name.strip_prefix(RESERVED_QUEUES).and_then(|rest| rest.split_once('/'));
         let parts = parts.and_then(|(version_queue, name)| {
@@ -86,7 +87,7 @@ impl Routing {
     pub fn serving(self, VersionQueue(version_queue): VersionQueue) -> VersionId {
         usize::try_from(version_queue)
             .ok()
-            .and_then(|place| self.0.get(place).copied())
+            .and_then(|index| self.0.get(index).copied())
             .unwrap_or(VersionId(version_queue))
     }
 }
@@ -130,11 +131,22 @@ impl Route {
 
 impl DeploymentRegistry {
     pub fn route(&self, kind: TaskQueueType, name: &str) -> Option<&Route> {
-        let place = self.routes.binary_search_by(|route| (route.kind(), &*route.name).cmp(&(kind, name)));
-        place.ok().map(|place| &self.routes[place])
+        let index = self.routes.binary_search_by(|route| (route.kind(), &*route.name).cmp(&(kind, name)));
+        index.ok().map(|index| &self.routes[index])
     }
 
-    /// Of a task that is not pinned. An id that is within a ramp stays within it as it grows.
+    /// As [`Self::destination`], for a task that does not ask for the ramping version.
+    pub(crate) fn usual_destination(
+        &self,
+        kind: TaskQueueType,
+        queue: &str,
+        workflow_id: &str,
+    ) -> Destination<'_> {
+        let asks_for_ramping = false;
+        self.destination(kind, queue, workflow_id, asks_for_ramping)
+    }
+
+    /// Where a task goes that is not pinned. An id that is within a ramp stays within it as it grows.
     pub fn destination(
         &self,
         kind: TaskQueueType,
@@ -146,9 +158,10 @@ impl DeploymentRegistry {
             return Destination { version_queue: VersionQueue::MAIN, version: None };
         };
         let share = f64::from(route.info.ramping_version_percentage) / 100.0;
+        let is_within_ramp = || ((digest(workflow_id) >> 32) as f64) < share * (1u64 << 32) as f64;
         let version_queue = if asks_for_ramping && route.info.ramping_deployment_version.is_some() {
             VersionQueue::TRIAL
-        } else if share > 0.0 && ((digest(workflow_id) >> 32) as f64) < share * (1u64 << 32) as f64 {
+        } else if share > 0.0 && is_within_ramp() {
             VersionQueue::RAMP
         } else {
             VersionQueue::MAIN
@@ -159,8 +172,8 @@ impl DeploymentRegistry {
     /// Each version queue of the queue that may hold tasks, with its version.
     pub fn version_queues(&self, queue: &QueueId) -> Vec<(VersionQueue, VersionId)> {
         let versions = self.deployments.values().flat_map(|deployment| &deployment.versions);
-        let members = versions.filter(|it| it.has_queue(queue.kind, &queue.name));
-        let pinned = members.map(|it| VersionQueue::pinned(VersionId::of(Some(&it.id))));
+        let members = versions.filter(|release| release.has_queue(queue.kind, &queue.name));
+        let pinned = members.map(|release| VersionQueue::pinned(VersionId::of(Some(&release.id))));
         let routing = self.route(queue.kind, &queue.name).map(Route::routing).unwrap_or_default();
         VersionQueue::UNPINNED
             .into_iter()
@@ -171,11 +184,13 @@ impl DeploymentRegistry {
 
     /// The version whose own version queue this is, if any.
     pub fn pinned_to(&self, queue: &QueueId) -> Option<&Version> {
-        let (version_queue, name) = Some(queue.split())
-            .filter(|(version_queue, _)| !VersionQueue::UNPINNED.contains(version_queue))?;
+        let (version_queue, name) = queue.split();
+        if VersionQueue::UNPINNED.contains(&version_queue) {
+            return None;
+        }
         let versions = self.deployments.values().flat_map(|deployment| &deployment.versions);
-        let members = versions.filter(|it| it.has_queue(queue.kind, name));
-        members.map(|it| &it.id).find(|id| Destination::pinned(id).version_queue == version_queue)
+        let members = versions.filter(|release| release.has_queue(queue.kind, name));
+        members.map(|release| &release.id).find(|id| Destination::pinned(id).version_queue == version_queue)
     }
 
     /// A queue that is in several deployments follows the latest change.
@@ -183,14 +198,17 @@ impl DeploymentRegistry {
     pub(super) fn plan_routes(&mut self) {
         let mut changes = Vec::new();
         for deployment in self.deployments.values() {
-            let (routing, current) = (&deployment.routing, deployment.current());
-            changes.extend(current.map(|it| (routing.current_version_changed_time, None, it)));
+            let routing = &deployment.routing;
+            let current = deployment.current();
+            if let Some(release) = current {
+                changes.push((routing.current_version_changed_time, None, release));
+            }
             // A ramp to unversioned workers is for the queues of the current version.
             let ramped =
                 deployment.ramping().or(current.filter(|_| routing.ramping_version_percentage > 0.0));
-            changes.extend(
-                ramped.map(|it| (routing.ramping_version_percentage_changed_time, Some(routing), it)),
-            );
+            if let Some(release) = ramped {
+                changes.push((routing.ramping_version_percentage_changed_time, Some(routing), release));
+            }
         }
         changes.sort_by_key(|(at, ..)| at.map(crate::Time::from));
         let mut routes = BTreeMap::new();
@@ -204,8 +222,8 @@ impl DeploymentRegistry {
                 } else {
                     info.current_deployment_version = Some(version.id.clone());
                 }
-                (info.current_version, info.update_time) =
-                    (dotted(info.current_deployment_version.as_ref()), at);
+                info.current_version = dotted(info.current_deployment_version.as_ref());
+                info.update_time = at;
             }
         }
         let routes = routes.into_iter().map(|((kind, name), info)| Route {
@@ -218,7 +236,7 @@ impl DeploymentRegistry {
 }
 
 impl Namespace {
-    /// Gives nothing if it has never had a deployment, so that all its tasks are in main version queues.
+    /// Gives nothing if the namespace has never had a deployment, so that all its tasks are in main version queues.
     pub fn routing(&self) -> Option<BTreeMap<QueueId, Routing>> {
         let id =
             |route: &Route| QueueId { namespace: self.key(), kind: route.kind(), name: route.name.clone() };

@@ -18,14 +18,14 @@ impl Deployment {
 }
 
 impl Release {
-    /// When it stopped being current or ramping, unless it is again.
+    /// When the version stopped being current or ramping, unless it is again.
     pub fn retired_at(&self) -> Option<Time> {
         self.info.last_deactivation_time.map(Time::from)
     }
 
     #[expect(deprecated, reason = "older clients read versions as strings")]
     pub fn describe(&self, drainage_info: Option<VersionDrainageInfo>) -> WorkerDeploymentVersionInfo {
-        let is_drained = drainage_info.is_some_and(|it| it.status() == VersionDrainageStatus::Drained);
+        let is_drained = drainage_info.is_some_and(|info| info.status() == VersionDrainageStatus::Drained);
         WorkerDeploymentVersionInfo {
             version: dotted(Some(&self.id)),
             deployment_version: Some(self.id.clone()),

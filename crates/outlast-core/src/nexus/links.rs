@@ -11,16 +11,20 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'
 pub fn to_url(event: &WorkflowEvent) -> nexus::Link {
     let escape = |text: &str| utf8_percent_encode(text, ESCAPED).to_string();
     let query = match &event.reference {
-        Some(Reference::EventRef(it)) => {
-            format!("?eventID={}&eventType={:?}&referenceType=EventReference", it.event_id, it.event_type())
+        Some(Reference::EventRef(reference)) => {
+            let id = reference.event_id;
+            let kind = reference.event_type();
+            format!("?eventID={id}&eventType={kind:?}&referenceType=EventReference")
         }
-        Some(Reference::RequestIdRef(it)) => {
-            let (kind, id) = (it.event_type(), escape(&it.request_id));
+        Some(Reference::RequestIdRef(reference)) => {
+            let id = escape(&reference.request_id);
+            let kind = reference.event_type();
             format!("?eventType={kind:?}&referenceType=RequestIdReference&requestID={id}")
         }
         None => String::new(),
     };
-    let [namespace, id, run_id] = [&event.namespace, &event.workflow_id, &event.run_id].map(|it| escape(it));
+    let [namespace, id, run_id] =
+        [&event.namespace, &event.workflow_id, &event.run_id].map(|part| escape(part));
     let url = format!("temporal:///namespaces/{namespace}/workflows/{id}/{run_id}/history{query}");
     nexus::Link { url, r#type: TYPE.to_owned() }
 }
@@ -35,12 +39,14 @@ pub fn from_url(link: &nexus::Link) -> Option<Link> {
         return None;
     };
     let value = |name: &str| {
-        let (_, value) = query.split('&').filter_map(|it| it.split_once('=')).find(|(it, _)| *it == name)?;
+        let mut pairs = query.split('&').filter_map(|pair| pair.split_once('='));
+        let (_, value) = pairs.find(|(key, _)| *key == name)?;
         unescape(&value.replace('+', " "))
     };
     let name = value("eventType")?;
+    // SDKs spell the type in two ways, and prost can look up only one of them.
     let mut kinds = (0..200).filter_map(|number| EventType::try_from(number).ok());
-    let event_type = kinds.find(|it| it.as_str_name() == name || format!("{it:?}") == name)?.into();
+    let event_type = kinds.find(|kind| kind.as_str_name() == name || format!("{kind:?}") == name)?.into();
     let reference = match value("referenceType")?.as_str() {
         "EventReference" => {
             let event_id = value("eventID").map_or(Some(0), |id| id.parse().ok())?;
@@ -51,7 +57,9 @@ pub fn from_url(link: &nexus::Link) -> Option<Link> {
         }
         _ => return None,
     };
-    let (namespace, workflow_id, run_id) = (unescape(namespace)?, unescape(id)?, unescape(run_id)?);
+    let namespace = unescape(namespace)?;
+    let workflow_id = unescape(id)?;
+    let run_id = unescape(run_id)?;
     let event = WorkflowEvent { namespace, workflow_id, run_id, reference: Some(reference) };
     Some(Link { variant: Some(Variant::WorkflowEvent(event)) })
 }

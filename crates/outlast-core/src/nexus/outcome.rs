@@ -3,7 +3,7 @@
 use outlast_proto::api::{NexusHandlerErrorRetryBehavior as Retry, *};
 
 use super::links;
-use crate::activity::{shorten, timeout};
+use crate::failure::{shorten, timeout};
 pub use crate::schema::nexus::{Outcome, Verdict};
 use crate::{Context, Result, require, validate};
 
@@ -33,10 +33,14 @@ impl Outcome {
 
     pub fn unsuccessful(is_canceled: bool, failure: Failure) -> Self {
         let verdict = if is_canceled { Verdict::Canceled } else { Verdict::Failed };
+        Self::with_failure(verdict, failure)
+    }
+
+    fn with_failure(verdict: Verdict, failure: Failure) -> Self {
         Self { verdict: verdict.into(), failure: Some(failure), ..Self::default() }
     }
 
-    /// The call went wrong.
+    /// The call went wrong, and not the operation. The failure says whether another attempt is worth making.
     pub fn mishap(failure: Failure) -> Self {
         let is_final = match &failure.failure_info {
             Some(FailureInfo::NexusHandlerFailureInfo(info)) => match info.retry_behavior() {
@@ -46,7 +50,7 @@ impl Outcome {
             _ => false,
         };
         let verdict = if is_final { Verdict::Refused } else { Verdict::Missed };
-        Self { verdict: verdict.into(), failure: Some(failure), ..Self::default() }
+        Self::with_failure(verdict, failure)
     }
 
     /// As [`Self::mishap`], for a [`handler_failure`] whose kind says whether to try again.
@@ -64,7 +68,7 @@ impl Outcome {
             Some(WorkflowExecutionCanceledEventAttributes(a)) => {
                 let info = CanceledFailureInfo { details: a.details, ..Default::default() };
                 let failure = failure_with("operation canceled", FailureInfo::CanceledFailureInfo(info));
-                return Self::unsuccessful(true, failure);
+                return Self::with_failure(Verdict::Canceled, failure);
             }
             Some(WorkflowExecutionFailedEventAttributes(a)) => a.failure.unwrap_or_default(),
             Some(WorkflowExecutionTimedOutEventAttributes(_)) => {
@@ -72,7 +76,7 @@ impl Outcome {
             }
             _ => failure_with("operation terminated", FailureInfo::TerminatedFailureInfo(Default::default())),
         };
-        Self::unsuccessful(false, failure)
+        Self::with_failure(Verdict::Failed, failure)
     }
 
     pub fn check_token(&self) -> Result<()> {
@@ -97,7 +101,7 @@ impl Outcome {
         }
     }
 
-    /// Those that an event can hold. The others are not worth failing an operation for.
+    /// The links that an event can take. The others are not worth failing an operation for.
     pub(crate) fn event_links(&self) -> Vec<Link> {
         let mut kept = Vec::new();
         for link in self.links.iter().filter_map(links::from_url) {

@@ -15,7 +15,7 @@ use crate::{Context, Error, NamespaceKey, QueueId, Result, require, validate};
 
 const NAME_BYTES_MAX: usize = 200;
 const DESCRIPTION_BYTES_MAX: usize = 20_000;
-/// Every node holds all of it, and reads it again after each change.
+/// Every node keeps the whole registry in memory, and reads it again after each change.
 const REGISTRY_BYTES_MAX: usize = 2 << 20;
 
 pub enum Destination {
@@ -49,12 +49,12 @@ impl EndpointRegistry {
         self.by_name.get(name).map(|entry| &entry.endpoint)
     }
 
-    /// In order of name, with each name.
+    /// Each endpoint with its name, in order of name.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &Endpoint)> {
         self.by_name.iter().map(|(name, entry)| (name.as_str(), &entry.endpoint))
     }
 
-    /// With its name.
+    /// The endpoint that has this id, with its name.
     pub fn find(&self, id: &str) -> Result<(&str, &Endpoint)> {
         require!(!id.is_empty(), "id is not set");
         validate::uuid("id", id)?;
@@ -62,7 +62,7 @@ impl EndpointRegistry {
         found.ok_or_else(|| Error::NotFound(format!("no Nexus endpoint has the id {id}")))
     }
 
-    /// An operation follows its endpoint to a new name. If that is deleted, one with its old name will do.
+    /// An operation follows its endpoint to a new name. If the endpoint is deleted, another with its old name will do.
     pub fn destination(&self, id: &str, name: &str) -> Option<Destination> {
         let named = self.by_name.get(name);
         let same = named.into_iter().chain(self.by_name.values()).find(|entry| entry.endpoint.id == id);
@@ -81,7 +81,8 @@ impl EndpointRegistry {
         if self.secret.is_empty() {
             self.secret = secret.map(u128::to_le_bytes).concat();
         }
-        let (id, created_time) = (cx.new_id(), cx.now.wire());
+        let id = cx.new_id();
+        let created_time = cx.now.wire();
         self.put(cx, Endpoint { id, version: 1, created_time, ..Default::default() }, spec)
     }
 
@@ -102,7 +103,8 @@ impl EndpointRegistry {
     }
 
     fn put(&mut self, cx: &Context, mut endpoint: Endpoint, spec: EndpointSpec) -> Result<Endpoint> {
-        let (namespace, name) = (check(cx, &spec)?.0, spec.name.clone());
+        let NamespaceKey(namespace) = check(cx, &spec)?;
+        let name = spec.name.clone();
         if self.by_name.contains_key(&name) {
             return Err(Error::Exists(format!("a Nexus endpoint named {name} is already registered")));
         }
@@ -134,20 +136,22 @@ impl EndpointRegistry {
         BASE64_URL_SAFE_NO_PAD.encode([hmac::sign(&key(&self.secret), &text).as_ref(), &text].concat())
     }
 
-    /// A namespace that has failed over also takes the tokens that its other side made.
+    /// A namespace that has failed over also takes the tokens that its other cluster made.
     pub fn unseal(&self, token: &str, registry: &NamespaceRegistry) -> Result<OperationRef> {
         let read = || {
             let bytes = BASE64_URL_SAFE_NO_PAD.decode(token).ok()?;
             let (signature, text) = bytes.split_at_checked(digest::SHA256_OUTPUT_LEN)?;
             let operation = OperationRef::decode(text).ok()?;
-            let home = registry.by_key(NamespaceKey(operation.namespace));
-            let peer_secret = home.and_then(|it| it.replication.as_ref()).map(|it| &it.peer_secret);
-            // The catalog can arrive before the greeting that brings `peer_secret`.
-            let in_catalog = home.and_then(|it| registry.peer_catalog(it)).map(|it| &it.endpoints.secret);
-            let mut secrets = [peer_secret, in_catalog, Some(&self.secret)]
-                .into_iter()
-                .flatten()
-                .filter(|it| !it.is_empty());
+            let namespace = registry.by_key(NamespaceKey(operation.namespace));
+            let replication = namespace.and_then(|namespace| namespace.replication.as_ref());
+            // The catalog can arrive before the heartbeat that brings `peer_secret`.
+            let catalog = namespace.and_then(|namespace| registry.peer_catalog(namespace));
+            let known = [
+                replication.map(|replication| &replication.peer_secret),
+                catalog.map(|catalog| &catalog.endpoints.secret),
+                Some(&self.secret),
+            ];
+            let mut secrets = known.into_iter().flatten().filter(|secret| !secret.is_empty());
             secrets.any(|secret| hmac::verify(&key(secret), text, signature).is_ok()).then_some(operation)
         };
         read().ok_or_else(|| Error::invalid("the callback token is not one that this cluster made"))
@@ -174,7 +178,8 @@ fn check(cx: &Context, spec: &EndpointSpec) -> Result<NamespaceKey> {
     match spec.target.as_ref().and_then(|target| target.variant.as_ref()) {
         None => Err(Error::invalid("spec.target is not set")),
         Some(Variant::External(external)) => {
-            super::check_url("spec.target.external.url", &external.url).map(|()| NamespaceKey::ROOT)
+            super::check_url("spec.target.external.url", &external.url)?;
+            Ok(NamespaceKey::ROOT)
         }
         Some(Variant::Worker(worker)) => {
             validate::name(&cx.limits, "spec.target.worker.namespace", &worker.namespace)?;
@@ -196,7 +201,8 @@ mod tests {
     #[test]
     fn only_the_very_token_is_accepted_and_only_by_its_cluster() {
         let operation = OperationRef { workflow_id: "order-7".into(), ..OperationRef::default() };
-        let (registry, nowhere) = (with_secret(b"ours"), &NamespaceRegistry::default());
+        let registry = with_secret(b"ours");
+        let nowhere = &NamespaceRegistry::default();
         let token = registry.seal(&operation);
         assert_eq!(registry.unseal(&token, nowhere), Ok(operation.clone()));
         assert!(with_secret(b"theirs").unseal(&token, nowhere).is_err());

@@ -20,7 +20,7 @@ pub struct StartedActivity {
 /// What `own` leaves unset, it takes from `inherited`.
 pub(super) fn inherit_priority(inherited: Option<&Priority>, own: Option<Priority>) -> Option<Priority> {
     let Some(mut priority) = inherited.cloned() else { return own };
-    // Merging skips default values.
+    // A protobuf merge copies just the fields that are set.
     priority.merge(own.unwrap_or_default().encode_to_vec().as_slice()).expect("it was just encoded");
     Some(priority)
 }
@@ -28,10 +28,10 @@ pub(super) fn inherit_priority(inherited: Option<&Priority>, own: Option<Priorit
 impl Run {
     pub(super) fn schedule_activity(
         &mut self,
-        d: &mut Decision,
+        decision: &mut Decision,
         command: ScheduleActivityTaskCommandAttributes,
     ) -> CommandResult {
-        let limits = &d.cx.limits;
+        let limits = &decision.cx.limits;
         validate::name(limits, "activity_id", &command.activity_id)?;
         validate::name(
             limits,
@@ -48,9 +48,9 @@ impl Run {
             priority: command.priority,
             start_delay: None,
         };
-        activity::normalise(d.cx, &mut options, span(self.origin.started.workflow_run_timeout))?;
-        validate::payload(d.cx, "ScheduleActivityTaskCommandAttributes.Input", command.input.as_ref())
-            .and_then(|()| validate::payload(d.cx, "header", command.header.as_ref()))
+        activity::normalise(decision.cx, &mut options, span(self.origin.started.workflow_run_timeout))?;
+        validate::payload(decision.cx, "ScheduleActivityTaskCommandAttributes.Input", command.input.as_ref())
+            .and_then(|()| validate::payload(decision.cx, "header", command.header.as_ref()))
             .map_err(BadCommand::too_large)?;
         let cause = WorkflowTaskFailedCause::PendingActivitiesLimitExceeded;
         BadCommand::check_pending(cause, "activities", self.activities.len(), limits.pending_activities)?;
@@ -58,7 +58,7 @@ impl Run {
             let detail = format!("activity {:?} is pending already", command.activity_id);
             return Err(BadCommand::because(WorkflowTaskFailedCause::ScheduleActivityDuplicateId, detail));
         }
-        let id = self.write(d.event(ActivityTaskScheduledEventAttributes {
+        let id = self.write(decision.event(ActivityTaskScheduledEventAttributes {
             activity_id: command.activity_id,
             activity_type: command.activity_type,
             header: command.header,
@@ -70,10 +70,12 @@ impl Run {
             heartbeat_timeout: options.heartbeat_timeout,
             retry_policy: options.retry_policy,
             priority: options.priority,
-            workflow_task_completed_event_id: d.completed_id,
+            workflow_task_completed_event_id: decision.completed_id,
             ..Default::default()
         }));
-        d.eager_activities.extend(command.request_eager_execution.then_some(id));
+        if command.request_eager_execution {
+            decision.eager_activities.push(id);
+        }
         Ok(())
     }
 
@@ -107,30 +109,31 @@ impl Run {
 
     pub(super) fn cancel_activity(
         &mut self,
-        d: &mut Decision,
-        RequestCancelActivityTaskCommandAttributes { scheduled_event_id }: RequestCancelActivityTaskCommandAttributes,
+        decision: &mut Decision,
+        command: RequestCancelActivityTaskCommandAttributes,
     ) -> CommandResult {
+        let scheduled_event_id = command.scheduled_event_id;
         let is_running = self.activities.get(&scheduled_event_id).map(Activity::is_running);
-        let ends_it = |held: &HistoryEvent| {
+        let ends_activity = |buffered: &HistoryEvent| {
             use EventType::*;
             matches!(
-                held.event_type(),
+                buffered.event_type(),
                 ActivityTaskCompleted | ActivityTaskFailed | ActivityTaskTimedOut | ActivityTaskCanceled
-            ) && held.get_initial_command_event_id() == Some(scheduled_event_id)
+            ) && buffered.get_initial_command_event_id() == Some(scheduled_event_id)
         };
         require!(
-            is_running.is_some() || self.buffered_events().any(ends_it),
+            is_running.is_some() || self.buffered_events().any(ends_activity),
             "no pending activity has the scheduled_event_id {scheduled_event_id}"
         );
-        let workflow_task_completed_event_id = d.completed_id;
-        self.write(d.event(ActivityTaskCancelRequestedEventAttributes {
+        let workflow_task_completed_event_id = decision.completed_id;
+        self.write(decision.event(ActivityTaskCancelRequestedEventAttributes {
             scheduled_event_id,
             workflow_task_completed_event_id,
         }));
         if is_running == Some(false) {
-            // Held, because the worker has predicted the ids of the command events that follow.
-            let canceled = self.canceled_unstarted(d.cx, scheduled_event_id, &d.identity);
-            self.hold(canceled);
+            // Buffered, because the worker has predicted the ids of the command events that follow.
+            let canceled = self.canceled_unstarted(decision.cx, scheduled_event_id, &decision.identity);
+            self.add_to_buffer(canceled);
         }
         Ok(())
     }
@@ -157,7 +160,7 @@ impl Run {
         })
     }
 
-    fn activity(&self, id: i64) -> &Activity {
+    pub(super) fn activity(&self, id: i64) -> &Activity {
         self.activities.get(&id).expect("the activity is pending")
     }
 
@@ -265,12 +268,12 @@ impl Run {
         self.admit(HistoryEvent { event_time: started_at.wire(), ..event(cx, started) })
     }
 
-    /// Keeps every activity from workers, or lets them go again.
-    pub(super) fn hold_activities(&mut self, now: Time, is_workflow_paused: bool) {
+    /// Keeps every activity from workers, as for a paused or closed run, or lets them go again.
+    pub(super) fn set_activities_paused(&mut self, now: Time, is_paused: bool) {
         for id in self.activities.keys() {
             self.edit_activity(id, |activity| {
-                activity.is_workflow_paused = is_workflow_paused;
-                if !is_workflow_paused && !activity.is_running() {
+                activity.is_workflow_paused = is_paused;
+                if !is_paused && !activity.is_running() {
                     activity.requeue(now, activity.ready_at.max(now));
                 }
             });

@@ -10,7 +10,8 @@ impl Run {
     pub(super) fn apply(&mut self, event: &HistoryEvent) {
         use EventKind::*;
         use WorkflowExecutionStatus as Status;
-        let (id, at) = (event.event_id, Time::from(event.event_time.unwrap_or_default()));
+        let id = event.event_id;
+        let at = Time::from(event.event_time.unwrap_or_default());
         if at > self.working.latest_at {
             self.working.latest_at = at;
         }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use outlast_proto::api::*;
 
 use super::Run;
-use crate::activity::shorten;
+use crate::failure::shorten;
 use crate::nexus::{Outcome, Verdict};
 use crate::schema::run::Call;
 use crate::state::Row;
@@ -16,7 +16,7 @@ use crate::{Context, Entity, Time};
 
 const RETRY_FIRST: Duration = Duration::from_secs(1);
 const RETRY_MAX: Duration = Duration::from_secs(3600);
-/// For an answer that came in time to be recorded.
+/// Added to an attempt's timeout, so that an answer that came in time can still be recorded.
 const GRACE: Duration = Duration::from_secs(3);
 
 impl Row for Call {
@@ -37,12 +37,15 @@ impl Call {
     }
 
     pub fn make_at(&mut self, at: Time) {
-        (self.state, self.due_at) = (CallbackState::BackingOff.into(), Some(at));
+        self.state = CallbackState::BackingOff.into();
+        self.due_at = Some(at);
     }
 
     pub fn end(&mut self, at: Time, failure: Option<Failure>) {
         self.set_state(if failure.is_some() { CallbackState::Failed } else { CallbackState::Succeeded });
-        (self.due_at, self.last_ended_at, self.last_failure) = (None, Some(at), failure.map(Box::new));
+        self.due_at = None;
+        self.last_ended_at = Some(at);
+        self.last_failure = failure.map(Box::new);
         self.attempts = self.attempts.saturating_add(1);
     }
 
@@ -66,6 +69,7 @@ impl Call {
     }
 }
 
+/// One attempt at a call, which the host makes after the commit.
 pub struct Attempt {
     pub id: AttemptId,
     pub timeout: Duration,
@@ -78,11 +82,12 @@ pub struct Attempt {
 #[derive(Clone, Copy)]
 pub struct AttemptId {
     call: i64,
+    /// How many attempts had ended before this one.
     earlier: i32,
 }
 
 pub enum Content {
-    /// It lacks the input and the workflow's headers.
+    /// The request lacks the input and the workflow's headers.
     Request {
         endpoint_id: String,
         request: Box<nexus::Request>,
@@ -104,7 +109,7 @@ impl Run {
         self.calls.iter().any(Call::is_out)
     }
 
-    /// Records the attempts that are due. One for which `admit` finds no room backs off. Adds no event.
+    /// Records the attempts that are due. An attempt for which `admit` finds no room backs off. Adds no event.
     pub fn begin_attempts<Room>(
         &mut self,
         cx: &Context,
@@ -133,7 +138,9 @@ impl Run {
                     call.back_off(cx, &Outcome::error("RESOURCE_EXHAUSTED", message));
                 }
             });
-            begun.extend(room.map(|room| (attempt, room)));
+            if let Some(room) = room {
+                begun.push((attempt, room));
+            }
         }
         begun
     }
@@ -144,12 +151,14 @@ impl Run {
         let Some(call) = self.calls.get(&id.call).filter(|call| call.due_at.is_some()) else { return };
         let outcome = outcome.within_limits(cx);
         if outcome.verdict() == Verdict::Missed && !self.gives_up_on(call) {
+            // A later attempt may have begun, if this one was taken for lost.
             if call.attempts == id.earlier {
                 self.calls.edit(&id.call, |call| call.back_off(cx, &outcome));
             }
         } else if call.callback.is_some() {
             self.calls.edit(&id.call, |call| call.end_with(cx, outcome.failure.as_ref()));
         } else if id.call < 0 {
+            // A cancellation has the negative of its operation's id.
             self.take_cancel_outcome(cx, -id.call, outcome);
         } else {
             self.take_outcome(cx, id.call, outcome);
@@ -158,7 +167,8 @@ impl Run {
 
     pub(super) fn link_to(&self, cx: &Context, reference: link::workflow_event::Reference) -> nexus::Link {
         let WorkflowExecution { workflow_id, run_id } = self.execution();
-        let (namespace, reference) = (cx.namespace.name().to_owned(), Some(reference));
+        let namespace = cx.namespace.name().to_owned();
+        let reference = Some(reference);
         crate::nexus::links::to_url(&link::WorkflowEvent { namespace, workflow_id, run_id, reference })
     }
 }

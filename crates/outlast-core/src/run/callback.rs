@@ -11,7 +11,7 @@ use crate::nexus::{INSIDE, check_url, normalise_header};
 use crate::schema::run::Call;
 use crate::{Context, Error, Result, Time, require, validate};
 
-/// Among a run's calls, this is past any event's id.
+/// The id of a run's first callback. Other calls have the ids of events, which never get so high.
 const FIRST_ID: i64 = 1 << 40;
 
 /// The caller vouches for the URLs.
@@ -30,11 +30,16 @@ pub(super) fn normalise(cx: &Context, request: &mut StartWorkflowExecutionReques
     Ok(())
 }
 
-/// All of them go into the first event of the next run.
+/// Bounds a run's callbacks, since all of them go into the first event of the next run.
 fn check_room<'a>(cx: &Context, all: impl IntoIterator<Item = &'a Callback>) -> Result<()> {
-    let (count, bytes) =
-        all.into_iter().fold((0, 0), |(count, bytes), it| (count + 1, bytes + it.encoded_len()));
-    let (count_max, bytes_max) = (cx.limits.callbacks, cx.limits.payload_bytes);
+    let mut count = 0;
+    let mut bytes = 0;
+    for callback in all {
+        count += 1;
+        bytes += callback.encoded_len();
+    }
+    let count_max = cx.limits.callbacks;
+    let bytes_max = cx.limits.payload_bytes;
     require!(
         count <= count_max && bytes <= bytes_max,
         "a workflow may have {count_max} completion callbacks, of {bytes_max} bytes in all"
@@ -65,7 +70,8 @@ impl Run {
     pub(super) fn on_callbacks_attached(&mut self, at: Time, callbacks: &[Callback], request_id: &str) {
         for callback in callbacks {
             let id = self.calls.iter().next_back().map_or(0, |last| last.id + 1).max(FIRST_ID);
-            let (callback, request_id) = (Some(callback.clone()), request_id.to_owned());
+            let callback = Some(callback.clone());
+            let request_id = request_id.to_owned();
             self.calls.insert(Call { callback, request_id, ..Call::on_standby(id, at, 0) });
         }
     }
@@ -83,16 +89,15 @@ impl Run {
         }
     }
 
-    /// The run has just closed, with an event of `event_bytes`. Another may have taken its callbacks over.
+    /// The run has just closed, with an event of `event_bytes`. Another run may have taken its callbacks over.
     pub(super) fn trigger_callbacks(&mut self, cx: &Context, event_bytes: i64) {
-        let has_heir = self.successor.as_ref().is_some_and(|next| !next.calls.is_empty());
-        if has_heir || !self.working.reset_run_id.is_empty() {
+        let are_passed_on = self.successor.as_ref().is_some_and(|next| !next.calls.is_empty());
+        if are_passed_on || !self.working.reset_run_id.is_empty() {
             return;
         }
         // An imported history may have callbacks of a kind that only its source could make.
-        for id in
-            Vec::from_iter(self.calls.iter().filter(|call| receiver(call).is_some()).map(|call| call.id))
-        {
+        let callable = self.calls.iter().filter(|call| receiver(call).is_some());
+        for id in Vec::from_iter(callable.map(|call| call.id)) {
             self.calls.edit(&id, |call| {
                 call.event_bytes = event_bytes as u64;
                 call.make_at(cx.now);
@@ -121,7 +126,8 @@ impl Run {
             let event_type = EventType::WorkflowExecutionOptionsUpdated.into();
             Reference::RequestIdRef(RequestIdReference { request_id: call.request_id.clone(), event_type })
         };
-        let (to, link) = (receiver(call).cloned().unwrap_or_default(), self.link_to(cx, reference));
+        let to = receiver(call).cloned().unwrap_or_default();
+        let link = self.link_to(cx, reference);
         Content::Callback { to, link, started_at: self.origin.first_started_at }
     }
 

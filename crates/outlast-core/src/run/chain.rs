@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use outlast_proto::api::*;
+use outlast_proto::api::{self, *};
 
 use super::commands::{BadCommand, CommandResult, Decision};
 use super::history::event;
@@ -17,11 +17,12 @@ impl Run {
     #[expect(deprecated, reason = "workers still read the failure from the event")]
     pub(super) fn continue_as_new(
         &mut self,
-        d: &mut Decision,
+        decision: &mut Decision,
         command: ContinueAsNewWorkflowExecutionCommandAttributes,
     ) -> CommandResult {
-        let (cx, old) = (d.cx, &self.origin.started);
-        let or_old = |own, old| if own == Some(Default::default()) { old } else { Option::or(own, old) };
+        let cx = decision.cx;
+        let old = &self.origin.started;
+
         let mut request = StartWorkflowExecutionRequest {
             workflow_id: old.workflow_id.clone(),
             workflow_type: command
@@ -30,8 +31,8 @@ impl Run {
                 .or(old.workflow_type.clone()),
             task_queue: command.task_queue.filter(|queue| !queue.name.is_empty()).or(old.task_queue.clone()),
             workflow_execution_timeout: old.workflow_execution_timeout,
-            workflow_run_timeout: or_old(command.workflow_run_timeout, old.workflow_run_timeout),
-            workflow_task_timeout: or_old(command.workflow_task_timeout, old.workflow_task_timeout),
+            workflow_run_timeout: timeout_or(command.workflow_run_timeout, old.workflow_run_timeout),
+            workflow_task_timeout: timeout_or(command.workflow_task_timeout, old.workflow_task_timeout),
             input: command.input,
             header: command.header,
             memo: command.memo,
@@ -58,7 +59,7 @@ impl Run {
             input: next.input.clone(),
             workflow_run_timeout: next.workflow_run_timeout,
             workflow_task_timeout: next.workflow_task_timeout,
-            workflow_task_completed_event_id: d.completed_id,
+            workflow_task_completed_event_id: decision.completed_id,
             backoff_start_interval: command.backoff_start_interval,
             initiator: next.initiator,
             failure: next.continued_failure.clone(),
@@ -66,10 +67,10 @@ impl Run {
             header: next.header.clone(),
             memo: next.memo.clone(),
             search_attributes: next.search_attributes.clone(),
-            new_execution_run_id: self.succeed(cx, next, backoff, d.user_metadata.clone()),
+            new_execution_run_id: self.create_successor(cx, next, backoff, decision.user_metadata.clone()),
             ..Default::default()
         };
-        self.close(cx, d.event(continued));
+        self.close(cx, decision.event(continued));
         Ok(())
     }
 
@@ -92,7 +93,7 @@ impl Run {
             last_completion_result: result.clone(),
             ..self.repeat(ContinueAsNewInitiator::CronSchedule, 1)
         };
-        self.succeed(cx, next, backoff, None)
+        self.create_successor(cx, next, backoff, None)
     }
 
     /// Makes the retry or the next cron run, if any, and gives its id.
@@ -115,22 +116,25 @@ impl Run {
         if retry_state == RetryState::InProgress {
             next.completion_callbacks = self.callbacks().cloned().collect();
         }
-        (retry_state, self.succeed(cx, next, backoff, None))
+        (retry_state, self.create_successor(cx, next, backoff, None))
     }
 
+    /// Event 1 of a retry or a cron run, which begins as this run did.
     fn repeat(
         &self,
         initiator: ContinueAsNewInitiator,
         attempt: i32,
     ) -> WorkflowExecutionStartedEventAttributes {
         let mut next = self.origin.started.clone();
-        (next.initiator, next.attempt) = (initiator.into(), attempt);
+        next.initiator = initiator.into();
+        next.attempt = attempt;
         self.repeat_versioning(&mut next);
         next
     }
 
     fn cron_backoff(&self, cx: &Context) -> Option<Duration> {
-        let (cron, own_time) = (stored_cron(cx, &self.origin.started.cron_schedule)?, self.execution_time());
+        let cron = stored_cron(cx, &self.origin.started.cron_schedule)?;
+        let own_time = self.execution_time();
         if cx.now < own_time {
             // A signal-with-start brought this run forward, so its time is still to come.
             return Some(own_time - cx.now);
@@ -139,7 +143,7 @@ impl Run {
     }
 
     /// Creates the next run of the chain, to be committed with this one's close. Gives its id.
-    fn succeed(
+    fn create_successor(
         &mut self,
         cx: &Context,
         next: WorkflowExecutionStartedEventAttributes,
@@ -147,14 +151,9 @@ impl Run {
         user_metadata: Option<UserMetadata>,
     ) -> String {
         assert!(self.is_open(), "a closed run was given a successor");
-        let second = Duration::from_secs(1);
-        let ongoing = self.working.burst.filter(|burst| cx.now < burst.since + second);
-        let burst = match ongoing {
-            Some(Burst { since, runs }) if runs < RUNS_PER_SECOND_MAX => Burst { since, runs: runs + 1 },
-            Some(Burst { since, .. }) => Burst { since: since + second, runs: 1 },
-            None => Burst { since: cx.now, runs: 1 },
-        };
-        let (run_id, old) = (cx.new_id(), &self.origin.started);
+        let burst = self.next_burst(cx.now);
+        let run_id = cx.new_id();
+        let old = &self.origin.started;
         let started = WorkflowExecutionStartedEventAttributes {
             original_execution_run_id: run_id.clone(),
             first_execution_run_id: old.first_execution_run_id.clone(),
@@ -182,6 +181,16 @@ impl Run {
         run_id
     }
 
+    /// Counts the successor. Past the limit it counts in the next second, and must wait for that second to begin.
+    fn next_burst(&self, now: Time) -> Burst {
+        let second = Duration::from_secs(1);
+        match self.working.burst.filter(|burst| now < burst.since + second) {
+            Some(Burst { since, runs }) if runs < RUNS_PER_SECOND_MAX => Burst { since, runs: runs + 1 },
+            Some(Burst { since, .. }) => Burst { since: since + second, runs: 1 },
+            None => Burst { since: now, runs: 1 },
+        }
+    }
+
     /// When the first workflow task was due.
     pub(super) fn execution_time(&self) -> Time {
         let planned = self.origin.first_started_at + span(self.origin.started.first_workflow_task_backoff);
@@ -192,6 +201,11 @@ impl Run {
     pub fn successor_run_id(&self) -> Option<&str> {
         Some(self.recorded.successor_run_id.as_str()).filter(|run_id| !run_id.is_empty())
     }
+}
+
+/// A timeout that a command leaves unset or zero is inherited.
+fn timeout_or(own: Option<api::Duration>, inherited: Option<api::Duration>) -> Option<api::Duration> {
+    own.filter(|timeout| *timeout != api::Duration::default()).or(inherited)
 }
 
 /// A start checks its cron string, but a history may have come from another server or release.
@@ -210,11 +224,12 @@ pub fn as_continued(closing: HistoryEvent) -> HistoryEvent {
     let mut continued = WorkflowExecutionContinuedAsNewEventAttributes::default();
     match closing.attributes.clone() {
         Some(EventKind::WorkflowExecutionCompletedEventAttributes(a)) => {
-            (continued.new_execution_run_id, continued.last_completion_result) =
-                (a.new_execution_run_id, a.result);
+            continued.new_execution_run_id = a.new_execution_run_id;
+            continued.last_completion_result = a.result;
         }
         Some(EventKind::WorkflowExecutionFailedEventAttributes(a)) => {
-            (continued.new_execution_run_id, continued.failure) = (a.new_execution_run_id, a.failure);
+            continued.new_execution_run_id = a.new_execution_run_id;
+            continued.failure = a.failure;
         }
         Some(EventKind::WorkflowExecutionTimedOutEventAttributes(a)) => {
             continued.new_execution_run_id = a.new_execution_run_id;

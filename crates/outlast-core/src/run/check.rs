@@ -26,12 +26,17 @@ impl<'a> Rebuild<'a> {
 
     /// Names each part in which the two differ.
     pub fn differences(mut self) -> Vec<String> {
-        self.stored.buffered_events().for_each(|event| self.rebuilt.apply(event));
+        for event in self.stored.buffered_events() {
+            self.rebuilt.apply(event);
+        }
         let mut found = Vec::new();
         macro_rules! compare {
             ($($name:literal: |$run:ident| $part:expr,)*) => {$(
-                let (stored, rebuilt) = ({ let $run = self.stored; $part }, { let $run = &self.rebuilt; $part });
-                found.extend((stored != rebuilt).then(|| difference($name, &stored, &rebuilt)));
+                let stored = { let $run = self.stored; $part };
+                let rebuilt = { let $run = &self.rebuilt; $part };
+                if stored != rebuilt {
+                    found.push(difference($name, &stored, &rebuilt));
+                }
             )*};
         }
         compare! {
@@ -54,15 +59,15 @@ impl<'a> Rebuild<'a> {
 }
 
 fn difference(part: &str, stored: &impl Debug, rebuilt: &impl Debug) -> String {
-    let (stored, rebuilt) = (format!("{stored:#?}"), format!("{rebuilt:#?}"));
-    let (stored, rebuilt) = (stored.lines().chain(["nothing"]), rebuilt.lines().chain(["nothing"]));
+    let stored = format!("{stored:#?}");
+    let rebuilt = format!("{rebuilt:#?}");
+    let mut lines = stored.lines().chain(["nothing"]).zip(rebuilt.lines().chain(["nothing"]));
+    let first_difference = lines.find(|(stored, rebuilt)| stored != rebuilt);
     // Payloads are not for a report.
-    match stored
-        .zip(rebuilt)
-        .find(|(a, b)| a != b)
-        .filter(|(a, b)| !a.contains("data") && !b.contains("data"))
-    {
-        Some((a, b)) => format!("{part}: stored has `{}` where history gives `{}`", a.trim(), b.trim()),
+    match first_difference.filter(|(stored, rebuilt)| !stored.contains("data") && !rebuilt.contains("data")) {
+        Some((stored, rebuilt)) => {
+            format!("{part}: stored has `{}` where history gives `{}`", stored.trim(), rebuilt.trim())
+        }
         None => format!("{part}: a value differs from what history gives"),
     }
 }
@@ -93,16 +98,19 @@ impl Run {
     /// Takes the next events of the history.
     pub fn replay(&mut self, events: Vec<HistoryEvent>) -> Result<(), String> {
         for event in events {
-            let (id, expected) = (event.event_id, self.next_event_id());
+            let id = event.event_id;
+            let expected = self.next_event_id();
             if id != expected {
                 return Err(format!("event {id} stands where event {expected} should"));
-            } else if !self.is_open() {
+            }
+            if !self.is_open() {
                 return Err(format!("event {id} follows the close of the run"));
             }
             self.write(event);
         }
-        // Lets go of the events.
-        self.save(true);
+        // Saving lets go of the events. Nothing is stored, so the cheaper patch will do.
+        let may_patch = true;
+        self.save(may_patch);
         Ok(())
     }
 

@@ -31,7 +31,7 @@ impl Child {
         OutboxEntry::new(id, kind, &self.namespace, &self.namespace_id, self.first_run.clone())
     }
 
-    /// What the close policy asks of the child, if anything.
+    /// What the parent close policy asks of the child, if anything.
     fn close_message_kind(&self) -> Option<MessageKind> {
         match self.close_policy() {
             ParentClosePolicy::Abandon => None,
@@ -105,10 +105,10 @@ impl Run {
     #[expect(deprecated, reason = "a command may still name another namespace")]
     pub(super) fn start_child(
         &mut self,
-        d: &mut Decision,
+        decision: &mut Decision,
         command: StartChildWorkflowExecutionCommandAttributes,
     ) -> CommandResult {
-        let (namespace, namespace_id) = resolve_namespace(d.cx, command.namespace)?;
+        let (namespace, namespace_id) = resolve_namespace(decision.cx, command.namespace)?;
         let close_policy = match validate::known("parent_close_policy", command.parent_close_policy)? {
             ParentClosePolicy::Unspecified => ParentClosePolicy::Terminate,
             policy => policy,
@@ -116,11 +116,16 @@ impl Run {
         let mut request = start_request!(command);
         request.task_queue = request.task_queue.filter(|queue| !queue.name.is_empty());
         request.task_queue.get_or_insert_with(|| self.task_queue().to_owned().into());
-        self.check_start_command(&d.cx.in_namespace(&namespace), &mut request)?;
-        start::check_sizes(d.cx, &request).map_err(BadCommand::too_large)?;
+        self.check_start_command(&decision.cx.in_namespace(&namespace), &mut request)?;
+        start::check_sizes(decision.cx, &request).map_err(BadCommand::too_large)?;
         let cause = WorkflowTaskFailedCause::PendingChildWorkflowsLimitExceeded;
-        BadCommand::check_pending(cause, "children", self.children.len(), d.cx.limits.pending_children)?;
-        self.write(d.event(StartChildWorkflowExecutionInitiatedEventAttributes {
+        BadCommand::check_pending(
+            cause,
+            "children",
+            self.children.len(),
+            decision.cx.limits.pending_children,
+        )?;
+        self.write(decision.event(StartChildWorkflowExecutionInitiatedEventAttributes {
             namespace,
             namespace_id,
             workflow_id: request.workflow_id,
@@ -141,7 +146,7 @@ impl Run {
             versioning_override: request.versioning_override,
             parent_close_policy: close_policy.into(),
             control: command.control,
-            workflow_task_completed_event_id: d.completed_id,
+            workflow_task_completed_event_id: decision.completed_id,
             ..Default::default()
         }));
         Ok(())
@@ -178,7 +183,8 @@ impl Run {
     ) {
         if !self.is_open() {
             // Nobody will record the start now, but the child must not wait for that for ever.
-            return self.outbox.insert(OutboxEntry { kind: MessageKind::ScheduleFirstTask.into(), ..entry });
+            self.outbox.insert(OutboxEntry { kind: MessageKind::ScheduleFirstTask.into(), ..entry });
+            return;
         }
         let OutboxEntry { id: initiated_event_id, namespace, namespace_id, to, .. } = entry;
         let answer = match refusal {
@@ -209,11 +215,14 @@ impl Run {
 
     pub(super) fn on_child_started(&mut self, id: i64, event: &ChildWorkflowExecutionStartedEventAttributes) {
         let first_task_message = self.children.edit(&event.initiated_event_id, |child| {
-            (child.is_started, child.started_event_id) = (true, id);
+            child.is_started = true;
+            child.started_event_id = id;
             child.first_run = event.workflow_execution.clone().unwrap_or_default();
             child.entry(child.initiated_event_id, MessageKind::ScheduleFirstTask)
         });
-        first_task_message.into_iter().for_each(|first_task_message| self.outbox.insert(first_task_message));
+        if let Some(message) = first_task_message {
+            self.outbox.insert(message);
+        }
     }
 
     pub(super) fn on_child_ended(&mut self, initiated_event_id: i64) {
@@ -247,7 +256,8 @@ impl Run {
         }
     }
 
-    /// Says again what its children may not have heard, and waits for no word that its parent may have sent.
+    /// After a forced failover, resends what the run's children may have missed, and stops waiting for a message from
+    /// its parent that may have been lost.
     pub(super) fn resync_relatives(&mut self, cx: &Context) {
         if !self.is_open() {
             if !self.children.is_empty() && self.outbox.is_empty() {
@@ -265,7 +275,7 @@ impl Run {
     }
 
     /// A reset has just closed `replaced` and made this run. The children that this run lacks have lost
-    /// their parent, and get its close policy.
+    /// their parent, and get the parent close policy.
     pub(super) fn close_children_left_by(&mut self, replaced: &mut Run) {
         let is_kept = |child: &Child| {
             self.children.get(&child.initiated_event_id).is_some_and(|own| own.first_run == child.first_run)
@@ -312,8 +322,8 @@ impl Run {
     fn send_report(&mut self) {
         let started = &self.origin.started;
         let Some(parent) = started.parent_workflow_execution.clone() else { return };
-        let (namespace, namespace_id) =
-            (&started.parent_workflow_namespace, &started.parent_workflow_namespace_id);
+        let namespace = &started.parent_workflow_namespace;
+        let namespace_id = &started.parent_workflow_namespace_id;
         let id = self.next_message_id();
         self.outbox.insert(OutboxEntry::new(
             id,
@@ -346,15 +356,14 @@ impl Execution<Run> {
         if self.make_room(cx, &request, &message.entry.to.run_id).is_err() {
             return Answer::Refused(Refusal::AlreadyExists);
         }
+        let is_in_parents_namespace = message.from_namespace.id == cx.namespace.id();
         let run = self.next.insert(Run::first(cx, message.entry.to.run_id.clone(), request, |started| {
             started.parent_workflow_namespace = message.from_namespace.name.clone();
             started.parent_workflow_namespace_id = message.from_namespace.id.clone();
             started.parent_workflow_execution = Some(message.from.clone());
             started.parent_initiated_event_id = message.entry.id;
             started.root_workflow_execution = Some(message.root.clone());
-            if let Some(parent) =
-                message.versioning.as_ref().filter(|_| message.from_namespace.id == cx.namespace.id())
-            {
+            if is_in_parents_namespace && let Some(parent) = &message.versioning {
                 versioning::inherit(cx, parent, &message.from_queue, Default::default(), started);
             }
         }));
@@ -363,7 +372,7 @@ impl Execution<Run> {
         let key = key_of(&message.priority);
         run.working.shares_permit = !key.is_empty()
             && key == key_of(&run.recorded.priority)
-            && message.from_namespace.id == cx.namespace.id()
+            && is_in_parents_namespace
             && message.from_queue == run.normal_queue().name;
         Answer::Done
     }
@@ -378,7 +387,8 @@ impl Execution<Run> {
             [&run.working.reset_run_id, &run.recorded.successor_run_id].into_iter().find(|id| !id.is_empty());
         if let Some(run_id) = later {
             return Answer::Forward(run_id.clone());
-        } else if !run.is_open() {
+        }
+        if !run.is_open() {
             run.send_report();
         } else if run.working.awaits_parent {
             run.working.awaits_parent = false;
@@ -387,7 +397,7 @@ impl Execution<Run> {
         Answer::Done
     }
 
-    pub(super) fn follow_parent_close(&mut self, cx: &Context, message: &OutboxMessage) -> Answer {
+    pub(super) fn apply_parent_close_policy(&mut self, cx: &Context, message: &OutboxMessage) -> Answer {
         match self.found().filter(|run| run.first_run_id() == message.entry.to.run_id) {
             Some(run) if message.entry.kind() == MessageKind::TerminateChild => {
                 run.terminate_for(cx, BY_CLOSE_POLICY);

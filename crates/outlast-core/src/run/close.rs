@@ -6,7 +6,7 @@ use super::Run;
 use super::commands::{BadCommand, CommandResult, Decision};
 use super::history::event;
 use super::task::SERVER_IDENTITY;
-use crate::activity::timeout;
+use crate::failure::timeout;
 use crate::schema::run::Retention;
 use crate::{Context, Entity, Error, Result, Time, search, validate};
 
@@ -20,58 +20,71 @@ pub(super) fn terminated(
     identity: &str,
     details: Option<Payloads>,
 ) -> HistoryEvent {
-    let (reason, identity) = (reason.to_owned(), identity.to_owned());
+    let reason = reason.to_owned();
+    let identity = identity.to_owned();
     event(cx, WorkflowExecutionTerminatedEventAttributes { reason, details, identity })
 }
 
 impl Run {
     pub(super) fn complete(
         &mut self,
-        d: &mut Decision,
+        decision: &mut Decision,
         command: CompleteWorkflowExecutionCommandAttributes,
     ) -> CommandResult {
-        validate::payload(d.cx, "CompleteWorkflowExecutionCommandAttributes.Result", command.result.as_ref())
-            .map_err(BadCommand::too_large)?;
+        validate::payload(
+            decision.cx,
+            "CompleteWorkflowExecutionCommandAttributes.Result",
+            command.result.as_ref(),
+        )
+        .map_err(BadCommand::too_large)?;
         let completed = WorkflowExecutionCompletedEventAttributes {
-            new_execution_run_id: self.follow_completion(d.cx, &command.result),
+            new_execution_run_id: self.follow_completion(decision.cx, &command.result),
             result: command.result,
-            workflow_task_completed_event_id: d.completed_id,
+            workflow_task_completed_event_id: decision.completed_id,
         };
-        self.close(d.cx, d.event(completed));
+        self.close(decision.cx, decision.event(completed));
         Ok(())
     }
 
     pub(super) fn fail(
         &mut self,
-        d: &mut Decision,
+        decision: &mut Decision,
         command: FailWorkflowExecutionCommandAttributes,
     ) -> CommandResult {
         let mut failure = command.failure.ok_or_else(|| Error::invalid("failure is not set"))?;
         validate::trim_causes(Some(&mut failure));
-        validate::payload(d.cx, "FailWorkflowExecutionCommandAttributes.Failure", Some(&failure))
+        validate::payload(decision.cx, "FailWorkflowExecutionCommandAttributes.Failure", Some(&failure))
             .map_err(BadCommand::too_large)?;
-        let (retry_state, new_execution_run_id) = self.follow_failure(d.cx, &failure);
+        let (retry_state, new_execution_run_id) = self.follow_failure(decision.cx, &failure);
         let failed = WorkflowExecutionFailedEventAttributes {
             failure: Some(failure),
             retry_state: retry_state.into(),
-            workflow_task_completed_event_id: d.completed_id,
+            workflow_task_completed_event_id: decision.completed_id,
             new_execution_run_id,
         };
-        self.close(d.cx, d.event(failed));
+        self.close(decision.cx, decision.event(failed));
         Ok(())
     }
 
     pub(super) fn cancel(
         &mut self,
-        d: &mut Decision,
+        decision: &mut Decision,
         command: CancelWorkflowExecutionCommandAttributes,
     ) -> CommandResult {
-        validate::payload(d.cx, "CancelWorkflowExecutionCommandAttributes.Details", command.details.as_ref())
-            .map_err(BadCommand::too_large)?;
-        let (details, workflow_task_completed_event_id) = (command.details, d.completed_id);
+        validate::payload(
+            decision.cx,
+            "CancelWorkflowExecutionCommandAttributes.Details",
+            command.details.as_ref(),
+        )
+        .map_err(BadCommand::too_large)?;
+        let details = command.details;
+        let workflow_task_completed_event_id = decision.completed_id;
         self.close(
-            d.cx,
-            d.event(WorkflowExecutionCanceledEventAttributes { details, workflow_task_completed_event_id }),
+            decision.cx,
+            decision.event(WorkflowExecutionCanceledEventAttributes {
+                details,
+                workflow_task_completed_event_id,
+            }),
         );
         Ok(())
     }
@@ -124,8 +137,9 @@ impl Run {
     /// The run and its history go, once its parent, children and callers have been told.
     pub fn delete(&mut self, cx: &Context) {
         if self.is_staged() {
-            // It goes on at its source, so nobody must hear that it has ended.
-            return self.working.is_pending_deletion = true;
+            // The run goes on at its source, so nobody must hear that it has ended.
+            self.working.is_pending_deletion = true;
+            return;
         }
         self.terminate_for(cx, "Delete workflow execution");
         if !self.working.is_pending_deletion {
@@ -135,7 +149,7 @@ impl Run {
     }
 
     pub(super) fn close(&mut self, cx: &Context, closing: HistoryEvent) {
-        // All that can still be held are the cancellations of activities that never started.
+        // All that can still be buffered are the cancellations of activities that never started.
         self.buffer.clear();
         let bytes_before = self.recorded.history_bytes;
         self.write(closing);
@@ -151,10 +165,12 @@ impl Run {
         self.recorded.closed_at = Some(at);
         self.recorded.successor_run_id = successor_run_id.to_owned();
         self.working.sticky = None;
-        self.working.task.iter_mut().for_each(|task| task.unwritten.clear());
+        if let Some(task) = &mut self.working.task {
+            task.unwritten.clear();
+        }
         self.timers.clear();
         self.stop_operations();
-        // Tasks stay, for whoever asks what the run was waiting on.
-        self.hold_activities(at, true);
+        // Activities stay, for whoever asks what the run was waiting on.
+        self.set_activities_paused(at, true);
     }
 }

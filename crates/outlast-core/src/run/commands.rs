@@ -8,9 +8,10 @@ use outlast_proto::token::TaskToken;
 
 use super::Run;
 use super::history::event;
-use crate::activity::server_failure;
-use crate::deployment::{self, VersionId};
-use crate::schema::run::Sticky;
+use super::task::TaskMode;
+use crate::deployment::{self, Version, VersionId};
+use crate::failure::server_failure;
+use crate::schema::run::{Sticky, WorkflowTask};
 use crate::{Context, Entity, Error, Result, require, validate, wire_span};
 
 /// How long tasks may do nothing but ask for another.
@@ -35,7 +36,7 @@ pub(super) struct Decision<'a> {
     /// Buffered events that the worker has not seen.
     pub unseen_events: usize,
     pub eager_activities: Vec<i64>,
-    /// Of the command at hand.
+    /// The metadata of the command at hand.
     pub user_metadata: Option<UserMetadata>,
     group_markers: Vec<EventGroupMarker>,
 }
@@ -43,8 +44,8 @@ pub(super) struct Decision<'a> {
 impl Decision<'_> {
     /// The event for the command at hand.
     pub fn event(&mut self, attributes: impl Into<EventKind>) -> HistoryEvent {
-        let (user_metadata, event_group_markers) =
-            (self.user_metadata.take(), std::mem::take(&mut self.group_markers));
+        let user_metadata = self.user_metadata.take();
+        let event_group_markers = std::mem::take(&mut self.group_markers);
         HistoryEvent { user_metadata, event_group_markers, ..event(self.cx, attributes) }
     }
 }
@@ -92,7 +93,6 @@ impl From<Error> for BadCommand {
 
 impl Run {
     /// The outer error changes nothing. The inner one goes to the worker too, but has ended the task.
-    #[expect(deprecated, reason = "workers still send their version in these fields")]
     pub fn complete_task(
         &mut self,
         cx: &Context,
@@ -109,7 +109,8 @@ impl Run {
             )));
         }
         let task = self.task_for(token)?;
-        let (attempt, is_forced) = (task.attempt, request.force_create_new_workflow_task);
+        let attempt = task.attempt;
+        let is_forced = request.force_create_new_workflow_task;
         let is_heartbeat = is_forced && request.commands.is_empty() && request.messages.is_empty();
         let heartbeats_since = is_heartbeat.then(|| task.heartbeats_since.unwrap_or(task.scheduled_at));
         if heartbeats_since.is_some_and(|since| cx.now - since > HEARTBEATS_MAX) {
@@ -118,28 +119,7 @@ impl Run {
         }
 
         let mut completion = Completion::default();
-        let completed = WorkflowTaskCompletedEventAttributes {
-            scheduled_event_id: task.scheduled_id,
-            started_event_id: task.started_id,
-            identity: request.identity.clone(),
-            binary_checksum: request.binary_checksum.clone(),
-            worker_version: request.worker_version_stamp.clone().or_else(|| {
-                let build_id = request.deployment_options.as_ref()?.build_id.clone();
-                let is_stamped = version.is_none() && !build_id.is_empty();
-                is_stamped.then_some(WorkerVersionStamp { build_id, use_versioning: false })
-            }),
-            // Some SDKs send a default behavior though versioning is off.
-            versioning_behavior: if version.is_some() { request.versioning_behavior } else { 0 },
-            worker_deployment_name: request
-                .deployment_options
-                .as_ref()
-                .map(|it| it.deployment_name.clone())
-                .unwrap_or_default(),
-            deployment_version: version,
-            sdk_metadata: request.sdk_metadata.clone(),
-            metering_metadata: request.metering_metadata,
-            ..Default::default()
-        };
+        let completed = completed_attributes(task, &request, version);
         let completed_id = if task.is_speculative && self.leaves_no_trace(&request) {
             self.working.task = None;
             completion.reset_history_event_id = self.recorded.previous_started_id;
@@ -166,20 +146,20 @@ impl Run {
         completion.eager_activities.retain(|id| self.reroute_task(cx, *id) == version_id);
 
         let returns_task = request.return_new_workflow_task && self.stays_with(cx, version_id, is_forced);
-        match (is_forced, returns_task) {
-            (false, _) => self.reject_unprocessed_updates(),
-            (true, false) => self.recall_updates(),
-            (true, true) => {}
+        if !is_forced {
+            self.reject_unprocessed_updates();
+        } else if !returns_task {
+            self.recall_updates();
         }
         if self.is_open() && (self.flush() || is_forced) {
             self.ensure_task(cx);
         }
-        self.ensure_task_for_updates(cx, returns_task);
+        self.ensure_task_for_updates(cx, if returns_task { TaskMode::Speculative } else { TaskMode::Normal });
         if self.has_task() {
             self.task_mut().heartbeats_since = heartbeats_since;
             if returns_task {
                 self.start_task(cx, &decision.identity);
-                // It stays with its worker, wherever routing points.
+                // The task stays with its worker, wherever routing points.
                 self.task_mut().pending_version = None;
                 completion.has_next_task = true;
             }
@@ -198,91 +178,96 @@ impl Run {
         for command in commands {
             self.handle_command(decision, command, &mut messages)?;
         }
-        let mut unreferenced = order.iter().filter_map(|id| messages.remove(id));
-        let result = unreferenced.try_for_each(|message| self.handle_message(decision, message));
-        result.map_err(|bad| bad.or_cause(WorkflowTaskFailedCause::BadUpdateWorkflowExecutionMessage))
+        // The messages that no command named come last.
+        for message in order.iter().filter_map(|id| messages.remove(id)) {
+            self.handle_message(decision, message)
+                .map_err(|bad| bad.or_cause(WorkflowTaskFailedCause::BadUpdateWorkflowExecutionMessage))?;
+        }
+        Ok(())
     }
 
     fn handle_command(
         &mut self,
-        d: &mut Decision,
+        decision: &mut Decision,
         command: Command,
         messages: &mut BTreeMap<String, ProtocolMessage>,
     ) -> CommandResult {
         use {CommandKind::*, WorkflowTaskFailedCause::*};
         let attributes = command.attributes.expect("commands were checked for attributes");
-        if is_close(&attributes) && d.unseen_events > 0 {
+        if is_close(&attributes) && decision.unseen_events > 0 {
             return Err(BadCommand::because(UnhandledCommand, ""));
         }
-        validate::payload(d.cx, "user_metadata", command.user_metadata.as_ref())
+        validate::payload(decision.cx, "user_metadata", command.user_metadata.as_ref())
             .map_err(BadCommand::too_large)?;
-        (d.user_metadata, d.group_markers) = (command.user_metadata, command.event_group_markers);
+        decision.user_metadata = command.user_metadata;
+        decision.group_markers = command.event_group_markers;
         let (result, usual_cause) = match attributes {
             ScheduleActivityTaskCommandAttributes(a) => {
-                (self.schedule_activity(d, a), BadScheduleActivityAttributes)
+                (self.schedule_activity(decision, a), BadScheduleActivityAttributes)
             }
             RequestCancelActivityTaskCommandAttributes(a) => {
-                (self.cancel_activity(d, a), BadRequestCancelActivityAttributes)
+                (self.cancel_activity(decision, a), BadRequestCancelActivityAttributes)
             }
-            StartTimerCommandAttributes(a) => (self.start_timer(d, a), BadStartTimerAttributes),
-            CancelTimerCommandAttributes(a) => (self.cancel_timer(d, a), BadCancelTimerAttributes),
-            RecordMarkerCommandAttributes(a) => (self.record_marker(d, a), BadRecordMarkerAttributes),
+            StartTimerCommandAttributes(a) => (self.start_timer(decision, a), BadStartTimerAttributes),
+            CancelTimerCommandAttributes(a) => (self.cancel_timer(decision, a), BadCancelTimerAttributes),
+            RecordMarkerCommandAttributes(a) => (self.record_marker(decision, a), BadRecordMarkerAttributes),
             CompleteWorkflowExecutionCommandAttributes(a) => {
-                (self.complete(d, a), BadCompleteWorkflowExecutionAttributes)
+                (self.complete(decision, a), BadCompleteWorkflowExecutionAttributes)
             }
             FailWorkflowExecutionCommandAttributes(a) => {
-                (self.fail(d, a), BadFailWorkflowExecutionAttributes)
+                (self.fail(decision, a), BadFailWorkflowExecutionAttributes)
             }
             CancelWorkflowExecutionCommandAttributes(a) => {
-                (self.cancel(d, a), BadCancelWorkflowExecutionAttributes)
+                (self.cancel(decision, a), BadCancelWorkflowExecutionAttributes)
             }
             ContinueAsNewWorkflowExecutionCommandAttributes(a) => {
-                (self.continue_as_new(d, a), BadContinueAsNewAttributes)
+                (self.continue_as_new(decision, a), BadContinueAsNewAttributes)
             }
             StartChildWorkflowExecutionCommandAttributes(a) => {
-                (self.start_child(d, a), BadStartChildExecutionAttributes)
+                (self.start_child(decision, a), BadStartChildExecutionAttributes)
             }
             SignalExternalWorkflowExecutionCommandAttributes(a) => {
-                (self.signal_external(d, a), BadSignalWorkflowExecutionAttributes)
+                (self.signal_external(decision, a), BadSignalWorkflowExecutionAttributes)
             }
             RequestCancelExternalWorkflowExecutionCommandAttributes(a) => {
-                (self.cancel_external(d, a), BadRequestCancelExternalWorkflowExecutionAttributes)
+                (self.cancel_external(decision, a), BadRequestCancelExternalWorkflowExecutionAttributes)
             }
             UpsertWorkflowSearchAttributesCommandAttributes(a) => {
-                (self.change_search_attributes(d, a), BadSearchAttributes)
+                (self.change_search_attributes(decision, a), BadSearchAttributes)
             }
             ModifyWorkflowPropertiesCommandAttributes(a) => {
-                (self.change_memo(d, a), BadModifyWorkflowPropertiesAttributes)
+                (self.change_memo(decision, a), BadModifyWorkflowPropertiesAttributes)
             }
             ProtocolMessageCommandAttributes(a) => {
                 let result = match messages.remove(&a.message_id) {
-                    Some(message) => self.handle_message(d, message),
+                    Some(message) => self.handle_message(decision, message),
                     None => Err(Error::invalid("message_id names no message of this task").into()),
                 };
                 (result, BadUpdateWorkflowExecutionMessage)
             }
             ScheduleNexusOperationCommandAttributes(a) => {
-                (self.schedule_operation(d, a), BadScheduleNexusOperationAttributes)
+                (self.schedule_operation(decision, a), BadScheduleNexusOperationAttributes)
             }
-            RequestCancelNexusOperationCommandAttributes(a) => {
-                (self.cancel_operation(d, a.scheduled_event_id), BadRequestCancelNexusOperationAttributes)
-            }
+            RequestCancelNexusOperationCommandAttributes(a) => (
+                self.cancel_operation(decision, a.scheduled_event_id),
+                BadRequestCancelNexusOperationAttributes,
+            ),
         };
         result.map_err(|bad| bad.or_cause(usual_cause))
     }
 
     fn record_marker(
         &mut self,
-        d: &mut Decision,
+        decision: &mut Decision,
         mut command: RecordMarkerCommandAttributes,
     ) -> CommandResult {
-        validate::name(&d.cx.limits, "marker_name", &command.marker_name)?;
+        validate::name(&decision.cx.limits, "marker_name", &command.marker_name)?;
         validate::trim_causes(command.failure.as_mut());
-        validate::payload(d.cx, "RecordMarkerCommandAttributes.Details", Some(&command))
+        validate::payload(decision.cx, "RecordMarkerCommandAttributes.Details", Some(&command))
             .map_err(BadCommand::too_large)?;
         let RecordMarkerCommandAttributes { marker_name, details, header, failure } = command;
-        let workflow_task_completed_event_id = d.completed_id;
-        self.write(d.event(MarkerRecordedEventAttributes {
+        let workflow_task_completed_event_id = decision.completed_id;
+        self.write(decision.event(MarkerRecordedEventAttributes {
             marker_name,
             details,
             header,
@@ -311,7 +296,7 @@ impl Run {
         if !is_unhandled {
             self.refuse_sent_updates();
         }
-        let failure = Some(server_failure(&message, false));
+        let failure = Some(server_failure(&message));
         let failed = WorkflowTaskFailedEventAttributes {
             cause: cause.into(),
             failure,
@@ -326,6 +311,35 @@ impl Run {
         }
         self.ensure_task(cx);
         Ok(Error::Invalid(message))
+    }
+}
+
+#[expect(deprecated, reason = "workers still send their version in these fields")]
+fn completed_attributes(
+    task: &WorkflowTask,
+    request: &RespondWorkflowTaskCompletedRequest,
+    version: Option<Version>,
+) -> WorkflowTaskCompletedEventAttributes {
+    let options = request.deployment_options.as_ref();
+    // A worker that has versioning off may still name its build.
+    let unversioned_build = || {
+        let build_id = &options?.build_id;
+        let is_named = version.is_none() && !build_id.is_empty();
+        is_named.then(|| WorkerVersionStamp { build_id: build_id.clone(), use_versioning: false })
+    };
+    WorkflowTaskCompletedEventAttributes {
+        scheduled_event_id: task.scheduled_id,
+        started_event_id: task.started_id,
+        identity: request.identity.clone(),
+        binary_checksum: request.binary_checksum.clone(),
+        worker_version: request.worker_version_stamp.clone().or_else(unversioned_build),
+        // Some SDKs send a default behavior though versioning is off.
+        versioning_behavior: if version.is_some() { request.versioning_behavior } else { 0 },
+        worker_deployment_name: options.map(|options| options.deployment_name.clone()).unwrap_or_default(),
+        deployment_version: version,
+        sdk_metadata: request.sdk_metadata.clone(),
+        metering_metadata: request.metering_metadata,
+        ..Default::default()
     }
 }
 

@@ -1,6 +1,6 @@
 //! The permits that a run and its activities hold, which is what a queue's caps count.
 //!
-//! A run with a fairness key takes a permit when its first task starts. So a run that waits its turn is
+//! A run with a fairness key takes a permit when its first task starts. So a run that waits for a permit is
 //! simply one whose task is in the backlog.
 
 use outlast_proto::api::{Priority, WorkflowExecutionStatus};
@@ -29,7 +29,7 @@ impl Run {
         }
     }
 
-    /// Work that carries straight on keeps its permit. A retry or the next cron run waits its turn again.
+    /// Work that carries straight on keeps its permit. A retry or the next cron run waits for a new one.
     pub(super) fn inherit_permit(&mut self, previous: &Run) {
         use WorkflowExecutionStatus::{ContinuedAsNew, Terminated};
         if self.first_run_id() != previous.first_run_id() || self.task_queue() != previous.task_queue() {
@@ -41,7 +41,7 @@ impl Run {
             && matches!(previous.status(), ContinuedAsNew | Terminated)
         {
             let key = key_of(&self.recorded.priority);
-            self.working.permit = previous.working.permit.clone().filter(|held| held == key);
+            self.working.permit = previous.working.permit.clone().filter(|permit_key| permit_key == key);
         }
     }
 
@@ -60,11 +60,13 @@ impl Run {
         if self.is_or_was_staged() {
             return (Vec::new(), self.permits());
         }
-        let (was, is) = (self.recorded.before(), &*self.recorded);
-        let own = (self.own_permit(self.working.before(), was), self.own_permit(&self.working, is));
-        let activities = self.activities.changes();
-        let activities =
-            activities.map(|(old, new)| (self.activity_permit(old, was), self.activity_permit(new, is)));
+        let before = self.recorded.before();
+        let after = &*self.recorded;
+        let own = (self.own_permit(self.working.before(), before), self.own_permit(&self.working, after));
+        let activities = self
+            .activities
+            .changes()
+            .map(|(old, new)| (self.activity_permit(old, before), self.activity_permit(new, after)));
         super::differences(std::iter::once(own).chain(activities))
     }
 
@@ -72,8 +74,10 @@ impl Run {
         if self.is_staged() {
             return Vec::new();
         }
-        let activities =
-            self.activities.iter().filter_map(|it| self.activity_permit(Some(it), &self.recorded));
+        let activities = self
+            .activities
+            .iter()
+            .filter_map(|activity| self.activity_permit(Some(activity), &self.recorded));
         self.own_permit(&self.working, &self.recorded).into_iter().chain(activities).collect()
     }
 }

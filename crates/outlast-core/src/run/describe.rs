@@ -13,7 +13,8 @@ impl Run {
 
     /// As lists show it: each search attribute is labelled with its registered type.
     pub fn info(&self) -> WorkflowExecutionInfo {
-        let (started, recorded) = (&self.origin.started, &self.recorded);
+        let started = &self.origin.started;
+        let recorded = &self.recorded;
         WorkflowExecutionInfo {
             execution: Some(self.execution()),
             r#type: started.workflow_type.clone(),
@@ -41,7 +42,8 @@ impl Run {
     }
 
     pub fn describe(&self) -> DescribeWorkflowExecutionResponse {
-        let (started, recorded) = (&self.origin.started, &self.recorded);
+        let started = &self.origin.started;
+        let recorded = &self.recorded;
         let children = self.children.iter().map(|child| PendingChildExecutionInfo {
             workflow_id: child.first_run.workflow_id.clone(),
             run_id: if child.is_started { child.first_run.run_id.clone() } else { String::new() },
@@ -60,7 +62,8 @@ impl Run {
             attempt: task.attempt,
         });
         let requests = self.starts.iter().filter(|start| !self.was_reset_by(&start.id)).map(|start| {
-            let (event_type, event_id) = (start.event_type, start.event_id);
+            let event_type = start.event_type;
+            let event_id = start.event_id;
             (start.id.clone(), RequestIdInfo { event_type, event_id, buffered: event_id == 0 })
         });
         DescribeWorkflowExecutionResponse {

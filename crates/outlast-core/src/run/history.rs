@@ -36,10 +36,12 @@ impl Run {
 
     /// The next workflow task gets the events that are new to it, and an activity its input.
     pub(super) fn first_needed_event_id(&self) -> i64 {
-        let oldest_activity = self.activities.iter().next().map_or(i64::MAX, |it| it.scheduled_event_id);
-        match self.is_open() {
-            true => oldest_activity.min(self.recorded.previous_started_id + 1),
-            false => self.recorded.last_event_id,
+        let oldest_activity =
+            self.activities.iter().next().map_or(i64::MAX, |activity| activity.scheduled_event_id);
+        if self.is_open() {
+            oldest_activity.min(self.recorded.previous_started_id + 1)
+        } else {
+            self.recorded.last_event_id
         }
     }
 
@@ -49,11 +51,9 @@ impl Run {
         let unwritten = self.working.task.iter().flat_map(|task| &task.unwritten);
         // New events may have taken their ids. The task gets others when it starts.
         let ids = self.next_event_id()..;
-        unwritten
-            .zip(ids)
-            .take_while(|(event, id)| event.event_id == *id)
-            .map(|(event, _)| event)
-            .for_each(|event| events::encode(event, &mut bytes));
+        for (event, _) in unwritten.zip(ids).take_while(|(event, id)| event.event_id == *id) {
+            events::encode(event, &mut bytes);
+        }
         bytes.into()
     }
 
@@ -84,7 +84,7 @@ impl Run {
             return self.write(event);
         }
         // The worker was promised the next event ids.
-        self.hold(event);
+        self.add_to_buffer(event);
         0
     }
 
@@ -94,7 +94,8 @@ impl Run {
         self.ensure_task(cx);
     }
 
-    pub(super) fn hold(&mut self, event: HistoryEvent) {
+    /// Lets the event take effect now, and get its id when the running task ends.
+    pub(super) fn add_to_buffer(&mut self, event: HistoryEvent) {
         assert!(self.is_open(), "an event was buffered in a closed run");
         self.apply(&event);
         let arrival = self.buffer.iter().next_back().map_or(0, |last| last.arrival + 1);
@@ -141,18 +142,20 @@ impl Run {
             self.force_task_to_fail(cx);
             self.ensure_task(cx);
         }
-        let size =
-            |recorded: &super::Recorded| (recorded.last_event_id as usize, recorded.history_bytes as usize);
-        let (before, (events, bytes)) = (size(self.recorded.before()), size(&self.recorded));
-        if !self.is_open() || before.0 == events {
+        let before = self.recorded.before();
+        let events_before = before.last_event_id as usize;
+        let bytes_before = before.history_bytes as usize;
+        let events = self.recorded.last_event_id as usize;
+        let bytes = self.recorded.history_bytes as usize;
+        if !self.is_open() || events == events_before {
             return;
         }
         if events > limits.history_events {
             self.terminate_for(cx, "Workflow history count exceeds limit.");
         } else if bytes > limits.history_bytes {
             self.terminate_for(cx, "Workflow history size exceeds limit.");
-        } else if (before.0..events).contains(&limits.history_events_warn)
-            || (before.1..bytes).contains(&limits.history_bytes_warn)
+        } else if (events_before..events).contains(&limits.history_events_warn)
+            || (bytes_before..bytes).contains(&limits.history_bytes_warn)
         {
             cx.warn(format!("history has grown to {events} events and {bytes} bytes; continue as new"));
         }

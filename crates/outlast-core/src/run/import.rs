@@ -1,6 +1,6 @@
 //! Runs that are rebuilt from another server's history and description of them.
 //!
-//! Until its release such a run is staged: it has no deadline, task, permit or mail, and only an import
+//! Until its release such a run is staged: it has no deadline, task, permit or message, and only an import
 //! changes it.
 
 use outlast_proto::api::*;
@@ -17,7 +17,7 @@ use crate::{Context, Entity, Error, Execution, Found, Result, Time, require, val
 const TAGS_MAX: usize = 8;
 
 impl Execution<Run> {
-    /// The step's alias is the run id. `moved` has the chains of the workflow id that were cut over before.
+    /// The step's selector is the run id. `moved` has the chains of the workflow id that were cut over before.
     pub fn import(
         &mut self,
         cx: &Context,
@@ -33,20 +33,28 @@ impl Execution<Run> {
             return Ok(ImportRunResponse::default());
         }
         let is_past = if is_new { self.begin_import(cx, &request)? } else { self.found == Found::Past };
-        let run = if is_past { self.past.as_mut() } else { self.newest() }.expect("it was found or made");
+        let run =
+            if is_past { self.past.as_mut() } else { self.newest() }.expect("the run was found or made");
         if !run.is_staged() {
             return Ok(run.import_progress(is_past));
-        } else if request.discards {
+        }
+        if request.discards {
             run.delete(cx);
             return Ok(ImportRunResponse::default());
         }
         if !request.tags.is_empty() {
             require!(request.tags.len() <= TAGS_MAX, "tags has more than {TAGS_MAX} entries");
-            request.tags.iter().try_for_each(|tag| validate::name(&cx.limits, "a tag", tag))?;
+            for tag in &request.tags {
+                validate::name(&cx.limits, "a tag", tag)?;
+            }
             run.staged().tags = request.tags;
         }
-        request.events.into_iter().try_for_each(|event| run.import_event(event))?;
-        request.description.into_iter().try_for_each(|description| run.take_description(cx, description))?;
+        for event in request.events {
+            run.import_event(event)?;
+        }
+        if let Some(description) = request.description {
+            run.take_description(cx, description)?;
+        }
         if request.releases {
             require!(
                 !(is_past && run.is_open()),
@@ -60,7 +68,7 @@ impl Execution<Run> {
     /// What a release of the step's run would set going, if anything.
     pub fn chain_to_release(&self) -> Option<MovedChain> {
         let run = self.current.as_ref().filter(|run| self.found == Found::Current && run.is_open())?;
-        run.working.staged.as_ref().is_some_and(|it| it.is_described).then(|| run.chain())
+        run.working.staged.as_ref().is_some_and(|staged| staged.is_described).then(|| run.chain())
     }
 
     /// The source's runs stay open after a cut-over, and time alone starts their successors.
@@ -102,9 +110,14 @@ impl Execution<Run> {
         };
         let mut run = Run::blank_of(cx.namespace.key(), request.execution.clone());
         let working = &mut *run.working;
-        (working.staged, working.has_predecessor) = (Some(Box::default()), true);
+        working.staged = Some(Box::default());
+        working.has_predecessor = true;
         working.forks.push(Fork { at: cx.now, first_event_id: 1 });
-        *if is_past { &mut self.past } else { &mut self.next } = Some(run);
+        if is_past {
+            self.past = Some(run);
+        } else {
+            self.next = Some(run);
+        }
         Ok(is_past)
     }
 }
@@ -127,9 +140,9 @@ fn check_cron(schedule: &str) -> Result<()> {
 
 /// Older servers write a time that is not set as zero, which would read as long past.
 fn clear_zero_times(started: &mut WorkflowExecutionStartedEventAttributes) {
-    let points = started.prev_auto_reset_points.iter_mut().flat_map(|it| &mut it.points);
-    for time in points.map(|it| &mut it.expire_time).chain([&mut started.workflow_execution_expiration_time])
-    {
+    let points = started.prev_auto_reset_points.iter_mut().flat_map(|all| &mut all.points);
+    let expiries = points.map(|point| &mut point.expire_time);
+    for time in expiries.chain([&mut started.workflow_execution_expiration_time]) {
         time.take_if(|time| time.seconds <= 0);
     }
 }
@@ -144,15 +157,15 @@ impl Run {
     }
 
     pub(super) fn import_tags(&self) -> impl Iterator<Item = String> {
-        self.working.staged.iter().flat_map(|it| it.tags.iter().cloned().chain([WAITING.to_owned()]))
+        self.working.staged.iter().flat_map(|staged| staged.tags.iter().cloned().chain([WAITING.to_owned()]))
     }
 
     fn staged(&mut self) -> &mut Staged {
-        self.working.staged.as_mut().expect("the run is dormant")
+        self.working.staged.as_mut().expect("the run is staged")
     }
 
     fn import_progress(&self, is_past: bool) -> ImportRunResponse {
-        let is_described = self.working.staged.as_ref().is_some_and(|it| it.is_described);
+        let is_described = self.working.staged.as_ref().is_some_and(|staged| staged.is_described);
         let is_busy = self.running_task().is_some() || !self.awaited_answers().is_empty();
         ImportRunResponse {
             last_event_id: self.recorded.last_event_id,
@@ -165,7 +178,9 @@ impl Run {
     }
 
     fn import_event(&mut self, mut event: HistoryEvent) -> Result<()> {
-        let (id, expected, kind) = (event.event_id, self.next_event_id(), event.event_type());
+        let id = event.event_id;
+        let expected = self.next_event_id();
+        let kind = event.event_type();
         if (1..expected).contains(&id) {
             return Ok(());
         }
@@ -197,7 +212,8 @@ impl Run {
         };
         self.write(event);
         let staged = self.staged();
-        (staged.is_described, staged.may_owe_close_messages) = (false, may_owe_close_messages);
+        staged.is_described = false;
+        staged.may_owe_close_messages = may_owe_close_messages;
         match kind {
             EventType::WorkflowTaskFailed | EventType::WorkflowTaskTimedOut => staged.needs_task = true,
             EventType::WorkflowTaskScheduled => staged.needs_task = false,
@@ -228,7 +244,9 @@ impl Run {
             self.remember_start(id, info.event_type(), info.event_id);
         }
         for pending in description.pending_activities {
-            if let Some(id) = self.activities.named(&pending.activity_id).map(|it| it.scheduled_event_id) {
+            if let Some(id) =
+                self.activities.named(&pending.activity_id).map(|activity| activity.scheduled_event_id)
+            {
                 self.edit_activity(id, |activity| activity.take_description(cx, pending));
             }
         }
@@ -241,9 +259,9 @@ impl Run {
         self.working.staged = None;
         if let Some(closed_at) = self.recorded.closed_at {
             self.outbox.clear();
-            // Only a file has no tags. It is loaded to be looked at, however old it is.
-            self.working.retention =
-                Some(Retention::begin(cx, if tags.is_empty() { cx.now } else { closed_at }));
+            // Only a run from a file has no tags. It is loaded to be looked at, however old it is.
+            let kept_from = if tags.is_empty() { cx.now } else { closed_at };
+            self.working.retention = Some(Retention::begin(cx, kept_from));
             if may_owe_close_messages {
                 self.send_close_messages();
             }
@@ -260,7 +278,7 @@ impl Run {
         if needs_task {
             self.ensure_task_now(cx);
         }
-        self.activities.keys().into_iter().chain([0]).for_each(|id| _ = self.reroute_task(cx, id));
+        self.reroute_tasks(cx, self.activities.keys());
         Ok(())
     }
 }
@@ -274,19 +292,23 @@ impl Activity {
         self.requeue(cx.now, ready_at.unwrap_or(self.ready_at));
         if let Some(started_at) = time(pending.last_started_time).filter(|_| may_be_running) {
             // No worker has a token with this stamp, so the attempt ends by id or by its timeouts.
-            (self.phase, self.started_at, self.stamp) =
-                (Phase::Running.into(), Some(started_at), cx.new_stamp());
+            self.phase = Phase::Running.into();
+            self.started_at = Some(started_at);
+            self.stamp = cx.new_stamp();
         }
-        (self.attempt, self.worker) = (pending.attempt.max(1), pending.last_worker_identity);
-        (self.heartbeat_at, self.heartbeat_details) =
-            (time(pending.last_heartbeat_time), pending.heartbeat_details);
+        self.attempt = pending.attempt.max(1);
+        self.worker = pending.last_worker_identity;
+        self.heartbeat_at = time(pending.last_heartbeat_time);
+        self.heartbeat_details = pending.heartbeat_details;
         self.last_failure = pending.last_failure.map(Box::new);
         self.last_failed_at = time(pending.last_attempt_complete_time);
         self.pause = pending.paused.then(|| pending.pause_info.unwrap_or_default().into());
-        pending.activity_options.into_iter().for_each(|options| self.take_options(options));
+        if let Some(options) = pending.activity_options {
+            self.take_options(options);
+        }
     }
 
-    /// An operator may have changed them. Descriptions leave out the priority and the errors that end retries.
+    /// An operator may have changed the options. Descriptions leave out the priority and the errors that end retries.
     fn take_options(&mut self, described: ActivityOptions) {
         let own = self.options.clone();
         let retry_policy = own.retry_policy.clone().map(|own| RetryPolicy {

@@ -1,10 +1,11 @@
-//! One run of a workflow. Each file beside this one holds one feature whole.
+//! One run of a workflow. Each file beside this one has one feature whole.
 //!
 //! What history records changes only in [`Run::apply`], so that live commands, reset and
 //! `outlast check` cannot disagree. What history does not record is in [`Working`] and in the
 //! tables that say so.
 
 mod activity;
+mod activity_change;
 mod apply;
 mod attempt;
 mod callback;
@@ -14,18 +15,21 @@ mod child;
 mod close;
 mod commands;
 mod concurrency_permit;
+mod delivery;
 mod describe;
 mod heartbeat;
 mod history;
 mod import;
 mod once;
 mod operation;
-mod operator;
+mod options;
 mod outbox;
+mod pause;
 mod properties;
 mod query;
 mod report;
 mod reset;
+mod reset_points;
 mod restore;
 mod retention;
 mod scheduled;
@@ -41,13 +45,13 @@ use outlast_proto::api::*;
 use outlast_proto::token::{TaskKind, TaskToken};
 
 pub use activity::StartedActivity;
+pub use activity_change::{ActivityChange, ActivitySelector};
 pub use attempt::{Attempt, AttemptId, Content};
 pub use chain::as_continued;
 pub use check::Rebuild;
 pub use commands::Completion;
 pub use once::Once;
-pub(crate) use operator::workflow_options_after;
-pub use operator::{ActivityChange, ActivitySelector};
+pub(crate) use options::workflow_options_after;
 pub use outbox::{Answer, OutboxMessage, Refusal};
 pub use query::QueryRoute;
 pub use reset::{Relation, Reset, ResetPlan};
@@ -74,8 +78,8 @@ use crate::search::VisibilityRecord;
 use crate::state::{self, Part, Table, Tracked};
 use crate::time::earliest;
 use crate::{
-    Change, Context, Entity, Error, Execution, Kind, NamespaceKey, Result, RowId, Selector, State, Task,
-    Time, Tombstone, Work,
+    Change, Context, Entity, Error, Execution, Kind, NamespaceKey, Result, RowId, Selector, Task, Time,
+    Tombstone, Work,
 };
 
 #[derive(Default)]
@@ -112,7 +116,8 @@ pub struct Run {
 impl Run {
     fn blank(namespace: NamespaceKey, run_id: String) -> Self {
         let mut run = Self::default();
-        (run.origin.namespace, run.origin.run_id) = (namespace.0, run_id);
+        run.origin.namespace = namespace.0;
+        run.origin.run_id = run_id;
         run
     }
 
@@ -180,13 +185,13 @@ impl Run {
         self.recorded.closed_at.is_none()
     }
 
-    /// Whether its last workflow task went wrong, with nothing new to mend it.
+    /// Whether the run's last workflow task went wrong, with nothing new to mend it.
     pub fn is_failing(&self) -> bool {
         self.is_open() && self.working.task_failures > 0
     }
 
     fn require_open(&self) -> Result<()> {
-        self.is_open().then_some(()).ok_or_else(|| Error::not_found("workflow execution already completed"))
+        if self.is_open() { Ok(()) } else { Err(Error::not_found("workflow execution already completed")) }
     }
 
     fn task_queue(&self) -> &str {
@@ -213,7 +218,7 @@ impl Run {
         differences(std::iter::once(workflow).chain(activities))
     }
 
-    /// All of its tasks that wait for a worker.
+    /// All of the run's tasks that wait for a worker.
     pub fn backlog(&self) -> Vec<Task> {
         if self.is_staged() {
             return Vec::new();
@@ -233,21 +238,23 @@ impl Run {
 
     /// Does all that is due, in the order in which it fell due.
     pub fn wake(&mut self, cx: &Context) {
-        type DueTimer = (Option<Time>, fn(&mut Run, &Context));
-        let (last_event_id, buffered) = (self.recorded.last_event_id, self.buffer.len());
+        type Handler = fn(&mut Run, &Context);
+        let last_event_id = self.recorded.last_event_id;
+        let buffered = self.buffer.len();
         while self.is_open() {
-            let due_timers: [DueTimer; 5] = [
+            let deadlines: [(Option<Time>, Handler); 5] = [
                 (self.recorded.run_deadline, Self::time_out),
                 (self.task_deadline(), Self::wake_task),
                 (self.timers.next_deadline(), Self::fire_timer),
                 (self.activities.next_deadline(), Self::wake_activity),
                 (self.operations.next_deadline(), Self::time_out_operation),
             ];
-            let due = due_timers.into_iter().filter(|(at, _)| at.is_some_and(|at| at <= cx.now));
-            let Some((_, ring)) = due.min_by_key(|(at, _)| *at) else { break };
-            ring(self, cx);
+            let due = deadlines.into_iter().filter(|(at, _)| at.is_some_and(|at| at <= cx.now));
+            let Some((_, handle)) = due.min_by_key(|(at, _)| *at) else { break };
+            handle(self, cx);
         }
-        if (last_event_id, buffered) != (self.recorded.last_event_id, self.buffer.len()) {
+        let has_new_events = last_event_id != self.recorded.last_event_id || buffered != self.buffer.len();
+        if has_new_events {
             self.ensure_task(cx);
         }
     }
@@ -259,7 +266,10 @@ impl Entity for Run {
     fn restore(bytes: &[u8]) -> Result<Self> {
         let mut run = Self::default();
         state::load(&mut run.parts(), bytes)?;
-        (run.recorded.last_event_id > 0).then_some(run).ok_or_else(|| Error::damaged("a run has no events"))
+        if run.recorded.last_event_id <= 0 {
+            return Err(Error::damaged("a run has no events"));
+        }
+        Ok(run)
     }
 
     fn place(&mut self, row_id: RowId) {
@@ -271,7 +281,8 @@ impl Entity for Run {
             run.enforce_limits(cx);
             run.abandon_updates();
             if !run.is_open() && run.recorded.before().closed_at.is_none() {
-                let (events, bytes) = (run.recorded.last_event_id, run.recorded.history_bytes);
+                let events = run.recorded.last_event_id;
+                let bytes = run.recorded.history_bytes;
                 cx.record_metric(MetricEvent::RunClosed { status: run.status(), events, bytes });
             }
         }
@@ -279,15 +290,16 @@ impl Entity for Run {
             execution.next = Some(*successor);
         }
         let is_name_used = execution.is_name_used();
-        let mut next = execution.next.as_mut().filter(|next| !next.is_staged());
-        if let Some(next) = next.as_mut().filter(|_| is_name_used) {
-            next.working.has_predecessor = true;
+        if let Some(next) = execution.next.as_mut().filter(|next| !next.is_staged()) {
+            if is_name_used {
+                next.working.has_predecessor = true;
+            }
+            if let Some(previous) = &execution.current {
+                assert!(!previous.is_open(), "a workflow id would have two open runs");
+                next.inherit_permit(previous);
+            }
+            cx.record_metric(MetricEvent::RunStarted);
         }
-        if let (Some(previous), Some(next)) = (&execution.current, &mut next) {
-            assert!(!previous.is_open(), "a workflow id would have two open runs");
-            next.inherit_permit(previous);
-        }
-        next.iter().for_each(|_| cx.record_metric(MetricEvent::RunStarted));
         for run in execution.members() {
             run.report(cx);
             run.reroute(cx);
@@ -297,7 +309,7 @@ impl Entity for Run {
     }
 
     fn is_changed(&mut self) -> bool {
-        self.parts().iter().any(|part| part.is_changed())
+        state::is_changed(&self.parts())
     }
 
     fn save(&mut self, may_patch: bool) -> Option<Change> {
@@ -317,7 +329,8 @@ impl Entity for Run {
         );
         let first_new_id = before.last_event_id + 1;
         self.working.transitions += 1;
-        let ((dequeued, enqueued), (released, acquired)) = (self.backlog_changes(), self.permit_changes());
+        let (dequeued, enqueued) = self.backlog_changes();
+        let (released, acquired) = self.permit_changes();
         let events = self.event_cache.save(self.first_needed_event_id(), self.next_event_id());
         assert_eq!(
             events.first().map_or(self.next_event_id(), |batch| batch.ids.start),
@@ -326,15 +339,12 @@ impl Entity for Run {
         );
         let visibility = self.is_visibility_changed().then(|| VisibilityRecord::of_run(&self.info()));
         let has_just_closed = self.recorded.before().closed_at != self.recorded.closed_at;
-        let state = match may_patch && !has_just_closed {
-            true => State::Patch(state::save(&mut self.parts(), false)),
-            false => State::Whole(state::save(&mut self.parts(), true)),
-        };
+        let state = state::save(&mut self.parts(), may_patch && !has_just_closed);
         Some(Change { state, events, dequeued, enqueued, released, acquired, visibility })
     }
 
     fn undo(&mut self) {
-        self.parts().into_iter().for_each(|part| part.undo());
+        state::undo(&mut self.parts());
         self.event_cache.undo();
         self.successor = None;
         self.dropped_updates.clear();
@@ -349,14 +359,18 @@ impl Entity for Run {
         if !self.is_open() {
             return earliest([outbox, call, self.working.retention.map(Retention::deadline)]);
         }
-        let (timer, activity) = (self.timers.next_deadline(), self.activities.next_deadline());
-        let (task, operation) = (self.task_deadline(), self.operations.next_deadline());
+        let timer = self.timers.next_deadline();
+        let activity = self.activities.next_deadline();
+        let task = self.task_deadline();
+        let operation = self.operations.next_deadline();
         earliest([outbox, call, self.recorded.run_deadline, task, timer, activity, operation])
     }
 
     fn work(&self) -> Vec<Work> {
-        let mut work =
-            Vec::from_iter((self.has_pending_messages() || self.is_calling()).then_some(Work::Other));
+        let mut work = Vec::new();
+        if self.has_pending_messages() || self.is_calling() {
+            work.push(Work::Other);
+        }
         if self.is_open() && !self.is_staged() {
             work.extend(self.running_task().map(|_| Work::Other));
             work.extend(self.queued_task(&self.working, &self.recorded).map(|task| Work::Queued(task.queue)));
@@ -436,7 +450,7 @@ impl Entity for Run {
 }
 
 impl Execution<Run> {
-    /// The run that the step's alias names.
+    /// The run that the step's selector names.
     pub fn run(&mut self) -> Result<&mut Run> {
         self.found().ok_or_else(no_such_run)
     }
@@ -450,7 +464,7 @@ fn no_such_run() -> Error {
 mod tests {
     use super::Run;
     use crate::schema::run::StoredRun;
-    use crate::state::testing::check_parts;
+    use crate::schema::testing::check_parts;
 
     #[test]
     fn the_schema_describes_every_stored_part() {

@@ -23,7 +23,7 @@ impl<'a> Once<'a> {
         signal_selector(self.run_id, &self.key)
     }
 
-    /// Acts, unless an earlier copy has. Gives nothing if there is no run. The step's alias is [`Self::selector`].
+    /// Acts, unless an earlier copy has. Gives nothing if there is no run. The step's selector is [`Self::selector`].
     pub fn apply(
         &self,
         execution: &mut Execution<Run>,
@@ -37,7 +37,7 @@ impl<'a> Once<'a> {
             return Some(Ok(()));
         }
         let result = act(run);
-        // One that changed nothing has no effect to repeat, and there may be any number of those.
+        // A request that changed nothing has no effect to repeat, and there may be any number of those.
         if result.is_ok() && run.is_changed() && !self.key.is_empty() {
             run.remember_request(&self.key);
         }

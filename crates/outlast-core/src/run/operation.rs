@@ -10,7 +10,7 @@ use super::Run;
 use super::attempt::Content;
 use super::commands::{BadCommand, CommandResult, Decision};
 use super::history::event;
-use crate::activity::{shorten, timeout};
+use crate::failure::{shorten, timeout};
 use crate::nexus::{
     CALLBACK_TOKEN, INSIDE, OPERATION_TIMEOUT, OperationRef, Outcome, REQUEST_TIMEOUT, Verdict, failure_with,
     normalise_header, timeout_header,
@@ -20,10 +20,10 @@ use crate::state::Row;
 use crate::time::{earliest, tighter};
 use crate::{Context, Error, Selector, Time, require, span, validate, wire_span};
 
-/// Of a failed cancellation. History has all of it.
+/// How much of a cancellation's failure the state keeps. History has all of it.
 const KEPT_FAILURE_BYTES: usize = 4096;
 
-/// Of the outcomes that a closed run keeps.
+/// The total size of the late outcomes that a closed run keeps.
 const LATE_OUTCOMES_BYTES_MAX: usize = 8 << 20;
 
 impl Row for LateOutcome {
@@ -57,7 +57,8 @@ impl Operation {
     }
 
     fn started(&self, operation_token: String) -> NexusOperationStartedEventAttributes {
-        let (request_id, operation_id) = (self.scheduled.request_id.clone(), operation_token.clone());
+        let request_id = self.scheduled.request_id.clone();
+        let operation_id = operation_token.clone();
         NexusOperationStartedEventAttributes {
             scheduled_event_id: self.id,
             request_id,
@@ -81,7 +82,8 @@ impl Operation {
 
     fn cancellation(&self) -> nexus::CancelOperationRequest {
         let NexusOperationScheduledEventAttributes { service, operation, .. } = self.scheduled.clone();
-        let (operation_id, operation_token) = (self.token.clone(), self.token.clone());
+        let operation_id = self.token.clone();
+        let operation_token = self.token.clone();
         nexus::CancelOperationRequest { service, operation, operation_id, operation_token }
     }
 }
@@ -111,10 +113,11 @@ pub(super) fn reported_operation(kind: &EventKind) -> Option<(i64, &str)> {
 impl Run {
     pub(super) fn schedule_operation(
         &mut self,
-        d: &mut Decision,
+        decision: &mut Decision,
         mut command: ScheduleNexusOperationCommandAttributes,
     ) -> CommandResult {
-        let (cx, limits) = (d.cx, &d.cx.limits);
+        let cx = decision.cx;
+        let limits = &decision.cx.limits;
         validate::length(limits, "endpoint", &command.endpoint)?;
         let endpoint =
             cx.registry.endpoints_for(&cx.namespace, None, &command.endpoint).named(&command.endpoint);
@@ -145,7 +148,7 @@ impl Run {
             self.operations.len(),
             limits.pending_operations,
         )?;
-        self.write(d.event(NexusOperationScheduledEventAttributes {
+        self.write(decision.event(NexusOperationScheduledEventAttributes {
             endpoint: command.endpoint,
             endpoint_id: endpoint.id.clone(),
             service: command.service,
@@ -160,25 +163,30 @@ impl Run {
             schedule_to_start_timeout,
             start_to_close_timeout,
             request_id: cx.new_id(),
-            workflow_task_completed_event_id: d.completed_id,
+            workflow_task_completed_event_id: decision.completed_id,
         }));
         Ok(())
     }
 
-    pub(super) fn cancel_operation(&mut self, d: &mut Decision, scheduled_event_id: i64) -> CommandResult {
+    pub(super) fn cancel_operation(
+        &mut self,
+        decision: &mut Decision,
+        scheduled_event_id: i64,
+    ) -> CommandResult {
         match self.operations.get(&scheduled_event_id) {
-            Some(it) => {
-                require!(it.cancel_requested_event_id == 0, "operation {} is being cancelled already", it.id)
-            }
+            Some(operation) => require!(
+                operation.cancel_requested_event_id == 0,
+                "operation {scheduled_event_id} is being cancelled already"
+            ),
             // The workflow cannot know of an end that waits behind its task.
             None => require!(
                 self.buffered_events()
-                    .any(|held| held.attributes.as_ref().and_then(ended_by) == Some(scheduled_event_id)),
+                    .any(|event| event.attributes.as_ref().and_then(ended_by) == Some(scheduled_event_id)),
                 "operation {scheduled_event_id} is not pending"
             ),
         }
-        let workflow_task_completed_event_id = d.completed_id;
-        self.write(d.event(NexusOperationCancelRequestedEventAttributes {
+        let workflow_task_completed_event_id = decision.completed_id;
+        self.write(decision.event(NexusOperationCancelRequestedEventAttributes {
             scheduled_event_id,
             workflow_task_completed_event_id,
         }));
@@ -199,9 +207,9 @@ impl Run {
             nexus::request::Variant::CancelOperation(operation.cancellation())
         } else {
             let end = earliest([operation.close_by(), cx.now.deadline(scheduled.start_to_close_timeout)]);
-            request
-                .header
-                .extend(end.map(|end| (OPERATION_TIMEOUT.to_owned(), timeout_header(end - cx.now))));
+            if let Some(end) = end {
+                request.header.insert(OPERATION_TIMEOUT.to_owned(), timeout_header(end - cx.now));
+            }
             let endpoints =
                 cx.registry.endpoints_for(&cx.namespace, Some(&scheduled.endpoint_id), &request.endpoint);
             let token = endpoints.seal(&OperationRef {
@@ -241,19 +249,20 @@ impl Run {
     /// As [`Self::complete_operation`], for an outcome that may have come before timeouts that are due now.
     pub(super) fn take_callback(&mut self, cx: &Context, to: &OperationRef, outcome: Outcome) -> bool {
         let found = self.operations.get(&to.scheduled_event_id);
-        let Some(operation) = found.filter(|it| it.scheduled.request_id == to.request_id) else {
+        let Some(operation) = found.filter(|operation| operation.scheduled.request_id == to.request_id)
+        else {
             return false;
         };
         if !self.is_open() {
             self.keep_late_outcome(LateOutcome { operation: to.clone(), outcome: outcome.within_limits(cx) });
             return false;
         }
-        // It is remembered as a signal's request id is, across the runs of the workflow id.
+        // The callback is remembered as a signal's request id is, across the runs of the workflow id.
         if let Some(id) = to.callback_id(&outcome) {
             self.signals.insert(SignalRequest { id });
         }
         let outcome = outcome.within_limits(cx);
-        // It has overtaken the answer to the start.
+        // The callback has overtaken the answer to the start.
         if operation.started_at.is_none() {
             let started = event(cx, operation.started(outcome.token.clone()));
             self.admit(HistoryEvent { links: outcome.event_links(), ..started });
@@ -263,11 +272,15 @@ impl Run {
     }
 
     pub(super) fn operation_aliases(&self) -> impl Iterator<Item = Selector> {
-        self.operations.iter().map(|it| Selector::Operation(it.id, it.scheduled.request_id.clone()))
+        self.operations
+            .iter()
+            .map(|operation| Selector::Operation(operation.id, operation.scheduled.request_id.clone()))
     }
 
     pub(super) fn awaits_operation(&self, scheduled_event_id: i64, request_id: &str) -> bool {
-        self.operations.get(&scheduled_event_id).is_some_and(|it| it.scheduled.request_id == request_id)
+        self.operations
+            .get(&scheduled_event_id)
+            .is_some_and(|operation| operation.scheduled.request_id == request_id)
     }
 
     fn keep_late_outcome(&mut self, late: LateOutcome) {
@@ -279,8 +292,10 @@ impl Run {
 
     pub(super) fn take_outcome(&mut self, cx: &Context, scheduled_event_id: i64, outcome: Outcome) {
         let operation = self.operations.get(&scheduled_event_id).expect("the operation is pending");
-        let (request_id, links) = (operation.scheduled.request_id.clone(), outcome.event_links());
-        let (verdict, mut cause) = (outcome.verdict(), outcome.failure.unwrap_or_default());
+        let request_id = operation.scheduled.request_id.clone();
+        let links = outcome.event_links();
+        let verdict = outcome.verdict();
+        let mut cause = outcome.failure.unwrap_or_default();
         let attributes: EventKind = match verdict {
             Verdict::Running => operation.started(outcome.token).into(),
             Verdict::Succeeded => {
@@ -305,7 +320,8 @@ impl Run {
 
     pub(super) fn take_cancel_outcome(&mut self, cx: &Context, scheduled_event_id: i64, outcome: Outcome) {
         let operation = self.operations.get(&scheduled_event_id).expect("the operation is pending");
-        let (requested_event_id, workflow_task_completed_event_id) = (operation.cancel_requested_event_id, 0);
+        let requested_event_id = operation.cancel_requested_event_id;
+        let workflow_task_completed_event_id = 0;
         let attributes: EventKind = match outcome.failure {
             None => NexusOperationCancelRequestCompletedEventAttributes {
                 scheduled_event_id,
@@ -332,18 +348,20 @@ impl Run {
             None => TimeoutType::ScheduleToStart,
         };
         let failure = operation.failure(timeout("operation timed out".to_owned(), kind));
-        let (scheduled_event_id, request_id) = (operation.id, operation.scheduled.request_id.clone());
+        let scheduled_event_id = operation.id;
+        let request_id = operation.scheduled.request_id.clone();
         self.admit(event(
             cx,
             NexusOperationTimedOutEventAttributes { scheduled_event_id, request_id, failure },
         ));
     }
 
-    /// Whether an event of another run still applies after a reset. Any other kind does.
+    /// Whether an event of another run still applies after a reset. One that is not about an operation does.
     pub(super) fn may_reapply(&self, kind: &EventKind) -> bool {
         if let Some((id, request_id)) = reported_operation(kind) {
             // An event id alone may be that of another operation in another run.
-            let is_same = |it: &Operation| request_id.is_empty() || it.scheduled.request_id == request_id;
+            let is_same =
+                |operation: &Operation| request_id.is_empty() || operation.scheduled.request_id == request_id;
             if !self.operations.get(&id).is_some_and(is_same) {
                 return false;
             }
@@ -366,14 +384,20 @@ impl Run {
                 let mut start = Call::on_standby(id, at, a.encoded_len() as u64);
                 start.make_at(at);
                 self.calls.insert(start);
-                let (input, nexus_header) = Default::default();
-                let scheduled = NexusOperationScheduledEventAttributes { input, nexus_header, ..a.clone() };
+
+                let scheduled = NexusOperationScheduledEventAttributes {
+                    input: None,
+                    nexus_header: Default::default(),
+                    ..a.clone()
+                };
                 self.operations.insert(Operation { id, scheduled, scheduled_at: at, ..Operation::default() });
             }
             EventKind::NexusOperationStartedEventAttributes(a) => {
                 let id = a.scheduled_event_id;
-                self.operations
-                    .edit(&id, |it| (it.started_at, it.token) = (Some(at), a.operation_token.clone()));
+                self.operations.edit(&id, |operation| {
+                    operation.started_at = Some(at);
+                    operation.token = a.operation_token.clone();
+                });
                 self.calls.edit(&id, |start| start.end(at, None));
                 self.calls.edit(&-id, |cancel| cancel.make_at(at));
             }
@@ -385,7 +409,8 @@ impl Run {
                     cancel.make_at(at);
                 }
                 self.calls.insert(cancel);
-                self.operations.edit(&a.scheduled_event_id, |it| it.cancel_requested_event_id = id);
+                self.operations
+                    .edit(&a.scheduled_event_id, |operation| operation.cancel_requested_event_id = id);
             }
             EventKind::NexusOperationCancelRequestCompletedEventAttributes(a) => {
                 self.calls.edit(&-a.scheduled_event_id, |cancel| cancel.end(at, None));
@@ -412,16 +437,16 @@ impl Run {
 
     pub(super) fn describe_operations(&self) -> Vec<PendingNexusOperationInfo> {
         use {
-            CallbackState as Is, NexusOperationCancellationState as Cancel,
+            CallbackState as CallState, NexusOperationCancellationState as Cancel,
             PendingNexusOperationState as Start,
         };
         let cancellation = |cancel: &Call| NexusOperationCancellationInfo {
             requested_time: cancel.since.wire(),
             state: i32::from(match cancel.state() {
-                Is::Scheduled => Cancel::Scheduled,
-                Is::BackingOff => Cancel::BackingOff,
-                Is::Succeeded => Cancel::Succeeded,
-                Is::Failed => Cancel::Failed,
+                CallState::Scheduled => Cancel::Scheduled,
+                CallState::BackingOff => Cancel::BackingOff,
+                CallState::Succeeded => Cancel::Succeeded,
+                CallState::Failed => Cancel::Failed,
                 _ => Cancel::Unspecified,
             }),
             attempt: cancel.attempts,
@@ -431,7 +456,8 @@ impl Run {
             ..Default::default()
         };
         let describe = |operation: &Operation| {
-            let (start, scheduled) = (self.calls.get(&operation.id)?, operation.scheduled.clone());
+            let start = self.calls.get(&operation.id)?;
+            let scheduled = operation.scheduled.clone();
             Some(PendingNexusOperationInfo {
                 scheduled_event_id: operation.id,
                 endpoint: scheduled.endpoint,
@@ -443,8 +469,8 @@ impl Run {
                 start_to_close_timeout: scheduled.start_to_close_timeout,
                 scheduled_time: operation.scheduled_at.wire(),
                 state: i32::from(match start.state() {
-                    Is::Succeeded => Start::Started,
-                    Is::BackingOff => Start::BackingOff,
+                    CallState::Succeeded => Start::Started,
+                    CallState::BackingOff => Start::BackingOff,
                     _ => Start::Scheduled,
                 }),
                 attempt: start.attempts,

@@ -1,5 +1,5 @@
 //! Messages to other runs. Each stays in the sender's state until it is answered, and is
-//! delivered at least once, so a receiver must take a repeat in its stride.
+//! delivered at least once, so a repeat must have no further effect on its receiver.
 
 use std::time::Duration;
 
@@ -7,15 +7,12 @@ use outlast_proto::api::*;
 use uuid::Uuid;
 
 use super::history::event;
-use super::task::SERVER_IDENTITY;
 use super::{Once, Run, signal};
 use crate::namespace::NamespaceRegistry;
 use crate::schema::run::{MessageKind, OutboxBackoff, OutboxEntry};
 pub use crate::schema::run::{OutboxMessage, Refusal};
 use crate::state::{Part, Row};
-use crate::{
-    Context, Entity, Error, Execution, HistorySlice, NamespaceKey, Result, Selector, Time, validate,
-};
+use crate::{Context, Entity, Error, HistorySlice, NamespaceKey, Result, Selector, Time, validate};
 
 /// How soon the outbox is taken up again, after a crash or a delivery that failed.
 const RETRY_FIRST_S: u64 = 1;
@@ -85,11 +82,11 @@ impl OutboxMessage {
         }
     }
 
-    /// Holds the message back until this node and the sender agree on the last failover. Otherwise the receiver
-    /// could reply to an old side that has yet to step down, and the reply would be lost with that side's changes.
+    /// Delays the message until this node and the sender agree on the last failover. Otherwise the receiver could
+    /// reply to a cluster that has yet to step down, and the reply would be lost with that cluster's changes.
     pub fn require_same_failover(&self, registry: &NamespaceRegistry) -> Result<()> {
         let sender = registry.named_in_history(&self.from_namespace.name, &self.from_namespace.id);
-        match sender.and_then(|it| it.replicated()) {
+        match sender.and_then(|namespace| namespace.replicated()) {
             Some(own) if own.version != self.from_failover_version => {
                 Err(Error::Unavailable("the sender's namespace is failing over".into()))
             }
@@ -109,15 +106,16 @@ impl OutboxMessage {
         }
     }
 
-    fn cancel_request(&self) -> Once<'_> {
+    pub(super) fn cancel_request(&self) -> Once<'_> {
         Once::new("cancel", &format!("{}/{}", self.from.run_id, self.entry.id), &self.to_run_id)
     }
 
-    /// Once delivered, it may wait for thousands of others to be.
+    /// Frees memory: a message that has been delivered may wait for thousands of others before it is acknowledged.
     pub fn discard_payloads(&mut self) {
         match &mut self.source_event.attributes {
             Some(EventKind::StartChildWorkflowExecutionInitiatedEventAttributes(a)) => {
-                (a.input, a.memo) = (None, None)
+                a.input = None;
+                a.memo = None;
             }
             Some(EventKind::SignalExternalWorkflowExecutionInitiatedEventAttributes(a)) => a.input = None,
             _ => {}
@@ -128,7 +126,7 @@ impl OutboxMessage {
         self.to_run_id = run_id;
     }
 
-    fn is_to_itself(&self) -> bool {
+    pub(super) fn is_to_itself(&self) -> bool {
         self.entry.namespace_id == self.from_namespace.id
             && self.entry.to.workflow_id == self.from.workflow_id
     }
@@ -149,9 +147,13 @@ impl Run {
 
     /// When the messages that are still unanswered are to be sent again.
     pub(super) fn outbox_deadline(&self) -> Option<Time> {
-        let first = || self.working.latest_at + Duration::from_secs(RETRY_FIRST_S);
-        self.has_pending_messages()
-            .then(|| self.working.outbox_backoff.map_or_else(first, |backoff| backoff.until))
+        if !self.has_pending_messages() {
+            return None;
+        }
+        Some(match self.working.outbox_backoff {
+            Some(backoff) => backoff.until,
+            None => self.working.latest_at + Duration::from_secs(RETRY_FIRST_S),
+        })
     }
 
     /// Follows every step, as an attempt at delivery does. A new message or an answer ends the backoff.
@@ -160,8 +162,8 @@ impl Run {
         if backoff.is_some() && self.outbox.is_changed() {
             self.working.outbox_backoff = None;
         } else if self.outbox_deadline().is_some_and(|at| at <= cx.now) && !self.outbox.is_changed() {
-            let pause_s = (2 * backoff.map_or(RETRY_FIRST_S, |it| it.pause_s)).min(RETRY_MAX_S);
-            if pause_s == RETRY_MAX_S && backoff.is_some_and(|it| it.pause_s < RETRY_MAX_S) {
+            let pause_s = (2 * backoff.map_or(RETRY_FIRST_S, |backoff| backoff.pause_s)).min(RETRY_MAX_S);
+            if pause_s == RETRY_MAX_S && backoff.is_some_and(|backoff| backoff.pause_s < RETRY_MAX_S) {
                 cx.warn("a message to another workflow has gone unanswered for a minute".to_owned());
             }
             let pause = Duration::from_secs(pause_s);
@@ -170,7 +172,7 @@ impl Run {
         }
     }
 
-    /// For a report. It is new each time: an answer to an earlier report must not stand for this one.
+    /// An id for a report. It is new each time, because an answer to an earlier report must not stand for this one.
     pub(super) fn next_message_id(&self) -> i64 {
         self.outbox.iter().next_back().map_or(0, |last| last.id).max(self.recorded.last_event_id) + 1
     }
@@ -186,11 +188,11 @@ impl Run {
 
     /// An id for what the event `event_id` asks for, which a reset to a later point leaves the same.
     pub(super) fn derived_id(&self, event_id: i64) -> String {
-        let author = match self.recorded.reset_as.as_str() {
+        let author_run_id = match self.recorded.reset_as.as_str() {
             "" => &self.origin.started.original_execution_run_id,
             run_id => run_id,
         };
-        Uuid::new_v5(&Uuid::NAMESPACE_OID, format!("{author}/{event_id}").as_bytes()).to_string()
+        Uuid::new_v5(&Uuid::NAMESPACE_OID, format!("{author_run_id}/{event_id}").as_bytes()).to_string()
     }
 
     /// The outbox, oldest first, with where to read each message's source event.
@@ -250,90 +252,5 @@ impl Run {
             }
             _ => {}
         }
-    }
-}
-
-impl Execution<Run> {
-    /// The step's alias is the message's. An error means that the message should come again.
-    pub fn deliver(&mut self, cx: &Context, message: &OutboxMessage) -> Result<Answer> {
-        match (message.entry.kind(), &message.source_event.attributes) {
-            (
-                MessageKind::StartChild,
-                Some(EventKind::StartChildWorkflowExecutionInitiatedEventAttributes(initiated)),
-            ) => Ok(self.start_as_child(cx, message, initiated.clone())),
-            (MessageKind::ScheduleFirstTask, _) => Ok(self.schedule_first_task(cx, message)),
-            (MessageKind::TerminateChild | MessageKind::CancelChild, _) => {
-                Ok(self.follow_parent_close(cx, message))
-            }
-            (MessageKind::ReportToParent, Some(closing)) => match &mut self.current {
-                Some(parent) => parent.take_child_report(cx, message, closing.clone()),
-                None => Ok(Answer::Done),
-            },
-            (MessageKind::Signal, _) if self.deleted_run_took(&message.entry.request_id) => Ok(Answer::Done),
-            (
-                MessageKind::Signal,
-                Some(EventKind::SignalExternalWorkflowExecutionInitiatedEventAttributes(initiated)),
-            ) => {
-                let target = self.signal_target(&message.to_run_id).ok();
-                let Some(run) = target.filter(|run| run.hears(cx, message, initiated.child_workflow_only))
-                else {
-                    return Ok(Answer::Refused(Refusal::NoWorkflow));
-                };
-                let request = SignalWorkflowExecutionRequest {
-                    signal_name: initiated.signal_name.clone(),
-                    input: initiated.input.clone(),
-                    header: initiated.header.clone(),
-                    identity: SERVER_IDENTITY.to_owned(),
-                    request_id: message.entry.request_id.clone(),
-                    ..Default::default()
-                };
-                match run.signal(cx, request, Some(message.from.clone())) {
-                    Err(Error::NotFound(_)) => Ok(Answer::Refused(Refusal::NoWorkflow)),
-                    Err(Error::Invalid(_)) => Ok(Answer::Refused(Refusal::TooManySignals)),
-                    other => other.map(|()| Answer::Done),
-                }
-            }
-            (
-                MessageKind::Cancel,
-                Some(EventKind::RequestCancelExternalWorkflowExecutionInitiatedEventAttributes(initiated)),
-            ) => {
-                let requested = WorkflowExecutionCancelRequestedEventAttributes {
-                    cause: initiated.reason.clone(),
-                    external_initiated_event_id: message.entry.id,
-                    external_workflow_execution: Some(message.from.clone()),
-                    identity: SERVER_IDENTITY.to_owned(),
-                };
-                let result = message.cancel_request().apply(self, |run| {
-                    if !run.hears(cx, message, initiated.child_workflow_only) {
-                        return Err(super::no_such_run());
-                    }
-                    run.take_cancel_request(cx, event(cx, requested));
-                    Ok(())
-                });
-                Ok(if matches!(result, Some(Ok(()))) {
-                    Answer::Done
-                } else {
-                    Answer::Refused(Refusal::NoWorkflow)
-                })
-            }
-            _ => Err(Error::damaged("a message does not match its event")),
-        }
-    }
-}
-
-impl Run {
-    fn hears(&self, cx: &Context, message: &OutboxMessage, only_as_child: bool) -> bool {
-        let started = &self.origin.started;
-        let sender = cx.registry.named_in_history(&message.from_namespace.name, &message.from_namespace.id);
-        let parent_id = &started.parent_workflow_namespace_id;
-        // The sender's namespace may be on another cluster only.
-        let is_from_parents_namespace =
-            message.from_namespace.id == *parent_id || sender.is_some_and(|it| it.has_had_id(parent_id));
-        let is_child = is_from_parents_namespace
-            && started
-                .parent_workflow_execution
-                .as_ref()
-                .is_some_and(|p| p.workflow_id == message.from.workflow_id);
-        !message.is_to_itself() && (is_child || !only_as_child)
     }
 }

@@ -37,12 +37,13 @@ impl Table<Property> {
 impl Run {
     pub(super) fn upsert_memo(&mut self, memo: &Option<Memo>) {
         // Older servers kept the nulls of a start's memo, and their histories must give the same state.
-        let is_change = self.recorded.last_event_id > 1;
-        self.memo.upsert(memo.iter().flat_map(|memo| &memo.fields), is_change);
+        let drops_nulls = self.recorded.last_event_id > 1;
+        self.memo.upsert(memo.iter().flat_map(|memo| &memo.fields), drops_nulls);
     }
 
     pub(super) fn upsert_search_attributes(&mut self, attributes: &Option<SearchAttributes>) {
-        self.search_attributes.upsert(attributes.iter().flat_map(|all| &all.indexed_fields), true);
+        let drops_nulls = true;
+        self.search_attributes.upsert(attributes.iter().flat_map(|all| &all.indexed_fields), drops_nulls);
     }
 
     pub(super) fn sent_search_attributes(&self) -> SearchAttributes {
@@ -59,7 +60,9 @@ impl Run {
     pub(super) fn relabel_search_attributes(&mut self, cx: &Context) {
         for (before, after) in self.search_attributes.changes() {
             let Some(Property { name, .. }) = after.or(before) else { continue };
-            if let Some(payload) = after.and_then(|it| search::relabelled(&cx.namespace, name, &it.value)) {
+            if let Some(payload) =
+                after.and_then(|property| search::relabelled(&cx.namespace, name, &property.value))
+            {
                 self.reported.relabelled.insert(name.clone(), payload);
             } else if self.reported.relabelled.contains_key(name) {
                 self.reported.relabelled.remove(name);
@@ -69,33 +72,33 @@ impl Run {
 
     pub(super) fn change_memo(
         &mut self,
-        d: &mut Decision,
+        decision: &mut Decision,
         command: ModifyWorkflowPropertiesCommandAttributes,
     ) -> CommandResult {
         let upserted_memo = command.upserted_memo.filter(|memo| !memo.fields.is_empty());
         require!(upserted_memo.is_some(), "upserted_memo is empty");
-        let workflow_task_completed_event_id = d.completed_id;
-        self.write(d.event(WorkflowPropertiesModifiedEventAttributes {
+        let workflow_task_completed_event_id = decision.completed_id;
+        self.write(decision.event(WorkflowPropertiesModifiedEventAttributes {
             upserted_memo,
             workflow_task_completed_event_id,
         }));
-        validate::memo_size(&d.cx.limits, self.memo.bytes()).map_err(BadCommand::too_large)
+        validate::memo_size(&decision.cx.limits, self.memo.bytes()).map_err(BadCommand::too_large)
     }
 
     pub(super) fn change_search_attributes(
         &mut self,
-        d: &mut Decision,
+        decision: &mut Decision,
         command: UpsertWorkflowSearchAttributesCommandAttributes,
     ) -> CommandResult {
         let mut search_attributes = command.search_attributes.filter(|all| !all.indexed_fields.is_empty());
         require!(search_attributes.is_some(), "search_attributes is empty");
-        search::normalise(&d.cx.namespace, &mut search_attributes)?;
-        let workflow_task_completed_event_id = d.completed_id;
-        self.write(d.event(UpsertWorkflowSearchAttributesEventAttributes {
+        search::normalise(&decision.cx.namespace, &mut search_attributes)?;
+        let workflow_task_completed_event_id = decision.completed_id;
+        self.write(decision.event(UpsertWorkflowSearchAttributesEventAttributes {
             search_attributes,
             workflow_task_completed_event_id,
         }));
         let merged = self.search_attributes.iter().map(|property| (&property.name, &property.value));
-        search::check_size(&d.cx.limits, merged).map_err(BadCommand::too_large)
+        search::check_size(&decision.cx.limits, merged).map_err(BadCommand::too_large)
     }
 }

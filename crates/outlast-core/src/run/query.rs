@@ -11,9 +11,9 @@ use crate::{Error, QueueId, Result, Time, span};
 
 pub enum QueryRoute {
     Rejected(WorkflowExecutionStatus),
-    /// Ride on the next workflow task to start, or ask again once none is pending.
+    /// The query goes with the next workflow task to start, or is routed again once none is pending.
     WithTask,
-    /// In a task of its own: for a while on the sticky queue, then on the normal one.
+    /// The query goes in a task of its own: for a while on the sticky queue, then on the normal one.
     Alone {
         sticky: Option<(QueueId, Duration)>,
         normal: QueueId,
@@ -41,8 +41,11 @@ impl Run {
         } else if self.has_task_coming() {
             Ok(QueryRoute::WithTask)
         } else {
-            let sticky =
-                self.working.sticky.as_ref().map(|it| (self.workflow_queue(&it.queue), span(it.timeout)));
+            let sticky = self
+                .working
+                .sticky
+                .as_ref()
+                .map(|sticky| (self.workflow_queue(&sticky.queue), span(sticky.timeout)));
             Ok(QueryRoute::Alone { sticky, normal: self.normal_queue() })
         }
     }
@@ -57,7 +60,7 @@ impl Run {
         self.workflow_queue(self.task_queue())
     }
 
-    /// `stamp` will tell whose answer it is.
+    /// A task for the query alone. The `stamp` in its token matches the worker's answer to the caller.
     pub fn started_query(&self, query: WorkflowQuery, stamp: u64, is_sticky: bool) -> StartedWorkflowTask {
         let mut started = self.task_for_worker(self.token(TaskKind::Query, 0, stamp), is_sticky);
         if is_sticky {

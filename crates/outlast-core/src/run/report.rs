@@ -15,21 +15,24 @@ const ENTRIES_MAX: usize = 50;
 const ENTRY_BYTES_MAX: usize = 1100;
 const BUILDS_MAX: usize = 20;
 
-/// The entries that one activity calls for.
+/// What one activity adds to the run's lists of problems and pauses.
 #[derive(Default, PartialEq)]
-struct Signs {
+struct ActivityEntries {
     problems: Vec<String>,
     pause: Option<String>,
 }
 
-impl Signs {
+impl ActivityEntries {
     fn of(cx: &Context, activity: &Activity) -> Self {
         let pause = activity.pause.is_some().then(|| entry("property:activityType=", &activity.type_name));
-        if !(1..activity.attempt as usize).contains(&cx.limits.problem_failures) {
+        // A limit of zero reports no problems.
+        let has_failed_enough = (1..activity.attempt as usize).contains(&cx.limits.problem_failures);
+        if !has_failed_enough {
             return Self { problems: Vec::new(), pause };
         }
         // A failure that was shortened is the cause of the one that is kept.
-        let failures = std::iter::successors(activity.last_failure.as_deref(), |it| it.cause.as_deref());
+        let failures =
+            std::iter::successors(activity.last_failure.as_deref(), |failure| failure.cause.as_deref());
         let described = failures.take(2).find_map(|failure| match failure.failure_info.as_ref()? {
             FailureInfo::TimeoutFailureInfo(info) => {
                 Some(("ActivityTimedOut", format!("ActivityTimedOutCause{:?}", info.timeout_type())))
@@ -39,7 +42,9 @@ impl Signs {
         });
         let (category, cause) = described.unwrap_or(("ActivityFailed", String::new()));
         let mut problems = vec![entry("category=", category), entry("activityType=", &activity.type_name)];
-        problems.extend((!cause.is_empty()).then(|| entry("cause=", &cause)));
+        if !cause.is_empty() {
+            problems.push(entry("cause=", &cause));
+        }
         Self { problems, pause }
     }
 }
@@ -71,13 +76,15 @@ impl Run {
         if self.reported.builds.is_empty() {
             self.reported.builds.push("unversioned".to_owned());
         }
-        let Some(version) = completed.worker_version.as_ref().filter(|it| !it.build_id.is_empty()) else {
+        let Some(version) = completed.worker_version.as_ref().filter(|stamp| !stamp.build_id.is_empty())
+        else {
             return;
         };
         let entry = entry("unversioned:", &version.build_id);
         if !self.reported.builds.contains(&entry) {
             let builds = &mut self.reported.builds;
             builds.push(entry);
+            // The first entry, "unversioned", always stays.
             builds.drain(1..builds.len().saturating_sub(BUILDS_MAX).max(1));
         }
     }
@@ -85,32 +92,44 @@ impl Run {
     /// Looks at every activity only after a step that may have added an entry, or taken the last of its kind.
     pub(super) fn report(&mut self, cx: &Context) {
         self.relabel_search_attributes(cx);
-        let signs = |it: Option<&Activity>| it.map(|it| Signs::of(cx, it)).unwrap_or_default();
-        let Reported { problems, pauses, .. } = &*self.reported;
-        let is_news = self.working.before().trouble != self.working.trouble
+        let is_stale = self.working.before().trouble != self.working.trouble
             || self.recorded.before().status != self.recorded.status
             || is_long(cx, self.recorded.before()) != is_long(cx, &self.recorded)
-            || self.activities.changes().any(|(before, after)| {
-                let (before, after) = (signs(before), signs(after));
-                let is_shown = after.problems.iter().all(|entry| problems.contains(entry))
-                    && after.pause.iter().all(|entry| pauses.contains(entry));
-                let lives_on = || {
-                    before == Signs::default() || self.activities.iter().any(|it| signs(Some(it)) == before)
-                };
-                before != after && !(is_shown && lives_on())
-            });
-        if is_news {
-            let signs: Vec<_> = self.activities.iter().map(|it| Signs::of(cx, it)).collect();
-            (self.reported.problems, self.reported.pauses) = (self.problems(cx, &signs), self.pauses(&signs));
+            || self.activities.changes().any(|(before, after)| self.may_change_report(cx, before, after));
+        if is_stale {
+            let entries: Vec<_> =
+                self.activities.iter().map(|activity| ActivityEntries::of(cx, activity)).collect();
+            self.reported.problems = self.problems(cx, &entries);
+            self.reported.pauses = self.pauses(&entries);
         }
     }
 
-    fn problems(&self, cx: &Context, signs: &[Signs]) -> Vec<String> {
-        let (mut problems, enough) = (Vec::new(), cx.limits.problem_failures);
+    /// Whether the change to one activity may add an entry to the lists, or take one away.
+    fn may_change_report(&self, cx: &Context, before: Option<&Activity>, after: Option<&Activity>) -> bool {
+        let entries_of = |activity: &Activity| ActivityEntries::of(cx, activity);
+        let before = before.map(entries_of).unwrap_or_default();
+        let after = after.map(entries_of).unwrap_or_default();
+        if before == after {
+            return false;
+        }
+        let is_shown = after.problems.iter().all(|entry| self.reported.problems.contains(entry))
+            && after.pause.iter().all(|entry| self.reported.pauses.contains(entry));
+        if !is_shown {
+            return true;
+        }
+        // The old entries stay if another activity has the same.
+        before != ActivityEntries::default()
+            && !self.activities.iter().any(|other| entries_of(other) == before)
+    }
+
+    fn problems(&self, cx: &Context, entries: &[ActivityEntries]) -> Vec<String> {
+        let mut problems = Vec::new();
+        let enough = cx.limits.problem_failures;
         if !self.is_open() || enough == 0 {
             return problems;
         }
-        if let Some(trouble) = self.working.trouble.filter(|it| it.count as usize >= enough || it.is_lasting)
+        if let Some(trouble) =
+            self.working.trouble.filter(|trouble| trouble.count as usize >= enough || trouble.is_lasting)
         {
             let (category, cause) = match trouble.cause {
                 Some(_) => ("WorkflowTaskFailed", format!("{:?}", trouble.cause())),
@@ -118,21 +137,26 @@ impl Run {
             };
             problems.extend([entry("category=", category), format!("cause={category}Cause{cause}")]);
         }
-        problems.extend(is_long(cx, &self.recorded).then(|| entry("category=", "LongHistory")));
+        if is_long(cx, &self.recorded) {
+            problems.push(entry("category=", "LongHistory"));
+        }
         // Categories come first, then types, so that the limit cuts off causes.
-        let ranked: BTreeSet<_> = signs.iter().flat_map(|it| it.problems.iter().enumerate()).collect();
-        problems.extend(ranked.into_iter().map(|(_, entry)| entry.clone()));
+        let ordered: BTreeSet<_> =
+            entries.iter().flat_map(|activity| activity.problems.iter().enumerate()).collect();
+        problems.extend(ordered.into_iter().map(|(_, entry)| entry.clone()));
         problems.truncate(ENTRIES_MAX);
         problems
     }
 
-    fn pauses(&self, signs: &[Signs]) -> Vec<String> {
+    fn pauses(&self, entries: &[ActivityEntries]) -> Vec<String> {
         let mut pauses = Vec::new();
         if let Some(pause) = &self.recorded.pause {
             pauses.push(entry("Workflow:", self.workflow_id()));
-            pauses.extend((!pause.info.reason.is_empty()).then(|| entry("Reason:", &pause.info.reason)));
+            if !pause.info.reason.is_empty() {
+                pauses.push(entry("Reason:", &pause.info.reason));
+            }
         }
-        let types: BTreeSet<_> = signs.iter().flat_map(|it| &it.pause).collect();
+        let types: BTreeSet<_> = entries.iter().flat_map(|activity| &activity.pause).collect();
         pauses.extend(types.into_iter().take(ENTRIES_MAX).cloned());
         pauses
     }
@@ -157,7 +181,7 @@ impl Run {
     }
 }
 
-/// Past half of what a history may hold.
+/// Whether the history is past half of its limit.
 fn is_long(cx: &Context, recorded: &Recorded) -> bool {
     recorded.last_event_id as usize > cx.limits.history_events / 2
         || recorded.history_bytes as usize > cx.limits.history_bytes / 2

@@ -1,4 +1,4 @@
-//! Reset: a new run that shares a run's history up to one workflow task, and the points to reset to.
+//! Reset: a new run that shares a run's history up to one workflow task.
 
 use outlast_proto::api::*;
 
@@ -9,16 +9,15 @@ use super::{Run, no_such_run, update, workflow_options_after};
 use crate::schema::run::{LateOutcome, UndonePeriod};
 use crate::{Context, Error, Execution, Limits, Result, Time, events, require, validate};
 
-const RESET_POINTS_MAX: usize = 20;
 const UNDONE_MAX: usize = 20;
 
 /// How a run that a reset reads stands to the run that is reset.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Relation {
     Base,
-    /// The base has continued as it.
+    /// A later run of the base's chain.
     Successor,
-    /// An earlier reset made it. It may have got outcomes of operations that the base began.
+    /// A run that an earlier reset made. It may have got outcomes of operations that the base began.
     Sibling,
 }
 
@@ -54,17 +53,19 @@ impl ResetPlan {
         validate::length(&cx.limits, "identity", &request.identity)?;
         validate::payload(cx, "reason", Some(&request.reason))?;
         let afterwards = request.post_reset_operations.iter().map(|operation| {
-            let Some(post_reset_operation::Variant::UpdateWorkflowOptions(it)) = operation.variant.clone()
+            let Some(post_reset_operation::Variant::UpdateWorkflowOptions(wanted)) =
+                operation.variant.clone()
             else {
                 return Err(Error::Unimplemented("post_reset_operations can only update options".into()));
             };
             let update = UpdateWorkflowExecutionOptionsRequest {
-                workflow_execution_options: it.workflow_execution_options,
-                update_mask: it.update_mask,
+                workflow_execution_options: wanted.workflow_execution_options,
+                update_mask: wanted.update_mask,
                 identity: request.identity.clone(),
                 ..Default::default()
             };
-            workflow_options_after(Default::default(), &update).map(|_| update)
+            workflow_options_after(Default::default(), &update)?;
+            Ok(update)
         });
         let afterwards = afterwards.collect::<Result<_>>()?;
         let kept = |kind| !request.reset_reapply_exclude_types().any(|excluded| excluded == kind);
@@ -82,12 +83,13 @@ impl ResetPlan {
     }
 
     pub fn begin(self, cx: &Context, base: &Run) -> Result<Reset> {
-        let (point, last) = (self.request.workflow_task_finish_event_id, base.recorded.last_event_id);
+        let point = self.request.workflow_task_finish_event_id;
+        let last = base.recorded.last_event_id;
         require!((2..=last).contains(&point), "workflow_task_finish_event_id must be from 2 to {last}");
         let execution = WorkflowExecution { run_id: cx.new_id(), ..base.execution() };
         let mut run = Box::new(Run::blank_of(base.namespace(), execution));
         run.working.scheduled_by.clone_from(&base.working.scheduled_by);
-        // The base is one, even if the current run has been deleted.
+        // The base is a predecessor, even if the current run has been deleted.
         run.working.has_predecessor = true;
         let has_continued = base.status() == WorkflowExecutionStatus::ContinuedAsNew;
         let source_bytes = (!has_continued).then_some(base.recorded.history_bytes as usize);
@@ -96,7 +98,7 @@ impl ResetPlan {
 }
 
 impl Reset {
-    /// About the most history that it will hold.
+    /// An estimate of the most history that the reset will keep in memory.
     pub fn expected_bytes(&self, limits: &Limits) -> usize {
         self.source_bytes.unwrap_or(limits.history_bytes)
     }
@@ -183,10 +185,12 @@ fn require_room(limits: &Limits, events: usize, bytes: usize) -> Result<()> {
 }
 
 impl Execution<Run> {
-    /// The step's alias names the base run. Gives the new run's id.
+    /// The step's selector names the base run. Gives the new run's id.
     pub fn reset(&mut self, cx: &Context, reset: Reset) -> Result<String> {
-        let (ResetPlan { request, reapplied, afterwards }, mut run) = (reset.plan, *reset.run);
-        let (base, run_id) = (self.found().ok_or_else(no_such_run)?, run.run_id().to_owned());
+        let ResetPlan { request, reapplied, afterwards } = reset.plan;
+        let mut run = *reset.run;
+        let base = self.found().ok_or_else(no_such_run)?;
+        let run_id = run.run_id().to_owned();
         require!(
             run.has_task(),
             "workflow_task_finish_event_id {} does not end a workflow task",
@@ -194,7 +198,7 @@ impl Execution<Run> {
         );
         if run.running_task().is_none() {
             run.start_task(cx, SERVER_IDENTITY);
-            // No worker has it, so it has yet to wait its turn.
+            // No worker has the task, so the run has yet to wait for a permit.
             run.working.permit = None;
         }
         let info = FailureInfo::ResetWorkflowFailureInfo(Default::default());
@@ -222,7 +226,9 @@ impl Execution<Run> {
             run.take_callback(cx, &operation, outcome);
         }
         run.note_undone(cx, base);
-        afterwards.into_iter().try_for_each(|update| run.set_options(cx, update).map(drop))?;
+        for update in afterwards {
+            run.set_options(cx, update)?;
+        }
         run.working.earlier_reset_run_id = std::mem::replace(&mut base.working.reset_run_id, run_id.clone());
         if let Some(current) = self.current.as_mut().filter(|current| current.is_open()) {
             let is_same_chain = current.first_run_id() == run.first_run_id();
@@ -273,7 +279,9 @@ impl Run {
     fn note_undone(&mut self, cx: &Context, base: &Run) {
         let undone = &mut self.working.undone;
         undone.clone_from(&base.working.undone);
-        undone.extend(base.recorded.closed_at.map(|from| UndonePeriod { from, until: cx.now }));
+        if let Some(from) = base.recorded.closed_at {
+            undone.push(UndonePeriod { from, until: cx.now });
+        }
         undone.drain(..undone.len().saturating_sub(UNDONE_MAX));
     }
 
@@ -282,6 +290,7 @@ impl Run {
         self.working.undone.iter().any(|undone| (undone.from..=undone.until).contains(&closed_at))
     }
 
+    /// Writes an event from after the reset point, if it still applies to this run.
     fn reapply(&mut self, cx: &Context, earlier: HistoryEvent) {
         let is_unstarted = |id| self.children.get(id).is_some_and(|child| !child.is_started);
         let admitted = |request: Option<outlast_proto::api::update::Request>| {
@@ -316,7 +325,8 @@ impl Run {
             }),
         };
         if let Some(attributes) = attributes {
-            let (links, worker_may_ignore) = (earlier.links, earlier.worker_may_ignore);
+            let links = earlier.links;
+            let worker_may_ignore = earlier.worker_may_ignore;
             self.write(HistoryEvent { links, worker_may_ignore, ..event(cx, attributes) });
         }
     }
@@ -324,52 +334,17 @@ impl Run {
     /// Timeouts start over, but timers keep their time.
     pub(super) fn on_reset(&mut self, at: Time, run_id: &str) {
         self.working.task = None;
-        let (started, recorded) = (&self.origin.started, &mut *self.recorded);
-        (recorded.reset_at, recorded.reset_as) = (Some(at), run_id.to_owned());
+        let started = &self.origin.started;
+        let recorded = &mut *self.recorded;
+        recorded.reset_at = Some(at);
+        recorded.reset_as = run_id.to_owned();
         recorded.execution_deadline = at.deadline(started.workflow_execution_timeout);
         recorded.run_deadline = at.deadline(started.workflow_run_timeout).or(recorded.execution_deadline);
         for id in self.activities.keys() {
-            self.edit_activity(id, |activity| (activity.scheduled_at, activity.ready_at) = (at, at));
+            self.edit_activity(id, |activity| {
+                activity.scheduled_at = at;
+                activity.ready_at = at;
+            });
         }
-    }
-
-    /// Remembers the first task that each build of the worker completed.
-    #[expect(deprecated, reason = "workers still send their version in these fields")]
-    pub(super) fn note_reset_point(
-        &mut self,
-        id: i64,
-        at: Time,
-        completed: &WorkflowTaskCompletedEventAttributes,
-    ) {
-        let stamped = completed.worker_version.as_ref().map_or("", |version| &version.build_id);
-        let build_id = completed.deployment_version.as_ref().map_or(stamped, |version| &version.build_id);
-        let checksum = &completed.binary_checksum;
-        let is_same =
-            |point: &ResetPointInfo| point.build_id == build_id && point.binary_checksum == *checksum;
-        if (build_id.is_empty() && checksum.is_empty()) || self.reset_points.points.iter().any(is_same) {
-            return;
-        }
-        let point = ResetPointInfo {
-            build_id: build_id.to_owned(),
-            binary_checksum: checksum.clone(),
-            run_id: self.run_id().to_owned(),
-            first_workflow_task_completed_id: id,
-            create_time: at.wire(),
-            expire_time: None,
-            resettable: true,
-        };
-        let points = &mut self.reset_points.points;
-        points.push(point);
-        points.drain(..points.len().saturating_sub(RESET_POINTS_MAX));
-    }
-
-    /// The points that a successor takes over, each good for as long as its run is kept.
-    pub(super) fn inherited_reset_points(&self, cx: &Context) -> Option<ResetPoints> {
-        let mut points = self.reset_points.points.clone();
-        points.retain_mut(|point| {
-            point.expire_time = point.expire_time.or((cx.now + cx.namespace.retention()).wire());
-            point.expire_time.is_some_and(|at| Time::from(at) > cx.now)
-        });
-        (!points.is_empty()).then_some(ResetPoints { points })
     }
 }

@@ -19,21 +19,21 @@ impl Namespace {
     /// As [`Self::note_copied`], but a replicated namespace goes on running, since a routine failover of the
     /// database must not need an operator. With a new replication queue, the standby compares everything again.
     pub fn note_database_failover(&mut self, copied: Copied) {
-        if let Some(own) = self.replication.as_mut().filter(|it| it.queue_id != 0 && !it.peer.is_empty()) {
+        if let Some(own) = self.replication.as_mut().filter(|own| own.queue_id != 0 && !own.peer.is_empty()) {
             own.queue_id = copied.at.micros as u64;
         }
         // No run started so early. Having a time at all tells a failover of either kind from a restore.
         self.copied = Some(Copied { started_before: Some(Time::default()), ..copied });
     }
 
-    /// When its store was copied or marked as restored, unless it has failed over since.
+    /// When the namespace's store was copied or marked as restored, unless it has failed over since.
     pub fn restored_at(&self) -> Option<Time> {
         self.copied.as_ref().filter(|copied| copied.started_before.is_none()).map(|copied| copied.at)
     }
 }
 
 impl Run {
-    /// Its start is one too: a child that is deleted and started again has the same run id.
+    /// The run's start counts as a fork, because a child that is deleted and started again has the same run id.
     pub(crate) fn forks(&self) -> impl Iterator<Item = Fork> {
         let start = Fork { at: self.origin.first_started_at, first_event_id: 1 };
         std::iter::once(start).chain(self.working.forks.iter().copied())
@@ -53,20 +53,16 @@ impl Run {
     pub(crate) fn set_aside(mut self, namespace: NamespaceKey) -> Option<Change> {
         self.origin.namespace = namespace.0;
         self.flush();
-        self.save(false)
+        let may_patch = false;
+        self.save(may_patch)
     }
 
     fn restore_marker(&self, cx: &Context) -> Option<RestoreMarker> {
         let copied = cx.namespace.copied.as_ref()?;
         let has_come_along =
             self.row_id.0 < copied.row_ids_end || Some(self.origin.first_started_at) < copied.started_before;
-        match self
-            .working
-            .restore_marker
-            .as_deref()
-            .filter(|restore_marker| restore_marker.copied_at == copied.at)
-        {
-            Some(restore_marker) => (cx.now < restore_marker.until).then(|| restore_marker.clone()),
+        match self.working.restore_marker.as_deref().filter(|marker| marker.copied_at == copied.at) {
+            Some(marker) => (cx.now < marker.until).then(|| marker.clone()),
             None => has_come_along.then(|| RestoreMarker {
                 copied_at: copied.at,
                 until: cx.now + RESTORE_MARKER_LASTS,
@@ -77,8 +73,8 @@ impl Run {
 
     /// A child that is started again has the run id that it had before, so it too may be cached.
     pub(super) fn restore_marker_for_child(&self, cx: &Context) -> Option<Box<RestoreMarker>> {
-        self.restore_marker(cx)
-            .map(|restore_marker| Box::new(RestoreMarker { cleared_queue: String::new(), ..restore_marker }))
+        let marker = self.restore_marker(cx)?;
+        Some(Box::new(RestoreMarker { cleared_queue: String::new(), ..marker }))
     }
 
     /// A worker would answer a query from its cache too. So a query that comes before any task has been answered
@@ -96,15 +92,14 @@ impl Run {
         }
     }
 
-    /// Fails the running task and sends the next to the same worker, if that one may be ahead of the run.
+    /// Fails the running task and sends the next to the same worker, if that worker may be ahead of the run.
     pub(super) fn must_replay(&mut self, cx: &Context, sticky: &Sticky, identity: &str) -> bool {
-        let Some(restore_marker) =
-            self.restore_marker(cx).filter(|restore_marker| restore_marker.cleared_queue != sticky.queue)
+        let Some(marker) = self.restore_marker(cx).filter(|marker| marker.cleared_queue != sticky.queue)
         else {
             return false;
         };
         self.working.restore_marker =
-            Some(Box::new(RestoreMarker { cleared_queue: sticky.queue.clone(), ..restore_marker }));
+            Some(Box::new(RestoreMarker { cleared_queue: sticky.queue.clone(), ..marker }));
         let failed = WorkflowTaskFailedEventAttributes {
             cause: WorkflowTaskFailedCause::ResetStickyTaskQueue.into(),
             identity: identity.to_owned(),

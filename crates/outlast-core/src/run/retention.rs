@@ -42,16 +42,21 @@ impl Retention {
 impl Run {
     /// Deletes a run whose time is up. Returns whether it is time for an attempt to archive it.
     pub fn expire(&mut self, cx: &Context) -> bool {
-        let due =
-            self.working.retention.filter(|it| it.deadline() <= cx.now && !self.working.is_pending_deletion);
-        let (Some(mut retention), Some(closed_at)) = (due, self.recorded.closed_at) else { return false };
+        let (Some(mut retention), Some(closed_at)) = (self.working.retention, self.recorded.closed_at) else {
+            return false;
+        };
+        if retention.deadline() > cx.now || self.working.is_pending_deletion {
+            return false;
+        }
         retention.expires_at =
             expiry::review(cx, closed_at, retention.expires_at, &mut retention.was_kept_again);
-        retention.archive_at = retention.unarchived(&cx.namespace).map(|_| {
+        retention.archive_at = None;
+        if retention.unarchived(&cx.namespace).is_some() {
+            // The attempt is about to be made. This is the time of the next one, should it fail.
+            let pause = ARCHIVE_RETRY_FIRST * (1 << retention.archive_attempts.min(16));
+            retention.archive_at = Some(cx.now + pause.min(ARCHIVE_RETRY_MAX));
             retention.archive_attempts += 1;
-            let pause = ARCHIVE_RETRY_FIRST * (1 << (retention.archive_attempts - 1).min(16));
-            cx.now + pause.min(ARCHIVE_RETRY_MAX)
-        });
+        }
         self.working.retention = Some(retention);
         if retention.deadline() <= cx.now {
             self.delete(cx);

@@ -25,7 +25,7 @@ pub(crate) fn check_start(cx: &Context, request: &mut StartWorkflowExecutionRequ
 }
 
 impl Execution<Run> {
-    /// The step's alias is the request id. Gives the id of the chain's first run, and when it started.
+    /// The step's selector is the request id. Gives the id of the chain's first run, and when it started.
     pub fn start_scheduled(
         &mut self,
         cx: &Context,
@@ -70,7 +70,8 @@ impl Run {
         let is_last = self.recorded.successor_run_id.is_empty() && self.working.reset_run_id.is_empty();
         let Some(by) = self.working.scheduled_by.as_ref().filter(|_| is_last) else { return };
         let to = WorkflowExecution { workflow_id: by.schedule_id.clone(), run_id: by.request_id.clone() };
-        let (id, namespace) = (self.next_message_id(), &cx.namespace);
+        let id = self.next_message_id();
+        let namespace = &cx.namespace;
         self.outbox.insert(OutboxEntry::new(
             id,
             MessageKind::ReportToSchedule,
@@ -99,7 +100,8 @@ impl OutboxMessage {
             EventKind::WorkflowExecutionCanceledEventAttributes(_) => (Canceled, None, None),
             _ => (Terminated, None, None),
         };
-        let (request_id, first_run_id) = (self.entry.to.run_id.clone(), self.from_first_run_id.clone());
+        let request_id = self.entry.to.run_id.clone();
+        let first_run_id = self.from_first_run_id.clone();
         Some(Ending { request_id, first_run_id, status, result, failure })
     }
 }

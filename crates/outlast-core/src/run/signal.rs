@@ -18,7 +18,7 @@ impl Row for SignalRequest {
     }
 }
 
-/// The alias of a signal's step. Without a run id, an earlier run may have taken the signal already.
+/// The selector of a signal's step. Without a run id, an earlier run may have taken the signal already.
 pub fn signal_selector(run_id: &str, request_id: &str) -> Selector {
     if run_id.is_empty() && !request_id.is_empty() {
         Selector::Signal(request_id.to_owned())
@@ -54,9 +54,10 @@ impl Execution<Run> {
     }
 
     pub(super) fn signal_target(&mut self, run_id: &str) -> Result<&mut Run> {
-        match run_id.is_empty() && self.found().is_none() {
-            true => self.current.as_mut().ok_or_else(no_such_run),
-            false => self.run(),
+        if run_id.is_empty() && self.found().is_none() {
+            self.current.as_mut().ok_or_else(no_such_run)
+        } else {
+            self.run()
         }
     }
 }
@@ -111,7 +112,11 @@ impl Run {
 
     /// A caller may name the chain that it means, so as not to hit a later use of the workflow id.
     pub fn require_chain(&self, first_run_id: &str) -> Result<()> {
-        (first_run_id.is_empty() || first_run_id == self.first_run_id()).then_some(()).ok_or_else(no_such_run)
+        if first_run_id.is_empty() || first_run_id == self.first_run_id() {
+            Ok(())
+        } else {
+            Err(no_such_run())
+        }
     }
 
     pub fn request_cancel(
@@ -126,7 +131,8 @@ impl Run {
         if self.is_open() {
             self.require_chain(&request.first_execution_run_id)?;
         }
-        let (cause, identity) = (request.reason, request.identity);
+        let cause = request.reason;
+        let identity = request.identity;
         let requested =
             WorkflowExecutionCancelRequestedEventAttributes { cause, identity, ..Default::default() };
         self.take_cancel_request(cx, HistoryEvent { links: request.links, ..event(cx, requested) });
@@ -143,27 +149,25 @@ impl Run {
     #[expect(deprecated, reason = "a command may still name another namespace")]
     pub(super) fn signal_external(
         &mut self,
-        d: &mut Decision,
+        decision: &mut Decision,
         command: SignalExternalWorkflowExecutionCommandAttributes,
     ) -> CommandResult {
-        let limits = &d.cx.limits;
+        let limits = &decision.cx.limits;
         let target = command.execution.unwrap_or_default();
-        let (namespace, namespace_id) = check_target(d.cx, command.namespace, &target)?;
+        let (namespace, namespace_id) = check_target(decision.cx, command.namespace, &target)?;
         validate::name(limits, "signal_name", &command.signal_name)?;
-        let (cause, pending) = (
-            WorkflowTaskFailedCause::PendingSignalsLimitExceeded,
-            self.pending_of_kind(MessageKind::Signal, limits.pending_signals),
-        );
+        let cause = WorkflowTaskFailedCause::PendingSignalsLimitExceeded;
+        let pending = self.pending_of_kind(MessageKind::Signal, limits.pending_signals);
         BadCommand::check_pending(cause, "signals", pending, limits.pending_signals)?;
         validate::payload(
-            d.cx,
+            decision.cx,
             "SignalExternalWorkflowExecutionCommandAttributes.Input",
             command.input.as_ref(),
         )
-        .and_then(|()| validate::payload(d.cx, "header", command.header.as_ref()))
+        .and_then(|()| validate::payload(decision.cx, "header", command.header.as_ref()))
         .map_err(BadCommand::too_large)?;
-        self.write(d.event(SignalExternalWorkflowExecutionInitiatedEventAttributes {
-            workflow_task_completed_event_id: d.completed_id,
+        self.write(decision.event(SignalExternalWorkflowExecutionInitiatedEventAttributes {
+            workflow_task_completed_event_id: decision.completed_id,
             namespace,
             namespace_id,
             workflow_execution: Some(target),
@@ -179,21 +183,21 @@ impl Run {
     #[expect(deprecated, reason = "a command may still name another namespace")]
     pub(super) fn cancel_external(
         &mut self,
-        d: &mut Decision,
+        decision: &mut Decision,
         command: RequestCancelExternalWorkflowExecutionCommandAttributes,
     ) -> CommandResult {
         let target = WorkflowExecution { workflow_id: command.workflow_id, run_id: command.run_id };
-        let (namespace, namespace_id) = check_target(d.cx, command.namespace, &target)?;
-        let (cause, limit) =
-            (WorkflowTaskFailedCause::PendingRequestCancelLimitExceeded, d.cx.limits.pending_cancels);
+        let (namespace, namespace_id) = check_target(decision.cx, command.namespace, &target)?;
+        let cause = WorkflowTaskFailedCause::PendingRequestCancelLimitExceeded;
+        let limit = decision.cx.limits.pending_cancels;
         BadCommand::check_pending(
             cause,
             "cancel requests",
             self.pending_of_kind(MessageKind::Cancel, limit),
             limit,
         )?;
-        self.write(d.event(RequestCancelExternalWorkflowExecutionInitiatedEventAttributes {
-            workflow_task_completed_event_id: d.completed_id,
+        self.write(decision.event(RequestCancelExternalWorkflowExecutionInitiatedEventAttributes {
+            workflow_task_completed_event_id: decision.completed_id,
             namespace,
             namespace_id,
             workflow_execution: Some(target),

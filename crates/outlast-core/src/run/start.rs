@@ -35,9 +35,13 @@ pub struct Started {
 }
 
 impl Started {
-    fn deleted(run: &Tombstone, is_own: bool) -> Self {
-        let (run_id, first_run_id) = (run.run_id.clone(), run.first_run_id.clone());
-        Self { run_id, first_run_id, is_own, status: run.status.try_into().unwrap_or_default() }
+    fn joined_deleted(run: &Tombstone) -> Self {
+        Self {
+            run_id: run.run_id.clone(),
+            first_run_id: run.first_run_id.clone(),
+            is_own: false,
+            status: run.status.try_into().unwrap_or_default(),
+        }
     }
 }
 
@@ -54,22 +58,19 @@ pub(super) fn normalise(cx: &Context, request: &mut StartWorkflowExecutionReques
     validate::user_metadata(request.user_metadata.as_ref())?;
     validate::trim_causes(request.continued_failure.as_mut());
     search::normalise(&cx.namespace, &mut request.search_attributes)?;
+    // Nulls are dropped, and then a set that is left empty.
     request.search_attributes.take_if(|all| search::drop_removals(&mut all.indexed_fields));
     request.memo.take_if(|memo| search::drop_removals(&mut memo.fields));
     versioning::normalise_override(&mut request.versioning_override)?;
     let queue = request.task_queue.as_ref().map_or("", |queue| &queue.name);
-    versioning::vet_override(cx, &request.versioning_override, queue)?;
+    versioning::check_override(cx, &request.versioning_override, queue)?;
     request.request_eager_execution =
         request.request_eager_execution && versioning::is_for_starter(cx, request)?;
-    request.retry_policy.iter_mut().try_for_each(retry::normalise)?;
+    if let Some(policy) = &mut request.retry_policy {
+        retry::normalise(policy)?;
+    }
     super::callback::normalise(cx, request)?;
-
-    let execution = validate::duration("workflow_execution_timeout", request.workflow_execution_timeout)?;
-    let run = tighter(validate::duration("workflow_run_timeout", request.workflow_run_timeout)?, execution);
-    let task = validate::duration("workflow_task_timeout", request.workflow_task_timeout)?;
-    let task = if task.is_zero() { TASK_TIMEOUT_DEFAULT } else { task.min(TASK_TIMEOUT_MAX) };
-    request.workflow_run_timeout = if run.is_zero() { request.workflow_run_timeout } else { wire_span(run) };
-    request.workflow_task_timeout = wire_span(tighter(task, run));
+    normalise_timeouts(request)?;
 
     let delay = validate::duration("workflow_start_delay", request.workflow_start_delay)?;
     if !request.cron_schedule.is_empty() {
@@ -79,6 +80,19 @@ pub(super) fn normalise(cx: &Context, request: &mut StartWorkflowExecutionReques
         require!(cron.next_after(cx.now.into()).is_some(), "cron_schedule never matches");
     }
     check_policies(request)
+}
+
+/// No timeout is longer than the one that encloses it.
+fn normalise_timeouts(request: &mut StartWorkflowExecutionRequest) -> Result<()> {
+    let execution = validate::duration("workflow_execution_timeout", request.workflow_execution_timeout)?;
+    let run = tighter(validate::duration("workflow_run_timeout", request.workflow_run_timeout)?, execution);
+    let task = validate::duration("workflow_task_timeout", request.workflow_task_timeout)?;
+    let task = if task.is_zero() { TASK_TIMEOUT_DEFAULT } else { task.min(TASK_TIMEOUT_MAX) };
+    if !run.is_zero() {
+        request.workflow_run_timeout = wire_span(run);
+    }
+    request.workflow_task_timeout = wire_span(tighter(task, run));
+    Ok(())
 }
 
 /// Spells out what a checked request means at this moment.
@@ -116,7 +130,7 @@ fn check_policies(request: &StartWorkflowExecutionRequest) -> Result<()> {
     Ok(())
 }
 
-/// Apart from [`normalise`], because in a command a breach ends the run.
+/// This is not part of [`normalise`], because a command that breaks one of these limits ends its run.
 pub(super) fn check_sizes(cx: &Context, request: &StartWorkflowExecutionRequest) -> Result<()> {
     validate::payload(cx, "input", request.input.as_ref())?;
     validate::payload(cx, "header", request.header.as_ref())?;
@@ -144,9 +158,10 @@ pub(super) fn first_attributes(
         workflow_task_timeout: request.workflow_task_timeout,
         workflow_execution_expiration_time: expires_at.and_then(Time::wire),
         first_workflow_task_backoff: wire_span(span(request.workflow_start_delay)),
-        initiator: match request.cron_schedule.is_empty() {
-            true => ContinueAsNewInitiator::Unspecified.into(),
-            false => ContinueAsNewInitiator::CronSchedule.into(),
+        initiator: if request.cron_schedule.is_empty() {
+            ContinueAsNewInitiator::Unspecified.into()
+        } else {
+            ContinueAsNewInitiator::CronSchedule.into()
         },
         cron_schedule: request.cron_schedule,
         retry_policy: request.retry_policy,
@@ -165,13 +180,16 @@ pub(super) fn first_attributes(
 }
 
 impl Execution<Run> {
-    /// The step's alias is the request id.
+    /// The step's selector is the request id.
     pub fn start(&mut self, cx: &Context, mut request: StartWorkflowExecutionRequest) -> Result<Started> {
         normalise(cx, &mut request)?;
         check_sizes(cx, &request)?;
         resolve(cx, &mut request);
         if let Some(deleted) = &self.found_tombstone {
-            return Ok(Started::deleted(deleted, deleted.start_request_id == request.request_id));
+            return Ok(Started {
+                is_own: deleted.start_request_id == request.request_id,
+                ..Started::joined_deleted(deleted)
+            });
         }
         if let Some(run) = self.found()
             && let Some(earlier) = run.starts.get(&request.request_id)
@@ -181,7 +199,7 @@ impl Execution<Run> {
         let run_id = cx.new_id();
         if let Some(run) = self.make_room(cx, &request, &run_id)? {
             run.attach(cx, request)?;
-            return Ok(run.started(false));
+            return Ok(run.as_joined());
         }
         let identity = request.identity.clone();
         let run = self.next.insert(Run::first(cx, run_id, request, |_| {}));
@@ -189,7 +207,7 @@ impl Execution<Run> {
         if run.origin.started.eager_execution_accepted {
             run.start_task(cx, &identity);
         }
-        Ok(run.started(true))
+        Ok(run.as_own())
     }
 
     /// As [`Self::start`], unless the update is for the current run whatever the policies say.
@@ -199,18 +217,18 @@ impl Execution<Run> {
         request: StartWorkflowExecutionRequest,
         update_id: &str,
     ) -> Result<Started> {
-        // A resent request finds the run that it started, which may have handed over before it saw the update.
+        // A resent request finds the run that it started, which may have continued as new before it saw the update.
         let missed = self.past.as_ref().filter(|run| !run.knows_update(update_id));
         match &self.current {
-            Some(run) if run.has_update_to_wait_for(update_id) => Ok(run.started(false)),
-            Some(run) if missed.is_some_and(|it| it.first_run_id() == run.first_run_id()) => {
-                Ok(run.started(false))
+            Some(run) if run.has_update_to_wait_for(update_id) => Ok(run.as_joined()),
+            Some(run) if missed.is_some_and(|past| past.first_run_id() == run.first_run_id()) => {
+                Ok(run.as_joined())
             }
             _ => self.start(cx, request),
         }
     }
 
-    /// The step's alias is the signal's.
+    /// The step's selector is the signal's.
     pub fn signal_with_start(
         &mut self,
         cx: &Context,
@@ -227,10 +245,10 @@ impl Execution<Run> {
         resolve(cx, &mut start);
         super::signal::check(cx, &signal)?;
         if let Some(deleted) = &self.found_tombstone {
-            return Ok(Started::deleted(deleted, false));
+            return Ok(Started::joined_deleted(deleted));
         }
         if let Some(run) = self.found().filter(|run| run.signals.get(&signal.request_id).is_some()) {
-            return Ok(run.started(false));
+            return Ok(run.as_joined());
         }
         if start.workflow_id_conflict_policy() == WorkflowIdConflictPolicy::Unspecified {
             start.set_workflow_id_conflict_policy(WorkflowIdConflictPolicy::UseExisting);
@@ -239,11 +257,11 @@ impl Execution<Run> {
         if let Some(run) = self.make_room(cx, &start, &run_id)? {
             run.signal(cx, signal, None)?;
             run.ensure_task_now(cx);
-            return Ok(run.started(false));
+            return Ok(run.as_joined());
         }
         let run = self.next.insert(Run::first(cx, run_id, start, |_| {}));
         run.signal(cx, signal, None)?;
-        Ok(run.started(true))
+        Ok(run.as_own())
     }
 
     /// Applies the reuse and conflict policies. Gives the open run, if the request is to use it.
@@ -297,8 +315,8 @@ impl Run {
         amend: impl FnOnce(&mut WorkflowExecutionStartedEventAttributes),
     ) -> Self {
         request.request_eager_execution &= span(request.workflow_start_delay).is_zero();
-        let (request_id, links) =
-            (std::mem::take(&mut request.request_id), std::mem::take(&mut request.links));
+        let request_id = std::mem::take(&mut request.request_id);
+        let links = std::mem::take(&mut request.links);
         let user_metadata = request.user_metadata.take();
         let mut attributes = first_attributes(cx, &run_id, request);
         amend(&mut attributes);
@@ -321,10 +339,23 @@ impl Run {
     }
 
     pub fn started(&self, is_own: bool) -> Started {
-        let (run_id, first_run_id) = (self.run_id().to_owned(), self.first_run_id().to_owned());
-        Started { run_id, first_run_id, is_own, status: self.status() }
+        Started { is_own, ..self.as_joined() }
     }
 
+    fn as_own(&self) -> Started {
+        Started { is_own: true, ..self.as_joined() }
+    }
+
+    fn as_joined(&self) -> Started {
+        Started {
+            run_id: self.run_id().to_owned(),
+            first_run_id: self.first_run_id().to_owned(),
+            is_own: false,
+            status: self.status(),
+        }
+    }
+
+    /// Records what a start that joins this run asks to attach to it.
     fn attach(&mut self, cx: &Context, request: StartWorkflowExecutionRequest) -> Result<()> {
         let Some(options) = request.on_conflict_options else { return Ok(()) };
         let attached_completion_callbacks =
@@ -358,8 +389,12 @@ impl Run {
         }
         self.on_callbacks_attached(at, &std::mem::take(&mut started.completion_callbacks), "");
         if started.retry_policy.is_none() && started.cron_schedule.is_empty() {
-            (started.input, started.header, started.last_completion_result) = (None, None, None);
-            (started.memo, started.search_attributes) = (None, None);
+            // No later run will begin as this one did, so only history needs the payloads.
+            started.input = None;
+            started.header = None;
+            started.last_completion_result = None;
+            started.memo = None;
+            started.search_attributes = None;
         }
         let first_task_at = at + span(started.first_workflow_task_backoff);
         let recorded = &mut *self.recorded;
@@ -370,8 +405,9 @@ impl Run {
         recorded.run_deadline =
             earliest([recorded.execution_deadline, first_task_at.deadline(started.workflow_run_timeout)]);
         let origin = &mut *self.origin;
-        (origin.started, origin.user_metadata, origin.first_started_at) =
-            (started, event.user_metadata.clone(), at);
+        origin.started = started;
+        origin.user_metadata = event.user_metadata.clone();
+        origin.first_started_at = at;
         origin.links = event.links.clone();
     }
 }

@@ -12,8 +12,8 @@ use prost::Message;
 
 use super::history::event;
 use super::{Recorded, Run, Working};
-use crate::activity::shorten;
 use crate::deployment::VersionQueue;
+use crate::failure::shorten;
 use crate::metric_event::{MetricEvent, StickyOutcome};
 use crate::schema::run::{Sticky, WorkflowTask};
 use crate::{Context, Error, HistorySlice, QueueId, Result, Task, Time, span, validate, wire_span};
@@ -22,6 +22,8 @@ use crate::{Context, Error, HistorySlice, QueueId, Result, Task, Time, span, val
 const SPECULATIVE_WAIT: Duration = Duration::from_secs(5);
 const BACKOFF_MAX: Duration = Duration::from_secs(10);
 const EXTRA_TIMEOUT_MAX: Duration = Duration::from_secs(600);
+/// The id of a workflow task in the backlog. An activity's is that of its Scheduled event.
+pub(super) const WORKFLOW_TASK_ID: i64 = 0;
 pub(super) const SERVER_IDENTITY: &str = "history-service";
 
 impl WorkflowTask {
@@ -30,12 +32,27 @@ impl WorkflowTask {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum TaskMode {
+    Normal,
+    /// The task is only for updates, and leaves no events if the worker rejects them all.
+    Speculative,
+}
+
 /// A workflow or query task, but for the reading of its history.
 pub struct StartedWorkflowTask {
     pub token: TaskToken,
     pub response: PollWorkflowTaskQueueResponse,
     pub history: HistorySlice,
     pub unwritten: Bytes,
+}
+
+/// `first`, doubled `steps` times. Zero while `steps` is negative.
+fn doubling(first: Duration, steps: i32) -> Duration {
+    match u32::try_from(steps) {
+        Ok(steps) => first * (1 << steps.min(10)),
+        Err(_) => Duration::ZERO,
+    }
 }
 
 impl Run {
@@ -63,15 +80,17 @@ impl Run {
 
     /// Takes the state as arguments, to serve for both ends of a step.
     pub(super) fn queued_task(&self, working: &Working, recorded: &Recorded) -> Option<Task> {
-        let task = working.task.as_ref().filter(|_| recorded.closed_at.is_none())?;
-        (task.started_id == 0 && task.backoff_until.is_none() && recorded.pause.is_none()).then(|| Task {
+        let task = working.task.as_ref()?;
+        let is_waiting = task.started_id == 0 && task.backoff_until.is_none();
+        let is_running = recorded.closed_at.is_none() && recorded.pause.is_none();
+        (is_waiting && is_running).then(|| Task {
             queue: match task.sticky_queue.as_str() {
                 "" => self.normal_queue().in_version_queue(VersionQueue(task.version_queue)),
                 sticky => self.workflow_queue(sticky),
             },
             priority: recorded.priority.clone().unwrap_or_default(),
             ready_at: task.scheduled_at,
-            id: 0,
+            id: WORKFLOW_TASK_ID,
             takes_permit: super::concurrency_permit::needs_permit(working, recorded),
         })
     }
@@ -103,22 +122,20 @@ impl Run {
 
     pub(super) fn ensure_task_now(&mut self, cx: &Context) {
         if self.is_open() && !self.has_task() && self.recorded.pause.is_none() {
-            self.schedule_task(cx, false);
+            self.schedule_task(cx, TaskMode::Normal);
         }
     }
 
-    pub(super) fn schedule_task(&mut self, cx: &Context, is_speculative: bool) {
+    pub(super) fn schedule_task(&mut self, cx: &Context, mode: TaskMode) {
         assert!(self.is_open(), "a workflow task was scheduled in a closed run");
         assert!(self.working.task.is_none(), "a run would have two workflow tasks");
         let attempt = self.working.task_failures.saturating_add(1);
-        let doubling = |first: Duration, from_attempt: i32| match u32::try_from(attempt - from_attempt) {
-            Ok(steps) => first * (1 << steps.min(10)),
-            Err(_) => Duration::ZERO,
-        };
+        let is_speculative = mode == TaskMode::Speculative;
         // A task that keeps timing out may simply need longer to replay.
-        let extra = doubling(Duration::from_secs(5), 4).min(EXTRA_TIMEOUT_MAX);
-        let backoff = doubling(Duration::from_millis(100), 3).min(BACKOFF_MAX);
-        let (sticky, normal) = (self.working.sticky.clone(), self.task_queue().to_owned());
+        let extra = doubling(Duration::from_secs(5), attempt - 4).min(EXTRA_TIMEOUT_MAX);
+        let backoff = doubling(Duration::from_millis(100), attempt - 3).min(BACKOFF_MAX);
+        let sticky = self.working.sticky.clone();
+        let normal = self.task_queue().to_owned();
         let task_queue = match &sticky {
             Some(Sticky { queue, .. }) => {
                 TaskQueue { name: queue.clone(), kind: TaskQueueKind::Sticky.into(), normal_name: normal }
@@ -131,14 +148,16 @@ impl Run {
             start_to_close_timeout,
             attempt,
         };
-        self.add_task_event(event(cx, scheduled), is_speculative || attempt > 1);
+        let is_unwritten = is_speculative || attempt > 1;
+        self.add_task_event(event(cx, scheduled), is_unwritten);
         self.working.awaits_parent = false;
         let task = self.task_mut();
         task.is_speculative = is_speculative;
         task.backoff_until = (!backoff.is_zero()).then(|| cx.now + backoff);
         task.claim_by = is_speculative.then(|| cx.now + SPECULATIVE_WAIT);
         if let Some(sticky) = sticky {
-            (task.sticky_queue, task.claim_by) = (sticky.queue, Some(cx.now + span(sticky.timeout)));
+            task.sticky_queue = sticky.queue;
+            task.claim_by = Some(cx.now + span(sticky.timeout));
         }
     }
 
@@ -158,7 +177,9 @@ impl Run {
         self.recorded.first_task_at = None;
         let task = self.task_mut();
         task.is_speculative = false;
-        std::mem::take(&mut task.unwritten).iter().for_each(|event| self.append(event));
+        for event in std::mem::take(&mut task.unwritten) {
+            self.append(&event);
+        }
     }
 
     /// An event from outside is about to be added.
@@ -173,7 +194,7 @@ impl Run {
         }
     }
 
-    /// Starts the waiting task. Returns whether its worker holds the history so far.
+    /// Starts the waiting task. Returns whether it is sticky, so that its worker has the history so far.
     pub fn start_task(&mut self, cx: &Context, identity: &str) -> bool {
         let task = self.working.task.as_ref().expect("the run has a workflow task");
         assert_eq!(task.started_id, 0, "a workflow task was started twice");
@@ -188,8 +209,9 @@ impl Run {
         }
         if self.task_mut().is_transient() && self.task_mut().scheduled_id != self.next_event_id() {
             // New events have taken its ids, and make this a first attempt again.
-            (self.working.task, self.working.task_failures) = (None, 0);
-            self.schedule_task(cx, false);
+            self.working.task = None;
+            self.working.task_failures = 0;
+            self.schedule_task(cx, TaskMode::Normal);
         }
         let reasons = self.reasons_to_continue_as_new(cx);
         let started = WorkflowTaskStartedEventAttributes {
@@ -238,9 +260,13 @@ impl Run {
 
     /// The task that an eager start began, while that attempt lasts.
     pub fn started_eager_task(&self) -> Option<StartedWorkflowTask> {
-        self.running_task()
-            .filter(|task| task.started_id == 3 && self.origin.started.eager_execution_accepted)?;
-        self.started_task(false)
+        // The first task is scheduled by event 2, and started by event 3.
+        let is_first = self.running_task()?.started_id == 3;
+        if !is_first || !self.origin.started.eager_execution_accepted {
+            return None;
+        }
+        let is_partial = false;
+        self.started_task(is_partial)
     }
 
     pub(super) fn task_for_worker(&self, token: TaskToken, is_partial: bool) -> StartedWorkflowTask {
@@ -254,7 +280,8 @@ impl Run {
             attempt: 1,
             ..Default::default()
         };
-        let history = self.history_slice(if is_partial { previous + 1 } else { 1 }..i64::MAX);
+        let first_id = if is_partial { previous + 1 } else { 1 };
+        let history = self.history_slice(first_id..i64::MAX);
         StartedWorkflowTask { token, response, history, unwritten: Bytes::new() }
     }
 
@@ -298,10 +325,11 @@ impl Run {
         mut failed: WorkflowTaskFailedEventAttributes,
     ) {
         let task = self.task_mut();
-        (failed.scheduled_event_id, failed.started_event_id) = (task.scheduled_id, task.started_id);
+        failed.scheduled_event_id = task.scheduled_id;
+        failed.started_event_id = task.started_id;
         cx.record_metric(MetricEvent::TaskFailed(failed.cause()));
         let is_closing = failed.cause() == WorkflowTaskFailedCause::UnhandledCommand;
-        self.end_task_badly(event(cx, failed), true);
+        self.end_task_badly(event(cx, failed));
         self.working.is_closing = is_closing;
     }
 
@@ -331,11 +359,14 @@ impl Run {
             timeout_type: if has_started { TimeoutType::StartToClose } else { TimeoutType::ScheduleToStart }
                 .into(),
         };
-        self.end_task_badly(event(cx, timed_out), has_started);
+        self.end_task_badly(event(cx, timed_out));
         self.ensure_task(cx);
     }
 
-    fn end_task_badly(&mut self, ending: HistoryEvent, counts: bool) {
+    /// `ending` is the task's failure or timeout.
+    fn end_task_badly(&mut self, ending: HistoryEvent) {
+        // A task that no worker got says nothing of the workflow.
+        let counts = self.running_task().is_some();
         if counts && self.working.sticky.is_none() {
             self.note_trouble(&ending);
         }
@@ -400,7 +431,9 @@ impl Run {
 
     pub(super) fn on_task_started(&mut self, id: i64, at: Time) {
         if let Some(task) = &mut self.working.task {
-            (task.started_id, task.started_at, task.backoff_until) = (id, Some(at), None);
+            task.started_id = id;
+            task.started_at = Some(at);
+            task.backoff_until = None;
         }
     }
 
@@ -410,7 +443,9 @@ impl Run {
         at: Time,
         completed: &WorkflowTaskCompletedEventAttributes,
     ) {
-        (self.working.task, self.working.task_failures, self.working.is_closing) = (None, 0, false);
+        self.working.task = None;
+        self.working.task_failures = 0;
+        self.working.is_closing = false;
         self.recorded.previous_started_id = completed.started_event_id;
         self.working.trouble = None;
         self.note_reset_point(id, at, completed);

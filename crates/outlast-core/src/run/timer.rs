@@ -28,39 +28,43 @@ impl Row for Timer {
 impl Run {
     pub(super) fn start_timer(
         &mut self,
-        d: &mut Decision,
+        decision: &mut Decision,
         command: StartTimerCommandAttributes,
     ) -> CommandResult {
-        validate::name(&d.cx.limits, "timer_id", &command.timer_id)?;
+        validate::name(&decision.cx.limits, "timer_id", &command.timer_id)?;
         let duration = validate::duration("start_to_fire_timeout", command.start_to_fire_timeout)?;
         if self.timers.named(&command.timer_id).is_some() {
             let detail = format!("timer {:?} is pending already", command.timer_id);
             return Err(BadCommand::because(WorkflowTaskFailedCause::StartTimerDuplicateId, detail));
         }
-        self.write(d.event(TimerStartedEventAttributes {
+        self.write(decision.event(TimerStartedEventAttributes {
             timer_id: command.timer_id,
             start_to_fire_timeout: wire_span(duration),
-            workflow_task_completed_event_id: d.completed_id,
+            workflow_task_completed_event_id: decision.completed_id,
         }));
         Ok(())
     }
 
     pub(super) fn cancel_timer(
         &mut self,
-        d: &mut Decision,
+        decision: &mut Decision,
         command: CancelTimerCommandAttributes,
     ) -> CommandResult {
         let timer_id = command.timer_id;
-        validate::name(&d.cx.limits, "timer_id", &timer_id)?;
-        let pending = self.timers.named(&timer_id).map(|timer| timer.started_event_id);
-        let started_event_id = pending
-            .or_else(|| self.unfire_timer(&timer_id).inspect(|_| d.unseen_events -= 1))
-            .ok_or_else(|| Error::Invalid(format!("timer {timer_id:?} is not pending")))?;
-        self.write(d.event(TimerCanceledEventAttributes {
+        validate::name(&decision.cx.limits, "timer_id", &timer_id)?;
+        let started_event_id = if let Some(timer) = self.timers.named(&timer_id) {
+            timer.started_event_id
+        } else if let Some(started_event_id) = self.unfire_timer(&timer_id) {
+            decision.unseen_events -= 1;
+            started_event_id
+        } else {
+            return Err(Error::Invalid(format!("timer {timer_id:?} is not pending")).into());
+        };
+        self.write(decision.event(TimerCanceledEventAttributes {
             timer_id,
             started_event_id,
-            workflow_task_completed_event_id: d.completed_id,
-            identity: d.identity.clone(),
+            workflow_task_completed_event_id: decision.completed_id,
+            identity: decision.identity.clone(),
         }));
         Ok(())
     }
@@ -68,9 +72,9 @@ impl Run {
     /// The workflow cancelled the timer before it could know that it had fired.
     fn unfire_timer(&mut self, timer_id: &str) -> Option<i64> {
         let (arrival, started_event_id) =
-            self.buffer.iter().find_map(|held| match &held.event.attributes {
+            self.buffer.iter().find_map(|buffered| match &buffered.event.attributes {
                 Some(EventKind::TimerFiredEventAttributes(fired)) if fired.timer_id == timer_id => {
-                    Some((held.arrival, fired.started_event_id))
+                    Some((buffered.arrival, fired.started_event_id))
                 }
                 _ => None,
             })?;

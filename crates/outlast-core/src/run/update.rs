@@ -5,6 +5,7 @@ use outlast_proto::{pack, unpack};
 use prost::Message;
 
 use super::commands::{CommandResult, Decision};
+use super::task::TaskMode;
 use super::{Run, no_such_run};
 use crate::schema::run::{AdmittedUpdate, Update, WorkflowTask};
 use crate::state::Row;
@@ -57,7 +58,7 @@ pub fn check_update(limits: &Limits, request: &api::update::Request) -> Result<(
     Ok(())
 }
 
-/// The alias of an update's step. Without a run id, an earlier run may have accepted the update already.
+/// The selector of an update's step. Without a run id, an earlier run may have accepted the update already.
 pub fn update_selector(run_id: &str, update_id: &str) -> Selector {
     if run_id.is_empty() { Selector::Update(update_id.to_owned()) } else { Selector::run(run_id) }
 }
@@ -73,7 +74,7 @@ impl Execution<Run> {
         first_run_id == current.first_run_id() && !current.has_undone(closed_at)
     }
 
-    /// The run that answers for an update. The step's alias is the update's.
+    /// The run that answers for an update. The step's selector is the update's.
     pub fn update_target(&mut self, run_id: &str) -> Result<&mut Run> {
         if !run_id.is_empty() {
             self.run()
@@ -102,7 +103,7 @@ impl Run {
         is_completed || (self.is_open() && self.knows_update(id))
     }
 
-    /// The ids of the updates whose effects live on in the run that this one continued as. One that the
+    /// The ids of the updates whose effects live on in the run that this one continued as. An update that the
     /// continue-as-new cut short has failed to its caller, who may send it again.
     pub(super) fn updates_passed_on(&self) -> impl Iterator<Item = String> {
         let has_continued = self.status() == WorkflowExecutionStatus::ContinuedAsNew;
@@ -112,10 +113,10 @@ impl Run {
             .map(Row::key)
     }
 
-    /// One that a reset put back is forgotten, as any rejected one is, once a task has passed it over.
+    /// An update that a reset put back is forgotten, as any rejected one is, once a task has passed it over.
     pub(super) fn knows_update(&self, id: &str) -> bool {
-        let is_live = |it: &Update| {
-            it.accepted_event_id != 0 || it.admitted_event_id > self.recorded.previous_started_id
+        let is_live = |update: &Update| {
+            update.accepted_event_id != 0 || update.admitted_event_id > self.recorded.previous_started_id
         };
         self.updates.get(id).is_some_and(is_live) || self.admitted.named(id).is_some()
     }
@@ -151,7 +152,7 @@ impl Run {
         }
         let arrival = self.admitted.iter().next_back().map_or(0, |last| last.arrival + 1);
         self.admitted.insert(AdmittedUpdate { arrival, request, sent_with: 0 });
-        self.ensure_task_for_updates(cx, true);
+        self.ensure_task_for_updates(cx, TaskMode::Speculative);
         Ok(())
     }
 
@@ -175,12 +176,12 @@ impl Run {
         })
     }
 
-    pub(super) fn ensure_task_for_updates(&mut self, cx: &Context, is_speculative: bool) {
+    pub(super) fn ensure_task_for_updates(&mut self, cx: &Context, mode: TaskMode) {
         if self.admitted.is_empty() || !self.is_open() || self.has_task() || self.working.awaits_parent {
             return;
         }
         if self.recorded.pause.is_none() {
-            self.schedule_task(cx, is_speculative);
+            self.schedule_task(cx, mode);
         }
     }
 
@@ -192,25 +193,31 @@ impl Run {
         let is_rejection = |message: &ProtocolMessage| {
             message.body.as_ref().and_then(unpack::<api::update::Rejection>).is_some()
         };
+        let discardable_events = if can_unlearn { DISCARDABLE_EVENTS } else { 0 };
         request.commands.is_empty()
             && !request.force_create_new_workflow_task
             && request.messages.iter().all(is_rejection)
-            && delivered_events <= if can_unlearn { DISCARDABLE_EVENTS } else { 0 }
+            && delivered_events <= discardable_events
     }
 
-    fn admitted_where(&self, is_sent: bool) -> Vec<i64> {
-        self.admitted.iter().filter(|update| (update.sent_with != 0) == is_sent).map(Row::key).collect()
+    /// The keys of the admitted updates that a task has carried to a worker.
+    fn sent_updates(&self) -> Vec<i64> {
+        self.admitted.iter().filter(|update| update.sent_with != 0).map(Row::key).collect()
+    }
+
+    fn unsent_updates(&self) -> Vec<i64> {
+        self.admitted.iter().filter(|update| update.sent_with == 0).map(Row::key).collect()
     }
 
     pub(super) fn send_updates(&mut self, stamp: u64) {
-        for arrival in self.admitted_where(false) {
+        for arrival in self.unsent_updates() {
             self.admitted.edit(&arrival, |update| update.sent_with = stamp);
         }
     }
 
-    /// The next task has to carry them again.
+    /// The next task has to carry the sent updates again.
     pub(super) fn recall_updates(&mut self) {
-        for arrival in self.admitted_where(true) {
+        for arrival in self.sent_updates() {
             self.admitted.edit(&arrival, |update| update.sent_with = 0);
         }
     }
@@ -227,8 +234,9 @@ impl Run {
 
     fn drop_updates(&mut self, arrivals: Vec<i64>, ending: impl Fn() -> Result<Failure>) {
         for arrival in arrivals {
-            let id = self.admitted.get(&arrival).map(|update| id_of(&update.request).to_owned());
-            self.dropped_updates.extend(id.map(|id| (id, ending())));
+            if let Some(update) = self.admitted.get(&arrival) {
+                self.dropped_updates.push((id_of(&update.request).to_owned(), ending()));
+            }
             self.admitted.remove(&arrival);
         }
     }
@@ -237,14 +245,14 @@ impl Run {
         if self.is_open() {
             let message =
                 "The worker completed its task without a word on the update. It may not support updates.";
-            self.drop_updates(self.admitted_where(true), || Ok(server_refusal("UnprocessedUpdate", message)));
+            self.drop_updates(self.sent_updates(), || Ok(server_refusal("UnprocessedUpdate", message)));
         }
     }
 
-    /// The task that carried them made a bad command, and would make it again.
+    /// The task that carried the sent updates made a bad command, and would make it again.
     pub(super) fn refuse_sent_updates(&mut self) {
         let message = "Unable to perform workflow execution update due to unexpected workflow task failure.";
-        self.drop_updates(self.admitted_where(true), || Err(Error::NotReady(message.into())));
+        self.drop_updates(self.sent_updates(), || Err(Error::NotReady(message.into())));
     }
 
     /// A closed run will accept no more.
@@ -253,30 +261,42 @@ impl Run {
             return;
         }
         let goes_on = !self.recorded.successor_run_id.is_empty() || !self.working.reset_run_id.is_empty();
-        self.drop_updates(self.admitted.keys(), || match goes_on {
-            true => Err(Error::Exhausted(ResourceExhaustedCause::BusyWorkflow, "workflow is closing".into())),
-            false => Err(aborted()),
+        self.drop_updates(self.admitted.keys(), || {
+            if goes_on {
+                Err(Error::Exhausted(ResourceExhaustedCause::BusyWorkflow, "workflow is closing".into()))
+            } else {
+                Err(aborted())
+            }
         });
     }
 
-    pub(super) fn handle_message(&mut self, d: &mut Decision, message: ProtocolMessage) -> CommandResult {
-        let (id, body) = (message.protocol_instance_id, message.body.unwrap_or_default());
+    pub(super) fn handle_message(
+        &mut self,
+        decision: &mut Decision,
+        message: ProtocolMessage,
+    ) -> CommandResult {
+        let id = message.protocol_instance_id;
+        let body = message.body.unwrap_or_default();
         let recorded = self.updates.get(&id).cloned();
         let admitted = self.admitted.named(&id).cloned();
         let awaits_verdict =
-            admitted.is_some() || recorded.as_ref().is_some_and(|it| it.accepted_event_id == 0);
+            admitted.is_some() || recorded.as_ref().is_some_and(|update| update.accepted_event_id == 0);
         if let Some(mut rejection) = unpack::<api::update::Rejection>(&body) {
             require!(awaits_verdict, "update {id:?} is rejected, but was not waiting for a verdict");
             validate::trim_causes(rejection.failure.as_mut());
-            admitted.iter().for_each(|update| self.admitted.remove(&update.arrival));
+            if let Some(update) = &admitted {
+                self.admitted.remove(&update.arrival);
+            }
             self.dropped_updates.push((id, Ok(rejection.failure.unwrap_or_default())));
         } else if !self.is_open() {
-            // It comes after the command that closed the run, where no event can go.
+            // The message comes after the command that closed the run, where no event can go.
             self.drop_updates(admitted.iter().map(Row::key).collect(), || Err(aborted()));
         } else if let Some(acceptance) = unpack::<api::update::Acceptance>(&body) {
             require!(awaits_verdict, "update {id:?} is accepted, but was not waiting for a verdict");
-            admitted.iter().for_each(|update| self.admitted.remove(&update.arrival));
-            self.write(d.event(WorkflowExecutionUpdateAcceptedEventAttributes {
+            if let Some(update) = &admitted {
+                self.admitted.remove(&update.arrival);
+            }
+            self.write(decision.event(WorkflowExecutionUpdateAcceptedEventAttributes {
                 protocol_instance_id: id,
                 accepted_request_message_id: acceptance.accepted_request_message_id,
                 accepted_request_sequencing_event_id: acceptance.accepted_request_sequencing_event_id,
@@ -290,14 +310,14 @@ impl Run {
             require!(meta.as_ref().is_some_and(|meta| meta.update_id == id), "meta.update_id is not {id:?}");
             require!(outcome.is_some(), "outcome is not set");
             if let Some(api::update::outcome::Value::Failure(failure)) =
-                outcome.as_mut().and_then(|it| it.value.as_mut())
+                outcome.as_mut().and_then(|outcome| outcome.value.as_mut())
             {
                 validate::trim_causes(Some(failure));
             }
-            validate::payload(d.cx, "update outcome", outcome.as_ref())
+            validate::payload(decision.cx, "update outcome", outcome.as_ref())
                 .map_err(super::commands::BadCommand::too_large)?;
             let accepted_event_id = open.accepted_event_id;
-            self.write(d.event(WorkflowExecutionUpdateCompletedEventAttributes {
+            self.write(decision.event(WorkflowExecutionUpdateCompletedEventAttributes {
                 meta,
                 outcome,
                 accepted_event_id,

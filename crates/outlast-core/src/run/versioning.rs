@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use outlast_proto::api::versioning_override::{Override, PinnedOverride, PinnedOverrideBehavior};
 use outlast_proto::api::*;
 
+use super::task::WORKFLOW_TASK_ID;
 use super::{Run, Working};
 use crate::deployment::{
     self, Destination, PENDING_CHILD_ATTRIBUTE, PINNED_ATTRIBUTE, Version, VersionId, dotted, label,
@@ -15,10 +16,13 @@ use crate::schema::run::{MessageKind, OutboxEntry, Upgrade};
 use crate::search::Value;
 use crate::{Context, Error, QueueId, Result, require, validate};
 
-pub(super) type Versioning = WorkflowExecutionVersioningInfo;
+type Versioning = WorkflowExecutionVersioningInfo;
 
 fn pin_of(wanted: &Option<VersioningOverride>) -> Option<&PinnedOverride> {
-    if let Override::Pinned(pin) = wanted.as_ref()?.r#override.as_ref()? { Some(pin) } else { None }
+    match wanted.as_ref()?.r#override.as_ref()? {
+        Override::Pinned(pin) => Some(pin),
+        _ => None,
+    }
 }
 
 /// What the worker said, unless an override says otherwise.
@@ -30,7 +34,7 @@ fn effective(versioning: &Versioning) -> (VersioningBehavior, Option<&Version>) 
     }
 }
 
-/// Checks its shape, and spells it in today's fields.
+/// Checks an override's shape, and spells it in today's fields.
 #[expect(deprecated, reason = "clients still send the older fields")]
 pub(super) fn normalise_override(wanted: &mut Option<VersioningOverride>) -> Result<()> {
     let Some(wanted) = wanted else { return Ok(()) };
@@ -38,12 +42,12 @@ pub(super) fn normalise_override(wanted: &mut Option<VersioningOverride>) -> Res
         Override::Pinned(PinnedOverride { behavior: PinnedOverrideBehavior::Pinned.into(), version })
     };
     let kind = match (wanted.r#override.take(), wanted.behavior()) {
-        (Some(Override::Pinned(it)), _) => {
+        (Some(Override::Pinned(pinned)), _) => {
             require!(
-                it.behavior() == PinnedOverrideBehavior::Pinned,
+                pinned.behavior() == PinnedOverrideBehavior::Pinned,
                 "versioning_override.pinned.behavior is not set"
             );
-            pin(deployment::named(it.version, "")?)
+            pin(deployment::named(pinned.version, "")?)
         }
         (None, VersioningBehavior::Pinned) => pin(deployment::named(None, &wanted.pinned_version)?),
         (Some(Override::AutoUpgrade(true)), _) | (None, VersioningBehavior::AutoUpgrade) => {
@@ -56,7 +60,7 @@ pub(super) fn normalise_override(wanted: &mut Option<VersioningOverride>) -> Res
 }
 
 /// A run that is pinned to a version whose workers do not poll its queue would wait for ever.
-pub(super) fn vet_override(cx: &Context, wanted: &Option<VersioningOverride>, queue: &str) -> Result<()> {
+pub(super) fn check_override(cx: &Context, wanted: &Option<VersioningOverride>, queue: &str) -> Result<()> {
     let Some(pin) = pin_of(wanted) else { return Ok(()) };
     let version = pin
         .version
@@ -75,7 +79,7 @@ pub(super) fn vet_override(cx: &Context, wanted: &Option<VersioningOverride>, qu
 pub(super) fn is_for_starter(cx: &Context, request: &StartWorkflowExecutionRequest) -> Result<bool> {
     let queue = request.task_queue.as_ref().map_or("", |queue| &queue.name);
     let routed =
-        cx.namespace.deployments().destination(TaskQueueType::Workflow, queue, &request.workflow_id, false);
+        cx.namespace.deployments().usual_destination(TaskQueueType::Workflow, queue, &request.workflow_id);
     let wanted = pin_of(&request.versioning_override).map_or(routed.version, |pin| pin.version.as_ref());
     Ok(deployment::of_worker(request.eager_worker_deployment_options.as_ref())?.as_ref() == wanted)
 }
@@ -85,7 +89,7 @@ pub(super) fn inherit(
     cx: &Context,
     from: &Versioning,
     from_queue: &str,
-    wish: ContinueAsNewVersioningBehavior,
+    initial_behavior: ContinueAsNewVersioningBehavior,
     next: &mut WorkflowExecutionStartedEventAttributes,
 ) {
     let (behavior, Some(version)) = effective(from) else { return };
@@ -96,12 +100,14 @@ pub(super) fn inherit(
     if next.versioning_override.is_none() && pin_of(&from.versioning_override).is_some() {
         next.versioning_override.clone_from(&from.versioning_override);
     }
-    if behavior == VersioningBehavior::Pinned && wish == ContinueAsNewVersioningBehavior::Unspecified {
+    if behavior == VersioningBehavior::Pinned
+        && initial_behavior == ContinueAsNewVersioningBehavior::Unspecified
+    {
         next.inherited_pinned_version = Some(version.clone());
     } else {
         next.inherited_auto_upgrade_info = Some(InheritedAutoUpgradeInfo {
             source_deployment_version: Some(version.clone()),
-            continue_as_new_initial_versioning_behavior: wish.into(),
+            continue_as_new_initial_versioning_behavior: initial_behavior.into(),
             ..Default::default()
         });
     }
@@ -131,10 +137,13 @@ impl Run {
         {
             return Destination::pinned(version);
         }
-        let wish =
-            self.recorded.versioning.as_ref().map(|it| it.continue_as_new_initial_versioning_behavior());
+        let initial_behavior = self
+            .recorded
+            .versioning
+            .as_ref()
+            .map(|versioning| versioning.continue_as_new_initial_versioning_behavior());
         let asks_for_ramping = self.recorded.previous_started_id == 0
-            && wish == Some(ContinueAsNewVersioningBehavior::UseRampingVersion);
+            && initial_behavior == Some(ContinueAsNewVersioningBehavior::UseRampingVersion);
         deployments.destination(kind, queue, self.workflow_id(), asks_for_ramping)
     }
 
@@ -152,7 +161,7 @@ impl Run {
         VersionId(self.working.sticky.as_ref().map_or(0, |sticky| sticky.version_id))
     }
 
-    /// Whether the worker that has just completed a task may go straight on to the next. One that runs
+    /// Whether the worker that has just completed a task may go straight on to the next. A worker that runs
     /// local activities is not interrupted, unless the run has been pinned to another.
     pub(super) fn stays_with(&self, cx: &Context, version_id: VersionId, is_forced: bool) -> bool {
         (is_forced && self.pinned_version().is_none()) || self.task_destination(cx).version_id() == version_id
@@ -163,11 +172,20 @@ impl Run {
         if !self.is_open() || (cx.namespace.deployments.is_none() && self.recorded.versioning.is_none()) {
             return;
         }
-        let activities = match self.recorded.before().versioning == self.recorded.versioning {
-            true => self.activities.changes().filter_map(|(_, it)| Some(it?.scheduled_event_id)).collect(),
-            false => self.activities.keys(),
+        let activities = if self.recorded.before().versioning == self.recorded.versioning {
+            self.activities.changes().filter_map(|(_, after)| Some(after?.scheduled_event_id)).collect()
+        } else {
+            self.activities.keys()
         };
-        activities.into_iter().chain([0]).for_each(|id| _ = self.reroute_task(cx, id));
+        self.reroute_tasks(cx, activities);
+    }
+
+    /// Puts these activities' tasks, and the workflow task, in their version queues.
+    pub(super) fn reroute_tasks(&mut self, cx: &Context, activity_ids: Vec<i64>) {
+        for id in activity_ids {
+            self.reroute_task(cx, id);
+        }
+        self.reroute_task(cx, WORKFLOW_TASK_ID);
     }
 
     /// Puts one task in its version queue, and gives the version of the polls that may start it. Polls of a sticky
@@ -176,20 +194,18 @@ impl Run {
         if let Some(activity) = self.activities.get(&id) {
             let queue = activity.options.task_queue.as_ref().map_or("", |queue| &queue.name);
             let to = self.destination(cx, TaskQueueType::Activity, queue);
-            let (version_queue, version_id) = (to.version_queue.0, to.version_id());
+            let version_queue = to.version_queue.0;
+            let version_id = to.version_id();
             if activity.version_queue != version_queue {
                 self.edit_activity(id, |activity| activity.version_queue = version_queue);
             }
             return version_id;
         }
         let to = self.task_destination(cx);
-        let (version_queue, version_id) = (to.version_queue.0, to.version_id());
-        if self
-            .working
-            .task
-            .as_ref()
-            .is_some_and(|task| task.started_id == 0 && task.version_queue != version_queue)
-        {
+        let version_queue = to.version_queue.0;
+        let version_id = to.version_id();
+        let waiting = self.working.task.as_ref().filter(|task| task.started_id == 0);
+        if waiting.is_some_and(|task| task.version_queue != version_queue) {
             self.task_mut().version_queue = version_queue;
         }
         if self.awaited_sticky_queue().is_some() {
@@ -204,7 +220,11 @@ impl Run {
     /// A task is starting. Gives whether its worker should hear that new runs go to another version.
     pub(super) fn note_task_version(&mut self, cx: &Context) -> bool {
         let Some(pinned) = self.pinned_version() else {
-            let own = self.recorded.versioning.as_ref().and_then(|it| it.deployment_version.as_ref());
+            let own = self
+                .recorded
+                .versioning
+                .as_ref()
+                .and_then(|versioning| versioning.deployment_version.as_ref());
             let is_new = |to: &&Version| self.recorded.previous_started_id == 0 || Some(*to) != own;
             let pending_version = self.task_destination(cx).version.filter(is_new).cloned().map(Box::new);
             self.task_mut().pending_version = pending_version;
@@ -212,10 +232,11 @@ impl Run {
         };
         let deployments = cx.namespace.deployments();
         let target = deployments
-            .destination(TaskQueueType::Workflow, self.task_queue(), self.workflow_id(), false)
+            .usual_destination(TaskQueueType::Workflow, self.task_queue(), self.workflow_id())
             .version;
         let to = DeclinedTargetVersionUpgrade { deployment_version: target.cloned(), ..Default::default() };
-        let is_declined = self.working.upgrade.as_ref().is_some_and(|it| it.is_declined && it.to == to);
+        let is_declined =
+            self.working.upgrade.as_ref().is_some_and(|upgrade| upgrade.is_declined && upgrade.to == to);
         let is_behind = target != Some(pinned) && self.versioning_override().is_none();
         self.working.upgrade = is_behind.then(|| Box::new(Upgrade { to, is_declined }));
         is_behind && !is_declined
@@ -267,30 +288,36 @@ impl Run {
                 || Error::Precondition("the workflow is not pinned, so the override needs a version".into());
             pin.version = Some(self.pinned_version().ok_or_else(unpinned)?.clone());
         }
-        vet_override(cx, wanted, self.task_queue())
+        check_override(cx, wanted, self.task_queue())
     }
 
     pub(super) fn pass_on_versioning(
         &self,
         cx: &Context,
-        wish: i32,
+        initial_behavior: i32,
         next: &mut WorkflowExecutionStartedEventAttributes,
     ) -> Result<()> {
-        let wish = validate::known("initial_versioning_behavior", wish)?;
-        self.recorded.versioning.iter().for_each(|from| inherit(cx, from, self.task_queue(), wish, next));
-        next.declined_target_version_upgrade = self.working.upgrade.as_ref().map(|it| it.to.clone());
+        let initial_behavior = validate::known("initial_versioning_behavior", initial_behavior)?;
+        if let Some(from) = &self.recorded.versioning {
+            inherit(cx, from, self.task_queue(), initial_behavior, next);
+        }
+        next.declined_target_version_upgrade =
+            self.working.upgrade.as_ref().map(|upgrade| upgrade.to.clone());
         Ok(())
     }
 
     /// A pinned override lasts. Apart from that, a cron run starts afresh, and a retry as its first attempt did.
     pub(super) fn repeat_versioning(&self, next: &mut WorkflowExecutionStartedEventAttributes) {
-        let (is_retry, pinned) = (next.initiator() == ContinueAsNewInitiator::Retry, self.pinned_version());
+        let is_retry = next.initiator() == ContinueAsNewInitiator::Retry;
+        let pinned = self.pinned_version();
         let wanted = self.versioning_override();
         next.versioning_override = if pin_of(&wanted).is_some() { wanted } else { None };
         next.inherited_pinned_version =
             pinned.filter(|_| is_retry && next.inherited_pinned_version.is_some()).cloned();
-        next.inherited_auto_upgrade_info.take_if(|_| !is_retry);
-        next.declined_target_version_upgrade.take_if(|_| !is_retry);
+        if !is_retry {
+            next.inherited_auto_upgrade_info = None;
+            next.declined_target_version_upgrade = None;
+        }
     }
 }
 
@@ -303,42 +330,46 @@ impl Run {
                 && self.outbox.changes().any(|(before, _)| before.is_some_and(starts_child)))
     }
 
-    /// The version that it was pinned to, once it has closed.
+    /// The version that the run was pinned to, once it has closed.
     fn closed_version(&self) -> Option<&Version> {
         self.pinned_version().filter(|_| !self.is_open())
     }
 
     #[expect(deprecated, reason = "older clients read versions as strings")]
     pub(super) fn versioning_info(&self) -> Option<Versioning> {
-        let own = self.recorded.versioning.as_ref().and_then(|it| it.deployment_version.as_ref());
+        let own =
+            self.recorded.versioning.as_ref().and_then(|versioning| versioning.deployment_version.as_ref());
         let version_transition = pending_version(&self.working).filter(|to| Some(*to) != own).map(|to| {
             DeploymentVersionTransition { version: dotted(Some(to)), deployment_version: Some(to.clone()) }
         });
         (self.recorded.versioning.is_some() || version_transition.is_some()).then(|| Versioning {
-            version: own.map(|it| dotted(Some(it))).unwrap_or_default(),
+            version: own.map(|version| dotted(Some(version))).unwrap_or_default(),
             version_transition,
             ..self.recorded.versioning.as_deref().cloned().unwrap_or_default()
         })
     }
 
     pub(super) fn deployment_name(&self) -> &str {
-        let version = self.recorded.versioning.as_deref().and_then(|it| effective(it).1);
+        let version = self.recorded.versioning.as_deref().and_then(|versioning| effective(versioning).1);
         version.map_or(&self.reported.deployment, |version| &version.deployment_name)
     }
 
-    /// Its entry in `BuildIds`.
+    /// The pinned version's entry in `BuildIds`.
     pub(super) fn pinned_build(&self) -> Option<String> {
         self.pinned_version().map(|version| format!("pinned:{}", label(version)))
     }
 
     pub(super) fn add_versioning_attributes(&self, fields: &mut HashMap<String, Payload>) {
         let (behavior, version) = self.recorded.versioning.as_deref().map(effective).unzip();
-        let behavior = behavior.filter(|it| *it != VersioningBehavior::Unspecified);
+        let behavior = behavior.filter(|behavior| *behavior != VersioningBehavior::Unspecified);
         let for_children = self.closed_version().filter(|_| self.outbox.iter().any(starts_child));
         for (name, text) in [
-            ("TemporalWorkerDeployment", Some(self.deployment_name().to_owned()).filter(|it| !it.is_empty())),
+            (
+                "TemporalWorkerDeployment",
+                Some(self.deployment_name().to_owned()).filter(|name| !name.is_empty()),
+            ),
             ("TemporalWorkerDeploymentVersion", version.flatten().map(label)),
-            ("TemporalWorkflowVersioningBehavior", behavior.map(|it| format!("{it:?}"))),
+            ("TemporalWorkflowVersioningBehavior", behavior.map(|behavior| format!("{behavior:?}"))),
             (PINNED_ATTRIBUTE, self.pinned_version().or(pending_version(&self.working)).map(label)),
             (PENDING_CHILD_ATTRIBUTE, for_children.map(label)),
         ] {

@@ -48,17 +48,23 @@ impl VisibilityRecord {
             memo: info.memo.clone(),
             priority: info.priority.clone(),
             parent_namespace_id: info.parent_namespace_id.clone(),
-            first_run_id: if info.first_run_id == execution.run_id { "" } else { &info.first_run_id }
-                .to_owned(),
+            // Most runs are the first of their chain, and then the id is not stored twice.
+            first_run_id: if info.first_run_id == execution.run_id {
+                String::new()
+            } else {
+                info.first_run_id.clone()
+            },
             ..Default::default()
         };
         let time = |time: Option<Timestamp>| Time::from(time.unwrap_or_default());
-        let (started_at, closed_at) = (time(info.start_time), info.close_time.map(Time::from));
+        let started_at = time(info.start_time);
+        let closed_at = info.close_time.map(Time::from);
         let mut visibility =
             Self::new(&execution.workflow_id, started_at, closed_at, summary.encode_to_vec());
 
         let status = (1..).zip(Run::ATTRIBUTE_SCHEMA.statuses).find(|(number, _)| *number == info.status);
-        let (parent, root) = (info.parent_execution.as_ref(), info.root_execution.as_ref());
+        let parent = info.parent_execution.as_ref();
+        let root = info.root_execution.as_ref();
         let root = root.filter(|root| **root != execution);
         let keywords = [
             ("ExecutionStatus", status.map(|(_, name)| *name)),
@@ -71,7 +77,9 @@ impl VisibilityRecord {
             ("RootRunId", root.map(|root| &*root.run_id)),
         ];
         for (name, text) in keywords {
-            text.into_iter().for_each(|text| visibility.add(name, Value::Keyword(text.to_owned())));
+            if let Some(text) = text {
+                visibility.add(name, Value::Keyword(text.to_owned()));
+            }
         }
         visibility.add("ExecutionTime", Value::Datetime(time(info.execution_time)));
         if closed_at.is_some() {
@@ -80,7 +88,9 @@ impl VisibilityRecord {
             visibility.add("HistorySizeBytes", Value::Int(info.history_size_bytes));
             visibility.add("StateTransitionCount", Value::Int(info.state_transition_count));
         }
-        info.search_attributes.iter().for_each(|attributes| visibility.add_search_attributes(attributes));
+        if let Some(attributes) = &info.search_attributes {
+            visibility.add_search_attributes(attributes);
+        }
         visibility
     }
 
@@ -107,12 +117,12 @@ impl VisibilityRecord {
             status: (1..)
                 .zip(Run::ATTRIBUTE_SCHEMA.statuses)
                 .find(|(_, name)| **name == status)
-                .map_or(0, |it| it.0),
+                .map_or(0, |(number, _)| number),
             start_time: time("StartTime"),
             execution_time: time("ExecutionTime"),
             close_time: time("CloseTime"),
             execution_duration: number("ExecutionDuration")
-                .and_then(|it| wire_span(Duration::from_nanos(it as u64))),
+                .and_then(|nanos| wire_span(Duration::from_nanos(nanos as u64))),
             history_length: number("HistoryLength").unwrap_or_default(),
             history_size_bytes: number("HistorySizeBytes").unwrap_or_default(),
             state_transition_count: number("StateTransitionCount").unwrap_or_default(),

@@ -24,7 +24,7 @@ pub enum Answer {
         at: Time,
     },
     IdIsTaken,
-    /// The workflow has ended, and no news of that will come.
+    /// The workflow has ended, and no report of that will come.
     Gone,
     /// The start would be refused again, for this reason.
     Refused(String),
@@ -32,7 +32,8 @@ pub enum Answer {
 
 impl Definition {
     pub(super) fn workflow_id(&self, action: &Action) -> String {
-        let (original, second) = (&self.workflow.workflow_id, jiff::Timestamp::from(whole(action.nominal)));
+        let original = &self.workflow.workflow_id;
+        let second = jiff::Timestamp::from(whole_second(action.nominal));
         if self.policies.keep_original_workflow_id {
             original.clone()
         } else if action.shares_second {
@@ -67,16 +68,18 @@ impl Definition {
             versioning_override: workflow.versioning_override,
             priority: workflow.priority,
             identity: IDENTITY.to_owned(),
-            workflow_id_reuse_policy: match self.policies.keep_original_workflow_id {
-                true => WorkflowIdReusePolicy::AllowDuplicate.into(),
-                false => WorkflowIdReusePolicy::RejectDuplicate.into(),
+            workflow_id_reuse_policy: if self.policies.keep_original_workflow_id {
+                WorkflowIdReusePolicy::AllowDuplicate.into()
+            } else {
+                WorkflowIdReusePolicy::RejectDuplicate.into()
             },
             ..Default::default()
         }
     }
 }
 
-pub(super) fn whole(time: Time) -> Time {
+/// Rounds down to the second.
+pub(super) fn whole_second(time: Time) -> Time {
     Time { micros: time.micros - time.micros.rem_euclid(1_000_000) }
 }
 
@@ -85,7 +88,7 @@ impl Action {
         &self,
         mut template: StartWorkflowExecutionRequest,
     ) -> StartWorkflowExecutionRequest {
-        let at = Value::Datetime(whole(self.nominal)).into_payload();
+        let at = Value::Datetime(whole_second(self.nominal)).into_payload();
         let attributes = &mut template.search_attributes.get_or_insert_default().indexed_fields;
         attributes.insert("TemporalScheduledStartTime".to_owned(), at);
         if self.is_manual {
@@ -96,12 +99,13 @@ impl Action {
 }
 
 impl ScheduleCommand {
-    /// Whether it is one of any number of starts that are due at once, and so must be paced.
+    /// Whether the command is one of any number of starts that are due at once, and so must be paced.
     pub fn is_bulk(&self) -> bool {
         matches!(&self.job, Some(Job::Start(start)) if start.action.is_bulk)
     }
 
-    /// The workflow id, and the alias, of the step in which to [`ScheduleCommand::run`] it. With none, it is done.
+    /// The workflow id and selector of the step in which to [`Self::run`] the command. With none, it needs no such
+    /// step.
     pub fn target(&self) -> Option<(&str, Selector)> {
         match self.job.as_ref()? {
             Job::Start(Start { action, request_id, .. }) => {
@@ -125,13 +129,16 @@ impl ScheduleCommand {
                 }
             }
             Some(Job::Call(call)) => {
-                let has_news = runs.current.as_ref().is_some_and(Run::has_pending_messages);
+                let has_report = runs.current.as_ref().is_some_and(Run::has_pending_messages);
                 let run = runs.open_run_of(&call.execution.run_id);
-                if run.is_none() && call.is_unconfirmed && !has_news {
+                if run.is_none() && call.is_unconfirmed && !has_report {
                     return Ok(Answer::Gone);
                 }
-                let run = run.ok_or_else(|| Error::Unavailable("news of its end is on the way".into()))?;
-                let (identity, reason) = (IDENTITY.to_owned(), "by schedule overlap policy".to_owned());
+                let run = run.ok_or_else(|| {
+                    Error::Unavailable("the report of the workflow's end is on the way".into())
+                })?;
+                let identity = IDENTITY.to_owned();
+                let reason = "by schedule overlap policy".to_owned();
                 match call.kind() {
                     CallKind::None | CallKind::Check => {}
                     CallKind::Cancel => run.request_cancel(
@@ -152,24 +159,27 @@ impl ScheduleCommand {
 
 impl Schedule {
     pub fn has_commands(&self) -> bool {
-        let has_visit =
+        let has_call =
             self.progress.running.as_ref().is_some_and(|running| running.pending_call() != CallKind::None);
-        !self.is_deleted && (has_visit || self.progress.has_more || !self.starts.is_empty())
+        !self.is_deleted && (has_call || self.progress.has_more || !self.starts.is_empty())
     }
 
     pub fn commands(&self, cx: &Context) -> Vec<ScheduleCommand> {
         let command =
             |action_id, job| ScheduleCommand { schedule_id: self.definition.id.clone(), action_id, job };
         let encode = |request: StartWorkflowExecutionRequest| Bytes::from(request.encode_to_vec());
-        let (mut commands, mut plain) = (Vec::new(), None);
+        let mut commands = Vec::new();
+        // Only the workflow that the schedule tracks inherits anything, so the others share one template.
+        let mut plain = None;
         for action in self.starts.iter() {
-            let template = match self.is_running(action.id) {
-                true => encode(StartWorkflowExecutionRequest {
+            let template = if self.is_running(action.id) {
+                encode(StartWorkflowExecutionRequest {
                     last_completion_result: self.last_completion.result.clone(),
                     continued_failure: self.last_completion.failure.clone(),
                     ..self.definition.template()
-                }),
-                false => plain.get_or_insert_with(|| encode(self.definition.template())).clone(),
+                })
+            } else {
+                plain.get_or_insert_with(|| encode(self.definition.template())).clone()
             };
             let request_id = self.definition.request_id(action.id);
             commands.push(command(
@@ -185,7 +195,9 @@ impl Schedule {
             let job = Some(Job::Call(Call { execution, kind, asked_at: cx.now, is_unconfirmed }));
             commands.push(command(running.action_id, job));
         }
-        commands.extend(self.progress.has_more.then(|| command(0, None)));
+        if self.progress.has_more {
+            commands.push(command(0, None));
+        }
         commands
     }
 
@@ -243,15 +255,10 @@ impl Schedule {
         }
     }
 
-    /// An error means that the news should come again.
+    /// An error means that the report should come again.
     pub fn take_ending(&mut self, ending: Ending) -> Result<()> {
-        let action_id = ending.request_id.strip_prefix(&self.definition.seed);
-        let action_id = action_id.and_then(|rest| rest.strip_prefix('-')?.parse().ok());
-        // An imported run does not know its action.
-        let is_its_own = |it: &&Running| it.execution.iter().any(|run| run.run_id == ending.first_run_id);
-        let imported = self.progress.running.as_ref().filter(is_its_own).map(|running| running.action_id);
-        let Some(action_id) = action_id.or(imported) else { return Ok(()) };
-        // A run is kept until its news is taken. So it is there to recognise a repeat of its start.
+        let Some(action_id) = self.action_of(&ending) else { return Ok(()) };
+        // A run is kept until its report is taken. So it is there to recognise a repeat of its start.
         if self.starts.get(&action_id).is_some() {
             return Err(Error::Unavailable("the start has yet to be recorded".into()));
         }
@@ -264,7 +271,8 @@ impl Schedule {
             return Ok(());
         };
         if ending.status == WorkflowExecutionStatus::Completed {
-            (self.last_completion.result, self.last_completion.failure) = (ending.result, None);
+            self.last_completion.result = ending.result;
+            self.last_completion.failure = None;
         } else if let Some(failure) = ending.failure {
             let id = running.execution.unwrap_or_default().workflow_id;
             self.pause_on_failure(match ending.status {
@@ -274,6 +282,17 @@ impl Schedule {
             self.last_completion.failure = Some(failure);
         }
         Ok(())
+    }
+
+    /// Gives nothing if an earlier schedule with this id started the workflow.
+    fn action_of(&self, ending: &Ending) -> Option<u64> {
+        let suffix = ending.request_id.strip_prefix(&self.definition.seed);
+        if let Some(action_id) = suffix.and_then(|suffix| suffix.strip_prefix('-')?.parse().ok()) {
+            return Some(action_id);
+        }
+        // An imported run does not know its action.
+        let running = self.progress.running.as_ref()?;
+        (running.execution.as_ref()?.run_id == ending.first_run_id).then_some(running.action_id)
     }
 
     fn pause_on_failure(&mut self, mut notes: String) {

@@ -11,23 +11,25 @@ use crate::{Time, span};
 
 pub(super) const WAITING_MAX: usize = 1000;
 pub(super) const STARTS_MAX: usize = 200;
-/// Of the actions that wait, and of those being started. The rest of the room is for the clock.
+/// How many of the actions that wait, and of those being started, a backfill may have. The rest of the room is for
+/// the clock.
 pub(super) const BACKFILL_SHARE: usize = 100;
 
 impl Schedule {
     /// Does a bounded part of what has become possible. Every step ends with it.
     pub(super) fn decide(&mut self, now: Time) {
         self.progress.has_more = false;
-        // Starting one that waited makes room, and may use up the last action.
+        // Starting an action that waited makes room, and may use up the last action.
         self.promote(now);
         self.follow_clock(now);
         let mut work = 0;
-        for order in self.manual_requests.iter().cloned().collect::<Vec<_>>() {
-            self.follow_order(order, &mut work);
+        for request in self.manual_requests.iter().cloned().collect::<Vec<_>>() {
+            self.follow_request(request, &mut work);
         }
         self.promote(now);
         if !self.may_act() {
-            (self.progress.cursor, self.progress.due) = (None, None);
+            self.progress.cursor = None;
+            self.progress.due = None;
         }
     }
 
@@ -41,12 +43,14 @@ impl Schedule {
             .map_or(Next::Never, |spec| spec.search(after.into(), &self.definition.seed, work))
     }
 
+    /// Admits the spec's times up to `now`, and notes when the next one is due.
     fn follow_clock(&mut self, now: Time) {
         if !self.may_act() || self.progress.due.is_some_and(|due| due > now) {
             return;
         }
         self.progress.due = None;
-        let (window, mut work) = (span(self.definition.policies.catchup_window), 0);
+        let window = span(self.definition.policies.catchup_window);
+        let mut work = 0;
         while work < WORK_MAX {
             let cursor = *self.progress.cursor.get_or_insert(now);
             let (nominal, actual) = match self.next_after(cursor, &mut work) {
@@ -56,13 +60,19 @@ impl Schedule {
                     if Time::from(time) <= now {
                         break;
                     }
-                    return self.progress.due = Some(time.into());
+                    self.progress.due = Some(time.into());
+                    return;
                 }
-                Next::Never => return self.progress.due = Some(Time::MAX),
+                Next::Never => {
+                    self.progress.due = Some(Time::MAX);
+                    return;
+                }
             };
             if actual > now {
-                return self.progress.due = Some(actual);
-            } else if now - actual > window {
+                self.progress.due = Some(actual);
+                return;
+            }
+            if now - actual > window {
                 self.info.missed_catchup_window += 1;
             } else if self.may_act() && self.can_admit(Policy::Unspecified, actual, usize::MAX) {
                 let id = self.new_id();
@@ -79,34 +89,38 @@ impl Schedule {
         self.progress.cursor = self.progress.cursor.max(Some(edge));
     }
 
-    fn follow_order(&mut self, mut order: ManualRequest, work: &mut usize) {
-        let manual = Action { policy: order.policy, is_manual: true, ..Default::default() };
-        let Some(until) = order.until else {
-            if self.can_admit(order.policy(), order.placed_at, usize::MAX) {
-                self.manual_requests.remove(&order.id);
-                let ManualRequest { id, at, shares_second, .. } = order;
+    /// Admits a trigger, or as many times of a backfill as there is room for.
+    fn follow_request(&mut self, mut request: ManualRequest, work: &mut usize) {
+        let manual = Action { policy: request.policy, is_manual: true, ..Default::default() };
+        let Some(until) = request.until else {
+            if self.can_admit(request.policy(), request.placed_at, usize::MAX) {
+                self.manual_requests.remove(&request.id);
+                let ManualRequest { id, at, shares_second, .. } = request;
                 self.admit(Action { id, nominal: at, actual: at, shares_second, ..manual });
             }
             return;
         };
-        let manual = Action { is_bulk: self.resolve(order.policy()) == Policy::AllowAll, ..manual };
-        while self.can_admit(order.policy(), order.placed_at, BACKFILL_SHARE) {
+        let manual = Action { is_bulk: self.resolve(request.policy()) == Policy::AllowAll, ..manual };
+        while self.can_admit(request.policy(), request.placed_at, BACKFILL_SHARE) {
             if *work >= WORK_MAX {
                 self.progress.has_more = true;
                 break;
             }
-            match self.next_after(order.at, work) {
+            match self.next_after(request.at, work) {
                 Next::At { nominal, actual } if Time::from(nominal) <= until => {
                     let id = self.new_id();
-                    order.at = nominal.into();
-                    self.admit(Action { id, nominal: order.at, actual: actual.into(), ..manual.clone() });
+                    request.at = nominal.into();
+                    self.admit(Action { id, nominal: request.at, actual: actual.into(), ..manual.clone() });
                 }
-                Next::NotBefore(time) if Time::from(time) < until => order.at = time.into(),
-                _ => return self.manual_requests.remove(&order.id),
+                Next::NotBefore(time) if Time::from(time) < until => request.at = time.into(),
+                _ => {
+                    self.manual_requests.remove(&request.id);
+                    return;
+                }
             }
         }
-        if self.manual_requests.get(&order.id) != Some(&order) {
-            self.manual_requests.insert(order);
+        if self.manual_requests.get(&request.id) != Some(&request) {
+            self.manual_requests.insert(request);
         }
     }
 
@@ -116,7 +130,11 @@ impl Schedule {
 
     fn would_skip(&self, policy: Policy) -> bool {
         let ahead = self.waiting.len() + usize::from(self.progress.running.is_some());
-        matches!((policy, ahead), (Policy::Skip, 1..) | (Policy::BufferOne, 2..))
+        match policy {
+            Policy::Skip => ahead >= 1,
+            Policy::BufferOne => ahead >= 2,
+            _ => false,
+        }
     }
 
     /// Whether an action that fell due at `due` can be judged now. If not, an answer or an ending
@@ -142,23 +160,28 @@ impl Schedule {
         if policy == Policy::AllowAll {
             self.launch(action);
             return;
-        } else if self.would_skip(policy) {
-            return self.info.overlap_skipped += 1;
         }
-        let visit = self.visit_for(&action);
-        if visit != CallKind::None {
-            // It would only stop the one that waited to stop another.
-            let overtaken = self.waiting.iter().find(|earlier| self.visit_for(earlier) != CallKind::None);
+        if self.would_skip(policy) {
+            self.info.overlap_skipped += 1;
+            return;
+        }
+        let call = self.call_for(&action);
+        if call != CallKind::None {
+            // An earlier action that waits to stop the running workflow would itself be stopped by this one, so it is
+            // skipped.
+            let overtaken = self.waiting.iter().find(|earlier| self.call_for(earlier) != CallKind::None);
             if let Some(id) = overtaken.map(|earlier| earlier.id) {
                 self.waiting.remove(&id);
                 self.info.overlap_skipped += 1;
             }
-            self.progress.running.iter_mut().for_each(|running| running.plan(visit));
+            if let Some(running) = &mut self.progress.running {
+                running.plan(call);
+            }
         }
         self.waiting.insert(action);
     }
 
-    fn visit_for(&self, action: &Action) -> CallKind {
+    fn call_for(&self, action: &Action) -> CallKind {
         match self.resolve(action.policy()) {
             Policy::CancelOther => CallKind::Cancel,
             Policy::TerminateOther => CallKind::Terminate,
@@ -174,7 +197,7 @@ impl Schedule {
             let action_id = action.id;
             self.waiting.remove(&action_id);
             if self.launch(action) {
-                let strongest = self.waiting.iter().map(|later| self.visit_for(later)).max();
+                let strongest = self.waiting.iter().map(|later| self.call_for(later)).max();
                 let pending_call = strongest.unwrap_or(CallKind::None).into();
                 self.progress.running =
                     Some(Running { action_id, open_at: now, pending_call, ..Default::default() });
@@ -186,7 +209,8 @@ impl Schedule {
     fn launch(&mut self, action: Action) -> bool {
         if !action.is_manual && !self.may_act() {
             return false;
-        } else if !action.is_manual && self.state.limited_actions {
+        }
+        if !action.is_manual && self.state.limited_actions {
             self.edit_state().remaining_actions -= 1;
         }
         self.starts.insert(Action { workflow_id: self.definition.workflow_id(&action), ..action });
@@ -195,12 +219,13 @@ impl Schedule {
 }
 
 impl Running {
-    pub(super) fn doubt(&mut self) {
+    /// The workflow may have ended on another cluster, so the schedule must check.
+    pub(super) fn mark_unconfirmed(&mut self) {
         self.is_unconfirmed = true;
         self.plan(CallKind::Check);
     }
 
-    fn plan(&mut self, visit: CallKind) {
-        self.set_pending_call(self.pending_call().max(visit));
+    fn plan(&mut self, call: CallKind) {
+        self.set_pending_call(self.pending_call().max(call));
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use outlast_proto::api::{self, *};
 use prost::Message;
 
-use super::command::whole;
+use super::command::whole_second;
 use super::visibility::PAUSED_ATTRIBUTE;
 use super::{Action, ManualRequest, Schedule};
 use crate::calendar::{Next, Spec};
@@ -18,12 +18,12 @@ const CATCHUP_DEFAULT: Duration = Duration::from_secs(365 * 86_400);
 const CATCHUP_MIN: Duration = Duration::from_secs(10);
 pub(super) const NOTES_BYTES_MAX: usize = 1000;
 /// Triggers and backfills that are not finished.
-const ORDERS_MAX: usize = 1000;
+const MANUAL_REQUESTS_MAX: usize = 1000;
 /// The latest updates and patches, whose request ids are remembered however old they are.
-const CALLS_KEPT: usize = 256;
+const RECENT_REQUESTS_KEPT: usize = 256;
 /// Earlier ones are remembered for longer than an SDK goes on resending.
-const CALL_LIFETIME: Duration = Duration::from_mins(5);
-const CALLS_MAX: usize = 10_000;
+const RECENT_REQUEST_LIFETIME: Duration = Duration::from_mins(5);
+const RECENT_REQUESTS_MAX: usize = 10_000;
 
 impl Row for RecentRequest {
     type Key = u64;
@@ -51,13 +51,14 @@ impl Execution<Schedule> {
         }
         let schedule = self.next.insert(Schedule::default());
         let definition = &mut *schedule.definition;
-        (definition.id, definition.seed) = (request.schedule_id, cx.new_id());
+        definition.id = request.schedule_id;
+        definition.seed = cx.new_id();
         definition.create_request_id = request.request_id;
         // A token of an earlier schedule with this id must not fit.
         schedule.progress.conflict_token = cx.new_stamp() >> 2;
         schedule.info.create_time = cx.now.wire();
         schedule.define(cx, request.schedule)?;
-        schedule.label(cx, request.memo, request.search_attributes)?;
+        schedule.set_memo_and_attributes(cx, request.memo, request.search_attributes)?;
         schedule.apply_patch(cx, request.initial_patch.unwrap_or_default())
     }
 }
@@ -79,9 +80,10 @@ impl Schedule {
         }
         let owed = self.progress.cursor.map(|cursor| self.next_after(cursor, &mut 0));
         self.define(cx, request.schedule)?;
-        self.label(cx, request.memo, request.search_attributes)?;
+        self.set_memo_and_attributes(cx, request.memo, request.search_attributes)?;
         self.info.update_time = cx.now.wire();
-        let (before, after) = (self.definition.before(), &*self.definition);
+        let before = self.definition.before();
+        let after = &*self.definition;
         let has_new_policy = before.policies.overlap_policy != after.policies.overlap_policy;
         if before.spec != after.spec {
             self.restart_clock(cx.now, owed);
@@ -89,7 +91,9 @@ impl Schedule {
         if has_new_policy {
             let waiting: Vec<_> = self.waiting.iter().cloned().collect();
             self.waiting.clear();
-            waiting.into_iter().for_each(|action| self.admit(action));
+            for action in waiting {
+                self.admit(action);
+            }
         }
         Ok(())
     }
@@ -103,14 +107,16 @@ impl Schedule {
             cursor = cursor.min(just_before(owed.into()));
         }
         let progress = &mut *self.progress;
-        (progress.cursor, progress.due, progress.spec_since) = (Some(cursor), None, now);
+        progress.cursor = Some(cursor);
+        progress.due = None;
+        progress.spec_since = now;
     }
 
     fn is_in_spec(&self, time: Time) -> bool {
         matches!(self.next_after(just_before(time), &mut 0), Next::At { nominal, .. } if Time::from(nominal) == time)
     }
 
-    /// Gives the id of its trigger, if it has one.
+    /// Gives the id of the patch's trigger, if it has one.
     pub fn patch(&mut self, cx: &Context, request: PatchScheduleRequest) -> Result<Option<u64>> {
         let patch = request.patch.ok_or_else(|| Error::invalid("patch is not set"))?;
         if self.is_repeat(cx, "patch", &request.request_id)? { Ok(None) } else { self.apply_patch(cx, patch) }
@@ -121,25 +127,30 @@ impl Schedule {
         self.manual_requests.get(&trigger).is_none() && self.starts.get(&trigger).is_none()
     }
 
+    /// Remembers the request, if it is new.
     fn is_repeat(&mut self, cx: &Context, method: &str, request_id: &str) -> Result<bool> {
         validate::length(&cx.limits, "request_id", request_id)?;
         let name = format!("{method} {request_id}");
         let is_repeat = self.recent_requests.named(&name).is_some();
         if !is_repeat && !request_id.is_empty() {
-            self.remember_call(cx, name)?;
+            self.remember_request(cx, name)?;
         }
         Ok(is_repeat)
     }
 
-    fn remember_call(&mut self, cx: &Context, name: String) -> Result<()> {
-        let earlier =
-            self.recent_requests.iter().take((self.recent_requests.len() + 1).saturating_sub(CALLS_KEPT));
-        let expired = earlier.take_while(|call| call.at + CALL_LIFETIME <= cx.now).map(Row::key);
+    fn remember_request(&mut self, cx: &Context, name: String) -> Result<()> {
+        let earlier = self
+            .recent_requests
+            .iter()
+            .take((self.recent_requests.len() + 1).saturating_sub(RECENT_REQUESTS_KEPT));
+        let expired =
+            earlier.take_while(|request| request.at + RECENT_REQUEST_LIFETIME <= cx.now).map(Row::key);
         for id in Vec::from_iter(expired) {
             self.recent_requests.remove(&id);
         }
-        if self.recent_requests.len() >= CALLS_MAX {
-            let message = format!("the schedule has had {CALLS_MAX} updates and patches in five minutes");
+        if self.recent_requests.len() >= RECENT_REQUESTS_MAX {
+            let message =
+                format!("the schedule has had {RECENT_REQUESTS_MAX} updates and patches in five minutes");
             return Err(Error::Exhausted(api::ResourceExhaustedCause::RpsLimit, message));
         }
         let id = self.new_id();
@@ -150,10 +161,12 @@ impl Schedule {
     #[expect(deprecated, reason = "it tells of the last start that was refused")]
     pub(super) fn define(&mut self, cx: &Context, schedule: Option<api::Schedule>) -> Result<()> {
         let api::Schedule { spec, action, policies, state } = schedule.unwrap_or_default();
-        let (mut spec, mut state) = (spec.unwrap_or_default(), state.unwrap_or_default());
+        let mut spec = spec.unwrap_or_default();
+        let mut state = state.unwrap_or_default();
         let compiled = Spec::compile(&mut spec);
         let compiled = compiled.map_err(|cause| Error::Invalid(format!("Invalid schedule spec: {cause}")))?;
-        let Some(schedule_action::Action::StartWorkflow(workflow)) = action.and_then(|it| it.action) else {
+        let Some(schedule_action::Action::StartWorkflow(workflow)) = action.and_then(|action| action.action)
+        else {
             return Err(Error::invalid("schedule.action.start_workflow is not set"));
         };
         require!(state.remaining_actions >= 0, "schedule.state.remaining_actions is negative");
@@ -165,11 +178,14 @@ impl Schedule {
             policies.set_overlap_policy(ScheduleOverlapPolicy::Skip);
         }
         validate::duration("catchup_window", policies.catchup_window)?;
-        let window = policies.catchup_window.map_or(CATCHUP_DEFAULT, |it| span(Some(it)).max(CATCHUP_MIN));
+        let window =
+            policies.catchup_window.map_or(CATCHUP_DEFAULT, |window| span(Some(window)).max(CATCHUP_MIN));
         policies.catchup_window = wire_span(window);
 
         let definition = &mut *self.definition;
-        (definition.spec, definition.workflow, definition.policies) = (spec, workflow, policies);
+        definition.spec = spec;
+        definition.workflow = workflow;
+        definition.policies = policies;
         self.spec = OnceCell::from(Ok(compiled.into()));
         self.info.invalid_schedule_error.clear();
         *self.edit_state() = state;
@@ -198,8 +214,8 @@ impl Schedule {
         search::normalise(&cx.namespace, &mut workflow.search_attributes)
     }
 
-    /// Each of the two, if given, replaces what there was.
-    pub(super) fn label(
+    /// The memo and the search attributes, if given, each replace what there was.
+    pub(super) fn set_memo_and_attributes(
         &mut self,
         cx: &Context,
         memo: Option<Memo>,
@@ -226,12 +242,12 @@ impl Schedule {
         if patch.time_skipping_config.is_some() {
             return Err(Error::Unimplemented("time_skipping_config is not supported".into()));
         }
-        let count = self.manual_requests.len()
-            + patch.backfill_request.len()
-            + patch.trigger_immediately.iter().len();
-        if count > ORDERS_MAX {
-            let message =
-                format!("{count} triggers and backfills would be pending, where {ORDERS_MAX} are allowed");
+        let triggers = usize::from(patch.trigger_immediately.is_some());
+        let count = self.manual_requests.len() + patch.backfill_request.len() + triggers;
+        if count > MANUAL_REQUESTS_MAX {
+            let message = format!(
+                "{count} triggers and backfills would be pending, where {MANUAL_REQUESTS_MAX} are allowed"
+            );
             return Err(Error::Exhausted(ResourceExhaustedCause::ConcurrentLimit, message));
         }
         require!(patch.pause.is_empty() || patch.unpause.is_empty(), "pause and unpause are both set");
@@ -245,34 +261,40 @@ impl Schedule {
         if let Some(trigger) = patch.trigger_immediately {
             let at = trigger.scheduled_time.map_or(cx.now, Time::from);
             require!((Time::default()..Time::MAX).contains(&at), "scheduled_time is not from 1970 to 9999");
-            let second = whole(at);
+            let second = whole_second(at);
             let is_taken = self.progress.triggered_second == Some(second) || self.is_in_spec(second);
             // A trigger that names its time stands for the one action of that time, so it gets no number.
             let shares_second = is_taken && trigger.scheduled_time.is_none();
-            if second == whole(cx.now) {
+            if second == whole_second(cx.now) {
                 self.progress.triggered_second = Some(second);
             }
             let policy = overlap(trigger.overlap_policy)?;
             trigger_id =
-                Some(self.place_order(cx, ManualRequest { at, policy, shares_second, ..Default::default() }));
+                Some(self.add_manual_request(
+                    cx,
+                    ManualRequest { at, policy, shares_second, ..Default::default() },
+                ));
         }
         for backfill in patch.backfill_request {
             let (start, end) = period(backfill.start_time, backfill.end_time)?;
-            let (at, until, policy) = (just_before(start), Some(end), overlap(backfill.overlap_policy)?);
-            self.place_order(cx, ManualRequest { at, until, policy, ..Default::default() });
+            let at = just_before(start);
+            let until = Some(end);
+            let policy = overlap(backfill.overlap_policy)?;
+            self.add_manual_request(cx, ManualRequest { at, until, policy, ..Default::default() });
         }
         Ok(trigger_id)
     }
 
-    fn place_order(&mut self, cx: &Context, order: ManualRequest) -> u64 {
+    fn add_manual_request(&mut self, cx: &Context, request: ManualRequest) -> u64 {
         let id = self.new_id();
-        self.manual_requests.insert(ManualRequest { id, placed_at: cx.now, ..order });
+        self.manual_requests.insert(ManualRequest { id, placed_at: cx.now, ..request });
         id
     }
 
     pub(super) fn set_paused(&mut self, is_paused: bool, notes: String) {
         let state = self.edit_state();
-        (state.paused, state.notes) = (is_paused, notes);
+        state.paused = is_paused;
+        state.notes = notes;
     }
 }
 
@@ -282,7 +304,8 @@ fn just_before(time: Time) -> Time {
 
 pub(super) fn period(start: Option<Timestamp>, end: Option<Timestamp>) -> Result<(Time, Time)> {
     let (start, end) = start.zip(end).ok_or_else(|| Error::invalid("start_time and end_time must be set"))?;
-    let (start, end) = (Time::from(start), Time::from(end));
+    let start = Time::from(start);
+    let end = Time::from(end);
     require!(start <= end, "end_time is before start_time");
     Ok((start, end))
 }

@@ -7,17 +7,21 @@ use super::{Running, Schedule};
 use crate::{Context, Entity, Execution, Result};
 
 impl Execution<Schedule> {
-    /// The times that passed before its release are not made up for.
+    /// The times that passed before the schedule's release are not made up for.
     pub fn import(&mut self, cx: &Context, request: ImportScheduleRequest) -> Result<ImportScheduleResponse> {
         if request.only_asks {
-            let was_live = self.current.as_ref().is_some_and(|it| !it.is_staged());
+            let was_live = self.current.as_ref().is_some_and(|schedule| !schedule.is_staged());
             return Ok(ImportScheduleResponse { was_live });
         }
         let Some(DescribeScheduleResponse { schedule, info, memo, search_attributes, .. }) =
             request.description
         else {
-            let deleted = self.current.as_mut().filter(|it| it.is_staged()).map(Schedule::delete);
-            return Ok(ImportScheduleResponse { was_live: deleted.is_none() });
+            let staged = self.current.as_mut().filter(|schedule| schedule.is_staged());
+            let was_live = staged.is_none();
+            if let Some(schedule) = staged {
+                schedule.delete();
+            }
+            return Ok(ImportScheduleResponse { was_live });
         };
         match &mut self.current {
             Some(earlier) if earlier.is_staged() => earlier.define(cx, schedule)?,
@@ -27,19 +31,22 @@ impl Execution<Schedule> {
                 self.create(cx, CreateScheduleRequest { schedule_id, schedule, ..Default::default() })?;
             }
         }
-        let (schedule, mut info) = (self.schedule()?, info.unwrap_or_default());
+        let schedule = self.schedule()?;
+        let mut info = info.unwrap_or_default();
         let mut attributes = search_attributes.unwrap_or_default();
         // The others are the source's own bookkeeping.
         attributes.indexed_fields.retain(|name, _| cx.namespace.search_attributes.contains_key(name));
-        schedule.label(cx, Some(memo.unwrap_or_default()), Some(attributes))?;
+        schedule.set_memo_and_attributes(cx, Some(memo.unwrap_or_default()), Some(attributes))?;
 
         let running = info.running_workflows.pop().filter(|_| request.releases).map(|execution| {
-            let (action_id, execution) = (schedule.new_id(), Some(execution));
+            let action_id = schedule.new_id();
+            let execution = Some(execution);
             let mut running = Running { action_id, execution, ..Default::default() };
-            running.doubt();
+            running.mark_unconfirmed();
             running
         });
-        (schedule.progress.running, schedule.progress.is_staged) = (running, !request.releases);
+        schedule.progress.running = running;
+        schedule.progress.is_staged = !request.releases;
         schedule.last_completion.result = request.last_completion_result;
         schedule.last_completion.failure = request.continued_failure;
         *schedule.info = ScheduleInfo {

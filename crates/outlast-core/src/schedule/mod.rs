@@ -27,7 +27,7 @@ use crate::schema::schedule::{
 };
 use crate::state::{self, Part, Row, Table, Tracked};
 use crate::time::earliest;
-use crate::{Change, Context, Entity, Error, Execution, Kind, Result, RowId, State, Time, Work};
+use crate::{Change, Context, Entity, Error, Execution, Kind, Result, RowId, Time, Work};
 
 /// How soon after a crash the commands are taken up again.
 const COMMAND_RETRY: Duration = Duration::from_secs(1);
@@ -99,13 +99,13 @@ impl Schedule {
         self.spec.get_or_init(|| Spec::compile(&mut self.definition.spec.clone()).map(Arc::new))
     }
 
-    /// For each change that an update would overwrite.
+    /// Spends the conflict token, since an update would overwrite the change.
     fn edit_state(&mut self) -> &mut api::ScheduleState {
         self.progress.conflict_token += 1;
         &mut self.state
     }
 
-    /// The workflows that it started go on.
+    /// The workflows that the schedule started go on.
     pub fn delete(&mut self) {
         self.is_deleted = true;
     }
@@ -138,23 +138,23 @@ impl Entity for Schedule {
     }
 
     fn is_changed(&mut self) -> bool {
-        self.parts().iter().any(|part| part.is_changed())
+        state::is_changed(&self.parts())
     }
 
     fn save(&mut self, may_patch: bool) -> Option<Change> {
         if !self.is_changed() {
-            self.parts().into_iter().for_each(|part| part.undo());
+            state::undo(&mut self.parts());
             return None;
         }
         let visibility = self.is_visibility_changed().then(|| self.visibility());
-        let bytes = state::save(&mut self.parts(), !may_patch);
-        let state = if may_patch { State::Patch(bytes) } else { State::Whole(bytes) };
+        let state = state::save(&mut self.parts(), may_patch);
         Some(Change { visibility, ..state.into() })
     }
 
     fn undo(&mut self) {
-        self.parts().into_iter().for_each(|part| part.undo());
-        (self.spec, self.is_deleted) = (OnceCell::new(), false);
+        state::undo(&mut self.parts());
+        self.spec = OnceCell::new();
+        self.is_deleted = false;
     }
 
     fn next_deadline(&self) -> Option<Time> {
@@ -163,7 +163,7 @@ impl Entity for Schedule {
     }
 
     fn work(&self) -> Vec<Work> {
-        Vec::from_iter(self.has_commands().then_some(Work::Other))
+        if self.has_commands() { vec![Work::Other] } else { Vec::new() }
     }
 
     fn is_deleted(&self) -> bool {
@@ -175,8 +175,12 @@ impl Entity for Schedule {
     }
 
     fn recover(&mut self, _: &Context) {
-        if self.progress.running.is_some() && !self.is_staged() {
-            self.progress.running.iter_mut().for_each(Running::doubt);
+        // Only a schedule with a running workflow is borrowed mutably, since that makes it copy its progress.
+        if self.progress.running.is_some()
+            && !self.is_staged()
+            && let Some(running) = &mut self.progress.running
+        {
+            running.mark_unconfirmed();
         }
     }
 

@@ -10,10 +10,10 @@ use crate::{Error, Result, Time};
 
 const FUTURE_TIMES: usize = 10;
 const MATCHING_TIMES: usize = 1000;
-/// For all the times of one answer.
+/// The work that all the times of one answer may take.
 const ANSWER_WORK_MAX: usize = 16 * WORK_MAX;
 
-/// A spec's times, with their jitter. It needs no turn, and each item takes a bounded amount of work:
+/// A spec's times, with their jitter. It needs no entity lock, and each item takes a bounded amount of work:
 /// `None` stands for a search that has found nothing yet.
 pub struct Times {
     spec: Option<Arc<Spec>>,
@@ -26,7 +26,7 @@ pub struct Times {
 }
 
 impl Times {
-    /// Whether they ended for lack of work, with more perhaps to be found.
+    /// Whether the times ended for lack of work, with more perhaps to be found.
     pub fn have_given_up(&self) -> bool {
         self.wanted > 0 && self.work >= self.work_max
     }
@@ -43,7 +43,8 @@ impl Iterator for Times {
         let spec = self.spec.as_ref().filter(|_| self.wanted > 0 && !self.have_given_up())?;
         match spec.search(self.after.into(), &self.seed, &mut self.work) {
             Next::At { nominal, actual } if Time::from(actual) <= self.until => {
-                (self.after, self.wanted) = (nominal.into(), self.wanted - 1);
+                self.after = nominal.into();
+                self.wanted -= 1;
                 Some(Time::from(actual).wire())
             }
             Next::NotBefore(time) if Time::from(time) < self.until => {
@@ -60,7 +61,8 @@ impl Iterator for Times {
 
 impl Schedule {
     fn times(&self, after: Time, until: Time, wanted: usize) -> Times {
-        let (spec, seed) = (self.spec().clone().ok(), self.definition.seed.clone());
+        let spec = self.spec().clone().ok();
+        let seed = self.definition.seed.clone();
         Times { spec, seed, after, until, wanted, work: 0, work_max: ANSWER_WORK_MAX }
     }
 
@@ -74,7 +76,7 @@ impl Schedule {
 
     /// A paused schedule shows what it would do.
     pub fn future_times(&self, now: Time) -> Times {
-        // The time that it sleeps for may be past already, but for its jitter.
+        // The time that the schedule sleeps until may be past already, but for its jitter.
         let after = self.progress.cursor.filter(|_| self.progress.due > Some(now)).unwrap_or(now);
         let left =
             if self.state.limited_actions { self.state.remaining_actions as usize } else { usize::MAX };
@@ -82,7 +84,7 @@ impl Schedule {
         self.times(after, Time::MAX, wanted)
     }
 
-    /// All but the future times.
+    /// The description lacks the future times, which [`Self::future_times`] finds.
     #[expect(deprecated, reason = "no other field can say why nothing starts")]
     pub fn describe(&self) -> DescribeScheduleResponse {
         let definition = self.definition.clone();

@@ -13,9 +13,9 @@ use crate::state::{self, Part};
 use crate::{Entity, Result, Time};
 
 pub(super) const PAUSED_ATTRIBUTE: &str = "TemporalSchedulePaused";
-/// Of recent actions, and of future times.
+/// How many recent actions a list shows, and how many future times.
 const TIMES_SHOWN: usize = 5;
-/// Of each kind of rule.
+/// How many rules of each kind a list shows.
 const RULES_SHOWN: usize = 10;
 
 impl Schedule {
@@ -37,16 +37,20 @@ impl Schedule {
         let Definition { id, seed, spec, workflow, memo, search_attributes, .. } = &*self.definition;
         let mut summary = Self::default();
         let kept = &mut *summary.definition;
-        (kept.id, kept.seed, kept.spec, kept.memo) = (id.clone(), seed.clone(), spec.clone(), memo.clone());
+        kept.id = id.clone();
+        kept.seed = seed.clone();
+        kept.spec = spec.clone();
+        kept.memo = memo.clone();
         kept.workflow.workflow_type.clone_from(&workflow.workflow_type);
         *summary.state = self.state.clone();
-        (summary.progress.cursor, summary.progress.due) = (self.progress.cursor, self.progress.due);
+        summary.progress.cursor = self.progress.cursor;
+        summary.progress.due = self.progress.due;
         let recent = &self.info.recent_actions;
         summary.info.recent_actions = recent[recent.len().saturating_sub(TIMES_SHOWN)..].into();
 
         let created_at = self.info.create_time.unwrap_or_default().into();
         let mut visibility =
-            VisibilityRecord::new(id, created_at, None, state::save(&mut summary.parts(), true));
+            VisibilityRecord::new(id, created_at, None, state::save_whole(&mut summary.parts()));
         visibility.add("ExecutionStatus", Value::Keyword("Running".to_owned()));
         visibility
             .add("WorkflowType", Value::Keyword(workflow.workflow_type.clone().unwrap_or_default().name));

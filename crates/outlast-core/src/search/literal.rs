@@ -26,17 +26,14 @@ pub fn equals(field: &Field, text: &str, is_quoted: bool) -> Result<Range<Vec<u8
         Type::Double => Value::Double(number().ok_or("a number")?),
         Type::Bool => Value::Bool(text.to_ascii_lowercase().parse().map_err(|_| "true or false")?),
         Type::Datetime => {
-            let time = match is_quoted {
-                true => time(text),
+            let time = if is_quoted {
+                time(text)
+            } else if number().is_some_and(|number| (1e6..1e16).contains(&number)) {
                 // As nanoseconds these are early in 1970, so a filter would match all or nothing.
-                false if number().is_some_and(|number| (1e6..1e16).contains(&number)) => {
-                    return Err("a time in quotes, or nanoseconds since 1970 rather than a coarser unit");
-                }
-                false => text
-                    .parse()
-                    .ok()
-                    .and_then(|nanos| jiff::Timestamp::from_nanosecond(nanos).ok())
-                    .map(Time::from),
+                return Err("a time in quotes, or nanoseconds since 1970 rather than a coarser unit");
+            } else {
+                let nanos = text.parse().ok();
+                nanos.and_then(|nanos| jiff::Timestamp::from_nanosecond(nanos).ok()).map(Time::from)
             };
             Value::Datetime(time.ok_or("a time in quotes, such as '2026-01-31' or '2026-01-31T09:30:00Z'")?)
         }

@@ -88,7 +88,7 @@ impl Field {
     }
 
     pub fn system(name: &'static str) -> &'static Self {
-        SYSTEM_FIELDS.iter().find(|field| field.name == name).expect("it is a system attribute")
+        SYSTEM_FIELDS.iter().find(|field| field.name == name).expect("the name is that of a system attribute")
     }
 
     pub fn stored_name(&self) -> &[u8] {
@@ -101,7 +101,7 @@ impl Field {
         SYSTEM_FIELDS.get(usize::from(code.checked_sub(FIRST_CODE)?))
     }
 
-    /// What gives its value where it is not stored: most runs are their own root.
+    /// The attribute that gives this one's value where none is stored: most runs are their own root.
     pub fn fallback(&self) -> Option<&'static Self> {
         match self.name.as_str() {
             "RootWorkflowId" => Some(Self::system("WorkflowId")),
@@ -200,7 +200,7 @@ fn labelled_type(payload: &Payload) -> Option<Type> {
     })
 }
 
-/// Upserting one of these deletes the key, in memos too.
+/// Whether upserting the payload deletes its key, as a null or an empty list does, in memos too.
 pub fn is_removal(payload: &Payload) -> bool {
     match payload.metadata.get("encoding").map(Vec::as_slice) {
         Some(b"binary/null") => true,
@@ -260,7 +260,8 @@ pub fn check_size<'a>(
 ) -> Result<()> {
     let mut sizes: Vec<_> = fields.into_iter().map(|(name, payload)| (name, payload.data.len())).collect();
     sizes.sort();
-    let (count, limit) = (sizes.len(), limits.search_attributes);
+    let count = sizes.len();
+    let limit = limits.search_attributes;
     require!(count <= limit, "number of search attributes {count} exceeds limit {limit}");
     for &(name, bytes) in &sizes {
         let limit = limits.search_attribute_bytes;

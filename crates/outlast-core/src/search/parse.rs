@@ -14,7 +14,7 @@ const ORDER_FIELDS_MAX: usize = 8;
 
 /// What queries about one kind of entity may say.
 pub struct AttributeSchema {
-    /// Whether it has the built-in and custom attributes, beside the names below.
+    /// Whether this kind has the built-in and custom attributes, beside the names below.
     pub has_search_attributes: bool,
     /// Other names for system attributes, as in `("ScheduleId", "WorkflowId")`.
     pub synonyms: &'static [(&'static str, &'static str)],
@@ -32,7 +32,8 @@ impl Query {
         namespace: &Namespace,
         limits: &Limits,
     ) -> Result<Self> {
-        let (bytes, limit) = (text.len(), limits.query_bytes);
+        let bytes = text.len();
+        let limit = limits.query_bytes;
         require!(bytes <= limit, "the query has {bytes} bytes, and the limit is {limit}");
         Parser { tokens: Tokens::new(text)?, schema, namespace, depth: 0 }.query()
     }
@@ -50,7 +51,8 @@ impl Parser<'_> {
         let mut query = Query::default();
         let mut has_ended = self.ending(&mut query)?;
         if !has_ended && *self.tokens.peek() != Token::End {
-            query.filter = self.alternatives(false)?;
+            let is_negated = false;
+            query.filter = self.alternatives(is_negated)?;
             has_ended = self.ending(&mut query)?;
         }
         match self.tokens.peek() {
@@ -61,10 +63,11 @@ impl Parser<'_> {
         }
     }
 
-    /// Gives whether there was one.
+    /// Parses `GROUP BY` or `ORDER BY`. Gives whether either was there.
     fn ending(&mut self, query: &mut Query) -> Result<bool> {
         if self.tokens.take("GROUP BY") {
-            let (at, field) = (self.tokens.place(), self.field()?);
+            let at = self.tokens.place();
+            let field = self.field()?;
             if !matches!(field.kind, Type::Keyword | Type::KeywordList | Type::Bool) {
                 return Err(self.misuse(at, &field, "GROUP BY"));
             }
@@ -86,6 +89,7 @@ impl Parser<'_> {
         Ok(query.group.is_some() || !query.order.is_empty())
     }
 
+    /// Under a negation, `AND` and `OR` change places, so that only conditions are ever negated.
     fn alternatives(&mut self, is_negated: bool) -> Result<Filter> {
         let mut alternatives = Vec::new();
         while alternatives.is_empty() || self.tokens.take("OR") {
@@ -104,25 +108,25 @@ impl Parser<'_> {
         }
         if !self.tokens.sees("(") {
             return self.condition(is_negated).map(Filter::Is);
-        } else if self.depth == DEPTH_MAX {
+        }
+        if self.depth == DEPTH_MAX {
             return Err(self.tokens.error(format!("brackets may nest at most {DEPTH_MAX} deep")));
         }
         self.tokens.skip();
         self.depth += 1;
         let filter = self.alternatives(is_negated)?;
         self.depth -= 1;
-        self.tokens.require(")").map(|()| filter)
+        self.tokens.require(")")?;
+        Ok(filter)
     }
 
     fn condition(&mut self, mut is_negated: bool) -> Result<Condition> {
         let field = self.field()?;
         if self.tokens.take("IS") {
+            // `IS NULL` is the negation of the test.
             is_negated ^= !self.tokens.take("NOT");
-            return self.tokens.require("NULL").map(|()| Condition {
-                field,
-                test: Test::Present,
-                is_negated,
-            });
+            self.tokens.require("NULL")?;
+            return Ok(Condition { field, test: Test::Present, is_negated });
         }
         is_negated ^= self.tokens.take("NOT");
         let at = self.tokens.place();
@@ -166,18 +170,22 @@ impl Parser<'_> {
         while items.is_empty() || self.tokens.take(",") {
             items.push(item(self)?);
         }
-        self.tokens.require(")").map(|()| items)
+        self.tokens.require(")")?;
+        Ok(items)
     }
 
     fn range(&mut self, operator: &str, field: &Field) -> Result<Range<Vec<u8>>> {
-        let (all, value) =
-            (every(if field.name == "ExecutionStatus" { Type::Int } else { field.kind }), self.value(field)?);
+        let all = every(if field.name == "ExecutionStatus" { Type::Int } else { field.kind });
+        let value = self.value(field)?;
         Ok(match operator {
             "<" => all.start..value.start,
             "<=" => all.start..value.end,
             ">" => value.end..all.end,
             ">=" => value.start..all.end,
-            _ => value.start..self.tokens.require("AND").and_then(|()| self.value(field))?.end,
+            _between => {
+                self.tokens.require("AND")?;
+                value.start..self.value(field)?.end
+            }
         })
     }
 
@@ -186,8 +194,9 @@ impl Parser<'_> {
         let Condition { field, test: Test::Within(numbers), is_negated } = condition else {
             return condition;
         };
-        let is_wanted =
-            |number| numbers.iter().any(|it| it.contains(&encode_integer(Type::Int, number))) != is_negated;
+        let is_wanted = |number| {
+            numbers.iter().any(|range| range.contains(&encode_integer(Type::Int, number))) != is_negated
+        };
         let mut names: Vec<_> =
             (1..).zip(self.schema.statuses).filter(|(number, _)| is_wanted(*number)).collect();
         names.sort_by_key(|(_, name)| *name);
@@ -231,9 +240,10 @@ impl Parser<'_> {
         Ok(text)
     }
 
-    /// Spaces part alternatives. Other signs part the words of one phrase.
+    /// Spaces separate alternatives. Other signs separate the words of one phrase.
     fn phrases(&mut self) -> Result<Vec<Vec<String>>> {
-        let (at, text) = (self.tokens.place(), self.text()?);
+        let at = self.tokens.place();
+        let text = self.text()?;
         let phrases: Vec<_> =
             text.split_whitespace().map(text::words).filter(|words| !words.is_empty()).collect();
         if phrases.is_empty() {
@@ -293,7 +303,7 @@ impl Parser<'_> {
     }
 }
 
-/// Flat, so that a store sees all the conditions that must hold together.
+/// Joins the parts into one flat filter, so that a store sees all the conditions that must hold together.
 fn join(parts: Vec<Filter>, needs_all: bool) -> Filter {
     let parts = parts.into_iter().flat_map(|part| match (part, needs_all) {
         (Filter::All(inner), true) | (Filter::Any(inner), false) => inner,

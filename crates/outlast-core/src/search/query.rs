@@ -46,7 +46,7 @@ pub struct Condition {
 #[derive(Clone, Debug)]
 pub enum Test {
     Present,
-    /// Of encoded values: in order, and apart.
+    /// Ranges of encoded values, sorted and not overlapping.
     Within(Vec<Range<Vec<u8>>>),
     Like(Pattern),
     /// The text has the words of one of these, side by side.
@@ -105,7 +105,9 @@ impl Query {
             // A value ends in two zeros, which sort before any way of going on.
             for &byte in value.unwrap_or_default() {
                 key.push(byte ^ flip);
-                key.extend((byte == 0).then_some(1 ^ flip));
+                if byte == 0 {
+                    key.push(1 ^ flip);
+                }
             }
             key.extend([flip; 2]);
         }

@@ -3,7 +3,7 @@
 use icu_normalizer::properties::CanonicalCombiningClassMapBorrowed;
 use icu_normalizer::{ComposingNormalizerBorrowed, DecomposingNormalizerBorrowed};
 
-/// In lower case, and without accents.
+/// The text in lower case, and without accents.
 pub fn fold(text: &str) -> String {
     let decomposed = DecomposingNormalizerBorrowed::new_nfd().normalize(text);
     let letters = decomposed.chars().filter(|letter| !('\u{300}'..='\u{36f}').contains(letter));
@@ -15,7 +15,8 @@ pub fn fold(text: &str) -> String {
 
 /// The runs of letters and digits, folded. Marks such as Hindi's virama and Thai's tones are part of a word.
 pub fn words(text: &str) -> Vec<String> {
-    let (folded, marks) = (fold(text), CanonicalCombiningClassMapBorrowed::new());
+    let folded = fold(text);
+    let marks = CanonicalCombiningClassMapBorrowed::new();
     let words = folded.split(|letter: char| !letter.is_alphanumeric() && marks.get_u8(letter) == 0);
     words.filter(|word| !word.is_empty()).map(str::to_owned).collect()
 }
@@ -27,7 +28,9 @@ pub struct Pattern(Vec<Vec<Option<char>>>);
 impl Pattern {
     /// A backslash makes a wildcard or backslash after it ordinary. Anywhere else it is ordinary itself.
     pub fn new(pattern: &str) -> Self {
-        let (mut stretches, mut stretch, mut letters) = (Vec::new(), Vec::new(), pattern.chars());
+        let mut stretches = Vec::new();
+        let mut stretch = Vec::new();
+        let mut letters = pattern.chars();
         while let Some(letter) = letters.next() {
             match letter {
                 '%' => stretches.push(std::mem::take(&mut stretch)),
@@ -63,9 +66,11 @@ impl Pattern {
     }
 }
 
+/// What follows the stretch, if `text` starts with it.
 fn strip<'a>(text: &'a str, stretch: &[Option<char>]) -> Option<&'a str> {
     let mut letters = text.chars();
-    let mut fits =
-        |wanted: &Option<char>| letters.next().is_some_and(|found| wanted.is_none_or(|it| it == found));
+    let mut fits = |wanted: &Option<char>| {
+        letters.next().is_some_and(|found| wanted.is_none_or(|letter| letter == found))
+    };
     stretch.iter().all(&mut fits).then_some(letters.as_str())
 }

@@ -14,7 +14,7 @@ pub enum Token<'a> {
     End,
 }
 
-/// Longer ones first.
+/// Longer signs come first, so that `<=` is not read as `<`.
 const SIGNS: [&str; 11] = ["<=", ">=", "<>", "!=", "==", "=", "<", ">", "(", ")", ","];
 
 const SYNONYMS: [(&str, &str); 2] = [("&&", "AND"), ("||", "OR")];
@@ -63,18 +63,21 @@ impl<'a> Tokens<'a> {
     /// Skips these keywords or signs, if they all come next.
     pub fn take(&mut self, wanted: &str) -> bool {
         let before = self.next;
-        let is_there = wanted.split(' ').all(|part| self.sees(part).then(|| self.skip()).is_some());
-        if !is_there {
-            self.next = before;
+        for part in wanted.split(' ') {
+            if !self.sees(part) {
+                self.next = before;
+                return false;
+            }
+            self.skip();
         }
-        is_there
+        true
     }
 
     pub fn require(&mut self, wanted: &str) -> Result<()> {
         if self.take(wanted) { Ok(()) } else { Err(self.error(format!("expected {wanted}"))) }
     }
 
-    /// About the next token.
+    /// An error about the next token.
     pub fn error(&self, cause: impl AsRef<str>) -> Error {
         self.error_at(self.place(), cause)
     }
@@ -115,7 +118,8 @@ fn token(text: &str) -> Result<(Token<'_>, usize), &'static str> {
 
 /// Quotes are escaped by doubling or, in values, with a backslash.
 fn quoted(text: &str, quote: char) -> Result<(String, usize), &'static str> {
-    let (mut content, mut letters) = (String::new(), text[1..].chars());
+    let mut content = String::new();
+    let mut letters = text[1..].chars();
     while let Some(letter) = letters.next() {
         if letter == quote && !letters.as_str().starts_with(quote) {
             return Ok((content, text.len() - letters.as_str().len()));

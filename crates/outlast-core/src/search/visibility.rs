@@ -47,7 +47,7 @@ impl VisibilityRecord {
         self.add_search_attributes(&attributes);
     }
 
-    /// Each is indexed as the type that it is labelled with.
+    /// Each attribute is indexed as the type that it is labelled with.
     pub fn add_search_attributes(&mut self, attributes: &SearchAttributes) {
         let mut fields: Vec<_> = attributes.indexed_fields.iter().collect();
         fields.sort_by_key(|(name, _)| *name);
@@ -64,7 +64,7 @@ impl VisibilityRecord {
         Attributes(&self.attributes)
     }
 
-    /// Those that the namespace still has.
+    /// The record's search attributes that the namespace still has.
     pub fn search_attributes(&self, namespace: &Namespace) -> SearchAttributes {
         let entries: Vec<_> =
             self.attributes().entries().filter(|(name, _)| Field::stored_as(name).is_none()).collect();
@@ -96,13 +96,14 @@ impl<'a> Attributes<'a> {
     pub fn values(self, field: &Field) -> impl Iterator<Item = &'a [u8]> {
         let named = move |field: &Field| {
             let name = field.stored_name();
-            self.entries().any(|entry| entry.0 == name)
+            self.entries().any(|(stored_name, _)| stored_name == name)
         };
         let source = field.fallback().filter(|_| !named(field)).unwrap_or(field);
-        let (name, kind) = (source.stored_name(), field.kind as u8);
+        let name = source.stored_name();
+        let kind = field.kind as u8;
         self.entries()
-            .filter(move |entry| entry.0 == name && entry.1.first() == Some(&kind))
-            .map(|entry| entry.1)
+            .filter(move |(stored_name, value)| *stored_name == name && value.first() == Some(&kind))
+            .map(|(_, value)| value)
     }
 
     pub fn get(self, field: &Field) -> Option<Value> {
@@ -123,6 +124,7 @@ impl<'a> Attributes<'a> {
     }
 }
 
+/// Flipping this bit makes negative numbers sort before positive ones.
 const SIGN: u64 = 1 << 63;
 
 pub(super) fn encode_integer(kind: Type, number: i64) -> Vec<u8> {
@@ -133,7 +135,7 @@ pub(super) fn encode(kind: Type, body: &[u8]) -> Vec<u8> {
     [&[kind as u8], body].concat()
 }
 
-/// Of an encoded Int or Datetime.
+/// The number in an encoded Int or Datetime.
 pub fn decode_integer(value: &[u8]) -> Option<i64> {
     Some((u64::from_be_bytes(*value.get(1..)?.first_chunk()?) ^ SIGN) as i64)
 }

@@ -17,8 +17,8 @@ use crate::entity::differences;
 use crate::schema::standalone::{Origin, Progress};
 use crate::state::{self, Part, Row, Tracked};
 use crate::{
-    Change, ConcurrencyPermit, Context, Entity, Error, Execution, Kind, NamespaceKey, Result, Selector,
-    State, Task, Time, Tombstone, Work, search, validate,
+    Change, ConcurrencyPermit, Context, Entity, Error, Execution, Kind, NamespaceKey, Result, Selector, Task,
+    Time, Tombstone, Work, search, validate,
 };
 
 #[derive(Default)]
@@ -38,7 +38,8 @@ impl Standalone {
 
     pub(crate) fn set_aside(mut self, namespace: NamespaceKey) -> Option<Change> {
         self.origin.namespace = namespace.0;
-        self.save(false)
+        let may_patch = false;
+        self.save(may_patch)
     }
 
     fn namespace(&self) -> NamespaceKey {
@@ -54,25 +55,25 @@ impl Standalone {
     }
 
     /// The activity, while it is open: as it was before the step, and as it is.
-    fn sides(&self) -> [Option<&Activity>; 2] {
+    fn before_and_after(&self) -> [Option<&Activity>; 2] {
         let was_open = self.progress.before().status() == Status::Running;
         [was_open.then(|| self.activity.before()), self.is_open().then_some(&*self.activity)]
     }
 
     fn tasks(&self) -> [Option<Task>; 2] {
-        self.sides().map(|activity| activity?.task(self.namespace()))
+        self.before_and_after().map(|activity| activity?.task(self.namespace()))
     }
 
     fn permits(&self) -> [Option<ConcurrencyPermit>; 2] {
-        self.sides().map(|activity| activity?.permit(self.namespace()))
+        self.before_and_after().map(|activity| activity?.permit(self.namespace()))
     }
 
-    /// Its place in the backlog, if it waits for a worker.
+    /// The activity's task in the backlog, if it waits for a worker.
     pub fn task(&self) -> Option<Task> {
         self.activity.task(self.namespace()).filter(|_| self.is_open())
     }
 
-    /// Its task, if the step has made that ready.
+    /// The activity's task, if the step has made that ready.
     pub fn new_task(&self) -> Option<Task> {
         let [before, after] = self.tasks();
         after.filter(|task| before.as_ref() != Some(task))
@@ -82,11 +83,12 @@ impl Standalone {
         self.activity.permit(self.namespace()).filter(|_| self.is_open())
     }
 
-    /// Puts its task in the version queue of a new workflow with its id, and gives the version that may start it.
+    /// Puts the task in the version queue that a new workflow of the same id would get, and gives the version that
+    /// may start it.
     pub fn reroute(&mut self, cx: &Context) -> VersionId {
         let queue = self.activity.options.task_queue.as_ref().map_or("", |queue| &queue.name);
         let to =
-            cx.namespace.deployments().destination(TaskQueueType::Activity, queue, &self.activity.id, false);
+            cx.namespace.deployments().usual_destination(TaskQueueType::Activity, queue, &self.activity.id);
         if self.is_open() && self.activity.version_queue != to.version_queue.0 {
             self.activity.version_queue = to.version_queue.0;
         }
@@ -137,7 +139,8 @@ impl Standalone {
         let is_stale = matches!(reference, ActivityRef::Token(token) if token.stamp != self.activity.stamp);
         if is_stale || !self.is_open() {
             return Err(Error::not_found("activity task not found"));
-        } else if matches!(report, ActivityReport::Canceled(_))
+        }
+        if matches!(report, ActivityReport::Canceled(_))
             && self.activity.is_running()
             && self.progress.cancel.is_none()
         {
@@ -160,7 +163,7 @@ impl Standalone {
         Ok(response)
     }
 
-    /// A running attempt learns of it by its next heartbeat.
+    /// A running attempt learns of the request by its next heartbeat.
     pub fn cancel(&mut self, cx: &Context, request: RequestCancelActivityExecutionRequest) -> Result<()> {
         check_note(cx, &request.identity, &request.reason, &request.request_id)?;
         match &self.progress.cancel {
@@ -185,7 +188,8 @@ impl Standalone {
     }
 
     fn close_as_canceled(&mut self, cx: &Context, details: Option<Payloads>) {
-        let identity = self.progress.cancel.as_ref().map(|it| it.identity.clone()).unwrap_or_default();
+        let identity =
+            self.progress.cancel.as_ref().map(|cancel| cancel.identity.clone()).unwrap_or_default();
         let info = FailureInfo::CanceledFailureInfo(CanceledFailureInfo { details, identity });
         self.stop(cx, Status::Canceled, "Activity canceled".to_owned(), info);
     }
@@ -212,8 +216,10 @@ impl Standalone {
     }
 
     fn require_open(&self) -> Result<()> {
-        let closed = || Error::Precondition(format!("the activity has ended: {:?}", self.progress.status()));
-        self.is_open().then_some(()).ok_or_else(closed)
+        if self.is_open() {
+            return Ok(());
+        }
+        Err(Error::Precondition(format!("the activity has ended: {:?}", self.progress.status())))
     }
 
     fn stop(&mut self, cx: &Context, status: Status, message: String, info: FailureInfo) {
@@ -225,7 +231,8 @@ impl Standalone {
         assert!(self.is_open(), "a standalone activity was closed twice");
         let progress = &mut *self.progress;
         progress.set_status(status);
-        (progress.closed_at, progress.expires_at) = (Some(cx.now), Some(cx.now + cx.namespace.retention()));
+        progress.closed_at = Some(cx.now);
+        progress.expires_at = Some(cx.now + cx.namespace.retention());
         progress.outcome =
             Some(ActivityExecutionOutcome { value: Some(ending), retry_state: retry_state.into() });
     }
@@ -236,7 +243,8 @@ impl Standalone {
             if let Some((closed_at, expires_at)) = self.progress.closed_at.zip(self.progress.expires_at) {
                 let expires_at =
                     crate::expiry::review(cx, closed_at, expires_at, &mut self.progress.was_kept_again);
-                (self.progress.expires_at, self.is_deleted) = (Some(expires_at), expires_at <= cx.now);
+                self.progress.expires_at = Some(expires_at);
+                self.is_deleted = expires_at <= cx.now;
             } else if let Some((failure, why)) = self.activity.wake(cx) {
                 self.close(cx, Status::TimedOut, Ending::Failure(failure), why);
             }
@@ -259,7 +267,8 @@ impl Entity for Standalone {
 
     fn restore(bytes: &[u8]) -> Result<Self> {
         let mut standalone = Self::default();
-        state::load(&mut standalone.parts(), bytes).map(|()| standalone)
+        state::load(&mut standalone.parts(), bytes)?;
+        Ok(standalone)
     }
 
     fn conclude(execution: &mut Execution<Self>, cx: &Context) {
@@ -273,24 +282,23 @@ impl Entity for Standalone {
     }
 
     fn is_changed(&mut self) -> bool {
-        self.parts().iter().any(|part| part.is_changed())
+        state::is_changed(&self.parts())
     }
 
     fn save(&mut self, may_patch: bool) -> Option<Change> {
         if !self.is_changed() {
-            self.parts().into_iter().for_each(|part| part.undo());
+            state::undo(&mut self.parts());
             return None;
         }
         let (dequeued, enqueued) = differences(std::iter::once(self.tasks().into()));
         let (released, acquired) = differences(std::iter::once(self.permits().into()));
         let visibility = (self.progress.before().status != self.progress.status).then(|| self.visibility());
-        let bytes = state::save(&mut self.parts(), !may_patch);
-        let state = if may_patch { State::Patch(bytes) } else { State::Whole(bytes) };
+        let state = state::save(&mut self.parts(), may_patch);
         Some(Change { state, events: Vec::new(), dequeued, enqueued, released, acquired, visibility })
     }
 
     fn undo(&mut self) {
-        self.parts().into_iter().for_each(|part| part.undo());
+        state::undo(&mut self.parts());
         self.is_deleted = false;
     }
 
@@ -342,7 +350,7 @@ impl Entity for Standalone {
 }
 
 impl Execution<Standalone> {
-    /// The one that the step's alias names.
+    /// The activity that the step's selector names.
     pub fn activity(&mut self) -> Result<&mut Standalone> {
         self.found().ok_or_else(|| Error::not_found("activity execution not found"))
     }
@@ -352,7 +360,7 @@ impl Execution<Standalone> {
 mod tests {
     use super::Standalone;
     use crate::schema::standalone::StoredStandalone;
-    use crate::state::testing::check_parts;
+    use crate::schema::testing::check_parts;
 
     #[test]
     fn the_schema_describes_every_stored_part() {

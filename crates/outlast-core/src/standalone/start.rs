@@ -9,15 +9,15 @@ use crate::activity::{self, Activity};
 use crate::{Context, Error, Execution, Result, search, validate};
 
 impl Execution<Standalone> {
-    /// The step's alias must be the request's id.
+    /// The step's selector must be the request's id.
     pub fn start(
         &mut self,
         cx: &Context,
         request: StartActivityExecutionRequest,
     ) -> Result<StartActivityExecutionResponse> {
-        let answer = |activity: &Standalone, started| {
-            let run_id = activity.run_id().to_owned();
-            StartActivityExecutionResponse { run_id, started, ..Default::default() }
+        let response = |activity: &Standalone| StartActivityExecutionResponse {
+            run_id: activity.run_id().to_owned(),
+            ..Default::default()
         };
         if let Some(deleted) = &self.found_tombstone {
             return Ok(StartActivityExecutionResponse {
@@ -26,7 +26,7 @@ impl Execution<Standalone> {
             });
         }
         if let Some(earlier) = self.found() {
-            return Ok(answer(earlier, false));
+            return Ok(response(earlier));
         }
         let reuse: ActivityIdReusePolicy = validate::known("id_reuse_policy", request.id_reuse_policy)?;
         let conflict: ActivityIdConflictPolicy =
@@ -35,7 +35,7 @@ impl Execution<Standalone> {
         if let Some(current) = &self.current {
             let is_taken = match (current.progress.status(), reuse) {
                 (Status::Running, _) if conflict == ActivityIdConflictPolicy::UseExisting => {
-                    return Ok(answer(current, false));
+                    return Ok(response(current));
                 }
                 (Status::Running, _) | (_, ActivityIdReusePolicy::RejectDuplicate) => true,
                 (status, ActivityIdReusePolicy::AllowDuplicateFailedOnly) => status == Status::Completed,
@@ -43,17 +43,19 @@ impl Execution<Standalone> {
             };
             if is_taken {
                 let Origin { run_id, request, .. } = &*current.origin;
-                let (run_id, request_id) = (run_id.clone(), request.request_id.clone());
+                let run_id = run_id.clone();
+                let request_id = request.request_id.clone();
                 return Err(Error::ActivityStarted { run_id, request_id });
             }
         }
-        Ok(answer(self.next.insert(next), true))
+        Ok(StartActivityExecutionResponse { started: true, ..response(self.next.insert(next)) })
     }
 }
 
 impl Standalone {
     fn new(cx: &Context, mut request: StartActivityExecutionRequest, has_predecessor: bool) -> Result<Self> {
-        let (limits, type_name) = (&cx.limits, request.activity_type.take().unwrap_or_default().name);
+        let limits = &cx.limits;
+        let type_name = request.activity_type.take().unwrap_or_default().name;
         validate::name(limits, "activity_type.name", &type_name)?;
         validate::length(limits, "request_id", &request.request_id)?;
         validate::length(limits, "identity", &request.identity)?;
@@ -84,11 +86,13 @@ impl Standalone {
         // The timeouts count from the end of the delay.
         let scheduled_at = cx.now + validate::duration("start_delay", options.start_delay)?;
 
-        let (mut standalone, id) = (Self::default(), request.activity_id.clone());
+        let mut standalone = Self::default();
+        let id = request.activity_id.clone();
         *standalone.activity =
             Activity { id, type_name, options, scheduled_at, attempt: 1, ..Default::default() };
         standalone.activity.requeue(cx.now, scheduled_at);
-        let (namespace, run_id) = (cx.namespace.key().0, cx.new_id());
+        let namespace = cx.namespace.key().0;
+        let run_id = cx.new_id();
         let relabelled = search::all_relabelled(&cx.namespace, &request.search_attributes);
         *standalone.origin =
             Origin { namespace, run_id, request, created_at: cx.now, has_predecessor, relabelled };

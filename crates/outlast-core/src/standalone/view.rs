@@ -16,9 +16,10 @@ impl Standalone {
         statuses: &["Running", "Completed", "Failed", "Canceled", "Terminated", "TimedOut"],
     };
 
-    /// Gives nothing while it is open.
+    /// Gives nothing while the activity is open.
     pub fn outcome(&self) -> Option<PollActivityExecutionResponse> {
-        let (outcome, run_id) = (Some(self.progress.outcome.clone()?), self.run_id().to_owned());
+        let outcome = Some(self.progress.outcome.clone()?);
+        let run_id = self.run_id().to_owned();
         Some(PollActivityExecutionResponse { run_id, outcome, ..Default::default() })
     }
 
@@ -32,7 +33,8 @@ impl Standalone {
         &self,
         request: &DescribeActivityExecutionRequest,
     ) -> Result<Option<DescribeActivityExecutionResponse>> {
-        let (seen, token) = (&request.long_poll_token, self.long_poll_token());
+        let seen = &request.long_poll_token;
+        let token = self.long_poll_token();
         require!(seen.is_empty() || !request.run_id.is_empty(), "long_poll_token needs run_id");
         require!(
             seen.is_empty() || seen.starts_with(self.run_id().as_bytes()),
@@ -49,17 +51,21 @@ impl Standalone {
     }
 
     fn info(&self) -> ActivityExecutionInfo {
-        let (Origin { request, .. }, options) = (&*self.origin, &self.activity.options);
-        let (summary, mut pending) = (self.summary(), self.activity.describe());
+        let Origin { request, .. } = &*self.origin;
+        let options = &self.activity.options;
+        let summary = self.summary();
+        let mut pending = self.activity.describe();
         if !self.is_open() {
-            (pending.state, pending.current_retry_interval, pending.next_attempt_schedule_time) =
-                (0, None, None);
+            pending.state = 0;
+            pending.current_retry_interval = None;
+            pending.next_attempt_schedule_time = None;
         }
         if self.activity.is_running() && !self.is_open() {
             pending.last_attempt_complete_time = summary.close_time;
-            if let (Status::Failed | Status::TimedOut, Some(Ending::Failure(failure))) =
-                (self.progress.status(), self.progress.outcome.as_ref().and_then(|it| it.value.as_ref()))
-            {
+            if let (Status::Failed | Status::TimedOut, Some(Ending::Failure(failure))) = (
+                self.progress.status(),
+                self.progress.outcome.as_ref().and_then(|outcome| outcome.value.as_ref()),
+            ) {
                 pending.last_failure = Some(failure.clone());
             }
         }
@@ -96,15 +102,21 @@ impl Standalone {
             header: request.header.clone(),
             user_metadata: request.user_metadata.clone(),
             links: request.links.clone(),
-            canceled_reason: self.progress.cancel.as_ref().map(|it| it.reason.clone()).unwrap_or_default(),
+            canceled_reason: self
+                .progress
+                .cancel
+                .as_ref()
+                .map(|cancel| cancel.reason.clone())
+                .unwrap_or_default(),
             ..Default::default()
         }
     }
 
-    /// What changes with every step is left out until it closes.
+    /// What changes with every step is left out until the activity closes.
     fn summary(&self) -> ActivityExecutionListInfo {
-        let (activity, created_at, closed_at) =
-            (&self.activity, self.origin.created_at, self.progress.closed_at);
+        let activity = &self.activity;
+        let created_at = self.origin.created_at;
+        let closed_at = self.progress.closed_at;
         ActivityExecutionListInfo {
             activity_id: activity.id.clone(),
             run_id: self.run_id().to_owned(),
@@ -121,7 +133,8 @@ impl Standalone {
     }
 
     pub(crate) fn visibility(&self) -> VisibilityRecord {
-        let (summary, closed_at) = (self.summary(), self.progress.closed_at);
+        let summary = self.summary();
+        let closed_at = self.progress.closed_at;
         let mut visibility = VisibilityRecord::new(
             &summary.activity_id,
             self.origin.created_at,

@@ -76,7 +76,7 @@ impl Bench {
     pub fn cx(&mut self) -> Context {
         self.steps += 1;
         let entropy = self.steps.wrapping_mul(0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c835);
-        let namespace = self.registry.iter().next().map_or(NamespaceKey::ROOT, |it| it.key());
+        let namespace = self.registry.iter().next().map_or(NamespaceKey::ROOT, |namespace| namespace.key());
         Context::new(self.now, entropy, Arc::default(), self.registry.clone(), namespace)
     }
 
@@ -97,8 +97,8 @@ impl Bench {
         input: impl FnOnce(&mut Execution<Schedule>, &Context) -> Result<T>,
     ) -> Result<T> {
         let current = (!self.stored.is_empty()).then(|| self.schedule());
-        let (mut execution, cx) =
-            (Execution { current, found: Found::Current, ..Execution::default() }, self.cx());
+        let mut execution = Execution { current, found: Found::Current, ..Execution::default() };
+        let cx = self.cx();
         let output = input(&mut execution, &cx)?;
         Schedule::conclude(&mut execution, &cx);
         let may_patch = execution.next.is_none() && !self.steps.is_multiple_of(5);
@@ -121,7 +121,8 @@ impl Bench {
         selector: Selector,
         input: impl FnOnce(&mut Execution<Run>, &Context) -> T,
     ) -> T {
-        let (cx, mut runs) = (self.cx(), self.runs.remove(workflow_id).unwrap_or_default());
+        let cx = self.cx();
+        let mut runs = self.runs.remove(workflow_id).unwrap_or_default();
         let mut execution = Execution { current: runs.pop(), ..Execution::default() };
         if execution
             .current
@@ -130,7 +131,8 @@ impl Bench {
         {
             execution.found = Found::Current;
         } else if let Some(index) = runs.iter().position(|run| run.answers_to(&selector)) {
-            (execution.past, execution.found) = (Some(runs.remove(index)), Found::Past);
+            execution.past = Some(runs.remove(index));
+            execution.found = Found::Past;
         }
         let output = input(&mut execution, &cx);
         Run::conclude(&mut execution, &cx);
@@ -149,7 +151,9 @@ impl Bench {
 
     pub fn update(&mut self, edit: impl FnOnce(&mut api::Schedule)) {
         let mut schedule = self.schedule().describe().schedule;
-        schedule.iter_mut().next().map(edit);
+        if let Some(schedule) = &mut schedule {
+            edit(schedule);
+        }
         let request = UpdateScheduleRequest { schedule, ..Default::default() };
         self.step(|execution, cx| execution.schedule()?.update(cx, request)).unwrap();
         self.settle();
@@ -174,7 +178,7 @@ impl Bench {
         }
     }
 
-    /// One round of the schedule's outbox relay. An answer that `is_lost` stands for a crash. Returns
+    /// Runs the schedule's commands once. An answer that `is_lost` stands for a crash. Returns
     /// whether any was taken.
     pub fn run_commands(&mut self, mut is_lost: impl FnMut() -> bool) -> bool {
         let mut answers = Vec::new();
@@ -188,15 +192,19 @@ impl Bench {
         let has_answers = !answers.is_empty();
         let acknowledge = |execution: &mut Execution<Schedule>, cx: &Context| {
             let schedule = execution.schedule()?;
-            answers.into_iter().for_each(|(command, answer)| schedule.acknowledge(cx, command, answer));
+            for (command, answer) in answers {
+                schedule.acknowledge(cx, command, answer);
+            }
             Ok(())
         };
         has_answers && self.step(acknowledge).is_ok()
     }
 
-    /// As [`Self::run_commands`], for the outbox relays of the runs.
-    pub fn bring_news(&mut self, mut is_lost: impl FnMut() -> bool) -> bool {
-        let (cx, mut runs, mut has_answers) = (self.cx(), std::mem::take(&mut self.runs), false);
+    /// As [`Self::run_commands`], for the messages in the runs' outboxes.
+    pub fn deliver_reports(&mut self, mut is_lost: impl FnMut() -> bool) -> bool {
+        let cx = self.cx();
+        let mut runs = std::mem::take(&mut self.runs);
+        let mut has_answers = false;
         for run in runs.values_mut().flatten() {
             for (mut message, source) in run.messages(&cx).collect::<Vec<_>>() {
                 let closing = source.unwrap().cached.decode().unwrap().pop().unwrap();
@@ -213,7 +221,7 @@ impl Bench {
     }
 
     pub fn settle(&mut self) {
-        while self.run_commands(|| false) || self.bring_news(|| false) {}
+        while self.run_commands(|| false) || self.deliver_reports(|| false) {}
     }
 
     /// Lets time pass with the server up.
@@ -237,7 +245,7 @@ impl Bench {
         self.runs.values().flatten().filter(|run| run.is_open())
     }
 
-    /// The first open run answers its task with `command`. The news is not yet brought.
+    /// The first open run answers its task with `command`. Its report is not yet delivered.
     pub fn command(&mut self, command: impl Into<CommandKind>) {
         let id = self.open_runs().next().expect("a run is open").workflow_id().to_owned();
         let commands = vec![Command { attributes: Some(command.into()), ..Default::default() }];
@@ -260,10 +268,9 @@ impl Bench {
     #[track_caller]
     pub fn check(&self, expected: &str) {
         let show = |run: &Run| {
-            let is_pending_deletion =
+            let is_cancelling =
                 run.is_open() && !events(run, EventType::WorkflowExecutionCancelRequested).is_empty();
-            let status =
-                if is_pending_deletion { "Cancelling".to_owned() } else { format!("{:?}", run.status()) };
+            let status = if is_cancelling { "Cancelling".to_owned() } else { format!("{:?}", run.status()) };
             nominal(run).map_or(status.clone(), |second| format!("{second} {status}"))
         };
         assert_eq!(self.runs.values().flatten().map(show).collect::<Vec<_>>().join(", "), expected);

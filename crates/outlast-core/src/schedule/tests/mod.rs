@@ -9,7 +9,7 @@ use super::Schedule;
 use super::decide::{BACKFILL_SHARE, STARTS_MAX, WAITING_MAX};
 use crate::run::{Relation, ResetPlan, Run};
 use crate::schema::schedule::StoredSchedule;
-use crate::state::testing::check_parts;
+use crate::schema::testing::check_parts;
 use crate::{Entity, Error, Selector, Time, search};
 
 fn done() -> CompleteWorkflowExecutionCommandAttributes {
@@ -29,7 +29,8 @@ fn trigger(policy: Policy) -> SchedulePatch {
 }
 
 fn backfill(from: i64, to: i64, policy: Policy) -> SchedulePatch {
-    let (start_time, end_time) = (at(from).wire(), at(to).wire());
+    let start_time = at(from).wire();
+    let end_time = at(to).wire();
     let backfill = BackfillRequest { start_time, end_time, overlap_policy: policy.into() };
     SchedulePatch { backfill_request: vec![backfill], ..Default::default() }
 }
@@ -66,6 +67,11 @@ fn with(overlap: Policy, edit: impl FnOnce(Parts)) -> api::Schedule {
     schedule
 }
 
+fn limit_actions(parts: Parts, count: i64) {
+    parts.state.limited_actions = true;
+    parts.state.remaining_actions = count;
+}
+
 fn started(run: &Run) -> WorkflowExecutionStartedEventAttributes {
     match events(run, EventType::WorkflowExecutionStarted).remove(0).attributes {
         Some(EventKind::WorkflowExecutionStartedEventAttributes(started)) => started,
@@ -81,7 +87,9 @@ fn future(bench: &Bench) -> Vec<Time> {
 fn check_listed_as_described(bench: &mut Bench) {
     let namespace = bench.cx().namespace;
     let (entry, times) = bench.visibility.schedule_entry(&namespace, bench.now).unwrap();
-    let (listed, state, recent) = (entry.info.unwrap(), bench.state(), bench.info().recent_actions);
+    let listed = entry.info.unwrap();
+    let state = bench.state();
+    let recent = bench.info().recent_actions;
     assert_eq!((listed.paused, listed.notes), (state.paused, state.notes));
     assert_eq!(listed.recent_actions, recent[recent.len().saturating_sub(5)..]);
     let described: Vec<_> = future(bench).into_iter().take(5).collect();
@@ -90,7 +98,7 @@ fn check_listed_as_described(bench: &mut Bench) {
 
 #[test]
 fn a_list_keeps_up_with_actions_skips_and_a_long_pause() {
-    let mut bench = Bench::new(with(Skip, |it| it.spec.jitter = seconds(9)));
+    let mut bench = Bench::new(with(Skip, |parts| parts.spec.jitter = seconds(9)));
     for second in 1..260 {
         bench.live_until(second);
         match second {
@@ -137,7 +145,7 @@ fn overlap_policies() {
 }
 
 #[test]
-fn a_time_is_not_skipped_for_a_run_whose_news_is_still_on_the_way() {
+fn a_time_is_not_skipped_for_a_run_whose_report_is_still_on_the_way() {
     let mut bench = Bench::new(plan(Skip));
     bench.live_until(19);
     bench.command(done());
@@ -161,17 +169,15 @@ fn a_run_that_is_reset_goes_on_running() {
     bench.live_until(25);
     bench.command(RecordMarkerCommandAttributes { marker_name: "m".into(), ..Default::default() });
     bench.step_runs("job-2027-01-01T00:00:10Z", Selector::Current, |execution, cx| {
-        let (request_id, workflow_task_finish_event_id) = ("r".into(), 4);
+        let request_id = "r".into();
+        let workflow_task_finish_event_id = 4;
         let request =
             ResetWorkflowExecutionRequest { request_id, workflow_task_finish_event_id, ..Default::default() };
         let base = execution.run().unwrap();
         let mut reset = ResetPlan::new(cx, request).unwrap().begin(cx, base).unwrap();
-        base.history_slice(1..4)
-            .cached
-            .decode()
-            .unwrap()
-            .into_iter()
-            .for_each(|event| reset.take(event, Relation::Base));
+        for event in base.history_slice(1..4).cached.decode().unwrap() {
+            reset.take(event, Relation::Base);
+        }
         execution.reset(cx, reset).unwrap();
     });
     bench.settle();
@@ -204,7 +210,7 @@ fn a_new_policy_applies_to_the_actions_that_wait() {
 
 #[test]
 fn a_taken_workflow_id_counts_as_an_overlap() {
-    let mut bench = Bench::new(with(AllowAll, |it| it.policies.keep_original_workflow_id = true));
+    let mut bench = Bench::new(with(AllowAll, |parts| parts.policies.keep_original_workflow_id = true));
     bench.live_until(25);
     bench.end(done());
     bench.live_until(35);
@@ -219,7 +225,7 @@ fn catching_up_takes_the_times_inside_the_window() {
         (Skip, "70 Running", 2),
         (TerminateOther, "90 Running", 2),
     ] {
-        let mut bench = Bench::new(with(policy, |it| it.policies.catchup_window = seconds(25)));
+        let mut bench = Bench::new(with(policy, |parts| parts.policies.catchup_window = seconds(25)));
         bench.sleep_until(95);
         bench.check(runs);
         assert_eq!((bench.info().missed_catchup_window, bench.info().overlap_skipped), (6, skipped));
@@ -229,7 +235,7 @@ fn catching_up_takes_the_times_inside_the_window() {
 #[test]
 fn the_window_is_a_year_by_default_and_ten_seconds_at_least() {
     for (given, used) in [(None, 365 * 86_400), (seconds(0), 10), (seconds(11), 11)] {
-        let bench = Bench::new(with(Skip, |it| it.policies.catchup_window = given));
+        let bench = Bench::new(with(Skip, |parts| parts.policies.catchup_window = given));
         let policies = bench.schedule().describe().schedule.unwrap().policies.unwrap();
         assert_eq!(policies.catchup_window, seconds(used));
     }
@@ -237,7 +243,7 @@ fn the_window_is_a_year_by_default_and_ten_seconds_at_least() {
 
 #[test]
 fn millions_of_missed_times_are_passed_in_two_steps() {
-    let mut bench = Bench::new(with(AllowAll, |it| it.policies.catchup_window = seconds(10)));
+    let mut bench = Bench::new(with(AllowAll, |parts| parts.policies.catchup_window = seconds(10)));
     bench.now = at(100_000_000);
     bench.wake();
     bench.run_commands(|| false);
@@ -278,8 +284,7 @@ fn times_that_pass_in_a_pause_are_not_made_up_for() {
 
 #[test]
 fn the_limit_counts_only_the_clocks_actions() {
-    let mut bench =
-        Bench::new(with(AllowAll, |it| (it.state.limited_actions, it.state.remaining_actions) = (true, 2)));
+    let mut bench = Bench::new(with(AllowAll, |parts| limit_actions(parts, 2)));
     bench.patch(trigger(Unspecified));
     assert_eq!(future(&bench), [at(10), at(20)]);
     bench.sleep_until(100);
@@ -293,8 +298,7 @@ fn the_limit_counts_only_the_clocks_actions() {
 
 #[test]
 fn a_skipped_time_uses_up_no_action() {
-    let mut bench =
-        Bench::new(with(Skip, |it| (it.state.limited_actions, it.state.remaining_actions) = (true, 2)));
+    let mut bench = Bench::new(with(Skip, |parts| limit_actions(parts, 2)));
     bench.live_until(35);
     bench.end(done());
     bench.live_until(100);
@@ -303,9 +307,9 @@ fn a_skipped_time_uses_up_no_action() {
 
 #[test]
 fn a_failure_pauses_after_the_last_retry_and_stops_what_waits() {
-    let mut bench = Bench::new(with(BufferAll, |it| {
-        it.policies.pause_on_failure = true;
-        it.workflow.retry_policy = Some(RetryPolicy { maximum_attempts: 2, ..Default::default() });
+    let mut bench = Bench::new(with(BufferAll, |parts| {
+        parts.policies.pause_on_failure = true;
+        parts.workflow.retry_policy = Some(RetryPolicy { maximum_attempts: 2, ..Default::default() });
     }));
     bench.live_until(25);
     bench.end(failed("declined"));
@@ -328,8 +332,9 @@ fn only_failures_and_timeouts_pause() {
     let cases =
         [(Completed, false), (Canceled, false), (Terminated, false), (Failed, true), (TimedOut, true)];
     for ((status, pauses), is_wanted) in cases.into_iter().flat_map(|case| [(case, true), (case, false)]) {
-        let mut bench = Bench::new(with(Skip, |it| {
-            (it.policies.pause_on_failure, it.workflow.workflow_run_timeout) = (is_wanted, seconds(5));
+        let mut bench = Bench::new(with(Skip, |parts| {
+            parts.policies.pause_on_failure = is_wanted;
+            parts.workflow.workflow_run_timeout = seconds(5);
         }));
         bench.live_until(if status == TimedOut { 16 } else { 11 });
         match status {
@@ -338,7 +343,10 @@ fn only_failures_and_timeouts_pause() {
             Canceled => bench.command(CancelWorkflowExecutionCommandAttributes::default()),
             _ => bench.step_runs("job-2027-01-01T00:00:10Z", Selector::Current, |runs, cx| {
                 runs.run().unwrap().wake(cx);
-                _ = runs.run().unwrap().terminate(cx, Default::default());
+                let run = runs.run().unwrap();
+                if run.is_open() {
+                    run.terminate(cx, Default::default()).unwrap();
+                }
             }),
         }
         bench.settle();
@@ -355,8 +363,10 @@ fn a_run_is_told_the_last_result_and_any_failure_since() {
     bench.end(failed("declined"));
     bench.end(done());
     let told: Vec<_> = bench.runs.values().map(|runs| started(&runs[0])).collect();
-    let told: Vec<_> = told.into_iter().map(|it| (it.last_completion_result, it.continued_failure)).collect();
-    let (result, failure) = (done().result, failed("declined").failure);
+    let told: Vec<_> =
+        told.into_iter().map(|event| (event.last_completion_result, event.continued_failure)).collect();
+    let result = done().result;
+    let failure = failed("declined").failure;
     assert_eq!(told, [(None, None), (result.clone(), None), (result.clone(), failure), (result, None)]);
 }
 
@@ -364,13 +374,14 @@ fn a_run_is_told_the_last_result_and_any_failure_since() {
 #[expect(deprecated)]
 fn a_start_that_has_become_invalid_is_reported_and_blocks_nothing() {
     let mut bench = Bench::empty();
-    let (plain, cx) = (bench.registry.clone(), bench.cx());
+    let plain = bench.registry.clone();
+    let cx = bench.cx();
     let mut namespace = crate::namespace::Namespace::clone(&cx.namespace);
     namespace.add_search_attribute(&cx, "Shop", IndexedValueType::Keyword.into()).unwrap();
     std::sync::Arc::make_mut(&mut bench.registry).insert(namespace);
     let indexed_fields = [("Shop".to_owned(), search::json_payload(&"north".into()))].into();
     let attributes = Some(SearchAttributes { indexed_fields });
-    bench.create(with(Skip, |it| it.workflow.search_attributes = attributes)).unwrap();
+    bench.create(with(Skip, |parts| parts.workflow.search_attributes = attributes)).unwrap();
 
     let complete = std::mem::replace(&mut bench.registry, plain);
     bench.live_until(15);
@@ -391,9 +402,10 @@ fn a_backfill_includes_both_ends_and_follows_its_own_policy() {
         (CancelOther, "-20 Completed"),
     ] {
         // Neither a pause, nor the limit on actions, nor the catch-up window applies.
-        let mut bench = Bench::new(with(Skip, |it| {
-            (it.state.paused, it.state.limited_actions, it.policies.catchup_window) =
-                (true, true, seconds(10));
+        let mut bench = Bench::new(with(Skip, |parts| {
+            parts.state.paused = true;
+            parts.state.limited_actions = true;
+            parts.policies.catchup_window = seconds(10);
         }));
         bench.patch(backfill(-40, -20, policy));
         while policy != AllowAll && bench.open_runs().count() > 0 {
@@ -441,12 +453,15 @@ fn a_resent_patch_takes_effect_once() {
 
 #[test]
 fn jitter_delays_each_action_to_the_time_that_was_announced() {
-    let mut bench = Bench::new(with(AllowAll, |it| it.spec.jitter = seconds(4)));
+    let mut bench = Bench::new(with(AllowAll, |parts| parts.spec.jitter = seconds(4)));
     let announced = future(&bench);
     bench.live_until(109);
     assert_eq!(bench.nominal_seconds(), (10..=100).step_by(10).collect::<Vec<_>>());
     let actions = bench.info().recent_actions;
-    assert_eq!(actions.iter().map(|it| it.actual_time.unwrap().into()).collect::<Vec<Time>>(), announced);
+    assert_eq!(
+        actions.iter().map(|action| action.actual_time.unwrap().into()).collect::<Vec<Time>>(),
+        announced
+    );
     let delays: Vec<_> = announced.iter().zip(1..).map(|(time, n)| time.micros - at(n * 10).micros).collect();
     assert!(delays.iter().all(|delay| (0..4_000_000).contains(delay)), "{delays:?}");
     assert!(delays.iter().any(|delay| *delay != delays[0]));
@@ -455,7 +470,7 @@ fn jitter_delays_each_action_to_the_time_that_was_announced() {
 #[test]
 fn an_update_neither_loses_nor_repeats_a_time_that_waits_out_its_jitter() {
     for has_started in [false, true] {
-        let mut bench = Bench::new(with(AllowAll, |it| it.spec.jitter = seconds(9)));
+        let mut bench = Bench::new(with(AllowAll, |parts| parts.spec.jitter = seconds(9)));
         bench.now = Time { micros: future(&bench)[0].micros - i64::from(!has_started) };
         bench.wake();
         bench.settle();
@@ -478,17 +493,20 @@ fn a_new_spec_counts_from_the_update() {
 
 #[test]
 fn a_conflict_token_is_spent_by_each_change_that_an_update_would_overwrite() {
+    fn create_afresh(bench: &mut Bench) {
+        bench.stored.clear();
+        bench.create(plan(Skip)).unwrap();
+    }
     type Change = fn(&mut Bench);
     let changes: [(Change, bool); 5] = [
         (|bench| bench.patch(trigger(Unspecified)), false),
         (|bench| bench.update(|_| {}), true),
         (|bench| bench.patch(pause()), true),
         (|bench| bench.live_until(10), true),
-        (|bench| (bench.stored.clear(), bench.create(plan(Skip)).unwrap()).1, true),
+        (create_afresh, true),
     ];
     for (change, is_spent) in changes {
-        let mut bench =
-            Bench::new(with(Skip, |it| (it.state.limited_actions, it.state.remaining_actions) = (true, 5)));
+        let mut bench = Bench::new(with(Skip, |parts| limit_actions(parts, 5)));
         let conflict_token = bench.schedule().conflict_token();
         change(&mut bench);
         let request =
@@ -500,7 +518,7 @@ fn a_conflict_token_is_spent_by_each_change_that_an_update_would_overwrite() {
 
 #[test]
 fn a_schedule_ignores_the_runs_of_an_earlier_one_with_its_id() {
-    let fragile = with(BufferAll, |it| it.policies.pause_on_failure = true);
+    let fragile = with(BufferAll, |parts| parts.policies.pause_on_failure = true);
     let mut bench = Bench::new(fragile.clone());
     bench.live_until(15);
     bench.step(|execution, _| execution.schedule().map(Schedule::delete)).unwrap();
@@ -519,15 +537,15 @@ fn bad_schedules_and_patches_are_refused_by_name() {
     }
     let negative = Some(api::Duration { seconds: -1, nanos: 0 });
     let create = |edit: &dyn Fn(Parts)| Bench::empty().create(with(Skip, edit));
-    check(create(&|it| it.state.remaining_actions = -1), "remaining_actions");
-    check(create(&|it| it.policies.catchup_window = negative), "catchup_window");
-    check(create(&|it| it.policies.overlap_policy = 99), "overlap_policy");
-    check(create(&|it| it.spec.jitter = negative), "jitter");
-    check(create(&|it| it.workflow.workflow_run_timeout = negative), "workflow_run_timeout");
-    check(create(&|it| it.workflow.task_queue = None), "task_queue");
-    check(create(&|it| it.workflow.cron_schedule = "@daily".into()), "cron_schedule");
+    check(create(&|parts| parts.state.remaining_actions = -1), "remaining_actions");
+    check(create(&|parts| parts.policies.catchup_window = negative), "catchup_window");
+    check(create(&|parts| parts.policies.overlap_policy = 99), "overlap_policy");
+    check(create(&|parts| parts.spec.jitter = negative), "jitter");
+    check(create(&|parts| parts.workflow.workflow_run_timeout = negative), "workflow_run_timeout");
+    check(create(&|parts| parts.workflow.task_queue = None), "task_queue");
+    check(create(&|parts| parts.workflow.cron_schedule = "@daily".into()), "cron_schedule");
     // It would be too long only with the time appended.
-    check(create(&|it| it.workflow.workflow_id = "w".repeat(990)), "workflow_id");
+    check(create(&|parts| parts.workflow.workflow_id = "w".repeat(990)), "workflow_id");
     check(Bench::empty().create(api::Schedule::default()), "start_workflow");
 
     let mut bench = Bench::new(plan(Skip));
@@ -540,15 +558,16 @@ fn bad_schedules_and_patches_are_refused_by_name() {
 #[test]
 fn an_intricate_spec_takes_bounded_steps() {
     // Each day is searched to its last minute, past many exclusions.
-    let schedule = with(Skip, |it| {
-        it.spec.cron_string = vec!["* * * * *".into()];
+    let schedule = with(Skip, |parts| {
+        parts.spec.cron_string = vec!["* * * * *".into()];
         let exclusion = |hour: &str, minute: &str| CalendarSpec {
             hour: hour.into(),
             minute: minute.into(),
             ..Default::default()
         };
         #[expect(deprecated)]
-        it.spec
+        parts
+            .spec
             .exclude_calendar
             .extend(vec![exclusion("0-22", "*"); 99].into_iter().chain([exclusion("23", "0-58")]));
     });
@@ -556,35 +575,41 @@ fn an_intricate_spec_takes_bounded_steps() {
     bench.send("", backfill(-900 * 86_400, 0, Skip)).unwrap();
     assert!(bench.schedule().progress.has_more && bench.info().overlap_skipped < 20);
 
-    let (start_time, end_time) = (at(0).wire(), at(900 * 86_400).wire());
+    let start_time = at(0).wire();
+    let end_time = at(900 * 86_400).wire();
     let request = ListScheduleMatchingTimesRequest { start_time, end_time, ..Default::default() };
     let mut times = bench.schedule().matching_times(&request).unwrap();
     assert!(times.by_ref().count() < 900 && times.have_given_up());
 }
 
-/// Answers get lost, news comes late, and the server is down now and then.
+/// Answers get lost, reports come late, and the server is down now and then.
 #[test]
 fn every_time_is_accounted_for_once_whatever_is_lost() {
     for seed in 0..120 {
         let mut rng = fastrand::Rng::with_seed(seed);
         let policy = [Skip, BufferOne, BufferAll, CancelOther, TerminateOther, AllowAll][seed as usize % 6];
-        let mut bench = Bench::new(with(policy, |it| {
-            it.spec.jitter = seconds(rng.u64(0..3) * 8);
-            it.spec.end_time = at(300).wire();
+        let mut bench = Bench::new(with(policy, |parts| {
+            parts.spec.jitter = seconds(rng.u64(0..3) * 8);
+            parts.spec.end_time = at(300).wire();
         }));
         let is_busy = |run: &Run| run.is_open() || run.has_pending_messages();
         while bench.runs.values().flatten().any(is_busy) || bench.schedule().next_deadline().is_some() {
             match rng.u8(0..8) {
                 0 | 1 => bench.now = bench.now + std::time::Duration::from_millis(rng.u64(0..15_000)),
                 2 => bench.wake(),
-                3 | 4 => _ = bench.run_commands(|| rng.u8(0..3) == 0),
-                5 => _ = bench.bring_news(|| rng.u8(0..3) == 0),
+                3 | 4 => {
+                    bench.run_commands(|| rng.u8(0..3) == 0);
+                }
+                5 => {
+                    bench.deliver_reports(|| rng.u8(0..3) == 0);
+                }
                 6 if bench.open_runs().count() > 0 => bench.command(done()),
                 _ => {}
             }
             assert!(policy == AllowAll || bench.open_runs().count() <= 1, "seed {seed}");
         }
-        let (info, mut times) = (bench.info(), bench.nominal_seconds());
+        let info = bench.info();
+        let mut times = bench.nominal_seconds();
         let accounted = info.action_count + info.overlap_skipped;
         assert_eq!((accounted, info.action_count), (30, times.len() as i64), "seed {seed}");
         times.dedup();
@@ -596,11 +621,12 @@ fn every_time_is_accounted_for_once_whatever_is_lost() {
 #[test]
 fn long_notes_are_cut_except_in_a_pause() {
     // The limit falls inside a character.
-    let (long, cut) = ("€".repeat(500), "€".repeat(333));
-    let schedule = with(Skip, |it| it.state.notes.clone_from(&long));
+    let long = "€".repeat(500);
+    let cut = "€".repeat(333);
+    let schedule = with(Skip, |parts| parts.state.notes.clone_from(&long));
     let mut bench = Bench::new(schedule.clone());
     assert_eq!(bench.state().notes, cut);
-    bench.update(|it| it.state.as_mut().unwrap().notes = format!("ab{long}"));
+    bench.update(|schedule| schedule.state.as_mut().unwrap().notes = format!("ab{long}"));
     assert_eq!(bench.state().notes, format!("ab{}", "€".repeat(332)));
     let refusal = bench.send("", SchedulePatch { pause: long, ..Default::default() }).unwrap_err();
     assert!(refusal.to_string().contains("pause is longer than 1000 bytes"));

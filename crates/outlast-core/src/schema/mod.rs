@@ -4,6 +4,9 @@
 
 #![allow(dead_code, reason = "only tests use the messages that describe numbered parts")]
 
+#[cfg(test)]
+pub mod testing;
+
 pub mod access {
     include!(concat!(env!("OUT_DIR"), "/outlast.access.rs"));
 }

@@ -7,9 +7,6 @@
 //! removed in field `2n + 1`. A later value replaces an earlier one. Each entity's `Stored` message in
 //! `proto/outlast/` lists its parts.
 
-#[cfg(test)]
-pub mod testing;
-
 use std::borrow::Borrow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Deref, DerefMut};
@@ -17,20 +14,50 @@ use std::ops::{Deref, DerefMut};
 use prost::encoding::{decode_key, decode_varint, message};
 use prost::{DecodeError, Message};
 
-use crate::{Error, Result, Time};
+use crate::{Error, Result, State, Time};
 
+/// One numbered piece of an entity's state. Its number is its place in the entity's list: add new parts at the end.
 pub trait Part {
     fn is_changed(&self) -> bool;
-    fn save(&mut self, tag: u32, whole: bool, out: &mut Vec<u8>);
+    /// Ends the step, and writes the part to `out` as field `tag`.
+    fn save(&mut self, tag: u32, extent: Extent, out: &mut Vec<u8>);
     fn load(&mut self, value: &[u8], is_removal: bool) -> Result<(), DecodeError>;
     fn undo(&mut self);
 }
 
-/// A part's place in the list is its stored number: add new parts at the end.
-pub fn save(parts: &mut [&mut dyn Part], whole: bool) -> Vec<u8> {
+#[derive(Clone, Copy, PartialEq)]
+pub enum Extent {
+    Whole,
+    /// Only what the step touched.
+    Patch,
+}
+
+pub fn is_changed(parts: &[&mut dyn Part]) -> bool {
+    parts.iter().any(|part| part.is_changed())
+}
+
+pub fn undo(parts: &mut [&mut dyn Part]) {
+    for part in parts {
+        part.undo();
+    }
+}
+
+pub fn save(parts: &mut [&mut dyn Part], may_patch: bool) -> State {
+    if may_patch { State::Patch(save_patch(parts)) } else { State::Whole(save_whole(parts)) }
+}
+
+pub fn save_whole(parts: &mut [&mut dyn Part]) -> Vec<u8> {
+    encode(parts, Extent::Whole)
+}
+
+pub fn save_patch(parts: &mut [&mut dyn Part]) -> Vec<u8> {
+    encode(parts, Extent::Patch)
+}
+
+fn encode(parts: &mut [&mut dyn Part], extent: Extent) -> Vec<u8> {
     let mut out = Vec::with_capacity(1024);
     for (part, number) in parts.iter_mut().zip(1..) {
-        part.save(2 * number, whole, &mut out);
+        part.save(2 * number, extent, &mut out);
     }
     out
 }
@@ -41,9 +68,11 @@ pub fn load(parts: &mut [&mut dyn Part], mut state: &[u8]) -> Result<()> {
         let length = decode_varint(&mut state).map_err(Error::damaged)?;
         let value =
             state.split_off(..length as usize).ok_or_else(|| Error::damaged("a value is cut short"))?;
-        let part = parts.get_mut((tag as usize / 2).wrapping_sub(1));
+        let number = tag as usize / 2;
+        let is_removal = tag % 2 == 1;
+        let part = number.checked_sub(1).and_then(|index| parts.get_mut(index));
         let part = part.ok_or_else(|| Error::damaged("a part is unknown"))?;
-        part.load(value, tag % 2 == 1).map_err(Error::damaged)?;
+        part.load(value, is_removal).map_err(Error::damaged)?;
     }
     Ok(())
 }
@@ -52,6 +81,7 @@ pub fn load(parts: &mut [&mut dyn Part], mut state: &[u8]) -> Result<()> {
 #[derive(Default)]
 pub struct Tracked<T> {
     value: T,
+    /// Set when the step first borrows the value mutably.
     before: Option<Box<T>>,
 }
 
@@ -82,14 +112,16 @@ impl<T: Message + Default + PartialEq> Part for Tracked<T> {
         self.before.as_deref().is_some_and(|before| *before != self.value)
     }
 
-    fn save(&mut self, tag: u32, whole: bool, out: &mut Vec<u8>) {
-        if self.before.take().is_some() || whole {
+    fn save(&mut self, tag: u32, extent: Extent, out: &mut Vec<u8>) {
+        let was_touched = self.before.take().is_some();
+        if was_touched || extent == Extent::Whole {
             message::encode(tag, &self.value, out);
         }
     }
 
-    fn load(&mut self, value: &[u8], _: bool) -> Result<(), DecodeError> {
-        T::decode(value).map(|value| self.value = value)
+    fn load(&mut self, value: &[u8], _is_removal: bool) -> Result<(), DecodeError> {
+        self.value = T::decode(value)?;
+        Ok(())
     }
 
     fn undo(&mut self) {
@@ -120,13 +152,19 @@ pub struct Table<R: Row> {
     names: BTreeSet<(String, R::Key)>,
     deadlines: BTreeSet<(Time, R::Key)>,
     bytes: usize,
+    /// Each row that the step has touched, as it was. `None` stands for a row that did not exist.
     before: BTreeMap<R::Key, Option<Box<R>>>,
 }
 
 impl<R: Row> Default for Table<R> {
     fn default() -> Self {
-        let (rows, before) = Default::default();
-        Self { rows, before, names: BTreeSet::new(), deadlines: BTreeSet::new(), bytes: 0 }
+        Self {
+            rows: BTreeMap::new(),
+            names: BTreeSet::new(),
+            deadlines: BTreeSet::new(),
+            bytes: 0,
+            before: BTreeMap::new(),
+        }
     }
 }
 
@@ -208,8 +246,12 @@ impl<R: Row> Table<R> {
     }
 
     fn put(&mut self, row: Box<R>) {
-        self.names.extend(row.name().map(|name| (name.to_owned(), row.key())));
-        self.deadlines.extend(row.deadline().map(|deadline| (deadline, row.key())));
+        if let Some(name) = row.name() {
+            self.names.insert((name.to_owned(), row.key()));
+        }
+        if let Some(deadline) = row.deadline() {
+            self.deadlines.insert((deadline, row.key()));
+        }
         self.bytes += row.encoded_len();
         self.rows.insert(row.key(), row);
     }
@@ -232,14 +274,17 @@ impl<R: Row> Part for Table<R> {
         self.changes().any(|(before, after)| before != after)
     }
 
-    fn save(&mut self, tag: u32, whole: bool, out: &mut Vec<u8>) {
+    fn save(&mut self, tag: u32, extent: Extent, out: &mut Vec<u8>) {
         let touched = std::mem::take(&mut self.before);
         if self.is_empty() && !touched.is_empty() {
-            // An emptied tree keeps its last node.
+            // An emptied tree would keep its last node allocated.
             *self = Self::default();
         }
-        if whole {
-            return self.iter().for_each(|row| message::encode(tag, row, out));
+        if extent == Extent::Whole {
+            for row in self.iter() {
+                message::encode(tag, row, out);
+            }
+            return;
         }
         for key in touched.keys() {
             match self.get(key) {
@@ -263,7 +308,9 @@ impl<R: Row> Part for Table<R> {
     fn undo(&mut self) {
         for (key, before) in std::mem::take(&mut self.before) {
             self.take(&key);
-            before.into_iter().for_each(|row| self.put(row));
+            if let Some(row) = before {
+                self.put(row);
+            }
         }
     }
 }

@@ -1,6 +1,4 @@
-//! Task queues as the rules see them: the tasks in them, and what operators have set for them.
-//!
-//! Knows nothing of pollers, or of how a limit is kept.
+//! What operators have set for a task queue: rate limits, concurrency caps and fairness weights.
 
 use std::collections::BTreeMap;
 
@@ -8,78 +6,12 @@ use outlast_proto::api::update_task_queue_config_request::RateLimitUpdate;
 use outlast_proto::api::*;
 use prost::Message;
 
+use super::{Policy, QueueId, WHOLE_QUEUE};
 use crate::namespace::Namespace;
-pub use crate::schema::queue::Policy;
-use crate::{Context, Kind, NamespaceKey, Result, RowId, Time, require, validate};
+use crate::{Context, Result, require, validate};
 
-/// Priorities run from 1, which goes first, to this.
-pub const PRIORITY_LEVELS: i32 = 5;
-/// Stands for all of a queue's keys where permits are counted or capped.
-pub const WHOLE_QUEUE: &str = "";
 /// A namespace's policies are stored and cached as one value.
 const POLICIES_BYTES_MAX: usize = 1 << 20;
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct QueueId {
-    pub namespace: NamespaceKey,
-    pub kind: TaskQueueType,
-    pub name: String,
-}
-
-/// Work that an entity has ready for a worker.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Task {
-    pub queue: QueueId,
-    pub priority: Priority,
-    pub ready_at: Time,
-    /// Tells apart the tasks of one entity. An activity's is its Scheduled event, or 0 if it stands alone.
-    pub id: i64,
-    /// Starting it takes a [`ConcurrencyPermit`].
-    pub takes_permit: bool,
-}
-
-impl Task {
-    /// The kind of entity whose task it is.
-    pub fn owner_kind(&self) -> Kind {
-        if self.queue.kind == TaskQueueType::Activity && self.id == 0 { Kind::ACTIVITY } else { Kind::RUN }
-    }
-
-    pub fn priority_level(&self) -> i32 {
-        if self.priority.priority_key == 0 { 3 } else { self.priority.priority_key.min(PRIORITY_LEVELS) }
-    }
-
-    pub fn fairness_queue(&self) -> FairnessQueue {
-        FairnessQueue { key: self.priority.fairness_key.clone(), takes_permit: self.takes_permit }
-    }
-}
-
-/// Names the tasks of one priority level that wait behind one another. A workflow that has its permit must not wait
-/// behind one that has none, so a fairness key may have two fairness queues.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct FairnessQueue {
-    pub key: String,
-    pub takes_permit: bool,
-}
-
-/// A task in the backlog, with the way back to its entity.
-#[derive(Clone, Debug, PartialEq)]
-pub struct TaskRef {
-    pub task: Task,
-    pub owner: RowId,
-    pub owner_name: String,
-}
-
-/// What a running activity or workflow holds, and what caps count.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct ConcurrencyPermit {
-    pub queue: QueueId,
-    pub key: String,
-}
-
-/// The counts that a permit of this fairness key is part of.
-pub fn scopes(key: &str) -> impl Iterator<Item = &str> {
-    std::iter::once(WHOLE_QUEUE).chain((key != WHOLE_QUEUE).then_some(key))
-}
 
 impl Policy {
     /// The most permits that a key, or the whole queue, may hold.
@@ -109,21 +41,24 @@ impl Policy {
 
     /// An empty key sets the default.
     pub fn set_cap(&mut self, key: &str, cap: Option<u32>) {
-        match cap {
-            _ if key.is_empty() => self.default_cap = cap,
-            Some(cap) => drop(self.caps.insert(key.to_owned(), cap)),
-            None => drop(self.caps.remove(key)),
+        if key.is_empty() {
+            self.default_cap = cap;
+        } else if let Some(cap) = cap {
+            self.caps.insert(key.to_owned(), cap);
+        } else {
+            self.caps.remove(key);
         }
     }
 
     pub fn configure(&mut self, cx: &Context, request: UpdateTaskQueueConfigRequest) -> Result<()> {
         validate::length(&cx.limits, "identity", &request.identity)?;
         let is_for_workflows = self.kind() == TaskQueueType::Workflow;
-        let signed = |field: &str, is_set: bool, reason: String| -> Result<_> {
+        let metadata_for = |field: &str, is_set: bool, reason: String| -> Result<_> {
             // Most workflow tasks go by sticky queues, which such a limit would miss.
             require!(!(is_set && is_for_workflows), "{field} is not allowed on a workflow task queue");
             validate::length(&cx.limits, &format!("{field}.reason"), &reason)?;
-            let (update_identity, update_time) = (request.identity.clone(), cx.now.wire());
+            let update_identity = request.identity.clone();
+            let update_time = cx.now.wire();
             Ok(Some(ConfigMetadata { reason, update_identity, update_time }))
         };
         let TaskQueueConfig { queue_rate_limit, fairness_keys_rate_limit_default: key_rate_limit, .. } =
@@ -139,13 +74,16 @@ impl Policy {
             let Some(RateLimitUpdate { rate_limit, reason }) = update else { continue };
             let rate = rate_limit.unwrap_or_default().requests_per_second;
             require!(rate >= 0.0 && rate.is_finite(), "{field} is negative or not a number");
-            *config =
-                Some(RateLimitConfig { rate_limit, metadata: signed(field, rate_limit.is_some(), reason)? });
+            *config = Some(RateLimitConfig {
+                rate_limit,
+                metadata: metadata_for(field, rate_limit.is_some(), reason)?,
+            });
         }
         if let Some(update) = request.update_queue_concurrency_limit {
-            let (field, concurrency_limit) = ("update_queue_concurrency_limit", update.concurrency_limit);
+            let field = "update_queue_concurrency_limit";
+            let concurrency_limit = update.concurrency_limit;
             require!(concurrency_limit.unwrap_or_default().concurrent_tasks >= 0, "{field} is negative");
-            let metadata = signed(field, concurrency_limit.is_some(), update.reason)?;
+            let metadata = metadata_for(field, concurrency_limit.is_some(), update.reason)?;
             self.config.queue_concurrency_limit =
                 Some(ConcurrencyLimitConfig { concurrency_limit, metadata });
         }
@@ -183,14 +121,17 @@ impl Policy {
 
 impl Namespace {
     pub fn policy(&self, queue: &QueueId) -> Policy {
-        let found = self.policies.iter().find(|it| it.kind() == queue.kind && it.name == queue.name);
+        let found =
+            self.policies.iter().find(|policy| policy.kind() == queue.kind && policy.name == queue.name);
         let blank = || Policy { kind: queue.kind.into(), name: queue.name.clone(), ..Policy::default() };
         found.cloned().unwrap_or_else(blank)
     }
 
     pub fn set_policy(&mut self, policy: Policy) -> Result<()> {
-        self.policies.retain(|it| it.kind != policy.kind || it.name != policy.name);
-        self.policies.extend((!policy.is_blank()).then_some(policy));
+        self.policies.retain(|other| other.kind != policy.kind || other.name != policy.name);
+        if !policy.is_blank() {
+            self.policies.push(policy);
+        }
         let bytes: usize = self.policies.iter().map(Message::encoded_len).sum();
         require!(
             bytes <= POLICIES_BYTES_MAX,

@@ -1,6 +1,6 @@
 //! Compares an entity's parts with the message that describes them in the schema.
 
-use super::{Row, Table, Tracked};
+use crate::state::{Row, Table, Tracked};
 
 pub trait Sample {
     type Value;
@@ -32,8 +32,8 @@ impl<R: Row> Sample for Table<R> {
 macro_rules! check_parts {
     ($entity:ident as $stored:ident { $($part:ident $(/ $removed:ident)?,)* }) => {
         use prost::Message as _;
-        use $crate::state::save;
-        use $crate::state::testing::Sample as _;
+        use $crate::state::save_patch;
+        use $crate::schema::testing::Sample as _;
 
         let $stored { $($part: _, $($removed: _,)?)* } = $stored::default();
         let mut entity = $entity::default();
@@ -41,13 +41,13 @@ macro_rules! check_parts {
         $(
             let mut written = $stored::default();
             written.$part.push(entity.$part.put_sample());
-            assert_eq!(save(&mut entity.parts(), false), written.encode_to_vec(), stringify!($part));
+            assert_eq!(save_patch(&mut entity.parts()), written.encode_to_vec(), stringify!($part));
             $(
                 let key = $crate::state::Row::key(&written.$part[0]);
                 entity.$part.remove(&key);
                 let mut removal = $stored::default();
                 removal.$removed.push(key);
-                assert_eq!(save(&mut entity.parts(), false), removal.encode_to_vec(), stringify!($removed));
+                assert_eq!(save_patch(&mut entity.parts()), removal.encode_to_vec(), stringify!($removed));
             )?
         )*
     };

@@ -1,0 +1,81 @@
+//! Task queues as the rules see them: the tasks in them, and the permits that those take.
+//!
+//! Knows nothing of pollers, or of how a limit is kept.
+
+mod policy;
+
+use outlast_proto::api::{Priority, TaskQueueType};
+
+pub use crate::schema::queue::Policy;
+use crate::{Kind, NamespaceKey, RowId, Time};
+
+/// Priorities run from 1, which goes first, to this.
+pub const PRIORITY_LEVELS: i32 = 5;
+const PRIORITY_DEFAULT: i32 = 3;
+/// Stands for all of a queue's fairness keys where permits are counted or capped.
+pub const WHOLE_QUEUE: &str = "";
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct QueueId {
+    pub namespace: NamespaceKey,
+    pub kind: TaskQueueType,
+    pub name: String,
+}
+
+/// Work that an entity has ready for a worker.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Task {
+    pub queue: QueueId,
+    pub priority: Priority,
+    pub ready_at: Time,
+    /// Tells apart the tasks of one entity. An activity's is its Scheduled event, or 0 if it stands alone.
+    pub id: i64,
+    /// Starting the task takes a [`ConcurrencyPermit`].
+    pub takes_permit: bool,
+}
+
+impl Task {
+    /// The kind of entity whose task it is.
+    pub fn owner_kind(&self) -> Kind {
+        if self.queue.kind == TaskQueueType::Activity && self.id == 0 { Kind::ACTIVITY } else { Kind::RUN }
+    }
+
+    pub fn priority_level(&self) -> i32 {
+        match self.priority.priority_key {
+            0 => PRIORITY_DEFAULT,
+            key => key.min(PRIORITY_LEVELS),
+        }
+    }
+
+    pub fn fairness_queue(&self) -> FairnessQueue {
+        FairnessQueue { key: self.priority.fairness_key.clone(), takes_permit: self.takes_permit }
+    }
+}
+
+/// Names the tasks of one priority level that wait behind one another. A workflow that has its permit must not wait
+/// behind one that has none, so a fairness key may have two fairness queues.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct FairnessQueue {
+    pub key: String,
+    pub takes_permit: bool,
+}
+
+/// A task in the backlog, with the way back to its entity.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TaskRef {
+    pub task: Task,
+    pub owner: RowId,
+    pub owner_name: String,
+}
+
+/// What a running activity or workflow holds, and what caps count.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ConcurrencyPermit {
+    pub queue: QueueId,
+    pub key: String,
+}
+
+/// The counts that a permit of this fairness key is part of.
+pub fn scopes(key: &str) -> impl Iterator<Item = &str> {
+    std::iter::once(WHOLE_QUEUE).chain((key != WHOLE_QUEUE).then_some(key))
+}
