@@ -1,16 +1,10 @@
 //! Instants and durations, and their forms on the wire.
 
+pub use crate::schema::common::Time;
 use std::ops::{Add, Sub};
 use std::time::Duration;
 
 use outlast_proto::api;
-
-/// Microseconds since 1970. Nanoseconds would overflow under a timer of three centuries.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, prost::Message)]
-pub struct Time {
-    #[prost(int64, tag = 1)]
-    pub micros: i64,
-}
 
 impl Time {
     /// Late in the year 9999, the last that protobuf and the SDKs can represent. Sums stop here.
@@ -18,7 +12,8 @@ impl Time {
 
     /// When `timeout` runs out, counted from now. An unset or zero timeout never does.
     pub fn deadline(self, timeout: Option<api::Duration>) -> Option<Time> {
-        Some(span(timeout)).filter(|timeout| !timeout.is_zero()).map(|timeout| self + timeout)
+        let timeout = span(timeout);
+        (!timeout.is_zero()).then(|| self + timeout)
     }
 
     pub fn wire(self) -> Option<api::Timestamp> {

@@ -1,4 +1,4 @@
-//! The messages that cross the wire: Temporal's API, and the tokens that Outlast hands out.
+//! The messages that cross the wire: Temporal's API, Outlast's own, and the tokens that Outlast hands out.
 //!
 //! Holds no logic.
 
@@ -7,6 +7,11 @@ pub mod import;
 pub mod own;
 mod spliced;
 pub mod token;
+
+/// The package `outlast.v1`, which [`access`], [`import`] and [`own`] export by topic.
+mod v1 {
+    include!(concat!(env!("OUT_DIR"), "/outlast.v1.rs"));
+}
 
 pub use spliced::{HoldsHistory, Spliced};
 pub use temporalio_protos::temporal::api::testservice::v1 as test_service;
@@ -45,7 +50,7 @@ pub mod api {
     };
 }
 
-/// The whole API, as an encoded `FileDescriptorSet`.
+/// All of Temporal's API, as an encoded `FileDescriptorSet`.
 pub static DESCRIPTORS: &[u8] = include_bytes!(env!("DESCRIPTOR_PATH"));
 
 /// The gRPC path of the method that takes `Request`.
@@ -67,5 +72,8 @@ pub fn pack<M: prost::Name>(message: &M) -> api::Any {
 /// The message in `any`, if it is a valid `M`.
 pub fn unpack<M: prost::Name + Default>(any: &api::Any) -> Option<M> {
     let name = any.type_url.rsplit('/').next()?;
-    (name == M::full_name()).then(|| M::decode(any.value.as_slice()).ok())?
+    if name != M::full_name() {
+        return None;
+    }
+    M::decode(any.value.as_slice()).ok()
 }

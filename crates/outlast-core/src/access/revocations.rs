@@ -3,27 +3,13 @@
 use std::collections::BTreeMap;
 
 use outlast_proto::access::Credential;
-use prost::Message;
 
 use super::credentials::created_at;
 use crate::Time;
+pub use crate::schema::access::Revocations;
 
-/// Of each kind. An older revocation has long reached every cluster.
+/// How many revocations of each kind are kept. An older revocation has long reached every cluster.
 const KEPT_MAX: usize = 5000;
-
-/// With the time of each revocation.
-#[derive(Clone, PartialEq, Message)]
-pub struct Revocations {
-    /// By SHA-256.
-    #[prost(btree_map = "string, message", tag = 1)]
-    pub(super) keys: BTreeMap<String, Time>,
-    /// By SHA-256. None is ever dropped, since a server's settings may still name it.
-    #[prost(btree_map = "string, message", tag = 2)]
-    pub(super) first_keys: BTreeMap<String, Time>,
-    /// By common name. Unlike a key, a name can be given access again later.
-    #[prost(btree_map = "string, message", tag = 3)]
-    pub(super) certificates: BTreeMap<String, Time>,
-}
 
 impl Revocations {
     pub fn merge(&mut self, other: &Self) {
@@ -34,11 +20,12 @@ impl Revocations {
 
     /// Whether merging `other` would change nothing.
     pub fn includes(&self, other: &Self) -> bool {
-        self == other || {
-            let mut merged = self.clone();
-            merged.merge(other);
-            merged == *self
+        if self == other {
+            return true;
         }
+        let mut merged = self.clone();
+        merged.merge(other);
+        merged == *self
     }
 
     pub fn covers(&self, credential: &Credential) -> bool {
@@ -53,6 +40,7 @@ impl Revocations {
     }
 }
 
+/// Keeps the later time of each name, and the `kept_max` latest names.
 fn merge(own: &mut BTreeMap<String, Time>, other: &BTreeMap<String, Time>, kept_max: usize) {
     for (name, at) in other {
         let latest = own.entry(name.clone()).or_insert(*at);

@@ -4,6 +4,8 @@ use outlast_proto::api::start_batch_operation_request::Operation;
 use outlast_proto::api::*;
 
 use super::{Answer, Batch, Page, Target, Work};
+use crate::schema::batch::StoredBatch;
+use crate::schema::testing::check_parts;
 use crate::{Context, NamespaceKey, Time};
 
 /// The batch has listed an open run and 30 closed ones of one workflow id, and may do 20 in a round.
@@ -26,8 +28,9 @@ fn check_first_round(operation: Operation, size: usize) {
         first_run_id: "30".into(),
         was_closed: number > 0,
     };
-    let (visibility, targets) = (batch.command(&cx).unwrap(), (0..=30).map(target).collect());
-    batch.acknowledge(&cx, visibility, Answer::Listed(Page { targets, next: None }));
+    let list_command = batch.command(&cx).unwrap();
+    let targets = (0..=30).map(target).collect();
+    batch.acknowledge(&cx, list_command, Answer::Listed(Page { targets, next: None }));
     let Work::Round(_, round) = batch.command(&cx).unwrap().work else { panic!("it lists again") };
     assert_eq!(round.len(), size);
 }
@@ -36,4 +39,13 @@ fn check_first_round(operation: Operation, size: usize) {
 fn runs_of_one_id_share_a_round_only_in_a_delete() {
     check_first_round(Operation::DeletionOperation(Default::default()), 20);
     check_first_round(Operation::TerminationOperation(Default::default()), 1);
+}
+
+#[test]
+fn the_schema_describes_every_stored_part() {
+    check_parts!(Batch as StoredBatch {
+        order,
+        page,
+        progress,
+    });
 }

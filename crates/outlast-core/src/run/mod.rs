@@ -1,10 +1,11 @@
-//! One run of a workflow. Each file beside this one holds one feature whole.
+//! One run of a workflow. Each file beside this one has one feature whole.
 //!
 //! What history records changes only in [`Run::apply`], so that live commands, reset and
 //! `outlast check` cannot disagree. What history does not record is in [`Working`] and in the
 //! tables that say so.
 
 mod activity;
+mod activity_change;
 mod apply;
 mod attempt;
 mod callback;
@@ -14,18 +15,21 @@ mod child;
 mod close;
 mod commands;
 mod concurrency_permit;
+mod delivery;
 mod describe;
 mod heartbeat;
 mod history;
 mod import;
 mod once;
 mod operation;
-mod operator;
+mod options;
 mod outbox;
+mod pause;
 mod properties;
 mod query;
 mod report;
 mod reset;
+mod reset_points;
 mod restore;
 mod retention;
 mod scheduled;
@@ -39,16 +43,15 @@ mod visibility;
 
 use outlast_proto::api::*;
 use outlast_proto::token::{TaskKind, TaskToken};
-use prost::Message;
 
 pub use activity::StartedActivity;
+pub use activity_change::{ActivityChange, ActivitySelector};
 pub use attempt::{Attempt, AttemptId, Content};
 pub use chain::as_continued;
 pub use check::Rebuild;
 pub use commands::Completion;
 pub use once::Once;
-pub(crate) use operator::workflow_options_after;
-pub use operator::{ActivityChange, ActivitySelector};
+pub(crate) use options::workflow_options_after;
 pub use outbox::{Answer, OutboxMessage, Refusal};
 pub use query::QueryRoute;
 pub use reset::{Relation, Reset, ResetPlan};
@@ -67,12 +70,16 @@ pub use crate::activity::{ActivityRef, ActivityReport};
 use crate::entity::differences;
 use crate::events::EventCache;
 use crate::metric_event::MetricEvent;
+use crate::schema::run::{
+    AdmittedUpdate, BufferedEvent, Call, Child, LateOutcome, Operation, Origin, OutboxEntry, Property,
+    Recorded, Reported, Retention, SignalRequest, StartRequest, Timer, Update, Working,
+};
 use crate::search::VisibilityRecord;
 use crate::state::{self, Part, Table, Tracked};
 use crate::time::earliest;
 use crate::{
-    Change, Context, Entity, Error, Execution, Kind, NamespaceKey, Result, RowId, Selector, State, Task,
-    Time, Tombstone, Work,
+    Change, Context, Entity, Error, Execution, Kind, NamespaceKey, Result, RowId, Selector, Task, Time,
+    Tombstone, Work,
 };
 
 #[derive(Default)]
@@ -81,23 +88,23 @@ pub struct Run {
     recorded: Tracked<Recorded>,
     working: Tracked<Working>,
     activities: Table<Activity>,
-    timers: Table<timer::Timer>,
-    children: Table<child::Child>,
-    updates: Table<update::Update>,
-    memo: Table<properties::Property>,
-    search_attributes: Table<properties::Property>,
+    timers: Table<Timer>,
+    children: Table<Child>,
+    updates: Table<Update>,
+    memo: Table<Property>,
+    search_attributes: Table<Property>,
     reset_points: Tracked<ResetPoints>,
-    outbox: Table<outbox::OutboxEntry>,
-    operations: Table<operation::Operation>,
+    outbox: Table<OutboxEntry>,
+    operations: Table<Operation>,
     /// History records what is to be called, but not the attempts.
-    calls: Table<attempt::Call>,
+    calls: Table<Call>,
     // History records none of the rest.
-    reported: Tracked<report::Reported>,
-    buffer: Table<history::Buffered>,
-    admitted: Table<update::Admitted>,
-    starts: Table<start::StartRequest>,
-    signals: Table<signal::SignalRequest>,
-    late_outcomes: Table<operation::LateOutcome>,
+    reported: Tracked<Reported>,
+    buffer: Table<BufferedEvent>,
+    admitted: Table<AdmittedUpdate>,
+    starts: Table<StartRequest>,
+    signals: Table<SignalRequest>,
+    late_outcomes: Table<LateOutcome>,
     // These are not stored.
     row_id: RowId,
     event_cache: EventCache,
@@ -106,131 +113,11 @@ pub struct Run {
     dropped_updates: Vec<(String, Result<Failure>)>,
 }
 
-/// What never changes.
-#[derive(Clone, PartialEq, Message)]
-struct Origin {
-    #[prost(int64, tag = 1)]
-    namespace: i64,
-    #[prost(string, tag = 2)]
-    run_id: String,
-    /// Event 1. It keeps its payloads only if a retry or cron run may need them.
-    #[prost(message, required, tag = 3)]
-    started: WorkflowExecutionStartedEventAttributes,
-    #[prost(message, optional, tag = 4)]
-    user_metadata: Option<UserMetadata>,
-    #[prost(message, required, tag = 5)]
-    first_started_at: Time,
-    #[prost(message, repeated, tag = 6)]
-    links: Vec<Link>,
-}
-
-/// What follows from history.
-#[derive(Clone, PartialEq, Message)]
-struct Recorded {
-    #[prost(enumeration = "WorkflowExecutionStatus", tag = 1)]
-    status: i32,
-    #[prost(int64, tag = 2)]
-    last_event_id: i64,
-    #[prost(int64, tag = 3)]
-    history_bytes: i64,
-    /// The Started event of the last workflow task that completed.
-    #[prost(int64, tag = 4)]
-    previous_started_id: i64,
-    /// Set until the first workflow task is scheduled.
-    #[prost(message, optional, tag = 5)]
-    first_task_at: Option<Time>,
-    #[prost(message, optional, tag = 6)]
-    run_deadline: Option<Time>,
-    #[prost(message, optional, tag = 7)]
-    execution_deadline: Option<Time>,
-    #[prost(message, optional, tag = 8)]
-    closed_at: Option<Time>,
-    #[prost(string, tag = 9)]
-    successor_run_id: String,
-    #[prost(bool, tag = 10)]
-    is_cancel_requested: bool,
-    #[prost(uint64, tag = 11)]
-    signal_count: u64,
-    /// Accepted, and not yet completed.
-    #[prost(uint64, tag = 12)]
-    open_update_count: u64,
-    #[prost(message, optional, tag = 13)]
-    priority: Option<Priority>,
-    #[prost(message, optional, boxed, tag = 14)]
-    pause: Option<Box<operator::Pause>>,
-    #[prost(message, optional, tag = 15)]
-    reset_at: Option<Time>,
-    /// The run that the latest reset made, and so the one that wrote the events since.
-    #[prost(string, tag = 16)]
-    reset_as: String,
-    #[prost(message, optional, boxed, tag = 40)]
-    versioning: Option<Box<versioning::Versioning>>,
-}
-
-/// What history does not record.
-#[derive(Clone, PartialEq, Message)]
-struct Working {
-    #[prost(message, optional, tag = 1)]
-    task: Option<task::WorkflowTask>,
-    /// Workflow tasks that have failed in a row.
-    #[prost(int32, tag = 2)]
-    task_failures: i32,
-    #[prost(message, optional, tag = 3)]
-    sticky: Option<task::Sticky>,
-    #[prost(message, required, tag = 4)]
-    latest_at: Time,
-    #[prost(int64, tag = 5)]
-    transitions: i64,
-    /// The workflow tried to close, and was refused for events that it had not seen.
-    #[prost(bool, tag = 6)]
-    is_closing: bool,
-    #[prost(bool, tag = 7)]
-    awaits_parent: bool,
-    #[prost(bool, tag = 8)]
-    has_predecessor: bool,
-    #[prost(message, optional, tag = 9)]
-    burst: Option<chain::Burst>,
-    /// The run that a reset made from this one, or in its place.
-    #[prost(string, tag = 10)]
-    reset_run_id: String,
-    #[prost(message, optional, tag = 11)]
-    retention: Option<retention::Retention>,
-    /// To be deleted as soon as its outbox is empty and its callbacks are made.
-    #[prost(bool, tag = 12)]
-    is_pending_deletion: bool,
-    /// Passes to its successors, and to the runs that resets make from it.
-    #[prost(message, optional, boxed, tag = 15)]
-    scheduled_by: Option<Box<scheduled::ScheduledBy>>,
-    /// Set once its turn has come: the fairness key under which it is counted, or empty.
-    #[prost(string, optional, tag = 30)]
-    permit: Option<String>,
-    /// It is a child that runs on its parent's permit, since the parent may be waiting for it.
-    #[prost(bool, tag = 31)]
-    shares_permit: bool,
-    #[prost(message, optional, tag = 20)]
-    trouble: Option<report::Trouble>,
-    #[prost(message, optional, boxed, tag = 40)]
-    restore_marker: Option<Box<restore::RestoreMarker>>,
-    #[prost(message, optional, boxed, tag = 49)]
-    upgrade: Option<Box<versioning::Upgrade>>,
-    #[prost(message, repeated, tag = 60)]
-    forks: Vec<Fork>,
-    #[prost(message, optional, boxed, tag = 61)]
-    staged: Option<Box<import::Staged>>,
-    #[prost(message, optional, tag = 65)]
-    outbox_backoff: Option<outbox::Backoff>,
-    /// Passes to its successors, and to the runs that resets make from it.
-    #[prost(message, repeated, tag = 66)]
-    undone: Vec<reset::Undone>,
-    /// The run that the previous reset of this run's base made.
-    #[prost(string, tag = 67)]
-    earlier_reset_run_id: String,
-}
-
 impl Run {
     fn blank(namespace: NamespaceKey, run_id: String) -> Self {
         let mut run = Self::default();
-        (run.origin.namespace, run.origin.run_id) = (namespace.0, run_id);
+        run.origin.namespace = namespace.0;
+        run.origin.run_id = run_id;
         run
     }
 
@@ -298,13 +185,13 @@ impl Run {
         self.recorded.closed_at.is_none()
     }
 
-    /// Whether its last workflow task went wrong, with nothing new to mend it.
+    /// Whether the run's last workflow task went wrong, with nothing new to mend it.
     pub fn is_failing(&self) -> bool {
         self.is_open() && self.working.task_failures > 0
     }
 
     fn require_open(&self) -> Result<()> {
-        self.is_open().then_some(()).ok_or_else(|| Error::not_found("workflow execution already completed"))
+        if self.is_open() { Ok(()) } else { Err(Error::not_found("workflow execution already completed")) }
     }
 
     fn task_queue(&self) -> &str {
@@ -331,7 +218,7 @@ impl Run {
         differences(std::iter::once(workflow).chain(activities))
     }
 
-    /// All of its tasks that wait for a worker.
+    /// All of the run's tasks that wait for a worker.
     pub fn backlog(&self) -> Vec<Task> {
         if self.is_staged() {
             return Vec::new();
@@ -351,21 +238,23 @@ impl Run {
 
     /// Does all that is due, in the order in which it fell due.
     pub fn wake(&mut self, cx: &Context) {
-        type DueTimer = (Option<Time>, fn(&mut Run, &Context));
-        let (last_event_id, buffered) = (self.recorded.last_event_id, self.buffer.len());
+        type Handler = fn(&mut Run, &Context);
+        let last_event_id = self.recorded.last_event_id;
+        let buffered = self.buffer.len();
         while self.is_open() {
-            let due_timers: [DueTimer; 5] = [
+            let deadlines: [(Option<Time>, Handler); 5] = [
                 (self.recorded.run_deadline, Self::time_out),
                 (self.task_deadline(), Self::wake_task),
                 (self.timers.next_deadline(), Self::fire_timer),
                 (self.activities.next_deadline(), Self::wake_activity),
                 (self.operations.next_deadline(), Self::time_out_operation),
             ];
-            let due = due_timers.into_iter().filter(|(at, _)| at.is_some_and(|at| at <= cx.now));
-            let Some((_, ring)) = due.min_by_key(|(at, _)| *at) else { break };
-            ring(self, cx);
+            let due = deadlines.into_iter().filter(|(at, _)| at.is_some_and(|at| at <= cx.now));
+            let Some((_, handle)) = due.min_by_key(|(at, _)| *at) else { break };
+            handle(self, cx);
         }
-        if (last_event_id, buffered) != (self.recorded.last_event_id, self.buffer.len()) {
+        let has_new_events = last_event_id != self.recorded.last_event_id || buffered != self.buffer.len();
+        if has_new_events {
             self.ensure_task(cx);
         }
     }
@@ -377,7 +266,10 @@ impl Entity for Run {
     fn restore(bytes: &[u8]) -> Result<Self> {
         let mut run = Self::default();
         state::load(&mut run.parts(), bytes)?;
-        (run.recorded.last_event_id > 0).then_some(run).ok_or_else(|| Error::damaged("a run has no events"))
+        if run.recorded.last_event_id <= 0 {
+            return Err(Error::damaged("a run has no events"));
+        }
+        Ok(run)
     }
 
     fn place(&mut self, row_id: RowId) {
@@ -389,7 +281,8 @@ impl Entity for Run {
             run.enforce_limits(cx);
             run.abandon_updates();
             if !run.is_open() && run.recorded.before().closed_at.is_none() {
-                let (events, bytes) = (run.recorded.last_event_id, run.recorded.history_bytes);
+                let events = run.recorded.last_event_id;
+                let bytes = run.recorded.history_bytes;
                 cx.record_metric(MetricEvent::RunClosed { status: run.status(), events, bytes });
             }
         }
@@ -397,15 +290,16 @@ impl Entity for Run {
             execution.next = Some(*successor);
         }
         let is_name_used = execution.is_name_used();
-        let mut next = execution.next.as_mut().filter(|next| !next.is_staged());
-        if let Some(next) = next.as_mut().filter(|_| is_name_used) {
-            next.working.has_predecessor = true;
+        if let Some(next) = execution.next.as_mut().filter(|next| !next.is_staged()) {
+            if is_name_used {
+                next.working.has_predecessor = true;
+            }
+            if let Some(previous) = &execution.current {
+                assert!(!previous.is_open(), "a workflow id would have two open runs");
+                next.inherit_permit(previous);
+            }
+            cx.record_metric(MetricEvent::RunStarted);
         }
-        if let (Some(previous), Some(next)) = (&execution.current, &mut next) {
-            assert!(!previous.is_open(), "a workflow id would have two open runs");
-            next.inherit_permit(previous);
-        }
-        next.iter().for_each(|_| cx.record_metric(MetricEvent::RunStarted));
         for run in execution.members() {
             run.report(cx);
             run.reroute(cx);
@@ -415,7 +309,7 @@ impl Entity for Run {
     }
 
     fn is_changed(&mut self) -> bool {
-        self.parts().iter().any(|part| part.is_changed())
+        state::is_changed(&self.parts())
     }
 
     fn save(&mut self, may_patch: bool) -> Option<Change> {
@@ -428,20 +322,29 @@ impl Entity for Run {
             self.buffer.is_empty() || self.running_task().is_some(),
             "events are buffered behind no task"
         );
+        let before = self.recorded.before();
+        assert!(
+            before.closed_at.is_none() || before.closed_at == self.recorded.closed_at,
+            "a closed run was reopened, or closed again"
+        );
+        let first_new_id = before.last_event_id + 1;
         self.working.transitions += 1;
-        let ((dequeued, enqueued), (released, acquired)) = (self.backlog_changes(), self.permit_changes());
+        let (dequeued, enqueued) = self.backlog_changes();
+        let (released, acquired) = self.permit_changes();
         let events = self.event_cache.save(self.first_needed_event_id(), self.next_event_id());
+        assert_eq!(
+            events.first().map_or(self.next_event_id(), |batch| batch.ids.start),
+            first_new_id,
+            "the step's events do not follow the stored history"
+        );
         let visibility = self.is_visibility_changed().then(|| VisibilityRecord::of_run(&self.info()));
         let has_just_closed = self.recorded.before().closed_at != self.recorded.closed_at;
-        let state = match may_patch && !has_just_closed {
-            true => State::Patch(state::save(&mut self.parts(), false)),
-            false => State::Whole(state::save(&mut self.parts(), true)),
-        };
+        let state = state::save(&mut self.parts(), may_patch && !has_just_closed);
         Some(Change { state, events, dequeued, enqueued, released, acquired, visibility })
     }
 
     fn undo(&mut self) {
-        self.parts().into_iter().for_each(|part| part.undo());
+        state::undo(&mut self.parts());
         self.event_cache.undo();
         self.successor = None;
         self.dropped_updates.clear();
@@ -454,16 +357,20 @@ impl Entity for Run {
         let outbox = self.outbox_deadline();
         let call = self.calls.next_deadline();
         if !self.is_open() {
-            return earliest([outbox, call, self.working.retention.map(retention::Retention::deadline)]);
+            return earliest([outbox, call, self.working.retention.map(Retention::deadline)]);
         }
-        let (timer, activity) = (self.timers.next_deadline(), self.activities.next_deadline());
-        let (task, operation) = (self.task_deadline(), self.operations.next_deadline());
+        let timer = self.timers.next_deadline();
+        let activity = self.activities.next_deadline();
+        let task = self.task_deadline();
+        let operation = self.operations.next_deadline();
         earliest([outbox, call, self.recorded.run_deadline, task, timer, activity, operation])
     }
 
     fn work(&self) -> Vec<Work> {
-        let mut work =
-            Vec::from_iter((self.has_pending_messages() || self.is_calling()).then_some(Work::Other));
+        let mut work = Vec::new();
+        if self.has_pending_messages() || self.is_calling() {
+            work.push(Work::Other);
+        }
         if self.is_open() && !self.is_staged() {
             work.extend(self.running_task().map(|_| Work::Other));
             work.extend(self.queued_task(&self.working, &self.recorded).map(|task| Work::Queued(task.queue)));
@@ -543,7 +450,7 @@ impl Entity for Run {
 }
 
 impl Execution<Run> {
-    /// The run that the step's alias names.
+    /// The run that the step's selector names.
     pub fn run(&mut self) -> Result<&mut Run> {
         self.found().ok_or_else(no_such_run)
     }
@@ -551,4 +458,36 @@ impl Execution<Run> {
 
 fn no_such_run() -> Error {
     Error::not_found("workflow execution not found")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Run;
+    use crate::schema::run::StoredRun;
+    use crate::schema::testing::check_parts;
+
+    #[test]
+    fn the_schema_describes_every_stored_part() {
+        check_parts!(Run as StoredRun {
+            origin,
+            recorded,
+            working,
+            activities / removed_activities,
+            timers / removed_timers,
+            children / removed_children,
+            updates / removed_updates,
+            memo / removed_memo,
+            search_attributes / removed_search_attributes,
+            reset_points,
+            outbox / removed_outbox,
+            buffer / removed_buffer,
+            admitted / removed_admitted,
+            starts / removed_starts,
+            signals / removed_signals,
+            reported,
+            operations / removed_operations,
+            calls / removed_calls,
+            late_outcomes / removed_late_outcomes,
+        });
+    }
 }

@@ -2,21 +2,11 @@
 //! schedule neither polls nor keeps anything in memory.
 
 use outlast_proto::api::*;
-use prost::Message;
 
-use super::outbox::{MessageKind, OutboxEntry};
 use super::{OutboxMessage, Run, close, start};
+use crate::schema::run::{MessageKind, OutboxEntry, ScheduledBy};
 use crate::search::Value;
 use crate::{Context, Execution, Result, Time};
-
-/// The action that started a chain.
-#[derive(Clone, PartialEq, Message)]
-pub(super) struct ScheduledBy {
-    #[prost(string, tag = 1)]
-    schedule_id: String,
-    #[prost(string, tag = 2)]
-    request_id: String,
-}
 
 /// How the chain that an action started has ended.
 #[derive(Clone, Debug, Default)]
@@ -35,7 +25,7 @@ pub(crate) fn check_start(cx: &Context, request: &mut StartWorkflowExecutionRequ
 }
 
 impl Execution<Run> {
-    /// The step's alias is the request id. Gives the id of the chain's first run, and when it started.
+    /// The step's selector is the request id. Gives the id of the chain's first run, and when it started.
     pub fn start_scheduled(
         &mut self,
         cx: &Context,
@@ -80,7 +70,8 @@ impl Run {
         let is_last = self.recorded.successor_run_id.is_empty() && self.working.reset_run_id.is_empty();
         let Some(by) = self.working.scheduled_by.as_ref().filter(|_| is_last) else { return };
         let to = WorkflowExecution { workflow_id: by.schedule_id.clone(), run_id: by.request_id.clone() };
-        let (id, namespace) = (self.next_message_id(), &cx.namespace);
+        let id = self.next_message_id();
+        let namespace = &cx.namespace;
         self.outbox.insert(OutboxEntry::new(
             id,
             MessageKind::ReportToSchedule,
@@ -109,7 +100,8 @@ impl OutboxMessage {
             EventKind::WorkflowExecutionCanceledEventAttributes(_) => (Canceled, None, None),
             _ => (Terminated, None, None),
         };
-        let (request_id, first_run_id) = (self.entry.to.run_id.clone(), self.from_first_run_id.clone());
+        let request_id = self.entry.to.run_id.clone();
+        let first_run_id = self.from_first_run_id.clone();
         Some(Ending { request_id, first_run_id, status, result, failure })
     }
 }

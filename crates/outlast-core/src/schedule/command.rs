@@ -3,58 +3,18 @@
 
 use bytes::Bytes;
 use outlast_proto::api::*;
-use prost::{Message, Oneof};
+use prost::Message;
 
 use super::edit::NOTES_BYTES_MAX;
-use super::{Action, Definition, Running, Schedule, Visit};
+use super::{Action, CallKind, Definition, Running, Schedule};
 use crate::run::{Ending, Run};
+pub use crate::schema::schedule::ScheduleCommand;
+use crate::schema::schedule::{Call, Start, schedule_command::Job};
 use crate::search::Value;
 use crate::{Context, Error, Execution, Result, Selector, Time};
 
 const IDENTITY: &str = "temporal-scheduler";
 const RECENT_ACTIONS: usize = 10;
-
-#[derive(Clone, PartialEq, Message)]
-pub struct ScheduleCommand {
-    #[prost(string, tag = 1)]
-    schedule_id: String,
-    #[prost(uint64, tag = 2)]
-    action_id: u64,
-    /// With none, it asks for nothing but another step.
-    #[prost(oneof = "Job", tags = "3, 4")]
-    job: Option<Job>,
-}
-
-#[derive(Clone, PartialEq, Oneof)]
-enum Job {
-    #[prost(message, tag = 3)]
-    Start(Start),
-    #[prost(message, tag = 4)]
-    Call(Call),
-}
-
-#[derive(Clone, PartialEq, Message)]
-struct Start {
-    #[prost(message, required, tag = 1)]
-    action: Action,
-    #[prost(string, tag = 2)]
-    request_id: String,
-    /// Encoded, and shared, since it holds the payloads.
-    #[prost(bytes = "bytes", tag = 3)]
-    template: Bytes,
-}
-
-#[derive(Clone, PartialEq, Message)]
-struct Call {
-    #[prost(message, required, tag = 1)]
-    execution: WorkflowExecution,
-    #[prost(enumeration = "Visit", tag = 2)]
-    visit: i32,
-    #[prost(message, required, tag = 3)]
-    asked_at: Time,
-    #[prost(bool, tag = 4)]
-    is_in_doubt: bool,
-}
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Answer {
@@ -64,7 +24,7 @@ pub enum Answer {
         at: Time,
     },
     IdIsTaken,
-    /// The workflow has ended, and no news of that will come.
+    /// The workflow has ended, and no report of that will come.
     Gone,
     /// The start would be refused again, for this reason.
     Refused(String),
@@ -72,7 +32,8 @@ pub enum Answer {
 
 impl Definition {
     pub(super) fn workflow_id(&self, action: &Action) -> String {
-        let (original, second) = (&self.workflow.workflow_id, jiff::Timestamp::from(whole(action.nominal)));
+        let original = &self.workflow.workflow_id;
+        let second = jiff::Timestamp::from(whole_second(action.nominal));
         if self.policies.keep_original_workflow_id {
             original.clone()
         } else if action.shares_second {
@@ -107,16 +68,18 @@ impl Definition {
             versioning_override: workflow.versioning_override,
             priority: workflow.priority,
             identity: IDENTITY.to_owned(),
-            workflow_id_reuse_policy: match self.policies.keep_original_workflow_id {
-                true => WorkflowIdReusePolicy::AllowDuplicate.into(),
-                false => WorkflowIdReusePolicy::RejectDuplicate.into(),
+            workflow_id_reuse_policy: if self.policies.keep_original_workflow_id {
+                WorkflowIdReusePolicy::AllowDuplicate.into()
+            } else {
+                WorkflowIdReusePolicy::RejectDuplicate.into()
             },
             ..Default::default()
         }
     }
 }
 
-pub(super) fn whole(time: Time) -> Time {
+/// Rounds down to the second.
+pub(super) fn whole_second(time: Time) -> Time {
     Time { micros: time.micros - time.micros.rem_euclid(1_000_000) }
 }
 
@@ -125,7 +88,7 @@ impl Action {
         &self,
         mut template: StartWorkflowExecutionRequest,
     ) -> StartWorkflowExecutionRequest {
-        let at = Value::Datetime(whole(self.nominal)).into_payload();
+        let at = Value::Datetime(whole_second(self.nominal)).into_payload();
         let attributes = &mut template.search_attributes.get_or_insert_default().indexed_fields;
         attributes.insert("TemporalScheduledStartTime".to_owned(), at);
         if self.is_manual {
@@ -136,12 +99,13 @@ impl Action {
 }
 
 impl ScheduleCommand {
-    /// Whether it is one of any number of starts that are due at once, and so must be paced.
+    /// Whether the command is one of any number of starts that are due at once, and so must be paced.
     pub fn is_bulk(&self) -> bool {
         matches!(&self.job, Some(Job::Start(start)) if start.action.is_bulk)
     }
 
-    /// The workflow id, and the alias, of the step in which to [`ScheduleCommand::run`] it. With none, it is done.
+    /// The workflow id and selector of the step in which to [`Self::run`] the command. With none, it needs no such
+    /// step.
     pub fn target(&self) -> Option<(&str, Selector)> {
         match self.job.as_ref()? {
             Job::Start(Start { action, request_id, .. }) => {
@@ -165,20 +129,23 @@ impl ScheduleCommand {
                 }
             }
             Some(Job::Call(call)) => {
-                let has_news = runs.current.as_ref().is_some_and(Run::has_pending_messages);
+                let has_report = runs.current.as_ref().is_some_and(Run::has_pending_messages);
                 let run = runs.open_run_of(&call.execution.run_id);
-                if run.is_none() && call.is_in_doubt && !has_news {
+                if run.is_none() && call.is_unconfirmed && !has_report {
                     return Ok(Answer::Gone);
                 }
-                let run = run.ok_or_else(|| Error::Unavailable("news of its end is on the way".into()))?;
-                let (identity, reason) = (IDENTITY.to_owned(), "by schedule overlap policy".to_owned());
-                match call.visit() {
-                    Visit::None | Visit::Look => {}
-                    Visit::Cancel => run.request_cancel(
+                let run = run.ok_or_else(|| {
+                    Error::Unavailable("the report of the workflow's end is on the way".into())
+                })?;
+                let identity = IDENTITY.to_owned();
+                let reason = "by schedule overlap policy".to_owned();
+                match call.kind() {
+                    CallKind::None | CallKind::Check => {}
+                    CallKind::Cancel => run.request_cancel(
                         cx,
                         RequestCancelWorkflowExecutionRequest { identity, reason, ..Default::default() },
                     )?,
-                    Visit::Terminate => run.terminate(
+                    CallKind::Terminate => run.terminate(
                         cx,
                         TerminateWorkflowExecutionRequest { identity, reason, ..Default::default() },
                     )?,
@@ -192,23 +159,27 @@ impl ScheduleCommand {
 
 impl Schedule {
     pub fn has_commands(&self) -> bool {
-        let has_visit = self.progress.running.as_ref().is_some_and(|running| running.visit() != Visit::None);
-        !self.is_deleted && (has_visit || self.progress.has_more || !self.starts.is_empty())
+        let has_call =
+            self.progress.running.as_ref().is_some_and(|running| running.pending_call() != CallKind::None);
+        !self.is_deleted && (has_call || self.progress.has_more || !self.starts.is_empty())
     }
 
     pub fn commands(&self, cx: &Context) -> Vec<ScheduleCommand> {
         let command =
             |action_id, job| ScheduleCommand { schedule_id: self.definition.id.clone(), action_id, job };
         let encode = |request: StartWorkflowExecutionRequest| Bytes::from(request.encode_to_vec());
-        let (mut commands, mut plain) = (Vec::new(), None);
+        let mut commands = Vec::new();
+        // Only the workflow that the schedule tracks inherits anything, so the others share one template.
+        let mut plain = None;
         for action in self.starts.iter() {
-            let template = match self.is_running(action.id) {
-                true => encode(StartWorkflowExecutionRequest {
-                    last_completion_result: self.legacy.result.clone(),
-                    continued_failure: self.legacy.failure.clone(),
+            let template = if self.is_running(action.id) {
+                encode(StartWorkflowExecutionRequest {
+                    last_completion_result: self.last_completion.result.clone(),
+                    continued_failure: self.last_completion.failure.clone(),
                     ..self.definition.template()
-                }),
-                false => plain.get_or_insert_with(|| encode(self.definition.template())).clone(),
+                })
+            } else {
+                plain.get_or_insert_with(|| encode(self.definition.template())).clone()
             };
             let request_id = self.definition.request_id(action.id);
             commands.push(command(
@@ -216,14 +187,17 @@ impl Schedule {
                 Some(Job::Start(Start { action: action.clone(), request_id, template })),
             ));
         }
-        if let Some(running) = self.progress.running.as_ref().filter(|running| running.visit() != Visit::None)
+        if let Some(running) =
+            self.progress.running.as_ref().filter(|running| running.pending_call() != CallKind::None)
             && let Some(execution) = running.execution.clone()
         {
-            let Running { visit, is_in_doubt, .. } = *running;
-            let job = Some(Job::Call(Call { execution, visit, asked_at: cx.now, is_in_doubt }));
+            let Running { pending_call: kind, is_unconfirmed, .. } = *running;
+            let job = Some(Job::Call(Call { execution, kind, asked_at: cx.now, is_unconfirmed }));
             commands.push(command(running.action_id, job));
         }
-        commands.extend(self.progress.has_more.then(|| command(0, None)));
+        if self.progress.has_more {
+            commands.push(command(0, None));
+        }
         commands
     }
 
@@ -242,8 +216,8 @@ impl Schedule {
             Some(Job::Call(call)) if self.is_running(command.action_id) => {
                 let Some(running) = &mut self.progress.running else { return };
                 running.open_at = call.asked_at;
-                if running.visit() <= call.visit() {
-                    running.set_visit(Visit::None);
+                if running.pending_call() <= call.kind() {
+                    running.set_pending_call(CallKind::None);
                 }
             }
             _ => {}
@@ -281,15 +255,10 @@ impl Schedule {
         }
     }
 
-    /// An error means that the news should come again.
+    /// An error means that the report should come again.
     pub fn take_ending(&mut self, ending: Ending) -> Result<()> {
-        let action_id = ending.request_id.strip_prefix(&self.definition.seed);
-        let action_id = action_id.and_then(|rest| rest.strip_prefix('-')?.parse().ok());
-        // An imported run does not know its action.
-        let is_its_own = |it: &&Running| it.execution.iter().any(|run| run.run_id == ending.first_run_id);
-        let imported = self.progress.running.as_ref().filter(is_its_own).map(|running| running.action_id);
-        let Some(action_id) = action_id.or(imported) else { return Ok(()) };
-        // A run is kept until its news is taken. So it is there to recognise a repeat of its start.
+        let Some(action_id) = self.action_of(&ending) else { return Ok(()) };
+        // A run is kept until its report is taken. So it is there to recognise a repeat of its start.
         if self.starts.get(&action_id).is_some() {
             return Err(Error::Unavailable("the start has yet to be recorded".into()));
         }
@@ -302,16 +271,28 @@ impl Schedule {
             return Ok(());
         };
         if ending.status == WorkflowExecutionStatus::Completed {
-            (self.legacy.result, self.legacy.failure) = (ending.result, None);
+            self.last_completion.result = ending.result;
+            self.last_completion.failure = None;
         } else if let Some(failure) = ending.failure {
             let id = running.execution.unwrap_or_default().workflow_id;
             self.pause_on_failure(match ending.status {
                 WorkflowExecutionStatus::TimedOut => format!("paused due to workflow timeout: {id}"),
                 _ => format!("paused due to workflow failure: {id}: {}", failure.message),
             });
-            self.legacy.failure = Some(failure);
+            self.last_completion.failure = Some(failure);
         }
         Ok(())
+    }
+
+    /// Gives nothing if an earlier schedule with this id started the workflow.
+    fn action_of(&self, ending: &Ending) -> Option<u64> {
+        let suffix = ending.request_id.strip_prefix(&self.definition.seed);
+        if let Some(action_id) = suffix.and_then(|suffix| suffix.strip_prefix('-')?.parse().ok()) {
+            return Some(action_id);
+        }
+        // An imported run does not know its action.
+        let running = self.progress.running.as_ref()?;
+        (running.execution.as_ref()?.run_id == ending.first_run_id).then_some(running.action_id)
     }
 
     fn pause_on_failure(&mut self, mut notes: String) {
