@@ -1,16 +1,17 @@
 """Gives tests a server and a client: Outlast, or Temporal with `--server temporal`."""
 
 import asyncio
+from contextlib import ExitStack
 from functools import partial
 from uuid import uuid4
 
 import pytest
 from temporalio.client import Client
 
-import clusters
-import databases
-import servers
-from by_hand import Hand
+from helpers import clusters, databases, nexus_outside, servers
+from helpers.by_hand import Hand
+from helpers.replication import Pair
+from helpers.support import running
 
 
 def pytest_addoption(parser):
@@ -45,15 +46,6 @@ def postgres():
 @pytest.fixture(scope="session")
 def mysql():
     yield from running(databases.MySql)
-
-
-def running(kind):
-    try:
-        database = kind()
-    except databases.Missing as missing:
-        pytest.skip(str(missing))
-    with database:
-        yield database
 
 
 @pytest.fixture(scope="session")
@@ -100,3 +92,29 @@ def start(client, name):
 @pytest.fixture
 def hand(client, name):
     return Hand(client, name)
+
+
+@pytest.fixture
+def make_pair(request, tmp_path_factory):
+    """Starts two clusters: on files, or else on the stores named, such as `"postgres", "file"`."""
+
+    def make(name, kind):
+        folder, settings = tmp_path_factory.mktemp(name), {"cluster_name": name}
+        if kind == "file":
+            return servers.outlast(folder, settings)
+        url = request.getfixturevalue(kind).fresh()
+        return clusters.Cluster(folder, url, [clusters.ALL_ROLES] * 2, settings)
+
+    def start_pair(east_kind="file", west_kind="file"):
+        east = stack.enter_context(make("east", east_kind))
+        west = stack.enter_context(make("west", west_kind))
+        return Pair(east, west)
+
+    with ExitStack() as stack:
+        yield start_pair
+
+
+@pytest.fixture
+def web():
+    """An HTTP server on loopback, which records the Nexus calls that it gets."""
+    yield from nexus_outside.serve()

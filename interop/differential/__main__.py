@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import servers
+from helpers import servers
 
 from .runner import Cache, Transcripts, grouped, play, reached
 from .transcript import compare

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from servers import OUTLAST
+from helpers.servers import OUTLAST
 
 # The first run downloads and compiles each SDK.
 pytestmark = pytest.mark.timeout(900)

@@ -1,4 +1,4 @@
-"""Stores that a release has made, with every kind of state in flight. `test_upgrade.py` opens them.
+"""Stores that a release has made, with every kind of state in flight. `stores/test_upgrade.py` opens them.
 
 Each release that stores anything new adds a folder, which never changes afterwards:
 

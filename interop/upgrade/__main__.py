@@ -7,7 +7,7 @@ import time
 from contextlib import nullcontext
 from pathlib import Path
 
-from databases import Database, MySql, Postgres
+from helpers.databases import Database, MySql, Postgres
 
 from .cases import CASES, Keys, RunningTask, Standby
 from .expected import Expected

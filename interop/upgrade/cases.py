@@ -17,11 +17,11 @@ from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest
 from temporalio.api.protocol.v1 import Message
 from temporalio.service import RPCError
 
-from by_hand import Hand, accept, answer, attributes, command, failure, finish, kind, payloads, values
-from deployments import Deployment
-from nexus_by_hand import Nexus, payload
-from support import eventually, refused, seconds, worker
-from workflows import Notebook
+from helpers.by_hand import Hand, accept, answer, attributes, command, failure, finish, kind, payloads, values
+from helpers.deployments import Deployment
+from helpers.nexus_by_hand import Nexus, payload
+from helpers.support import eventually, refused, seconds, worker
+from helpers.workflows import Notebook
 
 from .sites import Site, Sites
 

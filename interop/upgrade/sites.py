@@ -14,8 +14,8 @@ from urllib.request import ProxyHandler, build_opener
 from temporalio.api.operatorservice.v1 import AddOrUpdateRemoteClusterRequest
 from temporalio.client import Client
 
-import servers
-from databases import PASSWORD, USER, Database, MySql, Postgres, find
+from helpers import servers
+from helpers.databases import PASSWORD, USER, Database, MySql, Postgres, find
 
 ADMIN_KEY = "outlast_only-for-these-tests"
 

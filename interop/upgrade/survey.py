@@ -10,7 +10,7 @@ from temporalio.api.operatorservice.v1 import ListNexusEndpointsRequest, ListSea
 from temporalio.api.workflowservice.v1 import ListNamespacesRequest
 from temporalio.client import Client
 
-from by_hand import Hand
+from helpers.by_hand import Hand
 
 # A Nexus operation that no worker polls for makes a new attempt every few seconds.
 MOVING = {"pending_nexus_operations", "state_transition_count"}

@@ -1,0 +1,1 @@
+"""What the benchmarks share. It holds no benchmark."""
