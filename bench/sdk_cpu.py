@@ -52,7 +52,7 @@ async def run_workflows(client: Client, queue: str, inputs: Iterable[int], in_fl
     """Gives the seconds that each took."""
     numbers, latencies = iter(inputs), []
 
-    async def lane() -> None:
+    async def run_workflows() -> None:
         for number in numbers:
             began = time.monotonic()
             async with asyncio.timeout(STALL_S):
@@ -62,7 +62,7 @@ async def run_workflows(client: Client, queue: str, inputs: Iterable[int], in_fl
             assert result == number + 3
             latencies.append(time.monotonic() - began)
 
-    await asyncio.gather(*(lane() for _ in range(in_flight)))
+    await asyncio.gather(*(run_workflows() for _ in range(in_flight)))
     return latencies
 
 

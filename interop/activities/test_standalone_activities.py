@@ -176,7 +176,7 @@ async def test_callers_that_wait_keep_no_other_call_waiting(make_server, tmp_pat
         job = Job(await Client.connect(server.address), name)
         run_id, task = (await job.start()).run_id, await job.poll_activity()
         seen = {"run_id": run_id, "long_poll_token": (await job.ask("describe")).long_poll_token}
-        # More than the seats of either lane. One that is not told of the end comes back empty.
+        # More polls than a request class has admission permits. One that misses the end comes back empty.
         waits = asyncio.gather(*(job.ask("poll") for _ in range(9)), job.ask("describe", **seen))
         await asyncio.sleep(0.3)
         await job.start(activity_id="other")
@@ -185,7 +185,7 @@ async def test_callers_that_wait_keep_no_other_call_waiting(make_server, tmp_pat
 
 
 @pytest.mark.outlast_only("it deletes and lists with a delay")
-async def test_deleting_withdraws_the_task_and_the_listing(job):
+async def test_deleting_withdraws_the_task_and_the_visibility_record(job):
     await job.start()
     waiter = asyncio.create_task(job.outcome())
     await asyncio.sleep(0.1)

@@ -1,6 +1,6 @@
-"""What a batch does to runs that change between its listing and their turn.
+"""What a batch does to runs that change after it has listed them, and before it reaches them.
 
-The clock is the test's, so that a turn comes when the test says.
+The clock is the test's, so that the batch reaches its next run when the test says.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from helpers.support import eventually
 
 pytestmark = pytest.mark.outlast_only("it acts on whatever it has listed")
 
-TURN = timedelta(hours=1)
+BETWEEN_RUNS = timedelta(hours=1)
 UNPAID = "Stage = 'unpaid'"
 
 
@@ -28,7 +28,7 @@ def stage(value):
 
 
 class Shop(Tenant):
-    """The workflow `a` has the first turn in each batch."""
+    """Each batch reaches the workflow `a` first."""
 
     async def open(self, env):
         self.env = env
@@ -38,14 +38,14 @@ class Shop(Tenant):
     async def begin_batch(self, **fields):
         [first] = self.hands("a")
         await first.begin(**stage("unpaid"))
-        await self.order(max_operations_per_second=1 / TURN.total_seconds(), **fields)
+        await self.order(max_operations_per_second=1 / BETWEEN_RUNS.total_seconds(), **fields)
         await eventually(self.job, lambda job: job.complete_operation_count)
         # A task that it has gained would hold the clock still.
         with suppress(RPCError):
             await first.terminate()
 
     async def end_batch(self):
-        sleep = asyncio.create_task(self.env.sleep(10 * TURN))
+        sleep = asyncio.create_task(self.env.sleep(10 * BETWEEN_RUNS))
         outcome = await self.outcome()
         sleep.cancel()
         return outcome
@@ -133,7 +133,7 @@ async def test_a_reset_follows_the_chain(shop):
 
 async def test_an_activity_that_comes_up_twice_is_reset_once(shop):
     [hand] = shop.hands("b")
-    await hand.begin(hand.activity(retry_policy={"initial_interval": 1000 * TURN}))
+    await hand.begin(hand.activity(retry_policy={"initial_interval": 1000 * BETWEEN_RUNS}))
     await shop.begin_batch(executions=[hand.execution] * 2, reset_activities_operation={"match_all": True})
     await hand.fail_activity(await hand.poll_activity())
     assert await shop.end_batch() == (2, 0)

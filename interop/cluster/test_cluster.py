@@ -127,11 +127,11 @@ async def test_a_namespaces_limits_hold_for_all_frontends_together(frontends, na
     assert 20 <= refusals.count(None) <= 20 * (1 + time.monotonic() - began)
 
 
-async def test_status_shows_the_slots_and_the_busiest_id(apart, frontends, name):
+async def test_status_shows_the_shards_and_the_busiest_id(apart, frontends, name):
     hand = Hand(frontends[0], f"{name}\n\x1b[2J", queue=name)
     await hand.start()
     await asyncio.gather(*(hand.describe() for _ in range(400)))
-    nodes, slots, workflows = await asyncio.to_thread(apart.status)
+    nodes, shards, workflows = await asyncio.to_thread(apart.status)
     assert {node[0] for node in nodes if node[-1] == "up"} == {node.peer for node in apart.nodes}
     for column in range(2, 6):
         shares = [int(node[column]) for node in nodes if node[column] != "-"]
@@ -140,7 +140,7 @@ async def test_status_shows_the_slots_and_the_busiest_id(apart, frontends, name)
         await frontends[0].workflow_service.get_cluster_info(GetClusterInfoRequest())
     ).persistence_store == "postgres"
     assert workflows[0][:2] == [f'"{name}\\n\\u{{1b}}[2J"', '"default"']
-    assert slots[0][0] == f"history {workflows[0][2]}"
+    assert shards[0][0] == f"history {workflows[0][2]}"
 
 
 async def test_a_node_paused_past_its_lease_serves_nothing_stale(postgres, tmp_path, name):
@@ -197,10 +197,10 @@ async def test_calls_see_no_error_while_other_nodes_restart(postgres, tmp_path, 
             asyncio.to_thread(lambda: [(node.stop(), node.start()) for node in cluster.nodes[1:] * 2])
         )
 
-        async def work(lane):
+        async def work(number):
             """With no retries, and with polls and long polls open most of the time."""
             while not restarts.done():
-                hand = Hand(client, f"{name}-{lane}-{outcomes.total()}")
+                hand = Hand(client, f"{name}-{number}-{outcomes.total()}")
                 await hand.start()
                 task = asyncio.create_task(hand.poll_activity())
                 await hand.decide(hand.activity())
@@ -212,14 +212,14 @@ async def test_calls_see_no_error_while_other_nodes_restart(postgres, tmp_path, 
         assert list(outcomes) == [1]
 
 
-async def test_an_update_with_no_id_is_admitted_once_though_its_slot_moves(postgres, tmp_path, name):
+async def test_an_update_with_no_id_is_admitted_once_though_its_shard_moves(postgres, tmp_path, name):
     roles = ["frontend,matching", "history"]
     with Cluster(tmp_path, postgres.fresh(), roles, {"lease_seconds": 30}) as cluster:
         hand = Hand(await Client.connect(cluster.address), name)
         await hand.begin()
         update = asyncio.create_task(hand.update(""))
         task = await hand.poll()
-        # Its half of the slots moves first, and then the rest.
+        # Its half of the shards moves first, and then the rest.
         with Node(tmp_path, cluster.check[-1], "history", {"lease_seconds": 30}):
             await asyncio.to_thread(cluster.nodes[1].stop)
             await hand.complete(task, messages=[accept(task.messages[0]), answer(task.messages[0], 1)])

@@ -30,7 +30,7 @@ def run_until_it_gives_up(node):
     return done.stderr
 
 
-async def test_a_node_that_the_others_cannot_reach_takes_no_slots(postgres, tmp_path, dead_end):
+async def test_a_node_that_the_others_cannot_reach_takes_no_shards(postgres, tmp_path, dead_end):
     url, settings = postgres.fresh(), {"lease_seconds": 2}
     with Cluster(tmp_path, url, [ALL_ROLES], settings) as cluster:
         stray = Node(tmp_path, url, ALL_ROLES, settings | {"cluster_advertise": dead_end})

@@ -231,7 +231,7 @@ class Driver:
         return reply.stage if reply else None
 
     async def settle(self, workflow: Workflow, *others: Workflow) -> None:
-        """Records what a step did to a workflow, then what that did to its family and `others`."""
+        """Records what a step did to a workflow, then what that did to its relatives and `others`."""
         await self._watch(workflow)
         children = (child for child in self.workflows if child.parent is workflow)
         for other in dict.fromkeys([*children, *others]):

@@ -36,13 +36,13 @@ class Upload:
         return await workflow.execute_activity(upload, **timeouts, retry_policy=RetryPolicy(seconds(0.01)))
 
 
-async def run_doomed_worker(address, queue):
+async def run_worker_until_killed(address, queue):
     await worker(await Client.connect(address), queue, upload).run()
 
 
 async def test_a_worker_is_killed_in_the_middle_of_an_activity(server, client, name, start, hand):
     env = os.environ | {"PYTHONPATH": str(ROOT / "interop")}
-    doomed = await asyncio.create_subprocess_exec(sys.executable, __file__, server.address, name, env=env)
+    process = await asyncio.create_subprocess_exec(sys.executable, __file__, server.address, name, env=env)
     try:
         async with worker(client, name, Upload):
             handle = await start(Upload.run)
@@ -50,8 +50,8 @@ async def test_a_worker_is_killed_in_the_middle_of_an_activity(server, client, n
                 hand.describe, lambda run: any(a.heartbeat_details.payloads for a in run.pending_activities)
             )
     finally:
-        doomed.kill()
-        await doomed.wait()
+        process.kill()
+        await process.wait()
     async with worker(client, name, Upload, upload):
         assert await handle.result() == "resumed at part 7"
     assert (await hand.wait_for("ActivityTaskStarted")).last_failure.HasField("timeout_failure_info")
@@ -215,7 +215,7 @@ async def test_each_effect_happens_once_while_the_server_is_killed_again_and_aga
 
 
 if __name__ == "__main__":
-    asyncio.run(run_doomed_worker(*sys.argv[1:]))
+    asyncio.run(run_worker_until_killed(*sys.argv[1:]))
 
 
 @pytest.mark.outlast_only("it counts its own outage against a heartbeat timeout")

@@ -80,6 +80,7 @@ class Nexus:
     async def pending(self) -> Any:
         return (await self.caller.describe()).pending_nexus_operations[0]
 
-    async def story(self) -> list[str]:
+    async def operation_events(self) -> list[str]:
+        """The kinds of the caller's Nexus events, such as `Scheduled`."""
         kinds = await self.caller.kinds()
         return [kind.removeprefix("NexusOperation") for kind in kinds if kind.startswith("Nexus")]

@@ -106,7 +106,7 @@ async def test_workflows_in_every_state_finish_on_the_target(move):
     released_at, copies, originals = datetime.now(UTC), await histories(new), await histories(old)
     assert copies.keys() == originals.keys()
     for run, events in originals.items():
-        # Both sides go on by time alone.
+        # Both servers go on by time alone.
         assert len(before.get(run, [])) <= len(copies[run])
         shared = [event for event in events if event.event_time.ToDatetime(UTC) < released_at - seconds(3)]
         assert copies[run][: len(shared)] == shared
@@ -193,7 +193,7 @@ async def test_time_alone_does_not_stop_a_cut_over(move):
     assert (await move.new.count_workflows("WorkflowId = 'signal' AND CloseTime IS NULL")).count == 0
 
 
-async def test_a_query_moves_a_family_into_a_namespace_that_is_in_use(move):
+async def test_a_query_moves_a_parent_and_its_child_into_a_namespace_that_is_in_use(move):
     async with move.worker(move.old):
         for id in ("one", "other", "ends"):
             await move.start("parent", id)

@@ -194,7 +194,7 @@ async def test_a_callback_may_overtake_the_answer_to_the_start(nexus):
     started = await nexus.back(await nexus.take())
     await nexus.handler.decide(finish("paid"))
     await nexus.caller.event("NexusOperationCompleted")
-    assert await nexus.story() == ["Scheduled", "Started", "Completed"]
+    assert await nexus.operation_events() == ["Scheduled", "Started", "Completed"]
     event = await nexus.caller.event("NexusOperationStarted")
     assert attributes(event).operation_token == "ticket"
     assert [link.workflow_event.run_id for link in event.links] == [started.run_id]
@@ -208,7 +208,12 @@ async def test_a_cancellation_waits_for_the_start_and_is_retried(nexus):
     assert task.request.cancel_operation.operation_token == "ticket"
     await nexus.answer(task)
     await nexus.caller.event("NexusOperationCancelRequestCompleted")
-    assert await nexus.story() == ["Scheduled", "CancelRequested", "Started", "CancelRequestCompleted"]
+    assert await nexus.operation_events() == [
+        "Scheduled",
+        "CancelRequested",
+        "Started",
+        "CancelRequestCompleted",
+    ]
 
 
 async def test_a_workflow_may_cancel_an_operation_whose_end_it_has_not_seen(nexus):
@@ -217,7 +222,7 @@ async def test_a_workflow_may_cancel_an_operation_whose_end_it_has_not_seen(nexu
     await nexus.handler.decide(finish("paid"))
     await eventually(nexus.caller.describe, lambda it: not it.pending_nexus_operations)
     await nexus.caller.complete(task, nexus.cancellation())
-    assert await nexus.story() == ["Scheduled", "Started", "CancelRequested", "Completed"]
+    assert await nexus.operation_events() == ["Scheduled", "Started", "CancelRequested", "Completed"]
     with refused("INVALID_ARGUMENT", "BadRequestCancelNexusOperationAttributes"):
         await nexus.caller.decide(nexus.cancellation())
 
@@ -244,10 +249,10 @@ async def test_each_timeout_ends_the_operation(nexus, timeout):
 async def test_a_bad_command_fails_its_task(nexus, fields):
     with refused("INVALID_ARGUMENT", "BadScheduleNexusOperationAttributes"):
         await nexus.caller.begin(nexus.operation(**fields))
-    assert await nexus.story() == []
+    assert await nexus.operation_events() == []
 
 
-async def test_an_operation_survives_a_reset_of_either_side(nexus):
+async def test_an_operation_survives_a_reset_of_its_caller_or_its_handler(nexus):
     await nexus.begin()
     await nexus.caller.decide()
     await nexus.caller.reset((await nexus.caller.events("WorkflowTaskCompleted"))[-1].event_id)
@@ -257,7 +262,7 @@ async def test_an_operation_survives_a_reset_of_either_side(nexus):
     assert (await nexus.caller.wait_for("NexusOperationCompleted")).result == payload("paid")
     # The outcome came after this point, and is put back.
     await nexus.caller.reset((await nexus.caller.events("WorkflowTaskFailed"))[0].event_id)
-    assert await nexus.story() == ["Scheduled", "Started", "Completed"]
+    assert await nexus.operation_events() == ["Scheduled", "Started", "Completed"]
 
 
 @pytest.mark.outlast_only("it loses an outcome that comes while the caller is closed")
@@ -269,7 +274,7 @@ async def test_a_reset_gets_an_outcome_that_its_base_missed(nexus, closed_by):
     await pay(nexus)
     for _ in range(2):
         await nexus.caller.reset(point, base)
-        assert await nexus.story() == ["Scheduled", "Started", "Completed"]
+        assert await nexus.operation_events() == ["Scheduled", "Started", "Completed"]
         assert (await nexus.caller.wait_for("NexusOperationCompleted")).result == payload("paid")
 
 
@@ -292,7 +297,7 @@ async def test_a_reset_gets_an_outcome_that_came_after_its_base_was_replaced(nex
     await nexus.caller.begin()
     await pay(nexus)
     await nexus.caller.reset(point, base)
-    assert await nexus.story() == ["Scheduled", "Started", "Completed"]
+    assert await nexus.operation_events() == ["Scheduled", "Started", "Completed"]
 
 
 @pytest.mark.outlast_only("the new run waits for ever")
@@ -304,7 +309,7 @@ async def test_a_reset_gets_an_outcome_that_went_to_any_earlier_reset(nexus):
     await nexus.caller.terminate()
     await nexus.caller.reset(FIRST - 1, base)
     await nexus.caller.reset(point, base)
-    assert await nexus.story() == ["Scheduled", "Started", "Completed"]
+    assert await nexus.operation_events() == ["Scheduled", "Started", "Completed"]
 
 
 @pytest.mark.outlast_only("the operation times out")
@@ -318,7 +323,7 @@ async def test_an_outcome_that_came_in_time_outranks_a_timeout_that_a_reset_find
     await pay(nexus)
     await asyncio.sleep(4)
     await nexus.caller.reset(point, base)
-    assert await nexus.story() == ["Scheduled", "Started", "Completed"]
+    assert await nexus.operation_events() == ["Scheduled", "Started", "Completed"]
 
 
 async def test_an_old_callback_does_not_end_the_operation_that_a_reset_put_in_its_place(nexus):
@@ -329,7 +334,7 @@ async def test_an_old_callback_does_not_end_the_operation_that_a_reset_put_in_it
     await eventually(
         nexus.handler.describe, lambda it: it.callbacks[0].state == CallbackState.CALLBACK_STATE_FAILED
     )
-    assert await nexus.story() == ["Scheduled"]
+    assert await nexus.operation_events() == ["Scheduled"]
 
 
 @pytest.mark.outlast_only("it loses a callback that was attached to a retry")
@@ -363,7 +368,7 @@ async def test_a_changed_token_ends_nothing(nexus):
     described = await eventually(nexus.handler.describe, lambda it: it.callbacks[0].attempt)
     assert described.callbacks[0].state == CallbackState.CALLBACK_STATE_FAILED
     assert "callback token" in described.callbacks[0].last_attempt_failure.message
-    assert await nexus.story() == ["Scheduled"]
+    assert await nexus.operation_events() == ["Scheduled"]
 
 
 @pytest.mark.outlast_only("the settings are Outlast's")
@@ -377,7 +382,7 @@ async def test_a_receiver_that_is_down_holds_up_no_other(make_server, tmp_path):
         await up.begin()
         for _ in range(2):
             await down.answer(await down.take(), sync_success={})
-        await eventually(down.story, lambda story: story.count("Completed") == 2)
+        await eventually(down.operation_events, lambda events: events.count("Completed") == 2)
 
 
 @pytest.mark.outlast_only("the settings are Outlast's")

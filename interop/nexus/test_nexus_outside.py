@@ -80,7 +80,7 @@ async def test_names_and_headers_cannot_steer_a_request(nexus, web):
     assert (f"http://{heard.headers['host']}", heard.headers["trace"], heard.body) == (web.url, "7", b"7")
     assert (await nexus.caller.wait_for("NexusOperationCompleted")).result == payload("paid")
     await nexus.caller.decide(nexus.operation(service=".."), nexus.operation(nexus_header={"a": "b\r\nc: d"}))
-    await eventually(nexus.story, lambda story: story.count("Failed") == 2)
+    await eventually(nexus.operation_events, lambda events: events.count("Failed") == 2)
     assert web.heard.empty()
 
 
@@ -103,7 +103,7 @@ async def test_only_the_token_that_was_sent_ends_an_operation_and_only_once(outl
     assert call_back(outlast, token, "running", "1") == 400
     assert call_back(outlast, token, "failed", '{"message": "no funds"}') == 200
     assert call_back(outlast, token, "succeeded", "1") == 404
-    assert await nexus.story() == ["Scheduled", "Started", "Failed"]
+    assert await nexus.operation_events() == ["Scheduled", "Started", "Failed"]
     assert (await nexus.caller.wait_for("NexusOperationFailed")).failure.cause.message == "no funds"
 
 
@@ -116,7 +116,7 @@ async def test_a_callback_that_comes_again_succeeds_again(outlast, nexus, web):
     await nexus.caller.begin(nexus.operation())
     token = (await web.next()).headers["nexus-callback-temporal-callback-token"]
     assert [call_back_from(sender) for sender in ("first", "first", "other")] == [200, 200, 404]
-    assert await nexus.story() == ["Scheduled", "Started", "Completed"]
+    assert await nexus.operation_events() == ["Scheduled", "Started", "Completed"]
     await nexus.caller.decide(command("continue_as_new_workflow_execution"))
     outlast.restart()
     assert [call_back_from(sender) for sender in ("first", "other")] == [200, 404]

@@ -1,4 +1,4 @@
-"""A failover must not make two active sides unasked, part namespaces, or leave the old side behind."""
+"""A failover must not make two clusters active unasked, part namespaces, or leave the old one behind."""
 
 import asyncio
 import re
@@ -99,7 +99,7 @@ async def test_a_standby_that_is_cut_off_takes_over_only_by_force(make_pair):
         wire.cut()
 
 
-async def test_a_standby_that_lags_gives_the_active_sides_account_of_a_run(make_pair):
+async def test_a_standby_that_lags_gives_the_active_clusters_account_of_a_run(make_pair):
     """The CLI takes the point of a reset from the history, so an old one would undo finished work."""
     pair = make_pair()
     east, west = await pair.join()
@@ -178,7 +178,7 @@ async def test_nexus_operations_cross_a_failover_of_either_end(make_pair, moved)
     await eventually(nexus.handler.describe, lambda it: it.callbacks[0].state == succeeded)
 
 
-async def test_an_outside_handler_is_called_and_heard_through_the_old_side(tmp_path_factory, web):
+async def test_an_outside_handler_is_called_and_heard_through_the_old_active_cluster(tmp_path_factory, web):
     east = allowing(tmp_path_factory.mktemp("east"), f"{web.url}/nexus")
     east.argv += ["--set", "cluster_name=east"]
     with east, servers.outlast(tmp_path_factory.mktemp("west"), {"cluster_name": "west"}) as west:
@@ -214,7 +214,7 @@ async def test_messages_wait_for_the_link_and_arrive_once_in_order(make_pair):
     assert await signal_names(order) == ["first", "second", "third"]
 
 
-async def test_an_old_side_of_two_nodes_keeps_its_batch_aside_and_follows(make_pair):
+async def test_an_old_active_cluster_of_two_nodes_keeps_its_batch_aside_and_follows(make_pair):
     """What is kept aside is on the same node by chance half the time, so there are several namespaces."""
     pair = make_pair("postgres", "postgres")
     await pair.introduce()

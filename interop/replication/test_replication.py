@@ -1,4 +1,4 @@
-"""A namespace on two clusters, steered with the `temporal` CLI."""
+"""A namespace on two clusters, managed with the `temporal` CLI."""
 
 import asyncio
 import json
@@ -117,7 +117,7 @@ async def test_a_standby_serves_reads_and_runs_nothing(make_pair):
 
 
 @pytest.mark.parametrize("kinds", [("file", "file"), ("postgres", "mysql")], ids="-".join)
-async def test_after_a_forced_failover_the_old_side_keeps_what_only_it_had(make_pair, kinds):
+async def test_after_a_forced_failover_the_old_active_cluster_keeps_what_only_it_had(make_pair, kinds):
     pair = make_pair(*kinds)
     east, west = await pair.join()
     async with worker(east, "q", Notebook):
@@ -141,7 +141,7 @@ async def test_after_a_forced_failover_the_old_side_keeps_what_only_it_had(make_
     pair.east.start()
     await pair.link(True)
     await eventually(lambda: pair.active(pair.east), lambda active: active == "west")
-    # The old side follows only once it has set aside all that has diverged.
+    # The old active cluster follows only once it has set aside all that has diverged.
     await west.start_workflow(Notebook.run, id="only-west", task_queue="q")
     await count(east, "WorkflowId = 'only-west'", 1)
     await count(east, None, 3)
@@ -162,7 +162,7 @@ async def test_after_a_forced_failover_the_old_side_keeps_what_only_it_had(make_
         assert await west.get_workflow_handle("both").result() == []
 
 
-async def test_an_old_side_steps_down_before_it_fires_a_timer(make_pair):
+async def test_an_old_active_cluster_steps_down_before_it_fires_a_timer(make_pair):
     pair = make_pair()
     east, west = await pair.join()
     await east.start_workflow(Echo.run, "a", id="late", task_queue="q", run_timeout=seconds(4))
@@ -177,12 +177,12 @@ async def test_an_old_side_steps_down_before_it_fires_a_timer(make_pair):
 
 
 @pytest.mark.parametrize(
-    ("side", "choice", "left"),
+    ("which", "choice", "left"),
     [("west", None, 1), ("east", "--active-cluster west", 1), ("east", "--replication-state normal", 0)],
 )
-async def test_a_restored_side_does_not_undo_the_other_unasked(make_pair, tmp_path, side, choice, left):
+async def test_a_restored_cluster_does_not_undo_the_other_unasked(make_pair, tmp_path, which, choice, left):
     pair = make_pair()
-    (east, west), restored = await pair.join(), getattr(pair, side)
+    (east, west), restored = await pair.join(), getattr(pair, which)
     await servers.run_outlast("copy", "--from", restored.store, "--to", tmp_path / "backup.db")
     await pair.east.cli("operator search-attribute create --name Since --type Keyword")
     await east.start_workflow(Echo.run, "a", id="since", task_queue="q")
@@ -206,7 +206,7 @@ async def test_a_restored_side_does_not_undo_the_other_unasked(make_pair, tmp_pa
     assert ("Since" in await pair.west.cli("operator search-attribute list")) == (left == 1)
 
 
-async def test_force_must_be_asked_for_and_binds_an_old_side_that_was_given_up(make_pair):
+async def test_force_must_be_asked_for_and_binds_an_old_active_cluster_that_was_given_up(make_pair):
     pair = make_pair()
     await pair.join()
     await pair.east.cli(f"operator cluster upsert --frontend-address {pair.west.address}")
@@ -261,12 +261,12 @@ async def test_the_link_needs_credentials(tmp_path):
         run(servers.OUTLAST, "secure", folder / "secrets")
         (folder / "link.key").write_text("outlast_wrong")
 
-    def side(name, other):
+    def cluster(name, other):
         files = {"api_key_file": folders[name] / "link.key", "tls_ca": folders[other] / "secrets/ca.pem"}
         settings = {f"replication.{key}": str(path) for key, path in files.items()}
         return secured(folders[name], cluster_name=name, **settings)
 
-    with side("east", "west") as east, side("west", "east") as west:
+    with cluster("east", "west") as east, cluster("west", "east") as west:
 
         def upsert(one, other, status=0):
             flags = f"--enable-connection --frontend-address {other.server.address} --api-key {one.admin}"

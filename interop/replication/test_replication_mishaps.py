@@ -63,7 +63,7 @@ async def test_a_standby_gets_what_a_copy_took_in_its_place(pair, tmp_path):
     assert "diverged" not in await pair.west.cli("operator namespace list")
 
 
-async def test_a_served_copy_of_the_active_side_cannot_steer_the_standby(pair, tmp_path):
+async def test_a_served_copy_of_the_active_cluster_cannot_control_the_standby(pair, tmp_path):
     await pair.join()
     copy = await copy_of(pair.east, "east", tmp_path)
     await pair.east.cli("operator search-attribute create --name Since --type Keyword")
@@ -79,7 +79,7 @@ async def test_a_served_copy_of_the_active_side_cannot_steer_the_standby(pair, t
         assert await pair.active(pair.west) == "east"
 
 
-async def test_both_sides_move_at_once(pair, tmp_path_factory):
+async def test_both_clusters_move_at_once(pair, tmp_path_factory):
     east, _ = await pair.join()
     await Hand(east, "before").start()
     copies = [await copy_of(getattr(pair, it), it, tmp_path_factory.mktemp(it)) for it in ("east", "west")]
@@ -93,20 +93,20 @@ async def test_both_sides_move_at_once(pair, tmp_path_factory):
         await count(await Client.connect(moved.west.address), None, 2)
 
 
-@pytest.mark.parametrize("side", ["east", "west"])
-async def test_a_parent_in_another_namespace_hears_that_force_lost_its_child(pair, side):
+@pytest.mark.parametrize("home", ["east", "west"])
+async def test_a_parent_in_another_namespace_hears_that_force_lost_its_child(pair, home):
     east, west = await pair.join()
-    parent = await Hand({"east": east, "west": west}[side], "parent", "neighbour").register()
+    parent = await Hand({"east": east, "west": west}[home], "parent", "neighbour").register()
     kept, lost = Hand(east, "kept"), Hand(east, "lost")
     await parent.begin(kept.as_child())
     await count(west, "WorkflowId = 'kept'", 1)
-    if side == "east":
+    if home == "east":
         await pair.link(False)
     else:
-        # It ends the feed, and leaves the link up for the parent's messages.
+        # It ends replication, and leaves the link up for the parent's messages.
         await pair.east.cli("operator namespace update --cluster east")
     await parent.decide(lost.as_child())
-    # A child gets its first task once the parent has greeted it.
+    # A child gets its first task once the parent has recorded its start.
     await lost.poll()
     await pair.force()
     await pair.link(True)

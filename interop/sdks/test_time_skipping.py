@@ -189,7 +189,7 @@ async def test_a_plain_sleep_skips_only_once_every_lock_is_lifted(env):
     service, began = env.client.test_service, await env.get_current_time()
     await service.lock_time_skipping(clock.LockTimeSkippingRequest())
     sleeps = asyncio.gather(
-        # More than a namespace has seats for, so they must take none.
+        # More than a namespace has admission permits for, so they must take none.
         *(service.sleep(clock.SleepRequest(duration=DAY)) for _ in range(40)),
         service.sleep_until(clock.SleepUntilRequest(timestamp=began + 3 * DAY)),
     )

@@ -245,12 +245,12 @@ async def test_order_like_and_groups(runs):
 @pytest.mark.parametrize("order", ["", "ORDER BY Size", "ORDER BY StartTime DESC"])
 async def test_paging_keeps_its_place_while_other_runs_come_and_go(runs, order):
     hands = {short: await runs.start(short, Size=1) for short in "abcdefgh"}
-    doomed, found = list("hd"), ""
+    to_delete, found = list("hd"), ""
     async for page in runs.pages(query=f"TaskQueue = '{runs.name}' {order}", page_size=2):
         found += page
         await runs.start(str(len(found)), Size=0)
-        if doomed:
-            hand = hands[doomed.pop(0)]
+        if to_delete:
+            hand = hands[to_delete.pop(0)]
             await hand.call("delete_workflow_execution", workflow_execution=hand.execution)
     assert found == "hgfecba"
 

@@ -37,10 +37,10 @@ def refusal_to_serve(*flags, env=None):
         stderr=subprocess.PIPE,
         text=True,
     ) as server:
-        greeting = server.stdout.readline()
-        if greeting:
+        first_line = server.stdout.readline()
+        if first_line:
             server.kill()
-        assert not greeting
+        assert not first_line
         return server.stderr.read()
 
 

@@ -118,7 +118,7 @@ async def test_the_backlogs_size_age_and_rates(hand):
     found = await describe(hand)
     assert found.stats.approximate_backlog_count == 4 and found.stats.tasks_dispatch_rate > 0
     assert 0 < found.stats.approximate_backlog_age.ToTimedelta().total_seconds() < monotonic() - began
-    counts = {rank: stats.approximate_backlog_count for rank, stats in found.stats_by_priority_key.items()}
+    counts = {key: stats.approximate_backlog_count for key, stats in found.stats_by_priority_key.items()}
     assert counts == {1: 1, 3: 3}
     await hand.terminate()
     stats = (await describe(hand)).stats

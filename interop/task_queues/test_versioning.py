@@ -216,8 +216,10 @@ async def test_an_upgrade_that_was_passed_over_is_not_offered_again(shop):
     await old.decide(command("continue_as_new_workflow_execution"))
     task = await old.poll()
     assert not attributes(task.history.events[-1]).target_worker_deployment_version_changed
-    wish = "CONTINUE_AS_NEW_VERSIONING_BEHAVIOR_AUTO_UPGRADE"
-    await old.complete(task, command("continue_as_new_workflow_execution", initial_versioning_behavior=wish))
+    upgrade = "CONTINUE_AS_NEW_VERSIONING_BEHAVIOR_AUTO_UPGRADE"
+    await old.complete(
+        task, command("continue_as_new_workflow_execution", initial_versioning_behavior=upgrade)
+    )
     await shop.build("2").decide()
     assert (await info(old)).versioning_info.deployment_version.build_id == "2"
 

@@ -650,7 +650,7 @@ class Standby(Case):
     The link is left disabled, or a server would call the address that its peer had when the fixture was made.
     """
 
-    def sides(self, namespace: str) -> list[Run]:
+    def on_both_clusters(self, namespace: str) -> list[Run]:
         return [self.run("", namespace, on=site) for site in self.sites.both]
 
     async def fail_over(self, run: Run, cluster: str) -> None:
@@ -663,7 +663,7 @@ class Standby(Case):
         await eventually(lambda: run.call("describe_namespace"), active)
 
     async def count(self, run: Run, query: str, expected: int) -> None:
-        """Unlike a history, a count comes from the side that is asked."""
+        """Unlike a history, a count comes from the cluster that is asked."""
         await eventually(
             lambda: run.call("count_workflow_executions", query=query), lambda it: it.count == expected
         )
@@ -671,7 +671,7 @@ class Standby(Case):
     async def prepare(self) -> None:
         await self.sites.link(True)
         for namespace in ["mirrored", "forced"]:
-            east, west = self.sides(namespace)
+            east, west = self.on_both_clusters(namespace)
             clusters = [{"cluster_name": site.name} for site in self.sites.both]
             await east.register(7 * 86_400, is_global_namespace=True, clusters=clusters)
             await east.begin(east.activity())
@@ -682,7 +682,7 @@ class Standby(Case):
         await asyncio.sleep(3)
 
         await self.sites.link(False)
-        east, west = self.sides("forced")
+        east, west = self.on_both_clusters("forced")
         await east.signal("lost")
         # The first release forced a failover unasked.
         if not await succeeds(self.fail_over(west, "west")):
@@ -698,30 +698,30 @@ class Standby(Case):
         await asyncio.sleep(3)
 
         await self.sites.link(False)
-        await self.sides("mirrored")[0].signal("unsent")
+        await self.on_both_clusters("mirrored")[0].signal("unsent")
         await self.run("/unsent", "mirrored").start()
         message = {"namespace": "forced", "execution": east.execution, "signal_name": "from the outbox"}
         await self.run("/sender").begin(command("signal_external_workflow_execution", **message))
 
     async def resume(self) -> None:
         await self.sites.link(True)
-        east, west = self.sides("mirrored")
+        east, west = self.on_both_clusters("mirrored")
         await self.count(west, "ExecutionStatus = 'Running'", 2)
         await eventually(lambda: succeeds(self.fail_over(east, "west")))
         await west.complete_activity(self.held["mirrored"])
 
-        east, west = self.sides("forced")
+        east, west = self.on_both_clusters("forced")
         await west.complete_activity(self.held["forced"])
         await eventually(lambda: succeeds(self.fail_over(west, "east")))
 
     async def finish(self) -> None:
-        east, west = self.sides("mirrored")
+        east, west = self.on_both_clusters("mirrored")
         assert (await west.signals(), await west.results()) == (["unsent"], ["done"])
         await west.end()
         await self.run("/unsent", "mirrored", on=self.sites.west).end()
         await self.count(east, "ExecutionStatus = 'Completed'", 3)
 
-        east, west = self.sides("forced")
+        east, west = self.on_both_clusters("forced")
         await self.run("/sender").event("ExternalWorkflowExecutionSignaled")
         await self.run("/sender").end()
         assert (await east.signals(), await east.results()) == (["new", "from the outbox"], ["done"])

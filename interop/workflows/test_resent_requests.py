@@ -215,7 +215,7 @@ async def test_the_ids_of_a_deleted_run_follow_a_failover(make_pair, name):  # n
     for index in [0, 2, 1]:
         await delete(east, runs[index])
     await pair.east.cli("operator namespace update --active-cluster west")
-    await eventually(lambda: pair.active(pair.west), lambda side: side == "west")
+    await eventually(lambda: pair.active(pair.west), lambda active: active == "west")
     assert [(await west.start(request_id=f"start-{number}")).run_id for number in range(3)] == runs
     assert all([await west.is_gone(run_id) for run_id in ["", *runs]])
 
