@@ -19,22 +19,27 @@ mod verbs;
 mod versions;
 mod worker;
 
-use std::path::PathBuf;
-use std::{env, fs};
+use std::path::{Path, PathBuf};
+use std::{env, fs, panic};
 
 use host::{Caching, Host};
 
 #[test]
 fn transcripts_play_as_written() {
-    for path in chosen_transcripts() {
-        if env::var_os("REWRITE").is_some() {
-            fs::write(&path, play(&fs::read_to_string(&path).unwrap(), Caching::Keep)).unwrap();
-        }
-        let written = fs::read_to_string(&path).unwrap();
-        for caching in [Caching::Keep, Caching::Reload] {
-            for (played, written) in play(&written, caching).split("\n\n").zip(written.split("\n\n")) {
-                assert!(played == written, "{path:?}, with {caching:?}, has\n{written}\nbut plays\n{played}");
-            }
+    // Each plays even if another has failed, and is named even if it fails by a panic in the core.
+    let mut failed = chosen_transcripts();
+    failed.retain(|path| panic::catch_unwind(|| check(path)).is_err());
+    assert!(failed.is_empty(), "these transcripts failed: {failed:?}");
+}
+
+fn check(path: &Path) {
+    if env::var_os("REWRITE").is_some() {
+        fs::write(path, play(&fs::read_to_string(path).unwrap(), Caching::Keep)).unwrap();
+    }
+    let written = fs::read_to_string(path).unwrap();
+    for caching in [Caching::Keep, Caching::Reload] {
+        for (played, written) in play(&written, caching).split("\n\n").zip(written.split("\n\n")) {
+            assert!(played == written, "{path:?}, with {caching:?}, has\n{written}\nbut plays\n{played}");
         }
     }
 }

@@ -3,7 +3,7 @@
 use outlast_core::run::{Rebuild, Run};
 use outlast_core::search::VisibilityRecord;
 use outlast_core::{Entity, Selector, State};
-use outlast_proto::api::HistoryEvent;
+use outlast_proto::api::{HistoryEvent, WorkflowExecutionInfo};
 
 use super::lines;
 
@@ -15,6 +15,8 @@ pub struct StoredRun {
     pub aliases: Vec<Selector>,
     state: Vec<u8>,
     visibility: Option<VisibilityRecord>,
+    /// As of the latest visibility record.
+    transition_count: i64,
 }
 
 impl StoredRun {
@@ -40,14 +42,17 @@ impl StoredRun {
         }
         if change.visibility.is_some() {
             self.visibility = change.visibility;
+            self.transition_count = run.info().state_transition_count;
         }
         self.check();
     }
 
     fn check(&self) {
         let run = self.load();
-        // A step that leaves out the visibility record must not have changed it.
-        assert_eq!(self.visibility, Some(VisibilityRecord::of_run(&run.info())));
+        // A step that leaves out the visibility record must not have changed it. The exception is the count of
+        // transitions: lists keep the count at the close, while a closed run still steps to empty its outbox.
+        let info = WorkflowExecutionInfo { state_transition_count: self.transition_count, ..run.info() };
+        assert_eq!(self.visibility, Some(VisibilityRecord::of_run(&info)));
         let mut rebuild = Rebuild::of(&run);
         rebuild.replay(self.history.clone()).unwrap();
         assert_eq!(rebuild.differences(), [""; 0]);
