@@ -25,7 +25,7 @@ from temporalio.client import Client
 from temporalio.worker import Worker
 
 with workflow.unsafe.imports_passed_through():
-    import servers
+    from helpers import servers
 
 IN_FLIGHT = 32
 WARM_UP_WORKFLOWS = 32
