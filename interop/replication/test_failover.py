@@ -66,6 +66,11 @@ async def replicate(pair, namespace):
     await eventually(lambda: pair.east.fetch(overview), lambda page: "Replication lag" in page[1])
 
 
+async def test_a_failover_of_a_namespace_that_is_not_replicated_is_refused(make_pair):
+    flags = f"--force --active-cluster west --address {make_pair().west.address}"
+    assert '"default" is not replicated' in await servers.run_outlast("failover", *flags.split(), status=1)
+
+
 async def test_a_standby_that_is_cut_off_takes_over_only_by_force(make_pair):
     pair = make_pair()
     east, west = await pair.join()

@@ -102,6 +102,9 @@ async def test_a_string_means_the_same_to_both(hand, cron, week):
         ("0 */5 * * * *", '"0 0 */5 * * * *" for the year last'),
         ("0 0 9 * * MON-FRI", "Quartz and Spring"),
         ("0 0 9 ? * 2 *", "Sunday as 1"),
+        ("0 0 9 ? * 2", "add a year of * and mend this: day_of_week: Quartz counts Sunday as 1"),
+        ("0 0 12 L * ?", "Quartz's L and W"),
+        ("0 0 12 ? * 6L *", "Quartz's L and W"),
         ("0 9 ? * 2-6 2030", "Sunday as 1"),
         ("0 9 * * fri#3", "third Friday"),
     ],
@@ -111,6 +114,12 @@ async def test_a_string_that_other_crons_read_otherwise_is_refused(hand, cron, r
         await create(hand, cron)
     with refused("INVALID_ARGUMENT", reason):
         await hand.start(cron_schedule=cron)
+
+
+async def test_the_advice_on_six_fields_offers_no_spelling_that_is_refused(hand):
+    with refused("INVALID_ARGUMENT", '"0 30 9 * * mon-fri *" for seconds first') as raised:
+        await create(hand, "0 30 9 * * mon-fri")
+    assert "for the year last" not in raised.value.message
 
 
 async def test_a_schedule_must_say_whether_both_day_fields_count(hand):

@@ -54,7 +54,8 @@ async def test_a_restore_brings_back_no_revoked_key(tmp_path, request, target):
         }
         renewed = it.outlast("access rotate leaked")
         assert [await refusal(it, key) for key in (kept, renewed)] == ["", ""]
-        assert "suspended" in await refusal(it, leaked)
+        it.outlast("access resume --all")
+        assert "revoked" in await refusal(it, leaked)
         assert "unknown" in await refusal(it, old_admin)
 
 

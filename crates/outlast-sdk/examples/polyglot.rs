@@ -1,4 +1,4 @@
-//! The Rust half of a program in two languages. `interop/test_rust_sdk.py` is the Python half.
+//! The Rust half of a program in two languages. `interop/sdks/test_rust_sdk.py` is the Python half.
 //!
 //! `polyglot work ADDRESS QUEUE` works on QUEUE, and calls Python on `QUEUE-python`.
 //! `polyglot replay FILE` checks the workflow against a saved history.

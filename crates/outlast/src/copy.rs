@@ -58,7 +58,7 @@ async fn mark_namespaces(store: &dyn Store) -> Result<()> {
             && let Some(record) = store.load(&entity_id, &Selector::RowId(row_id)).await?
         {
             let mut registration = Registration::restore(&record.state)?;
-            registration.edit().note_copied(copied.clone());
+            registration.edit().note_copied(copied);
             let edits = vec![Edit { row_id, version, change: registration.save(false), ..Edit::default() }];
             store.commit(vec![Write { stream: 0, entity_id, edits }]).await.remove(0)?;
         }

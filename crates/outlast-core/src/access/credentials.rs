@@ -125,7 +125,8 @@ impl Credentials {
         let overlap_ends_at = now + span(overlap);
         for old in &old_keys {
             let ends_at = old.expires_at.map_or(overlap_ends_at, |at| overlap_ends_at.min(at.into()));
-            if ends_at <= now {
+            // A suspended key may have been revoked since the backup, so resuming its name must not revive it.
+            if ends_at <= now || old.is_suspended {
                 self.end(old, now);
             } else {
                 let shortened = Credential { expires_at: ends_at.wire(), ..old.clone() };

@@ -70,6 +70,11 @@ fn parse_interval(text: &str) -> Result<Rule, String> {
 }
 
 fn parse_fields(texts: &[&str], comment: &str) -> Result<Rule, String> {
+    if let Some(text) = texts.iter().find(|text| is_last_or_nearest_day(text)) {
+        return Err(format!(
+            "{text:?}: Quartz's L and W, for the last day and the nearest weekday, are not supported"
+        ));
+    }
     let seven = match *texts {
         [minute, hour, day, month, weekday] => {
             let calendar = calendar(["0", minute, hour, day, month, weekday, "*"], comment)?;
@@ -79,11 +84,7 @@ fn parse_fields(texts: &[&str], comment: &str) -> Result<Rule, String> {
             return Ok(if restricts_both { Rule::EitherDay(calendar) } else { rule_of(calendar, weekday) });
         }
         [a, b, c, d, e, f] if calendar([a, b, c, d, e, f, "*"], "").is_ok() => {
-            let six = texts.join(" ");
-            return Err(format!(
-                "six fields start with seconds in Quartz and Spring, but end with the year in Temporal; \
-                 write seven: \"{six} *\" for seconds first, or \"0 {six}\" for the year last"
-            ));
+            return Err(advice_on_six_fields(texts));
         }
         [minute, hour, day, month, weekday, year] => ["0", minute, hour, day, month, weekday, year],
         _ => texts.try_into().map_err(|_| format!("expected 5 to 7 fields, found {}", texts.len()))?,
@@ -92,10 +93,31 @@ fn parse_fields(texts: &[&str], comment: &str) -> Result<Rule, String> {
     let [_, _, _, day, _, weekday, _] = seven;
     if day == "?" && weekday.split(',').any(|part| part.starts_with(|c: char| c.is_ascii_digit())) {
         return Err(format!(
-            "day_of_week: Quartz counts Sunday as 1, and Outlast as 0; write {weekday:?} in names, such as mon-fri"
+            "day_of_week: Quartz counts Sunday as 1, and Outlast as 0; write {weekday:?} in names: \
+             2 is mon in Quartz, and tue here"
         ));
     }
     Ok(rule_of(calendar(seven, comment)?, weekday))
+}
+
+/// Offers only the spellings that would be accepted.
+fn advice_on_six_fields(six: &[&str]) -> String {
+    let text = six.join(" ");
+    let mut advice =
+        "six fields start with seconds in Quartz and Spring, but end with the year in Temporal; ".to_owned();
+    match parse_fields(&[six, &["*"]].concat(), "") {
+        Ok(_) => advice += &format!("write seven: \"{text} *\" for seconds first"),
+        Err(error) => advice += &format!("for seconds first, add a year of * and mend this: {error}"),
+    }
+    if parse_fields(&[&["0"], six].concat(), "").is_ok() {
+        advice += &format!(", or \"0 {text}\" for the year last");
+    }
+    advice
+}
+
+/// Whether a field is Quartz's last day (`L`, `L-2`, `6L`) or nearest weekday (`15W`, `LW`).
+fn is_last_or_nearest_day(text: &str) -> bool {
+    matches!(text.trim_matches(|c: char| c.is_ascii_digit() || c == '-'), "L" | "W" | "LW")
 }
 
 fn rule_of(calendar: StructuredCalendarSpec, weekday: &str) -> Rule {

@@ -100,6 +100,11 @@ impl Replicator {
         let key = self.shared.registry().by_name(&namespace)?.key();
         validate::name(&self.shared.limits, "active_cluster_name", &active_cluster_name)?;
         self.shared.cluster.require(Role::History.shard_of(&namespace))?;
+        // The command has a default namespace, and success there would be taken for the failover that was meant.
+        require!(
+            self.namespace(key)?.replicated().is_some(),
+            "the namespace {namespace:?} is not replicated"
+        );
         self.make_active(key, &active_cluster_name, may_force).await
     }
 
@@ -239,7 +244,8 @@ impl Replicator {
             return Err(Error::Precondition(format!(
                 "nothing has changed, because the active side cannot be asked to hand over ({error}). It may still \
                  be running, and this side's lag is {lag}. To go on without what has not arrived, stop that side \
-                 if you can, and run `outlast failover --force --active-cluster {}` on this one",
+                 if you can, and run `outlast failover --force --active-cluster {}` with this one's --address and \
+                 this --namespace",
                 self.cluster_name()
             )));
         }
