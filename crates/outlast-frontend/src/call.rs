@@ -9,8 +9,7 @@ use outlast_cluster::NodeId;
 use outlast_core::access::Right;
 use outlast_core::namespace::Namespace;
 use outlast_core::{Error, Limits, NamespaceKey, Result, Role, require};
-use outlast_history::host::Shared;
-use outlast_history::{Engine, HistoryReader, Workflows};
+use outlast_history::{Dispatcher, Engine, HistoryReader, Node, Workflows};
 use outlast_matching::Until;
 use outlast_proto::token::{TaskKind, TaskToken};
 use outlast_system::System;
@@ -167,7 +166,7 @@ impl Call {
 
     /// For a request that brought no id. It stays the same when the call is run again, here or elsewhere.
     pub fn own_id(&self) -> String {
-        let random = || uuid::Builder::from_random_bytes(self.shared().world.entropy().to_be_bytes());
+        let random = || uuid::Builder::from_random_bytes(self.node().world.entropy().to_be_bytes());
         self.own_id.get_or_init(|| random().into_uuid().to_string()).clone()
     }
 
@@ -201,12 +200,16 @@ impl Call {
         &self.frontend.engine
     }
 
-    pub fn shared(&self) -> &Arc<Shared> {
-        &self.engine().shared
+    pub fn node(&self) -> &Arc<Node> {
+        &self.engine().node
+    }
+
+    pub fn dispatcher(&self) -> &Arc<Dispatcher> {
+        &self.engine().dispatcher
     }
 
     pub fn limits(&self) -> &Limits {
-        &self.shared().limits
+        &self.node().limits
     }
 
     pub fn workflows(&self) -> &Arc<Workflows> {
@@ -215,17 +218,17 @@ impl Call {
 
     /// The first namespace that a call asks for is the one whose limits it counts against.
     pub fn namespace(&self, name: &str) -> Result<Arc<Namespace>> {
-        let namespace = self.shared().registry().by_name(name)?.clone();
+        let namespace = self.node().registry.snapshot().by_name(name)?.clone();
         self.admit(&namespace).map(|()| namespace)
     }
 
     /// For a call about the namespace itself, which either side serves and no limit refuses.
     pub fn registration(&self, name: &str) -> Result<Arc<Namespace>> {
-        self.shared().registry().by_name(name).cloned()
+        self.node().registry.snapshot().by_name(name).cloned()
     }
 
     fn admit(&self, namespace: &Namespace) -> Result<()> {
-        if self.shared().is_inactive(namespace) && !self.caller.takes_copy {
+        if self.node().registry.is_inactive(namespace) && !self.caller.takes_copy {
             return Err(Error::NamespaceNotActive(namespace.key()));
         } else if self.caller.is_admitted {
             return Ok(());
@@ -234,7 +237,7 @@ impl Call {
             && namespace.is_limited(self.limits())
         {
             // One node sees all its calls, so the limits are exact however clients spread.
-            self.shared().cluster.require(namespace.key().shard(Role::Frontend))?;
+            self.node().cluster.require(namespace.key().shard(Role::Frontend))?;
         }
         let pass = self.pass.get_or_init(|| self.admission().admit(self.limits(), namespace, self.purpose));
         pass.as_ref().map(drop).map_err(Error::clone)
@@ -253,7 +256,7 @@ impl Call {
         let token =
             token.ok_or_else(|| Error::Invalid(format!("task_token is not a valid {kind:?} task token")))?;
         if namespace.is_empty() {
-            let registry = self.shared().registry();
+            let registry = self.node().registry.snapshot();
             let home = registry.by_key(NamespaceKey(token.namespace)).filter(|it| it.is_in_service());
             self.admit(home.ok_or_else(|| Error::not_found("the task's namespace is not found"))?)?;
         } else {

@@ -46,7 +46,7 @@ impl Request for Forward {
         let (route, hurry) = (frontend.routes.find(&self.path)?, CancellationToken::new());
         let call = Call::new(frontend.clone(), self.caller.clone(), None, route.purpose, hurry.clone());
         let mut work = pin!(frontend.run(route, &self.path, call, self.body.clone()));
-        let leaving = |node: &NodeId| Box::pin(frontend.engine.shared.cluster.leaving(*node));
+        let leaving = |node: &NodeId| Box::pin(frontend.engine.node.cluster.leaving(*node));
         let result = tokio::select! {
             biased;
             result = &mut work => result,
@@ -73,7 +73,7 @@ impl Frontend {
         };
         // A node that wakes from a pause holds tasks which may have timed out and gone to others by now.
         match crate::routes::method(path) {
-            _ if self.engine.shared.cluster.is_in_touch() => Ok(answer),
+            _ if self.engine.node.cluster.is_in_touch() => Ok(answer),
             _ if route.purpose == Purpose::TaskPoll => Ok(Bytes::new()),
             "RespondWorkflowTaskCompleted" | "StartWorkflowExecution" => {
                 Err(Error::Unavailable("this node lost touch with its cluster during the call".into()))
@@ -83,7 +83,7 @@ impl Frontend {
     }
 
     pub(crate) async fn follow(&self, route: &Route, path: &str, call: Call, body: Bytes) -> Result<Bytes> {
-        let cluster = &self.engine.shared.cluster;
+        let cluster = &self.engine.node.cluster;
         let method = crate::routes::method(path);
         let mut admitted = self.gate.admit_via(&call.caller.via, method, route.purpose, &body).await?;
         // Out of touch, it might not know of a change to a namespace.

@@ -44,6 +44,7 @@ pub struct Frontend {
     admission: admission::Admission,
     enrolments: calls::deployments::Enrolments,
     gate: overload::Gate,
+    workers: outlast_matching::Workers,
     routes: Routes,
     security: OnceLock<Security>,
     metrics: metrics::Metrics,
@@ -54,7 +55,8 @@ impl Frontend {
     pub fn new(engine: Engine, system: System) -> Arc<Self> {
         let (admission, security, metrics, is_retiring) = Default::default();
         let frontend = Arc::new(Self {
-            gate: overload::Gate::new(&engine.shared),
+            gate: overload::Gate::new(&engine),
+            workers: Default::default(),
             engine,
             system,
             admission,
@@ -64,9 +66,9 @@ impl Frontend {
             metrics,
             is_retiring,
         });
-        let shared = &frontend.engine.shared;
-        shared.cluster.register::<forward::Forward>(&frontend);
-        calls::register(shared);
+        let node = &frontend.engine.node;
+        node.cluster.register::<forward::Forward>(&frontend);
+        calls::register(&frontend);
         calls::deployments::register(&frontend);
         frontend
     }
@@ -95,7 +97,7 @@ impl Frontend {
         extensions: &Extensions,
         body: Bytes,
     ) -> Result<Bytes, Status> {
-        let (route, shared, began_at) = (self.routes.find(path), &self.engine.shared, Instant::now());
+        let (route, node, began_at) = (self.routes.find(path), &self.engine.node, Instant::now());
         let serve = |principal| async {
             let route = route.clone()?;
             let call = Call::new(
@@ -103,7 +105,7 @@ impl Frontend {
                 Caller::of(headers),
                 principal,
                 route.purpose,
-                shared.draining.clone(),
+                node.supervisor.draining().clone(),
             );
             self.run(route, path, call, body.clone()).await
         };
@@ -116,7 +118,7 @@ impl Frontend {
         let code = result.as_ref().map_or_else(Status::code, |_| Code::Ok);
         self.metrics.count_call(method, code, began_at.elapsed());
         if let Some(cause) = result.as_ref().err().and_then(status::limit) {
-            self.metrics.count_throttled(shared, headers, cause);
+            self.metrics.count_throttled(node, headers, cause);
         }
         result
     }
@@ -133,7 +135,7 @@ impl Frontend {
 
     /// Whether a load balancer should send clients here.
     pub fn is_ready(&self) -> bool {
-        !self.is_retiring.load(Relaxed) && self.engine.shared.cluster.is_in_touch()
+        !self.is_retiring.load(Relaxed) && self.engine.node.cluster.is_in_touch()
     }
 
     /// It is no longer ready, but goes on serving.

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use outlast_core::Result;
 use outlast_core::replication::ReplicationRole;
-use outlast_history::host::Shared;
 use outlast_history::metrics::{By, Histograms, Name, Names, register, seconds};
+use outlast_history::{Engine, Node};
 use outlast_proto::api::{ResourceExhaustedCause, TaskQueueType};
 use outlast_system::replication::Replicator;
 use prometheus_client::encoding::text::{encode_eof, encode_registry};
@@ -62,19 +62,20 @@ impl Metrics {
         self.requests.get_or_create(&By(method, "code", code)).inc();
     }
 
-    pub fn count_throttled(&self, shared: &Shared, headers: &http::HeaderMap, cause: ResourceExhaustedCause) {
+    pub fn count_throttled(&self, node: &Node, headers: &http::HeaderMap, cause: ResourceExhaustedCause) {
         // Every SDK sends this, and a call may be refused before it is decoded.
         let named = headers.get("temporal-namespace").and_then(|name| name.to_str().ok());
-        let named = named.filter(|name| shared.registry().by_name(name).is_ok());
-        let namespace = shared.metrics.namespaces.get(named.unwrap_or_default());
+        let named = named.filter(|name| node.registry.snapshot().by_name(name).is_ok());
+        let namespace = node.metrics.namespace_label(named.unwrap_or_default());
         self.throttled.get_or_create(&By(namespace, "cause", cause)).inc();
     }
 
-    pub async fn page(&self, shared: &Arc<Shared>, replicator: &Replicator) -> String {
+    pub async fn page(&self, engine: &Engine, replicator: &Replicator) -> String {
+        let node = &engine.node;
         let count_at = self.count_at.clone().try_lock_owned().ok();
         if let Some(mut count_at) = count_at.filter(|at| **at <= Instant::now()) {
-            let (counted, backlog, began_at) = (shared.clone(), self.backlog.clone(), Instant::now());
-            shared.spawn(async move {
+            let (counted, backlog, began_at) = (engine.clone(), self.backlog.clone(), Instant::now());
+            node.supervisor.spawn(async move {
                 // A store that fails is in the log already. Old figures would hide it.
                 let count = count_backlog(&counted).await.unwrap_or_default();
                 *backlog.lock() = count;
@@ -83,19 +84,19 @@ impl Metrics {
             _ = tokio::time::timeout(COUNT_WAIT, self.count_at.lock()).await;
         }
         let (mut text, backlog) = (String::new(), self.backlog.lock());
-        let all = [&self.registry, &shared.metrics.registry, &backlog, &replication(shared, replicator)];
+        let all = [&self.registry, node.metrics.registry(), &backlog, &replication(node, replicator)];
         let written = all.into_iter().try_for_each(|registry| encode_registry(&mut text, registry));
         written.and_then(|()| encode_eof(&mut text)).expect("a string takes any text");
         text
     }
 }
 
-fn replication(shared: &Shared, replicator: &Replicator) -> Registry {
-    let (mut registry, namespaces) = (Registry::default(), shared.registry());
+fn replication(node: &Node, replicator: &Replicator) -> Registry {
+    let (mut registry, namespaces) = (Registry::default(), node.registry.snapshot());
     let lags = Family::<_, Gauge<f64, AtomicU64>>::default();
     let lags = register(&mut registry, "replication_lag_seconds", "How far the standby is behind", lags);
     for (key, lag) in replicator.lags() {
-        let name = shared.metrics.namespaces.get(namespaces.by_key(key).map_or("", |it| it.name()));
+        let name = node.metrics.namespace_label(namespaces.by_key(key).map_or("", |it| it.name()));
         let worst = lags.get_or_create(&name);
         worst.set(worst.get().max(lag.as_secs_f64()));
     }
@@ -106,10 +107,13 @@ fn replication(shared: &Shared, replicator: &Replicator) -> Registry {
 }
 
 /// Of the queues that this node owns. The longest have their names, and the rest are summed under none.
-async fn count_backlog(shared: &Shared) -> Result<Registry> {
+async fn count_backlog(engine: &Engine) -> Result<Registry> {
+    let node = &engine.node;
     let (mut registry, mut queues) = (Registry::default(), Vec::new());
-    for queue in shared.store.queues().await?.into_iter().filter(|it| shared.cluster.holds(it.shard())) {
-        let priority_levels = shared.matching.backlog_size(&queue, shared.world.now()).await?;
+    for queue in
+        engine.dispatcher.queues_in_use().await?.into_iter().filter(|it| node.cluster.holds(it.shard()))
+    {
+        let priority_levels = node.matching.backlog_size(&queue, node.world.now()).await?;
         let oldest = priority_levels.iter().map(|priority_level| priority_level.oldest).min();
         queues.extend(
             oldest.map(|oldest| {
@@ -121,10 +125,10 @@ async fn count_backlog(shared: &Shared) -> Result<Registry> {
     let tasks = register(&mut registry, "backlog_tasks", "Tasks that wait", Family::<_, Gauge>::default());
     let ages = Family::<_, Gauge<f64, AtomicU64>>::default();
     let ages = register(&mut registry, "backlog_age_seconds", "The oldest one's wait", ages);
-    let (namespaces, now) = (shared.registry(), shared.world.now());
+    let (namespaces, now) = (node.registry.snapshot(), node.world.now());
     let add = |namespace: &str, kind: TaskQueueType, queue: &str, count: u64, age: Duration| {
         let labels =
-            (By(shared.metrics.namespaces.get(namespace), "kind", kind), [("task_queue", queue.to_owned())]);
+            (By(node.metrics.namespace_label(namespace), "kind", kind), [("task_queue", queue.to_owned())]);
         tasks.get_or_create(&labels).inc_by(count as i64);
         let oldest = ages.get_or_create(&labels);
         oldest.set(oldest.get().max(age.as_secs_f64()));

@@ -61,8 +61,9 @@ impl Frontend {
         let from_copy = || self.follow(route, path, call.on_copy(), body.clone());
         let is_standby = || {
             self.engine
-                .shared
-                .registry()
+                .node
+                .registry
+                .snapshot()
                 .by_key(key)
                 .is_some_and(|it| it.replication_role() == ReplicationRole::Standby)
         };
@@ -94,10 +95,10 @@ impl Frontend {
         // It is charged for as long as it waits, but needs no permit.
         let mut admitted = self.gate.admit(routes::method(path), route.purpose, body).await?;
         admitted.serve(async {}).await;
-        let (shared, until) = (&self.engine.shared, call.short_wait(FAILOVER_WAIT));
+        let (node, until) = (&self.engine.node, call.short_wait(FAILOVER_WAIT));
         loop {
-            let changed = shared.registry_changed.notified();
-            let namespace = shared.registry().by_key(key).filter(|it| it.is_in_service()).cloned();
+            let changed = node.registry.changed();
+            let namespace = node.registry.snapshot().by_key(key).filter(|it| it.is_in_service()).cloned();
             let namespace =
                 namespace.ok_or_else(|| Error::Unavailable("the namespace is changing".into()))?;
             let own = namespace.replicated().filter(|it| it.replication_role() == ReplicationRole::Standby);
@@ -111,14 +112,14 @@ impl Frontend {
                         Ok(_) | Err(Error::Relayed(_)) => Ok(answer),
                         Err(error) => Err(Error::Unavailable(format!("the active side cannot be reached: {error}"))),
                     },
-                    () = shared.draining.cancelled(), if route.purpose == Purpose::TaskPoll => return Ok(Ok(Bytes::new())),
+                    () = node.supervisor.draining().cancelled(), if route.purpose == Purpose::TaskPoll => return Ok(Ok(Bytes::new())),
                     () = self.has_taken_over(&namespace) => return Err(Error::Unavailable("the namespace has failed over".into())),
                 }
             } else if namespace.replication_role() == ReplicationRole::Diverged {
                 let message =
                     "the namespace keeps what was lost in a failover, and can only be read or deleted";
                 return Err(Error::Precondition(message.into()));
-            } else if !shared.is_inactive(&namespace) {
+            } else if !node.registry.is_inactive(&namespace) {
                 match self.follow(route, path, call.clone(), body.clone()).await {
                     Err(Error::NamespaceNotActive(_)) => {}
                     answer => return Ok(answer),
@@ -130,11 +131,13 @@ impl Frontend {
 
     /// Returns when this side has become active by force. The other may never answer then.
     async fn has_taken_over(&self, before: &Namespace) {
-        let shared = &self.engine.shared;
+        let node = &self.engine.node;
         let is_forced = |now: &Arc<Namespace>| {
             now.replication_role() == ReplicationRole::Active && now.copied != before.copied
         };
-        shared.await_registry(|| shared.registry().by_key(before.key()).is_some_and(is_forced)).await;
+        node.registry
+            .wait_until(|| node.registry.snapshot().by_key(before.key()).is_some_and(is_forced))
+            .await;
         tokio::time::sleep(LAST_WORDS).await;
     }
 }

@@ -10,8 +10,9 @@ use outlast_core::{NamespaceKey, Result, Selector, require, validate};
 use outlast_proto::api::WorkflowExecution;
 use outlast_proto::import::{ImportRunRequest, ImportRunResponse};
 
-use crate::Workflows;
-use crate::host::{Host, Service, Shared};
+use crate::host::{Host, Service};
+use crate::node::Node;
+use crate::workflows::Workflows;
 
 pub struct Imports {
     host: Host<Self>,
@@ -28,8 +29,8 @@ impl Service for Imports {
 }
 
 impl Imports {
-    pub(crate) fn new(shared: &Arc<Shared>, workflows: &Arc<Workflows>) -> Arc<Self> {
-        Host::install(shared, |host| Self { host, workflows: workflows.clone() })
+    pub(crate) fn new(node: &Arc<Node>, workflows: &Arc<Workflows>) -> Self {
+        Self { host: Host::new(node), workflows: workflows.clone() }
     }
 
     pub async fn import_run(
@@ -38,26 +39,27 @@ impl Imports {
         request: ImportRunRequest,
     ) -> Result<ImportRunResponse> {
         let WorkflowExecution { workflow_id, run_id } = request.execution.clone();
-        validate::name(&self.host.shared.limits, "workflow_id", &workflow_id)?;
+        validate::name(&self.node().limits, "workflow_id", &workflow_id)?;
         require!(!run_id.is_empty(), "run_id is not set");
-        let (run, mut moving) = (Selector::Id(run_id), None);
+        let run = Selector::Id(run_id);
+        let mut released_chain = None;
         if request.releases {
             require!(request.events.is_empty() && request.description.is_none(), "a release must come alone");
             let look = self
                 .workflows
                 .on_execution(namespace, &workflow_id, run.clone(), |tx| Ok(tx.execution.chain_to_release()));
-            moving = look.await?;
+            released_chain = look.await?;
         }
         let record = self.step(namespace, &workflow_id, Selector::Current, |tx| {
             let moved = tx.execution.moved_chains();
-            if let Some(chain) = moving {
+            if let Some(chain) = released_chain {
                 tx.execution.record(chain);
             }
             Ok(moved)
         });
         let moved = record.await?;
         let import = self.workflows.on_execution(namespace, &workflow_id, run, |tx| {
-            tx.is_import = true;
+            tx.begin_import();
             tx.execution.import(&tx.cx, request, &moved)
         });
         import.await

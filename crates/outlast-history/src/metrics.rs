@@ -21,7 +21,7 @@ const NAMESPACES_MAX: usize = 100;
 
 pub type Histograms<Labels> = Family<Labels, Histogram, fn() -> Histogram>;
 
-/// The values of one label. Once there are too many, the rest are all the empty one.
+/// The values of one label. Once there are too many, every further value counts as the empty one.
 pub struct Names {
     label: &'static str,
     count_max: usize,
@@ -94,8 +94,8 @@ pub fn register<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &s
 }
 
 pub struct Metrics {
-    pub registry: Registry,
-    pub namespaces: Names,
+    registry: Registry,
+    namespaces: Names,
     runs_started: Family<Name, Counter>,
     runs_closed: Family<By<WorkflowExecutionStatus>, Counter>,
     history_events: Histograms<Name>,
@@ -108,7 +108,7 @@ pub struct Metrics {
     commit_seconds: Histogram,
     commit_writes: Histogram,
     commit_failures: Counter,
-    pub(crate) timer_lag: Histogram,
+    timer_lag: Histogram,
 }
 
 impl Default for Metrics {
@@ -117,7 +117,8 @@ impl Default for Metrics {
         let all = &mut registry;
         let events = Histograms::new_with_constructor(|| Histogram::new(exponential_buckets(10.0, 4.0, 7)));
         let bytes = Histograms::new_with_constructor(|| Histogram::new(exponential_buckets(1024.0, 4.0, 9)));
-        let (waits, writes) = (Histograms::new_with_constructor(seconds), exponential_buckets(1.0, 2.0, 11));
+        let waits = Histograms::new_with_constructor(seconds);
+        let writes = exponential_buckets(1.0, 2.0, 11);
         Self {
             namespaces: Names::new("namespace", NAMESPACES_MAX),
             runs_started: register(all, "workflows_started", "Runs started", Family::default()),
@@ -139,12 +140,26 @@ impl Default for Metrics {
 }
 
 impl Metrics {
+    pub fn registry(&self) -> &Registry {
+        &self.registry
+    }
+
+    pub fn namespace_label(&self, namespace: &str) -> Name {
+        self.namespaces.get(namespace)
+    }
+
+    pub(crate) fn count_wake(&self, late_by: Duration) {
+        self.timer_lag.observe(late_by.as_secs_f64());
+    }
+
     pub(crate) fn count(&self, namespace: &str, metric_events: &[MetricEvent]) {
         let name = self.namespaces.get(namespace);
         for metric_event in metric_events {
             let name = name.clone();
             match *metric_event {
-                MetricEvent::RunStarted => _ = self.runs_started.get_or_create(&name).inc(),
+                MetricEvent::RunStarted => {
+                    self.runs_started.get_or_create(&name).inc();
+                }
                 MetricEvent::RunClosed { status, events, bytes } => {
                     self.history_events.get_or_create(&name).observe(events as f64);
                     self.history_bytes.get_or_create(&name).observe(bytes as f64);
@@ -154,14 +169,16 @@ impl Metrics {
                     self.task_waits.get_or_create(&By(name, "kind", kind)).observe(wait.as_secs_f64())
                 }
                 MetricEvent::TaskFailed(cause) => {
-                    _ = self.task_failures.get_or_create(&By(name, "cause", cause)).inc()
+                    self.task_failures.get_or_create(&By(name, "cause", cause)).inc();
                 }
-                MetricEvent::TaskTimedOut => _ = self.task_timeouts.get_or_create(&name).inc(),
+                MetricEvent::TaskTimedOut => {
+                    self.task_timeouts.get_or_create(&name).inc();
+                }
                 MetricEvent::Sticky(outcome) => {
-                    _ = self.sticky.get_or_create(&By(name, "outcome", outcome)).inc()
+                    self.sticky.get_or_create(&By(name, "outcome", outcome)).inc();
                 }
                 MetricEvent::Attempt(outcome) => {
-                    _ = self.attempts.get_or_create(&By(name, "outcome", outcome)).inc()
+                    self.attempts.get_or_create(&By(name, "outcome", outcome)).inc();
                 }
             }
         }
@@ -181,8 +198,9 @@ mod tests {
     #[test]
     fn namespaces_past_the_limit_share_one_series() {
         let (metrics, mut text) = (Metrics::default(), String::new());
-        (0..250)
-            .for_each(|number| metrics.count(&format!("\"{}\n", number % 125), &[MetricEvent::RunStarted]));
+        for number in 0..250 {
+            metrics.count(&format!("\"{}\n", number % 125), &[MetricEvent::RunStarted]);
+        }
         prometheus_client::encoding::text::encode(&mut text, &metrics.registry).unwrap();
         let series =
             Vec::from_iter(text.lines().filter_map(|it| it.strip_prefix("outlast_workflows_started_total")));

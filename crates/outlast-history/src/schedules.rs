@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use async_trait::async_trait;
 use futures_util::{StreamExt, stream};
 use outlast_cluster::Request;
 use outlast_core::namespace::Namespace;
@@ -18,8 +19,9 @@ use parking_lot::Mutex;
 use prost::Message;
 use tokio::time::Instant;
 
-use crate::Workflows;
-use crate::host::{Host, OutboxRelay, Service, Shared, Transaction, Watch};
+use crate::host::{Host, OutboxRelay, Service, Transaction, Watch};
+use crate::node::Node;
+use crate::workflows::{EndingListener, Workflows};
 
 const COMMANDS_AT_ONCE: usize = 32;
 /// A schedule's other commands wait for its round of bulk starts, so that is short.
@@ -42,6 +44,11 @@ impl Service for Schedules {
         &self.host
     }
 
+    fn register_requests(self: &Arc<Self>) {
+        self.node().cluster.register::<RunCommand>(&self.workflows);
+        self.node().cluster.register::<BulkRound>(self);
+    }
+
     fn conclude(self: &Arc<Self>, tx: &mut Transaction<Self>) {
         self.send_pending_messages(tx);
     }
@@ -60,7 +67,9 @@ impl OutboxRelay for Schedules {
         cx: &Context,
         answers: Vec<(ScheduleCommand, Answer)>,
     ) -> Vec<ScheduleCommand> {
-        answers.into_iter().for_each(|(command, answer)| schedule.acknowledge(cx, command, answer));
+        for (command, answer) in answers {
+            schedule.acknowledge(cx, command, answer);
+        }
         schedule.commands(cx)
     }
 
@@ -79,6 +88,7 @@ impl OutboxRelay for Schedules {
     }
 }
 
+/// Served by the node of the workflow that the command is for.
 #[derive(Message)]
 struct RunCommand {
     #[prost(int64, tag = 1)]
@@ -89,7 +99,7 @@ struct RunCommand {
 
 /// An [`Answer`]. With nothing set, the command is simply done.
 #[derive(Message)]
-struct Outcome {
+struct WireAnswer {
     #[prost(string, tag = 1)]
     run_id: String,
     #[prost(message, optional, tag = 2)]
@@ -102,27 +112,46 @@ struct Outcome {
     is_gone: bool,
 }
 
-impl Request for RunCommand {
-    const METHOD: &str = "RunErrand";
-    type Service = Workflows;
-    type Reply = Outcome;
-
-    async fn serve(&self, workflows: &Arc<Workflows>) -> Result<Outcome> {
-        let (Self { namespace, command }, done) = (self, Outcome::default());
-        let Some((workflow_id, selector)) = command.target() else { return Ok(done) };
-        let step = workflows
-            .step(NamespaceKey(*namespace), workflow_id, selector, |tx| command.run(&tx.cx, tx.execution));
-        Ok(match step.await? {
+impl From<Answer> for WireAnswer {
+    fn from(answer: Answer) -> Self {
+        let done = Self::default();
+        match answer {
             Answer::Done => done,
-            Answer::Started { run_id, at } => Outcome { run_id, started_at: Some(at), ..done },
-            Answer::IdIsTaken => Outcome { is_id_taken: true, ..done },
-            Answer::Gone => Outcome { is_gone: true, ..done },
-            Answer::Refused(cause) => Outcome { refusal: Some(cause), ..done },
-        })
+            Answer::Started { run_id, at } => Self { run_id, started_at: Some(at), ..done },
+            Answer::IdIsTaken => Self { is_id_taken: true, ..done },
+            Answer::Gone => Self { is_gone: true, ..done },
+            Answer::Refused(cause) => Self { refusal: Some(cause), ..done },
+        }
     }
 }
 
-/// A namespace's schedules take turns, in one place.
+impl From<WireAnswer> for Answer {
+    fn from(answer: WireAnswer) -> Self {
+        match answer {
+            WireAnswer { run_id, started_at: Some(at), .. } => Self::Started { run_id, at },
+            WireAnswer { is_id_taken: true, .. } => Self::IdIsTaken,
+            WireAnswer { is_gone: true, .. } => Self::Gone,
+            WireAnswer { refusal, .. } => refusal.map_or(Self::Done, Self::Refused),
+        }
+    }
+}
+
+impl Request for RunCommand {
+    const METHOD: &str = "RunErrand";
+    type Service = Workflows;
+    type Reply = WireAnswer;
+
+    async fn serve(&self, workflows: &Arc<Workflows>) -> Result<WireAnswer> {
+        let Self { namespace, command } = self;
+        let Some((workflow_id, selector)) = command.target() else { return Ok(Answer::Done.into()) };
+        let step = workflows
+            .step(NamespaceKey(*namespace), workflow_id, selector, |tx| command.run(&tx.cx, tx.execution));
+        Ok(step.await?.into())
+    }
+}
+
+/// Waits for leave to make some bulk starts, and is answered with how many. One node paces all the schedules of
+/// a namespace.
 #[derive(Message)]
 struct BulkRound {
     #[prost(int64, tag = 1)]
@@ -137,42 +166,56 @@ impl Request for BulkRound {
     type Reply = u64;
 
     async fn serve(&self, schedules: &Arc<Schedules>) -> Result<u64> {
-        let (key, shared, now) = (NamespaceKey(self.namespace), &schedules.host.shared, Instant::now());
-        shared.cluster.require(key.shard(Role::Worker))?;
-        let own = shared.registry().by_key(key).map(|it| it.calls_per_second(&shared.limits));
-        let most = shared.limits.backfill_starts_per_second.max(1);
-        let rate = own.filter(|own| (1..most).contains(own)).unwrap_or(most);
+        let (node, key) = (schedules.node(), NamespaceKey(self.namespace));
+        node.cluster.require(key.shard(Role::Worker))?;
+        let rate_max = node.limits.backfill_starts_per_second.max(1);
+        let own_rate = node.registry.snapshot().by_key(key).map(|it| it.calls_per_second(&node.limits));
+        let rate = own_rate.filter(|rate| (1..rate_max).contains(rate)).unwrap_or(rate_max);
         let count = self.wanted.min((rate / BULK_ROUNDS_PER_SECOND).max(1) as u64);
-        let at = {
-            let mut rounds = schedules.bulk_rounds.lock();
-            rounds.retain(|_, at| *at > now);
-            let next = rounds.entry(key).or_insert(now);
-            std::mem::replace(next, *next + Duration::from_secs_f64(count as f64 / rate as f64))
-        };
-        tokio::time::sleep_until(at).await;
+        let begins_at = schedules.reserve_round(key, Duration::from_secs_f64(count as f64 / rate as f64));
+        tokio::time::sleep_until(begins_at).await;
         Ok(count)
     }
 }
 
-impl Schedules {
-    pub(crate) fn new(shared: &Arc<Shared>, workflows: &Arc<Workflows>) -> Arc<Self> {
-        let schedules = Host::install(shared, |host| Self {
-            host,
-            workflows: workflows.clone(),
-            bulk_rounds: Mutex::default(),
+#[async_trait]
+impl EndingListener for Schedules {
+    /// An ending for a schedule that is gone is dropped.
+    async fn take_ending(self: Arc<Self>, namespace: NamespaceKey, id: &str, ending: Ending) -> Result<()> {
+        let step = self.step(namespace, id, Selector::Current, |tx| {
+            tx.execution.found().map_or(Ok(()), |schedule| schedule.take_ending(ending))
         });
-        shared.cluster.register::<RunCommand>(workflows);
-        shared.cluster.register::<BulkRound>(&schedules);
-        workflows.schedules.get_or_init(|| Arc::downgrade(&schedules));
-        schedules
+        step.await
+    }
+}
+
+impl Schedules {
+    pub(crate) fn new(node: &Arc<Node>, workflows: Arc<Workflows>) -> Self {
+        Self { host: Host::new(node), workflows, bulk_rounds: Mutex::default() }
+    }
+
+    pub(crate) fn workflows(&self) -> &Arc<Workflows> {
+        &self.workflows
+    }
+
+    /// Gives when the round may begin.
+    fn reserve_round(&self, namespace: NamespaceKey, length: Duration) -> Instant {
+        let now = Instant::now();
+        let mut rounds = self.bulk_rounds.lock();
+        rounds.retain(|_, next_at| *next_at > now);
+        let next_at = rounds.entry(namespace).or_insert(now);
+        let begins_at = *next_at;
+        *next_at += length;
+        begins_at
     }
 
     /// Gives how many of the `wanted` starts may go now.
     async fn wait_for_round(self: &Arc<Self>, namespace: NamespaceKey, wanted: usize) -> usize {
         let request = BulkRound { namespace: namespace.0, wanted: wanted as u64 };
-        self.host.shared.cluster.ask(self, &request).await.unwrap_or(0) as usize
+        self.node().cluster.ask(self, &request).await.unwrap_or(0) as usize
     }
 
+    /// Leaves out the commands that must be run again.
     async fn run_all(
         &self,
         namespace: NamespaceKey,
@@ -189,38 +232,23 @@ impl Schedules {
         command: ScheduleCommand,
     ) -> Option<(ScheduleCommand, Answer)> {
         let request = RunCommand { namespace: namespace.0, command };
-        let outcome = self.host.shared.cluster.ask(&self.workflows, &request).await;
-        let answer =
-            match outcome.inspect_err(|error| tracing::debug!(%error, "an errand will be run again")).ok()? {
-                Outcome { run_id, started_at: Some(at), .. } => Answer::Started { run_id, at },
-                Outcome { is_id_taken: true, .. } => Answer::IdIsTaken,
-                Outcome { is_gone: true, .. } => Answer::Gone,
-                Outcome { refusal, .. } => refusal.map_or(Answer::Done, Answer::Refused),
-            };
-        Some((request.command, answer))
+        match self.node().cluster.ask(&self.workflows, &request).await {
+            Ok(answer) => Some((request.command, answer.into())),
+            Err(error) => {
+                tracing::debug!(%error, "a schedule's command will be run again");
+                None
+            }
+        }
     }
 
-    /// News for a schedule that is gone is dropped.
-    pub(crate) async fn take_ending(
-        self: &Arc<Self>,
-        namespace: NamespaceKey,
-        id: &str,
-        ending: Ending,
-    ) -> Result<()> {
-        self.step(namespace, id, Selector::Current, |tx| {
-            tx.execution.found().map_or(Ok(()), |it| it.take_ending(ending))
-        })
-        .await
-    }
-
-    /// A step on a schedule id, which the caller has yet to be trusted with.
+    /// A step on a schedule id that comes from a caller, and so must be validated.
     async fn on<T: Send>(
         self: &Arc<Self>,
         namespace: NamespaceKey,
         id: &str,
         input: impl FnOnce(&mut Transaction<Self>) -> Result<T> + Send,
     ) -> Result<T> {
-        validate::name(&self.host.shared.limits, "schedule_id", id)?;
+        validate::name(&self.node().limits, "schedule_id", id)?;
         self.step(namespace, id, Selector::Current, input).await
     }
 
@@ -233,7 +261,7 @@ impl Schedules {
         let id = request.schedule_id.clone();
         let step = self.on(namespace, &id, |tx| {
             let trigger = tx.execution.create(&tx.cx, request)?;
-            Ok((tx.execution.schedule()?.conflict_token(), watch(tx, trigger)))
+            Ok((tx.execution.schedule()?.conflict_token(), watch_trigger(tx, trigger)))
         });
         let (token, trigger) = step.await?;
         self.wait_for(trigger).await;
@@ -247,7 +275,7 @@ impl Schedules {
     ) -> Result<ImportScheduleResponse> {
         let id = request.schedule_id.clone();
         let step = self.on(namespace, &id, |tx| {
-            tx.is_import = true;
+            tx.begin_import();
             tx.execution.import(&tx.cx, request)
         });
         step.await
@@ -270,7 +298,7 @@ impl Schedules {
         let id = request.schedule_id.clone();
         let step = self.on(namespace, &id, |tx| {
             let trigger = tx.execution.schedule()?.patch(&tx.cx, request)?;
-            Ok(watch(tx, trigger))
+            Ok(watch_trigger(tx, trigger))
         });
         self.wait_for(step.await?).await;
         Ok(())
@@ -278,8 +306,10 @@ impl Schedules {
 
     async fn wait_for(&self, trigger: Option<Watch<()>>) {
         if let Some(trigger) = trigger {
-            let until = Until { at: Instant::now() + TRIGGER_WAIT, hurry: self.host.shared.draining.clone() };
-            _ = trigger.wait(&self.host.shared, &until).await;
+            let until =
+                Until { at: Instant::now() + TRIGGER_WAIT, hurry: self.node().supervisor.draining().clone() };
+            // The trigger is durable, so the call succeeds however the wait ends.
+            _ = trigger.wait(self.node(), &until).await;
         }
     }
 
@@ -307,13 +337,13 @@ impl Schedules {
         namespace: &Namespace,
         request: ListSchedulesRequest,
     ) -> Result<ListSchedulesResponse> {
-        let (shared, size) = (&self.host.shared, request.maximum_page_size);
-        let query = Query::parse(&request.query, Schedule::ATTRIBUTE_SCHEMA, namespace, &shared.limits)?;
+        let (node, size) = (self.node(), request.maximum_page_size);
+        let query = Query::parse(&request.query, Schedule::ATTRIBUTE_SCHEMA, namespace, &node.limits)?;
         let listed =
-            shared.list(namespace.key(), Kind::SCHEDULE, query, size, &request.next_page_token).await?;
+            node.search.list(namespace.key(), Kind::SCHEDULE, query, size, &request.next_page_token).await?;
         let mut schedules = Vec::new();
         for visibility in listed.visibility_records {
-            let (mut entry, mut times) = visibility.schedule_entry(namespace, shared.world.now())?;
+            let (mut entry, mut times) = visibility.schedule_entry(namespace, node.world.now())?;
             entry.info.get_or_insert_default().future_action_times = gather(&mut times).await;
             schedules.push(entry);
         }
@@ -334,7 +364,7 @@ impl Schedules {
     }
 }
 
-fn watch(tx: &mut Transaction<Schedules>, trigger: Option<u64>) -> Option<Watch<()>> {
+fn watch_trigger(tx: &mut Transaction<Schedules>, trigger: Option<u64>) -> Option<Watch<()>> {
     let trigger = trigger?;
     tx.watch(move |execution| execution.newest().is_none_or(|it| it.has_settled(trigger)).then_some(())).ok()
 }
@@ -343,7 +373,7 @@ fn watch(tx: &mut Transaction<Schedules>, trigger: Option<u64>) -> Option<Watch<
 async fn gather(times: &mut Times) -> Vec<Timestamp> {
     let mut found = Vec::new();
     loop {
-        // Before the first too: finding that there is none can be the slowest search of all.
+        // Before the first time too: finding that there is none can be the slowest search of all.
         tokio::task::yield_now().await;
         let Some(time) = times.next() else { return found };
         found.extend(time);

@@ -1,5 +1,6 @@
 //! The service that hosts standalone activities.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use outlast_core::deployment::VersionId;
@@ -7,16 +8,16 @@ use outlast_core::standalone::Standalone;
 use outlast_core::{Context, Entity, Error, NamespaceKey, Result, Selector, Task, validate};
 use outlast_matching::Until;
 use outlast_proto::api::*;
+use outlast_proto::token::TaskToken;
 use prost::Message;
 
-use crate::host::{Host, Service, Shared, Transaction};
-use crate::workflows::{RemoteTask, TaskOwner, require_version_id};
-use crate::{Dispatch, Workflows};
+use crate::dispatch::{Dispatcher, TaskOwner, require_version_id};
+use crate::host::{Host, Service, Transaction};
+use crate::node::{Dispatch, EncodedTask, Node};
 
 pub struct Standalones {
     host: Host<Self>,
-    /// Deals with the task queues for both.
-    workflows: Arc<Workflows>,
+    dispatcher: Arc<Dispatcher>,
 }
 
 impl Service for Standalones {
@@ -28,14 +29,16 @@ impl Service for Standalones {
     }
 
     fn wake(self: &Arc<Self>, tx: &mut Transaction<Self>) {
-        tx.execution.found().into_iter().for_each(|activity| activity.wake(&tx.cx));
+        if let Some(activity) = tx.execution.found() {
+            activity.wake(&tx.cx);
+        }
     }
 
     /// Starts the attempt that the step has made ready, if a poller waits for it.
     fn conclude(self: &Arc<Self>, tx: &mut Transaction<Self>) {
         if let Some(activity) = tx.execution.newest()
             && let Some(task) = activity.new_task()
-            && let Some(poller) = self.host.shared.matching.claim(&task)
+            && let Some(poller) = self.dispatcher.claim_poller(&task)
         {
             let dispatch = self.start_attempt(activity, &tx.cx, &poller.poll.identity);
             tx.after_commit(|| poller.deliver(dispatch));
@@ -45,7 +48,7 @@ impl Service for Standalones {
 
 impl TaskOwner for Standalones {
     fn start_queued(
-        self: &Arc<Self>,
+        &self,
         tx: &mut Transaction<Self>,
         task: &Task,
         identity: &str,
@@ -61,21 +64,32 @@ impl TaskOwner for Standalones {
         require_version_id(task, wanted, version_id)?;
         Ok(Some(self.start_attempt(activity, &tx.cx, identity)))
     }
+
+    async fn requeue(self: &Arc<Self>, token: &TaskToken) -> Result<()> {
+        let step =
+            self.on(NamespaceKey(token.namespace), &token.workflow_id, &token.run_id, |activity, cx| {
+                activity.requeue(cx, token);
+                Ok(())
+            });
+        step.await
+    }
+
+    fn reroute(activity: &mut Standalone, cx: &Context, _: &Task) {
+        activity.reroute(cx);
+    }
 }
 
 impl Standalones {
-    pub(crate) fn new(shared: &Arc<Shared>, workflows: &Arc<Workflows>) -> Arc<Self> {
-        let standalones = Host::install(shared, |host| Self { host, workflows: workflows.clone() });
-        workflows.standalones.get_or_init(|| Arc::downgrade(&standalones));
-        standalones
+    pub(crate) fn new(node: &Arc<Node>, dispatcher: &Arc<Dispatcher>) -> Self {
+        Self { host: Host::new(node), dispatcher: dispatcher.clone() }
     }
 
     fn start_attempt(&self, activity: &mut Standalone, cx: &Context, identity: &str) -> Dispatch {
         let (token, response) = activity.start_attempt(cx, identity);
-        Dispatch::remote(&self.workflows, RemoteTask { token, response: response.encode_to_vec().into() })
+        self.dispatcher.track_encoded(EncodedTask { token, response: response.encode_to_vec().into() })
     }
 
-    /// A step on an activity id, which the caller has yet to be trusted with.
+    /// A step on an activity id that comes from a caller, and so must be validated.
     async fn on_execution<T: Send>(
         self: &Arc<Self>,
         namespace: NamespaceKey,
@@ -83,7 +97,7 @@ impl Standalones {
         selector: Selector,
         input: impl FnOnce(&mut Transaction<Self>) -> Result<T> + Send,
     ) -> Result<T> {
-        validate::name(&self.host.shared.limits, "activity_id", id)?;
+        validate::name(&self.node().limits, "activity_id", id)?;
         if let Selector::Id(run_id) = &selector {
             validate::run_id("run_id", run_id)?;
         }
@@ -123,11 +137,11 @@ impl Standalones {
         let first_look = self.on_execution(namespace, id, Selector::run(run_id), move |tx| {
             let activity = tx.execution.activity()?;
             if let Some(found) = look(activity)? {
-                return Ok(Ok(found));
+                return Ok(ControlFlow::Break(found));
             }
             if activity.outcome().is_some() {
                 // A closed activity never changes, and a later run of its id must not answer for it.
-                return tx.watch(|_| None).map(Err);
+                return tx.watch(|_| None).map(ControlFlow::Continue);
             }
             // An open activity stays the current one until it has been seen to close.
             let watch =
@@ -135,11 +149,13 @@ impl Standalones {
                     Some(activity) => look(activity).transpose(),
                     None => Some(Err(Error::not_found("the activity has been deleted"))),
                 });
-            watch.map(Err)
+            watch.map(ControlFlow::Continue)
         });
         match first_look.await? {
-            Ok(found) => Ok(found),
-            Err(watch) => watch.wait(&self.host.shared, &until).await?.unwrap_or_else(|| Ok(T::default())),
+            ControlFlow::Break(found) => Ok(found),
+            ControlFlow::Continue(watch) => {
+                watch.wait(self.node(), &until).await?.unwrap_or_else(|| Ok(T::default()))
+            }
         }
     }
 }

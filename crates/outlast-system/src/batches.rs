@@ -140,9 +140,10 @@ impl Request for BeganAt {
 impl Batches {
     pub(crate) fn new(engine: &Engine) -> Arc<Self> {
         let (workflows, acts) = (engine.workflows.clone(), Semaphore::new(ACTS_AT_ONCE));
-        let batches = Host::install(&engine.shared, |host| Self { host, workflows, acts });
-        engine.shared.cluster.register::<Act>(&batches);
-        engine.shared.cluster.register::<BeganAt>(&engine.workflows);
+        let batches = Arc::new(Self { host: Host::new(&engine.node), workflows, acts });
+        engine.entities.register(&batches);
+        engine.node.cluster.register::<Act>(&batches);
+        engine.node.cluster.register::<BeganAt>(&engine.workflows);
         batches
     }
 
@@ -151,7 +152,7 @@ impl Batches {
         namespace: NamespaceKey,
         request: StartBatchOperationRequest,
     ) -> Result<()> {
-        let (shared, job_id) = (&self.host.shared, request.job_id.clone());
+        let (node, job_id) = (self.node(), request.job_id.clone());
         // No batch has the empty id. Holding it keeps two starts from both taking the last place.
         let mut starting = self.lock(namespace, "").await;
         let plan = starting.step(Selector::Current, |Transaction { cx, .. }| {
@@ -162,9 +163,9 @@ impl Batches {
         });
         let (targets, running, mut batch) = plan.await?;
         if let Some(query) = targets {
-            batch.expect_targets(shared.count(namespace, Kind::RUN, query).await?.count);
+            batch.expect_targets(node.search.count(namespace, Kind::RUN, query).await?.count);
         }
-        let running = shared.count(namespace, Kind::BATCH, running).await?.count;
+        let running = node.search.count(namespace, Kind::BATCH, running).await?.count;
         self.step(namespace, &job_id, Selector::Current, |tx| {
             tx.execution.start_batch(&tx.cx, batch, running)
         })
@@ -178,7 +179,7 @@ impl Batches {
         job_id: &str,
         input: impl FnOnce(&mut Batch, &Context) -> Result<T> + Send,
     ) -> Result<T> {
-        validate::name(&self.host.shared.limits, "job_id", job_id)?;
+        validate::name(&self.node().limits, "job_id", job_id)?;
         self.step(namespace, job_id, Selector::Current, |tx| input(tx.execution.batch()?, &tx.cx)).await
     }
 
@@ -188,7 +189,7 @@ impl Batches {
         request: ListBatchOperationsRequest,
     ) -> Result<ListBatchOperationsResponse> {
         let (size, token) = (request.page_size, &request.next_page_token);
-        let listed = self.host.shared.list(namespace, Kind::BATCH, Query::default(), size, token).await?;
+        let listed = self.node().search.list(namespace, Kind::BATCH, Query::default(), size, token).await?;
         let infos = listed
             .visibility_records
             .iter()
@@ -202,7 +203,7 @@ impl Batches {
     async fn run(self: &Arc<Self>, namespace: NamespaceKey, command: &BatchCommand) -> Result<Answer> {
         match &command.work {
             Work::List { query, page_token, cutoff } => {
-                let list = |token| self.host.shared.list(namespace, Kind::RUN, query.clone(), 0, token);
+                let list = |token| self.node().search.list(namespace, Kind::RUN, query.clone(), 0, token);
                 let listed = match list(&page_token[..]).await {
                     // A delete that is stored in format 1 was listed in another order. What it has done is gone.
                     Err(Error::Invalid(_)) => list(&[]).await?,
@@ -241,7 +242,7 @@ impl Batches {
             return Ok(false);
         }
         let request = BeganAt { namespace: namespace.0, target: target.clone() };
-        Ok(self.host.shared.cluster.ask(&self.workflows, &request).await? <= time)
+        Ok(self.node().cluster.ask(&self.workflows, &request).await? <= time)
     }
 
     async fn insist(self: &Arc<Self>, namespace: NamespaceKey, order: &Order, target: &Target) -> Result<()> {
@@ -249,7 +250,7 @@ impl Batches {
         let mut pauses = (0..RETRIES).map(|retry| RETRY_FIRST * (1 << retry));
         loop {
             let room = self.acts.acquire().await;
-            let answer = self.host.shared.cluster.ask(self, &act).await;
+            let answer = self.node().cluster.ask(self, &act).await;
             drop(room);
             match (answer, pauses.next()) {
                 (Ok(refusal), _) if refusal.is_empty() => return Ok(()),
@@ -336,8 +337,8 @@ impl Batches {
         let Some((info, history)) = selected else { return Ok(()) };
         let mut events = Vec::new();
         if reset.needs_history() {
-            self.host
-                .shared
+            self.node()
+                .histories
                 .read_each(history, |event| events.push((event.event_type(), event.event_id)))
                 .await?;
         }

@@ -12,8 +12,8 @@ use std::time::Duration;
 pub use archive::{Archive, Roots};
 pub use batches::Batches;
 use outlast_core::{NamespaceKey, Role};
-use outlast_history::Engine;
-use outlast_history::host::Shared;
+use outlast_history::{Engine, Node};
+use outlast_store::Store;
 use replication::{Replicator, Site};
 
 const RECLAIM_EVERY: Duration = Duration::from_secs(5);
@@ -27,20 +27,23 @@ pub struct System {
 }
 
 impl System {
-    /// Must come before the engine starts.
-    pub fn start(engine: &Engine, archive_roots: Roots, site: Site) -> Self {
-        engine.shared.spawn_vital("the loop that gives back space", reclaim(engine.shared.clone()));
+    /// Must come before the engine starts. `store` is the engine's.
+    pub fn start(engine: &Engine, store: Arc<dyn Store>, archive_roots: Roots, site: Site) -> Self {
+        engine
+            .node
+            .supervisor
+            .spawn_vital("the loop that gives back space", reclaim(engine.node.clone(), store.clone()));
         let (archive, batches) = (Archive::new(engine, archive_roots), Batches::new(engine));
-        Self { archive, batches, replicator: Replicator::start(engine, site) }
+        Self { archive, batches, replicator: Replicator::start(engine, store, site) }
     }
 }
 
-async fn reclaim(shared: Arc<Shared>) {
+async fn reclaim(node: Arc<Node>, store: Arc<dyn Store>) {
     let mut has_more = false;
     loop {
         tokio::time::sleep(if has_more { RECLAIM_PAUSE } else { RECLAIM_EVERY }).await;
-        has_more = shared.cluster.owns(NamespaceKey::ROOT.shard(Role::Worker))
-            && shared.store.reclaim().await.unwrap_or_else(|error| {
+        has_more = node.cluster.owns(NamespaceKey::ROOT.shard(Role::Worker))
+            && store.reclaim().await.unwrap_or_else(|error| {
                 tracing::error!(%error, "cannot give back unused space");
                 false
             });

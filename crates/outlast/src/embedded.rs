@@ -57,6 +57,8 @@ pub struct Embedded {
     /// Owns the engine, and stops it when told.
     keeper: JoinHandle<()>,
     stop: CancellationToken,
+    /// Weak, so that closing lets go of the store.
+    store: Weak<dyn Store>,
 }
 
 /// What clients hold. It keeps the engine running, but does not keep a closed one's store open.
@@ -90,9 +92,11 @@ impl Embedded {
                 "an embedded engine needs a file; a database needs a server"
             );
             keep_closed_workflows(settings, store.clone(), world.clone()).await?;
-            start_engine(settings, store, Cluster::alone(), world, async |_| Ok(())).await
+            let frontend =
+                start_engine(settings, store.clone(), Cluster::alone(), world, async |_| Ok(())).await?;
+            Ok((frontend, store))
         };
-        let frontend = started.await.map_err(|error| Error::new(format!("{error:#}")))?;
+        let (frontend, store) = started.await.map_err(|error| Error::new(format!("{error:#}")))?;
         let (stop, calls) = (CancellationToken::new(), TaskTracker::new());
         let door = Arc::new(Door {
             frontend: Arc::downgrade(&frontend),
@@ -101,12 +105,17 @@ impl Embedded {
             _stop: stop.clone().drop_guard(),
         });
         let (stopped, kept) = (stop.clone().cancelled_owned(), frontend.clone());
+        let weak_store = Arc::downgrade(&store);
         let keeper = tokio::spawn(async move {
             stopped.await;
             calls.close();
-            stop_engine(kept, calls.wait()).await;
+            stop_engine(kept, store, calls.wait()).await;
         });
-        Ok((Self { door, keeper, stop }, frontend))
+        Ok((Self { door, keeper, stop, store: weak_store }, frontend))
+    }
+
+    pub(crate) fn store(&self) -> Option<Arc<dyn Store>> {
+        self.store.upgrade()
     }
 
     /// A client of the namespace `default`.
@@ -133,17 +142,17 @@ async fn keep_closed_workflows(
     store: Arc<dyn Store>,
     world: Arc<dyn World>,
 ) -> anyhow::Result<()> {
-    let engine = Engine::open(store, Cluster::alone(), world, settings.engine.clone()).await?;
+    let engine = Engine::open(store, Cluster::alone(), world, None, settings.engine.clone()).await?;
     let raised = raise_retention(&engine).await;
-    engine.shared.stop().await;
+    engine.node.supervisor.stop().await;
     raised
 }
 
 async fn raise_retention(engine: &Engine) -> anyhow::Result<()> {
-    if engine.shared.registry().iter().next().is_none() {
+    if engine.node.registry.snapshot().iter().next().is_none() {
         register(engine, NAMESPACE).await?;
     }
-    let is_due = engine.shared.registry().find(NAMESPACE).is_some_and(|it| {
+    let is_due = engine.node.registry.snapshot().find(NAMESPACE).is_some_and(|it| {
         it.retention() == SERVER_RETENTION
             && it.replication.is_none()
             && !it.info.data.contains_key(RAISED_BY)
@@ -168,12 +177,12 @@ impl Door {
         let frontend = self.frontend.upgrade().filter(|_| !self.calls.is_closed());
         let frontend =
             frontend.ok_or_else(|| Status::failed_precondition("the embedded engine is closed"))?;
-        let shared = frontend.engine().shared.clone();
+        let node = frontend.engine().node.clone();
         // In the caller's own task, a call that was left unpolled would keep its workflow's turn.
         let answer = AbortOnDropHandle::new(self.calls.spawn_on(frontend.answer(request), &self.runtime));
         tokio::select! {
             biased;
-            cause = shared.failed() => Err(Status::failed_precondition(cause)),
+            cause = node.supervisor.failed() => Err(Status::failed_precondition(cause)),
             answer = answer => answer.map_err(|error| Status::unavailable(error.to_string())),
         }
     }

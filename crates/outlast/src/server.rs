@@ -8,8 +8,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use outlast_cluster::Cluster;
 use outlast_core::{Role, Time};
 use outlast_frontend::{Frontend, Listener};
-use outlast_history::host::mark_restored;
-use outlast_history::{Engine, World};
+use outlast_history::{Engine, Outside, World, mark_restored};
 use outlast_store::{ID_BYTES_MAX, Location, Store};
 use outlast_system::{Roots, System};
 use tokio::net::TcpListener;
@@ -38,6 +37,7 @@ impl World for RealWorld {
 
 pub struct Server {
     frontend: Arc<Frontend>,
+    store: Arc<dyn Store>,
     /// A node without the frontend role has none.
     pub grpc_address: Option<SocketAddr>,
     pub http_address: Option<SocketAddr>,
@@ -86,7 +86,7 @@ impl Server {
         let (mut clients, mut peers) = (Listeners::default(), Listeners::default());
         let (cluster, cluster_address) = (node.cluster.clone(), node.address.clone());
         peers.tasks.spawn(node.serve(peers.stop.clone()));
-        let frontend = start_engine(settings, store, cluster, world, prepare).await?;
+        let frontend = start_engine(settings, store.clone(), cluster, world, prepare).await?;
         // Under a name that another has led here, TLS would fail and no credentials would be sent.
         let hosts = settings.http_hosts.split(',').chain(settings.http_listen.split(':').next());
         let hosts =
@@ -103,13 +103,13 @@ impl Server {
             clients.tasks.spawn(outlast_frontend::serve_http(frontend.clone(), listener(http), hosts, pages));
         }
         let drain_delay = Duration::from_secs(settings.drain_seconds as u64);
-        Ok(Self { frontend, grpc_address, http_address, cluster_address, drain_delay, clients, peers })
+        Ok(Self { frontend, store, grpc_address, http_address, cluster_address, drain_delay, clients, peers })
     }
 
     /// Ready once the server has hit a fault of its own that it cannot go on from. The process should then end.
     pub async fn failed(&mut self) -> anyhow::Error {
         tokio::select! {
-            cause = self.frontend.engine().shared.failed() => anyhow!(cause),
+            cause = self.frontend.engine().node.supervisor.failed() => anyhow!(cause),
             Some(Err(panic)) = self.clients.tasks.join_next() => anyhow!("a listener has stopped: {panic}"),
             Some(Err(panic)) = self.peers.tasks.join_next() => anyhow!("the listener for nodes has stopped: {panic}"),
         }
@@ -117,7 +117,7 @@ impl Server {
 
     /// Ends the polls, hands over its shards, lets the other calls finish, and waits for the last commit.
     pub async fn stop(self) {
-        let Self { frontend, clients, peers, .. } = self;
+        let Self { frontend, store, clients, peers, .. } = self;
         frontend.retire();
         tokio::time::sleep(self.drain_delay).await;
         clients.stop.cancel();
@@ -126,7 +126,7 @@ impl Server {
             peers.stop.cancel();
             peers.tasks.join_all().await;
         };
-        stop_engine(frontend, calls).await;
+        stop_engine(frontend, store, calls).await;
     }
 }
 
@@ -170,9 +170,9 @@ pub(crate) async fn start_engine(
         &settings.engine.limits,
     )?;
     let site = settings.replication.site(settings.security.has_tls())?;
-    let engine = Engine::open(store, cluster, world, settings.engine.clone()).await?;
-    outside.into_iter().for_each(|outside| engine.workflows.set_outside(Arc::new(outside)));
-    let system = System::start(&engine, archive_roots, site);
+    let outside = outside.map(|client| Arc::new(client) as Arc<dyn Outside>);
+    let engine = Engine::open(store.clone(), cluster, world, outside, settings.engine.clone()).await?;
+    let system = System::start(&engine, store, archive_roots, site);
     let frontend = Frontend::new(engine, system);
     let engine = frontend.engine();
     engine.start().await.context("cannot start")?;
@@ -181,10 +181,8 @@ pub(crate) async fn start_engine(
 }
 
 /// Ends by closing the store. `calls` is ready once no call is in flight.
-pub(crate) async fn stop_engine(frontend: Arc<Frontend>, calls: impl Future) {
-    let shared = &frontend.engine().shared;
-    shared.wind_down(calls).await;
-    let store = shared.store.clone();
+pub(crate) async fn stop_engine(frontend: Arc<Frontend>, store: Arc<dyn Store>, calls: impl Future) {
+    frontend.engine().node.wind_down(calls).await;
     drop(frontend);
     // A read that nobody waits for any more may still hold the store, and so its lock.
     let released = async {

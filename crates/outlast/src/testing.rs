@@ -24,10 +24,11 @@ use std::time::{Duration, Instant, SystemTime};
 
 use outlast_core::run::Run;
 use outlast_core::{Entity, Kind, RowId, Selector, Tombstone};
-use outlast_history::host::{Shared, TimeSkippingClock};
+use outlast_history::{Node, TimeSkippingClock};
 use outlast_proto::api::{EventKind, HistoryEvent, PendingActivityState};
 use outlast_sdk::worker::RunningWorker;
 use outlast_sdk::{Client, Data, Replayer, Result, TaskQueue, Worker, WorkflowHandle};
+use outlast_store::Store;
 
 use crate::server::RealWorld;
 use crate::settings::IN_MEMORY;
@@ -58,7 +59,8 @@ pub struct Environment {
     /// The real time after which a wait gives up, and says what each workflow waits for. At first a minute.
     pub patience: Duration,
     client: Client,
-    shared: Arc<Shared>,
+    node: Arc<Node>,
+    store: Arc<dyn Store>,
     clock: Arc<TimeSkippingClock>,
     workers: BTreeMap<String, (RunningWorker, Replayer)>,
     /// Runs that were replayed, and will do nothing more.
@@ -72,9 +74,10 @@ impl Environment {
         settings.store = IN_MEMORY.to_owned();
         let (embedded, frontend) =
             Embedded::open_in(Arc::new(clock.clone()), &settings).await.expect(IN_ORDER);
-        let (client, shared) = (embedded.client(), frontend.engine().shared.clone());
+        let (client, node) = (embedded.client(), frontend.engine().node.clone());
+        let store = embedded.store().expect(IN_ORDER);
         let (workers, finished) = Default::default();
-        Self { patience: Duration::from_mins(1), client, shared, clock, workers, finished }
+        Self { patience: Duration::from_mins(1), client, node, store, clock, workers, finished }
     }
 
     /// Starts a worker on a queue, in place of the one before, as a deploy would.
@@ -102,8 +105,8 @@ impl Environment {
 
     /// Lets the work in hand finish, and then all that falls due within `duration`.
     pub async fn sleep(&mut self, duration: Duration) {
-        let (clock, shared) = (self.clock.clone(), self.shared.clone());
-        self.supervise(clock.skip(&shared, duration)).await;
+        let (clock, node) = (self.clock.clone(), self.node.clone());
+        self.supervise(clock.skip(&node.matching, duration)).await;
     }
 
     /// Skips time until the workflow has ended, and gives its result.
@@ -133,7 +136,7 @@ impl Environment {
 
     /// All that have not finished.
     async fn runs(&self) -> Vec<Run> {
-        let (store, mut runs) = (&self.shared.store, Vec::new());
+        let (store, mut runs) = (&self.store, Vec::new());
         for (entity_id, row_id) in store.scan(RowId(0), i32::MAX as usize).await.expect(IN_ORDER) {
             if entity_id.kind == Kind::RUN
                 && !self.finished.contains(&row_id)
@@ -169,7 +172,7 @@ impl Environment {
     }
 
     async fn history(&self, row_id: RowId) -> Vec<HistoryEvent> {
-        let batches = self.shared.store.events(row_id, 1..i64::MAX, usize::MAX).await.expect(IN_ORDER);
+        let batches = self.store.events(row_id, 1..i64::MAX, usize::MAX).await.expect(IN_ORDER);
         batches.iter().flat_map(|batch| batch.decode().expect(IN_ORDER)).collect()
     }
 }

@@ -2,6 +2,7 @@
 
 use outlast_core::run::{ActivityChange, ActivityRef, ActivityReport, ActivitySelector};
 use outlast_core::{Error, NamespaceKey, Result, require, validate};
+use outlast_history::OwnerKind;
 use outlast_proto::api::*;
 use outlast_proto::token::TaskKind;
 
@@ -50,14 +51,15 @@ impl Subject {
     ) -> Result<RecordActivityTaskHeartbeatResponse> {
         let Self { namespace, execution, activity, identity } = self;
         validate::length(call.limits(), "identity", &identity)?;
-        let standalone_id = match &activity {
-            ActivityRef::Token(token) => token.is_standalone().then_some(&token.workflow_id),
-            ActivityRef::Id(id) => execution.workflow_id.is_empty().then_some(id),
+        let (owner, activity_id) = match &activity {
+            ActivityRef::Token(token) => (OwnerKind::of_token(token), &token.workflow_id),
+            ActivityRef::Id(id) => (OwnerKind::of_workflow_id(&execution.workflow_id), id),
         };
-        if let Some(id) = standalone_id {
+        if owner == OwnerKind::Standalone {
             let standalones = &call.engine().standalones;
-            let step = standalones
-                .on(namespace, id, &execution.run_id, |it, cx| it.report(cx, &activity, report, &identity));
+            let step = standalones.on(namespace, activity_id, &execution.run_id, |it, cx| {
+                it.report(cx, &activity, report, &identity)
+            });
             return Box::pin(step).await;
         }
         let step = call.workflows().on_run(namespace, &execution, |run, cx| {

@@ -1,7 +1,7 @@
 //! `TestService`, with which tests steer a clock that skips. Any other server refuses it.
 
 use outlast_core::{Error, Result, Time, validate};
-use outlast_history::host::TimeSkippingClock;
+use outlast_history::TimeSkippingClock;
 use outlast_proto::test_service::*;
 
 use crate::call::Call;
@@ -16,7 +16,7 @@ pub fn add(routes: &mut Routes) {
 
 fn skipping_clock(call: &Call) -> Result<&TimeSkippingClock> {
     let refusal = || Error::Unimplemented("time skips only on a test server, which is `outlast PORT`".into());
-    call.shared().world.skipping_clock().map(|skipping_clock| &**skipping_clock).ok_or_else(refusal)
+    call.node().world.skipping_clock().map(|skipping_clock| &**skipping_clock).ok_or_else(refusal)
 }
 
 async fn lock(call: Call, _: LockTimeSkippingRequest) -> Result<LockTimeSkippingResponse> {
@@ -48,7 +48,7 @@ async fn skip(call: Call, request: SleepRequest) -> Result<SleepResponse> {
     let (skipping_clock, duration) =
         (skipping_clock(&call)?, validate::duration("duration", request.duration)?);
     // However busy the engine is, it takes no longer than a real sleep.
-    _ = tokio::time::timeout(duration, skipping_clock.skip(call.shared(), duration)).await;
+    _ = tokio::time::timeout(duration, skipping_clock.skip(&call.node().matching, duration)).await;
     Ok(Default::default())
 }
 

@@ -24,14 +24,14 @@ mod workflows;
 
 use std::sync::Arc;
 
-use outlast_history::host::Shared;
+use crate::Frontend;
 
 use crate::routes::Routes;
 
 /// What handlers ask of other nodes.
-pub fn register(shared: &Arc<Shared>) {
-    survey::register(shared);
-    workers::register(shared);
+pub fn register(frontend: &Arc<Frontend>) {
+    survey::register(&frontend.engine.node);
+    workers::register(frontend);
 }
 
 pub fn routes() -> Routes {

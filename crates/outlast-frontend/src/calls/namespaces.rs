@@ -125,7 +125,7 @@ fn by_name_or_id(call: &Call, name: &str, id: &str) -> Result<Arc<Namespace>> {
     if !name.is_empty() || id.is_empty() {
         return call.registration(name);
     }
-    let found = call.shared().registry().iter().find(|namespace| namespace.id() == id).cloned();
+    let found = call.node().registry.snapshot().iter().find(|namespace| namespace.id() == id).cloned();
     found.ok_or_else(|| Error::NamespaceNotFound(id.chars().take(1000).collect()))
 }
 
@@ -133,7 +133,7 @@ async fn list(call: Call, request: ListNamespacesRequest) -> Result<ListNamespac
     let most = call.limits().list_page_rows.max(1);
     let count =
         usize::try_from(request.page_size).ok().filter(|count| (1..most).contains(count)).unwrap_or(most);
-    let registry = call.shared().registry();
+    let registry = call.node().registry.snapshot();
     let mut rest = registry
         .iter()
         .filter(|namespace| call.may(Right::Look, namespace.name()))

@@ -22,13 +22,13 @@ fn approve(call: &Call, spec: Option<EndpointSpec>) -> Result<EndpointSpec> {
     if let Some(endpoint_target::Variant::External(it)) =
         spec.target.as_ref().and_then(|it| it.variant.as_ref())
     {
-        call.workflows().outside()?.approve(&it.url, true)?;
+        call.workflows().approve_endpoint_url(&it.url)?;
     }
     Ok(spec)
 }
 
 async fn create(call: Call, request: CreateNexusEndpointRequest) -> Result<CreateNexusEndpointResponse> {
-    let (spec, secret) = (approve(&call, request.spec)?, [(); 2].map(|()| call.shared().world.entropy()));
+    let (spec, secret) = (approve(&call, request.spec)?, [(); 2].map(|()| call.node().world.entropy()));
     let edit =
         call.engine().namespaces.edit_cluster(|cx, cluster| cluster.endpoints.create(cx, spec, secret));
     Ok(CreateNexusEndpointResponse { endpoint: Some(edit.await?) })
@@ -48,14 +48,14 @@ async fn delete(call: Call, request: DeleteNexusEndpointRequest) -> Result<Delet
 }
 
 async fn get(call: Call, request: GetNexusEndpointRequest) -> Result<GetNexusEndpointResponse> {
-    let endpoint = call.shared().registry().endpoints().find(&request.id)?.1.clone();
+    let endpoint = call.node().registry.snapshot().endpoints().find(&request.id)?.1.clone();
     Ok(GetNexusEndpointResponse { endpoint: Some(endpoint) })
 }
 
 async fn list(call: Call, request: ListNexusEndpointsRequest) -> Result<ListNexusEndpointsResponse> {
     let count = usize::try_from(request.page_size).map_err(|_| Error::invalid("page_size is negative"))?;
     let count = if count == 0 { PAGE_DEFAULT } else { count }.min(call.limits().list_page_rows.max(1));
-    let registry = call.shared().registry();
+    let registry = call.node().registry.snapshot();
     let mut rest = registry.endpoints().iter().filter(|(name, _)| {
         name.as_bytes() >= request.next_page_token.as_slice()
             && (request.name.is_empty() || request.name == *name)

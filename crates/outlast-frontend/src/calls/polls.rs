@@ -56,25 +56,25 @@ fn poll(
     if call.timeout().is_some_and(|timeout| timeout < POLL_TIMEOUT_MIN) {
         return Err(Error::Precondition(format!("a poll needs a deadline of at least {POLL_TIMEOUT_MIN:?}")));
     }
-    let (now, until) = (call.shared().world.now(), call.long_poll(POLL_WAIT));
+    let (now, until) = (call.node().world.now(), call.long_poll(POLL_WAIT));
     Ok(Poll { queue, identity, worker_key, version, rate: None, is_sticky: false, now, until })
 }
 
 async fn poll_workflow_task(call: Call, request: PollWorkflowTaskQueueRequest) -> Result<Encoded> {
     let is_sticky = request.task_queue.as_ref().is_some_and(|queue| queue.kind() == TaskQueueKind::Sticky);
-    call.workflows().poll(Poll { is_sticky, ..poll!(call, request, Workflow) }).await.map(Encoded)
+    call.dispatcher().poll(Poll { is_sticky, ..poll!(call, request, Workflow) }).await.map(Encoded)
 }
 
 async fn poll_activity_task(call: Call, request: PollActivityTaskQueueRequest) -> Result<Encoded> {
     let poll = poll!(call, request, Activity);
     let rate = request.task_queue_metadata.and_then(|metadata| metadata.max_tasks_per_second);
     require!(rate.is_none_or(|rate| rate >= 0.0), "max_tasks_per_second is negative or not a number");
-    call.workflows().poll(Poll { rate: rate.filter(|rate| rate.is_finite()), ..poll }).await.map(Encoded)
+    call.dispatcher().poll(Poll { rate: rate.filter(|rate| rate.is_finite()), ..poll }).await.map(Encoded)
 }
 
 async fn poll_nexus_task(call: Call, request: PollNexusTaskQueueRequest) -> Result<Encoded> {
     let poll = poll!(call, request, Nexus);
-    call.shared().cluster.require(poll.queue.shard())?;
+    call.node().cluster.require(poll.queue.shard())?;
     workers::record_in_passing(&call, poll.queue.namespace, request.worker_heartbeat).await;
-    call.workflows().poll(poll).await.map(Encoded)
+    call.dispatcher().poll(poll).await.map(Encoded)
 }

@@ -6,7 +6,7 @@ use outlast_core::deployment::VersionId;
 use outlast_core::namespace::Namespace;
 use outlast_core::queue::{PRIORITY_LEVELS, WHOLE_QUEUE};
 use outlast_core::{Context, QueueId, Result, require, validate, wire_span};
-use outlast_history::host::Shared;
+use outlast_history::Node;
 use outlast_matching::{RATE_PERIOD, UNLIMITED_RATE};
 use outlast_proto::api::describe_task_queue_response::EffectiveRateLimit;
 use outlast_proto::api::*;
@@ -69,10 +69,10 @@ async fn describe_kind(
 ) -> Result<DescribeTaskQueueResponse> {
     let queue =
         queue_id(call, &request.namespace, kind, request.task_queue.clone().unwrap_or_default().name)?;
-    call.shared().cluster.require(queue.shard())?;
+    call.node().cluster.require(queue.shard())?;
     let namespace = call.namespace(&request.namespace)?;
-    let (policy, now) = (namespace.policy(&queue), call.shared().world.now());
-    let status = call.shared().matching.status(&queue, None, now);
+    let (policy, now) = (namespace.policy(&queue), call.node().world.now());
+    let status = call.node().matching.status(&queue, None, now);
     let rate = policy.rate().map(|rate| (rate, RateLimitSource::Api));
     let rate = rate.or(status.worker_rate.map(|rate| (rate, RateLimitSource::Worker)));
     let mut response = DescribeTaskQueueResponse {
@@ -86,7 +86,7 @@ async fn describe_kind(
         ..Default::default()
     };
     if request.report_stats || request.include_task_queue_status {
-        let (total, by_priority_level) = stats(call.shared(), &queue, None).await?;
+        let (total, by_priority_level) = stats(call.node(), &queue, None).await?;
         response.task_queue_status = request.include_task_queue_status.then(|| TaskQueueStatus {
             backlog_count_hint: total.approximate_backlog_count,
             rate_per_second: rate.map_or(UNLIMITED_RATE, |(rate, _)| rate),
@@ -100,18 +100,18 @@ async fn describe_kind(
 
 /// Of all priority levels together, and of each that is in use. It may be confined to what one version serves.
 pub async fn stats(
-    shared: &Shared,
+    node: &Node,
     queue: &QueueId,
     only: Option<VersionId>,
 ) -> Result<(TaskQueueStats, Vec<(i32, TaskQueueStats)>)> {
-    let (now, mut sizes) = (shared.world.now(), Vec::new());
-    let status = shared.matching.status(queue, only, now);
+    let (now, mut sizes) = (node.world.now(), Vec::new());
+    let status = node.matching.status(queue, only, now);
     let version_queues =
-        shared.registry().by_key(queue.namespace).map(|it| it.deployments().version_queues(queue));
+        node.registry.snapshot().by_key(queue.namespace).map(|it| it.deployments().version_queues(queue));
     for (version_queue, version_id) in version_queues.unwrap_or_default() {
         if only.is_none_or(|only| only == version_id) {
             sizes.extend(
-                shared.matching.backlog_size(&queue.clone().in_version_queue(version_queue), now).await?,
+                node.matching.backlog_size(&queue.clone().in_version_queue(version_queue), now).await?,
             );
         }
     }
@@ -199,7 +199,7 @@ async fn caps(call: Call, request: QueueCapsRequest) -> Result<QueueCapsResponse
     let mut response = QueueCapsResponse::default();
     let kinds = [(activity_queue, &mut response.activities), (workflow_queue, &mut response.workflows)];
     for ((queue, Caps { whole_queue, each_key, keys: usages }), policy) in kinds.into_iter().zip(policies) {
-        let taken = call.shared().store.permits(&queue, keys.iter().cloned().collect()).await?;
+        let taken = call.dispatcher().permits_taken(&queue, keys.iter().cloned().collect()).await?;
         let usage =
             |(key, running): (&String, u64)| (key.clone(), Usage { running, running_max: policy.cap(key) });
         usages.extend(keys.iter().zip(taken).map(usage));

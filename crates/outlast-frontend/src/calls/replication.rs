@@ -58,7 +58,7 @@ async fn list(call: Call, _: ListClustersRequest) -> Result<ListClustersResponse
     };
     let own_id = call.engine().namespaces.cluster_id().await?;
     let own = cluster(call.replicator().cluster_name(), own_id, String::new(), true);
-    let peers = call.shared().registry().cluster().peers.clone().into_iter();
+    let peers = call.node().registry.snapshot().cluster().peers.clone().into_iter();
     let peers = peers.map(|(name, peer)| cluster(&name, peer.id, peer.address, peer.is_enabled));
     Ok(ListClustersResponse {
         clusters: [own].into_iter().chain(peers).collect(),

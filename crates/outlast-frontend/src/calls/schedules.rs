@@ -54,7 +54,7 @@ async fn count(call: Call, request: CountSchedulesRequest) -> Result<CountSchedu
     use count_schedules_response::AggregationGroup;
     let namespace = call.namespace(&request.namespace)?;
     let query = Query::parse(&request.query, Schedule::ATTRIBUTE_SCHEMA, &namespace, call.limits())?;
-    let counted = call.shared().count(namespace.key(), Kind::SCHEDULE, query).await?;
+    let counted = call.node().search.count(namespace.key(), Kind::SCHEDULE, query).await?;
     let groups = counted
         .groups
         .into_iter()

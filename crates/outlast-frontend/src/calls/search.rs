@@ -25,8 +25,11 @@ async fn page(
     token: &[u8],
 ) -> Result<(Vec<WorkflowExecutionInfo>, Vec<u8>)> {
     let namespace = call.namespace(namespace)?;
-    let listed =
-        call.shared().list(namespace.key(), Kind::RUN, parse(call, &namespace, query)?, size, token).await?;
+    let listed = call
+        .node()
+        .search
+        .list(namespace.key(), Kind::RUN, parse(call, &namespace, query)?, size, token)
+        .await?;
     let executions = listed.visibility_records.iter().map(|visibility| visibility.run_info(&namespace));
     Ok((executions.collect::<Result<_>>()?, listed.next_page_token))
 }
@@ -49,8 +52,11 @@ async fn count(
 ) -> Result<CountWorkflowExecutionsResponse> {
     use count_workflow_executions_response::AggregationGroup;
     let namespace = call.namespace(&request.namespace)?;
-    let counted =
-        call.shared().count(namespace.key(), Kind::RUN, parse(&call, &namespace, &request.query)?).await?;
+    let counted = call
+        .node()
+        .search
+        .count(namespace.key(), Kind::RUN, parse(&call, &namespace, &request.query)?)
+        .await?;
     let groups = counted
         .groups
         .into_iter()

@@ -70,7 +70,8 @@ async fn delete(
 async fn list(call: Call, request: ListActivityExecutionsRequest) -> Result<ListActivityExecutionsResponse> {
     let (namespace, token) = (call.namespace(&request.namespace)?, &request.next_page_token);
     let query = Query::parse(&request.query, Standalone::ATTRIBUTE_SCHEMA, &namespace, call.limits())?;
-    let listed = call.shared().list(namespace.key(), Kind::ACTIVITY, query, request.page_size, token).await?;
+    let listed =
+        call.node().search.list(namespace.key(), Kind::ACTIVITY, query, request.page_size, token).await?;
     let executions =
         listed.visibility_records.iter().map(|it| it.activity_info(&namespace)).collect::<Result<_>>()?;
     Ok(ListActivityExecutionsResponse { executions, next_page_token: listed.next_page_token })
@@ -83,7 +84,7 @@ async fn count(
     use count_activity_executions_response::AggregationGroup;
     let namespace = call.namespace(&request.namespace)?;
     let query = Query::parse(&request.query, Standalone::ATTRIBUTE_SCHEMA, &namespace, call.limits())?;
-    let counted = call.shared().count(namespace.key(), Kind::ACTIVITY, query).await?;
+    let counted = call.node().search.count(namespace.key(), Kind::ACTIVITY, query).await?;
     let groups = counted
         .groups
         .into_iter()

@@ -7,7 +7,7 @@ use std::time::Duration;
 use outlast_cluster::Request;
 use outlast_core::queue::WHOLE_QUEUE;
 use outlast_core::{NamespaceKey, QueueId, Result, Role};
-use outlast_history::host::Shared;
+use outlast_history::Node;
 use outlast_proto::api::TaskQueueType;
 use outlast_proto::own::{SurveyRequest, SurveyResponse, SurveyedPollerGroup, SurveyedQueue};
 use prost::Message;
@@ -19,8 +19,8 @@ pub fn add(routes: &mut Routes) {
     routes.add(survey);
 }
 
-pub fn register(shared: &Arc<Shared>) {
-    shared.cluster.register::<PolledQueues>(shared);
+pub fn register(node: &Arc<Node>) {
+    node.cluster.register::<PolledQueues>(node);
 }
 
 #[derive(Message)]
@@ -39,16 +39,16 @@ struct Polled {
 
 impl Request for PolledQueues {
     const METHOD: &str = "PolledQueues";
-    type Service = Shared;
+    type Service = Node;
     type Reply = Polled;
 
-    async fn serve(&self, shared: &Arc<Shared>) -> Result<Polled> {
+    async fn serve(&self, node: &Arc<Node>) -> Result<Polled> {
         let mut polled = Polled::default();
-        for (id, is_sticky, idle) in shared.matching.polled(NamespaceKey(self.namespace)) {
+        for (id, is_sticky, idle) in node.matching.polled(NamespaceKey(self.namespace)) {
             if is_sticky {
                 polled.sticky.push(id.name);
             } else if let Some(idle) = idle {
-                let poller_groups = shared.matching.idle_by_version(&id).into_iter();
+                let poller_groups = node.matching.idle_by_version(&id).into_iter();
                 let poller_groups = poller_groups
                     .map(|(version, idle)| SurveyedPollerGroup { version, idle_ms: millis(idle) })
                     .collect();
@@ -72,27 +72,32 @@ fn unused(QueueId { name, kind, .. }: QueueId) -> SurveyedQueue {
 }
 
 async fn survey(call: Call, request: SurveyRequest) -> Result<SurveyResponse> {
-    let (namespace, shared) = (call.key(&request.namespace)?, call.shared());
+    let (namespace, node) = (call.key(&request.namespace)?, call.node());
     let (nodes, question) =
-        (shared.cluster.nodes_with(Role::Matching), PolledQueues { namespace: namespace.0 });
+        (node.cluster.nodes_with(Role::Matching), PolledQueues { namespace: namespace.0 });
     let (mut queues, mut sticky) = (BTreeMap::new(), BTreeSet::new());
     // A node that is left out would make its queues seem to have no worker.
-    for answer in shared.cluster.ask_each(&nodes, &question).await {
+    for answer in node.cluster.ask_each(&nodes, &question).await {
         let polled = answer?;
         let normal = polled.normal.into_iter().filter(|queue| queue.kind() != TaskQueueType::Nexus);
         queues.extend(normal.map(|queue| ((queue.name.clone(), queue.kind()), queue)));
         sticky.extend(polled.sticky);
     }
-    let in_use = if request.counts_work { shared.store.queues().await? } else { Vec::new() };
+    let in_use = if request.counts_work { call.dispatcher().queues_in_use().await? } else { Vec::new() };
     for id in in_use {
         if id.namespace == namespace && !sticky.contains(&id.name) {
-            let sizes = shared.matching.backlog_size(&id, shared.world.now()).await?;
+            let sizes = node.matching.backlog_size(&id, node.world.now()).await?;
             let running = match id.kind {
-                TaskQueueType::Activity => shared.store.permits(&id, vec![WHOLE_QUEUE.to_owned()]).await?[0],
+                TaskQueueType::Activity => {
+                    call.dispatcher().permits_taken(&id, vec![WHOLE_QUEUE.to_owned()]).await?[0]
+                }
                 _ => 0,
             };
-            let pin =
-                shared.registry().by_key(namespace).and_then(|it| it.deployments().pinned_to(&id).cloned());
+            let pin = node
+                .registry
+                .snapshot()
+                .by_key(namespace)
+                .and_then(|it| it.deployments().pinned_to(&id).cloned());
             // Each version queue of a queue adds to it.
             let id = id.whole().into_owned();
             let queue = queues.entry((id.name.clone(), id.kind)).or_insert_with(|| unused(id));
@@ -105,9 +110,9 @@ async fn survey(call: Call, request: SurveyRequest) -> Result<SurveyResponse> {
     }
     let limit = |limit: usize| limit.try_into().unwrap_or(i64::MAX);
     Ok(SurveyResponse {
-        now: shared.world.now().wire(),
-        history_events_max: limit(shared.limits.history_events),
-        history_bytes_max: limit(shared.limits.history_bytes),
+        now: node.world.now().wire(),
+        history_events_max: limit(node.limits.history_events),
+        history_bytes_max: limit(node.limits.history_bytes),
         queues: queues.into_values().collect(),
     })
 }

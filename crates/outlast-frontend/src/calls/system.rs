@@ -40,14 +40,14 @@ async fn cluster_info(call: Call, _: GetClusterInfoRequest) -> Result<GetCluster
         cluster_id: call.engine().namespaces.cluster_id().await?,
         cluster_name: call.replicator().cluster_name().to_owned(),
         history_shard_count: 1,
-        persistence_store: call.shared().store.name().to_owned(),
-        visibility_store: call.shared().store.name().to_owned(),
+        persistence_store: call.node().store_name().to_owned(),
+        visibility_store: call.node().store_name().to_owned(),
         ..Default::default()
     })
 }
 
 async fn cluster_status(call: Call, _: ClusterStatusRequest) -> Result<ClusterStatusResponse> {
-    Ok(call.shared().cluster_status().await)
+    Ok(outlast_history::cluster_status(call.node()).await)
 }
 
 async fn health(call: Call, request: HealthCheckRequest) -> Result<HealthCheckResponse> {

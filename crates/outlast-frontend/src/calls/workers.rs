@@ -6,12 +6,13 @@ use std::time::Duration;
 use outlast_cluster::Request;
 use outlast_core::search::{Filter, Query};
 use outlast_core::{Error, NamespaceKey, QueueId, Result, Role, require, validate};
-use outlast_history::host::Shared;
+use outlast_history::Node;
 use outlast_matching::{WORKER_ATTRIBUTE_SCHEMA, Worker};
 use outlast_proto::api::*;
 use prost::Message;
 use tokio::time::timeout;
 
+use crate::Frontend;
 use crate::call::Call;
 use crate::routes::Routes;
 
@@ -24,14 +25,15 @@ pub fn add(routes: &mut Routes) {
     routes.add(heartbeat).add(shut_down).add(describe).add(list).add(count);
 }
 
-pub fn register(shared: &Arc<Shared>) {
-    shared.cluster.register::<Beats>(shared);
-    shared.cluster.register::<WorkerShutdown>(shared);
+pub fn register(frontend: &Arc<Frontend>) {
+    let node = &frontend.engine.node;
+    node.cluster.register::<Beats>(frontend);
+    node.cluster.register::<WorkerShutdown>(node);
 }
 
 /// One node keeps all the workers of a namespace.
-fn require_home(shared: &Shared, namespace: NamespaceKey) -> Result<()> {
-    shared.cluster.require(namespace.shard(Role::Matching))
+fn require_home(node: &Node, namespace: NamespaceKey) -> Result<()> {
+    node.cluster.require(namespace.shard(Role::Matching))
 }
 
 #[derive(Message)]
@@ -44,13 +46,14 @@ struct Beats {
 
 impl Request for Beats {
     const METHOD: &str = "Beats";
-    type Service = Shared;
+    type Service = Frontend;
     type Reply = ();
 
-    async fn serve(&self, shared: &Arc<Shared>) -> Result<()> {
-        let (namespace, now) = (NamespaceKey(self.namespace), shared.world.now());
-        require_home(shared, namespace)?;
-        self.beats.iter().try_for_each(|beat| shared.workers.record(&shared.limits, namespace, beat, now))
+    async fn serve(&self, frontend: &Arc<Frontend>) -> Result<()> {
+        let node = &frontend.engine.node;
+        let (namespace, now) = (NamespaceKey(self.namespace), node.world.now());
+        require_home(node, namespace)?;
+        self.beats.iter().try_for_each(|beat| frontend.workers.record(&node.limits, namespace, beat, now))
     }
 }
 
@@ -59,13 +62,13 @@ async fn heartbeat(
     request: RecordWorkerHeartbeatRequest,
 ) -> Result<RecordWorkerHeartbeatResponse> {
     let beats = Beats { namespace: call.key(&request.namespace)?.0, beats: request.worker_heartbeat };
-    beats.serve(call.shared()).await.map(|()| Default::default())
+    beats.serve(&call.frontend).await.map(|()| Default::default())
 }
 
 pub async fn record_in_passing(call: &Call, namespace: NamespaceKey, beats: Vec<WorkerHeartbeat>) {
     if !beats.is_empty() {
-        let (shared, beats) = (call.shared(), Beats { namespace: namespace.0, beats });
-        _ = timeout(ASIDE_MAX, shared.cluster.ask(shared, &beats)).await;
+        let (node, beats) = (call.node(), Beats { namespace: namespace.0, beats });
+        _ = timeout(ASIDE_MAX, node.cluster.ask(&call.frontend, &beats)).await;
     }
 }
 
@@ -82,13 +85,12 @@ struct WorkerShutdown {
 
 impl Request for WorkerShutdown {
     const METHOD: &str = "Farewell";
-    type Service = Shared;
+    type Service = Node;
     type Reply = ();
 
-    async fn serve(&self, shared: &Arc<Shared>) -> Result<()> {
+    async fn serve(&self, node: &Arc<Node>) -> Result<()> {
         let (namespace, name) = (NamespaceKey(self.namespace), self.sticky_queue.clone());
-        shared
-            .matching
+        node.matching
             .release_worker(&self.worker_key, &QueueId { namespace, kind: TaskQueueType::Workflow, name });
         Ok(())
     }
@@ -96,7 +98,7 @@ impl Request for WorkerShutdown {
 
 async fn shut_down(call: Call, request: ShutdownWorkerRequest) -> Result<ShutdownWorkerResponse> {
     validate::length(call.limits(), "worker_instance_key", &request.worker_instance_key)?;
-    let (namespace, cluster) = (call.key(&request.namespace)?, &call.shared().cluster);
+    let (namespace, cluster) = (call.key(&request.namespace)?, &call.node().cluster);
     let (worker_key, sticky_queue) = (request.worker_instance_key, request.sticky_task_queue);
     let shutdown = WorkerShutdown { namespace: namespace.0, worker_key, sticky_queue };
     cluster.ask_each(&cluster.nodes_with(Role::Matching), &shutdown).await;
@@ -107,8 +109,8 @@ async fn shut_down(call: Call, request: ShutdownWorkerRequest) -> Result<Shutdow
 async fn describe(call: Call, request: DescribeWorkerRequest) -> Result<DescribeWorkerResponse> {
     let (namespace, key) = (call.key(&request.namespace)?, request.worker_instance_key);
     validate::name(call.limits(), "worker_instance_key", &key)?;
-    require_home(call.shared(), namespace)?;
-    let worker = call.shared().workers.get(namespace, &key, call.shared().world.now());
+    require_home(call.node(), namespace)?;
+    let worker = call.frontend.workers.get(namespace, &key, call.node().world.now());
     let worker =
         worker.ok_or_else(|| Error::NotFound(format!("worker {key:?} is not known to be running")))?;
     Ok(DescribeWorkerResponse {
@@ -124,17 +126,17 @@ fn filter(call: &Call, query: &str) -> Result<Filter> {
 
 /// A costly query on many workers must neither hold up other calls nor go on for ever.
 async fn find(call: &Call, namespace: &str, query: &str, from: String) -> Result<Vec<Arc<Worker>>> {
-    let (shared, namespace, filter) = (call.shared(), call.key(namespace)?, filter(call, query)?);
-    require_home(shared, namespace)?;
+    let (node, namespace, filter) = (call.node(), call.key(namespace)?, filter(call, query)?);
+    require_home(node, namespace)?;
     let search = async {
         let mut found = Vec::new();
-        for worker in shared.workers.list(namespace, from, shared.world.now()) {
+        for worker in call.frontend.workers.list(namespace, from, node.world.now()) {
             found.extend(worker.matches(&filter).then_some(worker));
             tokio::task::consume_budget().await;
         }
-        Ok(found)
+        found
     };
-    shared.in_time(search).await
+    node.search.within_time_limit(search).await
 }
 
 #[expect(deprecated, reason = "the CLI reads the whole heartbeats")]

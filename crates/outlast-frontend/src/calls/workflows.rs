@@ -140,7 +140,7 @@ async fn cancel(
     let execution = target(&request.workflow_execution, &request.first_execution_run_id)?;
     let (namespace, id) = (call.key(&request.namespace)?, request.request_id.clone());
     call.workflows()
-        .on_run_once(namespace, &execution, ("cancel", &id), |run, cx| run.request_cancel(cx, request))
+        .on_run_once(namespace, &execution, "cancel", &id, |run, cx| run.request_cancel(cx, request))
         .await?;
     Ok(Default::default())
 }
@@ -232,7 +232,7 @@ async fn pause(call: Call, request: PauseWorkflowExecutionRequest) -> Result<Pau
         WorkflowExecution { workflow_id: request.workflow_id.clone(), run_id: request.run_id.clone() };
     let (namespace, id) = (call.key(&request.namespace)?, request.request_id.clone());
     call.workflows()
-        .on_run_once(namespace, &execution, ("pause", &id), |run, cx| run.pause(cx, request))
+        .on_run_once(namespace, &execution, "pause", &id, |run, cx| run.pause(cx, request))
         .await?;
     Ok(Default::default())
 }
@@ -245,7 +245,7 @@ async fn unpause(
         WorkflowExecution { workflow_id: request.workflow_id.clone(), run_id: request.run_id.clone() };
     let (namespace, id) = (call.key(&request.namespace)?, request.request_id.clone());
     call.workflows()
-        .on_run_once(namespace, &execution, ("unpause", &id), |run, cx| run.unpause(cx, request))
+        .on_run_once(namespace, &execution, "unpause", &id, |run, cx| run.unpause(cx, request))
         .await?;
     Ok(Default::default())
 }

@@ -115,17 +115,17 @@ impl Frontend {
         if is_refused {
             let cause = ResourceExhaustedCause::SystemOverloaded;
             self.metrics.count_call(method, Code::ResourceExhausted, Duration::ZERO);
-            self.metrics.count_throttled(&self.engine.shared, request.headers(), cause);
+            self.metrics.count_throttled(&self.engine.node, request.headers(), cause);
         }
         is_refused
     }
 
     /// How long a new connection is kept. Clients that came together do not all leave together.
     fn retirement(&self) -> Duration {
-        let shared = &self.engine.shared;
-        match shared.limits.connection_seconds {
-            seconds @ 1.. if !shared.cluster.is_alone() => {
-                let share_ms = 900 + (shared.world.entropy() % 100) as u64;
+        let node = &self.engine.node;
+        match node.limits.connection_seconds {
+            seconds @ 1.. if !node.cluster.is_alone() => {
+                let share_ms = 900 + (node.world.entropy() % 100) as u64;
                 Duration::from_millis((seconds as u64).saturating_mul(share_ms))
             }
             _ => Duration::MAX,
@@ -160,7 +160,7 @@ impl Frontend {
         if !is_grpc(request.headers()) {
             return not_grpc();
         }
-        let message = match framing::message(request, self.engine.shared.limits.request_bytes) {
+        let message = match framing::message(request, self.engine.node.limits.request_bytes) {
             Ok(message) => message,
             Err(status) => return status.into_http(),
         };

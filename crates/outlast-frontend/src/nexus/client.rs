@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use http::{HeaderMap, HeaderName, HeaderValue};
 use outlast_core::nexus::{OPERATION_TOKEN, Outcome, Verdict, handler_failure};
 use outlast_core::{Error, Limits, Result, Time, require};
-use outlast_history::Outside;
+use outlast_history::{Outside, UrlPurpose};
 use outlast_proto::api::nexus::request::Variant;
 use outlast_proto::api::{callback, nexus};
 use percent_encoding::percent_decode_str;
@@ -160,9 +160,17 @@ impl NexusClient {
 
 #[async_trait]
 impl Outside for NexusClient {
-    fn approve(&self, url: &str, is_endpoint: bool) -> Result<()> {
-        self.allow(parse(if is_endpoint { "the endpoint's URL" } else { "a callback's URL" }, url)?)?;
-        if is_endpoint { self.callback_url().map(drop) } else { Ok(()) }
+    fn approve(&self, url: &str, purpose: UrlPurpose) -> Result<()> {
+        match purpose {
+            UrlPurpose::Endpoint => {
+                self.allow(parse("the endpoint's URL", url)?)?;
+                self.callback_url()?;
+            }
+            UrlPurpose::Callback => {
+                self.allow(parse("a callback's URL", url)?)?;
+            }
+        }
+        Ok(())
     }
 
     fn origin(&self, url: &str) -> String {
@@ -173,8 +181,14 @@ impl Outside for NexusClient {
         self.send(url, request).await.unwrap_or_else(|outcome| *outcome)
     }
 
-    async fn call_back(&self, to: callback::Nexus, outcome: Outcome, times: [Time; 2]) -> Outcome {
-        let [started, closed] = times.map(jiff::Timestamp::from);
+    async fn call_back(
+        &self,
+        to: callback::Nexus,
+        outcome: Outcome,
+        started_at: Time,
+        closed_at: Time,
+    ) -> Outcome {
+        let [started, closed] = [started_at, closed_at].map(jiff::Timestamp::from);
         let state = match outcome.verdict() {
             Verdict::Succeeded => "succeeded",
             Verdict::Canceled => "canceled",

@@ -38,7 +38,7 @@ async fn complete(frontend: &Frontend, request: Request) -> Result<()> {
     // Nothing is read from a stranger.
     let callback_token = header(&head.headers, CALLBACK_TOKEN);
     engine.workflows.unseal(callback_token).await?;
-    let limit = engine.shared.limits.request_bytes;
+    let limit = engine.node.limits.request_bytes;
     let body = tokio::time::timeout(BODY_WAIT, axum::body::to_bytes(body, limit)).await;
     let body = body.map_err(|_| Error::Unavailable("the body came too slowly".into()))?;
     let body =

@@ -18,7 +18,7 @@ use budget::{Account, Budget, Charge};
 use bytes::Bytes;
 use outlast_cluster::NodeId;
 use outlast_core::{Error, NamespaceKey, Result, Role};
-use outlast_history::host::Shared;
+use outlast_history::{Engine, Namespaces, Node};
 use outlast_proto::api::ResourceExhaustedCause;
 use outlast_proto::token::TaskToken;
 use parking_lot::Mutex;
@@ -37,7 +37,8 @@ const REQUEST_COPIES: usize = 3;
 const PERMIT_LAPSE: Duration = Duration::from_millis(100);
 
 pub struct Gate {
-    shared: Arc<Shared>,
+    node: Arc<Node>,
+    namespaces: Arc<Namespaces>,
     connections: Arc<Semaphore>,
     transfers: Arc<Budget>,
     working: Arc<Budget>,
@@ -62,10 +63,12 @@ pub struct Admitted {
 }
 
 impl Gate {
-    pub fn new(shared: &Arc<Shared>) -> Self {
-        let limits = &shared.limits;
+    pub fn new(engine: &Engine) -> Self {
+        let node = &engine.node;
+        let limits = &node.limits;
         Self {
-            shared: shared.clone(),
+            node: node.clone(),
+            namespaces: engine.namespaces.clone(),
             connections: Semaphore::new(limits.connections.min(Semaphore::MAX_PERMITS)).into(),
             transfers: Budget::new(limits.transfers_bytes),
             working: Budget::new(limits.working_calls_bytes),
@@ -80,7 +83,7 @@ impl Gate {
         let place = place
             .inspect_err(|_| tracing::error!("limits.connections are open, so one more was closed"))
             .ok()?;
-        Some(Peer::new(self.transfers.account(), self.shared.limits.clone(), place))
+        Some(Peer::new(self.transfers.account(), self.node.limits.clone(), place))
     }
 
     /// Whether the call brings new work, for which there is no place in line.
@@ -90,7 +93,7 @@ impl Gate {
         }
         let load = self.load(request);
         load.queues.is_full(RequestClass::New)
-            || (purpose == Purpose::Start && self.shared.lag.pace.is_full(load.namespace))
+            || (purpose == Purpose::Start && self.node.lag.pace().is_full(load.namespace))
     }
 
     pub async fn admit(&self, method: &str, purpose: Purpose, request: &Bytes) -> Result<Admitted> {
@@ -105,7 +108,7 @@ impl Gate {
         purpose: Purpose,
         request: &Bytes,
     ) -> Result<Admitted> {
-        self.shared.await_default().await?;
+        self.namespaces.await_default().await?;
         let load = self.load(request);
         let (account, class, may_wait) = match (purpose, method) {
             (Purpose::Control, _) => (&load.work, None, false),
@@ -125,7 +128,7 @@ impl Gate {
         let _charge = account.charge(bytes, purpose).ok_or_else(|| overloaded("memory for calls"))?;
         if purpose == Purpose::Start && !self.was_paced(via) {
             // Before it takes a permit, so that the signals and queries of running workflows do not wait with it.
-            let wait = self.shared.lag.pace.reserve(load.namespace).ok_or_else(starts_are_paced)?;
+            let wait = self.node.lag.pace().reserve(load.namespace).ok_or_else(starts_are_paced)?;
             if !wait.is_zero() {
                 tokio::time::sleep(wait).await;
             }
@@ -139,12 +142,12 @@ impl Gate {
 
     /// A start is paced once. A node that runs no workflows cannot tell how they fare, and leaves it to the next.
     fn was_paced(&self, via: &[NodeId]) -> bool {
-        via.iter().any(|node| self.shared.cluster.nodes_with(Role::History).contains(node))
+        via.iter().any(|node| self.node.cluster.nodes_with(Role::History).contains(node))
     }
 
     /// Calls that name no namespace, or an unknown one, share the root's.
     fn load(&self, request: &Bytes) -> Arc<NamespaceLoad> {
-        let (registry, first) = (self.shared.registry(), Opening::decode(request.clone()).ok());
+        let (registry, first) = (self.node.registry.snapshot(), Opening::decode(request.clone()).ok());
         let namespace = first.and_then(|Opening { first }| {
             let named = str::from_utf8(&first).ok().and_then(|name| registry.find(name));
             named.or_else(|| registry.by_key(NamespaceKey(TaskToken::decode(first).ok()?.namespace)))
@@ -156,7 +159,7 @@ impl Gate {
         }
         loads.retain(|key, _| *key == NamespaceKey::ROOT || registry.by_key(*key).is_some());
         let (work, polls, waits) = (self.working.account(), self.waiting.account(), self.waiting.account());
-        let queues = AdmissionQueues::new(self.shared.clone(), key);
+        let queues = AdmissionQueues::new(self.node.clone(), key);
         loads
             .entry(key)
             .or_insert(Arc::new(NamespaceLoad { namespace: key, work, polls, waits, queues }))

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use outlast_core::{NamespaceKey, Result};
-use outlast_history::host::Shared;
+use outlast_history::Node;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
@@ -33,7 +33,7 @@ pub enum RequestClass {
 }
 
 pub struct AdmissionQueues {
-    shared: Arc<Shared>,
+    node: Arc<Node>,
     namespace: NamespaceKey,
     states: Mutex<[State; 3]>,
 }
@@ -75,8 +75,8 @@ pub struct AdmissionPermit {
 }
 
 impl AdmissionQueues {
-    pub fn new(shared: Arc<Shared>, namespace: NamespaceKey) -> Arc<Self> {
-        Arc::new(Self { shared, namespace, states: Mutex::default() })
+    pub fn new(node: Arc<Node>, namespace: NamespaceKey) -> Arc<Self> {
+        Arc::new(Self { node, namespace, states: Mutex::default() })
     }
 
     pub fn is_full(&self, class: RequestClass) -> bool {
@@ -109,7 +109,7 @@ impl AdmissionQueues {
 
     /// The permits, and the places in line.
     fn size(&self, class: RequestClass) -> (usize, usize) {
-        let limits = &self.shared.limits;
+        let limits = &self.node.limits;
         let (permits, factor) = match class {
             RequestClass::Finishing => (limits.namespace_calls_at_once, FINISHING_FACTOR),
             RequestClass::New => (limits.namespace_calls_at_once, 1),
@@ -141,14 +141,14 @@ impl AdmissionPermit {
     /// A flood of new work gets only those that the work accepted before it leaves free. That shows late,
     /// so the number creeps: up by one for each round of calls, and down by an eighth.
     fn permits_after(&self, states: &mut [State; 3]) -> usize {
-        let AdmissionQueues { shared, namespace, .. } = &*self.queues;
+        let AdmissionQueues { node, namespace, .. } = &*self.queues;
         let finishing = states[RequestClass::Finishing as usize].admitted - self.finishing_before;
         let (state, (permits, _)) = (&mut states[self.class as usize], self.queues.size(self.class));
         match self.class {
             RequestClass::Bulky if state.is_flooded() => 1,
             RequestClass::New if state.is_flooded() => {
                 let earned = state.earned.max(NEW_PERMITS_MIN);
-                let has_room = earned as usize + finishing < permits && !shared.lag.is_behind(*namespace);
+                let has_room = earned as usize + finishing < permits && !node.lag.is_behind(*namespace);
                 state.earned = if has_room { earned + 1.0 / earned } else { earned - 0.125 };
                 permits.min(earned as usize)
             }

@@ -20,8 +20,7 @@ use http::{Extensions, HeaderMap};
 pub use jwt::Issuer;
 use outlast_core::access::{Credentials, EVERYWHERE, FIRST_KEY, KEY_PREFIX, Right, has_expired};
 use outlast_core::{Error, Result, Time};
-use outlast_history::Engine;
-use outlast_history::host::Shared;
+use outlast_history::{Engine, Node};
 use outlast_proto::access::Credential;
 use outlast_system::System;
 use revocations::RevocationSync;
@@ -99,7 +98,7 @@ enum Proof<'a> {
 
 /// A server has this if it checks credentials.
 pub(crate) struct Security {
-    shared: Arc<Shared>,
+    node: Arc<Node>,
     pub(crate) first_key: Option<Credential>,
     pub(crate) revocations: Arc<RevocationSync>,
     issuer: Option<Arc<Issuer>>,
@@ -115,13 +114,14 @@ impl Security {
             created_at: created_at.and_then(Time::wire),
             ..Default::default()
         });
-        let shared = engine.shared.clone();
+        let node = engine.node.clone();
         if let Some(first_key) = first_key.clone() {
-            shared.spawn(warn_if_suspended(shared.clone(), first_key));
+            node.supervisor.spawn(warn_if_suspended(node.clone(), first_key));
         }
-        let issuer = issuer.map(Arc::new).inspect(|issuer| shared.spawn(issuer.clone().keep_fresh()));
+        let issuer =
+            issuer.map(Arc::new).inspect(|issuer| node.supervisor.spawn(issuer.clone().keep_fresh()));
         let revocations = RevocationSync::start(engine, system);
-        Self { shared, first_key, revocations, issuer, rules: Rules::new() }
+        Self { node, first_key, revocations, issuer, rules: Rules::new() }
     }
 
     /// A key or a JWT goes before a certificate.
@@ -153,7 +153,7 @@ impl Security {
     }
 
     async fn principal(&self, proof: &Proof<'_>) -> Result<Arc<Principal>> {
-        let (registry, now) = (self.shared.registry(), self.shared.world.now());
+        let (registry, now) = (self.node.registry.snapshot(), self.node.world.now());
         let (kind, found) = match (proof, self.credential(proof, registry.credentials())) {
             (Proof::Jwt(token, issuer), _) => return issuer.identify(token, now).await,
             (Proof::Key { .. }, Some(found)) => ("key", found),
@@ -176,7 +176,7 @@ impl Security {
 
     /// Expiry does not count: a client that renews its key or JWT in time must not see its waiting calls fail.
     fn is_revoked(&self, proof: &Proof, principal: &Principal) -> bool {
-        let registry = self.shared.registry();
+        let registry = self.node.registry.snapshot();
         let is_unchanged = |it: Cow<Credential>| !it.is_suspended && it.permissions == principal.permissions;
         !matches!(proof, Proof::Jwt(..))
             && !self.credential(proof, registry.credentials()).is_some_and(is_unchanged)
@@ -199,15 +199,15 @@ impl Security {
             _ => self.revocations.await_first_exchange().await,
         }
         // Out of touch, the node might not know of a revocation. Just after a restore, keys have yet to be suspended.
-        self.shared.cluster.await_touch().await?;
-        self.shared.cluster.await_restore_guard().await;
-        let mut change = pin!(self.shared.registry_changed.notified());
+        self.node.cluster.await_touch().await?;
+        self.node.cluster.await_restore_guard().await;
+        let mut change = pin!(self.node.registry.changed());
         let (proof, method) = (self.proof(headers, extensions)?, crate::routes::method(path));
         let principal = self.principal(&proof).await?;
         let rule = rule
             .ok_or_else(|| Error::Denied(format!("{method:.200} {NOT_IMPLEMENTED}, so no role allows it")))?;
         let claims = rule.read(request)?;
-        let verdict = claims.judge(&principal, &self.shared.registry());
+        let verdict = claims.judge(&principal, &self.node.registry.snapshot());
         // Before the call, which may take effect though its caller goes away or the server stops.
         if claims.is_audited {
             let (namespace, subject) = claims.for_log();
@@ -224,7 +224,7 @@ impl Security {
                 () = &mut change, if ends_with_revocation => {}
                 result = &mut work => break result?,
             }
-            change.set(self.shared.registry_changed.notified());
+            change.set(self.node.registry.changed());
             if self.is_revoked(&proof, &principal) {
                 let label = &principal.label;
                 return Err(refuse(format!(
@@ -233,7 +233,9 @@ impl Security {
             }
         };
         match &rule.response_with_callbacks {
-            Some(kind) if claims.require(Right::Work, &principal, &self.shared.registry()).is_err() => {
+            Some(kind)
+                if claims.require(Right::Work, &principal, &self.node.registry.snapshot()).is_err() =>
+            {
                 callbacks::mask(kind, response)
             }
             _ => Ok(response),
@@ -262,10 +264,10 @@ fn suspension(kind: &str, credential: &Credential) -> String {
 }
 
 /// Or a server that nobody can call would only say that it is ready.
-async fn warn_if_suspended(shared: Arc<Shared>, first_key: Credential) {
-    _ = shared.cluster.await_touch().await;
-    shared.cluster.await_restore_guard().await;
-    let registry = shared.registry();
+async fn warn_if_suspended(node: Arc<Node>, first_key: Credential) {
+    _ = node.cluster.await_touch().await;
+    node.cluster.await_restore_guard().await;
+    let registry = node.registry.snapshot();
     let found = registry.credentials().of_key(&first_key.key_sha256, Some(&first_key));
     if found.is_some_and(|it| it.is_suspended) {
         tracing::warn!("{}", suspension("key", &first_key));

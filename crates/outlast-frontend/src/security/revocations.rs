@@ -13,8 +13,7 @@ use futures_util::future::join_all;
 use outlast_cluster::Request;
 use outlast_core::access::Revocations;
 use outlast_core::{Error, Result};
-use outlast_history::host::Shared;
-use outlast_history::{Engine, Namespaces};
+use outlast_history::{Engine, Namespaces, Node};
 use outlast_proto::access::Credential;
 use outlast_system::System;
 use outlast_system::replication::Replicator;
@@ -71,7 +70,7 @@ impl Exchange {
 }
 
 pub struct RevocationSync {
-    shared: Arc<Shared>,
+    node: Arc<Node>,
     namespaces: Arc<Namespaces>,
     replicator: Arc<Replicator>,
     first_exchange: SetOnce<()>,
@@ -82,16 +81,16 @@ pub struct RevocationSync {
 impl RevocationSync {
     pub fn start(engine: &Engine, system: &System) -> Arc<Self> {
         let sync = Arc::new(Self {
-            shared: engine.shared.clone(),
+            node: engine.node.clone(),
             namespaces: engine.namespaces.clone(),
             replicator: system.replicator.clone(),
             first_exchange: SetOnce::new(),
             seen: RwLock::default(),
         });
-        sync.shared.cluster.register::<StoreRevocations>(&sync.namespaces);
-        sync.shared.spawn(sync.clone().register_cluster());
-        sync.shared.spawn(sync.clone().keep_exchanging());
-        sync.shared.spawn(sync.clone().keep_restoring());
+        sync.node.cluster.register::<StoreRevocations>(&sync.namespaces);
+        sync.node.supervisor.spawn(sync.clone().register_cluster());
+        sync.node.supervisor.spawn(sync.clone().keep_exchanging());
+        sync.node.supervisor.spawn(sync.clone().keep_restoring());
         sync
     }
 
@@ -105,15 +104,15 @@ impl RevocationSync {
     }
 
     fn stored(&self) -> Revocations {
-        self.shared.registry().credentials().revocations().clone()
+        self.node.registry.snapshot().credentials().revocations().clone()
     }
 
     async fn store(&self, revocations: Revocations) -> Result<()> {
         // Nearly always there is no news, and a change would be announced to every node.
-        if self.shared.registry().credentials().revocations().includes(&revocations) {
+        if self.node.registry.snapshot().credentials().revocations().includes(&revocations) {
             return Ok(());
         }
-        self.shared.cluster.ask(&self.namespaces, &StoreRevocations { revocations }).await?;
+        self.node.cluster.ask(&self.namespaces, &StoreRevocations { revocations }).await?;
         tracing::info!("stored revocations that this cluster lacked");
         Ok(())
     }
@@ -124,14 +123,14 @@ impl RevocationSync {
         first_key: Option<&Credential>,
     ) -> Result<SyncRevocationsResponse> {
         self.store(request.revocations.clone()).await?;
-        let credentials = self.shared.registry().credentials().list(first_key);
+        let credentials = self.node.registry.snapshot().credentials().list(first_key);
         let has_namesake =
             credentials.iter().any(|it| it.name == request.name && !request.revocations.covers(it));
         Ok(SyncRevocationsResponse { revocations: self.stored(), has_namesake })
     }
 
     pub async fn exchange_with_peers(&self, revoked_name: &str) -> Exchange {
-        let registry = self.shared.registry();
+        let registry = self.node.registry.snapshot();
         let exchanges = registry.cluster().peers.keys().map(|peer| async move {
             let exchanged = timeout(EXCHANGE_TIMEOUT, self.exchange_with(peer, revoked_name)).await;
             (peer, exchanged.unwrap_or_else(|_| Err(Error::Unavailable("it does not answer".into()))))
@@ -164,7 +163,7 @@ impl RevocationSync {
     async fn keep_exchanging(self: Arc<Self>) {
         let (mut was_failing, mut pause) = (false, Duration::ZERO);
         loop {
-            let before = self.shared.registry();
+            let before = self.node.registry.snapshot();
             let exchange = self.exchange_with_peers("").await;
             _ = self.first_exchange.set(());
             let is_failing = !exchange.failures.is_empty();
@@ -174,18 +173,18 @@ impl RevocationSync {
             pause = exchange.pause_after(if was_failing { pause } else { Duration::ZERO });
             was_failing = is_failing;
             let has_news = || {
-                let now = self.shared.registry();
+                let now = self.node.registry.snapshot();
                 now.cluster().peers != before.cluster().peers
                     || now.credentials().revocations() != before.credentials().revocations()
             };
-            _ = timeout(pause, self.shared.await_registry(has_news)).await;
+            _ = timeout(pause, self.node.registry.wait_until(has_news)).await;
         }
     }
 
     /// A restore suspends the first key by a note in the cluster's registration, which is made on first use.
     async fn register_cluster(self: Arc<Self>) {
-        while self.shared.registry().cluster().id().is_empty() {
-            _ = self.shared.cluster.ask(&self.namespaces, &StoreRevocations::default()).await;
+        while self.node.registry.snapshot().cluster().id().is_empty() {
+            _ = self.node.cluster.ask(&self.namespaces, &StoreRevocations::default()).await;
             sleep(RETRY_PAUSE).await;
         }
     }
@@ -199,7 +198,10 @@ impl RevocationSync {
                 sleep(RETRY_PAUSE).await;
                 continue;
             }
-            self.shared.await_registry(|| *self.shared.registry().credentials().revocations() != seen).await;
+            self.node
+                .registry
+                .wait_until(|| *self.node.registry.snapshot().credentials().revocations() != seen)
+                .await;
         }
     }
 }

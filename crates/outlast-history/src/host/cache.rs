@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 const BUSY_ENTRIES_MAX: usize = 4;
 /// Most runs are brief, and are not asked for once they have ended. They leave as this many others come.
 const NEWCOMERS: usize = 512;
-/// Its names, its locks, and what the allocator rounds up.
+/// An entry's names and locks, and what the allocator rounds up.
 const EMPTY_ENTRY_BYTES: usize = 3072;
 
 pub trait Evictable {
@@ -24,8 +24,14 @@ pub struct Entry<T> {
     pub value: T,
     bytes: AtomicUsize,
     was_used: AtomicBool,
-    /// It holds nothing that is likely to be wanted again.
-    pub is_spent: AtomicBool,
+    is_spent: AtomicBool,
+}
+
+impl<T> Entry<T> {
+    /// A spent entry holds nothing that is likely to be wanted again.
+    pub fn set_spent(&self, is_spent: bool) {
+        self.is_spent.store(is_spent, Relaxed);
+    }
 }
 
 pub struct Cache<T> {
@@ -37,14 +43,17 @@ pub struct Cache<T> {
 struct Entries<T> {
     by_entity_id: HashMap<EntityId, Arc<Entry<T>>>,
     newcomers: VecDeque<Arc<Entry<T>>>,
-    /// A clock: an entry that was used since its last turn gets another.
+    /// The clock algorithm: an entry that was used since the last sweep passed it goes round again.
     ring: VecDeque<Arc<Entry<T>>>,
 }
 
 impl<T: Evictable> Cache<T> {
     pub fn new(bytes_max: usize) -> Self {
-        let (by_entity_id, newcomers, ring) = Default::default();
-        let entries = Mutex::new(Entries { by_entity_id, newcomers, ring });
+        let entries = Mutex::new(Entries {
+            by_entity_id: HashMap::new(),
+            newcomers: VecDeque::new(),
+            ring: VecDeque::new(),
+        });
         Self { bytes_max, bytes: AtomicUsize::new(0), entries }
     }
 
@@ -59,18 +68,19 @@ impl<T: Evictable> Cache<T> {
             shard: entity_id.shard(),
             entity_id,
             value: create(),
-            bytes: 0.into(),
-            was_used: true.into(),
-            is_spent: false.into(),
+            bytes: AtomicUsize::new(0),
+            was_used: AtomicBool::new(true),
+            is_spent: AtomicBool::new(false),
         });
         self.weigh(&entry, 0);
         entries.by_entity_id.insert(entry.entity_id.clone(), entry.clone());
         entries.newcomers.push_back(entry.clone());
         if entries.newcomers.len() > NEWCOMERS {
             let eldest = entries.newcomers.pop_front().expect("there are many");
-            match eldest.is_spent.load(Relaxed) && !is_busy(&eldest) {
-                true => self.remove(&mut entries, &eldest),
-                false => entries.ring.push_back(eldest),
+            if eldest.is_spent.load(Relaxed) && !is_busy(&eldest) {
+                self.remove(&mut entries, &eldest);
+            } else {
+                entries.ring.push_back(eldest);
             }
         }
         entry
@@ -81,9 +91,12 @@ impl<T: Evictable> Cache<T> {
         entries.ring.iter().chain(&entries.newcomers).cloned().collect()
     }
 
+    /// Records how much memory the entry's value takes.
     pub fn weigh(&self, entry: &Entry<T>, bytes: usize) {
         let bytes = EMPTY_ENTRY_BYTES + bytes;
-        self.bytes.fetch_add(bytes.wrapping_sub(entry.bytes.swap(bytes, Relaxed)), Relaxed);
+        let old_bytes = entry.bytes.swap(bytes, Relaxed);
+        // If the entry has shrunk, the difference wraps round, and adding it subtracts.
+        self.bytes.fetch_add(bytes.wrapping_sub(old_bytes), Relaxed);
     }
 
     fn sweep(&self, entries: &mut Entries<T>) {
@@ -91,8 +104,8 @@ impl<T: Evictable> Cache<T> {
         let mut busy = 0;
         while busy < BUSY_ENTRIES_MAX && self.bytes.load(Relaxed) > self.bytes_max {
             // A ring that is all busy must not shield the newcomers.
-            let has_few = entries.ring.len() < entries.newcomers.len() || busy > 0;
-            let newcomer = entries.newcomers.pop_front_if(|_| has_few);
+            let prefers_newcomer = entries.ring.len() < entries.newcomers.len() || busy > 0;
+            let newcomer = entries.newcomers.pop_front_if(|_| prefers_newcomer);
             let Some(entry) = newcomer.or_else(|| entries.ring.pop_front()) else { return };
             let is_busy = is_busy(&entry);
             busy += usize::from(is_busy);
@@ -110,7 +123,7 @@ impl<T: Evictable> Cache<T> {
     }
 }
 
-/// The map and one line hold a reference each, and only the cache's lock gives out more.
+/// The map and one of the two queues hold a reference each, and only the cache's lock gives out more.
 fn is_busy<T: Evictable>(entry: &Arc<Entry<T>>) -> bool {
     Arc::strong_count(entry) > 2 || !entry.value.is_idle()
 }
@@ -134,7 +147,9 @@ mod tests {
             cache.get(EntityId { namespace: NamespaceKey(1), kind: Kind::RUN, name: name.to_string() }, || ())
         };
         let _in_use = get(0);
-        (0..5000).for_each(|number| get(number).is_spent.store(number != 1, Relaxed));
+        for number in 0..5000 {
+            get(number).set_spent(number != 1);
+        }
         let kept = Vec::from_iter(cache.all().iter().map(|entry| entry.entity_id.name.clone()));
         assert_eq!((&*kept[0], &*kept[1], kept.len()), ("0", "1", 2 + NEWCOMERS));
     }

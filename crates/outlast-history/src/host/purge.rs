@@ -1,82 +1,109 @@
-//! Empties a deleted namespace of its entities, whatever their kinds.
+//! Brings a namespace to a standstill on every node, and empties a deleted one of its entities.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use outlast_cluster::{Request, ShardListener};
+use outlast_cluster::Request;
 use outlast_core::{NamespaceKey, Result};
 use outlast_store::EntityRef;
 use prost::Message;
 
-use super::Shared;
-use super::kinds::Target;
+use super::entities::{Entities, WireEntity};
 
 /// Few, so that the commits that they share with other namespaces stay short.
 const ENTITIES_AT_ONCE: usize = 64;
+const REPLICATION_TASKS_AT_ONCE: usize = 1000;
 const PAUSE: Duration = Duration::from_millis(100);
 
-#[derive(Message)]
-pub struct Erase(#[prost(message, required, tag = 1)] Target);
-
-impl Request for Erase {
-    const METHOD: &str = "Erase";
-    type Service = Shared;
-    type Reply = ();
-
-    async fn serve(&self, shared: &Arc<Shared>) -> Result<()> {
-        let (entity_id, row_id) = self.0.place();
-        shared.kinds.get(entity_id.kind)?.erase(entity_id, row_id).await
-    }
+pub(crate) fn register_requests(entities: &Arc<Entities>) {
+    entities.node().cluster.register::<Erase>(entities);
+    entities.node().cluster.register::<UnloadNamespace>(entities);
 }
 
-/// Once it is answered, all that the node did in the namespace before it knew of its last change is stored.
-#[derive(Message)]
-pub struct Evict(#[prost(int64, tag = 1)] i64);
-
-impl Request for Evict {
-    const METHOD: &str = "Evict";
-    type Service = Shared;
-    type Reply = ();
-
-    async fn serve(&self, shared: &Arc<Shared>) -> Result<()> {
-        shared.clone().refresh().await?;
-        for service in shared.kinds.all() {
-            service.evict(NamespaceKey(self.0)).await;
-        }
-        if shared.require_active(NamespaceKey(self.0)).is_err() {
-            shared.matching.end_polls(NamespaceKey(self.0));
-        }
-        Ok(())
-    }
-}
-
-impl Shared {
+impl Entities {
     /// Returns when every node acts on the namespace as it now stands, and has stored all that it did before.
     pub async fn quiesce(&self, namespace: NamespaceKey) -> Result<()> {
-        // This brings the list of nodes up to date. One that joins later hears of the change first.
-        self.cluster.announce().await;
-        let nodes: Vec<_> = self.cluster.nodes().iter().map(|node| node.id).collect();
-        self.cluster.ask_each(&nodes, &Evict(namespace.0)).await.into_iter().collect()
+        let cluster = &self.node().cluster;
+        // This brings the list of nodes up to date. A node that joins later hears of the change first.
+        cluster.announce().await;
+        let nodes: Vec<_> = cluster.nodes().iter().map(|node| node.id).collect();
+        cluster.ask_each(&nodes, &UnloadNamespace(namespace.0)).await.into_iter().collect()
     }
 
-    /// Returns when nothing is left.
+    /// Returns when nothing is left of the namespace.
     pub(crate) async fn purge(self: &Arc<Self>, namespace: NamespaceKey) -> Result<()> {
         self.quiesce(namespace).await?;
         let mut previous = Vec::new();
         loop {
-            let entities = self.store.entity_refs(namespace, ENTITIES_AT_ONCE).await?;
+            let entities = self.node().store.entity_refs(namespace, ENTITIES_AT_ONCE).await?;
             if entities.is_empty() {
                 return self.drop_replication_queue(namespace).await;
-            } else if entities == previous {
+            }
+            if entities == previous {
                 // They all have messages to deliver first.
                 tokio::time::sleep(PAUSE).await;
             }
             let erasures = entities.iter().map(async |EntityRef { entity_id, row_id, .. }| {
-                self.cluster.ask(self, &Erase(Target::new(entity_id, *row_id))).await
+                self.node().cluster.ask(self, &Erase(WireEntity::new(entity_id, *row_id))).await
             });
             join_all(erasures).await.into_iter().collect::<Result<()>>()?;
             previous = entities;
         }
+    }
+
+    /// For a namespace that no longer has a standby.
+    pub async fn drop_replication_queue(&self, key: NamespaceKey) -> Result<()> {
+        let node = self.node();
+        loop {
+            let tasks = node.store.replication_tasks(key, REPLICATION_TASKS_AT_ONCE).await?;
+            // If the namespace has got a standby again, the tasks may be for that.
+            let has_standby = node
+                .registry
+                .snapshot()
+                .by_key(key)
+                .is_some_and(|namespace| namespace.is_in_service() && namespace.replicated().is_some());
+            if tasks.is_empty() || has_standby {
+                return Ok(());
+            }
+            node.store.forget_replication_tasks(key, tasks).await?;
+        }
+    }
+}
+
+#[derive(Message)]
+struct Erase(#[prost(message, required, tag = 1)] WireEntity);
+
+impl Request for Erase {
+    const METHOD: &str = "Erase";
+    type Service = Entities;
+    type Reply = ();
+
+    async fn serve(&self, entities: &Arc<Entities>) -> Result<()> {
+        let (entity_id, row_id) = self.0.ids();
+        entities.service(entity_id.kind)?.erase(entity_id, row_id).await
+    }
+}
+
+/// Once it is answered, the node has stored all that it did in the namespace before it knew of the namespace's
+/// last change.
+#[derive(Message)]
+struct UnloadNamespace(#[prost(int64, tag = 1)] i64);
+
+impl Request for UnloadNamespace {
+    const METHOD: &str = "Evict";
+    type Service = Entities;
+    type Reply = ();
+
+    async fn serve(&self, entities: &Arc<Entities>) -> Result<()> {
+        let (node, namespace) = (entities.node(), NamespaceKey(self.0));
+        node.refresh_namespaces().await?;
+        for service in entities.services() {
+            service.unload_namespace(namespace).await;
+        }
+        if node.registry.require_active(namespace).is_err() {
+            node.matching.end_polls(namespace);
+        }
+        Ok(())
     }
 }

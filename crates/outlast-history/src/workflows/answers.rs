@@ -13,6 +13,7 @@ type Key = (i64, u64);
 #[derive(Default)]
 pub struct Answers<T>(Mutex<BTreeMap<Key, (Shard, oneshot::Sender<T>)>>);
 
+/// An answer that a caller waits for. Dropping it forgets the task.
 pub struct Expected<'a, T> {
     answers: &'a Answers<T>,
     key: Key,
@@ -22,7 +23,8 @@ pub struct Expected<'a, T> {
 impl<T> Answers<T> {
     /// `shard` is the one whose owner the worker's answer will look for.
     pub fn expect(&self, token: &TaskToken, shard: Shard) -> Expected<'_, T> {
-        let (key, (reply, answer)) = ((token.namespace, token.stamp), oneshot::channel());
+        let key = (token.namespace, token.stamp);
+        let (reply, answer) = oneshot::channel();
         self.0.lock().insert(key, (shard, reply));
         Expected { answers: self, key, answer }
     }
@@ -31,7 +33,7 @@ impl<T> Answers<T> {
         self.0.lock().remove(&(token.namespace, token.stamp)).map(|(_, reply)| reply)
     }
 
-    /// The callers of the others look for another way.
+    /// Forgets the tasks of the shards that this node no longer holds. Their callers look for another way.
     pub fn keep(&self, is_held: impl Fn(Shard) -> bool) {
         self.0.lock().retain(|_, (shard, _)| is_held(*shard));
     }

@@ -22,7 +22,8 @@ struct Expected {
 pub async fn check(store: &dyn Store, mut report: impl FnMut(String)) -> Result<u64> {
     let mut queued: BTreeMap<QueueId, Expected> =
         store.queues().await?.into_iter().map(|queue| (queue, Expected::default())).collect();
-    let (mut runs, mut after) = (0, RowId(0));
+    let mut runs = 0;
+    let mut after = RowId(0);
     while let page @ [.., (_, last)] = store.scan(after, 1000).await?.as_slice() {
         after = *last;
         for (entity_id, row_id) in page.iter().filter(|(entity_id, _)| entity_id.kind == Kind::RUN) {
@@ -31,7 +32,9 @@ pub async fn check(store: &dyn Store, mut report: impl FnMut(String)) -> Result<
                 continue;
             };
             runs += 1;
-            faults.into_iter().for_each(|fault| report(format!("workflow {:?}: {fault}", entity_id.name)));
+            for fault in faults {
+                report(format!("workflow {:?}: {fault}", entity_id.name));
+            }
         }
         for (entity_id, row_id) in page.iter().filter(|(entity_id, _)| entity_id.kind == Kind::ACTIVITY) {
             if let Err(fault) = check_standalone(store, entity_id, *row_id, &mut queued).await {
@@ -39,28 +42,43 @@ pub async fn check(store: &dyn Store, mut report: impl FnMut(String)) -> Result<
             }
         }
     }
-    for (queue, Expected { tasks, mut permits }) in queued {
-        let QueueId { name, .. } = &queue;
-        let found: u64 = store.backlog_size(&queue, Time::MAX).await?.iter().map(|size| size.count).sum();
-        if found != tasks {
-            report(format!("task queue {name:?} holds {found} tasks, where its runs wait for {tasks}"));
-        }
-        permits.entry(WHOLE_QUEUE.to_owned()).or_default();
-        let counted = store.permits(&queue, permits.keys().cloned().collect()).await?;
-        for ((scope, held), found) in permits.iter().zip(counted).filter(|((_, held), found)| *held != found)
-        {
-            let whose = if scope == WHOLE_QUEUE { "in all".to_owned() } else { format!("for {scope:?}") };
-            report(format!("task queue {name:?} counts {found} running {whose}, where its runs have {held}"));
-        }
+    for (queue, expected) in queued {
+        check_queue(store, &queue, expected, &mut report).await?;
     }
     Ok(runs)
 }
 
+async fn check_queue(
+    store: &dyn Store,
+    queue: &QueueId,
+    Expected { tasks, mut permits }: Expected,
+    report: &mut impl FnMut(String),
+) -> Result<()> {
+    let name = &queue.name;
+    let found: u64 = store.backlog_size(queue, Time::MAX).await?.iter().map(|size| size.count).sum();
+    if found != tasks {
+        report(format!("task queue {name:?} holds {found} tasks, where its runs wait for {tasks}"));
+    }
+    permits.entry(WHOLE_QUEUE.to_owned()).or_default();
+    let counted = store.permits(queue, permits.keys().cloned().collect()).await?;
+    for ((scope, held), found) in permits.into_iter().zip(counted) {
+        if held != found {
+            let whose = if scope == WHOLE_QUEUE { "in all".to_owned() } else { format!("for {scope:?}") };
+            report(format!("task queue {name:?} counts {found} running {whose}, where its runs have {held}"));
+        }
+    }
+    Ok(())
+}
+
 fn expect(queued: &mut BTreeMap<QueueId, Expected>, tasks: Vec<Task>, permits: Vec<ConcurrencyPermit>) {
-    tasks.into_iter().for_each(|task| queued.entry(task.queue).or_default().tasks += 1);
+    for task in tasks {
+        queued.entry(task.queue).or_default().tasks += 1;
+    }
     for ConcurrencyPermit { queue, key } in permits {
         let permits = &mut queued.entry(queue).or_default().permits;
-        scopes(&key).for_each(|scope| *permits.entry(scope.to_owned()).or_default() += 1);
+        for scope in scopes(&key) {
+            *permits.entry(scope.to_owned()).or_default() += 1;
+        }
     }
 }
 
@@ -70,7 +88,7 @@ async fn load(store: &dyn Store, entity_id: &EntityId, row_id: RowId) -> Result<
     Ok(Tombstone::restore(&record.state)?.is_none().then_some(record))
 }
 
-/// It has no history to be compared with.
+/// A standalone activity has no history to be compared with.
 async fn check_standalone(
     store: &dyn Store,
     entity_id: &EntityId,
@@ -85,6 +103,7 @@ async fn check_standalone(
     Ok(())
 }
 
+/// Gives the run's faults, or nothing if the row holds no run.
 async fn check_run(
     store: &dyn Store,
     entity_id: &EntityId,
@@ -95,7 +114,9 @@ async fn check_run(
     let run = Run::restore(&record.state)?;
     expect(queued, run.backlog(), run.permits());
 
-    let (mut rebuild, mut next_id, mut replayed) = (Rebuild::of(&run), 1, Ok(()));
+    let mut rebuild = Rebuild::of(&run);
+    let mut next_id = 1;
+    let mut replayed = Ok(());
     while replayed.is_ok()
         && let batches @ [.., last] = store.events(row_id, next_id..i64::MAX, 1 << 20).await?.as_slice()
     {
@@ -109,16 +130,15 @@ async fn check_run(
     let is_found_by = async |selector| {
         Result::<_>::Ok(store.load(entity_id, &selector).await?.is_some_and(|found| found.row_id == row_id))
     };
-    if !is_found_by(Selector::Current).await?
-        && ((run.is_open() && !run.is_staged())
-            || !is_found_by(Selector::Id(run.run_id().to_owned())).await?)
-    {
+    let must_be_current = run.is_open() && !run.is_staged();
+    let is_reachable = is_found_by(Selector::Current).await?
+        || (!must_be_current && is_found_by(Selector::Id(run.run_id().to_owned())).await?);
+    if !is_reachable {
         faults.push("its workflow id does not lead to it".to_owned());
     }
     // A deadline that stays due, as an undelivered message's does, is rightly put off.
-    if run.next_deadline().is_some_and(|due| {
-        record.wake_at.is_none_or(|at| at > due && !run.has_pending_messages() && run.is_open())
-    }) {
+    let may_be_put_off = run.has_pending_messages() || !run.is_open();
+    if run.next_deadline().is_some_and(|due| record.wake_at.is_none_or(|at| at > due && !may_be_put_off)) {
         faults.push("it would not wake for its next deadline".to_owned());
     }
     Ok(Some(faults.into_iter().map(|fault| format!("run {}: {fault}", run.run_id())).collect()))

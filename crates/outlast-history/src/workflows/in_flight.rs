@@ -13,7 +13,7 @@ pub struct InFlight(Arc<Mutex<BTreeMap<String, usize>>>);
 
 /// To be kept until the call ends.
 pub struct Permit {
-    all: InFlight,
+    in_flight: InFlight,
     receiver: String,
     bytes: usize,
 }
@@ -21,19 +21,24 @@ pub struct Permit {
 impl InFlight {
     /// A receiver's only call is let through, however large.
     pub fn admit(&self, receiver: String, payload_bytes: usize, bytes_max: usize) -> Option<Permit> {
-        let (bytes, mut all) = (CALL_BYTES + payload_bytes, self.0.lock());
-        let held = all.entry(receiver.clone()).or_default();
-        (*held == 0 || *held + bytes <= bytes_max).then(|| {
-            *held += bytes;
-            Permit { all: self.clone(), receiver, bytes }
-        })
+        let bytes = CALL_BYTES + payload_bytes;
+        let mut by_receiver = self.0.lock();
+        let held_bytes = by_receiver.entry(receiver.clone()).or_default();
+        if *held_bytes > 0 && *held_bytes + bytes > bytes_max {
+            return None;
+        }
+        *held_bytes += bytes;
+        Some(Permit { in_flight: self.clone(), receiver, bytes })
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        let mut all = self.all.0.lock();
-        let held = all.remove_entry(&self.receiver).map(|(receiver, held)| (receiver, held - self.bytes));
-        all.extend(held.filter(|(_, held)| *held > 0));
+        let mut by_receiver = self.in_flight.0.lock();
+        let Some(held_bytes) = by_receiver.get_mut(&self.receiver) else { return };
+        *held_bytes -= self.bytes;
+        if *held_bytes == 0 {
+            by_receiver.remove(&self.receiver);
+        }
     }
 }

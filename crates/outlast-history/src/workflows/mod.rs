@@ -3,57 +3,63 @@
 mod answers;
 mod budget;
 mod check;
-mod dispatch;
+mod held_queries;
 mod in_flight;
 mod nexus;
 mod outbox_relay;
 mod query;
 mod read;
 mod relay;
-mod remote;
-mod reroute;
+mod relayed;
 mod reset;
 mod reverse;
+mod tasks;
 mod update;
 mod worker;
 
 use std::sync::{Arc, OnceLock, Weak};
 
-pub use self::nexus::Outside;
+use answers::Answers;
+use budget::Budget;
 pub use check::check;
-pub use dispatch::Dispatch;
-pub(crate) use dispatch::{TaskOwner, require_version_id};
 use futures_util::FutureExt;
+use in_flight::InFlight;
+pub(crate) use outbox_relay::EndingListener;
 use outlast_core::run::{Once, Run, Started};
 use outlast_core::{Context, EntityId, Error, Execution, NamespaceKey, Result, RowId, Selector, validate};
 use outlast_proto::Spliced;
-use outlast_proto::api::*;
-pub use read::{HistoryReader, place};
+use outlast_proto::api::{
+    PollWorkflowTaskQueueResponse, StartWorkflowExecutionRequest, WorkflowExecution, WorkflowQueryResult,
+};
+pub use read::{HistoryReader, read_page_token};
+use relay::Relay;
 pub use relay::{Peers, RelayRequest, RelayResponse};
-pub(crate) use remote::RemoteTask;
 use tokio::sync::Semaphore;
 
-use crate::host::{Host, OutboxRelay, Service, Shared, Transaction};
-use crate::{Schedules, Standalones};
+use self::nexus::Nexus;
+pub use self::nexus::{Outside, UrlPurpose};
+use crate::dispatch::Dispatcher;
+use crate::host::{Host, OutboxRelay, Service, Transaction};
+use crate::node::Node;
 
 pub struct Workflows {
     host: Host<Self>,
-    /// Told when a workflow that one of them started has ended.
-    pub(crate) schedules: OnceLock<Weak<Schedules>>,
-    /// Their tasks share the queues.
-    pub(crate) standalones: OnceLock<Weak<Standalones>>,
-    source_events: Semaphore,
-    large_pages: budget::Budget,
-    /// Apart from `large_pages`, so that a slow bucket holds up no read of the store.
-    large_archived_pages: budget::Budget,
-    /// Of the messages that are being sent again.
-    retries: in_flight::InFlight,
-    answers: answers::Answers<WorkflowQueryResult>,
-    nexus: nexus::Nexus,
-    relay: relay::Relay,
-    rerouting: reroute::Rerouting,
-    resets: budget::Budget,
+    dispatcher: Arc<Dispatcher>,
+    schedules: Weak<dyn EndingListener>,
+    /// Set after the engine has opened, because the archive is built on this service.
     archiver: OnceLock<Weak<dyn Archiver>>,
+    /// To the queries that went to workers in tasks of their own.
+    query_answers: Answers<WorkflowQueryResult>,
+    nexus: Nexus,
+    relay: Relay,
+    /// Bounds the events that outbox relays hold.
+    source_events: Semaphore,
+    /// The messages that are being sent again.
+    retries: InFlight,
+    resets: Budget,
+    large_pages: Budget,
+    /// Apart from `large_pages`, so that a slow bucket holds up no read of the store.
+    large_archived_pages: Budget,
 }
 
 pub trait Archiver: Send + Sync {
@@ -63,70 +69,73 @@ pub trait Archiver: Send + Sync {
 
 impl Service for Workflows {
     type Entity = Run;
-    type Live = query::HeldQueries;
+    type Live = held_queries::HeldQueries;
 
     fn host(&self) -> &Host<Self> {
         &self.host
     }
 
+    fn register_requests(self: &Arc<Self>) {
+        nexus::register_requests(self);
+        self.node().cluster.register::<outbox_relay::SendMessage>(self);
+    }
+
     fn wake(self: &Arc<Self>, tx: &mut Transaction<Self>) {
         let Some(run) = tx.execution.found() else { return };
         run.wake(&tx.cx);
-        if run.expire(&tx.cx)
-            && let Some(archiver) = self.archiver.get().and_then(Weak::upgrade)
-        {
+        let needs_archiving = run.expire(&tx.cx);
+        if needs_archiving && let Some(archiver) = self.archiver.get().and_then(Weak::upgrade) {
             let (entity_id, row_id) = (tx.entity_id.clone(), run.row_id());
             tx.after_commit(move || archiver.archive(entity_id, row_id));
         }
     }
 
     fn conclude(self: &Arc<Self>, tx: &mut Transaction<Self>) {
-        self.dispatch(tx);
+        self.start_ready_tasks(tx);
         self.send_pending_messages(tx);
-        self.make_calls(tx);
-        tx.live.release(tx.execution);
+        self.begin_nexus_attempts(tx);
+        tx.live.release_stranded(tx.execution);
     }
 
     fn on_unload(&self) {
-        self.answers.keep(|shard| self.shared().cluster.holds(shard));
-        self.nexus.answers.keep(|shard| self.shared().cluster.holds(shard));
+        let is_held = |shard| self.node().cluster.holds(shard);
+        self.query_answers.keep(is_held);
+        self.nexus.keep_answers_of(is_held);
     }
 }
 
 impl Workflows {
-    pub(crate) fn new(shared: &Arc<Shared>) -> Arc<Self> {
-        let workflows = Host::install(shared, |host| Self {
-            host,
-            schedules: OnceLock::new(),
-            standalones: OnceLock::new(),
-            answers: Default::default(),
-            source_events: Semaphore::new(outbox_relay::SOURCE_EVENTS_AT_ONCE),
-            large_pages: budget::Budget::new(reverse::LARGE_PAGES_BYTES),
-            large_archived_pages: budget::Budget::new(reverse::LARGE_PAGES_BYTES),
-            retries: Default::default(),
-            nexus: Default::default(),
-            relay: Default::default(),
-            rerouting: Default::default(),
-            resets: budget::Budget::new(shared.limits.resets_bytes),
+    pub(crate) fn new(
+        node: &Arc<Node>,
+        dispatcher: &Arc<Dispatcher>,
+        schedules: Weak<dyn EndingListener>,
+        outside: Option<Arc<dyn Outside>>,
+    ) -> Self {
+        Self {
+            host: Host::new(node),
+            dispatcher: dispatcher.clone(),
+            schedules,
             archiver: OnceLock::new(),
-        });
-        remote::register(&workflows);
-        nexus::register(&workflows);
-        shared.cluster.register::<outbox_relay::SendMessage>(&workflows);
-        shared.cluster.register::<reroute::Reroute>(&workflows);
-        shared.matching.set_owner(Arc::downgrade(&workflows) as Weak<_>);
-        workflows
+            query_answers: Answers::default(),
+            nexus: Nexus::new(outside),
+            relay: Relay::default(),
+            source_events: Semaphore::new(outbox_relay::SOURCE_EVENTS_AT_ONCE),
+            retries: InFlight::default(),
+            resets: Budget::new(node.limits.resets_bytes),
+            large_pages: Budget::new(reverse::LARGE_PAGES_BYTES),
+            large_archived_pages: Budget::new(reverse::LARGE_PAGES_BYTES),
+        }
     }
 
     pub fn set_archiver(&self, archiver: Weak<dyn Archiver>) {
         assert!(self.archiver.set(archiver).is_ok(), "runs have one archiver");
     }
 
-    fn shared(&self) -> &Arc<Shared> {
-        &self.host.shared
+    pub fn set_peers(&self, peers: Weak<dyn Peers>) {
+        self.relay.set_peers(peers);
     }
 
-    /// A step on a workflow id, which the caller has yet to be trusted with.
+    /// A step on a workflow id that comes from a caller, and so must be validated.
     pub fn on_execution<T: Send>(
         self: &Arc<Self>,
         namespace: NamespaceKey,
@@ -134,7 +143,7 @@ impl Workflows {
         selector: Selector,
         input: impl FnOnce(&mut Transaction<Self>) -> Result<T> + Send,
     ) -> impl Future<Output = Result<T>> + Send {
-        let mut checked = validate::name(&self.shared().limits, "workflow_id", workflow_id);
+        let mut checked = validate::name(&self.node().limits, "workflow_id", workflow_id);
         if let Selector::Id(run_id) = &selector {
             checked = checked.and_then(|()| validate::run_id("run_id", run_id));
         }
@@ -157,16 +166,18 @@ impl Workflows {
         })
     }
 
-    /// As [`Self::on_run`], for a request that must take effect once. `method` keeps its id apart from others.
+    /// As [`Self::on_run`], for a request that must take effect once. `action` keeps its id apart from
+    /// those of other kinds of request.
     pub async fn on_run_once(
         self: &Arc<Self>,
         namespace: NamespaceKey,
         execution: &WorkflowExecution,
-        (method, request_id): (&str, &str),
+        action: &str,
+        request_id: &str,
         input: impl FnOnce(&mut Run, &Context) -> Result<()> + Send,
     ) -> Result<()> {
         let WorkflowExecution { workflow_id, run_id } = execution;
-        let once = Once::new(method, request_id, run_id);
+        let once = Once::new(action, request_id, run_id);
         let step = self.on_execution(namespace, workflow_id, once.selector(), |tx| {
             let result = once.apply(tx.execution, |run| input(run, &tx.cx));
             result.unwrap_or_else(|| Err(run_not_found(workflow_id, run_id)))
@@ -174,29 +185,28 @@ impl Workflows {
         step.await
     }
 
+    /// Gives the run's first workflow task too, if it was asked for eagerly and may start at once.
     pub async fn start(
         self: &Arc<Self>,
         namespace: NamespaceKey,
         mut request: StartWorkflowExecutionRequest,
     ) -> Result<(Started, Option<Spliced<PollWorkflowTaskQueueResponse>>)> {
-        let (workflow_id, selector) =
-            (request.workflow_id.clone(), Selector::Start(request.request_id.clone()));
+        let workflow_id = request.workflow_id.clone();
+        let selector = Selector::Start(request.request_id.clone());
         self.approve_callbacks(&request)?;
         let is_eager = request.request_eager_execution;
         let start = self.on_execution(namespace, &workflow_id, selector, |tx| {
             if is_eager {
-                self.vet_eager_start(tx, &mut request)?;
+                self.permit_eager_start(tx, &mut request)?;
             }
             let started = tx.execution.start(&tx.cx, request)?;
             let run = member(tx.execution, &started.run_id).filter(|_| is_eager && started.is_own);
-            Ok((
-                run.and_then(|run| run.started_eager_task()).map(|started_task| self.hand_over(started_task)),
-                started,
-            ))
+            let eager_task = run.and_then(|run| run.started_eager_task());
+            Ok((started, eager_task.map(|task| self.dispatcher.track(task))))
         });
         Ok(match start.await? {
-            (Some(task), started) => (started, Some(task.complete(self.shared()).await?)),
-            (None, started) => (started, None),
+            (started, Some(task)) => (started, Some(task.into_response(&self.node().histories).await?)),
+            (started, None) => (started, None),
         })
     }
 }

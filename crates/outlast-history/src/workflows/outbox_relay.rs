@@ -2,27 +2,44 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
+use async_trait::async_trait;
 use futures_util::{StreamExt, stream};
 use outlast_cluster::Request;
-use outlast_core::run::{Answer, OutboxMessage, Refusal, Run};
+use outlast_core::run::{Answer, Ending, OutboxMessage, Refusal, Run};
 use outlast_core::{Context, Error, HistorySlice, NamespaceKey, Result, RowId};
 use prost::Message;
 
 use super::Workflows;
-use super::relay::Content;
+use super::relay::{Content, RelayedMessage};
 use crate::host::{OutboxRelay, Service};
 
 const RECEIVERS_AT_ONCE: usize = 64;
 /// Of all outbox relays together, the source events that are being read, and the large ones on their way.
 pub(super) const SOURCE_EVENTS_AT_ONCE: usize = 32;
 const LARGE_BYTES: usize = 16 << 10;
-/// Of the retries to one namespace, which is about 500. Any number of runs may fall due together.
+/// Leaves room for about 500 retries to one namespace. Any number of runs may fall due together.
 const RETRIES_BYTES_MAX: usize = 16 << 20;
+/// No [`Refusal`] has this number.
+const DELIVERED: i32 = 0;
 
-/// With where its source event is, until that has been read.
-type PendingMessage = (OutboxMessage, Option<HistorySlice>);
+/// Hears that a workflow which a schedule started has ended.
+#[async_trait]
+pub trait EndingListener: Send + Sync {
+    async fn take_ending(
+        self: Arc<Self>,
+        namespace: NamespaceKey,
+        schedule_id: &str,
+        ending: Ending,
+    ) -> Result<()>;
+}
+
+pub struct PendingMessage {
+    message: OutboxMessage,
+    /// Where the event with the message's payloads is, until that has been read.
+    source: Option<HistorySlice>,
+}
 
 impl OutboxRelay for Workflows {
     type Message = PendingMessage;
@@ -33,46 +50,54 @@ impl OutboxRelay for Workflows {
     }
 
     fn exchange(run: &mut Run, cx: &Context, answers: Vec<(PendingMessage, Answer)>) -> Vec<PendingMessage> {
-        answers.into_iter().for_each(|((message, _), answer)| run.acknowledge(cx, message, answer));
-        run.messages(cx).collect()
+        for (pending, answer) in answers {
+            run.acknowledge(cx, pending.message, answer);
+        }
+        run.messages(cx).map(|(message, source)| PendingMessage { message, source }).collect()
     }
 
     async fn deliver_all(
         self: &Arc<Self>,
         _: NamespaceKey,
-        pending: Vec<PendingMessage>,
+        all_pending: Vec<PendingMessage>,
     ) -> Vec<(PendingMessage, Answer)> {
         let mut by_receiver = BTreeMap::<_, Vec<_>>::new();
-        for pending in pending {
-            let (namespace, workflow_id) = pending.0.receiver();
+        for pending in all_pending {
+            let (namespace, workflow_id) = pending.message.receiver();
             by_receiver.entry((namespace.to_owned(), workflow_id.to_owned())).or_default().push(pending);
         }
         let rounds = stream::iter(by_receiver.into_values()).map(|pending| self.deliver_in_order(pending));
         let mut answers = rounds.buffer_unordered(RECEIVERS_AT_ONCE).concat().await;
-        answers.sort_by_key(|((message, _), _)| message.id());
+        answers.sort_by_key(|(pending, _)| pending.message.id());
         answers
     }
 }
 
 impl Workflows {
-    /// Stops at the first message that must come again.
+    /// The messages have one receiver. Stops at the first that must be sent again.
     async fn deliver_in_order(
         self: &Arc<Self>,
         pending: Vec<PendingMessage>,
     ) -> Vec<(PendingMessage, Answer)> {
-        let retry = pending.first().filter(|(message, _)| message.is_retry);
-        let permit = retry
-            .map(|(message, _)| self.retries.admit(message.receiver().0.to_owned(), 0, RETRIES_BYTES_MAX));
         let mut answers = Vec::new();
-        if let Some(None) = permit {
-            return answers;
-        }
-        for (message, source) in pending {
-            let mut request = SendMessage(message);
+        let _retry_permit = match pending.first() {
+            Some(first) if first.message.is_retry => {
+                let (namespace, _) = first.message.receiver();
+                let Some(permit) = self.retries.admit(namespace.to_owned(), 0, RETRIES_BYTES_MAX) else {
+                    return answers;
+                };
+                Some(permit)
+            }
+            _ => None,
+        };
+        for PendingMessage { message, source } in pending {
+            let mut request = SendMessage { message };
             match self.deliver(&mut request, source).await {
-                Ok(answer) => answers.push(((request.0, None), answer)),
+                Ok(answer) => {
+                    answers.push((PendingMessage { message: request.message, source: None }, answer))
+                }
                 Err(error) => {
-                    tracing::debug!(to = ?request.0.receiver(), %error, "a message will be sent again");
+                    tracing::debug!(to = ?request.message.receiver(), %error, "a message will be sent again");
                     break;
                 }
             }
@@ -85,61 +110,68 @@ impl Workflows {
         request: &mut SendMessage,
         source: Option<HistorySlice>,
     ) -> Result<Answer> {
-        let mut large = None;
+        let node = self.node();
+        let mut large_event_permit = None;
         if let Some(source) = source {
-            let room = self.source_events.acquire().await;
-            request.0.source_event = self.shared().read_event(&source).await?;
-            large = (request.encoded_len() > LARGE_BYTES).then_some(room);
+            let permit = self.source_events.acquire().await;
+            request.message.source_event = node.histories.read_event(&source).await?;
+            large_event_permit = (request.encoded_len() > LARGE_BYTES).then_some(permit);
         }
-        let peer = request.0.peer(&self.shared().registry()).map(str::to_owned);
+        let peer = request.message.peer(&node.registry.snapshot()).map(str::to_owned);
         let refusal = match peer {
-            None => self.shared().cluster.ask(self, request).await?,
+            None => node.cluster.ask(self, request).await?,
             Some(peer) => {
-                let content = Content::Message(request.clone().into());
-                request.0.discard_payloads();
+                let content = Content::Message(Box::new(RelayedMessage(request.message.clone())));
+                request.message.discard_payloads();
                 // The relay has a bound of its own, and a slow link must not hold up other messages.
-                drop(large);
-                Box::pin(self.relay(&peer, content)).await?.refusal
+                drop(large_event_permit);
+                Box::pin(self.relay.send(&peer, content)).await?.refusal
             }
         };
-        request.0.discard_payloads();
+        request.message.discard_payloads();
         Ok(Refusal::try_from(refusal).map_or(Answer::Done, Answer::Refused))
     }
 }
 
-#[derive(Clone, PartialEq, Message)]
-pub struct SendMessage(#[prost(message, required, tag = 1)] OutboxMessage);
+#[derive(Message)]
+pub(super) struct SendMessage {
+    #[prost(message, required, tag = 1)]
+    pub message: OutboxMessage,
+}
 
 impl Request for SendMessage {
     const METHOD: &str = "Post";
     type Service = Workflows;
-    /// A [`Refusal`], or zero.
+    /// A [`Refusal`], or [`DELIVERED`].
     type Reply = i32;
 
     async fn serve(&self, workflows: &Arc<Workflows>) -> Result<i32> {
-        let mut message = Cow::Borrowed(&self.0);
-        // Out of touch, it might not know of a new namespace.
-        workflows.shared().cluster.await_touch().await?;
-        let Some(namespace) = message.namespace(&workflows.shared().registry()) else {
+        let node = workflows.node();
+        let mut message = Cow::Borrowed(&self.message);
+        // Out of touch, this node might not know of a new namespace.
+        node.cluster.await_touch().await?;
+        let Some(namespace) = message.namespace(&node.registry.snapshot()) else {
             return Ok(Refusal::NoNamespace.into());
         };
         // What a standby answers may be out of date.
-        workflows.shared().require_active(namespace)?;
-        message.require_same_failover(&workflows.shared().registry())?;
+        node.registry.require_active(namespace)?;
+        message.require_same_failover(&node.registry.snapshot())?;
         if let Some(ending) = message.ending() {
-            let schedules = workflows.schedules.get().and_then(Weak::upgrade);
+            let schedules = workflows.schedules.upgrade();
             let schedules = schedules.ok_or_else(|| Error::Unavailable("schedules are not served".into()))?;
-            return schedules.take_ending(namespace, message.receiver().1, ending).await.map(|()| 0);
+            let (_, schedule_id) = message.receiver();
+            schedules.take_ending(namespace, schedule_id, ending).await?;
+            return Ok(DELIVERED);
         }
         loop {
-            let ((_, workflow_id), selector) = (message.receiver(), message.selector());
-            match workflows
-                .step(namespace, workflow_id, selector, |tx| tx.execution.deliver(&tx.cx, &message))
-                .await?
-            {
+            let (_, workflow_id) = message.receiver();
+            let step = workflows.step(namespace, workflow_id, message.selector(), |tx| {
+                tx.execution.deliver(&tx.cx, &message)
+            });
+            match step.await? {
                 Answer::Forward(run_id) => message.to_mut().forward(run_id),
                 Answer::Refused(refusal) => return Ok(refusal.into()),
-                Answer::Done => return Ok(0),
+                Answer::Done => return Ok(DELIVERED),
             }
         }
     }

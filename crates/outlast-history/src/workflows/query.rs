@@ -1,60 +1,29 @@
 //! Queries: held for the next workflow task, or sent in a task of their own.
 
-use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
 use outlast_core::run::{QueryRoute, Run, StartedWorkflowTask};
-use outlast_core::{
-    Context, Error, Execution, NamespaceKey, QueueId, Result, Role, Selector, Time, validate,
-};
+use outlast_core::{Context, Error, NamespaceKey, QueueId, Result, Role, Selector, Time, validate};
 use outlast_proto::api::*;
 use outlast_proto::token::TaskToken;
 use prost::Message;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use super::remote::{PassQuery, RemoteTask};
-use super::{Dispatch, Workflows, member};
-use crate::host::{STICKY_SILENCE, Shared};
+use super::Workflows;
+use crate::host::Service;
+use crate::node::{Dispatch, EncodedTask, Node, STICKY_SILENCE};
 
 /// A waiting query follows its namespace to the other cluster within this time.
 const FAILOVER_CHECK_EVERY: Duration = Duration::from_secs(5);
-/// A worker whose shards are all taken does not poll, so a while without polls is allowed.
+/// A worker whose task slots are all taken does not poll, so a while without polls is allowed.
 const WORKER_SILENCE: Duration = Duration::from_secs(20);
 
-type Reply = oneshot::Sender<WorkflowQueryResult>;
-
-/// The queries that wait for a workflow task, by id.
-#[derive(Default)]
-pub struct HeldQueries(BTreeMap<String, (String, WorkflowQuery, Reply)>);
-
-impl HeldQueries {
-    pub(super) fn of(&self, run: &Run) -> HashMap<String, WorkflowQuery> {
-        let own =
-            self.0.iter().filter(|(_, (run_id, _, reply))| run_id == run.run_id() && !reply.is_closed());
-        own.map(|(id, (_, query, _))| (id.clone(), query.clone())).collect()
-    }
-
-    /// Gives the action that sends the answers.
-    pub(super) fn take_answered(
-        &mut self,
-        mut answers: HashMap<String, WorkflowQueryResult>,
-    ) -> impl FnOnce() + use<> {
-        let ids: Vec<_> = self.0.keys().filter(|id| answers.contains_key(*id)).cloned().collect();
-        let answered: Vec<_> =
-            ids.iter().filter_map(|id| Some((self.0.remove(id)?.2, answers.remove(id)?))).collect();
-        move || answered.into_iter().for_each(|(reply, answer)| drop(reply.send(answer)))
-    }
-
-    /// Lets go of those that no task will carry. Their callers look for another way.
-    pub(super) fn release(&mut self, execution: &mut Execution<Run>) {
-        self.0.retain(|_, (run_id, _, reply)| {
-            let route =
-                member(execution, run_id).map(|run| run.route_query(QueryRejectCondition::None, Time::MAX));
-            !reply.is_closed() && matches!(route, Some(Ok(QueryRoute::WithTask)))
-        });
-    }
+#[derive(Clone, Copy, PartialEq)]
+enum QueueKind {
+    Normal,
+    Sticky,
 }
 
 struct Query {
@@ -67,23 +36,24 @@ struct Query {
 
 impl Query {
     fn new(
-        shared: &Shared,
+        node: &Node,
         namespace: NamespaceKey,
         request: QueryWorkflowRequest,
         until: Instant,
     ) -> Result<Self> {
         let condition = request.query_reject_condition();
         let (execution, query) = (request.execution.unwrap_or_default(), request.query.unwrap_or_default());
-        validate::name(&shared.limits, "query.query_type", &query.query_type)?;
-        let give_up_at = shared.world.now() + until.duration_since(Instant::now());
+        validate::name(&node.limits, "query.query_type", &query.query_type)?;
+        let give_up_at = node.world.now() + until.duration_since(Instant::now());
         Ok(Self { namespace, execution, query, condition, give_up_at })
     }
 
-    /// Checks its payloads, and gives the queue whose workers can answer it.
+    /// Checks the query's payloads, and gives the queue whose workers can answer it.
     fn queue(&self, cx: &Context, run: &Run) -> Result<QueueId> {
         validate::payload(cx, "query.header", self.query.header.as_ref())?;
         validate::payload(cx, "query.query_args", self.query.query_args.as_ref())?;
-        Ok(run.query_version_queue(cx).0)
+        let (version_queue, _) = run.query_version_queue(cx);
+        Ok(version_queue)
     }
 }
 
@@ -99,7 +69,7 @@ impl Workflows {
         request: QueryWorkflowRequest,
         until: Instant,
     ) -> Result<QueryWorkflowResponse> {
-        let query = Query::new(self.shared(), namespace, request, until)?;
+        let query = Query::new(self.node(), namespace, request, until)?;
         let queue = self.on_run(namespace, &query.execution, |run, cx| query.queue(cx, run)).await?;
         self.await_answer(&queue, until, self.ask(&query)).await
     }
@@ -112,7 +82,7 @@ impl Workflows {
         request: QueryWorkflowRequest,
         until: Instant,
     ) -> Result<QueryWorkflowResponse> {
-        let query = Query::new(self.shared(), run.namespace(), request, until)?;
+        let query = Query::new(self.node(), run.namespace(), request, until)?;
         if let QueryRoute::Rejected(status) = run.route_query(query.condition, query.give_up_at)? {
             return Ok(rejected(status));
         }
@@ -124,15 +94,17 @@ impl Workflows {
             loop {
                 // In a step, so that the answer is expected on the node that the worker's call will reach.
                 let started = self.on_execution(namespace, workflow_id, Selector::Current, |tx| {
-                    let started = run.started_query(query.query.clone(), tx.cx.new_stamp(), false);
-                    Ok((self.answers.expect(&started.token, tx.entity_id.shard()), started))
+                    let is_sticky = false;
+                    let started = run.started_query(query.query.clone(), tx.cx.new_stamp(), is_sticky);
+                    Ok((self.query_answers.expect(&started.token, tx.entity_id.shard()), started))
                 });
                 let (expected, StartedWorkflowTask { token, mut response, .. }) = started.await?;
                 response.history = first_page.history.clone();
                 response.next_page_token = first_page.next_page_token.clone();
-                let task = RemoteTask { token, response: response.encode_to_vec().into() };
+                let task = EncodedTask { token, response: response.encode_to_vec().into() };
+                // The page may be large, and the wait long.
                 drop(response);
-                self.shared().cluster.ask(self, &PassQuery { queue: queue.clone().into(), task }).await?;
+                self.dispatcher.pass_to_poller(queue.clone(), task).await?;
                 if let Some(answer) = expected.answer().await {
                     return self.respond(answer);
                 }
@@ -154,12 +126,12 @@ impl Workflows {
             if let Ok(response) = tokio::time::timeout_at(look_at, &mut asking).await {
                 return response;
             }
-            self.shared().require_active(queue.namespace)?;
+            self.node().registry.require_active(queue.namespace)?;
         }
-        if self.was_polled_within(queue, WORKER_SILENCE).await? {
+        if self.dispatcher.was_polled_within(queue, WORKER_SILENCE).await? {
             return Err(Error::DeadlineExceeded("query timed out before a worker answered it".into()));
         }
-        let name = queue.split().1;
+        let (_, name) = queue.split();
         Err(Error::Precondition(format!(
             "no poller seen for task queue recently, worker may be down: {name:?}"
         )))
@@ -170,7 +142,7 @@ impl Workflows {
             return Err(Error::QueryFailed(answer.error_message, answer.failure.map(Box::new)));
         }
         let bytes = answer.answer.as_ref().map_or(0, Message::encoded_len);
-        validate::payload_size(&self.shared().limits, "the query's result", bytes)
+        validate::payload_size(&self.node().limits, "the query's result", bytes)
             .map_err(|error| Error::QueryFailed(error.to_string(), None))?;
         Ok(QueryWorkflowResponse { query_result: answer.answer, ..Default::default() })
     }
@@ -186,15 +158,13 @@ impl Workflows {
                 let mut route = run.route_query(query.condition, query.give_up_at)?;
                 if let QueryRoute::Alone { sticky, normal } = &mut route {
                     let (version_queue, may_stick) = run.query_version_queue(&tx.cx);
-                    (*sticky, *normal) = (sticky.take().filter(|_| may_stick), version_queue);
+                    *normal = version_queue;
+                    if !may_stick {
+                        *sticky = None;
+                    }
                 }
                 if let QueryRoute::WithTask = route {
-                    tx.live.0.retain(|_, (_, _, reply)| !reply.is_closed());
-                    if tx.live.0.len() >= tx.cx.limits.held_queries {
-                        let message = "too many queries wait for this workflow's next task".to_owned();
-                        return Err(Error::Exhausted(ResourceExhaustedCause::BusyWorkflow, message));
-                    }
-                    tx.live.0.insert(tx.cx.new_id(), (run.run_id().to_owned(), query.query.clone(), reply));
+                    tx.live.hold(&tx.cx, run, &query.query, reply)?;
                 }
                 Ok((route, tx.pin()))
             });
@@ -205,7 +175,7 @@ impl Workflows {
                 QueryRoute::Alone { sticky: Some((queue, wait)), .. } => {
                     self.ask_sticky(query, &queue, wait).await?
                 }
-                QueryRoute::Alone { normal, .. } => self.ask_alone(query, &normal, false).await?,
+                QueryRoute::Alone { normal, .. } => self.ask_alone(query, &normal, QueueKind::Normal).await?,
             };
             if let Some(answer) = answer {
                 return self.respond(answer);
@@ -213,22 +183,24 @@ impl Workflows {
         }
     }
 
+    /// If the sticky worker does not answer in time, the run forgets it, and the query needs routing again.
     async fn ask_sticky(
         self: &Arc<Self>,
         query: &Query,
         queue: &QueueId,
         wait: Duration,
     ) -> Result<Option<WorkflowQueryResult>> {
-        if self.was_polled_within(queue, STICKY_SILENCE).await?
-            && let Ok(answer) = tokio::time::timeout(wait, self.ask_alone(query, queue, true)).await
+        if self.dispatcher.was_polled_within(queue, STICKY_SILENCE).await?
+            && let Ok(answer) =
+                tokio::time::timeout(wait, self.ask_alone(query, queue, QueueKind::Sticky)).await
         {
             return answer;
         }
-        let forget = |run: &mut Run, _: &_| {
+        let clear_stickiness = |run: &mut Run, _: &_| {
             run.clear_stickiness();
             Ok(None)
         };
-        self.on_run(query.namespace, &query.execution, forget).await
+        self.on_run(query.namespace, &query.execution, clear_stickiness).await
     }
 
     /// Gives nothing if the run has moved on meanwhile, so that the query needs routing again.
@@ -236,44 +208,52 @@ impl Workflows {
         self: &Arc<Self>,
         query: &Query,
         queue: &QueueId,
-        is_sticky: bool,
+        kind: QueueKind,
     ) -> Result<Option<WorkflowQueryResult>> {
-        let (shared, shard) = (self.shared(), Role::History.shard_of(&query.execution.workflow_id));
+        let shard = Role::History.shard_of(&query.execution.workflow_id);
+        let is_sticky = kind == QueueKind::Sticky;
         // With the queue at hand, the task is made as late as it can be.
-        let poller = shared.matching.next_poller(queue).await;
+        let poller = self.dispatcher.next_poller(queue).await;
         let started = self.on_run(query.namespace, &query.execution, |run, cx| {
             // While it waited for the poller, the run may have moved to another version.
             let (version_queue, may_stick) = run.query_version_queue(cx);
-            let is_right = if is_sticky { may_stick } else { version_queue == *queue };
-            let started = (is_right && !run.has_task_coming())
-                .then(|| run.started_query(query.query.clone(), cx.new_stamp(), is_sticky));
-            Ok(started.map(|started| {
-                let expected = self.answers.expect(&started.token, shard);
-                (started, expected)
-            }))
+            let is_right_queue = if is_sticky { may_stick } else { version_queue == *queue };
+            if !is_right_queue || run.has_task_coming() {
+                return Ok(None);
+            }
+            let started = run.started_query(query.query.clone(), cx.new_stamp(), is_sticky);
+            let expected = self.query_answers.expect(&started.token, shard);
+            Ok(Some((started, expected)))
         });
         let Some((started, expected)) = started.await? else {
-            poller.into_iter().for_each(|poller| shared.matching.put_back_poller(poller));
+            if let Some(poller) = poller {
+                self.dispatcher.put_back_poller(poller);
+            }
             return Ok(None);
         };
-        let dispatch = Dispatch::Workflow(self.hand_over(started).into());
+        let dispatch = Dispatch::Workflow(Box::new(self.dispatcher.track(started)));
         if let Some(poller) = poller {
             poller.deliver(dispatch);
         } else {
-            let request = PassQuery { queue: queue.clone().into(), task: dispatch.relay(shared).await? };
-            shared.cluster.ask(self, &request).await?;
+            let task = dispatch.into_encoded(&self.node().histories).await?;
+            self.dispatcher.pass_to_poller(queue.clone(), task).await?;
         }
         Ok(expected.answer().await)
     }
 
     pub fn answer_query(&self, token: &TaskToken, answer: WorkflowQueryResult) -> Result<()> {
         let reply = self.take_query(token)?;
-        _ = reply.ok_or_else(|| Error::not_found("query task not found, or already expired"))?.send(answer);
+        let reply = reply.ok_or_else(|| Error::not_found("query task not found, or already expired"))?;
+        // The caller may have given up this moment.
+        _ = reply.send(answer);
         Ok(())
     }
 
-    pub(super) fn take_query(&self, token: &TaskToken) -> Result<Option<Reply>> {
-        self.shared().cluster.require(Role::History.shard_of(&token.workflow_id))?;
-        Ok(self.answers.take(token))
+    pub(super) fn take_query(
+        &self,
+        token: &TaskToken,
+    ) -> Result<Option<oneshot::Sender<WorkflowQueryResult>>> {
+        self.node().cluster.require(Role::History.shard_of(&token.workflow_id))?;
+        Ok(self.query_answers.take(token))
     }
 }

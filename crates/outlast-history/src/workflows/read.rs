@@ -11,13 +11,14 @@ use outlast_proto::api::*;
 use outlast_proto::token::PageToken;
 use prost::Message;
 
-use super::dispatch::{PAGE_BYTES, join};
 use super::{Workflows, member, run_not_found};
+use crate::host::Service;
+use crate::node::{PAGE_BYTES, join_events};
 
 /// Far more than a task's two events, and too little to decode to much.
 const UNWRITTEN_BYTES_MAX: usize = 64 << 10;
 
-/// What the caller's headers say of it.
+/// Who reads a history, as far as the call's headers say.
 #[derive(Clone, Copy, Default)]
 pub struct HistoryReader {
     /// It follows `new_execution_run_id` from any close event.
@@ -28,8 +29,8 @@ pub struct HistoryReader {
     pub is_web_ui: bool,
 }
 
-/// What a run had to offer a reader.
-struct Sight {
+/// What a reader needs of a run, as one step saw it.
+struct RunView {
     history_slice: HistorySlice,
     next_event_id: i64,
     is_open: bool,
@@ -37,7 +38,7 @@ struct Sight {
     unwritten: Bytes,
 }
 
-impl Sight {
+impl RunView {
     fn of(run: &Run, ids: std::ops::Range<i64>) -> Self {
         Self {
             history_slice: run.history_slice(ids),
@@ -50,9 +51,10 @@ impl Sight {
 }
 
 impl Workflows {
+    /// How many events a page of history has.
     pub fn page_events(&self, asked: i32) -> i64 {
-        let most = self.shared().limits.history_page_events.clamp(1, i32::MAX as usize) as i32;
-        if asked > 0 { asked.min(most) } else { most }.into()
+        let events_max = self.node().limits.history_page_events.clamp(1, i32::MAX as usize) as i64;
+        if asked > 0 { events_max.min(asked.into()) } else { events_max }
     }
 
     pub async fn history(
@@ -63,8 +65,9 @@ impl Workflows {
         until: Until,
     ) -> Result<Spliced<GetWorkflowExecutionHistoryResponse>> {
         let only_close = request.history_event_filter_type() == HistoryEventFilterType::CloseEvent;
-        let (workflow_execution, waits) = (request.execution.unwrap_or_default(), request.wait_new_event);
-        let mut token = place(&request.next_page_token, workflow_execution.run_id, 1)?;
+        let WorkflowExecution { workflow_id, run_id } = request.execution.unwrap_or_default();
+        let waits = request.wait_new_event;
+        let mut token = read_page_token(&request.next_page_token, run_id, 1)?;
         let from = token.next_event_id;
         let to = from
             .saturating_add(self.page_events(request.maximum_page_size))
@@ -72,57 +75,52 @@ impl Workflows {
         // The CLI cannot describe a paused run unless it is given some event as the closing one.
         let shows_end =
             move |run: &Run| !run.is_open() || (!waits && run.status() == WorkflowExecutionStatus::Paused);
-        let look = move |run: &Run| match only_close {
-            true => shows_end(run).then(|| Sight::of(run, run.next_event_id() - 1..i64::MAX)),
-            false => {
-                (!waits || !run.is_open() || run.next_event_id() > from).then(|| Sight::of(run, from..to))
+        let look = move |run: &Run| {
+            if only_close {
+                return shows_end(run).then(|| RunView::of(run, run.next_event_id() - 1..i64::MAX));
             }
+            let must_wait = waits && run.is_open() && run.next_event_id() <= from;
+            (!must_wait).then(|| RunView::of(run, from..to))
         };
-        let first_look = self.on_execution(
-            namespace,
-            &workflow_execution.workflow_id,
-            Selector::run(&token.run_id),
-            |tx| {
-                let run = tx.execution.found();
-                let run = run.ok_or_else(|| run_not_found(&workflow_execution.workflow_id, &token.run_id))?;
-                let (sight, run_id) = (look(run), run.run_id().to_owned());
-                token.run_id.clone_from(&run_id);
-                // A read of the close event waits once even if it does not ask to, as on Temporal.
-                let watch =
-                    sight.is_none().then(|| tx.watch(move |execution| look(member(execution, &run_id)?)));
-                Ok((sight, watch.transpose()?))
-            },
-        );
-        let sight = match first_look.await? {
-            (_, Some(watch)) => watch.wait(self.shared(), &until).await?,
-            (sight, None) => sight,
+        let first_look = self.on_execution(namespace, &workflow_id, Selector::run(&token.run_id), |tx| {
+            let run = tx.execution.found();
+            let run = run.ok_or_else(|| run_not_found(&workflow_id, &token.run_id))?;
+            let (view, run_id) = (look(run), run.run_id().to_owned());
+            token.run_id.clone_from(&run_id);
+            // A read of the close event waits once even if it does not ask to, as on Temporal.
+            let watch = view.is_none().then(|| tx.watch(move |execution| look(member(execution, &run_id)?)));
+            Ok((view, watch.transpose()?))
+        });
+        let view = match first_look.await? {
+            (_, Some(watch)) => watch.wait(self.node(), &until).await?,
+            (view, None) => view,
         };
-        let (events, goes_on) = match sight {
+        let (events, has_next_page) = match view {
             None => (Bytes::new(), waits),
-            Some(sight) if only_close && sight.has_successor && !reader.follows_next_run => {
-                let events = vec![as_continued(self.shared().read_event(&sight.history_slice).await?)];
+            Some(view) if only_close && view.has_successor && !reader.follows_next_run => {
+                let events = vec![as_continued(self.node().histories.read_event(&view.history_slice).await?)];
                 (History { events }.encode_to_vec().into(), false)
             }
-            Some(sight) => {
-                let page = self.shared().read(&sight.history_slice, PAGE_BYTES).await?;
+            Some(view) => {
+                let page = self.node().histories.read(&view.history_slice, PAGE_BYTES).await?;
                 token.next_event_id = page.ids.end;
-                let is_last = page.ids.end >= token.end_event_id.unwrap_or(sight.next_event_id);
+                let is_last = page.ids.end >= token.end_event_id.unwrap_or(view.next_event_id);
                 match token.end_event_id {
                     _ if !is_last => (page.bytes, true),
-                    Some(_) => (join(page.bytes, &token.unwritten), false),
-                    None if waits || reader.is_viewer => (page.bytes, waits && sight.is_open),
-                    None => (join(page.bytes, &sight.unwritten), false),
+                    Some(_) => (join_events(page.bytes, &token.unwritten), false),
+                    None if waits || reader.is_viewer => (page.bytes, waits && view.is_open),
+                    None => (join_events(page.bytes, &view.unwritten), false),
                 }
             }
         };
-        let next_page_token = if goes_on { token.encode_to_vec() } else { Vec::new() };
+        let next_page_token = if has_next_page { token.encode_to_vec() } else { Vec::new() };
         let message = GetWorkflowExecutionHistoryResponse { next_page_token, ..Default::default() };
         Ok(Spliced { message, history: Some(events) })
     }
 }
 
 /// Where a read goes on, or where it begins if it has no token.
-pub fn place(token: &[u8], run_id: String, first_event_id: i64) -> Result<PageToken> {
+pub fn read_page_token(token: &[u8], run_id: String, first_event_id: i64) -> Result<PageToken> {
     if token.is_empty() {
         return Ok(PageToken { run_id, next_event_id: first_event_id, ..Default::default() });
     }

@@ -1,4 +1,4 @@
-//! Reset reads whole histories, so it keeps the workflow's turn while it does.
+//! Reset reads whole histories, so it keeps the execution's lock while it does.
 //!
 //! Events pass through a page at a time, and only their encoded form stays until the commit. The resets of
 //! a node share a budget for that.
@@ -22,12 +22,12 @@ impl Workflows {
     ) -> Result<String> {
         let WorkflowExecution { workflow_id, run_id } =
             request.workflow_execution.clone().unwrap_or_default();
-        validate::name(&self.shared().limits, "workflow_id", &workflow_id)?;
+        validate::name(&self.node().limits, "workflow_id", &workflow_id)?;
         validate::run_id("run_id", &run_id)?;
         self.reset_locked(self.lock(namespace, &workflow_id).await, request).await
     }
 
-    /// As [`Self::reset`], for a caller that has looked at the workflow in the same turn.
+    /// As [`Self::reset`], for a caller that has looked at the workflow under the same lock.
     pub async fn reset_locked(
         &self,
         mut lock: EntityLock<'_, Self>,
@@ -43,7 +43,7 @@ impl Workflows {
         };
         let base = Selector::run(&run_id);
         let mut reset = lock.step(base.clone(), |tx| plan.begin(&tx.cx, tx.execution.run()?)).await?;
-        let _room = self.resets.reserve(lock.namespace(), reset.expected_bytes(&self.shared().limits)).await;
+        let _room = self.resets.reserve(lock.namespace(), reset.expected_bytes(&self.node().limits)).await;
 
         let Links { mut successor, mut siblings } =
             self.read_source(&mut lock, &mut reset, base.clone(), Relation::Base).await?;
@@ -62,7 +62,7 @@ impl Workflows {
         lock.step(base, |tx| tx.execution.reset(&tx.cx, reset)).await
     }
 
-    /// Gives `reset` all that a run holds. One that has been deleted holds nothing.
+    /// Gives `reset` all that a run holds. A run that has been deleted holds nothing.
     async fn read_source(
         &self,
         lock: &mut EntityLock<'_, Self>,
@@ -77,14 +77,16 @@ impl Workflows {
             Ok(Some((run.history_slice(1..i64::MAX), buffered, Links::of(run))))
         });
         let Some((history, buffered, links)) = look.await? else { return Ok(Links::default()) };
-        self.shared().read_each(history, |event| reset.take(event, relation)).await?;
-        buffered.into_iter().for_each(|event| reset.take(event, relation));
-        reset.require_room(&self.shared().limits)?;
+        self.node().histories.read_each(history, |event| reset.take(event, relation)).await?;
+        for event in buffered {
+            reset.take(event, relation);
+        }
+        reset.require_room(&self.node().limits)?;
         Ok(links)
     }
 }
 
-/// The run that an earlier copy of the request made. The step's alias is the request id.
+/// The run that an earlier copy of the request made. The step's selector is the request id.
 fn made_by(execution: &mut Execution<Run>, request_id: &str) -> Option<String> {
     if let Some(deleted) = &execution.found_tombstone {
         return (deleted.start_request_id != request_id).then(|| deleted.run_id.clone());

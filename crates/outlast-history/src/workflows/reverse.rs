@@ -14,9 +14,11 @@ use outlast_proto::token::PageToken;
 use prost::Message;
 use tokio::sync::SemaphorePermit;
 
+use super::Workflows;
 use super::budget::Budget;
-use super::dispatch::PAGE_BYTES;
-use super::{HistoryReader, Workflows, place};
+use super::read::{HistoryReader, read_page_token};
+use crate::host::Service;
+use crate::node::PAGE_BYTES;
 
 /// What the CLI asks for when it looks for a reset point. Programs that copy it ask for this or more.
 const RESET_PAGE_SIZE: i32 = 250;
@@ -67,7 +69,9 @@ impl<'a> ReversePage<'a> {
         let next_event_id = self.newest_event_id - self.events.len() as i64;
         let next_page_token = if next_event_id > 0 { token_from(next_event_id) } else { Vec::new() };
         let mut history = Vec::with_capacity(self.bytes);
-        self.events.into_iter().for_each(|event| history.extend(event));
+        for event in self.events {
+            history.extend(event);
+        }
         let message = GetWorkflowExecutionHistoryReverseResponse { history: None, next_page_token };
         Spliced { message, history: Some(history.into()) }
     }
@@ -107,7 +111,7 @@ impl Workflows {
         reader: HistoryReader,
     ) -> Result<Spliced<GetWorkflowExecutionHistoryReverseResponse>> {
         let WorkflowExecution { workflow_id, run_id } = request.execution.unwrap_or_default();
-        let token = place(&request.next_page_token, run_id, i64::MAX)?;
+        let token = read_page_token(&request.next_page_token, run_id, i64::MAX)?;
         let execution = WorkflowExecution { workflow_id, run_id: token.run_id };
         let look = self.on_run(namespace, &execution, |run, _| Ok((run.execution(), run.history_bytes())));
         let (execution, history_bytes) = look.await?;
@@ -119,7 +123,7 @@ impl Workflows {
             Ok(run.history_slice(page.reach(newest)..newest + 1))
         });
         let history_slice = history_slice.await?;
-        self.shared().read_each(history_slice, |event| page.push(event)).await?;
+        self.node().histories.read_each(history_slice, |event| page.push(event)).await?;
         let run_id = execution.run_id;
         Ok(page.finish(|next_event_id| {
             PageToken { run_id, next_event_id, ..Default::default() }.encode_to_vec()

@@ -11,6 +11,10 @@ use outlast_proto::api::{UpdateWorkflowExecutionLifecycleStage as Stage, *};
 use super::{Workflows, member};
 use crate::host::{Service, Transaction, Watch};
 
+/// The places of the two operations of an update-with-start, by which an error says which one failed.
+const START: usize = 0;
+const UPDATE: usize = 1;
+
 struct Waiting {
     reference: UpdateRef,
     watch: Watch<Result<UpdateProgress>>,
@@ -44,7 +48,7 @@ fn admit(tx: &mut Transaction<Workflows>, run_id: String, request: Request, stag
 impl Workflows {
     fn check_request(&self, request: UpdateWorkflowExecutionRequest) -> Result<(Request, Stage)> {
         let update = request.request.unwrap_or_default();
-        check_update(&self.shared().limits, &update)?;
+        check_update(&self.node().limits, &update)?;
         match request.wait_policy.unwrap_or_default().lifecycle_stage() {
             Stage::Admitted => {
                 Err(Error::Denied("waiting only until an update is admitted is not allowed".into()))
@@ -60,14 +64,14 @@ impl Workflows {
         mut request: UpdateWorkflowExecutionRequest,
         until: Until,
     ) -> Result<UpdateWorkflowExecutionResponse> {
-        let (execution, chain) =
-            (request.workflow_execution.take().unwrap_or_default(), request.first_execution_run_id.clone());
+        let execution = request.workflow_execution.take().unwrap_or_default();
+        let first_run_id = request.first_execution_run_id.clone();
         let (update, stage) = self.check_request(request)?;
         let selector =
             update_selector(&execution.run_id, update.meta.as_ref().map_or("", |meta| &meta.update_id));
         let waiting = self.on_execution(namespace, &execution.workflow_id, selector, |tx| {
             let run = tx.execution.update_target(&execution.run_id)?;
-            run.require_chain(&chain)?;
+            run.require_chain(&first_run_id)?;
             let run_id = run.run_id().to_owned();
             admit(tx, run_id, update, stage)
         });
@@ -81,9 +85,9 @@ impl Workflows {
         policy: Option<WaitPolicy>,
         until: Until,
     ) -> Result<UpdateWorkflowExecutionResponse> {
-        let (execution, stage) =
-            (reference.workflow_execution.unwrap_or_default(), policy.unwrap_or_default().lifecycle_stage());
-        validate::length(&self.shared().limits, "update_id", &reference.update_id)?;
+        let execution = reference.workflow_execution.unwrap_or_default();
+        let stage = policy.unwrap_or_default().lifecycle_stage();
+        validate::length(&self.node().limits, "update_id", &reference.update_id)?;
         let selector = update_selector(&execution.run_id, &reference.update_id);
         let waiting = self.on_execution(namespace, &execution.workflow_id, selector, |tx| {
             let run_id = tx.execution.update_target(&execution.run_id)?.run_id().to_owned();
@@ -102,32 +106,34 @@ impl Workflows {
     ) -> Result<(Started, UpdateWorkflowExecutionResponse)> {
         check_start(&start)
             .and_then(|()| self.approve_callbacks(&start))
-            .map_err(|error| error.in_operation(0))?;
+            .map_err(|error| error.in_operation(START))?;
         let checked = check_target(&start, &request).and_then(|()| self.check_request(request));
-        let (update, stage) = checked.map_err(|error| error.in_operation(1))?;
+        let (update, stage) = checked.map_err(|error| error.in_operation(UPDATE))?;
         let update_id = update.meta.clone().unwrap_or_default().update_id;
-        validate::name(&self.shared().limits, "workflow_id", &start.workflow_id)?;
+        validate::name(&self.node().limits, "workflow_id", &start.workflow_id)?;
         loop {
-            let (mut lock, by_update) =
-                (self.lock(namespace, &start.workflow_id).await, update_selector("", &update_id));
+            let mut lock = self.lock(namespace, &start.workflow_id).await;
+            let by_update = update_selector("", &update_id);
             let is_repeat = lock.peek(&by_update).await?.has_passed_on_update();
             let selector = if is_repeat { by_update } else { Selector::Start(start.request_id.clone()) };
             let both = lock.last_step(selector, |tx| {
                 let started = if is_repeat {
-                    tx.execution.update_target("").map_err(|e| e.in_operation(1))?.started(false)
+                    let run = tx.execution.update_target("").map_err(|error| error.in_operation(UPDATE))?;
+                    let is_own = false;
+                    run.started(is_own)
                 } else {
                     let started = tx.execution.start_for_update(&tx.cx, start.clone(), &update_id);
-                    started.map_err(|e| e.in_operation(0))?
+                    started.map_err(|error| error.in_operation(START))?
                 };
                 let waiting = admit(tx, started.run_id.clone(), update.clone(), stage)
-                    .map_err(|e| e.in_operation(1))?;
+                    .map_err(|error| error.in_operation(UPDATE))?;
                 Ok((started, waiting))
             });
             let (started, waiting) = both.await?;
             match self.await_update(namespace, waiting, &until).await {
-                // The run that it joined closed before seeing it. The caller wants a new one then.
+                // The run that the update joined closed before seeing it. The caller wants a new one then.
                 Err(Error::NotFound(_)) if !started.is_own && !until.has_passed() => {}
-                response => return Ok((started, response.map_err(|error| error.in_operation(1))?)),
+                response => return Ok((started, response.map_err(|error| error.in_operation(UPDATE))?)),
             }
         }
     }
@@ -139,15 +145,14 @@ impl Workflows {
         until: &Until,
     ) -> Result<UpdateWorkflowExecutionResponse> {
         let Waiting { reference, watch } = waiting;
-        let progress = match watch.wait(self.shared(), until).await? {
+        let progress = match watch.wait(self.node(), until).await? {
             Some(progress) => progress?,
             None => {
                 let execution = reference.workflow_execution.clone().unwrap_or_default();
-                match self
-                    .on_run(namespace, &execution, |run, _| run.update_progress(&reference.update_id))
-                    .await
-                {
-                    // It was rejected just now. The caller sends it again, and hears why.
+                let look =
+                    self.on_run(namespace, &execution, |run, _| run.update_progress(&reference.update_id));
+                match look.await {
+                    // The update was rejected just now. The caller sends it again, and hears why.
                     Err(Error::NotFound(_)) => UpdateProgress::Admitted,
                     progress => progress?,
                 }
@@ -159,12 +164,14 @@ impl Workflows {
             UpdateProgress::Failed(failure) => {
                 (Stage::Completed, Some(Outcome { value: Some(outcome::Value::Failure(*failure)) }))
             }
-            UpdateProgress::Completed(event) => match self.shared().read_event(&event).await?.attributes {
-                Some(EventKind::WorkflowExecutionUpdateCompletedEventAttributes(done)) => {
-                    (Stage::Completed, done.outcome)
+            UpdateProgress::Completed(event) => {
+                match self.node().histories.read_event(&event).await?.attributes {
+                    Some(EventKind::WorkflowExecutionUpdateCompletedEventAttributes(done)) => {
+                        (Stage::Completed, done.outcome)
+                    }
+                    _ => return Err(Error::damaged("an update has no Completed event")),
                 }
-                _ => return Err(Error::damaged("an update has no Completed event")),
-            },
+            }
         };
         Ok(UpdateWorkflowExecutionResponse {
             update_ref: Some(reference),

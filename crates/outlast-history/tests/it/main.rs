@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use outlast_core::run::Run;
-use outlast_core::{Context, Error, NamespaceKey, QueueId, Result, Time};
+use outlast_core::{Context, Error, NamespaceKey, QueueId, Result, Selector, Time};
 use outlast_history::{Engine, Options, World};
 use outlast_matching::{Poll, Until};
 use outlast_proto::api::*;
@@ -12,7 +12,7 @@ use outlast_store::Sqlite;
 use tempfile::TempDir;
 
 fn namespace(engine: &Engine) -> NamespaceKey {
-    engine.shared.registry().by_name("default").unwrap().key()
+    engine.node.registry.snapshot().by_name("default").unwrap().key()
 }
 
 #[derive(Default)]
@@ -45,6 +45,7 @@ impl Fixture {
             store,
             outlast_cluster::Cluster::alone(),
             Arc::new(Standstill::default()),
+            None,
             Options::default(),
         )
         .await
@@ -62,12 +63,10 @@ impl Fixture {
                 task_queue: Some("orders".to_owned().into()),
                 ..Default::default()
             };
-            let start = engine.workflows.on_execution(
-                namespace(&engine),
-                workflow_id,
-                outlast_core::Selector::Current,
-                |tx| tx.execution.start(&tx.cx, request),
-            );
+            let start =
+                engine.workflows.on_execution(namespace(&engine), workflow_id, Selector::Current, |tx| {
+                    tx.execution.start(&tx.cx, request)
+                });
             start.await.unwrap();
         }
         Self { engine, intruder: rusqlite::Connection::open(path).unwrap(), _folder: folder }
@@ -103,10 +102,18 @@ async fn a_poll_comes_back_empty_if_the_history_of_its_task_has_just_been_delete
         name: "orders".into(),
     };
     let at = tokio::time::Instant::now() + std::time::Duration::from_secs(60);
-    let (identity, worker_key, version, is_sticky, rate, now, hurry) = Default::default();
-    let poll =
-        Poll { queue, identity, worker_key, version, is_sticky, rate, now, until: Until { at, hurry } };
-    assert_eq!(fixture.engine.workflows.poll(poll).await, Ok(Default::default()));
+
+    let poll = Poll {
+        queue,
+        identity: String::new(),
+        worker_key: String::new(),
+        version: None,
+        is_sticky: false,
+        rate: None,
+        now: Time::default(),
+        until: Until { at, hurry: Default::default() },
+    };
+    assert_eq!(fixture.engine.dispatcher.poll(poll).await, Ok(Default::default()));
 }
 
 #[tokio::test]
@@ -117,6 +124,28 @@ async fn a_panic_fails_its_own_call_and_changes_nothing() {
     assert_eq!(fixture.events("a").await, Ok(2));
     fixture.on("a", terminate).await.unwrap();
     assert_eq!(fixture.events("a").await, Ok(3));
+}
+
+#[tokio::test]
+async fn a_broken_invariant_fails_one_transaction_and_spares_the_others() {
+    let fixture = Fixture::new().await;
+    // A step may create an entity only as `next`. One that is put in place of `current` has no row.
+    let mut run = None;
+    let (workflows, namespace) = (&fixture.engine.workflows, namespace(&fixture.engine));
+    let take = workflows.on_execution(namespace, "a", Selector::Current, |tx| -> Result<()> {
+        run = tx.execution.current.take();
+        panic!("so that `a` is loaded again")
+    });
+    take.await.unwrap_err();
+    let put = workflows.on_execution(namespace, "c", Selector::Current, |tx| {
+        tx.execution.current = run;
+        Ok(())
+    });
+    let (broken, neighbour) = tokio::join!(put, fixture.on("b", terminate));
+    assert!(matches!(broken, Err(Error::Internal(_))), "{broken:?}");
+    assert_eq!(neighbour, Ok(()));
+    assert!(matches!(fixture.events("c").await, Err(Error::NotFound(_))));
+    assert_eq!(fixture.events("a").await, Ok(2));
 }
 
 #[tokio::test]

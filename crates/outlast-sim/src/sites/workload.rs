@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use futures_util::future::{join_all, join3};
 use outlast_core::replication::ReplicationRole;
+use outlast_history::OwnerKind;
 use outlast_proto::api::*;
 use outlast_proto::token::TaskToken;
 use prost::{Message, Name};
@@ -191,7 +192,8 @@ async fn do_activity(worker: Worker, task_token: Vec<u8>) {
     dice::wait(0..pick([10, 900])).await;
     let (namespace, identity) = (worker.namespace.to_owned(), tag("completion"));
     let done = message!(RespondActivityTaskCompletedRequest { namespace, task_token, identity });
-    let is_standalone = TaskToken::decode(&*done.task_token).is_ok_and(|it| it.is_standalone());
+    let is_standalone = TaskToken::decode(&*done.task_token)
+        .is_ok_and(|it| OwnerKind::of_token(&it) == OwnerKind::Standalone);
     if worker.respond(&done).await && !is_standalone {
         checks::promise(Promise::Completion(done.identity));
     }

@@ -98,7 +98,7 @@ impl Link for Machine {
             let Node { process, frontend, peers, .. } = node(to);
             let (frontend, request) =
                 (frontend.filter(|_| !peers.is_closed() && !process.is_dead())?, request.clone());
-            let answer = async move { frontend.engine().shared.cluster.answer(request).await };
+            let answer = async move { frontend.engine().node.cluster.answer(request).await };
             Some((process, peers.track_future(answer).boxed_local()))
         });
         answer.await.expect("the network always answers")
@@ -208,7 +208,7 @@ async fn set_up_as((shape, roles): (&'static str, &[&'static [Role]]), sites: us
         dice::wait(0..gap_ms).await;
     }
     let knows_all =
-        |it: Arc<Frontend>| it.is_ready() && it.engine().shared.cluster.nodes().len() == roles.len();
+        |it: Arc<Frontend>| it.is_ready() && it.engine().node.cluster.nodes().len() == roles.len();
     while !(0..count()).all(|index| node(index).is_listening && node(index).frontend.is_some_and(knows_all)) {
         dice::wait(100..101).await;
     }
@@ -238,13 +238,13 @@ pub fn start(index: usize) {
                 let clock = Box::new(move || clock::read(host));
                 Cluster::of(Membership { store, link, address, roles: roles.to_vec(), term, clock })
             });
-            match Engine::open(store.clone(), cluster, machine.clone(), options.clone()).await {
+            match Engine::open(store.clone(), cluster, machine.clone(), None, options.clone()).await {
                 Ok(engine) => break engine,
                 Err(_) => dice::wait(100..500).await,
             }
         };
         let site = Site { name: SITES[site].to_owned(), link: machine };
-        let system = System::start(&engine, Roots::open("").expect("no roots are valid"), site);
+        let system = System::start(&engine, store, Roots::open("").expect("no roots are valid"), site);
         let frontend = Frontend::new(engine, system);
         let (makes_default, is_up) = DEPLOYMENT.with_borrow_mut(|deployment| {
             deployment.nodes[index].frontend = Some(frontend.clone());
@@ -252,7 +252,7 @@ pub fn start(index: usize) {
         });
         let engine = frontend.engine();
         if !makes_default {
-            engine.shared.start();
+            engine.start_loops();
         } else if let Err(error) = engine.start().await {
             // The binary would exit, and be started again.
             ensure!(is_up, "a node does not start: {error}");
@@ -293,7 +293,7 @@ pub async fn stop(index: usize) {
             peers.wait().await;
         };
         if let Some(frontend) = frontend {
-            frontend.engine().shared.wind_down(calls).await;
+            frontend.engine().node.wind_down(calls).await;
         }
         drop(alive);
     });

@@ -58,7 +58,7 @@ impl Archive {
         let mut is_whole = false;
         while !is_whole {
             let copied = async {
-                let page = self.shared.read(&events, PAGE_BYTES).await?;
+                let page = self.node.histories.read(&events, PAGE_BYTES).await?;
                 (is_whole, events.stored.start) = (page.ids.end >= events.stored.end, page.ids.end);
                 object.put(page.bytes).await.map_err(unwritable)
             };
@@ -93,7 +93,7 @@ impl Archive {
     ) -> Result<Option<Spliced<GetWorkflowExecutionHistoryResponse>>> {
         let only_close = request.history_event_filter_type() == HistoryEventFilterType::CloseEvent;
         let WorkflowExecution { workflow_id, run_id } = request.execution.unwrap_or_default();
-        let mut token = outlast_history::place(&request.next_page_token, run_id, 1)?;
+        let mut token = outlast_history::read_page_token(&request.next_page_token, run_id, 1)?;
         // A workflow task's history ends in events that were never stored.
         if token.end_event_id.is_some() {
             return Ok(None);
@@ -136,7 +136,7 @@ impl Archive {
     ) -> Result<Option<Spliced<GetWorkflowExecutionHistoryReverseResponse>>> {
         let WorkflowExecution { workflow_id, run_id } = request.execution.unwrap_or_default();
         let PageToken { run_id, next_event_id: newest, .. } =
-            outlast_history::place(&request.next_page_token, run_id, i64::MAX)?;
+            outlast_history::read_page_token(&request.next_page_token, run_id, i64::MAX)?;
         let mut bookmarks = Bookmarks::decode(request.next_page_token.as_slice())
             .map_err(|_| Error::invalid("next_page_token is not valid"))?;
         let mut marked_offset =

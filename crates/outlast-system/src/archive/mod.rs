@@ -13,8 +13,8 @@ use std::sync::Arc;
 use futures_util::{StreamExt, stream};
 use outlast_core::namespace::Namespace;
 use outlast_core::{EntityId, Error, NamespaceKey, Result, RowId, Selector};
-use outlast_history::host::{Service, Shared};
-use outlast_history::{Archiver, Engine, Workflows};
+use outlast_history::host::Service;
+use outlast_history::{Archiver, Engine, Node, Workflows};
 use outlast_proto::api::ArchivalState;
 use parking_lot::Mutex;
 use roots::Place;
@@ -28,7 +28,7 @@ const RUNS_AT_ONCE: usize = 16;
 const RUNS_WAITING_MAX: usize = 4096;
 
 pub struct Archive {
-    shared: Arc<Shared>,
+    node: Arc<Node>,
     workflows: Arc<Workflows>,
     roots: Roots,
     /// A namespace is here for as long as a task works through its runs.
@@ -39,7 +39,7 @@ impl Archiver for Archive {
     fn archive(self: Arc<Self>, entity_id: EntityId, row_id: RowId) {
         let (mut waiting, namespace) = (self.waiting.lock(), entity_id.namespace);
         let runs = waiting.entry(namespace).or_insert_with(|| {
-            self.shared.spawn(self.clone().work_through(namespace));
+            self.node.supervisor.spawn(self.clone().work_through(namespace));
             BTreeMap::new()
         });
         if runs.len() < RUNS_WAITING_MAX {
@@ -50,8 +50,8 @@ impl Archiver for Archive {
 
 impl Archive {
     pub(crate) fn new(engine: &Engine, roots: Roots) -> Arc<Self> {
-        let (shared, workflows) = (engine.shared.clone(), engine.workflows.clone());
-        let archive = Arc::new(Self { shared, workflows, roots, waiting: Mutex::default() });
+        let (node, workflows) = (engine.node.clone(), engine.workflows.clone());
+        let archive = Arc::new(Self { node, workflows, roots, waiting: Mutex::default() });
         engine.workflows.set_archiver(Arc::<Self>::downgrade(&archive));
         archive
     }
@@ -81,7 +81,8 @@ impl Archive {
             let copies = stream::iter(runs).map(|(row_id, entity_id)| self.copy(entity_id, row_id));
             let results: Vec<_> = copies.buffer_unordered(RUNS_AT_ONCE).collect().await;
             let errors: Vec<_> = results.into_iter().filter_map(Result::err).collect();
-            if let (Some(error), Some(namespace)) = (errors.first(), self.shared.registry().by_key(namespace))
+            if let (Some(error), Some(namespace)) =
+                (errors.first(), self.node.registry.snapshot().by_key(namespace))
             {
                 let (namespace, runs) = (namespace.name(), errors.len());
                 tracing::error!(?namespace, runs, %error, "cannot archive; the runs are kept until it works");

@@ -39,7 +39,7 @@ impl Archive {
         namespace: &Namespace,
         request: ListArchivedWorkflowExecutionsRequest,
     ) -> Result<ListArchivedWorkflowExecutionsResponse> {
-        let (uri, limits) = (&namespace.config.visibility_archival_uri, &self.shared.limits);
+        let (uri, limits) = (&namespace.config.visibility_archival_uri, &self.node.limits);
         require!(!uri.is_empty(), "namespace {} has no visibility archival", namespace.name());
         let Query { filter, order, group } =
             Query::parse(&request.query, Run::ATTRIBUTE_SCHEMA, namespace, limits)?;

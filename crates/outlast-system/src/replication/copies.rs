@@ -30,7 +30,7 @@ impl Replicator {
             )
         };
         match self.ask_identity(name).await {
-            Ok(peer) if peer == *caller => self.shared.cluster.ask(self, &NoteIncarnation(peer)).await,
+            Ok(peer) if peer == *caller => self.node.cluster.ask(self, &NoteIncarnation(peer)).await,
             Ok(_) => Err(Error::Precondition(refusal(&format!("{address} serves another store")))),
             Err(error) => Err(Error::Unavailable(refusal(&format!("{address} cannot be asked ({error})")))),
         }

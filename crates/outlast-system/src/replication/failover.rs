@@ -75,8 +75,8 @@ impl Replicator {
     /// What `wanted` leaves empty stays as it is.
     pub async fn configure(self: &Arc<Self>, name: &str, wanted: NamespaceReplicationConfig) -> Result<()> {
         // Each of the steps below changes the registration.
-        self.shared.cluster.require(Role::History.shard_of(name))?;
-        let known = self.shared.registry().by_name(name)?.clone();
+        self.node.cluster.require(Role::History.shard_of(name))?;
+        let known = self.node.registry.snapshot().by_name(name)?.clone();
         if let Some(peer) =
             self.vet(&wanted)?.filter(|peer| peer != known.replicated().map_or("", |it| &it.peer))
         {
@@ -97,9 +97,9 @@ impl Replicator {
 
     pub async fn fail_over(self: &Arc<Self>, request: FailoverNamespaceRequest) -> Result<()> {
         let FailoverNamespaceRequest { namespace, active_cluster_name, may_force } = request;
-        let key = self.shared.registry().by_name(&namespace)?.key();
-        validate::name(&self.shared.limits, "active_cluster_name", &active_cluster_name)?;
-        self.shared.cluster.require(Role::History.shard_of(&namespace))?;
+        let key = self.node.registry.snapshot().by_name(&namespace)?.key();
+        validate::name(&self.node.limits, "active_cluster_name", &active_cluster_name)?;
+        self.node.cluster.require(Role::History.shard_of(&namespace))?;
         self.make_active(key, &active_cluster_name, may_force).await
     }
 
@@ -116,7 +116,7 @@ impl Replicator {
             Ok(namespace.key())
         });
         let key = edit.await?;
-        if is_in_handover { self.shared.quiesce(key).await } else { Ok(()) }
+        if is_in_handover { self.entities.quiesce(key).await } else { Ok(()) }
     }
 
     async fn set_standby(self: &Arc<Self>, known: &Namespace, peer: String) -> Result<()> {
@@ -136,7 +136,7 @@ impl Replicator {
             outcome = Err(precondition(error));
             set(known.replicated().map(|it| it.peer.clone()).unwrap_or_default()).await?;
         }
-        self.shared.drop_replication_queue(known.key()).await.and(outcome)
+        self.entities.drop_replication_queue(known.key()).await.and(outcome)
     }
 
     async fn make_active(self: &Arc<Self>, key: NamespaceKey, wanted: &str, may_force: bool) -> Result<()> {
@@ -158,7 +158,7 @@ impl Replicator {
     }
 
     async fn hand_over(self: &Arc<Self>, namespace: &Namespace) -> Result<()> {
-        let (key, shared) = (namespace.key(), &self.shared);
+        let (key, node) = (namespace.key(), &self.node);
         let refuse = |why: &str| Err(Error::Precondition(format!("nothing has changed, because {why}")));
         // Its workflows must find the same namespaces and endpoints there from their first task on.
         let heartbeat = async {
@@ -192,8 +192,9 @@ impl Replicator {
             Ok(namespace.replication.get_or_insert_default().begin_handover(cx))
         });
         let attempt = begin_handover.await?;
-        let has_ended =
-            shared.await_registry(|| !self.replication(key).is_ok_and(|own| own.handover == Some(attempt)));
+        let has_ended = node
+            .registry
+            .wait_until(|| !self.replication(key).is_ok_and(|own| own.handover == Some(attempt)));
         if timeout(HANDOVER_MAX, has_ended).await.is_err() {
             self.amend(key, Amendment::GiveUp(attempt)).await?;
         }
@@ -218,8 +219,8 @@ impl Replicator {
         key: NamespaceKey,
         attempt: Handover,
     ) -> Result<()> {
-        self.shared.quiesce(key).await?;
-        if self.shared.store.replication_tasks(key, 1).await?.is_empty() {
+        self.entities.quiesce(key).await?;
+        if self.store.replication_tasks(key, 1).await?.is_empty() {
             self.amend(key, Amendment::HandOver(attempt)).await?;
         }
         Ok(())
@@ -231,7 +232,7 @@ impl Replicator {
             // An active cluster that answers is asked to hand over, so that nothing is lost.
             return if self.replication(key)?.leads() { Ok(()) } else { Err(Error::NamespaceNotActive(key)) };
         };
-        let lag = match timeout(LAG_WAIT, self.shared.cluster.ask(self, &Lag(key.0))).await {
+        let lag = match timeout(LAG_WAIT, self.node.cluster.ask(self, &Lag(key.0))).await {
             Ok(Ok(lag_ms)) => format!("at least {} s", lag_ms / 1000),
             _ => "unknown".to_owned(),
         };
@@ -269,7 +270,7 @@ impl Replicator {
     pub(super) async fn lead(self: &Arc<Self>, assignment: &Assignment) {
         let beat = || async {
             let own = self.replication(assignment.key)?;
-            if let Some(attempt) = own.handover.filter(|it| it.give_up_at < self.shared.world.now()) {
+            if let Some(attempt) = own.handover.filter(|it| it.give_up_at < self.node.world.now()) {
                 self.amend(assignment.key, Amendment::GiveUp(attempt)).await?;
             }
             let has_copy =
@@ -298,9 +299,9 @@ impl Replicator {
             return;
         }
         let round = |after| async move {
-            let page = self.shared.store.scan(after, RECOVERED_AT_ONCE).await?;
+            let page = self.store.scan(after, RECOVERED_AT_ONCE).await?;
             let own = page.iter().filter(|(entity_id, _)| entity_id.namespace == assignment.key);
-            try_join_all(own.map(|(entity_id, row_id)| self.shared.recover(entity_id, *row_id))).await?;
+            try_join_all(own.map(|(entity_id, row_id)| self.entities.recover(entity_id, *row_id))).await?;
             Ok(page.last().map(|(_, row_id)| *row_id))
         };
         let mut next = Some(RowId(0));

@@ -85,7 +85,8 @@ impl Replicator {
     pub async fn fetch_machines(&self, request: FetchMachinesRequest) -> Result<FetchMachinesResponse> {
         let FetchMachinesRequest { namespace_key, version, kind, name, known, .. } = request;
         let namespace = NamespaceKey(namespace_key);
-        let lock = self.shared.lock_raw_to_read(EntityId { namespace, kind: Kind(kind as u8), name }).await?;
+        let lock =
+            self.entities.lock_raw_to_read(EntityId { namespace, kind: Kind(kind as u8), name }).await?;
         let stored = lock.load(known.keys()).await?;
         drop(lock);
         let own = self.replication(namespace)?;
@@ -120,7 +121,7 @@ impl Replicator {
         if ids.is_empty() {
             return Ok(Batches::default());
         }
-        let stored = self.shared.store.events(row_id, ids.clone(), bytes_max).await?;
+        let stored = self.store.events(row_id, ids.clone(), bytes_max).await?;
         let parts = stored.iter().map(|batch| batch.slice(ids.clone()));
         let parts = parts
             .map(|part| part.map(|Events { ids, bytes }| Batch { start: ids.start, end: ids.end, bytes }));

@@ -94,7 +94,8 @@ impl GreetPeerResponse {
 
 impl Replicator {
     fn heartbeat(&self, key: NamespaceKey) -> Result<Heartbeat> {
-        let (registry, mut namespace) = (self.shared.registry(), Arc::unwrap_or_clone(self.namespace(key)?));
+        let (registry, mut namespace) =
+            (self.node.registry.snapshot(), Arc::unwrap_or_clone(self.namespace(key)?));
         namespace.replication.iter_mut().for_each(|own| own.peer_secret.clear());
         let callback_secret = registry.endpoints().secret().into();
         Ok(Heartbeat { namespace, callback_secret, ..Heartbeat::of(self.identity()) })
@@ -137,7 +138,7 @@ impl Replicator {
         {
             tokio::time::sleep(BEAT).await;
         }
-        self.shared.lift_startup_fence(key);
+        self.node.lift_startup_fence(key);
     }
 
     async fn hear(self: &Arc<Self>, heartbeat: &Heartbeat) -> Result<()> {
@@ -162,7 +163,7 @@ impl Replicator {
                 own.name()
             )));
         }
-        let now = self.shared.world.now();
+        let now = self.node.world.now();
         own.hear(&heartbeat.namespace, &heartbeat.callback_secret, here > there, now);
         own.replication.iter_mut().for_each(|own| own.note_peer_incarnation(heartbeat.incarnation, now));
         Ok(())
@@ -182,7 +183,10 @@ impl Replicator {
             return Ok(GreetPeerResponse { heartbeat: self.heartbeat(key)?, ..Default::default() });
         }
         self.admit(&heartbeat.sender()).await?;
-        if self.shared.registry().by_key(key).is_none() && theirs.leads() && theirs.peer == self.site.name {
+        if self.node.registry.snapshot().by_key(key).is_none()
+            && theirs.leads()
+            && theirs.peer == self.site.name
+        {
             self.become_standby(&heartbeat).await?;
         }
         let known = self.namespace(key)?;
@@ -197,18 +201,18 @@ impl Replicator {
             Some(SyncRequest::Scan(after)) => {
                 if after == 0 {
                     // From here on, whatever the scan misses is in the replication queue.
-                    self.shared.quiesce(key).await?;
+                    self.entities.quiesce(key).await?;
                 }
-                if let Some((entries, RowId(last))) = self.shared.scan(key, RowId(after)).await? {
+                if let Some((entries, RowId(last))) = self.entities.scan(key, RowId(after)).await? {
                     (response.entries, response.scanned_to) = (entries, Some(last));
                 }
             }
             Some(SyncRequest::ReplicationQueue(Entries(done))) if own.queue_id == theirs.queue_id => {
-                self.shared.store.forget_replication_tasks(key, done).await?;
-                response.entries = self.shared.store.replication_tasks(key, ENTRIES_AT_ONCE).await?;
+                self.store.forget_replication_tasks(key, done).await?;
+                response.entries = self.store.replication_tasks(key, ENTRIES_AT_ONCE).await?;
                 match (response.entries.first(), own.handover) {
                     (Some(oldest), _) => {
-                        response.age_us = (self.shared.world.now() - oldest.at).as_micros() as u64
+                        response.age_us = (self.node.world.now() - oldest.at).as_micros() as u64
                     }
                     (None, Some(attempt)) => self.finish_handover(key, attempt).await?,
                     (None, None) => {}
@@ -223,26 +227,24 @@ impl Replicator {
     async fn become_standby(self: &Arc<Self>, heartbeat: &Heartbeat) -> Result<()> {
         let (theirs, here) = (&heartbeat.namespace, self.cluster_name());
         let name = theirs.name();
-        outlast_core::validate::name(&self.shared.limits, "namespace", name)?;
-        self.shared.cluster.require(Role::History.shard_of(name))?;
+        outlast_core::validate::name(&self.node.limits, "namespace", name)?;
+        self.node.cluster.require(Role::History.shard_of(name))?;
         let _alone = self.becoming_standby.lock().await;
-        if self.shared.registry().by_key(theirs.key()).is_some() {
+        if self.node.registry.snapshot().by_key(theirs.key()).is_some() {
             return Ok(());
         }
         let taken =
             || Error::Precondition(format!("{here:?} has a namespace {name} of its own, which is not empty"));
-        let rival = self.shared.registry().find(name).cloned();
+        let rival = self.node.registry.snapshot().find(name).cloned();
         if let Some(rival) = &rival {
-            self.shared.registry().endpoints().require_no_target_in(rival.key())?;
-            if rival.replicated().is_some()
-                || !self.shared.store.entity_refs(rival.key(), 1).await?.is_empty()
-            {
+            self.node.registry.snapshot().endpoints().require_no_target_in(rival.key())?;
+            if rival.replicated().is_some() || !self.store.entity_refs(rival.key(), 1).await?.is_empty() {
                 return Err(taken());
             }
             // Or a workflow could start in it before it goes.
             self.set_in_handover(name, true).await?;
-            self.shared.quiesce(rival.key()).await?;
-            if !self.shared.store.entity_refs(rival.key(), 1).await?.is_empty() {
+            self.entities.quiesce(rival.key()).await?;
+            if !self.store.entity_refs(rival.key(), 1).await?.is_empty() {
                 return self.set_in_handover(name, false).await.and(Err(taken()));
             }
         }
@@ -266,7 +268,7 @@ impl Replicator {
     }
 
     pub(super) async fn amend(self: &Arc<Self>, key: NamespaceKey, amendment: Amendment) -> Result<()> {
-        self.shared.cluster.ask(self, &Amend { namespace: key.0, amendment: Some(amendment) }).await
+        self.node.cluster.ask(self, &Amend { namespace: key.0, amendment: Some(amendment) }).await
     }
 }
 

@@ -53,7 +53,7 @@ pub(super) struct Identity {
 
 impl Replicator {
     pub(super) fn identity(&self) -> Identity {
-        let registry = self.shared.registry();
+        let registry = self.node.registry.snapshot();
         let (id, incarnation) = (registry.cluster().id().to_owned(), registry.incarnation());
         Identity { name: self.site.name.clone(), id, incarnation }
     }
@@ -72,7 +72,7 @@ impl Replicator {
     /// Without its catalog, which may be large.
     pub(super) fn peer(&self, name: &str) -> Result<Peer> {
         let here = self.cluster_name();
-        match self.shared.registry().cluster().peers.get(name) {
+        match self.node.registry.snapshot().cluster().peers.get(name) {
             Some(&Peer { ref id, ref address, is_enabled: true, incarnation, .. }) => Ok(Peer {
                 id: id.clone(),
                 address: address.clone(),
@@ -142,8 +142,8 @@ impl Replicator {
 
     pub async fn add_peer(&self, request: AddOrUpdateRemoteClusterRequest) -> Result<()> {
         let (address, is_enabled) = (request.frontend_address, request.enable_remote_cluster_connection);
-        validate::name(&self.shared.limits, "frontend_address", &address)?;
-        let registry = self.shared.registry();
+        validate::name(&self.node.limits, "frontend_address", &address)?;
+        let registry = self.node.registry.snapshot();
         let (name, id) = match registry.cluster().peers.iter().find(|(_, peer)| peer.address == address) {
             // A cluster that is down can be cut off too.
             Some((name, known)) if !is_enabled => (name.clone(), known.id.clone()),
@@ -170,7 +170,7 @@ impl Replicator {
     }
 
     pub async fn remove_peer(&self, name: &str) -> Result<()> {
-        validate::name(&self.shared.limits, "cluster_name", name)?;
+        validate::name(&self.node.limits, "cluster_name", name)?;
         let edit = self.namespaces.edit_cluster(|cx, cluster| {
             if let Some(user) =
                 cx.registry.iter().find(|it| it.replicated().is_some_and(|it| it.peer == name))

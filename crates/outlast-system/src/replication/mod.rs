@@ -26,9 +26,10 @@ pub use link::{Link, Site};
 use outlast_core::namespace::Namespace;
 use outlast_core::replication::{Replication, ReplicationRole};
 use outlast_core::{Error, NamespaceKey, Result, Role};
-use outlast_history::host::Shared;
-use outlast_history::{Engine, Namespaces};
+use outlast_history::host::Entities;
+use outlast_history::{Engine, Namespaces, Node};
 use outlast_proto::own::ReplicationStatusResponse;
+use outlast_store::Store;
 use parking_lot::Mutex;
 pub use relay::{RelayMessageRequest, ShareCatalogRequest};
 use tokio::time::{Instant, sleep, timeout};
@@ -39,7 +40,9 @@ const BEAT: Duration = Duration::from_secs(1);
 const FRESH: Duration = Duration::from_secs(2);
 
 pub struct Replicator {
-    shared: Arc<Shared>,
+    node: Arc<Node>,
+    entities: Arc<Entities>,
+    store: Arc<dyn Store>,
     namespaces: Arc<Namespaces>,
     site: Site,
     /// Of the namespaces that this node tends.
@@ -82,23 +85,30 @@ fn restored() -> Error {
 }
 
 impl Replicator {
-    pub(crate) fn start(engine: &Engine, site: Site) -> Arc<Self> {
-        let (shared, namespaces) = (engine.shared.clone(), engine.namespaces.clone());
-        let (health, long_history, becoming_standby) = Default::default();
-        let replicator = Arc::new(Self { shared, namespaces, site, health, long_history, becoming_standby });
-        let shared = &replicator.shared;
-        shared.cluster.register::<heartbeat::Amend>(&replicator);
-        shared.cluster.register::<copies::NoteIncarnation>(&replicator);
-        shared.cluster.register::<failover::Lag>(&replicator);
-        shared.cluster.register::<sync::Sync>(&replicator);
-        shared.cluster.register::<sync::Keep>(shared);
+    pub(crate) fn start(engine: &Engine, store: Arc<dyn Store>, site: Site) -> Arc<Self> {
+        let replicator = Arc::new(Self {
+            node: engine.node.clone(),
+            entities: engine.entities.clone(),
+            store,
+            namespaces: engine.namespaces.clone(),
+            site,
+            health: Mutex::default(),
+            long_history: Default::default(),
+            becoming_standby: Default::default(),
+        });
+        let node = &replicator.node;
+        node.cluster.register::<heartbeat::Amend>(&replicator);
+        node.cluster.register::<copies::NoteIncarnation>(&replicator);
+        node.cluster.register::<failover::Lag>(&replicator);
+        node.cluster.register::<sync::Sync>(&replicator);
+        node.cluster.register::<sync::Keep>(&replicator);
         engine.workflows.set_peers(Arc::downgrade(&replicator) as Weak<_>);
-        shared.spawn_vital("the loop that shares catalogs", replicator.clone().share_catalogs());
-        shared
+        node.supervisor.spawn_vital("the loop that shares catalogs", replicator.clone().share_catalogs());
+        node.registry
             .startup_fenced_namespaces()
             .into_iter()
-            .for_each(|key| shared.spawn(replicator.clone().confirm_active(key)));
-        shared.spawn_vital("the replication loop", replicator.clone().supervise());
+            .for_each(|key| node.supervisor.spawn(replicator.clone().confirm_active(key)));
+        node.supervisor.spawn_vital("the replication loop", replicator.clone().supervise());
         replicator
     }
 
@@ -107,7 +117,7 @@ impl Replicator {
     }
 
     fn namespace(&self, key: NamespaceKey) -> Result<Arc<Namespace>> {
-        let found = self.shared.registry().by_key(key).filter(|it| it.is_in_service()).cloned();
+        let found = self.node.registry.snapshot().by_key(key).filter(|it| it.is_in_service()).cloned();
         found.ok_or_else(|| Error::not_found("the namespace has been deleted"))
     }
 
@@ -123,17 +133,17 @@ impl Replicator {
 
     /// Unless it is another node's.
     fn assignment_here(&self, key: NamespaceKey) -> Option<Assignment> {
-        self.assignment(key).ok().filter(|_| self.shared.cluster.holds(key.shard(Role::Worker)))
+        self.assignment(key).ok().filter(|_| self.node.cluster.holds(key.shard(Role::Worker)))
     }
 
     async fn supervise(self: Arc<Self>) {
         loop {
-            let (changed, registry) = (self.shared.registry_changed.notified(), self.shared.registry());
+            let (changed, registry) = (self.node.registry.changed(), self.node.registry.snapshot());
             let keys =
                 Vec::from_iter(registry.iter().filter(|it| it.replicated().is_some()).map(|it| it.key()));
             for &key in keys.iter().filter(|key| self.assignment_here(**key).is_some()) {
                 self.health.lock().entry(key).or_insert_with(|| {
-                    self.shared.spawn(self.clone().tend(key));
+                    self.node.supervisor.spawn(self.clone().tend(key));
                     Health {
                         lag: Duration::ZERO,
                         measured_at: Instant::now(),
@@ -150,7 +160,7 @@ impl Replicator {
     async fn tend(self: Arc<Self>, key: NamespaceKey) {
         while let Some(assignment) = self.assignment_here(key) {
             let has_changed = async {
-                while let changed = self.shared.registry_changed.notified()
+                while let changed = self.node.registry.changed()
                     && self.assignment_here(key).as_ref() == Some(&assignment)
                 {
                     _ = timeout(BEAT, changed).await;
@@ -204,8 +214,8 @@ impl Replicator {
 
     /// The age of the oldest change that the standby lacks.
     async fn replication_queue_age(&self, key: NamespaceKey) -> Result<Duration> {
-        let oldest = self.shared.store.replication_tasks(key, 1).await?.pop();
-        Ok(oldest.map_or(Duration::ZERO, |entry| self.shared.world.now() - entry.at))
+        let oldest = self.store.replication_tasks(key, 1).await?.pop();
+        Ok(oldest.map_or(Duration::ZERO, |entry| self.node.world.now() - entry.at))
     }
 
     /// Of the namespaces that this node tends.
@@ -214,7 +224,7 @@ impl Replicator {
     }
 
     pub fn status(&self, namespace: &Namespace) -> Result<ReplicationStatusResponse> {
-        let (registry, prefix) = (self.shared.registry(), namespace.diverged_prefix());
+        let (registry, prefix) = (self.node.registry.snapshot(), namespace.diverged_prefix());
         let diverged = registry.iter().filter(|it| {
             it.replication_role() == ReplicationRole::Diverged && it.name().starts_with(&prefix)
         });
@@ -225,7 +235,7 @@ impl Replicator {
             ..Default::default()
         };
         if let Some(replication) = namespace.replicated() {
-            self.shared.cluster.require(namespace.key().shard(Role::Worker))?;
+            self.node.cluster.require(namespace.key().shard(Role::Worker))?;
             let all = self.health.lock();
             let health = all.get(&namespace.key());
             status.peer.clone_from(&replication.peer);

@@ -43,7 +43,7 @@ impl Replicator {
     }
 
     async fn scan_store(&self, after: RowId) -> Result<Vec<(EntityId, RowId)>> {
-        Ok(self.shared.store.scan(after, RUNS_AT_ONCE).await?)
+        Ok(self.store.scan(after, RUNS_AT_ONCE).await?)
     }
 
     /// Gives those that must be tried again.
@@ -65,10 +65,10 @@ impl Replicator {
         let replication_role = self.namespace(entity_id.namespace).map(|it| it.replication_role());
         let waits = |run: Run| run.is_open() && !run.describe().pending_children.is_empty();
         if matches!(replication_role, Ok(ReplicationRole::Active | ReplicationRole::Handover))
-            && let Some(record) = self.shared.store.load(entity_id, &Selector::RowId(row_id)).await?
+            && let Some(record) = self.store.load(entity_id, &Selector::RowId(row_id)).await?
             && Run::restore(&record.state).is_ok_and(waits)
         {
-            self.shared.recover(entity_id, row_id).await?;
+            self.entities.recover(entity_id, row_id).await?;
         }
         Ok(())
     }

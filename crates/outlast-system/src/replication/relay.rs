@@ -42,7 +42,7 @@ pub struct ShareCatalogRequest {
 #[async_trait]
 impl Peers for Replicator {
     async fn send(&self, peer: &str, request: RelayRequest) -> Result<RelayResponse> {
-        let wait = LETTER_WAIT.max(Duration::from_millis(self.shared.limits.nexus_attempt_ms as u64));
+        let wait = LETTER_WAIT.max(Duration::from_millis(self.node.limits.nexus_attempt_ms as u64));
         let request = RelayMessageRequest { from: self.identity(), request };
         let answer = self.call(&self.peer(peer)?.address, &request, wait).await;
         // These two are what a callback is refused with for good.
@@ -67,12 +67,12 @@ impl Replicator {
     /// Never returns.
     pub(super) async fn share_catalogs(self: Arc<Self>) {
         let peers = || {
-            let registry = self.shared.registry();
+            let registry = self.node.registry.snapshot();
             BTreeSet::from_iter(registry.iter().filter_map(|it| Some(it.replicated()?.peer.clone())))
         };
         loop {
-            self.shared.await_registry(|| !peers().is_empty()).await;
-            if self.shared.cluster.holds(NamespaceKey::ROOT.shard(Role::Worker)) {
+            self.node.registry.wait_until(|| !peers().is_empty()).await;
+            if self.node.cluster.holds(NamespaceKey::ROOT.shard(Role::Worker)) {
                 // Each namespace's own status shows a link that is down.
                 join_all(peers().iter().map(|peer| self.share_catalog(peer))).await;
             }
@@ -82,7 +82,7 @@ impl Replicator {
 
     pub(super) async fn share_catalog(&self, peer: &str) -> Result<()> {
         let request =
-            ShareCatalogRequest { from: self.identity(), catalog: self.shared.registry().catalog() };
+            ShareCatalogRequest { from: self.identity(), catalog: self.node.registry.snapshot().catalog() };
         self.ask(peer, &request, HEARTBEAT_WAIT).await
     }
 
@@ -92,7 +92,15 @@ impl Replicator {
     ) -> Result<()> {
         self.admit(&from).await?;
         // Nearly always there is no news, and a change would be announced to every node.
-        if self.shared.registry().cluster().peers.get(&from.name).is_some_and(|it| it.catalog == catalog) {
+        if self
+            .node
+            .registry
+            .snapshot()
+            .cluster()
+            .peers
+            .get(&from.name)
+            .is_some_and(|it| it.catalog == catalog)
+        {
             return Ok(());
         }
         let edit = self.namespaces.edit_cluster(|_, cluster| {

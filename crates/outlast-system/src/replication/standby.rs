@@ -61,12 +61,12 @@ impl Replicator {
 
     /// A side that was taken over by force still has a replication queue. It names all that may differ from the new side's.
     async fn undo_unreplicated(self: &Arc<Self>, assignment: &Assignment) {
-        self.insist(assignment, || self.shared.quiesce(assignment.key)).await;
+        self.insist(assignment, || self.entities.quiesce(assignment.key)).await;
         let round = || async {
-            let entries = self.shared.store.replication_tasks(assignment.key, ENTRIES_AT_ONCE).await?;
+            let entries = self.store.replication_tasks(assignment.key, ENTRIES_AT_ONCE).await?;
             let is_empty = entries.is_empty();
             let (done, outcome) = self.sync_all(assignment, entries, true).await;
-            self.shared.store.forget_replication_tasks(assignment.key, done).await?;
+            self.store.forget_replication_tasks(assignment.key, done).await?;
             outcome.map(|()| is_empty)
         };
         while !self.insist(assignment, round).await {}
@@ -78,7 +78,7 @@ impl Replicator {
         let is_suspect = self.replication(assignment.key).is_ok_and(|own| own.queue_id != 0);
         let mut after = RowId(0);
         while let Some((entries, last)) =
-            self.insist(assignment, || self.shared.scan(assignment.key, after)).await
+            self.insist(assignment, || self.entities.scan(assignment.key, after)).await
         {
             self.insist(assignment, || async {
                 self.sync_all(assignment, entries.clone(), is_suspect).await.1
@@ -129,7 +129,7 @@ impl Replicator {
                 ids,
                 is_suspect,
             };
-            self.shared.cluster.ask(self, &sync).await.map(|()| entries)
+            self.node.cluster.ask(self, &sync).await.map(|()| entries)
         });
         let (mut done, mut outcome) = (Vec::new(), Ok(()));
         for result in syncs.buffer_unordered(EXECUTIONS_AT_ONCE).collect::<Vec<_>>().await {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use outlast_cluster::Request;
 use outlast_core::replication::ReplicationRole;
 use outlast_core::{EntityId, Error, Events, Kind, NamespaceKey, Projection, Result, RowId, State};
-use outlast_history::host::{Replica, Shared, Stored};
+use outlast_history::host::{Replica, Stored};
 use outlast_proto::api::HistoryEvent;
 use prost::Message;
 use tokio::sync::MutexGuard;
@@ -50,7 +50,7 @@ impl Request for Sync {
                 Some(replicator.assignment(namespace)?).filter(|it| !it.leads && it.version == self.version);
             assignment.ok_or_else(|| Error::Unavailable("the namespace has failed over".into()))
         };
-        let lock = replicator.shared.lock_raw_to_write(entity_id.clone()).await?;
+        let lock = replicator.entities.lock_raw_to_write(entity_id.clone()).await?;
         let mut job = Job { replicator, assignment: assignment()?, entity_id, room: None };
         let mut own = lock.load(self.ids.iter()).await?;
         let theirs = job.fetch(self, &own).await?;
@@ -178,12 +178,12 @@ impl Job<'_> {
             return Ok(());
         }
         self.make_room().await;
-        let (shared, name) =
-            (&self.replicator.shared, self.replicator.namespace(self.assignment.key)?.diverged_name());
-        if shared.registry().find(&name).is_none() {
+        let (node, name) =
+            (&self.replicator.node, self.replicator.namespace(self.assignment.key)?.diverged_name());
+        if node.registry.snapshot().find(&name).is_none() {
             self.replicator.amend(self.assignment.key, Amendment::MakeRoom(name.clone())).await?;
         }
-        let namespace = shared.registry().by_name(&name)?.clone();
+        let namespace = node.registry.snapshot().by_name(&name)?.clone();
         if namespace.replication_role() != ReplicationRole::Diverged {
             return Err(Error::Precondition(format!(
                 "the namespace {name} is in the way of what has diverged"
@@ -197,7 +197,7 @@ impl Job<'_> {
             state: stored.record.state.clone(),
             is_current: stored.is_current,
         };
-        if shared.cluster.ask(shared, &keep).await? {
+        if node.cluster.ask(self.replicator, &keep).await? {
             let (id, run_id) = (&self.entity_id.name, stored.projection.id());
             tracing::warn!(?id, run_id, kept_in = ?name, "this side had what the active side lacks");
         }
@@ -226,13 +226,16 @@ pub(super) struct Keep {
 
 impl Request for Keep {
     const METHOD: &str = "KeepDiverged";
-    type Service = Shared;
+    type Service = Replicator;
     /// False if it had been copied already.
     type Reply = bool;
 
-    async fn serve(&self, shared: &Arc<Shared>) -> Result<bool> {
+    async fn serve(&self, replicator: &Arc<Replicator>) -> Result<bool> {
         let (namespace, kind) = (NamespaceKey(self.namespace), Kind(self.kind as u8));
-        let lock = shared.lock_raw_to_write(EntityId { namespace, kind, name: self.name.clone() }).await?;
+        let lock = replicator
+            .entities
+            .lock_raw_to_write(EntityId { namespace, kind, name: self.name.clone() })
+            .await?;
         let original = Projection::of(kind, &self.state)?;
         let id = original.id().to_owned();
         let kept = lock.load([&id].into_iter()).await?;
@@ -242,7 +245,7 @@ impl Request for Keep {
         let change = Projection::set_aside(kind, &self.state, namespace)?;
         let (State::Whole(state) | State::Patch(state)) = change.state;
         let mut events =
-            shared.store.events(RowId(self.row_id), 1..original.last_event_id + 1, usize::MAX).await?;
+            replicator.store.events(RowId(self.row_id), 1..original.last_event_id + 1, usize::MAX).await?;
         events.extend(change.events);
         let replica =
             Replica { projection: Projection::of(kind, &state)?, state, is_current: self.is_current, events };

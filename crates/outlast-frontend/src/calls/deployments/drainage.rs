@@ -9,8 +9,7 @@ use outlast_core::namespace::Namespace;
 use outlast_core::run::Run;
 use outlast_core::search::{Field, Query, Value};
 use outlast_core::{Kind, Result, Time};
-use outlast_history::Engine;
-use outlast_history::host::Shared;
+use outlast_history::{Engine, Node};
 use outlast_proto::api::{VersionDrainageInfo, VersionDrainageStatus};
 
 use super::queues;
@@ -27,7 +26,7 @@ pub(super) async fn require_unused(
     skips_drainage: bool,
 ) -> Result<()> {
     release.require_retired()?;
-    if !skips_drainage && unneeded_since(&engine.shared, namespace, release).await?.is_none() {
+    if !skips_drainage && unneeded_since(&engine.node, namespace, release).await?.is_none() {
         return Err(release.undeletable("is draining"));
     } else if has_pollers(engine, namespace, release).await? {
         return Err(release.undeletable("has active pollers"));
@@ -38,7 +37,7 @@ pub(super) async fn require_unused(
 pub(super) async fn has_pollers(engine: &Engine, namespace: &Namespace, release: &Release) -> Result<bool> {
     let version_queue = VersionQueue::pinned(VersionId::of(Some(&release.id)));
     for queue in queues(namespace, release) {
-        if engine.workflows.was_polled_within(&queue.in_version_queue(version_queue), POLLED_LATELY).await? {
+        if engine.dispatcher.was_polled_within(&queue.in_version_queue(version_queue), POLLED_LATELY).await? {
             return Ok(true);
         }
     }
@@ -47,15 +46,15 @@ pub(super) async fn has_pollers(engine: &Engine, namespace: &Namespace, release:
 
 /// The latest close time among the runs whose `attribute` names the version. An open run has the last of all.
 async fn latest_close(
-    shared: &Shared,
+    node: &Node,
     namespace: &Namespace,
     attribute: &str,
     version: &Version,
 ) -> Result<Option<Time>> {
     let quoted = label(version).replace('\\', "\\\\").replace('\'', "''");
     let query =
-        Query::parse(&format!("{attribute} = '{quoted}'"), Run::ATTRIBUTE_SCHEMA, namespace, &shared.limits)?;
-    let listed = shared.list(namespace.key(), Kind::RUN, query, 1, &[]).await?;
+        Query::parse(&format!("{attribute} = '{quoted}'"), Run::ATTRIBUTE_SCHEMA, namespace, &node.limits)?;
+    let listed = node.search.list(namespace.key(), Kind::RUN, query, 1, &[]).await?;
     Ok(listed.visibility_records.first().map(|visibility| {
         match visibility.attributes().get(Field::system("CloseTime")) {
             Some(Value::Datetime(at)) => at,
@@ -65,10 +64,10 @@ async fn latest_close(
 }
 
 /// Gives nothing while a run is pinned to the version, or is about to be.
-async fn unneeded_since(shared: &Shared, namespace: &Namespace, release: &Release) -> Result<Option<Time>> {
+async fn unneeded_since(node: &Node, namespace: &Namespace, release: &Release) -> Result<Option<Time>> {
     let settled_at = release.retired_at().map(|at| at + STRAGGLERS).unwrap_or_default();
-    let latest = |attribute| latest_close(shared, namespace, attribute, &release.id);
-    if shared.world.now() < settled_at {
+    let latest = |attribute| latest_close(node, namespace, attribute, &release.id);
+    if node.world.now() < settled_at {
         return Ok(None);
     }
     let Some(last_close) = latest(PINNED_ATTRIBUTE).await? else { return Ok(Some(settled_at)) };
@@ -81,15 +80,15 @@ async fn unneeded_since(shared: &Shared, namespace: &Namespace, release: &Releas
 
 /// Worked out when it is asked for, so it is never stale.
 pub(super) async fn drainage(
-    shared: &Shared,
+    node: &Node,
     namespace: &Namespace,
     release: &Release,
 ) -> Result<Option<VersionDrainageInfo>> {
     let Some(retired_at) = release.retired_at() else { return Ok(None) };
-    let (status, since) = match unneeded_since(shared, namespace, release).await? {
+    let (status, since) = match unneeded_since(node, namespace, release).await? {
         Some(since) => (VersionDrainageStatus::Drained, since),
         None => (VersionDrainageStatus::Draining, retired_at),
     };
-    let (last_changed_time, last_checked_time) = (since.wire(), shared.world.now().wire());
+    let (last_changed_time, last_checked_time) = (since.wire(), node.world.now().wire());
     Ok(Some(VersionDrainageInfo { status: status.into(), last_changed_time, last_checked_time }))
 }

@@ -93,7 +93,7 @@ pub async fn enrol(call: &Call, namespace: &str, queue: &QueueId, version: &Vers
         let (reply, answer) = oneshot::channel();
         let poll = FirstPoll { queue: queue.clone(), version: version.clone(), reply };
         if call.frontend.enrolments.add(namespace, poll) {
-            call.shared().spawn(serve_namespace(call.frontend.clone(), namespace.to_owned()));
+            call.node().supervisor.spawn(serve_namespace(call.frontend.clone(), namespace.to_owned()));
         }
         answer.await.map_err(|_| Error::Unavailable("the server is shutting down".into()))??;
     }
@@ -136,14 +136,14 @@ async fn serve_namespace(frontend: Arc<Frontend>, namespace: String) {
 
 /// Gives a verdict for each poll.
 async fn enrol_all(frontend: &Arc<Frontend>, name: &str, polls: &[FirstPoll]) -> Result<Vec<Result<()>>> {
-    let (engine, shared) = (&frontend.engine, &frontend.engine.shared);
-    let registry = shared.registry();
+    let (engine, node) = (&frontend.engine, &frontend.engine.node);
+    let registry = node.registry.snapshot();
     let namespace = registry.by_name(name)?.clone();
     let mut spares =
         find_spares(engine, &namespace, polls.iter().map(|poll| &poll.version).collect()).await?;
 
     // Tried on a copy, since another node would not say why it refuses.
-    let cx = Context::new(shared.world.now(), 0, shared.limits.clone(), registry, namespace.key());
+    let cx = Context::new(node.world.now(), 0, node.limits.clone(), registry, namespace.key());
     let (mut enrolments, mut changed_queues) = (Vec::new(), BTreeSet::new());
     let verdicts = Namespace::clone(&namespace).edit_deployments(|deployments| {
         let try_one = |FirstPoll { queue, version, .. }: &FirstPoll| -> Result<()> {
@@ -168,9 +168,9 @@ async fn enrol_all(frontend: &Arc<Frontend>, name: &str, polls: &[FirstPoll]) ->
         Ok(Vec::from_iter(polls.iter().map(try_one)))
     })?;
     if !enrolments.is_empty() {
-        shared.cluster.ask(frontend, &Enrol { namespace: name.to_owned(), enrolments }).await?;
+        node.cluster.ask(frontend, &Enrol { namespace: name.to_owned(), enrolments }).await?;
     }
-    changed_queues.into_iter().for_each(|queue| engine.workflows.reroute_backlog(queue));
+    changed_queues.into_iter().for_each(|queue| engine.dispatcher.reroute_backlog(queue));
     Ok(verdicts)
 }
 
@@ -187,7 +187,7 @@ async fn find_spares(
     for (name, build_ids) in build_ids {
         let Ok(deployment) = namespace.deployments().deployment(name) else { continue };
         let new = build_ids.iter().filter(|build_id| deployment.version(build_id).is_err()).count();
-        let room = engine.shared.limits.deployment_versions.saturating_sub(deployment.versions.len());
+        let room = engine.node.limits.deployment_versions.saturating_sub(deployment.versions.len());
         let found = spares.entry(name.clone()).or_default();
         for release in &deployment.versions {
             if room + found.len() >= new {

@@ -33,9 +33,9 @@ impl Request for Measure {
     async fn serve(&self, frontend: &Arc<Frontend>) -> Result<VersionTaskQueue> {
         let queue =
             QueueId { namespace: NamespaceKey(self.namespace), kind: self.kind(), name: self.name.clone() };
-        frontend.engine.shared.cluster.require(queue.shard())?;
+        frontend.engine.node.cluster.require(queue.shard())?;
         let (total, by_priority_level) =
-            stats(&frontend.engine.shared, &queue, Some(VersionId(self.version_id))).await?;
+            stats(&frontend.engine.node, &queue, Some(VersionId(self.version_id))).await?;
         let stats_by_priority_key = by_priority_level.into_iter().collect();
         Ok(VersionTaskQueue {
             name: queue.name,
@@ -50,5 +50,5 @@ pub(super) async fn measure(call: &Call, queue: QueueId, version: &Version) -> R
     let VersionId(version_id) = VersionId::of(Some(version));
     let request =
         Measure { namespace: queue.namespace.0, kind: queue.kind.into(), name: queue.name, version_id };
-    call.shared().cluster.ask(&call.frontend, &request).await
+    call.node().cluster.ask(&call.frontend, &request).await
 }

@@ -30,8 +30,8 @@ pub fn add(routes: &mut Routes) {
 }
 
 pub fn register(frontend: &Arc<Frontend>) {
-    frontend.engine.shared.cluster.register::<Enrol>(frontend);
-    frontend.engine.shared.cluster.register::<Measure>(frontend);
+    frontend.engine.node.cluster.register::<Enrol>(frontend);
+    frontend.engine.node.cluster.register::<Measure>(frontend);
 }
 
 async fn edit<T: Send>(
@@ -59,7 +59,7 @@ async fn summary(
     namespace: &Namespace,
     release: &Release,
 ) -> Result<WorkerDeploymentVersionSummary> {
-    Ok(release.summary(drainage(call.shared(), namespace, release).await?))
+    Ok(release.summary(drainage(call.node(), namespace, release).await?))
 }
 
 async fn create(
@@ -173,7 +173,7 @@ async fn promote(
     });
     let changed = change.await?;
     for queue in ramped.into_iter().flat_map(|release| queues(&namespace, release)) {
-        call.workflows().reroute_backlog(queue);
+        call.dispatcher().reroute_backlog(queue);
     }
     Ok(changed)
 }
@@ -278,7 +278,7 @@ async fn describe_version(
         });
     }
     let worker_deployment_version_info =
-        Some(release.describe(drainage(call.shared(), &namespace, release).await?));
+        Some(release.describe(drainage(call.node(), &namespace, release).await?));
     Ok(DescribeWorkerDeploymentVersionResponse { worker_deployment_version_info, version_task_queues })
 }
 

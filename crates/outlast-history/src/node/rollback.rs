@@ -1,4 +1,5 @@
-//! Sets the guard against workers that are ahead of the store, on every namespace. No node may have a shard.
+//! Records on every namespace that the store has gone back, so that workers which are ahead of it are made
+//! to replay. No node may have a shard meanwhile.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,31 +10,37 @@ use outlast_core::namespace::{Copied, Registration};
 use outlast_core::{Context, Entity, EntityId, NamespaceKey, Result, RowId, Selector, Time};
 use outlast_store::{Edit, EntityRef, Store, Write};
 
-use super::Shared;
+use super::committer::Committer;
+use crate::world::World;
 
-impl Shared {
-    pub(super) async fn guard_namespaces(&self, rollback: Rollback) -> Result<()> {
-        let writes = guards(&*self.store, rollback, self.world.now(), self.world.entropy()).await?;
-        let commits = writes.into_iter().map(|write| {
-            let stream = Arc::new(self.committer.new_stream());
-            self.committer.submit(&stream, Some(Write { stream: stream.id, ..write }), Vec::new()).wait()
-        });
-        join_all(commits).await.into_iter().collect()
-    }
+/// For a cluster that has noticed the rollback by itself.
+pub async fn guard_namespaces(
+    store: &dyn Store,
+    committer: &Committer,
+    world: &dyn World,
+    rollback: Rollback,
+) -> Result<()> {
+    let writes = guard_writes(store, rollback, world.now(), world.entropy()).await?;
+    let commits = writes.into_iter().map(|Write { entity_id, edits, .. }| {
+        let stream = committer.new_stream();
+        committer.submit(&stream, stream.write(&entity_id, edits), Vec::new()).wait()
+    });
+    join_all(commits).await.into_iter().collect()
 }
 
 /// For a store that other tools than `outlast copy` have restored. A database's nodes may be running.
 pub async fn mark_restored(store: &dyn Store, now: Time, entropy: u128) -> Result<()> {
     if let Some(leases) = store.leases() {
-        return outlast_cluster::report_restore(leases, entropy as NodeId & NodeId::MAX).await;
+        let reporter = entropy as NodeId & NodeId::MAX;
+        return outlast_cluster::report_restore(leases, reporter).await;
     }
-    let results = store.commit(guards(store, Rollback::Restore, now, entropy).await?).await;
+    let results = store.commit(guard_writes(store, Rollback::Restore, now, entropy).await?).await;
     results.into_iter().collect::<Result<(), _>>()?;
     Ok(store.accept_restore().await?)
 }
 
-async fn guards(store: &dyn Store, rollback: Rollback, now: Time, entropy: u128) -> Result<Vec<Write>> {
-    // The nodes have discarded their keys, so a run that starts from now on has a higher one.
+async fn guard_writes(store: &dyn Store, rollback: Rollback, now: Time, entropy: u128) -> Result<Vec<Write>> {
+    // The nodes have discarded their row ids, so a run that starts from now on has a higher one.
     let row_ids_end = store.reserve_row_ids().await?.start;
     let mut registrations = Vec::new();
     for EntityRef { entity_id, row_id, .. } in
@@ -45,9 +52,10 @@ async fn guards(store: &dyn Store, rollback: Rollback, now: Time, entropy: u128)
             registrations.push((entity_id, row_id, record.version, Registration::restore(&record.state)?));
         }
     }
-    // A cluster that has only its first key may have stored nothing about itself yet.
-    if rollback == Rollback::Restore && !registrations.iter().any(|(entity_id, ..)| entity_id.name.is_empty())
-    {
+    // The registration with the empty name is the cluster's own. A cluster that has only its first API key
+    // may not have stored it yet.
+    let is_cluster_registered = registrations.iter().any(|(entity_id, ..)| entity_id.name.is_empty());
+    if rollback == Rollback::Restore && !is_cluster_registered {
         let cx = Context::new(now, entropy, Arc::default(), Arc::default(), NamespaceKey::ROOT);
         let entity_id =
             EntityId { namespace: NamespaceKey::ROOT, kind: Registration::KIND, name: String::new() };
@@ -67,7 +75,8 @@ async fn guards(store: &dyn Store, rollback: Rollback, now: Time, entropy: u128)
         if rollback == Rollback::Restore && entity_id.name.is_empty() {
             namespace.credentials.suspend_all(now);
         }
-        let edit = Edit { row_id, version, change: registration.save(false), ..Edit::default() };
+        let may_patch = false;
+        let edit = Edit { row_id, version, change: registration.save(may_patch), ..Edit::default() };
         writes.push(Write { stream: 0, entity_id, edits: vec![edit] });
     }
     Ok(writes)

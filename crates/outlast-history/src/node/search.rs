@@ -1,14 +1,19 @@
 //! Lists and counts, of any kind of entity whose changes carry a visibility record.
 
+use std::cmp::Reverse;
+use std::sync::Arc;
 use std::time::Duration;
 
 use outlast_core::search::{Query, Value, VisibilityRecord};
-use outlast_core::{Error, Kind, NamespaceKey, Result, require};
+use outlast_core::{Error, Kind, Limits, NamespaceKey, Result, require};
 use outlast_proto::api::Payload;
-use outlast_store::{Cursor, Search};
+use outlast_store::{Cursor, Store};
 use prost::Message;
 
-use crate::host::Shared;
+pub struct Search {
+    store: Arc<dyn Store>,
+    limits: Arc<Limits>,
+}
 
 #[derive(Debug)]
 pub struct Listed {
@@ -20,7 +25,7 @@ pub struct Listed {
 #[derive(Debug)]
 pub struct Counted {
     pub count: i64,
-    /// The largest first. An entity that lacks the attribute is in none.
+    /// The largest first. An entity that lacks the attribute is in no group.
     pub groups: Vec<(Payload, i64)>,
 }
 
@@ -33,8 +38,17 @@ struct PageToken {
     order: String,
 }
 
-impl Shared {
-    /// A `page_size` of zero, or over the limit, is the limit.
+impl Search {
+    pub(super) fn new(store: &Arc<dyn Store>, limits: &Arc<Limits>) -> Self {
+        Self { store: store.clone(), limits: limits.clone() }
+    }
+
+    /// How many rows a page of any list has. To ask for none, or for more than the limit, is to ask for the limit.
+    pub fn page_rows(&self, asked: i32) -> usize {
+        let rows_max = self.limits.list_page_rows.max(1);
+        usize::try_from(asked).ok().filter(|rows| (1..rows_max).contains(rows)).unwrap_or(rows_max)
+    }
+
     pub async fn list(
         &self,
         namespace: NamespaceKey,
@@ -44,18 +58,17 @@ impl Shared {
         page_token: &[u8],
     ) -> Result<Listed> {
         require!(query.group.is_none(), "invalid query: GROUP BY is for counts, not for lists");
-        let most = self.limits.list_page_rows.max(1);
-        let limit = usize::try_from(page_size).ok().filter(|size| (1..most).contains(size)).unwrap_or(most);
         let order: String =
             query.order.iter().map(|(field, direction)| format!("{} {direction:?},", field.name)).collect();
-        let after =
-            PageToken::decode(page_token).ok().filter(|token| token.order == order).and_then(|it| it.cursor);
+        let token = PageToken::decode(page_token).ok().filter(|token| token.order == order);
+        let after = token.and_then(|token| token.cursor);
         require!(
             page_token.is_empty() || after.is_some(),
             "next_page_token is not from a list in this order"
         );
 
-        let page = self.in_time(self.store.list(Search { namespace, kind, query, limit }, after)).await?;
+        let search = outlast_store::Search { namespace, kind, query, limit: self.page_rows(page_size) };
+        let page = self.within_time_limit(self.store.list(search, after)).await??;
         let token = page.next.map(|cursor| PageToken { cursor: Some(cursor), order }.encode_to_vec());
         Ok(Listed { visibility_records: page.visibility_records, next_page_token: token.unwrap_or_default() })
     }
@@ -63,13 +76,14 @@ impl Shared {
     /// Any `ORDER BY` is ignored, so that a list's query can be counted as it is.
     pub async fn count(&self, namespace: NamespaceKey, kind: Kind, query: Query) -> Result<Counted> {
         let limit = self.limits.count_groups;
-        let tally = self.in_time(self.store.count(Search { namespace, kind, query, limit })).await?;
+        let search = outlast_store::Search { namespace, kind, query, limit };
+        let counts = self.within_time_limit(self.store.count(search)).await??;
         require!(
-            tally.groups.len() <= limit,
+            counts.groups.len() <= limit,
             "GROUP BY gives more than the limit of {limit} groups; narrow the query"
         );
-        let mut groups = Vec::from_iter(tally.groups);
-        groups.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
+        let mut groups = Vec::from_iter(counts.groups);
+        groups.sort_by_key(|(_, count)| Reverse(*count));
         let groups = groups.into_iter().filter_map(|(value, count)| {
             let value = match Value::decode([value.as_slice()].into_iter())? {
                 Value::KeywordList(mut member) => Value::Keyword(member.pop()?),
@@ -77,16 +91,16 @@ impl Shared {
             };
             Some((value.into_payload(), count as i64))
         });
-        Ok(Counted { count: tally.total as i64, groups: groups.collect() })
+        Ok(Counted { count: counts.total as i64, groups: groups.collect() })
     }
 
-    pub async fn in_time<T>(&self, search: impl Future<Output = outlast_store::Result<T>>) -> Result<T> {
+    /// Drops `search` once it has taken as long as a query may.
+    pub async fn within_time_limit<T>(&self, search: impl Future<Output = T>) -> Result<T> {
         let limit = Duration::from_millis(self.limits.query_ms as u64);
-        let Ok(answer) = tokio::time::timeout(limit, search).await else {
-            return Err(Error::DeadlineExceeded(format!(
+        tokio::time::timeout(limit, search).await.map_err(|_| {
+            Error::DeadlineExceeded(format!(
                 "the query was stopped at the limit of {limit:?}; narrow it by time, status, type or a custom attribute"
-            )));
-        };
-        Ok(answer?)
+            ))
+        })
     }
 }

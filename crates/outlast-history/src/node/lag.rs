@@ -1,4 +1,4 @@
-//! Tells whose workers are behind with their backlog for want of the server's time.
+//! Tells which namespaces' workers are behind with their backlog for want of the server's time.
 //!
 //! Workers that are slow themselves, or held to a rate, do not count: less new work would not help them.
 
@@ -9,28 +9,33 @@ use outlast_core::NamespaceKey;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::pace::Pace;
-
-/// A task that has waited longer is late. It is also the longest that a namespace stays marked.
-pub(super) const LATE: Duration = Duration::from_millis(100);
+use super::pace::{LATE, Pace};
 
 #[derive(Default)]
 pub struct Lag {
+    /// No mark is more than [`LATE`] ahead.
     behind_until: Mutex<BTreeMap<NamespaceKey, Instant>>,
-    pub pace: Pace,
+    pace: Pace,
 }
 
 impl Lag {
+    pub fn pace(&self) -> &Pace {
+        &self.pace
+    }
+
     /// A poller has waited since `began_at` for the start of a task of this age. Such waits add up, so
     /// a namespace is behind all the time if, on average, one of its pollers is in one.
     pub(crate) fn note_start(&self, namespace: NamespaceKey, age: Duration, began_at: Instant) {
-        if age > LATE {
-            let (mut behind, now) = (self.behind_until.lock(), Instant::now());
-            self.pace.note_late_task(namespace, age, now - began_at, now);
-            behind.retain(|_, until| *until > now);
-            let until = behind.entry(namespace).or_insert(now);
-            *until = (*until + (now - began_at)).min(now + LATE);
+        if age <= LATE {
+            return;
         }
+        let mut behind_until = self.behind_until.lock();
+        let now = Instant::now();
+        let waited = now - began_at;
+        self.pace.note_late_task(namespace, age, waited, now);
+        behind_until.retain(|_, until| *until > now);
+        let until = behind_until.entry(namespace).or_insert(now);
+        *until = (*until + waited).min(now + LATE);
     }
 
     pub fn is_behind(&self, namespace: NamespaceKey) -> bool {

@@ -10,22 +10,23 @@ use std::time::Duration;
 use outlast_cluster::Request;
 use outlast_core::deployment::{Route, VersionQueue};
 use outlast_core::queue::{FairnessQueue, PRIORITY_LEVELS};
-use outlast_core::{Error, Kind, NamespaceKey, QueueId, Result, Selector, TaskRef, Time};
+use outlast_core::{Error, NamespaceKey, QueueId, Result, TaskRef, Time};
 use outlast_proto::api::TaskQueueType;
 use outlast_store::Heads;
 use prost::Message;
 use tokio::sync::{Mutex, Semaphore};
 use tokio::time::Instant;
 
-use super::Workflows;
-use crate::host::{Service, WireTaskRef};
+use super::Dispatcher;
+use super::owner::OwnerKind;
+use crate::node::WireTaskRef;
 
 const PAGE_TASKS: usize = 256;
-/// Of different namespaces, on one node.
+/// On one node, each of another namespace.
 const PAGES_AT_ONCE: usize = 4;
-/// After a page, a namespace rests for this many times as long as the page took.
-const REST_FACTOR: u32 = 4;
-const REST_MAX: Duration = Duration::from_secs(1);
+/// After a page, a namespace pauses for this many times as long as the page took.
+const PAUSE_FACTOR: u32 = 4;
+const PAUSE_MAX: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_secs(5);
 /// A task that became ready this long after a pass began was queued by the routing that the pass is for.
 const STRAGGLERS: Duration = Duration::from_secs(5);
@@ -40,64 +41,55 @@ pub struct Rerouting {
 
 impl Default for Rerouting {
     fn default() -> Self {
-        Self { passes: Default::default(), locks: Default::default(), pages: Semaphore::new(PAGES_AT_ONCE) }
+        Self {
+            passes: parking_lot::Mutex::default(),
+            locks: parking_lot::Mutex::default(),
+            pages: Semaphore::new(PAGES_AT_ONCE),
+        }
     }
+}
+
+pub(super) fn register_requests(dispatcher: &Arc<Dispatcher>) {
+    dispatcher.node.cluster.register::<Reroute>(dispatcher);
 }
 
 #[derive(Message)]
-pub struct Reroute(#[prost(message, required, tag = 1)] WireTaskRef);
+struct Reroute(#[prost(message, required, tag = 1)] WireTaskRef);
 
 impl Request for Reroute {
     const METHOD: &str = "Steer";
-    type Service = Workflows;
+    type Service = Dispatcher;
     type Reply = ();
 
-    async fn serve(&self, workflows: &Arc<Workflows>) -> Result<()> {
-        let TaskRef { task, owner, owner_name } = self.0.clone().into();
-        let (namespace, selector) = (task.queue.namespace, Selector::RowId(owner));
-        if task.owner_kind() == Kind::ACTIVITY {
-            let standalones = workflows.standalones()?;
-            let step = standalones.step(namespace, &owner_name, selector, |tx| {
-                if let Some(activity) = tx.execution.found() {
-                    activity.reroute(&tx.cx);
-                }
-                Ok(())
-            });
-            return step.await;
-        }
-        let step = workflows.step(namespace, &owner_name, selector, |tx| {
-            if let Some(run) = tx.execution.found().filter(|run| run.has_queued(&task)) {
-                run.reroute_task(&tx.cx, task.id);
-            }
-            Ok(())
-        });
-        step.await
+    async fn serve(&self, dispatcher: &Arc<Dispatcher>) -> Result<()> {
+        let task_ref = TaskRef::from(self.0.clone());
+        dispatcher.owner(OwnerKind::of_task(&task_ref.task))?.reroute_task(&task_ref).await
     }
 }
 
-impl Workflows {
+impl Dispatcher {
     /// Makes a pass over the queue's whole backlog, in the background.
     pub fn reroute_backlog(self: &Arc<Self>, queue: QueueId) {
-        if self.rerouting.passes.lock().insert(queue.clone(), true).is_some() {
-            return;
+        let is_under_way = self.rerouting.passes.lock().insert(queue.clone(), true).is_some();
+        if !is_under_way {
+            self.node.supervisor.spawn(self.clone().make_passes(queue));
         }
-        let workflows = self.clone();
-        self.shared().spawn(async move {
-            while workflows.rerouting.begin_pass(&queue) {
-                while let Err(error) = workflows.reroute_queue(&queue).await {
-                    tracing::warn!(queue = ?queue.name, %error, "queued tasks will be moved to their version later");
-                    tokio::time::sleep(RETRY).await;
-                }
+    }
+
+    async fn make_passes(self: Arc<Self>, queue: QueueId) {
+        while self.rerouting.begin_pass(&queue) {
+            while let Err(error) = self.reroute_queue(&queue).await {
+                tracing::warn!(queue = ?queue.name, %error, "queued tasks will be moved to their version later");
+                tokio::time::sleep(RETRY).await;
             }
-        });
+        }
     }
 
     async fn reroute_queue(self: &Arc<Self>, queue: &QueueId) -> Result<()> {
-        let until = self.shared().world.now() + STRAGGLERS;
+        let until = self.node.world.now() + STRAGGLERS;
         let lock = self.rerouting.lock_of(queue.namespace);
-        for version_queue in [VersionQueue::MAIN, VersionQueue::RAMP]
-            .map(|version_queue| queue.clone().in_version_queue(version_queue))
-        {
+        for version_queue in [VersionQueue::MAIN, VersionQueue::RAMP] {
+            let version_queue = queue.clone().in_version_queue(version_queue);
             for priority_level in 1..=PRIORITY_LEVELS {
                 let mut heads = Heads {
                     priority_level,
@@ -106,14 +98,10 @@ impl Workflows {
                     fairness_queues: 1,
                     depth: PAGE_TASKS,
                 };
-                while self.may_have_strays(queue) {
-                    if !self
-                        .rerouting
-                        .pace(&lock, self.reroute_page(&version_queue, &mut heads, until))
-                        .await?
-                    {
-                        break;
-                    }
+                let mut has_more = true;
+                while has_more && self.may_have_strays(queue) {
+                    let page = self.reroute_page(&version_queue, &mut heads, until);
+                    has_more = self.rerouting.pace(&lock, page).await?;
                 }
             }
         }
@@ -127,9 +115,10 @@ impl Workflows {
         heads: &mut Heads,
         until: Time,
     ) -> Result<bool> {
-        let task_refs = self.shared().store.backlog(version_queue, heads.clone()).await?;
+        let task_refs = self.node.store.backlog(version_queue, heads.clone()).await?;
         let Some(TaskRef { task, owner, .. }) = task_refs.last() else { return Ok(false) };
-        (heads.from, heads.after) = (task.fairness_queue(), Some((task.ready_at, *owner, task.id)));
+        heads.from = task.fairness_queue();
+        heads.after = Some((task.ready_at, *owner, task.id));
         for task_ref in task_refs {
             if task_ref.task.ready_at <= until && self.may_be_stray(&task_ref) {
                 self.reroute_task_ref(task_ref).await?;
@@ -140,15 +129,16 @@ impl Workflows {
 
     /// Only a partial ramp misplaces workflow tasks. An activity may also be waiting to join its pinned workflow.
     fn may_have_strays(&self, queue: &QueueId) -> bool {
-        let registry = self.shared().registry();
+        let registry = self.node.registry.snapshot();
         let Some(namespace) = registry.by_key(queue.namespace) else { return false };
         let is_split = || namespace.deployments().route(queue.kind, &queue.name).is_some_and(Route::is_split);
-        !self.shared().is_inactive(namespace) && (queue.kind == TaskQueueType::Activity || is_split())
+        !self.node.registry.is_inactive(namespace) && (queue.kind == TaskQueueType::Activity || is_split())
     }
 
     /// Spares a workflow task's run from being loaded, where its id alone shows that it is in its version queue.
     fn may_be_stray(&self, TaskRef { task, owner_name, .. }: &TaskRef) -> bool {
-        let (registry, (version_queue, name)) = (self.shared().registry(), task.queue.split());
+        let registry = self.node.registry.snapshot();
+        let (version_queue, name) = task.queue.split();
         task.queue.kind == TaskQueueType::Activity
             || registry.by_key(task.queue.namespace).is_some_and(|namespace| {
                 namespace.deployments().destination(task.queue.kind, name, owner_name, false).version_queue
@@ -158,7 +148,7 @@ impl Workflows {
 
     async fn reroute_task_ref(self: &Arc<Self>, task_ref: TaskRef) -> Result<()> {
         let id = task_ref.owner_name.clone();
-        match self.shared().cluster.ask(self, &Reroute(task_ref.into())).await {
+        match self.node.cluster.ask(self, &Reroute(task_ref.into())).await {
             // A damaged run must not hold up the tasks behind it.
             Err(error @ Error::Internal(_)) => {
                 tracing::error!(?id, %error, "cannot move a task to its version")
@@ -170,7 +160,7 @@ impl Workflows {
 }
 
 impl Rerouting {
-    /// Returns whether the queue needs one.
+    /// Returns whether the queue needs a pass.
     fn begin_pass(&self, queue: &QueueId) -> bool {
         let mut passes = self.passes.lock();
         let is_needed = passes.remove(queue) == Some(true);
@@ -190,14 +180,14 @@ impl Rerouting {
         })
     }
 
-    /// Works on a page and then rests, so that a pass over a large backlog leaves most of the time to callers.
+    /// Works on a page and then pauses, so that a pass over a large backlog leaves most of the time to callers.
     async fn pace<T>(&self, namespace_lock: &Mutex<()>, page: impl Future<Output = T>) -> T {
         let _guard = namespace_lock.lock().await;
         let permit = self.pages.acquire().await;
         let began_at = Instant::now();
         let output = page.await;
         drop(permit);
-        tokio::time::sleep((began_at.elapsed() * REST_FACTOR).min(REST_MAX)).await;
+        tokio::time::sleep((began_at.elapsed() * PAUSE_FACTOR).min(PAUSE_MAX)).await;
         output
     }
 }
@@ -207,7 +197,7 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_namespace_rests_between_pages_and_holds_up_no_other() {
+    async fn a_namespace_pauses_between_pages_and_holds_up_no_other() {
         let (rerouting, start) = (Rerouting::default(), Instant::now());
         let page_began_ms = async |namespace| {
             let page = async {

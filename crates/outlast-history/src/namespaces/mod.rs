@@ -1,6 +1,9 @@
 //! Changes namespaces, and clears away those that are deleted.
 
+mod default;
+
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use outlast_core::namespace::{Namespace, Registration};
 use outlast_core::replication::ReplicationRole;
@@ -8,12 +11,18 @@ use outlast_core::{Context, Entity, Error, NamespaceKey, Result, RowId, Selector
 use outlast_proto::api::RegisterNamespaceRequest;
 use tokio::sync::oneshot;
 
-use crate::host::{Host, OutboxRelay, Service, Shared, Transaction};
+use crate::host::{Entities, Host, OutboxRelay, Service, Transaction};
+use crate::node::Node;
 
 const ROOT: NamespaceKey = NamespaceKey::ROOT;
+/// Names the registration that holds what belongs to the cluster, and to no namespace.
+const CLUSTER: &str = "";
 
 pub struct Namespaces {
     host: Host<Self>,
+    entities: Arc<Entities>,
+    /// The store was new when this node started, and may have no namespace yet.
+    lacks_default: AtomicBool,
 }
 
 impl Service for Namespaces {
@@ -24,19 +33,23 @@ impl Service for Namespaces {
         &self.host
     }
 
+    fn register_requests(self: &Arc<Self>) {
+        self.node().cluster.register::<default::RegisterDefault>(self);
+    }
+
     fn wake(self: &Arc<Self>, tx: &mut Transaction<Self>) {
         self.send_pending_messages(tx);
     }
 
     /// A namespace that has been emptied leaves the namespace registry.
     fn conclude(self: &Arc<Self>, tx: &mut Transaction<Self>) {
-        if tx.execution.members().any(|it| it.is_deleted()) {
+        if tx.execution.members().any(|registration| registration.is_deleted()) {
             self.announce(tx);
         }
     }
 }
 
-/// A deleted namespace has one errand: to be emptied.
+/// A deleted namespace has one message in its outbox: that it is to be emptied.
 impl OutboxRelay for Namespaces {
     type Message = NamespaceKey;
     type Answer = ();
@@ -64,7 +77,7 @@ impl OutboxRelay for Namespaces {
     ) -> Vec<(NamespaceKey, ())> {
         let mut emptied = Vec::new();
         for key in keys {
-            match self.host.shared.purge(key).await {
+            match self.entities.purge(key).await {
                 Ok(()) => emptied.push((key, ())),
                 Err(error) => tracing::error!(%error, "cannot empty a deleted namespace"),
             }
@@ -74,16 +87,18 @@ impl OutboxRelay for Namespaces {
 }
 
 impl Namespaces {
-    pub(crate) fn new(shared: &Arc<Shared>) -> Arc<Self> {
-        Host::install(shared, |host| Self { host })
+    pub(crate) fn new(node: &Arc<Node>, entities: &Arc<Entities>) -> Self {
+        Self { host: Host::new(node), entities: entities.clone(), lacks_default: AtomicBool::new(false) }
     }
 
     /// Tells every node once the step is durable, even if its caller has gone by then.
     fn announce(&self, tx: &mut Transaction<Self>) -> oneshot::Receiver<()> {
-        let (shared, (done, announced)) = (self.host.shared.clone(), oneshot::channel());
+        let (done, announced) = oneshot::channel();
+        let node = self.node().clone();
         tx.after_commit(move || {
-            shared.clone().spawn(async move {
-                shared.cluster.announce().await;
+            let cluster = node.cluster.clone();
+            node.supervisor.spawn(async move {
+                cluster.announce().await;
                 _ = done.send(());
             });
         });
@@ -109,9 +124,9 @@ impl Namespaces {
         result
     }
 
-    /// Made when it is first asked for, and the same for the life of the store.
+    /// The id is made when it is first asked for, and stays the same for the life of the store.
     pub async fn cluster_id(self: &Arc<Self>) -> Result<String> {
-        self.step(ROOT, "", Selector::Current, |tx| {
+        self.step(ROOT, CLUSTER, Selector::Current, |tx| {
             let cluster = match &tx.execution.current {
                 Some(cluster) => cluster,
                 None => tx.execution.next.insert(Registration::of_cluster(&tx.cx)),
@@ -127,7 +142,11 @@ impl Namespaces {
         edit: impl FnOnce(&Context, &mut Namespace) -> Result<T> + Send,
     ) -> Result<T> {
         self.cluster_id().await?;
-        self.change("", |tx| edit(&tx.cx, tx.execution.current.as_mut().expect("it has an id").edit())).await
+        let change = self.change(CLUSTER, |tx| {
+            let cluster = tx.execution.current.as_mut().expect("the cluster has just been given its id");
+            edit(&tx.cx, cluster.edit())
+        });
+        change.await
     }
 
     pub async fn register(self: &Arc<Self>, request: RegisterNamespaceRequest) -> Result<()> {
@@ -165,7 +184,8 @@ impl Namespaces {
     ) -> Result<T> {
         self.change(name, |tx| {
             let registration = tx.execution.found().filter(|it| it.namespace().is_in_service());
-            edit(&tx.cx, registration.ok_or_else(|| Error::NamespaceNotFound(name.to_owned()))?.edit())
+            let registration = registration.ok_or_else(|| Error::NamespaceNotFound(name.to_owned()))?;
+            edit(&tx.cx, registration.edit())
         })
         .await
     }

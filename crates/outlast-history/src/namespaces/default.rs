@@ -1,4 +1,4 @@
-//! How a node starts: it joins its cluster, and sees to it that a new store has the namespace `default`.
+//! Sees to it that a new store has the namespace `default`.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,11 +10,11 @@ use outlast_proto::api::RegisterNamespaceRequest;
 use prost::Message;
 use tokio::time::{Instant, sleep};
 
-use super::{Service, Shared};
-use crate::{Engine, Namespaces};
+use super::Namespaces;
+use crate::host::Service;
 
 const DEFAULT_RETENTION: Duration = Duration::from_secs(3 * 86_400);
-/// Runs that have ended must still be there after the longest sleep.
+/// On a clock that skips, runs that have ended must still be there after the longest sleep.
 const SKIPPING_RETENTION: Duration = Duration::from_hours(200 * 365 * 24);
 /// The node that is asked may die meanwhile.
 const ATTEMPTS: usize = 3;
@@ -24,7 +24,7 @@ const CALL_WAIT_MAX: Duration = Duration::from_secs(5);
 /// Once it is answered, every node knows the namespace. That one node has read it is not enough, since that
 /// node passes calls on to others.
 #[derive(Message)]
-struct RegisterDefault {}
+pub(super) struct RegisterDefault {}
 
 impl Request for RegisterDefault {
     const METHOD: &str = "RegisterDefault";
@@ -39,10 +39,10 @@ impl Request for RegisterDefault {
 impl Namespaces {
     /// With the default retention.
     pub async fn register_if_missing(self: &Arc<Self>, name: &str) -> Result<()> {
-        let shared = &self.host().shared;
-        let least = Duration::from_secs(shared.limits.retention_seconds_min as u64);
+        let node = self.node();
+        let least = Duration::from_secs(node.limits.retention_seconds_min as u64);
         let usual =
-            if shared.world.skipping_clock().is_some() { SKIPPING_RETENTION } else { DEFAULT_RETENTION };
+            if node.world.skipping_clock().is_some() { SKIPPING_RETENTION } else { DEFAULT_RETENTION };
         let request = RegisterNamespaceRequest {
             namespace: name.to_owned(),
             workflow_execution_retention_period: wire_span(usual.max(least)),
@@ -53,41 +53,37 @@ impl Namespaces {
             result => result,
         }
     }
-}
 
-impl Engine {
-    /// Returns when the node may take calls from clients.
-    pub async fn start(&self) -> Result<()> {
-        let (shared, namespaces) = (&self.shared, self.namespaces.clone());
-        let cluster = shared.cluster.clone();
-        cluster.register::<RegisterDefault>(&namespaces);
-        // Joining moves the shard map's version, so the others will know what this node has read by now.
-        let is_new = shared.registry().iter().next().is_none();
-        shared.start();
-        cluster.await_touch().await?;
-        if is_new && cluster.has_role(Role::History) {
+    /// For a node that has found its store new, and has joined its cluster.
+    pub(crate) async fn register_default(self: &Arc<Self>) -> Result<()> {
+        let cluster = &self.node().cluster;
+        if cluster.has_role(Role::History) {
             for _ in 1..ATTEMPTS {
-                if cluster.ask(&namespaces, &RegisterDefault {}).await.is_ok() {
+                if self.ask_for_default().await.is_ok() {
                     return Ok(());
                 }
             }
-            cluster.ask(&namespaces, &RegisterDefault {}).await?;
-        } else if is_new && cluster.has_role(Role::Frontend) {
-            // A history node may be started only once this one is ready, so calls wait instead.
-            shared.lacks_default.store(true, Relaxed);
-            let own = shared.clone();
-            shared.spawn(async move {
-                while cluster.ask(&namespaces, &RegisterDefault {}).await.is_err() {
+            return self.ask_for_default().await;
+        }
+        if cluster.has_role(Role::Frontend) {
+            // A history node may be started only once this node is ready, so calls wait instead.
+            self.lacks_default.store(true, Relaxed);
+            let namespaces = self.clone();
+            self.node().supervisor.spawn(async move {
+                while namespaces.ask_for_default().await.is_err() {
                     sleep(RETRY).await;
                 }
-                own.lacks_default.store(false, Relaxed);
+                namespaces.lacks_default.store(false, Relaxed);
             });
         }
         Ok(())
     }
-}
 
-impl Shared {
+    async fn ask_for_default(self: &Arc<Self>) -> Result<()> {
+        self.node().cluster.ask(self, &RegisterDefault {}).await
+    }
+
+    /// Holds a call back until the namespace is there.
     /// A worker gives up if its namespace is not found, but not if the server is unavailable.
     pub async fn await_default(&self) -> Result<()> {
         let mut since = None;

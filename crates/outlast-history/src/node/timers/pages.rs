@@ -1,24 +1,13 @@
-//! Wakes entities at their `wake_at`. There is no timer queue: the near future is paged in from
-//! that one index, and a new deadline inside the page comes straight here.
+//! The deadlines of the near future, in memory. Does no I/O.
 //!
 //! Namespaces share one page, in order of time. One that crowds it gets a page of its own, with its own reads
 //! and wakes, until it has caught up. So the others' timers do not wait behind its expired runs or its schedules.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::panic::AssertUnwindSafe;
-use std::pin::pin;
-use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
-use futures_util::future::{Fuse, FusedFuture};
-use outlast_core::{EntityId, Error, NamespaceKey, RowId, Time};
-use outlast_store::{DueTimer, Watched};
-use parking_lot::Mutex;
-use tokio::sync::Notify;
-
-use super::Shared;
-use super::vital::message_of;
+use outlast_core::{EntityId, NamespaceKey, RowId, Time};
+use outlast_store::DueTimer;
 
 const LOOK_AHEAD: Duration = Duration::from_secs(5);
 /// A read may have to pass over many deadlines of other pages, so it begins before its page runs out.
@@ -29,14 +18,11 @@ const READS_HELD: usize = 4;
 const OWN_PAGES_MAX: usize = 16;
 /// For the shared page, and for the other pages together. Leaves room in each commit for the callers' own work.
 const WAKES_AT_ONCE: usize = 256;
-const RETRY: Duration = Duration::from_secs(1);
-/// After a read that found only what was known.
-const READ_PAUSE: Duration = Duration::from_millis(10);
 /// The wall clock may jump, so no sleep is trusted for longer.
 const SLEEP_MAX: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum PageId {
+pub enum PageId {
     Shared,
     Of(NamespaceKey),
 }
@@ -60,18 +46,24 @@ impl Page {
         }
     }
 
-    fn insert(&mut self, DueTimer { at, row_id, entity_id }: DueTimer, due_timers_max: usize) {
+    fn insert(&mut self, DueTimer { at, row_id, entity_id }: DueTimer, timers_max: usize) {
         self.remove(row_id);
         if at <= self.horizon {
             self.times.insert(row_id, at);
             self.due_timers.insert((at, row_id), entity_id);
         }
-        if self.due_timers.len() > due_timers_max
+        if self.due_timers.len() > timers_max
             && let Some(((at, row_id), _)) = self.due_timers.pop_last()
         {
             self.times.remove(&row_id);
-            (self.horizon, self.is_full) = (self.horizon.min(at), true);
+            self.cut_short(at);
         }
+    }
+
+    /// Deadlines from `at` on were left in the store.
+    fn cut_short(&mut self, at: Time) {
+        self.horizon = self.horizon.min(at);
+        self.is_full = true;
     }
 
     fn next(&self) -> Time {
@@ -85,22 +77,40 @@ impl Page {
     }
 }
 
-struct Pages {
+pub struct Pages {
     pages: BTreeMap<PageId, Page>,
-    due_timers_per_read: usize,
-    /// Includes those that wait to try again.
+    timers_per_read: usize,
+    /// The entities that are being woken, or that wait for their wake to be tried again.
     waking: BTreeSet<RowId>,
 }
 
-struct Read {
+/// A read of the store, for one page.
+pub struct Read {
     page: PageId,
     at: Time,
     /// The namespaces that have other pages.
-    excluded: Vec<NamespaceKey>,
-    limit: usize,
+    pub excluded: Vec<NamespaceKey>,
+    pub limit: usize,
+}
+
+impl Read {
+    pub fn until(&self) -> Time {
+        self.at + LOOK_AHEAD
+    }
+}
+
+/// An entity to wake. It takes one of its page's places for running wakes.
+pub struct Wake {
+    pub page: PageId,
+    pub row_id: RowId,
+    pub entity_id: EntityId,
 }
 
 impl Pages {
+    pub fn new(timers_per_read: usize) -> Self {
+        Self { pages: [(PageId::Shared, Page::default())].into(), timers_per_read, waking: BTreeSet::new() }
+    }
+
     fn page(&mut self, id: PageId) -> &mut Page {
         self.pages.get_mut(&id).expect("a page stays while it is read, or has wakes running")
     }
@@ -110,9 +120,25 @@ impl Pages {
         self.page(if self.pages.contains_key(&own) { own } else { PageId::Shared })
     }
 
-    fn insert(&mut self, timer: DueTimer) {
-        let due_timers_max = READS_HELD * self.due_timers_per_read;
-        self.page_of(timer.entity_id.namespace).insert(timer, due_timers_max);
+    /// Whether a deadline at `at` would come before all others of its page.
+    pub fn would_be_first(&mut self, namespace: NamespaceKey, at: Time) -> bool {
+        let page = self.page_of(namespace);
+        at < page.next() && at <= page.horizon
+    }
+
+    pub fn remove(&mut self, namespace: NamespaceKey, row_id: RowId) {
+        self.page_of(namespace).remove(row_id);
+    }
+
+    pub fn invalidate(&mut self) {
+        for page in self.pages.values_mut() {
+            page.horizon = Time::default();
+        }
+    }
+
+    pub fn insert(&mut self, timer: DueTimer) {
+        let timers_max = READS_HELD * self.timers_per_read;
+        self.page_of(timer.entity_id.namespace).insert(timer, timers_max);
     }
 
     fn wakes_max(&self, id: PageId) -> usize {
@@ -124,7 +150,8 @@ impl Pages {
         if self.pages.len() > OWN_PAGES_MAX {
             return None;
         }
-        let (shared, mut counts) = (self.page(PageId::Shared), BTreeMap::<_, usize>::new());
+        let shared = self.page(PageId::Shared);
+        let mut counts = BTreeMap::<_, usize>::new();
         for (_, entity_id) in shared.due_timers.iter().take_while(|((at, _), _)| *at <= until) {
             *counts.entry(entity_id.namespace).or_default() += 1;
         }
@@ -151,7 +178,8 @@ impl Pages {
         }
     }
 
-    fn take_due(&mut self, now: Time) -> Option<(PageId, RowId, EntityId)> {
+    /// Takes a deadline that has come. [`Self::free_place`] and [`Self::end_wake`] must follow.
+    pub fn begin_wake(&mut self, now: Time) -> Option<Wake> {
         let shared = self.page(PageId::Shared);
         if shared.next() <= now && shared.wakes_running >= WAKES_AT_ONCE {
             self.split(now);
@@ -165,16 +193,28 @@ impl Pages {
         page.times.remove(&row_id);
         page.wakes_running += 1;
         self.waking.insert(row_id);
-        Some((id, row_id, entity_id))
+        Some(Wake { page: id, row_id, entity_id })
+    }
+
+    /// Lets another wake of the page begin.
+    pub fn free_place(&mut self, page: PageId) {
+        self.page(page).wakes_running -= 1;
+    }
+
+    /// Lets reads find the entity's past deadline again.
+    pub fn end_wake(&mut self, row_id: RowId) {
+        self.waking.remove(&row_id);
     }
 
     /// The pages that need a read take turns.
-    fn begin_read(&mut self, now: Time) -> Option<Read> {
+    pub fn begin_read(&mut self, now: Time) -> Option<Read> {
         self.merge(now);
         let wanting = self.pages.iter_mut().filter(|(_, page)| page.until_read(now).is_zero());
         let (&id, page) = wanting.min_by_key(|(_, page)| page.read_at)?;
         // From here on, a commit that the read misses reaches the page directly.
-        (page.horizon, page.is_full, page.read_at) = (now + LOOK_AHEAD, false, now);
+        page.horizon = now + LOOK_AHEAD;
+        page.is_full = false;
+        page.read_at = now;
         let excluded = self.pages.keys().filter_map(|other| match other {
             PageId::Of(namespace) if *other != id => Some(*namespace),
             _ => None,
@@ -183,13 +223,13 @@ impl Pages {
             page: id,
             at: now,
             excluded: excluded.collect(),
-            limit: self.due_timers_per_read + self.waking.len(),
+            limit: self.timers_per_read + self.waking.len(),
         })
     }
 
     /// Returns whether there was anything new.
-    fn end_read(&mut self, read: &Read, due_timers: Vec<DueTimer>) -> bool {
-        // A namespace that has left the shared page during its read is still part of that.
+    pub fn end_read(&mut self, read: &Read, due_timers: Vec<DueTimer>) -> bool {
+        // A namespace that has left the shared page during a read of that page is still part of the read.
         let covers = |id: PageId| match id {
             PageId::Of(namespace) if read.page == PageId::Shared => !read.excluded.contains(&namespace),
             _ => id == read.page,
@@ -197,141 +237,34 @@ impl Pages {
         let full_at = due_timers.get(read.limit - 1).map(|last| last.at);
         if let Some(at) = full_at {
             for (_, page) in self.pages.iter_mut().filter(|(id, _)| covers(**id)) {
-                (page.horizon, page.is_full) = (page.horizon.min(at), true);
+                page.cut_short(at);
             }
         }
-        let mut has_news = false;
+        let mut found_new = false;
         for timer in due_timers.into_iter().filter(|timer| covers(PageId::Of(timer.entity_id.namespace))) {
             // What is there already may be newer than the read. The earlier of the two is always safe.
-            let is_later = self
-                .page_of(timer.entity_id.namespace)
-                .times
-                .get(&timer.row_id)
-                .is_some_and(|at| *at <= timer.at);
+            let known_at = self.page_of(timer.entity_id.namespace).times.get(&timer.row_id).copied();
+            let is_later = known_at.is_some_and(|known_at| known_at <= timer.at);
             let is_under_way = self.waking.contains(&timer.row_id) && timer.at <= read.at;
             if !is_later && !is_under_way {
                 self.insert(timer);
-                has_news = true;
+                found_new = true;
             }
         }
         if read.page == PageId::Shared && full_at.is_some_and(|at| self.split(at).is_some()) {
             // The next read leaves that namespace out, and so gets further.
             self.page(PageId::Shared).is_full = false;
         }
-        has_news
+        found_new
     }
 
     /// Until the next wake or read, if nothing changes.
-    fn idle_for(&self, now: Time, is_reading: bool) -> Duration {
+    pub fn idle_for(&self, now: Time, is_reading: bool) -> Duration {
         let waits = self.pages.iter().flat_map(|(id, page)| {
             let is_held_up = page.next() <= now && page.wakes_running >= self.wakes_max(*id);
             [(!is_held_up).then(|| page.next() - now), (!is_reading).then(|| page.until_read(now))]
         });
         waits.flatten().fold(SLEEP_MAX, Duration::min)
-    }
-}
-
-pub struct Timers {
-    pages: Mutex<Pages>,
-    has_changed: Notify,
-}
-
-impl Timers {
-    pub fn new(due_timers_per_read: usize) -> Self {
-        let pages = [(PageId::Shared, Page::default())].into();
-        Self {
-            pages: Pages { pages, due_timers_per_read, waking: BTreeSet::new() }.into(),
-            has_changed: Notify::new(),
-        }
-    }
-
-    /// The entity's `wake_at` has been committed.
-    pub fn set(&self, row_id: RowId, entity_id: EntityId, at: Option<Time>) {
-        let mut pages = self.pages.lock();
-        let page = pages.page_of(entity_id.namespace);
-        let Some(at) = at else { return page.remove(row_id) };
-        if at < page.next() && at <= page.horizon {
-            self.has_changed.notify_one();
-        }
-        pages.insert(DueTimer { at, row_id, entity_id });
-    }
-
-    pub fn invalidate(&self) {
-        self.pages.lock().pages.values_mut().for_each(|page| page.horizon = Time::default());
-        self.has_changed.notify_one();
-    }
-}
-
-pub async fn run(shared: Arc<Shared>) {
-    let timers = &shared.timers;
-    let mut reading = pin!(Fuse::terminated());
-    loop {
-        let now = shared.world.now();
-        while let Some((page, row_id, entity_id)) = { timers.pages.lock().take_due(now) } {
-            shared.spawn(wake(shared.clone(), page, row_id, entity_id));
-        }
-        if reading.is_terminated()
-            && let Some(read) = { timers.pages.lock().begin_read(now) }
-        {
-            reading.set(page_in(&shared, read).fuse());
-        }
-        let idle_for = timers.pages.lock().idle_for(now, !reading.is_terminated());
-        tokio::select! {
-            biased;
-            () = &mut reading => {}
-            () = timers.has_changed.notified() => {}
-            () = shared.world.sleep(idle_for) => {}
-        }
-    }
-}
-
-async fn page_in(shared: &Shared, read: Read) {
-    let mut watched = Watched {
-        shards: shared.cluster.held(),
-        inactive_namespaces: shared.inactive_namespaces(&shared.registry()),
-    };
-    watched.inactive_namespaces.extend(&read.excluded);
-    match shared.store.due_timers(watched, read.at + LOOK_AHEAD, read.limit).await {
-        Ok(due_timers) => {
-            let is_full = due_timers.len() == read.limit;
-            let has_news = shared.timers.pages.lock().end_read(&read, due_timers);
-            if is_full && !has_news {
-                tokio::time::sleep(READ_PAUSE).await;
-            }
-        }
-        Err(error) => {
-            tracing::error!(%error, "cannot read the next deadlines");
-            shared.timers.invalidate();
-            tokio::time::sleep(RETRY).await;
-        }
-    }
-}
-
-async fn wake(shared: Arc<Shared>, page: PageId, row_id: RowId, entity_id: EntityId) {
-    let timers = &shared.timers;
-    let ring = async { shared.kinds.get(entity_id.kind)?.ring(entity_id.clone(), row_id).await };
-    let result = match AssertUnwindSafe(ring).catch_unwind().await {
-        Ok(Err(Error::NotOwner(shard))) if !shared.cluster.holds(shard) => Ok(()),
-        Ok(Err(Error::NamespaceNotActive(_))) => Ok(()),
-        Ok(result) => result,
-        // Left to end the task, each panic would keep its place among the running wakes for good.
-        Err(panic) => Err(Error::Internal(message_of(&*panic).to_owned())),
-    };
-    if result.is_err() && shared.committer.is_failing() {
-        // The next would fail too, and all that fall due would gather in memory.
-        tokio::time::sleep(RETRY).await;
-    }
-    timers.pages.lock().page(page).wakes_running -= 1;
-    timers.has_changed.notify_one();
-    if let Err(error) = &result {
-        if !matches!(error, Error::NotOwner(_)) {
-            tracing::error!(id = ?entity_id.name, %error, "cannot act on a deadline");
-        }
-        tokio::time::sleep(super::pause_after(error)).await;
-    }
-    timers.pages.lock().waking.remove(&row_id);
-    if result.is_err() {
-        timers.set(row_id, entity_id, Some(Time::default()));
     }
 }
 
@@ -366,51 +299,50 @@ mod tests {
         }
     }
 
-    /// Reads, and then wakes all that is due. Gives their keys.
-    fn tx(pages: &mut Pages, stored: &mut Vec<DueTimer>, now: Time) -> Vec<i64> {
+    /// Reads, and then wakes all that is due. Gives their row ids.
+    fn read_and_wake(pages: &mut Pages, stored: &mut Vec<DueTimer>, now: Time) -> Vec<i64> {
         read(pages, stored, now);
-        let due = Vec::from_iter(std::iter::from_fn(|| pages.take_due(now)));
-        for (page, row_id, _) in &due {
-            pages.page(*page).wakes_running -= 1;
-            pages.waking.remove(row_id);
+        let due = Vec::from_iter(std::iter::from_fn(|| pages.begin_wake(now)));
+        for Wake { page, row_id, .. } in &due {
+            pages.free_place(*page);
+            pages.end_wake(*row_id);
             stored.retain(|timer| timer.row_id != *row_id);
         }
-        due.into_iter().map(|(_, row_id, _)| row_id.0).collect()
+        due.into_iter().map(|wake| wake.row_id.0).collect()
     }
 
     #[test]
     fn a_crowd_gets_its_own_page_until_it_has_caught_up() {
-        let (mut pages, soon) = (Timers::new(8).pages.into_inner(), NOW + Duration::from_secs(1));
+        let mut pages = Pages::new(8);
+        let soon = NOW + Duration::from_secs(1);
         let mut stored =
             Vec::from_iter(overdue(100).chain([timer(QUIET, 101, NOW), timer(CROWD, 102, soon)]));
-        let mut woken = tx(&mut pages, &mut stored, NOW);
+        let mut woken = read_and_wake(&mut pages, &mut stored, NOW);
         assert!(pages.pages.contains_key(&PageId::Of(CROWD)));
         for _ in 0..2 {
-            woken.extend(tx(&mut pages, &mut stored, NOW));
+            woken.extend(read_and_wake(&mut pages, &mut stored, NOW));
         }
         assert!(woken.contains(&101) && woken.len() < 30, "{woken:?}");
 
         for _ in 0..20 {
-            woken.extend(tx(&mut pages, &mut stored, NOW));
+            woken.extend(read_and_wake(&mut pages, &mut stored, NOW));
         }
         woken.sort_unstable();
         assert_eq!(woken, Vec::from_iter(1..=101));
         assert_eq!(pages.pages.len(), 1);
         // The merge has kept the crowd's last deadline, which no read is due to find.
-        assert_eq!(tx(&mut pages, &mut Vec::new(), soon), [102]);
+        assert_eq!(read_and_wake(&mut pages, &mut Vec::new(), soon), [102]);
     }
 
     #[test]
     fn a_crowd_whose_wakes_are_slow_leaves_the_shared_page() {
-        let mut pages = Timers::new(1000).pages.into_inner();
+        let mut pages = Pages::new(1000);
         read(&mut pages, &Vec::from_iter(overdue(600).chain([timer(QUIET, 601, NOW)])), NOW);
-        let running = Vec::from_iter(std::iter::from_fn(|| pages.take_due(NOW)));
+        let running = Vec::from_iter(std::iter::from_fn(|| pages.begin_wake(NOW)));
         // No wake has ended, and the quiet namespace's has begun, ahead of the rest of the crowd.
-        assert!(
-            running.iter().any(|(_, row_id, _)| *row_id == RowId(601)) && running.len() <= 2 * WAKES_AT_ONCE
-        );
+        assert!(running.iter().any(|wake| wake.row_id == RowId(601)) && running.len() <= 2 * WAKES_AT_ONCE);
         // A page stays while it has wakes running.
         pages.merge(NOW);
-        assert!(running.iter().all(|(page, ..)| pages.pages.contains_key(page)));
+        assert!(running.iter().all(|wake| pages.pages.contains_key(&wake.page)));
     }
 }

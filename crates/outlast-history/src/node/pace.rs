@@ -1,7 +1,7 @@
 //! Paces a namespace's new workflows while the server cannot keep up with those that it has.
 //!
 //! A start costs a small part of what its workflow will. A cluster can take many more starts than it can finish,
-//! with no line forming at any node, and the backlog then takes the time that would have finished workflows.
+//! with no calls queueing at any node, and the backlog then takes the time that would have finished workflows.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -10,8 +10,8 @@ use outlast_core::NamespaceKey;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::lag::LATE;
-
+/// A task that has waited longer is late.
+pub(super) const LATE: Duration = Duration::from_millis(100);
 /// About how far back the averages look.
 const PERIOD: Duration = Duration::from_millis(500);
 /// A server with time to spare hands out a task within this, or within a few commits if those take longer.
@@ -21,7 +21,7 @@ const PROMPT_COMMITS: u32 = 3;
 const LIGHT_COMMIT_WRITES: usize = 32;
 /// With this many pollers waiting for longer, on average, the server is the bottleneck and the workers are not.
 const POLLERS_HELD_UP_MIN: f64 = 4.0;
-/// However old the backlog is.
+/// However old the backlog is, this many tasks earn a start.
 const TASKS_PER_START_MAX: f64 = 16.0;
 const STARTS_PER_SECOND_MIN: f64 = 10.0;
 /// A start that would wait longer is refused.
@@ -103,15 +103,16 @@ impl Pace {
 
     /// Whether a start would be refused.
     pub fn is_full(&self, namespace: NamespaceKey) -> bool {
-        self.loads.lock().get_mut(&namespace).and_then(|load| load.wait(Instant::now())) > Some(WAIT_MAX)
+        let wait = self.loads.lock().get_mut(&namespace).and_then(|load| load.wait(Instant::now()));
+        wait.is_some_and(|wait| wait > WAIT_MAX)
     }
 
     /// Gives how long a start must wait, or nothing if it is refused.
     pub fn reserve(&self, namespace: NamespaceKey) -> Option<Duration> {
-        self.loads
-            .lock()
-            .get_mut(&namespace)
-            .map_or(Some(Duration::ZERO), |load| load.reserve(Instant::now()))
+        match self.loads.lock().get_mut(&namespace) {
+            Some(load) => load.reserve(Instant::now()),
+            None => Some(Duration::ZERO),
+        }
     }
 }
 

@@ -1,0 +1,229 @@
+//! Tells task queues of the backlog rows and permits that commits have changed, on whichever node they are.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use outlast_cluster::{Cluster, NodeId, Request};
+use outlast_core::{ConcurrencyPermit, QueueId, Result, Role, TaskRef};
+use outlast_matching::Matching;
+use outlast_proto::api::TaskQueueType;
+use parking_lot::Mutex;
+use prost::Message;
+
+use super::started_task::Dispatch;
+use super::supervisor::Supervisor;
+use super::wire::{WirePermit, WireTaskRef};
+
+/// Of the events that wait for one node. Any more are dropped, and that node reads the store instead.
+const EVENTS_MAX: usize = 4096;
+const RETRY: Duration = Duration::from_millis(200);
+/// A sticky queue that was not polled for this long is skipped.
+pub const STICKY_SILENCE: Duration = Duration::from_secs(10);
+
+pub enum QueueEvent {
+    Enqueued(TaskRef),
+    Dequeued(TaskRef),
+    Released(ConcurrencyPermit),
+}
+
+impl QueueEvent {
+    fn queue(&self) -> &QueueId {
+        match self {
+            Self::Enqueued(task_ref) | Self::Dequeued(task_ref) => &task_ref.task.queue,
+            Self::Released(permit) => &permit.queue,
+        }
+    }
+}
+
+pub struct QueueNotifier {
+    cluster: Arc<Cluster>,
+    matching: Arc<Matching<Dispatch>>,
+    supervisor: Arc<Supervisor>,
+    /// The next batch for each node. A node has an entry for as long as a task sends batches to it.
+    unsent: Mutex<BTreeMap<NodeId, Batch>>,
+    next_serial: AtomicU64,
+    /// The highest serial that has come from each node.
+    received: Mutex<BTreeMap<NodeId, u64>>,
+}
+
+impl QueueNotifier {
+    pub(super) fn new(
+        cluster: &Arc<Cluster>,
+        matching: &Arc<Matching<Dispatch>>,
+        supervisor: &Arc<Supervisor>,
+    ) -> Arc<Self> {
+        let notifier = Arc::new(Self {
+            cluster: cluster.clone(),
+            matching: matching.clone(),
+            supervisor: supervisor.clone(),
+            unsent: Mutex::default(),
+            next_serial: AtomicU64::new(0),
+            received: Mutex::default(),
+        });
+        cluster.register::<Batch>(&notifier);
+        notifier
+    }
+
+    /// What `event` tells of must have been committed.
+    pub fn notify(self: &Arc<Self>, event: QueueEvent) {
+        let shard = event.queue().shard();
+        if self.cluster.holds(shard) {
+            return self.apply(event);
+        }
+        // A queue that has no owner now is read from the store by the node that gets it.
+        let Some(owner) = self.cluster.owner(shard).filter(|owner| *owner != self.cluster.id()) else {
+            return;
+        };
+        self.edit_batch(owner, |batch| {
+            if batch.events.len() < EVENTS_MAX {
+                batch.events.push(WireEvent::of(event));
+            } else {
+                batch.is_incomplete = true;
+            }
+        });
+    }
+
+    /// Has the task queues of every node read the store again.
+    pub(super) fn invalidate_all_queues(self: &Arc<Self>) {
+        self.matching.invalidate();
+        for node in self.cluster.nodes_with(Role::Matching) {
+            if node != self.cluster.id() {
+                self.edit_batch(node, |batch| batch.is_incomplete = true);
+            }
+        }
+    }
+
+    fn apply(&self, event: QueueEvent) {
+        match event {
+            QueueEvent::Enqueued(task_ref) => self.matching.offer(task_ref),
+            QueueEvent::Dequeued(task_ref) => self.matching.retire(&task_ref),
+            QueueEvent::Released(permit) => self.matching.release_permit(&permit),
+        }
+    }
+
+    /// Changes the next batch for `node`, and sees to it that a task will send it.
+    fn edit_batch(self: &Arc<Self>, node: NodeId, edit: impl FnOnce(&mut Batch)) {
+        let mut unsent = self.unsent.lock();
+        let batch = unsent.entry(node).or_insert_with(|| {
+            self.supervisor.spawn(self.clone().send_batches(node));
+            Batch::default()
+        });
+        edit(batch);
+    }
+
+    /// Gives nothing when there is nothing left to send, and the sending task must then end.
+    fn take_batch(&self, node: NodeId) -> Option<Batch> {
+        let mut unsent = self.unsent.lock();
+        let batch = std::mem::take(unsent.get_mut(&node)?);
+        if (batch.events.is_empty() && !batch.is_incomplete) || !self.cluster.has_node(node) {
+            unsent.remove(&node);
+            return None;
+        }
+        Some(batch)
+    }
+
+    async fn send_batches(self: Arc<Self>, node: NodeId) {
+        while let Some(mut batch) = self.take_batch(node) {
+            batch.from = self.cluster.id();
+            batch.serial = self.next_serial.fetch_add(1, Relaxed);
+            let Ok(reply) = self.cluster.ask_node(node, &batch).await else {
+                self.edit_batch(node, |next| next.is_incomplete = true);
+                tokio::time::sleep(RETRY).await;
+                continue;
+            };
+            for task_ref in reply.unpolled {
+                self.matching.on_sticky_worker_unavailable(task_ref.into());
+            }
+        }
+    }
+
+    fn receive(&self, batch: &Batch) -> BatchReply {
+        // Held to the end, so that a late batch cannot mingle with the one that overtook it.
+        let mut received = self.received.lock();
+        let is_late = received.get(&batch.from).is_some_and(|highest| *highest >= batch.serial);
+        if !is_late {
+            received.insert(batch.from, batch.serial);
+        }
+        received.retain(|node, _| self.cluster.has_node(*node));
+        let has_sender_left = !received.contains_key(&batch.from);
+
+        let mut reply = BatchReply::default();
+        for event in batch.events.iter().cloned().filter_map(WireEvent::into_event) {
+            if let QueueEvent::Enqueued(task_ref) = &event
+                && task_ref.task.queue.kind == TaskQueueType::Workflow
+                && !self.matching.was_polled_within(&task_ref.task.queue, STICKY_SILENCE)
+            {
+                reply.unpolled.push(task_ref.clone().into());
+            }
+            self.apply(event);
+        }
+        if batch.is_incomplete || is_late || has_sender_left {
+            self.matching.invalidate();
+        }
+        reply
+    }
+}
+
+/// Events for the queues of one node, in the order of their commits.
+#[derive(Message)]
+struct Batch {
+    #[prost(sfixed64, tag = 1)]
+    from: NodeId,
+    /// Rises with each batch that the sender sends, to any node.
+    #[prost(uint64, tag = 2)]
+    serial: u64,
+    #[prost(message, repeated, tag = 3)]
+    events: Vec<WireEvent>,
+    /// Some events may have been lost since the last batch that was answered.
+    #[prost(bool, tag = 4)]
+    is_incomplete: bool,
+}
+
+#[derive(Message)]
+struct BatchReply {
+    /// The new workflow tasks whose queues nobody polls. Those on sticky queues should move at once.
+    #[prost(message, repeated, tag = 1)]
+    unpolled: Vec<WireTaskRef>,
+}
+
+impl Request for Batch {
+    const METHOD: &str = "News";
+    type Service = QueueNotifier;
+    type Reply = BatchReply;
+
+    async fn serve(&self, notifier: &Arc<QueueNotifier>) -> Result<BatchReply> {
+        Ok(notifier.receive(self))
+    }
+}
+
+/// A [`QueueEvent`]. Exactly one field is set.
+#[derive(Clone, Message)]
+struct WireEvent {
+    #[prost(message, optional, tag = 1)]
+    enqueued: Option<WireTaskRef>,
+    #[prost(message, optional, tag = 2)]
+    dequeued: Option<WireTaskRef>,
+    #[prost(message, optional, tag = 3)]
+    released: Option<WirePermit>,
+}
+
+impl WireEvent {
+    fn of(event: QueueEvent) -> Self {
+        match event {
+            QueueEvent::Enqueued(task_ref) => Self { enqueued: Some(task_ref.into()), ..Self::default() },
+            QueueEvent::Dequeued(task_ref) => Self { dequeued: Some(task_ref.into()), ..Self::default() },
+            QueueEvent::Released(permit) => Self { released: Some(permit.into()), ..Self::default() },
+        }
+    }
+
+    fn into_event(self) -> Option<QueueEvent> {
+        match self {
+            Self { enqueued: Some(task_ref), .. } => Some(QueueEvent::Enqueued(task_ref.into())),
+            Self { dequeued: Some(task_ref), .. } => Some(QueueEvent::Dequeued(task_ref.into())),
+            Self { released: Some(permit), .. } => Some(QueueEvent::Released(permit.into())),
+            _ => None,
+        }
+    }
+}
