@@ -1,37 +1,51 @@
 //! Temporal's API over gRPC and HTTP, with who may call it and what it has counted.
 //!
+//! A call comes from a listener (`grpc/`, `web/`), is judged (`security/`) and admitted (`overload/`), and runs
+//! its handler (`calls/`) on this node or on the one that owns its shard (`forward.rs`). Each stage acts on the
+//! method's one declaration (`method.rs`).
+//!
 //! Knows nothing of how anything is stored. The rules, and most validation, are in the core.
 
-mod admission;
+mod backend;
 mod call;
+mod caller;
 mod calls;
+mod deployments;
 mod descriptors;
 mod forward;
+mod found_namespace;
 mod grpc;
 mod listen;
+mod method;
 mod metrics;
+mod namespace_limits;
 mod nexus;
 mod overload;
+mod queue_stats;
 mod routes;
 pub mod security;
 mod standby;
 mod status;
 mod web;
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
+use backend::Backend;
 use bytes::Bytes;
-use call::{Call, Caller};
+use call::Call;
+use caller::Caller;
 pub use descriptors::has_unknown_fields;
+use found_namespace::FoundNamespace;
 pub use grpc::serve_grpc;
 use http::{Extensions, HeaderMap};
 pub use listen::Listener;
+use metrics::Metrics;
 pub use nexus::NexusClient;
 use outlast_core::Error;
-use outlast_history::Engine;
+use outlast_history::{Engine, Node};
 use outlast_system::System;
-use routes::Routes;
+use overload::Gate;
+use routes::{Route, Routes};
 use security::{Authorities, Principal, Security};
 pub use status::to_error;
 use tokio::time::Instant;
@@ -39,44 +53,38 @@ use tonic::{Code, Status};
 pub use web::{read_history, serve_http};
 
 pub struct Frontend {
-    engine: Engine,
-    system: System,
-    admission: admission::Admission,
-    enrolments: calls::deployments::Enrolments,
-    gate: overload::Gate,
-    workers: outlast_matching::Workers,
+    backend: Arc<Backend>,
     routes: Routes,
-    security: OnceLock<Security>,
-    metrics: metrics::Metrics,
-    is_retiring: AtomicBool,
+    gate: Gate,
+    metrics: Metrics,
+}
+
+/// A call as a listener has it, beside its request.
+struct Incoming<'a> {
+    path: &'a str,
+    /// Missing if the server has no such method.
+    route: Option<&'a Route>,
+    headers: &'a HeaderMap,
+    /// They tell of the connection's client certificate.
+    extensions: &'a Extensions,
+    /// If the listener has looked for it already.
+    namespace: Option<FoundNamespace>,
 }
 
 impl Frontend {
     pub fn new(engine: Engine, system: System) -> Arc<Self> {
-        let (admission, security, metrics, is_retiring) = Default::default();
-        let frontend = Arc::new(Self {
-            gate: overload::Gate::new(&engine),
-            workers: Default::default(),
-            engine,
-            system,
-            admission,
-            enrolments: Default::default(),
-            routes: calls::routes(),
-            security,
-            metrics,
-            is_retiring,
-        });
-        let node = &frontend.engine.node;
-        node.cluster.register::<forward::Forward>(&frontend);
-        calls::register(&frontend);
-        calls::deployments::register(&frontend);
+        let gate = Gate::new(&engine);
+        let backend = Backend::new(engine, system);
+        calls::register_requests(&backend);
+        let frontend = Arc::new(Self { backend, routes: calls::routes(), gate, metrics: Metrics::default() });
+        frontend.node().cluster.register::<forward::Forward>(&frontend);
         frontend
     }
 
     /// From now on, every call needs credentials.
     pub fn secure(&self, authorities: Authorities) {
-        let security = Security::new(&self.engine, &self.system, authorities);
-        assert!(self.security.set(security).is_ok(), "a server is secured once");
+        let Backend { engine, system, .. } = &*self.backend;
+        self.backend.secure(Security::new(engine, system, authorities, self.routes.methods()));
     }
 
     /// Serves a call of the API, by its gRPC path. Dropping the future cancels it.
@@ -97,26 +105,32 @@ impl Frontend {
         extensions: &Extensions,
         body: Bytes,
     ) -> Result<Bytes, Status> {
-        let (route, node, began_at) = (self.routes.find(path), &self.engine.node, Instant::now());
-        let serve = |principal| async {
-            let route = route.clone()?;
-            let call = Call::new(
-                self.clone(),
-                Caller::of(headers),
-                principal,
-                route.purpose,
-                node.supervisor.draining().clone(),
-            );
-            self.run(route, path, call, body.clone()).await
+        let route = self.routes.find(path);
+        self.serve(Incoming { path, route, headers, extensions, namespace: None }, body).await
+    }
+
+    /// Judges the caller, runs the call, and counts it.
+    async fn serve(&self, incoming: Incoming<'_>, body: Bytes) -> Result<Bytes, Status> {
+        let Incoming { path, route, headers, extensions, namespace } = incoming;
+        let (node, request) = (self.node(), &body);
+        let began_at = Instant::now();
+        let run_as = move |principal| async move {
+            let route = route.ok_or_else(|| self.routes.unimplemented(path))?;
+            let namespace = namespace.unwrap_or_else(|| FoundNamespace::in_request(&node.registry, request));
+            let hurry = node.supervisor.draining().clone();
+            let class = route.method.class;
+            let call =
+                Call::new(self.backend.clone(), Caller::of(headers), principal, class, namespace, hurry);
+            self.run(route, call, request.clone()).await
         };
-        let result = match self.security.get() {
-            None => serve(None).await,
-            Some(security) => Box::pin(security.guard(path, (headers, extensions), &body, serve)).await,
+        let result = match self.backend.security() {
+            None => run_as(None).await,
+            Some(security) => Box::pin(security.guard(path, headers, extensions, request, run_as)).await,
         };
-        let (result, method) =
-            (result.map_err(status::from_error), route.map_or("", |_| routes::method(path)));
+
+        let result = result.map_err(status::from_error);
         let code = result.as_ref().map_or_else(Status::code, |_| Code::Ok);
-        self.metrics.count_call(method, code, began_at.elapsed());
+        self.metrics.count_call(route.map_or("", |route| route.method.name()), code, began_at.elapsed());
         if let Some(cause) = result.as_ref().err().and_then(status::limit) {
             self.metrics.count_throttled(node, headers, cause);
         }
@@ -129,21 +143,25 @@ impl Frontend {
         headers: &HeaderMap,
         extensions: &Extensions,
     ) -> Result<Option<Arc<Principal>>, Error> {
-        let Some(security) = self.security.get() else { return Ok(None) };
+        let Some(security) = self.backend.security() else { return Ok(None) };
         security.identify(headers, extensions).await.map(Some)
     }
 
     /// Whether a load balancer should send clients here.
     pub fn is_ready(&self) -> bool {
-        !self.is_retiring.load(Relaxed) && self.engine.node.cluster.is_in_touch()
+        self.backend.is_ready()
     }
 
-    /// It is no longer ready, but goes on serving.
+    /// The node is no longer ready, but goes on serving.
     pub fn retire(&self) {
-        self.is_retiring.store(true, Relaxed);
+        self.backend.retire();
     }
 
     pub fn engine(&self) -> &Engine {
-        &self.engine
+        &self.backend.engine
+    }
+
+    fn node(&self) -> &Node {
+        &self.engine().node
     }
 }

@@ -1,6 +1,6 @@
-//! The table from a method's path to its handler. A handler's request type names its method.
+//! The table from a method's path to its declaration and its handler. A handler's request type names its method.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::panic::AssertUnwindSafe;
 
 use bytes::Bytes;
@@ -10,16 +10,19 @@ use outlast_core::{Error, Result};
 use outlast_proto::{HoldsHistory, Spliced};
 use prost::{Message, Name};
 
-use crate::admission::Purpose;
 use crate::call::Call;
+use crate::method::{Access, Class, Method, Standby, Waits, name_in};
 
 pub const USE_DEPLOYMENTS: &str = ". Temporal has deprecated it; use worker deployments instead \
     (SetWorkerDeploymentCurrentVersion, or `temporal worker deployment`)";
 
+/// Of a decoding error, the cause comes last, after a path that nesting can make very long.
+const DECODE_ERROR_BYTES_MAX: usize = 300;
+
 type Handler = Box<dyn Fn(Call, Bytes) -> BoxFuture<'static, Result<Bytes>> + Send + Sync>;
 
 pub struct Route {
-    pub purpose: Purpose,
+    pub method: Method,
     handler: Handler,
 }
 
@@ -31,9 +34,85 @@ impl Route {
 }
 
 #[derive(Default)]
-pub struct Routes(HashMap<String, Route>);
+pub struct Routes {
+    by_path: HashMap<String, Route>,
+    /// The paths of the methods that worker deployments have replaced.
+    replaced_by_deployments: HashSet<String>,
+}
 
-/// `Form` only keeps the implementations apart.
+impl Routes {
+    /// Declares the method that takes `Request`.
+    pub fn add<Request, Response, Form, Work>(
+        &mut self,
+        handle: fn(Call, Request) -> Work,
+        access: Access,
+        class: Class,
+        waits: Waits,
+        standby: Standby,
+    ) -> &mut Method
+    where
+        Request: Name + Default + 'static,
+        Response: Reply<Form>,
+        Work: Future<Output = Result<Response>> + Send + 'static,
+    {
+        self.add_at(outlast_proto::path::<Request>(), handle, access, class, waits, standby)
+    }
+
+    /// For a method that its request does not name.
+    pub fn add_at<Request, Response, Form, Work>(
+        &mut self,
+        path: String,
+        handle: fn(Call, Request) -> Work,
+        access: Access,
+        class: Class,
+        waits: Waits,
+        standby: Standby,
+    ) -> &mut Method
+    where
+        Request: Message + Default + 'static,
+        Response: Reply<Form>,
+        Work: Future<Output = Result<Response>> + Send + 'static,
+    {
+        let handler = move |call: Call, bytes| match Request::decode(bytes) {
+            Ok(request) => handle(call, request).map(|response| Ok(response?.into_bytes())).boxed(),
+            Err(error) => std::future::ready(Err(undecodable(&error))).boxed(),
+        };
+        let method = Method { path, access, class, waits, standby, fields: &[], returns_tasks: false };
+        self.insert(Route { method, handler: Box::new(handler) })
+    }
+
+    fn insert(&mut self, route: Route) -> &mut Method {
+        let path = route.method.path.clone();
+        assert!(!self.by_path.contains_key(&path), "{path} is declared twice");
+        &mut self.by_path.entry(path).or_insert(route).method
+    }
+
+    /// The method that takes `Request` is not implemented, and its refusal says what to use instead.
+    pub fn replaced_by_deployments<Request: Name>(&mut self) {
+        self.replaced_by_deployments.insert(outlast_proto::path::<Request>());
+    }
+
+    pub fn find(&self, path: &str) -> Option<&Route> {
+        self.by_path.get(path)
+    }
+
+    pub fn methods(&self) -> impl Iterator<Item = &Method> {
+        self.by_path.values().map(|route| &route.method)
+    }
+
+    /// The refusal of a path that has no route.
+    pub fn unimplemented(&self, path: &str) -> Error {
+        let advice = if self.replaced_by_deployments.contains(path) { USE_DEPLOYMENTS } else { "" };
+        Error::Unimplemented(format!("{:.200} is not implemented by Outlast{advice}", name_in(path)))
+    }
+}
+
+fn undecodable(error: &prost::DecodeError) -> Error {
+    let text = error.to_string();
+    Error::invalid(&text[text.ceil_char_boundary(text.len().saturating_sub(DECODE_ERROR_BYTES_MAX))..])
+}
+
+/// What a handler may answer with. `Form` only keeps the implementations apart.
 pub trait Reply<Form> {
     fn into_bytes(self) -> Bytes;
 }
@@ -56,62 +135,4 @@ impl Reply<Bytes> for Encoded {
     fn into_bytes(self) -> Bytes {
         self.0
     }
-}
-
-/// The cause comes last in the text, after a path that nesting can make very long.
-fn undecodable(error: &prost::DecodeError) -> Error {
-    let text = error.to_string();
-    Error::invalid(&text[text.ceil_char_boundary(text.len().saturating_sub(300))..])
-}
-
-impl Routes {
-    pub fn add<Request, Response, Form, Work>(&mut self, handle: fn(Call, Request) -> Work) -> &mut Self
-    where
-        Request: Name + Default + 'static,
-        Response: Reply<Form>,
-        Work: Future<Output = Result<Response>> + Send + 'static,
-    {
-        self.add_at(outlast_proto::path::<Request>(), handle)
-    }
-
-    /// For a method that its request does not name.
-    pub fn add_at<Request, Response, Form, Work>(
-        &mut self,
-        path: String,
-        handle: fn(Call, Request) -> Work,
-    ) -> &mut Self
-    where
-        Request: Message + Default + 'static,
-        Response: Reply<Form>,
-        Work: Future<Output = Result<Response>> + Send + 'static,
-    {
-        let handler = move |call: Call, bytes| match Request::decode(bytes) {
-            Ok(request) => handle(call, request).map(|response| Ok(response?.into_bytes())).boxed(),
-            Err(error) => std::future::ready(Err(undecodable(&error))).boxed(),
-        };
-        let route = Route { purpose: Purpose::of(method(&path)), handler: Box::new(handler) };
-        assert!(self.0.insert(path.clone(), route).is_none(), "{path} has two handlers");
-        self
-    }
-
-    pub fn find(&self, path: &str) -> Result<&Route> {
-        self.0.get(path).ok_or_else(|| unimplemented(method(path)))
-    }
-
-    #[cfg(test)]
-    pub fn paths(&self) -> impl Iterator<Item = &str> {
-        self.0.keys().map(String::as_str)
-    }
-}
-
-pub fn method(path: &str) -> &str {
-    &path[path.bytes().rposition(|byte| byte == b'/').map_or(0, |slash| slash + 1)..]
-}
-
-fn unimplemented(method: &str) -> Error {
-    let is_superseded =
-        ["BuildIdCompatibility", "VersioningRules", "Reachability"].iter().any(|it| method.ends_with(it))
-            || (method.contains("Deployment") && !method.contains("WorkerDeployment"));
-    let advice = if is_superseded { USE_DEPLOYMENTS } else { "" };
-    Error::Unimplemented(format!("{method:.200} is not implemented by Outlast{advice}"))
 }

@@ -7,12 +7,22 @@ use outlast_proto::api::*;
 use outlast_proto::token::TaskKind;
 
 use crate::call::Call;
+use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::Routes;
 
-pub fn add(routes: &mut Routes) {
-    routes.add(heartbeat).add(complete).add(fail).add(cancel);
-    routes.add(heartbeat_by_id).add(complete_by_id).add(fail_by_id).add(cancel_by_id);
-    routes.add(pause).add(unpause).add(reset).add(set_options);
+pub fn declare(routes: &mut Routes) {
+    routes.add(heartbeat, Access::Work, Class::Report, Waits::Never, Standby::Forward);
+    routes.add(complete, Access::Work, Class::Report, Waits::Never, Standby::Forward);
+    routes.add(fail, Access::Work, Class::Report, Waits::Never, Standby::Forward);
+    routes.add(cancel, Access::Work, Class::Report, Waits::Never, Standby::Forward);
+    routes.add(heartbeat_by_id, Access::Work, Class::Report, Waits::Never, Standby::Forward);
+    routes.add(complete_by_id, Access::Work, Class::Report, Waits::Never, Standby::Forward);
+    routes.add(fail_by_id, Access::Work, Class::Report, Waits::Never, Standby::Forward);
+    routes.add(cancel_by_id, Access::Work, Class::Report, Waits::Never, Standby::Forward);
+    routes.add(pause, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(unpause, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(reset, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(set_options, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
 }
 
 /// The activity that a report is about, and who makes it.
@@ -35,7 +45,7 @@ macro_rules! by_id {
     ($call:ident, $request:ident) => {{
         validate::name($call.limits(), "activity_id", &$request.activity_id)?;
         Subject {
-            namespace: $call.key(&$request.namespace)?,
+            namespace: $call.namespace_key(&$request.namespace)?,
             execution: WorkflowExecution { workflow_id: $request.workflow_id, run_id: $request.run_id },
             activity: ActivityRef::Id($request.activity_id),
             identity: $request.identity,
@@ -70,7 +80,7 @@ impl Subject {
         match step.await? {
             // An error in place of a request to stop would keep the activity running. And where the other
             // SDKs log the error, Java's throws it in the activity, which would fail.
-            (response, Some(refusal)) if response == Default::default() && !call.caller.is_java_sdk => {
+            (response, Some(refusal)) if response == Default::default() && !call.caller().is_java_sdk => {
                 Err(refusal)
             }
             (response, _) => Ok(response),
@@ -172,7 +182,9 @@ async fn change(
 ) -> Result<ActivityOptions> {
     let execution = execution.unwrap_or_default();
     call.workflows()
-        .on_run(call.key(&namespace)?, &execution, |run, cx| run.change_activities(cx, &selector, &change))
+        .on_run(call.namespace_key(&namespace)?, &execution, |run, cx| {
+            run.change_activities(cx, &selector, &change)
+        })
         .await
 }
 

@@ -7,10 +7,14 @@ use outlast_core::{Result, require, search};
 use outlast_proto::api::*;
 
 use crate::call::Call;
+use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::Routes;
 
-pub fn add(routes: &mut Routes) {
-    routes.add(create).add(remove).add(list).add(get);
+pub fn declare(routes: &mut Routes) {
+    routes.add(create, Access::Administer, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(remove, Access::Administer, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(list, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(get, Access::Identified, Class::Other, Waits::Never, Standby::PreferCopy);
 }
 
 async fn create(call: Call, request: AddSearchAttributesRequest) -> Result<AddSearchAttributesResponse> {

@@ -4,19 +4,23 @@ use outlast_core::Result;
 use outlast_proto::api::*;
 
 use crate::call::Call;
+use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::Routes;
 
-pub fn add(routes: &mut Routes) {
-    routes.add(start).add(stop).add(describe).add(list);
+pub fn declare(routes: &mut Routes) {
+    routes.add(start, Access::Intervene, Class::Bulky, Waits::Never, Standby::Forward);
+    routes.add(stop, Access::Intervene, Class::Control, Waits::Never, Standby::Forward);
+    routes.add(describe, Access::Read, Class::Other, Waits::Never, Standby::ByRole);
+    routes.add(list, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
 }
 
 async fn start(call: Call, request: StartBatchOperationRequest) -> Result<StartBatchOperationResponse> {
-    call.system().batches.start(call.key(&request.namespace)?, request).await?;
+    call.system().batches.start(call.namespace_key(&request.namespace)?, request).await?;
     Ok(Default::default())
 }
 
 async fn stop(call: Call, request: StopBatchOperationRequest) -> Result<StopBatchOperationResponse> {
-    let namespace = call.key(&request.namespace)?;
+    let namespace = call.namespace_key(&request.namespace)?;
     call.system().batches.on(namespace, &request.job_id, |batch, cx| batch.stop(cx, request.reason)).await?;
     Ok(Default::default())
 }
@@ -27,10 +31,10 @@ async fn describe(
 ) -> Result<DescribeBatchOperationResponse> {
     call.system()
         .batches
-        .on(call.key(&request.namespace)?, &request.job_id, |batch, _| Ok(batch.describe()))
+        .on(call.namespace_key(&request.namespace)?, &request.job_id, |batch, _| Ok(batch.describe()))
         .await
 }
 
 async fn list(call: Call, request: ListBatchOperationsRequest) -> Result<ListBatchOperationsResponse> {
-    call.system().batches.list(call.key(&request.namespace)?, request).await
+    call.system().batches.list(call.namespace_key(&request.namespace)?, request).await
 }

@@ -5,13 +5,52 @@ use outlast_history::TimeSkippingClock;
 use outlast_proto::test_service::*;
 
 use crate::call::Call;
+use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::Routes;
 
-pub fn add(routes: &mut Routes) {
+pub fn declare(routes: &mut Routes) {
     let path = |method| format!("/temporal.api.testservice.v1.TestService/{method}");
-    routes.add_at(path("LockTimeSkipping"), lock).add_at(path("UnlockTimeSkipping"), unlock);
-    routes.add_at(path("Sleep"), sleep).add_at(path("SleepUntil"), sleep_until);
-    routes.add_at(path("UnlockTimeSkippingWithSleep"), skip).add_at(path("GetCurrentTime"), now);
+    routes.add_at(
+        path("LockTimeSkipping"),
+        lock,
+        Access::Nobody,
+        Class::Other,
+        Waits::Never,
+        Standby::Forward,
+    );
+    routes.add_at(
+        path("UnlockTimeSkipping"),
+        unlock,
+        Access::Nobody,
+        Class::Other,
+        Waits::Never,
+        Standby::Forward,
+    );
+    routes.add_at(path("Sleep"), sleep, Access::Nobody, Class::Other, Waits::LongPoll, Standby::Forward);
+    routes.add_at(
+        path("SleepUntil"),
+        sleep_until,
+        Access::Nobody,
+        Class::Other,
+        Waits::LongPoll,
+        Standby::Forward,
+    );
+    routes.add_at(
+        path("UnlockTimeSkippingWithSleep"),
+        skip,
+        Access::Nobody,
+        Class::Other,
+        Waits::LongPoll,
+        Standby::Forward,
+    );
+    routes.add_at(
+        path("GetCurrentTime"),
+        now,
+        Access::Nobody,
+        Class::Other,
+        Waits::Never,
+        Standby::PreferCopy,
+    );
 }
 
 fn skipping_clock(call: &Call) -> Result<&TimeSkippingClock> {

@@ -4,16 +4,29 @@ use outlast_core::{Error, Result, span};
 use outlast_proto::access::{CredentialsRequest, CredentialsResponse};
 
 use crate::call::Call;
+use crate::method::{Access, Class, Field, Meaning, Standby, Waits};
 use crate::routes::Routes;
 use crate::security::{SyncRevocationsRequest, SyncRevocationsResponse};
 
-pub fn add(routes: &mut Routes) {
-    routes.add(credentials).add(sync_revocations);
+/// The name and permissions of a new credential, and the names of those that are revoked, rotated or resumed.
+const CREDENTIALS_FIELDS: &[Field] = &[
+    (Meaning::Subject, &[1, 1]),
+    (Meaning::Subject, &[1, 2]),
+    (Meaning::Subject, &[2]),
+    (Meaning::Subject, &[3, 1]),
+    (Meaning::Subject, &[4]),
+];
+
+pub fn declare(routes: &mut Routes) {
+    routes
+        .add(credentials, Access::ManageCredentials, Class::Other, Waits::Never, Standby::Forward)
+        .with_fields(CREDENTIALS_FIELDS);
+    routes.add(sync_revocations, Access::Transfer, Class::Other, Waits::Never, Standby::Forward);
 }
 
 async fn credentials(call: Call, request: CredentialsRequest) -> Result<CredentialsResponse> {
-    let security = call.frontend.security.get();
-    if security.is_none() && call.caller.via.is_empty() {
+    let security = call.backend().security();
+    if security.is_none() && call.caller().via.is_empty() {
         // Or anyone could leave a key behind, for when the server is secured.
         return Err(Error::Precondition("this server checks no credentials; see `outlast secure`".into()));
     }
@@ -54,7 +67,7 @@ async fn credentials(call: Call, request: CredentialsRequest) -> Result<Credenti
 }
 
 async fn sync_revocations(call: Call, request: SyncRevocationsRequest) -> Result<SyncRevocationsResponse> {
-    match call.frontend.security.get() {
+    match call.backend().security() {
         Some(security) => security.revocations.answer_peer(request, security.first_key.as_ref()).await,
         // Or anyone could bar a key, for when the server is secured.
         None => Ok(SyncRevocationsResponse::default()),

@@ -4,10 +4,17 @@ use outlast_core::Result;
 use outlast_proto::import::*;
 
 use crate::call::Call;
+use crate::method::{Access, Class, Meaning, Standby, Waits};
 use crate::routes::Routes;
 
-pub fn add(routes: &mut Routes) {
-    routes.add(namespace).add(run).add(schedule);
+/// A history can speak for any namespace. So no namespace is read from these requests, and they take an admin
+/// of them all.
+pub fn declare(routes: &mut Routes) {
+    routes
+        .add(namespace, Access::Administer, Class::Control, Waits::Never, Standby::Forward)
+        .with_fields(&[(Meaning::Subject, &[1])]);
+    routes.add(run, Access::Transfer, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(schedule, Access::Transfer, Class::Other, Waits::Never, Standby::Forward);
 }
 
 async fn namespace(call: Call, request: ImportNamespaceRequest) -> Result<()> {
@@ -16,9 +23,9 @@ async fn namespace(call: Call, request: ImportNamespaceRequest) -> Result<()> {
 }
 
 async fn run(call: Call, request: ImportRunRequest) -> Result<ImportRunResponse> {
-    call.engine().imports.import_run(call.key(&request.namespace)?, request).await
+    call.engine().imports.import_run(call.namespace_key(&request.namespace)?, request).await
 }
 
 async fn schedule(call: Call, request: ImportScheduleRequest) -> Result<ImportScheduleResponse> {
-    call.engine().schedules.import(call.key(&request.namespace)?, request).await
+    call.engine().schedules.import(call.namespace_key(&request.namespace)?, request).await
 }

@@ -1,11 +1,12 @@
-//! The handlers, by topic. A method that no file adds answers UNIMPLEMENTED.
+//! The handlers, by topic. Each file opens with the declarations of its methods. A method that no file
+//! declares answers UNIMPLEMENTED.
 
 mod activities;
 mod attributes;
 mod batches;
 mod clock;
 mod credentials;
-pub mod deployments;
+mod deployments;
 mod imports;
 mod namespaces;
 mod nexus;
@@ -24,38 +25,38 @@ mod workflows;
 
 use std::sync::Arc;
 
-use crate::Frontend;
-
+use crate::backend::Backend;
 use crate::routes::Routes;
 
 /// What handlers ask of other nodes.
-pub fn register(frontend: &Arc<Frontend>) {
-    survey::register(&frontend.engine.node);
-    workers::register(frontend);
+pub fn register_requests(backend: &Arc<Backend>) {
+    deployments::register_requests(backend);
+    survey::register_requests(backend);
+    workers::register_requests(backend);
 }
 
 pub fn routes() -> Routes {
     let mut routes = Routes::default();
-    activities::add(&mut routes);
-    batches::add(&mut routes);
-    attributes::add(&mut routes);
-    credentials::add(&mut routes);
-    clock::add(&mut routes);
-    deployments::add(&mut routes);
-    imports::add(&mut routes);
-    namespaces::add(&mut routes);
-    nexus::add(&mut routes);
-    polls::add(&mut routes);
-    queues::add(&mut routes);
-    replication::add(&mut routes);
-    schedules::add(&mut routes);
-    search::add(&mut routes);
-    survey::add(&mut routes);
-    standalones::add(&mut routes);
-    system::add(&mut routes);
-    tasks::add(&mut routes);
-    updates::add(&mut routes);
-    workers::add(&mut routes);
-    workflows::add(&mut routes);
+    activities::declare(&mut routes);
+    attributes::declare(&mut routes);
+    batches::declare(&mut routes);
+    clock::declare(&mut routes);
+    credentials::declare(&mut routes);
+    deployments::declare(&mut routes);
+    imports::declare(&mut routes);
+    namespaces::declare(&mut routes);
+    nexus::declare(&mut routes);
+    polls::declare(&mut routes);
+    queues::declare(&mut routes);
+    replication::declare(&mut routes);
+    schedules::declare(&mut routes);
+    search::declare(&mut routes);
+    standalones::declare(&mut routes);
+    survey::declare(&mut routes);
+    system::declare(&mut routes);
+    tasks::declare(&mut routes);
+    updates::declare(&mut routes);
+    workers::declare(&mut routes);
+    workflows::declare(&mut routes);
     routes
 }

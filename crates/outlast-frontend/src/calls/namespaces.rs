@@ -9,10 +9,20 @@ use outlast_core::{Error, Result, require};
 use outlast_proto::api::*;
 
 use crate::call::Call;
+use crate::method::{Access, Class, Meaning, Standby, Waits};
 use crate::routes::Routes;
 
-pub fn add(routes: &mut Routes) {
-    routes.add(register).add(describe).add(list).add(update).add(deprecate).add(delete);
+pub fn declare(routes: &mut Routes) {
+    routes.add(register, Access::Administer, Class::Control, Waits::Never, Standby::Forward);
+    routes
+        .add(describe, Access::Look, Class::Control, Waits::Never, Standby::ByRole)
+        .with_fields(&[(Meaning::NamespaceId, &[2])]);
+    routes.add(list, Access::Identified, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(update, Access::Administer, Class::Control, Waits::Never, Standby::Forward);
+    routes.add(deprecate, Access::Administer, Class::Control, Waits::Never, Standby::Forward);
+    routes
+        .add(delete, Access::Administer, Class::Control, Waits::Never, Standby::Forward)
+        .with_fields(&[(Meaning::NamespaceId, &[2])]);
 }
 
 async fn register(call: Call, mut request: RegisterNamespaceRequest) -> Result<RegisterNamespaceResponse> {
@@ -40,7 +50,7 @@ async fn register(call: Call, mut request: RegisterNamespaceRequest) -> Result<R
 }
 
 async fn update(call: Call, mut request: UpdateNamespaceRequest) -> Result<UpdateNamespaceResponse> {
-    let name = call.registration(&std::mem::take(&mut request.namespace))?.name().to_owned();
+    let name = call.namespace_in_any_role(&std::mem::take(&mut request.namespace))?.name().to_owned();
     let replication = request.replication_config.take().unwrap_or_default();
     call.replicator().vet(&replication)?;
     // A standby refuses any change of settings, but must be able to take over.
@@ -55,7 +65,7 @@ async fn update(call: Call, mut request: UpdateNamespaceRequest) -> Result<Updat
         failover_version,
         is_global_namespace,
         ..
-    } = description(&call, &*call.registration(&name)?);
+    } = description(&call, &*call.namespace_in_any_role(&name)?);
     Ok(UpdateNamespaceResponse {
         namespace_info,
         config,
@@ -112,7 +122,7 @@ async fn delete(call: Call, request: DeleteNamespaceRequest) -> Result<DeleteNam
         is_same.then(|| namespace.delete(cx)).ok_or_else(|| Error::NamespaceNotFound(target.id().to_owned()))
     });
     delete.await?;
-    call.admission().forget(target.key());
+    call.backend().namespace_limits.forget(target.key());
     Ok(DeleteNamespaceResponse { deleted_namespace: target.name().to_owned() })
 }
 
@@ -123,9 +133,9 @@ async fn describe(call: Call, request: DescribeNamespaceRequest) -> Result<Descr
 
 fn by_name_or_id(call: &Call, name: &str, id: &str) -> Result<Arc<Namespace>> {
     if !name.is_empty() || id.is_empty() {
-        return call.registration(name);
+        return call.namespace_in_any_role(name);
     }
-    let found = call.node().registry.snapshot().iter().find(|namespace| namespace.id() == id).cloned();
+    let found = call.registry().iter().find(|namespace| namespace.id() == id).cloned();
     found.ok_or_else(|| Error::NamespaceNotFound(id.chars().take(1000).collect()))
 }
 
@@ -133,7 +143,7 @@ async fn list(call: Call, request: ListNamespacesRequest) -> Result<ListNamespac
     let most = call.limits().list_page_rows.max(1);
     let count =
         usize::try_from(request.page_size).ok().filter(|count| (1..most).contains(count)).unwrap_or(most);
-    let registry = call.node().registry.snapshot();
+    let registry = call.registry();
     let mut rest = registry
         .iter()
         .filter(|namespace| call.may(Right::Look, namespace.name()))

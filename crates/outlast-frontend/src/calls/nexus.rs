@@ -8,13 +8,20 @@ use outlast_proto::api::*;
 use outlast_proto::token::TaskKind;
 
 use crate::call::Call;
+use crate::method::{Access, Class, Standby, Waits};
 use crate::nexus::failures;
 use crate::routes::Routes;
 
 const PAGE_DEFAULT: usize = 100;
 
-pub fn add(routes: &mut Routes) {
-    routes.add(create).add(get).add(list).add(update).add(delete).add(task_completed).add(task_failed);
+pub fn declare(routes: &mut Routes) {
+    routes.add(create, Access::Administer, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(get, Access::Read, Class::Other, Waits::Never, Standby::PreferCopy);
+    routes.add(list, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(update, Access::Administer, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(delete, Access::Administer, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(task_completed, Access::Work, Class::Report, Waits::Never, Standby::Forward);
+    routes.add(task_failed, Access::Work, Class::Report, Waits::Never, Standby::Forward);
 }
 
 fn approve(call: &Call, spec: Option<EndpointSpec>) -> Result<EndpointSpec> {
@@ -48,14 +55,14 @@ async fn delete(call: Call, request: DeleteNexusEndpointRequest) -> Result<Delet
 }
 
 async fn get(call: Call, request: GetNexusEndpointRequest) -> Result<GetNexusEndpointResponse> {
-    let endpoint = call.node().registry.snapshot().endpoints().find(&request.id)?.1.clone();
+    let endpoint = call.registry().endpoints().find(&request.id)?.1.clone();
     Ok(GetNexusEndpointResponse { endpoint: Some(endpoint) })
 }
 
 async fn list(call: Call, request: ListNexusEndpointsRequest) -> Result<ListNexusEndpointsResponse> {
     let count = usize::try_from(request.page_size).map_err(|_| Error::invalid("page_size is negative"))?;
     let count = if count == 0 { PAGE_DEFAULT } else { count }.min(call.limits().list_page_rows.max(1));
-    let registry = call.node().registry.snapshot();
+    let registry = call.registry();
     let mut rest = registry.endpoints().iter().filter(|(name, _)| {
         name.as_bytes() >= request.next_page_token.as_slice()
             && (request.name.is_empty() || request.name == *name)

@@ -7,16 +7,18 @@ use outlast_core::{Error, QueueId, Result, require, validate};
 use outlast_matching::Poll;
 use outlast_proto::api::*;
 
-use super::queues::queue_id;
-use super::{deployments, workers};
+use super::workers;
 use crate::call::Call;
+use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::{Encoded, Routes, USE_DEPLOYMENTS};
 
 const POLL_WAIT: Duration = Duration::from_secs(60);
 const POLL_TIMEOUT_MIN: Duration = Duration::from_secs(2);
 
-pub fn add(routes: &mut Routes) {
-    routes.add(poll_workflow_task).add(poll_activity_task).add(poll_nexus_task);
+pub fn declare(routes: &mut Routes) {
+    routes.add(poll_workflow_task, Access::Work, Class::TaskPoll, Waits::LongPoll, Standby::Forward);
+    routes.add(poll_activity_task, Access::Work, Class::TaskPoll, Waits::LongPoll, Standby::Forward);
+    routes.add(poll_nexus_task, Access::Work, Class::TaskPoll, Waits::LongPoll, Standby::Forward);
 }
 
 /// The same fields are in every kind of poll.
@@ -35,10 +37,10 @@ macro_rules! poll {
         // These belong to one process and not to its version, which they would soon fill.
         let is_private = matches!(named.kind(), TaskQueueKind::Sticky | TaskQueueKind::WorkerCommands);
         let version = version.filter(|_| !is_private);
-        let queue = queue_id(&$call, &$request.namespace, TaskQueueType::$kind, named.name)?;
+        let queue = $call.queue_id(&$request.namespace, TaskQueueType::$kind, named.name)?;
         let poll = poll(&$call, queue, $request.identity, $request.worker_instance_key, version)?;
         if let Some(version) = &poll.version {
-            Box::pin(deployments::enrol(&$call, &$request.namespace, &poll.queue, version)).await?;
+            Box::pin(enrol(&$call, &$request.namespace, &poll.queue, version)).await?;
         }
         poll
     }};
@@ -58,6 +60,14 @@ fn poll(
     }
     let (now, until) = (call.node().world.now(), call.long_poll(POLL_WAIT));
     Ok(Poll { queue, identity, worker_key, version, rate: None, is_sticky: false, now, until })
+}
+
+/// Returns once the version is known to poll the queue.
+async fn enrol(call: &Call, namespace: &str, queue: &QueueId, version: &Version) -> Result<()> {
+    while !call.namespace(namespace)?.deployments().has_queue(version, queue.kind, &queue.name) {
+        call.backend().enrolments.enrol(namespace, queue, version).await?;
+    }
+    Ok(())
 }
 
 async fn poll_workflow_task(call: Call, request: PollWorkflowTaskQueueRequest) -> Result<Encoded> {

@@ -2,30 +2,33 @@
 
 use std::collections::BTreeSet;
 
-use outlast_core::deployment::VersionId;
 use outlast_core::namespace::Namespace;
-use outlast_core::queue::{PRIORITY_LEVELS, WHOLE_QUEUE};
-use outlast_core::{Context, QueueId, Result, require, validate, wire_span};
-use outlast_history::Node;
-use outlast_matching::{RATE_PERIOD, UNLIMITED_RATE};
+use outlast_core::queue::WHOLE_QUEUE;
+use outlast_core::{Context, QueueId, Result, require, validate};
+use outlast_matching::UNLIMITED_RATE;
 use outlast_proto::api::describe_task_queue_response::EffectiveRateLimit;
 use outlast_proto::api::*;
 use outlast_proto::own::{Caps, QueueCapsRequest, QueueCapsResponse, Usage};
 
 use crate::call::Call;
+use crate::method::{Access, Class, Field, Meaning, Standby, Waits};
+use crate::queue_stats::{QueueStats, queue_stats};
 use crate::routes::Routes;
 
 /// In one description, since each adds an entry to the answer.
 const BUILD_IDS_MAX: usize = 10_000;
 
-pub fn add(routes: &mut Routes) {
-    routes.add(describe).add(list_partitions).add(configure).add(caps);
-}
+/// To set either cap is to intervene.
+const CAPS_FIELDS: &[Field] =
+    &[(Meaning::Namespace, &[1]), (Meaning::Subject, &[2]), (Meaning::Change, &[4]), (Meaning::Change, &[5])];
 
-pub fn queue_id(call: &Call, namespace: &str, kind: TaskQueueType, name: String) -> Result<QueueId> {
-    let namespace = call.key(namespace)?;
-    validate::queue_name(call.limits(), "task_queue.name", &name)?;
-    Ok(QueueId { namespace, kind, name })
+pub fn declare(routes: &mut Routes) {
+    routes.add(describe, Access::Read, Class::Other, Waits::Never, Standby::PreferActive);
+    routes.add(list_partitions, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(configure, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes
+        .add(caps, Access::Read, Class::Other, Waits::Never, Standby::PreferActive)
+        .with_fields(CAPS_FIELDS);
 }
 
 #[expect(deprecated, reason = "the CLI asks in the enhanced mode")]
@@ -68,7 +71,7 @@ async fn describe_kind(
     kind: TaskQueueType,
 ) -> Result<DescribeTaskQueueResponse> {
     let queue =
-        queue_id(call, &request.namespace, kind, request.task_queue.clone().unwrap_or_default().name)?;
+        call.queue_id(&request.namespace, kind, request.task_queue.clone().unwrap_or_default().name)?;
     call.node().cluster.require(queue.shard())?;
     let namespace = call.namespace(&request.namespace)?;
     let (policy, now) = (namespace.policy(&queue), call.node().world.now());
@@ -86,59 +89,16 @@ async fn describe_kind(
         ..Default::default()
     };
     if request.report_stats || request.include_task_queue_status {
-        let (total, by_priority_level) = stats(call.node(), &queue, None).await?;
+        let QueueStats { total, by_priority_level } = queue_stats(call.node(), &queue, None).await?;
         response.task_queue_status = request.include_task_queue_status.then(|| TaskQueueStatus {
             backlog_count_hint: total.approximate_backlog_count,
             rate_per_second: rate.map_or(UNLIMITED_RATE, |(rate, _)| rate),
             ..Default::default()
         });
-        (response.stats, response.stats_by_priority_key) =
-            (Some(total), by_priority_level.into_iter().collect());
+        response.stats = Some(total);
+        response.stats_by_priority_key = by_priority_level;
     }
     Ok(response)
-}
-
-/// Of all priority levels together, and of each that is in use. It may be confined to what one version serves.
-pub async fn stats(
-    node: &Node,
-    queue: &QueueId,
-    only: Option<VersionId>,
-) -> Result<(TaskQueueStats, Vec<(i32, TaskQueueStats)>)> {
-    let (now, mut sizes) = (node.world.now(), Vec::new());
-    let status = node.matching.status(queue, only, now);
-    let version_queues =
-        node.registry.snapshot().by_key(queue.namespace).map(|it| it.deployments().version_queues(queue));
-    for (version_queue, version_id) in version_queues.unwrap_or_default() {
-        if only.is_none_or(|only| only == version_id) {
-            sizes.extend(
-                node.matching.backlog_size(&queue.clone().in_version_queue(version_queue), now).await?,
-            );
-        }
-    }
-    let of = |priority_levels: std::ops::RangeInclusive<i32>| {
-        let sizes = || sizes.iter().filter(|size| priority_levels.contains(&size.priority_level));
-        let rates = || {
-            (1..)
-                .zip(status.rates)
-                .filter(|(priority_level, _)| priority_levels.contains(priority_level))
-                .map(|(_, rates)| rates)
-        };
-        // A queue that nobody polls is not metered, but then all that was added is still there.
-        let still_there =
-            sizes().map(|size| size.recent_count).sum::<u64>() as f64 / RATE_PERIOD.as_secs_f64();
-        let count = sizes().map(|size| size.count).sum::<u64>();
-        TaskQueueStats {
-            approximate_backlog_count: count as i64,
-            approximate_backlog_age: wire_span(now - sizes().map(|size| size.oldest).min().unwrap_or(now)),
-            tasks_add_rate: rates().map(|(added, _)| added).sum::<f64>().max(still_there) as f32,
-            tasks_dispatch_rate: rates().map(|(_, dispatched)| dispatched).sum::<f64>() as f32,
-            rate_limiting_active: status.is_throttled && count > 0,
-        }
-    };
-    let by_priority_level =
-        (1..=PRIORITY_LEVELS).map(|priority_level| (priority_level, of(priority_level..=priority_level)));
-    let is_used = |stats: &TaskQueueStats| stats.approximate_backlog_count > 0 || stats.tasks_add_rate > 0.0;
-    Ok((of(1..=PRIORITY_LEVELS), by_priority_level.filter(|(_, stats)| is_used(stats)).collect()))
 }
 
 /// A queue is all in one piece.
@@ -147,7 +107,7 @@ async fn list_partitions(
     request: ListTaskQueuePartitionsRequest,
 ) -> Result<ListTaskQueuePartitionsResponse> {
     let name = request.task_queue.unwrap_or_default().name;
-    let queue = queue_id(&call, &request.namespace, TaskQueueType::Workflow, name)?;
+    let queue = call.queue_id(&request.namespace, TaskQueueType::Workflow, name)?;
     let partitions = vec![TaskQueuePartitionMetadata { key: queue.name, ..Default::default() }];
     Ok(ListTaskQueuePartitionsResponse {
         activity_task_queue_partitions: partitions.clone(),
@@ -161,7 +121,7 @@ async fn configure(
 ) -> Result<UpdateTaskQueueConfigResponse> {
     let (name, kind) =
         (request.namespace.clone(), validate::known("task_queue_type", request.task_queue_type)?);
-    let queue = queue_id(&call, &name, kind, request.task_queue.clone())?;
+    let queue = call.queue_id(&name, kind, request.task_queue.clone())?;
     require!(kind != TaskQueueType::Unspecified, "task_queue_type is not set");
     let edit = |cx: &Context, namespace: &mut Namespace| {
         let mut policy = namespace.policy(&queue);
@@ -175,7 +135,7 @@ async fn configure(
 async fn caps(call: Call, request: QueueCapsRequest) -> Result<QueueCapsResponse> {
     let QueueCapsRequest { namespace: name, task_queue, fairness_key: key, activities, workflows } = request;
     validate::fairness_key("fairness_key", &key)?;
-    let activity_queue = queue_id(&call, &name, TaskQueueType::Activity, task_queue)?;
+    let activity_queue = call.queue_id(&name, TaskQueueType::Activity, task_queue)?;
     let workflow_queue = QueueId { kind: TaskQueueType::Workflow, ..activity_queue.clone() };
     let edit = |_: &Context, namespace: &mut Namespace| {
         for (queue, cap) in [(&activity_queue, activities), (&workflow_queue, workflows)] {

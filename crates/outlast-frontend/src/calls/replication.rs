@@ -8,21 +8,39 @@ use outlast_system::replication::{
     FailoverNamespaceRequest, FetchEventsRequest, FetchMachinesRequest, GreetPeerRequest,
     RelayMessageRequest, ShareCatalogRequest,
 };
+use prost::Message;
 
 use crate::call::Call;
+use crate::method::{Access, Class, Meaning, Standby, Waits};
 use crate::routes::Routes;
 
-pub fn add(routes: &mut Routes) {
-    routes.add(upsert).add(remove).add(list).add(status).add(fail_over).add(take_message).add(take_catalog);
-    routes.add(
-        |call, request: GreetPeerRequest| async move { call.replicator().answer_heartbeat(request).await },
-    );
-    routes.add(|call, request: FetchMachinesRequest| async move {
-        call.replicator().fetch_machines(request).await
-    });
-    routes.add(
-        |call, request: FetchEventsRequest| async move { call.replicator().fetch_events(request).await },
-    );
+pub fn declare(routes: &mut Routes) {
+    routes.add(upsert, Access::Administer, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(remove, Access::Administer, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(list, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes
+        .add(status, Access::Read, Class::Other, Waits::Never, Standby::Forward)
+        .with_fields(&[(Meaning::Namespace, &[1])]);
+    routes
+        .add(fail_over, Access::Administer, Class::Control, Waits::Never, Standby::Forward)
+        .with_fields(&[(Meaning::Namespace, &[1]), (Meaning::Subject, &[2])]);
+    routes.add(take_message, Access::Transfer, Class::Control, Waits::Never, Standby::Forward);
+    routes.add(take_catalog, Access::Transfer, Class::Control, Waits::Never, Standby::Forward);
+    routes.add(heartbeat, Access::Transfer, Class::Control, Waits::Never, Standby::Forward);
+    routes.add(fetch_entities, Access::Transfer, Class::Control, Waits::Never, Standby::Forward);
+    routes.add(fetch_events, Access::Transfer, Class::Control, Waits::Never, Standby::Forward);
+}
+
+async fn heartbeat(call: Call, request: GreetPeerRequest) -> Result<impl Message> {
+    call.replicator().answer_heartbeat(request).await
+}
+
+async fn fetch_entities(call: Call, request: FetchMachinesRequest) -> Result<impl Message> {
+    call.replicator().fetch_machines(request).await
+}
+
+async fn fetch_events(call: Call, request: FetchEventsRequest) -> Result<impl Message> {
+    call.replicator().fetch_events(request).await
 }
 
 async fn fail_over(call: Call, request: FailoverNamespaceRequest) -> Result<()> {
@@ -58,7 +76,7 @@ async fn list(call: Call, _: ListClustersRequest) -> Result<ListClustersResponse
     };
     let own_id = call.engine().namespaces.cluster_id().await?;
     let own = cluster(call.replicator().cluster_name(), own_id, String::new(), true);
-    let peers = call.node().registry.snapshot().cluster().peers.clone().into_iter();
+    let peers = call.registry().cluster().peers.clone().into_iter();
     let peers = peers.map(|(name, peer)| cluster(&name, peer.id, peer.address, peer.is_enabled));
     Ok(ListClustersResponse {
         clusters: [own].into_iter().chain(peers).collect(),
@@ -67,5 +85,5 @@ async fn list(call: Call, _: ListClustersRequest) -> Result<ListClustersResponse
 }
 
 async fn status(call: Call, request: ReplicationStatusRequest) -> Result<ReplicationStatusResponse> {
-    call.replicator().status(&*call.registration(&request.namespace)?)
+    call.replicator().status(&*call.namespace_in_any_role(&request.namespace)?)
 }

@@ -6,29 +6,37 @@ use outlast_core::{Kind, Result};
 use outlast_proto::api::*;
 
 use crate::call::Call;
+use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::Routes;
 
-pub fn add(routes: &mut Routes) {
-    routes.add(create).add(describe).add(update).add(patch).add(matching_times).add(delete);
-    routes.add(list).add(count);
+pub fn declare(routes: &mut Routes) {
+    routes.add(create, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(describe, Access::Read, Class::Other, Waits::Never, Standby::PreferActive);
+    routes.add(update, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(patch, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(matching_times, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(delete, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(list, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(count, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
 }
 
 async fn create(call: Call, request: CreateScheduleRequest) -> Result<CreateScheduleResponse> {
-    let conflict_token = call.engine().schedules.create(call.key(&request.namespace)?, request).await?;
+    let conflict_token =
+        call.engine().schedules.create(call.namespace_key(&request.namespace)?, request).await?;
     Ok(CreateScheduleResponse { conflict_token })
 }
 
 async fn describe(call: Call, request: DescribeScheduleRequest) -> Result<DescribeScheduleResponse> {
-    call.engine().schedules.describe(call.key(&request.namespace)?, &request.schedule_id).await
+    call.engine().schedules.describe(call.namespace_key(&request.namespace)?, &request.schedule_id).await
 }
 
 async fn update(call: Call, request: UpdateScheduleRequest) -> Result<UpdateScheduleResponse> {
-    call.engine().schedules.update(call.key(&request.namespace)?, request).await?;
+    call.engine().schedules.update(call.namespace_key(&request.namespace)?, request).await?;
     Ok(Default::default())
 }
 
 async fn patch(call: Call, request: PatchScheduleRequest) -> Result<PatchScheduleResponse> {
-    call.engine().schedules.patch(call.key(&request.namespace)?, request).await?;
+    call.engine().schedules.patch(call.namespace_key(&request.namespace)?, request).await?;
     Ok(Default::default())
 }
 
@@ -36,12 +44,13 @@ async fn matching_times(
     call: Call,
     request: ListScheduleMatchingTimesRequest,
 ) -> Result<ListScheduleMatchingTimesResponse> {
-    let start_time = call.engine().schedules.matching_times(call.key(&request.namespace)?, request).await?;
+    let start_time =
+        call.engine().schedules.matching_times(call.namespace_key(&request.namespace)?, request).await?;
     Ok(ListScheduleMatchingTimesResponse { start_time })
 }
 
 async fn delete(call: Call, request: DeleteScheduleRequest) -> Result<DeleteScheduleResponse> {
-    call.engine().schedules.delete(call.key(&request.namespace)?, &request.schedule_id).await?;
+    call.engine().schedules.delete(call.namespace_key(&request.namespace)?, &request.schedule_id).await?;
     Ok(Default::default())
 }
 

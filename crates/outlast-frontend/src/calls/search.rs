@@ -7,10 +7,15 @@ use outlast_core::{Kind, Result, Time, require, validate};
 use outlast_proto::api::*;
 
 use crate::call::Call;
+use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::Routes;
 
-pub fn add(routes: &mut Routes) {
-    routes.add(list).add(scan).add(count).add(list_open).add(list_closed);
+pub fn declare(routes: &mut Routes) {
+    routes.add(list, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(scan, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(count, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(list_open, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(list_closed, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
 }
 
 fn parse(call: &Call, namespace: &Namespace, query: &str) -> Result<Query> {

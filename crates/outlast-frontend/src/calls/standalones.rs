@@ -8,16 +8,24 @@ use outlast_core::{Kind, Result};
 use outlast_proto::api::*;
 
 use crate::call::Call;
+use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::Routes;
 
 const WAIT: Duration = Duration::from_secs(20);
 
-pub fn add(routes: &mut Routes) {
-    routes.add(start).add(describe).add(poll).add(cancel).add(terminate).add(delete).add(list).add(count);
+pub fn declare(routes: &mut Routes) {
+    routes.add(start, Access::Write, Class::Start, Waits::Never, Standby::Forward);
+    routes.add(describe, Access::Read, Class::Other, Waits::AfterWork, Standby::PreferActive);
+    routes.add(poll, Access::Read, Class::Finish, Waits::LongPoll, Standby::Forward);
+    routes.add(cancel, Access::Intervene, Class::Finish, Waits::Never, Standby::Forward);
+    routes.add(terminate, Access::Intervene, Class::Finish, Waits::Never, Standby::Forward);
+    routes.add(delete, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(list, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(count, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
 }
 
 async fn start(call: Call, request: StartActivityExecutionRequest) -> Result<StartActivityExecutionResponse> {
-    call.engine().standalones.start(call.key(&request.namespace)?, request).await
+    call.engine().standalones.start(call.namespace_key(&request.namespace)?, request).await
 }
 
 async fn describe(
@@ -25,13 +33,13 @@ async fn describe(
     request: DescribeActivityExecutionRequest,
 ) -> Result<DescribeActivityExecutionResponse> {
     let (key, id, run_id) =
-        (call.key(&request.namespace)?, request.activity_id.clone(), request.run_id.clone());
+        (call.namespace_key(&request.namespace)?, request.activity_id.clone(), request.run_id.clone());
     let look = move |activity: &Standalone| activity.describe(&request);
     call.engine().standalones.wait_for(key, &id, &run_id, call.long_poll(WAIT), look).await
 }
 
 async fn poll(call: Call, request: PollActivityExecutionRequest) -> Result<PollActivityExecutionResponse> {
-    let (key, id, run_id) = (call.key(&request.namespace)?, &request.activity_id, &request.run_id);
+    let (key, id, run_id) = (call.namespace_key(&request.namespace)?, &request.activity_id, &request.run_id);
     call.engine().standalones.wait_for(key, id, run_id, call.long_poll(WAIT), |it| Ok(it.outcome())).await
 }
 
@@ -40,7 +48,7 @@ async fn cancel(
     request: RequestCancelActivityExecutionRequest,
 ) -> Result<RequestCancelActivityExecutionResponse> {
     let (key, id, run_id) =
-        (call.key(&request.namespace)?, request.activity_id.clone(), request.run_id.clone());
+        (call.namespace_key(&request.namespace)?, request.activity_id.clone(), request.run_id.clone());
     call.engine().standalones.on(key, &id, &run_id, |activity, cx| activity.cancel(cx, request)).await?;
     Ok(Default::default())
 }
@@ -50,7 +58,7 @@ async fn terminate(
     request: TerminateActivityExecutionRequest,
 ) -> Result<TerminateActivityExecutionResponse> {
     let (key, id, run_id) =
-        (call.key(&request.namespace)?, request.activity_id.clone(), request.run_id.clone());
+        (call.namespace_key(&request.namespace)?, request.activity_id.clone(), request.run_id.clone());
     call.engine().standalones.on(key, &id, &run_id, |activity, cx| activity.terminate(cx, request)).await?;
     Ok(Default::default())
 }
@@ -59,7 +67,7 @@ async fn delete(
     call: Call,
     request: DeleteActivityExecutionRequest,
 ) -> Result<DeleteActivityExecutionResponse> {
-    let (key, id, run_id) = (call.key(&request.namespace)?, &request.activity_id, &request.run_id);
+    let (key, id, run_id) = (call.namespace_key(&request.namespace)?, &request.activity_id, &request.run_id);
     let step = call.engine().standalones.on(key, id, run_id, |activity, cx| {
         activity.delete(cx);
         Ok(Default::default())

@@ -12,14 +12,19 @@ use outlast_proto::api::TaskQueueType;
 use outlast_proto::own::{SurveyRequest, SurveyResponse, SurveyedPollerGroup, SurveyedQueue};
 use prost::Message;
 
+use crate::backend::Backend;
 use crate::call::Call;
+use crate::method::{Access, Class, Meaning, Standby, Waits};
 use crate::routes::Routes;
 
-pub fn add(routes: &mut Routes) {
-    routes.add(survey);
+pub fn declare(routes: &mut Routes) {
+    routes
+        .add(survey, Access::Read, Class::Other, Waits::Never, Standby::PreferActive)
+        .with_fields(&[(Meaning::Namespace, &[1])]);
 }
 
-pub fn register(node: &Arc<Node>) {
+pub fn register_requests(backend: &Arc<Backend>) {
+    let node = &backend.engine.node;
     node.cluster.register::<PolledQueues>(node);
 }
 
@@ -72,7 +77,7 @@ fn unused(QueueId { name, kind, .. }: QueueId) -> SurveyedQueue {
 }
 
 async fn survey(call: Call, request: SurveyRequest) -> Result<SurveyResponse> {
-    let (namespace, node) = (call.key(&request.namespace)?, call.node());
+    let (namespace, node) = (call.namespace_key(&request.namespace)?, call.node());
     let (nodes, question) =
         (node.cluster.nodes_with(Role::Matching), PolledQueues { namespace: namespace.0 });
     let (mut queues, mut sticky) = (BTreeMap::new(), BTreeSet::new());

@@ -6,13 +6,17 @@ use outlast_proto::health::{HealthCheckRequest, HealthCheckResponse, health_chec
 use outlast_proto::own::{ClusterStatusRequest, ClusterStatusResponse};
 
 use crate::call::Call;
+use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::Routes;
 
 /// The version of Temporal whose behaviour is matched. Clients compare it with what they need.
 const API_VERSION: &str = "1.31.0";
 
-pub fn add(routes: &mut Routes) {
-    routes.add(system_info).add(cluster_info).add(health).add(cluster_status);
+pub fn declare(routes: &mut Routes) {
+    routes.add(system_info, Access::AnyoneButBadKey, Class::Other, Waits::Never, Standby::PreferCopy);
+    routes.add(cluster_info, Access::Identified, Class::Other, Waits::Never, Standby::PreferCopy);
+    routes.add(health, Access::Anyone, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(cluster_status, Access::Read, Class::Other, Waits::Never, Standby::Forward);
 }
 
 async fn system_info(_: Call, _: GetSystemInfoRequest) -> Result<GetSystemInfoResponse> {
@@ -56,7 +60,7 @@ async fn health(call: Call, request: HealthCheckRequest) -> Result<HealthCheckRe
         | "temporal.api.workflowservice.v1.WorkflowService"
         | "temporal.api.operatorservice.v1.OperatorService" => {
             let status =
-                if call.frontend.is_ready() { ServingStatus::Serving } else { ServingStatus::NotServing };
+                if call.backend().is_ready() { ServingStatus::Serving } else { ServingStatus::NotServing };
             Ok(HealthCheckResponse { status: status.into() })
         }
         _ => Err(outlast_core::Error::not_found("unknown service")),

@@ -6,10 +6,14 @@ use outlast_proto::api::*;
 use outlast_proto::token::TaskKind;
 
 use crate::call::Call;
+use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::Routes;
 
-pub fn add(routes: &mut Routes) {
-    routes.add(complete).add(fail).add(answer_query).add(clear_stickiness);
+pub fn declare(routes: &mut Routes) {
+    routes.add(complete, Access::Work, Class::Report, Waits::Never, Standby::Forward).may_return_tasks();
+    routes.add(fail, Access::Work, Class::Report, Waits::Never, Standby::Forward);
+    routes.add(answer_query, Access::Work, Class::Report, Waits::Never, Standby::Forward);
+    routes.add(clear_stickiness, Access::Work, Class::Other, Waits::Never, Standby::Forward);
 }
 
 async fn complete(
@@ -52,7 +56,7 @@ async fn clear_stickiness(
     request: ResetStickyTaskQueueRequest,
 ) -> Result<ResetStickyTaskQueueResponse> {
     let execution = request.execution.unwrap_or_default();
-    let clear = call.workflows().on_run(call.key(&request.namespace)?, &execution, |run, _| {
+    let clear = call.workflows().on_run(call.namespace_key(&request.namespace)?, &execution, |run, _| {
         run.clear_stickiness();
         Ok(Default::default())
     });

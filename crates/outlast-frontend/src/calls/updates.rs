@@ -7,15 +7,18 @@ use outlast_proto::api::*;
 
 use super::workflows::{HISTORY_WAIT, Subject, or_archived};
 use crate::call::Call;
+use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::Routes;
 
-pub fn add(routes: &mut Routes) {
-    routes.add(update).add(poll).add(update_with_start);
+pub fn declare(routes: &mut Routes) {
+    routes.add(update, Access::Write, Class::Other, Waits::AfterWork, Standby::Forward);
+    routes.add(poll, Access::Read, Class::Finish, Waits::LongPoll, Standby::Forward);
+    routes.add(update_with_start, Access::Write, Class::Start, Waits::AfterWork, Standby::Forward);
 }
 
 fn give_id(call: &Call, request: &mut UpdateWorkflowExecutionRequest) {
     let meta = request.request.iter_mut().flat_map(|update| &mut update.meta);
-    meta.filter(|meta| meta.update_id.is_empty()).for_each(|meta| meta.update_id = call.own_id());
+    meta.filter(|meta| meta.update_id.is_empty()).for_each(|meta| meta.update_id = call.generated_id());
 }
 
 async fn update(
@@ -23,7 +26,7 @@ async fn update(
     mut request: UpdateWorkflowExecutionRequest,
 ) -> Result<UpdateWorkflowExecutionResponse> {
     // First, since a call that has been given an id cannot go to another cluster.
-    let namespace = call.key(&request.namespace)?;
+    let namespace = call.namespace_key(&request.namespace)?;
     give_id(&call, &mut request);
     let response = call.workflows().update(namespace, request, call.wait_to_deadline(HISTORY_WAIT)).await?;
     call.require_time_left()?;
@@ -48,7 +51,7 @@ async fn update_with_start(
     call: Call,
     request: ExecuteMultiOperationRequest,
 ) -> Result<ExecuteMultiOperationResponse> {
-    let namespace = call.key(&request.namespace)?;
+    let namespace = call.namespace_key(&request.namespace)?;
     let operations: Vec<_> = request.operations.into_iter().map(|operation| operation.operation).collect();
     let Ok([Some(Operation::StartWorkflow(mut start)), Some(Operation::UpdateWorkflow(mut update))]) =
         <[_; 2]>::try_from(operations)

@@ -12,8 +12,9 @@ use outlast_proto::api::*;
 use prost::Message;
 use tokio::time::timeout;
 
-use crate::Frontend;
+use crate::backend::Backend;
 use crate::call::Call;
+use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::Routes;
 
 /// Keeps a page, which shows some things twice, under the 4 MiB that clients take.
@@ -21,13 +22,17 @@ const PAGE_BYTES: usize = 1 << 20;
 /// What rides along with a call is not worth holding it up for longer.
 const ASIDE_MAX: Duration = Duration::from_secs(1);
 
-pub fn add(routes: &mut Routes) {
-    routes.add(heartbeat).add(shut_down).add(describe).add(list).add(count);
+pub fn declare(routes: &mut Routes) {
+    routes.add(heartbeat, Access::Work, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(shut_down, Access::Work, Class::Control, Waits::Never, Standby::Forward);
+    routes.add(describe, Access::Read, Class::Other, Waits::Never, Standby::PreferActive);
+    routes.add(list, Access::Read, Class::Bulky, Waits::Never, Standby::PreferActive);
+    routes.add(count, Access::Read, Class::Bulky, Waits::Never, Standby::PreferActive);
 }
 
-pub fn register(frontend: &Arc<Frontend>) {
-    let node = &frontend.engine.node;
-    node.cluster.register::<Beats>(frontend);
+pub fn register_requests(backend: &Arc<Backend>) {
+    let node = &backend.engine.node;
+    node.cluster.register::<Beats>(backend);
     node.cluster.register::<WorkerShutdown>(node);
 }
 
@@ -46,14 +51,14 @@ struct Beats {
 
 impl Request for Beats {
     const METHOD: &str = "Beats";
-    type Service = Frontend;
+    type Service = Backend;
     type Reply = ();
 
-    async fn serve(&self, frontend: &Arc<Frontend>) -> Result<()> {
-        let node = &frontend.engine.node;
+    async fn serve(&self, backend: &Arc<Backend>) -> Result<()> {
+        let node = &backend.engine.node;
         let (namespace, now) = (NamespaceKey(self.namespace), node.world.now());
         require_home(node, namespace)?;
-        self.beats.iter().try_for_each(|beat| frontend.workers.record(&node.limits, namespace, beat, now))
+        self.beats.iter().try_for_each(|beat| backend.workers.record(&node.limits, namespace, beat, now))
     }
 }
 
@@ -61,14 +66,15 @@ async fn heartbeat(
     call: Call,
     request: RecordWorkerHeartbeatRequest,
 ) -> Result<RecordWorkerHeartbeatResponse> {
-    let beats = Beats { namespace: call.key(&request.namespace)?.0, beats: request.worker_heartbeat };
-    beats.serve(&call.frontend).await.map(|()| Default::default())
+    let beats =
+        Beats { namespace: call.namespace_key(&request.namespace)?.0, beats: request.worker_heartbeat };
+    beats.serve(call.backend()).await.map(|()| Default::default())
 }
 
 pub async fn record_in_passing(call: &Call, namespace: NamespaceKey, beats: Vec<WorkerHeartbeat>) {
     if !beats.is_empty() {
         let (node, beats) = (call.node(), Beats { namespace: namespace.0, beats });
-        _ = timeout(ASIDE_MAX, node.cluster.ask(&call.frontend, &beats)).await;
+        _ = timeout(ASIDE_MAX, node.cluster.ask(call.backend(), &beats)).await;
     }
 }
 
@@ -98,7 +104,7 @@ impl Request for WorkerShutdown {
 
 async fn shut_down(call: Call, request: ShutdownWorkerRequest) -> Result<ShutdownWorkerResponse> {
     validate::length(call.limits(), "worker_instance_key", &request.worker_instance_key)?;
-    let (namespace, cluster) = (call.key(&request.namespace)?, &call.node().cluster);
+    let (namespace, cluster) = (call.namespace_key(&request.namespace)?, &call.node().cluster);
     let (worker_key, sticky_queue) = (request.worker_instance_key, request.sticky_task_queue);
     let shutdown = WorkerShutdown { namespace: namespace.0, worker_key, sticky_queue };
     cluster.ask_each(&cluster.nodes_with(Role::Matching), &shutdown).await;
@@ -107,10 +113,10 @@ async fn shut_down(call: Call, request: ShutdownWorkerRequest) -> Result<Shutdow
 }
 
 async fn describe(call: Call, request: DescribeWorkerRequest) -> Result<DescribeWorkerResponse> {
-    let (namespace, key) = (call.key(&request.namespace)?, request.worker_instance_key);
+    let (namespace, key) = (call.namespace_key(&request.namespace)?, request.worker_instance_key);
     validate::name(call.limits(), "worker_instance_key", &key)?;
     require_home(call.node(), namespace)?;
-    let worker = call.frontend.workers.get(namespace, &key, call.node().world.now());
+    let worker = call.backend().workers.get(namespace, &key, call.node().world.now());
     let worker =
         worker.ok_or_else(|| Error::NotFound(format!("worker {key:?} is not known to be running")))?;
     Ok(DescribeWorkerResponse {
@@ -126,11 +132,11 @@ fn filter(call: &Call, query: &str) -> Result<Filter> {
 
 /// A costly query on many workers must neither hold up other calls nor go on for ever.
 async fn find(call: &Call, namespace: &str, query: &str, from: String) -> Result<Vec<Arc<Worker>>> {
-    let (node, namespace, filter) = (call.node(), call.key(namespace)?, filter(call, query)?);
+    let (node, namespace, filter) = (call.node(), call.namespace_key(namespace)?, filter(call, query)?);
     require_home(node, namespace)?;
     let search = async {
         let mut found = Vec::new();
-        for worker in call.frontend.workers.list(namespace, from, node.world.now()) {
+        for worker in call.backend().workers.list(namespace, from, node.world.now()) {
             found.extend(worker.matches(&filter).then_some(worker));
             tokio::task::consume_budget().await;
         }

@@ -2,38 +2,45 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use outlast_core::namespace::Namespace;
 use outlast_core::run::{Started, signal_selector, split_signal_with_start};
 use outlast_core::{Error, Result, validate};
 use outlast_proto::Spliced;
 use outlast_proto::api::link::workflow_event::{EventReference, Reference, RequestIdReference};
 use outlast_proto::api::*;
+use prost::Message;
 
 use crate::call::Call;
+use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::Routes;
 
 pub const HISTORY_WAIT: Duration = Duration::from_secs(20);
 const QUERY_WAIT: Duration = Duration::from_secs(60);
 
-pub fn add(routes: &mut Routes) {
-    routes
-        .add(start)
-        .add(signal)
-        .add(signal_with_start)
-        .add(query)
-        .add(cancel)
-        .add(terminate)
-        .add(reset)
-        .add(delete);
-    routes.add(describe).add(history).add(history_in_reverse).add(pause).add(unpause).add(set_options);
-    routes.add(list_archived);
+pub fn declare(routes: &mut Routes) {
+    routes.add(start, Access::Write, Class::Start, Waits::Never, Standby::Forward).may_return_tasks();
+    routes.add(signal, Access::Write, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(signal_with_start, Access::Write, Class::Start, Waits::Never, Standby::Forward);
+    routes.add(query, Access::Read, Class::Other, Waits::AfterWork, Standby::Forward);
+    routes.add(cancel, Access::Intervene, Class::Finish, Waits::Never, Standby::Forward);
+    routes.add(terminate, Access::Intervene, Class::Finish, Waits::Never, Standby::Forward);
+    routes.add(reset, Access::Intervene, Class::Bulky, Waits::Never, Standby::Forward);
+    routes.add(delete, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(describe, Access::Read, Class::Other, Waits::Never, Standby::ByRole);
+    routes.add(history, Access::Look, Class::Finish, Waits::LongPollIf(waits_for_events), Standby::ByReader);
+    routes.add(history_in_reverse, Access::Read, Class::Other, Waits::Never, Standby::ByRole);
+    routes.add(pause, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(unpause, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(set_options, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(list_archived, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
 }
 
 async fn start(
     call: Call,
     request: StartWorkflowExecutionRequest,
 ) -> Result<Spliced<StartWorkflowExecutionResponse>> {
-    let (namespace, subject) = (call.key(&request.namespace)?, Subject::of(&request));
+    let (namespace, subject) = (call.namespace_key(&request.namespace)?, Subject::of(&request));
     let (started, task) = call.workflows().start(namespace, request).await?;
     let (eager_workflow_task, history) = task.map_or((None, None), |task| (Some(task.message), task.history));
     Ok(Spliced {
@@ -89,7 +96,7 @@ async fn signal(
 ) -> Result<SignalWorkflowExecutionResponse> {
     let WorkflowExecution { workflow_id, run_id } = request.workflow_execution.clone().unwrap_or_default();
     let (namespace, selector) =
-        (call.key(&request.namespace)?, signal_selector(&run_id, &request.request_id));
+        (call.namespace_key(&request.namespace)?, signal_selector(&run_id, &request.request_id));
     call.workflows()
         .on_execution(namespace, &workflow_id, selector, |tx| tx.execution.signal(&tx.cx, request))
         .await?;
@@ -100,7 +107,7 @@ async fn signal_with_start(
     call: Call,
     request: SignalWithStartWorkflowExecutionRequest,
 ) -> Result<SignalWithStartWorkflowExecutionResponse> {
-    let (namespace, workflow_id) = (call.key(&request.namespace)?, request.workflow_id.clone());
+    let (namespace, workflow_id) = (call.namespace_key(&request.namespace)?, request.workflow_id.clone());
     let selector = signal_selector("", &request.request_id);
     let (start, signal) = split_signal_with_start(request);
     let both = call.workflows().on_execution(namespace, &workflow_id, selector, |tx| {
@@ -138,7 +145,7 @@ async fn cancel(
     request: RequestCancelWorkflowExecutionRequest,
 ) -> Result<RequestCancelWorkflowExecutionResponse> {
     let execution = target(&request.workflow_execution, &request.first_execution_run_id)?;
-    let (namespace, id) = (call.key(&request.namespace)?, request.request_id.clone());
+    let (namespace, id) = (call.namespace_key(&request.namespace)?, request.request_id.clone());
     call.workflows()
         .on_run_once(namespace, &execution, "cancel", &id, |run, cx| run.request_cancel(cx, request))
         .await?;
@@ -151,14 +158,14 @@ async fn terminate(
 ) -> Result<TerminateWorkflowExecutionResponse> {
     let execution = target(&request.workflow_execution, &request.first_execution_run_id)?;
     call.workflows()
-        .on_run(call.key(&request.namespace)?, &execution, |run, cx| run.terminate(cx, request))
+        .on_run(call.namespace_key(&request.namespace)?, &execution, |run, cx| run.terminate(cx, request))
         .await?;
     Ok(Default::default())
 }
 
 async fn reset(call: Call, request: ResetWorkflowExecutionRequest) -> Result<ResetWorkflowExecutionResponse> {
     Ok(ResetWorkflowExecutionResponse {
-        run_id: call.workflows().reset(call.key(&request.namespace)?, request).await?,
+        run_id: call.workflows().reset(call.namespace_key(&request.namespace)?, request).await?,
     })
 }
 
@@ -167,7 +174,7 @@ async fn delete(
     request: DeleteWorkflowExecutionRequest,
 ) -> Result<DeleteWorkflowExecutionResponse> {
     let execution = request.workflow_execution.unwrap_or_default();
-    let delete = call.workflows().on_run(call.key(&request.namespace)?, &execution, |run, cx| {
+    let delete = call.workflows().on_run(call.namespace_key(&request.namespace)?, &execution, |run, cx| {
         run.delete(cx);
         Ok(Default::default())
     });
@@ -197,6 +204,19 @@ async fn describe(
     let (namespace, execution) = (call.namespace(&request.namespace)?, request.execution.unwrap_or_default());
     let stored = call.workflows().on_run(namespace.key(), &execution, |run, _| Ok(run.describe())).await;
     or_archived(stored, || call.system().archive.describe(&namespace, &execution)).await
+}
+
+/// Reads only two fields of an encoded `GetWorkflowExecutionHistoryRequest`.
+fn waits_for_events(request: &Bytes) -> bool {
+    #[derive(Message)]
+    struct Fields {
+        #[prost(bool, tag = 5)]
+        wait_new_event: bool,
+        #[prost(int32, tag = 6)]
+        filter: i32,
+    }
+    let close_event = HistoryEventFilterType::CloseEvent as i32;
+    Fields::decode(request.clone()).is_ok_and(|fields| fields.wait_new_event || fields.filter == close_event)
 }
 
 async fn history(
@@ -230,7 +250,7 @@ async fn list_archived(
 async fn pause(call: Call, request: PauseWorkflowExecutionRequest) -> Result<PauseWorkflowExecutionResponse> {
     let execution =
         WorkflowExecution { workflow_id: request.workflow_id.clone(), run_id: request.run_id.clone() };
-    let (namespace, id) = (call.key(&request.namespace)?, request.request_id.clone());
+    let (namespace, id) = (call.namespace_key(&request.namespace)?, request.request_id.clone());
     call.workflows()
         .on_run_once(namespace, &execution, "pause", &id, |run, cx| run.pause(cx, request))
         .await?;
@@ -243,7 +263,7 @@ async fn unpause(
 ) -> Result<UnpauseWorkflowExecutionResponse> {
     let execution =
         WorkflowExecution { workflow_id: request.workflow_id.clone(), run_id: request.run_id.clone() };
-    let (namespace, id) = (call.key(&request.namespace)?, request.request_id.clone());
+    let (namespace, id) = (call.namespace_key(&request.namespace)?, request.request_id.clone());
     call.workflows()
         .on_run_once(namespace, &execution, "unpause", &id, |run, cx| run.unpause(cx, request))
         .await?;
@@ -257,7 +277,7 @@ async fn set_options(
     let execution = request.workflow_execution.clone().unwrap_or_default();
     let options = call
         .workflows()
-        .on_run(call.key(&request.namespace)?, &execution, |run, cx| run.set_options(cx, request));
+        .on_run(call.namespace_key(&request.namespace)?, &execution, |run, cx| run.set_options(cx, request));
     Ok(UpdateWorkflowExecutionOptionsResponse {
         workflow_execution_options: Some(options.await?),
         ..Default::default()

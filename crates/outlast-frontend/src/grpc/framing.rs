@@ -13,24 +13,35 @@ use hyper::body::Frame;
 use tonic::Status;
 use tonic::body::Body;
 
+/// A message's flag and length.
+const PREFIX_BYTES: usize = 5;
+const UNCOMPRESSED: u8 = 0;
 /// A smaller answer is copied behind its prefix, which costs less than a second frame.
 const SEPARATE_FROM_BYTES: usize = 16 << 10;
+
+/// The request's message, if that is whole and can be had at no cost.
+pub fn uncompressed_message(body: &Bytes) -> Option<Bytes> {
+    let (&[UNCOMPRESSED, length @ ..], rest) = body.split_first_chunk::<PREFIX_BYTES>()? else { return None };
+    Some(body.slice_ref(rest.get(..u32::from_be_bytes(length) as usize)?))
+}
 
 pub fn message(request: &Request<Bytes>, bytes_max: usize) -> Result<Bytes, Status> {
     // SDKs stop retrying only on these very words.
     let too_large = |what| {
         Status::resource_exhausted(format!("grpc: received {what} larger than max ({bytes_max} bytes)"))
     };
-    let (body, cut_short) = (request.body(), || Status::internal("the request's message is cut short"));
-    let (&[flag, length @ ..], rest) = body.split_first_chunk::<5>().ok_or_else(cut_short)?;
+    let cut_short = || Status::internal("the request's message is cut short");
+    let body = request.body();
+    let (&[flag, length @ ..], rest) = body.split_first_chunk::<PREFIX_BYTES>().ok_or_else(cut_short)?;
     let length = u32::from_be_bytes(length) as usize;
     if length > bytes_max {
         return Err(too_large("message"));
     }
     let message = rest.get(..length).ok_or_else(cut_short)?;
-    if flag == 0 {
+    if flag == UNCOMPRESSED {
         return Ok(body.slice_ref(message));
-    } else if request.headers().get("grpc-encoding").is_none_or(|encoding| encoding != "gzip") {
+    }
+    if request.headers().get("grpc-encoding").is_none_or(|encoding| encoding != "gzip") {
         let mut refusal = Status::unimplemented("a request can be compressed with gzip only");
         refusal.metadata_mut().insert("grpc-accept-encoding", "gzip,identity".parse().expect("it is ASCII"));
         return Err(refusal);
@@ -48,11 +59,12 @@ pub fn response<E>(
     message: Bytes,
     hold: impl FnOnce(Bytes) -> Result<Bytes, E>,
 ) -> Result<Response<Body>, E> {
-    let mut prefix = [0; 5];
+    let mut prefix = [UNCOMPRESSED; PREFIX_BYTES];
     prefix[1..].copy_from_slice(&(message.len() as u32).to_be_bytes());
-    let (prefix, rest) = match message.len() < SEPARATE_FROM_BYTES {
-        true => (None, [&prefix, &message[..]].concat().into()),
-        false => (Some(Bytes::copy_from_slice(&prefix)), message),
+    let (prefix, rest) = if message.len() < SEPARATE_FROM_BYTES {
+        (None, [&prefix, &message[..]].concat().into())
+    } else {
+        (Some(Bytes::copy_from_slice(&prefix)), message)
     };
     let mut trailers = HeaderMap::new();
     trailers.insert(Status::GRPC_STATUS, HeaderValue::from_static("0"));

@@ -15,7 +15,7 @@ use futures_util::future::select;
 use http::header::CONTENT_TYPE;
 use http::{Request, Response};
 use http_body_util::BodyExt;
-use hyper::body::Incoming;
+use hyper::body::Incoming as IncomingBody;
 use hyper::server::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use outlast_proto::api::ResourceExhaustedCause;
@@ -25,11 +25,13 @@ use tonic::body::Body;
 use tonic::{Code, Status};
 use tower::ServiceExt;
 
-use crate::admission::Purpose;
+use crate::found_namespace::FoundNamespace;
 use crate::listen::Stream;
-use crate::overload::{Peer, queue_is_full};
+use crate::method::{Class, Method};
+use crate::overload::{Gate, Peer, queue_is_full};
+use crate::routes::Route;
 use crate::security::CommonName;
-use crate::{Frontend, Listener, descriptors, routes, status};
+use crate::{Frontend, Incoming, Listener, descriptors, status};
 
 const STREAMS_PER_CONNECTION: u32 = 10_000;
 /// A poll from a machine that has vanished would swallow a task, so silence is checked.
@@ -61,9 +63,12 @@ impl Frontend {
         name: Option<CommonName>,
         stop: CancellationToken,
     ) {
-        let (retirement, caller) = (self.retirement(), peer.clone());
+        let lifetime = self.connection_lifetime();
+        let caller = peer.clone();
         let service = hyper::service::service_fn(move |mut request: Request<_>| {
-            name.clone().map(|name| request.extensions_mut().insert(name));
+            if let Some(name) = &name {
+                request.extensions_mut().insert(name.clone());
+            }
             self.clone().answer_peer(caller.clone(), request).map(Ok::<_, Infallible>).boxed()
         });
         let connection = http2::Builder::new(TokioExecutor::new())
@@ -82,69 +87,74 @@ impl Frontend {
             _ = &mut connection => return,
             () = &mut stalled => return,
             () = stop.cancelled() => {}
-            () = tokio::time::sleep(retirement) => {}
+            () = tokio::time::sleep(lifetime) => {}
         }
-        // Its calls go on, and the client connects afresh for new ones.
+        // The connection's calls go on, and the client connects afresh for new ones.
         connection.as_mut().graceful_shutdown();
         select(connection, stalled).await;
     }
 
-    async fn answer_peer(self: Arc<Self>, peer: Arc<Peer>, request: Request<Incoming>) -> Response<Body> {
+    async fn answer_peer(self: Arc<Self>, peer: Arc<Peer>, request: Request<IncomingBody>) -> Response<Body> {
+        let route = self.routes.find(request.uri().path());
         // Reflection is a stream, and has no route.
-        let route = self.routes.find(request.uri().path()).map(|route| route.purpose).ok();
         if route.is_none() && descriptors::reflection(request.uri().path()).is_some() {
             return Box::pin(self.answer(request.map(Body::new))).await;
         }
-        match peer.receive(route.unwrap_or(Purpose::Other), request).await {
-            Ok(request) if route.is_some_and(|purpose| self.forestalls(purpose, &request)) => {
-                static REFUSAL: LazyLock<Response<()>> =
-                    LazyLock::new(|| status::from_error(queue_is_full()).into_http());
-                REFUSAL.clone().map(|()| Body::empty())
+        // A call of an unknown method is read like any other, and then refused.
+        let class = route.map_or(Class::Other, |route| route.method.class);
+        let request = match peer.receive(class, request).await {
+            Ok(request) => request,
+            Err(error) => return status::from_error(error).into_http(),
+        };
+
+        // A short cut to the refusal that most of a flood gets. With credentials to check, it is not taken.
+        let mut namespace = None;
+        if let Some(Route { method, .. }) = route
+            && Gate::is_new_work(method)
+            && self.backend.security().is_none()
+            && let Some(message) = framing::uncompressed_message(request.body())
+        {
+            let found = namespace.insert(FoundNamespace::in_request(&self.node().registry, &message));
+            if self.gate.is_full_for(method, found, &message) {
+                return self.refuse_as_full(method, request.headers());
             }
-            Ok(request) => self.answer_unary(&request, |bytes| peer.send(bytes)).await,
-            Err(error) => status::from_error(error).into_http(),
         }
+        self.answer_unary(&request, route, namespace, |bytes| peer.send(bytes)).await
     }
 
-    /// A short cut to the refusal that most of a flood gets. With credentials to check, it is not taken.
-    fn forestalls(&self, purpose: Purpose, request: &Request<Bytes>) -> bool {
-        let (method, body) = (routes::method(request.uri().path()), request.body());
-        let [0, _, _, _, _, message @ ..] = &body[..] else { return false };
-        let is_refused =
-            self.security.get().is_none() && self.gate.is_full_for(method, purpose, &body.slice_ref(message));
-        if is_refused {
-            let cause = ResourceExhaustedCause::SystemOverloaded;
-            self.metrics.count_call(method, Code::ResourceExhausted, Duration::ZERO);
-            self.metrics.count_throttled(&self.engine.node, request.headers(), cause);
-        }
-        is_refused
+    fn refuse_as_full(&self, method: &Method, headers: &http::HeaderMap) -> Response<Body> {
+        static REFUSAL: LazyLock<Response<()>> =
+            LazyLock::new(|| status::from_error(queue_is_full()).into_http());
+        self.metrics.count_call(method.name(), Code::ResourceExhausted, Duration::ZERO);
+        self.metrics.count_throttled(self.node(), headers, ResourceExhaustedCause::SystemOverloaded);
+        REFUSAL.clone().map(|()| Body::empty())
     }
 
     /// How long a new connection is kept. Clients that came together do not all leave together.
-    fn retirement(&self) -> Duration {
-        let node = &self.engine.node;
-        match node.limits.connection_seconds {
-            seconds @ 1.. if !node.cluster.is_alone() => {
-                let share_ms = 900 + (node.world.entropy() % 100) as u64;
-                Duration::from_millis((seconds as u64).saturating_mul(share_ms))
-            }
-            _ => Duration::MAX,
+    fn connection_lifetime(&self) -> Duration {
+        let node = self.node();
+        if node.limits.connection_seconds == 0 || node.cluster.is_alone() {
+            return Duration::MAX;
         }
+        let ms_per_second = 900 + (node.world.entropy() % 100) as u64;
+        Duration::from_millis((node.limits.connection_seconds as u64).saturating_mul(ms_per_second))
     }
 
     /// Answers one gRPC request from within the process. Dropping the future cancels the call.
     pub async fn answer(self: Arc<Self>, request: Request<Body>) -> Response<Body> {
         let Some(reflection) = descriptors::reflection(request.uri().path()) else {
             let (head, body) = request.into_parts();
-            return match body.collect().await {
-                Ok(body) => self.answer_unary(&Request::from_parts(head, body.to_bytes()), Ok).await,
-                Err(status) => status.into_http(),
+            let request = match body.collect().await {
+                Ok(body) => Request::from_parts(head, body.to_bytes()),
+                Err(status) => return status.into_http(),
             };
+            return self.answer_unary(&request, self.routes.find(request.uri().path()), None, Ok).await;
         };
         let (head, body) = request.into_parts();
         if !is_grpc(&head.headers) {
             return not_grpc();
-        } else if let Err(error) = self.identify(&head.headers, &head.extensions).await {
+        }
+        if let Err(error) = self.identify(&head.headers, &head.extensions).await {
             return status::from_error(error).into_http();
         }
         let Ok(response) = reflection.oneshot(Request::from_parts(head, body)).await;
@@ -153,19 +163,27 @@ impl Frontend {
 
     /// `hold` charges the answer to whoever has yet to read it.
     async fn answer_unary(
-        self: &Arc<Self>,
+        &self,
         request: &Request<Bytes>,
+        route: Option<&Route>,
+        namespace: Option<FoundNamespace>,
         hold: impl FnOnce(Bytes) -> outlast_core::Result<Bytes>,
     ) -> Response<Body> {
         if !is_grpc(request.headers()) {
             return not_grpc();
         }
-        let message = match framing::message(request, self.engine.node.limits.request_bytes) {
+        let message = match framing::message(request, self.node().limits.request_bytes) {
             Ok(message) => message,
             Err(status) => return status.into_http(),
         };
-        let answer =
-            self.call_with(request.uri().path(), request.headers(), request.extensions(), message).await;
+        let incoming = Incoming {
+            path: request.uri().path(),
+            route,
+            headers: request.headers(),
+            extensions: request.extensions(),
+            namespace,
+        };
+        let answer = self.serve(incoming, message).await;
         let response = answer.and_then(|answer| framing::response(answer, hold).map_err(status::from_error));
         response.unwrap_or_else(Status::into_http)
     }

@@ -1,8 +1,8 @@
 //! What keeps the server within its memory, and prompt for the quiet, however much it is offered.
 //!
 //! A call is charged to its connection while it travels, and to its namespace while it is served. It
-//! then takes a permit in one of that namespace's request classes. All this comes before the request is decoded, so
-//! a refusal is cheap and has changed nothing.
+//! then takes an admission permit from that namespace's pool for its request class. All this comes before the
+//! request is decoded, so a refusal is cheap and has changed nothing.
 
 mod budget;
 mod entries;
@@ -20,14 +20,13 @@ use outlast_cluster::NodeId;
 use outlast_core::{Error, NamespaceKey, Result, Role};
 use outlast_history::{Engine, Namespaces, Node};
 use outlast_proto::api::ResourceExhaustedCause;
-use outlast_proto::token::TaskToken;
 use parking_lot::Mutex;
 pub use peer::Peer;
-use prost::Message;
-use queues::{AdmissionPermit, AdmissionQueues, RequestClass};
+use queues::{AdmissionPermit, AdmissionQueues, Pool};
 use tokio::sync::Semaphore;
 
-use crate::admission::Purpose;
+use crate::found_namespace::FoundNamespace;
+use crate::method::{Class, Method, Waits};
 
 /// A call's task, stream and headers.
 const CALL_BYTES: usize = 4 << 10;
@@ -62,6 +61,25 @@ pub struct Admitted {
     may_wait: bool,
 }
 
+/// What one call takes, by its method's declaration.
+pub(crate) struct Demand {
+    pub may_wait: bool,
+    /// Missing if the call takes no admission permit.
+    pub pool: Option<Pool>,
+}
+
+impl Demand {
+    pub fn of(method: &Method, request: &Bytes) -> Self {
+        let pool = Pool::of(method.class);
+        match method.waits {
+            Waits::LongPoll => Self { may_wait: true, pool: None },
+            Waits::LongPollIf(is_long_poll) if is_long_poll(request) => Self { may_wait: true, pool: None },
+            Waits::AfterWork => Self { may_wait: true, pool },
+            Waits::Never | Waits::LongPollIf(_) => Self { may_wait: false, pool },
+        }
+    }
+}
+
 impl Gate {
     pub fn new(engine: &Engine) -> Self {
         let node = &engine.node;
@@ -79,65 +97,56 @@ impl Gate {
 
     /// For a new connection, unless there are too many.
     pub fn connect(&self) -> Option<Arc<Peer>> {
-        let place = self.connections.clone().try_acquire_owned();
-        let place = place
-            .inspect_err(|_| tracing::error!("limits.connections are open, so one more was closed"))
-            .ok()?;
+        let Ok(place) = self.connections.clone().try_acquire_owned() else {
+            tracing::error!("limits.connections are open, so one more was closed");
+            return None;
+        };
         Some(Peer::new(self.transfers.account(), self.node.limits.clone(), place))
     }
 
-    /// Whether the call brings new work, for which there is no place in line.
-    pub fn is_full_for(&self, method: &str, purpose: Purpose, request: &Bytes) -> bool {
-        if !matches!(purpose, Purpose::Start | Purpose::Other) || reads_much(method) {
-            return false;
-        }
-        let load = self.load(request);
-        load.queues.is_full(RequestClass::New)
-            || (purpose == Purpose::Start && self.node.lag.pace().is_full(load.namespace))
+    /// Whether calls of the method bring new work, which is what most of a flood is.
+    pub fn is_new_work(method: &Method) -> bool {
+        Pool::of(method.class) == Some(Pool::New)
     }
 
-    pub async fn admit(&self, method: &str, purpose: Purpose, request: &Bytes) -> Result<Admitted> {
-        self.admit_via(&[], method, purpose, request).await
+    /// Whether a call that brings new work would be refused.
+    pub fn is_full_for(&self, method: &Method, namespace: &FoundNamespace, request: &Bytes) -> bool {
+        let load = self.load(namespace, request);
+        load.queues.is_full(Pool::New)
+            || (method.class == Class::Start && self.node.lag.pace().is_full(load.namespace))
     }
 
-    /// For a call that has come through these other nodes.
-    pub async fn admit_via(
+    /// `via` are the other nodes that the call has come through.
+    pub async fn admit(
         &self,
+        method: &Method,
+        namespace: &FoundNamespace,
         via: &[NodeId],
-        method: &str,
-        purpose: Purpose,
         request: &Bytes,
     ) -> Result<Admitted> {
         self.namespaces.await_default().await?;
-        let load = self.load(request);
-        let (account, class, may_wait) = match (purpose, method) {
-            (Purpose::Control, _) => (&load.work, None, false),
-            (Purpose::TaskPoll, _) => (&load.polls, None, true),
-            (_, "PollActivityExecution" | "PollWorkflowExecutionUpdate") => (&load.waits, None, true),
-            (_, "Sleep" | "SleepUntil" | "UnlockTimeSkippingWithSleep") => (&load.waits, None, true),
-            (_, "DescribeActivityExecution") => (&load.waits, Some(RequestClass::New), true),
-            (_, "GetWorkflowExecutionHistory") if waits_for_events(request) => (&load.waits, None, true),
-            (_, "QueryWorkflow" | "UpdateWorkflowExecution" | "ExecuteMultiOperation") => {
-                (&load.waits, Some(RequestClass::New), true)
-            }
-            (Purpose::Report | Purpose::Finish, _) => (&load.work, Some(RequestClass::Finishing), false),
-            _ if reads_much(method) => (&load.work, Some(RequestClass::Bulky), false),
-            _ => (&load.work, Some(RequestClass::New), false),
+        let load = self.load(namespace, request);
+        let Demand { may_wait, pool } = Demand::of(method, request);
+        let account = match method.class {
+            Class::TaskPoll => &load.polls,
+            _ if may_wait => &load.waits,
+            _ => &load.work,
         };
-        let bytes = CALL_BYTES + REQUEST_COPIES * request.len() + entries::decoded_bytes(method, request)?;
-        let _charge = account.charge(bytes, purpose).ok_or_else(|| overloaded("memory for calls"))?;
-        if purpose == Purpose::Start && !self.was_paced(via) {
+        let decoded_bytes = entries::decoded_bytes(method.name(), request)?;
+        let bytes = CALL_BYTES + REQUEST_COPIES * request.len() + decoded_bytes;
+        let charge = account.charge(bytes, method.class).ok_or_else(|| overloaded("memory for calls"))?;
+        if method.class == Class::Start && !self.was_paced(via) {
             // Before it takes a permit, so that the signals and queries of running workflows do not wait with it.
             let wait = self.node.lag.pace().reserve(load.namespace).ok_or_else(starts_are_paced)?;
             if !wait.is_zero() {
                 tokio::time::sleep(wait).await;
             }
         }
-        let permit = match class {
-            Some(class) => Some(load.queues.enter(class, request.len()).await?),
+        let permit = match pool {
+            Some(pool) => Some(load.queues.enter(pool, request.len()).await?),
             None => None,
         };
-        Ok(Admitted { _charge, permit, may_wait })
+        Ok(Admitted { _charge: charge, permit, may_wait })
     }
 
     /// A start is paced once. A node that runs no workflows cannot tell how they fare, and leaves it to the next.
@@ -145,44 +154,45 @@ impl Gate {
         via.iter().any(|node| self.node.cluster.nodes_with(Role::History).contains(node))
     }
 
-    /// Calls that name no namespace, or an unknown one, share the root's.
-    fn load(&self, request: &Bytes) -> Arc<NamespaceLoad> {
-        let (registry, first) = (self.node.registry.snapshot(), Opening::decode(request.clone()).ok());
-        let namespace = first.and_then(|Opening { first }| {
-            let named = str::from_utf8(&first).ok().and_then(|name| registry.find(name));
-            named.or_else(|| registry.by_key(NamespaceKey(TaskToken::decode(first).ok()?.namespace)))
-        });
-        let key = namespace.map_or(NamespaceKey::ROOT, |namespace| namespace.key());
+    /// Calls that name no namespace, or an unknown one, share the root's load.
+    fn load(&self, namespace: &FoundNamespace, request: &Bytes) -> Arc<NamespaceLoad> {
+        let key = namespace.key(&self.node.registry, request);
         let mut loads = self.loads.lock();
         if let Some(load) = loads.get(&key) {
             return load.clone();
         }
+        let registry = self.node.registry.snapshot();
         loads.retain(|key, _| *key == NamespaceKey::ROOT || registry.by_key(*key).is_some());
-        let (work, polls, waits) = (self.working.account(), self.waiting.account(), self.waiting.account());
-        let queues = AdmissionQueues::new(self.node.clone(), key);
-        loads
-            .entry(key)
-            .or_insert(Arc::new(NamespaceLoad { namespace: key, work, polls, waits, queues }))
-            .clone()
+        let load = Arc::new(NamespaceLoad {
+            namespace: key,
+            work: self.working.account(),
+            polls: self.waiting.account(),
+            waits: self.waiting.account(),
+            queues: AdmissionQueues::new(self.node.clone(), key),
+        });
+        loads.insert(key, load.clone());
+        load
     }
 }
 
 impl Admitted {
     /// Gives up the permit afterwards: a node that kept it while it asked another might wait for itself.
     pub async fn serve<T>(&mut self, work: impl Future<Output = T>) -> T {
-        let (permit, mut work) = (self.permit.take(), pin!(work));
+        let permit = self.permit.take();
+        let mut work = pin!(work);
         if permit.is_none() || !self.may_wait {
             return work.await;
-        } else if let Ok(answer) = tokio::time::timeout(PERMIT_LAPSE, &mut work).await {
+        }
+        if let Ok(answer) = tokio::time::timeout(PERMIT_LAPSE, &mut work).await {
             return answer;
         }
         drop(permit);
         work.await
     }
-}
 
-fn reads_much(method: &str) -> bool {
-    ["List", "Count", "Scan", "ResetWorkflow", "StartBatch"].iter().any(|verb| method.starts_with(verb))
+    pub fn release_permit(&mut self) {
+        self.permit = None;
+    }
 }
 
 pub fn queue_is_full() -> Error {
@@ -196,23 +206,4 @@ fn starts_are_paced() -> Error {
 pub fn overloaded(what: &str) -> Error {
     let message = format!("the server is overloaded, and has no more {what}");
     Error::Exhausted(ResourceExhaustedCause::SystemOverloaded, message)
-}
-
-/// Nearly every request opens with its namespace or its task token.
-#[derive(Message)]
-struct Opening {
-    #[prost(bytes = "bytes", tag = 1)]
-    first: Bytes,
-}
-
-fn waits_for_events(request: &Bytes) -> bool {
-    #[derive(Message)]
-    struct HistoryRequest {
-        #[prost(bool, tag = 5)]
-        wait_new_event: bool,
-        #[prost(int32, tag = 6)]
-        filter: i32,
-    }
-    let close_event = outlast_proto::api::HistoryEventFilterType::CloseEvent as i32;
-    HistoryRequest::decode(request.clone()).is_ok_and(|it| it.wait_new_event || it.filter == close_event)
 }

@@ -14,7 +14,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::budget::{Account, Charge};
 use super::{CALL_BYTES, overloaded};
-use crate::admission::Purpose;
+use crate::method::Class;
 
 /// A gRPC message's flag and length.
 const PREFIX_BYTES: usize = 5;
@@ -66,17 +66,17 @@ impl Peer {
 
     /// Reads all of a request, or enough to tell that it is too large. Nothing is unpacked before then,
     /// or a few bytes that never end could hold megabytes.
-    pub async fn receive(&self, purpose: Purpose, request: Request<Incoming>) -> Result<Request<Bytes>> {
+    pub async fn receive(&self, class: Class, request: Request<Incoming>) -> Result<Request<Bytes>> {
         let ((parts, mut body), _period) = (request.into_parts(), self.period());
         let no_room = || overloaded("memory for this connection's requests");
-        let mut charge = self.account.charge(CALL_BYTES, purpose).ok_or_else(no_room)?;
+        let mut charge = self.account.charge(CALL_BYTES, class).ok_or_else(no_room)?;
         let mut message = BytesMut::new();
         while message.len().saturating_sub(PREFIX_BYTES) <= self.limits.request_bytes
             && let Some(frame) = body.frame().await
         {
             let frame = frame.map_err(|error| Error::Unavailable(error.to_string()))?;
             let data = frame.into_data().unwrap_or_default();
-            if !charge.grow(data.len(), purpose) {
+            if !charge.grow(data.len(), class) {
                 return Err(no_room());
             } else if message.is_empty() && data.len() >= UNCOPIED_FROM_BYTES && body.is_end_stream() {
                 return Ok(Request::from_parts(parts, data));
@@ -92,12 +92,12 @@ impl Peer {
         &self,
         request: Request<Incoming>,
     ) -> Option<(Request<axum::body::Body>, impl Send + use<>)> {
-        let charge = Arc::new(Mutex::new(self.account.charge(CALL_BYTES, Purpose::Other)?));
+        let charge = Arc::new(Mutex::new(self.account.charge(CALL_BYTES, Class::Other)?));
         let (growing, period) = (charge.clone(), self.period());
         let period = (!request.body().is_end_stream()).then_some(period);
         let count = move |data: hyper::Result<Bytes>| {
             let (data, _period) = (data.map_err(|error| Error::Unavailable(error.to_string()))?, &period);
-            let fits = growing.lock().grow(data.len(), Purpose::Other);
+            let fits = growing.lock().grow(data.len(), Class::Other);
             fits.then_some(data).ok_or_else(|| overloaded("memory for this connection's requests"))
         };
         Some((request.map(|body| axum::body::Body::from_stream(body.into_data_stream().map(count))), charge))
@@ -113,7 +113,7 @@ impl Peer {
 
     /// Charges an answer until its last byte is written. With no room for it, the call fails instead.
     pub fn send(&self, bytes: Bytes) -> Result<Bytes> {
-        let charge = self.account.charge(CALL_BYTES + bytes.len(), Purpose::Report);
+        let charge = self.account.charge(CALL_BYTES + bytes.len(), Class::Report);
         if charge.is_none() && bytes.len() > SMALL_BYTES {
             return Err(overloaded("memory for answers that this connection has yet to read"));
         }

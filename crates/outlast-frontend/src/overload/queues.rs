@@ -1,5 +1,5 @@
-//! How many calls of one namespace are served at once. The rest stand in line, which costs nobody any
-//! time, or are refused. So commits stay short, and another namespace's calls do not wait behind a flood.
+//! How many calls of one namespace are served at once. The rest wait in a queue, which costs nobody
+//! any time, or are refused. So commits stay short, and another namespace's calls do not wait behind a flood.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -12,24 +12,42 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::queue_is_full;
+use crate::method::Class;
 
 /// A request takes one more permit for each this much.
 const PERMIT_BYTES: usize = 32 << 10;
 /// A crowd that takes longer to clear is no mere burst.
 const FLOOD_AFTER: Duration = Duration::from_millis(500);
-/// How much longer the line may be until then.
+/// How much longer the queue may be until then.
 const BURST_FACTOR: usize = 8;
-/// How many more permits, and places in line, there are for calls that finish work.
+/// How many more permits, and places in the queue, there are for calls that finish work.
 const FINISHING_FACTOR: usize = 8;
 /// What a flood of new work keeps, however much there is to finish.
 const NEW_PERMITS_MIN: f64 = 2.0;
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum RequestClass {
+/// Each pool has its own admission permits, and its own queue of calls that wait for one.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Pool {
     Finishing,
     New,
-    /// Searches and resets, which may read for seconds.
     Bulky,
+}
+
+impl Pool {
+    /// Gives nothing for a class that takes no permit.
+    pub fn of(class: Class) -> Option<Self> {
+        match class {
+            Class::Control | Class::TaskPoll => None,
+            Class::Report | Class::Finish => Some(Self::Finishing),
+            Class::Start | Class::Other => Some(Self::New),
+            Class::Bulky => Some(Self::Bulky),
+        }
+    }
+}
+
+struct PoolSize {
+    permits: usize,
+    queue_max: usize,
 }
 
 pub struct AdmissionQueues {
@@ -41,11 +59,11 @@ pub struct AdmissionQueues {
 #[derive(Default)]
 struct State {
     taken: usize,
-    /// How many calls have been seated, ever.
+    /// How many calls have been given permits, ever.
     admitted: usize,
     /// Each with the permits that it needs.
     queue: VecDeque<(usize, oneshot::Sender<AdmissionPermit>)>,
-    /// When the line grew as long as there are permits, if it has not been empty since.
+    /// When the queue grew as long as there are permits, if it has not been empty since.
     crowded_at: Option<Instant>,
     /// The permits that a flood of new work has earned.
     earned: f64,
@@ -68,9 +86,9 @@ impl State {
 
 pub struct AdmissionPermit {
     queues: Arc<AdmissionQueues>,
-    class: RequestClass,
+    pool: Pool,
     count: usize,
-    /// How many finishing calls had been seated when it was taken.
+    /// How many finishing calls had been admitted when this permit was taken.
     finishing_before: usize,
 }
 
@@ -79,25 +97,24 @@ impl AdmissionQueues {
         Arc::new(Self { node, namespace, states: Mutex::default() })
     }
 
-    pub fn is_full(&self, class: RequestClass) -> bool {
-        let state = &mut self.states.lock()[class as usize];
-        !state.queue.is_empty() && state.is_full(self.size(class).1)
+    pub fn is_full(&self, pool: Pool) -> bool {
+        let state = &mut self.states.lock()[pool as usize];
+        !state.queue.is_empty() && state.is_full(self.size(pool).queue_max)
     }
 
-    pub async fn enter(
-        self: &Arc<Self>,
-        class: RequestClass,
-        request_bytes: usize,
-    ) -> Result<AdmissionPermit> {
-        let (count, (permits, queue_max)) = (1 + request_bytes / PERMIT_BYTES, self.size(class));
+    pub async fn enter(self: &Arc<Self>, pool: Pool, request_bytes: usize) -> Result<AdmissionPermit> {
+        let count = 1 + request_bytes / PERMIT_BYTES;
+        let PoolSize { permits, queue_max } = self.size(pool);
         let permit = {
             let mut states = self.states.lock();
-            let state = &mut states[class as usize];
+            let state = &mut states[pool as usize];
             if state.queue.is_empty() && state.taken < permits {
-                return Ok(self.permit(&mut states, class, count));
-            } else if state.is_full(queue_max) {
+                return Ok(self.permit(&mut states, pool, count));
+            }
+            if state.is_full(queue_max) {
                 return Err(queue_is_full());
-            } else if state.queue.len() >= permits {
+            }
+            if state.queue.len() >= permits {
                 state.crowded_at.get_or_insert_with(Instant::now);
             }
             let (sender, permit) = oneshot::channel();
@@ -107,46 +124,45 @@ impl AdmissionQueues {
         permit.await.map_err(|_| queue_is_full())
     }
 
-    /// The permits, and the places in line.
-    fn size(&self, class: RequestClass) -> (usize, usize) {
+    fn size(&self, pool: Pool) -> PoolSize {
         let limits = &self.node.limits;
-        let (permits, factor) = match class {
-            RequestClass::Finishing => (limits.namespace_calls_at_once, FINISHING_FACTOR),
-            RequestClass::New => (limits.namespace_calls_at_once, 1),
-            RequestClass::Bulky => (limits.namespace_searches_at_once, 1),
+        let (permits, factor) = match pool {
+            Pool::Finishing => (limits.namespace_calls_at_once, FINISHING_FACTOR),
+            Pool::New => (limits.namespace_calls_at_once, 1),
+            Pool::Bulky => (limits.namespace_searches_at_once, 1),
         };
-        (permits.max(1).saturating_mul(factor), limits.namespace_calls_in_line.saturating_mul(factor))
+        PoolSize {
+            permits: permits.max(1).saturating_mul(factor),
+            queue_max: limits.namespace_calls_in_line.saturating_mul(factor),
+        }
     }
 
-    fn permit(
-        self: &Arc<Self>,
-        states: &mut [State; 3],
-        class: RequestClass,
-        count: usize,
-    ) -> AdmissionPermit {
-        let state = &mut states[class as usize];
-        (state.taken, state.admitted) = (state.taken + count, state.admitted + 1);
+    fn permit(self: &Arc<Self>, states: &mut [State; 3], pool: Pool, count: usize) -> AdmissionPermit {
+        let state = &mut states[pool as usize];
+        state.taken += count;
+        state.admitted += 1;
         AdmissionPermit {
             queues: self.clone(),
-            class,
+            pool,
             count,
-            finishing_before: states[RequestClass::Finishing as usize].admitted,
+            finishing_before: states[Pool::Finishing as usize].admitted,
         }
     }
 }
 
 impl AdmissionPermit {
-    /// How many permits its request class is to have now that its call is done.
+    /// How many permits its pool is to have now that its call is done.
     ///
     /// A flood of new work gets only those that the work accepted before it leaves free. That shows late,
     /// so the number creeps: up by one for each round of calls, and down by an eighth.
     fn permits_after(&self, states: &mut [State; 3]) -> usize {
         let AdmissionQueues { node, namespace, .. } = &*self.queues;
-        let finishing = states[RequestClass::Finishing as usize].admitted - self.finishing_before;
-        let (state, (permits, _)) = (&mut states[self.class as usize], self.queues.size(self.class));
-        match self.class {
-            RequestClass::Bulky if state.is_flooded() => 1,
-            RequestClass::New if state.is_flooded() => {
+        let finishing = states[Pool::Finishing as usize].admitted - self.finishing_before;
+        let state = &mut states[self.pool as usize];
+        let permits = self.queues.size(self.pool).permits;
+        match self.pool {
+            Pool::Bulky if state.is_flooded() => 1,
+            Pool::New if state.is_flooded() => {
                 let earned = state.earned.max(NEW_PERMITS_MIN);
                 let has_room = earned as usize + finishing < permits && !node.lag.is_behind(*namespace);
                 state.earned = if has_room { earned + 1.0 / earned } else { earned - 0.125 };
@@ -162,21 +178,25 @@ impl AdmissionPermit {
 
 impl Drop for AdmissionPermit {
     fn drop(&mut self) {
-        let (mut states, class) = (self.queues.states.lock(), self.class as usize);
-        let (permits, mut admitted) = (self.permits_after(&mut states), Vec::new());
-        states[class].taken -= self.count;
-        while states[class].taken < permits
-            && let Some((count, caller)) = states[class].queue.pop_front()
+        let mut states = self.queues.states.lock();
+        let pool = self.pool as usize;
+        let permits = self.permits_after(&mut states);
+        let mut admitted = Vec::new();
+        states[pool].taken -= self.count;
+        while states[pool].taken < permits
+            && let Some((count, caller)) = states[pool].queue.pop_front()
         {
             if !caller.is_closed() {
-                admitted.push((caller, self.queues.permit(&mut states, self.class, count)));
+                admitted.push((caller, self.queues.permit(&mut states, self.pool, count)));
             }
         }
-        if states[class].queue.is_empty() {
-            states[class].crowded_at = None;
+        if states[pool].queue.is_empty() {
+            states[pool].crowded_at = None;
         }
-        // A permit whose caller has just gone comes back here.
+        // A permit whose caller has just gone is dropped below, and must be able to take the lock.
         drop(states);
-        admitted.into_iter().for_each(|(caller, permit)| drop(caller.send(permit)));
+        for (caller, permit) in admitted {
+            _ = caller.send(permit);
+        }
     }
 }

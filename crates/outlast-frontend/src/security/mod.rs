@@ -25,8 +25,10 @@ use outlast_proto::access::Credential;
 use outlast_system::System;
 use revocations::RevocationSync;
 pub(crate) use revocations::{SyncRevocationsRequest, SyncRevocationsResponse};
-use rules::{Need, Rules};
+use rules::Rules;
 pub use tls::{CommonName, Tls, TlsFiles};
+
+use crate::method::{Access, Method, name_in};
 
 /// The target of the log's lines about destructive and administrative calls.
 pub const AUDIT: &str = "audit";
@@ -106,7 +108,12 @@ pub(crate) struct Security {
 }
 
 impl Security {
-    pub fn new(engine: &Engine, system: &System, Authorities { first_key, issuer }: Authorities) -> Self {
+    pub fn new<'a>(
+        engine: &Engine,
+        system: &System,
+        Authorities { first_key, issuer }: Authorities,
+        methods: impl Iterator<Item = &'a Method>,
+    ) -> Self {
         let first_key = first_key.map(|FirstKey { sha256, created_at }| Credential {
             name: FIRST_KEY.to_owned(),
             permissions: vec![format!("{EVERYWHERE}:admin")],
@@ -121,7 +128,7 @@ impl Security {
         let issuer =
             issuer.map(Arc::new).inspect(|issuer| node.supervisor.spawn(issuer.clone().keep_fresh()));
         let revocations = RevocationSync::start(engine, system);
-        Self { node, first_key, revocations, issuer, rules: Rules::new() }
+        Self { node, first_key, revocations, issuer, rules: Rules::new(methods) }
     }
 
     /// A key or a JWT goes before a certificate.
@@ -186,23 +193,25 @@ impl Security {
     pub(crate) async fn guard<Work: Future<Output = Result<Bytes>>>(
         &self,
         path: &str,
-        (headers, extensions): (&HeaderMap, &Extensions),
+        headers: &HeaderMap,
+        extensions: &Extensions,
         request: &Bytes,
         work: impl FnOnce(Option<Arc<Principal>>) -> Work,
     ) -> Result<Bytes> {
         let rule = self.rules.find(path);
-        match rule.map(|rule| rule.need) {
-            Some(Need::Nothing) => return work(None).await,
-            Some(Need::NoBadKey) if bearer(headers)?.is_none() => return work(None).await,
+        match rule.map(|rule| rule.access) {
+            Some(Access::Anyone) => return work(None).await,
+            Some(Access::AnyoneButBadKey) if bearer(headers)?.is_none() => return work(None).await,
             // Two clusters that start together must not wait for each other.
-            Some(Need::Transfer) => {}
+            Some(Access::Transfer) => {}
             _ => self.revocations.await_first_exchange().await,
         }
         // Out of touch, the node might not know of a revocation. Just after a restore, keys have yet to be suspended.
         self.node.cluster.await_touch().await?;
         self.node.cluster.await_restore_guard().await;
         let mut change = pin!(self.node.registry.changed());
-        let (proof, method) = (self.proof(headers, extensions)?, crate::routes::method(path));
+        let method = name_in(path);
+        let proof = self.proof(headers, extensions)?;
         let principal = self.principal(&proof).await?;
         let rule = rule
             .ok_or_else(|| Error::Denied(format!("{method:.200} {NOT_IMPLEMENTED}, so no role allows it")))?;
@@ -216,8 +225,8 @@ impl Security {
         }
         verdict?;
         let mut work = pin!(work(Some(principal.clone())));
-        // Any call may wait: for a worker, in line, or for a failover. But an admin may revoke its own key.
-        let ends_with_revocation = method != "Credentials";
+        // Any call may wait: for a worker, for a permit, or for a failover.
+        let ends_with_revocation = rule.access != Access::ManageCredentials;
         let response = loop {
             tokio::select! {
                 biased;

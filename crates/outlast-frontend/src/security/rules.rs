@@ -1,4 +1,4 @@
-//! What each method needs of its caller, and in which namespaces.
+//! In which namespaces a call needs the [`Access`] that its method declares.
 //!
 //! The fields that matter are read straight from the request's bytes, and no payload is decoded. Where
 //! a field comes twice, both values are judged.
@@ -9,98 +9,18 @@ use bytes::Bytes;
 use outlast_core::access::{EVERYWHERE, Right};
 use outlast_core::namespace::{NamespaceRegistry, SETTING_PREFIX};
 use outlast_core::{Error, NamespaceKey, Result};
-use outlast_proto::own;
 use outlast_proto::token::TaskToken;
 use prost::Message;
 use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
-use prost_reflect::{Kind, MessageDescriptor};
+use prost_reflect::{Kind, MessageDescriptor, MethodDescriptor};
 
 use super::{Principal, callbacks};
 use crate::descriptors;
+use crate::method::{Access, Meaning, Method};
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Need {
-    Nothing,
-    /// Clients call it as they connect, which may be before they have a key. A bad key is refused all the same.
-    NoBadKey,
-    Identity,
-    /// In every namespace that the request names. If it names none, everywhere.
-    To(Right),
-    /// As writing, and logged.
-    Intervention,
-    /// As administering, but not logged: another cluster or an import calls it again and again.
-    Transfer,
-}
-
-/// A method that is not here is denied.
-const RULES: &[(Need, &str)] = &[
-    (Need::Nothing, "Check"),
-    (Need::NoBadKey, "GetSystemInfo"),
-    (Need::Identity, "GetClusterInfo GetSearchAttributes ListNamespaces"),
-    (Need::To(Right::Look), "DescribeNamespace GetWorkflowExecutionHistory"),
-    (
-        Need::To(Right::Read),
-        "CountActivityExecutions CountSchedules CountWorkers CountWorkflowExecutions
-         DescribeActivityExecution DescribeBatchOperation DescribeSchedule DescribeTaskQueue DescribeWorker
-         DescribeWorkerDeployment DescribeWorkerDeploymentVersion DescribeWorkflowExecution GetNexusEndpoint
-         GetWorkflowExecutionHistoryReverse ListActivityExecutions ListArchivedWorkflowExecutions
-         ListBatchOperations ListClosedWorkflowExecutions ListClusters ListNexusEndpoints
-         ListOpenWorkflowExecutions ListScheduleMatchingTimes ListSchedules ListSearchAttributes
-         ListTaskQueuePartitions ListWorkerDeployments ListWorkers ListWorkflowExecutions
-         PollActivityExecution PollWorkflowExecutionUpdate QueryWorkflow ScanWorkflowExecutions",
-    ),
-    (
-        Need::To(Right::Work),
-        "PollActivityTaskQueue PollNexusTaskQueue PollWorkflowTaskQueue RecordActivityTaskHeartbeat
-         RecordActivityTaskHeartbeatById RecordWorkerHeartbeat ResetStickyTaskQueue
-         RespondActivityTaskCanceled RespondActivityTaskCanceledById RespondActivityTaskCompleted
-         RespondActivityTaskCompletedById RespondActivityTaskFailed RespondActivityTaskFailedById
-         RespondNexusTaskCompleted RespondNexusTaskFailed RespondQueryTaskCompleted
-         RespondWorkflowTaskCompleted RespondWorkflowTaskFailed ShutdownWorker",
-    ),
-    (
-        Need::To(Right::Write),
-        "ExecuteMultiOperation SignalWithStartWorkflowExecution SignalWorkflowExecution
-         StartActivityExecution StartWorkflowExecution UpdateWorkflowExecution",
-    ),
-    (
-        Need::Intervention,
-        "CreateSchedule CreateWorkerDeployment CreateWorkerDeploymentVersion DeleteActivityExecution
-         DeleteSchedule DeleteWorkerDeployment DeleteWorkerDeploymentVersion DeleteWorkflowExecution
-         PatchSchedule PauseActivity PauseWorkflowExecution RequestCancelActivityExecution
-         RequestCancelWorkflowExecution ResetActivity ResetWorkflowExecution
-         SetWorkerDeploymentCurrentVersion SetWorkerDeploymentManager SetWorkerDeploymentRampingVersion
-         StartBatchOperation StopBatchOperation TerminateActivityExecution TerminateWorkflowExecution
-         UnpauseActivity UnpauseWorkflowExecution UpdateActivityOptions UpdateSchedule UpdateTaskQueueConfig
-         UpdateWorkerDeploymentVersionMetadata UpdateWorkflowExecutionOptions",
-    ),
-    (
-        Need::To(Right::Administer),
-        "AddOrUpdateRemoteCluster RemoveRemoteCluster
-         AddSearchAttributes CreateNexusEndpoint DeleteNamespace DeleteNexusEndpoint DeprecateNamespace
-         RegisterNamespace RemoveSearchAttributes UpdateNamespace UpdateNexusEndpoint",
-    ),
-];
-
-#[derive(Clone, Copy, PartialEq)]
-enum Meaning {
-    Namespace,
-    NamespaceId,
-    Token,
-    /// A namespace that a workflow's command reaches into.
-    Target,
-    /// A key of a namespace's data. Some are its limits, which its own admin must not lift.
-    DataKey,
-    /// Makes a read an intervention.
-    Change,
-    /// For the log.
-    Subject,
-}
-
-/// Each applies to the requests that have it.
+/// The usual names of the fields that matter. Each applies to those of Temporal's requests that have it.
 const FIELDS: &[(Meaning, &str)] = &[
     (Meaning::Namespace, "namespace"),
-    (Meaning::NamespaceId, "id namespace_id"),
     (Meaning::Token, "task_token"),
     (
         Meaning::Target,
@@ -117,74 +37,29 @@ const FIELDS: &[(Meaning, &str)] = &[
     ),
 ];
 
-/// Outlast's own methods have no descriptors, so their fields go by number.
-type OwnRule = (&'static str, Need, &'static [(Meaning, &'static [u32])]);
-const OWN_RULES: &[OwnRule] = {
-    use Meaning::*;
-    &[
-        ("ClusterStatus", Need::To(Right::Read), &[]),
-        (
-            "Credentials",
-            Need::To(Right::Administer),
-            &[(Subject, &[1, 1]), (Subject, &[1, 2]), (Subject, &[2]), (Subject, &[3, 1]), (Subject, &[4])],
-        ),
-        (
-            "QueueCaps",
-            Need::To(Right::Read),
-            &[(Namespace, &[1]), (Subject, &[2]), (Change, &[4]), (Change, &[5])],
-        ),
-        // A history can speak for any namespace, so these take an admin of them all.
-        ("ImportNamespace", Need::To(Right::Administer), &[(Subject, &[1])]),
-        ("ImportRun", Need::Transfer, &[]),
-        ("ImportSchedule", Need::Transfer, &[]),
-        ("GreetPeer", Need::Transfer, &[]),
-        ("FetchMachines", Need::Transfer, &[]),
-        ("FetchEvents", Need::Transfer, &[]),
-        ("RelayMessage", Need::Transfer, &[]),
-        ("ShareCatalog", Need::Transfer, &[]),
-        ("FailoverNamespace", Need::To(Right::Administer), &[(Namespace, &[1]), (Subject, &[2])]),
-        ("SyncRevocations", Need::Transfer, &[]),
-        ("ReplicationStatus", Need::To(Right::Read), &[(Namespace, &[1])]),
-        ("Survey", Need::To(Right::Read), &[(Namespace, &[1])]),
-    ]
-};
-
 /// No honest request has so many different values in these fields.
 const VALUES_MAX: usize = 256;
 
 pub struct Rules(HashMap<String, Rule>);
 
 pub struct Rule {
-    pub need: Need,
+    pub access: Access,
     fields: Vec<(Meaning, Vec<u32>)>,
     /// The type of the response, if a reader may call the method and the response can hold a callback.
     pub response_with_callbacks: Option<MessageDescriptor>,
 }
 
 impl Rules {
-    pub fn new() -> Self {
-        let each = |(need, methods): &'static (Need, &str)| methods.split_whitespace().map(|it| (it, *need));
-        let needs: HashMap<_, _> = RULES.iter().flat_map(each).collect();
-        let temporal = descriptors::methods().filter_map(|method| {
-            let (need, mut fields) = (*needs.get(method.name())?, Vec::new());
-            for (meaning, paths) in FIELDS {
-                // Elsewhere, `id` is an activity's.
-                if *meaning != Meaning::NamespaceId || method.name().ends_with("Namespace") {
-                    let found = paths.split_whitespace().filter_map(|path| numbers(method.input(), path));
-                    fields.extend(found.map(|numbers| (*meaning, numbers)));
-                }
-            }
-            let is_for_readers = matches!(need, Need::To(Right::Look | Right::Read));
-            let response_with_callbacks =
-                Some(method.output()).filter(|response| is_for_readers && callbacks::can_be_in(response));
-            Some((descriptors::path(&method), Rule { need, fields, response_with_callbacks }))
-        });
-        let own = OWN_RULES.iter().map(|(method, need, fields)| {
-            let fields = fields.iter().map(|(meaning, numbers)| (*meaning, numbers.to_vec())).collect();
-            let rule = Rule { need: *need, fields, response_with_callbacks: None };
-            (format!("/{}.OutlastService/{method}", own::PACKAGE), rule)
-        });
-        Self(temporal.chain(own).collect())
+    /// A method that has no rule is denied.
+    pub fn new<'a>(methods: impl Iterator<Item = &'a Method>) -> Self {
+        let descriptors: HashMap<_, _> =
+            descriptors::methods().map(|method| (descriptors::path(&method), method)).collect();
+        let allowed = methods.filter(|method| method.access != Access::Nobody);
+        Self(
+            allowed
+                .map(|method| (method.path.clone(), Rule::new(method, descriptors.get(&method.path))))
+                .collect(),
+        )
     }
 
     pub fn find(&self, path: &str) -> Option<&Rule> {
@@ -192,9 +67,10 @@ impl Rules {
     }
 }
 
-/// The way to a field of text or bytes.
+/// The field numbers that lead to a field of text or bytes.
 fn numbers(message: MessageDescriptor, path: &str) -> Option<Vec<u32>> {
-    let (mut kind, mut numbers) = (Kind::Message(message), Vec::new());
+    let mut kind = Kind::Message(message);
+    let mut numbers = Vec::new();
     for name in path.split('.') {
         let field = kind.as_message()?.get_field_by_name(name)?;
         numbers.push(field.number());
@@ -211,12 +87,28 @@ pub struct Claims<'a> {
 }
 
 impl Rule {
+    fn new(method: &Method, descriptor: Option<&MethodDescriptor>) -> Self {
+        let fields = method.fields.iter().map(|(meaning, numbers)| (*meaning, numbers.to_vec())).collect();
+        let mut rule = Self { access: method.access, fields, response_with_callbacks: None };
+        let Some(descriptor) = descriptor else { return rule };
+        for (meaning, paths) in FIELDS {
+            let found = paths.split_whitespace().filter_map(|path| numbers(descriptor.input(), path));
+            rule.fields.extend(found.map(|numbers| (*meaning, numbers)));
+        }
+        let is_for_readers = matches!(method.access, Access::Look | Access::Read);
+        if is_for_readers && callbacks::can_be_in(&descriptor.output()) {
+            rule.response_with_callbacks = Some(descriptor.output());
+        }
+        rule
+    }
+
     pub fn read<'a>(&self, request: &'a Bytes) -> Result<Claims<'a>> {
         let mut values = Vec::new();
         for (meaning, numbers) in &self.fields {
             let read = visit(request, numbers, &mut |value| {
-                let is_idle = *meaning == Meaning::DataKey && !value.starts_with(SETTING_PREFIX.as_bytes());
-                if !is_idle && values.len() <= VALUES_MAX && !values.contains(&(*meaning, value)) {
+                let is_plain_data =
+                    *meaning == Meaning::DataKey && !value.starts_with(SETTING_PREFIX.as_bytes());
+                if !is_plain_data && values.len() <= VALUES_MAX && !values.contains(&(*meaning, value)) {
                     values.push((*meaning, value));
                 }
             });
@@ -224,12 +116,17 @@ impl Rule {
         }
         outlast_core::require!(values.len() <= VALUES_MAX, "the request names over {VALUES_MAX} namespaces");
         let changes = values.iter().any(|(meaning, _)| *meaning == Meaning::Change);
-        let (right, is_audited) = match if changes { Need::Intervention } else { self.need } {
-            Need::Nothing | Need::NoBadKey | Need::Identity => (None, false),
-            Need::To(right) => (Some(right), right == Right::Administer),
-            Need::Intervention => (Some(Right::Write), true),
-            Need::Transfer => (Some(Right::Administer), false),
+        let access = if changes { Access::Intervene } else { self.access };
+        let right = match access {
+            Access::Anyone | Access::AnyoneButBadKey | Access::Identified => None,
+            Access::Look => Some(Right::Look),
+            Access::Read => Some(Right::Read),
+            Access::Work => Some(Right::Work),
+            Access::Write | Access::Intervene => Some(Right::Write),
+            Access::Administer | Access::ManageCredentials | Access::Transfer => Some(Right::Administer),
+            Access::Nobody => unreachable!("a method that nobody may call has no rule"),
         };
+        let is_audited = matches!(access, Access::Intervene | Access::Administer | Access::ManageCredentials);
         Ok(Claims { right, is_audited, values })
     }
 }
@@ -306,10 +203,12 @@ mod tests {
 
     #[test]
     fn the_methods_with_a_rule_are_those_with_a_handler() {
-        let (rules, routes) = (Rules::new(), crate::calls::routes());
+        let routes = crate::calls::routes();
+        let rules = Rules::new(routes.methods());
         let ruled = std::collections::BTreeSet::from_iter(rules.0.keys().map(String::as_str));
         // A server that checks credentials never skips time.
-        assert_eq!(ruled, routes.paths().filter(|path| !path.contains(".TestService/")).collect());
+        let paths = routes.methods().map(|method| method.path.as_str());
+        assert_eq!(ruled, paths.filter(|path| !path.contains(".TestService/")).collect());
     }
 
     #[test]

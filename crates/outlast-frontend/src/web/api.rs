@@ -93,7 +93,7 @@ impl Route {
                 .await
                 .map_err(|_| Error::invalid("the path is not UTF-8"))?;
             let names = self.template.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}'));
-            let limit = frontend.engine.node.limits.request_bytes;
+            let limit = frontend.node().limits.request_bytes;
             let too_large = || format!("the request is cut short, or larger than the limit of {limit} bytes");
             let body = tokio::time::timeout(BODY_TIMEOUT, axum::body::to_bytes(body, limit)).await;
             let mut draft = json::Draft::new(method.input());

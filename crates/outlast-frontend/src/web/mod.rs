@@ -4,6 +4,7 @@ mod api;
 mod guard;
 mod history_file;
 mod json;
+mod nexus_callback;
 
 pub use history_file::read_history;
 use std::pin::pin;
@@ -32,7 +33,7 @@ const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset
 
 pub async fn serve_http(frontend: Arc<Frontend>, listener: Listener, hosts: Hosts, pages: Router) {
     let mut router = Router::new().route("/metrics", get(metrics));
-    if frontend.engine.node.cluster.has_role(Role::Frontend) {
+    if frontend.node().cluster.has_role(Role::Frontend) {
         router = router.merge(api::routes()).merge(pages.with_state(()));
     }
     // Probes come by any name and with no credentials, and learn one bit.
@@ -42,7 +43,7 @@ pub async fn serve_http(frontend: Arc<Frontend>, listener: Listener, hosts: Host
         .route("/health", get(async || "ok\n"))
         .route("/ready", get(ready))
         // Its signed token is its credential.
-        .route("/nexus/callback", axum::routing::post(crate::nexus::take_callback))
+        .route("/nexus/callback", axum::routing::post(nexus_callback::take_callback))
         .with_state(frontend.clone());
     let serving = listener.serve(
         &frontend,
@@ -84,7 +85,7 @@ async fn metrics(State(frontend): State<Arc<Frontend>>, head: http::request::Par
     let principal = frontend.identify(&head.headers, &head.extensions).await;
     match principal.and_then(|it| it.map_or(Ok(()), |it| it.require(Right::Scrape, EVERYWHERE))) {
         Ok(()) => {
-            let page = frontend.metrics.page(&frontend.engine, &frontend.system.replicator).await;
+            let page = frontend.metrics.page(frontend.engine(), &frontend.backend.system.replicator).await;
             ([(header::CONTENT_TYPE, OPEN_METRICS)], page).into_response()
         }
         Err(error) => api::refusal(error),

@@ -1,37 +1,53 @@
 //! The methods that describe and change worker deployments.
 
-mod drainage;
-mod enrolment;
-mod load;
-
 use std::sync::Arc;
 
-use drainage::{drainage, require_unused};
-use enrolment::{Enrol, find_spare, make_room};
-pub use enrolment::{Enrolments, enrol};
-use load::{Measure, measure};
 use outlast_core::deployment::{self, Deployment, DeploymentRegistry, Promotion, Release, Version, label};
 use outlast_core::namespace::Namespace;
-use outlast_core::{Context, Error, QueueId, Result};
+use outlast_core::{Context, Error, Result};
 use outlast_proto::api::describe_worker_deployment_version_response::VersionTaskQueue;
 use outlast_proto::api::list_worker_deployments_response::WorkerDeploymentSummary;
 use outlast_proto::api::worker_deployment_info::WorkerDeploymentVersionSummary;
 use outlast_proto::api::*;
 
-use crate::Frontend;
+use crate::backend::Backend;
 use crate::call::Call;
+use crate::deployments::{
+    Measure, drainage, find_spare, make_room, measure, queues, require_drained, require_no_pollers,
+};
+use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::Routes;
 
 const PAGE_MAX: usize = 100;
 
-pub fn add(routes: &mut Routes) {
-    routes.add(create).add(describe).add(list).add(delete).add(set_current).add(set_ramping).add(set_manager);
-    routes.add(create_version).add(describe_version).add(delete_version).add(set_metadata);
+pub fn declare(routes: &mut Routes) {
+    routes.add(create, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(describe, Access::Read, Class::Other, Waits::Never, Standby::ByRole);
+    routes.add(list, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(delete, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(set_current, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(set_ramping, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(set_manager, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(create_version, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(describe_version, Access::Read, Class::Other, Waits::Never, Standby::ByRole);
+    routes.add(delete_version, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(set_metadata, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+
+    routes.replaced_by_deployments::<UpdateWorkerBuildIdCompatibilityRequest>();
+    routes.replaced_by_deployments::<GetWorkerBuildIdCompatibilityRequest>();
+    routes.replaced_by_deployments::<UpdateWorkerVersioningRulesRequest>();
+    routes.replaced_by_deployments::<GetWorkerVersioningRulesRequest>();
+    routes.replaced_by_deployments::<GetWorkerTaskReachabilityRequest>();
+    routes.replaced_by_deployments::<DescribeDeploymentRequest>();
+    routes.replaced_by_deployments::<ListDeploymentsRequest>();
+    routes.replaced_by_deployments::<GetDeploymentReachabilityRequest>();
+    routes.replaced_by_deployments::<GetCurrentDeploymentRequest>();
+    routes.replaced_by_deployments::<SetCurrentDeploymentRequest>();
 }
 
-pub fn register(frontend: &Arc<Frontend>) {
-    frontend.engine.node.cluster.register::<Enrol>(frontend);
-    frontend.engine.node.cluster.register::<Measure>(frontend);
+pub fn register_requests(backend: &Arc<Backend>) {
+    let node = &backend.engine.node;
+    node.cluster.register::<Measure>(node);
 }
 
 async fn edit<T: Send>(
@@ -45,13 +61,6 @@ async fn edit<T: Send>(
 
 fn required(version: Option<Version>, text: &str) -> Result<Version> {
     deployment::named(version, text)?.ok_or_else(|| Error::invalid("deployment_version is not set"))
-}
-
-fn queues(namespace: &Namespace, release: &Release) -> Vec<QueueId> {
-    release
-        .queues()
-        .map(|(kind, name)| QueueId { namespace: namespace.key(), kind, name: name.into() })
-        .collect()
 }
 
 async fn summary(
@@ -160,7 +169,7 @@ async fn promote(
             require_queues(call, &namespace, deployment, version).await?;
         }
         if promotion.creates {
-            spare = find_spare(call, &namespace, version).await?;
+            spare = find_spare(call.engine(), &namespace, version).await?;
         }
     }
     // Only a partial ramp leaves tasks for one version behind those for another.
@@ -191,7 +200,7 @@ async fn require_queues(
             .route(queue.kind, &queue.name)
             .and_then(|it| it.info.current_deployment_version.as_ref());
         if routed == Some(&current.id) && !deployments.has_queue(new, queue.kind, &queue.name) {
-            let VersionTaskQueue { name, stats, .. } = measure(call, queue, &current.id).await?;
+            let VersionTaskQueue { name, stats, .. } = measure(call.node(), queue, &current.id).await?;
             if stats.is_some_and(|it| it.approximate_backlog_count > 0 || it.tasks_add_rate > 0.0) {
                 return Err(Error::Precondition(format!(
                     "version '{}' is missing active task queues from the current version, such as {name:?}",
@@ -254,7 +263,7 @@ async fn create_version(
             "compute_config is not supported: Outlast launches no workers".into(),
         ));
     }
-    let spare = find_spare(&call, &namespace, &version).await?;
+    let spare = find_spare(call.engine(), &namespace, &version).await?;
     let create = edit(&call, &namespace, |cx, deployments| {
         make_room(deployments, spare.as_ref(), &version)?;
         deployments.create_version(cx, &version, request.identity, request.request_id)
@@ -273,7 +282,7 @@ async fn describe_version(
     let mut version_task_queues = Vec::new();
     for queue in queues(&namespace, release) {
         version_task_queues.push(match request.report_task_queue_stats {
-            true => measure(&call, queue, &release.id).await?,
+            true => measure(call.node(), queue, &release.id).await?,
             false => VersionTaskQueue { name: queue.name, r#type: queue.kind.into(), ..Default::default() },
         });
     }
@@ -290,7 +299,11 @@ async fn delete_version(
     let namespace = call.namespace(&request.namespace)?;
     let version = required(request.deployment_version, &request.version)?;
     if let Ok(release) = namespace.deployments().version(&version) {
-        require_unused(call.engine(), &namespace, release, request.skip_drainage).await?;
+        release.require_retired()?;
+        if !request.skip_drainage {
+            require_drained(call.node(), &namespace, release).await?;
+        }
+        require_no_pollers(call.engine(), &namespace, release).await?;
     }
     edit(&call, &namespace, |_, deployments| deployments.delete_version(&version, Some(&request.identity)))
         .await?;

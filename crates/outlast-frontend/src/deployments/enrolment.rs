@@ -1,7 +1,7 @@
 //! How a version comes to have a queue, and how an old version makes way for a new one.
 //!
 //! Each change rewrites the namespace's deployments, on every node. So the first polls that come together
-//! share one change, and a namespace rests between changes.
+//! share one change, and a namespace pauses between changes.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use outlast_cluster::Request;
 use outlast_core::deployment::{DeploymentRegistry, Version};
 use outlast_core::namespace::Namespace;
 use outlast_core::{Context, Error, QueueId, Result};
-use outlast_history::Engine;
+use outlast_history::{Engine, Namespaces};
 use outlast_proto::api::TaskQueueType;
 use parking_lot::Mutex;
 use prost::Message;
@@ -19,17 +19,17 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::drainage::{has_pollers, require_unused};
-use crate::Frontend;
-use crate::call::Call;
 
-/// After a change, a namespace rests for this many times as long as the change took.
-const REST_FACTOR: u32 = 4;
-const REST_MAX: Duration = Duration::from_secs(1);
+/// After a change, a namespace pauses for this many times as long as the change took.
+const PAUSE_FACTOR: u32 = 4;
+const PAUSE_MAX: Duration = Duration::from_secs(1);
 
-/// The first polls that wait for the next change, by the name of their namespace. A namespace is here while
-/// a task serves it.
-#[derive(Default)]
-pub struct Enrolments(Mutex<BTreeMap<String, Vec<FirstPoll>>>);
+pub struct Enrolments {
+    engine: Engine,
+    /// The first polls that wait for the next change, by the name of their namespace. A namespace has an entry
+    /// for as long as a task serves it.
+    waiting: Mutex<BTreeMap<String, Vec<FirstPoll>>>,
+}
 
 struct FirstPoll {
     queue: QueueId,
@@ -62,9 +62,9 @@ impl Enrolment {
     }
 }
 
-/// A poll is served where its queue is, so this has to be sent.
+/// From the node of the queue that is polled, to the node of its namespace.
 #[derive(Message)]
-pub(super) struct Enrol {
+struct Enrol {
     #[prost(string, tag = 1)]
     namespace: String,
     #[prost(message, repeated, tag = 2)]
@@ -73,37 +73,43 @@ pub(super) struct Enrol {
 
 impl Request for Enrol {
     const METHOD: &str = "Enrol";
-    type Service = Frontend;
+    type Service = Namespaces;
     type Reply = ();
 
-    async fn serve(&self, frontend: &Arc<Frontend>) -> Result<()> {
+    async fn serve(&self, namespaces: &Arc<Namespaces>) -> Result<()> {
         let edit = |cx: &Context, namespace: &mut Namespace| {
             namespace.edit_deployments(|deployments| {
-                // One that has lost a race for room tries again, and hears why from its own node.
-                self.enrolments.iter().for_each(|enrolment| _ = enrolment.apply(cx, deployments));
+                for enrolment in &self.enrolments {
+                    // A poll that has lost a race for room tries again, and hears why from its own node.
+                    _ = enrolment.apply(cx, deployments);
+                }
                 Ok(())
             })
         };
-        frontend.engine.namespaces.edit(&self.namespace, edit).await
+        namespaces.edit(&self.namespace, edit).await
     }
-}
-
-pub async fn enrol(call: &Call, namespace: &str, queue: &QueueId, version: &Version) -> Result<()> {
-    while !call.namespace(namespace)?.deployments().has_queue(version, queue.kind, &queue.name) {
-        let (reply, answer) = oneshot::channel();
-        let poll = FirstPoll { queue: queue.clone(), version: version.clone(), reply };
-        if call.frontend.enrolments.add(namespace, poll) {
-            call.node().supervisor.spawn(serve_namespace(call.frontend.clone(), namespace.to_owned()));
-        }
-        answer.await.map_err(|_| Error::Unavailable("the server is shutting down".into()))??;
-    }
-    Ok(())
 }
 
 impl Enrolments {
+    pub fn new(engine: &Engine) -> Arc<Self> {
+        engine.node.cluster.register::<Enrol>(&engine.namespaces);
+        Arc::new(Self { engine: engine.clone(), waiting: Mutex::default() })
+    }
+
+    /// Makes one attempt. It can lose a race for room without an error, so the caller must look at the outcome.
+    pub async fn enrol(self: &Arc<Self>, namespace: &str, queue: &QueueId, version: &Version) -> Result<()> {
+        let (reply, answer) = oneshot::channel();
+        let needs_task =
+            self.add(namespace, FirstPoll { queue: queue.clone(), version: version.clone(), reply });
+        if needs_task {
+            self.engine.node.supervisor.spawn(serve_namespace(self.clone(), namespace.to_owned()));
+        }
+        answer.await.map_err(|_| Error::Unavailable("the server is shutting down".into()))?
+    }
+
     /// Returns whether the namespace needs a task to serve it.
     fn add(&self, namespace: &str, poll: FirstPoll) -> bool {
-        let mut waiting = self.0.lock();
+        let mut waiting = self.waiting.lock();
         let is_idle = !waiting.contains_key(namespace);
         waiting.entry(namespace.to_owned()).or_default().push(poll);
         is_idle
@@ -111,32 +117,32 @@ impl Enrolments {
 
     /// Gives nothing once no poll waits, and the task must then end.
     fn take(&self, namespace: &str) -> Option<Vec<FirstPoll>> {
-        let mut waiting = self.0.lock();
+        let mut waiting = self.waiting.lock();
         let polls = waiting.remove(namespace).filter(|polls| !polls.is_empty())?;
         waiting.insert(namespace.to_owned(), Vec::new());
         Some(polls)
     }
 }
 
-async fn serve_namespace(frontend: Arc<Frontend>, namespace: String) {
-    while let Some(mut polls) = frontend.enrolments.take(&namespace) {
+async fn serve_namespace(enrolments: Arc<Enrolments>, namespace: String) {
+    while let Some(mut polls) = enrolments.take(&namespace) {
         polls.retain(|poll| !poll.reply.is_closed());
         let began_at = Instant::now();
-        let verdicts = enrol_all(&frontend, &namespace, &polls).await;
+        let verdicts = enrol_all(&enrolments.engine, &namespace, &polls).await;
         let verdicts = verdicts.unwrap_or_else(|error| vec![Err(error); polls.len()]);
-        let rest = (began_at.elapsed() * REST_FACTOR).min(REST_MAX);
+        let pause = (began_at.elapsed() * PAUSE_FACTOR).min(PAUSE_MAX);
         for (poll, verdict) in polls.into_iter().zip(verdicts) {
             _ = poll.reply.send(verdict);
             // Woken all at once, they would be ahead of every other call.
             tokio::task::yield_now().await;
         }
-        tokio::time::sleep(rest).await;
+        tokio::time::sleep(pause).await;
     }
 }
 
 /// Gives a verdict for each poll.
-async fn enrol_all(frontend: &Arc<Frontend>, name: &str, polls: &[FirstPoll]) -> Result<Vec<Result<()>>> {
-    let (engine, node) = (&frontend.engine, &frontend.engine.node);
+async fn enrol_all(engine: &Engine, name: &str, polls: &[FirstPoll]) -> Result<Vec<Result<()>>> {
+    let node = &engine.node;
     let registry = node.registry.snapshot();
     let namespace = registry.by_name(name)?.clone();
     let mut spares =
@@ -144,7 +150,8 @@ async fn enrol_all(frontend: &Arc<Frontend>, name: &str, polls: &[FirstPoll]) ->
 
     // Tried on a copy, since another node would not say why it refuses.
     let cx = Context::new(node.world.now(), 0, node.limits.clone(), registry, namespace.key());
-    let (mut enrolments, mut changed_queues) = (Vec::new(), BTreeSet::new());
+    let mut enrolments = Vec::new();
+    let mut changed_queues = BTreeSet::new();
     let verdicts = Namespace::clone(&namespace).edit_deployments(|deployments| {
         let try_one = |FirstPoll { queue, version, .. }: &FirstPoll| -> Result<()> {
             if deployments.has_queue(version, queue.kind, &queue.name) {
@@ -168,9 +175,11 @@ async fn enrol_all(frontend: &Arc<Frontend>, name: &str, polls: &[FirstPoll]) ->
         Ok(Vec::from_iter(polls.iter().map(try_one)))
     })?;
     if !enrolments.is_empty() {
-        node.cluster.ask(frontend, &Enrol { namespace: name.to_owned(), enrolments }).await?;
+        node.cluster.ask(&engine.namespaces, &Enrol { namespace: name.to_owned(), enrolments }).await?;
     }
-    changed_queues.into_iter().for_each(|queue| engine.dispatcher.reroute_backlog(queue));
+    for queue in changed_queues {
+        engine.dispatcher.reroute_backlog(queue);
+    }
     Ok(verdicts)
 }
 
@@ -180,10 +189,11 @@ async fn find_spares(
     namespace: &Namespace,
     wanted: Vec<&Version>,
 ) -> Result<BTreeMap<String, VecDeque<Version>>> {
-    let (mut build_ids, mut spares) = (BTreeMap::<_, BTreeSet<_>>::new(), BTreeMap::<_, VecDeque<_>>::new());
+    let mut build_ids = BTreeMap::<_, BTreeSet<_>>::new();
     for version in wanted {
         build_ids.entry(&version.deployment_name).or_default().insert(&version.build_id);
     }
+    let mut spares = BTreeMap::<_, VecDeque<_>>::new();
     for (name, build_ids) in build_ids {
         let Ok(deployment) = namespace.deployments().deployment(name) else { continue };
         let new = build_ids.iter().filter(|build_id| deployment.version(build_id).is_err()).count();
@@ -197,7 +207,7 @@ async fn find_spares(
             if build_ids.contains(&release.id.build_id) || has_pollers(engine, namespace, release).await? {
                 continue;
             }
-            match require_unused(engine, namespace, release, false).await {
+            match require_unused(engine, namespace, release).await {
                 Ok(()) => found.push_back(release.id.clone()),
                 Err(Error::Precondition(_)) => {}
                 Err(error) => return Err(error),
@@ -208,18 +218,16 @@ async fn find_spares(
 }
 
 /// The oldest version that is out of use, if a new one needs its place.
-pub(super) async fn find_spare(call: &Call, namespace: &Namespace, new: &Version) -> Result<Option<Version>> {
-    Ok(find_spares(call.engine(), namespace, vec![new]).await?.into_values().flatten().next())
+pub async fn find_spare(engine: &Engine, namespace: &Namespace, new: &Version) -> Result<Option<Version>> {
+    Ok(find_spares(engine, namespace, vec![new]).await?.into_values().flatten().next())
 }
 
-pub(super) fn make_room(
-    deployments: &mut DeploymentRegistry,
-    spare: Option<&Version>,
-    new: &Version,
-) -> Result<()> {
-    spare
-        .filter(|_| deployments.version(new).is_err())
-        .map_or(Ok(()), |it| deployments.delete_version(it, None))
+/// Deletes the spare, unless the new version exists by now.
+pub fn make_room(deployments: &mut DeploymentRegistry, spare: Option<&Version>, new: &Version) -> Result<()> {
+    match spare {
+        Some(spare) if deployments.version(new).is_err() => deployments.delete_version(spare, None),
+        _ => Ok(()),
+    }
 }
 
 #[cfg(test)]

@@ -12,55 +12,20 @@ use outlast_proto::api::{NamespaceState, ResourceExhaustedCause};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Purpose {
-    /// Never limited, or a limit that is too low could not be lifted.
-    Control,
-    /// Hands in work that is done, and that would have to be done again.
-    Report,
-    TaskPoll,
-    /// Brings a workflow nearer its end, or waits for that.
-    Finish,
-    Start,
-    Other,
-}
+use crate::method::Class;
 
-impl Purpose {
-    pub fn of(method: &str) -> Self {
-        match method {
-            "ShutdownWorker" | "StopBatchOperation" => Self::Control,
-            "GreetPeer" | "FetchMachines" | "FetchEvents" | "RelayMessage" | "ShareCatalog" => Self::Control,
-            _ if method.ends_with("Namespace") => Self::Control,
-            _ if method.starts_with("Respond") || method.starts_with("RecordActivity") => Self::Report,
-            _ if method.starts_with("Poll") && method.ends_with("TaskQueue") => Self::TaskPoll,
-            "GetWorkflowExecutionHistory"
-            | "PollActivityExecution"
-            | "PollWorkflowExecutionUpdate"
-            | "RequestCancelActivityExecution"
-            | "TerminateActivityExecution"
-            | "RequestCancelWorkflowExecution"
-            | "TerminateWorkflowExecution" => Self::Finish,
-            "StartActivityExecution" => Self::Start,
-            "StartWorkflowExecution" | "SignalWithStartWorkflowExecution" | "ExecuteMultiOperation" => {
-                Self::Start
-            }
-            _ => Self::Other,
-        }
-    }
-
-    /// In seconds of the namespace's rate.
-    fn debt_max(self) -> f64 {
-        match self {
-            Self::Control => f64::INFINITY,
-            Self::Report => 10.0,
-            Self::TaskPoll | Self::Finish => 2.0,
-            Self::Start | Self::Other => 1.0,
-        }
+/// The debt at which a call of this class is still let in, in seconds of the namespace's rate.
+fn debt_seconds_max(class: Class) -> f64 {
+    match class {
+        Class::Control => f64::INFINITY,
+        Class::Report => 10.0,
+        Class::TaskPoll | Class::Finish => 2.0,
+        Class::Start | Class::Bulky | Class::Other => 1.0,
     }
 }
 
 #[derive(Default)]
-pub struct Admission(Mutex<BTreeMap<NamespaceKey, Usage>>);
+pub struct NamespaceLimits(Mutex<BTreeMap<NamespaceKey, Usage>>);
 
 #[derive(Default)]
 struct Usage {
@@ -81,16 +46,19 @@ pub struct Pass {
     _poll: Option<Arc<()>>,
 }
 
-impl Admission {
-    pub fn admit(&self, limits: &Limits, namespace: &Namespace, purpose: Purpose) -> Result<Pass> {
-        let (name, rate, polls) =
-            (namespace.name(), namespace.calls_per_second(limits), namespace.polls(limits));
-        let is_counted_poll = purpose == Purpose::TaskPoll && polls > 0;
-        if purpose == Purpose::Start && namespace.info.state() == NamespaceState::Deprecated {
+impl NamespaceLimits {
+    pub fn admit(&self, limits: &Limits, namespace: &Namespace, class: Class) -> Result<Pass> {
+        let name = namespace.name();
+        // For either limit, zero means that there is none.
+        let rate = namespace.calls_per_second(limits);
+        let polls = namespace.polls(limits);
+        let is_counted_poll = class == Class::TaskPoll && polls > 0;
+        if class == Class::Start && namespace.info.state() == NamespaceState::Deprecated {
             return Err(Error::Precondition(format!(
                 "namespace {name} is deprecated, and starts no workflows"
             )));
-        } else if purpose == Purpose::Control || (rate == 0 && !is_counted_poll) {
+        }
+        if class == Class::Control || (rate == 0 && !is_counted_poll) {
             return Ok(Pass::default());
         }
         let mut usages = self.0.lock();
@@ -98,7 +66,8 @@ impl Admission {
         if is_counted_poll && Arc::strong_count(&usage.polls) > polls {
             let message = format!("namespace {name} has reached its limit of {polls} open polls");
             return Err(Error::Exhausted(ResourceExhaustedCause::ConcurrentLimit, message));
-        } else if rate > 0 && !usage.borrow(rate, purpose, Instant::now()) {
+        }
+        if rate > 0 && !usage.borrow(rate, class, Instant::now()) {
             let message = format!("namespace {name} has reached its limit of {rate} calls a second");
             return Err(Error::Exhausted(ResourceExhaustedCause::RpsLimit, message));
         }
@@ -111,13 +80,14 @@ impl Admission {
 }
 
 impl Usage {
-    fn borrow(&mut self, calls_per_second: usize, purpose: Purpose, now: Instant) -> bool {
+    /// Adds one call to the debt. Returns whether that was allowed.
+    fn borrow(&mut self, calls_per_second: usize, class: Class, now: Instant) -> bool {
         let rate = calls_per_second as f64;
         // A new limit starts afresh: the debt of a high one could take a low one hours.
         let debt = self.debt.as_ref().filter(|debt| debt.calls_per_second == calls_per_second);
-        let calls =
-            1.0 + debt.map_or(0.0, |debt| (debt.calls - (now - debt.at).as_secs_f64() * rate).max(0.0));
-        let is_admitted = calls <= purpose.debt_max() * rate;
+        let unpaid = debt.map_or(0.0, |debt| (debt.calls - (now - debt.at).as_secs_f64() * rate).max(0.0));
+        let calls = unpaid + 1.0;
+        let is_admitted = calls <= debt_seconds_max(class) * rate;
         if is_admitted {
             self.debt = Some(Debt { calls_per_second, calls, at: now });
         }
@@ -131,15 +101,15 @@ mod tests {
 
     use super::*;
 
-    /// Offers each method at its rate for 100 s under a limit of 100, and checks the rates let in.
+    /// Offers each class at its rate for 100 s under a limit of 100, and checks the rates let in.
     #[track_caller]
-    fn check(offered: &[(&str, u32)], admitted: &[u32]) {
+    fn check(offered: &[(Class, u32)], admitted: &[u32]) {
         let (mut usage, start, mut counts) = (Usage::default(), Instant::now(), vec![0; offered.len()]);
         for millis in 0..120_000 {
             let now = start + Duration::from_millis(millis.into());
-            for ((method, rate), count) in offered.iter().zip(&mut counts) {
+            for ((class, rate), count) in offered.iter().zip(&mut counts) {
                 // The first 20 s use up the allowance for bursts.
-                let is_in = millis % (1000 / rate) == 0 && usage.borrow(100, Purpose::of(method), now);
+                let is_in = millis % (1000 / rate) == 0 && usage.borrow(100, *class, now);
                 *count += u32::from(is_in && millis >= 20_000);
             }
         }
@@ -148,8 +118,7 @@ mod tests {
 
     #[test]
     fn calls_that_finish_work_go_before_calls_that_start_it() {
-        let (start, poll, report) =
-            ("StartWorkflowExecution", "PollActivityTaskQueue", "RespondActivityTaskCompleted");
+        let (start, poll, report) = (Class::Start, Class::TaskPoll, Class::Report);
         check(&[(start, 50), (report, 40)], &[50, 40]);
         check(&[(start, 1000)], &[100]);
         check(&[(start, 1000), (poll, 40), (report, 40)], &[20, 40, 40]);
@@ -160,7 +129,7 @@ mod tests {
     #[test]
     fn a_lowered_limit_inherits_no_debt() {
         let (mut usage, now) = (Usage::default(), Instant::now());
-        let mut burst = |rate| (0..5000).filter(|_| usage.borrow(rate, Purpose::Start, now)).count();
+        let mut burst = |rate| (0..5000).filter(|_| usage.borrow(rate, Class::Start, now)).count();
         assert_eq!([burst(1000), burst(1000), burst(3)], [1000, 0, 3]);
     }
 }

@@ -19,16 +19,21 @@ const STRAGGLERS: Duration = Duration::from_secs(2);
 /// A version that has polled this lately is in use.
 const POLLED_LATELY: Duration = Duration::from_secs(300);
 
-pub(super) async fn require_unused(
-    engine: &Engine,
-    namespace: &Namespace,
-    release: &Release,
-    skips_drainage: bool,
-) -> Result<()> {
+pub(super) async fn require_unused(engine: &Engine, namespace: &Namespace, release: &Release) -> Result<()> {
     release.require_retired()?;
-    if !skips_drainage && unneeded_since(&engine.node, namespace, release).await?.is_none() {
-        return Err(release.undeletable("is draining"));
-    } else if has_pollers(engine, namespace, release).await? {
+    require_drained(&engine.node, namespace, release).await?;
+    require_no_pollers(engine, namespace, release).await
+}
+
+pub async fn require_drained(node: &Node, namespace: &Namespace, release: &Release) -> Result<()> {
+    match unneeded_since(node, namespace, release).await? {
+        Some(_) => Ok(()),
+        None => Err(release.undeletable("is draining")),
+    }
+}
+
+pub async fn require_no_pollers(engine: &Engine, namespace: &Namespace, release: &Release) -> Result<()> {
+    if has_pollers(engine, namespace, release).await? {
         return Err(release.undeletable("has active pollers"));
     }
     Ok(())
@@ -79,7 +84,7 @@ async fn unneeded_since(node: &Node, namespace: &Namespace, release: &Release) -
 }
 
 /// Worked out when it is asked for, so it is never stale.
-pub(super) async fn drainage(
+pub async fn drainage(
     node: &Node,
     namespace: &Namespace,
     release: &Release,

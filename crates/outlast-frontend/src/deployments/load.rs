@@ -5,16 +5,15 @@ use std::sync::Arc;
 use outlast_cluster::Request;
 use outlast_core::deployment::{Version, VersionId};
 use outlast_core::{NamespaceKey, QueueId, Result};
+use outlast_history::Node;
 use outlast_proto::api::TaskQueueType;
 use outlast_proto::api::describe_worker_deployment_version_response::VersionTaskQueue;
 use prost::Message;
 
-use crate::Frontend;
-use crate::call::Call;
-use crate::calls::queues::stats;
+use crate::queue_stats::{QueueStats, queue_stats};
 
 #[derive(Message)]
-pub(super) struct Measure {
+pub struct Measure {
     #[prost(int64, tag = 1)]
     namespace: i64,
     #[prost(enumeration = "TaskQueueType", tag = 2)]
@@ -27,28 +26,28 @@ pub(super) struct Measure {
 
 impl Request for Measure {
     const METHOD: &str = "Measure";
-    type Service = Frontend;
+    type Service = Node;
     type Reply = VersionTaskQueue;
 
-    async fn serve(&self, frontend: &Arc<Frontend>) -> Result<VersionTaskQueue> {
+    async fn serve(&self, node: &Arc<Node>) -> Result<VersionTaskQueue> {
         let queue =
             QueueId { namespace: NamespaceKey(self.namespace), kind: self.kind(), name: self.name.clone() };
-        frontend.engine.node.cluster.require(queue.shard())?;
-        let (total, by_priority_level) =
-            stats(&frontend.engine.node, &queue, Some(VersionId(self.version_id))).await?;
-        let stats_by_priority_key = by_priority_level.into_iter().collect();
+        node.cluster.require(queue.shard())?;
+        let QueueStats { total, by_priority_level } =
+            queue_stats(node, &queue, Some(VersionId(self.version_id))).await?;
+
         Ok(VersionTaskQueue {
             name: queue.name,
             r#type: self.kind,
             stats: Some(total),
-            stats_by_priority_key,
+            stats_by_priority_key: by_priority_level,
         })
     }
 }
 
-pub(super) async fn measure(call: &Call, queue: QueueId, version: &Version) -> Result<VersionTaskQueue> {
+pub async fn measure(node: &Arc<Node>, queue: QueueId, version: &Version) -> Result<VersionTaskQueue> {
     let VersionId(version_id) = VersionId::of(Some(version));
     let request =
         Measure { namespace: queue.namespace.0, kind: queue.kind.into(), name: queue.name, version_id };
-    call.node().cluster.ask(&call.frontend, &request).await
+    node.cluster.ask(node, &request).await
 }
