@@ -1,4 +1,45 @@
 //! Keeps caps exact when tasks start on another node than their queue's.
+//!
+//! # Invariant
+//!
+//! No start takes a queue, or one of its fairness keys, past its cap on concurrency permits.
+//!
+//! Only the store knows how many permits are taken. A queue counts them there, subtracts that and its own
+//! starts under way from the cap, and starts no more tasks than are left until it counts again. This is exact
+//! if **every start that can still land after the count began is one that the queue knows to be under way.**
+//! The fence makes that true. Without it, a queue would not know of:
+//!
+//! - the starts that its last owner asked for, before the queue's shard moved;
+//! - eager starts on other nodes, which ask no queue for as long as they know of no cap;
+//! - a start that it asked for itself, and gave up on for want of an answer.
+//!
+//! # Sequence
+//!
+//! 1. The queue's node raises its *generation* after each event that can cause such a start: a rebalance, a
+//!    change to any namespace, and a remote start that goes unanswered.
+//! 2. Each remote start carries a [`FencingToken`], which is the asking node's id and generation. In the step
+//!    that would start a task that takes a permit, [`Fence::admit_start`] refuses a token whose node does not own
+//!    the queue, or whose generation is below that node's *floor*.
+//! 3. Before each count, matching calls [`Fence::fence_starts`]. If the generation has risen since the last
+//!    time, that sends the token to every history node, until the node answers or leaves the shard map.
+//! 4. A history node reads a shard map as new as the sender's, as for any request, and reads the namespaces. It
+//!    raises the sender's floor. It then waits until every start that it has admitted or made eagerly is
+//!    committed or has failed, and answers.
+//! 5. The queue counts. Each earlier start is now either in the store, or refused for good.
+//!
+//! A refused start changes nothing. Its task is offered again a second later, with a current token.
+//!
+//! # After a crash
+//!
+//! Nothing of this protocol is stored.
+//!
+//! | Who dies, and when | What follows |
+//! |---|---|
+//! | The queue's node, at any point | Its starts may still be on their way. The next owner gets the queue in a rebalance, so it fences before its first count. Step 4 waits for the dead node's starts that were admitted, and step 2 refuses the rest. |
+//! | A history node, before it commits a start | The start is unanswered, so the queue raises its generation. The task keeps its backlog row, and the entity's next node starts it. |
+//! | A history node, after the commit and before its answer | The queue raises its generation, and its next count includes the permit. No worker has the task, so it times out like any that is lost. |
+//! | A history node, during step 4 | The queue asks again until the node leaves the shard map. By then the node's lease has been revoked, which waits for its commit under way and refuses later ones. Queues that need a count wait meanwhile. |
+//! | A history node, after step 4 | It comes back with no floors, but under a new id. Requests that were sent to its old id are refused. |
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -1,4 +1,37 @@
 //! Tells task queues of the backlog rows and permits that commits have changed, on whichever node they are.
+//!
+//! # Invariant
+//!
+//! After a commit adds a backlog row or frees a concurrency permit, the queue's owner **either gets the event,
+//! or is told to read the store again.** So no task is left waiting, though no queue ever polls the store.
+//!
+//! The store is the truth, and an event is only a hint. A queue may offer a task that is gone, since the task's
+//! owner decides whether it starts. A freed permit only prompts a count, so no event can break a cap.
+//!
+//! # Sequence
+//!
+//! 1. A step commits. The committer then calls [`QueueNotifier::notify`] with each of its events, in order.
+//! 2. If this node has the queue, matching hears at once. Otherwise the event joins the next [`Batch`] for the
+//!    queue's owner.
+//! 3. One task for each receiving node sends that node's batches, one at a time, each with a higher serial.
+//! 4. The receiver applies the events. It *invalidates* its queues, which makes them read the store, if the
+//!    batch is marked incomplete, comes after one with a higher serial, or is from a node that has left.
+//! 5. The reply names the new workflow tasks whose queues nobody polls, so that a run need not wait out the
+//!    timeout of its sticky queue.
+//!
+//! # After a crash, or any other loss
+//!
+//! Nothing of this protocol is stored, and no event is sent twice.
+//!
+//! | What happens | What follows |
+//! |---|---|
+//! | The sender dies after step 1 or 2 | It leaves the shard map. Every node sees that as a rebalance, and invalidates its queues. |
+//! | A batch is not answered | It is dropped, and the next batch is marked incomplete. That goes on until one is answered, or the receiver leaves the shard map. |
+//! | The dropped batch arrives after all | If it was overtaken, its serial shows that, and the receiver invalidates. |
+//! | The receiver dies | Its queues go to other nodes, which begin by reading the store. |
+//! | The queue has moved, and the sender has yet to hear | The event goes to the wrong node. When the sender hears of the rebalance, it sends every matching node a batch marked incomplete. |
+//! | More than [`EVENTS_MAX`] events wait for one node | The rest are dropped, and the batch is marked incomplete. |
+//! | A commit is in doubt | Its events are never sent, though its rows may have landed. The node invalidates its own queues, and sends every matching node a batch marked incomplete. |
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
