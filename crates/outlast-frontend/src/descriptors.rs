@@ -42,20 +42,21 @@ pub fn path(method: &MethodDescriptor) -> String {
 
 /// Of an encoded `HistoryEvent`, at any depth. Fields that Temporal has retired do not count.
 pub fn has_unknown_fields(event: &[u8]) -> bool {
-    fn is_strange(value: &Value) -> bool {
-        match value {
-            Value::Message(it) => {
-                let kind = it.descriptor();
-                let is_retired = |number| kind.reserved_ranges().any(|range| range.contains(&number));
-                it.unknown_fields().any(|field| !is_retired(field.number()))
-                    || it.fields().any(|(_, it)| is_strange(it))
-            }
-            Value::List(values) => values.iter().any(is_strange),
-            Value::Map(entries) => entries.values().any(is_strange),
-            _ => false,
+    DynamicMessage::decode(history_event(), event).is_ok_and(|event| holds_unknown(&Value::Message(event)))
+}
+
+fn holds_unknown(value: &Value) -> bool {
+    match value {
+        Value::Message(message) => {
+            let kind = message.descriptor();
+            let is_retired = |number| kind.reserved_ranges().any(|range| range.contains(&number));
+            message.unknown_fields().any(|field| !is_retired(field.number()))
+                || message.fields().any(|(_, value)| holds_unknown(value))
         }
+        Value::List(values) => values.iter().any(holds_unknown),
+        Value::Map(entries) => entries.values().any(holds_unknown),
+        _ => false,
     }
-    DynamicMessage::decode(history_event(), event).is_ok_and(|event| is_strange(&Value::Message(event)))
 }
 
 pub fn history_event() -> MessageDescriptor {

@@ -57,6 +57,7 @@ impl Listener {
                 }
             });
         }
+        // Closes the socket, so that new clients go to another node.
         drop(self);
         connections.close();
         connections.wait().await;

@@ -23,8 +23,8 @@ use tonic::Code;
 /// Only methods that are served have names, so this is never reached.
 const METHODS_MAX: usize = 500;
 const NAMED_QUEUES_MAX: usize = 100;
-/// A backlog is counted row by row. After a count, the store has a rest this many times as long.
-const REST_FACTOR: u32 = 20;
+/// A backlog is counted row by row. After a count, the next one waits this many times as long.
+const PAUSE_FACTOR: u32 = 20;
 /// A scrape waits no longer for a count, and shows the one before.
 const COUNT_WAIT: Duration = Duration::from_secs(2);
 
@@ -42,7 +42,8 @@ pub struct Metrics {
 impl Default for Metrics {
     fn default() -> Self {
         let mut registry = Registry::default();
-        let (all, times) = (&mut registry, Histograms::new_with_constructor(seconds));
+        let all = &mut registry;
+        let times = Histograms::new_with_constructor(seconds);
         Self {
             methods: Names::new("method", METHODS_MAX),
             requests: register(all, "requests", "Calls answered", Family::default()),
@@ -71,28 +72,36 @@ impl Metrics {
     }
 
     pub async fn page(&self, engine: &Engine, replicator: &Replicator) -> String {
+        self.refresh_backlog(engine).await;
         let node = &engine.node;
-        let count_at = self.count_at.clone().try_lock_owned().ok();
-        if let Some(mut count_at) = count_at.filter(|at| **at <= Instant::now()) {
-            let (counted, backlog, began_at) = (engine.clone(), self.backlog.clone(), Instant::now());
-            node.supervisor.spawn(async move {
-                // A store that fails is in the log already. Old figures would hide it.
-                let count = count_backlog(&counted).await.unwrap_or_default();
-                *backlog.lock() = count;
-                *count_at = Instant::now() + began_at.elapsed() * REST_FACTOR;
-            });
-            _ = tokio::time::timeout(COUNT_WAIT, self.count_at.lock()).await;
-        }
-        let (mut text, backlog) = (String::new(), self.backlog.lock());
+        let backlog = self.backlog.lock();
+        let mut text = String::new();
         let all = [&self.registry, node.metrics.registry(), &backlog, &replication(node, replicator)];
         let written = all.into_iter().try_for_each(|registry| encode_registry(&mut text, registry));
         written.and_then(|()| encode_eof(&mut text)).expect("a string takes any text");
         text
     }
+
+    /// Counts the backlog again, unless a count is under way or was made too lately.
+    async fn refresh_backlog(&self, engine: &Engine) {
+        let count_at = self.count_at.clone().try_lock_owned().ok();
+        let Some(mut count_at) = count_at.filter(|at| **at <= Instant::now()) else { return };
+        let (counted, backlog) = (engine.clone(), self.backlog.clone());
+        let began_at = Instant::now();
+        engine.node.supervisor.spawn(async move {
+            // A store that fails is in the log already. Old figures would hide it.
+            let count = count_backlog(&counted).await.unwrap_or_default();
+            *backlog.lock() = count;
+            *count_at = Instant::now() + began_at.elapsed() * PAUSE_FACTOR;
+        });
+        // The lock comes free when the count is done.
+        _ = tokio::time::timeout(COUNT_WAIT, self.count_at.lock()).await;
+    }
 }
 
 fn replication(node: &Node, replicator: &Replicator) -> Registry {
-    let (mut registry, namespaces) = (Registry::default(), node.registry.snapshot());
+    let mut registry = Registry::default();
+    let namespaces = node.registry.snapshot();
     let lags = Family::<_, Gauge<f64, AtomicU64>>::default();
     let lags = register(&mut registry, "replication_lag_seconds", "How far the standby is behind", lags);
     for (key, lag) in replicator.lags() {
@@ -102,26 +111,28 @@ fn replication(node: &Node, replicator: &Replicator) -> Registry {
     }
     let diverged =
         register(&mut registry, "diverged_namespaces", "Keep what a failover lost", Gauge::<i64>::default());
-    diverged.set(namespaces.iter().filter(|it| it.replication_role() == ReplicationRole::Diverged).count() as i64);
+    let roles = namespaces.iter().map(|namespace| namespace.replication_role());
+    diverged.set(roles.filter(|role| *role == ReplicationRole::Diverged).count() as i64);
     registry
 }
 
 /// Of the queues that this node owns. The longest have their names, and the rest are summed under none.
 async fn count_backlog(engine: &Engine) -> Result<Registry> {
     let node = &engine.node;
-    let (mut registry, mut queues) = (Registry::default(), Vec::new());
-    for queue in
-        engine.dispatcher.queues_in_use().await?.into_iter().filter(|it| node.cluster.holds(it.shard()))
-    {
-        let priority_levels = node.matching.backlog_size(&queue, node.world.now()).await?;
-        let oldest = priority_levels.iter().map(|priority_level| priority_level.oldest).min();
-        queues.extend(
-            oldest.map(|oldest| {
-                (Reverse(priority_levels.iter().map(|it| it.count).sum::<u64>()), oldest, queue)
-            }),
-        );
+    let mut queues = Vec::new();
+    for queue in engine.dispatcher.queues_in_use().await? {
+        if !node.cluster.holds(queue.shard()) {
+            continue;
+        }
+        let levels = node.matching.backlog_size(&queue, node.world.now()).await?;
+        if let Some(oldest) = levels.iter().map(|level| level.oldest).min() {
+            let count: u64 = levels.iter().map(|level| level.count).sum();
+            queues.push((Reverse(count), oldest, queue));
+        }
     }
     queues.sort();
+
+    let mut registry = Registry::default();
     let tasks = register(&mut registry, "backlog_tasks", "Tasks that wait", Family::<_, Gauge>::default());
     let ages = Family::<_, Gauge<f64, AtomicU64>>::default();
     let ages = register(&mut registry, "backlog_age_seconds", "The oldest one's wait", ages);
@@ -140,13 +151,9 @@ async fn count_backlog(engine: &Engine) -> Result<Registry> {
     }
     for (place, (Reverse(count), oldest, queue)) in queues.into_iter().enumerate() {
         let namespace = namespaces.by_key(queue.namespace).map_or("", |namespace| namespace.name());
-        add(
-            namespace,
-            queue.kind,
-            if place < NAMED_QUEUES_MAX { queue.split().1 } else { "" },
-            count,
-            now - oldest,
-        );
+        let (_, name) = queue.split();
+        let label = if place < NAMED_QUEUES_MAX { name } else { "" };
+        add(namespace, queue.kind, label, count, now - oldest);
     }
     Ok(registry)
 }

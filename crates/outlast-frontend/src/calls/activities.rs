@@ -33,6 +33,7 @@ struct Subject {
     identity: String,
 }
 
+/// Each request has its own type for the same fields.
 macro_rules! by_token {
     ($call:ident, $request:ident) => {{
         let token = $call.token(&$request.namespace, &$request.task_token, TaskKind::Activity)?;
@@ -67,8 +68,8 @@ impl Subject {
         };
         if owner == OwnerKind::Standalone {
             let standalones = &call.engine().standalones;
-            let step = standalones.on(namespace, activity_id, &execution.run_id, |it, cx| {
-                it.report(cx, &activity, report, &identity)
+            let step = standalones.on(namespace, activity_id, &execution.run_id, |standalone, cx| {
+                standalone.report(cx, &activity, report, &identity)
             });
             return Box::pin(step).await;
         }
@@ -89,7 +90,8 @@ impl Subject {
 
     /// For the calls whose response is empty.
     async fn finish<R: Default>(self, call: &Call, report: ActivityReport) -> Result<R> {
-        self.report(call, report).await.map(|_| R::default())
+        self.report(call, report).await?;
+        Ok(R::default())
     }
 }
 
@@ -191,7 +193,8 @@ async fn change(
 async fn pause(call: Call, request: PauseActivityRequest) -> Result<PauseActivityResponse> {
     let selector = selector!(pause_activity_request, request.activity);
     let pause = ActivityChange::Pause { identity: request.identity, reason: request.reason };
-    change(call, request.namespace, request.execution, selector, pause).await.map(|_| Default::default())
+    change(call, request.namespace, request.execution, selector, pause).await?;
+    Ok(Default::default())
 }
 
 async fn unpause(call: Call, request: UnpauseActivityRequest) -> Result<UnpauseActivityResponse> {
@@ -201,7 +204,8 @@ async fn unpause(call: Call, request: UnpauseActivityRequest) -> Result<UnpauseA
         clears_heartbeat: request.reset_heartbeat,
         jitter: request.jitter,
     };
-    change(call, request.namespace, request.execution, selector, unpause).await.map(|_| Default::default())
+    change(call, request.namespace, request.execution, selector, unpause).await?;
+    Ok(Default::default())
 }
 
 async fn reset(call: Call, request: ResetActivityRequest) -> Result<ResetActivityResponse> {
@@ -212,7 +216,8 @@ async fn reset(call: Call, request: ResetActivityRequest) -> Result<ResetActivit
         restores_options: request.restore_original_options,
         jitter: request.jitter,
     };
-    change(call, request.namespace, request.execution, selector, reset).await.map(|_| Default::default())
+    change(call, request.namespace, request.execution, selector, reset).await?;
+    Ok(Default::default())
 }
 
 async fn set_options(

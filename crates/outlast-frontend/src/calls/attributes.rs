@@ -47,7 +47,7 @@ async fn list(call: Call, request: ListSearchAttributesRequest) -> Result<ListSe
     })
 }
 
-/// It names no namespace, so it can show no custom attribute.
+/// The request names no namespace, so the answer can show no custom attribute.
 async fn get(_: Call, _: GetSearchAttributesRequest) -> Result<GetSearchAttributesResponse> {
     Ok(GetSearchAttributesResponse { keys: built_in() })
 }

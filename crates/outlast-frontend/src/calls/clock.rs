@@ -1,4 +1,6 @@
-//! `TestService`, with which tests steer a clock that skips. Any other server refuses it.
+//! `TestService`, with which tests control a clock that skips. Any other server refuses it.
+
+use std::sync::Arc;
 
 use outlast_core::{Error, Result, Time, validate};
 use outlast_history::TimeSkippingClock;
@@ -55,7 +57,7 @@ pub fn declare(routes: &mut Routes) {
 
 fn skipping_clock(call: &Call) -> Result<&TimeSkippingClock> {
     let refusal = || Error::Unimplemented("time skips only on a test server, which is `outlast PORT`".into());
-    call.node().world.skipping_clock().map(|skipping_clock| &**skipping_clock).ok_or_else(refusal)
+    call.node().world.skipping_clock().map(Arc::as_ref).ok_or_else(refusal)
 }
 
 async fn lock(call: Call, _: LockTimeSkippingRequest) -> Result<LockTimeSkippingResponse> {
@@ -69,25 +71,23 @@ async fn unlock(call: Call, _: UnlockTimeSkippingRequest) -> Result<UnlockTimeSk
 }
 
 async fn sleep(call: Call, request: SleepRequest) -> Result<SleepResponse> {
-    let skipping_clock = skipping_clock(&call)?;
-    skipping_clock
-        .sleep_until(skipping_clock.time() + validate::duration("duration", request.duration)?)
-        .await;
+    let clock = skipping_clock(&call)?;
+    clock.sleep_until(clock.time() + validate::duration("duration", request.duration)?).await;
     Ok(Default::default())
 }
 
 async fn sleep_until(call: Call, request: SleepUntilRequest) -> Result<SleepResponse> {
-    let skipping_clock = skipping_clock(&call)?;
+    let clock = skipping_clock(&call)?;
     let end = request.timestamp.ok_or_else(|| Error::invalid("timestamp is not set"))?;
-    skipping_clock.sleep_until(Time::from(end).min(Time::MAX)).await;
+    clock.sleep_until(Time::from(end).min(Time::MAX)).await;
     Ok(Default::default())
 }
 
 async fn skip(call: Call, request: SleepRequest) -> Result<SleepResponse> {
-    let (skipping_clock, duration) =
-        (skipping_clock(&call)?, validate::duration("duration", request.duration)?);
+    let clock = skipping_clock(&call)?;
+    let duration = validate::duration("duration", request.duration)?;
     // However busy the engine is, it takes no longer than a real sleep.
-    _ = tokio::time::timeout(duration, skipping_clock.skip(&call.node().matching, duration)).await;
+    _ = tokio::time::timeout(duration, clock.skip(&call.node().matching, duration)).await;
     Ok(Default::default())
 }
 

@@ -27,17 +27,17 @@ pub fn declare(routes: &mut Routes) {
 async fn credentials(call: Call, request: CredentialsRequest) -> Result<CredentialsResponse> {
     let security = call.backend().security();
     if security.is_none() && call.caller().via.is_empty() {
-        // Or anyone could leave a key behind, for when the server is secured.
+        // Otherwise anyone could leave a key behind, for when the server is secured.
         return Err(Error::Precondition("this server checks no credentials; see `outlast secure`".into()));
     }
-    let first = security.and_then(|security| security.first_key.as_ref());
+    let first_key = security.and_then(|security| security.first_key.as_ref());
     let revoked_name = request.revoke.clone();
     let revokes =
         revoked_name.is_some() || request.rotate.as_ref().is_some_and(|it| span(it.overlap).is_zero());
     let edit = call.engine().namespaces.edit_cluster(|cx, cluster| {
         let credentials = &mut cluster.credentials;
         if let Some(name) = &request.revoke {
-            credentials.revoke(name, first, cx.now)?;
+            credentials.revoke(name, first_key, cx.now)?;
         }
         if let Some(new) = request.add {
             credentials.add(new, cx.now)?;
@@ -47,10 +47,10 @@ async fn credentials(call: Call, request: CredentialsRequest) -> Result<Credenti
         }
         let mut resumed = request.resume;
         if request.resumes_all {
-            resumed.extend(credentials.list(first).into_iter().map(|credential| credential.name));
+            resumed.extend(credentials.list(first_key).into_iter().map(|credential| credential.name));
         }
-        credentials.resume(&resumed, first)?;
-        Ok(credentials.list(first))
+        credentials.resume(&resumed, first_key)?;
+        Ok(credentials.list(first_key))
     });
     let credentials = edit.await?;
     let exchange = match security {
@@ -69,7 +69,7 @@ async fn credentials(call: Call, request: CredentialsRequest) -> Result<Credenti
 async fn sync_revocations(call: Call, request: SyncRevocationsRequest) -> Result<SyncRevocationsResponse> {
     match call.backend().security() {
         Some(security) => security.revocations.answer_peer(request, security.first_key.as_ref()).await,
-        // Or anyone could bar a key, for when the server is secured.
+        // Otherwise anyone could bar a key, for when the server is secured.
         None => Ok(SyncRevocationsResponse::default()),
     }
 }

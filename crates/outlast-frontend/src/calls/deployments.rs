@@ -55,7 +55,9 @@ async fn edit<T: Send>(
     namespace: &Namespace,
     edit: impl FnOnce(&Context, &mut DeploymentRegistry) -> Result<T> + Send,
 ) -> Result<T> {
-    let edit = |cx: &Context, it: &mut Namespace| it.edit_deployments(|deployments| edit(cx, deployments));
+    let edit = |cx: &Context, namespace: &mut Namespace| {
+        namespace.edit_deployments(|deployments| edit(cx, deployments))
+    };
     call.engine().namespaces.edit(namespace.name(), edit).await
 }
 
@@ -85,8 +87,8 @@ async fn describe(
     request: DescribeWorkerDeploymentRequest,
 ) -> Result<DescribeWorkerDeploymentResponse> {
     let namespace = call.namespace(&request.namespace)?;
-    let (deployment, mut summaries) =
-        (namespace.deployments().deployment(&request.deployment_name)?, Vec::new());
+    let deployment = namespace.deployments().deployment(&request.deployment_name)?;
+    let mut summaries = Vec::new();
     for release in deployment.versions.iter().rev() {
         summaries.push(summary(&call, &namespace, release).await?);
     }
@@ -98,8 +100,8 @@ async fn describe(
 }
 
 async fn list(call: Call, request: ListWorkerDeploymentsRequest) -> Result<ListWorkerDeploymentsResponse> {
-    let (namespace, mut response) =
-        (call.namespace(&request.namespace)?, ListWorkerDeploymentsResponse::default());
+    let namespace = call.namespace(&request.namespace)?;
+    let mut response = ListWorkerDeploymentsResponse::default();
     let rows =
         usize::try_from(request.page_size).ok().filter(|it| (1..PAGE_MAX).contains(it)).unwrap_or(PAGE_MAX);
     let from = String::from_utf8(request.next_page_token)
@@ -154,13 +156,15 @@ macro_rules! promote {
     }};
 }
 
+/// Gives the routing as it was before, and the new conflict token.
 async fn promote(
     call: &Call,
     name: &str,
     promotion: Promotion,
     ignores_queues: bool,
 ) -> Result<(RoutingConfig, Vec<u8>)> {
-    let (namespace, mut spare) = (call.namespace(name)?, None);
+    let namespace = call.namespace(name)?;
+    let mut spare = None;
     let deployment = namespace.deployments().deployment(&promotion.deployment).ok();
     if let Some((deployment, version)) = deployment.zip(promotion.version.as_ref()) {
         let is_known = promotion.creates || deployment.version(&version.build_id).is_ok();
@@ -173,11 +177,13 @@ async fn promote(
         }
     }
     // Only a partial ramp leaves tasks for one version behind those for another.
-    let is_partial = promotion.percentage.is_some_and(|it| 0.0 < it && it < 100.0);
+    let is_partial = promotion.percentage.is_some_and(|percentage| 0.0 < percentage && percentage < 100.0);
     let ramped = promotion.version.as_ref().and_then(|it| namespace.deployments().version(it).ok());
     let ramped = ramped.or(deployment.and_then(Deployment::current)).filter(|_| is_partial);
     let change = edit(call, &namespace, |cx, deployments| {
-        promotion.version.iter().try_for_each(|new| make_room(deployments, spare.as_ref(), new))?;
+        if let Some(new) = &promotion.version {
+            make_room(deployments, spare.as_ref(), new)?;
+        }
         deployments.promote(cx, promotion)
     });
     let changed = change.await?;
@@ -194,7 +200,8 @@ async fn require_queues(
     deployment: &Deployment,
     new: &Version,
 ) -> Result<()> {
-    let (Some(current), deployments) = (deployment.current(), namespace.deployments()) else { return Ok(()) };
+    let Some(current) = deployment.current() else { return Ok(()) };
+    let deployments = namespace.deployments();
     for queue in queues(namespace, current) {
         let routed = deployments
             .route(queue.kind, &queue.name)
@@ -256,8 +263,8 @@ async fn create_version(
     call: Call,
     request: CreateWorkerDeploymentVersionRequest,
 ) -> Result<CreateWorkerDeploymentVersionResponse> {
-    let (namespace, version) =
-        (call.namespace(&request.namespace)?, required(request.deployment_version, "")?);
+    let namespace = call.namespace(&request.namespace)?;
+    let version = required(request.deployment_version, "")?;
     if request.compute_config.is_some_and(|config| !config.scaling_groups.is_empty()) {
         return Err(Error::Unimplemented(
             "compute_config is not supported: Outlast launches no workers".into(),
@@ -268,7 +275,8 @@ async fn create_version(
         make_room(deployments, spare.as_ref(), &version)?;
         deployments.create_version(cx, &version, request.identity, request.request_id)
     });
-    create.await.map(|()| Default::default())
+    create.await?;
+    Ok(Default::default())
 }
 
 #[expect(deprecated, reason = "clients still name a version in a string")]
@@ -281,9 +289,10 @@ async fn describe_version(
         namespace.deployments().version(&required(request.deployment_version, &request.version)?)?;
     let mut version_task_queues = Vec::new();
     for queue in queues(&namespace, release) {
-        version_task_queues.push(match request.report_task_queue_stats {
-            true => measure(call.node(), queue, &release.id).await?,
-            false => VersionTaskQueue { name: queue.name, r#type: queue.kind.into(), ..Default::default() },
+        version_task_queues.push(if request.report_task_queue_stats {
+            measure(call.node(), queue, &release.id).await?
+        } else {
+            VersionTaskQueue { name: queue.name, r#type: queue.kind.into(), ..Default::default() }
         });
     }
     let worker_deployment_version_info =

@@ -19,7 +19,10 @@ pub fn declare(routes: &mut Routes) {
 
 async fn namespace(call: Call, request: ImportNamespaceRequest) -> Result<()> {
     let known = call.namespace(&request.namespace)?;
-    call.engine().namespaces.edit(known.name(), |_, it| it.add_former_id(&request.former_id)).await
+    call.engine()
+        .namespaces
+        .edit(known.name(), |_, namespace| namespace.add_former_id(&request.former_id))
+        .await
 }
 
 async fn run(call: Call, request: ImportRunRequest) -> Result<ImportRunResponse> {

@@ -29,22 +29,24 @@ async fn register(call: Call, mut request: RegisterNamespaceRequest) -> Result<R
     let archive = &call.system().archive;
     archive.approve(request.history_archival_state(), &mut request.history_archival_uri, "")?;
     archive.approve(request.visibility_archival_state(), &mut request.visibility_archival_uri, "")?;
-    let (active_cluster_name, clusters) = (request.active_cluster_name.clone(), request.clusters.clone());
-    let replication = NamespaceReplicationConfig { active_cluster_name, clusters, state: 0 };
+    let replication = NamespaceReplicationConfig {
+        active_cluster_name: request.active_cluster_name.clone(),
+        clusters: request.clusters.clone(),
+        state: ReplicationState::Unspecified.into(),
+    };
     let has_standby = call.replicator().vet(&replication)?.is_some_and(|peer| !peer.is_empty());
     require!(
         ["", call.replicator().cluster_name()].contains(&&*replication.active_cluster_name),
         "a namespace is registered on its active cluster"
     );
-    let (namespace, promote_namespace) = (request.namespace.clone(), request.is_global_namespace);
+    let namespace = request.namespace.clone();
+    let promote_namespace = request.is_global_namespace;
     call.engine().namespaces.register(request).await?;
     if promote_namespace || has_standby {
         let replication_config = Some(replication);
-        update(
-            call,
-            UpdateNamespaceRequest { namespace, promote_namespace, replication_config, ..Default::default() },
-        )
-        .await?;
+        let promotion =
+            UpdateNamespaceRequest { namespace, promote_namespace, replication_config, ..Default::default() };
+        update(call, promotion).await?;
     }
     Ok(Default::default())
 }
@@ -117,9 +119,12 @@ async fn delete(call: Call, request: DeleteNamespaceRequest) -> Result<DeleteNam
             return Err(Error::Precondition(message));
         }
         cx.registry.endpoints().require_no_target_in(target.key())?;
-        // Another may have taken its name in the meantime.
-        let is_same = namespace.key() == target.key();
-        is_same.then(|| namespace.delete(cx)).ok_or_else(|| Error::NamespaceNotFound(target.id().to_owned()))
+        // Another namespace may have taken the name in the meantime.
+        if namespace.key() != target.key() {
+            return Err(Error::NamespaceNotFound(target.id().to_owned()));
+        }
+        namespace.delete(cx);
+        Ok(())
     });
     delete.await?;
     call.backend().namespace_limits.forget(target.key());
@@ -140,9 +145,7 @@ fn by_name_or_id(call: &Call, name: &str, id: &str) -> Result<Arc<Namespace>> {
 }
 
 async fn list(call: Call, request: ListNamespacesRequest) -> Result<ListNamespacesResponse> {
-    let most = call.limits().list_page_rows.max(1);
-    let count =
-        usize::try_from(request.page_size).ok().filter(|count| (1..most).contains(count)).unwrap_or(most);
+    let count = call.node().search.page_rows(request.page_size);
     let registry = call.registry();
     let mut rest = registry
         .iter()
@@ -160,14 +163,14 @@ fn replication(here: &str, namespace: &Namespace) -> NamespaceReplicationConfig 
     names.sort();
     let cluster =
         |name: &str| ClusterReplicationConfig { cluster_name: name.to_owned(), ..Default::default() };
-    let is_in_handover = namespace.replication_role() == ReplicationRole::Handover;
+    let role = namespace.replication_role();
+    let active = if role == ReplicationRole::Standby { peer.unwrap_or(here) } else { here };
+    let state =
+        if role == ReplicationRole::Handover { ReplicationState::Handover } else { ReplicationState::Normal };
     NamespaceReplicationConfig {
-        active_cluster_name: peer
-            .filter(|_| namespace.replication_role() == ReplicationRole::Standby)
-            .unwrap_or(here)
-            .to_owned(),
+        active_cluster_name: active.to_owned(),
         clusters: names.into_iter().map(cluster).collect(),
-        state: if is_in_handover { ReplicationState::Handover } else { ReplicationState::Normal }.into(),
+        state: state.into(),
     }
 }
 

@@ -26,23 +26,25 @@ pub fn declare(routes: &mut Routes) {
 
 fn approve(call: &Call, spec: Option<EndpointSpec>) -> Result<EndpointSpec> {
     let spec = spec.ok_or_else(|| Error::invalid("spec is not set"))?;
-    if let Some(endpoint_target::Variant::External(it)) =
+    if let Some(endpoint_target::Variant::External(external)) =
         spec.target.as_ref().and_then(|it| it.variant.as_ref())
     {
-        call.workflows().approve_endpoint_url(&it.url)?;
+        call.workflows().approve_endpoint_url(&external.url)?;
     }
     Ok(spec)
 }
 
 async fn create(call: Call, request: CreateNexusEndpointRequest) -> Result<CreateNexusEndpointResponse> {
-    let (spec, secret) = (approve(&call, request.spec)?, [(); 2].map(|()| call.node().world.entropy()));
+    let spec = approve(&call, request.spec)?;
+    let secret = [call.node().world.entropy(), call.node().world.entropy()];
     let edit =
         call.engine().namespaces.edit_cluster(|cx, cluster| cluster.endpoints.create(cx, spec, secret));
     Ok(CreateNexusEndpointResponse { endpoint: Some(edit.await?) })
 }
 
 async fn update(call: Call, request: UpdateNexusEndpointRequest) -> Result<UpdateNexusEndpointResponse> {
-    let (spec, id, version) = (approve(&call, request.spec)?, request.id, request.version);
+    let UpdateNexusEndpointRequest { id, version, spec } = request;
+    let spec = approve(&call, spec)?;
     let edit =
         call.engine().namespaces.edit_cluster(|cx, cluster| cluster.endpoints.update(cx, &id, version, spec));
     Ok(UpdateNexusEndpointResponse { endpoint: Some(edit.await?) })
@@ -55,8 +57,9 @@ async fn delete(call: Call, request: DeleteNexusEndpointRequest) -> Result<Delet
 }
 
 async fn get(call: Call, request: GetNexusEndpointRequest) -> Result<GetNexusEndpointResponse> {
-    let endpoint = call.registry().endpoints().find(&request.id)?.1.clone();
-    Ok(GetNexusEndpointResponse { endpoint: Some(endpoint) })
+    let registry = call.registry();
+    let (_, endpoint) = registry.endpoints().find(&request.id)?;
+    Ok(GetNexusEndpointResponse { endpoint: Some(endpoint.clone()) })
 }
 
 async fn list(call: Call, request: ListNexusEndpointsRequest) -> Result<ListNexusEndpointsResponse> {
@@ -84,21 +87,29 @@ async fn task_completed(
         _ => None,
     };
     let outcome = start.map(|start| match start {
-        Start::SyncSuccess(it) => Outcome { links: it.links, ..Outcome::success(it.payload) },
-        Start::AsyncSuccess(it) => {
-            let token = if it.operation_token.is_empty() { it.operation_id } else { it.operation_token };
-            Outcome { links: it.links, ..Outcome::running(token) }
+        Start::SyncSuccess(success) => Outcome { links: success.links, ..Outcome::success(success.payload) },
+        Start::AsyncSuccess(started) => {
+            let token = if started.operation_token.is_empty() {
+                started.operation_id
+            } else {
+                started.operation_token
+            };
+            Outcome { links: started.links, ..Outcome::running(token) }
         }
-        Start::Failure(it) => {
-            Outcome::unsuccessful(matches!(it.failure_info, Some(FailureInfo::CanceledFailureInfo(_))), it)
+        Start::Failure(failure) => {
+            let is_canceled = matches!(failure.failure_info, Some(FailureInfo::CanceledFailureInfo(_)));
+            Outcome::unsuccessful(is_canceled, failure)
         }
-        Start::OperationError(it) => {
-            let failure = failures::from_message(it.failure.unwrap_or_default());
-            Outcome::unsuccessful(it.operation_state == "canceled", failure)
+        Start::OperationError(error) => {
+            let is_canceled = error.operation_state == "canceled";
+            Outcome::unsuccessful(is_canceled, failures::from_message(error.failure.unwrap_or_default()))
         }
     });
-    outcome.iter().try_for_each(Outcome::check_token)?;
-    call.workflows().answer_nexus_task(&token, outcome).map(|()| Default::default())
+    if let Some(outcome) = &outcome {
+        outcome.check_token()?;
+    }
+    call.workflows().answer_nexus_task(&token, outcome)?;
+    Ok(Default::default())
 }
 
 #[expect(deprecated, reason = "older SDKs answer in this field")]
@@ -108,12 +119,15 @@ async fn task_failed(
 ) -> Result<RespondNexusTaskFailedResponse> {
     let token = call.token(&request.namespace, &request.task_token, TaskKind::Nexus)?;
     let failure = match (request.failure, request.error) {
-        (Some(it @ Failure { failure_info: Some(FailureInfo::NexusHandlerFailureInfo(_)), .. }), _) => it,
+        (Some(failure @ Failure { failure_info: Some(FailureInfo::NexusHandlerFailureInfo(_)), .. }), _) => {
+            failure
+        }
         (None, Some(error)) => {
             let failure = handler_failure(&error.error_type, error.retry_behavior(), "");
             Failure { cause: error.failure.map(|it| failures::from_message(it).into()), ..failure }
         }
         _ => return Err(Error::invalid("failure must be set, with nexus_handler_failure_info")),
     };
-    call.workflows().answer_nexus_task(&token, Some(Outcome::mishap(failure))).map(|()| Default::default())
+    call.workflows().answer_nexus_task(&token, Some(Outcome::mishap(failure)))?;
+    Ok(Default::default())
 }

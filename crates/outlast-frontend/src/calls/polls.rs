@@ -25,16 +25,17 @@ pub fn declare(routes: &mut Routes) {
 macro_rules! poll {
     ($call:ident, $request:ident, $kind:ident) => {{
         #[expect(deprecated, reason = "workers still ask for versioning in the old way")]
-        let old_way = $request.worker_version_capabilities.is_some_and(|version| version.use_versioning);
+        let versions_by_build_id =
+            $request.worker_version_capabilities.is_some_and(|version| version.use_versioning);
         let version = deployment::of_worker($request.deployment_options.as_ref())?;
-        if old_way && version.is_none() {
+        if versions_by_build_id && version.is_none() {
             // Serving it as unversioned would hand it workflows that it cannot replay.
             return Err(Error::Unimplemented(format!(
                 "versioning by build id is not implemented{USE_DEPLOYMENTS}"
             )));
         }
         let named = $request.task_queue.unwrap_or_default();
-        // These belong to one process and not to its version, which they would soon fill.
+        // These queues belong to one process and not to its version, which they would soon fill.
         let is_private = matches!(named.kind(), TaskQueueKind::Sticky | TaskQueueKind::WorkerCommands);
         let version = version.filter(|_| !is_private);
         let queue = $call.queue_id(&$request.namespace, TaskQueueType::$kind, named.name)?;
@@ -58,7 +59,8 @@ fn poll(
     if call.timeout().is_some_and(|timeout| timeout < POLL_TIMEOUT_MIN) {
         return Err(Error::Precondition(format!("a poll needs a deadline of at least {POLL_TIMEOUT_MIN:?}")));
     }
-    let (now, until) = (call.node().world.now(), call.long_poll(POLL_WAIT));
+    let now = call.node().world.now();
+    let until = call.long_poll(POLL_WAIT);
     Ok(Poll { queue, identity, worker_key, version, rate: None, is_sticky: false, now, until })
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use outlast_core::namespace::Namespace;
-use outlast_core::queue::WHOLE_QUEUE;
+use outlast_core::queue::{Policy, WHOLE_QUEUE};
 use outlast_core::{Context, QueueId, Result, require, validate};
 use outlast_matching::UNLIMITED_RATE;
 use outlast_proto::api::describe_task_queue_response::EffectiveRateLimit;
@@ -34,10 +34,15 @@ pub fn declare(routes: &mut Routes) {
 #[expect(deprecated, reason = "the CLI asks in the enhanced mode")]
 async fn describe(call: Call, request: DescribeTaskQueueRequest) -> Result<DescribeTaskQueueResponse> {
     if request.api_mode() != DescribeTaskQueueMode::Enhanced {
-        return describe_kind(&call, &request, request.task_queue_type().max(TaskQueueType::Workflow)).await;
+        let kind = match request.task_queue_type() {
+            TaskQueueType::Unspecified => TaskQueueType::Workflow,
+            kind => kind,
+        };
+        return describe_kind(&call, &request, kind).await;
     }
     // This mode knows only the deprecated versioning by build id. By that, the whole queue is unversioned.
-    let (mut unversioned, mut unused) = (TaskQueueVersionInfo::default(), TaskQueueVersionInfo::default());
+    let mut unversioned = TaskQueueVersionInfo::default();
+    let mut unused = TaskQueueVersionInfo::default();
     let mut kinds = BTreeSet::from_iter(request.task_queue_types());
     kinds.remove(&TaskQueueType::Unspecified);
     if kinds.is_empty() {
@@ -74,8 +79,8 @@ async fn describe_kind(
         call.queue_id(&request.namespace, kind, request.task_queue.clone().unwrap_or_default().name)?;
     call.node().cluster.require(queue.shard())?;
     let namespace = call.namespace(&request.namespace)?;
-    let (policy, now) = (namespace.policy(&queue), call.node().world.now());
-    let status = call.node().matching.status(&queue, None, now);
+    let policy = namespace.policy(&queue);
+    let status = call.node().matching.status(&queue, None, call.node().world.now());
     let rate = policy.rate().map(|rate| (rate, RateLimitSource::Api));
     let rate = rate.or(status.worker_rate.map(|rate| (rate, RateLimitSource::Worker)));
     let mut response = DescribeTaskQueueResponse {
@@ -101,7 +106,7 @@ async fn describe_kind(
     Ok(response)
 }
 
-/// A queue is all in one piece.
+/// A queue has no partitions, so it is shown as its only one.
 async fn list_partitions(
     call: Call,
     request: ListTaskQueuePartitionsRequest,
@@ -119,8 +124,8 @@ async fn configure(
     call: Call,
     request: UpdateTaskQueueConfigRequest,
 ) -> Result<UpdateTaskQueueConfigResponse> {
-    let (name, kind) =
-        (request.namespace.clone(), validate::known("task_queue_type", request.task_queue_type)?);
+    let name = request.namespace.clone();
+    let kind = validate::known("task_queue_type", request.task_queue_type)?;
     let queue = call.queue_id(&name, kind, request.task_queue.clone())?;
     require!(kind != TaskQueueType::Unspecified, "task_queue_type is not set");
     let edit = |cx: &Context, namespace: &mut Namespace| {
@@ -146,24 +151,35 @@ async fn caps(call: Call, request: QueueCapsRequest) -> Result<QueueCapsResponse
         }
         Ok([&activity_queue, &workflow_queue].map(|queue| namespace.policy(queue)))
     };
-    let policies = match activities.or(workflows) {
-        Some(_) => call.engine().namespaces.edit(&name, edit).await?,
+    let [activity_policy, workflow_policy] = if activities.is_some() || workflows.is_some() {
+        call.engine().namespaces.edit(&name, edit).await?
+    } else {
         // An edit would be announced to every node.
-        None => call
-            .namespace(&name)
-            .map(|it| [&activity_queue, &workflow_queue].map(|queue| it.policy(queue)))?,
+        let namespace = call.namespace(&name)?;
+        [&activity_queue, &workflow_queue].map(|queue| namespace.policy(queue))
     };
 
-    let mut keys = BTreeSet::from([WHOLE_QUEUE.to_owned(), key.clone()]);
-    keys.extend(policies.iter().filter(|_| key.is_empty()).flat_map(|policy| policy.caps.keys().cloned()));
-    let mut response = QueueCapsResponse::default();
-    let kinds = [(activity_queue, &mut response.activities), (workflow_queue, &mut response.workflows)];
-    for ((queue, Caps { whole_queue, each_key, keys: usages }), policy) in kinds.into_iter().zip(policies) {
-        let taken = call.dispatcher().permits_taken(&queue, keys.iter().cloned().collect()).await?;
-        let usage =
-            |(key, running): (&String, u64)| (key.clone(), Usage { running, running_max: policy.cap(key) });
-        usages.extend(keys.iter().zip(taken).map(usage));
-        (*whole_queue, *each_key) = (usages.remove(WHOLE_QUEUE).unwrap_or_default(), policy.default_cap);
+    let mut scopes = BTreeSet::from([WHOLE_QUEUE.to_owned(), key.clone()]);
+    if key.is_empty() {
+        scopes.extend(activity_policy.caps.keys().chain(workflow_policy.caps.keys()).cloned());
     }
-    Ok(response)
+    Ok(QueueCapsResponse {
+        activities: usage(&call, &activity_queue, &activity_policy, &scopes).await?,
+        workflows: usage(&call, &workflow_queue, &workflow_policy, &scopes).await?,
+    })
+}
+
+/// The cap of each scope, and how many permits it has taken.
+async fn usage(call: &Call, queue: &QueueId, policy: &Policy, scopes: &BTreeSet<String>) -> Result<Caps> {
+    let taken = call.dispatcher().permits_taken(queue, scopes.iter().cloned().collect()).await?;
+    let mut caps = Caps { each_key: policy.default_cap, ..Caps::default() };
+    for (scope, running) in scopes.iter().zip(taken) {
+        let usage = Usage { running, running_max: policy.cap(scope) };
+        if scope == WHOLE_QUEUE {
+            caps.whole_queue = usage;
+        } else {
+            caps.keys.insert(scope.clone(), usage);
+        }
+    }
+    Ok(caps)
 }

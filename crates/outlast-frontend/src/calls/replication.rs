@@ -75,7 +75,8 @@ async fn list(call: Call, _: ListClustersRequest) -> Result<ListClustersResponse
         ..Default::default()
     };
     let own_id = call.engine().namespaces.cluster_id().await?;
-    let own = cluster(call.replicator().cluster_name(), own_id, String::new(), true);
+    let (no_address, is_enabled) = (String::new(), true);
+    let own = cluster(call.replicator().cluster_name(), own_id, no_address, is_enabled);
     let peers = call.registry().cluster().peers.clone().into_iter();
     let peers = peers.map(|(name, peer)| cluster(&name, peer.id, peer.address, peer.is_enabled));
     Ok(ListClustersResponse {

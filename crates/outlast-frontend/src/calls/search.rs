@@ -124,5 +124,6 @@ fn and_during(name: &str, filter: Option<StartTimeFilter>) -> Result<String> {
     });
     require!(earliest.zip(latest).is_none_or(|(a, b)| a <= b), "earliest_time is after latest_time");
     let bounds = [(">=", earliest), ("<=", latest)].into_iter();
+    // A query gives a time in nanoseconds.
     Ok(bounds.filter_map(|(sign, time)| Some(format!(" AND {name} {sign} {}000", time?.micros))).collect())
 }

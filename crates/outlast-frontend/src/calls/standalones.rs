@@ -32,24 +32,31 @@ async fn describe(
     call: Call,
     request: DescribeActivityExecutionRequest,
 ) -> Result<DescribeActivityExecutionResponse> {
-    let (key, id, run_id) =
-        (call.namespace_key(&request.namespace)?, request.activity_id.clone(), request.run_id.clone());
+    let namespace = call.namespace_key(&request.namespace)?;
+    let (id, run_id) = (request.activity_id.clone(), request.run_id.clone());
     let look = move |activity: &Standalone| activity.describe(&request);
-    call.engine().standalones.wait_for(key, &id, &run_id, call.long_poll(WAIT), look).await
+    call.engine().standalones.wait_for(namespace, &id, &run_id, call.long_poll(WAIT), look).await
 }
 
 async fn poll(call: Call, request: PollActivityExecutionRequest) -> Result<PollActivityExecutionResponse> {
-    let (key, id, run_id) = (call.namespace_key(&request.namespace)?, &request.activity_id, &request.run_id);
-    call.engine().standalones.wait_for(key, id, run_id, call.long_poll(WAIT), |it| Ok(it.outcome())).await
+    let namespace = call.namespace_key(&request.namespace)?;
+    let (id, run_id) = (&request.activity_id, &request.run_id);
+    call.engine()
+        .standalones
+        .wait_for(namespace, id, run_id, call.long_poll(WAIT), |activity| Ok(activity.outcome()))
+        .await
 }
 
 async fn cancel(
     call: Call,
     request: RequestCancelActivityExecutionRequest,
 ) -> Result<RequestCancelActivityExecutionResponse> {
-    let (key, id, run_id) =
-        (call.namespace_key(&request.namespace)?, request.activity_id.clone(), request.run_id.clone());
-    call.engine().standalones.on(key, &id, &run_id, |activity, cx| activity.cancel(cx, request)).await?;
+    let namespace = call.namespace_key(&request.namespace)?;
+    let (id, run_id) = (request.activity_id.clone(), request.run_id.clone());
+    call.engine()
+        .standalones
+        .on(namespace, &id, &run_id, |activity, cx| activity.cancel(cx, request))
+        .await?;
     Ok(Default::default())
 }
 
@@ -57,9 +64,12 @@ async fn terminate(
     call: Call,
     request: TerminateActivityExecutionRequest,
 ) -> Result<TerminateActivityExecutionResponse> {
-    let (key, id, run_id) =
-        (call.namespace_key(&request.namespace)?, request.activity_id.clone(), request.run_id.clone());
-    call.engine().standalones.on(key, &id, &run_id, |activity, cx| activity.terminate(cx, request)).await?;
+    let namespace = call.namespace_key(&request.namespace)?;
+    let (id, run_id) = (request.activity_id.clone(), request.run_id.clone());
+    call.engine()
+        .standalones
+        .on(namespace, &id, &run_id, |activity, cx| activity.terminate(cx, request))
+        .await?;
     Ok(Default::default())
 }
 
@@ -67,8 +77,9 @@ async fn delete(
     call: Call,
     request: DeleteActivityExecutionRequest,
 ) -> Result<DeleteActivityExecutionResponse> {
-    let (key, id, run_id) = (call.namespace_key(&request.namespace)?, &request.activity_id, &request.run_id);
-    let step = call.engine().standalones.on(key, id, run_id, |activity, cx| {
+    let namespace = call.namespace_key(&request.namespace)?;
+    let (id, run_id) = (&request.activity_id, &request.run_id);
+    let step = call.engine().standalones.on(namespace, id, run_id, |activity, cx| {
         activity.delete(cx);
         Ok(Default::default())
     });
@@ -76,12 +87,16 @@ async fn delete(
 }
 
 async fn list(call: Call, request: ListActivityExecutionsRequest) -> Result<ListActivityExecutionsResponse> {
-    let (namespace, token) = (call.namespace(&request.namespace)?, &request.next_page_token);
+    let namespace = call.namespace(&request.namespace)?;
+    let token = &request.next_page_token;
     let query = Query::parse(&request.query, Standalone::ATTRIBUTE_SCHEMA, &namespace, call.limits())?;
     let listed =
         call.node().search.list(namespace.key(), Kind::ACTIVITY, query, request.page_size, token).await?;
-    let executions =
-        listed.visibility_records.iter().map(|it| it.activity_info(&namespace)).collect::<Result<_>>()?;
+    let executions = listed
+        .visibility_records
+        .iter()
+        .map(|record| record.activity_info(&namespace))
+        .collect::<Result<_>>()?;
     Ok(ListActivityExecutionsResponse { executions, next_page_token: listed.next_page_token })
 }
 

@@ -60,7 +60,7 @@ impl Request for PolledQueues {
                 polled.normal.push(SurveyedQueue {
                     idle_ms: Some(millis(idle)),
                     poller_groups,
-                    ..unused(id)
+                    ..empty_queue(id)
                 });
             }
         }
@@ -72,15 +72,17 @@ fn millis(idle: Duration) -> u64 {
     idle.as_micros().div_ceil(1000) as u64
 }
 
-fn unused(QueueId { name, kind, .. }: QueueId) -> SurveyedQueue {
+fn empty_queue(QueueId { name, kind, .. }: QueueId) -> SurveyedQueue {
     SurveyedQueue { name, kind: kind.into(), ..Default::default() }
 }
 
 async fn survey(call: Call, request: SurveyRequest) -> Result<SurveyResponse> {
-    let (namespace, node) = (call.namespace_key(&request.namespace)?, call.node());
-    let (nodes, question) =
-        (node.cluster.nodes_with(Role::Matching), PolledQueues { namespace: namespace.0 });
-    let (mut queues, mut sticky) = (BTreeMap::new(), BTreeSet::new());
+    let namespace = call.namespace_key(&request.namespace)?;
+    let node = call.node();
+    let nodes = node.cluster.nodes_with(Role::Matching);
+    let question = PolledQueues { namespace: namespace.0 };
+    let mut queues = BTreeMap::new();
+    let mut sticky = BTreeSet::new();
     // A node that is left out would make its queues seem to have no worker.
     for answer in node.cluster.ask_each(&nodes, &question).await {
         let polled = answer?;
@@ -105,7 +107,7 @@ async fn survey(call: Call, request: SurveyRequest) -> Result<SurveyResponse> {
                 .and_then(|it| it.deployments().pinned_to(&id).cloned());
             // Each version queue of a queue adds to it.
             let id = id.whole().into_owned();
-            let queue = queues.entry((id.name.clone(), id.kind)).or_insert_with(|| unused(id));
+            let queue = queues.entry((id.name.clone(), id.kind)).or_insert_with(|| empty_queue(id));
             queue.backlog += sizes.iter().map(|size| size.count).sum::<u64>();
             queue.running += running;
             queue.pins.extend(pin);

@@ -5,7 +5,7 @@ use outlast_proto::api::execute_multi_operation_request::operation::Operation;
 use outlast_proto::api::execute_multi_operation_response::{Response, response::Response as Part};
 use outlast_proto::api::*;
 
-use super::workflows::{HISTORY_WAIT, Subject, or_archived};
+use super::workflows::{HISTORY_WAIT, StartLink, or_archived};
 use crate::call::Call;
 use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::Routes;
@@ -16,9 +16,14 @@ pub fn declare(routes: &mut Routes) {
     routes.add(update_with_start, Access::Write, Class::Start, Waits::AfterWork, Standby::Forward);
 }
 
+/// Gives the update an id, if it has none.
 fn give_id(call: &Call, request: &mut UpdateWorkflowExecutionRequest) {
-    let meta = request.request.iter_mut().flat_map(|update| &mut update.meta);
-    meta.filter(|meta| meta.update_id.is_empty()).for_each(|meta| meta.update_id = call.generated_id());
+    if let Some(update) = &mut request.request
+        && let Some(meta) = &mut update.meta
+        && meta.update_id.is_empty()
+    {
+        meta.update_id = call.generated_id();
+    }
 }
 
 async fn update(
@@ -38,7 +43,8 @@ async fn poll(
     request: PollWorkflowExecutionUpdateRequest,
 ) -> Result<PollWorkflowExecutionUpdateResponse> {
     let reference = request.update_ref.ok_or_else(|| Error::invalid("update_ref is not set"))?;
-    let (namespace, until) = (call.namespace(&request.namespace)?, call.wait_to_deadline(HISTORY_WAIT));
+    let namespace = call.namespace(&request.namespace)?;
+    let until = call.wait_to_deadline(HISTORY_WAIT);
     let stored =
         call.workflows().poll_update(namespace.key(), reference.clone(), request.wait_policy, until).await;
     let UpdateWorkflowExecutionResponse { outcome, stage, update_ref, .. } =
@@ -66,13 +72,13 @@ async fn update_with_start(
     }
     give_id(&call, &mut update);
     start.namespace = request.namespace;
-    let subject = Subject::of(&start);
+    let link = StartLink::of(&start);
     let (started, updated) = call
         .workflows()
         .update_with_start(namespace, start, update, call.wait_to_deadline(HISTORY_WAIT))
         .await?;
     call.require_time_left()?;
-    let parts = [Part::StartWorkflow(subject.response(started)), Part::UpdateWorkflow(updated)];
+    let parts = [Part::StartWorkflow(link.response(started)), Part::UpdateWorkflow(updated)];
     Ok(ExecuteMultiOperationResponse {
         responses: parts.map(|part| Response { response: Some(part) }).into(),
     })

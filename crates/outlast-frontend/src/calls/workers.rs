@@ -1,4 +1,4 @@
-//! Workers' heartbeats and farewells, and lists of workers.
+//! Workers' heartbeats and shutdowns, and lists of workers.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,7 +20,7 @@ use crate::routes::Routes;
 /// Keeps a page, which shows some things twice, under the 4 MiB that clients take.
 const PAGE_BYTES: usize = 1 << 20;
 /// What rides along with a call is not worth holding it up for longer.
-const ASIDE_MAX: Duration = Duration::from_secs(1);
+const IN_PASSING_WAIT: Duration = Duration::from_secs(1);
 
 pub fn declare(routes: &mut Routes) {
     routes.add(heartbeat, Access::Work, Class::Other, Waits::Never, Standby::Forward);
@@ -32,24 +32,24 @@ pub fn declare(routes: &mut Routes) {
 
 pub fn register_requests(backend: &Arc<Backend>) {
     let node = &backend.engine.node;
-    node.cluster.register::<Beats>(backend);
+    node.cluster.register::<RecordHeartbeats>(backend);
     node.cluster.register::<WorkerShutdown>(node);
 }
 
 /// One node keeps all the workers of a namespace.
-fn require_home(node: &Node, namespace: NamespaceKey) -> Result<()> {
+fn require_keeper(node: &Node, namespace: NamespaceKey) -> Result<()> {
     node.cluster.require(namespace.shard(Role::Matching))
 }
 
 #[derive(Message)]
-struct Beats {
+struct RecordHeartbeats {
     #[prost(int64, tag = 1)]
     namespace: i64,
     #[prost(message, repeated, tag = 2)]
-    beats: Vec<WorkerHeartbeat>,
+    heartbeats: Vec<WorkerHeartbeat>,
 }
 
-impl Request for Beats {
+impl Request for RecordHeartbeats {
     const METHOD: &str = "Beats";
     type Service = Backend;
     type Reply = ();
@@ -57,8 +57,10 @@ impl Request for Beats {
     async fn serve(&self, backend: &Arc<Backend>) -> Result<()> {
         let node = &backend.engine.node;
         let (namespace, now) = (NamespaceKey(self.namespace), node.world.now());
-        require_home(node, namespace)?;
-        self.beats.iter().try_for_each(|beat| backend.workers.record(&node.limits, namespace, beat, now))
+        require_keeper(node, namespace)?;
+        self.heartbeats
+            .iter()
+            .try_for_each(|heartbeat| backend.workers.record(&node.limits, namespace, heartbeat, now))
     }
 }
 
@@ -66,15 +68,19 @@ async fn heartbeat(
     call: Call,
     request: RecordWorkerHeartbeatRequest,
 ) -> Result<RecordWorkerHeartbeatResponse> {
-    let beats =
-        Beats { namespace: call.namespace_key(&request.namespace)?.0, beats: request.worker_heartbeat };
-    beats.serve(call.backend()).await.map(|()| Default::default())
+    let heartbeats = RecordHeartbeats {
+        namespace: call.namespace_key(&request.namespace)?.0,
+        heartbeats: request.worker_heartbeat,
+    };
+    heartbeats.serve(call.backend()).await?;
+    Ok(Default::default())
 }
 
-pub async fn record_in_passing(call: &Call, namespace: NamespaceKey, beats: Vec<WorkerHeartbeat>) {
-    if !beats.is_empty() {
-        let (node, beats) = (call.node(), Beats { namespace: namespace.0, beats });
-        _ = timeout(ASIDE_MAX, node.cluster.ask(call.backend(), &beats)).await;
+/// For heartbeats that come with another call, which does not fail if they are lost.
+pub async fn record_in_passing(call: &Call, namespace: NamespaceKey, heartbeats: Vec<WorkerHeartbeat>) {
+    if !heartbeats.is_empty() {
+        let (node, heartbeats) = (call.node(), RecordHeartbeats { namespace: namespace.0, heartbeats });
+        _ = timeout(IN_PASSING_WAIT, node.cluster.ask(call.backend(), &heartbeats)).await;
     }
 }
 
@@ -95,16 +101,20 @@ impl Request for WorkerShutdown {
     type Reply = ();
 
     async fn serve(&self, node: &Arc<Node>) -> Result<()> {
-        let (namespace, name) = (NamespaceKey(self.namespace), self.sticky_queue.clone());
-        node.matching
-            .release_worker(&self.worker_key, &QueueId { namespace, kind: TaskQueueType::Workflow, name });
+        let sticky_queue = QueueId {
+            namespace: NamespaceKey(self.namespace),
+            kind: TaskQueueType::Workflow,
+            name: self.sticky_queue.clone(),
+        };
+        node.matching.release_worker(&self.worker_key, &sticky_queue);
         Ok(())
     }
 }
 
 async fn shut_down(call: Call, request: ShutdownWorkerRequest) -> Result<ShutdownWorkerResponse> {
     validate::length(call.limits(), "worker_instance_key", &request.worker_instance_key)?;
-    let (namespace, cluster) = (call.namespace_key(&request.namespace)?, &call.node().cluster);
+    let namespace = call.namespace_key(&request.namespace)?;
+    let cluster = &call.node().cluster;
     let (worker_key, sticky_queue) = (request.worker_instance_key, request.sticky_task_queue);
     let shutdown = WorkerShutdown { namespace: namespace.0, worker_key, sticky_queue };
     cluster.ask_each(&cluster.nodes_with(Role::Matching), &shutdown).await;
@@ -113,9 +123,10 @@ async fn shut_down(call: Call, request: ShutdownWorkerRequest) -> Result<Shutdow
 }
 
 async fn describe(call: Call, request: DescribeWorkerRequest) -> Result<DescribeWorkerResponse> {
-    let (namespace, key) = (call.namespace_key(&request.namespace)?, request.worker_instance_key);
+    let namespace = call.namespace_key(&request.namespace)?;
+    let key = request.worker_instance_key;
     validate::name(call.limits(), "worker_instance_key", &key)?;
-    require_home(call.node(), namespace)?;
+    require_keeper(call.node(), namespace)?;
     let worker = call.backend().workers.get(namespace, &key, call.node().world.now());
     let worker =
         worker.ok_or_else(|| Error::NotFound(format!("worker {key:?} is not known to be running")))?;
@@ -132,12 +143,16 @@ fn filter(call: &Call, query: &str) -> Result<Filter> {
 
 /// A costly query on many workers must neither hold up other calls nor go on for ever.
 async fn find(call: &Call, namespace: &str, query: &str, from: String) -> Result<Vec<Arc<Worker>>> {
-    let (node, namespace, filter) = (call.node(), call.namespace_key(namespace)?, filter(call, query)?);
-    require_home(node, namespace)?;
+    let node = call.node();
+    let namespace = call.namespace_key(namespace)?;
+    let filter = filter(call, query)?;
+    require_keeper(node, namespace)?;
     let search = async {
         let mut found = Vec::new();
         for worker in call.backend().workers.list(namespace, from, node.world.now()) {
-            found.extend(worker.matches(&filter).then_some(worker));
+            if worker.matches(&filter) {
+                found.push(worker);
+            }
             tokio::task::consume_budget().await;
         }
         found
@@ -149,19 +164,18 @@ async fn find(call: &Call, namespace: &str, query: &str, from: String) -> Result
 async fn list(call: Call, request: ListWorkersRequest) -> Result<ListWorkersResponse> {
     let from = String::from_utf8(request.next_page_token);
     let from = from.map_err(|_| Error::invalid("next_page_token is not from a list of workers"))?;
-    let most = call.limits().list_page_rows.max(1);
-    let rows =
-        usize::try_from(request.page_size).ok().filter(|rows| (1..most).contains(rows)).unwrap_or(most);
-    let (mut response, mut bytes) = (ListWorkersResponse::default(), 0);
+    let rows = call.node().search.page_rows(request.page_size);
+    let mut response = ListWorkersResponse::default();
+    let mut bytes = 0;
     for worker in find(&call, &request.namespace, &request.query, from).await? {
-        let beat = worker.heartbeat();
+        let heartbeat = worker.heartbeat();
         if response.workers.len() == rows || bytes > PAGE_BYTES {
-            response.next_page_token = beat.worker_instance_key.into();
+            response.next_page_token = heartbeat.worker_instance_key.into();
             break;
         }
         bytes += worker.bytes();
-        response.workers.push(summary(beat.clone()));
-        response.workers_info.push(WorkerInfo { worker_heartbeat: Some(beat) });
+        response.workers.push(summary(heartbeat.clone()));
+        response.workers_info.push(WorkerInfo { worker_heartbeat: Some(heartbeat) });
     }
     Ok(response)
 }
@@ -171,21 +185,21 @@ async fn count(call: Call, request: CountWorkersRequest) -> Result<CountWorkersR
     Ok(CountWorkersResponse { count: found.len() as i64 })
 }
 
-fn summary(beat: WorkerHeartbeat) -> WorkerListInfo {
-    let host = beat.host_info.unwrap_or_default();
+fn summary(heartbeat: WorkerHeartbeat) -> WorkerListInfo {
+    let host = heartbeat.host_info.unwrap_or_default();
     WorkerListInfo {
-        worker_instance_key: beat.worker_instance_key,
-        worker_identity: beat.worker_identity,
-        task_queue: beat.task_queue,
-        deployment_version: beat.deployment_version,
-        sdk_name: beat.sdk_name,
-        sdk_version: beat.sdk_version,
-        status: beat.status,
-        start_time: beat.start_time,
+        worker_instance_key: heartbeat.worker_instance_key,
+        worker_identity: heartbeat.worker_identity,
+        task_queue: heartbeat.task_queue,
+        deployment_version: heartbeat.deployment_version,
+        sdk_name: heartbeat.sdk_name,
+        sdk_version: heartbeat.sdk_version,
+        status: heartbeat.status,
+        start_time: heartbeat.start_time,
         host_name: host.host_name,
         worker_grouping_key: host.worker_grouping_key,
         process_id: host.process_id,
-        plugins: beat.plugins,
-        drivers: beat.drivers,
+        plugins: heartbeat.plugins,
+        drivers: heartbeat.drivers,
     }
 }

@@ -40,22 +40,23 @@ async fn start(
     call: Call,
     request: StartWorkflowExecutionRequest,
 ) -> Result<Spliced<StartWorkflowExecutionResponse>> {
-    let (namespace, subject) = (call.namespace_key(&request.namespace)?, Subject::of(&request));
+    let namespace = call.namespace_key(&request.namespace)?;
+    let link = StartLink::of(&request);
     let (started, task) = call.workflows().start(namespace, request).await?;
     let (eager_workflow_task, history) = task.map_or((None, None), |task| (Some(task.message), task.history));
     Ok(Spliced {
-        message: StartWorkflowExecutionResponse { eager_workflow_task, ..subject.response(started) },
+        message: StartWorkflowExecutionResponse { eager_workflow_task, ..link.response(started) },
         history,
     })
 }
 
-/// What a start's response says of its request.
-pub struct Subject {
+/// What a start's response needs of its request, to link to the event that the request caused.
+pub struct StartLink {
     event: link::WorkflowEvent,
     attached_request_id: Option<String>,
 }
 
-impl Subject {
+impl StartLink {
     pub fn of(request: &StartWorkflowExecutionRequest) -> Self {
         let (namespace, workflow_id) = (request.namespace.clone(), request.workflow_id.clone());
         let attaches = request.on_conflict_options.is_some_and(|options| options.attach_request_id);
@@ -95,8 +96,8 @@ async fn signal(
     request: SignalWorkflowExecutionRequest,
 ) -> Result<SignalWorkflowExecutionResponse> {
     let WorkflowExecution { workflow_id, run_id } = request.workflow_execution.clone().unwrap_or_default();
-    let (namespace, selector) =
-        (call.namespace_key(&request.namespace)?, signal_selector(&run_id, &request.request_id));
+    let namespace = call.namespace_key(&request.namespace)?;
+    let selector = signal_selector(&run_id, &request.request_id);
     call.workflows()
         .on_execution(namespace, &workflow_id, selector, |tx| tx.execution.signal(&tx.cx, request))
         .await?;
@@ -107,7 +108,8 @@ async fn signal_with_start(
     call: Call,
     request: SignalWithStartWorkflowExecutionRequest,
 ) -> Result<SignalWithStartWorkflowExecutionResponse> {
-    let (namespace, workflow_id) = (call.namespace_key(&request.namespace)?, request.workflow_id.clone());
+    let namespace = call.namespace_key(&request.namespace)?;
+    let workflow_id = request.workflow_id.clone();
     let selector = signal_selector("", &request.request_id);
     let (start, signal) = split_signal_with_start(request);
     let both = call.workflows().on_execution(namespace, &workflow_id, selector, |tx| {
@@ -123,10 +125,11 @@ async fn signal_with_start(
 }
 
 async fn query(call: Call, request: QueryWorkflowRequest) -> Result<QueryWorkflowResponse> {
-    let (namespace, until) = (call.namespace(&request.namespace)?, call.short_wait(QUERY_WAIT));
-    let again = has_archive(&namespace).then(|| request.clone());
+    let namespace = call.namespace(&request.namespace)?;
+    let until = call.short_wait(QUERY_WAIT);
+    let archive_request = has_archive(&namespace).then(|| request.clone());
     let stored = call.workflows().query(namespace.key(), request, until).await;
-    let Some(request) = again else { return stored };
+    let Some(request) = archive_request else { return stored };
     or_archived(stored, || call.system().archive.query(&namespace, request, until)).await
 }
 
@@ -145,7 +148,8 @@ async fn cancel(
     request: RequestCancelWorkflowExecutionRequest,
 ) -> Result<RequestCancelWorkflowExecutionResponse> {
     let execution = target(&request.workflow_execution, &request.first_execution_run_id)?;
-    let (namespace, id) = (call.namespace_key(&request.namespace)?, request.request_id.clone());
+    let namespace = call.namespace_key(&request.namespace)?;
+    let id = request.request_id.clone();
     call.workflows()
         .on_run_once(namespace, &execution, "cancel", &id, |run, cx| run.request_cancel(cx, request))
         .await?;
@@ -201,7 +205,8 @@ async fn describe(
     call: Call,
     request: DescribeWorkflowExecutionRequest,
 ) -> Result<DescribeWorkflowExecutionResponse> {
-    let (namespace, execution) = (call.namespace(&request.namespace)?, request.execution.unwrap_or_default());
+    let namespace = call.namespace(&request.namespace)?;
+    let execution = request.execution.unwrap_or_default();
     let stored = call.workflows().on_run(namespace.key(), &execution, |run, _| Ok(run.describe())).await;
     or_archived(stored, || call.system().archive.describe(&namespace, &execution)).await
 }
@@ -224,10 +229,10 @@ async fn history(
     request: GetWorkflowExecutionHistoryRequest,
 ) -> Result<Spliced<GetWorkflowExecutionHistoryResponse>> {
     let namespace = call.namespace(&request.namespace)?;
-    let again = (has_archive(&namespace) && !request.skip_archival).then(|| request.clone());
+    let archive_request = (has_archive(&namespace) && !request.skip_archival).then(|| request.clone());
     let until = call.long_poll(HISTORY_WAIT);
     let stored = call.workflows().history(namespace.key(), request, call.reader(), until).await;
-    let Some(request) = again else { return stored };
+    let Some(request) = archive_request else { return stored };
     or_archived(stored, || call.system().archive.history(&namespace, request, call.reader())).await
 }
 
@@ -235,7 +240,8 @@ async fn history_in_reverse(
     call: Call,
     request: GetWorkflowExecutionHistoryReverseRequest,
 ) -> Result<Spliced<GetWorkflowExecutionHistoryReverseResponse>> {
-    let (namespace, reader) = (call.namespace(&request.namespace)?, call.reader());
+    let namespace = call.namespace(&request.namespace)?;
+    let reader = call.reader();
     let stored = call.workflows().history_in_reverse(namespace.key(), request.clone(), reader).await;
     or_archived(stored, || call.system().archive.history_in_reverse(&namespace, request, reader)).await
 }
@@ -250,7 +256,8 @@ async fn list_archived(
 async fn pause(call: Call, request: PauseWorkflowExecutionRequest) -> Result<PauseWorkflowExecutionResponse> {
     let execution =
         WorkflowExecution { workflow_id: request.workflow_id.clone(), run_id: request.run_id.clone() };
-    let (namespace, id) = (call.namespace_key(&request.namespace)?, request.request_id.clone());
+    let namespace = call.namespace_key(&request.namespace)?;
+    let id = request.request_id.clone();
     call.workflows()
         .on_run_once(namespace, &execution, "pause", &id, |run, cx| run.pause(cx, request))
         .await?;
@@ -263,7 +270,8 @@ async fn unpause(
 ) -> Result<UnpauseWorkflowExecutionResponse> {
     let execution =
         WorkflowExecution { workflow_id: request.workflow_id.clone(), run_id: request.run_id.clone() };
-    let (namespace, id) = (call.namespace_key(&request.namespace)?, request.request_id.clone());
+    let namespace = call.namespace_key(&request.namespace)?;
+    let id = request.request_id.clone();
     call.workflows()
         .on_run_once(namespace, &execution, "unpause", &id, |run, cx| run.unpause(cx, request))
         .await?;

@@ -149,7 +149,8 @@ async fn enrol_all(engine: &Engine, name: &str, polls: &[FirstPoll]) -> Result<V
         find_spares(engine, &namespace, polls.iter().map(|poll| &poll.version).collect()).await?;
 
     // Tried on a copy, since another node would not say why it refuses.
-    let cx = Context::new(node.world.now(), 0, node.limits.clone(), registry, namespace.key());
+    let entropy = 0;
+    let cx = Context::new(node.world.now(), entropy, node.limits.clone(), registry, namespace.key());
     let mut enrolments = Vec::new();
     let mut changed_queues = BTreeSet::new();
     let verdicts = Namespace::clone(&namespace).edit_deployments(|deployments| {

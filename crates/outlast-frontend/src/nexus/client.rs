@@ -41,7 +41,7 @@ pub struct NexusClient {
     body_bytes_max: usize,
 }
 
-struct Answer {
+struct Response {
     status: u16,
     headers: HeaderMap,
     body: Vec<u8>,
@@ -66,7 +66,7 @@ fn is_under(url: &Url, root: &Url) -> bool {
 }
 
 impl NexusClient {
-    /// Takes the two settings. Gives nothing if they allow nothing.
+    /// Takes the settings `nexus_allowed_urls` and `nexus_callback_url`. Gives nothing if they allow nothing.
     pub fn new(roots: &str, callback_url: &str, limits: &Limits) -> Result<Option<Self>> {
         let roots = roots.split(',').map(str::trim).filter(|root| !root.is_empty());
         let roots =
@@ -105,8 +105,9 @@ impl NexusClient {
         url: Url,
         given: impl IntoIterator<Item = (String, String)>,
         (content_type, body): (String, Vec<u8>),
-    ) -> Result<Answer, Box<Outcome>> {
-        let (url, mut headers) = (self.allow(url).map_err(unavailable)?, HeaderMap::new());
+    ) -> Result<Response, Box<Outcome>> {
+        let url = self.allow(url).map_err(unavailable)?;
+        let mut headers = HeaderMap::new();
         let given = given.into_iter().filter(|(name, _)| !RESERVED.contains(&name.as_str()));
         let own = (!content_type.is_empty()).then(|| ("content-type".to_owned(), content_type));
         for (name, value) in given.chain(own) {
@@ -118,7 +119,8 @@ impl NexusClient {
             headers.insert(name, value);
         }
         let sending = self.client.post(url).headers(headers).body(body).send();
-        let (mut response, mut body) = (sending.await.map_err(describe).map_err(unavailable)?, Vec::new());
+        let mut response = sending.await.map_err(describe).map_err(unavailable)?;
+        let mut body = Vec::new();
         while let Some(chunk) = response.chunk().await.map_err(describe).map_err(unavailable)? {
             if body.len() + chunk.len() > self.body_bytes_max {
                 let message = format!("the response exceeds size limit of {} bytes", self.body_bytes_max);
@@ -126,7 +128,7 @@ impl NexusClient {
             }
             body.extend_from_slice(&chunk);
         }
-        Ok(Answer { status: response.status().as_u16(), headers: response.headers().clone(), body })
+        Ok(Response { status: response.status().as_u16(), headers: response.headers().clone(), body })
     }
 
     async fn send(&self, base: &str, request: nexus::Request) -> Result<Outcome, Box<Outcome>> {
@@ -134,14 +136,14 @@ impl NexusClient {
         let mut headers = BTreeMap::from_iter(request.header);
         match request.variant {
             Some(Variant::StartOperation(start)) => {
-                descend(&mut url, &[&start.service, &start.operation])?;
+                append_to_path(&mut url, &[&start.service, &start.operation])?;
                 url.query_pairs_mut()
                     .append_pair("callback", self.callback_url().map_err(unavailable)?.as_str());
                 headers.extend(
                     start
                         .callback_header
                         .into_iter()
-                        .map(|(name, it)| (format!("nexus-callback-{name}"), it)),
+                        .map(|(name, value)| (format!("nexus-callback-{name}"), value)),
                 );
                 headers.extend(start.links.iter().map(content::write_link));
                 headers.insert("nexus-request-id".to_owned(), start.request_id);
@@ -149,9 +151,10 @@ impl NexusClient {
                 Ok(self.post(url, headers, content::write(start.payload)).await?.into_start())
             }
             Some(Variant::CancelOperation(cancel)) => {
-                descend(&mut url, &[&cancel.service, &cancel.operation, "cancel"])?;
+                append_to_path(&mut url, &[&cancel.service, &cancel.operation, "cancel"])?;
                 headers.insert(OPERATION_TOKEN.to_owned(), cancel.operation_token);
-                Ok(self.post(url, headers, Default::default()).await?.into_notice())
+                let no_content = (String::new(), Vec::new());
+                Ok(self.post(url, headers, no_content).await?.into_notice())
             }
             None => unreachable!("a run asks for a start or a cancellation"),
         }
@@ -201,8 +204,11 @@ impl Outside for NexusClient {
             ("nexus-operation-close-time", format!("{closed:.3}")),
         ];
         let mut headers = BTreeMap::from_iter(to.header);
-        headers
-            .extend(own.into_iter().filter(|(_, it)| !it.is_empty()).map(|(name, it)| (name.to_owned(), it)));
+        for (name, value) in own {
+            if !value.is_empty() {
+                headers.insert(name.to_owned(), value);
+            }
+        }
         headers.extend(outcome.links.iter().map(content::write_link));
         let body = match outcome.failure {
             Some(failure) => (JSON.to_owned(), failures::to_json(failure).to_string().into()),
@@ -211,11 +217,12 @@ impl Outside for NexusClient {
         let sending = async {
             self.post(parse("a callback's URL", &to.url).map_err(unavailable)?, headers, body).await
         };
-        sending.await.map_or_else(|outcome| *outcome, Answer::into_notice)
+        sending.await.map_or_else(|outcome| *outcome, Response::into_notice)
     }
 }
 
-fn descend(url: &mut Url, names: &[&str]) -> Result<(), Box<Outcome>> {
+/// Adds each name to the URL's path, as one segment.
+fn append_to_path(url: &mut Url, names: &[&str]) -> Result<(), Box<Outcome>> {
     // The parser drops the controls, and reads the rest as steps through the path.
     if let Some(name) =
         names.iter().find(|it| matches!(**it, "" | ".") || it.contains("..") || it.contains(char::is_control))
@@ -240,7 +247,7 @@ fn malformed(message: impl ToString) -> Outcome {
     Outcome::mishap(handler_failure("INTERNAL", failures::retry_behavior(Some(false)), message.to_string()))
 }
 
-impl Answer {
+impl Response {
     fn json(&self) -> Value {
         serde_json::from_slice(&self.body).unwrap_or_default()
     }
@@ -260,23 +267,24 @@ impl Answer {
                     json["details"]["state"] == "canceled" || header(&self.headers, STATE) == "canceled";
                 Outcome::unsuccessful(is_canceled, failures::from_json(&json))
             }
-            _ => self.mishap(),
+            _ => self.handler_error(),
         }
     }
 
     /// For a cancellation or a callback, which is only to be heard.
     fn into_notice(self) -> Outcome {
-        if (200..300).contains(&self.status) { Outcome::success(None) } else { self.mishap() }
+        if (200..300).contains(&self.status) { Outcome::success(None) } else { self.handler_error() }
     }
 
-    fn mishap(&self) -> Outcome {
+    fn handler_error(&self) -> Outcome {
         let (status, json) = (self.status, self.json());
         if (300..400).contains(&status) {
             return Outcome::error(
                 "UNAVAILABLE",
                 format!("status {status} is a redirect, which is not followed"),
             );
-        } else if json["metadata"]["type"] == failures::HANDLER_ERROR {
+        }
+        if json["metadata"]["type"] == failures::HANDLER_ERROR {
             return Outcome::mishap(failures::from_json(&json));
         }
         let kind =

@@ -26,7 +26,7 @@ pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> &'a str {
 
 /// Gives the content type, which is empty for no value, and the body.
 pub fn write(payload: Option<Payload>) -> (String, Vec<u8>) {
-    let Some(payload) = payload else { return Default::default() };
+    let Some(payload) = payload else { return (String::new(), Vec::new()) };
     let text = |name: &str| payload.metadata.get(name).and_then(|value| str::from_utf8(value).ok());
     let encoding = text("encoding").unwrap_or_default();
     let plain = TYPES.iter().find(|(known, _)| *known == encoding).map(|(_, kind)| *kind);
@@ -46,11 +46,12 @@ pub fn write(payload: Option<Payload>) -> (String, Vec<u8>) {
 
 pub fn read(headers: &HeaderMap, data: Vec<u8>) -> Result<Payload> {
     let given = header(headers, "content-type");
-    let (mut parts, mut message_type) = (Vec::new(), None);
+    let mut parts = Vec::new();
+    let mut message_type = None;
     for part in given.split(';').map(str::trim) {
         match part.strip_prefix("message-type=") {
             Some(name) => message_type = Some(name.trim_matches('"')),
-            // It says nothing that JSON does not imply, and many servers add it.
+            // This charset says nothing that JSON does not imply, and many servers add it.
             None if part.replace('"', "").eq_ignore_ascii_case("charset=utf-8") => {}
             None => parts.push(part),
         }

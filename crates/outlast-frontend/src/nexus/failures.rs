@@ -29,11 +29,16 @@ fn read<M: Name + Default>(json: &Value) -> Option<M> {
 }
 
 pub fn retry_behavior(may_retry: Option<bool>) -> Retry {
-    may_retry.map_or(Retry::Unspecified, |may| if may { Retry::Retryable } else { Retry::NonRetryable })
+    match may_retry {
+        None => Retry::Unspecified,
+        Some(true) => Retry::Retryable,
+        Some(false) => Retry::NonRetryable,
+    }
 }
 
 pub fn to_json(mut failure: Failure) -> Value {
-    let (message, stack) = (std::mem::take(&mut failure.message), std::mem::take(&mut failure.stack_trace));
+    let message = std::mem::take(&mut failure.message);
+    let stack = std::mem::take(&mut failure.stack_trace);
     let cause = failure.cause.take().map(|cause| to_json(*cause));
     let (kind, details) = match &failure.failure_info {
         Some(FailureInfo::NexusHandlerFailureInfo(info)) => {
@@ -54,11 +59,7 @@ pub fn to_json(mut failure: Failure) -> Value {
 pub fn from_json(json: &Value) -> Failure {
     let (metadata, details, cause) = (&json["metadata"], &json["details"], &json["cause"]);
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-    let application = |kind: &str, non_retryable, details| {
-        let info =
-            ApplicationFailureInfo { r#type: kind.into(), non_retryable, details, ..Default::default() };
-        failure_with("", FailureInfo::ApplicationFailureInfo(info))
-    };
+    let application = |info| failure_with("", FailureInfo::ApplicationFailureInfo(info));
     let mut failure = match metadata["type"].as_str() {
         Some(TEMPORAL_FAILURE) if let Some(failure) = read::<Failure>(details) => failure,
         Some(OPERATION_ERROR) if metadata["unwrap-error"] == "true" && cause.is_object() => {
@@ -67,7 +68,11 @@ pub fn from_json(json: &Value) -> Failure {
         Some(OPERATION_ERROR) if details["state"] == "canceled" => {
             failure_with("", FailureInfo::CanceledFailureInfo(Default::default()))
         }
-        Some(OPERATION_ERROR) => application("OperationError", true, None),
+        Some(OPERATION_ERROR) => application(ApplicationFailureInfo {
+            r#type: "OperationError".into(),
+            non_retryable: true,
+            ..Default::default()
+        }),
         Some(HANDLER_ERROR) => {
             let encoded = BASE64_URL_SAFE_NO_PAD.decode(text(&details["encodedAttributes"])).ok();
             let encoded_attributes =
@@ -78,10 +83,15 @@ pub fn from_json(json: &Value) -> Failure {
         _ if metadata.is_null() && details.is_null() => Failure::default(),
         _ => {
             let payloads = vec![json_payload(&json!({"metadata": metadata, "details": details}))];
-            application("NexusFailure", false, Some(Payloads { payloads }))
+            application(ApplicationFailureInfo {
+                r#type: "NexusFailure".into(),
+                details: Some(Payloads { payloads }),
+                ..Default::default()
+            })
         }
     };
-    (failure.message, failure.stack_trace) = (text(&json["message"]), text(&json["stackTrace"]));
+    failure.message = text(&json["message"]);
+    failure.stack_trace = text(&json["stackTrace"]);
     if cause.is_object() {
         failure.cause = Some(from_json(cause).into());
     }

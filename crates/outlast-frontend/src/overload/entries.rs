@@ -21,22 +21,26 @@ pub fn decoded_bytes(method: &str, request: &Bytes) -> Result<usize> {
     let mut entries = 0;
     if request.len() >= COUNTED_FROM_BYTES {
         let named = |service| API.get_message_by_name(&format!("temporal.api.{service}.v1.{method}Request"));
-        // What is malformed is left to the decoder, which stops at the same place and says why.
-        _ = named("workflowservice")
-            .or_else(|| named("operatorservice"))
-            .and_then(|kind| count(&kind, request.clone(), 0, &mut entries));
+        if let Some(kind) = named("workflowservice").or_else(|| named("operatorservice")) {
+            // What is malformed is left to the decoder, which stops at the same place and says why.
+            count(&kind, request.clone(), 0, &mut entries);
+        }
     }
     require!(entries <= ENTRIES_MAX, "the request's lists and maps have over {ENTRIES_MAX} entries in all");
     Ok(entries * size_of::<Command>())
 }
 
+/// Adds to `entries`. Gives nothing if it has met something malformed.
 fn count(kind: &MessageDescriptor, mut bytes: Bytes, depth: usize, entries: &mut usize) -> Option<()> {
-    (depth < DEPTH_MAX).then_some(())?;
+    if depth >= DEPTH_MAX {
+        return None;
+    }
     if kind.full_name() == "google.protobuf.Any" {
         // Updates come packed, and are decoded later and apart.
         let Packed { type_url, value } = Packed::decode(bytes).ok()?;
-        let packed = type_url.rsplit('/').next().and_then(|name| API.get_message_by_name(name));
-        _ = packed.and_then(|packed| count(&packed, value, depth + 1, entries));
+        if let Some(packed) = type_url.rsplit('/').next().and_then(|name| API.get_message_by_name(name)) {
+            count(&packed, value, depth + 1, entries);
+        }
         return Some(());
     }
     while !bytes.is_empty() && *entries <= ENTRIES_MAX {

@@ -24,17 +24,21 @@ const SMALL_BYTES: usize = CALL_BYTES;
 /// A request that is not copied keeps its connection's whole buffer, which a small one should not.
 const UNCOPIED_FROM_BYTES: usize = 64 << 10;
 
+/// One client's connection.
 pub struct Peer {
     account: Arc<Account>,
     limits: Arc<Limits>,
-    /// Each transfer holds the one that was here when it began. There is none before the first call.
+    /// Stands for the current period of time. Each transfer holds the period in which it began, so a period that
+    /// is still held shows a transfer that has stalled. There is none before the first call.
     period: Mutex<Option<Arc<()>>>,
     _place: OwnedSemaphorePermit,
 }
 
+/// An answer that the client has yet to read.
 struct Unsent {
     bytes: Bytes,
-    _hold: (Option<Charge>, Arc<()>),
+    _charge: Option<Charge>,
+    _period: Arc<()>,
 }
 
 impl AsRef<[u8]> for Unsent {
@@ -67,7 +71,8 @@ impl Peer {
     /// Reads all of a request, or enough to tell that it is too large. Nothing is unpacked before then,
     /// or a few bytes that never end could hold megabytes.
     pub async fn receive(&self, class: Class, request: Request<Incoming>) -> Result<Request<Bytes>> {
-        let ((parts, mut body), _period) = (request.into_parts(), self.period());
+        let _period = self.period();
+        let (parts, mut body) = request.into_parts();
         let no_room = || overloaded("memory for this connection's requests");
         let mut charge = self.account.charge(CALL_BYTES, class).ok_or_else(no_room)?;
         let mut message = BytesMut::new();
@@ -78,7 +83,8 @@ impl Peer {
             let data = frame.into_data().unwrap_or_default();
             if !charge.grow(data.len(), class) {
                 return Err(no_room());
-            } else if message.is_empty() && data.len() >= UNCOPIED_FROM_BYTES && body.is_end_stream() {
+            }
+            if message.is_empty() && data.len() >= UNCOPIED_FROM_BYTES && body.is_end_stream() {
                 return Ok(Request::from_parts(parts, data));
             }
             message.extend_from_slice(&data);
@@ -93,10 +99,13 @@ impl Peer {
         request: Request<Incoming>,
     ) -> Option<(Request<axum::body::Body>, impl Send + use<>)> {
         let charge = Arc::new(Mutex::new(self.account.charge(CALL_BYTES, Class::Other)?));
-        let (growing, period) = (charge.clone(), self.period());
+        let growing = charge.clone();
+        let period = self.period();
         let period = (!request.body().is_end_stream()).then_some(period);
         let count = move |data: hyper::Result<Bytes>| {
-            let (data, _period) = (data.map_err(|error| Error::Unavailable(error.to_string()))?, &period);
+            // The body holds its period for as long as it is being read.
+            let _period = &period;
+            let data = data.map_err(|error| Error::Unavailable(error.to_string()))?;
             let fits = growing.lock().grow(data.len(), Class::Other);
             fits.then_some(data).ok_or_else(|| overloaded("memory for this connection's requests"))
         };
@@ -117,6 +126,6 @@ impl Peer {
         if charge.is_none() && bytes.len() > SMALL_BYTES {
             return Err(overloaded("memory for answers that this connection has yet to read"));
         }
-        Ok(Bytes::from_owner(Unsent { bytes, _hold: (charge, self.period()) }))
+        Ok(Bytes::from_owner(Unsent { bytes, _charge: charge, _period: self.period() }))
     }
 }

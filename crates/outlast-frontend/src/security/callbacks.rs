@@ -16,7 +16,8 @@ const CALLBACK: &str = "temporal.api.common.v1.Callback.Nexus";
 
 /// Whether a message of this type can hold a callback, at any depth.
 pub fn can_be_in(kind: &MessageDescriptor) -> bool {
-    let (mut seen, mut unvisited) = (BTreeSet::new(), vec![kind.clone()]);
+    let mut seen = BTreeSet::new();
+    let mut unvisited = vec![kind.clone()];
     while let Some(kind) = unvisited.pop() {
         if seen.insert(kind.full_name().to_owned()) {
             unvisited.extend(kind.fields().filter_map(|field| field.kind().as_message().cloned()));
@@ -27,7 +28,8 @@ pub fn can_be_in(kind: &MessageDescriptor) -> bool {
 
 pub fn mask(kind: &MessageDescriptor, response: Bytes) -> Result<Bytes> {
     let message = DynamicMessage::decode(kind.clone(), response.clone()).map_err(Error::damaged)?;
-    let (mut message, mut count) = (Value::Message(message), 0);
+    let mut message = Value::Message(message);
+    let mut count = 0;
     mask_within(&mut message, &mut count);
     match message {
         Value::Message(message) if count > 0 => Ok(message.encode_to_vec().into()),
@@ -35,6 +37,7 @@ pub fn mask(kind: &MessageDescriptor, response: Bytes) -> Result<Bytes> {
     }
 }
 
+/// Adds the callbacks that it finds to `count`.
 fn mask_within(value: &mut Value, count: &mut usize) {
     match value {
         Value::Message(callback) if callback.descriptor().full_name() == CALLBACK => {

@@ -39,12 +39,12 @@ struct Keys {
     /// The key set as it was read. Missing until one could be.
     source: Option<Vec<u8>>,
     by_id: Vec<(Option<String>, DecodingKey)>,
-    /// Tokens that these keys have passed: a signature costs more to check than a call to serve.
-    passed: Mutex<HashMap<String, Pass>>,
+    /// Tokens that these keys have verified: a signature costs more to check than a call to serve.
+    remembered: Mutex<HashMap<String, Verified>>,
 }
 
 #[derive(Clone)]
-struct Pass {
+struct Verified {
     principal: Arc<Principal>,
     from_seconds: f64,
     until_seconds: f64,
@@ -86,7 +86,7 @@ impl Issuer {
     async fn refresh(&self) {
         let mut read_at = self.read_at.lock().await;
         if read_at.elapsed() >= REFRESH_MIN {
-            // Before too, since a caller that goes away cuts the read short.
+            // Set before the read too, since a caller that goes away cuts the read short.
             *read_at = Instant::now();
             if let Err(error) = self.read().await {
                 tracing::error!(?error, "cannot read the JWKS");
@@ -101,10 +101,10 @@ impl Issuer {
             Some(client) => fetch(client, &self.jwks).await?,
             None => tokio::fs::read(&self.jwks).await?,
         };
-        // Reading the same set again would log its unusable keys again, and forget the tokens that have passed.
+        // Reading the same set again would log its unusable keys again, and forget the verified tokens.
         if self.keys.lock().source.as_ref() != Some(&source) {
             let by_id = jwks::parse(&decode_text(&source))?;
-            *self.keys.lock() = Arc::new(Keys { source: Some(source), by_id, passed: Mutex::default() });
+            *self.keys.lock() = Arc::new(Keys { source: Some(source), by_id, remembered: Mutex::default() });
         }
         if self.keys.lock().by_id.is_empty() {
             return Err("it holds no public RSA, EC or Ed25519 key for signatures".into());
@@ -113,19 +113,22 @@ impl Issuer {
     }
 
     pub(super) async fn identify(&self, token: &str, now: Time) -> Result<Arc<Principal>> {
-        let remembered = self.keys.lock().passed.lock().get(token).cloned();
-        let pass = match remembered {
-            Some(pass) => pass,
+        let remembered = self.keys.lock().remembered.lock().get(token).cloned();
+        let verified = match remembered {
+            Some(verified) => verified,
             None => self.verify(token).await?,
         };
-        match now.micros as f64 / 1e6 {
-            now if now > pass.until_seconds + LEEWAY_SECONDS => Err(refuse("it has expired")),
-            now if now < pass.from_seconds - LEEWAY_SECONDS => Err(refuse("it is not valid yet")),
-            _ => Ok(pass.principal),
+        let now_seconds = now.micros as f64 / 1e6;
+        if now_seconds > verified.until_seconds + LEEWAY_SECONDS {
+            return Err(refuse("it has expired"));
         }
+        if now_seconds < verified.from_seconds - LEEWAY_SECONDS {
+            return Err(refuse("it is not valid yet"));
+        }
+        Ok(verified.principal)
     }
 
-    async fn verify(&self, token: &str) -> Result<Pass> {
+    async fn verify(&self, token: &str) -> Result<Verified> {
         let header = jsonwebtoken::decode_header(token).map_err(|_| refuse("its header cannot be read"))?;
         let fits = |id: &Option<String>| id.is_none() || header.kid.is_none() || *id == header.kid;
         if !self.keys.lock().by_id.iter().any(|(id, _)| fits(id)) {
@@ -157,22 +160,21 @@ impl Issuer {
             decoded.unwrap_or_else(|| Err(refuse("none of the issuer's keys has signed it")))?;
         let permissions = permissions.iter().flatten().filter_map(|it| Some(it.as_str()?.to_owned()));
         let principal = Principal::new("jwt", &sub, permissions.collect());
-        let (pass, mut passed) = (
-            Pass { principal, from_seconds: nbf.unwrap_or_default(), until_seconds: exp },
-            keys.passed.lock(),
-        );
-        if passed.len() >= REMEMBERED_MAX {
-            passed.clear();
+        let verified = Verified { principal, from_seconds: nbf.unwrap_or_default(), until_seconds: exp };
+        let mut remembered = keys.remembered.lock();
+        if remembered.len() >= REMEMBERED_MAX {
+            remembered.clear();
         }
-        passed.insert(token.to_owned(), pass.clone());
-        Ok(pass)
+        remembered.insert(token.to_owned(), verified.clone());
+        Ok(verified)
     }
 }
 
 fn client(url: &str) -> Result<reqwest::Client, Fault> {
     #[expect(deprecated, reason = "the other provider needs more than a C compiler to build")]
     let _ = rustls::crypto::ring::default_provider().install_default();
-    let (url, builder) = (Url::parse(url)?, reqwest::Client::builder().timeout(FETCH_TIMEOUT));
+    let url = Url::parse(url)?;
+    let builder = reqwest::Client::builder().timeout(FETCH_TIMEOUT);
     let builder = match (url.scheme(), url.host_str()) {
         ("https", _) => builder.https_only(true),
         ("http", Some("localhost" | "127.0.0.1" | "[::1]")) => {

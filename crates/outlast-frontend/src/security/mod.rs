@@ -6,6 +6,8 @@ mod callbacks;
 mod files;
 mod jwks;
 mod jwt;
+mod keys;
+mod principal;
 mod revocations;
 mod rules;
 mod tls;
@@ -18,11 +20,13 @@ use bytes::Bytes;
 pub use files::{read_pem, read_text};
 use http::{Extensions, HeaderMap};
 pub use jwt::Issuer;
-use outlast_core::access::{Credentials, EVERYWHERE, FIRST_KEY, KEY_PREFIX, Right, has_expired};
+pub use keys::{new_key, sha256};
+use outlast_core::access::{Credentials, EVERYWHERE, FIRST_KEY, Right, has_expired};
 use outlast_core::{Error, Result, Time};
 use outlast_history::{Engine, Node};
 use outlast_proto::access::Credential;
 use outlast_system::System;
+pub use principal::Principal;
 use revocations::RevocationSync;
 pub(crate) use revocations::{SyncRevocationsRequest, SyncRevocationsResponse};
 use rules::Rules;
@@ -33,51 +37,11 @@ use crate::method::{Access, Method, name_in};
 /// The target of the log's lines about destructive and administrative calls.
 pub const AUDIT: &str = "audit";
 
-/// Tells the denial of a method that does not exist from that of a caller.
+/// These words tell the denial of a method that does not exist from the denial of a caller.
 pub const NOT_IMPLEMENTED: &str = "is not implemented by Outlast";
 
 /// Why a file or a setting cannot be used.
 pub type Fault = Box<dyn std::error::Error + Send + Sync>;
-
-pub fn new_key() -> String {
-    let random = ring::rand::generate::<[u8; 32]>(&ring::rand::SystemRandom::new());
-    format!("{KEY_PREFIX}{}", hex(&random.expect("the system has randomness").expose()))
-}
-
-/// A key is long and random, so a fast hash guards it as well as a slow one would.
-pub fn sha256(key: &str) -> String {
-    hex(ring::digest::digest(&ring::digest::SHA256, key.as_bytes()).as_ref())
-}
-
-fn hex(bytes: &[u8]) -> String {
-    let digits = bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]);
-    digits.map(|digit| char::from(b"0123456789abcdef"[usize::from(digit)])).collect()
-}
-
-pub struct Principal {
-    /// How it proved who it is, and that name: `key:ci`.
-    label: String,
-    permissions: Vec<String>,
-}
-
-impl Principal {
-    fn new(proof: &str, name: &str, permissions: Vec<String>) -> Arc<Self> {
-        Arc::new(Self { label: [proof, ":", name].concat(), permissions })
-    }
-
-    pub fn may(&self, right: Right, namespace: &str) -> bool {
-        right.is_granted(&self.permissions, namespace)
-    }
-
-    pub fn require(&self, right: Right, namespace: &str) -> Result<()> {
-        let refusal = || self.lacks(right, &format!("{namespace:.200}"));
-        self.may(right, namespace).then_some(()).ok_or_else(refusal)
-    }
-
-    fn lacks(&self, right: Right, scope: &str) -> Error {
-        Error::Denied(format!("{} lacks the permission {scope}:{}", self.label, right.role()))
-    }
-}
 
 /// What vouches for callers, beside the credentials in the store.
 pub struct Authorities {
@@ -125,8 +89,10 @@ impl Security {
         if let Some(first_key) = first_key.clone() {
             node.supervisor.spawn(warn_if_suspended(node.clone(), first_key));
         }
-        let issuer =
-            issuer.map(Arc::new).inspect(|issuer| node.supervisor.spawn(issuer.clone().keep_fresh()));
+        let issuer = issuer.map(Arc::new);
+        if let Some(issuer) = &issuer {
+            node.supervisor.spawn(issuer.clone().keep_fresh());
+        }
         let revocations = RevocationSync::start(engine, system);
         Self { node, first_key, revocations, issuer, rules: Rules::new(methods) }
     }
@@ -175,7 +141,8 @@ impl Security {
         let name = &found.name;
         if has_expired(&found, now) {
             return Err(refuse(format!("the access of the {kind} {name:?} has expired")));
-        } else if found.is_suspended {
+        }
+        if found.is_suspended {
             return Err(refuse(suspension(kind, &found)));
         }
         Ok(Principal::new(kind, name, found.permissions.clone()))
@@ -183,10 +150,12 @@ impl Security {
 
     /// Expiry does not count: a client that renews its key or JWT in time must not see its waiting calls fail.
     fn is_revoked(&self, proof: &Proof, principal: &Principal) -> bool {
+        if matches!(proof, Proof::Jwt(..)) {
+            return false;
+        }
         let registry = self.node.registry.snapshot();
-        let is_unchanged = |it: Cow<Credential>| !it.is_suspended && it.permissions == principal.permissions;
-        !matches!(proof, Proof::Jwt(..))
-            && !self.credential(proof, registry.credentials()).is_some_and(is_unchanged)
+        let Some(credential) = self.credential(proof, registry.credentials()) else { return true };
+        credential.is_suspended || credential.permissions != principal.permissions()
     }
 
     /// Does `work` if the caller may. A method that is open to all has no principal.
@@ -221,7 +190,7 @@ impl Security {
         if claims.is_audited {
             let (namespace, subject) = claims.for_log();
             let verdict = if verdict.is_ok() { "allowed" } else { "denied" };
-            tracing::info!(target: AUDIT, caller = principal.label, method, namespace, subject, "{verdict}");
+            tracing::info!(target: AUDIT, caller = principal.label(), method, namespace, subject, "{verdict}");
         }
         verdict?;
         let mut work = pin!(work(Some(principal.clone())));
@@ -235,7 +204,7 @@ impl Security {
             }
             change.set(self.node.registry.changed());
             if self.is_revoked(&proof, &principal) {
-                let label = &principal.label;
+                let label = principal.label();
                 return Err(refuse(format!(
                     "{label} was revoked during the call, which may have taken effect"
                 )));
@@ -272,7 +241,7 @@ fn suspension(kind: &str, credential: &Credential) -> String {
     )
 }
 
-/// Or a server that nobody can call would only say that it is ready.
+/// Without this warning, a server that nobody can call would only say that it is ready.
 async fn warn_if_suspended(node: Arc<Node>, first_key: Credential) {
     _ = node.cluster.await_touch().await;
     node.cluster.await_restore_guard().await;

@@ -98,7 +98,7 @@ impl RevocationSync {
         self.first_exchange.wait().await;
     }
 
-    /// It holds even while the store lacks the revocation.
+    /// This holds even while the store lacks the revocation.
     pub fn has_seen_revoked(&self, credential: &Credential) -> bool {
         self.seen.read().covers(credential)
     }
@@ -108,7 +108,7 @@ impl RevocationSync {
     }
 
     async fn store(&self, revocations: Revocations) -> Result<()> {
-        // Nearly always there is no news, and a change would be announced to every node.
+        // Nearly always nothing is new, and a change would be announced to every node.
         if self.node.registry.snapshot().credentials().revocations().includes(&revocations) {
             return Ok(());
         }
@@ -161,10 +161,12 @@ impl RevocationSync {
     }
 
     async fn keep_exchanging(self: Arc<Self>) {
-        let (mut was_failing, mut pause) = (false, Duration::ZERO);
+        let mut was_failing = false;
+        let mut pause = Duration::ZERO;
         loop {
             let before = self.node.registry.snapshot();
             let exchange = self.exchange_with_peers("").await;
+            // Only the first time sets it.
             _ = self.first_exchange.set(());
             let is_failing = !exchange.failures.is_empty();
             if is_failing && !was_failing {
@@ -172,12 +174,12 @@ impl RevocationSync {
             }
             pause = exchange.pause_after(if was_failing { pause } else { Duration::ZERO });
             was_failing = is_failing;
-            let has_news = || {
+            let has_changed = || {
                 let now = self.node.registry.snapshot();
                 now.cluster().peers != before.cluster().peers
                     || now.credentials().revocations() != before.credentials().revocations()
             };
-            _ = timeout(pause, self.node.registry.wait_until(has_news)).await;
+            _ = timeout(pause, self.node.registry.wait_until(has_changed)).await;
         }
     }
 

@@ -42,17 +42,25 @@ pub struct Tls {
 struct Loaded {
     config: ServerConfig,
     /// As last read, whether or not they could be used.
-    texts: Result<[String; 3], String>,
+    texts: Result<PemTexts, String>,
     read_at: Instant,
 }
 
+/// What the [`TlsFiles`] hold.
+#[derive(Clone, PartialEq)]
+struct PemTexts {
+    chain: String,
+    key: String,
+    client_ca: String,
+}
+
 impl TlsFiles {
-    fn read(&self) -> Result<[String; 3], String> {
+    fn read(&self) -> Result<PemTexts, String> {
         let client_ca = if self.client_ca.is_empty() { String::new() } else { read_pem(&self.client_ca)? };
-        Ok([read_pem(&self.certificate)?, read_pem(&self.key)?, client_ca])
+        Ok(PemTexts { chain: read_pem(&self.certificate)?, key: read_pem(&self.key)?, client_ca })
     }
 
-    fn config(&self, [chain, key, client_ca]: [String; 3]) -> Result<ServerConfig, Fault> {
+    fn config(&self, PemTexts { chain, key, client_ca }: PemTexts) -> Result<ServerConfig, Fault> {
         #[expect(deprecated, reason = "the other provider needs more than a C compiler to build")]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         let builder =
@@ -105,7 +113,8 @@ impl Tls {
                     Err(error) => tracing::error!(%error, "the TLS files have changed, but cannot be used"),
                 }
             }
-            (loaded.texts, loaded.read_at) = (texts, Instant::now());
+            loaded.texts = texts;
+            loaded.read_at = Instant::now();
         }
         loaded.config.clone()
     }
@@ -129,7 +138,7 @@ impl Tls {
 fn common_name(certificate: &CertificateDer) -> Option<CommonName> {
     let subject = x509_cert::Certificate::from_der(certificate).ok()?.tbs_certificate.subject;
     let mut names = subject.0.iter().flat_map(|part| part.0.iter()).filter(|it| it.oid == COMMON_NAME);
-    // With two, there is no telling which the CA vouched for.
-    let name = names.next().filter(|_| names.next().is_none())?;
+    // With two names, there is no telling which the CA vouched for.
+    let (Some(name), None) = (names.next(), names.next()) else { return None };
     Some(CommonName(str::from_utf8(name.value.value()).ok()?.into()))
 }

@@ -13,7 +13,7 @@ use prost::Message;
 use prost_reflect::DynamicMessage;
 use tonic::{Code, Status};
 
-use super::json::{self, Style};
+use super::json::{self, OnConflict, Style};
 use crate::{Frontend, descriptors, status};
 
 /// The `google.api.http` options of Temporal's protos, which their compiled descriptors have lost.
@@ -61,14 +61,14 @@ impl Route {
     async fn serve(self, frontend: Arc<Frontend>, request: Request) -> Response {
         let query = request.uri().query().unwrap_or_default();
         let mut query = Vec::from_iter(url::form_urlencoded::parse(query.as_bytes()).into_owned());
-        let mut take = |flag: &str| query.extract_if(.., |(name, _)| name == flag).count() > 0;
+        let mut take_flag = |flag: &str| query.extract_if(.., |(name, _)| name == flag).count() > 0;
         let headers = request.headers();
         let asked =
             Style::named_in(headers, header::ACCEPT).or(Style::named_in(headers, header::CONTENT_TYPE));
         let asked = asked.unwrap_or(TERSE);
         let style = Style {
-            is_pretty: take("pretty") || asked.is_pretty,
-            has_shorthand: !take("noPayloadShorthand") && asked.has_shorthand,
+            is_pretty: take_flag("pretty") || asked.is_pretty,
+            has_shorthand: !take_flag("noPayloadShorthand") && asked.has_shorthand,
         };
         match self.call(frontend, request, query, style).await {
             Ok(body) => answer(StatusCode::OK, body),
@@ -100,19 +100,21 @@ impl Route {
             if Style::named_in(&head.headers, header::CONTENT_TYPE).is_some_and(|it| !it.has_shorthand) {
                 draft = draft.with_payloads(json::long_only);
             }
-            draft.read(&body.ok().and_then(Result::ok).ok_or_else(|| Error::Invalid(too_large()))?)?;
-            names.zip(&values).try_for_each(|(name, text)| draft.set(name, text, true))?;
+            let Ok(Ok(body)) = body else { return Err(Error::Invalid(too_large())) };
+            draft.read(&body)?;
+            names.zip(&values).try_for_each(|(name, text)| draft.set(name, text, OnConflict::Replace))?;
             for (name, text) in &query {
-                // Scripts add their own to get past caches. In a POST, one may be a misspelt run id.
+                // Scripts add parameters of their own to get past caches. In a POST, one may be a misspelt run id.
                 if head.method == axum::http::Method::POST || draft.has_parameter(name) {
-                    draft.set(name, text, false)?;
+                    draft.set(name, text, OnConflict::Refuse)?;
                 }
             }
             let bytes = draft.finish()?.encode_to_vec();
             require!(bytes.len() <= limit, "{}", too_large());
             Ok(bytes)
         };
-        let (path, bytes) = (descriptors::path(&method), read.await.map_err(status::from_error)?);
+        let bytes = read.await.map_err(status::from_error)?;
+        let path = descriptors::path(&method);
         let reply = frontend.call_with(&path, &head.headers, &head.extensions, bytes.into());
         let reply = DynamicMessage::decode(method.output(), reply.await?).map_err(Error::damaged);
         reply.and_then(|reply| json::write(&reply, style)).map_err(status::from_error)

@@ -47,7 +47,7 @@ fn check(hosts: Option<&[String]>, request: &Request) -> Result<()> {
         (None, Some(origin)) => origin.split_once("://").is_some_and(|(_, from)| from == authority),
         (None, None) => true,
     };
-    is_same_origin.then_some(()).ok_or_else(|| Error::Denied("pages from other origins may not call".into()))
+    if is_same_origin { Ok(()) } else { Err(Error::Denied("pages from other origins may not call".into())) }
 }
 
 /// Anyone can have a name of their own lead to this machine, and so make their pages its origin.

@@ -41,7 +41,8 @@ fn event_texts(text: &str) -> Result<Vec<&RawValue>> {
 /// Gives the events, and the names of the retired or newer fields and enum values that they leave out.
 /// An error names the line.
 pub fn read_history(text: &str) -> Result<(Vec<HistoryEvent>, BTreeSet<String>)> {
-    let (events, unknown) = (event_texts(text)?, Unknown::default());
+    let events = event_texts(text)?;
+    let unknown = Unknown::default();
     // Otherwise a payload that has no metadata could not be told from a user's object.
     let is_encoded = text.contains("\"payloads\"") && text.contains(&BASE64.encode("json/plain"));
     let read = |json: &RawValue| {

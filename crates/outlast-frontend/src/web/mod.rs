@@ -6,7 +6,6 @@ mod history_file;
 mod json;
 mod nexus_callback;
 
-pub use history_file::read_history;
 use std::pin::pin;
 use std::sync::Arc;
 
@@ -16,6 +15,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use futures_util::future::select;
 use guard::Hosts;
+pub use history_file::read_history;
 use http::{StatusCode, header};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -24,6 +24,7 @@ use outlast_core::access::{EVERYWHERE, Right};
 use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
+use crate::listen::Stream;
 use crate::overload::{Peer, overloaded};
 use crate::security::CommonName;
 use crate::{Frontend, Listener};
@@ -42,48 +43,60 @@ pub async fn serve_http(frontend: Arc<Frontend>, listener: Listener, hosts: Host
         .layer(axum::middleware::from_fn_with_state(hosts, guard::guard))
         .route("/health", get(async || "ok\n"))
         .route("/ready", get(ready))
-        // Its signed token is its credential.
+        // A callback's signed token is its credential.
         .route("/nexus/callback", axum::routing::post(nexus_callback::take_callback))
         .with_state(frontend.clone());
-    let serving = listener.serve(
-        &frontend,
-        "http/1.1",
-        async move |peer: Arc<Peer>, stream, name: Option<CommonName>, stop: CancellationToken| {
-            let caller = peer.clone();
-            let service = hyper::service::service_fn(move |mut request: Request<hyper::body::Incoming>| {
-                name.clone().map(|name| request.extensions_mut().insert(name));
-                let (peer, router) = (caller.clone(), router.clone());
-                async move {
-                    let Some((request, _charge)) = peer.meter(request) else {
-                        return Ok(api::refusal(overloaded("memory for requests")));
-                    };
-                    router.oneshot(request).await.map(|response| peer.send_plain(response))
-                }
-            });
-            let connection = http1::Builder::new()
-                .timer(TokioTimer::new())
-                .max_buf_size(HEAD_BYTES_MAX)
-                .serve_connection(TokioIo::new(stream), service);
-            let (mut connection, mut stalled) = (pin!(connection), pin!(peer.stalled()));
-            if stop.run_until_cancelled(select(&mut connection, &mut stalled)).await.is_none() {
-                connection.as_mut().graceful_shutdown();
-                select(connection, stalled).await;
-            }
-        },
-    );
-    serving.await;
+    let serve = move |peer, stream, name, stop| serve_connection(router, peer, stream, name, stop);
+    listener.serve(&frontend, "http/1.1", serve).await;
+}
+
+async fn serve_connection(
+    router: Router,
+    peer: Arc<Peer>,
+    stream: Box<dyn Stream>,
+    name: Option<CommonName>,
+    stop: CancellationToken,
+) {
+    let caller = peer.clone();
+    let service = hyper::service::service_fn(move |mut request: Request<hyper::body::Incoming>| {
+        if let Some(name) = &name {
+            request.extensions_mut().insert(name.clone());
+        }
+        let (peer, router) = (caller.clone(), router.clone());
+        async move {
+            let Some((request, _charge)) = peer.meter(request) else {
+                return Ok(api::refusal(overloaded("memory for requests")));
+            };
+            router.oneshot(request).await.map(|response| peer.send_plain(response))
+        }
+    });
+    let connection = http1::Builder::new()
+        .timer(TokioTimer::new())
+        .max_buf_size(HEAD_BYTES_MAX)
+        .serve_connection(TokioIo::new(stream), service);
+    let (mut connection, mut stalled) = (pin!(connection), pin!(peer.stalled()));
+    let is_stopped = stop.run_until_cancelled(select(&mut connection, &mut stalled)).await.is_none();
+    if is_stopped {
+        connection.as_mut().graceful_shutdown();
+        select(connection, stalled).await;
+    }
 }
 
 async fn ready(State(frontend): State<Arc<Frontend>>) -> (StatusCode, &'static str) {
-    match frontend.is_ready() {
-        true => (StatusCode::OK, "ready\n"),
-        false => (StatusCode::SERVICE_UNAVAILABLE, "not ready\n"),
+    if frontend.is_ready() {
+        (StatusCode::OK, "ready\n")
+    } else {
+        (StatusCode::SERVICE_UNAVAILABLE, "not ready\n")
     }
 }
 
 async fn metrics(State(frontend): State<Arc<Frontend>>, head: http::request::Parts) -> Response {
     let principal = frontend.identify(&head.headers, &head.extensions).await;
-    match principal.and_then(|it| it.map_or(Ok(()), |it| it.require(Right::Scrape, EVERYWHERE))) {
+    let verdict = principal.and_then(|principal| match principal {
+        Some(principal) => principal.require(Right::Scrape, EVERYWHERE),
+        None => Ok(()),
+    });
+    match verdict {
         Ok(()) => {
             let page = frontend.metrics.page(frontend.engine(), &frontend.backend.system.replicator).await;
             ([(header::CONTENT_TYPE, OPEN_METRICS)], page).into_response()

@@ -27,7 +27,8 @@ pub async fn take_callback(State(frontend): State<Arc<Frontend>>, request: Reque
 }
 
 async fn complete(frontend: &Frontend, request: Request) -> Result<()> {
-    let ((head, body), engine) = (request.into_parts(), frontend.engine());
+    let engine = frontend.engine();
+    let (head, body) = request.into_parts();
     // Nothing is read from a stranger.
     let callback_token = header(&head.headers, CALLBACK_TOKEN);
     engine.workflows.unseal(callback_token).await?;
@@ -45,7 +46,7 @@ async fn complete(frontend: &Frontend, request: Request) -> Result<()> {
         }
         _ => return Err(Error::Invalid(format!("{STATE} must be succeeded, failed or canceled"))),
     };
-    let (token, links) =
-        (header(&head.headers, OPERATION_TOKEN).to_owned(), content::read_links(&head.headers));
+    let token = header(&head.headers, OPERATION_TOKEN).to_owned();
+    let links = content::read_links(&head.headers);
     engine.workflows.complete_operation(callback_token, Outcome { token, links, ..outcome }).await
 }

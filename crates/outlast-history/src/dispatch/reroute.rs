@@ -137,13 +137,16 @@ impl Dispatcher {
 
     /// Spares a workflow task's run from being loaded, where its id alone shows that it is in its version queue.
     fn may_be_stray(&self, TaskRef { task, owner_name, .. }: &TaskRef) -> bool {
+        if task.queue.kind == TaskQueueType::Activity {
+            return true;
+        }
         let registry = self.node.registry.snapshot();
+        let Some(namespace) = registry.by_key(task.queue.namespace) else { return false };
         let (version_queue, name) = task.queue.split();
-        task.queue.kind == TaskQueueType::Activity
-            || registry.by_key(task.queue.namespace).is_some_and(|namespace| {
-                namespace.deployments().destination(task.queue.kind, name, owner_name, false).version_queue
-                    != version_queue
-            })
+        let asks_for_ramping = false;
+        let destination =
+            namespace.deployments().destination(task.queue.kind, name, owner_name, asks_for_ramping);
+        destination.version_queue != version_queue
     }
 
     async fn reroute_task_ref(self: &Arc<Self>, task_ref: TaskRef) -> Result<()> {

@@ -16,7 +16,11 @@ pub(super) struct Budget {
 impl Budget {
     pub fn new(bytes: usize) -> Self {
         let kibibytes_max = (bytes >> 10).clamp(1, 1 << 28);
-        Self { kibibytes: Semaphore::new(kibibytes_max), kibibytes_max, waiting: Default::default() }
+        Self {
+            kibibytes: Semaphore::new(kibibytes_max),
+            kibibytes_max,
+            waiting: parking_lot::Mutex::default(),
+        }
     }
 
     /// A job that is larger than the bound runs alone.

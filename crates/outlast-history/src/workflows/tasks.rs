@@ -1,4 +1,4 @@
-//! A run's side of task dispatch: which of its tasks are ready, and what starting one means.
+//! A run's part in task dispatch: which of its tasks are ready, and what starting one means.
 
 use std::sync::Arc;
 

@@ -16,9 +16,9 @@ fn namespace(engine: &Engine) -> NamespaceKey {
 }
 
 #[derive(Default)]
-struct Standstill(AtomicU64);
+struct StoppedClock(AtomicU64);
 
-impl World for Standstill {
+impl World for StoppedClock {
     fn now(&self) -> Time {
         Time { micros: 1 }
     }
@@ -31,7 +31,7 @@ impl World for Standstill {
 struct Fixture {
     engine: Engine,
     /// A way to the file behind the server's back.
-    intruder: rusqlite::Connection,
+    back_door: rusqlite::Connection,
     _folder: TempDir,
 }
 
@@ -44,7 +44,7 @@ impl Fixture {
         let engine = Engine::open(
             store,
             outlast_cluster::Cluster::alone(),
-            Arc::new(Standstill::default()),
+            Arc::new(StoppedClock::default()),
             None,
             Options::default(),
         )
@@ -69,7 +69,7 @@ impl Fixture {
                 });
             start.await.unwrap();
         }
-        Self { engine, intruder: rusqlite::Connection::open(path).unwrap(), _folder: folder }
+        Self { engine, back_door: rusqlite::Connection::open(path).unwrap(), _folder: folder }
     }
 
     async fn on<T: Send>(
@@ -95,7 +95,7 @@ async fn a_poll_comes_back_empty_if_the_history_of_its_task_has_just_been_delete
     let fixture = Fixture::new().await;
     // The panic puts the run's events out of memory.
     fixture.on::<()>("a", |_, _| panic!("halfway")).await.unwrap_err();
-    fixture.intruder.execute("DELETE FROM history", []).unwrap();
+    fixture.back_door.execute("DELETE FROM history", []).unwrap();
     let queue = QueueId {
         namespace: namespace(&fixture.engine),
         kind: TaskQueueType::Workflow,
@@ -151,7 +151,7 @@ async fn a_broken_invariant_fails_one_transaction_and_spares_the_others() {
 #[tokio::test]
 async fn nothing_is_answered_from_a_write_that_the_store_refuses() {
     let fixture = Fixture::new().await;
-    fixture.intruder.execute("UPDATE machines SET version = version + 1 WHERE name = 'a'", []).unwrap();
+    fixture.back_door.execute("UPDATE machines SET version = version + 1 WHERE name = 'a'", []).unwrap();
     let (write, read, neighbour) =
         tokio::join!(biased; fixture.on("a", terminate), fixture.events("a"), fixture.on("b", terminate));
     assert!(

@@ -159,7 +159,9 @@ impl Workflows {
         // Its workers' polls go to the active cluster.
         registry.require_active(queue.namespace)?;
         // An operation is within a ramp or not by its id, as a workflow is.
-        let destination = handler.deployments().destination(queue.kind, &queue.name, &request_id, false);
+        let asks_for_ramping = false;
+        let destination =
+            handler.deployments().destination(queue.kind, &queue.name, &request_id, asks_for_ramping);
         let version_queue = destination.version_queue;
         self.ask_worker(queue.in_version_queue(version_queue), request, timeout_us).await
     }

@@ -1,6 +1,4 @@
-//! Protobuf's JSON, with Temporal's shorthand: a payload may be written as the JSON that it holds.
-//!
-//! That JSON passes through as text, so no number in it is ever rounded.
+//! Reads a request, or a saved event.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
@@ -8,17 +6,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD as BASE64;
 use outlast_core::{Error, Result, require};
-use prost_reflect::{DynamicMessage, FieldDescriptor, Kind, MessageDescriptor, ReflectMessage};
+use prost_reflect::{DynamicMessage, FieldDescriptor, Kind, MessageDescriptor};
 use serde::de::{DeserializeSeed, Error as _, MapAccess, SeqAccess, Visitor};
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use serde_json::value::{RawValue, to_raw_value};
+use serde::{Deserialize, Deserializer};
+use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
-const PAYLOAD: &str = "temporal.api.common.v1.Payload";
-const PAYLOADS: &str = "temporal.api.common.v1.Payloads";
+use super::shape::Shape;
+use super::{MESSAGE_TYPE, Members, PAYLOAD, PAYLOADS};
+
 const TIMESTAMP: &str = "google.protobuf.Timestamp";
-const MESSAGE_TYPE: &str = "_protoMessageType";
-/// Outside payloads. Two bytes of shorthand grow to two thousand in memory.
+/// Of the values outside payloads. Two bytes of shorthand grow to two thousand in memory.
 const VALUES_MAX: usize = 20_000;
 const PARAMETER_DEPTH_MAX: usize = 8;
 /// Requests differ in where they have the run id, and callers mix the places up: Temporal's web UI does.
@@ -27,41 +25,12 @@ const RUN_ID_PATHS: [&str; 3] = ["execution.runId", "workflowExecution.runId", "
 type ReadPayload = fn(&RawValue) -> serde_json::Result<Value>;
 /// The names of fields and enum values that were passed over.
 pub type Unknown = RefCell<BTreeSet<String>>;
-type Members = BTreeMap<String, Box<RawValue>>;
 
-/// What belongs at some place in a message.
-#[derive(Clone)]
-struct Shape {
-    kind: Kind,
-    /// A list or a map of them.
-    is_many: bool,
-}
-
-impl Shape {
-    fn one(kind: Kind) -> Self {
-        Self { kind, is_many: false }
-    }
-
-    fn of(field: &FieldDescriptor) -> Self {
-        let kind = match field.kind() {
-            Kind::Message(entry) if field.is_map() => entry.map_entry_value_field().kind(),
-            kind => kind,
-        };
-        Self { kind, is_many: field.is_list() || field.is_map() }
-    }
-
-    /// Protobuf's own types have forms of their own, and hold no payloads.
-    fn message(&self) -> Option<&MessageDescriptor> {
-        self.kind.as_message().filter(|message| !self.is_many && message.package_name() != "google.protobuf")
-    }
-
-    fn is(&self, name: &str) -> bool {
-        self.message().is_some_and(|message| message.full_name() == name)
-    }
-
-    fn field(&self, name: &str) -> Option<FieldDescriptor> {
-        self.message().and_then(|it| it.get_field_by_json_name(name).or_else(|| it.get_field_by_name(name)))
-    }
+/// What to do with a value for a field that has another already.
+#[derive(Clone, Copy, PartialEq)]
+pub enum OnConflict {
+    Replace,
+    Refuse,
 }
 
 /// A request, as it is gathered from a body, a query and a path.
@@ -89,18 +58,21 @@ impl<'a> Draft<'a> {
     pub fn read(&mut self, body: &[u8]) -> Result<()> {
         let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
         if !body.trim_ascii().is_empty() {
-            let (mut json, room) = (serde_json::Deserializer::from_slice(body), &Cell::new(VALUES_MAX));
+            let mut json = serde_json::Deserializer::from_slice(body);
+            let room = &Cell::new(VALUES_MAX);
             let shape = Shape::one(Kind::Message(self.message.clone()));
             let reader = Reader { shape, room, read_payload: self.read_payload, unknown: self.unknown };
-            self.json =
-                reader.deserialize(&mut json).and_then(|it| json.end().map(|()| it)).map_err(invalid)?;
+            let value = reader.deserialize(&mut json).map_err(invalid)?;
+            json.end().map_err(invalid)?;
+            self.json = value;
         }
         Ok(())
     }
 
     /// The fields along a path with dots.
     fn fields_along(&self, path: &str) -> Option<Vec<FieldDescriptor>> {
-        let (mut shape, mut fields) = (Shape::one(Kind::Message(self.message.clone())), Vec::new());
+        let mut shape = Shape::one(Kind::Message(self.message.clone()));
+        let mut fields = Vec::new();
         for name in path.splitn(PARAMETER_DEPTH_MAX, '.') {
             let field = shape.field(name)?;
             shape = Shape::of(&field);
@@ -121,7 +93,7 @@ impl<'a> Draft<'a> {
     }
 
     /// Sets the field at a path with dots.
-    pub fn set(&mut self, path: &str, text: &str, replaces: bool) -> Result<()> {
+    pub fn set(&mut self, path: &str, text: &str, on_conflict: OnConflict) -> Result<()> {
         let fields = self.parameter(path).ok_or_else(|| invalid(format!("unknown parameter {path:?}")))?;
         let shape = Shape::of(fields.last().expect("a path has a field"));
         require!(shape.message().is_none(), "{path} is an object; name one of its fields after a dot");
@@ -137,7 +109,10 @@ impl<'a> Draft<'a> {
             _ if shape.is_many => *place = vec![value].into(),
             _ => {
                 let agrees = || plain_text(&shape.kind, place) == plain_text(&shape.kind, &value);
-                require!(replaces || place.is_null() || agrees(), "{path} is given twice");
+                require!(
+                    on_conflict == OnConflict::Replace || place.is_null() || agrees(),
+                    "{path} is given twice"
+                );
                 *place = value;
             }
         }
@@ -285,16 +260,20 @@ struct Long {
     data: Option<String>,
 }
 
+/// Reads a payload that must be in the long form.
 pub fn long_only(payload: &RawValue) -> serde_json::Result<Value> {
     let Long { metadata, data } = serde_json::from_str(payload.get())?;
     Ok(json!({"metadata": metadata, "data": data}))
 }
 
+/// Reads a payload in either form, and gives the long one.
 pub fn longhand(payload: &RawValue) -> serde_json::Result<Value> {
-    let (text, encode) = (payload.get(), |text: &str| BASE64.encode(text));
+    let text = payload.get();
+    let encode = |text: &str| BASE64.encode(text);
     if text == "null" {
         return Ok(json!({"metadata": {"encoding": encode("binary/null")}}));
-    } else if text.starts_with('{') {
+    }
+    if text.starts_with('{') {
         // A user's own object is unlikely to spell a name like json/plain in base64.
         let is_encoding = |text: &String| {
             BASE64.decode(text).is_ok_and(|it| !it.is_empty() && it.iter().all(u8::is_ascii_graphic))
@@ -303,7 +282,8 @@ pub fn longhand(payload: &RawValue) -> serde_json::Result<Value> {
             && metadata.get("encoding").is_some_and(is_encoding)
         {
             return Ok(json!({"metadata": metadata, "data": data}));
-        } else if text.contains(MESSAGE_TYPE)
+        }
+        if text.contains(MESSAGE_TYPE)
             && let mut members = serde_json::from_str::<Members>(text)?
             && let Some(name) = members.remove(MESSAGE_TYPE)
         {
@@ -313,77 +293,4 @@ pub fn longhand(payload: &RawValue) -> serde_json::Result<Value> {
         }
     }
     Ok(json!({"metadata": {"encoding": encode("json/plain")}, "data": encode(text)}))
-}
-
-#[derive(Clone, Copy)]
-pub struct Style {
-    pub is_pretty: bool,
-    pub has_shorthand: bool,
-}
-
-impl Style {
-    fn write(self, json: &impl Serialize) -> serde_json::Result<Vec<u8>> {
-        if self.is_pretty { serde_json::to_vec_pretty(json) } else { serde_json::to_vec(json) }
-    }
-}
-
-pub fn write(message: &DynamicMessage, style: Style) -> Result<Vec<u8>> {
-    let shape = Shape::one(Kind::Message(message.descriptor()));
-    let written = match style.has_shorthand {
-        true => serde_json::to_value(message).and_then(|json| style.write(&Short(shape, &json))),
-        false => style.write(message),
-    };
-    written.map_err(|error| Error::Precondition(format!("the answer has no form in JSON: {error}")))
-}
-
-/// Writes plain protobuf JSON with its payloads in shorthand, and its fields in their order.
-struct Short<'a>(Shape, &'a Value);
-
-impl Serialize for Short<'_> {
-    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        let Self(shape, json) = self;
-        let each = |json| Short(Shape::one(shape.kind.clone()), json);
-        let all_short = || -> Option<Vec<_>> {
-            json["payloads"].as_array().into_iter().flatten().map(shorthand).collect()
-        };
-        match (json, shape.message()) {
-            _ if shape.is(PAYLOAD)
-                && let Some(payload) = shorthand(json) =>
-            {
-                payload.serialize(out)
-            }
-            _ if shape.is(PAYLOADS)
-                && let Some(payloads) = all_short() =>
-            {
-                payloads.serialize(out)
-            }
-            (Value::Object(members), Some(message)) => {
-                out.collect_map(message.fields().filter_map(|field| {
-                    let (name, json) = members.get_key_value(field.json_name())?;
-                    Some((name, Short(Shape::of(&field), json)))
-                }))
-            }
-            (Value::Object(members), None) if shape.is_many => {
-                out.collect_map(members.iter().map(|(name, json)| (name, each(json))))
-            }
-            (Value::Array(values), None) if shape.is_many => out.collect_seq(values.iter().map(each)),
-            _ => json.serialize(out),
-        }
-    }
-}
-
-fn shorthand(payload: &Value) -> Option<Box<RawValue>> {
-    let decode = |json: &Value| BASE64.decode(json.as_str()?).ok();
-    let metadata = &payload["metadata"];
-    match (decode(&metadata["encoding"])?.as_slice(), metadata.as_object()?.len()) {
-        (b"binary/null", _) => to_raw_value(payload).ok(),
-        (b"json/plain", 1) => serde_json::from_slice(&decode(&payload["data"])?).ok(),
-        (b"json/protobuf", 2) => {
-            let mut members: Members = serde_json::from_slice(&decode(&payload["data"])?).ok()?;
-            let name = String::from_utf8(decode(&metadata["messageType"])?).ok()?;
-            members.insert(MESSAGE_TYPE.to_owned(), to_raw_value(&name).ok()?);
-            to_raw_value(&members).ok()
-        }
-        _ => None,
-    }
 }
