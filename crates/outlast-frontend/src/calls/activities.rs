@@ -2,16 +2,27 @@
 
 use outlast_core::run::{ActivityChange, ActivityRef, ActivityReport, ActivitySelector};
 use outlast_core::{Error, NamespaceKey, Result, require, validate};
+use outlast_history::OwnerKind;
 use outlast_proto::api::*;
 use outlast_proto::token::TaskKind;
 
 use crate::call::Call;
+use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::Routes;
 
-pub fn add(routes: &mut Routes) {
-    routes.add(heartbeat).add(complete).add(fail).add(cancel);
-    routes.add(heartbeat_by_id).add(complete_by_id).add(fail_by_id).add(cancel_by_id);
-    routes.add(pause).add(unpause).add(reset).add(set_options);
+pub fn declare(routes: &mut Routes) {
+    routes.add(heartbeat, Access::Work, Class::Report, Waits::Never, Standby::Forward);
+    routes.add(complete, Access::Work, Class::Report, Waits::Never, Standby::Forward);
+    routes.add(fail, Access::Work, Class::Report, Waits::Never, Standby::Forward);
+    routes.add(cancel, Access::Work, Class::Report, Waits::Never, Standby::Forward);
+    routes.add(heartbeat_by_id, Access::Work, Class::Report, Waits::Never, Standby::Forward);
+    routes.add(complete_by_id, Access::Work, Class::Report, Waits::Never, Standby::Forward);
+    routes.add(fail_by_id, Access::Work, Class::Report, Waits::Never, Standby::Forward);
+    routes.add(cancel_by_id, Access::Work, Class::Report, Waits::Never, Standby::Forward);
+    routes.add(pause, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(unpause, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(reset, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(set_options, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
 }
 
 /// The activity that a report is about, and who makes it.
@@ -22,6 +33,7 @@ struct Subject {
     identity: String,
 }
 
+/// Each request has its own type for the same fields.
 macro_rules! by_token {
     ($call:ident, $request:ident) => {{
         let token = $call.token(&$request.namespace, &$request.task_token, TaskKind::Activity)?;
@@ -34,7 +46,7 @@ macro_rules! by_id {
     ($call:ident, $request:ident) => {{
         validate::name($call.limits(), "activity_id", &$request.activity_id)?;
         Subject {
-            namespace: $call.key(&$request.namespace)?,
+            namespace: $call.namespace_key(&$request.namespace)?,
             execution: WorkflowExecution { workflow_id: $request.workflow_id, run_id: $request.run_id },
             activity: ActivityRef::Id($request.activity_id),
             identity: $request.identity,
@@ -50,14 +62,15 @@ impl Subject {
     ) -> Result<RecordActivityTaskHeartbeatResponse> {
         let Self { namespace, execution, activity, identity } = self;
         validate::length(call.limits(), "identity", &identity)?;
-        let standalone_id = match &activity {
-            ActivityRef::Token(token) => token.is_standalone().then_some(&token.workflow_id),
-            ActivityRef::Id(id) => execution.workflow_id.is_empty().then_some(id),
+        let (owner, activity_id) = match &activity {
+            ActivityRef::Token(token) => (OwnerKind::of_token(token), &token.workflow_id),
+            ActivityRef::Id(id) => (OwnerKind::of_workflow_id(&execution.workflow_id), id),
         };
-        if let Some(id) = standalone_id {
+        if owner == OwnerKind::Standalone {
             let standalones = &call.engine().standalones;
-            let step = standalones
-                .on(namespace, id, &execution.run_id, |it, cx| it.report(cx, &activity, report, &identity));
+            let step = standalones.on(namespace, activity_id, &execution.run_id, |standalone, cx| {
+                standalone.report(cx, &activity, report, &identity)
+            });
             return Box::pin(step).await;
         }
         let step = call.workflows().on_run(namespace, &execution, |run, cx| {
@@ -68,7 +81,7 @@ impl Subject {
         match step.await? {
             // An error in place of a request to stop would keep the activity running. And where the other
             // SDKs log the error, Java's throws it in the activity, which would fail.
-            (response, Some(refusal)) if response == Default::default() && !call.caller.is_java_sdk => {
+            (response, Some(refusal)) if response == Default::default() && !call.caller().is_java_sdk => {
                 Err(refusal)
             }
             (response, _) => Ok(response),
@@ -77,7 +90,8 @@ impl Subject {
 
     /// For the calls whose response is empty.
     async fn finish<R: Default>(self, call: &Call, report: ActivityReport) -> Result<R> {
-        self.report(call, report).await.map(|_| R::default())
+        self.report(call, report).await?;
+        Ok(R::default())
     }
 }
 
@@ -170,14 +184,17 @@ async fn change(
 ) -> Result<ActivityOptions> {
     let execution = execution.unwrap_or_default();
     call.workflows()
-        .on_run(call.key(&namespace)?, &execution, |run, cx| run.change_activities(cx, &selector, &change))
+        .on_run(call.namespace_key(&namespace)?, &execution, |run, cx| {
+            run.change_activities(cx, &selector, &change)
+        })
         .await
 }
 
 async fn pause(call: Call, request: PauseActivityRequest) -> Result<PauseActivityResponse> {
     let selector = selector!(pause_activity_request, request.activity);
     let pause = ActivityChange::Pause { identity: request.identity, reason: request.reason };
-    change(call, request.namespace, request.execution, selector, pause).await.map(|_| Default::default())
+    change(call, request.namespace, request.execution, selector, pause).await?;
+    Ok(Default::default())
 }
 
 async fn unpause(call: Call, request: UnpauseActivityRequest) -> Result<UnpauseActivityResponse> {
@@ -187,7 +204,8 @@ async fn unpause(call: Call, request: UnpauseActivityRequest) -> Result<UnpauseA
         clears_heartbeat: request.reset_heartbeat,
         jitter: request.jitter,
     };
-    change(call, request.namespace, request.execution, selector, unpause).await.map(|_| Default::default())
+    change(call, request.namespace, request.execution, selector, unpause).await?;
+    Ok(Default::default())
 }
 
 async fn reset(call: Call, request: ResetActivityRequest) -> Result<ResetActivityResponse> {
@@ -198,7 +216,8 @@ async fn reset(call: Call, request: ResetActivityRequest) -> Result<ResetActivit
         restores_options: request.restore_original_options,
         jitter: request.jitter,
     };
-    change(call, request.namespace, request.execution, selector, reset).await.map(|_| Default::default())
+    change(call, request.namespace, request.execution, selector, reset).await?;
+    Ok(Default::default())
 }
 
 async fn set_options(

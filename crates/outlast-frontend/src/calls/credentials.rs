@@ -4,27 +4,40 @@ use outlast_core::{Error, Result, span};
 use outlast_proto::access::{CredentialsRequest, CredentialsResponse};
 
 use crate::call::Call;
+use crate::method::{Access, Class, Field, Meaning, Standby, Waits};
 use crate::routes::Routes;
 use crate::security::{SyncRevocationsRequest, SyncRevocationsResponse};
 
-pub fn add(routes: &mut Routes) {
-    routes.add(credentials).add(sync_revocations);
+/// The name and permissions of a new credential, and the names of those that are revoked, rotated or resumed.
+const CREDENTIALS_FIELDS: &[Field] = &[
+    (Meaning::Subject, &[1, 1]),
+    (Meaning::Subject, &[1, 2]),
+    (Meaning::Subject, &[2]),
+    (Meaning::Subject, &[3, 1]),
+    (Meaning::Subject, &[4]),
+];
+
+pub fn declare(routes: &mut Routes) {
+    routes
+        .add(credentials, Access::ManageCredentials, Class::Other, Waits::Never, Standby::Forward)
+        .with_fields(CREDENTIALS_FIELDS);
+    routes.add(sync_revocations, Access::Transfer, Class::Other, Waits::Never, Standby::Forward);
 }
 
 async fn credentials(call: Call, request: CredentialsRequest) -> Result<CredentialsResponse> {
-    let security = call.frontend.security.get();
-    if security.is_none() && call.caller.via.is_empty() {
-        // Or anyone could leave a key behind, for when the server is secured.
+    let security = call.backend().security();
+    if security.is_none() && call.caller().via.is_empty() {
+        // Otherwise anyone could leave a key behind, for when the server is secured.
         return Err(Error::Precondition("this server checks no credentials; see `outlast secure`".into()));
     }
-    let first = security.and_then(|security| security.first_key.as_ref());
+    let first_key = security.and_then(|security| security.first_key.as_ref());
     let revoked_name = request.revoke.clone();
     let revokes =
         revoked_name.is_some() || request.rotate.as_ref().is_some_and(|it| span(it.overlap).is_zero());
     let edit = call.engine().namespaces.edit_cluster(|cx, cluster| {
         let credentials = &mut cluster.credentials;
         if let Some(name) = &request.revoke {
-            credentials.revoke(name, first, cx.now)?;
+            credentials.revoke(name, first_key, cx.now)?;
         }
         if let Some(new) = request.add {
             credentials.add(new, cx.now)?;
@@ -34,10 +47,10 @@ async fn credentials(call: Call, request: CredentialsRequest) -> Result<Credenti
         }
         let mut resumed = request.resume;
         if request.resumes_all {
-            resumed.extend(credentials.list(first).into_iter().map(|credential| credential.name));
+            resumed.extend(credentials.list(first_key).into_iter().map(|credential| credential.name));
         }
-        credentials.resume(&resumed, first)?;
-        Ok(credentials.list(first))
+        credentials.resume(&resumed, first_key)?;
+        Ok(credentials.list(first_key))
     });
     let credentials = edit.await?;
     let exchange = match security {
@@ -54,9 +67,9 @@ async fn credentials(call: Call, request: CredentialsRequest) -> Result<Credenti
 }
 
 async fn sync_revocations(call: Call, request: SyncRevocationsRequest) -> Result<SyncRevocationsResponse> {
-    match call.frontend.security.get() {
+    match call.backend().security() {
         Some(security) => security.revocations.answer_peer(request, security.first_key.as_ref()).await,
-        // Or anyone could bar a key, for when the server is secured.
+        // Otherwise anyone could bar a key, for when the server is secured.
         None => Ok(SyncRevocationsResponse::default()),
     }
 }

@@ -9,38 +9,50 @@ use outlast_core::{Error, Result, require};
 use outlast_proto::api::*;
 
 use crate::call::Call;
+use crate::method::{Access, Class, Meaning, Standby, Waits};
 use crate::routes::Routes;
 
-pub fn add(routes: &mut Routes) {
-    routes.add(register).add(describe).add(list).add(update).add(deprecate).add(delete);
+pub fn declare(routes: &mut Routes) {
+    routes.add(register, Access::Administer, Class::Control, Waits::Never, Standby::Forward);
+    routes
+        .add(describe, Access::Look, Class::Control, Waits::Never, Standby::ByRole)
+        .with_fields(&[(Meaning::NamespaceId, &[2])]);
+    routes.add(list, Access::Identified, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(update, Access::Administer, Class::Control, Waits::Never, Standby::Forward);
+    routes.add(deprecate, Access::Administer, Class::Control, Waits::Never, Standby::Forward);
+    routes
+        .add(delete, Access::Administer, Class::Control, Waits::Never, Standby::Forward)
+        .with_fields(&[(Meaning::NamespaceId, &[2])]);
 }
 
 async fn register(call: Call, mut request: RegisterNamespaceRequest) -> Result<RegisterNamespaceResponse> {
     let archive = &call.system().archive;
     archive.approve(request.history_archival_state(), &mut request.history_archival_uri, "")?;
     archive.approve(request.visibility_archival_state(), &mut request.visibility_archival_uri, "")?;
-    let (active_cluster_name, clusters) = (request.active_cluster_name.clone(), request.clusters.clone());
-    let replication = NamespaceReplicationConfig { active_cluster_name, clusters, state: 0 };
+    let replication = NamespaceReplicationConfig {
+        active_cluster_name: request.active_cluster_name.clone(),
+        clusters: request.clusters.clone(),
+        state: ReplicationState::Unspecified.into(),
+    };
     let has_standby = call.replicator().vet(&replication)?.is_some_and(|peer| !peer.is_empty());
     require!(
         ["", call.replicator().cluster_name()].contains(&&*replication.active_cluster_name),
         "a namespace is registered on its active cluster"
     );
-    let (namespace, promote_namespace) = (request.namespace.clone(), request.is_global_namespace);
+    let namespace = request.namespace.clone();
+    let promote_namespace = request.is_global_namespace;
     call.engine().namespaces.register(request).await?;
     if promote_namespace || has_standby {
         let replication_config = Some(replication);
-        update(
-            call,
-            UpdateNamespaceRequest { namespace, promote_namespace, replication_config, ..Default::default() },
-        )
-        .await?;
+        let promotion =
+            UpdateNamespaceRequest { namespace, promote_namespace, replication_config, ..Default::default() };
+        update(call, promotion).await?;
     }
     Ok(Default::default())
 }
 
 async fn update(call: Call, mut request: UpdateNamespaceRequest) -> Result<UpdateNamespaceResponse> {
-    let name = call.registration(&std::mem::take(&mut request.namespace))?.name().to_owned();
+    let name = call.namespace_in_any_role(&std::mem::take(&mut request.namespace))?.name().to_owned();
     let replication = request.replication_config.take().unwrap_or_default();
     call.replicator().vet(&replication)?;
     // A standby refuses any change of settings, but must be able to take over.
@@ -55,7 +67,7 @@ async fn update(call: Call, mut request: UpdateNamespaceRequest) -> Result<Updat
         failover_version,
         is_global_namespace,
         ..
-    } = description(&call, &*call.registration(&name)?);
+    } = description(&call, &*call.namespace_in_any_role(&name)?);
     Ok(UpdateNamespaceResponse {
         namespace_info,
         config,
@@ -107,12 +119,15 @@ async fn delete(call: Call, request: DeleteNamespaceRequest) -> Result<DeleteNam
             return Err(Error::Precondition(message));
         }
         cx.registry.endpoints().require_no_target_in(target.key())?;
-        // Another may have taken its name in the meantime.
-        let is_same = namespace.key() == target.key();
-        is_same.then(|| namespace.delete(cx)).ok_or_else(|| Error::NamespaceNotFound(target.id().to_owned()))
+        // Another namespace may have taken the name in the meantime.
+        if namespace.key() != target.key() {
+            return Err(Error::NamespaceNotFound(target.id().to_owned()));
+        }
+        namespace.delete(cx);
+        Ok(())
     });
     delete.await?;
-    call.admission().forget(target.key());
+    call.backend().namespace_limits.forget(target.key());
     Ok(DeleteNamespaceResponse { deleted_namespace: target.name().to_owned() })
 }
 
@@ -123,17 +138,15 @@ async fn describe(call: Call, request: DescribeNamespaceRequest) -> Result<Descr
 
 fn by_name_or_id(call: &Call, name: &str, id: &str) -> Result<Arc<Namespace>> {
     if !name.is_empty() || id.is_empty() {
-        return call.registration(name);
+        return call.namespace_in_any_role(name);
     }
-    let found = call.shared().registry().iter().find(|namespace| namespace.id() == id).cloned();
+    let found = call.registry().iter().find(|namespace| namespace.id() == id).cloned();
     found.ok_or_else(|| Error::NamespaceNotFound(id.chars().take(1000).collect()))
 }
 
 async fn list(call: Call, request: ListNamespacesRequest) -> Result<ListNamespacesResponse> {
-    let most = call.limits().list_page_rows.max(1);
-    let count =
-        usize::try_from(request.page_size).ok().filter(|count| (1..most).contains(count)).unwrap_or(most);
-    let registry = call.shared().registry();
+    let count = call.node().search.page_rows(request.page_size);
+    let registry = call.registry();
     let mut rest = registry
         .iter()
         .filter(|namespace| call.may(Right::Look, namespace.name()))
@@ -150,14 +163,14 @@ fn replication(here: &str, namespace: &Namespace) -> NamespaceReplicationConfig 
     names.sort();
     let cluster =
         |name: &str| ClusterReplicationConfig { cluster_name: name.to_owned(), ..Default::default() };
-    let is_in_handover = namespace.replication_role() == ReplicationRole::Handover;
+    let role = namespace.replication_role();
+    let active = if role == ReplicationRole::Standby { peer.unwrap_or(here) } else { here };
+    let state =
+        if role == ReplicationRole::Handover { ReplicationState::Handover } else { ReplicationState::Normal };
     NamespaceReplicationConfig {
-        active_cluster_name: peer
-            .filter(|_| namespace.replication_role() == ReplicationRole::Standby)
-            .unwrap_or(here)
-            .to_owned(),
+        active_cluster_name: active.to_owned(),
         clusters: names.into_iter().map(cluster).collect(),
-        state: if is_in_handover { ReplicationState::Handover } else { ReplicationState::Normal }.into(),
+        state: state.into(),
     }
 }
 

@@ -8,34 +8,43 @@ use outlast_proto::api::*;
 use outlast_proto::token::TaskKind;
 
 use crate::call::Call;
+use crate::method::{Access, Class, Standby, Waits};
 use crate::nexus::failures;
 use crate::routes::Routes;
 
 const PAGE_DEFAULT: usize = 100;
 
-pub fn add(routes: &mut Routes) {
-    routes.add(create).add(get).add(list).add(update).add(delete).add(task_completed).add(task_failed);
+pub fn declare(routes: &mut Routes) {
+    routes.add(create, Access::Administer, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(get, Access::Read, Class::Other, Waits::Never, Standby::PreferCopy);
+    routes.add(list, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(update, Access::Administer, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(delete, Access::Administer, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(task_completed, Access::Work, Class::Report, Waits::Never, Standby::Forward);
+    routes.add(task_failed, Access::Work, Class::Report, Waits::Never, Standby::Forward);
 }
 
 fn approve(call: &Call, spec: Option<EndpointSpec>) -> Result<EndpointSpec> {
     let spec = spec.ok_or_else(|| Error::invalid("spec is not set"))?;
-    if let Some(endpoint_target::Variant::External(it)) =
+    if let Some(endpoint_target::Variant::External(external)) =
         spec.target.as_ref().and_then(|it| it.variant.as_ref())
     {
-        call.workflows().outside()?.approve(&it.url, true)?;
+        call.workflows().approve_endpoint_url(&external.url)?;
     }
     Ok(spec)
 }
 
 async fn create(call: Call, request: CreateNexusEndpointRequest) -> Result<CreateNexusEndpointResponse> {
-    let (spec, secret) = (approve(&call, request.spec)?, [(); 2].map(|()| call.shared().world.entropy()));
+    let spec = approve(&call, request.spec)?;
+    let secret = [call.node().world.entropy(), call.node().world.entropy()];
     let edit =
         call.engine().namespaces.edit_cluster(|cx, cluster| cluster.endpoints.create(cx, spec, secret));
     Ok(CreateNexusEndpointResponse { endpoint: Some(edit.await?) })
 }
 
 async fn update(call: Call, request: UpdateNexusEndpointRequest) -> Result<UpdateNexusEndpointResponse> {
-    let (spec, id, version) = (approve(&call, request.spec)?, request.id, request.version);
+    let UpdateNexusEndpointRequest { id, version, spec } = request;
+    let spec = approve(&call, spec)?;
     let edit =
         call.engine().namespaces.edit_cluster(|cx, cluster| cluster.endpoints.update(cx, &id, version, spec));
     Ok(UpdateNexusEndpointResponse { endpoint: Some(edit.await?) })
@@ -48,14 +57,15 @@ async fn delete(call: Call, request: DeleteNexusEndpointRequest) -> Result<Delet
 }
 
 async fn get(call: Call, request: GetNexusEndpointRequest) -> Result<GetNexusEndpointResponse> {
-    let endpoint = call.shared().registry().endpoints().find(&request.id)?.1.clone();
-    Ok(GetNexusEndpointResponse { endpoint: Some(endpoint) })
+    let registry = call.registry();
+    let (_, endpoint) = registry.endpoints().find(&request.id)?;
+    Ok(GetNexusEndpointResponse { endpoint: Some(endpoint.clone()) })
 }
 
 async fn list(call: Call, request: ListNexusEndpointsRequest) -> Result<ListNexusEndpointsResponse> {
     let count = usize::try_from(request.page_size).map_err(|_| Error::invalid("page_size is negative"))?;
     let count = if count == 0 { PAGE_DEFAULT } else { count }.min(call.limits().list_page_rows.max(1));
-    let registry = call.shared().registry();
+    let registry = call.registry();
     let mut rest = registry.endpoints().iter().filter(|(name, _)| {
         name.as_bytes() >= request.next_page_token.as_slice()
             && (request.name.is_empty() || request.name == *name)
@@ -77,21 +87,29 @@ async fn task_completed(
         _ => None,
     };
     let outcome = start.map(|start| match start {
-        Start::SyncSuccess(it) => Outcome { links: it.links, ..Outcome::success(it.payload) },
-        Start::AsyncSuccess(it) => {
-            let token = if it.operation_token.is_empty() { it.operation_id } else { it.operation_token };
-            Outcome { links: it.links, ..Outcome::running(token) }
+        Start::SyncSuccess(success) => Outcome { links: success.links, ..Outcome::success(success.payload) },
+        Start::AsyncSuccess(started) => {
+            let token = if started.operation_token.is_empty() {
+                started.operation_id
+            } else {
+                started.operation_token
+            };
+            Outcome { links: started.links, ..Outcome::running(token) }
         }
-        Start::Failure(it) => {
-            Outcome::unsuccessful(matches!(it.failure_info, Some(FailureInfo::CanceledFailureInfo(_))), it)
+        Start::Failure(failure) => {
+            let is_canceled = matches!(failure.failure_info, Some(FailureInfo::CanceledFailureInfo(_)));
+            Outcome::unsuccessful(is_canceled, failure)
         }
-        Start::OperationError(it) => {
-            let failure = failures::from_message(it.failure.unwrap_or_default());
-            Outcome::unsuccessful(it.operation_state == "canceled", failure)
+        Start::OperationError(error) => {
+            let is_canceled = error.operation_state == "canceled";
+            Outcome::unsuccessful(is_canceled, failures::from_message(error.failure.unwrap_or_default()))
         }
     });
-    outcome.iter().try_for_each(Outcome::check_token)?;
-    call.workflows().answer_nexus_task(&token, outcome).map(|()| Default::default())
+    if let Some(outcome) = &outcome {
+        outcome.check_token()?;
+    }
+    call.workflows().answer_nexus_task(&token, outcome)?;
+    Ok(Default::default())
 }
 
 #[expect(deprecated, reason = "older SDKs answer in this field")]
@@ -101,12 +119,15 @@ async fn task_failed(
 ) -> Result<RespondNexusTaskFailedResponse> {
     let token = call.token(&request.namespace, &request.task_token, TaskKind::Nexus)?;
     let failure = match (request.failure, request.error) {
-        (Some(it @ Failure { failure_info: Some(FailureInfo::NexusHandlerFailureInfo(_)), .. }), _) => it,
+        (Some(failure @ Failure { failure_info: Some(FailureInfo::NexusHandlerFailureInfo(_)), .. }), _) => {
+            failure
+        }
         (None, Some(error)) => {
             let failure = handler_failure(&error.error_type, error.retry_behavior(), "");
             Failure { cause: error.failure.map(|it| failures::from_message(it).into()), ..failure }
         }
         _ => return Err(Error::invalid("failure must be set, with nexus_handler_failure_info")),
     };
-    call.workflows().answer_nexus_task(&token, Some(Outcome::mishap(failure))).map(|()| Default::default())
+    call.workflows().answer_nexus_task(&token, Some(Outcome::mishap(failure)))?;
+    Ok(Default::default())
 }

@@ -7,10 +7,15 @@ use outlast_core::{Kind, Result, Time, require, validate};
 use outlast_proto::api::*;
 
 use crate::call::Call;
+use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::Routes;
 
-pub fn add(routes: &mut Routes) {
-    routes.add(list).add(scan).add(count).add(list_open).add(list_closed);
+pub fn declare(routes: &mut Routes) {
+    routes.add(list, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(scan, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(count, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(list_open, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(list_closed, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
 }
 
 fn parse(call: &Call, namespace: &Namespace, query: &str) -> Result<Query> {
@@ -25,8 +30,11 @@ async fn page(
     token: &[u8],
 ) -> Result<(Vec<WorkflowExecutionInfo>, Vec<u8>)> {
     let namespace = call.namespace(namespace)?;
-    let listed =
-        call.shared().list(namespace.key(), Kind::RUN, parse(call, &namespace, query)?, size, token).await?;
+    let listed = call
+        .node()
+        .search
+        .list(namespace.key(), Kind::RUN, parse(call, &namespace, query)?, size, token)
+        .await?;
     let executions = listed.visibility_records.iter().map(|visibility| visibility.run_info(&namespace));
     Ok((executions.collect::<Result<_>>()?, listed.next_page_token))
 }
@@ -49,8 +57,11 @@ async fn count(
 ) -> Result<CountWorkflowExecutionsResponse> {
     use count_workflow_executions_response::AggregationGroup;
     let namespace = call.namespace(&request.namespace)?;
-    let counted =
-        call.shared().count(namespace.key(), Kind::RUN, parse(&call, &namespace, &request.query)?).await?;
+    let counted = call
+        .node()
+        .search
+        .count(namespace.key(), Kind::RUN, parse(&call, &namespace, &request.query)?)
+        .await?;
     let groups = counted
         .groups
         .into_iter()
@@ -113,5 +124,6 @@ fn and_during(name: &str, filter: Option<StartTimeFilter>) -> Result<String> {
     });
     require!(earliest.zip(latest).is_none_or(|(a, b)| a <= b), "earliest_time is after latest_time");
     let bounds = [(">=", earliest), ("<=", latest)].into_iter();
+    // A query gives a time in nanoseconds.
     Ok(bounds.filter_map(|(sign, time)| Some(format!(" AND {name} {sign} {}000", time?.micros))).collect())
 }

@@ -8,40 +8,55 @@ use outlast_core::{Kind, Result};
 use outlast_proto::api::*;
 
 use crate::call::Call;
+use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::Routes;
 
 const WAIT: Duration = Duration::from_secs(20);
 
-pub fn add(routes: &mut Routes) {
-    routes.add(start).add(describe).add(poll).add(cancel).add(terminate).add(delete).add(list).add(count);
+pub fn declare(routes: &mut Routes) {
+    routes.add(start, Access::Write, Class::Start, Waits::Never, Standby::Forward);
+    routes.add(describe, Access::Read, Class::Other, Waits::AfterWork, Standby::PreferActive);
+    routes.add(poll, Access::Read, Class::Finish, Waits::LongPoll, Standby::Forward);
+    routes.add(cancel, Access::Intervene, Class::Finish, Waits::Never, Standby::Forward);
+    routes.add(terminate, Access::Intervene, Class::Finish, Waits::Never, Standby::Forward);
+    routes.add(delete, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(list, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(count, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
 }
 
 async fn start(call: Call, request: StartActivityExecutionRequest) -> Result<StartActivityExecutionResponse> {
-    call.engine().standalones.start(call.key(&request.namespace)?, request).await
+    call.engine().standalones.start(call.namespace_key(&request.namespace)?, request).await
 }
 
 async fn describe(
     call: Call,
     request: DescribeActivityExecutionRequest,
 ) -> Result<DescribeActivityExecutionResponse> {
-    let (key, id, run_id) =
-        (call.key(&request.namespace)?, request.activity_id.clone(), request.run_id.clone());
+    let namespace = call.namespace_key(&request.namespace)?;
+    let (id, run_id) = (request.activity_id.clone(), request.run_id.clone());
     let look = move |activity: &Standalone| activity.describe(&request);
-    call.engine().standalones.wait_for(key, &id, &run_id, call.long_poll(WAIT), look).await
+    call.engine().standalones.wait_for(namespace, &id, &run_id, call.long_poll(WAIT), look).await
 }
 
 async fn poll(call: Call, request: PollActivityExecutionRequest) -> Result<PollActivityExecutionResponse> {
-    let (key, id, run_id) = (call.key(&request.namespace)?, &request.activity_id, &request.run_id);
-    call.engine().standalones.wait_for(key, id, run_id, call.long_poll(WAIT), |it| Ok(it.outcome())).await
+    let namespace = call.namespace_key(&request.namespace)?;
+    let (id, run_id) = (&request.activity_id, &request.run_id);
+    call.engine()
+        .standalones
+        .wait_for(namespace, id, run_id, call.long_poll(WAIT), |activity| Ok(activity.outcome()))
+        .await
 }
 
 async fn cancel(
     call: Call,
     request: RequestCancelActivityExecutionRequest,
 ) -> Result<RequestCancelActivityExecutionResponse> {
-    let (key, id, run_id) =
-        (call.key(&request.namespace)?, request.activity_id.clone(), request.run_id.clone());
-    call.engine().standalones.on(key, &id, &run_id, |activity, cx| activity.cancel(cx, request)).await?;
+    let namespace = call.namespace_key(&request.namespace)?;
+    let (id, run_id) = (request.activity_id.clone(), request.run_id.clone());
+    call.engine()
+        .standalones
+        .on(namespace, &id, &run_id, |activity, cx| activity.cancel(cx, request))
+        .await?;
     Ok(Default::default())
 }
 
@@ -49,9 +64,12 @@ async fn terminate(
     call: Call,
     request: TerminateActivityExecutionRequest,
 ) -> Result<TerminateActivityExecutionResponse> {
-    let (key, id, run_id) =
-        (call.key(&request.namespace)?, request.activity_id.clone(), request.run_id.clone());
-    call.engine().standalones.on(key, &id, &run_id, |activity, cx| activity.terminate(cx, request)).await?;
+    let namespace = call.namespace_key(&request.namespace)?;
+    let (id, run_id) = (request.activity_id.clone(), request.run_id.clone());
+    call.engine()
+        .standalones
+        .on(namespace, &id, &run_id, |activity, cx| activity.terminate(cx, request))
+        .await?;
     Ok(Default::default())
 }
 
@@ -59,8 +77,9 @@ async fn delete(
     call: Call,
     request: DeleteActivityExecutionRequest,
 ) -> Result<DeleteActivityExecutionResponse> {
-    let (key, id, run_id) = (call.key(&request.namespace)?, &request.activity_id, &request.run_id);
-    let step = call.engine().standalones.on(key, id, run_id, |activity, cx| {
+    let namespace = call.namespace_key(&request.namespace)?;
+    let (id, run_id) = (&request.activity_id, &request.run_id);
+    let step = call.engine().standalones.on(namespace, id, run_id, |activity, cx| {
         activity.delete(cx);
         Ok(Default::default())
     });
@@ -68,11 +87,16 @@ async fn delete(
 }
 
 async fn list(call: Call, request: ListActivityExecutionsRequest) -> Result<ListActivityExecutionsResponse> {
-    let (namespace, token) = (call.namespace(&request.namespace)?, &request.next_page_token);
+    let namespace = call.namespace(&request.namespace)?;
+    let token = &request.next_page_token;
     let query = Query::parse(&request.query, Standalone::ATTRIBUTE_SCHEMA, &namespace, call.limits())?;
-    let listed = call.shared().list(namespace.key(), Kind::ACTIVITY, query, request.page_size, token).await?;
-    let executions =
-        listed.visibility_records.iter().map(|it| it.activity_info(&namespace)).collect::<Result<_>>()?;
+    let listed =
+        call.node().search.list(namespace.key(), Kind::ACTIVITY, query, request.page_size, token).await?;
+    let executions = listed
+        .visibility_records
+        .iter()
+        .map(|record| record.activity_info(&namespace))
+        .collect::<Result<_>>()?;
     Ok(ListActivityExecutionsResponse { executions, next_page_token: listed.next_page_token })
 }
 
@@ -83,7 +107,7 @@ async fn count(
     use count_activity_executions_response::AggregationGroup;
     let namespace = call.namespace(&request.namespace)?;
     let query = Query::parse(&request.query, Standalone::ATTRIBUTE_SCHEMA, &namespace, call.limits())?;
-    let counted = call.shared().count(namespace.key(), Kind::ACTIVITY, query).await?;
+    let counted = call.node().search.count(namespace.key(), Kind::ACTIVITY, query).await?;
     let groups = counted
         .groups
         .into_iter()

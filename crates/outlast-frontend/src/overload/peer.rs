@@ -14,7 +14,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::budget::{Account, Charge};
 use super::{CALL_BYTES, overloaded};
-use crate::admission::Purpose;
+use crate::method::Class;
 
 /// A gRPC message's flag and length.
 const PREFIX_BYTES: usize = 5;
@@ -24,17 +24,21 @@ const SMALL_BYTES: usize = CALL_BYTES;
 /// A request that is not copied keeps its connection's whole buffer, which a small one should not.
 const UNCOPIED_FROM_BYTES: usize = 64 << 10;
 
+/// One client's connection.
 pub struct Peer {
     account: Arc<Account>,
     limits: Arc<Limits>,
-    /// Each transfer holds the one that was here when it began. There is none before the first call.
+    /// Stands for the current period of time. Each transfer holds the period in which it began, so a period that
+    /// is still held shows a transfer that has stalled. There is none before the first call.
     period: Mutex<Option<Arc<()>>>,
     _place: OwnedSemaphorePermit,
 }
 
+/// An answer that the client has yet to read.
 struct Unsent {
     bytes: Bytes,
-    _hold: (Option<Charge>, Arc<()>),
+    _charge: Option<Charge>,
+    _period: Arc<()>,
 }
 
 impl AsRef<[u8]> for Unsent {
@@ -66,19 +70,21 @@ impl Peer {
 
     /// Reads all of a request, or enough to tell that it is too large. Nothing is unpacked before then,
     /// or a few bytes that never end could hold megabytes.
-    pub async fn receive(&self, purpose: Purpose, request: Request<Incoming>) -> Result<Request<Bytes>> {
-        let ((parts, mut body), _period) = (request.into_parts(), self.period());
+    pub async fn receive(&self, class: Class, request: Request<Incoming>) -> Result<Request<Bytes>> {
+        let _period = self.period();
+        let (parts, mut body) = request.into_parts();
         let no_room = || overloaded("memory for this connection's requests");
-        let mut charge = self.account.charge(CALL_BYTES, purpose).ok_or_else(no_room)?;
+        let mut charge = self.account.charge(CALL_BYTES, class).ok_or_else(no_room)?;
         let mut message = BytesMut::new();
         while message.len().saturating_sub(PREFIX_BYTES) <= self.limits.request_bytes
             && let Some(frame) = body.frame().await
         {
             let frame = frame.map_err(|error| Error::Unavailable(error.to_string()))?;
             let data = frame.into_data().unwrap_or_default();
-            if !charge.grow(data.len(), purpose) {
+            if !charge.grow(data.len(), class) {
                 return Err(no_room());
-            } else if message.is_empty() && data.len() >= UNCOPIED_FROM_BYTES && body.is_end_stream() {
+            }
+            if message.is_empty() && data.len() >= UNCOPIED_FROM_BYTES && body.is_end_stream() {
                 return Ok(Request::from_parts(parts, data));
             }
             message.extend_from_slice(&data);
@@ -92,12 +98,15 @@ impl Peer {
         &self,
         request: Request<Incoming>,
     ) -> Option<(Request<axum::body::Body>, impl Send + use<>)> {
-        let charge = Arc::new(Mutex::new(self.account.charge(CALL_BYTES, Purpose::Other)?));
-        let (growing, period) = (charge.clone(), self.period());
+        let charge = Arc::new(Mutex::new(self.account.charge(CALL_BYTES, Class::Other)?));
+        let growing = charge.clone();
+        let period = self.period();
         let period = (!request.body().is_end_stream()).then_some(period);
         let count = move |data: hyper::Result<Bytes>| {
-            let (data, _period) = (data.map_err(|error| Error::Unavailable(error.to_string()))?, &period);
-            let fits = growing.lock().grow(data.len(), Purpose::Other);
+            // The body holds its period for as long as it is being read.
+            let _period = &period;
+            let data = data.map_err(|error| Error::Unavailable(error.to_string()))?;
+            let fits = growing.lock().grow(data.len(), Class::Other);
             fits.then_some(data).ok_or_else(|| overloaded("memory for this connection's requests"))
         };
         Some((request.map(|body| axum::body::Body::from_stream(body.into_data_stream().map(count))), charge))
@@ -113,10 +122,10 @@ impl Peer {
 
     /// Charges an answer until its last byte is written. With no room for it, the call fails instead.
     pub fn send(&self, bytes: Bytes) -> Result<Bytes> {
-        let charge = self.account.charge(CALL_BYTES + bytes.len(), Purpose::Report);
+        let charge = self.account.charge(CALL_BYTES + bytes.len(), Class::Report);
         if charge.is_none() && bytes.len() > SMALL_BYTES {
             return Err(overloaded("memory for answers that this connection has yet to read"));
         }
-        Ok(Bytes::from_owner(Unsent { bytes, _hold: (charge, self.period()) }))
+        Ok(Bytes::from_owner(Unsent { bytes, _charge: charge, _period: self.period() }))
     }
 }

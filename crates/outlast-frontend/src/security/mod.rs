@@ -6,6 +6,8 @@ mod callbacks;
 mod files;
 mod jwks;
 mod jwt;
+mod keys;
+mod principal;
 mod revocations;
 mod rules;
 mod tls;
@@ -18,65 +20,28 @@ use bytes::Bytes;
 pub use files::{read_pem, read_text};
 use http::{Extensions, HeaderMap};
 pub use jwt::Issuer;
-use outlast_core::access::{Credentials, EVERYWHERE, FIRST_KEY, KEY_PREFIX, Right, has_expired};
+pub use keys::{new_key, sha256};
+use outlast_core::access::{Credentials, EVERYWHERE, FIRST_KEY, Right, has_expired};
 use outlast_core::{Error, Result, Time};
-use outlast_history::Engine;
-use outlast_history::host::Shared;
+use outlast_history::{Engine, Node};
 use outlast_proto::access::Credential;
 use outlast_system::System;
+pub use principal::Principal;
 use revocations::RevocationSync;
 pub(crate) use revocations::{SyncRevocationsRequest, SyncRevocationsResponse};
-use rules::{Need, Rules};
+use rules::Rules;
 pub use tls::{CommonName, Tls, TlsFiles};
+
+use crate::method::{Access, Method, name_in};
 
 /// The target of the log's lines about destructive and administrative calls.
 pub const AUDIT: &str = "audit";
 
-/// Tells the denial of a method that does not exist from that of a caller.
+/// These words tell the denial of a method that does not exist from the denial of a caller.
 pub const NOT_IMPLEMENTED: &str = "is not implemented by Outlast";
 
 /// Why a file or a setting cannot be used.
 pub type Fault = Box<dyn std::error::Error + Send + Sync>;
-
-pub fn new_key() -> String {
-    let random = ring::rand::generate::<[u8; 32]>(&ring::rand::SystemRandom::new());
-    format!("{KEY_PREFIX}{}", hex(&random.expect("the system has randomness").expose()))
-}
-
-/// A key is long and random, so a fast hash guards it as well as a slow one would.
-pub fn sha256(key: &str) -> String {
-    hex(ring::digest::digest(&ring::digest::SHA256, key.as_bytes()).as_ref())
-}
-
-fn hex(bytes: &[u8]) -> String {
-    let digits = bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]);
-    digits.map(|digit| char::from(b"0123456789abcdef"[usize::from(digit)])).collect()
-}
-
-pub struct Principal {
-    /// How it proved who it is, and that name: `key:ci`.
-    label: String,
-    permissions: Vec<String>,
-}
-
-impl Principal {
-    fn new(proof: &str, name: &str, permissions: Vec<String>) -> Arc<Self> {
-        Arc::new(Self { label: [proof, ":", name].concat(), permissions })
-    }
-
-    pub fn may(&self, right: Right, namespace: &str) -> bool {
-        right.is_granted(&self.permissions, namespace)
-    }
-
-    pub fn require(&self, right: Right, namespace: &str) -> Result<()> {
-        let refusal = || self.lacks(right, &format!("{namespace:.200}"));
-        self.may(right, namespace).then_some(()).ok_or_else(refusal)
-    }
-
-    fn lacks(&self, right: Right, scope: &str) -> Error {
-        Error::Denied(format!("{} lacks the permission {scope}:{}", self.label, right.role()))
-    }
-}
 
 /// What vouches for callers, beside the credentials in the store.
 pub struct Authorities {
@@ -99,7 +64,7 @@ enum Proof<'a> {
 
 /// A server has this if it checks credentials.
 pub(crate) struct Security {
-    shared: Arc<Shared>,
+    node: Arc<Node>,
     pub(crate) first_key: Option<Credential>,
     pub(crate) revocations: Arc<RevocationSync>,
     issuer: Option<Arc<Issuer>>,
@@ -107,7 +72,12 @@ pub(crate) struct Security {
 }
 
 impl Security {
-    pub fn new(engine: &Engine, system: &System, Authorities { first_key, issuer }: Authorities) -> Self {
+    pub fn new<'a>(
+        engine: &Engine,
+        system: &System,
+        Authorities { first_key, issuer }: Authorities,
+        methods: impl Iterator<Item = &'a Method>,
+    ) -> Self {
         let first_key = first_key.map(|FirstKey { sha256, created_at }| Credential {
             name: FIRST_KEY.to_owned(),
             permissions: vec![format!("{EVERYWHERE}:admin")],
@@ -115,13 +85,16 @@ impl Security {
             created_at: created_at.and_then(Time::wire),
             ..Default::default()
         });
-        let shared = engine.shared.clone();
+        let node = engine.node.clone();
         if let Some(first_key) = first_key.clone() {
-            shared.spawn(warn_if_suspended(shared.clone(), first_key));
+            node.supervisor.spawn(warn_if_suspended(node.clone(), first_key));
         }
-        let issuer = issuer.map(Arc::new).inspect(|issuer| shared.spawn(issuer.clone().keep_fresh()));
+        let issuer = issuer.map(Arc::new);
+        if let Some(issuer) = &issuer {
+            node.supervisor.spawn(issuer.clone().keep_fresh());
+        }
         let revocations = RevocationSync::start(engine, system);
-        Self { shared, first_key, revocations, issuer, rules: Rules::new() }
+        Self { node, first_key, revocations, issuer, rules: Rules::new(methods) }
     }
 
     /// A key or a JWT goes before a certificate.
@@ -153,7 +126,7 @@ impl Security {
     }
 
     async fn principal(&self, proof: &Proof<'_>) -> Result<Arc<Principal>> {
-        let (registry, now) = (self.shared.registry(), self.shared.world.now());
+        let (registry, now) = (self.node.registry.snapshot(), self.node.world.now());
         let (kind, found) = match (proof, self.credential(proof, registry.credentials())) {
             (Proof::Jwt(token, issuer), _) => return issuer.identify(token, now).await,
             (Proof::Key { .. }, Some(found)) => ("key", found),
@@ -168,7 +141,8 @@ impl Security {
         let name = &found.name;
         if has_expired(&found, now) {
             return Err(refuse(format!("the access of the {kind} {name:?} has expired")));
-        } else if found.is_suspended {
+        }
+        if found.is_suspended {
             return Err(refuse(suspension(kind, &found)));
         }
         Ok(Principal::new(kind, name, found.permissions.clone()))
@@ -176,64 +150,70 @@ impl Security {
 
     /// Expiry does not count: a client that renews its key or JWT in time must not see its waiting calls fail.
     fn is_revoked(&self, proof: &Proof, principal: &Principal) -> bool {
-        let registry = self.shared.registry();
-        let is_unchanged = |it: Cow<Credential>| !it.is_suspended && it.permissions == principal.permissions;
-        !matches!(proof, Proof::Jwt(..))
-            && !self.credential(proof, registry.credentials()).is_some_and(is_unchanged)
+        if matches!(proof, Proof::Jwt(..)) {
+            return false;
+        }
+        let registry = self.node.registry.snapshot();
+        let Some(credential) = self.credential(proof, registry.credentials()) else { return true };
+        credential.is_suspended || credential.permissions != principal.permissions()
     }
 
     /// Does `work` if the caller may. A method that is open to all has no principal.
     pub(crate) async fn guard<Work: Future<Output = Result<Bytes>>>(
         &self,
         path: &str,
-        (headers, extensions): (&HeaderMap, &Extensions),
+        headers: &HeaderMap,
+        extensions: &Extensions,
         request: &Bytes,
         work: impl FnOnce(Option<Arc<Principal>>) -> Work,
     ) -> Result<Bytes> {
         let rule = self.rules.find(path);
-        match rule.map(|rule| rule.need) {
-            Some(Need::Nothing) => return work(None).await,
-            Some(Need::NoBadKey) if bearer(headers)?.is_none() => return work(None).await,
+        match rule.map(|rule| rule.access) {
+            Some(Access::Anyone) => return work(None).await,
+            Some(Access::AnyoneButBadKey) if bearer(headers)?.is_none() => return work(None).await,
             // Two clusters that start together must not wait for each other.
-            Some(Need::Transfer) => {}
+            Some(Access::Transfer) => {}
             _ => self.revocations.await_first_exchange().await,
         }
         // Out of touch, the node might not know of a revocation. Just after a restore, keys have yet to be suspended.
-        self.shared.cluster.await_touch().await?;
-        self.shared.cluster.await_restore_guard().await;
-        let mut change = pin!(self.shared.registry_changed.notified());
-        let (proof, method) = (self.proof(headers, extensions)?, crate::routes::method(path));
+        self.node.cluster.await_touch().await?;
+        self.node.cluster.await_restore_guard().await;
+        let mut change = pin!(self.node.registry.changed());
+        let method = name_in(path);
+        let proof = self.proof(headers, extensions)?;
         let principal = self.principal(&proof).await?;
         let rule = rule
             .ok_or_else(|| Error::Denied(format!("{method:.200} {NOT_IMPLEMENTED}, so no role allows it")))?;
         let claims = rule.read(request)?;
-        let verdict = claims.judge(&principal, &self.shared.registry());
+        let verdict = claims.judge(&principal, &self.node.registry.snapshot());
         // Before the call, which may take effect though its caller goes away or the server stops.
         if claims.is_audited {
             let (namespace, subject) = claims.for_log();
             let verdict = if verdict.is_ok() { "allowed" } else { "denied" };
-            tracing::info!(target: AUDIT, caller = principal.label, method, namespace, subject, "{verdict}");
+            tracing::info!(target: AUDIT, caller = principal.label(), method, namespace, subject, "{verdict}");
         }
         verdict?;
         let mut work = pin!(work(Some(principal.clone())));
-        // Any call may wait: for a worker, in line, or for a failover. But an admin may revoke its own key.
-        let ends_with_revocation = method != "Credentials";
+        // Any call may wait: for a worker, for a permit, or for a failover.
+        let ends_with_revocation = rule.access != Access::ManageCredentials;
         let response = loop {
             tokio::select! {
                 biased;
                 () = &mut change, if ends_with_revocation => {}
                 result = &mut work => break result?,
             }
-            change.set(self.shared.registry_changed.notified());
+            change.set(self.node.registry.changed());
             if self.is_revoked(&proof, &principal) {
-                let label = &principal.label;
+                let label = principal.label();
                 return Err(refuse(format!(
                     "{label} was revoked during the call, which may have taken effect"
                 )));
             }
         };
         match &rule.response_with_callbacks {
-            Some(kind) if claims.require(Right::Work, &principal, &self.shared.registry()).is_err() => {
+            Some(kind)
+                if claims.require(Right::Work, &principal, &self.node.registry.snapshot()).is_err() =>
+            {
                 callbacks::mask(kind, response)
             }
             _ => Ok(response),
@@ -261,11 +241,11 @@ fn suspension(kind: &str, credential: &Credential) -> String {
     )
 }
 
-/// Or a server that nobody can call would only say that it is ready.
-async fn warn_if_suspended(shared: Arc<Shared>, first_key: Credential) {
-    _ = shared.cluster.await_touch().await;
-    shared.cluster.await_restore_guard().await;
-    let registry = shared.registry();
+/// Without this warning, a server that nobody can call would only say that it is ready.
+async fn warn_if_suspended(node: Arc<Node>, first_key: Credential) {
+    _ = node.cluster.await_touch().await;
+    node.cluster.await_restore_guard().await;
+    let registry = node.registry.snapshot();
     let found = registry.credentials().of_key(&first_key.key_sha256, Some(&first_key));
     if found.is_some_and(|it| it.is_suspended) {
         tracing::warn!("{}", suspension("key", &first_key));

@@ -1,0 +1,53 @@
+//! How much work a queue has for one version.
+
+use std::sync::Arc;
+
+use outlast_cluster::Request;
+use outlast_core::deployment::{Version, VersionId};
+use outlast_core::{NamespaceKey, QueueId, Result};
+use outlast_history::Node;
+use outlast_proto::api::TaskQueueType;
+use outlast_proto::api::describe_worker_deployment_version_response::VersionTaskQueue;
+use prost::Message;
+
+use crate::queue_stats::{QueueStats, queue_stats};
+
+#[derive(Message)]
+pub struct Measure {
+    #[prost(int64, tag = 1)]
+    namespace: i64,
+    #[prost(enumeration = "TaskQueueType", tag = 2)]
+    kind: i32,
+    #[prost(string, tag = 3)]
+    name: String,
+    #[prost(uint64, tag = 4)]
+    version_id: u64,
+}
+
+impl Request for Measure {
+    const METHOD: &str = "Measure";
+    type Service = Node;
+    type Reply = VersionTaskQueue;
+
+    async fn serve(&self, node: &Arc<Node>) -> Result<VersionTaskQueue> {
+        let queue =
+            QueueId { namespace: NamespaceKey(self.namespace), kind: self.kind(), name: self.name.clone() };
+        node.cluster.require(queue.shard())?;
+        let QueueStats { total, by_priority_level } =
+            queue_stats(node, &queue, Some(VersionId(self.version_id))).await?;
+
+        Ok(VersionTaskQueue {
+            name: queue.name,
+            r#type: self.kind,
+            stats: Some(total),
+            stats_by_priority_key: by_priority_level,
+        })
+    }
+}
+
+pub async fn measure(node: &Arc<Node>, queue: QueueId, version: &Version) -> Result<VersionTaskQueue> {
+    let VersionId(version_id) = VersionId::of(Some(version));
+    let request =
+        Measure { namespace: queue.namespace.0, kind: queue.kind.into(), name: queue.name, version_id };
+    node.cluster.ask(node, &request).await
+}
