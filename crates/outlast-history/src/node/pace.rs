@@ -15,12 +15,20 @@ pub(super) const LATE: Duration = Duration::from_millis(100);
 /// About how far back the averages look.
 const PERIOD: Duration = Duration::from_millis(500);
 /// A server with time to spare hands out a task within this, or within a few commits if those take longer.
-const PROMPT: Duration = Duration::from_millis(20);
+const PROMPT: Duration = Duration::from_millis(4);
 const PROMPT_COMMITS: u32 = 3;
 /// A commit of more writes may be slow because the server is busy.
 const LIGHT_COMMIT_WRITES: usize = 32;
 /// With this many pollers waiting for longer, on average, the server is the bottleneck and the workers are not.
-const POLLERS_HELD_UP_MIN: f64 = 4.0;
+const POLLERS_HELD_UP_MIN: f64 = 0.5;
+/// With fewer pollers waiting at all, on average, the workers have stopped or slowed.
+const POLLERS_WAITING_MIN: f64 = 0.5;
+/// Fewer starts than this for each late task are ordinary traffic, which must go on while a backlog drains.
+const FLOOD_STARTS_PER_TASK: f64 = 0.5;
+/// Pacing removes the signs of overload, so it lasts this long after they were last seen.
+const HOLD: Duration = Duration::from_secs(10);
+/// One more task is needed to earn a start for each this much of their age.
+const AGE_PER_TASK: Duration = Duration::from_millis(50);
 /// However old the backlog is, this many tasks earn a start.
 const TASKS_PER_START_MAX: f64 = 16.0;
 const STARTS_PER_SECOND_MIN: f64 = 10.0;
@@ -37,31 +45,71 @@ pub struct Pace {
 /// Moving averages, as of `at`.
 struct Load {
     at: Instant,
+    pollers_waiting: f64,
     pollers_held_up: f64,
-    starts_per_second: f64,
+    late_tasks_per_second: f64,
+    offered_starts_per_second: f64,
+    earned_starts_per_second: f64,
+    paced_until: Instant,
     next_start_at: Instant,
 }
 
 impl Load {
+    fn idle(now: Instant) -> Self {
+        Self {
+            at: now,
+            pollers_waiting: 0.0,
+            pollers_held_up: 0.0,
+            late_tasks_per_second: 0.0,
+            offered_starts_per_second: 0.0,
+            earned_starts_per_second: 0.0,
+            paced_until: now,
+            next_start_at: now,
+        }
+    }
+
     fn advance(&mut self, now: Instant) {
         let kept = (-(now - self.at).div_duration_f64(PERIOD)).exp();
+        self.pollers_waiting *= kept;
         self.pollers_held_up *= kept;
-        self.starts_per_second *= kept;
+        self.late_tasks_per_second *= kept;
+        self.offered_starts_per_second *= kept;
+        self.earned_starts_per_second *= kept;
         self.at = now;
     }
 
     /// How long the next start must wait. Gives nothing if the server keeps up.
     fn wait(&mut self, now: Instant) -> Option<Duration> {
         self.advance(now);
-        (self.pollers_held_up >= POLLERS_HELD_UP_MIN).then(|| self.next_start_at - now)
+        let is_flooded = self.offered_starts_per_second >= FLOOD_STARTS_PER_TASK * self.late_tasks_per_second;
+        if is_flooded && self.pollers_held_up >= POLLERS_HELD_UP_MIN {
+            self.paced_until = now + HOLD;
+        }
+        let is_paced = now < self.paced_until && self.pollers_waiting >= POLLERS_WAITING_MIN;
+        is_paced.then(|| self.next_start_at - now)
+    }
+
+    fn note_offered_start(&mut self) {
+        self.offered_starts_per_second += 1.0 / PERIOD.as_secs_f64();
+    }
+
+    fn refuses(&mut self, now: Instant) -> bool {
+        let is_refused = self.wait(now).is_some_and(|wait| wait > WAIT_MAX);
+        if is_refused {
+            self.note_offered_start();
+        }
+        is_refused
     }
 
     fn reserve(&mut self, now: Instant) -> Option<Duration> {
-        let Some(wait) = self.wait(now) else { return Some(Duration::ZERO) };
+        let wait = self.wait(now);
+        self.note_offered_start();
+        let Some(wait) = wait else { return Some(Duration::ZERO) };
         if wait > WAIT_MAX {
             return None;
         }
-        let interval = Duration::from_secs_f64(1.0 / self.starts_per_second.max(STARTS_PER_SECOND_MIN));
+        let interval =
+            Duration::from_secs_f64(1.0 / self.earned_starts_per_second.max(STARTS_PER_SECOND_MIN));
         self.next_start_at = now + wait + interval;
         Some(wait)
     }
@@ -92,19 +140,19 @@ impl Pace {
         if !loads.contains_key(&namespace) {
             loads.retain(|_, load| now - load.at < 10 * PERIOD);
         }
-        let idle = Load { at: now, pollers_held_up: 0.0, starts_per_second: 0.0, next_start_at: now };
-        let load = loads.entry(namespace).or_insert(idle);
+        let load = loads.entry(namespace).or_insert_with(|| Load::idle(now));
         load.advance(now);
         // A commit that stalled for long must not count for long after.
         load.pollers_held_up += waited.saturating_sub(prompt).min(PERIOD).div_duration_f64(PERIOD);
-        let tasks_per_start = age.div_duration_f64(LATE).min(TASKS_PER_START_MAX);
-        load.starts_per_second += 1.0 / tasks_per_start / PERIOD.as_secs_f64();
+        load.pollers_waiting += waited.min(PERIOD).div_duration_f64(PERIOD);
+        load.late_tasks_per_second += 1.0 / PERIOD.as_secs_f64();
+        let tasks_per_start = age.div_duration_f64(AGE_PER_TASK).min(TASKS_PER_START_MAX);
+        load.earned_starts_per_second += 1.0 / tasks_per_start / PERIOD.as_secs_f64();
     }
 
-    /// Whether a start would be refused.
+    /// Whether a start is refused. If so it counts as offered, as it will not get to [`Self::reserve`].
     pub fn is_full(&self, namespace: NamespaceKey) -> bool {
-        let wait = self.loads.lock().get_mut(&namespace).and_then(|load| load.wait(Instant::now()));
-        wait.is_some_and(|wait| wait > WAIT_MAX)
+        self.loads.lock().get_mut(&namespace).is_some_and(|load| load.refuses(Instant::now()))
     }
 
     /// Gives how long a start must wait, or nothing if it is refused.
@@ -120,39 +168,84 @@ impl Pace {
 mod tests {
     use super::*;
 
-    /// Hands out 1,000 tasks a second, offers as many starts, and checks how many a second get in.
-    /// After one quick commit, each has so many writes and takes so long.
+    /// Hands out 1,000 tasks a second, and offers starts.
+    #[derive(Clone, Copy)]
+    struct Stage {
+        seconds: u64,
+        starts_offered_per_second: u64,
+        age_ms: u64,
+        waited_ms: u64,
+        commit_writes: usize,
+        commit_ms: u64,
+    }
+
+    const FLOOD: Stage = Stage {
+        seconds: 10,
+        starts_offered_per_second: 1000,
+        age_ms: 3_600_000,
+        waited_ms: 60,
+        commit_writes: 9,
+        commit_ms: 2,
+    };
+
+    /// After one quick commit, plays the stages, and checks how many starts a second get in during the last.
     #[track_caller]
-    fn check(age_ms: u64, waited_ms: u64, (writes, commit_ms): (usize, u64), starts_per_second: usize) {
-        let (pace, namespace, began_at) = (Pace::default(), NamespaceKey(1), Instant::now());
+    fn check(stages: &[Stage], starts_per_second: u64) {
+        let (pace, namespace) = (Pace::default(), NamespaceKey(1));
         pace.note_commit(1, Duration::from_millis(1));
-        let [age, waited] = [age_ms, waited_ms].map(Duration::from_millis);
-        let admitted = (0..20_000).filter(|millis| {
-            let now = began_at + Duration::from_millis(*millis);
-            pace.note_commit(writes, Duration::from_millis(commit_ms));
-            pace.note_late_task(namespace, age, waited, now);
-            pace.loads.lock().get_mut(&namespace).unwrap().reserve(now).is_some() && *millis >= 10_000
-        });
-        let rate = admitted.count() / 10;
+        let mut now = Instant::now();
+        let mut rate = 0;
+        for stage in stages {
+            let mut admitted = 0;
+            for millis in 0..1000 * stage.seconds {
+                now += Duration::from_millis(1);
+                pace.note_commit(stage.commit_writes, Duration::from_millis(stage.commit_ms));
+                let [age, waited] = [stage.age_ms, stage.waited_ms].map(Duration::from_millis);
+                pace.note_late_task(namespace, age, waited, now);
+                let is_offered = millis % (1000 / stage.starts_offered_per_second) == 0;
+                if is_offered && pace.loads.lock().get_mut(&namespace).unwrap().reserve(now).is_some() {
+                    admitted += 1;
+                }
+            }
+            rate = admitted / stage.seconds;
+        }
         assert!(rate.abs_diff(starts_per_second) <= 2, "{rate} a second");
     }
 
     #[test]
     fn the_older_the_backlog_of_a_busy_server_the_fewer_starts() {
-        check(200, 60, (9, 2), 500);
-        check(1000, 60, (9, 2), 100);
-        check(3_600_000, 60, (9, 2), 62);
-        check(3_600_000, 60, (500, 45), 62);
+        check(&[Stage { age_ms: 200, ..FLOOD }; 2], 250);
+        check(&[Stage { age_ms: 500, ..FLOOD }; 2], 100);
+        check(&[FLOOD; 2], 62);
+        check(&[Stage { commit_writes: 500, commit_ms: 45, ..FLOOD }; 2], 62);
+    }
+
+    #[test]
+    fn a_few_pollers_that_are_held_up_briefly_are_enough() {
+        check(&[Stage { waited_ms: 7, ..FLOOD }; 2], 62);
+    }
+
+    #[test]
+    fn pacing_outlasts_the_overload_for_a_while() {
+        let relieved = Stage { seconds: 5, waited_ms: 3, ..FLOOD };
+        check(&[FLOOD, relieved], 62);
+        check(&[FLOOD, relieved, relieved, relieved, relieved], 1000);
+    }
+
+    #[test]
+    fn ordinary_traffic_goes_on_while_a_backlog_drains() {
+        check(&[Stage { starts_offered_per_second: 250, ..FLOOD }; 2], 250);
     }
 
     #[test]
     fn a_backlog_that_waits_for_workers_holds_back_no_start() {
-        check(3_600_000, 10, (9, 2), 1000);
+        check(&[Stage { waited_ms: 6, ..FLOOD }; 2], 1000);
     }
 
     #[test]
     fn a_store_that_is_slow_to_commit_holds_back_no_start() {
-        check(3_600_000, 90, (9, 45), 1000);
-        check(3_600_000, 300, (9, 45), 62);
+        let slow_store = Stage { commit_ms: 45, ..FLOOD };
+        check(&[Stage { waited_ms: 90, ..slow_store }; 3], 1000);
+        check(&[Stage { waited_ms: 300, ..slow_store }; 2], 62);
     }
 }
