@@ -25,6 +25,10 @@ const POLLERS_HELD_UP_MIN: f64 = 0.5;
 const POLLERS_WAITING_MIN: f64 = 0.5;
 /// Fewer starts than this for each late task are ordinary traffic, which must go on while a backlog drains.
 const FLOOD_STARTS_PER_TASK: f64 = 0.5;
+/// When a backlog begins to drain, or a commit has stalled, ordinary traffic looks like a flood for less than this.
+const FLOOD_AFTER: Duration = Duration::from_secs(1);
+/// With no late task for this long, the backlog has gone.
+const BACKLOG_GONE_AFTER: Duration = Duration::from_millis(250);
 /// Pacing removes the signs of overload, so it lasts this long after they were last seen.
 const HOLD: Duration = Duration::from_secs(10);
 /// One more task is needed to earn a start for each this much of their age.
@@ -50,6 +54,8 @@ struct Load {
     late_tasks_per_second: f64,
     offered_starts_per_second: f64,
     earned_starts_per_second: f64,
+    last_late_task_at: Instant,
+    flooded_since: Option<Instant>,
     paced_until: Instant,
     next_start_at: Instant,
 }
@@ -63,6 +69,8 @@ impl Load {
             late_tasks_per_second: 0.0,
             offered_starts_per_second: 0.0,
             earned_starts_per_second: 0.0,
+            last_late_task_at: now,
+            flooded_since: None,
             paced_until: now,
             next_start_at: now,
         }
@@ -81,8 +89,14 @@ impl Load {
     /// How long the next start must wait. Gives nothing if the server keeps up.
     fn wait(&mut self, now: Instant) -> Option<Duration> {
         self.advance(now);
+        if now - self.last_late_task_at > BACKLOG_GONE_AFTER {
+            self.flooded_since = None;
+            return None;
+        }
         let is_flooded = self.offered_starts_per_second >= FLOOD_STARTS_PER_TASK * self.late_tasks_per_second;
-        if is_flooded && self.pollers_held_up >= POLLERS_HELD_UP_MIN {
+        self.flooded_since = is_flooded.then(|| self.flooded_since.unwrap_or(now));
+        let has_flood_lasted = self.flooded_since.is_some_and(|since| now - since >= FLOOD_AFTER);
+        if has_flood_lasted && self.pollers_held_up >= POLLERS_HELD_UP_MIN {
             self.paced_until = now + HOLD;
         }
         let is_paced = now < self.paced_until && self.pollers_waiting >= POLLERS_WAITING_MIN;
@@ -145,6 +159,7 @@ impl Pace {
         // A commit that stalled for long must not count for long after.
         load.pollers_held_up += waited.saturating_sub(prompt).min(PERIOD).div_duration_f64(PERIOD);
         load.pollers_waiting += waited.min(PERIOD).div_duration_f64(PERIOD);
+        load.last_late_task_at = now;
         load.late_tasks_per_second += 1.0 / PERIOD.as_secs_f64();
         let tasks_per_start = age.div_duration_f64(AGE_PER_TASK).min(TASKS_PER_START_MAX);
         load.earned_starts_per_second += 1.0 / tasks_per_start / PERIOD.as_secs_f64();
@@ -201,7 +216,9 @@ mod tests {
                 now += Duration::from_millis(1);
                 pace.note_commit(stage.commit_writes, Duration::from_millis(stage.commit_ms));
                 let [age, waited] = [stage.age_ms, stage.waited_ms].map(Duration::from_millis);
-                pace.note_late_task(namespace, age, waited, now);
+                if age > LATE {
+                    pace.note_late_task(namespace, age, waited, now);
+                }
                 let is_offered = millis % (1000 / stage.starts_offered_per_second) == 0;
                 if is_offered && pace.loads.lock().get_mut(&namespace).unwrap().reserve(now).is_some() {
                     admitted += 1;
@@ -234,7 +251,19 @@ mod tests {
 
     #[test]
     fn ordinary_traffic_goes_on_while_a_backlog_drains() {
-        check(&[Stage { starts_offered_per_second: 250, ..FLOOD }; 2], 250);
+        let draining = Stage { starts_offered_per_second: 250, ..FLOOD };
+        let calm = Stage { age_ms: 0, ..draining };
+        check(&[draining; 2], 250);
+        check(&[draining, calm, draining], 250);
+        check(&[draining, Stage { seconds: 3, ..calm }], 250);
+    }
+
+    #[test]
+    fn pacing_ends_with_the_backlog() {
+        check(
+            &[FLOOD, Stage { seconds: 1, age_ms: 0, ..FLOOD }, Stage { seconds: 1, age_ms: 0, ..FLOOD }],
+            1000,
+        );
     }
 
     #[test]
