@@ -35,6 +35,7 @@ pub fn pick<T>(choices: impl IntoIterator<Item = T>) -> T {
     any(choices).expect("there is a choice")
 }
 
+/// As [`pick`], where there may be nothing to pick.
 pub fn any<T>(choices: impl IntoIterator<Item = T>) -> Option<T> {
     fastrand::choice(Vec::from_iter(choices))
 }
@@ -49,30 +50,37 @@ pub async fn wait(range_ms: Range<u64>) {
 
 /// A name that nothing else in the seed has.
 pub fn tag(kind: &str) -> String {
-    format!("{kind}-{}", SERIAL.replace(SERIAL.get() + 1))
+    let serial = SERIAL.get();
+    SERIAL.set(serial + 1);
+    format!("{kind}-{serial}")
 }
 
-/// The same for the whole seed.
+/// Whether a feature or fault is on, which it is in three seeds of five. That follows from its name, so a new name
+/// changes what every seed does.
 pub fn is_on(name: &str) -> bool {
-    mix(name.bytes().fold(SEED.get(), |hash, byte| hash.wrapping_mul(257) ^ u64::from(byte))) % 5 < 3
+    let hash = name.bytes().fold(SEED.get(), |hash, byte| hash.wrapping_mul(257) ^ u64::from(byte));
+    mix(hash) % 5 < 3
 }
 
 /// Whether to use a feature this time.
 pub fn uses(name: &'static str, odds: f64) -> bool {
-    journal::pass("Features", name, is_on(name) && chance(odds))
+    journal::record_path("Features", name, is_on(name) && chance(odds))
 }
 
 /// Picks among the choices that are on, by their weights.
 pub fn choose<T: Copy>(kind: &'static str, choices: &[(&'static str, usize, T)]) -> Option<T> {
-    let open = choices.iter().filter(|(name, ..)| is_on(name));
-    let (name, _, choice) = any(open.flat_map(|choice| std::iter::repeat_n(choice, choice.1)))?;
-    choices.iter().for_each(|(each, ..)| _ = journal::pass(kind, each, each == name));
+    let enabled = choices.iter().filter(|(name, ..)| is_on(name));
+    let weighted = enabled.flat_map(|row @ (_, weight, _)| std::iter::repeat_n(row, *weight));
+    let (chosen, _, choice) = any(weighted)?;
+    for (name, ..) in choices {
+        journal::record_path(kind, name, name == chosen);
+    }
     Some(*choice)
 }
 
 /// Whether a fault strikes this time.
 pub fn strikes(name: &'static str, odds: f64) -> bool {
-    let strikes = chance(odds * STORM.get()) && journal::pass("Faults", name, is_on(name));
+    let strikes = chance(odds * STORM.get()) && journal::record_path("Faults", name, is_on(name));
     if strikes {
         note!("FAULT: {name}");
     }

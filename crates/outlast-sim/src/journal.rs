@@ -58,10 +58,10 @@ pub fn close() -> Outcome {
 /// The server's log goes into the trace. Its panics are violations, even those that it catches.
 fn listen() {
     tracing_subscriber::fmt().without_time().with_ansi(false).with_target(false).with_writer(|| Log).init();
-    let usual = panic::take_hook();
-    panic::set_hook(Box::new(move |panic| match JOURNAL.with_borrow(Option::is_some) {
-        true => violate(panic.to_string()),
-        false => usual(panic),
+    let usual_hook = panic::take_hook();
+    panic::set_hook(Box::new(move |panic| {
+        let is_in_a_seed = JOURNAL.with_borrow(Option::is_some);
+        if is_in_a_seed { violate(panic.to_string()) } else { usual_hook(panic) }
     }));
 }
 
@@ -87,6 +87,7 @@ pub fn is_tracing() -> bool {
     edit(|journal| journal.trace.is_some()) == Some(true)
 }
 
+/// Whether the seed has had a violation, or has ended.
 pub fn is_over() -> bool {
     edit(|_| ()).is_none()
 }
@@ -101,7 +102,8 @@ pub fn violate(violation: String) {
     edit(|journal| journal.violation = Some(violation));
 }
 
-pub fn pass(kind: &'static str, name: &'static str, is_taken: bool) -> bool {
+/// Notes for the report that the seed could take this path, and whether it did. Returns `is_taken`.
+pub fn record_path(kind: &'static str, name: &'static str, is_taken: bool) -> bool {
     edit(|journal| *journal.paths.entry((kind, name)).or_default() |= is_taken);
     is_taken
 }

@@ -38,10 +38,10 @@ pub fn simulate(seed: u64, is_tracing: bool) -> Outcome {
     }
 }
 
-fn run<Whole: Future<Output = ()> + 'static>(
+fn run<Scenario: Future<Output = ()> + 'static>(
     seed: u64,
     is_tracing: bool,
-    whole: impl FnOnce() -> Whole + Send + 'static,
+    scenario: impl FnOnce() -> Scenario + Send + 'static,
 ) -> Outcome {
     let simulation = move || {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
@@ -49,7 +49,7 @@ fn run<Whole: Future<Output = ()> + 'static>(
         dice::seed(seed);
         journal::open(is_tracing);
         runtime.block_on(async {
-            executor::run(whole()).await;
+            executor::run(scenario()).await;
             let outcome = journal::close();
             nodes::clear();
             executor::clear();
@@ -60,16 +60,19 @@ fn run<Whole: Future<Output = ()> + 'static>(
     thread.expect("a thread can be started").join().expect("the simulator catches panics")
 }
 
-async fn scenario(middle: impl Future) {
+/// Sets up one cluster, does `work`, and then requires everything to end.
+async fn scenario(work: impl Future) {
     let set_up = async {
         nodes::set_up(1).await;
         operator::set_up().await;
     };
     ensure!(timeout(AFTERMATH, set_up).await.is_ok(), "the cluster does not come up");
     let rest = async {
-        middle.await;
+        work.await;
         note!("waits for everything to end");
-        for round in (1..).take_while(|_| ending::unfinished().is_some()) {
+        let mut round = 0;
+        while ending::unfinished().is_some() {
+            round += 1;
             dice::wait(1000..1001).await;
             if round % 3 == 0 {
                 operator::tidy().await;

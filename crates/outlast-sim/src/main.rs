@@ -39,7 +39,8 @@ fn main() -> io::Result<ExitCode> {
     let summary = Summary::of(seeds.clone(), threads, violations.get(), || progress.inc(1));
     progress.finish_and_clear();
 
-    let (mut out, first_bad) = (io::stdout().lock(), summary.violations.keys().next());
+    let mut out = io::stdout().lock();
+    let first_bad = summary.violations.keys().next();
     for seed in seeds.take(summary.seeds as usize).filter(|seed| trace || first_bad == Some(seed)) {
         writeln!(out, "Trace of seed {seed}:\n{}", simulate(seed, true).trace.unwrap_or_default())?;
     }

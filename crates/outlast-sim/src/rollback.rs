@@ -34,10 +34,12 @@ thread_local! {
 pub async fn scenario() {
     TABLES.with_borrow_mut(|tables| tables.may_go_back = true);
     ensure!(timeout(AFTERMATH, nodes::set_up_on_a_database()).await.is_ok(), "the cluster does not come up");
-    (0..fastrand::u8(1..3)).for_each(|_| start_worker());
+    for _ in 0..fastrand::u8(1..3) {
+        start_worker();
+    }
     let rest = async {
         // Under the same identity, only a node that stays up can tell.
-        let keeps_identity = journal::pass("Rollback", "database keeps its identity", chance(0.25));
+        let keeps_identity = journal::record_path("Rollback", "database keeps its identity", chance(0.25));
         let length = dice::millis(10_000..25_000);
         let storm = async {
             if !keeps_identity {
@@ -45,12 +47,13 @@ pub async fn scenario() {
             }
         };
         let failovers = async {
-            for _ in 0..if keeps_identity { 1 } else { fastrand::u8(1..4) } {
+            let count = if keeps_identity { 1 } else { fastrand::u8(1..4) };
+            for _ in 0..count {
                 fail_over(keeps_identity).await;
             }
         };
         join3(storm, failovers, join_all((0..fastrand::u8(1..4)).map(|_| client(length)))).await;
-        // It proves that the cluster serves again.
+        // One more signal proves that the cluster serves again.
         client(Duration::ZERO).await;
         while has_tasks() {
             dice::wait(1000..1001).await;
@@ -63,7 +66,8 @@ pub async fn scenario() {
 
 async fn fail_over(keeps_identity: bool) {
     dice::wait(0..4000).await;
-    let (replica, kept) = (Replica::cut_off(), KEPT.with_borrow(Vec::len));
+    let replica = Replica::cut_off();
+    let kept = KEPT.with_borrow(Vec::len);
     dice::wait(0..pick([1, 1500, 6000])).await;
     replica.take_over(keeps_identity).await;
     KEPT.with_borrow_mut(|signals| signals.truncate(kept));
@@ -71,9 +75,11 @@ async fn fail_over(keeps_identity: bool) {
 
 /// Signals one workflow for so long, and until one signal is acknowledged.
 async fn client(length: Duration) {
-    let (workflow_id, until) = (tag("sum"), clock::elapsed() + length);
+    let workflow_id = tag("sum");
+    let until = clock::elapsed() + length;
     loop {
-        let (amount, failovers) = (fastrand::u64(..1 << 40), FAILOVERS.get());
+        let amount = fastrand::u64(..1 << 40);
+        let failovers = FAILOVERS.get();
         let signal = request!(SignalWithStartWorkflowExecutionRequest {
             workflow_id: workflow_id.clone(),
             workflow_type: Some("sum".into()),
@@ -109,17 +115,21 @@ struct Cached {
 }
 
 fn start_worker() {
-    let (sticky, cache) = (tag("worker"), Rc::new(Mutex::new(BTreeMap::new())));
+    let sticky = tag("worker");
+    let cache = Rc::new(Mutex::new(BTreeMap::new()));
     for (name, kind) in [(QUEUE.to_owned(), TaskQueueKind::Normal), (sticky.clone(), TaskQueueKind::Sticky)] {
         let task_queue = Some(message!(TaskQueue { name, kind: kind.into() }));
-        let (poll, sticky, cache) =
-            (request!(PollWorkflowTaskQueueRequest { task_queue }), sticky.clone(), cache.clone());
+        let poll = request!(PollWorkflowTaskQueueRequest { task_queue });
+        let sticky = sticky.clone();
+        let cache = cache.clone();
         Process::WORLD.spawn(async move {
             loop {
                 let answer = attempt::<_, PollWorkflowTaskQueueResponse>(&poll, Duration::from_secs(8)).await;
                 match answer.and_then(|it| it.result.ok()).filter(|task| !task.task_token.is_empty()) {
                     // An SDK, too, begins no task of a run until it has the answer to the last.
-                    Some(task) => _ = do_task(task, &sticky, &mut *cache.lock().await).await,
+                    Some(task) => {
+                        do_task(task, &sticky, &mut *cache.lock().await).await;
+                    }
                     None => dice::wait(0..500).await,
                 }
             }
@@ -135,7 +145,8 @@ async fn do_task(
 ) -> Option<()> {
     let run_id = task.workflow_execution.as_ref()?.run_id.clone();
     let mut cached = cache.remove(&run_id).unwrap_or_default();
-    let (mut events, mut next_page_token) = (task.history?.events, task.next_page_token);
+    let mut events = task.history?.events;
+    let mut next_page_token = task.next_page_token;
     while !next_page_token.is_empty() {
         let execution = task.workflow_execution.clone();
         let request = request!(GetWorkflowExecutionHistoryRequest { execution, next_page_token });
@@ -152,7 +163,8 @@ async fn do_task(
     }
     for event in &events {
         if let Some(amount) = amount_of(event).filter(|_| event.event_id > cached.last_signal_id) {
-            (cached.last_signal_id, cached.sum) = (event.event_id, cached.sum + amount);
+            cached.last_signal_id = event.event_id;
+            cached.sum = cached.sum + amount;
         }
     }
     cached.seen_until = task.started_event_id;
@@ -169,7 +181,7 @@ async fn do_task(
     .await?;
     let must_replay =
         answer.result.as_ref().is_err_and(|status| status.message().contains("must be replayed"));
-    journal::pass("Rollback", "worker is made to replay", must_replay);
+    journal::record_path("Rollback", "worker is made to replay", must_replay);
     answer.result.ok()?;
     cache.insert(run_id, cached);
     Some(())

@@ -17,23 +17,33 @@ pub struct Summary {
 }
 
 impl Summary {
-    /// Stops early after `violations_max`, having run every seed before the last of those.
-    pub fn of(seeds: Range<u64>, threads: usize, violations_max: usize, tick: impl Fn() + Sync) -> Self {
-        let (seeds, summary) = (Mutex::new(seeds), Mutex::new(Self::default()));
-        let next = || (summary.lock().violations.len() < violations_max).then(|| seeds.lock().next())?;
+    /// Stops early after `violations_max`, having run every seed before the last of those. `on_seed` follows each seed.
+    pub fn of(seeds: Range<u64>, threads: usize, violations_max: usize, on_seed: impl Fn() + Sync) -> Self {
+        let seeds = Mutex::new(seeds);
+        let summary = Mutex::new(Self::default());
+        let next = || {
+            let may_go_on = summary.lock().violations.len() < violations_max;
+            if may_go_on { seeds.lock().next() } else { None }
+        };
         let work = || {
             while let Some(seed) = next() {
                 let outcome = simulate(seed, false);
                 let mut summary = summary.lock();
                 summary.seeds += 1;
-                summary.violations.extend(outcome.violation.map(|violation| (seed, violation)));
+                if let Some(violation) = outcome.violation {
+                    summary.violations.insert(seed, violation);
+                }
                 for (path, is_taken) in outcome.paths {
                     *summary.paths.entry(path).or_default() += u64::from(is_taken);
                 }
-                tick();
+                on_seed();
             }
         };
-        std::thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
+        std::thread::scope(|scope| {
+            for _ in 0..threads {
+                scope.spawn(work);
+            }
+        });
         summary.into_inner()
     }
 }

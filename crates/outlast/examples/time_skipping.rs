@@ -21,7 +21,8 @@ async fn main() -> Result<()> {
     let pretend = async |_, cents| Ok(format!("charged {cents} cents"));
     let plans = env.work("plans", |worker| worker.workflow(renew).activity_as(CHARGE, pretend)).await;
 
-    let (start, plan) = (env.now(), plans.start(renew, "plan-1", 900).await?);
+    let start = env.now();
+    let plan = plans.start(renew, "plan-1", 900).await?;
     let receipt = env.result(&plan).await?;
     let days = env.now().duration_since(start)?.as_secs() / 86_400;
     println!("{receipt} after {days} days, in {:.1?}", began.elapsed());

@@ -100,7 +100,8 @@ impl Command {
     /// Gives what to print.
     #[tokio::main(flavor = "current_thread")]
     pub async fn run(self) -> Result<String> {
-        let (mut request, now) = (CredentialsRequest::default(), Timestamp::now());
+        let mut request = CredentialsRequest::default();
+        let now = Timestamp::now();
         let (remote, new_key) = match self {
             Self::Add { name, permissions, certificate, key, remote } => {
                 let (key_sha256, new_key) = if certificate { (String::new(), None) } else { key.key()? };
@@ -122,7 +123,8 @@ impl Command {
                 (remote, None)
             }
             Self::Resume { names, all, remote } => {
-                (request.resume, request.resumes_all) = (names, all);
+                request.resume = names;
+                request.resumes_all = all;
                 (remote, None)
             }
         };
@@ -135,7 +137,7 @@ impl Command {
             );
         }
         if !peer_failures.is_empty() {
-            // The change is made, and a new key cannot be shown again.
+            // The command is about to fail, but the change is made, and a new key cannot be shown again.
             crate::say(&text);
         }
         ensure!(

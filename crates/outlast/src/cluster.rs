@@ -38,7 +38,8 @@ async fn mark_restored(location: &Location) -> Result<String> {
     // Opening alone would create a store under a mistyped name.
     drop(location.snapshot().await.with_context(cannot_open)?);
     let store = location.open().await.with_context(cannot_open)?;
-    let (now, entropy) = (jiff::Timestamp::now().into(), uuid::Uuid::new_v4().as_u128());
+    let now = jiff::Timestamp::now().into();
+    let entropy = uuid::Uuid::new_v4().as_u128();
     outlast_history::mark_restored(&*store, now, entropy).await?;
     Ok(format!(
         "Marked {location} as restored. Workers will replay the workflows that they have cached.\n\
@@ -75,9 +76,13 @@ fn show(ClusterStatusResponse { nodes, shards, workflows }: &ClusterStatusRespon
             format!("{:.1}", shard.steps_per_second),
         ]
     });
-    let workflows = workflows.iter().map(|it| {
-        let [id, namespace] = [&it.workflow_id, &it.namespace].map(|text| format!("{text:?}"));
-        [id, namespace, it.shard.to_string(), format!("{:.1}", it.steps_per_second)]
+    let workflows = workflows.iter().map(|workflow| {
+        [
+            format!("{:?}", workflow.workflow_id),
+            format!("{:?}", workflow.namespace),
+            workflow.shard.to_string(),
+            format!("{:.1}", workflow.steps_per_second),
+        ]
     });
     let shards = table(["Busiest slots", "Node", "Steps/s"], shards);
     let workflows = table(["Busiest workflow ids", "Namespace", "Slot", "Steps/s"], workflows);

@@ -1,4 +1,4 @@
-//! `outlast copy`.
+//! `outlast copy`: backs up a store, restores it, or moves it to another kind of database.
 
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -25,7 +25,8 @@ pub struct Flags {
 impl Flags {
     #[tokio::main(flavor = "current_thread")]
     pub async fn run(self) -> Result<String> {
-        let (from, to) = (self.from.parse().context("--from")?, self.to.parse().context("--to")?);
+        let from = self.from.parse().context("--from")?;
+        let to = self.to.parse().context("--to")?;
         let style =
             ProgressStyle::with_template("{msg:9} {wide_bar} {human_pos} of {human_len} rows, {eta} left")?;
         let bar = ProgressBar::new(0).with_style(style).with_finish(ProgressFinish::AndClear);
@@ -49,7 +50,8 @@ impl Flags {
 
 /// Workers may get further with the original than the copy has, so its runs must know that they are copies.
 async fn mark_namespaces(store: &dyn Store) -> Result<()> {
-    let (at, row_ids_end) = (jiff::Timestamp::now().into(), store.reserve_row_ids().await?.start);
+    let at = jiff::Timestamp::now().into();
+    let row_ids_end = store.reserve_row_ids().await?.start;
     let copied = Copied { at, row_ids_end, started_before: None };
     for EntityRef { entity_id, row_id, version } in
         store.entity_refs(NamespaceKey::ROOT, i32::MAX as usize).await?
@@ -59,7 +61,9 @@ async fn mark_namespaces(store: &dyn Store) -> Result<()> {
         {
             let mut registration = Registration::restore(&record.state)?;
             registration.edit().note_copied(copied);
-            let edits = vec![Edit { row_id, version, change: registration.save(false), ..Edit::default() }];
+            let may_patch = false;
+            let edits =
+                vec![Edit { row_id, version, change: registration.save(may_patch), ..Edit::default() }];
             store.commit(vec![Write { stream: 0, entity_id, edits }]).await.remove(0)?;
         }
     }

@@ -104,8 +104,8 @@ impl Flags {
         settings.store = self.db_filename.clone().unwrap_or_else(|| IN_MEMORY.to_owned());
         settings.listen = address(self.port);
         settings.http_listen = self.http_port()?.map(address).unwrap_or_default();
-        (settings.ui, settings.codec_server) =
-            (!self.headless, self.ui_codec_endpoint.clone().unwrap_or_default());
+        settings.ui = !self.headless;
+        settings.codec_server = self.ui_codec_endpoint.clone().unwrap_or_default();
         settings.allow_anonymous = self.allow_anonymous;
         let level = if self.log_level == "never" { "off" } else { &self.log_level };
         settings.set("log_level", level, "flag --log-level")?;
@@ -138,7 +138,8 @@ impl Flags {
                 bail!("--http-port and --ui-port differ, but one port serves both")
             }
             // Zero asks for any free port.
-            (None, None) => Ok(Some(self.port.checked_add(1000).filter(|_| self.port != 0).unwrap_or(0))),
+            (None, None) if self.port == 0 => Ok(Some(0)),
+            (None, None) => Ok(Some(self.port.checked_add(1000).unwrap_or(0))),
             (http, ui) => Ok(http.or(ui)),
         }
     }

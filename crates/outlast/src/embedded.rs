@@ -53,16 +53,16 @@ const RAISED_BY: &str = "retention_raised_by";
 /// }
 /// ```
 pub struct Embedded {
-    door: Arc<Door>,
+    transport: Arc<Transport>,
     /// Owns the engine, and stops it when told.
-    keeper: JoinHandle<()>,
+    engine_task: JoinHandle<()>,
     stop: CancellationToken,
     /// Weak, so that closing lets go of the store.
     store: Weak<dyn Store>,
 }
 
 /// What clients hold. It keeps the engine running, but does not keep a closed one's store open.
-struct Door {
+struct Transport {
     frontend: Weak<Frontend>,
     runtime: Handle,
     calls: TaskTracker,
@@ -73,7 +73,8 @@ impl Embedded {
     /// Opens a store file, or creates it. No other process can open it meanwhile, and `outlast serve`
     /// can afterwards. The name `:memory:` keeps nothing.
     pub async fn open(store: impl AsRef<Path>) -> Result<Self> {
-        let (store, mut settings) = (store.as_ref(), Settings::default());
+        let store = store.as_ref();
+        let mut settings = Settings::default();
         let not_text = || Error::new(format!("the store's path {store:?} is not UTF-8"));
         settings.store = store.to_str().ok_or_else(not_text)?.to_owned();
         Self::open_with(&settings).await
@@ -97,21 +98,23 @@ impl Embedded {
             Ok((frontend, store))
         };
         let (frontend, store) = started.await.map_err(|error| Error::new(format!("{error:#}")))?;
-        let (stop, calls) = (CancellationToken::new(), TaskTracker::new());
-        let door = Arc::new(Door {
+        let stop = CancellationToken::new();
+        let calls = TaskTracker::new();
+        let transport = Arc::new(Transport {
             frontend: Arc::downgrade(&frontend),
             runtime: Handle::current(),
             calls: calls.clone(),
             _stop: stop.clone().drop_guard(),
         });
-        let (stopped, kept) = (stop.clone().cancelled_owned(), frontend.clone());
+        let stopped = stop.clone().cancelled_owned();
+        let owned_frontend = frontend.clone();
         let weak_store = Arc::downgrade(&store);
-        let keeper = tokio::spawn(async move {
+        let engine_task = tokio::spawn(async move {
             stopped.await;
             calls.close();
-            stop_engine(kept, store, calls.wait()).await;
+            stop_engine(owned_frontend, store, calls.wait()).await;
         });
-        Ok((Self { door, keeper, stop, store: weak_store }, frontend))
+        Ok((Self { transport, engine_task, stop, store: weak_store }, frontend))
     }
 
     pub(crate) fn store(&self) -> Option<Arc<dyn Store>> {
@@ -125,14 +128,14 @@ impl Embedded {
 
     /// A client with, say, a codec.
     pub fn client_with(&self, settings: ClientBuilder) -> Result<Client> {
-        let door = self.door.clone();
-        settings.over(tower::service_fn(move |request| door.clone().call(request)))
+        let transport = self.transport.clone();
+        settings.over(tower::service_fn(move |request| transport.clone().call(request)))
     }
 
     /// Ends the calls in flight and lets go of the store. Shut workers down first: later calls fail.
     pub async fn close(self) {
         self.stop.cancel();
-        _ = self.keeper.await;
+        _ = self.engine_task.await;
     }
 }
 
@@ -152,10 +155,10 @@ async fn raise_retention(engine: &Engine) -> anyhow::Result<()> {
     if engine.node.registry.snapshot().iter().next().is_none() {
         register(engine, NAMESPACE).await?;
     }
-    let is_due = engine.node.registry.snapshot().find(NAMESPACE).is_some_and(|it| {
-        it.retention() == SERVER_RETENTION
-            && it.replication.is_none()
-            && !it.info.data.contains_key(RAISED_BY)
+    let is_due = engine.node.registry.snapshot().find(NAMESPACE).is_some_and(|namespace| {
+        namespace.retention() == SERVER_RETENTION
+            && namespace.replication.is_none()
+            && !namespace.info.data.contains_key(RAISED_BY)
     });
     if is_due {
         let data = [(RAISED_BY.to_owned(), "the embedded engine".to_owned())].into_iter().collect();
@@ -172,13 +175,13 @@ async fn raise_retention(engine: &Engine) -> anyhow::Result<()> {
     Ok(())
 }
 
-impl Door {
+impl Transport {
     async fn call(self: Arc<Self>, request: Request<Body>) -> Result<Response<Body>, Status> {
         let frontend = self.frontend.upgrade().filter(|_| !self.calls.is_closed());
         let frontend =
             frontend.ok_or_else(|| Status::failed_precondition("the embedded engine is closed"))?;
         let node = frontend.engine().node.clone();
-        // In the caller's own task, a call that was left unpolled would keep its workflow's turn.
+        // In the caller's own task, a call that was left unpolled would keep its entity lock.
         let answer = AbortOnDropHandle::new(self.calls.spawn_on(frontend.answer(request), &self.runtime));
         tokio::select! {
             biased;
@@ -233,7 +236,8 @@ mod tests {
     fn settings_in(folder: &tempfile::TempDir) -> Settings {
         let mut settings = Settings::default();
         settings.store = folder.path().join("orders.db").display().to_string();
-        (settings.listen, settings.http_listen) = ("127.0.0.1:0".to_owned(), String::new());
+        settings.listen = "127.0.0.1:0".to_owned();
+        settings.http_listen = String::new();
         settings
     }
 

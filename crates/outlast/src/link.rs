@@ -19,7 +19,7 @@ use crate::remote::{Access, Connection, is_broken};
 use crate::settings::Value;
 
 const CONNECT_WAIT: Duration = Duration::from_secs(3);
-/// A poll that was passed on to a site that has vanished would otherwise wait out its minute.
+/// A poll that was passed on to a cluster that has vanished would otherwise wait out its minute.
 const PING_AFTER: Duration = Duration::from_secs(10);
 const CONNECTIONS_MAX: usize = 100;
 
@@ -34,8 +34,13 @@ pub struct ReplicationSettings {
 
 impl Default for ReplicationSettings {
     fn default() -> Self {
-        let [api_key_file, tls_ca, tls_certificate, tls_key] = Default::default();
-        Self { cluster_name: "active".to_owned(), api_key_file, tls_ca, tls_certificate, tls_key }
+        Self {
+            cluster_name: "active".to_owned(),
+            api_key_file: String::new(),
+            tls_ca: String::new(),
+            tls_certificate: String::new(),
+            tls_key: String::new(),
+        }
     }
 }
 
@@ -108,7 +113,8 @@ impl Connections {
         let mut known = self.by_address.lock();
         if let Some(connection) = known.get(address) {
             return Ok(connection.clone());
-        } else if known.len() == CONNECTIONS_MAX {
+        }
+        if known.len() == CONNECTIONS_MAX {
             known.clear();
         }
         let access = self.access()?;
@@ -130,8 +136,10 @@ impl Link for Connections {
     ) -> Result<Bytes> {
         let unreachable =
             |error: anyhow::Error| Error::Unavailable(format!("{address}: {}", error.root_cause()));
-        let request =
-            headers.into_iter().fold(http::Request::post(path), |it, (name, value)| it.header(name, value));
+        let mut request = http::Request::post(path);
+        for (name, value) in headers {
+            request = request.header(name, value);
+        }
         let request = request.body(body).map_err(|error| unreachable(error.into()))?;
         Api::call(&self.get(address).map_err(unreachable)?, request).await.map_err(|status| {
             match status.code() {

@@ -111,15 +111,17 @@ struct Flags {
 impl Flags {
     fn settings(self) -> Result<Settings> {
         let mut settings = Settings::default();
-        self.config.iter().try_for_each(|path| settings.read_file(path))?;
+        if let Some(path) = &self.config {
+            settings.read_file(path)?;
+        }
         let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-        let (all, command) =
-            (std::env::vars_os().map(|(name, value)| (text(name), text(value))), Cli::command());
+        let all = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
+        let command = Cli::command();
         settings.read_variables(all, |name, value| variables::is_for_others(&command, name, value))?;
         for assignment in &self.set {
             let (key, value) = assignment
                 .split_once('=')
-                .with_context(|| discreet(format!("--set {assignment:?} has no =")))?;
+                .with_context(|| hide_passwords(format!("--set {assignment:?} has no =")))?;
             settings.set(key, value, "flag --set")?;
         }
         let flags = [
@@ -133,18 +135,24 @@ impl Flags {
             ("allow-anonymous", self.allow_anonymous.then(|| true.to_string())),
         ];
         for (flag, value) in flags {
-            value.iter().try_for_each(|value| settings.set(flag, value, &format!("flag --{flag}")))?;
+            if let Some(value) = value {
+                settings.set(flag, &value, &format!("flag --{flag}"))?;
+            }
         }
         Ok(settings)
     }
 }
 
-/// Leaves out the arguments that may be a URL with a password.
-fn discreet(message: String) -> String {
-    let arguments = std::env::args_os().filter_map(|argument| argument.into_string().ok());
-    let logins =
-        arguments.filter_map(|argument| Some(argument.rsplit_once('@')?.0.split_once(':')?.1.to_owned()));
-    logins.fold(message, |message, login| message.replace(&format!(":{login}@"), ":***@"))
+/// Masks, wherever the message quotes it, the login of any argument that may be a URL with a password.
+fn hide_passwords(mut message: String) -> String {
+    for argument in std::env::args_os().filter_map(|argument| argument.into_string().ok()) {
+        if let Some((before_host, _)) = argument.rsplit_once('@')
+            && let Some((_, login)) = before_host.split_once(':')
+        {
+            message = message.replace(&format!(":{login}@"), ":***@");
+        }
+    }
+    message
 }
 
 fn main() -> ExitCode {
@@ -155,10 +163,10 @@ fn main() -> ExitCode {
     }
     let command = Cli::try_parse_from(words).unwrap_or_else(|error| {
         let text = error.render().to_string();
-        if discreet(text.clone()) == text {
+        if hide_passwords(text.clone()) == text {
             error.exit();
         }
-        eprint!("{}", discreet(text));
+        eprint!("{}", hide_passwords(text));
         std::process::exit(error.exit_code())
     });
     // The causes on one line, with no backtrace: these are the user's to mend.
@@ -189,8 +197,10 @@ fn run(command: Cli) -> Result<()> {
         Cli::TestServer { port } => {
             // No file or variable is read, so none can lead it to a real store.
             let mut settings = Settings::default();
-            (settings.store, settings.listen) = (IN_MEMORY.to_owned(), format!("127.0.0.1:{port}"));
-            (settings.http_listen, settings.log_level) = (String::new(), tracing::Level::WARN.into());
+            settings.store = IN_MEMORY.to_owned();
+            settings.listen = format!("127.0.0.1:{port}");
+            settings.http_listen = String::new();
+            settings.log_level = tracing::Level::WARN.into();
             serve_until_stopped(&settings, outlast::testing::start_server(&settings))
         }
     }
@@ -215,7 +225,7 @@ fn serve_until_stopped(settings: &Settings, start: impl Future<Output = Result<S
     runtime.worker_threads(settings.threads).enable_all().build()?.block_on(async {
         let stop = stop_signal()?;
         let mut server = start.await?;
-        say(&greeting(settings, &server)?);
+        say(&banner(settings, &server)?);
         tokio::select! {
             () = stop => {}
             error = server.failed() => return Err(error),
@@ -225,7 +235,7 @@ fn serve_until_stopped(settings: &Settings, start: impl Future<Output = Result<S
     })
 }
 
-fn greeting(settings: &Settings, server: &Server) -> Result<String> {
+fn banner(settings: &Settings, server: &Server) -> Result<String> {
     let data = match settings.store.parse()? {
         Location::Memory => "in memory only; it is lost when the server stops".to_owned(),
         Location::File(path) => std::path::absolute(path)?.display().to_string(),
@@ -252,7 +262,8 @@ fn greeting(settings: &Settings, server: &Server) -> Result<String> {
 #[cfg(unix)]
 fn stop_signal() -> Result<impl Future<Output = ()>> {
     use tokio::signal::unix::{SignalKind, signal};
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     // Left alone, each of these would end the process in silence. Tools send them to have files read again.
     let harmless = [
         ("SIGHUP", SignalKind::hangup()),

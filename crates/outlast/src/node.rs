@@ -19,7 +19,8 @@ pub struct Node {
     pub cluster: Arc<Cluster>,
     /// What the other nodes are told, if there can be any.
     pub address: Option<String>,
-    door: Option<(Arc<Mesh>, TcpListener)>,
+    /// Where other nodes call this one.
+    listener: Option<(Arc<Mesh>, TcpListener)>,
 }
 
 impl Node {
@@ -27,7 +28,7 @@ impl Node {
         let roles = roles(&settings.roles)?;
         if store.leases().is_none() {
             ensure!(roles == Role::ALL, "a server on a file has every role; roles need PostgreSQL or MySQL");
-            return Ok(Self { cluster: Cluster::alone(), address: None, door: None });
+            return Ok(Self { cluster: Cluster::alone(), address: None, listener: None });
         }
         ensure!((1..=600).contains(&settings.lease_seconds), "lease_seconds must be from 1 to 600");
         let listener = match settings.cluster_listen.as_str() {
@@ -40,21 +41,28 @@ impl Node {
             }
             ("", own) => own.to_string(),
             (address, _) => {
-                // It is not looked up, since only the other nodes need to be able to resolve it.
+                // The address is not looked up, since only the other nodes need to be able to resolve it.
                 let port = address.rsplit_once(':').and_then(|(_, port)| port.parse::<u16>().ok());
                 ensure!(port > Some(0), "cluster_advertise must be a host and port, not {address:?}");
                 address.to_owned()
             }
         };
-        let (mesh, term) = (Arc::new(Mesh::default()), Duration::from_secs(settings.lease_seconds as u64));
-        let (store, link, clock) = (store.clone(), mesh.clone(), Box::new(|| RealWorld.now()));
+        let mesh = Arc::new(Mesh::default());
+        let term = Duration::from_secs(settings.lease_seconds as u64);
+        let store = store.clone();
+        let link = mesh.clone();
+        let clock = Box::new(|| RealWorld.now());
         let membership = Membership { store, link, address: address.clone(), roles, term, clock };
-        Ok(Self { cluster: Cluster::of(membership), address: Some(address), door: Some((mesh, listener)) })
+        Ok(Self {
+            cluster: Cluster::of(membership),
+            address: Some(address),
+            listener: Some((mesh, listener)),
+        })
     }
 
     /// Answers the other nodes until `stop`.
     pub async fn serve(self, stop: CancellationToken) {
-        if let Some((mesh, listener)) = self.door {
+        if let Some((mesh, listener)) = self.listener {
             mesh.serve(self.cluster, listener, stop).await;
         }
     }

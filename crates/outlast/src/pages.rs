@@ -12,6 +12,7 @@ use tonic::Status;
 
 use crate::Settings;
 
+/// Calls the frontend directly, with no socket.
 pub struct InProcess(pub Arc<Frontend>);
 
 impl Api for InProcess {

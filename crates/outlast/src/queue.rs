@@ -55,6 +55,7 @@ pub struct Changes {
     total_activities: Option<Setting>,
 }
 
+/// A cap as a flag gives it. With no number, the cap is removed.
 #[derive(Clone, Copy)]
 struct Setting(Option<u32>);
 
@@ -79,7 +80,8 @@ impl Command {
             Self::Show(target) => (target, Changes::default()),
             Self::Set { target, changes } => (target, changes),
         };
-        let (server, namespace) = (remote.connect().await?, remote.namespace);
+        let server = remote.connect().await?;
+        let namespace = remote.namespace;
         if let Some(Setting(cap)) = changes.total_activities {
             let concurrency_limit = cap.map(|cap| ConcurrencyLimit { concurrent_tasks: cap as i32 });
             let update = ConcurrencyLimitUpdate { concurrency_limit, ..Default::default() };

@@ -144,11 +144,14 @@ impl Access {
         if let (Some(certificate), Some(key)) = (&self.certificate, &self.private_key) {
             config = config.identity(Identity::from_pem(read(certificate)?, read(key)?));
         }
-        Ok(Some(self.server_name.iter().fold(config, ClientTlsConfig::domain_name)))
+        if let Some(name) = &self.server_name {
+            config = config.domain_name(name);
+        }
+        Ok(Some(config))
     }
 }
 
-/// Whether it comes from the way to the server, and not from the server.
+/// Whether the status comes from the way to the server, and not from the server.
 pub(crate) fn is_broken(status: &Status) -> bool {
     std::error::Error::source(status).is_some()
 }
@@ -165,7 +168,8 @@ impl Connection {
         Request: Name + 'static,
         Response: Message + Default + 'static,
     {
-        let (path, codec) = (outlast_proto::path::<Request>(), tonic_prost::ProstCodec::default());
+        let path = outlast_proto::path::<Request>();
+        let codec = tonic_prost::ProstCodec::default();
         self.send(&path, tonic::Request::new(request), codec).await.map_err(refusal)
     }
 

@@ -46,7 +46,8 @@ impl Command {
                 "--host {host:?} must be a bare name or address"
             );
         }
-        let (folder, mut made) = (&self.folder, String::new());
+        let folder = &self.folder;
+        let mut made = String::new();
         std::fs::create_dir_all(folder).with_context(|| format!("cannot make {folder:?}"))?;
         let mut write = |name: &str, text: &str| {
             _ = writeln!(made, "Made {}", folder.join(name).display());
@@ -55,8 +56,8 @@ impl Command {
         let lacks = |name: &str| !folder.join(name).exists();
 
         let mut ca = params("Outlast CA", CA_DAYS, Vec::new())?;
-        (ca.is_ca, ca.key_usages) =
-            (IsCa::Ca(BasicConstraints::Constrained(0)), vec![KeyUsagePurpose::KeyCertSign]);
+        ca.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        ca.key_usages = vec![KeyUsagePurpose::KeyCertSign];
         let is_new = lacks(CA);
         if is_new {
             ensure!(
@@ -67,14 +68,14 @@ impl Command {
             write(CA_KEY, &key.serialize_pem())?;
             write(CA, &ca.self_signed(&key)?.pem())?;
         }
-        let mut issue = |files: [&str; 2], mut params: CertificateParams, purpose| {
+        let mut issue = |[certificate_file, key_file]: [&str; 2], mut params: CertificateParams, purpose| {
             let signer = KeyPair::from_pem(&read_pem(folder.join(CA_KEY)).map_err(anyhow::Error::msg)?)?;
-            (params.extended_key_usages, params.use_authority_key_identifier_extension) =
-                (vec![purpose], true);
+            params.extended_key_usages = vec![purpose];
+            params.use_authority_key_identifier_extension = true;
             let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
             let certificate = params.signed_by(&key, &Issuer::from_params(&ca, signer))?;
-            write(files[1], &key.serialize_pem())?;
-            write(files[0], &certificate.pem())
+            write(key_file, &key.serialize_pem())?;
+            write(certificate_file, &certificate.pem())
         };
         if is_new || lacks(CERTIFICATE) || !self.host.is_empty() {
             let hosts = ["localhost", "127.0.0.1", "::1"].map(str::to_owned).into_iter().chain(self.host);
@@ -101,9 +102,11 @@ impl Command {
 }
 
 fn params(common_name: &str, days: u32, hosts: Vec<String>) -> Result<CertificateParams> {
-    let (mut params, now) = (CertificateParams::new(hosts)?, SystemTime::now());
+    let mut params = CertificateParams::new(hosts)?;
+    let now = SystemTime::now();
     params.distinguished_name.push(DnType::CommonName, common_name);
-    (params.not_before, params.not_after) = ((now - DAY).into(), (now + DAY * days).into());
+    params.not_before = (now - DAY).into();
+    params.not_after = (now + DAY * days).into();
     Ok(params)
 }
 
@@ -116,7 +119,7 @@ fn replace(path: &Path, text: &str) -> Result<()> {
     Ok(())
 }
 
-/// For a shell.
+/// The path, quoted for a shell.
 fn quoted(path: &Path) -> String {
     let path = path.to_string_lossy();
     let is_plain = path.chars().all(|it| it.is_alphanumeric() || "/-_.".contains(it));

@@ -61,9 +61,10 @@ impl SecuritySettings {
 
     /// A setting of its own goes before the folder's file.
     fn file(&self, setting: &str, name: &str) -> String {
-        match setting.is_empty() && !self.folder.is_empty() {
-            true => Path::new(&self.folder).join(name).to_string_lossy().into_owned(),
-            false => setting.to_owned(),
+        if setting.is_empty() && !self.folder.is_empty() {
+            Path::new(&self.folder).join(name).to_string_lossy().into_owned()
+        } else {
+            setting.to_owned()
         }
     }
 
@@ -74,7 +75,8 @@ impl SecuritySettings {
             client_ca: self.file(&self.client_ca, CA),
             requires_client_certificate: self.requires_client_certificate,
         };
-        let (has_pair, has_ca) = (!files.certificate.is_empty(), !files.client_ca.is_empty());
+        let has_pair = !files.certificate.is_empty();
+        let has_ca = !files.client_ca.is_empty();
         ensure!(has_pair != files.key.is_empty(), "tls.certificate and tls.key must be set together");
         ensure!(has_pair || !has_ca, "tls.client_ca needs tls.certificate and tls.key");
         ensure!(
@@ -98,7 +100,7 @@ impl SecuritySettings {
         Ok(self.checks_credentials().then_some(Authorities { first_key, issuer }))
     }
 
-    /// It is written as `SHA256`, or as `SHA256@TIME` with the time at which the key was made.
+    /// The setting is written as `SHA256`, or as `SHA256@TIME` with the time at which the key was made.
     fn first_key(&self) -> Result<Option<FirstKey>> {
         let mut text = self.first_key_sha256.clone();
         if text.is_empty() && !self.folder.is_empty() {
@@ -109,7 +111,7 @@ impl SecuritySettings {
             None => (text.trim().to_lowercase(), None),
             Some((sha256, time)) => (sha256.to_lowercase(), Some(time.parse::<jiff::Timestamp>())),
         };
-        // It is not shown, since it may be the key itself.
+        // The value is not shown, since it may be the key itself.
         ensure!(is_sha256(&sha256), "the admin key's SHA-256 is not 64 hex digits");
         let created_at =
             created_at.transpose().context("no time follows the @ after the admin key's SHA-256")?;

@@ -76,22 +76,27 @@ impl Server {
             "" => None,
             address => Some(resolve_public("http_listen", address, settings).await?),
         };
-        let (tls, authorities) = (settings.security.tls()?, settings.security.authorities().await?);
+        let tls = settings.security.tls()?;
+        let authorities = settings.security.authorities().await?;
         let pages = Pages::new(settings)?;
         let store = open_store(settings).await?;
         let node = Node::open(settings, &store).await?;
         let grpc = if node.cluster.has_role(Role::Frontend) { Some(bind(grpc).await?) } else { None };
         let http = if let Some(address) = http { Some(bind(address).await?) } else { None };
 
-        let (mut clients, mut peers) = (Listeners::default(), Listeners::default());
+        let mut clients = Listeners::default();
+        let mut peers = Listeners::default();
         let (cluster, cluster_address) = (node.cluster.clone(), node.address.clone());
         peers.tasks.spawn(node.serve(peers.stop.clone()));
         let frontend = start_engine(settings, store.clone(), cluster, world, prepare).await?;
-        // Under a name that another has led here, TLS would fail and no credentials would be sent.
+        // Only an unsecured server checks the host's name. Under a name that a stranger has pointed here, TLS
+        // would fail and no credentials would be sent.
         let hosts = settings.http_hosts.split(',').chain(settings.http_listen.split(':').next());
         let hosts =
             (tls.is_none() && authorities.is_none()).then(|| hosts.map(|it| it.trim().to_owned()).collect());
-        authorities.into_iter().for_each(|authorities| frontend.secure(authorities));
+        if let Some(authorities) = authorities {
+            frontend.secure(authorities);
+        }
         let listener = |socket| Listener { socket, tls: tls.clone(), stop: clients.stop.clone() };
         let grpc_address = grpc.as_ref().map(TcpListener::local_addr).transpose()?;
         let http_address = http.as_ref().map(TcpListener::local_addr).transpose()?;
@@ -205,7 +210,8 @@ pub(crate) async fn resolve(setting: &str, address: &str) -> Result<SocketAddr> 
 }
 
 async fn resolve_public(setting: &str, address: &str, settings: &Settings) -> Result<SocketAddr> {
-    let (found, security) = (resolve(setting, address).await?, &settings.security);
+    let found = resolve(setting, address).await?;
+    let security = &settings.security;
     if !found.ip().to_canonical().is_loopback() {
         ensure!(
             settings.allow_anonymous || security.checks_credentials() || security.requires_client_certificate,

@@ -17,7 +17,7 @@ use crate::security::SecuritySettings;
 
 pub const IN_MEMORY: &str = Location::MEMORY;
 const VARIABLE_PREFIX: &str = "OUTLAST_";
-/// Their values are between commas. In a file, they may be arrays too.
+/// The settings whose values are between commas. In a file, they may be arrays too.
 const LISTS: [&str; 4] = ["roles", "http_hosts", "archive_roots", "nexus_allowed_urls"];
 
 #[derive(Clone)]
@@ -107,7 +107,8 @@ macro_rules! values {
     ($($kind:ty: $expected:literal, $to_toml:expr;)*) => {$(
         impl Value for $kind {
             fn assign(&mut self, text: &str) -> Result<(), &'static str> {
-                <$kind>::from_str(text).map(|value| *self = value).map_err(|_| $expected)
+                *self = <$kind>::from_str(text).map_err(|_| $expected)?;
+                Ok(())
             }
 
             fn to_toml(&self) -> toml::Value {
@@ -331,7 +332,7 @@ impl fmt::Display for Settings {
         for Setting { key, meaning, value } in self.clone().each() {
             let shown = match (key.as_str(), value.to_toml()) {
                 ("store", _) => Location::shown(&self.store).into(),
-                // It may be the key itself, or the hash of a key that can be guessed.
+                // The value may be the key itself, or the hash of a key that can be guessed.
                 ("auth.admin_sha256", toml::Value::String(text)) if !text.is_empty() => MASK.into(),
                 (_, toml::Value::String(text)) => mask_secrets(&text).into(),
                 (_, other) => other,

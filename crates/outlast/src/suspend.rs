@@ -21,7 +21,8 @@ pub async fn suspend_access(store: &dyn Store) -> Result<String> {
         }
     };
     let count = cluster.edit().credentials.suspend_all(now);
-    let edits = vec![Edit { row_id, version, change: cluster.save(false), ..Edit::default() }];
+    let may_patch = false;
+    let edits = vec![Edit { row_id, version, change: cluster.save(may_patch), ..Edit::default() }];
     store.commit(vec![Write { stream: 0, entity_id, edits }]).await.remove(0)?;
     let whose = match count {
         // The first key is in the settings, so the store does not show whether there is one.

@@ -37,9 +37,9 @@ use crate::{Embedded, Server, Settings};
 const LOOK_INTERVAL: Duration = Duration::from_millis(10);
 /// How long the clock of a test server waits on a test that may be about to do something.
 const SERVER_PATIENCE: Duration = Duration::from_secs(2);
-const IN_ORDER: &str = "a store in memory does not fail";
+const NEVER_FAILS: &str = "a store in memory does not fail";
 
-/// The same engine and clock on a port, for other SDKs to steer. The store must be `:memory:`.
+/// The same engine and clock on a port, for other SDKs to control. The store must be `:memory:`.
 pub async fn start_server(settings: &Settings) -> anyhow::Result<Server> {
     Server::start_in(Arc::new(TimeSkippingClock::new(RealWorld, SERVER_PATIENCE)), settings, async |_| Ok(()))
         .await
@@ -70,14 +70,23 @@ pub struct Environment {
 impl Environment {
     /// An empty engine, with the namespace `default`.
     pub async fn new() -> Self {
-        let (clock, mut settings) = (TimeSkippingClock::new(RealWorld, Duration::MAX), Settings::default());
+        let clock = TimeSkippingClock::new(RealWorld, Duration::MAX);
+        let mut settings = Settings::default();
         settings.store = IN_MEMORY.to_owned();
         let (embedded, frontend) =
-            Embedded::open_in(Arc::new(clock.clone()), &settings).await.expect(IN_ORDER);
-        let (client, node) = (embedded.client(), frontend.engine().node.clone());
-        let store = embedded.store().expect(IN_ORDER);
-        let (workers, finished) = Default::default();
-        Self { patience: Duration::from_mins(1), client, node, store, clock, workers, finished }
+            Embedded::open_in(Arc::new(clock.clone()), &settings).await.expect(NEVER_FAILS);
+        let client = embedded.client();
+        let node = frontend.engine().node.clone();
+        let store = embedded.store().expect(NEVER_FAILS);
+        Self {
+            patience: Duration::from_mins(1),
+            client,
+            node,
+            store,
+            clock,
+            workers: BTreeMap::new(),
+            finished: BTreeSet::new(),
+        }
     }
 
     /// Starts a worker on a queue, in place of the one before, as a deploy would.
@@ -117,7 +126,8 @@ impl Environment {
 
     /// Inspects the runs again and again during the wait, and once after it.
     async fn supervise<T>(&mut self, wait: impl Future<Output = T>) -> T {
-        let (began, mut wait) = (Instant::now(), std::pin::pin!(wait));
+        let began = Instant::now();
+        let mut wait = std::pin::pin!(wait);
         loop {
             let outcome = tokio::time::timeout(LOOK_INTERVAL, &mut wait).await;
             let runs = self.runs().await;
@@ -127,23 +137,26 @@ impl Environment {
             self.finished.extend(runs.iter().filter(|run| !run.is_open()).map(Run::row_id));
             if let Ok(outcome) = outcome {
                 return outcome;
-            } else if began.elapsed() > self.patience {
+            }
+            if began.elapsed() > self.patience {
                 let waits: Vec<_> = runs.iter().filter(|run| run.is_open()).map(describe_wait).collect();
                 panic!("gave up after {:?} of real time: {}", self.patience, waits.join("; "));
             }
         }
     }
 
-    /// All that have not finished.
+    /// The runs that have not finished.
     async fn runs(&self) -> Vec<Run> {
-        let (store, mut runs) = (&self.store, Vec::new());
-        for (entity_id, row_id) in store.scan(RowId(0), i32::MAX as usize).await.expect(IN_ORDER) {
+        let store = &self.store;
+        let mut runs = Vec::new();
+        for (entity_id, row_id) in store.scan(RowId(0), i32::MAX as usize).await.expect(NEVER_FAILS) {
             if entity_id.kind == Kind::RUN
                 && !self.finished.contains(&row_id)
-                && let Some(record) = store.load(&entity_id, &Selector::RowId(row_id)).await.expect(IN_ORDER)
+                && let Some(record) =
+                    store.load(&entity_id, &Selector::RowId(row_id)).await.expect(NEVER_FAILS)
                 && !Tombstone::is_stored_in(&record.state)
             {
-                let mut run = Run::restore(&record.state).expect(IN_ORDER);
+                let mut run = Run::restore(&record.state).expect(NEVER_FAILS);
                 run.place(row_id);
                 runs.push(run);
             }
@@ -152,7 +165,8 @@ impl Environment {
     }
 
     async fn inspect(&self, run: &Run) {
-        let (row_id, id) = (run.row_id(), run.workflow_id());
+        let row_id = run.row_id();
+        let id = run.workflow_id();
         if run.is_failing() {
             let failure =
                 self.history(row_id).await.into_iter().rev().find_map(|event| match event.attributes? {
@@ -172,8 +186,8 @@ impl Environment {
     }
 
     async fn history(&self, row_id: RowId) -> Vec<HistoryEvent> {
-        let batches = self.store.events(row_id, 1..i64::MAX, usize::MAX).await.expect(IN_ORDER);
-        batches.iter().flat_map(|batch| batch.decode().expect(IN_ORDER)).collect()
+        let batches = self.store.events(row_id, 1..i64::MAX, usize::MAX).await.expect(NEVER_FAILS);
+        batches.iter().flat_map(|batch| batch.decode().expect(NEVER_FAILS)).collect()
     }
 }
 

@@ -10,7 +10,7 @@ use tracing_subscriber::Layer;
 use tracing_subscriber::layer::Context;
 
 const PERIOD: Duration = Duration::from_secs(60);
-/// From one place in the code, in one period.
+/// The most errors that are logged from one place in the code, in one period.
 const ERRORS_MAX: usize = 10;
 
 /// For each place, when its period began and how many errors it has had since.
@@ -22,10 +22,12 @@ impl<S: Subscriber> Layer<S> for Throttle {
         if *event.metadata().level() != Level::ERROR {
             return true;
         }
-        let (mut places, now) = (self.0.lock().expect("nothing here panics"), Instant::now());
+        let mut places = self.0.lock().expect("nothing here panics");
+        let now = Instant::now();
         let (began_at, count) = places.entry(event.metadata().callsite()).or_insert((now, 0));
         if now - *began_at > PERIOD {
-            (*began_at, *count) = (now, 0);
+            *began_at = now;
+            *count = 0;
         }
         *count += 1;
         *count <= ERRORS_MAX

@@ -15,9 +15,12 @@ fn is_read_by(command: &clap::Command, name: &str) -> bool {
 fn is_service_link(name: &str, value: &str) -> bool {
     let words = Vec::from_iter(name.split('_'));
     let is_protocol = |word: &str| ["tcp", "udp", "sctp"].iter().any(|it| it.eq_ignore_ascii_case(word));
-    let names_port = |run: &[&str]| run[0] == "PORT" && run[1].parse::<u16>().is_ok() && is_protocol(run[2]);
+    let names_port = |three_words: &[&str]| match three_words {
+        ["PORT", number, protocol] => number.parse::<u16>().is_ok() && is_protocol(protocol),
+        _ => false,
+    };
     name.ends_with("_SERVICE_HOST")
-        || words.windows(2).any(|run| run == ["SERVICE", "PORT"])
+        || words.windows(2).any(|pair| pair == ["SERVICE", "PORT"])
         || words.windows(3).any(names_port)
         || (name.ends_with("_PORT") && value.split_once("://").is_some_and(|(scheme, _)| is_protocol(scheme)))
 }

@@ -13,7 +13,7 @@ use outlast_proto::{rpc, unpack};
 use prost::Message;
 use tonic::{Code, Status};
 
-use super::ledger::{self, Effect, Entry, Execution, Tick};
+use super::ledger::{self, Effect, Execution, StoredRun, Tick};
 use crate::journal::{self, ensure};
 
 /// The answer to the last attempt of a call.
@@ -38,9 +38,10 @@ impl<T: std::fmt::Debug> Answer<T> {
 }
 
 pub fn is_open(execution: &Execution, tick: Tick) -> bool {
-    execution.current_at(tick).is_some_and(|(_, mark)| mark.is_open)
+    execution.current_at(tick).is_some_and(|(_, snapshot)| snapshot.is_open)
 }
 
+/// What a start must do, given the workflow id's current run. `Joins` and `Refuses` name that run.
 #[derive(PartialEq)]
 enum Verdict<'a> {
     Creates,
@@ -49,9 +50,9 @@ enum Verdict<'a> {
 }
 
 fn verdict<'a>(execution: &'a Execution, tick: Tick, start: &StartWorkflowExecutionRequest) -> Verdict<'a> {
-    let Some((run, mark)) = execution.current_at(tick) else { return Verdict::Creates };
-    let is_success = mark.status == WorkflowExecutionStatus::Completed;
-    match (mark.is_open, start.workflow_id_conflict_policy(), start.workflow_id_reuse_policy()) {
+    let Some((run, snapshot)) = execution.current_at(tick) else { return Verdict::Creates };
+    let is_success = snapshot.status == WorkflowExecutionStatus::Completed;
+    match (snapshot.is_open, start.workflow_id_conflict_policy(), start.workflow_id_reuse_policy()) {
         (true, Conflict::UseExisting, _) => Verdict::Joins(run.state.run_id()),
         (true, Conflict::TerminateExisting, _) | (false, _, Reuse::AllowDuplicate) => Verdict::Creates,
         (false, _, Reuse::AllowDuplicateFailedOnly) if !is_success => Verdict::Creates,
@@ -65,13 +66,15 @@ fn has_started(execution: &Execution, start: &StartWorkflowExecutionRequest, run
         && execution.run(run_id).is_some_and(|run| run.started().identity == start.identity)
 }
 
+/// The run that a refusal names as having started already.
 fn obstacle<T>(answer: &Answer<T>) -> Option<String> {
     let status = rpc::Status::decode(answer.result.as_ref().err()?.details()).ok()?;
     Some(unpack::<WorkflowExecutionAlreadyStartedFailure>(status.details.first()?)?.run_id)
 }
 
 pub fn start(start: &StartWorkflowExecutionRequest, answer: &Answer<StartWorkflowExecutionResponse>) {
-    let (effect, obstacle) = (Effect::Start(start.identity.clone()), obstacle(answer));
+    let effect = Effect::Start(start.identity.clone());
+    let obstacle = obstacle(answer);
     answer.judge(&start.workflow_id, |execution, tick, result| match result {
         Ok(response) if response.started => has_started(execution, start, &response.run_id),
         _ if execution.remembers(&effect, tick) => false,
@@ -96,7 +99,8 @@ pub fn signal_with_start(
     start: &StartWorkflowExecutionRequest,
     answer: &Answer<SignalWithStartWorkflowExecutionResponse>,
 ) {
-    let (effect, obstacle) = (Effect::Signal(start.identity.clone()), obstacle(answer));
+    let effect = Effect::Signal(start.identity.clone());
+    let obstacle = obstacle(answer);
     answer.judge(&start.workflow_id, |execution, tick, result| match result {
         Ok(SignalWithStartWorkflowExecutionResponse { run_id, started, .. }) => {
             execution.took_in(&effect, run_id) && (!started || has_started(execution, start, run_id))
@@ -108,7 +112,7 @@ pub fn signal_with_start(
     });
 }
 
-/// `start` is the one that came with it, if any.
+/// `start` is the start that came with the update, if any.
 pub fn update(
     workflow_id: &str,
     id: &str,
@@ -116,17 +120,21 @@ pub fn update(
     answer: &Answer<UpdateWorkflowExecutionResponse>,
 ) {
     use EventKind::*;
-    let is_accepted = |run: &Entry| {
-        run.has(|it| matches!(it, WorkflowExecutionUpdateAcceptedEventAttributes(a) if a.protocol_instance_id == id))
+    let is_accepted = |run: &StoredRun| {
+        run.has(|event| match event {
+            WorkflowExecutionUpdateAcceptedEventAttributes(accepted) => accepted.protocol_instance_id == id,
+            _ => false,
+        })
     };
+    let is_deleted_acceptor = |run: &StoredRun| !run.now().is_kept && is_accepted(run);
     answer.judge(workflow_id, |execution, tick, result| {
         let current = execution.current_at(tick);
         let Ok(response) = result else {
             return match result.err() {
-                Some(Code::NotFound) if execution.runs.iter().any(|run| !run.now().is_kept && is_accepted(run)) => true,
+                Some(Code::NotFound) if execution.runs.iter().any(is_deleted_acceptor) => true,
                 Some(Code::NotFound) => match &start {
                     None => current.is_none_or(|(run, _)| !run.state.is_open()),
-                    // Resent, it finds the run that it started.
+                    // A resent update-with-start finds the run that it started.
                     Some(start) => {
                         let own = execution.took(start).map(|(run, _)| run);
                         own.into_iter().chain(current.map(|(run, _)| run)).any(|run| !run.state.is_open())
@@ -137,8 +145,9 @@ pub fn update(
                 _ => false,
             };
         };
-        let workflow_execution = response.update_ref.clone().and_then(|it| it.workflow_execution).unwrap_or_default();
-        let Some(run) = execution.run(&workflow_execution.run_id) else { return false };
+        let update_ref = response.update_ref.clone().unwrap_or_default();
+        let run_id = update_ref.workflow_execution.unwrap_or_default().run_id;
+        let Some(run) = execution.run(&run_id) else { return false };
         let is_recorded = |event: &EventKind| {
             matches!(event, WorkflowExecutionUpdateCompletedEventAttributes(a) if a.outcome == response.outcome)
         };
@@ -154,7 +163,7 @@ pub fn update(
 }
 
 /// What a worker answers to a query.
-pub fn sight(run_id: &str, signals: usize) -> String {
+pub fn query_answer(run_id: &str, signals: usize) -> String {
     format!("{run_id} has {signals} signals")
 }
 
@@ -162,9 +171,10 @@ pub fn query(workflow_id: &str, answer: &Answer<QueryWorkflowResponse>) {
     answer.judge(workflow_id, |execution, tick, result| match (result, execution.current_at(tick)) {
         (Ok(QueryWorkflowResponse { query_result: Some(seen), .. }), Some((run, _))) => {
             let mut possible = run.at(answer.asked_at).signals..=run.now().signals;
-            possible.any(|signals| seen.payloads[0].data == sight(run.state.run_id(), signals).as_bytes())
+            possible
+                .any(|signals| seen.payloads[0].data == query_answer(run.state.run_id(), signals).as_bytes())
         }
-        (Ok(_), Some((_, mark))) => mark.status == WorkflowExecutionStatus::Paused,
+        (Ok(_), Some((_, snapshot))) => snapshot.status == WorkflowExecutionStatus::Paused,
         (Err(Code::NotFound), None) | (Err(Code::FailedPrecondition), Some(_)) => true,
         _ => false,
     });
@@ -177,7 +187,7 @@ pub fn describe(workflow_id: &str, Answer { asked_at, result }: Answer<DescribeW
     });
     Answer { asked_at, result }.judge(workflow_id, |execution, tick, result| {
         match execution.current_at(tick) {
-            Some((run, mark)) => result == Ok(&(mark.status, mark.events, run.state.execution())),
+            Some((run, snapshot)) => result == Ok(&(snapshot.status, snapshot.events, run.state.execution())),
             None => result == Err(Code::NotFound),
         }
     });
@@ -187,8 +197,8 @@ pub fn list(workflow_id: &str, answer: &Answer<ListWorkflowExecutionsResponse>) 
     answer.judge(workflow_id, |execution, tick, result| {
         let Ok(ListWorkflowExecutionsResponse { executions, next_page_token }) = result else { return false };
         let is_kept = |info: &WorkflowExecutionInfo| {
-            execution.kept_at(tick).any(|(run, mark)| {
-                info.execution == Some(run.state.execution()) && info.status() == mark.status
+            execution.kept_at(tick).any(|(run, snapshot)| {
+                info.execution == Some(run.state.execution()) && info.status() == snapshot.status
             })
         };
         executions.iter().all(is_kept)

@@ -1,4 +1,4 @@
-//! What must hold of each write as it lands. It then goes into the ledger.
+//! What must hold of each write as it lands. The write then goes into the ledger.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use outlast_core::queue::scopes;
 use outlast_core::run::Run;
-use outlast_core::{Entity, EntityId, Kind, Time, Tombstone, span};
+use outlast_core::{ConcurrencyPermit, Entity, EntityId, Kind, Time, Tombstone, span};
 use outlast_proto::api::*;
 use outlast_store::{Disposition, Edit};
 
-use super::ledger::{self, Effect, Entry, Execution, LEDGER, Mark, TICK};
+use super::ledger::{self, Effect, Execution, LEDGER, Snapshot, StoredRun, TICK};
 use crate::journal::{self, checksum, ensure, note};
 use crate::workload::operator::SCRATCH;
 use crate::workload::{operations, standalones};
@@ -49,29 +49,36 @@ pub fn check_edit(entity_id: &EntityId, edit: &Edit, state: &[u8]) {
         listed().collect::<String>()
     );
     if Tombstone::is_stored_in(state) {
-        return check_tombstone(entity_id, edit);
+        check_tombstone(entity_id, edit);
     } else if entity_id.kind == Kind::ACTIVITY && !name.starts_with(SCRATCH) {
-        return standalones::check_edit(entity_id, edit, state);
+        standalones::check_edit(entity_id, edit, state);
     } else if entity_id.kind == Kind::BATCH && matches!(edit.disposition, Disposition::Delete(_)) {
-        // Its job id is free again, so a late copy of its start makes another batch.
-        return ledger::forget(&Effect::Signal(name.clone()));
-    } else if !is_in_ledger(entity_id) {
-        return;
+        // The batch's job id is free again, so a late copy of its start makes another batch.
+        ledger::forget(&Effect::Signal(name.clone()));
+    } else if is_in_ledger(entity_id) {
+        check_run_edit(name, edit, state, events);
     }
+}
+
+fn check_run_edit(name: &str, edit: &Edit, state: &[u8], events: Vec<HistoryEvent>) {
     let (was_open, had_pending_messages, index) = LEDGER.with_borrow_mut(|ledger| {
-        let execution = ledger.entry(name.clone()).or_default();
-        execution.runs.extend((edit.version == 0).then(|| Entry { row_id: edit.row_id, ..Entry::default() }));
+        let execution = ledger.entry(name.to_owned()).or_default();
+        if edit.version == 0 {
+            execution.runs.push(StoredRun { row_id: edit.row_id, ..StoredRun::default() });
+        }
         let index = execution.runs.iter().rposition(|run| run.row_id == edit.row_id).expect("it was created");
-        let before =
-            (execution.runs[index].now().is_open, execution.runs[index].state.has_pending_messages(), index);
+        let was_open = execution.runs[index].now().is_open;
+        let had_pending_messages = execution.runs[index].state.has_pending_messages();
         record(execution, index, edit, Run::restore(state).expect("states are valid"), events);
-        before
+        (was_open, had_pending_messages, index)
     });
     ledger::read(name, |execution| {
         let run = &execution.runs[index];
         let first_new = run.at(TICK.get()).events;
         ensure!(was_open || first_new == 0 || first_new == run.events.len(), "{name} grows after its close");
-        (first_new..run.events.len()).for_each(|index| check_event(name, run, index));
+        for index in first_new..run.events.len() {
+            check_event(name, run, index);
+        }
         if !run.state.is_open() && !run.state.has_pending_messages() && (was_open || had_pending_messages) {
             check_parent_close_policy(name, run);
         }
@@ -86,7 +93,7 @@ pub fn check_edit(entity_id: &EntityId, edit: &Edit, state: &[u8]) {
 
 /// A deletion that leaves a tombstone forgets no request.
 fn check_tombstone(entity_id: &EntityId, edit: &Edit) {
-    journal::pass("Features", "deletion leaves a tombstone", true);
+    journal::record_path("Features", "deletion leaves a tombstone", true);
     if is_in_ledger(entity_id) && edit.version == 0 {
         LEDGER.with_borrow_mut(|ledger| {
             let execution = ledger.get_mut(&entity_id.name).expect("a run has just been deleted");
@@ -96,15 +103,20 @@ fn check_tombstone(entity_id: &EntityId, edit: &Edit) {
 }
 
 /// The runs that handed their state on to `run` must not have accepted the update already.
-fn check_update_is_new(name: &str, run: &Entry, update_id: &str) {
-    let is_it = |event: &EventKind| matches!(event, EventKind::WorkflowExecutionUpdateAcceptedEventAttributes(a) if a.protocol_instance_id == update_id);
+fn check_update_is_new(name: &str, run: &StoredRun, update_id: &str) {
+    let is_acceptance = |event: &EventKind| match event {
+        EventKind::WorkflowExecutionUpdateAcceptedEventAttributes(accepted) => {
+            accepted.protocol_instance_id == update_id
+        }
+        _ => false,
+    };
     ledger::read(name, |execution| {
         let was_reset = execution.runs.iter().any(|run| run.is_from_reset);
         let is_repeat = execution.runs.iter().any(|earlier| {
             earlier.state.status() == WorkflowExecutionStatus::ContinuedAsNew
                 && earlier.row_id != run.row_id
                 && earlier.state.first_run_id() == run.state.first_run_id()
-                && earlier.has(is_it)
+                && earlier.has(is_acceptance)
         });
         ensure!(
             !is_repeat || was_reset || execution.forgets_from.is_some(),
@@ -113,8 +125,10 @@ fn check_update_is_new(name: &str, run: &Entry, update_id: &str) {
     });
 }
 
+/// Adds an edit of the run at `index` to the ledger, and checks that no request is lost or takes effect twice.
 fn record(execution: &mut Execution, index: usize, edit: &Edit, state: Run, events: Vec<HistoryEvent>) {
-    let (tick, name) = (TICK.get() + 1, state.workflow_id().to_owned());
+    let tick = TICK.get() + 1;
+    let name = state.workflow_id().to_owned();
     let buffered: Vec<_> = state.buffered_events().filter_map(Effect::of).collect();
     let mut effects: Vec<_> = events.iter().filter_map(Effect::of).chain(buffered.clone()).collect();
     let run = &mut execution.runs[index];
@@ -130,14 +144,15 @@ fn record(execution: &mut Execution, index: usize, edit: &Edit, state: Run, even
     if edit.version == 0
         && let Some(reset) = effects.iter().rfind(|effect| matches!(effect, Effect::Reset(_))).cloned()
     {
-        // The rest are copies.
-        (run.is_from_reset, effects) = (true, vec![reset]);
+        // The other effects are copies from the run that was reset.
+        run.is_from_reset = true;
+        effects = vec![reset];
     }
 
     let is_cancel = |it: &HistoryEvent| it.event_type() == EventType::WorkflowExecutionCancelRequested;
     run.events.extend(events);
     let all_events = || run.events.iter().chain(state.buffered_events());
-    let mark = Mark {
+    let snapshot = Snapshot {
         tick,
         status: state.status(),
         is_open: state.is_open(),
@@ -147,23 +162,24 @@ fn record(execution: &mut Execution, index: usize, edit: &Edit, state: Run, even
         events: run.events.len(),
         signals: ledger::count_signals(all_events()),
     };
-    ensure!(state.next_event_id() == mark.events as i64 + 1, "the state and history of {name} end apart");
-    run.marks.push(mark);
+    ensure!(state.next_event_id() == snapshot.events as i64 + 1, "the state and history of {name} end apart");
+    run.snapshots.push(snapshot);
     run.state = state;
 
     for effect in effects {
         ensure!(!execution.remembers(&effect, tick), "{effect:?} takes effect twice in {name}");
         execution.effects.push((effect, index, tick));
     }
-    if !mark.is_kept {
+    if !snapshot.is_kept {
         execution.forgets_from.get_or_insert(tick);
     }
 }
 
-fn check_event(name: &str, run: &Entry, index: usize) {
-    let (event, earlier) = (&run.events[index], &run.events[..index]);
+fn check_event(name: &str, run: &StoredRun, index: usize) {
+    let event = &run.events[index];
+    let earlier = &run.events[..index];
     let id = event.event_id;
-    journal::pass("Events", event.event_type().as_str_name(), true);
+    journal::record_path("Events", event.event_type().as_str_name(), true);
     ensure!(id == index as i64 + 1, "event {id} of {name} stands in place {}", index + 1);
     let time = |event: &HistoryEvent| Time::from(event.event_time.unwrap_or_default());
     ensure!(time(event) <= clock::highest(), "event {id} of {name} has a time that no clock has told");
@@ -179,7 +195,8 @@ fn check_event(name: &str, run: &Entry, index: usize) {
     use EventKind::*;
     match (&beginning.attributes, event.attributes.as_ref().expect("an outcome has attributes")) {
         (Some(TimerStartedEventAttributes(timer)), TimerFiredEventAttributes(_)) => {
-            let (duration, took) = (span(timer.start_to_fire_timeout), time(event) - time(beginning));
+            let duration = span(timer.start_to_fire_timeout);
+            let took = time(event) - time(beginning);
             ensure!(took >= duration, "timer {begun_by} of {name} fires after {took:?} of {duration:?}");
             let is_calm = clock::elapsed().saturating_sub(took) >= PUNCTUAL_FROM.get();
             let is_late = is_calm && !run.is_from_reset && took > duration + LATENESS_MAX;
@@ -194,7 +211,7 @@ fn check_event(name: &str, run: &Entry, index: usize) {
         }
         (_, NexusOperationCompletedEventAttributes(done)) => {
             let is_its_own = done.result.as_ref().is_some_and(|it| it.data == done.request_id.as_bytes());
-            let has_completed = |run: &Entry| run.now().status == WorkflowExecutionStatus::Completed;
+            let has_completed = |run: &StoredRun| run.now().status == WorkflowExecutionStatus::Completed;
             let is_backed = ledger::read(&operations::backer_id(&done.request_id), |it| {
                 it.runs.iter().any(has_completed)
             });
@@ -220,24 +237,24 @@ fn check_event(name: &str, run: &Entry, index: usize) {
 }
 
 /// A closed run has no more to send, so each child must have had what its close policy says.
-fn check_parent_close_policy(name: &str, parent: &Entry) {
+fn check_parent_close_policy(name: &str, parent: &StoredRun) {
     let extended = parent.state.describe();
     if extended.workflow_extended_info.is_some_and(|info| !info.reset_run_id.is_empty()) {
         return;
     }
-    let closed_at = parent.marks.iter().find(|mark| !mark.is_open).map_or(0, |mark| mark.tick);
+    let closed_at =
+        parent.snapshots.iter().find(|snapshot| !snapshot.is_open).map_or(0, |snapshot| snapshot.tick);
     for child in extended.pending_children.iter().filter(|child| !child.run_id.is_empty()) {
-        let has_handled_commands = |execution: &Execution, tick| match execution.current_at(tick) {
-            Some((run, mark)) if mark.is_open && run.state.first_run_id() == child.run_id => {
+        let has_met_policy = |execution: &Execution, tick| match execution.current_at(tick) {
+            Some((run, snapshot)) if snapshot.is_open && run.state.first_run_id() == child.run_id => {
                 let policy = child.parent_close_policy();
                 policy == ParentClosePolicy::Abandon
-                    || policy == ParentClosePolicy::RequestCancel && mark.is_cancel_requested
+                    || policy == ParentClosePolicy::RequestCancel && snapshot.is_cancel_requested
             }
             _ => true,
         };
         let id = &child.workflow_id;
-        let is_met =
-            ledger::read(id, |it| (closed_at..=TICK.get() + 1).any(|tick| has_handled_commands(it, tick)));
+        let is_met = ledger::read(id, |it| (closed_at..=TICK.get() + 1).any(|tick| has_met_policy(it, tick)));
         ensure!(is_met, "{name} has closed without applying its close policy to {id}");
     }
 }
@@ -247,14 +264,15 @@ pub fn check_execution(entity_id: &EntityId) {
     TICK.set(TICK.get() + 1);
     if entity_id.kind == Kind::ACTIVITY {
         return check_caps();
-    } else if !is_in_ledger(entity_id) {
+    }
+    if !is_in_ledger(entity_id) {
         return;
     }
     let name = &entity_id.name;
     let holds_permits = ledger::read(name, |execution| {
-        let open: Vec<_> = execution.kept_at(TICK.get()).filter(|(_, mark)| mark.is_open).collect();
+        let open: Vec<_> = execution.kept_at(TICK.get()).filter(|(_, snapshot)| snapshot.is_open).collect();
         ensure!(open.len() <= 1, "{name} has {} open runs", open.len());
-        ensure!(open.iter().all(|(_, mark)| mark.is_current), "{name} does not lead to its open run");
+        ensure!(open.iter().all(|(_, snapshot)| snapshot.is_current), "{name} does not lead to its open run");
         open.iter().any(|(run, _)| !run.state.permits().is_empty())
     });
     if holds_permits {
@@ -270,10 +288,11 @@ fn check_caps() {
         let mut permits = ledger::among_kept(|run| run.state.is_open().then(|| run.state.permits())).concat();
         permits.extend(standalones::permits());
         for (&(kind, scope), &cap) in caps {
-            let counted =
-                permits.iter().filter(|it| it.queue.kind == kind && scopes(&it.key).any(|it| it == scope));
-            let running = counted.count();
-            journal::pass("Features", "cap is reached", running == cap);
+            let is_counted = |permit: &&ConcurrencyPermit| {
+                permit.queue.kind == kind && scopes(&permit.key).any(|own| own == scope)
+            };
+            let running = permits.iter().filter(is_counted).count();
+            journal::record_path("Features", "cap is reached", running == cap);
             ensure!(running <= cap, "{running} of {kind:?} run for key {scope:?}, where the cap is {cap}");
         }
     });

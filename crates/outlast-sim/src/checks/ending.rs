@@ -31,13 +31,15 @@ pub fn unfinished() -> Option<String> {
     })
 }
 
+/// Gives nothing if the entity is done.
 fn left_to_do(Entity { entity_id, record, .. }: &Entity) -> Option<String> {
     let (state, valid) = (&record.state, "states are valid");
     let is_orphan =
         TABLES.with_borrow(|tables| tables.namespaces().all(|it| it.key() != entity_id.namespace));
-    let once_closed = match RETENTION.get() == SHORT_RETENTION {
-        true => Some("has not expired"),
-        false => is_orphan.then_some("has outlived its namespace"),
+    let once_closed = if RETENTION.get() == SHORT_RETENTION {
+        Some("has not expired")
+    } else {
+        is_orphan.then_some("has outlived its namespace")
     };
     let left = match entity_id.kind {
         _ if Tombstone::is_stored_in(state) => is_orphan.then_some("has outlived its namespace")?,
@@ -54,7 +56,7 @@ fn left_to_do(Entity { entity_id, record, .. }: &Entity) -> Option<String> {
             let is_its_own = |id: &&String| id.starts_with(&entity_id.name);
             let started = LEDGER.with_borrow(|ledger| ledger.keys().filter(is_its_own).count()) as i64;
             ensure!(started <= SCHEDULED_ACTIONS, "{} has started {started} workflows", entity_id.name);
-            let is_done = [started, info.action_count] == [SCHEDULED_ACTIONS; 2];
+            let is_done = started == SCHEDULED_ACTIONS && info.action_count == SCHEDULED_ACTIONS;
             (!is_done || !info.running_workflows.is_empty()).then_some("has actions left")?
         }
         Kind::BATCH => Batch::restore(state).expect(valid).is_running().then_some("is running")?,

@@ -15,32 +15,34 @@ pub type Tick = usize;
 #[derive(Default)]
 pub struct Execution {
     /// Oldest first.
-    pub runs: Vec<Entry>,
-    /// The requests that have taken effect: in which run, and when.
+    pub runs: Vec<StoredRun>,
+    /// The requests that have taken effect, each with the index of its run and the tick of its write.
     pub effects: Vec<(Effect, usize, Tick)>,
     /// Request ids are remembered only until a run expires.
     pub forgets_from: Option<Tick>,
     pub may_be_deleted: bool,
 }
 
+/// All that has been stored of one run.
 #[derive(Default)]
-pub struct Entry {
+pub struct StoredRun {
     pub row_id: RowId,
     pub state: Run,
     pub events: Vec<HistoryEvent>,
-    /// Those of the events that wait behind a workflow task.
+    /// The effects of the events that wait behind a workflow task.
     pub buffered: Vec<Effect>,
     pub is_from_reset: bool,
-    pub marks: Vec<Mark>,
+    pub snapshots: Vec<Snapshot>,
 }
 
 /// How a run stood from one tick on.
 #[derive(Clone, Copy, Default)]
-pub struct Mark {
+pub struct Snapshot {
     pub tick: Tick,
     pub status: WorkflowExecutionStatus,
     pub is_open: bool,
     pub is_current: bool,
+    /// The store holds the run: it has been created, and not deleted.
     pub is_kept: bool,
     pub is_cancel_requested: bool,
     pub events: usize,
@@ -67,8 +69,11 @@ pub fn read<T>(workflow_id: &str, read: impl FnOnce(&Execution) -> T) -> T {
 }
 
 pub fn forget(effect: &Effect) {
-    let forget = |execution: &mut Execution| execution.effects.retain(|(done, ..)| done != effect);
-    LEDGER.with_borrow_mut(|ledger| ledger.values_mut().for_each(forget));
+    LEDGER.with_borrow_mut(|ledger| {
+        for execution in ledger.values_mut() {
+            execution.effects.retain(|(done, ..)| done != effect);
+        }
+    });
 }
 
 pub fn allow_deletion(workflow_id: &str) {
@@ -76,7 +81,7 @@ pub fn allow_deletion(workflow_id: &str) {
 }
 
 /// What `pick` finds in the runs that the store holds now.
-pub fn among_kept<T>(pick: impl FnMut(&Entry) -> Option<T>) -> Vec<T> {
+pub fn among_kept<T>(pick: impl FnMut(&StoredRun) -> Option<T>) -> Vec<T> {
     LEDGER.with_borrow(|ledger| {
         ledger.values().flat_map(|it| &it.runs).filter(|run| run.now().is_kept).filter_map(pick).collect()
     })
@@ -88,20 +93,22 @@ pub fn since(tick: Tick) -> RangeInclusive<Tick> {
 }
 
 impl Execution {
-    pub fn run(&self, run_id: &str) -> Option<&Entry> {
+    pub fn run(&self, run_id: &str) -> Option<&StoredRun> {
         self.runs.iter().rfind(|run| run.state.run_id() == run_id)
     }
 
-    pub fn kept_at(&self, tick: Tick) -> impl Iterator<Item = (&Entry, Mark)> {
-        self.runs.iter().map(move |run| (run, run.at(tick))).filter(|(_, mark)| mark.is_kept)
+    pub fn kept_at(&self, tick: Tick) -> impl Iterator<Item = (&StoredRun, Snapshot)> {
+        self.runs.iter().map(move |run| (run, run.at(tick))).filter(|(_, snapshot)| snapshot.is_kept)
     }
 
-    pub fn current_at(&self, tick: Tick) -> Option<(&Entry, Mark)> {
-        self.kept_at(tick).find(|(_, mark)| mark.is_current)
+    pub fn current_at(&self, tick: Tick) -> Option<(&StoredRun, Snapshot)> {
+        self.kept_at(tick).find(|(_, snapshot)| snapshot.is_current)
     }
 
-    pub fn took(&self, effect: &Effect) -> Option<(&Entry, Tick)> {
-        self.effects.iter().find(|it| it.0 == *effect).map(|(_, run, tick)| (&self.runs[*run], *tick))
+    /// The run in which a request first took effect, and when.
+    pub fn took(&self, effect: &Effect) -> Option<(&StoredRun, Tick)> {
+        let (_, index, tick) = self.effects.iter().find(|(each, ..)| each == effect)?;
+        Some((&self.runs[*index], *tick))
     }
 
     pub fn took_in(&self, effect: &Effect, run_id: &str) -> bool {
@@ -114,12 +121,12 @@ impl Execution {
     }
 }
 
-impl Entry {
-    pub fn at(&self, tick: Tick) -> Mark {
-        self.marks.iter().rfind(|mark| mark.tick <= tick).copied().unwrap_or_default()
+impl StoredRun {
+    pub fn at(&self, tick: Tick) -> Snapshot {
+        self.snapshots.iter().rfind(|snapshot| snapshot.tick <= tick).copied().unwrap_or_default()
     }
 
-    pub fn now(&self) -> Mark {
+    pub fn now(&self) -> Snapshot {
         self.at(Tick::MAX)
     }
 
@@ -130,7 +137,7 @@ impl Entry {
         }
     }
 
-    /// Buffered events too.
+    /// Whether the run has such an event, in its history or its buffer.
     pub fn has(&self, is_wanted: impl Fn(&EventKind) -> bool) -> bool {
         self.events.iter().chain(self.state.buffered_events()).flat_map(|it| &it.attributes).any(is_wanted)
     }

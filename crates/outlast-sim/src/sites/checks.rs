@@ -33,7 +33,7 @@ pub enum Promise {
 thread_local! {
     static PROMISES: RefCell<Vec<Promise>> = RefCell::default();
     static ROLES: Cell<[Option<ReplicationRole>; 2]> = const { Cell::new([None; 2]) };
-    /// Of the namespace that fails over.
+    /// The key of the namespace that fails over.
     static KEY: Cell<Option<NamespaceKey>> = const { Cell::new(None) };
     static MAY_BE_FORCED: Cell<bool> = const { Cell::new(false) };
 }
@@ -50,12 +50,12 @@ pub fn may_be_forced() -> bool {
     MAY_BE_FORCED.get()
 }
 
-/// Whether it is a step of the namespace that fails over, and adds to its replication queue.
+/// Whether the write is a step of the namespace that fails over, and adds to its replication queue.
 pub fn is_replicated(Write { entity_id, edits, .. }: &Write) -> bool {
     Some(entity_id.namespace) == KEY.get() && edits.iter().any(|edit| edit.replication_task.is_some())
 }
 
-/// As it is stored, once the namespace is replicated.
+/// The site's role as it is stored. There is none until the namespace is replicated.
 pub fn replication_role(site: usize) -> Option<ReplicationRole> {
     ROLES.get()[site]
 }
@@ -75,42 +75,13 @@ pub fn check_write(site: usize, tables: &Tables, write @ Write { entity_id, edit
     };
     note!("site {site} stores {:?} {}", entity_id.name, states().collect::<String>());
     if entity_id.kind == Kind::NAMESPACE {
-        let (mut roles, own) = (ROLES.get(), replicated(tables));
-        let was = std::mem::replace(&mut roles[site], own.as_ref().map(Namespace::replication_role));
-        KEY.set(own.as_ref().map(Namespace::key).or(KEY.get()));
-        if (was, roles[site]) == (Some(ReplicationRole::Active), Some(ReplicationRole::Handover)) {
-            handover::strike(site);
-        }
-        let is_forced = own.is_some_and(|it| it.replicated().is_some_and(|it| it.is_recovering));
-        for (path, is_taken) in [
-            (
-                "planned failover",
-                (was, roles[site]) == (Some(ReplicationRole::Handover), Some(ReplicationRole::Standby)),
-            ),
-            (
-                "handover is given up",
-                (was, roles[site]) == (Some(ReplicationRole::Handover), Some(ReplicationRole::Active)),
-            ),
-            ("forced failover", is_forced),
-            (
-                "old side steps down",
-                (was, roles[site]) == (Some(ReplicationRole::Active), Some(ReplicationRole::Standby)),
-            ),
-            (
-                "diverged events are kept",
-                tables.namespaces().any(|it| it.replication_role() == ReplicationRole::Diverged),
-            ),
-        ] {
-            journal::pass("Replication", path, is_taken);
-        }
-        note!("the sides are {roles:?}");
-        ROLES.set(roles);
+        note_replication_role(site, tables);
     } else if entity_id.kind == Kind::BATCH {
-        journal::pass("Replication", "diverged batch is kept", Some(entity_id.namespace) != KEY.get());
+        journal::record_path("Replication", "diverged batch is kept", Some(entity_id.namespace) != KEY.get());
     }
     if !MAY_BE_FORCED.get() {
-        let leads = |replication_role: &Option<ReplicationRole>| {
-            matches!(replication_role, Some(ReplicationRole::Active | ReplicationRole::Handover))
+        let leads = |role: &Option<ReplicationRole>| {
+            matches!(role, Some(ReplicationRole::Active | ReplicationRole::Handover))
         };
         ensure!(!ROLES.get().iter().all(leads), "both sides are active");
         ensure!(
@@ -119,6 +90,34 @@ pub fn check_write(site: usize, tables: &Tables, write @ Write { entity_id, edit
             entity_id.name
         );
     }
+}
+
+/// Follows a write of any namespace.
+fn note_replication_role(site: usize, tables: &Tables) {
+    use ReplicationRole::{Active, Diverged, Handover, Standby};
+    let namespace = replicated(tables);
+    let mut roles = ROLES.get();
+    let before = roles[site];
+    let after = namespace.as_ref().map(Namespace::replication_role);
+    roles[site] = after;
+    KEY.set(namespace.as_ref().map(Namespace::key).or(KEY.get()));
+
+    let has_moved = |from, to| before == Some(from) && after == Some(to);
+    if has_moved(Active, Handover) {
+        handover::strike(site);
+    }
+    let is_forced = namespace.is_some_and(|it| it.replicated().is_some_and(|own| own.is_recovering));
+    for (path, is_taken) in [
+        ("planned failover", has_moved(Handover, Standby)),
+        ("handover is given up", has_moved(Handover, Active)),
+        ("forced failover", is_forced),
+        ("old side steps down", has_moved(Active, Standby)),
+        ("diverged events are kept", tables.namespaces().any(|it| it.replication_role() == Diverged)),
+    ] {
+        journal::record_path("Replication", path, is_taken);
+    }
+    note!("the sides are {roles:?}");
+    ROLES.set(roles);
 }
 
 fn read<T>(site: usize, read: impl FnOnce(&Tables) -> T) -> T {
@@ -132,7 +131,7 @@ fn events(entity: &Entity) -> Vec<HistoryEvent> {
 /// An entity's state and history, and whether it is current.
 type Content = (Vec<u8>, Vec<HistoryEvent>, bool);
 
-/// By name and id.
+/// The entities of the namespace that fails over, by name and id.
 fn contents(tables: &Tables) -> BTreeMap<(String, String), Content> {
     let key = replicated(tables).map(|it| it.key());
     let own = tables.entities.values().filter(|it| Some(it.entity_id.namespace) == key);
@@ -194,7 +193,8 @@ fn unfinished_in_neighbour(tables: &Tables) -> Option<String> {
     Some(format!("{:?} has not ended in the neighbour", busy?.entity_id.name))
 }
 
-/// Each batch terminates the runs that it names. After force, it may have come over with more done than they show.
+/// Each batch terminates the runs that it names. After a forced failover, a batch may have been replicated with more
+/// done than its runs show.
 pub fn batches_have_skipped_nothing() {
     read(0, |tables| {
         let own = || tables.entities.values().filter(|it| Some(it.entity_id.namespace) == KEY.get());
@@ -203,19 +203,19 @@ pub fn batches_have_skipped_nothing() {
             let is_target = |name: &str| described.executions.iter().any(|it| it.business_id == name);
             let targets = own().filter(|it| is_target(&it.entity_id.name));
             let open = targets.filter(|it| Run::restore(&it.record.state).expect(VALID).is_open()).count();
-            let (named, counted) = (described.executions.len() as i64, described.total_operation_count);
+            let named = described.executions.len() as i64;
+            let counted = described.total_operation_count;
             ensure!(named == counted, "a batch has counted {counted} of its {named} targets");
             ensure!(open as i64 <= described.failure_operation_count, "a batch has skipped {open} runs");
         }
     });
 }
 
-/// How often the namespaces of these sides hold each thing that could have been promised.
-fn held(site: usize, roles: &[ReplicationRole]) -> Vec<Promise> {
+/// All that could have been promised, as often as the site's namespaces of this role hold it.
+fn stored_effects(site: usize, role: ReplicationRole) -> Vec<Promise> {
     read(site, |tables| {
-        let keys = Vec::from_iter(
-            tables.namespaces().filter(|it| roles.contains(&it.replication_role())).map(|it| it.key()),
-        );
+        let keys =
+            Vec::from_iter(tables.namespaces().filter(|it| it.replication_role() == role).map(|it| it.key()));
         let own = tables.entities.values().filter(|it| keys.contains(&it.entity_id.namespace));
         own.flat_map(|entity| {
             let id =
@@ -236,7 +236,7 @@ fn held(site: usize, roles: &[ReplicationRole]) -> Vec<Promise> {
 /// Only a forced failover may lose anything, and then it is kept aside.
 pub fn nothing_is_lost() {
     let [active, kept] = [ReplicationRole::Active, ReplicationRole::Diverged]
-        .map(|replication_role| [held(0, &[replication_role]), held(1, &[replication_role])].concat());
+        .map(|role| [stored_effects(0, role), stored_effects(1, role)].concat());
     ensure!(
         kept.is_empty() || MAY_BE_FORCED.get(),
         "{:?} has diverged, with no forced failover",

@@ -1,4 +1,4 @@
-//! Faults aimed at the moment at which the active cluster freezes, which is too brief for chance to hit.
+//! Faults aimed at the moment at which a handover begins, which is too brief for chance to hit.
 
 use std::cell::Cell;
 
@@ -15,7 +15,7 @@ thread_local! {
     static SLOW_SITE: Cell<Option<usize>> = const { Cell::new(None) };
 }
 
-/// The freeze has just been stored, and no node knows of it yet.
+/// The handover has just been stored, and no node knows of it yet.
 pub fn strike(site: usize) {
     if uses("link is down for longer than a handover may take", 0.2) {
         Process::WORLD.spawn(async {
@@ -41,7 +41,7 @@ pub async fn delay(site: usize, group: &[Write]) {
         && group.iter().any(checks::is_replicated);
     if is_late {
         SLOW_SITE.take();
-        journal::pass("Replication", "write lands after the freeze", true);
+        journal::record_path("Replication", "write lands after the freeze", true);
         note!("FAULT: a commit that began before the freeze is slow");
         dice::wait(500..3000).await;
     }

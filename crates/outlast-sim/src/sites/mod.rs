@@ -1,4 +1,6 @@
 //! Two clusters, and a namespace that fails over between them while nodes, databases and the link fail.
+//!
+//! A *site* is one of the clusters, and is numbered 0 or 1.
 
 pub mod checks;
 pub mod handover;
@@ -28,7 +30,9 @@ use crate::{AFTERMATH, PATIENCE};
 const NEIGHBOUR: &str = "neighbour";
 
 pub async fn scenario() {
-    (0..2).for_each(|site| database::at(site, || TABLES.with_borrow_mut(|tables| tables.site = Some(site))));
+    for site in 0..2 {
+        database::at(site, || TABLES.with_borrow_mut(|tables| tables.site = Some(site)));
+    }
     ensure!(timeout(2 * AFTERMATH, set_up()).await.is_ok(), "the clusters do not come up");
     let rest = async {
         let length = dice::millis(5000..30_000);
@@ -49,10 +53,12 @@ pub async fn scenario() {
     ensure!(has_ended, "{PATIENCE:?} on, and long after the last fault, {left}");
     checks::nothing_is_lost();
     checks::batches_have_skipped_nothing();
-    (0..2).for_each(ending::audit);
+    for site in 0..2 {
+        ending::audit(site);
+    }
 }
 
-/// Until it is answered. Gives the code.
+/// Sends the request until it is answered, and gives the answer's code.
 async fn tell(site: usize, request: &impl prost::Name) -> Code {
     loop {
         if let Some(answer) = attempt_at::<_, ()>(Some(site), request, Duration::from_secs(40)).await {
@@ -91,7 +97,9 @@ async fn set_up() {
         workload::start_worker(NEIGHBOUR, Some(0));
     }
     ensure!(tell(0, &replicate).await == Code::Ok, "there is no standby");
-    (0..2).for_each(|_| workload::start_worker(NAMESPACE, None));
+    for _ in 0..2 {
+        workload::start_worker(NAMESPACE, None);
+    }
     // Under faults the first copy often takes the whole seed, and until it is done no failover can be made.
     if !uses("faults begin during the first copy", 0.3) {
         while !checks::has_copy() {
@@ -104,7 +112,7 @@ async fn break_link(length: Duration) {
     let until = clock::elapsed() + length;
     while dice::is_on("link between clusters breaks") && clock::elapsed() < until {
         dice::wait(0..8000).await;
-        journal::pass("Replication", "link breaks", true);
+        journal::record_path("Replication", "link breaks", true);
         sever(pick([[true, true], [true, true], [true, false], [false, true]]));
         dice::wait(0..pick([200, 3000, 12_000])).await;
         sever([false; 2]);
@@ -141,7 +149,7 @@ async fn operate(length: Duration) {
             with_link_down(tell(standby, &update)).await;
         } else if uses("standby is asked to take over", 0.5) {
             let has_succeeded = tell(standby, &update).await == Code::Ok;
-            journal::pass("Replication", "standby has the active side hand over", has_succeeded);
+            journal::record_path("Replication", "standby has the active side hand over", has_succeeded);
         } else {
             tell(1 - standby, &update).await;
         }

@@ -45,11 +45,13 @@ pub async fn before_replication() {
     for _ in 0..fastrand::u8(..3) {
         let start = start_request();
         let answer = attempt_at::<_, StartWorkflowExecutionResponse>(Some(0), &start, POLL).await;
-        answer.and_then(|it| it.result.ok()).inspect(|it| checks::promise(Promise::Run(it.run_id.clone())));
+        if let Some(started) = answer.and_then(|answer| answer.result.ok()) {
+            checks::promise(Promise::Run(started.run_id));
+        }
     }
 }
 
-/// Gives its workflow id.
+/// Gives the run's workflow id.
 pub async fn start_idle_run(site: Option<usize>) -> Option<String> {
     let start =
         StartWorkflowExecutionRequest { workflow_id: tag(IDLE), task_queue: queue(IDLE), ..start_request() };
@@ -58,7 +60,7 @@ pub async fn start_idle_run(site: Option<usize>) -> Option<String> {
     Some(start.workflow_id)
 }
 
-/// It is slow, so that failovers fall within it.
+/// The batch is slow, so that failovers fall within it.
 async fn run_batch() {
     let started = join_all((0..fastrand::u8(3..12)).map(|_| start_idle_run(None))).await;
     let target = |business_id| message!(Execution { business_id });
@@ -95,9 +97,9 @@ pub async fn clients(length: Duration) {
                 start_to_close_timeout: span(1000..3000),
             });
             let answer = call::<StartActivityExecutionResponse>(&start).await;
-            answer
-                .and_then(|it| it.result.ok())
-                .inspect(|it| checks::promise(Promise::Run(it.run_id.clone())));
+            if let Some(started) = answer.and_then(|answer| answer.result.ok()) {
+                checks::promise(Promise::Run(started.run_id));
+            }
         }
     };
     let batch = async {
@@ -117,7 +119,8 @@ async fn order() -> Option<()> {
         dice::wait(0..pick([20, 1500])).await;
         let workflow_execution =
             Some(WorkflowExecution { workflow_id: start.workflow_id.clone(), run_id: String::new() });
-        let (signal_name, request_id) = (tag("signal"), tag("request"));
+        let signal_name = tag("signal");
+        let request_id = tag("request");
         let signal = request!(SignalWorkflowExecutionRequest { workflow_execution, signal_name, request_id });
         call::<()>(&signal).await?.result.ok()?;
         checks::promise(Promise::Signal(signal.signal_name));
@@ -126,7 +129,8 @@ async fn order() -> Option<()> {
 }
 
 async fn create_schedule() {
-    let (workflow_id, workflow_type) = ("nightly".to_owned(), Some("child".into()));
+    let workflow_id = "nightly".to_owned();
+    let workflow_type = Some("child".into());
     let workflow =
         message!(NewWorkflowExecutionInfo { workflow_id, workflow_type, task_queue: queue(QUEUE) });
     let schedule = Some(Schedule {
@@ -137,11 +141,12 @@ async fn create_schedule() {
         policies: Some(message!(SchedulePolicies { overlap_policy: fastrand::i32(1..=6) })),
         state: Some(message!(ScheduleState { limited_actions: true, remaining_actions: 4 })),
     });
-    let (schedule_id, request_id) = ("nightly".to_owned(), tag("schedule"));
+    let schedule_id = "nightly".to_owned();
+    let request_id = tag("schedule");
     call::<()>(&request!(CreateScheduleRequest { schedule_id, request_id, schedule })).await;
 }
 
-/// With no `site`, it calls either.
+/// A worker with no `site` calls either cluster.
 #[derive(Clone, Copy)]
 struct Worker {
     namespace: &'static str,
@@ -190,7 +195,8 @@ pub fn start_worker(namespace: &'static str, site: Option<usize>) {
 
 async fn do_activity(worker: Worker, task_token: Vec<u8>) {
     dice::wait(0..pick([10, 900])).await;
-    let (namespace, identity) = (worker.namespace.to_owned(), tag("completion"));
+    let namespace = worker.namespace.to_owned();
+    let identity = tag("completion");
     let done = message!(RespondActivityTaskCompletedRequest { namespace, task_token, identity });
     let is_standalone = TaskToken::decode(&*done.task_token)
         .is_ok_and(|it| OwnerKind::of_token(&it) == OwnerKind::Standalone);
@@ -199,8 +205,8 @@ async fn do_activity(worker: Worker, task_token: Vec<u8>) {
     }
 }
 
-/// Takes a signal that a history calls delivered for a promise. Each namespace that a command names exists, though
-/// a side that took over by force may not have heard of it.
+/// A signal that a history shows as delivered counts as a promise. Each namespace that a command names exists, though
+/// a cluster that took over by force may not have heard of it.
 fn check_messages(events: &[HistoryEvent]) {
     use EventKind::*;
     for attributes in events.iter().flat_map(|event| &event.attributes) {
@@ -212,7 +218,11 @@ fn check_messages(events: &[HistoryEvent]) {
                     checks::promise(Promise::Signal(initiated.signal_name.clone()));
                 }
                 let has_crossed = checks::replication_role(0) == Some(ReplicationRole::Standby);
-                journal::pass("Replication", "namespaces on two clusters exchange messages", has_crossed);
+                journal::record_path(
+                    "Replication",
+                    "namespaces on two clusters exchange messages",
+                    has_crossed,
+                );
                 false
             }
             SignalExternalWorkflowExecutionFailedEventAttributes(a) => {
@@ -229,11 +239,16 @@ fn check_messages(events: &[HistoryEvent]) {
 
 #[expect(deprecated, reason = "a command may still name another namespace")]
 async fn do_workflow_task(worker: Worker, task: PollWorkflowTaskQueueResponse) {
-    let (events, run) =
-        (task.history.unwrap_or_default().events, task.workflow_execution.unwrap_or_default());
+    let events = task.history.unwrap_or_default().events;
+    let run = task.workflow_execution.unwrap_or_default();
     note!("sees {:?}", Vec::from_iter(events.iter().map(HistoryEvent::event_type)));
     check_messages(&events);
-    let is_first = |event: &HistoryEvent| matches!(&event.attributes, Some(EventKind::WorkflowExecutionStartedEventAttributes(a)) if a.continued_execution_run_id.is_empty());
+    let is_first = |event: &HistoryEvent| match &event.attributes {
+        Some(EventKind::WorkflowExecutionStartedEventAttributes(started)) => {
+            started.continued_execution_run_id.is_empty()
+        }
+        _ => false,
+    };
     let is_parent = task.workflow_type.is_some_and(|it| it.name == "parent") && is_first(&events[0]);
     let commands = if !events.iter().any(|event| event.event_type() == EventType::TimerStarted) {
         let activity = CommandKind::from(message!(ScheduleActivityTaskCommandAttributes {
@@ -261,9 +276,12 @@ async fn do_workflow_task(worker: Worker, task: PollWorkflowTaskQueueResponse) {
                 signal_name: tag("signal"),
             }))
         });
-        Vec::from_iter(
-            [activity, timer.into()].into_iter().chain(is_parent.then(|| child.into())).chain(signal),
-        )
+        let mut commands = vec![activity, timer.into()];
+        if is_parent {
+            commands.push(child.into());
+        }
+        commands.extend(signal);
+        commands
     } else if !crate::checks::ledger::awaited(&events).is_empty() {
         Vec::new()
     } else if is_parent {

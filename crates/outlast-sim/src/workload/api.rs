@@ -25,7 +25,7 @@ macro_rules! message {
     }};
 }
 
-/// The same, in the usual namespace.
+/// As `message!`, in the usual namespace.
 macro_rules! request {
     ($kind:path { $($fields:tt)* }) => {
         $crate::workload::api::message!($kind { namespace: $crate::workload::NAMESPACE.to_owned(), $($fields)* })
@@ -34,7 +34,7 @@ macro_rules! request {
 
 pub(crate) use {message, request};
 
-/// Gives nothing if it is worth another attempt.
+/// Makes a call once. Gives nothing if it is worth another attempt.
 pub async fn attempt<Request: Name, Response: Message + Default>(
     request: &Request,
     timeout: Duration,
@@ -47,7 +47,9 @@ pub async fn attempt_at<Request: Name, Response: Message + Default>(
     request: &Request,
     timeout: Duration,
 ) -> Option<Answer<Response>> {
-    let (asked_at, body, number) = (TICK.get(), Bytes::from(request.encode_to_vec()), dice::tag("call"));
+    let asked_at = TICK.get();
+    let body = Bytes::from(request.encode_to_vec());
+    let number = dice::tag("call");
     note!("{number} is {} {}{}", Request::NAME, checksum(&body), words(&body));
     let call = tokio::time::timeout(timeout, nodes::call(site, path::<Request>(), timeout, body));
     let result = call.await.unwrap_or_else(|_| Err(Status::deadline_exceeded("the caller gave up")));
@@ -56,7 +58,7 @@ pub async fn attempt_at<Request: Name, Response: Message + Default>(
         Err(status) => note!("{number} fails with {:?}: {}", status.code(), status.message()),
     }
     let code = result.as_ref().map_or_else(Status::code, |_| Code::Ok);
-    journal::pass("Statuses", code.description(), true);
+    journal::record_path("Statuses", code.description(), true);
     ensure!(
         !matches!(code, Code::Internal | Code::Unknown | Code::Unimplemented),
         "{number} gets {result:?}"
@@ -87,6 +89,6 @@ pub async fn send(request: &impl Name, refusals: &[Code]) -> Option<Result<(), S
 }
 
 /// As `send`, for however long it takes.
-pub async fn insist(request: &impl Name, refusals: &[Code]) {
+pub async fn send_until_answered(request: &impl Name, refusals: &[Code]) {
     while send(request, refusals).await.is_none() {}
 }

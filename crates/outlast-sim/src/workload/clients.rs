@@ -23,6 +23,7 @@ use crate::world::executor::Process;
 
 type Call = fn(String) -> LocalBoxFuture<'static, Option<()>>;
 
+/// Each kind of call, with its name in the report and its weight.
 const CALLS: &[(&str, usize, Call)] = &[
     ("start", 8, |id| start(id).boxed_local()),
     ("signal", 12, |id| signal(id).boxed_local()),
@@ -40,7 +41,7 @@ const CALLS: &[(&str, usize, Call)] = &[
     ("reset", 3, |id| reset(id).boxed_local()),
     ("pause", 1, |id| pause(id).boxed_local()),
     ("change priority", 1, |id| change_priority(id).boxed_local()),
-    ("steer an activity", 2, |id| reroute_activity(id).boxed_local()),
+    ("steer an activity", 2, |id| change_activity(id).boxed_local()),
 ];
 
 pub async fn work() {
@@ -54,7 +55,7 @@ pub async fn work() {
     }
 }
 
-/// Waits for no answer, so that it is there to ask a node that has just lost its shards.
+/// A client that waits for no answer, so that it is there to ask a node that has just lost its shards.
 pub async fn watch(length: std::time::Duration) {
     let until = clock::elapsed() + length;
     while uses("client keeps watch", 1.0) && clock::elapsed() < until {
@@ -67,9 +68,10 @@ fn current(workflow_id: &str) -> Option<WorkflowExecution> {
     Some(WorkflowExecution { workflow_id: workflow_id.to_owned(), run_id: String::new() })
 }
 
-/// Its identity is its tag, which history keeps.
+/// The request's identity is its tag, which history keeps.
 pub fn start_request(workflow_id: String) -> StartWorkflowExecutionRequest {
-    let (request_id, is_cron) = (tag("start"), uses("cron", 0.05));
+    let request_id = tag("start");
+    let is_cron = uses("cron", 0.05);
     let (conflict, reuse) = pick([
         (Conflict::Fail, Reuse::AllowDuplicate),
         (Conflict::Fail, Reuse::RejectDuplicate),
@@ -113,7 +115,9 @@ async fn start(id: String) -> Option<()> {
 
 async fn signal(id: String) -> Option<()> {
     let name = tag("signal");
-    let (workflow_execution, signal_name, request_id) = (current(&id), name.clone(), name.clone());
+    let workflow_execution = current(&id);
+    let signal_name = name.clone();
+    let request_id = name.clone();
     let request = request!(SignalWorkflowExecutionRequest { workflow_execution, signal_name, request_id });
     call(&request).await.map(|answer| answers::signal(&id, &name, &answer))
 }
@@ -140,10 +144,8 @@ async fn signal_with_start(id: String) -> Option<()> {
 /// Workflows reject an update whose id says that it is bad.
 fn update_request(id: &str) -> (String, UpdateWorkflowExecutionRequest) {
     let update_id = tag(if chance(0.25) { "bad-update" } else { "update" });
-    let (meta, input) = (
-        Some(message!(update::Meta { update_id: update_id.clone() })),
-        Some(message!(update::Input { name: "amend".to_owned(), args: payloads("1") })),
-    );
+    let meta = Some(message!(update::Meta { update_id: update_id.clone() }));
+    let input = Some(message!(update::Input { name: "amend".to_owned(), args: payloads("1") }));
     let lifecycle_stage = pick([Stage::Accepted, Stage::Completed]).into();
     let request = request!(UpdateWorkflowExecutionRequest {
         workflow_execution: current(id),
@@ -159,8 +161,10 @@ async fn update(id: String) -> Option<()> {
 }
 
 async fn update_with_start(id: String) -> Option<()> {
-    let ((update_id, update), mut start) = (update_request(&id), start_request(id.clone()));
-    (start.cron_schedule, start.workflow_start_delay) = Default::default();
+    let (update_id, update) = update_request(&id);
+    let mut start = start_request(id.clone());
+    start.cron_schedule.clear();
+    start.workflow_start_delay = None;
     start.set_workflow_id_conflict_policy(Conflict::UseExisting);
     start.set_workflow_id_reuse_policy(Reuse::AllowDuplicate);
     let effect = Effect::Start(start.identity.clone());
@@ -197,7 +201,8 @@ async fn count(id: String) -> Option<()> {
     let answer =
         call::<CountWorkflowExecutionsResponse>(&request!(CountWorkflowExecutionsRequest { query })).await?;
     answer.judge(&id, |execution, tick, result| {
-        result.is_ok_and(|it| it.count as usize == execution.kept_at(tick).filter(|it| !it.1.is_open).count())
+        let closed = execution.kept_at(tick).filter(|(_, snapshot)| !snapshot.is_open).count();
+        result.is_ok_and(|response| response.count as usize == closed)
     });
     Some(())
 }
@@ -212,7 +217,8 @@ fn any_run(id: &str) -> Option<(WorkflowExecution, Vec<i64>)> {
 }
 
 async fn read_history(id: String) -> Option<()> {
-    let (workflow_execution, asked_at) = (any_run(&id)?.0, ledger::TICK.get());
+    let workflow_execution = any_run(&id)?.0;
+    let asked_at = ledger::TICK.get();
     let events = workers::fetch_history(&workflow_execution, Vec::new()).await?;
     let shown = answers::history(&workflow_execution, &events).unwrap_or(0);
     let stored = ledger::read(&id, |execution| {
@@ -225,7 +231,7 @@ async fn read_history(id: String) -> Option<()> {
 async fn cancel(id: String) -> Option<()> {
     let request = request!(RequestCancelWorkflowExecutionRequest { workflow_execution: current(&id) });
     call::<()>(&request).await?.judge(&id, |execution, tick, result| match execution.current_at(tick) {
-        Some((_, mark)) => result.is_ok() && (mark.is_cancel_requested || !mark.is_open),
+        Some((_, snapshot)) => result.is_ok() && (snapshot.is_cancel_requested || !snapshot.is_open),
         None => result == Err(NotFound),
     });
     Some(())
@@ -233,7 +239,10 @@ async fn cancel(id: String) -> Option<()> {
 
 async fn terminate(id: String) -> Option<()> {
     let reason = tag("terminate");
-    let is_own = |event: &EventKind| matches!(event, EventKind::WorkflowExecutionTerminatedEventAttributes(a) if a.reason == reason);
+    let is_own = |event: &EventKind| match event {
+        EventKind::WorkflowExecutionTerminatedEventAttributes(terminated) => terminated.reason == reason,
+        _ => false,
+    };
     let request = request!(TerminateWorkflowExecutionRequest {
         workflow_execution: current(&id),
         reason: reason.clone()
@@ -252,7 +261,8 @@ async fn delete(id: String) -> Option<()> {
 }
 
 async fn reset(id: String) -> Option<()> {
-    let ((workflow_execution, task_ends), reason) = (any_run(&id)?, tag("reset"));
+    let (workflow_execution, task_ends) = any_run(&id)?;
+    let reason = tag("reset");
     let request = request!(ResetWorkflowExecutionRequest {
         workflow_execution: Some(workflow_execution.clone()),
         workflow_task_finish_event_id: dice::any(task_ends)?,
@@ -293,8 +303,9 @@ async fn change_priority(id: String) -> Option<()> {
     send(&request, &[NotFound]).await?.ok()
 }
 
-async fn reroute_activity(id: String) -> Option<()> {
-    let (execution, kind) = (current(&id), super::workflow::ACTIVITY_TYPE.to_owned());
+async fn change_activity(id: String) -> Option<()> {
+    let execution = current(&id);
+    let kind = super::workflow::ACTIVITY_TYPE.to_owned();
     let answer = match fastrand::u8(..4) {
         0 => {
             let activity = Some(pause_activity_request::Activity::Type(kind));

@@ -20,7 +20,7 @@ pub const NAMESPACE: &str = "default";
 pub const QUEUE: &str = "main";
 const FAIRNESS_KEYS: [&str; 2] = ["acme", "zenith"];
 
-/// Few, so that requests meet.
+/// There are few ids, so that requests meet.
 fn workflow_id() -> String {
     format!("order-{}", fastrand::u8(..if dice::is_on("more workflow ids") { 4 } else { 2 }))
 }
@@ -33,9 +33,9 @@ pub fn span(range_ms: Range<u64>) -> Option<Duration> {
     wire_span(dice::millis(range_ms))
 }
 
-/// Each of these gives a value if the feature is used this time.
+/// Gives a value if the feature is used this time.
 fn span_for(feature: &'static str, odds: f64, range_ms: Range<u64>) -> Option<Duration> {
-    uses(feature, odds).then(|| span(range_ms))?
+    if uses(feature, odds) { span(range_ms) } else { None }
 }
 
 fn priority() -> Option<Priority> {
@@ -47,7 +47,8 @@ fn priority() -> Option<Priority> {
 }
 
 pub fn retry_policy(maximum_attempts: i32) -> Option<RetryPolicy> {
-    let (initial_interval, maximum_interval) = (span(1..800), span(800..2000));
+    let initial_interval = span(1..800);
+    let maximum_interval = span(800..2000);
     Some(RetryPolicy { initial_interval, maximum_interval, maximum_attempts, ..Default::default() })
 }
 
@@ -60,7 +61,7 @@ fn payloads(text: &str) -> Option<Payloads> {
     Some(Payloads { payloads: vec![payload(text)] })
 }
 
-/// A large one makes its run's state go by patches.
+/// A large memo makes its run's state be stored as patches.
 fn memo() -> Option<Memo> {
     let digits = if uses("large state", 0.5) { 2100 } else { 1 };
     Some(Memo { fields: [(format!("note{}", fastrand::u8(..2)), payload(&"7".repeat(digits)))].into() })

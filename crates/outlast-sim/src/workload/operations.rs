@@ -8,7 +8,7 @@ use outlast_proto::api::nexus::{endpoint_target, request::Variant as Asked, resp
 use outlast_proto::api::*;
 use tonic::Code::{AlreadyExists, NotFound};
 
-use super::api::{insist, message, request, send};
+use super::api::{message, request, send, send_until_answered};
 use super::{NAMESPACE, QUEUE, payload, queue, span, span_for, workers};
 use crate::dice::{chance, pick, uses};
 
@@ -20,10 +20,10 @@ pub async fn set_up() {
     let worker = endpoint_target::Worker { namespace: NAMESPACE.to_owned(), task_queue: QUEUE.to_owned() };
     let target = Some(nexus::EndpointTarget { variant: Some(endpoint_target::Variant::Worker(worker)) });
     let spec = Some(nexus::EndpointSpec { name: ENDPOINT.to_owned(), description: None, target });
-    insist(&CreateNexusEndpointRequest { spec }, &[AlreadyExists]).await;
+    send_until_answered(&CreateNexusEndpointRequest { spec }, &[AlreadyExists]).await;
 }
 
-/// Its service says whether it is synchronous, and its name is the type of the workflow that may back it.
+/// The operation's service says whether it is synchronous, and its name is the type of the workflow that may back it.
 pub fn operation(backer: WorkflowType) -> CommandKind {
     CommandKind::from(message!(ScheduleNexusOperationCommandAttributes {
         endpoint: ENDPOINT.to_owned(),
@@ -35,6 +35,7 @@ pub fn operation(backer: WorkflowType) -> CommandKind {
     }))
 }
 
+/// The id of the workflow that backs an asynchronous operation.
 pub fn backer_id(request_id: &str) -> String {
     format!("backer-{request_id}")
 }
@@ -53,7 +54,7 @@ pub async fn do_task(task: PollNexusTaskQueueResponse) {
         }
     };
     let task_token = task.task_token;
-    if !workers::dawdle().await {
+    if !workers::delay_or_drop().await {
         return;
     }
     if variant.is_some() {

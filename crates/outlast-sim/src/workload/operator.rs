@@ -10,7 +10,7 @@ use outlast_proto::api::*;
 use outlast_proto::own::{Cap, QueueCapsRequest};
 use tonic::Code::{AlreadyExists, FailedPrecondition, NotFound};
 
-use super::api::{insist, message, request, send};
+use super::api::{message, request, send, send_until_answered};
 use super::{FAIRNESS_KEYS, QUEUE, clients, queue, span, standalones};
 use crate::checks::commits::{CAPS, RETENTION};
 use crate::checks::ledger;
@@ -19,6 +19,7 @@ use crate::dice::{self, pick, uses};
 pub const SHORT_RETENTION: Duration = Duration::from_secs(6);
 pub const SCHEDULED_ACTIONS: i64 = 3;
 pub const ATTRIBUTE: &str = "Stage";
+/// The namespace that is deleted, and the start of the ids in it.
 pub const SCRATCH: &str = "scratch";
 
 /// Comes before any fault.
@@ -26,9 +27,9 @@ pub async fn set_up() {
     let retention = if uses("runs expire", 0.3) { SHORT_RETENTION } else { Duration::from_secs(86_400) };
     RETENTION.set(retention);
     let config = Some(message!(NamespaceConfig { workflow_execution_retention_ttl: wire_span(retention) }));
-    insist(&request!(UpdateNamespaceRequest { config }), &[]).await;
+    send_until_answered(&request!(UpdateNamespaceRequest { config }), &[]).await;
     let search_attributes = [(ATTRIBUTE.to_owned(), IndexedValueType::Int.into())].into();
-    insist(&request!(AddSearchAttributesRequest { search_attributes }), &[]).await;
+    send_until_answered(&request!(AddSearchAttributesRequest { search_attributes }), &[]).await;
     super::operations::set_up().await;
     super::versions::set_up().await;
     set_limits().await;
@@ -42,7 +43,11 @@ async fn set_limits() {
     };
     let activities = cap("cap on a key's activities", TaskQueueType::Activity, &FAIRNESS_KEYS);
     let workflows = cap("cap on a key's workflows", TaskQueueType::Workflow, &FAIRNESS_KEYS);
-    insist(&request!(QueueCapsRequest { task_queue: QUEUE.to_owned(), activities, workflows }), &[]).await;
+    send_until_answered(
+        &request!(QueueCapsRequest { task_queue: QUEUE.to_owned(), activities, workflows }),
+        &[],
+    )
+    .await;
 
     let total = cap("cap on a queue's activities", TaskQueueType::Activity, &[WHOLE_QUEUE]);
     let limit = total.map(|cap| ConcurrencyLimit { concurrent_tasks: cap.running_max() as i32 });
@@ -57,7 +62,7 @@ async fn set_limits() {
         update_queue_rate_limit: rate("rate limit of a queue"),
         update_fairness_key_rate_limit_default: rate("rate limit of a key"),
     });
-    insist(&config, &[]).await;
+    send_until_answered(&config, &[]).await;
 }
 
 /// Goes on among the faults.
@@ -88,7 +93,8 @@ async fn create_schedule() {
         policies: Some(message!(SchedulePolicies { overlap_policy: fastrand::i32(1..=6) })),
         state: Some(message!(ScheduleState { limited_actions: true, remaining_actions: SCHEDULED_ACTIONS })),
     });
-    let (schedule_id, request_id) = ("nightly".to_owned(), dice::tag("schedule"));
+    let schedule_id = "nightly".to_owned();
+    let request_id = dice::tag("schedule");
     send(&request!(CreateScheduleRequest { schedule_id, request_id, schedule }), &[]).await;
 }
 
@@ -110,13 +116,13 @@ async fn start_batch() {
     send(&batch, &[AlreadyExists]).await;
 }
 
-/// No worker serves it, so only its deletion can end its workflows and activities.
+/// No worker serves the namespace, so only its deletion can end its workflows and activities.
 pub async fn use_and_delete_namespace(on_first_start: fn()) {
     let registration = message!(RegisterNamespaceRequest {
         namespace: SCRATCH.to_owned(),
         workflow_execution_retention_period: wire_span(RETENTION.get()),
     });
-    insist(&registration, &[AlreadyExists]).await;
+    send_until_answered(&registration, &[AlreadyExists]).await;
     on_first_start();
     let starts = (0..3).map(|_| async {
         let start = clients::start_request(dice::tag(SCRATCH));
@@ -139,7 +145,8 @@ pub async fn use_and_delete_namespace(on_first_start: fn()) {
 }
 
 async fn delete_namespace() {
-    insist(&message!(DeleteNamespaceRequest { namespace: SCRATCH.to_owned() }), &[NotFound]).await;
+    send_until_answered(&message!(DeleteNamespaceRequest { namespace: SCRATCH.to_owned() }), &[NotFound])
+        .await;
 }
 
 /// Undoes what late requests have left: pauses, and a namespace that was registered anew. It touches no
@@ -152,13 +159,14 @@ pub async fn tidy() {
     for run in ledger::among_kept(|run| run.state.is_open().then(|| run.state.describe())) {
         let info = run.workflow_execution_info.unwrap_or_default();
         if run.pending_activities.iter().any(|activity| activity.paused) {
-            let (execution, activity) = (info.execution.clone(), Some(Activity::UnpauseAll(true)));
-            insist(&request!(UnpauseActivityRequest { execution, activity }), &[NotFound]).await;
+            let execution = info.execution.clone();
+            let activity = Some(Activity::UnpauseAll(true));
+            send_until_answered(&request!(UnpauseActivityRequest { execution, activity }), &[NotFound]).await;
         }
         if info.status() == WorkflowExecutionStatus::Paused {
             let WorkflowExecution { workflow_id, run_id } = info.execution.unwrap_or_default();
             let unpause = request!(UnpauseWorkflowExecutionRequest { workflow_id, run_id });
-            insist(&unpause, &[NotFound, FailedPrecondition]).await;
+            send_until_answered(&unpause, &[NotFound, FailedPrecondition]).await;
         }
     }
 }

@@ -7,7 +7,7 @@ use futures_util::FutureExt;
 use futures_util::future::{LocalBoxFuture, join};
 use outlast_core::standalone::Standalone;
 use outlast_core::{ConcurrencyPermit, Entity, EntityId, Time};
-use outlast_proto::api::activity_execution_outcome::Value as Ending;
+use outlast_proto::api::activity_execution_outcome::Value as Outcome;
 use outlast_proto::api::{ActivityIdConflictPolicy as Conflict, ActivityIdReusePolicy as Reuse, *};
 use outlast_store::{Disposition, Edit};
 use tonic::Code::{self, AlreadyExists, FailedPrecondition, NotFound};
@@ -24,31 +24,31 @@ use crate::world::clock;
 pub const FEATURE: &str = "standalone activities";
 
 /// One run, as a write left it.
-struct Sight {
+struct Snapshot {
     tick: Tick,
     /// The write created it.
     is_new: bool,
-    /// Its id leads to it, or did until this write deleted it.
+    /// The activity id leads to this run, or did until this write deleted it.
     is_current: bool,
     is_kept: bool,
     permit: Option<ConcurrencyPermit>,
-    /// Its input is the tag of its start.
+    /// The run's description. Its input is the tag of the run's start.
     shown: DescribeActivityExecutionResponse,
 }
 
 thread_local! {
     /// The durable past of every activity id, oldest first.
-    static PASTS: RefCell<BTreeMap<String, Vec<Sight>>> = RefCell::default();
+    static PASTS: RefCell<BTreeMap<String, Vec<Snapshot>>> = RefCell::default();
     /// The runs that a client has asked to delete.
     static PENDING_DELETION: RefCell<BTreeSet<String>> = RefCell::default();
 }
 
-impl Sight {
+impl Snapshot {
     fn info(&self) -> &ActivityExecutionInfo {
         self.shown.info.as_ref().expect("a description has its info")
     }
 
-    fn ending(&self) -> Option<&Ending> {
+    fn ending(&self) -> Option<&Outcome> {
         self.shown.outcome.as_ref()?.value.as_ref()
     }
 
@@ -57,19 +57,19 @@ impl Sight {
     }
 }
 
-fn read<T>(id: &str, read: impl FnOnce(&[Sight]) -> T) -> T {
+fn read<T>(id: &str, read: impl FnOnce(&[Snapshot]) -> T) -> T {
     PASTS.with_borrow(|pasts| read(pasts.get(id).map(Vec::as_slice).unwrap_or_default()))
 }
 
 /// The run that a request names, as it is at the end of `past`.
-fn find<'a>(past: &'a [Sight], run_id: &str) -> Option<&'a Sight> {
+fn find<'a>(past: &'a [Snapshot], run_id: &str) -> Option<&'a Snapshot> {
     let last =
         past.iter().rfind(|it| if run_id.is_empty() { it.is_current } else { it.shown.run_id == run_id });
     last.filter(|it| it.is_kept)
 }
 
 /// Request ids are remembered only until a run is deleted.
-fn remembers(past: &[Sight], input: &Option<Payloads>) -> bool {
+fn remembers(past: &[Snapshot], input: &Option<Payloads>) -> bool {
     past.iter().rev().take_while(|it| it.is_kept).any(|it| it.is_new && it.shown.input == *input)
 }
 
@@ -77,7 +77,7 @@ fn remembers(past: &[Sight], input: &Option<Payloads>) -> bool {
 fn judge<T: std::fmt::Debug>(
     id: &str,
     answer: &Answer<T>,
-    is_right: impl Fn(&[Sight], Result<&T, Code>) -> bool,
+    is_right: impl Fn(&[Snapshot], Result<&T, Code>) -> bool,
 ) {
     answer.judge(id, |_, tick, result| {
         read(id, |past| is_right(&past[..past.partition_point(|it| it.tick <= tick)], result))
@@ -86,9 +86,11 @@ fn judge<T: std::fmt::Debug>(
 
 /// What must hold of each write as it lands.
 pub fn check_edit(entity_id: &EntityId, edit: &Edit, state: &[u8]) {
-    let (id, state) = (&entity_id.name, Standalone::restore(state).expect("states are valid"));
-    let (run_id, is_new) = (state.run_id(), edit.version == 0);
-    let sight = Sight {
+    let id = &entity_id.name;
+    let state = Standalone::restore(state).expect("states are valid");
+    let run_id = state.run_id();
+    let is_new = edit.version == 0;
+    let snapshot = Snapshot {
         tick: TICK.get() + 1,
         is_new,
         is_current: is_new || read(id, |past| find(past, "").is_some_and(|it| it.shown.run_id == run_id)),
@@ -97,20 +99,22 @@ pub fn check_edit(entity_id: &EntityId, edit: &Edit, state: &[u8]) {
         shown: state.describe(&description(id, "")).ok().flatten().expect("the request has no token"),
     };
     read(id, |past| {
-        ensure!(!is_new || !remembers(past, &sight.shown.input), "a start takes effect twice in {id}");
-        ensure!(!is_new || !find(past, "").is_some_and(Sight::is_open), "{id} has two open runs");
-        let ending = find(past, run_id).and_then(Sight::ending);
-        ensure!(ending.is_none() || ending == sight.ending(), "the outcome of {id} changes from {ending:?}");
+        ensure!(!is_new || !remembers(past, &snapshot.shown.input), "a start takes effect twice in {id}");
+        ensure!(!is_new || !find(past, "").is_some_and(Snapshot::is_open), "{id} has two open runs");
+        let ending = find(past, run_id).and_then(Snapshot::ending);
+        ensure!(
+            ending.is_none() || ending == snapshot.ending(),
+            "the outcome of {id} changes from {ending:?}"
+        );
     });
     let has_expired =
-        sight.info().close_time.is_some_and(|at| Time::from(at) + RETENTION.get() <= clock::highest());
-    let is_pending_deletion =
-        PENDING_DELETION.with_borrow(|pending_deletion| pending_deletion.contains(run_id));
-    ensure!(sight.is_kept || has_expired || is_pending_deletion, "{id} is deleted for no reason");
-    PASTS.with_borrow_mut(|pasts| pasts.entry(id.clone()).or_default().push(sight));
+        snapshot.info().close_time.is_some_and(|at| Time::from(at) + RETENTION.get() <= clock::highest());
+    let is_pending_deletion = PENDING_DELETION.with_borrow(|run_ids| run_ids.contains(run_id));
+    ensure!(snapshot.is_kept || has_expired || is_pending_deletion, "{id} is deleted for no reason");
+    PASTS.with_borrow_mut(|pasts| pasts.entry(id.clone()).or_default().push(snapshot));
 }
 
-/// Of those that are running now.
+/// The concurrency permits of the standalone activities that are running now.
 pub fn permits() -> Vec<ConcurrencyPermit> {
     PASTS.with_borrow(|pasts| pasts.values().filter_map(|past| find(past, "")?.permit.clone()).collect())
 }
@@ -145,7 +149,7 @@ pub async fn work() {
     }
 }
 
-/// Mostly none, which names the current run.
+/// A run id of this activity id. It is mostly empty, which names the current run.
 fn any_run(id: &str) -> String {
     let run_id = read(id, |past| dice::any(past).map(|it| it.shown.run_id.clone()));
     run_id.filter(|_| chance(0.4)).unwrap_or_default()
@@ -178,14 +182,14 @@ pub fn start_request(activity_id: String) -> StartActivityExecutionRequest {
 
 async fn start(id: String) -> Option<()> {
     let request = start_request(id.clone());
-    let is_free = |past: &[Sight]| match (find(past, ""), request.id_reuse_policy()) {
+    let is_free = |past: &[Snapshot]| match (find(past, ""), request.id_reuse_policy()) {
         (None, _) => true,
         (Some(run), reuse) if run.is_open() || reuse == Reuse::RejectDuplicate => false,
         (Some(run), reuse) => {
             reuse == Reuse::AllowDuplicate || run.info().status() != ActivityExecutionStatus::Completed
         }
     };
-    let is_right = |past: &[Sight], result: Result<&StartActivityExecutionResponse, Code>| {
+    let is_right = |past: &[Snapshot], result: Result<&StartActivityExecutionResponse, Code>| {
         let run_id = result.map_or("", |response| response.run_id.as_str());
         let own = past.iter().position(|it| it.shown.run_id == run_id && it.shown.input == request.input);
         let joins = request.id_conflict_policy() == Conflict::UseExisting;
@@ -247,7 +251,9 @@ async fn count(id: String) -> Option<()> {
 }
 
 async fn cancel(id: String) -> Option<()> {
-    let (activity_id, run_id, reason) = (id.clone(), any_run(&id), tag("cancel"));
+    let activity_id = id.clone();
+    let run_id = any_run(&id);
+    let reason = tag("cancel");
     let request = request!(RequestCancelActivityExecutionRequest {
         activity_id,
         run_id,
@@ -265,7 +271,9 @@ async fn cancel(id: String) -> Option<()> {
 }
 
 async fn terminate(id: String) -> Option<()> {
-    let (activity_id, run_id, reason) = (id.clone(), any_run(&id), tag("terminate"));
+    let activity_id = id.clone();
+    let run_id = any_run(&id);
+    let reason = tag("terminate");
     let request = request!(TerminateActivityExecutionRequest {
         activity_id,
         run_id,
@@ -273,8 +281,8 @@ async fn terminate(id: String) -> Option<()> {
         reason
     });
     judge(&id, &call::<()>(&request).await?, |past, result| {
-        match find(past, &request.run_id).map(Sight::ending) {
-            Some(Some(Ending::Failure(failure))) if failure.message == request.reason => result.is_ok(),
+        match find(past, &request.run_id).map(Snapshot::ending) {
+            Some(Some(Outcome::Failure(failure))) if failure.message == request.reason => result.is_ok(),
             Some(ending) => result == Err(FailedPrecondition) && ending.is_some(),
             None => result == Err(NotFound),
         }
@@ -284,8 +292,9 @@ async fn terminate(id: String) -> Option<()> {
 
 async fn delete(id: String) -> Option<()> {
     let run_id = read(&id, |past| dice::any(past).map(|it| it.shown.run_id.clone()))?;
-    PENDING_DELETION.with_borrow_mut(|pending_deletion| pending_deletion.insert(run_id.clone()));
+    PENDING_DELETION.with_borrow_mut(|run_ids| run_ids.insert(run_id.clone()));
     let request = request!(DeleteActivityExecutionRequest { activity_id: id.clone(), run_id });
+    // The run must be gone whether this call deleted it or found it missing.
     _ = send(&request, &[NotFound]).await?;
     ensure!(read(&id, |past| find(past, &request.run_id).is_none()), "{id} outlives its deletion");
     Some(())
@@ -293,22 +302,23 @@ async fn delete(id: String) -> Option<()> {
 
 pub async fn do_task(task: PollActivityTaskQueueResponse) {
     let PollActivityTaskQueueResponse { task_token, activity_id, activity_run_id: run_id, input, .. } = task;
-    let is_own = |it: &Sight| it.shown.run_id == run_id && it.shown.input == input && it.permit.is_some();
+    let is_own = |it: &Snapshot| it.shown.run_id == run_id && it.shown.input == input && it.permit.is_some();
     let is_stored = read(&activity_id, |past| past.iter().any(is_own));
     ensure!(is_stored, "{activity_id} hands out an attempt that is not stored");
-    if !workers::toil(task_token.clone()).await {
+    if !workers::run_attempt(task_token.clone()).await {
         return;
     }
     let result = payloads(&tag("attempt"));
-    let ending = result.clone().map(Ending::Result);
+    let ending = result.clone().map(Outcome::Result);
     let by_token = request!(RespondActivityTaskCompletedRequest { task_token, result: result.clone() });
     let by_id = request!(RespondActivityTaskCompletedByIdRequest { activity_id, run_id, result });
-    for _ in 0..=u8::from(strikes("worker answers twice", 0.05)) {
+    let completions = if strikes("worker answers twice", 0.05) { 2 } else { 1 };
+    for _ in 0..completions {
         let answer =
             if uses("completion by id", 0.2) { call::<()>(&by_id).await } else { call(&by_token).await };
         let Some(answer) = answer else { return };
         judge(&by_id.activity_id, &answer, |past, result| match result {
-            Ok(()) => find(past, &by_id.run_id).and_then(Sight::ending) == ending.as_ref(),
+            Ok(()) => find(past, &by_id.run_id).and_then(Snapshot::ending) == ending.as_ref(),
             Err(code) => code == NotFound,
         });
     }

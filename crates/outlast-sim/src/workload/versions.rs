@@ -11,7 +11,7 @@ use outlast_proto::api::*;
 use prost::Name;
 use tonic::Code::{FailedPrecondition, NotFound};
 
-use super::api::{attempt, insist, message, request, send};
+use super::api::{attempt, message, request, send, send_until_answered};
 use super::{QUEUE, queue, workflow_id};
 use crate::checks::ledger;
 use crate::dice::{self, chance, pick, uses};
@@ -33,7 +33,9 @@ pub fn workers_min() -> usize {
 
 /// A worker that takes the place of another has its build.
 pub fn assign(worker: Process, place: usize) {
-    OF_SECOND_BUILD.with_borrow_mut(|workers| workers.extend((place % 2 == 1).then_some(worker)));
+    if place % 2 == 1 {
+        OF_SECOND_BUILD.with_borrow_mut(|workers| workers.push(worker));
+    }
 }
 
 fn build_of(process: Process) -> &'static str {
@@ -52,7 +54,7 @@ pub fn options(process: Process) -> Option<WorkerDeploymentOptions> {
     options_of(build_of(process))
 }
 
-/// It may differ from one task to the next, so that runs are often pinned and let go.
+/// The versioning behavior may differ from one task to the next, so that runs are often pinned and let go.
 pub fn behavior() -> i32 {
     use VersioningBehavior::{AutoUpgrade, Pinned, Unspecified};
     let behavior = if IS_ON.get() { pick([Pinned, Pinned, AutoUpgrade]) } else { Unspecified };
@@ -61,7 +63,8 @@ pub fn behavior() -> i32 {
 
 pub fn any_override(odds: f64) -> Option<VersioningOverride> {
     (IS_ON.get() && uses("versioning override", odds)).then(|| {
-        let (deployment_name, build_id) = (DEPLOYMENT.to_owned(), pick(BUILDS).to_owned());
+        let deployment_name = DEPLOYMENT.to_owned();
+        let build_id = pick(BUILDS).to_owned();
         let version = Some(WorkerDeploymentVersion { deployment_name, build_id });
         let pin = PinnedOverride { behavior: PinnedOverrideBehavior::Pinned.into(), version };
         let kind = if chance(0.75) { Override::Pinned(pin) } else { Override::AutoUpgrade(true) };
@@ -77,7 +80,8 @@ pub async fn set_up() {
         return;
     }
     let polls = BUILDS.map(|build| {
-        let (task_queue, deployment_options) = (queue(QUEUE), options_of(build));
+        let task_queue = queue(QUEUE);
+        let deployment_options = options_of(build);
         let workflows = request!(PollWorkflowTaskQueueRequest {
             task_queue: task_queue.clone(),
             deployment_options: deployment_options.clone(),
@@ -86,7 +90,7 @@ pub async fn set_up() {
         join(poll_once(workflows), poll_once(activities))
     });
     join_all(polls).await;
-    insist(&make_current(BUILDS[0]), &[]).await;
+    send_until_answered(&make_current(BUILDS[0]), &[]).await;
 }
 
 async fn poll_once(request: impl Name) {
@@ -134,12 +138,14 @@ pub async fn work() {
 
 /// Each event, with the build to which the run is pinned after it. History alone decides.
 fn pins<'a>(events: impl Iterator<Item = &'a HistoryEvent>) -> Vec<(&'a EventKind, Option<&'a str>)> {
-    let (mut own, mut forced, mut pins) =
-        (None::<&WorkerDeploymentVersion>, None::<&VersioningOverride>, Vec::new());
+    let mut own: Option<&WorkerDeploymentVersion> = None;
+    let mut forced: Option<&VersioningOverride> = None;
+    let mut pins = Vec::new();
     for event in events.flat_map(|event| &event.attributes) {
         match event {
             EventKind::WorkflowExecutionStartedEventAttributes(a) => {
-                (own, forced) = (a.inherited_pinned_version.as_ref(), a.versioning_override.as_ref());
+                own = a.inherited_pinned_version.as_ref();
+                forced = a.versioning_override.as_ref();
             }
             EventKind::WorkflowTaskCompletedEventAttributes(a) => {
                 own = a
@@ -168,7 +174,7 @@ pub fn check_task(WorkflowExecution { workflow_id, run_id }: &WorkflowExecution,
     ledger::read(workflow_id, |execution| {
         let Some(run) = execution.run(run_id).filter(|_| IS_ON.get()) else { return };
         let pin = pins(run.events.iter().take(seen)).pop().and_then(|(_, pin)| pin);
-        journal::pass("Features", "task of a pinned run", pin.is_some());
+        journal::record_path("Features", "task of a pinned run", pin.is_some());
         ensure!(
             pin.is_none_or(|pin| pin == build),
             "{build} gets a task of {workflow_id}, pinned to {pin:?}"

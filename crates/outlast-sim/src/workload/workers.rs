@@ -16,17 +16,15 @@ use crate::world::executor::Process;
 
 pub fn start(place: usize) -> Process {
     let name = tag("worker");
-    let (process, sticky) =
-        (Process::new(name.clone()), if uses("sticky queue", 1.0) { name } else { String::new() });
+    let process = Process::new(name.clone());
+    let sticky = if uses("sticky queue", 1.0) { name } else { String::new() };
     versions::assign(process, place);
     let options = || versions::options(process);
     for name in [QUEUE, &sticky].into_iter().filter(|name| !name.is_empty()) {
         let kind = if name == QUEUE { TaskQueueKind::Normal } else { TaskQueueKind::Sticky };
         let task_queue = Some(message!(TaskQueue { name: name.to_owned(), kind: kind.into() }));
-        let (request, sticky) = (
-            request!(PollWorkflowTaskQueueRequest { task_queue, deployment_options: options() }),
-            sticky.clone(),
-        );
+        let request = request!(PollWorkflowTaskQueueRequest { task_queue, deployment_options: options() });
+        let sticky = sticky.clone();
         process.spawn(poll(request, move |task| do_workflow_task(task, sticky.clone())));
     }
     for _ in 0..fastrand::u8(1..3) {
@@ -49,14 +47,14 @@ where
     Work: Future<Output = ()> + 'static,
 {
     // A slow worker lets a backlog build up.
-    let rest_ms = pick([1, 1, 50, 400]);
+    let pause_ms = pick([1, 1, 50, 400]);
     loop {
         match attempt::<_, Task>(&request, Duration::from_secs(12)).await.map(|answer| answer.result) {
             Some(Ok(task)) if task.encoded_len() > 0 => Process::current().spawn(work(task)),
             Some(result) => ensure!(result.is_ok(), "a poll gets {:?}", result.err()),
             None => dice::wait(200..2000).await,
         }
-        dice::wait(0..rest_ms).await;
+        dice::wait(0..pause_ms).await;
     }
 }
 
@@ -85,8 +83,8 @@ pub async fn fetch_history(
     }
 }
 
-/// Returns whether the task is still to be answered.
-pub async fn dawdle() -> bool {
+/// In a storm, a worker may answer late or not at all. Returns whether the task is still to be answered.
+pub async fn delay_or_drop() -> bool {
     if strikes("worker answers late", 0.04) {
         dice::wait(500..6000).await;
     }
@@ -105,8 +103,10 @@ async fn answer_workflow_task(
     mut task: PollWorkflowTaskQueueResponse,
     sticky: &str,
 ) -> Option<PollWorkflowTaskQueueResponse> {
-    let (workflow_execution, task_token) = (task.workflow_execution.clone()?, task.task_token.clone());
-    let (id, mut events) = (&workflow_execution.workflow_id, task.history.take().unwrap_or_default().events);
+    let workflow_execution = task.workflow_execution.clone()?;
+    let task_token = task.task_token.clone();
+    let id = &workflow_execution.workflow_id;
+    let mut events = task.history.take().unwrap_or_default().events;
     if !task.next_page_token.is_empty() {
         events.extend(fetch_history(&workflow_execution, task.next_page_token.clone()).await?);
     }
@@ -115,7 +115,7 @@ async fn answer_workflow_task(
         task.query.is_some() || ends_at == Some(task.started_event_id),
         "a task of {id} ends at {ends_at:?}"
     );
-    // What it was shown before, a real worker has in its cache. This one has the ledger.
+    // A real worker has the earlier events in its cache. This worker reads them from the ledger.
     let seen =
         answers::history(&workflow_execution, &events).unwrap_or(task.previous_started_event_id as usize);
     // A sticky query brings no events to say when it was made.
@@ -125,16 +125,16 @@ async fn answer_workflow_task(
     let (signals, (mut commands, messages)) = ledger::read(id, |execution| {
         let history = execution.run(&workflow_execution.run_id)?.events.get(..seen)?;
         let decision = task.query.is_none().then(|| workflow::decide(&task, history));
-        Some((
-            ledger::count_signals(history),
-            decision.map(|it| (it.commands, it.messages)).unwrap_or_default(),
-        ))
+        let commands_and_messages = decision.map(|it| (it.commands, it.messages)).unwrap_or_default();
+        Some((ledger::count_signals(history), commands_and_messages))
     })?;
-    let (answered, answer) =
-        (QueryResultType::Answered.into(), payloads(&answers::sight(&workflow_execution.run_id, signals)));
+    let answered = QueryResultType::Answered.into();
+    let answer = payloads(&answers::query_answer(&workflow_execution.run_id, signals));
 
     dice::wait(0..pick([2, 2, 300])).await;
-    dawdle().await.then_some(())?;
+    if !delay_or_drop().await {
+        return None;
+    }
     if task.query.is_some() {
         let (completed_type, query_result) = (answered, answer);
         send(
@@ -143,7 +143,8 @@ async fn answer_workflow_task(
         )
         .await;
         return None;
-    } else if strikes("worker fails a workflow task", 0.05) {
+    }
+    if strikes("worker fails a workflow task", 0.05) {
         send(
             &request!(RespondWorkflowTaskFailedRequest { task_token, failure: failure("a bug") }),
             &[NotFound],
@@ -177,7 +178,9 @@ async fn answer_workflow_task(
         complete(id, &request, is_bad).await;
     }
     let response = response?;
-    response.activity_tasks.into_iter().for_each(|task| Process::current().spawn(do_activity(task)));
+    for task in response.activity_tasks {
+        Process::current().spawn(do_activity(task));
+    }
     response.workflow_task
 }
 
@@ -186,7 +189,8 @@ async fn complete(
     request: &RespondWorkflowTaskCompletedRequest,
     is_bad: bool,
 ) -> Option<RespondWorkflowTaskCompletedResponse> {
-    let (answer, effect) = (call(request).await?, Effect::TaskCompletion(request.identity.clone()));
+    let answer = call(request).await?;
+    let effect = Effect::TaskCompletion(request.identity.clone());
     let is_overtaken = answer.result.as_ref().is_err_and(|status| status.message() == "UnhandledCommand");
     answer.judge(workflow_id, |execution, _, result| match result {
         Ok(_) => !is_bad && (request.commands.is_empty() || execution.took(&effect).is_some()),
@@ -200,8 +204,13 @@ async fn do_activity(task: PollActivityTaskQueueResponse) {
     let Some(WorkflowExecution { workflow_id, run_id }) = task.workflow_execution.clone() else {
         return super::standalones::do_task(task).await;
     };
-    let (task_token, activity_id, identity) = (task.task_token, task.activity_id, tag("attempt"));
-    let is_own = |event: &EventKind| matches!(event, EventKind::ActivityTaskScheduledEventAttributes(a) if a.activity_id == activity_id);
+    let task_token = task.task_token;
+    let activity_id = task.activity_id;
+    let identity = tag("attempt");
+    let is_own = |event: &EventKind| match event {
+        EventKind::ActivityTaskScheduledEventAttributes(scheduled) => scheduled.activity_id == activity_id,
+        _ => false,
+    };
     let is_stored =
         ledger::read(&workflow_id, |execution| execution.run(&run_id).is_some_and(|run| run.has(is_own)));
     ensure!(
@@ -209,14 +218,15 @@ async fn do_activity(task: PollActivityTaskQueueResponse) {
         "{workflow_id} hands out {activity_id}, which is not stored"
     );
     versions::check_activity(&workflow_id, &run_id, is_own);
-    if !toil(task_token.clone()).await {
+    if !run_attempt(task_token.clone()).await {
         return;
     }
     let effect = Effect::ActivityCompletion(identity.clone());
     let by_token = request!(RespondActivityTaskCompletedRequest { task_token, identity: identity.clone() });
     let by_id =
         request!(RespondActivityTaskCompletedByIdRequest { workflow_id, run_id, activity_id, identity });
-    for _ in 0..=u8::from(strikes("worker answers twice", 0.05)) {
+    let completions = if strikes("worker answers twice", 0.05) { 2 } else { 1 };
+    for _ in 0..completions {
         let answer =
             if uses("completion by id", 0.2) { call::<()>(&by_id).await } else { call(&by_token).await };
         let Some(answer) = answer else { return };
@@ -227,8 +237,8 @@ async fn do_activity(task: PollActivityTaskQueueResponse) {
     }
 }
 
-/// An attempt up to its end. Returns whether that is to be a completion, which is left to the caller.
-pub async fn toil(task_token: Vec<u8>) -> bool {
+/// Heartbeats, and may cancel, fail or drop the attempt. Returns whether the caller is to complete it.
+pub async fn run_attempt(task_token: Vec<u8>) -> bool {
     let heartbeat = request!(RecordActivityTaskHeartbeatRequest {
         task_token: task_token.clone(),
         details: payloads("1")
@@ -241,9 +251,10 @@ pub async fn toil(task_token: Vec<u8>) -> bool {
             return false;
         }
     }
-    if !dawdle().await {
+    if !delay_or_drop().await {
         return false;
-    } else if chance(0.25) {
+    }
+    if chance(0.25) {
         send(
             &request!(RespondActivityTaskFailedRequest { task_token, failure: failure("declined") }),
             &[NotFound],

@@ -1,6 +1,6 @@
 //! Random workflows. A workflow's type is a number: how many more generations it may have.
 //!
-//! One decides from its history so far, and ends once it waits for nothing. So a workflow that never
+//! A workflow decides from its history so far, and ends once it waits for nothing. So a workflow that never
 //! ends was owed something by the server.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -32,14 +32,14 @@ pub struct Decision<'a> {
     pub messages: Vec<ProtocolMessage>,
 }
 
-type Step = fn(&mut Decision) -> Option<CommandKind>;
+type MakeCommand = fn(&mut Decision) -> Option<CommandKind>;
 
-/// A new kind of command is one more row.
-const STEPS: &[(&str, usize, Step)] = &[
+/// Each kind of command, with its name in the report and its weight.
+const STEPS: &[(&str, usize, MakeCommand)] = &[
     ("activity", 8, |it| it.begin(activity())),
     ("timer", 4, |it| it.begin(timer())),
     ("child", 4, |it| it.child()),
-    ("Nexus operation", 3, |it| it.begin(super::operations::operation(it.offspring()?))),
+    ("Nexus operation", 3, |it| it.begin(super::operations::operation(it.next_generation()?))),
     ("cancel a Nexus operation", 1, |it| it.cancel_operation()),
     ("signal another workflow", 3, |it| it.signal()),
     ("cancel another workflow", 2, |it| it.cancel_workflow()),
@@ -56,20 +56,20 @@ const STEPS: &[(&str, usize, Step)] = &[
 pub fn decide<'a>(task: &PollWorkflowTaskQueueResponse, history: &'a [HistoryEvent]) -> Decision<'a> {
     let depth =
         task.workflow_type.as_ref().and_then(|kind| kind.name.parse().ok()).expect("types are numbers");
-    let (commands, messages) = Default::default();
     let mut decision = Decision {
         depth,
         awaited: ledger::awaited(history),
         previous_started_id: task.previous_started_event_id,
         has_begun: false,
-        commands,
-        messages,
+        commands: Vec::new(),
+        messages: Vec::new(),
     };
     let count = |kind| history.iter().filter(|event| event.event_type() == kind).count();
     let is_busy = count(EventType::WorkflowTaskCompleted) < BUSY_TASKS;
     decision.handle_updates(task, history);
-    for _ in 0..if is_busy { pick([0, 0, 1, 1, 2, 4]) } else { 0 } {
-        if let Some(command) = dice::choose("Commands", STEPS).and_then(|step| step(&mut decision)) {
+    let new_commands = if is_busy { pick([0, 0, 1, 1, 2, 4]) } else { 0 };
+    for _ in 0..new_commands {
+        if let Some(command) = dice::choose("Commands", STEPS).and_then(|make| make(&mut decision)) {
             decision.push(command);
         }
     }
@@ -115,14 +115,15 @@ impl Decision<'_> {
         Some(command)
     }
 
-    fn offspring(&self) -> Option<WorkflowType> {
+    /// The type of a child or a next run, if the workflow may have one.
+    fn next_generation(&self) -> Option<WorkflowType> {
         Some(self.depth.checked_sub(1)?.to_string().into())
     }
 
-    /// It takes its parent's fairness key, and so its permit. Ids that clients use too make some fail to start.
+    /// The child takes its parent's fairness key, and so its permit. Ids that clients use too make some fail to start.
     fn child(&mut self) -> Option<CommandKind> {
         self.begin(CommandKind::from(message!(StartChildWorkflowExecutionCommandAttributes {
-            workflow_type: Some(self.offspring()?),
+            workflow_type: Some(self.next_generation()?),
             workflow_id: if uses("child among the clients' ids", 0.3) { workflow_id() } else { tag("child") },
             parent_close_policy: fastrand::i32(1..=3),
             workflow_task_timeout: span(1000..4000),
@@ -130,7 +131,7 @@ impl Decision<'_> {
         })))
     }
 
-    /// A child, if there is one, as often as not.
+    /// The workflow id to signal or cancel. Half the time that is a child's, if there is a child.
     fn target(&self) -> String {
         let children = self.awaited.values().filter_map(|event| match event.attributes.as_ref()? {
             EventKind::StartChildWorkflowExecutionInitiatedEventAttributes(child) => Some(&child.workflow_id),
@@ -169,7 +170,7 @@ impl Decision<'_> {
         }
     }
 
-    /// Only a new one, since none may be cancelled twice.
+    /// Cancels only an operation that is new to this task, since none may be cancelled twice.
     fn cancel_operation(&mut self) -> Option<CommandKind> {
         let mut new = self.awaited.range(self.previous_started_id..);
         let (&scheduled_event_id, _) =
@@ -179,7 +180,7 @@ impl Decision<'_> {
     }
 
     fn close(&mut self) {
-        let command = match self.offspring() {
+        let command = match self.next_generation() {
             workflow_type @ Some(_) if uses("continue as new", 0.4) => {
                 message!(ContinueAsNewWorkflowExecutionCommandAttributes { workflow_type }).into()
             }
@@ -214,24 +215,25 @@ impl Decision<'_> {
         }
         for id in unjudged {
             if id.starts_with("bad") {
-                self.tell(&id, pack(&message!(update::Rejection { failure: failure("refused") })));
+                self.add_message(&id, pack(&message!(update::Rejection { failure: failure("refused") })));
             } else {
-                self.command_to_tell(&id, pack(&update::Acceptance::default()));
+                self.add_message_with_command(&id, pack(&update::Acceptance::default()));
                 open.insert(id);
             }
         }
         for id in open.into_iter().filter(|_| chance(0.7)) {
             let value = payloads(&tag("outcome")).map(outcome::Value::Success);
             let meta = Some(message!(update::Meta { update_id: id.clone() }));
-            self.command_to_tell(
+            self.add_message_with_command(
                 &id,
                 pack(&update::Response { meta, outcome: Some(update::Outcome { value }) }),
             );
         }
     }
 
-    fn tell(&mut self, update_id: &str, body: Any) -> String {
-        let (id, protocol_instance_id) = (tag("message"), update_id.to_owned());
+    fn add_message(&mut self, update_id: &str, body: Any) -> String {
+        let id = tag("message");
+        let protocol_instance_id = update_id.to_owned();
         self.messages.push(message!(ProtocolMessage {
             id: id.clone(),
             protocol_instance_id,
@@ -240,13 +242,13 @@ impl Decision<'_> {
         id
     }
 
-    fn command_to_tell(&mut self, update_id: &str, body: Any) {
-        let message_id = self.tell(update_id, body);
+    fn add_message_with_command(&mut self, update_id: &str, body: Any) {
+        let message_id = self.add_message(update_id, body);
         self.push(ProtocolMessageCommandAttributes { message_id }.into());
     }
 }
 
-/// One that the server must refuse, with all that came with it.
+/// A command that the server must refuse, with all that came with it.
 pub fn bad_command() -> Command {
     let attributes = pick([
         Some(CancelTimerCommandAttributes { timer_id: "unknown".to_owned() }.into()),

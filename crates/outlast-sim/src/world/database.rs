@@ -27,17 +27,17 @@ const LEASE: Faults = ["lease call stalls", "lease call fails", "lease call land
 const READ: Faults = ["read stalls", "read fails", "read fails"];
 const RESERVED_ROW_IDS: i64 = 10_000;
 
-/// With its version.
+/// The shard map's version, and its bytes.
 type ShardMap = (i64, Vec<u8>);
 
 thread_local! {
-    /// When each ends, in true time.
+    /// When each lease ends, in true time.
     static LEASES: RefCell<BTreeMap<NodeId, Duration>> = RefCell::default();
     static SHARD_MAP: RefCell<ShardMap> = RefCell::default();
     /// For a scripted case: the next request with this kind of stall has a long one.
     pub static NEXT_STALL: Cell<&'static str> = const { Cell::new("") };
     /// The second site's tables, leases and shard map.
-    static ELSEWHERE: RefCell<(Tables, BTreeMap<NodeId, Duration>, ShardMap)> = RefCell::default();
+    static SECOND_SITE: RefCell<(Tables, BTreeMap<NodeId, Duration>, ShardMap)> = RefCell::default();
     static NEXT_ROW_ID: Cell<i64> = const { Cell::new(1) };
     /// How often a replica has taken over.
     pub static FAILOVERS: Cell<u32> = const { Cell::new(0) };
@@ -69,17 +69,17 @@ impl Replica {
         }
     }
 
-    /// With `keeps_identity`, it stands for the same server on a snapshot of its disk.
+    /// With `keeps_identity`, the replica stands for the same server on a snapshot of its disk.
     pub async fn take_over(self, keeps_identity: bool) {
         note!("FAULT: the database dies");
         IS_DOWN.set(true);
-        // A node that has lost shards or keys, but no commit, relies on its lease running out meanwhile.
-        let may_be_quick =
-            (SHARD_MAP.with_borrow(|it| it.0), NEXT_ROW_ID.get()) == (self.shard_map.0, self.next_row_id);
+        // A node that has lost shards or row ids, but no commit, relies on its lease running out meanwhile.
+        let has_same_shard_map = SHARD_MAP.with_borrow(|(version, _)| *version) == self.shard_map.0;
+        let may_be_quick = has_same_shard_map && NEXT_ROW_ID.get() == self.next_row_id;
         dice::wait(if may_be_quick { 0..pick([10, 8000]) } else { 5000..8000 }).await;
         note!("promotes the replica");
-        journal::pass("Rollback", "commits are lost", AHEAD.with_borrow(|it| !it.is_empty()));
-        journal::pass("Rollback", "changes of slots or keys are lost", !may_be_quick);
+        journal::record_path("Rollback", "commits are lost", AHEAD.with_borrow(|it| !it.is_empty()));
+        journal::record_path("Rollback", "changes of slots or keys are lost", !may_be_quick);
         LOST.with_borrow_mut(|lost| lost.extend(AHEAD.take()));
         TABLES.set(self.tables);
         LEASES.set(self.leases);
@@ -98,19 +98,21 @@ fn has_lost_commits(lease: NodeId) -> bool {
 /// Does `work` with that site's database in the place of the first's.
 pub fn at<T>(site: usize, work: impl FnOnce() -> T) -> T {
     let swap = || {
-        let (tables, leases, shard_map) = ELSEWHERE.take();
-        ELSEWHERE.set((TABLES.replace(tables), LEASES.replace(leases), SHARD_MAP.replace(shard_map)));
+        let (tables, leases, shard_map) = SECOND_SITE.take();
+        SECOND_SITE.set((TABLES.replace(tables), LEASES.replace(leases), SHARD_MAP.replace(shard_map)));
     };
     if site == 0 {
         return work();
     }
     swap();
-    (work(), swap()).0
+    let result = work();
+    swap();
+    result
 }
 
 pub struct Connection {
     site: usize,
-    /// Left out, it answers at once and never fails.
+    /// A connection that is from no host answers at once, and never fails.
     from: Option<Host>,
     is_shared: bool,
     lease: AtomicI64,
@@ -141,7 +143,8 @@ impl Connection {
         let site = self.site;
         let work = move || at(site, work);
         let Some(host) = self.from else { return Ok(work()) };
-        let ([stalls, fails, is_unacknowledged], (reply, answer)) = (faults, oneshot::channel());
+        let [stalls, fails, is_unacknowledged] = faults;
+        let (reply, answer) = oneshot::channel();
         let stall = move || async move {
             if NEXT_STALL.get() == stalls {
                 NEXT_STALL.take();
@@ -158,7 +161,9 @@ impl Connection {
                 let value = work();
                 stall().await;
                 if network::cross(Host::Database, host).await && !strikes(is_unacknowledged, 0.02) {
-                    return drop(reply.send(value));
+                    // The sender may have gone.
+                    _ = reply.send(value);
+                    return;
                 }
             }
             network::notice_loss().await;
@@ -173,7 +178,7 @@ impl Connection {
 
 fn commit(lease: NodeId, group: &[Write]) -> Vec<Result<()>> {
     let is_fenced = !LEASES.with_borrow(|leases| leases.contains_key(&lease)) || has_lost_commits(lease);
-    journal::pass("Faults", "commit is fenced off", is_fenced);
+    journal::record_path("Faults", "commit is fenced off", is_fenced);
     let mut failed_streams = BTreeSet::new();
     let write = |write: &Write| {
         let is_stale =
@@ -198,7 +203,8 @@ fn commit(lease: NodeId, group: &[Write]) -> Vec<Result<()>> {
 impl Store for Connection {
     async fn commit(&self, group: Vec<Write>) -> Vec<Result<()>> {
         crate::sites::handover::delay(self.site, &group).await;
-        let (lease, count) = (self.lease.load(Relaxed), group.len());
+        let lease = self.lease.load(Relaxed);
+        let count = group.len();
         self.ask(COMMIT, move || commit(lease, &group)).await.unwrap_or_else(|error| vec![Err(error); count])
     }
 
@@ -246,7 +252,7 @@ impl Store for Connection {
 
     async fn replication_tasks(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<ReplicationTask>> {
         self.read(move |tables| {
-            let own = tables.replication_tasks.iter().filter(|(id, _)| id.0 == namespace);
+            let own = tables.replication_tasks.iter().filter(|((key, ..), _)| *key == namespace);
             own.take(limit).map(|(_, entry)| entry.clone()).collect()
         })
         .await
@@ -258,9 +264,9 @@ impl Store for Connection {
         entries: Vec<ReplicationTask>,
     ) -> Result<()> {
         let forget = move |tables: &mut Tables| {
-            entries.iter().for_each(|it| {
-                _ = tables.replication_tasks.remove(&(namespace, it.at, it.row_id, it.version))
-            });
+            for entry in &entries {
+                tables.replication_tasks.remove(&(namespace, entry.at, entry.row_id, entry.version));
+            }
         };
         self.ask(COMMIT, move || TABLES.with_borrow_mut(forget)).await
     }
@@ -277,12 +283,17 @@ impl Store for Connection {
         .await
     }
 
-    /// A file gives out again the keys of its newest entities, if they have been deleted.
+    /// A file gives out again the row ids of its newest entities, if they have been deleted.
     async fn reserve_row_ids(&self) -> Result<Range<i64>> {
         let is_shared = self.is_shared;
-        self.read(move |tables| match is_shared {
-            true => NEXT_ROW_ID.replace(NEXT_ROW_ID.get() + RESERVED_ROW_IDS)..NEXT_ROW_ID.get(),
-            false => tables.entities.keys().next_back().map_or(1, |row_id| row_id.0 + 1)..i64::MAX,
+        self.read(move |tables| {
+            if is_shared {
+                let first = NEXT_ROW_ID.get();
+                NEXT_ROW_ID.set(first + RESERVED_ROW_IDS);
+                first..first + RESERVED_ROW_IDS
+            } else {
+                tables.entities.keys().next_back().map_or(1, |row_id| row_id.0 + 1)..i64::MAX
+            }
         })
         .await
     }
@@ -349,7 +360,7 @@ impl Leases for Connection {
             let is_gone = !only_if_lapsed || leases.get(&node).is_none_or(|end| *end <= clock::elapsed());
             if is_gone && leases.remove(&node).is_some() {
                 note!("revokes the lease {node:x}");
-                journal::pass("Faults", "node is taken for dead", only_if_lapsed);
+                journal::record_path("Faults", "node is taken for dead", only_if_lapsed);
             }
             is_gone
         };
@@ -357,7 +368,7 @@ impl Leases for Connection {
     }
 
     async fn swap_shard_map(&self, version: i64, shard_map: Vec<u8>) -> Result<bool> {
-        let swap = move |stored: &mut (i64, Vec<u8>)| {
+        let swap = move |stored: &mut ShardMap| {
             let is_current = stored.0 == version;
             if is_current {
                 note!("stores roster {} {}", version + 1, checksum(&shard_map));

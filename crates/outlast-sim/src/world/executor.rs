@@ -18,20 +18,25 @@ use tokio::sync::oneshot;
 
 use crate::journal::{self, ensure};
 
-/// No seed needs this many, unless some task spins.
+/// No seed needs this many polls, unless some task spins.
 const POLLS_MAX: usize = 3_000_000;
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Process(usize);
 
 #[derive(Default)]
-struct Life {
+struct ProcessState {
     name: String,
     is_dead: bool,
-    /// Set while it is frozen: the tasks that have become ready.
-    held: Option<Vec<usize>>,
-    /// It freezes after this many more polls, and says so.
-    fuse: Option<(usize, oneshot::Sender<()>)>,
+    /// Set while the process is frozen: the tasks that have become ready.
+    frozen_tasks: Option<Vec<usize>>,
+    countdown: Option<Countdown>,
+}
+
+/// Freezes a process after some more polls, and says so.
+struct Countdown {
+    polls_left: usize,
+    has_frozen: oneshot::Sender<()>,
 }
 
 struct Task {
@@ -42,7 +47,7 @@ struct Task {
 
 #[derive(Default)]
 struct Executor {
-    lives: Vec<Life>,
+    processes: Vec<ProcessState>,
     tasks: Vec<Option<Task>>,
     running: Process,
     ready: Arc<Mutex<Ready>>,
@@ -55,13 +60,18 @@ struct Ready {
     executor: Option<Waker>,
 }
 
-struct Bell(usize, Arc<Mutex<Ready>>);
+struct TaskWaker {
+    task_id: usize,
+    ready: Arc<Mutex<Ready>>,
+}
 
-impl Wake for Bell {
+impl Wake for TaskWaker {
     fn wake(self: Arc<Self>) {
-        let mut ready = self.1.lock();
-        ready.tasks.insert(self.0);
-        ready.executor.take().into_iter().for_each(Waker::wake);
+        let mut ready = self.ready.lock();
+        ready.tasks.insert(self.task_id);
+        if let Some(executor) = ready.executor.take() {
+            executor.wake();
+        }
     }
 }
 
@@ -70,13 +80,13 @@ thread_local! {
 }
 
 impl Process {
-    /// The first, which is never frozen or killed.
+    /// The first process, which is never frozen or killed.
     pub const WORLD: Process = Process(0);
 
     pub fn new(name: String) -> Self {
         EXECUTOR.with_borrow_mut(|executor| {
-            executor.lives.push(Life { name, ..Life::default() });
-            Self(executor.lives.len() - 1)
+            executor.processes.push(ProcessState { name, ..ProcessState::default() });
+            Self(executor.processes.len() - 1)
         })
     }
 
@@ -84,45 +94,54 @@ impl Process {
         EXECUTOR.with_borrow(|executor| executor.running)
     }
 
-    fn life<T>(self, edit: impl FnOnce(&mut Life) -> T) -> T {
-        EXECUTOR.with_borrow_mut(|executor| edit(&mut executor.lives[self.0]))
+    fn state<T>(self, edit: impl FnOnce(&mut ProcessState) -> T) -> T {
+        EXECUTOR.with_borrow_mut(|executor| edit(&mut executor.processes[self.0]))
     }
 
     pub fn name(self) -> String {
-        self.life(|life| life.name.clone())
+        self.state(|state| state.name.clone())
     }
 
     pub fn is_dead(self) -> bool {
-        self.life(|life| life.is_dead)
+        self.state(|state| state.is_dead)
     }
 
     pub fn spawn(self, work: impl Future<Output = ()> + 'static) {
         EXECUTOR.with_borrow_mut(|executor| {
-            let waker = Waker::from(Arc::new(Bell(executor.tasks.len(), executor.ready.clone())));
+            let waker = TaskWaker { task_id: executor.tasks.len(), ready: executor.ready.clone() };
+            let waker = Waker::from(Arc::new(waker));
             waker.wake_by_ref();
             executor.tasks.push(Some(Task { process: self, work: work.boxed_local(), waker }));
         });
     }
 
-    /// Returns when it has done this many more polls and frozen. If it is idle, it freezes sooner.
+    /// Returns when the process has done this many more polls and frozen. If it is idle, it freezes sooner.
     pub async fn freeze_after(self, polls: usize) {
-        let (burnt, has_burnt) = oneshot::channel();
-        self.life(|life| life.fuse = Some((polls, burnt)));
-        _ = tokio::time::timeout(Duration::from_secs(1), has_burnt).await;
-        self.life(|life| (life.fuse.take(), life.held.get_or_insert_default().len()));
+        let (has_frozen, freezing) = oneshot::channel();
+        self.state(|state| state.countdown = Some(Countdown { polls_left: polls, has_frozen }));
+        _ = tokio::time::timeout(Duration::from_secs(1), freezing).await;
+        self.state(|state| {
+            state.countdown = None;
+            state.frozen_tasks.get_or_insert_default();
+        });
     }
 
     pub fn thaw(self) {
-        let held = self.life(|life| life.held.take()).unwrap_or_default();
-        EXECUTOR.with_borrow(|executor| executor.ready.lock().tasks.extend(held));
+        let frozen_tasks = self.state(|state| state.frozen_tasks.take()).unwrap_or_default();
+        EXECUTOR.with_borrow(|executor| executor.ready.lock().tasks.extend(frozen_tasks));
     }
 
-    /// None of its tasks is polled again. What their destructors spawn is not either.
+    /// No task of the process is polled again, nor is any that their destructors spawn.
     pub fn kill(self) {
-        self.life(|life| (life.is_dead, life.held) = (true, None));
+        self.state(|state| {
+            state.is_dead = true;
+            state.frozen_tasks = None;
+        });
         EXECUTOR.with_borrow(|executor| {
-            let own = executor.tasks.iter().flatten().filter(|task| task.process == self);
-            own.for_each(|task| task.waker.wake_by_ref());
+            // A dead process's task is dropped in place of its next poll.
+            for task in executor.tasks.iter().flatten().filter(|task| task.process == self) {
+                task.waker.wake_by_ref();
+            }
         });
     }
 }
@@ -130,7 +149,8 @@ impl Process {
 /// Returns when `main` does, or at a violation.
 pub async fn run(main: impl Future<Output = ()> + 'static) {
     Process::new("world".to_owned()).spawn(main);
-    let (ready, mut polls) = (EXECUTOR.with_borrow(|executor| executor.ready.clone()), 0);
+    let ready = EXECUTOR.with_borrow(|executor| executor.ready.clone());
+    let mut polls = 0;
     let tokio = tokio::runtime::Handle::current().metrics();
     let polling = poll_fn(|cx| {
         while !journal::is_over() && EXECUTOR.with_borrow(|executor| executor.tasks[0].is_some()) {
@@ -152,20 +172,25 @@ pub async fn run(main: impl Future<Output = ()> + 'static) {
 }
 
 fn poll(id: usize) {
-    let taken = EXECUTOR.with_borrow_mut(|Executor { lives, tasks, running, .. }| {
+    let taken = EXECUTOR.with_borrow_mut(|Executor { processes, tasks, running, .. }| {
         *running = tasks[id].as_ref()?.process;
-        let life = &mut lives[running.0];
-        if let Some(held) = &mut life.held {
-            held.push(id);
+        let state = &mut processes[running.0];
+        if let Some(frozen_tasks) = &mut state.frozen_tasks {
+            frozen_tasks.push(id);
             return None;
-        } else if let Some((_, burnt)) = life.fuse.take_if(|(polls, _)| *polls == 0) {
-            life.held = Some(Vec::new());
-            _ = burnt.send(());
         }
-        life.fuse.iter_mut().for_each(|(polls, _)| *polls -= 1);
-        Some((tasks[id].take()?, life.is_dead))
+        if let Some(countdown) = state.countdown.take_if(|countdown| countdown.polls_left == 0) {
+            state.frozen_tasks = Some(Vec::new());
+            _ = countdown.has_frozen.send(());
+        } else if let Some(countdown) = &mut state.countdown {
+            countdown.polls_left -= 1;
+        }
+        Some((tasks[id].take()?, state.is_dead))
     });
-    let Some((mut task, false)) = taken else { return };
+    let Some((mut task, is_dead)) = taken else { return };
+    if is_dead {
+        return;
+    }
     let poll = AssertUnwindSafe(|| task.work.poll_unpin(&mut Context::from_waker(&task.waker)));
     if let Ok(Poll::Pending) = catch_unwind(poll) {
         EXECUTOR.with_borrow_mut(|executor| executor.tasks[id] = Some(task));
@@ -174,5 +199,11 @@ fn poll(id: usize) {
 
 /// Drops every task, while their destructors can still find the clock and the executor.
 pub fn clear() {
-    while !EXECUTOR.with_borrow_mut(|executor| std::mem::take(&mut executor.tasks)).is_empty() {}
+    // A destructor may spawn more tasks.
+    loop {
+        let tasks = EXECUTOR.with_borrow_mut(|executor| std::mem::take(&mut executor.tasks));
+        if tasks.is_empty() {
+            return;
+        }
+    }
 }

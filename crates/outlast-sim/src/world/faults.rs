@@ -17,8 +17,11 @@ enum Fault {
     Pause,
     Restart,
     ClockJump,
+    /// One host is cut off from all others.
     Isolation,
-    Exile,
+    /// One host is cut off from all but the clients and workers.
+    PartialIsolation,
+    /// Two hosts are cut off from each other.
     Cut,
 }
 
@@ -32,17 +35,18 @@ const OF_WORKERS: &[(&str, usize, Fault)] =
     &[("worker crashes", 1, Fault::Crash), ("worker stalls", 1, Fault::Pause)];
 const OF_NETWORK: &[(&str, usize, Fault)] = &[
     ("host is isolated", 1, Fault::Isolation),
-    ("node is reached by clients alone", 2, Fault::Exile),
+    ("node is reached by clients alone", 2, Fault::PartialIsolation),
     ("link is cut", 2, Fault::Cut),
 ];
 
 /// Returns when the last fault is over, and all that was down has been started again.
 pub async fn storm(length: Duration, workers: Vec<Process>) {
-    let (until, gap_ms) = (clock::elapsed() + length, pick([1500, 5000, 12_000]));
+    let until = clock::elapsed() + length;
+    let gap_ms = pick([1500, 5000, 12_000]);
     let next = |faults| async move {
         let gap = dice::millis(0..gap_ms).min(until.saturating_sub(clock::elapsed()));
         tokio::time::sleep(gap).await;
-        (clock::elapsed() < until).then(|| dice::choose("Faults", faults))?
+        if clock::elapsed() < until { dice::choose("Faults", faults) } else { None }
     };
     let nodes = (0..nodes::count()).map(|node| async move {
         while let Some(fault) = next(OF_NODES).await {
@@ -69,7 +73,7 @@ pub async fn storm(length: Duration, workers: Vec<Process>) {
     join3(join_all(nodes), join_all(workers), join(network, calm)).await;
 }
 
-/// Shorter than a lease, or longer.
+/// Waits out a fault, which may be shorter than a lease or longer.
 async fn outage() {
     dice::wait(0..pick([100, 2000, 9000])).await;
 }
@@ -107,14 +111,18 @@ async fn harm_node(node: usize, fault: Fault) {
 
 async fn partition(fault: Fault) {
     let mut hosts: Vec<_> = (0..nodes::count()).map(Host::Node).chain([Host::Outside]).collect();
-    hosts.extend(nodes::share_a_database().then_some(Host::Database));
+    if nodes::share_a_database() {
+        hosts.push(Host::Database);
+    }
     fastrand::shuffle(&mut hosts);
     match fault {
         Fault::Cut => hosts.truncate(2),
-        Fault::Exile => hosts.retain(|host| *host != Host::Outside),
+        Fault::PartialIsolation => hosts.retain(|host| *host != Host::Outside),
         _ => {}
     }
-    let (victim, others, is_one_way) = (hosts[0], &hosts[1..], chance(0.3));
+    let victim = hosts[0];
+    let others = &hosts[1..];
+    let is_one_way = chance(0.3);
     let pairs = others.iter().flat_map(|&other| [(victim, other), (other, victim)]);
     CUTS.set(pairs.step_by(if is_one_way { 2 } else { 1 }).collect());
     CUTS.with_borrow(|cuts| note!("FAULT: cuts {cuts:?}"));

@@ -27,7 +27,8 @@ thread_local! {
 
 /// Returns whether a message arrives. At a cut it is sent again for a while, as TCP would.
 pub async fn cross(from: Host, to: Host) -> bool {
-    dice::wait(0..if dice::is_on("uneven latency") { pick([2, 2, 10, 40]) } else { 3 }).await;
+    let latency_ms_max = if dice::is_on("uneven latency") { pick([2, 2, 10, 40]) } else { 3 };
+    dice::wait(0..latency_ms_max).await;
     for _ in 0..4 {
         if !CUTS.with_borrow(|cuts| cuts.contains(&(from, to))) {
             return true;
@@ -37,6 +38,7 @@ pub async fn cross(from: Host, to: Host) -> bool {
     false
 }
 
+/// As [`cross`], for a message that may also be late or lost.
 async fn travel(from: Host, to: Host) -> bool {
     if strikes("message is late", 0.02) {
         dice::wait(0..pick([100, 1000, 8000])).await;
@@ -58,7 +60,8 @@ pub fn exchange<T: 'static>(
     to: Host,
     serve: impl Fn() -> Serving<T> + 'static,
 ) -> oneshot::Receiver<Result<T, LinkError>> {
-    let (serve, (mut caller, answer)) = (Rc::new(serve), oneshot::channel());
+    let serve = Rc::new(serve);
+    let (mut caller, answer) = oneshot::channel();
     if strikes("message is duplicated", 0.02) {
         let serve = serve.clone();
         Process::WORLD.spawn(async move {
@@ -83,7 +86,9 @@ async fn carry<T: 'static>(
     abandoned: impl Future,
 ) -> Result<T, LinkError> {
     let broken = || LinkError::Unanswered("the connection broke".to_owned());
-    travel(from, to).await.then_some(()).ok_or_else(broken)?;
+    if !travel(from, to).await {
+        return Err(broken());
+    }
     let (process, work) =
         serve().ok_or_else(|| LinkError::NotSent("the connection was refused".to_owned()))?;
     let (mut done, result) = oneshot::channel();

@@ -49,10 +49,11 @@ struct Node {
     roles: &'static [Role],
     process: Process,
     frontend: Option<Arc<Frontend>>,
-    /// It has started, and takes calls from clients. Other nodes can call it sooner.
+    /// The node has started, and takes calls from clients. Other nodes can call it sooner.
     is_listening: bool,
-    /// The calls in flight. Closed, it takes no more.
+    /// The calls in flight from clients. Once the tracker is closed, the node takes no more.
     clients: TaskTracker,
+    /// The same for calls from other nodes.
     peers: TaskTracker,
 }
 
@@ -60,7 +61,7 @@ struct Node {
 struct Deployment {
     nodes: Vec<Node>,
     options: Options,
-    /// Of a lease. A file has none.
+    /// The term of a lease. A file has none.
     term: Option<Duration>,
     /// Two clusters start with no namespace, so that a standby may lack the one that it is sent.
     makes_default: bool,
@@ -72,12 +73,15 @@ thread_local! {
     static DEPLOYMENT: RefCell<Deployment> = RefCell::default();
 }
 
-/// One life of one node.
-struct Machine(Host, Process);
+/// The computer that a node runs on, from one start until a crash or stop: its clock, tasks and network.
+struct Machine {
+    host: Host,
+    process: Process,
+}
 
 impl World for Machine {
     fn now(&self) -> Time {
-        clock::read(self.0)
+        clock::read(self.host)
     }
 
     fn entropy(&self) -> u128 {
@@ -85,7 +89,7 @@ impl World for Machine {
     }
 
     fn spawn(&self, work: BoxFuture<'static, ()>) {
-        self.1.spawn(work);
+        self.process.spawn(work);
     }
 }
 
@@ -94,10 +98,10 @@ impl Link for Machine {
     async fn send(&self, address: &str, request: Bytes) -> Result<Bytes, LinkError> {
         let to = address.parse().expect("addresses are numbers");
         note!("sends node-{to} {}{}", journal::checksum(&request), journal::words(&request));
-        let answer = network::exchange(self.0, Host::Node(to), move || {
+        let answer = network::exchange(self.host, Host::Node(to), move || {
             let Node { process, frontend, peers, .. } = node(to);
-            let (frontend, request) =
-                (frontend.filter(|_| !peers.is_closed() && !process.is_dead())?, request.clone());
+            let frontend = frontend.filter(|_| !peers.is_closed() && !process.is_dead())?;
+            let request = request.clone();
             let answer = async move { frontend.engine().node.cluster.answer(request).await };
             Some((process, peers.track_future(answer).boxed_local()))
         });
@@ -123,16 +127,16 @@ impl replication::Link for Machine {
         headers: Vec<(&'static str, String)>,
         body: Bytes,
     ) -> Result<Bytes> {
-        let (site, broken) = (address.parse().expect("addresses are numbers"), || {
-            Error::Unavailable("the link is broken".into())
-        });
+        let site = address.parse().expect("addresses are numbers");
+        let broken = || Error::Unavailable("the link is broken".into());
         if network::SEVERED.get()[site] {
-            return network::notice_loss().map(|()| Err(broken())).await;
+            network::notice_loss().await;
+            return Err(broken());
         }
         let headers = headers
             .into_iter()
             .map(|(name, value)| (HeaderName::from_static(name), value.parse().expect("it is ASCII")));
-        match send(self.0, Some(site), path.to_owned(), headers.collect(), body).await {
+        match send(self.host, Some(site), path.to_owned(), headers.collect(), body).await {
             Ok(answer) if !network::SEVERED.get()[site] => {
                 answer.map_err(|status| outlast_frontend::to_error(&status))
             }
@@ -192,7 +196,7 @@ pub async fn set_up_on_a_database() {
 }
 
 async fn set_up_as((shape, roles): (&'static str, &[&'static [Role]]), sites: usize) {
-    journal::pass("Shapes", shape, true);
+    journal::record_path("Shapes", shape, true);
     let term = (shape != ON_A_FILE).then(|| Duration::from_secs(pick([2, 5])));
     note!("sets up {shape}: {roles:?}, with leases of {term:?}");
     let nodes = (0..sites)
@@ -216,16 +220,15 @@ async fn set_up_as((shape, roles): (&'static str, &[&'static [Role]]), sites: us
 }
 
 pub fn start(index: usize) {
-    let (process, Node { site, roles, .. }) = (Process::new(format!("node-{index}")), node(index));
-    let (options, term, _remains) =
-        DEPLOYMENT.with_borrow_mut(|Deployment { nodes, options, term, .. }| {
-            (
-                options.clone(),
-                *term,
-                std::mem::replace(&mut nodes[index], Node { site, roles, process, ..Node::default() }),
-            )
-        });
-    let (host, machine) = (Host::Node(index), Arc::new(Machine(Host::Node(index), process)));
+    let process = Process::new(format!("node-{index}"));
+    let Node { site, roles, .. } = node(index);
+    // The node's last life is dropped outside the borrow, so that its destructors may use the deployment.
+    let _last_life = DEPLOYMENT.with_borrow_mut(|deployment| {
+        std::mem::replace(&mut deployment.nodes[index], Node { site, roles, process, ..Node::default() })
+    });
+    let (options, term) = DEPLOYMENT.with_borrow(|deployment| (deployment.options.clone(), deployment.term));
+    let host = Host::Node(index);
+    let machine = Arc::new(Machine { host, process });
     let store = Arc::new(if term.is_some() {
         Connection::to_database(site, host)
     } else {
@@ -234,7 +237,9 @@ pub fn start(index: usize) {
     process.spawn(async move {
         let engine = loop {
             let cluster = term.map_or_else(Cluster::alone, |term| {
-                let (store, link, address) = (store.clone(), machine.clone(), index.to_string());
+                let store = store.clone();
+                let link = machine.clone();
+                let address = index.to_string();
                 let clock = Box::new(move || clock::read(host));
                 Cluster::of(Membership { store, link, address, roles: roles.to_vec(), term, clock })
             });
@@ -264,10 +269,11 @@ pub fn start(index: usize) {
     });
 }
 
-/// As a worker that was started with the cluster. It would give up if its namespace were not found.
+/// Polls like a worker that was started with the cluster, which would give up if its namespace were not found.
 async fn poll_at_once(frontend: &Arc<Frontend>) {
     let request = request!(PollActivityTaskQueueRequest { task_queue: queue(&dice::tag("early")) });
-    let (path, headers) = (path::<PollActivityTaskQueueRequest>(), with_timeout(Duration::from_millis(100)));
+    let path = path::<PollActivityTaskQueueRequest>();
+    let headers = with_timeout(Duration::from_millis(100));
     let answer = frontend.call(&path, &headers, request.encode_to_vec().into()).await;
     ensure!(
         !answer.as_ref().is_err_and(|status| status.code() == Code::NotFound),
@@ -281,7 +287,7 @@ fn with_timeout(timeout: Duration) -> HeaderMap {
     headers
 }
 
-/// As on SIGTERM.
+/// Stops a node as SIGTERM does.
 pub async fn stop(index: usize) {
     let Node { process, frontend, clients, peers, .. } = node(index);
     let (alive, has_ended) = tokio::sync::oneshot::channel::<()>();
@@ -301,7 +307,7 @@ pub async fn stop(index: usize) {
     process.kill();
 }
 
-/// A call of the API, to any node that serves clients. With no `site`, that may be of either.
+/// A call of the API, to any node that serves clients. With no `site`, the node may be of either cluster.
 pub async fn call(
     site: Option<usize>,
     path: String,

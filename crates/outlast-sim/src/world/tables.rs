@@ -32,12 +32,13 @@ pub struct Tables {
     pub backlog: BTreeMap<Place, TaskRef>,
     pub permits: BTreeMap<(QueueId, String), u64>,
     pub replication_tasks: BTreeMap<(NamespaceKey, Time, i64, i64), ReplicationTask>,
-    /// It is one of two, which have checks of their own.
+    /// Set if the store is one of two clusters', which have checks of their own.
     pub site: Option<usize>,
-    /// It may lose its last commits, which the ledger cannot follow.
+    /// The store may lose its last commits, which the ledger cannot follow.
     pub may_go_back: bool,
 }
 
+/// The key of a backlog row, in the order in which a store reads the rows.
 type Place = (QueueId, i32, FairnessQueue, Time, RowId, i64);
 
 fn place(task: &Task, owner: RowId) -> Place {
@@ -51,7 +52,9 @@ thread_local! {
 impl Tables {
     /// A real store refuses a write that does not fit. Here that is a violation: no owner sends one.
     pub fn write(&mut self, write: &Write) {
-        write.edits.iter().for_each(|edit| self.edit(&write.entity_id, edit));
+        for edit in &write.edits {
+            self.edit(&write.entity_id, edit);
+        }
         match self.site {
             Some(site) => sites::check_write(site, self, write),
             None if self.may_go_back => {}
@@ -59,7 +62,7 @@ impl Tables {
         }
     }
 
-    /// Whether a real store would take it.
+    /// Whether a real store would take the write.
     pub fn fits(&self, Write { entity_id, edits, .. }: &Write) -> bool {
         let is_name_free = self.load(entity_id, &Selector::Current).is_none_or(|current| {
             edits.iter().any(|edit| edit.row_id == current.row_id && edit.disposition != Disposition::Keep)
@@ -73,10 +76,13 @@ impl Tables {
     fn edit(&mut self, entity_id: &EntityId, edit: &Edit) {
         let (row_id, name) = (edit.row_id, &entity_id.name);
         let aliases = self.aliases.entry(entity_id.clone()).or_default();
-        let entry = |it: &ReplicationTask| ((entity_id.namespace, it.at, it.row_id, it.version), it.clone());
-        self.replication_tasks.extend(edit.replication_task.as_deref().map(entry));
+        if let Some(task) = edit.replication_task.as_deref() {
+            self.replication_tasks
+                .insert((entity_id.namespace, task.at, task.row_id, task.version), task.clone());
+        }
         if edit.claims_name() {
-            ensure!(aliases.iter().all(|it| it.0 != Selector::Current), "{name} has two current machines");
+            let is_name_free = aliases.iter().all(|(selector, _)| *selector != Selector::Current);
+            ensure!(is_name_free, "{name} has two current machines");
             aliases.push((Selector::Current, row_id));
         }
         let entity = self.entities.entry(row_id).or_insert_with(|| {
@@ -85,18 +91,26 @@ impl Tables {
         });
         let (record, version) = (&mut entity.record, edit.version);
         ensure!(record.version == version, "{name} is written from version {version}, which is not stored");
-        (record.version, record.wake_at) = (version + 1, edit.wake_at.unwrap_or(record.wake_at));
+        record.version = version + 1;
+        if let Some(wake_at) = edit.wake_at {
+            record.wake_at = wake_at;
+        }
         if let Some(change) = &edit.change {
-            journal::pass("Features", "state in patches", matches!(change.state, State::Patch(_)));
+            journal::record_path("Features", "state in patches", matches!(change.state, State::Patch(_)));
             match &change.state {
-                State::Whole(state) => (record.state, record.patch_bytes) = (state.clone(), 0),
+                State::Whole(state) => {
+                    record.state = state.clone();
+                    record.patch_bytes = 0;
+                }
                 State::Patch(patch) => {
                     record.state.extend(patch);
                     record.patch_bytes += patch.len();
                 }
             }
             entity.history.extend(change.events.iter().cloned());
-            entity.visibility = change.visibility.clone().or(entity.visibility.take());
+            if let Some(visibility) = &change.visibility {
+                entity.visibility = Some(visibility.clone());
+            }
         }
         if self.site.is_none() && !self.may_go_back {
             commits::check_edit(entity_id, edit, &record.state);
@@ -117,7 +131,9 @@ impl Tables {
                 self.entities.remove(&row_id);
             }
         }
-        edit.change.iter().for_each(|change| self.edit_queues(row_id, name, change));
+        if let Some(change) = &edit.change {
+            self.edit_queues(row_id, name, change);
+        }
     }
 
     fn edit_queues(&mut self, owner: RowId, name: &str, change: &Change) {
@@ -132,21 +148,22 @@ impl Tables {
                 "{name} queues a task twice"
             );
         }
-        for (permits, step) in [(&change.acquired, 1), (&change.released, -1)] {
+        for (permits, difference) in [(&change.acquired, 1), (&change.released, -1)] {
             for (queue, scope) in
                 permits.iter().flat_map(|it| scopes(&it.key).map(|scope| (&it.queue, scope)))
             {
                 let taken = self.permits.entry((queue.clone(), scope.to_owned())).or_default();
-                *taken = taken.checked_add_signed(step).expect("a seat is taken before it is vacated");
+                *taken =
+                    taken.checked_add_signed(difference).expect("a permit is acquired before it is released");
             }
         }
         self.permits.retain(|_, taken| *taken > 0);
     }
 
-    pub fn load(&self, entity_id: &EntityId, alias: &Selector) -> Option<Record> {
-        let row_id = match alias {
+    pub fn load(&self, entity_id: &EntityId, selector: &Selector) -> Option<Record> {
+        let row_id = match selector {
             Selector::RowId(row_id) => row_id,
-            _ => &self.aliases.get(entity_id)?.iter().find(|(each, _)| each == alias)?.1,
+            _ => &self.aliases.get(entity_id)?.iter().find(|(each, _)| each == selector)?.1,
         };
         self.entities.get(row_id).filter(|entity| entity.entity_id == *entity_id).map(|it| it.record.clone())
     }
@@ -154,8 +171,16 @@ impl Tables {
     pub fn events(&self, row_id: RowId, ids: Range<i64>, bytes_max: usize) -> Vec<Events> {
         let history = self.entities.get(&row_id).into_iter().flat_map(|entity| &entity.history);
         let wanted = history.filter(|batch| batch.ids.end > ids.start && batch.ids.start < ids.end);
+        let mut batches = Vec::new();
         let mut bytes = 0;
-        wanted.take_while(|it| (bytes <= bytes_max, bytes += it.bytes.len()).0).cloned().collect()
+        for batch in wanted {
+            if bytes > bytes_max {
+                break;
+            }
+            bytes += batch.bytes.len();
+            batches.push(batch.clone());
+        }
+        batches
     }
 
     pub fn due_timers(&self, watched: &Watched, before: Time, limit: usize) -> Vec<DueTimer> {
@@ -166,7 +191,7 @@ impl Tables {
         let mut due_timers: Vec<_> = self.entities.values().filter_map(timer).collect();
         due_timers.sort_by_key(|timer| timer.at);
         due_timers.truncate(limit);
-        journal::pass("Features", "page of timers is full", due_timers.len() == limit);
+        journal::record_path("Features", "page of timers is full", due_timers.len() == limit);
         due_timers
     }
 
@@ -236,12 +261,14 @@ impl Tables {
 
     pub fn list(&self, search: &Search, after: Option<Cursor>) -> Page {
         let mut picker = Picker::new(search, after);
-        self.matches(search).for_each(|(row_id, visibility)| picker.offer(visibility.attributes(), row_id.0));
+        for (row_id, visibility) in self.matches(search) {
+            picker.offer(visibility.attributes(), row_id.0);
+        }
         let visibility_records = picker
             .row_ids()
             .into_iter()
             .map(|row_id| self.entities[&RowId(row_id)].visibility.clone().ok_or(()));
-        picker.into_page(None, visibility_records).expect("each match has a listing")
+        picker.into_page(None, visibility_records).expect("each match has a visibility record")
     }
 
     /// The workload asks for no groups.

@@ -18,7 +18,7 @@ const LABEL: &str = "type";
 /// In the order in which they are tried on a value that has no label.
 const TYPES: [Type; 7] = [Bool, Int, Double, Datetime, Keyword, KeywordList, Text];
 
-/// Those that a run takes on, or gives to a child.
+/// The search attributes that a run takes on, or gives to a child.
 pub fn in_event(event: &mut HistoryEvent) -> Option<&mut SearchAttributes> {
     match event.attributes.as_mut()? {
         EventKind::WorkflowExecutionStartedEventAttributes(a) => a.search_attributes.as_mut(),
@@ -56,7 +56,7 @@ impl End {
             };
             match kind {
                 Some(kind) if Value::parse(name, kind, payload).is_ok() => {
-                    // A worker looks a value up by the label that it gave it, so that one stays.
+                    // A worker looks a value up by the label that it gave it, so an existing label stays.
                     payload.metadata.entry(LABEL.to_owned()).or_insert_with(|| label(kind));
                 }
                 Some(kind) => problems

@@ -36,7 +36,9 @@ pub fn differences(
     source: &DescribeWorkflowExecutionResponse,
     rebuilt: &DescribeWorkflowExecutionResponse,
 ) -> Vec<String> {
-    let (source, mut rebuilt, mut found) = (facts(source), facts(rebuilt), Vec::new());
+    let source = facts(source);
+    let mut rebuilt = facts(rebuilt);
+    let mut found = Vec::new();
     for (name, theirs) in source.given.into_iter().chain(source.optional) {
         match (rebuilt.given.remove(&name).or_else(|| rebuilt.optional.remove(&name)), &theirs) {
             (Some(Fact::Text(own)), Fact::Text(theirs)) if own == *theirs => {}
@@ -58,7 +60,7 @@ fn moment(time: Option<Timestamp>) -> Option<Fact> {
     time.map(Time::from).filter(|time| time.micros > 0).map(Fact::Moment)
 }
 
-/// Payloads are not for a report.
+/// Stands for payloads, which a report must not show.
 fn digest<'a>(payloads: impl IntoIterator<Item = &'a Payload>) -> Option<Fact> {
     let data = Vec::from_iter(payloads.into_iter().flat_map(|payload| payload.data.iter().copied()));
     Some(Fact::Text(format!(
@@ -69,11 +71,10 @@ fn digest<'a>(payloads: impl IntoIterator<Item = &'a Payload>) -> Option<Fact> {
 }
 
 fn facts(run: &DescribeWorkflowExecutionResponse) -> Facts {
-    let (info, config) = (
-        run.workflow_execution_info.clone().unwrap_or_default(),
-        run.execution_config.clone().unwrap_or_default(),
-    );
-    let (extended, mut facts) = (run.workflow_extended_info.clone(), Facts::default());
+    let info = run.workflow_execution_info.clone().unwrap_or_default();
+    let config = run.execution_config.clone().unwrap_or_default();
+    let extended = run.workflow_extended_info.clone();
+    let mut facts = Facts::default();
     let is_open = info.close_time.is_none();
     let mut add = |name: String, fact: Option<Fact>| facts.given.extend(fact.map(|fact| (name, fact)));
     for (name, fact) in [
@@ -92,16 +93,25 @@ fn facts(run: &DescribeWorkflowExecutionResponse) -> Facts {
     for (name, value) in info.memo.unwrap_or_default().fields {
         add(format!("the memo {name:?}"), digest([&value]));
     }
-    for it in run.pending_activities.iter().filter(|_| is_open) {
-        let (name, details) = (format!("activity {:?}", it.activity_id), it.heartbeat_details.iter());
-        add(format!("the attempt of {name}"), text((it.attempt, it.state())));
-        add(format!("the heartbeat of {name}"), digest(details.flat_map(|details| &details.payloads)));
-    }
-    for it in run.pending_children.iter().filter(|_| is_open) {
-        add(format!("the child of event {}", it.initiated_id), text((&it.workflow_id, &it.run_id)));
-    }
-    for it in run.pending_nexus_operations.iter().filter(|_| is_open) {
-        add(format!("the Nexus operation of event {}", it.scheduled_event_id), text(&it.operation));
+    if is_open {
+        for activity in &run.pending_activities {
+            let name = format!("activity {:?}", activity.activity_id);
+            let heartbeat = activity.heartbeat_details.iter().flat_map(|details| &details.payloads);
+            add(format!("the attempt of {name}"), text((activity.attempt, activity.state())));
+            add(format!("the heartbeat of {name}"), digest(heartbeat));
+        }
+        for child in &run.pending_children {
+            add(
+                format!("the child of event {}", child.initiated_id),
+                text((&child.workflow_id, &child.run_id)),
+            );
+        }
+        for pending in &run.pending_nexus_operations {
+            add(
+                format!("the Nexus operation of event {}", pending.scheduled_event_id),
+                text(&pending.operation),
+            );
+        }
     }
     let optional = [
         ("its first run", Some(info.first_run_id).filter(|id| !id.is_empty()).and_then(text)),
@@ -114,7 +124,7 @@ fn facts(run: &DescribeWorkflowExecutionResponse) -> Facts {
     ];
     facts.optional.extend(optional.into_iter().filter_map(|(name, fact)| Some((name.to_owned(), fact?))));
     for (name, value) in info.search_attributes.unwrap_or_default().indexed_fields {
-        // Each server keeps those up by itself.
+        // Each server maintains its own values of the attributes that are left out here.
         if !name.starts_with("Temporal") && !["BuildIds", "BinaryChecksums"].contains(&&*name) {
             facts
                 .optional

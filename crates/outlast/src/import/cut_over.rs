@@ -10,37 +10,38 @@ use outlast_proto::api::*;
 use outlast_proto::import::ImportRunRequest;
 
 use super::Import;
-use super::ledger::{Entry, Gravity, State, subject};
+use super::ledger::{Entry, Severity, State, subject};
 use super::progress::say;
+use super::schedules::Staging;
 
-/// Between passes, so that whatever still runs shows itself.
+/// The pause between passes, so that whatever still runs shows itself.
 const QUIET: Duration = Duration::from_secs(3);
-/// Temporal's lists lag behind its runs. One that gains nothing in this time is taken to have caught up.
+/// Temporal's lists lag behind its runs. A list that gains nothing in this time is taken to have caught up.
 const LISTS_STILL: Duration = Duration::from_secs(10);
 /// An idle worker shows itself only when it begins a poll, and a poll lasts a minute.
 const POLL_MAX: Duration = Duration::from_secs(70);
 const QUEUES_AT_ONCE: usize = 32;
 /// Longer than the first attempts of a workflow task can run.
 const SETTLE_MAX: Duration = Duration::from_secs(150);
-/// Who signs what a server does by itself.
+/// The identities in the events that a server causes by itself.
 const SERVERS: [&str; 2] = ["history-service", "temporal-sys-parent-close-policy-workflow"];
 
 impl Import {
     /// Gives what to print.
     pub(super) async fn cut_over(&self) -> Result<String> {
-        self.note_unpaused_schedules(Gravity::Moving).await?;
+        self.note_unpaused_schedules(Severity::Moving).await?;
         self.require_standstill()?;
         self.pass(1).await?;
-        self.note_pollers(Gravity::Moving).await?;
+        self.note_pollers(Severity::Moving).await?;
         self.require_standstill()?;
         self.pass_until_settled().await?;
-        self.note_unpaused_schedules(Gravity::Moving).await?;
-        self.carry_schedules(false).await?;
+        self.note_unpaused_schedules(Severity::Moving).await?;
+        self.carry_schedules(Staging::Stage).await?;
         self.list_leftovers().await?;
-        self.note_pollers(Gravity::Moving).await?;
+        self.note_pollers(Severity::Moving).await?;
         self.require_standstill()?;
         ensure!(
-            self.ledger.count_notes(Gravity::Fault)? == 0,
+            self.ledger.count_notes(Severity::Fault)? == 0,
             "nothing was cut over, because not everything could be carried over; mend that, or leave it out with --query"
         );
         let losses = self.ledger.losses()?.join(",");
@@ -51,20 +52,25 @@ impl Import {
 
         self.lengthen_retention().await?;
         let release = async |entry: &mut Entry| {
-            self.to.import(ImportRunRequest { releases: true, ..self.to.about(&entry.run) }).await.map(drop)
+            self.to
+                .import(ImportRunRequest { releases: true, ..self.to.request_for(&entry.run) })
+                .await
+                .map(drop)
         };
         self.each_run("Releasing".to_owned(), &[State::Open, State::Closed], release).await?;
-        let (schedules, tally) = (self.carry_schedules(true).await?, self.ledger.tally()?);
+        let schedules = self.carry_schedules(Staging::Release).await?;
+        let tally = self.ledger.tally()?;
         Ok(format!(
             "Cut over {tally}, and {schedules} schedules. Point workers and clients at the target, and unpause schedules there."
         ))
     }
 
-    /// Until no run is about to change, and the source's lists have stood still.
+    /// Makes passes until no run is about to change, and the source's lists have stood still.
     async fn pass_until_settled(&self) -> Result<()> {
-        let (began_at, mut others) = (Instant::now(), self.list_others().await?);
+        let began_at = Instant::now();
+        let mut others = self.list_others().await?;
         for number in 2.. {
-            // A message that arrives during a pass may miss its receiver's turn in it.
+            // A message that arrives during a pass may come after the pass has read its receiver.
             let was_settled = self.ledger.count(State::Unsettled)? == 0;
             let changed_at = self.lists_changed_at.get();
             tokio::time::sleep(LISTS_STILL.saturating_sub(changed_at.elapsed()).max(QUIET)).await;
@@ -81,7 +87,7 @@ impl Import {
             } else if began_at.max(changed_at).elapsed() > SETTLE_MAX {
                 let text = "it still has a workflow task running, or a message under way";
                 let note =
-                    async |entry: &mut Entry| self.ledger.note(Gravity::Moving, &subject(&entry.run), text);
+                    async |entry: &mut Entry| self.ledger.note(Severity::Moving, &subject(&entry.run), text);
                 self.each_run(String::new(), &[State::Unsettled], note).await?;
                 self.require_standstill()?;
             }
@@ -101,13 +107,13 @@ impl Import {
 
     fn require_standstill(&self) -> Result<()> {
         ensure!(
-            self.ledger.count_notes(Gravity::Moving)? == 0,
+            self.ledger.count_notes(Severity::Moving)? == 0,
             "nothing was cut over, because the source is still moving; stop its clients and workers, and pause its schedules"
         );
         Ok(())
     }
 
-    pub(super) async fn note_unpaused_schedules(&self, gravity: Gravity) -> Result<()> {
+    pub(super) async fn note_unpaused_schedules(&self, severity: Severity) -> Result<()> {
         if self.query.is_some() {
             return Ok(());
         }
@@ -116,13 +122,13 @@ impl Import {
             if state.paused || schedule.info.is_some_and(|info| info.future_action_times.is_empty()) {
                 return Ok(());
             }
-            self.ledger.note(gravity, &format!("schedule {id:?}"), "it is not paused")
+            self.ledger.note(severity, &format!("schedule {id:?}"), "it is not paused")
         };
         self.each_schedule(check).await
     }
 
     /// An idle worker moves no run, but it would do the source's work once a timer fires there.
-    pub(super) async fn note_pollers(&self, gravity: Gravity) -> Result<()> {
+    pub(super) async fn note_pollers(&self, severity: Severity) -> Result<()> {
         let check = async |queue: String| {
             let now = Time::from(jiff::Timestamp::now());
             let mut pollers = self.from.describe_queue(&queue, TaskQueueType::Workflow).await?.pollers;
@@ -133,7 +139,7 @@ impl Import {
             let text = format!(
                 "{worker:?} polled it {age} s ago; if that worker has stopped, try again in {left} s"
             );
-            self.ledger.note(gravity, &format!("task queue {queue:?}"), text)
+            self.ledger.note(severity, &format!("task queue {queue:?}"), text)
         };
         stream::iter(self.ledger.queues()?.into_iter().map(Ok))
             .try_for_each_concurrent(QUEUES_AT_ONCE, check)
@@ -145,7 +151,7 @@ impl Import {
 #[derive(Default)]
 struct Others {
     schedules: BTreeSet<String>,
-    /// Standalone, and open.
+    /// The number of standalone activities that are open.
     activities: i64,
 }
 
@@ -171,7 +177,7 @@ pub fn touched_at(run: &DescribeWorkflowExecutionResponse) -> Time {
 /// Whether a client or a worker has caused the event since `began_at`. `state` is the run's, a pass ago.
 pub fn is_movement(state: State, began_at: Time, event: &HistoryEvent) -> bool {
     use EventKind::*;
-    // It may have lain in a buffer, or in a run that lists did not show yet.
+    // An old event may have lain in a buffer, or in a run that lists did not show yet.
     if state != State::Open && time(event.event_time) < began_at {
         return false;
     }
@@ -189,7 +195,7 @@ pub fn is_movement(state: State, began_at: Time, event: &HistoryEvent) -> bool {
             | WorkflowTaskScheduledEventAttributes(_)
             | WorkflowTaskTimedOutEventAttributes(_)
             | WorkflowExecutionTimedOutEventAttributes(_)
-            // It is written when the attempt ends, however that is.
+            // This event is written when the attempt ends, even if it times out.
             | ActivityTaskStartedEventAttributes(_)
             | ActivityTaskTimedOutEventAttributes(_)
             | NexusOperationTimedOutEventAttributes(_)

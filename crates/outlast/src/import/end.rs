@@ -19,16 +19,17 @@ use crate::remote::{is_broken, refusal};
 /// Together, the pauses outlast a restart.
 const RETRIES: u32 = 9;
 const RETRY_FIRST: Duration = Duration::from_millis(50);
-/// Of events, in one request. A larger event goes alone.
+/// The size of the events in one request. A larger event goes alone.
 const PIECE_BYTES: usize = 1 << 20;
 
 pub struct End {
     api: Box<dyn Api>,
+    /// For messages, as in "the source".
     role: &'static str,
     namespace: String,
-    /// Those that it has been told of.
+    /// The former ids of the namespace that the server has been told of.
     former_ids: RefCell<BTreeSet<String>>,
-    /// The custom search attributes that it is known to have.
+    /// The custom search attributes that the namespace is known to have.
     pub attribute_types: Mutex<BTreeMap<String, IndexedValueType>>,
     calls: Pacer,
     /// Temporal has a far lower limit for lists and counts, which must not slow the other calls.
@@ -45,7 +46,7 @@ impl std::fmt::Display for Unreachable {
     }
 }
 
-fn may_pass(status: &Status) -> bool {
+fn is_transient(status: &Status) -> bool {
     is_broken(status)
         || matches!(status.code(), Code::Unavailable | Code::ResourceExhausted | Code::DeadlineExceeded)
 }
@@ -75,10 +76,10 @@ impl End {
     pub async fn ask<R: Name, T: Message + Default>(
         &self,
         request: &R,
-        nothing: &[Code],
+        expected_refusals: &[Code],
     ) -> Result<Option<T>> {
-        let (body, mut pauses) =
-            (Bytes::from(request.encode_to_vec()), (0..RETRIES).map(|it| RETRY_FIRST * (1 << it)));
+        let body = Bytes::from(request.encode_to_vec());
+        let mut pauses = (0..RETRIES).map(|retry| RETRY_FIRST * (1 << retry));
         let is_list = R::NAME.starts_with("List") || R::NAME.starts_with("Count");
         loop {
             if is_list {
@@ -94,18 +95,18 @@ impl End {
             };
             let status = match self.api.call(call.body(body.clone())?).await {
                 Ok(answer) => return Ok(Some(T::decode(answer)?)),
-                Err(status) if nothing.contains(&status.code()) => return Ok(None),
+                Err(status) if expected_refusals.contains(&status.code()) => return Ok(None),
                 Err(status) => status,
             };
             if status.code() == Code::ResourceExhausted {
                 let pacer = if is_list { &self.lists } else { &self.calls };
                 pacer.slow_down();
             }
-            if let Some(pause) = pauses.next().filter(|_| may_pass(&status)) {
+            if let Some(pause) = pauses.next().filter(|_| is_transient(&status)) {
                 tokio::time::sleep(pause).await;
                 continue;
             }
-            let is_general = may_pass(&status)
+            let is_general = is_transient(&status)
                 || matches!(
                     status.code(),
                     Code::Unauthenticated | Code::PermissionDenied | Code::Unimplemented
@@ -151,7 +152,8 @@ impl End {
         query: &str,
         mut take: impl FnMut(Vec<WorkflowExecutionInfo>) -> Result<()>,
     ) -> Result<()> {
-        let (namespace, query) = (self.namespace(), query.to_owned());
+        let namespace = self.namespace();
+        let query = query.to_owned();
         let mut request =
             ListWorkflowExecutionsRequest { namespace, query, page_size: 500, ..Default::default() };
         loop {
@@ -164,8 +166,8 @@ impl End {
         }
     }
 
-    /// A request that asks nothing yet.
-    pub fn about(&self, run: &WorkflowExecution) -> ImportRunRequest {
+    /// A request that names the run, and asks for no change yet.
+    pub fn request_for(&self, run: &WorkflowExecution) -> ImportRunRequest {
         ImportRunRequest { namespace: self.namespace(), execution: run.clone(), ..Default::default() }
     }
 

@@ -24,7 +24,7 @@ pub async fn import(to: &End, paths: &[PathBuf], workflow_id: Option<&str>, rele
         runs.push(run);
     }
     for run in runs.iter().filter(|_| releases) {
-        to.import(ImportRunRequest { releases, ..to.about(run) }).await?;
+        to.import(ImportRunRequest { releases, ..to.request_for(run) }).await?;
     }
     Ok(())
 }
@@ -59,13 +59,13 @@ async fn import_file(
         say(&format!("Note: {path:?}: {}", callbacks::MASKED_NOTE));
     }
     to.register().await?;
-    let discard = || to.import(ImportRunRequest { discards: true, ..to.about(&run) });
+    let discard = || to.import(ImportRunRequest { discards: true, ..to.request_for(&run) });
     ensure!(!discard().await?.is_live, "the run {} exists at the target, and stays as it is", run.run_id);
     let standing = if is_closed { Standing::Latest } else { Standing::Open }.into();
     let info = WorkflowExecutionInfo { history_length: events.len() as i64, ..Default::default() };
     let description =
         Some(DescribeWorkflowExecutionResponse { workflow_execution_info: Some(info), ..Default::default() });
-    let mut piece = Piece::from(ImportRunRequest { standing, ..to.about(&run) });
+    let mut piece = Piece::from(ImportRunRequest { standing, ..to.request_for(&run) });
     let send = async {
         for mut event in events {
             for problem in to.adopt_attributes(attributes::in_event(&mut event)).await? {

@@ -21,14 +21,14 @@ pub enum State {
     /// Open, with a workflow task running or a message under way.
     Unsettled = 2,
     Closed = 3,
-    /// It runs on the target already.
+    /// The run has been cut over already.
     Live = 4,
     /// The source does not have it, or it could not be carried over.
     Missing = 5,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Gravity {
+pub enum Severity {
     /// Something that stays behind, and does no harm or has been accepted.
     Note,
     /// Something that would be lost, and has not been accepted.
@@ -54,18 +54,18 @@ pub fn subject(run: &WorkflowExecution) -> String {
 impl Ledger {
     pub fn new() -> Result<Self> {
         let file = Connection::open("")?;
-        // It is never committed, so it costs no syncs.
+        // The transaction is never committed, so it costs no syncs.
         file.execute_batch(
             "BEGIN;
              CREATE TABLE runs (workflow_id, run_id, state DEFAULT 0, touched_us DEFAULT 0, listed DEFAULT 0,
                                 UNIQUE (workflow_id, run_id));
              CREATE TABLE queues (name UNIQUE);
-             CREATE TABLE notes (subject, gravity, text, loss, UNIQUE (subject, text))",
+             CREATE TABLE notes (subject, severity, text, loss, UNIQUE (subject, text))",
         )?;
         Ok(Self(file))
     }
 
-    /// A run that is there already stays as it is.
+    /// A run that is in the ledger already stays as it is.
     pub fn add(&self, run: &WorkflowExecution) -> Result<()> {
         let mut insert =
             self.0.prepare_cached("INSERT OR IGNORE INTO runs (workflow_id, run_id) VALUES (?, ?)")?;
@@ -103,7 +103,7 @@ impl Ledger {
             as u64)
     }
 
-    /// In the order in which they were added.
+    /// The next runs after `row`, in the order in which they were added.
     pub fn after(&self, row: i64) -> Result<Vec<Entry>> {
         let mut select =
             self.0.prepare_cached("SELECT rowid, * FROM runs WHERE rowid > ? ORDER BY rowid LIMIT ?")?;
@@ -126,43 +126,45 @@ impl Ledger {
     }
 
     pub fn tally(&self) -> Result<String> {
-        let (open, closed) =
-            (self.count(State::Open)? + self.count(State::Unsettled)?, self.count(State::Closed)?);
+        let open = self.count(State::Open)? + self.count(State::Unsettled)?;
+        let closed = self.count(State::Closed)?;
         Ok(match self.count(State::Live)? {
             0 => format!("{open} open and {closed} closed runs"),
             live => format!("{open} open and {closed} closed runs ({live} more were cut over before)"),
         })
     }
 
-    pub fn note(&self, gravity: Gravity, subject: &str, text: impl std::fmt::Display) -> Result<()> {
+    pub fn note(&self, severity: Severity, subject: &str, text: impl std::fmt::Display) -> Result<()> {
         let mut insert = self.0.prepare_cached("INSERT OR IGNORE INTO notes VALUES (?, ?, ?, NULL)")?;
-        Ok(insert.execute(params![subject, format!("{gravity:?}"), format!("{text:#}")]).map(drop)?)
+        Ok(insert.execute(params![subject, format!("{severity:?}"), format!("{text:#}")]).map(drop)?)
     }
 
     pub fn note_loss(&self, loss: Loss, subject: &str, text: &str) -> Result<()> {
         let mut insert = self.0.prepare_cached("INSERT OR IGNORE INTO notes VALUES (?, ?, ?, ?)")?;
-        let (gravity, text) = (format!("{:?}", Gravity::Loss), format!("{text} [{loss}]"));
-        Ok(insert.execute(params![subject, gravity, text, loss.to_string()]).map(drop)?)
+        let severity = format!("{:?}", Severity::Loss);
+        let text = format!("{text} [{loss}]");
+        Ok(insert.execute(params![subject, severity, text, loss.to_string()]).map(drop)?)
     }
 
-    /// The kinds that have been noted, as `--accept-loss` names them.
+    /// The kinds of loss that have been noted, as `--accept-loss` names them.
     pub fn losses(&self) -> Result<Vec<String>> {
         self.texts("SELECT DISTINCT loss FROM notes WHERE loss IS NOT NULL ORDER BY loss")
     }
 
-    /// It is about to be looked at again.
+    /// For a subject that is about to be looked at again.
     pub fn forget_notes(&self, subject: &str) -> Result<()> {
         Ok(self.0.prepare_cached("DELETE FROM notes WHERE subject = ?")?.execute([subject]).map(drop)?)
     }
 
-    pub fn count_notes(&self, gravity: Gravity) -> Result<i64> {
-        let sql = "SELECT count(*) FROM notes WHERE gravity = ?";
-        Ok(self.0.query_row(sql, [format!("{gravity:?}")], |row| row.get(0))?)
+    pub fn count_notes(&self, severity: Severity) -> Result<i64> {
+        let sql = "SELECT count(*) FROM notes WHERE severity = ?";
+        Ok(self.0.query_row(sql, [format!("{severity:?}")], |row| row.get(0))?)
     }
 
-    /// The gravest come last, where they are seen.
+    /// The most severe notes come last, where they are seen.
     pub fn print_notes(&self) -> Result<()> {
-        let sql = "SELECT gravity || ': ' || subject || ': ' || text FROM notes ORDER BY gravity DESC, rowid";
+        let sql =
+            "SELECT severity || ': ' || subject || ': ' || text FROM notes ORDER BY severity DESC, rowid";
         for line in self.0.prepare(sql)?.query_map([], |row| row.get::<_, String>(0))? {
             say(&line?);
         }

@@ -11,7 +11,7 @@ use tonic::Code;
 
 use super::Import;
 use super::end::End;
-use super::ledger::Gravity;
+use super::ledger::Severity;
 use super::loss::Loss;
 
 const OPEN: &str = "ExecutionStatus = 'Running'";
@@ -67,12 +67,11 @@ impl Import {
             return Ok(());
         };
         let lose = |loss, text: &str| self.note_loss(loss, subject, text);
-        for it in run
-            .callbacks
-            .iter()
-            .filter(|it| !matches!(it.state(), CallbackState::Succeeded | CallbackState::Failed))
-        {
-            match it.callback.as_ref().and_then(|callback| callback.variant.as_ref()) {
+        let is_pending = |pending: &&CallbackInfo| {
+            !matches!(pending.state(), CallbackState::Succeeded | CallbackState::Failed)
+        };
+        for pending in run.callbacks.iter().filter(is_pending) {
+            match pending.callback.as_ref().and_then(|callback| callback.variant.as_ref()) {
                 Some(callback::Variant::Nexus(to)) if to.url != INSIDE => lose(
                     Loss::Nexus,
                     &format!(
@@ -107,8 +106,9 @@ impl Import {
         Ok(())
     }
 
-    /// An older server, or one that has a feature turned off, has nothing of it. What cannot be seen may be lost.
-    async fn look<T: Message + Default>(
+    /// Asks the source about a feature. An older server, or one that has the feature turned off, gives an empty
+    /// answer. Any other failure is noted, since what cannot be seen may be lost.
+    async fn ask_if_supported<T: Message + Default>(
         &self,
         what: &str,
         loss: Option<Loss>,
@@ -121,7 +121,7 @@ impl Import {
                 // A secured Outlast denies the methods that it lacks.
                 _ if text.contains(NOT_IMPLEMENTED) => {}
                 Some(loss) => self.note_loss(loss, what, &text)?,
-                None => self.ledger.note(Gravity::Note, what, text)?,
+                None => self.ledger.note(Severity::Note, what, text)?,
             }
             Ok(T::default())
         })
@@ -131,7 +131,7 @@ impl Import {
         let request =
             CountActivityExecutionsRequest { namespace: self.from.namespace(), query: OPEN.to_owned() };
         let counted: CountActivityExecutionsResponse =
-            self.look("standalone activities", Some(Loss::Standalone), &request).await?;
+            self.ask_if_supported("standalone activities", Some(Loss::Standalone), &request).await?;
         Ok(counted.count)
     }
 
@@ -139,7 +139,7 @@ impl Import {
         let request =
             CountNexusOperationExecutionsRequest { namespace: self.from.namespace(), query: OPEN.to_owned() };
         let operations: CountNexusOperationExecutionsResponse =
-            self.look("standalone Nexus operations", Some(Loss::Standalone), &request).await?;
+            self.ask_if_supported("standalone Nexus operations", Some(Loss::Standalone), &request).await?;
         let counts = [
             ("standalone activities", self.count_open_activities().await?),
             ("standalone Nexus operations", operations.count),
@@ -152,13 +152,14 @@ impl Import {
 
     pub(super) async fn list_leftovers(&self) -> Result<()> {
         let namespace = || self.from.namespace();
-        let note = |subject: String, text: &str| self.ledger.note(Gravity::Note, &subject, text);
+        let note = |subject: String, text: &str| self.ledger.note(Severity::Note, &subject, text);
         // Lists every page. A page's entries are those in `$field`.
         macro_rules! all {
             ($what:literal, $loss:expr, $request:expr, $response:ty, $field:ident) => {{
-                let (mut request, mut entries) = ($request, Vec::new());
+                let mut request = $request;
+                let mut entries = Vec::new();
                 loop {
-                    let page: $response = self.look($what, $loss, &request).await?;
+                    let page: $response = self.ask_if_supported($what, $loss, &request).await?;
                     entries.extend(page.$field);
                     request.next_page_token = page.next_page_token;
                     if request.next_page_token.is_empty() {
@@ -168,34 +169,37 @@ impl Import {
             }};
         }
 
-        // Without these two, work waits at the target until they are there.
+        // Deployments and endpoints are no loss: work waits at the target until they are there.
         let request = ListWorkerDeploymentsRequest { namespace: namespace(), ..Default::default() };
-        for it in all!("worker deployments", None, request, ListWorkerDeploymentsResponse, worker_deployments)
-        {
+        let deployments =
+            all!("worker deployments", None, request, ListWorkerDeploymentsResponse, worker_deployments);
+        for deployment in deployments {
             note(
-                format!("worker deployment {:?}", it.name),
+                format!("worker deployment {:?}", deployment.name),
                 "its routing stays behind; set its current version again",
             )?;
         }
         let request = ListNexusEndpointsRequest::default();
-        for it in all!("Nexus endpoints", None, request, ListNexusEndpointsResponse, endpoints) {
-            let subject = format!("Nexus endpoint {:?}", it.spec.unwrap_or_default().name);
+        for endpoint in all!("Nexus endpoints", None, request, ListNexusEndpointsResponse, endpoints) {
+            let subject = format!("Nexus endpoint {:?}", endpoint.spec.unwrap_or_default().name);
             note(subject, "it stays behind; create it again if these workflows call or serve it")?;
         }
 
         let request = ListBatchOperationsRequest { namespace: namespace(), ..Default::default() };
-        for it in all!("batches", Some(Loss::Batches), request, ListBatchOperationsResponse, operation_info) {
-            if it.state() == BatchOperationState::Running {
+        let batches =
+            all!("batches", Some(Loss::Batches), request, ListBatchOperationsResponse, operation_info);
+        for batch in batches {
+            if batch.state() == BatchOperationState::Running {
                 self.note_loss(
                     Loss::Batches,
-                    &format!("batch {:?}", it.job_id),
+                    &format!("batch {:?}", batch.job_id),
                     "it is running, and stays behind",
                 )?;
             }
         }
         let request = ListWorkflowRulesRequest { namespace: namespace(), ..Default::default() };
-        for it in all!("workflow rules", Some(Loss::Rules), request, ListWorkflowRulesResponse, rules) {
-            let subject = format!("workflow rule {:?}", it.spec.unwrap_or_default().id);
+        for rule in all!("workflow rules", Some(Loss::Rules), request, ListWorkflowRulesResponse, rules) {
+            let subject = format!("workflow rule {:?}", rule.spec.unwrap_or_default().id);
             self.note_loss(Loss::Rules, &subject, "it stays behind")?;
         }
         // A source that gives up only a selection stays in service.

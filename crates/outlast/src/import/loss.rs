@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
 use super::Import;
-use super::ledger::Gravity;
+use super::ledger::Severity;
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Loss {
@@ -43,17 +43,18 @@ impl fmt::Display for Loss {
 }
 
 impl Import {
-    /// Unless it is accepted, it stops a cut-over.
+    /// A loss stops a cut-over, unless it is accepted.
     pub(super) fn note_loss(&self, loss: Loss, subject: &str, text: &str) -> Result<()> {
-        match self.accepted.contains(&loss) {
-            true => self.ledger.note(Gravity::Note, subject, text),
-            false => self.ledger.note_loss(loss, subject, text),
+        if self.accepted.contains(&loss) {
+            self.ledger.note(Severity::Note, subject, text)
+        } else {
+            self.ledger.note_loss(loss, subject, text)
         }
     }
 
     /// For a loss within a history. A later pass would not read those events again, so they are not copied yet.
     pub(super) fn require_accepted(&self, loss: Loss, subject: &str, text: &str) -> Result<()> {
         ensure!(self.accepted.contains(&loss), "{text}; to copy it all the same, add --accept-loss {loss}");
-        self.ledger.note(Gravity::Note, subject, text)
+        self.ledger.note(Severity::Note, subject, text)
     }
 }

@@ -25,9 +25,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use end::End;
-use ledger::{Gravity, Ledger};
+use ledger::{Ledger, Severity};
 use loss::Loss;
 use outlast_core::{Time, span};
+use schedules::Staging;
 use uuid::Uuid;
 
 use crate::pages::InProcess;
@@ -86,10 +87,11 @@ struct Import {
     query: Option<String>,
     is_rehearsal: bool,
     accepted: Vec<Loss>,
-    /// These two are of the source's namespace.
+    /// The id of the source's namespace.
     source_id: String,
+    /// The retention of the source's namespace.
     retention: Duration,
-    /// The first names the source, and the last this selection from it.
+    /// Put on each staged run. The first tag names the source, and the last names this selection from it.
     tags: Vec<String>,
     began_at: Time,
     ledger: Ledger,
@@ -101,16 +103,12 @@ impl Command {
     #[tokio::main(flavor = "current_thread")]
     pub async fn run(self) -> Result<()> {
         if !self.rehearse {
-            return self
-                .run_to(End::new(
-                    self.target.access().connect(&self.to).await?,
-                    "the target",
-                    &self.namespace,
-                ))
-                .await;
+            let target = self.target.access().connect(&self.to).await?;
+            return self.run_to(End::new(target, "the target", &self.namespace)).await;
         }
         // The folder is private, and the scratch server has no port.
-        let (folder, mut settings) = (tempfile::tempdir()?, Settings::default());
+        let folder = tempfile::tempdir()?;
+        let mut settings = Settings::default();
         settings.store = folder.path().join("scratch.db").to_string_lossy().into_owned();
         let opened = Embedded::open_in(Arc::new(RealWorld), &settings).await;
         let (engine, frontend) = opened.map_err(|error| anyhow!("cannot make a scratch store: {error}"))?;
@@ -154,7 +152,7 @@ impl Command {
         };
         import.ledger.print_notes()?;
         progress::say(&outcome?);
-        let faults = import.ledger.count_notes(Gravity::Fault)?;
+        let faults = import.ledger.count_notes(Severity::Fault)?;
         ensure!(faults == 0, "{faults} of the lines above are faults");
         Ok(())
     }
@@ -164,14 +162,13 @@ impl Import {
     /// Gives what to print.
     async fn copy(&self) -> Result<String> {
         self.pass(1).await?;
-        let schedules = self.carry_schedules(false).await?;
+        let schedules = self.carry_schedules(Staging::Stage).await?;
         self.list_leftovers().await?;
         let tally = self.ledger.tally()?;
-        Ok(match self.is_rehearsal {
-            true => format!("Rehearsed {tally}, and {schedules} schedules. Nothing was kept."),
-            false => {
-                format!("Imported {tally}, and {schedules} schedules. Nothing new runs before --cut-over.")
-            }
+        Ok(if self.is_rehearsal {
+            format!("Rehearsed {tally}, and {schedules} schedules. Nothing was kept.")
+        } else {
+            format!("Imported {tally}, and {schedules} schedules. Nothing new runs before --cut-over.")
         })
     }
 }

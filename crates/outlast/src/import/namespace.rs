@@ -8,10 +8,10 @@ use tonic::Code;
 
 use super::Import;
 use super::end::{End, Unreachable};
-use super::ledger::Gravity;
+use super::ledger::Severity;
 use super::loss::Loss;
 
-/// Until the source's own is set.
+/// The target's retention, until the source's own is set.
 const FIRST_RETENTION: Duration = Duration { seconds: 30 * 86_400, nanos: 0 };
 
 impl End {
@@ -19,9 +19,10 @@ impl End {
         Ok(self.describe_namespace().await?.and_then(|it| it.config).unwrap_or_default())
     }
 
-    /// Unless it exists.
+    /// Registers the namespace, unless it exists.
     pub async fn register(&self) -> Result<()> {
-        let (namespace, workflow_execution_retention_period) = (self.namespace(), Some(FIRST_RETENTION));
+        let namespace = self.namespace();
+        let workflow_execution_retention_period = Some(FIRST_RETENTION);
         let request =
             RegisterNamespaceRequest { namespace, workflow_execution_retention_period, ..Default::default() };
         self.ask::<_, ()>(&request, &[Code::AlreadyExists]).await.map(drop)
@@ -30,20 +31,20 @@ impl End {
 
 impl Import {
     /// Notes a failure that concerns only this subject.
-    pub(super) fn tolerate(&self, gravity: Gravity, subject: &str, outcome: Result<()>) -> Result<()> {
+    pub(super) fn tolerate(&self, severity: Severity, subject: &str, outcome: Result<()>) -> Result<()> {
         match outcome {
-            Err(error) if !error.is::<Unreachable>() => self.ledger.note(gravity, subject, error),
+            Err(error) if !error.is::<Unreachable>() => self.ledger.note(severity, subject, error),
             other => other,
         }
     }
 
     pub(super) async fn prepare_namespace(&self, original: DescribeNamespaceResponse) -> Result<()> {
-        let (info, config) =
-            (original.namespace_info.unwrap_or_default(), original.config.unwrap_or_default());
+        let info = original.namespace_info.unwrap_or_default();
+        let config = original.config.unwrap_or_default();
         let (namespace, subject) = (self.to.namespace(), "the namespace");
         self.to.register().await?;
         self.to.add_former_id(&info.id).await?;
-        let note = |text: &str| self.ledger.note(Gravity::Note, subject, text);
+        let note = |text: &str| self.ledger.note(Severity::Note, subject, text);
         let own = self.to.config().await?;
         let archives = [
             (config.history_archival_state(), own.history_archival_state()),
@@ -68,7 +69,9 @@ impl Import {
             note("its replication to other clusters stays behind")?;
         }
         let retention = config.workflow_execution_retention_ttl;
-        if self.to.count("").await? > self.to.count(&format!("TemporalPauseInfo = '{WAITING}'")).await? {
+        let all_runs = self.to.count("").await?;
+        let staged_runs = self.to.count(&format!("TemporalPauseInfo = '{WAITING}'")).await?;
+        if all_runs > staged_runs {
             note("it is in use at the target, so its description, owner and data there stay as they are")?;
             if span(own.workflow_execution_retention_ttl) < self.retention {
                 note(&format!(
@@ -88,7 +91,7 @@ impl Import {
                     config,
                     ..Default::default()
                 };
-                self.tolerate(Gravity::Note, subject, self.to.call(&request).await)?;
+                self.tolerate(Severity::Note, subject, self.to.call(&request).await)?;
             }
         }
         // Temporal Cloud keeps this method to itself.
@@ -105,7 +108,7 @@ impl Import {
                 namespace: namespace.clone(),
                 search_attributes: [attribute].into(),
             };
-            self.tolerate(Gravity::Fault, &subject, self.to.call(&request).await)?;
+            self.tolerate(Severity::Fault, &subject, self.to.call(&request).await)?;
         }
         Ok(())
     }

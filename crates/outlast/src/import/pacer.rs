@@ -10,9 +10,9 @@ use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep_until};
 
 const SECOND: Duration = Duration::from_secs(1);
-/// After a refusal. The server's allowance fills up again meanwhile.
+/// The pause after a refusal. The server's allowance fills up again meanwhile.
 const PAUSE: Duration = Duration::from_secs(1);
-/// In each second without a refusal, so that the rate doubles in about half a minute.
+/// The rate's growth in each second without a refusal, so that the rate doubles in about half a minute.
 const GROWTH: f64 = 1.02;
 /// A refusal of fewer calls than this in a second says little about the limit.
 const RECENT_CALLS_MIN: usize = 10;
@@ -21,12 +21,13 @@ const CATCH_UP: Duration = Duration::from_millis(10);
 
 pub struct Pacer {
     rps_max: f64,
-    /// When it last slowed down, and to what rate.
+    /// When the pacer last slowed down, and to what rate.
     slowed: Cell<Option<(Instant, f64)>>,
     next_at: Cell<Instant>,
     /// When the calls of the last second were made.
     recent: RefCell<VecDeque<Instant>>,
-    line: Mutex<()>,
+    /// Lets waiting calls through one at a time, in order.
+    waiters: Mutex<()>,
 }
 
 impl Pacer {
@@ -36,7 +37,7 @@ impl Pacer {
             slowed: Cell::new(None),
             next_at: Cell::new(Instant::now()),
             recent: RefCell::default(),
-            line: Mutex::new(()),
+            waiters: Mutex::new(()),
         }
     }
 
@@ -47,7 +48,7 @@ impl Pacer {
 
     /// Returns when a call may be made.
     pub async fn wait(&self) {
-        let _first_in_line = self.line.lock().await;
+        let _first_waiter = self.waiters.lock().await;
         while self.next_at.get() > Instant::now() {
             sleep_until(self.next_at.get()).await;
         }

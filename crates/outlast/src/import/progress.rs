@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-/// Where there is no terminal for a bar.
+/// How often a line is printed, where there is no terminal for a bar.
 const LINE_EVERY: Duration = Duration::from_secs(10);
 
 /// Prints one line, which may quote users' text. A reader that has gone is no reason to fail.

@@ -12,7 +12,7 @@ use prost::Message;
 use tonic::Code;
 
 use super::end::{Piece, Unreachable};
-use super::ledger::{Entry, Gravity, State, subject};
+use super::ledger::{Entry, Severity, State, subject};
 use super::loss::Loss;
 use super::progress::Progress;
 use super::{Import, attributes, callbacks, compare, cut_over};
@@ -50,14 +50,17 @@ impl Import {
     /// From the second pass on, whatever time alone does not explain is noted as moving.
     pub(super) async fn pass(&self, number: u32) -> Result<()> {
         self.list_runs(number).await?;
-        let (doing, wanted) = (format!("Pass {number}"), [State::Unseen, State::Open, State::Unsettled]);
-        self.each_run(doing, &wanted, async |entry| self.carry(entry, number > 1).await).await
+        let doing = format!("Pass {number}");
+        let wanted = [State::Unseen, State::Open, State::Unsettled];
+        let notes_movement = number > 1;
+        self.each_run(doing, &wanted, async |entry| self.carry(entry, notes_movement).await).await
     }
 
     pub(super) async fn list_runs(&self, pass: u32) -> Result<()> {
-        let (listing, query) =
-            (Progress::new(format!("Pass {pass}, listing")), self.query.as_deref().unwrap_or(""));
-        let (expected, mut listed) = (self.from.count(query).await.unwrap_or(0) as u64, 0);
+        let listing = Progress::new(format!("Pass {pass}, listing"));
+        let query = self.query.as_deref().unwrap_or("");
+        let expected = self.from.count(query).await.unwrap_or(0) as u64;
+        let mut listed = 0;
         let add = |runs: Vec<WorkflowExecutionInfo>| {
             listed += runs.len() as u64;
             listing.show(listed, expected.max(listed));
@@ -87,7 +90,8 @@ impl Import {
         states: &[State],
         visit: impl AsyncFn(&mut Entry) -> Result<()>,
     ) -> Result<()> {
-        let (progress, mut last) = (Progress::new(doing), 0);
+        let progress = Progress::new(doing);
+        let mut last = 0;
         while let entries = self.ledger.after(last)?
             && let Some(end) = entries.last().map(|entry| entry.row)
         {
@@ -96,7 +100,7 @@ impl Import {
                 match visit(&mut entry).await {
                     Err(error) if error.is::<Unreachable>() => return Err(error),
                     Err(error) => {
-                        self.ledger.note(Gravity::Fault, &subject(&entry.run), error)?;
+                        self.ledger.note(Severity::Fault, &subject(&entry.run), error)?;
                         entry.state = State::Missing;
                     }
                     Ok(()) => {}
@@ -110,9 +114,11 @@ impl Import {
         Ok(())
     }
 
-    async fn carry(&self, entry: &mut Entry, judges: bool) -> Result<()> {
-        let (run, subject) = (&entry.run, subject(&entry.run));
-        let mut stored = self.to.import(self.to.about(run)).await?;
+    /// Brings the target's copy of one run up to date, and sets the entry's state to how the run stands.
+    async fn carry(&self, entry: &mut Entry, notes_movement: bool) -> Result<()> {
+        let run = &entry.run;
+        let subject = subject(&entry.run);
+        let mut stored = self.to.import(self.to.request_for(run)).await?;
         // A selection's relatives are found in its histories.
         let seeks_relatives = self.query.is_some() && entry.state == State::Unseen;
         if stored.is_live || (stored.is_complete && !seeks_relatives) {
@@ -120,13 +126,13 @@ impl Import {
             return Ok(());
         }
         self.ledger.forget_notes(&subject)?;
-        let discard = || self.to.import(ImportRunRequest { discards: true, ..self.to.about(run) });
+        let discard = || self.to.import(ImportRunRequest { discards: true, ..self.to.request_for(run) });
         let Some((description, standing)) = self.describe(run).await? else {
             entry.state = if stored.is_complete { State::Closed } else { State::Missing };
             if !stored.is_complete && stored.last_event_id > 0 {
                 discard().await?;
                 self.ledger.note(
-                    Gravity::Note,
+                    Severity::Note,
                     &subject,
                     "the source no longer has it, so its copy is deleted",
                 )?;
@@ -147,15 +153,16 @@ impl Import {
             tags: self.tags.clone(),
             first_run_id: info.first_run_id,
             start_time: info.start_time,
-            ..self.to.about(run)
+            ..self.to.request_for(run)
         });
         let take = async |mut event: HistoryEvent| {
             self.add_relatives(run, &description, &event).await?;
             if event.event_id <= stored.last_event_id {
                 return Ok(());
-            } else if judges && cut_over::is_movement(entry.state, self.began_at, &event) {
+            }
+            if notes_movement && cut_over::is_movement(entry.state, self.began_at, &event) {
                 self.ledger.note(
-                    Gravity::Moving,
+                    Severity::Moving,
                     &subject,
                     format_args!("it has had a {:?}", event.event_type()),
                 )?;
@@ -165,7 +172,7 @@ impl Import {
                     standing != Standing::Open,
                     "the source hides its callback from a reader; give the source's key the role `worker` too"
                 );
-                self.ledger.note(Gravity::Note, &subject, callbacks::MASKED_NOTE)?;
+                self.ledger.note(Severity::Note, &subject, callbacks::MASKED_NOTE)?;
             }
             for problem in self.to.adopt_attributes(attributes::in_event(&mut event)).await? {
                 self.require_accepted(Loss::SearchAttributes, &subject, &problem)?;
@@ -191,14 +198,14 @@ impl Import {
             .pending_workflow_task
             .is_some_and(|it| it.state() == PendingWorkflowTaskState::Started);
         let touched_at = cut_over::touched_at(&description);
-        if judges && entry.state != State::Unseen && touched_at > entry.touched_at {
-            self.ledger.note(Gravity::Moving, &subject, "a worker is at work on it")?;
+        if notes_movement && entry.state != State::Unseen && touched_at > entry.touched_at {
+            self.ledger.note(Severity::Moving, &subject, "a worker is at work on it")?;
         }
         self.note_what_stays(&subject, &description)?;
         if !stored.is_complete || self.is_rehearsal {
             let rebuilt = self.to.describe(run).await?.unwrap_or_default();
             for difference in compare::differences(&description, &rebuilt) {
-                self.ledger.note(Gravity::Fault, &subject, difference)?;
+                self.ledger.note(Severity::Fault, &subject, difference)?;
             }
             if !stored.is_complete {
                 // Older servers do not describe an activity's task queue.
@@ -240,9 +247,11 @@ impl Import {
         for child in &description.pending_children {
             self.add_chain(&child.workflow_id, &child.run_id).await?;
         }
-        // A reset leads there by no event.
-        if own.first_run_id == latest_info.first_run_id {
-            latest_info.execution.iter().try_for_each(|latest| self.ledger.add(latest))?;
+        // No event leads from a run that was reset to the latest run.
+        if own.first_run_id == latest_info.first_run_id
+            && let Some(latest) = &latest_info.execution
+        {
+            self.ledger.add(latest)?;
         }
         let standing = match own.status() {
             WorkflowExecutionStatus::Running | WorkflowExecutionStatus::Paused => Standing::Open,
@@ -260,10 +269,13 @@ impl Import {
         let latest = WorkflowExecution { workflow_id: workflow_id.to_owned(), run_id: String::new() };
         let info = self.from.describe(&latest).await?.and_then(|it| it.workflow_execution_info);
         let latest = info.filter(|info| info.first_run_id == first_run_id).and_then(|info| info.execution);
-        latest.iter().try_for_each(|latest| self.ledger.add(latest))
+        match latest {
+            Some(latest) => self.ledger.add(&latest),
+            None => Ok(()),
+        }
     }
 
-    /// Up to `last`, so that the history and the description are of one moment.
+    /// Reads up to the event `last`, so that the history and the description are of one moment.
     async fn read_history(
         &self,
         run: &WorkflowExecution,
@@ -296,7 +308,8 @@ impl Import {
         }
     }
 
-    /// Lists lag behind, so even a whole namespace needs this.
+    /// Adds the parent, child or next run that the event names. Lists lag behind, so even the import of a whole
+    /// namespace needs this.
     async fn add_relatives(
         &self,
         run: &WorkflowExecution,

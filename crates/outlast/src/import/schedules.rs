@@ -10,12 +10,21 @@ use tonic::Code;
 
 use super::Import;
 use super::end::End;
-use super::ledger::Gravity;
+use super::ledger::Severity;
 use super::loss::Loss;
 use super::runs::Page;
 
 /// What a schedule passes to its next workflow: the last result, and any failure since.
 type LastOutcome = (Option<Payloads>, Option<Failure>);
+
+/// What becomes of a schedule's copy.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Staging {
+    /// The copy waits for the cut-over.
+    Stage,
+    /// The copy is cut over.
+    Release,
+}
 
 impl End {
     pub async fn schedule_ids(&self) -> Result<BTreeSet<String>> {
@@ -55,7 +64,7 @@ impl End {
         Ok(HistoryEvent::decode(bytes)?.attributes)
     }
 
-    /// No description has it, but the histories of the schedule's latest workflow do, unless they have expired.
+    /// No description has the last outcome, but the histories of the schedule's latest workflow do, unless they have expired.
     async fn last_outcome(&self, first_run: &WorkflowExecution) -> Result<Option<LastOutcome>> {
         let latest = WorkflowExecution { run_id: String::new(), ..first_run.clone() };
         let info =
@@ -90,7 +99,7 @@ impl Import {
                 Ok(Some(schedule)) => visit(&id, schedule).await,
                 other => other.map(drop),
             };
-            self.tolerate(Gravity::Fault, &format!("schedule {id:?}"), outcome)?;
+            self.tolerate(Severity::Fault, &format!("schedule {id:?}"), outcome)?;
         }
         Ok(())
     }
@@ -106,7 +115,7 @@ impl Import {
             };
             if !self.to.call::<ImportScheduleResponse>(&request).await?.was_live {
                 self.ledger.note(
-                    Gravity::Note,
+                    Severity::Note,
                     &format!("schedule {id:?}"),
                     "the source no longer has it, so its copy is deleted",
                 )?;
@@ -115,11 +124,11 @@ impl Import {
         Ok(())
     }
 
-    /// Gives their number.
-    pub(super) async fn carry_schedules(&self, releases: bool) -> Result<usize> {
+    /// Gives the number of schedules that were written.
+    pub(super) async fn carry_schedules(&self, staging: Staging) -> Result<usize> {
         let mut count = 0;
         let carry = async |id: &str, description: DescribeScheduleResponse| {
-            count += usize::from(self.carry_schedule(id, description, releases).await?);
+            count += usize::from(self.carry_schedule(id, description, staging).await?);
             Ok(())
         };
         self.each_schedule(carry).await?;
@@ -127,20 +136,20 @@ impl Import {
         Ok(count)
     }
 
-    /// Returns whether it was written.
+    /// Returns whether the schedule was written.
     async fn carry_schedule(
         &self,
         id: &str,
         mut description: DescribeScheduleResponse,
-        releases: bool,
+        staging: Staging,
     ) -> Result<bool> {
         let subject = format!("schedule {id:?}");
         if self.query.is_some() {
-            self.ledger.note(Gravity::Note, &subject, "it stays behind, as all do with --query")?;
+            self.ledger.note(Severity::Note, &subject, "it stays behind, as all do with --query")?;
             return Ok(false);
         }
-        let (info, schedule) =
-            (description.info.clone().unwrap_or_default(), description.schedule.get_or_insert_default());
+        let info = description.info.clone().unwrap_or_default();
+        let schedule = description.schedule.get_or_insert_default();
         let overlap = schedule.policies.as_ref().map(SchedulePolicies::overlap_policy);
         // The target refuses a schedule with a value that does not fit.
         if let Some(schedule_action::Action::StartWorkflow(workflow)) =
@@ -162,13 +171,13 @@ impl Import {
             namespace: self.to.namespace(),
             schedule_id: id.to_owned(),
             description: Some(description),
-            releases,
+            releases: staging == Staging::Release,
             last_completion_result,
             continued_failure,
             only_asks: false,
         };
         if self.to.call::<ImportScheduleResponse>(&request).await?.was_live {
-            // One that was cut over before has kept the time of its creation.
+            // A schedule that was cut over before has kept the time of its creation.
             let own = self.to.describe_schedule(id).await?.and_then(|it| it.info).unwrap_or_default();
             ensure!(own.create_time == info.create_time, "its id is in use at the target");
             return Ok(false);

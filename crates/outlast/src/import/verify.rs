@@ -6,7 +6,7 @@ use outlast_proto::api::*;
 use outlast_proto::import::{ImportRunRequest, ImportScheduleRequest, ImportScheduleResponse, Standing};
 
 use super::Import;
-use super::ledger::{Entry, Gravity, State};
+use super::ledger::{Entry, Severity, State};
 
 impl Import {
     /// Changes nothing, and gives what to print.
@@ -24,8 +24,8 @@ impl Import {
             };
             self.each_schedule(verify_schedule).await?;
         }
-        self.note_unpaused_schedules(Gravity::Fault).await?;
-        self.note_pollers(Gravity::Fault).await?;
+        self.note_unpaused_schedules(Severity::Fault).await?;
+        self.note_pollers(Severity::Fault).await?;
         Ok(format!(
             "{} runs and {schedules} schedules of the source have moved.",
             self.ledger.count(State::Live)?
@@ -61,7 +61,7 @@ impl Import {
             standing: standing.into(),
             first_run_id: info.first_run_id,
             start_time: info.start_time,
-            ..self.to.about(&entry.run)
+            ..self.to.request_for(&entry.run)
         };
         let stored = self.to.import(request).await?;
         // Temporal deletes a run some time after it has expired.

@@ -18,7 +18,7 @@ pub const ADMIN: &str = "the first key";
 pub struct Secured(pub Fixture);
 
 impl Secured {
-    /// It has the namespaces `default` and `other`. Each key is also its name and its permissions.
+    /// The server has the namespaces `default` and `other`. Each key is also its name and its permissions.
     pub async fn new(keys: &[&str], settings: &[(&str, &str)]) -> Self {
         let secured = [("auth.admin_sha256", &*sha256(ADMIN)), ("http_listen", "127.0.0.1:0")];
         let server = Self(Fixture::new(&[&secured, settings].concat()).await);
@@ -133,7 +133,8 @@ const KEYS: [&str; 8] = [
     "temporal-system:admin",
 ];
 
-/// Which of `KEYS` may call a method in the namespace `default`. It goes by names, and not by the server's table.
+/// Which of `KEYS` may call a method in the namespace `default`: an `x` for each key that may, and a `.` for each
+/// that may not. It goes by the method's name, and not by the server's declaration.
 fn entitled(method: &str) -> &'static str {
     let begins = |verbs: &str| verbs.split(' ').any(|verb| method.starts_with(verb));
     let page = include_str!("../../../../docs/compatibility.md");
@@ -258,7 +259,8 @@ async fn probes_are_open_and_metrics_are_not() {
 #[tokio::test]
 async fn a_token_is_judged_by_its_own_namespace() {
     let server = Secured::new(&["default:worker"], &[]).await;
-    let (own, foreign) = (server.task("default", "a").await, server.task("other", "a").await);
+    let own = server.task("default", "a").await;
+    let foreign = server.task("other", "a").await;
     let [mine, theirs] = [&own, &foreign].map(|token| TaskToken::decode(&token[..]).unwrap());
     let cases = [
         ("", foreign.clone(), Code::PermissionDenied),
@@ -324,7 +326,8 @@ async fn a_command_into_another_namespace_needs_leave_to_write_there() {
             .collect(),
         ..Default::default()
     };
-    let (first, second) = (server.task("default", "a").await, server.task("default", "b").await);
+    let first = server.task("default", "a").await;
+    let second = server.task("default", "b").await;
     for kind in commands("other") {
         let request = complete(&first, &[commands("default")[1].clone(), kind]);
         for key in &keys[..2] {

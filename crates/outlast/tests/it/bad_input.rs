@@ -111,7 +111,8 @@ async fn a_failure_too_deep_to_read_back_loses_its_deepest_causes() {
     let fail = async |depth| {
         let nest =
             |cause: Option<Failure>, _| Some(Failure { cause: cause.map(Box::new), ..Default::default() });
-        let (task_token, failure) = (task_token.clone(), (0..depth).fold(None, nest));
+        let task_token = task_token.clone();
+        let failure = (0..depth).fold(None, nest);
         call!(server.respond_workflow_task_failed, RespondWorkflowTaskFailedRequest { task_token, failure })
             .await
     };

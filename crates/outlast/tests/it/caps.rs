@@ -23,8 +23,8 @@ impl Fixture {
         let request = QueueCapsRequest { namespace, task_queue, fairness_key, activities, workflows };
         let mut client = tonic::client::Grpc::new(self.channel.clone());
         client.ready().await.unwrap();
-        let (path, codec) =
-            (own::path::<QueueCapsRequest>().try_into().unwrap(), tonic_prost::ProstCodec::default());
+        let path = own::path::<QueueCapsRequest>().try_into().unwrap();
+        let codec = tonic_prost::ProstCodec::default();
         client.unary(tonic::Request::new(request), path, codec).await.unwrap().into_inner()
     }
 
@@ -69,7 +69,8 @@ impl Fixture {
     }
 
     async fn reset(&self, id: &str, request_id: &str) {
-        let (workflow_execution, request_id) = (execution(id), request_id.to_owned());
+        let workflow_execution = execution(id);
+        let request_id = request_id.to_owned();
         let reset = call!(
             self.reset_workflow_execution,
             ResetWorkflowExecutionRequest {
@@ -98,7 +99,8 @@ async fn starts_wait_in_order_while_the_running_workflow_goes_on() {
     server.decide_for("a", []).await;
     let server = server.restart().await;
     for id in ["b", "a"] {
-        let (workflow_execution, signal_name) = (execution(id), "go".into());
+        let workflow_execution = execution(id);
+        let signal_name = "go".into();
         call!(
             server.signal_workflow_execution,
             SignalWorkflowExecutionRequest { workflow_execution, signal_name }
@@ -193,8 +195,8 @@ async fn nothing_starts_eagerly_under_a_cap() {
         async |id| server.start_keyed(id, |it| it.request_eager_execution = true).await.eager_workflow_task;
     let schedule = async |task: PollWorkflowTaskQueueResponse| {
         let eager = ScheduleActivityTaskCommandAttributes { request_eager_execution: true, ..activity("a") };
-        let (task_token, commands) =
-            (task.task_token, vec![Command { attributes: Some(eager.into()), ..Default::default() }]);
+        let task_token = task.task_token;
+        let commands = vec![Command { attributes: Some(eager.into()), ..Default::default() }];
         let response = call!(
             server.respond_workflow_task_completed,
             RespondWorkflowTaskCompletedRequest { task_token, commands }

@@ -20,14 +20,16 @@ fn check(command: &mut Command, succeeds: bool, phrases: &[&str]) {
     let output = command.output().unwrap();
     let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
     assert_eq!(output.status.success(), succeeds, "{text}");
-    phrases.iter().for_each(|phrase| assert!(text.contains(phrase), "no {phrase:?} in:\n{text}"));
+    for phrase in phrases {
+        assert!(text.contains(phrase), "no {phrase:?} in:\n{text}");
+    }
 }
 
 const ANY_PORTS: &str = "serve --listen 127.0.0.1:0 --http-listen 127.0.0.1:0";
 
 struct Running {
     process: Child,
-    /// What the greeting says, by its labels.
+    /// What the banner says, by its labels.
     lines: std::collections::HashMap<String, String>,
 }
 
@@ -117,7 +119,8 @@ async fn a_store_has_one_server_and_any_readers() {
     check(&mut outlast(folder.path(), "check"), true, &["1 runs match"]);
 
     let address = server.lines["Health:"].trim_start_matches("http://").trim_end_matches("/health");
-    let (mut socket, mut answer) = (std::net::TcpStream::connect(address).unwrap(), String::new());
+    let mut socket = std::net::TcpStream::connect(address).unwrap();
+    let mut answer = String::new();
     socket.write_all(b"GET /health HTTP/1.0\r\n\r\n").unwrap();
     socket.read_to_string(&mut answer).unwrap();
     assert!(answer.starts_with("HTTP/1.0 200"), "{answer}");
@@ -196,19 +199,20 @@ fn start_dev_serves_the_ui_unless_it_is_headless() {
     let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
     let answer = |flags: String| {
         let server = Running::start(folder.path(), &format!("server start-dev --port 0 {flags}"));
-        let (mut socket, mut answer) =
-            (std::net::TcpStream::connect(("127.0.0.1", port)).unwrap(), String::new());
+        let mut socket = std::net::TcpStream::connect(("127.0.0.1", port)).unwrap();
+        let mut answer = String::new();
         socket.write_all(b"GET /ui/default/overview HTTP/1.0\r\nHost: localhost\r\n\r\n").unwrap();
         socket.read_to_string(&mut answer).unwrap();
         (server.lines.contains_key("Web"), answer)
     };
-    let (is_greeted, page) = answer(format!("--ui-port {port} --ui-codec-endpoint http://localhost:1/codec"));
-    assert!(is_greeted && page.contains("No problems"), "{page}");
+    let (is_in_banner, page) =
+        answer(format!("--ui-port {port} --ui-codec-endpoint http://localhost:1/codec"));
+    assert!(is_in_banner && page.contains("No problems"), "{page}");
     assert!(
         page.contains("default-src 'none'") && page.contains("connect-src 'self' http://localhost:1\r\n")
     );
-    let (is_greeted, page) = answer(format!("--headless --http-port {port}"));
-    assert!(!is_greeted && page.starts_with("HTTP/1.0 404"), "{page}");
+    let (is_in_banner, page) = answer(format!("--headless --http-port {port}"));
+    assert!(!is_in_banner && page.starts_with("HTTP/1.0 404"), "{page}");
 
     let refused = |line, words| check(&mut outlast(folder.path(), line), false, &[words]);
     refused("server start-dev --port 0 --http-port 1 --ui-port 2", "one port serves both");

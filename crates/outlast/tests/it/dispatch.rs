@@ -34,7 +34,8 @@ async fn more_timers_than_a_page_all_fire_with_nothing_cached() {
     let server = Fixture::new(&[("cache_bytes", "0"), ("limits.namespace_calls_in_line", "2500")]).await;
     let start = |id: usize| {
         let workflow_start_delay = Some(Duration { seconds: 1, nanos: 0 });
-        let (mut client, request) = (server.client.clone(), start_request(&id.to_string()));
+        let mut client = server.client.clone();
+        let request = start_request(&id.to_string());
         async move {
             client
                 .start_workflow_execution(StartWorkflowExecutionRequest { workflow_start_delay, ..request })
@@ -74,7 +75,9 @@ async fn a_long_history_reaches_a_worker_in_pages() {
         .await
         .unwrap();
     let task = server.poll().await;
-    let (mut events, mut token, mut pages) = (task.history.unwrap().events, task.next_page_token, 1);
+    let mut events = task.history.unwrap().events;
+    let mut token = task.next_page_token;
+    let mut pages = 1;
     while !token.is_empty() {
         let page = call!(
             server.get_workflow_execution_history,
@@ -82,7 +85,8 @@ async fn a_long_history_reaches_a_worker_in_pages() {
         );
         let page = page.await.unwrap();
         events.extend(page.history.unwrap().events);
-        (token, pages) = (page.next_page_token, pages + 1);
+        token = page.next_page_token;
+        pages = pages + 1;
     }
     assert!(pages > 1);
     assert_eq!(events.iter().map(|event| event.event_id).collect::<Vec<_>>(), (1..=11).collect::<Vec<_>>());

@@ -14,7 +14,8 @@ use fastrand::Rng;
 fn mutate(rng: &mut Rng, seeds: &[Vec<u8>]) -> Vec<u8> {
     let [mut input, other] = [(); 2].map(|()| rng.choice(seeds).unwrap().clone());
     for _ in 0..rng.usize(1..4) {
-        let (at, from) = (rng.usize(..input.len()), rng.usize(..other.len()));
+        let at = rng.usize(..input.len());
+        let from = rng.usize(..other.len());
         let length = rng.usize(1..=(other.len() - from).min(16));
         match rng.u8(..8) {
             0 => drop(input.splice(at..at, other[from..from + length].to_vec())),

@@ -70,7 +70,8 @@ fn count(namespace: &str) -> CountWorkflowExecutionsRequest {
 
 #[tokio::test]
 async fn a_jwt_needs_the_issuers_signature_and_the_right_claims() {
-    let (signer, file) = (Signer::new("a"), tempfile::NamedTempFile::new().unwrap());
+    let signer = Signer::new("a");
+    let file = tempfile::NamedTempFile::new().unwrap();
     let secret = json!({"kty": "oct", "kid": "shared", "k": BASE64.encode("secret")});
     let keys = json!({"keys": [{"kty": "novel"}, secret, signer.jwk()]});
     std::fs::write(&file, format!("\u{feff}{keys:#}\r\n")).unwrap();
@@ -117,8 +118,8 @@ async fn a_jwt_needs_the_issuers_signature_and_the_right_claims() {
 #[tokio::test]
 async fn the_keys_follow_their_issuer() {
     let (old, new, text) = (Signer::new("old"), Signer::new("new"), Arc::new(Mutex::new("down".to_owned())));
-    let (server, [by_old, by_new]) =
-        (open(&publish(text.clone()).await).await, [&old, &new].map(|it| it.sign(json!({}))));
+    let server = open(&publish(text.clone()).await).await;
+    let [by_old, by_new] = [&old, &new].map(|it| it.sign(json!({})));
     let passes = async |token: &str| (server.code(token, count("default")).await == Code::Ok).then_some(());
     assert_eq!(server.code(&by_old, count("default")).await, Code::Unavailable);
 

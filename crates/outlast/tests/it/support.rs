@@ -38,10 +38,14 @@ pub(crate) use call;
 impl Fixture {
     /// `changes` are settings, by key.
     pub async fn new(changes: &[(&str, &str)]) -> Self {
-        let (folder, mut settings) = (TempDir::new().unwrap(), Settings::default());
+        let folder = TempDir::new().unwrap();
+        let mut settings = Settings::default();
         settings.store = folder.path().join("store.db").to_str().unwrap().to_owned();
-        (settings.listen, settings.http_listen) = ("127.0.0.1:0".to_owned(), String::new());
-        changes.iter().for_each(|(key, value)| settings.set(key, value, "test").unwrap());
+        settings.listen = "127.0.0.1:0".to_owned();
+        settings.http_listen = String::new();
+        for (key, value) in changes {
+            settings.set(key, value, "test").unwrap();
+        }
         Self::open(folder, settings).await
     }
 
@@ -105,13 +109,11 @@ impl Fixture {
         commands: impl IntoIterator<Item = CommandKind>,
     ) -> PollWorkflowTaskQueueResponse {
         let task = self.poll().await;
-        let (task_token, commands) = (
-            task.task_token.clone(),
-            commands
-                .into_iter()
-                .map(|kind| Command { attributes: Some(kind), ..Default::default() })
-                .collect(),
-        );
+        let task_token = task.task_token.clone();
+        let commands = commands
+            .into_iter()
+            .map(|kind| Command { attributes: Some(kind), ..Default::default() })
+            .collect();
         call!(
             self.respond_workflow_task_completed,
             RespondWorkflowTaskCompletedRequest { task_token, commands }
@@ -130,7 +132,8 @@ impl Fixture {
     }
 
     pub async fn history(&self, workflow_id: &str) -> Vec<HistoryEvent> {
-        let (mut events, mut token) = (Vec::new(), Vec::new());
+        let mut events = Vec::new();
+        let mut token = Vec::new();
         loop {
             let page = call!(
                 self.get_workflow_execution_history,

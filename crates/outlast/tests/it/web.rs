@@ -20,7 +20,8 @@ fn the_routes_are_the_protos_annotations() {
         metadata["packages"].as_array().unwrap().iter().find(|it| it["name"] == "temporalio-protos");
     let protos = Path::new(package.unwrap()["manifest_path"].as_str().unwrap()).with_file_name("protos");
 
-    let (mut routes, mut method) = (String::new(), String::new());
+    let mut routes = String::new();
+    let mut method = String::new();
     for service in ["workflowservice", "operatorservice"] {
         let file = protos.join(format!("api_upstream/temporal/api/{service}/v1/service.proto"));
         for line in std::fs::read_to_string(file).unwrap().lines() {
@@ -47,8 +48,8 @@ fn the_routes_are_the_protos_annotations() {
 async fn other_sites_can_neither_read_nor_change_anything() {
     let server = Fixture::new(&[("http_listen", "127.0.0.1:0"), ("http_hosts", "a.test, B.test")]).await;
     server.start("a").await;
-    let (read, change) =
-        ("/api/v1/namespaces/default/workflows/a", "/api/v1/namespaces/default/workflows/a/signal/s");
+    let read = "/api/v1/namespaces/default/workflows/a";
+    let change = "/api/v1/namespaces/default/workflows/a/signal/s";
     let visits = [
         ("GET", read, "", 200),
         ("GET", read, "host=localhost:1", 200),
@@ -89,7 +90,8 @@ async fn other_sites_can_neither_read_nor_change_anything() {
 
 #[tokio::test]
 async fn reflection_describes_the_services() {
-    let (server, name) = (Fixture::new(&[]).await, "temporal.api.workflowservice.v1.WorkflowService");
+    let server = Fixture::new(&[]).await;
+    let name = "temporal.api.workflowservice.v1.WorkflowService";
     let questions =
         [MessageRequest::ListServices(String::new()), MessageRequest::FileContainingSymbol(name.into())];
     let questions =

@@ -141,7 +141,8 @@ async fn cancellation_waits_for_the_activity_and_then_compensates(scene: &Scene)
         ctx.saga(async |saga| {
             saga.on_failure(ctx.activity(note, "undo 1".to_owned()));
             saga.on_failure(ctx.activity(note, "undo 2".to_owned()));
-            let (activity, timer) = (ctx.activity(beat_until_cancelled, ()), ctx.sleep(DAY));
+            let activity = ctx.activity(beat_until_cancelled, ());
+            let timer = ctx.sleep(DAY);
             let (activity, timer) = join(activity.heartbeat_timeout(2 * SECOND), timer).await;
             assert!(
                 timer.unwrap_err().is_cancelled() && ctx.activity(note, "never".to_owned()).await.is_err()

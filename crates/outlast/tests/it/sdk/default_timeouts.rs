@@ -49,14 +49,15 @@ async fn an_attempt_is_retried_once_its_worker_falls_silent() {
     let scenario = async |scene: &Scene| {
         let log = Log::default();
         // Ending a runtime stops its worker without a word to the server.
-        let doomed = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+        let first_runtime =
+            tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
         let first = {
-            let _inside = doomed.enter();
+            let _inside = first_runtime.enter();
             scene.work(|it| it.workflow(flow).activity(work).share(log.clone()))
         };
         let handle = scene.start(flow, ()).await?;
         log.wait_for("started").await;
-        doomed.shutdown_background();
+        first_runtime.shutdown_background();
         std::mem::forget(first);
 
         let _second = scene.work(|it| it.workflow(flow).activity(work));

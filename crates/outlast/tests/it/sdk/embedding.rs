@@ -96,7 +96,8 @@ async fn a_workflow_continues_as_new_when_the_engine_suggests_it() -> Result<()>
         if lengths.len() < 2 { ctx.continue_as_new(tick, lengths).await } else { Ok(lengths) }
     }
     let mut settings = Settings::default();
-    (settings.store, settings.engine.limits.history_events_suggest) = (":memory:".into(), 15);
+    settings.store = ":memory:".into();
+    settings.engine.limits.history_events_suggest = 15;
     let queue = Embedded::open_with(&settings).await?.client().task_queue("queue");
     let _worker = queue.worker().workflow(tick).spawn();
     assert_eq!(queue.start(tick, "id", Vec::new()).await?.result().await?, [18, 18]);
@@ -106,18 +107,19 @@ async fn a_workflow_continues_as_new_when_the_engine_suggests_it() -> Result<()>
 /// Reads of the backlog are in flight at each close, and each new process briefly shares the lock's file.
 #[tokio::test]
 async fn a_store_can_be_opened_as_soon_as_it_is_closed() -> Result<()> {
-    let (folder, (_running, ended)) = (TempDir::new()?, std::sync::mpsc::channel::<()>());
+    let folder = TempDir::new()?;
+    let (_running, ended) = std::sync::mpsc::channel::<()>();
     std::thread::spawn(move || {
         while ended.try_recv() == Err(std::sync::mpsc::TryRecvError::Empty) {
             Command::new("true").status().unwrap();
         }
     });
-    for turns in 0..40 {
+    for yields in 0..40 {
         let engine = Embedded::open(folder.path().join("store.db")).await?;
-        let queue = engine.client().task_queue(turns.to_string());
+        let queue = engine.client().task_queue(yields.to_string());
         queue.start(listen, queue.name(), ()).await?;
         let _worker = queue.worker().workflow(listen).spawn();
-        for _ in 0..turns {
+        for _ in 0..yields {
             tokio::task::yield_now().await;
         }
         engine.close().await;

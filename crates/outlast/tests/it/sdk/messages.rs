@@ -25,7 +25,8 @@ const IDS: Query<(), Vec<String>> = Query::named("ids");
 const ADD: Update<u32, usize> = Update::named("add");
 
 async fn stack(ctx: Context, (): ()) -> Result<Vec<u32>> {
-    let (items, ids) = (ctx.state(Vec::new()), ctx.state(vec![ctx.uuid().to_string()]));
+    let items = ctx.state(Vec::new());
+    let ids = ctx.state(vec![ctx.uuid().to_string()]);
     ctx.on_signal(PUSH, move |item| items.update(|items| items.push(item)));
     ctx.on_signal(POP, move |()| items.update(|items| items.truncate(items.len() - 1)));
     ctx.on_query(ITEMS, move |()| items.get());

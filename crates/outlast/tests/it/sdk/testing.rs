@@ -16,7 +16,8 @@ const GO: Signal<()> = Signal::named("go");
 /// Runs `FLOW`. Gives its result, and how many whole days that took.
 async fn play(register: impl FnOnce(Worker) -> Worker) -> (u64, u64) {
     let mut env = Environment::new().await;
-    let (start, queue) = (env.now(), env.work("queue", register).await);
+    let start = env.now();
+    let queue = env.work("queue", register).await;
     let result = env.result(&queue.start(FLOW, "id", ()).await.unwrap()).await.unwrap();
     (result, days(env.now().duration_since(start).unwrap()))
 }
@@ -213,9 +214,11 @@ async fn a_workflow_that_cannot_end_is_explained() {
 
 #[tokio::test]
 async fn time_never_skips_in_a_store_that_lasts() {
-    let (folder, mut settings) = (tempfile::tempdir().unwrap(), outlast::Settings::default());
+    let folder = tempfile::tempdir().unwrap();
+    let mut settings = outlast::Settings::default();
     settings.store = folder.path().join("real.db").display().to_string();
-    (settings.listen, settings.http_listen) = ("127.0.0.1:0".to_owned(), String::new());
+    settings.listen = "127.0.0.1:0".to_owned();
+    settings.http_listen = String::new();
     let refusal = outlast::testing::start_server(&settings).await.err().unwrap();
     assert_eq!(refusal.to_string(), "time skips only in the store :memory:");
 }

@@ -28,7 +28,8 @@ struct Gateway {
 
 impl Gateway {
     async fn start(tls: ServerTlsConfig) -> Self {
-        let (server, calls) = (Fixture::new(&[]).await, Arc::new(AtomicUsize::new(0)));
+        let server = Fixture::new(&[]).await;
+        let calls = Arc::new(AtomicUsize::new(0));
         let (channel, counter) = (server.channel.clone(), calls.clone());
         let forward = tower::service_fn(move |request: Request<Body>| {
             counter.fetch_add(1, SeqCst);
@@ -64,7 +65,8 @@ fn trusting(authority: &Certificate) -> ClientTlsConfig {
 
 #[tokio::test]
 async fn a_key_goes_only_to_a_trusted_server() -> Result<()> {
-    let ((authority, identity), (stranger, _)) = (credentials(), credentials());
+    let (authority, identity) = credentials();
+    let (stranger, _) = credentials();
     let gateway = Gateway::start(ServerTlsConfig::new().identity(identity)).await;
     let keyed = || Client::builder().api_key("sesame");
     let misnamed = trusting(&authority).domain_name("other.test");
@@ -81,7 +83,8 @@ async fn a_key_goes_only_to_a_trusted_server() -> Result<()> {
 
 #[tokio::test]
 async fn a_client_certificate_is_shown() -> Result<()> {
-    let ((authority, identity), (clients, client)) = (credentials(), credentials());
+    let (authority, identity) = credentials();
+    let (clients, client) = credentials();
     let gateway = Gateway::start(ServerTlsConfig::new().identity(identity).client_ca_root(clients)).await;
     let with = |tls| Client::builder().api_key("sesame").tls(tls);
     gateway.run(with(trusting(&authority))).await.unwrap_err();

@@ -48,10 +48,13 @@ async fn each_workflow_moves_as_its_behavior_says(scene: &Scene) -> Result<()> {
     let has = async |version: &Version, status: Status| {
         eventually(async || (scene.client.version_status(version).await.ok()? == status).then_some(())).await;
     };
-    let ((old, _old_worker), (new, _new_worker)) = (deploy(scene, "1").await, deploy(scene, "2").await);
+    let (old, _old_worker) = deploy(scene, "1").await;
+    let (new, _new_worker) = deploy(scene, "2").await;
     scene.client.make_current(&old).await?;
-    let (pinned, roaming) = (start(PINNED, "pinned").await?, start(ROAMING, "roaming").await?);
-    let (looping, moved) = (start(LOOPING, "looping").await?, start(PINNED, "moved").await?);
+    let pinned = start(PINNED, "pinned").await?;
+    let roaming = start(ROAMING, "roaming").await?;
+    let looping = start(LOOPING, "looping").await?;
+    let moved = start(PINNED, "moved").await?;
     for handle in [&pinned, &roaming, &looping, &moved] {
         assert_eq!(handle.query(WHERE, ()).await?, "1");
     }

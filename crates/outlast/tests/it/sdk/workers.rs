@@ -91,8 +91,8 @@ async fn evicted_runs_are_rebuilt_from_paged_history(scene: &Scene) -> Result<()
         ctx.on_update(TAKE, async move |()| Ok(count.update(std::mem::take)));
         Err(ctx.cancelled().await)
     }
-    let (long, short) =
-        (scene.start(count, ()).await?, scene.queue.start(count, format!("{}-2", scene.id()), ()).await?);
+    let long = scene.start(count, ()).await?;
+    let short = scene.queue.start(count, format!("{}-2", scene.id()), ()).await?;
     // Each signal is a batch of its own, and a page holds 256.
     for _ in 0..30 {
         try_join_all((0..10).map(|_| long.signal(GO, ()))).await?;
@@ -128,13 +128,15 @@ async fn shutdown_hands_a_long_activity_to_the_next_worker(scene: &Scene) -> Res
     async fn flow(ctx: Context, (): ()) -> Result<(u32, u32)> {
         outlast_sdk::try_join(ctx.activity(long, ()), ctx.activity(short, ())).await
     }
-    let (log, settings) = (Log::default(), Settings { shutdown_grace: 2 * SECOND, ..scene.settings.clone() });
+    let log = Log::default();
+    let settings = Settings { shutdown_grace: 2 * SECOND, ..scene.settings.clone() };
     let work = || {
         scene.work(|it| {
             it.settings(settings.clone()).workflow(flow).activity(long).activity(short).share(log.clone())
         })
     };
-    let (first, handle) = (work(), scene.start(flow, ()).await?);
+    let first = work();
+    let handle = scene.start(flow, ()).await?;
     log.wait_for("long").await;
     log.wait_for("short").await;
     first.shutdown().await?;
