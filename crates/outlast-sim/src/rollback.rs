@@ -164,7 +164,7 @@ async fn do_task(
     for event in &events {
         if let Some(amount) = amount_of(event).filter(|_| event.event_id > cached.last_signal_id) {
             cached.last_signal_id = event.event_id;
-            cached.sum = cached.sum + amount;
+            cached.sum += amount;
         }
     }
     cached.seen_until = task.started_event_id;

@@ -86,7 +86,7 @@ async fn a_long_history_reaches_a_worker_in_pages() {
         let page = page.await.unwrap();
         events.extend(page.history.unwrap().events);
         token = page.next_page_token;
-        pages = pages + 1;
+        pages += 1;
     }
     assert!(pages > 1);
     assert_eq!(events.iter().map(|event| event.event_id).collect::<Vec<_>>(), (1..=11).collect::<Vec<_>>());
