@@ -12,6 +12,7 @@ use outlast_store::NodeId;
 use prost::Message;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::schema::{Answer, Call};
 use crate::{Cluster, stopped};
 
 const PAUSE_FIRST: Duration = Duration::from_millis(5);
@@ -48,7 +49,7 @@ pub enum LinkError {
 
 /// Something that one node asks of another.
 pub trait Request: Message + Default + 'static {
-    /// The request's name on the wire. Releases that run side by side must agree on it.
+    /// The request's name on the wire, which is that of its message. Releases that run side by side must agree on it.
     const METHOD: &str;
     type Service: Send + Sync + 'static;
     type Reply: Message + Default;
@@ -58,32 +59,6 @@ pub trait Request: Message + Default + 'static {
 }
 
 pub type Handler = Box<dyn Fn(Bytes) -> BoxFuture<'static, Result<Bytes>> + Send + Sync>;
-
-#[derive(Message)]
-struct Call {
-    /// The receiver checks this, since an address may have passed to another node.
-    #[prost(sfixed64, tag = 1)]
-    to: NodeId,
-    /// The receiver first reads a shard map that is as new.
-    #[prost(int64, tag = 2)]
-    shard_map_version: i64,
-    /// A [`Request::METHOD`], or [`PING`].
-    #[prost(string, tag = 3)]
-    method: String,
-    #[prost(bytes = "bytes", tag = 4)]
-    body: Bytes,
-}
-
-#[derive(Message)]
-struct Answer {
-    #[prost(bytes = "bytes", tag = 1)]
-    body: Bytes,
-    #[prost(string, optional, tag = 2)]
-    error: Option<String>,
-    /// The call reached the wrong node and was not served, so it may be sent again.
-    #[prost(bool, tag = 3)]
-    is_misdirected: bool,
-}
 
 fn unreadable(error: prost::DecodeError) -> Error {
     Error::Unavailable(format!("a message between nodes cannot be read: {error}"))

@@ -13,6 +13,7 @@ mod probe;
 mod rebalance;
 mod renewal;
 mod rollback;
+mod schema;
 mod shard_map;
 mod view;
 
@@ -108,7 +109,7 @@ impl Cluster {
     /// The node owns nothing until it is [run](Self::run).
     pub fn of(membership: Membership) -> Arc<Self> {
         let cluster = Self::new(Some(membership), Shards::none(), View::default());
-        cluster.register::<probe::DialBack>(&cluster);
+        cluster.register::<schema::DialBack>(&cluster);
         cluster
     }
 

@@ -28,6 +28,7 @@ use tokio_rustls::{TlsAcceptor, TlsConnector};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use crate::schema::Credentials;
 use crate::{Cluster, Link, LinkError};
 
 const NAME: &str = "cluster.outlast.invalid";
@@ -48,15 +49,6 @@ type Connection = Shared<BoxFuture<'static, Result<SendRequest<Full<Bytes>>, Str
 pub struct Mesh {
     tls: Mutex<Option<(TlsConnector, TlsAcceptor)>>,
     connections: Mutex<BTreeMap<String, Connection>>,
-}
-
-#[derive(Message)]
-#[prost(skip_debug)]
-struct Credentials {
-    #[prost(bytes = "vec", tag = 1)]
-    certificate: Vec<u8>,
-    #[prost(bytes = "vec", tag = 2)]
-    key: Vec<u8>,
 }
 
 #[expect(deprecated, reason = "the other provider needs more than a C compiler to build")]

@@ -7,25 +7,10 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use outlast_core::Result;
 use outlast_store::NodeId;
-use prost::Message;
 use tokio::time::{Instant, sleep};
 
+use crate::schema::{DialBack, Dialled};
 use crate::{Cluster, Membership, Node, RETRY, Request, within};
-
-/// Asks a member to call the node that wants to join.
-#[derive(Message)]
-pub struct DialBack {
-    #[prost(sfixed64, tag = 1)]
-    node: NodeId,
-    #[prost(string, tag = 2)]
-    address: String,
-}
-
-#[derive(Message)]
-pub struct Dialled {
-    #[prost(string, optional, tag = 1)]
-    failure: Option<String>,
-}
 
 impl Request for DialBack {
     const METHOD: &str = "DialBack";

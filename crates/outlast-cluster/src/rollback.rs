@@ -24,20 +24,12 @@ use outlast_core::{Error, Result, Shard};
 use outlast_store::{Leases, NodeId};
 use tokio::time::sleep;
 
+pub use crate::schema::Rollback;
 use crate::shard_map::ShardMap;
 use crate::{Cluster, Membership, NO_VERSION, RETRY, within};
 
 /// Of the lease that [`report_restore`] takes, since only a renewal brings the shard map.
 const REPORT_TERM: Duration = Duration::from_secs(60);
-
-/// How a database has gone back. The numbers are stored. If both happen, the higher counts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
-pub enum Rollback {
-    /// The nodes have noticed a change. The database may have lost nothing.
-    Failover = 0,
-    /// An operator has reported a restore, or the database shows one for certain.
-    Restore = 1,
-}
 
 /// A lease that this node has stopped using.
 #[derive(Clone, Copy)]

@@ -7,44 +7,7 @@ use outlast_core::{Error, Result, Role, Shard, Shards};
 use outlast_store::{LeaseStatus, Leases, NodeId};
 use prost::Message;
 
-use crate::Rollback;
-
-#[derive(Clone, PartialEq, Message)]
-#[prost(skip_debug)]
-pub struct ShardMap {
-    #[prost(message, repeated, tag = 1)]
-    pub nodes: Vec<Node>,
-    /// What the nodes authenticate each other with. The first node makes them.
-    #[prost(bytes = "vec", tag = 2)]
-    pub credentials: Vec<u8>,
-    /// The [identity](outlast_store::Leases::identity) of the database that the nodes last ran on.
-    #[prost(string, tag = 3)]
-    pub database: String,
-    /// While it is set, nodes give up their shards and are given none.
-    #[prost(enumeration = "Rollback", optional, tag = 4)]
-    pub rollback: Option<i32>,
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub struct Node {
-    #[prost(sfixed64, tag = 1)]
-    pub id: NodeId,
-    #[prost(string, tag = 2)]
-    pub address: String,
-    #[prost(enumeration = "Role", repeated, tag = 3)]
-    pub roles: Vec<i32>,
-    /// The node is shutting down, and wants no shards.
-    #[prost(bool, tag = 4)]
-    pub is_leaving: bool,
-    /// A [bitmap](Shards::bitmap). A shard is taken out only by this node, or once its lease is revoked.
-    #[prost(bytes = "vec", tag = 5)]
-    pub shards: Vec<u8>,
-    #[prost(string, tag = 6)]
-    pub release: String,
-    /// The term of its lease, which is a setting of each node.
-    #[prost(uint64, tag = 7)]
-    pub term_ms: u64,
-}
+pub use crate::schema::{Node, ShardMap};
 
 impl Node {
     pub(crate) fn new(id: NodeId, address: &str, roles: &[Role]) -> Self {

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use http::HeaderMap;
-use outlast_cluster::NodeId;
 use outlast_history::HistoryReader;
-use prost::Message;
+
+pub use crate::schema::Caller;
 
 const TIMEOUT: &str = "grpc-timeout";
 const FEATURES: &str = "supported-features";
@@ -20,39 +20,6 @@ const TIMEOUT_MS_MAX: u64 = 99_999_999;
 const CLI: &str = "temporal-cli";
 const WEB_UI: &str = "temporal-ui";
 const JAVA_SDK: &str = "temporal-java";
-
-#[derive(Clone, PartialEq, Message)]
-pub struct Caller {
-    /// How long the caller will wait, if it said.
-    #[prost(uint64, optional, tag = 1)]
-    timeout_us: Option<u64>,
-    /// How long the caller had waited when the call came to this node.
-    #[prost(uint64, tag = 2)]
-    waited_us: u64,
-    #[prost(bool, tag = 3)]
-    follows_next_run: bool,
-    #[prost(bool, tag = 4)]
-    is_viewer: bool,
-    /// The nodes that have passed the call on.
-    #[prost(sfixed64, repeated, tag = 5)]
-    pub via: Vec<NodeId>,
-    /// One of those nodes has counted the call against its namespace's limits.
-    #[prost(bool, tag = 6)]
-    pub is_admitted: bool,
-    /// The id that the server has made for a request that brought none.
-    #[prost(string, optional, tag = 7)]
-    pub generated_id: Option<String>,
-    /// Of the namespace, on the cluster that has passed the call on.
-    #[prost(int64, optional, tag = 8)]
-    pub failover_version: Option<i64>,
-    /// A namespace that is not active here will do.
-    #[prost(bool, tag = 9)]
-    pub takes_copy: bool,
-    #[prost(bool, tag = 20)]
-    is_web_ui: bool,
-    #[prost(bool, tag = 21)]
-    pub is_java_sdk: bool,
-}
 
 impl Caller {
     pub fn of(headers: &HeaderMap) -> Self {

@@ -10,7 +10,6 @@ use bytes::Bytes;
 use futures_util::future::select_all;
 use outlast_cluster::{NodeId, Request};
 use outlast_core::{Error, Result, Role, Shard};
-use outlast_proto::api::multi_operation_execution_failure::OperationStatus;
 use prost::Message;
 use tokio_util::sync::CancellationToken;
 
@@ -19,6 +18,7 @@ use crate::caller::Caller;
 use crate::found_namespace::FoundNamespace;
 use crate::method::Class;
 use crate::routes::Route;
+use crate::schema::{ForwardCall, ForwardCallReply};
 use crate::{Frontend, status};
 
 impl Frontend {
@@ -59,11 +59,13 @@ impl Frontend {
                 let mut caller = call.caller_by_now();
                 caller.via.push(cluster.id());
                 caller.is_admitted = shard.role() != Role::Frontend;
-                Forward { path: route.method.path.clone(), body: body.clone(), caller }.encode_to_vec()
+                ForwardCall { path: route.method.path.clone(), body: body.clone(), caller }.encode_to_vec()
             };
-            match Box::pin(cluster.ask_owner::<Forward>(shard, forward)).await? {
-                Some(Forwarded { refusal: Some(status), .. }) => return Err(Error::Relayed(status.into())),
-                Some(Forwarded { body, refusal: None }) => return Ok(body),
+            match Box::pin(cluster.ask_owner::<ForwardCall>(shard, forward)).await? {
+                Some(ForwardCallReply { refusal: Some(status), .. }) => {
+                    return Err(Error::Relayed(status.into()));
+                }
+                Some(ForwardCallReply { body, refusal: None }) => return Ok(body),
                 // This node has become the owner meanwhile.
                 None => {}
             }
@@ -77,30 +79,12 @@ fn may_pass_on(caller: &Caller, to: Shard) -> bool {
     caller.via.is_empty() || (!caller.is_admitted && to.role() != Role::Frontend)
 }
 
-#[derive(Message)]
-pub struct Forward {
-    #[prost(string, tag = 1)]
-    path: String,
-    #[prost(bytes = "bytes", tag = 2)]
-    body: Bytes,
-    #[prost(message, required, tag = 3)]
-    caller: Caller,
-}
-
-#[derive(Message)]
-pub struct Forwarded {
-    #[prost(bytes = "bytes", tag = 1)]
-    body: Bytes,
-    #[prost(message, optional, tag = 2)]
-    refusal: Option<OperationStatus>,
-}
-
-impl Request for Forward {
-    const METHOD: &str = "Call";
+impl Request for ForwardCall {
+    const METHOD: &str = "ForwardCall";
     type Service = Frontend;
-    type Reply = Forwarded;
+    type Reply = ForwardCallReply;
 
-    async fn serve(&self, frontend: &Arc<Frontend>) -> Result<Forwarded> {
+    async fn serve(&self, frontend: &Arc<Frontend>) -> Result<ForwardCallReply> {
         let (node, routes) = (frontend.node(), &frontend.routes);
         let route = routes.find(&self.path).ok_or_else(|| routes.unimplemented(&self.path))?;
         let namespace = FoundNamespace::in_request(&node.registry, &self.body);
@@ -122,9 +106,9 @@ impl Request for Forward {
             }
         };
         match result {
-            Ok(body) => Ok(Forwarded { body, refusal: None }),
+            Ok(body) => Ok(ForwardCallReply { body, refusal: None }),
             Err(not_owner @ Error::NotOwner(_)) => Err(not_owner),
-            Err(error) => Ok(Forwarded { body: Bytes::new(), refusal: Some(status::describe(error)) }),
+            Err(error) => Ok(ForwardCallReply { body: Bytes::new(), refusal: Some(status::describe(error)) }),
         }
     }
 }

@@ -23,6 +23,7 @@ mod nexus;
 mod overload;
 mod queue_stats;
 mod routes;
+mod schema;
 pub mod security;
 mod standby;
 mod status;
@@ -77,7 +78,7 @@ impl Frontend {
         let backend = Backend::new(engine, system);
         calls::register_requests(&backend);
         let frontend = Arc::new(Self { backend, routes: calls::routes(), gate, metrics: Metrics::default() });
-        frontend.node().cluster.register::<forward::Forward>(&frontend);
+        frontend.node().cluster.register::<schema::ForwardCall>(&frontend);
         frontend
     }
 

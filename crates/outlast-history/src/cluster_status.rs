@@ -6,9 +6,9 @@ use std::sync::Arc;
 use outlast_cluster::Request;
 use outlast_core::{Kind, Limits, Result, Role, Shard};
 use outlast_proto::own::{BusyShard, BusyWorkflow, ClusterStatusResponse, NodeStatus};
-use prost::Message;
 
 use crate::node::Node;
+use crate::schema::ReportLoad;
 
 /// How many shards, and how many workflows, are shown.
 const BUSIEST: usize = 10;
@@ -47,12 +47,8 @@ pub async fn cluster_status(node: &Node) -> ClusterStatusResponse {
     keep_busiest(status)
 }
 
-/// Answered with the status of a cluster that has only the node that is asked.
-#[derive(Message)]
-struct ReportLoad {}
-
 impl Request for ReportLoad {
-    const METHOD: &str = "Survey";
+    const METHOD: &str = "ReportLoad";
     type Service = Node;
     type Reply = ClusterStatusResponse;
 

@@ -22,6 +22,7 @@ pub mod metrics;
 mod namespaces;
 mod node;
 mod schedules;
+mod schema;
 mod standalones;
 mod workflows;
 mod world;
@@ -33,9 +34,7 @@ pub use imports::Imports;
 pub use namespaces::Namespaces;
 pub use node::{Counted, Listed, Node, Options, Registry, mark_restored};
 pub use schedules::Schedules;
+pub use schema::{RelayRequest, RelayResponse};
 pub use standalones::Standalones;
-pub use workflows::{
-    Archiver, HistoryReader, Outside, Peers, RelayRequest, RelayResponse, UrlPurpose, Workflows, check,
-    read_page_token,
-};
+pub use workflows::{Archiver, HistoryReader, Outside, Peers, UrlPurpose, Workflows, check, read_page_token};
 pub use world::{TimeSkippingClock, World};

@@ -11,16 +11,16 @@ use outlast_core::namespace::Namespace;
 use outlast_core::run::Ending;
 use outlast_core::schedule::{Answer, Schedule, ScheduleCommand, Times};
 use outlast_core::search::Query;
-use outlast_core::{Context, Kind, NamespaceKey, Result, Role, RowId, Selector, Time, require, validate};
+use outlast_core::{Context, Kind, NamespaceKey, Result, Role, RowId, Selector, require, validate};
 use outlast_matching::Until;
 use outlast_proto::api::*;
 use outlast_proto::import::{ImportScheduleRequest, ImportScheduleResponse};
 use parking_lot::Mutex;
-use prost::Message;
 use tokio::time::Instant;
 
 use crate::host::{Host, OutboxRelay, Service, Transaction, Watch};
 use crate::node::Node;
+use crate::schema::{BulkRound, RunScheduleCommand, WireAnswer};
 use crate::workflows::{EndingListener, Workflows};
 
 const COMMANDS_AT_ONCE: usize = 32;
@@ -45,7 +45,7 @@ impl Service for Schedules {
     }
 
     fn register_requests(self: &Arc<Self>) {
-        self.node().cluster.register::<RunCommand>(&self.workflows);
+        self.node().cluster.register::<RunScheduleCommand>(&self.workflows);
         self.node().cluster.register::<BulkRound>(self);
     }
 
@@ -88,30 +88,6 @@ impl OutboxRelay for Schedules {
     }
 }
 
-/// Served by the node of the workflow that the command is for.
-#[derive(Message)]
-struct RunCommand {
-    #[prost(int64, tag = 1)]
-    namespace: i64,
-    #[prost(message, required, tag = 2)]
-    command: ScheduleCommand,
-}
-
-/// An [`Answer`]. With nothing set, the command is simply done.
-#[derive(Message)]
-struct WireAnswer {
-    #[prost(string, tag = 1)]
-    run_id: String,
-    #[prost(message, optional, tag = 2)]
-    started_at: Option<Time>,
-    #[prost(bool, tag = 3)]
-    is_id_taken: bool,
-    #[prost(string, optional, tag = 4)]
-    refusal: Option<String>,
-    #[prost(bool, tag = 5)]
-    is_gone: bool,
-}
-
 impl From<Answer> for WireAnswer {
     fn from(answer: Answer) -> Self {
         let done = Self::default();
@@ -136,8 +112,8 @@ impl From<WireAnswer> for Answer {
     }
 }
 
-impl Request for RunCommand {
-    const METHOD: &str = "RunErrand";
+impl Request for RunScheduleCommand {
+    const METHOD: &str = "RunScheduleCommand";
     type Service = Workflows;
     type Reply = WireAnswer;
 
@@ -148,16 +124,6 @@ impl Request for RunCommand {
             .step(NamespaceKey(*namespace), workflow_id, selector, |tx| command.run(&tx.cx, tx.execution));
         Ok(step.await?.into())
     }
-}
-
-/// Waits for leave to make some bulk starts, and is answered with how many. One node paces all the schedules of
-/// a namespace.
-#[derive(Message)]
-struct BulkRound {
-    #[prost(int64, tag = 1)]
-    namespace: i64,
-    #[prost(uint64, tag = 2)]
-    wanted: u64,
 }
 
 impl Request for BulkRound {
@@ -231,7 +197,7 @@ impl Schedules {
         namespace: NamespaceKey,
         command: ScheduleCommand,
     ) -> Option<(ScheduleCommand, Answer)> {
-        let request = RunCommand { namespace: namespace.0, command };
+        let request = RunScheduleCommand { namespace: namespace.0, command };
         match self.node().cluster.ask(&self.workflows, &request).await {
             Ok(answer) => Some((request.command, answer.into())),
             Err(error) => {

@@ -13,7 +13,8 @@ use prost::Message;
 
 use crate::dispatch::{Dispatcher, TaskOwner, require_version_id};
 use crate::host::{Host, Service, Transaction};
-use crate::node::{Dispatch, EncodedTask, Node};
+use crate::node::{Dispatch, Node};
+use crate::schema::EncodedTask;
 
 pub struct Standalones {
     host: Host<Self>,

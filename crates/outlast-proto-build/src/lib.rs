@@ -1,6 +1,7 @@
 //! Generates Rust from the schemas in `proto/`, for the build script of the crate that owns them. Needs no `protoc`.
 //!
-//! The schemas import Temporal's, so that crate must depend on `temporalio-protos` and `prost-wkt-types`.
+//! If the schemas import Temporal's, even indirectly, that crate must depend on `temporalio-protos`. If they have a
+//! field of a well-known type such as `Duration`, it must depend on `prost-wkt-types`.
 
 use std::error::Error;
 use std::path::Path;
@@ -40,10 +41,12 @@ pub fn generate(mut config: Config, packages: &[&str]) -> Result<()> {
 }
 
 fn compiler() -> Result<Compiler> {
-    let temporal = fs::read(env::var("DEP_TEMPORALIO_PROTOS_DESCRIPTOR_PATH")?)?;
     let mut resolver = ChainFileResolver::new();
     resolver.add(IncludeFileResolver::new(SCHEMAS.into()));
-    resolver.add(DescriptorSetFileResolver::decode(temporal.as_slice())?);
+    // Cargo sets this only for a crate that depends on `temporalio-protos`.
+    if let Some(temporal) = env::var_os("DEP_TEMPORALIO_PROTOS_DESCRIPTOR_PATH") {
+        resolver.add(DescriptorSetFileResolver::decode(fs::read(temporal)?.as_slice())?);
+    }
     resolver.add(GoogleFileResolver::new());
     let mut compiler = Compiler::with_file_resolver(resolver);
     compiler.include_imports(true).include_source_info(true);

@@ -27,31 +27,6 @@ macro_rules! own_requests {
     )*};
 }
 
-own_requests!(ClusterStatusRequest, QueueCapsRequest, ReplicationStatusRequest, SurveyRequest);
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::access::CredentialsRequest;
-    use crate::import::{ImportNamespaceRequest, ImportRunRequest, ImportScheduleRequest};
-
-    // The server still names this method after a request type of its own, which has the same fields.
-    own_requests!(FailoverNamespaceRequest);
-
-    /// The server routes, and its clients call, by [`crate::path`].
-    #[test]
-    fn the_service_declares_the_path_of_every_request() {
-        let served = [
-            crate::path::<ClusterStatusRequest>(),
-            crate::path::<CredentialsRequest>(),
-            crate::path::<FailoverNamespaceRequest>(),
-            crate::path::<ImportNamespaceRequest>(),
-            crate::path::<ImportRunRequest>(),
-            crate::path::<ImportScheduleRequest>(),
-            crate::path::<QueueCapsRequest>(),
-            crate::path::<ReplicationStatusRequest>(),
-            crate::path::<SurveyRequest>(),
-        ];
-        assert_eq!(METHOD_PATHS, served);
-    }
-}
+// The test of access rights in `crates/outlast` reads this list from the source, and needs it on one line.
+#[rustfmt::skip]
+own_requests!(ClusterStatusRequest, FailoverNamespaceRequest, QueueCapsRequest, ReplicationStatusRequest, SurveyRequest);

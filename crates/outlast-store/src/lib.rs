@@ -11,6 +11,7 @@ mod merged;
 mod page;
 mod plan;
 mod row;
+mod schema;
 mod search;
 mod sqlite;
 
@@ -24,6 +25,7 @@ pub use location::Location;
 use outlast_core::queue::FairnessQueue;
 use outlast_core::{Change, EntityId, Events, NamespaceKey, QueueId, RowId, Selector, Shards, TaskRef, Time};
 pub use page::{Cursor, Page, Picker, Search, Tally};
+pub use schema::ReplicationTask;
 pub use sqlite::Sqlite;
 
 /// The newest format that this binary understands. Every kind of store records its own.
@@ -164,25 +166,6 @@ impl Edit {
     pub fn claims_name(&self) -> bool {
         self.version == 0 && !matches!(self.disposition, Disposition::Supersede(_))
     }
-}
-
-/// An entry in a namespace's replication queue: an entity has changed, and the standby has yet to fetch it.
-#[derive(Clone, PartialEq, prost::Message)]
-pub struct ReplicationTask {
-    /// With the row id and the version, this tells the entry from all others.
-    #[prost(message, required, tag = 1)]
-    pub at: Time,
-    #[prost(int64, tag = 2)]
-    pub row_id: i64,
-    #[prost(int64, tag = 3)]
-    pub version: i64,
-    #[prost(uint32, tag = 4)]
-    pub kind: u32,
-    #[prost(string, tag = 5)]
-    pub name: String,
-    /// The entity's id within its execution, such as a run id. The entity may have gone by now.
-    #[prost(string, tag = 6)]
-    pub id: String,
 }
 
 impl ReplicationTask {

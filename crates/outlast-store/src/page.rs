@@ -7,6 +7,7 @@ use outlast_core::search::{Attributes, Direction, Field, Query, VisibilityRecord
 use outlast_core::{Kind, NamespaceKey};
 
 use crate::plan::{OPEN, Plan, Position};
+pub use crate::schema::Cursor;
 
 #[derive(Clone, Debug)]
 pub struct Search {
@@ -15,19 +16,6 @@ pub struct Search {
     pub query: Query,
     /// Most rows in a page, or most groups in a count.
     pub limit: usize,
-}
-
-/// A visibility record's place in one order. It depends on no other record, so paging from it skips and
-/// repeats none.
-#[derive(Clone, PartialEq, prost::Message)]
-pub struct Cursor {
-    #[prost(bytes, tag = 1)]
-    sort_key: Vec<u8>,
-    #[prost(message, required, tag = 2)]
-    position: Position,
-    /// If the list is in order of name, all names before this one have been read.
-    #[prost(bytes, tag = 3)]
-    name: Vec<u8>,
 }
 
 #[derive(Clone, Debug, Default)]

@@ -10,6 +10,8 @@ use std::ops::Range;
 use outlast_core::search::{self, Attributes, Condition, Field, Filter, Test, decode_integer, every, only};
 use outlast_proto::api::IndexedValueType as Type;
 
+pub use crate::schema::Position;
+
 /// Counting a scan's rows stops here. Sorting fewer rows than this is quicker than reading a longer scan
 /// that is in order.
 const MANY: u64 = 20_000;
@@ -26,17 +28,6 @@ const LIFETIME: &[u8] = b"";
 const LIFETIMES_US: [i64; 11] =
     [0, 1 << 18, 1 << 21, 1 << 24, 1 << 27, 1 << 30, 1 << 33, 1 << 36, 1 << 39, 1 << 42, 1 << 45];
 const LIFETIME_OPEN: u8 = u8::MAX;
-
-/// A visibility record's place in the usual order of a list, which goes from the greatest to the least.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, prost::Message)]
-pub struct Position {
-    #[prost(int64, tag = 1)]
-    pub closed_us: i64,
-    #[prost(int64, tag = 2)]
-    pub started_us: i64,
-    #[prost(int64, tag = 3)]
-    pub row_id: i64,
-}
 
 impl Position {
     fn first(closed_us: i64, started_us: i64) -> Self {

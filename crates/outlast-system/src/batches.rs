@@ -15,16 +15,19 @@ use outlast_proto::api::*;
 use prost::Message;
 use tokio::sync::Semaphore;
 
+use crate::schema::{ApplyBatchOrder, ChainStartTime};
+
 const RETRY_FIRST: Duration = Duration::from_millis(20);
 /// Together, the pauses outlast the usual timeout of a task that keeps its run busy.
 const RETRIES: u32 = 10;
-/// Of all batches together, so that the commits which they share with callers stay short.
-const ACTS_AT_ONCE: usize = 64;
+/// For all batches together, so that the commits which they share with callers stay short.
+const TARGETS_AT_ONCE: usize = 64;
 
 pub struct Batches {
     host: Host<Self>,
     workflows: Arc<Workflows>,
-    acts: Semaphore,
+    /// One for each target that is being acted on.
+    permits: Semaphore,
 }
 
 impl Service for Batches {
@@ -37,7 +40,9 @@ impl Service for Batches {
 
     /// Between rounds a batch has only a deadline, so its pace holds across restarts.
     fn wake(self: &Arc<Self>, tx: &mut Transaction<Self>) {
-        tx.execution.found().into_iter().for_each(|batch| batch.expire(&tx.cx));
+        if let Some(batch) = tx.execution.found() {
+            batch.expire(&tx.cx);
+        }
         self.send_pending_messages(tx);
     }
 }
@@ -51,7 +56,9 @@ impl OutboxRelay for Batches {
     }
 
     fn exchange(batch: &mut Batch, cx: &Context, answers: Vec<(BatchCommand, Answer)>) -> Vec<BatchCommand> {
-        answers.into_iter().for_each(|(command, answer)| batch.acknowledge(cx, command, answer));
+        for (command, answer) in answers {
+            batch.acknowledge(cx, command, answer);
+        }
         Vec::from_iter(batch.command(cx))
     }
 
@@ -73,21 +80,10 @@ impl OutboxRelay for Batches {
     }
 }
 
-/// Does what a batch was ordered to do to one target.
-#[derive(Message)]
-struct Act {
-    #[prost(int64, tag = 1)]
-    namespace: i64,
-    #[prost(message, required, tag = 2)]
-    order: Order,
-    #[prost(message, required, tag = 3)]
-    target: Target,
-}
-
-impl Request for Act {
-    const METHOD: &str = "BatchAct";
+impl Request for ApplyBatchOrder {
+    const METHOD: &str = "ApplyBatchOrder";
     type Service = Batches;
-    /// Why it cannot be done, or nothing. An error means that it may be done later.
+    /// Why the order cannot be carried out, or empty if it has been. After an error, the caller tries again.
     type Reply = String;
 
     async fn serve(&self, batches: &Arc<Batches>) -> Result<String> {
@@ -113,17 +109,8 @@ impl Request for Act {
     }
 }
 
-/// When the first run of a target's chain started. If that has expired, long ago.
-#[derive(Message)]
-struct BeganAt {
-    #[prost(int64, tag = 1)]
-    namespace: i64,
-    #[prost(message, required, tag = 2)]
-    target: Target,
-}
-
-impl Request for BeganAt {
-    const METHOD: &str = "BeganAt";
+impl Request for ChainStartTime {
+    const METHOD: &str = "ChainStartTime";
     type Service = Workflows;
     type Reply = Time;
 
@@ -139,11 +126,14 @@ impl Request for BeganAt {
 
 impl Batches {
     pub(crate) fn new(engine: &Engine) -> Arc<Self> {
-        let (workflows, acts) = (engine.workflows.clone(), Semaphore::new(ACTS_AT_ONCE));
-        let batches = Arc::new(Self { host: Host::new(&engine.node), workflows, acts });
+        let batches = Arc::new(Self {
+            host: Host::new(&engine.node),
+            workflows: engine.workflows.clone(),
+            permits: Semaphore::new(TARGETS_AT_ONCE),
+        });
         engine.entities.register(&batches);
-        engine.node.cluster.register::<Act>(&batches);
-        engine.node.cluster.register::<BeganAt>(&engine.workflows);
+        engine.node.cluster.register::<ApplyBatchOrder>(&batches);
+        engine.node.cluster.register::<ChainStartTime>(&engine.workflows);
         batches
     }
 
@@ -153,7 +143,7 @@ impl Batches {
         request: StartBatchOperationRequest,
     ) -> Result<()> {
         let (node, job_id) = (self.node(), request.job_id.clone());
-        // No batch has the empty id. Holding it keeps two starts from both taking the last place.
+        // No batch has the empty id. Its entity lock keeps two starts from both taking the last free place.
         let mut starting = self.lock(namespace, "").await;
         let plan = starting.step(Selector::Current, |Transaction { cx, .. }| {
             let batch = Batch::new(cx, request)?;
@@ -172,8 +162,8 @@ impl Batches {
         .await
     }
 
-    /// A step on a job id, which the caller has yet to be trusted with.
-    pub async fn on<T: Send>(
+    /// Runs a step on the batch that a client names. The job id is validated first.
+    pub async fn step_on_job<T: Send>(
         self: &Arc<Self>,
         namespace: NamespaceKey,
         job_id: &str,
@@ -193,7 +183,7 @@ impl Batches {
         let infos = listed
             .visibility_records
             .iter()
-            .map(|it| BatchOperationInfo::decode(&*it.summary).map_err(Error::damaged));
+            .map(|record| BatchOperationInfo::decode(&*record.summary).map_err(Error::damaged));
         Ok(ListBatchOperationsResponse {
             operation_info: infos.collect::<Result<_>>()?,
             next_page_token: listed.next_page_token,
@@ -205,7 +195,8 @@ impl Batches {
             Work::List { query, page_token, cutoff } => {
                 let list = |token| self.node().search.list(namespace, Kind::RUN, query.clone(), 0, token);
                 let listed = match list(&page_token[..]).await {
-                    // A delete that is stored in format 1 was listed in another order. What it has done is gone.
+                    // A batch delete that was stored in format 1 has a token for another order. It can start
+                    // over, since the runs that it has deleted are no longer listed.
                     Err(Error::Invalid(_)) => list(&[]).await?,
                     listed => listed?,
                 };
@@ -223,7 +214,8 @@ impl Batches {
             }
             Work::Round(order, targets) => {
                 let results =
-                    join_all(targets.iter().map(|target| self.insist(namespace, order, target))).await;
+                    join_all(targets.iter().map(|target| self.apply_with_retries(namespace, order, target)))
+                        .await;
                 let mut failed = 0;
                 for (Target { workflow_id, run_id, .. }, result) in targets.iter().zip(results) {
                     if let Err(error) = result {
@@ -236,22 +228,28 @@ impl Batches {
         }
     }
 
-    /// Of the chain of a run that started after `time`.
+    /// Whether the target's chain had begun by `time`, given that the target itself started later.
     async fn has_begun_by(&self, namespace: NamespaceKey, target: &Target, time: Time) -> Result<bool> {
         if target.run_id == target.first_run_id {
             return Ok(false);
         }
-        let request = BeganAt { namespace: namespace.0, target: target.clone() };
+        let request = ChainStartTime { namespace: namespace.0, target: target.clone() };
         Ok(self.node().cluster.ask(&self.workflows, &request).await? <= time)
     }
 
-    async fn insist(self: &Arc<Self>, namespace: NamespaceKey, order: &Order, target: &Target) -> Result<()> {
-        let act = Act { namespace: namespace.0, order: order.clone(), target: target.clone() };
+    async fn apply_with_retries(
+        self: &Arc<Self>,
+        namespace: NamespaceKey,
+        order: &Order,
+        target: &Target,
+    ) -> Result<()> {
+        let request =
+            ApplyBatchOrder { namespace: namespace.0, order: order.clone(), target: target.clone() };
         let mut pauses = (0..RETRIES).map(|retry| RETRY_FIRST * (1 << retry));
         loop {
-            let room = self.acts.acquire().await;
-            let answer = self.node().cluster.ask(self, &act).await;
-            drop(room);
+            let permit = self.permits.acquire().await;
+            let answer = self.node().cluster.ask(self, &request).await;
+            drop(permit);
             match (answer, pauses.next()) {
                 (Ok(refusal), _) if refusal.is_empty() => return Ok(()),
                 (Ok(refusal), _) => return Err(Error::Precondition(refusal)),
@@ -272,8 +270,8 @@ impl Batches {
         self.workflows.step(namespace, &target.workflow_id, action.selector(target), apply).await
     }
 
-    /// Deletes those that match of the target and the runs that have followed it. The newest goes first, which
-    /// stops the chain, and leaves the way from the target to the rest open for a repeat.
+    /// Deletes the target and the runs that have followed it, as far as they match the order. The newest goes
+    /// first: that stops the chain, and a repeat can still get from the target to the runs that are left.
     async fn delete_chain(&self, namespace: NamespaceKey, order: &Order, target: &Target) -> Result<()> {
         let (workflows, workflow_id) = (&self.workflows, &target.workflow_id);
         let delete_current = workflows.step(namespace, workflow_id, Selector::Current, |tx| {
@@ -286,7 +284,8 @@ impl Batches {
         });
         let current = delete_current.await?;
 
-        let (mut earlier, mut next) = (Vec::new(), Some(target.run_id.clone()));
+        let mut earlier = Vec::new();
+        let mut next = Some(target.run_id.clone());
         while let Some(run_id) = next.take().filter(|run_id| Some(run_id) != current.as_ref()) {
             let look = workflows.step(namespace, workflow_id, Selector::run(&run_id), |tx| {
                 Ok(tx.execution.found().and_then(|run| run.successor_run_id().map(str::to_owned)))
@@ -295,8 +294,7 @@ impl Batches {
             earlier.push(run_id);
         }
         while let Some(run_id) = earlier.pop() {
-            let mut run = target.clone();
-            run.run_id = run_id;
+            let run = Target { run_id, ..target.clone() };
             match self.apply(namespace, order, &Action::Delete, &run).await {
                 Ok(()) | Err(Error::NotFound(_)) => {}
                 Err(error) => return Err(error),

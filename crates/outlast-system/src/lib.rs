@@ -5,6 +5,7 @@
 mod archive;
 mod batches;
 pub mod replication;
+mod schema;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -29,15 +30,17 @@ pub struct System {
 impl System {
     /// Must come before the engine starts. `store` is the engine's.
     pub fn start(engine: &Engine, store: Arc<dyn Store>, archive_roots: Roots, site: Site) -> Self {
-        engine
-            .node
-            .supervisor
-            .spawn_vital("the loop that gives back space", reclaim(engine.node.clone(), store.clone()));
-        let (archive, batches) = (Archive::new(engine, archive_roots), Batches::new(engine));
-        Self { archive, batches, replicator: Replicator::start(engine, store, site) }
+        let node = &engine.node;
+        node.supervisor.spawn_vital("the loop that gives back space", reclaim(node.clone(), store.clone()));
+        Self {
+            archive: Archive::new(engine, archive_roots),
+            batches: Batches::new(engine),
+            replicator: Replicator::start(engine, store, site),
+        }
     }
 }
 
+/// Gives back the space of what has been deleted. One node does so for the whole cluster.
 async fn reclaim(node: Arc<Node>, store: Arc<dyn Store>) {
     let mut has_more = false;
     loop {

@@ -7,7 +7,7 @@ mod policy;
 use outlast_proto::api::{Priority, TaskQueueType};
 
 pub use crate::schema::queue::Policy;
-use crate::{Kind, NamespaceKey, RowId, Time};
+use crate::{NamespaceKey, RowId, Time};
 
 /// Priorities run from 1, which goes first, to this.
 pub const PRIORITY_LEVELS: i32 = 5;
@@ -35,11 +35,6 @@ pub struct Task {
 }
 
 impl Task {
-    /// The kind of entity whose task it is.
-    pub fn owner_kind(&self) -> Kind {
-        if self.queue.kind == TaskQueueType::Activity && self.id == 0 { Kind::ACTIVITY } else { Kind::RUN }
-    }
-
     pub fn priority_level(&self) -> i32 {
         match self.priority.priority_key {
             0 => PRIORITY_DEFAULT,

@@ -21,7 +21,10 @@ async fn start(call: Call, request: StartBatchOperationRequest) -> Result<StartB
 
 async fn stop(call: Call, request: StopBatchOperationRequest) -> Result<StopBatchOperationResponse> {
     let namespace = call.namespace_key(&request.namespace)?;
-    call.system().batches.on(namespace, &request.job_id, |batch, cx| batch.stop(cx, request.reason)).await?;
+    call.system()
+        .batches
+        .step_on_job(namespace, &request.job_id, |batch, cx| batch.stop(cx, request.reason))
+        .await?;
     Ok(Default::default())
 }
 
@@ -31,7 +34,11 @@ async fn describe(
 ) -> Result<DescribeBatchOperationResponse> {
     call.system()
         .batches
-        .on(call.namespace_key(&request.namespace)?, &request.job_id, |batch, _| Ok(batch.describe()))
+        .step_on_job(
+            call.namespace_key(&request.namespace)?,
+            &request.job_id,
+            |batch, _| Ok(batch.describe()),
+        )
         .await
 }
 

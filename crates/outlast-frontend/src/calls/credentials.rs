@@ -6,7 +6,7 @@ use outlast_proto::access::{CredentialsRequest, CredentialsResponse};
 use crate::call::Call;
 use crate::method::{Access, Class, Field, Meaning, Standby, Waits};
 use crate::routes::Routes;
-use crate::security::{SyncRevocationsRequest, SyncRevocationsResponse};
+use crate::schema::{SyncRevocationsRequest, SyncRevocationsResponse};
 
 /// The name and permissions of a new credential, and the names of those that are revoked, rotated or resumed.
 const CREDENTIALS_FIELDS: &[Field] = &[

@@ -13,10 +13,11 @@ use outlast_proto::api::*;
 use crate::backend::Backend;
 use crate::call::Call;
 use crate::deployments::{
-    Measure, drainage, find_spare, make_room, measure, queues, require_drained, require_no_pollers,
+    drainage, find_spare, make_room, measure, queues, require_drained, require_no_pollers,
 };
 use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::Routes;
+use crate::schema::MeasureVersionQueue;
 
 const PAGE_MAX: usize = 100;
 
@@ -47,7 +48,7 @@ pub fn declare(routes: &mut Routes) {
 
 pub fn register_requests(backend: &Arc<Backend>) {
     let node = &backend.engine.node;
-    node.cluster.register::<Measure>(node);
+    node.cluster.register::<MeasureVersionQueue>(node);
 }
 
 async fn edit<T: Send>(

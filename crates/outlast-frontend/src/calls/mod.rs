@@ -60,3 +60,22 @@ pub fn routes() -> Routes {
     workflows::declare(&mut routes);
     routes
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use outlast_proto::own::{METHOD_PATHS, PACKAGE};
+
+    use super::*;
+
+    #[test]
+    fn the_methods_served_for_outlasts_own_service_are_those_of_the_schema() {
+        let routes = routes();
+        let prefix = format!("/{PACKAGE}.");
+        let paths = routes.methods().map(|method| method.path.as_str());
+        let served: BTreeSet<_> = paths.filter(|path| path.starts_with(&prefix)).collect();
+        let declared: BTreeSet<_> = METHOD_PATHS.iter().copied().collect();
+        assert_eq!(served, declared);
+    }
+}

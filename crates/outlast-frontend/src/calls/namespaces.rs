@@ -34,7 +34,7 @@ async fn register(call: Call, mut request: RegisterNamespaceRequest) -> Result<R
         clusters: request.clusters.clone(),
         state: ReplicationState::Unspecified.into(),
     };
-    let has_standby = call.replicator().vet(&replication)?.is_some_and(|peer| !peer.is_empty());
+    let has_standby = call.replicator().validate_config(&replication)?.is_some_and(|peer| !peer.is_empty());
     require!(
         ["", call.replicator().cluster_name()].contains(&&*replication.active_cluster_name),
         "a namespace is registered on its active cluster"
@@ -54,7 +54,7 @@ async fn register(call: Call, mut request: RegisterNamespaceRequest) -> Result<R
 async fn update(call: Call, mut request: UpdateNamespaceRequest) -> Result<UpdateNamespaceResponse> {
     let name = call.namespace_in_any_role(&std::mem::take(&mut request.namespace))?.name().to_owned();
     let replication = request.replication_config.take().unwrap_or_default();
-    call.replicator().vet(&replication)?;
+    call.replicator().validate_config(&replication)?;
     // A standby refuses any change of settings, but must be able to take over.
     if request != UpdateNamespaceRequest::default() {
         change_settings(&call, &name, request).await?;

@@ -3,10 +3,9 @@
 use outlast_core::Result;
 use outlast_history::RelayResponse;
 use outlast_proto::api::*;
-use outlast_proto::own::{ReplicationStatusRequest, ReplicationStatusResponse};
+use outlast_proto::own::{FailoverNamespaceRequest, ReplicationStatusRequest, ReplicationStatusResponse};
 use outlast_system::replication::{
-    FailoverNamespaceRequest, FetchEventsRequest, FetchMachinesRequest, GreetPeerRequest,
-    RelayMessageRequest, ShareCatalogRequest,
+    FetchEventsRequest, FetchMachinesRequest, GreetPeerRequest, RelayMessageRequest, ShareCatalogRequest,
 };
 use prost::Message;
 
@@ -24,8 +23,8 @@ pub fn declare(routes: &mut Routes) {
     routes
         .add(fail_over, Access::Administer, Class::Control, Waits::Never, Standby::Forward)
         .with_fields(&[(Meaning::Namespace, &[1]), (Meaning::Subject, &[2])]);
-    routes.add(take_message, Access::Transfer, Class::Control, Waits::Never, Standby::Forward);
-    routes.add(take_catalog, Access::Transfer, Class::Control, Waits::Never, Standby::Forward);
+    routes.add(receive_relayed, Access::Transfer, Class::Control, Waits::Never, Standby::Forward);
+    routes.add(receive_catalog, Access::Transfer, Class::Control, Waits::Never, Standby::Forward);
     routes.add(heartbeat, Access::Transfer, Class::Control, Waits::Never, Standby::Forward);
     routes.add(fetch_entities, Access::Transfer, Class::Control, Waits::Never, Standby::Forward);
     routes.add(fetch_events, Access::Transfer, Class::Control, Waits::Never, Standby::Forward);
@@ -36,7 +35,7 @@ async fn heartbeat(call: Call, request: GreetPeerRequest) -> Result<impl Message
 }
 
 async fn fetch_entities(call: Call, request: FetchMachinesRequest) -> Result<impl Message> {
-    call.replicator().fetch_machines(request).await
+    call.replicator().fetch_entities(request).await
 }
 
 async fn fetch_events(call: Call, request: FetchEventsRequest) -> Result<impl Message> {
@@ -47,12 +46,12 @@ async fn fail_over(call: Call, request: FailoverNamespaceRequest) -> Result<()> 
     call.replicator().fail_over(request).await
 }
 
-async fn take_message(call: Call, request: RelayMessageRequest) -> Result<RelayResponse> {
-    call.replicator().take_message(call.workflows(), request).await
+async fn receive_relayed(call: Call, request: RelayMessageRequest) -> Result<RelayResponse> {
+    call.replicator().receive_relayed(call.workflows(), request).await
 }
 
-async fn take_catalog(call: Call, request: ShareCatalogRequest) -> Result<()> {
-    call.replicator().take_catalog(request).await
+async fn receive_catalog(call: Call, request: ShareCatalogRequest) -> Result<()> {
+    call.replicator().receive_catalog(request).await
 }
 
 async fn upsert(call: Call, request: AddOrUpdateRemoteClusterRequest) -> Result<()> {

@@ -10,12 +10,12 @@ use outlast_core::{NamespaceKey, QueueId, Result, Role};
 use outlast_history::Node;
 use outlast_proto::api::TaskQueueType;
 use outlast_proto::own::{SurveyRequest, SurveyResponse, SurveyedPollerGroup, SurveyedQueue};
-use prost::Message;
 
 use crate::backend::Backend;
 use crate::call::Call;
 use crate::method::{Access, Class, Meaning, Standby, Waits};
 use crate::routes::Routes;
+use crate::schema::{Polled, PolledQueues};
 
 pub fn declare(routes: &mut Routes) {
     routes
@@ -26,20 +26,6 @@ pub fn declare(routes: &mut Routes) {
 pub fn register_requests(backend: &Arc<Backend>) {
     let node = &backend.engine.node;
     node.cluster.register::<PolledQueues>(node);
-}
-
-#[derive(Message)]
-struct PolledQueues {
-    #[prost(int64, tag = 1)]
-    namespace: i64,
-}
-
-#[derive(Message)]
-struct Polled {
-    #[prost(message, repeated, tag = 1)]
-    normal: Vec<SurveyedQueue>,
-    #[prost(string, repeated, tag = 2)]
-    sticky: Vec<String>,
 }
 
 impl Request for PolledQueues {

@@ -9,13 +9,13 @@ use outlast_core::{Error, NamespaceKey, QueueId, Result, Role, require, validate
 use outlast_history::Node;
 use outlast_matching::{WORKER_ATTRIBUTE_SCHEMA, Worker};
 use outlast_proto::api::*;
-use prost::Message;
 use tokio::time::timeout;
 
 use crate::backend::Backend;
 use crate::call::Call;
 use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::Routes;
+use crate::schema::{RecordHeartbeats, WorkerShutdown};
 
 /// Keeps a page, which shows some things twice, under the 4 MiB that clients take.
 const PAGE_BYTES: usize = 1 << 20;
@@ -41,16 +41,8 @@ fn require_keeper(node: &Node, namespace: NamespaceKey) -> Result<()> {
     node.cluster.require(namespace.shard(Role::Matching))
 }
 
-#[derive(Message)]
-struct RecordHeartbeats {
-    #[prost(int64, tag = 1)]
-    namespace: i64,
-    #[prost(message, repeated, tag = 2)]
-    heartbeats: Vec<WorkerHeartbeat>,
-}
-
 impl Request for RecordHeartbeats {
-    const METHOD: &str = "Beats";
+    const METHOD: &str = "RecordHeartbeats";
     type Service = Backend;
     type Reply = ();
 
@@ -84,19 +76,8 @@ pub async fn record_in_passing(call: &Call, namespace: NamespaceKey, heartbeats:
     }
 }
 
-/// Goes to every node, since the worker's queues may be on any.
-#[derive(Message)]
-struct WorkerShutdown {
-    #[prost(int64, tag = 1)]
-    namespace: i64,
-    #[prost(string, tag = 2)]
-    worker_key: String,
-    #[prost(string, tag = 3)]
-    sticky_queue: String,
-}
-
 impl Request for WorkerShutdown {
-    const METHOD: &str = "Farewell";
+    const METHOD: &str = "WorkerShutdown";
     type Service = Node;
     type Reply = ();
 

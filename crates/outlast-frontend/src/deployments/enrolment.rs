@@ -12,13 +12,12 @@ use outlast_core::deployment::{DeploymentRegistry, Version};
 use outlast_core::namespace::Namespace;
 use outlast_core::{Context, Error, QueueId, Result};
 use outlast_history::{Engine, Namespaces};
-use outlast_proto::api::TaskQueueType;
 use parking_lot::Mutex;
-use prost::Message;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::drainage::{has_pollers, require_unused};
+use crate::schema::{EnrolVersions, Enrolment};
 
 /// After a change, a namespace pauses for this many times as long as the change took.
 const PAUSE_FACTOR: u32 = 4;
@@ -37,20 +36,6 @@ struct FirstPoll {
     reply: oneshot::Sender<Result<()>>,
 }
 
-/// A version's first poll of a queue.
-#[derive(Message)]
-struct Enrolment {
-    #[prost(message, required, tag = 1)]
-    version: Version,
-    #[prost(enumeration = "TaskQueueType", tag = 2)]
-    kind: i32,
-    #[prost(string, tag = 3)]
-    queue: String,
-    /// A version to delete, to make room.
-    #[prost(message, optional, tag = 4)]
-    spare: Option<Version>,
-}
-
 impl Enrolment {
     fn apply(&self, cx: &Context, deployments: &mut DeploymentRegistry) -> Result<()> {
         // The spare was chosen earlier. It goes only if that is still needed, and enough, to make room.
@@ -62,17 +47,8 @@ impl Enrolment {
     }
 }
 
-/// From the node of the queue that is polled, to the node of its namespace.
-#[derive(Message)]
-struct Enrol {
-    #[prost(string, tag = 1)]
-    namespace: String,
-    #[prost(message, repeated, tag = 2)]
-    enrolments: Vec<Enrolment>,
-}
-
-impl Request for Enrol {
-    const METHOD: &str = "Enrol";
+impl Request for EnrolVersions {
+    const METHOD: &str = "EnrolVersions";
     type Service = Namespaces;
     type Reply = ();
 
@@ -92,7 +68,7 @@ impl Request for Enrol {
 
 impl Enrolments {
     pub fn new(engine: &Engine) -> Arc<Self> {
-        engine.node.cluster.register::<Enrol>(&engine.namespaces);
+        engine.node.cluster.register::<EnrolVersions>(&engine.namespaces);
         Arc::new(Self { engine: engine.clone(), waiting: Mutex::default() })
     }
 
@@ -176,7 +152,9 @@ async fn enrol_all(engine: &Engine, name: &str, polls: &[FirstPoll]) -> Result<V
         Ok(Vec::from_iter(polls.iter().map(try_one)))
     })?;
     if !enrolments.is_empty() {
-        node.cluster.ask(&engine.namespaces, &Enrol { namespace: name.to_owned(), enrolments }).await?;
+        node.cluster
+            .ask(&engine.namespaces, &EnrolVersions { namespace: name.to_owned(), enrolments })
+            .await?;
     }
     for queue in changed_queues {
         engine.dispatcher.reroute_backlog(queue);
@@ -234,6 +212,7 @@ pub fn make_room(deployments: &mut DeploymentRegistry, spare: Option<&Version>, 
 #[cfg(test)]
 mod tests {
     use outlast_core::{Limits, NamespaceKey, Time};
+    use outlast_proto::api::TaskQueueType;
 
     use super::*;
 

@@ -6,26 +6,13 @@ use outlast_cluster::Request;
 use outlast_core::deployment::{Version, VersionId};
 use outlast_core::{NamespaceKey, QueueId, Result};
 use outlast_history::Node;
-use outlast_proto::api::TaskQueueType;
 use outlast_proto::api::describe_worker_deployment_version_response::VersionTaskQueue;
-use prost::Message;
 
 use crate::queue_stats::{QueueStats, queue_stats};
+use crate::schema::MeasureVersionQueue;
 
-#[derive(Message)]
-pub struct Measure {
-    #[prost(int64, tag = 1)]
-    namespace: i64,
-    #[prost(enumeration = "TaskQueueType", tag = 2)]
-    kind: i32,
-    #[prost(string, tag = 3)]
-    name: String,
-    #[prost(uint64, tag = 4)]
-    version_id: u64,
-}
-
-impl Request for Measure {
-    const METHOD: &str = "Measure";
+impl Request for MeasureVersionQueue {
+    const METHOD: &str = "MeasureVersionQueue";
     type Service = Node;
     type Reply = VersionTaskQueue;
 
@@ -47,7 +34,11 @@ impl Request for Measure {
 
 pub async fn measure(node: &Arc<Node>, queue: QueueId, version: &Version) -> Result<VersionTaskQueue> {
     let VersionId(version_id) = VersionId::of(Some(version));
-    let request =
-        Measure { namespace: queue.namespace.0, kind: queue.kind.into(), name: queue.name, version_id };
+    let request = MeasureVersionQueue {
+        namespace: queue.namespace.0,
+        kind: queue.kind.into(),
+        name: queue.name,
+        version_id,
+    };
     node.cluster.ask(node, &request).await
 }

@@ -6,7 +6,7 @@ mod load;
 
 pub use drainage::{drainage, require_drained, require_no_pollers};
 pub use enrolment::{Enrolments, find_spare, make_room};
-pub use load::{Measure, measure};
+pub use load::measure;
 use outlast_core::QueueId;
 use outlast_core::deployment::Release;
 use outlast_core::namespace::Namespace;

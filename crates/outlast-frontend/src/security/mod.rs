@@ -28,7 +28,6 @@ use outlast_proto::access::Credential;
 use outlast_system::System;
 pub use principal::Principal;
 use revocations::RevocationSync;
-pub(crate) use revocations::{SyncRevocationsRequest, SyncRevocationsResponse};
 use rules::Rules;
 pub use tls::{CommonName, Tls, TlsFiles};
 

@@ -22,29 +22,13 @@ use prost::Message;
 use tokio::sync::SetOnce;
 use tokio::time::{sleep, timeout};
 
+use crate::schema::{StoreRevocations, SyncRevocationsRequest, SyncRevocationsResponse};
+
 const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(3);
 const EXCHANGE_PERIOD: Duration = Duration::from_secs(60);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 outlast_proto::own_requests!(SyncRevocationsRequest);
-
-#[derive(Message)]
-pub struct SyncRevocationsRequest {
-    #[prost(message, required, tag = 2)]
-    revocations: Revocations,
-    /// A name that has just been revoked, or empty.
-    #[prost(string, tag = 3)]
-    name: String,
-}
-
-#[derive(Message)]
-pub struct SyncRevocationsResponse {
-    #[prost(message, required, tag = 1)]
-    revocations: Revocations,
-    /// The peer has another key of the request's name, which the revocations do not cover.
-    #[prost(bool, tag = 2)]
-    has_namesake: bool,
-}
 
 /// What came of an exchange with every peer.
 #[derive(Default)]
@@ -206,13 +190,6 @@ impl RevocationSync {
                 .await;
         }
     }
-}
-
-/// Served by the node that has the cluster's registration.
-#[derive(Message)]
-struct StoreRevocations {
-    #[prost(message, required, tag = 1)]
-    revocations: Revocations,
 }
 
 impl Request for StoreRevocations {

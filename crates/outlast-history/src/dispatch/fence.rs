@@ -50,9 +50,9 @@ use outlast_cluster::{NodeId, Request};
 use outlast_core::{Error, QueueId, Result, Role};
 use outlast_matching::StartPermit;
 use parking_lot::Mutex;
-use prost::Message;
 
 use crate::node::{Dispatch, Node};
+use crate::schema::FencingToken;
 
 const RETRY: Duration = Duration::from_millis(100);
 
@@ -62,15 +62,6 @@ pub struct Fence {
     announced: tokio::sync::Mutex<u64>,
     /// For this node's entities: the generation below which each node's starts are refused.
     floors: Mutex<BTreeMap<NodeId, u64>>,
-}
-
-/// Goes with each remote start. Sent as a request of its own, it puts an end to the starts of earlier generations.
-#[derive(Clone, Copy, PartialEq, Message)]
-pub struct FencingToken {
-    #[prost(sfixed64, tag = 1)]
-    node: NodeId,
-    #[prost(uint64, tag = 2)]
-    generation: u64,
 }
 
 impl Fence {
@@ -127,7 +118,7 @@ impl Fence {
 }
 
 impl Request for FencingToken {
-    const METHOD: &str = "Fence";
+    const METHOD: &str = "FencingToken";
     type Service = Fence;
     type Reply = ();
 

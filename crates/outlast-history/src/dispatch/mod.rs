@@ -28,12 +28,12 @@ use outlast_proto::token::TaskToken;
 use owner::AnyOwner;
 pub use owner::OwnerKind;
 pub(crate) use owner::{TaskOwner, require_version_id};
-use remote::Requeue;
 use reroute::Rerouting;
 use tokio::time::Instant;
 
 use crate::backoff::pause_after;
-use crate::node::{Dispatch, EncodedTask, HasToken, Node, Requeuer, STICKY_SILENCE, StartedTask};
+use crate::node::{Dispatch, HasToken, Node, Requeuer, STICKY_SILENCE, StartedTask};
+use crate::schema::{EncodedTask, Requeue};
 
 pub struct Dispatcher {
     node: Arc<Node>,
@@ -184,7 +184,7 @@ impl Requeuer for Dispatcher {
     fn requeue(self: Arc<Self>, token: TaskToken) {
         self.node.supervisor.clone().spawn(async move {
             // If this fails too, the task times out.
-            _ = self.node.cluster.ask(&self, &Requeue(token)).await;
+            _ = self.node.cluster.ask(&self, &Requeue { token }).await;
         });
     }
 

@@ -9,9 +9,10 @@ use outlast_matching::Poller;
 use outlast_proto::api::TaskQueueType;
 use outlast_proto::token::{TaskKind, TaskToken};
 
-use super::fence::{Fence, FencingToken};
+use super::fence::Fence;
 use crate::host::{Service, Transaction};
 use crate::node::{Dispatch, QueueEvent};
+use crate::schema::FencingToken;
 
 /// The kind of entity that a task belongs to. Runs and standalone activities share the task queues.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

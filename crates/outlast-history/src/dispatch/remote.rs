@@ -7,14 +7,12 @@ use outlast_cluster::{LinkError, Request};
 use outlast_core::deployment::VersionId;
 use outlast_core::{Error, QueueId, Result, Role, TaskRef};
 use outlast_matching::Poller;
-use outlast_proto::token::TaskToken;
-use prost::Message;
 use tokio::time::Instant;
 
 use super::Dispatcher;
-use super::fence::FencingToken;
 use super::owner::{OwnerKind, RemotePoller};
-use crate::node::{Dispatch, EncodedTask, WireQueue, WireTaskRef};
+use crate::node::Dispatch;
+use crate::schema::{EncodedTask, PassToPoller, Requeue, StartTask, StartTaskReply, WasPolled};
 
 pub(super) fn register_requests(dispatcher: &Arc<Dispatcher>) {
     let cluster = &dispatcher.node.cluster;
@@ -71,26 +69,6 @@ impl Dispatcher {
     }
 }
 
-/// From a queue that has a poller for the task.
-#[derive(Message)]
-struct StartTask {
-    #[prost(message, required, tag = 1)]
-    task_ref: WireTaskRef,
-    #[prost(string, tag = 2)]
-    identity: String,
-    #[prost(message, required, tag = 3)]
-    fencing_token: FencingToken,
-    #[prost(uint64, tag = 4)]
-    version_id: u64,
-}
-
-#[derive(Message)]
-struct StartTaskReply {
-    /// Missing if the task is no longer there.
-    #[prost(message, optional, tag = 1)]
-    task: Option<EncodedTask>,
-}
-
 impl Request for StartTask {
     const METHOD: &str = "StartTask";
     type Service = Dispatcher;
@@ -116,30 +94,18 @@ impl Request for StartTask {
     }
 }
 
-/// The task never reached a worker.
-#[derive(Message)]
-pub(super) struct Requeue(#[prost(message, required, tag = 1)] pub TaskToken);
-
 impl Request for Requeue {
-    const METHOD: &str = "TakeBack";
+    const METHOD: &str = "Requeue";
     type Service = Dispatcher;
     type Reply = ();
 
     async fn serve(&self, dispatcher: &Arc<Dispatcher>) -> Result<()> {
-        dispatcher.owner(OwnerKind::of_token(&self.0))?.requeue_task(&self.0).await
+        dispatcher.owner(OwnerKind::of_token(&self.token))?.requeue_task(&self.token).await
     }
 }
 
-#[derive(Message)]
-struct PassToPoller {
-    #[prost(message, required, tag = 1)]
-    queue: WireQueue,
-    #[prost(message, required, tag = 2)]
-    task: EncodedTask,
-}
-
 impl Request for PassToPoller {
-    const METHOD: &str = "PassQuery";
+    const METHOD: &str = "PassToPoller";
     type Service = Dispatcher;
     type Reply = ();
 
@@ -150,14 +116,6 @@ impl Request for PassToPoller {
         poller.deliver(dispatcher.track_encoded(self.task.clone()));
         Ok(())
     }
-}
-
-#[derive(Message)]
-struct WasPolled {
-    #[prost(message, required, tag = 1)]
-    queue: WireQueue,
-    #[prost(uint64, tag = 2)]
-    within_seconds: u64,
 }
 
 impl Request for WasPolled {

@@ -13,13 +13,12 @@ use outlast_core::queue::{FairnessQueue, PRIORITY_LEVELS};
 use outlast_core::{Error, NamespaceKey, QueueId, Result, TaskRef, Time};
 use outlast_proto::api::TaskQueueType;
 use outlast_store::Heads;
-use prost::Message;
 use tokio::sync::{Mutex, Semaphore};
 use tokio::time::Instant;
 
 use super::Dispatcher;
 use super::owner::OwnerKind;
-use crate::node::WireTaskRef;
+use crate::schema::Reroute;
 
 const PAGE_TASKS: usize = 256;
 /// On one node, each of another namespace.
@@ -53,16 +52,13 @@ pub(super) fn register_requests(dispatcher: &Arc<Dispatcher>) {
     dispatcher.node.cluster.register::<Reroute>(dispatcher);
 }
 
-#[derive(Message)]
-struct Reroute(#[prost(message, required, tag = 1)] WireTaskRef);
-
 impl Request for Reroute {
-    const METHOD: &str = "Steer";
+    const METHOD: &str = "Reroute";
     type Service = Dispatcher;
     type Reply = ();
 
     async fn serve(&self, dispatcher: &Arc<Dispatcher>) -> Result<()> {
-        let task_ref = TaskRef::from(self.0.clone());
+        let task_ref = TaskRef::from(self.task_ref.clone());
         dispatcher.owner(OwnerKind::of_task(&task_ref.task))?.reroute_task(&task_ref).await
     }
 }
@@ -151,7 +147,7 @@ impl Dispatcher {
 
     async fn reroute_task_ref(self: &Arc<Self>, task_ref: TaskRef) -> Result<()> {
         let id = task_ref.owner_name.clone();
-        match self.node.cluster.ask(self, &Reroute(task_ref.into())).await {
+        match self.node.cluster.ask(self, &Reroute { task_ref: task_ref.into() }).await {
             // A damaged run must not hold up the tasks behind it.
             Err(error @ Error::Internal(_)) => {
                 tracing::error!(?id, %error, "cannot move a task to its version")

@@ -9,11 +9,11 @@ use outlast_cluster::Request;
 use outlast_core::{Entity, EntityId, Error, Kind, NamespaceKey, Projection, Result, RowId, Selector};
 use outlast_store::ReplicationTask;
 use parking_lot::RwLock;
-use prost::Message;
 
 use super::entity_lock::RawAccess;
 use super::{EntityLock, RawLock, Service, Transaction};
 use crate::node::{Node, WakeEntity};
+use crate::schema::{Recover, WireEntity};
 
 const SCANNED_AT_ONCE: usize = 512;
 
@@ -52,7 +52,7 @@ impl Entities {
 
     /// Calls [`Entity::recover`], on whichever node has the entity.
     pub async fn recover(self: &Arc<Self>, entity_id: &EntityId, row_id: RowId) -> Result<()> {
-        self.node.cluster.ask(self, &Recover(WireEntity::new(entity_id, row_id))).await
+        self.node.cluster.ask(self, &Recover { entity: WireEntity::new(entity_id, row_id) }).await
     }
 
     /// The next change of the execution will be in the replication queue, though an earlier one is there already.
@@ -165,19 +165,6 @@ impl<S: Service> AnyService for S {
     }
 }
 
-/// One entity of any kind, as a request to its node names it.
-#[derive(Message)]
-pub(super) struct WireEntity {
-    #[prost(int64, tag = 1)]
-    namespace: i64,
-    #[prost(uint32, tag = 2)]
-    kind: u32,
-    #[prost(string, tag = 3)]
-    name: String,
-    #[prost(int64, tag = 4)]
-    row_id: i64,
-}
-
 impl WireEntity {
     pub fn new(EntityId { namespace, kind, name }: &EntityId, row_id: RowId) -> Self {
         Self { namespace: namespace.0, kind: kind.0.into(), name: name.clone(), row_id: row_id.0 }
@@ -189,16 +176,13 @@ impl WireEntity {
     }
 }
 
-#[derive(Message)]
-struct Recover(#[prost(message, required, tag = 1)] WireEntity);
-
 impl Request for Recover {
     const METHOD: &str = "Recover";
     type Service = Entities;
     type Reply = ();
 
     async fn serve(&self, entities: &Arc<Entities>) -> Result<()> {
-        let (entity_id, row_id) = self.0.ids();
+        let (entity_id, row_id) = self.entity.ids();
         entities.service(entity_id.kind)?.recover(entity_id, row_id).await
     }
 }

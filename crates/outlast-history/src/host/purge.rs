@@ -7,9 +7,9 @@ use futures_util::future::join_all;
 use outlast_cluster::Request;
 use outlast_core::{NamespaceKey, Result};
 use outlast_store::EntityRef;
-use prost::Message;
 
-use super::entities::{Entities, WireEntity};
+use super::entities::Entities;
+use crate::schema::{Erase, UnloadNamespace, WireEntity};
 
 /// Few, so that the commits that they share with other namespaces stay short.
 const ENTITIES_AT_ONCE: usize = 64;
@@ -28,7 +28,7 @@ impl Entities {
         // This brings the list of nodes up to date. A node that joins later hears of the change first.
         cluster.announce().await;
         let nodes: Vec<_> = cluster.nodes().iter().map(|node| node.id).collect();
-        cluster.ask_each(&nodes, &UnloadNamespace(namespace.0)).await.into_iter().collect()
+        cluster.ask_each(&nodes, &UnloadNamespace { namespace: namespace.0 }).await.into_iter().collect()
     }
 
     /// Returns when nothing is left of the namespace.
@@ -45,7 +45,7 @@ impl Entities {
                 tokio::time::sleep(PAUSE).await;
             }
             let erasures = entities.iter().map(async |EntityRef { entity_id, row_id, .. }| {
-                self.node().cluster.ask(self, &Erase(WireEntity::new(entity_id, *row_id))).await
+                self.node().cluster.ask(self, &Erase { entity: WireEntity::new(entity_id, *row_id) }).await
             });
             join_all(erasures).await.into_iter().collect::<Result<()>>()?;
             previous = entities;
@@ -71,32 +71,24 @@ impl Entities {
     }
 }
 
-#[derive(Message)]
-struct Erase(#[prost(message, required, tag = 1)] WireEntity);
-
 impl Request for Erase {
     const METHOD: &str = "Erase";
     type Service = Entities;
     type Reply = ();
 
     async fn serve(&self, entities: &Arc<Entities>) -> Result<()> {
-        let (entity_id, row_id) = self.0.ids();
+        let (entity_id, row_id) = self.entity.ids();
         entities.service(entity_id.kind)?.erase(entity_id, row_id).await
     }
 }
 
-/// Once it is answered, the node has stored all that it did in the namespace before it knew of the namespace's
-/// last change.
-#[derive(Message)]
-struct UnloadNamespace(#[prost(int64, tag = 1)] i64);
-
 impl Request for UnloadNamespace {
-    const METHOD: &str = "Evict";
+    const METHOD: &str = "UnloadNamespace";
     type Service = Entities;
     type Reply = ();
 
     async fn serve(&self, entities: &Arc<Entities>) -> Result<()> {
-        let (node, namespace) = (entities.node(), NamespaceKey(self.0));
+        let (node, namespace) = (entities.node(), NamespaceKey(self.namespace));
         node.refresh_namespaces().await?;
         for service in entities.services() {
             service.unload_namespace(namespace).await;

@@ -7,11 +7,11 @@ use std::time::Duration;
 use outlast_cluster::Request;
 use outlast_core::{Error, Result, Role, wire_span};
 use outlast_proto::api::RegisterNamespaceRequest;
-use prost::Message;
 use tokio::time::{Instant, sleep};
 
 use super::Namespaces;
 use crate::host::Service;
+use crate::schema::RegisterDefault;
 
 const DEFAULT_RETENTION: Duration = Duration::from_secs(3 * 86_400);
 /// On a clock that skips, runs that have ended must still be there after the longest sleep.
@@ -20,11 +20,6 @@ const SKIPPING_RETENTION: Duration = Duration::from_hours(200 * 365 * 24);
 const ATTEMPTS: usize = 3;
 const RETRY: Duration = Duration::from_millis(50);
 const CALL_WAIT_MAX: Duration = Duration::from_secs(5);
-
-/// Once it is answered, every node knows the namespace. That one node has read it is not enough, since that
-/// node passes calls on to others.
-#[derive(Message)]
-pub(super) struct RegisterDefault {}
 
 impl Request for RegisterDefault {
     const METHOD: &str = "RegisterDefault";

@@ -13,6 +13,7 @@ use tokio::sync::oneshot;
 
 use crate::host::{Entities, Host, OutboxRelay, Service, Transaction};
 use crate::node::Node;
+use crate::schema::RegisterDefault;
 
 const ROOT: NamespaceKey = NamespaceKey::ROOT;
 /// Names the registration that holds what belongs to the cluster, and to no namespace.
@@ -34,7 +35,7 @@ impl Service for Namespaces {
     }
 
     fn register_requests(self: &Arc<Self>) {
-        self.node().cluster.register::<default::RegisterDefault>(self);
+        self.node().cluster.register::<RegisterDefault>(self);
     }
 
     fn wake(self: &Arc<Self>, tx: &mut Transaction<Self>) {

@@ -43,12 +43,11 @@ use row_ids::RowIds;
 use search::Search;
 pub use search::{Counted, Listed};
 use serving_since::ServingSince;
-pub(crate) use started_task::{Dispatch, EncodedTask, HasToken, Requeuer, StartedTask};
+pub(crate) use started_task::{Dispatch, HasToken, Requeuer, StartedTask};
 use supervisor::Supervisor;
 use timers::Timers;
 pub(crate) use timers::WakeEntity;
 use tokio::time::timeout;
-pub(crate) use wire::{WireQueue, WireTaskRef};
 
 use crate::metrics::Metrics;
 use crate::world::World;

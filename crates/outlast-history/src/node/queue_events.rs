@@ -11,7 +11,7 @@
 //! # Sequence
 //!
 //! 1. A step commits. The committer then calls [`QueueNotifier::notify`] with each of its events, in order.
-//! 2. If this node has the queue, matching hears at once. Otherwise the event joins the next [`Batch`] for the
+//! 2. If this node has the queue, matching hears at once. Otherwise the event joins the next batch for the
 //!    queue's owner.
 //! 3. One task for each receiving node sends that node's batches, one at a time, each with a higher serial.
 //! 4. The receiver applies the events. It *invalidates* its queues, which makes them read the store, if the
@@ -43,11 +43,10 @@ use outlast_core::{ConcurrencyPermit, QueueId, Result, Role, TaskRef};
 use outlast_matching::Matching;
 use outlast_proto::api::TaskQueueType;
 use parking_lot::Mutex;
-use prost::Message;
 
 use super::started_task::Dispatch;
 use super::supervisor::Supervisor;
-use super::wire::{WirePermit, WireTaskRef};
+use crate::schema::{QueueEvents, QueueEventsReply, WireEvent};
 
 /// Of the events that wait for one node. Any more are dropped, and that node reads the store instead.
 const EVENTS_MAX: usize = 4096;
@@ -75,7 +74,7 @@ pub struct QueueNotifier {
     matching: Arc<Matching<Dispatch>>,
     supervisor: Arc<Supervisor>,
     /// The next batch for each node. A node has an entry for as long as a task sends batches to it.
-    unsent: Mutex<BTreeMap<NodeId, Batch>>,
+    unsent: Mutex<BTreeMap<NodeId, QueueEvents>>,
     next_serial: AtomicU64,
     /// The highest serial that has come from each node.
     received: Mutex<BTreeMap<NodeId, u64>>,
@@ -95,7 +94,7 @@ impl QueueNotifier {
             next_serial: AtomicU64::new(0),
             received: Mutex::default(),
         });
-        cluster.register::<Batch>(&notifier);
+        cluster.register::<QueueEvents>(&notifier);
         notifier
     }
 
@@ -137,17 +136,17 @@ impl QueueNotifier {
     }
 
     /// Changes the next batch for `node`, and sees to it that a task will send it.
-    fn edit_batch(self: &Arc<Self>, node: NodeId, edit: impl FnOnce(&mut Batch)) {
+    fn edit_batch(self: &Arc<Self>, node: NodeId, edit: impl FnOnce(&mut QueueEvents)) {
         let mut unsent = self.unsent.lock();
         let batch = unsent.entry(node).or_insert_with(|| {
             self.supervisor.spawn(self.clone().send_batches(node));
-            Batch::default()
+            QueueEvents::default()
         });
         edit(batch);
     }
 
     /// Gives nothing when there is nothing left to send, and the sending task must then end.
-    fn take_batch(&self, node: NodeId) -> Option<Batch> {
+    fn take_batch(&self, node: NodeId) -> Option<QueueEvents> {
         let mut unsent = self.unsent.lock();
         let batch = std::mem::take(unsent.get_mut(&node)?);
         if (batch.events.is_empty() && !batch.is_incomplete) || !self.cluster.has_node(node) {
@@ -172,7 +171,7 @@ impl QueueNotifier {
         }
     }
 
-    fn receive(&self, batch: &Batch) -> BatchReply {
+    fn receive(&self, batch: &QueueEvents) -> QueueEventsReply {
         // Held to the end, so that a late batch cannot mingle with the one that overtook it.
         let mut received = self.received.lock();
         let is_late = received.get(&batch.from).is_some_and(|highest| *highest >= batch.serial);
@@ -182,7 +181,7 @@ impl QueueNotifier {
         received.retain(|node, _| self.cluster.has_node(*node));
         let has_sender_left = !received.contains_key(&batch.from);
 
-        let mut reply = BatchReply::default();
+        let mut reply = QueueEventsReply::default();
         for event in batch.events.iter().cloned().filter_map(WireEvent::into_event) {
             if let QueueEvent::Enqueued(task_ref) = &event
                 && task_ref.task.queue.kind == TaskQueueType::Workflow
@@ -199,47 +198,14 @@ impl QueueNotifier {
     }
 }
 
-/// Events for the queues of one node, in the order of their commits.
-#[derive(Message)]
-struct Batch {
-    #[prost(sfixed64, tag = 1)]
-    from: NodeId,
-    /// Rises with each batch that the sender sends, to any node.
-    #[prost(uint64, tag = 2)]
-    serial: u64,
-    #[prost(message, repeated, tag = 3)]
-    events: Vec<WireEvent>,
-    /// Some events may have been lost since the last batch that was answered.
-    #[prost(bool, tag = 4)]
-    is_incomplete: bool,
-}
-
-#[derive(Message)]
-struct BatchReply {
-    /// The new workflow tasks whose queues nobody polls. Those on sticky queues should move at once.
-    #[prost(message, repeated, tag = 1)]
-    unpolled: Vec<WireTaskRef>,
-}
-
-impl Request for Batch {
-    const METHOD: &str = "News";
+impl Request for QueueEvents {
+    const METHOD: &str = "QueueEvents";
     type Service = QueueNotifier;
-    type Reply = BatchReply;
+    type Reply = QueueEventsReply;
 
-    async fn serve(&self, notifier: &Arc<QueueNotifier>) -> Result<BatchReply> {
+    async fn serve(&self, notifier: &Arc<QueueNotifier>) -> Result<QueueEventsReply> {
         Ok(notifier.receive(self))
     }
-}
-
-/// A [`QueueEvent`]. Exactly one field is set.
-#[derive(Clone, Message)]
-struct WireEvent {
-    #[prost(message, optional, tag = 1)]
-    enqueued: Option<WireTaskRef>,
-    #[prost(message, optional, tag = 2)]
-    dequeued: Option<WireTaskRef>,
-    #[prost(message, optional, tag = 3)]
-    released: Option<WirePermit>,
 }
 
 impl WireEvent {

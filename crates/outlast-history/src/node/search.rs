@@ -7,8 +7,10 @@ use std::time::Duration;
 use outlast_core::search::{Query, Value, VisibilityRecord};
 use outlast_core::{Error, Kind, Limits, NamespaceKey, Result, require};
 use outlast_proto::api::Payload;
-use outlast_store::{Cursor, Store};
+use outlast_store::Store;
 use prost::Message;
+
+use crate::schema::ListPageToken;
 
 pub struct Search {
     store: Arc<dyn Store>,
@@ -27,15 +29,6 @@ pub struct Counted {
     pub count: i64,
     /// The largest first. An entity that lacks the attribute is in no group.
     pub groups: Vec<(Payload, i64)>,
-}
-
-#[derive(Message)]
-struct PageToken {
-    #[prost(message, optional, tag = 1)]
-    cursor: Option<Cursor>,
-    /// A cursor means nothing in another order.
-    #[prost(string, tag = 2)]
-    order: String,
 }
 
 impl Search {
@@ -60,7 +53,7 @@ impl Search {
         require!(query.group.is_none(), "invalid query: GROUP BY is for counts, not for lists");
         let order: String =
             query.order.iter().map(|(field, direction)| format!("{} {direction:?},", field.name)).collect();
-        let token = PageToken::decode(page_token).ok().filter(|token| token.order == order);
+        let token = ListPageToken::decode(page_token).ok().filter(|token| token.order == order);
         let after = token.and_then(|token| token.cursor);
         require!(
             page_token.is_empty() || after.is_some(),
@@ -69,7 +62,7 @@ impl Search {
 
         let search = outlast_store::Search { namespace, kind, query, limit: self.page_rows(page_size) };
         let page = self.within_time_limit(self.store.list(search, after)).await??;
-        let token = page.next.map(|cursor| PageToken { cursor: Some(cursor), order }.encode_to_vec());
+        let token = page.next.map(|cursor| ListPageToken { cursor: Some(cursor), order }.encode_to_vec());
         Ok(Listed { visibility_records: page.visibility_records, next_page_token: token.unwrap_or_default() })
     }
 

@@ -13,21 +13,13 @@ use prost::Message;
 
 use super::histories::{Histories, PAGE_BYTES, join_events};
 use crate::backoff::pause_after;
+use crate::schema::EncodedTask;
 
 /// What a poller is given.
 pub enum Dispatch {
     Workflow(Box<StartedTask<StartedWorkflowTask>>),
     Activity(Box<StartedTask<StartedActivity>>),
     Encoded(Box<StartedTask<EncodedTask>>),
-}
-
-/// A task whose poll response is ready: one from another node, or one that needs no history.
-#[derive(Clone, PartialEq, Message)]
-pub struct EncodedTask {
-    #[prost(message, required, tag = 1)]
-    pub token: TaskToken,
-    #[prost(bytes = "bytes", tag = 2)]
-    pub response: Bytes,
 }
 
 pub struct StartedTask<T> {

@@ -1,18 +1,8 @@
-//! Queues and their task refs, as they travel between nodes.
+//! Converts queues, task refs and permits to and from the messages in which they travel between nodes.
 
-use outlast_core::{ConcurrencyPermit, NamespaceKey, QueueId, RowId, Task, TaskRef, Time};
-use outlast_proto::api::{Priority, TaskQueueType};
-use prost::Message;
+use outlast_core::{ConcurrencyPermit, NamespaceKey, QueueId, RowId, Task, TaskRef};
 
-#[derive(Clone, PartialEq, Message)]
-pub struct WireQueue {
-    #[prost(int64, tag = 1)]
-    namespace: i64,
-    #[prost(enumeration = "TaskQueueType", tag = 2)]
-    kind: i32,
-    #[prost(string, tag = 3)]
-    name: String,
-}
+use crate::schema::{WirePermit, WireQueue, WireTaskRef};
 
 impl From<QueueId> for WireQueue {
     fn from(QueueId { namespace, kind, name }: QueueId) -> Self {
@@ -24,24 +14,6 @@ impl From<WireQueue> for QueueId {
     fn from(queue: WireQueue) -> Self {
         Self { namespace: NamespaceKey(queue.namespace), kind: queue.kind(), name: queue.name }
     }
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub struct WireTaskRef {
-    #[prost(message, required, tag = 1)]
-    queue: WireQueue,
-    #[prost(message, required, tag = 2)]
-    priority: Priority,
-    #[prost(message, required, tag = 3)]
-    ready_at: Time,
-    #[prost(int64, tag = 4)]
-    id: i64,
-    #[prost(bool, tag = 5)]
-    takes_permit: bool,
-    #[prost(int64, tag = 6)]
-    owner: i64,
-    #[prost(string, tag = 7)]
-    owner_name: String,
 }
 
 impl From<TaskRef> for WireTaskRef {
@@ -58,14 +30,6 @@ impl From<WireTaskRef> for TaskRef {
         let task = Task { queue: queue.into(), priority, ready_at, id, takes_permit };
         Self { task, owner: RowId(owner), owner_name }
     }
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub struct WirePermit {
-    #[prost(message, required, tag = 1)]
-    queue: WireQueue,
-    #[prost(string, tag = 2)]
-    key: String,
 }
 
 impl From<ConcurrencyPermit> for WirePermit {

@@ -32,8 +32,8 @@ use outlast_proto::api::{
     PollWorkflowTaskQueueResponse, StartWorkflowExecutionRequest, WorkflowExecution, WorkflowQueryResult,
 };
 pub use read::{HistoryReader, read_page_token};
+pub use relay::Peers;
 use relay::Relay;
-pub use relay::{Peers, RelayRequest, RelayResponse};
 use tokio::sync::Semaphore;
 
 use self::nexus::Nexus;
@@ -41,6 +41,7 @@ pub use self::nexus::{Outside, UrlPurpose};
 use crate::dispatch::Dispatcher;
 use crate::host::{Host, OutboxRelay, Service, Transaction};
 use crate::node::Node;
+use crate::schema::SendMessage;
 
 pub struct Workflows {
     host: Host<Self>,
@@ -77,7 +78,7 @@ impl Service for Workflows {
 
     fn register_requests(self: &Arc<Self>) {
         nexus::register_requests(self);
-        self.node().cluster.register::<outbox_relay::SendMessage>(self);
+        self.node().cluster.register::<SendMessage>(self);
     }
 
     fn wake(self: &Arc<Self>, tx: &mut Transaction<Self>) {

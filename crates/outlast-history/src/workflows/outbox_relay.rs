@@ -12,8 +12,9 @@ use outlast_core::{Context, Error, HistorySlice, NamespaceKey, Result, RowId};
 use prost::Message;
 
 use super::Workflows;
-use super::relay::{Content, RelayedMessage};
 use crate::host::{OutboxRelay, Service};
+use crate::schema::relay_request::Content;
+use crate::schema::{RelayedMessage, SendMessage};
 
 const RECEIVERS_AT_ONCE: usize = 64;
 /// Of all outbox relays together, the source events that are being read, and the large ones on their way.
@@ -121,7 +122,7 @@ impl Workflows {
         let refusal = match peer {
             None => node.cluster.ask(self, request).await?,
             Some(peer) => {
-                let content = Content::Message(Box::new(RelayedMessage(request.message.clone())));
+                let content = Content::Message(Box::new(RelayedMessage { message: request.message.clone() }));
                 request.message.discard_payloads();
                 // The relay has a bound of its own, and a slow link must not hold up other messages.
                 drop(large_event_permit);
@@ -133,14 +134,8 @@ impl Workflows {
     }
 }
 
-#[derive(Message)]
-pub(super) struct SendMessage {
-    #[prost(message, required, tag = 1)]
-    pub message: OutboxMessage,
-}
-
 impl Request for SendMessage {
-    const METHOD: &str = "Post";
+    const METHOD: &str = "SendMessage";
     type Service = Workflows;
     /// A [`Refusal`], or [`DELIVERED`].
     type Reply = i32;

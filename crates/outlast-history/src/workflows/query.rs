@@ -13,7 +13,8 @@ use tokio::time::Instant;
 
 use super::Workflows;
 use crate::host::Service;
-use crate::node::{Dispatch, EncodedTask, Node, STICKY_SILENCE};
+use crate::node::{Dispatch, Node, STICKY_SILENCE};
+use crate::schema::EncodedTask;
 
 /// A waiting query follows its namespace to the other cluster within this time.
 const FAILOVER_CHECK_EVERY: Duration = Duration::from_secs(5);

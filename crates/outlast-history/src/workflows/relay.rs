@@ -5,14 +5,11 @@
 use std::sync::{OnceLock, Weak};
 
 use async_trait::async_trait;
-use outlast_core::nexus::Outcome;
-use outlast_core::run::OutboxMessage;
 use outlast_core::{Error, Result};
-use outlast_proto::api::nexus;
-use prost::{Message, Oneof};
 
 use super::in_flight::InFlight;
-use crate::node::WireQueue;
+use crate::schema::relay_request::Content;
+use crate::schema::{RelayRequest, RelayResponse};
 
 /// Of all that is on its way to one cluster. The rest backs off in the store.
 const BYTES_MAX: usize = 16 << 20;
@@ -44,59 +41,4 @@ impl Relay {
             permit.ok_or_else(|| Error::Unavailable(format!("too many calls to {peer:?} are under way")))?;
         peers.send(peer, RelayRequest { content: Some(content) }).await
     }
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub struct RelayRequest {
-    #[prost(oneof = "Content", tags = "1, 2, 3")]
-    pub(super) content: Option<Content>,
-}
-
-#[derive(Clone, PartialEq, Oneof)]
-pub(super) enum Content {
-    #[prost(message, boxed, tag = 1)]
-    Message(Box<RelayedMessage>),
-    #[prost(message, boxed, tag = 2)]
-    NexusCall(Box<NexusCall>),
-    #[prost(message, boxed, tag = 3)]
-    Callback(Box<Callback>),
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub(super) struct RelayedMessage(#[prost(message, required, tag = 1)] pub OutboxMessage);
-
-/// The start or cancellation of a Nexus operation, with where its endpoint leads.
-#[derive(Clone, PartialEq, Message)]
-pub(super) struct NexusCall {
-    #[prost(message, optional, tag = 1)]
-    pub queue: Option<WireQueue>,
-    /// In place of a queue.
-    #[prost(string, tag = 2)]
-    pub url: String,
-    #[prost(message, required, tag = 3)]
-    pub request: nexus::Request,
-    /// Of the operation's start.
-    #[prost(string, tag = 4)]
-    pub request_id: String,
-    #[prost(uint64, tag = 5)]
-    pub timeout_us: u64,
-}
-
-/// How a Nexus operation has ended.
-#[derive(Clone, PartialEq, Message)]
-pub(super) struct Callback {
-    #[prost(string, tag = 1)]
-    pub token: String,
-    #[prost(message, required, tag = 2)]
-    pub outcome: Outcome,
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub struct RelayResponse {
-    /// Of a message: a [`outlast_core::run::Refusal`], or zero if it was delivered.
-    #[prost(int32, tag = 1)]
-    pub(super) refusal: i32,
-    /// Of a Nexus call.
-    #[prost(message, required, tag = 2)]
-    pub(super) outcome: Outcome,
 }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use outlast_core::{Error, Result};
 
 use super::Workflows;
-use super::outbox_relay::SendMessage;
-use super::relay::{Content, RelayRequest, RelayResponse};
 use crate::host::Service;
+use crate::schema::relay_request::Content;
+use crate::schema::{RelayRequest, RelayResponse, SendMessage};
 
 impl Workflows {
     /// Fails with [`Error::NamespaceNotActive`] if the receiver is not active here either.
@@ -15,7 +15,8 @@ impl Workflows {
         let mut response = RelayResponse::default();
         match request.content.ok_or_else(|| Error::invalid("the relayed request is empty"))? {
             Content::Message(relayed) => {
-                response.refusal = self.node().cluster.ask(self, &SendMessage { message: relayed.0 }).await?;
+                response.refusal =
+                    self.node().cluster.ask(self, &SendMessage { message: relayed.message }).await?;
             }
             Content::NexusCall(call) => response.outcome = self.call_here(*call).await?,
             Content::Callback(callback) => {

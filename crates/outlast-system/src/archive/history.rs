@@ -1,7 +1,5 @@
 //! An archived history is one object: an encoded `History`, written and read as a stream.
 
-use std::collections::BTreeMap;
-
 use bytes::{Buf, Bytes, BytesMut};
 use futures_util::TryStreamExt;
 use futures_util::stream::BoxStream;
@@ -13,7 +11,7 @@ use outlast_core::{Error, HistorySlice, Result};
 use outlast_history::HistoryReader;
 use outlast_proto::Spliced;
 use outlast_proto::api::*;
-use outlast_proto::token::PageToken;
+use outlast_proto::token::{ArchiveBookmarks, PageToken};
 use prost::Message;
 use prost::encoding::decode_varint;
 use tokio::io::AsyncWriteExt;
@@ -23,14 +21,6 @@ use super::{Archive, PAGE_BYTES, Place, hash, unreadable, unwritable};
 
 /// The least that S3 takes as a part of an upload.
 const PART_BYTES: usize = 5 << 20;
-
-/// An object can only be read forwards. So the token of a reverse read carries places to start from, about a
-/// page apart, under a field number that a [`PageToken`] does not use.
-#[derive(Message)]
-struct Bookmarks {
-    #[prost(btree_map = "int64, uint64", tag = 100)]
-    offset_by_event_id: BTreeMap<i64, u64>,
-}
 
 impl Archive {
     fn history_place(
@@ -59,10 +49,12 @@ impl Archive {
         while !is_whole {
             let copied = async {
                 let page = self.node.histories.read(&events, PAGE_BYTES).await?;
-                (is_whole, events.stored.start) = (page.ids.end >= events.stored.end, page.ids.end);
+                is_whole = page.ids.end >= events.stored.end;
+                events.stored.start = page.ids.end;
                 object.put(page.bytes).await.map_err(unwritable)
             };
             if let Err(error) = copied.await {
+                // The first error is the one to report.
                 _ = object.abort().await;
                 return Err(error);
             }
@@ -77,8 +69,8 @@ impl Archive {
         execution: &WorkflowExecution,
         offset: u64,
     ) -> Result<Option<Source>> {
-        let (uri, WorkflowExecution { workflow_id, run_id }) =
-            (&namespace.config.history_archival_uri, execution);
+        let uri = &namespace.config.history_archival_uri;
+        let WorkflowExecution { workflow_id, run_id } = execution;
         if uri.is_empty() || run_id.is_empty() {
             return Ok(None);
         }
@@ -104,14 +96,16 @@ impl Archive {
         };
 
         let count = self.workflows.page_events(request.maximum_page_size) as usize;
-        let (mut events, mut bytes) = (Vec::new(), 0);
+        let mut events = Vec::new();
+        let mut bytes = 0;
         while (only_close || (events.len() < count && bytes < PAGE_BYTES))
             && let Some(event) = source.next().await?
         {
             if only_close {
                 events = vec![event];
             } else if event.event_id >= token.next_event_id {
-                (bytes, token.next_event_id) = (bytes + event.encoded_len(), event.event_id + 1);
+                bytes += event.encoded_len();
+                token.next_event_id = event.event_id + 1;
                 events.push(event);
             }
         }
@@ -128,6 +122,7 @@ impl Archive {
         Ok(Some(Spliced { message, history: None }))
     }
 
+    /// An object can only be read forwards, so each page is read from the last bookmark before it.
     pub async fn history_in_reverse(
         &self,
         namespace: &Namespace,
@@ -137,7 +132,7 @@ impl Archive {
         let WorkflowExecution { workflow_id, run_id } = request.execution.unwrap_or_default();
         let PageToken { run_id, next_event_id: newest, .. } =
             outlast_history::read_page_token(&request.next_page_token, run_id, i64::MAX)?;
-        let mut bookmarks = Bookmarks::decode(request.next_page_token.as_slice())
+        let mut bookmarks = ArchiveBookmarks::decode(request.next_page_token.as_slice())
             .map_err(|_| Error::invalid("next_page_token is not valid"))?;
         let mut marked_offset =
             bookmarks.offset_by_event_id.range(..=newest).next_back().map_or(0, |(_, offset)| *offset);
@@ -201,8 +196,8 @@ impl Source {
                 return Ok(Some(event));
             }
             let chunk = self.chunks.try_next().await.map_err(unreadable)?;
-            self.buffer
-                .extend_from_slice(&chunk.ok_or_else(|| Error::damaged("an archived history is cut short"))?);
+            let chunk = chunk.ok_or_else(|| Error::damaged("an archived history is cut short"))?;
+            self.buffer.extend_from_slice(&chunk);
         }
         Ok(None)
     }

@@ -37,7 +37,8 @@ pub struct Archive {
 
 impl Archiver for Archive {
     fn archive(self: Arc<Self>, entity_id: EntityId, row_id: RowId) {
-        let (mut waiting, namespace) = (self.waiting.lock(), entity_id.namespace);
+        let namespace = entity_id.namespace;
+        let mut waiting = self.waiting.lock();
         let runs = waiting.entry(namespace).or_insert_with(|| {
             self.node.supervisor.spawn(self.clone().work_through(namespace));
             BTreeMap::new()
@@ -56,14 +57,17 @@ impl Archive {
         archive
     }
 
-    /// Vouches for the URI that a caller wants in place of `old`, or picks one if one is needed.
+    /// Checks the URI that a caller wants in place of `old`. Fills it in if archival is enabled and it is empty.
     pub fn approve(&self, state: ArchivalState, uri: &mut String, old: &str) -> Result<()> {
         if state == ArchivalState::Enabled && uri.is_empty() {
             *uri = if old.is_empty() { self.roots.first().unwrap_or_default() } else { old }.to_owned();
         }
         // Archival can be turned off even if its root is no longer allowed.
-        let is_in_question = state == ArchivalState::Enabled || !(uri.is_empty() || uri == old);
-        if is_in_question { self.roots.resolve(uri).map(drop) } else { Ok(()) }
+        let is_new = !uri.is_empty() && uri != old;
+        if state == ArchivalState::Enabled || is_new {
+            self.roots.resolve(uri)?;
+        }
+        Ok(())
     }
 
     fn place(&self, uri: &str, namespace: &Namespace, kind: &str) -> Result<Place> {
@@ -71,13 +75,19 @@ impl Archive {
         Ok(root.join(namespace.id()).join(kind))
     }
 
+    /// If no run is waiting, the namespace is removed under the same lock, so that the next run starts a new task.
+    fn take_waiting(&self, namespace: NamespaceKey) -> Option<BTreeMap<RowId, EntityId>> {
+        let mut waiting = self.waiting.lock();
+        let runs = std::mem::take(waiting.get_mut(&namespace)?);
+        if runs.is_empty() {
+            waiting.remove(&namespace);
+            return None;
+        }
+        Some(runs)
+    }
+
     async fn work_through(self: Arc<Self>, namespace: NamespaceKey) {
-        let take_all = || {
-            let mut waiting = self.waiting.lock();
-            let runs = waiting.get_mut(&namespace).map(std::mem::take).filter(|runs| !runs.is_empty());
-            runs.or_else(|| waiting.remove(&namespace).and(None))
-        };
-        while let Some(runs) = take_all() {
+        while let Some(runs) = self.take_waiting(namespace) {
             let copies = stream::iter(runs).map(|(row_id, entity_id)| self.copy(entity_id, row_id));
             let results: Vec<_> = copies.buffer_unordered(RUNS_AT_ONCE).collect().await;
             let errors: Vec<_> = results.into_iter().filter_map(Result::err).collect();
@@ -90,24 +100,25 @@ impl Archive {
         }
     }
 
-    /// A repeat writes the same objects again.
+    /// Archives one run, and notes that in the run. A repeat writes the same objects again.
     async fn copy(&self, entity_id: EntityId, row_id: RowId) -> Result<()> {
         let look = self.workflows.step(entity_id.namespace, &entity_id.name, Selector::RowId(row_id), |tx| {
-            let (run, cx) = (tx.execution.found(), &tx.cx);
-            Ok(run.and_then(|run| {
-                Some((run.unarchived(cx)?, run.info(), run.history_slice(1..i64::MAX), cx.namespace.clone()))
-            }))
+            let Some(run) = tx.execution.found() else { return Ok(None) };
+            let Some(unarchived) = run.unarchived(&tx.cx) else { return Ok(None) };
+            Ok(Some((unarchived, run.info(), run.history_slice(1..i64::MAX), tx.cx.namespace.clone())))
         });
-        let Some((owed, info, events, namespace)) = look.await? else { return Ok(()) };
+        let Some((unarchived, info, events, namespace)) = look.await? else { return Ok(()) };
         // The history goes first, so that whatever is listed can be read.
-        if let Some(uri) = &owed.history {
+        if let Some(uri) = &unarchived.history {
             self.put_history(uri, &namespace, &info.execution.clone().unwrap_or_default(), events).await?;
         }
-        if let Some(uri) = &owed.visibility {
+        if let Some(uri) = &unarchived.visibility {
             self.put_visibility(uri, &namespace, &info).await?;
         }
         let note = self.workflows.step(entity_id.namespace, &entity_id.name, Selector::RowId(row_id), |tx| {
-            tx.execution.found().into_iter().for_each(|run| run.note_archived(&owed));
+            if let Some(run) = tx.execution.found() {
+                run.note_archived(&unarchived);
+            }
             Ok(())
         });
         note.await

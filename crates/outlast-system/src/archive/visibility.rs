@@ -44,17 +44,20 @@ impl Archive {
         let Query { filter, order, group } =
             Query::parse(&request.query, Run::ATTRIBUTE_SCHEMA, namespace, limits)?;
         require!(order.is_empty() && group.is_none(), "a query of the archive has no ORDER BY or GROUP BY");
-        let most = limits.list_page_rows.max(1);
-        let size =
-            usize::try_from(request.page_size).ok().filter(|it| (1..most).contains(it)).unwrap_or(most);
+        let size_max = limits.list_page_rows.max(1);
+        let size = match usize::try_from(request.page_size) {
+            Ok(size) if (1..size_max).contains(&size) => size,
+            _ => size_max,
+        };
 
         let mut walk = Walk::new(self.place(uri, namespace, "visibility")?, &filter);
         if !request.next_page_token.is_empty() {
-            let token = String::from_utf8(request.next_page_token).ok().filter(|it| it.contains('/'));
+            let token = String::from_utf8(request.next_page_token).ok().filter(|path| path.contains('/'));
             walk.paths.end =
                 token.ok_or_else(|| Error::invalid("next_page_token is not from the archive"))?;
         }
-        let (mut executions, mut bytes) = (Vec::new(), 0);
+        let mut executions = Vec::new();
+        let mut bytes = 0;
         'page: for _ in 0..TRIPS_MAX {
             let Some(runs) = walk.step().await? else {
                 return Ok(ListArchivedWorkflowExecutionsResponse {
@@ -100,27 +103,35 @@ impl Walk {
         walk
     }
 
+    /// Leaves out the paths that cannot match the filter.
     fn narrow(&mut self, filter: &Filter) {
         let (name, ranges) = match filter {
-            Filter::All(parts) => return parts.iter().for_each(|part| self.narrow(part)),
-            Filter::Is(it)
-                if !it.is_negated
-                    && let Test::Within(ranges) = &it.test =>
+            Filter::All(parts) => {
+                for part in parts {
+                    self.narrow(part);
+                }
+                return;
+            }
+            Filter::Is(condition)
+                if !condition.is_negated
+                    && let Test::Within(ranges) = &condition.test =>
             {
-                (&*it.field.name, ranges)
+                (&*condition.field.name, ranges)
             }
             _ => return,
         };
         // Nothing closes before it starts.
-        if let ("CloseTime" | "StartTime", Some(start)) =
-            (name, ranges.first().and_then(|it| decode_integer(&it.start)))
+        if matches!(name, "CloseTime" | "StartTime")
+            && let Some(start) = ranges.first().and_then(|range| decode_integer(&range.start))
         {
             self.paths.start = path_of(start).max(self.paths.start.clone());
         }
-        if let ("CloseTime", Some(end)) = (name, ranges.last().and_then(|it| decode_integer(&it.end))) {
+        if name == "CloseTime"
+            && let Some(end) = ranges.last().and_then(|range| decode_integer(&range.end))
+        {
             self.paths.end = path_of(end.saturating_add(1)).min(self.paths.end.clone());
         }
-        if name == "WorkflowId" && ranges.iter().all(|it| *it == only(it.start.clone())) {
+        if name == "WorkflowId" && ranges.iter().all(|range| *range == only(range.start.clone())) {
             let ending =
                 |id: &Range<Vec<u8>>| format!("_{}.pb", hash(&String::from_utf8_lossy(&id.start[1..])));
             self.endings = Some(ranges.iter().map(ending).collect());
@@ -141,13 +152,17 @@ impl Walk {
         let Some(folder) = self.unvisited.pop() else { return Ok(None) };
         let Place { store, path } = self.root.clone().descend(&folder);
         let found = store.list_with_delimiter(Some(&path)).await.map_err(unreadable)?;
-        let folders =
-            found.common_prefixes.iter().filter_map(|it| Some(format!("{folder}{}/", it.filename()?)));
-        let objects =
-            found.objects.iter().filter_map(|it| Some(format!("{folder}{}", it.location.filename()?)));
+        let folders = found
+            .common_prefixes
+            .iter()
+            .filter_map(|prefix| Some(format!("{folder}{}/", prefix.filename()?)));
+        let objects = found
+            .objects
+            .iter()
+            .filter_map(|object| Some(format!("{folder}{}", object.location.filename()?)));
         let is_wanted = |path: &String| {
             path.ends_with(".pb")
-                && self.endings.as_ref().is_none_or(|all| all.iter().any(|it| path.ends_with(it)))
+                && self.endings.as_ref().is_none_or(|all| all.iter().any(|ending| path.ends_with(ending)))
         };
         let is_in_range = |path: &String| {
             *path < self.paths.end && (*path >= self.paths.start || self.paths.start.starts_with(path))

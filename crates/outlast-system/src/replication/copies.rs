@@ -1,15 +1,15 @@
 //! Tells a peer from a server that runs on a copy of its store, with the same name and id.
 //!
-//! The peer is whichever answers at its address. So a restore in place is taken up by itself, and a move by an upsert.
+//! The peer is whichever answers at its address. So a peer that is restored in place is accepted with no
+//! operator, and one that moves must be upserted.
 
 use std::sync::Arc;
 
 use outlast_cluster::Request;
 use outlast_core::{Error, Result};
-use prost::Message;
 
 use super::Replicator;
-use super::link::Identity;
+use crate::schema::{Identity, NotePeerIncarnation};
 
 impl Replicator {
     pub(super) fn is_known_incarnation(&self, caller: &Identity) -> Result<bool> {
@@ -22,7 +22,8 @@ impl Replicator {
         if self.is_known_incarnation(caller)? {
             return Ok(());
         }
-        let (here, name, address) = (self.cluster_name(), &caller.name, self.peer(&caller.name)?.address);
+        let (here, name) = (self.cluster_name(), &caller.name);
+        let address = self.peer(name)?.address;
         let refusal = |why: &str| {
             format!(
                 "{here:?} takes the caller for a copy of {name:?}, because {why}; if {name:?} has moved, \
@@ -30,26 +31,22 @@ impl Replicator {
             )
         };
         match self.ask_identity(name).await {
-            Ok(peer) if peer == *caller => self.node.cluster.ask(self, &NoteIncarnation(peer)).await,
+            Ok(peer) if peer == *caller => self.node.cluster.ask(self, &NotePeerIncarnation { peer }).await,
             Ok(_) => Err(Error::Precondition(refusal(&format!("{address} serves another store")))),
             Err(error) => Err(Error::Unavailable(refusal(&format!("{address} cannot be asked ({error})")))),
         }
     }
 }
 
-/// Stores who answers at a peer's address, on the node that has the cluster's registration.
-#[derive(Message)]
-pub(super) struct NoteIncarnation(#[prost(message, required, tag = 1)] Identity);
-
-impl Request for NoteIncarnation {
+impl Request for NotePeerIncarnation {
     const METHOD: &str = "NotePeerIncarnation";
     type Service = Replicator;
     type Reply = ();
 
     async fn serve(&self, replicator: &Arc<Replicator>) -> Result<()> {
         let edit = replicator.namespaces.edit_cluster(|_, cluster| {
-            if let Some(peer) = cluster.peers.get_mut(&self.0.name) {
-                peer.incarnation = self.0.incarnation;
+            if let Some(peer) = cluster.peers.get_mut(&self.peer.name) {
+                peer.incarnation = self.peer.incarnation;
             }
             Ok(())
         });

@@ -1,34 +1,21 @@
-//! How the two sides learn of each other: each heartbeat and each answer carries the whole registration.
+//! How the two clusters learn of each other: each heartbeat, and each answer, carries the whole registration.
 
 use std::sync::Arc;
 
-use outlast_cluster::Request;
 use outlast_core::namespace::{Namespace, Registration};
-use outlast_core::replication::{Handover, Replication, ReplicationRole};
-use outlast_core::{Error, NamespaceKey, Result, Role, RowId};
+use outlast_core::replication::{Replication, ReplicationRole};
+use outlast_core::{Error, NamespaceKey, Result, Role, RowId, validate};
 use outlast_store::ReplicationTask;
-use prost::{Message, Oneof};
 
-use super::link::{HEARTBEAT_WAIT, Identity, LONG_WAIT};
-use super::{BEAT, Replicator};
+use super::link::{HEARTBEAT_WAIT, LONG_WAIT, has_peer};
+use super::{RETRY_PAUSE, Replicator};
+use crate::schema::amend_replication::Amendment;
+use crate::schema::greet_peer_request::SyncRequest;
+use crate::schema::{GreetPeerRequest, GreetPeerResponse, Heartbeat, Identity};
 
 pub(super) const ENTRIES_AT_ONCE: usize = 512;
 
 outlast_proto::own_requests!(GreetPeerRequest);
-
-#[derive(Clone, PartialEq, Message)]
-pub struct Heartbeat {
-    #[prost(string, tag = 1)]
-    cluster_name: String,
-    #[prost(string, tag = 2)]
-    cluster_id: String,
-    #[prost(message, required, tag = 3)]
-    namespace: Namespace,
-    #[prost(bytes = "vec", tag = 4)]
-    callback_secret: Vec<u8>,
-    #[prost(int64, tag = 5)]
-    incarnation: i64,
-}
 
 impl Heartbeat {
     /// Says nothing of any namespace.
@@ -43,67 +30,42 @@ impl Heartbeat {
             incarnation: self.incarnation,
         }
     }
-}
 
-#[derive(Clone, PartialEq, Message)]
-pub struct GreetPeerRequest {
-    #[prost(string, tag = 1)]
-    namespace: String,
-    #[prost(message, required, tag = 2)]
-    heartbeat: Heartbeat,
-    #[prost(oneof = "SyncRequest", tags = "3, 4, 5")]
-    sync_request: Option<SyncRequest>,
-}
-
-/// What the caller asks for. Only a standby scans, or reads the replication queue.
-#[derive(Clone, PartialEq, Oneof)]
-pub enum SyncRequest {
-    /// The entities after this key, for a full copy.
-    #[prost(int64, tag = 3)]
-    Scan(i64),
-    /// The oldest entries of the replication queue, now that it has these.
-    #[prost(message, tag = 4)]
-    ReplicationQueue(Entries),
-    /// Only who answers at this address.
-    #[prost(message, tag = 5)]
-    Identity(()),
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub struct Entries(#[prost(message, repeated, tag = 1)] pub Vec<ReplicationTask>);
-
-#[derive(Clone, PartialEq, Message)]
-pub struct GreetPeerResponse {
-    #[prost(message, required, tag = 1)]
-    heartbeat: Heartbeat,
-    #[prost(message, repeated, tag = 2)]
-    pub entries: Vec<ReplicationTask>,
-    /// Where the scan goes on, unless it has ended.
-    #[prost(int64, optional, tag = 3)]
-    pub scanned_to: Option<i64>,
-    /// Of the oldest entry of the replication queue.
-    #[prost(uint64, tag = 4)]
-    pub age_us: u64,
+    /// The namespace's replication, as the sender sees it.
+    fn replication(&self) -> Replication {
+        self.namespace.replicated().cloned().unwrap_or_default()
+    }
 }
 
 impl GreetPeerResponse {
-    pub fn theirs(&self) -> Replication {
-        self.heartbeat.namespace.replicated().cloned().unwrap_or_default()
+    fn only(heartbeat: Heartbeat) -> Self {
+        Self { heartbeat, ..Self::default() }
+    }
+
+    /// The namespace's replication, as the peer sees it.
+    pub(super) fn theirs(&self) -> Replication {
+        self.heartbeat.replication()
     }
 }
 
 impl Replicator {
     fn heartbeat(&self, key: NamespaceKey) -> Result<Heartbeat> {
-        let (registry, mut namespace) =
-            (self.node.registry.snapshot(), Arc::unwrap_or_clone(self.namespace(key)?));
-        namespace.replication.iter_mut().for_each(|own| own.peer_secret.clear());
+        let registry = self.node.registry.snapshot();
+        let mut namespace = Arc::unwrap_or_clone(self.namespace(key)?);
+        if let Some(own) = &mut namespace.replication {
+            own.peer_secret.clear();
+        }
         let callback_secret = registry.endpoints().secret().into();
         Ok(Heartbeat { namespace, callback_secret, ..Heartbeat::of(self.identity()) })
     }
 
+    /// Asks who answers at the peer's address.
     pub(super) async fn ask_identity(&self, peer: &str) -> Result<Identity> {
-        let (heartbeat, sync_request) = (Heartbeat::of(self.identity()), Some(SyncRequest::Identity(())));
-        let request = GreetPeerRequest { namespace: String::new(), heartbeat, sync_request };
+        let request = GreetPeerRequest {
+            namespace: String::new(),
+            heartbeat: Heartbeat::of(self.identity()),
+            sync_request: Some(SyncRequest::Identity(())),
+        };
         let response: GreetPeerResponse = self.ask(peer, &request, HEARTBEAT_WAIT).await?;
         Ok(response.heartbeat.sender())
     }
@@ -113,50 +75,54 @@ impl Replicator {
         key: NamespaceKey,
         sync_request: Option<SyncRequest>,
     ) -> Result<GreetPeerResponse> {
-        let (heartbeat, peer) = (self.heartbeat(key)?, self.replication(key)?.peer);
+        let heartbeat = self.heartbeat(key)?;
+        let peer = self.replication(key)?.peer;
         let wait = if sync_request.is_some() { LONG_WAIT } else { HEARTBEAT_WAIT };
         let request =
             GreetPeerRequest { namespace: heartbeat.namespace.name().to_owned(), heartbeat, sync_request };
         let response: GreetPeerResponse = self.ask(&peer, &request, wait).await?;
-        self.recognise(&response.heartbeat.cluster_name, &response.heartbeat.cluster_id).map(|()| response)
+        self.recognise(&response.heartbeat.cluster_name, &response.heartbeat.cluster_id)?;
+        Ok(response)
     }
 
-    /// Tells the peer how this side stands, and acts on its answer.
+    /// Tells the peer how this cluster stands, and acts on its answer.
     pub(super) async fn exchange_heartbeats(
         self: &Arc<Self>,
         key: NamespaceKey,
         sync_request: Option<SyncRequest>,
     ) -> Result<GreetPeerResponse> {
         let response = self.send_heartbeat(key, sync_request).await?;
-        self.hear(&response.heartbeat).await.map(|()| response)
+        self.receive_heartbeat(&response.heartbeat).await?;
+        Ok(response)
     }
 
-    /// The node has just started. An old active cluster thus steps down before it fires a single timer.
+    /// Lifts the start-up fence once the peer's answer is stored, or the peer cannot be asked. An old active cluster
+    /// thus steps down before it fires a single timer.
     pub(super) async fn confirm_active(self: Arc<Self>, key: NamespaceKey) {
         while let Ok(response) = self.send_heartbeat(key, None).await
-            && self.hear(&response.heartbeat).await.is_err()
+            && self.receive_heartbeat(&response.heartbeat).await.is_err()
         {
-            tokio::time::sleep(BEAT).await;
+            tokio::time::sleep(RETRY_PAUSE).await;
         }
         self.node.lift_startup_fence(key);
     }
 
-    async fn hear(self: &Arc<Self>, heartbeat: &Heartbeat) -> Result<()> {
+    /// Stores whatever the peer's heartbeat changes in this cluster's registration.
+    async fn receive_heartbeat(self: &Arc<Self>, heartbeat: &Heartbeat) -> Result<()> {
         let own = self.namespace(heartbeat.namespace.key())?;
-        let mut heard = Namespace::clone(&own);
-        self.take_heartbeat(&mut heard, heartbeat)?;
-        // Nearly always there is no news, and a change would be announced to every node.
-        if heard != *own {
-            self.amend(own.key(), Amendment::Hear(heartbeat.clone().into())).await?;
+        let mut updated = Namespace::clone(&own);
+        self.apply_heartbeat(&mut updated, heartbeat)?;
+        // Nearly always nothing changes, and an edit would be announced to every node.
+        if updated != *own {
+            self.amend(own.key(), Amendment::ApplyHeartbeat(heartbeat.clone().into())).await?;
         }
         Ok(())
     }
 
-    fn take_heartbeat(&self, own: &mut Namespace, heartbeat: &Heartbeat) -> Result<()> {
+    pub(super) fn apply_heartbeat(&self, own: &mut Namespace, heartbeat: &Heartbeat) -> Result<()> {
         let (here, there) = (self.cluster_name(), &*heartbeat.cluster_name);
-        let has_peer = |it: &Namespace, peer: &str| it.replicated().is_some_and(|it| it.peer == peer);
-        // A side that has taken over may have given this one up, which must step down all the same.
-        let is_paired = has_peer(&heartbeat.namespace, here) || has_outlived(&heartbeat.namespace, own);
+        // A cluster that has taken over may have dropped this one as its peer, which must step down all the same.
+        let is_paired = has_peer(&heartbeat.namespace, here) || has_superseded(&heartbeat.namespace, own);
         if !has_peer(own, there) || !is_paired {
             return Err(Error::Precondition(format!(
                 "{here:?} does not replicate {} with {there:?}",
@@ -164,70 +130,92 @@ impl Replicator {
             )));
         }
         let now = self.node.world.now();
-        own.hear(&heartbeat.namespace, &heartbeat.callback_secret, here > there, now);
-        own.replication.iter_mut().for_each(|own| own.note_peer_incarnation(heartbeat.incarnation, now));
+        let wins_ties = here > there;
+        own.hear(&heartbeat.namespace, &heartbeat.callback_secret, wins_ties, now);
+        if let Some(replication) = &mut own.replication {
+            replication.note_peer_incarnation(heartbeat.incarnation, now);
+        }
         Ok(())
     }
 
     pub async fn answer_heartbeat(self: &Arc<Self>, request: GreetPeerRequest) -> Result<GreetPeerResponse> {
         let GreetPeerRequest { heartbeat, sync_request, .. } = request;
-        let (key, theirs) =
-            (heartbeat.namespace.key(), heartbeat.namespace.replicated().cloned().unwrap_or_default());
+        let key = heartbeat.namespace.key();
+        let theirs = heartbeat.replication();
         self.recognise(&heartbeat.cluster_name, &heartbeat.cluster_id)?;
         if sync_request == Some(SyncRequest::Identity(())) {
-            return Ok(GreetPeerResponse { heartbeat: Heartbeat::of(self.identity()), ..Default::default() });
+            return Ok(GreetPeerResponse::only(Heartbeat::of(self.identity())));
         }
-        // An old side need only hear that it is to step down. One that is starting may not take calls yet.
-        let is_outlived = self.namespace(key).is_ok_and(|known| has_outlived(&known, &heartbeat.namespace));
-        if is_outlived && !self.is_known_incarnation(&heartbeat.sender())? && theirs.leads() {
-            return Ok(GreetPeerResponse { heartbeat: self.heartbeat(key)?, ..Default::default() });
+        // An old active cluster need only hear that it is to step down. Its incarnation is not checked at its
+        // address, since a cluster that is starting may not take calls yet.
+        let is_superseded =
+            self.namespace(key).is_ok_and(|known| has_superseded(&known, &heartbeat.namespace));
+        if is_superseded && !self.is_known_incarnation(&heartbeat.sender())? && theirs.leads() {
+            return Ok(GreetPeerResponse::only(self.heartbeat(key)?));
         }
         self.admit(&heartbeat.sender()).await?;
-        if self.node.registry.snapshot().by_key(key).is_none()
-            && theirs.leads()
-            && theirs.peer == self.site.name
-        {
+        let is_new_here = self.node.registry.snapshot().by_key(key).is_none();
+        if is_new_here && theirs.leads() && theirs.peer == self.site.name {
             self.become_standby(&heartbeat).await?;
         }
         let known = self.namespace(key)?;
-        if known.replicated().is_none_or(|own| own.peer != heartbeat.cluster_name)
-            && has_outlived(&known, &heartbeat.namespace)
-        {
-            return Ok(GreetPeerResponse { heartbeat: self.heartbeat(key)?, ..Default::default() });
+        // A former peer must step down too.
+        if !has_peer(&known, &heartbeat.cluster_name) && has_superseded(&known, &heartbeat.namespace) {
+            return Ok(GreetPeerResponse::only(self.heartbeat(key)?));
         }
-        self.hear(&heartbeat).await?;
-        let (own, mut response) = (self.replication(key)?, GreetPeerResponse::default());
-        match sync_request.filter(|_| own.leads() && own.version == theirs.version) {
-            Some(SyncRequest::Scan(after)) => {
-                if after == 0 {
-                    // From here on, whatever the scan misses is in the replication queue.
-                    self.entities.quiesce(key).await?;
-                }
-                if let Some((entries, RowId(last))) = self.entities.scan(key, RowId(after)).await? {
-                    (response.entries, response.scanned_to) = (entries, Some(last));
-                }
+        self.receive_heartbeat(&heartbeat).await?;
+        let own = self.replication(key)?;
+        let is_from_standby = own.leads() && own.version == theirs.version;
+        let page = match sync_request {
+            Some(SyncRequest::Scan(after)) if is_from_standby => self.serve_scan(key, RowId(after)).await?,
+            Some(SyncRequest::ReplicationQueue(done))
+                if is_from_standby && own.queue_id == theirs.queue_id =>
+            {
+                self.serve_replication_queue(key, &own, done.entries).await?
             }
-            Some(SyncRequest::ReplicationQueue(Entries(done))) if own.queue_id == theirs.queue_id => {
-                self.store.forget_replication_tasks(key, done).await?;
-                response.entries = self.store.replication_tasks(key, ENTRIES_AT_ONCE).await?;
-                match (response.entries.first(), own.handover) {
-                    (Some(oldest), _) => {
-                        response.age_us = (self.node.world.now() - oldest.at).as_micros() as u64
-                    }
-                    (None, Some(attempt)) => self.finish_handover(key, attempt).await?,
-                    (None, None) => {}
-                }
-            }
-            _ => {}
+            _ => GreetPeerResponse::default(),
+        };
+        // The heartbeat is made last, so that it tells of a handover that has just finished.
+        Ok(GreetPeerResponse { heartbeat: self.heartbeat(key)?, ..page })
+    }
+
+    /// A page of the namespace's entities, in a response that has no heartbeat yet.
+    async fn serve_scan(&self, key: NamespaceKey, after: RowId) -> Result<GreetPeerResponse> {
+        if after == RowId(0) {
+            // From here on, whatever the scan misses is in the replication queue.
+            self.entities.quiesce(key).await?;
         }
-        Ok(GreetPeerResponse { heartbeat: self.heartbeat(key)?, ..response })
+        let mut page = GreetPeerResponse::default();
+        if let Some((entries, RowId(last))) = self.entities.scan(key, after).await? {
+            page.entries = entries;
+            page.scanned_to = Some(last);
+        }
+        Ok(page)
+    }
+
+    /// Deletes the entries that are `done`, and gives the next, in a response that has no heartbeat yet.
+    async fn serve_replication_queue(
+        self: &Arc<Self>,
+        key: NamespaceKey,
+        own: &Replication,
+        done: Vec<ReplicationTask>,
+    ) -> Result<GreetPeerResponse> {
+        self.store.forget_replication_tasks(key, done).await?;
+        let entries = self.store.replication_tasks(key, ENTRIES_AT_ONCE).await?;
+        let mut age_us = 0;
+        if let Some(oldest) = entries.first() {
+            age_us = (self.node.world.now() - oldest.at).as_micros() as u64;
+        } else if let Some(attempt) = own.handover {
+            self.finish_handover(key, attempt).await?;
+        }
+        Ok(GreetPeerResponse { entries, age_us, ..GreetPeerResponse::default() })
     }
 
     /// An empty namespace of the same name makes way, as the `default` of a new server must.
     async fn become_standby(self: &Arc<Self>, heartbeat: &Heartbeat) -> Result<()> {
         let (theirs, here) = (&heartbeat.namespace, self.cluster_name());
         let name = theirs.name();
-        outlast_core::validate::name(&self.node.limits, "namespace", name)?;
+        validate::name(&self.node.limits, "namespace", name)?;
         self.node.cluster.require(Role::History.shard_of(name))?;
         let _alone = self.becoming_standby.lock().await;
         if self.node.registry.snapshot().by_key(theirs.key()).is_some() {
@@ -235,28 +223,28 @@ impl Replicator {
         }
         let taken =
             || Error::Precondition(format!("{here:?} has a namespace {name} of its own, which is not empty"));
-        let rival = self.node.registry.snapshot().find(name).cloned();
-        if let Some(rival) = &rival {
-            self.node.registry.snapshot().endpoints().require_no_target_in(rival.key())?;
-            if rival.replicated().is_some() || !self.store.entity_refs(rival.key(), 1).await?.is_empty() {
+        let namesake = self.node.registry.snapshot().find(name).cloned();
+        if let Some(namesake) = &namesake {
+            self.node.registry.snapshot().endpoints().require_no_target_in(namesake.key())?;
+            if namesake.replicated().is_some() || self.has_entities(namesake.key()).await? {
                 return Err(taken());
             }
-            // Or a workflow could start in it before it goes.
-            self.set_in_handover(name, true).await?;
-            self.entities.quiesce(rival.key()).await?;
-            if !self.store.entity_refs(rival.key(), 1).await?.is_empty() {
-                return self.set_in_handover(name, false).await.and(Err(taken()));
+            // Otherwise a workflow could start in the namesake before it is deleted.
+            self.enter_handover(name).await?;
+            self.entities.quiesce(namesake.key()).await?;
+            if self.has_entities(namesake.key()).await? {
+                self.leave_handover(name).await?;
+                return Err(taken());
             }
         }
+        let is_stopped_namesake = |namespace: &Namespace| {
+            namesake.as_ref().is_some_and(|namesake| namesake.key() == namespace.key())
+                && namespace.replication_role() == ReplicationRole::Handover
+        };
         let change = self.namespaces.change(name, |tx| {
-            match tx.execution.current.as_mut().filter(|it| it.namespace().is_in_service()) {
-                Some(it) if it.namespace().key() == theirs.key() => return Ok(()),
-                Some(it)
-                    if rival.is_some_and(|rival| rival.key() == it.namespace().key())
-                        && it.namespace().replication_role() == ReplicationRole::Handover =>
-                {
-                    it.edit().delete(&tx.cx)
-                }
+            match tx.execution.current.as_mut().filter(|current| current.namespace().is_in_service()) {
+                Some(current) if current.namespace().key() == theirs.key() => return Ok(()),
+                Some(current) if is_stopped_namesake(current.namespace()) => current.edit().delete(&tx.cx),
                 Some(_) => return Err(taken()),
                 None => {}
             }
@@ -267,87 +255,13 @@ impl Replicator {
         change.await
     }
 
-    pub(super) async fn amend(self: &Arc<Self>, key: NamespaceKey, amendment: Amendment) -> Result<()> {
-        self.node.cluster.ask(self, &Amend { namespace: key.0, amendment: Some(amendment) }).await
+    async fn has_entities(&self, key: NamespaceKey) -> Result<bool> {
+        Ok(!self.store.entity_refs(key, 1).await?.is_empty())
     }
 }
 
-/// Whether the first has taken over from the second, which does not know that yet.
-fn has_outlived(new: &Namespace, old: &Namespace) -> bool {
-    let roles = new.replication.as_ref().zip(old.replication.as_ref());
-    roles.is_some_and(|(new, old)| new.leads() && new.version > old.version)
-}
-
-/// Changes a namespace's registration, on the node that has it.
-#[derive(Message)]
-pub(super) struct Amend {
-    #[prost(int64, tag = 1)]
-    namespace: i64,
-    #[prost(oneof = "Amendment", tags = "2, 3, 4, 5, 6, 7, 8")]
-    amendment: Option<Amendment>,
-}
-
-#[derive(Clone, PartialEq, Oneof)]
-pub(super) enum Amendment {
-    #[prost(message, boxed, tag = 2)]
-    Hear(Box<Heartbeat>),
-    /// The standby has finished a full copy, as of the start of this replication queue.
-    #[prost(fixed64, tag = 3)]
-    Copied(u64),
-    #[prost(message, tag = 4)]
-    HandOver(Handover),
-    #[prost(message, tag = 5)]
-    GiveUp(Handover),
-    /// Every entity has heard of the forced failover to this version.
-    #[prost(int64, tag = 6)]
-    Recovered(i64),
-    /// Makes a namespace of this name, to keep what has diverged.
-    #[prost(string, tag = 7)]
-    MakeRoom(String),
-    /// The parents in this cluster's other namespaces have heard of the failover to this version.
-    #[prost(int64, tag = 8)]
-    ParentsTold(i64),
-}
-
-impl Request for Amend {
-    const METHOD: &str = "AmendReplication";
-    type Service = Replicator;
-    type Reply = ();
-
-    async fn serve(&self, replicator: &Arc<Replicator>) -> Result<()> {
-        let (namespaces, known) =
-            (&replicator.namespaces, replicator.namespace(NamespaceKey(self.namespace))?);
-        if let Some(Amendment::MakeRoom(name)) = &self.amendment {
-            let change = namespaces.change(name, |tx| {
-                if !tx.execution.current.as_ref().is_some_and(|it| it.namespace().is_in_service()) {
-                    tx.execution.next = Some(Registration::diverged_from(&tx.cx, &known, name));
-                }
-                Ok(())
-            });
-            return change.await;
-        }
-        let edit = namespaces.edit_in_any_role(known.name(), |_, namespace| {
-            let (was, is_same) = (namespace.replication_role(), namespace.key() == known.key());
-            let own = namespace.replication.as_mut().filter(|_| is_same);
-            let own = own.ok_or_else(|| Error::NamespaceNotFound(known.name().to_owned()))?;
-            match &self.amendment {
-                Some(Amendment::Hear(heartbeat)) => replicator.take_heartbeat(namespace, heartbeat)?,
-                Some(Amendment::Copied(queue_id)) if !own.leads() => {
-                    (own.queue_id, own.is_restored) = (*queue_id, false)
-                }
-                Some(Amendment::HandOver(attempt)) => own.end_handover(*attempt, true),
-                Some(Amendment::GiveUp(attempt)) => own.end_handover(*attempt, false),
-                Some(Amendment::Recovered(version)) if own.version == *version => own.is_recovering = false,
-                Some(Amendment::ParentsTold(version)) if own.version == *version => {
-                    own.has_parents_to_tell = false
-                }
-                _ => {}
-            }
-            Ok(Some(namespace.replication_role()).filter(|replication_role| *replication_role != was))
-        });
-        edit.await?.inspect(
-            |replication_role| tracing::info!(namespace = ?known.name(), ?replication_role, "this cluster has changed sides"),
-        );
-        Ok(())
-    }
+/// Whether `new` has taken over from `old`, which does not know that yet.
+fn has_superseded(new: &Namespace, old: &Namespace) -> bool {
+    let (Some(new), Some(old)) = (&new.replication, &old.replication) else { return false };
+    new.leads() && new.version > old.version
 }

@@ -5,18 +5,21 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use outlast_core::namespace::Namespace;
 use outlast_core::replication::Peer;
 use outlast_core::{Error, Result, require, validate};
 use outlast_proto::api::*;
 use prost::{Message, Name};
 
 use super::Replicator;
+use crate::schema::Identity;
 
-// As gRPC codes.
+// gRPC status codes.
 pub(super) const INVALID_ARGUMENT: i32 = 3;
 pub(super) const NOT_FOUND: i32 = 5;
 const UNAVAILABLE: i32 = 14;
 const PEERS_MAX: usize = 64;
+/// For a call that the peer answers at once.
 pub(super) const HEARTBEAT_WAIT: Duration = Duration::from_secs(3);
 /// For a call that waits for every node of the peer, or brings a large answer.
 pub(super) const LONG_WAIT: Duration = Duration::from_secs(30);
@@ -34,28 +37,20 @@ pub trait Link: Send + Sync {
     ) -> Result<Bytes>;
 }
 
-/// This cluster, among others.
+/// This cluster's name, and its way to the others.
 pub struct Site {
     pub name: String,
     pub link: Arc<dyn Link>,
 }
 
-/// Of the cluster that calls.
-#[derive(Clone, PartialEq, Message)]
-pub(super) struct Identity {
-    #[prost(string, tag = 1)]
-    pub name: String,
-    #[prost(string, tag = 2)]
-    pub id: String,
-    #[prost(int64, tag = 3)]
-    pub incarnation: i64,
-}
-
 impl Replicator {
     pub(super) fn identity(&self) -> Identity {
         let registry = self.node.registry.snapshot();
-        let (id, incarnation) = (registry.cluster().id().to_owned(), registry.incarnation());
-        Identity { name: self.site.name.clone(), id, incarnation }
+        Identity {
+            name: self.site.name.clone(),
+            id: registry.cluster().id().to_owned(),
+            incarnation: registry.incarnation(),
+        }
     }
 
     /// Refuses a cluster that this one has not been told of.
@@ -69,15 +64,15 @@ impl Replicator {
         Ok(())
     }
 
-    /// Without its catalog, which may be large.
+    /// The peer without its catalog, which may be large. Refuses one that is unknown or disabled.
     pub(super) fn peer(&self, name: &str) -> Result<Peer> {
         let here = self.cluster_name();
         match self.node.registry.snapshot().cluster().peers.get(name) {
-            Some(&Peer { ref id, ref address, is_enabled: true, incarnation, .. }) => Ok(Peer {
-                id: id.clone(),
-                address: address.clone(),
+            Some(peer) if peer.is_enabled => Ok(Peer {
+                id: peer.id.clone(),
+                address: peer.address.clone(),
                 is_enabled: true,
-                incarnation,
+                incarnation: peer.incarnation,
                 ..Peer::default()
             }),
             Some(_) => Err(Error::Precondition(format!(
@@ -115,7 +110,7 @@ impl Replicator {
         request: &R,
         wait: Duration,
     ) -> Result<T> {
-        // Its refusal must not pass for this cluster's own.
+        // The peer's refusal must not pass for this cluster's own.
         self.call(address, request, wait).await.map_err(|error| match error {
             Error::Relayed(status) if status.code == UNAVAILABLE => {
                 Error::Unavailable(format!("{address} says: {}", status.message))
@@ -141,11 +136,12 @@ impl Replicator {
     }
 
     pub async fn add_peer(&self, request: AddOrUpdateRemoteClusterRequest) -> Result<()> {
-        let (address, is_enabled) = (request.frontend_address, request.enable_remote_cluster_connection);
+        let address = request.frontend_address;
+        let is_enabled = request.enable_remote_cluster_connection;
         validate::name(&self.node.limits, "frontend_address", &address)?;
         let registry = self.node.registry.snapshot();
         let (name, id) = match registry.cluster().peers.iter().find(|(_, peer)| peer.address == address) {
-            // A cluster that is down can be cut off too.
+            // The cluster is not asked, so that one that is down can be disabled too.
             Some((name, known)) if !is_enabled => (name.clone(), known.id.clone()),
             _ => {
                 let info = self.ask_at(&address, &GetClusterInfoRequest {}, HEARTBEAT_WAIT).await;
@@ -162,7 +158,9 @@ impl Replicator {
                 "both clusters are named {name:?}; give each its own cluster_name"
             );
             let peer = cluster.peers.entry(name).or_default();
-            (peer.id, peer.address, peer.is_enabled) = (id, address, is_enabled);
+            peer.id = id;
+            peer.address = address;
+            peer.is_enabled = is_enabled;
             require!(cluster.peers.len() <= PEERS_MAX, "a cluster can know {PEERS_MAX} others");
             Ok(())
         });
@@ -172,9 +170,7 @@ impl Replicator {
     pub async fn remove_peer(&self, name: &str) -> Result<()> {
         validate::name(&self.node.limits, "cluster_name", name)?;
         let edit = self.namespaces.edit_cluster(|cx, cluster| {
-            if let Some(user) =
-                cx.registry.iter().find(|it| it.replicated().is_some_and(|it| it.peer == name))
-            {
+            if let Some(user) = cx.registry.iter().find(|namespace| has_peer(namespace, name)) {
                 return Err(Error::Precondition(format!(
                     "the namespace {} is replicated with it",
                     user.name()
@@ -187,7 +183,11 @@ impl Replicator {
     }
 }
 
-/// For an operator's call, which clients would otherwise repeat without showing why.
+pub(super) fn has_peer(namespace: &Namespace, peer: &str) -> bool {
+    namespace.replicated().is_some_and(|replication| replication.peer == peer)
+}
+
+/// Makes `Unavailable` final for an operator's call, which clients would otherwise repeat without showing why.
 pub(super) fn precondition(error: Error) -> Error {
     if let Error::Unavailable(cause) = error { Error::Precondition(cause) } else { error }
 }

@@ -1,10 +1,15 @@
-//! Keeps a namespace's standby on another cluster up to date, and swaps the two sides.
+//! Keeps a namespace's standby on another cluster up to date, and swaps the two clusters' roles.
 //!
-//! The active cluster only notes which entities have changed. The standby reads that replication queue (`standby.rs`),
-//! fetches each entity's state and new events (`sync.rs`), and says which entries it is done with. Both sides
-//! keep telling each other how they stand (`heartbeat.rs`), and that is how a failover (`failover.rs`) spreads.
-//! What workflows send to the other cluster goes through `relay.rs`.
+//! The active cluster only notes which entities have changed. The standby reads that replication queue
+//! (`standby.rs`), fetches each entity's state and new events (`sync.rs`, served by `fetch.rs`), and says which
+//! entries it is done with. The clusters keep telling each other how they stand (`heartbeat.rs`), and that is how a
+//! failover (`failover.rs`) spreads. What workflows send to the other cluster goes through `relay.rs`.
+//!
+//! Throughout, `own` is this cluster's view of a namespace, and `theirs` is the peer's.
 
+mod active;
+mod amend;
+mod configure;
 mod copies;
 mod failover;
 mod fetch;
@@ -19,25 +24,31 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-pub use failover::FailoverNamespaceRequest;
-pub use fetch::{FetchEventsRequest, FetchMachinesRequest};
-pub use heartbeat::GreetPeerRequest;
 pub use link::{Link, Site};
 use outlast_core::namespace::Namespace;
 use outlast_core::replication::{Replication, ReplicationRole};
 use outlast_core::{Error, NamespaceKey, Result, Role};
 use outlast_history::host::Entities;
 use outlast_history::{Engine, Namespaces, Node};
+pub use outlast_proto::own::FailoverNamespaceRequest;
 use outlast_proto::own::ReplicationStatusResponse;
 use outlast_store::Store;
 use parking_lot::Mutex;
-pub use relay::{RelayMessageRequest, ShareCatalogRequest};
 use tokio::time::{Instant, sleep, timeout};
 
-/// How often an active cluster greets its standby, and how soon anything that failed is tried again.
-const BEAT: Duration = Duration::from_secs(1);
+use crate::schema::{AmendReplication, KeepDiverged, NotePeerIncarnation, ReplicationLag, SyncExecution};
+pub use crate::schema::{
+    FetchEventsRequest, FetchMachinesRequest, GreetPeerRequest, RelayMessageRequest, ShareCatalogRequest,
+};
+
+/// How often a cluster sends its standby a heartbeat, and its peers its catalog.
+const HEARTBEAT_EVERY: Duration = Duration::from_secs(1);
+/// How soon anything that failed is tried again.
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+/// The registry does not change when a shard moves, so a node looks this often at which namespaces are its own.
+const SHARD_CHECK_EVERY: Duration = Duration::from_secs(1);
 /// A lag that was measured longer ago than this is taken to have grown since.
-const FRESH: Duration = Duration::from_secs(2);
+const LAG_FRESH_FOR: Duration = Duration::from_secs(2);
 
 pub struct Replicator {
     node: Arc<Node>,
@@ -45,9 +56,9 @@ pub struct Replicator {
     store: Arc<dyn Store>,
     namespaces: Arc<Namespaces>,
     site: Site,
-    /// Of the namespaces that this node tends.
+    /// Has an entry for as long as this node replicates the namespace.
     health: Mutex<BTreeMap<NamespaceKey, Health>>,
-    /// A history is written in one commit, so only one long one is in memory at a time.
+    /// A history is written in one commit, so this lets only one long history into memory at a time.
     long_history: tokio::sync::Mutex<()>,
     /// Held while a standby is made, since the first two heartbeats can come at once.
     becoming_standby: tokio::sync::Mutex<()>,
@@ -57,12 +68,17 @@ struct Health {
     lag: Duration,
     measured_at: Instant,
     is_copying: bool,
+    /// What holds replication up, or empty.
     error: String,
 }
 
 impl Health {
+    fn new() -> Self {
+        Self { lag: Duration::ZERO, measured_at: Instant::now(), is_copying: false, error: String::new() }
+    }
+
     fn lag(&self) -> Duration {
-        self.lag + self.measured_at.elapsed().saturating_sub(FRESH)
+        self.lag + self.measured_at.elapsed().saturating_sub(LAG_FRESH_FOR)
     }
 }
 
@@ -73,12 +89,13 @@ struct Assignment {
     name: String,
     peer: String,
     version: i64,
+    /// This cluster is active, or in handover.
     leads: bool,
 }
 
-fn restored() -> Error {
+fn held_up_by_restore() -> Error {
     Error::Precondition(
-        "the active side's store is a copy, and the standby may have more; go on with the copy by \
+        "the active cluster's store is a copy, and the standby may have more; go on with the copy by \
          `--replication-state normal`, or with the standby by `--active-cluster`"
             .into(),
     )
@@ -93,21 +110,20 @@ impl Replicator {
             namespaces: engine.namespaces.clone(),
             site,
             health: Mutex::default(),
-            long_history: Default::default(),
-            becoming_standby: Default::default(),
+            long_history: tokio::sync::Mutex::default(),
+            becoming_standby: tokio::sync::Mutex::default(),
         });
         let node = &replicator.node;
-        node.cluster.register::<heartbeat::Amend>(&replicator);
-        node.cluster.register::<copies::NoteIncarnation>(&replicator);
-        node.cluster.register::<failover::Lag>(&replicator);
-        node.cluster.register::<sync::Sync>(&replicator);
-        node.cluster.register::<sync::Keep>(&replicator);
+        node.cluster.register::<AmendReplication>(&replicator);
+        node.cluster.register::<NotePeerIncarnation>(&replicator);
+        node.cluster.register::<ReplicationLag>(&replicator);
+        node.cluster.register::<SyncExecution>(&replicator);
+        node.cluster.register::<KeepDiverged>(&replicator);
         engine.workflows.set_peers(Arc::downgrade(&replicator) as Weak<_>);
         node.supervisor.spawn_vital("the loop that shares catalogs", replicator.clone().share_catalogs());
-        node.registry
-            .startup_fenced_namespaces()
-            .into_iter()
-            .for_each(|key| node.supervisor.spawn(replicator.clone().confirm_active(key)));
+        for key in node.registry.startup_fenced_namespaces() {
+            node.supervisor.spawn(replicator.clone().confirm_active(key));
+        }
         node.supervisor.spawn_vital("the replication loop", replicator.clone().supervise());
         replicator
     }
@@ -127,58 +143,63 @@ impl Replicator {
     }
 
     fn assignment(&self, key: NamespaceKey) -> Result<Assignment> {
-        let (name, own) = (self.namespace(key)?.name().to_owned(), self.replication(key)?);
+        let name = self.namespace(key)?.name().to_owned();
+        let own = self.replication(key)?;
         Ok(Assignment { key, name, version: own.version, leads: own.leads(), peer: own.peer })
     }
 
-    /// Unless it is another node's.
+    /// Gives nothing if the namespace is not replicated, or if another node replicates it.
     fn assignment_here(&self, key: NamespaceKey) -> Option<Assignment> {
         self.assignment(key).ok().filter(|_| self.node.cluster.holds(key.shard(Role::Worker)))
     }
 
+    /// Starts a task for each namespace that this node should replicate. Never returns.
     async fn supervise(self: Arc<Self>) {
         loop {
-            let (changed, registry) = (self.node.registry.changed(), self.node.registry.snapshot());
-            let keys =
-                Vec::from_iter(registry.iter().filter(|it| it.replicated().is_some()).map(|it| it.key()));
+            let changed = self.node.registry.changed();
+            let registry = self.node.registry.snapshot();
+            let replicated = registry.iter().filter(|namespace| namespace.replicated().is_some());
+            let keys = Vec::from_iter(replicated.map(|namespace| namespace.key()));
             for &key in keys.iter().filter(|key| self.assignment_here(**key).is_some()) {
                 self.health.lock().entry(key).or_insert_with(|| {
-                    self.node.supervisor.spawn(self.clone().tend(key));
-                    Health {
-                        lag: Duration::ZERO,
-                        measured_at: Instant::now(),
-                        is_copying: false,
-                        error: String::new(),
-                    }
+                    self.node.supervisor.spawn(self.clone().replicate(key));
+                    Health::new()
                 });
             }
-            // Shards move without a word.
-            if keys.is_empty() { changed.await } else { _ = timeout(BEAT, changed).await }
+            if keys.is_empty() {
+                changed.await;
+            } else {
+                _ = timeout(SHARD_CHECK_EVERY, changed).await;
+            }
         }
     }
 
-    async fn tend(self: Arc<Self>, key: NamespaceKey) {
+    /// Does this cluster's part for one namespace, for as long as that falls to this node.
+    async fn replicate(self: Arc<Self>, key: NamespaceKey) {
         while let Some(assignment) = self.assignment_here(key) {
-            let has_changed = async {
-                while let changed = self.node.registry.changed()
-                    && self.assignment_here(key).as_ref() == Some(&assignment)
-                {
-                    _ = timeout(BEAT, changed).await;
-                }
-            };
             tokio::select! {
                 biased;
-                () = has_changed => {}
-                () = self.lead(&assignment), if assignment.leads => {}
-                () = self.follow(&assignment), if !assignment.leads => {}
+                () = self.wait_for_reassignment(&assignment) => {}
+                () = self.run_as_active(&assignment), if assignment.leads => {}
+                () = self.run_as_standby(&assignment), if !assignment.leads => {}
                 () = self.tell_parents(&assignment) => {}
             }
         }
         self.health.lock().remove(&key);
     }
 
-    /// Tries until it works, and meanwhile shows why it does not.
-    async fn insist<T, Attempt: Future<Output = Result<T>>>(
+    async fn wait_for_reassignment(&self, assignment: &Assignment) {
+        loop {
+            let changed = self.node.registry.changed();
+            if self.assignment_here(assignment.key).as_ref() != Some(assignment) {
+                return;
+            }
+            _ = timeout(SHARD_CHECK_EVERY, changed).await;
+        }
+    }
+
+    /// Tries until the attempt succeeds. Meanwhile the namespace's status shows its last error.
+    async fn retry<T, Attempt: Future<Output = Result<T>>>(
         &self,
         assignment: &Assignment,
         attempt: impl Fn() -> Attempt,
@@ -188,27 +209,34 @@ impl Replicator {
                 Ok(value) => return value,
                 Err(error) => self.note_error(assignment, &error),
             }
-            sleep(BEAT).await;
+            sleep(RETRY_PAUSE).await;
         }
     }
 
+    /// Logs only the first error since the last progress.
     fn note_error(&self, assignment: &Assignment, error: &Error) {
-        if let Some(health) = self.health.lock().get_mut(&assignment.key)
-            && std::mem::replace(&mut health.error, error.to_string()).is_empty()
-        {
-            tracing::warn!(namespace = ?assignment.name, peer = ?assignment.peer, error = ?health.error, "replication is held up");
+        let mut all = self.health.lock();
+        let Some(health) = all.get_mut(&assignment.key) else { return };
+        let was_healthy = health.error.is_empty();
+        health.error = error.to_string();
+        if was_healthy {
+            let Assignment { name, peer, .. } = assignment;
+            tracing::warn!(namespace = ?name, ?peer, error = ?health.error, "replication is held up");
         }
     }
 
-    /// All is well. With no `lag`, a full copy is under way.
+    /// Nothing holds replication up. With no `lag`, a full copy is under way.
     fn note_progress(&self, assignment: &Assignment, lag: Option<Duration>) {
-        if let Some(health) = self.health.lock().get_mut(&assignment.key) {
-            health.is_copying = lag.is_none();
-            (health.lag, health.measured_at) =
-                lag.map_or((health.lag, health.measured_at), |lag| (lag, Instant::now()));
-            if !std::mem::take(&mut health.error).is_empty() {
-                tracing::info!(namespace = ?assignment.name, peer = ?assignment.peer, "replication goes on");
-            }
+        let mut all = self.health.lock();
+        let Some(health) = all.get_mut(&assignment.key) else { return };
+        health.is_copying = lag.is_none();
+        if let Some(lag) = lag {
+            health.lag = lag;
+            health.measured_at = Instant::now();
+        }
+        if !health.error.is_empty() {
+            health.error.clear();
+            tracing::info!(namespace = ?assignment.name, peer = ?assignment.peer, "replication goes on");
         }
     }
 
@@ -218,17 +246,18 @@ impl Replicator {
         Ok(oldest.map_or(Duration::ZERO, |entry| self.node.world.now() - entry.at))
     }
 
-    /// Of the namespaces that this node tends.
+    /// The lag of each namespace that this node replicates.
     pub fn lags(&self) -> Vec<(NamespaceKey, Duration)> {
         self.health.lock().iter().map(|(key, health)| (*key, health.lag())).collect()
     }
 
     pub fn status(&self, namespace: &Namespace) -> Result<ReplicationStatusResponse> {
-        let (registry, prefix) = (self.node.registry.snapshot(), namespace.diverged_prefix());
-        let diverged = registry.iter().filter(|it| {
-            it.replication_role() == ReplicationRole::Diverged && it.name().starts_with(&prefix)
+        let registry = self.node.registry.snapshot();
+        let prefix = namespace.diverged_prefix();
+        let diverged = registry.iter().filter(|other| {
+            other.replication_role() == ReplicationRole::Diverged && other.name().starts_with(&prefix)
         });
-        let diverged = diverged.map(|it| it.name().to_owned()).collect();
+        let diverged = diverged.map(|other| other.name().to_owned()).collect();
         let mut status = ReplicationStatusResponse {
             replication_role: namespace.replication_role().into(),
             diverged,
@@ -240,8 +269,10 @@ impl Replicator {
             let health = all.get(&namespace.key());
             status.peer.clone_from(&replication.peer);
             status.is_copying = health.is_none_or(|health| health.is_copying);
-            (status.lag_ms, status.error) =
-                health.map(|it| (it.lag().as_millis() as u64, it.error.clone())).unwrap_or_default();
+            if let Some(health) = health {
+                status.lag_ms = health.lag().as_millis() as u64;
+                status.error.clone_from(&health.error);
+            }
         }
         Ok(status)
     }

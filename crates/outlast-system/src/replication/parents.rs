@@ -1,4 +1,5 @@
-//! After a forced failover, has the parents in other namespaces ask for their children, which it may have lost.
+//! After a forced failover, has the parents in other namespaces ask for their children, which the failover
+//! may have lost.
 //!
 //! Each of the two clusters does so for the namespaces that are active on it.
 
@@ -10,8 +11,8 @@ use outlast_core::run::Run;
 use outlast_core::{Entity, EntityId, Kind, Result, RowId, Selector};
 use tokio::time::sleep;
 
-use super::heartbeat::Amendment;
-use super::{Assignment, BEAT, Replicator};
+use super::{Assignment, RETRY_PAUSE, Replicator};
+use crate::schema::amend_replication::Amendment;
 
 const RUNS_AT_ONCE: usize = 256;
 
@@ -19,34 +20,37 @@ impl Replicator {
     /// Never returns.
     pub(super) async fn tell_parents(self: &Arc<Self>, assignment: &Assignment) {
         if self.replication(assignment.key).is_ok_and(|own| own.has_parents_to_tell) {
-            // Those of a frozen namespace must wait, and must not hold up the rest.
-            let (mut after, mut left) = (RowId(0), Vec::new());
-            while let page = self.insist(assignment, || self.scan_store(after)).await
-                && let Some(&(_, last)) = page.last()
-            {
-                let is_other = |it: &EntityId| it.kind == Kind::RUN && it.namespace != assignment.key;
-                left.extend(self.tell_each(page.iter().filter(|(entity_id, _)| is_other(entity_id))).await);
-                after = last;
-            }
-            while !left.is_empty() {
-                sleep(BEAT).await;
-                for page in std::mem::take(&mut left).chunks(RUNS_AT_ONCE) {
-                    left.extend(self.tell_each(page).await);
-                }
-            }
-            self.insist(assignment, || {
-                self.amend(assignment.key, Amendment::ParentsTold(assignment.version))
-            })
-            .await;
+            self.tell_all(assignment).await;
+            let note_told = || self.amend(assignment.key, Amendment::ParentsTold(assignment.version));
+            self.retry(assignment, note_told).await;
         }
         std::future::pending().await
+    }
+
+    async fn tell_all(&self, assignment: &Assignment) {
+        let is_other_run = |id: &EntityId| id.kind == Kind::RUN && id.namespace != assignment.key;
+        // The runs of a namespace in handover must wait, and must not hold up the rest.
+        let mut untold = Vec::new();
+        let mut after = RowId(0);
+        loop {
+            let page = self.retry(assignment, || self.scan_store(after)).await;
+            let Some(&(_, last)) = page.last() else { break };
+            untold.extend(self.tell_each(page.iter().filter(|(entity_id, _)| is_other_run(entity_id))).await);
+            after = last;
+        }
+        while !untold.is_empty() {
+            sleep(RETRY_PAUSE).await;
+            for page in std::mem::take(&mut untold).chunks(RUNS_AT_ONCE) {
+                untold.extend(self.tell_each(page).await);
+            }
+        }
     }
 
     async fn scan_store(&self, after: RowId) -> Result<Vec<(EntityId, RowId)>> {
         Ok(self.store.scan(after, RUNS_AT_ONCE).await?)
     }
 
-    /// Gives those that must be tried again.
+    /// Gives the runs that must be tried again.
     async fn tell_each<'a>(
         &self,
         runs: impl IntoIterator<Item = &'a (EntityId, RowId)>,
@@ -62,11 +66,12 @@ impl Replicator {
 
     /// Leaves a run alone unless it waits for a child.
     async fn tell(&self, entity_id: &EntityId, row_id: RowId) -> Result<()> {
-        let replication_role = self.namespace(entity_id.namespace).map(|it| it.replication_role());
-        let waits = |run: Run| run.is_open() && !run.describe().pending_children.is_empty();
+        let replication_role =
+            self.namespace(entity_id.namespace).map(|namespace| namespace.replication_role());
+        let waits_for_child = |run: Run| run.is_open() && !run.describe().pending_children.is_empty();
         if matches!(replication_role, Ok(ReplicationRole::Active | ReplicationRole::Handover))
             && let Some(record) = self.store.load(entity_id, &Selector::RowId(row_id)).await?
-            && Run::restore(&record.state).is_ok_and(waits)
+            && Run::restore(&record.state).is_ok_and(waits_for_child)
         {
             self.entities.recover(entity_id, row_id).await?;
         }

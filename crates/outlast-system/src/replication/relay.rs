@@ -1,4 +1,5 @@
-//! Lets workflows reach the namespaces and Nexus endpoints of another cluster, so that a failover parts none of them.
+//! Lets workflows reach the namespaces and Nexus endpoints of another cluster, so that a failover separates
+//! none of them.
 //!
 //! Clusters that share a namespace send each other their catalogs, by which commands resolve names. What is then
 //! sent to those names crosses the link.
@@ -9,43 +10,27 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::future::join_all;
-use outlast_core::replication::Catalog;
+use outlast_core::replication::Peer;
 use outlast_core::{Error, NamespaceKey, Result, Role};
 use outlast_history::{Peers, RelayRequest, RelayResponse, Workflows};
-use prost::Message;
 use tokio::time::sleep;
 
-use super::link::{HEARTBEAT_WAIT, INVALID_ARGUMENT, Identity, NOT_FOUND};
-use super::{BEAT, Replicator};
+use super::link::{HEARTBEAT_WAIT, INVALID_ARGUMENT, NOT_FOUND};
+use super::{HEARTBEAT_EVERY, Replicator};
+use crate::schema::{RelayMessageRequest, ShareCatalogRequest};
 
-/// For a letter. A Nexus call has its own timeout, after which its caller hangs up.
-const LETTER_WAIT: Duration = Duration::from_secs(10);
+/// For a message from a run's outbox. A Nexus call has its own timeout, after which its caller hangs up.
+const MESSAGE_WAIT: Duration = Duration::from_secs(10);
 
 outlast_proto::own_requests!(RelayMessageRequest, ShareCatalogRequest);
-
-#[derive(Clone, PartialEq, Message)]
-pub struct RelayMessageRequest {
-    #[prost(message, required, tag = 1)]
-    from: Identity,
-    #[prost(message, required, tag = 2)]
-    request: RelayRequest,
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub struct ShareCatalogRequest {
-    #[prost(message, required, tag = 1)]
-    from: Identity,
-    #[prost(message, required, tag = 2)]
-    catalog: Catalog,
-}
 
 #[async_trait]
 impl Peers for Replicator {
     async fn send(&self, peer: &str, request: RelayRequest) -> Result<RelayResponse> {
-        let wait = LETTER_WAIT.max(Duration::from_millis(self.node.limits.nexus_attempt_ms as u64));
+        let wait = MESSAGE_WAIT.max(Duration::from_millis(self.node.limits.nexus_attempt_ms as u64));
         let request = RelayMessageRequest { from: self.identity(), request };
         let answer = self.call(&self.peer(peer)?.address, &request, wait).await;
-        // These two are what a callback is refused with for good.
+        // Only these two codes refuse a callback for good. After any other, the sender tries again.
         answer.map_err(|error| match error {
             Error::Relayed(status) if status.code == INVALID_ARGUMENT => Error::Invalid(status.message),
             Error::Relayed(status) if status.code == NOT_FOUND => Error::NotFound(status.message),
@@ -55,7 +40,7 @@ impl Peers for Replicator {
 }
 
 impl Replicator {
-    pub async fn take_message(
+    pub async fn receive_relayed(
         self: &Arc<Self>,
         workflows: &Arc<Workflows>,
         RelayMessageRequest { from, request }: RelayMessageRequest,
@@ -68,7 +53,9 @@ impl Replicator {
     pub(super) async fn share_catalogs(self: Arc<Self>) {
         let peers = || {
             let registry = self.node.registry.snapshot();
-            BTreeSet::from_iter(registry.iter().filter_map(|it| Some(it.replicated()?.peer.clone())))
+            BTreeSet::from_iter(
+                registry.iter().filter_map(|namespace| Some(namespace.replicated()?.peer.clone())),
+            )
         };
         loop {
             self.node.registry.wait_until(|| !peers().is_empty()).await;
@@ -76,7 +63,7 @@ impl Replicator {
                 // Each namespace's own status shows a link that is down.
                 join_all(peers().iter().map(|peer| self.share_catalog(peer))).await;
             }
-            sleep(BEAT).await;
+            sleep(HEARTBEAT_EVERY).await;
         }
     }
 
@@ -86,21 +73,14 @@ impl Replicator {
         self.ask(peer, &request, HEARTBEAT_WAIT).await
     }
 
-    pub async fn take_catalog(
+    pub async fn receive_catalog(
         self: &Arc<Self>,
         ShareCatalogRequest { from, catalog }: ShareCatalogRequest,
     ) -> Result<()> {
         self.admit(&from).await?;
-        // Nearly always there is no news, and a change would be announced to every node.
-        if self
-            .node
-            .registry
-            .snapshot()
-            .cluster()
-            .peers
-            .get(&from.name)
-            .is_some_and(|it| it.catalog == catalog)
-        {
+        // Nearly always the catalog is the same, and an edit would be announced to every node.
+        let is_known = |peer: &Peer| peer.catalog == catalog;
+        if self.node.registry.snapshot().cluster().peers.get(&from.name).is_some_and(is_known) {
             return Ok(());
         }
         let edit = self.namespaces.edit_cluster(|_, cluster| {

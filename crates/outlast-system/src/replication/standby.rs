@@ -10,136 +10,159 @@ use outlast_core::{Result, RowId};
 use outlast_store::ReplicationTask;
 use tokio::time::sleep;
 
-use super::heartbeat::{Amendment, ENTRIES_AT_ONCE, Entries, GreetPeerResponse, SyncRequest};
-use super::sync::Sync;
-use super::{Assignment, BEAT, Replicator, restored};
+use super::heartbeat::ENTRIES_AT_ONCE;
+use super::{Assignment, RETRY_PAUSE, Replicator, held_up_by_restore};
+use crate::schema::amend_replication::Amendment;
+use crate::schema::greet_peer_request::SyncRequest;
+use crate::schema::{GreetPeerResponse, ReplicationTasks, SyncExecution};
 
 const EXECUTIONS_AT_ONCE: usize = 128;
-/// Between rounds. The changes that an entity makes meanwhile are fetched as one.
-const PAUSE: Duration = Duration::from_millis(100);
+/// The changes that an entity makes during the pause are fetched as one.
+const ROUND_PAUSE: Duration = Duration::from_millis(100);
+
+/// What a round of syncing has achieved.
+struct Synced {
+    /// The entries whose entities are now up to date.
+    done: Vec<ReplicationTask>,
+    /// The first error, if any entry is not done.
+    outcome: Result<()>,
+}
 
 impl Replicator {
-    /// Returns if the active cluster has begun another replication queue.
-    pub(super) async fn follow(self: &Arc<Self>, assignment: &Assignment) {
-        let mut answer = self.insist(assignment, || self.exchange_heartbeats(assignment.key, None)).await;
+    /// Returns if the peer no longer serves the replication queue that it began with. The caller then starts over.
+    pub(super) async fn run_as_standby(self: &Arc<Self>, assignment: &Assignment) {
+        let mut answer = self.retry(assignment, || self.exchange_heartbeats(assignment.key, None)).await;
         let Replication { queue_id, is_restored, .. } = answer.theirs();
         if is_restored {
-            self.note_error(assignment, &restored());
-            return sleep(BEAT).await;
+            self.note_error(assignment, &held_up_by_restore());
+            return sleep(RETRY_PAUSE).await;
         }
         self.undo_unreplicated(assignment).await;
         if self.replication(assignment.key).is_ok_and(|own| own.queue_id != queue_id) {
             self.note_progress(assignment, None);
-            if !self.copy(assignment, queue_id).await {
-                return sleep(BEAT).await;
+            let is_complete = self.make_full_copy(assignment, queue_id).await;
+            if !is_complete {
+                return sleep(RETRY_PAUSE).await;
             }
         }
         let mut done = Vec::new();
-        while is_from(&answer, assignment, queue_id) {
-            answer = self
-                .insist(assignment, || {
-                    self.exchange_heartbeats(
-                        assignment.key,
-                        Some(SyncRequest::ReplicationQueue(Entries(done.clone()))),
-                    )
-                })
-                .await;
-            let (entries, age) = (std::mem::take(&mut answer.entries), Duration::from_micros(answer.age_us));
+        while serves_queue(&answer, assignment, queue_id) {
+            let read_queue = || {
+                let request = SyncRequest::ReplicationQueue(ReplicationTasks { entries: done.clone() });
+                self.exchange_heartbeats(assignment.key, Some(request))
+            };
+            answer = self.retry(assignment, read_queue).await;
+            let entries = std::mem::take(&mut answer.entries);
             let is_urgent = entries.len() == ENTRIES_AT_ONCE || answer.theirs().handover.is_some();
-            let outcome;
-            (done, outcome) = self.sync_all(assignment, entries, false).await;
-            match outcome {
-                Ok(()) => self.note_progress(assignment, Some(age)),
+            let may_have_diverged = false;
+            let synced = self.sync_all(assignment, entries, may_have_diverged).await;
+            done = synced.done;
+            match synced.outcome {
+                Ok(()) => self.note_progress(assignment, Some(Duration::from_micros(answer.age_us))),
                 Err(error) => self.note_error(assignment, &error),
             }
             if !is_urgent || done.is_empty() {
-                sleep(PAUSE).await;
+                sleep(ROUND_PAUSE).await;
             }
         }
-        sleep(PAUSE).await;
+        sleep(ROUND_PAUSE).await;
     }
 
-    /// A side that was taken over by force still has a replication queue. It names all that may differ from the new side's.
+    /// A cluster that was taken over by force still has a replication queue, which names every entity that may
+    /// differ from the new active cluster's.
     async fn undo_unreplicated(self: &Arc<Self>, assignment: &Assignment) {
-        self.insist(assignment, || self.entities.quiesce(assignment.key)).await;
-        let round = || async {
+        self.retry(assignment, || self.entities.quiesce(assignment.key)).await;
+        let undo_page = || async {
             let entries = self.store.replication_tasks(assignment.key, ENTRIES_AT_ONCE).await?;
-            let is_empty = entries.is_empty();
-            let (done, outcome) = self.sync_all(assignment, entries, true).await;
+            let was_empty = entries.is_empty();
+            let may_have_diverged = true;
+            let Synced { done, outcome } = self.sync_all(assignment, entries, may_have_diverged).await;
             self.store.forget_replication_tasks(assignment.key, done).await?;
-            outcome.map(|()| is_empty)
+            outcome.map(|()| was_empty)
         };
-        while !self.insist(assignment, round).await {}
+        let mut is_empty = false;
+        while !is_empty {
+            is_empty = self.retry(assignment, undo_page).await;
+        }
     }
 
-    /// Compares every entity of either side. Returns whether the active cluster has stayed on `queue_id`.
-    async fn copy(self: &Arc<Self>, assignment: &Assignment, queue_id: u64) -> bool {
-        // Until its first copy is done, it has only what the active cluster once had.
-        let is_suspect = self.replication(assignment.key).is_ok_and(|own| own.queue_id != 0);
+    /// Syncs every entity of this cluster, and then every entity of the active one. Returns false if the active
+    /// cluster leaves `queue_id` meanwhile.
+    async fn make_full_copy(self: &Arc<Self>, assignment: &Assignment, queue_id: u64) -> bool {
+        // Until its first copy is done, a standby has only what the active cluster once had.
+        let may_have_diverged = self.replication(assignment.key).is_ok_and(|own| own.queue_id != 0);
         let mut after = RowId(0);
         while let Some((entries, last)) =
-            self.insist(assignment, || self.entities.scan(assignment.key, after)).await
+            self.retry(assignment, || self.entities.scan(assignment.key, after)).await
         {
-            self.insist(assignment, || async {
-                self.sync_all(assignment, entries.clone(), is_suspect).await.1
-            })
-            .await;
+            self.sync_until_done(assignment, &entries, may_have_diverged).await;
             after = last;
         }
+        // Whatever had diverged has been set aside by now.
+        let may_have_diverged = false;
         let mut next = Some(0);
         while let Some(after) = next {
-            let page = self
-                .insist(assignment, || {
-                    self.exchange_heartbeats(assignment.key, Some(SyncRequest::Scan(after)))
-                })
-                .await;
-            if !is_from(&page, assignment, queue_id) {
+            let scan = || self.exchange_heartbeats(assignment.key, Some(SyncRequest::Scan(after)));
+            let page = self.retry(assignment, scan).await;
+            if !serves_queue(&page, assignment, queue_id) {
                 return false;
             }
-            self.insist(assignment, || async {
-                self.sync_all(assignment, page.entries.clone(), false).await.1
-            })
-            .await;
+            self.sync_until_done(assignment, &page.entries, may_have_diverged).await;
             self.note_progress(assignment, None);
             next = page.scanned_to;
         }
-        self.insist(assignment, || self.amend(assignment.key, Amendment::Copied(queue_id))).await;
+        self.retry(assignment, || self.amend(assignment.key, Amendment::Copied(queue_id))).await;
         tracing::info!(namespace = ?assignment.name, "the standby has a full copy");
         true
     }
 
-    /// Gives the entries that are done with, and why any other is not.
+    async fn sync_until_done(
+        self: &Arc<Self>,
+        assignment: &Assignment,
+        entries: &[ReplicationTask],
+        may_have_diverged: bool,
+    ) {
+        let sync = || async { self.sync_all(assignment, entries.to_vec(), may_have_diverged).await.outcome };
+        self.retry(assignment, sync).await;
+    }
+
+    /// Syncs each execution that the entries name, once, on the node that has it.
     async fn sync_all(
         self: &Arc<Self>,
         assignment: &Assignment,
         entries: Vec<ReplicationTask>,
-        is_suspect: bool,
-    ) -> (Vec<ReplicationTask>, Result<()>) {
+        may_have_diverged: bool,
+    ) -> Synced {
         let mut executions = BTreeMap::<_, Vec<_>>::new();
         for entry in entries {
             executions.entry((entry.kind, entry.name.clone())).or_default().push(entry);
         }
         let syncs = stream::iter(executions).map(|((kind, name), entries)| async move {
             let ids = entries.iter().map(|entry: &ReplicationTask| entry.id.clone()).collect();
-            let sync = Sync {
+            let sync = SyncExecution {
                 namespace: assignment.key.0,
                 version: assignment.version,
                 kind,
                 name,
                 ids,
-                is_suspect,
+                may_have_diverged,
             };
             self.node.cluster.ask(self, &sync).await.map(|()| entries)
         });
-        let (mut done, mut outcome) = (Vec::new(), Ok(()));
+        let mut synced = Synced { done: Vec::new(), outcome: Ok(()) };
         for result in syncs.buffer_unordered(EXECUTIONS_AT_ONCE).collect::<Vec<_>>().await {
-            outcome = outcome.and(result.map(|entries| done.extend(entries)));
+            match result {
+                Ok(entries) => synced.done.extend(entries),
+                Err(error) if synced.outcome.is_ok() => synced.outcome = Err(error),
+                Err(_) => {}
+            }
         }
-        (done, outcome)
+        synced
     }
 }
 
-fn is_from(answer: &GreetPeerResponse, assignment: &Assignment, queue_id: u64) -> bool {
+/// Whether the peer that answered is active at the assignment's version, and has that replication queue.
+fn serves_queue(answer: &GreetPeerResponse, assignment: &Assignment, queue_id: u64) -> bool {
     let theirs = answer.theirs();
-    theirs.leads() && (theirs.version, theirs.queue_id) == (assignment.version, queue_id)
+    theirs.leads() && theirs.version == assignment.version && theirs.queue_id == queue_id
 }

@@ -11,9 +11,9 @@ use outlast_proto::api::*;
 use tokio::time::timeout;
 
 use crate::host::{Service, Transaction};
+use crate::schema::{NexusCall, relay_request};
 use crate::workflows::Workflows;
 use crate::workflows::in_flight::Permit;
-use crate::workflows::relay::{self, NexusCall};
 
 /// Whoever waits for a worker can say better why a call timed out, so it gets to speak first.
 const LEEWAY: Duration = Duration::from_secs(1);
@@ -140,7 +140,9 @@ impl Workflows {
             }
         };
         match peer {
-            Some(peer) => Ok(self.relay.send(peer, relay::Content::NexusCall(call.into())).await?.outcome),
+            Some(peer) => {
+                Ok(self.relay.send(peer, relay_request::Content::NexusCall(call.into())).await?.outcome)
+            }
             None => self.call_here(call).await,
         }
     }

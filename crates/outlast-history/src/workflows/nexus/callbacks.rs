@@ -9,12 +9,12 @@ use outlast_core::nexus::{OperationRef, Outcome};
 use outlast_core::run::Run;
 use outlast_core::{Error, Execution, NamespaceKey, Result, Selector};
 use outlast_matching::Until;
-use prost::Message;
 use tokio::time::Instant;
 
 use crate::host::{Service, Transaction};
+use crate::schema::relay_request::Content;
+use crate::schema::{Callback, CompleteOperation};
 use crate::workflows::Workflows;
-use crate::workflows::relay::{Callback, Content};
 
 /// How long the end of an operation waits for the answer to its cancellation.
 const CANCEL_WAIT: Duration = Duration::from_secs(1);
@@ -63,14 +63,6 @@ impl Workflows {
         let is_taken = self.node().cluster.ask(self, &CompleteOperation { operation, outcome }).await?;
         if is_taken { Ok(()) } else { Err(Error::not_found("operation not found, or already ended")) }
     }
-}
-
-#[derive(Message)]
-pub(super) struct CompleteOperation {
-    #[prost(message, required, tag = 1)]
-    operation: OperationRef,
-    #[prost(message, required, tag = 2)]
-    outcome: Outcome,
 }
 
 impl Request for CompleteOperation {

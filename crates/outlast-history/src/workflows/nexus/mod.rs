@@ -18,6 +18,7 @@ use super::Workflows;
 use super::answers::Answers;
 use super::in_flight::InFlight;
 use crate::host::Service;
+use crate::schema::{AskWorker, CompleteOperation};
 
 /// The servers beyond the cluster. Each call is dropped when its time is up.
 #[async_trait]
@@ -65,8 +66,8 @@ impl Nexus {
 }
 
 pub(super) fn register_requests(workflows: &Arc<Workflows>) {
-    workflows.node().cluster.register::<worker::AskWorker>(workflows);
-    workflows.node().cluster.register::<callbacks::CompleteOperation>(workflows);
+    workflows.node().cluster.register::<AskWorker>(workflows);
+    workflows.node().cluster.register::<CompleteOperation>(workflows);
 }
 
 impl Workflows {

@@ -13,7 +13,7 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
 
 use crate::host::Service;
-use crate::node::{EncodedTask, WireQueue};
+use crate::schema::{AskWorker, EncodedTask};
 use crate::workflows::Workflows;
 
 /// How older SDKs spell [`REQUEST_TIMEOUT`].
@@ -45,16 +45,6 @@ impl Workflows {
         self.node().cluster.require(Role::Matching.shard_of(&token.workflow_id))?;
         Ok(self.nexus.answers.take(token))
     }
-}
-
-#[derive(Message)]
-pub(super) struct AskWorker {
-    #[prost(message, required, tag = 1)]
-    queue: WireQueue,
-    #[prost(message, required, tag = 2)]
-    request: nexus::Request,
-    #[prost(uint64, tag = 3)]
-    timeout_us: u64,
 }
 
 impl Request for AskWorker {

@@ -1,0 +1,5 @@
+//! The messages that the build generates from `proto/outlast/system/`.
+//!
+//! Holds no logic: each message's methods are beside the code that uses it.
+
+include!(concat!(env!("OUT_DIR"), "/outlast.system.rs"));
