@@ -2,7 +2,7 @@
 
 use outlast_proto_build::{Config, Result, generate};
 
-/// Each has a module in `src/schema.rs`.
+/// Each has a module in `src/schema/mod.rs`.
 const PACKAGES: &[&str] = &[
     "access",
     "activity",

@@ -110,6 +110,7 @@ impl Cluster {
     pub fn of(membership: Membership) -> Arc<Self> {
         let cluster = Self::new(Some(membership), Shards::none(), View::default());
         cluster.register::<schema::DialBack>(&cluster);
+        cluster.register::<schema::CheckLease>(&cluster);
         cluster
     }
 

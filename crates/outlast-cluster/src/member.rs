@@ -41,7 +41,8 @@
 //!
 //! Evicting a silent node (`rebalance.rs`):
 //!
-//! 8. Any other node sees that the lease has lapsed, and revokes it unless it has just been renewed.
+//! 8. Any other node sees that the lease has lapsed, and revokes it unless it has just been renewed, or its
+//!    node answers that it still counts on it.
 //! 9. One swap removes the silent node and gives out its shards. Step 7 follows.
 //!
 //! Leaving: [`Cluster::hand_over`] marks the node as wanting no shards, so steps 4 to 7 move them.

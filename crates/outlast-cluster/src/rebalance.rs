@@ -5,15 +5,17 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use outlast_core::{Role, Shards};
+use futures_util::future::join_all;
+use outlast_core::{Result, Role, Shards};
 use outlast_store::NodeId;
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use crate::probe::SilentMembers;
+use crate::schema::{CheckLease, LeaseChecked};
 use crate::shard_map::{Node, ShardMap};
 use crate::view::View;
-use crate::{Cluster, Membership, RETRY};
+use crate::{Cluster, Membership, RETRY, Request};
 
 /// All that decides which of its shards a node keeps.
 #[derive(PartialEq)]
@@ -21,6 +23,17 @@ struct Placement {
     candidates: [Vec<NodeId>; Role::ALL.len()],
     rollback: Option<i32>,
     shards: Vec<u8>,
+}
+
+impl Request for CheckLease {
+    const METHOD: &str = "CheckLease";
+    type Service = Cluster;
+    type Reply = LeaseChecked;
+
+    async fn serve(&self, cluster: &Arc<Cluster>) -> Result<LeaseChecked> {
+        cluster.renew_now.notify_one();
+        Ok(LeaseChecked { is_held: cluster.is_in_touch() })
+    }
 }
 
 impl Cluster {
@@ -107,6 +120,13 @@ impl Cluster {
         }
     }
 
+    /// A lease that has lapsed while its node counts on it shows a database that has gone back. Only that node
+    /// can tell whether commits were lost, and only while its lease is there.
+    async fn claims_its_lease(&self, membership: &Membership, node: NodeId) -> bool {
+        let answer = timeout(membership.renewal_interval() / 4, self.ask_node(node, &CheckLease {})).await;
+        matches!(answer, Ok(Ok(LeaseChecked { is_held: true })))
+    }
+
     /// Revokes each suspect's lease if it has still lapsed, and only then gives out the suspect's shards.
     pub(crate) async fn evict_dead_nodes(
         &self,
@@ -117,8 +137,10 @@ impl Cluster {
         loop {
             _ = suspects.changed().await;
             let suspects = suspects.borrow_and_update().clone();
-            for node in suspects {
-                if membership.leases().revoke(node, only_if_lapsed).await == Ok(true)
+            let claims = join_all(suspects.iter().map(|node| self.claims_its_lease(membership, *node))).await;
+            for (node, claims_its_lease) in suspects.into_iter().zip(claims) {
+                if !claims_its_lease
+                    && membership.leases().revoke(node, only_if_lapsed).await == Ok(true)
                     && let Some(address) = self.view().shard_map.node(node).map(|node| node.address.clone())
                 {
                     tracing::warn!(?address, "a node has gone silent, so its shards go to the others");

@@ -27,6 +27,10 @@ macro_rules! own_requests {
     )*};
 }
 
-// The test of access rights in `crates/outlast` reads this list from the source, and needs it on one line.
-#[rustfmt::skip]
-own_requests!(ClusterStatusRequest, FailoverNamespaceRequest, QueueCapsRequest, ReplicationStatusRequest, SurveyRequest);
+own_requests!(
+    ClusterStatusRequest,
+    FailoverNamespaceRequest,
+    QueueCapsRequest,
+    ReplicationStatusRequest,
+    SurveyRequest
+);

@@ -192,23 +192,12 @@ async fn every_method_and_route_is_refused_to_all_but_the_entitled() {
         _ = request.try_set_field_by_name("namespace", Value::String("default".into()));
         (method.parent_service().full_name().to_owned(), method.name().to_owned(), request.encode_to_vec())
     });
-    let sources = [
-        include_str!("../../../outlast-proto/src/own.rs"),
-        include_str!("../../../outlast-proto/src/access.rs"),
-        include_str!("../../../outlast-proto/src/import.rs"),
-        include_str!("../../../outlast-system/src/replication/failover.rs"),
-        include_str!("../../../outlast-system/src/replication/fetch.rs"),
-        include_str!("../../../outlast-system/src/replication/heartbeat.rs"),
-        include_str!("../../../outlast-system/src/replication/relay.rs"),
-        include_str!("../../../outlast-frontend/src/security/revocations.rs"),
-    ];
-    let lists = sources.iter().filter_map(|it| it.split_once("own_requests!(")?.1.split_once(')'));
-    let own =
-        lists.flat_map(|(list, _)| list.split(", ")).map(|it| it.trim_end_matches("Request")).map(|method| {
-            let request = QueueCapsRequest { namespace: "default".into(), ..Default::default() };
-            let bytes = if entitled(method) == ".......x" { Vec::new() } else { request.encode_to_vec() };
-            ("outlast.v1.OutlastService".to_owned(), method.to_owned(), bytes)
-        });
+    let own = outlast_proto::own::METHOD_PATHS.iter().map(|path| {
+        let (_, method) = path.rsplit_once('/').unwrap();
+        let request = QueueCapsRequest { namespace: "default".into(), ..Default::default() };
+        let bytes = if entitled(method) == ".......x" { Vec::new() } else { request.encode_to_vec() };
+        ("outlast.v1.OutlastService".to_owned(), method.to_owned(), bytes)
+    });
     let mut calls = Vec::from_iter(temporal.chain(own));
     calls.sort_by_key(|(_, method, _)| method == "DeleteNamespace");
     for (service, method, bytes) in calls {
