@@ -33,8 +33,11 @@ def find(program: str) -> str:
 
 def free_port() -> int:
     """Picks below the ephemeral range, where no outgoing connection takes the port during a restart."""
+    # Nor may a test that runs beside this one take it, so each of pytest's workers has its own ports.
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
     while True:
-        port = random.SystemRandom().randrange(15_000, 32_000)
+        port = random.SystemRandom().randrange(15_000 + worker, 32_000, workers)
         with socket.socket() as probe:
             try:
                 probe.bind(("127.0.0.1", port))
