@@ -66,7 +66,7 @@ impl Run {
             None => has_come_along.then(|| RestoreMarker {
                 copied_at: copied.at,
                 until: cx.now + RESTORE_MARKER_LASTS,
-                cleared_queue: String::new(),
+                cleared_queues: Vec::new(),
             }),
         }
     }
@@ -74,7 +74,7 @@ impl Run {
     /// A child that is started again has the run id that it had before, so it too may be cached.
     pub(super) fn restore_marker_for_child(&self, cx: &Context) -> Option<Box<RestoreMarker>> {
         let marker = self.restore_marker(cx)?;
-        Some(Box::new(RestoreMarker { cleared_queue: String::new(), ..marker }))
+        Some(Box::new(RestoreMarker { cleared_queues: Vec::new(), ..marker }))
     }
 
     /// A worker would answer a query from its cache too. So a query that comes before any task has been answered
@@ -94,12 +94,18 @@ impl Run {
 
     /// Fails the running task and sends the next to the same worker, if that worker may be ahead of the run.
     pub(super) fn must_replay(&mut self, cx: &Context, sticky: &Sticky, identity: &str) -> bool {
-        let Some(marker) = self.restore_marker(cx).filter(|marker| marker.cleared_queue != sticky.queue)
+        let Some(mut marker) =
+            self.restore_marker(cx).filter(|marker| !marker.cleared_queues.contains(&sticky.queue))
         else {
             return false;
         };
-        self.working.restore_marker =
-            Some(Box::new(RestoreMarker { cleared_queue: sticky.queue.clone(), ..marker }));
+        // With only the last remembered, two workers that take turns would be refused for ever.
+        const CLEARED_QUEUES_MAX: usize = 32;
+        if marker.cleared_queues.len() == CLEARED_QUEUES_MAX {
+            marker.cleared_queues.remove(0);
+        }
+        marker.cleared_queues.push(sticky.queue.clone());
+        self.working.restore_marker = Some(Box::new(marker));
         let failed = WorkflowTaskFailedEventAttributes {
             cause: WorkflowTaskFailedCause::ResetStickyTaskQueue.into(),
             identity: identity.to_owned(),
