@@ -15,6 +15,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from helpers.ports import free_address, free_port
+
 ROOT = Path(__file__).resolve().parents[2]
 TARGET = ROOT / "target"
 RESULTS = TARGET / "targets.jsonl"
@@ -43,12 +45,6 @@ def program(variable: str, default: object) -> str:
 
 def gauge() -> str:
     return program("GAUGE", TARGET / "release" / "gauge")
-
-
-def free_address() -> str:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 def cpu_s(pid: int) -> float:
@@ -148,7 +144,7 @@ class Postgres:
     """A scratch server from Debian's package, with its default settings."""
 
     def __init__(self) -> None:
-        self.folder, self.port = tempfile.TemporaryDirectory(), int(free_address().split(":")[1])
+        self.folder, self.port = tempfile.TemporaryDirectory(), free_port()
         # It refuses to run as root.
         self.user = "postgres" if os.geteuid() == 0 else None
 

@@ -9,7 +9,8 @@ from typing import Self
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, build_opener
 
-from helpers.servers import OUTLAST, Server, free_address
+from helpers.ports import free_address
+from helpers.servers import OUTLAST, Server
 
 ALL_ROLES = "frontend,history,matching,worker"
 

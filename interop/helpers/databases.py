@@ -4,10 +4,8 @@ It uses the standard library alone, because `interop/databases.py` runs it with 
 """
 
 import os
-import random
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 import time
@@ -15,6 +13,8 @@ from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
+
+from helpers.ports import free_port
 
 USER, PASSWORD = "outlast", "hunter2"
 TOOLS = Path(__file__).resolve().parents[2] / "target/interop"
@@ -29,21 +29,6 @@ def find(program: str) -> str:
     if found := shutil.which(program, path=os.pathsep.join([os.environ["PATH"], *map(str, folders)])):
         return found
     raise Missing(f"{program} is not installed")
-
-
-def free_port() -> int:
-    """Picks below the ephemeral range, where no outgoing connection takes the port during a restart."""
-    # Nor may a test that runs beside this one take it, so each of pytest's workers has its own ports.
-    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
-    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
-    while True:
-        port = random.SystemRandom().randrange(15_000 + worker, 32_000, workers)
-        with socket.socket() as probe:
-            try:
-                probe.bind(("127.0.0.1", port))
-            except OSError:
-                continue
-        return port
 
 
 class Database:

@@ -17,7 +17,7 @@ from typing import Self
 import grpc
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, WorkflowServiceStub
 
-from helpers.databases import free_port
+from helpers.ports import free_address, free_port
 
 ROOT = Path(__file__).resolve().parents[2]
 OUTLAST = os.environ.get("OUTLAST", str(ROOT / "target/debug/outlast"))
@@ -46,10 +46,6 @@ TEMPORAL_HASTE: Mapping[str, object] = {
     "matching.wv.VersionDrainageStatusRefreshInterval": "1s",
     "matching.wv.VersionDrainageStatusVisibilityGracePeriod": "3s",
 }
-
-
-def free_address() -> str:
-    return f"127.0.0.1:{free_port()}"
 
 
 async def run_outlast(*argv: object, status: int = 0) -> str:
@@ -169,7 +165,7 @@ def temporal(folder: Path, settings: Mapping[str, object] | None = None) -> Serv
     address, store = free_address(), folder / "temporal.db"
     host, port = address.split(":")
     argv = ["temporal", "server", "start-dev", "--headless", "--ip", host, "--port", port]
-    argv += ["--http-port", free_address().split(":")[1]]
+    argv += ["--http-port", str(free_port())]
     argv += ["--db-filename", str(store), "--sqlite-pragma", "journal_mode=wal", "--log-level", "error"]
     for key, value in {**TEMPORAL_FEATURES, **TEMPORAL_HASTE, **(settings or {})}.items():
         argv += ["--dynamic-config-value", f"{key}={json.dumps(value)}"]

@@ -10,9 +10,9 @@ from functools import partial
 import pytest
 from temporalio.client import Client
 
-from helpers import servers
 from helpers.archives import PLAIN_ENV, archived_hand, archiving_server
 from helpers.by_hand import Hand, command, finish, payloads
+from helpers.ports import free_port
 from helpers.support import eventually, refused
 
 pytestmark = pytest.mark.outlast_only("its development server has no archive")
@@ -23,11 +23,10 @@ KEYS = {"AWS_ACCESS_KEY_ID": "archivist", "AWS_SECRET_ACCESS_KEY": "only-for-thi
 @pytest.fixture(scope="module")
 async def s3_url(tmp_path_factory):
     """The address of a server that has the bucket `old`, and that checks signatures."""
-    folder, ports = tmp_path_factory.mktemp("s3"), set()
-    while len(ports) < 8:
-        ports.add(servers.free_address().split(":")[1])
+    folder = tmp_path_factory.mktemp("s3")
+    # Left to itself, each part would take its port plus 10000 for gRPC.
     names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
-    port = dict(zip(names, ports, strict=True))
+    port = {name: free_port() for name in names}
     argv = ["weed", "server", "-s3", "-ip=127.0.0.1", f"-dir={folder}", "-master.telemetry=false"]
     argv += ["-master.raftHashicorp", "-master.electionTimeout=1s", "-master.volumeSizeLimitMB=64"]
     argv += ["-volume.max=32", "-volume.minFreeSpace=0", "-s3.port.iceberg=0"]
@@ -38,7 +37,7 @@ async def s3_url(tmp_path_factory):
         url = f"http://127.0.0.1:{port['filer.port']}/buckets/old/ready?collection=old"
         request = urllib.request.Request(url, bytes(100_000), method="PUT")
         try:
-            socket.create_connection(("127.0.0.1", int(port["s3.port"]))).close()
+            socket.create_connection(("127.0.0.1", port["s3.port"])).close()
             # After its first write it warms up for 15 seconds, which should not try a test's patience.
             for _ in range(2):
                 urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60).close()

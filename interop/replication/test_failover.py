@@ -12,9 +12,9 @@ from temporalio.client import Client
 
 from helpers import servers
 from helpers.by_hand import Hand, command, finish, values
-from helpers.databases import free_port
 from helpers.nexus_by_hand import Nexus, payload
 from helpers.nexus_outside import JSON, allowing, call_back
+from helpers.ports import free_port
 from helpers.replication import Pair, count
 from helpers.support import eventually, refused
 

@@ -17,6 +17,7 @@ from pathlib import Path
 import pytest
 
 from helpers import servers
+from helpers.ports import free_address
 from helpers.servers import OUTLAST, ROOT, Server
 
 pytestmark = [
@@ -129,7 +130,7 @@ def test_install(terminal: Terminal) -> None:
 def test_start_a_server(tmp_path: Path) -> None:
     program, *arguments = shlex.split(blocks("Start a server", "sh"))
     assert program == "outlast"
-    address, http_address, store = servers.free_address(), servers.free_address(), tmp_path / "outlast.db"
+    address, http_address, store = free_address(), free_address(), tmp_path / "outlast.db"
     server = Server([OUTLAST, *arguments], address, store)
     ports = {"OUTLAST_LISTEN": address, "OUTLAST_HTTP_LISTEN": http_address}
     server.env = server.env | ports | {"OUTLAST_STORE": str(store)}

@@ -22,6 +22,7 @@ from temporalio.exceptions import ActivityError, ApplicationError
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from helpers import servers
+from helpers.ports import free_address
 
 pytestmark = pytest.mark.timeout(300, func_only=True)
 
@@ -138,7 +139,7 @@ def built():
 
 @pytest.fixture
 def codec_address():
-    address = servers.free_address()
+    address = free_address()
     host, port = address.split(":")
     with polyglot("codec-server", address, encrypted=True) as process:
         while process.poll() is None:

@@ -15,6 +15,7 @@ from temporalio.exceptions import ApplicationError
 
 from helpers import servers
 from helpers.databases import PASSWORD, Postgres
+from helpers.ports import free_address
 from helpers.support import PATIENCE_S, eventually, running, seconds, worker
 from helpers.workflows import Echo, Notebook
 
@@ -233,7 +234,7 @@ async def test_a_database_that_does_not_sync_needs_consent(database, tmp_path):
     url = database.fresh()
     set_syncing(False)
     try:
-        refusal = await outlast("serve", "--store", url, "--listen", servers.free_address(), status=1)
+        refusal = await outlast("serve", "--store", url, "--listen", free_address(), status=1)
         assert "does not sync" in refusal and "allow_unsynced=true" in refusal
         with servers.outlast(tmp_path, url=f"{url}?allow_unsynced=true"):
             pass
@@ -245,7 +246,7 @@ async def test_no_message_holds_the_password(database, tmp_path):
     url = database.url("absent")
     assert url.replace(PASSWORD, "***") in await outlast("config", "--store", url)
     for store in url, url.replace(PASSWORD, f"{PASSWORD}x"), url.replace(PASSWORD, f"1/{PASSWORD}"):
-        await outlast("serve", "--store", store, "--listen", servers.free_address(), status=1)
+        await outlast("serve", "--store", store, "--listen", free_address(), status=1)
         await outlast("check", "--store", store, status=1)
         await outlast("copy", "--from", store, "--to", tmp_path / "copy.db", status=1)
     (tmp_path / "broken.toml").write_text(f"threads = 1\nstore = {url}\n")

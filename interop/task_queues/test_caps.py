@@ -14,7 +14,7 @@ from temporalio.service import RPCError
 
 from helpers.by_hand import Hand, attributes, kind
 from helpers.commands import queue
-from helpers.servers import free_address
+from helpers.ports import free_address
 from helpers.support import eventually, seconds, worker
 
 pytestmark = pytest.mark.outlast_only("it has no caps")
