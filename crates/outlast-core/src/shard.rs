@@ -96,7 +96,7 @@ impl NamespaceKey {
 impl QueueId {
     /// All kinds and version queues of one name are together.
     pub fn shard(&self) -> Shard {
-        Role::Matching.shard_of(self.split().1)
+        Role::Matching.shard_of(&self.name)
     }
 }
 

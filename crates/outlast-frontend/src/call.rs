@@ -174,7 +174,7 @@ impl Call {
     pub fn queue_id(&self, namespace: &str, kind: TaskQueueType, name: String) -> Result<QueueId> {
         let namespace = self.namespace_key(namespace)?;
         validate::queue_name(self.limits(), "task_queue.name", &name)?;
-        Ok(QueueId { namespace, kind, name })
+        Ok(QueueId::new(namespace, kind, name))
     }
 
     /// `namespace` may be left out beside a token.

@@ -151,8 +151,7 @@ async fn count_backlog(engine: &Engine) -> Result<Registry> {
     }
     for (place, (Reverse(count), oldest, queue)) in queues.into_iter().enumerate() {
         let namespace = namespaces.by_key(queue.namespace).map_or("", |namespace| namespace.name());
-        let (_, name) = queue.split();
-        let label = if place < NAMED_QUEUES_MAX { name } else { "" };
+        let label = if place < NAMED_QUEUES_MAX { queue.name.as_str() } else { "" };
         add(namespace, queue.kind, label, count, now - oldest);
     }
     Ok(registry)

@@ -163,7 +163,7 @@ impl<D: Send + 'static> Matching<D> {
 
     /// Replaces the namespace's policies. No task starts against them once this has returned.
     pub fn configure(self: &Arc<Self>, namespace: NamespaceKey, policies: &[Policy]) {
-        let id_of = |policy: &Policy| QueueId { namespace, kind: policy.kind(), name: policy.name.clone() };
+        let id_of = |policy: &Policy| QueueId::new(namespace, policy.kind(), policy.name.clone());
         let new: BTreeMap<_, _> =
             policies.iter().map(|policy| (id_of(policy), Arc::new(policy.clone()))).collect();
         let old = if new.is_empty() {
@@ -222,10 +222,10 @@ impl<D: Send + 'static> Matching<D> {
     }
 
     /// Whether the version that serves this version queue has polled it within `period`.
-    pub fn was_polled_within(&self, version_queue: &QueueId, period: Duration) -> bool {
+    pub fn was_polled_within(&self, id: &QueueId, period: Duration) -> bool {
         let state = self.state.lock();
-        let queue = state.queues.get(&*version_queue.whole());
-        queue.is_some_and(|queue| queue.was_polled_within(version_queue.version_queue(), period))
+        let queue = state.queues.get(&*id.whole());
+        queue.is_some_and(|queue| queue.was_polled_within(id.version_queue, period))
     }
 
     /// The status of the part of a queue that the version `only` serves, or else of the whole queue.
@@ -233,8 +233,8 @@ impl<D: Send + 'static> Matching<D> {
         self.state.lock().queues.get(queue).map(|queue| queue.status(only, now)).unwrap_or_default()
     }
 
-    fn change_backlog(self: &Arc<Self>, version_queue: &QueueId, change: impl FnOnce(&mut Backlog)) {
-        self.change(version_queue, |queue| queue.with_backlog(version_queue.version_queue(), change));
+    fn change_backlog(self: &Arc<Self>, id: &QueueId, change: impl FnOnce(&mut Backlog)) {
+        self.change(id, |queue| queue.with_backlog(id.version_queue, change));
     }
 
     /// Changes a queue, then does whatever that has made possible. A queue that is not in memory needs no

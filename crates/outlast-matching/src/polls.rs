@@ -77,7 +77,7 @@ impl<D: Send + 'static> Matching<D> {
     /// Waits for the queue's next poller, ahead of the backlog. Gives nothing if the queue is another node's.
     pub async fn next_poller(self: &Arc<Self>, queue: &QueueId) -> Option<Poller<D>> {
         let (sender, poller) = oneshot::channel();
-        self.change_or_create(queue, |whole| whole.add_claimant(queue.version_queue(), sender));
+        self.change_or_create(queue, |whole| whole.add_claimant(queue.version_queue, sender));
         poller.await.ok()
     }
 

@@ -199,7 +199,7 @@ impl<D: Send> Queue<D> {
 
     /// Begins the start of a task that is not in the backlog, if a poller waits and the task would go next.
     pub fn claim(&mut self, task: &Task) -> Option<Poller<D>> {
-        let version_queue = task.queue.version_queue();
+        let version_queue = task.queue.version_queue;
         let now = Instant::now();
         let is_clear = self.group_serving(version_queue)?.has_poller()
             && !self.is_reading()
@@ -216,7 +216,7 @@ impl<D: Send> Queue<D> {
 
     /// Begins the start of a task that needs no poller, if that is fair. Returns whether it is.
     pub fn start_eagerly(&mut self, task: &Task) -> bool {
-        let backlog = self.backlogs.get(&task.queue.version_queue());
+        let backlog = self.backlogs.get(&task.queue.version_queue);
         if self.limiter.applies_to(task) || backlog.is_some_and(|backlog| backlog.would_be_overtaken_by(task))
         {
             return false;

@@ -284,5 +284,5 @@ impl Activity {
 
 fn queue_of(namespace: NamespaceKey, options: &ActivityOptions) -> QueueId {
     let name = options.task_queue.as_ref().map(|queue| queue.name.clone()).unwrap_or_default();
-    QueueId { namespace, kind: TaskQueueType::Activity, name }
+    QueueId::new(namespace, TaskQueueType::Activity, name)
 }

@@ -3,7 +3,6 @@
 //! A queue's backlog is split into version queues, and one version serves each. Only a pinned task's version queue
 //! names its version, so the rest follow a change of routing without being rewritten.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use outlast_proto::api::*;
@@ -13,7 +12,6 @@ use super::{DeploymentRegistry, Version, dotted, label};
 use crate::QueueId;
 use crate::namespace::Namespace;
 pub use crate::schema::deployment::Route;
-use crate::validate::RESERVED_QUEUES;
 
 /// The workers of one version, or by default those of none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,7 +29,7 @@ fn digest(text: &str) -> u64 {
     Uuid::new_v5(&Uuid::NAMESPACE_OID, text.as_bytes()).as_u64_pair().0
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct VersionQueue(pub u64);
 
 impl VersionQueue {
@@ -45,37 +43,6 @@ impl VersionQueue {
     /// The version queue of the tasks that are pinned to a version. Unversioned workers have the main one.
     pub fn pinned(VersionId(version_id): VersionId) -> Self {
         Self(version_id)
-    }
-}
-
-/// To a store, each version queue is a queue of its own.
-impl QueueId {
-    pub fn in_version_queue(self, VersionQueue(version_queue): VersionQueue) -> Self {
-        if version_queue == 0 {
-            self
-        } else {
-            Self { name: format!("{RESERVED_QUEUES}{version_queue:x}/{}", self.name), ..self }
-        }
-    }
-
-    /// The version queue that this names, and the name of the whole queue.
-    pub fn split(&self) -> (VersionQueue, &str) {
-        let parts = self.name.strip_prefix(RESERVED_QUEUES).and_then(|rest| rest.split_once('/'));
-        let parts = parts.and_then(|(version_queue, name)| {
-            Some((VersionQueue(u64::from_str_radix(version_queue, 16).ok()?), name))
-        });
-        parts.unwrap_or((VersionQueue::MAIN, &self.name))
-    }
-
-    pub fn version_queue(&self) -> VersionQueue {
-        self.split().0
-    }
-
-    pub fn whole(&self) -> Cow<'_, Self> {
-        match self.split() {
-            (VersionQueue::MAIN, _) => Cow::Borrowed(self),
-            (_, name) => Cow::Owned(Self { name: name.to_owned(), ..*self }),
-        }
     }
 }
 
@@ -184,12 +151,12 @@ impl DeploymentRegistry {
 
     /// The version whose own version queue this is, if any.
     pub fn pinned_to(&self, queue: &QueueId) -> Option<&Version> {
-        let (version_queue, name) = queue.split();
+        let version_queue = queue.version_queue;
         if VersionQueue::UNPINNED.contains(&version_queue) {
             return None;
         }
         let versions = self.deployments.values().flat_map(|deployment| &deployment.versions);
-        let members = versions.filter(|release| release.has_queue(queue.kind, name));
+        let members = versions.filter(|release| release.has_queue(queue.kind, &queue.name));
         members.map(|release| &release.id).find(|id| Destination::pinned(id).version_queue == version_queue)
     }
 
@@ -238,8 +205,7 @@ impl DeploymentRegistry {
 impl Namespace {
     /// Gives nothing if the namespace has never had a deployment, so that all its tasks are in main version queues.
     pub fn routing(&self) -> Option<BTreeMap<QueueId, Routing>> {
-        let id =
-            |route: &Route| QueueId { namespace: self.key(), kind: route.kind(), name: route.name.clone() };
+        let id = |route: &Route| QueueId::new(self.key(), route.kind(), route.name.clone());
         Some(self.deployments.as_ref()?.routes.iter().map(|route| (id(route), route.routing())).collect())
     }
 }

@@ -35,11 +35,10 @@ impl EndpointEntry {
     fn destination(&self) -> Option<Destination> {
         Some(match self.endpoint.spec.as_ref()?.target.as_ref()?.variant.as_ref()? {
             Variant::External(external) => Destination::Url(external.url.clone()),
-            Variant::Worker(worker) => Destination::Queue(QueueId {
-                namespace: NamespaceKey(self.namespace),
-                kind: TaskQueueType::Nexus,
-                name: worker.task_queue.clone(),
-            }),
+            Variant::Worker(worker) => {
+                let name = worker.task_queue.clone();
+                Destination::Queue(QueueId::new(NamespaceKey(self.namespace), TaskQueueType::Nexus, name))
+            }
         })
     }
 }

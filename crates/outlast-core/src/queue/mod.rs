@@ -2,25 +2,20 @@
 //!
 //! Knows nothing of pollers, or of how a limit is kept.
 
+mod id;
 mod policy;
 
-use outlast_proto::api::{Priority, TaskQueueType};
+pub use id::QueueId;
+use outlast_proto::api::Priority;
 
 pub use crate::schema::queue::Policy;
-use crate::{NamespaceKey, RowId, Time};
+use crate::{RowId, Time};
 
 /// Priorities run from 1, which goes first, to this.
 pub const PRIORITY_LEVELS: i32 = 5;
 const PRIORITY_DEFAULT: i32 = 3;
 /// Stands for all of a queue's fairness keys where permits are counted or capped.
 pub const WHOLE_QUEUE: &str = "";
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct QueueId {
-    pub namespace: NamespaceKey,
-    pub kind: TaskQueueType,
-    pub name: String,
-}
 
 /// Work that an entity has ready for a worker.
 #[derive(Clone, Debug, PartialEq)]

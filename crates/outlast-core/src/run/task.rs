@@ -75,7 +75,7 @@ impl Run {
     }
 
     pub(super) fn workflow_queue(&self, name: &str) -> QueueId {
-        QueueId { namespace: self.namespace(), kind: TaskQueueType::Workflow, name: name.to_owned() }
+        QueueId::new(self.namespace(), TaskQueueType::Workflow, name.to_owned())
     }
 
     /// Takes the state as arguments, to serve for both ends of a step.

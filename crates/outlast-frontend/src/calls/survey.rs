@@ -92,7 +92,6 @@ async fn survey(call: Call, request: SurveyRequest) -> Result<SurveyResponse> {
                 .by_key(namespace)
                 .and_then(|it| it.deployments().pinned_to(&id).cloned());
             // Each version queue of a queue adds to it.
-            let id = id.whole().into_owned();
             let queue = queues.entry((id.name.clone(), id.kind)).or_insert_with(|| empty_queue(id));
             queue.backlog += sizes.iter().map(|size| size.count).sum::<u64>();
             queue.running += running;

@@ -82,11 +82,8 @@ impl Request for WorkerShutdown {
     type Reply = ();
 
     async fn serve(&self, node: &Arc<Node>) -> Result<()> {
-        let sticky_queue = QueueId {
-            namespace: NamespaceKey(self.namespace),
-            kind: TaskQueueType::Workflow,
-            name: self.sticky_queue.clone(),
-        };
+        let sticky_queue =
+            QueueId::new(NamespaceKey(self.namespace), TaskQueueType::Workflow, self.sticky_queue.clone());
         node.matching.release_worker(&self.worker_key, &sticky_queue);
         Ok(())
     }

@@ -17,8 +17,7 @@ impl Request for MeasureVersionQueue {
     type Reply = VersionTaskQueue;
 
     async fn serve(&self, node: &Arc<Node>) -> Result<VersionTaskQueue> {
-        let queue =
-            QueueId { namespace: NamespaceKey(self.namespace), kind: self.kind(), name: self.name.clone() };
+        let queue = QueueId::new(NamespaceKey(self.namespace), self.kind(), self.name.clone());
         node.cluster.require(queue.shard())?;
         let QueueStats { total, by_priority_level } =
             queue_stats(node, &queue, Some(VersionId(self.version_id))).await?;

@@ -13,6 +13,6 @@ use outlast_core::namespace::Namespace;
 
 /// The queues that the version has polled.
 pub fn queues(namespace: &Namespace, release: &Release) -> Vec<QueueId> {
-    let queue_id = |(kind, name): (_, &str)| QueueId { namespace: namespace.key(), kind, name: name.into() };
+    let queue_id = |(kind, name): (_, &str)| QueueId::new(namespace.key(), kind, name.into());
     release.queues().map(queue_id).collect()
 }

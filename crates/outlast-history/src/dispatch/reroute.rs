@@ -138,11 +138,10 @@ impl Dispatcher {
         }
         let registry = self.node.registry.snapshot();
         let Some(namespace) = registry.by_key(task.queue.namespace) else { return false };
-        let (version_queue, name) = task.queue.split();
+        let QueueId { kind, name, version_queue, .. } = &task.queue;
         let asks_for_ramping = false;
-        let destination =
-            namespace.deployments().destination(task.queue.kind, name, owner_name, asks_for_ramping);
-        destination.version_queue != version_queue
+        let destination = namespace.deployments().destination(*kind, name, owner_name, asks_for_ramping);
+        destination.version_queue != *version_queue
     }
 
     async fn reroute_task_ref(self: &Arc<Self>, task_ref: TaskRef) -> Result<()> {

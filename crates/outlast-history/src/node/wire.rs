@@ -1,18 +1,20 @@
 //! Converts queues, task refs and permits to and from the messages in which they travel between nodes.
 
+use outlast_core::deployment::VersionQueue;
 use outlast_core::{ConcurrencyPermit, NamespaceKey, QueueId, RowId, Task, TaskRef};
 
 use crate::schema::{WirePermit, WireQueue, WireTaskRef};
 
 impl From<QueueId> for WireQueue {
-    fn from(QueueId { namespace, kind, name }: QueueId) -> Self {
-        Self { namespace: namespace.0, kind: kind.into(), name }
+    fn from(QueueId { namespace, kind, name, version_queue }: QueueId) -> Self {
+        Self { namespace: namespace.0, kind: kind.into(), name, version_queue: version_queue.0 }
     }
 }
 
 impl From<WireQueue> for QueueId {
     fn from(queue: WireQueue) -> Self {
-        Self { namespace: NamespaceKey(queue.namespace), kind: queue.kind(), name: queue.name }
+        let version_queue = VersionQueue(queue.version_queue);
+        Self { namespace: NamespaceKey(queue.namespace), kind: queue.kind(), name: queue.name, version_queue }
     }
 }
 

@@ -54,7 +54,7 @@ async fn check_queue(
     Expected { tasks, mut permits }: Expected,
     report: &mut impl FnMut(String),
 ) -> Result<()> {
-    let name = &queue.name;
+    let name = queue.stored_name();
     let found: u64 = store.backlog_size(queue, Time::MAX).await?.iter().map(|size| size.count).sum();
     if found != tasks {
         report(format!("task queue {name:?} holds {found} tasks, where its runs wait for {tasks}"));

@@ -132,7 +132,7 @@ impl Workflows {
         if self.dispatcher.was_polled_within(queue, WORKER_SILENCE).await? {
             return Err(Error::DeadlineExceeded("query timed out before a worker answered it".into()));
         }
-        let (_, name) = queue.split();
+        let name = &queue.name;
         Err(Error::Precondition(format!(
             "no poller seen for task queue recently, worker may be down: {name:?}"
         )))

@@ -152,7 +152,7 @@ impl Workflows {
         validate::task_queue(&tx.cx.limits, &mut request.task_queue)?;
         validate::priority(request.priority.as_ref())?;
         let name = request.task_queue.clone().unwrap_or_default().name;
-        let queue = QueueId { namespace: tx.entity_id.namespace, kind: TaskQueueType::Workflow, name };
+        let queue = QueueId::new(tx.entity_id.namespace, TaskQueueType::Workflow, name);
         let priority = request.priority.clone().unwrap_or_default();
         let takes_permit = !priority.fairness_key.is_empty();
         let first_task = Task { queue, priority, ready_at: tx.cx.now, id: 0, takes_permit };

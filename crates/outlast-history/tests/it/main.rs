@@ -96,11 +96,7 @@ async fn a_poll_comes_back_empty_if_the_history_of_its_task_has_just_been_delete
     // The panic puts the run's events out of memory.
     fixture.on::<()>("a", |_, _| panic!("halfway")).await.unwrap_err();
     fixture.back_door.execute("DELETE FROM history", []).unwrap();
-    let queue = QueueId {
-        namespace: namespace(&fixture.engine),
-        kind: TaskQueueType::Workflow,
-        name: "orders".into(),
-    };
+    let queue = QueueId::new(namespace(&fixture.engine), TaskQueueType::Workflow, "orders".into());
     let at = tokio::time::Instant::now() + std::time::Duration::from_secs(60);
 
     let poll = Poll {

@@ -37,7 +37,7 @@ struct Durable {
 }
 
 pub fn queue() -> QueueId {
-    QueueId { namespace: NamespaceKey(0), kind: TaskQueueType::Activity, name: "q".into() }
+    QueueId::new(NamespaceKey(0), TaskQueueType::Activity, "q".into())
 }
 
 pub fn key(key: &str) -> Priority {

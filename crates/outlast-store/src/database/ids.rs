@@ -95,7 +95,7 @@ pub fn replication_task(namespace: NamespaceKey, entry: &ReplicationTask) -> Vec
 
 /// A queue's three columns, and more.
 pub fn in_queue(queue: &QueueId, Row(rest): Row) -> Vec<Value> {
-    [row![queue.namespace, queue.kind as i64, &*queue.name].0, rest].concat()
+    [row![queue.namespace, queue.kind as i64, &*queue.stored_name()].0, rest].concat()
 }
 
 pub fn task(owner: RowId, task: &Task) -> Vec<u8> {

@@ -97,7 +97,7 @@ pub async fn permits(pool: &Arc<Pool>, queue: &QueueId, scopes: Vec<String>) -> 
 pub async fn in_use(pool: &Arc<Pool>) -> Result<Vec<QueueId>> {
     let queue = |id: Row| {
         let kind = (id.int(1) as i32).try_into().map_err(failed)?;
-        Ok(QueueId { namespace: NamespaceKey(id.int(0)), kind, name: id.text(2) })
+        Ok(QueueId::from_stored(NamespaceKey(id.int(0)), kind, id.text(2)))
     };
     let acquired =
         pool.read("SELECT id FROM outlast_seats GROUP BY id HAVING sum(taken) <> 0".into()).await?;

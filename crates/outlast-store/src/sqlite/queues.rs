@@ -15,7 +15,7 @@ use crate::{BacklogSize, Heads};
 /// Parameters that begin with a queue's three columns.
 macro_rules! in_queue {
     ($queue:expr, $($rest:expr),*) => {
-        params![$queue.namespace.0, $queue.kind as i32, $queue.name, $($rest),*]
+        params![$queue.namespace.0, $queue.kind as i32, $queue.stored_name(), $($rest),*]
     };
 }
 
@@ -132,7 +132,7 @@ pub fn backlog_size(db: &Connection, queue: &QueueId, recent_from: Time) -> Resu
 pub fn in_use(db: &Connection) -> Result<Vec<QueueId>> {
     let queue = |row: &Row| {
         let kind = row.get::<_, i32>(1)?.try_into().map_err(FromSqlError::other)?;
-        Ok(QueueId { namespace: NamespaceKey(row.get(0)?), kind, name: row.get(2)? })
+        Ok(QueueId::from_stored(NamespaceKey(row.get(0)?), kind, row.get(2)?))
     };
     let mut queues =
         BTreeSet::from_iter(all(db, "SELECT DISTINCT namespace, kind, queue FROM seats", [], queue)?);

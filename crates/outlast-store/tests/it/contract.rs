@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use outlast_core::deployment::VersionQueue;
 use outlast_core::queue::FairnessQueue;
 use outlast_core::search::{Value, VisibilityRecord};
 use outlast_core::{
@@ -63,6 +64,7 @@ contract! {
     a_long_list_in_order_of_id_is_read_in_stretches,
     random_queries_agree_with_a_plain_evaluator,
     a_task_is_queued_until_it_is_taken_out,
+    each_version_queue_has_a_backlog_of_its_own,
     permits_are_counted_for_each_key_and_in_all,
     long_values_are_told_apart,
     the_longest_names_fit,
@@ -323,7 +325,7 @@ async fn due_timers_come_earliest_first(store: &dyn Store) {
 }
 
 pub fn queue() -> QueueId {
-    QueueId { namespace: NamespaceKey(1), kind: TaskQueueType::Activity, name: "q".into() }
+    QueueId::new(NamespaceKey(1), TaskQueueType::Activity, "q".into())
 }
 
 async fn a_task_is_queued_until_it_is_taken_out(store: &dyn Store) {
@@ -391,6 +393,21 @@ async fn a_task_is_queued_until_it_is_taken_out(store: &dyn Store) {
 
     commit(store, "a", [with(1, 1, |change| change.dequeued = tasks)]).await.unwrap();
     assert_eq!(store.queues().await.unwrap(), []);
+}
+
+async fn each_version_queue_has_a_backlog_of_its_own(store: &dyn Store) {
+    let queues = [VersionQueue::MAIN, VersionQueue::RAMP, VersionQueue(u64::MAX)]
+        .map(|version_queue| queue().in_version_queue(version_queue));
+    let tasks = Vec::from_iter((1..).zip(queues.clone()).map(|(id, queue)| Task { queue, ..task(id, "") }));
+    commit(store, "a", [with(1, 0, |change| change.enqueued = tasks.clone())]).await.unwrap();
+
+    assert_eq!(store.queues().await.unwrap(), queues);
+    for task in tasks {
+        let from = FairnessQueue::default();
+        let heads = Heads { priority_level: 3, from, after: None, fairness_queues: 9, depth: 9 };
+        let backlog = store.backlog(&task.queue, heads).await.unwrap();
+        assert_eq!(backlog, [TaskRef { task, owner: RowId(1), owner_name: "a".into() }]);
+    }
 }
 
 async fn permits_are_counted_for_each_key_and_in_all(store: &dyn Store) {

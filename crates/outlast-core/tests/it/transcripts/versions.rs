@@ -73,7 +73,7 @@ pub fn versioning_override(word: &str) -> Option<VersioningOverride> {
 pub fn serving(cx: &Context, task: &Task, wanted: VersionId) -> Option<Version> {
     let deployments = cx.namespace.deployments();
     let served = deployments.version_queues(&task.queue.whole());
-    assert!(served.contains(&(task.queue.version_queue(), wanted)), "{task:?} waits for the wrong version");
+    assert!(served.contains(&(task.queue.version_queue, wanted)), "{task:?} waits for the wrong version");
     let mut versions = deployments.deployment(DEPLOYMENT).ok()?.versions.iter().map(|release| &release.id);
     versions.find(|version| VersionId::of(Some(version)) == wanted).cloned()
 }

@@ -83,11 +83,10 @@ impl Request for AskWorker {
 
 impl AskWorker {
     fn task(&self, queue: &QueueId, stamp: u64, time_left: Duration) -> EncodedTask {
-        let (_, queue_name) = queue.split();
         let token = TaskToken {
             kind: TaskKind::Nexus.into(),
             namespace: queue.namespace.0,
-            workflow_id: queue_name.to_owned(),
+            workflow_id: queue.name.clone(),
             run_id: self.request.endpoint.clone(),
             scheduled_event_id: 0,
             stamp,
