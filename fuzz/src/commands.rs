@@ -164,7 +164,7 @@ fn fail_an_activity(run: &mut Run, cx: &Context) -> Result<()> {
     let Some(task) = run.backlog().into_iter().find(|task| task.queue.kind == TaskQueueType::Activity) else {
         return Ok(());
     };
-    let token = ActivityRef::Token(run.start_activity(cx, task.id, "worker").token);
+    let token = ActivityRef::Token(run.start_activity(cx, task.scheduled_event_id(), "worker").token);
     let failure_info = Some(FailureInfo::ApplicationFailureInfo(Default::default()));
     let failure = Some(Failure { failure_info, ..Default::default() }.into());
     run.report_activity(cx, &token, ActivityReport::Failed { failure, last_heartbeat: None }, "").map(drop)

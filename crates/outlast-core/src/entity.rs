@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::search::VisibilityRecord;
-use crate::{ConcurrencyPermit, Context, Events, QueueId, Result, Task, Time, Tombstone};
+use crate::{ConcurrencyPermit, Context, EventId, Events, QueueId, Result, Task, Time, Tombstone};
 
 /// A namespace as rows and tokens name it. It is random, so that a standby can use the same.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -55,7 +55,7 @@ pub enum Selector {
     /// The run that knows the update with this id. A past run is found only if it continued as new.
     Update(String),
     /// The latest run that has yet to get the outcome of the Nexus operation with this event id and request id.
-    Operation(i64, String),
+    Operation(EventId, String),
 }
 
 impl Selector {

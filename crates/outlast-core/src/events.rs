@@ -10,12 +10,12 @@ use prost::encoding::{
     WireType, decode_varint, encode_key, encode_varint, encoded_len_varint, key_len, message,
 };
 
-use crate::{Error, Result, RowId};
+use crate::{Error, EventId, Result, RowId};
 
 /// Events with consecutive ids.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Events {
-    pub ids: Range<i64>,
+    pub ids: Range<EventId>,
     pub bytes: Bytes,
 }
 
@@ -30,7 +30,7 @@ impl Events {
     }
 
     /// Those of the events that are in `ids`.
-    pub fn slice(&self, ids: Range<i64>) -> Result<Events> {
+    pub fn slice(&self, ids: Range<EventId>) -> Result<Events> {
         let start = ids.start.clamp(self.ids.start, self.ids.end);
         let end = ids.end.clamp(start, self.ids.end);
         let from = length_of_first(&self.bytes, start - self.ids.start)?;
@@ -67,7 +67,7 @@ pub(crate) fn encode(event: &HistoryEvent, out: &mut Vec<u8>) {
 #[derive(Clone, Debug, Default)]
 pub struct HistorySlice {
     pub row_id: RowId,
-    pub stored: Range<i64>,
+    pub stored: Range<EventId>,
     pub cached: Events,
 }
 
@@ -99,7 +99,7 @@ impl EventCache {
         bytes
     }
 
-    fn join(&self, indexes: Range<usize>, next_id: i64) -> Events {
+    fn join(&self, indexes: Range<usize>, next_id: EventId) -> Events {
         let first_id = next_id - self.events.len() as i64;
         let events = self.events.range(indexes.clone());
         let bytes = if indexes.len() == 1 {
@@ -114,11 +114,11 @@ impl EventCache {
         Events { ids: first_id + indexes.start as i64..first_id + indexes.end as i64, bytes }
     }
 
-    pub fn history_slice(&self, row_id: RowId, ids: Range<i64>, next_id: i64) -> HistorySlice {
+    pub fn history_slice(&self, row_id: RowId, ids: Range<EventId>, next_id: EventId) -> HistorySlice {
         let first_id = next_id - self.events.len() as i64;
         let end = ids.end.min(next_id);
         let start = ids.start.min(end);
-        let index = |id: i64| (id - first_id).max(0) as usize;
+        let index = |id: EventId| (id - first_id).max(0) as usize;
         HistorySlice {
             row_id,
             stored: start..first_id.clamp(start, end),
@@ -127,7 +127,7 @@ impl EventCache {
     }
 
     /// Returns the step's events in batches. Forgets those before `keep_from`, and the oldest if the cache is full.
-    pub fn save(&mut self, keep_from: i64, next_id: i64) -> Vec<Events> {
+    pub fn save(&mut self, keep_from: EventId, next_id: EventId) -> Vec<Events> {
         let mut batches = Vec::new();
         while self.saved < self.events.len() {
             let mut bytes = 0;

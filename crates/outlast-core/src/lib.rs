@@ -15,6 +15,7 @@ mod error;
 mod events;
 mod expiry;
 mod failure;
+mod ids;
 mod limits;
 pub mod metric_event;
 pub mod namespace;
@@ -41,6 +42,7 @@ pub use entity::{
 pub use error::{Error, Result};
 pub use events::{Events, HistorySlice};
 pub use failure::shorten as shorten_failure;
+pub use ids::EventId;
 pub use limits::Limits;
 pub use projection::Projection;
 pub use queue::{ConcurrencyPermit, QueueId, Task, TaskRef};

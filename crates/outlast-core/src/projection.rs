@@ -9,8 +9,8 @@ use crate::schedule::Schedule;
 use crate::search::VisibilityRecord;
 use crate::standalone::Standalone;
 use crate::{
-    Change, ConcurrencyPermit, Entity, Error, Kind, NamespaceKey, Result, Selector, State, Task, Time,
-    Tombstone,
+    Change, ConcurrencyPermit, Entity, Error, EventId, Kind, NamespaceKey, Result, Selector, State, Task,
+    Time, Tombstone,
 };
 
 #[derive(Clone, Default)]
@@ -20,7 +20,7 @@ pub struct Projection {
     pub tasks: Vec<Task>,
     pub permits: Vec<ConcurrencyPermit>,
     pub visibility: Option<VisibilityRecord>,
-    pub last_event_id: i64,
+    pub last_event_id: EventId,
     /// The events that wait for an id.
     pub buffered: Vec<HistoryEvent>,
     pub is_tombstone: bool,
@@ -40,7 +40,7 @@ impl Projection {
                 Self {
                     tasks: run.backlog(),
                     permits: run.permits(),
-                    last_event_id: run.next_event_id() - 1,
+                    last_event_id: run.last_event_id(),
                     buffered: run.buffered_events().cloned().collect(),
                     forks: run.forks().collect(),
                     ..Self::listed(&run, VisibilityRecord::of_run(&run.info()))
@@ -84,7 +84,7 @@ impl Projection {
 
     /// Whether this entity's history is the beginning of `later`'s.
     pub fn leads_to(&self, later: &Self) -> bool {
-        let is_shared = |fork: &&Fork| fork.first_event_id <= self.last_event_id;
+        let is_shared = |fork: &&Fork| EventId(fork.first_event_id) <= self.last_event_id;
         self.last_event_id <= later.last_event_id
             && self.forks.iter().filter(is_shared).eq(later.forks.iter().filter(is_shared))
     }

@@ -23,7 +23,9 @@ pub use database::{DatabaseUrl, ID_BYTES_MAX};
 pub use leases::{LeaseStatus, Leases, NodeId};
 pub use location::Location;
 use outlast_core::queue::FairnessQueue;
-use outlast_core::{Change, EntityId, Events, NamespaceKey, QueueId, RowId, Selector, Shards, TaskRef, Time};
+use outlast_core::{
+    Change, EntityId, EventId, Events, NamespaceKey, QueueId, RowId, Selector, Shards, TaskRef, Time,
+};
 pub use page::{Cursor, Page, Picker, Search, Tally};
 pub use schema::ReplicationTask;
 pub use sqlite::Sqlite;
@@ -254,7 +256,7 @@ pub trait Store: Send + Sync {
     async fn load(&self, entity_id: &EntityId, selector: &Selector) -> Result<Option<Record>>;
 
     /// The batches that hold `ids`, in order. Stops after the one that passes `bytes_max`.
-    async fn events(&self, row_id: RowId, ids: Range<i64>, bytes_max: usize) -> Result<Vec<Events>>;
+    async fn events(&self, row_id: RowId, ids: Range<EventId>, bytes_max: usize) -> Result<Vec<Events>>;
 
     /// The entities that are to wake before `before`, earliest first.
     async fn due_timers(&self, watched: Watched, before: Time, limit: usize) -> Result<Vec<DueTimer>>;

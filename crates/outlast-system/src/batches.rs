@@ -8,7 +8,7 @@ use outlast_cluster::Request;
 use outlast_core::batch::{Action, Answer, Batch, BatchCommand, Order, Page, Reset, Target, Work};
 use outlast_core::run::Run;
 use outlast_core::search::Query;
-use outlast_core::{Context, Error, Kind, NamespaceKey, Result, RowId, Selector, Time, validate};
+use outlast_core::{Context, Error, EventId, Kind, NamespaceKey, Result, RowId, Selector, Time, validate};
 use outlast_history::host::{Host, OutboxRelay, Service, Transaction};
 use outlast_history::{Engine, Workflows};
 use outlast_proto::api::*;
@@ -322,7 +322,7 @@ impl Batches {
         let look = |tx: &mut Transaction<Workflows>| -> Result<_> {
             let run = tx.execution.run()?;
             run.require_chain(&target.first_run_id)?;
-            Ok(order.selects(&tx.cx, run)?.then(|| (run.info(), run.history_slice(1..i64::MAX))))
+            Ok(order.selects(&tx.cx, run)?.then(|| (run.info(), run.history_slice(..))))
         };
         let listed = Selector::run(&target.run_id);
         let newest = if target.follows_chain() { Selector::Current } else { listed.clone() };
@@ -337,7 +337,7 @@ impl Batches {
         if reset.needs_history() {
             self.node()
                 .histories
-                .read_each(history, |event| events.push((event.event_type(), event.event_id)))
+                .read_each(history, |event| events.push((event.event_type(), EventId::of(&event))))
                 .await?;
         }
         match self.workflows.reset_locked(lock, reset.request_for(info, &events)?).await {

@@ -23,7 +23,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use outlast_core::run::Run;
-use outlast_core::{Entity, Kind, RowId, Selector, Tombstone};
+use outlast_core::{Entity, EventId, Kind, RowId, Selector, Tombstone};
 use outlast_history::{Node, TimeSkippingClock};
 use outlast_proto::api::{EventKind, HistoryEvent, PendingActivityState};
 use outlast_sdk::worker::RunningWorker;
@@ -186,7 +186,8 @@ impl Environment {
     }
 
     async fn history(&self, row_id: RowId) -> Vec<HistoryEvent> {
-        let batches = self.store.events(row_id, 1..i64::MAX, usize::MAX).await.expect(NEVER_FAILS);
+        let batches =
+            self.store.events(row_id, EventId::FIRST..EventId::MAX, usize::MAX).await.expect(NEVER_FAILS);
         batches.iter().flat_map(|batch| batch.decode().expect(NEVER_FAILS)).collect()
     }
 }

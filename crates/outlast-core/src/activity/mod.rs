@@ -16,18 +16,18 @@ pub use crate::schema::activity::{Activity, Phase};
 use crate::state::Row;
 use crate::time::tighter;
 use crate::{
-    ConcurrencyPermit, Context, NamespaceKey, QueueId, Result, Task, Time, Work, require, retry, span,
-    validate, wire_span,
+    ConcurrencyPermit, Context, EventId, NamespaceKey, QueueId, Result, Task, Time, Work, require, retry,
+    span, validate, wire_span,
 };
 
 /// The longest that the SDKs leave between two heartbeats, whatever the timeout.
 const HEARTBEAT_INTERVAL_MAX: Duration = Duration::from_mins(1);
 
 impl Row for Activity {
-    type Key = i64;
+    type Key = EventId;
 
-    fn key(&self) -> i64 {
-        self.scheduled_event_id
+    fn key(&self) -> EventId {
+        EventId(self.scheduled_event_id)
     }
 
     fn name(&self) -> Option<&str> {

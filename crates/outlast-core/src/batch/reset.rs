@@ -4,7 +4,7 @@ use outlast_proto::api::reset_options::Target as Point;
 use outlast_proto::api::*;
 
 use crate::run::ResetPlan;
-use crate::{Context, Error, Result, require};
+use crate::{Context, Error, EventId, Result, require};
 
 #[derive(Clone)]
 pub struct Reset {
@@ -51,7 +51,7 @@ impl Reset {
     pub fn request_for(
         &self,
         run: WorkflowExecutionInfo,
-        history: &[(EventType, i64)],
+        history: &[(EventType, EventId)],
     ) -> Result<ResetWorkflowExecutionRequest> {
         let mut execution = run.execution.unwrap_or_default();
         let ids = |wanted| history.iter().filter(move |(kind, _)| *kind == wanted).map(|(_, id)| *id);
@@ -60,19 +60,20 @@ impl Reset {
         let event_id = match &self.point {
             Point::FirstWorkflowTask(()) => completed.next().or(first_attempt),
             Point::LastWorkflowTask(()) => completed.next_back().or(first_attempt),
-            Point::WorkflowTaskId(id) => Some(*id),
+            Point::WorkflowTaskId(id) => Some(EventId(*id)),
             Point::BuildId(build_id) => {
                 let mut points = run.auto_reset_points.unwrap_or_default().points.into_iter();
                 let point = points.find(|point| point.build_id == *build_id);
                 point.filter(|point| point.run_id == execution.run_id || !self.is_within_run).map(|point| {
                     execution.run_id = point.run_id;
-                    point.first_workflow_task_completed_id
+                    EventId(point.first_workflow_task_completed_id)
                 })
             }
         };
+        let event_id =
+            event_id.ok_or_else(|| Error::Precondition("the run has no such point to reset to".into()))?;
         Ok(ResetWorkflowExecutionRequest {
-            workflow_task_finish_event_id: event_id
-                .ok_or_else(|| Error::Precondition("the run has no such point to reset to".into()))?,
+            workflow_task_finish_event_id: event_id.0,
             workflow_execution: Some(execution),
             ..self.request.clone()
         })

@@ -11,7 +11,7 @@ use super::Outcome;
 use crate::namespace::NamespaceRegistry;
 use crate::schema::nexus::EndpointEntry;
 pub use crate::schema::nexus::{EndpointRegistry, OperationRef};
-use crate::{Context, Error, NamespaceKey, QueueId, Result, require, validate};
+use crate::{Context, Error, EventId, NamespaceKey, QueueId, Result, require, validate};
 
 const NAME_BYTES_MAX: usize = 200;
 const DESCRIPTION_BYTES_MAX: usize = 20_000;
@@ -24,6 +24,10 @@ pub enum Destination {
 }
 
 impl OperationRef {
+    pub fn scheduled_event_id(&self) -> EventId {
+        EventId(self.scheduled_event_id)
+    }
+
     /// Tells a repeat of a callback from another sender's, if the callback has a link to its sender.
     pub fn callback_id(&self, outcome: &Outcome) -> Option<String> {
         let name = format!("{}/{}", self.request_id, outcome.links.first()?.url);

@@ -9,7 +9,7 @@ pub use id::QueueId;
 use outlast_proto::api::Priority;
 
 pub use crate::schema::queue::Policy;
-use crate::{RowId, Time};
+use crate::{EventId, RowId, Time};
 
 /// Priorities run from 1, which goes first, to this.
 pub const PRIORITY_LEVELS: i32 = 5;
@@ -30,6 +30,11 @@ pub struct Task {
 }
 
 impl Task {
+    /// [`EventId::NONE`] for a workflow task, and for a standalone activity.
+    pub fn scheduled_event_id(&self) -> EventId {
+        EventId(self.id)
+    }
+
     pub fn priority_level(&self) -> i32 {
         match self.priority.priority_key {
             0 => PRIORITY_DEFAULT,

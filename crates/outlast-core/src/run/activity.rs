@@ -8,7 +8,8 @@ use super::Run;
 use super::commands::{BadCommand, CommandResult, Decision};
 use super::history::event;
 use crate::activity::{self, Activity, ActivityRef, ActivityReport, Outcome, not_running};
-use crate::{Context, HistorySlice, Result, Time, require, search, span, validate};
+use crate::state::Row;
+use crate::{Context, EventId, HistorySlice, Result, Time, require, search, span, validate};
 
 /// An activity task, but for its input, which is in the Scheduled event.
 pub struct StartedActivity {
@@ -70,7 +71,7 @@ impl Run {
             heartbeat_timeout: options.heartbeat_timeout,
             retry_policy: options.retry_policy,
             priority: options.priority,
-            workflow_task_completed_event_id: decision.completed_id,
+            workflow_task_completed_event_id: decision.completed_id.0,
             ..Default::default()
         }));
         if command.request_eager_execution {
@@ -81,12 +82,12 @@ impl Run {
 
     pub(super) fn on_activity_scheduled(
         &mut self,
-        id: i64,
+        id: EventId,
         at: Time,
         event: &ActivityTaskScheduledEventAttributes,
     ) {
         self.activities.insert(Activity {
-            scheduled_event_id: id,
+            scheduled_event_id: id.0,
             id: event.activity_id.clone(),
             type_name: event.activity_type.clone().unwrap_or_default().name,
             options: ActivityOptions {
@@ -113,7 +114,8 @@ impl Run {
         command: RequestCancelActivityTaskCommandAttributes,
     ) -> CommandResult {
         let scheduled_event_id = command.scheduled_event_id;
-        let is_running = self.activities.get(&scheduled_event_id).map(Activity::is_running);
+        let id = EventId(scheduled_event_id);
+        let is_running = self.activities.get(&id).map(Activity::is_running);
         let ends_activity = |buffered: &HistoryEvent| {
             use EventType::*;
             matches!(
@@ -125,51 +127,51 @@ impl Run {
             is_running.is_some() || self.buffered_events().any(ends_activity),
             "no pending activity has the scheduled_event_id {scheduled_event_id}"
         );
-        let workflow_task_completed_event_id = decision.completed_id;
+        let workflow_task_completed_event_id = decision.completed_id.0;
         self.write(decision.event(ActivityTaskCancelRequestedEventAttributes {
             scheduled_event_id,
             workflow_task_completed_event_id,
         }));
         if is_running == Some(false) {
             // Buffered, because the worker has predicted the ids of the command events that follow.
-            let canceled = self.canceled_unstarted(decision.cx, scheduled_event_id, &decision.identity);
+            let canceled = self.canceled_unstarted(decision.cx, id, &decision.identity);
             self.add_to_buffer(canceled);
         }
         Ok(())
     }
 
-    fn canceled_unstarted(&self, cx: &Context, id: i64, identity: &str) -> HistoryEvent {
+    fn canceled_unstarted(&self, cx: &Context, id: EventId, identity: &str) -> HistoryEvent {
         let details = Payloads { payloads: vec![search::json_payload(&"ACTIVITY_ID_NOT_STARTED".into())] };
-        event(cx, self.canceled(id, 0, Some(details), identity))
+        event(cx, self.canceled(id, EventId::NONE, Some(details), identity))
     }
 
     fn canceled(
         &self,
-        id: i64,
-        started_event_id: i64,
+        id: EventId,
+        started_event_id: EventId,
         details: Option<Payloads>,
         identity: &str,
     ) -> EventKind {
         EventKind::from(ActivityTaskCanceledEventAttributes {
             details,
             latest_cancel_requested_event_id: self.activity(id).cancel_requested_event_id,
-            scheduled_event_id: id,
-            started_event_id,
+            scheduled_event_id: id.0,
+            started_event_id: started_event_id.0,
             identity: identity.to_owned(),
             ..Default::default()
         })
     }
 
-    pub(super) fn activity(&self, id: i64) -> &Activity {
+    pub(super) fn activity(&self, id: EventId) -> &Activity {
         self.activities.get(&id).expect("the activity is pending")
     }
 
-    pub(super) fn edit_activity<T>(&mut self, id: i64, edit: impl FnOnce(&mut Activity) -> T) -> T {
+    pub(super) fn edit_activity<T>(&mut self, id: EventId, edit: impl FnOnce(&mut Activity) -> T) -> T {
         self.activities.edit(&id, edit).expect("the activity is pending")
     }
 
     /// Starts an activity that waits in the backlog.
-    pub fn start_activity(&mut self, cx: &Context, id: i64, identity: &str) -> StartedActivity {
+    pub fn start_activity(&mut self, cx: &Context, id: EventId, identity: &str) -> StartedActivity {
         self.edit_activity(id, |activity| activity.start(cx, identity));
         let activity = self.activity(id);
         let token = self.token(TaskKind::Activity, id, activity.stamp);
@@ -178,13 +180,13 @@ impl Run {
             workflow_execution: Some(self.execution()),
             ..activity.poll_response(cx, &token)
         };
-        StartedActivity { token, response, scheduled: self.history_slice(id..id + 1) }
+        StartedActivity { token, response, scheduled: self.history_slice(id..=id) }
     }
 
     /// The task never reached the worker that it was started for.
     pub fn requeue_activity(&mut self, cx: &Context, token: TaskToken) {
         let Ok(activity) = self.find_activity(&ActivityRef::Token(token)) else { return };
-        let id = activity.scheduled_event_id;
+        let id = activity.key();
         if activity.is_cancel_requested() {
             self.receive(cx, self.canceled_unstarted(cx, id, ""));
         } else {
@@ -197,7 +199,7 @@ impl Run {
         let found = match reference {
             ActivityRef::Token(token) => self
                 .activities
-                .get(&token.scheduled_event_id)
+                .get(&EventId(token.scheduled_event_id))
                 .filter(|activity| activity.stamp == token.stamp),
             ActivityRef::Id(id) => self.activities.named(id),
         };
@@ -212,7 +214,7 @@ impl Run {
         report: ActivityReport,
         identity: &str,
     ) -> Result<RecordActivityTaskHeartbeatResponse> {
-        let id = self.find_activity(reference)?.scheduled_event_id;
+        let id = self.find_activity(reference)?.key();
         let (response, outcome) =
             self.edit_activity(id, |activity| activity.report(cx, reference, report, identity))?;
         let Some(outcome) = outcome else { return Ok(response) };
@@ -220,15 +222,15 @@ impl Run {
         let ending = match outcome {
             Outcome::Completed(result) => EventKind::from(ActivityTaskCompletedEventAttributes {
                 result,
-                scheduled_event_id: id,
-                started_event_id,
+                scheduled_event_id: id.0,
+                started_event_id: started_event_id.0,
                 identity: identity.to_owned(),
                 ..Default::default()
             }),
             Outcome::Failed(failure, retry_state) => EventKind::from(ActivityTaskFailedEventAttributes {
                 failure: Some(*failure),
-                scheduled_event_id: id,
-                started_event_id,
+                scheduled_event_id: id.0,
+                started_event_id: started_event_id.0,
                 identity: identity.to_owned(),
                 retry_state: retry_state.into(),
                 ..Default::default()
@@ -240,25 +242,25 @@ impl Run {
     }
 
     pub(super) fn wake_activity(&mut self, cx: &Context) {
-        let id = self.activities.next_due().expect("an activity is due").scheduled_event_id;
+        let id = self.activities.next_due().expect("an activity is due").key();
         let Some((failure, retry_state)) = self.edit_activity(id, |activity| activity.wake(cx)) else {
             return;
         };
         let timed_out = ActivityTaskTimedOutEventAttributes {
             failure: Some(failure),
-            scheduled_event_id: id,
-            started_event_id: self.write_activity_started(cx, id),
+            scheduled_event_id: id.0,
+            started_event_id: self.write_activity_started(cx, id).0,
             retry_state: retry_state.into(),
         };
         self.admit(event(cx, timed_out));
     }
 
     /// Only the last attempt is recorded, and only when it ends. Gives the event's id, if it has one yet.
-    fn write_activity_started(&mut self, cx: &Context, id: i64) -> i64 {
+    fn write_activity_started(&mut self, cx: &Context, id: EventId) -> EventId {
         let activity = self.activity(id);
-        let Some(started_at) = activity.started_at else { return 0 };
+        let Some(started_at) = activity.started_at else { return EventId::NONE };
         let started = ActivityTaskStartedEventAttributes {
-            scheduled_event_id: id,
+            scheduled_event_id: id.0,
             identity: activity.worker.clone(),
             request_id: cx.new_id(),
             attempt: activity.attempt,

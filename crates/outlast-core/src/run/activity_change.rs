@@ -8,6 +8,7 @@ use super::Run;
 use super::options::{fold_path, set_priority};
 use super::pause::check_note;
 use crate::activity::{self, Activity};
+use crate::state::Row;
 use crate::{Context, Error, Result, require, span, validate};
 
 #[derive(Clone)]
@@ -55,8 +56,7 @@ impl Run {
             ActivitySelector::Type(name) => activity.type_name == *name,
             ActivitySelector::All => true,
         };
-        let ids: Vec<_> =
-            self.activities.iter().filter(is_selected).map(|activity| activity.scheduled_event_id).collect();
+        let ids: Vec<_> = self.activities.iter().filter(is_selected).map(Row::key).collect();
         let run_timeout = span(self.origin.started.workflow_run_timeout);
         let mut options = None;
         for id in ids {

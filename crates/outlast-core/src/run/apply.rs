@@ -3,14 +3,15 @@
 use outlast_proto::api::*;
 
 use super::Run;
-use crate::Time;
+use super::child::ended_child;
+use crate::{EventId, Time};
 
 impl Run {
-    /// A buffered event arrives here with id 0, and not again when it is flushed.
+    /// A buffered event arrives here with no id, and not again when it is flushed.
     pub(super) fn apply(&mut self, event: &HistoryEvent) {
         use EventKind::*;
         use WorkflowExecutionStatus as Status;
-        let id = event.event_id;
+        let id = EventId::of(event);
         let at = Time::from(event.event_time.unwrap_or_default());
         if at > self.working.latest_at {
             self.working.latest_at = at;
@@ -58,26 +59,22 @@ impl Run {
 
             ActivityTaskScheduledEventAttributes(a) => self.on_activity_scheduled(id, at, a),
             ActivityTaskCancelRequestedEventAttributes(a) => {
-                self.activities
-                    .edit(&a.scheduled_event_id, |activity| activity.cancel_requested_event_id = id);
+                self.activities.edit(&EventId(a.scheduled_event_id), |activity| {
+                    activity.cancel_requested_event_id = id.0
+                });
             }
-            ActivityTaskCompletedEventAttributes(a) => self.activities.remove(&a.scheduled_event_id),
-            ActivityTaskFailedEventAttributes(a) => self.activities.remove(&a.scheduled_event_id),
-            ActivityTaskTimedOutEventAttributes(a) => self.activities.remove(&a.scheduled_event_id),
-            ActivityTaskCanceledEventAttributes(a) => self.activities.remove(&a.scheduled_event_id),
+            ActivityTaskCompletedEventAttributes(a) => self.activities.remove(&EventId(a.scheduled_event_id)),
+            ActivityTaskFailedEventAttributes(a) => self.activities.remove(&EventId(a.scheduled_event_id)),
+            ActivityTaskTimedOutEventAttributes(a) => self.activities.remove(&EventId(a.scheduled_event_id)),
+            ActivityTaskCanceledEventAttributes(a) => self.activities.remove(&EventId(a.scheduled_event_id)),
 
             TimerStartedEventAttributes(a) => self.on_timer_started(id, at, a),
-            TimerFiredEventAttributes(a) => self.timers.remove(&a.started_event_id),
-            TimerCanceledEventAttributes(a) => self.timers.remove(&a.started_event_id),
+            TimerFiredEventAttributes(a) => self.timers.remove(&EventId(a.started_event_id)),
+            TimerCanceledEventAttributes(a) => self.timers.remove(&EventId(a.started_event_id)),
 
             StartChildWorkflowExecutionInitiatedEventAttributes(a) => self.on_child_initiated(id, a),
             ChildWorkflowExecutionStartedEventAttributes(a) => self.on_child_started(id, a),
-            StartChildWorkflowExecutionFailedEventAttributes(a) => self.on_child_ended(a.initiated_event_id),
-            ChildWorkflowExecutionCompletedEventAttributes(a) => self.on_child_ended(a.initiated_event_id),
-            ChildWorkflowExecutionFailedEventAttributes(a) => self.on_child_ended(a.initiated_event_id),
-            ChildWorkflowExecutionCanceledEventAttributes(a) => self.on_child_ended(a.initiated_event_id),
-            ChildWorkflowExecutionTimedOutEventAttributes(a) => self.on_child_ended(a.initiated_event_id),
-            ChildWorkflowExecutionTerminatedEventAttributes(a) => self.on_child_ended(a.initiated_event_id),
+            other if let Some(initiated_id) = ended_child(other) => self.on_child_ended(initiated_id),
 
             SignalExternalWorkflowExecutionInitiatedEventAttributes(a) => self.on_signal_initiated(id, a),
             ExternalWorkflowExecutionSignaledEventAttributes(a) => self.outbox.remove(&a.initiated_event_id),

@@ -12,18 +12,51 @@ use crate::failure::shorten;
 use crate::nexus::{Outcome, Verdict};
 use crate::schema::run::Call;
 use crate::state::Row;
-use crate::{Context, Entity, Time};
+use crate::{Context, Entity, EventId, Time};
 
 const RETRY_FIRST: Duration = Duration::from_secs(1);
 const RETRY_MAX: Duration = Duration::from_secs(3600);
 /// Added to an attempt's timeout, so that an answer that came in time can still be recorded.
 const GRACE: Duration = Duration::from_secs(3);
 
-impl Row for Call {
-    type Key = i64;
+/// Names one of a run's calls. A start has the number of its operation's Scheduled event, a cancellation has the
+/// negative of that, and callbacks come after every event.
+///
+/// As the key of a stored row, it is encoded as a bare `i64` is.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, prost::Message)]
+pub struct CallId(#[prost(int64, tag = "1")] pub i64);
 
-    fn key(&self) -> i64 {
-        self.id
+impl CallId {
+    const FIRST_CALLBACK: Self = Self(1 << 40);
+
+    pub fn start(operation: EventId) -> Self {
+        Self(operation.0)
+    }
+
+    pub fn cancel(operation: EventId) -> Self {
+        Self(-operation.0)
+    }
+
+    /// For a new callback, given the last of the run's calls.
+    pub fn callback_after(last: Option<&Call>) -> Self {
+        Self(last.map_or(0, |last| last.id + 1)).max(Self::FIRST_CALLBACK)
+    }
+
+    pub fn is_cancel(self) -> bool {
+        self.0 < 0
+    }
+
+    /// The Scheduled event of the operation that the call starts or cancels.
+    pub fn operation(self) -> EventId {
+        EventId(self.0.abs())
+    }
+}
+
+impl Row for Call {
+    type Key = CallId;
+
+    fn key(&self) -> CallId {
+        CallId(self.id)
     }
 
     fn deadline(&self) -> Option<Time> {
@@ -32,7 +65,7 @@ impl Row for Call {
 }
 
 impl Call {
-    pub fn on_standby(id: i64, since: Time, event_bytes: u64) -> Self {
+    pub fn on_standby(CallId(id): CallId, since: Time, event_bytes: u64) -> Self {
         Self { id, since, event_bytes, state: CallbackState::Standby.into(), ..Self::default() }
     }
 
@@ -74,14 +107,14 @@ pub struct Attempt {
     pub id: AttemptId,
     pub timeout: Duration,
     /// The event that has the payloads, and its size.
-    pub event_id: i64,
+    pub event_id: EventId,
     pub event_bytes: usize,
     pub content: Content,
 }
 
 #[derive(Clone, Copy)]
 pub struct AttemptId {
-    call: i64,
+    call: CallId,
     /// How many attempts had ended before this one.
     earlier: i32,
 }
@@ -118,13 +151,13 @@ impl Run {
         let mut begun = Vec::new();
         while let Some(call) = self.calls.next_due().filter(|call| call.due_at <= Some(cx.now)) {
             let was_lost = call.is_out();
-            let id = AttemptId { call: call.id, earlier: call.attempts.saturating_add(was_lost.into()) };
+            let id = AttemptId { call: call.key(), earlier: call.attempts.saturating_add(was_lost.into()) };
             let longest = Duration::from_millis(cx.limits.nexus_attempt_ms as u64);
             let (event_id, content, timeout) = match call.callback {
-                Some(_) => (self.recorded.last_event_id, self.callback_content(cx, call), longest),
+                Some(_) => (self.last_event_id(), self.callback_content(cx, call), longest),
                 None => {
-                    let (content, time_left) = self.operation_content(cx, call.id);
-                    (call.id.abs(), content, time_left.map_or(longest, |left| left.min(longest)))
+                    let (content, time_left) = self.operation_content(cx, id.call);
+                    (id.call.operation(), content, time_left.map_or(longest, |left| left.min(longest)))
                 }
             };
             let attempt = Attempt { id, timeout, event_id, event_bytes: call.event_bytes as usize, content };
@@ -157,11 +190,10 @@ impl Run {
             }
         } else if call.callback.is_some() {
             self.calls.edit(&id.call, |call| call.end_with(cx, outcome.failure.as_ref()));
-        } else if id.call < 0 {
-            // A cancellation has the negative of its operation's id.
-            self.take_cancel_outcome(cx, -id.call, outcome);
+        } else if id.call.is_cancel() {
+            self.take_cancel_outcome(cx, id.call.operation(), outcome);
         } else {
-            self.take_outcome(cx, id.call, outcome);
+            self.take_outcome(cx, id.call.operation(), outcome);
         }
     }
 

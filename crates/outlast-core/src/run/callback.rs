@@ -5,14 +5,12 @@ use outlast_proto::api::*;
 use prost::Message;
 
 use super::Run;
-use super::attempt::Content;
+use super::attempt::{CallId, Content};
 use super::history::event;
 use crate::nexus::{INSIDE, check_url, normalise_header};
 use crate::schema::run::Call;
+use crate::state::Row;
 use crate::{Context, Error, Result, Time, require, validate};
-
-/// The id of a run's first callback. Other calls have the ids of events, which never get so high.
-const FIRST_ID: i64 = 1 << 40;
 
 /// The caller vouches for the URLs.
 pub(super) fn normalise(cx: &Context, request: &mut StartWorkflowExecutionRequest) -> Result<()> {
@@ -69,7 +67,7 @@ impl Run {
 
     pub(super) fn on_callbacks_attached(&mut self, at: Time, callbacks: &[Callback], request_id: &str) {
         for callback in callbacks {
-            let id = self.calls.iter().next_back().map_or(0, |last| last.id + 1).max(FIRST_ID);
+            let id = CallId::callback_after(self.calls.iter().next_back());
             let callback = Some(callback.clone());
             let request_id = request_id.to_owned();
             self.calls.insert(Call { callback, request_id, ..Call::on_standby(id, at, 0) });
@@ -97,7 +95,7 @@ impl Run {
         }
         // An imported history may have callbacks of a kind that only its source could make.
         let callable = self.calls.iter().filter(|call| receiver(call).is_some());
-        for id in Vec::from_iter(callable.map(|call| call.id)) {
+        for id in Vec::from_iter(callable.map(Row::key)) {
             self.calls.edit(&id, |call| {
                 call.event_bytes = event_bytes as u64;
                 call.make_at(cx.now);
@@ -108,7 +106,7 @@ impl Run {
     /// The run is to be deleted, which should not wait out a long pause.
     pub(super) fn hasten_callbacks(&mut self, cx: &Context) {
         let waiting = self.calls.iter().filter(|call| call.next_attempt_time().is_some());
-        for id in Vec::from_iter(waiting.map(|call| call.id)) {
+        for id in Vec::from_iter(waiting.map(Row::key)) {
             self.calls.edit(&id, |call| call.make_at(cx.now));
         }
     }

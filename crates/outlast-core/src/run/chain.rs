@@ -59,7 +59,7 @@ impl Run {
             input: next.input.clone(),
             workflow_run_timeout: next.workflow_run_timeout,
             workflow_task_timeout: next.workflow_task_timeout,
-            workflow_task_completed_event_id: decision.completed_id,
+            workflow_task_completed_event_id: decision.completed_id.0,
             backoff_start_interval: command.backoff_start_interval,
             initiator: next.initiator,
             failure: next.continued_failure.clone(),

@@ -7,7 +7,7 @@ use outlast_proto::api::{HistoryEvent, WorkflowExecution};
 use super::Run;
 use crate::activity::Activity;
 use crate::schema::run::{MessageKind, OutboxEntry};
-use crate::{Entity, NamespaceKey};
+use crate::{Entity, EventId, NamespaceKey};
 
 pub struct Rebuild<'a> {
     stored: &'a Run,
@@ -98,7 +98,7 @@ impl Run {
     /// Takes the next events of the history.
     pub fn replay(&mut self, events: Vec<HistoryEvent>) -> Result<(), String> {
         for event in events {
-            let id = event.event_id;
+            let id = EventId::of(&event);
             let expected = self.next_event_id();
             if id != expected {
                 return Err(format!("event {id} stands where event {expected} should"));
@@ -114,9 +114,9 @@ impl Run {
         Ok(())
     }
 
-    fn written_task(&self) -> Option<(i64, i64)> {
+    fn written_task(&self) -> Option<(EventId, EventId)> {
         let task = self.working.task.as_ref().filter(|task| self.is_open() && task.unwritten.is_empty())?;
-        Some((task.scheduled_id, task.started_id))
+        Some((EventId(task.scheduled_id), EventId(task.started_id)))
     }
 
     /// The messages whose answer history is waiting for.

@@ -14,16 +14,30 @@ use super::task::SERVER_IDENTITY;
 use super::{Run, start, versioning};
 use crate::schema::run::{Child, MessageKind, OutboxEntry};
 use crate::state::Row;
-use crate::{Context, Error, Execution, Result, validate};
+use crate::{Context, Error, EventId, Execution, Result, validate};
 
 pub(super) const BY_CLOSE_POLICY: &str = "by parent close policy";
 
 impl Row for Child {
-    type Key = i64;
+    type Key = EventId;
 
-    fn key(&self) -> i64 {
-        self.initiated_event_id
+    fn key(&self) -> EventId {
+        EventId(self.initiated_event_id)
     }
+}
+
+/// The Initiated event of the child that an event ends.
+pub(super) fn ended_child(kind: &EventKind) -> Option<EventId> {
+    use EventKind::*;
+    Some(EventId(match kind {
+        StartChildWorkflowExecutionFailedEventAttributes(a) => a.initiated_event_id,
+        ChildWorkflowExecutionCompletedEventAttributes(a) => a.initiated_event_id,
+        ChildWorkflowExecutionFailedEventAttributes(a) => a.initiated_event_id,
+        ChildWorkflowExecutionCanceledEventAttributes(a) => a.initiated_event_id,
+        ChildWorkflowExecutionTimedOutEventAttributes(a) => a.initiated_event_id,
+        ChildWorkflowExecutionTerminatedEventAttributes(a) => a.initiated_event_id,
+        _ => return None,
+    }))
 }
 
 impl Child {
@@ -146,7 +160,7 @@ impl Run {
             versioning_override: request.versioning_override,
             parent_close_policy: close_policy.into(),
             control: command.control,
-            workflow_task_completed_event_id: decision.completed_id,
+            workflow_task_completed_event_id: decision.completed_id.0,
             ..Default::default()
         }));
         Ok(())
@@ -154,11 +168,11 @@ impl Run {
 
     pub(super) fn on_child_initiated(
         &mut self,
-        id: i64,
+        id: EventId,
         event: &StartChildWorkflowExecutionInitiatedEventAttributes,
     ) {
         let child = Child {
-            initiated_event_id: id,
+            initiated_event_id: id.0,
             namespace: event.namespace.clone(),
             namespace_id: event.namespace_id.clone(),
             first_run: WorkflowExecution {
@@ -169,7 +183,7 @@ impl Run {
             close_policy: event.parent_close_policy,
             ..Default::default()
         };
-        self.outbox.insert(child.entry(id, MessageKind::StartChild));
+        self.outbox.insert(child.entry(id.0, MessageKind::StartChild));
         self.children.insert(child);
     }
 
@@ -213,10 +227,14 @@ impl Run {
         self.receive(cx, event(cx, answer));
     }
 
-    pub(super) fn on_child_started(&mut self, id: i64, event: &ChildWorkflowExecutionStartedEventAttributes) {
-        let first_task_message = self.children.edit(&event.initiated_event_id, |child| {
+    pub(super) fn on_child_started(
+        &mut self,
+        id: EventId,
+        event: &ChildWorkflowExecutionStartedEventAttributes,
+    ) {
+        let first_task_message = self.children.edit(&EventId(event.initiated_event_id), |child| {
             child.is_started = true;
-            child.started_event_id = id;
+            child.started_event_id = id.0;
             child.first_run = event.workflow_execution.clone().unwrap_or_default();
             child.entry(child.initiated_event_id, MessageKind::ScheduleFirstTask)
         });
@@ -225,9 +243,9 @@ impl Run {
         }
     }
 
-    pub(super) fn on_child_ended(&mut self, initiated_event_id: i64) {
+    pub(super) fn on_child_ended(&mut self, initiated_event_id: EventId) {
         self.children.remove(&initiated_event_id);
-        self.outbox.remove(&initiated_event_id);
+        self.outbox.remove(&initiated_event_id.0);
     }
 
     pub(super) fn take_child_report(
@@ -236,7 +254,7 @@ impl Run {
         message: &OutboxMessage,
         closing: EventKind,
     ) -> Result<Answer> {
-        let child = self.children.get(&message.parent_initiated_id).filter(|_| self.is_open());
+        let child = self.children.get(&EventId(message.parent_initiated_id)).filter(|_| self.is_open());
         if let Some(child) = child.filter(|child| child.first_run.run_id == message.from_first_run_id) {
             if !child.is_started {
                 return Err(Error::Unavailable(
@@ -249,7 +267,7 @@ impl Run {
     }
 
     /// After a reset, the parent may wait for a child that has since been deleted.
-    pub(super) fn child_vanished(&mut self, cx: &Context, initiated_event_id: i64) {
+    pub(super) fn child_vanished(&mut self, cx: &Context, initiated_event_id: EventId) {
         if let Some(child) = self.children.get(&initiated_event_id).filter(|_| self.is_open()) {
             let closing = WorkflowExecutionTerminatedEventAttributes::default().into();
             self.receive(cx, event(cx, child.outcome(child.first_run.clone(), closing)));
@@ -278,7 +296,7 @@ impl Run {
     /// their parent, and get the parent close policy.
     pub(super) fn close_children_left_by(&mut self, replaced: &mut Run) {
         let is_kept = |child: &Child| {
-            self.children.get(&child.initiated_event_id).is_some_and(|own| own.first_run == child.first_run)
+            self.children.get(&child.key()).is_some_and(|own| own.first_run == child.first_run)
         };
         let left = Vec::from_iter(replaced.children.iter().filter(|child| !is_kept(child)).cloned());
         for child in left {
@@ -298,17 +316,17 @@ impl Run {
     /// The run has just closed: tell its children and its parent.
     pub(super) fn send_close_messages(&mut self) {
         // What the closing task itself asked for was never sent, and now is not.
-        let first_unsent = self.recorded.before().last_event_id + 1;
-        for id in self.outbox.keys().into_iter().filter(|id| *id >= first_unsent) {
+        let first_unsent = self.first_new_event_id();
+        for id in self.outbox.keys().into_iter().filter(|id| *id >= first_unsent.0) {
             self.outbox.remove(&id);
         }
         if !self.working.reset_run_id.is_empty() {
             // The run that the reset made takes over both duties, and resends what it still needs.
             return;
         }
-        let sent = self.children.iter().filter(|child| child.initiated_event_id < first_unsent);
+        let sent = self.children.iter().filter(|child| child.key() < first_unsent);
         let kinds = sent.filter_map(|child| Some((child, child.close_message_kind()?)));
-        for ((child, kind), id) in kinds.zip(self.next_event_id()..) {
+        for ((child, kind), id) in kinds.zip(self.next_event_id().0..) {
             self.outbox.insert(child.entry(id, kind));
         }
         if self.recorded.successor_run_id.is_empty() {

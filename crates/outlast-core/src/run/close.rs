@@ -40,7 +40,7 @@ impl Run {
         let completed = WorkflowExecutionCompletedEventAttributes {
             new_execution_run_id: self.follow_completion(decision.cx, &command.result),
             result: command.result,
-            workflow_task_completed_event_id: decision.completed_id,
+            workflow_task_completed_event_id: decision.completed_id.0,
         };
         self.close(decision.cx, decision.event(completed));
         Ok(())
@@ -59,7 +59,7 @@ impl Run {
         let failed = WorkflowExecutionFailedEventAttributes {
             failure: Some(failure),
             retry_state: retry_state.into(),
-            workflow_task_completed_event_id: decision.completed_id,
+            workflow_task_completed_event_id: decision.completed_id.0,
             new_execution_run_id,
         };
         self.close(decision.cx, decision.event(failed));
@@ -78,7 +78,7 @@ impl Run {
         )
         .map_err(BadCommand::too_large)?;
         let details = command.details;
-        let workflow_task_completed_event_id = decision.completed_id;
+        let workflow_task_completed_event_id = decision.completed_id.0;
         self.close(
             decision.cx,
             decision.event(WorkflowExecutionCanceledEventAttributes {

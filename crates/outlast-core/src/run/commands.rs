@@ -12,7 +12,7 @@ use super::task::TaskMode;
 use crate::deployment::{self, Version, VersionId};
 use crate::failure::server_failure;
 use crate::schema::run::{Sticky, WorkflowTask};
-use crate::{Context, Entity, Error, Result, require, validate, wire_span};
+use crate::{Context, Entity, Error, EventId, Result, require, validate, wire_span};
 
 /// How long tasks may do nothing but ask for another.
 const HEARTBEATS_MAX: Duration = Duration::from_secs(30 * 60);
@@ -23,19 +23,19 @@ pub struct Completion {
     /// The next task is started, to go back in the response.
     pub has_next_task: bool,
     /// Activities that the worker offers to run itself, by scheduled event id.
-    pub eager_activities: Vec<i64>,
+    pub eager_activities: Vec<EventId>,
     /// Set if the task was discarded, so that its event ids will be used again.
-    pub reset_history_event_id: i64,
+    pub reset_history_event_id: EventId,
 }
 
 /// What the commands of one task share.
 pub(super) struct Decision<'a> {
     pub cx: &'a Context,
-    pub completed_id: i64,
+    pub completed_id: EventId,
     pub identity: String,
     /// Buffered events that the worker has not seen.
     pub unseen_events: usize,
-    pub eager_activities: Vec<i64>,
+    pub eager_activities: Vec<EventId>,
     /// The metadata of the command at hand.
     pub user_metadata: Option<UserMetadata>,
     group_markers: Vec<EventGroupMarker>,
@@ -122,8 +122,8 @@ impl Run {
         let completed = completed_attributes(task, &request, version);
         let completed_id = if task.is_speculative && self.leaves_no_trace(&request) {
             self.working.task = None;
-            completion.reset_history_event_id = self.recorded.previous_started_id;
-            0
+            completion.reset_history_event_id = self.previous_started_id();
+            EventId::NONE
         } else {
             self.write_task_events();
             self.write(event(cx, completed))
@@ -248,10 +248,9 @@ impl Run {
             ScheduleNexusOperationCommandAttributes(a) => {
                 (self.schedule_operation(decision, a), BadScheduleNexusOperationAttributes)
             }
-            RequestCancelNexusOperationCommandAttributes(a) => (
-                self.cancel_operation(decision, a.scheduled_event_id),
-                BadRequestCancelNexusOperationAttributes,
-            ),
+            RequestCancelNexusOperationCommandAttributes(a) => {
+                (self.cancel_operation(decision, a), BadRequestCancelNexusOperationAttributes)
+            }
         };
         result.map_err(|bad| bad.or_cause(usual_cause))
     }
@@ -266,7 +265,7 @@ impl Run {
         validate::payload(decision.cx, "RecordMarkerCommandAttributes.Details", Some(&command))
             .map_err(BadCommand::too_large)?;
         let RecordMarkerCommandAttributes { marker_name, details, header, failure } = command;
-        let workflow_task_completed_event_id = decision.completed_id;
+        let workflow_task_completed_event_id = decision.completed_id.0;
         self.write(decision.event(MarkerRecordedEventAttributes {
             marker_name,
             details,

@@ -1,7 +1,7 @@
 //! How events enter history: at once, or through the buffer behind a running workflow task.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
+use std::ops::{Bound, RangeBounds};
 
 use bytes::Bytes;
 use outlast_proto::api::*;
@@ -9,7 +9,7 @@ use outlast_proto::api::*;
 use super::Run;
 use crate::schema::run::BufferedEvent;
 use crate::state::Row;
-use crate::{Context, HistorySlice, events};
+use crate::{Context, EventId, HistorySlice, events};
 
 impl Row for BufferedEvent {
     type Key = i64;
@@ -26,22 +26,45 @@ pub(super) fn event(cx: &Context, attributes: impl Into<EventKind>) -> HistoryEv
 }
 
 impl Run {
-    pub fn next_event_id(&self) -> i64 {
-        self.recorded.last_event_id + 1
+    pub fn last_event_id(&self) -> EventId {
+        EventId(self.recorded.last_event_id)
     }
 
-    pub fn history_slice(&self, ids: Range<i64>) -> HistorySlice {
-        self.event_cache.history_slice(self.row_id, ids, self.next_event_id())
+    pub fn next_event_id(&self) -> EventId {
+        self.last_event_id() + 1
+    }
+
+    /// The first event that the step has written, or would write.
+    pub(super) fn first_new_event_id(&self) -> EventId {
+        EventId(self.recorded.before().last_event_id) + 1
+    }
+
+    /// The Started event of the last workflow task that completed.
+    pub(super) fn previous_started_id(&self) -> EventId {
+        EventId(self.recorded.previous_started_id)
+    }
+
+    pub fn history_slice(&self, ids: impl RangeBounds<EventId>) -> HistorySlice {
+        let start = match ids.start_bound() {
+            Bound::Included(&id) => id,
+            Bound::Excluded(&id) => id + 1,
+            Bound::Unbounded => EventId::FIRST,
+        };
+        let end = match ids.end_bound() {
+            Bound::Included(&id) => id + 1,
+            Bound::Excluded(&id) => id,
+            Bound::Unbounded => EventId::MAX,
+        };
+        self.event_cache.history_slice(self.row_id, start..end, self.next_event_id())
     }
 
     /// The next workflow task gets the events that are new to it, and an activity its input.
-    pub(super) fn first_needed_event_id(&self) -> i64 {
-        let oldest_activity =
-            self.activities.iter().next().map_or(i64::MAX, |activity| activity.scheduled_event_id);
+    pub(super) fn first_needed_event_id(&self) -> EventId {
+        let oldest_activity = self.activities.iter().next().map_or(EventId::MAX, Row::key);
         if self.is_open() {
-            oldest_activity.min(self.recorded.previous_started_id + 1)
+            oldest_activity.min(self.previous_started_id() + 1)
         } else {
-            self.recorded.last_event_id
+            self.last_event_id()
         }
     }
 
@@ -50,7 +73,7 @@ impl Run {
         let mut bytes = Vec::new();
         let unwritten = self.working.task.iter().flat_map(|task| &task.unwritten);
         // New events may have taken their ids. The task gets others when it starts.
-        let ids = self.next_event_id()..;
+        let ids = self.next_event_id().0..;
         for (event, _) in unwritten.zip(ids).take_while(|(event, id)| event.event_id == *id) {
             events::encode(event, &mut bytes);
         }
@@ -64,28 +87,29 @@ impl Run {
     /// Adds an event that has taken effect already.
     pub(super) fn append(&mut self, event: &HistoryEvent) {
         assert!(self.is_open(), "an event was added to a closed run");
-        assert_eq!(event.event_id, self.next_event_id(), "history would have a gap");
+        assert_eq!(EventId::of(event), self.next_event_id(), "history would have a gap");
         self.recorded.last_event_id = event.event_id;
         self.recorded.history_bytes += self.event_cache.push(event) as i64;
     }
 
     /// Adds an event that never waits in the buffer. Returns its id.
-    pub(super) fn write(&mut self, mut event: HistoryEvent) -> i64 {
-        event.event_id = self.next_event_id();
+    pub(super) fn write(&mut self, mut event: HistoryEvent) -> EventId {
+        let id = self.next_event_id();
+        event.event_id = id.0;
         self.append(&event);
         self.apply(&event);
-        event.event_id
+        id
     }
 
-    /// Adds an event from outside. Returns its id, or 0 if it has to wait.
-    pub(super) fn admit(&mut self, event: HistoryEvent) -> i64 {
+    /// Adds an event from outside. Returns its id, or [`EventId::NONE`] if it has to wait.
+    pub(super) fn admit(&mut self, event: HistoryEvent) -> EventId {
         self.make_way_for_event();
         if self.running_task().is_none() {
             return self.write(event);
         }
         // The worker was promised the next event ids.
         self.add_to_buffer(event);
-        0
+        EventId::NONE
     }
 
     /// Adds an event from outside that the workflow has to see.
@@ -110,15 +134,16 @@ impl Run {
         events.sort_by_key(|event| is_outcome(event.event_type()));
         let mut started_ids = BTreeMap::new();
         for event in &mut events {
-            let id = self.next_event_id();
+            let EventId(id) = self.next_event_id();
             event.event_id = id;
             match &mut event.attributes {
                 Some(EventKind::ActivityTaskStartedEventAttributes(started)) => {
-                    started_ids.insert(started.scheduled_event_id, id);
+                    started_ids.insert(EventId(started.scheduled_event_id), id);
                 }
                 Some(EventKind::ChildWorkflowExecutionStartedEventAttributes(started)) => {
-                    started_ids.insert(started.initiated_event_id, id);
-                    self.children.edit(&started.initiated_event_id, |child| child.started_event_id = id);
+                    let initiated_id = EventId(started.initiated_event_id);
+                    started_ids.insert(initiated_id, id);
+                    self.children.edit(&initiated_id, |child| child.started_event_id = id);
                 }
                 Some(EventKind::WorkflowExecutionOptionsUpdatedEventAttributes(options)) => {
                     self.starts.edit(&options.attached_request_id, |start| start.event_id = id);
@@ -183,9 +208,9 @@ fn is_outcome(kind: EventType) -> bool {
 }
 
 /// For the outcome of an activity or child: the event that began it, and its link to its Started event.
-pub(super) fn outcome_links(kind: &mut EventKind) -> Option<(i64, &mut i64)> {
+pub(super) fn outcome_links(kind: &mut EventKind) -> Option<(EventId, &mut i64)> {
     use EventKind::*;
-    Some(match kind {
+    let (begun_by, started_id) = match kind {
         ActivityTaskCompletedEventAttributes(a) => (a.scheduled_event_id, &mut a.started_event_id),
         ActivityTaskFailedEventAttributes(a) => (a.scheduled_event_id, &mut a.started_event_id),
         ActivityTaskTimedOutEventAttributes(a) => (a.scheduled_event_id, &mut a.started_event_id),
@@ -196,5 +221,6 @@ pub(super) fn outcome_links(kind: &mut EventKind) -> Option<(i64, &mut i64)> {
         ChildWorkflowExecutionCanceledEventAttributes(a) => (a.initiated_event_id, &mut a.started_event_id),
         ChildWorkflowExecutionTerminatedEventAttributes(a) => (a.initiated_event_id, &mut a.started_event_id),
         _ => return None,
-    })
+    };
+    Some((EventId(begun_by), started_id))
 }

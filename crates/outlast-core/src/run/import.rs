@@ -12,7 +12,8 @@ use crate::activity::{Activity, Phase};
 use crate::calendar::Cron;
 use crate::cut_over::MovedChain;
 use crate::schema::run::{Retention, Staged};
-use crate::{Context, Entity, Error, Execution, Found, Result, Time, require, validate};
+use crate::state::Row;
+use crate::{Context, Entity, Error, EventId, Execution, Found, Result, Time, require, validate};
 
 const TAGS_MAX: usize = 8;
 
@@ -178,10 +179,10 @@ impl Run {
     }
 
     fn import_event(&mut self, mut event: HistoryEvent) -> Result<()> {
-        let id = event.event_id;
+        let id = EventId::of(&event);
         let expected = self.next_event_id();
         let kind = event.event_type();
-        if (1..expected).contains(&id) {
+        if (EventId::FIRST..expected).contains(&id) {
             return Ok(());
         }
         require!(id == expected, "event {id} stands where event {expected} should");
@@ -196,7 +197,10 @@ impl Run {
             "event {id} is of a type that Outlast does not know, or lacks the attributes of its type"
         );
         let is_start = kind == EventType::WorkflowExecutionStarted;
-        require!(is_start == (id == 1), "event {id} is {kind:?}, but a history has its one start at event 1");
+        require!(
+            is_start == (id == EventId::FIRST),
+            "event {id} is {kind:?}, but a history has its one start at event 1"
+        );
         let is_timely = |at: Timestamp| (Time::default()..Time::MAX).contains(&at.into());
         require!(event.event_time.is_some_and(is_timely), "event {id} has no time from 1970 to 9999");
         match &mut event.attributes {
@@ -241,12 +245,10 @@ impl Run {
         let extended = description.workflow_extended_info.unwrap_or_default();
         self.working.reset_run_id = extended.reset_run_id;
         for (id, info) in extended.request_id_infos.into_iter().filter(|(_, info)| !info.buffered) {
-            self.remember_start(id, info.event_type(), info.event_id);
+            self.remember_start(id, info.event_type(), EventId(info.event_id));
         }
         for pending in description.pending_activities {
-            if let Some(id) =
-                self.activities.named(&pending.activity_id).map(|activity| activity.scheduled_event_id)
-            {
+            if let Some(id) = self.activities.named(&pending.activity_id).map(Row::key) {
                 self.edit_activity(id, |activity| activity.take_description(cx, pending));
             }
         }
@@ -270,7 +272,7 @@ impl Run {
         // A child in a namespace that has not come yet would be taken for gone.
         let strays = self.outbox.iter().filter(|entry| entry.namespace_in(&cx.registry).is_none());
         for id in Vec::from_iter(strays.map(|entry| entry.id)) {
-            if self.children.get(&id).is_some_and(|child| child.is_started) {
+            if self.children.get(&EventId(id)).is_some_and(|child| child.is_started) {
                 self.outbox.remove(&id);
             }
         }

@@ -78,8 +78,8 @@ use crate::search::VisibilityRecord;
 use crate::state::{self, Part, Table, Tracked};
 use crate::time::earliest;
 use crate::{
-    Change, Context, Entity, Error, Execution, Kind, NamespaceKey, Result, RowId, Selector, Task, Time,
-    Tombstone, Work,
+    Change, Context, Entity, Error, EventId, Execution, Kind, NamespaceKey, Result, RowId, Selector, Task,
+    Time, Tombstone, Work,
 };
 
 #[derive(Default)]
@@ -198,9 +198,10 @@ impl Run {
         self.origin.started.task_queue.as_ref().map_or("", |queue| &queue.name)
     }
 
-    pub fn token(&self, kind: TaskKind, scheduled_event_id: i64, stamp: u64) -> TaskToken {
+    pub fn token(&self, kind: TaskKind, scheduled_event_id: EventId, stamp: u64) -> TaskToken {
         let WorkflowExecution { workflow_id, run_id } = self.execution();
         let namespace = self.origin.namespace;
+        let scheduled_event_id = scheduled_event_id.0;
         TaskToken { kind: kind.into(), namespace, workflow_id, run_id, scheduled_event_id, stamp }
     }
 
@@ -231,7 +232,10 @@ impl Run {
     pub fn has_queued(&self, task: &Task) -> bool {
         let queued = match task.queue.kind {
             TaskQueueType::Workflow => self.queued_task(&self.working, &self.recorded),
-            _ => self.activities.get(&task.id).and_then(|activity| activity.task(self.namespace())),
+            _ => self
+                .activities
+                .get(&task.scheduled_event_id())
+                .and_then(|activity| activity.task(self.namespace())),
         };
         queued.as_ref() == Some(task)
     }
@@ -239,7 +243,7 @@ impl Run {
     /// Does all that is due, in the order in which it fell due.
     pub fn wake(&mut self, cx: &Context) {
         type Handler = fn(&mut Run, &Context);
-        let last_event_id = self.recorded.last_event_id;
+        let last_event_id = self.last_event_id();
         let buffered = self.buffer.len();
         while self.is_open() {
             let deadlines: [(Option<Time>, Handler); 5] = [
@@ -253,7 +257,7 @@ impl Run {
             let Some((_, handle)) = due.min_by_key(|(at, _)| *at) else { break };
             handle(self, cx);
         }
-        let has_new_events = last_event_id != self.recorded.last_event_id || buffered != self.buffer.len();
+        let has_new_events = last_event_id != self.last_event_id() || buffered != self.buffer.len();
         if has_new_events {
             self.ensure_task(cx);
         }
@@ -266,7 +270,7 @@ impl Entity for Run {
     fn restore(bytes: &[u8]) -> Result<Self> {
         let mut run = Self::default();
         state::load(&mut run.parts(), bytes)?;
-        if run.recorded.last_event_id <= 0 {
+        if run.last_event_id() < EventId::FIRST {
             return Err(Error::damaged("a run has no events"));
         }
         Ok(run)
@@ -327,7 +331,7 @@ impl Entity for Run {
             before.closed_at.is_none() || before.closed_at == self.recorded.closed_at,
             "a closed run was reopened, or closed again"
         );
-        let first_new_id = before.last_event_id + 1;
+        let first_new_id = self.first_new_event_id();
         self.working.transitions += 1;
         let (dequeued, enqueued) = self.backlog_changes();
         let (released, acquired) = self.permit_changes();
@@ -435,7 +439,9 @@ impl Entity for Run {
             Selector::Start(request_id) => self.starts.get(request_id).is_some(),
             Selector::Signal(request_id) => self.signals.get(request_id).is_some(),
             Selector::Update(update_id) => self.knows_update(update_id),
-            Selector::Operation(event_id, request_id) => self.awaits_operation(*event_id, request_id),
+            Selector::Operation(event_id, request_id) => {
+                self.awaited_operation(*event_id, request_id).is_some()
+            }
             Selector::Current | Selector::RowId(_) => false,
         }
     }
@@ -463,8 +469,23 @@ fn no_such_run() -> Error {
 #[cfg(test)]
 mod tests {
     use super::Run;
+    use super::attempt::CallId;
+    use crate::EventId;
     use crate::schema::run::StoredRun;
     use crate::schema::testing::check_parts;
+
+    // The schema gives the keys of removed rows as bare numbers.
+    impl From<EventId> for i64 {
+        fn from(id: EventId) -> i64 {
+            id.0
+        }
+    }
+
+    impl From<CallId> for i64 {
+        fn from(id: CallId) -> i64 {
+            id.0
+        }
+    }
 
     #[test]
     fn the_schema_describes_every_stored_part() {

@@ -7,7 +7,7 @@ use outlast_proto::api::*;
 use prost::Message;
 
 use super::Run;
-use super::attempt::Content;
+use super::attempt::{CallId, Content};
 use super::commands::{BadCommand, CommandResult, Decision};
 use super::history::event;
 use crate::failure::{shorten, timeout};
@@ -18,7 +18,7 @@ use crate::nexus::{
 use crate::schema::run::{Call, LateOutcome, Operation, SignalRequest};
 use crate::state::Row;
 use crate::time::{earliest, tighter};
-use crate::{Context, Error, Selector, Time, require, span, validate, wire_span};
+use crate::{Context, Error, EventId, Selector, Time, require, span, validate, wire_span};
 
 /// How much of a cancellation's failure the state keeps. History has all of it.
 const KEPT_FAILURE_BYTES: usize = 4096;
@@ -27,18 +27,18 @@ const KEPT_FAILURE_BYTES: usize = 4096;
 const LATE_OUTCOMES_BYTES_MAX: usize = 8 << 20;
 
 impl Row for LateOutcome {
-    type Key = i64;
+    type Key = EventId;
 
-    fn key(&self) -> i64 {
-        self.operation.scheduled_event_id
+    fn key(&self) -> EventId {
+        self.operation.scheduled_event_id()
     }
 }
 
 impl Row for Operation {
-    type Key = i64;
+    type Key = EventId;
 
-    fn key(&self) -> i64 {
-        self.id
+    fn key(&self) -> EventId {
+        EventId(self.id)
     }
 
     fn deadline(&self) -> Option<Time> {
@@ -89,25 +89,26 @@ impl Operation {
 }
 
 /// The Scheduled event of the operation that an event ends.
-pub(super) fn ended_by(kind: &EventKind) -> Option<i64> {
-    Some(match kind {
+pub(super) fn ended_by(kind: &EventKind) -> Option<EventId> {
+    Some(EventId(match kind {
         EventKind::NexusOperationCompletedEventAttributes(a) => a.scheduled_event_id,
         EventKind::NexusOperationFailedEventAttributes(a) => a.scheduled_event_id,
         EventKind::NexusOperationCanceledEventAttributes(a) => a.scheduled_event_id,
         EventKind::NexusOperationTimedOutEventAttributes(a) => a.scheduled_event_id,
         _ => return None,
-    })
+    }))
 }
 
 /// The Scheduled event and request id of the operation whose handler has caused an event.
-pub(super) fn reported_operation(kind: &EventKind) -> Option<(i64, &str)> {
-    Some(match kind {
+pub(super) fn reported_operation(kind: &EventKind) -> Option<(EventId, &str)> {
+    let (scheduled_event_id, request_id) = match kind {
         EventKind::NexusOperationStartedEventAttributes(a) => (a.scheduled_event_id, &a.request_id),
         EventKind::NexusOperationCompletedEventAttributes(a) => (a.scheduled_event_id, &a.request_id),
         EventKind::NexusOperationFailedEventAttributes(a) => (a.scheduled_event_id, &a.request_id),
         EventKind::NexusOperationCanceledEventAttributes(a) => (a.scheduled_event_id, &a.request_id),
         _ => return None,
-    })
+    };
+    Some((EventId(scheduled_event_id), request_id))
 }
 
 impl Run {
@@ -163,7 +164,7 @@ impl Run {
             schedule_to_start_timeout,
             start_to_close_timeout,
             request_id: cx.new_id(),
-            workflow_task_completed_event_id: decision.completed_id,
+            workflow_task_completed_event_id: decision.completed_id.0,
         }));
         Ok(())
     }
@@ -171,31 +172,31 @@ impl Run {
     pub(super) fn cancel_operation(
         &mut self,
         decision: &mut Decision,
-        scheduled_event_id: i64,
+        command: RequestCancelNexusOperationCommandAttributes,
     ) -> CommandResult {
-        match self.operations.get(&scheduled_event_id) {
+        let id = EventId(command.scheduled_event_id);
+        match self.operations.get(&id) {
             Some(operation) => require!(
                 operation.cancel_requested_event_id == 0,
-                "operation {scheduled_event_id} is being cancelled already"
+                "operation {id} is being cancelled already"
             ),
             // The workflow cannot know of an end that waits behind its task.
             None => require!(
-                self.buffered_events()
-                    .any(|event| event.attributes.as_ref().and_then(ended_by) == Some(scheduled_event_id)),
-                "operation {scheduled_event_id} is not pending"
+                self.buffered_events().any(|event| event.attributes.as_ref().and_then(ended_by) == Some(id)),
+                "operation {id} is not pending"
             ),
         }
-        let workflow_task_completed_event_id = decision.completed_id;
+        let workflow_task_completed_event_id = decision.completed_id.0;
         self.write(decision.event(NexusOperationCancelRequestedEventAttributes {
-            scheduled_event_id,
+            scheduled_event_id: id.0,
             workflow_task_completed_event_id,
         }));
         Ok(())
     }
 
     /// The start or cancellation that the call `id` stands for, and how long the operation has left for it.
-    pub(super) fn operation_content(&self, cx: &Context, id: i64) -> (Content, Option<Duration>) {
-        let operation = self.operations.get(&id.abs()).expect("a call that is due has its operation");
+    pub(super) fn operation_content(&self, cx: &Context, id: CallId) -> (Content, Option<Duration>) {
+        let operation = self.operations.get(&id.operation()).expect("a call that is due has its operation");
         let scheduled = operation.scheduled.clone();
         let mut request = Box::new(nexus::Request {
             endpoint: scheduled.endpoint,
@@ -203,41 +204,43 @@ impl Run {
             capabilities: Some(nexus::request::Capabilities { temporal_failure_responses: true }),
             ..Default::default()
         });
-        request.variant = Some(if id < 0 {
-            nexus::request::Variant::CancelOperation(operation.cancellation())
-        } else {
-            let end = earliest([operation.close_by(), cx.now.deadline(scheduled.start_to_close_timeout)]);
-            if let Some(end) = end {
-                request.header.insert(OPERATION_TIMEOUT.to_owned(), timeout_header(end - cx.now));
-            }
-            let endpoints =
-                cx.registry.endpoints_for(&cx.namespace, Some(&scheduled.endpoint_id), &request.endpoint);
-            let token = endpoints.seal(&OperationRef {
-                namespace: self.origin.namespace,
-                workflow_id: self.workflow_id().to_owned(),
-                scheduled_event_id: id,
-                request_id: scheduled.request_id.clone(),
+        request.variant =
+            Some(if id.is_cancel() {
+                nexus::request::Variant::CancelOperation(operation.cancellation())
+            } else {
+                let end = earliest([operation.close_by(), cx.now.deadline(scheduled.start_to_close_timeout)]);
+                if let Some(end) = end {
+                    request.header.insert(OPERATION_TIMEOUT.to_owned(), timeout_header(end - cx.now));
+                }
+                let endpoints =
+                    cx.registry.endpoints_for(&cx.namespace, Some(&scheduled.endpoint_id), &request.endpoint);
+                let token = endpoints.seal(&OperationRef {
+                    namespace: self.origin.namespace,
+                    workflow_id: self.workflow_id().to_owned(),
+                    scheduled_event_id: operation.id,
+                    request_id: scheduled.request_id.clone(),
+                });
+                let event_type = EventType::NexusOperationScheduled.into();
+                nexus::request::Variant::StartOperation(nexus::StartOperationRequest {
+                    service: scheduled.service,
+                    operation: scheduled.operation,
+                    request_id: scheduled.request_id,
+                    payload: None,
+                    callback: INSIDE.to_owned(),
+                    callback_header: [(CALLBACK_TOKEN.to_owned(), token)].into(),
+                    links: vec![self.link_to(
+                        cx,
+                        Reference::EventRef(EventReference { event_id: operation.id, event_type }),
+                    )],
+                })
             });
-            let event_type = EventType::NexusOperationScheduled.into();
-            nexus::request::Variant::StartOperation(nexus::StartOperationRequest {
-                service: scheduled.service,
-                operation: scheduled.operation,
-                request_id: scheduled.request_id,
-                payload: None,
-                callback: INSIDE.to_owned(),
-                callback_header: [(CALLBACK_TOKEN.to_owned(), token)].into(),
-                links: vec![
-                    self.link_to(cx, Reference::EventRef(EventReference { event_id: id, event_type })),
-                ],
-            })
-        });
         let time_left = operation.deadline().map(|at| at - cx.now);
         (Content::Request { endpoint_id: scheduled.endpoint_id, request }, time_left)
     }
 
     /// Whether an attempt to cancel the operation is out.
-    pub fn is_cancelling(&self, scheduled_event_id: i64) -> bool {
-        self.calls.get(&-scheduled_event_id).is_some_and(Call::is_out)
+    pub fn is_cancelling(&self, operation: EventId) -> bool {
+        self.calls.get(&CallId::cancel(operation)).is_some_and(Call::is_out)
     }
 
     /// Takes a callback. Returns whether the operation was waiting for one.
@@ -248,39 +251,36 @@ impl Run {
 
     /// As [`Self::complete_operation`], for an outcome that may have come before timeouts that are due now.
     pub(super) fn take_callback(&mut self, cx: &Context, to: &OperationRef, outcome: Outcome) -> bool {
-        let found = self.operations.get(&to.scheduled_event_id);
-        let Some(operation) = found.filter(|operation| operation.scheduled.request_id == to.request_id)
-        else {
-            return false;
-        };
+        let id = to.scheduled_event_id();
+        let Some(operation) = self.awaited_operation(id, &to.request_id) else { return false };
         if !self.is_open() {
             self.keep_late_outcome(LateOutcome { operation: to.clone(), outcome: outcome.within_limits(cx) });
             return false;
         }
-        // The callback is remembered as a signal's request id is, across the runs of the workflow id.
-        if let Some(id) = to.callback_id(&outcome) {
-            self.signals.insert(SignalRequest { id });
-        }
+        let callback_id = to.callback_id(&outcome);
         let outcome = outcome.within_limits(cx);
         // The callback has overtaken the answer to the start.
         if operation.started_at.is_none() {
             let started = event(cx, operation.started(outcome.token.clone()));
             self.admit(HistoryEvent { links: outcome.event_links(), ..started });
         }
-        self.take_outcome(cx, to.scheduled_event_id, Outcome { links: Vec::new(), ..outcome });
+        // The callback is remembered as a signal's request id is, across the runs of the workflow id.
+        if let Some(id) = callback_id {
+            self.signals.insert(SignalRequest { id });
+        }
+        self.take_outcome(cx, id, Outcome { links: Vec::new(), ..outcome });
         true
     }
 
     pub(super) fn operation_aliases(&self) -> impl Iterator<Item = Selector> {
         self.operations
             .iter()
-            .map(|operation| Selector::Operation(operation.id, operation.scheduled.request_id.clone()))
+            .map(|operation| Selector::Operation(operation.key(), operation.scheduled.request_id.clone()))
     }
 
-    pub(super) fn awaits_operation(&self, scheduled_event_id: i64, request_id: &str) -> bool {
-        self.operations
-            .get(&scheduled_event_id)
-            .is_some_and(|operation| operation.scheduled.request_id == request_id)
+    /// An event id alone may be that of another operation in another run.
+    pub(super) fn awaited_operation(&self, id: EventId, request_id: &str) -> Option<&Operation> {
+        self.operations.get(&id).filter(|operation| operation.scheduled.request_id == request_id)
     }
 
     fn keep_late_outcome(&mut self, late: LateOutcome) {
@@ -290,8 +290,9 @@ impl Run {
         }
     }
 
-    pub(super) fn take_outcome(&mut self, cx: &Context, scheduled_event_id: i64, outcome: Outcome) {
-        let operation = self.operations.get(&scheduled_event_id).expect("the operation is pending");
+    pub(super) fn take_outcome(&mut self, cx: &Context, id: EventId, outcome: Outcome) {
+        let operation = self.operations.get(&id).expect("the operation is pending");
+        let scheduled_event_id = id.0;
         let request_id = operation.scheduled.request_id.clone();
         let links = outcome.event_links();
         let verdict = outcome.verdict();
@@ -318,8 +319,9 @@ impl Run {
         self.receive(cx, HistoryEvent { links, ..event(cx, attributes) });
     }
 
-    pub(super) fn take_cancel_outcome(&mut self, cx: &Context, scheduled_event_id: i64, outcome: Outcome) {
-        let operation = self.operations.get(&scheduled_event_id).expect("the operation is pending");
+    pub(super) fn take_cancel_outcome(&mut self, cx: &Context, id: EventId, outcome: Outcome) {
+        let operation = self.operations.get(&id).expect("the operation is pending");
+        let scheduled_event_id = id.0;
         let requested_event_id = operation.cancel_requested_event_id;
         let workflow_task_completed_event_id = 0;
         let attributes: EventKind = match outcome.failure {
@@ -366,22 +368,26 @@ impl Run {
                 return false;
             }
         }
-        let is_open = |call: i64| self.calls.get(&call).is_some_and(|call| call.last_ended_at.is_none());
+        let is_open = |call: CallId| self.calls.get(&call).is_some_and(|call| call.last_ended_at.is_none());
         match kind {
-            EventKind::NexusOperationStartedEventAttributes(a) => is_open(a.scheduled_event_id),
-            EventKind::NexusOperationCancelRequestCompletedEventAttributes(a) => {
-                is_open(-a.scheduled_event_id)
+            EventKind::NexusOperationStartedEventAttributes(a) => {
+                is_open(CallId::start(EventId(a.scheduled_event_id)))
             }
-            EventKind::NexusOperationCancelRequestFailedEventAttributes(a) => is_open(-a.scheduled_event_id),
+            EventKind::NexusOperationCancelRequestCompletedEventAttributes(a) => {
+                is_open(CallId::cancel(EventId(a.scheduled_event_id)))
+            }
+            EventKind::NexusOperationCancelRequestFailedEventAttributes(a) => {
+                is_open(CallId::cancel(EventId(a.scheduled_event_id)))
+            }
             other => ended_by(other).is_none_or(|id| self.operations.get(&id).is_some()),
         }
     }
 
     /// The part of [`Run::apply`] that is about operations.
-    pub(super) fn on_operation_event(&mut self, id: i64, at: Time, kind: &EventKind) {
+    pub(super) fn on_operation_event(&mut self, id: EventId, at: Time, kind: &EventKind) {
         match kind {
             EventKind::NexusOperationScheduledEventAttributes(a) => {
-                let mut start = Call::on_standby(id, at, a.encoded_len() as u64);
+                let mut start = Call::on_standby(CallId::start(id), at, a.encoded_len() as u64);
                 start.make_at(at);
                 self.calls.insert(start);
 
@@ -390,47 +396,54 @@ impl Run {
                     nexus_header: Default::default(),
                     ..a.clone()
                 };
-                self.operations.insert(Operation { id, scheduled, scheduled_at: at, ..Operation::default() });
+                self.operations.insert(Operation {
+                    id: id.0,
+                    scheduled,
+                    scheduled_at: at,
+                    ..Operation::default()
+                });
             }
             EventKind::NexusOperationStartedEventAttributes(a) => {
-                let id = a.scheduled_event_id;
+                let id = EventId(a.scheduled_event_id);
                 self.operations.edit(&id, |operation| {
                     operation.started_at = Some(at);
                     operation.token = a.operation_token.clone();
                 });
-                self.calls.edit(&id, |start| start.end(at, None));
-                self.calls.edit(&-id, |cancel| cancel.make_at(at));
+                self.calls.edit(&CallId::start(id), |start| start.end(at, None));
+                self.calls.edit(&CallId::cancel(id), |cancel| cancel.make_at(at));
             }
             EventKind::NexusOperationCancelRequestedEventAttributes(a) => {
-                let Some(start) = self.calls.get(&a.scheduled_event_id) else { return };
+                let scheduled_id = EventId(a.scheduled_event_id);
+                let Some(start) = self.calls.get(&CallId::start(scheduled_id)) else { return };
                 // Until the operation has started, there is no token to cancel it by.
-                let mut cancel = Call::on_standby(-start.id, at, start.event_bytes);
+                let mut cancel = Call::on_standby(CallId::cancel(scheduled_id), at, start.event_bytes);
                 if start.state() == CallbackState::Succeeded {
                     cancel.make_at(at);
                 }
                 self.calls.insert(cancel);
-                self.operations
-                    .edit(&a.scheduled_event_id, |operation| operation.cancel_requested_event_id = id);
+                self.operations.edit(&scheduled_id, |operation| operation.cancel_requested_event_id = id.0);
             }
             EventKind::NexusOperationCancelRequestCompletedEventAttributes(a) => {
-                self.calls.edit(&-a.scheduled_event_id, |cancel| cancel.end(at, None));
+                let call = CallId::cancel(EventId(a.scheduled_event_id));
+                self.calls.edit(&call, |cancel| cancel.end(at, None));
             }
             EventKind::NexusOperationCancelRequestFailedEventAttributes(a) => {
                 let failure = a.failure.as_ref().map(|failure| shorten(failure, KEPT_FAILURE_BYTES));
-                self.calls.edit(&-a.scheduled_event_id, |cancel| cancel.end(at, failure));
+                let call = CallId::cancel(EventId(a.scheduled_event_id));
+                self.calls.edit(&call, |cancel| cancel.end(at, failure));
             }
             other => {
                 let Some(id) = ended_by(other) else { return };
                 self.operations.remove(&id);
-                self.calls.remove(&id);
-                self.calls.remove(&-id);
+                self.calls.remove(&CallId::start(id));
+                self.calls.remove(&CallId::cancel(id));
             }
         }
     }
 
     /// The run has closed. Its operations stay, for whoever asks what it was waiting on.
     pub(super) fn stop_operations(&mut self) {
-        for id in self.operations.keys().into_iter().flat_map(|id| [id, -id]) {
+        for id in self.operations.keys().into_iter().flat_map(|id| [CallId::start(id), CallId::cancel(id)]) {
             self.calls.edit(&id, |call| call.due_at = None);
         }
     }
@@ -456,7 +469,7 @@ impl Run {
             ..Default::default()
         };
         let describe = |operation: &Operation| {
-            let start = self.calls.get(&operation.id)?;
+            let start = self.calls.get(&CallId::start(operation.key()))?;
             let scheduled = operation.scheduled.clone();
             Some(PendingNexusOperationInfo {
                 scheduled_event_id: operation.id,
@@ -477,7 +490,7 @@ impl Run {
                 last_attempt_complete_time: start.last_ended_at.and_then(Time::wire),
                 last_attempt_failure: start.last_failure.as_deref().cloned(),
                 next_attempt_schedule_time: start.next_attempt_time(),
-                cancellation_info: self.calls.get(&-operation.id).map(cancellation),
+                cancellation_info: self.calls.get(&CallId::cancel(operation.key())).map(cancellation),
                 ..Default::default()
             })
         };

@@ -4,7 +4,7 @@ use outlast_proto::api::*;
 
 use super::history::event;
 use super::{Run, versioning};
-use crate::{Context, Error, Result, require, validate};
+use crate::{Context, Error, EventId, Result, require, validate};
 
 impl Run {
     pub fn set_options(
@@ -44,7 +44,7 @@ impl Run {
 
     pub(super) fn on_options_updated(
         &mut self,
-        id: i64,
+        id: EventId,
         event: &WorkflowExecutionOptionsUpdatedEventAttributes,
     ) {
         self.remember_start(

@@ -12,7 +12,7 @@ use crate::namespace::NamespaceRegistry;
 use crate::schema::run::{MessageKind, OutboxBackoff, OutboxEntry};
 pub use crate::schema::run::{OutboxMessage, Refusal};
 use crate::state::{Part, Row};
-use crate::{Context, Entity, Error, HistorySlice, NamespaceKey, Result, Selector, Time, validate};
+use crate::{Context, Entity, Error, EventId, HistorySlice, NamespaceKey, Result, Selector, Time, validate};
 
 /// How soon the outbox is taken up again, after a crash or a delivery that failed.
 const RETRY_FIRST_S: u64 = 1;
@@ -187,7 +187,7 @@ impl Run {
     }
 
     /// An id for what the event `event_id` asks for, which a reset to a later point leaves the same.
-    pub(super) fn derived_id(&self, event_id: i64) -> String {
+    pub(super) fn derived_id(&self, event_id: EventId) -> String {
         let author_run_id = match self.recorded.reset_as.as_str() {
             "" => &self.origin.started.original_execution_run_id,
             run_id => run_id,
@@ -203,10 +203,10 @@ impl Run {
         let NamespaceInfo { name, id, .. } = &cx.namespace.info;
         self.outbox.iter().map(|entry| {
             let source = match entry.kind() {
-                MessageKind::StartChild | MessageKind::Signal | MessageKind::Cancel => Some(entry.id),
-                MessageKind::ReportToParent | MessageKind::ReportToSchedule => {
-                    Some(self.recorded.last_event_id)
+                MessageKind::StartChild | MessageKind::Signal | MessageKind::Cancel => {
+                    Some(EventId(entry.id))
                 }
+                MessageKind::ReportToParent | MessageKind::ReportToSchedule => Some(self.last_event_id()),
                 MessageKind::ScheduleFirstTask | MessageKind::TerminateChild | MessageKind::CancelChild => {
                     None
                 }
@@ -227,7 +227,7 @@ impl Run {
                 restore_marker: self.restore_marker_for_child(cx),
                 versioning: self.recorded.versioning.clone(),
             };
-            (message, source.map(|id| self.history_slice(id..id + 1)))
+            (message, source.map(|id| self.history_slice(id..=id)))
         })
     }
 
@@ -246,9 +246,9 @@ impl Run {
             ) => {
                 self.child_start_answered(cx, message.entry, initiated, refusal);
             }
-            (MessageKind::ScheduleFirstTask, _) if refusal.is_some() => self.child_vanished(cx, id),
+            (MessageKind::ScheduleFirstTask, _) if refusal.is_some() => self.child_vanished(cx, EventId(id)),
             (MessageKind::Signal | MessageKind::Cancel, Some(initiated)) if self.is_open() => {
-                self.receive(cx, event(cx, signal::delivery_event(id, initiated, refusal)));
+                self.receive(cx, event(cx, signal::delivery_event(EventId(id), initiated, refusal)));
             }
             _ => {}
         }

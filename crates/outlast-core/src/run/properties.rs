@@ -8,7 +8,7 @@ use super::Run;
 use super::commands::{BadCommand, CommandResult, Decision};
 use crate::schema::run::Property;
 use crate::state::{Row, Table};
-use crate::{Context, require, search, validate};
+use crate::{Context, EventId, require, search, validate};
 
 impl Row for Property {
     type Key = String;
@@ -37,7 +37,7 @@ impl Table<Property> {
 impl Run {
     pub(super) fn upsert_memo(&mut self, memo: &Option<Memo>) {
         // Older servers kept the nulls of a start's memo, and their histories must give the same state.
-        let drops_nulls = self.recorded.last_event_id > 1;
+        let drops_nulls = self.last_event_id() > EventId::FIRST;
         self.memo.upsert(memo.iter().flat_map(|memo| &memo.fields), drops_nulls);
     }
 
@@ -77,7 +77,7 @@ impl Run {
     ) -> CommandResult {
         let upserted_memo = command.upserted_memo.filter(|memo| !memo.fields.is_empty());
         require!(upserted_memo.is_some(), "upserted_memo is empty");
-        let workflow_task_completed_event_id = decision.completed_id;
+        let workflow_task_completed_event_id = decision.completed_id.0;
         self.write(decision.event(WorkflowPropertiesModifiedEventAttributes {
             upserted_memo,
             workflow_task_completed_event_id,
@@ -93,7 +93,7 @@ impl Run {
         let mut search_attributes = command.search_attributes.filter(|all| !all.indexed_fields.is_empty());
         require!(search_attributes.is_some(), "search_attributes is empty");
         search::normalise(&decision.cx.namespace, &mut search_attributes)?;
-        let workflow_task_completed_event_id = decision.completed_id;
+        let workflow_task_completed_event_id = decision.completed_id.0;
         self.write(decision.event(UpsertWorkflowSearchAttributesEventAttributes {
             search_attributes,
             workflow_task_completed_event_id,

@@ -7,7 +7,7 @@ use outlast_proto::token::TaskKind;
 
 use super::update::FAILING_ATTEMPT;
 use super::{Run, StartedWorkflowTask};
-use crate::{Error, QueueId, Result, Time, span};
+use crate::{Error, EventId, QueueId, Result, Time, span};
 
 pub enum QueryRoute {
     Rejected(WorkflowExecutionStatus),
@@ -32,7 +32,7 @@ impl Run {
         let not_ready = |message: &str| Err(Error::NotReady(message.to_owned()));
         if is_rejected {
             Ok(QueryRoute::Rejected(self.status()))
-        } else if !self.is_open() && self.recorded.previous_started_id == 0 {
+        } else if !self.is_open() && self.previous_started_id() == EventId::NONE {
             not_ready("Workflow execution closed before WorkflowTaskStarted event")
         } else if self.recorded.first_task_at.is_some_and(|at| at > give_up_at) {
             not_ready("Workflow task is not scheduled yet.")
@@ -62,9 +62,9 @@ impl Run {
 
     /// A task for the query alone. The `stamp` in its token matches the worker's answer to the caller.
     pub fn started_query(&self, query: WorkflowQuery, stamp: u64, is_sticky: bool) -> StartedWorkflowTask {
-        let mut started = self.task_for_worker(self.token(TaskKind::Query, 0, stamp), is_sticky);
+        let mut started = self.task_for_worker(self.token(TaskKind::Query, EventId::NONE, stamp), is_sticky);
         if is_sticky {
-            started.history = self.history_slice(self.next_event_id()..i64::MAX);
+            started.history = self.history_slice(self.next_event_id()..);
         }
         started.response.query = Some(query);
         started

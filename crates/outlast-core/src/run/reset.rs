@@ -7,7 +7,7 @@ use super::operation::reported_operation;
 use super::task::SERVER_IDENTITY;
 use super::{Run, no_such_run, update, workflow_options_after};
 use crate::schema::run::{LateOutcome, UndonePeriod};
-use crate::{Context, Error, Execution, Limits, Result, Time, events, require, validate};
+use crate::{Context, Error, EventId, Execution, Limits, Result, Time, events, require, validate};
 
 const UNDONE_MAX: usize = 20;
 
@@ -105,8 +105,8 @@ impl Reset {
 
     /// Takes the next event. One that is buffered has the id 0.
     pub fn take(&mut self, event: HistoryEvent, source: Relation) {
-        let point = self.plan.request.workflow_task_finish_event_id;
-        if source == Relation::Base && (1..point).contains(&event.event_id) {
+        let point = EventId(self.plan.request.workflow_task_finish_event_id);
+        if source == Relation::Base && (EventId::FIRST..point).contains(&EventId::of(&event)) {
             self.run.write(event);
         } else {
             self.plan.reapplied.consider(&event, source);
@@ -217,7 +217,7 @@ impl Execution<Run> {
             ..Default::default()
         };
         let failed_id = run.write(event(cx, failed));
-        run.remember_start(base.start_request_id(), EventType::WorkflowExecutionStarted, 1);
+        run.remember_start(base.start_request_id(), EventType::WorkflowExecutionStarted, EventId::FIRST);
         run.remember_start(request.request_id, EventType::WorkflowTaskFailed, failed_id);
         for event in events::decode_each(&reapplied.encoded) {
             run.reapply(cx, event?);
@@ -248,7 +248,7 @@ impl Execution<Run> {
     }
 }
 
-/// The signal or cancel request to another workflow that an event answers.
+/// The id in the outbox of the signal or cancel request that an event answers.
 fn answered_message(kind: &EventKind) -> Option<i64> {
     use EventKind::*;
     Some(match kind {
@@ -263,11 +263,6 @@ fn answered_message(kind: &EventKind) -> Option<i64> {
 impl Run {
     pub fn was_reset_by(&self, request_id: &str) -> bool {
         self.starts.get(request_id).is_some_and(|start| start.event_type() == EventType::WorkflowTaskFailed)
-    }
-
-    /// The latest run that a reset made from this one, or in its place.
-    pub fn reset_run_id(&self) -> Option<&str> {
-        Some(self.working.reset_run_id.as_str()).filter(|run_id| !run_id.is_empty())
     }
 
     /// The runs of other resets that may have got the outcome of an operation that this run began or shared.
@@ -292,7 +287,7 @@ impl Run {
 
     /// Writes an event from after the reset point, if it still applies to this run.
     fn reapply(&mut self, cx: &Context, earlier: HistoryEvent) {
-        let is_unstarted = |id| self.children.get(id).is_some_and(|child| !child.is_started);
+        let is_unstarted = |id| self.children.get(&id).is_some_and(|child| !child.is_started);
         let admitted = |request: Option<outlast_proto::api::update::Request>| {
             let request = request.filter(|request| !self.knows_update(update::id_of(request)))?;
             let origin = UpdateAdmittedEventOrigin::Reapply.into();
@@ -304,10 +299,10 @@ impl Run {
                 admitted(a.accepted_request)
             }
             Some(EventKind::ChildWorkflowExecutionStartedEventAttributes(a)) => {
-                is_unstarted(&a.initiated_event_id).then(|| a.into())
+                is_unstarted(EventId(a.initiated_event_id)).then(|| a.into())
             }
             Some(EventKind::StartChildWorkflowExecutionFailedEventAttributes(a)) => {
-                is_unstarted(&a.initiated_event_id).then(|| a.into())
+                is_unstarted(EventId(a.initiated_event_id)).then(|| a.into())
             }
             // What was answered is not sent again: its target's id may be another workflow's by now.
             Some(answer) if let Some(id) = answered_message(&answer) => self.outbox.get(&id).map(|_| answer),

@@ -3,7 +3,7 @@
 use outlast_proto::api::*;
 
 use super::Run;
-use crate::{Context, Time};
+use crate::{Context, EventId, Time};
 
 const RESET_POINTS_MAX: usize = 20;
 
@@ -12,7 +12,7 @@ impl Run {
     #[expect(deprecated, reason = "workers still send their version in these fields")]
     pub(super) fn note_reset_point(
         &mut self,
-        id: i64,
+        id: EventId,
         at: Time,
         completed: &WorkflowTaskCompletedEventAttributes,
     ) {
@@ -28,7 +28,7 @@ impl Run {
             build_id: build_id.to_owned(),
             binary_checksum: checksum.clone(),
             run_id: self.run_id().to_owned(),
-            first_workflow_task_completed_id: id,
+            first_workflow_task_completed_id: id.0,
             create_time: at.wire(),
             expire_time: None,
             resettable: true,

@@ -45,7 +45,7 @@ impl Run {
             && self.working.forks.last().is_none_or(|last| last.at != at)
             && self.is_changed()
         {
-            let first_event_id = self.recorded.before().last_event_id + 1;
+            let first_event_id = self.first_new_event_id().0;
             self.working.forks.push(Fork { at, first_event_id });
         }
     }

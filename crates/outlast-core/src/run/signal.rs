@@ -8,7 +8,7 @@ use super::outbox::Refusal;
 use super::{Run, no_such_run};
 use crate::schema::run::{MessageKind, OutboxEntry, SignalRequest};
 use crate::state::Row;
-use crate::{Context, Error, Execution, Result, Selector, require, validate};
+use crate::{Context, Error, EventId, Execution, Result, Selector, require, validate};
 
 impl Row for SignalRequest {
     type Key = String;
@@ -167,7 +167,7 @@ impl Run {
         .and_then(|()| validate::payload(decision.cx, "header", command.header.as_ref()))
         .map_err(BadCommand::too_large)?;
         self.write(decision.event(SignalExternalWorkflowExecutionInitiatedEventAttributes {
-            workflow_task_completed_event_id: decision.completed_id,
+            workflow_task_completed_event_id: decision.completed_id.0,
             namespace,
             namespace_id,
             workflow_execution: Some(target),
@@ -197,7 +197,7 @@ impl Run {
             limit,
         )?;
         self.write(decision.event(RequestCancelExternalWorkflowExecutionInitiatedEventAttributes {
-            workflow_task_completed_event_id: decision.completed_id,
+            workflow_task_completed_event_id: decision.completed_id.0,
             namespace,
             namespace_id,
             workflow_execution: Some(target),
@@ -210,21 +210,27 @@ impl Run {
 
     pub(super) fn on_signal_initiated(
         &mut self,
-        id: i64,
+        id: EventId,
         a: &SignalExternalWorkflowExecutionInitiatedEventAttributes,
     ) {
         let target = a.workflow_execution.clone().unwrap_or_default();
-        let entry = OutboxEntry::new(id, MessageKind::Signal, &a.namespace, &a.namespace_id, target);
+        let entry = OutboxEntry::new(id.0, MessageKind::Signal, &a.namespace, &a.namespace_id, target);
         self.outbox.insert(OutboxEntry { request_id: self.derived_id(id), ..entry });
     }
 
     pub(super) fn on_cancel_initiated(
         &mut self,
-        id: i64,
+        id: EventId,
         a: &RequestCancelExternalWorkflowExecutionInitiatedEventAttributes,
     ) {
         let target = a.workflow_execution.clone().unwrap_or_default();
-        self.outbox.insert(OutboxEntry::new(id, MessageKind::Cancel, &a.namespace, &a.namespace_id, target));
+        self.outbox.insert(OutboxEntry::new(
+            id.0,
+            MessageKind::Cancel,
+            &a.namespace,
+            &a.namespace_id,
+            target,
+        ));
     }
 }
 
@@ -237,7 +243,7 @@ fn check_target(cx: &Context, namespace: String, target: &WorkflowExecution) -> 
 /// The event that tells the sender how its signal or cancel request went.
 #[expect(deprecated, reason = "the Go SDK matches these events by `control`")]
 pub(super) fn delivery_event(
-    initiated_event_id: i64,
+    EventId(initiated_event_id): EventId,
     initiated: EventKind,
     refusal: Option<Refusal>,
 ) -> EventKind {

@@ -12,7 +12,8 @@ use crate::schema::run::StartRequest;
 use crate::state::Row;
 use crate::time::{earliest, tighter};
 use crate::{
-    Context, Error, Execution, Result, Time, Tombstone, require, retry, search, span, validate, wire_span,
+    Context, Error, EventId, Execution, Result, Time, Tombstone, require, retry, search, span, validate,
+    wire_span,
 };
 
 const TASK_TIMEOUT_DEFAULT: Duration = Duration::from_secs(10);
@@ -322,13 +323,13 @@ impl Run {
         amend(&mut attributes);
         let mut run = Self::blank(cx.namespace.key(), run_id);
         run.write(HistoryEvent { user_metadata, links, ..event(cx, attributes) });
-        run.remember_start(request_id, EventType::WorkflowExecutionStarted, 1);
+        run.remember_start(request_id, EventType::WorkflowExecutionStarted, EventId::FIRST);
         run
     }
 
-    pub(super) fn remember_start(&mut self, id: String, event_type: EventType, event_id: i64) {
+    pub(super) fn remember_start(&mut self, id: String, event_type: EventType, event_id: EventId) {
         if !id.is_empty() {
-            self.starts.insert(StartRequest { id, event_type: event_type.into(), event_id });
+            self.starts.insert(StartRequest { id, event_type: event_type.into(), event_id: event_id.0 });
         }
     }
 

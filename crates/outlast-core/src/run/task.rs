@@ -16,14 +16,14 @@ use crate::deployment::VersionQueue;
 use crate::failure::shorten;
 use crate::metric_event::{MetricEvent, StickyOutcome};
 use crate::schema::run::{Sticky, WorkflowTask};
-use crate::{Context, Error, HistorySlice, QueueId, Result, Task, Time, span, validate, wire_span};
+use crate::{Context, Error, EventId, HistorySlice, QueueId, Result, Task, Time, span, validate, wire_span};
 
 /// How long a speculative task waits on the normal queue before a stored one replaces it.
 const SPECULATIVE_WAIT: Duration = Duration::from_secs(5);
 const BACKOFF_MAX: Duration = Duration::from_secs(10);
 const EXTRA_TIMEOUT_MAX: Duration = Duration::from_secs(600);
 /// The id of a workflow task in the backlog. An activity's is that of its Scheduled event.
-pub(super) const WORKFLOW_TASK_ID: i64 = 0;
+const WORKFLOW_TASK_ID: i64 = 0;
 pub(super) const SERVER_IDENTITY: &str = "history-service";
 
 impl WorkflowTask {
@@ -167,7 +167,7 @@ impl Run {
             return;
         }
         event.event_id =
-            self.working.task.as_ref().map_or(self.next_event_id(), |task| task.scheduled_id + 1);
+            self.working.task.as_ref().map_or(self.next_event_id().0, |task| task.scheduled_id + 1);
         self.apply(&event);
         self.task_mut().unwritten.push(event);
     }
@@ -207,7 +207,7 @@ impl Run {
         if !is_sticky && self.working.sticky.is_some() {
             self.clear_stickiness();
         }
-        if self.task_mut().is_transient() && self.task_mut().scheduled_id != self.next_event_id() {
+        if self.task_mut().is_transient() && EventId(self.task_mut().scheduled_id) != self.next_event_id() {
             // New events have taken its ids, and make this a first attempt again.
             self.working.task = None;
             self.working.task_failures = 0;
@@ -236,7 +236,7 @@ impl Run {
         use SuggestContinueAsNewReason::*;
         [
             (self.recorded.history_bytes as usize >= cx.limits.history_bytes_suggest, HistorySizeTooLarge),
-            (self.next_event_id() as usize >= cx.limits.history_events_suggest, TooManyHistoryEvents),
+            (self.next_event_id().0 as usize >= cx.limits.history_events_suggest, TooManyHistoryEvents),
             (self.updates.len() + self.admitted.len() >= cx.limits.updates_suggest, TooManyUpdates),
         ]
         .into_iter()
@@ -247,8 +247,8 @@ impl Run {
     /// The running task, for its worker.
     pub fn started_task(&self, is_partial: bool) -> Option<StartedWorkflowTask> {
         let task = self.running_task()?;
-        let mut started =
-            self.task_for_worker(self.token(TaskKind::Workflow, task.scheduled_id, task.stamp), is_partial);
+        let token = self.token(TaskKind::Workflow, EventId(task.scheduled_id), task.stamp);
+        let mut started = self.task_for_worker(token, is_partial);
         started.unwritten = self.unwritten_events();
         started.response.started_event_id = task.started_id;
         started.response.attempt = task.attempt;
@@ -270,18 +270,18 @@ impl Run {
     }
 
     pub(super) fn task_for_worker(&self, token: TaskToken, is_partial: bool) -> StartedWorkflowTask {
-        let previous = self.recorded.previous_started_id;
+        let previous = self.previous_started_id();
         let response = PollWorkflowTaskQueueResponse {
             task_token: token.encode_to_vec(),
             workflow_execution: Some(self.execution()),
             workflow_type: self.origin.started.workflow_type.clone(),
             workflow_execution_task_queue: self.origin.started.task_queue.clone(),
-            previous_started_event_id: previous,
+            previous_started_event_id: previous.0,
             attempt: 1,
             ..Default::default()
         };
-        let first_id = if is_partial { previous + 1 } else { 1 };
-        let history = self.history_slice(first_id..i64::MAX);
+        let first_id = if is_partial { previous + 1 } else { EventId::FIRST };
+        let history = self.history_slice(first_id..);
         StartedWorkflowTask { token, response, history, unwritten: Bytes::new() }
     }
 
@@ -413,15 +413,15 @@ impl Run {
 
     pub(super) fn on_task_scheduled(
         &mut self,
-        id: i64,
+        id: EventId,
         at: Time,
         scheduled: &WorkflowTaskScheduledEventAttributes,
     ) {
-        if id <= self.recorded.last_event_id {
+        if id <= self.last_event_id() {
             self.recorded.first_task_at = None;
         }
         self.working.task = Some(WorkflowTask {
-            scheduled_id: id,
+            scheduled_id: id.0,
             scheduled_at: at,
             attempt: scheduled.attempt,
             timeout: scheduled.start_to_close_timeout,
@@ -429,9 +429,9 @@ impl Run {
         });
     }
 
-    pub(super) fn on_task_started(&mut self, id: i64, at: Time) {
+    pub(super) fn on_task_started(&mut self, id: EventId, at: Time) {
         if let Some(task) = &mut self.working.task {
-            task.started_id = id;
+            task.started_id = id.0;
             task.started_at = Some(at);
             task.backoff_until = None;
         }
@@ -439,7 +439,7 @@ impl Run {
 
     pub(super) fn on_task_completed(
         &mut self,
-        id: i64,
+        id: EventId,
         at: Time,
         completed: &WorkflowTaskCompletedEventAttributes,
     ) {

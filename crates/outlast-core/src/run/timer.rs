@@ -7,13 +7,13 @@ use super::commands::{BadCommand, CommandResult, Decision};
 use super::history::event;
 use crate::schema::run::Timer;
 use crate::state::Row;
-use crate::{Context, Error, Time, span, validate, wire_span};
+use crate::{Context, Error, EventId, Time, span, validate, wire_span};
 
 impl Row for Timer {
-    type Key = i64;
+    type Key = EventId;
 
-    fn key(&self) -> i64 {
-        self.started_event_id
+    fn key(&self) -> EventId {
+        EventId(self.started_event_id)
     }
 
     fn name(&self) -> Option<&str> {
@@ -40,7 +40,7 @@ impl Run {
         self.write(decision.event(TimerStartedEventAttributes {
             timer_id: command.timer_id,
             start_to_fire_timeout: wire_span(duration),
-            workflow_task_completed_event_id: decision.completed_id,
+            workflow_task_completed_event_id: decision.completed_id.0,
         }));
         Ok(())
     }
@@ -53,7 +53,7 @@ impl Run {
         let timer_id = command.timer_id;
         validate::name(&decision.cx.limits, "timer_id", &timer_id)?;
         let started_event_id = if let Some(timer) = self.timers.named(&timer_id) {
-            timer.started_event_id
+            timer.key()
         } else if let Some(started_event_id) = self.unfire_timer(&timer_id) {
             decision.unseen_events -= 1;
             started_event_id
@@ -62,15 +62,15 @@ impl Run {
         };
         self.write(decision.event(TimerCanceledEventAttributes {
             timer_id,
-            started_event_id,
-            workflow_task_completed_event_id: decision.completed_id,
+            started_event_id: started_event_id.0,
+            workflow_task_completed_event_id: decision.completed_id.0,
             identity: decision.identity.clone(),
         }));
         Ok(())
     }
 
     /// The workflow cancelled the timer before it could know that it had fired.
-    fn unfire_timer(&mut self, timer_id: &str) -> Option<i64> {
+    fn unfire_timer(&mut self, timer_id: &str) -> Option<EventId> {
         let (arrival, started_event_id) =
             self.buffer.iter().find_map(|buffered| match &buffered.event.attributes {
                 Some(EventKind::TimerFiredEventAttributes(fired)) if fired.timer_id == timer_id => {
@@ -79,7 +79,7 @@ impl Run {
                 _ => None,
             })?;
         self.buffer.remove(&arrival);
-        Some(started_event_id)
+        Some(EventId(started_event_id))
     }
 
     pub(super) fn fire_timer(&mut self, cx: &Context) {
@@ -88,8 +88,8 @@ impl Run {
         self.admit(event(cx, TimerFiredEventAttributes { timer_id, started_event_id }));
     }
 
-    pub(super) fn on_timer_started(&mut self, id: i64, at: Time, started: &TimerStartedEventAttributes) {
+    pub(super) fn on_timer_started(&mut self, id: EventId, at: Time, started: &TimerStartedEventAttributes) {
         let fire_at = at + span(started.start_to_fire_timeout);
-        self.timers.insert(Timer { started_event_id: id, id: started.timer_id.clone(), fire_at });
+        self.timers.insert(Timer { started_event_id: id.0, id: started.timer_id.clone(), fire_at });
     }
 }

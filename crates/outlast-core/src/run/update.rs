@@ -9,7 +9,7 @@ use super::task::TaskMode;
 use super::{Run, no_such_run};
 use crate::schema::run::{AdmittedUpdate, Update, WorkflowTask};
 use crate::state::Row;
-use crate::{Context, Error, Execution, HistorySlice, Limits, Result, Selector, require, validate};
+use crate::{Context, Error, EventId, Execution, HistorySlice, Limits, Result, Selector, require, validate};
 
 /// From this attempt of its workflow task on, a run takes no updates or queries.
 pub(super) const FAILING_ATTEMPT: i32 = 3;
@@ -163,7 +163,7 @@ impl Run {
         }
         Ok(match self.updates.get(id) {
             Some(&Update { completed_event_id: id @ 1.., .. }) => {
-                UpdateProgress::Completed(self.history_slice(id..id + 1))
+                UpdateProgress::Completed(self.history_slice(EventId(id)..=EventId(id)))
             }
             Some(Update { accepted_event_id: 1.., .. }) if self.is_open() => UpdateProgress::Accepted,
             Some(Update { accepted_event_id: 1.., .. }) => {
@@ -189,7 +189,7 @@ impl Run {
     pub(super) fn leaves_no_trace(&self, request: &RespondWorkflowTaskCompletedRequest) -> bool {
         let can_unlearn =
             request.capabilities.is_some_and(|can| can.discard_speculative_workflow_task_with_events);
-        let delivered_events = self.recorded.last_event_id - self.recorded.previous_started_id - 1;
+        let delivered_events = self.last_event_id() - self.previous_started_id() - 1;
         let is_rejection = |message: &ProtocolMessage| {
             message.body.as_ref().and_then(unpack::<api::update::Rejection>).is_some()
         };
@@ -332,7 +332,7 @@ impl Run {
 
     pub(super) fn on_update_admitted(
         &mut self,
-        admitted_event_id: i64,
+        EventId(admitted_event_id): EventId,
         event: &WorkflowExecutionUpdateAdmittedEventAttributes,
     ) {
         let id = event.request.as_ref().map_or("", id_of).to_owned();
@@ -341,24 +341,25 @@ impl Run {
 
     pub(super) fn on_update_accepted(
         &mut self,
-        id: i64,
+        id: EventId,
         event: &WorkflowExecutionUpdateAcceptedEventAttributes,
     ) {
         self.recorded.open_update_count += 1;
         self.updates.insert(Update {
             id: event.protocol_instance_id.clone(),
-            accepted_event_id: id,
+            accepted_event_id: id.0,
             ..Default::default()
         });
     }
 
     pub(super) fn on_update_completed(
         &mut self,
-        id: i64,
+        id: EventId,
         event: &WorkflowExecutionUpdateCompletedEventAttributes,
     ) {
         self.recorded.open_update_count = self.recorded.open_update_count.saturating_sub(1);
-        self.updates
-            .edit(&event.meta.clone().unwrap_or_default().update_id, |update| update.completed_event_id = id);
+        self.updates.edit(&event.meta.clone().unwrap_or_default().update_id, |update| {
+            update.completed_event_id = id.0
+        });
     }
 }

@@ -7,14 +7,14 @@ use std::collections::HashMap;
 use outlast_proto::api::versioning_override::{Override, PinnedOverride, PinnedOverrideBehavior};
 use outlast_proto::api::*;
 
-use super::task::WORKFLOW_TASK_ID;
 use super::{Run, Working};
 use crate::deployment::{
     self, Destination, PENDING_CHILD_ATTRIBUTE, PINNED_ATTRIBUTE, Version, VersionId, dotted, label,
 };
 use crate::schema::run::{MessageKind, OutboxEntry, Upgrade};
 use crate::search::Value;
-use crate::{Context, Error, QueueId, Result, require, validate};
+use crate::state::Row;
+use crate::{Context, Error, EventId, QueueId, Result, require, validate};
 
 type Versioning = WorkflowExecutionVersioningInfo;
 
@@ -142,7 +142,7 @@ impl Run {
             .versioning
             .as_ref()
             .map(|versioning| versioning.continue_as_new_initial_versioning_behavior());
-        let asks_for_ramping = self.recorded.previous_started_id == 0
+        let asks_for_ramping = self.previous_started_id() == EventId::NONE
             && initial_behavior == Some(ContinueAsNewVersioningBehavior::UseRampingVersion);
         deployments.destination(kind, queue, self.workflow_id(), asks_for_ramping)
     }
@@ -173,7 +173,7 @@ impl Run {
             return;
         }
         let activities = if self.recorded.before().versioning == self.recorded.versioning {
-            self.activities.changes().filter_map(|(_, after)| Some(after?.scheduled_event_id)).collect()
+            self.activities.changes().filter_map(|(_, after)| after.map(Row::key)).collect()
         } else {
             self.activities.keys()
         };
@@ -181,16 +181,16 @@ impl Run {
     }
 
     /// Puts these activities' tasks, and the workflow task, in their version queues.
-    pub(super) fn reroute_tasks(&mut self, cx: &Context, activity_ids: Vec<i64>) {
+    pub(super) fn reroute_tasks(&mut self, cx: &Context, activity_ids: Vec<EventId>) {
         for id in activity_ids {
             self.reroute_task(cx, id);
         }
-        self.reroute_task(cx, WORKFLOW_TASK_ID);
+        self.reroute_task(cx, EventId::NONE);
     }
 
     /// Puts one task in its version queue, and gives the version of the polls that may start it. Polls of a sticky
-    /// queue have none.
-    pub fn reroute_task(&mut self, cx: &Context, id: i64) -> VersionId {
+    /// queue have none. `id` is as [`crate::Task::scheduled_event_id`] gives it.
+    pub fn reroute_task(&mut self, cx: &Context, id: EventId) -> VersionId {
         if let Some(activity) = self.activities.get(&id) {
             let queue = activity.options.task_queue.as_ref().map_or("", |queue| &queue.name);
             let to = self.destination(cx, TaskQueueType::Activity, queue);
@@ -225,7 +225,7 @@ impl Run {
                 .versioning
                 .as_ref()
                 .and_then(|versioning| versioning.deployment_version.as_ref());
-            let is_new = |to: &&Version| self.recorded.previous_started_id == 0 || Some(*to) != own;
+            let is_new = |to: &&Version| self.previous_started_id() == EventId::NONE || Some(*to) != own;
             let pending_version = self.task_destination(cx).version.filter(is_new).cloned().map(Box::new);
             self.task_mut().pending_version = pending_version;
             return false;

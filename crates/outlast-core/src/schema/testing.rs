@@ -46,7 +46,7 @@ macro_rules! check_parts {
                 let key = $crate::state::Row::key(&written.$part[0]);
                 entity.$part.remove(&key);
                 let mut removal = $stored::default();
-                removal.$removed.push(key);
+                removal.$removed.push(key.into());
                 assert_eq!(save_patch(&mut entity.parts()), removal.encode_to_vec(), stringify!($removed));
             )?
         )*

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use outlast_core::deployment::VersionId;
-use outlast_core::{Context, Error, Result, Selector, Task, TaskRef};
+use outlast_core::{Context, Error, EventId, Result, Selector, Task, TaskRef};
 use outlast_matching::Poller;
 use outlast_proto::api::TaskQueueType;
 use outlast_proto::token::{TaskKind, TaskToken};
@@ -24,12 +24,16 @@ pub enum OwnerKind {
 
 impl OwnerKind {
     pub fn of_task(task: &Task) -> Self {
-        if task.queue.kind == TaskQueueType::Activity { Self::of_activity(task.id) } else { Self::Run }
+        if task.queue.kind == TaskQueueType::Activity {
+            Self::of_activity(task.scheduled_event_id())
+        } else {
+            Self::Run
+        }
     }
 
     pub fn of_token(token: &TaskToken) -> Self {
         if token.kind() == TaskKind::Activity {
-            Self::of_activity(token.scheduled_event_id)
+            Self::of_activity(EventId(token.scheduled_event_id))
         } else {
             Self::Run
         }
@@ -40,9 +44,9 @@ impl OwnerKind {
         if workflow_id.is_empty() { Self::Standalone } else { Self::Run }
     }
 
-    /// No event schedules a standalone activity, so backlog rows and tokens have 0 in place of the event's id.
-    fn of_activity(scheduled_event_id: i64) -> Self {
-        if scheduled_event_id == 0 { Self::Standalone } else { Self::Run }
+    /// No event schedules a standalone activity.
+    fn of_activity(scheduled_event_id: EventId) -> Self {
+        if scheduled_event_id == EventId::NONE { Self::Standalone } else { Self::Run }
     }
 }
 

@@ -99,8 +99,8 @@ impl StartedTask<StartedWorkflowTask> {
         let events = if page.ids.end < end {
             let next_page = PageToken {
                 run_id: token.run_id,
-                next_event_id: page.ids.end,
-                end_event_id: Some(end),
+                next_event_id: page.ids.end.0,
+                end_event_id: Some(end.0),
                 unwritten,
                 archive_offset: 0,
             };

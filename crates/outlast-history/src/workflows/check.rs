@@ -6,8 +6,8 @@ use outlast_core::queue::{WHOLE_QUEUE, scopes};
 use outlast_core::run::{Rebuild, Run};
 use outlast_core::standalone::Standalone;
 use outlast_core::{
-    ConcurrencyPermit, Entity, EntityId, Kind, QueueId, Result, RowId, Selector, Task, Time, Tombstone,
-    require,
+    ConcurrencyPermit, Entity, EntityId, EventId, Kind, QueueId, Result, RowId, Selector, Task, Time,
+    Tombstone, require,
 };
 use outlast_store::{Record, Store};
 
@@ -115,10 +115,10 @@ async fn check_run(
     expect(queued, run.backlog(), run.permits());
 
     let mut rebuild = Rebuild::of(&run);
-    let mut next_id = 1;
+    let mut next_id = EventId::FIRST;
     let mut replayed = Ok(());
     while replayed.is_ok()
-        && let batches @ [.., last] = store.events(row_id, next_id..i64::MAX, 1 << 20).await?.as_slice()
+        && let batches @ [.., last] = store.events(row_id, next_id..EventId::MAX, 1 << 20).await?.as_slice()
     {
         next_id = last.ids.end;
         for batch in batches {

@@ -1,10 +1,11 @@
 //! Reading a run's history: in pages, as it grows, or only its end.
 
+use std::ops::RangeBounds;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use outlast_core::run::{Run, as_continued};
-use outlast_core::{Error, HistorySlice, NamespaceKey, Result, Selector, require};
+use outlast_core::{Error, EventId, HistorySlice, NamespaceKey, Result, Selector, require};
 use outlast_matching::Until;
 use outlast_proto::Spliced;
 use outlast_proto::api::*;
@@ -32,14 +33,14 @@ pub struct HistoryReader {
 /// What a reader needs of a run, as one step saw it.
 struct RunView {
     history_slice: HistorySlice,
-    next_event_id: i64,
+    next_event_id: EventId,
     is_open: bool,
     has_successor: bool,
     unwritten: Bytes,
 }
 
 impl RunView {
-    fn of(run: &Run, ids: std::ops::Range<i64>) -> Self {
+    fn of(run: &Run, ids: impl RangeBounds<EventId>) -> Self {
         Self {
             history_slice: run.history_slice(ids),
             next_event_id: run.next_event_id(),
@@ -67,17 +68,16 @@ impl Workflows {
         let only_close = request.history_event_filter_type() == HistoryEventFilterType::CloseEvent;
         let WorkflowExecution { workflow_id, run_id } = request.execution.unwrap_or_default();
         let waits = request.wait_new_event;
-        let mut token = read_page_token(&request.next_page_token, run_id, 1)?;
-        let from = token.next_event_id;
-        let to = from
-            .saturating_add(self.page_events(request.maximum_page_size))
-            .min(token.end_event_id.unwrap_or(i64::MAX));
+        let mut token = read_page_token(&request.next_page_token, run_id, EventId::FIRST)?;
+        let from = EventId(token.next_event_id);
+        let end = token.end_event_id.map(EventId);
+        let to = (from + self.page_events(request.maximum_page_size)).min(end.unwrap_or(EventId::MAX));
         // The CLI cannot describe a paused run unless it is given some event as the closing one.
         let shows_end =
             move |run: &Run| !run.is_open() || (!waits && run.status() == WorkflowExecutionStatus::Paused);
         let look = move |run: &Run| {
             if only_close {
-                return shows_end(run).then(|| RunView::of(run, run.next_event_id() - 1..i64::MAX));
+                return shows_end(run).then(|| RunView::of(run, run.last_event_id()..));
             }
             let must_wait = waits && run.is_open() && run.next_event_id() <= from;
             (!must_wait).then(|| RunView::of(run, from..to))
@@ -103,9 +103,9 @@ impl Workflows {
             }
             Some(view) => {
                 let page = self.node().histories.read(&view.history_slice, PAGE_BYTES).await?;
-                token.next_event_id = page.ids.end;
-                let is_last = page.ids.end >= token.end_event_id.unwrap_or(view.next_event_id);
-                match token.end_event_id {
+                token.next_event_id = page.ids.end.0;
+                let is_last = page.ids.end >= end.unwrap_or(view.next_event_id);
+                match end {
                     _ if !is_last => (page.bytes, true),
                     Some(_) => (join_events(page.bytes, &token.unwritten), false),
                     None if waits || reader.is_viewer => (page.bytes, waits && view.is_open),
@@ -120,9 +120,9 @@ impl Workflows {
 }
 
 /// Where a read goes on, or where it begins if it has no token.
-pub fn read_page_token(token: &[u8], run_id: String, first_event_id: i64) -> Result<PageToken> {
+pub fn read_page_token(token: &[u8], run_id: String, first_event_id: EventId) -> Result<PageToken> {
     if token.is_empty() {
-        return Ok(PageToken { run_id, next_event_id: first_event_id, ..Default::default() });
+        return Ok(PageToken { run_id, next_event_id: first_event_id.0, ..Default::default() });
     }
     let token = PageToken::decode(token).ok().filter(|token| {
         !token.run_id.is_empty()

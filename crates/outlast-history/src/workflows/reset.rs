@@ -74,7 +74,7 @@ impl Workflows {
             let Some(run) = tx.execution.found() else { return Ok(None) };
             reset.take_late_outcomes(run);
             let buffered = Vec::from_iter(run.buffered_events().cloned());
-            Ok(Some((run.history_slice(1..i64::MAX), buffered, Links::of(run))))
+            Ok(Some((run.history_slice(..), buffered, Links::of(run))))
         });
         let Some((history, buffered, links)) = look.await? else { return Ok(Links::default()) };
         self.node().histories.read_each(history, |event| reset.take(event, relation)).await?;

@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use outlast_core::{NamespaceKey, Result};
+use outlast_core::{EventId, NamespaceKey, Result};
 use outlast_proto::Spliced;
 use outlast_proto::api::*;
 use outlast_proto::token::PageToken;
@@ -29,7 +29,7 @@ pub(super) const LARGE_PAGES_BYTES: usize = 16 << 20;
 pub struct ReversePage<'a> {
     /// Newest first, each encoded as a `History` of its own.
     events: VecDeque<Vec<u8>>,
-    newest_event_id: i64,
+    newest_event_id: EventId,
     bytes: usize,
     events_max: i64,
     bytes_max: usize,
@@ -45,12 +45,12 @@ impl<'a> ReversePage<'a> {
     }
 
     /// The oldest event that can be in a page whose newest is `newest_event_id`.
-    pub fn reach(&self, newest_event_id: i64) -> i64 {
-        (newest_event_id - self.events_max).saturating_add(1).max(1)
+    pub fn reach(&self, newest_event_id: EventId) -> EventId {
+        (newest_event_id - self.events_max + 1).max(EventId::FIRST)
     }
 
     pub fn push(&mut self, event: HistoryEvent) {
-        self.newest_event_id = event.event_id;
+        self.newest_event_id = EventId::of(&event);
         let encoded = History { events: vec![event] }.encode_to_vec();
         self.bytes += encoded.len();
         self.events.push_front(encoded);
@@ -64,10 +64,11 @@ impl<'a> ReversePage<'a> {
     /// `token_from` makes the token of a page whose newest event has the given id.
     pub fn finish(
         self,
-        token_from: impl FnOnce(i64) -> Vec<u8>,
+        token_from: impl FnOnce(EventId) -> Vec<u8>,
     ) -> Spliced<GetWorkflowExecutionHistoryReverseResponse> {
         let next_event_id = self.newest_event_id - self.events.len() as i64;
-        let next_page_token = if next_event_id > 0 { token_from(next_event_id) } else { Vec::new() };
+        let next_page_token =
+            if next_event_id >= EventId::FIRST { token_from(next_event_id) } else { Vec::new() };
         let mut history = Vec::with_capacity(self.bytes);
         for event in self.events {
             history.extend(event);
@@ -96,7 +97,7 @@ impl Workflows {
         let is_whole = page_size >= RESET_PAGE_SIZE && !reader.is_web_ui;
         ReversePage {
             events: VecDeque::new(),
-            newest_event_id: 0,
+            newest_event_id: EventId::NONE,
             bytes: 0,
             events_max: if is_whole { i64::MAX } else { self.page_events(page_size) },
             bytes_max: if is_whole { usize::MAX } else { PAGE_BYTES },
@@ -111,7 +112,7 @@ impl Workflows {
         reader: HistoryReader,
     ) -> Result<Spliced<GetWorkflowExecutionHistoryReverseResponse>> {
         let WorkflowExecution { workflow_id, run_id } = request.execution.unwrap_or_default();
-        let token = read_page_token(&request.next_page_token, run_id, i64::MAX)?;
+        let token = read_page_token(&request.next_page_token, run_id, EventId::MAX)?;
         let execution = WorkflowExecution { workflow_id, run_id: token.run_id };
         let look = self.on_run(namespace, &execution, |run, _| Ok((run.execution(), run.history_bytes())));
         let (execution, history_bytes) = look.await?;
@@ -119,13 +120,13 @@ impl Workflows {
         let mut page = self.reverse_page(request.maximum_page_size, reader);
         page.reserve(&self.large_pages, namespace, history_bytes).await;
         let history_slice = self.on_run(namespace, &execution, |run, _| {
-            let newest = token.next_event_id.min(run.next_event_id() - 1);
-            Ok(run.history_slice(page.reach(newest)..newest + 1))
+            let newest = EventId(token.next_event_id).min(run.last_event_id());
+            Ok(run.history_slice(page.reach(newest)..=newest))
         });
         let history_slice = history_slice.await?;
         self.node().histories.read_each(history_slice, |event| page.push(event)).await?;
         let run_id = execution.run_id;
-        Ok(page.finish(|next_event_id| {
+        Ok(page.finish(|EventId(next_event_id)| {
             PageToken { run_id, next_event_id, ..Default::default() }.encode_to_vec()
         }))
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use outlast_core::deployment::VersionId;
 use outlast_core::run::{Run, StartedActivity, StartedWorkflowTask};
-use outlast_core::{Context, NamespaceKey, QueueId, Result, Task, validate};
+use outlast_core::{Context, EventId, NamespaceKey, QueueId, Result, Task, validate};
 use outlast_proto::api::{StartWorkflowExecutionRequest, TaskQueueType};
 use outlast_proto::token::{TaskKind, TaskToken};
 
@@ -25,7 +25,7 @@ impl TaskOwner for Workflows {
         let Some(run) = tx.execution.found() else { return Ok(None) };
         // A task whose time ran out a moment ago must not start.
         run.wake(&tx.cx);
-        let wanted = run.reroute_task(&tx.cx, task.id);
+        let wanted = run.reroute_task(&tx.cx, task.scheduled_event_id());
         if !run.has_queued(task) {
             return Ok(None);
         }
@@ -53,7 +53,7 @@ impl TaskOwner for Workflows {
 
     fn reroute(run: &mut Run, cx: &Context, task: &Task) {
         if run.has_queued(task) {
-            run.reroute_task(cx, task.id);
+            run.reroute_task(cx, task.scheduled_event_id());
         }
     }
 
@@ -101,7 +101,7 @@ impl Workflows {
         identity: &str,
     ) -> Dispatch {
         if task.queue.kind == TaskQueueType::Activity {
-            let started = run.start_activity(cx, task.id, identity);
+            let started = run.start_activity(cx, task.scheduled_event_id(), identity);
             return Dispatch::Activity(Box::new(self.dispatcher.track(started)));
         }
         let is_sticky = run.start_task(cx, identity);
@@ -124,7 +124,7 @@ impl Workflows {
     pub(super) fn start_eagerly(
         &self,
         tx: &mut Transaction<Self>,
-        scheduled_event_ids: &[i64],
+        scheduled_event_ids: &[EventId],
         identity: &str,
     ) -> Vec<StartedTask<StartedActivity>> {
         let Some(run) = tx.execution.found().filter(|_| !scheduled_event_ids.is_empty()) else {
@@ -133,9 +133,15 @@ impl Workflows {
         let (_, ready) = run.backlog_changes();
         let mut activities = Vec::new();
         let mut permits = Vec::new();
-        for task in ready.iter().filter(|task| scheduled_event_ids.binary_search(&task.id).is_ok()) {
+        for task in
+            ready.iter().filter(|task| scheduled_event_ids.binary_search(&task.scheduled_event_id()).is_ok())
+        {
             if let Some(permit) = self.dispatcher.permit_eager(task) {
-                activities.push(self.dispatcher.track(run.start_activity(&tx.cx, task.id, identity)));
+                activities.push(self.dispatcher.track(run.start_activity(
+                    &tx.cx,
+                    task.scheduled_event_id(),
+                    identity,
+                )));
                 permits.push(permit);
             }
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use outlast_core::run::{StartedActivity, StartedWorkflowTask};
-use outlast_core::{NamespaceKey, Result, Selector};
+use outlast_core::{EventId, NamespaceKey, Result, Selector};
 use outlast_proto::Spliced;
 use outlast_proto::api::{RespondWorkflowTaskCompletedRequest, RespondWorkflowTaskCompletedResponse};
 use outlast_proto::token::TaskToken;
@@ -15,7 +15,7 @@ use crate::node::StartedTask;
 struct Completed {
     next_task: Option<StartedTask<StartedWorkflowTask>>,
     activities: Vec<StartedTask<StartedActivity>>,
-    reset_history_event_id: i64,
+    reset_history_event_id: EventId,
 }
 
 impl Workflows {
@@ -50,7 +50,7 @@ impl Workflows {
         // The completion is durable, so it must not fail now. A task that cannot be read is requeued.
         let histories = &self.node().histories;
         let mut response = Spliced::<RespondWorkflowTaskCompletedResponse>::default();
-        response.message.reset_history_event_id = reset_history_event_id;
+        response.message.reset_history_event_id = reset_history_event_id.0;
         if let Some(task) = next_task
             && let Ok(task) = task.into_response(histories).await
         {

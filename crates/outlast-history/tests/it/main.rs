@@ -82,7 +82,7 @@ impl Fixture {
     }
 
     async fn events(&self, id: &str) -> Result<i64> {
-        self.on(id, |run, _| Ok(run.next_event_id() - 1)).await
+        self.on(id, |run, _| Ok(run.last_event_id().0)).await
     }
 }
 

@@ -162,7 +162,7 @@ fn record(execution: &mut Execution, index: usize, edit: &Edit, state: Run, even
         events: run.events.len(),
         signals: ledger::count_signals(all_events()),
     };
-    ensure!(state.next_event_id() == snapshot.events as i64 + 1, "the state and history of {name} end apart");
+    ensure!(state.last_event_id().0 == snapshot.events as i64, "the state and history of {name} end apart");
     run.snapshots.push(snapshot);
     run.state = state;
 

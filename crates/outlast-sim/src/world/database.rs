@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use outlast_core::{EntityId, Events, NamespaceKey, QueueId, RowId, Selector, TaskRef, Time};
+use outlast_core::{EntityId, EventId, Events, NamespaceKey, QueueId, RowId, Selector, TaskRef, Time};
 use outlast_store::*;
 use tokio::sync::oneshot;
 
@@ -213,7 +213,7 @@ impl Store for Connection {
         self.read(move |tables| tables.load(&entity_id, &selector)).await
     }
 
-    async fn events(&self, row_id: RowId, ids: Range<i64>, bytes_max: usize) -> Result<Vec<Events>> {
+    async fn events(&self, row_id: RowId, ids: Range<EventId>, bytes_max: usize) -> Result<Vec<Events>> {
         self.read(move |tables| tables.events(row_id, ids, bytes_max)).await
     }
 

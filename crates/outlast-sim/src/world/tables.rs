@@ -8,8 +8,8 @@ use outlast_core::namespace::{Namespace, Registration};
 use outlast_core::queue::{FairnessQueue, scopes};
 use outlast_core::search::VisibilityRecord;
 use outlast_core::{
-    Change, Entity as _, EntityId, Events, Kind, NamespaceKey, QueueId, RowId, Selector, State, Task,
-    TaskRef, Time,
+    Change, Entity as _, EntityId, EventId, Events, Kind, NamespaceKey, QueueId, RowId, Selector, State,
+    Task, TaskRef, Time,
 };
 use outlast_store::*;
 
@@ -168,7 +168,7 @@ impl Tables {
         self.entities.get(row_id).filter(|entity| entity.entity_id == *entity_id).map(|it| it.record.clone())
     }
 
-    pub fn events(&self, row_id: RowId, ids: Range<i64>, bytes_max: usize) -> Vec<Events> {
+    pub fn events(&self, row_id: RowId, ids: Range<EventId>, bytes_max: usize) -> Vec<Events> {
         let history = self.entities.get(&row_id).into_iter().flat_map(|entity| &entity.history);
         let wanted = history.filter(|batch| batch.ids.end > ids.start && batch.ids.start < ids.end);
         let mut batches = Vec::new();

@@ -177,8 +177,9 @@ impl<'a> Fold<'a> {
 
     fn change(&mut self, entity_id: &EntityId, row_id: RowId, change: &Change) {
         for batch in &change.events {
-            let (last, size) = (batch.ids.end - 1, batch.bytes.len() as i64);
-            self.changes.push(Op::AppendHistory, row![row_id, last, batch.ids.start, size, &batch.bytes[..]]);
+            let (last, size) = (batch.ids.end.0 - 1, batch.bytes.len() as i64);
+            self.changes
+                .push(Op::AppendHistory, row![row_id, last, batch.ids.start.0, size, &batch.bytes[..]]);
         }
         for id in change.dequeued.iter().map(|task| ids::task(row_id, task)) {
             if self.enqueued.remove(&id).is_none() {

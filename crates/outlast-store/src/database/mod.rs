@@ -27,7 +27,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 pub use ids::ID_BYTES_MAX;
 use leases::Lease;
-use outlast_core::{EntityId, Events, NamespaceKey, QueueId, RowId, Selector, TaskRef, Time};
+use outlast_core::{EntityId, EventId, Events, NamespaceKey, QueueId, RowId, Selector, TaskRef, Time};
 use parking_lot::Mutex;
 use pool::{Pool, Request, failed};
 use searches::Searchers;
@@ -155,15 +155,19 @@ impl Store for Database {
         self.loads.load((entity_id.clone(), selector.clone()), |wanted| load_all(readers, wanted)).await
     }
 
-    async fn events(&self, row_id: RowId, ids: Range<i64>, bytes_max: usize) -> Result<Vec<Events>> {
+    async fn events(&self, row_id: RowId, ids: Range<EventId>, bytes_max: usize) -> Result<Vec<Events>> {
         if ids.is_empty() {
             return Ok(Vec::new());
         }
-        let mut rows =
-            self.readers.ask(Request::Events(row![row_id, ids.start, ids.end, at_most(bytes_max)])).await?;
+        let mut rows = self
+            .readers
+            .ask(Request::Events(row![row_id, ids.start.0, ids.end.0, at_most(bytes_max)]))
+            .await?;
         rows.sort_by_key(|row| row.int(0));
-        let batch =
-            |row: Row| Events { ids: row.int(0)..row.int(1) + 1, bytes: row.bytes(2).to_vec().into() };
+        let batch = |row: Row| Events {
+            ids: EventId(row.int(0))..EventId(row.int(1)) + 1,
+            bytes: row.bytes(2).to_vec().into(),
+        };
         Ok(rows.into_iter().map(batch).collect())
     }
 

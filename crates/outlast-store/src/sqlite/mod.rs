@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use checkpoints::Checkpoints;
-use outlast_core::{EntityId, Events, Kind, NamespaceKey, QueueId, RowId, Selector, TaskRef, Time};
+use outlast_core::{EntityId, EventId, Events, Kind, NamespaceKey, QueueId, RowId, Selector, TaskRef, Time};
 use parking_lot::Mutex;
 use reclaim::Step;
 use rusqlite::{Connection, ErrorCode};
@@ -216,7 +216,7 @@ impl Store for Sqlite {
         self.loads.load((entity_id.clone(), selector.clone()), fetch).await
     }
 
-    async fn events(&self, row_id: RowId, ids: Range<i64>, bytes_max: usize) -> Result<Vec<Events>> {
+    async fn events(&self, row_id: RowId, ids: Range<EventId>, bytes_max: usize) -> Result<Vec<Events>> {
         self.readers.run(move |db| read::events(db, row_id, ids, bytes_max)).await
     }
 

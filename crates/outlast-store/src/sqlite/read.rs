@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use outlast_core::{EntityId, Events, Kind, NamespaceKey, RowId, Selector, Time};
+use outlast_core::{EntityId, EventId, Events, Kind, NamespaceKey, RowId, Selector, Time};
 use rusqlite::{Connection, Params, Result, Row, params};
 
 use super::{NUMBER_MAX, sqlite_rowid};
@@ -61,11 +61,11 @@ pub fn record(db: &Connection, entity_id: &EntityId, selector: &Selector) -> Res
     Ok(record)
 }
 
-pub fn events(db: &Connection, row_id: RowId, ids: Range<i64>, bytes_max: usize) -> Result<Vec<Events>> {
+pub fn events(db: &Connection, row_id: RowId, ids: Range<EventId>, bytes_max: usize) -> Result<Vec<Events>> {
     let sql = "SELECT first_event_id, id & ?3, events FROM history WHERE id BETWEEN ?1 AND ?2 ORDER BY id";
     let mut statement = db.prepare_cached(sql)?;
     let mut rows =
-        statement.query([sqlite_rowid(row_id, ids.start), sqlite_rowid(row_id, NUMBER_MAX), NUMBER_MAX])?;
+        statement.query([sqlite_rowid(row_id, ids.start.0), sqlite_rowid(row_id, NUMBER_MAX), NUMBER_MAX])?;
     let mut batches = Vec::new();
     let mut bytes = 0;
     let mut next_id = ids.start;
@@ -73,8 +73,10 @@ pub fn events(db: &Connection, row_id: RowId, ids: Range<i64>, bytes_max: usize)
         && bytes <= bytes_max
         && let Some(row) = rows.next()?
     {
-        let batch =
-            Events { ids: row.get(0)?..row.get::<_, i64>(1)? + 1, bytes: row.get::<_, Vec<u8>>(2)?.into() };
+        let batch = Events {
+            ids: EventId(row.get(0)?)..EventId(row.get(1)?) + 1,
+            bytes: row.get::<_, Vec<u8>>(2)?.into(),
+        };
         bytes += batch.bytes.len();
         next_id = batch.ids.end;
         batches.push(batch);

@@ -87,11 +87,11 @@ fn put_edit(db: &Connection, entity_id: &EntityId, edit: &Edit) -> Result<()> {
     }
     if let Some(change) = &edit.change {
         for batch in &change.events {
-            if batch.ids.end > NUMBER_MAX {
-                return Err(Error::IntegralValueOutOfRange(0, batch.ids.end));
+            if batch.ids.end.0 > NUMBER_MAX {
+                return Err(Error::IntegralValueOutOfRange(0, batch.ids.end.0));
             }
             let row =
-                params![sqlite_rowid(edit.row_id, batch.ids.end - 1), batch.ids.start, &batch.bytes[..]];
+                params![sqlite_rowid(edit.row_id, batch.ids.end.0 - 1), batch.ids.start.0, &batch.bytes[..]];
             run(db, "INSERT INTO history VALUES (?, ?, ?)", row)?;
         }
         queues::put_tasks(db, edit.row_id, &entity_id.name, change)?;

@@ -6,8 +6,8 @@ use outlast_core::deployment::VersionQueue;
 use outlast_core::queue::FairnessQueue;
 use outlast_core::search::{Value, VisibilityRecord};
 use outlast_core::{
-    Change, ConcurrencyPermit, EntityId, Events, Kind, NamespaceKey, QueueId, RowId, Selector, Shards, State,
-    Task, TaskRef, Time,
+    Change, ConcurrencyPermit, EntityId, EventId, Events, Kind, NamespaceKey, QueueId, RowId, Selector,
+    Shards, State, Task, TaskRef, Time,
 };
 use outlast_proto::api::TaskQueueType;
 use outlast_store::{
@@ -114,8 +114,12 @@ pub async fn state(store: &dyn Store, name: &str) -> Option<String> {
     Some(String::from_utf8(load(store, name, Selector::Current).await?.state).unwrap())
 }
 
+pub fn event_ids(numbers: Range<i64>) -> Range<EventId> {
+    EventId(numbers.start)..EventId(numbers.end)
+}
+
 pub fn batch(ids: Range<i64>) -> Events {
-    Events { bytes: vec![ids.start as u8; 10].into(), ids }
+    Events { bytes: vec![ids.start as u8; 10].into(), ids: event_ids(ids) }
 }
 
 pub fn at(micros: i64) -> Time {
@@ -223,14 +227,14 @@ async fn an_entity_goes_with_all_that_is_its_own(store: &dyn Store) {
     commit(store, "a", [deleting]).await.unwrap();
 
     assert_eq!(load(store, "a", selectors[0].clone()).await, None);
-    assert_eq!(store.events(RowId(1), 1..3, 100).await.unwrap(), []);
+    assert_eq!(store.events(RowId(1), event_ids(1..3), 100).await.unwrap(), []);
     assert_eq!(store.due_timers(Shards::all().into(), at(2), 10).await.unwrap().len(), 1);
     assert_eq!(load(store, "a", Selector::Current).await.unwrap().row_id, RowId(2));
-    assert_eq!(store.events(RowId(2), 1..3, 100).await.unwrap(), [batch(1..3)]);
+    assert_eq!(store.events(RowId(2), event_ids(1..3), 100).await.unwrap(), [batch(1..3)]);
 }
 
 async fn large_histories_go_in_small_steps(store: &dyn Store) {
-    let mebibyte = |id| Events { ids: id..id + 1, bytes: vec![0; 1 << 20].into() };
+    let mebibyte = |id| Events { ids: event_ids(id..id + 1), bytes: vec![0; 1 << 20].into() };
     let entity = |row_id| with(row_id, 0, |change| change.events = (1..8).map(mebibyte).collect());
     let deleting = |row_id| Edit {
         row_id: RowId(row_id),
@@ -238,7 +242,7 @@ async fn large_histories_go_in_small_steps(store: &dyn Store) {
         disposition: Disposition::Delete(vec![]),
         ..Edit::default()
     };
-    let stored = async |row_id| store.events(RowId(row_id), 1..8, usize::MAX).await.unwrap().len();
+    let stored = async |row_id| store.events(RowId(row_id), event_ids(1..8), usize::MAX).await.unwrap().len();
     for (row_id, name) in [(1, "a"), (2, "b"), (3, "c")] {
         commit(store, name, [entity(row_id)]).await.unwrap();
     }
@@ -293,7 +297,7 @@ async fn events_come_in_whole_batches(store: &dyn Store) {
     ];
     for (ids, bytes_max, expected) in cases {
         assert_eq!(
-            store.events(RowId(1), ids.clone(), bytes_max).await.unwrap(),
+            store.events(RowId(1), event_ids(ids.clone()), bytes_max).await.unwrap(),
             batches[expected],
             "{ids:?}"
         );

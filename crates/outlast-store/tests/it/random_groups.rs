@@ -7,7 +7,7 @@ use outlast_core::queue::FairnessQueue;
 use outlast_core::{Change, ConcurrencyPermit, RowId, Selector, Shards, State, Time};
 use outlast_store::{Disposition, Edit, Heads, Sqlite, Store, Write};
 
-use crate::contract::{at, batch, load, queue, replication_task, task, write};
+use crate::contract::{at, batch, event_ids, load, queue, replication_task, task, write};
 use crate::search::{coloured, search};
 
 const NAMES: [&str; 4] = ["a", "A", "a\0", "é"];
@@ -68,7 +68,8 @@ fn random_edit(rng: &mut Rng, name: &str, row_id: i64, version: i64) -> Edit {
 pub async fn contents(store: &dyn Store) -> Vec<String> {
     let mut lines = Vec::new();
     for (entity_id, RowId(row_id)) in store.scan(RowId(0), 9999).await.unwrap() {
-        lines.push(format!("{entity_id:?} {:?}", store.events(RowId(row_id), 1..9999, 9999).await));
+        lines
+            .push(format!("{entity_id:?} {:?}", store.events(RowId(row_id), event_ids(1..9999), 9999).await));
         for selector in [vec![Selector::RowId(RowId(row_id)), Selector::Current], selectors(row_id)].concat()
         {
             lines.push(format!("{selector:?} {:?}", store.load(&entity_id, &selector).await));

@@ -7,7 +7,7 @@ use object_store::buffered::BufWriter;
 use object_store::{GetOptions, GetRange};
 use outlast_core::namespace::Namespace;
 use outlast_core::run::as_continued;
-use outlast_core::{Error, HistorySlice, Result};
+use outlast_core::{Error, EventId, HistorySlice, Result};
 use outlast_history::HistoryReader;
 use outlast_proto::Spliced;
 use outlast_proto::api::*;
@@ -85,7 +85,7 @@ impl Archive {
     ) -> Result<Option<Spliced<GetWorkflowExecutionHistoryResponse>>> {
         let only_close = request.history_event_filter_type() == HistoryEventFilterType::CloseEvent;
         let WorkflowExecution { workflow_id, run_id } = request.execution.unwrap_or_default();
-        let mut token = outlast_history::read_page_token(&request.next_page_token, run_id, 1)?;
+        let mut token = outlast_history::read_page_token(&request.next_page_token, run_id, EventId::FIRST)?;
         // A workflow task's history ends in events that were never stored.
         if token.end_event_id.is_some() {
             return Ok(None);
@@ -131,7 +131,7 @@ impl Archive {
     ) -> Result<Option<Spliced<GetWorkflowExecutionHistoryReverseResponse>>> {
         let WorkflowExecution { workflow_id, run_id } = request.execution.unwrap_or_default();
         let PageToken { run_id, next_event_id: newest, .. } =
-            outlast_history::read_page_token(&request.next_page_token, run_id, i64::MAX)?;
+            outlast_history::read_page_token(&request.next_page_token, run_id, EventId::MAX)?;
         let mut bookmarks = ArchiveBookmarks::decode(request.next_page_token.as_slice())
             .map_err(|_| Error::invalid("next_page_token is not valid"))?;
         let mut marked_offset =
@@ -151,7 +151,7 @@ impl Archive {
             }
             page.push(event);
         }
-        Ok(Some(page.finish(|next_event_id| {
+        Ok(Some(page.finish(|EventId(next_event_id)| {
             let token = PageToken { run_id: execution.run_id, next_event_id, ..Default::default() };
             [token.encode_to_vec(), bookmarks.encode_to_vec()].concat()
         })))

@@ -105,7 +105,7 @@ impl Archive {
         let look = self.workflows.step(entity_id.namespace, &entity_id.name, Selector::RowId(row_id), |tx| {
             let Some(run) = tx.execution.found() else { return Ok(None) };
             let Some(unarchived) = run.unarchived(&tx.cx) else { return Ok(None) };
-            Ok(Some((unarchived, run.info(), run.history_slice(1..i64::MAX), tx.cx.namespace.clone())))
+            Ok(Some((unarchived, run.info(), run.history_slice(..), tx.cx.namespace.clone())))
         });
         let Some((unarchived, info, events, namespace)) = look.await? else { return Ok(()) };
         // The history goes first, so that whatever is listed can be read.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use outlast_core::{EntityId, Error, Events, Kind, NamespaceKey, Result, RowId};
+use outlast_core::{EntityId, Error, EventId, Events, Kind, NamespaceKey, Result, RowId};
 use prost::Message;
 
 use super::Replicator;
@@ -18,7 +18,8 @@ outlast_proto::own_requests!(FetchEventsRequest, FetchMachinesRequest);
 
 impl EventBatches {
     pub(super) fn into_events(self) -> Vec<Events> {
-        let to_events = |EventBatch { start, end, bytes }| Events { ids: start..end, bytes };
+        let to_events =
+            |EventBatch { start, end, bytes }| Events { ids: EventId(start)..EventId(end), bytes };
         self.batches.into_iter().map(to_events).collect()
     }
 }
@@ -39,7 +40,7 @@ impl Replicator {
         let mut bytes_left = FIRST_BYTES;
         for (id, entity) in stored {
             let row_id = entity.record.row_id;
-            let after = known.get(&id).copied().unwrap_or(0);
+            let after = known.get(&id).copied().map_or(EventId::NONE, EventId);
             let last = if bytes_left == 0 { after } else { entity.projection.last_event_id };
             let events = self.read_batches(row_id, after + 1..last + 1, bytes_left).await?;
             bytes_left = bytes_left.saturating_sub(events.encoded_len());
@@ -55,16 +56,21 @@ impl Replicator {
 
     pub async fn fetch_events(&self, request: FetchEventsRequest) -> Result<EventBatches> {
         let FetchEventsRequest { row_id, after, last, .. } = request;
-        self.read_batches(RowId(row_id), after.saturating_add(1)..last.saturating_add(1), PAGE_BYTES).await
+        self.read_batches(RowId(row_id), EventId(after) + 1..EventId(last) + 1, PAGE_BYTES).await
     }
 
     /// The batches are not joined, so they stay as small as they were stored.
-    async fn read_batches(&self, row_id: RowId, ids: Range<i64>, bytes_max: usize) -> Result<EventBatches> {
+    async fn read_batches(
+        &self,
+        row_id: RowId,
+        ids: Range<EventId>,
+        bytes_max: usize,
+    ) -> Result<EventBatches> {
         let mut batches = Vec::new();
         if !ids.is_empty() {
             for stored in self.store.events(row_id, ids.clone(), bytes_max).await? {
                 let part = stored.slice(ids.clone())?;
-                batches.push(EventBatch { start: part.ids.start, end: part.ids.end, bytes: part.bytes });
+                batches.push(EventBatch { start: part.ids.start.0, end: part.ids.end.0, bytes: part.bytes });
             }
         }
         Ok(EventBatches { batches })

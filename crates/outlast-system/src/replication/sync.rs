@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use outlast_cluster::Request;
 use outlast_core::replication::ReplicationRole;
-use outlast_core::{EntityId, Error, Events, Kind, NamespaceKey, Projection, Result, RowId, State};
+use outlast_core::{EntityId, Error, EventId, Events, Kind, NamespaceKey, Projection, Result, RowId, State};
 use outlast_history::host::{Replica, Stored};
 use outlast_proto::api::HistoryEvent;
 use tokio::sync::MutexGuard;
@@ -51,12 +51,12 @@ impl Request for SyncExecution {
         let mut pairs = Vec::new();
         for (id, (row_id, mut replica)) in theirs {
             let Some(stored) = own.remove(&id) else {
-                job.complete_history(row_id, &mut replica, 0).await?;
+                job.complete_history(row_id, &mut replica, EventId::NONE).await?;
                 pairs.push((None, Some(replica)));
                 continue;
             };
             let is_updated_in_place = can_become(&stored, &replica);
-            let after = if is_updated_in_place { stored.projection.last_event_id } else { 0 };
+            let after = if is_updated_in_place { stored.projection.last_event_id } else { EventId::NONE };
             job.complete_history(row_id, &mut replica, after).await?;
             let has_diverged = !stored.projection.leads_to(&replica.projection)
                 || (self.may_have_diverged && has_more(&stored, &replica)?);
@@ -89,7 +89,7 @@ fn can_become(stored: &Stored, replica: &Replica) -> bool {
 /// Whether the stored entity has something that the replica lacks, though the replica's history goes on from its own.
 fn has_more(stored: &Stored, replica: &Replica) -> Result<bool> {
     let own = &stored.projection;
-    if own.last_event_id == 0 {
+    if own.last_event_id == EventId::NONE {
         // With no history, nothing shows that one state came of the other.
         return Ok(stored.record.state != replica.state);
     }
@@ -122,7 +122,7 @@ impl Job<'_> {
         sync: &SyncExecution,
         own: &BTreeMap<String, Stored>,
     ) -> Result<BTreeMap<String, (i64, Replica)>> {
-        let stored = own.iter().map(|(id, stored)| (id.clone(), stored.projection.last_event_id));
+        let stored = own.iter().map(|(id, stored)| (id.clone(), stored.projection.last_event_id.0));
         let request = FetchMachinesRequest {
             namespace: self.assignment.name.clone(),
             namespace_key: sync.namespace,
@@ -151,13 +151,23 @@ impl Job<'_> {
     }
 
     /// Leaves the replica with exactly its events after `after`.
-    async fn complete_history(&mut self, row_id: i64, replica: &mut Replica, mut after: i64) -> Result<()> {
+    async fn complete_history(
+        &mut self,
+        row_id: i64,
+        replica: &mut Replica,
+        mut after: EventId,
+    ) -> Result<()> {
         let mut page = std::mem::take(&mut replica.events);
         page.retain(|batch| batch.ids.end > after + 1);
         let last = replica.projection.last_event_id;
         while !append(&mut replica.events, page, &mut after, last)? {
             self.allow_long_history().await;
-            let request = FetchEventsRequest { namespace: self.assignment.name.clone(), row_id, after, last };
+            let request = FetchEventsRequest {
+                namespace: self.assignment.name.clone(),
+                row_id,
+                after: after.0,
+                last: last.0,
+            };
             let batches: EventBatches =
                 self.replicator.ask(&self.assignment.peer, &request, LONG_WAIT).await?;
             page = batches.into_events();
@@ -224,8 +234,8 @@ impl Request for KeepDiverged {
         }
         let change = Projection::set_aside(kind, &self.state, namespace)?;
         let (State::Whole(state) | State::Patch(state)) = change.state;
-        let mut events =
-            replicator.store.events(RowId(self.row_id), 1..original.last_event_id + 1, usize::MAX).await?;
+        let ids = EventId::FIRST..original.last_event_id + 1;
+        let mut events = replicator.store.events(RowId(self.row_id), ids, usize::MAX).await?;
         events.extend(change.events);
         let replica =
             Replica { projection: Projection::of(kind, &state)?, state, is_current: self.is_current, events };
@@ -241,7 +251,7 @@ impl Request for KeepDiverged {
 }
 
 /// Takes the batches that go on from `after`, and advances `after`. Returns whether it has reached `last`.
-fn append(events: &mut Vec<Events>, page: Vec<Events>, after: &mut i64, last: i64) -> Result<bool> {
+fn append(events: &mut Vec<Events>, page: Vec<Events>, after: &mut EventId, last: EventId) -> Result<bool> {
     for batch in page {
         if batch.ids.start > *after + 1 {
             break;

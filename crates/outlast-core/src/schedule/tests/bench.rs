@@ -288,7 +288,7 @@ fn nominal(run: &Run) -> Option<i64> {
 }
 
 pub fn events(run: &Run, kind: EventType) -> Vec<HistoryEvent> {
-    let mut events = run.history_slice(1..i64::MAX).cached.decode().unwrap();
+    let mut events = run.history_slice(..).cached.decode().unwrap();
     events.retain(|event| event.event_type() == kind);
     events
 }

@@ -10,7 +10,7 @@ use super::decide::{BACKFILL_SHARE, STARTS_MAX, WAITING_MAX};
 use crate::run::{Relation, ResetPlan, Run};
 use crate::schema::schedule::StoredSchedule;
 use crate::schema::testing::check_parts;
-use crate::{Entity, Error, Selector, Time, search};
+use crate::{Entity, Error, EventId, Selector, Time, search};
 
 fn done() -> CompleteWorkflowExecutionCommandAttributes {
     let result = Some(Payloads { payloads: vec![search::json_payload(&"paid".into())] });
@@ -175,7 +175,7 @@ fn a_run_that_is_reset_goes_on_running() {
             ResetWorkflowExecutionRequest { request_id, workflow_task_finish_event_id, ..Default::default() };
         let base = execution.run().unwrap();
         let mut reset = ResetPlan::new(cx, request).unwrap().begin(cx, base).unwrap();
-        for event in base.history_slice(1..4).cached.decode().unwrap() {
+        for event in base.history_slice(..EventId(4)).cached.decode().unwrap() {
             reset.take(event, Relation::Base);
         }
         execution.reset(cx, reset).unwrap();

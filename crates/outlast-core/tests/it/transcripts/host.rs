@@ -204,7 +204,7 @@ impl Workflow {
         self.save(output);
         output.extend(update_lines);
         for (run_id, attempt) in attempts {
-            let source = stored(&mut self.runs, &run_id).history[attempt.event_id as usize - 1].clone();
+            let source = stored(&mut self.runs, &run_id).history[attempt.event_id.0 as usize - 1].clone();
             output.push(self.clients.handler.receive(cx, run_id, attempt, source));
         }
     }

@@ -87,7 +87,7 @@ pub fn call_back(host: &mut Host, phrase: &Phrase) {
     let outcome = Outcome { links: vec![sender], ..outcome(phrase) };
     let callback_id = operation.callback_id(&outcome).unwrap();
 
-    let caller = Selector::Operation(operation.scheduled_event_id, operation.request_id.clone());
+    let caller = Selector::Operation(operation.scheduled_event_id(), operation.request_id.clone());
     let was_waiting = host.step(caller, |step| {
         Ok(step.execution.found().is_some_and(|run| run.complete_operation(step.cx, &operation, outcome)))
     });

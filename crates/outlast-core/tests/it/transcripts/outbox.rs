@@ -39,7 +39,7 @@ fn read_outbox(host: &mut Host, run_id: &str) -> Vec<OutboxMessage> {
         let mut messages = Vec::new();
         for (mut message, source) in step.execution.run()?.messages(step.cx) {
             if let Some(source) = source {
-                message.source_event = history[source.stored.start as usize - 1].clone();
+                message.source_event = history[source.stored.start.0 as usize - 1].clone();
             }
             messages.push(message);
         }

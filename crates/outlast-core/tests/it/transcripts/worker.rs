@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use outlast_core::deployment::Version;
 use outlast_core::run::{ActivityRef, ActivityReport, Run};
-use outlast_core::{Error, Result, Selector, Task};
+use outlast_core::{Error, EventId, Result, Selector, Task};
 use outlast_proto::api::*;
 use outlast_proto::token::TaskToken;
 
@@ -35,7 +35,7 @@ pub fn poll(host: &mut Host, phrase: &Phrase) {
         if is_sticky != (task.queue.name == STICKY_QUEUE) {
             return Err(no_task());
         }
-        let version_id = run.reroute_task(step.cx, task.id);
+        let version_id = run.reroute_task(step.cx, task.scheduled_event_id());
         if !run.has_queued(&task) {
             step.output.push("the task has moved to another queue".into());
             return Ok(());
@@ -88,7 +88,7 @@ pub fn complete(host: &mut Host, phrase: &Phrase, commands: &str) {
         match step.execution.run()?.complete_task(step.cx, &step.clients.worker.task, request)? {
             // The task has failed, and that must be saved.
             Err(error) => step.output.push(format!("error: {error}")),
-            Ok(completion) if completion.reset_history_event_id != 0 => {
+            Ok(completion) if completion.reset_history_event_id != EventId::NONE => {
                 step.output.push(format!("discarded, back to event {}", completion.reset_history_event_id));
             }
             Ok(_) => {}
@@ -107,8 +107,8 @@ pub fn poll_activity(host: &mut Host) {
     host.step(Selector::Current, |step| {
         let run = step.execution.run()?;
         let task = first_queued(run, TaskQueueType::Activity)?;
-        let version = versions::serving(step.cx, &task, run.reroute_task(step.cx, task.id));
-        let started = run.start_activity(step.cx, task.id, IDENTITY);
+        let version = versions::serving(step.cx, &task, run.reroute_task(step.cx, task.scheduled_event_id()));
+        let started = run.start_activity(step.cx, task.scheduled_event_id(), IDENTITY);
         let PollActivityTaskQueueResponse { activity_id, attempt, heartbeat_details, .. } = started.response;
         step.clients.worker.activities.insert(format!("{activity_id}#{attempt}"), started.token);
 

@@ -34,7 +34,7 @@ impl Workflows {
         let mut all_begun = Vec::new();
         for run in tx.execution.members().filter(|run| run.has_calls()) {
             for (attempt, permit) in run.begin_attempts(&tx.cx, |attempt| self.admit(attempt, bytes_max)) {
-                let source = run.history_slice(attempt.event_id..attempt.event_id + 1);
+                let source = run.history_slice(attempt.event_id..=attempt.event_id);
                 all_begun.push(Begun { row_id: run.row_id(), source, attempt, _permit: permit });
             }
         }

@@ -79,7 +79,8 @@ impl Request for CompleteOperation {
 impl CompleteOperation {
     /// Returns whether the operation was waiting.
     async fn complete(&self, workflows: &Arc<Workflows>) -> Result<bool> {
-        let OperationRef { namespace, workflow_id, scheduled_event_id, request_id } = self.operation.clone();
+        let OperationRef { namespace, workflow_id, request_id, .. } = self.operation.clone();
+        let scheduled_event_id = self.operation.scheduled_event_id();
         let (node, namespace) = (workflows.node(), NamespaceKey(namespace));
         // A caller that has closed keeps the outcome for a reset, even if its workflow id has a later run.
         let caller = Selector::Operation(scheduled_event_id, request_id);
