@@ -1,4 +1,7 @@
-//! Calls between nodes. A request is first tried here, and goes wherever [`Error::NotOwner`] points.
+//! Calls between nodes.
+//!
+//! A [`Routed`] request declares its shard, and goes to that shard's owner. Any other [`Request`] goes to the nodes
+//! that its caller names. Both travel in a [`Call`], whose [`Answer`] has the reply or the whole [`Error`].
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +16,7 @@ use prost::Message;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::schema::{Answer, Call};
-use crate::{Cluster, stopped};
+use crate::{Cluster, Scope, stopped};
 
 const PAUSE_FIRST: Duration = Duration::from_millis(5);
 const PAUSE_MAX: Duration = Duration::from_millis(200);
@@ -47,6 +50,14 @@ pub enum LinkError {
     Unanswered(String),
 }
 
+/// Why one attempt at a request has brought no reply.
+#[derive(Debug)]
+pub enum AskError {
+    Link(LinkError),
+    /// The node has answered with this error.
+    Answered(Error),
+}
+
 /// Something that one node asks of another.
 pub trait Request: Message + Default + 'static {
     /// The request's name on the wire, which is that of its message. Releases that run side by side must agree on it.
@@ -54,8 +65,14 @@ pub trait Request: Message + Default + 'static {
     type Service: Send + Sync + 'static;
     type Reply: Message + Default;
 
-    /// The future may be dropped at any await. Any error but `NotOwner` reaches another node as `Unavailable`.
+    /// The future may be dropped at any await. After `NotOwner`, the request may be served again on any node.
     fn serve(&self, service: &Arc<Self::Service>) -> impl Future<Output = Result<Self::Reply>> + Send;
+}
+
+/// A request that only the owner of a shard can serve.
+pub trait Routed: Request {
+    /// The one shard that [`Request::serve`] may touch.
+    fn shard(&self) -> Shard;
 }
 
 pub type Handler = Box<dyn Fn(Bytes) -> BoxFuture<'static, Result<Bytes>> + Send + Sync>;
@@ -81,15 +98,19 @@ impl Cluster {
         assert!(earlier.is_none(), "{} has two handlers", R::METHOD);
     }
 
-    /// Has the request served on whichever node can.
-    pub async fn ask<R: Request>(&self, service: &Arc<R::Service>, request: &R) -> Result<R::Reply> {
+    /// Has the request served by the owner of its shard, which may be this node. If no answer comes, the error is
+    /// `Unavailable`, and the request may have taken effect.
+    pub async fn ask<R: Routed>(&self, service: &Arc<R::Service>, request: &R) -> Result<R::Reply> {
+        let shard = request.shard();
         loop {
-            let shard = match request.serve(service).await {
-                Err(Error::NotOwner(shard)) => shard,
-                result => return result,
-            };
-            if let Some(reply) = self.ask_owner::<R>(shard, || request.encode_to_vec()).await? {
+            if !self.owns(shard)
+                && let Some(reply) = self.ask_owner::<R>(shard, || request.encode_to_vec()).await?
+            {
                 return Ok(reply);
+            }
+            match Scope::Only(shard).confine(request.serve(service)).await {
+                Err(Error::NotOwner(moved)) if moved == shard => {}
+                result => return result,
             }
         }
     }
@@ -114,10 +135,10 @@ impl Cluster {
                 return Ok(None);
             }
             if let Some(owner) = self.owner(shard).filter(|owner| *owner != self.id()) {
-                match self.send(owner, R::METHOD, request()).await {
+                match self.send(owner, Some(shard), R::METHOD, request()).await {
                     Ok(reply) => return Message::decode(reply).map(Some).map_err(unreadable),
-                    Err(LinkError::Unanswered(cause)) => return Err(Error::Unavailable(cause)),
-                    Err(LinkError::NotSent(why)) => cause = why,
+                    Err(AskError::Link(LinkError::NotSent(why))) => cause = why,
+                    Err(error) => return Err(error.into()),
                 }
             }
             if waited > self.patience() {
@@ -132,12 +153,28 @@ impl Cluster {
         }
     }
 
+    /// As [`Self::ask_node`], of the node that has the request's shard.
+    pub async fn ask_once<R: Routed>(&self, request: &R) -> Result<R::Reply, AskError> {
+        let shard = request.shard();
+        let owner = self.owner(shard).ok_or_else(|| LinkError::NotSent("no node has that role".into()))?;
+        self.attempt(owner, Some(shard), request).await
+    }
+
     /// Makes one attempt, and waits for its answer for a lease's term.
-    pub async fn ask_node<R: Request>(&self, node: NodeId, request: &R) -> Result<R::Reply, LinkError> {
+    pub async fn ask_node<R: Request>(&self, node: NodeId, request: &R) -> Result<R::Reply, AskError> {
+        self.attempt(node, None, request).await
+    }
+
+    async fn attempt<R: Request>(
+        &self,
+        node: NodeId,
+        shard: Option<Shard>,
+        request: &R,
+    ) -> Result<R::Reply, AskError> {
         let late = |_| LinkError::Unanswered("a node did not answer in time".into());
-        let sending = self.send(node, R::METHOD, request.encode_to_vec());
+        let sending = self.send(node, shard, R::METHOD, request.encode_to_vec());
         let reply = timeout(self.term(), sending).await.map_err(late)??;
-        Message::decode(reply).map_err(|error| LinkError::Unanswered(unreadable(error).to_string()))
+        Message::decode(reply).map_err(|error| LinkError::Unanswered(unreadable(error).to_string()).into())
     }
 
     pub async fn ask_each<R: Request>(&self, nodes: &[NodeId], request: &R) -> Vec<Result<R::Reply>> {
@@ -175,8 +212,8 @@ impl Cluster {
     }
 
     /// Once it has answered, the node has read a shard map as new as this one's.
-    pub(crate) async fn ping(&self, node: NodeId) -> Result<Bytes, LinkError> {
-        self.send(node, PING, Vec::new()).await
+    pub(crate) async fn ping(&self, node: NodeId) -> Result<Bytes, AskError> {
+        self.send(node, None, PING, Vec::new()).await
     }
 
     /// Checks that the node is at that address. The shard map need not list the node.
@@ -189,14 +226,26 @@ impl Cluster {
         Ok(())
     }
 
-    async fn send(&self, to: NodeId, method: &str, body: Vec<u8>) -> Result<Bytes, LinkError> {
+    async fn send(
+        &self,
+        to: NodeId,
+        shard: Option<Shard>,
+        method: &str,
+        body: Vec<u8>,
+    ) -> Result<Bytes, AskError> {
         let view = self.view();
-        let call = Call { to, shard_map_version: view.version, method: method.into(), body: body.into() };
+        let call = Call {
+            to,
+            shard: shard.map(|Shard(shard)| shard.into()),
+            shard_map_version: view.version,
+            method: method.into(),
+            body: body.into(),
+        };
         let answer = if to == self.id() {
             self.serve_call(call).await
         } else {
             let (Some(membership), Some(node)) = (&self.membership, view.shard_map.node(to)) else {
-                return Err(LinkError::NotSent("the node has left".into()));
+                return Err(LinkError::NotSent("the node has left".into()).into());
             };
             let sending = membership.link.send(&node.address, call.encode_to_vec().into());
             let death = async {
@@ -206,13 +255,15 @@ impl Cluster {
             let answer = tokio::select! {
                 biased;
                 answer = sending => answer?,
-                () = death => return Err(LinkError::Unanswered("a node died during the call".into())),
+                () = death => return Err(LinkError::Unanswered("a node died during the call".into()).into()),
             };
             Answer::decode(answer).map_err(|error| LinkError::Unanswered(unreadable(error).to_string()))?
         };
         match answer {
-            Answer { is_misdirected: true, .. } => Err(LinkError::NotSent("its shards are moving".into())),
-            Answer { error: Some(error), .. } => Err(LinkError::Unanswered(error)),
+            Answer { is_misdirected: true, .. } => {
+                Err(LinkError::NotSent("its shards are moving".into()).into())
+            }
+            Answer { error: Some(error), .. } => Err(AskError::Answered(error.into())),
             Answer { body, .. } => Ok(body),
         }
     }
@@ -221,26 +272,46 @@ impl Cluster {
     pub async fn answer(&self, request: Bytes) -> Bytes {
         let answer = match Call::decode(request) {
             Ok(call) => self.serve_call(call).await,
-            Err(error) => Answer { error: Some(unreadable(error).to_string()), ..Answer::default() },
+            Err(error) => Answer { error: Some(unreadable(error).into()), ..Answer::default() },
         };
         answer.encode_to_vec().into()
     }
 
-    async fn serve_call(&self, Call { to, shard_map_version, method, body }: Call) -> Answer {
+    async fn serve_call(&self, Call { to, shard, shard_map_version, method, body }: Call) -> Answer {
         let misdirected = || Answer { is_misdirected: true, ..Answer::default() };
         if to != self.id() || self.catch_up(shard_map_version).await.is_err() {
             return misdirected();
         }
+        let scope = match shard.map(|shard| Shard(shard as u16)) {
+            Some(shard) if !self.owns(shard) => return misdirected(),
+            Some(shard) => Scope::Only(shard),
+            None => Scope::NoShard,
+        };
         let work = self.handlers.read().get(method.as_str()).map(|handler| handler(body));
         let result = match work {
-            Some(work) => work.await,
+            Some(work) => scope.confine(work).await,
             None if method == PING => Ok(Bytes::new()),
             None => Err(Error::Unavailable(format!("a node of an older release does not know {method}"))),
         };
         match result {
             Ok(body) => Answer { body, ..Answer::default() },
             Err(Error::NotOwner(_)) => misdirected(),
-            Err(error) => Answer { error: Some(error.to_string()), ..Answer::default() },
+            Err(error) => Answer { error: Some(error.into()), ..Answer::default() },
+        }
+    }
+}
+
+impl From<LinkError> for AskError {
+    fn from(error: LinkError) -> Self {
+        Self::Link(error)
+    }
+}
+
+impl From<AskError> for Error {
+    fn from(error: AskError) -> Self {
+        match error {
+            AskError::Link(error) => error.into(),
+            AskError::Answered(error) => error,
         }
     }
 }

@@ -14,15 +14,17 @@ mod rebalance;
 mod renewal;
 mod rollback;
 mod schema;
+mod scope;
 mod shard_map;
 mod view;
+mod wire_error;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use async_trait::async_trait;
-pub use calls::{Link, LinkError, Request};
+pub use calls::{AskError, Link, LinkError, Request, Routed};
 use lease::Lease;
 pub use mesh::Mesh;
 use outlast_core::{Error, Result, Role, Shard, Shards, Time};
@@ -30,6 +32,7 @@ pub use outlast_store::NodeId;
 use outlast_store::{Leases, Store};
 use parking_lot::{Mutex, RwLock};
 pub use rollback::{Rollback, report_restore};
+pub use scope::Scope;
 pub use shard_map::Node;
 use shard_map::ShardMap;
 use tokio::sync::{Notify, watch};
@@ -187,7 +190,11 @@ impl Cluster {
         })
     }
 
+    /// Guards work on a shard, which may have moved since the work was routed here.
     pub fn require(&self, shard: Shard) -> Result<()> {
+        if cfg!(debug_assertions) {
+            Scope::assert_allows(shard);
+        }
         if self.owns(shard) { Ok(()) } else { Err(Error::NotOwner(shard)) }
     }
 

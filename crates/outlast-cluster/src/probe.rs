@@ -9,20 +9,19 @@ use outlast_core::Result;
 use outlast_store::NodeId;
 use tokio::time::{Instant, sleep};
 
-use crate::schema::{DialBack, Dialled};
-use crate::{Cluster, Membership, Node, RETRY, Request, within};
+use crate::schema::DialBack;
+use crate::{AskError, Cluster, Membership, Node, RETRY, Request, within};
 
 impl Request for DialBack {
     const METHOD: &str = "DialBack";
     type Service = Cluster;
-    type Reply = Dialled;
+    type Reply = ();
 
-    async fn serve(&self, cluster: &Arc<Cluster>) -> Result<Dialled> {
+    async fn serve(&self, cluster: &Arc<Cluster>) -> Result<()> {
         let Membership { link, term, .. } =
             cluster.membership.as_ref().expect("only a member has the handler");
         // The caller waits for a term, and should hear the cause.
-        let answer = within(*term / 2, cluster.ping_at(&**link, self.node, &self.address)).await;
-        Ok(Dialled { failure: answer.err().map(|error| error.to_string()) })
+        within(*term / 2, cluster.ping_at(&**link, self.node, &self.address)).await
     }
 }
 
@@ -65,9 +64,9 @@ impl Cluster {
         let mut failure = None;
         while let Some(answer) = answers.next().await {
             match answer {
-                Ok(Dialled { failure: None }) => return true,
-                Ok(dialled) => failure = dialled.failure,
-                Err(_) => {}
+                Ok(()) => return true,
+                Err(AskError::Answered(error)) => failure = Some(error),
+                Err(AskError::Link(_)) => {}
             }
         }
         let is_transient =

@@ -56,7 +56,8 @@ pub enum Error {
     /// Ask the namespace's active cluster. As with `NotOwner`, the call can be repeated there.
     #[error("the namespace is not active on this cluster at the moment")]
     NamespaceNotActive(NamespaceKey),
-    /// What the node that served a call gave as its answer.
+    /// The status with which another cluster has refused a call. Between the nodes of one cluster, an error
+    /// keeps its own variant.
     #[error("{}", .0.message)]
     Relayed(Box<OperationStatus>),
     /// A fault in the server or its store.

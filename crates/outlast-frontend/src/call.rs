@@ -202,7 +202,8 @@ impl Call {
         }
     }
 
-    fn admit(&self, namespace: &Namespace) -> Result<()> {
+    /// Requires the namespace to be active here, and counts the call against its limits.
+    pub fn admit(&self, namespace: &Namespace) -> Result<()> {
         let Inner { backend, caller, class, pass, .. } = &*self.0;
         if self.node().registry.is_inactive(namespace) && !caller.takes_copy {
             return Err(Error::NamespaceNotActive(namespace.key()));
@@ -212,7 +213,11 @@ impl Call {
         }
         if pass.get().is_none() && *class != Class::Control && namespace.is_limited(self.limits()) {
             // One node sees all the namespace's calls, so its limits are exact however clients spread.
-            self.node().cluster.require(namespace.key().shard(Role::Frontend))?;
+            let shard = namespace.key().shard(Role::Frontend);
+            // Not `Cluster::require`, which allows only the shard that the method declares.
+            if !self.node().cluster.owns(shard) {
+                return Err(Error::NotOwner(shard));
+            }
         }
         match pass.get_or_init(|| backend.namespace_limits.admit(self.limits(), namespace, *class)) {
             Ok(_) => Ok(()),

@@ -1,25 +1,28 @@
-//! Any node takes any call. Its handler runs there until it needs a shard that another node owns, which
-//! is before it has changed anything, and then the call goes to that node as it came.
+//! Any node takes any call. It reads the call's routing key, and sends the call as it came to the node that owns
+//! that shard. Only there is the request decoded, and its handler run.
 //!
-//! So a handler may change the entities of one shard only.
+//! If the shard moves meanwhile, the handler fails with [`Error::NotOwner`], and the call is sent again.
 
 use std::pin::pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::future::select_all;
-use outlast_cluster::{NodeId, Request};
-use outlast_core::{Error, Result, Role, Shard};
+use outlast_cluster::{NodeId, Request, Scope};
+use outlast_core::namespace::Namespace;
+use outlast_core::{Error, NamespaceKey, Result, Role, Shard};
 use prost::Message;
 use tokio_util::sync::CancellationToken;
 
+use crate::Frontend;
 use crate::call::Call;
 use crate::caller::Caller;
+use crate::fields::text_at;
 use crate::found_namespace::FoundNamespace;
-use crate::method::Class;
+use crate::method::{Class, Method};
 use crate::routes::Route;
-use crate::schema::{ForwardCall, ForwardCallReply};
-use crate::{Frontend, status};
+use crate::routing::Routing;
+use crate::schema::ForwardCall;
 
 impl Frontend {
     /// Runs the call on whichever node, of whichever cluster, can serve it.
@@ -51,7 +54,11 @@ impl Frontend {
         // Out of touch, this node might not know of a change to a namespace.
         cluster.await_touch().await?;
         loop {
-            let shard = match admitted.serve(route.handle(call.clone(), body.clone())).await {
+            let run_here = async {
+                let scope = route_call(&route.method, &call, &body)?;
+                scope.confine(route.handle(call.clone(), body.clone())).await
+            };
+            let shard = match admitted.serve(run_here).await {
                 Err(Error::NotOwner(shard)) if may_pass_on(call.caller(), shard) => shard,
                 result => return result,
             };
@@ -61,15 +68,42 @@ impl Frontend {
                 caller.is_admitted = shard.role() != Role::Frontend;
                 ForwardCall { path: route.method.path.clone(), body: body.clone(), caller }.encode_to_vec()
             };
-            match Box::pin(cluster.ask_owner::<ForwardCall>(shard, forward)).await? {
-                Some(ForwardCallReply { refusal: Some(status), .. }) => {
-                    return Err(Error::Relayed(status.into()));
-                }
-                Some(ForwardCallReply { body, refusal: None }) => return Ok(body),
-                // This node has become the owner meanwhile.
-                None => {}
+            // With no response, this node has become the owner meanwhile.
+            if let Some(response) = Box::pin(cluster.ask_owner::<ForwardCall>(shard, forward)).await? {
+                return Ok(response);
             }
         }
+    }
+}
+
+/// Fails with `NotOwner` if the call is for another node. Otherwise gives the shards that its handler may touch.
+fn route_call(method: &Method, call: &Call, request: &Bytes) -> Result<Scope> {
+    let cluster = &call.node().cluster;
+    // A node that is alone owns every shard, and only debug builds check the scope.
+    if cluster.is_alone() && !cfg!(debug_assertions) {
+        return Ok(Scope::AnyShard);
+    }
+    let namespace = find_namespace(method, call, request);
+    let namespace_key = namespace.as_ref().map_or(NamespaceKey::ROOT, |namespace| namespace.key());
+    let scope = method.routing.scope(namespace_key, request);
+    let Scope::Only(shard) = scope else { return Ok(scope) };
+    if cluster.is_alone() || method.is_routed_late {
+        return Ok(scope);
+    }
+    // The shard's owner will take the call for one that has been counted against its namespace's limits.
+    if method.class != Class::Control && method.routing != Routing::Cluster {
+        // The handler says why there is no namespace.
+        let Some(namespace) = namespace else { return Ok(scope) };
+        call.admit(&namespace)?;
+    }
+    if cluster.owns(shard) { Ok(scope) } else { Err(Error::NotOwner(shard)) }
+}
+
+fn find_namespace(method: &Method, call: &Call, request: &Bytes) -> Option<Arc<Namespace>> {
+    match method.routing {
+        // Some of these requests do not open with their namespace.
+        Routing::Registration(path) => call.namespace_in_any_role(text_at(request, path)).ok(),
+        _ => call.found_namespace().get_afresh(&call.node().registry, request),
     }
 }
 
@@ -82,9 +116,9 @@ fn may_pass_on(caller: &Caller, to: Shard) -> bool {
 impl Request for ForwardCall {
     const METHOD: &str = "ForwardCall";
     type Service = Frontend;
-    type Reply = ForwardCallReply;
+    type Reply = Bytes;
 
-    async fn serve(&self, frontend: &Arc<Frontend>) -> Result<ForwardCallReply> {
+    async fn serve(&self, frontend: &Arc<Frontend>) -> Result<Bytes> {
         let (node, routes) = (frontend.node(), &frontend.routes);
         let route = routes.find(&self.path).ok_or_else(|| routes.unimplemented(&self.path))?;
         let namespace = FoundNamespace::in_request(&node.registry, &self.body);
@@ -105,10 +139,11 @@ impl Request for ForwardCall {
                 work.await
             }
         };
-        match result {
-            Ok(body) => Ok(ForwardCallReply { body, refusal: None }),
-            Err(not_owner @ Error::NotOwner(_)) => Err(not_owner),
-            Err(error) => Ok(ForwardCallReply { body: Bytes::new(), refusal: Some(status::describe(error)) }),
-        }
+        result.map_err(|error| match error {
+            // This node has already tried the copy and the other cluster, and the sender must not try them again:
+            // it may not know all that the call has done, such as the id that it was given.
+            Error::NamespaceNotActive(_) => Error::Unavailable(error.to_string()),
+            error => error,
+        })
     }
 }

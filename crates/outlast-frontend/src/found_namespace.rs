@@ -55,6 +55,11 @@ impl FoundNamespace {
         self.namespace.upgrade().filter(|namespace| namespace.is_in_service())
     }
 
+    /// As [`Self::get`], but looks again if the registry has changed.
+    pub fn get_afresh(&self, registry: &Registry, request: &Bytes) -> Option<Arc<Namespace>> {
+        self.get(registry).or_else(|| Self::in_request(registry, request).get(registry))
+    }
+
     fn is_current(&self, registry: &Registry) -> bool {
         self.registry_version == registry.version()
     }

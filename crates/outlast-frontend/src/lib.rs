@@ -1,7 +1,7 @@
 //! Temporal's API over gRPC and HTTP, with who may call it and what it has counted.
 //!
 //! A call comes from a listener (`grpc/`, `web/`), is judged (`security/`) and admitted (`overload/`), and runs
-//! its handler (`calls/`) on this node or on the one that owns its shard (`forward.rs`). Each stage acts on the
+//! its handler (`calls/`) on the node that owns its shard (`routing.rs`, `forward.rs`). Each stage acts on the
 //! method's one declaration (`method.rs`).
 //!
 //! Knows nothing of how anything is stored. The rules, and most validation, are in the core.
@@ -12,6 +12,7 @@ mod caller;
 mod calls;
 mod deployments;
 mod descriptors;
+mod fields;
 mod forward;
 mod found_namespace;
 mod grpc;
@@ -23,6 +24,7 @@ mod nexus;
 mod overload;
 mod queue_stats;
 mod routes;
+mod routing;
 mod schema;
 pub mod security;
 mod standby;

@@ -1,12 +1,16 @@
 //! What the server must know of a method beside its handler.
 //!
 //! Each method is declared once, with [`Routes::add`](crate::routes::Routes::add), in the file of its handler.
-//! Security, the limits and the standby all act on the declaration. None of them looks at a method's name.
+//! Routing, security, the limits and the standby all act on the declaration. None of them looks at a method's name.
 
 use bytes::Bytes;
 
+use crate::fields::FieldPath;
+use crate::routing::Routing;
+
 pub struct Method {
     pub path: String,
+    pub routing: Routing,
     pub access: Access,
     pub class: Class,
     pub waits: Waits,
@@ -15,9 +19,32 @@ pub struct Method {
     pub fields: &'static [Field],
     /// See [`Self::may_return_tasks`].
     pub returns_tasks: bool,
+    /// See [`Self::begins_on_clients_node`].
+    pub is_routed_late: bool,
 }
 
 impl Method {
+    pub fn new(
+        path: String,
+        routing: Routing,
+        access: Access,
+        class: Class,
+        waits: Waits,
+        standby: Standby,
+    ) -> Self {
+        Self {
+            path,
+            routing,
+            access,
+            class,
+            waits,
+            standby,
+            fields: &[],
+            returns_tasks: false,
+            is_routed_late: false,
+        }
+    }
+
     /// For logs, messages and metrics.
     pub fn name(&self) -> &str {
         name_in(&self.path)
@@ -34,6 +61,13 @@ impl Method {
     /// Says that the response may carry started tasks, though the method is no poll.
     pub fn may_return_tasks(&mut self) -> &mut Self {
         self.returns_tasks = true;
+        self
+    }
+
+    /// Says that the handler begins with something that only the node which the client has called can do. So it
+    /// runs there too, and the call is forwarded only once the handler needs its shard.
+    pub fn begins_on_clients_node(&mut self) -> &mut Self {
+        self.is_routed_late = true;
         self
     }
 }
@@ -119,7 +153,7 @@ pub enum Standby {
 }
 
 /// What a field of a request means, and the field numbers that lead to it.
-pub type Field = (Meaning, &'static [u32]);
+pub type Field = (Meaning, FieldPath);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Meaning {

@@ -12,6 +12,7 @@ use prost::{Message, Name};
 
 use crate::call::Call;
 use crate::method::{Access, Class, Method, Standby, Waits, name_in};
+use crate::routing::Routing;
 
 pub const USE_DEPLOYMENTS: &str = ". Temporal has deprecated it; use worker deployments instead \
     (SetWorkerDeploymentCurrentVersion, or `temporal worker deployment`)";
@@ -45,6 +46,7 @@ impl Routes {
     pub fn add<Request, Response, Form, Work>(
         &mut self,
         handle: fn(Call, Request) -> Work,
+        routing: Routing,
         access: Access,
         class: Class,
         waits: Waits,
@@ -55,18 +57,15 @@ impl Routes {
         Response: Reply<Form>,
         Work: Future<Output = Result<Response>> + Send + 'static,
     {
-        self.add_at(outlast_proto::path::<Request>(), handle, access, class, waits, standby)
+        let path = outlast_proto::path::<Request>();
+        self.add_method(handle, Method::new(path, routing, access, class, waits, standby))
     }
 
     /// For a method that its request does not name.
-    pub fn add_at<Request, Response, Form, Work>(
+    pub fn add_method<Request, Response, Form, Work>(
         &mut self,
-        path: String,
         handle: fn(Call, Request) -> Work,
-        access: Access,
-        class: Class,
-        waits: Waits,
-        standby: Standby,
+        method: Method,
     ) -> &mut Method
     where
         Request: Message + Default + 'static,
@@ -77,7 +76,6 @@ impl Routes {
             Ok(request) => handle(call, request).map(|response| Ok(response?.into_bytes())).boxed(),
             Err(error) => std::future::ready(Err(undecodable(&error))).boxed(),
         };
-        let method = Method { path, access, class, waits, standby, fields: &[], returns_tasks: false };
         self.insert(Route { method, handler: Box::new(handler) })
     }
 

@@ -8,7 +8,6 @@ use bytes::Bytes;
 use outlast_core::namespace::Namespace;
 use outlast_core::replication::{Replication, ReplicationRole};
 use outlast_core::{Error, NamespaceKey, Result};
-use tonic::Code;
 
 use crate::Frontend;
 use crate::call::Call;
@@ -59,7 +58,7 @@ impl Frontend {
         let preference = Preference::of(route.method.standby, call.reader().is_viewer, is_standby());
         if preference == Preference::Copy {
             match from_copy().await {
-                Err(error) if is_not_found(&error) && is_standby() => {}
+                Err(Error::NotFound(_)) if is_standby() => {}
                 // The call would have waited for a change.
                 Err(Error::NamespaceNotActive(_)) => {}
                 answer => return answer,
@@ -144,13 +143,5 @@ impl Frontend {
         };
         registry.wait_until(|| registry.snapshot().by_key(before.key()).is_some_and(is_forced)).await;
         tokio::time::sleep(FORMER_ACTIVE_WAIT).await;
-    }
-}
-
-fn is_not_found(error: &Error) -> bool {
-    match error {
-        Error::NotFound(_) => true,
-        Error::Relayed(status) => status.code == Code::NotFound as i32,
-        _ => false,
     }
 }

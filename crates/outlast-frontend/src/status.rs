@@ -31,7 +31,7 @@ pub fn limit(status: &Status) -> Option<ResourceExhaustedCause> {
     details.iter().find_map(unpack::<ResourceExhaustedFailure>).map(|failure| failure.cause())
 }
 
-pub fn describe(error: Error) -> OperationStatus {
+fn describe(error: Error) -> OperationStatus {
     if let Error::Internal(message) = &error {
         tracing::error!(?message, "a call failed");
     }

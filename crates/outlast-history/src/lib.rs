@@ -28,7 +28,7 @@ mod workflows;
 mod world;
 
 pub use cluster_status::cluster_status;
-pub use dispatch::{Dispatcher, OwnerKind};
+pub use dispatch::{Dispatcher, OwnerKind, shard_of_token};
 pub use engine::Engine;
 pub use imports::Imports;
 pub use namespaces::Namespaces;

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::{StreamExt, stream};
-use outlast_cluster::Request;
+use outlast_cluster::{Request, Routed};
 use outlast_core::namespace::Namespace;
 use outlast_core::run::Ending;
 use outlast_core::schedule::{Answer, Schedule, ScheduleCommand, Times};
 use outlast_core::search::Query;
-use outlast_core::{Context, Kind, NamespaceKey, Result, Role, RowId, Selector, require, validate};
+use outlast_core::{Context, Kind, NamespaceKey, Result, Role, RowId, Selector, Shard, require, validate};
 use outlast_matching::Until;
 use outlast_proto::api::*;
 use outlast_proto::import::{ImportScheduleRequest, ImportScheduleResponse};
@@ -112,6 +112,12 @@ impl From<WireAnswer> for Answer {
     }
 }
 
+impl Routed for RunScheduleCommand {
+    fn shard(&self) -> Shard {
+        Role::History.shard_of(self.command.target().map_or("", |(workflow_id, _)| workflow_id))
+    }
+}
+
 impl Request for RunScheduleCommand {
     const METHOD: &str = "RunScheduleCommand";
     type Service = Workflows;
@@ -126,6 +132,12 @@ impl Request for RunScheduleCommand {
     }
 }
 
+impl Routed for BulkRound {
+    fn shard(&self) -> Shard {
+        NamespaceKey(self.namespace).shard(Role::Worker)
+    }
+}
+
 impl Request for BulkRound {
     const METHOD: &str = "BulkRound";
     type Service = Schedules;
@@ -133,7 +145,6 @@ impl Request for BulkRound {
 
     async fn serve(&self, schedules: &Arc<Schedules>) -> Result<u64> {
         let (node, key) = (schedules.node(), NamespaceKey(self.namespace));
-        node.cluster.require(key.shard(Role::Worker))?;
         let rate_max = node.limits.backfill_starts_per_second.max(1);
         let own_rate = node.registry.snapshot().by_key(key).map(|it| it.calls_per_second(&node.limits));
         let rate = own_rate.filter(|rate| (1..rate_max).contains(rate)).unwrap_or(rate_max);

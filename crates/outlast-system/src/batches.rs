@@ -4,11 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use outlast_cluster::Request;
+use outlast_cluster::{Request, Routed};
 use outlast_core::batch::{Action, Answer, Batch, BatchCommand, Order, Page, Reset, Target, Work};
 use outlast_core::run::Run;
 use outlast_core::search::Query;
-use outlast_core::{Context, Error, EventId, Kind, NamespaceKey, Result, RowId, Selector, Time, validate};
+use outlast_core::{
+    Context, Error, EventId, Kind, NamespaceKey, Result, Role, RowId, Selector, Shard, Time, validate,
+};
 use outlast_history::host::{Host, OutboxRelay, Service, Transaction};
 use outlast_history::{Engine, Workflows};
 use outlast_proto::api::*;
@@ -80,32 +82,32 @@ impl OutboxRelay for Batches {
     }
 }
 
+impl Routed for ApplyBatchOrder {
+    fn shard(&self) -> Shard {
+        Role::History.shard_of(&self.target.workflow_id)
+    }
+}
+
 impl Request for ApplyBatchOrder {
     const METHOD: &str = "ApplyBatchOrder";
     type Service = Batches;
-    /// Why the order cannot be carried out, or empty if it has been. After an error, the caller tries again.
-    type Reply = String;
+    type Reply = ();
 
-    async fn serve(&self, batches: &Arc<Batches>) -> Result<String> {
+    async fn serve(&self, batches: &Arc<Batches>) -> Result<()> {
         let (namespace, target) = (NamespaceKey(self.namespace), &self.target);
-        let result = match self.order.action()? {
+        match self.order.action()? {
             Action::Reset(reset) => batches.reset(namespace, &self.order, &reset, target).await,
             Action::Delete if target.follows_chain() => {
                 batches.delete_chain(namespace, &self.order, target).await
             }
             action => batches.apply(namespace, &self.order, &action, target).await,
-        };
-        match result {
-            // The run has ended, no longer matches or has no such activity, so nothing is left to do.
-            Ok(()) | Err(Error::NotFound(_)) => Ok(String::new()),
-            Err(
-                error @ (Error::Unavailable(_)
-                | Error::Exhausted(..)
-                | Error::NotOwner(_)
-                | Error::NamespaceNotActive(_)),
-            ) => Err(error),
-            Err(error) => Ok(error.to_string()),
         }
+    }
+}
+
+impl Routed for ChainStartTime {
+    fn shard(&self) -> Shard {
+        Role::History.shard_of(&self.target.workflow_id)
     }
 }
 
@@ -251,10 +253,13 @@ impl Batches {
             let answer = self.node().cluster.ask(self, &request).await;
             drop(permit);
             match (answer, pauses.next()) {
-                (Ok(refusal), _) if refusal.is_empty() => return Ok(()),
-                (Ok(refusal), _) => return Err(Error::Precondition(refusal)),
-                (Err(_), Some(pause)) => tokio::time::sleep(pause).await,
-                (Err(error), None) => return Err(error),
+                // The run has ended, no longer matches or has no such activity, so nothing is left to do.
+                (Err(Error::NotFound(_)), _) => return Ok(()),
+                (
+                    Err(Error::Unavailable(_) | Error::Exhausted(..) | Error::NamespaceNotActive(_)),
+                    Some(pause),
+                ) => tokio::time::sleep(pause).await,
+                (answer, _) => return answer,
             }
         }
     }

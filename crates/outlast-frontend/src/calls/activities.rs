@@ -9,20 +9,25 @@ use outlast_proto::token::TaskKind;
 use crate::call::Call;
 use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::Routes;
+use crate::routing::Routing;
+
+const BY_TOKEN: Routing = Routing::TaskToken(&[1]);
+const BY_IDS: Routing = Routing::WorkflowOrActivityId(&[2], &[4]);
+const BY_EXECUTION: Routing = Routing::WorkflowId(&[2, 1]);
 
 pub fn declare(routes: &mut Routes) {
-    routes.add(heartbeat, Access::Work, Class::Report, Waits::Never, Standby::Forward);
-    routes.add(complete, Access::Work, Class::Report, Waits::Never, Standby::Forward);
-    routes.add(fail, Access::Work, Class::Report, Waits::Never, Standby::Forward);
-    routes.add(cancel, Access::Work, Class::Report, Waits::Never, Standby::Forward);
-    routes.add(heartbeat_by_id, Access::Work, Class::Report, Waits::Never, Standby::Forward);
-    routes.add(complete_by_id, Access::Work, Class::Report, Waits::Never, Standby::Forward);
-    routes.add(fail_by_id, Access::Work, Class::Report, Waits::Never, Standby::Forward);
-    routes.add(cancel_by_id, Access::Work, Class::Report, Waits::Never, Standby::Forward);
-    routes.add(pause, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
-    routes.add(unpause, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
-    routes.add(reset, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
-    routes.add(set_options, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(heartbeat, BY_TOKEN, Access::Work, Class::Report, Waits::Never, Standby::Forward);
+    routes.add(complete, BY_TOKEN, Access::Work, Class::Report, Waits::Never, Standby::Forward);
+    routes.add(fail, BY_TOKEN, Access::Work, Class::Report, Waits::Never, Standby::Forward);
+    routes.add(cancel, BY_TOKEN, Access::Work, Class::Report, Waits::Never, Standby::Forward);
+    routes.add(heartbeat_by_id, BY_IDS, Access::Work, Class::Report, Waits::Never, Standby::Forward);
+    routes.add(complete_by_id, BY_IDS, Access::Work, Class::Report, Waits::Never, Standby::Forward);
+    routes.add(fail_by_id, BY_IDS, Access::Work, Class::Report, Waits::Never, Standby::Forward);
+    routes.add(cancel_by_id, BY_IDS, Access::Work, Class::Report, Waits::Never, Standby::Forward);
+    routes.add(pause, BY_EXECUTION, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(unpause, BY_EXECUTION, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(reset, BY_EXECUTION, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(set_options, BY_EXECUTION, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
 }
 
 /// The activity that a report is about, and who makes it.

@@ -9,12 +9,15 @@ use outlast_proto::api::*;
 use crate::call::Call;
 use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::Routes;
+use crate::routing::Routing;
+
+const BY_NAMESPACE: Routing = Routing::Registration(&[2]);
 
 pub fn declare(routes: &mut Routes) {
-    routes.add(create, Access::Administer, Class::Other, Waits::Never, Standby::Forward);
-    routes.add(remove, Access::Administer, Class::Other, Waits::Never, Standby::Forward);
-    routes.add(list, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
-    routes.add(get, Access::Identified, Class::Other, Waits::Never, Standby::PreferCopy);
+    routes.add(create, BY_NAMESPACE, Access::Administer, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(remove, BY_NAMESPACE, Access::Administer, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(list, Routing::AnyNode, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(get, Routing::AnyNode, Access::Identified, Class::Other, Waits::Never, Standby::PreferCopy);
 }
 
 async fn create(call: Call, request: AddSearchAttributesRequest) -> Result<AddSearchAttributesResponse> {

@@ -1,17 +1,20 @@
 //! Batches.
 
-use outlast_core::Result;
+use outlast_core::{Result, Role};
 use outlast_proto::api::*;
 
 use crate::call::Call;
 use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::Routes;
+use crate::routing::Routing;
+
+const BY_NAMESPACE: Routing = Routing::Namespace(Role::Worker);
 
 pub fn declare(routes: &mut Routes) {
-    routes.add(start, Access::Intervene, Class::Bulky, Waits::Never, Standby::Forward);
-    routes.add(stop, Access::Intervene, Class::Control, Waits::Never, Standby::Forward);
-    routes.add(describe, Access::Read, Class::Other, Waits::Never, Standby::ByRole);
-    routes.add(list, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(start, BY_NAMESPACE, Access::Intervene, Class::Bulky, Waits::Never, Standby::Forward);
+    routes.add(stop, BY_NAMESPACE, Access::Intervene, Class::Control, Waits::Never, Standby::Forward);
+    routes.add(describe, BY_NAMESPACE, Access::Read, Class::Other, Waits::Never, Standby::ByRole);
+    routes.add(list, Routing::AnyNode, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
 }
 
 async fn start(call: Call, request: StartBatchOperationRequest) -> Result<StartBatchOperationResponse> {

@@ -7,52 +7,21 @@ use outlast_history::TimeSkippingClock;
 use outlast_proto::test_service::*;
 
 use crate::call::Call;
-use crate::method::{Access, Class, Standby, Waits};
+use crate::method::{Access, Class, Method, Standby, Waits};
 use crate::routes::Routes;
+use crate::routing::Routing;
 
 pub fn declare(routes: &mut Routes) {
-    let path = |method| format!("/temporal.api.testservice.v1.TestService/{method}");
-    routes.add_at(
-        path("LockTimeSkipping"),
-        lock,
-        Access::Nobody,
-        Class::Other,
-        Waits::Never,
-        Standby::Forward,
-    );
-    routes.add_at(
-        path("UnlockTimeSkipping"),
-        unlock,
-        Access::Nobody,
-        Class::Other,
-        Waits::Never,
-        Standby::Forward,
-    );
-    routes.add_at(path("Sleep"), sleep, Access::Nobody, Class::Other, Waits::LongPoll, Standby::Forward);
-    routes.add_at(
-        path("SleepUntil"),
-        sleep_until,
-        Access::Nobody,
-        Class::Other,
-        Waits::LongPoll,
-        Standby::Forward,
-    );
-    routes.add_at(
-        path("UnlockTimeSkippingWithSleep"),
-        skip,
-        Access::Nobody,
-        Class::Other,
-        Waits::LongPoll,
-        Standby::Forward,
-    );
-    routes.add_at(
-        path("GetCurrentTime"),
-        now,
-        Access::Nobody,
-        Class::Other,
-        Waits::Never,
-        Standby::PreferCopy,
-    );
+    let method = |name, waits, standby| {
+        let path = format!("/temporal.api.testservice.v1.TestService/{name}");
+        Method::new(path, Routing::AnyNode, Access::Nobody, Class::Other, waits, standby)
+    };
+    routes.add_method(lock, method("LockTimeSkipping", Waits::Never, Standby::Forward));
+    routes.add_method(unlock, method("UnlockTimeSkipping", Waits::Never, Standby::Forward));
+    routes.add_method(sleep, method("Sleep", Waits::LongPoll, Standby::Forward));
+    routes.add_method(sleep_until, method("SleepUntil", Waits::LongPoll, Standby::Forward));
+    routes.add_method(skip, method("UnlockTimeSkippingWithSleep", Waits::LongPoll, Standby::Forward));
+    routes.add_method(now, method("GetCurrentTime", Waits::Never, Standby::PreferCopy));
 }
 
 fn skipping_clock(call: &Call) -> Result<&TimeSkippingClock> {

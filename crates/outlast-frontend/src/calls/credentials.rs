@@ -6,6 +6,7 @@ use outlast_proto::access::{CredentialsRequest, CredentialsResponse};
 use crate::call::Call;
 use crate::method::{Access, Class, Field, Meaning, Standby, Waits};
 use crate::routes::Routes;
+use crate::routing::Routing;
 use crate::schema::{SyncRevocationsRequest, SyncRevocationsResponse};
 
 /// The name and permissions of a new credential, and the names of those that are revoked, rotated or resumed.
@@ -17,11 +18,14 @@ const CREDENTIALS_FIELDS: &[Field] = &[
     (Meaning::Subject, &[4]),
 ];
 
+#[rustfmt::skip]
 pub fn declare(routes: &mut Routes) {
+    // The client's node must refuse the call if that node checks no credentials.
     routes
-        .add(credentials, Access::ManageCredentials, Class::Other, Waits::Never, Standby::Forward)
-        .with_fields(CREDENTIALS_FIELDS);
-    routes.add(sync_revocations, Access::Transfer, Class::Other, Waits::Never, Standby::Forward);
+        .add(credentials, Routing::Cluster, Access::ManageCredentials, Class::Other, Waits::Never, Standby::Forward)
+        .with_fields(CREDENTIALS_FIELDS)
+        .begins_on_clients_node();
+    routes.add(sync_revocations, Routing::AnyNode, Access::Transfer, Class::Other, Waits::Never, Standby::Forward);
 }
 
 async fn credentials(call: Call, request: CredentialsRequest) -> Result<CredentialsResponse> {

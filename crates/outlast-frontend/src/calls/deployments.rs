@@ -17,22 +17,25 @@ use crate::deployments::{
 };
 use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::Routes;
+use crate::routing::Routing;
 use crate::schema::MeasureVersionQueue;
 
 const PAGE_MAX: usize = 100;
 
+const BY_NAMESPACE: Routing = Routing::Registration(&[1]);
+
 pub fn declare(routes: &mut Routes) {
-    routes.add(create, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
-    routes.add(describe, Access::Read, Class::Other, Waits::Never, Standby::ByRole);
-    routes.add(list, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
-    routes.add(delete, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
-    routes.add(set_current, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
-    routes.add(set_ramping, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
-    routes.add(set_manager, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
-    routes.add(create_version, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
-    routes.add(describe_version, Access::Read, Class::Other, Waits::Never, Standby::ByRole);
-    routes.add(delete_version, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
-    routes.add(set_metadata, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(create, BY_NAMESPACE, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(describe, Routing::AnyNode, Access::Read, Class::Other, Waits::Never, Standby::ByRole);
+    routes.add(list, Routing::AnyNode, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(delete, BY_NAMESPACE, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(set_current, BY_NAMESPACE, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(set_ramping, BY_NAMESPACE, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(set_manager, BY_NAMESPACE, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(create_version, BY_NAMESPACE, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(describe_version, Routing::AnyNode, Access::Read, Class::Other, Waits::Never, Standby::ByRole);
+    routes.add(delete_version, BY_NAMESPACE, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(set_metadata, BY_NAMESPACE, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
 
     routes.replaced_by_deployments::<UpdateWorkerBuildIdCompatibilityRequest>();
     routes.replaced_by_deployments::<GetWorkerBuildIdCompatibilityRequest>();

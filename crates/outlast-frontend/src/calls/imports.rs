@@ -6,15 +6,19 @@ use outlast_proto::import::*;
 use crate::call::Call;
 use crate::method::{Access, Class, Meaning, Standby, Waits};
 use crate::routes::Routes;
+use crate::routing::Routing;
 
-/// A history can speak for any namespace. So no namespace is read from these requests, and they take an admin
-/// of them all.
+const BY_NAMESPACE: Routing = Routing::Registration(&[1]);
+
+/// A history can speak for any namespace. So security reads no namespace from these requests, and they take an
+/// admin of them all.
+#[rustfmt::skip]
 pub fn declare(routes: &mut Routes) {
     routes
-        .add(namespace, Access::Administer, Class::Control, Waits::Never, Standby::Forward)
+        .add(namespace, BY_NAMESPACE, Access::Administer, Class::Control, Waits::Never, Standby::Forward)
         .with_fields(&[(Meaning::Subject, &[1])]);
-    routes.add(run, Access::Transfer, Class::Other, Waits::Never, Standby::Forward);
-    routes.add(schedule, Access::Transfer, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(run, Routing::WorkflowId(&[2, 1]), Access::Transfer, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(schedule, Routing::ScheduleId(&[2]), Access::Transfer, Class::Other, Waits::Never, Standby::Forward);
 }
 
 async fn namespace(call: Call, request: ImportNamespaceRequest) -> Result<()> {

@@ -11,17 +11,22 @@ use outlast_proto::api::*;
 use crate::call::Call;
 use crate::method::{Access, Class, Meaning, Standby, Waits};
 use crate::routes::Routes;
+use crate::routing::Routing;
 
+const BY_NAMESPACE: Routing = Routing::Registration(&[1]);
+
+#[rustfmt::skip]
 pub fn declare(routes: &mut Routes) {
-    routes.add(register, Access::Administer, Class::Control, Waits::Never, Standby::Forward);
+    routes.add(register, BY_NAMESPACE, Access::Administer, Class::Control, Waits::Never, Standby::Forward);
     routes
-        .add(describe, Access::Look, Class::Control, Waits::Never, Standby::ByRole)
+        .add(describe, Routing::AnyNode, Access::Look, Class::Control, Waits::Never, Standby::ByRole)
         .with_fields(&[(Meaning::NamespaceId, &[2])]);
-    routes.add(list, Access::Identified, Class::Bulky, Waits::Never, Standby::PreferCopy);
-    routes.add(update, Access::Administer, Class::Control, Waits::Never, Standby::Forward);
-    routes.add(deprecate, Access::Administer, Class::Control, Waits::Never, Standby::Forward);
+    routes.add(list, Routing::AnyNode, Access::Identified, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(update, BY_NAMESPACE, Access::Administer, Class::Control, Waits::Never, Standby::Forward);
+    routes.add(deprecate, BY_NAMESPACE, Access::Administer, Class::Control, Waits::Never, Standby::Forward);
+    // The request may have the id of the namespace, and not its name.
     routes
-        .add(delete, Access::Administer, Class::Control, Waits::Never, Standby::Forward)
+        .add(delete, Routing::FoundByHandler, Access::Administer, Class::Control, Waits::Never, Standby::Forward)
         .with_fields(&[(Meaning::NamespaceId, &[2])]);
 }
 

@@ -11,17 +11,20 @@ use crate::call::Call;
 use crate::method::{Access, Class, Standby, Waits};
 use crate::nexus::failures;
 use crate::routes::Routes;
+use crate::routing::Routing;
 
 const PAGE_DEFAULT: usize = 100;
 
+const BY_TOKEN: Routing = Routing::TaskToken(&[3]);
+
 pub fn declare(routes: &mut Routes) {
-    routes.add(create, Access::Administer, Class::Other, Waits::Never, Standby::Forward);
-    routes.add(get, Access::Read, Class::Other, Waits::Never, Standby::PreferCopy);
-    routes.add(list, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
-    routes.add(update, Access::Administer, Class::Other, Waits::Never, Standby::Forward);
-    routes.add(delete, Access::Administer, Class::Other, Waits::Never, Standby::Forward);
-    routes.add(task_completed, Access::Work, Class::Report, Waits::Never, Standby::Forward);
-    routes.add(task_failed, Access::Work, Class::Report, Waits::Never, Standby::Forward);
+    routes.add(create, Routing::Cluster, Access::Administer, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(get, Routing::AnyNode, Access::Read, Class::Other, Waits::Never, Standby::PreferCopy);
+    routes.add(list, Routing::AnyNode, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(update, Routing::Cluster, Access::Administer, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(delete, Routing::Cluster, Access::Administer, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(task_completed, BY_TOKEN, Access::Work, Class::Report, Waits::Never, Standby::Forward);
+    routes.add(task_failed, BY_TOKEN, Access::Work, Class::Report, Waits::Never, Standby::Forward);
 }
 
 fn approve(call: &Call, spec: Option<EndpointSpec>) -> Result<EndpointSpec> {

@@ -11,14 +11,18 @@ use super::workers;
 use crate::call::Call;
 use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::{Encoded, Routes, USE_DEPLOYMENTS};
+use crate::routing::Routing;
 
 const POLL_WAIT: Duration = Duration::from_secs(60);
 const POLL_TIMEOUT_MIN: Duration = Duration::from_secs(2);
 
+const BY_QUEUE: Routing = Routing::TaskQueue(&[2, 1]);
+const BY_NEXUS_QUEUE: Routing = Routing::TaskQueue(&[3, 1]);
+
 pub fn declare(routes: &mut Routes) {
-    routes.add(poll_workflow_task, Access::Work, Class::TaskPoll, Waits::LongPoll, Standby::Forward);
-    routes.add(poll_activity_task, Access::Work, Class::TaskPoll, Waits::LongPoll, Standby::Forward);
-    routes.add(poll_nexus_task, Access::Work, Class::TaskPoll, Waits::LongPoll, Standby::Forward);
+    routes.add(poll_workflow, BY_QUEUE, Access::Work, Class::TaskPoll, Waits::LongPoll, Standby::Forward);
+    routes.add(poll_activity, BY_QUEUE, Access::Work, Class::TaskPoll, Waits::LongPoll, Standby::Forward);
+    routes.add(poll_nexus, BY_NEXUS_QUEUE, Access::Work, Class::TaskPoll, Waits::LongPoll, Standby::Forward);
 }
 
 /// The same fields are in every kind of poll.
@@ -72,21 +76,20 @@ async fn enrol(call: &Call, namespace: &str, queue: &QueueId, version: &Version)
     Ok(())
 }
 
-async fn poll_workflow_task(call: Call, request: PollWorkflowTaskQueueRequest) -> Result<Encoded> {
+async fn poll_workflow(call: Call, request: PollWorkflowTaskQueueRequest) -> Result<Encoded> {
     let is_sticky = request.task_queue.as_ref().is_some_and(|queue| queue.kind() == TaskQueueKind::Sticky);
     call.dispatcher().poll(Poll { is_sticky, ..poll!(call, request, Workflow) }).await.map(Encoded)
 }
 
-async fn poll_activity_task(call: Call, request: PollActivityTaskQueueRequest) -> Result<Encoded> {
+async fn poll_activity(call: Call, request: PollActivityTaskQueueRequest) -> Result<Encoded> {
     let poll = poll!(call, request, Activity);
     let rate = request.task_queue_metadata.and_then(|metadata| metadata.max_tasks_per_second);
     require!(rate.is_none_or(|rate| rate >= 0.0), "max_tasks_per_second is negative or not a number");
     call.dispatcher().poll(Poll { rate: rate.filter(|rate| rate.is_finite()), ..poll }).await.map(Encoded)
 }
 
-async fn poll_nexus_task(call: Call, request: PollNexusTaskQueueRequest) -> Result<Encoded> {
+async fn poll_nexus(call: Call, request: PollNexusTaskQueueRequest) -> Result<Encoded> {
     let poll = poll!(call, request, Nexus);
-    call.node().cluster.require(poll.queue.shard())?;
     workers::record_in_passing(&call, poll.queue.namespace, request.worker_heartbeat).await;
     call.dispatcher().poll(poll).await.map(Encoded)
 }

@@ -14,6 +14,7 @@ use crate::call::Call;
 use crate::method::{Access, Class, Field, Meaning, Standby, Waits};
 use crate::queue_stats::{QueueStats, queue_stats};
 use crate::routes::Routes;
+use crate::routing::Routing;
 
 /// In one description, since each adds an entry to the answer.
 const BUILD_IDS_MAX: usize = 10_000;
@@ -22,12 +23,17 @@ const BUILD_IDS_MAX: usize = 10_000;
 const CAPS_FIELDS: &[Field] =
     &[(Meaning::Namespace, &[1]), (Meaning::Subject, &[2]), (Meaning::Change, &[4]), (Meaning::Change, &[5])];
 
+const BY_QUEUE: Routing = Routing::TaskQueue(&[2, 1]);
+const BY_NAMESPACE: Routing = Routing::Registration(&[1]);
+
+#[rustfmt::skip]
 pub fn declare(routes: &mut Routes) {
-    routes.add(describe, Access::Read, Class::Other, Waits::Never, Standby::PreferActive);
-    routes.add(list_partitions, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
-    routes.add(configure, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(describe, BY_QUEUE, Access::Read, Class::Other, Waits::Never, Standby::PreferActive);
+    routes.add(list_partitions, Routing::AnyNode, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(configure, BY_NAMESPACE, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    // Only a call that sets a cap needs the namespace's registration.
     routes
-        .add(caps, Access::Read, Class::Other, Waits::Never, Standby::PreferActive)
+        .add(caps, Routing::FoundByHandler, Access::Read, Class::Other, Waits::Never, Standby::PreferActive)
         .with_fields(CAPS_FIELDS);
 }
 

@@ -12,22 +12,30 @@ use prost::Message;
 use crate::call::Call;
 use crate::method::{Access, Class, Meaning, Standby, Waits};
 use crate::routes::Routes;
+use crate::routing::Routing;
 
+const BY_NAMESPACE: Routing = Routing::Registration(&[1]);
+
+#[rustfmt::skip]
 pub fn declare(routes: &mut Routes) {
-    routes.add(upsert, Access::Administer, Class::Other, Waits::Never, Standby::Forward);
-    routes.add(remove, Access::Administer, Class::Other, Waits::Never, Standby::Forward);
-    routes.add(list, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(upsert, Routing::Cluster, Access::Administer, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(remove, Routing::Cluster, Access::Administer, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(list, Routing::Cluster, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    // Only a namespace that is replicated has a node that knows its lag.
     routes
-        .add(status, Access::Read, Class::Other, Waits::Never, Standby::Forward)
+        .add(status, Routing::FoundByHandler, Access::Read, Class::Other, Waits::Never, Standby::Forward)
         .with_fields(&[(Meaning::Namespace, &[1])]);
     routes
-        .add(fail_over, Access::Administer, Class::Control, Waits::Never, Standby::Forward)
+        .add(fail_over, BY_NAMESPACE, Access::Administer, Class::Control, Waits::Never, Standby::Forward)
         .with_fields(&[(Meaning::Namespace, &[1]), (Meaning::Subject, &[2])]);
-    routes.add(receive_relayed, Access::Transfer, Class::Control, Waits::Never, Standby::Forward);
-    routes.add(receive_catalog, Access::Transfer, Class::Control, Waits::Never, Standby::Forward);
-    routes.add(heartbeat, Access::Transfer, Class::Control, Waits::Never, Standby::Forward);
-    routes.add(fetch_entities, Access::Transfer, Class::Control, Waits::Never, Standby::Forward);
-    routes.add(fetch_events, Access::Transfer, Class::Control, Waits::Never, Standby::Forward);
+    routes.add(receive_relayed, Routing::AnyNode, Access::Transfer, Class::Control, Waits::Never, Standby::Forward);
+    // Only a catalog that has changed is stored.
+    routes.add(receive_catalog, Routing::FoundByHandler, Access::Transfer, Class::Control, Waits::Never, Standby::Forward);
+    // Only a heartbeat that makes this cluster a standby needs a shard.
+    routes.add(heartbeat, Routing::FoundByHandler, Access::Transfer, Class::Control, Waits::Never, Standby::Forward);
+    // The shard depends on the kind of entity.
+    routes.add(fetch_entities, Routing::FoundByHandler, Access::Transfer, Class::Control, Waits::Never, Standby::Forward);
+    routes.add(fetch_events, Routing::AnyNode, Access::Transfer, Class::Control, Waits::Never, Standby::Forward);
 }
 
 async fn heartbeat(call: Call, request: GreetPeerRequest) -> Result<impl Message> {

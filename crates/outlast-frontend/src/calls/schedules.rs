@@ -8,16 +8,19 @@ use outlast_proto::api::*;
 use crate::call::Call;
 use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::Routes;
+use crate::routing::Routing;
+
+const BY_ID: Routing = Routing::ScheduleId(&[2]);
 
 pub fn declare(routes: &mut Routes) {
-    routes.add(create, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
-    routes.add(describe, Access::Read, Class::Other, Waits::Never, Standby::PreferActive);
-    routes.add(update, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
-    routes.add(patch, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
-    routes.add(matching_times, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
-    routes.add(delete, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
-    routes.add(list, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
-    routes.add(count, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(create, BY_ID, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(describe, BY_ID, Access::Read, Class::Other, Waits::Never, Standby::PreferActive);
+    routes.add(update, BY_ID, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(patch, BY_ID, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(matching_times, BY_ID, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(delete, BY_ID, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(list, Routing::AnyNode, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(count, Routing::AnyNode, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
 }
 
 async fn create(call: Call, request: CreateScheduleRequest) -> Result<CreateScheduleResponse> {

@@ -9,13 +9,14 @@ use outlast_proto::api::*;
 use crate::call::Call;
 use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::Routes;
+use crate::routing::Routing;
 
 pub fn declare(routes: &mut Routes) {
-    routes.add(list, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
-    routes.add(scan, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
-    routes.add(count, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
-    routes.add(list_open, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
-    routes.add(list_closed, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(list, Routing::AnyNode, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(scan, Routing::AnyNode, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(count, Routing::AnyNode, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(list_open, Routing::AnyNode, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(list_closed, Routing::AnyNode, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
 }
 
 fn parse(call: &Call, namespace: &Namespace, query: &str) -> Result<Query> {

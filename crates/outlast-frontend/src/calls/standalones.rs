@@ -10,18 +10,21 @@ use outlast_proto::api::*;
 use crate::call::Call;
 use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::Routes;
+use crate::routing::Routing;
 
 const WAIT: Duration = Duration::from_secs(20);
 
+const BY_ID: Routing = Routing::ActivityId(&[2]);
+
 pub fn declare(routes: &mut Routes) {
-    routes.add(start, Access::Write, Class::Start, Waits::Never, Standby::Forward);
-    routes.add(describe, Access::Read, Class::Other, Waits::AfterWork, Standby::PreferActive);
-    routes.add(poll, Access::Read, Class::Finish, Waits::LongPoll, Standby::Forward);
-    routes.add(cancel, Access::Intervene, Class::Finish, Waits::Never, Standby::Forward);
-    routes.add(terminate, Access::Intervene, Class::Finish, Waits::Never, Standby::Forward);
-    routes.add(delete, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
-    routes.add(list, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
-    routes.add(count, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(start, Routing::ActivityId(&[4]), Access::Write, Class::Start, Waits::Never, Standby::Forward);
+    routes.add(describe, BY_ID, Access::Read, Class::Other, Waits::AfterWork, Standby::PreferActive);
+    routes.add(poll, BY_ID, Access::Read, Class::Finish, Waits::LongPoll, Standby::Forward);
+    routes.add(cancel, BY_ID, Access::Intervene, Class::Finish, Waits::Never, Standby::Forward);
+    routes.add(terminate, BY_ID, Access::Intervene, Class::Finish, Waits::Never, Standby::Forward);
+    routes.add(delete, BY_ID, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(list, Routing::AnyNode, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(count, Routing::AnyNode, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
 }
 
 async fn start(call: Call, request: StartActivityExecutionRequest) -> Result<StartActivityExecutionResponse> {

@@ -15,11 +15,12 @@ use crate::backend::Backend;
 use crate::call::Call;
 use crate::method::{Access, Class, Meaning, Standby, Waits};
 use crate::routes::Routes;
+use crate::routing::Routing;
 use crate::schema::{Polled, PolledQueues};
 
 pub fn declare(routes: &mut Routes) {
     routes
-        .add(survey, Access::Read, Class::Other, Waits::Never, Standby::PreferActive)
+        .add(survey, Routing::AnyNode, Access::Read, Class::Other, Waits::Never, Standby::PreferActive)
         .with_fields(&[(Meaning::Namespace, &[1])]);
 }
 

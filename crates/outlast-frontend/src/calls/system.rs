@@ -8,15 +8,17 @@ use outlast_proto::own::{ClusterStatusRequest, ClusterStatusResponse};
 use crate::call::Call;
 use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::Routes;
+use crate::routing::Routing;
 
 /// The version of Temporal whose behaviour is matched. Clients compare it with what they need.
 const API_VERSION: &str = "1.31.0";
 
+#[rustfmt::skip]
 pub fn declare(routes: &mut Routes) {
-    routes.add(system_info, Access::AnyoneButBadKey, Class::Other, Waits::Never, Standby::PreferCopy);
-    routes.add(cluster_info, Access::Identified, Class::Other, Waits::Never, Standby::PreferCopy);
-    routes.add(health, Access::Anyone, Class::Other, Waits::Never, Standby::Forward);
-    routes.add(cluster_status, Access::Read, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(system_info, Routing::AnyNode, Access::AnyoneButBadKey, Class::Other, Waits::Never, Standby::PreferCopy);
+    routes.add(cluster_info, Routing::Cluster, Access::Identified, Class::Other, Waits::Never, Standby::PreferCopy);
+    routes.add(health, Routing::AnyNode, Access::Anyone, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(cluster_status, Routing::AnyNode, Access::Read, Class::Other, Waits::Never, Standby::Forward);
 }
 
 async fn system_info(_: Call, _: GetSystemInfoRequest) -> Result<GetSystemInfoResponse> {

@@ -8,12 +8,18 @@ use outlast_proto::token::TaskKind;
 use crate::call::Call;
 use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::Routes;
+use crate::routing::Routing;
+
+const BY_TOKEN: Routing = Routing::TaskToken(&[1]);
+const BY_EXECUTION: Routing = Routing::WorkflowId(&[2, 1]);
 
 pub fn declare(routes: &mut Routes) {
-    routes.add(complete, Access::Work, Class::Report, Waits::Never, Standby::Forward).may_return_tasks();
-    routes.add(fail, Access::Work, Class::Report, Waits::Never, Standby::Forward);
-    routes.add(answer_query, Access::Work, Class::Report, Waits::Never, Standby::Forward);
-    routes.add(clear_stickiness, Access::Work, Class::Other, Waits::Never, Standby::Forward);
+    routes
+        .add(complete, BY_TOKEN, Access::Work, Class::Report, Waits::Never, Standby::Forward)
+        .may_return_tasks();
+    routes.add(fail, BY_TOKEN, Access::Work, Class::Report, Waits::Never, Standby::Forward);
+    routes.add(answer_query, BY_TOKEN, Access::Work, Class::Report, Waits::Never, Standby::Forward);
+    routes.add(clear_stickiness, BY_EXECUTION, Access::Work, Class::Other, Waits::Never, Standby::Forward);
 }
 
 async fn complete(

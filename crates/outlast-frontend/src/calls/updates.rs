@@ -9,11 +9,21 @@ use super::workflows::{HISTORY_WAIT, StartLink, or_archived};
 use crate::call::Call;
 use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::Routes;
+use crate::routing::Routing;
 
+const BY_EXECUTION: Routing = Routing::WorkflowId(&[2, 1]);
+const BY_UPDATE_REF: Routing = Routing::WorkflowId(&[2, 1, 1]);
+const BY_START: Routing = Routing::WorkflowId(&[2, 1, 2]);
+
+/// An update that has no id gets one on the client's node, which sends the call again if its shard moves.
 pub fn declare(routes: &mut Routes) {
-    routes.add(update, Access::Write, Class::Other, Waits::AfterWork, Standby::Forward);
-    routes.add(poll, Access::Read, Class::Finish, Waits::LongPoll, Standby::Forward);
-    routes.add(update_with_start, Access::Write, Class::Start, Waits::AfterWork, Standby::Forward);
+    routes
+        .add(update, BY_EXECUTION, Access::Write, Class::Other, Waits::AfterWork, Standby::Forward)
+        .begins_on_clients_node();
+    routes.add(poll, BY_UPDATE_REF, Access::Read, Class::Finish, Waits::LongPoll, Standby::Forward);
+    routes
+        .add(update_with_start, BY_START, Access::Write, Class::Start, Waits::AfterWork, Standby::Forward)
+        .begins_on_clients_node();
 }
 
 /// Gives the update an id, if it has none.

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use outlast_cluster::Request;
+use outlast_cluster::{Request, Routed};
 use outlast_core::search::{Filter, Query};
-use outlast_core::{Error, NamespaceKey, QueueId, Result, Role, require, validate};
+use outlast_core::{Error, NamespaceKey, QueueId, Result, Role, Shard, require, validate};
 use outlast_history::Node;
 use outlast_matching::{WORKER_ATTRIBUTE_SCHEMA, Worker};
 use outlast_proto::api::*;
@@ -15,6 +15,7 @@ use crate::backend::Backend;
 use crate::call::Call;
 use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::Routes;
+use crate::routing::Routing;
 use crate::schema::{RecordHeartbeats, WorkerShutdown};
 
 /// Keeps a page, which shows some things twice, under the 4 MiB that clients take.
@@ -22,12 +23,15 @@ const PAGE_BYTES: usize = 1 << 20;
 /// What rides along with a call is not worth holding it up for longer.
 const IN_PASSING_WAIT: Duration = Duration::from_secs(1);
 
+/// One node keeps all the workers of a namespace.
+const BY_NAMESPACE: Routing = Routing::Namespace(Role::Matching);
+
 pub fn declare(routes: &mut Routes) {
-    routes.add(heartbeat, Access::Work, Class::Other, Waits::Never, Standby::Forward);
-    routes.add(shut_down, Access::Work, Class::Control, Waits::Never, Standby::Forward);
-    routes.add(describe, Access::Read, Class::Other, Waits::Never, Standby::PreferActive);
-    routes.add(list, Access::Read, Class::Bulky, Waits::Never, Standby::PreferActive);
-    routes.add(count, Access::Read, Class::Bulky, Waits::Never, Standby::PreferActive);
+    routes.add(heartbeat, BY_NAMESPACE, Access::Work, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(shut_down, Routing::AnyNode, Access::Work, Class::Control, Waits::Never, Standby::Forward);
+    routes.add(describe, BY_NAMESPACE, Access::Read, Class::Other, Waits::Never, Standby::PreferActive);
+    routes.add(list, BY_NAMESPACE, Access::Read, Class::Bulky, Waits::Never, Standby::PreferActive);
+    routes.add(count, BY_NAMESPACE, Access::Read, Class::Bulky, Waits::Never, Standby::PreferActive);
 }
 
 pub fn register_requests(backend: &Arc<Backend>) {
@@ -36,9 +40,10 @@ pub fn register_requests(backend: &Arc<Backend>) {
     node.cluster.register::<WorkerShutdown>(node);
 }
 
-/// One node keeps all the workers of a namespace.
-fn require_keeper(node: &Node, namespace: NamespaceKey) -> Result<()> {
-    node.cluster.require(namespace.shard(Role::Matching))
+impl Routed for RecordHeartbeats {
+    fn shard(&self) -> Shard {
+        NamespaceKey(self.namespace).shard(Role::Matching)
+    }
 }
 
 impl Request for RecordHeartbeats {
@@ -49,7 +54,6 @@ impl Request for RecordHeartbeats {
     async fn serve(&self, backend: &Arc<Backend>) -> Result<()> {
         let node = &backend.engine.node;
         let (namespace, now) = (NamespaceKey(self.namespace), node.world.now());
-        require_keeper(node, namespace)?;
         self.heartbeats
             .iter()
             .try_for_each(|heartbeat| backend.workers.record(&node.limits, namespace, heartbeat, now))
@@ -104,7 +108,6 @@ async fn describe(call: Call, request: DescribeWorkerRequest) -> Result<Describe
     let namespace = call.namespace_key(&request.namespace)?;
     let key = request.worker_instance_key;
     validate::name(call.limits(), "worker_instance_key", &key)?;
-    require_keeper(call.node(), namespace)?;
     let worker = call.backend().workers.get(namespace, &key, call.node().world.now());
     let worker =
         worker.ok_or_else(|| Error::NotFound(format!("worker {key:?} is not known to be running")))?;
@@ -124,7 +127,6 @@ async fn find(call: &Call, namespace: &str, query: &str, from: String) -> Result
     let node = call.node();
     let namespace = call.namespace_key(namespace)?;
     let filter = filter(call, query)?;
-    require_keeper(node, namespace)?;
     let search = async {
         let mut found = Vec::new();
         for worker in call.backend().workers.list(namespace, from, node.world.now()) {

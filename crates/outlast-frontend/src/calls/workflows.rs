@@ -14,26 +14,31 @@ use prost::Message;
 use crate::call::Call;
 use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::Routes;
+use crate::routing::Routing;
 
 pub const HISTORY_WAIT: Duration = Duration::from_secs(20);
 const QUERY_WAIT: Duration = Duration::from_secs(60);
 
+const BY_ID: Routing = Routing::WorkflowId(&[2]);
+const BY_EXECUTION: Routing = Routing::WorkflowId(&[2, 1]);
+
+#[rustfmt::skip]
 pub fn declare(routes: &mut Routes) {
-    routes.add(start, Access::Write, Class::Start, Waits::Never, Standby::Forward).may_return_tasks();
-    routes.add(signal, Access::Write, Class::Other, Waits::Never, Standby::Forward);
-    routes.add(signal_with_start, Access::Write, Class::Start, Waits::Never, Standby::Forward);
-    routes.add(query, Access::Read, Class::Other, Waits::AfterWork, Standby::Forward);
-    routes.add(cancel, Access::Intervene, Class::Finish, Waits::Never, Standby::Forward);
-    routes.add(terminate, Access::Intervene, Class::Finish, Waits::Never, Standby::Forward);
-    routes.add(reset, Access::Intervene, Class::Bulky, Waits::Never, Standby::Forward);
-    routes.add(delete, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
-    routes.add(describe, Access::Read, Class::Other, Waits::Never, Standby::ByRole);
-    routes.add(history, Access::Look, Class::Finish, Waits::LongPollIf(waits_for_events), Standby::ByReader);
-    routes.add(history_in_reverse, Access::Read, Class::Other, Waits::Never, Standby::ByRole);
-    routes.add(pause, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
-    routes.add(unpause, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
-    routes.add(set_options, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
-    routes.add(list_archived, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
+    routes.add(start, BY_ID, Access::Write, Class::Start, Waits::Never, Standby::Forward).may_return_tasks();
+    routes.add(signal, BY_EXECUTION, Access::Write, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(signal_with_start, BY_ID, Access::Write, Class::Start, Waits::Never, Standby::Forward);
+    routes.add(query, BY_EXECUTION, Access::Read, Class::Other, Waits::AfterWork, Standby::Forward);
+    routes.add(cancel, BY_EXECUTION, Access::Intervene, Class::Finish, Waits::Never, Standby::Forward);
+    routes.add(terminate, BY_EXECUTION, Access::Intervene, Class::Finish, Waits::Never, Standby::Forward);
+    routes.add(reset, BY_EXECUTION, Access::Intervene, Class::Bulky, Waits::Never, Standby::Forward);
+    routes.add(delete, BY_EXECUTION, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(describe, BY_EXECUTION, Access::Read, Class::Other, Waits::Never, Standby::ByRole);
+    routes.add(history, BY_EXECUTION, Access::Look, Class::Finish, Waits::LongPollIf(waits_for_events), Standby::ByReader);
+    routes.add(history_in_reverse, BY_EXECUTION, Access::Read, Class::Other, Waits::Never, Standby::ByRole);
+    routes.add(pause, BY_ID, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(unpause, BY_ID, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(set_options, BY_EXECUTION, Access::Intervene, Class::Other, Waits::Never, Standby::Forward);
+    routes.add(list_archived, Routing::AnyNode, Access::Read, Class::Bulky, Waits::Never, Standby::PreferCopy);
 }
 
 async fn start(

@@ -7,10 +7,10 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use outlast_cluster::Request;
+use outlast_cluster::{Request, Routed};
 use outlast_core::deployment::{DeploymentRegistry, Version};
 use outlast_core::namespace::Namespace;
-use outlast_core::{Context, Error, QueueId, Result};
+use outlast_core::{Context, Error, QueueId, Result, Shard};
 use outlast_history::{Engine, Namespaces};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
@@ -44,6 +44,12 @@ impl Enrolment {
             .is_ok_and(|deployment| deployment.versions.len() == cx.limits.deployment_versions);
         make_room(deployments, self.spare.as_ref().filter(|_| is_just_full), &self.version)?;
         deployments.enrol(cx, &self.version, self.kind(), &self.queue)
+    }
+}
+
+impl Routed for EnrolVersions {
+    fn shard(&self) -> Shard {
+        Namespaces::shard_of(&self.namespace)
     }
 }
 
@@ -124,7 +130,7 @@ async fn enrol_all(engine: &Engine, name: &str, polls: &[FirstPoll]) -> Result<V
     let mut spares =
         find_spares(engine, &namespace, polls.iter().map(|poll| &poll.version).collect()).await?;
 
-    // Tried on a copy, since another node would not say why it refuses.
+    // Tried on a copy, so that each poll gets a verdict of its own.
     let entropy = 0;
     let cx = Context::new(node.world.now(), entropy, node.limits.clone(), registry, namespace.key());
     let mut enrolments = Vec::new();

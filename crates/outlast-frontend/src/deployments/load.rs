@@ -2,14 +2,26 @@
 
 use std::sync::Arc;
 
-use outlast_cluster::Request;
+use outlast_cluster::{Request, Routed};
 use outlast_core::deployment::{Version, VersionId};
-use outlast_core::{NamespaceKey, QueueId, Result};
+use outlast_core::{NamespaceKey, QueueId, Result, Shard};
 use outlast_history::Node;
 use outlast_proto::api::describe_worker_deployment_version_response::VersionTaskQueue;
 
 use crate::queue_stats::{QueueStats, queue_stats};
 use crate::schema::MeasureVersionQueue;
+
+impl MeasureVersionQueue {
+    fn queue(&self) -> QueueId {
+        QueueId::new(NamespaceKey(self.namespace), self.kind(), self.name.clone())
+    }
+}
+
+impl Routed for MeasureVersionQueue {
+    fn shard(&self) -> Shard {
+        self.queue().shard()
+    }
+}
 
 impl Request for MeasureVersionQueue {
     const METHOD: &str = "MeasureVersionQueue";
@@ -17,8 +29,7 @@ impl Request for MeasureVersionQueue {
     type Reply = VersionTaskQueue;
 
     async fn serve(&self, node: &Arc<Node>) -> Result<VersionTaskQueue> {
-        let queue = QueueId::new(NamespaceKey(self.namespace), self.kind(), self.name.clone());
-        node.cluster.require(queue.shard())?;
+        let queue = self.queue();
         let QueueStats { total, by_priority_level } =
             queue_stats(node, &queue, Some(VersionId(self.version_id))).await?;
 

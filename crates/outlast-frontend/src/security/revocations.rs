@@ -10,9 +10,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use outlast_cluster::Request;
+use outlast_cluster::{Request, Routed};
 use outlast_core::access::Revocations;
-use outlast_core::{Error, Result};
+use outlast_core::{Error, Result, Shard};
 use outlast_history::{Engine, Namespaces, Node};
 use outlast_proto::access::Credential;
 use outlast_system::System;
@@ -189,6 +189,12 @@ impl RevocationSync {
                 .wait_until(|| *self.node.registry.snapshot().credentials().revocations() != seen)
                 .await;
         }
+    }
+}
+
+impl Routed for StoreRevocations {
+    fn shard(&self) -> Shard {
+        Namespaces::cluster_shard()
     }
 }
 

@@ -11,11 +11,11 @@ use outlast_core::namespace::{NamespaceRegistry, SETTING_PREFIX};
 use outlast_core::{Error, NamespaceKey, Result};
 use outlast_proto::token::TaskToken;
 use prost::Message;
-use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
 use prost_reflect::{Kind, MessageDescriptor, MethodDescriptor};
 
 use super::{Principal, callbacks};
 use crate::descriptors;
+use crate::fields::visit;
 use crate::method::{Access, Meaning, Method};
 
 /// The usual names of the fields that matter. Each applies to those of Temporal's requests that have it.
@@ -129,24 +129,6 @@ impl Rule {
         let is_audited = matches!(access, Access::Intervene | Access::Administer | Access::ManageCredentials);
         Ok(Claims { right, is_audited, values })
     }
-}
-
-/// Every value of the field, with the decoder's own idea of where fields end.
-fn visit<'a>(mut bytes: &'a [u8], numbers: &[u32], take: &mut impl FnMut(&'a [u8])) -> Option<()> {
-    let Some((wanted, rest)) = numbers.split_first() else {
-        take(bytes);
-        return Some(());
-    };
-    while !bytes.is_empty() {
-        let (number, wire_type) = decode_key(&mut bytes).ok()?;
-        if (number, wire_type) == (*wanted, WireType::LengthDelimited) {
-            let length = usize::try_from(decode_varint(&mut bytes).ok()?).ok()?;
-            visit(bytes.split_off(..length)?, rest, take)?;
-        } else {
-            skip_field(wire_type, number, &mut bytes, DecodeContext::default()).ok()?;
-        }
-    }
-    Some(())
 }
 
 impl<'a> Claims<'a> {

@@ -26,7 +26,7 @@ use outlast_core::{Error, QueueId, Result, Role, Task, TaskRef};
 use outlast_matching::{Owner, Poll, Poller, StartPermit};
 use outlast_proto::token::TaskToken;
 use owner::AnyOwner;
-pub use owner::OwnerKind;
+pub use owner::{OwnerKind, shard_of_token};
 pub(crate) use owner::{TaskOwner, require_version_id};
 use reroute::Rerouting;
 use tokio::time::Instant;

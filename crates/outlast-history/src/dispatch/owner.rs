@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use outlast_core::deployment::VersionId;
-use outlast_core::{Context, Error, EventId, Result, Selector, Task, TaskRef};
+use outlast_core::{Context, Error, EventId, Result, Role, Selector, Shard, Task, TaskRef};
 use outlast_matching::Poller;
 use outlast_proto::api::TaskQueueType;
 use outlast_proto::token::{TaskKind, TaskToken};
@@ -48,6 +48,13 @@ impl OwnerKind {
     fn of_activity(scheduled_event_id: EventId) -> Self {
         if scheduled_event_id == EventId::NONE { Self::Standalone } else { Self::Run }
     }
+}
+
+/// The shard whose node takes the answer to a task.
+pub fn shard_of_token(token: &TaskToken) -> Shard {
+    // A Nexus task waits on the node of its queue, and its token has the queue in place of a workflow id.
+    let role = if token.kind() == TaskKind::Nexus { Role::Matching } else { Role::History };
+    role.shard_of(&token.workflow_id)
 }
 
 /// A service whose entities have tasks for workers.

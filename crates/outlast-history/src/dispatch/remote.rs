@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use outlast_cluster::{LinkError, Request};
+use outlast_cluster::{AskError, LinkError, Request, Routed};
 use outlast_core::deployment::VersionId;
-use outlast_core::{Error, QueueId, Result, Role, TaskRef};
+use outlast_core::{Error, QueueId, Result, Shard, TaskRef};
 use outlast_matching::Poller;
 use tokio::time::Instant;
 
 use super::Dispatcher;
-use super::owner::{OwnerKind, RemotePoller};
+use super::owner::{OwnerKind, RemotePoller, shard_of_token};
 use crate::node::Dispatch;
 use crate::schema::{EncodedTask, PassToPoller, Requeue, StartTask, StartTaskReply, WasPolled};
 
@@ -29,28 +29,24 @@ impl Dispatcher {
         task_ref: &TaskRef,
         poller: Poller<Dispatch>,
     ) -> Result<()> {
-        let (cluster, shard) = (&self.node.cluster, Role::History.shard_of(&task_ref.owner_name));
         let request = StartTask {
             task_ref: task_ref.clone().into(),
             identity: poller.poll.identity.clone(),
             fencing_token: self.fence.token(),
             version_id: poller.version_id.0,
         };
-        let reply = match cluster.owner(shard) {
-            Some(node) => cluster.ask_node(node, &request).await,
-            None => Err(LinkError::NotSent(String::new())),
-        };
-        let result = match reply {
+        let result = match self.node.cluster.ask_once(&request).await {
             Ok(StartTaskReply { task: Some(task) }) => {
                 poller.deliver(self.track_encoded(task));
                 return Ok(());
             }
             Ok(StartTaskReply { task: None }) => Ok(()),
-            Err(LinkError::NotSent(_)) => Err(Error::NotOwner(shard)),
-            Err(LinkError::Unanswered(_)) => {
-                // The start may yet land, after the poller has given up its permit below.
+            Err(AskError::Link(LinkError::NotSent(_))) => Err(Error::NotOwner(request.shard())),
+            Err(AskError::Link(LinkError::Unanswered(_)) | AskError::Answered(_)) => {
+                // The start may have landed, or may yet land after the poller has given up its permit below.
+                // An error does not rule that out, since it can come from the commit or after it.
                 self.node.fence_generation.raise();
-                Err(Error::NotOwner(shard))
+                Err(Error::NotOwner(request.shard()))
             }
         };
         self.put_back_poller(poller);
@@ -66,6 +62,12 @@ impl Dispatcher {
     pub async fn was_polled_within(self: &Arc<Self>, queue: &QueueId, period: Duration) -> Result<bool> {
         let request = WasPolled { queue: queue.clone().into(), within_seconds: period.as_secs() };
         self.node.cluster.ask(self, &request).await
+    }
+}
+
+impl Routed for StartTask {
+    fn shard(&self) -> Shard {
+        self.task_ref.owner_shard()
     }
 }
 
@@ -94,6 +96,12 @@ impl Request for StartTask {
     }
 }
 
+impl Routed for Requeue {
+    fn shard(&self) -> Shard {
+        shard_of_token(&self.token)
+    }
+}
+
 impl Request for Requeue {
     const METHOD: &str = "Requeue";
     type Service = Dispatcher;
@@ -101,6 +109,12 @@ impl Request for Requeue {
 
     async fn serve(&self, dispatcher: &Arc<Dispatcher>) -> Result<()> {
         dispatcher.owner(OwnerKind::of_token(&self.token))?.requeue_task(&self.token).await
+    }
+}
+
+impl Routed for PassToPoller {
+    fn shard(&self) -> Shard {
+        self.queue.shard()
     }
 }
 
@@ -118,6 +132,12 @@ impl Request for PassToPoller {
     }
 }
 
+impl Routed for WasPolled {
+    fn shard(&self) -> Shard {
+        self.queue.shard()
+    }
+}
+
 impl Request for WasPolled {
     const METHOD: &str = "WasPolled";
     type Service = Dispatcher;
@@ -125,7 +145,6 @@ impl Request for WasPolled {
 
     async fn serve(&self, dispatcher: &Arc<Dispatcher>) -> Result<bool> {
         let (node, queue) = (&dispatcher.node, QueueId::from(self.queue.clone()));
-        node.cluster.require(queue.shard())?;
         Ok(node.matching.was_polled_within(&queue, Duration::from_secs(self.within_seconds)))
     }
 }

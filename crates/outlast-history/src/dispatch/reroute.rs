@@ -7,10 +7,10 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use outlast_cluster::Request;
+use outlast_cluster::{Request, Routed};
 use outlast_core::deployment::{Route, VersionQueue};
 use outlast_core::queue::{FairnessQueue, PRIORITY_LEVELS};
-use outlast_core::{Error, NamespaceKey, QueueId, Result, TaskRef, Time};
+use outlast_core::{Error, NamespaceKey, QueueId, Result, Shard, TaskRef, Time};
 use outlast_proto::api::TaskQueueType;
 use outlast_store::Heads;
 use tokio::sync::{Mutex, Semaphore};
@@ -50,6 +50,12 @@ impl Default for Rerouting {
 
 pub(super) fn register_requests(dispatcher: &Arc<Dispatcher>) {
     dispatcher.node.cluster.register::<Reroute>(dispatcher);
+}
+
+impl Routed for Reroute {
+    fn shard(&self) -> Shard {
+        self.task_ref.owner_shard()
+    }
 }
 
 impl Request for Reroute {

@@ -5,8 +5,8 @@ use std::sync::{Arc, Weak};
 
 use async_trait::async_trait;
 use futures_util::future::try_join_all;
-use outlast_cluster::Request;
-use outlast_core::{Entity, EntityId, Error, Kind, NamespaceKey, Projection, Result, RowId, Selector};
+use outlast_cluster::{Request, Routed};
+use outlast_core::{Entity, EntityId, Error, Kind, NamespaceKey, Projection, Result, RowId, Selector, Shard};
 use outlast_store::ReplicationTask;
 use parking_lot::RwLock;
 
@@ -173,6 +173,17 @@ impl WireEntity {
     pub fn ids(&self) -> (EntityId, RowId) {
         let (namespace, kind) = (NamespaceKey(self.namespace), Kind(self.kind as u8));
         (EntityId { namespace, kind, name: self.name.clone() }, RowId(self.row_id))
+    }
+
+    pub fn shard(&self) -> Shard {
+        let (entity_id, _) = self.ids();
+        entity_id.shard()
+    }
+}
+
+impl Routed for Recover {
+    fn shard(&self) -> Shard {
+        self.entity.shard()
     }
 }
 

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use outlast_cluster::Request;
-use outlast_core::{NamespaceKey, Result};
+use outlast_cluster::{Request, Routed};
+use outlast_core::{NamespaceKey, Result, Shard};
 use outlast_store::EntityRef;
 
 use super::entities::Entities;
@@ -68,6 +68,12 @@ impl Entities {
             }
             node.store.forget_replication_tasks(key, tasks).await?;
         }
+    }
+}
+
+impl Routed for Erase {
+    fn shard(&self) -> Shard {
+        self.entity.shard()
     }
 }
 

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use outlast_cluster::Request;
-use outlast_core::{Error, Result, Role, wire_span};
+use outlast_cluster::{Request, Routed};
+use outlast_core::{Error, Result, Role, Shard, wire_span};
 use outlast_proto::api::RegisterNamespaceRequest;
 use tokio::time::{Instant, sleep};
 
@@ -13,6 +13,7 @@ use super::Namespaces;
 use crate::host::Service;
 use crate::schema::RegisterDefault;
 
+const DEFAULT: &str = "default";
 const DEFAULT_RETENTION: Duration = Duration::from_secs(3 * 86_400);
 /// On a clock that skips, runs that have ended must still be there after the longest sleep.
 const SKIPPING_RETENTION: Duration = Duration::from_hours(200 * 365 * 24);
@@ -21,13 +22,19 @@ const ATTEMPTS: usize = 3;
 const RETRY: Duration = Duration::from_millis(50);
 const CALL_WAIT_MAX: Duration = Duration::from_secs(5);
 
+impl Routed for RegisterDefault {
+    fn shard(&self) -> Shard {
+        Namespaces::shard_of(DEFAULT)
+    }
+}
+
 impl Request for RegisterDefault {
     const METHOD: &str = "RegisterDefault";
     type Service = Namespaces;
     type Reply = ();
 
     async fn serve(&self, namespaces: &Arc<Namespaces>) -> Result<()> {
-        namespaces.register_if_missing("default").await
+        namespaces.register_if_missing(DEFAULT).await
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 
 use outlast_core::namespace::{Namespace, Registration};
 use outlast_core::replication::ReplicationRole;
-use outlast_core::{Context, Entity, Error, NamespaceKey, Result, RowId, Selector};
+use outlast_core::{Context, Entity, Error, NamespaceKey, Result, Role, RowId, Selector, Shard};
 use outlast_proto::api::RegisterNamespaceRequest;
 use tokio::sync::oneshot;
 
@@ -90,6 +90,16 @@ impl OutboxRelay for Namespaces {
 impl Namespaces {
     pub(crate) fn new(node: &Arc<Node>, entities: &Arc<Entities>) -> Self {
         Self { host: Host::new(node), entities: entities.clone(), lacks_default: AtomicBool::new(false) }
+    }
+
+    /// The shard of a namespace's registration.
+    pub fn shard_of(name: &str) -> Shard {
+        Role::History.shard_of(name)
+    }
+
+    /// The shard of the cluster's own registration.
+    pub fn cluster_shard() -> Shard {
+        Self::shard_of(CLUSTER)
     }
 
     /// Tells every node once the step is durable, even if its caller has gone by then.

@@ -1,7 +1,7 @@
 //! Converts queues, task refs and permits to and from the messages in which they travel between nodes.
 
 use outlast_core::deployment::VersionQueue;
-use outlast_core::{ConcurrencyPermit, NamespaceKey, QueueId, RowId, Task, TaskRef};
+use outlast_core::{ConcurrencyPermit, NamespaceKey, QueueId, Role, RowId, Shard, Task, TaskRef};
 
 use crate::schema::{WirePermit, WireQueue, WireTaskRef};
 
@@ -15,6 +15,18 @@ impl From<WireQueue> for QueueId {
     fn from(queue: WireQueue) -> Self {
         let version_queue = VersionQueue(queue.version_queue);
         Self { namespace: NamespaceKey(queue.namespace), kind: queue.kind(), name: queue.name, version_queue }
+    }
+}
+
+impl WireQueue {
+    pub(crate) fn shard(&self) -> Shard {
+        Role::Matching.shard_of(&self.name)
+    }
+}
+
+impl WireTaskRef {
+    pub(crate) fn owner_shard(&self) -> Shard {
+        Role::History.shard_of(&self.owner_name)
     }
 }
 

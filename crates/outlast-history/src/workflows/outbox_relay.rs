@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures_util::{StreamExt, stream};
-use outlast_cluster::Request;
+use outlast_cluster::{Request, Routed};
 use outlast_core::run::{Answer, Ending, OutboxMessage, Refusal, Run};
-use outlast_core::{Context, Error, HistorySlice, NamespaceKey, Result, RowId};
+use outlast_core::{Context, Error, HistorySlice, NamespaceKey, Result, Role, RowId, Shard};
 use prost::Message;
 
 use super::Workflows;
@@ -131,6 +131,14 @@ impl Workflows {
         };
         request.message.discard_payloads();
         Ok(Refusal::try_from(refusal).map_or(Answer::Done, Answer::Refused))
+    }
+}
+
+impl Routed for SendMessage {
+    fn shard(&self) -> Shard {
+        let (_, name) = self.message.receiver();
+        let is_for_schedule = self.message.ending().is_some();
+        if is_for_schedule { Role::Worker.shard_of(name) } else { Role::History.shard_of(name) }
     }
 }
 

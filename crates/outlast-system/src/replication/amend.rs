@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use outlast_cluster::Request;
+use outlast_cluster::{Request, Routed};
 use outlast_core::namespace::{Namespace, Registration};
-use outlast_core::{Error, NamespaceKey, Result};
+use outlast_core::{Error, NamespaceKey, Result, Shard};
+use outlast_history::Namespaces;
 
 use super::Replicator;
 use crate::schema::AmendReplication;
@@ -12,7 +13,11 @@ use crate::schema::amend_replication::Amendment;
 
 impl Replicator {
     pub(super) async fn amend(self: &Arc<Self>, key: NamespaceKey, amendment: Amendment) -> Result<()> {
-        self.node.cluster.ask(self, &AmendReplication { namespace: key.0, amendment: Some(amendment) }).await
+        let name = self.namespace(key)?.name().to_owned();
+        self.node
+            .cluster
+            .ask(self, &AmendReplication { namespace: key.0, name, amendment: Some(amendment) })
+            .await
     }
 
     /// Does nothing if a namespace has that name already.
@@ -24,6 +29,15 @@ impl Replicator {
             Ok(())
         });
         change.await
+    }
+}
+
+impl Routed for AmendReplication {
+    fn shard(&self) -> Shard {
+        match &self.amendment {
+            Some(Amendment::CreateDiverged(name)) => Namespaces::shard_of(name),
+            _ => Namespaces::shard_of(&self.name),
+        }
     }
 }
 

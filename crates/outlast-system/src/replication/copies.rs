@@ -5,8 +5,9 @@
 
 use std::sync::Arc;
 
-use outlast_cluster::Request;
-use outlast_core::{Error, Result};
+use outlast_cluster::{Request, Routed};
+use outlast_core::{Error, Result, Shard};
+use outlast_history::Namespaces;
 
 use super::Replicator;
 use crate::schema::{Identity, NotePeerIncarnation};
@@ -35,6 +36,12 @@ impl Replicator {
             Ok(_) => Err(Error::Precondition(refusal(&format!("{address} serves another store")))),
             Err(error) => Err(Error::Unavailable(refusal(&format!("{address} cannot be asked ({error})")))),
         }
+    }
+}
+
+impl Routed for NotePeerIncarnation {
+    fn shard(&self) -> Shard {
+        Namespaces::cluster_shard()
     }
 }
 

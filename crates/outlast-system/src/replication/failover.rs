@@ -44,10 +44,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use outlast_cluster::Request;
+use outlast_cluster::{Request, Routed};
 use outlast_core::namespace::Namespace;
 use outlast_core::replication::{HANDOVER_MAX, Handover, ReplicationRole};
-use outlast_core::{Error, NamespaceKey, Result, Role, require, validate};
+use outlast_core::{Error, NamespaceKey, Result, Role, Shard, require, validate};
 use outlast_proto::own::FailoverNamespaceRequest;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -237,6 +237,12 @@ impl Replicator {
 
 fn refusal(why: &str) -> Error {
     Error::Precondition(format!("nothing has changed, because {why}"))
+}
+
+impl Routed for ReplicationLag {
+    fn shard(&self) -> Shard {
+        NamespaceKey(self.namespace).shard(Role::Worker)
+    }
 }
 
 impl Request for ReplicationLag {

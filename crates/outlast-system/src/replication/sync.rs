@@ -6,9 +6,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use outlast_cluster::Request;
+use outlast_cluster::{Request, Routed};
 use outlast_core::replication::ReplicationRole;
-use outlast_core::{EntityId, Error, EventId, Events, Kind, NamespaceKey, Projection, Result, RowId, State};
+use outlast_core::{
+    EntityId, Error, EventId, Events, Kind, NamespaceKey, Projection, Result, RowId, Shard, State,
+};
 use outlast_history::host::{Replica, Stored};
 use outlast_proto::api::HistoryEvent;
 use tokio::sync::MutexGuard;
@@ -21,14 +23,30 @@ use crate::schema::{
     KeepDiverged, SyncExecution,
 };
 
+impl SyncExecution {
+    fn entity_id(&self) -> EntityId {
+        EntityId {
+            namespace: NamespaceKey(self.namespace),
+            kind: Kind(self.kind as u8),
+            name: self.name.clone(),
+        }
+    }
+}
+
+impl Routed for SyncExecution {
+    fn shard(&self) -> Shard {
+        self.entity_id().shard()
+    }
+}
+
 impl Request for SyncExecution {
     const METHOD: &str = "SyncExecution";
     type Service = Replicator;
     type Reply = ();
 
     async fn serve(&self, replicator: &Arc<Replicator>) -> Result<()> {
-        let namespace = NamespaceKey(self.namespace);
-        let entity_id = EntityId { namespace, kind: Kind(self.kind as u8), name: self.name.clone() };
+        let entity_id = self.entity_id();
+        let namespace = entity_id.namespace;
         let require_standby = || {
             let assignment = replicator.assignment(namespace)?;
             if assignment.leads || assignment.version != self.version {
@@ -214,6 +232,22 @@ impl Job<'_> {
     }
 }
 
+impl KeepDiverged {
+    fn entity_id(&self) -> EntityId {
+        EntityId {
+            namespace: NamespaceKey(self.namespace),
+            kind: Kind(self.kind as u8),
+            name: self.name.clone(),
+        }
+    }
+}
+
+impl Routed for KeepDiverged {
+    fn shard(&self) -> Shard {
+        self.entity_id().shard()
+    }
+}
+
 impl Request for KeepDiverged {
     const METHOD: &str = "KeepDiverged";
     type Service = Replicator;
@@ -221,11 +255,9 @@ impl Request for KeepDiverged {
     type Reply = bool;
 
     async fn serve(&self, replicator: &Arc<Replicator>) -> Result<bool> {
-        let (namespace, kind) = (NamespaceKey(self.namespace), Kind(self.kind as u8));
-        let lock = replicator
-            .entities
-            .lock_raw_to_write(EntityId { namespace, kind, name: self.name.clone() })
-            .await?;
+        let entity_id = self.entity_id();
+        let EntityId { namespace, kind, .. } = entity_id;
+        let lock = replicator.entities.lock_raw_to_write(entity_id).await?;
         let original = Projection::of(kind, &self.state)?;
         let id = original.id().to_owned();
         let kept = lock.load([&id].into_iter()).await?;

@@ -4,10 +4,10 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use outlast_cluster::Request;
+use outlast_cluster::{Request, Routed};
 use outlast_core::nexus::{OperationRef, Outcome};
 use outlast_core::run::Run;
-use outlast_core::{Error, Execution, NamespaceKey, Result, Selector};
+use outlast_core::{Error, Execution, NamespaceKey, Result, Role, Selector, Shard};
 use outlast_matching::Until;
 use tokio::time::Instant;
 
@@ -60,19 +60,24 @@ impl Workflows {
         operation: OperationRef,
         outcome: Outcome,
     ) -> Result<()> {
-        let is_taken = self.node().cluster.ask(self, &CompleteOperation { operation, outcome }).await?;
-        if is_taken { Ok(()) } else { Err(Error::not_found("operation not found, or already ended")) }
+        self.node().cluster.ask(self, &CompleteOperation { operation, outcome }).await
+    }
+}
+
+impl Routed for CompleteOperation {
+    fn shard(&self) -> Shard {
+        Role::History.shard_of(&self.operation.workflow_id)
     }
 }
 
 impl Request for CompleteOperation {
     const METHOD: &str = "CompleteOperation";
     type Service = Workflows;
-    /// Whether the operation has ended by this callback, now or when the callback first came.
-    type Reply = bool;
+    type Reply = ();
 
-    async fn serve(&self, workflows: &Arc<Workflows>) -> Result<bool> {
-        Ok(self.complete(workflows).await? || self.has_come_before(workflows).await?)
+    async fn serve(&self, workflows: &Arc<Workflows>) -> Result<()> {
+        let is_taken = self.complete(workflows).await? || self.has_come_before(workflows).await?;
+        if is_taken { Ok(()) } else { Err(Error::not_found("operation not found, or already ended")) }
     }
 }
 

@@ -3,15 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use outlast_cluster::Request;
+use outlast_cluster::{Request, Routed};
 use outlast_core::nexus::{Outcome, REQUEST_TIMEOUT, timeout_header};
-use outlast_core::{Error, QueueId, Result, Role};
+use outlast_core::{Error, QueueId, Result, Shard};
 use outlast_proto::api::{PollNexusTaskQueueResponse, nexus};
 use outlast_proto::token::{TaskKind, TaskToken};
 use prost::Message;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
 
+use crate::dispatch::shard_of_token;
 use crate::host::Service;
 use crate::schema::{AskWorker, EncodedTask};
 use crate::workflows::Workflows;
@@ -42,8 +43,14 @@ impl Workflows {
         &self,
         token: &TaskToken,
     ) -> Result<Option<oneshot::Sender<Option<Outcome>>>> {
-        self.node().cluster.require(Role::Matching.shard_of(&token.workflow_id))?;
+        self.node().cluster.require(shard_of_token(token))?;
         Ok(self.nexus.answers.take(token))
+    }
+}
+
+impl Routed for AskWorker {
+    fn shard(&self) -> Shard {
+        self.queue.shard()
     }
 }
 
