@@ -47,6 +47,8 @@ fn main() -> Result<()> {
     }
     config
         .bytes([".outlast.schedule.Start.template"])
+        // These hold secrets, so their `Debug` is written by hand.
+        .skip_debug([".outlast.nexus.EndpointRegistry", ".outlast.replication.Replication"])
         .type_attribute(".outlast.common.Time", "#[derive(PartialOrd, Ord)]")
         .extern_path(".outlast.v1.Credential", "::outlast_proto::access::Credential")
         .extern_path(".outlast.v1.ReplicationRole", "::outlast_proto::own::ReplicationRole");

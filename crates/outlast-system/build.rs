@@ -7,6 +7,8 @@ fn main() -> Result<()> {
     config
         .bytes([".outlast.system.EventBatch.bytes"])
         .boxed(".outlast.system.AmendReplication.amendment.apply_heartbeat")
+        // It holds a secret, so its `Debug` is written by hand.
+        .skip_debug([".outlast.system.Heartbeat"])
         .extern_path(".outlast.batch.Order", "::outlast_core::batch::Order")
         .extern_path(".outlast.batch.Target", "::outlast_core::batch::Target")
         .extern_path(".outlast.history.RelayRequest", "::outlast_history::RelayRequest")

@@ -3,6 +3,7 @@
 //! Each failover raises the version by one, and the cluster with the higher version is believed. Knows nothing
 //! of how entities get from one cluster to the other.
 
+use std::fmt;
 use std::time::Duration;
 
 pub use outlast_proto::own::ReplicationRole;
@@ -17,6 +18,24 @@ pub const HANDOVER_MAX: Duration = Duration::from_secs(20);
 /// How far the other cluster's clock may be ahead.
 const CLOCK_SKEW: Duration = Duration::from_secs(10);
 const DIVERGED_INFIX: &str = ".diverged-";
+
+/// Leaves out the secret.
+impl fmt::Debug for Replication {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Replication")
+            .field("replication_role", &self.replication_role())
+            .field("peer", &self.peer)
+            .field("version", &self.version)
+            .field("queue_id", &self.queue_id)
+            .field("handover", &self.handover)
+            .field("is_recovering", &self.is_recovering)
+            .field("is_restored", &self.is_restored)
+            .field("origin", &self.origin)
+            .field("peer_incarnation", &self.peer_incarnation)
+            .field("has_parents_to_tell", &self.has_parents_to_tell)
+            .finish_non_exhaustive()
+    }
+}
 
 impl Replication {
     /// Whether changes are made here, or were until a handover began.

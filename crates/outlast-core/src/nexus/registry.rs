@@ -1,5 +1,7 @@
 //! The cluster's endpoints, and the key that signs its callback tokens.
 
+use std::fmt;
+
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use outlast_proto::api::TaskQueueType;
 use outlast_proto::api::nexus::{Endpoint, EndpointSpec, endpoint_target::Variant};
@@ -44,6 +46,13 @@ impl EndpointEntry {
                 Destination::Queue(QueueId::new(NamespaceKey(self.namespace), TaskQueueType::Nexus, name))
             }
         })
+    }
+}
+
+/// Leaves out the secret.
+impl fmt::Debug for EndpointRegistry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("EndpointRegistry").field("by_name", &self.by_name).finish_non_exhaustive()
     }
 }
 

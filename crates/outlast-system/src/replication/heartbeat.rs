@@ -1,5 +1,6 @@
 //! How the two clusters learn of each other: each heartbeat, and each answer, carries the whole registration.
 
+use std::fmt;
 use std::sync::Arc;
 
 use outlast_core::namespace::{Namespace, Registration};
@@ -16,6 +17,18 @@ use crate::schema::{GreetPeerRequest, GreetPeerResponse, Heartbeat, Identity};
 pub(super) const ENTRIES_AT_ONCE: usize = 512;
 
 outlast_proto::own_requests!(GreetPeerRequest);
+
+/// Leaves out the secret.
+impl fmt::Debug for Heartbeat {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Heartbeat")
+            .field("cluster_name", &self.cluster_name)
+            .field("cluster_id", &self.cluster_id)
+            .field("incarnation", &self.incarnation)
+            .field("namespace", &self.namespace)
+            .finish_non_exhaustive()
+    }
+}
 
 impl Heartbeat {
     /// Says nothing of any namespace.
@@ -264,4 +277,23 @@ impl Replicator {
 fn has_superseded(new: &Namespace, old: &Namespace) -> bool {
     let (Some(new), Some(old)) = (&new.replication, &old.replication) else { return false };
     new.leads() && new.version > old.version
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn debug_output_shows_no_secret() {
+        let secret = vec![201, 202, 203];
+        let replication =
+            Replication { peer: "west".into(), peer_secret: secret.clone(), ..Default::default() };
+        let mut heartbeat = Heartbeat { callback_secret: secret.clone(), ..Default::default() };
+        heartbeat.namespace.replication = Some(Box::new(replication));
+        heartbeat.namespace.endpoints.secret = secret.clone();
+
+        let output = format!("{heartbeat:?}");
+        assert!(output.contains("west") && output.contains("EndpointRegistry"), "{output}");
+        assert!(!output.contains(&format!("{secret:?}")), "{output}");
+    }
 }
