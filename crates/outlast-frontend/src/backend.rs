@@ -1,7 +1,7 @@
 //! All that handlers work with.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
 
 use outlast_history::Engine;
 use outlast_matching::Workers;
@@ -18,30 +18,26 @@ pub struct Backend {
     /// The latest heartbeat of each worker, for the namespaces whose workers this node keeps.
     pub workers: Workers,
     pub enrolments: Arc<Enrolments>,
-    security: OnceLock<Security>,
+    security: Option<Security>,
     is_retiring: AtomicBool,
 }
 
 impl Backend {
-    pub fn new(engine: Engine, system: System) -> Arc<Self> {
+    pub fn new(engine: Engine, system: System, security: Option<Security>) -> Arc<Self> {
         Arc::new(Self {
             enrolments: Enrolments::new(&engine),
             engine,
             system,
             namespace_limits: NamespaceLimits::default(),
             workers: Workers::default(),
-            security: OnceLock::new(),
+            security,
             is_retiring: AtomicBool::new(false),
         })
     }
 
     /// Missing if the server checks no credentials.
     pub fn security(&self) -> Option<&Security> {
-        self.security.get()
-    }
-
-    pub fn secure(&self, security: Security) {
-        assert!(self.security.set(security).is_ok(), "a server is secured once");
+        self.security.as_ref()
     }
 
     pub fn is_ready(&self) -> bool {

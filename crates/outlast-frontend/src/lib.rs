@@ -75,19 +75,23 @@ struct Incoming<'a> {
 }
 
 impl Frontend {
-    pub fn new(engine: Engine, system: System) -> Arc<Self> {
-        let gate = Gate::new(&engine);
-        let backend = Backend::new(engine, system);
+    /// With `authorities`, every call needs credentials, and [`Self::start_security`] must follow.
+    pub fn new(engine: Engine, system: System, authorities: Option<Authorities>) -> Arc<Self> {
+        let (gate, routes) = (Gate::new(&engine), calls::routes());
+        let security = authorities.map(|it| Security::new(&engine, &system, it, routes.methods()));
+        let backend = Backend::new(engine, system, security);
         calls::register_requests(&backend);
-        let frontend = Arc::new(Self { backend, routes: calls::routes(), gate, metrics: Metrics::default() });
+        let frontend = Arc::new(Self { backend, routes, gate, metrics: Metrics::default() });
         frontend.node().cluster.register::<schema::ForwardCall>(&frontend);
         frontend
     }
 
-    /// From now on, every call needs credentials.
-    pub fn secure(&self, authorities: Authorities) {
-        let Backend { engine, system, .. } = &*self.backend;
-        self.backend.secure(Security::new(engine, system, authorities, self.routes.methods()));
+    /// Begins the background work of a server that checks credentials. The engine must have started, or the first
+    /// exchange of revocations could time out while the node is still joining its cluster.
+    pub fn start_security(&self) {
+        if let Some(security) = self.backend.security() {
+            security.start();
+        }
     }
 
     /// Serves a call of the API, by its gRPC path. Dropping the future cancels it.

@@ -93,8 +93,9 @@ impl Embedded {
                 "an embedded engine needs a file; a database needs a server"
             );
             keep_closed_workflows(settings, store.clone(), world.clone()).await?;
+            let (cluster, authorities) = (Cluster::alone(), None);
             let frontend =
-                start_engine(settings, store.clone(), Cluster::alone(), world, async |_| Ok(())).await?;
+                start_engine(settings, store.clone(), cluster, world, authorities, async |_| Ok(())).await?;
             Ok((frontend, store))
         };
         let (frontend, store) = started.await.map_err(|error| Error::new(format!("{error:#}")))?;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use outlast_cluster::Cluster;
 use outlast_core::{Role, Time};
+use outlast_frontend::security::Authorities;
 use outlast_frontend::{Frontend, Listener};
 use outlast_history::{Engine, Outside, World, mark_restored};
 use outlast_store::{ID_BYTES_MAX, Location, Store};
@@ -88,15 +89,12 @@ impl Server {
         let mut peers = Listeners::default();
         let (cluster, cluster_address) = (node.cluster.clone(), node.address.clone());
         peers.tasks.spawn(node.serve(peers.stop.clone()));
-        let frontend = start_engine(settings, store.clone(), cluster, world, prepare).await?;
         // Only an unsecured server checks the host's name. Under a name that a stranger has pointed here, TLS
         // would fail and no credentials would be sent.
         let hosts = settings.http_hosts.split(',').chain(settings.http_listen.split(':').next());
         let hosts =
             (tls.is_none() && authorities.is_none()).then(|| hosts.map(|it| it.trim().to_owned()).collect());
-        if let Some(authorities) = authorities {
-            frontend.secure(authorities);
-        }
+        let frontend = start_engine(settings, store.clone(), cluster, world, authorities, prepare).await?;
         let listener = |socket| Listener { socket, tls: tls.clone(), stop: clients.stop.clone() };
         let grpc_address = grpc.as_ref().map(TcpListener::local_addr).transpose()?;
         let http_address = http.as_ref().map(TcpListener::local_addr).transpose()?;
@@ -161,6 +159,7 @@ pub(crate) async fn start_engine(
     store: Arc<dyn Store>,
     cluster: Arc<Cluster>,
     world: Arc<dyn World>,
+    authorities: Option<Authorities>,
     prepare: impl AsyncFnOnce(&Engine) -> Result<()>,
 ) -> Result<Arc<Frontend>> {
     // In a store that lasts, a jump would end every timer early and leave times from the future.
@@ -178,10 +177,11 @@ pub(crate) async fn start_engine(
     let outside = outside.map(|client| Arc::new(client) as Arc<dyn Outside>);
     let engine = Engine::open(store.clone(), cluster, world, outside, settings.engine.clone()).await?;
     let system = System::start(&engine, store, archive_roots, site);
-    let frontend = Frontend::new(engine, system);
+    let frontend = Frontend::new(engine, system, authorities);
     let engine = frontend.engine();
     engine.start().await.context("cannot start")?;
     prepare(engine).await?;
+    frontend.start_security();
     Ok(frontend)
 }
 

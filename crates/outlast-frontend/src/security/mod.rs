@@ -84,16 +84,23 @@ impl Security {
             created_at: created_at.and_then(Time::wire),
             ..Default::default()
         });
-        let node = engine.node.clone();
-        if let Some(first_key) = first_key.clone() {
-            node.supervisor.spawn(warn_if_suspended(node.clone(), first_key));
+        Self {
+            node: engine.node.clone(),
+            first_key,
+            revocations: RevocationSync::new(engine, system),
+            issuer: issuer.map(Arc::new),
+            rules: Rules::new(methods),
         }
-        let issuer = issuer.map(Arc::new);
-        if let Some(issuer) = &issuer {
-            node.supervisor.spawn(issuer.clone().keep_fresh());
+    }
+
+    pub fn start(&self) {
+        if let Some(first_key) = self.first_key.clone() {
+            self.node.supervisor.spawn(warn_if_suspended(self.node.clone(), first_key));
         }
-        let revocations = RevocationSync::start(engine, system);
-        Self { node, first_key, revocations, issuer, rules: Rules::new(methods) }
+        if let Some(issuer) = &self.issuer {
+            self.node.supervisor.spawn(issuer.clone().keep_fresh());
+        }
+        self.revocations.start();
     }
 
     /// A key or a JWT goes before a certificate.

@@ -63,7 +63,7 @@ pub struct RevocationSync {
 }
 
 impl RevocationSync {
-    pub fn start(engine: &Engine, system: &System) -> Arc<Self> {
+    pub fn new(engine: &Engine, system: &System) -> Arc<Self> {
         let sync = Arc::new(Self {
             node: engine.node.clone(),
             namespaces: engine.namespaces.clone(),
@@ -72,10 +72,13 @@ impl RevocationSync {
             seen: RwLock::default(),
         });
         sync.node.cluster.register::<StoreRevocations>(&sync.namespaces);
-        sync.node.supervisor.spawn(sync.clone().register_cluster());
-        sync.node.supervisor.spawn(sync.clone().keep_exchanging());
-        sync.node.supervisor.spawn(sync.clone().keep_restoring());
         sync
+    }
+
+    pub fn start(self: &Arc<Self>) {
+        self.node.supervisor.spawn(self.clone().register_cluster());
+        self.node.supervisor.spawn(self.clone().keep_exchanging());
+        self.node.supervisor.spawn(self.clone().keep_restoring());
     }
 
     pub async fn await_first_exchange(&self) {

@@ -250,7 +250,8 @@ pub fn start(index: usize) {
         };
         let site = Site { name: SITES[site].to_owned(), link: machine };
         let system = System::start(&engine, store, Roots::open("").expect("no roots are valid"), site);
-        let frontend = Frontend::new(engine, system);
+        let authorities = None;
+        let frontend = Frontend::new(engine, system, authorities);
         let (makes_default, is_up) = DEPLOYMENT.with_borrow_mut(|deployment| {
             deployment.nodes[index].frontend = Some(frontend.clone());
             (deployment.makes_default, deployment.is_up)
