@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::search::VisibilityRecord;
-use crate::{ConcurrencyPermit, Context, EventId, Events, QueueId, Result, Task, Time, Tombstone};
+use crate::{ConcurrencyPermit, Context, EventId, Events, QueueId, Result, RunId, Task, Time, Tombstone};
 
 /// A namespace as rows and tokens name it. It is random, so that a standby can use the same.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -59,9 +59,9 @@ pub enum Selector {
 }
 
 impl Selector {
-    /// In the API, an empty run id means the current run.
-    pub fn run(run_id: &str) -> Self {
-        if run_id.is_empty() { Self::Current } else { Self::Id(run_id.to_owned()) }
+    /// The run with this id, or the current run for [`RunId::NONE`].
+    pub fn run(run_id: RunId) -> Self {
+        if run_id.is_none() { Self::Current } else { Self::Id(run_id.into()) }
     }
 
     /// The id among an entity's aliases, or empty if there is none.

@@ -3,10 +3,68 @@
 //! Protobuf messages, whether Temporal's or stored, hold the bare values. An id gets its type where it is read
 //! from a message, and loses it where it is written to one.
 
-use std::fmt::{self, Display, Formatter};
+use std::fmt::{self, Debug, Display, Formatter};
 use std::ops::{Add, Sub};
 
 use outlast_proto::api::HistoryEvent;
+
+/// Tells a run from the others of its workflow id, or a standalone activity from the others of its activity id.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct RunId<'a>(pub &'a str);
+
+impl RunId<'_> {
+    /// Names no run. A request that has it is for the current run.
+    pub const NONE: Self = Self("");
+
+    pub fn is_none(self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn to_owned(self) -> OwnedRunId {
+        OwnedRunId(self.into())
+    }
+}
+
+/// A [`RunId`] that outlives the message or run that it was read from.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct OwnedRunId(pub String);
+
+impl OwnedRunId {
+    pub fn borrowed(&self) -> RunId<'_> {
+        RunId(&self.0)
+    }
+}
+
+impl From<OwnedRunId> for String {
+    fn from(id: OwnedRunId) -> String {
+        id.0
+    }
+}
+
+/// In messages and logs, an id is just its text.
+macro_rules! as_text {
+    ($id:ident) => {
+        impl From<$id<'_>> for String {
+            fn from(id: $id) -> String {
+                id.0.to_owned()
+            }
+        }
+
+        impl Display for $id<'_> {
+            fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+                Display::fmt(self.0, f)
+            }
+        }
+
+        impl Debug for $id<'_> {
+            fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+                Debug::fmt(self.0, f)
+            }
+        }
+    };
+}
+
+as_text!(RunId);
 
 /// An event's place in its run's history.
 ///
@@ -55,7 +113,7 @@ impl Sub for EventId {
 
 impl Display for EventId {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
-        self.0.fmt(f)
+        Display::fmt(&self.0, f)
     }
 }
 

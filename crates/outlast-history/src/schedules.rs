@@ -11,7 +11,9 @@ use outlast_core::namespace::Namespace;
 use outlast_core::run::Ending;
 use outlast_core::schedule::{Answer, Schedule, ScheduleCommand, Times};
 use outlast_core::search::Query;
-use outlast_core::{Context, Kind, NamespaceKey, Result, Role, RowId, Selector, Shard, require, validate};
+use outlast_core::{
+    Context, Kind, NamespaceKey, OwnedRunId, Result, Role, RowId, Selector, Shard, require, validate,
+};
 use outlast_matching::Until;
 use outlast_proto::api::*;
 use outlast_proto::import::{ImportScheduleRequest, ImportScheduleResponse};
@@ -93,7 +95,7 @@ impl From<Answer> for WireAnswer {
         let done = Self::default();
         match answer {
             Answer::Done => done,
-            Answer::Started { run_id, at } => Self { run_id, started_at: Some(at), ..done },
+            Answer::Started { run_id, at } => Self { run_id: run_id.into(), started_at: Some(at), ..done },
             Answer::IdIsTaken => Self { is_id_taken: true, ..done },
             Answer::Gone => Self { is_gone: true, ..done },
             Answer::Refused(cause) => Self { refusal: Some(cause), ..done },
@@ -104,7 +106,9 @@ impl From<Answer> for WireAnswer {
 impl From<WireAnswer> for Answer {
     fn from(answer: WireAnswer) -> Self {
         match answer {
-            WireAnswer { run_id, started_at: Some(at), .. } => Self::Started { run_id, at },
+            WireAnswer { run_id, started_at: Some(at), .. } => {
+                Self::Started { run_id: OwnedRunId(run_id), at }
+            }
             WireAnswer { is_id_taken: true, .. } => Self::IdIsTaken,
             WireAnswer { is_gone: true, .. } => Self::Gone,
             WireAnswer { refusal, .. } => refusal.map_or(Self::Done, Self::Refused),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use outlast_core::deployment::VersionId;
 use outlast_core::standalone::Standalone;
-use outlast_core::{Context, Entity, Error, NamespaceKey, Result, Selector, Task, validate};
+use outlast_core::{Context, Entity, Error, NamespaceKey, Result, RunId, Selector, Task, validate};
 use outlast_matching::Until;
 use outlast_proto::api::*;
 use outlast_proto::token::TaskToken;
@@ -67,11 +67,15 @@ impl TaskOwner for Standalones {
     }
 
     async fn requeue(self: &Arc<Self>, token: &TaskToken) -> Result<()> {
-        let step =
-            self.on(NamespaceKey(token.namespace), &token.workflow_id, &token.run_id, |activity, cx| {
+        let step = self.on(
+            NamespaceKey(token.namespace),
+            &token.workflow_id,
+            RunId(&token.run_id),
+            |activity, cx| {
                 activity.requeue(cx, token);
                 Ok(())
-            });
+            },
+        );
         step.await
     }
 
@@ -105,12 +109,12 @@ impl Standalones {
         self.step(namespace, id, selector, input).await
     }
 
-    /// A step on one run of an activity id, or on its latest if `run_id` is empty.
+    /// A step on one run of an activity id, or on its latest for [`RunId::NONE`].
     pub async fn on<T: Send>(
         self: &Arc<Self>,
         namespace: NamespaceKey,
         id: &str,
-        run_id: &str,
+        run_id: RunId<'_>,
         input: impl FnOnce(&mut Standalone, &Context) -> Result<T> + Send,
     ) -> Result<T> {
         self.on_execution(namespace, id, Selector::run(run_id), |tx| input(tx.execution.activity()?, &tx.cx))
@@ -131,7 +135,7 @@ impl Standalones {
         self: &Arc<Self>,
         namespace: NamespaceKey,
         id: &str,
-        run_id: &str,
+        run_id: RunId<'_>,
         until: Until,
         look: impl Fn(&Standalone) -> Result<Option<T>> + Send + 'static,
     ) -> Result<T> {

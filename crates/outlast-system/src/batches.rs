@@ -9,7 +9,7 @@ use outlast_core::batch::{Action, Answer, Batch, BatchCommand, Order, Page, Rese
 use outlast_core::run::Run;
 use outlast_core::search::Query;
 use outlast_core::{
-    Context, Error, EventId, Kind, NamespaceKey, Result, Role, RowId, Selector, Shard, Time, validate,
+    Context, Error, EventId, Kind, NamespaceKey, Result, Role, RowId, RunId, Selector, Shard, Time, validate,
 };
 use outlast_history::host::{Host, OutboxRelay, Service, Transaction};
 use outlast_history::{Engine, Workflows};
@@ -117,11 +117,10 @@ impl Request for ChainStartTime {
     type Reply = Time;
 
     async fn serve(&self, workflows: &Arc<Workflows>) -> Result<Time> {
-        let Target { workflow_id, first_run_id, .. } = &self.target;
-        let look =
-            workflows.step(NamespaceKey(self.namespace), workflow_id, Selector::run(first_run_id), |tx| {
-                Ok(tx.execution.found().and_then(|first| first.info().start_time))
-            });
+        let first_run = Selector::run(self.target.first_run_id());
+        let look = workflows.step(NamespaceKey(self.namespace), &self.target.workflow_id, first_run, |tx| {
+            Ok(tx.execution.found().and_then(|first| first.info().start_time))
+        });
         Ok(look.await?.map(Time::from).unwrap_or_default())
     }
 }
@@ -280,7 +279,7 @@ impl Batches {
     async fn delete_chain(&self, namespace: NamespaceKey, order: &Order, target: &Target) -> Result<()> {
         let (workflows, workflow_id) = (&self.workflows, &target.workflow_id);
         let delete_current = workflows.step(namespace, workflow_id, Selector::Current, |tx| {
-            let current = tx.execution.found().filter(|run| run.first_run_id() == target.first_run_id);
+            let current = tx.execution.found().filter(|run| run.first_run_id() == target.first_run_id());
             let Some(run) = current else { return Ok(None) };
             if order.selects(&tx.cx, run)? {
                 run.delete(&tx.cx);
@@ -290,16 +289,16 @@ impl Batches {
         let current = delete_current.await?;
 
         let mut earlier = Vec::new();
-        let mut next = Some(target.run_id.clone());
+        let mut next = Some(target.run_id().to_owned());
         while let Some(run_id) = next.take().filter(|run_id| Some(run_id) != current.as_ref()) {
-            let look = workflows.step(namespace, workflow_id, Selector::run(&run_id), |tx| {
-                Ok(tx.execution.found().and_then(|run| run.successor_run_id().map(str::to_owned)))
+            let look = workflows.step(namespace, workflow_id, Selector::run(run_id.borrowed()), |tx| {
+                Ok(tx.execution.found().and_then(|run| run.successor_run_id().map(RunId::to_owned)))
             });
             next = look.await?;
             earlier.push(run_id);
         }
         while let Some(run_id) = earlier.pop() {
-            let run = Target { run_id, ..target.clone() };
+            let run = Target { run_id: run_id.into(), ..target.clone() };
             match self.apply(namespace, order, &Action::Delete, &run).await {
                 Ok(()) | Err(Error::NotFound(_)) => {}
                 Err(error) => return Err(error),
@@ -326,10 +325,10 @@ impl Batches {
         }
         let look = |tx: &mut Transaction<Workflows>| -> Result<_> {
             let run = tx.execution.run()?;
-            run.require_chain(&target.first_run_id)?;
+            run.require_chain(target.first_run_id())?;
             Ok(order.selects(&tx.cx, run)?.then(|| (run.info(), run.history_slice(..))))
         };
-        let listed = Selector::run(&target.run_id);
+        let listed = Selector::run(target.run_id());
         let newest = if target.follows_chain() { Selector::Current } else { listed.clone() };
         let selected = match lock.step(newest, look).await {
             // The current run is gone, or is of another chain.

@@ -7,7 +7,7 @@ use super::{Order, Reset, Target};
 use crate::run::{
     ActivityChange, ActivitySelector, Run, check_signal, signal_selector, workflow_options_after,
 };
-use crate::{Context, Error, Execution, Found, Result, Selector, require, validate};
+use crate::{Context, Error, Execution, Found, Result, RunId, Selector, require, validate};
 
 /// Doing an action twice, as may happen after a crash, is like doing it once.
 #[derive(Clone)]
@@ -142,7 +142,7 @@ impl Action {
     /// What is meant for an open run follows its chain, if the run has moved on since it was listed.
     pub fn selector(&self, target: &Target) -> Selector {
         let follows = !matches!(self, Self::Delete | Self::Reset(_)) && target.follows_chain();
-        let run_id = if follows { "" } else { &target.run_id };
+        let run_id = if follows { RunId::NONE } else { target.run_id() };
         match self {
             Self::Signal(request) => signal_selector(run_id, &request.request_id),
             _ => Selector::run(run_id),
@@ -162,7 +162,7 @@ impl Action {
             execution.found = Found::Current;
         }
         let run = execution.run()?;
-        run.require_chain(&target.first_run_id)?;
+        run.require_chain(target.first_run_id())?;
         order.require_selected(cx, run)?;
         match self.clone() {
             Self::Signal(request) => execution.signal(cx, request),

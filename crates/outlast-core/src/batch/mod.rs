@@ -23,7 +23,7 @@ use crate::schema::batch::Progress;
 pub use crate::schema::batch::{Order, Page, Target};
 use crate::search::{Filter, Query, VisibilityRecord};
 use crate::state::{self, Part, Tracked};
-use crate::{Change, Context, Entity, Error, Execution, Kind, Result, RowId, Time, require, validate};
+use crate::{Change, Context, Entity, Error, Execution, Kind, Result, RowId, RunId, Time, require, validate};
 
 const ROUNDS_PER_SECOND: f64 = 10.0;
 /// So that a round's share of a commit is small, and a stop is prompt.
@@ -70,6 +70,14 @@ impl Order {
 }
 
 impl Target {
+    pub fn run_id(&self) -> RunId<'_> {
+        RunId(&self.run_id)
+    }
+
+    pub fn first_run_id(&self) -> RunId<'_> {
+        RunId(&self.first_run_id)
+    }
+
     /// Gives the run's start time too.
     pub fn listed(visibility: &VisibilityRecord) -> Result<(Self, Time)> {
         let run = visibility.run_info(&Namespace::default())?;

@@ -4,7 +4,7 @@ use outlast_proto::api::*;
 
 use super::Run;
 use super::child::ended_child;
-use crate::{EventId, Time};
+use crate::{EventId, RunId, Time};
 
 impl Run {
     /// A buffered event arrives here with no id, and not again when it is flushed.
@@ -20,19 +20,21 @@ impl Run {
         match attributes {
             WorkflowExecutionStartedEventAttributes(a) => self.on_started(at, a, event),
             WorkflowExecutionCompletedEventAttributes(a) => {
-                self.on_closed(at, Status::Completed, &a.new_execution_run_id)
+                self.on_closed(at, Status::Completed, RunId(&a.new_execution_run_id))
             }
             WorkflowExecutionFailedEventAttributes(a) => {
-                self.on_closed(at, Status::Failed, &a.new_execution_run_id)
+                self.on_closed(at, Status::Failed, RunId(&a.new_execution_run_id))
             }
             WorkflowExecutionTimedOutEventAttributes(a) => {
-                self.on_closed(at, Status::TimedOut, &a.new_execution_run_id)
+                self.on_closed(at, Status::TimedOut, RunId(&a.new_execution_run_id))
             }
             WorkflowExecutionContinuedAsNewEventAttributes(a) => {
-                self.on_closed(at, Status::ContinuedAsNew, &a.new_execution_run_id)
+                self.on_closed(at, Status::ContinuedAsNew, RunId(&a.new_execution_run_id))
             }
-            WorkflowExecutionCanceledEventAttributes(_) => self.on_closed(at, Status::Canceled, ""),
-            WorkflowExecutionTerminatedEventAttributes(_) => self.on_closed(at, Status::Terminated, ""),
+            WorkflowExecutionCanceledEventAttributes(_) => self.on_closed(at, Status::Canceled, RunId::NONE),
+            WorkflowExecutionTerminatedEventAttributes(_) => {
+                self.on_closed(at, Status::Terminated, RunId::NONE)
+            }
 
             WorkflowExecutionSignaledEventAttributes(_) => self.recorded.signal_count += 1,
             WorkflowExecutionCancelRequestedEventAttributes(_) => self.recorded.is_cancel_requested = true,
@@ -51,7 +53,7 @@ impl Run {
             WorkflowTaskStartedEventAttributes(_) => self.on_task_started(id, at),
             WorkflowTaskCompletedEventAttributes(a) => self.on_task_completed(id, at, a),
             WorkflowTaskFailedEventAttributes(a) if a.cause() == WorkflowTaskFailedCause::ResetWorkflow => {
-                self.on_reset(at, &a.new_run_id)
+                self.on_reset(at, RunId(&a.new_run_id))
             }
             WorkflowTaskFailedEventAttributes(_) | WorkflowTaskTimedOutEventAttributes(_) => {
                 self.working.task = None

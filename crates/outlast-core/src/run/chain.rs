@@ -9,7 +9,7 @@ use super::history::event;
 use super::{Run, start};
 use crate::calendar::Cron;
 use crate::schema::run::Burst;
-use crate::{Context, Time, retry, span, validate, wire_span};
+use crate::{Context, OwnedRunId, RunId, Time, retry, span, validate, wire_span};
 
 const RUNS_PER_SECOND_MAX: u32 = 100;
 
@@ -48,7 +48,7 @@ impl Run {
         start::check_sizes(cx, &request).map_err(BadCommand::too_large)?;
 
         request.completion_callbacks = self.callbacks().cloned().collect();
-        let mut next = start::first_attributes(cx, "", request);
+        let mut next = start::first_attributes(cx, RunId::NONE, request);
         next.initiator =
             if command.initiator == 0 { ContinueAsNewInitiator::Workflow.into() } else { command.initiator };
         self.pass_on_versioning(cx, command.initial_versioning_behavior, &mut next)?;
@@ -67,7 +67,9 @@ impl Run {
             header: next.header.clone(),
             memo: next.memo.clone(),
             search_attributes: next.search_attributes.clone(),
-            new_execution_run_id: self.create_successor(cx, next, backoff, decision.user_metadata.clone()),
+            new_execution_run_id: self
+                .create_successor(cx, next, backoff, decision.user_metadata.clone())
+                .into(),
             ..Default::default()
         };
         self.close(cx, decision.event(continued));
@@ -87,8 +89,8 @@ impl Run {
     }
 
     /// Makes the next cron run, if any, and gives its id.
-    pub(super) fn follow_completion(&mut self, cx: &Context, result: &Option<Payloads>) -> String {
-        let Some(backoff) = self.cron_backoff(cx) else { return String::new() };
+    pub(super) fn follow_completion(&mut self, cx: &Context, result: &Option<Payloads>) -> OwnedRunId {
+        let Some(backoff) = self.cron_backoff(cx) else { return OwnedRunId::default() };
         let next = WorkflowExecutionStartedEventAttributes {
             last_completion_result: result.clone(),
             ..self.repeat(ContinueAsNewInitiator::CronSchedule, 1)
@@ -97,7 +99,7 @@ impl Run {
     }
 
     /// Makes the retry or the next cron run, if any, and gives its id.
-    pub(super) fn follow_failure(&mut self, cx: &Context, failure: &Failure) -> (RetryState, String) {
+    pub(super) fn follow_failure(&mut self, cx: &Context, failure: &Failure) -> (RetryState, OwnedRunId) {
         let WorkflowExecutionStartedEventAttributes { retry_policy, attempt, .. } = &self.origin.started;
         let delay =
             retry::delay(retry_policy.as_ref(), *attempt, failure, cx.now, self.recorded.execution_deadline);
@@ -110,7 +112,7 @@ impl Run {
             (Err(state), Some(backoff)) => {
                 (state, backoff, self.repeat(ContinueAsNewInitiator::CronSchedule, 1))
             }
-            (Err(state), None) => return (state, String::new()),
+            (Err(state), None) => return (state, OwnedRunId::default()),
         };
         next.continued_failure = Some(failure.clone());
         if retry_state == RetryState::InProgress {
@@ -149,15 +151,15 @@ impl Run {
         next: WorkflowExecutionStartedEventAttributes,
         backoff: Duration,
         user_metadata: Option<UserMetadata>,
-    ) -> String {
+    ) -> OwnedRunId {
         assert!(self.is_open(), "a closed run was given a successor");
         let burst = self.next_burst(cx.now);
-        let run_id = cx.new_id();
+        let run_id = OwnedRunId(cx.new_id());
         let old = &self.origin.started;
         let started = WorkflowExecutionStartedEventAttributes {
-            original_execution_run_id: run_id.clone(),
+            original_execution_run_id: run_id.clone().into(),
             first_execution_run_id: old.first_execution_run_id.clone(),
-            continued_execution_run_id: self.run_id().to_owned(),
+            continued_execution_run_id: self.run_id().into(),
             first_workflow_task_backoff: wire_span(backoff.max(burst.since - cx.now)),
             workflow_execution_expiration_time: self.recorded.execution_deadline.and_then(Time::wire),
             parent_workflow_namespace: old.parent_workflow_namespace.clone(),
@@ -198,8 +200,8 @@ impl Run {
     }
 
     /// The next run of the chain.
-    pub fn successor_run_id(&self) -> Option<&str> {
-        Some(self.recorded.successor_run_id.as_str()).filter(|run_id| !run_id.is_empty())
+    pub fn successor_run_id(&self) -> Option<RunId<'_>> {
+        Some(RunId(&self.recorded.successor_run_id)).filter(|run_id| !run_id.is_none())
     }
 }
 

@@ -14,7 +14,7 @@ use super::task::SERVER_IDENTITY;
 use super::{Run, start, versioning};
 use crate::schema::run::{Child, MessageKind, OutboxEntry};
 use crate::state::Row;
-use crate::{Context, Error, EventId, Execution, Result, validate};
+use crate::{Context, Error, EventId, Execution, OwnedRunId, Result, RunId, validate};
 
 pub(super) const BY_CLOSE_POLICY: &str = "by parent close policy";
 
@@ -335,6 +335,13 @@ impl Run {
     }
 }
 
+impl OutboxMessage {
+    /// For a message from a parent to its child.
+    fn child_first_run_id(&self) -> RunId<'_> {
+        RunId(&self.entry.to.run_id)
+    }
+}
+
 /// The child's side.
 impl Run {
     fn send_report(&mut self) {
@@ -371,11 +378,12 @@ impl Execution<Run> {
         request.priority = inherit_priority(message.priority.as_ref(), request.priority);
         request.user_metadata = message.source_event.user_metadata.clone();
         start::resolve(cx, &mut request);
-        if self.make_room(cx, &request, &message.entry.to.run_id).is_err() {
+        let run_id = message.child_first_run_id();
+        if self.make_room(cx, &request, run_id).is_err() {
             return Answer::Refused(Refusal::AlreadyExists);
         }
         let is_in_parents_namespace = message.from_namespace.id == cx.namespace.id();
-        let run = self.next.insert(Run::first(cx, message.entry.to.run_id.clone(), request, |started| {
+        let run = self.next.insert(Run::first(cx, run_id.to_owned(), request, |started| {
             started.parent_workflow_namespace = message.from_namespace.name.clone();
             started.parent_workflow_namespace_id = message.from_namespace.id.clone();
             started.parent_workflow_execution = Some(message.from.clone());
@@ -397,14 +405,14 @@ impl Execution<Run> {
 
     pub(super) fn schedule_first_task(&mut self, cx: &Context, message: &OutboxMessage) -> Answer {
         let is_current =
-            self.current.as_ref().is_some_and(|run| run.first_run_id() == message.entry.to.run_id);
+            self.current.as_ref().is_some_and(|run| run.first_run_id() == message.child_first_run_id());
         let Some(run) = (if is_current { self.current.as_mut() } else { self.found() }) else {
             return Answer::Refused(Refusal::NoWorkflow);
         };
         let later =
             [&run.working.reset_run_id, &run.recorded.successor_run_id].into_iter().find(|id| !id.is_empty());
         if let Some(run_id) = later {
-            return Answer::Forward(run_id.clone());
+            return Answer::Forward(OwnedRunId(run_id.clone()));
         }
         if !run.is_open() {
             run.send_report();
@@ -416,7 +424,7 @@ impl Execution<Run> {
     }
 
     pub(super) fn apply_parent_close_policy(&mut self, cx: &Context, message: &OutboxMessage) -> Answer {
-        match self.found().filter(|run| run.first_run_id() == message.entry.to.run_id) {
+        match self.found().filter(|run| run.first_run_id() == message.child_first_run_id()) {
             Some(run) if message.entry.kind() == MessageKind::TerminateChild => {
                 run.terminate_for(cx, BY_CLOSE_POLICY);
             }

@@ -8,7 +8,7 @@ use super::history::event;
 use super::task::SERVER_IDENTITY;
 use crate::failure::timeout;
 use crate::schema::run::Retention;
-use crate::{Context, Entity, Error, Result, Time, search, validate};
+use crate::{Context, Entity, Error, OwnedRunId, Result, RunId, Time, search, validate};
 
 pub(super) fn run_timeout() -> Failure {
     timeout("workflow timeout".to_owned(), TimeoutType::StartToClose)
@@ -38,7 +38,7 @@ impl Run {
         )
         .map_err(BadCommand::too_large)?;
         let completed = WorkflowExecutionCompletedEventAttributes {
-            new_execution_run_id: self.follow_completion(decision.cx, &command.result),
+            new_execution_run_id: self.follow_completion(decision.cx, &command.result).into(),
             result: command.result,
             workflow_task_completed_event_id: decision.completed_id.0,
         };
@@ -55,7 +55,7 @@ impl Run {
         validate::trim_causes(Some(&mut failure));
         validate::payload(decision.cx, "FailWorkflowExecutionCommandAttributes.Failure", Some(&failure))
             .map_err(BadCommand::too_large)?;
-        let (retry_state, new_execution_run_id) = self.follow_failure(decision.cx, &failure);
+        let (retry_state, OwnedRunId(new_execution_run_id)) = self.follow_failure(decision.cx, &failure);
         let failed = WorkflowExecutionFailedEventAttributes {
             failure: Some(failure),
             retry_state: retry_state.into(),
@@ -90,8 +90,8 @@ impl Run {
     }
 
     pub(super) fn time_out(&mut self, cx: &Context) {
-        let (retry_state, new_execution_run_id) = match self.recorded.execution_deadline {
-            Some(deadline) if deadline <= cx.now => (RetryState::Timeout, String::new()),
+        let (retry_state, OwnedRunId(new_execution_run_id)) = match self.recorded.execution_deadline {
+            Some(deadline) if deadline <= cx.now => (RetryState::Timeout, OwnedRunId::default()),
             _ => self.follow_failure(cx, &run_timeout()),
         };
         let retry_state = retry_state.into();
@@ -107,7 +107,7 @@ impl Run {
         validate::payload(cx, "details", request.details.as_ref())?;
         validate::links(&request.links)?;
         self.require_open()?;
-        self.require_chain(&request.first_execution_run_id)?;
+        self.require_chain(RunId(&request.first_execution_run_id))?;
         let TerminateWorkflowExecutionRequest { reason, details, identity, links, .. } = request;
         let reason = if reason.is_empty() { "terminated by user via frontend".to_owned() } else { reason };
         self.end_by_force(cx, HistoryEvent { links, ..terminated(cx, &reason, &identity, details) });
@@ -120,7 +120,7 @@ impl Run {
     }
 
     /// A start has asked to replace the run.
-    pub(super) fn make_way_for(&mut self, cx: &Context, run_id: &str) {
+    pub(super) fn make_way_for(&mut self, cx: &Context, run_id: RunId) {
         let payloads = vec![search::json_payload(&format!("terminated by new runID: {run_id}").into())];
         let reason = "TerminateIfRunning WorkflowIdReusePolicy";
         self.end_by_force(cx, terminated(cx, reason, SERVER_IDENTITY, Some(Payloads { payloads })));
@@ -160,10 +160,10 @@ impl Run {
         self.send_to_schedule(cx);
     }
 
-    pub(super) fn on_closed(&mut self, at: Time, status: WorkflowExecutionStatus, successor_run_id: &str) {
+    pub(super) fn on_closed(&mut self, at: Time, status: WorkflowExecutionStatus, successor_run_id: RunId) {
         self.recorded.set_status(status);
         self.recorded.closed_at = Some(at);
-        self.recorded.successor_run_id = successor_run_id.to_owned();
+        self.recorded.successor_run_id = successor_run_id.into();
         self.working.sticky = None;
         if let Some(task) = &mut self.working.task {
             task.unwritten.clear();

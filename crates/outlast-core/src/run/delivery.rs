@@ -43,7 +43,7 @@ impl Execution<Run> {
         message: &OutboxMessage,
         initiated: &SignalExternalWorkflowExecutionInitiatedEventAttributes,
     ) -> Result<Answer> {
-        let target = self.signal_target(&message.to_run_id).ok();
+        let target = self.signal_target(message.to_run_id()).ok();
         let Some(run) = target.filter(|run| run.accepts_sender(cx, message, initiated.child_workflow_only))
         else {
             return Ok(Answer::Refused(Refusal::NoWorkflow));

@@ -30,7 +30,7 @@ impl Run {
             parent_namespace_id: started.parent_workflow_namespace_id.clone(),
             parent_execution: started.parent_workflow_execution.clone(),
             root_execution: Some(self.root()),
-            first_run_id: self.first_run_id().to_owned(),
+            first_run_id: self.first_run_id().into(),
             memo: Some(Memo { fields: self.memo.fields() }),
             search_attributes: Some(self.indexed_search_attributes()),
             auto_reset_points: Some(self.reset_points.clone()),

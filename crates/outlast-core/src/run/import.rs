@@ -13,7 +13,7 @@ use crate::calendar::Cron;
 use crate::cut_over::MovedChain;
 use crate::schema::run::{Retention, Staged};
 use crate::state::Row;
-use crate::{Context, Entity, Error, EventId, Execution, Found, Result, Time, require, validate};
+use crate::{Context, Entity, Error, EventId, Execution, Found, Result, RunId, Time, require, validate};
 
 const TAGS_MAX: usize = 8;
 
@@ -82,7 +82,7 @@ impl Execution<Run> {
             Standing::Open => Time::MAX,
             _ => request.start_time.unwrap_or_default().into(),
         };
-        let arriving = chain(&request.first_run_id, &request.execution.run_id, started_at);
+        let arriving = chain(RunId(&request.first_run_id), RunId(&request.execution.run_id), started_at);
         let current = self.current.as_ref().filter(|run| run.chain().first_run_id == arriving.first_run_id);
         let is_live_here = current.is_some_and(|run| !run.is_staged());
         // A cut-over was interrupted between its record and its release.
@@ -124,9 +124,9 @@ impl Execution<Run> {
 }
 
 /// The oldest histories do not name their first run.
-fn chain(first_run_id: &str, run_id: &str, started_at: Time) -> MovedChain {
-    let first_run_id = if first_run_id.is_empty() { run_id } else { first_run_id };
-    MovedChain { first_run_id: first_run_id.to_owned(), started_at }
+fn chain(first_run_id: RunId, run_id: RunId, started_at: Time) -> MovedChain {
+    let first_run_id = if first_run_id.is_none() { run_id } else { first_run_id };
+    MovedChain { first_run_id: first_run_id.into(), started_at }
 }
 
 /// A run with a cron schedule that cannot be read would end its chain in silence.

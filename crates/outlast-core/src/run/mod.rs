@@ -78,8 +78,8 @@ use crate::search::VisibilityRecord;
 use crate::state::{self, Part, Table, Tracked};
 use crate::time::earliest;
 use crate::{
-    Change, Context, Entity, Error, EventId, Execution, Kind, NamespaceKey, Result, RowId, Selector, Task,
-    Time, Tombstone, Work,
+    Change, Context, Entity, Error, EventId, Execution, Kind, NamespaceKey, OwnedRunId, Result, RowId, RunId,
+    Selector, Task, Time, Tombstone, Work,
 };
 
 #[derive(Default)]
@@ -114,16 +114,16 @@ pub struct Run {
 }
 
 impl Run {
-    fn blank(namespace: NamespaceKey, run_id: String) -> Self {
+    fn blank(namespace: NamespaceKey, run_id: OwnedRunId) -> Self {
         let mut run = Self::default();
         run.origin.namespace = namespace.0;
-        run.origin.run_id = run_id;
+        run.origin.run_id = run_id.into();
         run
     }
 
     /// For a history that exists already. The first events of older servers leave the workflow id out.
     fn blank_of(namespace: NamespaceKey, execution: WorkflowExecution) -> Self {
-        let mut run = Self::blank(namespace, execution.run_id);
+        let mut run = Self::blank(namespace, OwnedRunId(execution.run_id));
         run.origin.started.workflow_id = execution.workflow_id;
         run
     }
@@ -165,16 +165,16 @@ impl Run {
         &self.origin.started.workflow_id
     }
 
-    pub fn run_id(&self) -> &str {
-        &self.origin.run_id
+    pub fn run_id(&self) -> RunId<'_> {
+        RunId(&self.origin.run_id)
     }
 
-    pub fn first_run_id(&self) -> &str {
-        &self.origin.started.first_execution_run_id
+    pub fn first_run_id(&self) -> RunId<'_> {
+        RunId(&self.origin.started.first_execution_run_id)
     }
 
     pub fn execution(&self) -> WorkflowExecution {
-        WorkflowExecution { workflow_id: self.workflow_id().to_owned(), run_id: self.run_id().to_owned() }
+        WorkflowExecution { workflow_id: self.workflow_id().to_owned(), run_id: self.run_id().into() }
     }
 
     pub fn status(&self) -> WorkflowExecutionStatus {
@@ -395,7 +395,7 @@ impl Entity for Run {
         // An imported run that never went live has taken no request here.
         let closed_at = self.recorded.closed_at.filter(|_| !self.is_staged())?;
         let mut tombstone = Tombstone::new(cx, closed_at + cx.namespace.retention(), self.aliases())?;
-        tombstone.first_run_id = self.first_run_id().to_owned();
+        tombstone.first_run_id = self.first_run_id().into();
         tombstone.start_request_id = self.start_request_id();
         tombstone.status = self.recorded.status;
         tombstone.closed_at = Some(closed_at);
@@ -418,7 +418,7 @@ impl Entity for Run {
     }
 
     fn id(&self) -> &str {
-        self.run_id()
+        self.run_id().0
     }
 
     fn latest_time(&self) -> Time {
@@ -429,13 +429,13 @@ impl Entity for Run {
         let starts = self.starts.keys().into_iter().map(Selector::Start);
         let signals = self.signals.keys().into_iter().map(Selector::Signal);
         let updates = self.updates_passed_on().map(Selector::Update);
-        let id = Selector::Id(self.run_id().to_owned());
+        let id = Selector::Id(self.run_id().into());
         starts.chain(signals).chain(updates).chain(self.operation_aliases()).chain([id]).collect()
     }
 
     fn answers_to(&self, selector: &Selector) -> bool {
         match selector {
-            Selector::Id(run_id) => self.run_id() == run_id,
+            Selector::Id(run_id) => self.run_id() == RunId(run_id),
             Selector::Start(request_id) => self.starts.get(request_id).is_some(),
             Selector::Signal(request_id) => self.signals.get(request_id).is_some(),
             Selector::Update(update_id) => self.knows_update(update_id),

@@ -4,17 +4,17 @@
 //! known even after the workflow id has passed to another run.
 
 use super::{Run, signal_selector};
-use crate::{Entity, Execution, Result, Selector};
+use crate::{Entity, Execution, Result, RunId, Selector};
 
 pub struct Once<'a> {
     /// Empty if the request has no id.
     key: String,
-    run_id: &'a str,
+    run_id: RunId<'a>,
 }
 
 impl<'a> Once<'a> {
     /// With no `run_id`, the request is for the current run.
-    pub fn new(method: &str, request_id: &str, run_id: &'a str) -> Self {
+    pub fn new(method: &str, request_id: &str, run_id: RunId<'a>) -> Self {
         let key = if request_id.is_empty() { String::new() } else { format!("{method}:{request_id}") };
         Self { key, run_id }
     }

@@ -204,36 +204,33 @@ impl Run {
             capabilities: Some(nexus::request::Capabilities { temporal_failure_responses: true }),
             ..Default::default()
         });
-        request.variant =
-            Some(if id.is_cancel() {
-                nexus::request::Variant::CancelOperation(operation.cancellation())
-            } else {
-                let end = earliest([operation.close_by(), cx.now.deadline(scheduled.start_to_close_timeout)]);
-                if let Some(end) = end {
-                    request.header.insert(OPERATION_TIMEOUT.to_owned(), timeout_header(end - cx.now));
-                }
-                let endpoints =
-                    cx.registry.endpoints_for(&cx.namespace, Some(&scheduled.endpoint_id), &request.endpoint);
-                let token = endpoints.seal(&OperationRef {
-                    namespace: self.origin.namespace,
-                    workflow_id: self.workflow_id().to_owned(),
-                    scheduled_event_id: operation.id,
-                    request_id: scheduled.request_id.clone(),
-                });
-                let event_type = EventType::NexusOperationScheduled.into();
-                nexus::request::Variant::StartOperation(nexus::StartOperationRequest {
-                    service: scheduled.service,
-                    operation: scheduled.operation,
-                    request_id: scheduled.request_id,
-                    payload: None,
-                    callback: INSIDE.to_owned(),
-                    callback_header: [(CALLBACK_TOKEN.to_owned(), token)].into(),
-                    links: vec![self.link_to(
-                        cx,
-                        Reference::EventRef(EventReference { event_id: operation.id, event_type }),
-                    )],
-                })
+        request.variant = Some(if id.is_cancel() {
+            nexus::request::Variant::CancelOperation(operation.cancellation())
+        } else {
+            let end = earliest([operation.close_by(), cx.now.deadline(scheduled.start_to_close_timeout)]);
+            if let Some(end) = end {
+                request.header.insert(OPERATION_TIMEOUT.to_owned(), timeout_header(end - cx.now));
+            }
+            let endpoints =
+                cx.registry.endpoints_for(&cx.namespace, Some(&scheduled.endpoint_id), &request.endpoint);
+            let token = endpoints.seal(&OperationRef {
+                namespace: self.origin.namespace,
+                workflow_id: self.workflow_id().to_owned(),
+                scheduled_event_id: operation.id,
+                request_id: scheduled.request_id.clone(),
             });
+            let event_type = EventType::NexusOperationScheduled.into();
+            let reference = Reference::EventRef(EventReference { event_id: operation.id, event_type });
+            nexus::request::Variant::StartOperation(nexus::StartOperationRequest {
+                service: scheduled.service,
+                operation: scheduled.operation,
+                request_id: scheduled.request_id,
+                payload: None,
+                callback: INSIDE.to_owned(),
+                callback_header: [(CALLBACK_TOKEN.to_owned(), token)].into(),
+                links: vec![self.link_to(cx, reference)],
+            })
+        });
         let time_left = operation.deadline().map(|at| at - cx.now);
         (Content::Request { endpoint_id: scheduled.endpoint_id, request }, time_left)
     }

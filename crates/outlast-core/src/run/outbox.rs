@@ -12,7 +12,10 @@ use crate::namespace::NamespaceRegistry;
 use crate::schema::run::{MessageKind, OutboxBackoff, OutboxEntry};
 pub use crate::schema::run::{OutboxMessage, Refusal};
 use crate::state::{Part, Row};
-use crate::{Context, Entity, Error, EventId, HistorySlice, NamespaceKey, Result, Selector, Time, validate};
+use crate::{
+    Context, Entity, Error, EventId, HistorySlice, NamespaceKey, OwnedRunId, Result, RunId, Selector, Time,
+    validate,
+};
 
 /// How soon the outbox is taken up again, after a crash or a delivery that failed.
 const RETRY_FIRST_S: u64 = 1;
@@ -54,12 +57,16 @@ pub enum Answer {
     Done,
     Refused(Refusal),
     /// The message is for this later run of the chain.
-    Forward(String),
+    Forward(OwnedRunId),
 }
 
 impl OutboxMessage {
     pub fn id(&self) -> i64 {
         self.entry.id
+    }
+
+    pub(super) fn to_run_id(&self) -> RunId<'_> {
+        RunId(&self.to_run_id)
     }
 
     /// Messages with the same receiver must be delivered in order.
@@ -100,14 +107,14 @@ impl OutboxMessage {
             | MessageKind::CancelChild
             | MessageKind::ReportToParent
             | MessageKind::ReportToSchedule => Selector::Current,
-            MessageKind::StartChild | MessageKind::ScheduleFirstTask => Selector::run(&self.to_run_id),
+            MessageKind::StartChild | MessageKind::ScheduleFirstTask => Selector::run(self.to_run_id()),
             MessageKind::Cancel => self.cancel_request().selector(),
-            MessageKind::Signal => signal::signal_selector(&self.to_run_id, &self.entry.request_id),
+            MessageKind::Signal => signal::signal_selector(self.to_run_id(), &self.entry.request_id),
         }
     }
 
     pub(super) fn cancel_request(&self) -> Once<'_> {
-        Once::new("cancel", &format!("{}/{}", self.from.run_id, self.entry.id), &self.to_run_id)
+        Once::new("cancel", &format!("{}/{}", self.from.run_id, self.entry.id), self.to_run_id())
     }
 
     /// Frees memory: a message that has been delivered may wait for thousands of others before it is acknowledged.
@@ -122,8 +129,8 @@ impl OutboxMessage {
         }
     }
 
-    pub fn forward(&mut self, run_id: String) {
-        self.to_run_id = run_id;
+    pub fn forward(&mut self, run_id: OwnedRunId) {
+        self.to_run_id = run_id.into();
     }
 
     pub(super) fn is_to_itself(&self) -> bool {
@@ -216,7 +223,7 @@ impl Run {
                 to_run_id: entry.to.run_id.clone(),
                 from: self.execution(),
                 from_namespace: NamespaceInfo { name: name.clone(), id: id.clone(), ..Default::default() },
-                from_first_run_id: self.first_run_id().to_owned(),
+                from_first_run_id: self.first_run_id().into(),
                 root: self.root(),
                 priority: self.recorded.priority.clone(),
                 from_queue: self.normal_queue().name,

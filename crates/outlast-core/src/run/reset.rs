@@ -7,7 +7,9 @@ use super::operation::reported_operation;
 use super::task::SERVER_IDENTITY;
 use super::{Run, no_such_run, update, workflow_options_after};
 use crate::schema::run::{LateOutcome, UndonePeriod};
-use crate::{Context, Error, EventId, Execution, Limits, Result, Time, events, require, validate};
+use crate::{
+    Context, Error, EventId, Execution, Limits, OwnedRunId, Result, RunId, Time, events, require, validate,
+};
 
 const UNDONE_MAX: usize = 20;
 
@@ -186,7 +188,7 @@ fn require_room(limits: &Limits, events: usize, bytes: usize) -> Result<()> {
 
 impl Execution<Run> {
     /// The step's selector names the base run. Gives the new run's id.
-    pub fn reset(&mut self, cx: &Context, reset: Reset) -> Result<String> {
+    pub fn reset(&mut self, cx: &Context, reset: Reset) -> Result<OwnedRunId> {
         let ResetPlan { request, reapplied, afterwards } = reset.plan;
         let mut run = *reset.run;
         let base = self.found().ok_or_else(no_such_run)?;
@@ -212,8 +214,8 @@ impl Execution<Run> {
                 ..Default::default()
             }),
             identity: SERVER_IDENTITY.to_owned(),
-            base_run_id: base.run_id().to_owned(),
-            new_run_id: run_id.clone(),
+            base_run_id: base.run_id().into(),
+            new_run_id: run.run_id().into(),
             ..Default::default()
         };
         let failed_id = run.write(event(cx, failed));
@@ -229,11 +231,12 @@ impl Execution<Run> {
         for update in afterwards {
             run.set_options(cx, update)?;
         }
-        run.working.earlier_reset_run_id = std::mem::replace(&mut base.working.reset_run_id, run_id.clone());
+        run.working.earlier_reset_run_id =
+            std::mem::replace(&mut base.working.reset_run_id, run.run_id().into());
         if let Some(current) = self.current.as_mut().filter(|current| current.is_open()) {
             let is_same_chain = current.first_run_id() == run.first_run_id();
             if is_same_chain {
-                current.working.reset_run_id = run_id.clone();
+                current.working.reset_run_id = run.run_id().into();
                 run.adopt_callbacks(cx, current);
             }
             current.end_by_force(cx, super::close::terminated(cx, &request.reason, "history-resetter", None));
@@ -266,9 +269,9 @@ impl Run {
     }
 
     /// The runs of other resets that may have got the outcome of an operation that this run began or shared.
-    pub fn sibling_run_ids(&self) -> impl Iterator<Item = &str> {
-        let ids = [&self.working.reset_run_id, &self.working.earlier_reset_run_id];
-        ids.into_iter().map(String::as_str).filter(|run_id| !run_id.is_empty())
+    pub fn sibling_run_ids(&self) -> impl Iterator<Item = RunId<'_>> {
+        let ids = [RunId(&self.working.reset_run_id), RunId(&self.working.earlier_reset_run_id)];
+        ids.into_iter().filter(|run_id| !run_id.is_none())
     }
 
     fn note_undone(&mut self, cx: &Context, base: &Run) {
@@ -327,12 +330,12 @@ impl Run {
     }
 
     /// Timeouts start over, but timers keep their time.
-    pub(super) fn on_reset(&mut self, at: Time, run_id: &str) {
+    pub(super) fn on_reset(&mut self, at: Time, run_id: RunId) {
         self.working.task = None;
         let started = &self.origin.started;
         let recorded = &mut *self.recorded;
         recorded.reset_at = Some(at);
-        recorded.reset_as = run_id.to_owned();
+        recorded.reset_as = run_id.into();
         recorded.execution_deadline = at.deadline(started.workflow_execution_timeout);
         recorded.run_deadline = at.deadline(started.workflow_run_timeout).or(recorded.execution_deadline);
         for id in self.activities.keys() {

@@ -27,7 +27,7 @@ impl Run {
         let point = ResetPointInfo {
             build_id: build_id.to_owned(),
             binary_checksum: checksum.clone(),
-            run_id: self.run_id().to_owned(),
+            run_id: self.run_id().into(),
             first_workflow_task_completed_id: id.0,
             create_time: at.wire(),
             expire_time: None,

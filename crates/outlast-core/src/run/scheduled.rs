@@ -6,13 +6,13 @@ use outlast_proto::api::*;
 use super::{OutboxMessage, Run, close, start};
 use crate::schema::run::{MessageKind, OutboxEntry, ScheduledBy};
 use crate::search::Value;
-use crate::{Context, Execution, Result, Time};
+use crate::{Context, Execution, OwnedRunId, Result, RunId, Time};
 
 /// How the chain that an action started has ended.
 #[derive(Clone, Debug, Default)]
 pub struct Ending {
     pub request_id: String,
-    pub first_run_id: String,
+    pub first_run_id: OwnedRunId,
     pub status: WorkflowExecutionStatus,
     pub result: Option<Payloads>,
     pub failure: Option<Failure>,
@@ -31,7 +31,7 @@ impl Execution<Run> {
         cx: &Context,
         schedule_id: &str,
         request: StartWorkflowExecutionRequest,
-    ) -> Result<(String, Time)> {
+    ) -> Result<(OwnedRunId, Time)> {
         let by = ScheduledBy { schedule_id: schedule_id.to_owned(), request_id: request.request_id.clone() };
         // A repeat is recognised even if it is no longer valid, or the first run has been deleted.
         if let Some(run) = self.members().find(|run| run.working.scheduled_by.as_deref() == Some(&by)) {
@@ -45,7 +45,7 @@ impl Execution<Run> {
     }
 
     /// The open run of the chain that began with `first_run_id`.
-    pub fn open_run_of(&mut self, first_run_id: &str) -> Option<&mut Run> {
+    pub fn open_run_of(&mut self, first_run_id: RunId) -> Option<&mut Run> {
         self.current.as_mut().filter(|run| run.is_open() && run.first_run_id() == first_run_id)
     }
 }
@@ -101,7 +101,7 @@ impl OutboxMessage {
             _ => (Terminated, None, None),
         };
         let request_id = self.entry.to.run_id.clone();
-        let first_run_id = self.from_first_run_id.clone();
+        let first_run_id = OwnedRunId(self.from_first_run_id.clone());
         Some(Ending { request_id, first_run_id, status, result, failure })
     }
 }

@@ -8,7 +8,7 @@ use super::outbox::Refusal;
 use super::{Run, no_such_run};
 use crate::schema::run::{MessageKind, OutboxEntry, SignalRequest};
 use crate::state::Row;
-use crate::{Context, Error, EventId, Execution, Result, Selector, require, validate};
+use crate::{Context, Error, EventId, Execution, Result, RunId, Selector, require, validate};
 
 impl Row for SignalRequest {
     type Key = String;
@@ -19,8 +19,8 @@ impl Row for SignalRequest {
 }
 
 /// The selector of a signal's step. Without a run id, an earlier run may have taken the signal already.
-pub fn signal_selector(run_id: &str, request_id: &str) -> Selector {
-    if run_id.is_empty() && !request_id.is_empty() {
+pub fn signal_selector(run_id: RunId, request_id: &str) -> Selector {
+    if run_id.is_none() && !request_id.is_empty() {
         Selector::Signal(request_id.to_owned())
     } else {
         Selector::run(run_id)
@@ -42,9 +42,8 @@ impl Execution<Run> {
         if self.deleted_run_took(&request.request_id) {
             return Ok(());
         }
-        let run =
-            self.signal_target(request.workflow_execution.as_ref().map_or("", |named| &named.run_id))?;
-        run.signal(cx, request, None)
+        let run_id = request.workflow_execution.as_ref().map_or(RunId::NONE, |named| RunId(&named.run_id));
+        self.signal_target(run_id)?.signal(cx, request, None)
     }
 
     pub(super) fn deleted_run_took(&self, request_id: &str) -> bool {
@@ -53,8 +52,8 @@ impl Execution<Run> {
             .is_some_and(|run| run.answers_to(&Selector::Signal(request_id.to_owned())))
     }
 
-    pub(super) fn signal_target(&mut self, run_id: &str) -> Result<&mut Run> {
-        if run_id.is_empty() && self.found().is_none() {
+    pub(super) fn signal_target(&mut self, run_id: RunId) -> Result<&mut Run> {
+        if run_id.is_none() && self.found().is_none() {
             self.current.as_mut().ok_or_else(no_such_run)
         } else {
             self.run()
@@ -111,8 +110,8 @@ impl Run {
     }
 
     /// A caller may name the chain that it means, so as not to hit a later use of the workflow id.
-    pub fn require_chain(&self, first_run_id: &str) -> Result<()> {
-        if first_run_id.is_empty() || first_run_id == self.first_run_id() {
+    pub fn require_chain(&self, first_run_id: RunId) -> Result<()> {
+        if first_run_id.is_none() || first_run_id == self.first_run_id() {
             Ok(())
         } else {
             Err(no_such_run())
@@ -129,7 +128,7 @@ impl Run {
         validate::payload(cx, "reason", Some(&request.reason))?;
         validate::links(&request.links)?;
         if self.is_open() {
-            self.require_chain(&request.first_execution_run_id)?;
+            self.require_chain(RunId(&request.first_execution_run_id))?;
         }
         let cause = request.reason;
         let identity = request.identity;

@@ -12,8 +12,8 @@ use crate::schema::run::StartRequest;
 use crate::state::Row;
 use crate::time::{earliest, tighter};
 use crate::{
-    Context, Error, EventId, Execution, Result, Time, Tombstone, require, retry, search, span, validate,
-    wire_span,
+    Context, Error, EventId, Execution, OwnedRunId, Result, RunId, Time, Tombstone, require, retry, search,
+    span, validate, wire_span,
 };
 
 const TASK_TIMEOUT_DEFAULT: Duration = Duration::from_secs(10);
@@ -28,8 +28,8 @@ impl Row for StartRequest {
 }
 
 pub struct Started {
-    pub run_id: String,
-    pub first_run_id: String,
+    pub run_id: OwnedRunId,
+    pub first_run_id: OwnedRunId,
     /// False if the request joined a run that another had started.
     pub is_own: bool,
     pub status: WorkflowExecutionStatus,
@@ -38,8 +38,8 @@ pub struct Started {
 impl Started {
     fn joined_deleted(run: &Tombstone) -> Self {
         Self {
-            run_id: run.run_id.clone(),
-            first_run_id: run.first_run_id.clone(),
+            run_id: OwnedRunId(run.run_id.clone()),
+            first_run_id: OwnedRunId(run.first_run_id.clone()),
             is_own: false,
             status: run.status.try_into().unwrap_or_default(),
         }
@@ -142,7 +142,7 @@ pub(super) fn check_sizes(cx: &Context, request: &StartWorkflowExecutionRequest)
 /// Event 1 for the first run of a chain.
 pub(super) fn first_attributes(
     cx: &Context,
-    run_id: &str,
+    run_id: RunId,
     request: StartWorkflowExecutionRequest,
 ) -> WorkflowExecutionStartedEventAttributes {
     let expires_at = cx.now.deadline(request.workflow_execution_timeout);
@@ -174,8 +174,8 @@ pub(super) fn first_attributes(
         versioning_override: request.versioning_override,
         eager_execution_accepted: request.request_eager_execution,
         attempt: 1,
-        original_execution_run_id: run_id.to_owned(),
-        first_execution_run_id: run_id.to_owned(),
+        original_execution_run_id: run_id.into(),
+        first_execution_run_id: run_id.into(),
         ..Default::default()
     }
 }
@@ -197,8 +197,8 @@ impl Execution<Run> {
         {
             return Ok(run.started(earlier.event_type() == EventType::WorkflowExecutionStarted));
         }
-        let run_id = cx.new_id();
-        if let Some(run) = self.make_room(cx, &request, &run_id)? {
+        let run_id = OwnedRunId(cx.new_id());
+        if let Some(run) = self.make_room(cx, &request, run_id.borrowed())? {
             run.attach(cx, request)?;
             return Ok(run.as_joined());
         }
@@ -254,8 +254,8 @@ impl Execution<Run> {
         if start.workflow_id_conflict_policy() == WorkflowIdConflictPolicy::Unspecified {
             start.set_workflow_id_conflict_policy(WorkflowIdConflictPolicy::UseExisting);
         }
-        let run_id = cx.new_id();
-        if let Some(run) = self.make_room(cx, &start, &run_id)? {
+        let run_id = OwnedRunId(cx.new_id());
+        if let Some(run) = self.make_room(cx, &start, run_id.borrowed())? {
             run.signal(cx, signal, None)?;
             run.ensure_task_now(cx);
             return Ok(run.as_joined());
@@ -270,7 +270,7 @@ impl Execution<Run> {
         &mut self,
         cx: &Context,
         request: &StartWorkflowExecutionRequest,
-        run_id: &str,
+        run_id: RunId,
     ) -> Result<Option<&mut Run>> {
         let Some(run) = &mut self.current else { return Ok(None) };
         let obstacle = if run.is_open() {
@@ -301,7 +301,7 @@ impl Execution<Run> {
                 run.workflow_id(),
                 run.run_id()
             ),
-            run_id: run.run_id().to_owned(),
+            run_id: run.run_id().into(),
             request_id: run.start_request_id(),
         })
     }
@@ -311,7 +311,7 @@ impl Run {
     /// The first run of a chain, with event 1 and no task yet.
     pub(super) fn first(
         cx: &Context,
-        run_id: String,
+        run_id: OwnedRunId,
         mut request: StartWorkflowExecutionRequest,
         amend: impl FnOnce(&mut WorkflowExecutionStartedEventAttributes),
     ) -> Self {
@@ -319,7 +319,7 @@ impl Run {
         let request_id = std::mem::take(&mut request.request_id);
         let links = std::mem::take(&mut request.links);
         let user_metadata = request.user_metadata.take();
-        let mut attributes = first_attributes(cx, &run_id, request);
+        let mut attributes = first_attributes(cx, run_id.borrowed(), request);
         amend(&mut attributes);
         let mut run = Self::blank(cx.namespace.key(), run_id);
         run.write(HistoryEvent { user_metadata, links, ..event(cx, attributes) });

@@ -9,7 +9,9 @@ use super::task::TaskMode;
 use super::{Run, no_such_run};
 use crate::schema::run::{AdmittedUpdate, Update, WorkflowTask};
 use crate::state::Row;
-use crate::{Context, Error, EventId, Execution, HistorySlice, Limits, Result, Selector, require, validate};
+use crate::{
+    Context, Error, EventId, Execution, HistorySlice, Limits, Result, RunId, Selector, require, validate,
+};
 
 /// From this attempt of its workflow task on, a run takes no updates or queries.
 pub(super) const FAILING_ATTEMPT: i32 = 3;
@@ -59,8 +61,8 @@ pub fn check_update(limits: &Limits, request: &api::update::Request) -> Result<(
 }
 
 /// The selector of an update's step. Without a run id, an earlier run may have accepted the update already.
-pub fn update_selector(run_id: &str, update_id: &str) -> Selector {
-    if run_id.is_empty() { Selector::Update(update_id.to_owned()) } else { Selector::run(run_id) }
+pub fn update_selector(run_id: RunId, update_id: &str) -> Selector {
+    if run_id.is_none() { Selector::Update(update_id.to_owned()) } else { Selector::run(run_id) }
 }
 
 impl Execution<Run> {
@@ -69,14 +71,14 @@ impl Execution<Run> {
     pub fn has_passed_on_update(&self) -> bool {
         let Some(current) = &self.current else { return false };
         let past = self.past.as_ref().map(|run| (run.first_run_id(), run.recorded.closed_at));
-        let deleted = self.found_tombstone.as_ref().map(|run| (&*run.first_run_id, run.closed_at));
+        let deleted = self.found_tombstone.as_ref().map(|run| (RunId(&run.first_run_id), run.closed_at));
         let Some((first_run_id, Some(closed_at))) = past.or(deleted) else { return false };
         first_run_id == current.first_run_id() && !current.has_undone(closed_at)
     }
 
     /// The run that answers for an update. The step's selector is the update's.
-    pub fn update_target(&mut self, run_id: &str) -> Result<&mut Run> {
-        if !run_id.is_empty() {
+    pub fn update_target(&mut self, run_id: RunId) -> Result<&mut Run> {
+        if !run_id.is_none() {
             self.run()
         } else if self.has_passed_on_update() {
             let deleted = || Error::not_found("the update was accepted by a run that has since been deleted");

@@ -11,7 +11,7 @@ use crate::run::{Ending, Run};
 pub use crate::schema::schedule::ScheduleCommand;
 use crate::schema::schedule::{Call, Start, schedule_command::Job};
 use crate::search::Value;
-use crate::{Context, Error, Execution, Result, Selector, Time};
+use crate::{Context, Error, Execution, OwnedRunId, Result, RunId, Selector, Time};
 
 const IDENTITY: &str = "temporal-scheduler";
 const RECENT_ACTIONS: usize = 10;
@@ -20,7 +20,7 @@ const RECENT_ACTIONS: usize = 10;
 pub enum Answer {
     Done,
     Started {
-        run_id: String,
+        run_id: OwnedRunId,
         at: Time,
     },
     IdIsTaken,
@@ -130,7 +130,7 @@ impl ScheduleCommand {
             }
             Some(Job::Call(call)) => {
                 let has_report = runs.current.as_ref().is_some_and(Run::has_pending_messages);
-                let run = runs.open_run_of(&call.execution.run_id);
+                let run = runs.open_run_of(RunId(&call.execution.run_id));
                 if run.is_none() && call.is_unconfirmed && !has_report {
                     return Ok(Answer::Gone);
                 }
@@ -230,7 +230,8 @@ impl Schedule {
         let running = self.progress.running.take_if(|running| running.action_id == action.id);
         match answer {
             Answer::Started { run_id, at } => {
-                let execution = Some(WorkflowExecution { workflow_id: action.workflow_id, run_id });
+                let execution =
+                    Some(WorkflowExecution { workflow_id: action.workflow_id, run_id: run_id.into() });
                 if let Some(running) = running {
                     self.progress.running = Some(Running { execution: execution.clone(), ..running });
                 }
@@ -263,7 +264,7 @@ impl Schedule {
             return Err(Error::Unavailable("the start has yet to be recorded".into()));
         }
         for recent in &mut self.info.recent_actions {
-            if recent.start_workflow_result.as_ref().is_some_and(|run| run.run_id == ending.first_run_id) {
+            if recent.start_workflow_result.as_ref().is_some_and(|run| run.run_id == ending.first_run_id.0) {
                 recent.set_start_workflow_status(ending.status);
             }
         }
@@ -292,7 +293,7 @@ impl Schedule {
         }
         // An imported run does not know its action.
         let running = self.progress.running.as_ref()?;
-        (running.execution.as_ref()?.run_id == ending.first_run_id).then_some(running.action_id)
+        (running.execution.as_ref()?.run_id == ending.first_run_id.0).then_some(running.action_id)
     }
 
     fn pause_on_failure(&mut self, mut notes: String) {

@@ -17,8 +17,8 @@ use crate::entity::differences;
 use crate::schema::standalone::{Origin, Progress};
 use crate::state::{self, Part, Row, Tracked};
 use crate::{
-    Change, ConcurrencyPermit, Context, Entity, Error, Execution, Kind, NamespaceKey, Result, Selector, Task,
-    Time, Tombstone, Work, search, validate,
+    Change, ConcurrencyPermit, Context, Entity, Error, Execution, Kind, NamespaceKey, Result, RunId,
+    Selector, Task, Time, Tombstone, Work, search, validate,
 };
 
 #[derive(Default)]
@@ -46,8 +46,8 @@ impl Standalone {
         NamespaceKey(self.origin.namespace)
     }
 
-    pub fn run_id(&self) -> &str {
-        &self.origin.run_id
+    pub fn run_id(&self) -> RunId<'_> {
+        RunId(&self.origin.run_id)
     }
 
     pub fn is_open(&self) -> bool {
@@ -332,12 +332,12 @@ impl Entity for Standalone {
     }
 
     fn id(&self) -> &str {
-        self.run_id()
+        self.run_id().0
     }
 
     fn aliases(&self) -> Vec<Selector> {
         let request_id = Some(self.origin.request.request_id.clone()).filter(|id| !id.is_empty());
-        request_id.map(Selector::Start).into_iter().chain([Selector::Id(self.run_id().to_owned())]).collect()
+        request_id.map(Selector::Start).into_iter().chain([Selector::Id(self.run_id().into())]).collect()
     }
 
     fn answers_to(&self, selector: &Selector) -> bool {

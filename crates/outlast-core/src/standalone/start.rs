@@ -16,7 +16,7 @@ impl Execution<Standalone> {
         request: StartActivityExecutionRequest,
     ) -> Result<StartActivityExecutionResponse> {
         let response = |activity: &Standalone| StartActivityExecutionResponse {
-            run_id: activity.run_id().to_owned(),
+            run_id: activity.run_id().into(),
             ..Default::default()
         };
         if let Some(deleted) = &self.found_tombstone {

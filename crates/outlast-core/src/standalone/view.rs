@@ -19,7 +19,7 @@ impl Standalone {
     /// Gives nothing while the activity is open.
     pub fn outcome(&self) -> Option<PollActivityExecutionResponse> {
         let outcome = Some(self.progress.outcome.clone()?);
-        let run_id = self.run_id().to_owned();
+        let run_id = self.run_id().into();
         Some(PollActivityExecutionResponse { run_id, outcome, ..Default::default() })
     }
 
@@ -37,11 +37,11 @@ impl Standalone {
         let token = self.long_poll_token();
         require!(seen.is_empty() || !request.run_id.is_empty(), "long_poll_token needs run_id");
         require!(
-            seen.is_empty() || seen.starts_with(self.run_id().as_bytes()),
+            seen.is_empty() || seen.starts_with(self.run_id().0.as_bytes()),
             "long_poll_token is not from a description of this run"
         );
         Ok((*seen != token).then(|| DescribeActivityExecutionResponse {
-            run_id: self.run_id().to_owned(),
+            run_id: self.run_id().into(),
             info: Some(self.info()),
             input: request.include_input.then(|| self.origin.request.input.clone()).flatten(),
             outcome: request.include_outcome.then(|| self.progress.outcome.clone()).flatten(),
@@ -119,7 +119,7 @@ impl Standalone {
         let closed_at = self.progress.closed_at;
         ActivityExecutionListInfo {
             activity_id: activity.id.clone(),
-            run_id: self.run_id().to_owned(),
+            run_id: self.run_id().into(),
             activity_type: Some(activity.type_name.clone().into()),
             task_queue: activity.options.task_queue.clone().unwrap_or_default().name,
             status: self.progress.status,

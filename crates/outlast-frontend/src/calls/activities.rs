@@ -1,7 +1,7 @@
 //! What workers report of activities, and what operators do to them.
 
 use outlast_core::run::{ActivityChange, ActivityRef, ActivityReport, ActivitySelector};
-use outlast_core::{Error, NamespaceKey, Result, require, validate};
+use outlast_core::{Error, NamespaceKey, Result, RunId, require, validate};
 use outlast_history::OwnerKind;
 use outlast_proto::api::*;
 use outlast_proto::token::TaskKind;
@@ -73,7 +73,7 @@ impl Subject {
         };
         if owner == OwnerKind::Standalone {
             let standalones = &call.engine().standalones;
-            let step = standalones.on(namespace, activity_id, &execution.run_id, |standalone, cx| {
+            let step = standalones.on(namespace, activity_id, RunId(&execution.run_id), |standalone, cx| {
                 standalone.report(cx, &activity, report, &identity)
             });
             return Box::pin(step).await;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use outlast_core::search::Query;
 use outlast_core::standalone::Standalone;
-use outlast_core::{Kind, Result};
+use outlast_core::{Kind, OwnedRunId, Result, RunId};
 use outlast_proto::api::*;
 
 use crate::call::Call;
@@ -36,14 +36,14 @@ async fn describe(
     request: DescribeActivityExecutionRequest,
 ) -> Result<DescribeActivityExecutionResponse> {
     let namespace = call.namespace_key(&request.namespace)?;
-    let (id, run_id) = (request.activity_id.clone(), request.run_id.clone());
+    let (id, run_id) = (request.activity_id.clone(), OwnedRunId(request.run_id.clone()));
     let look = move |activity: &Standalone| activity.describe(&request);
-    call.engine().standalones.wait_for(namespace, &id, &run_id, call.long_poll(WAIT), look).await
+    call.engine().standalones.wait_for(namespace, &id, run_id.borrowed(), call.long_poll(WAIT), look).await
 }
 
 async fn poll(call: Call, request: PollActivityExecutionRequest) -> Result<PollActivityExecutionResponse> {
     let namespace = call.namespace_key(&request.namespace)?;
-    let (id, run_id) = (&request.activity_id, &request.run_id);
+    let (id, run_id) = (&request.activity_id, RunId(&request.run_id));
     call.engine()
         .standalones
         .wait_for(namespace, id, run_id, call.long_poll(WAIT), |activity| Ok(activity.outcome()))
@@ -55,10 +55,10 @@ async fn cancel(
     request: RequestCancelActivityExecutionRequest,
 ) -> Result<RequestCancelActivityExecutionResponse> {
     let namespace = call.namespace_key(&request.namespace)?;
-    let (id, run_id) = (request.activity_id.clone(), request.run_id.clone());
+    let (id, run_id) = (request.activity_id.clone(), OwnedRunId(request.run_id.clone()));
     call.engine()
         .standalones
-        .on(namespace, &id, &run_id, |activity, cx| activity.cancel(cx, request))
+        .on(namespace, &id, run_id.borrowed(), |activity, cx| activity.cancel(cx, request))
         .await?;
     Ok(Default::default())
 }
@@ -68,10 +68,10 @@ async fn terminate(
     request: TerminateActivityExecutionRequest,
 ) -> Result<TerminateActivityExecutionResponse> {
     let namespace = call.namespace_key(&request.namespace)?;
-    let (id, run_id) = (request.activity_id.clone(), request.run_id.clone());
+    let (id, run_id) = (request.activity_id.clone(), OwnedRunId(request.run_id.clone()));
     call.engine()
         .standalones
-        .on(namespace, &id, &run_id, |activity, cx| activity.terminate(cx, request))
+        .on(namespace, &id, run_id.borrowed(), |activity, cx| activity.terminate(cx, request))
         .await?;
     Ok(Default::default())
 }
@@ -81,7 +81,7 @@ async fn delete(
     request: DeleteActivityExecutionRequest,
 ) -> Result<DeleteActivityExecutionResponse> {
     let namespace = call.namespace_key(&request.namespace)?;
-    let (id, run_id) = (&request.activity_id, &request.run_id);
+    let (id, run_id) = (&request.activity_id, RunId(&request.run_id));
     let step = call.engine().standalones.on(namespace, id, run_id, |activity, cx| {
         activity.delete(cx);
         Ok(Default::default())

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use outlast_core::namespace::Namespace;
 use outlast_core::run::{Started, signal_selector, split_signal_with_start};
-use outlast_core::{Error, Result, validate};
+use outlast_core::{Error, Result, RunId, validate};
 use outlast_proto::Spliced;
 use outlast_proto::api::link::workflow_event::{EventReference, Reference, RequestIdReference};
 use outlast_proto::api::*;
@@ -83,11 +83,14 @@ impl StartLink {
                 event_type: EventType::WorkflowExecutionStarted.into(),
             }),
         };
-        let event =
-            link::WorkflowEvent { run_id: started.run_id.clone(), reference: Some(reference), ..self.event };
+        let event = link::WorkflowEvent {
+            run_id: started.run_id.clone().into(),
+            reference: Some(reference),
+            ..self.event
+        };
         StartWorkflowExecutionResponse {
-            run_id: started.run_id,
-            first_execution_run_id: started.first_run_id,
+            run_id: started.run_id.into(),
+            first_execution_run_id: started.first_run_id.into(),
             started: started.is_own,
             status: started.status.into(),
             link: Some(Link { variant: Some(link::Variant::WorkflowEvent(event)) }),
@@ -102,7 +105,7 @@ async fn signal(
 ) -> Result<SignalWorkflowExecutionResponse> {
     let WorkflowExecution { workflow_id, run_id } = request.workflow_execution.clone().unwrap_or_default();
     let namespace = call.namespace_key(&request.namespace)?;
-    let selector = signal_selector(&run_id, &request.request_id);
+    let selector = signal_selector(RunId(&run_id), &request.request_id);
     call.workflows()
         .on_execution(namespace, &workflow_id, selector, |tx| tx.execution.signal(&tx.cx, request))
         .await?;
@@ -115,16 +118,16 @@ async fn signal_with_start(
 ) -> Result<SignalWithStartWorkflowExecutionResponse> {
     let namespace = call.namespace_key(&request.namespace)?;
     let workflow_id = request.workflow_id.clone();
-    let selector = signal_selector("", &request.request_id);
+    let selector = signal_selector(RunId::NONE, &request.request_id);
     let (start, signal) = split_signal_with_start(request);
     let both = call.workflows().on_execution(namespace, &workflow_id, selector, |tx| {
         tx.execution.signal_with_start(&tx.cx, start, signal)
     });
-    let Started { run_id, first_run_id: first_execution_run_id, is_own: started, .. } = both.await?;
+    let started = both.await?;
     Ok(SignalWithStartWorkflowExecutionResponse {
-        run_id,
-        first_execution_run_id,
-        started,
+        run_id: started.run_id.into(),
+        first_execution_run_id: started.first_run_id.into(),
+        started: started.is_own,
         signal_link: None,
     })
 }
@@ -139,10 +142,10 @@ async fn query(call: Call, request: QueryWorkflowRequest) -> Result<QueryWorkflo
 }
 
 /// A caller that gives a first run id means that chain, wherever it has got to.
-fn target(named: &Option<WorkflowExecution>, first_run_id: &str) -> Result<WorkflowExecution> {
+fn target(named: &Option<WorkflowExecution>, first_run_id: RunId) -> Result<WorkflowExecution> {
     let mut execution = named.clone().unwrap_or_default();
     validate::run_id("run_id", &execution.run_id)?;
-    if !first_run_id.is_empty() {
+    if !first_run_id.is_none() {
         execution.run_id.clear();
     }
     Ok(execution)
@@ -152,7 +155,7 @@ async fn cancel(
     call: Call,
     request: RequestCancelWorkflowExecutionRequest,
 ) -> Result<RequestCancelWorkflowExecutionResponse> {
-    let execution = target(&request.workflow_execution, &request.first_execution_run_id)?;
+    let execution = target(&request.workflow_execution, RunId(&request.first_execution_run_id))?;
     let namespace = call.namespace_key(&request.namespace)?;
     let id = request.request_id.clone();
     call.workflows()
@@ -165,7 +168,7 @@ async fn terminate(
     call: Call,
     request: TerminateWorkflowExecutionRequest,
 ) -> Result<TerminateWorkflowExecutionResponse> {
-    let execution = target(&request.workflow_execution, &request.first_execution_run_id)?;
+    let execution = target(&request.workflow_execution, RunId(&request.first_execution_run_id))?;
     call.workflows()
         .on_run(call.namespace_key(&request.namespace)?, &execution, |run, cx| run.terminate(cx, request))
         .await?;
@@ -174,7 +177,7 @@ async fn terminate(
 
 async fn reset(call: Call, request: ResetWorkflowExecutionRequest) -> Result<ResetWorkflowExecutionResponse> {
     Ok(ResetWorkflowExecutionResponse {
-        run_id: call.workflows().reset(call.namespace_key(&request.namespace)?, request).await?,
+        run_id: call.workflows().reset(call.namespace_key(&request.namespace)?, request).await?.into(),
     })
 }
 

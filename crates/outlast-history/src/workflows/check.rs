@@ -132,7 +132,7 @@ async fn check_run(
     };
     let must_be_current = run.is_open() && !run.is_staged();
     let is_reachable = is_found_by(Selector::Current).await?
-        || (!must_be_current && is_found_by(Selector::Id(run.run_id().to_owned())).await?);
+        || (!must_be_current && is_found_by(Selector::Id(run.run_id().into())).await?);
     if !is_reachable {
         faults.push("its workflow id does not lead to it".to_owned());
     }

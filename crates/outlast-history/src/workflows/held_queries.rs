@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use outlast_core::run::{QueryRoute, Run};
-use outlast_core::{Context, Error, Execution, Result, Time};
+use outlast_core::{Context, Error, Execution, OwnedRunId, Result, Time};
 use outlast_proto::api::{QueryRejectCondition, ResourceExhaustedCause, WorkflowQuery, WorkflowQueryResult};
 use tokio::sync::oneshot;
 
@@ -12,7 +12,7 @@ use tokio::sync::oneshot;
 pub struct HeldQueries(BTreeMap<String, HeldQuery>);
 
 struct HeldQuery {
-    run_id: String,
+    run_id: OwnedRunId,
     query: WorkflowQuery,
     reply: oneshot::Sender<WorkflowQueryResult>,
 }
@@ -36,8 +36,10 @@ impl HeldQueries {
     }
 
     pub(super) fn of(&self, run: &Run) -> HashMap<String, WorkflowQuery> {
-        let waiting =
-            self.0.iter().filter(|(_, held)| held.run_id == run.run_id() && !held.reply.is_closed());
+        let waiting = self
+            .0
+            .iter()
+            .filter(|(_, held)| held.run_id.borrowed() == run.run_id() && !held.reply.is_closed());
         waiting.map(|(id, held)| (id.clone(), held.query.clone())).collect()
     }
 
@@ -60,7 +62,7 @@ impl HeldQueries {
     /// Lets go of the queries that no task will carry. Their callers look for another way.
     pub(super) fn release_stranded(&mut self, execution: &mut Execution<Run>) {
         self.0.retain(|_, held| {
-            let run = execution.members().find(|run| run.run_id() == held.run_id);
+            let run = execution.members().find(|run| run.run_id() == held.run_id.borrowed());
             let route = run.map(|run| run.route_query(QueryRejectCondition::None, Time::MAX));
             !held.reply.is_closed() && matches!(route, Some(Ok(QueryRoute::WithTask)))
         });

@@ -26,7 +26,9 @@ use futures_util::FutureExt;
 use in_flight::InFlight;
 pub(crate) use outbox_relay::EndingListener;
 use outlast_core::run::{Once, Run, Started};
-use outlast_core::{Context, EntityId, Error, Execution, NamespaceKey, Result, RowId, Selector, validate};
+use outlast_core::{
+    Context, EntityId, Error, Execution, NamespaceKey, Result, RowId, RunId, Selector, validate,
+};
 use outlast_proto::Spliced;
 use outlast_proto::api::{
     PollWorkflowTaskQueueResponse, StartWorkflowExecutionRequest, WorkflowExecution, WorkflowQueryResult,
@@ -161,7 +163,8 @@ impl Workflows {
         execution: &WorkflowExecution,
         input: impl FnOnce(&mut Run, &Context) -> Result<T> + Send,
     ) -> impl Future<Output = Result<T>> + Send {
-        let WorkflowExecution { workflow_id, run_id } = execution;
+        let workflow_id = &execution.workflow_id;
+        let run_id = RunId(&execution.run_id);
         self.on_execution(namespace, workflow_id, Selector::run(run_id), move |tx| {
             input(tx.execution.found().ok_or_else(|| run_not_found(workflow_id, run_id))?, &tx.cx)
         })
@@ -177,7 +180,8 @@ impl Workflows {
         request_id: &str,
         input: impl FnOnce(&mut Run, &Context) -> Result<()> + Send,
     ) -> Result<()> {
-        let WorkflowExecution { workflow_id, run_id } = execution;
+        let workflow_id = &execution.workflow_id;
+        let run_id = RunId(&execution.run_id);
         let once = Once::new(action, request_id, run_id);
         let step = self.on_execution(namespace, workflow_id, once.selector(), |tx| {
             let result = once.apply(tx.execution, |run| input(run, &tx.cx));
@@ -201,7 +205,7 @@ impl Workflows {
                 self.permit_eager_start(tx, &mut request)?;
             }
             let started = tx.execution.start(&tx.cx, request)?;
-            let run = member(tx.execution, &started.run_id).filter(|_| is_eager && started.is_own);
+            let run = member(tx.execution, started.run_id.borrowed()).filter(|_| is_eager && started.is_own);
             let eager_task = run.and_then(|run| run.started_eager_task());
             Ok((started, eager_task.map(|task| self.dispatcher.track(task))))
         });
@@ -213,14 +217,14 @@ impl Workflows {
 }
 
 /// In Temporal's words. The TypeScript SDK's `waitOnNamespace` waits for the run id in them.
-fn run_not_found(workflow_id: &str, run_id: &str) -> Error {
+fn run_not_found(workflow_id: &str, run_id: RunId) -> Error {
     Error::NotFound(match run_id {
-        "" => format!("workflow not found for ID: {workflow_id}"),
+        RunId::NONE => format!("workflow not found for ID: {workflow_id}"),
         _ => format!("workflow execution not found for workflow ID {workflow_id:?} and run ID {run_id:?}"),
     })
 }
 
 /// The run with this id, if the step can see it.
-fn member<'a>(execution: &'a mut Execution<Run>, run_id: &str) -> Option<&'a mut Run> {
+fn member<'a>(execution: &'a mut Execution<Run>, run_id: RunId) -> Option<&'a mut Run> {
     execution.members().find(|run| run.run_id() == run_id)
 }

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use outlast_core::run::{Run, as_continued};
-use outlast_core::{Error, EventId, HistorySlice, NamespaceKey, Result, Selector, require};
+use outlast_core::{
+    Error, EventId, HistorySlice, NamespaceKey, OwnedRunId, Result, RunId, Selector, require,
+};
 use outlast_matching::Until;
 use outlast_proto::Spliced;
 use outlast_proto::api::*;
@@ -68,7 +70,7 @@ impl Workflows {
         let only_close = request.history_event_filter_type() == HistoryEventFilterType::CloseEvent;
         let WorkflowExecution { workflow_id, run_id } = request.execution.unwrap_or_default();
         let waits = request.wait_new_event;
-        let mut token = read_page_token(&request.next_page_token, run_id, EventId::FIRST)?;
+        let mut token = read_page_token(&request.next_page_token, OwnedRunId(run_id), EventId::FIRST)?;
         let from = EventId(token.next_event_id);
         let end = token.end_event_id.map(EventId);
         let to = (from + self.page_events(request.maximum_page_size)).min(end.unwrap_or(EventId::MAX));
@@ -82,15 +84,18 @@ impl Workflows {
             let must_wait = waits && run.is_open() && run.next_event_id() <= from;
             (!must_wait).then(|| RunView::of(run, from..to))
         };
-        let first_look = self.on_execution(namespace, &workflow_id, Selector::run(&token.run_id), |tx| {
-            let run = tx.execution.found();
-            let run = run.ok_or_else(|| run_not_found(&workflow_id, &token.run_id))?;
-            let (view, run_id) = (look(run), run.run_id().to_owned());
-            token.run_id.clone_from(&run_id);
-            // A read of the close event waits once even if it does not ask to, as on Temporal.
-            let watch = view.is_none().then(|| tx.watch(move |execution| look(member(execution, &run_id)?)));
-            Ok((view, watch.transpose()?))
-        });
+        let first_look =
+            self.on_execution(namespace, &workflow_id, Selector::run(RunId(&token.run_id)), |tx| {
+                let run = tx.execution.found();
+                let run = run.ok_or_else(|| run_not_found(&workflow_id, RunId(&token.run_id)))?;
+                let (view, run_id) = (look(run), run.run_id().to_owned());
+                token.run_id = run.run_id().into();
+                // A read of the close event waits once even if it does not ask to, as on Temporal.
+                let watch = view
+                    .is_none()
+                    .then(|| tx.watch(move |execution| look(member(execution, run_id.borrowed())?)));
+                Ok((view, watch.transpose()?))
+            });
         let view = match first_look.await? {
             (_, Some(watch)) => watch.wait(self.node(), &until).await?,
             (view, None) => view,
@@ -120,7 +125,11 @@ impl Workflows {
 }
 
 /// Where a read goes on, or where it begins if it has no token.
-pub fn read_page_token(token: &[u8], run_id: String, first_event_id: EventId) -> Result<PageToken> {
+pub fn read_page_token(
+    token: &[u8],
+    OwnedRunId(run_id): OwnedRunId,
+    first_event_id: EventId,
+) -> Result<PageToken> {
     if token.is_empty() {
         return Ok(PageToken { run_id, next_event_id: first_event_id.0, ..Default::default() });
     }

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use outlast_core::run::{Relation, Reset, ResetPlan, Run};
-use outlast_core::{Execution, NamespaceKey, Result, Selector, validate};
+use outlast_core::{Execution, NamespaceKey, OwnedRunId, Result, RunId, Selector, validate};
 use outlast_proto::api::*;
 
 use super::Workflows;
@@ -19,7 +19,7 @@ impl Workflows {
         self: &Arc<Self>,
         namespace: NamespaceKey,
         request: ResetWorkflowExecutionRequest,
-    ) -> Result<String> {
+    ) -> Result<OwnedRunId> {
         let WorkflowExecution { workflow_id, run_id } =
             request.workflow_execution.clone().unwrap_or_default();
         validate::name(&self.node().limits, "workflow_id", &workflow_id)?;
@@ -32,7 +32,7 @@ impl Workflows {
         &self,
         mut lock: EntityLock<'_, Self>,
         request: ResetWorkflowExecutionRequest,
-    ) -> Result<String> {
+    ) -> Result<OwnedRunId> {
         let run_id = request.workflow_execution.clone().unwrap_or_default().run_id;
         let planning = lock.step(Selector::Start(request.request_id.clone()), |tx| {
             Ok((made_by(tx.execution, &request.request_id), ResetPlan::new(&tx.cx, request)?))
@@ -41,7 +41,7 @@ impl Workflows {
             (Some(run_id), _) => return Ok(run_id),
             (None, plan) => plan,
         };
-        let base = Selector::run(&run_id);
+        let base = Selector::run(RunId(&run_id));
         let mut reset = lock.step(base.clone(), |tx| plan.begin(&tx.cx, tx.execution.run()?)).await?;
         let _room = self.resets.reserve(lock.namespace(), reset.expected_bytes(&self.node().limits)).await;
 
@@ -49,13 +49,15 @@ impl Workflows {
             self.read_source(&mut lock, &mut reset, base.clone(), Relation::Base).await?;
         // Signals sent to the runs that the base continued as must not be lost either.
         while let Some(run_id) = successor {
-            let links = self.read_source(&mut lock, &mut reset, Selector::Id(run_id), Relation::Successor);
+            let links =
+                self.read_source(&mut lock, &mut reset, Selector::Id(run_id.into()), Relation::Successor);
             successor = links.await?.successor;
         }
         let mut seen = BTreeSet::new();
         while let Some(run_id) = siblings.pop().filter(|_| reset.awaits_operations()) {
             if seen.insert(run_id.clone()) {
-                let links = self.read_source(&mut lock, &mut reset, Selector::Id(run_id), Relation::Sibling);
+                let links =
+                    self.read_source(&mut lock, &mut reset, Selector::Id(run_id.into()), Relation::Sibling);
                 siblings.extend(links.await?.siblings);
             }
         }
@@ -87,9 +89,9 @@ impl Workflows {
 }
 
 /// The run that an earlier copy of the request made. The step's selector is the request id.
-fn made_by(execution: &mut Execution<Run>, request_id: &str) -> Option<String> {
+fn made_by(execution: &mut Execution<Run>, request_id: &str) -> Option<OwnedRunId> {
     if let Some(deleted) = &execution.found_tombstone {
-        return (deleted.start_request_id != request_id).then(|| deleted.run_id.clone());
+        return (deleted.start_request_id != request_id).then(|| OwnedRunId(deleted.run_id.clone()));
     }
     execution.found().filter(|run| run.was_reset_by(request_id)).map(|run| run.run_id().to_owned())
 }
@@ -97,16 +99,16 @@ fn made_by(execution: &mut Execution<Run>, request_id: &str) -> Option<String> {
 /// The ids of the runs that came after one.
 #[derive(Default)]
 struct Links {
-    successor: Option<String>,
-    siblings: Vec<String>,
+    successor: Option<OwnedRunId>,
+    siblings: Vec<OwnedRunId>,
 }
 
 impl Links {
     fn of(run: &Run) -> Self {
         let has_continued = run.status() == WorkflowExecutionStatus::ContinuedAsNew;
         Self {
-            successor: run.successor_run_id().filter(|_| has_continued).map(str::to_owned),
-            siblings: run.sibling_run_ids().map(str::to_owned).collect(),
+            successor: run.successor_run_id().filter(|_| has_continued).map(RunId::to_owned),
+            siblings: run.sibling_run_ids().map(RunId::to_owned).collect(),
         }
     }
 }

@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use outlast_core::{EventId, NamespaceKey, Result};
+use outlast_core::{EventId, NamespaceKey, OwnedRunId, Result};
 use outlast_proto::Spliced;
 use outlast_proto::api::*;
 use outlast_proto::token::PageToken;
@@ -112,7 +112,7 @@ impl Workflows {
         reader: HistoryReader,
     ) -> Result<Spliced<GetWorkflowExecutionHistoryReverseResponse>> {
         let WorkflowExecution { workflow_id, run_id } = request.execution.unwrap_or_default();
-        let token = read_page_token(&request.next_page_token, run_id, EventId::MAX)?;
+        let token = read_page_token(&request.next_page_token, OwnedRunId(run_id), EventId::MAX)?;
         let execution = WorkflowExecution { workflow_id, run_id: token.run_id };
         let look = self.on_run(namespace, &execution, |run, _| Ok((run.execution(), run.history_bytes())));
         let (execution, history_bytes) = look.await?;

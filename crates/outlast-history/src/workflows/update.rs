@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use outlast_core::run::{Started, UpdateProgress, check_update, update_selector};
-use outlast_core::{Error, NamespaceKey, Result, Selector, require, validate};
+use outlast_core::{Error, NamespaceKey, OwnedRunId, Result, RunId, Selector, require, validate};
 use outlast_matching::Until;
 use outlast_proto::api::update::{Outcome, Request, UpdateRef, WaitPolicy, outcome};
 use outlast_proto::api::{UpdateWorkflowExecutionLifecycleStage as Stage, *};
@@ -23,25 +23,31 @@ struct Waiting {
 /// Waits from this step on, so that a rejection, which leaves no trace, cannot be missed.
 fn watch(
     tx: &mut Transaction<Workflows>,
-    run_id: String,
+    run_id: OwnedRunId,
     update_id: String,
     stage: Stage,
 ) -> Result<Waiting> {
     let workflow_execution =
-        WorkflowExecution { workflow_id: tx.entity_id.name.clone(), run_id: run_id.clone() };
+        WorkflowExecution { workflow_id: tx.entity_id.name.clone(), run_id: run_id.clone().into() };
     let reference = UpdateRef { workflow_execution: Some(workflow_execution), update_id: update_id.clone() };
-    let watch = tx.watch(move |execution| match member(execution, &run_id)?.update_progress(&update_id) {
-        Ok(UpdateProgress::Admitted) if stage > Stage::Admitted => None,
-        Ok(UpdateProgress::Accepted) if stage > Stage::Accepted => None,
-        progress => Some(progress),
-    })?;
+    let watch =
+        tx.watch(move |execution| match member(execution, run_id.borrowed())?.update_progress(&update_id) {
+            Ok(UpdateProgress::Admitted) if stage > Stage::Admitted => None,
+            Ok(UpdateProgress::Accepted) if stage > Stage::Accepted => None,
+            progress => Some(progress),
+        })?;
     Ok(Waiting { reference, watch })
 }
 
-fn admit(tx: &mut Transaction<Workflows>, run_id: String, request: Request, stage: Stage) -> Result<Waiting> {
+fn admit(
+    tx: &mut Transaction<Workflows>,
+    run_id: OwnedRunId,
+    request: Request,
+    stage: Stage,
+) -> Result<Waiting> {
     let update_id = request.meta.clone().unwrap_or_default().update_id;
     let deleted = || Error::not_found("the run that this request started has since been deleted");
-    member(tx.execution, &run_id).ok_or_else(deleted)?.admit_update(&tx.cx, request)?;
+    member(tx.execution, run_id.borrowed()).ok_or_else(deleted)?.admit_update(&tx.cx, request)?;
     watch(tx, run_id, update_id, stage)
 }
 
@@ -65,13 +71,13 @@ impl Workflows {
         until: Until,
     ) -> Result<UpdateWorkflowExecutionResponse> {
         let execution = request.workflow_execution.take().unwrap_or_default();
-        let first_run_id = request.first_execution_run_id.clone();
+        let run_id = RunId(&execution.run_id);
+        let first_run_id = OwnedRunId(request.first_execution_run_id.clone());
         let (update, stage) = self.check_request(request)?;
-        let selector =
-            update_selector(&execution.run_id, update.meta.as_ref().map_or("", |meta| &meta.update_id));
+        let selector = update_selector(run_id, update.meta.as_ref().map_or("", |meta| &meta.update_id));
         let waiting = self.on_execution(namespace, &execution.workflow_id, selector, |tx| {
-            let run = tx.execution.update_target(&execution.run_id)?;
-            run.require_chain(&first_run_id)?;
+            let run = tx.execution.update_target(run_id)?;
+            run.require_chain(first_run_id.borrowed())?;
             let run_id = run.run_id().to_owned();
             admit(tx, run_id, update, stage)
         });
@@ -86,11 +92,12 @@ impl Workflows {
         until: Until,
     ) -> Result<UpdateWorkflowExecutionResponse> {
         let execution = reference.workflow_execution.unwrap_or_default();
+        let run_id = RunId(&execution.run_id);
         let stage = policy.unwrap_or_default().lifecycle_stage();
         validate::length(&self.node().limits, "update_id", &reference.update_id)?;
-        let selector = update_selector(&execution.run_id, &reference.update_id);
+        let selector = update_selector(run_id, &reference.update_id);
         let waiting = self.on_execution(namespace, &execution.workflow_id, selector, |tx| {
-            let run_id = tx.execution.update_target(&execution.run_id)?.run_id().to_owned();
+            let run_id = tx.execution.update_target(run_id)?.run_id().to_owned();
             watch(tx, run_id, reference.update_id, stage)
         });
         self.await_update(namespace, waiting.await?, &until).await
@@ -113,12 +120,15 @@ impl Workflows {
         validate::name(&self.node().limits, "workflow_id", &start.workflow_id)?;
         loop {
             let mut lock = self.lock(namespace, &start.workflow_id).await;
-            let by_update = update_selector("", &update_id);
+            let by_update = update_selector(RunId::NONE, &update_id);
             let is_repeat = lock.peek(&by_update).await?.has_passed_on_update();
             let selector = if is_repeat { by_update } else { Selector::Start(start.request_id.clone()) };
             let both = lock.last_step(selector, |tx| {
                 let started = if is_repeat {
-                    let run = tx.execution.update_target("").map_err(|error| error.in_operation(UPDATE))?;
+                    let run = tx
+                        .execution
+                        .update_target(RunId::NONE)
+                        .map_err(|error| error.in_operation(UPDATE))?;
                     let is_own = false;
                     run.started(is_own)
                 } else {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use outlast_core::run::{StartedActivity, StartedWorkflowTask};
-use outlast_core::{EventId, NamespaceKey, Result, Selector};
+use outlast_core::{EventId, NamespaceKey, Result, RunId, Selector};
 use outlast_proto::Spliced;
 use outlast_proto::api::{RespondWorkflowTaskCompletedRequest, RespondWorkflowTaskCompletedResponse};
 use outlast_proto::token::TaskToken;
@@ -26,7 +26,7 @@ impl Workflows {
     ) -> Result<Spliced<RespondWorkflowTaskCompletedResponse>> {
         let identity = request.identity.clone();
         let query_answers = std::mem::take(&mut request.query_results);
-        let (namespace, selector) = (NamespaceKey(token.namespace), Selector::run(&token.run_id));
+        let (namespace, selector) = (NamespaceKey(token.namespace), Selector::run(RunId(&token.run_id)));
         let step = self.on_execution(namespace, &token.workflow_id, selector, |tx| {
             let run = tx.execution.run()?;
             let completion = match run.complete_task(&tx.cx, &token, request)? {

@@ -53,10 +53,10 @@ fn verdict<'a>(execution: &'a Execution, tick: Tick, start: &StartWorkflowExecut
     let Some((run, snapshot)) = execution.current_at(tick) else { return Verdict::Creates };
     let is_success = snapshot.status == WorkflowExecutionStatus::Completed;
     match (snapshot.is_open, start.workflow_id_conflict_policy(), start.workflow_id_reuse_policy()) {
-        (true, Conflict::UseExisting, _) => Verdict::Joins(run.state.run_id()),
+        (true, Conflict::UseExisting, _) => Verdict::Joins(run.state.run_id().0),
         (true, Conflict::TerminateExisting, _) | (false, _, Reuse::AllowDuplicate) => Verdict::Creates,
         (false, _, Reuse::AllowDuplicateFailedOnly) if !is_success => Verdict::Creates,
-        _ => Verdict::Refuses(run.state.run_id()),
+        _ => Verdict::Refuses(run.state.run_id().0),
     }
 }
 
@@ -171,8 +171,9 @@ pub fn query(workflow_id: &str, answer: &Answer<QueryWorkflowResponse>) {
     answer.judge(workflow_id, |execution, tick, result| match (result, execution.current_at(tick)) {
         (Ok(QueryWorkflowResponse { query_result: Some(seen), .. }), Some((run, _))) => {
             let mut possible = run.at(answer.asked_at).signals..=run.now().signals;
-            possible
-                .any(|signals| seen.payloads[0].data == query_answer(run.state.run_id(), signals).as_bytes())
+            possible.any(|signals| {
+                seen.payloads[0].data == query_answer(run.state.run_id().0, signals).as_bytes()
+            })
         }
         (Ok(_), Some((_, snapshot))) => snapshot.status == WorkflowExecutionStatus::Paused,
         (Err(Code::NotFound), None) | (Err(Code::FailedPrecondition), Some(_)) => true,

@@ -246,7 +246,7 @@ fn check_parent_close_policy(name: &str, parent: &StoredRun) {
         parent.snapshots.iter().find(|snapshot| !snapshot.is_open).map_or(0, |snapshot| snapshot.tick);
     for child in extended.pending_children.iter().filter(|child| !child.run_id.is_empty()) {
         let has_met_policy = |execution: &Execution, tick| match execution.current_at(tick) {
-            Some((run, snapshot)) if snapshot.is_open && run.state.first_run_id() == child.run_id => {
+            Some((run, snapshot)) if snapshot.is_open && run.state.first_run_id().0 == child.run_id => {
                 let policy = child.parent_close_policy();
                 policy == ParentClosePolicy::Abandon
                     || policy == ParentClosePolicy::RequestCancel && snapshot.is_cancel_requested

@@ -94,7 +94,7 @@ pub fn since(tick: Tick) -> RangeInclusive<Tick> {
 
 impl Execution {
     pub fn run(&self, run_id: &str) -> Option<&StoredRun> {
-        self.runs.iter().rfind(|run| run.state.run_id() == run_id)
+        self.runs.iter().rfind(|run| run.state.run_id().0 == run_id)
     }
 
     pub fn kept_at(&self, tick: Tick) -> impl Iterator<Item = (&StoredRun, Snapshot)> {
@@ -112,7 +112,7 @@ impl Execution {
     }
 
     pub fn took_in(&self, effect: &Effect, run_id: &str) -> bool {
-        self.effects.iter().any(|(each, run, _)| each == effect && self.runs[*run].state.run_id() == run_id)
+        self.effects.iter().any(|(each, run, _)| each == effect && self.runs[*run].state.run_id().0 == run_id)
     }
 
     /// Whether a request must be known for a repeat at `tick`.

@@ -88,7 +88,7 @@ fn judge<T: std::fmt::Debug>(
 pub fn check_edit(entity_id: &EntityId, edit: &Edit, state: &[u8]) {
     let id = &entity_id.name;
     let state = Standalone::restore(state).expect("states are valid");
-    let run_id = state.run_id();
+    let run_id = state.run_id().0;
     let is_new = edit.version == 0;
     let snapshot = Snapshot {
         tick: TICK.get() + 1,

@@ -7,7 +7,7 @@ use object_store::buffered::BufWriter;
 use object_store::{GetOptions, GetRange};
 use outlast_core::namespace::Namespace;
 use outlast_core::run::as_continued;
-use outlast_core::{Error, EventId, HistorySlice, Result};
+use outlast_core::{Error, EventId, HistorySlice, OwnedRunId, Result, RunId};
 use outlast_history::HistoryReader;
 use outlast_proto::Spliced;
 use outlast_proto::api::*;
@@ -28,9 +28,10 @@ impl Archive {
         uri: &str,
         namespace: &Namespace,
         workflow_id: &str,
-        run_id: &str,
+        run_id: RunId,
     ) -> Result<Place> {
-        let run_id = Uuid::try_parse(run_id).map_err(|_| Error::invalid("run_id is not a UUID"))?.to_string();
+        let run_id =
+            Uuid::try_parse(run_id.0).map_err(|_| Error::invalid("run_id is not a UUID"))?.to_string();
         let folder = self.place(uri, namespace, "history")?.join(&run_id[run_id.len() - 2..]);
         Ok(folder.join(&format!("{run_id}_{}.pb", hash(workflow_id))))
     }
@@ -43,7 +44,7 @@ impl Archive {
         mut events: HistorySlice,
     ) -> Result<()> {
         let Place { store, path } =
-            self.history_place(uri, namespace, &execution.workflow_id, &execution.run_id)?;
+            self.history_place(uri, namespace, &execution.workflow_id, RunId(&execution.run_id))?;
         let mut object = BufWriter::with_capacity(store, path, PART_BYTES).with_max_concurrency(1);
         let mut is_whole = false;
         while !is_whole {
@@ -74,7 +75,7 @@ impl Archive {
         if uri.is_empty() || run_id.is_empty() {
             return Ok(None);
         }
-        Source::open(self.history_place(uri, namespace, workflow_id, run_id)?, offset).await
+        Source::open(self.history_place(uri, namespace, workflow_id, RunId(run_id))?, offset).await
     }
 
     pub async fn history(
@@ -85,7 +86,8 @@ impl Archive {
     ) -> Result<Option<Spliced<GetWorkflowExecutionHistoryResponse>>> {
         let only_close = request.history_event_filter_type() == HistoryEventFilterType::CloseEvent;
         let WorkflowExecution { workflow_id, run_id } = request.execution.unwrap_or_default();
-        let mut token = outlast_history::read_page_token(&request.next_page_token, run_id, EventId::FIRST)?;
+        let mut token =
+            outlast_history::read_page_token(&request.next_page_token, OwnedRunId(run_id), EventId::FIRST)?;
         // A workflow task's history ends in events that were never stored.
         if token.end_event_id.is_some() {
             return Ok(None);
@@ -131,7 +133,7 @@ impl Archive {
     ) -> Result<Option<Spliced<GetWorkflowExecutionHistoryReverseResponse>>> {
         let WorkflowExecution { workflow_id, run_id } = request.execution.unwrap_or_default();
         let PageToken { run_id, next_event_id: newest, .. } =
-            outlast_history::read_page_token(&request.next_page_token, run_id, EventId::MAX)?;
+            outlast_history::read_page_token(&request.next_page_token, OwnedRunId(run_id), EventId::MAX)?;
         let mut bookmarks = ArchiveBookmarks::decode(request.next_page_token.as_slice())
             .map_err(|_| Error::invalid("next_page_token is not valid"))?;
         let mut marked_offset =

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use outlast_core::namespace::{Namespace, NamespaceRegistry, Registration};
 use outlast_core::run::{Attempt, Run};
-use outlast_core::{Context, Entity, Execution, Found, NamespaceKey, Result, Selector, Time, wire_span};
+use outlast_core::{
+    Context, Entity, Execution, Found, NamespaceKey, OwnedRunId, Result, RunId, Selector, Time, wire_span,
+};
 use outlast_proto::api::{HistoryEvent, RegisterNamespaceRequest};
 
 use super::lines;
@@ -103,14 +105,14 @@ impl Host {
     }
 
     /// Of the subject, oldest first.
-    pub fn run_ids(&self) -> Vec<String> {
+    pub fn run_ids(&self) -> Vec<OwnedRunId> {
         self.workflows[&self.subject].runs.iter().map(|run| run.run_id.clone()).collect()
     }
 
     /// Of one of the subject's runs.
-    pub fn history(&self, run_id: &str) -> &[HistoryEvent] {
+    pub fn history(&self, run_id: RunId) -> &[HistoryEvent] {
         let runs = &self.workflows[&self.subject].runs;
-        &runs.iter().find(|run| run.run_id == run_id).unwrap().history
+        &runs.iter().find(|run| run.run_id.borrowed() == run_id).unwrap().history
     }
 
     /// Wakes an open run only when it has asked to be woken, and a closed run never.
@@ -204,13 +206,14 @@ impl Workflow {
         self.save(output);
         output.extend(update_lines);
         for (run_id, attempt) in attempts {
-            let source = stored(&mut self.runs, &run_id).history[attempt.event_id.0 as usize - 1].clone();
+            let source =
+                stored(&mut self.runs, run_id.borrowed()).history[attempt.event_id.0 as usize - 1].clone();
             output.push(self.clients.handler.receive(cx, run_id, attempt, source));
         }
     }
 
     /// Gives each attempt with the id of its run.
-    fn begin_attempts(&mut self, cx: &Context) -> Vec<(String, Attempt)> {
+    fn begin_attempts(&mut self, cx: &Context) -> Vec<(OwnedRunId, Attempt)> {
         let mut attempts = Vec::new();
         for run in self.execution.members().filter(|run| run.has_calls()) {
             for (attempt, ()) in run.begin_attempts(cx, |_| Some(())) {
@@ -239,6 +242,6 @@ impl Workflow {
     }
 }
 
-fn stored<'a>(runs: &'a mut [StoredRun], run_id: &str) -> &'a mut StoredRun {
-    runs.iter_mut().find(|run| run.run_id == run_id).unwrap()
+fn stored<'a>(runs: &'a mut [StoredRun], run_id: RunId) -> &'a mut StoredRun {
+    runs.iter_mut().find(|run| run.run_id.borrowed() == run_id).unwrap()
 }

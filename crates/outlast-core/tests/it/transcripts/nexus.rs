@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use outlast_core::namespace::{Namespace, Registration};
 use outlast_core::nexus::{CALLBACK_TOKEN, OperationRef, Outcome};
 use outlast_core::run::{Attempt, AttemptId, Content};
-use outlast_core::{Context, Selector};
+use outlast_core::{Context, OwnedRunId, Selector};
 use outlast_proto::api::HistoryEvent;
 use outlast_proto::api::nexus::{EndpointSpec, EndpointTarget, Link, endpoint_target, request};
 
@@ -34,7 +34,7 @@ pub struct Handler {
 
 #[derive(Clone)]
 struct Request {
-    run_id: String,
+    run_id: OwnedRunId,
     attempt_id: AttemptId,
     /// What the callback token of a start says.
     operation: Option<OperationRef>,
@@ -45,7 +45,7 @@ impl Handler {
     pub fn receive(
         &mut self,
         cx: &Context,
-        run_id: String,
+        run_id: OwnedRunId,
         attempt: Attempt,
         source: HistoryEvent,
     ) -> String {
@@ -74,7 +74,7 @@ impl Handler {
 /// `handler REQUEST OUTCOME` answers a request.
 pub fn answer(host: &mut Host, phrase: &Phrase) {
     let request = host.clients().handler.requests[phrase.word(1)].clone();
-    host.step(Selector::Id(request.run_id), |step| {
+    host.step(Selector::run(request.run_id.borrowed()), |step| {
         step.execution.run()?.end_attempt(step.cx, request.attempt_id, outcome(phrase));
         Ok(())
     });

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use outlast_core::Selector;
 use outlast_core::run::{Answer, OutboxMessage, Refusal};
+use outlast_core::{RunId, Selector};
 
 use super::host::Host;
 use super::phrase::Phrase;
@@ -15,13 +15,13 @@ use super::phrase::Phrase;
 pub fn deliver(host: &mut Host, phrase: &Phrase) {
     let mut has_sent = false;
     for run_id in host.run_ids() {
-        let messages = read_outbox(host, &run_id);
+        let messages = read_outbox(host, run_id.borrowed());
         has_sent |= !messages.is_empty();
         let answers = send_in_order(host, messages);
         if phrase.has("unanswered") {
             continue;
         }
-        host.step(Selector::Id(run_id), |step| {
+        host.step(Selector::run(run_id.borrowed()), |step| {
             for (message, answer) in answers {
                 step.execution.run()?.acknowledge(step.cx, message, answer);
             }
@@ -33,7 +33,7 @@ pub fn deliver(host: &mut Host, phrase: &Phrase) {
     }
 }
 
-fn read_outbox(host: &mut Host, run_id: &str) -> Vec<OutboxMessage> {
+fn read_outbox(host: &mut Host, run_id: RunId) -> Vec<OutboxMessage> {
     let history = host.history(run_id).to_vec();
     let messages = host.step(Selector::run(run_id), |step| {
         let mut messages = Vec::new();

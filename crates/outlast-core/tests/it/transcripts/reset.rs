@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use outlast_core::Selector;
 use outlast_core::run::{Relation, Reset, ResetPlan};
+use outlast_core::{OwnedRunId, RunId, Selector};
 use outlast_proto::api::*;
 
 use super::host::Host;
@@ -20,7 +20,7 @@ pub fn reset(host: &mut Host, phrase: &Phrase) {
     }
     let run_ids = host.run_ids();
     let number = phrase.option("run").map_or(run_ids.len(), |number| number.parse().unwrap());
-    let base_id = &run_ids[number - 1];
+    let base_id = run_ids[number - 1].borrowed();
     let begun = host.step(Selector::run(base_id), |step| {
         ResetPlan::new(step.cx, request)?.begin(step.cx, step.execution.run()?)
     });
@@ -47,26 +47,26 @@ fn is_repeat(host: &mut Host, request_id: &str) -> bool {
     is_repeat.unwrap()
 }
 
-fn read_all(host: &mut Host, reset: &mut Reset, base_id: &str) {
+fn read_all(host: &mut Host, reset: &mut Reset, base_id: RunId) {
     let LaterRuns { mut successor, mut siblings } = read(host, reset, base_id, Relation::Base);
     while let Some(run_id) = successor {
-        successor = read(host, reset, &run_id, Relation::Successor).successor;
+        successor = read(host, reset, run_id.borrowed(), Relation::Successor).successor;
     }
     let mut seen = BTreeSet::new();
     while let Some(run_id) = siblings.pop().filter(|_| reset.awaits_operations()) {
         if seen.insert(run_id.clone()) {
-            siblings.extend(read(host, reset, &run_id, Relation::Sibling).siblings);
+            siblings.extend(read(host, reset, run_id.borrowed(), Relation::Sibling).siblings);
         }
     }
 }
 
 struct LaterRuns {
-    successor: Option<String>,
-    siblings: Vec<String>,
+    successor: Option<OwnedRunId>,
+    siblings: Vec<OwnedRunId>,
 }
 
 /// Gives `reset` all that one run holds.
-fn read(host: &mut Host, reset: &mut Reset, run_id: &str, relation: Relation) -> LaterRuns {
+fn read(host: &mut Host, reset: &mut Reset, run_id: RunId, relation: Relation) -> LaterRuns {
     let history = host.history(run_id).to_vec();
     let later_runs = host.step(Selector::run(run_id), |step| {
         let run = step.execution.run()?;
@@ -76,8 +76,8 @@ fn read(host: &mut Host, reset: &mut Reset, run_id: &str, relation: Relation) ->
         }
         let has_continued = run.status() == WorkflowExecutionStatus::ContinuedAsNew;
         Ok(LaterRuns {
-            successor: run.successor_run_id().filter(|_| has_continued).map(str::to_owned),
-            siblings: run.sibling_run_ids().map(str::to_owned).collect(),
+            successor: run.successor_run_id().filter(|_| has_continued).map(RunId::to_owned),
+            siblings: run.sibling_run_ids().map(RunId::to_owned).collect(),
         })
     });
     later_runs.unwrap()

@@ -2,14 +2,14 @@
 
 use outlast_core::run::{Rebuild, Run};
 use outlast_core::search::VisibilityRecord;
-use outlast_core::{Entity, Selector, State};
+use outlast_core::{Entity, OwnedRunId, RunId, Selector, State};
 use outlast_proto::api::{HistoryEvent, WorkflowExecutionInfo};
 
 use super::lines;
 
 #[derive(Default)]
 pub struct StoredRun {
-    pub run_id: String,
+    pub run_id: OwnedRunId,
     pub history: Vec<HistoryEvent>,
     /// The selectors that find the run once another has taken its place.
     pub aliases: Vec<Selector>,
@@ -20,7 +20,7 @@ pub struct StoredRun {
 }
 
 impl StoredRun {
-    pub fn new(run_id: &str) -> Self {
+    pub fn new(run_id: RunId) -> Self {
         Self { run_id: run_id.to_owned(), ..Self::default() }
     }
 

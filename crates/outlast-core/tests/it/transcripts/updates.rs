@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use outlast_core::run::{Run, UpdateProgress, update_selector};
-use outlast_core::{Execution, Result, Selector};
+use outlast_core::{Execution, OwnedRunId, Result, RunId, Selector};
 use outlast_proto::api::update::{Acceptance, Input, Meta, Outcome, Rejection, Request, Response, outcome};
 use outlast_proto::api::{
     Command, Failure, FailureInfo, ProtocolMessage, ProtocolMessageCommandAttributes,
@@ -20,7 +20,7 @@ use super::{lines, requests};
 pub struct UpdateCallers(BTreeMap<String, Caller>);
 
 struct Caller {
-    run_id: String,
+    run_id: OwnedRunId,
     last_heard: String,
 }
 
@@ -30,7 +30,7 @@ impl UpdateCallers {
         let mut output = Vec::new();
         self.0.retain(|update_id, caller| {
             let mut runs = [&execution.past, &execution.current, &execution.next].into_iter().flatten();
-            let Some(run) = runs.find(|run| run.run_id() == caller.run_id) else { return true };
+            let Some(run) = runs.find(|run| run.run_id() == caller.run_id.borrowed()) else { return true };
             let progress = run.update_progress(update_id);
             let line = describe(&progress);
             if line != caller.last_heard {
@@ -63,8 +63,8 @@ fn type_or_message(failure: &Failure) -> &str {
 /// `update ID`
 pub fn update(host: &mut Host, phrase: &Phrase) {
     let update_id = phrase.word(1);
-    host.step(update_selector("", update_id), |step| {
-        let run_id = step.execution.update_target("")?.run_id().to_owned();
+    host.step(update_selector(RunId::NONE, update_id), |step| {
+        let run_id = step.execution.update_target(RunId::NONE)?.run_id().to_owned();
         admit(step, run_id, update_id)
     });
 }
@@ -78,10 +78,10 @@ pub fn update_with_start(host: &mut Host, phrase: &Phrase) {
     });
 }
 
-fn admit(step: &mut Step, run_id: String, update_id: &str) -> Result<()> {
+fn admit(step: &mut Step, run_id: OwnedRunId, update_id: &str) -> Result<()> {
     let input = Input { name: "change".into(), ..Default::default() };
     let request = Request { meta: meta(update_id), input: Some(input), ..Default::default() };
-    let run = step.execution.members().find(|run| run.run_id() == run_id).unwrap();
+    let run = step.execution.members().find(|run| run.run_id() == run_id.borrowed()).unwrap();
     run.admit_update(step.cx, request)?;
     step.clients.update_callers.0.insert(update_id.into(), Caller { run_id, last_heard: String::new() });
     Ok(())

@@ -16,8 +16,8 @@
 //!
 //! `requests.rs` has the options of `start`, and the workflow commands that `complete` takes.
 
-use outlast_core::Selector;
 use outlast_core::run::signal_selector;
+use outlast_core::{RunId, Selector};
 use outlast_proto::api::*;
 
 use super::host::Host;
@@ -70,7 +70,9 @@ fn signal(host: &mut Host, phrase: &Phrase) {
         request_id: phrase.text("request"),
         ..Default::default()
     };
-    host.step(signal_selector("", &request.request_id), |step| step.execution.signal(step.cx, request));
+    host.step(signal_selector(RunId::NONE, &request.request_id), |step| {
+        step.execution.signal(step.cx, request)
+    });
 }
 
 fn cancel(host: &mut Host) {
