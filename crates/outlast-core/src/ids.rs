@@ -8,6 +8,10 @@ use std::ops::{Add, Sub};
 
 use outlast_proto::api::HistoryEvent;
 
+/// The name that a user gave a workflow. All the runs of an execution share it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct WorkflowId<'a>(pub &'a str);
+
 /// Tells a run from the others of its workflow id, or a standalone activity from the others of its activity id.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct RunId<'a>(pub &'a str);
@@ -64,6 +68,7 @@ macro_rules! as_text {
     };
 }
 
+as_text!(WorkflowId);
 as_text!(RunId);
 
 /// An event's place in its run's history.

@@ -42,7 +42,7 @@ pub use entity::{
 pub use error::{Error, Result};
 pub use events::{Events, HistorySlice};
 pub use failure::shorten as shorten_failure;
-pub use ids::{EventId, OwnedRunId, RunId};
+pub use ids::{EventId, OwnedRunId, RunId, WorkflowId};
 pub use limits::Limits;
 pub use projection::Projection;
 pub use queue::{ConcurrencyPermit, QueueId, Task, TaskRef};

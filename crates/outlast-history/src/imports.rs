@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use outlast_core::cut_over::CutOverRecord;
-use outlast_core::{NamespaceKey, Result, Selector, require, validate};
+use outlast_core::{NamespaceKey, Result, Selector, WorkflowId, require, validate};
 use outlast_proto::api::WorkflowExecution;
 use outlast_proto::import::{ImportRunRequest, ImportRunResponse};
 
@@ -45,9 +45,9 @@ impl Imports {
         let mut released_chain = None;
         if request.releases {
             require!(request.events.is_empty() && request.description.is_none(), "a release must come alone");
-            let look = self
-                .workflows
-                .on_execution(namespace, &workflow_id, run.clone(), |tx| Ok(tx.execution.chain_to_release()));
+            let look = self.workflows.on_execution(namespace, WorkflowId(&workflow_id), run.clone(), |tx| {
+                Ok(tx.execution.chain_to_release())
+            });
             released_chain = look.await?;
         }
         let record = self.step(namespace, &workflow_id, Selector::Current, |tx| {
@@ -58,7 +58,7 @@ impl Imports {
             Ok(moved)
         });
         let moved = record.await?;
-        let import = self.workflows.on_execution(namespace, &workflow_id, run, |tx| {
+        let import = self.workflows.on_execution(namespace, WorkflowId(&workflow_id), run, |tx| {
             tx.begin_import();
             tx.execution.import(&tx.cx, request, &moved)
         });

@@ -67,15 +67,11 @@ impl TaskOwner for Standalones {
     }
 
     async fn requeue(self: &Arc<Self>, token: &TaskToken) -> Result<()> {
-        let step = self.on(
-            NamespaceKey(token.namespace),
-            &token.workflow_id,
-            RunId(&token.run_id),
-            |activity, cx| {
-                activity.requeue(cx, token);
-                Ok(())
-            },
-        );
+        let run_id = RunId(&token.run_id);
+        let step = self.on(NamespaceKey(token.namespace), &token.workflow_id, run_id, |activity, cx| {
+            activity.requeue(cx, token);
+            Ok(())
+        });
         step.await
     }
 

@@ -103,29 +103,25 @@ impl DeploymentRegistry {
     }
 
     /// As [`Self::destination`], for a task that does not ask for the ramping version.
-    pub(crate) fn usual_destination(
-        &self,
-        kind: TaskQueueType,
-        queue: &str,
-        workflow_id: &str,
-    ) -> Destination<'_> {
+    pub(crate) fn usual_destination(&self, kind: TaskQueueType, queue: &str, id: &str) -> Destination<'_> {
         let asks_for_ramping = false;
-        self.destination(kind, queue, workflow_id, asks_for_ramping)
+        self.destination(kind, queue, id, asks_for_ramping)
     }
 
-    /// Where a task goes that is not pinned. An id that is within a ramp stays within it as it grows.
+    /// Where a task goes that is not pinned. `id` is that of its workflow, standalone activity or Nexus request. An id
+    /// that is within a ramp stays within it as it grows.
     pub fn destination(
         &self,
         kind: TaskQueueType,
         queue: &str,
-        workflow_id: &str,
+        id: &str,
         asks_for_ramping: bool,
     ) -> Destination<'_> {
         let Some(route) = self.route(kind, queue) else {
             return Destination { version_queue: VersionQueue::MAIN, version: None };
         };
         let share = f64::from(route.info.ramping_version_percentage) / 100.0;
-        let is_within_ramp = || ((digest(workflow_id) >> 32) as f64) < share * (1u64 << 32) as f64;
+        let is_within_ramp = || ((digest(id) >> 32) as f64) < share * (1u64 << 32) as f64;
         let version_queue = if asks_for_ramping && route.info.ramping_deployment_version.is_some() {
             VersionQueue::TRIAL
         } else if share > 0.0 && is_within_ramp() {

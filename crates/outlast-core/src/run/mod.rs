@@ -79,7 +79,7 @@ use crate::state::{self, Part, Table, Tracked};
 use crate::time::earliest;
 use crate::{
     Change, Context, Entity, Error, EventId, Execution, Kind, NamespaceKey, OwnedRunId, Result, RowId, RunId,
-    Selector, Task, Time, Tombstone, Work,
+    Selector, Task, Time, Tombstone, Work, WorkflowId,
 };
 
 #[derive(Default)]
@@ -161,8 +161,8 @@ impl Run {
         self.row_id
     }
 
-    pub fn workflow_id(&self) -> &str {
-        &self.origin.started.workflow_id
+    pub fn workflow_id(&self) -> WorkflowId<'_> {
+        WorkflowId(&self.origin.started.workflow_id)
     }
 
     pub fn run_id(&self) -> RunId<'_> {
@@ -174,7 +174,7 @@ impl Run {
     }
 
     pub fn execution(&self) -> WorkflowExecution {
-        WorkflowExecution { workflow_id: self.workflow_id().to_owned(), run_id: self.run_id().into() }
+        WorkflowExecution { workflow_id: self.workflow_id().into(), run_id: self.run_id().into() }
     }
 
     pub fn status(&self) -> WorkflowExecutionStatus {

@@ -215,7 +215,7 @@ impl Run {
                 cx.registry.endpoints_for(&cx.namespace, Some(&scheduled.endpoint_id), &request.endpoint);
             let token = endpoints.seal(&OperationRef {
                 namespace: self.origin.namespace,
-                workflow_id: self.workflow_id().to_owned(),
+                workflow_id: self.workflow_id().into(),
                 scheduled_event_id: operation.id,
                 request_id: scheduled.request_id.clone(),
             });

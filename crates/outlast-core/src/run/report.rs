@@ -151,7 +151,7 @@ impl Run {
     fn pauses(&self, entries: &[ActivityEntries]) -> Vec<String> {
         let mut pauses = Vec::new();
         if let Some(pause) = &self.recorded.pause {
-            pauses.push(entry("Workflow:", self.workflow_id()));
+            pauses.push(entry("Workflow:", self.workflow_id().0));
             if !pause.info.reason.is_empty() {
                 pauses.push(entry("Reason:", &pause.info.reason));
             }

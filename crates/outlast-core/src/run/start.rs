@@ -385,8 +385,8 @@ impl Run {
         let mut started = attributes.clone();
         *self.reset_points = started.prev_auto_reset_points.take().unwrap_or_default();
         started.continued_failure = None;
-        if !self.workflow_id().is_empty() {
-            self.workflow_id().clone_into(&mut started.workflow_id);
+        if !self.origin.started.workflow_id.is_empty() {
+            started.workflow_id.clone_from(&self.origin.started.workflow_id);
         }
         self.on_callbacks_attached(at, &std::mem::take(&mut started.completion_callbacks), "");
         if started.retry_policy.is_none() && started.cron_schedule.is_empty() {

@@ -144,7 +144,7 @@ impl Run {
             .map(|versioning| versioning.continue_as_new_initial_versioning_behavior());
         let asks_for_ramping = self.previous_started_id() == EventId::NONE
             && initial_behavior == Some(ContinueAsNewVersioningBehavior::UseRampingVersion);
-        deployments.destination(kind, queue, self.workflow_id(), asks_for_ramping)
+        deployments.destination(kind, queue, self.workflow_id().0, asks_for_ramping)
     }
 
     fn task_destination<'a>(&'a self, cx: &'a Context) -> Destination<'a> {
@@ -232,7 +232,7 @@ impl Run {
         };
         let deployments = cx.namespace.deployments();
         let target = deployments
-            .usual_destination(TaskQueueType::Workflow, self.task_queue(), self.workflow_id())
+            .usual_destination(TaskQueueType::Workflow, self.task_queue(), self.workflow_id().0)
             .version;
         let to = DeclinedTargetVersionUpgrade { deployment_version: target.cloned(), ..Default::default() };
         let is_declined =

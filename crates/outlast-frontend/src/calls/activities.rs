@@ -1,7 +1,7 @@
 //! What workers report of activities, and what operators do to them.
 
 use outlast_core::run::{ActivityChange, ActivityRef, ActivityReport, ActivitySelector};
-use outlast_core::{Error, NamespaceKey, Result, RunId, require, validate};
+use outlast_core::{Error, NamespaceKey, Result, RunId, WorkflowId, require, validate};
 use outlast_history::OwnerKind;
 use outlast_proto::api::*;
 use outlast_proto::token::TaskKind;
@@ -69,7 +69,7 @@ impl Subject {
         validate::length(call.limits(), "identity", &identity)?;
         let (owner, activity_id) = match &activity {
             ActivityRef::Token(token) => (OwnerKind::of_token(token), &token.workflow_id),
-            ActivityRef::Id(id) => (OwnerKind::of_workflow_id(&execution.workflow_id), id),
+            ActivityRef::Id(id) => (OwnerKind::of_workflow_id(WorkflowId(&execution.workflow_id)), id),
         };
         if owner == OwnerKind::Standalone {
             let standalones = &call.engine().standalones;

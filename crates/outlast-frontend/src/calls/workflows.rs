@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use outlast_core::namespace::Namespace;
 use outlast_core::run::{Started, signal_selector, split_signal_with_start};
-use outlast_core::{Error, Result, RunId, validate};
+use outlast_core::{Error, Result, RunId, WorkflowId, validate};
 use outlast_proto::Spliced;
 use outlast_proto::api::link::workflow_event::{EventReference, Reference, RequestIdReference};
 use outlast_proto::api::*;
@@ -107,7 +107,9 @@ async fn signal(
     let namespace = call.namespace_key(&request.namespace)?;
     let selector = signal_selector(RunId(&run_id), &request.request_id);
     call.workflows()
-        .on_execution(namespace, &workflow_id, selector, |tx| tx.execution.signal(&tx.cx, request))
+        .on_execution(namespace, WorkflowId(&workflow_id), selector, |tx| {
+            tx.execution.signal(&tx.cx, request)
+        })
         .await?;
     Ok(Default::default())
 }
@@ -120,7 +122,7 @@ async fn signal_with_start(
     let workflow_id = request.workflow_id.clone();
     let selector = signal_selector(RunId::NONE, &request.request_id);
     let (start, signal) = split_signal_with_start(request);
-    let both = call.workflows().on_execution(namespace, &workflow_id, selector, |tx| {
+    let both = call.workflows().on_execution(namespace, WorkflowId(&workflow_id), selector, |tx| {
         tx.execution.signal_with_start(&tx.cx, start, signal)
     });
     let started = both.await?;

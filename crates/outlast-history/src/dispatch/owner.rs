@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use outlast_core::deployment::VersionId;
-use outlast_core::{Context, Error, EventId, Result, Role, Selector, Shard, Task, TaskRef};
+use outlast_core::{Context, Error, EventId, Result, Role, Selector, Shard, Task, TaskRef, WorkflowId};
 use outlast_matching::Poller;
 use outlast_proto::api::TaskQueueType;
 use outlast_proto::token::{TaskKind, TaskToken};
@@ -40,8 +40,8 @@ impl OwnerKind {
     }
 
     /// For an activity that a caller names by its ids, and not by a token.
-    pub fn of_workflow_id(workflow_id: &str) -> Self {
-        if workflow_id.is_empty() { Self::Standalone } else { Self::Run }
+    pub fn of_workflow_id(workflow_id: WorkflowId) -> Self {
+        if workflow_id.0.is_empty() { Self::Standalone } else { Self::Run }
     }
 
     /// No event schedules a standalone activity.

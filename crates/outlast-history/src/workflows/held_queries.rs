@@ -17,6 +17,12 @@ struct HeldQuery {
     reply: oneshot::Sender<WorkflowQueryResult>,
 }
 
+impl HeldQuery {
+    fn is_for(&self, run: &Run) -> bool {
+        self.run_id.borrowed() == run.run_id()
+    }
+}
+
 impl HeldQueries {
     pub(super) fn hold(
         &mut self,
@@ -36,10 +42,7 @@ impl HeldQueries {
     }
 
     pub(super) fn of(&self, run: &Run) -> HashMap<String, WorkflowQuery> {
-        let waiting = self
-            .0
-            .iter()
-            .filter(|(_, held)| held.run_id.borrowed() == run.run_id() && !held.reply.is_closed());
+        let waiting = self.0.iter().filter(|(_, held)| held.is_for(run) && !held.reply.is_closed());
         waiting.map(|(id, held)| (id.clone(), held.query.clone())).collect()
     }
 
@@ -62,7 +65,7 @@ impl HeldQueries {
     /// Lets go of the queries that no task will carry. Their callers look for another way.
     pub(super) fn release_stranded(&mut self, execution: &mut Execution<Run>) {
         self.0.retain(|_, held| {
-            let run = execution.members().find(|run| run.run_id() == held.run_id.borrowed());
+            let run = execution.members().find(|run| held.is_for(run));
             let route = run.map(|run| run.route_query(QueryRejectCondition::None, Time::MAX));
             !held.reply.is_closed() && matches!(route, Some(Ok(QueryRoute::WithTask)))
         });

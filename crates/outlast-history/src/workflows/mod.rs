@@ -27,7 +27,7 @@ use in_flight::InFlight;
 pub(crate) use outbox_relay::EndingListener;
 use outlast_core::run::{Once, Run, Started};
 use outlast_core::{
-    Context, EntityId, Error, Execution, NamespaceKey, Result, RowId, RunId, Selector, validate,
+    Context, EntityId, Error, Execution, NamespaceKey, Result, RowId, RunId, Selector, WorkflowId, validate,
 };
 use outlast_proto::Spliced;
 use outlast_proto::api::{
@@ -142,16 +142,16 @@ impl Workflows {
     pub fn on_execution<T: Send>(
         self: &Arc<Self>,
         namespace: NamespaceKey,
-        workflow_id: &str,
+        workflow_id: WorkflowId,
         selector: Selector,
         input: impl FnOnce(&mut Transaction<Self>) -> Result<T> + Send,
     ) -> impl Future<Output = Result<T>> + Send {
-        let mut checked = validate::name(&self.node().limits, "workflow_id", workflow_id);
+        let mut checked = validate::name(&self.node().limits, "workflow_id", workflow_id.0);
         if let Selector::Id(run_id) = &selector {
             checked = checked.and_then(|()| validate::run_id("run_id", run_id));
         }
         match checked {
-            Ok(()) => self.step(namespace, workflow_id, selector, input).left_future(),
+            Ok(()) => self.step(namespace, workflow_id.0, selector, input).left_future(),
             Err(error) => std::future::ready(Err(error)).right_future(),
         }
     }
@@ -163,7 +163,7 @@ impl Workflows {
         execution: &WorkflowExecution,
         input: impl FnOnce(&mut Run, &Context) -> Result<T> + Send,
     ) -> impl Future<Output = Result<T>> + Send {
-        let workflow_id = &execution.workflow_id;
+        let workflow_id = WorkflowId(&execution.workflow_id);
         let run_id = RunId(&execution.run_id);
         self.on_execution(namespace, workflow_id, Selector::run(run_id), move |tx| {
             input(tx.execution.found().ok_or_else(|| run_not_found(workflow_id, run_id))?, &tx.cx)
@@ -180,7 +180,7 @@ impl Workflows {
         request_id: &str,
         input: impl FnOnce(&mut Run, &Context) -> Result<()> + Send,
     ) -> Result<()> {
-        let workflow_id = &execution.workflow_id;
+        let workflow_id = WorkflowId(&execution.workflow_id);
         let run_id = RunId(&execution.run_id);
         let once = Once::new(action, request_id, run_id);
         let step = self.on_execution(namespace, workflow_id, once.selector(), |tx| {
@@ -200,7 +200,7 @@ impl Workflows {
         let selector = Selector::Start(request.request_id.clone());
         self.approve_callbacks(&request)?;
         let is_eager = request.request_eager_execution;
-        let start = self.on_execution(namespace, &workflow_id, selector, |tx| {
+        let start = self.on_execution(namespace, WorkflowId(&workflow_id), selector, |tx| {
             if is_eager {
                 self.permit_eager_start(tx, &mut request)?;
             }
@@ -217,7 +217,7 @@ impl Workflows {
 }
 
 /// In Temporal's words. The TypeScript SDK's `waitOnNamespace` waits for the run id in them.
-fn run_not_found(workflow_id: &str, run_id: RunId) -> Error {
+fn run_not_found(workflow_id: WorkflowId, run_id: RunId) -> Error {
     Error::NotFound(match run_id {
         RunId::NONE => format!("workflow not found for ID: {workflow_id}"),
         _ => format!("workflow execution not found for workflow ID {workflow_id:?} and run ID {run_id:?}"),

@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use outlast_core::run::{QueryRoute, Run, StartedWorkflowTask};
-use outlast_core::{Context, Error, NamespaceKey, QueueId, Result, Role, RunId, Selector, Time, validate};
+use outlast_core::{
+    Context, Error, NamespaceKey, QueueId, Result, Role, RunId, Selector, Time, WorkflowId, validate,
+};
 use outlast_proto::api::*;
 use outlast_proto::token::TaskToken;
 use prost::Message;
@@ -149,27 +151,27 @@ impl Workflows {
     }
 
     async fn ask(self: &Arc<Self>, query: &Query) -> Result<QueryWorkflowResponse> {
-        let WorkflowExecution { workflow_id, run_id } = &query.execution;
+        let workflow_id = WorkflowId(&query.execution.workflow_id);
+        let run_id = RunId(&query.execution.run_id);
         loop {
             let (reply, held) = oneshot::channel();
-            let routing =
-                self.on_execution(query.namespace, workflow_id, Selector::run(RunId(run_id)), |tx| {
-                    tx.require_active()?;
-                    let run = tx.execution.run()?;
-                    run.replay_before_query(&tx.cx);
-                    let mut route = run.route_query(query.condition, query.give_up_at)?;
-                    if let QueryRoute::Alone { sticky, normal } = &mut route {
-                        let (version_queue, may_stick) = run.query_version_queue(&tx.cx);
-                        *normal = version_queue;
-                        if !may_stick {
-                            *sticky = None;
-                        }
+            let routing = self.on_execution(query.namespace, workflow_id, Selector::run(run_id), |tx| {
+                tx.require_active()?;
+                let run = tx.execution.run()?;
+                run.replay_before_query(&tx.cx);
+                let mut route = run.route_query(query.condition, query.give_up_at)?;
+                if let QueryRoute::Alone { sticky, normal } = &mut route {
+                    let (version_queue, may_stick) = run.query_version_queue(&tx.cx);
+                    *normal = version_queue;
+                    if !may_stick {
+                        *sticky = None;
                     }
-                    if let QueryRoute::WithTask = route {
-                        tx.live.hold(&tx.cx, run, &query.query, reply)?;
-                    }
-                    Ok((route, tx.pin()))
-                });
+                }
+                if let QueryRoute::WithTask = route {
+                    tx.live.hold(&tx.cx, run, &query.query, reply)?;
+                }
+                Ok((route, tx.pin()))
+            });
             let (route, _pin) = routing.await?;
             let answer = match route {
                 QueryRoute::Rejected(status) => return Ok(rejected(status)),

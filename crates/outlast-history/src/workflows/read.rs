@@ -6,7 +6,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use outlast_core::run::{Run, as_continued};
 use outlast_core::{
-    Error, EventId, HistorySlice, NamespaceKey, OwnedRunId, Result, RunId, Selector, require,
+    Error, EventId, Execution, HistorySlice, NamespaceKey, OwnedRunId, Result, RunId, Selector, WorkflowId,
+    require,
 };
 use outlast_matching::Until;
 use outlast_proto::Spliced;
@@ -69,6 +70,7 @@ impl Workflows {
     ) -> Result<Spliced<GetWorkflowExecutionHistoryResponse>> {
         let only_close = request.history_event_filter_type() == HistoryEventFilterType::CloseEvent;
         let WorkflowExecution { workflow_id, run_id } = request.execution.unwrap_or_default();
+        let workflow_id = WorkflowId(&workflow_id);
         let waits = request.wait_new_event;
         let mut token = read_page_token(&request.next_page_token, OwnedRunId(run_id), EventId::FIRST)?;
         let from = EventId(token.next_event_id);
@@ -84,18 +86,19 @@ impl Workflows {
             let must_wait = waits && run.is_open() && run.next_event_id() <= from;
             (!must_wait).then(|| RunView::of(run, from..to))
         };
-        let first_look =
-            self.on_execution(namespace, &workflow_id, Selector::run(RunId(&token.run_id)), |tx| {
-                let run = tx.execution.found();
-                let run = run.ok_or_else(|| run_not_found(&workflow_id, RunId(&token.run_id)))?;
-                let (view, run_id) = (look(run), run.run_id().to_owned());
-                token.run_id = run.run_id().into();
-                // A read of the close event waits once even if it does not ask to, as on Temporal.
-                let watch = view
-                    .is_none()
-                    .then(|| tx.watch(move |execution| look(member(execution, run_id.borrowed())?)));
-                Ok((view, watch.transpose()?))
-            });
+        let selector = Selector::run(RunId(&token.run_id));
+        let first_look = self.on_execution(namespace, workflow_id, selector, |tx| {
+            let run = tx.execution.found();
+            let run = run.ok_or_else(|| run_not_found(workflow_id, RunId(&token.run_id)))?;
+            token.run_id = run.run_id().into();
+            let view = look(run);
+            let run_id = run.run_id().to_owned();
+            let look_again =
+                move |execution: &mut Execution<Run>| look(member(execution, run_id.borrowed())?);
+            // A read of the close event waits once even if it does not ask to, as on Temporal.
+            let watch = view.is_none().then(|| tx.watch(look_again));
+            Ok((view, watch.transpose()?))
+        });
         let view = match first_look.await? {
             (_, Some(watch)) => watch.wait(self.node(), &until).await?,
             (view, None) => view,

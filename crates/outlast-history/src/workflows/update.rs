@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use outlast_core::run::{Started, UpdateProgress, check_update, update_selector};
-use outlast_core::{Error, NamespaceKey, OwnedRunId, Result, RunId, Selector, require, validate};
+use outlast_core::{Error, NamespaceKey, OwnedRunId, Result, RunId, Selector, WorkflowId, require, validate};
 use outlast_matching::Until;
 use outlast_proto::api::update::{Outcome, Request, UpdateRef, WaitPolicy, outcome};
 use outlast_proto::api::{UpdateWorkflowExecutionLifecycleStage as Stage, *};
@@ -30,12 +30,14 @@ fn watch(
     let workflow_execution =
         WorkflowExecution { workflow_id: tx.entity_id.name.clone(), run_id: run_id.clone().into() };
     let reference = UpdateRef { workflow_execution: Some(workflow_execution), update_id: update_id.clone() };
-    let watch =
-        tx.watch(move |execution| match member(execution, run_id.borrowed())?.update_progress(&update_id) {
+    let watch = tx.watch(move |execution| {
+        let run = member(execution, run_id.borrowed())?;
+        match run.update_progress(&update_id) {
             Ok(UpdateProgress::Admitted) if stage > Stage::Admitted => None,
             Ok(UpdateProgress::Accepted) if stage > Stage::Accepted => None,
             progress => Some(progress),
-        })?;
+        }
+    })?;
     Ok(Waiting { reference, watch })
 }
 
@@ -75,7 +77,7 @@ impl Workflows {
         let first_run_id = OwnedRunId(request.first_execution_run_id.clone());
         let (update, stage) = self.check_request(request)?;
         let selector = update_selector(run_id, update.meta.as_ref().map_or("", |meta| &meta.update_id));
-        let waiting = self.on_execution(namespace, &execution.workflow_id, selector, |tx| {
+        let waiting = self.on_execution(namespace, WorkflowId(&execution.workflow_id), selector, |tx| {
             let run = tx.execution.update_target(run_id)?;
             run.require_chain(first_run_id.borrowed())?;
             let run_id = run.run_id().to_owned();
@@ -96,7 +98,7 @@ impl Workflows {
         let stage = policy.unwrap_or_default().lifecycle_stage();
         validate::length(&self.node().limits, "update_id", &reference.update_id)?;
         let selector = update_selector(run_id, &reference.update_id);
-        let waiting = self.on_execution(namespace, &execution.workflow_id, selector, |tx| {
+        let waiting = self.on_execution(namespace, WorkflowId(&execution.workflow_id), selector, |tx| {
             let run_id = tx.execution.update_target(run_id)?.run_id().to_owned();
             watch(tx, run_id, reference.update_id, stage)
         });
@@ -125,12 +127,9 @@ impl Workflows {
             let selector = if is_repeat { by_update } else { Selector::Start(start.request_id.clone()) };
             let both = lock.last_step(selector, |tx| {
                 let started = if is_repeat {
-                    let run = tx
-                        .execution
-                        .update_target(RunId::NONE)
-                        .map_err(|error| error.in_operation(UPDATE))?;
+                    let run = tx.execution.update_target(RunId::NONE);
                     let is_own = false;
-                    run.started(is_own)
+                    run.map_err(|error| error.in_operation(UPDATE))?.started(is_own)
                 } else {
                     let started = tx.execution.start_for_update(&tx.cx, start.clone(), &update_id);
                     started.map_err(|error| error.in_operation(START))?

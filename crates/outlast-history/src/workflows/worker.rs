@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use outlast_core::run::{StartedActivity, StartedWorkflowTask};
-use outlast_core::{EventId, NamespaceKey, Result, RunId, Selector};
+use outlast_core::{EventId, NamespaceKey, Result, RunId, Selector, WorkflowId};
 use outlast_proto::Spliced;
 use outlast_proto::api::{RespondWorkflowTaskCompletedRequest, RespondWorkflowTaskCompletedResponse};
 use outlast_proto::token::TaskToken;
@@ -27,7 +27,7 @@ impl Workflows {
         let identity = request.identity.clone();
         let query_answers = std::mem::take(&mut request.query_results);
         let (namespace, selector) = (NamespaceKey(token.namespace), Selector::run(RunId(&token.run_id)));
-        let step = self.on_execution(namespace, &token.workflow_id, selector, |tx| {
+        let step = self.on_execution(namespace, WorkflowId(&token.workflow_id), selector, |tx| {
             let run = tx.execution.run()?;
             let completion = match run.complete_task(&tx.cx, &token, request)? {
                 Ok(completion) => completion,

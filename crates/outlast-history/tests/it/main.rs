@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use outlast_core::run::Run;
-use outlast_core::{Context, Error, NamespaceKey, QueueId, Result, Selector, Time};
+use outlast_core::{Context, Error, NamespaceKey, QueueId, Result, Selector, Time, WorkflowId};
 use outlast_history::{Engine, Options, World};
 use outlast_matching::{Poll, Until};
 use outlast_proto::api::*;
@@ -63,10 +63,12 @@ impl Fixture {
                 task_queue: Some("orders".to_owned().into()),
                 ..Default::default()
             };
-            let start =
-                engine.workflows.on_execution(namespace(&engine), workflow_id, Selector::Current, |tx| {
-                    tx.execution.start(&tx.cx, request)
-                });
+            let start = engine.workflows.on_execution(
+                namespace(&engine),
+                WorkflowId(workflow_id),
+                Selector::Current,
+                |tx| tx.execution.start(&tx.cx, request),
+            );
             start.await.unwrap();
         }
         Self { engine, back_door: rusqlite::Connection::open(path).unwrap(), _folder: folder }
@@ -128,12 +130,12 @@ async fn a_broken_invariant_fails_one_transaction_and_spares_the_others() {
     // A step may create an entity only as `next`. One that is put in place of `current` has no row.
     let mut run = None;
     let (workflows, namespace) = (&fixture.engine.workflows, namespace(&fixture.engine));
-    let take = workflows.on_execution(namespace, "a", Selector::Current, |tx| -> Result<()> {
+    let take = workflows.on_execution(namespace, WorkflowId("a"), Selector::Current, |tx| -> Result<()> {
         run = tx.execution.current.take();
         panic!("so that `a` is loaded again")
     });
     take.await.unwrap_err();
-    let put = workflows.on_execution(namespace, "c", Selector::Current, |tx| {
+    let put = workflows.on_execution(namespace, WorkflowId("c"), Selector::Current, |tx| {
         tx.execution.current = run;
         Ok(())
     });

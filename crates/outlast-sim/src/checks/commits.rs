@@ -128,7 +128,7 @@ fn check_update_is_new(name: &str, run: &StoredRun, update_id: &str) {
 /// Adds an edit of the run at `index` to the ledger, and checks that no request is lost or takes effect twice.
 fn record(execution: &mut Execution, index: usize, edit: &Edit, state: Run, events: Vec<HistoryEvent>) {
     let tick = TICK.get() + 1;
-    let name = state.workflow_id().to_owned();
+    let name = state.workflow_id().to_string();
     let buffered: Vec<_> = state.buffered_events().filter_map(Effect::of).collect();
     let mut effects: Vec<_> = events.iter().filter_map(Effect::of).chain(buffered.clone()).collect();
     let run = &mut execution.runs[index];

@@ -7,7 +7,7 @@ use object_store::buffered::BufWriter;
 use object_store::{GetOptions, GetRange};
 use outlast_core::namespace::Namespace;
 use outlast_core::run::as_continued;
-use outlast_core::{Error, EventId, HistorySlice, OwnedRunId, Result, RunId};
+use outlast_core::{Error, EventId, HistorySlice, OwnedRunId, Result, WorkflowId};
 use outlast_history::HistoryReader;
 use outlast_proto::Spliced;
 use outlast_proto::api::*;
@@ -27,13 +27,12 @@ impl Archive {
         &self,
         uri: &str,
         namespace: &Namespace,
-        workflow_id: &str,
-        run_id: RunId,
+        execution: &WorkflowExecution,
     ) -> Result<Place> {
-        let run_id =
-            Uuid::try_parse(run_id.0).map_err(|_| Error::invalid("run_id is not a UUID"))?.to_string();
+        let uuid = Uuid::try_parse(&execution.run_id).map_err(|_| Error::invalid("run_id is not a UUID"))?;
+        let run_id = uuid.to_string();
         let folder = self.place(uri, namespace, "history")?.join(&run_id[run_id.len() - 2..]);
-        Ok(folder.join(&format!("{run_id}_{}.pb", hash(workflow_id))))
+        Ok(folder.join(&format!("{run_id}_{}.pb", hash(WorkflowId(&execution.workflow_id)))))
     }
 
     pub(super) async fn put_history(
@@ -43,8 +42,7 @@ impl Archive {
         execution: &WorkflowExecution,
         mut events: HistorySlice,
     ) -> Result<()> {
-        let Place { store, path } =
-            self.history_place(uri, namespace, &execution.workflow_id, RunId(&execution.run_id))?;
+        let Place { store, path } = self.history_place(uri, namespace, execution)?;
         let mut object = BufWriter::with_capacity(store, path, PART_BYTES).with_max_concurrency(1);
         let mut is_whole = false;
         while !is_whole {
@@ -71,11 +69,10 @@ impl Archive {
         offset: u64,
     ) -> Result<Option<Source>> {
         let uri = &namespace.config.history_archival_uri;
-        let WorkflowExecution { workflow_id, run_id } = execution;
-        if uri.is_empty() || run_id.is_empty() {
+        if uri.is_empty() || execution.run_id.is_empty() {
             return Ok(None);
         }
-        Source::open(self.history_place(uri, namespace, workflow_id, RunId(run_id))?, offset).await
+        Source::open(self.history_place(uri, namespace, execution)?, offset).await
     }
 
     pub async fn history(

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
 use outlast_core::namespace::Namespace;
-use outlast_core::{EntityId, Error, NamespaceKey, Result, RowId, Selector};
+use outlast_core::{EntityId, Error, NamespaceKey, Result, RowId, Selector, WorkflowId};
 use outlast_history::host::Service;
 use outlast_history::{Archiver, Engine, Node, Workflows};
 use outlast_proto::api::ArchivalState;
@@ -126,8 +126,8 @@ impl Archive {
 }
 
 /// Stands for a workflow id in the name of an object.
-fn hash(workflow_id: &str) -> String {
-    Uuid::new_v5(&Uuid::NAMESPACE_OID, workflow_id.as_bytes()).simple().to_string()
+fn hash(workflow_id: WorkflowId) -> String {
+    Uuid::new_v5(&Uuid::NAMESPACE_OID, workflow_id.0.as_bytes()).simple().to_string()
 }
 
 fn unwritable(cause: impl std::fmt::Display) -> Error {

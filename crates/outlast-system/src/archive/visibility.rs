@@ -9,7 +9,7 @@ use object_store::ObjectStoreExt;
 use outlast_core::namespace::Namespace;
 use outlast_core::run::Run;
 use outlast_core::search::{Filter, Query, Test, VisibilityRecord, decode_integer, only};
-use outlast_core::{Error, Result, Time, require};
+use outlast_core::{Error, Result, Time, WorkflowId, require};
 use outlast_proto::api::*;
 use prost::Message;
 
@@ -28,7 +28,7 @@ impl Archive {
     ) -> Result<()> {
         let WorkflowExecution { workflow_id, run_id } = info.execution.clone().unwrap_or_default();
         let closed_at = path_of(Time::from(info.close_time.unwrap_or_default()).micros);
-        let name = format!("{closed_at}_{run_id}_{}.pb", hash(&workflow_id));
+        let name = format!("{closed_at}_{run_id}_{}.pb", hash(WorkflowId(&workflow_id)));
         let Place { store, path } = self.place(uri, namespace, "visibility")?.descend(&name);
         store.put(&path, info.encode_to_vec().into()).await.map(drop).map_err(unwritable)
     }
@@ -132,8 +132,9 @@ impl Walk {
             self.paths.end = path_of(end.saturating_add(1)).min(self.paths.end.clone());
         }
         if name == "WorkflowId" && ranges.iter().all(|range| *range == only(range.start.clone())) {
-            let ending =
-                |id: &Range<Vec<u8>>| format!("_{}.pb", hash(&String::from_utf8_lossy(&id.start[1..])));
+            let ending = |id: &Range<Vec<u8>>| {
+                format!("_{}.pb", hash(WorkflowId(&String::from_utf8_lossy(&id.start[1..]))))
+            };
             self.endings = Some(ranges.iter().map(ending).collect());
         }
     }

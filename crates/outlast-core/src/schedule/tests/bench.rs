@@ -247,7 +247,7 @@ impl Bench {
 
     /// The first open run answers its task with `command`. Its report is not yet delivered.
     pub fn command(&mut self, command: impl Into<CommandKind>) {
-        let id = self.open_runs().next().expect("a run is open").workflow_id().to_owned();
+        let id = self.open_runs().next().expect("a run is open").workflow_id().to_string();
         let commands = vec![Command { attributes: Some(command.into()), ..Default::default() }];
         self.step_runs(&id, Selector::Current, |execution, cx| {
             let run = execution.run().unwrap();
@@ -283,7 +283,7 @@ impl Bench {
 
 fn nominal(run: &Run) -> Option<i64> {
     let time: jiff::Timestamp =
-        run.workflow_id().strip_prefix("job-")?.split_inclusive('Z').next()?.parse().unwrap();
+        run.workflow_id().0.strip_prefix("job-")?.split_inclusive('Z').next()?.parse().unwrap();
     Some((time.as_microsecond() - at(0).micros) / 1_000_000)
 }
 

@@ -132,7 +132,7 @@ impl Host {
         let current_runs = self.workflows.values().filter_map(|workflow| workflow.execution.current.as_ref());
         current_runs
             .filter(|run| run.is_open())
-            .filter_map(|run| Some((run.next_deadline()?, run.workflow_id().to_owned())))
+            .filter_map(|run| Some((run.next_deadline()?, run.workflow_id().to_string())))
             .min()
     }
 
