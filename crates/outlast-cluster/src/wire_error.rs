@@ -1,7 +1,7 @@
 //! Converts an [`Error`] to and from the message in which it travels between nodes. Nothing is lost, so a caller
 //! handles the errors of a request in one way, whichever node has served it.
 
-use outlast_core::{Error, NamespaceKey, Shard};
+use outlast_core::{Error, NamespaceKey, OwnedRunId, Shard};
 
 use crate::schema::WireError;
 use crate::schema::wire_error::{ActivityStarted, AlreadyStarted, Exhausted, InOperation, Kind, QueryFailed};
@@ -14,10 +14,10 @@ impl From<Error> for WireError {
             Error::NamespaceNotFound(name) => Kind::NamespaceNotFound(name),
             Error::NamespaceExists(name) => Kind::NamespaceExists(name),
             Error::Exists(message) => Kind::Exists(message),
-            Error::AlreadyStarted { message, run_id, request_id } => {
+            Error::AlreadyStarted { message, run_id: OwnedRunId(run_id), request_id } => {
                 Kind::AlreadyStarted(AlreadyStarted { message, run_id, request_id })
             }
-            Error::ActivityStarted { run_id, request_id } => {
+            Error::ActivityStarted { run_id: OwnedRunId(run_id), request_id } => {
                 Kind::ActivityStarted(ActivityStarted { run_id, request_id })
             }
             Error::Precondition(message) => Kind::Precondition(message),
@@ -55,10 +55,10 @@ impl From<WireError> for Error {
             Kind::NamespaceExists(name) => Self::NamespaceExists(name),
             Kind::Exists(message) => Self::Exists(message),
             Kind::AlreadyStarted(AlreadyStarted { message, run_id, request_id }) => {
-                Self::AlreadyStarted { message, run_id, request_id }
+                Self::AlreadyStarted { message, run_id: OwnedRunId(run_id), request_id }
             }
             Kind::ActivityStarted(ActivityStarted { run_id, request_id }) => {
-                Self::ActivityStarted { run_id, request_id }
+                Self::ActivityStarted { run_id: OwnedRunId(run_id), request_id }
             }
             Kind::Precondition(message) => Self::Precondition(message),
             Kind::NotReady(message) => Self::NotReady(message),
@@ -112,7 +112,7 @@ mod tests {
         let text = String::from;
         let started = Error::AlreadyStarted {
             message: text("taken"),
-            run_id: text("run"),
+            run_id: OwnedRunId(text("run")),
             request_id: text("request"),
         };
         let failure = Failure { message: text("no such query"), ..Default::default() };
@@ -124,7 +124,7 @@ mod tests {
             Error::NamespaceExists(text("orders")),
             Error::Exists(text("twice")),
             started.clone(),
-            Error::ActivityStarted { run_id: text("run"), request_id: text("request") },
+            Error::ActivityStarted { run_id: OwnedRunId(text("run")), request_id: text("request") },
             Error::Precondition(text("not now")),
             Error::NotReady(text("failing")),
             Error::QueryFailed(text("failed"), Some(Box::new(failure))),

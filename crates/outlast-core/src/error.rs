@@ -3,7 +3,7 @@
 use outlast_proto::api::multi_operation_execution_failure::OperationStatus;
 use outlast_proto::api::{Failure, ResourceExhaustedCause};
 
-use crate::{NamespaceKey, Shard};
+use crate::{NamespaceKey, OwnedRunId, Shard};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -21,9 +21,9 @@ pub enum Error {
     #[error("{0}")]
     Exists(String),
     #[error("{message}")]
-    AlreadyStarted { message: String, run_id: String, request_id: String },
+    AlreadyStarted { message: String, run_id: OwnedRunId, request_id: String },
     #[error("activity execution already started")]
-    ActivityStarted { run_id: String, request_id: String },
+    ActivityStarted { run_id: OwnedRunId, request_id: String },
     /// The request is fine, but not in the present state.
     #[error("{0}")]
     Precondition(String),

@@ -1,6 +1,6 @@
 //! The one place where errors become gRPC statuses. SDKs depend on each code and detail.
 
-use outlast_core::Error;
+use outlast_core::{Error, OwnedRunId};
 use outlast_proto::api::multi_operation_execution_failure::OperationStatus;
 use outlast_proto::api::*;
 use outlast_proto::{pack, rpc, unpack};
@@ -45,12 +45,12 @@ fn describe(error: Error) -> OperationStatus {
         }
         Error::NamespaceExists(_) => (Code::AlreadyExists, Some(pack(&NamespaceAlreadyExistsFailure {}))),
         Error::Exists(_) => (Code::AlreadyExists, None),
-        Error::AlreadyStarted { run_id, request_id: start_request_id, .. } => {
+        Error::AlreadyStarted { run_id: OwnedRunId(run_id), request_id: start_request_id, .. } => {
             let failure =
                 WorkflowExecutionAlreadyStartedFailure { run_id, start_request_id, ..Default::default() };
             (Code::AlreadyExists, Some(pack(&failure)))
         }
-        Error::ActivityStarted { run_id, request_id: start_request_id } => (
+        Error::ActivityStarted { run_id: OwnedRunId(run_id), request_id: start_request_id } => (
             Code::AlreadyExists,
             Some(pack(&ActivityExecutionAlreadyStartedFailure { run_id, start_request_id })),
         ),

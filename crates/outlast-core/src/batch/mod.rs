@@ -23,7 +23,10 @@ use crate::schema::batch::Progress;
 pub use crate::schema::batch::{Order, Page, Target};
 use crate::search::{Filter, Query, VisibilityRecord};
 use crate::state::{self, Part, Tracked};
-use crate::{Change, Context, Entity, Error, Execution, Kind, Result, RowId, RunId, Time, require, validate};
+use crate::{
+    Change, Context, Entity, Error, Execution, Kind, OwnedRunId, Result, RowId, RunId, Time, require,
+    validate,
+};
 
 const ROUNDS_PER_SECOND: f64 = 10.0;
 /// So that a round's share of a commit is small, and a stop is prompt.
@@ -355,7 +358,11 @@ impl Execution<Batch> {
         let limit = cx.limits.batches;
         if self.current.is_some() {
             let message = format!("the job id {:?} has been used already", batch.order.request.job_id);
-            return Err(Error::AlreadyStarted { message, run_id: String::new(), request_id: String::new() });
+            return Err(Error::AlreadyStarted {
+                message,
+                run_id: OwnedRunId::default(),
+                request_id: String::new(),
+            });
         }
         if running >= limit as i64 {
             let message = format!("the namespace has reached its limit of {limit} running batches");

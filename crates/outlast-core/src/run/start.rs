@@ -301,7 +301,7 @@ impl Execution<Run> {
                 run.workflow_id(),
                 run.run_id()
             ),
-            run_id: run.run_id().into(),
+            run_id: run.run_id().to_owned(),
             request_id: run.start_request_id(),
         })
     }

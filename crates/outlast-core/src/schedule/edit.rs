@@ -12,7 +12,9 @@ use super::{Action, ManualRequest, Schedule};
 use crate::calendar::{Next, Spec};
 use crate::schema::schedule::RecentRequest;
 use crate::state::Row;
-use crate::{Context, Error, Execution, Result, Time, require, run, search, span, validate, wire_span};
+use crate::{
+    Context, Error, Execution, OwnedRunId, Result, Time, require, run, search, span, validate, wire_span,
+};
 
 const CATCHUP_DEFAULT: Duration = Duration::from_secs(365 * 86_400);
 const CATCHUP_MIN: Duration = Duration::from_secs(10);
@@ -47,7 +49,7 @@ impl Execution<Schedule> {
                 return Ok(None);
             }
             let message = format!("schedule {:?} already exists", request.schedule_id);
-            return Err(Error::AlreadyStarted { message, run_id: String::new(), request_id });
+            return Err(Error::AlreadyStarted { message, run_id: OwnedRunId::default(), request_id });
         }
         let schedule = self.next.insert(Schedule::default());
         let definition = &mut *schedule.definition;

@@ -42,8 +42,8 @@ impl Execution<Standalone> {
                 _ => false,
             };
             if is_taken {
-                let Origin { run_id, request, .. } = &*current.origin;
-                let run_id = run_id.clone();
+                let request = &current.origin.request;
+                let run_id = current.run_id().to_owned();
                 let request_id = request.request_id.clone();
                 return Err(Error::ActivityStarted { run_id, request_id });
             }
