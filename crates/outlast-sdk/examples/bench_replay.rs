@@ -42,8 +42,10 @@ fn history() -> History {
     let mut events: Vec<Attributes> = vec![start.into()];
     for step in 0..STEPS {
         events.extend(task());
-        let (scheduled_event_id, activity_type) = (events.len() as i64 + 1, Some("increment".into()));
-        let (input, result) = (json(step), json(step + 1));
+        let scheduled_event_id = events.len() as i64 + 1;
+        let activity_type = Some("increment".into());
+        let input = json(step);
+        let result = json(step + 1);
         events.extend([
             ActivityTaskScheduledEventAttributes { activity_type, input, ..Default::default() }.into(),
             ActivityTaskStartedEventAttributes { scheduled_event_id, ..Default::default() }.into(),
@@ -62,7 +64,8 @@ fn history() -> History {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let (replayer, history) = (Replayer::new().workflow(count), history());
+    let replayer = Replayer::new().workflow(count);
+    let history = history();
     let mut times = Vec::new();
     for _ in 0..ROUNDS {
         let history = history.clone();
@@ -71,8 +74,10 @@ async fn main() -> Result<()> {
         times.push(start.elapsed());
     }
     times.sort();
-    let (events, fastest, median, slowest) =
-        (history.events.len(), times[0], times[ROUNDS / 2], times[ROUNDS - 1]);
+    let events = history.events.len();
+    let fastest = times[0];
+    let median = times[ROUNDS / 2];
+    let slowest = times[ROUNDS - 1];
     println!("replayed {events} events in {median:.2?} (median of {ROUNDS}; {fastest:.2?} to {slowest:.2?})");
     Ok(())
 }

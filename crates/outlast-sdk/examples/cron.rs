@@ -18,8 +18,8 @@ async fn main() -> Result<()> {
     let reports = client.task_queue("reports");
     let worker = reports.worker().workflow(report).spawn();
 
-    let (schedule, when) =
-        (client.schedule("mornings"), When::cron("0 7 * * MON-FRI").time_zone("Europe/Paris"));
+    let schedule = client.schedule("mornings");
+    let when = When::cron("0 7 * * MON-FRI").time_zone("Europe/Paris");
     schedule.create(when, reports.start(report, "report", ())).await?;
     schedule.trigger().await?;
     let id = loop {

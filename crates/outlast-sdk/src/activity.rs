@@ -11,6 +11,7 @@ use crate::api::Payloads;
 use crate::data::Converter;
 use crate::{Data, Error, Result};
 
+/// What [`Worker::share`](crate::Worker::share) was given, by type.
 pub(crate) type Shared = HashMap<TypeId, Box<dyn Any + Send + Sync>>;
 
 /// An activity's link to its worker and to the server.
@@ -28,8 +29,9 @@ pub struct ActivityContext {
 /// may run again with more events, and number its calls differently.
 #[derive(Clone, Default)]
 pub(crate) struct Origin {
-    /// Asks the worker to complete the task now.
-    pub needed: CancellationToken,
+    /// Fired by the activity, to ask the worker to complete the task now.
+    pub completion_requested: CancellationToken,
+    /// Fired by the worker, once the server has the task's completion.
     pub recorded: CancellationToken,
 }
 
@@ -62,7 +64,7 @@ impl ActivityContext {
     /// history before it can have a lasting name.
     pub async fn idempotency_key(&self) -> String {
         if let Some(origin) = &self.origin {
-            origin.needed.cancel();
+            origin.completion_requested.cancel();
             origin.recorded.cancelled().await;
         }
         format!("{}-{}", self.info.run_id, self.info.activity_id)
@@ -88,7 +90,7 @@ impl ActivityContext {
 
     /// The latest heartbeat, which at first is the one that an earlier attempt left.
     pub fn progress<T: Data>(&self) -> Result<Option<T>> {
-        self.converter.optional(self.progress.borrow().clone())
+        self.converter.decode_first(self.progress.borrow().clone())
     }
 
     /// Waits until the activity is cancelled or its worker must stop. Return the error to confirm.

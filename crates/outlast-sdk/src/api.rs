@@ -25,16 +25,16 @@ pub use temporalio_protos::temporal::api::{
     workflowservice::v1::*,
 };
 
-/// Servers count in 64-bit nanoseconds, so a longer span would overflow there.
+/// Servers count in 64-bit nanoseconds, so a longer duration would overflow there.
 const DURATION_MAX: Duration = Duration::from_hours(100 * 365 * 24);
 
-pub fn duration(span: Duration) -> Option<prost_wkt_types::Duration> {
-    span.min(DURATION_MAX).try_into().ok()
+pub fn duration(duration: Duration) -> Option<prost_wkt_types::Duration> {
+    duration.min(DURATION_MAX).try_into().ok()
 }
 
 /// Zero on the wire means "not set".
-pub fn span(duration: Option<prost_wkt_types::Duration>) -> Option<Duration> {
-    duration?.try_into().ok().filter(|span: &Duration| !span.is_zero())
+pub fn duration_if_set(wire: Option<prost_wkt_types::Duration>) -> Option<Duration> {
+    wire?.try_into().ok().filter(|duration: &Duration| !duration.is_zero())
 }
 
 pub fn time(timestamp: Option<prost_wkt_types::Timestamp>) -> SystemTime {
@@ -53,6 +53,15 @@ pub fn command(attributes: impl Into<CommandAttributes>) -> Command {
     let attributes = attributes.into();
     let command_type = attributes.as_type().into();
     Command { command_type, attributes: Some(attributes), ..Default::default() }
+}
+
+pub fn failed_query(failure: Failure) -> WorkflowQueryResult {
+    WorkflowQueryResult {
+        result_type: QueryResultType::Failed.into(),
+        error_message: failure.message.clone(),
+        failure: Some(failure),
+        ..Default::default()
+    }
 }
 
 pub fn from_json<M: Name + Default>(json: &[u8]) -> crate::Result<M> {

@@ -37,14 +37,14 @@ const KEY_ID: &str = "encryption-key-id";
 /// nonces are safe for 2³² payloads under one key.
 #[derive(Clone)]
 pub struct AesGcm {
-    current: String,
+    current_key_id: String,
     keys: HashMap<Vec<u8>, LessSafeKey>,
 }
 
 impl AesGcm {
     /// Encrypts with this key.
     pub fn new(key_id: &str, key: &[u8; 32]) -> Self {
-        Self { current: key_id.into(), keys: HashMap::new() }.or_decrypt_with(key_id, key)
+        Self { current_key_id: key_id.into(), keys: HashMap::new() }.or_decrypt_with(key_id, key)
     }
 
     /// Also reads what was encrypted with this key. An id that is already known keeps its key.
@@ -58,13 +58,14 @@ impl AesGcm {
 
 impl Codec for AesGcm {
     fn encode(&self, payload: Payload) -> Result<Payload> {
-        let (mut nonce, mut sealed) = ([0; NONCE_LEN], payload.encode_to_vec());
+        let mut nonce = [0; NONCE_LEN];
+        let mut sealed = payload.encode_to_vec();
         SystemRandom::new().fill(&mut nonce).map_err(|_| Error::new("the system gave no random bytes"))?;
-        self.keys[self.current.as_bytes()]
+        self.keys[self.current_key_id.as_bytes()]
             .seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::empty(), &mut sealed)
             .map_err(|_| Error::new("the payload is too long to encrypt"))?;
         let mut payload = with_encoding(ENCRYPTED, [&nonce[..], &sealed].concat());
-        payload.metadata.insert(KEY_ID.into(), self.current.clone().into());
+        payload.metadata.insert(KEY_ID.into(), self.current_key_id.clone().into());
         Ok(payload)
     }
 
@@ -75,10 +76,11 @@ impl Codec for AesGcm {
         let id = payload.metadata.remove(KEY_ID).unwrap_or_default();
         let fail = |why| Error::new(format!("cannot decrypt with the key `{}`: {why}", id.escape_ascii()));
         let key = self.keys.get(&id).ok_or_else(|| fail("the codec has no such key"))?;
-        let opened = payload.data.split_first_chunk_mut().and_then(|(nonce, sealed)| {
-            key.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::empty(), sealed).ok()
-        });
-        Ok(Payload::decode(&*opened.ok_or_else(|| fail("the key is wrong or the payload is damaged"))?)?)
+        let wrong_key = || fail("the key is wrong or the payload is damaged");
+        let (nonce, sealed) = payload.data.split_first_chunk_mut().ok_or_else(wrong_key)?;
+        let nonce = Nonce::assume_unique_for_key(*nonce);
+        let opened = key.open_in_place(nonce, Aad::empty(), sealed).map_err(|_| wrong_key())?;
+        Ok(Payload::decode(&*opened)?)
     }
 }
 
@@ -107,22 +109,17 @@ impl CodecServer {
 
     /// The routes, to mount in a server of your own.
     pub fn router(self) -> Router {
-        let route = |change: fn(&dyn Codec, Payload) -> Result<Payload>| {
+        let route = |change: Change| {
             let codec = self.codec.clone();
-            let convert = move |json: &[u8]| {
-                let payloads = api::from_json::<Payloads>(json)?.payloads.into_iter();
-                api::to_json(&Payloads {
-                    payloads: payloads.map(|it| change(&*codec, it)).collect::<Result<_>>()?,
-                })
-            };
             let answer = move |json: Bytes| async move {
-                convert(&json).map(Json).map_err(|error| (StatusCode::BAD_REQUEST, error.to_string()))
+                let changed = change_payloads(&*codec, change, &json);
+                changed.map(Json).map_err(|error| (StatusCode::BAD_REQUEST, error.to_string()))
             };
             post(answer).options(async || StatusCode::NO_CONTENT)
         };
         let routes =
             Router::new().route("/encode", route(Codec::encode)).route("/decode", route(Codec::decode));
-        let allow = move |mut response: Response| {
+        let add_cors_headers = move |mut response: Response| {
             if let Some(origin) = self.origin.clone() {
                 let names = HeaderValue::from_static("authorization, content-type, x-namespace");
                 response.headers_mut().extend([
@@ -132,7 +129,7 @@ impl CodecServer {
             }
             std::future::ready(response)
         };
-        routes.layer(DefaultBodyLimit::max(REQUEST_BYTES_MAX)).layer(map_response(allow))
+        routes.layer(DefaultBodyLimit::max(REQUEST_BYTES_MAX)).layer(map_response(add_cors_headers))
     }
 
     /// Serves until the future is dropped.
@@ -145,6 +142,15 @@ impl CodecServer {
         }
         Ok(axum::serve(listener, self.router()).await?)
     }
+}
+
+/// [`Codec::encode`] or [`Codec::decode`].
+type Change = fn(&dyn Codec, Payload) -> Result<Payload>;
+
+fn change_payloads(codec: &dyn Codec, change: Change, json: &[u8]) -> Result<serde_json::Value> {
+    let given = api::from_json::<Payloads>(json)?.payloads;
+    let payloads = given.into_iter().map(|payload| change(codec, payload)).collect::<Result<_>>()?;
+    api::to_json(&Payloads { payloads })
 }
 
 #[cfg(test)]

@@ -23,6 +23,7 @@ impl<T: Serialize + DeserializeOwned + 'static> Data for T {}
 #[serde(transparent)]
 pub struct Binary(pub Vec<u8>);
 
+/// Makes a payload in two stages, serializing and then the codec, and reads one by undoing them.
 #[derive(Clone, Default)]
 pub(crate) struct Converter {
     pub codec: Option<Arc<dyn Codec>>,
@@ -39,51 +40,55 @@ impl Converter {
     }
 
     pub fn payload<T: Data>(&self, value: &T) -> Result<Payload> {
-        self.seal(plain(value)?)
+        self.apply_codec(plain(value)?)
     }
 
     pub fn decode<T: Data>(&self, payloads: Option<Payloads>) -> Result<T> {
-        parse(&self.open_all(payloads)?)
+        parse(&self.undo_codec_on_all(payloads)?)
     }
 
-    pub fn optional<T: Data>(&self, payloads: Option<Payloads>) -> Result<Option<T>> {
-        self.field(payloads.and_then(|all| all.payloads.into_iter().next()))
+    pub fn decode_first<T: Data>(&self, payloads: Option<Payloads>) -> Result<Option<T>> {
+        self.decode_one(payloads.and_then(|all| all.payloads.into_iter().next()))
     }
 
-    pub fn field<T: Data>(&self, payload: Option<Payload>) -> Result<Option<T>> {
-        payload.map(|payload| parse(&[self.open(payload)?])).transpose()
+    pub fn decode_one<T: Data>(&self, payload: Option<Payload>) -> Result<Option<T>> {
+        payload.map(|payload| parse(&[self.undo_codec(payload)?])).transpose()
     }
 
     /// The first half of `decode`, for callers that must tell a missing key from a malformed value.
-    pub fn open_all(&self, payloads: Option<Payloads>) -> Result<Vec<Payload>> {
-        payloads.unwrap_or_default().payloads.into_iter().map(|payload| self.open(payload)).collect()
+    pub fn undo_codec_on_all(&self, payloads: Option<Payloads>) -> Result<Vec<Payload>> {
+        payloads.unwrap_or_default().payloads.into_iter().map(|payload| self.undo_codec(payload)).collect()
     }
 
     /// With a codec, messages are encoded too, since they often quote data.
-    pub fn encode_error(&self, mut error: Error) -> Failure {
-        let seal = |failure: &mut Failure| {
-            let text = json!({ "message": failure.message, "stack_trace": failure.stack_trace });
-            failure.encoded_attributes = Some(self.payload(&text)?);
-            (failure.message, failure.stack_trace) = ("Encoded failure".into(), String::new());
-            map_details(failure, |payload| self.seal(payload))
-        };
-        match self.codec.as_ref().map(|_| each_cause(&mut error.failure, seal)) {
-            Some(Err(problem)) => {
-                *Error::new(format!("the codec could not encode an error: {problem}")).failure
-            }
-            _ => *error.failure,
+    pub fn encode_error(&self, error: Error) -> Failure {
+        let mut failure = *error.failure;
+        if self.codec.is_none() {
+            return failure;
         }
+        match each_cause(&mut failure, |cause| self.encode_cause(cause)) {
+            Ok(()) => failure,
+            Err(problem) => *Error::new(format!("the codec could not encode an error: {problem}")).failure,
+        }
+    }
+
+    fn encode_cause(&self, failure: &mut Failure) -> Result<()> {
+        let text = json!({ "message": failure.message, "stack_trace": failure.stack_trace });
+        failure.encoded_attributes = Some(self.payload(&text)?);
+        failure.message = "Encoded failure".into();
+        failure.stack_trace.clear();
+        map_details(failure, |payload| self.apply_codec(payload))
     }
 
     pub fn decode_error(&self, failure: Option<Failure>) -> Result<Error> {
         let mut failure = failure.unwrap_or_default();
         each_cause(&mut failure, |failure| {
             if let Some(attributes) = failure.encoded_attributes.take() {
-                let text: Value = parse(&[self.open(attributes)?])?;
+                let text: Value = parse(&[self.undo_codec(attributes)?])?;
                 failure.message = text["message"].as_str().unwrap_or(&failure.message).into();
                 failure.stack_trace = text["stack_trace"].as_str().unwrap_or_default().into();
             }
-            map_details(failure, |payload| self.open(payload))
+            map_details(failure, |payload| self.undo_codec(payload))
         })?;
         Ok(Error::from_failure(failure))
     }
@@ -93,14 +98,14 @@ impl Converter {
         self.decode_error(failure).unwrap_or_else(|problem| problem)
     }
 
-    pub fn seal(&self, payload: Payload) -> Result<Payload> {
+    pub fn apply_codec(&self, payload: Payload) -> Result<Payload> {
         match &self.codec {
             Some(codec) => codec.encode(payload),
             None => Ok(payload),
         }
     }
 
-    fn open(&self, payload: Payload) -> Result<Payload> {
+    fn undo_codec(&self, payload: Payload) -> Result<Payload> {
         let payload = match &self.codec {
             Some(codec) => codec.decode(payload)?,
             None => payload,

@@ -25,8 +25,10 @@ where
 {
     fn name(&self) -> &'static str {
         let path = type_name::<F>();
+        // Only a function pointer or a closure has a size, and a closure's path ends in `{{closure}}`.
+        let is_named_function = size_of::<F>() == 0 && !path.ends_with('}');
         assert!(
-            size_of::<F>() == 0 && !path.ends_with('}'),
+            is_named_function,
             "`{path}` has no name; give it one with `Workflow::named` or `Activity::named`"
         );
         short_name(path)
@@ -34,16 +36,27 @@ where
 }
 
 /// The last segment of a path, without generic arguments.
-pub(crate) fn short_name(mut path: &str) -> &str {
-    if path.ends_with('>') {
-        let mut depth = 0;
-        let opening = path.bytes().rposition(|byte| {
-            depth += i32::from(byte == b'>') - i32::from(byte == b'<');
-            depth == 0
-        });
-        path = &path[..opening.unwrap_or(path.len())];
+pub(crate) fn short_name(path: &str) -> &str {
+    let path = without_trailing_generics(path);
+    path.rsplit_once(':').map_or(path, |(_, name)| name)
+}
+
+fn without_trailing_generics(path: &str) -> &str {
+    if !path.ends_with('>') {
+        return path;
     }
-    &path[path.bytes().rposition(|byte| byte == b':').map_or(0, |colon| colon + 1)..]
+    let mut depth = 0;
+    for (index, byte) in path.bytes().enumerate().rev() {
+        match byte {
+            b'>' => depth += 1,
+            b'<' => depth -= 1,
+            _ => {}
+        }
+        if depth == 0 {
+            return &path[..index];
+        }
+    }
+    path
 }
 
 macro_rules! typed_names {

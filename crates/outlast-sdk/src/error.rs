@@ -16,7 +16,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// Why a workflow, an activity or a call to the server failed.
 ///
 /// `?` turns any standard error into one that activities retry. [`Error::typed`] sends a value that
-/// the other side recovers with [`Error::downcast`].
+/// the caller recovers with [`Error::downcast`].
 #[derive(Clone)]
 pub struct Error {
     pub(crate) failure: Box<Failure>,
@@ -49,7 +49,7 @@ impl Error {
     pub fn typed<E: Data + fmt::Display>(value: E) -> Self {
         let mut error = Self::application(short_name(type_name::<E>()), &value);
         match Converter::default().encode(&value) {
-            Ok(details) => error.edit(|info| info.details = details),
+            Ok(details) => error.edit_application_info(|info| info.details = details),
             Err(cause) => error = error.caused_by(cause),
         }
         error
@@ -70,14 +70,14 @@ impl Error {
     /// Stops the retries of the activity or workflow that returns this error.
     #[must_use]
     pub fn non_retryable(mut self) -> Self {
-        self.edit(|info| info.non_retryable = true);
+        self.edit_application_info(|info| info.non_retryable = true);
         self
     }
 
     /// Replaces the retry policy's delay before the next attempt.
     #[must_use]
     pub fn retry_after(mut self, delay: Duration) -> Self {
-        self.edit(|info| info.next_retry_delay = api::duration(delay));
+        self.edit_application_info(|info| info.next_retry_delay = api::duration(delay));
         self
     }
 
@@ -152,7 +152,8 @@ impl Error {
     }
 
     pub(crate) fn with_info(message: impl fmt::Display, info: FailureInfo) -> Self {
-        let (message, source) = (message.to_string(), "RustSDK".into());
+        let message = message.to_string();
+        let source = "RustSDK".into();
         Self::from_failure(Failure { message, source, failure_info: Some(info), ..Default::default() })
     }
 
@@ -172,12 +173,12 @@ impl Error {
         }
     }
 
-    /// Wraps any other kind of failure, since only an application failure can steer retries.
+    /// Wraps any other kind of failure, since only an application failure can control retries.
     pub(crate) fn into_application(self) -> Self {
         if self.application_info().is_some() { self } else { Self::new(self.message()).caused_by(self) }
     }
 
-    fn edit(&mut self, change: impl FnOnce(&mut api::ApplicationFailureInfo)) {
+    fn edit_application_info(&mut self, change: impl FnOnce(&mut api::ApplicationFailureInfo)) {
         *self = self.clone().into_application();
         if let Some(FailureInfo::ApplicationFailureInfo(info)) = &mut self.failure.failure_info {
             change(info);
@@ -196,6 +197,7 @@ impl Error {
         std::iter::successors(Some(&*self.failure), |failure| failure.cause.as_deref())
     }
 
+    /// The first failure in the chain that is not an activity or a child passing on its cause.
     fn origin(&self) -> &Failure {
         use FailureInfo::{ActivityFailureInfo, ChildWorkflowExecutionFailureInfo};
         let wraps = |failure: &Failure| {

@@ -12,13 +12,14 @@ pub struct Retry {
     first_delay: Duration,
     delay_max: Duration,
     factor: f64,
-    final_types: Vec<String>,
+    non_retryable_types: Vec<String>,
 }
 
 impl Default for Retry {
     fn default() -> Self {
-        let (first_delay, delay_max) = (Duration::from_secs(1), Duration::from_secs(100));
-        Self { attempts_max: None, first_delay, delay_max, factor: 2.0, final_types: Vec::new() }
+        let first_delay = Duration::from_secs(1);
+        let delay_max = Duration::from_secs(100);
+        Self { attempts_max: None, first_delay, delay_max, factor: 2.0, non_retryable_types: Vec::new() }
     }
 }
 
@@ -40,7 +41,7 @@ impl Retry {
 
     /// Gives up on an error with this [type name](Error::type_name).
     pub fn except(mut self, type_name: &str) -> Self {
-        self.final_types.push(type_name.into());
+        self.non_retryable_types.push(type_name.into());
         self
     }
 
@@ -50,20 +51,21 @@ impl Retry {
             backoff_coefficient: self.factor,
             maximum_interval: api::duration(self.delay_max),
             maximum_attempts: self.attempts_max.map_or(0, |count| count.try_into().unwrap_or(i32::MAX)),
-            non_retryable_error_types: self.final_types.clone(),
+            non_retryable_error_types: self.non_retryable_types.clone(),
         })
     }
 
     /// The server's rule, for the local activities that it never sees.
     pub(crate) fn delay_after(&self, attempt: u32, error: &Error) -> Option<Duration> {
         let info = error.application_info();
-        let is_final = info.is_some_and(|info| info.non_retryable || self.final_types.contains(&info.r#type));
+        let is_final =
+            info.is_some_and(|info| info.non_retryable || self.non_retryable_types.contains(&info.r#type));
         if is_final || self.attempts_max.is_some_and(|max| attempt >= max) {
             return None;
         }
         let grown_s = self.first_delay.as_secs_f64() * self.factor.powf(f64::from(attempt - 1));
         let grown = Duration::try_from_secs_f64(grown_s).unwrap_or(Duration::MAX).min(self.delay_max);
-        Some(info.and_then(|info| api::span(info.next_retry_delay)).unwrap_or(grown))
+        Some(info.and_then(|info| api::duration_if_set(info.next_retry_delay)).unwrap_or(grown))
     }
 }
 
@@ -79,7 +81,8 @@ mod tests {
 
     #[test]
     fn delays_follow_the_policy_and_the_error() {
-        let (seconds, error) = (Duration::from_secs, || Error::new("no"));
+        let seconds = Duration::from_secs;
+        let error = || Error::new("no");
         check(Retry::attempts(5).delays(seconds(1), seconds(5)).factor(3.0), error(), &[1, 3, 5, 5]);
         check(Retry::attempts(3), error().retry_after(seconds(500)), &[500, 500]);
         check(Retry::default(), error().non_retryable(), &[]);

@@ -61,17 +61,17 @@ impl Version {
         Ok(())
     }
 
-    fn wire(self) -> Option<api::WorkerDeploymentVersion> {
+    fn into_wire(self) -> Option<api::WorkerDeploymentVersion> {
         Some(api::WorkerDeploymentVersion { deployment_name: self.deployment, build_id: self.build_id })
     }
 }
 
 impl Override {
-    pub(crate) fn wire(self) -> api::VersioningOverride {
+    pub(crate) fn into_wire(self) -> api::VersioningOverride {
         let kind = match self {
             Self::Pinned(version) => versioning_override::Override::Pinned(PinnedOverride {
                 behavior: PinnedOverrideBehavior::Pinned.into(),
-                version: version.wire(),
+                version: version.into_wire(),
             }),
             Self::AutoUpgrade => versioning_override::Override::AutoUpgrade(true),
         };
@@ -112,7 +112,7 @@ impl Client {
     pub async fn version_status(&self, version: &Version) -> Result<Status> {
         let request = api::DescribeWorkerDeploymentVersionRequest {
             namespace: self.namespace().into(),
-            deployment_version: version.clone().wire(),
+            deployment_version: version.clone().into_wire(),
             ..Default::default()
         };
         let described = rpc!(self, describe_worker_deployment_version, request).await?;

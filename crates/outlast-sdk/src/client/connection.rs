@@ -1,4 +1,4 @@
-//! Reaches a server over any transport, and repeats calls that fail in passing.
+//! Reaches a server over any transport, and repeats calls that fail transiently.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,6 +22,8 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(70);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Well above a page of history whose payloads are all of the largest size.
 const RESPONSE_BYTES_MAX: usize = 128 << 20;
+const FIRST_RETRY_DELAY: Duration = Duration::from_millis(50);
+const RETRY_DELAY_MAX: Duration = Duration::from_secs(3);
 
 /// Whatever carries a client's calls: a socket, or a server in the same process.
 pub type Transport = BoxCloneSyncService<http::Request<Body>, http::Response<Body>, Status>;
@@ -97,8 +99,8 @@ impl ClientBuilder {
         let connected = async {
             let client = self.clone().over(self.endpoint(address)?.connect().await?)?;
             let mut service = client.service();
-            let greeting = service.get_system_info(api::GetSystemInfoRequest::default());
-            tokio::time::timeout(CONNECT_TIMEOUT, greeting).await?.map_err(|status| Error::rpc(&status))?;
+            let first_call = service.get_system_info(api::GetSystemInfoRequest::default());
+            tokio::time::timeout(CONNECT_TIMEOUT, first_call).await?.map_err(|status| Error::rpc(&status))?;
             Ok(client)
         };
         connected.await.map_err(|cause: Error| cause.context(format!("cannot connect to {address}")))
@@ -145,8 +147,8 @@ impl ClientBuilder {
         if !secure {
             return Ok(endpoint);
         }
-        Ok(endpoint
-            .tls_config(self.tls.clone().unwrap_or_else(|| ClientTlsConfig::new().with_native_roots()))?)
+        let tls = self.tls.clone().unwrap_or_else(|| ClientTlsConfig::new().with_native_roots());
+        Ok(endpoint.tls_config(tls)?)
     }
 
     fn headers(&self) -> Result<HeaderMap> {
@@ -156,14 +158,17 @@ impl ClientBuilder {
             ("supported-features", "follows-next-run-id".into()),
             ("temporal-namespace", self.namespace.clone()),
         ];
-        texts.extend(self.api_key.as_ref().map(|key| ("authorization", format!("Bearer {key}"))));
-        let header = |(name, text): (&'static str, String)| {
+        if let Some(key) = &self.api_key {
+            texts.push(("authorization", format!("Bearer {key}")));
+        }
+        let mut headers = HeaderMap::new();
+        for (name, text) in texts {
             let mut value = HeaderValue::try_from(text)
                 .map_err(|_| Error::new(format!("the value for `{name}` holds a control character")))?;
             value.set_sensitive(name == "authorization");
-            Ok((HeaderName::from_static(name), value))
-        };
-        texts.into_iter().map(header).collect()
+            headers.insert(HeaderName::from_static(name), value);
+        }
+        Ok(headers)
     }
 }
 
@@ -174,7 +179,8 @@ impl Connection {
         message: M,
         send: impl Fn(WorkflowServiceClient<Transport>, Request<M>) -> F,
     ) -> Result<R> {
-        let (mut delay, mut failing_since) = (Duration::from_millis(50), None);
+        let mut delay = FIRST_RETRY_DELAY;
+        let mut failing_since = None;
         loop {
             let mut request = Request::new(message.clone());
             request.set_timeout(CALL_TIMEOUT);
@@ -182,21 +188,25 @@ impl Connection {
                 Ok(response) => return Ok(response.into_inner()),
                 Err(status) => status,
             };
-            if !may_pass(&status)
-                || failing_since.get_or_insert_with(Instant::now).elapsed() >= self.retry_for
-            {
+            let failing_for = failing_since.get_or_insert_with(Instant::now).elapsed();
+            if !is_transient(&status) || failing_for >= self.retry_for {
                 return Err(Error::rpc(&status));
             }
             tracing::debug!(%status, "repeating a call");
-            // Jitter keeps a fleet from returning all at once.
-            let jitter = f64::from(uuid::Uuid::new_v4().as_bytes()[0]) / 512.0;
-            tokio::time::sleep(delay.mul_f64(1.0 - jitter)).await;
-            delay = (delay * 2).min(Duration::from_secs(3));
+            tokio::time::sleep(with_jitter(delay)).await;
+            delay = (delay * 2).min(RETRY_DELAY_MAX);
         }
     }
 }
 
-fn may_pass(status: &Status) -> bool {
+/// Takes up to half off `delay` at random, so that a fleet of clients does not return all at once.
+fn with_jitter(delay: Duration) -> Duration {
+    let random_byte = uuid::Uuid::new_v4().as_bytes()[0];
+    let fraction = f64::from(random_byte) / 256.0;
+    delay.mul_f64(1.0 - fraction / 2.0)
+}
+
+fn is_transient(status: &Status) -> bool {
     use Code::*;
     match status.code() {
         ResourceExhausted => !is_oversized(status.message()),
@@ -205,6 +215,7 @@ fn may_pass(status: &Status) -> bool {
     }
 }
 
+/// Whether this is gRPC's refusal of a message that is too large, which has no code of its own.
 pub(crate) fn is_oversized(message: &str) -> bool {
     message.contains("larger than max")
 }
@@ -237,7 +248,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_call_over_a_service_carries_the_key_and_outlasts_passing_errors() {
+    async fn a_call_over_a_service_carries_the_key_and_outlasts_transient_errors() {
         let codes = Arc::new(parking_lot::Mutex::new(vec![
             Code::NotFound,
             Code::ResourceExhausted,

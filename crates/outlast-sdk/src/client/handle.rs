@@ -22,9 +22,13 @@ pub struct WorkflowHandle<O> {
 
 impl<O> Clone for WorkflowHandle<O> {
     fn clone(&self) -> Self {
-        let Self { client, id, run_id, first_run_id, output } = self;
-        let (id, run_id, first_run_id) = (id.clone(), run_id.clone(), first_run_id.clone());
-        Self { client: client.clone(), id, run_id, first_run_id, output: *output }
+        Self {
+            client: self.client.clone(),
+            id: self.id.clone(),
+            run_id: self.run_id.clone(),
+            first_run_id: self.first_run_id.clone(),
+            output: PhantomData,
+        }
     }
 }
 
@@ -58,7 +62,8 @@ impl<O> WorkflowHandle<O> {
     where
         O: Data,
     {
-        let (mut run_id, converter) = (self.run_id.clone(), self.client.converter());
+        let mut run_id = self.run_id.clone();
+        let converter = self.client.converter();
         loop {
             let (next_run_id, outcome) = match self.close_event(&run_id).await? {
                 Event::WorkflowExecutionCompletedEventAttributes(end) => {
@@ -90,7 +95,7 @@ impl<O> WorkflowHandle<O> {
     pub async fn signal<T: Data>(&self, signal: Signal<T>, value: impl Borrow<T>) -> Result<()> {
         let request = api::SignalWorkflowExecutionRequest {
             namespace: self.client.namespace().into(),
-            workflow_execution: self.latest(),
+            workflow_execution: self.latest_run(),
             signal_name: signal.name.into(),
             input: self.client.converter().arguments(value.borrow())?,
             identity: self.client.identity().into(),
@@ -105,7 +110,7 @@ impl<O> WorkflowHandle<O> {
         let query_args = self.client.converter().arguments(input.borrow())?;
         let request = api::QueryWorkflowRequest {
             namespace: self.client.namespace().into(),
-            execution: self.latest(),
+            execution: self.latest_run(),
             query: Some(api::WorkflowQuery { query_type: query.name.into(), query_args, header: None }),
             ..Default::default()
         };
@@ -130,7 +135,7 @@ impl<O> WorkflowHandle<O> {
         let args = client.converter().arguments(input.borrow())?;
         let request = api::UpdateWorkflowExecutionRequest {
             namespace: client.namespace().into(),
-            workflow_execution: self.latest(),
+            workflow_execution: self.latest_run(),
             first_execution_run_id: self.first_run_id.clone(),
             wait_policy: until(Stage::Accepted),
             request: Some(update::Request {
@@ -139,7 +144,8 @@ impl<O> WorkflowHandle<O> {
                 ..Default::default()
             }),
         };
-        // Until it is accepted the server may forget it. After that, only its own run knows it.
+        // The server may forget an update until it is accepted, so the whole request is repeated until then.
+        // Afterwards only the run that accepted it knows it, so the polls name that run.
         let accepted = loop {
             let response = rpc!(client, update_workflow_execution, request.clone()).await?;
             if response.stage() >= Stage::Accepted {
@@ -153,15 +159,18 @@ impl<O> WorkflowHandle<O> {
             wait_policy: until(Stage::Completed),
         };
         Ok(async move {
-            let (mut outcome, converter) = (accepted.outcome, client.converter());
+            let mut outcome = accepted.outcome;
+            let converter = client.converter();
             loop {
-                outcome = match outcome.and_then(|outcome| outcome.value) {
+                match outcome.and_then(|outcome| outcome.value) {
                     Some(update::outcome::Value::Success(result)) => return converter.decode(Some(result)),
                     Some(update::outcome::Value::Failure(failure)) => {
                         return Err(converter.error(Some(failure)));
                     }
-                    None => rpc!(client, poll_workflow_execution_update, poll.clone()).await?.outcome,
-                };
+                    None => {
+                        outcome = rpc!(client, poll_workflow_execution_update, poll.clone()).await?.outcome
+                    }
+                }
             }
         })
     }
@@ -170,7 +179,7 @@ impl<O> WorkflowHandle<O> {
     pub async fn cancel(&self) -> Result<()> {
         let request = api::RequestCancelWorkflowExecutionRequest {
             namespace: self.client.namespace().into(),
-            workflow_execution: self.latest(),
+            workflow_execution: self.latest_run(),
             first_execution_run_id: self.first_run_id.clone(),
             identity: self.client.identity().into(),
             request_id: request_id(),
@@ -183,7 +192,7 @@ impl<O> WorkflowHandle<O> {
     pub async fn terminate(&self, reason: &str) -> Result<()> {
         let request = api::TerminateWorkflowExecutionRequest {
             namespace: self.client.namespace().into(),
-            workflow_execution: self.latest(),
+            workflow_execution: self.latest_run(),
             first_execution_run_id: self.first_run_id.clone(),
             identity: self.client.identity().into(),
             reason: reason.into(),
@@ -195,12 +204,12 @@ impl<O> WorkflowHandle<O> {
     /// Routes the workflow as given from its next task on, or with `None` as its workers say.
     pub async fn set_versioning(&self, routing: Option<Override>) -> Result<()> {
         let options = api::WorkflowExecutionOptions {
-            versioning_override: routing.map(Override::wire),
+            versioning_override: routing.map(Override::into_wire),
             ..Default::default()
         };
         let request = api::UpdateWorkflowExecutionOptionsRequest {
             namespace: self.client.namespace().into(),
-            workflow_execution: self.latest(),
+            workflow_execution: self.latest_run(),
             workflow_execution_options: Some(options),
             update_mask: Some(prost_wkt_types::FieldMask { paths: vec!["versioning_override".into()] }),
             identity: self.client.identity().into(),
@@ -211,7 +220,7 @@ impl<O> WorkflowHandle<O> {
     /// The state of the latest run.
     pub async fn describe(&self) -> Result<RunSummary> {
         let namespace = self.client.namespace().into();
-        let request = api::DescribeWorkflowExecutionRequest { namespace, execution: self.latest() };
+        let request = api::DescribeWorkflowExecutionRequest { namespace, execution: self.latest_run() };
         let response = rpc!(self.client, describe_workflow_execution, request).await?;
         Ok(RunSummary::new(response.workflow_execution_info.unwrap_or_default(), &self.client))
     }
@@ -221,7 +230,7 @@ impl<O> WorkflowHandle<O> {
         self.client.history(&self.id, &self.run_id).await
     }
 
-    fn latest(&self) -> Option<api::WorkflowExecution> {
+    fn latest_run(&self) -> Option<api::WorkflowExecution> {
         api::execution(&self.id, "")
     }
 

@@ -93,7 +93,8 @@ impl Client {
 
     /// The runs that match a query such as `WorkflowType='order' AND ExecutionStatus='Running'`.
     pub fn list(&self, query: &str) -> BoxStream<'static, Result<RunSummary>> {
-        let (client, query) = (self.clone(), query.to_owned());
+        let client = self.clone();
+        let query = query.to_owned();
         paged(move |next_page_token| {
             let (client, namespace, query) = (client.clone(), client.namespace().into(), query.clone());
             async move {
@@ -123,7 +124,7 @@ impl Client {
         Ok(self.events_from(api::execution(workflow_id, run_id), Vec::new()).await?.into())
     }
 
-    /// The events from the page that `token` names, or from the first, to the last.
+    /// The events from the page that `next_page_token` names, or from the first, to the last.
     pub(crate) async fn events_from(
         &self,
         execution: Option<api::WorkflowExecution>,
@@ -184,12 +185,12 @@ impl RunSummary {
 
     /// A value of the memo.
     pub fn memo<T: Data>(&self, key: &str) -> Result<Option<T>> {
-        self.converter.field(self.memo.fields.get(key).cloned())
+        self.converter.decode_one(self.memo.fields.get(key).cloned())
     }
 
     /// A search attribute.
     pub fn search_attribute<T: Data>(&self, key: &str) -> Result<Option<T>> {
-        self.converter.field(self.search_attributes.indexed_fields.get(key).cloned())
+        self.converter.decode_one(self.search_attributes.indexed_fields.get(key).cloned())
     }
 }
 
@@ -197,12 +198,14 @@ impl RunSummary {
 fn paged<T: Send + 'static, Page: Future<Output = Result<(Vec<T>, Vec<u8>)>> + Send + 'static>(
     fetch: impl Fn(Vec<u8>) -> Page + Send + 'static,
 ) -> BoxStream<'static, Result<T>> {
+    // The state is the token of the next page: empty for the first page, and `None` after the last.
     let pages = stream::try_unfold(Some(Vec::new()), move |token| {
         let page = token.map(&fetch);
         async {
             let Some(page) = page else { return Result::<_>::Ok(None) };
-            let (items, next) = page.await?;
-            Ok(Some((stream::iter(items).map(Ok), (!next.is_empty()).then_some(next))))
+            let (items, next_token) = page.await?;
+            let next_token = if next_token.is_empty() { None } else { Some(next_token) };
+            Ok(Some((stream::iter(items).map(Ok), next_token)))
         }
     });
     pages.try_flatten().boxed()

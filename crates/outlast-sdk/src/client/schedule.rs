@@ -49,7 +49,7 @@ impl When {
         self
     }
 
-    fn starting<O>(self, start: Start<O>) -> Result<api::Schedule> {
+    fn into_schedule<O>(self, start: Start<O>) -> Result<api::Schedule> {
         let action = Some(api::schedule_action::Action::StartWorkflow(start.into_scheduled()?));
         let action = Some(api::ScheduleAction { action });
         Ok(api::Schedule { spec: Some(self.spec), policies: Some(self.policies), action, state: None })
@@ -109,7 +109,7 @@ impl Schedule {
         let request = api::CreateScheduleRequest {
             namespace: self.client.namespace().into(),
             schedule_id: self.id.clone(),
-            schedule: Some(when.starting(start)?),
+            schedule: Some(when.into_schedule(start)?),
             identity: self.client.identity().into(),
             request_id: request_id(),
             ..Default::default()
@@ -119,7 +119,8 @@ impl Schedule {
 
     /// Replaces its times and its workflow. A paused schedule stays paused.
     pub async fn update<O>(&self, when: When, start: Start<O>) -> Result<()> {
-        let (schedule, stored) = (when.starting(start)?, self.stored().await?);
+        let schedule = when.into_schedule(start)?;
+        let stored = self.stored().await?;
         let request = api::UpdateScheduleRequest {
             namespace: self.client.namespace().into(),
             schedule_id: self.id.clone(),
@@ -163,13 +164,15 @@ impl Schedule {
 
     /// Deletes it. Workflows that it started run on.
     pub async fn delete(&self) -> Result<()> {
-        let (namespace, identity) = (self.client.namespace().into(), self.client.identity().into());
+        let namespace = self.client.namespace().into();
+        let identity = self.client.identity().into();
         let request = api::DeleteScheduleRequest { namespace, schedule_id: self.id.clone(), identity };
         rpc!(self.client, delete_schedule, request).await.map(drop)
     }
 
     async fn stored(&self) -> Result<api::DescribeScheduleResponse> {
-        let (namespace, schedule_id) = (self.client.namespace().into(), self.id.clone());
+        let namespace = self.client.namespace().into();
+        let schedule_id = self.id.clone();
         rpc!(self.client, describe_schedule, api::DescribeScheduleRequest { namespace, schedule_id }).await
     }
 

@@ -9,10 +9,12 @@ use tonic::Status;
 
 use super::{Client, Code, TaskQueue, WorkflowHandle, request_id, rpc};
 use crate::api::{self, WorkflowIdConflictPolicy};
+use crate::data::Converter;
 use crate::versioning::Override;
 use crate::{Context, Data, Definition, Error, ErrorKind, Result, Signal};
 
-/// The settings that a client and a parent share. The type has a `request` and an `encoded` method.
+/// The builder methods that [`Start`] and `ChildCall` share. The type must have a field `request`, a method
+/// `converter`, and a method `or_fail` that deals with a value which cannot be encoded.
 macro_rules! start_options {
     () => {
         /// Limits the workflow with all its retries and continuations.
@@ -53,14 +55,15 @@ macro_rules! start_options {
 
         /// Adds a note that lists show but cannot filter by.
         pub fn memo(mut self, key: &str, value: impl serde::Serialize) -> Self {
-            let value = self.encoded($crate::data::attribute(value), true);
+            let value = $crate::data::attribute(value).and_then(|it| self.converter().apply_codec(it));
+            let value = self.or_fail(value);
             self.request.memo.get_or_insert_default().fields.insert(key.into(), value);
             self
         }
 
         /// Adds a value that lists can filter by. The namespace must know `key`.
         pub fn search_attribute(mut self, key: &str, value: impl serde::Serialize) -> Self {
-            let value = self.encoded($crate::data::attribute(value), false);
+            let value = self.or_fail($crate::data::attribute(value));
             self.request.search_attributes.get_or_insert_default().indexed_fields.insert(key.into(), value);
             self
         }
@@ -98,9 +101,10 @@ impl TaskQueue {
             request_id: request_id(),
             ..Default::default()
         };
-        let (client, output) = (self.client.clone(), PhantomData);
+        let client = self.client.clone();
+        let output = PhantomData;
         let mut start = Start { client, request, signal: None, is_once: false, error: None, output };
-        start.request.input = start.or_keep_error(self.client.converter().arguments(input.borrow()));
+        start.request.input = start.or_fail(self.client.converter().arguments(input.borrow()));
         start
     }
 }
@@ -133,23 +137,23 @@ impl<O> Start<O> {
 
     /// Routes the workflow as given, whatever its workers say.
     pub fn versioning(mut self, routing: Override) -> Self {
-        self.request.versioning_override = Some(routing.wire());
+        self.request.versioning_override = Some(routing.into_wire());
         self
     }
 
     /// Signals the workflow, and starts it only if it is not running.
     pub fn with_signal<T: Data>(mut self, signal: Signal<T>, value: impl Borrow<T>) -> Self {
         let input = self.client.converter().arguments(value.borrow());
-        self.signal = Some((signal.name, self.or_keep_error(input)));
+        self.signal = Some((signal.name, self.or_fail(input)));
         self
     }
 
-    fn encoded(&mut self, payload: Result<api::Payload>, sealed: bool) -> api::Payload {
-        let payload = payload.and_then(|it| if sealed { self.client.converter().seal(it) } else { Ok(it) });
-        self.or_keep_error(payload)
+    fn converter(&self) -> &Converter {
+        self.client.converter()
     }
 
-    fn or_keep_error<T: Default>(&mut self, result: Result<T>) -> T {
+    /// Keeps the first error for when the start is awaited, since a builder method cannot return it.
+    fn or_fail<T: Default>(&mut self, result: Result<T>) -> T {
         result.unwrap_or_else(|error| {
             self.error.get_or_insert(error);
             T::default()
@@ -158,12 +162,15 @@ impl<O> Start<O> {
 
     pub(super) fn into_scheduled(self) -> Result<api::NewWorkflowExecutionInfo> {
         let Self { request: start, signal, error, .. } = self;
-        error.map_or(Ok(()), Err)?;
-        let policies = start.workflow_id_conflict_policy + start.workflow_id_reuse_policy;
+        if let Some(error) = error {
+            return Err(error);
+        }
+        let has_id_policy = start.workflow_id_conflict_policy() != WorkflowIdConflictPolicy::Unspecified
+            || start.workflow_id_reuse_policy() != api::WorkflowIdReusePolicy::Unspecified;
         if signal.is_some()
             || start.workflow_start_delay.is_some()
             || !start.cron_schedule.is_empty()
-            || policies > 0
+            || has_id_policy
         {
             return Err(Error::new("a scheduled workflow can have no signal, delay, cron or id policy"));
         }
@@ -191,7 +198,9 @@ impl<O: 'static> IntoFuture for Start<O> {
     fn into_future(self) -> Self::IntoFuture {
         let Self { client, request, signal, is_once, error, .. } = self;
         Box::pin(async move {
-            error.map_or(Ok(()), Err)?;
+            if let Some(error) = error {
+                return Err(error);
+            }
             let id = request.workflow_id.clone();
             let name = request.workflow_type.clone().unwrap_or_default().name;
             let (run_id, is_new) = match signal {
@@ -236,7 +245,8 @@ async fn require_type(client: &Client, id: &str, wanted: &str) -> Result<()> {
 }
 
 async fn find_run(client: &Client, id: &str, run_id: &str) -> Result<Option<api::WorkflowExecutionInfo>> {
-    let (namespace, execution) = (client.namespace().into(), api::execution(id, run_id));
+    let namespace = client.namespace().into();
+    let execution = api::execution(id, run_id);
     let request = api::DescribeWorkflowExecutionRequest { namespace, execution };
     match rpc!(client, describe_workflow_execution, request).await {
         Ok(response) => Ok(response.workflow_execution_info),

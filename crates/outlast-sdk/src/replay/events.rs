@@ -1,14 +1,13 @@
 //! Applies the events that come from outside a run: outcomes, signals, cancellation and reset.
 
-use std::task::Waker;
-
+use super::ledger::Op;
 use super::scope::{self, Scope};
 use super::{Fault, unread_signals};
 use crate::Error;
 use crate::api::{self, Event, Failure, FailureInfo, TimeoutType, WorkflowTaskFailedCause};
 
-/// No code runs here. It sees all of a task's events at once, so it can never cancel a timer whose
-/// firing is already in history, or end without having had the chance to read a signal.
+/// No workflow code runs here. That code sees all of a task's events at once, so it can never cancel a timer
+/// whose firing is already in history, or end without having had the chance to read a signal.
 pub fn apply(event_id: i64, event: &Event) -> Result<(), Fault> {
     scope::with(|scope| apply_to(scope, event_id, event))
 }
@@ -17,12 +16,12 @@ fn apply_to(scope: &mut Scope, event_id: i64, event: &Event) -> Result<(), Fault
     use Event::*;
     let decode =
         |failure: &Option<Failure>| scope.converter.decode_error(failure.clone()).map_err(Fault::new);
-    let activity = |scheduled_event_id, cause| {
+    let activity_failed = |scheduled_event_id, cause| {
         let info = api::ActivityFailureInfo { scheduled_event_id, ..Default::default() };
         let error = Error::with_info("activity failed", FailureInfo::ActivityFailureInfo(info));
         (scheduled_event_id, Err(error.caused_by(cause)))
     };
-    let child = |initiated_event_id, execution: &Option<_>, cause| {
+    let child_failed = |initiated_event_id, execution: &Option<_>, cause| {
         let workflow_execution = execution.clone();
         let info = api::ChildWorkflowExecutionFailureInfo {
             initiated_event_id,
@@ -36,43 +35,48 @@ fn apply_to(scope: &mut Scope, event_id: i64, event: &Event) -> Result<(), Fault
     let refused =
         |id, cause: &str| (id, Err(Error::application(cause, format!("the server refused: {cause}"))));
 
-    let (begun_at, outcome) = match event {
-        TimerFiredEventAttributes(a) => (a.started_event_id, Ok(None)),
-        ActivityTaskCompletedEventAttributes(a) => (a.scheduled_event_id, Ok(a.result.clone())),
-        ActivityTaskFailedEventAttributes(a) => activity(a.scheduled_event_id, decode(&a.failure)?),
-        ActivityTaskTimedOutEventAttributes(a) => activity(a.scheduled_event_id, decode(&a.failure)?),
-        ActivityTaskCanceledEventAttributes(a) => activity(a.scheduled_event_id, Error::cancelled()),
-        ChildWorkflowExecutionCompletedEventAttributes(a) => (a.initiated_event_id, Ok(a.result.clone())),
-        ChildWorkflowExecutionFailedEventAttributes(a) => {
-            child(a.initiated_event_id, &a.workflow_execution, decode(&a.failure)?)
+    let (command_event_id, outcome) = match event {
+        TimerFiredEventAttributes(it) => (it.started_event_id, Ok(None)),
+        ActivityTaskCompletedEventAttributes(it) => (it.scheduled_event_id, Ok(it.result.clone())),
+        ActivityTaskFailedEventAttributes(it) => activity_failed(it.scheduled_event_id, decode(&it.failure)?),
+        ActivityTaskTimedOutEventAttributes(it) => {
+            activity_failed(it.scheduled_event_id, decode(&it.failure)?)
         }
-        ChildWorkflowExecutionCanceledEventAttributes(a) => {
-            child(a.initiated_event_id, &a.workflow_execution, Error::cancelled())
+        ActivityTaskCanceledEventAttributes(it) => activity_failed(it.scheduled_event_id, Error::cancelled()),
+        ChildWorkflowExecutionCompletedEventAttributes(it) => (it.initiated_event_id, Ok(it.result.clone())),
+        ChildWorkflowExecutionFailedEventAttributes(it) => {
+            child_failed(it.initiated_event_id, &it.workflow_execution, decode(&it.failure)?)
         }
-        ChildWorkflowExecutionTimedOutEventAttributes(a) => {
-            child(a.initiated_event_id, &a.workflow_execution, Error::timed_out(TimeoutType::StartToClose))
+        ChildWorkflowExecutionCanceledEventAttributes(it) => {
+            child_failed(it.initiated_event_id, &it.workflow_execution, Error::cancelled())
         }
-        ChildWorkflowExecutionTerminatedEventAttributes(a) => {
-            child(a.initiated_event_id, &a.workflow_execution, Error::terminated(""))
+        ChildWorkflowExecutionTimedOutEventAttributes(it) => child_failed(
+            it.initiated_event_id,
+            &it.workflow_execution,
+            Error::timed_out(TimeoutType::StartToClose),
+        ),
+        ChildWorkflowExecutionTerminatedEventAttributes(it) => {
+            child_failed(it.initiated_event_id, &it.workflow_execution, Error::terminated(""))
         }
-        StartChildWorkflowExecutionFailedEventAttributes(a) => {
-            refused(a.initiated_event_id, &format!("{:?}", a.cause()))
+        StartChildWorkflowExecutionFailedEventAttributes(it) => {
+            refused(it.initiated_event_id, &format!("{:?}", it.cause()))
         }
-        ExternalWorkflowExecutionSignaledEventAttributes(a) => (a.initiated_event_id, Ok(None)),
-        SignalExternalWorkflowExecutionFailedEventAttributes(a) => {
-            refused(a.initiated_event_id, &format!("{:?}", a.cause()))
+        ExternalWorkflowExecutionSignaledEventAttributes(it) => (it.initiated_event_id, Ok(None)),
+        SignalExternalWorkflowExecutionFailedEventAttributes(it) => {
+            refused(it.initiated_event_id, &format!("{:?}", it.cause()))
         }
-        ExternalWorkflowExecutionCancelRequestedEventAttributes(a) => (a.initiated_event_id, Ok(None)),
-        RequestCancelExternalWorkflowExecutionFailedEventAttributes(a) => {
-            refused(a.initiated_event_id, &format!("{:?}", a.cause()))
+        ExternalWorkflowExecutionCancelRequestedEventAttributes(it) => (it.initiated_event_id, Ok(None)),
+        RequestCancelExternalWorkflowExecutionFailedEventAttributes(it) => {
+            refused(it.initiated_event_id, &format!("{:?}", it.cause()))
         }
-        other => return take_note(scope, event_id, other),
+        other => return apply_other(scope, event_id, other),
     };
-    scope.ledger.resolve_event(begun_at, outcome);
+    scope.ledger.resolve_event(command_event_id, outcome);
     Ok(())
 }
 
-fn take_note(scope: &mut Scope, event_id: i64, event: &Event) -> Result<(), Fault> {
+/// Applies an event that ends no operation.
+fn apply_other(scope: &mut Scope, event_id: i64, event: &Event) -> Result<(), Fault> {
     match event {
         Event::WorkflowExecutionStartedEventAttributes(start) => {
             // A reset copies this event, so its run id is the one under which the code first ran.
@@ -98,7 +102,7 @@ fn take_note(scope: &mut Scope, event_id: i64, event: &Event) -> Result<(), Faul
         }
         Event::WorkflowExecutionCancelRequestedEventAttributes(_) => {
             scope.cancelled = true;
-            scope.ledger.ops.values_mut().filter_map(|op| op.waker.take()).for_each(Waker::wake);
+            scope.ledger.ops.values_mut().for_each(Op::wake);
         }
         Event::ChildWorkflowExecutionStartedEventAttributes(child) => {
             scope.ledger.child_started(child.initiated_event_id);

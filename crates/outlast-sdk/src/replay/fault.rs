@@ -69,7 +69,8 @@ fn fault_of(panic: Box<dyn Any + Send>) -> Fault {
         Ok(fault) => return *fault,
         Err(panic) => panic,
     };
-    let (message, site) = (panic_message(&*panic), PANIC_SITE.take().unwrap_or_default());
+    let message = panic_message(&*panic);
+    let site = PANIC_SITE.take().unwrap_or_default();
     if message.contains("Tokio 1.x runtime") {
         Fault::non_deterministic(format!(
             "the workflow used a Tokio timer, task or socket at {site}. {FOREIGN_ADVICE}"

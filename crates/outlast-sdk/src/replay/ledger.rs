@@ -20,12 +20,12 @@ pub const DEPRECATED_PATCH: &str = "deprecated patch";
 
 /// What must agree between a command and its event. Inputs, timeouts and durations may change.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Step {
+pub struct CommandKey {
     pub kind: &'static str,
     pub name: String,
 }
 
-impl Step {
+impl CommandKey {
     pub fn new(kind: &'static str, name: impl Into<String>) -> Self {
         Self { kind, name: name.into() }
     }
@@ -33,17 +33,21 @@ impl Step {
     pub fn of_command(command: &CommandAttributes) -> Self {
         use CommandAttributes::*;
         match command {
-            ScheduleActivityTaskCommandAttributes(a) => Self::activity(&a.activity_type),
-            StartTimerCommandAttributes(a) => Self::new("timer", &a.timer_id),
-            CancelTimerCommandAttributes(a) => Self::new("the cancellation of timer", &a.timer_id),
-            RequestCancelActivityTaskCommandAttributes(a) => Self::cancel_activity(a.scheduled_event_id),
-            StartChildWorkflowExecutionCommandAttributes(a) => Self::child(&a.workflow_type, &a.workflow_id),
-            SignalExternalWorkflowExecutionCommandAttributes(a) => Self::signal(&a.signal_name, &a.execution),
-            RequestCancelExternalWorkflowExecutionCommandAttributes(a) => Self::cancel(&a.workflow_id),
-            RecordMarkerCommandAttributes(a) => Self::marker(&a.marker_name, &a.details),
+            ScheduleActivityTaskCommandAttributes(it) => Self::activity(&it.activity_type),
+            StartTimerCommandAttributes(it) => Self::new("timer", &it.timer_id),
+            CancelTimerCommandAttributes(it) => Self::new("the cancellation of timer", &it.timer_id),
+            RequestCancelActivityTaskCommandAttributes(it) => Self::cancel_activity(it.scheduled_event_id),
+            StartChildWorkflowExecutionCommandAttributes(it) => {
+                Self::child(&it.workflow_type, &it.workflow_id)
+            }
+            SignalExternalWorkflowExecutionCommandAttributes(it) => {
+                Self::signal(&it.signal_name, &it.execution)
+            }
+            RequestCancelExternalWorkflowExecutionCommandAttributes(it) => Self::cancel(&it.workflow_id),
+            RecordMarkerCommandAttributes(it) => Self::marker(&it.marker_name, &it.details),
             UpsertWorkflowSearchAttributesCommandAttributes(_) => Self::new("a search attribute", ""),
             ModifyWorkflowPropertiesCommandAttributes(_) => Self::new("a memo", ""),
-            ProtocolMessageCommandAttributes(a) => Self::new("update message", &a.message_id),
+            ProtocolMessageCommandAttributes(it) => Self::new("update message", &it.message_id),
             CompleteWorkflowExecutionCommandAttributes(_) => Self::end("completed"),
             FailWorkflowExecutionCommandAttributes(_) => Self::end("failed"),
             CancelWorkflowExecutionCommandAttributes(_) => Self::end("cancelled"),
@@ -58,27 +62,27 @@ impl Step {
     pub fn of_event(event: &Event) -> Option<Self> {
         use Event::*;
         Some(match event {
-            ActivityTaskScheduledEventAttributes(a) => Self::activity(&a.activity_type),
-            TimerStartedEventAttributes(a) => Self::new("timer", &a.timer_id),
-            TimerCanceledEventAttributes(a) => Self::new("the cancellation of timer", &a.timer_id),
-            ActivityTaskCancelRequestedEventAttributes(a) => Self::cancel_activity(a.scheduled_event_id),
-            StartChildWorkflowExecutionInitiatedEventAttributes(a) => {
-                Self::child(&a.workflow_type, &a.workflow_id)
+            ActivityTaskScheduledEventAttributes(it) => Self::activity(&it.activity_type),
+            TimerStartedEventAttributes(it) => Self::new("timer", &it.timer_id),
+            TimerCanceledEventAttributes(it) => Self::new("the cancellation of timer", &it.timer_id),
+            ActivityTaskCancelRequestedEventAttributes(it) => Self::cancel_activity(it.scheduled_event_id),
+            StartChildWorkflowExecutionInitiatedEventAttributes(it) => {
+                Self::child(&it.workflow_type, &it.workflow_id)
             }
-            SignalExternalWorkflowExecutionInitiatedEventAttributes(a) => {
-                Self::signal(&a.signal_name, &a.workflow_execution)
+            SignalExternalWorkflowExecutionInitiatedEventAttributes(it) => {
+                Self::signal(&it.signal_name, &it.workflow_execution)
             }
-            RequestCancelExternalWorkflowExecutionInitiatedEventAttributes(a) => {
-                Self::cancel(a.workflow_execution.as_ref().map_or("", |target| &target.workflow_id))
+            RequestCancelExternalWorkflowExecutionInitiatedEventAttributes(it) => {
+                Self::cancel(it.workflow_execution.as_ref().map_or("", |target| &target.workflow_id))
             }
-            MarkerRecordedEventAttributes(a) => Self::marker(&a.marker_name, &a.details),
+            MarkerRecordedEventAttributes(it) => Self::marker(&it.marker_name, &it.details),
             UpsertWorkflowSearchAttributesEventAttributes(_) => Self::new("a search attribute", ""),
             WorkflowPropertiesModifiedEventAttributes(_) => Self::new("a memo", ""),
-            WorkflowExecutionUpdateAcceptedEventAttributes(a) => {
-                Self::new("update message", format!("{}/accept", a.protocol_instance_id))
+            WorkflowExecutionUpdateAcceptedEventAttributes(it) => {
+                Self::new("update message", format!("{}/accept", it.protocol_instance_id))
             }
-            WorkflowExecutionUpdateCompletedEventAttributes(a) => {
-                let id = a.meta.as_ref().map_or("", |meta| &meta.update_id);
+            WorkflowExecutionUpdateCompletedEventAttributes(it) => {
+                let id = it.meta.as_ref().map_or("", |meta| &meta.update_id);
                 Self::new("update message", format!("{id}/complete"))
             }
             WorkflowExecutionCompletedEventAttributes(_) => Self::end("completed"),
@@ -93,9 +97,10 @@ impl Step {
     }
 
     pub fn marker(kind: &str, details: &HashMap<String, Payloads>) -> Self {
-        let known =
-            [LOCAL_ACTIVITY, SIDE_EFFECT, PATCH, DEPRECATED_PATCH].into_iter().find(|&known| known == kind);
-        known.map_or_else(|| Self::new("marker", kind), |kind| Self::new(kind, marker_text(details, "name")))
+        match [LOCAL_ACTIVITY, SIDE_EFFECT, PATCH, DEPRECATED_PATCH].into_iter().find(|&ours| ours == kind) {
+            Some(kind) => Self::new(kind, marker_text(details, "name")),
+            None => Self::new("marker", kind),
+        }
     }
 
     pub fn is_patch(&self) -> bool {
@@ -127,23 +132,26 @@ impl Step {
     }
 }
 
-impl fmt::Display for Step {
+impl fmt::Display for CommandKey {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         if self.name.is_empty() { f.write_str(self.kind) } else { write!(f, "{} `{}`", self.kind, self.name) }
     }
 }
 
-/// A marker whose `texts` no codec hides, so that matching needs no keys.
+/// Makes a marker. Its `texts` bypass the codec, so that matching it with its event needs no encryption key.
 pub fn marker(
     kind: &str,
     texts: &[(&str, &str)],
     value: Option<Payloads>,
 ) -> api::RecordMarkerCommandAttributes {
-    let texts = texts.iter().map(|&(key, text)| {
+    let mut details = HashMap::new();
+    for &(key, text) in texts {
         let json = serde_json::Value::from(text).to_string();
-        (key.to_owned(), Payloads { payloads: vec![with_encoding("json/plain", json.into())] })
-    });
-    let details = texts.chain(value.map(|value| ("value".to_owned(), value))).collect();
+        details.insert(key.to_owned(), Payloads { payloads: vec![with_encoding("json/plain", json.into())] });
+    }
+    if let Some(value) = value {
+        details.insert("value".to_owned(), value);
+    }
     api::RecordMarkerCommandAttributes { marker_name: kind.into(), details, ..Default::default() }
 }
 
@@ -182,6 +190,7 @@ pub enum OpKind {
     Task,
 }
 
+/// An operation: something that workflow code began and can await.
 pub struct Op {
     pub kind: OpKind,
     pub site: Site,
@@ -190,6 +199,14 @@ pub struct Op {
     cancelling: bool,
     pub outcome: Option<Outcome>,
     pub waker: Option<Waker>,
+}
+
+impl Op {
+    pub fn wake(&mut self) {
+        if let Some(waker) = self.waker.take() {
+            waker.wake();
+        }
+    }
 }
 
 /// A local activity for the worker to run.
@@ -201,11 +218,13 @@ pub struct LocalRequest {
     pub start_to_close: Duration,
     pub schedule_to_close: Option<Duration>,
     pub retry: Retry,
+    /// Fires when the code no longer waits for the result.
     pub unwanted: CancellationToken,
 }
 
+/// A command that history has yet to confirm.
 struct Issued {
-    step: Step,
+    key: CommandKey,
     site: Site,
     op: Option<OpId>,
     /// Taken when it is sent.
@@ -221,7 +240,7 @@ pub struct Ledger {
     /// Children that were cancelled before they started, and so could not be told yet.
     cancel_on_start: BTreeMap<i64, (String, Site)>,
     /// Cancellations that fell due while events were read, to issue when the code next runs.
-    due: Vec<(String, Site)>,
+    due_cancellations: Vec<(String, Site)>,
     pub local_requests: Vec<LocalRequest>,
     pub closed: bool,
 }
@@ -241,7 +260,7 @@ impl Ledger {
             let command = command.into();
             threads::note_site(site);
             self.issued.push_back(Issued {
-                step: Step::of_command(&command),
+                key: CommandKey::of_command(&command),
                 site,
                 op,
                 command: Some(command),
@@ -249,8 +268,8 @@ impl Ledger {
         }
     }
 
-    pub fn issue_due(&mut self) {
-        for (workflow_id, site) in std::mem::take(&mut self.due) {
+    pub fn issue_due_cancellations(&mut self) {
+        for (workflow_id, site) in std::mem::take(&mut self.due_cancellations) {
             self.cancel_child(workflow_id, site);
         }
     }
@@ -259,38 +278,37 @@ impl Ledger {
         let commands =
             self.issued.iter_mut().filter_map(|issued| issued.command.take()).map(api::command).collect();
         // Patches are matched by name rather than by place, so that their checks can move or go.
-        self.issued.retain(|issued| !issued.step.is_patch());
+        self.issued.retain(|issued| !issued.key.is_patch());
         commands
     }
 
     /// Checks that the oldest unconfirmed command is the one that made this event.
-    pub fn confirm(&mut self, event_id: i64, recorded: &Step) -> Result<(), Fault> {
+    pub fn confirm(&mut self, event_id: i64, recorded: &CommandKey) -> Result<(), Fault> {
         match self.issued.pop_front() {
-            Some(issued) if issued.step == *recorded => {
+            Some(issued) if issued.key == *recorded => {
                 if let Some(id) = issued.op {
                     self.op_of_event.insert(event_id, id);
                     self.ops.entry(id).and_modify(|op| op.event_id = Some(event_id));
                 }
                 Ok(())
             }
-            Some(Issued { step, site, .. }) => {
-                Err(mismatch(event_id, recorded, format!("asked for {step} at {site}")))
+            Some(Issued { key, site, .. }) => {
+                Err(mismatch(event_id, recorded, format!("asked for {key} at {site}")))
             }
-            None => Err(mismatch(event_id, recorded, self.idleness())),
+            None => Err(mismatch(event_id, recorded, self.what_the_code_did())),
         }
     }
 
     /// Checks that history, up to this event, holds every command.
     pub fn expect_no_more(&self, event_id: i64) -> Result<(), Fault> {
-        self.issued.front().map_or(Ok(()), |Issued { step, site, .. }| {
-            Err(mismatch(event_id, "no more steps in that task", format!("asked for {step} at {site}")))
-        })
+        let Some(Issued { key, site, .. }) = self.issued.front() else { return Ok(()) };
+        Err(mismatch(event_id, "no more steps in that task", format!("asked for {key} at {site}")))
     }
 
     /// What the code did, when it did not issue what history holds.
-    pub fn idleness(&self) -> String {
+    pub fn what_the_code_did(&self) -> String {
         match (self.issued.front(), threads::last_site()) {
-            (Some(Issued { step, site, .. }), _) => format!("asked for {step} at {site}"),
+            (Some(Issued { key, site, .. }), _) => format!("asked for {key} at {site}"),
             (None, Some(site)) => format!("went no further than {site}"),
             (None, None) => "asked for nothing".into(),
         }
@@ -302,7 +320,7 @@ impl Ledger {
             if let OpKind::Local { running, .. } = &mut op.kind {
                 *running = None;
             }
-            op.waker.take().into_iter().for_each(Waker::wake);
+            op.wake();
         }
     }
 
@@ -315,12 +333,12 @@ impl Ledger {
     }
 
     pub fn child_started(&mut self, initiated_event_id: i64) {
-        self.due.extend(self.cancel_on_start.remove(&initiated_event_id));
+        self.due_cancellations.extend(self.cancel_on_start.remove(&initiated_event_id));
         if let Some(op) = self.op_of_event.get(&initiated_event_id).and_then(|id| self.ops.get_mut(id))
             && let OpKind::Child { started, .. } = &mut op.kind
         {
             *started = true;
-            op.waker.take().into_iter().for_each(Waker::wake);
+            op.wake();
         }
     }
 
@@ -332,31 +350,30 @@ impl Ledger {
         op.cancelling = true;
         let site = op.site;
         match (&op.kind, op.event_id) {
-            (OpKind::Task | OpKind::Message, _) => return,
-            (OpKind::Local { .. }, _) => {}
+            (OpKind::Task | OpKind::Message, _) => {}
+            (OpKind::Local { .. }, _) => self.resolve(id, Err(Error::cancelled())),
             // Issued in this very task, so the server need never hear of it.
-            (_, None) => self.issued.retain(|issued| issued.op != Some(id)),
+            (_, None) => {
+                self.issued.retain(|issued| issued.op != Some(id));
+                self.resolve(id, Err(Error::cancelled()));
+            }
             (OpKind::Timer, Some(event_id)) => {
                 self.op_of_event.remove(&event_id);
                 self.issue(api::CancelTimerCommandAttributes { timer_id: id.0.to_string() }, None, site);
+                self.resolve(id, Err(Error::cancelled()));
             }
             (OpKind::Activity, Some(scheduled_event_id)) => {
-                return self.issue(
-                    api::RequestCancelActivityTaskCommandAttributes { scheduled_event_id },
-                    None,
-                    site,
-                );
+                let command = api::RequestCancelActivityTaskCommandAttributes { scheduled_event_id };
+                self.issue(command, None, site);
             }
             (OpKind::Child { workflow_id, started: true }, _) => {
                 let workflow_id = workflow_id.clone();
-                return self.cancel_child(workflow_id, site);
+                self.cancel_child(workflow_id, site);
             }
             (OpKind::Child { workflow_id, started: false }, Some(event_id)) => {
                 self.cancel_on_start.insert(event_id, (workflow_id.clone(), site));
-                return;
             }
         }
-        self.resolve(id, Err(Error::cancelled()));
     }
 
     pub fn awaits_local_activity(&self) -> bool {

@@ -27,7 +27,7 @@ use futures_util::future::LocalBoxFuture;
 pub(crate) use fault::{Fault, or_fault, panic_message};
 pub use replayer::{ReplayReport, Replayer};
 pub(crate) use run::{Completion, Progress, Run};
-pub(crate) use threads::{BLOCKING_LIMIT, Remote, Threads};
+pub(crate) use threads::{BLOCKING_LIMIT, RunHandle, Threads};
 
 use crate::api::Payloads;
 use crate::{Context, Data, Result};
@@ -35,12 +35,13 @@ use crate::{Context, Data, Result};
 /// The place in workflow code that asked for something.
 pub(crate) type Site = &'static Location<'static>;
 
+/// How a workflow, or something that it awaits, ended. The result is still encoded.
 pub(crate) type Outcome = Result<Option<Payloads>>;
-type Main = dyn Fn(Option<Payloads>) -> LocalBoxFuture<'static, Outcome> + Send + Sync;
+type WorkflowFn = dyn Fn(Option<Payloads>) -> LocalBoxFuture<'static, Outcome> + Send + Sync;
 
 /// Workflow functions by name, each with the place that registered it.
 #[derive(Clone, Default)]
-pub(crate) struct Workflows(HashMap<&'static str, (Arc<Main>, Site)>);
+pub(crate) struct Workflows(HashMap<&'static str, (Arc<WorkflowFn>, Site)>);
 
 impl Workflows {
     #[track_caller]
@@ -51,8 +52,9 @@ impl Workflows {
     ) {
         let site = Location::caller();
         let main = move |input| {
-            let output = function(Context::new(), or_fault(scope::converter().decode(input), site));
-            output.map(move |output| Ok(or_fault(scope::converter().encode(&output?), site))).boxed_local()
+            let input = or_fault(scope::converter().decode(input), site);
+            let running = function(Context::new(), input);
+            running.map(move |result| Ok(or_fault(scope::converter().encode(&result?), site))).boxed_local()
         };
         let earlier = self.0.insert(name, (Arc::new(main), site));
         assert!(earlier.is_none(), "two workflows are named `{name}`");

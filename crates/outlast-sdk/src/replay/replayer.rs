@@ -91,14 +91,16 @@ impl Replayer {
     /// `?noPayloadShorthand`.
     pub async fn replay_file(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        let history = read_history(path).await;
-        self.replay(history.map_err(|error| error.context(format!("cannot read {}", path.display())))?).await
+        let cannot_read = |error: Error| error.context(format!("cannot read {}", path.display()));
+        let history = read_history(path).await.map_err(cannot_read)?;
+        self.replay(history).await
     }
 
     /// Replays every run that a list query finds. Without a codec of its own, it uses the client's.
     pub async fn replay_matching(&self, client: &Client, query: &str) -> Result<ReplayReport> {
         let converter = if self.converter.codec.is_some() { &self.converter } else { client.converter() };
-        let (mut report, mut runs) = (ReplayReport::default(), client.list(query));
+        let mut report = ReplayReport::default();
+        let mut runs = client.list(query);
         while let Some(run) = runs.try_next().await? {
             let history = client.history(&run.workflow_id, &run.run_id).await?;
             match self.replay_with(converter.clone(), history).await {
@@ -132,10 +134,16 @@ async fn read_history(path: &Path) -> Result<History> {
     if !answer.next_page_token.is_empty() {
         return Err(Error::new("it has a nextPageToken, so it is only one page of a history"));
     }
-    let mut history = answer.history.map_or_else(|| api::from_json(json.as_bytes()), Ok)?;
+    // The HTTP API wraps the history in its answer, and the CLI writes it bare.
+    let mut history = match answer.history {
+        Some(history) => history,
+        None => api::from_json(json.as_bytes())?,
+    };
     // Older tools spell the types another way, and those read as unspecified.
     for event in &mut history.events {
-        event.event_type = event.attributes.as_ref().map_or(event.event_type, |it| it.event_type().into());
+        if let Some(attributes) = &event.attributes {
+            event.event_type = attributes.event_type().into();
+        }
     }
     Ok(history)
 }

@@ -9,8 +9,10 @@ use std::sync::{Arc, LazyLock};
 
 use tracing::Dispatch;
 
-use super::executor::{self, settle};
-use super::ledger::{self, LOCAL_ACTIVITY, LocalRequest, OpId, OpKind, PATCH, SIDE_EFFECT, Step, mismatch};
+use super::executor::{self, run_until_stalled};
+use super::ledger::{
+    self, CommandKey, LOCAL_ACTIVITY, LocalRequest, Op, OpId, OpKind, PATCH, SIDE_EFFECT, mismatch,
+};
 use super::scope::{self, CURRENT, Scope, TaskFacts};
 use super::{Fault, Outcome, Site, Workflows, events, fault, threads, updates};
 use crate::api::{self, Event, EventType, HistoryEvent, update};
@@ -28,20 +30,28 @@ pub struct Run {
     span: tracing::Span,
     last_site: Option<Site>,
     last_event_id: i64,
-    began: bool,
+    has_begun: bool,
     /// Updates that a reset carried over. History holds their requests, and no message repeats them.
     admitted: BTreeMap<i64, update::Request>,
-    /// The last task that the code ran in before the present one.
-    previous_task: i64,
+    /// The start of the last task that the code ran in before the present one.
+    previous_started_event_id: i64,
     /// The last event that could change the run, unlike those that schedule and complete tasks.
-    last_news: i64,
-    /// Riding on the present task, to be answered when it ends.
+    last_change_event_id: i64,
+    /// The queries that came with the present task, to be answered when it ends.
     queries: HashMap<String, api::WorkflowQuery>,
 }
 
+/// What becomes of the lines that workflow code logs.
+#[derive(PartialEq)]
+enum Logs {
+    Shown,
+    Silenced,
+}
+
+/// How far a workflow task has got.
 pub enum Progress {
     Finished(Completion),
-    /// Holds those that the worker has yet to begin.
+    /// Holds the local activities that the worker has yet to begin.
     AwaitsLocalActivities(Vec<LocalRequest>),
 }
 
@@ -66,19 +76,21 @@ impl Run {
             span,
             last_site: None,
             last_event_id: 0,
-            began: false,
+            has_begun: false,
             admitted: BTreeMap::new(),
-            previous_task: 0,
-            last_news: 0,
+            previous_started_event_id: 0,
+            last_change_event_id: 0,
             queries: HashMap::new(),
         }
     }
 
     /// Repeats the completed tasks among `events`, checking the code against them.
     pub fn replay(&mut self, events: &[HistoryEvent]) -> Result<(), Fault> {
-        self.enter(true, |run| {
+        self.enter(Logs::Silenced, |run| {
             let seen = events.partition_point(|event| event.event_id <= run.last_event_id);
-            (seen..events.len()).try_for_each(|index| run.read(&events[index], &events[index + 1..]))?;
+            for index in seen..events.len() {
+                run.read(&events[index], &events[index + 1..])?;
+            }
             scope::with(|scope| scope.ledger.expect_no_more(run.last_event_id))
         })
     }
@@ -97,15 +109,15 @@ impl Run {
         else {
             return Err(Fault::new("the task's history does not end with its start"));
         };
-        self.enter(false, |run| {
+        self.enter(Logs::Shown, |run| {
             run.activate(started, TaskFacts::default())?;
-            updates::deliver_new(run.admitted.range(run.previous_task..), messages)
+            updates::deliver_new(run.admitted.range(run.previous_started_event_id..), messages)
         })?;
         Ok(self.progress())
     }
 
     pub fn finish_local_activity(&mut self, op: OpId, outcome: Outcome) -> Result<Progress, Fault> {
-        self.enter(false, |_| deliver_local_result(op, outcome))?;
+        self.enter(Logs::Shown, |_| deliver_local_result(op, outcome))?;
         Ok(self.progress())
     }
 
@@ -113,9 +125,10 @@ impl Run {
     pub fn finish_task(&mut self) -> Completion {
         let queries = std::mem::take(&mut self.queries);
         let query_results = queries.into_iter().map(|(id, query)| (id, self.query(&query))).collect();
-        let scope = self.scope.as_mut().expect("the run was left");
+        let span = self.span.clone();
+        let scope = self.scope();
         if scope.ledger.closed {
-            self.span.in_scope(|| warn_of_loose_ends(scope));
+            span.in_scope(|| warn_of_unhandled_messages(scope));
         }
         Completion {
             commands: scope.ledger.take_commands(),
@@ -126,8 +139,12 @@ impl Run {
         }
     }
 
+    fn scope(&mut self) -> &mut Scope {
+        self.scope.as_mut().expect("the run is not entered")
+    }
+
     fn progress(&mut self) -> Progress {
-        let ledger = &mut self.scope.as_mut().expect("the run was left").ledger;
+        let ledger = &mut self.scope().ledger;
         ledger.local_requests.retain(|request| !request.unwanted.is_cancelled());
         if ledger.awaits_local_activity() {
             return Progress::AwaitsLocalActivities(std::mem::take(&mut ledger.local_requests));
@@ -136,51 +153,48 @@ impl Run {
     }
 
     pub fn query(&mut self, query: &api::WorkflowQuery) -> api::WorkflowQueryResult {
-        let answer = self.enter(false, |_| {
+        let answer = self.enter(Logs::Shown, |_| {
             let handlers = scope::with(|scope| scope.handlers.queries.clone());
             Ok(match handlers.get(query.query_type.as_str()) {
                 Some(handler) => scope::read_only(|| handler(query.query_args.clone())),
                 None => Err(Error::unknown("query", &query.query_type, handlers.keys())),
             })
         });
-        let mut result = api::WorkflowQueryResult::default();
         match answer.unwrap_or_else(|fault| Err(Error::new(fault.message))) {
-            Ok(answer) => {
-                (result.result_type, result.answer) = (api::QueryResultType::Answered.into(), answer)
-            }
-            Err(error) => {
-                let failure = self.scope.as_ref().expect("the run was left").converter.encode_error(error);
-                result.set_result_type(api::QueryResultType::Failed);
-                (result.error_message, result.failure) = (failure.message.clone(), Some(failure));
-            }
+            Ok(answer) => api::WorkflowQueryResult {
+                result_type: api::QueryResultType::Answered.into(),
+                answer,
+                ..Default::default()
+            },
+            Err(error) => api::failed_query(self.scope().converter.encode_error(error)),
         }
-        result
     }
 
     /// Forgets the last task, which the server discarded and whose event ids it will use again.
     /// Returns false if the task left a trace, in which case the run must be rebuilt.
     pub fn discard_task(&mut self, back_to_event_id: i64) -> bool {
-        let scope = self.scope.as_mut().expect("the run was left");
-        (self.last_event_id, scope.task.started_event_id) = (back_to_event_id, back_to_event_id);
-        back_to_event_id == self.previous_task
-            && self.last_news < back_to_event_id
-            && !scope.executor.progressed
+        self.last_event_id = back_to_event_id;
+        self.scope().task.started_event_id = back_to_event_id;
+        back_to_event_id == self.previous_started_event_id
+            && self.last_change_event_id < back_to_event_id
+            && !self.scope().executor.progressed
     }
 
     /// Makes the run the thread's current one, and turns a panic in its code into a fault.
     fn enter<T>(
         &mut self,
-        silent: bool,
+        logs: Logs,
         action: impl FnOnce(&mut Self) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
         let _span = self.span.clone().entered();
-        let _silence = silent.then(|| tracing::dispatcher::set_default(&SILENCE));
+        let _silence = (logs == Logs::Silenced).then(|| tracing::dispatcher::set_default(&SILENCE));
         CURRENT.set(self.scope.take());
         scope::with(|scope| scope.executor.enter());
         threads::swap_site(self.last_site);
         let result = fault::catch(|| action(self));
         executor::leave();
-        (self.scope, self.last_site) = (CURRENT.take(), threads::swap_site(None));
+        self.scope = CURRENT.take();
+        self.last_site = threads::swap_site(None);
         result?
     }
 
@@ -203,13 +217,13 @@ impl Run {
             }
             Some(Event::WorkflowTaskCompletedEventAttributes(_)) => {}
             Some(Event::WorkflowExecutionUpdateAdmittedEventAttributes(admitted)) => {
-                self.last_news = id;
+                self.last_change_event_id = id;
                 self.admitted.insert(id, admitted.request.clone().unwrap_or_default());
             }
             Some(attributes) => {
-                self.last_news = id;
-                match Step::of_event(attributes) {
-                    Some(step) => scope::with(|scope| confirm(scope, id, &step))?,
+                self.last_change_event_id = id;
+                match CommandKey::of_event(attributes) {
+                    Some(key) => scope::with(|scope| confirm(scope, id, &key))?,
                     None => events::apply(id, attributes)?,
                 }
             }
@@ -220,27 +234,19 @@ impl Run {
     }
 
     fn replay_task(&mut self, started: &HistoryEvent, later: &[HistoryEvent]) -> Result<(), Fault> {
-        let recorded =
-            || later.iter().take_while(|event| event.event_type() != EventType::WorkflowTaskScheduled);
+        let next_task = later.iter().position(|event| event.event_type() == EventType::WorkflowTaskScheduled);
+        let recorded = &later[..next_task.unwrap_or(later.len())];
         let mut facts = TaskFacts { replaying: true, ..TaskFacts::default() };
-        let markers = || {
-            recorded().filter_map(|event| match &event.attributes {
-                Some(Event::MarkerRecordedEventAttributes(it)) => {
-                    Some((Step::marker(&it.marker_name, &it.details), it))
-                }
-                _ => None,
-            })
-        };
-        for (step, marker) in markers() {
-            if step.is_patch() {
-                facts.patches.insert(step.name);
-            } else if step.kind == SIDE_EFFECT {
+        for (key, marker) in markers(recorded) {
+            if key.is_patch() {
+                facts.patches.insert(key.name);
+            } else if key.kind == SIDE_EFFECT {
                 facts.side_effects.push_back(marker.details.get("value").cloned());
             }
         }
         self.activate(started, facts)?;
-        updates::deliver_recorded(&self.admitted, recorded())?;
-        for (_, marker) in markers().filter(|(step, _)| step.kind == LOCAL_ACTIVITY) {
+        updates::deliver_recorded(&self.admitted, recorded.iter())?;
+        for (_, marker) in markers(recorded).filter(|(key, _)| key.kind == LOCAL_ACTIVITY) {
             let op = OpId(ledger::marker_text(&marker.details, "id").parse().unwrap_or_default());
             let outcome = match marker.failure.clone() {
                 None => Ok(marker.details.get("value").cloned()),
@@ -252,22 +258,26 @@ impl Run {
         Ok(())
     }
 
+    /// Runs the code in the task that `started` began, until it stalls.
     fn activate(&mut self, started: &HistoryEvent, mut facts: TaskFacts) -> Result<(), Fault> {
         if let Some(Event::WorkflowTaskStartedEventAttributes(attributes)) = &started.attributes {
             facts.history_bytes = attributes.history_size_bytes;
             facts.continue_as_new_suggested = attributes.suggest_continue_as_new;
             facts.upgrade_available = attributes.target_worker_deployment_version_changed;
         }
-        (facts.started_event_id, facts.time) = (started.event_id, Some(api::time(started.event_time)));
+        facts.started_event_id = started.event_id;
+        facts.time = Some(api::time(started.event_time));
         scope::with(|scope| {
-            self.previous_task = std::mem::replace(&mut scope.task, facts).started_event_id;
+            self.previous_started_event_id = scope.task.started_event_id;
+            scope.task = facts;
             scope.executor.progressed = false;
-            scope.ledger.issue_due();
+            scope.ledger.issue_due_cancellations();
         });
-        if !std::mem::replace(&mut self.began, true) {
+        if !self.has_begun {
+            self.has_begun = true;
             self.spawn_main()?;
         }
-        settle()
+        run_until_stalled()
     }
 
     fn spawn_main(&self) -> Result<(), Fault> {
@@ -297,47 +307,74 @@ impl Run {
 impl Drop for Run {
     fn drop(&mut self) {
         // Eviction is no part of the workflow's life: nothing that destructors do here may be seen.
-        let _ = self.enter(true, |_| {
-            let owned = scope::with(|scope| {
-                (scope.ledger.closed, scope.task.replaying) = (true, true);
+        let _ = self.enter(Logs::Silenced, |_| {
+            // The handlers are taken out and then dropped, since their destructors may use the scope.
+            let handlers = scope::with(|scope| {
+                scope.ledger.closed = true;
+                scope.task.replaying = true;
                 std::mem::take(&mut scope.handlers)
             });
             executor::drop_tasks();
-            drop(owned);
+            drop(handlers);
             drop(scope::with(|scope| std::mem::take(&mut scope.states)));
             Ok(())
         });
     }
 }
 
-fn confirm(scope: &mut Scope, event_id: i64, recorded: &Step) -> Result<(), Fault> {
+fn markers(
+    events: &[HistoryEvent],
+) -> impl Iterator<Item = (CommandKey, &api::MarkerRecordedEventAttributes)> {
+    events.iter().filter_map(|event| match &event.attributes {
+        Some(Event::MarkerRecordedEventAttributes(marker)) => {
+            Some((CommandKey::marker(&marker.marker_name, &marker.details), marker))
+        }
+        _ => None,
+    })
+}
+
+/// Checks that the code issued the command which made an event. A patch need only have been checked.
+fn confirm(scope: &mut Scope, event_id: i64, recorded: &CommandKey) -> Result<(), Fault> {
     if !recorded.is_patch() {
-        scope.ledger.confirm(event_id, recorded)
-    } else if recorded.kind == PATCH && scope.patches.get(&recorded.name) != Some(&true) {
-        let code = format!("did not check it (see `deprecate_patch`) and {}", scope.ledger.idleness());
-        Err(mismatch(event_id, recorded, code))
-    } else {
-        Ok(())
+        return scope.ledger.confirm(event_id, recorded);
     }
+    let took_new_path = scope.patches.get(&recorded.name) == Some(&true);
+    if recorded.kind == PATCH && !took_new_path {
+        let code =
+            format!("did not check it (see `deprecate_patch`) and {}", scope.ledger.what_the_code_did());
+        return Err(mismatch(event_id, recorded, code));
+    }
+    Ok(())
 }
 
 /// Ignores a result that the code does not wait for. In replay, its marker then fails to match.
 fn deliver_local_result(id: OpId, outcome: Outcome) -> Result<(), Fault> {
-    let wanted = scope::with(|scope| {
-        let op = scope.ledger.ops.get(&id).filter(|_| !scope.ledger.closed)?;
-        let (OpKind::Local { name, running: Some(_) }, site) = (&op.kind, op.site) else { return None };
-        let texts = [("name", *name), ("id", &id.0.to_string())];
-        let mut marker = ledger::marker(LOCAL_ACTIVITY, &texts, outcome.as_ref().ok().cloned().flatten());
-        marker.failure = outcome.as_ref().err().map(|error| scope.converter.encode_error(error.clone()));
-        scope.ledger.issue(marker, None, site);
-        // Only what the marker holds can be given again in replay.
-        scope.ledger.resolve(id, outcome.map_err(|error| Error::from_failure(*error.failure)));
-        Some(())
-    });
-    wanted.map_or(Ok(()), |()| settle())
+    let is_awaited = scope::with(|scope| record_local_result(scope, id, outcome));
+    if is_awaited { run_until_stalled() } else { Ok(()) }
 }
 
-fn warn_of_loose_ends(scope: &Scope) {
+/// Issues the result's marker and ends the operation. Returns false if the code does not wait for it.
+fn record_local_result(scope: &mut Scope, id: OpId, outcome: Outcome) -> bool {
+    if scope.ledger.closed {
+        return false;
+    }
+    let Some(&Op { kind: OpKind::Local { name, running: Some(_) }, site, .. }) = scope.ledger.ops.get(&id)
+    else {
+        return false;
+    };
+    let (value, failure) = match &outcome {
+        Ok(value) => (value.clone(), None),
+        Err(error) => (None, Some(scope.converter.encode_error(error.clone()))),
+    };
+    let mut marker = ledger::marker(LOCAL_ACTIVITY, &[("name", name), ("id", &id.0.to_string())], value);
+    marker.failure = failure;
+    scope.ledger.issue(marker, None, site);
+    // Only what the marker holds can be given again in replay, so an error loses its gRPC code.
+    scope.ledger.resolve(id, outcome.map_err(|error| Error::from_failure(*error.failure)));
+    true
+}
+
+fn warn_of_unhandled_messages(scope: &Scope) {
     for (name, unread) in scope.signals.iter().filter(|(_, unread)| !unread.is_empty()) {
         tracing::warn!(name, count = unread.len(), "the workflow ended with unread signals");
     }

@@ -36,7 +36,8 @@ pub struct Scope {
     /// Set while code runs that replay does not repeat, or repeats a different number of times.
     pub read_only: bool,
     pub seed: Uuid,
-    pub draws: u64,
+    pub uuids_made: u64,
+    /// The answer that `patched` has given for each id.
     pub patches: BTreeMap<String, bool>,
     pub states: Vec<Rc<dyn Any>>,
     /// Undelivered signals by name, each with its event id.
@@ -73,7 +74,7 @@ thread_local! {
     pub static CURRENT: RefCell<Option<Box<Scope>>> = const { RefCell::new(None) };
 }
 
-/// `action` must not call or drop anything of the user's, which might come back here.
+/// Borrows the current run's scope. `action` must not call or drop user code, which might borrow it again.
 pub fn with<T>(action: impl FnOnce(&mut Scope) -> T) -> T {
     CURRENT
         .with_borrow_mut(|scope| action(scope.as_mut().expect("a `Context` was used outside its workflow")))
@@ -113,20 +114,24 @@ impl Scope {
     }
 
     /// Saved histories depend on this sequence, so it must never change.
-    pub fn draw(&mut self) -> Uuid {
-        self.draws += 1;
-        Uuid::new_v5(&self.seed, &self.draws.to_be_bytes())
+    pub fn next_uuid(&mut self) -> Uuid {
+        self.uuids_made += 1;
+        Uuid::new_v5(&self.seed, &self.uuids_made.to_be_bytes())
     }
 
     /// The name of the oldest undelivered signal that has a handler.
-    pub fn signal_due(&self) -> Option<&'static str> {
-        let arrival = |&name: &&'static str| Some((self.signals.get(name)?.front()?.0, name));
-        self.handlers.signals.keys().filter_map(arrival).min().map(|(_, name)| name)
+    pub fn next_signal_to_handle(&self) -> Option<&'static str> {
+        let oldest_of = |&name: &&'static str| {
+            let (event_id, _) = self.signals.get(name)?.front()?;
+            Some((*event_id, name))
+        };
+        let (_, name) = self.handlers.signals.keys().filter_map(oldest_of).min()?;
+        Some(name)
     }
 
-    /// The call that delivers that signal.
+    /// The call that delivers the oldest undelivered signal that has a handler.
     pub fn next_handled_signal(&mut self) -> Option<impl FnOnce() + use<>> {
-        let name = self.signal_due()?;
+        let name = self.next_signal_to_handle()?;
         let (handler, (_, input)) =
             (self.handlers.signals[name].clone(), self.signals.get_mut(name)?.pop_front()?);
         self.executor.note_progress();
@@ -139,7 +144,7 @@ impl Scope {
     }
 }
 
-/// Code's hold on an operation. Dropping it cancels the operation, unless that was turned off.
+/// Workflow code's handle to an operation. Dropping it cancels the operation, unless that was turned off.
 pub struct Pending {
     pub id: OpId,
     pub cancel_on_drop: bool,
@@ -149,10 +154,14 @@ pub struct Pending {
 impl Pending {
     /// Fails without beginning anything if the workflow was cancelled.
     pub fn begin(site: Site, start: impl FnOnce(&mut Scope, OpId) -> OpKind) -> Result<Self> {
-        if with(|scope| scope.interrupted()) { Err(Error::cancelled()) } else { Ok(Self::force(site, start)) }
+        if with(|scope| scope.interrupted()) {
+            Err(Error::cancelled())
+        } else {
+            Ok(Self::begin_even_if_cancelled(site, start))
+        }
     }
 
-    pub fn force(site: Site, start: impl FnOnce(&mut Scope, OpId) -> OpKind) -> Self {
+    pub fn begin_even_if_cancelled(site: Site, start: impl FnOnce(&mut Scope, OpId) -> OpKind) -> Self {
         change(|scope| {
             let id = scope.ledger.next_op();
             let kind = start(scope, id);
@@ -173,7 +182,7 @@ impl Pending {
             if scope.interrupted() {
                 scope.ledger.cancel(self.id);
             }
-            let op = scope.ledger.ops.get_mut(&self.id).expect("an operation lasts as long as its hold");
+            let op = scope.ledger.ops.get_mut(&self.id).expect("an operation lasts as long as its handle");
             let value = ready(op);
             op.waker = value.is_none().then(|| waker.clone());
             value

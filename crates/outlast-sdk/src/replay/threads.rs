@@ -22,36 +22,42 @@ type Job = Box<dyn FnOnce(&mut HashMap<u64, Run>) + Send>;
 
 /// What a thread is doing, for others to see.
 #[derive(Default)]
-struct Pulse {
+struct Status {
+    /// The id of the run whose job is running, and when its code last began a stretch.
     busy: Option<(u64, Instant)>,
+    /// Where that run's code was last seen.
     site: Option<Site>,
 }
 
 thread_local! {
-    static PULSE: Arc<Mutex<Pulse>> = Arc::default();
+    static STATUS: Arc<Mutex<Status>> = Arc::default();
 }
 
 pub fn note_site(site: Site) {
-    PULSE.with(|pulse| pulse.lock().site = Some(site));
+    STATUS.with(|status| status.lock().site = Some(site));
 }
 
 pub fn swap_site(site: Option<Site>) -> Option<Site> {
-    PULSE.with(|pulse| std::mem::replace(&mut pulse.lock().site, site))
+    STATUS.with(|status| std::mem::replace(&mut status.lock().site, site))
 }
 
 pub fn last_site() -> Option<Site> {
-    PULSE.with(|pulse| pulse.lock().site)
+    STATUS.with(|status| status.lock().site)
 }
 
 /// The limit is on one stretch of workflow code, not on a whole replay.
-pub fn restart_watch() {
-    PULSE.with(|pulse| pulse.lock().busy.iter_mut().for_each(|(_, since)| *since = Instant::now()));
+pub fn restart_blocking_clock() {
+    STATUS.with(|status| {
+        if let Some((_, since)) = &mut status.lock().busy {
+            *since = Instant::now();
+        }
+    });
 }
 
 struct Thread {
     /// Holds one job for each task in progress, and one for each evicted run, so the worker bounds it.
     jobs: mpsc::Sender<Job>,
-    pulse: Arc<std::sync::OnceLock<Arc<Mutex<Pulse>>>>,
+    status: Arc<std::sync::OnceLock<Arc<Mutex<Status>>>>,
     /// A blocked thread cannot be stopped. It is given up with its runs, and ends if it ever returns.
     abandoned: AtomicBool,
 }
@@ -59,63 +65,72 @@ struct Thread {
 impl Thread {
     fn spawn() -> std::io::Result<Arc<Self>> {
         let (jobs, inbox) = mpsc::channel::<Job>();
-        let thread = Arc::new(Self { jobs, pulse: Arc::default(), abandoned: false.into() });
-        let pulse = thread.pulse.clone();
+        let thread = Arc::new(Self { jobs, status: Arc::default(), abandoned: false.into() });
+        let status = thread.status.clone();
         std::thread::Builder::new().name("workflow".into()).stack_size(STACK_BYTES).spawn(move || {
-            pulse.get_or_init(|| PULSE.with(Arc::clone));
+            status.get_or_init(|| STATUS.with(Arc::clone));
             let mut runs = HashMap::new();
-            inbox.into_iter().for_each(|job| job(&mut runs));
+            for job in inbox {
+                job(&mut runs);
+            }
         })?;
         Ok(thread)
     }
 
-    fn post(&self, run: u64, job: impl FnOnce(&mut HashMap<u64, Run>) + Send + 'static) {
+    fn submit(&self, run: u64, job: impl FnOnce(&mut HashMap<u64, Run>) + Send + 'static) {
         // If the thread is gone, the job's reply channel closes, which tells whoever waits.
         let _ = self.jobs.send(Box::new(move |runs| {
-            PULSE.with(|pulse| pulse.lock().busy = Some((run, Instant::now())));
+            STATUS.with(|status| status.lock().busy = Some((run, Instant::now())));
             job(runs);
-            PULSE.with(|pulse| pulse.lock().busy = None);
+            STATUS.with(|status| status.lock().busy = None);
         }));
     }
 
     /// The run that has held the thread for too long, and the last place that its code was seen.
     fn blocker(&self, limit: Duration) -> Option<(u64, Option<Site>)> {
-        let pulse = self.pulse.get()?.lock();
-        pulse.busy.filter(|(_, since)| since.elapsed() > limit).map(|(run, _)| (run, pulse.site))
+        let status = self.status.get()?.lock();
+        let (run, since) = status.busy?;
+        (since.elapsed() > limit).then_some((run, status.site))
     }
 }
 
 pub struct Threads {
     threads: Vec<Mutex<Option<Arc<Thread>>>>,
-    runs: AtomicU64,
+    next_run_id: AtomicU64,
     blocking_limit: Duration,
 }
 
 impl Threads {
     pub fn new(count: usize, blocking_limit: Duration) -> Self {
-        Self { threads: (0..count).map(|_| Mutex::default()).collect(), runs: 0.into(), blocking_limit }
+        Self {
+            threads: (0..count).map(|_| Mutex::default()).collect(),
+            next_run_id: 0.into(),
+            blocking_limit,
+        }
     }
 
-    pub fn host(&self, make: impl FnOnce() -> Run + Send + 'static) -> Result<Remote, Fault> {
-        let id = self.runs.fetch_add(1, Relaxed);
-        let mut place = self.threads[id as usize % self.threads.len()].lock();
-        let thread = match &*place {
+    pub fn host(&self, make: impl FnOnce() -> Run + Send + 'static) -> Result<RunHandle, Fault> {
+        let id = self.next_run_id.fetch_add(1, Relaxed);
+        let mut entry = self.threads[id as usize % self.threads.len()].lock();
+        let thread = match &*entry {
             Some(thread) if !thread.abandoned.load(Relaxed) => thread.clone(),
-            _ => place.insert(Thread::spawn().map_err(Fault::new)?).clone(),
+            _ => entry.insert(Thread::spawn().map_err(Fault::new)?).clone(),
         };
-        thread.post(id, move |runs| drop(runs.insert(id, make())));
-        Ok(Remote { id, thread, blocking_limit: self.blocking_limit })
+        thread.submit(id, move |runs| {
+            runs.insert(id, make());
+        });
+        Ok(RunHandle { id, thread, blocking_limit: self.blocking_limit })
     }
 }
 
 /// A run on its thread. Dropping this evicts it.
-pub struct Remote {
+pub struct RunHandle {
     id: u64,
     thread: Arc<Thread>,
     blocking_limit: Duration,
 }
 
-impl Remote {
+impl RunHandle {
     pub fn is_lost(&self) -> bool {
         self.thread.abandoned.load(Relaxed)
     }
@@ -124,13 +139,18 @@ impl Remote {
         &self,
         action: impl FnOnce(&mut Run) -> Result<T, Fault> + Send + 'static,
     ) -> Result<T, Fault> {
-        let ((reply, mut answer), id) = (oneshot::channel(), self.id);
-        self.thread.post(id, move |runs| drop(runs.get_mut(&id).map(|run| reply.send(action(run)))));
+        let (reply, mut answer) = oneshot::channel();
+        let id = self.id;
+        self.thread.submit(id, move |runs| {
+            if let Some(run) = runs.get_mut(&id) {
+                let _ = reply.send(action(run));
+            }
+        });
         let blocker = loop {
             match tokio::time::timeout(CHECK_INTERVAL, &mut answer).await {
                 Ok(Ok(result)) => return result,
-                Ok(Err(_)) => break None,
-                Err(_) => {}
+                Ok(Err(_thread_ended)) => break None,
+                Err(_still_running) => {}
             }
             if let Some(blocker) = self.thread.blocker(self.blocking_limit) {
                 break Some(blocker);
@@ -152,9 +172,9 @@ impl Remote {
     }
 }
 
-impl Drop for Remote {
+impl Drop for RunHandle {
     fn drop(&mut self) {
         let id = self.id;
-        self.thread.post(id, move |runs| drop(runs.remove(&id)));
+        self.thread.submit(id, move |runs| drop(runs.remove(&id)));
     }
 }

@@ -13,7 +13,8 @@ const BYTES_MAX: usize = 512 << 10;
 
 /// Takes the unread signals out of the run, in the order of their arrival.
 pub fn take(scope: &mut Scope) -> Result<Option<api::Header>> {
-    let (mut events, mut names) = (Vec::new(), Vec::new());
+    let mut events = Vec::new();
+    let mut names = Vec::new();
     for (name, unread) in std::mem::take(&mut scope.signals).into_iter().filter(|(_, it)| !it.is_empty()) {
         for (event_id, input) in unread {
             let signal = api::WorkflowExecutionSignaledEventAttributes {
@@ -51,9 +52,11 @@ pub fn restore(scope: &mut Scope) -> Result<()> {
         return Ok(());
     };
     let events = History::decode(&*payload.data)?.events;
-    for (place, event) in (-(events.len() as i64)..0).zip(events) {
+    // Negative ids keep the signals in order, and before every event of this run.
+    let event_ids = -(events.len() as i64)..0;
+    for (event_id, event) in event_ids.zip(events) {
         if let Some(Event::WorkflowExecutionSignaledEventAttributes(signal)) = event.attributes {
-            scope.signals.entry(signal.signal_name).or_default().push_back((place, signal.input));
+            scope.signals.entry(signal.signal_name).or_default().push_back((event_id, signal.input));
         }
     }
     Ok(())

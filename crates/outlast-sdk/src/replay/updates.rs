@@ -4,12 +4,18 @@ use std::collections::BTreeMap;
 
 use prost::{Message as _, Name};
 
-use super::executor::settle;
-use super::ledger::{Step, mismatch};
-use super::scope::{self, Scope};
+use super::executor::run_until_stalled;
+use super::ledger::{CommandKey, mismatch};
+use super::scope::{self, Scope, UpdateWork};
 use super::{Fault, Site, fault};
 use crate::Error;
 use crate::api::{self, Event, HistoryEvent, update};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Source {
+    Live,
+    Replayed,
+}
 
 /// Delivers the updates of a live task: those that a reset `admitted` to history, then the messages.
 pub fn deliver_new<'a>(
@@ -21,12 +27,14 @@ pub fn deliver_new<'a>(
         let request =
             update::Request::decode(&*message.body.unwrap_or_default().value).map_err(Fault::new)?;
         if !requests.iter().any(|(_, known)| update_id(known) == update_id(&request)) {
-            let event_id =
-                if let Some(api::SequencingId::EventId(id)) = message.sequencing_id { id } else { 0 };
+            let event_id = match message.sequencing_id {
+                Some(api::SequencingId::EventId(id)) => id,
+                _ => 0,
+            };
             requests.push((event_id, request));
         }
     }
-    deliver_all(requests, false)
+    deliver_all(requests, Source::Live)
 }
 
 /// Delivers the updates that a past task accepted.
@@ -40,59 +48,72 @@ pub fn deliver_recorded<'a>(
         };
         let admitted =
             || admitted.values().find(|request| update_id(request) == accepted.protocol_instance_id);
-        Some((
-            event.event_id,
-            accepted.accepted_request.as_ref().or_else(admitted).cloned().unwrap_or_default(),
-        ))
+        let request = accepted.accepted_request.as_ref().or_else(admitted);
+        Some((event.event_id, request.cloned().unwrap_or_default()))
     });
-    deliver_all(requests, true)
+    deliver_all(requests, Source::Replayed)
 }
 
 fn deliver_all(
     requests: impl IntoIterator<Item = (i64, update::Request)>,
-    replayed: bool,
+    source: Source,
 ) -> Result<(), Fault> {
-    requests.into_iter().try_for_each(|(event_id, request)| deliver(request, event_id, replayed))?;
+    for (event_id, request) in requests {
+        deliver(request, event_id, source)?;
+    }
     // This comes in every task, with updates or without, because replay cannot see the refused ones.
     scope::with(|scope| scope.task.updates_delivered = true);
-    settle()
+    run_until_stalled()
 }
 
 /// A replayed update was accepted once, so its validator has no say.
-fn deliver(request: update::Request, event_id: i64, replayed: bool) -> Result<(), Fault> {
+fn deliver(request: update::Request, event_id: i64, source: Source) -> Result<(), Fault> {
     if scope::with(|scope| scope.ledger.closed) {
         return Ok(());
     }
-    let (id, input) = (update_id(&request).to_owned(), request.input.clone().unwrap_or_default());
-    let (converter, handlers) =
-        scope::with(|scope| (scope.converter.clone(), scope.handlers.updates.clone()));
+    let input = request.input.clone().unwrap_or_default();
+    let converter = scope::converter();
+    let handlers = scope::with(|scope| scope.handlers.updates.clone());
     let prepare = || {
         let (handler, site) = handlers
             .get(input.name.as_str())
             .ok_or_else(|| Error::unknown("update", &input.name, handlers.keys()))?;
-        let arguments = converter.open_all(input.args)?;
-        Ok((scope::read_only(|| handler(arguments, !replayed))?, *site))
+        let arguments = converter.undo_codec_on_all(input.args)?;
+        Ok((scope::read_only(|| handler(arguments, source == Source::Live))?, *site))
     };
     let (work, site) = match fault::catch(prepare).unwrap_or_else(|fault| Err(Error::new(fault.message))) {
         Ok(prepared) => prepared,
-        Err(error) if replayed => {
+        Err(error) if source == Source::Replayed => {
             return Err(mismatch(
                 event_id,
-                Step::new("update", input.name),
+                CommandKey::new("update", input.name),
                 format!("cannot take it: {error}"),
             ));
         }
         Err(error) => {
-            let rejection = update::Rejection {
-                rejected_request_message_id: format!("{id}/request"),
-                rejected_request_sequencing_event_id: event_id,
-                rejected_request: Some(request),
-                failure: Some(converter.encode_error(error)),
-            };
-            scope::with(|scope| send(scope, &id, "reject", &rejection));
+            reject(request, event_id, error);
             return Ok(());
         }
     };
+    accept(request, event_id, work, site);
+    run_until_stalled()
+}
+
+fn reject(request: update::Request, event_id: i64, error: Error) {
+    let id = update_id(&request).to_owned();
+    let rejection = update::Rejection {
+        rejected_request_message_id: format!("{id}/request"),
+        rejected_request_sequencing_event_id: event_id,
+        rejected_request: Some(request),
+        failure: Some(scope::converter().encode_error(error)),
+    };
+    scope::with(|scope| send(scope, &id, "reject", &rejection));
+}
+
+/// Records the acceptance, and spawns a task that does the `work` and records its outcome.
+fn accept(request: update::Request, event_id: i64, work: UpdateWork, site: Site) {
+    let id = update_id(&request).to_owned();
+    let converter = scope::converter();
     let meta = request.meta.clone();
     let acceptance = update::Acceptance {
         accepted_request_message_id: format!("{id}/request"),
@@ -114,7 +135,6 @@ fn deliver(request: update::Request, event_id: i64, replayed: bool) -> Result<()
             });
         });
     });
-    settle()
 }
 
 fn update_id(request: &update::Request) -> &str {

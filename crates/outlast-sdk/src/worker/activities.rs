@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::{ActivityFn, Engine, keep_alive};
+use super::{ActivityFn, WorkerState, keep_alive};
 use crate::activity::Origin;
 use crate::api::{self, Payloads, PollActivityTaskQueueResponse as Task, TimeoutType};
 use crate::client::{Code, is_oversized, rpc};
@@ -23,7 +23,7 @@ const HEARTBEAT_INTERVAL_MAX: Duration = Duration::from_secs(10);
 /// How long an attempt may run on once the server has given it up. It may have no other limit.
 const ABANDONED_GRACE: Duration = Duration::from_mins(1);
 
-impl Engine {
+impl WorkerState {
     pub(super) async fn poll_activity(self: &Arc<Self>, slot: OwnedSemaphorePermit) -> Result<()> {
         let request = api::PollActivityTaskQueueRequest {
             namespace: self.client.namespace().into(),
@@ -58,9 +58,10 @@ impl Engine {
             attempt: task.attempt.unsigned_abs(),
         };
         let ctx = self.context(info, watch::Sender::new(task.heartbeat_details.take()), None);
-        let (input, beats) = (task.input.take(), ctx.progress.subscribe());
+        let input = task.input.take();
+        let heartbeats = ctx.progress.subscribe();
         let attempt = async {
-            let limit = api::span(task.start_to_close_timeout).unwrap_or(Duration::MAX);
+            let limit = api::duration_if_set(task.start_to_close_timeout).unwrap_or(Duration::MAX);
             match self.find_activity(&ctx.info.name) {
                 Ok(activity) => self.attempt(activity, ctx.clone(), input, limit).await,
                 Err(error) => Some(Err(error)),
@@ -70,9 +71,9 @@ impl Engine {
         let outcome = tokio::select! {
             biased;
             outcome = attempt => outcome,
-            () = self.send_heartbeats(&task, &ctx, beats, &mut cancel_requested) => None,
+            () = self.send_heartbeats(&task, &ctx, heartbeats, &mut cancel_requested) => None,
         };
-        // The server keeps the same limits, and records a proper timeout.
+        // An attempt that passed its limit needs no report: the server has the same limit, and records a timeout.
         let Some(outcome) = outcome else { return };
         let reported = match outcome {
             Ok(result) => match self.report_success(&task, result).await {
@@ -98,11 +99,13 @@ impl Engine {
         origin: Origin,
     ) -> Outcome {
         let attempts = async {
-            let (progress, mut attempt) = (watch::Sender::new(None), 0);
+            let progress = watch::Sender::new(None);
+            let mut attempt = 0;
             loop {
                 attempt += 1;
                 let api::WorkflowExecution { workflow_id, run_id } = execution.clone();
-                let (name, activity_id) = (request.name.into(), format!("local-{}", request.op.0));
+                let name = request.name.into();
+                let activity_id = format!("local-{}", request.op.0);
                 let info = ActivityInfo { name, activity_id, workflow_id, run_id, attempt };
                 let ctx = self.context(info, progress.clone(), Some(origin.clone()));
                 let slot = self.local_activity_slots.acquire().await?;
@@ -132,8 +135,10 @@ impl Engine {
         progress: watch::Sender<Option<Payloads>>,
         origin: Option<Origin>,
     ) -> ActivityContext {
-        let (converter, shared) = (self.client.converter().clone(), self.shared.clone());
-        let (info, stop) = (Arc::new(info), self.stopping.child_token());
+        let converter = self.client.converter().clone();
+        let shared = self.shared.clone();
+        let info = Arc::new(info);
+        let stop = self.stopping.child_token();
         ActivityContext { info, converter, shared, progress, stop, origin }
     }
 
@@ -145,22 +150,31 @@ impl Engine {
         input: Option<Payloads>,
         limit: Duration,
     ) -> Option<Outcome> {
-        let (info, _stop_clones) = (ctx.info.clone(), ctx.stop.clone().drop_guard());
+        let info = ctx.info.clone();
+        // The activity may have given clones of its context to other tasks, which should stop when it ends.
+        let _stop_clones = ctx.stop.clone().drop_guard();
         let span = tracing::info_span!("activity", info.name, info.workflow_id, info.attempt);
         let run = AssertUnwindSafe(async move { activity(ctx, input).await }).catch_unwind().instrument(span);
         // In a task of its own, an activity that is slow to yield does not hold up its heartbeats.
-        let outcome = timeout(limit, AbortOnDropHandle::new(tokio::spawn(run))).await.ok().map(|joined| {
-            joined?.unwrap_or_else(|panic| {
-                Err(Error::application("Panic", format!("the activity panicked: {}", panic_message(&*panic))))
-            })
-        });
-        match outcome.as_ref().map(Result::as_ref) {
-            Some(Ok(_)) => self.counts.lock().activities_completed += 1,
-            failed => {
-                let error = failed.and_then(Result::err).map_or("timed out".into(), Error::to_string);
-                tracing::warn!(error, activity = ?info, "an attempt failed");
-                self.counts.lock().activities_failed += 1;
+        let outcome = match timeout(limit, AbortOnDropHandle::new(tokio::spawn(run))).await {
+            Err(_timed_out) => None,
+            Ok(Err(aborted)) => Some(Err(Error::from(aborted))),
+            Ok(Ok(Err(panic))) => {
+                let message = format!("the activity panicked: {}", panic_message(&*panic));
+                Some(Err(Error::application("Panic", message)))
             }
+            Ok(Ok(Ok(outcome))) => Some(outcome),
+        };
+        let error = match &outcome {
+            Some(Ok(_)) => None,
+            Some(Err(error)) => Some(error.to_string()),
+            None => Some("timed out".to_owned()),
+        };
+        if let Some(error) = error {
+            tracing::warn!(error, activity = ?info, "an attempt failed");
+            self.counts.lock().activities_failed += 1;
+        } else {
+            self.counts.lock().activities_completed += 1;
         }
         outcome
     }
@@ -171,26 +185,26 @@ impl Engine {
         &self,
         task: &Task,
         ctx: &ActivityContext,
-        mut beats: watch::Receiver<Option<Payloads>>,
+        mut heartbeats: watch::Receiver<Option<Payloads>>,
         cancel_requested: &mut bool,
     ) {
-        let heartbeat_timeout = api::span(task.heartbeat_timeout).unwrap_or(Duration::MAX);
+        let heartbeat_timeout = api::duration_if_set(task.heartbeat_timeout).unwrap_or(Duration::MAX);
         let interval = (heartbeat_timeout / 3).min(HEARTBEAT_INTERVAL_MAX);
         let is_kept_alive = keep_alive::is_requested(task);
         if is_kept_alive {
             // Most attempts end before they need one.
-            let _ = timeout(interval, beats.changed()).await;
+            let _ = timeout(interval, heartbeats.changed()).await;
         }
         loop {
             let silence_max = heartbeat_timeout.saturating_add(ABANDONED_GRACE);
-            if !is_kept_alive && timeout(silence_max, beats.changed()).await.is_err() {
+            if !is_kept_alive && timeout(silence_max, heartbeats.changed()).await.is_err() {
                 return;
             }
             let request = api::RecordActivityTaskHeartbeatRequest {
                 namespace: self.client.namespace().into(),
                 identity: self.client.identity().into(),
                 task_token: task.task_token.clone(),
-                details: beats.borrow_and_update().clone(),
+                details: heartbeats.borrow_and_update().clone(),
                 ..Default::default()
             };
             let pause = sleep(interval);

@@ -5,17 +5,17 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::replay::Remote;
+use crate::replay::RunHandle;
 
 /// A run whose last completion the server took.
 pub struct Cached {
-    pub run: Remote,
+    pub run: RunHandle,
     /// The event that started that task. A task that follows any other is for a state that we lack.
     pub started_event_id: i64,
 }
 
-/// The next task can arrive before the answer to the last completion does, so it queues here.
-pub type Place = Arc<tokio::sync::Mutex<Option<Cached>>>;
+/// A run's next task can arrive before the answer to its last completion does, and then waits at this lock.
+pub type Entry = Arc<tokio::sync::Mutex<Option<Cached>>>;
 
 pub struct Cache {
     capacity: usize,
@@ -24,8 +24,9 @@ pub struct Cache {
 
 #[derive(Default)]
 struct Inner {
-    /// Each place has the tick at which it became idle, or 0 while it is in use.
-    places: HashMap<String, (Place, u64)>,
+    /// Each entry has the tick at which it became idle, or 0 while it is in use.
+    entries: HashMap<String, (Entry, u64)>,
+    /// The run ids of the idle entries by their ticks, so that the first is the least recently used.
     idle: BTreeMap<u64, String>,
     tick: u64,
 }
@@ -36,35 +37,39 @@ impl Cache {
     }
 
     pub fn len(&self) -> usize {
-        self.inner.lock().places.len()
+        self.inner.lock().entries.len()
     }
 
     pub fn clear(&self) {
         *self.inner.lock() = Inner::default();
     }
 
-    pub fn check_out(&self, run_id: &str) -> Place {
-        let Inner { places, idle, .. } = &mut *self.inner.lock();
-        let (place, idle_since) = places.entry(run_id.into()).or_default();
-        idle.remove(&std::mem::take(idle_since));
-        place.clone()
+    pub fn check_out(&self, run_id: &str) -> Entry {
+        let Inner { entries, idle, .. } = &mut *self.inner.lock();
+        let (entry, idle_since) = entries.entry(run_id.into()).or_default();
+        idle.remove(idle_since);
+        *idle_since = 0;
+        entry.clone()
     }
 
     /// Returns whether another run was evicted to make room.
-    pub fn check_in(&self, run_id: &str, place: Place) -> bool {
-        let Inner { places, idle, tick } = &mut *self.inner.lock();
-        drop(place);
-        let Some((place, idle_since)) = places.get_mut(run_id) else { return false };
-        match Arc::get_mut(place).map(|place| place.get_mut().is_some()) {
-            None => {}
-            Some(false) => drop(places.remove(run_id)),
-            Some(true) => {
+    pub fn check_in(&self, run_id: &str, entry: Entry) -> bool {
+        let Inner { entries, idle, tick } = &mut *self.inner.lock();
+        drop(entry);
+        let Some((entry, idle_since)) = entries.get_mut(run_id) else { return false };
+        // If another task holds the entry too, that task's check-in decides.
+        if let Some(unshared) = Arc::get_mut(entry) {
+            if unshared.get_mut().is_some() {
                 *tick += 1;
                 *idle_since = *tick;
                 idle.insert(*tick, run_id.into());
+            } else {
+                entries.remove(run_id);
             }
         }
-        let oldest = if idle.len() > self.capacity { idle.pop_first() } else { None };
-        oldest.and_then(|(_, run_id)| places.remove(&run_id)).is_some()
+        if idle.len() <= self.capacity {
+            return false;
+        }
+        idle.pop_first().is_some_and(|(_, oldest)| entries.remove(&oldest).is_some())
     }
 }

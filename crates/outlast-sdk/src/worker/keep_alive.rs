@@ -15,10 +15,10 @@ const FOREIGN_TIMEOUT: Duration = Duration::from_mins(1);
 
 /// `is_registered` says that this worker has the activity, and so that it is written in Rust.
 pub fn set_default_timeouts(call: &mut ScheduleActivityTaskCommandAttributes, is_registered: bool) {
-    if api::span(call.start_to_close_timeout).is_some() {
+    if api::duration_if_set(call.start_to_close_timeout).is_some() {
         return;
     }
-    let has_overall_limit = api::span(call.schedule_to_close_timeout).is_some();
+    let has_overall_limit = api::duration_if_set(call.schedule_to_close_timeout).is_some();
     if !has_overall_limit {
         // Servers require one of the two.
         call.start_to_close_timeout = api::duration(Duration::MAX);

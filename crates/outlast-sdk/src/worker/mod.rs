@@ -1,12 +1,12 @@
 //! Polls a task queue, and runs the workflows and activities that it knows.
 //!
-//! It measures only spans on its own clock, and never compares its time with the server's.
+//! A worker measures only durations on its own clock, and never compares its time with the server's.
 
 mod activities;
 mod cache;
-mod engine;
 mod keep_alive;
 mod metrics;
+mod running;
 mod workflows;
 
 use std::any::TypeId;
@@ -19,8 +19,8 @@ use futures_util::future::{BoxFuture, FutureExt};
 use tokio::task::JoinHandle;
 use tokio_util::sync::DropGuard;
 
-use engine::Engine;
 pub use metrics::Metrics;
+use running::WorkerState;
 
 use crate::activity::Shared;
 use crate::api::Payloads;
@@ -81,8 +81,15 @@ pub struct Worker {
 
 impl Worker {
     pub(crate) fn new(queue: TaskQueue) -> Self {
-        let (workflows, activities, shared, version, behaviors) = Default::default();
-        Self { queue, settings: Settings::default(), workflows, activities, shared, version, behaviors }
+        Self {
+            queue,
+            settings: Settings::default(),
+            workflows: Workflows::default(),
+            activities: HashMap::new(),
+            shared: Shared::new(),
+            version: None,
+            behaviors: HashMap::new(),
+        }
     }
 
     /// Replaces the default limits.
@@ -151,8 +158,12 @@ impl Worker {
     ) -> Self {
         let run = move |ctx: ActivityContext, input| {
             let converter = ctx.converter.clone();
-            let output = converter.decode(input).map(|input| function(ctx, input));
-            async move { converter.encode(&output?.await?) }.boxed()
+            let running = converter.decode(input).map(|input| function(ctx, input));
+            async move {
+                let output = running?.await?;
+                converter.encode(&output)
+            }
+            .boxed()
         };
         self.activities.insert(definition.name(), Arc::new(run));
         self
@@ -186,16 +197,16 @@ impl Worker {
 
     /// Works in the background, on the current Tokio runtime.
     pub fn spawn(self) -> RunningWorker {
-        let engine = Engine::new(self);
-        let _drain = engine.draining.clone().drop_guard();
-        RunningWorker { task: tokio::spawn(engine.clone().work()), engine, _drain }
+        let state = WorkerState::new(self);
+        let _drain = state.draining.clone().drop_guard();
+        RunningWorker { task: tokio::spawn(state.clone().work()), state, _drain }
     }
 }
 
 /// A worker in the background. Dropping this begins a graceful shutdown.
 #[must_use = "the worker stops when this is dropped"]
 pub struct RunningWorker {
-    engine: Arc<Engine>,
+    state: Arc<WorkerState>,
     task: JoinHandle<Result<()>>,
     _drain: DropGuard,
 }
@@ -203,13 +214,13 @@ pub struct RunningWorker {
 impl RunningWorker {
     /// What the worker has done so far.
     pub fn metrics(&self) -> Metrics {
-        Metrics { cached_workflows: self.engine.cache.len() as u64, ..self.engine.counts.lock().clone() }
+        Metrics { cached_workflows: self.state.cache.len() as u64, ..self.state.counts.lock().clone() }
     }
 
     /// Stops polling and lets running tasks finish. Activities still running after the
     /// [grace](Settings::shutdown_grace) are cancelled, to be retried on another worker.
     pub async fn shutdown(self) -> Result<()> {
-        self.engine.draining.cancel();
+        self.state.draining.cancel();
         self.task.await?
     }
 }

@@ -8,17 +8,17 @@ use tokio::task::JoinSet;
 use tokio::time::Instant;
 
 use super::cache::Cached;
-use super::{Engine, keep_alive};
+use super::{WorkerState, keep_alive};
 use crate::activity::Origin;
 use crate::api::{self, CommandAttributes, Event, HistoryEvent, PollWorkflowTaskQueueResponse as Task};
 use crate::client::{is_oversized, rpc};
 use crate::replay::ledger::OpId;
-use crate::replay::{Completion, Fault, Outcome, Progress, Remote, Run};
+use crate::replay::{Completion, Fault, Outcome, Progress, Run, RunHandle};
 use crate::{Error, Result, race};
 
 /// The share of a task's timeout after which it is completed, and another is asked for, so that local
 /// activities can go on.
-const HEARTBEAT_AT: f64 = 0.7;
+const TASK_HEARTBEAT_AT: f64 = 0.7;
 const TASK_TIMEOUT_DEFAULT: Duration = Duration::from_secs(10);
 /// More would keep a fan-out from spreading over the workers.
 const EAGER_ACTIVITIES_MAX: usize = 3;
@@ -26,7 +26,7 @@ const EAGER_ACTIVITIES_MAX: usize = 3;
 /// Yields nothing for an activity that the code stopped waiting for.
 type LocalActivities = JoinSet<Option<(OpId, Outcome)>>;
 
-impl Engine {
+impl WorkerState {
     pub(super) async fn poll_workflow(
         self: &Arc<Self>,
         queue: api::TaskQueue,
@@ -50,36 +50,35 @@ impl Engine {
     async fn handle_workflow_task(self: Arc<Self>, task: Task) {
         let received = Instant::now();
         let run_id = task.workflow_execution.clone().unwrap_or_default().run_id;
-        let place = self.cache.check_out(&run_id);
-        let mut cached = place.lock().await;
+        let entry = self.cache.check_out(&run_id);
+        let mut cached = entry.lock().await;
         if task.query.is_some() {
             self.answer_query(task, &cached).await;
         } else {
             // A completion can bring the next task with it. Local activities run on across those.
-            let (mut next, mut locals) = (Some((task, received)), LocalActivities::new());
+            let mut next = Some((task, received));
+            let mut locals = LocalActivities::new();
             while let Some((task, received)) = next {
-                next = self
-                    .take_turn(task, received, &mut cached, &mut locals)
-                    .await
-                    .map(|it| (it, Instant::now()));
+                let next_task = self.process_task(task, received, &mut cached, &mut locals).await;
+                next = next_task.map(|task| (task, Instant::now()));
             }
         }
         drop(cached);
-        if self.cache.check_in(&run_id, place) {
+        if self.cache.check_in(&run_id, entry) {
             self.counts.lock().cache_evictions += 1;
         }
     }
 
     /// Leaves the run in `cached` only if the server now agrees with it. Returns the next task, if given.
-    async fn take_turn(
+    async fn process_task(
         self: &Arc<Self>,
         mut task: Task,
         received: Instant,
         cached: &mut Option<Cached>,
         locals: &mut LocalActivities,
     ) -> Option<Task> {
-        let hit = self.look_up(&task, cached).is_some();
-        let run = cached.take().filter(|_| hit).map(|cached| cached.run);
+        let is_cache_hit = self.look_up(&task, cached).is_some();
+        let run = cached.take().filter(|_| is_cache_hit).map(|cached| cached.run);
         if run.is_none() {
             *locals = LocalActivities::new();
         }
@@ -91,7 +90,8 @@ impl Engine {
                 return None;
             }
         };
-        let (closed, unfinished) = (completion.closed, completion.unfinished);
+        let closed = completion.closed;
+        let unfinished = completion.unfinished;
         let response = match self.complete_task(&task, completion).await {
             Ok(response) => response,
             Err(error) if is_oversized(error.message()) => {
@@ -111,10 +111,11 @@ impl Engine {
 
         let next = response.workflow_task.filter(|next| !next.task_token.is_empty());
         // Local activities stop with this chain of tasks, so a run that awaits them cannot be kept past it.
-        let mut keep =
-            !closed && if unfinished { next.is_some() } else { self.settings.cached_workflows_max > 0 };
+        let may_cache = if unfinished { next.is_some() } else { self.settings.cached_workflows_max > 0 };
+        let mut keep = may_cache && !closed;
         let mut started_event_id = task.started_event_id;
-        if response.reset_history_event_id == 0 {
+        let is_discarded = response.reset_history_event_id != 0;
+        if !is_discarded {
             origin.recorded.cancel();
         } else if keep {
             started_event_id = response.reset_history_event_id;
@@ -124,18 +125,23 @@ impl Engine {
         next
     }
 
-    fn look_up<'a>(&self, task: &Task, cached: &'a Option<Cached>) -> Option<&'a Remote> {
+    /// The cached run, if it is in the state that the task follows. Counts the hit or the miss.
+    fn look_up<'a>(&self, task: &Task, cached: &'a Option<Cached>) -> Option<&'a RunHandle> {
         let is_current =
             |it: &&Cached| it.started_event_id == task.previous_started_event_id && !it.run.is_lost();
         let run = cached.as_ref().filter(is_current).map(|cached| &cached.run);
         let mut counts = self.counts.lock();
-        counts.cache_hits += u64::from(run.is_some());
-        counts.cache_misses += u64::from(run.is_none() && task.previous_started_event_id > 0);
+        if run.is_some() {
+            counts.cache_hits += 1;
+        } else if task.previous_started_event_id > 0 {
+            counts.cache_misses += 1;
+        }
         run
     }
 
-    fn host(&self, task: &Task) -> Result<Remote, Fault> {
-        let (workflows, converter) = (self.workflows.clone(), self.client.converter().clone());
+    fn host(&self, task: &Task) -> Result<RunHandle, Fault> {
+        let workflows = self.workflows.clone();
+        let converter = self.client.converter().clone();
         let workflow_id = task.workflow_execution.clone().unwrap_or_default().workflow_id;
         self.threads.host(|| Run::new(workflows, converter, workflow_id))
     }
@@ -170,14 +176,18 @@ impl Engine {
         self: &Arc<Self>,
         task: &mut Task,
         received: Instant,
-        run: Option<Remote>,
+        run: Option<RunHandle>,
         locals: &mut LocalActivities,
         origin: &Origin,
-    ) -> Result<(Remote, Completion), Fault> {
+    ) -> Result<(RunHandle, Completion), Fault> {
         let events = self.events(task, run.is_none()).await?;
-        let run = run.map_or_else(|| self.host(task), Ok)?;
-        let heartbeat_at = received + task_timeout(&events).mul_f64(HEARTBEAT_AT);
-        let (messages, queries) = (std::mem::take(&mut task.messages), std::mem::take(&mut task.queries));
+        let run = match run {
+            Some(run) => run,
+            None => self.host(task)?,
+        };
+        let heartbeat_at = received + task_timeout(&events).mul_f64(TASK_HEARTBEAT_AT);
+        let messages = std::mem::take(&mut task.messages);
+        let queries = std::mem::take(&mut task.queries);
         let mut progress = run.call(move |run| run.start_task(&events, messages, queries)).await?;
         loop {
             let requests = match progress {
@@ -186,8 +196,9 @@ impl Engine {
             };
             for request in requests {
                 let activity = self.find_activity(request.name).map_err(Fault::new)?;
-                let (op, unwanted, execution) =
-                    (request.op, request.unwanted.clone(), task.workflow_execution.clone());
+                let op = request.op;
+                let unwanted = request.unwanted.clone();
+                let execution = task.workflow_execution.clone();
                 let outcome = self.clone().run_local_activity(
                     activity,
                     request,
@@ -197,7 +208,8 @@ impl Engine {
                 locals.spawn(unwanted.run_until_cancelled_owned(async move { (op, outcome.await) }));
             }
             // The deadline goes first, or a stream of quick results could outlast the task.
-            let must_end = race(tokio::time::sleep_until(heartbeat_at), origin.needed.cancelled());
+            let must_end =
+                race(tokio::time::sleep_until(heartbeat_at), origin.completion_requested.cancelled());
             progress = tokio::select! {
                 biased;
                 _ = must_end => Progress::Finished(run.call(|run| Ok(run.finish_task())).await?),
@@ -214,17 +226,14 @@ impl Engine {
         task: &Task,
         mut completion: Completion,
     ) -> Result<api::RespondWorkflowTaskCompletedResponse> {
-        for command in &mut completion.commands {
-            if let Some(CommandAttributes::ScheduleActivityTaskCommandAttributes(call)) =
-                &mut command.attributes
-            {
-                let is_registered = self.has_activity(call);
-                keep_alive::set_default_timeouts(call, is_registered);
-            }
+        for call in scheduled_activities(&mut completion.commands) {
+            let is_registered = self.has_activity(call);
+            keep_alive::set_default_timeouts(call, is_registered);
         }
-        let open = !self.draining.is_cancelled();
-        let mut slots = if open { self.reserve_activities(&mut completion.commands) } else { Vec::new() };
-        let sticky = open && self.settings.cached_workflows_max > 0;
+        let takes_more_work = !self.draining.is_cancelled();
+        let mut slots =
+            if takes_more_work { self.reserve_activities(&mut completion.commands) } else { Vec::new() };
+        let sticky = takes_more_work && self.settings.cached_workflows_max > 0;
         let request = api::RespondWorkflowTaskCompletedRequest {
             namespace: self.client.namespace().into(),
             identity: self.client.identity().into(),
@@ -257,18 +266,17 @@ impl Engine {
 
     /// Asks to be handed, with the server's answer, the activities that this worker has room for.
     fn reserve_activities(&self, commands: &mut [api::Command]) -> Vec<OwnedSemaphorePermit> {
-        let reserve = |command: &mut api::Command| {
-            let Some(CommandAttributes::ScheduleActivityTaskCommandAttributes(call)) =
-                &mut command.attributes
-            else {
-                return None;
-            };
-            let slot =
-                self.has_activity(call).then(|| self.activity_slots.clone().try_acquire_owned().ok())??;
-            call.request_eager_execution = true;
-            Some(slot)
-        };
-        commands.iter_mut().filter_map(reserve).take(EAGER_ACTIVITIES_MAX).collect()
+        let mut slots = Vec::new();
+        for call in scheduled_activities(commands) {
+            if slots.len() < EAGER_ACTIVITIES_MAX
+                && self.has_activity(call)
+                && let Ok(slot) = self.activity_slots.clone().try_acquire_owned()
+            {
+                call.request_eager_execution = true;
+                slots.push(slot);
+            }
+        }
+        slots
     }
 
     async fn fail_task(&self, task: &Task, fault: Fault) {
@@ -302,13 +310,7 @@ impl Engine {
             self.host(&task)?.call(move |run| run.replay(&events).map(|()| run.query(&query))).await
         };
         let result = answered.await.unwrap_or_else(|fault| {
-            let failure = self.client.converter().encode_error(Error::new(fault.message));
-            api::WorkflowQueryResult {
-                result_type: api::QueryResultType::Failed.into(),
-                error_message: failure.message.clone(),
-                failure: Some(failure),
-                ..Default::default()
-            }
+            api::failed_query(self.client.converter().encode_error(Error::new(fault.message)))
         });
         let request = api::RespondQueryTaskCompletedRequest {
             namespace: self.client.namespace().into(),
@@ -325,10 +327,19 @@ impl Engine {
     }
 }
 
+fn scheduled_activities(
+    commands: &mut [api::Command],
+) -> impl Iterator<Item = &mut api::ScheduleActivityTaskCommandAttributes> {
+    commands.iter_mut().filter_map(|command| match &mut command.attributes {
+        Some(CommandAttributes::ScheduleActivityTaskCommandAttributes(call)) => Some(call),
+        _ => None,
+    })
+}
+
 fn task_timeout(events: &[HistoryEvent]) -> Duration {
     let timeout = events.iter().rev().find_map(|event| match &event.attributes {
         Some(Event::WorkflowTaskScheduledEventAttributes(scheduled)) => {
-            api::span(scheduled.start_to_close_timeout)
+            api::duration_if_set(scheduled.start_to_close_timeout)
         }
         _ => None,
     });

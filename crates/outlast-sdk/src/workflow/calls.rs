@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::Context;
 use crate::api::{self, CommandAttributes, ParentClosePolicy, Payloads};
 use crate::client::start_options;
+use crate::data::Converter;
 use crate::replay::ledger::{LocalRequest, OpKind};
 use crate::replay::scope::{self, Pending};
 use crate::replay::{Site, or_fault};
@@ -129,7 +130,8 @@ fn begin_activity(mut request: api::ScheduleActivityTaskCommandAttributes, site:
 
 fn begin_local_activity(request: LocalRequest, site: Site) -> Result<Pending> {
     Pending::begin(site, |scope, op| {
-        let (name, unwanted) = (request.name, CancellationToken::new());
+        let name = request.name;
+        let unwanted = CancellationToken::new();
         let running = Some(unwanted.clone().drop_guard());
         scope.ledger.local_requests.push(LocalRequest { op, unwanted, ..request });
         OpKind::Local { name, running }
@@ -244,9 +246,13 @@ impl<O> ChildCall<O> {
         Ok(Child { pending, target, output: PhantomData })
     }
 
-    fn encoded(&mut self, payload: Result<api::Payload>, sealed: bool) -> api::Payload {
-        let seal = |payload| if sealed { scope::converter().seal(payload) } else { Ok(payload) };
-        or_fault(payload.and_then(seal), self.site)
+    fn converter(&self) -> Converter {
+        scope::converter()
+    }
+
+    /// Fails the workflow task, since only a change of code or keys can mend the error.
+    fn or_fail<T>(&self, result: Result<T>) -> T {
+        or_fault(result, self.site)
     }
 }
 

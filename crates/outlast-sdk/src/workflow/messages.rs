@@ -1,4 +1,4 @@
-//! Signals, queries and updates, on the receiving side.
+//! How a workflow receives signals, queries and updates.
 
 use std::panic::Location;
 use std::rc::Rc;
@@ -31,7 +31,11 @@ impl Context {
     #[track_caller]
     pub fn on_signal<T: Data>(self, signal: Signal<T>, handler: impl Fn(T) + 'static) {
         let site = Location::caller();
-        let handler = Rc::new(move |input| read_signal(signal, input, site).into_iter().for_each(&handler));
+        let handler = Rc::new(move |input| {
+            if let Some(value) = read_signal(signal, input, site) {
+                handler(value);
+            }
+        });
         scope::change(|scope| scope.handlers.signals.insert(signal.name, handler));
     }
 
@@ -63,14 +67,19 @@ impl Context {
         validator: impl Fn(&I) -> Result<()> + 'static,
         handler: impl AsyncFn(I) -> Result<O> + 'static,
     ) {
-        let (site, handler) = (Location::caller(), Rc::new(handler));
+        let site = Location::caller();
+        let handler = Rc::new(handler);
         let prepare = Rc::new(move |arguments: Vec<Payload>, validate| {
-            let (input, handler) = (parse(&arguments)?, handler.clone());
+            let input = parse(&arguments)?;
+            let handler = handler.clone();
             if validate {
                 validator(&input)?;
             }
-            Ok(async move { Ok(or_fault(scope::converter().encode(&handler(input).await?), site)) }
-                .boxed_local())
+            let work = async move {
+                let output = handler(input).await?;
+                Ok(or_fault(scope::converter().encode(&output), site))
+            };
+            Ok(work.boxed_local())
         });
         scope::change(|scope| scope.handlers.updates.insert(update.name, (prepare, site)));
     }
@@ -84,12 +93,16 @@ impl Context {
 }
 
 fn take_signal<T: Data>(signal: Signal<T>, site: Site) -> Option<T> {
-    let next = || scope::change(|scope| scope.signals.get_mut(signal.name)?.pop_front());
-    std::iter::from_fn(next).find_map(|(_, input)| read_signal(signal, input, site))
+    loop {
+        let (_, input) = scope::change(|scope| scope.signals.get_mut(signal.name)?.pop_front())?;
+        if let Some(value) = read_signal(signal, input, site) {
+            return Some(value);
+        }
+    }
 }
 
-/// A malformed signal must not jam the workflow, but a missing key must not lose a good one.
+/// A malformed signal must not jam the workflow, but a missing encryption key must not lose a good one.
 fn read_signal<T: Data>(signal: Signal<T>, input: Option<Payloads>, site: Site) -> Option<T> {
-    let value = parse(&or_fault(scope::converter().open_all(input), site));
+    let value = parse(&or_fault(scope::converter().undo_codec_on_all(input), site));
     value.inspect_err(|error| tracing::warn!(name = signal.name, %error, "skipped a signal")).ok()
 }

@@ -89,7 +89,7 @@ impl Context {
     /// An id that is the same in every replay. It follows from the run's id, so it is no secret.
     #[track_caller]
     pub fn uuid(self) -> Uuid {
-        scope::change(|scope| scope.draw())
+        scope::change(|scope| scope.next_uuid())
     }
 
     /// A number in `range` that is the same in every replay. It is no secret.
@@ -99,29 +99,24 @@ impl Context {
     #[track_caller]
     pub fn random(self, range: Range<u64>) -> u64 {
         assert!(!range.is_empty(), "cannot draw from the empty range {range:?}");
-        // The fixed bits of a UUID lie at different places in its halves.
+        // A UUID's fixed bits lie at different places in its halves, so their XOR has none.
         let (high, low) = self.uuid().as_u64_pair();
-        range.start + ((u128::from(high ^ low) * u128::from(range.end - range.start)) >> 64) as u64
+        // Scales those 64 bits to the range. Saved histories depend on this, so it must never change.
+        let offset = (u128::from(high ^ low) * u128::from(range.end - range.start)) >> 64;
+        range.start + offset as u64
     }
 
     /// Runs something quick that cannot fail, such as reading a setting, and records its value for
     /// replay. It runs again if the workflow task fails, so it must not change anything.
     #[track_caller]
     pub fn side_effect<T: Data>(self, effect: impl FnOnce() -> T) -> T {
-        let (site, converter) = (Location::caller(), scope::converter());
-        let recorded = scope::change(|scope| {
-            scope
-                .task
-                .replaying
-                .then(|| scope.task.side_effects.pop_front().ok_or(scope.task.started_event_id))
-        });
-        let value = match recorded {
-            None => or_fault(converter.encode(&scope::read_only(effect)), site),
-            Some(Ok(value)) => value,
-            Some(Err(event_id)) => {
-                let code = format!("asked for a side effect at {site}");
-                ledger::mismatch(event_id, "no more side effects in that task", code).raise()
-            }
+        let site = Location::caller();
+        let converter = scope::converter();
+        let is_replaying = scope::change(|scope| scope.task.replaying);
+        let value = if is_replaying {
+            recorded_side_effect(site)
+        } else {
+            or_fault(converter.encode(&scope::read_only(effect)), site)
         };
         scope::with(|scope| scope.ledger.issue(ledger::marker(SIDE_EFFECT, &[], value.clone()), None, site));
         or_fault(converter.decode(value), site)
@@ -196,7 +191,8 @@ impl Context {
         input: impl Borrow<I>,
         versioning: api::ContinueAsNewVersioningBehavior,
     ) -> impl Future<Output = Result<O>> {
-        let (site, name) = (Location::caller(), workflow.name());
+        let site = Location::caller();
+        let name = workflow.name();
         let input = or_fault(scope::converter().arguments(input.borrow()), site);
         async move {
             let closed = scope::change(|scope| {
@@ -220,23 +216,25 @@ impl Context {
                 Ok(())
             });
             or_fault(closed, site);
+            // This returns only the workflow's cancellation. A run that has closed is never polled again.
             watch(site, || None).await
         }
     }
 
     /// The result of the last successful run of a cron workflow or a schedule.
     pub fn last_result<T: Data>(self) -> Result<Option<T>> {
-        scope::converter().optional(scope::with(|scope| scope.start.last_completion_result.clone()))
+        scope::converter().decode_first(scope::with(|scope| scope.start.last_completion_result.clone()))
     }
 
     /// A value of the memo.
     pub fn memo<T: Data>(self, key: &str) -> Result<Option<T>> {
-        scope::converter().field(scope::with(|scope| scope.start.memo.as_ref()?.fields.get(key).cloned()))
+        scope::converter()
+            .decode_one(scope::with(|scope| scope.start.memo.as_ref()?.fields.get(key).cloned()))
     }
 
     /// A search attribute.
     pub fn search_attribute<T: Data>(self, key: &str) -> Result<Option<T>> {
-        scope::converter().field(scope::with(|scope| {
+        scope::converter().decode_one(scope::with(|scope| {
             scope.start.search_attributes.as_ref()?.indexed_fields.get(key).cloned()
         }))
     }
@@ -248,7 +246,7 @@ impl Context {
         let value = or_fault(attribute(value), site);
         // The server recognises a removal only if it is plain.
         let value =
-            if value.data.is_empty() { value } else { or_fault(scope::converter().seal(value), site) };
+            if value.data.is_empty() { value } else { or_fault(scope::converter().apply_codec(value), site) };
         scope::change(|scope| {
             let fields = upsert(&mut scope.start.memo.get_or_insert_default().fields, key, value);
             let upserted_memo = Some(api::Memo { fields });
@@ -289,14 +287,24 @@ async fn sleep(duration: Duration, site: Site) -> Result<()> {
 /// Waits for something that has no event of its own to wake it.
 async fn watch<T>(site: Site, mut look: impl FnMut() -> Option<T>) -> Result<T> {
     executor::wait(site, |waker| {
-        look().map(Ok).or_else(|| {
-            scope::with(|scope| {
-                scope.executor.watch(waker);
-                scope.interrupted().then(|| Err(Error::cancelled()))
-            })
+        if let Some(value) = look() {
+            return Some(Ok(value));
+        }
+        scope::with(|scope| {
+            scope.executor.watch(waker);
+            scope.interrupted().then(|| Err(Error::cancelled()))
         })
     })
     .await
+}
+
+/// The next value that the replayed task recorded.
+fn recorded_side_effect(site: Site) -> Option<api::Payloads> {
+    scope::with(|scope| scope.task.side_effects.pop_front()).unwrap_or_else(|| {
+        let event_id = scope::with(|scope| scope.task.started_event_id);
+        let code = format!("asked for a side effect at {site}");
+        ledger::mismatch(event_id, "no more side effects in that task", code).raise()
+    })
 }
 
 fn patch(kind: &str, id: &str, site: Site) -> bool {

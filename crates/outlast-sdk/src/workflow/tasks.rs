@@ -49,14 +49,17 @@ impl Context {
     #[track_caller]
     pub fn spawn<T: 'static>(self, future: impl Future<Output = T> + 'static) -> Task<T> {
         let site = Location::caller();
-        let (pending, slot) = (Pending::force(site, |_, _| OpKind::Task), Rc::new(Cell::new(None)));
-        let ((future, abort), id, output) = (abortable(future), pending.id, slot.clone());
+        let pending = Pending::begin_even_if_cancelled(site, |_, _| OpKind::Task);
+        let id = pending.id;
+        let result = Rc::new(Cell::new(None));
+        let result_of_task = result.clone();
+        let (future, abort) = abortable(future);
         let task = future.map(move |value| {
-            output.set(value.ok());
+            result_of_task.set(value.ok());
             scope::with(|scope| scope.ledger.resolve(id, Ok(None)));
         });
         scope::with(|scope| scope.executor.spawn(site, task));
-        let output = pending.outcome().map(move |_| slot.take().expect("only `abort` leaves no value"));
+        let output = pending.outcome().map(move |_| result.take().expect("only `abort` leaves no value"));
         Task { output: output.boxed_local(), abort }
     }
 
@@ -164,7 +167,8 @@ impl<T: 'static> State<T> {
 
     /// Looks at the value.
     pub fn read<R>(self, look: impl FnOnce(&T) -> R) -> R {
-        look(&Self::cell(scope::with(|scope| scope.states[self.index].clone())).borrow())
+        let state = scope::with(|scope| scope.states[self.index].clone());
+        look(&Self::cell(state).borrow())
     }
 
     /// Replaces the value.
@@ -179,7 +183,8 @@ impl<T: 'static> State<T> {
     /// In a query, a validator, a condition or a side effect, which may only read.
     #[track_caller]
     pub fn update<R>(self, change: impl FnOnce(&mut T) -> R) -> R {
-        change(&mut Self::cell(scope::change(|scope| scope.states[self.index].clone())).borrow_mut())
+        let state = scope::change(|scope| scope.states[self.index].clone());
+        change(&mut Self::cell(state).borrow_mut())
     }
 
     fn cell(any: Rc<dyn Any>) -> Rc<RefCell<T>> {

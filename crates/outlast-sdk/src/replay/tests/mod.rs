@@ -28,11 +28,13 @@ fn replay(program: Node, history: &[HistoryEvent]) -> Result<(), Fault> {
 /// Plays one program in one world twice: with the run always cached, and with random evictions.
 #[track_caller]
 fn check_eviction(seed: u64, program: Node) -> World {
-    let (code, mut rng) = (program.clone().compile(), Rng::with_seed(!seed));
+    let code = program.clone().compile();
+    let mut rng = Rng::with_seed(!seed);
     let play = |evict: &mut dyn FnMut() -> bool| {
         World::new(seed, true).play(&code, evict).unwrap_or_else(|fault| panic!("seed {seed}: {fault:?}"))
     };
-    let (kept, evicted) = (play(&mut || false), play(&mut || rng.u8(..3) == 0));
+    let kept = play(&mut || false);
+    let evicted = play(&mut || rng.u8(..3) == 0);
     assert!(kept.commands == evicted.commands && kept.events == evicted.events, "seed {seed}: {program:?}");
     new_run(&code).replay(&kept.events).unwrap();
     kept
@@ -104,12 +106,14 @@ fn a_removed_step_needs_a_patch() {
 
 #[test]
 fn a_patch_is_deprecated_before_it_is_removed() {
-    let (old, new) = (Node::Activity("old"), Node::Activity("new"));
+    let old = Node::Activity("old");
+    let new = Node::Activity("new");
     let patched = Node::Patched("p", [new.clone(), old.clone()].into());
     let versions = [old, patched, Node::Sequence(vec![Node::Deprecate("p"), new.clone()]), new];
     let histories = versions.clone().map(|version| record(&version.compile()).unwrap());
     let replays = versions
         .map(|code| histories.each_ref().map(|history| u8::from(replay(code.clone(), history).is_ok())));
+    // A row for each version of the code, with a 1 for each version whose history it replays.
     assert_eq!(replays, [[1, 0, 0, 0], [1, 1, 1, 0], [0, 1, 1, 1], [0, 0, 1, 1]]);
 }
 

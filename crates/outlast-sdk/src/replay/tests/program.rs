@@ -52,8 +52,10 @@ impl Node {
     }
 
     pub fn random(rng: &mut Rng, depth: u8) -> Self {
-        let (name, kind) = (rng.choice(NAMES).unwrap(), if depth == 0 { rng.u8(..6) } else { rng.u8(4..17) });
-        let (width, flag) = (rng.usize(2..5), rng.bool());
+        let name = rng.choice(NAMES).unwrap();
+        let kind = if depth == 0 { rng.u8(..6) } else { rng.u8(4..17) };
+        let width = rng.usize(2..5);
+        let flag = rng.bool();
         let mut inner = || Self::random(rng, depth - 1);
         match kind {
             0 => Self::Observe,
@@ -94,7 +96,8 @@ async fn main(ctx: Context, program: Node) -> Result<Vec<String>> {
 }
 
 fn run(ctx: Context, node: Node, log: State<Vec<String>>) -> LocalBoxFuture<'static, Result<()>> {
-    let (run, second) = (move |node| run(ctx, node, log), Duration::from_secs(1));
+    let run = move |node| run(ctx, node, log);
+    let second = Duration::from_secs(1);
     let future = async move {
         // Inputs show the order of everything so far, so any change in it changes the commands.
         let seen = log.read(Vec::len);

@@ -38,7 +38,7 @@ fn number(value: u32) -> Option<Payloads> {
 pub struct World {
     rng: fastrand::Rng,
     /// Whether there are failures, signals, updates, cancellations and resets.
-    stormy: bool,
+    has_surprises: bool,
     pub events: Vec<HistoryEvent>,
     pub commands: Vec<api::Command>,
     /// What may happen next, by the event that made it possible.
@@ -50,20 +50,19 @@ pub struct World {
 }
 
 impl World {
-    pub fn new(seed: u64, stormy: bool) -> Self {
-        let (events, commands, possible) = Default::default();
-        let rng = fastrand::Rng::with_seed(seed);
+    pub fn new(seed: u64, has_surprises: bool) -> Self {
         let mut world = Self {
-            rng,
-            stormy,
-            events,
-            commands,
-            possible,
+            rng: fastrand::Rng::with_seed(seed),
+            has_surprises,
+            events: Vec::new(),
+            commands: Vec::new(),
+            possible: BTreeMap::new(),
             last_completed_task: 0,
             clock_s: 0,
             discarded_tasks: 0,
         };
-        let (workflow_type, original_execution_run_id) = (Some("main".into()), seed.to_string());
+        let workflow_type = Some("main".into());
+        let original_execution_run_id = seed.to_string();
         world.push(make!(WorkflowExecutionStartedEventAttributes {
             workflow_type,
             original_execution_run_id
@@ -73,9 +72,11 @@ impl World {
 
     /// Runs the workflow to its end. Before each task, `evict` says whether the worker has lost the run.
     pub fn play(mut self, code: &Arc<Workflows>, mut evict: impl FnMut() -> bool) -> Result<Self, Fault> {
-        let (mut cached, mut locals) = (None, BTreeMap::new());
-        for turn in 0..5000 {
-            let messages: Vec<_> = self.sometimes(4).then(|| self.update(turn)).into_iter().collect();
+        let mut cached = None;
+        let mut locals = BTreeMap::new();
+        for task_number in 0..5000 {
+            let messages: Vec<_> = self.sometimes(4).then(|| self.update(task_number)).into_iter().collect();
+            // A task is speculative if only an update causes it: the last event is the previous task's completion.
             let speculative = !messages.is_empty() && self.next_id() == self.last_completed_task + 2;
             self.push(make!(WorkflowTaskScheduledEventAttributes {}));
             let started = self.push(make!(WorkflowTaskStartedEventAttributes {}));
@@ -102,7 +103,7 @@ impl World {
             };
 
             if self.sometimes(15) {
-                self.fail_task(turn);
+                self.fail_task(task_number);
             } else if speculative && completion.commands.is_empty() && !completion.unfinished {
                 self.events.truncate(started as usize - 2);
                 self.discarded_tasks += 1;
@@ -112,13 +113,15 @@ impl World {
             } else {
                 cached = Some(run);
             }
-            (0..self.rng.u8(..3)).for_each(|_| self.let_something_happen());
+            for _ in 0..self.rng.u8(..3) {
+                self.let_something_happen();
+            }
         }
         panic!("the workflow never ended");
     }
 
     fn sometimes(&mut self, one_in: u8) -> bool {
-        self.stormy && self.rng.u8(..one_in) == 0
+        self.has_surprises && self.rng.u8(..one_in) == 0
     }
 
     fn next_id(&self) -> i64 {
@@ -126,23 +129,26 @@ impl World {
     }
 
     fn push(&mut self, attributes: impl Into<Event>) -> i64 {
-        let (event_id, attributes) = (self.next_id(), attributes.into());
+        let event_id = self.next_id();
+        let attributes = attributes.into();
         self.clock_s += 1;
         let event_time = Some(prost_wkt_types::Timestamp { seconds: self.clock_s, nanos: 0 });
-        let (event_type, attributes) = (attributes.event_type().into(), Some(attributes));
+        let event_type = attributes.event_type().into();
+        let attributes = Some(attributes);
         self.events.push(make!(HistoryEvent { event_id, event_time, event_type, attributes }));
         event_id
     }
 
-    fn update(&mut self, turn: u32) -> api::Message {
-        let meta = Some(update::Meta { update_id: turn.to_string(), ..Default::default() });
+    fn update(&mut self, task_number: u32) -> api::Message {
+        let meta = Some(update::Meta { update_id: task_number.to_string(), ..Default::default() });
         let input = Some(update::Input { name: "add".into(), args: number(self.rng.u32(..4)), header: None });
         let value = update::Request { meta, input, ..Default::default() }.encode_to_vec();
         make!(Message { body: Some(prost_wkt_types::Any { value, ..Default::default() }) })
     }
 
-    fn fail_task(&mut self, turn: u32) {
-        let (cause, new_run_id) = (api::WorkflowTaskFailedCause::ResetWorkflow.into(), turn.to_string());
+    fn fail_task(&mut self, task_number: u32) {
+        let cause = api::WorkflowTaskFailedCause::ResetWorkflow.into();
+        let new_run_id = task_number.to_string();
         match self.rng.u8(..3) {
             // A transient task leaves nothing behind.
             0 => self.events.truncate(self.events.len() - 2),
@@ -153,8 +159,8 @@ impl World {
 
     fn let_something_happen(&mut self) {
         if self.sometimes(3) {
-            let (signal_name, input) =
-                (["poke", "go"][self.rng.usize(..2)].into(), number(self.rng.u32(..100)));
+            let signal_name = ["poke", "go"][self.rng.usize(..2)].into();
+            let input = number(self.rng.u32(..100));
             self.push(make!(WorkflowExecutionSignaledEventAttributes { signal_name, input }));
         } else if self.sometimes(60) {
             self.push(make!(WorkflowExecutionCancelRequestedEventAttributes {}));
@@ -177,18 +183,19 @@ impl World {
         self.push(make!(WorkflowTaskCompletedEventAttributes {}));
         for command in completion.commands {
             self.commands.push(command.clone());
-            let event = self.obey(command.attributes.unwrap(), &completion.messages);
+            let event = self.handle_command(command.attributes.unwrap(), &completion.messages);
             self.push(event);
         }
         completion.closed
     }
 
     /// Panics at a command that a server would refuse.
-    fn obey(&mut self, command: C, messages: &[api::Message]) -> Event {
+    fn handle_command(&mut self, command: C, messages: &[api::Message]) -> Event {
         let id = self.next_id();
         match command {
             C::ScheduleActivityTaskCommandAttributes(it) => {
-                let (result, failure) = (number(self.rng.u32(..100)), Some(*Error::new("no").failure));
+                let result = number(self.rng.u32(..100));
+                let failure = Some(*Error::new("no").failure);
                 let end = match self.sometimes(5) {
                     true => {
                         make!(ActivityTaskFailedEventAttributes { scheduled_event_id: id, failure }).into()
@@ -224,7 +231,8 @@ impl World {
                     id,
                     make!(ChildWorkflowExecutionStartedEventAttributes { initiated_event_id: id }).into(),
                 );
-                let (workflow_type, workflow_id) = (it.workflow_type, it.workflow_id);
+                let workflow_type = it.workflow_type;
+                let workflow_id = it.workflow_id;
                 make!(StartChildWorkflowExecutionInitiatedEventAttributes { workflow_type, workflow_id })
                     .into()
             }
@@ -241,7 +249,8 @@ impl World {
             .into(),
             C::ProtocolMessageCommandAttributes(it) => {
                 let message = messages.iter().find(|message| message.id == it.message_id).unwrap().clone();
-                let (protocol_instance_id, body) = (message.protocol_instance_id, message.body.unwrap());
+                let protocol_instance_id = message.protocol_instance_id;
+                let body = message.body.unwrap();
                 if body.type_url.ends_with("Acceptance") {
                     let accepted_request = update::Acceptance::decode(&*body.value).unwrap().accepted_request;
                     make!(WorkflowExecutionUpdateAcceptedEventAttributes {

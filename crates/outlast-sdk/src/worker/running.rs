@@ -18,10 +18,10 @@ use crate::replay::{Threads, Workflows};
 use crate::versioning::{Behavior, Version};
 use crate::{Client, Error, ErrorKind, Result, TaskQueue, api, join, race};
 
-/// How long each step of shutdown may take, apart from the wait for running tasks.
-const STEP_GRACE: Duration = Duration::from_secs(2);
+/// How long each stage of shutdown may take, apart from the wait for running tasks.
+const STAGE_GRACE: Duration = Duration::from_secs(2);
 
-pub struct Engine {
+pub struct WorkerState {
     pub client: Client,
     pub queue: String,
     /// Its name is also the key by which the server knows this worker's polls.
@@ -45,7 +45,7 @@ pub struct Engine {
     pub killed: CancellationToken,
 }
 
-impl Engine {
+impl WorkerState {
     pub fn new(worker: Worker) -> Arc<Self> {
         let Worker {
             queue: TaskQueue { client, name },
@@ -88,31 +88,32 @@ impl Engine {
         let Some(checked) = self.draining.run_until_cancelled(self.check()).await else { return Ok(()) };
         let server_ends_polls =
             checked.inspect_err(|error| tracing::error!(%error, self.queue, "the worker cannot run"))?;
-        let leave = async {
+        let announcement = async {
             self.draining.cancelled().await;
-            let _ = timeout(STEP_GRACE, self.say_goodbye()).await;
+            let _ = timeout(STAGE_GRACE, self.announce_shutdown()).await;
         };
         // A poll that is dropped may have been given a task, which then waits out its timeout.
-        let patience = async {
+        let polls_given_up = async {
             self.draining.cancelled().await;
-            sleep(if server_ends_polls { STEP_GRACE } else { Duration::ZERO }).await;
+            sleep(if server_ends_polls { STAGE_GRACE } else { Duration::ZERO }).await;
         };
-        join(race(self.poll_all(), patience), leave).await;
+        join(race(self.poll_all(), polls_given_up), announcement).await;
         self.tasks.close();
-        for (grace, next_stage) in
-            [(self.settings.shutdown_grace, &self.stopping), (STEP_GRACE, &self.killed)]
-        {
-            let _ = timeout(grace, self.tasks.wait()).await;
-            next_stage.cancel();
-        }
+        let _ = timeout(self.settings.shutdown_grace, self.tasks.wait()).await;
+        self.stopping.cancel();
+        let _ = timeout(STAGE_GRACE, self.tasks.wait()).await;
+        self.killed.cancel();
         self.cache.clear();
         Ok(())
     }
 
     pub fn deployment_options(&self) -> Option<api::WorkerDeploymentOptions> {
-        let Version { deployment: deployment_name, build_id } = self.version.as_ref()?.0.clone();
-        let worker_versioning_mode = api::WorkerVersioningMode::Versioned.into();
-        Some(api::WorkerDeploymentOptions { deployment_name, build_id, worker_versioning_mode })
+        let (version, _) = self.version.as_ref()?;
+        Some(api::WorkerDeploymentOptions {
+            deployment_name: version.deployment.clone(),
+            build_id: version.build_id.clone(),
+            worker_versioning_mode: api::WorkerVersioningMode::Versioned.into(),
+        })
     }
 
     pub fn behavior(&self, workflow: &str) -> api::VersioningBehavior {
@@ -124,7 +125,8 @@ impl Engine {
     }
 
     pub fn spawn(&self, slot: OwnedSemaphorePermit, task: impl Future<Output = ()> + Send + 'static) {
-        self.tasks.spawn(self.killed.clone().run_until_cancelled_owned(Box::pin(task)).map(|_| drop(slot)));
+        let task = self.killed.clone().run_until_cancelled_owned(Box::pin(task));
+        self.tasks.spawn(task.map(|_| drop(slot)));
     }
 
     /// Refuses what will not mend itself. Returns whether the server ends a worker's polls when asked.
@@ -163,9 +165,15 @@ impl Engine {
 
     async fn poll_all(self: &Arc<Self>) {
         let Settings { workflow_tasks_max, pollers, cached_workflows_max, .. } = self.settings;
-        let queues = [api::queue(&self.queue), (cached_workflows_max > 0).then(|| self.sticky_queue.clone())];
+        let mut workflow_queues = Vec::new();
+        if !self.workflows.is_empty() {
+            workflow_queues.extend(api::queue(&self.queue));
+            if cached_workflows_max > 0 {
+                workflow_queues.push(self.sticky_queue.clone());
+            }
+        }
         let mut loops = Vec::new();
-        for queue in queues.iter().flatten().filter(|_| !self.workflows.is_empty()) {
+        for queue in &workflow_queues {
             let poll = move |slot| self.poll_workflow(queue.clone(), slot);
             // An open poll holds a slot, so neither queue's pollers may be able to hold them all.
             let count = pollers.min(workflow_tasks_max / 2);
@@ -192,8 +200,8 @@ impl Engine {
         }
     }
 
-    /// This also spares each cached run the wait for the sticky timeout.
-    async fn say_goodbye(&self) {
+    /// Telling the server also spares each cached run the wait for the sticky timeout.
+    async fn announce_shutdown(&self) {
         let request = api::ShutdownWorkerRequest {
             namespace: self.client.namespace().into(),
             identity: self.client.identity().into(),
