@@ -52,7 +52,8 @@ struct Queue {
 
 impl Fairness {
     pub async fn run(self) -> Result<()> {
-        let (link, name) = (Link::new(&[self.address])?, Some(self.task_queue.into()));
+        let link = Link::new(&[self.address])?;
+        let name = Some(self.task_queue.into());
         let queue = Arc::new(Queue { link, name, bulk_started: 0.into() });
         for first in (0..self.backlog).step_by(ACTIVITIES_PER_WORKFLOW) {
             let numbers = first..self.backlog.min(first + ACTIVITIES_PER_WORKFLOW);
@@ -61,26 +62,32 @@ impl Fairness {
         }
         let (arrival, mut arrivals) = mpsc::unbounded_channel();
         for _ in 0..self.slots {
-            let (queue, arrival) = (queue.clone(), arrival.clone());
+            let queue = queue.clone();
+            let arrival = arrival.clone();
             tokio::spawn(async move { arrival.send(queue.work(&arrival).await) });
         }
-        let (began, mut waits, mut passed) = (Instant::now(), Vec::new(), Vec::new());
+        let began = Instant::now();
+        let mut waits = Vec::new();
+        let mut others_started = Vec::new();
         for _ in 0..self.probes.get() {
             let task_token = queue.begin_workflow().await?;
-            let (asked_at, started_before) = (Instant::now(), queue.bulk_started.load(Relaxed));
+            let asked_at = Instant::now();
+            let started_before = queue.bulk_started.load(Relaxed);
             queue.schedule(task_token, "probe", [self.probe_key.clone()].into_iter()).await?;
             let (at, started) = arrivals.recv().await.context("the worker has stopped")??;
             waits.push(at - asked_at);
-            passed.push(started - started_before);
+            others_started.push(started - started_before);
         }
         waits.sort();
-        passed.sort();
-        let (middle, last, started) = (waits.len() / 2, waits.len() - 1, queue.bulk_started.load(Relaxed));
+        others_started.sort();
+        let middle = waits.len() / 2;
+        let last = waits.len() - 1;
+        let started = queue.bulk_started.load(Relaxed);
         let report = json!({
             "wait_p50_ms": waits[middle].as_secs_f64() * 1e3,
             "wait_max_ms": waits[last].as_secs_f64() * 1e3,
-            "others_meanwhile_p50": passed[middle],
-            "others_meanwhile_max": passed[last],
+            "others_meanwhile_p50": others_started[middle],
+            "others_meanwhile_max": others_started[last],
             "others_per_second": started as f64 / began.elapsed().as_secs_f64(),
             "still_queued": self.backlog - started,
             "server_peak_mib": process::peak_rss_mib(&self.pid),
@@ -128,26 +135,33 @@ impl Queue {
             let command_type = CommandType::ScheduleActivityTask.into();
             Command { command_type, attributes: Some(attributes.into()), ..Default::default() }
         });
-        let (namespace, commands) = (NAMESPACE.into(), commands.collect());
+        let namespace = NAMESPACE.into();
+        let commands = commands.collect();
         let request =
             RespondWorkflowTaskCompletedRequest { namespace, task_token, commands, ..Default::default() };
         rpc!(self.link, respond_workflow_task_completed, request).await?;
         Ok(())
     }
 
-    /// Ends only in an error.
+    /// Runs activities, and reports each probe's arrival. Returns only an error.
     async fn work(&self, arrival: &mpsc::UnboundedSender<Arrival>) -> Arrival {
-        let (namespace, task_queue) = (NAMESPACE.into(), self.name.clone());
+        let namespace = NAMESPACE.into();
+        let task_queue = self.name.clone();
         let poll = PollActivityTaskQueueRequest { namespace, task_queue, ..Default::default() };
         loop {
             let task = rpc!(self.link, poll_activity_task_queue, poll.clone()).await?;
             match task.activity_type.unwrap_or_default().name.as_str() {
-                "probe" => _ = arrival.send(Ok((Instant::now(), self.bulk_started.load(Relaxed)))),
-                "bulk" => _ = self.bulk_started.fetch_add(1, Relaxed),
+                "probe" => {
+                    let _ = arrival.send(Ok((Instant::now(), self.bulk_started.load(Relaxed))));
+                }
+                "bulk" => {
+                    self.bulk_started.fetch_add(1, Relaxed);
+                }
                 _ => continue,
             }
             tokio::time::sleep(WORK).await;
-            let (namespace, task_token) = (NAMESPACE.into(), task.task_token);
+            let namespace = NAMESPACE.into();
+            let task_token = task.task_token;
             let request = RespondActivityTaskCompletedRequest { namespace, task_token, ..Default::default() };
             rpc!(self.link, respond_activity_task_completed, request).await?;
         }

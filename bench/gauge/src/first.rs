@@ -8,11 +8,11 @@ use serde_json::json;
 use temporalio_protos::temporal::api::workflowservice::v1::CountWorkflowExecutionsRequest;
 
 use crate::load::{Target, start_request};
-use crate::loops::STALL;
+use crate::loops::STALL_LIMIT;
 use crate::worker::Shape;
 
-/// Shorter than the runtime's timers can be.
-const KNOCK_EVERY: Duration = Duration::from_micros(250);
+/// The runtime's timers cannot be this short, so the thread sleeps.
+const CONNECT_INTERVAL: Duration = Duration::from_micros(250);
 
 #[derive(clap::Args)]
 pub struct First {
@@ -25,16 +25,19 @@ pub struct First {
 
 impl First {
     pub async fn run(self) -> anyhow::Result<()> {
-        let (absent, began) = (self.target.worker(Shape::Sequence(0), false)?, Instant::now());
-        let (mut client, request) = (absent.link.client(), start_request(&absent, self.target.payload));
+        let idle_worker = self.target.worker(Shape::Sequence(0), false)?;
+        let began = Instant::now();
+        let mut client = idle_worker.link.client();
+        let request = start_request(&idle_worker, self.target.payload);
         while TcpStream::connect(self.target.address[0].as_str()).is_err() {
-            ensure!(began.elapsed() < STALL, "no server came");
-            std::thread::sleep(KNOCK_EVERY);
+            ensure!(began.elapsed() < STALL_LIMIT, "no server came");
+            std::thread::sleep(CONNECT_INTERVAL);
         }
         client.start_workflow_execution(request).await?;
         let served_at = SystemTime::UNIX_EPOCH.elapsed()?.as_secs_f64();
         if let Some(expected) = self.running {
-            let (namespace, query) = (self.target.namespace, "ExecutionStatus = 'Running'".to_owned());
+            let namespace = self.target.namespace;
+            let query = "ExecutionStatus = 'Running'".to_owned();
             let request = CountWorkflowExecutionsRequest { namespace, query };
             let others = client.count_workflow_executions(request).await?.into_inner().count - 1;
             ensure!(others == expected, "{others} workflows are running, not {expected}");

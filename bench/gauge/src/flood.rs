@@ -12,14 +12,15 @@ use temporalio_protos::temporal::api::workflowservice::v1::StartWorkflowExecutio
 use tokio::task::JoinSet;
 use tonic::Code;
 
-use crate::hose::Hose;
 use crate::load::{Target, register, round, start_request, verify};
 use crate::process;
+use crate::raw_client::RawClient;
 use crate::worker::{Shape, Worker};
 
 const TICK: Duration = Duration::from_millis(4);
 /// Throughput is also reported for the worst stretch of this length.
 const STRETCH: Duration = Duration::from_secs(5);
+/// How long calls and workflows get to end once the flood has stopped.
 const GRACE: Duration = Duration::from_secs(120);
 
 #[derive(clap::Args)]
@@ -38,7 +39,7 @@ pub struct Flood {
 
 /// What became of the calls of one kind.
 #[derive(Default)]
-pub struct Tally {
+pub struct Counts {
     pub accepted: AtomicU64,
     refused: AtomicU64,
     pub failed: AtomicU64,
@@ -46,8 +47,8 @@ pub struct Tally {
     pub finished: AtomicU64,
 }
 
-impl Tally {
-    pub fn note<T>(&self, answer: Result<T, Code>) -> Option<T> {
+impl Counts {
+    pub fn record<T>(&self, answer: Result<T, Code>) -> Option<T> {
         let count = match &answer {
             Ok(_) => &self.accepted,
             Err(Code::ResourceExhausted) => &self.refused,
@@ -67,10 +68,14 @@ pub async fn offer<F>(rate: f64, end: Instant, mut call: impl FnMut() -> F) -> a
 where
     F: Future<Output = anyhow::Result<()>> + Send + 'static,
 {
-    let (began, mut calls, mut made) = (Instant::now(), JoinSet::new(), 0);
+    let began = Instant::now();
+    let mut calls = JoinSet::new();
+    let mut made = 0;
     while Instant::now() < end {
         let due = (began.elapsed().as_secs_f64() * rate) as u64;
-        (made..due).for_each(|_| drop(calls.spawn(call())));
+        for _ in made..due {
+            calls.spawn(call());
+        }
         made = due;
         while let Some(done) = calls.try_join_next() {
             done??;
@@ -85,19 +90,21 @@ where
 }
 
 pub fn execute_if_accepted(
-    starts: &Hose,
+    starts: &RawClient,
     worker: Arc<Worker>,
     bytes: usize,
-    tally: Arc<Tally>,
+    counts: Arc<Counts>,
 ) -> impl Future<Output = anyhow::Result<()>> + use<> {
     let request = start_request(&worker, bytes);
-    let (answer, workflow_id, input) = (starts.call(&request), request.workflow_id, request.input);
+    let answer = starts.call(&request);
+    let workflow_id = request.workflow_id;
+    let input = request.input;
     async move {
-        if let Some(started) = tally.note(answer.await) {
+        if let Some(started) = counts.record(answer.await) {
             let run_id = StartWorkflowExecutionResponse::decode(started)?.run_id;
             // Boxed, so that the many that are refused stay small.
             Box::pin(verify(&worker, WorkflowExecution { workflow_id, run_id }, input)).await?;
-            tally.finished.fetch_add(1, Relaxed);
+            counts.finished.fetch_add(1, Relaxed);
         }
         Ok(())
     }
@@ -109,31 +116,35 @@ impl Flood {
         if let Some(seconds) = self.retention {
             register(&worker.link, &worker.namespace, Duration::from_secs(seconds)).await?;
         }
-        let starts = Hose::connect(&self.target.address[0], "StartWorkflowExecution").await?;
+        let starts = RawClient::connect(&self.target.address[0], "StartWorkflowExecution").await?;
         worker.spawn_pollers(self.target.pollers);
         tokio::time::sleep(Duration::from_millis(500)).await;
 
-        let (tally, began) = (Arc::new(Tally::default()), Instant::now());
+        let counts = Arc::new(Counts::default());
+        let began = Instant::now();
         let end = began + Duration::from_secs(self.seconds);
-        let start = || execute_if_accepted(&starts, worker.clone(), self.target.payload, tally.clone());
+        let start = || execute_if_accepted(&starts, worker.clone(), self.target.payload, counts.clone());
         let watch = async {
-            let (mut at, mut finished, mut worst) = (began, 0, f64::INFINITY);
+            let mut at = began;
+            let mut finished = 0;
+            let mut worst_rate = f64::INFINITY;
             while at < end {
                 let until = end.min(at + STRETCH);
                 tokio::time::sleep_until(until.into()).await;
-                let before = std::mem::replace(&mut finished, tally.finished.load(Relaxed));
-                worst = worst.min((finished - before) as f64 / (until - at).as_secs_f64());
+                let before = finished;
+                finished = counts.finished.load(Relaxed);
+                worst_rate = worst_rate.min((finished - before) as f64 / (until - at).as_secs_f64());
                 at = until;
             }
-            (finished, worst)
+            (finished, worst_rate)
         };
-        let (offered, (in_time, worst)) = tokio::join!(offer(self.rate, end, start), watch);
+        let (offered, (finished_in_time, worst_rate)) = tokio::join!(offer(self.rate, end, start), watch);
         let violations = worker.violations.load(Relaxed);
         let report = json!({
-            "starts": tally.report(),
-            "verified": tally.finished,
-            "per_second": round(in_time as f64 / self.seconds as f64),
-            "worst_stretch_per_second": round(worst),
+            "starts": counts.report(),
+            "verified": counts.finished,
+            "per_second": round(finished_in_time as f64 / self.seconds as f64),
+            "worst_stretch_per_second": round(worst_rate),
             "drained_in_seconds": round(end.elapsed().as_secs_f64()),
             "server_peak_mib": round(process::peak_rss_mib(&self.target.pid)),
             "retried_calls": worker.link.retries,
@@ -141,7 +152,7 @@ impl Flood {
         });
         println!("{report}");
         offered?;
-        ensure!(violations == 0 && tally.failed.load(Relaxed) == 0, "the server broke a promise");
+        ensure!(violations == 0 && counts.failed.load(Relaxed) == 0, "the server broke a promise");
         Ok(())
     }
 }

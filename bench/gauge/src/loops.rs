@@ -1,4 +1,4 @@
-//! Closed loops: each begins its next turn when its last has ended.
+//! Closed loops: each begins its next iteration when its last has ended.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -8,24 +8,27 @@ use anyhow::{Context, Result};
 use tokio::task::JoinSet;
 
 /// Calls are retried without end, so a server that has died shows only as a wait this long.
-pub const STALL: Duration = Duration::from_secs(60);
+pub const STALL_LIMIT: Duration = Duration::from_secs(60);
 
-/// Each loop gives how long its turns took.
+/// Each loop gives how long its iterations took.
 pub type Loops = JoinSet<Result<Vec<Duration>>>;
 
 pub fn spawn<F: Future<Output = Result<()>> + Send + 'static>(
     in_flight: usize,
-    goes_on: impl Fn() -> bool + Send + Sync + 'static,
-    turn: impl Fn() -> F + Send + Sync + 'static,
+    should_continue: impl Fn() -> bool + Send + Sync + 'static,
+    iteration: impl Fn() -> F + Send + Sync + 'static,
 ) -> Loops {
-    let (goes_on, turn, mut loops) = (Arc::new(goes_on), Arc::new(turn), Loops::new());
+    let should_continue = Arc::new(should_continue);
+    let iteration = Arc::new(iteration);
+    let mut loops = Loops::new();
     for _ in 0..in_flight {
-        let (goes_on, turn) = (goes_on.clone(), turn.clone());
+        let should_continue = should_continue.clone();
+        let iteration = iteration.clone();
         loops.spawn(async move {
             let mut times = Vec::new();
-            while goes_on() {
+            while should_continue() {
                 let began = Instant::now();
-                turn().await?;
+                iteration().await?;
                 times.push(began.elapsed());
             }
             anyhow::Ok(times)
@@ -48,14 +51,14 @@ pub fn quota(count: usize) -> impl Fn() -> bool + Send + Sync + 'static {
     move || taken.fetch_add(1, Relaxed) < count
 }
 
-/// Takes `count` turns in all.
+/// Runs `count` iterations in all.
 pub async fn repeat<F: Future<Output = Result<()>> + Send + 'static>(
     count: usize,
     in_flight: usize,
-    turn: impl Fn() -> F + Send + Sync + 'static,
+    iteration: impl Fn() -> F + Send + Sync + 'static,
 ) -> Result<()> {
     let timed = move || {
-        let work = tokio::time::timeout(STALL, turn());
+        let work = tokio::time::timeout(STALL_LIMIT, iteration());
         async move { work.await.context("a call stalled")? }
     };
     join(spawn(in_flight, quota(count), timed)).await.map(drop)

@@ -18,11 +18,11 @@ use temporalio_protos::temporal::api::{
 use tokio::task::JoinSet;
 use uuid::Uuid;
 
-use crate::flood::{Tally, execute_if_accepted, offer};
-use crate::hose::Hose;
+use crate::flood::{Counts, execute_if_accepted, offer};
 use crate::link::{Link, rpc};
 use crate::load::{Target, register, round};
 use crate::process;
+use crate::raw_client::RawClient;
 use crate::worker::Shape;
 
 const QUIET: &str = "quiet";
@@ -72,43 +72,47 @@ pub fn signal_request(namespace: &str, to: Option<WorkflowExecution>) -> SignalW
 
 impl Neighbour {
     pub async fn run(self) -> anyhow::Result<()> {
-        let (link, namespace) = (Arc::new(Link::new(&self.target.address)?), &self.target.namespace);
+        let link = Arc::new(Link::new(&self.target.address)?);
+        let namespace = &self.target.namespace;
         self.prepare(&link).await?;
         let worker = self.target.worker(Shape::Sequence(3), false)?;
         worker.spawn_pollers(self.target.pollers);
 
-        let start_hose = Hose::connect(&self.target.address[0], "StartWorkflowExecution").await?;
-        let signal_hose = Hose::connect(&self.target.address[0], "SignalWorkflowExecution").await?;
+        let start_client = RawClient::connect(&self.target.address[0], "StartWorkflowExecution").await?;
+        let signal_client = RawClient::connect(&self.target.address[0], "SignalWorkflowExecution").await?;
         let end = Instant::now() + Duration::from_secs(self.seconds);
         let addresses = self.target.address.clone();
-        // On a thread of its own, or it would time this driver's backlog and not the server's.
+        // The quiet calls have their own thread, or they would time this driver's backlog and not the server's.
         let quiet = std::thread::spawn(move || time_quiet_calls(&addresses, end));
-        let tallies: [Arc<Tally>; 4] = Default::default();
-        let [starts, signals, searches, queries] = &tallies;
+        let [starts, signals, searches, queries]: [Arc<Counts>; 4] = Default::default();
         let any_stored = || stored(Uuid::new_v4().as_u128() as usize % self.stored);
         macro_rules! flood {
-            ($rate:expr, $tally:ident, $method:ident, $request:expr) => {
+            ($rate:expr, $counts:ident, $method:ident, $request:expr) => {
                 offer($rate, end, || {
-                    let (mut client, tally, request) = (link.client(), $tally.clone(), $request);
+                    let mut client = link.client();
+                    let counts = $counts.clone();
+                    let request = $request;
                     async move {
-                        tally.note(client.$method(request).await.map_err(|status| status.code()));
+                        counts.record(client.$method(request).await.map_err(|status| status.code()));
                         Ok(())
                     }
                 })
             };
         }
-        let start = || execute_if_accepted(&start_hose, worker.clone(), self.target.payload, starts.clone());
+        let start =
+            || execute_if_accepted(&start_client, worker.clone(), self.target.payload, starts.clone());
         let signal = || {
-            let (answer, tally) =
-                (signal_hose.call(&signal_request(namespace, any_stored())), signals.clone());
+            let answer = signal_client.call(&signal_request(namespace, any_stored()));
+            let counts = signals.clone();
             async move {
-                tally.note(answer.await);
+                counts.record(answer.await);
                 Ok(())
             }
         };
         // Without a deadline, the searches in line at the end would take minutes.
         let search = || {
-            let (namespace, query) = (namespace.clone(), SLOW_SEARCH.into());
+            let namespace = namespace.clone();
+            let query = SLOW_SEARCH.into();
             let mut request = tonic::Request::new(CountWorkflowExecutionsRequest { namespace, query });
             request.set_timeout(Duration::from_secs(20));
             request
@@ -148,7 +152,9 @@ impl Neighbour {
         register(link, QUIET, Duration::from_secs(86_400)).await?;
         let mut loops = JoinSet::new();
         for first in 0..LOOPS {
-            let (link, namespace, count) = (link.clone(), self.target.namespace.clone(), self.stored);
+            let link = link.clone();
+            let namespace = self.target.namespace.clone();
+            let count = self.stored;
             loops.spawn(async move {
                 for execution in (first..count).step_by(LOOPS).filter_map(stored) {
                     let request = start_request(&namespace, execution.workflow_id, "stored");
@@ -176,7 +182,8 @@ impl Neighbour {
 /// Takes one workflow after another through its life. No call is retried, and one that fails ends the run.
 #[tokio::main(flavor = "current_thread")]
 async fn time_quiet_calls(addresses: &[String], end: Instant) -> anyhow::Result<Value> {
-    let (link, mut times) = (Link::new(addresses)?, BTreeMap::<_, Vec<_>>::new());
+    let link = Link::new(addresses)?;
+    let mut times = BTreeMap::<_, Vec<_>>::new();
     macro_rules! timed {
         ($method:ident, $request:expr) => {{
             let began = Instant::now();

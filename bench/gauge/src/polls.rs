@@ -52,7 +52,8 @@ impl Polls {
     /// Each poll has its own identity, so the server's lists of pollers show when all have arrived.
     async fn hold(&self, link: &Link) -> anyhow::Result<()> {
         for number in 0..self.queues {
-            let (namespace, task_queue) = (self.target.namespace.clone(), queue(number));
+            let namespace = self.target.namespace.clone();
+            let task_queue = queue(number);
             let request = DescribeTaskQueueRequest { namespace, task_queue, ..Default::default() };
             while rpc!(link, describe_task_queue, request.clone()).await?.pollers.len() < POLLS_PER_QUEUE {
                 tokio::time::sleep(Duration::from_millis(10)).await;

@@ -62,8 +62,9 @@ impl Search {
     pub async fn run(self) -> anyhow::Result<()> {
         let link = Arc::new(Link::new(std::slice::from_ref(&self.address))?);
         let began = Instant::now();
-        let marks = self.fill(&link).await?;
-        let (runs, part) = (self.runs, self.runs / PARTS);
+        let part_starts_ns = self.fill(&link).await?;
+        let runs = self.runs;
+        let part_size = self.runs / PARTS;
         let mut figures = Vec::new();
         let matching = |is_match: &dyn Fn(usize) -> bool| (0..runs).filter(|n| is_match(*n)).count();
         let with_status = |name| (format!("ExecutionStatus = '{name}'"), matching(&|n| status(n) == name));
@@ -76,16 +77,22 @@ impl Search {
             ("type, 14%", with_type("Type3")),
             ("type, rare", with_type("Rare")),
             ("id", (format!("WorkflowId = '{}'", workflow_id(runs / 2)), 1)),
-            ("time, newest tenth", (format!("StartTime >= {}", marks[PARTS - 1]), runs - (PARTS - 1) * part)),
-            ("time, oldest tenth", (format!("StartTime < {}", marks[1]), part)),
+            (
+                "time, newest tenth",
+                (format!("StartTime >= {}", part_starts_ns[PARTS - 1]), runs - (PARTS - 1) * part_size),
+            ),
+            ("time, oldest tenth", (format!("StartTime < {}", part_starts_ns[1]), part_size)),
             (
                 "time, closed in the middle",
                 (
-                    format!("CloseTime BETWEEN {} AND {}", marks[4], marks[5]),
-                    matching(&|n| n / part == 4 && status(n) != "Running"),
+                    format!("CloseTime BETWEEN {} AND {}", part_starts_ns[4], part_starts_ns[5]),
+                    matching(&|n| n / part_size == 4 && status(n) != "Running"),
                 ),
             ),
-            ("custom keyword", ("Customer = 'customer-5'".to_owned(), matching(&|n| n % 997 == 5))),
+            (
+                "custom keyword",
+                ("Customer = 'customer-5'".to_owned(), matching(&|n| customer(n) == "customer-5")),
+            ),
             (
                 "type and status",
                 (
@@ -101,7 +108,8 @@ impl Search {
         for (name, (query, expected)) in cases {
             let mut row = vec![json!(name), json!(expected)];
             for page_size in [100, 1000] {
-                let (namespace, query) = (NAMESPACE.to_owned(), query.clone());
+                let namespace = NAMESPACE.to_owned();
+                let query = query.clone();
                 let request =
                     ListWorkflowExecutionsRequest { namespace, query, page_size, ..Default::default() };
                 let list = async || {
@@ -134,12 +142,14 @@ impl Search {
                 namespace: NAMESPACE.into(),
             })
             .await?;
-        let (mut marks, part) = (Vec::new(), self.runs / PARTS);
-        for start in (0..self.runs).step_by(part) {
-            marks.push(SystemTime::UNIX_EPOCH.elapsed()?.as_nanos());
+        let mut part_starts_ns = Vec::new();
+        let part_size = self.runs / PARTS;
+        for start in (0..self.runs).step_by(part_size) {
+            part_starts_ns.push(SystemTime::UNIX_EPOCH.elapsed()?.as_nanos());
             let mut loops = JoinSet::new();
             for first in start..start + self.concurrency {
-                let (link, share) = (link.clone(), (first..start + part).step_by(self.concurrency));
+                let link = link.clone();
+                let share = (first..start + part_size).step_by(self.concurrency);
                 loops.spawn(async move {
                     for n in share {
                         store(&link, n).await?;
@@ -148,9 +158,9 @@ impl Search {
                 });
             }
             loops.join_all().await.into_iter().collect::<anyhow::Result<()>>()?;
-            eprintln!("stored {} runs", start + part);
+            eprintln!("stored {} runs", start + part_size);
         }
-        Ok(marks)
+        Ok(part_starts_ns)
     }
 
     async fn count_ms(&self, link: &Link, query: &str, expected: usize) -> anyhow::Result<f64> {

@@ -26,14 +26,17 @@ pub struct Signals {
 
 impl Signals {
     pub async fn run(self) -> anyhow::Result<()> {
-        let (absent, clients) = (self.target.worker(Shape::Sequence(0), false)?, self.target.concurrency);
-        let (execution, input) = start(&absent, self.target.payload, false).await?;
+        let idle_worker = self.target.worker(Shape::Sequence(0), false)?;
+        let clients = self.target.concurrency;
+        let (execution, input) = start(&idle_worker, self.target.payload, false).await?;
         let link = Arc::new(Link::new(&vec![self.target.address[0].clone(); clients])?);
-        let (namespace, to) = (self.target.namespace.clone(), Some(execution));
+        let namespace = self.target.namespace.clone();
+        let to = Some(execution);
         let describe =
             DescribeWorkflowExecutionRequest { namespace: namespace.clone(), execution: to.clone() };
         let signal = move || {
-            let (link, mut request) = (link.clone(), signal_request(&namespace, to.clone()));
+            let link = link.clone();
+            let mut request = signal_request(&namespace, to.clone());
             request.input.clone_from(&input);
             async move {
                 rpc!(link, signal_workflow_execution, request).await?;
@@ -44,7 +47,8 @@ impl Signals {
         loops::repeat(self.count, clients, signal).await?;
         let seconds = began.elapsed().as_secs_f64();
 
-        let info = rpc!(absent.link, describe_workflow_execution, describe).await?.workflow_execution_info;
+        let info =
+            rpc!(idle_worker.link, describe_workflow_execution, describe).await?.workflow_execution_info;
         let recorded = info.unwrap_or_default().history_length - OTHER_EVENTS;
         ensure!(recorded == self.count as i64, "the history has {recorded} signals of {}", self.count);
         println!("{}", json!({ "signals": recorded, "seconds": round(seconds) }));

@@ -36,16 +36,20 @@ impl Timers {
         tokio::time::sleep(wait).await;
 
         // One task sets a workflow's timer, and another ends the workflow.
-        let (began, tasks) = (Instant::now(), 2 * self.count as u64);
-        let (watched, runner, payload) = (sleepers.clone(), others.clone(), self.target.payload);
+        let began = Instant::now();
+        let tasks = 2 * self.count as u64;
+        let watched = sleepers.clone();
+        let runner = others.clone();
+        let payload = self.target.payload;
         let meanwhile = loops::spawn(
             OTHERS_IN_FLIGHT,
             move || watched.tasks_done.load(Relaxed) < tasks,
             move || execute(runner.clone(), payload, false),
         );
         sleepers.await_tasks(tasks).await?;
-        let latencies = tokio::time::timeout(loops::STALL, loops::join(meanwhile)).await??;
-        let (seconds, timers) = (began.elapsed().as_secs_f64(), sleepers.fired_timers());
+        let latencies = tokio::time::timeout(loops::STALL_LIMIT, loops::join(meanwhile)).await??;
+        let seconds = began.elapsed().as_secs_f64();
+        let timers = sleepers.fired_timers();
 
         let after = |time: SystemTime, earlier: SystemTime| time.duration_since(earlier).unwrap_or_default();
         let in_seconds = |span: Option<Duration>| round(span.unwrap_or_default().as_secs_f64());
