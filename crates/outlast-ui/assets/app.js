@@ -3,6 +3,8 @@
 
 const root = document.documentElement;
 const HIGHLIGHTED_LENGTH_MAX = 200_000;
+/** A string with its colon if it is a key, an empty object or array, a bracket or comma, or a bare value. */
+const JSON_TOKEN = /"(?:[^"\\]|\\.)*"(?:\s*:)?|\{\s*\}|\[\s*\]|[{}[\],]|[^\s{}[\],"]+/g;
 /** The server's markup for each element that has been rewritten here. */
 const originals = new WeakMap();
 
@@ -42,6 +44,7 @@ function localize(scope) {
 
 const formatters = {};
 function formatter(options) {
+  // `localize` only ever adds options, so their number tells the formats apart.
   const key = Object.keys(options).length;
   formatters[key] ??= new Intl.DateTimeFormat(undefined, options);
   return formatters[key];
@@ -65,7 +68,7 @@ function layOut(code, json) {
     depth += step;
     return `\n${"  ".repeat(Math.min(depth, 30))}`;
   };
-  for (const [token] of json.matchAll(/"(?:[^"\\]|\\.)*"(?:\s*:)?|\{\s*\}|\[\s*\]|[{}[\],]|[^\s{}[\],"]+/g)) {
+  for (const [token] of json.matchAll(JSON_TOKEN)) {
     if (token === "{" || token === "[") code.append(token + newline(1));
     else if (token === "}" || token === "]") code.append(newline(-1) + token);
     else if (token === ",") code.append(token + newline(0));
@@ -75,15 +78,15 @@ function layOut(code, json) {
   }
 }
 
-/** Some SDKs escape every letter beyond ASCII. */
+/** Some SDKs escape every character beyond ASCII. */
 const readable = (string) => visible(JSON.stringify(JSON.parse(string)));
 
 function visible(text) {
-  const escaped = (letter) => `\\u${letter.charCodeAt(0).toString(16).padStart(4, "0")}`;
+  const escaped = (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`;
   return text.replace(/(?![\n\t])[\p{Cc}\p{Bidi_Control}]/gu, escaped);
 }
 
-const fromBase64 = (text = "") => Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0));
+const fromBase64 = (text = "") => Uint8Array.from(atob(text), (character) => character.charCodeAt(0));
 const toBase64 = (text) =>
   btoa(Array.from(new TextEncoder().encode(text), (byte) => String.fromCharCode(byte)).join(""));
 
@@ -119,7 +122,7 @@ async function decode(box) {
 }
 
 /** Lays out the payloads that have come into view, and loads what was left out until then. */
-function enliven() {
+function fillInVisible() {
   for (const box of document.querySelectorAll(".payload, [data-load]")) {
     if (originals.has(box) || box.closest("details:not([open]), dialog:not([open])")) continue;
     originals.set(box, box.outerHTML);
@@ -133,7 +136,7 @@ function enliven() {
 async function load(box) {
   const failed = () => ({ outcome: [element("p", "error", "The server did not answer.")] });
   box.replaceChildren(...(await fetchPage(box.dataset.load).catch(failed)).outcome);
-  enliven();
+  fillInVisible();
 }
 
 // Live updates
@@ -145,14 +148,26 @@ function morph(old, fresh) {
     if (old.data !== fresh.data) old.data = fresh.data;
     return;
   }
-  if (originals.has(old)) return originals.get(old) === fresh.outerHTML || old.replaceWith(fresh);
+  if (originals.has(old)) {
+    if (originals.get(old) !== fresh.outerHTML) old.replaceWith(fresh);
+    return;
+  }
   if (old.matches("dialog[open], form.search")) return;
+  morphAttributes(old, fresh);
+  morphChildren(old, fresh);
+}
+
+function morphAttributes(old, fresh) {
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
     if (name === "open" || value === old.getAttribute(name)) continue;
     if (value === null) old.removeAttribute(name);
     else old.setAttribute(name, value);
   }
+}
+
+/** Pairs each fresh child with the next old one that has its key, and removes the old ones in between. */
+function morphChildren(old, fresh) {
   const key = (node) => node.id || `${node.nodeName} ${node.classList?.[0]}`;
   let next = old.firstChild;
   for (const child of [...fresh.childNodes]) {
@@ -188,7 +203,7 @@ async function keepLive(main, button) {
     button.textContent = response?.ok ? "Live" : "Offline";
     button.classList.toggle("offline", !response?.ok);
     if (response?.ok) morph(main, page.querySelector("main"));
-    enliven();
+    fillInVisible();
   }
   button?.remove();
 }
@@ -199,7 +214,8 @@ async function send(form) {
   const fields = new URLSearchParams(new FormData(form));
   const inputs = fields.getAll("input").filter((json) => json.trim());
   if (root.dataset.codec && inputs.length > 0) {
-    inputs.forEach((json) => void JSON.parse(json));
+    // Once an input is encoded, the server cannot check that it is JSON.
+    for (const json of inputs) JSON.parse(json);
     const plain = inputs.map((json) => ({
       metadata: { encoding: btoa("json/plain") },
       data: toBase64(json.trim()),
@@ -231,14 +247,14 @@ document.addEventListener("submit", async (event) => {
   const outcome = await send(form).catch((error) => [element("p", "error", error.message)]);
   form.ariaBusy = null;
   form.querySelector(".outcome")?.replaceChildren(...outcome);
-  enliven();
+  fillInVisible();
 });
 
 document.addEventListener("click", (event) => {
   const button = event.target.closest("button");
   if (button?.dataset.opens) {
     document.getElementById(button.dataset.opens).showModal();
-    enliven();
+    fillInVisible();
   } else if (button?.matches("[data-closes]")) {
     button.closest("dialog").close();
   } else if (button?.matches("[data-repeats]")) {
@@ -272,7 +288,7 @@ document.addEventListener("keydown", (event) => {
   if (event.key === "/") {
     event.preventDefault();
     if (search) search.select();
-    else document.querySelector(".side nav a[href$='/workflows']")?.click();
+    else document.querySelector(".sidebar nav a[href$='/workflows']")?.click();
     search?.focus();
   } else if (event.key === "j" || event.key === "k") {
     const rows = [...document.querySelectorAll("tbody td:first-child a, .row > summary")];
@@ -281,11 +297,11 @@ document.addEventListener("keydown", (event) => {
   }
 });
 
-document.addEventListener("toggle", enliven, true);
+document.addEventListener("toggle", fillInVisible, true);
 
 document.addEventListener("DOMContentLoaded", () => {
   localize(document);
-  enliven();
+  fillInVisible();
   if (sessionStorage.done) toast(sessionStorage.done);
   sessionStorage.removeItem("done");
   keepLive(document.querySelector("main"), document.getElementById("live"));

@@ -36,7 +36,7 @@ impl Client {
     }
 
     /// The same caller, in another namespace.
-    pub(crate) fn within(&self, namespace: &str) -> Self {
+    pub(crate) fn in_namespace(&self, namespace: &str) -> Self {
         Self { namespace: namespace.to_owned(), ..self.clone() }
     }
 
@@ -85,9 +85,16 @@ impl Client {
         name: &str,
         kind: TaskQueueType,
     ) -> Result<DescribeTaskQueueResponse> {
-        let (task_queue, task_queue_type) = (Some(name.to_owned().into()), kind.into());
-        let request = DescribeTaskQueueRequest { task_queue, task_queue_type, ..default() };
-        self.call(DescribeTaskQueueRequest { report_stats: true, report_config: true, ..request }).await
+        let task_queue = Some(name.to_owned().into());
+        let task_queue_type = kind.into();
+        self.call(DescribeTaskQueueRequest {
+            task_queue,
+            task_queue_type,
+            report_stats: true,
+            report_config: true,
+            ..default()
+        })
+        .await
     }
 
     /// A page of events, and the token of the next.

@@ -9,11 +9,11 @@ use outlast_proto::api::{self, EventKind::*, *};
 use parking_lot::Mutex;
 use prost::Message;
 
-use crate::words::{Moment, clipped, headline, plain, span};
+use crate::words::{Moment, clipped, from_wire, headline, json_value};
 use crate::{Client, Result};
 
 const CACHED_MAX: usize = 8;
-const NOTE_LETTERS_MAX: usize = 200;
+const NOTE_CHARACTERS_MAX: usize = 200;
 
 #[derive(Clone, Default)]
 pub struct RunSummary {
@@ -28,7 +28,7 @@ pub struct RunSummary {
     pub task_failure: Option<api::WorkflowTaskFailedEventAttributes>,
     pub is_new_run_suggested: bool,
     /// The span that called for the workflow task under way.
-    waker: Option<usize>,
+    task_cause: Option<usize>,
     /// Each page's first event id, and its token.
     pages: Vec<(i64, Vec<u8>)>,
 }
@@ -179,7 +179,9 @@ impl RunSummary {
     }
 
     fn add(&mut self, event: HistoryEvent) {
-        let (id, at, kind) = (event.event_id, Moment::of(event.event_time), event.event_type());
+        let id = event.event_id;
+        let at = Moment::of(event.event_time);
+        let kind = event.event_type();
         let first_id = match &event.attributes {
             Some(WorkflowExecutionUpdateCompletedEventAttributes(it)) => Some(it.accepted_event_id),
             _ => event.get_initial_command_event_id(),
@@ -191,11 +193,11 @@ impl RunSummary {
         }
         if let Some(span) = span {
             self.spans[span].follow(&event, at);
-            self.waker = Some(span);
+            self.task_cause = Some(span);
         }
-        if let Some(waker) = self.waker {
-            self.spans[waker].events += 1;
-            self.spans[waker].bytes += event.encoded_len() as i64;
+        if let Some(task_cause) = self.task_cause {
+            self.spans[task_cause].events += 1;
+            self.spans[task_cause].bytes += event.encoded_len() as i64;
         }
         self.rows.push(Row { id, at, kind, span });
         let is_ending = event.is_final_wf_execution_event();
@@ -229,39 +231,39 @@ pub fn is_fault(failed: &api::WorkflowTaskFailedEventAttributes) -> bool {
 
 impl Span {
     fn begun_by(event: &HistoryEvent, at: Moment) -> Option<Self> {
-        let summary = || plain::<String>(event.user_metadata.as_ref()?.summary.as_ref());
-        let lasting = |kind, name: &str, id: &str| {
-            let name = clipped(name, NOTE_LETTERS_MAX);
+        let summary = || json_value::<String>(event.user_metadata.as_ref()?.summary.as_ref());
+        let pending = |kind, name: &str, id: &str| {
+            let name = clipped(name, NOTE_CHARACTERS_MAX);
             Self { kind, name, id: id.to_owned(), begun: at, ..Self::default() }
         };
         let instant =
-            |kind, name: &str| Self { state: State::Completed, ended: Some(at), ..lasting(kind, name, "") };
+            |kind, name: &str| Self { state: State::Completed, ended: Some(at), ..pending(kind, name, "") };
         Some(match event.attributes.as_ref()? {
             ActivityTaskScheduledEventAttributes(it) => {
-                lasting(Kind::Activity, &it.activity_type.as_ref()?.name, &it.activity_id)
+                pending(Kind::Activity, &it.activity_type.as_ref()?.name, &it.activity_id)
             }
             TimerStartedEventAttributes(it) => {
-                let length = span(it.start_to_fire_timeout);
-                let name = summary().unwrap_or_else(|| crate::words::lasting(length));
-                Self { due: Some(at + length), ..lasting(Kind::Timer, &name, &it.timer_id) }
+                let length = from_wire(it.start_to_fire_timeout);
+                let name = summary().unwrap_or_else(|| crate::words::duration_text(length));
+                Self { due: Some(at + length), ..pending(Kind::Timer, &name, &it.timer_id) }
             }
             StartChildWorkflowExecutionInitiatedEventAttributes(it) => {
-                let span = lasting(Kind::Child, &it.workflow_type.as_ref()?.name, &it.workflow_id);
+                let span = pending(Kind::Child, &it.workflow_type.as_ref()?.name, &it.workflow_id);
                 Self { namespace: it.namespace.clone(), ..span }
             }
             NexusOperationScheduledEventAttributes(it) => {
-                lasting(Kind::NexusOperation, &format!("{}/{}/{}", it.endpoint, it.service, it.operation), "")
+                pending(Kind::NexusOperation, &format!("{}/{}/{}", it.endpoint, it.service, it.operation), "")
             }
             WorkflowExecutionUpdateAcceptedEventAttributes(it) => {
                 let input = it.accepted_request.as_ref().and_then(|request| request.input.as_ref());
                 let id = &it.protocol_instance_id;
-                lasting(Kind::Update, input.map_or(id, |input| &input.name), id)
+                pending(Kind::Update, input.map_or(id, |input| &input.name), id)
             }
             SignalExternalWorkflowExecutionInitiatedEventAttributes(it) => {
-                lasting(Kind::Event, &format!("Send signal {}", it.signal_name), "")
+                pending(Kind::Event, &format!("Send signal {}", it.signal_name), "")
             }
             RequestCancelExternalWorkflowExecutionInitiatedEventAttributes(it) => {
-                lasting(Kind::Event, &format!("Cancel {}", it.workflow_execution.as_ref()?.workflow_id), "")
+                pending(Kind::Event, &format!("Cancel {}", it.workflow_execution.as_ref()?.workflow_id), "")
             }
             WorkflowExecutionSignaledEventAttributes(it) => instant(Kind::Signal, &it.signal_name),
             MarkerRecordedEventAttributes(it) => match local_activity_type(it) {
@@ -326,16 +328,18 @@ impl Span {
         };
         self.state = state;
         self.ended = Some(at);
-        self.error = failure.map(|failure| clipped(&headline(failure), NOTE_LETTERS_MAX)).unwrap_or_default();
+        self.error =
+            failure.map(|failure| clipped(&headline(failure), NOTE_CHARACTERS_MAX)).unwrap_or_default();
     }
 }
 
 /// Each kind of SDK records the type in its own way: Core's and Go's in `data`, and Java's in `type`.
 fn local_activity_type(marker: &api::MarkerRecordedEventAttributes) -> Option<String> {
-    let detail = |name: &str| plain::<serde_json::Value>(marker.details.get(name)?.payloads.first());
+    if !matches!(&*marker.marker_name, "core_local_activity" | "LocalActivity") {
+        return None;
+    }
+    let detail = |name: &str| json_value::<serde_json::Value>(marker.details.get(name)?.payloads.first());
     let found = detail("type").or_else(|| detail("data"))?;
-    [&found, &found["activity_type"], &found["ActivityType"]]
-        .into_iter()
-        .find_map(|name| name.as_str().map(str::to_owned))
-        .filter(|_| matches!(&*marker.marker_name, "core_local_activity" | "LocalActivity"))
+    let places = [&found, &found["activity_type"], &found["ActivityType"]];
+    places.into_iter().find_map(|name| name.as_str().map(str::to_owned))
 }

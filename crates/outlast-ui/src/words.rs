@@ -54,12 +54,12 @@ impl Sub for Moment {
     }
 }
 
-pub fn span(duration: Option<api::Duration>) -> Duration {
+pub fn from_wire(duration: Option<api::Duration>) -> Duration {
     duration.and_then(|duration| duration.try_into().ok()).unwrap_or_default()
 }
 
 /// A duration in its two largest units.
-pub fn lasting(duration: Duration) -> String {
+pub fn duration_text(duration: Duration) -> String {
     let seconds = duration.as_secs();
     let (large, large_unit, small, small_unit) = match seconds {
         0 => return format!("{}ms", duration.as_millis()),
@@ -81,8 +81,10 @@ pub fn lasting(duration: Duration) -> String {
 /// With a comma between each three digits.
 pub fn number(value: impl Display) -> String {
     let mut digits = value.to_string();
-    for at in (1..digits.len()).rev().skip(2).step_by(3) {
-        digits.insert(at, ',');
+    let mut group_start = digits.len();
+    while group_start > 3 {
+        group_start -= 3;
+        digits.insert(group_start, ',');
     }
     digits
 }
@@ -105,43 +107,44 @@ pub fn size(bytes: i64) -> String {
 }
 
 /// `TimedOut` and `timed_out` both give "Timed out".
-pub fn spelled(name: &str) -> String {
+pub fn as_words(name: &str) -> String {
     let mut words = String::new();
-    for letter in name.chars() {
-        match letter {
-            _ if words.is_empty() => words.push(letter.to_ascii_uppercase()),
+    for character in name.chars() {
+        match character {
+            _ if words.is_empty() => words.push(character.to_ascii_uppercase()),
             '_' => words.push(' '),
-            'A'..='Z' => words.extend([' ', letter.to_ascii_lowercase()]),
-            _ => words.push(letter),
+            'A'..='Z' => words.extend([' ', character.to_ascii_lowercase()]),
+            _ => words.push(character),
         }
     }
     words
 }
 
-/// What steers a terminal, reorders the text around it, or cannot be seen.
-pub fn is_hidden(letter: char) -> bool {
-    letter.is_control()
-        || matches!(letter, '\u{61c}' | '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{feff}')
-        || matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+/// Whether a character controls a terminal, reorders the text around it, or cannot be seen.
+pub fn is_hidden(character: char) -> bool {
+    character.is_control()
+        || matches!(character, '\u{61c}' | '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{feff}')
+        || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// Writes control characters as escapes.
 pub fn visible(text: &str) -> String {
     let mut shown = String::new();
-    for letter in text.chars() {
-        if is_hidden(letter) {
-            shown.extend(letter.escape_default());
+    for character in text.chars() {
+        if is_hidden(character) {
+            shown.extend(character.escape_default());
         } else {
-            shown.push(letter);
+            shown.push(character);
         }
     }
     shown
 }
 
-pub fn clipped(text: &str, letters_max: usize) -> String {
-    text.char_indices()
-        .nth(letters_max)
-        .map_or_else(|| text.to_owned(), |(at, _)| format!("{}…", &text[..at]))
+pub fn clipped(text: &str, characters_max: usize) -> String {
+    match text.char_indices().nth(characters_max) {
+        Some((at, _)) => format!("{}…", &text[..at]),
+        None => text.to_owned(),
+    }
 }
 
 /// A name within a sentence.
@@ -150,7 +153,7 @@ pub fn quoted(name: &str) -> String {
 }
 
 /// A version, as search attributes show it.
-pub fn label(version: &api::WorkerDeploymentVersion) -> String {
+pub fn version_label(version: &api::WorkerDeploymentVersion) -> String {
     format!("{}:{}", version.deployment_name, version.build_id)
 }
 
@@ -161,7 +164,7 @@ pub fn literal(value: &str) -> String {
 }
 
 /// The value of a JSON payload. Gives nothing if a codec has encoded it.
-pub fn plain<T: serde::de::DeserializeOwned>(payload: Option<&Payload>) -> Option<T> {
+pub fn json_value<T: serde::de::DeserializeOwned>(payload: Option<&Payload>) -> Option<T> {
     serde_json::from_slice(&payload?.data).ok()
 }
 
@@ -170,9 +173,11 @@ pub fn causes(failure: &Failure) -> impl Iterator<Item = &Failure> {
 }
 
 /// The failure's type, if it has one, and its message.
-pub fn stated(failure: &Failure) -> String {
-    let moved = plain::<serde_json::Value>(failure.encoded_attributes.as_ref());
-    let message = moved.as_ref().and_then(|moved| moved["message"].as_str()).unwrap_or(&failure.message);
+pub fn type_and_message(failure: &Failure) -> String {
+    // An SDK can be set to move the message into the encoded attributes.
+    let attributes = json_value::<serde_json::Value>(failure.encoded_attributes.as_ref());
+    let message =
+        attributes.as_ref().and_then(|attributes| attributes["message"].as_str()).unwrap_or(&failure.message);
     match &failure.failure_info {
         Some(FailureInfo::ApplicationFailureInfo(info)) if !info.r#type.is_empty() => {
             format!("{}: {message}", info.r#type)
@@ -183,7 +188,7 @@ pub fn stated(failure: &Failure) -> String {
 
 /// A failure and its causes, on one line.
 pub fn headline(failure: &Failure) -> String {
-    let chain = Vec::from_iter(causes(failure).take(4).map(|cause| clipped(&stated(cause), 400)));
+    let chain = Vec::from_iter(causes(failure).take(4).map(|cause| clipped(&type_and_message(cause), 400)));
     Vec::from_iter(chain.join("; caused by ").split_whitespace()).join(" ")
 }
 
@@ -193,9 +198,9 @@ mod tests {
 
     #[test]
     fn amounts_read_well() {
-        let lastings = [0, 999, 1050, 1250, 59_999, 60_000, 3_661_000, 90_000_000];
-        let lastings = lastings.map(|millis| lasting(Duration::from_millis(millis)));
-        assert_eq!(lastings, ["0ms", "999ms", "1s", "1.2s", "59s", "1m", "1h 1m", "1d 1h"]);
+        let texts = [0, 999, 1050, 1250, 59_999, 60_000, 3_661_000, 90_000_000];
+        let texts = texts.map(|millis| duration_text(Duration::from_millis(millis)));
+        assert_eq!(texts, ["0ms", "999ms", "1s", "1.2s", "59s", "1m", "1h 1m", "1d 1h"]);
         assert_eq!(
             [0, 999, 1000, 51_200, 1_234_567].map(number),
             ["0", "999", "1,000", "51,200", "1,234,567"]

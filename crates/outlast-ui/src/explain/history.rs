@@ -7,7 +7,7 @@ use outlast_proto::api::*;
 
 use super::{Cause, Finding, Run, Severity};
 use crate::run_summary::{Kind, RunSummary};
-use crate::words::{counted, lasting, number, quoted, size, spelled};
+use crate::words::{as_words, counted, duration_text, number, quoted, size};
 
 pub const NON_DETERMINISM: &str = "cause=WorkflowTaskFailedCauseNonDeterministicError";
 pub const RESTORE_THE_CODE: &str =
@@ -35,7 +35,7 @@ impl Run {
                 Finding::new(Cause::WorkflowTaskFailing, Severity::Problem, "The workflow's code fails")
                     .detail(format!(
                         "{}, and the task is on attempt {}.",
-                        spelled(&format!("{cause:?}")),
+                        as_words(&format!("{cause:?}")),
                         task.attempt
                     ))
                     .advise(FIX_THE_CODE, None)
@@ -85,38 +85,26 @@ impl Run {
     }
 
     pub(super) fn long_history(&self) -> Option<Finding> {
-        let (events, bytes) = (self.info.history_length, self.info.history_size_bytes);
-        let (events_max, bytes_max) = (self.survey.history_events_max, self.survey.history_bytes_max);
+        let events = self.info.history_length;
+        let bytes = self.info.history_size_bytes;
+        let events_max = self.survey.history_events_max;
+        let bytes_max = self.survey.history_bytes_max;
         let by_events = events as f64 / events_max as f64;
         let by_bytes = bytes as f64 / bytes_max as f64;
-        let full = by_events.max(by_bytes);
+        let share_used = by_events.max(by_bytes);
         let is_by_size = by_bytes > by_events;
-        let severity = if full > 0.5 { Severity::Problem } else { Severity::Delay };
+        let severity = if share_used > 0.5 { Severity::Problem } else { Severity::Delay };
         if severity != Severity::Problem && !self.run_summary.is_new_run_suggested {
             return None;
         }
-        let mut fillers = BTreeMap::<_, (usize, i64)>::new();
-        for span in &self.run_summary.spans {
-            let name = if span.kind == Kind::Timer { "" } else { span.name.as_str() };
-            let (count, weight) = fillers.entry((span.kind, name)).or_default();
-            *count += 1;
-            *weight += if is_by_size { span.bytes } else { span.events };
-        }
-        let mut fillers = Vec::from_iter(fillers);
-        fillers.sort_by_key(|(_, (_, weight))| -weight);
-        let shares = fillers.iter().take(3).filter_map(|((kind, name), (count, weight))| {
-            let kind = spelled(&format!("{kind:?}"));
-            let percent = weight * 100 / if is_by_size { bytes } else { events };
-            let name = if name.is_empty() { String::new() } else { format!(" {}", quoted(name)) };
-            (percent > 0)
-                .then(|| format!("{}{name}, {} ({percent}%)", kind.to_lowercase(), counted(count, "time")))
-        });
-        let shares = Vec::from_iter(shares);
+        let fillers = self.fillers(is_by_size);
+        let total = if is_by_size { bytes } else { events };
+        let shares = Vec::from_iter(fillers.iter().take(3).filter_map(|filler| filler.share_of(total)));
         let recent = &self.run_summary.rows[self.run_summary.rows.len().saturating_sub(RECENT_EVENTS)..];
-        let to_come = events as f64 * (1.0 / full - 1.0).max(0.0);
-        let left = (self.now() - recent.first()?.at).as_secs_f64() * to_come / recent.len() as f64;
+        let events_left = events as f64 * (1.0 / share_used - 1.0).max(0.0);
+        let left = (self.now() - recent.first()?.at).as_secs_f64() * events_left / recent.len() as f64;
         let left = Duration::try_from_secs_f64(left).unwrap_or(Duration::MAX);
-        let title = format!("The history is at {:.0}% of its limit", (full * 100.0).floor());
+        let title = format!("The history is at {:.0}% of its limit", (share_used * 100.0).floor());
         let finding = Finding::new(Cause::LongHistory, severity, title)
             .detail(format!(
                 "It has {} of {} events, and {} of {}.",
@@ -126,31 +114,66 @@ impl Run {
                 size(bytes_max)
             ))
             .detail((!shares.is_empty()).then(|| format!("What fills it: {}.", shares.join("; "))))
-            .detail(format!("At its recent pace it reaches the limit in {}.", lasting(left)))
+            .detail(format!("At its recent pace it reaches the limit in {}.", duration_text(left)))
             .advise(CONTINUE_AS_NEW, None);
         Some(
             finding
                 .fact("events", events)
                 .fact("bytes", bytes)
-                .fact("filled_by", fillers.first().map(|((_, name), _)| *name)),
+                .fact("filled_by", fillers.first().map(|filler| filler.name)),
         )
+    }
+
+    /// The heaviest comes first. All timers count as one.
+    fn fillers(&self, is_by_size: bool) -> Vec<Filler<'_>> {
+        let mut fillers = BTreeMap::new();
+        for span in &self.run_summary.spans {
+            let kind = span.kind;
+            let name = if kind == Kind::Timer { "" } else { span.name.as_str() };
+            let filler = fillers.entry((kind, name)).or_insert(Filler { kind, name, count: 0, weight: 0 });
+            filler.count += 1;
+            filler.weight += if is_by_size { span.bytes } else { span.events };
+        }
+        let mut fillers = Vec::from_iter(fillers.into_values());
+        fillers.sort_by_key(|filler| -filler.weight);
+        fillers
+    }
+}
+
+/// What the spans of one kind and name add to a history.
+struct Filler<'a> {
+    kind: Kind,
+    name: &'a str,
+    count: usize,
+    /// In bytes or in events, whichever is nearer its limit.
+    weight: i64,
+}
+
+impl Filler<'_> {
+    /// Such as `activity "charge", 900 times (75%)`. Gives nothing for less than 1%.
+    fn share_of(&self, total: i64) -> Option<String> {
+        let percent = self.weight * 100 / total;
+        let kind = as_words(&format!("{:?}", self.kind)).to_lowercase();
+        let name = if self.name.is_empty() { String::new() } else { format!(" {}", quoted(self.name)) };
+        (percent > 0).then(|| format!("{kind}{name}, {} ({percent}%)", counted(self.count, "time")))
     }
 }
 
 /// SDKs say which event it is only in their own words: by its number, or else by a name or id in it.
 fn blamed_event(run_summary: &RunSummary, message: &str) -> Option<i64> {
     let after = |marker| Some(message.split_once(marker)?.1);
-    let numbered = ["HistoryEvent(id: ", "handling event ", "history at event ", "scheduleEventID: "];
-    let numbered = numbered
-        .into_iter()
-        .filter_map(after)
-        .find_map(|rest| rest.split(|letter: char| !letter.is_ascii_digit()).next()?.parse().ok());
-    let named = [("scheduled event '", "' does not"), ("(ActivityId:", ","), ("(TimerId:", ",")];
-    let name = named.into_iter().find_map(|(opening, closing)| Some(after(opening)?.split_once(closing)?.0));
+    let before_number = ["HistoryEvent(id: ", "handling event ", "history at event ", "scheduleEventID: "];
+    let leading_number = |text: &str| text.split(|it: char| !it.is_ascii_digit()).next()?.parse().ok();
+    if let Some(event_id) = before_number.into_iter().filter_map(after).find_map(leading_number) {
+        return Some(event_id);
+    }
+    let around_name = [("scheduled event '", "' does not"), ("(ActivityId:", ","), ("(TimerId:", ",")];
+    let (name, _) =
+        around_name.into_iter().find_map(|(opening, closing)| after(opening)?.split_once(closing))?;
     let is_command = |kind| matches!(kind, Kind::Activity | Kind::Timer | Kind::Child | Kind::LocalActivity);
-    let mut spans = run_summary.spans.iter().filter(|span| is_command(span.kind));
-    numbered
-        .or_else(|| Some(spans.find(|span| name == Some(&span.name) || name == Some(&span.id))?.event_ids[0]))
+    let mut commands = run_summary.spans.iter().filter(|span| is_command(span.kind));
+    let span = commands.find(|span| span.name == name || span.id == name)?;
+    Some(span.event_ids[0])
 }
 
 #[cfg(test)]

@@ -21,7 +21,7 @@ const PAUSED_ACTIVITY: &str = "property:activityType=";
 const GROUPS_MAX: usize = 10;
 const EXAMPLES: i32 = 3;
 /// A backlog that is younger is no problem.
-const PATIENCE: Duration = Duration::from_secs(5);
+const BACKLOG_AGE_MIN: Duration = Duration::from_secs(5);
 
 #[derive(Serialize)]
 pub struct Summary {
@@ -50,7 +50,8 @@ fn reports(entry: &str) -> String {
 impl Summary {
     pub async fn of(client: &Client) -> Result<Self> {
         let survey = client.call(SurveyRequest { counts_work: true, ..default() }).await?;
-        let (namespace, now) = (client.namespace.clone(), Moment::of(survey.now));
+        let namespace = client.namespace.clone();
+        let now = Moment::of(survey.now);
         let mut summary = Self { namespace, now, findings: Vec::new(), groups_left_out: 0, survey };
         let entries = client.count_by(&format!("{PROBLEMS} IS NOT NULL"), PROBLEMS).await?;
         summary.add_queues(client).await?;
@@ -61,6 +62,7 @@ impl Summary {
         Ok(summary)
     }
 
+    /// Keeps the first groups, which are the largest, and counts the rest as left out.
     fn largest<T>(&mut self, mut groups: Vec<T>) -> Vec<T> {
         self.groups_left_out += groups.len().saturating_sub(GROUPS_MAX);
         groups.truncate(GROUPS_MAX);
@@ -69,7 +71,8 @@ impl Summary {
 
     async fn add_queues(&mut self, client: &Client) -> Result<()> {
         let mut queues = self.survey.queues.clone();
-        queues.retain(|queue| queue.oldest.is_some() && self.now - Moment::of(queue.oldest) >= PATIENCE);
+        queues
+            .retain(|queue| queue.oldest.is_some() && self.now - Moment::of(queue.oldest) >= BACKLOG_AGE_MIN);
         queues.sort_by_key(|queue| (queue.idle_ms.is_some(), std::cmp::Reverse(queue.backlog)));
         for queue in self.largest(queues) {
             let since = Moment::of(queue.oldest);

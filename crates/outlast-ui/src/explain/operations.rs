@@ -6,7 +6,7 @@ use outlast_proto::api::{self, Failure, PendingNexusOperationInfo, PendingNexusO
 
 use super::run::GROUPS_MAX;
 use super::{Cause, Finding, Run, Severity};
-use crate::words::{Moment, lasting, number, quoted, span};
+use crate::words::{Moment, duration_text, from_wire, number, quoted};
 
 /// A call to the handler that has failed, and will be made again.
 struct Retry<'a> {
@@ -26,7 +26,8 @@ impl<'a> Retry<'a> {
         }
         let cancel = operation.cancellation_info.as_ref();
         let cancel = cancel.filter(|it| it.state() != api::NexusOperationCancellationState::Failed)?;
-        let (last_failure, next) = (cancel.last_attempt_failure.as_ref()?, cancel.next_attempt_schedule_time);
+        let last_failure = cancel.last_attempt_failure.as_ref()?;
+        let next = cancel.next_attempt_schedule_time;
         Some(Self { verb: "cancel", failures: cancel.attempt, last_failure, next: Moment::maybe(next) })
     }
 }
@@ -73,14 +74,14 @@ impl Run {
         let stage = if has_started {
             let row = self.run_summary.row(pending.scheduled_event_id);
             let started = row.and_then(|row| self.run_summary.span_of(row)?.started);
-            (started.unwrap_or(self.now()), span(pending.start_to_close_timeout))
+            (started.unwrap_or(self.now()), from_wire(pending.start_to_close_timeout))
         } else {
-            (scheduled, span(pending.schedule_to_start_timeout))
+            (scheduled, from_wire(pending.schedule_to_start_timeout))
         };
-        let timeouts = [(scheduled, span(pending.schedule_to_close_timeout)), stage].into_iter();
+        let timeouts = [(scheduled, from_wire(pending.schedule_to_close_timeout)), stage].into_iter();
         let end =
             timeouts.filter(|(_, timeout)| !timeout.is_zero()).map(|(from, timeout)| from + timeout).min();
-        let end = end.map(|end| format!("It times out in {}.", lasting(end - self.now())));
+        let end = end.map(|end| format!("It times out in {}.", duration_text(end - self.now())));
         finding
             .since(scheduled)
             .detail(end.unwrap_or_else(|| "It has no timeout.".to_owned()))
@@ -95,8 +96,9 @@ impl Run {
         } else {
             (Severity::Delay, "has failed")
         };
-        let when = next
-            .map_or("is under way".to_owned(), |next| format!("starts in {}", lasting(next - self.now())));
+        let when = next.map_or("is under way".to_owned(), |next| {
+            format!("starts in {}", duration_text(next - self.now()))
+        });
         let attempt = failures.saturating_add(1);
         Finding::new(Cause::NexusOperationFailing, severity, format!("The {name} {fails} to {verb}"))
             .detail(format!("Attempt {} {when}.", number(attempt)))

@@ -6,22 +6,24 @@ use outlast_proto::api::*;
 use outlast_proto::own::{QueueCapsRequest, SurveyResponse, SurveyedQueue, Usage};
 
 use super::{Cause, Finding, Run, Severity};
-use crate::words::{Moment, counted, lasting, literal, number, quoted, span};
+use crate::words::{Moment, counted, duration_text, from_wire, literal, number, quoted};
 use crate::{Client, Result, default};
 
 /// The longest gap between two polls of a worker that has room.
 const POLL_GAP: Duration = Duration::from_secs(2);
 /// A worker with no room does not poll, so a longer silence is allowed.
-const SILENCE: Duration = Duration::from_secs(20);
+const SILENCE_MAX: Duration = Duration::from_secs(20);
 /// Longer names are compared only for equality, since likeness costs the product of two lengths.
 const COMPARED_BYTES_MAX: usize = 100;
+/// Names that are this alike, on a scale from 0 to 1, are taken for a typo.
+const LIKENESS_MIN: f64 = 0.7;
 
 pub(super) struct Queue<'a> {
     pub client: &'a Client,
     pub name: &'a str,
     pub kind: TaskQueueType,
     pub described: DescribeTaskQueueResponse,
-    /// Zero while a poll is open.
+    /// The time since the queue's last poll, if it has had one. Zero while a poll is open.
     idle: Option<Duration>,
 }
 
@@ -45,7 +47,7 @@ pub(crate) async fn why_queued(
 
     // Unless a limit is in the way, any poll since the task became ready took an older one.
     let waited = Moment::of(survey.now) - since;
-    let patience = waited.clamp(POLL_GAP, SILENCE);
+    let patience = waited.clamp(POLL_GAP, SILENCE_MAX);
     let is_polled = idle.is_some_and(|idle| idle <= patience);
     let is_busy = !is_polled && running > 0 && (idle.is_some() || queue.has_heartbeats("").await?);
     let stats = queue.described.stats.unwrap_or_default();
@@ -75,11 +77,12 @@ pub(crate) async fn why_queued(
         queue.saturated(running)
     };
     let backlog = (stats.approximate_backlog_count > 0).then(|| {
-        let (count, age) = (stats.approximate_backlog_count, span(stats.approximate_backlog_age));
+        let count = stats.approximate_backlog_count;
+        let age = from_wire(stats.approximate_backlog_age);
         format!(
             "The queue holds {}, and the oldest has waited {}.",
             counted(count, queue.noun()),
-            lasting(age)
+            duration_text(age)
         )
     });
     let finding = finding.since(since).detail(backlog).fact("backlog", stats.approximate_backlog_count);
@@ -99,19 +102,24 @@ impl Queue<'_> {
         if self.kind == TaskQueueType::Activity { "activities" } else { "workflows" }
     }
 
-    /// `more` goes on the end of the query.
+    /// Whether a running worker of the queue sends heartbeats. `more` goes on the end of the query.
     pub async fn has_heartbeats(&self, more: &str) -> Result<bool> {
         let query = format!("TaskQueue = {} AND Status = 'Running'{more}", literal(self.name));
         Ok(self.client.call(CountWorkersRequest { query, ..default() }).await?.count > 0)
     }
 
     fn no_worker(&self, survey: &SurveyResponse, running: u64) -> Finding {
-        let (work, name) = (self.work(), quoted(self.name));
+        let work = self.work();
+        let name = quoted(self.name);
         let last = self.described.pollers.iter().max_by_key(|poller| Moment::of(poller.last_access_time));
         let last = last.zip(self.idle).map(|(poller, idle)| {
-            format!("The last was {}, which has been silent for {}.", quoted(&poller.identity), lasting(idle))
+            format!(
+                "The last was {}, which has been silent for {}.",
+                quoted(&poller.identity),
+                duration_text(idle)
+            )
         });
-        let polled = || survey.queues.iter().filter(|it| idle_of(it).is_some_and(|idle| idle <= SILENCE));
+        let polled = || survey.queues.iter().filter(|it| idle_of(it).is_some_and(|idle| idle <= SILENCE_MAX));
         let other_kind = polled().any(|it| it.name == self.name && it.kind() != self.kind);
         let names = polled().filter(|it| it.kind() == self.kind).map(|it| it.name.as_str());
         let similar = most_like(self.name, names);
@@ -155,7 +163,8 @@ impl Queue<'_> {
         };
         let holder = key.map_or("The queue".to_owned(), |key| format!("The fairness key {}", quoted(key)));
         let noun = if self.kind == TaskQueueType::Activity { "activity" } else { "workflow" };
-        let (cap, running) = (counted(usage.running_max?, noun), number(usage.running));
+        let cap = counted(usage.running_max?, noun);
+        let running = number(usage.running);
         let higher = (usage.running * 2).max(1).to_string();
         let mut flags = vec![(flag, higher.as_str()), ("", self.name)];
         flags.extend(key.map(|key| ("key", key.as_str())));
@@ -190,10 +199,10 @@ impl Queue<'_> {
         let title = format!("The workers on the queue {} cannot keep up", quoted(self.name));
         let TaskQueueStats { tasks_add_rate, tasks_dispatch_rate, .. } =
             self.described.stats.unwrap_or_default();
-        let silence = self.idle.filter(|idle| *idle > SILENCE).map(|idle| {
+        let silence = self.idle.filter(|idle| *idle > SILENCE_MAX).map(|idle| {
             format!(
                 "None has asked for work in {}. If they have died, what they run will time out.",
-                lasting(idle)
+                duration_text(idle)
             )
         });
         Finding::new(Cause::QueueSaturated, Severity::Delay, title)
@@ -206,18 +215,28 @@ impl Queue<'_> {
     }
 }
 
-/// The other name that `name` may be a slip for. Letter case and punctuation do not count.
+/// The other name that `name` may be a typo of. Letter case and punctuation do not count.
 fn most_like<'a>(name: &str, others: impl Iterator<Item = &'a str>) -> Option<&'a str> {
-    let fold = |name: &str| name.to_lowercase().replace(|letter: char| !letter.is_alphanumeric(), "");
+    let fold = |name: &str| name.to_lowercase().replace(|character: char| !character.is_alphanumeric(), "");
     let wanted = fold(name);
-    let likeness = |other: String| match (wanted.len().min(other.len()), wanted.len().max(other.len())) {
-        _ if other == wanted => 1.0,
-        (_, COMPARED_BYTES_MAX..) => 0.0,
-        (4.., _) if other.contains(&wanted) || wanted.contains(&other) => 0.7,
-        _ => strsim::normalized_damerau_levenshtein(&wanted, &other),
+    let likeness = |other: String| {
+        let shorter = wanted.len().min(other.len());
+        let longer = wanted.len().max(other.len());
+        if other == wanted {
+            1.0
+        } else if longer >= COMPARED_BYTES_MAX {
+            0.0
+        } else if shorter >= 4 && (other.contains(&wanted) || wanted.contains(&other)) {
+            LIKENESS_MIN
+        } else {
+            strsim::normalized_damerau_levenshtein(&wanted, &other)
+        }
     };
     let scored = others.filter(|other| *other != name).map(|other| (likeness(fold(other)), other));
-    scored.filter(|(score, _)| *score >= 0.7).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, other)| other)
+    scored
+        .filter(|(score, _)| *score >= LIKENESS_MIN)
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .map(|(_, other)| other)
 }
 
 #[cfg(test)]
@@ -225,7 +244,7 @@ mod tests {
     use super::most_like;
 
     #[test]
-    fn slips_are_recognised_and_other_names_are_not() {
+    fn typos_are_recognised_and_other_names_are_not() {
         let like = |name| most_like(name, ["orders", "billing-eu", "email_queue"].into_iter());
         let found = ["order", "odrers", "Orders ", "billing", "email-queue", "refunds", "orders"].map(like);
         let orders = Some("orders");

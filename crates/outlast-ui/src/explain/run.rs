@@ -10,7 +10,9 @@ use serde::Serialize;
 
 use super::{Cause, Finding, Severity, why_queued};
 use crate::run_summary::{Kind, RunSummary};
-use crate::words::{Moment, counted, lasting, literal, number, plain, quoted, span, spelled};
+use crate::words::{
+    Moment, as_words, counted, duration_text, from_wire, json_value, literal, number, quoted,
+};
 use crate::{Client, Result, default};
 
 /// The most groups of alike activities, or of alike operations, that are explained.
@@ -89,7 +91,7 @@ impl Run {
 
     fn keyword_list(&self, attribute: &str) -> Vec<String> {
         let fields = self.info.search_attributes.as_ref().map(|all| &all.indexed_fields);
-        plain(fields.and_then(|fields| fields.get(attribute))).unwrap_or_default()
+        json_value(fields.and_then(|fields| fields.get(attribute))).unwrap_or_default()
     }
 
     pub(super) fn command(&self, program: &str, flags: &[(&str, &str)]) -> Option<String> {
@@ -138,7 +140,7 @@ impl Run {
         findings.extend(self.operations());
         findings.extend(self.timer());
         if findings.is_empty() {
-            findings.push(self.idleness());
+            findings.push(self.idle_reason());
         }
         findings.extend(self.long_history());
         Ok(findings)
@@ -154,7 +156,7 @@ impl Run {
         let pause = self.description.workflow_extended_info.as_ref()?.pause_info.as_ref()?;
         let finding = Finding::new(Cause::Paused, Severity::Delay, "The workflow is paused")
             .since(Moment::maybe(pause.paused_time))
-            .detail(pauser(&pause.identity, &pause.reason));
+            .detail(paused_by(&pause.identity, &pause.reason));
         Some(finding.advise("To let it go on:", self.command("temporal workflow unpause", &[])))
     }
 
@@ -206,8 +208,8 @@ impl Run {
         use pending_activity_info::pause_info::PausedBy;
         let title = format!("The activity {} is paused", quoted(type_of(activity)));
         let by = pause.paused_by.as_ref().map(|by| match by {
-            PausedBy::Manual(by) => pauser(&by.identity, &by.reason),
-            PausedBy::Rule(by) => pauser(&by.identity, &by.reason),
+            PausedBy::Manual(by) => paused_by(&by.identity, &by.reason),
+            PausedBy::Rule(by) => paused_by(&by.identity, &by.reason),
         });
         let command = self.command("temporal activity unpause", &[("activity-id", &activity.activity_id)]);
         let finding = Finding::new(Cause::ActivityPaused, Severity::Delay, title);
@@ -216,7 +218,7 @@ impl Run {
 
     fn running_activity(&self, activity: &PendingActivityInfo) -> Finding {
         let title = format!("The activity {} is running", quoted(type_of(activity)));
-        let timeout = span(activity.activity_options.as_ref().and_then(|it| it.start_to_close_timeout));
+        let timeout = from_wire(activity.activity_options.as_ref().and_then(|it| it.start_to_close_timeout));
         let since = Moment::of(activity.last_started_time);
         let worker = quoted(&activity.last_worker_identity);
         let heartbeat = Moment::maybe(activity.last_heartbeat_time);
@@ -225,9 +227,11 @@ impl Run {
             .since(since)
             .detail(format!(
                 "The worker {worker} has {} left to finish it.",
-                lasting(since + timeout - self.now())
+                duration_text(since + timeout - self.now())
             ))
-            .detail(heartbeat.map(|at| format!("Its last heartbeat was {} ago.", lasting(self.now() - at))))
+            .detail(
+                heartbeat.map(|at| format!("Its last heartbeat was {} ago.", duration_text(self.now() - at))),
+            )
             .detail(
                 is_canceled
                     .then(|| "It has been asked to stop, and hears of that when it heartbeats.".to_owned()),
@@ -235,18 +239,19 @@ impl Run {
     }
 
     fn failing_activity(&self, activity: &PendingActivityInfo) -> Finding {
-        let (attempt, now) = (activity.attempt, self.now());
+        let attempt = activity.attempt;
+        let now = self.now();
         let (severity, verb) =
             if attempt > 3 { (Severity::Problem, "keeps failing") } else { (Severity::Delay, "has failed") };
         let next = Moment::maybe(activity.next_attempt_schedule_time);
         let when = match (next, activity.last_started_time) {
-            (Some(next), _) => format!("starts in {}", lasting(next - now)),
+            (Some(next), _) => format!("starts in {}", duration_text(next - now)),
             (None, Some(_)) => "is running".to_owned(),
             (None, None) => "waits for a worker".to_owned(),
         };
         let end = match (activity.maximum_attempts, Moment::maybe(activity.expiration_time)) {
             (0, None) => "It is retried without end.".to_owned(),
-            (0, Some(end)) => format!("It is retried for another {}.", lasting(end - now)),
+            (0, Some(end)) => format!("It is retried for another {}.", duration_text(end - now)),
             (most, _) => format!("It is given up after {}.", counted(most, "attempt")),
         };
         let scheduled = self.run_summary.pending(Kind::Activity).find(|span| span.id == activity.activity_id);
@@ -309,7 +314,7 @@ impl Run {
         for child in children {
             let span = self.run_summary.row(child.initiated_id).and_then(|row| self.run_summary.span_of(row));
             let namespace = span.map(|span| &span.namespace).filter(|name| !name.is_empty());
-            let client = self.client.within(namespace.unwrap_or(&self.client.namespace));
+            let client = self.client.in_namespace(namespace.unwrap_or(&self.client.namespace));
             let title = format!("Waiting for the child {}", quoted(&child.workflow_id));
             let mut finding =
                 Finding::new(Cause::Child, Severity::Normal, title).since(span.map(|span| span.begun));
@@ -342,8 +347,9 @@ impl Run {
 
     fn timer(&self) -> Option<Finding> {
         let timer = self.run_summary.pending(Kind::Timer).min_by_key(|timer| timer.due)?;
-        let (due, count) = (timer.due?, self.run_summary.pending(Kind::Timer).count());
-        let title = format!("Waiting for a timer, which fires in {}", lasting(due - self.now()));
+        let due = timer.due?;
+        let count = self.run_summary.pending(Kind::Timer).count();
+        let title = format!("Waiting for a timer, which fires in {}", duration_text(due - self.now()));
         let finding = Finding::new(Cause::Timer, Severity::Normal, title)
             .since(timer.begun)
             .detail(format!(
@@ -355,7 +361,7 @@ impl Run {
         Some(finding.fact("timer_id", &timer.id).fact("fire_time", due))
     }
 
-    fn idleness(&self) -> Finding {
+    fn idle_reason(&self) -> Finding {
         let first_task_at = Moment::of(self.info.execution_time);
         if first_task_at > self.now() && self.run_summary.reset_points().next().is_none() {
             let reason = match self.run_summary.started.initiator() {
@@ -367,7 +373,7 @@ impl Run {
                 }
                 _ => "It was started with a delay.",
             };
-            let title = format!("Waiting to begin, in {}", lasting(first_task_at - self.now()));
+            let title = format!("Waiting to begin, in {}", duration_text(first_task_at - self.now()));
             let finding = Finding::new(Cause::StartDelay, Severity::Normal, title).detail(reason.to_owned());
             return finding.since(Moment::of(self.info.start_time)).fact("fire_time", first_task_at);
         }
@@ -380,7 +386,11 @@ impl Run {
             .since(self.run_summary.rows.last().map(|row| row.at))
             .detail("No activity, timer or child is pending, so only a message can move it.".to_owned())
             .detail(last.map(|it| {
-                format!("The last signal was {}, {} ago.", quoted(&it.name), lasting(self.now() - it.begun))
+                format!(
+                    "The last signal was {}, {} ago.",
+                    quoted(&it.name),
+                    duration_text(self.now() - it.begun)
+                )
             }))
             .detail(
                 is_canceled
@@ -405,8 +415,8 @@ impl Run {
             }
             _ => (Severity::Normal, None, None),
         };
-        let status = spelled(&format!("{:?}", self.info.status()));
-        let title = format!("{status} after {}", lasting(span(self.info.execution_duration)));
+        let status = as_words(&format!("{:?}", self.info.status()));
+        let title = format!("{status} after {}", duration_text(from_wire(self.info.execution_duration)));
         let finding = Finding::new(Cause::Closed, severity, title).since(Moment::maybe(self.info.close_time));
         let next = self.next_run_id();
         let finding =
@@ -431,6 +441,6 @@ pub(super) fn type_of(activity: &PendingActivityInfo) -> &str {
     activity.activity_type.as_ref().map_or("", |kind| &kind.name)
 }
 
-fn pauser(identity: &str, reason: &str) -> String {
+fn paused_by(identity: &str, reason: &str) -> String {
     format!("It was paused by {}, for the reason {}.", quoted(identity), quoted(reason))
 }

@@ -3,16 +3,16 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::{Explanation, Finding, Severity, Summary};
-use crate::words::{Moment, counted, is_hidden, lasting, quoted, spelled, visible};
+use crate::words::{Moment, as_words, counted, duration_text, is_hidden, quoted, visible};
 
 pub fn json(report: &impl serde::Serialize) -> String {
     let text = serde_json::to_string_pretty(report).expect("a report is plain data");
     // JSON's own escapes stop at U+001F.
-    let escape = |letter: char| {
-        if letter != '\n' && is_hidden(letter) {
-            format!("\\u{:04x}", u32::from(letter))
+    let escape = |character: char| {
+        if character != '\n' && is_hidden(character) {
+            format!("\\u{:04x}", u32::from(character))
         } else {
-            letter.to_string()
+            character.to_string()
         }
     };
     text.chars().chain(['\n']).map(escape).collect()
@@ -21,7 +21,8 @@ pub fn json(report: &impl serde::Serialize) -> String {
 impl Display for Explanation {
     fn fmt(&self, out: &mut Formatter) -> fmt::Result {
         writeln!(out, "Workflow {}, of the type {}", quoted(&self.workflow_id), quoted(&self.workflow_type))?;
-        let (status, age) = (spelled(&self.status), lasting(self.now - self.start_time));
+        let status = as_words(&self.status);
+        let age = duration_text(self.now - self.start_time);
         writeln!(out, "{status}. The run {} started {age} ago.", visible(&self.run_id))?;
         self.findings.iter().try_for_each(|finding| write_finding(out, finding, self.now, 0))
     }
@@ -52,11 +53,14 @@ fn write_finding(out: &mut Formatter, finding: &Finding, now: Moment, indent: us
         Severity::Normal => "",
     };
     line(0, &format!("{label}{}.", finding.title))?;
-    let since = finding.since.map(|since| format!("Since {}, {} ago.", since.in_utc(), lasting(now - since)));
+    let since =
+        finding.since.map(|since| format!("Since {}, {} ago.", since.in_utc(), duration_text(now - since)));
     let error = finding.text("error").map(|error| format!("Error: {error}"));
     let examples = Vec::from_iter(finding.examples().into_iter().map(quoted));
     let examples = (!examples.is_empty()).then(|| format!("For example: {}", examples.join(", ")));
-    since.iter().chain(&finding.details).chain(&error).chain(&examples).try_for_each(|text| line(2, text))?;
+    for text in since.iter().chain(&finding.details).chain(&error).chain(&examples) {
+        line(2, text)?;
+    }
     for advice in &finding.advice {
         line(2, &format!("- {}", advice.text))?;
         if let Some(command) = &advice.command {

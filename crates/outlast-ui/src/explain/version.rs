@@ -7,7 +7,7 @@ use outlast_proto::own::SurveyedQueue;
 
 use super::queue::Queue;
 use super::{Cause, Finding, Run, Severity};
-use crate::words::{label, lasting, literal, quoted};
+use crate::words::{duration_text, literal, quoted, version_label};
 use crate::{Result, default};
 
 const NAMED_MAX: usize = 5;
@@ -26,7 +26,8 @@ enum Reason {
 }
 
 fn workers(worker_version: WorkerVersion) -> String {
-    worker_version.map_or("unversioned workers".to_owned(), |it| format!("workers of {}", quoted(&label(it))))
+    worker_version
+        .map_or("unversioned workers".to_owned(), |it| format!("workers of {}", quoted(&version_label(it))))
 }
 
 fn idle_of(surveyed: &SurveyedQueue, worker_version: WorkerVersion) -> Option<Duration> {
@@ -57,15 +58,17 @@ impl Queue<'_> {
         let mut others = Vec::from_iter(surveyed.poller_groups.iter().map(|it| it.version.as_ref()));
         others.retain(|it| !is_silent(*it));
         // The one to suggest comes first.
-        others.sort_by_key(|it| std::cmp::Reverse((it.is_some(), *it == self.current(), it.map(label))));
-        let own = absent.map_or(" AND DeploymentName IS NULL".to_owned(), |it| {
+        others.sort_by_key(|it| {
+            std::cmp::Reverse((it.is_some(), *it == self.current(), it.map(version_label)))
+        });
+        let of_absent = absent.map_or(" AND DeploymentName IS NULL".to_owned(), |it| {
             format!(
                 " AND DeploymentName = {} AND BuildId = {}",
                 literal(&it.deployment_name),
                 literal(&it.build_id)
             )
         });
-        if others.is_empty() || (running > 0 && self.has_heartbeats(&own).await?) {
+        if others.is_empty() || (running > 0 && self.has_heartbeats(&of_absent).await?) {
             return Ok(None);
         }
 
@@ -87,14 +90,14 @@ impl Queue<'_> {
         let present = Vec::from_iter(others.iter().take(NAMED_MAX).map(|it| workers(*it))).join(", and ");
         let silence = idle_of(surveyed, absent).map(|idle| {
             let caveat = if running > 0 { " They may be full rather than gone." } else { "" };
-            format!("The {missing} have been silent for {}.{caveat}", lasting(idle))
+            format!("The {missing} have been silent for {}.{caveat}", duration_text(idle))
         });
         let finding = Finding::new(Cause::NoWorkerOfVersion, Severity::Problem, title)
             .detail(reason)
             .detail(format!("The queue is polled by {present}."))
             .detail(silence)
             .advise(format!("Start {missing}. The work waits for them, until any timeout."), None)
-            .fact("version", absent.map(label));
+            .fact("version", absent.map(version_label));
         Ok(Some(match self.repair(why, absent, others[0], run) {
             Some((text, command)) => finding.advise(text, command),
             None => finding,
@@ -122,9 +125,17 @@ impl Queue<'_> {
         let (share, ramping) = route.map_or((0.0, None), |it| {
             (it.ramping_version_percentage, it.ramping_deployment_version.as_ref())
         });
-        let pins = surveyed.pins.iter().filter(|_| run.is_none()).map(|pin| (Reason::Pinned, Some(pin)));
-        let current = (share < 100.0).then_some((Reason::Current, self.current()));
-        Ok(pins.chain(current).chain((share > 0.0).then_some((Reason::Ramping(share), ramping))).collect())
+        let mut awaited = Vec::new();
+        if run.is_none() {
+            awaited.extend(surveyed.pins.iter().map(|pin| (Reason::Pinned, Some(pin))));
+        }
+        if share < 100.0 {
+            awaited.push((Reason::Current, self.current()));
+        }
+        if share > 0.0 {
+            awaited.push((Reason::Ramping(share), ramping));
+        }
+        Ok(awaited)
     }
 
     /// An activity is pinned with its workflow only if the workflow's version has polled the activity's queue.
@@ -173,9 +184,12 @@ impl Queue<'_> {
                 route("set-ramping-version --delete", absent, absent.or(self.current())?),
             ),
             Reason::Pinned => {
-                let (program, to) = ("temporal workflow update-options", other?);
-                let query =
-                    format!("CloseTime IS NULL AND OutlastPinnedVersion = {}", literal(&label(absent?)));
+                let program = "temporal workflow update-options";
+                let to = other?;
+                let query = format!(
+                    "CloseTime IS NULL AND OutlastPinnedVersion = {}",
+                    literal(&version_label(absent?))
+                );
                 let mut flags = vec![
                     ("versioning-override-behavior", "pinned"),
                     ("versioning-override-deployment-name", to.deployment_name.as_str()),

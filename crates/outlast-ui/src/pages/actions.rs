@@ -10,8 +10,8 @@ use super::layout::Page;
 use super::parts::text;
 use super::{Params, Visit, fields, schedules, session};
 use crate::explain::Run;
-use crate::words::{clipped, plain, visible};
-use crate::{Result, default};
+use crate::words::{clipped, json_value, visible};
+use crate::{Client, Result, default};
 
 pub const IDENTITY: &str = "outlast-ui";
 const RESET_POINTS_MAX: usize = 200;
@@ -151,15 +151,16 @@ pub async fn perform(visit: &Visit, form: &Params) -> Result<Response> {
         "sign-out" => return Ok(session::sign_out()),
         "patch-schedule" => return schedules::patch(visit, form).await,
         "query" => {
-            let result = ask(visit, &execution, form.get("handler").trim(), input(visit, form)?).await?;
+            let result =
+                query_workflow(visit, &execution, form.get("handler").trim(), input(visit, form)?).await?;
             let body = html! { .outcome { (fields::payloads(visit, &client.namespace, result.as_ref())) } };
             return Ok(Page::new("Query", 0, body).render(visit).into_response());
         }
         "start" => {
-            workflow_id = Some(form.get("workflow").trim())
-                .filter(|id| !id.is_empty())
-                .unwrap_or(&request_id)
-                .to_owned();
+            workflow_id = match form.get("workflow").trim() {
+                "" => request_id.clone(),
+                id => id.to_owned(),
+            };
             let request = StartWorkflowExecutionRequest {
                 workflow_id: workflow_id.clone(),
                 workflow_type: Some(form.get("type").trim().into()),
@@ -172,7 +173,8 @@ pub async fn perform(visit: &Visit, form: &Params) -> Result<Response> {
             client.call(request).await
         }
         "signal" => {
-            let (signal_name, input) = (form.get("handler").trim().to_owned(), input(visit, form)?);
+            let signal_name = form.get("handler").trim().to_owned();
+            let input = input(visit, form)?;
             let request = SignalWorkflowExecutionRequest {
                 workflow_execution,
                 signal_name,
@@ -184,39 +186,39 @@ pub async fn perform(visit: &Visit, form: &Params) -> Result<Response> {
             client.call(request).await
         }
         "cancel" => {
-            let request =
-                RequestCancelWorkflowExecutionRequest { workflow_execution, reason, identity, ..default() };
-            client
-                .call(RequestCancelWorkflowExecutionRequest { first_execution_run_id, request_id, ..request })
-                .await
-        }
-        "terminate" => {
-            let request =
-                TerminateWorkflowExecutionRequest { workflow_execution, reason, identity, ..default() };
-            client.call(TerminateWorkflowExecutionRequest { first_execution_run_id, ..request }).await
-        }
-        "reset" => {
-            let event =
-                form.get("event").parse().map_err(|_| Status::invalid_argument("event is not a number"))?;
-            // A reset ends whichever run is open.
-            let latest = WorkflowExecution { workflow_id: workflow_id.clone(), run_id: String::new() };
-            let latest = client.describe(&latest).await?.workflow_execution_info.unwrap_or_default();
-            let base = client.describe(&execution).await?.workflow_execution_info.unwrap_or_default();
-            if latest.close_time.is_none() && latest.first_run_id != base.first_run_id {
-                return Err(Status::failed_precondition(
-                    "a later workflow with this id is running, and a reset would end it",
-                ));
-            }
-            let request = ResetWorkflowExecutionRequest {
+            let request = RequestCancelWorkflowExecutionRequest {
                 workflow_execution,
+                first_execution_run_id,
                 reason,
                 identity,
                 request_id,
                 ..default()
             };
-            client
-                .call(ResetWorkflowExecutionRequest { workflow_task_finish_event_id: event, ..request })
-                .await
+            client.call(request).await
+        }
+        "terminate" => {
+            let request = TerminateWorkflowExecutionRequest {
+                workflow_execution,
+                first_execution_run_id,
+                reason,
+                identity,
+                ..default()
+            };
+            client.call(request).await
+        }
+        "reset" => {
+            let event =
+                form.get("event").parse().map_err(|_| Status::invalid_argument("event is not a number"))?;
+            require_no_later_workflow(client, &execution).await?;
+            let request = ResetWorkflowExecutionRequest {
+                workflow_execution,
+                workflow_task_finish_event_id: event,
+                reason,
+                identity,
+                request_id,
+                ..default()
+            };
+            client.call(request).await
         }
         "pause" => {
             let workflow_id = workflow_id.clone();
@@ -247,6 +249,19 @@ pub async fn perform(visit: &Visit, form: &Params) -> Result<Response> {
         _ => Err(Status::not_found("there is no such action")),
     }?;
     Ok(Redirect::to(&visit.link("workflow", &[("id", &workflow_id)])).into_response())
+}
+
+/// A reset ends whichever run of the workflow id is open, even one of another chain than `base`.
+async fn require_no_later_workflow(client: &Client, base: &WorkflowExecution) -> Result<()> {
+    let latest = WorkflowExecution { workflow_id: base.workflow_id.clone(), run_id: String::new() };
+    let latest = client.describe(&latest).await?.workflow_execution_info.unwrap_or_default();
+    let base = client.describe(base).await?.workflow_execution_info.unwrap_or_default();
+    if latest.close_time.is_none() && latest.first_run_id != base.first_run_id {
+        return Err(Status::failed_precondition(
+            "a later workflow with this id is running, and a reset would end it",
+        ));
+    }
+    Ok(())
 }
 
 /// A form that is sent twice takes effect once, unless it was changed in between.
@@ -280,7 +295,7 @@ fn input(visit: &Visit, form: &Params) -> Result<Option<Payloads>> {
     Ok((!payloads.is_empty()).then_some(Payloads { payloads }))
 }
 
-pub async fn ask(
+pub async fn query_workflow(
     visit: &Visit,
     run: &WorkflowExecution,
     name: &str,
@@ -302,9 +317,10 @@ pub async fn ask(
 
 /// The names of the workflow's signals or queries, as its worker gives them.
 pub async fn handlers(visit: &Visit) -> Result<Page> {
-    let answer =
-        ask(visit, &visit.execution(), "__temporal_workflow_metadata", None).await?.unwrap_or_default();
-    let metadata = plain::<serde_json::Value>(answer.payloads.first()).unwrap_or_default();
+    let answer = query_workflow(visit, &visit.execution(), "__temporal_workflow_metadata", None)
+        .await?
+        .unwrap_or_default();
+    let metadata = json_value::<serde_json::Value>(answer.payloads.first()).unwrap_or_default();
     let handlers = metadata["definition"][format!("{}Definitions", visit.param("kind"))].as_array();
     let names = handlers.into_iter().flatten().filter_map(|handler| handler["name"].as_str());
     let body = html! {

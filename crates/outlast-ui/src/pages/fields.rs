@@ -13,14 +13,14 @@ use prost_reflect::{
 use super::Visit;
 use super::parts::text;
 use super::visit::link;
-use crate::words::{Moment, causes, lasting, size, span, spelled, stated, visible};
+use crate::words::{Moment, as_words, causes, duration_text, from_wire, size, type_and_message, visible};
 
 static POOL: LazyLock<DescriptorPool> = LazyLock::new(|| {
     DescriptorPool::decode(outlast_proto::DESCRIPTORS).expect("the API's descriptors are valid")
 });
 
-/// They repeat what the page shows anyway, or mean nothing to people.
-const UNSHOWN: [&str; 8] = [
+/// These fields repeat what the page shows anyway, or mean nothing to people.
+const HIDDEN_FIELDS: [&str; 8] = [
     "event_id",
     "event_time",
     "event_type",
@@ -40,8 +40,8 @@ pub fn reflect<M: Name>(message: &M) -> DynamicMessage {
 
 /// Reads what a codec server gives.
 pub fn payloads_in(json: &str) -> Result<Payloads, serde_json::Error> {
-    let (kind, mut json) =
-        (reflect(&Payloads::default()).descriptor(), serde_json::Deserializer::from_str(json));
+    let kind = reflect(&Payloads::default()).descriptor();
+    let mut json = serde_json::Deserializer::from_str(json);
     let options = DeserializeOptions::new().deny_unknown_fields(false);
     DynamicMessage::deserialize_with_options(kind, &mut json, &options)?
         .transcode_to()
@@ -56,35 +56,35 @@ fn rows(visit: &Visit, namespace: &str, message: &DynamicMessage) -> Markup {
     let mut named = message.fields().filter(|(field, _)| field.name().ends_with("namespace"));
     let namespace = named.find_map(|(_, value)| value.as_str()).unwrap_or(namespace);
     html! {
-        @for (field, value) in message.fields().filter(|(field, _)| !UNSHOWN.contains(&field.name())) {
+        @for (field, value) in message.fields().filter(|(field, _)| !HIDDEN_FIELDS.contains(&field.name())) {
             @match value.as_message() {
                 Some(inner) if inner.fields().next().is_none() => {}
                 Some(inner) if field.name().ends_with("_event_attributes") => (rows(visit, namespace, inner)),
-                _ => { dt { (spelled(field.name())) } dd { (one(visit, namespace, &field, value)) } }
+                _ => { dt { (as_words(field.name())) } dd { (field_value(visit, namespace, &field, value)) } }
             }
         }
     }
 }
 
-fn one(visit: &Visit, namespace: &str, field: &FieldDescriptor, value: &Value) -> Markup {
+fn field_value(visit: &Visit, namespace: &str, field: &FieldDescriptor, value: &Value) -> Markup {
     match (value, field.kind()) {
         (Value::Message(message), _) => nested(visit, namespace, message).unwrap_or_else(|| {
             html! { dl.fields { (rows(visit, namespace, message)) } }
         }),
         (Value::List(items), _) => {
-            html! { @for item in items { div { (one(visit, namespace, field, item)) } } }
+            html! { @for item in items { div { (field_value(visit, namespace, field, item)) } } }
         }
         (Value::Map(entries), _) => {
             let mut entries = Vec::from_iter(entries);
             entries.sort_by_key(|(key, _)| *key);
             html! { dl.fields { @for (key, value) in entries {
-                dt { (text(key.as_str().unwrap_or_default())) } dd { (one(visit, namespace, field, value)) }
+                dt { (text(key.as_str().unwrap_or_default())) } dd { (field_value(visit, namespace, field, value)) }
             } } }
         }
         (Value::EnumNumber(number), Kind::Enum(kind)) => {
             let name = kind.get_value(*number).map_or(number.to_string(), |it| it.name().to_lowercase());
-            let prefix = spelled(kind.name()).to_lowercase().replace(' ', "_") + "_";
-            html! { (spelled(name.trim_start_matches(&prefix))) }
+            let prefix = as_words(kind.name()).to_lowercase().replace(' ', "_") + "_";
+            html! { (as_words(name.trim_start_matches(&prefix))) }
         }
         (Value::String(string), _) => text(string),
         (Value::Bytes(bytes), _) => html! { (BASE64_STANDARD.encode(bytes)) },
@@ -99,12 +99,12 @@ fn nested(visit: &Visit, namespace: &str, message: &DynamicMessage) -> Option<Ma
         "Payload" => payload(visit, namespace, &message.transcode_to().ok()?),
         "Payloads" => payloads(visit, namespace, message.transcode_to().ok().as_ref()),
         "Failure" => failure(visit, namespace, &message.transcode_to().ok()?),
-        "Duration" => html! { (lasting(span(message.transcode_to::<api::Duration>().ok()))) },
+        "Duration" => html! { (duration_text(from_wire(message.transcode_to::<api::Duration>().ok()))) },
         "Timestamp" => html! { (Moment::of(message.transcode_to().ok())) },
         "ActivityType" | "WorkflowType" | "TaskQueue" => text(field("name")?.as_str()?),
         "Memo" | "Header" | "SearchAttributes" => {
             let (map, entries) = message.fields().next()?;
-            one(visit, namespace, &map, entries)
+            field_value(visit, namespace, &map, entries)
         }
         "WorkflowExecution" => {
             let WorkflowExecution { workflow_id, run_id } = message.transcode_to().ok()?;
@@ -156,7 +156,7 @@ pub fn failure(visit: &Visit, namespace: &str, failure: &Failure) -> Markup {
         |text: &str| Vec::from_iter(text.lines().map(|line| visible(&line.replace('\t', "    ")))).join("\n");
     html! {
         .failure { @for (depth, cause) in causes(failure).enumerate() {
-            p { @if depth > 0 { span.faint { "Caused by " } } (lines(&stated(cause))) }
+            p { @if depth > 0 { span.faint { "Caused by " } } (lines(&type_and_message(cause))) }
             @if let Some(encoded) = &cause.encoded_attributes { (payload(visit, namespace, encoded)) }
             @if let Some(api::FailureInfo::ApplicationFailureInfo(info)) = &cause.failure_info {
                 @for detail in info.details.iter().flat_map(|all| &all.payloads) {

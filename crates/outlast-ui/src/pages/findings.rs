@@ -6,7 +6,7 @@ use super::parts::text;
 use super::visit::link;
 use super::{Visit, fields};
 use crate::explain::{Cause, Finding};
-use crate::words::{Moment, lasting, visible};
+use crate::words::{Moment, duration_text, visible};
 
 pub fn list(visit: &Visit, namespace: &str, findings: &[Finding], now: Moment) -> Markup {
     html! { .findings { @for finding in findings { (one(visit, namespace, finding, now)) } } }
@@ -21,7 +21,8 @@ fn one(visit: &Visit, namespace: &str, finding: &Finding, now: Moment) -> Markup
             }
         }
     };
-    let (is_group, examples) = (visit.page == "overview", finding.examples());
+    let is_group = visit.page == "overview";
+    let examples = finding.examples();
     let advice = html! {
         @for advice in &finding.advice {
             p { (visible(&advice.text)) }
@@ -40,7 +41,7 @@ fn one(visit: &Visit, namespace: &str, finding: &Finding, now: Moment) -> Markup
                 @if let Some(since) = finding.since {
                     span.faint {
                         @if finding.cause != Cause::Closed {
-                            "for " (lasting(now - since)) ", since "
+                            "for " (duration_text(now - since)) ", since "
                         }
                         (since)
                     }

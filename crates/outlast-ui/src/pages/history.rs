@@ -12,7 +12,7 @@ use super::{Visit, fields};
 use crate::Result;
 use crate::explain::Run;
 use crate::run_summary::{Row, RunSummary};
-use crate::words::{Moment, lasting, spelled, visible};
+use crate::words::{Moment, as_words, duration_text, visible};
 
 const ROWS: usize = 100;
 const OPENED_EVENTS_MAX: usize = 8;
@@ -52,12 +52,12 @@ pub fn tab(visit: &Visit, run: &Run) -> Markup {
                     open[Some(row.id) == number] {
                     summary {
                         span.figure { (row.id) }
-                        b { (spelled(&format!("{:?}", row.kind))) }
+                        b { (as_words(&format!("{:?}", row.kind))) }
                         span.name {
                             @if let Some(span) = span { (text(&span.name)) " " }
                             @if let Some(span) = ended { span.faint { (visible(&span.error)) } }
                         }
-                        span.figure { "+" (lasting(row.at - began)) }
+                        span.figure { "+" (duration_text(row.at - began)) }
                         (row.at)
                     }
                     (placeholder(visit, run, &[row.id]))
@@ -86,7 +86,7 @@ pub async fn events(visit: &Visit) -> Result<Page> {
     let body = html! {
         .outcome { @for event in &events { section {
             h3 {
-                (event.event_id) " · " (spelled(&format!("{:?}", event.event_type()))) " "
+                (event.event_id) " · " (as_words(&format!("{:?}", event.event_type()))) " "
                 (Moment::of(event.event_time))
             }
             (fields::of(visit, event))
@@ -103,7 +103,8 @@ pub async fn download(visit: &Visit) -> Result<Response> {
     let length = info.history_length;
     let name = format!("attachment; filename=\"{}.json\"", run.run_id);
     let pages = futures_util::stream::try_unfold(Some(Vec::new()), move |token| {
-        let (client, run) = (client.clone(), run.clone());
+        let client = client.clone();
+        let run = run.clone();
         async move {
             let Some(token) = token else { return Ok::<_, Status>(None) };
             let (events, next) = client.history(&run, token).await?;

@@ -9,7 +9,7 @@ use super::parts::text;
 use super::{Visit, session};
 use crate::words::visible;
 
-/// Each section's label, its pages, and its icon's outline.
+/// Each section's label, its pages, and its icon's SVG path.
 const SECTIONS: [(&str, &[&str], &str); 7] = [
     ("Overview", &["overview"], "M2 8h3l2-5 2.5 10 1.5-5h3"),
     ("Workflows", &["workflows", "workflow", "history", "stack"], "M2 4h6M5 8h7M9 12h5"),
@@ -36,18 +36,18 @@ impl Page {
         let is_signed_in = session::key(&visit.head.headers).is_some();
         let body = html! {
             a.skip href="#main" { "Skip to the content" }
-            header.side {
+            header.sidebar {
                 a.brand href=(visit.link("overview", &[])) {
                     img src="/ui/icon.svg" alt=""; span { "Outlast" }
                 }
-                a.tenant href=(visit.link("namespaces", &[])) {
+                a.namespace href=(visit.link("namespaces", &[])) {
                     small { "Namespace" } (text(&visit.client.namespace))
                 }
                 nav aria-label="Sections" {
-                    @for (label, pages, outline) in SECTIONS {
+                    @for (label, pages, icon_path) in SECTIONS {
                         @let current = pages.contains(&visit.page.as_str()).then_some("page");
                         a href=(visit.link(pages[0], &[])) aria-current=[current] {
-                            svg viewBox="0 0 16 16" aria-hidden="true" { path d=(outline) {} } (label)
+                            svg viewBox="0 0 16 16" aria-hidden="true" { path d=(icon_path) {} } (label)
                         }
                     }
                 }

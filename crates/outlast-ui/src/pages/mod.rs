@@ -80,7 +80,7 @@ pub fn router(api: Arc<dyn Api>, address: Option<String>, codec: Option<CodecSer
     let routes = axum::Router::new()
         .route("/", home.clone())
         .route("/ui", home)
-        .route("/ui/", get(land))
+        .route("/ui/", get(redirect_home))
         .route("/ui/{namespace}/{page}", get(serve).post(serve));
     let routes = ASSETS.into_iter().fold(routes, |routes, (path, kind, text)| {
         routes.route(path, get(move || async move { ([(CONTENT_TYPE, kind)], text) }))
@@ -90,9 +90,9 @@ pub fn router(api: Arc<dyn Api>, address: Option<String>, codec: Option<CodecSer
     routes.route_layer(axum::middleware::map_response(protect)).with_state(Arc::new(site))
 }
 
-async fn land(State(site): State<Arc<Site>>, request: Request) -> Response {
+async fn redirect_home(State(site): State<Arc<Site>>, request: Request) -> Response {
     let visit = Visit::new(site, "default", String::new(), request.into_parts().0);
-    server::land(&visit).await.unwrap_or_else(|refusal| layout::refusal(&visit, &refusal))
+    server::redirect_home(&visit).await.unwrap_or_else(|refusal| layout::refusal(&visit, &refusal))
 }
 
 async fn serve(

@@ -34,12 +34,13 @@ pub async fn page(visit: &Visit) -> Result<Page> {
         visit.link("workflows", &[("q", &format!("WorkflowType = {}", literal(name))), ("status", "Running")])
     };
     let failures = client.first_runs(FAILED, ROWS as i32).await?;
-    let (bars, minutes) = match visit.param("period") {
+    let (bars, minutes_each) = match visit.param("period") {
         "day" => (24, 60),
         "week" => (28, 360),
         _ => (20, 3),
     };
-    let step = minutes * 60;
+    let step = minutes_each * 60;
+    // The bars begin at multiples of the step, and the last holds the present.
     let first = (summary.now.0.as_second() / step + 1 - bars) * step;
     let first = Moment(jiff::Timestamp::from_second(first).unwrap_or_default());
     let edges = Vec::from_iter((0..=bars).map(|bar| first + Duration::from_secs((bar * step) as u64)));
@@ -100,7 +101,8 @@ async fn chart(visit: &Visit, name: &str, filter: &str, attribute: &str, edges: 
         counts.push(visit.client.count(&between(edges[bar - 1], edges[bar])).await?);
     }
     let link = |from, to| visit.link("workflows", &[("q", &between(from, to))]);
-    let (tallest, bars) = (counts.iter().fold(1, |most, count| most.max(*count)), counts.len());
+    let tallest = counts.iter().fold(1, |most, count| most.max(*count));
+    let bars = counts.len();
     Ok(html! {
         .tile.(name) {
             a href=(link(edges[0], edges[bars])) { (name) b { (number(counts.iter().sum::<i64>())) } }

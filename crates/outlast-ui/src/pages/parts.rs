@@ -7,7 +7,7 @@ use maud::{Markup, Render, html};
 use outlast_proto::api::{Timestamp, WorkflowExecution};
 
 use super::Visit;
-use crate::words::{Moment, number, spelled, visible};
+use crate::words::{Moment, as_words, number, visible};
 
 /// An id or a name. Its direction of writing stays its own.
 pub fn text(name: &str) -> Markup {
@@ -28,7 +28,7 @@ pub fn time(time: Option<Timestamp>) -> Markup {
 /// The variant's name is its class.
 pub fn badge(state: impl Debug) -> Markup {
     let name = format!("{state:?}");
-    html! { span.badge.(name) { (spelled(&name)) } }
+    html! { span.badge.(name) { (as_words(&name)) } }
 }
 
 pub fn run_anchor(visit: &Visit, run: &WorkflowExecution) -> Markup {
@@ -64,9 +64,9 @@ pub fn fact(label: &str, value: impl Render) -> Markup {
 /// Links that each set `name` to one value.
 pub fn choices(visit: &Visit, name: &str, options: &[(&str, &str)]) -> Markup {
     html! {
-        nav.chips aria-label=(spelled(name)) { @for (value, label) in options {
+        nav.chips aria-label=(as_words(name)) { @for (value, label) in options {
             @let current = (visit.param(name) == *value).then_some("true");
-            a href=(visit.relink(&[(name, value)])) aria-current=[current] { (label) }
+            a href=(visit.link_with(&[(name, value)])) aria-current=[current] { (label) }
         } }
     }
 }
@@ -74,7 +74,7 @@ pub fn choices(visit: &Visit, name: &str, options: &[(&str, &str)]) -> Markup {
 /// Searches by setting `q`. The script keeps the page's other parameters, which a form would mangle.
 pub fn search_box(visit: &Visit, label: &str) -> Markup {
     html! {
-        form.search role="search" action=(visit.relink(&[("q", "")])) {
+        form.search role="search" action=(visit.link_with(&[("q", "")])) {
             input type="search" name="q" value=(visit.param("q")) placeholder=(label) aria-label=(label)
                 autocomplete="off" spellcheck="false";
             kbd aria-hidden="true" { "/" }
@@ -83,8 +83,8 @@ pub fn search_box(visit: &Visit, label: &str) -> Markup {
 }
 
 /// For a list that the server gives page by page.
-pub fn onward(visit: &Visit, next_token: &[u8]) -> Markup {
-    let first = (!visit.param("page").is_empty()).then(|| visit.relink(&[]));
+pub fn token_pager(visit: &Visit, next_token: &[u8]) -> Markup {
+    let first = (!visit.param("page").is_empty()).then(|| visit.link_with(&[]));
     let next = visit.next_link(next_token);
     html! {
         @if first.is_some() || next.is_some() {
@@ -93,12 +93,12 @@ pub fn onward(visit: &Visit, next_token: &[u8]) -> Markup {
     }
 }
 
-/// Which of `total` rows to show, and the links to the others. `usual` is the first, unless one is asked for.
-pub fn window(visit: &Visit, total: usize, size: usize, usual: usize) -> (Range<usize>, Markup) {
+/// Which of `total` rows to show, and the links to the others. The link's `from` overrides `default_start`.
+pub fn window(visit: &Visit, total: usize, size: usize, default_start: usize) -> (Range<usize>, Markup) {
     let last = total.saturating_sub(size);
-    let start = visit.param("from").parse().unwrap_or(usual).min(last);
+    let start = visit.param("from").parse().unwrap_or(default_start).min(last);
     let end = total.min(start + size);
-    let to = |place: usize| (place != start).then(|| visit.relink(&[("from", &place.to_string())]));
+    let to = |place: usize| (place != start).then(|| visit.link_with(&[("from", &place.to_string())]));
     let links = html! {
         @if total > size {
             nav.pager aria-label="Pages" {

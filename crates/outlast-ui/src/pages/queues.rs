@@ -10,15 +10,15 @@ use outlast_proto::own::{SurveyRequest, SurveyResponse};
 use tonic::Code;
 
 use super::layout::{Page, sentence};
-use super::parts::{badge, card, fact, onward, queue_anchor, search_box, table, text, time, window};
+use super::parts::{badge, card, fact, queue_anchor, search_box, table, text, time, token_pager, window};
 use super::{Visit, findings};
 use crate::explain::why_queued;
-use crate::words::{Moment, lasting, literal, number, span};
+use crate::words::{Moment, duration_text, from_wire, literal, number};
 use crate::{Result, default};
 
 const ROWS: usize = 100;
 /// A worker with no room polls seldom.
-const SILENCE: Duration = Duration::from_secs(20);
+const SILENCE_MAX: Duration = Duration::from_secs(20);
 
 /// A name's queue of workflow tasks and its queue of activities, together.
 #[derive(Default)]
@@ -27,7 +27,7 @@ pub struct Queue {
     oldest: Option<Moment>,
     running: u64,
     is_polled: bool,
-    is_neglected: bool,
+    lacks_worker: bool,
 }
 
 /// The survey's queues, by name. The longest backlog comes first.
@@ -35,13 +35,13 @@ pub fn merged(survey: &SurveyResponse) -> Vec<(&str, Queue)> {
     let mut queues = BTreeMap::<_, Queue>::new();
     for part in &survey.queues {
         let is_polled =
-            part.idle_ms.is_some_and(|idle| Duration::from_millis(idle) < SILENCE) || part.running > 0;
+            part.idle_ms.is_some_and(|idle| Duration::from_millis(idle) < SILENCE_MAX) || part.running > 0;
         let queue = queues.entry(part.name.as_str()).or_default();
         queue.backlog += part.backlog;
         queue.running += part.running;
         queue.oldest = queue.oldest.into_iter().chain(Moment::maybe(part.oldest)).min();
         queue.is_polled |= is_polled;
-        queue.is_neglected |= !is_polled && part.backlog > 0;
+        queue.lacks_worker |= !is_polled && part.backlog > 0;
     }
     let mut queues = Vec::from_iter(queues);
     queues.sort_by_key(|(_, queue)| std::cmp::Reverse(queue.backlog));
@@ -53,12 +53,12 @@ pub fn table_of(visit: &Visit, queues: &[(&str, Queue)], shown: Range<usize>, no
         @for (name, queue) in queues.iter().take(shown.end).skip(shown.start) { tr {
             td { (queue_anchor(visit, name)) }
             td {
-                @if queue.is_neglected { span.badge.Problem { "No worker" } }
+                @if queue.lacks_worker { span.badge.Problem { "No worker" } }
                 @else if queue.is_polled { span.badge.Completed { "Served" } }
                 @else { span.badge { "Idle" } }
             }
             td.figure { (number(queue.backlog)) }
-            td.figure { @if let Some(oldest) = queue.oldest { (lasting(now - oldest)) } }
+            td.figure { @if let Some(oldest) = queue.oldest { (duration_text(now - oldest)) } }
             td.figure { (number(queue.running)) }
         } }
     };
@@ -68,7 +68,8 @@ pub fn table_of(visit: &Visit, queues: &[(&str, Queue)], shown: Range<usize>, no
 
 pub async fn list(visit: &Visit) -> Result<Page> {
     let survey = visit.client.call(SurveyRequest { counts_work: true, ..default() }).await?;
-    let (mut queues, wanted) = (merged(&survey), visit.param("q").trim().to_lowercase());
+    let mut queues = merged(&survey);
+    let wanted = visit.param("q").trim().to_lowercase();
     queues.retain(|(name, _)| name.to_lowercase().contains(&wanted));
     let (shown, pager) = window(visit, queues.len(), ROWS, 0);
     let body = html! {
@@ -80,7 +81,8 @@ pub async fn list(visit: &Visit) -> Result<Page> {
 }
 
 pub async fn one(visit: &Visit) -> Result<Page> {
-    let (client, name) = (&visit.client, visit.param("name"));
+    let client = &visit.client;
+    let name = visit.param("name");
     let survey = client.call(SurveyRequest { counts_work: true, ..default() }).await?;
     let now = Moment::of(survey.now);
     let mut delays = Vec::new();
@@ -90,7 +92,7 @@ pub async fn one(visit: &Visit) -> Result<Page> {
     {
         let described = client.describe_queue(name, kind).await?;
         let stats = described.stats.unwrap_or_default();
-        let age = span(stats.approximate_backlog_age);
+        let age = from_wire(stats.approximate_backlog_age);
         if stats.approximate_backlog_count > 0 {
             let since = Moment(now.0.checked_sub(age).unwrap_or_default());
             delays.push(why_queued(client, &survey, (name, kind), None, "", since).await?);
@@ -104,7 +106,7 @@ pub async fn one(visit: &Visit) -> Result<Page> {
         let body = html! {
             dl.facts.padded {
                 (fact("Waiting", number(stats.approximate_backlog_count)))
-                @if stats.approximate_backlog_count > 0 { (fact("Oldest", lasting(age))) }
+                @if stats.approximate_backlog_count > 0 { (fact("Oldest", duration_text(age))) }
                 (fact("Added", format!("{:.1}/s", stats.tasks_add_rate)))
                 (fact("Taken", format!("{:.1}/s", stats.tasks_dispatch_rate)))
                 @if let Some(limit) = described.effective_rate_limit {
@@ -134,14 +136,15 @@ pub async fn one(visit: &Visit) -> Result<Page> {
 }
 
 pub async fn workers(visit: &Visit) -> Result<Page> {
-    let (query, next_page_token) = (visit.param("q").to_owned(), visit.page_token()?);
+    let query = visit.param("q").to_owned();
+    let next_page_token = visit.page_token()?;
     let request = ListWorkersRequest { query, page_size: ROWS as i32, next_page_token, ..default() };
     let (found, fault) = match visit.client.call(request).await {
         Err(refusal) if refusal.code() == Code::InvalidArgument => (default(), Some(refusal)),
         found => (found?, None),
     };
     #[expect(deprecated, reason = "only the whole heartbeats tell of slots")]
-    let beats = found.workers_info.iter().filter_map(|worker| worker.worker_heartbeat.as_ref());
+    let heartbeats = found.workers_info.iter().filter_map(|worker| worker.worker_heartbeat.as_ref());
     let slots = |slots: &Option<WorkerSlotsInfo>| {
         let WorkerSlotsInfo { current_used_slots: used, current_available_slots: free, .. } =
             slots.clone().unwrap_or_default();
@@ -156,17 +159,17 @@ pub async fn workers(visit: &Visit) -> Result<Page> {
         }
     };
     let rows = html! {
-        @for beat in beats {
-            @let host = beat.host_info.clone().unwrap_or_default();
+        @for heartbeat in heartbeats {
+            @let host = heartbeat.host_info.clone().unwrap_or_default();
             tr {
-                td { (text(&beat.worker_identity)) }
-                td { (badge(beat.status())) }
-                td { (queue_anchor(visit, &beat.task_queue)) }
-                (slots(&beat.workflow_task_slots_info))
-                (slots(&beat.activity_task_slots_info))
+                td { (text(&heartbeat.worker_identity)) }
+                td { (badge(heartbeat.status())) }
+                td { (queue_anchor(visit, &heartbeat.task_queue)) }
+                (slots(&heartbeat.workflow_task_slots_info))
+                (slots(&heartbeat.activity_task_slots_info))
                 td.figure { (format!("{:.0}%", host.current_host_cpu_usage * 100.0)) }
-                td { (text(&beat.sdk_name)) " " (text(&beat.sdk_version)) }
-                td { (time(beat.heartbeat_time)) }
+                td { (text(&heartbeat.sdk_name)) " " (text(&heartbeat.sdk_version)) }
+                td { (time(heartbeat.heartbeat_time)) }
             }
         }
     };
@@ -186,7 +189,7 @@ pub async fn workers(visit: &Visit) -> Result<Page> {
         header.title { h1 { "Workers" } }
         (search_box(visit, "A query such as TaskQueue = 'orders'"))
         @if let Some(fault) = fault { p.error { (sentence(&fault)) } }
-        section.card { (table(&headings, none, rows)) (onward(visit, &found.next_page_token)) }
+        section.card { (table(&headings, none, rows)) (token_pager(visit, &found.next_page_token)) }
     };
     Ok(Page::new("Workers", 5, body))
 }

@@ -8,7 +8,7 @@ use outlast_proto::own::{ReplicationRole, ReplicationStatusRequest};
 use super::Visit;
 use super::parts::text;
 use crate::Result;
-use crate::words::lasting;
+use crate::words::duration_text;
 
 /// Empty for a namespace that has never had a standby.
 pub async fn banner(visit: &Visit) -> Result<Markup> {
@@ -17,8 +17,8 @@ pub async fn banner(visit: &Visit) -> Result<Markup> {
         ReplicationRole::Active if status.peer.is_empty() && status.diverged.is_empty() => {
             return Ok(html! {});
         }
-        ReplicationRole::Active => "This is the active side",
-        ReplicationRole::Handover => "Frozen for a handover",
+        ReplicationRole::Active => "This is the active cluster",
+        ReplicationRole::Handover => "Handing over to the standby",
         ReplicationRole::Standby => "This is the standby",
         ReplicationRole::Diverged => "This namespace keeps what was lost in a failover, and never runs",
     };
@@ -27,13 +27,13 @@ pub async fn banner(visit: &Visit) -> Result<Markup> {
         .findings #replication { article.finding.Problem[is_troubled] {
             header { h2 { (title) } }
             @if !status.peer.is_empty() { p {
-                "The other side is " (text(&status.peer)) ". "
+                "The other cluster is " (text(&status.peer)) ". "
                 @if status.is_copying { "The standby is making a full copy." }
-                @else { "Replication lag: " (lasting(Duration::from_millis(status.lag_ms))) "." }
+                @else { "Replication lag: " (duration_text(Duration::from_millis(status.lag_ms))) "." }
             } }
             @if !status.error.is_empty() { p { "Replication is held up: " (text(&status.error)) } }
             @for name in &status.diverged { p {
-                "Events that only this side had are kept in "
+                "Events that only this cluster had are kept in "
                 a href=(super::visit::link(name, "workflows", &[])) { (text(name)) } "."
             } }
         } }

@@ -7,9 +7,9 @@ use tonic::Status;
 
 use super::actions::{self, Dialog, IDENTITY};
 use super::layout::Page;
-use super::parts::{badge, card, fact, onward, run_anchor, search_box, table, text, time};
+use super::parts::{badge, card, fact, run_anchor, search_box, table, text, time, token_pager};
 use super::{Params, Visit, fields};
-use crate::words::{lasting, literal, number, span};
+use crate::words::{duration_text, from_wire, literal, number};
 use crate::{Result, default};
 
 const ROWS: i32 = 50;
@@ -18,35 +18,43 @@ fn state(is_paused: bool) -> Markup {
     html! { @if is_paused { span.badge.Paused { "Paused" } } @else { span.badge.Completed { "Active" } } }
 }
 
+/// `all` is the first and last value that the field can have.
+fn cron_field(ranges: &[Range], all: (i32, i32)) -> String {
+    if ranges.is_empty() {
+        return "*".to_owned();
+    }
+    let parts = ranges.iter().map(|&Range { start, end, step }| {
+        let step = if step > 1 { format!("/{step}") } else { String::new() };
+        if (start, end) == all {
+            format!("*{step}")
+        } else if end <= start {
+            start.to_string()
+        } else {
+            format!("{start}-{end}{step}")
+        }
+    });
+    Vec::from_iter(parts).join(",")
+}
+
+/// Five fields, or seven if the seconds or the year matter.
+fn cron(calendar: &StructuredCalendarSpec) -> String {
+    let five_fields = [
+        cron_field(&calendar.minute, (0, 59)),
+        cron_field(&calendar.hour, (0, 23)),
+        cron_field(&calendar.day_of_month, (1, 31)),
+        cron_field(&calendar.month, (1, 12)),
+        cron_field(&calendar.day_of_week, (0, 6)),
+    ]
+    .join(" ");
+    let second = cron_field(&calendar.second, (0, 59));
+    let year = cron_field(&calendar.year, (0, 0));
+    if second == "0" && year == "*" { five_fields } else { format!("{second} {five_fields} {year}") }
+}
+
 /// Calendars are shown as cron lines.
 fn rules(spec: &ScheduleSpec) -> Markup {
-    let cron = |it: &StructuredCalendarSpec| {
-        let field = |ranges: &[Range], all: (i32, i32)| {
-            let parts = ranges.iter().map(|&Range { start, end, step }| {
-                let step = if step > 1 { format!("/{step}") } else { String::new() };
-                match (start, end) {
-                    bounds if bounds == all => format!("*{step}"),
-                    _ if end <= start => start.to_string(),
-                    _ => format!("{start}-{end}{step}"),
-                }
-            });
-            Some(Vec::from_iter(parts).join(",")).filter(|field| !field.is_empty()).unwrap_or("*".into())
-        };
-        let usual = [
-            (&it.minute, 0, 59),
-            (&it.hour, 0, 23),
-            (&it.day_of_month, 1, 31),
-            (&it.month, 1, 12),
-            (&it.day_of_week, 0, 6),
-        ];
-        let usual = usual.map(|(ranges, first, last)| field(ranges, (first, last))).join(" ");
-        match (field(&it.second, (0, 59)), field(&it.year, (0, 0))) {
-            (second, year) if second == "0" && year == "*" => usual,
-            (second, year) => format!("{second} {usual} {year}"),
-        }
-    };
     html! {
-        @for interval in &spec.interval { div { "Every " (lasting(span(interval.interval))) } }
+        @for interval in &spec.interval { div { "Every " (duration_text(from_wire(interval.interval))) } }
         @for calendar in &spec.structured_calendar {
             div { code { (cron(calendar)) } " " (text(&spec.timezone_name)) }
         }
@@ -86,7 +94,7 @@ pub async fn list(visit: &Visit) -> Result<Page> {
         header.title { h1 { "Schedules" } }
         (search_box(visit, "The start of an id"))
         section.card {
-            (table(&headings, "No schedule matches.", rows)) (onward(visit, &found.next_page_token))
+            (table(&headings, "No schedule matches.", rows)) (token_pager(visit, &found.next_page_token))
         }
     };
     Ok(Page::new("Schedules", 5, body))
@@ -96,7 +104,8 @@ pub async fn one(visit: &Visit) -> Result<Page> {
     let id = visit.param("id");
     let described =
         visit.client.call(DescribeScheduleRequest { schedule_id: id.to_owned(), ..default() }).await?;
-    let (schedule, info) = (described.schedule.unwrap_or_default(), described.info.unwrap_or_default());
+    let schedule = described.schedule.unwrap_or_default();
+    let info = described.info.unwrap_or_default();
     let ScheduleState { paused, notes, .. } = schedule.state.clone().unwrap_or_default();
     let dialog = |label: &str, effect, done, inputs| {
         let action = visit.link("patch-schedule", &[("id", id), ("change", label)]);
@@ -142,16 +151,20 @@ pub async fn one(visit: &Visit) -> Result<Page> {
 
 pub async fn patch(visit: &Visit, form: &Params) -> Result<Response> {
     // An empty note would ask for no change.
-    let note =
-        Some(form.get("note").trim()).filter(|note| !note.is_empty()).unwrap_or("From the web UI").to_owned();
+    let note = match form.get("note").trim() {
+        "" => "From the web UI".to_owned(),
+        note => note.to_owned(),
+    };
     let patch = match visit.param("change") {
         "Trigger" => SchedulePatch { trigger_immediately: Some(default()), ..default() },
         "Pause" => SchedulePatch { pause: note, ..default() },
         "Unpause" => SchedulePatch { unpause: note, ..default() },
         _ => return Err(Status::not_found("there is no such action")),
     };
-    let (schedule_id, request_id) = (visit.param("id").to_owned(), actions::request_id(form));
-    let (patch, identity) = (Some(patch), IDENTITY.to_owned());
+    let schedule_id = visit.param("id").to_owned();
+    let request_id = actions::request_id(form);
+    let patch = Some(patch);
+    let identity = IDENTITY.to_owned();
     visit.client.call(PatchScheduleRequest { schedule_id, patch, identity, request_id, ..default() }).await?;
     Ok(Redirect::to(&visit.link("schedule", &[("id", visit.param("id"))])).into_response())
 }

@@ -5,9 +5,9 @@ use outlast_proto::api::*;
 use tonic::Code;
 
 use super::layout::{Page, sentence};
-use super::parts::{badge, onward, run_anchor, search_box, table, text, time};
+use super::parts::{badge, run_anchor, search_box, table, text, time, token_pager};
 use super::{Visit, actions};
-use crate::words::{lasting, literal, number, plain, span, spelled};
+use crate::words::{as_words, duration_text, from_wire, json_value, literal, number};
 use crate::{Result, default};
 
 const ROWS: i32 = 50;
@@ -37,9 +37,11 @@ async fn list(visit: &Visit, query: &str) -> Result<ListWorkflowExecutionsRespon
 
 pub async fn page(visit: &Visit) -> Result<Page> {
     let typed = visit.param("q");
-    let (mut query, mut fault) = (typed.to_owned(), None);
+    let mut query = typed.to_owned();
+    let mut fault = None;
     let found = match list(visit, typed).await {
-        // What is no query is the start of an id, or a type. If none fits, it may be a faulty query.
+        // Text that is no query is taken for the start of an id, or for a type. If that finds nothing and the
+        // text looks like a query, the page shows why it was refused.
         Err(refusal) if refusal.code() == Code::InvalidArgument => {
             query = format!("WorkflowId STARTS_WITH {0} OR WorkflowType = {0}", literal(typed.trim()));
             fault = typed.trim().contains([' ', '=', '<', '>']).then_some(refusal);
@@ -64,14 +66,14 @@ pub async fn page(visit: &Visit) -> Result<Page> {
                 td { (run_anchor(visit, &WorkflowExecution { run_id, ..execution.clone() })) }
                 td {
                     (badge(run.status()))
-                    @if let Some(problems) = plain::<Vec<String>>(problems) {
+                    @if let Some(problems) = json_value::<Vec<String>>(problems) {
                         " " span.badge.Problem title=(problems.join("\n")) { "Problem" }
                     }
                 }
                 td { (text(&run.r#type.clone().unwrap_or_default().name)) }
                 td { (text(&run.task_queue)) }
                 td { (time(run.start_time)) }
-                td.figure { @if run.close_time.is_some() { (lasting(span(run.execution_duration))) } }
+                td.figure { @if run.close_time.is_some() { (duration_text(from_wire(run.execution_duration))) } }
             }
         }
     };
@@ -83,8 +85,8 @@ pub async fn page(visit: &Visit) -> Result<Page> {
             @for status in [""].into_iter().chain(STATUSES) {
                 @let is_current = visit.param("status") == status;
                 @if is_current || status.is_empty() || count(status) != Some(0) {
-                    a href=(visit.relink(&[("status", status)])) aria-current=[is_current.then_some("true")] {
-                        @if status.is_empty() { "All" } @else { (spelled(status)) }
+                    a href=(visit.link_with(&[("status", status)])) aria-current=[is_current.then_some("true")] {
+                        @if status.is_empty() { "All" } @else { (as_words(status)) }
                         @if let Some(count) = count(status) { " " b { (number(count)) } }
                     }
                 }
@@ -95,7 +97,7 @@ pub async fn page(visit: &Visit) -> Result<Page> {
         }
         @if let Some(fault) = fault.filter(|_| count("") == Some(0)) { p.error { (sentence(&fault)) } }
         section.card {
-            (table(&headings, "No workflow matches.", rows)) (onward(visit, &found.next_page_token))
+            (table(&headings, "No workflow matches.", rows)) (token_pager(visit, &found.next_page_token))
         }
     };
     Ok(Page::new("Workflows", 3, body))

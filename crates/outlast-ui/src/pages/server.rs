@@ -9,15 +9,15 @@ use outlast_proto::own::ClusterStatusRequest;
 
 use super::Visit;
 use super::layout::Page;
-use super::parts::{badge, card, onward, table, text};
+use super::parts::{badge, card, table, text, token_pager};
 use super::visit::link;
-use crate::words::{lasting, number, span};
+use crate::words::{duration_text, from_wire, number};
 use crate::{Result, default};
 
 const ROWS: i32 = 200;
 
 /// Leads to `default`, or else to the first namespace that the caller may see.
-pub async fn land(visit: &Visit) -> Result<Response> {
+pub async fn redirect_home(visit: &Visit) -> Result<Response> {
     let listed = visit.client.call(ListNamespacesRequest::default()).await?.namespaces;
     let names = listed.iter().filter_map(|namespace| Some(namespace.namespace_info.as_ref()?.name.as_str()));
     let name = names.min_by_key(|name| *name != "default").unwrap_or("default");
@@ -35,7 +35,7 @@ pub async fn namespaces(visit: &Visit) -> Result<Page> {
             tr {
                 td { a href=(link(&info.name, "overview", &[])) { (text(&info.name)) } }
                 td { (badge(info.state())) }
-                td.figure { (lasting(span(config.workflow_execution_retention_ttl))) }
+                td.figure { (duration_text(from_wire(config.workflow_execution_retention_ttl))) }
                 td { @if config.history_archival_state() == ArchivalState::Enabled { "On" } @else { "Off" } }
                 td { (text(&info.owner_email)) }
                 td { (text(&info.description)) }
@@ -56,7 +56,7 @@ pub async fn namespaces(visit: &Visit) -> Result<Page> {
     let body = html! {
         header.title { h1 { "Namespaces" } }
         section.card {
-            (table(&headings, "There is none to show.", rows)) (onward(visit, &found.next_page_token))
+            (table(&headings, "There is none to show.", rows)) (token_pager(visit, &found.next_page_token))
         }
         (card("This namespace's search attributes", table(&["Name", "Type"], "It has none.", attributes)))
     };
@@ -102,11 +102,11 @@ pub async fn nodes(visit: &Visit) -> Result<Page> {
     let quiet = "Nothing has been busy in the last minute.";
     let body = html! {
         header.title { h1 { "Nodes" } }
-        section.card { (table(&["Node", "State", "Release", "Slots", "#Steps a second"], "", nodes)) }
+        section.card { (table(&["Node", "State", "Release", "Shards", "#Steps a second"], "", nodes)) }
         @if status.nodes.iter().any(|node| !node.limits.is_empty()) {
             (card("Limits that differ", table(&["Node", "Limit", "#Value"], "", limits)))
         }
-        @let headings = ["Workflow", "Namespace", "#Slot", "#Steps a second"];
+        @let headings = ["Workflow", "Namespace", "#Shard", "#Steps a second"];
         (card("Busiest workflows", table(&headings, quiet, workflows)))
     };
     Ok(Page::new("Nodes", 5, body))

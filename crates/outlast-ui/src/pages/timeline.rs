@@ -9,7 +9,7 @@ use super::parts::{choices, text, window};
 use super::{Visit, history};
 use crate::explain::Run;
 use crate::run_summary::{Kind, Span, State};
-use crate::words::{Moment, lasting, number, spelled};
+use crate::words::{Moment, as_words, duration_text, number};
 
 const FILTERS: [(&str, &str); 3] = [("", "All"), ("pending", "Pending"), ("trouble", "Failed or retried")];
 const ROWS: usize = 50;
@@ -68,7 +68,8 @@ impl Axis {
     }
 
     fn bar(&self, class: &str, from: Moment, to: Moment) -> Markup {
-        let (left, width) = (self.percent(from), (self.percent(to) - self.percent(from)).max(0.5));
+        let left = self.percent(from);
+        let width = (self.percent(to) - self.percent(from)).max(0.5);
         html! {
             rect.(class) x=(format!("{left:.2}%")) width=(format!("{width:.2}%")) y="25%" height="50%" {}
         }
@@ -76,17 +77,18 @@ impl Axis {
 }
 
 pub fn card(visit: &Visit, run: &Run) -> Markup {
-    let pending = |span: &Span| {
-        let mut activities = run.description.pending_activities.iter();
-        (span.kind == Kind::Activity && span.state == State::Pending)
-            .then(|| activities.find(|it| it.activity_id == span.id))?
+    let pending_activity = |span: &Span| {
+        if span.kind != Kind::Activity || span.state != State::Pending {
+            return None;
+        }
+        run.description.pending_activities.iter().find(|it| it.activity_id == span.id)
     };
     let attempt = |span: &Span| {
         let mut operations = run.description.pending_nexus_operations.iter();
         match operations.find(|it| it.scheduled_event_id == span.event_ids[0]) {
             // An operation counts the attempts that have ended.
             Some(it) => it.attempt.saturating_add(i32::from(it.state() != Started)),
-            None => pending(span).map_or(span.attempt, |it| it.attempt),
+            None => pending_activity(span).map_or(span.attempt, |it| it.attempt),
         }
     };
     let is_shown = |span: &&Span| match visit.param("show") {
@@ -100,7 +102,9 @@ pub fn card(visit: &Visit, run: &Run) -> Markup {
     let end = Moment::maybe(run.info.close_time).unwrap_or(run.now());
     let shown = &spans[range.clone()];
     let started = |span: &Span| match span.kind {
-        Kind::Activity => pending(span).map_or(span.started, |it| Moment::maybe(it.last_started_time)),
+        Kind::Activity => {
+            pending_activity(span).map_or(span.started, |it| Moment::maybe(it.last_started_time))
+        }
         Kind::NexusOperation if span.state != State::Completed => span.started,
         Kind::NexusOperation => span.started.or(Some(span.begun)),
         _ => Some(span.begun),
@@ -108,13 +112,15 @@ pub fn card(visit: &Visit, run: &Run) -> Markup {
     let moments = shown.iter().flat_map(|span| [Some(span.begun), started(span), span.ended.or(Some(end))]);
     let axis = Axis::new(moments.flatten().chain((range.start == 0).then_some(began)).collect());
     let row = |span: &Span| {
-        let (attempt, end) = (attempt(span), span.ended.unwrap_or(end));
-        let (kind, state) = (format!("{:?}", span.kind), format!("{:?}", span.state));
+        let attempt = attempt(span);
+        let end = span.ended.unwrap_or(end);
+        let kind = format!("{:?}", span.kind);
+        let state = format!("{:?}", span.state);
         let is_instant = span.ended.is_some() && span.event_ids.len() == 1;
         html! {
             details.row.(state).(kind) id=(format!("span-{}", span.event_ids[0])) {
                 summary {
-                    span.name { small { (spelled(&kind)) } " " (text(&span.name)) }
+                    span.name { small { (as_words(&kind)) } " " (text(&span.name)) }
                     svg.track aria-hidden="true" {
                         @for (from, to) in &axis.cuts { (axis.bar("cut", *from, *to)) }
                         @if is_instant {
@@ -128,9 +134,9 @@ pub fn card(visit: &Visit, run: &Run) -> Markup {
                     span.figure {
                         @if attempt > 1 { span.badge.Delay { "Attempt " (number(attempt)) } " " }
                         @if !matches!(span.state, State::Completed | State::Pending) {
-                            span.badge { (spelled(&state)) } " "
+                            span.badge { (as_words(&state)) } " "
                         }
-                        @if !is_instant { (lasting(end - span.begun)) }
+                        @if !is_instant { (duration_text(end - span.begun)) }
                         @if span.state == State::Pending { span.unseen { " so far" } }
                     }
                 }
@@ -146,7 +152,7 @@ pub fn card(visit: &Visit, run: &Run) -> Markup {
             }
             @if shown.is_empty() { p.empty { "No activity, timer, child or message to show." } } @else {
                 .axis aria-hidden="true" { div { @for percent in [0.0, 25.0, 50.0, 75.0, 100.0] {
-                    span { (lasting(axis.moment(percent) - began)) }
+                    span { (duration_text(axis.moment(percent) - began)) }
                 } } }
                 @for span in shown { (row(span)) }
                 p.legend aria-hidden="true" {

@@ -42,7 +42,7 @@ pub struct Visit {
 impl Visit {
     pub fn new(site: Arc<Site>, segment: &str, page: String, mut head: http::request::Parts) -> Self {
         let namespace = if is_dots(segment) { segment.get(2..).unwrap_or_default() } else { segment };
-        let mut client = site.client.within(namespace);
+        let mut client = site.client.in_namespace(namespace);
         if let Some(authorization) = session::authorization(&head.headers) {
             client.headers.insert(http::header::AUTHORIZATION, authorization);
         }
@@ -74,7 +74,7 @@ impl Visit {
     }
 
     /// This page, with some parameters changed. It starts from its first rows unless they say otherwise.
-    pub fn relink(&self, changes: &[(&str, &str)]) -> String {
+    pub fn link_with(&self, changes: &[(&str, &str)]) -> String {
         let is_kept =
             |name| !matches!(name, "page" | "from") && changes.iter().all(|(changed, _)| *changed != name);
         let kept = self.params.0.iter().map(|(name, value)| (name.as_str(), value.as_str()));
@@ -85,7 +85,7 @@ impl Visit {
     }
 
     pub fn next_link(&self, token: &[u8]) -> Option<String> {
-        (!token.is_empty()).then(|| self.relink(&[("page", &BASE64_URL_SAFE_NO_PAD.encode(token))]))
+        (!token.is_empty()).then(|| self.link_with(&[("page", &BASE64_URL_SAFE_NO_PAD.encode(token))]))
     }
 }
 

@@ -9,7 +9,9 @@ use super::visit::link;
 use super::{Visit, actions, fields, findings, history, timeline};
 use crate::Result;
 use crate::explain::Run;
-use crate::words::{Moment, counted, label, lasting, literal, number, plain, size, spelled};
+use crate::words::{
+    Moment, as_words, counted, duration_text, json_value, literal, number, size, version_label,
+};
 
 const TABS: [(&str, &str); 3] = [("workflow", "Summary"), ("history", "History"), ("stack", "Stack trace")];
 const PENDING_ROWS_MAX: usize = 50;
@@ -50,7 +52,9 @@ pub async fn page(visit: &Visit) -> Result<Page> {
 }
 
 fn facts(visit: &Visit, run: &Run) -> Markup {
-    let (info, started, id) = (&run.info, &run.run_summary.started, run.execution.workflow_id.as_str());
+    let info = &run.info;
+    let started = &run.run_summary.started;
+    let id = run.execution.workflow_id.as_str();
     let search = |name, value| visit.link("workflows", &[("q", &format!("{name} = {}", literal(value)))]);
     let other_run = |run_id: &str| visit.link("workflow", &[("id", id), ("run", run_id)]);
     let age = Moment::maybe(info.close_time).unwrap_or(run.now()) - Moment::of(info.start_time);
@@ -58,7 +62,7 @@ fn facts(visit: &Visit, run: &Run) -> Markup {
     let scheduler =
         info.search_attributes.as_ref().and_then(|all| all.indexed_fields.get("TemporalScheduledById"));
     let (behavior, version) = run.versioning();
-    let version = version.map(label);
+    let version = version.map(version_label);
     let is_overridden = info.versioning_info.as_ref().is_some_and(|it| it.versioning_override.is_some());
     html! {
         dl.facts {
@@ -73,11 +77,11 @@ fn facts(visit: &Visit, run: &Run) -> Markup {
             }
             @if behavior != VersioningBehavior::Unspecified {
                 (fact("Versioning", html! {
-                    (spelled(&format!("{behavior:?}"))) @if is_overridden { ", by an override" }
+                    (as_words(&format!("{behavior:?}"))) @if is_overridden { ", by an override" }
                 }))
             }
             (fact("Started", time(info.start_time)))
-            (fact(if run.is_open() { "Open for" } else { "Took" }, lasting(age)))
+            (fact(if run.is_open() { "Open for" } else { "Took" }, duration_text(age)))
             @if run.is_open() && deadline.is_some() { (fact("Times out", time(deadline))) }
             @let events = counted(info.history_length, "event");
             (fact("History", format!("{events}, {}", size(info.history_size_bytes))))
@@ -86,7 +90,7 @@ fn facts(visit: &Visit, run: &Run) -> Markup {
                 @let href = link(&started.parent_workflow_namespace, "workflow", &params);
                 (fact("Parent", html! { a href=(href) { (text(&parent.workflow_id)) } }))
             }
-            @if let Some(id) = plain::<String>(scheduler) {
+            @if let Some(id) = json_value::<String>(scheduler) {
                 (fact("Schedule", html! { a href=(visit.link("schedule", &[("id", &id)])) { (text(&id)) } }))
             }
             (fact("Run", html! {
@@ -140,7 +144,8 @@ fn data(visit: &Visit, run: &Run) -> Markup {
 }
 
 fn pending(visit: &Visit, run: &Run) -> Markup {
-    let (activities, children) = (&run.description.pending_activities, &run.description.pending_children);
+    let activities = &run.description.pending_activities;
+    let children = &run.description.pending_children;
     let activity_rows = html! {
         @for activity in activities.iter().take(PENDING_ROWS_MAX) {
             @let queue = activity.activity_options.as_ref().and_then(|options| options.task_queue.as_ref());
@@ -170,7 +175,7 @@ fn pending(visit: &Visit, run: &Run) -> Markup {
                     }
                 }
                 td { (text(&child.workflow_type_name)) }
-                td { (spelled(&format!("{:?}", child.parent_close_policy()))) }
+                td { (as_words(&format!("{:?}", child.parent_close_policy()))) }
             }
         }
     };
@@ -194,7 +199,7 @@ fn pending(visit: &Visit, run: &Run) -> Markup {
 }
 
 async fn stack_trace(visit: &Visit, run: &Run) -> Markup {
-    let answer = actions::ask(visit, &run.execution, "__stack_trace", None).await;
+    let answer = actions::query_workflow(visit, &run.execution, "__stack_trace", None).await;
     let body = html! {
         .padded.trace {
             @match answer {
