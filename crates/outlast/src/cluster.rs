@@ -12,7 +12,7 @@ use crate::table::table;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Print the nodes, their roles and slots, and the busiest slots and workflow ids.
+    /// Print the nodes, their roles and shards, and the busiest shards and workflow ids.
     Status(Box<Remote>),
     /// Make workers replay and suspend API keys, after other tools than `outlast copy` have restored the store.
     MarkRestored {
@@ -62,8 +62,8 @@ fn show(ClusterStatusResponse { nodes, shards, workflows }: &ClusterStatusRespon
         let steps = format!("{:.0}", node.steps_per_second);
         [name(&node.address), node.release.clone(), frontend, history, matching, worker, steps, state]
     };
-    let heads = ["Node", "Release", "Frontend", "History", "Matching", "Worker", "Steps/s", "State"];
-    let mut text = table(heads, nodes.iter().map(node));
+    let headings = ["Node", "Release", "Frontend", "History", "Matching", "Worker", "Steps/s", "State"];
+    let mut text = table(headings, nodes.iter().map(node));
     for role in Role::ALL.map(Role::name) {
         if !nodes.iter().any(|node| node.shards.contains_key(role)) {
             text += &format!("No node has the {role} role, so calls that need it fail.\n");
@@ -84,8 +84,8 @@ fn show(ClusterStatusResponse { nodes, shards, workflows }: &ClusterStatusRespon
             format!("{:.1}", workflow.steps_per_second),
         ]
     });
-    let shards = table(["Busiest slots", "Node", "Steps/s"], shards);
-    let workflows = table(["Busiest workflow ids", "Namespace", "Slot", "Steps/s"], workflows);
+    let shards = table(["Busiest shards", "Node", "Steps/s"], shards);
+    let workflows = table(["Busiest workflow ids", "Namespace", "Shard", "Steps/s"], workflows);
     let mut text = format!("{text}\n{shards}\n{workflows}");
     let mut limits = Vec::new();
     for node in nodes {

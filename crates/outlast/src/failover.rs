@@ -11,8 +11,8 @@ pub struct Command {
     /// The cluster that is to be active
     #[arg(long, value_name = "NAME")]
     active_cluster: String,
-    /// Let the standby at --address take over even if it cannot reach the active side. What it lacks is lost, and
-    /// an active side that is only cut off goes on running
+    /// Let the standby at --address take over even if it cannot reach the active cluster. What it lacks is lost,
+    /// and an active cluster that is only cut off goes on running
     #[arg(long)]
     force: bool,
     #[command(flatten)]

@@ -15,7 +15,7 @@ use outlast_ui::Api;
 use parking_lot::Mutex;
 use tonic::Code;
 
-use crate::remote::{Access, Connection, is_broken};
+use crate::remote::{Access, Connection, is_connection_error};
 use crate::settings::Value;
 
 const CONNECT_WAIT: Duration = Duration::from_secs(3);
@@ -79,7 +79,7 @@ impl ReplicationSettings {
             self.tls_certificate.is_empty() == self.tls_key.is_empty(),
             "replication.tls_certificate and replication.tls_key must be set together"
         );
-        let path = |path: &String| Some(path.into()).filter(|_| !path.is_empty());
+        let path = |path: &String| if path.is_empty() { None } else { Some(PathBuf::from(path)) };
         let access = Access {
             api_key: None,
             tls: has_tls.then_some(true),
@@ -143,7 +143,7 @@ impl Link for Connections {
         let request = request.body(body).map_err(|error| unreachable(error.into()))?;
         Api::call(&self.get(address).map_err(unreachable)?, request).await.map_err(|status| {
             match status.code() {
-                _ if is_broken(&status) => {
+                _ if is_connection_error(&status) => {
                     // The next connection reads the files again, which may have been renewed.
                     self.by_address.lock().remove(address);
                     unreachable(status.into())

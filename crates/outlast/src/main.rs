@@ -50,7 +50,7 @@ enum Cli {
     /// See the nodes of a cluster.
     #[command(subcommand)]
     Cluster(cluster::Command),
-    /// Make the other cluster of a replicated namespace its active side, by force if need be.
+    /// Make the other cluster of a replicated namespace the active one, by force if need be.
     Failover(failover::Command),
     /// Make a CA, certificates and a first API key, for `serve --secure`.
     Secure(secure::Command),

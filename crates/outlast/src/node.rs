@@ -77,7 +77,7 @@ fn roles(list: &str) -> Result<Vec<Role>> {
     Ok(Role::ALL.into_iter().filter(|role| named.contains(role)).collect())
 }
 
-/// The address from which this machine reaches the database. Asking for it sends nothing.
+/// The address from which this machine reaches the database. Connecting a UDP socket finds it, and sends nothing.
 fn own_ip(store: &str) -> Result<IpAddr> {
     let hosts = store.parse::<outlast_store::Location>()?.hosts()?;
     let route = || {

@@ -109,7 +109,7 @@ impl Access {
     pub async fn connect(&self, address: &str) -> Result<Connection> {
         let channel = async {
             let endpoint = self.endpoint(address)?.connect_timeout(TIMEOUT).timeout(TIMEOUT);
-            endpoint.connect().await.map_err(broken)
+            endpoint.connect().await.map_err(connection_error)
         };
         self.over(channel.await.with_context(|| format!("cannot connect to {address:?}"))?)
     }
@@ -152,13 +152,17 @@ impl Access {
 }
 
 /// Whether the status comes from the way to the server, and not from the server.
-pub(crate) fn is_broken(status: &Status) -> bool {
+pub(crate) fn is_connection_error(status: &Status) -> bool {
     std::error::Error::source(status).is_some()
 }
 
 /// The server's message may quote users' text.
 pub fn refusal(status: Status) -> anyhow::Error {
-    if is_broken(&status) { broken(status) } else { anyhow!("{}", outlast_ui::visible(status.message())) }
+    if is_connection_error(&status) {
+        connection_error(status)
+    } else {
+        anyhow!("{}", outlast_ui::visible(status.message()))
+    }
 }
 
 impl Connection {
@@ -202,6 +206,6 @@ impl Api for Connection {
 }
 
 /// Each layer repeats the one below it, so only the last is shown.
-fn broken(error: impl Into<anyhow::Error>) -> anyhow::Error {
+fn connection_error(error: impl Into<anyhow::Error>) -> anyhow::Error {
     anyhow!("{}. Is the server up, and do the --tls flags suit it?", error.into().root_cause())
 }

@@ -75,20 +75,24 @@ impl SecuritySettings {
             client_ca: self.file(&self.client_ca, CA),
             requires_client_certificate: self.requires_client_certificate,
         };
-        let has_pair = !files.certificate.is_empty();
+        let has_certificate = !files.certificate.is_empty();
         let has_ca = !files.client_ca.is_empty();
-        ensure!(has_pair != files.key.is_empty(), "tls.certificate and tls.key must be set together");
-        ensure!(has_pair || !has_ca, "tls.client_ca needs tls.certificate and tls.key");
+        let has_key = !files.key.is_empty();
+        ensure!(has_certificate == has_key, "tls.certificate and tls.key must be set together");
+        ensure!(has_certificate || !has_ca, "tls.client_ca needs tls.certificate and tls.key");
         ensure!(
             has_ca || !self.requires_client_certificate,
             "tls.require_client_certificate needs tls.client_ca"
         );
-        has_pair.then(|| Tls::open(files).map_err(anyhow::Error::from_boxed)).transpose()
+        has_certificate.then(|| Tls::open(files).map_err(anyhow::Error::from_boxed)).transpose()
     }
 
     pub(crate) async fn authorities(&self) -> Result<Option<Authorities>> {
-        let unset = [&self.jwks, &self.issuer, &self.audience].map(String::is_empty);
-        ensure!(unset == [unset[0]; 3], "auth.jwks, auth.issuer and auth.audience must be set together");
+        let is_set = [&self.jwks, &self.issuer, &self.audience].map(|setting| !setting.is_empty());
+        ensure!(
+            is_set == [true; 3] || is_set == [false; 3],
+            "auth.jwks, auth.issuer and auth.audience must be set together"
+        );
         let first_key = self.first_key()?;
         let issuer = match self.jwks.as_str() {
             "" => None,

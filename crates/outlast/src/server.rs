@@ -87,7 +87,8 @@ impl Server {
 
         let mut clients = Listeners::default();
         let mut peers = Listeners::default();
-        let (cluster, cluster_address) = (node.cluster.clone(), node.address.clone());
+        let cluster = node.cluster.clone();
+        let cluster_address = node.address.clone();
         peers.tasks.spawn(node.serve(peers.stop.clone()));
         // Only an unsecured server checks the host's name. Under a name that a stranger has pointed here, TLS
         // would fail and no credentials would be sent.

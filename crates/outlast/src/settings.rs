@@ -161,7 +161,7 @@ impl Settings {
             ),
             (
                 "lease_seconds",
-                "How long a silent node keeps its slots. The same on every node.",
+                "How long a silent node keeps its shards. The same on every node.",
                 &mut self.lease_seconds,
             ),
             (
@@ -305,7 +305,8 @@ impl Settings {
     }
 
     pub fn check_limits(&self) -> Result<()> {
-        let (payload, request) = (self.engine.limits.payload_bytes, self.engine.limits.request_bytes);
+        let payload = self.engine.limits.payload_bytes;
+        let request = self.engine.limits.request_bytes;
         ensure!(
             payload <= request,
             "limits.payload_bytes ({payload}) is above limits.request_bytes ({request}), \

@@ -1,7 +1,7 @@
 //! Columns of text for a terminal.
 
-pub fn table<const N: usize>(heads: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
-    let rows = Vec::from_iter(std::iter::once(heads.map(str::to_owned)).chain(rows));
+pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let rows = Vec::from_iter(std::iter::once(headings.map(str::to_owned)).chain(rows));
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     let widths: [usize; N] = std::array::from_fn(width);
     let line = |row: &[String; N]| {

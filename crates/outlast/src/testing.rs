@@ -34,7 +34,7 @@ use crate::server::RealWorld;
 use crate::settings::IN_MEMORY;
 use crate::{Embedded, Server, Settings};
 
-const LOOK_INTERVAL: Duration = Duration::from_millis(10);
+const INSPECT_INTERVAL: Duration = Duration::from_millis(10);
 /// How long the clock of a test server waits on a test that may be about to do something.
 const SERVER_PATIENCE: Duration = Duration::from_secs(2);
 const NEVER_FAILS: &str = "a store in memory does not fail";
@@ -114,7 +114,8 @@ impl Environment {
 
     /// Lets the work in hand finish, and then all that falls due within `duration`.
     pub async fn sleep(&mut self, duration: Duration) {
-        let (clock, node) = (self.clock.clone(), self.node.clone());
+        let clock = self.clock.clone();
+        let node = self.node.clone();
         self.supervise(clock.skip(&node.matching, duration)).await;
     }
 
@@ -129,7 +130,7 @@ impl Environment {
         let began = Instant::now();
         let mut wait = std::pin::pin!(wait);
         loop {
-            let outcome = tokio::time::timeout(LOOK_INTERVAL, &mut wait).await;
+            let outcome = tokio::time::timeout(INSPECT_INTERVAL, &mut wait).await;
             let runs = self.runs().await;
             for run in &runs {
                 self.inspect(run).await;

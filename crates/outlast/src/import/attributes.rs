@@ -10,7 +10,7 @@ use outlast_proto::api::{
     ListSearchAttributesResponse, Payload, SearchAttributes,
 };
 
-use super::end::End;
+use super::client::NamespaceClient;
 use super::progress::say;
 
 /// The key in a payload's metadata that names its type.
@@ -21,9 +21,9 @@ const TYPES: [Type; 7] = [Bool, Int, Double, Datetime, Keyword, KeywordList, Tex
 /// The search attributes that a run takes on, or gives to a child.
 pub fn in_event(event: &mut HistoryEvent) -> Option<&mut SearchAttributes> {
     match event.attributes.as_mut()? {
-        EventKind::WorkflowExecutionStartedEventAttributes(a) => a.search_attributes.as_mut(),
-        EventKind::UpsertWorkflowSearchAttributesEventAttributes(a) => a.search_attributes.as_mut(),
-        EventKind::StartChildWorkflowExecutionInitiatedEventAttributes(a) => a.search_attributes.as_mut(),
+        EventKind::WorkflowExecutionStartedEventAttributes(it) => it.search_attributes.as_mut(),
+        EventKind::UpsertWorkflowSearchAttributesEventAttributes(it) => it.search_attributes.as_mut(),
+        EventKind::StartChildWorkflowExecutionInitiatedEventAttributes(it) => it.search_attributes.as_mut(),
         _ => None,
     }
 }
@@ -37,7 +37,7 @@ fn type_of_value(name: &str, payload: &Payload) -> Option<Type> {
     labelled.chain(TYPES).find(|kind| Value::parse(name, *kind, payload).is_ok())
 }
 
-impl End {
+impl NamespaceClient {
     /// Creates the attributes that the namespace lacks, and labels bare values with their type, as lists need.
     /// Says which values lists cannot find.
     pub async fn adopt_attributes(&self, attributes: Option<&mut SearchAttributes>) -> Result<Vec<String>> {

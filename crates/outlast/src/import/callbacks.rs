@@ -9,9 +9,9 @@ pub const MASKED_NOTE: &str = "its callback was hidden from a reader, so a reset
 /// Such a callback would be sent with the mask in place of its credentials.
 pub fn has_masked(event: &HistoryEvent) -> bool {
     let callbacks = match &event.attributes {
-        Some(EventKind::WorkflowExecutionStartedEventAttributes(a)) => &a.completion_callbacks,
-        Some(EventKind::WorkflowExecutionOptionsUpdatedEventAttributes(a)) => {
-            &a.attached_completion_callbacks
+        Some(EventKind::WorkflowExecutionStartedEventAttributes(it)) => &it.completion_callbacks,
+        Some(EventKind::WorkflowExecutionOptionsUpdatedEventAttributes(it)) => {
+            &it.attached_completion_callbacks
         }
         _ => return false,
     };

@@ -1,4 +1,4 @@
-//! One end of an import: a namespace on a server.
+//! Calls a namespace on the source or the target of an import, with pacing and retries.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,15 +14,15 @@ use tokio::sync::Mutex;
 use tonic::{Code, Status};
 
 use super::pacer::Pacer;
-use crate::remote::{is_broken, refusal};
+use crate::remote::{is_connection_error, refusal};
 
 /// Together, the pauses outlast a restart.
 const RETRIES: u32 = 9;
 const RETRY_FIRST: Duration = Duration::from_millis(50);
 /// The size of the events in one request. A larger event goes alone.
-const PIECE_BYTES: usize = 1 << 20;
+const CHUNK_BYTES: usize = 1 << 20;
 
-pub struct End {
+pub struct NamespaceClient {
     api: Box<dyn Api>,
     /// For messages, as in "the source".
     role: &'static str,
@@ -47,11 +47,11 @@ impl std::fmt::Display for Unreachable {
 }
 
 fn is_transient(status: &Status) -> bool {
-    is_broken(status)
+    is_connection_error(status)
         || matches!(status.code(), Code::Unavailable | Code::ResourceExhausted | Code::DeadlineExceeded)
 }
 
-impl End {
+impl NamespaceClient {
     pub fn new(api: impl Api + 'static, role: &'static str, namespace: &str) -> Self {
         Self {
             api: Box::new(api),
@@ -73,7 +73,7 @@ impl End {
     }
 
     /// Gives nothing for a refusal with one of these codes.
-    pub async fn ask<R: Name, T: Message + Default>(
+    pub async fn call_unless_refused<R: Name, T: Message + Default>(
         &self,
         request: &R,
         expected_refusals: &[Code],
@@ -86,13 +86,11 @@ impl End {
                 self.lists.wait().await;
             }
             self.calls.wait().await;
+            let mut call = http::Request::post(outlast_proto::path::<R>());
             // Temporal Cloud routes by this header.
-            let call = http::Request::post(outlast_proto::path::<R>());
-            let call = if self.namespace.is_ascii() {
-                call.header("temporal-namespace", &self.namespace)
-            } else {
-                call
-            };
+            if self.namespace.is_ascii() {
+                call = call.header("temporal-namespace", &self.namespace);
+            }
             let status = match self.api.call(call.body(body.clone())?).await {
                 Ok(answer) => return Ok(Some(T::decode(answer)?)),
                 Err(status) if expected_refusals.contains(&status.code()) => return Ok(None),
@@ -106,7 +104,7 @@ impl End {
                 tokio::time::sleep(pause).await;
                 continue;
             }
-            let is_general = is_transient(&status)
+            let affects_every_run = is_transient(&status)
                 || matches!(
                     status.code(),
                     Code::Unauthenticated | Code::PermissionDenied | Code::Unimplemented
@@ -116,16 +114,16 @@ impl End {
                 self.role,
                 R::NAME.trim_end_matches("Request")
             ));
-            return Err(if is_general { error.context(Unreachable) } else { error });
+            return Err(if affects_every_run { error.context(Unreachable) } else { error });
         }
     }
 
     pub async fn call<T: Message + Default>(&self, request: &impl Name) -> Result<T> {
-        self.ask(request, &[]).await.map(Option::unwrap_or_default)
+        self.call_unless_refused(request, &[]).await.map(Option::unwrap_or_default)
     }
 
     pub async fn describe_namespace(&self) -> Result<Option<DescribeNamespaceResponse>> {
-        self.ask(
+        self.call_unless_refused(
             &DescribeNamespaceRequest { namespace: self.namespace(), ..Default::default() },
             &[Code::NotFound],
         )
@@ -138,7 +136,7 @@ impl End {
     ) -> Result<Option<DescribeWorkflowExecutionResponse>> {
         let request =
             DescribeWorkflowExecutionRequest { namespace: self.namespace(), execution: Some(run.clone()) };
-        self.ask(&request, &[Code::NotFound]).await
+        self.call_unless_refused(&request, &[Code::NotFound]).await
     }
 
     pub async fn count(&self, query: &str) -> Result<i64> {
@@ -175,16 +173,16 @@ impl End {
         self.call(&request).await
     }
 
-    /// Adds an event to `piece`, which is sent first if it is full.
-    pub async fn add_event(&self, piece: &mut Piece, event: HistoryEvent) -> Result<()> {
+    /// Adds an event to `chunk`, which is sent first if it is full.
+    pub async fn add_event(&self, chunk: &mut Chunk, event: HistoryEvent) -> Result<()> {
         let named = match &event.attributes {
-            Some(EventKind::WorkflowExecutionStartedEventAttributes(a)) => {
-                piece.request.first_run_id.clone_from(&a.first_execution_run_id);
-                piece.request.start_time = piece.request.start_time.or(event.event_time);
-                Some((&a.parent_workflow_namespace, &a.parent_workflow_namespace_id))
+            Some(EventKind::WorkflowExecutionStartedEventAttributes(it)) => {
+                chunk.request.first_run_id.clone_from(&it.first_execution_run_id);
+                chunk.request.start_time = chunk.request.start_time.or(event.event_time);
+                Some((&it.parent_workflow_namespace, &it.parent_workflow_namespace_id))
             }
-            Some(EventKind::StartChildWorkflowExecutionInitiatedEventAttributes(a)) => {
-                Some((&a.namespace, &a.namespace_id))
+            Some(EventKind::StartChildWorkflowExecutionInitiatedEventAttributes(it)) => {
+                Some((&it.namespace, &it.namespace_id))
             }
             _ => None,
         };
@@ -192,13 +190,13 @@ impl End {
         if let Some((_, id)) = named.filter(|(name, _)| **name == self.namespace) {
             self.add_former_id(id).await?;
         }
-        piece.bytes += event.encoded_len();
-        if piece.bytes > PIECE_BYTES && !piece.request.events.is_empty() {
-            let events = std::mem::take(&mut piece.request.events);
-            self.import(ImportRunRequest { events, ..piece.request.clone() }).await?;
-            piece.bytes = event.encoded_len();
+        chunk.bytes += event.encoded_len();
+        if chunk.bytes > CHUNK_BYTES && !chunk.request.events.is_empty() {
+            let events = std::mem::take(&mut chunk.request.events);
+            self.import(ImportRunRequest { events, ..chunk.request.clone() }).await?;
+            chunk.bytes = event.encoded_len();
         }
-        piece.request.events.push(event);
+        chunk.request.events.push(event);
         Ok(())
     }
 
@@ -216,12 +214,12 @@ impl End {
 }
 
 /// The part of a run that has yet to be sent.
-pub struct Piece {
+pub struct Chunk {
     pub request: ImportRunRequest,
     bytes: usize,
 }
 
-impl From<ImportRunRequest> for Piece {
+impl From<ImportRunRequest> for Chunk {
     fn from(request: ImportRunRequest) -> Self {
         Self { request, bytes: 0 }
     }

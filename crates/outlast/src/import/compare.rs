@@ -39,12 +39,14 @@ pub fn differences(
     let source = facts(source);
     let mut rebuilt = facts(rebuilt);
     let mut found = Vec::new();
-    for (name, theirs) in source.given.into_iter().chain(source.optional) {
-        match (rebuilt.given.remove(&name).or_else(|| rebuilt.optional.remove(&name)), &theirs) {
-            (Some(Fact::Text(own)), Fact::Text(theirs)) if own == *theirs => {}
-            (Some(Fact::Moment(own)), Fact::Moment(theirs))
-                if (own - *theirs).max(*theirs - own) < SAME_MOMENT => {}
-            (Some(own), _) => found.push(format!("{name} is {theirs} at the source, and {own} when rebuilt")),
+    for (name, at_source) in source.given.into_iter().chain(source.optional) {
+        match (rebuilt.given.remove(&name).or_else(|| rebuilt.optional.remove(&name)), &at_source) {
+            (Some(Fact::Text(in_copy)), Fact::Text(at_source)) if in_copy == *at_source => {}
+            (Some(Fact::Moment(in_copy)), Fact::Moment(at_source))
+                if (in_copy - *at_source).max(*at_source - in_copy) < SAME_MOMENT => {}
+            (Some(in_copy), _) => {
+                found.push(format!("{name} is {at_source} at the source, and {in_copy} when rebuilt"))
+            }
             (None, _) => found.push(format!("{name} is missing when rebuilt")),
         }
     }

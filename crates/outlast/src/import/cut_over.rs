@@ -15,9 +15,9 @@ use super::progress::say;
 use super::schedules::Staging;
 
 /// The pause between passes, so that whatever still runs shows itself.
-const QUIET: Duration = Duration::from_secs(3);
+const PASS_PAUSE: Duration = Duration::from_secs(3);
 /// Temporal's lists lag behind its runs. A list that gains nothing in this time is taken to have caught up.
-const LISTS_STILL: Duration = Duration::from_secs(10);
+const LIST_LAG_MAX: Duration = Duration::from_secs(10);
 /// An idle worker shows itself only when it begins a poll, and a poll lasts a minute.
 const POLL_MAX: Duration = Duration::from_secs(70);
 const QUEUES_AT_ONCE: usize = 32;
@@ -36,7 +36,7 @@ impl Import {
         self.require_standstill()?;
         self.pass_until_settled().await?;
         self.note_unpaused_schedules(Severity::Moving).await?;
-        self.carry_schedules(Staging::Stage).await?;
+        self.copy_schedules(Staging::Stage).await?;
         self.list_leftovers().await?;
         self.note_pollers(Severity::Moving).await?;
         self.require_standstill()?;
@@ -58,10 +58,10 @@ impl Import {
                 .map(drop)
         };
         self.each_run("Releasing".to_owned(), &[State::Open, State::Closed], release).await?;
-        let schedules = self.carry_schedules(Staging::Release).await?;
-        let tally = self.ledger.tally()?;
+        let schedules = self.copy_schedules(Staging::Release).await?;
+        let summary = self.ledger.summary()?;
         Ok(format!(
-            "Cut over {tally}, and {schedules} schedules. Point workers and clients at the target, and unpause schedules there."
+            "Cut over {summary}, and {schedules} schedules. Point workers and clients at the target, and unpause schedules there."
         ))
     }
 
@@ -73,7 +73,7 @@ impl Import {
             // A message that arrives during a pass may come after the pass has read its receiver.
             let was_settled = self.ledger.count(State::Unsettled)? == 0;
             let changed_at = self.lists_changed_at.get();
-            tokio::time::sleep(LISTS_STILL.saturating_sub(changed_at.elapsed()).max(QUIET)).await;
+            tokio::time::sleep(LIST_LAG_MAX.saturating_sub(changed_at.elapsed()).max(PASS_PAUSE)).await;
             let earlier = std::mem::replace(&mut others, self.list_others().await?);
             if !others.schedules.is_subset(&earlier.schedules) || others.activities > earlier.activities {
                 self.lists_changed_at.set(Instant::now());
@@ -135,7 +135,8 @@ impl Import {
             pollers.extend(self.from.describe_queue(&queue, TaskQueueType::Activity).await?.pollers);
             let latest = pollers.into_iter().map(|it| (now - time(it.last_access_time), it.identity)).min();
             let Some((age, worker)) = latest.filter(|(age, _)| *age < POLL_MAX) else { return Ok(()) };
-            let (age, left) = (age.as_secs(), POLL_MAX.as_secs() - age.as_secs());
+            let age = age.as_secs();
+            let left = POLL_MAX.as_secs() - age;
             let text = format!(
                 "{worker:?} polled it {age} s ago; if that worker has stopped, try again in {left} s"
             );
@@ -183,13 +184,13 @@ pub fn is_movement(state: State, began_at: Time, event: &HistoryEvent) -> bool {
     }
     // What one run's events cause in another is judged in the first.
     match &event.attributes {
-        Some(WorkflowExecutionStartedEventAttributes(a)) => {
-            a.continued_execution_run_id.is_empty() && a.parent_workflow_execution.is_none()
+        Some(WorkflowExecutionStartedEventAttributes(it)) => {
+            it.continued_execution_run_id.is_empty() && it.parent_workflow_execution.is_none()
         }
-        Some(WorkflowTaskFailedEventAttributes(a)) => !SERVERS.contains(&&*a.identity),
-        Some(WorkflowExecutionTerminatedEventAttributes(a)) => !SERVERS.contains(&&*a.identity),
-        Some(WorkflowExecutionCancelRequestedEventAttributes(a)) => !SERVERS.contains(&&*a.identity),
-        Some(WorkflowExecutionSignaledEventAttributes(a)) => !SERVERS.contains(&&*a.identity),
+        Some(WorkflowTaskFailedEventAttributes(it)) => !SERVERS.contains(&&*it.identity),
+        Some(WorkflowExecutionTerminatedEventAttributes(it)) => !SERVERS.contains(&&*it.identity),
+        Some(WorkflowExecutionCancelRequestedEventAttributes(it)) => !SERVERS.contains(&&*it.identity),
+        Some(WorkflowExecutionSignaledEventAttributes(it)) => !SERVERS.contains(&&*it.identity),
         Some(
             TimerFiredEventAttributes(_)
             | WorkflowTaskScheduledEventAttributes(_)

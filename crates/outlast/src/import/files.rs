@@ -7,14 +7,19 @@ use outlast_proto::api::*;
 use outlast_proto::import::{ImportRunRequest, Standing};
 use uuid::Uuid;
 
-use super::end::{End, Piece};
+use super::client::{Chunk, NamespaceClient};
 use super::progress::say;
 use super::{attributes, callbacks};
 
 /// Ten times the largest history.
 const FILE_BYTES_MAX: u64 = 512 << 20;
 
-pub async fn import(to: &End, paths: &[PathBuf], workflow_id: Option<&str>, releases: bool) -> Result<()> {
+pub async fn import(
+    to: &NamespaceClient,
+    paths: &[PathBuf],
+    workflow_id: Option<&str>,
+    releases: bool,
+) -> Result<()> {
     let mut runs = Vec::new();
     for path in paths {
         let run = import_file(to, path, workflow_id, releases)
@@ -23,14 +28,16 @@ pub async fn import(to: &End, paths: &[PathBuf], workflow_id: Option<&str>, rele
         say(&format!("Imported {path:?} as the workflow {:?}, run {}.", run.workflow_id, run.run_id));
         runs.push(run);
     }
-    for run in runs.iter().filter(|_| releases) {
-        to.import(ImportRunRequest { releases, ..to.request_for(run) }).await?;
+    if releases {
+        for run in &runs {
+            to.import(ImportRunRequest { releases, ..to.request_for(run) }).await?;
+        }
     }
     Ok(())
 }
 
 async fn import_file(
-    to: &End,
+    to: &NamespaceClient,
     path: &Path,
     workflow_id: Option<&str>,
     releases: bool,
@@ -65,15 +72,15 @@ async fn import_file(
     let info = WorkflowExecutionInfo { history_length: events.len() as i64, ..Default::default() };
     let description =
         Some(DescribeWorkflowExecutionResponse { workflow_execution_info: Some(info), ..Default::default() });
-    let mut piece = Piece::from(ImportRunRequest { standing, ..to.request_for(&run) });
+    let mut chunk = Chunk::from(ImportRunRequest { standing, ..to.request_for(&run) });
     let send = async {
         for mut event in events {
             for problem in to.adopt_attributes(attributes::in_event(&mut event)).await? {
                 say(&format!("Note: {path:?}: {problem}"));
             }
-            to.add_event(&mut piece, event).await?;
+            to.add_event(&mut chunk, event).await?;
         }
-        let stored = to.import(ImportRunRequest { description, ..piece.request }).await?;
+        let stored = to.import(ImportRunRequest { description, ..chunk.request }).await?;
         ensure!(
             !stored.is_live,
             "it was cut over before, and would run a second time; give it another --workflow-id"
@@ -82,7 +89,8 @@ async fn import_file(
     };
     if let Err(error) = send.await {
         // Half a history would mislead.
-        return discard().await.and(Err(error));
+        discard().await?;
+        return Err(error);
     }
     Ok(run)
 }
@@ -100,8 +108,8 @@ fn identify(events: &[HistoryEvent], path: &Path, workflow_id: Option<&str>) -> 
     let own_id = Some(&*started.workflow_id).filter(|id| !id.is_empty());
     let workflow_id = workflow_id.or(own_id).unwrap_or(&file_name).to_owned();
     let reset_as = events.iter().rev().find_map(|event| match &event.attributes {
-        Some(EventKind::WorkflowTaskFailedEventAttributes(a)) if !a.new_run_id.is_empty() => {
-            Some(&a.new_run_id)
+        Some(EventKind::WorkflowTaskFailedEventAttributes(it)) if !it.new_run_id.is_empty() => {
+            Some(&it.new_run_id)
         }
         _ => None,
     });

@@ -78,6 +78,7 @@ impl Ledger {
         let Some(run) = &info.execution else { return Ok(false) };
         self.add(run)?;
         let is_early = |time: &Timestamp| Time::from(*time) < began_at;
+        // How many of the run's start and close the list knows of.
         let listed = [info.start_time, info.close_time].into_iter().flatten().filter(is_early).count() as i64;
         let mut update = self.0.prepare_cached(
             "UPDATE runs SET listed = ?1 WHERE workflow_id = ?2 AND run_id = ?3 AND listed < ?1",
@@ -125,7 +126,7 @@ impl Ledger {
         Ok(self.0.query_row("SELECT count(*) FROM runs WHERE state = ?", [state as i32], |row| row.get(0))?)
     }
 
-    pub fn tally(&self) -> Result<String> {
+    pub fn summary(&self) -> Result<String> {
         let open = self.count(State::Open)? + self.count(State::Unsettled)?;
         let closed = self.count(State::Closed)?;
         Ok(match self.count(State::Live)? {

@@ -10,13 +10,13 @@ use prost::{Message, Name};
 use tonic::Code;
 
 use super::Import;
-use super::end::End;
+use super::client::NamespaceClient;
 use super::ledger::Severity;
 use super::loss::Loss;
 
 const OPEN: &str = "ExecutionStatus = 'Running'";
 
-impl End {
+impl NamespaceClient {
     pub async fn describe_queue(&self, name: &str, kind: TaskQueueType) -> Result<DescribeTaskQueueResponse> {
         let request = DescribeTaskQueueRequest {
             namespace: self.namespace(),
@@ -115,16 +115,18 @@ impl Import {
         request: &impl Name,
     ) -> Result<T> {
         let lacking = [Code::Unimplemented, Code::FailedPrecondition, Code::NotFound];
-        self.from.ask(request, &lacking).await.map(Option::unwrap_or_default).or_else(|error| {
-            let text = format!("any stay behind unseen: {}", error.root_cause());
-            match loss {
-                // A secured Outlast denies the methods that it lacks.
-                _ if text.contains(NOT_IMPLEMENTED) => {}
-                Some(loss) => self.note_loss(loss, what, &text)?,
-                None => self.ledger.note(Severity::Note, what, text)?,
-            }
-            Ok(T::default())
-        })
+        self.from.call_unless_refused(request, &lacking).await.map(Option::unwrap_or_default).or_else(
+            |error| {
+                let text = format!("any stay behind unseen: {}", error.root_cause());
+                match loss {
+                    // A secured Outlast denies the methods that it lacks.
+                    _ if text.contains(NOT_IMPLEMENTED) => {}
+                    Some(loss) => self.note_loss(loss, what, &text)?,
+                    None => self.ledger.note(Severity::Note, what, text)?,
+                }
+                Ok(T::default())
+            },
+        )
     }
 
     pub(super) async fn count_open_activities(&self) -> Result<i64> {
@@ -154,7 +156,7 @@ impl Import {
         let namespace = || self.from.namespace();
         let note = |subject: String, text: &str| self.ledger.note(Severity::Note, &subject, text);
         // Lists every page. A page's entries are those in `$field`.
-        macro_rules! all {
+        macro_rules! list_all {
             ($what:literal, $loss:expr, $request:expr, $response:ty, $field:ident) => {{
                 let mut request = $request;
                 let mut entries = Vec::new();
@@ -172,7 +174,7 @@ impl Import {
         // Deployments and endpoints are no loss: work waits at the target until they are there.
         let request = ListWorkerDeploymentsRequest { namespace: namespace(), ..Default::default() };
         let deployments =
-            all!("worker deployments", None, request, ListWorkerDeploymentsResponse, worker_deployments);
+            list_all!("worker deployments", None, request, ListWorkerDeploymentsResponse, worker_deployments);
         for deployment in deployments {
             note(
                 format!("worker deployment {:?}", deployment.name),
@@ -180,14 +182,14 @@ impl Import {
             )?;
         }
         let request = ListNexusEndpointsRequest::default();
-        for endpoint in all!("Nexus endpoints", None, request, ListNexusEndpointsResponse, endpoints) {
+        for endpoint in list_all!("Nexus endpoints", None, request, ListNexusEndpointsResponse, endpoints) {
             let subject = format!("Nexus endpoint {:?}", endpoint.spec.unwrap_or_default().name);
             note(subject, "it stays behind; create it again if these workflows call or serve it")?;
         }
 
         let request = ListBatchOperationsRequest { namespace: namespace(), ..Default::default() };
         let batches =
-            all!("batches", Some(Loss::Batches), request, ListBatchOperationsResponse, operation_info);
+            list_all!("batches", Some(Loss::Batches), request, ListBatchOperationsResponse, operation_info);
         for batch in batches {
             if batch.state() == BatchOperationState::Running {
                 self.note_loss(
@@ -198,7 +200,8 @@ impl Import {
             }
         }
         let request = ListWorkflowRulesRequest { namespace: namespace(), ..Default::default() };
-        for rule in all!("workflow rules", Some(Loss::Rules), request, ListWorkflowRulesResponse, rules) {
+        for rule in list_all!("workflow rules", Some(Loss::Rules), request, ListWorkflowRulesResponse, rules)
+        {
             let subject = format!("workflow rule {:?}", rule.spec.unwrap_or_default().id);
             self.note_loss(Loss::Rules, &subject, "it stays behind")?;
         }

@@ -4,9 +4,9 @@
 
 mod attributes;
 mod callbacks;
+mod client;
 mod compare;
 mod cut_over;
-mod end;
 mod files;
 mod ledger;
 mod leftovers;
@@ -24,7 +24,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use end::End;
+use client::NamespaceClient;
 use ledger::{Ledger, Severity};
 use loss::Loss;
 use outlast_core::{Time, span};
@@ -82,8 +82,8 @@ pub struct Command {
 
 /// One run of the command.
 struct Import {
-    from: End,
-    to: End,
+    from: NamespaceClient,
+    to: NamespaceClient,
     query: Option<String>,
     is_rehearsal: bool,
     accepted: Vec<Loss>,
@@ -104,7 +104,7 @@ impl Command {
     pub async fn run(self) -> Result<()> {
         if !self.rehearse {
             let target = self.target.access().connect(&self.to).await?;
-            return self.run_to(End::new(target, "the target", &self.namespace)).await;
+            return self.run_to(NamespaceClient::new(target, "the target", &self.namespace)).await;
         }
         // The folder is private, and the scratch server has no port.
         let folder = tempfile::tempdir()?;
@@ -112,25 +112,29 @@ impl Command {
         settings.store = folder.path().join("scratch.db").to_string_lossy().into_owned();
         let opened = Embedded::open_in(Arc::new(RealWorld), &settings).await;
         let (engine, frontend) = opened.map_err(|error| anyhow!("cannot make a scratch store: {error}"))?;
-        let outcome = self.run_to(End::new(InProcess(frontend), "the scratch store", &self.namespace)).await;
+        let outcome = self
+            .run_to(NamespaceClient::new(InProcess(frontend), "the scratch store", &self.namespace))
+            .await;
         engine.close().await;
         outcome
     }
 
-    async fn run_to(&self, to: End) -> Result<()> {
+    async fn run_to(&self, to: NamespaceClient) -> Result<()> {
         let Some(address) = &self.from else {
             ensure!(self.workflow_id.is_none() || self.files.len() == 1, "--workflow-id goes with one file");
             return files::import(&to, &self.files, self.workflow_id.as_deref(), self.cut_over).await;
         };
-        let from = End::new(self.source.access().connect(address).await?, "the source", &self.namespace);
+        let from =
+            NamespaceClient::new(self.source.access().connect(address).await?, "the source", &self.namespace);
         let from = from.limited_to(self.rps);
         let original = from.describe_namespace().await?.context("the source has no such namespace")?;
         let source_id = original.namespace_info.clone().unwrap_or_default().id;
         let query = self.query.clone().filter(|query| !query.trim().is_empty());
-        let selection = query.iter().map(|query| format!("{source_id}:{query}"));
-        let tags = [source_id.clone()].into_iter().chain(selection);
-        let tags =
-            tags.map(|it| format!("Import:{}", Uuid::new_v5(&Uuid::NAMESPACE_OID, it.as_bytes()))).collect();
+        let tag = |text: &str| format!("Import:{}", Uuid::new_v5(&Uuid::NAMESPACE_OID, text.as_bytes()));
+        let mut tags = vec![tag(&source_id)];
+        if let Some(query) = &query {
+            tags.push(tag(&format!("{source_id}:{query}")));
+        }
         let import = Import {
             from,
             to,
@@ -162,13 +166,13 @@ impl Import {
     /// Gives what to print.
     async fn copy(&self) -> Result<String> {
         self.pass(1).await?;
-        let schedules = self.carry_schedules(Staging::Stage).await?;
+        let schedules = self.copy_schedules(Staging::Stage).await?;
         self.list_leftovers().await?;
-        let tally = self.ledger.tally()?;
+        let summary = self.ledger.summary()?;
         Ok(if self.is_rehearsal {
-            format!("Rehearsed {tally}, and {schedules} schedules. Nothing was kept.")
+            format!("Rehearsed {summary}, and {schedules} schedules. Nothing was kept.")
         } else {
-            format!("Imported {tally}, and {schedules} schedules. Nothing new runs before --cut-over.")
+            format!("Imported {summary}, and {schedules} schedules. Nothing new runs before --cut-over.")
         })
     }
 }

@@ -7,14 +7,14 @@ use outlast_proto::import::WAITING;
 use tonic::Code;
 
 use super::Import;
-use super::end::{End, Unreachable};
+use super::client::{NamespaceClient, Unreachable};
 use super::ledger::Severity;
 use super::loss::Loss;
 
 /// The target's retention, until the source's own is set.
 const FIRST_RETENTION: Duration = Duration { seconds: 30 * 86_400, nanos: 0 };
 
-impl End {
+impl NamespaceClient {
     async fn config(&self) -> Result<NamespaceConfig> {
         Ok(self.describe_namespace().await?.and_then(|it| it.config).unwrap_or_default())
     }
@@ -25,13 +25,13 @@ impl End {
         let workflow_execution_retention_period = Some(FIRST_RETENTION);
         let request =
             RegisterNamespaceRequest { namespace, workflow_execution_retention_period, ..Default::default() };
-        self.ask::<_, ()>(&request, &[Code::AlreadyExists]).await.map(drop)
+        self.call_unless_refused::<_, ()>(&request, &[Code::AlreadyExists]).await.map(drop)
     }
 }
 
 impl Import {
     /// Notes a failure that concerns only this subject.
-    pub(super) fn tolerate(&self, severity: Severity, subject: &str, outcome: Result<()>) -> Result<()> {
+    pub(super) fn note_failure(&self, severity: Severity, subject: &str, outcome: Result<()>) -> Result<()> {
         match outcome {
             Err(error) if !error.is::<Unreachable>() => self.ledger.note(severity, subject, error),
             other => other,
@@ -41,14 +41,15 @@ impl Import {
     pub(super) async fn prepare_namespace(&self, original: DescribeNamespaceResponse) -> Result<()> {
         let info = original.namespace_info.unwrap_or_default();
         let config = original.config.unwrap_or_default();
-        let (namespace, subject) = (self.to.namespace(), "the namespace");
+        let namespace = self.to.namespace();
+        let subject = "the namespace";
         self.to.register().await?;
         self.to.add_former_id(&info.id).await?;
         let note = |text: &str| self.ledger.note(Severity::Note, subject, text);
-        let own = self.to.config().await?;
+        let target_config = self.to.config().await?;
         let archives = [
-            (config.history_archival_state(), own.history_archival_state()),
-            (config.visibility_archival_state(), own.visibility_archival_state()),
+            (config.history_archival_state(), target_config.history_archival_state()),
+            (config.visibility_archival_state(), target_config.visibility_archival_state()),
         ];
         for (_, at_target) in
             archives.into_iter().filter(|(at_source, _)| *at_source == ArchivalState::Enabled)
@@ -73,7 +74,7 @@ impl Import {
         let staged_runs = self.to.count(&format!("TemporalPauseInfo = '{WAITING}'")).await?;
         if all_runs > staged_runs {
             note("it is in use at the target, so its description, owner and data there stay as they are")?;
-            if span(own.workflow_execution_retention_ttl) < self.retention {
+            if span(target_config.workflow_execution_retention_ttl) < self.retention {
                 note(&format!(
                     "the cut-over lengthens its retention at the target to the source's {:?}",
                     self.retention
@@ -84,6 +85,7 @@ impl Import {
             let update_info = Some(UpdateNamespaceInfo { description, owner_email, data, state });
             let config =
                 Some(NamespaceConfig { workflow_execution_retention_ttl: retention, ..Default::default() });
+            // Two requests, so that a refusal of one leaves the other to take effect.
             for (update_info, config) in [(update_info, None), (None, config)] {
                 let request = UpdateNamespaceRequest {
                     namespace: namespace.clone(),
@@ -91,12 +93,13 @@ impl Import {
                     config,
                     ..Default::default()
                 };
-                self.tolerate(Severity::Note, subject, self.to.call(&request).await)?;
+                self.note_failure(Severity::Note, subject, self.to.call(&request).await)?;
             }
         }
         // Temporal Cloud keeps this method to itself.
         let request = ListSearchAttributesRequest { namespace: namespace.clone() };
-        let attributes = self.from.ask(&request, &[Code::PermissionDenied, Code::Unimplemented]).await?;
+        let attributes =
+            self.from.call_unless_refused(&request, &[Code::PermissionDenied, Code::Unimplemented]).await?;
         let Some(ListSearchAttributesResponse { custom_attributes, .. }) = attributes else {
             return note(
                 "the source does not show its search attributes, so only those that are in use come along",
@@ -108,7 +111,7 @@ impl Import {
                 namespace: namespace.clone(),
                 search_attributes: [attribute].into(),
             };
-            self.tolerate(Severity::Fault, &subject, self.to.call(&request).await)?;
+            self.note_failure(Severity::Fault, &subject, self.to.call(&request).await)?;
         }
         Ok(())
     }

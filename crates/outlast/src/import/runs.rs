@@ -11,7 +11,7 @@ use outlast_proto::import::{ImportRunRequest, Standing};
 use prost::Message;
 use tonic::Code;
 
-use super::end::{Piece, Unreachable};
+use super::client::{Chunk, Unreachable};
 use super::ledger::{Entry, Severity, State, subject};
 use super::loss::Loss;
 use super::progress::Progress;
@@ -53,17 +53,17 @@ impl Import {
         let doing = format!("Pass {number}");
         let wanted = [State::Unseen, State::Open, State::Unsettled];
         let notes_movement = number > 1;
-        self.each_run(doing, &wanted, async |entry| self.carry(entry, notes_movement).await).await
+        self.each_run(doing, &wanted, async |entry| self.copy_run(entry, notes_movement).await).await
     }
 
     pub(super) async fn list_runs(&self, pass: u32) -> Result<()> {
-        let listing = Progress::new(format!("Pass {pass}, listing"));
+        let progress = Progress::new(format!("Pass {pass}, listing"));
         let query = self.query.as_deref().unwrap_or("");
         let expected = self.from.count(query).await.unwrap_or(0) as u64;
         let mut listed = 0;
         let add = |runs: Vec<WorkflowExecutionInfo>| {
             listed += runs.len() as u64;
-            listing.show(listed, expected.max(listed));
+            progress.show(listed, expected.max(listed));
             for info in runs {
                 if self.ledger.add_listed(&info, self.began_at)? {
                     self.lists_changed_at.set(Instant::now());
@@ -92,9 +92,9 @@ impl Import {
     ) -> Result<()> {
         let progress = Progress::new(doing);
         let mut last = 0;
-        while let entries = self.ledger.after(last)?
-            && let Some(end) = entries.last().map(|entry| entry.row)
-        {
+        loop {
+            let entries = self.ledger.after(last)?;
+            let Some(end) = entries.last().map(|entry| entry.row) else { break };
             let entries = entries.into_iter().filter(|entry| states.contains(&entry.state));
             let visits = stream::iter(entries).map(async |mut entry: Entry| {
                 match visit(&mut entry).await {
@@ -115,7 +115,7 @@ impl Import {
     }
 
     /// Brings the target's copy of one run up to date, and sets the entry's state to how the run stands.
-    async fn carry(&self, entry: &mut Entry, notes_movement: bool) -> Result<()> {
+    async fn copy_run(&self, entry: &mut Entry, notes_movement: bool) -> Result<()> {
         let run = &entry.run;
         let subject = subject(&entry.run);
         let mut stored = self.to.import(self.to.request_for(run)).await?;
@@ -148,7 +148,7 @@ impl Import {
             && standing == Standing::Open
             && (!description.pending_children.is_empty()
                 || (info.parent_execution.is_some() && info.parent_namespace_id != self.source_id));
-        let mut piece = Piece::from(ImportRunRequest {
+        let mut chunk = Chunk::from(ImportRunRequest {
             standing: standing.into(),
             tags: self.tags.clone(),
             first_run_id: info.first_run_id,
@@ -177,12 +177,12 @@ impl Import {
             for problem in self.to.adopt_attributes(attributes::in_event(&mut event)).await? {
                 self.require_accepted(Loss::SearchAttributes, &subject, &problem)?;
             }
-            self.to.add_event(&mut piece, event).await
+            self.to.add_event(&mut chunk, event).await
         };
         if info.history_length > stored.last_event_id || seeks_relatives || may_wait_for_others {
             self.read_history(run, info.history_length, take).await?;
         }
-        let request = ImportRunRequest { description: Some(description.clone()), ..piece.request };
+        let request = ImportRunRequest { description: Some(description.clone()), ..chunk.request };
         let stored = self.to.import(request).await?;
         if stored.is_live {
             entry.state = State::Live;
@@ -319,16 +319,16 @@ impl Import {
         use EventKind::*;
         let next = |run_id: &String| Some(WorkflowExecution { run_id: run_id.clone(), ..run.clone() });
         let (namespace, relative) = match &event.attributes {
-            Some(WorkflowExecutionStartedEventAttributes(a)) => {
-                (&*a.parent_workflow_namespace, a.parent_workflow_execution.clone())
+            Some(WorkflowExecutionStartedEventAttributes(it)) => {
+                (&*it.parent_workflow_namespace, it.parent_workflow_execution.clone())
             }
-            Some(ChildWorkflowExecutionStartedEventAttributes(a)) => {
-                (&*a.namespace, a.workflow_execution.clone())
+            Some(ChildWorkflowExecutionStartedEventAttributes(it)) => {
+                (&*it.namespace, it.workflow_execution.clone())
             }
-            Some(WorkflowExecutionContinuedAsNewEventAttributes(a)) => ("", next(&a.new_execution_run_id)),
-            Some(WorkflowExecutionCompletedEventAttributes(a)) => ("", next(&a.new_execution_run_id)),
-            Some(WorkflowExecutionFailedEventAttributes(a)) => ("", next(&a.new_execution_run_id)),
-            Some(WorkflowExecutionTimedOutEventAttributes(a)) => ("", next(&a.new_execution_run_id)),
+            Some(WorkflowExecutionContinuedAsNewEventAttributes(it)) => ("", next(&it.new_execution_run_id)),
+            Some(WorkflowExecutionCompletedEventAttributes(it)) => ("", next(&it.new_execution_run_id)),
+            Some(WorkflowExecutionFailedEventAttributes(it)) => ("", next(&it.new_execution_run_id)),
+            Some(WorkflowExecutionTimedOutEventAttributes(it)) => ("", next(&it.new_execution_run_id)),
             _ => return Ok(()),
         };
         let Some(relative) = relative.filter(|relative| !relative.run_id.is_empty()) else { return Ok(()) };
@@ -351,7 +351,7 @@ impl Import {
         let subject = format!("workflow {workflow_id:?} of the namespace {namespace:?}");
         let execution = Some(WorkflowExecution { workflow_id, run_id: String::new() });
         let request = DescribeWorkflowExecutionRequest { namespace: namespace.to_owned(), execution };
-        if self.to.ask::<_, ()>(&request, &[Code::NotFound]).await?.is_none() {
+        if self.to.call_unless_refused::<_, ()>(&request, &[Code::NotFound]).await?.is_none() {
             let text = "it is a parent or child of these workflows, and the target lacks it; copy that namespace first";
             self.note_loss(Loss::OtherNamespaces, &subject, text)?;
         }

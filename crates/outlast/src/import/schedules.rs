@@ -9,7 +9,7 @@ use prost::Message;
 use tonic::Code;
 
 use super::Import;
-use super::end::End;
+use super::client::NamespaceClient;
 use super::ledger::Severity;
 use super::loss::Loss;
 use super::runs::Page;
@@ -26,7 +26,7 @@ pub(super) enum Staging {
     Release,
 }
 
-impl End {
+impl NamespaceClient {
     pub async fn schedule_ids(&self) -> Result<BTreeSet<String>> {
         let mut request = ListSchedulesRequest { namespace: self.namespace(), ..Default::default() };
         let mut ids = BTreeSet::new();
@@ -42,7 +42,7 @@ impl End {
 
     pub async fn describe_schedule(&self, id: &str) -> Result<Option<DescribeScheduleResponse>> {
         let request = DescribeScheduleRequest { namespace: self.namespace(), schedule_id: id.to_owned() };
-        self.ask(&request, &[Code::NotFound]).await
+        self.call_unless_refused(&request, &[Code::NotFound]).await
     }
 
     /// The first event that passes the filter. Gives nothing if the run has been deleted.
@@ -59,7 +59,7 @@ impl End {
             skip_archival: true,
             ..Default::default()
         };
-        let page: Option<Page> = self.ask(&request, &[Code::NotFound]).await?;
+        let page: Option<Page> = self.call_unless_refused(&request, &[Code::NotFound]).await?;
         let Some(bytes) = page.unwrap_or_default().events()?.into_iter().next() else { return Ok(None) };
         Ok(HistoryEvent::decode(bytes)?.attributes)
     }
@@ -74,15 +74,15 @@ impl End {
             None => None,
         };
         let failure = match close {
-            Some(EventKind::WorkflowExecutionCompletedEventAttributes(a)) => {
-                return Ok(Some((a.result, None)));
+            Some(EventKind::WorkflowExecutionCompletedEventAttributes(it)) => {
+                return Ok(Some((it.result, None)));
             }
-            Some(EventKind::WorkflowExecutionFailedEventAttributes(a)) => a.failure,
+            Some(EventKind::WorkflowExecutionFailedEventAttributes(it)) => it.failure,
             _ => None,
         };
         Ok(match self.first_event(first_run, HistoryEventFilterType::AllEvent).await? {
-            Some(EventKind::WorkflowExecutionStartedEventAttributes(a)) => {
-                Some((a.last_completion_result, failure.or(a.continued_failure)))
+            Some(EventKind::WorkflowExecutionStartedEventAttributes(it)) => {
+                Some((it.last_completion_result, failure.or(it.continued_failure)))
             }
             _ => None,
         })
@@ -99,7 +99,7 @@ impl Import {
                 Ok(Some(schedule)) => visit(&id, schedule).await,
                 other => other.map(drop),
             };
-            self.tolerate(Severity::Fault, &format!("schedule {id:?}"), outcome)?;
+            self.note_failure(Severity::Fault, &format!("schedule {id:?}"), outcome)?;
         }
         Ok(())
     }
@@ -125,19 +125,19 @@ impl Import {
     }
 
     /// Gives the number of schedules that were written.
-    pub(super) async fn carry_schedules(&self, staging: Staging) -> Result<usize> {
+    pub(super) async fn copy_schedules(&self, staging: Staging) -> Result<usize> {
         let mut count = 0;
-        let carry = async |id: &str, description: DescribeScheduleResponse| {
-            count += usize::from(self.carry_schedule(id, description, staging).await?);
+        let copy = async |id: &str, description: DescribeScheduleResponse| {
+            count += usize::from(self.copy_schedule(id, description, staging).await?);
             Ok(())
         };
-        self.each_schedule(carry).await?;
+        self.each_schedule(copy).await?;
         self.prune_schedules().await?;
         Ok(count)
     }
 
     /// Returns whether the schedule was written.
-    async fn carry_schedule(
+    async fn copy_schedule(
         &self,
         id: &str,
         mut description: DescribeScheduleResponse,
