@@ -108,5 +108,5 @@ groups:
         expr: max(outlast_diverged_namespaces) > 0
         labels: {severity: warning}
         annotations:
-          summary: A failover has left events that the active side lacks
+          summary: A failover has left events that the active cluster lacks
           description: Read the namespace whose name has ".diverged-", and then delete it.

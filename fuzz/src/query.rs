@@ -1,4 +1,4 @@
-//! A query is refused as invalid, or can judge and sort a listing, and never agrees with its own opposite.
+//! A query is refused as invalid, or can judge and sort a visibility record, and never agrees with its own opposite.
 
 use outlast_core::namespace::Namespace;
 use outlast_core::run::Run;

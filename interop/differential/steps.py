@@ -28,7 +28,7 @@ class Sequence(Driver):
         super().__init__(channel, prefix=f"seed{seed}-{uuid.uuid4().hex[:8]}-")
         self.pick = Inputs(seed)
         # Each seed leans its own way, which reaches deeper states than one even mix does.
-        themes = ("start", "activity", "family", "update", "query", "reset", "trouble", "close")
+        themes = ("start", "activity", "relatives", "update", "query", "reset", "trouble", "close")
         self.taste = {theme: self.pick.choice([0.2, 1, 3]) for theme in themes}
         self.uses_sticky = self.pick.chance(0.3)
         self.touched: list[Workflow] = []
@@ -207,9 +207,9 @@ class Sequence(Driver):
         *_, scheduled = w.events("WorkflowTaskScheduled").values()
         sticky = scheduled.task_queue.name.endswith("-sticky")
         w.hold(await self.poll("PollWorkflowTaskQueue", w.queue(sticky)))
-        news = [event_name(event) for event in w.task.history.events if event.event_id > len(w.history)]
+        new_events = [event_name(event) for event in w.task.history.events if event.event_id > len(w.history)]
         waiting = any(not update.accepted for update in w.updates)
-        if waiting and (not w.task.messages or "WorkflowTaskTimedOut" in news):
+        if waiting and (not w.task.messages or "WorkflowTaskTimedOut" in new_events):
             raise Stuck("a task that brings the admitted update within 5 s")
 
     async def complete_task(self, w: Workflow) -> None:
@@ -229,7 +229,7 @@ class Sequence(Driver):
 
         # At most one effect is left to land later, and no task starts meanwhile: two would race.
         root = w in self.workflows[:2]
-        later = {"wait": 1, "external": 1.5 * taste["family"], "child": 2.5 * taste["family"] * root}
+        later = {"wait": 1, "external": 1.5 * taste["relatives"], "child": 2.5 * taste["relatives"] * root}
         later |= {"sticky timeout": 1 * self.uses_sticky}
         now = {"nothing": 8, "close": taste["close"] if root else 15}
         if delivering(w):

@@ -89,7 +89,7 @@ async def test_a_standby_that_is_cut_off_takes_over_only_by_force(make_pair):
     assert "run `outlast failover --force` on the standby" in await pair.east.cli(TO_WEST, status=1)
     assert [await pair.active(it) for it in (pair.east, pair.west)] == ["east", "east"]
     await Hand(east, "order").start()
-    with refused("UNAVAILABLE", "the active side cannot be reached"):
+    with refused("UNAVAILABLE", "the active cluster cannot be reached"):
         await Hand(west, "order").start()
 
     # With the link up, force loses nothing.

@@ -107,7 +107,7 @@ async def test_a_standby_serves_reads_and_runs_nothing(make_pair):
     request = TerminateWorkflowExecutionRequest(
         namespace="default", workflow_execution={"workflow_id": "waits"}
     )
-    with refused("UNAVAILABLE", "the active side cannot be reached"):
+    with refused("UNAVAILABLE", "the active cluster cannot be reached"):
         await west.workflow_service.terminate_workflow_execution(request, retry=False)
 
     pair.east.start()

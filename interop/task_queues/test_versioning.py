@@ -287,7 +287,7 @@ async def test_drainage_counts_a_child_that_is_yet_to_start(postgres, tmp_path, 
             await asyncio.wait(looks, return_when=asyncio.FIRST_COMPLETED)
             near, far = await asyncio.wait(looks, timeout=1)
         await asyncio.gather(*far)
-        parent, child = (shop.build("1", looks[side.pop()]) for side in (near, far))
+        parent, child = (shop.build("1", looks[ids.pop()]) for ids in (near, far))
 
         await parent.start()
         task = await parent.poll()

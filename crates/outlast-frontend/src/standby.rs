@@ -128,7 +128,7 @@ impl Frontend {
             biased;
             answer = relay => match answer {
                 Ok(_) | Err(Error::Relayed(_)) => Ok(Answer(answer)),
-                Err(error) => Err(Error::Unavailable(format!("the active side cannot be reached: {error}"))),
+                Err(error) => Err(Error::Unavailable(format!("the active cluster cannot be reached: {error}"))),
             },
             () = self.node().supervisor.draining().cancelled(), if is_task_poll => Ok(Answer(Ok(Bytes::new()))),
             () = self.has_taken_over(namespace) => Err(Error::Unavailable("the namespace has failed over".into())),

@@ -26,7 +26,8 @@ pub fn audit(site: usize) {
 pub fn unfinished() -> Option<String> {
     TABLES.with_borrow(|tables| {
         let queued = || Some(format!("the backlog holds {:?}", tables.backlog.values().next()?));
-        let acquired = || Some(format!("a seat is taken in {:?}", tables.permits.keys().next()?));
+        let acquired =
+            || Some(format!("a concurrency permit is held in {:?}", tables.permits.keys().next()?));
         tables.entities.values().rev().find_map(left_to_do).or_else(queued).or_else(acquired)
     })
 }

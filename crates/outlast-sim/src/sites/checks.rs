@@ -83,7 +83,7 @@ pub fn check_write(site: usize, tables: &Tables, write @ Write { entity_id, edit
         let leads = |role: &Option<ReplicationRole>| {
             matches!(role, Some(ReplicationRole::Active | ReplicationRole::Handover))
         };
-        ensure!(!ROLES.get().iter().all(leads), "both sides are active");
+        ensure!(!ROLES.get().iter().all(leads), "both clusters are active");
         ensure!(
             !is_replicated(write) || replication_role(site) != Some(ReplicationRole::Standby),
             "the standby moves {:?} on",
@@ -111,12 +111,12 @@ fn note_replication_role(site: usize, tables: &Tables) {
         ("planned failover", has_moved(Handover, Standby)),
         ("handover is given up", has_moved(Handover, Active)),
         ("forced failover", is_forced),
-        ("old side steps down", has_moved(Active, Standby)),
+        ("old active cluster steps down", has_moved(Active, Standby)),
         ("diverged events are kept", tables.namespaces().any(|it| it.replication_role() == Diverged)),
     ] {
         journal::record_path("Replication", path, is_taken);
     }
-    note!("the sides are {roles:?}");
+    note!("the clusters are {roles:?}");
     ROLES.set(roles);
 }
 
@@ -149,7 +149,7 @@ pub fn unfinished() -> Option<String> {
     let active = match ROLES.get() {
         [Some(ReplicationRole::Active), Some(ReplicationRole::Standby)] => 0,
         [Some(ReplicationRole::Standby), Some(ReplicationRole::Active)] => 1,
-        roles => return Some(format!("the sides are {roles:?}")),
+        roles => return Some(format!("the clusters are {roles:?}")),
     };
     let left = read(active, |tables| {
         let key = replicated(tables)?.key();
@@ -172,12 +172,12 @@ pub fn unfinished() -> Option<String> {
     let replication_tasks = || {
         (0..2)
             .find(|site| read(*site, |it| !it.replication_tasks.is_empty()))
-            .map(|site| format!("site {site} has a feed"))
+            .map(|site| format!("site {site} has a replication queue"))
     };
     let differs = || {
         let [own, copy] = [active, 1 - active].map(|site| read(site, contents));
         let odd = own.keys().chain(copy.keys()).find(|id| own.get(id) != copy.get(id))?;
-        Some(format!("the sides differ in {odd:?}"))
+        Some(format!("the clusters differ in {odd:?}"))
     };
     left.or_else(|| read(0, unfinished_in_neighbour)).or_else(replication_tasks).or_else(differs)
 }
@@ -246,7 +246,7 @@ pub fn nothing_is_lost() {
         let count = active.iter().filter(|it| **it == promise).count();
         ensure!(
             count == 1 || (count == 0 && kept.contains(&promise)),
-            "the active side has {promise:?} {count} times"
+            "the active cluster has {promise:?} {count} times"
         );
     }
 }

@@ -41,8 +41,8 @@ pub async fn delay(site: usize, group: &[Write]) {
         && group.iter().any(checks::is_replicated);
     if is_late {
         SLOW_SITE.take();
-        journal::record_path("Replication", "write lands after the freeze", true);
-        note!("FAULT: a commit that began before the freeze is slow");
+        journal::record_path("Replication", "write lands after the handover began", true);
+        note!("FAULT: a commit that began before the handover is slow");
         dice::wait(500..3000).await;
     }
 }

@@ -43,7 +43,7 @@ pub async fn scenario() {
             workload::clients(length),
         )
         .await;
-        note!("waits for everything to end, and for the sides to agree");
+        note!("waits for everything to end, and for the clusters to agree");
         while checks::unfinished().is_some() {
             dice::wait(1000..1001).await;
         }
@@ -149,7 +149,7 @@ async fn operate(length: Duration) {
             with_link_down(tell(standby, &update)).await;
         } else if uses("standby is asked to take over", 0.5) {
             let has_succeeded = tell(standby, &update).await == Code::Ok;
-            journal::record_path("Replication", "standby has the active side hand over", has_succeeded);
+            journal::record_path("Replication", "standby has the active cluster hand over", has_succeeded);
         } else {
             tell(1 - standby, &update).await;
         }

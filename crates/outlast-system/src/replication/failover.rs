@@ -188,7 +188,7 @@ impl Replicator {
         let Err(error) = self.exchange_heartbeats(key, None).await else { return Ok(()) };
         let advice = "if it does not become active by itself, force it with `outlast failover`";
         Err(Error::Precondition(format!(
-            "this side has stepped down, but the other may not have heard ({error}); {advice}"
+            "this cluster has stepped down, but the other may not have heard ({error}); {advice}"
         )))
     }
 
@@ -206,8 +206,8 @@ impl Replicator {
         };
         if !may_force {
             return Err(refusal(&format!(
-                "the active side cannot be asked to hand over ({error}). It may still be running, and this side's \
-                 lag is {lag}. To go on without what has not arrived, stop that side if you can, and run `outlast \
+                "the active cluster cannot be asked to hand over ({error}). It may still be running, and this cluster's \
+                 lag is {lag}. To go on without what has not arrived, stop that cluster if you can, and run `outlast \
                  failover --force --active-cluster {}` with this one's --address and this --namespace",
                 self.cluster_name()
             )));

@@ -92,8 +92,8 @@ async function main([address, ...extra]: string[]): Promise<void> {
 
   let replayed = 0;
   for (const { workflowId, firstExecutionRunId } of started) {
-    const family = histories(client, workflowId, firstExecutionRunId);
-    for await (const { error } of Worker.runReplayHistories({ workflowBundle }, family)) {
+    const chain = histories(client, workflowId, firstExecutionRunId);
+    for await (const { error } of Worker.runReplayHistories({ workflowBundle }, chain)) {
       assert.ifError(error);
       replayed += 1;
     }
