@@ -52,7 +52,10 @@ async fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     match (&arguments.iter().map(String::as_str).collect::<Vec<_>>()[..], codec) {
         (&["work", address, queue], codec) => {
-            let client = codec.into_iter().fold(Client::builder(), |client, codec| client.codec(codec));
+            let client = match codec {
+                Some(codec) => Client::builder().codec(codec),
+                None => Client::builder(),
+            };
             let queue = client.connect(address).await?.task_queue(queue);
             queue.worker().workflow(call_python).activity(repeat).activity(decline).run().await
         }

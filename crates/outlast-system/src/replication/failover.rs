@@ -206,9 +206,9 @@ impl Replicator {
         };
         if !may_force {
             return Err(refusal(&format!(
-                "the active cluster cannot be asked to hand over ({error}). It may still be running, and this cluster's \
-                 lag is {lag}. To go on without what has not arrived, stop that cluster if you can, and run `outlast \
-                 failover --force --active-cluster {}` with this one's --address and this --namespace",
+                "the active cluster cannot be asked to hand over ({error}). It may still be running, and this \
+                 cluster's lag is {lag}. To go on without what has not arrived, stop that cluster if you can, and \
+                 run `outlast failover --force --active-cluster {}` with this one's --address and this --namespace",
                 self.cluster_name()
             )));
         }
