@@ -68,7 +68,7 @@ pub trait ShardListener: Send + Sync {
 /// How a node takes part in a cluster.
 pub struct Membership {
     /// The store must have leases.
-    pub store: Arc<dyn Store>,
+    pub store: Arc<Store>,
     pub link: Arc<dyn Link>,
     /// Where the link of another node reaches this one.
     pub address: String,

@@ -118,6 +118,7 @@ impl Cluster {
             .inspect_err(|error| tracing::error!(%error, "cannot join the cluster"))
             .ok()?;
         // What was read before may have come from another database.
+        membership.store.clear_cache();
         self.unload().await;
         Some(database)
     }

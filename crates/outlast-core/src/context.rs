@@ -6,12 +6,14 @@ use std::time::Duration;
 
 use crate::metric_event::MetricEvent;
 use crate::namespace::{Namespace, NamespaceRegistry};
-use crate::{Limits, NamespaceKey, Time};
+use crate::{Format, Limits, NamespaceKey, Time};
 
 pub struct Context {
     pub now: Time,
     /// When this node last began to serve. Before that, it may have been down or cut off.
     pub serving_since: Time,
+    /// The newest format that every node understands. A step sets no stored field of a later one.
+    pub format: Format,
     pub limits: Arc<Limits>,
     pub namespace: Arc<Namespace>,
     pub registry: Arc<NamespaceRegistry>,
@@ -33,6 +35,7 @@ impl Context {
         Self {
             now,
             serving_since: Time::default(),
+            format: Format::CHECKSUMS,
             limits,
             namespace,
             registry,
@@ -45,7 +48,8 @@ impl Context {
     /// For checking what a command sends to another namespace.
     pub(crate) fn in_namespace(&self, name: &str) -> Self {
         let key = self.registry.by_name(name).unwrap_or(&self.namespace).key();
-        Self::new(self.now, self.random(), self.limits.clone(), self.registry.clone(), key)
+        let other = Self::new(self.now, self.random(), self.limits.clone(), self.registry.clone(), key);
+        Self { format: self.format, ..other }
     }
 
     /// Stretches the step's entropy. Multiplying by an odd number loses none of it.

@@ -1,5 +1,6 @@
 //! What every entity has in common, and the forms in which its changes are stored.
 
+use std::fmt;
 use std::sync::Arc;
 
 use crate::search::VisibilityRecord;
@@ -39,6 +40,21 @@ pub struct EntityId {
     pub namespace: NamespaceKey,
     pub kind: Kind,
     pub name: String,
+}
+
+/// As a report names it.
+impl fmt::Display for EntityId {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let noun = match self.kind {
+            Kind::NAMESPACE => "namespace",
+            Kind::RUN => "workflow",
+            Kind::SCHEDULE => "schedule",
+            Kind::BATCH => "batch",
+            Kind::ACTIVITY => "activity",
+            _ => "record",
+        };
+        write!(out, "{noun} {:?}", self.name)
+    }
 }
 
 /// Picks one entity of an execution.

@@ -15,6 +15,7 @@ mod error;
 mod events;
 mod expiry;
 mod failure;
+mod format;
 mod ids;
 mod limits;
 pub mod metric_event;
@@ -42,6 +43,7 @@ pub use entity::{
 pub use error::{Error, Result};
 pub use events::{Events, HistorySlice};
 pub use failure::shorten as shorten_failure;
+pub use format::Format;
 pub use ids::{EventId, OwnedRunId, RunId, WorkflowId};
 pub use limits::Limits;
 pub use projection::Projection;

@@ -33,7 +33,7 @@ impl Engine {
     /// No entity wakes until [`Self::start`], so that more services can register first.
     /// Without `outside`, no Nexus call or callback may go to a URL.
     pub async fn open(
-        store: Arc<dyn Store>,
+        store: Arc<Store>,
         cluster: Arc<Cluster>,
         world: Arc<dyn World>,
         outside: Option<Arc<dyn Outside>>,

@@ -80,7 +80,7 @@ pub trait Owner<D: Send>: Send + Sync {
 
 /// The task queues of one node.
 pub struct Matching<D: Send + 'static> {
-    store: Arc<dyn Store>,
+    store: Arc<Store>,
     owner: OnceLock<Weak<dyn Owner<D>>>,
     polls_max: usize,
     sizes: Mutex<sizes::Sizes>,
@@ -105,7 +105,7 @@ struct State<D: Send + 'static> {
 }
 
 impl<D: Send + 'static> Matching<D> {
-    pub fn new(store: Arc<dyn Store>, polls_max: usize) -> Arc<Self> {
+    pub fn new(store: Arc<Store>, polls_max: usize) -> Arc<Self> {
         let state = State {
             queues: BTreeMap::new(),
             queues_max: QUEUES_MAX,

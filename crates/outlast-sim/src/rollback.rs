@@ -16,13 +16,13 @@ use tokio::sync::Mutex;
 use tokio::time::timeout;
 
 use crate::checks::ending;
+use crate::checks::model::MODEL;
 use crate::dice::{self, chance, pick, tag};
 use crate::journal::{self, ensure, note};
 use crate::workload::api::{attempt, call, message, request};
 use crate::workload::{QUEUE, queue, span};
 use crate::world::database::{FAILOVERS, Replica};
 use crate::world::executor::Process;
-use crate::world::tables::TABLES;
 use crate::world::{clock, faults, nodes};
 use crate::{AFTERMATH, PATIENCE};
 
@@ -32,7 +32,7 @@ thread_local! {
 }
 
 pub async fn scenario() {
-    TABLES.with_borrow_mut(|tables| tables.may_go_back = true);
+    MODEL.with_borrow_mut(|model| model.may_go_back = true);
     ensure!(timeout(AFTERMATH, nodes::set_up_on_a_database()).await.is_ok(), "the cluster does not come up");
     for _ in 0..fastrand::u8(1..3) {
         start_worker();
@@ -188,15 +188,15 @@ async fn do_task(
 }
 
 fn has_tasks() -> bool {
-    TABLES.with_borrow(|tables| {
-        let mut runs = tables.entities.values().filter(|entity| entity.entity_id.kind == Kind::RUN);
+    MODEL.with_borrow(|model| {
+        let mut runs = model.entities.values().filter(|entity| entity.entity_id.kind == Kind::RUN);
         runs.any(|it| Run::restore(&it.record.state).expect("states are valid").has_task_coming())
     })
 }
 
 fn check_histories() {
-    let histories = TABLES.with_borrow(|tables| {
-        Vec::from_iter(tables.entities.values().map(|entity| {
+    let histories = MODEL.with_borrow(|model| {
+        Vec::from_iter(model.entities.values().map(|entity| {
             let batches = entity.history.iter().map(|batch| batch.decode().expect("events are valid"));
             (entity.entity_id.name.clone(), Vec::from_iter(batches.flatten()))
         }))

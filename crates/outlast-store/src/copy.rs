@@ -1,89 +1,31 @@
-//! Copies one store to another, of any kind, table by table. Knows nothing of SQL.
+//! Copies one store to another, of any kind, table by table.
 
-use std::mem;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use async_trait::async_trait;
+use outlast_core::{EntityId, Format, RowId};
 use ring::digest::{Context, SHA256};
-use tokio::sync::mpsc;
 
-use crate::row::{Row, Value};
-use crate::{Location, OpenError, Result, Store, StoreError};
+use crate::index::Indexer;
+use crate::row::{Row, Value, row};
+use crate::select::{self, Pages};
+use crate::table::entity;
+use crate::{
+    Backend, Location, Mutation, OpenError, Output, Result, Select, Store, StoreError, Table, checksum,
+};
 
-const BATCH_BYTES: usize = 1 << 20;
-
-/// A table that is copied, with the columns in which every store gives and takes it.
-///
-/// Nothing else is copied. Leases and the shard map belong to the cluster that made them, and a replication
-/// queue to the store that its standby followed. Index entries follow from visibility records.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Table {
-    /// row id, namespace, kind, name, version, wake_at, state
-    Entities,
-    /// namespace, kind, name, alias, row id
-    Aliases,
-    /// row id, number, bytes
-    Patches,
-    /// row id, last event, first event, events
-    History,
-    /// row id
-    Garbage,
-    /// namespace, kind, queue, priority level, fairness key, takes permit, ready at, owner, task, owner's name,
-    /// priority
-    Backlog,
-    /// namespace, kind, queue, scope, taken
-    Permits,
-    /// row id, namespace, kind, attributes, summary
-    VisibilityRecords,
-}
-
-/// Each with its name in SQL. `sqlite/schema.sql` explains the names.
-const TABLES: [(Table, &str); 8] = [
-    (Table::Entities, "machines"),
-    (Table::Aliases, "aliases"),
-    (Table::Patches, "patches"),
-    (Table::History, "history"),
-    (Table::Garbage, "remains"),
-    (Table::Backlog, "backlog"),
-    (Table::Permits, "seats"),
-    (Table::VisibilityRecords, "listings"),
+/// Index entries follow from visibility records, and a replication queue belongs to the store that its standby
+/// followed. Leases and the shard map belong to the cluster that made them.
+const COPIED: [Table; 8] = [
+    Table::Entities,
+    Table::Aliases,
+    Table::Patches,
+    Table::History,
+    Table::Garbage,
+    Table::Backlog,
+    Table::Permits,
+    Table::VisibilityRecords,
 ];
-
-#[async_trait]
-pub trait Tables: Store {
-    async fn rows_in(&self, table: &'static str) -> Result<u64>;
-
-    /// Gives the table's rows to `batches`, in any order.
-    async fn export(&self, table: Table, batches: Batches) -> Result<()>;
-
-    /// Marks the store as unfinished, if it is empty and nobody else is using it. Returns whether it was.
-    async fn begin_import(&self) -> Result<bool>;
-
-    async fn import(&self, table: Table, rows: Vec<Row>) -> Result<()>;
-
-    async fn finish_import(&self) -> Result<()>;
-}
-
-/// Gathers exported rows into batches. The export waits while a batch has yet to be taken.
-pub struct Batches {
-    sender: mpsc::Sender<Vec<Row>>,
-    rows: Vec<Row>,
-    bytes: usize,
-}
-
-impl Batches {
-    pub async fn push(&mut self, row: Row) -> Result<()> {
-        self.bytes += row.weight();
-        self.rows.push(row);
-        if self.bytes < BATCH_BYTES { Ok(()) } else { self.flush().await }
-    }
-
-    pub async fn flush(&mut self) -> Result<()> {
-        self.bytes = 0;
-        let sent = self.sender.send(mem::take(&mut self.rows)).await;
-        sent.map_err(|_| StoreError::Failed("the copy was given up".into()))
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Progress {
@@ -92,16 +34,16 @@ pub struct Progress {
     pub rows: u64,
 }
 
-/// A checksum of a table's rows that does not depend on their order.
+/// A digest of a table's rows that does not depend on their order.
 #[derive(Default, PartialEq)]
-struct Checksum(u128);
+struct Digest(u128);
 
-impl Checksum {
+impl Digest {
     fn add(&mut self, Row(values): &Row) {
         let mut hash = Context::new(&SHA256);
         for value in values {
             let (kind, number, bytes) = match value {
-                Value::Null => (0, 0, &[][..]),
+                Value::Null | Value::Max => (0, 0, &[][..]),
                 Value::Int(number) => (1, *number, &[][..]),
                 Value::Bytes(bytes) => (2, bytes.len() as i64, &bytes[..]),
             };
@@ -117,16 +59,18 @@ impl Checksum {
 /// A copy that has been read back and found the same. Nothing else can open it until it is finished.
 pub struct Verified {
     pub rows: u64,
-    target: Arc<dyn Tables>,
+    /// The entities that are damaged in the original, and so in the copy, each with its first fault.
+    pub damaged: Vec<(EntityId, String)>,
+    target: Arc<Store>,
 }
 
 impl Verified {
-    pub fn store(&self) -> &dyn Store {
-        &*self.target
+    pub fn store(&self) -> &Store {
+        &self.target
     }
 
     pub async fn finish(self) -> Result<()> {
-        self.target.finish_import().await
+        self.target.backend.finish_copy().await
     }
 }
 
@@ -147,72 +91,115 @@ pub async fn copy(
         OpenError::Other(format!("cannot {doing} {location:?}: {error}"))
     };
     let refuse = |why: &str| Err(about("copy to", to, OpenError::Other(why.into())));
+    let reading = |error: StoreError| about("read", from, error.into());
+    let writing = |error: StoreError| about("copy to", to, error.into());
     if matches!(to, Location::Memory) {
         return refuse("it keeps nothing");
     }
-    let source = from.snapshot_tables(missing_log).await.map_err(|error| about("open", from, error))?;
-    let target = to.open_tables().await.map_err(|error| about("open", to, error))?;
-    let reading = |error: StoreError| about("read", from, error.into());
-    let writing = |error: StoreError| about("copy to", to, error.into());
-    if !target.begin_import().await.map_err(writing)? {
+    let original = from.snapshot_with(missing_log).await.map_err(|error| about("open", from, error))?;
+    let copy = to.open().await.map_err(|error| about("open", to, error))?;
+    let (source, target) = (&*original.backend, &*copy.backend);
+    if !target.begin_copy().await.map_err(writing)? {
         return refuse("it holds data or is in use; it was left as it is");
     }
-    let mut rows = 0;
-    for (_, name) in TABLES {
-        rows += source.rows_in(name).await.map_err(reading)?;
+
+    let mut progress = Progress { is_verifying: false, rows_done: 0, rows: 0 };
+    for table in COPIED {
+        progress.rows += count(source, table).await.map_err(reading)?;
     }
-    let mut progress = Progress { is_verifying: false, rows_done: 0, rows };
-    let mut checksums = Vec::new();
-    for (table, _) in TABLES {
-        let mut checksum = Checksum::default();
-        let import = async |rows: Vec<Row>| {
-            rows.iter().for_each(|row| checksum.add(row));
+    let mut digests = Vec::new();
+    let mut faults = BTreeMap::new();
+    for table in COPIED {
+        let (mut pages, mut digest) = (Pages::of_all(table), Digest::default());
+        while let Some(rows) = pages.next(source).await.map_err(reading)? {
+            let rows = with_checksums(source.format(), table, rows, &mut faults);
+            rows.iter().for_each(|row| digest.add(row));
             progress.rows_done += rows.len() as u64;
-            target.import(table, rows).await.map_err(writing)?;
+            import(target, table, rows).await.map_err(writing)?;
             report(progress);
-            Ok(())
-        };
-        each_batch(&*source, table, reading, import).await?;
-        checksums.push(checksum);
+        }
+        digests.push(digest);
     }
-    let index_entries = source.rows_in("terms").await.map_err(reading)?;
+    let index_entries = count(source, Table::IndexEntries).await.map_err(reading)?;
     // A snapshot keeps its database from giving back space.
-    drop(source);
+    drop(original);
 
     progress = Progress { is_verifying: true, rows_done: 0, rows: progress.rows_done };
-    for ((table, name), expected) in TABLES.into_iter().zip(checksums) {
-        let mut checksum = Checksum::default();
-        let verify = async |rows: Vec<Row>| {
-            rows.iter().for_each(|row| checksum.add(row));
+    for (table, expected) in COPIED.into_iter().zip(digests) {
+        let (mut pages, mut digest) = (Pages::of_all(table), Digest::default());
+        while let Some(rows) = pages.next(target).await.map_err(writing)? {
+            rows.iter().for_each(|row| digest.add(row));
             progress.rows_done += rows.len() as u64;
             report(progress);
-            Ok(())
-        };
-        each_batch(&*target, table, writing, verify).await?;
-        if checksum != expected {
-            return refuse(&format!("its {name} differ from what was written"));
+        }
+        if digest != expected {
+            return refuse(&format!("its {} differ from what was written", table.stored_name()));
         }
     }
-    if target.rows_in("terms").await.map_err(writing)? != index_entries {
+    if count(target, Table::IndexEntries).await.map_err(writing)? != index_entries {
         return refuse("its visibility index differs from the original's");
     }
-    Ok(Verified { rows: progress.rows, target })
+    // The history of a deleted entity may be damaged too, and matters to nobody.
+    let owners = entity_ids(target, faults.keys().copied()).await.map_err(writing)?;
+    let damaged =
+        owners.into_iter().map(|(row_id, entity_id)| (entity_id, faults[&row_id].clone())).collect();
+    Ok(Verified { rows: progress.rows, damaged, target: copy })
 }
 
-async fn each_batch(
-    store: &dyn Tables,
+async fn count(backend: &dyn Backend, table: Table) -> Result<u64> {
+    let all = Select::under(table, Row::default()).output(Output::Count);
+    Ok(backend.select(all).await?[0].int(0) as u64)
+}
+
+/// Rows of format 1 get their checksums. Damaged rows go as they are, so that the copy does not pass them off
+/// as intact.
+fn with_checksums(
+    format: Format,
     table: Table,
-    explain: impl Fn(StoreError) -> OpenError,
-    mut visit: impl AsyncFnMut(Vec<Row>) -> Result<(), OpenError>,
-) -> Result<(), OpenError> {
-    let (sender, mut batches) = mpsc::channel(1);
-    let give =
-        async { store.export(table, Batches { sender, rows: Vec::new(), bytes: 0 }).await.map_err(explain) };
-    let take = async {
-        while let Some(rows) = batches.recv().await {
-            visit(rows).await?;
+    rows: Vec<Row>,
+    faults: &mut BTreeMap<RowId, String>,
+) -> Vec<Row> {
+    if !checksum::TABLES.contains(&table) {
+        return rows;
+    }
+    if format < Format::CHECKSUMS {
+        return rows.into_iter().map(|row| checksum::add(table, row)).collect();
+    }
+    for row in rows.iter().filter(|row| !checksum::is_intact(table, row)) {
+        faults.entry(row.row_id(0)).or_insert_with(|| checksum::mismatch(table, row));
+    }
+    rows
+}
+
+async fn import(target: &dyn Backend, table: Table, rows: Vec<Row>) -> Result<()> {
+    let mut mutations = Vec::new();
+    if table == Table::VisibilityRecords {
+        let owners = entity_ids(target, rows.iter().map(|record| record.row_id(0))).await?;
+        for record in &rows {
+            if let Some(entity_id) = owners.get(&record.row_id(0)) {
+                Indexer::of(target).reindex(
+                    entity_id,
+                    record.row_id(0),
+                    None,
+                    Some(record.bytes(1)),
+                    &mut mutations,
+                );
+            }
         }
-        Ok(())
-    };
-    tokio::try_join!(give, take).map(drop)
+    }
+    mutations.extend(rows.into_iter().map(|row| match table {
+        Table::Permits => Mutation::AddPermits(row.first(table.key_columns()), row.int(table.key_columns())),
+        Table::Patches | Table::VisibilityRecords => Mutation::Put(table, row),
+        _ => Mutation::Insert(table, row),
+    }));
+    target.write(mutations, &[]).await?.must_land()
+}
+
+async fn entity_ids(
+    backend: &dyn Backend,
+    row_ids: impl Iterator<Item = RowId>,
+) -> Result<BTreeMap<RowId, EntityId>> {
+    let keys = Vec::from_iter(row_ids.map(|row_id| row![row_id]));
+    let rows = select::get(backend, Table::Entities, &keys, Output::WithoutLastColumn).await?;
+    Ok(rows.iter().map(|row| (row.row_id(entity::ROW_ID), row.entity_id(entity::ID))).collect())
 }

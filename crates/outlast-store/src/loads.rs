@@ -3,17 +3,15 @@
 use std::sync::Arc;
 
 use futures_util::future::join_all;
-use outlast_core::{EntityId, Selector};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use crate::{Record, Result, StoreError};
+use crate::{Lookup, Result, Row, StoreError};
 
 const TOGETHER_MAX: usize = 32;
 
-pub type Wanted = (EntityId, Selector);
-pub type Found = Result<Option<Record>>;
-type Waiting = Mutex<Vec<(Wanted, oneshot::Sender<Found>)>>;
+pub type Found = Result<Vec<Row>>;
+type Waiting = Mutex<Vec<(Lookup, oneshot::Sender<Found>)>>;
 
 #[derive(Default)]
 pub struct Loads(Arc<Waiting>);
@@ -22,13 +20,13 @@ impl Loads {
     /// `fetch` must answer in order. The first caller's `fetch` serves all who come before its task runs.
     pub async fn load<Trip: Future<Output = Result<Vec<Found>>> + Send + 'static>(
         &self,
-        wanted: Wanted,
-        fetch: impl FnOnce(Vec<Wanted>) -> Trip + Send + 'static,
+        lookup: Lookup,
+        fetch: impl FnOnce(Vec<Lookup>) -> Trip + Send + 'static,
     ) -> Found {
         let (reply, found) = oneshot::channel();
         let is_first = {
             let mut waiting = self.0.lock();
-            waiting.push((wanted, reply));
+            waiting.push((lookup, reply));
             waiting.len() % TOGETHER_MAX == 1
         };
         if is_first {
@@ -40,9 +38,9 @@ impl Loads {
 
 async fn make_trip<Trip: Future<Output = Result<Vec<Found>>>>(
     waiting: Arc<Waiting>,
-    fetch: impl FnOnce(Vec<Wanted>) -> Trip,
+    fetch: impl FnOnce(Vec<Lookup>) -> Trip,
 ) {
-    let (wanted, mut replies): (Vec<_>, Vec<_>) = {
+    let (lookups, mut replies): (Vec<_>, Vec<_>) = {
         let mut waiting = waiting.lock();
         let count = waiting.len().min(TOGETHER_MAX);
         waiting.drain(..count).unzip()
@@ -51,7 +49,7 @@ async fn make_trip<Trip: Future<Output = Result<Vec<Found>>>>(
         biased;
         // Otherwise the reads of callers who have given up would gather behind a slow disk.
         _ = join_all(replies.iter_mut().map(oneshot::Sender::closed)) => return,
-        found = fetch(wanted) => found,
+        found = fetch(lookups) => found,
     };
     let found = found.unwrap_or_else(|error| vec![Err(error); replies.len()]);
     for (reply, found) in replies.into_iter().zip(found) {
@@ -62,27 +60,27 @@ async fn make_trip<Trip: Future<Output = Result<Vec<Found>>>>(
 #[cfg(test)]
 mod tests {
     use futures_util::FutureExt;
-    use outlast_core::{Kind, NamespaceKey};
+    use outlast_core::RowId;
 
     use super::*;
 
-    fn wanted(name: usize) -> Wanted {
-        (EntityId { namespace: NamespaceKey(1), kind: Kind::RUN, name: name.to_string() }, Selector::Current)
+    fn lookup(row_id: i64) -> Lookup {
+        Lookup::RowId(RowId(row_id))
     }
 
     #[tokio::test]
     async fn callers_share_trips_and_each_gets_its_own_answer() {
-        let fetch = |all: Vec<Wanted>| async move {
-            let answer = |(entity_id, _): &Wanted| {
-                Err(StoreError::Refused(format!("{} of {}", entity_id.name, all.len())))
-            };
+        let fetch = |all: Vec<Lookup>| async move {
+            let answer = |lookup: &Lookup| Err(StoreError::Refused(format!("{lookup:?} of {}", all.len())));
             Ok(all.iter().map(answer).collect())
         };
         let loads = Loads::default();
-        let found = join_all((0..20).map(|name| loads.load(wanted(name), fetch))).await;
+        let found = join_all((0..20).map(|row_id| loads.load(lookup(row_id), fetch))).await;
         assert_eq!(
             found,
-            Vec::from_iter((0..20).map(|name| Err(StoreError::Refused(format!("{name} of 20")))))
+            Vec::from_iter(
+                (0..20).map(|row_id| Err(StoreError::Refused(format!("{:?} of 20", lookup(row_id)))))
+            )
         );
     }
 
@@ -93,7 +91,7 @@ mod tests {
             let _alive = alive;
             std::future::pending().await
         };
-        assert_eq!(Loads::default().load(wanted(0), fetch).now_or_never(), None);
+        assert_eq!(Loads::default().load(lookup(0), fetch).now_or_never(), None);
         assert!(ended.await.is_err());
     }
 }

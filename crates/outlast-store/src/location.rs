@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use crate::copy::{MissingLog, Tables};
 use crate::database::{Database, DatabaseUrl};
-use crate::{OpenError, Sqlite, Store};
+use crate::sqlite::Sqlite;
+use crate::{MissingLog, OpenError, Store, migration};
 
 #[derive(Clone)]
 pub enum Location {
@@ -32,33 +32,36 @@ impl Location {
         Ok(if let Self::Database(url) = self { Database::hosts(url)? } else { Vec::new() })
     }
 
-    /// Creates the store if need be.
-    pub async fn open(&self) -> Result<Arc<dyn Store>, OpenError> {
-        Ok(self.open_tables().await?)
+    /// Creates or migrates the store if need be.
+    pub async fn open(&self) -> Result<Arc<Store>, OpenError> {
+        Ok(match self {
+            Self::Memory => Store::in_memory()?,
+            Self::File(path) => {
+                let sqlite = Sqlite::open(path)?;
+                migration::finish(&sqlite).await?;
+                Store::new(sqlite)
+            }
+            Self::Database(url) => {
+                let database = Database::open(url).await?;
+                migration::finish(&database).await?;
+                database.give_up_lease().await?;
+                Store::new(database)
+            }
+        })
     }
 
     /// Sees the store as it is now, whatever servers go on to write. Refuses writes.
-    pub async fn snapshot(&self) -> Result<Arc<dyn Store>, OpenError> {
-        Ok(self.snapshot_tables(MissingLog::Refuse).await?)
+    pub async fn snapshot(&self) -> Result<Arc<Store>, OpenError> {
+        self.snapshot_with(MissingLog::Refuse).await
     }
 
-    pub(crate) async fn open_tables(&self) -> Result<Arc<dyn Tables>, OpenError> {
-        Ok(match self {
-            Self::Memory => Arc::new(Sqlite::in_memory()?),
-            Self::File(path) => Arc::new(Sqlite::open(path)?),
-            Self::Database(url) => Arc::new(Database::open(url).await?),
-        })
-    }
-
-    pub(crate) async fn snapshot_tables(
-        &self,
-        missing_log: MissingLog,
-    ) -> Result<Arc<dyn Tables>, OpenError> {
-        Ok(match self {
+    pub(crate) async fn snapshot_with(&self, missing_log: MissingLog) -> Result<Arc<Store>, OpenError> {
+        let store = match self {
             Self::Memory => return Err(OpenError::Other("only its own server can see it".into())),
-            Self::File(path) => Arc::new(Sqlite::snapshot_with(path, missing_log)?),
-            Self::Database(url) => Arc::new(Database::snapshot(url).await?),
-        })
+            Self::File(path) => Store::new(Sqlite::snapshot(path, missing_log)?),
+            Self::Database(url) => Store::new(Database::snapshot(url).await?),
+        };
+        if migration::is_under_way(&*store.backend).await? { Err(OpenError::Migrating) } else { Ok(store) }
     }
 }
 

@@ -3,7 +3,10 @@
 use outlast_core::search::VisibilityRecord;
 use outlast_core::{EntityId, State, Time};
 
-use crate::{Disposition, Edit, INLINE_STATE_BYTES_MAX};
+use crate::{Disposition, Edit};
+
+/// A larger state is kept apart from its entity's row, which every step rewrites.
+const INLINE_STATE_BYTES_MAX: usize = 3000;
 
 pub struct Merged<'a> {
     pub entity_id: &'a EntityId,

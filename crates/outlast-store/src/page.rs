@@ -1,4 +1,4 @@
-//! What lists and counts ask and answer, and how a page is picked from the matches. Knows nothing of SQL.
+//! What lists and counts ask and answer, and how a page is picked from the matches.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -7,7 +7,7 @@ use outlast_core::search::{Attributes, Direction, Field, Query, VisibilityRecord
 use outlast_core::{Kind, NamespaceKey};
 
 use crate::plan::{OPEN, Plan, Position};
-pub use crate::schema::Cursor;
+use crate::schema::Cursor;
 
 #[derive(Clone, Debug)]
 pub struct Search {
@@ -33,7 +33,7 @@ pub struct Tally {
 }
 
 /// A page ends after about this much, well inside what clients accept.
-const PAGE_BYTES: usize = 1 << 20;
+pub const PAGE_BYTES: usize = 1 << 20;
 
 /// The query's sort key, and then the usual order. The least comes first.
 type Place = (Vec<u8>, Reverse<Position>);
@@ -130,32 +130,22 @@ impl<'a> Picker<'a> {
     }
 
     /// `rest` is the name at which reading stopped, if it did before the end.
-    /// `visibility_records` are those of [`Self::row_ids`].
-    pub fn into_page<E>(
-        self,
-        rest: Option<Vec<u8>>,
-        mut visibility_records: impl Iterator<Item = Result<VisibilityRecord, E>>,
-    ) -> Result<Page, E> {
-        let mut page = Page::default();
-        let mut bytes = 0;
-        let mut last = self.after.unwrap_or_default();
-        let cursor = |(sort_key, Reverse(position)), name| Some(Cursor { sort_key, position, name });
-        for (sort_key, Reverse(position)) in self.best {
-            if page.visibility_records.len() == self.search.limit || bytes > PAGE_BYTES {
-                let last_record = page.visibility_records.last().filter(|_| self.unread_name.is_some());
-                let name = last_record.and_then(|record| {
-                    let encoded = record.attributes().values(Field::system("WorkflowId")).next()?;
-                    // The first byte is the value's type.
-                    Some(encoded[1..].to_vec())
-                });
-                return Ok(Page { next: cursor(last, name.unwrap_or_default()), ..page });
-            }
-            let visibility = visibility_records.next().expect("each row id has a visibility record")?;
-            // On the wire, each attribute has a payload around it.
-            bytes += visibility.summary.len() + 2 * visibility.attributes.len();
-            page.visibility_records.push(visibility);
-            last = (sort_key, Reverse(position));
-        }
-        Ok(Page { next: rest.and_then(|name| cursor(last, name)), ..page })
+    /// `visibility_records` are those of the first of [`Self::row_ids`].
+    pub fn into_page(self, rest: Option<Vec<u8>>, visibility_records: Vec<VisibilityRecord>) -> Page {
+        let next_name = if visibility_records.len() < self.best.len() {
+            let last_record = visibility_records.last().filter(|_| self.unread_name.is_some());
+            Some(last_record.and_then(name_of).unwrap_or_default())
+        } else {
+            rest
+        };
+        let last = self.best.into_iter().take(visibility_records.len()).next_back();
+        let (sort_key, Reverse(position)) = last.or(self.after).unwrap_or_default();
+        Page { visibility_records, next: next_name.map(|name| Cursor { sort_key, position, name }) }
     }
+}
+
+fn name_of(record: &VisibilityRecord) -> Option<Vec<u8>> {
+    let encoded = record.attributes().values(Field::system("WorkflowId")).next()?;
+    // The first byte is the value's type.
+    Some(encoded[1..].to_vec())
 }

@@ -1,4 +1,4 @@
-//! How visibility records are indexed, and which parts of the index a filter needs. Knows nothing of SQL.
+//! How visibility records are indexed, and which parts of the index a filter needs.
 //!
 //! There is one index. An index entry is an attribute, a value, and the [`Position`] of a visibility record
 //! that has that value. So the records with one value lie in the order of a list, and a page costs only its
@@ -10,13 +10,14 @@ use std::ops::Range;
 use outlast_core::search::{self, Attributes, Condition, Field, Filter, Test, decode_integer, every, only};
 use outlast_proto::api::IndexedValueType as Type;
 
+use crate::Result;
 pub use crate::schema::Position;
 
 /// Counting a scan's rows stops here. Sorting fewer rows than this is quicker than reading a longer scan
 /// that is in order.
 const MANY: u64 = 20_000;
 /// More scans than this are read one after another.
-pub const MERGED_MAX: usize = 64;
+const MERGED_MAX: usize = 64;
 
 /// Stands for the close time of what is open.
 pub const OPEN: i64 = i64::MAX - 1;
@@ -171,7 +172,7 @@ impl<'a> Plan<'a> {
     }
 
     /// The shortest scans that hold every match. `size` counts their rows, up to a limit.
-    pub fn scans<E>(&self, size: &mut impl FnMut(&[Scan], u64) -> Result<u64, E>) -> Result<Vec<Scan>, E> {
+    pub fn scans(&self, size: &mut impl FnMut(&[Scan], u64) -> Result<u64>) -> Result<Vec<Scan>> {
         let Some((rows, scans)) = self.cheapest(self.rest.iter().copied(), size)? else {
             return Ok(self.everything());
         };
@@ -204,20 +205,20 @@ impl<'a> Plan<'a> {
         is_exact.then(|| self.of_values(field, every(field.kind)))
     }
 
-    fn cheapest<'f, E>(
+    fn cheapest<'f>(
         &self,
         parts: impl Iterator<Item = &'f Filter>,
-        size: &mut impl FnMut(&[Scan], u64) -> Result<u64, E>,
-    ) -> Result<Option<Cover>, E> {
-        let covers: Vec<_> = parts.map(|part| self.cover(part, size)).collect::<Result<_, E>>()?;
+        size: &mut impl FnMut(&[Scan], u64) -> Result<u64>,
+    ) -> Result<Option<Cover>> {
+        let covers: Vec<_> = parts.map(|part| self.cover(part, size)).collect::<Result<_>>()?;
         Ok(covers.into_iter().flatten().min_by_key(cost))
     }
 
-    fn cover<E>(
+    fn cover(
         &self,
         filter: &Filter,
-        size: &mut impl FnMut(&[Scan], u64) -> Result<u64, E>,
-    ) -> Result<Option<Cover>, E> {
+        size: &mut impl FnMut(&[Scan], u64) -> Result<u64>,
+    ) -> Result<Option<Cover>> {
         match filter {
             Filter::Is(condition) => {
                 self.condition(condition).map(|scans| measure(scans, size, MANY)).transpose()
@@ -300,15 +301,11 @@ impl<'a> Plan<'a> {
 }
 
 /// Whether the scans have too many rows to read for each page.
-pub fn are_long<E>(scans: &[Scan], size: &mut impl FnMut(&[Scan], u64) -> Result<u64, E>) -> Result<bool, E> {
+pub fn are_long(scans: &[Scan], size: &mut impl FnMut(&[Scan], u64) -> Result<u64>) -> Result<bool> {
     Ok(size(scans, MANY)? >= MANY)
 }
 
-fn measure<E>(
-    scans: Vec<Scan>,
-    size: &mut impl FnMut(&[Scan], u64) -> Result<u64, E>,
-    most: u64,
-) -> Result<Cover, E> {
+fn measure(scans: Vec<Scan>, size: &mut impl FnMut(&[Scan], u64) -> Result<u64>, most: u64) -> Result<Cover> {
     Ok((size(&scans, most)?, scans))
 }
 

@@ -1,18 +1,23 @@
 //! Rows as every store can give them: numbers and bytes.
 
 use std::fmt;
+use std::ops::Range;
 
 use outlast_core::{EntityId, Kind, NamespaceKey, RowId, Time};
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Value {
     Null,
     Int(i64),
     Bytes(Vec<u8>),
+    /// Sorts after every other value. It ends a bound of a range, and is never stored.
+    Max,
 }
 
+/// A row, a key, or the first columns of a key. Rows sort column by column, and a beginning before the rest.
+///
 /// Columns have types, so reading one as another is our own fault, and panics.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Row(pub Vec<Value>);
 
 macro_rules! row {
@@ -55,6 +60,7 @@ impl fmt::Display for Value {
         match self {
             Self::Null => out.write_str("NULL"),
             Self::Int(number) => number.fmt(out),
+            Self::Max => unreachable!("a bound is translated before it goes into a statement"),
             Self::Bytes(bytes) => {
                 let mut digits = String::with_capacity(2 * bytes.len());
                 for byte in bytes {
@@ -100,6 +106,34 @@ impl Row {
     pub fn entity_id(&self, column: usize) -> EntityId {
         let (namespace, kind) = (NamespaceKey(self.int(column)), Kind(self.int(column + 1) as u8));
         EntityId { namespace, kind, name: self.text(column + 2) }
+    }
+
+    /// Leaves the column empty.
+    pub fn take_bytes(&mut self, column: usize) -> Vec<u8> {
+        match std::mem::replace(&mut self.0[column], Value::Null) {
+            Value::Bytes(bytes) => bytes,
+            _ => panic!("the column holds bytes"),
+        }
+    }
+
+    pub fn first(&self, columns: usize) -> Self {
+        Self(self.0[..columns].to_vec())
+    }
+
+    pub fn join(mut self, more: Self) -> Self {
+        self.0.extend(more.0);
+        self
+    }
+
+    /// The bound that follows every key that begins with these columns.
+    pub fn end(mut self) -> Self {
+        self.0.push(Value::Max);
+        self
+    }
+
+    /// The keys that begin with these columns.
+    pub fn range(self) -> Range<Self> {
+        self.clone()..self.end()
     }
 
     /// About how many bytes the row holds.

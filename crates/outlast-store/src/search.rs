@@ -1,58 +1,37 @@
-//! Lists and counts, on the index of any store. Knows nothing of SQL.
+//! Lists and counts: follows a plan through the index, and has the core judge each visibility record.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::ops::{ControlFlow, Range};
 
-use outlast_core::search::{Attributes, VisibilityRecord};
-
+use crate::index::{Groups, Index, Indexer};
 use crate::page::Picker;
-use crate::plan::{self, Plan, Position, Scan};
-use crate::{Cursor, Page, Search, Tally};
+use crate::plan::{self, Plan, Scan};
+use crate::{Cursor, Page, Result, Search, Store, Tally};
 
-/// A list in order of name is read in stretches of this many entities.
-const STRETCH_ROWS: i64 = 2000;
+/// A list in order of name is read in stretches of this many aliases.
+const STRETCH_ROWS: usize = 2000;
 /// After this many stretches a page goes out short.
 const STRETCHES_USUAL: usize = 10;
 /// Some clients stop at an empty page, so one goes out only after this many.
 const STRETCHES_MAX: usize = 250;
 
-/// A count for each encoded value.
-pub type Groups = BTreeMap<Vec<u8>, u64>;
+impl Store {
+    /// Sees every commit that has returned, and delays none. Dropping the future ends the work.
+    pub async fn list(&self, search: Search, after: Option<Cursor>) -> Result<Page> {
+        let indexer = Indexer::of(&*self.backend);
+        self.on_snapshot(move |snapshot| list(&Index { snapshot, search: &search, indexer }, after.clone()))
+            .await
+    }
 
-/// The visibility records that one search can see, as of one moment.
-pub trait Index {
-    type Error;
-
-    fn search(&self) -> &Search;
-
-    /// Counts the scans' rows, up to `most`.
-    fn size(&self, scans: &[Scan], most: u64) -> Result<u64, Self::Error>;
-
-    /// The name that follows the first `rows` entities.
-    fn name_after(&self, names: Range<Vec<u8>>, rows: i64) -> Result<Option<Vec<u8>>, Self::Error>;
-
-    /// Counts the index entries within the plan's start times. Gives nothing if index entries alone cannot tell.
-    fn count_index_entries(&self, plan: &Plan, scans: &[Scan]) -> Result<Option<u64>, Self::Error>;
-
-    /// The same for each value. It may stop once it has more than the search's limit.
-    fn count_values(&self, plan: &Plan, scan: &Scan) -> Result<Option<Groups>, Self::Error>;
-
-    /// Visits each visibility record once. If the scans can merge, they come in order, with their positions.
-    fn each(
-        &self,
-        plan: &Plan,
-        scans: &[Scan],
-        visit: impl FnMut(Attributes, i64, Option<Position>) -> ControlFlow<()>,
-    ) -> Result<(), Self::Error>;
-
-    fn visibility_records(
-        &self,
-        row_ids: &[i64],
-    ) -> impl Iterator<Item = Result<VisibilityRecord, Self::Error>>;
+    /// With the same guarantees as [`Self::list`].
+    pub async fn count(&self, search: Search) -> Result<Tally> {
+        let indexer = Indexer::of(&*self.backend);
+        self.on_snapshot(move |snapshot| count(&Index { snapshot, search: &search, indexer })).await
+    }
 }
 
-pub fn list<I: Index>(index: &I, after: Option<Cursor>) -> Result<Page, I::Error> {
-    let mut picker = Picker::new(index.search(), after);
+fn list(index: &Index, after: Option<Cursor>) -> Result<Page> {
+    let mut picker = Picker::new(index.search, after);
     let plan = picker.plan();
     let size = &mut |scans: &[Scan], most| index.size(scans, most);
     let scans = plan.scans(size)?;
@@ -65,15 +44,15 @@ pub fn list<I: Index>(index: &I, after: Option<Cursor>) -> Result<Page, I::Error
         }
         _ => pick(index, &mut picker, &plan, &scans)?,
     }
-    let row_ids = picker.row_ids();
-    picker.into_page(rest, index.visibility_records(&row_ids))
+    let visibility_records = index.visibility_records(&picker.row_ids())?;
+    Ok(picker.into_page(rest, visibility_records))
 }
 
-fn pick<I: Index>(index: &I, picker: &mut Picker, plan: &Plan, scans: &[Scan]) -> Result<(), I::Error> {
+fn pick(index: &Index, picker: &mut Picker, plan: &Plan, scans: &[Scan]) -> Result<()> {
     index.each(plan, scans, |attributes, row_id, position| {
         if position.is_some_and(|position| picker.is_done_at(position)) {
             return ControlFlow::Break(());
-        } else if index.search().query.filter.matches(attributes) {
+        } else if index.search.query.filter.matches(attributes) {
             picker.offer(attributes, row_id);
         }
         ControlFlow::Continue(())
@@ -81,12 +60,12 @@ fn pick<I: Index>(index: &I, picker: &mut Picker, plan: &Plan, scans: &[Scan]) -
 }
 
 /// Reads names in stretches, so that all pages together read each about once. Gives the first name that is left.
-fn pick_by_name<I: Index>(
-    index: &I,
+fn pick_by_name(
+    index: &Index,
     picker: &mut Picker,
     plan: &Plan,
     names: Range<Vec<u8>>,
-) -> Result<Option<Vec<u8>>, I::Error> {
+) -> Result<Option<Vec<u8>>> {
     let stretches_max = |picker: &Picker| if picker.is_empty() { STRETCHES_MAX } else { STRETCHES_USUAL };
     let mut from = names.start;
     let mut stretches = 0;
@@ -100,8 +79,8 @@ fn pick_by_name<I: Index>(
     Ok(Some(from))
 }
 
-pub fn count<I: Index>(index: &I) -> Result<Tally, I::Error> {
-    let Search { query, limit, .. } = index.search();
+fn count(index: &Index) -> Result<Tally> {
+    let Search { query, limit, .. } = index.search;
     let plan = Plan::new(&query.filter);
     if let Some(tally) = count_by_index_alone(index, &plan)? {
         return Ok(tally);
@@ -123,9 +102,9 @@ pub fn count<I: Index>(index: &I) -> Result<Tally, I::Error> {
 }
 
 /// Gives nothing if the visibility records themselves must be read.
-fn count_by_index_alone<I: Index>(index: &I, plan: &Plan) -> Result<Option<Tally>, I::Error> {
+fn count_by_index_alone(index: &Index, plan: &Plan) -> Result<Option<Tally>> {
     let Some(scans) = plan.exact_scans() else { return Ok(None) };
-    let group_scan = match &index.search().query.group {
+    let group_scan = match &index.search.query.group {
         Some(field) => match plan.exact_scan_of(field) {
             Some(scan) => Some(scan),
             None => return Ok(None),

@@ -29,7 +29,7 @@ pub struct System {
 
 impl System {
     /// Must come before the engine starts. `store` is the engine's.
-    pub fn start(engine: &Engine, store: Arc<dyn Store>, archive_roots: Roots, site: Site) -> Self {
+    pub fn start(engine: &Engine, store: Arc<Store>, archive_roots: Roots, site: Site) -> Self {
         let node = &engine.node;
         node.supervisor.spawn_vital("the loop that gives back space", reclaim(node.clone(), store.clone()));
         Self {
@@ -41,7 +41,7 @@ impl System {
 }
 
 /// Gives back the space of what has been deleted. One node does so for the whole cluster.
-async fn reclaim(node: Arc<Node>, store: Arc<dyn Store>) {
+async fn reclaim(node: Arc<Node>, store: Arc<Store>) {
     let mut has_more = false;
     loop {
         tokio::time::sleep(if has_more { RECLAIM_PAUSE } else { RECLAIM_EVERY }).await;

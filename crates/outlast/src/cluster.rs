@@ -40,7 +40,7 @@ async fn mark_restored(location: &Location) -> Result<String> {
     let store = location.open().await.with_context(cannot_open)?;
     let now = jiff::Timestamp::now().into();
     let entropy = uuid::Uuid::new_v4().as_u128();
-    outlast_history::mark_restored(&*store, now, entropy).await?;
+    outlast_history::mark_restored(&store, now, entropy).await?;
     Ok(format!(
         "Marked {location} as restored. Workers will replay the workflows that they have cached.\n\
          If it is secured, every key is suspended, the first too. Once a node has run on it, {REMEDY}.\n"

@@ -1,6 +1,6 @@
 //! `outlast copy`: backs up a store, restores it, or moves it to another kind of database.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use outlast_core::namespace::{Copied, Registration};
 use outlast_core::{Entity, Kind, NamespaceKey, Selector};
@@ -43,13 +43,21 @@ impl Flags {
             summary +=
                 &crate::suspend::suspend_access(copy.store()).await.context("cannot finish the copy")?;
         }
+        let damaged =
+            Vec::from_iter(copy.damaged.iter().map(|(entity_id, fault)| format!("{entity_id}: {fault}")));
         copy.finish().await.context("cannot finish the copy")?;
+        ensure!(
+            damaged.is_empty(),
+            "the original is damaged, and the copy has the same damage:\n{}\n{}",
+            damaged.join("\n"),
+            summary.trim_end()
+        );
         Ok(summary)
     }
 }
 
 /// Workers may get further with the original than the copy has, so its runs must know that they are copies.
-async fn mark_namespaces(store: &dyn Store) -> Result<()> {
+async fn mark_namespaces(store: &Store) -> Result<()> {
     let at = jiff::Timestamp::now().into();
     let row_ids_end = store.reserve_row_ids().await?.start;
     let copied = Copied { at, row_ids_end, started_before: None };

@@ -58,7 +58,7 @@ pub struct Embedded {
     engine_task: JoinHandle<()>,
     stop: CancellationToken,
     /// Weak, so that closing lets go of the store.
-    store: Weak<dyn Store>,
+    store: Weak<Store>,
 }
 
 /// What clients hold. It keeps the engine running, but does not keep a closed one's store open.
@@ -118,7 +118,7 @@ impl Embedded {
         Ok((Self { transport, engine_task, stop, store: weak_store }, frontend))
     }
 
-    pub(crate) fn store(&self) -> Option<Arc<dyn Store>> {
+    pub(crate) fn store(&self) -> Option<Arc<Store>> {
         self.store.upgrade()
     }
 
@@ -143,7 +143,7 @@ impl Embedded {
 /// Uses an engine whose timers never start, or runs that are overdue could expire first.
 async fn keep_closed_workflows(
     settings: &Settings,
-    store: Arc<dyn Store>,
+    store: Arc<Store>,
     world: Arc<dyn World>,
 ) -> anyhow::Result<()> {
     let engine = Engine::open(store, Cluster::alone(), world, None, settings.engine.clone()).await?;

@@ -302,7 +302,7 @@ async fn check(settings: &Settings) -> Result<()> {
         faults += 1;
         say(&format!("{fault}\n"));
     };
-    let runs = outlast_history::check(&*store, report).await?;
+    let runs = outlast_history::check(&store, report).await?;
     ensure!(faults == 0, "found {faults} faults in {runs} runs");
     say(&format!("{runs} runs match their histories.\n"));
     Ok(())

@@ -24,7 +24,7 @@ pub struct Node {
 }
 
 impl Node {
-    pub async fn open(settings: &Settings, store: &Arc<dyn Store>) -> Result<Self> {
+    pub async fn open(settings: &Settings, store: &Arc<Store>) -> Result<Self> {
         let roles = roles(&settings.roles)?;
         if store.leases().is_none() {
             ensure!(roles == Role::ALL, "a server on a file has every role; roles need PostgreSQL or MySQL");

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use outlast_cluster::Cluster;
@@ -23,6 +23,8 @@ use crate::settings::IN_MEMORY;
 
 /// How long a read that nobody waits for may keep the store open.
 const GRACE: Duration = Duration::from_secs(3);
+/// How long a stop may spend on the history that deleted entities left.
+const LAST_ERASING: Duration = Duration::from_secs(5);
 
 pub(crate) struct RealWorld;
 
@@ -38,7 +40,7 @@ impl World for RealWorld {
 
 pub struct Server {
     frontend: Arc<Frontend>,
-    store: Arc<dyn Store>,
+    store: Arc<Store>,
     /// A node without the frontend role has none.
     pub grpc_address: Option<SocketAddr>,
     pub http_address: Option<SocketAddr>,
@@ -134,7 +136,7 @@ impl Server {
     }
 }
 
-pub(crate) async fn open_store(settings: &Settings) -> Result<Arc<dyn Store>> {
+pub(crate) async fn open_store(settings: &Settings) -> Result<Arc<Store>> {
     settings.check_limits()?;
     let location: Location = settings.store.parse()?;
     ensure!(
@@ -143,7 +145,7 @@ pub(crate) async fn open_store(settings: &Settings) -> Result<Arc<dyn Store>> {
     );
     let store = location.open().await.with_context(|| format!("cannot open the store {location:?}"))?;
     if store.is_restored() {
-        let marked = mark_restored(&*store, RealWorld.now(), RealWorld.entropy()).await;
+        let marked = mark_restored(&store, RealWorld.now(), RealWorld.entropy()).await;
         marked.with_context(|| format!("cannot mark the store {location:?} as restored"))?;
         tracing::error!(
             "the store's file has been put back from a backup, and has lost commits. Workers are made to replay. \
@@ -157,7 +159,7 @@ pub(crate) async fn open_store(settings: &Settings) -> Result<Arc<dyn Store>> {
 /// All of a server but its listeners, and so all of an embedded one.
 pub(crate) async fn start_engine(
     settings: &Settings,
-    store: Arc<dyn Store>,
+    store: Arc<Store>,
     cluster: Arc<Cluster>,
     world: Arc<dyn World>,
     authorities: Option<Authorities>,
@@ -187,7 +189,7 @@ pub(crate) async fn start_engine(
 }
 
 /// Ends by closing the store. `calls` is ready once no call is in flight.
-pub(crate) async fn stop_engine(frontend: Arc<Frontend>, store: Arc<dyn Store>, calls: impl Future) {
+pub(crate) async fn stop_engine(frontend: Arc<Frontend>, store: Arc<Store>, calls: impl Future) {
     frontend.engine().node.wind_down(calls).await;
     drop(frontend);
     // A read that nobody waits for any more may still hold the store, and so its lock.
@@ -197,6 +199,11 @@ pub(crate) async fn stop_engine(frontend: Arc<Frontend>, store: Arc<dyn Store>, 
         }
     };
     _ = tokio::time::timeout(GRACE, released).await;
+    if store.leases().is_none() {
+        // A large history that was deleted just before the stop would stay in the file until the next start.
+        let give_up_at = Instant::now() + LAST_ERASING;
+        while Instant::now() < give_up_at && store.erase_garbage().await == Ok(true) {}
+    }
 }
 
 /// Registers a namespace with the default retention, unless it exists.

@@ -8,7 +8,7 @@ use outlast_store::{Edit, Store, Write};
 pub const REMEDY: &str = "make a new first key with `outlast secure`, and use `outlast access resume`";
 
 /// No server may be using the store. Gives what to print.
-pub async fn suspend_access(store: &dyn Store) -> Result<String> {
+pub async fn suspend_access(store: &Store) -> Result<String> {
     let now = jiff::Timestamp::now().into();
     let entity_id = EntityId { namespace: NamespaceKey::ROOT, kind: Kind::NAMESPACE, name: String::new() };
     let (mut cluster, row_id, version) = match store.load(&entity_id, &Selector::Current).await? {

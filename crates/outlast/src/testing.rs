@@ -60,7 +60,7 @@ pub struct Environment {
     pub patience: Duration,
     client: Client,
     node: Arc<Node>,
-    store: Arc<dyn Store>,
+    store: Arc<Store>,
     clock: Arc<TimeSkippingClock>,
     workers: BTreeMap<String, (RunningWorker, Replayer)>,
     /// Runs that were replayed, and will do nothing more.

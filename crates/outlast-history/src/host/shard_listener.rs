@@ -33,7 +33,7 @@ impl ShardListener for Entities {
 
     async fn guard(self: Arc<Self>, rollback: Rollback) -> Result<()> {
         let node = self.node();
-        guard_namespaces(&*node.store, &node.committer, &*node.world, rollback).await
+        guard_namespaces(&node.store, &node.committer, &*node.world, rollback).await
     }
 
     fn entropy(&self) -> u128 {

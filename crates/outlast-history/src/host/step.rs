@@ -95,6 +95,7 @@ impl<S: Service> Step<'_, S> {
         let (limits, registry) = (node.limits.clone(), node.registry.snapshot());
         let mut cx = Context::new(now, node.world.entropy(), limits, registry, self.entity_id.namespace);
         cx.serving_since = node.serving_since.get();
+        cx.format = node.store.format();
         cx
     }
 

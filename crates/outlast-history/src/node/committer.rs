@@ -23,7 +23,7 @@ const JOB_BYTES: usize = 1024;
 pub type Action = Box<dyn FnOnce() + Send>;
 
 pub struct Committer {
-    store: Arc<dyn Store>,
+    store: Arc<Store>,
     metrics: Arc<Metrics>,
     lag: Arc<Lag>,
     jobs: mpsc::UnboundedSender<Job>,
@@ -89,7 +89,7 @@ impl Receipt {
 impl Committer {
     /// The receiver is for [`Self::run`].
     pub(super) fn new(
-        store: &Arc<dyn Store>,
+        store: &Arc<Store>,
         metrics: &Arc<Metrics>,
         lag: &Arc<Lag>,
         bytes_max: usize,

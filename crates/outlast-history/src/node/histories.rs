@@ -13,11 +13,11 @@ pub const PAGE_BYTES: usize = 1 << 20;
 const SCAN_PAGE_BYTES: usize = 64 << 10;
 
 pub struct Histories {
-    store: Arc<dyn Store>,
+    store: Arc<Store>,
 }
 
 impl Histories {
-    pub(super) fn new(store: &Arc<dyn Store>) -> Self {
+    pub(super) fn new(store: &Arc<Store>) -> Self {
         Self { store: store.clone() }
     }
 

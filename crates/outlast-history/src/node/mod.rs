@@ -82,7 +82,7 @@ pub struct Node {
     pub lag: Arc<Lag>,
     pub search: Search,
     pub histories: Histories,
-    pub(crate) store: Arc<dyn Store>,
+    pub(crate) store: Arc<Store>,
     pub(crate) committer: Arc<Committer>,
     pub(crate) timers: Arc<Timers>,
     pub(crate) notifier: Arc<QueueNotifier>,
@@ -97,7 +97,7 @@ pub struct Node {
 impl Node {
     /// Reads the namespaces, and starts the committer.
     pub(crate) async fn open(
-        store: Arc<dyn Store>,
+        store: Arc<Store>,
         cluster: Arc<Cluster>,
         world: Arc<dyn World>,
         options: Options,

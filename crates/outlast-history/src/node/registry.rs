@@ -18,7 +18,7 @@ use tokio::sync::futures::Notified;
 const UNKNOWN_VERSION: i64 = -1;
 
 pub struct Registry {
-    store: Arc<dyn Store>,
+    store: Arc<Store>,
     snapshot: RwLock<Arc<NamespaceRegistry>>,
     /// Rises with each new snapshot.
     version: AtomicU64,
@@ -38,7 +38,7 @@ struct Row {
 }
 
 impl Registry {
-    pub(super) fn new(store: &Arc<dyn Store>) -> Arc<Self> {
+    pub(super) fn new(store: &Arc<Store>) -> Arc<Self> {
         Arc::new(Self {
             store: store.clone(),
             snapshot: RwLock::default(),

@@ -15,7 +15,7 @@ use crate::world::World;
 
 /// For a cluster that has noticed the rollback by itself.
 pub async fn guard_namespaces(
-    store: &dyn Store,
+    store: &Store,
     committer: &Committer,
     world: &dyn World,
     rollback: Rollback,
@@ -29,7 +29,7 @@ pub async fn guard_namespaces(
 }
 
 /// For a store that other tools than `outlast copy` have restored. A database's nodes may be running.
-pub async fn mark_restored(store: &dyn Store, now: Time, entropy: u128) -> Result<()> {
+pub async fn mark_restored(store: &Store, now: Time, entropy: u128) -> Result<()> {
     if let Some(leases) = store.leases() {
         let reporter = entropy as NodeId & NodeId::MAX;
         return outlast_cluster::report_restore(leases, reporter).await;
@@ -39,7 +39,7 @@ pub async fn mark_restored(store: &dyn Store, now: Time, entropy: u128) -> Resul
     Ok(store.accept_restore().await?)
 }
 
-async fn guard_writes(store: &dyn Store, rollback: Rollback, now: Time, entropy: u128) -> Result<Vec<Write>> {
+async fn guard_writes(store: &Store, rollback: Rollback, now: Time, entropy: u128) -> Result<Vec<Write>> {
     // The nodes have discarded their row ids, so a run that starts from now on has a higher one.
     let row_ids_end = store.reserve_row_ids().await?.start;
     let mut registrations = Vec::new();
@@ -85,13 +85,12 @@ async fn guard_writes(store: &dyn Store, rollback: Rollback, now: Time, entropy:
 #[cfg(test)]
 mod tests {
     use outlast_proto::access::Credential;
-    use outlast_store::Sqlite;
 
     use super::*;
 
     #[tokio::test]
     async fn a_restore_suspends_the_first_key_of_a_cluster_that_had_stored_nothing() {
-        let store = Sqlite::in_memory().unwrap();
+        let store = Store::in_memory().unwrap();
         mark_restored(&store, Time { micros: 1 }, 7).await.unwrap();
         let entity_id =
             EntityId { namespace: NamespaceKey::ROOT, kind: Registration::KIND, name: String::new() };

@@ -11,13 +11,13 @@ use parking_lot::Mutex;
 const SPARE_MIN: i64 = 1024;
 
 pub struct RowIds {
-    store: Arc<dyn Store>,
+    store: Arc<Store>,
     free: Mutex<Range<i64>>,
     reserving: tokio::sync::Mutex<()>,
 }
 
 impl RowIds {
-    pub(super) fn new(store: &Arc<dyn Store>) -> Self {
+    pub(super) fn new(store: &Arc<Store>) -> Self {
         Self { store: store.clone(), free: Mutex::default(), reserving: tokio::sync::Mutex::default() }
     }
 

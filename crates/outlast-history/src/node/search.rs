@@ -13,7 +13,7 @@ use prost::Message;
 use crate::schema::ListPageToken;
 
 pub struct Search {
-    store: Arc<dyn Store>,
+    store: Arc<Store>,
     limits: Arc<Limits>,
 }
 
@@ -32,7 +32,7 @@ pub struct Counted {
 }
 
 impl Search {
-    pub(super) fn new(store: &Arc<dyn Store>, limits: &Arc<Limits>) -> Self {
+    pub(super) fn new(store: &Arc<Store>, limits: &Arc<Limits>) -> Self {
         Self { store: store.clone(), limits: limits.clone() }
     }
 

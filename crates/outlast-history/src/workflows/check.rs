@@ -19,7 +19,7 @@ struct Expected {
 }
 
 /// Reports each fault, and gives the number of runs. The store must not change meanwhile.
-pub async fn check(store: &dyn Store, mut report: impl FnMut(String)) -> Result<u64> {
+pub async fn check(store: &Store, mut report: impl FnMut(String)) -> Result<u64> {
     let mut queued: BTreeMap<QueueId, Expected> =
         store.queues().await?.into_iter().map(|queue| (queue, Expected::default())).collect();
     let mut runs = 0;
@@ -49,7 +49,7 @@ pub async fn check(store: &dyn Store, mut report: impl FnMut(String)) -> Result<
 }
 
 async fn check_queue(
-    store: &dyn Store,
+    store: &Store,
     queue: &QueueId,
     Expected { tasks, mut permits }: Expected,
     report: &mut impl FnMut(String),
@@ -83,14 +83,14 @@ fn expect(queued: &mut BTreeMap<QueueId, Expected>, tasks: Vec<Task>, permits: V
 }
 
 /// Gives nothing for a tombstone, which has nothing to be compared with.
-async fn load(store: &dyn Store, entity_id: &EntityId, row_id: RowId) -> Result<Option<Record>> {
+async fn load(store: &Store, entity_id: &EntityId, row_id: RowId) -> Result<Option<Record>> {
     let Some(record) = store.load(entity_id, &Selector::RowId(row_id)).await? else { return Ok(None) };
     Ok(Tombstone::restore(&record.state)?.is_none().then_some(record))
 }
 
 /// A standalone activity has no history to be compared with.
 async fn check_standalone(
-    store: &dyn Store,
+    store: &Store,
     entity_id: &EntityId,
     row_id: RowId,
     queued: &mut BTreeMap<QueueId, Expected>,
@@ -105,7 +105,7 @@ async fn check_standalone(
 
 /// Gives the run's faults, or nothing if the row holds no run.
 async fn check_run(
-    store: &dyn Store,
+    store: &Store,
     entity_id: &EntityId,
     row_id: RowId,
     queued: &mut BTreeMap<QueueId, Expected>,

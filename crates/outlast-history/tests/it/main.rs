@@ -8,7 +8,7 @@ use outlast_core::{Context, Error, NamespaceKey, QueueId, Result, Selector, Time
 use outlast_history::{Engine, Options, World};
 use outlast_matching::{Poll, Until};
 use outlast_proto::api::*;
-use outlast_store::Sqlite;
+use outlast_store::Location;
 use tempfile::TempDir;
 
 fn namespace(engine: &Engine) -> NamespaceKey {
@@ -40,7 +40,7 @@ impl Fixture {
     async fn new() -> Self {
         let folder = TempDir::new().unwrap();
         let path = folder.path().join("store.db");
-        let store = Arc::new(Sqlite::open(&path).unwrap());
+        let store = Location::File(path.clone()).open().await.unwrap();
         let engine = Engine::open(
             store,
             outlast_cluster::Cluster::alone(),

@@ -12,7 +12,7 @@ use outlast_core::{
 };
 use outlast_matching::{Matching, Owner, Poll, Poller, Until};
 use outlast_proto::api::{Priority, TaskQueueType};
-use outlast_store::{Edit, Sqlite, Store, Write};
+use outlast_store::{Edit, Store, Write};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -28,7 +28,7 @@ pub struct Rig {
 
 /// What outlives a restart.
 struct Durable {
-    store: Arc<Sqlite>,
+    store: Arc<Store>,
     /// All tasks belong to one entity, and this is its version.
     version: tokio::sync::Mutex<i64>,
     queued: Mutex<BTreeMap<i64, Task>>,
@@ -72,7 +72,7 @@ fn permit(task: &Task) -> ConcurrencyPermit {
 impl Rig {
     pub fn new() -> Arc<Self> {
         Self::on(Arc::new(Durable {
-            store: Arc::new(Sqlite::in_memory().unwrap()),
+            store: Store::in_memory().unwrap(),
             version: tokio::sync::Mutex::new(0),
             queued: Mutex::default(),
             last_id: Mutex::new(0),

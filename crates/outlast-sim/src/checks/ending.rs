@@ -7,36 +7,39 @@ use outlast_core::run::Run;
 use outlast_core::schedule::Schedule;
 use outlast_core::standalone::Standalone;
 use outlast_core::{Entity as _, Kind, Tombstone};
+use outlast_store::Store;
 
 use super::commits::RETENTION;
 use super::ledger::LEDGER;
+use crate::checks::model::{Entity, MODEL};
 use crate::journal::{self, ensure};
 use crate::workload::operator::{SCHEDULED_ACTIONS, SHORT_RETENTION};
-use crate::world::database::Connection;
-use crate::world::tables::{Entity, TABLES};
+use crate::world::database::{self, Connection};
 
 /// `outlast check`: each run is rebuilt from its history, and compared with all that is stored.
 pub fn audit(site: usize) {
     let report = |fault| journal::violate(format!("the audit finds that {fault}"));
-    let audit = outlast_history::check(&Connection::direct(site), report).now_or_never();
+    let store = Store::new(Connection::direct(site));
+    let audit = outlast_history::check(&store, report).now_or_never();
     ensure!(matches!(audit, Some(Ok(_))), "the audit fails: {audit:?}");
+    let model = database::at(site, || MODEL.with_borrow(Clone::clone));
+    let comparison = model.compare_with(&store).now_or_never();
+    ensure!(matches!(comparison, Some(Ok(()))), "the store cannot be read back: {comparison:?}");
 }
 
 /// Something that has yet to end.
 pub fn unfinished() -> Option<String> {
-    TABLES.with_borrow(|tables| {
-        let queued = || Some(format!("the backlog holds {:?}", tables.backlog.values().next()?));
-        let acquired =
-            || Some(format!("a concurrency permit is held in {:?}", tables.permits.keys().next()?));
-        tables.entities.values().rev().find_map(left_to_do).or_else(queued).or_else(acquired)
+    MODEL.with_borrow(|model| {
+        let queued = || Some(format!("the backlog holds {:?}", model.backlog.values().next()?));
+        let acquired = || Some(format!("a concurrency permit is held in {:?}", model.permits.keys().next()?));
+        model.entities.values().rev().find_map(left_to_do).or_else(queued).or_else(acquired)
     })
 }
 
 /// Gives nothing if the entity is done.
 fn left_to_do(Entity { entity_id, record, .. }: &Entity) -> Option<String> {
     let (state, valid) = (&record.state, "states are valid");
-    let is_orphan =
-        TABLES.with_borrow(|tables| tables.namespaces().all(|it| it.key() != entity_id.namespace));
+    let is_orphan = MODEL.with_borrow(|model| model.namespaces().all(|it| it.key() != entity_id.namespace));
     let once_closed = if RETENTION.get() == SHORT_RETENTION {
         Some("has not expired")
     } else {

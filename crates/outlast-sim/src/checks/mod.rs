@@ -4,3 +4,4 @@ pub mod answers;
 pub mod commits;
 pub mod ending;
 pub mod ledger;
+pub mod model;

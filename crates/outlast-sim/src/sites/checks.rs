@@ -15,10 +15,10 @@ use outlast_store::Write;
 
 use super::workload::IDLE;
 use super::{NEIGHBOUR, handover};
+use crate::checks::model::{Entity, MODEL, Model};
 use crate::journal::{self, checksum, ensure, note};
 use crate::workload::NAMESPACE;
 use crate::world::database;
-use crate::world::tables::{Entity, TABLES, Tables};
 
 const VALID: &str = "states are valid";
 
@@ -60,8 +60,8 @@ pub fn replication_role(site: usize) -> Option<ReplicationRole> {
     ROLES.get()[site]
 }
 
-fn replicated(tables: &Tables) -> Option<Namespace> {
-    tables.namespaces().find(|it| it.name() == NAMESPACE && it.replicated().is_some())
+fn replicated(model: &Model) -> Option<Namespace> {
+    model.namespaces().find(|it| it.name() == NAMESPACE && it.replicated().is_some())
 }
 
 /// Whether the second site has finished its first copy.
@@ -69,13 +69,13 @@ pub fn has_copy() -> bool {
     read(1, replicated).is_some_and(|it| it.replicated().is_some_and(|own| own.queue_id != 0))
 }
 
-pub fn check_write(site: usize, tables: &Tables, write @ Write { entity_id, edits, .. }: &Write) {
+pub fn check_write(site: usize, model: &Model, write @ Write { entity_id, edits, .. }: &Write) {
     let states = || {
-        edits.iter().flat_map(|edit| tables.entities.get(&edit.row_id)).map(|it| checksum(&it.record.state))
+        edits.iter().flat_map(|edit| model.entities.get(&edit.row_id)).map(|it| checksum(&it.record.state))
     };
     note!("site {site} stores {:?} {}", entity_id.name, states().collect::<String>());
     if entity_id.kind == Kind::NAMESPACE {
-        note_replication_role(site, tables);
+        note_replication_role(site, model);
     } else if entity_id.kind == Kind::BATCH {
         journal::record_path("Replication", "diverged batch is kept", Some(entity_id.namespace) != KEY.get());
     }
@@ -93,9 +93,9 @@ pub fn check_write(site: usize, tables: &Tables, write @ Write { entity_id, edit
 }
 
 /// Follows a write of any namespace.
-fn note_replication_role(site: usize, tables: &Tables) {
+fn note_replication_role(site: usize, model: &Model) {
     use ReplicationRole::{Active, Diverged, Handover, Standby};
-    let namespace = replicated(tables);
+    let namespace = replicated(model);
     let mut roles = ROLES.get();
     let before = roles[site];
     let after = namespace.as_ref().map(Namespace::replication_role);
@@ -112,7 +112,7 @@ fn note_replication_role(site: usize, tables: &Tables) {
         ("handover is given up", has_moved(Handover, Active)),
         ("forced failover", is_forced),
         ("old active cluster steps down", has_moved(Active, Standby)),
-        ("diverged events are kept", tables.namespaces().any(|it| it.replication_role() == Diverged)),
+        ("diverged events are kept", model.namespaces().any(|it| it.replication_role() == Diverged)),
     ] {
         journal::record_path("Replication", path, is_taken);
     }
@@ -120,8 +120,8 @@ fn note_replication_role(site: usize, tables: &Tables) {
     ROLES.set(roles);
 }
 
-fn read<T>(site: usize, read: impl FnOnce(&Tables) -> T) -> T {
-    database::at(site, || TABLES.with_borrow(read))
+fn read<T>(site: usize, read: impl FnOnce(&Model) -> T) -> T {
+    database::at(site, || MODEL.with_borrow(read))
 }
 
 fn events(entity: &Entity) -> Vec<HistoryEvent> {
@@ -132,13 +132,13 @@ fn events(entity: &Entity) -> Vec<HistoryEvent> {
 type Content = (Vec<u8>, Vec<HistoryEvent>, bool);
 
 /// The entities of the namespace that fails over, by name and id.
-fn contents(tables: &Tables) -> BTreeMap<(String, String), Content> {
-    let key = replicated(tables).map(|it| it.key());
-    let own = tables.entities.values().filter(|it| Some(it.entity_id.namespace) == key);
+fn contents(model: &Model) -> BTreeMap<(String, String), Content> {
+    let key = replicated(model).map(|it| it.key());
+    let own = model.entities.values().filter(|it| Some(it.entity_id.namespace) == key);
     own.map(|it @ Entity { entity_id, record, .. }| {
         let id = Projection::of(entity_id.kind, &record.state).expect(VALID).id().to_owned();
         let is_current =
-            tables.load(entity_id, &Selector::Current).is_some_and(|current| current.row_id == record.row_id);
+            model.load(entity_id, &Selector::Current).is_some_and(|current| current.row_id == record.row_id);
         ((entity_id.name.clone(), id), (record.state.clone(), events(it), is_current))
     })
     .collect()
@@ -151,9 +151,9 @@ pub fn unfinished() -> Option<String> {
         [Some(ReplicationRole::Standby), Some(ReplicationRole::Active)] => 1,
         roles => return Some(format!("the clusters are {roles:?}")),
     };
-    let left = read(active, |tables| {
-        let key = replicated(tables)?.key();
-        let mut own = tables.entities.values().filter(|it| it.entity_id.namespace == key);
+    let left = read(active, |model| {
+        let key = replicated(model)?.key();
+        let mut own = model.entities.values().filter(|it| it.entity_id.namespace == key);
         let busy = own.find(|Entity { entity_id, record, .. }| match entity_id.kind {
             Kind::RUN if entity_id.name.starts_with(IDLE) => false,
             Kind::BATCH => Batch::restore(&record.state).expect(VALID).is_running(),
@@ -171,7 +171,7 @@ pub fn unfinished() -> Option<String> {
     });
     let replication_tasks = || {
         (0..2)
-            .find(|site| read(*site, |it| !it.replication_tasks.is_empty()))
+            .find(|site| database::has_replication_tasks(*site))
             .map(|site| format!("site {site} has a replication queue"))
     };
     let differs = || {
@@ -183,9 +183,9 @@ pub fn unfinished() -> Option<String> {
 }
 
 /// A child whose parent was lost in a forced failover is never told to begin.
-fn unfinished_in_neighbour(tables: &Tables) -> Option<String> {
-    let key = tables.namespaces().find(|it| it.name() == NEIGHBOUR)?.key();
-    let mut own = tables.entities.values().filter(|it| it.entity_id.namespace == key);
+fn unfinished_in_neighbour(model: &Model) -> Option<String> {
+    let key = model.namespaces().find(|it| it.name() == NEIGHBOUR)?.key();
+    let mut own = model.entities.values().filter(|it| it.entity_id.namespace == key);
     let busy = own.find(|entity| {
         let run = Run::restore(&entity.record.state).expect(VALID);
         run.has_pending_messages() || (run.is_open() && !MAY_BE_FORCED.get())
@@ -196,8 +196,8 @@ fn unfinished_in_neighbour(tables: &Tables) -> Option<String> {
 /// Each batch terminates the runs that it names. After a forced failover, a batch may have been replicated with more
 /// done than its runs show.
 pub fn batches_have_skipped_nothing() {
-    read(0, |tables| {
-        let own = || tables.entities.values().filter(|it| Some(it.entity_id.namespace) == KEY.get());
+    read(0, |model| {
+        let own = || model.entities.values().filter(|it| Some(it.entity_id.namespace) == KEY.get());
         for batch in own().filter(|it| it.entity_id.kind == Kind::BATCH && !MAY_BE_FORCED.get()) {
             let described = Batch::restore(&batch.record.state).expect(VALID).describe();
             let is_target = |name: &str| described.executions.iter().any(|it| it.business_id == name);
@@ -213,10 +213,10 @@ pub fn batches_have_skipped_nothing() {
 
 /// All that could have been promised, as often as the site's namespaces of this role hold it.
 fn stored_effects(site: usize, role: ReplicationRole) -> Vec<Promise> {
-    read(site, |tables| {
+    read(site, |model| {
         let keys =
-            Vec::from_iter(tables.namespaces().filter(|it| it.replication_role() == role).map(|it| it.key()));
-        let own = tables.entities.values().filter(|it| keys.contains(&it.entity_id.namespace));
+            Vec::from_iter(model.namespaces().filter(|it| it.replication_role() == role).map(|it| it.key()));
+        let own = model.entities.values().filter(|it| keys.contains(&it.entity_id.namespace));
         own.flat_map(|entity| {
             let id =
                 Projection::of(entity.entity_id.kind, &entity.record.state).expect(VALID).id().to_owned();

@@ -35,10 +35,10 @@ pub fn strike(site: usize) {
 }
 
 /// Comes before each commit.
-pub async fn delay(site: usize, group: &[Write]) {
+pub async fn delay(site: usize, group: &[&Write]) {
     let is_late = SLOW_SITE.get() == Some(site)
         && checks::replication_role(site) == Some(ReplicationRole::Handover)
-        && group.iter().any(checks::is_replicated);
+        && group.iter().copied().any(checks::is_replicated);
     if is_late {
         SLOW_SITE.take();
         journal::record_path("Replication", "write lands after the handover began", true);

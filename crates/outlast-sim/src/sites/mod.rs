@@ -16,13 +16,13 @@ use tokio::time::timeout;
 use tonic::Code;
 
 use crate::checks::ending;
+use crate::checks::model::MODEL;
 use crate::dice::{self, chance, pick, uses};
 use crate::journal::{self, ensure, note};
 use crate::workload::api::{attempt_at, message, request};
 use crate::workload::{NAMESPACE, span};
 use crate::world::network::SEVERED;
 use crate::world::nodes::{self, SITES};
-use crate::world::tables::TABLES;
 use crate::world::{clock, database, faults};
 use crate::{AFTERMATH, PATIENCE};
 
@@ -31,7 +31,7 @@ const NEIGHBOUR: &str = "neighbour";
 
 pub async fn scenario() {
     for site in 0..2 {
-        database::at(site, || TABLES.with_borrow_mut(|tables| tables.site = Some(site)));
+        database::at(site, || MODEL.with_borrow_mut(|model| model.site = Some(site)));
     }
     ensure!(timeout(2 * AFTERMATH, set_up()).await.is_ok(), "the clusters do not come up");
     let rest = async {

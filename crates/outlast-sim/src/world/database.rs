@@ -8,16 +8,17 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use outlast_core::{EntityId, EventId, Events, NamespaceKey, QueueId, RowId, Selector, TaskRef, Time};
+use outlast_core::{Format, RowId, Time};
 use outlast_store::*;
 use tokio::sync::oneshot;
 
 use super::clock;
 use super::executor::Process;
 use super::network::{self, Host};
-use super::tables::{TABLES, Tables};
+use super::tables::Tables;
+use crate::checks::model::{MODEL, Model};
 use crate::dice::{self, pick, strikes};
-use crate::journal::{self, checksum, note};
+use crate::journal::{self, checksum, ensure, note};
 
 /// The names of the faults of one kind of request: it stalls, fails, or is done and not acknowledged.
 type Faults = [&'static str; 3];
@@ -31,13 +32,13 @@ const RESERVED_ROW_IDS: i64 = 10_000;
 type ShardMap = (i64, Vec<u8>);
 
 thread_local! {
+    static TABLES: RefCell<Tables> = RefCell::default();
     /// When each lease ends, in true time.
     static LEASES: RefCell<BTreeMap<NodeId, Duration>> = RefCell::default();
     static SHARD_MAP: RefCell<ShardMap> = RefCell::default();
     /// For a scripted case: the next request with this kind of stall has a long one.
     pub static NEXT_STALL: Cell<&'static str> = const { Cell::new("") };
-    /// The second site's tables, leases and shard map.
-    static SECOND_SITE: RefCell<(Tables, BTreeMap<NodeId, Duration>, ShardMap)> = RefCell::default();
+    static SECOND_SITE: RefCell<Contents> = RefCell::default();
     static NEXT_ROW_ID: Cell<i64> = const { Cell::new(1) };
     /// How often a replica has taken over.
     pub static FAILOVERS: Cell<u32> = const { Cell::new(0) };
@@ -49,11 +50,30 @@ thread_local! {
     static LOST: RefCell<BTreeSet<NodeId>> = RefCell::default();
 }
 
-/// The first site's database, as it was when its replica was cut off.
-pub struct Replica {
+/// What a database holds, and the checks' model of it.
+#[derive(Clone, Default)]
+struct Contents {
     tables: Tables,
+    model: Model,
     leases: BTreeMap<NodeId, Duration>,
     shard_map: ShardMap,
+}
+
+impl Contents {
+    /// Makes these the contents of the database in use, and gives those that it had.
+    fn swap_in(self) -> Self {
+        Self {
+            tables: TABLES.replace(self.tables),
+            model: MODEL.replace(self.model),
+            leases: LEASES.replace(self.leases),
+            shard_map: SHARD_MAP.replace(self.shard_map),
+        }
+    }
+}
+
+/// The first site's database, as it was when its replica was cut off.
+pub struct Replica {
+    contents: Contents,
     next_row_id: i64,
 }
 
@@ -61,12 +81,9 @@ impl Replica {
     pub fn cut_off() -> Self {
         note!("FAULT: the replica is cut off");
         AHEAD.take();
-        Self {
-            tables: TABLES.with_borrow(Clone::clone),
-            leases: LEASES.with_borrow(Clone::clone),
-            shard_map: SHARD_MAP.with_borrow(Clone::clone),
-            next_row_id: NEXT_ROW_ID.get(),
-        }
+        let contents = Contents::default().swap_in();
+        contents.clone().swap_in();
+        Self { contents, next_row_id: NEXT_ROW_ID.get() }
     }
 
     /// With `keeps_identity`, the replica stands for the same server on a snapshot of its disk.
@@ -74,16 +91,14 @@ impl Replica {
         note!("FAULT: the database dies");
         IS_DOWN.set(true);
         // A node that has lost shards or row ids, but no commit, relies on its lease running out meanwhile.
-        let has_same_shard_map = SHARD_MAP.with_borrow(|(version, _)| *version) == self.shard_map.0;
+        let has_same_shard_map = SHARD_MAP.with_borrow(|(version, _)| *version) == self.contents.shard_map.0;
         let may_be_quick = has_same_shard_map && NEXT_ROW_ID.get() == self.next_row_id;
         dice::wait(if may_be_quick { 0..pick([10, 8000]) } else { 5000..8000 }).await;
         note!("promotes the replica");
         journal::record_path("Rollback", "commits are lost", AHEAD.with_borrow(|it| !it.is_empty()));
-        journal::record_path("Rollback", "changes of slots or keys are lost", !may_be_quick);
+        journal::record_path("Rollback", "changes of shards or row ids are lost", !may_be_quick);
         LOST.with_borrow_mut(|lost| lost.extend(AHEAD.take()));
-        TABLES.set(self.tables);
-        LEASES.set(self.leases);
-        SHARD_MAP.set(self.shard_map);
+        self.contents.swap_in();
         NEXT_ROW_ID.set(self.next_row_id);
         IDENTITY.set(IDENTITY.get() + u32::from(!keeps_identity));
         FAILOVERS.set(FAILOVERS.get() + 1);
@@ -92,15 +107,12 @@ impl Replica {
 }
 
 fn has_lost_commits(lease: NodeId) -> bool {
-    LEASES.with_borrow(|leases| leases.contains_key(&lease)) && LOST.with_borrow(|it| it.contains(&lease))
+    LOST.with_borrow(|it| it.contains(&lease))
 }
 
 /// Does `work` with that site's database in the place of the first's.
 pub fn at<T>(site: usize, work: impl FnOnce() -> T) -> T {
-    let swap = || {
-        let (tables, leases, shard_map) = SECOND_SITE.take();
-        SECOND_SITE.set((TABLES.replace(tables), LEASES.replace(leases), SHARD_MAP.replace(shard_map)));
-    };
+    let swap = || SECOND_SITE.set(SECOND_SITE.take().swap_in());
     if site == 0 {
         return work();
     }
@@ -108,6 +120,10 @@ pub fn at<T>(site: usize, work: impl FnOnce() -> T) -> T {
     let result = work();
     swap();
     result
+}
+
+pub fn has_replication_tasks(site: usize) -> bool {
+    at(site, || TABLES.with_borrow(|tables| tables.all(Table::ReplicationTasks).next().is_some()))
 }
 
 pub struct Connection {
@@ -176,111 +192,74 @@ impl Connection {
     }
 }
 
-fn commit(lease: NodeId, group: &[Write]) -> Vec<Result<()>> {
+fn commit(lease: NodeId, mutations: Vec<Mutation>, writes: &[Write]) -> Applied {
     let is_fenced = !LEASES.with_borrow(|leases| leases.contains_key(&lease)) || has_lost_commits(lease);
-    journal::record_path("Faults", "commit is fenced off", is_fenced);
-    let mut failed_streams = BTreeSet::new();
-    let write = |write: &Write| {
-        let is_stale =
-            TABLES.with_borrow(|tables| tables.may_go_back && FAILOVERS.get() > 0 && !tables.fits(write));
-        if is_fenced
-            || is_stale
-            || failed_streams.contains(&write.stream)
-            || strikes("one write is refused", 0.02)
-        {
-            note!("refuses a write of {:?}", write.entity_id.name);
-            failed_streams.insert(write.stream);
-            return Err(StoreError::Refused("the write was not wanted".to_owned()));
-        }
-        TABLES.with_borrow_mut(|tables| tables.write(write));
-        AHEAD.with_borrow_mut(|ahead| ahead.insert(lease));
-        Ok(())
+    let applied = if journal::record_path("Faults", "commit is fenced off", is_fenced) {
+        Applied::Fenced
+    } else if writes.iter().any(|_| strikes("one write is refused", 0.02)) {
+        Applied::Refused("the write was not wanted".to_owned())
+    } else {
+        let applied = TABLES.with_borrow_mut(|tables| tables.write(mutations));
+        // Only a database that has gone back makes an owner's write stale.
+        let may_be_stale = MODEL.with_borrow(|model| model.may_go_back) && FAILOVERS.get() > 0;
+        ensure!(applied == Applied::Landed || may_be_stale, "a write does not fit the store: {applied:?}");
+        applied
     };
-    group.iter().map(write).collect()
+    for write in writes {
+        if applied == Applied::Landed {
+            MODEL.with_borrow_mut(|model| model.write(write));
+            AHEAD.with_borrow_mut(|ahead| ahead.insert(lease));
+        } else {
+            note!("refuses a write of {:?}", write.entity_id.name);
+        }
+    }
+    applied
 }
 
 #[async_trait]
-impl Store for Connection {
-    async fn commit(&self, group: Vec<Write>) -> Vec<Result<()>> {
-        crate::sites::handover::delay(self.site, &group).await;
-        let lease = self.lease.load(Relaxed);
-        let count = group.len();
-        self.ask(COMMIT, move || commit(lease, &group)).await.unwrap_or_else(|error| vec![Err(error); count])
+impl Backend for Connection {
+    fn name(&self) -> &'static str {
+        "simulated"
     }
 
-    async fn load(&self, entity_id: &EntityId, selector: &Selector) -> Result<Option<Record>> {
-        let (entity_id, selector) = (entity_id.clone(), selector.clone());
-        self.read(move |tables| tables.load(&entity_id, &selector)).await
+    fn format(&self) -> Format {
+        Format::NEWEST
     }
 
-    async fn events(&self, row_id: RowId, ids: Range<EventId>, bytes_max: usize) -> Result<Vec<Events>> {
-        self.read(move |tables| tables.events(row_id, ids, bytes_max)).await
+    async fn write(&self, mutations: Vec<Mutation>, writes: &[&Write]) -> Result<Applied> {
+        crate::sites::handover::delay(self.site, writes).await;
+        let (lease, writes) = (self.lease.load(Relaxed), Vec::from_iter(writes.iter().copied().cloned()));
+        self.ask(COMMIT, move || commit(lease, mutations, &writes)).await
+    }
+
+    async fn select(&self, select: Select) -> Result<Vec<Row>> {
+        self.read(|tables| tables.select(select)).await
+    }
+
+    async fn run(&self, job: Job) -> JobResult {
+        self.read(move |tables| {
+            let select = |selects: Vec<Select>| Ok(selects.into_iter().map(|it| tables.select(it)).collect());
+            job(&Snapshot { select: &select, may_go_on: &|| true })
+        })
+        .await?
+    }
+
+    async fn load(&self, lookup: Lookup) -> Result<Vec<Row>> {
+        self.read(|tables| tables.load(lookup)).await
+    }
+
+    async fn history(&self, row_id: RowId, event_ids: Range<i64>, bytes_max: usize) -> Result<Vec<Row>> {
+        self.read(move |tables| tables.history(row_id, event_ids, bytes_max)).await
     }
 
     async fn due_timers(&self, watched: Watched, before: Time, limit: usize) -> Result<Vec<DueTimer>> {
-        self.read(move |tables| tables.due_timers(&watched, before, limit)).await
+        let timers = self.read(move |tables| tables.due_timers(&watched, before, limit)).await?;
+        journal::record_path("Features", "page of timers is full", timers.len() == limit);
+        Ok(timers)
     }
 
-    async fn backlog(&self, queue: &QueueId, heads: Heads) -> Result<Vec<TaskRef>> {
-        let queue = queue.clone();
-        self.read(move |tables| tables.backlog(&queue, heads)).await
-    }
-
-    async fn backlog_size(&self, queue: &QueueId, recent_from: Time) -> Result<Vec<BacklogSize>> {
-        let queue = queue.clone();
-        self.read(move |tables| tables.backlog_size(&queue, recent_from)).await
-    }
-
-    async fn permits(&self, queue: &QueueId, scopes: Vec<String>) -> Result<Vec<u64>> {
-        let keys: Vec<_> = scopes.into_iter().map(|scope| (queue.clone(), scope)).collect();
-        self.read(move |tables| {
-            keys.iter().map(|key| tables.permits.get(key).copied().unwrap_or(0)).collect()
-        })
-        .await
-    }
-
-    async fn queues(&self) -> Result<Vec<QueueId>> {
-        self.read(Tables::queues).await
-    }
-
-    async fn entity_refs(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<EntityRef>> {
-        self.read(move |tables| {
-            tables.entity_refs().filter(|it| it.entity_id.namespace == namespace).take(limit).collect()
-        })
-        .await
-    }
-
-    async fn replication_tasks(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<ReplicationTask>> {
-        self.read(move |tables| {
-            let own = tables.replication_tasks.iter().filter(|((key, ..), _)| *key == namespace);
-            own.take(limit).map(|(_, entry)| entry.clone()).collect()
-        })
-        .await
-    }
-
-    async fn forget_replication_tasks(
-        &self,
-        namespace: NamespaceKey,
-        entries: Vec<ReplicationTask>,
-    ) -> Result<()> {
-        let forget = move |tables: &mut Tables| {
-            for entry in &entries {
-                tables.replication_tasks.remove(&(namespace, entry.at, entry.row_id, entry.version));
-            }
-        };
-        self.ask(COMMIT, move || TABLES.with_borrow_mut(forget)).await
-    }
-
-    async fn reclaim(&self) -> Result<bool> {
-        Ok(false)
-    }
-
-    async fn scan(&self, after: RowId, limit: usize) -> Result<Vec<(EntityId, RowId)>> {
-        let is_later = move |it: &EntityRef| it.row_id > after;
-        self.read(move |tables| {
-            tables.entity_refs().filter(is_later).take(limit).map(|it| (it.entity_id, it.row_id)).collect()
-        })
-        .await
+    async fn backlog_size(&self, queue: Row, recent_from: Time) -> Result<Vec<BacklogSize>> {
+        self.read(move |tables| tables.backlog_size(queue, recent_from)).await
     }
 
     /// A file gives out again the row ids of its newest entities, if they have been deleted.
@@ -292,18 +271,11 @@ impl Store for Connection {
                 NEXT_ROW_ID.set(first + RESERVED_ROW_IDS);
                 first..first + RESERVED_ROW_IDS
             } else {
-                tables.entities.keys().next_back().map_or(1, |row_id| row_id.0 + 1)..i64::MAX
+                let last_rows = [Table::Entities, Table::Garbage].map(|table| tables.all(table).next_back());
+                last_rows.iter().flatten().map(|row| row.int(0)).max().unwrap_or(0) + 1..i64::MAX
             }
         })
         .await
-    }
-
-    async fn list(&self, search: Search, after: Option<Cursor>) -> Result<Page> {
-        self.read(move |tables| tables.list(&search, after)).await
-    }
-
-    async fn count(&self, search: Search) -> Result<Tally> {
-        self.read(move |tables| tables.count(&search)).await
     }
 
     fn leases(&self) -> Option<&dyn Leases> {
@@ -371,7 +343,7 @@ impl Leases for Connection {
         let swap = move |stored: &mut ShardMap| {
             let is_current = stored.0 == version;
             if is_current {
-                note!("stores roster {} {}", version + 1, checksum(&shard_map));
+                note!("stores shard map {} {}", version + 1, checksum(&shard_map));
                 *stored = (version + 1, shard_map);
             }
             is_current

@@ -16,6 +16,7 @@ use outlast_frontend::Frontend;
 use outlast_history::{Engine, Options, World};
 use outlast_proto::api::PollActivityTaskQueueRequest;
 use outlast_proto::path;
+use outlast_store::Store;
 use outlast_system::replication::{self, Site};
 use outlast_system::{Roots, System};
 use prost::Message;
@@ -229,7 +230,7 @@ pub fn start(index: usize) {
     let (options, term) = DEPLOYMENT.with_borrow(|deployment| (deployment.options.clone(), deployment.term));
     let host = Host::Node(index);
     let machine = Arc::new(Machine { host, process });
-    let store = Arc::new(if term.is_some() {
+    let store = Store::new(if term.is_some() {
         Connection::to_database(site, host)
     } else {
         Connection::to_file(site, host)

@@ -1,278 +1,179 @@
-//! The store's contents, in plain maps. It takes no time, and has no faults.
+//! The store's rows, in plain maps. It takes no time, and has no faults.
 
-use std::cell::RefCell;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ops::Range;
 
-use outlast_core::namespace::{Namespace, Registration};
-use outlast_core::queue::{FairnessQueue, scopes};
-use outlast_core::search::VisibilityRecord;
-use outlast_core::{
-    Change, Entity as _, EntityId, EventId, Events, Kind, NamespaceKey, QueueId, RowId, Selector, State,
-    Task, TaskRef, Time,
-};
+use outlast_core::{RowId, Time};
 use outlast_store::*;
 
-use crate::checks::commits;
-use crate::journal::{self, ensure};
-use crate::sites::checks as sites;
-
-#[derive(Clone)]
-pub struct Entity {
-    pub entity_id: EntityId,
-    pub record: Record,
-    pub history: Vec<Events>,
-    visibility: Option<VisibilityRecord>,
-}
-
+/// For each table, the whole rows by key.
 #[derive(Clone, Default)]
-pub struct Tables {
-    pub entities: BTreeMap<RowId, Entity>,
-    aliases: BTreeMap<EntityId, Vec<(Selector, RowId)>>,
-    pub backlog: BTreeMap<Place, TaskRef>,
-    pub permits: BTreeMap<(QueueId, String), u64>,
-    pub replication_tasks: BTreeMap<(NamespaceKey, Time, i64, i64), ReplicationTask>,
-    /// Set if the store is one of two clusters', which have checks of their own.
-    pub site: Option<usize>,
-    /// The store may lose its last commits, which the ledger cannot follow.
-    pub may_go_back: bool,
-}
+pub struct Tables([BTreeMap<Row, Row>; Table::ALL.len()]);
 
-/// The key of a backlog row, in the order in which a store reads the rows.
-type Place = (QueueId, i32, FairnessQueue, Time, RowId, i64);
+/// Each key that a transaction has touched, and the row that it had.
+type UndoLog = Vec<(Table, Row, Option<Row>)>;
 
-fn place(task: &Task, owner: RowId) -> Place {
-    (task.queue.clone(), task.priority_level(), task.fairness_queue(), task.ready_at, owner, task.id)
-}
-
-thread_local! {
-    pub static TABLES: RefCell<Tables> = RefCell::default();
+fn key_of(numbers: &[i64]) -> Row {
+    Row(numbers.iter().copied().map(Value::Int).collect())
 }
 
 impl Tables {
-    /// A real store refuses a write that does not fit. Here that is a violation: no owner sends one.
-    pub fn write(&mut self, write: &Write) {
-        for edit in &write.edits {
-            self.edit(&write.entity_id, edit);
-        }
-        match self.site {
-            Some(site) => sites::check_write(site, self, write),
-            None if self.may_go_back => {}
-            None => commits::check_execution(&write.entity_id),
-        }
-    }
-
-    /// Whether a real store would take the write.
-    pub fn fits(&self, Write { entity_id, edits, .. }: &Write) -> bool {
-        let is_name_free = self.load(entity_id, &Selector::Current).is_none_or(|current| {
-            edits.iter().any(|edit| edit.row_id == current.row_id && edit.disposition != Disposition::Keep)
-        });
-        edits.iter().all(|edit| {
-            let version = self.entities.get(&edit.row_id).map_or(0, |it| it.record.version);
-            version == edit.version && (is_name_free || !edit.claims_name())
-        })
-    }
-
-    fn edit(&mut self, entity_id: &EntityId, edit: &Edit) {
-        let (row_id, name) = (edit.row_id, &entity_id.name);
-        let aliases = self.aliases.entry(entity_id.clone()).or_default();
-        if let Some(task) = edit.replication_task.as_deref() {
-            self.replication_tasks
-                .insert((entity_id.namespace, task.at, task.row_id, task.version), task.clone());
-        }
-        if edit.claims_name() {
-            let is_name_free = aliases.iter().all(|(selector, _)| *selector != Selector::Current);
-            ensure!(is_name_free, "{name} has two current machines");
-            aliases.push((Selector::Current, row_id));
-        }
-        let entity = self.entities.entry(row_id).or_insert_with(|| {
-            let record = Record { row_id, version: 0, wake_at: None, state: Vec::new(), patch_bytes: 0 };
-            Entity { entity_id: entity_id.clone(), record, history: Vec::new(), visibility: None }
-        });
-        let (record, version) = (&mut entity.record, edit.version);
-        ensure!(record.version == version, "{name} is written from version {version}, which is not stored");
-        record.version = version + 1;
-        if let Some(wake_at) = edit.wake_at {
-            record.wake_at = wake_at;
-        }
-        if let Some(change) = &edit.change {
-            journal::record_path("Features", "state in patches", matches!(change.state, State::Patch(_)));
-            match &change.state {
-                State::Whole(state) => {
-                    record.state = state.clone();
-                    record.patch_bytes = 0;
+    pub fn write(&mut self, mutations: Vec<Mutation>) -> Applied {
+        let mut undo_log = UndoLog::new();
+        for mutation in mutations {
+            if let Err(why) = self.apply(mutation, &mut undo_log) {
+                for (table, key, row) in undo_log.into_iter().rev() {
+                    self.set(table, key, row);
                 }
-                State::Patch(patch) => {
-                    record.state.extend(patch);
-                    record.patch_bytes += patch.len();
-                }
-            }
-            entity.history.extend(change.events.iter().cloned());
-            if let Some(visibility) = &change.visibility {
-                entity.visibility = Some(visibility.clone());
+                return Applied::Refused(why);
             }
         }
-        if self.site.is_none() && !self.may_go_back {
-            commits::check_edit(entity_id, edit, &record.state);
-        }
-        match &edit.disposition {
-            Disposition::Keep => {}
-            Disposition::Supersede(own) => {
-                aliases.retain(|(alias, to)| {
-                    (alias, *to) != (&Selector::Current, row_id) && !own.contains(alias)
-                });
-                aliases.extend(own.iter().map(|alias| (alias.clone(), row_id)));
-            }
-            Disposition::Delete(own) => {
-                aliases.retain(|(alias, to)| {
-                    *to != row_id || *alias != Selector::Current && !own.contains(alias)
-                });
-                ensure!(aliases.iter().all(|(_, to)| *to != row_id), "{name} leaves an alias behind");
-                self.entities.remove(&row_id);
-            }
-        }
-        if let Some(change) = &edit.change {
-            self.edit_queues(row_id, name, change);
-        }
+        Applied::Landed
     }
 
-    fn edit_queues(&mut self, owner: RowId, name: &str, change: &Change) {
-        for task in &change.dequeued {
-            let row = self.backlog.remove(&place(task, owner));
-            ensure!(row.is_some(), "{name} dequeues a task that is not in the backlog");
-        }
-        for task in &change.enqueued {
-            let task_ref = TaskRef { task: task.clone(), owner, owner_name: name.to_owned() };
-            ensure!(
-                self.backlog.insert(place(task, owner), task_ref).is_none(),
-                "{name} queues a task twice"
-            );
-        }
-        for (permits, difference) in [(&change.acquired, 1), (&change.released, -1)] {
-            for (queue, scope) in
-                permits.iter().flat_map(|it| scopes(&it.key).map(|scope| (&it.queue, scope)))
-            {
-                let taken = self.permits.entry((queue.clone(), scope.to_owned())).or_default();
-                *taken =
-                    taken.checked_add_signed(difference).expect("a permit is acquired before it is released");
+    fn apply(&mut self, mutation: Mutation, undo_log: &mut UndoLog) -> Result<(), String> {
+        let keyed = |table: Table, row: Row| (row.first(table.key_columns()), Some(row));
+        let removed = |table: Table, row: &Row| (row.first(table.key_columns()), None);
+        let (table, changes) = match mutation {
+            Mutation::Insert(table, row) if self.get(table, &row.first(table.key_columns())).is_some() => {
+                return Err(format!("{table:?} already has {:?}", row.first(table.key_columns())));
             }
-        }
-        self.permits.retain(|_, taken| *taken > 0);
-    }
-
-    pub fn load(&self, entity_id: &EntityId, selector: &Selector) -> Option<Record> {
-        let row_id = match selector {
-            Selector::RowId(row_id) => row_id,
-            _ => &self.aliases.get(entity_id)?.iter().find(|(each, _)| each == selector)?.1,
+            Mutation::Insert(table, row) | Mutation::Put(table, row) => (table, vec![keyed(table, row)]),
+            Mutation::Delete(table, columns) => {
+                let rows = self.range(table, columns.first(columns.0.len().min(table.key_columns())).range());
+                (
+                    table,
+                    rows.filter(|row| row.0.starts_with(&columns.0)).map(|row| removed(table, row)).collect(),
+                )
+            }
+            Mutation::UpdateEntity(update) => {
+                (Table::Entities, vec![keyed(Table::Entities, self.updated(update)?)])
+            }
+            Mutation::AppendPatch(RowId(row_id), bytes) => {
+                let last = self.range(Table::Patches, key_of(&[row_id]).range()).next_back();
+                let key = key_of(&[row_id, last.map_or(0, |patch| patch.int(1)) + 1]);
+                (Table::Patches, vec![keyed(Table::Patches, key.join(Row(vec![bytes.into()])))])
+            }
+            Mutation::TruncateHistory { row_id: RowId(row_id), last_kept } => {
+                let batches =
+                    self.range(Table::History, key_of(&[row_id, last_kept]).end()..key_of(&[row_id]).end());
+                (Table::History, batches.map(|batch| removed(Table::History, batch)).collect())
+            }
+            Mutation::AddPermits(key, more) => {
+                let taken = self.get(Table::Permits, &key).map_or(0, |count| count.int(key.0.len())) + more;
+                (Table::Permits, vec![(key.clone(), (taken != 0).then(|| key.join(key_of(&[taken]))))])
+            }
         };
-        self.entities.get(row_id).filter(|entity| entity.entity_id == *entity_id).map(|it| it.record.clone())
+        for (key, row) in changes {
+            undo_log.push((table, key.clone(), self.set(table, key, row)));
+        }
+        Ok(())
     }
 
-    pub fn events(&self, row_id: RowId, ids: Range<EventId>, bytes_max: usize) -> Vec<Events> {
-        let history = self.entities.get(&row_id).into_iter().flat_map(|entity| &entity.history);
-        let wanted = history.filter(|batch| batch.ids.end > ids.start && batch.ids.start < ids.end);
-        let mut batches = Vec::new();
-        let mut bytes = 0;
-        for batch in wanted {
-            if bytes > bytes_max {
-                break;
-            }
-            bytes += batch.bytes.len();
-            batches.push(batch.clone());
+    fn updated(&self, update: EntityUpdate) -> Result<Row, String> {
+        let stored = self.get(Table::Entities, &key_of(&[update.row_id.0]));
+        let Some(mut row) = stored.filter(|row| row.int(entity::VERSION) == update.stored_version).cloned()
+        else {
+            return Err(format!("{:?} does not have version {}", update.row_id, update.stored_version));
+        };
+        row.0[entity::VERSION] = update.version.into();
+        if let Some(wake_at) = update.wake_at {
+            row.0[entity::WAKE_AT] = wake_at.into();
         }
-        batches
+        if let Some(state) = update.state {
+            row.0[entity::STATE] = state.into();
+        }
+        Ok(row)
+    }
+
+    /// Gives the row that was there.
+    fn set(&mut self, table: Table, key: Row, row: Option<Row>) -> Option<Row> {
+        let rows = &mut self.0[table as usize];
+        match row {
+            Some(row) => rows.insert(key, row),
+            None => rows.remove(&key),
+        }
+    }
+
+    fn get(&self, table: Table, key: &Row) -> Option<&Row> {
+        self.0[table as usize].get(key)
+    }
+
+    fn range(&self, table: Table, keys: Range<Row>) -> impl DoubleEndedIterator<Item = &Row> {
+        self.0[table as usize].range(keys).map(|(_, row)| row)
+    }
+
+    pub fn all(&self, table: Table) -> impl DoubleEndedIterator<Item = &Row> {
+        self.0[table as usize].values()
+    }
+
+    pub fn select(&self, select: Select) -> Vec<Row> {
+        let Select { table, keys, filters, is_descending, offset, limit, output } = select;
+        let ranges = match keys {
+            Keys::Range(keys) => vec![keys],
+            Keys::AnyOf(keys) => keys.into_iter().map(Row::range).collect(),
+        };
+        let mut rows = Vec::from_iter(ranges.into_iter().flat_map(|keys| self.range(table, keys)));
+        rows.retain(|row| filters.iter().all(|(column, numbers)| numbers.contains(&row.int(*column))));
+        if is_descending {
+            rows.reverse();
+        }
+        let rows = rows.into_iter().skip(offset).take(limit);
+        let without_last = |row: &Row| row.first(row.0.len() - 1);
+        let length_of_last = |row: &Row| key_of(&[row.bytes(row.0.len() - 1).len() as i64]);
+        match output {
+            Output::Rows => rows.cloned().collect(),
+            Output::WithoutLastColumn => rows.map(without_last).collect(),
+            Output::WithLengthOfLastColumn => {
+                rows.map(|row| without_last(row).join(length_of_last(row))).collect()
+            }
+            Output::Count => vec![key_of(&[rows.count() as i64])],
+        }
+    }
+
+    pub fn load(&self, lookup: Lookup) -> Vec<Row> {
+        let row_id = match lookup {
+            Lookup::RowId(RowId(row_id)) => Some(row_id),
+            Lookup::Alias(key) => self.get(Table::Aliases, &key).map(|alias| alias.int(key.0.len())),
+        };
+        let Some(entity) = row_id.and_then(|row_id| self.get(Table::Entities, &key_of(&[row_id]))) else {
+            return Vec::new();
+        };
+        [entity].into_iter().chain(self.range(Table::Patches, entity.first(1).range())).cloned().collect()
+    }
+
+    pub fn history(&self, RowId(row_id): RowId, event_ids: Range<i64>, bytes_max: usize) -> Vec<Row> {
+        let mut bytes = 0;
+        let is_wanted = |batch: &&Row| {
+            let before = bytes;
+            bytes += batch.bytes(3).len();
+            before <= bytes_max && batch.int(2) < event_ids.end
+        };
+        let batches = self.range(Table::History, key_of(&[row_id, event_ids.start])..key_of(&[row_id]).end());
+        batches.take_while(is_wanted).cloned().collect()
     }
 
     pub fn due_timers(&self, watched: &Watched, before: Time, limit: usize) -> Vec<DueTimer> {
-        let timer = |Entity { entity_id, record, .. }: &Entity| {
-            let at = record.wake_at.filter(|at| *at < before && watched.contains(entity_id))?;
-            Some(DueTimer { at, row_id: record.row_id, entity_id: entity_id.clone() })
+        let timer = |row: &Row| {
+            let at = Time { micros: row.maybe_int(entity::WAKE_AT).filter(|at| *at < before.micros)? };
+            Some(DueTimer { at, row_id: row.row_id(entity::ROW_ID), entity_id: row.entity_id(entity::ID) })
         };
-        let mut due_timers: Vec<_> = self.entities.values().filter_map(timer).collect();
-        due_timers.sort_by_key(|timer| timer.at);
-        due_timers.truncate(limit);
-        journal::record_path("Features", "page of timers is full", due_timers.len() == limit);
-        due_timers
+        let mut timers = Vec::from_iter(self.all(Table::Entities).filter_map(timer));
+        timers.retain(|timer| watched.contains(&timer.entity_id));
+        timers.sort_by_key(|timer| timer.at);
+        timers.truncate(limit);
+        timers
     }
 
-    pub fn entity_refs(&self) -> impl Iterator<Item = EntityRef> {
-        self.entities.values().map(|Entity { entity_id, record, .. }| EntityRef {
-            entity_id: entity_id.clone(),
-            row_id: record.row_id,
-            version: record.version,
-        })
-    }
-
-    pub fn namespaces(&self) -> impl Iterator<Item = Namespace> {
-        let own = self.entities.values().filter(|entity| entity.entity_id.kind == Kind::NAMESPACE);
-        own.map(|it| Registration::restore(&it.record.state).expect("states are valid").namespace().clone())
-    }
-
-    pub fn queues(&self) -> Vec<QueueId> {
-        let queues = self.backlog.keys().map(|it| &it.0).chain(self.permits.keys().map(|it| &it.0));
-        BTreeSet::from_iter(queues).into_iter().cloned().collect()
-    }
-
-    fn queued(&self, queue: &QueueId) -> Vec<&TaskRef> {
-        self.backlog.values().filter(|task_ref| task_ref.task.queue == *queue).collect()
-    }
-
-    pub fn backlog(
-        &self,
-        queue: &QueueId,
-        Heads { priority_level, from, after, fairness_queues, depth }: Heads,
-    ) -> Vec<TaskRef> {
-        let mut task_refs = self.queued(queue);
-        task_refs.retain(|task_ref| {
-            task_ref.task.priority_level() == priority_level && task_ref.task.fairness_queue() >= from
-        });
-        task_refs.retain(|it| {
-            it.task.fairness_queue() > from || Some((it.task.ready_at, it.owner, it.task.id)) > after
-        });
-        let by_fairness_queue = task_refs
-            .chunk_by(|a, b| a.task.fairness_queue() == b.task.fairness_queue())
-            .take(fairness_queues);
-        by_fairness_queue
-            .flat_map(|fairness_queue| fairness_queue.iter().take(depth).copied().cloned())
-            .collect()
-    }
-
-    pub fn backlog_size(&self, queue: &QueueId, recent_from: Time) -> Vec<BacklogSize> {
-        let size = |task_refs: &[&TaskRef]| BacklogSize {
-            priority_level: task_refs[0].task.priority_level(),
-            count: task_refs.len() as u64,
-            oldest: task_refs.iter().map(|task_ref| task_ref.task.ready_at).min().unwrap_or_default(),
-            recent_count: task_refs.iter().filter(|task_ref| task_ref.task.ready_at >= recent_from).count()
-                as u64,
+    pub fn backlog_size(&self, queue: Row, recent_from: Time) -> Vec<BacklogSize> {
+        let (priority_level, ready_at) = (|task: &Row| task.int(3), |task: &&Row| task.time(6));
+        let size = |tasks: &[&Row]| BacklogSize {
+            priority_level: priority_level(tasks[0]) as i32,
+            count: tasks.len() as u64,
+            oldest: tasks.iter().map(ready_at).min().unwrap_or_default(),
+            recent_count: tasks.iter().filter(|task| ready_at(task) >= recent_from).count() as u64,
         };
-        self.queued(queue)
-            .chunk_by(|a, b| a.task.priority_level() == b.task.priority_level())
-            .map(size)
-            .collect()
-    }
-
-    fn matches<'a>(&'a self, search: &'a Search) -> impl Iterator<Item = (RowId, &'a VisibilityRecord)> {
-        let own = self.entities.iter().filter(|(_, Entity { entity_id, .. })| {
-            (entity_id.namespace, entity_id.kind) == (search.namespace, search.kind)
-        });
-        own.filter_map(|(row_id, entity)| Some((*row_id, entity.visibility.as_ref()?)))
-            .filter(|(_, visibility)| search.query.filter.matches(visibility.attributes()))
-    }
-
-    pub fn list(&self, search: &Search, after: Option<Cursor>) -> Page {
-        let mut picker = Picker::new(search, after);
-        for (row_id, visibility) in self.matches(search) {
-            picker.offer(visibility.attributes(), row_id.0);
-        }
-        let visibility_records = picker
-            .row_ids()
-            .into_iter()
-            .map(|row_id| self.entities[&RowId(row_id)].visibility.clone().ok_or(()));
-        picker.into_page(None, visibility_records).expect("each match has a visibility record")
-    }
-
-    /// The workload asks for no groups.
-    pub fn count(&self, search: &Search) -> Tally {
-        Tally { total: self.matches(search).count() as u64, ..Tally::default() }
+        let tasks = Vec::from_iter(self.range(Table::Backlog, queue.range()));
+        tasks.chunk_by(|a, b| priority_level(a) == priority_level(b)).map(size).collect()
     }
 }

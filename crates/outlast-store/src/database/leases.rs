@@ -1,17 +1,23 @@
 //! Leases, and the shard map.
 //!
 //! A lease has two rows. Renewals change the one in `outlast_leases`, and commits change its fence in
-//! `outlast_fences`, so neither waits for the other.
+//! `outlast_fences`, so neither waits for the other. A revoked lease's fence moves to `outlast_revoked`.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use outlast_core::Format;
 
 use super::Database;
-use super::pool::{Request, failed};
-use crate::row::Value;
+use super::ops::{Op, Ops};
+use super::pool::Request;
+use crate::error::failed;
+use crate::row::{Value, row};
 use crate::{LeaseStatus, Leases, NodeId, Result};
 
+/// How long a revoked lease can still show whether the database has all its commits.
+pub const REVOKED_KEPT: Duration = Duration::from_hours(24);
 const RENEWAL_PATIENCE_MIN: Duration = Duration::from_secs(2);
 
 /// A promotion or a point-in-time recovery begins a new timeline, and a restored dump has new tables. Some
@@ -44,6 +50,40 @@ pub struct Lease {
     pub serial: i64,
 }
 
+impl Database {
+    /// Revokes the lease that this store has taken by itself, if it has had to write.
+    pub async fn give_up_lease(&self) -> Result<()> {
+        let lease = self.lease.lock().take();
+        if let Some(lease) = lease {
+            self.revoke(lease.node, false).await?;
+        }
+        Ok(())
+    }
+
+    /// Takes over some of the counts of permits that revoked leases left. Returns whether there were any.
+    pub(super) async fn adopt_permits(&self) -> Result<bool> {
+        let sql = "SELECT id, node, taken FROM outlast_seats WHERE node NOT IN (SELECT node FROM outlast_fences) LIMIT 256";
+        let counts = self.readers.read(sql.into()).await?;
+        if counts.is_empty() {
+            return Ok(false);
+        }
+        let mut writer = self.writer.lock().await;
+        let this_node = writer.lease().await?.node;
+        // As sums, so that the total stays right if two nodes do this at once.
+        let mut sums = BTreeMap::<_, i64>::new();
+        for count in &counts {
+            *sums.entry((count.bytes(0), count.int(1))).or_default() -= count.int(2);
+            *sums.entry((count.bytes(0), this_node)).or_default() += count.int(2);
+        }
+        let mut ops = Ops::default();
+        for ((id, node), sum) in sums {
+            ops.push(Op::AddPermits, row![id, node, sum]);
+        }
+        writer.apply(&ops).await?.must_land()?;
+        Ok(true)
+    }
+}
+
 #[async_trait]
 impl Leases for Database {
     async fn take(&self, node: NodeId, term: Duration) -> Result<()> {
@@ -56,8 +96,8 @@ impl Leases for Database {
         let now = self.renewals.server.dialect.now_us;
         let sql = format!(
             "UPDATE outlast_leases SET expires_at_us = {now} + {} WHERE node = {node};
-             SELECT roster_version, (SELECT serial FROM outlast_fences WHERE node = {node}) FROM outlast_store;
-             SELECT node, expires_at_us - {now} FROM outlast_leases ORDER BY node",
+             SELECT roster_version, (SELECT serial FROM outlast_fences WHERE node = {node}), format FROM outlast_store;
+             SELECT node, expires_at_us - {now}, format FROM outlast_leases ORDER BY node",
             term.as_micros()
         );
         let patience = (term / 2).max(RENEWAL_PATIENCE_MIN);
@@ -67,6 +107,9 @@ impl Leases for Database {
         if store.maybe_int(1).is_none_or(|serial| serial < acknowledged) {
             return Ok(None);
         }
+        let understood_by_all = leases.iter().map(|lease| Format(lease.int(2) as i32)).min();
+        self.follow_format(Format(store.int(2) as i32), understood_by_all).await?;
+
         let mut status = LeaseStatus { version: store.int(0), ..LeaseStatus::default() };
         for lease in leases {
             let (node, left_us) = (lease.int(0), lease.int(1));
@@ -88,8 +131,10 @@ impl Leases for Database {
 
     async fn has_lost_commits(&self) -> Result<bool> {
         let Some(Lease { node, serial, .. }) = *self.lease.lock() else { return Ok(false) };
-        let sql = format!("SELECT 1 FROM outlast_fences WHERE node = {node} AND serial < {serial}");
-        Ok(!self.renewals.read(sql).await?.is_empty())
+        let has_them =
+            |table| format!("SELECT 1 FROM outlast_{table} WHERE node = {node} AND serial >= {serial}");
+        let sql = format!("{} UNION ALL {}", has_them("fences"), has_them("revoked"));
+        Ok(serial > 0 && self.renewals.read(sql).await?.is_empty())
     }
 
     async fn identity(&self) -> Result<String> {
@@ -116,11 +161,14 @@ impl Leases for Database {
     async fn revoke(&self, node: NodeId, only_if_lapsed: bool) -> Result<bool> {
         let now = self.control.server.dialect.now_us;
         let condition = if only_if_lapsed { format!("AND expires_at_us <= {now}") } else { String::new() };
-        // A commit under way has locked its fence, so deleting that waits for it.
+        let its_fence = format!(
+            "outlast_fences WHERE node = {node} AND NOT EXISTS (SELECT 1 FROM outlast_leases WHERE node = {node})"
+        );
+        // A commit under way has locked its fence, so moving that waits for it.
         let sql = format!(
             "DELETE FROM outlast_leases WHERE node = {node} {condition};
-             DELETE FROM outlast_fences
-             WHERE node = {node} AND NOT EXISTS (SELECT 1 FROM outlast_leases WHERE node = {node});
+             INSERT INTO outlast_revoked SELECT node, serial, {now} FROM {its_fence} FOR UPDATE;
+             DELETE FROM {its_fence};
              SELECT 1 FROM outlast_fences WHERE node = {node}"
         );
         Ok(self.control.ask(Request::Write(sql)).await?.is_empty())

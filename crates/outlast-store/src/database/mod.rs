@@ -5,17 +5,17 @@
 //!
 //! `writer.rs` describes how commits are fenced, and what becomes of a commit in doubt.
 
-mod fold;
 mod format;
 mod ids;
+mod layout;
 mod leases;
 mod mysql;
+mod ops;
 mod pool;
 mod postgres;
-mod queues;
+mod read;
 mod searches;
 mod server;
-mod tables;
 mod tls;
 mod url;
 mod writer;
@@ -27,19 +27,21 @@ use std::time::Duration;
 use async_trait::async_trait;
 pub use ids::ID_BYTES_MAX;
 use leases::Lease;
-use outlast_core::{EntityId, EventId, Events, NamespaceKey, QueueId, RowId, Selector, TaskRef, Time};
+use ops::Ops;
+use outlast_core::{Format, RowId, Time};
 use parking_lot::Mutex;
-use pool::{Pool, Request, failed};
+use pool::{Pool, Request};
 use searches::Searchers;
 use server::Server;
 use writer::Writer;
 
 pub use self::url::DatabaseUrl;
-use crate::loads::{Found, Loads, Wanted};
+use crate::error::{UNFINISHED, failed};
+use crate::loads::Loads;
 use crate::row::{Row, Value, row};
 use crate::{
-    BacklogSize, Cursor, DueTimer, EntityRef, Heads, Leases, OpenError, Page, ROW_IDS_END, Record,
-    ReplicationTask, Result, Search, Store, Tally, Watched, Write, alias_text, search,
+    Applied, Backend, BacklogSize, DueTimer, Job, JobResult, Keys, Leases, Lookup, Mutation, OpenError,
+    ROW_IDS_END, Result, Select, Table, Watched, Write,
 };
 
 const ROW_IDS_AT_ONCE: i64 = 1 << 14;
@@ -47,6 +49,8 @@ const ROW_IDS_AT_ONCE: i64 = 1 << 14;
 const LONG: Duration = Duration::from_secs(3600);
 
 pub struct Database {
+    /// As of the last renewal.
+    format: Mutex<Format>,
     writer: tokio::sync::Mutex<Writer>,
     /// The writer's lease, where a renewal can see it without waiting for a commit.
     lease: Arc<Mutex<Option<Lease>>>,
@@ -62,26 +66,26 @@ pub struct Database {
 impl Database {
     pub async fn open(url: &DatabaseUrl) -> Result<Self, OpenError> {
         let server = Arc::new(Server::new(url)?);
-        let store = Self::new(&server, |size| Pool::new(&server, size));
-        format::migrate(&store.control).await?;
-        Ok(store)
+        let store = Self::new(&server, Format::CHECKSUMS, |size| Pool::new(&server, size));
+        let format = format::prepare(&store.control).await?;
+        Ok(Self { format: format.into(), ..store })
     }
 
     pub async fn snapshot(url: &DatabaseUrl) -> Result<Self, OpenError> {
         let server = Arc::new(Server::new(url)?);
         let pool = Pool::snapshot(&server, LONG).await?;
-        let store = Self::new(&server, |_| pool.clone());
-        format::read(&pool).await?.ok_or(OpenError::Foreign)?;
-        Ok(store)
+        let format = format::read(&pool).await?.ok_or(OpenError::Foreign)?;
+        Ok(Self::new(&server, format, |_| pool.clone()))
     }
 
     pub fn hosts(url: &DatabaseUrl) -> Result<Vec<String>> {
         Ok(Server::new(url)?.hosts())
     }
 
-    fn new(server: &Server, pool: impl Fn(usize) -> Arc<Pool>) -> Self {
+    fn new(server: &Server, format: Format, pool: impl Fn(usize) -> Arc<Pool>) -> Self {
         let lease = Arc::<Mutex<_>>::default();
         Self {
+            format: format.into(),
             writer: Writer::new(pool(1), lease.clone()).into(),
             lease,
             renewals: pool(1),
@@ -93,8 +97,8 @@ impl Database {
     }
 }
 
-fn comma_separated<T: ToString>(values: &[T]) -> String {
-    Vec::from_iter(values.iter().map(T::to_string)).join(",")
+fn comma_separated(values: impl IntoIterator<Item = impl ToString>) -> String {
+    Vec::from_iter(values.into_iter().map(|value| value.to_string())).join(",")
 }
 
 /// A limit, as a number that SQL takes.
@@ -102,73 +106,69 @@ fn at_most(count: usize) -> i64 {
     count.try_into().unwrap_or(i64::MAX)
 }
 
-async fn load_all(readers: Arc<Pool>, wanted: Vec<Wanted>) -> Result<Vec<Found>> {
-    let request = wanted.iter().map(|(entity_id, selector)| {
-        let row_id = if let Selector::RowId(row_id) = selector { Some(*row_id) } else { None };
-        row![ids::alias(entity_id, alias_text(selector).as_bytes()), row_id]
-    });
-    // The columns of `Connection::load`.
-    const ROW_ID: usize = 0;
-    const ENTITY_ID: usize = 1;
-    const VERSION: usize = 4;
-    const WAKE_AT: usize = 5;
-    const STATE: usize = 6;
-    const PATCH_NUMBER: usize = 7;
-    const PATCH: usize = 8;
-    const PLACE: usize = 9;
-    let mut rows = readers.ask(Request::Load(request.collect())).await?;
-    rows.sort_by_key(|row| (row.int(PLACE), row.maybe_int(PATCH_NUMBER)));
-    let mut found = vec![Ok(None); wanted.len()];
-    for rows in rows.chunk_by(|a, b| a.int(PLACE) == b.int(PLACE)) {
-        let first = &rows[0];
-        let mut record = Record {
-            row_id: first.row_id(ROW_ID),
-            version: first.int(VERSION),
-            wake_at: first.maybe_int(WAKE_AT).map(|micros| Time { micros }),
-            state: first.bytes(STATE).to_vec(),
-            patch_bytes: 0,
-        };
-        for row in rows {
-            let Some(number) = row.maybe_int(PATCH_NUMBER) else { continue };
-            record.state.extend(row.bytes(PATCH));
-            // Number 0 is a large whole state.
-            if number != 0 {
-                record.patch_bytes += row.bytes(PATCH).len();
-            }
-        }
-        // A row id may be that of another execution's entity.
-        let index = first.int(PLACE) as usize - 1;
-        let (wanted_id, _) = &wanted[index];
-        found[index] = Ok((first.entity_id(ENTITY_ID) == *wanted_id).then_some(record));
-    }
-    Ok(found)
+/// The keys, if the mutations only delete replication tasks.
+fn forgotten_replication_tasks(mutations: &[Mutation]) -> Option<Vec<Row>> {
+    let key = |mutation: &Mutation| match mutation {
+        Mutation::Delete(Table::ReplicationTasks, key) => Some(key.clone()),
+        _ => None,
+    };
+    mutations.iter().map(key).collect::<Option<Vec<_>>>().filter(|keys| !keys.is_empty())
 }
 
 #[async_trait]
-impl Store for Database {
-    async fn commit(&self, group: Vec<Write>) -> Vec<Result<()>> {
-        self.writer.lock().await.commit(&group).await
+impl Backend for Database {
+    fn name(&self) -> &'static str {
+        self.readers.server.dialect.name
     }
 
-    async fn load(&self, entity_id: &EntityId, selector: &Selector) -> Result<Option<Record>> {
-        let readers = self.readers.clone();
-        self.loads.load((entity_id.clone(), selector.clone()), |wanted| load_all(readers, wanted)).await
+    fn format(&self) -> Format {
+        *self.format.lock()
     }
 
-    async fn events(&self, row_id: RowId, ids: Range<EventId>, bytes_max: usize) -> Result<Vec<Events>> {
-        if ids.is_empty() {
-            return Ok(Vec::new());
+    async fn write(&self, mutations: Vec<Mutation>, _: &[&Write]) -> Result<Applied> {
+        // Forgetting late or twice does no harm, so it needs no fence, and holds up no commit.
+        if let Some(keys) = forgotten_replication_tasks(&mutations) {
+            let condition = layout::condition(Table::ReplicationTasks, &Keys::AnyOf(keys));
+            self.control.ask(Request::Write(format!("DELETE FROM outlast_unsent WHERE {condition}"))).await?;
+            return Ok(Applied::Landed);
         }
-        let mut rows = self
-            .readers
-            .ask(Request::Events(row![row_id, ids.start.0, ids.end.0, at_most(bytes_max)]))
-            .await?;
-        rows.sort_by_key(|row| row.int(0));
-        let batch = |row: Row| Events {
-            ids: EventId(row.int(0))..EventId(row.int(1)) + 1,
-            bytes: row.bytes(2).to_vec().into(),
+        let mut writer = self.writer.lock().await;
+        let node = writer.lease().await?.node;
+        writer.apply(&Ops::of(mutations, node)).await
+    }
+
+    async fn select(&self, select: Select) -> Result<Vec<Row>> {
+        self.readers.select(select).await
+    }
+
+    async fn select_for_commit(&self, select: Select) -> Result<Vec<Row>> {
+        let mut writer = self.writer.lock().await;
+        // A commit that was left in doubt may change the rows.
+        writer.lease().await?;
+        writer.select(select).await
+    }
+
+    async fn run(&self, job: Job) -> JobResult {
+        self.searchers.run(job).await
+    }
+
+    async fn load(&self, lookup: Lookup) -> Result<Vec<Row>> {
+        let readers = self.readers.clone();
+        let fetch = |lookups| async move {
+            let read = |mut session| async move { read::entities(&mut session, lookups).await };
+            Ok(readers.with_session(read).await?.into_iter().map(Ok).collect())
         };
-        Ok(rows.into_iter().map(batch).collect())
+        self.loads.load(lookup, fetch).await
+    }
+
+    async fn history(&self, row_id: RowId, event_ids: Range<i64>, bytes_max: usize) -> Result<Vec<Row>> {
+        let range = row![row_id, event_ids.start, event_ids.end, at_most(bytes_max)];
+        let mut batches = self.readers.ask(Request::Events(range)).await?;
+        batches.sort_by_key(|batch| batch.int(0));
+        Ok(batches
+            .iter_mut()
+            .map(|batch| row![row_id, batch.int(1), batch.int(0), batch.take_bytes(2)])
+            .collect())
     }
 
     async fn due_timers(
@@ -192,78 +192,18 @@ impl Store for Database {
         Ok(self.readers.read(sql).await?.iter().map(timer).collect())
     }
 
-    async fn backlog(&self, queue: &QueueId, heads: Heads) -> Result<Vec<TaskRef>> {
-        queues::backlog(&self.readers, queue, heads).await
-    }
-
-    async fn backlog_size(&self, queue: &QueueId, recent_from: Time) -> Result<Vec<BacklogSize>> {
-        queues::backlog_size(&self.readers, queue, recent_from).await
-    }
-
-    async fn permits(&self, queue: &QueueId, scopes: Vec<String>) -> Result<Vec<u64>> {
-        queues::permits(&self.readers, queue, scopes).await
-    }
-
-    async fn queues(&self) -> Result<Vec<QueueId>> {
-        queues::in_use(&self.readers).await
-    }
-
-    async fn entity_refs(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<EntityRef>> {
+    async fn backlog_size(&self, queue: Row, recent_from: Time) -> Result<Vec<BacklogSize>> {
         let sql = format!(
-            "SELECT DISTINCT * FROM (
-                 SELECT namespace, kind, name, machine, version
-                 FROM outlast_aliases JOIN outlast_machines USING (machine) WHERE {} ORDER BY id LIMIT {}
-             ) entities ORDER BY machine",
-            ids::within(&ids::under(&[namespace.into()])),
-            at_most(limit)
+            "SELECT task_rank, count(*), min(ready_at_us), count(CASE WHEN ready_at_us >= {} THEN 1 END)
+             FROM outlast_backlog WHERE {} GROUP BY task_rank ORDER BY task_rank",
+            recent_from.micros,
+            layout::condition(Table::Backlog, &Keys::Range(queue.range()))
         );
-        let entity_ref =
-            |row: &Row| EntityRef { entity_id: row.entity_id(0), row_id: row.row_id(3), version: row.int(4) };
-        Ok(self.readers.read(sql).await?.iter().map(entity_ref).collect())
-    }
-
-    async fn replication_tasks(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<ReplicationTask>> {
-        let replication_queue = ids::within(&ids::under(&[namespace.into()]));
-        let sql = format!(
-            "SELECT entry FROM outlast_unsent WHERE {replication_queue} ORDER BY id LIMIT {}",
-            at_most(limit)
-        );
-        self.readers.read(sql).await?.iter().map(|row| ReplicationTask::read(row.bytes(0))).collect()
-    }
-
-    async fn forget_replication_tasks(
-        &self,
-        namespace: NamespaceKey,
-        entries: Vec<ReplicationTask>,
-    ) -> Result<()> {
-        if entries.is_empty() {
-            return Ok(());
-        }
-        let ids =
-            Vec::from_iter(entries.iter().map(|entry| Value::from(ids::replication_task(namespace, entry))));
-        let sql = format!("DELETE FROM outlast_unsent WHERE id IN ({})", comma_separated(&ids));
-        self.control.ask(Request::Write(sql)).await.map(drop)
-    }
-
-    /// Giving back space is the database's own job.
-    async fn reclaim(&self) -> Result<bool> {
-        let garbage = "SELECT machine FROM outlast_remains ORDER BY machine LIMIT 256";
-        let garbage = Vec::from_iter(self.readers.read(garbage.into()).await?.iter().map(|row| row.int(0)));
-        let permits = "SELECT id, node, taken FROM outlast_seats WHERE node NOT IN (SELECT node FROM outlast_fences) LIMIT 256";
-        let permits = self.readers.read(permits.into()).await?;
-        if garbage.is_empty() && permits.is_empty() {
-            return Ok(false);
-        }
-        self.writer.lock().await.reclaim(garbage, permits).await.map(|()| true)
-    }
-
-    async fn scan(&self, after: RowId, limit: usize) -> Result<Vec<(EntityId, RowId)>> {
-        let sql = format!(
-            "SELECT namespace, kind, name, machine FROM outlast_machines WHERE machine > {} ORDER BY machine LIMIT {}",
-            after.0,
-            at_most(limit)
-        );
-        Ok(self.readers.read(sql).await?.iter().map(|row| (row.entity_id(0), row.row_id(3))).collect())
+        let size = |row: &Row| {
+            let (count, recent_count) = (row.int(1) as u64, row.int(3) as u64);
+            BacklogSize { priority_level: row.int(0) as i32, count, oldest: row.time(2), recent_count }
+        };
+        Ok(self.readers.read(sql).await?.iter().map(size).collect())
     }
 
     async fn reserve_row_ids(&self) -> Result<Range<i64>> {
@@ -283,19 +223,35 @@ impl Store for Database {
         }
     }
 
-    async fn list(&self, search: Search, after: Option<Cursor>) -> Result<Page> {
-        self.searchers.run(search, move |reader| search::list(reader, after.clone())).await
-    }
-
-    async fn count(&self, search: Search) -> Result<Tally> {
-        self.searchers.run(search, search::count).await
-    }
-
-    fn name(&self) -> &'static str {
-        self.readers.server.dialect.name
+    /// Giving back the space of deleted rows is the database's own job.
+    async fn compact(&self) -> Result<bool> {
+        self.adopt_permits().await
     }
 
     fn leases(&self) -> Option<&dyn Leases> {
         if self.readers.is_snapshot { None } else { Some(self) }
+    }
+
+    async fn begin_copy(&self) -> Result<bool> {
+        let node = self.writer.lock().await.lease().await?.node;
+        let sql = format!(
+            "SELECT 1 FROM outlast_store FOR UPDATE;
+             UPDATE outlast_store SET format = {UNFINISHED}
+             WHERE NOT EXISTS (SELECT 1 FROM outlast_machines) AND NOT EXISTS (SELECT 1 FROM outlast_remains)
+                 AND NOT EXISTS (SELECT 1 FROM outlast_leases WHERE node <> {node});
+             SELECT 1 FROM outlast_store WHERE format = {UNFINISHED}"
+        );
+        // A second row comes only if the format was changed.
+        let is_marked = self.control.ask(Request::WriteOnce(sql)).await?.len() == 2;
+        if !is_marked {
+            self.give_up_lease().await?;
+        }
+        Ok(is_marked)
+    }
+
+    async fn finish_copy(&self) -> Result<()> {
+        self.give_up_lease().await?;
+        let sql = format!("UPDATE outlast_store SET format = {}", Format::NEWEST);
+        self.control.ask(Request::Write(sql)).await.map(drop)
     }
 }

@@ -9,11 +9,12 @@ use futures_util::stream::BoxStream;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::fold::Changes;
 use super::leases::Lease;
+use super::ops::Ops;
+use super::read;
 use super::server::Server;
-use crate::row::Row;
-use crate::{Result, StoreError};
+use crate::error::failed;
+use crate::{Applied, Result, Row, Select};
 
 /// A database that is silent for this long is taken to have gone.
 pub const PATIENCE: Duration = Duration::from_secs(10);
@@ -38,19 +39,10 @@ pub trait Connection: Send {
     async fn events(&mut self, range: &Row) -> Result<Vec<Row>>;
 
     /// One transaction, which first moves the lease's serial on by one. An error leaves its outcome unknown.
-    async fn apply(&mut self, lease: Lease, changes: &Changes) -> Result<Applied>;
+    async fn apply(&mut self, lease: Lease, ops: &Ops) -> Result<Applied>;
 
     /// Whether the last commit returned without a synchronous standby that the database is set to wait for.
     async fn has_left_standby_behind(&mut self) -> Result<bool>;
-}
-
-/// The known outcome of a transaction.
-#[derive(Debug, PartialEq)]
-pub enum Applied {
-    Landed,
-    Refused(String),
-    /// The lease has gone, or its serial is not what this store made it.
-    Fenced,
 }
 
 #[derive(Clone)]
@@ -108,10 +100,24 @@ impl Pool {
     }
 
     pub async fn ask_within(self: &Arc<Self>, patience: Duration, request: Request) -> Result<Vec<Row>> {
-        let mut session = self.session().await?;
-        session.patience = patience;
-        // In a task of its own, so that a caller who goes away does not cost a connection.
-        tokio::spawn(async move { session.ask(request).await }).await.map_err(failed)?
+        self.with_session(move |mut session| async move {
+            session.patience = patience;
+            session.ask(request).await
+        })
+        .await
+    }
+
+    /// In a task of its own, so that a caller who goes away does not cost a connection.
+    pub async fn with_session<T: Send + 'static, Work: Future<Output = Result<T>> + Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(Session) -> Work,
+    ) -> Result<T> {
+        tokio::spawn(work(self.session().await?)).await.map_err(failed)?
+    }
+
+    pub async fn select(self: &Arc<Self>, select: Select) -> Result<Vec<Row>> {
+        let select = |mut session| async move { read::select_all(&mut session, vec![select]).await };
+        Ok(self.with_session(select).await?.remove(0))
     }
 
     pub async fn read(self: &Arc<Self>, sql: String) -> Result<Vec<Row>> {
@@ -140,7 +146,7 @@ impl Session {
         Ok(())
     }
 
-    pub async fn take_connection(&mut self) -> Result<Box<dyn Connection>> {
+    async fn take_connection(&mut self) -> Result<Box<dyn Connection>> {
         self.connect().await?;
         Ok(self.connection.take().expect("the session has connected"))
     }
@@ -193,16 +199,12 @@ impl Session {
         }
     }
 
-    pub fn give_back(&mut self, connection: Box<dyn Connection>) {
-        self.connection = Some(connection);
-    }
-
-    pub async fn apply(&mut self, lease: Lease, changes: &Changes) -> Result<Applied> {
+    pub async fn apply(&mut self, lease: Lease, ops: &Ops) -> Result<Applied> {
         let mut connection = self.take_connection().await?;
-        let bytes: usize = changes.0.iter().flatten().map(Row::weight).sum();
+        let bytes: usize = ops.0.iter().flatten().map(Row::weight).sum();
         let patience = PATIENCE + Duration::from_secs((bytes / SLOWEST_BYTES_PER_SECOND) as u64);
         let commit = async {
-            let applied = connection.apply(lease, changes).await?;
+            let applied = connection.apply(lease, ops).await?;
             if applied == Applied::Landed {
                 self.pool.server.confirm_commit(&mut *connection).await?;
             }
@@ -221,10 +223,6 @@ impl Drop for Session {
             self.pool.idle.lock().extend(self.connection.take());
         }
     }
-}
-
-pub fn failed(cause: impl ToString) -> StoreError {
-    StoreError::Failed(cause.to_string())
 }
 
 pub async fn within<T>(patience: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {

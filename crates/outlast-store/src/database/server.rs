@@ -7,20 +7,22 @@ use std::time::Duration;
 use futures_util::TryStreamExt;
 use futures_util::future::BoxFuture;
 
-use super::pool::{Connection, PATIENCE, failed, within};
+use super::pool::{Connection, PATIENCE, within};
 use super::tls::Tls;
 use super::url::{DatabaseUrl, Options};
 use super::{mysql, postgres};
+use crate::Result;
+use crate::error::failed;
 use crate::row::Row;
-use crate::{FORMAT, Result, StoreError};
 
 const READERS: usize = 6;
 
 /// The SQL in which databases differ.
 pub struct Dialect {
     pub name: &'static str,
-    /// The step to each format. Each can be repeated, by many nodes at once, and spares older binaries.
-    pub formats: [&'static str; FORMAT as usize],
+    /// The step to each format, as far as the last that changed a table. Each can be repeated, by many nodes at once,
+    /// and spares older binaries.
+    pub steps: &'static [&'static str],
     /// Gives a row if the tables are there.
     pub find_tables: &'static str,
     /// Gives whether the database is a replica, and whether it leaves commits unsynced.
@@ -123,9 +125,7 @@ impl Server {
                     return Ok(connection);
                 }
                 Err(error) if count == 1 => return Err(error),
-                Err(StoreError::Failed(cause) | StoreError::Refused(cause)) => {
-                    causes.push(format!("{}: {cause}", endpoint.label));
-                }
+                Err(error) => causes.push(format!("{}: {}", endpoint.label, error.into_cause())),
             }
         }
         Err(failed(causes.join("; ")))

@@ -3,3 +3,6 @@
 -- One row, for `witness.rs`.
 CREATE TABLE lineage (store INTEGER NOT NULL, generation INTEGER NOT NULL);
 INSERT INTO lineage VALUES (random(), 0);
+
+-- The marker that has `migration.rs` add the checksums.
+INSERT INTO machines SELECT 0, 0, 0, '', 1, NULL, x'' WHERE EXISTS (SELECT 1 FROM machines);

@@ -4,12 +4,13 @@ use std::fs::{self, File, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
+use outlast_core::Format;
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
 use super::checkpoints::Checkpoints;
 use super::mark;
-use crate::{FORMAT, MissingLog, OpenError};
+use crate::{MissingLog, OpenError};
 
 /// "Outl", in the place that SQLite keeps for the file's owner.
 const APPLICATION_ID: i32 = 0x4f75_746c;
@@ -22,8 +23,8 @@ pub const PAGE_BYTES: u64 = 4096;
 pub const WRITER_CACHE: &str = "PRAGMA cache_size = -4096";
 /// SQLite's default, which the mark would replace.
 const READER_CACHE: &str = "PRAGMA cache_size = -2000";
-/// The step to each format.
-const FORMATS: [&str; FORMAT as usize] = [include_str!("schema.sql"), include_str!("format_2.sql")];
+/// The step to each format, as far as the last that changed a table.
+const STEPS: &[&str] = &[include_str!("schema.sql"), include_str!("format_2.sql")];
 
 impl From<rusqlite::Error> for OpenError {
     fn from(error: rusqlite::Error) -> Self {
@@ -52,7 +53,7 @@ pub fn writer(path: &Path) -> Result<(Connection, Checkpoints, Lock), OpenError>
     let mut db = connect(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
     // The format may have changed in the log alone, which a refusal must not fold into the file.
     db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
-    let format = check_format(&db)?;
+    let Format(format) = check_format(&db)?;
     db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
     db.execute_batch("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA checkpoint_fullfsync = ON")?;
     if format == 0 {
@@ -62,7 +63,7 @@ pub fn writer(path: &Path) -> Result<(Connection, Checkpoints, Lock), OpenError>
     // What is deleted is overwritten with zeros.
     db.execute_batch("PRAGMA journal_mode = WAL; PRAGMA cache_spill = OFF; PRAGMA secure_delete = ON")?;
     let checkpoints = Checkpoints::start(&mut db)?;
-    if (1..FORMAT).contains(&format) {
+    if (1..Format::NEWEST.0).contains(&format) {
         migrate(&db, format)?;
         checkpoints.run(&db)?;
     }
@@ -87,7 +88,7 @@ fn ready(db: Connection) -> Result<Connection, OpenError> {
     Ok(db)
 }
 
-pub fn snapshot(path: &Path, missing_log: MissingLog) -> Result<Connection, OpenError> {
+pub fn snapshot(path: &Path, missing_log: MissingLog) -> Result<(Connection, Format), OpenError> {
     check_header(&read_header(path)?)?;
     check_length(path)?;
     match mark::check_log(path) {
@@ -96,13 +97,13 @@ pub fn snapshot(path: &Path, missing_log: MissingLog) -> Result<Connection, Open
     }
     let db = reader(path)?;
     db.execute_batch("BEGIN")?;
-    check_format(&db)?;
-    Ok(db)
+    let format = check_format(&db)?;
+    Ok((db, format))
 }
 
 pub fn in_memory() -> Result<Connection, OpenError> {
     let db = Connection::open_in_memory()?;
-    db.set_prepared_statement_cache_capacity(64);
+    db.set_prepared_statement_cache_capacity(128);
     migrate(&db, 0)?;
     Ok(db)
 }
@@ -113,7 +114,7 @@ fn connect(path: &Path, access: OpenFlags) -> Result<Connection, OpenError> {
     let db = Connection::open_with_flags_and_vfs(path, flags, super::log::layer())?;
     // Otherwise a statement whose plan might depend on its values is parsed anew each time.
     db.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
-    db.set_prepared_statement_cache_capacity(64);
+    db.set_prepared_statement_cache_capacity(128);
     Ok(db)
 }
 
@@ -121,9 +122,10 @@ fn migrate(db: &Connection, format: i32) -> rusqlite::Result<()> {
     if format == 0 {
         db.execute_batch("PRAGMA auto_vacuum = INCREMENTAL")?;
     }
-    let steps = FORMATS[format as usize..].concat();
+    let steps = String::from_iter(STEPS.iter().copied().skip(format as usize));
     db.execute_batch(&format!(
-        "BEGIN; {steps} PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT}; COMMIT"
+        "BEGIN; {steps} PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {}; COMMIT",
+        Format::NEWEST
     ))
 }
 
@@ -137,7 +139,7 @@ pub fn read_header(path: &Path) -> io::Result<Vec<u8>> {
 fn check_header(header: &[u8]) -> Result<(), OpenError> {
     let number = |offset: usize| header.get(offset..)?.first_chunk().copied().map(i32::from_be_bytes);
     match (header.starts_with(b"SQLite format 3\0"), number(APPLICATION_ID_AT), number(FORMAT_AT)) {
-        (true, Some(APPLICATION_ID), Some(..=FORMAT)) => Ok(()),
+        (true, Some(APPLICATION_ID), Some(format)) if format <= Format::NEWEST.0 => Ok(()),
         (true, Some(APPLICATION_ID), Some(format)) => Err(OpenError::Newer(format)),
         _ => Err(OpenError::Foreign),
     }
@@ -154,9 +156,9 @@ fn check_length(path: &Path) -> Result<(), OpenError> {
     if is_cut { Err(OpenError::Damaged("the file is cut short".into())) } else { Ok(()) }
 }
 
-fn check_format(db: &Connection) -> Result<i32, OpenError> {
+fn check_format(db: &Connection) -> Result<Format, OpenError> {
     // As a query, it also finds a damaged schema.
-    crate::check_format(db.query_row("SELECT * FROM pragma_user_version", [], |row| row.get(0))?)
+    crate::error::check_format(db.query_row("SELECT * FROM pragma_user_version", [], |row| row.get(0))?)
 }
 
 /// Beside the real file, so that a link to it leads to the same lock.

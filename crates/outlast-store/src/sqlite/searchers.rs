@@ -7,13 +7,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use rusqlite::{Connection, ErrorCode, ffi};
+use rusqlite::Connection;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::Pool;
 use super::checkpoints::Checkpoints;
-use super::visibility_records::Reader;
-use crate::{Result, Search};
+use super::{Pool, read};
+use crate::{Job, JobResult, Select, Snapshot};
 
 pub const CONNECTIONS: usize = 3;
 const QUICK: Duration = Duration::from_millis(100);
@@ -37,7 +36,8 @@ pub struct Log {
 
 /// Decides whether a running search may go on.
 struct Watchdog {
-    is_abandoned: AtomicBool,
+    /// Nobody waits for the search, or it has turned out slow and must wait its turn.
+    is_stopped: AtomicBool,
     began: OnceLock<Instant>,
     /// Set if the search may become the one slow search without starting over.
     slow_search: Option<Arc<Semaphore>>,
@@ -47,12 +47,15 @@ struct Watchdog {
 
 impl Watchdog {
     fn must_stop(&self) -> bool {
-        if self.is_abandoned.load(Relaxed) {
+        if self.is_stopped.load(Relaxed) {
             return true;
         }
         let needs_permit =
             self.permit.get().is_none() && self.began.get_or_init(Instant::now).elapsed() > QUICK;
-        needs_permit && !self.try_to_take_permit()
+        if needs_permit && !self.try_to_take_permit() {
+            self.is_stopped.store(true, Relaxed);
+        }
+        self.is_stopped.load(Relaxed)
     }
 
     fn try_to_take_permit(&self) -> bool {
@@ -65,7 +68,7 @@ struct AbandonOnDrop(Arc<Watchdog>);
 
 impl Drop for AbandonOnDrop {
     fn drop(&mut self) {
-        self.0.is_abandoned.store(true, Relaxed);
+        self.0.is_stopped.store(true, Relaxed);
     }
 }
 
@@ -75,12 +78,7 @@ impl Searchers {
     }
 
     /// A search that began during a slow one, and is slow too, starts over once it has the permit.
-    pub async fn run<T: Send + 'static>(
-        &self,
-        search: Search,
-        work: impl Fn(Reader) -> rusqlite::Result<T> + Send + Sync + 'static,
-    ) -> Result<T> {
-        let job = Arc::new((search, work));
+    pub async fn run(&self, job: Job) -> JobResult {
         let mut permit = OnceLock::new();
         loop {
             let is_alone = permit.get().is_some() || self.slow_search.available_permits() > 0;
@@ -89,17 +87,12 @@ impl Searchers {
             }
             let slow_search = is_alone.then(|| self.slow_search.clone());
             let job = job.clone();
-            let watchdog = Arc::new(Watchdog {
-                is_abandoned: false.into(),
-                began: OnceLock::new(),
-                slow_search,
-                permit,
-            });
+            let watchdog =
+                Arc::new(Watchdog { is_stopped: false.into(), began: OnceLock::new(), slow_search, permit });
             let guard = AbandonOnDrop(watchdog.clone());
             let log = self.log.clone();
             let search = move |db: &mut Connection| {
-                let (search, work) = &*job;
-                let answer = attempt(db, &watchdog, search, work);
+                let answer = attempt(db, &watchdog, &job);
                 if let Some(log) = log.filter(|_| watchdog.permit.get().is_some()) {
                     // The log has grown behind a slow search. Left to the writer, all that would hold up commits.
                     _ = log.checkpoints.run_beside(&log.writer, db);
@@ -107,7 +100,7 @@ impl Searchers {
                 answer
             };
             if let Some(answer) = self.pool.run_mut(search).await? {
-                return Ok(answer);
+                return answer;
             }
             drop(guard);
             permit =
@@ -130,28 +123,21 @@ impl Searchers {
 }
 
 /// Gives nothing if the watchdog stopped it.
-fn attempt<T>(
-    db: &mut Connection,
-    watchdog: &Arc<Watchdog>,
-    search: &Search,
-    work: impl Fn(Reader) -> rusqlite::Result<T>,
-) -> rusqlite::Result<Option<T>> {
-    let interrupted = || rusqlite::Error::SqliteFailure(ffi::Error::new(ffi::SQLITE_INTERRUPT), None);
-    let must_stop = || if watchdog.must_stop() { Err(interrupted()) } else { Ok(()) };
+fn attempt(db: &mut Connection, watchdog: &Arc<Watchdog>, job: &Job) -> rusqlite::Result<Option<JobResult>> {
     // A snapshot is inside a transaction already.
     let needs_transaction = db.is_autocommit();
     if needs_transaction {
         db.execute_batch("BEGIN")?;
     }
     let for_handler = watchdog.clone();
-    let result = db.progress_handler(10_000, Some(move || for_handler.must_stop()));
-    let result = result.and_then(|()| work(Reader { db, search, must_stop: &must_stop }));
+    db.progress_handler(10_000, Some(move || for_handler.must_stop()))?;
+    let select = |selects: Vec<Select>| selects.iter().map(|select| Ok(read::select(db, select)?)).collect();
+    // Judging a row is work that SQLite does not see.
+    let result = job(&Snapshot { select: &select, may_go_on: &|| !watchdog.must_stop() });
     db.progress_handler(0, None::<fn() -> bool>)?;
     if needs_transaction && !db.is_autocommit() {
         db.execute_batch("COMMIT")?;
     }
-    match result {
-        Err(error) if error.sqlite_error_code() == Some(ErrorCode::OperationInterrupted) => Ok(None),
-        result => result.map(Some),
-    }
+    let was_stopped = result.is_err() && watchdog.is_stopped.load(Relaxed);
+    Ok((!was_stopped).then_some(result))
 }

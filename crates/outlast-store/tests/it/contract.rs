@@ -11,8 +11,7 @@ use outlast_core::{
 };
 use outlast_proto::api::TaskQueueType;
 use outlast_store::{
-    Disposition, Edit, Heads, ID_BYTES_MAX, Record, ReplicationTask, Sqlite, Store, StoreError, Watched,
-    Write,
+    Disposition, Edit, Heads, ID_BYTES_MAX, Record, ReplicationTask, Store, StoreError, Watched, Write,
 };
 
 use crate::databases::on_databases;
@@ -30,14 +29,14 @@ macro_rules! contract {
             #[tokio::test]
             async fn $case() {
                 let folder = tempfile::tempdir().unwrap();
-                super::$case(&super::Sqlite::open(&folder.path().join("store.db")).unwrap()).await;
+                super::$case(&*crate::file::open(&folder.path().join("store.db")).await.unwrap()).await;
             }
         )*}
 
         mod in_memory {$(
             #[tokio::test]
             async fn $case() {
-                super::$case(&super::Sqlite::in_memory().unwrap()).await;
+                super::$case(&*super::Store::in_memory().unwrap()).await;
             }
         )*}
 
@@ -99,18 +98,18 @@ pub fn write(stream: u64, name: &str, edits: impl IntoIterator<Item = Edit>) -> 
 }
 
 pub async fn commit(
-    store: &dyn Store,
+    store: &Store,
     name: &str,
     edits: impl IntoIterator<Item = Edit>,
 ) -> Result<(), StoreError> {
     store.commit(vec![write(0, name, edits)]).await.remove(0)
 }
 
-pub async fn load(store: &dyn Store, name: &str, selector: Selector) -> Option<Record> {
+pub async fn load(store: &Store, name: &str, selector: Selector) -> Option<Record> {
     store.load(&entity_id(name), &selector).await.unwrap()
 }
 
-pub async fn state(store: &dyn Store, name: &str) -> Option<String> {
+pub async fn state(store: &Store, name: &str) -> Option<String> {
     Some(String::from_utf8(load(store, name, Selector::Current).await?.state).unwrap())
 }
 
@@ -126,7 +125,7 @@ pub fn at(micros: i64) -> Time {
     Time { micros }
 }
 
-async fn state_is_the_last_whole_and_the_patches_since(store: &dyn Store) {
+async fn state_is_the_last_whole_and_the_patches_since(store: &Store) {
     let mut versions = 0..;
     for size in [10, 100_000, 10] {
         let base = "x".repeat(size);
@@ -141,7 +140,7 @@ async fn state_is_the_last_whole_and_the_patches_since(store: &dyn Store) {
     }
 }
 
-async fn a_stale_version_is_refused(store: &dyn Store) {
+async fn a_stale_version_is_refused(store: &Store) {
     commit(store, "a", [whole(1, 0, "first"), whole(1, 1, "second")]).await.unwrap();
     for version in [0, 1, 3] {
         let result = commit(store, "a", [whole(1, version, "stale")]).await;
@@ -150,7 +149,7 @@ async fn a_stale_version_is_refused(store: &dyn Store) {
     assert_eq!(state(store, "a").await.unwrap(), "second");
 }
 
-async fn a_refusal_takes_the_rest_of_its_stream_and_nothing_else(store: &dyn Store) {
+async fn a_refusal_takes_the_rest_of_its_stream_and_nothing_else(store: &Store) {
     let group = vec![
         write(1, "a", [whole(1, 0, "before")]),
         write(2, "b", [whole(2, 0, "before")]),
@@ -164,7 +163,7 @@ async fn a_refusal_takes_the_rest_of_its_stream_and_nothing_else(store: &dyn Sto
     assert_eq!(state(store, "b").await.unwrap(), "after");
 }
 
-async fn a_name_has_one_current_entity(store: &dyn Store) {
+async fn a_name_has_one_current_entity(store: &Store) {
     commit(store, "a", [whole(1, 0, "old")]).await.unwrap();
     commit(store, "a", [whole(2, 0, "rival")]).await.unwrap_err();
 
@@ -184,7 +183,7 @@ async fn a_name_has_one_current_entity(store: &dyn Store) {
     assert_eq!(load(store, "a", Selector::Start("x".into())).await, None);
 }
 
-async fn names_are_exact(store: &dyn Store) {
+async fn names_are_exact(store: &Store) {
     let long = "é".repeat(500);
     let names = ["%", "'); --", "A", "a", "a\0", "a\0b", "a ", &long, "😀"];
     for (row_id, name) in (1..).zip(names) {
@@ -205,7 +204,7 @@ async fn names_are_exact(store: &dyn Store) {
     }
 }
 
-async fn an_entity_goes_with_all_that_is_its_own(store: &dyn Store) {
+async fn an_entity_goes_with_all_that_is_its_own(store: &Store) {
     let selectors = vec![Selector::Id("old".into())];
     let entity = |row_id| Edit {
         wake_at: Some(Some(at(1))),
@@ -233,7 +232,7 @@ async fn an_entity_goes_with_all_that_is_its_own(store: &dyn Store) {
     assert_eq!(store.events(RowId(2), event_ids(1..3), 100).await.unwrap(), [batch(1..3)]);
 }
 
-async fn large_histories_go_in_small_steps(store: &dyn Store) {
+async fn large_histories_go_in_small_steps(store: &Store) {
     let mebibyte = |id| Events { ids: event_ids(id..id + 1), bytes: vec![0; 1 << 20].into() };
     let entity = |row_id| with(row_id, 0, |change| change.events = (1..8).map(mebibyte).collect());
     let deleting = |row_id| Edit {
@@ -259,7 +258,7 @@ async fn large_histories_go_in_small_steps(store: &dyn Store) {
     assert_eq!((left, stored(1).await), (vec![10, 6, 2, 0], 7));
 }
 
-async fn a_namespace_has_each_entity_once(store: &dyn Store) {
+async fn a_namespace_has_each_entity_once(store: &Store) {
     let selectors = vec![Selector::Id("x".into()), Selector::Start("y".into())];
     commit(
         store,
@@ -282,7 +281,7 @@ async fn a_namespace_has_each_entity_once(store: &dyn Store) {
     assert_eq!(store.entity_refs(NamespaceKey(1), 1).await.unwrap().len(), 1);
 }
 
-async fn events_come_in_whole_batches(store: &dyn Store) {
+async fn events_come_in_whole_batches(store: &Store) {
     let batches = [1..3, 3..4, 4..9].map(batch);
     for (row_id, name) in [(1, "a"), (2, "b")] {
         commit(store, name, [with(row_id, 0, |change| change.events = batches.to_vec())]).await.unwrap();
@@ -306,7 +305,7 @@ async fn events_come_in_whole_batches(store: &dyn Store) {
     commit(store, "a", [with(1, 1, |change| change.events = vec![batch(4..9)])]).await.unwrap_err();
 }
 
-async fn due_timers_come_earliest_first(store: &dyn Store) {
+async fn due_timers_come_earliest_first(store: &Store) {
     for (row_id, wake_at) in [(1, at(30)), (2, at(10)), (3, at(20)), (4, Time::MAX)] {
         commit(store, &row_id.to_string(), [Edit { wake_at: Some(Some(wake_at)), ..whole(row_id, 0, "") }])
             .await
@@ -332,7 +331,7 @@ pub fn queue() -> QueueId {
     QueueId::new(NamespaceKey(1), TaskQueueType::Activity, "q".into())
 }
 
-async fn a_task_is_queued_until_it_is_taken_out(store: &dyn Store) {
+async fn a_task_is_queued_until_it_is_taken_out(store: &Store) {
     let task = |(id, priority_key, key, takes_permit, ready_at): (_, _, &str, _, _)| Task {
         queue: queue(),
         priority: outlast_proto::api::Priority {
@@ -399,7 +398,7 @@ async fn a_task_is_queued_until_it_is_taken_out(store: &dyn Store) {
     assert_eq!(store.queues().await.unwrap(), []);
 }
 
-async fn each_version_queue_has_a_backlog_of_its_own(store: &dyn Store) {
+async fn each_version_queue_has_a_backlog_of_its_own(store: &Store) {
     let queues = [VersionQueue::MAIN, VersionQueue::RAMP, VersionQueue(u64::MAX)]
         .map(|version_queue| queue().in_version_queue(version_queue));
     let tasks = Vec::from_iter((1..).zip(queues.clone()).map(|(id, queue)| Task { queue, ..task(id, "") }));
@@ -414,7 +413,7 @@ async fn each_version_queue_has_a_backlog_of_its_own(store: &dyn Store) {
     }
 }
 
-async fn permits_are_counted_for_each_key_and_in_all(store: &dyn Store) {
+async fn permits_are_counted_for_each_key_and_in_all(store: &Store) {
     let permits = |keys: &[&str]| {
         keys.iter().map(|key| ConcurrencyPermit { queue: queue(), key: key.to_string() }).collect()
     };
@@ -439,7 +438,7 @@ pub fn task(id: i64, fairness_key: &str) -> Task {
 }
 
 /// Databases compress what they index, so one of the names is noise.
-async fn the_longest_names_fit(store: &dyn Store) {
+async fn the_longest_names_fit(store: &Store) {
     let rng = &mut fastrand::Rng::with_seed(1);
     let noise = (0..ID_BYTES_MAX).map(|_| rng.char('\0'..='\x7f')).collect();
     for (row_id, name) in (1..).zip(["\0".repeat(ID_BYTES_MAX), noise]) {
@@ -473,7 +472,7 @@ async fn the_longest_names_fit(store: &dyn Store) {
     }
 }
 
-async fn long_fairness_queues_are_read_only_at_their_heads(store: &dyn Store) {
+async fn long_fairness_queues_are_read_only_at_their_heads(store: &Store) {
     let lengths = [1, 300, 2, 63, 64, 65, 1, 1, 200].into_iter().chain([1; 80]);
     let mut ids = 0..;
     let fairness_queue = |(fairness_queue, length)| {
@@ -505,7 +504,7 @@ async fn long_fairness_queues_are_read_only_at_their_heads(store: &dyn Store) {
     }
 }
 
-async fn due_timers_keep_to_their_shards(store: &dyn Store) {
+async fn due_timers_keep_to_their_shards(store: &Store) {
     let waking = |row_id: i64| {
         write(0, &row_id.to_string(), [Edit { wake_at: Some(Some(at(row_id))), ..whole(row_id, 0, "") }])
     };
@@ -516,7 +515,7 @@ async fn due_timers_keep_to_their_shards(store: &dyn Store) {
     assert_eq!(store.due_timers(Shards::none().into(), at(99), 15).await.unwrap(), []);
 }
 
-async fn due_timers_leave_out_inactive_namespaces(store: &dyn Store) {
+async fn due_timers_leave_out_inactive_namespaces(store: &Store) {
     for row_id in 1..=3 {
         let entity_id = EntityId { namespace: NamespaceKey(row_id << 44), ..entity_id("a") };
         let edit = Edit { wake_at: Some(Some(at(row_id))), ..whole(row_id, 0, "") };
@@ -530,7 +529,7 @@ async fn due_timers_leave_out_inactive_namespaces(store: &dyn Store) {
     assert_eq!(Vec::from_iter(due_timers.iter().map(|timer| timer.row_id)), [RowId(2)]);
 }
 
-async fn an_entity_can_be_created_as_a_past_one(store: &dyn Store) {
+async fn an_entity_can_be_created_as_a_past_one(store: &Store) {
     let selector = Selector::Id("old".into());
     commit(store, "a", [whole(1, 0, "new")]).await.unwrap();
     commit(
@@ -555,7 +554,7 @@ pub fn replication_task(row_id: i64, version: i64) -> ReplicationTask {
     }
 }
 
-async fn a_replication_queue_keeps_each_entry_until_that_one_is_forgotten(store: &dyn Store) {
+async fn a_replication_queue_keeps_each_entry_until_that_one_is_forgotten(store: &Store) {
     let replicated = |row_id, version| Edit {
         replication_task: Some(replication_task(row_id, version).into()),
         ..whole(row_id, version, "")

@@ -15,10 +15,10 @@ fn new_file(folder: &TempDir) -> Location {
     Location::File(folder.path().join(format!("{}.db", fastrand::u64(..))))
 }
 
-async fn filled(folder: &TempDir) -> (Location, Arc<dyn Store>) {
+async fn filled(folder: &TempDir) -> (Location, Arc<Store>) {
     let location = new_file(folder);
     let store = location.open().await.unwrap();
-    churn(&*store, 20).await;
+    churn(&store, 20).await;
     (location, store)
 }
 
@@ -39,14 +39,14 @@ async fn check_chain(targets: &[Location]) {
         assert!(refusal(&from, to).await.contains("holds data"));
 
         let store = to.open().await.unwrap();
-        assert_same(&*store, &*original).await;
+        assert_same(&store, &original).await;
         let highest = store.scan(Default::default(), 9999).await.unwrap().pop().unwrap().1;
         assert!(store.reserve_row_ids().await.unwrap().start > highest.0);
         from = to.clone();
     }
     let store = from.open().await.unwrap();
-    commit(&*store, "new", [whole(9999, 0, "written")]).await.unwrap();
-    assert_eq!(state(&*store, "new").await.unwrap(), "written");
+    commit(&store, "new", [whole(9999, 0, "written")]).await.unwrap();
+    assert_eq!(state(&store, "new").await.unwrap(), "written");
 }
 
 async fn assert_unfinished(location: &Location, folder: &TempDir) {

@@ -55,7 +55,7 @@ impl Fresh {
         self.0.as_str().parse().unwrap()
     }
 
-    pub async fn open(&self) -> Arc<dyn Store> {
+    pub async fn open(&self) -> Arc<Store> {
         self.location().open().await.unwrap()
     }
 

@@ -25,11 +25,11 @@ on_databases! {
 const TERM: Duration = Duration::from_secs(4);
 
 /// Gives a node with lease 1, and what marks the message that ends a commit.
-async fn behind_proxy(database: &Fresh) -> (Arc<dyn Store>, Arc<Proxy>, &'static str) {
+async fn behind_proxy(database: &Fresh) -> (Arc<Store>, Arc<Proxy>, &'static str) {
     let (proxy, way) = Proxy::to(database).await;
     let store = way.open().await;
     store.leases().unwrap().take(1, TERM).await.unwrap();
-    commit(&*store, "first", [whole(99, 0, "")]).await.unwrap();
+    commit(&store, "first", [whole(99, 0, "")]).await.unwrap();
     (store, proxy, if database.is_mysql() { "COMMIT" } else { "CALL outlast_commit" })
 }
 
@@ -37,24 +37,24 @@ async fn a_commit_whose_answer_is_lost_succeeds_once(database: Fresh) {
     let (store, proxy, end) = behind_proxy(&database).await;
     for version in 0..3 {
         proxy.set(end, Fault::LoseAnswer);
-        commit(&*store, "a", [whole(1, version, "")]).await.unwrap();
+        commit(&store, "a", [whole(1, version, "")]).await.unwrap();
         proxy.sprung.notified().await;
     }
-    assert_eq!(load(&*store, "a", Selector::Current).await.unwrap().version, 3);
+    assert_eq!(load(&store, "a", Selector::Current).await.unwrap().version, 3);
     assert!(store.leases().unwrap().renew(1, TERM, 0).await.unwrap().is_some());
 }
 
 async fn a_commit_that_arrives_late_does_not_land(database: Fresh) {
     let (store, proxy, end) = behind_proxy(&database).await;
     proxy.set(end, Fault::Delay);
-    commit(&*store, "a", [whole(1, 0, "sent again")]).await.unwrap();
-    assert_eq!(state(&*store, "a").await.unwrap(), "sent again");
+    commit(&store, "a", [whole(1, 0, "sent again")]).await.unwrap();
+    assert_eq!(state(&store, "a").await.unwrap(), "sent again");
     // With the entity gone, only the fence stands in the first sending's way.
     let deleting =
         Edit { row_id: RowId(1), version: 1, disposition: Disposition::Delete(vec![]), ..Edit::default() };
-    commit(&*store, "a", [deleting]).await.unwrap();
+    commit(&store, "a", [deleting]).await.unwrap();
     proxy.resume().await;
-    assert_eq!(state(&*store, "a").await, None);
+    assert_eq!(state(&store, "a").await, None);
 }
 
 async fn a_caller_that_leaves_a_commit_in_doubt_costs_no_lease(database: Fresh) {
@@ -69,9 +69,9 @@ async fn a_caller_that_leaves_a_commit_in_doubt_costs_no_lease(database: Fresh) 
     tokio::select! {
         biased;
         () = lose_answers => {}
-        result = commit(&*store, "a", [whole(1, 0, "in doubt")]) => panic!("{result:?}"),
+        result = commit(&store, "a", [whole(1, 0, "in doubt")]) => panic!("{result:?}"),
     }
-    commit(&*store, "a", [whole(1, 1, "next")]).await.unwrap();
+    commit(&store, "a", [whole(1, 1, "next")]).await.unwrap();
 }
 
 async fn a_node_paused_in_a_commit_can_be_replaced(database: Fresh) {
@@ -81,20 +81,20 @@ async fn a_node_paused_in_a_commit_can_be_replaced(database: Fresh) {
     for (node, pause) in (2..).zip(pauses) {
         let name = node.to_string();
         store.leases().unwrap().take(node, TERM).await.unwrap();
-        commit(&*store, &name, [whole(node, 0, "before")]).await.unwrap();
+        commit(&store, &name, [whole(node, 0, "before")]).await.unwrap();
         proxy.set(end, Fault::Pause(pause));
         let take_over = async {
             proxy.sprung.notified().await;
             assert!(successor.leases().unwrap().revoke(node, false).await.unwrap());
-            let found = load(&*successor, &name, Selector::Current).await.unwrap();
+            let found = load(&successor, &name, Selector::Current).await.unwrap();
             let kept = Edit { row_id: found.row_id, version: found.version, ..Edit::default() };
-            commit(&*successor, &name, [kept]).await.unwrap();
+            commit(&successor, &name, [kept]).await.unwrap();
             proxy.resume().await;
             found.state
         };
-        let (result, found) = tokio::join!(commit(&*store, &name, [whole(node, 1, "paused")]), take_over);
+        let (result, found) = tokio::join!(commit(&store, &name, [whole(node, 1, "paused")]), take_over);
         assert!(matches!(result, Err(StoreError::Failed(_))), "{result:?}");
-        assert_eq!(state(&*successor, &name).await.unwrap().as_bytes(), found);
+        assert_eq!(state(&successor, &name).await.unwrap().as_bytes(), found);
     }
 }
 
@@ -112,9 +112,9 @@ async fn revoking_waits_for_a_commit_and_renewing_does_not(database: Fresh) {
         assert!(tokio::time::timeout(Duration::from_millis(300), &mut revoking).await.is_err());
         obstacle.sql("COMMIT").await;
         assert!(revoking.await.unwrap());
-        assert_eq!(state(&*successor, "first").await.unwrap(), "held up");
+        assert_eq!(state(&successor, "first").await.unwrap(), "held up");
     };
-    tokio::join!(commit(&*store, "first", [whole(99, 1, "held up")]), take_over).0.unwrap();
+    tokio::join!(commit(&store, "first", [whole(99, 1, "held up")]), take_over).0.unwrap();
 }
 
 async fn a_lost_commit_ends_the_lease(database: Fresh) {
@@ -122,14 +122,14 @@ async fn a_lost_commit_ends_the_lease(database: Fresh) {
     // As a replica that never got the commit would have it.
     database.sql("UPDATE outlast_fences SET serial = serial - 1").await;
     assert_eq!(store.leases().unwrap().renew(1, TERM, 0).await, Ok(None));
-    assert!(matches!(commit(&*store, "a", [whole(1, 0, "")]).await, Err(StoreError::Refused(_))));
+    assert!(matches!(commit(&store, "a", [whole(1, 0, "")]).await, Err(StoreError::Refused(_))));
 }
 
 async fn connections_that_broke_are_replaced(database: Fresh) {
     let (store, proxy, _) = behind_proxy(&database).await;
     for version in 0..3 {
-        commit(&*store, "a", [whole(1, version, "state")]).await.unwrap();
-        assert_eq!(state(&*store, "a").await.unwrap(), "state");
+        commit(&store, "a", [whole(1, version, "state")]).await.unwrap();
+        assert_eq!(state(&store, "a").await.unwrap(), "state");
         assert_eq!(store.count(crate::search::search("", 0)).await.unwrap().total, 0);
         assert!(store.leases().unwrap().renew(1, TERM, 0).await.unwrap().is_some());
         proxy.cut_all();

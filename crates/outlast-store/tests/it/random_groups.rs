@@ -1,11 +1,12 @@
 //! Random groups of writes, against a store that gets the same writes one at a time.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use fastrand::Rng;
 use outlast_core::queue::FairnessQueue;
 use outlast_core::{Change, ConcurrencyPermit, RowId, Selector, Shards, State, Time};
-use outlast_store::{Disposition, Edit, Heads, Sqlite, Store, Write};
+use outlast_store::{Disposition, Edit, Heads, Store, Write};
 
 use crate::contract::{at, batch, event_ids, load, queue, replication_task, task, write};
 use crate::search::{coloured, search};
@@ -17,7 +18,7 @@ fn selectors(row_id: i64) -> Vec<Selector> {
 }
 
 /// Mostly sound, but now and then with a stale version, or a rival to the current entity.
-async fn random_write(rng: &mut Rng, model: &dyn Store, row_ids: &mut BTreeMap<i64, usize>) -> Write {
+async fn random_write(rng: &mut Rng, model: &Store, row_ids: &mut BTreeMap<i64, usize>) -> Write {
     let (stream, mut edits) = (rng.usize(..NAMES.len()), Vec::new());
     let (name, mut is_vacant) = (NAMES[stream], rng.u8(..20) == 0);
     let past = row_ids.iter().filter(|(_, owner)| **owner == stream).rev().nth(rng.usize(..20));
@@ -65,7 +66,7 @@ fn random_edit(rng: &mut Rng, name: &str, row_id: i64, version: i64) -> Edit {
 }
 
 /// All that can be read of a store that `churn` has filled.
-pub async fn contents(store: &dyn Store) -> Vec<String> {
+pub async fn contents(store: &Store) -> Vec<String> {
     let mut lines = Vec::new();
     for (entity_id, RowId(row_id)) in store.scan(RowId(0), 9999).await.unwrap() {
         lines
@@ -93,9 +94,9 @@ pub async fn contents(store: &dyn Store) -> Vec<String> {
 }
 
 /// Gives a store that ought to be the same.
-pub async fn churn(store: &dyn Store, groups: usize) -> Sqlite {
+pub async fn churn(store: &Store, groups: usize) -> Arc<Store> {
     let rng = &mut Rng::with_seed(std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap()));
-    let (model, mut row_ids) = (Sqlite::in_memory().unwrap(), BTreeMap::new());
+    let (model, mut row_ids) = (Store::in_memory().unwrap(), BTreeMap::new());
     for _ in 0..groups {
         let (mut group, mut expected, mut failed) = (Vec::new(), Vec::new(), BTreeSet::new());
         for _ in 0..rng.usize(1..20) {
@@ -112,12 +113,12 @@ pub async fn churn(store: &dyn Store, groups: usize) -> Sqlite {
     model
 }
 
-pub async fn assert_same(a: &dyn Store, b: &dyn Store) {
+pub async fn assert_same(a: &Store, b: &Store) {
     let (a, b) = (contents(a).await, contents(b).await);
     a.iter().zip(&b).for_each(|(a, b)| assert_eq!(a, b));
     assert!(a.len() == b.len() && a.len() > 40, "{} and {} lines", a.len(), b.len());
 }
 
-pub async fn a_group_does_what_its_writes_do_one_by_one(store: &dyn Store) {
-    assert_same(store, &churn(store, 60).await).await;
+pub async fn a_group_does_what_its_writes_do_one_by_one(store: &Store) {
+    assert_same(store, &*churn(store, 60).await).await;
 }

@@ -233,7 +233,7 @@ fn compare(a: &Row, b: &Row, name: &str, descends: bool) -> Ordering {
 }
 
 /// Creates, changes and deletes visibility records. Gives those that are left, by row id.
-async fn churn(store: &dyn Store, rng: &mut Rng) -> BTreeMap<i64, Row> {
+async fn churn(store: &Store, rng: &mut Rng) -> BTreeMap<i64, Row> {
     let mut names = BTreeSet::new();
     while names.len() < 70 {
         names.insert(text(rng, &["a", "b", "A", "é", "'", "\0", "😀"], 3));
@@ -257,7 +257,7 @@ async fn churn(store: &dyn Store, rng: &mut Rng) -> BTreeMap<i64, Row> {
 }
 
 /// `SEED=7` tries other data and queries.
-pub async fn random_queries_agree_with_a_plain_evaluator(store: &dyn Store) {
+pub async fn random_queries_agree_with_a_plain_evaluator(store: &Store) {
     let rng = &mut Rng::with_seed(std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap()));
     let rows = churn(store, rng).await;
     let newest_first: Vec<_> = rows.values().rev().collect();

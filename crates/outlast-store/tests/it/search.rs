@@ -9,7 +9,7 @@ use outlast_core::run::Run;
 use outlast_core::search::{Field, Query, Value, VisibilityRecord};
 use outlast_core::{Change, Kind, Limits, NamespaceKey, RowId, Selector, State, Time};
 use outlast_proto::api::IndexedValueType as Type;
-use outlast_store::{Disposition, Edit, Search, Sqlite, Store};
+use outlast_store::{Disposition, Edit, Search, Store};
 use tokio::task::JoinHandle;
 
 use crate::contract::{commit, write};
@@ -37,13 +37,13 @@ pub fn coloured(name: &str, colour: &str, summary_bytes: usize) -> VisibilityRec
     visibility
 }
 
-pub async fn count(store: &dyn Store, search: Search) -> u64 {
+pub async fn count(store: &Store, search: Search) -> u64 {
     let total = store.count(search.clone()).await.unwrap().total;
     assert_eq!(store.list(search, None).await.unwrap().visibility_records.len() as u64, total);
     total
 }
 
-pub async fn a_visibility_record_is_found_only_where_it_belongs(store: &dyn Store) {
+pub async fn a_visibility_record_is_found_only_where_it_belongs(store: &Store) {
     let selectors = vec![Selector::Id("old".into()), Selector::Start("request".into())];
     let past = Edit {
         disposition: Disposition::Supersede(selectors),
@@ -60,7 +60,7 @@ pub async fn a_visibility_record_is_found_only_where_it_belongs(store: &dyn Stor
     }
 }
 
-pub async fn a_page_of_large_visibility_records_ends_early(store: &dyn Store) {
+pub async fn a_page_of_large_visibility_records_ends_early(store: &Store) {
     for row_id in 1..=3 {
         commit(store, &row_id.to_string(), [with_visibility(row_id, 0, coloured("", "", 700_000))])
             .await
@@ -71,7 +71,7 @@ pub async fn a_page_of_large_visibility_records_ends_early(store: &dyn Store) {
     assert_eq!((first.visibility_records.len(), second.visibility_records.len(), second.next), (2, 1, None));
 }
 
-pub async fn a_long_list_in_order_of_id_is_read_in_stretches(store: &dyn Store) {
+pub async fn a_long_list_in_order_of_id_is_read_in_stretches(store: &Store) {
     // Row ids run against names, and no index tells the colours apart once the test is negated.
     let (name, is_red) = (|n: i64| format!("{n:05}"), |n: &i64| !(3..23_000).contains(n));
     let writes = (0..26_000).map(|n| {
@@ -95,7 +95,7 @@ pub async fn a_long_list_in_order_of_id_is_read_in_stretches(store: &dyn Store) 
 }
 
 /// An index may keep only the beginning of each value.
-pub async fn long_values_are_told_apart(store: &dyn Store) {
+pub async fn long_values_are_told_apart(store: &Store) {
     let colour = |length, end: &str| "c".repeat(length) + end;
     let colours =
         [510, 511, 512, 2000].map(|length| ["", "a", "b", "\0"].map(|end| colour(length, end))).concat();
@@ -123,7 +123,7 @@ pub async fn long_values_are_told_apart(store: &dyn Store) {
 }
 
 /// Adds visibility records that [`endless`] takes many minutes to look through.
-async fn fill(store: &dyn Store) {
+async fn fill(store: &Store) {
     let mut edits = Vec::new();
     for row_id in 1..=3000 {
         let mut visibility = coloured("a", "red", 0);
@@ -136,11 +136,11 @@ async fn fill(store: &dyn Store) {
     commit(store, "a", edits).await.unwrap();
 }
 
-fn in_file(folder: &tempfile::TempDir) -> Arc<dyn Store> {
-    Arc::new(Sqlite::open(&folder.path().join("store.db")).unwrap())
+async fn in_file(folder: &tempfile::TempDir) -> Arc<Store> {
+    crate::file::open(&folder.path().join("store.db")).await.unwrap()
 }
 
-fn endless(store: &Arc<dyn Store>) -> JoinHandle<()> {
+fn endless(store: &Arc<Store>) -> JoinHandle<()> {
     let query = vec![format!("TaskQueue LIKE '%{}b%'", "a".repeat(500)); 30].join(" OR ");
     let store = store.clone();
     tokio::spawn(async move { drop(store.count(search(&query, 0)).await.unwrap()) })
@@ -154,15 +154,15 @@ on_databases! {
 #[tokio::test]
 async fn slow_searches_in_a_file_hold_up_nothing() {
     let folder = tempfile::tempdir().unwrap();
-    slow_searches_hold_up_neither_writes_nor_quick_searches(in_file(&folder)).await;
+    slow_searches_hold_up_neither_writes_nor_quick_searches(in_file(&folder).await).await;
 }
 
-async fn slow_searches_hold_up_neither_writes_nor_quick_searches(store: Arc<dyn Store>) {
-    fill(&*store).await;
+async fn slow_searches_hold_up_neither_writes_nor_quick_searches(store: Arc<Store>) {
+    fill(&store).await;
     let slow: Vec<_> = (0..6).map(|_| endless(&store)).collect();
     tokio::time::sleep(Duration::from_millis(200)).await;
-    commit(&*store, "b", [with_visibility(9000, 0, coloured("b", "blue", 0))]).await.unwrap();
-    assert_eq!(count(&*store, search("Colour = 'blue'", 9)).await, 1);
+    commit(&store, "b", [with_visibility(9000, 0, coloured("b", "blue", 0))]).await.unwrap();
+    assert_eq!(count(&store, search("Colour = 'blue'", 9)).await, 1);
     assert!(slow.iter().all(|search| !search.is_finished()));
     // The test's runtime waits for its threads, so it ends only if this stops them.
     slow.iter().for_each(JoinHandle::abort);
@@ -171,13 +171,13 @@ async fn slow_searches_hold_up_neither_writes_nor_quick_searches(store: Arc<dyn 
 #[tokio::test]
 async fn slow_searches_in_a_row_let_the_log_start_over() {
     let folder = tempfile::tempdir().unwrap();
-    let store = in_file(&folder);
-    fill(&*store).await;
+    let store = in_file(&folder).await;
+    fill(&store).await;
     let log_mib = || folder.path().join("store.db-wal").metadata().unwrap().len() >> 20;
     let mut row_ids = 9000..;
     let mut write = async |bytes| {
         let row_id = row_ids.next().unwrap();
-        commit(&*store, &row_id.to_string(), [with_visibility(row_id, 0, coloured("", "", bytes))])
+        commit(&store, &row_id.to_string(), [with_visibility(row_id, 0, coloured("", "", bytes))])
             .await
             .unwrap();
     };

@@ -26,7 +26,7 @@ async fn nodes_that_start_together_share_one_store(database: Fresh) {
     let node = async |_| {
         let store = database.open().await;
         let row_ids = store.reserve_row_ids().await.unwrap();
-        commit(&*store, &row_ids.start.to_string(), [whole(row_ids.start, 0, "")]).await.unwrap();
+        commit(&store, &row_ids.start.to_string(), [whole(row_ids.start, 0, "")]).await.unwrap();
         row_ids
     };
     let mut ranges = join_all((0..4).map(node)).await;
@@ -45,17 +45,17 @@ async fn a_lease_holds_until_it_is_revoked(database: Fresh) {
     of_b.take(i64::MAX, TERM).await.unwrap();
     let lease_status = LeaseStatus { live: vec![i64::MAX], lapsed: vec![1], ..LeaseStatus::default() };
     assert_eq!(of_b.renew(i64::MAX, TERM, 0).await.unwrap(), Some(lease_status));
-    commit(&*a, "a", [whole(1, 0, "lapsed")]).await.unwrap();
+    commit(&a, "a", [whole(1, 0, "lapsed")]).await.unwrap();
 
     assert_eq!(of_a.renew(1, TERM, 0).await.unwrap().unwrap().live, [1, i64::MAX]);
     assert!(!of_b.revoke(1, true).await.unwrap());
     of_a.renew(1, Duration::ZERO, 0).await.unwrap();
     assert!(of_b.revoke(1, true).await.unwrap() && of_b.revoke(1, true).await.unwrap());
-    assert!(matches!(commit(&*a, "a", [whole(1, 1, "revoked")]).await, Err(StoreError::Refused(_))));
-    assert_eq!((of_a.renew(1, TERM, 0).await, state(&*b, "a").await.unwrap()), (Ok(None), "lapsed".into()));
+    assert!(matches!(commit(&a, "a", [whole(1, 1, "revoked")]).await, Err(StoreError::Refused(_))));
+    assert_eq!((of_a.renew(1, TERM, 0).await, state(&b, "a").await.unwrap()), (Ok(None), "lapsed".into()));
 
     of_a.take(2, TERM).await.unwrap();
-    commit(&*a, "a", [whole(1, 1, "again")]).await.unwrap();
+    commit(&a, "a", [whole(1, 1, "again")]).await.unwrap();
 }
 
 async fn the_shard_map_changes_one_version_at_a_time(database: Fresh) {
@@ -85,20 +85,20 @@ async fn only_new_tables_on_the_same_system_show_a_restore(database: Fresh) {
 async fn permits_add_up_across_nodes(database: Fresh) {
     let permits =
         |keys: [&str; 2]| keys.map(|key| ConcurrencyPermit { queue: queue(), key: key.into() }).to_vec();
-    let taken = async |store: &dyn Store| store.permits(&queue(), vec!["".into(), "a".into()]).await.unwrap();
+    let taken = async |store: &Store| store.permits(&queue(), vec!["".into(), "a".into()]).await.unwrap();
     let node = async |node: i64| {
         let store = database.open().await;
         store.leases().unwrap().take(node, TERM).await.unwrap();
         for version in 0..20 {
             let edit = with(node, version, |change| change.acquired = permits(["a", "b"]));
-            commit(&*store, &node.to_string(), [edit]).await.unwrap();
+            commit(&store, &node.to_string(), [edit]).await.unwrap();
         }
         store
     };
     let stores = join_all((1..=3).map(node)).await;
-    assert_eq!(taken(&*stores[0]).await, [120, 60]);
+    assert_eq!(taken(&stores[0]).await, [120, 60]);
 
-    let successor = &*stores[0];
+    let successor = &stores[0];
     for node in 1..=3 {
         let edit = with(node, 20, |change| change.released = vec![permits(["a", "b"]); 20].concat());
         commit(successor, &node.to_string(), [edit]).await.unwrap();
@@ -115,8 +115,10 @@ async fn the_format_moves_only_when_every_node_understands_it(database: Fresh) {
     let format = async || database.sql("SELECT format FROM outlast_store").await.unwrap();
     let old = database.open().await;
     old.leases().unwrap().take(1, TERM).await.unwrap();
-    commit(&*old, "a", [whole(1, 0, "kept")]).await.unwrap();
+    commit(&old, "a", [whole(1, 0, "kept")]).await.unwrap();
     let newest = format().await;
+    // As format 1 has it, with no checksum.
+    database.sql("UPDATE outlast_machines SET state = 'kept'").await;
     for table in ["store", "leases"] {
         database.sql(&format!("UPDATE outlast_{table} SET format = format - 1")).await;
     }
@@ -131,10 +133,10 @@ async fn the_format_moves_only_when_every_node_understands_it(database: Fresh) {
 
     old.leases().unwrap().renew(1, Duration::from_secs(1), 0).await.unwrap();
     for new in join_all((0..4).map(|_| database.open())).await {
-        assert_eq!(state(&*new, "a").await.unwrap(), "kept");
+        assert_eq!(state(&new, "a").await.unwrap(), "kept");
     }
     assert_eq!(format().await, newest);
-    assert!(matches!(commit(&*old, "a", [whole(1, 1, "late")]).await, Err(StoreError::Refused(_))));
+    assert!(matches!(commit(&old, "a", [whole(1, 1, "late")]).await, Err(StoreError::Refused(_))));
 
     database.sql("UPDATE outlast_store SET format = 99").await;
     assert!(matches!(database.location().open().await, Err(OpenError::Newer(99))));
@@ -146,10 +148,10 @@ async fn the_format_moves_only_when_every_node_understands_it(database: Fresh) {
 async fn a_snapshot_stays_as_it_was(database: Fresh) {
     assert!(matches!(database.location().snapshot().await, Err(OpenError::Foreign)));
     let store = database.open().await;
-    commit(&*store, "a", [whole(1, 0, "first")]).await.unwrap();
+    commit(&store, "a", [whole(1, 0, "first")]).await.unwrap();
     let snapshot = database.location().snapshot().await.unwrap();
-    commit(&*store, "a", [whole(1, 1, "second")]).await.unwrap();
-    commit(&*snapshot, "b", [whole(2, 0, "")]).await.unwrap_err();
+    commit(&store, "a", [whole(1, 1, "second")]).await.unwrap();
+    commit(&snapshot, "b", [whole(2, 0, "")]).await.unwrap_err();
     snapshot.count(crate::search::search("", 0)).await.unwrap();
-    assert_eq!(state(&*snapshot, "a").await.unwrap(), "first");
+    assert_eq!(state(&snapshot, "a").await.unwrap(), "first");
 }

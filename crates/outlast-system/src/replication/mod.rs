@@ -53,7 +53,7 @@ const LAG_FRESH_FOR: Duration = Duration::from_secs(2);
 pub struct Replicator {
     node: Arc<Node>,
     entities: Arc<Entities>,
-    store: Arc<dyn Store>,
+    store: Arc<Store>,
     namespaces: Arc<Namespaces>,
     site: Site,
     /// Has an entry for as long as this node replicates the namespace.
@@ -102,7 +102,7 @@ fn held_up_by_restore() -> Error {
 }
 
 impl Replicator {
-    pub(crate) fn start(engine: &Engine, store: Arc<dyn Store>, site: Site) -> Arc<Self> {
+    pub(crate) fn start(engine: &Engine, store: Arc<Store>, site: Site) -> Arc<Self> {
         let replicator = Arc::new(Self {
             node: engine.node.clone(),
             entities: engine.entities.clone(),

@@ -66,7 +66,7 @@ impl Fixture {
     /// Stops the server, and requires its store to pass `outlast check`.
     pub async fn finish(self) {
         self.server.stop().await;
-        let store = outlast_store::Sqlite::snapshot(self.settings.store.as_ref()).unwrap();
+        let store = outlast_store::Location::File(self.settings.store.into()).snapshot().await.unwrap();
         outlast_history::check(&store, |fault| panic!("{fault}")).await.unwrap();
     }
 

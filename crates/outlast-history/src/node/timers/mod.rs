@@ -34,7 +34,7 @@ pub trait WakeEntity: Send + Sync + 'static {
 
 /// The other parts of the node that the timers use.
 pub(super) struct Needs {
-    pub store: Arc<dyn Store>,
+    pub store: Arc<Store>,
     pub cluster: Arc<Cluster>,
     pub world: Arc<dyn World>,
     pub supervisor: Arc<Supervisor>,

@@ -11,10 +11,11 @@ use url::Url;
 
 use super::{MySql, explain};
 use crate::Result;
-use crate::database::pool::{Connection, failed};
+use crate::database::pool::Connection;
 use crate::database::server::Endpoint;
 use crate::database::tls::{Tls, TlsMode, is_loopback, unreadable};
 use crate::database::url::{DatabaseUrl, Options};
+use crate::error::failed;
 
 /// Read committed takes no locks on gaps, so nodes that write different entities never meet.
 const SESSION: &str = "SET sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION', autocommit = 1,

@@ -1,3 +1,7 @@
 -- From format 1 to format 2. MySQL commits each change to a table by itself, and several nodes may be here at
--- once, so each statement must be harmless to repeat. What changed lies inside the states.
-DO 0;
+-- once, so each statement must be harmless to repeat.
+
+-- The last serial of each lease that was revoked lately.
+CREATE TABLE IF NOT EXISTS outlast_revoked (node bigint PRIMARY KEY, serial bigint NOT NULL, at_us bigint NOT NULL);
+-- Room for the checksum.
+ALTER TABLE outlast_machines MODIFY state varbinary(3004) NOT NULL;

@@ -13,17 +13,18 @@ use mysql_async::{Conn, Error};
 use tokio::task::JoinSet;
 
 use super::comma_separated;
-use super::fold::{Changes, OPS, Op};
 use super::leases::Lease;
-use super::pool::{Applied, Connection, failed};
+use super::ops::{OPS, Op, Ops};
+use super::pool::Connection;
 use super::server::Dialect;
+use crate::error::failed;
 use crate::row::{Row, Value};
-use crate::{Result, StoreError};
+use crate::{Applied, Result, StoreError};
 
 /// MySQL has no limit on an idle transaction, so the limit on an idle connection is lowered during one.
 pub static DIALECT: Dialect = Dialect {
     name: "mysql",
-    formats: [include_str!("schema.sql"), include_str!("format_2.sql")],
+    steps: &[include_str!("schema.sql"), include_str!("format_2.sql")],
     find_tables: "SELECT 1 FROM information_schema.tables WHERE table_schema = database() AND table_name = 'outlast_store'",
     inspect: "SELECT @@read_only,
         @@innodb_flush_log_at_trx_commit <> 1 OR @@log_bin AND (@@sync_binlog <> 1 OR NOT @@sql_log_bin)",
@@ -72,17 +73,20 @@ const STATEMENTS: [&str; OPS] = [
     "INSERT INTO outlast_aliases VALUES {values} AS r ON DUPLICATE KEY UPDATE machine = r.machine;",
     delete!("aliases", "i, k", "id = i AND machine = k"),
     delete!("patches", "k", "machine = k"),
-    "INSERT INTO outlast_patches VALUES {values};",
+    "INSERT INTO outlast_patches VALUES {values} AS r ON DUPLICATE KEY UPDATE bytes = r.bytes;",
     "INSERT INTO outlast_patches
      SELECT k, 1 + coalesce((SELECT max(number) FROM outlast_patches p WHERE p.machine = k), 0), b FROM ({rows}) r (k, b);",
     "INSERT INTO outlast_history VALUES {values};",
+    "UPDATE ({rows}) r (k, l, e) STRAIGHT_JOIN outlast_history t FORCE INDEX (PRIMARY) ON machine = k AND last_event = l
+     SET t.events = e, t.size = length(e);",
     delete!("history", "k, kept", "machine = k AND last_event > kept"),
     "INSERT INTO outlast_remains VALUES {values};",
     delete!("remains", "k", "machine = k"),
     "INSERT INTO outlast_listings VALUES {values} AS r ON DUPLICATE KEY UPDATE attributes = r.attributes, summary = r.summary;",
+    delete!("listings", "k", "machine = k"),
     delete!("terms", "i", "id = i"),
     "INSERT INTO outlast_terms VALUES {values};",
-    concat!(delete!("machines", "k", "machine = k"), delete!("listings", "k", "machine = k")),
+    delete!("machines", "k", "machine = k"),
     delete!("backlog", "i", "id = i"),
     "INSERT INTO outlast_backlog VALUES {values};",
     concat!(
@@ -123,14 +127,14 @@ fn from_text(row: mysql_async::Row) -> Row {
 }
 
 /// The transaction's statements, in messages. A statement that checks something gives a row, of zero if not.
-fn messages(Lease { node, term, serial }: Lease, changes: &Changes) -> Vec<String> {
+fn messages(Lease { node, term, serial }: Lease, ops: &Ops) -> Vec<String> {
     let mut messages = vec![format!(
         "SET wait_timeout = {}; BEGIN;
          UPDATE outlast_fences SET serial = serial + 1 WHERE node = {node} AND serial = {serial};
          SELECT row_count();",
         (term.as_secs() / 2).max(1)
     )];
-    for (op, (statement, rows)) in STATEMENTS.iter().zip(&changes.0).enumerate() {
+    for (op, (statement, rows)) in STATEMENTS.iter().zip(&ops.0).enumerate() {
         let mut rest = &rows[..];
         while !rest.is_empty() {
             let mut bytes = 0;
@@ -247,8 +251,8 @@ impl Connection for MySql {
         self.rows(sql).try_collect().await
     }
 
-    async fn apply(&mut self, lease: Lease, changes: &Changes) -> Result<Applied> {
-        let applied = self.prepare(messages(lease, changes)).await?;
+    async fn apply(&mut self, lease: Lease, ops: &Ops) -> Result<Applied> {
+        let applied = self.prepare(messages(lease, ops)).await?;
         if applied != Applied::Landed {
             let ended = self.connection.query_drop("ROLLBACK; SET wait_timeout = DEFAULT").await;
             return ended.map(|()| applied).map_err(explain);

@@ -19,7 +19,7 @@ use tokio_rustls::TlsConnector;
 
 use super::explain;
 use crate::Result;
-use crate::database::pool::failed;
+use crate::error::failed;
 
 /// The request for TLS is the start of the login's first packet, which has no user or password yet.
 const TLS_REQUEST_BYTES: usize = 32;

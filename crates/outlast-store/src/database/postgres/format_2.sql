@@ -4,3 +4,7 @@ PERFORM pg_advisory_xact_lock(hashtext('outlast_store'));
 IF (SELECT format FROM outlast_store) NOT IN (0, 1) THEN
     RETURN;
 END IF;
+
+-- The last serial of each lease that was revoked lately.
+CREATE TABLE IF NOT EXISTS outlast_revoked (node bigint PRIMARY KEY, serial bigint NOT NULL, at_us bigint NOT NULL);
+

@@ -19,14 +19,15 @@ use tokio_postgres::{AsyncMessage, Client, Config, Error, SimpleQueryMessage};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::comma_separated;
-use super::fold::{Changes, OPS};
 use super::leases::Lease;
-use super::pool::{Applied, Connection, failed};
+use super::ops::{OPS, Ops};
+use super::pool::Connection;
 use super::server::{Dialect, Endpoint};
 use super::tls::{Tls, TlsMode};
 use super::url::{DatabaseUrl, Options, option};
+use crate::error::failed;
 use crate::row::{Row, Value};
-use crate::{Result, StoreError};
+use crate::{Applied, Result, StoreError};
 
 /// Every read follows an index. Statistics lag behind tables that fill and empty, so they get no say.
 const BEFORE_READ: &str = "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off;
@@ -35,7 +36,7 @@ const BEFORE_READ: &str = "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitm
 
 pub static DIALECT: Dialect = Dialect {
     name: "postgres",
-    formats: [
+    steps: &[
         concat!("DO $step$ BEGIN ", include_str!("schema.sql"), " END $step$"),
         concat!(
             "DO $step$ BEGIN ",
@@ -68,8 +69,8 @@ pub static DIALECT: Dialect = Dialect {
 /// For each op, whether each of its columns holds numbers (`n`) or bytes (`b`):
 /// the arrays that `outlast_commit` takes.
 const COLUMNS: [&str; OPS] = [
-    "nnnbnnnb", "nnnnnb", "bn", "bbn", "bbn", "bn", "n", "nnb", "nb", "nnnnb", "nn", "n", "n", "nbb", "b",
-    "b", "n", "b", "bnnbb", "bnn", "bb",
+    "nnnbnnnb", "nnnnnb", "bn", "bbn", "bbn", "bn", "n", "nnb", "nb", "nnnnb", "nnb", "nn", "n", "n", "nbb",
+    "n", "b", "b", "n", "b", "bnnbb", "bnn", "bb",
 ];
 /// The error code with which `outlast_commit` says that the lease is lost.
 const FENCED: &str = "OL001";
@@ -189,14 +190,14 @@ impl Connection for Postgres {
 
     /// The procedure commits by itself. So nothing is locked until the whole group has arrived, and no
     /// pause of this node can leave the transaction open.
-    async fn apply(&mut self, lease: Lease, changes: &Changes) -> Result<Applied> {
+    async fn apply(&mut self, lease: Lease, ops: &Ops) -> Result<Applied> {
         static CALL: LazyLock<String> = LazyLock::new(|| {
             let places = (1..=2 + COLUMNS.concat().len()).map(|place| format!("${place}"));
-            format!("CALL outlast_commit({})", comma_separated(&Vec::from_iter(places)))
+            format!("CALL outlast_commit({})", comma_separated(places))
         });
         let mut owned: Vec<(Box<dyn ToSql + Send + Sync + '_>, Type)> =
             vec![(Box::new(lease.node), Type::INT8), (Box::new(lease.serial), Type::INT8)];
-        for (rows, kinds) in changes.0.iter().zip(COLUMNS) {
+        for (rows, kinds) in ops.0.iter().zip(COLUMNS) {
             let rows = Some(rows).filter(|rows| !rows.is_empty());
             for (column, kind) in kinds.chars().enumerate() {
                 owned.push(if kind == 'n' {

@@ -8,9 +8,9 @@ use tokio_postgres::Config;
 
 use super::explain;
 use crate::Result;
-use crate::database::pool::failed;
 use crate::database::tls::is_loopback;
 use crate::database::url::{DatabaseUrl, Options, option};
+use crate::error::failed;
 
 /// Each option's environment variable. The options that the driver does not know are here to be refused: to
 /// pass over one would weaken a check.

@@ -36,10 +36,10 @@ LANGUAGE plpgsql STABLE SET enable_seqscan = off SET enable_sort = off SET jit =
     END LOOP;
 END $$;
 
--- Takes an array for each column of each op of `fold.rs`, in order.
+-- Takes an array for each column of each op of `ops.rs`, in order.
 CREATE OR REPLACE PROCEDURE outlast_commit(
     writer bigint, last_serial bigint,
-    new_keys bigint[], new_namespaces bigint[], new_kinds bigint[], new_names bytea[], new_slots bigint[],
+    new_keys bigint[], new_namespaces bigint[], new_kinds bigint[], new_names bytea[], new_shards bigint[],
     new_versions bigint[], new_wakes bigint[], new_states bytea[],
     keys bigint[], stored_versions bigint[], versions bigint[], moves bigint[], wakes bigint[], states bytea[],
     unalias_ids bytea[], unalias_keys bigint[],
@@ -50,13 +50,14 @@ CREATE OR REPLACE PROCEDURE outlast_commit(
     put_keys bigint[], put_numbers bigint[], put_bytes bytea[],
     patch_keys bigint[], patch_bytes bytea[],
     batch_keys bigint[], batch_lasts bigint[], batch_firsts bigint[], batch_sizes bigint[], batches bytea[],
+    rewritten_keys bigint[], rewritten_lasts bigint[], rewritten_batches bytea[],
     erased_keys bigint[], erased_after bigint[],
-    remaining bigint[], forgotten bigint[],
-    listed_keys bigint[], listed_attributes bytea[], listed_summaries bytea[],
-    old_terms bytea[], new_terms bytea[], removed bigint[], dequeued bytea[],
-    task_ids bytea[], task_ranks bigint[], task_times bigint[], task_owners bytea[], task_priorities bytea[],
-    seat_ids bytea[], seat_nodes bigint[], seat_steps bigint[],
-    unsent_ids bytea[], unsent_entries bytea[]
+    new_garbage bigint[], old_garbage bigint[],
+    listed_keys bigint[], listed_attributes bytea[], listed_summaries bytea[], unlisted bigint[],
+    old_entries bytea[], new_entries bytea[], removed bigint[], dequeued bytea[],
+    task_ids bytea[], task_levels bigint[], task_times bigint[], task_owners bytea[], task_priorities bytea[],
+    permit_ids bytea[], permit_nodes bigint[], permit_steps bigint[],
+    replication_ids bytea[], replication_tasks bytea[]
 ) LANGUAGE plpgsql AS $$
 DECLARE
     unused text;
@@ -83,7 +84,7 @@ BEGIN
 
     IF new_keys IS NOT NULL THEN
         INSERT INTO outlast_machines SELECT unnest(new_keys), unnest(new_namespaces), unnest(new_versions),
-            unnest(new_wakes), unnest(new_kinds), unnest(new_slots), unnest(new_names), unnest(new_states);
+            unnest(new_wakes), unnest(new_kinds), unnest(new_shards), unnest(new_names), unnest(new_states);
     END IF;
     IF keys IS NOT NULL THEN
         -- The keys rise, so width_bucket finds a key's place among them.
@@ -95,7 +96,7 @@ BEGIN
         WHERE machine = ANY (keys) AND version = stored_versions[width_bucket(machine, keys)];
         GET DIAGNOSTICS total = ROW_COUNT;
         IF total <> cardinality(keys) THEN
-            RAISE 'a machine has changed since it was read' USING ERRCODE = 'integrity_constraint_violation';
+            RAISE 'an entity has changed since it was read' USING ERRCODE = 'integrity_constraint_violation';
         END IF;
     END IF;
 
@@ -117,7 +118,8 @@ BEGIN
         DELETE FROM outlast_patches WHERE machine = ANY (cleared);
     END IF;
     IF put_keys IS NOT NULL THEN
-        INSERT INTO outlast_patches SELECT unnest(put_keys), unnest(put_numbers), unnest(put_bytes);
+        INSERT INTO outlast_patches SELECT unnest(put_keys), unnest(put_numbers), unnest(put_bytes)
+        ON CONFLICT (machine, number) DO UPDATE SET bytes = excluded.bytes;
     END IF;
     FOR i IN 1..coalesce(cardinality(patch_keys), 0) LOOP
         SET LOCAL enable_sort = off;
@@ -129,29 +131,36 @@ BEGIN
         INSERT INTO outlast_history
         SELECT unnest(batch_keys), unnest(batch_lasts), unnest(batch_firsts), unnest(batch_sizes), unnest(batches);
     END IF;
+    IF rewritten_keys IS NOT NULL THEN
+        INSERT INTO outlast_history
+        SELECT unnest(rewritten_keys), unnest(rewritten_lasts), 0, 0, unnest(rewritten_batches)
+        ON CONFLICT (machine, last_event) DO UPDATE SET events = excluded.events, size = length(excluded.events);
+    END IF;
     FOR i IN 1..coalesce(cardinality(erased_keys), 0) LOOP
         DELETE FROM outlast_history WHERE machine = erased_keys[i] AND last_event > erased_after[i];
     END LOOP;
-    IF remaining IS NOT NULL THEN
-        INSERT INTO outlast_remains SELECT unnest(remaining);
+    IF new_garbage IS NOT NULL THEN
+        INSERT INTO outlast_remains SELECT unnest(new_garbage);
     END IF;
-    IF forgotten IS NOT NULL THEN
-        DELETE FROM outlast_remains WHERE machine = ANY (forgotten);
+    IF old_garbage IS NOT NULL THEN
+        DELETE FROM outlast_remains WHERE machine = ANY (old_garbage);
     END IF;
 
     IF listed_keys IS NOT NULL THEN
         INSERT INTO outlast_listings SELECT unnest(listed_keys), unnest(listed_attributes), unnest(listed_summaries)
         ON CONFLICT (machine) DO UPDATE SET attributes = excluded.attributes, summary = excluded.summary;
     END IF;
-    IF old_terms IS NOT NULL THEN
-        DELETE FROM outlast_terms WHERE id = ANY (old_terms);
+    IF unlisted IS NOT NULL THEN
+        DELETE FROM outlast_listings WHERE machine = ANY (unlisted);
     END IF;
-    IF new_terms IS NOT NULL THEN
-        INSERT INTO outlast_terms SELECT unnest(new_terms);
+    IF old_entries IS NOT NULL THEN
+        DELETE FROM outlast_terms WHERE id = ANY (old_entries);
+    END IF;
+    IF new_entries IS NOT NULL THEN
+        INSERT INTO outlast_terms SELECT unnest(new_entries);
     END IF;
     IF removed IS NOT NULL THEN
         DELETE FROM outlast_machines WHERE machine = ANY (removed);
-        DELETE FROM outlast_listings WHERE machine = ANY (removed);
     END IF;
 
     IF dequeued IS NOT NULL THEN
@@ -159,17 +168,17 @@ BEGIN
     END IF;
     IF task_ids IS NOT NULL THEN
         INSERT INTO outlast_backlog
-        SELECT unnest(task_times), unnest(task_ranks), unnest(task_ids), unnest(task_owners), unnest(task_priorities);
+        SELECT unnest(task_times), unnest(task_levels), unnest(task_ids), unnest(task_owners), unnest(task_priorities);
     END IF;
-    FOR i IN 1..coalesce(cardinality(seat_ids), 0) LOOP
-        INSERT INTO outlast_seats AS s VALUES (seat_nodes[i], seat_steps[i], seat_ids[i])
+    FOR i IN 1..coalesce(cardinality(permit_ids), 0) LOOP
+        INSERT INTO outlast_seats AS s VALUES (permit_nodes[i], permit_steps[i], permit_ids[i])
         ON CONFLICT (id, node) DO UPDATE SET taken = s.taken + excluded.taken RETURNING taken INTO total;
         IF total = 0 THEN
-            DELETE FROM outlast_seats WHERE id = seat_ids[i] AND node = seat_nodes[i];
+            DELETE FROM outlast_seats WHERE id = permit_ids[i] AND node = permit_nodes[i];
         END IF;
     END LOOP;
-    IF unsent_ids IS NOT NULL THEN
-        INSERT INTO outlast_unsent SELECT unnest(unsent_ids), unnest(unsent_entries);
+    IF replication_ids IS NOT NULL THEN
+        INSERT INTO outlast_unsent SELECT unnest(replication_ids), unnest(replication_tasks);
     END IF;
     COMMIT;
 END $$;

@@ -14,8 +14,8 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use verifier::Verifier;
 
-use super::pool::failed;
 use super::url::Options;
+use crate::error::failed;
 use crate::{Result, StoreError};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

@@ -1,0 +1,161 @@
+//! All that a kind of store must do: keep the ordered rows of each [`Table`].
+//!
+//! A backend derives nothing. To add one, implement [`Backend`], and add it to `location.rs` and to the contract
+//! suite in `tests/it/`. The simulator's, in `outlast-sim/src/world/`, is the smallest to learn from.
+
+use std::any::Any;
+use std::ops::Range;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use outlast_core::{Format, RowId, Time};
+
+use crate::{BacklogSize, DueTimer, Leases, Result, Row, Select, StoreError, Table, Watched, Write};
+
+/// One change to a table.
+#[derive(Clone, Debug)]
+pub enum Mutation {
+    /// Refuses the transaction if the key is taken.
+    Insert(Table, Row),
+    /// Replaces the row with that key. For aliases, patches and visibility records it adds a missing row too.
+    /// For history, only a migration uses it, on a row that is there.
+    Put(Table, Row),
+    /// Removes the rows that begin with these columns: a key, a whole alias, or the row id of patches.
+    Delete(Table, Row),
+    UpdateEntity(EntityUpdate),
+    /// Adds a patch whose number is one more than the entity's highest, or else 1.
+    AppendPatch(RowId, Vec<u8>),
+    /// Removes an entity's batches whose last event id is above `last_kept`.
+    TruncateHistory {
+        row_id: RowId,
+        last_kept: i64,
+    },
+    /// Adds to the count with this key in [`Table::Permits`]. A count of zero has no row.
+    AddPermits(Row, i64),
+}
+
+/// Refuses the transaction unless the entity is there, and has `stored_version`.
+#[derive(Clone, Debug)]
+pub struct EntityUpdate {
+    pub row_id: RowId,
+    pub stored_version: i64,
+    pub version: i64,
+    /// `None` leaves the stored time as it is, and `Some(None)` clears it.
+    pub wake_at: Option<Option<Time>>,
+    /// `None` leaves the stored state as it is.
+    pub state: Option<Vec<u8>>,
+}
+
+/// The known outcome of a transaction.
+#[derive(Debug, PartialEq)]
+pub enum Applied {
+    Landed,
+    /// One of its mutations does not fit what is stored.
+    Refused(String),
+    /// The node has lost its lease, so no transaction of its will land.
+    Fenced,
+}
+
+impl Applied {
+    pub fn must_land(self) -> Result<()> {
+        match self {
+            Self::Landed => Ok(()),
+            Self::Refused(why) => Err(StoreError::Refused(why)),
+            Self::Fenced => Err(StoreError::Refused("this node has lost its lease".into())),
+        }
+    }
+}
+
+/// How an entity is to be found.
+#[derive(Clone, Debug)]
+pub enum Lookup {
+    RowId(RowId),
+    /// A key of [`Table::Aliases`].
+    Alias(Row),
+}
+
+/// The tables as of one moment, for a [`Job`].
+pub struct Snapshot<'a> {
+    /// Gives the rows of each select, in one round trip. It may block.
+    pub select: &'a dyn Fn(Vec<Select>) -> Result<Vec<Vec<Row>>>,
+    /// Asked between rows. Once it says no, the job must fail.
+    pub may_go_on: &'a dyn Fn() -> bool,
+}
+
+/// Long reading, such as a search. It may be stopped and started over.
+pub type Job = Arc<dyn Fn(&Snapshot) -> JobResult + Send + Sync>;
+pub type JobResult = Result<Box<dyn Any + Send>>;
+
+/// Every read sees every transaction that has returned.
+#[async_trait]
+pub trait Backend: Send + Sync {
+    /// The kind of store, for people to read.
+    fn name(&self) -> &'static str;
+
+    /// The format that the store records. On a shared store it rises once every node understands a newer one.
+    fn format(&self) -> Format;
+
+    /// Applies the mutations in order, as one durable transaction. After an error it may have landed, but nothing
+    /// of it lands once this has returned. `writes` are those that the mutations were derived from, if any.
+    async fn write(&self, mutations: Vec<Mutation>, writes: &[&Write]) -> Result<Applied>;
+
+    async fn select(&self, select: Select) -> Result<Vec<Row>>;
+
+    /// A select that a commit waits for. It should not wait behind other reads.
+    async fn select_for_commit(&self, select: Select) -> Result<Vec<Row>> {
+        self.select(select).await
+    }
+
+    /// Runs a job on a snapshot, where it delays no commit. Dropping the future ends the job.
+    async fn run(&self, job: Job) -> JobResult;
+
+    /// An entity's row, and then its patches in order, all of one moment. It is empty if there is no such entity.
+    async fn load(&self, lookup: Lookup) -> Result<Vec<Row>>;
+
+    /// The rows of [`Table::History`] that hold `event_ids`, in order. Stops after the one that passes `bytes_max`.
+    async fn history(&self, row_id: RowId, event_ids: Range<i64>, bytes_max: usize) -> Result<Vec<Row>>;
+
+    /// The entities whose wake time is before `before`, earliest first.
+    async fn due_timers(&self, watched: Watched, before: Time, limit: usize) -> Result<Vec<DueTimer>>;
+
+    /// For each priority level that has tasks, in order. `queue` is the first three columns of a backlog's keys.
+    async fn backlog_size(&self, queue: Row, recent_from: Time) -> Result<Vec<BacklogSize>>;
+
+    /// At least 10,000 row ids that have nothing stored under them, and that no other node is given.
+    async fn reserve_row_ids(&self) -> Result<Range<i64>>;
+
+    /// Index entries keep this much of a longer attribute name or value, and a hash of the whole. It is part of
+    /// the format.
+    fn index_text_bytes_max(&self) -> usize {
+        512
+    }
+
+    /// Gives back a little unused space. Returns whether to go on.
+    async fn compact(&self) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Only a store that many nodes can share has them.
+    fn leases(&self) -> Option<&dyn Leases> {
+        None
+    }
+
+    /// Whether a backup has been put in the place of the store's file. That stays so, across restarts, until
+    /// [`Self::accept_restore`].
+    fn is_restored(&self) -> bool {
+        false
+    }
+
+    async fn accept_restore(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Marks the store as an unfinished copy, if it is empty and nobody else is using it. Returns whether it was.
+    async fn begin_copy(&self) -> Result<bool> {
+        Ok(false)
+    }
+
+    async fn finish_copy(&self) -> Result<()> {
+        Ok(())
+    }
+}

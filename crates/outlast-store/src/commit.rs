@@ -1,0 +1,148 @@
+//! Commits a group of writes, in as few transactions as it can.
+
+use std::collections::BTreeMap;
+
+use outlast_core::search::Attributes;
+use outlast_core::{Change, RowId};
+use parking_lot::Mutex;
+
+use crate::fold::{Fold, StoredAttributes};
+use crate::index::Indexer;
+use crate::plan::{OPEN, Position};
+use crate::row::row;
+use crate::{Applied, Mutation, Output, Result, Select, Store, StoreError, Table, Write};
+
+/// A heavier group is split.
+const TRANSACTION_BYTES_MAX: usize = 16 << 20;
+const RECENT_ATTRIBUTES_MAX: usize = 4096;
+const RECENT_ATTRIBUTES_BYTES_MAX: usize = 1024;
+
+/// The visibility attributes of open entities, each with the entity's version at the time. They spare a read
+/// when the entity closes.
+pub type RecentAttributes = Mutex<BTreeMap<RowId, (i64, Vec<u8>)>>;
+
+impl Store {
+    /// Returns when the writes are durable, with a result for each. The caller sends one group at a time.
+    /// Nothing of the group lands after this has returned, whatever the results.
+    ///
+    /// Refusals are rare, so no write gets a savepoint. Instead a refused group is halved until the write at
+    /// fault is found.
+    pub async fn commit(&self, group: Vec<Write>) -> Vec<Result<()>> {
+        let mut results = Vec::with_capacity(group.len());
+        // Where each part that is still to be tried ends. The last is next.
+        let mut ends = vec![group.len()];
+        // By stream.
+        let mut refused = BTreeMap::<u64, StoreError>::new();
+        while let Some(&end) = ends.last() {
+            let part = &group[results.len()..end];
+            let writes = Vec::from_iter(part.iter().filter(|write| !refused.contains_key(&write.stream)));
+            if writes.len() > 1 && bytes_of(&writes) > TRANSACTION_BYTES_MAX {
+                ends.push(end - part.len() / 2);
+                continue;
+            }
+            let outcome = self.transact(&writes).await;
+            match outcome {
+                Ok(Applied::Landed) => {}
+                Ok(Applied::Refused(_)) if writes.len() > 1 => {
+                    ends.push(end - part.len() / 2);
+                    continue;
+                }
+                Ok(Applied::Refused(why)) => {
+                    refused.insert(writes[0].stream, StoreError::Refused(why));
+                }
+                Ok(Applied::Fenced) | Err(_) => {
+                    results.resize(group.len(), outcome.and_then(Applied::must_land));
+                    break;
+                }
+            }
+            results.extend(part.iter().map(|write| refused.get(&write.stream).cloned().map_or(Ok(()), Err)));
+            ends.pop();
+        }
+        results
+    }
+
+    /// Forgets what it has committed. For a database that may have gone back, and so give out versions again.
+    pub fn clear_cache(&self) {
+        self.recent_attributes.lock().clear();
+    }
+
+    async fn transact(&self, writes: &[&Write]) -> Result<Applied> {
+        let Some(mut fold) = Fold::new(writes) else {
+            return Ok(Applied::Refused("a write contradicts an earlier one".into()));
+        };
+        if fold.entities.is_empty() {
+            return Ok(Applied::Landed);
+        }
+        let (stored, mutations) = match self.derive(&mut fold).await {
+            // A row that cannot be read must fail only its own write.
+            Err(StoreError::Refused(why)) => return Ok(Applied::Refused(why)),
+            derived => derived?,
+        };
+        let applied = self.backend.write(mutations, writes).await?;
+        if applied == Applied::Landed {
+            self.remember_attributes(&fold, stored);
+        }
+        Ok(applied)
+    }
+
+    /// If what this reads changes before the commit, so does a version, and the transaction is refused.
+    async fn derive(&self, fold: &mut Fold<'_>) -> Result<(StoredAttributes, Vec<Mutation>)> {
+        let stored = self.stored_attributes(fold).await?;
+        let mut mutations = fold.take_mutations(Indexer::of(&*self.backend), &stored);
+        let gone =
+            Vec::from_iter(fold.entities.iter().filter(|(_, it)| it.is_gone).map(|(row_id, _)| *row_id));
+        let unerased = self.erase_history(&gone, &mut mutations).await?;
+        for row_id in &gone[..unerased] {
+            mutations.push(Mutation::Insert(Table::Garbage, row![*row_id]));
+        }
+        Ok((stored, mutations))
+    }
+
+    /// Of each entity whose visibility record changes, and of the others where they are at hand.
+    async fn stored_attributes(&self, fold: &Fold<'_>) -> Result<StoredAttributes> {
+        let mut stored = StoredAttributes::new();
+        let mut unknown = Vec::new();
+        for (row_id, entity) in &fold.entities {
+            match self.recent_attributes.lock().remove(row_id) {
+                Some((version, attributes)) if version == entity.stored_version => {
+                    stored.insert(*row_id, attributes);
+                }
+                _ if entity.stored_version > 0 && entity.changes_visibility() => unknown.push(*row_id),
+                _ => {}
+            }
+        }
+        if !unknown.is_empty() {
+            let select =
+                Select::of_row_ids(Table::VisibilityRecords, unknown).output(Output::WithoutLastColumn);
+            for mut row in self.backend.select_for_commit(select).await? {
+                stored.insert(row.row_id(0), row.take_bytes(1));
+            }
+        }
+        Ok(stored)
+    }
+
+    /// `stored` has the attributes from before the transaction.
+    fn remember_attributes(&self, fold: &Fold, mut stored: StoredAttributes) {
+        let is_worth_keeping = |attributes: &[u8]| {
+            attributes.len() <= RECENT_ATTRIBUTES_BYTES_MAX
+                && Position::of(Attributes(attributes), 0).closed_us == OPEN
+        };
+        let mut recent = self.recent_attributes.lock();
+        for (row_id, entity) in fold.entities.iter().filter(|(_, entity)| !entity.is_gone) {
+            let attributes = match entity.visibility {
+                Some(written) => is_worth_keeping(&written.attributes).then(|| written.attributes.clone()),
+                None => stored.remove(row_id),
+            };
+            if let Some(attributes) = attributes {
+                recent.insert(*row_id, (entity.version, attributes));
+            }
+        }
+        while recent.len() > RECENT_ATTRIBUTES_MAX {
+            recent.pop_first();
+        }
+    }
+}
+
+fn bytes_of(writes: &[&Write]) -> usize {
+    writes.iter().flat_map(|write| &write.edits).flat_map(|edit| &edit.change).map(Change::bytes).sum()
+}

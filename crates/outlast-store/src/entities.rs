@@ -1,0 +1,137 @@
+//! Reading entities and their histories.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use outlast_core::{EntityId, EventId, Events, Format, NamespaceKey, RowId, Selector, Time};
+
+use crate::row::{Row, row};
+use crate::table::entity;
+use crate::{Lookup, Output, Result, Select, Store, Table, checksum, select};
+
+/// The column of [`Table::Aliases`] that holds the row id.
+pub const ALIASED_ROW_ID: usize = 4;
+
+/// A stored entity.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Record {
+    pub row_id: RowId,
+    pub version: i64,
+    pub wake_at: Option<Time>,
+    /// The last whole state, followed by every patch since.
+    pub state: Vec<u8>,
+    /// How much of `state` is patches.
+    pub patch_bytes: usize,
+}
+
+impl Record {
+    pub(crate) fn from_rows(
+        format: Format,
+        mut row: Row,
+        patches: impl Iterator<Item = Row>,
+    ) -> Result<Self> {
+        let mut record = Self {
+            row_id: row.row_id(entity::ROW_ID),
+            version: row.int(entity::VERSION),
+            wake_at: row.maybe_int(entity::WAKE_AT).map(|micros| Time { micros }),
+            state: checksum::take_verified(format, Table::Entities, &mut row)?,
+            patch_bytes: 0,
+        };
+        for mut patch in patches {
+            let bytes = checksum::take_verified(format, Table::Patches, &mut patch)?;
+            let is_whole_state = patch.int(1) == 0;
+            if is_whole_state {
+                record.state = bytes;
+            } else {
+                record.patch_bytes += bytes.len();
+                record.state.extend(bytes);
+            }
+        }
+        Ok(record)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct EntityRef {
+    pub entity_id: EntityId,
+    pub row_id: RowId,
+    pub version: i64,
+}
+
+impl EntityRef {
+    pub(crate) fn of(row: &Row) -> Self {
+        let (row_id, version) = (row.row_id(entity::ROW_ID), row.int(entity::VERSION));
+        Self { entity_id: row.entity_id(entity::ID), row_id, version }
+    }
+}
+
+/// The key of the alias that leads a selector to an entity. It is stored, so it must not change.
+pub fn alias_key(entity_id: &EntityId, selector: &Selector) -> Row {
+    let alias = match selector {
+        Selector::Current => String::new(),
+        Selector::RowId(row_id) => format!("key:{}", row_id.0),
+        Selector::Id(id) => format!("id:{id}"),
+        Selector::Start(id) => format!("start:{id}"),
+        Selector::Signal(id) => format!("signal:{id}"),
+        Selector::Update(id) => format!("update:{id}"),
+        Selector::Operation(event_id, request_id) => format!("operation:{event_id}:{request_id}"),
+    };
+    row![entity_id.namespace, entity_id.kind, &*entity_id.name, alias.into_bytes()]
+}
+
+impl Store {
+    /// The current entity is found by [`Selector::Current`] and by its row id only.
+    pub async fn load(&self, entity_id: &EntityId, selector: &Selector) -> Result<Option<Record>> {
+        let lookup = match selector {
+            Selector::RowId(row_id) => Lookup::RowId(*row_id),
+            _ => Lookup::Alias(alias_key(entity_id, selector)),
+        };
+        let mut rows = self.backend.load(lookup).await?.into_iter();
+        // A row id may be that of another execution's entity.
+        let found = rows.next().filter(|row| row.entity_id(entity::ID) == *entity_id);
+        found.map(|row| Record::from_rows(self.format(), row, rows)).transpose()
+    }
+
+    /// The batches that hold `ids`, in order. Stops after the one that passes `bytes_max`.
+    pub async fn events(&self, row_id: RowId, ids: Range<EventId>, bytes_max: usize) -> Result<Vec<Events>> {
+        if ids.is_empty() {
+            return Ok(Vec::new());
+        }
+        let batch = |mut row: Row| {
+            let bytes = checksum::take_verified(self.format(), Table::History, &mut row)?;
+            Ok(Events { ids: EventId(row.int(2))..EventId(row.int(1)) + 1, bytes: bytes.into() })
+        };
+        self.backend
+            .history(row_id, ids.start.0..ids.end.0, bytes_max)
+            .await?
+            .into_iter()
+            .map(batch)
+            .collect()
+    }
+
+    /// Up to `limit` entities of a namespace, of every kind, current or past. It is empty only if there are none.
+    pub async fn entity_refs(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<EntityRef>> {
+        let mut unread = row![namespace].range();
+        loop {
+            let aliases =
+                self.backend.select(Select::range(Table::Aliases, unread.clone()).limit(limit)).await?;
+            let Some(last) = aliases.last() else { return Ok(Vec::new()) };
+            unread.start = last.first(Table::Aliases.key_columns()).end();
+
+            let keys = BTreeSet::from_iter(aliases.iter().map(|alias| row![alias.row_id(ALIASED_ROW_ID)]));
+            let keys = Vec::from_iter(keys);
+            let rows = select::get(&*self.backend, Table::Entities, &keys, Output::WithoutLastColumn).await?;
+            // They may all have been deleted between the two reads.
+            if !rows.is_empty() {
+                return Ok(rows.iter().map(EntityRef::of).collect());
+            }
+        }
+    }
+
+    /// Every entity after `after`, in order of row id.
+    pub async fn scan(&self, after: RowId, limit: usize) -> Result<Vec<(EntityId, RowId)>> {
+        let later = Select::range(Table::Entities, row![after].end()..Row::default().end());
+        let rows = self.backend.select(later.limit(limit).output(Output::WithoutLastColumn)).await?;
+        Ok(rows.iter().map(|row| (row.entity_id(entity::ID), row.row_id(entity::ROW_ID))).collect())
+    }
+}

@@ -1,0 +1,361 @@
+//! The index of visibility records, as rows: writing its entries, and reading the scans of a plan.
+//!
+//! `plan.rs` says what the entries are, and which scans a filter needs.
+
+use std::collections::{BTreeMap, BinaryHeap, HashSet, VecDeque};
+use std::ops::{ControlFlow, Range};
+
+use outlast_core::search::{Attributes, VisibilityRecord};
+use outlast_core::{EntityId, Kind, NamespaceKey, RowId};
+use ring::digest::{SHA256, digest};
+
+use crate::entities::ALIASED_ROW_ID;
+use crate::page::PAGE_BYTES;
+use crate::plan::{self, IndexEntry, Plan, Position, Scan};
+use crate::row::{Row, row};
+use crate::{Backend, Mutation, Output, Result, Search, Select, Snapshot, Table};
+
+/// The columns of an index entry.
+const VALUE: usize = 3;
+const CLOSED_AT: usize = 4;
+const STARTED_AT: usize = 5;
+const ROW_ID: usize = 6;
+
+const READ_AT_ONCE: usize = 512;
+/// Over all the scans of a merge.
+const FIRST_READ_ROWS_MAX: usize = 4096;
+
+/// A count for each encoded value.
+pub type Groups = BTreeMap<Vec<u8>, u64>;
+
+/// Stands for a long text in a key. It is stored, so it must not change.
+pub fn short_hash(bytes: &[u8]) -> Vec<u8> {
+    digest(&SHA256, bytes).as_ref()[..20].to_vec()
+}
+
+/// Makes the keys of index entries for one backend.
+#[derive(Clone, Copy)]
+pub struct Indexer {
+    text_bytes_max: usize,
+}
+
+impl Indexer {
+    pub fn of(backend: &dyn Backend) -> Self {
+        Self { text_bytes_max: backend.index_text_bytes_max() }
+    }
+
+    /// Writes only the index entries that differ between two visibility records' attributes.
+    pub fn reindex(
+        self,
+        &EntityId { namespace, kind, .. }: &EntityId,
+        RowId(row_id): RowId,
+        old: Option<&[u8]>,
+        new: Option<&[u8]>,
+        mutations: &mut Vec<Mutation>,
+    ) {
+        let entries_of = |attributes| plan::index_entries(Attributes(attributes), row_id);
+        let old = old.map(entries_of).unwrap_or_default();
+        let new = new.map(entries_of).unwrap_or_default();
+        let key = |entry| self.key(namespace, kind, entry);
+        mutations.extend(old.difference(&new).map(|entry| Mutation::Delete(Table::IndexEntries, key(entry))));
+        mutations.extend(new.difference(&old).map(|entry| Mutation::Insert(Table::IndexEntries, key(entry))));
+    }
+
+    fn key(self, namespace: NamespaceKey, kind: Kind, (name, value, at): &IndexEntry) -> Row {
+        row![namespace, kind, self.clip(name), self.clip(value), at.closed_us, at.started_us, at.row_id]
+    }
+
+    /// Shortens a long text. The result keeps its order among short texts, and differs from that of any other
+    /// long text.
+    fn clip(self, text: &[u8]) -> Vec<u8> {
+        if self.is_short(text) {
+            text.to_vec()
+        } else {
+            [&text[..self.text_bytes_max], &[1], &short_hash(text)].concat()
+        }
+    }
+
+    /// Long values that begin alike are in no order, so a long bound takes them all in.
+    fn widen(self, Range { start, end }: &Range<Vec<u8>>) -> Range<Vec<u8>> {
+        let end = if self.is_short(end) { end.clone() } else { [&end[..self.text_bytes_max], &[2]].concat() };
+        start[..start.len().min(self.text_bytes_max)].to_vec()..end
+    }
+
+    fn is_short(self, text: &[u8]) -> bool {
+        text.len() <= self.text_bytes_max
+    }
+}
+
+/// The rows that hold a scan.
+#[derive(Clone)]
+struct Stretch {
+    table: Table,
+    keys: Range<Row>,
+    filters: Vec<(usize, Range<i64>)>,
+    /// If not, the stretch may hold more than its scan does, since long values are clipped.
+    is_exact: bool,
+}
+
+impl Stretch {
+    fn select(&self) -> Select {
+        Select { filters: self.filters.clone(), ..Select::range(self.table, self.keys.clone()) }
+    }
+
+    fn count(&self) -> Select {
+        self.select().output(Output::Count)
+    }
+
+    fn is_empty(&self) -> bool {
+        self.keys.is_empty()
+    }
+}
+
+/// An ordered stretch that is read from its end.
+struct Descent {
+    unread: Stretch,
+    positions: VecDeque<Position>,
+    is_exhausted: bool,
+}
+
+impl Descent {
+    fn select(&self, limit: usize) -> Select {
+        self.unread.select().descending().limit(limit)
+    }
+
+    fn add(&mut self, mut entries: Vec<Row>, limit: usize) {
+        self.positions.extend(entries.iter().map(|entry| Position {
+            closed_us: entry.int(CLOSED_AT),
+            started_us: entry.int(STARTED_AT),
+            row_id: entry.int(ROW_ID),
+        }));
+        self.is_exhausted = entries.len() < limit;
+        if let Some(last) = entries.pop() {
+            self.unread.keys.end = last;
+            self.is_exhausted |= self.unread.is_empty();
+        }
+    }
+}
+
+/// A visibility record that a scan has found, with its position if the records come in order.
+type Candidate = (i64, Option<Position>);
+
+/// The visibility records that one search can see, as of one moment.
+pub struct Index<'a> {
+    pub snapshot: &'a Snapshot<'a>,
+    pub search: &'a Search,
+    pub indexer: Indexer,
+}
+
+impl Index<'_> {
+    /// Counts the scans' rows, up to `most`.
+    pub fn size(&self, scans: &[Scan], most: u64) -> Result<u64> {
+        let stretches = self.stretches(scans, None);
+        // Most scans are short, so each first gets an equal share, all in one round trip.
+        let share = most.div_ceil(stretches.len().max(1) as u64);
+        let counts = self.counts(stretches.iter().map(|stretch| stretch.count().limit(share as usize)))?;
+        let mut total: u64 = counts.iter().sum();
+        for (stretch, count) in stretches.iter().zip(counts) {
+            if count == share && total < most {
+                total += self.counts([stretch.count().limit((most - total + share) as usize)])?[0] - share;
+            }
+        }
+        Ok(total.min(most))
+    }
+
+    /// The name that follows the first `rows` aliases.
+    pub fn name_after(&self, names: Range<Vec<u8>>, rows: usize) -> Result<Option<Vec<u8>>> {
+        let Some(stretch) = self.stretches(&[Scan::Names(names)], None).pop() else { return Ok(None) };
+        let next = self.snapshot.rows(stretch.select().offset(rows).limit(1))?;
+        Ok(next.first().map(|alias| alias.bytes(2).to_vec()))
+    }
+
+    /// Counts the index entries within the plan's start times. Gives nothing if index entries alone cannot tell.
+    pub fn count_index_entries(&self, plan: &Plan, scans: &[Scan]) -> Result<Option<u64>> {
+        let stretches = self.stretches(scans, Some(plan));
+        if !stretches.iter().all(|stretch| stretch.is_exact) {
+            return Ok(None);
+        }
+        Ok(Some(self.counts(stretches.iter().map(Stretch::count))?.iter().sum()))
+    }
+
+    /// The same for each value. It stops once it has more than the search's limit.
+    pub fn count_values(&self, plan: &Plan, scan: &Scan) -> Result<Option<Groups>> {
+        let mut groups = Groups::new();
+        let mut unread = self.stretch(scan, Some(plan));
+        while !unread.is_empty() && groups.len() <= self.search.limit {
+            let entries = self.snapshot.rows(unread.select().limit(READ_AT_ONCE))?;
+            for entry in &entries {
+                *groups.entry(entry.bytes(VALUE).to_vec()).or_default() += 1;
+            }
+            let Some(last) = entries.get(READ_AT_ONCE - 1) else { break };
+            // The last value may have many more entries, which are counted without being fetched.
+            let of_last = Stretch { keys: last.first(VALUE + 1).range(), ..unread.clone() };
+            groups.insert(last.bytes(VALUE).to_vec(), self.counts([of_last.count()])?[0]);
+            unread.keys.start = of_last.keys.end;
+        }
+        Ok(groups.keys().all(|value| self.indexer.is_short(value)).then_some(groups))
+    }
+
+    /// Visits each visibility record once. If the scans can merge, they come in order, with their positions.
+    pub fn each(
+        &self,
+        plan: &Plan,
+        scans: &[Scan],
+        mut visit: impl FnMut(Attributes, i64, Option<Position>) -> ControlFlow<()>,
+    ) -> Result<()> {
+        let visit_all = |candidates: Vec<Candidate>| {
+            let row_ids = Vec::from_iter(candidates.iter().map(|(row_id, _)| *row_id));
+            let records = self.by_row_id(&row_ids, Output::WithoutLastColumn)?;
+            for (row_id, position) in candidates {
+                self.snapshot.require_wanted()?;
+                if let Some(record) = records.get(&row_id)
+                    && visit(Attributes(record.bytes(1)), row_id, position).is_break()
+                {
+                    return Ok(ControlFlow::Break(()));
+                }
+            }
+            Ok(ControlFlow::Continue(()))
+        };
+        let stretches = self.stretches(scans, Some(plan));
+        if plan::can_merge(scans) {
+            self.merge(stretches, visit_all)
+        } else {
+            self.concatenate(stretches, visit_all)
+        }
+    }
+
+    /// The first of these visibility records, as many as a page can hold.
+    pub fn visibility_records(&self, row_ids: &[i64]) -> Result<Vec<VisibilityRecord>> {
+        let lengths = self.by_row_id(row_ids, Output::WithLengthOfLastColumn)?;
+        let mut bytes = 0;
+        let has_room = |row_id: &&i64| {
+            let (before, record) = (bytes, &lengths[row_id]);
+            // On the wire, each attribute has a payload around it.
+            bytes += record.int(2) as usize + 2 * record.bytes(1).len();
+            before <= PAGE_BYTES
+        };
+        let row_ids = &row_ids[..row_ids.iter().take_while(has_room).count()];
+        let mut records = self.by_row_id(row_ids, Output::Rows)?;
+        let take = |row_id| {
+            let mut record = records.remove(row_id).expect("the snapshot has just shown the record");
+            VisibilityRecord { attributes: record.take_bytes(1), summary: record.take_bytes(2) }
+        };
+        Ok(row_ids.iter().map(take).collect())
+    }
+
+    /// Visits the positions of ordered stretches from the greatest down, each once.
+    fn merge(
+        &self,
+        stretches: Vec<Stretch>,
+        mut visit_all: impl FnMut(Vec<Candidate>) -> Result<ControlFlow<()>>,
+    ) -> Result<()> {
+        // Most lists need no more than their page.
+        let mut wanted = (self.search.limit + 2).clamp(32, READ_AT_ONCE);
+        let limit = wanted.min(FIRST_READ_ROWS_MAX / stretches.len().max(1));
+        let descent = |unread| Descent { unread, positions: VecDeque::new(), is_exhausted: false };
+        let mut descents = Vec::from_iter(stretches.into_iter().map(descent));
+        let first_reads =
+            (self.snapshot.select)(descents.iter().map(|descent| descent.select(limit)).collect())?;
+        let mut heads = BinaryHeap::new();
+        for (index, entries) in first_reads.into_iter().enumerate() {
+            descents[index].add(entries, limit);
+            heads.extend(descents[index].positions.pop_front().map(|position| (position, index)));
+        }
+
+        let mut candidates = Vec::new();
+        let mut last = None;
+        while let Some((position, index)) = heads.pop() {
+            if last.replace(position) != Some(position) {
+                candidates.push((position.row_id, Some(position)));
+            }
+            if candidates.len() == wanted {
+                if visit_all(std::mem::take(&mut candidates))?.is_break() {
+                    return Ok(());
+                }
+                wanted = READ_AT_ONCE;
+            }
+            let descent = &mut descents[index];
+            if descent.positions.is_empty() && !descent.is_exhausted {
+                descent.add(self.snapshot.rows(descent.select(READ_AT_ONCE))?, READ_AT_ONCE);
+            }
+            heads.extend(descent.positions.pop_front().map(|position| (position, index)));
+        }
+        visit_all(candidates).map(drop)
+    }
+
+    /// Visits the rows of one stretch after another, each once.
+    fn concatenate(
+        &self,
+        stretches: Vec<Stretch>,
+        mut visit_all: impl FnMut(Vec<Candidate>) -> Result<ControlFlow<()>>,
+    ) -> Result<()> {
+        let mut seen = HashSet::new();
+        for mut unread in stretches {
+            let column = if unread.table == Table::Aliases { ALIASED_ROW_ID } else { ROW_ID };
+            while !unread.is_empty() {
+                let rows = self.snapshot.rows(unread.select().limit(READ_AT_ONCE))?;
+                let unseen = rows.iter().map(|row| row.int(column)).filter(|row_id| seen.insert(*row_id));
+                if visit_all(unseen.map(|row_id| (row_id, None)).collect())?.is_break() {
+                    return Ok(());
+                }
+                let Some(last) = rows.get(READ_AT_ONCE - 1) else { break };
+                unread.keys.start = last.first(unread.table.key_columns()).end();
+            }
+        }
+        Ok(())
+    }
+
+    /// Leaves out those that are plainly empty.
+    fn stretches(&self, scans: &[Scan], plan: Option<&Plan>) -> Vec<Stretch> {
+        scans.iter().map(|scan| self.stretch(scan, plan)).filter(|stretch| !stretch.is_empty()).collect()
+    }
+
+    /// With a plan, index entries outside its times are left out.
+    fn stretch(&self, scan: &Scan, plan: Option<&Plan>) -> Stretch {
+        let (Search { namespace, kind, .. }, indexer) = (self.search, self.indexer);
+        let (name, values, positions) = match scan {
+            Scan::IndexEntries { name, values, positions } => (name, values, positions),
+            Scan::Names(names) => {
+                let keys = row![*namespace, *kind, &names.start[..]]..row![*namespace, *kind, &names.end[..]];
+                return Stretch { table: Table::Aliases, keys, filters: Vec::new(), is_exact: true };
+            }
+        };
+        let mut filters = Vec::from_iter(plan.map(|plan| (STARTED_AT, plan.started_us.clone())));
+        let (keys, is_exact) = if scan.is_ordered() {
+            let key = |at| indexer.key(*namespace, *kind, &(name, values.start.clone(), at));
+            (key(positions.start)..key(positions.end), true)
+        } else {
+            filters.extend(plan.map(|_| (CLOSED_AT, close_times(positions))));
+            let key = |value| row![*namespace, *kind, indexer.clip(name), value];
+            let Range { start, end } = indexer.widen(values);
+            (key(start)..key(end), indexer.is_short(&values.start) && indexer.is_short(&values.end))
+        };
+        filters.retain(|(_, times)| *times != (i64::MIN..i64::MAX));
+        Stretch { table: Table::IndexEntries, keys, filters, is_exact }
+    }
+
+    fn counts(&self, selects: impl IntoIterator<Item = Select>) -> Result<Vec<u64>> {
+        let counts = (self.snapshot.select)(selects.into_iter().collect())?;
+        Ok(counts.iter().map(|rows| rows[0].int(0) as u64).collect())
+    }
+
+    fn by_row_id(&self, row_ids: &[i64], output: Output) -> Result<BTreeMap<i64, Row>> {
+        if row_ids.is_empty() {
+            return Ok(BTreeMap::new());
+        }
+        let select = Select::of_row_ids(Table::VisibilityRecords, row_ids.iter().copied().map(RowId));
+        Ok(self
+            .snapshot
+            .rows(select.output(output))?
+            .into_iter()
+            .map(|record| (record.int(0), record))
+            .collect())
+    }
+}
+
+/// The close times that the positions have. Only a page's end lies within one close time, and a list drops what
+/// its earlier pages had.
+fn close_times(Range { start, end }: &Range<Position>) -> Range<i64> {
+    let ends_within_a_time = end.started_us != i64::MIN;
+    start.closed_us..end.closed_us.saturating_add(ends_within_a_time.into())
+}

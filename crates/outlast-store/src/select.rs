@@ -1,0 +1,131 @@
+//! A read of one table, in order of key.
+
+use std::ops::Range;
+
+use outlast_core::RowId;
+
+use crate::row::{Row, row};
+use crate::{Backend, Result, Table};
+
+const KEYS_AT_ONCE: usize = 1000;
+const PAGE_ROWS: usize = 1000;
+/// A page of a table with large rows ends with the row that passes this.
+const PAGE_BYTES: i64 = 1 << 20;
+
+#[derive(Clone, Debug)]
+pub struct Select {
+    pub table: Table,
+    pub keys: Keys,
+    /// Columns, and the numbers that each must hold. Only the times of index entries are filtered.
+    pub filters: Vec<(usize, Range<i64>)>,
+    pub is_descending: bool,
+    /// How many rows to pass over first.
+    pub offset: usize,
+    pub limit: usize,
+    pub output: Output,
+}
+
+#[derive(Clone, Debug)]
+pub enum Keys {
+    /// The start comes before the end.
+    Range(Range<Row>),
+    /// At least one, each once, in rising order. They are whole keys, or row ids where a key begins with one.
+    AnyOf(Vec<Row>),
+}
+
+/// What a select gives. A table's last column is the one that may be large.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Output {
+    Rows,
+    WithoutLastColumn,
+    WithLengthOfLastColumn,
+    /// One row, which holds the number of rows.
+    Count,
+}
+
+impl Select {
+    pub fn range(table: Table, keys: Range<Row>) -> Self {
+        Self::new(table, Keys::Range(keys))
+    }
+
+    /// The rows whose keys begin with `prefix`.
+    pub fn under(table: Table, prefix: Row) -> Self {
+        Self::range(table, prefix.range())
+    }
+
+    /// `keys` must not be empty.
+    pub fn any_of(table: Table, mut keys: Vec<Row>) -> Self {
+        keys.sort_unstable();
+        keys.dedup();
+        Self::new(table, Keys::AnyOf(keys))
+    }
+
+    pub fn of_row_ids(table: Table, row_ids: impl IntoIterator<Item = RowId>) -> Self {
+        Self::any_of(table, row_ids.into_iter().map(|row_id| row![row_id]).collect())
+    }
+
+    fn new(table: Table, keys: Keys) -> Self {
+        let output = Output::Rows;
+        Self { table, keys, filters: Vec::new(), is_descending: false, offset: 0, limit: usize::MAX, output }
+    }
+
+    pub fn descending(self) -> Self {
+        Self { is_descending: true, ..self }
+    }
+
+    pub fn offset(self, offset: usize) -> Self {
+        Self { offset, ..self }
+    }
+
+    pub fn limit(self, limit: usize) -> Self {
+        Self { limit, ..self }
+    }
+
+    pub fn output(self, output: Output) -> Self {
+        Self { output, ..self }
+    }
+}
+
+/// The rows that have these keys, of which there may be any number.
+pub async fn get(backend: &dyn Backend, table: Table, keys: &[Row], output: Output) -> Result<Vec<Row>> {
+    let mut rows = Vec::new();
+    for keys in keys.chunks(KEYS_AT_ONCE) {
+        rows.extend(backend.select(Select::any_of(table, keys.to_vec()).output(output)).await?);
+    }
+    Ok(rows)
+}
+
+/// Reads a range of a table a page at a time, in bounded memory.
+pub struct Pages {
+    table: Table,
+    unread: Range<Row>,
+}
+
+impl Pages {
+    pub fn new(table: Table, keys: Range<Row>) -> Self {
+        Self { table, unread: keys }
+    }
+
+    pub fn of_all(table: Table) -> Self {
+        Self::new(table, Row::default().range())
+    }
+
+    /// Gives nothing at the end.
+    pub async fn next(&mut self, backend: &dyn Backend) -> Result<Option<Vec<Row>>> {
+        let mut select = Select::range(self.table, self.unread.clone()).limit(PAGE_ROWS);
+        if matches!(self.table, Table::Patches | Table::History | Table::VisibilityRecords) {
+            let lengths = backend.select(select.clone().output(Output::WithLengthOfLastColumn)).await?;
+            let mut bytes = 0;
+            let has_room = |row: &&Row| {
+                let before = bytes;
+                bytes += row.int(row.0.len() - 1);
+                before < PAGE_BYTES
+            };
+            select.limit = lengths.iter().take_while(has_room).count().max(1);
+        }
+        let rows = backend.select(select).await?;
+        let Some(last) = rows.last() else { return Ok(None) };
+        self.unread.start = last.first(self.table.key_columns()).end();
+        Ok(Some(rows))
+    }
+}

@@ -1,0 +1,80 @@
+//! The store that the server calls. Its other methods are beside what they read or write.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use outlast_core::{Format, Time};
+
+use crate::commit::RecentAttributes;
+use crate::error::failed;
+use crate::sqlite::Sqlite;
+use crate::{Backend, DueTimer, Leases, OpenError, Result, Row, Select, Snapshot, Watched};
+
+pub struct Store {
+    pub(crate) backend: Box<dyn Backend>,
+    pub(crate) recent_attributes: RecentAttributes,
+}
+
+impl Store {
+    pub fn new(backend: impl Backend + 'static) -> Arc<Self> {
+        Arc::new(Self { backend: Box::new(backend), recent_attributes: RecentAttributes::default() })
+    }
+
+    /// A store that is lost when it is dropped.
+    pub fn in_memory() -> Result<Arc<Self>, OpenError> {
+        Sqlite::in_memory().map(Self::new)
+    }
+
+    /// The kind of store, for people to read.
+    pub fn name(&self) -> &'static str {
+        self.backend.name()
+    }
+
+    /// The newest format that every node of the store understands.
+    pub fn format(&self) -> Format {
+        self.backend.format()
+    }
+
+    /// The entities that are to wake before `before`, earliest first.
+    pub async fn due_timers(&self, watched: Watched, before: Time, limit: usize) -> Result<Vec<DueTimer>> {
+        self.backend.due_timers(watched, before, limit).await
+    }
+
+    /// As [`Backend::reserve_row_ids`].
+    pub async fn reserve_row_ids(&self) -> Result<Range<i64>> {
+        self.backend.reserve_row_ids().await
+    }
+
+    /// As [`Backend::leases`].
+    pub fn leases(&self) -> Option<&dyn Leases> {
+        self.backend.leases()
+    }
+
+    /// As [`Backend::is_restored`].
+    pub fn is_restored(&self) -> bool {
+        self.backend.is_restored()
+    }
+
+    pub async fn accept_restore(&self) -> Result<()> {
+        self.backend.accept_restore().await
+    }
+
+    /// As [`Backend::run`].
+    pub(crate) async fn on_snapshot<T: Send + 'static>(
+        &self,
+        job: impl Fn(&Snapshot) -> Result<T> + Send + Sync + 'static,
+    ) -> Result<T> {
+        let answer = self.backend.run(Arc::new(move |snapshot| Ok(Box::new(job(snapshot)?)))).await?;
+        Ok(*answer.downcast().expect("a backend gives back what the job gave"))
+    }
+}
+
+impl Snapshot<'_> {
+    pub(crate) fn rows(&self, select: Select) -> Result<Vec<Row>> {
+        Ok((self.select)(vec![select])?.remove(0))
+    }
+
+    pub(crate) fn require_wanted(&self) -> Result<()> {
+        if (self.may_go_on)() { Ok(()) } else { Err(failed("the read was given up")) }
+    }
+}

@@ -1,0 +1,86 @@
+//! The tables, as every backend gives and takes them. How a backend lays them out is its own affair.
+
+/// Each comment lists the columns. Those before the `|` are the key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Table {
+    /// row id | namespace, kind, name, version, wake time or none, state
+    ///
+    /// A large state is in [`Self::Patches`] instead.
+    Entities,
+    /// namespace, kind, name, alias | row id
+    ///
+    /// The empty alias names the current entity. The aliases of one name may lie in any fixed order.
+    Aliases,
+    /// row id, number | bytes
+    ///
+    /// Number 0 is a large whole state. Patches follow from 1.
+    Patches,
+    /// row id, last event id | first event id, events
+    History,
+    /// row id |
+    ///
+    /// Deleted entities whose history has yet to be erased.
+    Garbage,
+    /// namespace, kind, queue, priority level, fairness key, takes permit, ready time, owner, task id | owner's name,
+    /// priority
+    Backlog,
+    /// namespace, kind, queue, scope | permits taken
+    Permits,
+    /// row id | attributes, summary
+    VisibilityRecords,
+    /// namespace, kind, attribute, value, close time, start time, row id |
+    IndexEntries,
+    /// namespace, time, row id, version | task
+    ReplicationTasks,
+}
+
+impl Table {
+    pub const ALL: [Self; 10] = [
+        Self::Entities,
+        Self::Aliases,
+        Self::Patches,
+        Self::History,
+        Self::Garbage,
+        Self::Backlog,
+        Self::Permits,
+        Self::VisibilityRecords,
+        Self::IndexEntries,
+        Self::ReplicationTasks,
+    ];
+
+    pub fn key_columns(self) -> usize {
+        match self {
+            Self::Entities | Self::Garbage | Self::VisibilityRecords => 1,
+            Self::Patches | Self::History => 2,
+            Self::Aliases | Self::Permits | Self::ReplicationTasks => 4,
+            Self::IndexEntries => 7,
+            Self::Backlog => 9,
+        }
+    }
+
+    /// In SQL. `sqlite/schema.sql` explains the names.
+    pub fn stored_name(self) -> &'static str {
+        match self {
+            Self::Entities => "machines",
+            Self::Aliases => "aliases",
+            Self::Patches => "patches",
+            Self::History => "history",
+            Self::Garbage => "remains",
+            Self::Backlog => "backlog",
+            Self::Permits => "seats",
+            Self::VisibilityRecords => "listings",
+            Self::IndexEntries => "terms",
+            Self::ReplicationTasks => "unsent",
+        }
+    }
+}
+
+/// The columns of [`Table::Entities`].
+pub mod entity {
+    pub const ROW_ID: usize = 0;
+    /// The first of three.
+    pub const ID: usize = 1;
+    pub const VERSION: usize = 4;
+    pub const WAKE_AT: usize = 5;
+    pub const STATE: usize = 6;
+}
