@@ -13,9 +13,10 @@ from temporalio.api.workflowservice.v1 import GetClusterInfoRequest, GetSystemIn
 from temporalio.client import Client, Schedule, ScheduleActionStartWorkflow, ScheduleSpec
 from temporalio.service import RPCError
 
-from helpers.by_hand import Hand, accept, answer, finish
+from helpers.by_hand import Hand, accept, answer, finish, payloads, values
 from helpers.clusters import ALL_ROLES, Cluster, Node
 from helpers.commands import queue
+from helpers.deployments import Deployment
 from helpers.namespaces import refusal_of, set_data
 from helpers.nexus_by_hand import Nexus, payload
 from helpers.servers import OUTLAST
@@ -99,6 +100,60 @@ async def test_a_task_does_not_wait_for_a_sticky_worker_that_has_shut_down(front
     await notebook.signal(Notebook.close)
     async with worker(client, name, Notebook):
         assert await notebook.result() == ["a"]
+
+
+async def waiting_query(hand):
+    query = asyncio.create_task(
+        hand.call("query_workflow", execution=hand.execution, query={"query_type": "q"})
+    )
+    # No call says when a query has reached its queue.
+    await asyncio.sleep(0.5)
+    return query
+
+
+async def assert_passes_over(query, poll, hand):
+    """The query goes to `hand`, and not to `poll`, which is of the queue on which it waited."""
+    passed_over = asyncio.create_task(poll)
+    taken = asyncio.create_task(hand.poll())
+    done, _ = await asyncio.wait([passed_over, taken], return_when=asyncio.FIRST_COMPLETED)
+    assert done == {taken}
+    result = {"completed_type": "QUERY_RESULT_TYPE_ANSWERED", "query_result": payloads("moved")}
+    await hand.call("respond_query_task_completed", task_token=taken.result().task_token, **result)
+    assert values((await query).query_result) == ["moved"]
+    assert not passed_over.done()
+    passed_over.cancel()
+
+
+async def test_a_query_that_waits_on_another_node_follows_its_run_to_another_version(frontends, name):
+    shop = Deployment(frontends[0], name)
+    await shop.enrol("1", "2", kinds="workflow")
+    await shop.make_current("1")
+    old, new = shop.build("1"), shop.build("2")
+    await old.begin()
+    query = await waiting_query(old)
+    await old.call(
+        "update_workflow_execution_options",
+        workflow_execution=old.execution,
+        workflow_execution_options={"versioning_override": shop.pin("2")},
+        update_mask={"paths": ["versioning_override"]},
+    )
+    await assert_passes_over(query, old.poll(), new)
+
+
+async def test_a_query_that_waits_on_another_node_follows_its_run_off_a_sticky_queue(frontends, name):
+    hand = Hand(frontends[0], name)
+    sticky = {"name": f"{name}-sticky", "kind": "TASK_QUEUE_KIND_STICKY", "normal_name": name}
+    stick = {"worker_task_queue": sticky, "schedule_to_start_timeout": seconds(600)}
+    await hand.start()
+    polled = asyncio.create_task(hand.call("poll_workflow_task_queue", task_queue=sticky))
+    await hand.decide(sticky_attributes=stick)
+    # A sticky queue counts only once its poll has arrived, and no call says when that is.
+    await asyncio.sleep(0.5)
+    await hand.signal("go")
+    await hand.complete(await polled, sticky_attributes=stick)
+    query = await waiting_query(hand)
+    await hand.call("reset_sticky_task_queue", execution=hand.execution)
+    await assert_passes_over(query, hand.call("poll_workflow_task_queue", task_queue=sticky), hand)
 
 
 async def test_a_change_to_a_namespace_is_on_every_node_when_its_call_returns(frontends, name):

@@ -29,6 +29,10 @@ impl<T> Answers<T> {
         Expected { answers: self, key, answer }
     }
 
+    pub fn is_expected(&self, token: &TaskToken) -> bool {
+        self.0.lock().contains_key(&(token.namespace, token.stamp))
+    }
+
     pub fn take(&self, token: &TaskToken) -> Option<oneshot::Sender<T>> {
         self.0.lock().remove(&(token.namespace, token.stamp)).map(|(_, reply)| reply)
     }

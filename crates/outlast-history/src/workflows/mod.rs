@@ -8,6 +8,7 @@ mod in_flight;
 mod nexus;
 mod outbox_relay;
 mod query;
+mod query_task;
 mod read;
 mod relay;
 mod relayed;
@@ -43,7 +44,7 @@ pub use self::nexus::{Outside, UrlPurpose};
 use crate::dispatch::Dispatcher;
 use crate::host::{Host, OutboxRelay, Service, Transaction};
 use crate::node::Node;
-use crate::schema::SendMessage;
+use crate::schema::{SendMessage, SendQuery, StartQuery};
 
 pub struct Workflows {
     host: Host<Self>,
@@ -81,6 +82,8 @@ impl Service for Workflows {
     fn register_requests(self: &Arc<Self>) {
         nexus::register_requests(self);
         self.node().cluster.register::<SendMessage>(self);
+        self.node().cluster.register::<SendQuery>(self);
+        self.node().cluster.register::<StartQuery>(self);
     }
 
     fn wake(self: &Arc<Self>, tx: &mut Transaction<Self>) {

@@ -15,19 +15,13 @@ use tokio::time::Instant;
 
 use super::Workflows;
 use crate::host::Service;
-use crate::node::{Dispatch, Node, STICKY_SILENCE};
+use crate::node::{Node, STICKY_SILENCE};
 use crate::schema::EncodedTask;
 
 /// A waiting query follows its namespace to the other cluster within this time.
 const FAILOVER_CHECK_EVERY: Duration = Duration::from_secs(5);
 /// A worker whose task slots are all taken does not poll, so a while without polls is allowed.
 const WORKER_SILENCE: Duration = Duration::from_secs(20);
-
-#[derive(Clone, Copy, PartialEq)]
-enum QueueKind {
-    Normal,
-    Sticky,
-}
 
 struct Query {
     namespace: NamespaceKey,
@@ -58,6 +52,24 @@ impl Query {
         let (version_queue, _) = run.query_version_queue(cx);
         Ok(version_queue)
     }
+}
+
+/// As [`Run::route_query`], with only the queues whose workers have the run's version.
+pub(super) fn route_in_version(
+    cx: &Context,
+    run: &Run,
+    condition: QueryRejectCondition,
+    give_up_at: Time,
+) -> Result<QueryRoute> {
+    let mut route = run.route_query(condition, give_up_at)?;
+    if let QueryRoute::Alone { sticky, normal } = &mut route {
+        let (version_queue, may_stick) = run.query_version_queue(cx);
+        *normal = version_queue;
+        if !may_stick {
+            *sticky = None;
+        }
+    }
+    Ok(route)
 }
 
 fn rejected(status: WorkflowExecutionStatus) -> QueryWorkflowResponse {
@@ -159,14 +171,7 @@ impl Workflows {
                 tx.require_active()?;
                 let run = tx.execution.run()?;
                 run.replay_before_query(&tx.cx);
-                let mut route = run.route_query(query.condition, query.give_up_at)?;
-                if let QueryRoute::Alone { sticky, normal } = &mut route {
-                    let (version_queue, may_stick) = run.query_version_queue(&tx.cx);
-                    *normal = version_queue;
-                    if !may_stick {
-                        *sticky = None;
-                    }
-                }
+                let route = route_in_version(&tx.cx, run, query.condition, query.give_up_at)?;
                 if let QueryRoute::WithTask = route {
                     tx.live.hold(&tx.cx, run, &query.query, reply)?;
                 }
@@ -179,7 +184,9 @@ impl Workflows {
                 QueryRoute::Alone { sticky: Some((queue, wait)), .. } => {
                     self.ask_sticky(query, &queue, wait).await?
                 }
-                QueryRoute::Alone { normal, .. } => self.ask_alone(query, &normal, QueueKind::Normal).await?,
+                QueryRoute::Alone { normal, .. } => {
+                    self.ask_alone(&query.execution, &query.query, &normal).await?
+                }
             };
             if let Some(answer) = answer {
                 return self.respond(answer);
@@ -196,7 +203,7 @@ impl Workflows {
     ) -> Result<Option<WorkflowQueryResult>> {
         if self.dispatcher.was_polled_within(queue, STICKY_SILENCE).await?
             && let Ok(answer) =
-                tokio::time::timeout(wait, self.ask_alone(query, queue, QueueKind::Sticky)).await
+                tokio::time::timeout(wait, self.ask_alone(&query.execution, &query.query, queue)).await
         {
             return answer;
         }
@@ -205,44 +212,6 @@ impl Workflows {
             Ok(None)
         };
         self.on_run(query.namespace, &query.execution, clear_stickiness).await
-    }
-
-    /// Gives nothing if the run has moved on meanwhile, so that the query needs routing again.
-    async fn ask_alone(
-        self: &Arc<Self>,
-        query: &Query,
-        queue: &QueueId,
-        kind: QueueKind,
-    ) -> Result<Option<WorkflowQueryResult>> {
-        let shard = Role::History.shard_of(&query.execution.workflow_id);
-        let is_sticky = kind == QueueKind::Sticky;
-        // With the queue at hand, the task is made as late as it can be.
-        let poller = self.dispatcher.next_poller(queue).await;
-        let started = self.on_run(query.namespace, &query.execution, |run, cx| {
-            // While it waited for the poller, the run may have moved to another version.
-            let (version_queue, may_stick) = run.query_version_queue(cx);
-            let is_right_queue = if is_sticky { may_stick } else { version_queue == *queue };
-            if !is_right_queue || run.has_task_coming() {
-                return Ok(None);
-            }
-            let started = run.started_query(query.query.clone(), cx.new_stamp(), is_sticky);
-            let expected = self.query_answers.expect(&started.token, shard);
-            Ok(Some((started, expected)))
-        });
-        let Some((started, expected)) = started.await? else {
-            if let Some(poller) = poller {
-                self.dispatcher.put_back_poller(poller);
-            }
-            return Ok(None);
-        };
-        let dispatch = Dispatch::Workflow(Box::new(self.dispatcher.track(started)));
-        if let Some(poller) = poller {
-            poller.deliver(dispatch);
-        } else {
-            let task = dispatch.into_encoded(&self.node().histories).await?;
-            self.dispatcher.pass_to_poller(queue.clone(), task).await?;
-        }
-        Ok(expected.answer().await)
     }
 
     pub fn answer_query(&self, token: &TaskToken, answer: WorkflowQueryResult) -> Result<()> {
