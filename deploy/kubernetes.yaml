@@ -47,9 +47,13 @@ spec:
           readinessProbe:
             httpGet: { path: /ready, port: https, scheme: HTTPS }
             periodSeconds: 2
+          # A node answers nothing while it migrates the store.
+          startupProbe:
+            httpGet: { path: /health, port: https, scheme: HTTPS }
+            periodSeconds: 2
+            failureThreshold: 43200
           livenessProbe:
             httpGet: { path: /health, port: https, scheme: HTTPS }
-            initialDelaySeconds: 30
           resources:
             requests: { cpu: "1", memory: 1Gi }
             limits: { memory: 1Gi }

@@ -36,6 +36,7 @@ impl From<Error> for WireError {
             Error::NotOwner(Shard(shard)) => Kind::NotOwner(shard.into()),
             Error::NamespaceNotActive(NamespaceKey(key)) => Kind::NamespaceNotActive(key),
             Error::Relayed(status) => Kind::Relayed(*status),
+            Error::Damaged(cause) => Kind::Damaged(cause),
             Error::Internal(message) => Kind::Internal(message),
         };
         Self { kind: Some(kind) }
@@ -75,6 +76,7 @@ impl From<WireError> for Error {
             Kind::NotOwner(shard) => Self::NotOwner(Shard(shard as u16)),
             Kind::NamespaceNotActive(key) => Self::NamespaceNotActive(NamespaceKey(key)),
             Kind::Relayed(status) => Self::Relayed(Box::new(status)),
+            Kind::Damaged(cause) => Self::Damaged(cause),
             Kind::Internal(message) => Self::Internal(message),
         }
     }
@@ -140,6 +142,7 @@ mod tests {
             Error::NotOwner(Shard(Shard::COUNT as u16 - 1)),
             Error::NamespaceNotActive(NamespaceKey(i64::MIN)),
             Error::Relayed(Box::new(status)),
+            Error::Damaged(text("no checksum")),
             Error::Internal(text("fault")),
         ];
         for error in &errors {

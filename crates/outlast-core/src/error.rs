@@ -3,7 +3,7 @@
 use outlast_proto::api::multi_operation_execution_failure::OperationStatus;
 use outlast_proto::api::{Failure, ResourceExhaustedCause};
 
-use crate::{NamespaceKey, OwnedRunId, Shard};
+use crate::{EntityId, NamespaceKey, OwnedRunId, Shard};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -60,6 +60,9 @@ pub enum Error {
     /// keeps its own variant.
     #[error("{}", .0.message)]
     Relayed(Box<OperationStatus>),
+    /// What is stored is not what was written. Trying again will not help.
+    #[error("stored data is damaged: {0}")]
+    Damaged(String),
     /// A fault in the server or its store.
     #[error("{0}")]
     Internal(String),
@@ -75,7 +78,15 @@ impl Error {
     }
 
     pub fn damaged(cause: impl std::fmt::Display) -> Self {
-        Self::Internal(format!("stored data is damaged: {cause}"))
+        Self::Damaged(cause.to_string())
+    }
+
+    /// Names the entity that is damaged, for a caller that did not ask for it by name.
+    pub fn about(self, entity_id: &EntityId) -> Self {
+        match self {
+            Self::Damaged(cause) => Self::Damaged(format!("{entity_id}: {cause}")),
+            other => other,
+        }
     }
 
     pub fn in_operation(self, index: usize) -> Self {

@@ -63,6 +63,9 @@ fn encode(parts: &mut [&mut dyn Part], extent: Extent) -> Vec<u8> {
 }
 
 pub fn load(parts: &mut [&mut dyn Part], mut state: &[u8]) -> Result<()> {
+    if state.is_empty() {
+        return Err(Error::damaged("the state is missing"));
+    }
     while !state.is_empty() {
         let (tag, _) = decode_key(&mut state).map_err(Error::damaged)?;
         let length = decode_varint(&mut state).map_err(Error::damaged)?;

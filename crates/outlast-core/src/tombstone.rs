@@ -36,6 +36,12 @@ impl Tombstone {
         Some(tombstone)
     }
 
+    /// For a current entity that is deleted unread. Its own request ids are lost, but those of the execution's past
+    /// entities must still be looked up.
+    pub fn of_damaged(cx: &Context, run_id: String) -> Option<Self> {
+        Self::new(cx, Time::MAX, vec![Selector::Id(run_id)])
+    }
+
     pub fn is_stored_in(mut state: &[u8]) -> bool {
         decode_key(&mut state).is_ok_and(|(tag, _)| tag == STORED_TAG)
     }

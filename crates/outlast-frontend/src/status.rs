@@ -32,10 +32,10 @@ pub fn limit(status: &Status) -> Option<ResourceExhaustedCause> {
 }
 
 fn describe(error: Error) -> OperationStatus {
-    if let Error::Internal(message) = &error {
+    let mut message = error.to_string();
+    if matches!(error, Error::Damaged(_) | Error::Internal(_)) {
         tracing::error!(?message, "a call failed");
     }
-    let mut message = error.to_string();
     message.truncate(message.floor_char_boundary(MESSAGE_BYTES_MAX));
     let (code, detail) = match error {
         Error::Invalid(_) => (Code::InvalidArgument, None),
@@ -75,7 +75,7 @@ fn describe(error: Error) -> OperationStatus {
         Error::Unauthenticated(_) => (Code::Unauthenticated, None),
         Error::Denied(_) => (Code::PermissionDenied, Some(pack(&PermissionDeniedFailure::default()))),
         Error::Unimplemented(_) => (Code::Unimplemented, None),
-        Error::Internal(_) => (Code::Internal, None),
+        Error::Damaged(_) | Error::Internal(_) => (Code::Internal, None),
         Error::InOperation(index, cause) => {
             let details = vec![pack(&MultiOperationExecutionAborted {})];
             let blameless = OperationStatus {

@@ -296,7 +296,8 @@ impl Schedules {
 
     /// The workflows that it started go on.
     pub async fn delete(self: &Arc<Self>, namespace: NamespaceKey, id: &str) -> Result<()> {
-        self.on(namespace, id, |tx| tx.execution.schedule().map(Schedule::delete)).await
+        let deleted = self.on(namespace, id, |tx| tx.execution.schedule().map(Schedule::delete)).await;
+        self.or_delete_damaged(deleted, namespace, id, Selector::Current).await
     }
 
     pub async fn describe(

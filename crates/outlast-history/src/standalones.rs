@@ -117,6 +117,19 @@ impl Standalones {
             .await
     }
 
+    pub async fn delete(
+        self: &Arc<Self>,
+        namespace: NamespaceKey,
+        id: &str,
+        run_id: RunId<'_>,
+    ) -> Result<()> {
+        let delete = self.on(namespace, id, run_id, |activity, cx| {
+            activity.delete(cx);
+            Ok(())
+        });
+        self.or_delete_damaged(delete.await, namespace, id, Selector::run(run_id)).await
+    }
+
     pub async fn start(
         self: &Arc<Self>,
         namespace: NamespaceKey,

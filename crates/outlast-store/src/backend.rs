@@ -15,7 +15,7 @@ use crate::{BacklogSize, DueTimer, Leases, Result, Row, Select, StoreError, Tabl
 /// One change to a table.
 #[derive(Clone, Debug)]
 pub enum Mutation {
-    /// Refuses the transaction if the key is taken.
+    /// Refuses the transaction if the key is taken. An index entry that is there already may be passed over instead.
     Insert(Table, Row),
     /// Replaces the row with that key. For aliases, patches and visibility records it adds a missing row too.
     /// For history, only a migration uses it, on a row that is there.
@@ -130,7 +130,7 @@ pub trait Backend: Send + Sync {
         512
     }
 
-    /// Gives back a little unused space. Returns whether to go on.
+    /// Does a little housekeeping of its own, such as giving back unused space. Returns whether to go on.
     async fn compact(&self) -> Result<bool> {
         Ok(false)
     }

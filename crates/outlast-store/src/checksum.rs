@@ -1,7 +1,8 @@
 //! Checksums, which make damage to state or history an error, and not a wrong value.
 //!
 //! Each state, patch and batch of events is stored with a CRC-32 after it, in four bytes, least significant first.
-//! That also covers the row id, and a batch's event ids, so that bytes in the wrong row are found too.
+//! That also covers the row id, and a batch's event ids, so that bytes in the wrong row are found too. A row that has
+//! gone shows as a gap in the numbers. An entity's last patch leaves no gap, so only `outlast check` finds that loss.
 
 use outlast_core::{Format, RowId};
 

@@ -7,7 +7,7 @@ use outlast_core::{EntityId, EventId, Events, Format, NamespaceKey, RowId, Selec
 
 use crate::row::{Row, row};
 use crate::table::entity;
-use crate::{Lookup, Output, Result, Select, Store, Table, checksum, select};
+use crate::{Lookup, Output, Result, Select, Store, StoreError, Table, checksum, select};
 
 /// The column of [`Table::Aliases`] that holds the row id.
 pub const ALIASED_ROW_ID: usize = 4;
@@ -37,9 +37,14 @@ impl Record {
             state: checksum::take_verified(format, Table::Entities, &mut row)?,
             patch_bytes: 0,
         };
-        for mut patch in patches {
+        // A row with no state has it in patch 0.
+        let first_number = i64::from(!record.state.is_empty());
+        for (number, mut patch) in (first_number..).zip(patches) {
+            if patch.int(1) != number {
+                return Err(StoreError::Damaged(format!("part {number} of the state is missing")));
+            }
             let bytes = checksum::take_verified(format, Table::Patches, &mut patch)?;
-            let is_whole_state = patch.int(1) == 0;
+            let is_whole_state = number == 0;
             if is_whole_state {
                 record.state = bytes;
             } else {
@@ -77,6 +82,24 @@ pub fn alias_key(entity_id: &EntityId, selector: &Selector) -> Row {
         Selector::Operation(event_id, request_id) => format!("operation:{event_id}:{request_id}"),
     };
     row![entity_id.namespace, entity_id.kind, &*entity_id.name, alias.into_bytes()]
+}
+
+/// The reverse of [`alias_key`].
+pub fn selector_of(alias: &Row) -> Option<Selector> {
+    let text = alias.text(3);
+    let Some((kind, id)) = text.split_once(':') else { return text.is_empty().then_some(Selector::Current) };
+    Some(match kind {
+        "key" => Selector::RowId(RowId(id.parse().ok()?)),
+        "id" => Selector::Id(id.into()),
+        "start" => Selector::Start(id.into()),
+        "signal" => Selector::Signal(id.into()),
+        "update" => Selector::Update(id.into()),
+        "operation" => {
+            let (event_id, request_id) = id.split_once(':')?;
+            Selector::Operation(EventId(event_id.parse().ok()?), request_id.into())
+        }
+        _ => return None,
+    })
 }
 
 impl Store {

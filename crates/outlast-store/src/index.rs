@@ -13,13 +13,13 @@ use crate::entities::ALIASED_ROW_ID;
 use crate::page::PAGE_BYTES;
 use crate::plan::{self, IndexEntry, Plan, Position, Scan};
 use crate::row::{Row, row};
-use crate::{Backend, Mutation, Output, Result, Search, Select, Snapshot, Table};
+use crate::{Backend, Filter, Mutation, Output, Result, Search, Select, Snapshot, Table};
 
 /// The columns of an index entry.
 const VALUE: usize = 3;
 const CLOSED_AT: usize = 4;
 const STARTED_AT: usize = 5;
-const ROW_ID: usize = 6;
+pub const ROW_ID: usize = 6;
 
 const READ_AT_ONCE: usize = 512;
 /// Over all the scans of a merge.
@@ -91,7 +91,7 @@ impl Indexer {
 struct Stretch {
     table: Table,
     keys: Range<Row>,
-    filters: Vec<(usize, Range<i64>)>,
+    filters: Vec<Filter>,
     /// If not, the stretch may hold more than its scan does, since long values are clipped.
     is_exact: bool,
 }
@@ -162,7 +162,7 @@ impl Index<'_> {
         Ok(total.min(most))
     }
 
-    /// The name that follows the first `rows` aliases.
+    /// The name that follows the first `rows` entities.
     pub fn name_after(&self, names: Range<Vec<u8>>, rows: usize) -> Result<Option<Vec<u8>>> {
         let Some(stretch) = self.stretches(&[Scan::Names(names)], None).pop() else { return Ok(None) };
         let next = self.snapshot.rows(stretch.select().offset(rows).limit(1))?;
@@ -183,14 +183,20 @@ impl Index<'_> {
         let mut groups = Groups::new();
         let mut unread = self.stretch(scan, Some(plan));
         while !unread.is_empty() && groups.len() <= self.search.limit {
-            let entries = self.snapshot.rows(unread.select().limit(READ_AT_ONCE))?;
-            for entry in &entries {
+            // Filtered here, so that the read is short however few entries pass.
+            let entries =
+                self.snapshot.rows(Select::range(unread.table, unread.keys.clone()).limit(READ_AT_ONCE))?;
+            for entry in
+                entries.iter().filter(|entry| unread.filters.iter().all(|filter| filter.passes(entry)))
+            {
                 *groups.entry(entry.bytes(VALUE).to_vec()).or_default() += 1;
             }
             let Some(last) = entries.get(READ_AT_ONCE - 1) else { break };
             // The last value may have many more entries, which are counted without being fetched.
             let of_last = Stretch { keys: last.first(VALUE + 1).range(), ..unread.clone() };
-            groups.insert(last.bytes(VALUE).to_vec(), self.counts([of_last.count()])?[0]);
+            if let count @ 1.. = self.counts([of_last.count()])?[0] {
+                groups.insert(last.bytes(VALUE).to_vec(), count);
+            }
             unread.keys.start = of_last.keys.end;
         }
         Ok(groups.keys().all(|value| self.indexer.is_short(value)).then_some(groups))
@@ -317,20 +323,25 @@ impl Index<'_> {
             Scan::IndexEntries { name, values, positions } => (name, values, positions),
             Scan::Names(names) => {
                 let keys = row![*namespace, *kind, &names.start[..]]..row![*namespace, *kind, &names.end[..]];
-                return Stretch { table: Table::Aliases, keys, filters: Vec::new(), is_exact: true };
+                return Stretch {
+                    table: Table::Aliases,
+                    keys,
+                    filters: vec![Filter::MainAlias],
+                    is_exact: true,
+                };
             }
         };
-        let mut filters = Vec::from_iter(plan.map(|plan| (STARTED_AT, plan.started_us.clone())));
+        let mut filters = Vec::from_iter(plan.map(|plan| Filter::Time(STARTED_AT, plan.started_us.clone())));
         let (keys, is_exact) = if scan.is_ordered() {
             let key = |at| indexer.key(*namespace, *kind, &(name, values.start.clone(), at));
             (key(positions.start)..key(positions.end), true)
         } else {
-            filters.extend(plan.map(|_| (CLOSED_AT, close_times(positions))));
+            filters.extend(plan.map(|_| Filter::Time(CLOSED_AT, close_times(positions))));
             let key = |value| row![*namespace, *kind, indexer.clip(name), value];
             let Range { start, end } = indexer.widen(values);
             (key(start)..key(end), indexer.is_short(&values.start) && indexer.is_short(&values.end))
         };
-        filters.retain(|(_, times)| *times != (i64::MIN..i64::MAX));
+        filters.retain(|filter| !matches!(filter, Filter::Time(_, Range { start: i64::MIN, end: i64::MAX })));
         Stretch { table: Table::IndexEntries, keys, filters, is_exact }
     }
 

@@ -34,7 +34,7 @@ pub trait Leases: Send + Sync {
     async fn renew(&self, node: NodeId, term: Duration, known_version: i64) -> Result<Option<LeaseStatus>>;
 
     /// Whether the database lacks a commit that it acknowledged under this store's lease. It can tell for
-    /// a day after the lease is revoked, and from then on assumes so.
+    /// 30 days after the lease is revoked, and from then on assumes so.
     async fn has_lost_commits(&self) -> Result<bool>;
 
     /// Changes when a replica or a restored backup takes the database's place, and not when it restarts.

@@ -47,13 +47,14 @@ pub async fn is_under_way(backend: &dyn Backend) -> Result<bool> {
 /// Returns at once if no migration is under way.
 pub async fn finish(backend: &dyn Backend) -> Result<()> {
     let mut reported_at: Option<Instant> = None;
+    let mut pages = Pages::of_all(Table::Entities);
     while let Some(marker) = read_marker(backend).await? {
         let done = Migration::decode(marker.bytes(entity::STATE)).map_err(failed)?;
         if reported_at.is_none_or(|at| at.elapsed() >= REPORT_EVERY) {
             report(backend, &done).await?;
             reported_at = Some(Instant::now());
         }
-        let mutations = next_transaction(backend, done, marker.int(entity::VERSION)).await?;
+        let mutations = next_transaction(backend, &mut pages, done, marker.int(entity::VERSION)).await?;
         match backend.write(mutations, &[]).await? {
             Applied::Landed => {}
             refusal if read_marker(backend).await?.as_ref() == Some(&marker) => return refusal.must_land(),
@@ -72,19 +73,26 @@ impl Migration {
         checksum::TABLES.get(self.table as usize).copied()
     }
 
-    fn unread(&self) -> std::ops::Range<Row> {
+    /// Where the rows that are done end.
+    fn end(&self) -> Row {
         let last_key = Row(self.last_key.iter().copied().map(Value::Int).collect());
         let last_key = if self.last_key.is_empty() { row![MARKER] } else { last_key };
-        last_key.end()..Row::default().end()
+        last_key.end()
     }
 }
 
-async fn next_transaction(backend: &dyn Backend, done: Migration, version: i64) -> Result<Vec<Mutation>> {
+async fn next_transaction(
+    backend: &dyn Backend,
+    pages: &mut Pages,
+    done: Migration,
+    version: i64,
+) -> Result<Vec<Mutation>> {
     let move_marker = |to: Migration| update_state(MARKER, version, version + 1, to.encode_to_vec());
     let Some(table) = done.current_table() else {
         return Ok(vec![move_marker(done), Mutation::Delete(Table::Entities, row![MARKER])]);
     };
-    let Some(rows) = Pages::new(table, done.unread()).next(backend).await? else {
+    pages.skip_to(table, done.end());
+    let Some(rows) = pages.next(backend).await? else {
         return Ok(vec![move_marker(Migration { table: done.table + 1, last_key: Vec::new() })]);
     };
     let last = rows.last().expect("a page has rows");

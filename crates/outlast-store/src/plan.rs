@@ -29,6 +29,8 @@ const LIFETIME: &[u8] = b"";
 const LIFETIMES_US: [i64; 11] =
     [0, 1 << 18, 1 << 21, 1 << 24, 1 << 27, 1 << 30, 1 << 33, 1 << 36, 1 << 39, 1 << 42, 1 << 45];
 const LIFETIME_OPEN: u8 = u8::MAX;
+/// The name and value of the index entry that everything open has.
+pub const OPEN_ENTRY: (&[u8], &[u8]) = (LIFETIME, &[LIFETIME_OPEN]);
 
 impl Position {
     fn first(closed_us: i64, started_us: i64) -> Self {

@@ -71,10 +71,14 @@ pub fn task_values(owner_name: &str, task: &Task) -> Row {
     row![owner_name, task.priority.encode_to_vec()]
 }
 
+pub fn owner_of(task: &Row) -> RowId {
+    task.row_id(7)
+}
+
 pub fn task_ref(queue: QueueId, row: &Row) -> Result<TaskRef> {
     let priority = Message::decode(row.bytes(10)).map_err(failed)?;
     let task = Task { queue, priority, takes_permit: row.int(5) == 1, ready_at: row.time(6), id: row.int(8) };
-    Ok(TaskRef { task, owner: row.row_id(7), owner_name: row.text(9) })
+    Ok(TaskRef { task, owner: owner_of(row), owner_name: row.text(9) })
 }
 
 impl Store {

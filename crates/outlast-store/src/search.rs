@@ -8,7 +8,7 @@ use crate::page::Picker;
 use crate::plan::{self, Plan, Scan};
 use crate::{Cursor, Page, Result, Search, Store, Tally};
 
-/// A list in order of name is read in stretches of this many aliases.
+/// A list in order of name is read in stretches of this many entities.
 const STRETCH_ROWS: usize = 2000;
 /// After this many stretches a page goes out short.
 const STRETCHES_USUAL: usize = 10;

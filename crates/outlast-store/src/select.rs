@@ -16,8 +16,7 @@ const PAGE_BYTES: i64 = 1 << 20;
 pub struct Select {
     pub table: Table,
     pub keys: Keys,
-    /// Columns, and the numbers that each must hold. Only the times of index entries are filtered.
-    pub filters: Vec<(usize, Range<i64>)>,
+    pub filters: Vec<Filter>,
     pub is_descending: bool,
     /// How many rows to pass over first.
     pub offset: usize,
@@ -31,6 +30,24 @@ pub enum Keys {
     Range(Range<Row>),
     /// At least one, each once, in rising order. They are whole keys, or row ids where a key begins with one.
     AnyOf(Vec<Row>),
+}
+
+/// What a row must meet, beyond its key.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Filter {
+    /// An index entry's time, in this column, is in the range.
+    Time(usize, Range<i64>),
+    /// An alias is empty, or begins with `id:`. An entity has one such, and may have thousands of others.
+    MainAlias,
+}
+
+impl Filter {
+    pub fn passes(&self, row: &Row) -> bool {
+        match self {
+            Self::Time(column, times) => times.contains(&row.int(*column)),
+            Self::MainAlias => row.bytes(3).is_empty() || row.bytes(3).starts_with(b"id:"),
+        }
+    }
 }
 
 /// What a select gives. A table's last column is the one that may be large.
@@ -95,26 +112,31 @@ pub async fn get(backend: &dyn Backend, table: Table, keys: &[Row], output: Outp
     Ok(rows)
 }
 
-/// Reads a range of a table a page at a time, in bounded memory.
+/// Reads a table a page at a time, in bounded memory.
 pub struct Pages {
     table: Table,
     unread: Range<Row>,
+    /// How many rows to measure for the next page. MySQL reads a value to measure it, so this follows the last page.
+    measured_rows: usize,
 }
 
 impl Pages {
-    pub fn new(table: Table, keys: Range<Row>) -> Self {
-        Self { table, unread: keys }
+    pub fn skip_to(&mut self, table: Table, start: Row) {
+        self.table = table;
+        self.unread.start = start;
     }
 
     pub fn of_all(table: Table) -> Self {
-        Self::new(table, Row::default().range())
+        Self { table, unread: Row::default().range(), measured_rows: 16 }
     }
 
     /// Gives nothing at the end.
     pub async fn next(&mut self, backend: &dyn Backend) -> Result<Option<Vec<Row>>> {
         let mut select = Select::range(self.table, self.unread.clone()).limit(PAGE_ROWS);
         if matches!(self.table, Table::Patches | Table::History | Table::VisibilityRecords) {
-            let lengths = backend.select(select.clone().output(Output::WithLengthOfLastColumn)).await?;
+            let lengths = backend
+                .select(select.clone().limit(self.measured_rows).output(Output::WithLengthOfLastColumn))
+                .await?;
             let mut bytes = 0;
             let has_room = |row: &&Row| {
                 let before = bytes;
@@ -122,6 +144,7 @@ impl Pages {
                 before < PAGE_BYTES
             };
             select.limit = lengths.iter().take_while(has_room).count().max(1);
+            self.measured_rows = PAGE_ROWS.min(2 * select.limit);
         }
         let rows = backend.select(select).await?;
         let Some(last) = rows.last() else { return Ok(None) };

@@ -81,12 +81,8 @@ async fn delete(
     request: DeleteActivityExecutionRequest,
 ) -> Result<DeleteActivityExecutionResponse> {
     let namespace = call.namespace_key(&request.namespace)?;
-    let (id, run_id) = (&request.activity_id, RunId(&request.run_id));
-    let step = call.engine().standalones.on(namespace, id, run_id, |activity, cx| {
-        activity.delete(cx);
-        Ok(Default::default())
-    });
-    step.await
+    call.engine().standalones.delete(namespace, &request.activity_id, RunId(&request.run_id)).await?;
+    Ok(Default::default())
 }
 
 async fn list(call: Call, request: ListActivityExecutionsRequest) -> Result<ListActivityExecutionsResponse> {

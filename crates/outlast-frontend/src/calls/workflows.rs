@@ -188,11 +188,8 @@ async fn delete(
     request: DeleteWorkflowExecutionRequest,
 ) -> Result<DeleteWorkflowExecutionResponse> {
     let execution = request.workflow_execution.unwrap_or_default();
-    let delete = call.workflows().on_run(call.namespace_key(&request.namespace)?, &execution, |run, cx| {
-        run.delete(cx);
-        Ok(Default::default())
-    });
-    delete.await
+    call.workflows().delete(call.namespace_key(&request.namespace)?, &execution).await?;
+    Ok(Default::default())
 }
 
 fn has_archive(namespace: &Namespace) -> bool {

@@ -154,7 +154,7 @@ impl Dispatcher {
         let id = task_ref.owner_name.clone();
         match self.node.cluster.ask(self, &Reroute { task_ref: task_ref.into() }).await {
             // A damaged run must not hold up the tasks behind it.
-            Err(error @ Error::Internal(_)) => {
+            Err(error @ (Error::Damaged(_) | Error::Internal(_))) => {
                 tracing::error!(?id, %error, "cannot move a task to its version")
             }
             result => result?,

@@ -80,13 +80,17 @@ impl Entities {
 
     /// Gives nothing if the entity has been deleted.
     async fn replication_task(&self, entity_id: EntityId, row_id: RowId) -> Result<Option<ReplicationTask>> {
-        let Some(record) = self.node.store.load(&entity_id, &Selector::RowId(row_id)).await? else {
-            return Ok(None);
+        let id = async {
+            let record = self.node.store.load(&entity_id, &Selector::RowId(row_id)).await?;
+            record
+                .map(|record| Ok(Projection::of(entity_id.kind, &record.state)?.id().to_owned()))
+                .transpose()
         };
+        let Some(id) = id.await.map_err(|error: Error| error.about(&entity_id))? else { return Ok(None) };
         Ok(Some(ReplicationTask {
             row_id: row_id.0,
             kind: entity_id.kind.0.into(),
-            id: Projection::of(entity_id.kind, &record.state)?.id().to_owned(),
+            id,
             name: entity_id.name,
             ..ReplicationTask::default()
         }))
@@ -129,7 +133,8 @@ impl<S: Service> AnyService for S {
     }
 
     async fn erase(self: Arc<Self>, entity_id: EntityId, row_id: RowId) -> Result<()> {
-        EntityLock::new(&self, entity_id).await.erase(row_id).await
+        let erased = EntityLock::new(&self, entity_id.clone()).await.erase(row_id).await;
+        self.or_delete_damaged(erased, entity_id.namespace, &entity_id.name, Selector::RowId(row_id)).await
     }
 
     async fn recover(self: Arc<Self>, entity_id: EntityId, row_id: RowId) -> Result<()> {
@@ -140,7 +145,11 @@ impl<S: Service> AnyService for S {
             }
             Ok(())
         };
-        self.step(entity_id.namespace, &entity_id.name, Selector::RowId(row_id), recover).await
+        match self.step(entity_id.namespace, &entity_id.name, Selector::RowId(row_id), recover).await {
+            // It will never move again, and must not hold up the recovery of the others.
+            Err(Error::Damaged(_)) => Ok(()),
+            recovered => recovered,
+        }
     }
 
     async fn lock_raw(self: Arc<Self>, entity_id: EntityId, access: RawAccess) -> Result<RawLock> {

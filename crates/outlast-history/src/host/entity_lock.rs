@@ -7,13 +7,14 @@ use std::sync::Arc;
 use outlast_core::{
     Entity, EntityId, Error, Execution, Found, NamespaceKey, Projection, Result, RowId, Selector, Tombstone,
 };
+use outlast_store::Edit;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use super::Service;
 use super::cache::{Entry, Evictable};
 use super::raw_lock::{RawLock, Stored, deletion};
 use super::saving::Row;
-use super::step::{Input, Loaded, Step};
+use super::step::{Effects, Input, Loaded, Step};
 use super::transaction::Transaction;
 use crate::node::{Node, Receipt, WriteStream};
 use crate::world::StepObserver;
@@ -129,10 +130,15 @@ impl<'a, S: Service> EntityLock<'a, S> {
         let node = self.node();
         node.committer.await_room().await;
         node.cluster.require(self.entry.shard)?;
-        if self.loaded.is_none() || self.stream().has_failed() {
+        if self.loaded.as_ref().is_none_or(|loaded| loaded.damage.is_some()) || self.stream().has_failed() {
             Box::pin(self.reload()).await?;
         }
         let past_row = self.find(selector).await?;
+        if let Some(damage) = &self.loaded().damage
+            && !past_row.has_id()
+        {
+            return Err(damage.clone());
+        }
         node.row_ids.top_up().await?;
         // The lease may have run out meanwhile, and another node have moved the execution on.
         node.cluster.require(self.entry.shard)?;
@@ -147,7 +153,13 @@ impl<'a, S: Service> EntityLock<'a, S> {
             let (service, entry) = (self.service, &self.entry);
             let loaded = self.loaded.as_mut().expect("the execution was loaded");
             let step = Step { service, entity_id: &entry.entity_id, pin: &|| entry.clone(), past_row };
-            let effects = step.run(loaded, input);
+            let mut effects = step.run(loaded, input);
+            if let Some(damage) = &loaded.damage
+                && effects.edits.iter().any(Edit::claims_name)
+            {
+                // The damaged entity is in the way. The next step reloads, which forgets this one.
+                effects = Effects { result: Err(damage.clone()), edits: Vec::new(), actions: Vec::new() };
+            }
 
             service.host().cache.weigh(entry, loaded.bytes());
             entry.set_spent(loaded.is_spent());
@@ -232,14 +244,18 @@ impl<'a, S: Service> EntityLock<'a, S> {
         // A write that has failed is the usual reason to reload.
         _ = self.flush().await;
         self.stream().clear_failure();
-        let (restored, row) = self.load(&Selector::Current).await?.unzip();
+        let (current, damage) = match self.load(&Selector::Current).await {
+            Err(damage @ Error::Damaged(_)) => (None, Some(damage)),
+            current => (current?, None),
+        };
+        let (restored, row) = current.unzip();
         let mut execution = Execution::default();
         match restored {
             Some(Restored::Entity(entity)) => execution.current = Some(entity),
             Some(Restored::Tombstone(tombstone)) => execution.tombstone = Some(tombstone),
             None => {}
         }
-        *self.loaded = Some(Loaded::new(execution, row.unwrap_or_default()));
+        self.loaded.insert(Loaded::new(execution, row.unwrap_or_default())).damage = damage;
         Ok(())
     }
 
@@ -261,7 +277,7 @@ impl<'a, S: Service> EntityLock<'a, S> {
         // A step that failed or was dropped after its search may have left a past entity.
         execution.past = None;
         let current = execution.current.as_ref();
-        let names_current_row = *selector == Selector::RowId(current_row.row_id);
+        let names_current_row = current_row.has_id() && *selector == Selector::RowId(current_row.row_id);
         let is_current = current.is_some_and(|entity| {
             *selector == Selector::Current || names_current_row || entity.answers_to(selector)
         });

@@ -2,6 +2,7 @@
 //! what is particular to its kind.
 
 mod cache;
+mod damage;
 mod entities;
 mod entity_lock;
 mod outbox_relay;
@@ -19,10 +20,10 @@ use std::sync::Arc;
 
 use cache::Cache;
 pub use entities::Entities;
-use entity_lock::Cell;
 pub use entity_lock::EntityLock;
+use entity_lock::{Cell, RawAccess};
 pub use outbox_relay::OutboxRelay;
-use outlast_core::{Entity, EntityId, NamespaceKey, Result, RowId, Selector};
+use outlast_core::{Entity, EntityId, Error, NamespaceKey, Result, RowId, Selector};
 use parking_lot::Mutex;
 pub use raw_lock::{RawLock, Replica, Stored};
 pub use transaction::Transaction;
@@ -67,6 +68,21 @@ pub trait Service: Sized + Send + Sync + 'static {
         // Each future on the way would otherwise hold its own copy of the request.
         let input = Box::new(input);
         async move { self.lock(namespace, name).await.last_step(selector, input).await }
+    }
+
+    /// Follows a step that was to delete an entity. If that found the entity damaged, this deletes it unread.
+    fn or_delete_damaged(
+        self: &Arc<Self>,
+        deleted: Result<()>,
+        namespace: NamespaceKey,
+        name: &str,
+        selector: Selector,
+    ) -> impl Future<Output = Result<()>> + Send {
+        async move {
+            let Err(damage @ Error::Damaged(_)) = deleted else { return deleted };
+            let lock = self.lock(namespace, name).await.into_raw(RawAccess::Write).await?;
+            if lock.delete_damaged(&selector).await? { Ok(()) } else { Err(damage) }
+        }
     }
 
     /// Keeps the execution's lock over several steps.

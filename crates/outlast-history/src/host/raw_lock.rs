@@ -11,9 +11,9 @@ use crate::node::{Node, WriteStream};
 
 /// Holds the execution's lock. None of the execution's writes is on its way to the store.
 pub struct RawLock {
-    node: Arc<Node>,
-    entity_id: EntityId,
-    stream: Arc<WriteStream>,
+    pub(super) node: Arc<Node>,
+    pub(super) entity_id: EntityId,
+    pub(super) stream: Arc<WriteStream>,
     /// The mutex is never locked. It only makes this type `Sync`.
     _guard: Mutex<Box<dyn Send>>,
 }

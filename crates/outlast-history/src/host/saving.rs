@@ -93,6 +93,8 @@ pub struct Saving<'a> {
     pub observer: &'a StepObserver,
     /// The timers have woken the found entity or tombstone.
     pub is_wake: bool,
+    /// The execution has a current entity, though that could not be loaded.
+    pub is_current_damaged: bool,
     pub edits: Vec<Edit>,
     pub actions: Vec<Action>,
 }
@@ -180,7 +182,7 @@ impl Saving<'_> {
         current_row: &mut Row,
     ) {
         let mut row = Row::new(self.node.row_ids.take());
-        if execution.current.is_some() {
+        if execution.current.is_some() || self.is_current_damaged {
             let update =
                 RowUpdate::of_tombstone(&tombstone, &row, Disposition::Supersede(tombstone.aliases()));
             return self.update(&mut row, update);
@@ -236,7 +238,7 @@ impl Saving<'_> {
                 }
                 State::Patch(bytes) => row.patch_bytes += bytes.len(),
             }
-            self.tell_queues(row.row_id, change);
+            self.actions.extend(tell_queues(self.node, self.entity_id, row.row_id, change));
         }
         let replication_task = if is_changed { self.replication_task(row, id) } else { None };
         self.edits.push(Edit {
@@ -273,25 +275,25 @@ impl Saving<'_> {
         let (timers, entity_id) = (self.node.timers.clone(), self.entity_id.clone());
         self.actions.push(Box::new(move || timers.set(row_id, entity_id, wake_at)));
     }
+}
 
-    fn tell_queues(&mut self, owner: RowId, change: &Change) {
-        let Change { dequeued, enqueued, released, .. } = change;
-        if dequeued.is_empty() && enqueued.is_empty() && released.is_empty() {
-            return;
-        }
-        let task_ref =
-            |task: &Task| TaskRef { task: task.clone(), owner, owner_name: self.entity_id.name.clone() };
-        let dequeued = dequeued.iter().map(task_ref).map(QueueEvent::Dequeued);
-        let enqueued = enqueued.iter().map(task_ref).map(QueueEvent::Enqueued);
-        let released = released.iter().cloned().map(QueueEvent::Released);
-        let events: Vec<_> = dequeued.chain(enqueued).chain(released).collect();
-        let notifier = self.node.notifier.clone();
-        self.actions.push(Box::new(move || {
-            for event in events {
-                notifier.notify(event);
-            }
-        }));
+/// The action that tells the task queues of a change, if it concerns them.
+pub fn tell_queues(node: &Node, entity_id: &EntityId, owner: RowId, change: &Change) -> Option<Action> {
+    let Change { dequeued, enqueued, released, .. } = change;
+    if dequeued.is_empty() && enqueued.is_empty() && released.is_empty() {
+        return None;
     }
+    let task_ref = |task: &Task| TaskRef { task: task.clone(), owner, owner_name: entity_id.name.clone() };
+    let dequeued = dequeued.iter().map(task_ref).map(QueueEvent::Dequeued);
+    let enqueued = enqueued.iter().map(task_ref).map(QueueEvent::Enqueued);
+    let released = released.iter().cloned().map(QueueEvent::Released);
+    let events: Vec<_> = dequeued.chain(enqueued).chain(released).collect();
+    let notifier = node.notifier.clone();
+    Some(Box::new(move || {
+        for event in events {
+            notifier.notify(event);
+        }
+    }))
 }
 
 impl<'a> RowUpdate<'a> {

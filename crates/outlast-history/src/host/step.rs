@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use outlast_core::{Context, Entity, EntityId, Execution, Result, RowId, Time};
+use outlast_core::{Context, Entity, EntityId, Error, Execution, Result, RowId, Time};
 use outlast_store::Edit;
 
 use super::Service;
@@ -26,6 +26,8 @@ pub(super) struct Loaded<S: Service> {
     pub current_row: Row,
     /// Past entities are not cached, so their writes must land before they are read again.
     pub has_written_past: bool,
+    /// Why the current entity could not be read. Past entities can still take steps.
+    pub damage: Option<Error>,
     live: S::Live,
     watchers: Watchers<S::Entity>,
 }
@@ -51,7 +53,7 @@ impl<S: Service> Step<'_, S> {
     pub fn run(mut self, loaded: &mut Loaded<S>, input: Input<S>) -> Effects {
         loaded.assert_between_steps();
         let observer = StepObserver::begin(&*self.service.node().world);
-        let Loaded { execution, current_row, has_written_past, live, watchers } = loaded;
+        let Loaded { execution, current_row, has_written_past, damage, live, watchers } = loaded;
         let cx = self.context(execution);
         let mut tx = Transaction {
             read_only: ReadOnly::in_namespace(&self.service.node().registry, &cx.namespace),
@@ -75,7 +77,7 @@ impl<S: Service> Step<'_, S> {
             (Vec::new(), tx.actions)
         } else {
             let next_row_id = self.conclude(&mut tx);
-            let (edits, actions) = self.save(tx, current_row, next_row_id);
+            let (edits, actions) = self.save(tx, current_row, next_row_id, damage.is_some());
             let current_row_id = execution.is_name_used().then_some(current_row.row_id);
             *has_written_past |= edits.iter().any(|edit| Some(edit.row_id) != current_row_id);
             (edits, actions)
@@ -125,6 +127,7 @@ impl<S: Service> Step<'_, S> {
         tx: Transaction<S>,
         current_row: &mut Row,
         next_row_id: Option<RowId>,
+        is_current_damaged: bool,
     ) -> (Vec<Edit>, Vec<Action>) {
         let Transaction { cx, execution, actions: own_actions, observer, is_wake, .. } = tx;
 
@@ -135,6 +138,7 @@ impl<S: Service> Step<'_, S> {
             cx: &cx,
             observer,
             is_wake,
+            is_current_damaged,
             edits: Vec::new(),
             actions: Vec::new(),
         };
@@ -165,6 +169,7 @@ impl<S: Service> Loaded<S> {
             execution,
             current_row,
             has_written_past: false,
+            damage: None,
             live: S::Live::default(),
             watchers: Watchers::default(),
         }

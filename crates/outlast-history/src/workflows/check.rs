@@ -26,19 +26,21 @@ pub async fn check(store: &Store, mut report: impl FnMut(String)) -> Result<u64>
     let mut after = RowId(0);
     while let page @ [.., (_, last)] = store.scan(after, 1000).await?.as_slice() {
         after = *last;
-        for (entity_id, row_id) in page.iter().filter(|(entity_id, _)| entity_id.kind == Kind::RUN) {
-            let checked = check_run(store, entity_id, *row_id, &mut queued).await;
+        for (entity_id, row_id) in page {
+            let checked = match entity_id.kind {
+                Kind::RUN => check_run(store, entity_id, *row_id, &mut queued).await,
+                Kind::ACTIVITY => {
+                    check_standalone(store, entity_id, *row_id, &mut queued).await.map(|()| None)
+                }
+                // Loading verifies the checksums.
+                _ => load(store, entity_id, *row_id).await.map(|_| None),
+            };
             let Some(faults) = checked.unwrap_or_else(|error| Some(vec![error.to_string()])) else {
                 continue;
             };
-            runs += 1;
+            runs += u64::from(entity_id.kind == Kind::RUN);
             for fault in faults {
-                report(format!("workflow {:?}: {fault}", entity_id.name));
-            }
-        }
-        for (entity_id, row_id) in page.iter().filter(|(entity_id, _)| entity_id.kind == Kind::ACTIVITY) {
-            if let Err(fault) = check_standalone(store, entity_id, *row_id, &mut queued).await {
-                report(format!("activity {:?}: {fault}", entity_id.name));
+                report(format!("{entity_id}: {fault}"));
             }
         }
     }

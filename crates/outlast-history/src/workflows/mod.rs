@@ -193,6 +193,19 @@ impl Workflows {
         step.await
     }
 
+    pub async fn delete(
+        self: &Arc<Self>,
+        namespace: NamespaceKey,
+        execution: &WorkflowExecution,
+    ) -> Result<()> {
+        let delete = self.on_run(namespace, execution, |run, cx| {
+            run.delete(cx);
+            Ok(())
+        });
+        let selector = Selector::run(RunId(&execution.run_id));
+        self.or_delete_damaged(delete.await, namespace, &execution.workflow_id, selector).await
+    }
+
     /// Gives the run's first workflow task too, if it was asked for eagerly and may start at once.
     pub async fn start(
         self: &Arc<Self>,

@@ -114,7 +114,7 @@ impl Tables {
             Keys::AnyOf(keys) => keys.into_iter().map(Row::range).collect(),
         };
         let mut rows = Vec::from_iter(ranges.into_iter().flat_map(|keys| self.range(table, keys)));
-        rows.retain(|row| filters.iter().all(|(column, numbers)| numbers.contains(&row.int(*column))));
+        rows.retain(|row| filters.iter().all(|filter| filter.passes(row)));
         if is_descending {
             rows.reverse();
         }

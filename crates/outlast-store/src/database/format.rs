@@ -90,7 +90,8 @@ impl Database {
         if std::mem::replace(&mut *self.format.lock(), stored) != stored {
             tracing::info!("the store now has format {stored}");
         }
-        if stored < Format::NEWEST && understood_by_all >= Some(Format::NEWEST) {
+        if (Format::CHECKSUMS..Format::NEWEST).contains(&stored) && understood_by_all >= Some(Format::NEWEST)
+        {
             raise(&self.renewals, stored).await?;
         }
         Ok(())

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::{at_most, comma_separated, ids};
 use crate::index::short_hash;
 use crate::row::{Row, Value};
-use crate::{Keys, Output, Select, Table};
+use crate::{Filter, Keys, Output, Select, Table};
 
 /// An index entry's id ends with its three numbers, in eight bytes each, so that SQL can pick them out.
 const INDEX_NUMBERS_FROM: usize = 4;
@@ -81,11 +81,8 @@ pub fn read_row(select: &Select, mut stored: Row) -> Row {
 pub fn statement(select: &Select, place: usize) -> String {
     let Select { table, keys, filters, is_descending, offset, limit, output } = select;
     let mut rows = format!("FROM outlast_{} WHERE {}", table.stored_name(), condition(*table, keys));
-    for (column, Range { start, end }) in filters {
-        let number =
-            format!("substring(id FROM length(id) - {} FOR 8)", 8 * (table.key_columns() - column) - 1);
-        let [start, end] = [start, end].map(|number| Value::from(&ids::fixed(*number)[..]));
-        rows += &format!(" AND {number} >= {start} AND {number} < {end}");
+    for filter in filters {
+        rows += &format!(" AND {}", filter_condition(filter));
     }
     if *table == Table::Permits {
         rows += " GROUP BY id HAVING sum(taken) <> 0";
@@ -104,6 +101,18 @@ pub fn statement(select: &Select, place: usize) -> String {
     let direction = if *is_descending { " DESC" } else { "" };
     let order = Vec::from_iter(key_columns(*table).iter().map(|column| format!("{column}{direction}")));
     format!("SELECT {place}, {given} {rows} ORDER BY {} {window}", order.join(", "))
+}
+
+fn filter_condition(filter: &Filter) -> String {
+    match filter {
+        Filter::Time(column, Range { start, end }) => {
+            let from_end = 8 * (Table::IndexEntries.key_columns() - column) - 1;
+            let time = format!("substring(id FROM length(id) - {from_end} FOR 8)");
+            let [start, end] = [start, end].map(|time| Value::from(&ids::fixed(*time)[..]));
+            format!("{time} >= {start} AND {time} < {end}")
+        }
+        Filter::MainAlias => format!("substring(alias FROM 1 FOR 3) IN (x'', {})", Value::from("id:")),
+    }
 }
 
 pub fn condition(table: Table, keys: &Keys) -> String {

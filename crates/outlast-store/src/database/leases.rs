@@ -12,12 +12,13 @@ use outlast_core::Format;
 use super::Database;
 use super::ops::{Op, Ops};
 use super::pool::Request;
+use super::writer::Purpose;
 use crate::error::failed;
 use crate::row::{Value, row};
 use crate::{LeaseStatus, Leases, NodeId, Result};
 
 /// How long a revoked lease can still show whether the database has all its commits.
-pub const REVOKED_KEPT: Duration = Duration::from_hours(24);
+pub const REVOKED_KEPT: Duration = Duration::from_hours(30 * 24);
 const RENEWAL_PATIENCE_MIN: Duration = Duration::from_secs(2);
 
 /// A promotion or a point-in-time recovery begins a new timeline, and a restored dump has new tables. Some
@@ -87,7 +88,7 @@ impl Database {
 #[async_trait]
 impl Leases for Database {
     async fn take(&self, node: NodeId, term: Duration) -> Result<()> {
-        self.writer.lock().await.take(node, term).await.map(drop)
+        self.writer.lock().await.take(node, term, Purpose::Serving).await.map(drop)
     }
 
     async fn renew(&self, node: NodeId, term: Duration, known_version: i64) -> Result<Option<LeaseStatus>> {

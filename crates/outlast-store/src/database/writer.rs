@@ -31,7 +31,7 @@
 //! | The node is paused within a transaction. | PostgreSQL commits in one call, so nothing stays open. MySQL takes two messages, and ends a transaction that is idle for half a term. |
 //! | The answer to step 3 is lost, or the database is away. | Step 3 is repeated without end, each time to a higher serial. Attempts that land keep the distance odd or even, and one that arrives late finds the serial past it and does nothing. |
 //! | The caller's future is dropped while the commit is in doubt. | It stays in doubt, and may still land. The next transaction settles it first. Until then, or until the lease is revoked, a load is not final. |
-//! | The lease is revoked before step 3. | The fence is gone, so the transaction can no longer land, but nothing shows whether it did. The commit returns `Failed`, and later ones are refused. |
+//! | The lease is revoked before step 3. | The fence is gone, so the transaction can no longer land. The commit returns `Failed`, and later ones are refused. |
 //! | The database loses commits that it acknowledged. | The serial is behind the writer's. Step 3 fails as if the lease were revoked, and later commits and renewals are refused, which is how the cluster notices. |
 
 use std::sync::Arc;
@@ -64,6 +64,16 @@ pub struct Writer {
     settle_attempts: i64,
 }
 
+/// What a lease is taken for.
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    /// Needs a store that has been migrated. Under a running node, a restore or a failover may put back one that
+    /// has not.
+    Serving,
+    /// A migration, a copy or a command.
+    Maintenance,
+}
+
 /// What settling has shown of a commit in doubt.
 struct Settled {
     /// With its new serial.
@@ -76,23 +86,36 @@ impl Writer {
         Self { pool, lease, is_in_doubt: false, settle_attempts: 0 }
     }
 
-    pub async fn take(&mut self, node: NodeId, term: Duration) -> Result<Lease> {
+    pub async fn take(&mut self, node: NodeId, term: Duration, purpose: Purpose) -> Result<Lease> {
         if self.pool.is_snapshot {
             return Err(StoreError::Refused("a snapshot cannot be changed".into()));
         }
         // Under the lock that a change of format takes.
         let (now, term_us) = (self.pool.server.dialect.now_us, term.as_micros());
         let newest = Format::NEWEST;
-        let if_understood = format!("FROM outlast_store WHERE format BETWEEN 0 AND {newest}");
+        let is_migrated = match purpose {
+            Purpose::Serving => {
+                "format > 1 AND NOT EXISTS (SELECT 1 FROM outlast_machines WHERE machine = 0)"
+            }
+            Purpose::Maintenance => "format >= 0",
+        };
+        let if_understood = format!("FROM outlast_store WHERE format <= {newest} AND {is_migrated}");
         let sql = format!(
             "SELECT format FROM outlast_store FOR UPDATE;
              DELETE FROM outlast_revoked WHERE at_us < {now} - {};
              INSERT INTO outlast_leases SELECT {node}, {now} + {term_us}, {newest} {if_understood};
-             INSERT INTO outlast_fences SELECT {node}, 0 {if_understood}",
+             INSERT INTO outlast_fences SELECT {node}, 0 {if_understood};
+             SELECT 1 FROM outlast_fences WHERE node = {node}",
             REVOKED_KEPT.as_micros()
         );
         let rows = self.pool.ask(Request::WriteOnce(sql)).await?;
         format::check(&rows).map_err(|error| StoreError::Refused(error.to_string()))?;
+        // A second row comes only if the lease was taken.
+        if rows.len() < 2 {
+            return Err(StoreError::Refused(
+                "it has gone back to before its migration; restart this node".into(),
+            ));
+        }
         self.is_in_doubt = false;
         self.settle_attempts = 0;
         Ok(*self.lease.lock().insert(Lease { node, term, serial: 0 }))
@@ -107,7 +130,12 @@ impl Writer {
             Some(lease) => Ok(lease),
             None => {
                 let random = ring::rand::generate(&ring::rand::SystemRandom::new()).map_err(failed)?;
-                self.take(NodeId::from_be_bytes(random.expose()) & NodeId::MAX, UNATTENDED_TERM).await
+                self.take(
+                    NodeId::from_be_bytes(random.expose()) & NodeId::MAX,
+                    UNATTENDED_TERM,
+                    Purpose::Maintenance,
+                )
+                .await
             }
         }
     }

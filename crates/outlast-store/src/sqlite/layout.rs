@@ -162,8 +162,8 @@ fn whole_key<'a>(
         (Int | IntOrNull, true) => ValueRef::Integer(i64::MAX),
         (Text, false) => ValueRef::Text(b""),
         (Blob, false) => ValueRef::Blob(b""),
-        // Every text sorts before a blob, and no blob in a key begins with this byte.
-        (Text | Blob, true) => ValueRef::Blob(b"\xff"),
+        // Every text sorts before a blob, and no blob in a key begins with these bytes.
+        (Text | Blob, true) => ValueRef::Blob(b"\xff\xff"),
     };
     typed(columns, given).chain(columns[given.len()..].iter().map(filler))
 }

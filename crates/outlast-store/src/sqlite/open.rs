@@ -54,6 +54,9 @@ pub fn writer(path: &Path) -> Result<(Connection, Checkpoints, Lock), OpenError>
     // The format may have changed in the log alone, which a refusal must not fold into the file.
     db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
     let Format(format) = check_format(&db)?;
+    if format == 1 {
+        check_pages(&db)?;
+    }
     db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
     db.execute_batch("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA checkpoint_fullfsync = ON")?;
     if format == 0 {
@@ -154,6 +157,14 @@ fn check_length(path: &Path) -> Result<(), OpenError> {
         bytes => !bytes.is_multiple_of(PAGE_BYTES) && !has_log("-wal") && !has_log("-journal"),
     };
     if is_cut { Err(OpenError::Damaged("the file is cut short".into())) } else { Ok(()) }
+}
+
+/// The migration from format 1 reads every row, and could never get past a broken page. By then the older release,
+/// which serves around such a page, would refuse the file too.
+fn check_pages(db: &Connection) -> Result<(), OpenError> {
+    tracing::info!("checking the store's pages before it is migrated");
+    let verdict: String = db.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
+    if verdict == "ok" { Ok(()) } else { Err(OpenError::Damaged(verdict.replace('\n', " "))) }
 }
 
 fn check_format(db: &Connection) -> Result<Format, OpenError> {

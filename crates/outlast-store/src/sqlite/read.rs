@@ -8,7 +8,7 @@ use rusqlite::{Connection, Result};
 
 use super::layout::{self, NUMBER_MAX, Type, bind, columns, key_columns, read_row, read_whole_row, typed};
 use crate::row::row;
-use crate::{BacklogSize, DueTimer, Keys, Lookup, Output, Row, Select, Table, Watched};
+use crate::{BacklogSize, DueTimer, Filter, Keys, Lookup, Output, Row, Select, Table, Watched};
 
 pub fn select(db: &Connection, select: &Select) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
@@ -43,14 +43,17 @@ pub fn select(db: &Connection, select: &Select) -> Result<Vec<Row>> {
     Ok(rows)
 }
 
-/// Takes the values of `condition`, then the ends of each filter, then the limit and the offset.
+/// Takes the values of `condition`, then the ends of each filter of times, then the limit and the offset.
 fn statement(select: &Select, condition: &str) -> String {
     let all = columns(select.table);
     let ((last, _), others) = all.split_last().expect("a table has columns");
     let mut rows = format!("FROM {} WHERE {condition}", select.table.stored_name());
-    for (column, _) in &select.filters {
+    for filter in &select.filters {
         // The plus keeps SQLite from seeking by the filter.
-        rows += &format!(" AND +{0} >= ? AND +{0} < ?", all[*column].0);
+        rows += &match filter {
+            Filter::Time(column, _) => format!(" AND +{0} >= ? AND +{0} < ?", all[*column].0),
+            Filter::MainAlias => " AND (+alias = '' OR +alias >= 'id:' AND +alias < 'id;')".to_owned(),
+        };
     }
     let given = match select.output {
         Output::Rows => layout::names(all),
@@ -76,7 +79,10 @@ fn select_where(
     rows: &mut Vec<Row>,
 ) -> Result<()> {
     let limit = i64::try_from(select.limit - rows.len()).unwrap_or(i64::MAX);
-    let filters = select.filters.iter().flat_map(|(_, numbers)| [numbers.start, numbers.end]);
+    let filters = select.filters.iter().flat_map(|filter| match filter {
+        Filter::Time(_, times) => vec![times.start, times.end],
+        Filter::MainAlias => Vec::new(),
+    });
     let numbers = filters.chain([limit, select.offset as i64]).map(ValueRef::Integer);
     let mut statement = db.prepare_cached(sql)?;
     bind(&mut statement, values.into_iter().chain(numbers))?;

@@ -27,7 +27,8 @@ fn statements(table: Table) -> &'static Statements {
 impl Statements {
     fn of(table: Table) -> Self {
         let (name, all) = (table.stored_name(), columns(table));
-        let insert = format!("INSERT INTO {name} VALUES ({})", layout::places(all));
+        let verb = if table == Table::IndexEntries { "INSERT OR IGNORE" } else { "INSERT" };
+        let insert = format!("{verb} INTO {name} VALUES ({})", layout::places(all));
         let values = &all[key_columns(table).len()..];
         let new_values = Vec::from_iter(values.iter().map(|(name, _)| format!("excluded.{name}")));
         let put =

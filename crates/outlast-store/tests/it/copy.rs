@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use outlast_core::search::Value;
 use outlast_store::MissingLog::Refuse;
 use outlast_store::{Location, OpenError, Progress, Store, copy};
 use tempfile::TempDir;
@@ -10,6 +11,7 @@ use tokio::sync::Notify;
 use crate::contract::{commit, state, whole};
 use crate::databases::{Fresh, on_databases};
 use crate::random_groups::{assert_same, churn};
+use crate::search::{coloured, search, with_visibility};
 
 fn new_file(folder: &TempDir) -> Location {
     Location::File(folder.path().join(format!("{}.db", fastrand::u64(..))))
@@ -96,6 +98,7 @@ async fn a_copy_that_differs_is_not_finished() {
 on_databases! {
     |database| database;
     a_database_is_copied_whole_or_not_at_all,
+    a_large_index_is_counted_in_parts,
 }
 
 async fn a_database_is_copied_whole_or_not_at_all(database: Fresh) {
@@ -107,4 +110,16 @@ async fn a_database_is_copied_whole_or_not_at_all(database: Fresh) {
     in_use.open().await.leases().unwrap().take(1, std::time::Duration::from_secs(600)).await.unwrap();
     assert!(refusal(&database.location(), &in_use.location()).await.contains("in use"));
     assert_eq!(in_use.sql("SELECT count(*) FROM outlast_leases").await, Some(1));
+}
+
+/// The copy is refused unless both stores count the same index entries.
+async fn a_large_index_is_counted_in_parts(database: Fresh) {
+    let folder = TempDir::new().unwrap();
+    let from = new_file(&folder);
+    let mut visibility = coloured("a", "red", 0);
+    visibility.add("Tags", Value::KeywordList((0..100_010).map(|number| number.to_string()).collect()));
+    commit(&from.open().await.unwrap(), "a", [with_visibility(1, 0, visibility)]).await.unwrap();
+    copy(&from, &database.location(), Refuse, |_| {}).await.unwrap().finish().await.unwrap();
+    let groups = database.open().await.count(search("GROUP BY Tags", 9)).await.unwrap().groups;
+    assert!(groups.len() > 9 && groups.values().all(|count| *count == 1));
 }

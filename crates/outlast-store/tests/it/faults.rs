@@ -18,6 +18,7 @@ on_databases! {
     a_node_paused_in_a_commit_can_be_replaced,
     revoking_waits_for_a_commit_and_renewing_does_not,
     a_lost_commit_ends_the_lease,
+    a_revoked_lease_still_shows_a_lost_commit,
     connections_that_broke_are_replaced,
     a_silent_database_is_given_up_on,
 }
@@ -123,6 +124,19 @@ async fn a_lost_commit_ends_the_lease(database: Fresh) {
     database.sql("UPDATE outlast_fences SET serial = serial - 1").await;
     assert_eq!(store.leases().unwrap().renew(1, TERM, 0).await, Ok(None));
     assert!(matches!(commit(&store, "a", [whole(1, 0, "")]).await, Err(StoreError::Refused(_))));
+}
+
+async fn a_revoked_lease_still_shows_a_lost_commit(database: Fresh) {
+    let ((store, ..), successor) = (behind_proxy(&database).await, database.open().await);
+    let (leases, others) = (store.leases().unwrap(), successor.leases().unwrap());
+    assert!(others.revoke(1, false).await.unwrap());
+    assert_eq!(leases.has_lost_commits().await, Ok(false));
+
+    leases.take(2, TERM).await.unwrap();
+    commit(&store, "a", [whole(1, 0, "")]).await.unwrap();
+    database.sql("UPDATE outlast_fences SET serial = serial - 1").await;
+    assert!(others.revoke(2, false).await.unwrap());
+    assert_eq!(leases.has_lost_commits().await, Ok(true));
 }
 
 async fn connections_that_broke_are_replaced(database: Fresh) {

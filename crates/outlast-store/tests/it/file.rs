@@ -51,7 +51,7 @@ async fn a_second_server_is_refused_and_a_reader_is_not() {
     commit(&snapshot, "b", [whole(2, 0, "")]).await.unwrap_err();
 
     drop((snapshot, store));
-    assert_eq!(state(&*open(&path).await.unwrap(), "a").await.unwrap(), "second");
+    assert_eq!(state(&open(&path).await.unwrap(), "a").await.unwrap(), "second");
 }
 
 #[tokio::test]

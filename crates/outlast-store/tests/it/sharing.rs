@@ -113,7 +113,7 @@ async fn permits_add_up_across_nodes(database: Fresh) {
 
 async fn the_format_moves_only_when_every_node_understands_it(database: Fresh) {
     let format = async || database.sql("SELECT format FROM outlast_store").await.unwrap();
-    let old = database.open().await;
+    let (old, running) = (database.open().await, database.open().await);
     old.leases().unwrap().take(1, TERM).await.unwrap();
     commit(&old, "a", [whole(1, 0, "kept")]).await.unwrap();
     let newest = format().await;
@@ -129,7 +129,9 @@ async fn the_format_moves_only_when_every_node_understands_it(database: Fresh) {
         () = keep_renewing => panic!("the older node lost its lease"),
     }
     assert_eq!(format().await, newest - 1);
-    assert_eq!(state(&*location.snapshot().await.unwrap(), "a").await.unwrap(), "kept");
+    let refusal = running.leases().unwrap().take(2, TERM).await.unwrap_err();
+    assert!(refusal.to_string().contains("before its migration"), "{refusal}");
+    assert_eq!(state(&location.snapshot().await.unwrap(), "a").await.unwrap(), "kept");
 
     old.leases().unwrap().renew(1, Duration::from_secs(1), 0).await.unwrap();
     for new in join_all((0..4).map(|_| database.open())).await {

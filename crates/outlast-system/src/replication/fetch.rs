@@ -28,9 +28,9 @@ impl Replicator {
     pub async fn fetch_entities(&self, request: FetchMachinesRequest) -> Result<FetchMachinesResponse> {
         let FetchMachinesRequest { namespace_key, version, kind, name, known, .. } = request;
         let namespace = NamespaceKey(namespace_key);
-        let lock =
-            self.entities.lock_raw_to_read(EntityId { namespace, kind: Kind(kind as u8), name }).await?;
-        let stored = lock.load(known.keys()).await?;
+        let entity_id = EntityId { namespace, kind: Kind(kind as u8), name };
+        let lock = self.entities.lock_raw_to_read(entity_id.clone()).await?;
+        let stored = lock.load(known.keys()).await.map_err(|error| error.about(&entity_id))?;
         drop(lock);
         let own = self.replication(namespace)?;
         if !own.leads() || own.version != version {
@@ -42,7 +42,8 @@ impl Replicator {
             let row_id = entity.record.row_id;
             let after = known.get(&id).copied().map_or(EventId::NONE, EventId);
             let last = if bytes_left == 0 { after } else { entity.projection.last_event_id };
-            let events = self.read_batches(row_id, after + 1..last + 1, bytes_left).await?;
+            let events = self.read_batches(row_id, after + 1..last + 1, bytes_left).await;
+            let events = events.map_err(|error| error.about(&entity_id))?;
             bytes_left = bytes_left.saturating_sub(events.encoded_len());
             entities.push(FetchedEntity {
                 row_id: row_id.0,
@@ -51,7 +52,7 @@ impl Replicator {
                 events,
             });
         }
-        Ok(FetchMachinesResponse { entities })
+        Ok(FetchMachinesResponse { entities, format: self.store.format().0 })
     }
 
     pub async fn fetch_events(&self, request: FetchEventsRequest) -> Result<EventBatches> {

@@ -9,6 +9,7 @@ use futures_util::future::join_all;
 use outlast_core::replication::ReplicationRole;
 use outlast_core::run::Run;
 use outlast_core::{Entity, EntityId, Kind, Result, RowId, Selector};
+use outlast_store::StoreError;
 use tokio::time::sleep;
 
 use super::{Assignment, RETRY_PAUSE, Replicator};
@@ -69,8 +70,14 @@ impl Replicator {
         let replication_role =
             self.namespace(entity_id.namespace).map(|namespace| namespace.replication_role());
         let waits_for_child = |run: Run| run.is_open() && !run.describe().pending_children.is_empty();
+        let load = async {
+            match self.store.load(entity_id, &Selector::RowId(row_id)).await {
+                Err(StoreError::Damaged(_)) => Ok(None),
+                loaded => loaded,
+            }
+        };
         if matches!(replication_role, Ok(ReplicationRole::Active | ReplicationRole::Handover))
-            && let Some(record) = self.store.load(entity_id, &Selector::RowId(row_id)).await?
+            && let Some(record) = load.await?
             && Run::restore(&record.state).is_ok_and(waits_for_child)
         {
             self.entities.recover(entity_id, row_id).await?;

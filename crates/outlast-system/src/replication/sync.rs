@@ -9,9 +9,10 @@ use std::sync::Arc;
 use outlast_cluster::{Request, Routed};
 use outlast_core::replication::ReplicationRole;
 use outlast_core::{
-    EntityId, Error, EventId, Events, Kind, NamespaceKey, Projection, Result, RowId, Shard, State,
+    EntityId, Error, EventId, Events, Format, Kind, NamespaceKey, Projection, Result, RowId, Selector, Shard,
+    State,
 };
-use outlast_history::host::{Replica, Stored};
+use outlast_history::host::{RawLock, Replica, Stored};
 use outlast_proto::api::HistoryEvent;
 use tokio::sync::MutexGuard;
 
@@ -56,14 +57,14 @@ impl Request for SyncExecution {
         };
         let lock = replicator.entities.lock_raw_to_write(entity_id.clone()).await?;
         let mut job = Job { replicator, assignment: require_standby()?, entity_id, long_history_guard: None };
-        let mut own = lock.load(self.ids.iter()).await?;
+        let mut own = self.load_own(&lock, &self.ids).await.map_err(|error| error.about(&job.entity_id))?;
         let theirs = job.fetch(self, &own).await?;
         // The active cluster's current entity may be a past one here, and so not loaded yet.
         let unseen = Vec::from_iter(
             theirs.keys().filter(|id| !own.contains_key(*id) && !self.ids.contains(id)).cloned(),
         );
         if !unseen.is_empty() {
-            own.extend(lock.load(unseen.iter()).await?);
+            own.extend(self.load_own(&lock, &unseen).await.map_err(|error| error.about(&job.entity_id))?);
         }
         // Each pair is what is stored here, if anything, and what takes its place, if anything.
         let mut pairs = Vec::new();
@@ -96,6 +97,22 @@ impl Request for SyncExecution {
             pairs.push((Some(stored), None));
         }
         lock.replace(pairs, || require_standby().map(drop)).await
+    }
+}
+
+impl SyncExecution {
+    /// Drops what is damaged, so that the active cluster's copy takes its place. What may have diverged has no
+    /// other copy, and stays.
+    async fn load_own(&self, lock: &RawLock, ids: &[String]) -> Result<BTreeMap<String, Stored>> {
+        match lock.load(ids.iter()).await {
+            Err(Error::Damaged(_)) if !self.may_have_diverged => {
+                for selector in ids.iter().cloned().map(Selector::Id).chain([Selector::Current]) {
+                    lock.delete_damaged(&selector).await?;
+                }
+                lock.load(ids.iter()).await
+            }
+            own => own,
+        }
     }
 }
 
@@ -149,8 +166,14 @@ impl Job<'_> {
             name: sync.name.clone(),
             known: sync.ids.iter().map(|id| (id.clone(), 0)).chain(stored).collect(),
         };
-        let FetchMachinesResponse { entities } =
+        let FetchMachinesResponse { entities, format } =
             self.replicator.ask(&self.assignment.peer, &request, LONG_WAIT).await?;
+        if Format(format) > self.replicator.store.format() {
+            // After a failover, a node here could drop the fields that it does not know.
+            return Err(Error::Precondition(format!(
+                "the active cluster's store has format {format}; upgrade every node of this cluster to follow it"
+            )));
+        }
         let mut replicas = BTreeMap::new();
         for FetchedEntity { row_id, is_current, state, events } in entities {
             let projection = Projection::of(self.entity_id.kind, &state)?;
