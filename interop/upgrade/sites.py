@@ -4,9 +4,10 @@ import asyncio
 import hashlib
 import lzma
 import math
+import sqlite3
 import subprocess
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Self
 from urllib.request import ProxyHandler, build_opener
@@ -52,6 +53,15 @@ class Store:
                 self.database.run(self.database.client, *self._mysql_login(), input=content.decode())
             else:
                 Path(self.url).with_suffix(Path(packed.stem).suffix).write_bytes(content)
+
+    def sql(self, statement: str) -> str:
+        """Gives a line for each row, which must have one column."""
+        if self.database:
+            return self.database.sql(statement, self.url.rpartition("/")[2])
+        # A reader that may write would fold the log into the file as it closes.
+        mode = "ro" if statement.startswith("SELECT") else "rw"
+        with closing(sqlite3.connect(f"file:{self.url}?mode={mode}", timeout=0, uri=True)) as file, file:
+            return "\n".join(str(value) for (value,) in file.execute(statement))
 
     def _mysql_login(self) -> list[str]:
         name = self.url.rpartition("/")[2]
