@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, Self
 
 from helpers.ports import free_address, free_port
 
@@ -98,7 +98,7 @@ class Server:
         if self.process.wait() != 0:
             raise SystemExit(f"{self.argv[0]} did not stop well: {self.log.read_text()[-300:]}")
 
-    def __enter__(self) -> "Server":
+    def __enter__(self) -> Self:
         self.start()
         return self
 
