@@ -1,7 +1,8 @@
 //! All that a kind of store must do: keep the ordered rows of each [`Table`].
 //!
 //! A backend derives nothing. To add one, implement [`Backend`], and add it to `location.rs` and to the contract
-//! suite in `tests/it/`. The simulator's, in `outlast-sim/src/world/`, is the smallest to learn from.
+//! suite in `tests/it/`. The simulator's is the smallest to learn from: `outlast-sim/src/world/tables.rs` has its
+//! operations, and `database.rs` beside it implements the trait.
 
 use std::any::Any;
 use std::ops::Range;
@@ -20,7 +21,8 @@ pub enum Mutation {
     /// Replaces the row with that key. For aliases, patches and visibility records it adds a missing row too.
     /// For history, only a migration uses it, on a row that is there.
     Put(Table, Row),
-    /// Removes the rows that begin with these columns: a key, a whole alias, or the row id of patches.
+    /// Removes the rows that begin with these columns, which are usually a key. For patches they are a row id alone.
+    /// For an alias they are the key and a row id, so that an alias that leads to another entity stays.
     Delete(Table, Row),
     UpdateEntity(EntityUpdate),
     /// Adds a patch whose number is one more than the entity's highest, or else 1.
@@ -96,7 +98,8 @@ pub trait Backend: Send + Sync {
     fn format(&self) -> Format;
 
     /// Applies the mutations in order, as one durable transaction. After an error it may have landed, but nothing
-    /// of it lands once this has returned. `writes` are those that the mutations were derived from, if any.
+    /// of it lands once this has returned. `writes` are those that the mutations were derived from, if any. A
+    /// backend may ignore them.
     async fn write(&self, mutations: Vec<Mutation>, writes: &[&Write]) -> Result<Applied>;
 
     async fn select(&self, select: Select) -> Result<Vec<Row>>;
@@ -121,7 +124,8 @@ pub trait Backend: Send + Sync {
     /// For each priority level that has tasks, in order. `queue` is the first three columns of a backlog's keys.
     async fn backlog_size(&self, queue: Row, recent_from: Time) -> Result<Vec<BacklogSize>>;
 
-    /// At least 10,000 row ids that have nothing stored under them, and that no other node is given.
+    /// At least 10,000 row ids that have nothing stored under them, and that no other node is given. They are above
+    /// zero and below `ROW_IDS_END`.
     async fn reserve_row_ids(&self) -> Result<Range<i64>>;
 
     /// Index entries keep this much of a longer attribute name or value, and a hash of the whole. It is part of
@@ -151,10 +155,12 @@ pub trait Backend: Send + Sync {
     }
 
     /// Marks the store as an unfinished copy, if it is empty and nobody else is using it. Returns whether it was.
+    /// Unless this is overridden, nothing can be copied to the store.
     async fn begin_copy(&self) -> Result<bool> {
         Ok(false)
     }
 
+    /// Removes the mark of [`Self::begin_copy`], so that the store can be opened.
     async fn finish_copy(&self) -> Result<()> {
         Ok(())
     }

@@ -1,6 +1,8 @@
 //! The tables, as every backend gives and takes them. How a backend lays them out is its own affair.
 
-/// Each comment lists the columns. Those before the `|` are the key.
+/// Each comment lists the columns. Those before the `|` are the key. `sqlite/schema.sql` shows their types.
+///
+/// A row id is the number of one entity, and every table names the entity by it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Table {
     /// row id | namespace, kind, name, version, wake time or none, state
@@ -23,8 +25,12 @@ pub enum Table {
     Garbage,
     /// namespace, kind, queue, priority level, fairness key, takes permit, ready time, owner, task id | owner's name,
     /// priority
+    ///
+    /// Here the kind is a task queue's type, and not an entity's kind. The owner is the row id of the task's entity.
     Backlog,
     /// namespace, kind, queue, scope | permits taken
+    ///
+    /// The kind is as in [`Self::Backlog`]. The scope is a fairness key, or empty for the whole queue.
     Permits,
     /// row id | attributes, summary
     VisibilityRecords,
