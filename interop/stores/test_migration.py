@@ -7,6 +7,7 @@ import sqlite3
 import subprocess
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 
 import pytest
 from temporalio.client import Client
@@ -23,7 +24,9 @@ pytestmark = pytest.mark.outlast_only("these are Outlast's stores")
 
 DATABASES = ["postgres", "mysql"]
 STORES = ["sqlite", *DATABASES]
-# A transaction of the migration takes 1,000 rows, so each of its three tables needs seven.
+# In the order of the migration's steps, each with the column that gets a checksum.
+TABLES = {"machines": "state", "patches": "bytes", "history": "events"}
+# A transaction of the migration takes at most 1,000 rows, so each table needs several.
 FILLERS = 5000
 FIRST_FILLER = 1_000_000
 CHECKSUM_BYTES = 4
@@ -75,11 +78,14 @@ class OldStore:
             return f"FROM outlast_{table} WHERE machine {row_ids}"
         return f"FROM {table} WHERE {'key' if table == 'machines' else 'id >> 24'} {row_ids}"
 
-    def transactions_done(self):
-        """Counts the transaction that began the migration. Zero if none is under way."""
-        return int(self.sql(f"SELECT version {self.rows_of('machines', '= 0')}") or 0)
+    def is_migrating(self):
+        return self.sql(f"SELECT count(*) {self.rows_of('machines', '= 0')}") == "1"
 
-    def kill_server_after(self, transactions):
+    def count_fillers_with_one_checksum(self, table):
+        rows = self.rows_of(table, f">= {FIRST_FILLER}")
+        return int(self.sql(f"SELECT count(*) {rows} AND length({TABLES[table]}) = {1 + CHECKSUM_BYTES}"))
+
+    def kill_server_when(self, holds):
         """The server runs only a moment between looks, so that it cannot finish unseen."""
         with self.server.log.open("a") as log:
             process = subprocess.Popen(self.server.argv, env=self.server.env, stdout=log, stderr=log)
@@ -90,22 +96,20 @@ class OldStore:
                 process.send_signal(signal.SIGSTOP)
                 # The server may have been stopped while it held the file's lock.
                 with suppress(sqlite3.OperationalError):
-                    if self.transactions_done() >= transactions:
+                    if holds():
                         return
                 process.send_signal(signal.SIGCONT)
         finally:
             process.kill()
             process.wait()
-        pytest.fail(f"the migration was not seen after {transactions}:\n{self.server.log.read_text()}")
+        pytest.fail(f"the migration did not get that far:\n{self.server.log.read_text()}")
 
     async def assert_shows_what_the_release_did(self, address):
         compare(self.expected.surveys["east"], await survey(await Client.connect(address)))
 
     def assert_fillers_have_one_checksum(self, scratch):
-        for table, column in [("machines", "state"), ("patches", "bytes"), ("history", "events")]:
-            rows = self.rows_of(table, f">= {FIRST_FILLER}")
-            count = self.sql(f"SELECT count(*) {rows} AND length({column}) = {1 + CHECKSUM_BYTES}")
-            assert int(count) == FILLERS, table
+        for table in TABLES:
+            assert self.count_fillers_with_one_checksum(table) == FILLERS, table
         # `check` reads only runs and activities, but `copy` verifies every checksum.
         run(OUTLAST, "copy", "--from", self.url, "--to", scratch / "verified.db")
 
@@ -129,8 +133,8 @@ async def test_a_migration_that_is_killed_goes_on_where_it_stopped(old, tmp_path
     runs, copy = count_checked_runs(old.url), tmp_path / "copy.db"
 
     # At the start, and within each table.
-    for transactions in [1, 3, 10, 17]:
-        old.kill_server_after(transactions)
+    for point in [old.is_migrating, *(partial(old.count_fillers_with_one_checksum, it) for it in TABLES)]:
+        old.kill_server_when(point)
         for command in [["check", "--store", old.url], ["copy", "--from", old.url, "--to", copy]]:
             assert "its migration has not finished; start a server" in run(OUTLAST, *command, status=1)
         assert not copy.exists()
