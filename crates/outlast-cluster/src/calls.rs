@@ -32,9 +32,9 @@ const PING: &str = "";
 
 /// The network between nodes. What arrives over it goes to [`Cluster::answer`].
 #[async_trait]
-pub trait Link: Send + Sync {
+pub trait Transport: Send + Sync {
     /// Dropping the future should drop the future that answers it too.
-    async fn send(&self, address: &str, request: Bytes) -> Result<Bytes, LinkError>;
+    async fn send(&self, address: &str, request: Bytes) -> Result<Bytes, TransportError>;
 
     /// The first node of a cluster makes these, and the others find them in the shard map.
     fn new_credentials(&self) -> Vec<u8>;
@@ -43,7 +43,7 @@ pub trait Link: Send + Sync {
 }
 
 #[derive(Clone, Debug)]
-pub enum LinkError {
+pub enum TransportError {
     /// The request has had no effect, and never will.
     NotSent(String),
     /// The request may have taken effect, or may yet.
@@ -53,7 +53,7 @@ pub enum LinkError {
 /// Why one attempt at a request has brought no reply.
 #[derive(Debug)]
 pub enum AskError {
-    Link(LinkError),
+    Transport(TransportError),
     /// The node has answered with this error.
     Answered(Error),
 }
@@ -137,7 +137,7 @@ impl Cluster {
             if let Some(owner) = self.owner(shard).filter(|owner| *owner != self.id()) {
                 match self.send(owner, Some(shard), R::METHOD, request()).await {
                     Ok(reply) => return Message::decode(reply).map(Some).map_err(unreadable),
-                    Err(AskError::Link(LinkError::NotSent(why))) => cause = why,
+                    Err(AskError::Transport(TransportError::NotSent(why))) => cause = why,
                     Err(error) => return Err(error.into()),
                 }
             }
@@ -156,7 +156,8 @@ impl Cluster {
     /// As [`Self::ask_node`], of the node that has the request's shard.
     pub async fn ask_once<R: Routed>(&self, request: &R) -> Result<R::Reply, AskError> {
         let shard = request.shard();
-        let owner = self.owner(shard).ok_or_else(|| LinkError::NotSent("no node has that role".into()))?;
+        let owner =
+            self.owner(shard).ok_or_else(|| TransportError::NotSent("no node has that role".into()))?;
         self.attempt(owner, Some(shard), request).await
     }
 
@@ -171,10 +172,11 @@ impl Cluster {
         shard: Option<Shard>,
         request: &R,
     ) -> Result<R::Reply, AskError> {
-        let late = |_| LinkError::Unanswered("a node did not answer in time".into());
+        let late = |_| TransportError::Unanswered("a node did not answer in time".into());
         let sending = self.send(node, shard, R::METHOD, request.encode_to_vec());
         let reply = timeout(self.term(), sending).await.map_err(late)??;
-        Message::decode(reply).map_err(|error| LinkError::Unanswered(unreadable(error).to_string()).into())
+        Message::decode(reply)
+            .map_err(|error| TransportError::Unanswered(unreadable(error).to_string()).into())
     }
 
     pub async fn ask_each<R: Request>(&self, nodes: &[NodeId], request: &R) -> Vec<Result<R::Reply>> {
@@ -217,9 +219,9 @@ impl Cluster {
     }
 
     /// Checks that the node is at that address. The shard map need not list the node.
-    pub(crate) async fn ping_at(&self, link: &dyn Link, to: NodeId, address: &str) -> Result<()> {
+    pub(crate) async fn ping_at(&self, transport: &dyn Transport, to: NodeId, address: &str) -> Result<()> {
         let ping = Call { to, ..Call::default() };
-        let answer = link.send(address, ping.encode_to_vec().into()).await?;
+        let answer = transport.send(address, ping.encode_to_vec().into()).await?;
         if Answer::decode(answer).map_err(unreadable)?.is_misdirected {
             return Err(Error::Unavailable("another node answers there".into()));
         }
@@ -245,9 +247,9 @@ impl Cluster {
             self.serve_call(call).await
         } else {
             let (Some(membership), Some(node)) = (&self.membership, view.shard_map.node(to)) else {
-                return Err(LinkError::NotSent("the node has left".into()).into());
+                return Err(TransportError::NotSent("the node has left".into()).into());
             };
-            let sending = membership.link.send(&node.address, call.encode_to_vec().into());
+            let sending = membership.transport.send(&node.address, call.encode_to_vec().into());
             let death = async {
                 view.node_signals[&to].gone.cancelled().await;
                 sleep(LATE_ANSWER_GRACE).await;
@@ -255,20 +257,21 @@ impl Cluster {
             let answer = tokio::select! {
                 biased;
                 answer = sending => answer?,
-                () = death => return Err(LinkError::Unanswered("a node died during the call".into()).into()),
+                () = death => return Err(TransportError::Unanswered("a node died during the call".into()).into()),
             };
-            Answer::decode(answer).map_err(|error| LinkError::Unanswered(unreadable(error).to_string()))?
+            Answer::decode(answer)
+                .map_err(|error| TransportError::Unanswered(unreadable(error).to_string()))?
         };
         match answer {
             Answer { is_misdirected: true, .. } => {
-                Err(LinkError::NotSent("its shards are moving".into()).into())
+                Err(TransportError::NotSent("its shards are moving".into()).into())
             }
             Answer { error: Some(error), .. } => Err(AskError::Answered(error.into())),
             Answer { body, .. } => Ok(body),
         }
     }
 
-    /// Answers what came over the link.
+    /// Answers what came over the transport.
     pub async fn answer(&self, request: Bytes) -> Bytes {
         let answer = match Call::decode(request) {
             Ok(call) => self.serve_call(call).await,
@@ -301,24 +304,24 @@ impl Cluster {
     }
 }
 
-impl From<LinkError> for AskError {
-    fn from(error: LinkError) -> Self {
-        Self::Link(error)
+impl From<TransportError> for AskError {
+    fn from(error: TransportError) -> Self {
+        Self::Transport(error)
     }
 }
 
 impl From<AskError> for Error {
     fn from(error: AskError) -> Self {
         match error {
-            AskError::Link(error) => error.into(),
+            AskError::Transport(error) => error.into(),
             AskError::Answered(error) => error,
         }
     }
 }
 
-impl From<LinkError> for Error {
-    fn from(error: LinkError) -> Self {
-        let (LinkError::NotSent(cause) | LinkError::Unanswered(cause)) = error;
+impl From<TransportError> for Error {
+    fn from(error: TransportError) -> Self {
+        let (TransportError::NotSent(cause) | TransportError::Unanswered(cause)) = error;
         Self::Unavailable(cause)
     }
 }

@@ -24,7 +24,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use async_trait::async_trait;
-pub use calls::{AskError, Link, LinkError, Request, Routed};
+pub use calls::{AskError, Request, Routed, Transport, TransportError};
 use lease::Lease;
 pub use mesh::Mesh;
 use outlast_core::{Error, Result, Role, Shard, Shards, Time};
@@ -69,8 +69,8 @@ pub trait ShardListener: Send + Sync {
 pub struct Membership {
     /// The store must have leases.
     pub store: Arc<Store>,
-    pub link: Arc<dyn Link>,
-    /// Where the link of another node reaches this one.
+    pub transport: Arc<dyn Transport>,
+    /// Where the transport of another node reaches this one.
     pub address: String,
     pub roles: Vec<Role>,
     /// How long a silent node keeps its shards.

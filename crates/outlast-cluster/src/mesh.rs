@@ -1,4 +1,4 @@
-//! The real link: HTTP/2 over mutual TLS. All nodes show one certificate, which they find in the shard map,
+//! The real transport: HTTP/2 over mutual TLS. All nodes show one certificate, which they find in the shard map,
 //! so whoever can read the database is a member and nobody else is.
 
 use std::collections::BTreeMap;
@@ -29,7 +29,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::schema::Credentials;
-use crate::{Cluster, Link, LinkError};
+use crate::{Cluster, Transport, TransportError};
 
 const NAME: &str = "cluster.outlast.invalid";
 const HANDSHAKE_MAX: Duration = Duration::from_secs(3);
@@ -173,11 +173,12 @@ async fn answer_calls(
 }
 
 #[async_trait]
-impl Link for Mesh {
-    async fn send(&self, address: &str, request: Bytes) -> Result<Bytes, LinkError> {
-        let not_sent = |cause: String| LinkError::NotSent(format!("cannot connect to {address}: {cause}"));
+impl Transport for Mesh {
+    async fn send(&self, address: &str, request: Bytes) -> Result<Bytes, TransportError> {
+        let not_sent =
+            |cause: String| TransportError::NotSent(format!("cannot connect to {address}: {cause}"));
         let unanswered =
-            |error| LinkError::Unanswered(format!("the node at {address} did not answer: {error}"));
+            |error| TransportError::Unanswered(format!("the node at {address} did not answer: {error}"));
         let connection =
             self.connection(address).ok_or_else(|| not_sent("there are no credentials".into()))?;
         let mut sender = connection.await.map_err(not_sent)?;

@@ -18,10 +18,10 @@ impl Request for DialBack {
     type Reply = ();
 
     async fn serve(&self, cluster: &Arc<Cluster>) -> Result<()> {
-        let Membership { link, term, .. } =
+        let Membership { transport, term, .. } =
             cluster.membership.as_ref().expect("only a member has the handler");
         // The caller waits for a term, and should hear the cause.
-        within(*term / 2, cluster.ping_at(&**link, self.node, &self.address)).await
+        within(*term / 2, cluster.ping_at(&**transport, self.node, &self.address)).await
     }
 }
 
@@ -66,7 +66,7 @@ impl Cluster {
             match answer {
                 Ok(()) => return true,
                 Err(AskError::Answered(error)) => failure = Some(error),
-                Err(AskError::Link(_)) => {}
+                Err(AskError::Transport(_)) => {}
             }
         }
         let is_transient =

@@ -89,7 +89,7 @@ impl Cluster {
     fn add_this_node(&self, membership: &Membership, node: NodeId, shard_map: &mut ShardMap) {
         *self.obstacle.lock() = None;
         if shard_map.nodes.is_empty() {
-            shard_map.credentials = membership.link.new_credentials();
+            shard_map.credentials = membership.transport.new_credentials();
         }
         let term_ms = membership.term.as_millis() as u64;
         shard_map.nodes.push(Node { term_ms, ..Node::new(node, &membership.address, &membership.roles) });

@@ -109,7 +109,7 @@ impl Cluster {
     async fn read_shard_map(&self, membership: &Membership, status: &LeaseStatus) -> Result<()> {
         let shard_map = ShardMap::of(status)?;
         if !shard_map.nodes.is_empty() {
-            membership.link.use_credentials(&shard_map.credentials)?;
+            membership.transport.use_credentials(&shard_map.credentials)?;
         }
         self.refresh().await?;
         self.adopt(status.version, shard_map);

@@ -76,7 +76,7 @@ pub enum Lookup {
     Alias(Row),
 }
 
-/// The tables as of one moment, for a [`Job`].
+/// The tables as of one moment, for a [`SnapshotJob`].
 pub struct Snapshot<'a> {
     /// Gives the rows of each select, in one round trip. It may block.
     pub select: &'a dyn Fn(Vec<Select>) -> Result<Vec<Vec<Row>>>,
@@ -85,8 +85,8 @@ pub struct Snapshot<'a> {
 }
 
 /// Long reading, such as a search. It may be stopped and started over.
-pub type Job = Arc<dyn Fn(&Snapshot) -> JobResult + Send + Sync>;
-pub type JobResult = Result<Box<dyn Any + Send>>;
+pub type SnapshotJob = Arc<dyn Fn(&Snapshot) -> SnapshotJobResult + Send + Sync>;
+pub type SnapshotJobResult = Result<Box<dyn Any + Send>>;
 
 /// Every read sees every transaction that has returned.
 #[async_trait]
@@ -110,7 +110,7 @@ pub trait Backend: Send + Sync {
     }
 
     /// Runs a job on a snapshot, where it delays no commit. Dropping the future ends the job.
-    async fn run(&self, job: Job) -> JobResult;
+    async fn run(&self, job: SnapshotJob) -> SnapshotJobResult;
 
     /// An entity's row, and then its patches in order, all of one moment. It is empty if there is no such entity.
     async fn load(&self, lookup: Lookup) -> Result<Vec<Row>>;

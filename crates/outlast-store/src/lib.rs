@@ -36,7 +36,9 @@ mod table;
 mod timers;
 mod write;
 
-pub use backend::{Applied, Backend, EntityUpdate, Job, JobResult, Lookup, Mutation, Snapshot};
+pub use backend::{
+    Applied, Backend, EntityUpdate, Lookup, Mutation, Snapshot, SnapshotJob, SnapshotJobResult,
+};
 pub use copy::{MissingLog, Progress, Verified, copy};
 pub use damage::Deletion;
 pub use database::{DatabaseUrl, ID_BYTES_MAX};

@@ -50,9 +50,9 @@ impl Node {
         let mesh = Arc::new(Mesh::default());
         let term = Duration::from_secs(settings.lease_seconds as u64);
         let store = store.clone();
-        let link = mesh.clone();
+        let transport = mesh.clone();
         let clock = Box::new(|| RealWorld.now());
-        let membership = Membership { store, link, address: address.clone(), roles, term, clock };
+        let membership = Membership { store, transport, address: address.clone(), roles, term, clock };
         Ok(Self {
             cluster: Cluster::of(membership),
             address: Some(address),

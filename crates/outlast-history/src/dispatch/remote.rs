@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use outlast_cluster::{AskError, LinkError, Request, Routed};
+use outlast_cluster::{AskError, Request, Routed, TransportError};
 use outlast_core::deployment::VersionId;
 use outlast_core::{Error, QueueId, Result, Shard, TaskRef};
 use outlast_matching::Poller;
@@ -41,8 +41,8 @@ impl Dispatcher {
                 return Ok(());
             }
             Ok(StartTaskReply { task: None }) => Ok(()),
-            Err(AskError::Link(LinkError::NotSent(_))) => Err(Error::NotOwner(request.shard())),
-            Err(AskError::Link(LinkError::Unanswered(_)) | AskError::Answered(_)) => {
+            Err(AskError::Transport(TransportError::NotSent(_))) => Err(Error::NotOwner(request.shard())),
+            Err(AskError::Transport(TransportError::Unanswered(_)) | AskError::Answered(_)) => {
                 // The start may have landed, or may yet land after the poller has given up its permit below.
                 // An error does not rule that out, since it can come from the commit or after it.
                 self.node.fence_generation.raise();

@@ -72,7 +72,7 @@ impl Request for SendQuery {
         dispatcher.put_back_poller(poller);
         match started {
             Ok(_) => {}
-            Err(AskError::Link(_)) => tokio::time::sleep(UNREACHABLE_PAUSE).await,
+            Err(AskError::Transport(_)) => tokio::time::sleep(UNREACHABLE_PAUSE).await,
             Err(AskError::Answered(error)) => return Err(error),
         }
         Ok(false)

@@ -236,7 +236,7 @@ impl Backend for Connection {
         self.read(|tables| tables.select(select)).await
     }
 
-    async fn run(&self, job: Job) -> JobResult {
+    async fn run(&self, job: SnapshotJob) -> SnapshotJobResult {
         self.read(move |tables| {
             let select = |selects: Vec<Select>| Ok(selects.into_iter().map(|it| tables.select(it)).collect());
             job(&Snapshot { select: &select, may_go_on: &|| true })

@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use futures_util::future::LocalBoxFuture;
-use outlast_cluster::LinkError;
+use outlast_cluster::TransportError;
 use tokio::sync::oneshot;
 
 use super::executor::Process;
@@ -59,7 +59,7 @@ pub fn exchange<T: 'static>(
     from: Host,
     to: Host,
     serve: impl Fn() -> Serving<T> + 'static,
-) -> oneshot::Receiver<Result<T, LinkError>> {
+) -> oneshot::Receiver<Result<T, TransportError>> {
     let serve = Rc::new(serve);
     let (mut caller, answer) = oneshot::channel();
     if strikes("message is duplicated", 0.02) {
@@ -71,7 +71,7 @@ pub fn exchange<T: 'static>(
     }
     Process::WORLD.spawn(async move {
         let result = carry(from, to, &*serve, caller.closed()).await;
-        if let Err(LinkError::Unanswered(_)) = result {
+        if let Err(TransportError::Unanswered(_)) = result {
             notice_loss().await;
         }
         _ = caller.send(result);
@@ -84,13 +84,13 @@ async fn carry<T: 'static>(
     to: Host,
     serve: &impl Fn() -> Serving<T>,
     abandoned: impl Future,
-) -> Result<T, LinkError> {
-    let broken = || LinkError::Unanswered("the connection broke".to_owned());
+) -> Result<T, TransportError> {
+    let broken = || TransportError::Unanswered("the connection broke".to_owned());
     if !travel(from, to).await {
         return Err(broken());
     }
     let (process, work) =
-        serve().ok_or_else(|| LinkError::NotSent("the connection was refused".to_owned()))?;
+        serve().ok_or_else(|| TransportError::NotSent("the connection was refused".to_owned()))?;
     let (mut done, result) = oneshot::channel();
     process.spawn(async move {
         tokio::select! {

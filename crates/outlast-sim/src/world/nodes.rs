@@ -9,7 +9,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all};
 use http::{HeaderMap, HeaderName};
-use outlast_cluster::{Cluster, Link, LinkError, Membership};
+use outlast_cluster::{Cluster, Membership, Transport, TransportError};
 use outlast_core::Role::{self, Frontend as Front, History, Matching, Worker};
 use outlast_core::{Error, Result, Time};
 use outlast_frontend::Frontend;
@@ -95,8 +95,8 @@ impl World for Machine {
 }
 
 #[async_trait]
-impl Link for Machine {
-    async fn send(&self, address: &str, request: Bytes) -> Result<Bytes, LinkError> {
+impl Transport for Machine {
+    async fn send(&self, address: &str, request: Bytes) -> Result<Bytes, TransportError> {
         let to = address.parse().expect("addresses are numbers");
         note!("sends node-{to} {}{}", journal::checksum(&request), journal::words(&request));
         let answer = network::exchange(self.host, Host::Node(to), move || {
@@ -239,10 +239,10 @@ pub fn start(index: usize) {
         let engine = loop {
             let cluster = term.map_or_else(Cluster::alone, |term| {
                 let store = store.clone();
-                let link = machine.clone();
+                let transport = machine.clone();
                 let address = index.to_string();
                 let clock = Box::new(move || clock::read(host));
-                Cluster::of(Membership { store, link, address, roles: roles.to_vec(), term, clock })
+                Cluster::of(Membership { store, transport, address, roles: roles.to_vec(), term, clock })
             });
             match Engine::open(store.clone(), cluster, machine.clone(), None, options.clone()).await {
                 Ok(engine) => break engine,
@@ -326,7 +326,7 @@ async fn send(
     path: String,
     headers: HeaderMap,
     body: Bytes,
-) -> Result<Result<Bytes, Status>, LinkError> {
+) -> Result<Result<Bytes, Status>, TransportError> {
     let serves = |node: Node| node.roles.contains(&Front) && site.is_none_or(|site| site == node.site);
     let to = pick((0..count()).filter(|to| serves(node(*to))));
     let answer = network::exchange(from, Host::Node(to), move || {

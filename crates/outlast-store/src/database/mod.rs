@@ -40,8 +40,8 @@ use crate::error::{UNFINISHED, failed};
 use crate::loads::Loads;
 use crate::row::{Row, Value, row};
 use crate::{
-    Applied, Backend, BacklogSize, DueTimer, Job, JobResult, Keys, Leases, Lookup, Mutation, OpenError,
-    ROW_IDS_END, Result, Select, Table, Watched, Write,
+    Applied, Backend, BacklogSize, DueTimer, Keys, Leases, Lookup, Mutation, OpenError, ROW_IDS_END, Result,
+    Select, SnapshotJob, SnapshotJobResult, Table, Watched, Write,
 };
 
 const ROW_IDS_AT_ONCE: i64 = 1 << 14;
@@ -148,7 +148,7 @@ impl Backend for Database {
         writer.select(select).await
     }
 
-    async fn run(&self, job: Job) -> JobResult {
+    async fn run(&self, job: SnapshotJob) -> SnapshotJobResult {
         self.searchers.run(job).await
     }
 

@@ -11,7 +11,7 @@ use tokio::time::timeout;
 use super::pool::{Pool, Request, Session};
 use super::read;
 use crate::error::failed;
-use crate::{Job, JobResult, Snapshot};
+use crate::{Snapshot, SnapshotJob, SnapshotJobResult};
 
 pub const CONNECTIONS: usize = 3;
 const QUICK: Duration = Duration::from_millis(500);
@@ -30,7 +30,7 @@ impl Searchers {
 
     /// A search that turns out slow during another starts over once it has the permit. It may only have met
     /// a slow moment, so now and then it tries again without the permit.
-    pub async fn run(&self, job: Job) -> JobResult {
+    pub async fn run(&self, job: SnapshotJob) -> SnapshotJobResult {
         let mut allowance = QUICK;
         let mut permit = None;
         loop {
@@ -50,7 +50,7 @@ impl Searchers {
     }
 }
 
-async fn attempt(mut session: Session, job: Job) -> JobResult {
+async fn attempt(mut session: Session, job: SnapshotJob) -> SnapshotJobResult {
     // The channel closes when the job is given up.
     let (questions, mut asked) = mpsc::channel(1);
     let judging = tokio::task::spawn_blocking(move || {

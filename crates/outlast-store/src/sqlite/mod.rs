@@ -29,8 +29,8 @@ use witness::Witness;
 use crate::error::UNFINISHED;
 use crate::loads::Loads;
 use crate::{
-    Applied, Backend, BacklogSize, DueTimer, Job, JobResult, Lookup, MissingLog, Mutation, OpenError,
-    ROW_IDS_END, Result, Row, Select, StoreError, Watched, Write,
+    Applied, Backend, BacklogSize, DueTimer, Lookup, MissingLog, Mutation, OpenError, ROW_IDS_END, Result,
+    Row, Select, SnapshotJob, SnapshotJobResult, StoreError, Watched, Write,
 };
 
 const READERS: usize = 4;
@@ -175,7 +175,7 @@ impl Backend for Sqlite {
         self.writer.run(move |db| read::select(db, &select)).await
     }
 
-    async fn run(&self, job: Job) -> JobResult {
+    async fn run(&self, job: SnapshotJob) -> SnapshotJobResult {
         self.searchers.run(job).await
     }
 

@@ -12,7 +12,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::checkpoints::Checkpoints;
 use super::{Pool, read};
-use crate::{Job, JobResult, Select, Snapshot};
+use crate::{Select, Snapshot, SnapshotJob, SnapshotJobResult};
 
 pub const CONNECTIONS: usize = 3;
 const QUICK: Duration = Duration::from_millis(100);
@@ -78,7 +78,7 @@ impl Searchers {
     }
 
     /// A search that began during a slow one, and is slow too, starts over once it has the permit.
-    pub async fn run(&self, job: Job) -> JobResult {
+    pub async fn run(&self, job: SnapshotJob) -> SnapshotJobResult {
         let mut permit = OnceLock::new();
         loop {
             let is_alone = permit.get().is_some() || self.slow_search.available_permits() > 0;
@@ -123,7 +123,11 @@ impl Searchers {
 }
 
 /// Gives nothing if the watchdog stopped it.
-fn attempt(db: &mut Connection, watchdog: &Arc<Watchdog>, job: &Job) -> rusqlite::Result<Option<JobResult>> {
+fn attempt(
+    db: &mut Connection,
+    watchdog: &Arc<Watchdog>,
+    job: &SnapshotJob,
+) -> rusqlite::Result<Option<SnapshotJobResult>> {
     // A snapshot is inside a transaction already.
     let needs_transaction = db.is_autocommit();
     if needs_transaction {
