@@ -100,6 +100,7 @@ async def test_a_changed_amount_in_a_history_reaches_no_worker(tables, tmp_path)
 def assert_names_only_bad(*argv):
     printed = run("sh", "-c", '"$@" >&2', "sh", OUTLAST, *argv, status=1)
     assert 'workflow "bad"' in printed and "checksum" in printed and '"good"' not in printed
+    assert "task queue" not in printed
 
 
 @pytest.mark.parametrize(("table", "padding"), [("machines", 0), ("patches", 5000)])
@@ -135,8 +136,9 @@ async def test_the_last_of_several_unreadable_runs_frees_all_their_permits(file)
         await hand.begin(hand.activity(), memo=memo() if hand.id != "c" else None)
         await hand.poll_activity()
     damage(file, "machines")
-    for hand in await hands(file.server, "a", "b"):
-        await delete(hand)
+    await file.server.cli("workflow delete --yes --reason damaged --query", "WorkflowId IN ('a', 'b')")
+    [hand] = await hands(file.server, "c")
+    await eventually(lambda: hand.call("count_workflow_executions"), lambda found: found.count == 1)
     assert queue(file.server, "show", "shared")["Whole queue"] == ["1 running, no cap"]
 
 
@@ -205,6 +207,19 @@ async def test_a_standby_replaces_its_damaged_copy(make_pair):
     [hand] = await hands(pair.west, "w")
     assert (await hand.describe()).workflow_execution_info.memo.fields["note"].data == f'"{AMOUNT}"'.encode()
     await hand.event("WorkflowExecutionSignaled")
+
+
+async def test_a_deletion_that_meets_damage_on_the_standby_reaches_the_active_cluster(make_pair):
+    pair = make_pair()
+    east, _ = await pair.join()
+    hand = Hand(east, "w")
+    await hand.begin(memo=memo())
+    await copied(pair.west, "w")
+    damage(Tables(pair.west), "machines")
+
+    await delete(*await hands(pair.west, "w"))
+    await eventually(hand.is_gone)
+    await pair.east.cli("operator namespace update --active-cluster west")
 
 
 async def copied(standby, workflow_id):

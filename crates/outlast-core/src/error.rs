@@ -81,7 +81,7 @@ impl Error {
         Self::Damaged(cause.to_string())
     }
 
-    /// Names the entity that is damaged, for a caller that did not ask for it by name.
+    /// Names the entity that is damaged, for the log and for a caller that did not ask for it by name.
     pub fn about(self, entity_id: &EntityId) -> Self {
         match self {
             Self::Damaged(cause) => Self::Damaged(format!("{entity_id}: {cause}")),

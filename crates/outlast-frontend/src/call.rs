@@ -16,8 +16,8 @@ use prost::Message;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use crate::backend::Backend;
 use crate::caller::Caller;
+use crate::components::Components;
 use crate::found_namespace::FoundNamespace;
 use crate::method::Class;
 use crate::namespace_limits::Pass;
@@ -31,7 +31,7 @@ const MARGIN: Duration = Duration::from_secs(1);
 pub struct Call(Arc<Inner>);
 
 struct Inner {
-    backend: Arc<Backend>,
+    components: Arc<Components>,
     caller: Caller,
     /// Known only to the node that the client called.
     principal: Option<Arc<Principal>>,
@@ -47,7 +47,7 @@ struct Inner {
 impl Call {
     /// `hurry` ends the call's long poll.
     pub fn new(
-        backend: Arc<Backend>,
+        components: Arc<Components>,
         caller: Caller,
         principal: Option<Arc<Principal>>,
         class: Class,
@@ -55,7 +55,7 @@ impl Call {
         hurry: CancellationToken,
     ) -> Self {
         Self(Arc::new(Inner {
-            backend,
+            components,
             generated_id: caller.generated_id.clone().map(OnceLock::from).unwrap_or_default(),
             caller,
             principal,
@@ -69,10 +69,10 @@ impl Call {
 
     /// The same call, to be served from this cluster's copy of its namespace.
     pub fn on_copy(&self) -> Self {
-        let Inner { backend, principal, class, namespace, hurry, .. } = &*self.0;
+        let Inner { components, principal, class, namespace, hurry, .. } = &*self.0;
         let mut caller = self.caller_by_now();
         caller.takes_copy = true;
-        Self::new(backend.clone(), caller, principal.clone(), *class, namespace.clone(), hurry.clone())
+        Self::new(components.clone(), caller, principal.clone(), *class, namespace.clone(), hurry.clone())
     }
 
     pub fn caller(&self) -> &Caller {
@@ -95,7 +95,7 @@ impl Call {
     pub fn may(&self, right: Right, namespace: &str) -> bool {
         match &self.0.principal {
             Some(principal) => principal.may(right, namespace),
-            None => self.backend().security().is_none(),
+            None => self.components().security().is_none(),
         }
     }
 
@@ -108,12 +108,12 @@ impl Call {
 
 /// The server.
 impl Call {
-    pub fn backend(&self) -> &Arc<Backend> {
-        &self.0.backend
+    pub fn components(&self) -> &Arc<Components> {
+        &self.0.components
     }
 
     pub fn engine(&self) -> &Engine {
-        &self.backend().engine
+        &self.components().engine
     }
 
     pub fn node(&self) -> &Arc<Node> {
@@ -137,7 +137,7 @@ impl Call {
     }
 
     pub fn system(&self) -> &System {
-        &self.backend().system
+        &self.components().system
     }
 
     pub fn replicator(&self) -> &Arc<Replicator> {
@@ -204,7 +204,7 @@ impl Call {
 
     /// Requires the namespace to be active here, and counts the call against its limits.
     pub fn admit(&self, namespace: &Namespace) -> Result<()> {
-        let Inner { backend, caller, class, pass, .. } = &*self.0;
+        let Inner { components, caller, class, pass, .. } = &*self.0;
         if self.node().registry.is_inactive(namespace) && !caller.takes_copy {
             return Err(Error::NamespaceNotActive(namespace.key()));
         }
@@ -219,7 +219,7 @@ impl Call {
                 return Err(Error::NotOwner(shard));
             }
         }
-        match pass.get_or_init(|| backend.namespace_limits.admit(self.limits(), namespace, *class)) {
+        match pass.get_or_init(|| components.namespace_limits.admit(self.limits(), namespace, *class)) {
             Ok(_) => Ok(()),
             Err(refusal) => Err(refusal.clone()),
         }

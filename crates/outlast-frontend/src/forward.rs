@@ -125,8 +125,8 @@ impl Request for ForwardCall {
         let hurry = CancellationToken::new();
         // The client's node has judged the caller.
         let principal = None;
-        let (backend, caller) = (frontend.backend.clone(), self.caller.clone());
-        let call = Call::new(backend, caller, principal, route.method.class, namespace, hurry.clone());
+        let (components, caller) = (frontend.components.clone(), self.caller.clone());
+        let call = Call::new(components, caller, principal, route.method.class, namespace, hurry.clone());
 
         let mut work = pin!(frontend.run(route, call, self.body.clone()));
         let leaving = |id: &NodeId| Box::pin(node.cluster.leaving(*id));

@@ -6,10 +6,10 @@
 //!
 //! Knows nothing of how anything is stored. The rules, and most validation, are in the core.
 
-mod backend;
 mod call;
 mod caller;
 mod calls;
+mod components;
 mod deployments;
 mod descriptors;
 mod fields;
@@ -33,10 +33,10 @@ mod web;
 
 use std::sync::Arc;
 
-use backend::Backend;
 use bytes::Bytes;
 use call::Call;
 use caller::Caller;
+use components::Components;
 pub use descriptors::has_unknown_fields;
 use found_namespace::FoundNamespace;
 pub use grpc::serve_grpc;
@@ -56,7 +56,7 @@ use tonic::{Code, Status};
 pub use web::{read_history, serve_http};
 
 pub struct Frontend {
-    backend: Arc<Backend>,
+    components: Arc<Components>,
     routes: Routes,
     gate: Gate,
     metrics: Metrics,
@@ -79,9 +79,9 @@ impl Frontend {
     pub fn new(engine: Engine, system: System, authorities: Option<Authorities>) -> Arc<Self> {
         let (gate, routes) = (Gate::new(&engine), calls::routes());
         let security = authorities.map(|it| Security::new(&engine, &system, it, routes.methods()));
-        let backend = Backend::new(engine, system, security);
-        calls::register_requests(&backend);
-        let frontend = Arc::new(Self { backend, routes, gate, metrics: Metrics::default() });
+        let components = Components::new(engine, system, security);
+        calls::register_requests(&components);
+        let frontend = Arc::new(Self { components, routes, gate, metrics: Metrics::default() });
         frontend.node().cluster.register::<schema::ForwardCall>(&frontend);
         frontend
     }
@@ -89,7 +89,7 @@ impl Frontend {
     /// Begins the background work of a server that checks credentials. The engine must have started, or the first
     /// exchange of revocations could time out while the node is still joining its cluster.
     pub fn start_security(&self) {
-        if let Some(security) = self.backend.security() {
+        if let Some(security) = self.components.security() {
             security.start();
         }
     }
@@ -127,10 +127,10 @@ impl Frontend {
             let hurry = node.supervisor.draining().clone();
             let class = route.method.class;
             let call =
-                Call::new(self.backend.clone(), Caller::of(headers), principal, class, namespace, hurry);
+                Call::new(self.components.clone(), Caller::of(headers), principal, class, namespace, hurry);
             self.run(route, call, request.clone()).await
         };
-        let result = match self.backend.security() {
+        let result = match self.components.security() {
             None => run_as(None).await,
             Some(security) => Box::pin(security.guard(path, headers, extensions, request, run_as)).await,
         };
@@ -150,22 +150,22 @@ impl Frontend {
         headers: &HeaderMap,
         extensions: &Extensions,
     ) -> Result<Option<Arc<Principal>>, Error> {
-        let Some(security) = self.backend.security() else { return Ok(None) };
+        let Some(security) = self.components.security() else { return Ok(None) };
         security.identify(headers, extensions).await.map(Some)
     }
 
     /// Whether a load balancer should send clients here.
     pub fn is_ready(&self) -> bool {
-        self.backend.is_ready()
+        self.components.is_ready()
     }
 
     /// The node is no longer ready, but goes on serving.
     pub fn retire(&self) {
-        self.backend.retire();
+        self.components.retire();
     }
 
     pub fn engine(&self) -> &Engine {
-        &self.backend.engine
+        &self.components.engine
     }
 
     fn node(&self) -> &Node {

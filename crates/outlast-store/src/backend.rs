@@ -100,6 +100,8 @@ pub trait Backend: Send + Sync {
     /// Applies the mutations in order, as one durable transaction. After an error it may have landed, but nothing
     /// of it lands once this has returned. `writes` are those that the mutations were derived from, if any. A
     /// backend may ignore them.
+    ///
+    /// Only the order of the mutations of one row matters, so a backend may gather them by table and kind.
     async fn write(&self, mutations: Vec<Mutation>, writes: &[&Write]) -> Result<Applied>;
 
     async fn select(&self, select: Select) -> Result<Vec<Row>>;
@@ -157,7 +159,7 @@ pub trait Backend: Send + Sync {
     /// Marks the store as an unfinished copy, if it is empty and nobody else is using it. Returns whether it was.
     /// Unless this is overridden, nothing can be copied to the store.
     async fn begin_copy(&self) -> Result<bool> {
-        Ok(false)
+        Err(StoreError::Refused("this kind of store cannot be copied to".into()))
     }
 
     /// Removes the mark of [`Self::begin_copy`], so that the store can be opened.

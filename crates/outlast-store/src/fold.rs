@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use outlast_core::queue::scopes;
+use outlast_core::queue::{WHOLE_QUEUE, scopes};
 use outlast_core::search::VisibilityRecord;
 use outlast_core::{Change, EntityId, QueueId, RowId, Selector};
 
@@ -27,8 +27,8 @@ pub struct Fold<'a> {
     withdrawn_aliases: BTreeSet<(Row, RowId)>,
     /// The other columns of each task, by key.
     enqueued: BTreeMap<Row, Row>,
-    /// By queue and scope.
-    permits: BTreeMap<(&'a QueueId, &'a str), i64>,
+    /// By queue and fairness key, or none for the whole queue.
+    permits: BTreeMap<(&'a QueueId, Option<&'a str>), i64>,
     /// Those that depend on no later write.
     mutations: Vec<Mutation>,
 }
@@ -104,7 +104,8 @@ impl<'a> Fold<'a> {
         for (permits, step) in [(&change.released, -1), (&change.acquired, 1)] {
             for permit in permits {
                 for scope in scopes(&permit.key) {
-                    *self.permits.entry((&permit.queue, scope)).or_default() += step;
+                    let key = (scope != WHOLE_QUEUE).then_some(scope);
+                    *self.permits.entry((&permit.queue, key)).or_default() += step;
                 }
             }
         }
@@ -132,9 +133,10 @@ impl<'a> Fold<'a> {
         for (key, values) in std::mem::take(&mut self.enqueued) {
             mutations.push(Mutation::Insert(Table::Backlog, key.join(values)));
         }
-        for ((queue, scope), sum) in std::mem::take(&mut self.permits) {
+        for ((queue, key), sum) in std::mem::take(&mut self.permits) {
             if sum != 0 {
-                mutations.push(Mutation::AddPermits(queues::permits_key(queue, scope), sum));
+                mutations
+                    .push(Mutation::AddPermits(queues::permits_key(queue, key.unwrap_or(WHOLE_QUEUE)), sum));
             }
         }
         mutations

@@ -1,17 +1,41 @@
 //! Rows as every store can give them: numbers and bytes.
 
+use std::cmp::Ordering;
 use std::fmt;
 use std::ops::Range;
 
+use outlast_core::queue::compare_keys;
 use outlast_core::{EntityId, Kind, NamespaceKey, RowId, Time};
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Value {
     Null,
     Int(i64),
     Bytes(Vec<u8>),
     /// Sorts after every other value. It ends a bound of a range, and is never stored.
     Max,
+}
+
+impl Ord for Value {
+    fn cmp(&self, other: &Self) -> Ordering {
+        let rank = |value: &Self| match value {
+            Self::Null => 0,
+            Self::Int(_) => 1,
+            Self::Bytes(_) => 2,
+            Self::Max => 3,
+        };
+        match (self, other) {
+            (Self::Int(a), Self::Int(b)) => a.cmp(b),
+            (Self::Bytes(a), Self::Bytes(b)) => compare_keys(a, b),
+            _ => rank(self).cmp(&rank(other)),
+        }
+    }
+}
+
+impl PartialOrd for Value {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
 }
 
 /// A row, a key, or the first columns of a key. Rows sort column by column, and a beginning before the rest.

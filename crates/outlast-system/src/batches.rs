@@ -97,9 +97,7 @@ impl Request for ApplyBatchOrder {
         let (namespace, target) = (NamespaceKey(self.namespace), &self.target);
         match self.order.action()? {
             Action::Reset(reset) => batches.reset(namespace, &self.order, &reset, target).await,
-            Action::Delete if target.follows_chain() => {
-                batches.delete_chain(namespace, &self.order, target).await
-            }
+            Action::Delete => batches.delete(namespace, &self.order, target).await,
             action => batches.apply(namespace, &self.order, &action, target).await,
         }
     }
@@ -272,6 +270,17 @@ impl Batches {
     ) -> Result<()> {
         let apply = |tx: &mut Transaction<Workflows>| action.apply(&tx.cx, tx.execution, order, target);
         self.workflows.step(namespace, &target.workflow_id, action.selector(target), apply).await
+    }
+
+    /// A target that cannot be read goes too. It matched when it was listed, and cannot have changed since.
+    async fn delete(&self, namespace: NamespaceKey, order: &Order, target: &Target) -> Result<()> {
+        let deleted = if target.follows_chain() {
+            self.delete_chain(namespace, order, target).await
+        } else {
+            self.apply(namespace, order, &Action::Delete, target).await
+        };
+        let selector = Selector::run(RunId(&target.run_id));
+        self.workflows.or_delete_damaged(deleted, namespace, &target.workflow_id, selector).await
     }
 
     /// Deletes the target and the runs that have followed it, as far as they match the order. The newest goes

@@ -6,6 +6,8 @@ mod id;
 mod policy;
 
 pub use id::QueueId;
+use std::cmp::Ordering;
+
 use outlast_proto::api::Priority;
 
 pub use crate::schema::queue::Policy;
@@ -49,10 +51,35 @@ impl Task {
 
 /// Names the tasks of one priority level that wait behind one another. A workflow that has its permit must not wait
 /// behind one that has none, so a fairness key may have two fairness queues.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default, Eq)]
 pub struct FairnessQueue {
     pub key: String,
     pub takes_permit: bool,
+}
+
+impl Ord for FairnessQueue {
+    fn cmp(&self, other: &Self) -> Ordering {
+        compare_keys(self.key.as_bytes(), other.key.as_bytes())
+            .then(self.takes_permit.cmp(&other.takes_permit))
+    }
+}
+
+impl PartialOrd for FairnessQueue {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for FairnessQueue {
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+/// The usual order of bytes. Most fairness keys are empty, and glibc's `memcmp` is slow on the dangling pointer of
+/// an empty string: that took 6% of the CPU of a fan-out.
+pub fn compare_keys(a: &[u8], b: &[u8]) -> Ordering {
+    if a.is_empty() || b.is_empty() { a.len().cmp(&b.len()) } else { a.cmp(b) }
 }
 
 /// A task in the backlog, with the way back to its entity.

@@ -29,7 +29,7 @@ pub fn declare(routes: &mut Routes) {
 }
 
 async fn credentials(call: Call, request: CredentialsRequest) -> Result<CredentialsResponse> {
-    let security = call.backend().security();
+    let security = call.components().security();
     if security.is_none() && call.caller().via.is_empty() {
         // Otherwise anyone could leave a key behind, for when the server is secured.
         return Err(Error::Precondition("this server checks no credentials; see `outlast secure`".into()));
@@ -71,7 +71,7 @@ async fn credentials(call: Call, request: CredentialsRequest) -> Result<Credenti
 }
 
 async fn sync_revocations(call: Call, request: SyncRevocationsRequest) -> Result<SyncRevocationsResponse> {
-    match call.backend().security() {
+    match call.components().security() {
         Some(security) => security.revocations.answer_peer(request, security.first_key.as_ref()).await,
         // Otherwise anyone could bar a key, for when the server is secured.
         None => Ok(SyncRevocationsResponse::default()),

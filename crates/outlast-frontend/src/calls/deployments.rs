@@ -10,8 +10,8 @@ use outlast_proto::api::list_worker_deployments_response::WorkerDeploymentSummar
 use outlast_proto::api::worker_deployment_info::WorkerDeploymentVersionSummary;
 use outlast_proto::api::*;
 
-use crate::backend::Backend;
 use crate::call::Call;
+use crate::components::Components;
 use crate::deployments::{
     drainage, find_spare, make_room, measure, queues, require_drained, require_no_pollers,
 };
@@ -49,8 +49,8 @@ pub fn declare(routes: &mut Routes) {
     routes.replaced_by_deployments::<SetCurrentDeploymentRequest>();
 }
 
-pub fn register_requests(backend: &Arc<Backend>) {
-    let node = &backend.engine.node;
+pub fn register_requests(components: &Arc<Components>) {
+    let node = &components.engine.node;
     node.cluster.register::<MeasureVersionQueue>(node);
 }
 

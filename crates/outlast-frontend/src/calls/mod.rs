@@ -25,14 +25,14 @@ mod workflows;
 
 use std::sync::Arc;
 
-use crate::backend::Backend;
+use crate::components::Components;
 use crate::routes::Routes;
 
 /// What handlers ask of other nodes.
-pub fn register_requests(backend: &Arc<Backend>) {
-    deployments::register_requests(backend);
-    survey::register_requests(backend);
-    workers::register_requests(backend);
+pub fn register_requests(components: &Arc<Components>) {
+    deployments::register_requests(components);
+    survey::register_requests(components);
+    workers::register_requests(components);
 }
 
 pub fn routes() -> Routes {

@@ -132,7 +132,7 @@ async fn delete(call: Call, request: DeleteNamespaceRequest) -> Result<DeleteNam
         Ok(())
     });
     delete.await?;
-    call.backend().namespace_limits.forget(target.key());
+    call.components().namespace_limits.forget(target.key());
     Ok(DeleteNamespaceResponse { deleted_namespace: target.name().to_owned() })
 }
 

@@ -71,7 +71,7 @@ fn poll(
 /// Returns once the version is known to poll the queue.
 async fn enrol(call: &Call, namespace: &str, queue: &QueueId, version: &Version) -> Result<()> {
     while !call.namespace(namespace)?.deployments().has_queue(version, queue.kind, &queue.name) {
-        call.backend().enrolments.enrol(namespace, queue, version).await?;
+        call.components().enrolments.enrol(namespace, queue, version).await?;
     }
     Ok(())
 }

@@ -11,8 +11,8 @@ use outlast_history::Node;
 use outlast_proto::api::TaskQueueType;
 use outlast_proto::own::{SurveyRequest, SurveyResponse, SurveyedPollerGroup, SurveyedQueue};
 
-use crate::backend::Backend;
 use crate::call::Call;
+use crate::components::Components;
 use crate::method::{Access, Class, Meaning, Standby, Waits};
 use crate::routes::Routes;
 use crate::routing::Routing;
@@ -24,8 +24,8 @@ pub fn declare(routes: &mut Routes) {
         .with_fields(&[(Meaning::Namespace, &[1])]);
 }
 
-pub fn register_requests(backend: &Arc<Backend>) {
-    let node = &backend.engine.node;
+pub fn register_requests(components: &Arc<Components>) {
+    let node = &components.engine.node;
     node.cluster.register::<PolledQueues>(node);
 }
 

@@ -62,7 +62,7 @@ async fn health(call: Call, request: HealthCheckRequest) -> Result<HealthCheckRe
         | "temporal.api.workflowservice.v1.WorkflowService"
         | "temporal.api.operatorservice.v1.OperatorService" => {
             let status =
-                if call.backend().is_ready() { ServingStatus::Serving } else { ServingStatus::NotServing };
+                if call.components().is_ready() { ServingStatus::Serving } else { ServingStatus::NotServing };
             Ok(HealthCheckResponse { status: status.into() })
         }
         _ => Err(outlast_core::Error::not_found("unknown service")),

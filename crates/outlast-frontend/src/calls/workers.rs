@@ -11,8 +11,8 @@ use outlast_matching::{WORKER_ATTRIBUTE_SCHEMA, Worker};
 use outlast_proto::api::*;
 use tokio::time::timeout;
 
-use crate::backend::Backend;
 use crate::call::Call;
+use crate::components::Components;
 use crate::method::{Access, Class, Standby, Waits};
 use crate::routes::Routes;
 use crate::routing::Routing;
@@ -34,9 +34,9 @@ pub fn declare(routes: &mut Routes) {
     routes.add(count, BY_NAMESPACE, Access::Read, Class::Bulky, Waits::Never, Standby::PreferActive);
 }
 
-pub fn register_requests(backend: &Arc<Backend>) {
-    let node = &backend.engine.node;
-    node.cluster.register::<RecordHeartbeats>(backend);
+pub fn register_requests(components: &Arc<Components>) {
+    let node = &components.engine.node;
+    node.cluster.register::<RecordHeartbeats>(components);
     node.cluster.register::<WorkerShutdown>(node);
 }
 
@@ -48,15 +48,15 @@ impl Routed for RecordHeartbeats {
 
 impl Request for RecordHeartbeats {
     const METHOD: &str = "RecordHeartbeats";
-    type Service = Backend;
+    type Service = Components;
     type Reply = ();
 
-    async fn serve(&self, backend: &Arc<Backend>) -> Result<()> {
-        let node = &backend.engine.node;
+    async fn serve(&self, components: &Arc<Components>) -> Result<()> {
+        let node = &components.engine.node;
         let (namespace, now) = (NamespaceKey(self.namespace), node.world.now());
         self.heartbeats
             .iter()
-            .try_for_each(|heartbeat| backend.workers.record(&node.limits, namespace, heartbeat, now))
+            .try_for_each(|heartbeat| components.workers.record(&node.limits, namespace, heartbeat, now))
     }
 }
 
@@ -68,7 +68,7 @@ async fn heartbeat(
         namespace: call.namespace_key(&request.namespace)?.0,
         heartbeats: request.worker_heartbeat,
     };
-    heartbeats.serve(call.backend()).await?;
+    heartbeats.serve(call.components()).await?;
     Ok(Default::default())
 }
 
@@ -76,7 +76,7 @@ async fn heartbeat(
 pub async fn record_in_passing(call: &Call, namespace: NamespaceKey, heartbeats: Vec<WorkerHeartbeat>) {
     if !heartbeats.is_empty() {
         let (node, heartbeats) = (call.node(), RecordHeartbeats { namespace: namespace.0, heartbeats });
-        _ = timeout(IN_PASSING_WAIT, node.cluster.ask(call.backend(), &heartbeats)).await;
+        _ = timeout(IN_PASSING_WAIT, node.cluster.ask(call.components(), &heartbeats)).await;
     }
 }
 
@@ -108,7 +108,7 @@ async fn describe(call: Call, request: DescribeWorkerRequest) -> Result<Describe
     let namespace = call.namespace_key(&request.namespace)?;
     let key = request.worker_instance_key;
     validate::name(call.limits(), "worker_instance_key", &key)?;
-    let worker = call.backend().workers.get(namespace, &key, call.node().world.now());
+    let worker = call.components().workers.get(namespace, &key, call.node().world.now());
     let worker =
         worker.ok_or_else(|| Error::NotFound(format!("worker {key:?} is not known to be running")))?;
     Ok(DescribeWorkerResponse {
@@ -129,7 +129,7 @@ async fn find(call: &Call, namespace: &str, query: &str, from: String) -> Result
     let filter = filter(call, query)?;
     let search = async {
         let mut found = Vec::new();
-        for worker in call.backend().workers.list(namespace, from, node.world.now()) {
+        for worker in call.components().workers.list(namespace, from, node.world.now()) {
             if worker.matches(&filter) {
                 found.push(worker);
             }

@@ -111,7 +111,7 @@ impl Frontend {
         let mut namespace = None;
         if let Some(Route { method, .. }) = route
             && Gate::is_new_work(method)
-            && self.backend.security().is_none()
+            && self.components.security().is_none()
             && let Some(message) = framing::uncompressed_message(request.body())
         {
             let found = namespace.insert(FoundNamespace::in_request(&self.node().registry, &message));

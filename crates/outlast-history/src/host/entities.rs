@@ -134,7 +134,16 @@ impl<S: Service> AnyService for S {
 
     async fn erase(self: Arc<Self>, entity_id: EntityId, row_id: RowId) -> Result<()> {
         let erased = EntityLock::new(&self, entity_id.clone()).await.erase(row_id).await;
-        self.or_delete_damaged(erased, entity_id.namespace, &entity_id.name, Selector::RowId(row_id)).await
+        if let Err(Error::Damaged(_)) = erased
+            && self
+                .lock_raw(entity_id, RawAccess::Write)
+                .await?
+                .delete_damaged(&Selector::RowId(row_id))
+                .await?
+        {
+            return Ok(());
+        }
+        erased
     }
 
     async fn recover(self: Arc<Self>, entity_id: EntityId, row_id: RowId) -> Result<()> {

@@ -260,6 +260,10 @@ impl<'a, S: Service> EntityLock<'a, S> {
     }
 
     async fn load(&mut self, selector: &Selector) -> Result<Option<(Restored<S::Entity>, Row)>> {
+        self.restore(selector).await.map_err(|error| error.about(&self.entry.entity_id))
+    }
+
+    async fn restore(&mut self, selector: &Selector) -> Result<Option<(Restored<S::Entity>, Row)>> {
         let Some(record) = self.node().store.load(&self.entry.entity_id, selector).await? else {
             return Ok(None);
         };

@@ -80,6 +80,8 @@ pub trait Service: Sized + Send + Sync + 'static {
     ) -> impl Future<Output = Result<()>> + Send {
         async move {
             let Err(damage @ Error::Damaged(_)) = deleted else { return deleted };
+            // Otherwise a standby would report a deletion that the active cluster knows nothing of.
+            self.node().registry.require_active(namespace)?;
             let lock = self.lock(namespace, name).await.into_raw(RawAccess::Write).await?;
             if lock.delete_damaged(&selector).await? { Ok(()) } else { Err(damage) }
         }

@@ -1,12 +1,12 @@
 //! `outlast check`: is all that is stored what the histories say it should be?
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use outlast_core::queue::{WHOLE_QUEUE, scopes};
 use outlast_core::run::{Rebuild, Run};
 use outlast_core::standalone::Standalone;
 use outlast_core::{
-    ConcurrencyPermit, Entity, EntityId, EventId, Kind, QueueId, Result, RowId, Selector, Task, Time,
+    ConcurrencyPermit, Entity, EntityId, Error, EventId, Kind, QueueId, Result, RowId, Selector, Task, Time,
     Tombstone, require,
 };
 use outlast_store::{Record, Store};
@@ -22,6 +22,8 @@ struct Expected {
 pub async fn check(store: &Store, mut report: impl FnMut(String)) -> Result<u64> {
     let mut queued: BTreeMap<QueueId, Expected> =
         store.queues().await?.into_iter().map(|queue| (queue, Expected::default())).collect();
+    // The queues of these hold tasks and permits that cannot be accounted for.
+    let mut namespaces_with_damage = BTreeSet::new();
     let mut runs = 0;
     let mut after = RowId(0);
     while let page @ [.., (_, last)] = store.scan(after, 1000).await?.as_slice() {
@@ -35,6 +37,9 @@ pub async fn check(store: &Store, mut report: impl FnMut(String)) -> Result<u64>
                 // Loading verifies the checksums.
                 _ => load(store, entity_id, *row_id).await.map(|_| None),
             };
+            if matches!(checked, Err(Error::Damaged(_))) {
+                namespaces_with_damage.insert(entity_id.namespace);
+            }
             let Some(faults) = checked.unwrap_or_else(|error| Some(vec![error.to_string()])) else {
                 continue;
             };
@@ -44,6 +49,7 @@ pub async fn check(store: &Store, mut report: impl FnMut(String)) -> Result<u64>
             }
         }
     }
+    queued.retain(|queue, _| !namespaces_with_damage.contains(&queue.namespace));
     for (queue, expected) in queued {
         check_queue(store, &queue, expected, &mut report).await?;
     }

@@ -11,7 +11,7 @@ use crate::deployments::Enrolments;
 use crate::namespace_limits::NamespaceLimits;
 use crate::security::Security;
 
-pub struct Backend {
+pub struct Components {
     pub engine: Engine,
     pub system: System,
     pub namespace_limits: NamespaceLimits,
@@ -22,7 +22,7 @@ pub struct Backend {
     is_retiring: AtomicBool,
 }
 
-impl Backend {
+impl Components {
     pub fn new(engine: Engine, system: System, security: Option<Security>) -> Arc<Self> {
         Arc::new(Self {
             enrolments: Enrolments::new(&engine),
