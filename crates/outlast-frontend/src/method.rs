@@ -107,7 +107,8 @@ pub enum Access {
     Nobody,
 }
 
-/// The request class. When a namespace or the server is short of capacity, the earlier classes go first.
+/// When a namespace or the server is short of capacity, the earlier classes go first. For admission permits,
+/// `overload/queues.rs` groups them into the three request classes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Class {
     /// Never limited, or a limit that is too low could not be lifted.
