@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use crate::probe::SilentMembers;
-use crate::schema::{CheckLease, LeaseChecked};
+use crate::schema::{CheckLease, LeaseChecked, Rollback};
 use crate::shard_map::{Node, ShardMap};
 use crate::view::View;
 use crate::{Cluster, Membership, RETRY, Request};
@@ -32,7 +32,8 @@ impl Request for CheckLease {
 
     async fn serve(&self, cluster: &Arc<Cluster>) -> Result<LeaseChecked> {
         cluster.renew_now.notify_one();
-        Ok(LeaseChecked { is_held: cluster.is_in_touch() })
+        let serial = cluster.membership.as_ref().map_or(0, |membership| membership.leases().serial());
+        Ok(LeaseChecked { is_held: cluster.is_in_touch(), serial })
     }
 }
 
@@ -120,33 +121,53 @@ impl Cluster {
         }
     }
 
-    /// A lease that has lapsed while its node counts on it shows a database that has gone back. Only that node
-    /// can tell whether commits were lost, and only while its lease is there.
-    async fn claims_its_lease(&self, membership: &Membership, node: NodeId) -> bool {
-        let answer = timeout(membership.renewal_interval() / 4, self.ask_node(node, &CheckLease {})).await;
-        matches!(answer, Ok(Ok(LeaseChecked { is_held: true })))
-    }
-
     /// Revokes each suspect's lease if it has still lapsed, and only then gives out the suspect's shards.
     pub(crate) async fn evict_dead_nodes(
         &self,
         membership: &Membership,
         mut suspects: watch::Receiver<Vec<NodeId>>,
     ) -> Infallible {
-        let only_if_lapsed = true;
+        let check_lease = async |node: &NodeId| {
+            timeout(membership.renewal_interval() / 4, self.ask_node(*node, &CheckLease {})).await.ok()?.ok()
+        };
         loop {
             _ = suspects.changed().await;
             let suspects = suspects.borrow_and_update().clone();
-            let claims = join_all(suspects.iter().map(|node| self.claims_its_lease(membership, *node))).await;
-            for (node, claims_its_lease) in suspects.into_iter().zip(claims) {
-                if !claims_its_lease
-                    && membership.leases().revoke(node, only_if_lapsed).await == Ok(true)
-                    && let Some(address) = self.view().shard_map.node(node).map(|node| node.address.clone())
-                {
-                    tracing::warn!(?address, "a node has gone silent, so its shards go to the others");
-                    self.amend(membership, |shard_map| shard_map.remove(node)).await;
-                }
+            let answers = join_all(suspects.iter().map(&check_lease)).await;
+            for (node, answer) in suspects.into_iter().zip(answers) {
+                // After a failure the node is still a suspect at the next renewal.
+                _ = self.evict(membership, node, answer).await;
             }
         }
+    }
+
+    /// `answer` is the node's own, if it has given one. A lease may seem to have lapsed only because the database
+    /// has gone back, and then the node's shards must not be served before that is known.
+    async fn evict(&self, membership: &Membership, node: NodeId, answer: Option<LeaseChecked>) -> Result<()> {
+        let (leases, only_if_lapsed) = (membership.leases(), true);
+        if answer.is_some_and(|answer| answer.is_held) || !leases.revoke(node, only_if_lapsed).await? {
+            return Ok(());
+        }
+        let Some(address) = self.view().shard_map.node(node).map(|node| node.address.clone()) else {
+            return Ok(());
+        };
+        let has_lost_commits = match answer {
+            Some(LeaseChecked { serial, .. }) => leases.has_lost_commits(node, serial).await?,
+            None => false,
+        };
+        tracing::warn!(?address, "a node has gone silent, so its shards go to the others");
+        if has_lost_commits {
+            tracing::error!(
+                "the database has lost commits that it acknowledged, so workers are made to replay"
+            );
+        }
+        let remove = |shard_map: &mut ShardMap| {
+            shard_map.remove(node);
+            if has_lost_commits {
+                shard_map.note(Rollback::Failover);
+            }
+        };
+        self.amend(membership, remove).await;
+        Ok(())
     }
 }

@@ -7,7 +7,8 @@
 //!
 //! The shard map names the database that it was written on, so even a node that has just started sees a failover.
 //! A database that goes back under the same identity is noticed by a node that stays up: it lacks one of that
-//! node's commits, or has an older shard map. For all else there is [`report_restore`].
+//! node's commits, or has an older shard map. If that node is slow to notice, whoever evicts it asks how far its
+//! commits had got. For all else there is [`report_restore`].
 //!
 //! # The sequence
 //!
@@ -41,8 +42,9 @@ pub struct LastLease {
 impl LastLease {
     /// Must come before the store takes another lease.
     pub async fn of(membership: &Membership, node: NodeId) -> Self {
+        let leases = membership.leases();
         loop {
-            match within(membership.term, membership.leases().has_lost_commits()).await {
+            match within(membership.term, leases.has_lost_commits(node, leases.serial())).await {
                 Ok(has_lost_commits) => return Self { node, has_lost_commits },
                 Err(_) => sleep(2 * RETRY).await,
             }
@@ -51,7 +53,7 @@ impl LastLease {
 }
 
 impl ShardMap {
-    fn note(&mut self, rollback: Rollback) {
+    pub(crate) fn note(&mut self, rollback: Rollback) {
         self.rollback = self.rollback.max(Some(rollback.into()));
     }
 

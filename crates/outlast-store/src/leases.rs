@@ -33,9 +33,12 @@ pub trait Leases: Send + Sync {
     /// database has lost a commit that it acknowledged to this store.
     async fn renew(&self, node: NodeId, term: Duration, known_version: i64) -> Result<Option<LeaseStatus>>;
 
-    /// Whether the database lacks a commit that it acknowledged under this store's lease. It can tell for
-    /// 30 days after the lease is revoked, and from then on assumes so.
-    async fn has_lost_commits(&self) -> Result<bool>;
+    /// How far the database has acknowledged the commits under this store's lease.
+    fn serial(&self) -> i64;
+
+    /// Whether the database lacks any of the commits that it acknowledged to a lease, up to its
+    /// [serial](Self::serial). It can tell for 30 days after the lease is revoked, and from then on assumes so.
+    async fn has_lost_commits(&self, node: NodeId, serial: i64) -> Result<bool>;
 
     /// Changes when a replica or a restored backup takes the database's place, and not when it restarts.
     async fn identity(&self) -> Result<String>;

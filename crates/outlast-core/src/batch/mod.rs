@@ -106,6 +106,8 @@ pub struct BatchCommand {
     pub job_id: String,
     pub work: Work,
     began_at: Time,
+    /// How many targets the batch had done by then.
+    done: i64,
 }
 
 pub enum Work {
@@ -229,7 +231,25 @@ impl Batch {
             },
             _ => Work::Round(self.order.in_brief().into(), self.next_round(cx, rest)),
         };
-        Some(BatchCommand { job_id: self.order.request.job_id.clone(), work, began_at: cx.now })
+        Some(BatchCommand {
+            job_id: self.order.request.job_id.clone(),
+            work,
+            began_at: cx.now,
+            done: self.done(),
+        })
+    }
+
+    fn done(&self) -> i64 {
+        self.progress.completed + self.progress.failed
+    }
+
+    /// A node that has lost the batch, and got it back, may answer a command that another node has since done.
+    fn is_stale(&self, command: &BatchCommand) -> bool {
+        let is_of_another_page = match &command.work {
+            Work::List { page_token, .. } => self.page.next.as_ref() != Some(page_token),
+            Work::Round(..) => false,
+        };
+        command.done != self.done() || is_of_another_page
     }
 
     /// A round ends before a workflow id comes up again, since its targets are done in any order.
@@ -251,6 +271,9 @@ impl Batch {
 
     /// A round that was under way when the batch was stopped still counts.
     pub fn acknowledge(&mut self, cx: &Context, command: BatchCommand, answer: Answer) {
+        if self.is_stale(&command) {
+            return;
+        }
         match answer {
             Answer::Done { completed, failed } => {
                 let count = completed + failed;

@@ -311,9 +311,13 @@ impl Leases for Connection {
         self.ask(LEASE, move || LEASES.with_borrow_mut(renew)).await
     }
 
-    async fn has_lost_commits(&self) -> Result<bool> {
-        let lease = self.lease.load(Relaxed);
-        self.ask(LEASE, move || has_lost_commits(lease)).await
+    /// The simulated database knows what it has lost, and needs only to hear from the node.
+    fn serial(&self) -> i64 {
+        0
+    }
+
+    async fn has_lost_commits(&self, node: NodeId, _serial: i64) -> Result<bool> {
+        self.ask(LEASE, move || has_lost_commits(node)).await
     }
 
     async fn identity(&self) -> Result<String> {

@@ -130,8 +130,11 @@ impl Leases for Database {
         Ok(Some(status))
     }
 
-    async fn has_lost_commits(&self) -> Result<bool> {
-        let Some(Lease { node, serial, .. }) = *self.lease.lock() else { return Ok(false) };
+    fn serial(&self) -> i64 {
+        self.lease.lock().map_or(0, |lease| lease.serial)
+    }
+
+    async fn has_lost_commits(&self, node: NodeId, serial: i64) -> Result<bool> {
         let has_them =
             |table| format!("SELECT 1 FROM outlast_{table} WHERE node = {node} AND serial >= {serial}");
         let sql = format!("{} UNION ALL {}", has_them("fences"), has_them("revoked"));

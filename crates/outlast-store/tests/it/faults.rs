@@ -130,13 +130,13 @@ async fn a_revoked_lease_still_shows_a_lost_commit(database: Fresh) {
     let ((store, ..), successor) = (behind_proxy(&database).await, database.open().await);
     let (leases, others) = (store.leases().unwrap(), successor.leases().unwrap());
     assert!(others.revoke(1, false).await.unwrap());
-    assert_eq!(leases.has_lost_commits().await, Ok(false));
+    assert_eq!(leases.has_lost_commits(1, leases.serial()).await, Ok(false));
 
     leases.take(2, TERM).await.unwrap();
     commit(&store, "a", [whole(1, 0, "")]).await.unwrap();
     database.sql("UPDATE outlast_fences SET serial = serial - 1").await;
     assert!(others.revoke(2, false).await.unwrap());
-    assert_eq!(leases.has_lost_commits().await, Ok(true));
+    assert_eq!(others.has_lost_commits(2, leases.serial()).await, Ok(true));
 }
 
 async fn connections_that_broke_are_replaced(database: Fresh) {

@@ -47,16 +47,17 @@ impl Request for AmendReplication {
     type Reply = ();
 
     async fn serve(&self, replicator: &Arc<Replicator>) -> Result<()> {
-        let known = replicator.namespace(NamespaceKey(self.namespace))?;
+        let key = NamespaceKey(self.namespace);
         if let Some(Amendment::CreateDiverged(name)) = &self.amendment {
-            return replicator.create_diverged(&known, name).await;
+            return replicator.create_diverged(&*replicator.namespace(key)?, name).await;
         }
-        let edit = replicator.namespaces.edit_in_any_role(known.name(), |_, namespace| {
+        // By name, since the sender's registry may have a new namespace before this node's has.
+        let edit = replicator.namespaces.edit_in_any_role(&self.name, |_, namespace| {
             let old_role = namespace.replication_role();
             // The name may have passed to another namespace.
-            let is_same = namespace.key() == known.key();
+            let is_same = namespace.key() == key;
             let own = namespace.replication.as_mut().filter(|_| is_same);
-            let own = own.ok_or_else(|| Error::NamespaceNotFound(known.name().to_owned()))?;
+            let own = own.ok_or_else(|| Error::NamespaceNotFound(self.name.clone()))?;
             match &self.amendment {
                 Some(Amendment::ApplyHeartbeat(heartbeat)) => {
                     replicator.apply_heartbeat(namespace, heartbeat)?
@@ -79,7 +80,7 @@ impl Request for AmendReplication {
             Ok((new_role != old_role).then_some(new_role))
         });
         if let Some(replication_role) = edit.await? {
-            tracing::info!(namespace = ?known.name(), ?replication_role, "this cluster has changed its role");
+            tracing::info!(namespace = ?self.name, ?replication_role, "this cluster has changed its role");
         }
         Ok(())
     }
