@@ -191,8 +191,9 @@ impl Namespace {
             own.is_recovering = true;
             own.has_parents_to_tell = true;
         }
-        // Runs tell the two clusters' events apart by this time, so it must be new.
-        let earliest = self.copied.as_ref().map_or(now, |copied| copied.at + Duration::from_micros(1));
+        // Runs tell the two clusters' events apart by this time, and its second names the diverged namespace. So it
+        // must be in a new second, even if the clock has gone back.
+        let earliest = self.copied.as_ref().map_or(now, |copied| copied.at + Duration::from_secs(1));
         self.copied = Some(gone_back_at(now.max(earliest)));
     }
 
@@ -286,5 +287,21 @@ impl Registration {
             Replication { replication_role: ReplicationRole::Diverged.into(), ..Default::default() }.into(),
         );
         registration
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_forced_failover_has_a_diverged_namespace_of_its_own() {
+        let mut namespace = Namespace::default();
+        let mut name_after_going_back = |micros| {
+            namespace.go_back(Time { micros });
+            namespace.diverged_name()
+        };
+        let names = [5_000_000, 5_000_001, 1_000_000].map(&mut name_after_going_back);
+        assert!(names.is_sorted_by(|a, b| a < b), "{names:?}");
     }
 }

@@ -102,11 +102,12 @@ fn check_tombstone(entity_id: &EntityId, edit: &Edit) {
     }
 }
 
-/// The runs that handed their state on to `run` must not have accepted the update already.
+/// The runs that handed their state on to `run` must not have completed the update already. One that a
+/// continue-as-new cut short has failed to its caller, who may send it again.
 fn check_update_is_new(name: &str, run: &StoredRun, update_id: &str) {
-    let is_acceptance = |event: &EventKind| match event {
-        EventKind::WorkflowExecutionUpdateAcceptedEventAttributes(accepted) => {
-            accepted.protocol_instance_id == update_id
+    let is_completion = |event: &EventKind| match event {
+        EventKind::WorkflowExecutionUpdateCompletedEventAttributes(completed) => {
+            completed.meta.as_ref().is_some_and(|meta| meta.update_id == update_id)
         }
         _ => false,
     };
@@ -116,7 +117,7 @@ fn check_update_is_new(name: &str, run: &StoredRun, update_id: &str) {
             earlier.state.status() == WorkflowExecutionStatus::ContinuedAsNew
                 && earlier.row_id != run.row_id
                 && earlier.state.first_run_id() == run.state.first_run_id()
-                && earlier.has(is_acceptance)
+                && earlier.has(is_completion)
         });
         ensure!(
             !is_repeat || was_reset || execution.forgets_from.is_some(),
