@@ -38,10 +38,16 @@ impl Statements {
     }
 }
 
+/// With prepared statements, since `Connection::transaction` would parse two for each commit.
 pub fn transaction(db: &Connection, mutations: &[Mutation]) -> Result<()> {
-    let transaction = db.unchecked_transaction()?;
-    mutations.iter().try_for_each(|mutation| apply(db, mutation).map(drop))?;
-    transaction.commit()
+    run(db, "BEGIN", [])?;
+    let applied = mutations.iter().try_for_each(|mutation| apply(db, mutation).map(drop));
+    let committed = applied.and_then(|()| run(db, "COMMIT", []).map(drop));
+    // Some errors end the transaction by themselves.
+    if !db.is_autocommit() {
+        run(db, "ROLLBACK", [])?;
+    }
+    committed
 }
 
 /// Gives the number of rows that changed.
