@@ -196,12 +196,7 @@ async def test_a_namespace_with_an_unreadable_run_can_be_deleted(file):
 
 async def test_a_standby_replaces_its_damaged_copy(make_pair):
     pair = make_pair()
-    east, _ = await pair.join()
-    hand = Hand(east, "w")
-    await hand.begin(memo=memo())
-    await copied(pair.west, "w")
-    damage(Tables(pair.west), "machines")
-
+    hand = await run_damaged_on_standby(pair)
     await hand.signal("s")
     await pair.east.cli("operator namespace update --active-cluster west")
     [hand] = await hands(pair.west, "w")
@@ -211,15 +206,19 @@ async def test_a_standby_replaces_its_damaged_copy(make_pair):
 
 async def test_a_deletion_that_meets_damage_on_the_standby_reaches_the_active_cluster(make_pair):
     pair = make_pair()
+    hand = await run_damaged_on_standby(pair)
+    await delete(*await hands(pair.west, "w"))
+    await eventually(hand.is_gone)
+    await pair.east.cli("operator namespace update --active-cluster west")
+
+
+async def run_damaged_on_standby(pair):
     east, _ = await pair.join()
     hand = Hand(east, "w")
     await hand.begin(memo=memo())
     await copied(pair.west, "w")
     damage(Tables(pair.west), "machines")
-
-    await delete(*await hands(pair.west, "w"))
-    await eventually(hand.is_gone)
-    await pair.east.cli("operator namespace update --active-cluster west")
+    return hand
 
 
 async def copied(standby, workflow_id):
