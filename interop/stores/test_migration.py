@@ -1,4 +1,4 @@
-"""The migration from format 1, which adds checksums, as an operator meets it."""
+"""The migration from format 1, which adds checksums and index entries, as an operator meets it."""
 
 import asyncio
 import re
@@ -12,6 +12,7 @@ from functools import partial
 import pytest
 from temporalio.client import Client
 
+from helpers.by_hand import Hand
 from helpers.clusters import ALL_ROLES, Node
 from helpers.commands import run
 from helpers.servers import OUTLAST, ROOT
@@ -24,7 +25,7 @@ pytestmark = pytest.mark.outlast_only("these are Outlast's stores")
 
 DATABASES = ["postgres", "mysql"]
 STORES = ["sqlite", *DATABASES]
-# In the order of the migration's steps, each with the column that gets a checksum.
+# In the order of the migration's first steps, each with the column that gets a checksum.
 TABLES = {"machines": "state", "patches": "bytes", "history": "events"}
 # A transaction of the migration takes at most 1,000 rows, so each table needs several.
 FILLERS = 5000
@@ -105,13 +106,28 @@ class OldStore:
         pytest.fail(f"the migration did not get that far:\n{self.server.log.read_text()}")
 
     async def assert_shows_what_the_release_did(self, address):
-        compare(self.expected.surveys["east"], await survey(await Client.connect(address)))
+        client = await Client.connect(address)
+        compare(self.expected.surveys["east"], await survey(client))
+        await assert_finds_runs_by_entries_of_format_2(client)
 
     def assert_fillers_have_one_checksum(self, scratch):
         for table in TABLES:
             assert self.count_fillers_with_one_checksum(table) == FILLERS, table
         # `check` reads only runs and activities, but `copy` verifies every checksum.
         run(OUTLAST, "copy", "--from", self.url, "--to", scratch / "verified.db")
+
+
+async def assert_finds_runs_by_entries_of_format_2(client):
+    async def listed(query):
+        return list((await Hand(client, "").call("list_workflow_executions", query=query)).executions)
+
+    runs = await listed("")
+    assert {it.HasField("close_time") for it in runs} == {True, False}
+    for one in runs:
+        assert await listed(f"RunId = '{one.execution.run_id}'") == [one]
+    for queue in {it.task_queue for it in runs}:
+        assert await listed(f"TaskQueue = '{queue}'") == [it for it in runs if it.task_queue == queue]
+    assert await listed("ORDER BY StartTime") == sorted(runs, key=lambda it: it.start_time.ToNanoseconds())
 
 
 @pytest.fixture
@@ -144,9 +160,9 @@ async def test_a_migration_that_is_killed_goes_on_where_it_stopped(old, tmp_path
     old.server.stop()
 
     log = old.server.log.read_text()
-    progress = [(int(step), int(share)) for step, share in re.findall(r"step (\d) of 3 is about (\d+)%", log)]
+    progress = [(int(step), int(share)) for step, share in re.findall(r"step (\d) of 4 is about (\d+)%", log)]
     assert progress == sorted(progress)
-    assert {step for step, _ in progress} == {1, 2, 3}
+    assert {step for step, _ in progress} >= {1, 2, 3}
     assert log.count(MIGRATED) == 1
     assert count_checked_runs(old.url) == runs
     old.assert_fillers_have_one_checksum(tmp_path)

@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 use serde_json::json;
 use temporalio_protos::temporal::api::{
     command::v1::{command::Attributes, *},
-    common::v1::{Payload, SearchAttributes},
+    common::v1::{Payload, SearchAttributes, WorkflowExecution},
     enums::v1::{CommandType, IndexedValueType},
     operatorservice::v1::{AddSearchAttributesRequest, operator_service_client::OperatorServiceClient},
     workflowservice::v1::*,
@@ -20,6 +20,16 @@ use crate::link::{Link, rpc};
 const NAMESPACE: &str = "default";
 /// The fill is timed in this many equal parts.
 const PARTS: usize = 10;
+/// The cases that are also timed in each order.
+const SORTED: [&str; 7] = [
+    "all",
+    "status, running",
+    "status, 1%",
+    "type, 14%",
+    "type, rare",
+    "time, newest tenth",
+    "type and status",
+];
 
 #[derive(clap::Args)]
 pub struct Search {
@@ -50,6 +60,10 @@ fn customer(n: usize) -> String {
     format!("customer-{}", n % 997)
 }
 
+fn task_queue(n: usize) -> String {
+    if n % 5000 == 2 { "rare".to_owned() } else { format!("queue-{}", n % 3) }
+}
+
 fn status(n: usize) -> &'static str {
     match n % 100 {
         0..10 => "Running",
@@ -69,7 +83,9 @@ impl Search {
         let matching = |is_match: &dyn Fn(usize) -> bool| (0..runs).filter(|n| is_match(*n)).count();
         let with_status = |name| (format!("ExecutionStatus = '{name}'"), matching(&|n| status(n) == name));
         let with_type = |name| (format!("WorkflowType = '{name}'"), matching(&|n| workflow_type(n) == name));
-        let cases = [
+        let on_queue = |name| (format!("TaskQueue = '{name}'"), matching(&|n| task_queue(n) == name));
+        let with_run_id = async |n| anyhow::Ok((format!("RunId = '{}'", run_id(&link, n).await?), 1));
+        let unsorted = [
             ("all", (String::new(), runs)),
             ("status, most runs", with_status("Completed")),
             ("status, running", with_status("Running")),
@@ -100,10 +116,19 @@ impl Search {
                     matching(&|n| workflow_type(n) == "Type3" && status(n) == "Failed"),
                 ),
             ),
-            ("ORDER BY StartTime DESC", ("ORDER BY StartTime DESC".to_owned(), runs)),
-            ("ORDER BY a custom keyword", ("ORDER BY Customer".to_owned(), runs)),
-            ("no index, no match", ("TaskQueue = 'other'".to_owned(), 0)),
+            ("run id, open", with_run_id(0).await?),
+            ("run id, closed", with_run_id(runs - 1).await?),
+            ("task queue, a third", on_queue("queue-1")),
+            ("task queue, rare", on_queue("rare")),
+            ("no index, no match", ("HistoryLength > 1000".to_owned(), 0)),
         ];
+        let mut cases = Vec::from_iter(unsorted.iter().map(|(name, case)| (name.to_string(), case.clone())));
+        for order in ["StartTime", "StartTime DESC", "Customer", "Customer DESC"] {
+            for (name, (filter, expected)) in unsorted.iter().filter(|(name, _)| SORTED.contains(name)) {
+                cases
+                    .push((format!("{name}, by {order}"), (format!("{filter} ORDER BY {order}"), *expected)));
+            }
+        }
         let fill_seconds = began.elapsed().as_secs();
         for (name, (query, expected)) in cases {
             let mut row = vec![json!(name), json!(expected)];
@@ -115,7 +140,9 @@ impl Search {
                 let list = async || {
                     Ok(rpc!(link, list_workflow_executions, request.clone()).await?.executions.len())
                 };
-                row.push(json!(self.median_ms(expected.min(page_size as usize), list).await.context(name)?));
+                row.push(json!(
+                    self.median_ms(expected.min(page_size as usize), list).await.context(name.clone())?
+                ));
             }
             row.push(json!(self.count_ms(&link, &query, expected).await.context(name)?));
             figures.push(row);
@@ -187,6 +214,13 @@ impl Search {
     }
 }
 
+async fn run_id(link: &Link, n: usize) -> anyhow::Result<String> {
+    let execution = Some(WorkflowExecution { workflow_id: workflow_id(n), run_id: String::new() });
+    let request = DescribeWorkflowExecutionRequest { namespace: NAMESPACE.into(), execution };
+    let info = rpc!(link, describe_workflow_execution, request).await?.workflow_execution_info;
+    Ok(info.and_then(|info| info.execution).context("a description names no run")?.run_id)
+}
+
 /// A run that is to close starts eagerly, so that two calls are enough.
 async fn store(link: &Link, n: usize) -> anyhow::Result<()> {
     let metadata = [("encoding".to_owned(), b"json/plain".to_vec())].into();
@@ -195,7 +229,7 @@ async fn store(link: &Link, n: usize) -> anyhow::Result<()> {
         namespace: NAMESPACE.into(),
         workflow_id: workflow_id(n),
         workflow_type: Some(workflow_type(n).into()),
-        task_queue: Some("gauge".to_owned().into()),
+        task_queue: Some(task_queue(n).into()),
         workflow_task_timeout: std::time::Duration::from_secs(120).try_into().ok(),
         request_id: Uuid::new_v4().to_string(),
         request_eager_execution: status(n) != "Running",

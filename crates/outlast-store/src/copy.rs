@@ -6,12 +6,11 @@ use std::sync::Arc;
 use outlast_core::{EntityId, Format, RowId};
 use ring::digest::{Context, SHA256};
 
-use crate::index::Indexer;
 use crate::row::{Row, Value, row};
 use crate::select::{self, Pages};
 use crate::table::entity;
 use crate::{
-    Backend, Location, Mutation, OpenError, Output, Result, Select, Store, StoreError, Table, checksum,
+    Backend, Location, Mutation, OpenError, Output, Result, Select, Store, StoreError, Table, checksum, index,
 };
 
 /// Index entries follow from visibility records, and a replication queue belongs to the store that its standby
@@ -109,18 +108,26 @@ pub async fn copy(
     }
     let mut digests = Vec::new();
     let mut faults = BTreeMap::new();
+    let mut index_entries = count(source, Table::IndexEntries).await.map_err(reading)?;
     for table in COPIED {
         let (mut pages, mut digest) = (Pages::of_all(table), Digest::default());
         while let Some(rows) = pages.next(source).await.map_err(reading)? {
             let rows = with_checksums(source.format(), table, rows, &mut faults);
             rows.iter().for_each(|row| digest.add(row));
             progress.rows_done += rows.len() as u64;
-            import(target, table, rows).await.map_err(writing)?;
+            let entries = match table {
+                Table::VisibilityRecords => index::entries_of(target, &rows).await.map_err(writing)?,
+                _ => Vec::new(),
+            };
+            if source.format() < Format::CHECKSUMS {
+                index_entries +=
+                    entries.iter().filter(|entry| index::is_new_in_format_2(entry)).count() as u64;
+            }
+            import(target, table, rows, entries).await.map_err(writing)?;
             report(progress);
         }
         digests.push(digest);
     }
-    let index_entries = count(source, Table::IndexEntries).await.map_err(reading)?;
     // A snapshot keeps its database from giving back space.
     drop(original);
 
@@ -171,22 +178,9 @@ fn with_checksums(
     rows
 }
 
-async fn import(target: &dyn Backend, table: Table, rows: Vec<Row>) -> Result<()> {
-    let mut mutations = Vec::new();
-    if table == Table::VisibilityRecords {
-        let owners = entity_ids(target, rows.iter().map(|record| record.row_id(0))).await?;
-        for record in &rows {
-            if let Some(entity_id) = owners.get(&record.row_id(0)) {
-                Indexer::of(target).reindex(
-                    entity_id,
-                    record.row_id(0),
-                    None,
-                    Some(record.bytes(1)),
-                    &mut mutations,
-                );
-            }
-        }
-    }
+async fn import(target: &dyn Backend, table: Table, rows: Vec<Row>, index_entries: Vec<Row>) -> Result<()> {
+    let mut mutations =
+        Vec::from_iter(index_entries.into_iter().map(|entry| Mutation::Insert(Table::IndexEntries, entry)));
     mutations.extend(rows.into_iter().map(|row| match table {
         Table::Permits => Mutation::AddPermits(row.first(table.key_columns()), row.int(table.key_columns())),
         Table::Patches | Table::VisibilityRecords => Mutation::Put(table, row),
@@ -195,7 +189,7 @@ async fn import(target: &dyn Backend, table: Table, rows: Vec<Row>) -> Result<()
     target.write(mutations, &[]).await?.must_land()
 }
 
-async fn entity_ids(
+pub async fn entity_ids(
     backend: &dyn Backend,
     row_ids: impl Iterator<Item = RowId>,
 ) -> Result<BTreeMap<RowId, EntityId>> {

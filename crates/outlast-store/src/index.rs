@@ -5,23 +5,25 @@
 use std::collections::{BTreeMap, BinaryHeap, HashSet, VecDeque};
 use std::ops::{ControlFlow, Range};
 
-use outlast_core::search::{Attributes, VisibilityRecord};
+use outlast_core::search::{Attributes, Direction, VisibilityRecord};
 use outlast_core::{EntityId, Kind, NamespaceKey, RowId};
 use ring::digest::{SHA256, digest};
 
+use crate::copy::entity_ids;
 use crate::entities::ALIASED_ROW_ID;
 use crate::page::PAGE_BYTES;
-use crate::plan::{self, IndexEntry, Plan, Position, Scan};
+use crate::plan::{self, IndexEntry, Plan, Position, Scan, overlap};
 use crate::row::{Row, row};
 use crate::{Backend, Filter, Mutation, Output, Result, Search, Select, Snapshot, Table};
 
 /// The columns of an index entry.
-const VALUE: usize = 3;
+const NAME: usize = 2;
+pub const VALUE: usize = 3;
 const CLOSED_AT: usize = 4;
 const STARTED_AT: usize = 5;
 pub const ROW_ID: usize = 6;
 
-const READ_AT_ONCE: usize = 512;
+pub const READ_AT_ONCE: usize = 512;
 /// Over all the scans of a merge.
 const FIRST_READ_ROWS_MAX: usize = 4096;
 
@@ -31,6 +33,27 @@ pub type Groups = BTreeMap<Vec<u8>, u64>;
 /// Stands for a long text in a key. It is stored, so it must not change.
 pub fn short_hash(bytes: &[u8]) -> Vec<u8> {
     digest(&SHA256, bytes).as_ref()[..20].to_vec()
+}
+
+/// The index entries of these rows of [`Table::VisibilityRecords`], whose entities are in the backend.
+pub async fn entries_of(backend: &dyn Backend, records: &[Row]) -> Result<Vec<Row>> {
+    let owners = entity_ids(backend, records.iter().map(|record| record.row_id(0))).await?;
+    let mut keys = Vec::new();
+    for record in records {
+        let Some(owner) = owners.get(&record.row_id(0)) else { continue };
+        let entries = plan::index_entries(Attributes(record.bytes(1)), record.int(0));
+        keys.extend(entries.iter().map(|entry| Indexer::of(backend).key(owner.namespace, owner.kind, entry)));
+    }
+    Ok(keys)
+}
+
+/// Whether a store of format 1 lacks the index entry.
+pub fn is_new_in_format_2(entry: &Row) -> bool {
+    plan::is_new_in_format_2(entry.bytes(NAME))
+}
+
+pub fn position_of(entry: &Row) -> Position {
+    Position { closed_us: entry.int(CLOSED_AT), started_us: entry.int(STARTED_AT), row_id: entry.int(ROW_ID) }
 }
 
 /// Makes the keys of index entries for one backend.
@@ -61,7 +84,7 @@ impl Indexer {
         mutations.extend(new.difference(&old).map(|entry| Mutation::Insert(Table::IndexEntries, key(entry))));
     }
 
-    fn key(self, namespace: NamespaceKey, kind: Kind, (name, value, at): &IndexEntry) -> Row {
+    pub fn key(self, namespace: NamespaceKey, kind: Kind, (name, value, at): &IndexEntry) -> Row {
         row![namespace, kind, self.clip(name), self.clip(value), at.closed_us, at.started_us, at.row_id]
     }
 
@@ -81,7 +104,7 @@ impl Indexer {
         start[..start.len().min(self.text_bytes_max)].to_vec()..end
     }
 
-    fn is_short(self, text: &[u8]) -> bool {
+    pub fn is_short(self, text: &[u8]) -> bool {
         text.len() <= self.text_bytes_max
     }
 }
@@ -106,38 +129,71 @@ impl Stretch {
     }
 
     fn is_empty(&self) -> bool {
-        self.keys.is_empty()
+        let passes_nothing = |filter: &Filter| matches!(filter, Filter::Time(_, times) if times.is_empty());
+        self.keys.is_empty() || self.filters.iter().any(passes_nothing)
     }
 }
 
-/// An ordered stretch that is read from its end.
-struct Descent {
+/// A stretch that is read a part at a time, from one of its ends.
+#[derive(Clone)]
+pub struct Reader {
     unread: Stretch,
-    positions: VecDeque<Position>,
-    is_exhausted: bool,
+    direction: Direction,
 }
 
-impl Descent {
-    fn select(&self, limit: usize) -> Select {
-        self.unread.select().descending().limit(limit)
+impl Reader {
+    pub fn is_exhausted(&self) -> bool {
+        self.unread.is_empty()
     }
 
-    fn add(&mut self, mut entries: Vec<Row>, limit: usize) {
-        self.positions.extend(entries.iter().map(|entry| Position {
-            closed_us: entry.int(CLOSED_AT),
-            started_us: entry.int(STARTED_AT),
-            row_id: entry.int(ROW_ID),
-        }));
-        self.is_exhausted = entries.len() < limit;
-        if let Some(last) = entries.pop() {
-            self.unread.keys.end = last;
-            self.is_exhausted |= self.unread.is_empty();
+    /// A reader of the unread rows that have these keys.
+    pub fn within(&self, keys: Range<Row>, direction: Direction) -> Self {
+        let keys = overlap(self.unread.keys.clone(), keys);
+        Self { unread: Stretch { keys, ..self.unread.clone() }, direction }
+    }
+
+    /// Passes over the rows whose keys begin with `prefix`, and all that come before them.
+    pub fn skip(&mut self, prefix: Row) {
+        let keys = &mut self.unread.keys;
+        match self.direction {
+            Direction::Ascending => keys.start = prefix.end().max(std::mem::take(&mut keys.start)),
+            Direction::Descending => keys.end = prefix.min(std::mem::take(&mut keys.end)),
+        }
+    }
+
+    pub fn read(&mut self, snapshot: &Snapshot, limit: usize) -> Result<Vec<Row>> {
+        if self.is_exhausted() {
+            return Ok(Vec::new());
+        }
+        let rows = snapshot.rows(self.select(limit))?;
+        self.mark_read(&rows, limit);
+        Ok(rows)
+    }
+
+    fn select(&self, limit: usize) -> Select {
+        Select { is_descending: self.direction == Direction::Descending, ..self.unread.select().limit(limit) }
+    }
+
+    fn mark_read(&mut self, rows: &[Row], limit: usize) {
+        match rows.get(limit - 1) {
+            Some(last) => self.skip(last.first(self.unread.table.key_columns())),
+            None => self.unread.keys = Range::default(),
         }
     }
 }
 
-/// A visibility record that a scan has found, with its position if the records come in order.
-type Candidate = (i64, Option<Position>);
+/// A visibility record that a scan has found. One that was found by its name has no position.
+#[derive(Clone, Copy)]
+pub struct Candidate {
+    pub row_id: i64,
+    pub position: Option<Position>,
+}
+
+impl From<Position> for Candidate {
+    fn from(position: Position) -> Self {
+        Self { row_id: position.row_id, position: Some(position) }
+    }
+}
 
 /// The visibility records that one search can see, as of one moment.
 pub struct Index<'a> {
@@ -202,32 +258,59 @@ impl Index<'_> {
         Ok(groups.keys().all(|value| self.indexer.is_short(value)).then_some(groups))
     }
 
-    /// Visits each visibility record once. If the scans can merge, they come in order, with their positions.
+    /// Visits each visibility record once. If the scans can merge, they come in order of position.
     pub fn each(
         &self,
         plan: &Plan,
         scans: &[Scan],
-        mut visit: impl FnMut(Attributes, i64, Option<Position>) -> ControlFlow<()>,
+        mut visit: impl FnMut(Attributes, Candidate) -> ControlFlow<()>,
     ) -> Result<()> {
-        let visit_all = |candidates: Vec<Candidate>| {
-            let row_ids = Vec::from_iter(candidates.iter().map(|(row_id, _)| *row_id));
-            let records = self.by_row_id(&row_ids, Output::WithoutLastColumn)?;
-            for (row_id, position) in candidates {
-                self.snapshot.require_wanted()?;
-                if let Some(record) = records.get(&row_id)
-                    && visit(Attributes(record.bytes(1)), row_id, position).is_break()
-                {
-                    return Ok(ControlFlow::Break(()));
-                }
-            }
-            Ok(ControlFlow::Continue(()))
-        };
+        let visit_all = |candidates: Vec<Candidate>| self.visit(&candidates, &mut visit);
         let stretches = self.stretches(scans, Some(plan));
         if plan::can_merge(scans) {
-            self.merge(stretches, visit_all)
+            self.merge(stretches, plan.direction, visit_all)
         } else {
             self.concatenate(stretches, visit_all)
         }
+    }
+
+    /// What [`Self::each`] would visit, in no order. No visibility record is read.
+    pub fn candidates(&self, plan: &Plan, scans: &[Scan]) -> Result<Vec<Candidate>> {
+        let mut all = Vec::new();
+        self.concatenate(self.stretches(scans, Some(plan)), |candidates| {
+            all.extend(candidates);
+            self.snapshot.require_wanted().map(ControlFlow::Continue)
+        })?;
+        Ok(all)
+    }
+
+    /// Reads the candidates' visibility records in one round trip, and visits them in turn.
+    pub fn visit(
+        &self,
+        candidates: &[Candidate],
+        mut visit: impl FnMut(Attributes, Candidate) -> ControlFlow<()>,
+    ) -> Result<ControlFlow<()>> {
+        let row_ids = Vec::from_iter(candidates.iter().map(|candidate| candidate.row_id));
+        let records = self.by_row_id(&row_ids, Output::WithoutLastColumn)?;
+        for candidate in candidates {
+            self.snapshot.require_wanted()?;
+            if let Some(record) = records.get(&candidate.row_id)
+                && visit(Attributes(record.bytes(1)), *candidate).is_break()
+            {
+                return Ok(ControlFlow::Break(()));
+            }
+        }
+        Ok(ControlFlow::Continue(()))
+    }
+
+    /// It has no filters, so that each read is short however few rows would pass them.
+    pub fn reader(&self, scan: &Scan, direction: Direction) -> Reader {
+        Reader { unread: self.stretch(scan, None), direction }
+    }
+
+    /// How many rows to read first. Most lists need no more than their page.
+    pub fn first_read_rows(&self) -> usize {
+        (self.search.limit + 2).min(READ_AT_ONCE)
     }
 
     /// The first of these visibility records, as many as a page can hold.
@@ -249,30 +332,38 @@ impl Index<'_> {
         Ok(row_ids.iter().map(take).collect())
     }
 
-    /// Visits the positions of ordered stretches from the greatest down, each once.
+    /// Visits the positions of ordered stretches in order, each once.
     fn merge(
         &self,
         stretches: Vec<Stretch>,
+        direction: Direction,
         mut visit_all: impl FnMut(Vec<Candidate>) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
-        // Most lists need no more than their page.
-        let mut wanted = (self.search.limit + 2).clamp(32, READ_AT_ONCE);
+        // A heap gives its greatest first. Done twice, this gives the position back.
+        let orient = |at: Position| match direction {
+            Direction::Descending => at,
+            Direction::Ascending => {
+                Position { closed_us: !at.closed_us, started_us: !at.started_us, row_id: !at.row_id }
+            }
+        };
+        let oriented = |entries: &[Row]| VecDeque::from_iter(entries.iter().map(position_of).map(orient));
+        let mut wanted = self.first_read_rows().max(32);
         let limit = wanted.min(FIRST_READ_ROWS_MAX / stretches.len().max(1));
-        let descent = |unread| Descent { unread, positions: VecDeque::new(), is_exhausted: false };
-        let mut descents = Vec::from_iter(stretches.into_iter().map(descent));
+        let mut readers = Vec::from_iter(stretches.into_iter().map(|unread| Reader { unread, direction }));
         let first_reads =
-            (self.snapshot.select)(descents.iter().map(|descent| descent.select(limit)).collect())?;
+            (self.snapshot.select)(readers.iter().map(|reader| reader.select(limit)).collect())?;
+        let mut buffers = Vec::from_iter(first_reads.iter().map(|entries| oriented(entries)));
         let mut heads = BinaryHeap::new();
-        for (index, entries) in first_reads.into_iter().enumerate() {
-            descents[index].add(entries, limit);
-            heads.extend(descents[index].positions.pop_front().map(|position| (position, index)));
+        for (index, entries) in first_reads.iter().enumerate() {
+            readers[index].mark_read(entries, limit);
+            heads.extend(buffers[index].pop_front().map(|head| (head, index)));
         }
 
         let mut candidates = Vec::new();
         let mut last = None;
-        while let Some((position, index)) = heads.pop() {
-            if last.replace(position) != Some(position) {
-                candidates.push((position.row_id, Some(position)));
+        while let Some((head, index)) = heads.pop() {
+            if last.replace(head) != Some(head) {
+                candidates.push(orient(head).into());
             }
             if candidates.len() == wanted {
                 if visit_all(std::mem::take(&mut candidates))?.is_break() {
@@ -280,11 +371,10 @@ impl Index<'_> {
                 }
                 wanted = READ_AT_ONCE;
             }
-            let descent = &mut descents[index];
-            if descent.positions.is_empty() && !descent.is_exhausted {
-                descent.add(self.snapshot.rows(descent.select(READ_AT_ONCE))?, READ_AT_ONCE);
+            if buffers[index].is_empty() {
+                buffers[index] = oriented(&readers[index].read(self.snapshot, READ_AT_ONCE)?);
             }
-            heads.extend(descent.positions.pop_front().map(|position| (position, index)));
+            heads.extend(buffers[index].pop_front().map(|head| (head, index)));
         }
         visit_all(candidates).map(drop)
     }
@@ -296,16 +386,22 @@ impl Index<'_> {
         mut visit_all: impl FnMut(Vec<Candidate>) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
         let mut seen = HashSet::new();
-        for mut unread in stretches {
-            let column = if unread.table == Table::Aliases { ALIASED_ROW_ID } else { ROW_ID };
-            while !unread.is_empty() {
-                let rows = self.snapshot.rows(unread.select().limit(READ_AT_ONCE))?;
-                let unseen = rows.iter().map(|row| row.int(column)).filter(|row_id| seen.insert(*row_id));
-                if visit_all(unseen.map(|row_id| (row_id, None)).collect())?.is_break() {
+        for unread in stretches {
+            let is_by_name = unread.table == Table::Aliases;
+            let candidate = |row: &Row| {
+                if is_by_name {
+                    Candidate { row_id: row.int(ALIASED_ROW_ID), position: None }
+                } else {
+                    position_of(row).into()
+                }
+            };
+            let mut reader = Reader { unread, direction: Direction::Ascending };
+            while !reader.is_exhausted() {
+                let rows = reader.read(self.snapshot, READ_AT_ONCE)?;
+                let unseen = rows.iter().map(candidate).filter(|candidate| seen.insert(candidate.row_id));
+                if visit_all(unseen.collect())?.is_break() {
                     return Ok(());
                 }
-                let Some(last) = rows.get(READ_AT_ONCE - 1) else { break };
-                unread.keys.start = last.first(unread.table.key_columns()).end();
             }
         }
         Ok(())

@@ -30,6 +30,7 @@ mod row;
 mod schema;
 mod search;
 mod select;
+mod sorted;
 mod sqlite;
 mod store;
 mod table;

@@ -1,14 +1,15 @@
-//! The long part of the migration from format 1: every state, patch and batch of events gets its checksum.
+//! The long part of the migration from format 1: every state, patch and batch of events gets its checksum, and every
+//! visibility record the index entries that format 1 lacks.
 //!
 //! # The invariant
 //!
 //! While the migration is under way, the entity with row id 0 is its *marker*, and holds a [`Migration`]: the
-//! rows up to that one have checksums, and the later ones have none. Nothing else uses a store that has a marker.
+//! rows up to that one have been migrated, and the later ones have not. Nothing else uses a store that has a marker.
 //!
 //! # The sequence
 //!
 //! 1. The backend raises the format and adds the marker, in one transaction. Older releases now refuse the store.
-//! 2. Each further transaction rewrites one page of rows, and moves the marker past them.
+//! 2. Each further transaction migrates one page of rows, and moves the marker past them.
 //! 3. The last transaction deletes the marker.
 //!
 //! # Crashes
@@ -28,10 +29,12 @@ use crate::row::{Row, Value, row};
 use crate::schema::Migration;
 use crate::select::Pages;
 use crate::table::entity;
-use crate::{Applied, Backend, EntityUpdate, Mutation, Output, Result, Select, Table, checksum};
+use crate::{Applied, Backend, EntityUpdate, Mutation, Output, Result, Select, Table, checksum, index};
 
 /// No entity has it, since row ids begin at 1.
 const MARKER: RowId = RowId(0);
+/// In the order in which they are read. A place here is a stored number.
+const TABLES: [Table; 4] = [Table::Entities, Table::Patches, Table::History, Table::VisibilityRecords];
 const REPORT_EVERY: Duration = Duration::from_secs(2);
 /// How long a node leaves the work to another that got there first.
 const YIELD_FOR: Duration = Duration::from_secs(1);
@@ -70,7 +73,7 @@ pub async fn finish(backend: &dyn Backend) -> Result<()> {
 impl Migration {
     /// Gives nothing once every table is done.
     fn current_table(&self) -> Option<Table> {
-        checksum::TABLES.get(self.table as usize).copied()
+        TABLES.get(self.table as usize).copied()
     }
 
     /// Where the rows that are done end.
@@ -97,18 +100,23 @@ async fn next_transaction(
     };
     let last = rows.last().expect("a page has rows");
     let last_key = (0..table.key_columns()).map(|column| last.int(column)).collect();
-    let rewrite = |row: Row| {
-        let mut row = checksum::add(table, row);
-        if table != Table::Entities {
-            return Mutation::Put(table, row);
-        }
-        let version = row.int(entity::VERSION);
-        update_state(row.row_id(entity::ROW_ID), version, version, row.take_bytes(entity::STATE))
-    };
-    Ok([move_marker(Migration { last_key, ..done })]
-        .into_iter()
-        .chain(rows.into_iter().map(rewrite))
-        .collect())
+    let mut mutations = vec![move_marker(Migration { last_key, ..done })];
+    if table == Table::VisibilityRecords {
+        let entries = index::entries_of(backend, &rows).await?.into_iter().filter(index::is_new_in_format_2);
+        mutations.extend(entries.map(|entry| Mutation::Insert(Table::IndexEntries, entry)));
+    } else {
+        mutations.extend(rows.into_iter().map(|row| add_checksum(table, row)));
+    }
+    Ok(mutations)
+}
+
+fn add_checksum(table: Table, row: Row) -> Mutation {
+    let mut row = checksum::add(table, row);
+    if table != Table::Entities {
+        return Mutation::Put(table, row);
+    }
+    let version = row.int(entity::VERSION);
+    update_state(row.row_id(entity::ROW_ID), version, version, row.take_bytes(entity::STATE))
 }
 
 fn update_state(row_id: RowId, stored_version: i64, version: i64, state: Vec<u8>) -> Mutation {
@@ -135,7 +143,7 @@ async fn report(backend: &dyn Backend, done: &Migration) -> Result<()> {
         "migrating the store to format {}: step {} of {} is about {}% done",
         Format::CHECKSUMS,
         done.table + 1,
-        checksum::TABLES.len(),
+        TABLES.len(),
         100 * passed / (highest - lowest + 1)
     );
     Ok(())

@@ -2,11 +2,14 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::ControlFlow;
 
 use outlast_core::search::{Attributes, Direction, Field, Query, VisibilityRecord};
 use outlast_core::{Kind, NamespaceKey};
 
-use crate::plan::{OPEN, Plan, Position};
+use crate::Result;
+use crate::index::{Candidate, Index};
+use crate::plan::{Bound, Plan, Position, Scan, can_merge, overlap, time_value};
 use crate::schema::Cursor;
 
 #[derive(Clone, Debug)]
@@ -63,30 +66,79 @@ impl<'a> Picker<'a> {
         }
     }
 
-    fn leading_order(&self) -> Option<(&str, Direction)> {
-        self.search.query.order.first().map(|(field, direction)| (field.name.as_str(), *direction))
+    /// The value by which the page before was last sorted, if it had one, and its last position.
+    pub fn after(&self) -> Option<(Option<Vec<u8>>, Position)> {
+        let (sort_key, Reverse(position)) = self.after.as_ref()?;
+        Some((self.search.query.first_value_of(sort_key), *position))
     }
 
-    /// A plan that leaves out as much of the earlier pages as it can.
+    /// A plan that leaves out the times that earlier pages have passed.
     pub fn plan(&self) -> Plan<'a> {
         let mut plan = Plan::new(&self.search.query.filter);
-        plan.may_stop_early =
-            matches!(self.leading_order(), None | Some(("StartTime" | "CloseTime", Direction::Descending)));
-        if let Some((_, Reverse(last))) = self.after {
-            let started = &mut plan.started_us;
-            match self.leading_order() {
-                None => plan.before = Some(last),
-                Some(("StartTime", Direction::Ascending)) => {
-                    started.start = started.start.max(last.started_us)
-                }
-                Some(("StartTime", _)) => started.end = started.end.min(last.started_us.saturating_add(1)),
-                Some(_) => {}
+        if let Some((field, direction)) = self.search.query.order.first()
+            && let Some((Some(_), last)) = self.after()
+        {
+            let from = |time: i64| match direction {
+                Direction::Ascending => time..i64::MAX,
+                Direction::Descending => i64::MIN..time.saturating_add(1),
+            };
+            match field.name.as_str() {
+                "StartTime" => plan.started_us = overlap(plan.started_us, from(last.started_us)),
+                "CloseTime" => plan.closed_us = overlap(plan.closed_us, from(last.closed_us)),
+                _ => {}
             }
         }
         plan
     }
 
-    pub fn offer(&mut self, attributes: Attributes, row_id: i64) {
+    /// A plan for the matches that have no value to sort by. Without `ORDER BY`, that is all of them.
+    pub fn valueless_plan(&self) -> Plan<'a> {
+        let mut plan = Plan::new(&self.search.query.filter);
+        plan.bound = Some(Bound::Valueless);
+        if let Some((None, last)) = self.after()
+            && self.search.query.order.len() <= 1
+        {
+            plan.before = Some(last);
+        }
+        plan
+    }
+
+    /// Is offered the visibility records of the scans, until no more can make the page. Returns false if it gave up
+    /// before that, at `records_max`.
+    pub fn read(&mut self, index: &Index, plan: &Plan, scans: &[Scan], records_max: u64) -> Result<bool> {
+        let bound = plan.bound.filter(|_| can_merge(scans));
+        let mut records = 0;
+        index.each(plan, scans, |attributes, candidate| {
+            records += 1;
+            if records > records_max {
+                ControlFlow::Break(())
+            } else {
+                self.take(attributes, candidate, bound)
+            }
+        })?;
+        Ok(records <= records_max)
+    }
+
+    /// Is offered a visibility record, unless `bound` shows that neither it nor any later one can make the page.
+    pub fn take(
+        &mut self,
+        attributes: Attributes,
+        candidate: Candidate,
+        bound: Option<Bound>,
+    ) -> ControlFlow<()> {
+        if bound.zip(candidate.position).is_some_and(|(bound, position)| self.is_done_within(bound, position))
+        {
+            return ControlFlow::Break(());
+        }
+        self.offer(attributes, candidate.row_id);
+        ControlFlow::Continue(())
+    }
+
+    /// Returns whether the visibility record matches the filter.
+    pub fn offer(&mut self, attributes: Attributes, row_id: i64) -> bool {
+        if !self.search.query.filter.matches(attributes) {
+            return false;
+        }
         let place = (self.search.query.sort_key(attributes), Reverse(Position::of(attributes, row_id)));
         if self.after.as_ref().is_none_or(|after| place > *after)
             && self.worst().is_none_or(|worst| place < *worst)
@@ -96,6 +148,7 @@ impl<'a> Picker<'a> {
                 self.best.pop_last();
             }
         }
+        true
     }
 
     pub fn is_empty(&self) -> bool {
@@ -111,17 +164,20 @@ impl<'a> Picker<'a> {
         self.best.last().filter(|_| self.best.len() > self.search.limit)
     }
 
-    /// Whether nothing from `position` on, in the usual order, could make the page.
-    pub fn is_done_at(&self, position: Position) -> bool {
-        self.worst().is_some_and(|(_, Reverse(worst))| match self.leading_order() {
-            None => true,
-            // Nothing starts after it closes.
-            Some(("StartTime", Direction::Descending)) => position.closed_us < worst.started_us,
-            Some(("CloseTime", Direction::Descending)) => {
-                worst.closed_us != OPEN && position.closed_us < worst.closed_us
-            }
-            Some(_) => false,
-        })
+    /// Whether nothing that sorts after this first value and position could make the page.
+    pub fn is_done_at(&self, value: Option<&[u8]>, position: Position) -> bool {
+        self.worst()
+            .is_some_and(|worst| *worst <= (self.search.query.sort_key_prefix(value), Reverse(position)))
+    }
+
+    /// Whether nothing from `position` on could make the page, given what the position shows of it.
+    fn is_done_within(&self, bound: Bound, position: Position) -> bool {
+        let is_done_at_time = |micros| self.is_done_at(Some(&time_value(micros)), Position::MAX);
+        match bound {
+            Bound::Valueless => self.is_done_at(None, position),
+            Bound::StartTime => is_done_at_time(position.started_us),
+            Bound::CloseTime => is_done_at_time(position.closed_us),
+        }
     }
 
     /// The visibility records that the page may hold, in order.

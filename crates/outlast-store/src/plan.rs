@@ -3,11 +3,16 @@
 //! There is one index. An index entry is an attribute, a value, and the [`Position`] of a visibility record
 //! that has that value. So the records with one value lie in the order of a list, and a page costs only its
 //! own rows.
+//!
+//! Every entry costs a write, so a run has as few as will do: for its status, type, task queue and lifetime, for its
+//! start time once it has closed, and for each custom value. Its run id mostly needs none.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use outlast_core::search::{self, Attributes, Condition, Field, Filter, Test, decode_integer, every, only};
+use outlast_core::search::{
+    self, Attributes, Condition, Direction, Field, Filter, Test, decode_integer, every, only,
+};
 use outlast_proto::api::IndexedValueType as Type;
 
 use crate::Result;
@@ -32,7 +37,12 @@ const LIFETIME_OPEN: u8 = u8::MAX;
 /// The name and value of the index entry that everything open has.
 pub const OPEN_ENTRY: (&[u8], &[u8]) = (LIFETIME, &[LIFETIME_OPEN]);
 
+const ALWAYS: Range<i64> = i64::MIN..i64::MAX;
+
 impl Position {
+    /// Comes before any other in the usual order.
+    pub const MAX: Self = Self { closed_us: i64::MAX, started_us: i64::MAX, row_id: i64::MAX };
+
     fn first(closed_us: i64, started_us: i64) -> Self {
         Self { closed_us, started_us, row_id: i64::MIN }
     }
@@ -57,7 +67,7 @@ pub fn index_entries(attributes: Attributes<'_>, row_id: i64) -> BTreeSet<IndexE
         closed => LIFETIMES_US[1..].partition_point(|least| *least <= closed - position.started_us) as u8,
     };
     let mut index_entries = BTreeSet::from([(LIFETIME, vec![class], position)]);
-    for (name, value) in attributes.entries().filter(|(name, _)| is_indexed(name)) {
+    for (name, value) in attributes.entries().filter(|(name, value)| has_entry(name, value, position)) {
         match value.split_first() {
             Some((&kind, text)) if kind == Type::Text as u8 => {
                 // The empty word is there for IS NOT NULL to find.
@@ -76,14 +86,52 @@ fn word_value(word: &str) -> Vec<u8> {
     search::starting_with(Type::Text, word).start
 }
 
-/// An index entry costs three row writes in a run's life, so few of the attributes that every run has are indexed.
+pub fn time_value(micros: i64) -> Vec<u8> {
+    search::encode_integer(Type::Datetime, micros)
+}
+
+fn system_name(stored_name: &[u8]) -> Option<&'static str> {
+    Field::stored_as(stored_name).map(|field| field.name.as_str())
+}
+
+fn has_entry(stored_name: &[u8], value: &[u8], position: Position) -> bool {
+    match system_name(stored_name) {
+        // What is open lies in order of start already, under its lifetime.
+        Some("StartTime") => position.closed_us != OPEN,
+        Some("RunId") => !start_times_of(value).is_some_and(|times| times.contains(&position.started_us)),
+        _ => is_indexed(stored_name),
+    }
+}
+
+/// Whether every value of the attribute has an index entry.
 fn is_indexed(stored_name: &[u8]) -> bool {
-    match Field::stored_as(stored_name) {
-        Some(field) => {
-            matches!(&*field.name, "ExecutionStatus" | "WorkflowType" | "ParentWorkflowId" | "RootWorkflowId")
+    match system_name(stored_name) {
+        Some("ExecutionStatus" | "WorkflowType" | "TaskQueue" | "ParentWorkflowId" | "RootWorkflowId") => {
+            true
         }
+        Some(_) => false,
         None => stored_name != b"BuildIds",
     }
+}
+
+/// Whether a store of format 1 lacks the index entries of this name.
+pub fn is_new_in_format_2(stored_name: &[u8]) -> bool {
+    matches!(system_name(stored_name), Some("StartTime" | "RunId" | "TaskQueue"))
+}
+
+/// Whether the attribute's index entries hold all its values, and so lie in their order.
+pub fn is_sortable(field: &Field) -> bool {
+    is_indexed(field.stored_name()) && field.kind != Type::Text && field.fallback().is_none()
+}
+
+/// The millisecond that an encoded run id begins with, if it is a version 7 UUID. Most runs start in it, and are found
+/// by that. A child or an imported run may not.
+fn start_times_of(run_id: &[u8]) -> Option<Range<i64>> {
+    let (high, rest) = str::from_utf8(run_id.get(1..)?).ok()?.split_once('-')?;
+    let (low, _) = rest.split_once("-7")?;
+    let (high, low) = (u32::from_str_radix(high, 16).ok()?, u16::from_str_radix(low, 16).ok()?);
+    let millis = i64::from(high) << 16 | i64::from(low);
+    Some(millis * 1000..(millis + 1) * 1000)
 }
 
 #[derive(Clone, Debug)]
@@ -113,14 +161,28 @@ pub fn can_merge(scans: &[Scan]) -> bool {
     scans.len() <= MERGED_MAX && scans.iter().all(Scan::is_ordered)
 }
 
+/// What a position shows of the first sort key of every visibility record from there on, as merged scans give them.
+#[derive(Clone, Copy)]
+pub enum Bound {
+    /// They have no value to sort by, so they come in the usual order.
+    Valueless,
+    /// Their values sort no earlier than the position's start time.
+    StartTime,
+    /// Their values sort no earlier than the position's close time.
+    CloseTime,
+}
+
 /// A filter, with what it says of times drawn out.
+#[derive(Clone)]
 pub struct Plan<'a> {
     pub started_us: Range<i64>,
-    closed_us: Range<i64>,
+    pub closed_us: Range<i64>,
     /// Where the page before ended, if the list is in its usual order.
     pub before: Option<Position>,
-    /// Whether a full page ends the reading, if visibility records come in the usual order.
-    pub may_stop_early: bool,
+    /// Which way positions are merged. The usual order descends.
+    pub direction: Direction,
+    /// Lets a full page end the reading, if the scans can merge.
+    pub bound: Option<Bound>,
     /// The parts of the filter that are not about times. All must hold.
     rest: Vec<&'a Filter>,
 }
@@ -130,12 +192,12 @@ type Cover = (u64, Vec<Scan>);
 
 impl<'a> Plan<'a> {
     pub fn new(filter: &'a Filter) -> Self {
-        let always = i64::MIN..i64::MAX;
         let mut plan = Self {
-            started_us: always.clone(),
-            closed_us: always,
+            started_us: ALWAYS,
+            closed_us: ALWAYS,
             before: None,
-            may_stop_early: false,
+            direction: Direction::Descending,
+            bound: None,
             rest: Vec::new(),
         };
         let parts = if let Filter::All(parts) = filter { parts } else { std::slice::from_ref(filter) };
@@ -145,6 +207,21 @@ impl<'a> Plan<'a> {
             }
         }
         plan
+    }
+
+    /// The plan for only the matches that are open.
+    pub fn open(&self) -> Self {
+        Self { closed_us: overlap(self.closed_us.clone(), OPEN..i64::MAX), ..self.clone() }
+    }
+
+    /// The plan for only the matches that have closed.
+    pub fn closed(&self) -> Self {
+        Self { closed_us: overlap(self.closed_us.clone(), i64::MIN..OPEN), ..self.clone() }
+    }
+
+    /// The plan for merging positions in this direction, in which they give this bound.
+    pub fn merged(self, direction: Direction, bound: Option<Bound>) -> Self {
+        Self { direction, bound, ..self }
     }
 
     /// Narrows the plan's times by a part of the filter. Gives nothing if the part is not a range of times.
@@ -169,18 +246,28 @@ impl<'a> Plan<'a> {
             }
             _ => return None,
         };
-        *window = window.start.max(allowed.start)..window.end.min(allowed.end);
+        *window = overlap(window.clone(), allowed);
         Some(())
     }
 
     /// The shortest scans that hold every match. `size` counts their rows, up to a limit.
     pub fn scans(&self, size: &mut impl FnMut(&[Scan], u64) -> Result<u64>) -> Result<Vec<Scan>> {
+        // Only start times can make the lifetimes shorter than scans that merge.
+        let beats_lifetimes = |scans: &[Scan]| can_merge(scans) && self.started_us == ALWAYS;
+        if let [Filter::Is(condition)] = self.rest[..]
+            && let Some(scans) = self.condition(condition).filter(|scans| beats_lifetimes(scans))
+        {
+            return Ok(scans);
+        }
         let Some((rows, scans)) = self.cheapest(self.rest.iter().copied(), size)? else {
             return Ok(self.everything());
         };
+        if beats_lifetimes(&scans) {
+            return Ok(scans);
+        }
         // All lifetimes together may be fewer rows, if times are given, or let a page end sooner.
         let (rows_of_all, all) = measure(self.everything(), size, rows)?;
-        let is_needlessly_long = rows == MANY && self.may_stop_early && !can_merge(&scans);
+        let is_needlessly_long = rows == MANY && self.bound.is_some() && !can_merge(&scans);
         Ok(if rows_of_all < rows || is_needlessly_long { all } else { scans })
     }
 
@@ -193,7 +280,7 @@ impl<'a> Plan<'a> {
                 let is_exact = match (test, field.kind) {
                     (Test::Like(_) | Test::Phrases(_), _) => false,
                     (_, Type::KeywordList | Type::Text) => scans.len() == 1 && can_merge(&scans),
-                    _ => field.name != "WorkflowId",
+                    _ => is_indexed(field.stored_name()),
                 };
                 is_exact.then_some(scans)
             }
@@ -205,6 +292,24 @@ impl<'a> Plan<'a> {
     pub fn exact_scan_of(&self, field: &Field) -> Option<Scan> {
         let is_exact = self.rest.is_empty() && is_indexed(field.stored_name()) && field.fallback().is_none();
         is_exact.then(|| self.of_values(field, every(field.kind)))
+    }
+
+    /// The index entries of `field` that hold every match whose value to sort by is among `values`.
+    pub fn sorted_scan(&self, field: &Field, mut values: Range<Vec<u8>>) -> Scan {
+        if field.name == "StartTime" {
+            values = overlap(values, time_value(self.started_us.start)..time_value(self.started_us.end));
+        }
+        // A list may pass a condition by one member, and sort by another.
+        for part in self.rest.iter().filter(|_| field.kind != Type::KeywordList) {
+            if let Filter::Is(Condition { field: tested, test: Test::Within(ranges), is_negated: false }) =
+                part
+                && tested.name == field.name
+                && let Some((first, last)) = ranges.first().zip(ranges.last())
+            {
+                values = overlap(values, first.start.clone()..last.end.clone());
+            }
+        }
+        self.of_values(field, values)
     }
 
     fn cheapest<'f>(
@@ -241,7 +346,11 @@ impl<'a> Plan<'a> {
     fn condition(&self, Condition { field, test, is_negated }: &Condition) -> Option<Vec<Scan>> {
         let (is_name, has_index_entries) = (field.name == "WorkflowId", is_indexed(field.stored_name()));
         let ranges = match (test, field.kind) {
-            _ if *is_negated || !(is_name || has_index_entries) => return None,
+            _ if *is_negated => return None,
+            (Test::Within(ids), _) if field.name == "RunId" && ids.iter().all(is_one) => {
+                return Some(ids.iter().flat_map(|id| self.of_run_id(field, id)).collect());
+            }
+            _ if !(is_name || has_index_entries) => return None,
             (Test::Present | Test::Like(_), Type::Text) => vec![only(word_value(""))],
             (Test::Present, kind) => vec![every(kind)],
             (Test::Within(ranges), _) => ranges.clone(),
@@ -263,28 +372,44 @@ impl<'a> Plan<'a> {
         Some(scans)
     }
 
+    fn of_run_id(&self, field: &Field, id: &Range<Vec<u8>>) -> Vec<Scan> {
+        let mut scans = vec![self.of_values(field, id.clone())];
+        if let Some(times) = start_times_of(&id.start) {
+            let values = time_value(times.start)..time_value(times.end);
+            scans.push(self.of_values(Field::system("StartTime"), values));
+            scans.extend(self.of_open(times));
+        }
+        scans
+    }
+
     fn of_values(&self, field: &Field, values: Range<Vec<u8>>) -> Scan {
-        self.of_index_entries(field.stored_name(), values, self.closing(self.started_us.start..i64::MAX))
+        let positions = if self.closed_us == (OPEN..i64::MAX) {
+            open_positions(self.started_us.clone())
+        } else {
+            self.closing(self.started_us.start..i64::MAX)
+        };
+        self.of_index_entries(field.stored_name(), values, positions)
+    }
+
+    /// What is open, and started within these times.
+    fn of_open(&self, started_us: Range<i64>) -> Option<Scan> {
+        let scan = || self.of_index_entries(LIFETIME, only(vec![LIFETIME_OPEN]), open_positions(started_us));
+        self.closed_us.contains(&OPEN).then(scan)
     }
 
     fn everything(&self) -> Vec<Scan> {
         let Range { start, end } = self.started_us;
-        let longest = LIFETIMES_US[1..].iter().map(|longest| end.saturating_add(*longest)).chain([i64::MAX]);
-        let closed = LIFETIMES_US
-            .iter()
-            .zip(longest)
-            .map(|(least, end)| self.closing(start.saturating_add(*least)..end));
-        let open =
-            self.closed_us.contains(&OPEN).then(|| Position::first(OPEN, start)..Position::first(OPEN, end));
-        let classes = (0..).zip(closed).chain(open.map(|positions| (LIFETIME_OPEN, positions)));
-        classes
-            .map(|(class, positions)| self.of_index_entries(LIFETIME, only(vec![class]), positions))
-            .collect()
+        let longest = LIFETIMES_US[1..].iter().map(|longest| end.saturating_add(*longest)).chain([OPEN]);
+        let closed = (0..).zip(LIFETIMES_US).zip(longest).map(|((class, least), end)| {
+            let positions = self.closing(start.saturating_add(least)..end.min(OPEN));
+            self.of_index_entries(LIFETIME, only(vec![class]), positions)
+        });
+        closed.chain(self.of_open(start..end)).collect()
     }
 
     /// The positions with a close time that both the filter and `times` allow.
     fn closing(&self, times: Range<i64>) -> Range<Position> {
-        let (start, end) = (times.start.max(self.closed_us.start), times.end.min(self.closed_us.end));
+        let Range { start, end } = overlap(times, self.closed_us.clone());
         Position::first(start, i64::MIN)..Position::first(end, i64::MIN)
     }
 
@@ -300,6 +425,14 @@ impl<'a> Plan<'a> {
             positions: start..self.before.map_or(end, |before| before.min(end)),
         }
     }
+}
+
+fn open_positions(started_us: Range<i64>) -> Range<Position> {
+    Position::first(OPEN, started_us.start)..Position::first(OPEN, started_us.end)
+}
+
+pub fn overlap<T: Ord>(a: Range<T>, b: Range<T>) -> Range<T> {
+    a.start.max(b.start)..a.end.min(b.end)
 }
 
 /// Whether the scans have too many rows to read for each page.

@@ -1,11 +1,14 @@
 //! Lists and counts: follows a plan through the index, and has the core judge each visibility record.
 
 use std::collections::BTreeSet;
-use std::ops::{ControlFlow, Range};
+use std::ops::ControlFlow;
+
+use outlast_core::search::Direction;
 
 use crate::index::{Groups, Index, Indexer};
 use crate::page::Picker;
-use crate::plan::{self, Plan, Scan};
+use crate::plan::{self, Bound, Plan, Position, Scan};
+use crate::sorted::{self, Offered};
 use crate::{Cursor, Page, Result, Search, Store, Tally};
 
 /// A list in order of name is read in stretches of this many entities.
@@ -32,46 +35,71 @@ impl Store {
 
 fn list(index: &Index, after: Option<Cursor>) -> Result<Page> {
     let mut picker = Picker::new(index.search, after);
-    let plan = picker.plan();
-    let size = &mut |scans: &[Scan], most| index.size(scans, most);
-    let scans = plan.scans(size)?;
     let mut rest = None;
-    match picker.unread_name.clone() {
-        Some(from) if plan::are_long(&scans, size)? => {
-            let names =
-                if let [Scan::Names(names)] = &scans[..] { names.clone() } else { vec![]..vec![0xff] };
-            rest = pick_by_name(index, &mut picker, &plan, from.max(names.start)..names.end)?;
-        }
-        _ => pick(index, &mut picker, &plan, &scans)?,
+    if let Some(from) = picker.unread_name.clone() {
+        rest = pick_by_name(index, &mut picker, from)?;
+    } else {
+        pick(index, &mut picker)?;
     }
     let visibility_records = index.visibility_records(&picker.row_ids())?;
     Ok(picker.into_page(rest, visibility_records))
 }
 
-fn pick(index: &Index, picker: &mut Picker, plan: &Plan, scans: &[Scan]) -> Result<()> {
-    index.each(plan, scans, |attributes, row_id, position| {
-        if position.is_some_and(|position| picker.is_done_at(position)) {
-            return ControlFlow::Break(());
-        } else if index.search.query.filter.matches(attributes) {
-            picker.offer(attributes, row_id);
+/// Offers the picker every match that could make the page, and as few others as the list's order allows.
+fn pick(index: &Index, picker: &mut Picker) -> Result<()> {
+    let (plan, valueless) = (picker.plan(), picker.valueless_plan());
+    let Some(&(ref field, direction)) = index.search.query.order.first() else {
+        return pick_by_plan(index, picker, &valueless);
+    };
+    let has_values_left = !matches!(picker.after(), Some((None, _)));
+    let valueless = match field.name.as_str() {
+        "StartTime" => {
+            pick_by_plan(index, picker, &plan.open().merged(direction, Some(Bound::StartTime)))?;
+            // Nothing starts after it closes.
+            let bound = (direction == Direction::Descending).then_some(Bound::CloseTime);
+            let closed = plan.closed().merged(Direction::Descending, bound);
+            return sorted::pick(index, picker, &closed, field, direction).map(drop);
         }
-        ControlFlow::Continue(())
-    })
+        "CloseTime" => {
+            if has_values_left {
+                pick_by_plan(index, picker, &plan.closed().merged(direction, Some(Bound::CloseTime)))?;
+            }
+            valueless.open()
+        }
+        _ if plan::is_sortable(field) => {
+            if has_values_left && sorted::pick(index, picker, &plan, field, direction)? == Offered::All {
+                return Ok(());
+            }
+            valueless
+        }
+        _ => return pick_by_plan(index, picker, &plan),
+    };
+    // Missing values go last.
+    if picker.is_done_at(None, Position::MAX) { Ok(()) } else { pick_by_plan(index, picker, &valueless) }
+}
+
+fn pick_by_plan(index: &Index, picker: &mut Picker, plan: &Plan) -> Result<()> {
+    let scans = plan.scans(&mut |scans, most| index.size(scans, most))?;
+    picker.read(index, plan, &scans, u64::MAX).map(drop)
 }
 
 /// Reads names in stretches, so that all pages together read each about once. Gives the first name that is left.
-fn pick_by_name(
-    index: &Index,
-    picker: &mut Picker,
-    plan: &Plan,
-    names: Range<Vec<u8>>,
-) -> Result<Option<Vec<u8>>> {
+fn pick_by_name(index: &Index, picker: &mut Picker, from: Vec<u8>) -> Result<Option<Vec<u8>>> {
+    let plan = picker.plan();
+    let size = &mut |scans: &[Scan], most| index.size(scans, most);
+    let scans = plan.scans(size)?;
+    if !plan::are_long(&scans, size)? {
+        picker.read(index, &plan, &scans, u64::MAX)?;
+        return Ok(None);
+    }
+    let names = if let [Scan::Names(names)] = &scans[..] { names.clone() } else { vec![]..vec![0xff] };
     let stretches_max = |picker: &Picker| if picker.is_empty() { STRETCHES_MAX } else { STRETCHES_USUAL };
-    let mut from = names.start;
+    let mut from = from.max(names.start);
     let mut stretches = 0;
     while !picker.is_full() && stretches < stretches_max(picker) {
         let end = index.name_after([&from[..], &[0]].concat()..names.end.clone(), STRETCH_ROWS)?;
-        pick(index, picker, plan, &[Scan::Names(from..end.clone().unwrap_or_else(|| names.end.clone()))])?;
+        let stretch = Scan::Names(from..end.clone().unwrap_or_else(|| names.end.clone()));
+        picker.read(index, &plan, &[stretch], u64::MAX)?;
         let Some(end) = end else { return Ok(None) };
         from = end;
         stretches += 1;
@@ -87,7 +115,7 @@ fn count(index: &Index) -> Result<Tally> {
     }
     let mut tally = Tally::default();
     let scans = plan.scans(&mut |scans, most| index.size(scans, most))?;
-    index.each(&plan, &scans, |attributes, _, _| {
+    index.each(&plan, &scans, |attributes, _| {
         if query.filter.matches(attributes) {
             tally.total += 1;
             for value in

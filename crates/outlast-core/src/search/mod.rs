@@ -16,7 +16,7 @@ use serde_json::Value as Json;
 pub use parse::AttributeSchema;
 pub use query::{Condition, Direction, Filter, Query, Test, every, only, starting_with};
 pub use text::words;
-pub use visibility::{Attributes, VisibilityRecord, decode_integer};
+pub use visibility::{Attributes, VisibilityRecord, decode_integer, encode_integer};
 
 use crate::namespace::Namespace;
 use crate::{Error, Limits, Result, Time, require};

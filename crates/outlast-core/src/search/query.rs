@@ -97,21 +97,53 @@ impl Query {
     pub fn sort_key(&self, attributes: Attributes) -> Vec<u8> {
         let mut key = Vec::new();
         for (field, direction) in &self.order {
-            let (value, flip) = match direction {
-                Direction::Ascending => (attributes.values(field).min(), 0),
-                Direction::Descending => (attributes.values(field).max(), 0xff),
+            let value = match direction {
+                Direction::Ascending => attributes.values(field).min(),
+                Direction::Descending => attributes.values(field).max(),
             };
-            key.push(value.is_none().into());
-            // A value ends in two zeros, which sort before any way of going on.
-            for &byte in value.unwrap_or_default() {
-                key.push(byte ^ flip);
-                if byte == 0 {
-                    key.push(1 ^ flip);
-                }
-            }
-            key.extend([flip; 2]);
+            direction.append(value, &mut key);
         }
         key
+    }
+
+    /// How the sort keys begin whose first attribute has this value.
+    pub fn sort_key_prefix(&self, value: Option<&[u8]>) -> Vec<u8> {
+        let mut key = Vec::new();
+        if let Some((_, direction)) = self.order.first() {
+            direction.append(value, &mut key);
+        }
+        key
+    }
+
+    /// The reverse of [`Self::sort_key_prefix`]. Any bytes will do, since a client may have made them up.
+    pub fn first_value_of(&self, sort_key: &[u8]) -> Option<Vec<u8>> {
+        let (_, direction) = self.order.first()?;
+        let mut bytes = sort_key.strip_prefix(&[0])?.iter().map(|byte| byte ^ direction.flip());
+        let unescaped = || bytes.next().filter(|byte| *byte != 0 || bytes.next() == Some(1));
+        Some(std::iter::from_fn(unescaped).collect())
+    }
+}
+
+impl Direction {
+    fn flip(self) -> u8 {
+        match self {
+            Self::Ascending => 0,
+            Self::Descending => 0xff,
+        }
+    }
+
+    /// Adds one attribute's value to a sort key.
+    fn append(self, value: Option<&[u8]>, key: &mut Vec<u8>) {
+        let flip = self.flip();
+        key.push(value.is_none().into());
+        // A value ends in two zeros, which sort before any way of going on.
+        for &byte in value.unwrap_or_default() {
+            key.push(byte ^ flip);
+            if byte == 0 {
+                key.push(1 ^ flip);
+            }
+        }
+        key.extend([flip; 2]);
     }
 }
 

@@ -127,7 +127,8 @@ impl<'a> Attributes<'a> {
 /// Flipping this bit makes negative numbers sort before positive ones.
 const SIGN: u64 = 1 << 63;
 
-pub(super) fn encode_integer(kind: Type, number: i64) -> Vec<u8> {
+/// The encoded Int or Datetime.
+pub fn encode_integer(kind: Type, number: i64) -> Vec<u8> {
     encode(kind, &(number as u64 ^ SIGN).to_be_bytes())
 }
 

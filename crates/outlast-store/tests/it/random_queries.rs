@@ -25,12 +25,13 @@ type Row = BTreeMap<&'static str, Vec<Plain>>;
 type Judge = Box<dyn Fn(&Row) -> Option<bool>>;
 type Accepts = Box<dyn Fn(&Plain) -> bool>;
 
-const FIELDS: [(&str, Type); 15] = [
+const FIELDS: [(&str, Type); 16] = [
     ("WorkflowId", Type::Keyword),
     ("StartTime", Type::Datetime),
     ("CloseTime", Type::Datetime),
     ("ExecutionStatus", Type::Keyword),
     ("WorkflowType", Type::Keyword),
+    ("RunId", Type::Keyword),
     ("TaskQueue", Type::Keyword),
     ("RootWorkflowId", Type::Keyword),
     ("BuildIds", Type::KeywordList),
@@ -55,6 +56,10 @@ fn text(rng: &mut Rng, parts: &[&str], most: usize) -> String {
 fn random(rng: &mut Rng, (name, kind): (&str, Type)) -> Plain {
     match kind {
         _ if name == "ExecutionStatus" => Plain::Text(pick(rng, Run::ATTRIBUTE_SCHEMA.statuses).into()),
+        _ if name == "RunId" && rng.bool() => {
+            let micros = rng.i64(0..3) << (3 * rng.u32(5..17));
+            run_id_of(rng, micros as f64)
+        }
         Type::Text => Plain::Text(text(rng, &["red ", "RED ", "fox ", "fox-", "den, ", "réd "], 4)),
         Type::Int => Plain::Number(rng.i32(-3..4).into()),
         Type::Double => Plain::Number(pick(rng, &[-1e9, -1.5, -0.0, 0.0, 0.25, 2.0, 1e30])),
@@ -62,6 +67,12 @@ fn random(rng: &mut Rng, (name, kind): (&str, Type)) -> Plain {
         Type::Datetime => Plain::Number(((rng.i64(-2..3) << (3 * rng.u32(5..17))) + rng.i64(-1..2)) as f64),
         _ => Plain::Text(text(rng, &["a", "a", "a", "b", "b", "A", "é", "'", "\\", "%", "\0", "😀"], 3)),
     }
+}
+
+/// A version 7 UUID.
+fn run_id_of(rng: &mut Rng, micros: f64) -> Plain {
+    let millis = micros as u64 / 1000;
+    Plain::Text(format!("{:08x}-{:04x}-7000-8000-{:012x}", millis >> 16, millis & 0xffff, rng.u8(..3)))
 }
 
 fn quoted(text: &str) -> String {
@@ -96,6 +107,9 @@ fn random_visibility(rng: &mut Rng, name: &str) -> (Row, VisibilityRecord) {
     let started = number(&row["StartTime"][0]);
     for closed in row.get_mut("CloseTime").unwrap() {
         *closed = Plain::Number(started + number(closed).abs());
+    }
+    if rng.bool() {
+        row.insert("RunId", vec![run_id_of(rng, started)]);
     }
     let mut visibility =
         VisibilityRecord::new(name, time(&row["StartTime"][0]), row["CloseTime"].first().map(time), vec![]);
@@ -138,7 +152,7 @@ fn spaced(text: &str) -> String {
 
 fn condition(rng: &mut Rng, rows: &[&Row]) -> (String, Judge) {
     // Times and ids steer the plan, so they come up more often.
-    let fields = if rng.bool() { &FIELDS[..] } else { &FIELDS[..5] };
+    let fields = if rng.bool() { &FIELDS[..] } else { &FIELDS[..7] };
     let field @ (name, kind) = pick(rng, fields);
     let [a, b] = [(); 2].map(|()| match pick(rng, rows)[name].first() {
         Some(stored) if rng.bool() => stored.clone(),
@@ -262,7 +276,7 @@ pub async fn random_queries_agree_with_a_plain_evaluator(store: &Store) {
     let rows = churn(store, rng).await;
     let newest_first: Vec<_> = rows.values().rev().collect();
     // Each takes some fifty round trips to a database.
-    let (queries, mut telling) = (if store.leases().is_some() { 300 } else { 1000 }, 0);
+    let (queries, mut telling) = (if store.leases().is_some() { 300 } else { 1500 }, 0);
     for _ in 0..queries {
         let (filter, judge) = match rng.u8(..20) {
             0 => (String::new(), Box::new(|_: &Row| Some(true)) as Judge),
@@ -273,7 +287,7 @@ pub async fn random_queries_agree_with_a_plain_evaluator(store: &Store) {
 
         let fields = if rng.bool() { &FIELDS[..] } else { &FIELDS[1..3] };
         let order: Vec<_> =
-            (0..rng.usize(..5).saturating_sub(2)).map(|_| (pick(rng, fields).0, rng.bool())).collect();
+            (0..pick(rng, &[0, 0, 1, 1, 1, 2])).map(|_| (pick(rng, fields).0, rng.bool())).collect();
         expected.sort_by(|a, b| {
             let asked = order.iter().map(|(name, descends)| compare(a, b, name, *descends));
             let open_first = b["CloseTime"].is_empty().cmp(&a["CloseTime"].is_empty());
@@ -283,7 +297,7 @@ pub async fn random_queries_agree_with_a_plain_evaluator(store: &Store) {
         let order =
             order.iter().map(|(name, descends)| format!("{name} {}", if *descends { "desc" } else { "" }));
         let query = format!("{filter} ORDER BY {}", order.collect::<Vec<_>>().join(", "));
-        let (query, size) = (query.trim_end_matches("ORDER BY "), rng.usize(3..40));
+        let (query, size) = (query.trim_end_matches("ORDER BY "), pick(rng, &[2, 3, 3, 5, 8, 13, 39]));
         let (mut found, mut after) = (Vec::new(), None);
         loop {
             let page = store.list(search(query, size), after).await.unwrap();

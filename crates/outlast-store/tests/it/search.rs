@@ -43,6 +43,20 @@ pub async fn count(store: &Store, search: Search) -> u64 {
     total
 }
 
+/// Each listed record's value of a keyword.
+async fn all_pages(store: &Store, query: &str, limit: usize, keyword: &str) -> Vec<Option<Value>> {
+    let (mut found, mut after) = (Vec::new(), None);
+    loop {
+        let page = store.list(search(query, limit), after).await.unwrap();
+        let field = Field::new(keyword, Type::Keyword);
+        found.extend(page.visibility_records.iter().map(|record| record.attributes().get(&field)));
+        after = page.next;
+        if after.is_none() {
+            return found;
+        }
+    }
+}
+
 pub async fn a_visibility_record_is_found_only_where_it_belongs(store: &Store) {
     let selectors = vec![Selector::Id("old".into()), Selector::Start("request".into())];
     let past = Edit {
@@ -116,6 +130,12 @@ pub async fn long_values_are_told_apart(store: &Store) {
             assert_eq!(found, expected, "{sign} {} bytes", wanted.len());
         }
     }
+    let mut sorted = Vec::from_iter(colours.iter().cloned().map(|colour| Some(Value::Keyword(colour))));
+    sorted
+        .sort_by_key(|colour| if let Some(Value::Keyword(text)) = colour { text.clone() } else { panic!() });
+    assert_eq!(all_pages(store, "ORDER BY Colour", 2, "Colour").await, sorted);
+    sorted.reverse();
+    assert_eq!(all_pages(store, "ORDER BY Colour DESC", 2, "Colour").await, sorted);
     let groups = store.count(search("GROUP BY Colour", 99)).await.unwrap().groups;
     assert!(
         groups.keys().map(|value| &value[1..]).eq(BTreeSet::from_iter(colours.iter().map(String::as_bytes)))
@@ -127,7 +147,7 @@ async fn fill(store: &Store) {
     let mut edits = Vec::new();
     for row_id in 1..=3000 {
         let mut visibility = coloured("a", "red", 0);
-        visibility.add("TaskQueue", Value::Keyword("a".repeat(1000)));
+        visibility.add("ParentRunId", Value::Keyword("a".repeat(1000)));
         edits.push(Edit {
             disposition: Disposition::Supersede(vec![]),
             ..with_visibility(row_id, 0, visibility)
@@ -141,7 +161,7 @@ async fn in_file(folder: &tempfile::TempDir) -> Arc<Store> {
 }
 
 fn endless(store: &Arc<Store>) -> JoinHandle<()> {
-    let query = vec![format!("TaskQueue LIKE '%{}b%'", "a".repeat(500)); 30].join(" OR ");
+    let query = vec![format!("ParentRunId LIKE '%{}b%'", "a".repeat(500)); 30].join(" OR ");
     let store = store.clone();
     tokio::spawn(async move { drop(store.count(search(&query, 0)).await.unwrap()) })
 }
