@@ -4,7 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::search::VisibilityRecord;
-use crate::{ConcurrencyPermit, Context, EventId, Events, QueueId, Result, RunId, Task, Time, Tombstone};
+use crate::{
+    ConcurrencyPermit, Context, EventId, Events, QueueId, Result, RunId, Task, Time, Tombstone, state,
+};
 
 /// A namespace as rows and tokens name it. It is random, so that a standby can use the same.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -58,7 +60,7 @@ impl fmt::Display for EntityId {
 }
 
 /// Picks one entity of an execution.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Selector {
     Current,
     RowId(RowId),
@@ -239,9 +241,10 @@ pub trait Entity: Sized + Send + 'static {
         false
     }
 
-    /// Memory held beyond what its stored state suggests.
-    fn extra_bytes(&self) -> usize {
-        0
+    /// Roughly how much memory the entity takes. `stored_bytes` counts all its patches, of which memory holds only
+    /// the latest values.
+    fn memory_bytes(&mut self, stored_bytes: usize) -> usize {
+        state::decoded_bytes(stored_bytes)
     }
 }
 

@@ -74,7 +74,7 @@ as_text!(RunId);
 /// An event's place in its run's history.
 ///
 /// As the key of a stored row, it is encoded as a bare `i64` is.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, prost::Message)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, prost::Message)]
 pub struct EventId(#[prost(int64, tag = "1")] pub i64);
 
 impl EventId {

@@ -23,6 +23,8 @@ pub trait Part {
     fn save(&mut self, tag: u32, extent: Extent, out: &mut Vec<u8>);
     fn load(&mut self, value: &[u8], is_removal: bool) -> Result<(), DecodeError>;
     fn undo(&mut self);
+    /// Roughly how much memory the part takes.
+    fn memory_bytes(&self) -> usize;
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -34,6 +36,17 @@ pub enum Extent {
 
 pub fn is_changed(parts: &[&mut dyn Part]) -> bool {
     parts.iter().any(|part| part.is_changed())
+}
+
+/// Roughly how much memory an encoded state takes once it is decoded.
+pub fn decoded_bytes(encoded_bytes: usize) -> usize {
+    // Small values take several times their encoded size. Past this size a state is mostly payloads.
+    const SMALL_VALUES_BYTES: usize = 1 << 20;
+    encoded_bytes + 3 * encoded_bytes.min(SMALL_VALUES_BYTES)
+}
+
+pub fn memory_bytes(parts: &[&mut dyn Part]) -> usize {
+    parts.iter().map(|part| part.memory_bytes()).sum()
 }
 
 pub fn undo(parts: &mut [&mut dyn Part]) {
@@ -86,6 +99,8 @@ pub struct Tracked<T> {
     value: T,
     /// Set when the step first borrows the value mutably.
     before: Option<Box<T>>,
+    /// The encoded size of the value, as it was last saved or loaded.
+    bytes: usize,
 }
 
 impl<T> Tracked<T> {
@@ -118,12 +133,15 @@ impl<T: Message + Default + PartialEq> Part for Tracked<T> {
     fn save(&mut self, tag: u32, extent: Extent, out: &mut Vec<u8>) {
         let was_touched = self.before.take().is_some();
         if was_touched || extent == Extent::Whole {
+            let start = out.len();
             message::encode(tag, &self.value, out);
+            self.bytes = out.len() - start;
         }
     }
 
     fn load(&mut self, value: &[u8], _is_removal: bool) -> Result<(), DecodeError> {
         self.value = T::decode(value)?;
+        self.bytes = value.len();
         Ok(())
     }
 
@@ -131,6 +149,10 @@ impl<T: Message + Default + PartialEq> Part for Tracked<T> {
         if let Some(before) = self.before.take() {
             self.value = *before;
         }
+    }
+
+    fn memory_bytes(&self) -> usize {
+        decoded_bytes(self.bytes)
     }
 }
 
@@ -315,5 +337,9 @@ impl<R: Row> Part for Table<R> {
                 self.put(row);
             }
         }
+    }
+
+    fn memory_bytes(&self) -> usize {
+        decoded_bytes(self.bytes)
     }
 }

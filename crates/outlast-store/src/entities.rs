@@ -115,6 +115,26 @@ impl Store {
         found.map(|row| Record::from_rows(self.format(), row, rows)).transpose()
     }
 
+    /// Visits the aliases of an execution, which must not change meanwhile. Returns whether it has visited them all,
+    /// which it has if they are fewer than `limit`.
+    pub async fn each_alias(
+        &self,
+        EntityId { namespace, kind, name }: &EntityId,
+        limit: usize,
+        mut visit: impl FnMut(Selector),
+    ) -> Result<bool> {
+        const PAGE_ROWS: usize = 1024;
+        let mut unread = row![*namespace, *kind, &**name].range();
+        for _ in 0..limit.div_ceil(PAGE_ROWS) {
+            let aliases =
+                self.backend.select(Select::range(Table::Aliases, unread.clone()).limit(PAGE_ROWS)).await?;
+            aliases.iter().filter_map(selector_of).for_each(&mut visit);
+            let Some(last) = aliases.get(PAGE_ROWS - 1) else { return Ok(true) };
+            unread.start = last.first(Table::Aliases.key_columns()).end();
+        }
+        Ok(false)
+    }
+
     /// The batches that hold `ids`, in order. Stops after the one that passes `bytes_max`.
     pub async fn events(&self, row_id: RowId, ids: Range<EventId>, bytes_max: usize) -> Result<Vec<Events>> {
         if ids.is_empty() {

@@ -49,7 +49,7 @@ impl<'a> Rebuild<'a> {
             "Nexus operations": |run| run.operations.iter().collect::<Vec<_>>(),
             "callbacks": |run| run.callbacks().collect::<Vec<_>>(),
             "outbox": |run| run.awaited_answers(),
-            "updates": |run| run.updates.iter().collect::<Vec<_>>(),
+            "updates": |run| run.updates.rows().collect::<Vec<_>>(),
             "memo": |run| run.memo.iter().collect::<Vec<_>>(),
             "search attributes": |run| run.search_attributes.iter().collect::<Vec<_>>(),
             "reset points": |run| &*run.reset_points,

@@ -70,6 +70,7 @@ pub use crate::activity::{ActivityRef, ActivityReport};
 use crate::entity::differences;
 use crate::events::EventCache;
 use crate::metric_event::MetricEvent;
+use crate::packed::PackedTable;
 use crate::schema::run::{
     AdmittedUpdate, BufferedEvent, Call, Child, LateOutcome, Operation, Origin, OutboxEntry, Property,
     Recorded, Reported, Retention, SignalRequest, StartRequest, Timer, Update, Working,
@@ -90,7 +91,7 @@ pub struct Run {
     activities: Table<Activity>,
     timers: Table<Timer>,
     children: Table<Child>,
-    updates: Table<Update>,
+    updates: PackedTable<Update>,
     memo: Table<Property>,
     search_attributes: Table<Property>,
     reset_points: Tracked<ResetPoints>,
@@ -103,7 +104,7 @@ pub struct Run {
     buffer: Table<BufferedEvent>,
     admitted: Table<AdmittedUpdate>,
     starts: Table<StartRequest>,
-    signals: Table<SignalRequest>,
+    signals: PackedTable<SignalRequest>,
     late_outcomes: Table<LateOutcome>,
     // These are not stored.
     row_id: RowId,
@@ -129,7 +130,7 @@ impl Run {
     }
 
     /// A part's place here is its stored number.
-    fn parts(&mut self) -> [&mut dyn Part; 19] {
+    fn parts(&mut self) -> [&mut dyn Part; 21] {
         [
             &mut self.origin,
             &mut self.recorded,
@@ -137,7 +138,7 @@ impl Run {
             &mut self.activities,
             &mut self.timers,
             &mut self.children,
-            &mut self.updates,
+            &mut self.updates.recent,
             &mut self.memo,
             &mut self.search_attributes,
             &mut self.reset_points,
@@ -145,11 +146,13 @@ impl Run {
             &mut self.buffer,
             &mut self.admitted,
             &mut self.starts,
-            &mut self.signals,
+            &mut self.signals.recent,
             &mut self.reported,
             &mut self.operations,
             &mut self.calls,
             &mut self.late_outcomes,
+            &mut self.signals.packed,
+            &mut self.updates.packed,
         ]
     }
 
@@ -343,7 +346,12 @@ impl Entity for Run {
         );
         let visibility = self.is_visibility_changed().then(|| VisibilityRecord::of_run(&self.info()));
         let has_just_closed = self.recorded.before().closed_at != self.recorded.closed_at;
-        let state = state::save(&mut self.parts(), may_patch && !has_just_closed);
+        let is_patch = may_patch && !has_just_closed;
+        if !is_patch {
+            self.signals.pack();
+            self.updates.pack();
+        }
+        let state = state::save(&mut self.parts(), is_patch);
         Some(Change { state, events, dequeued, enqueued, released, acquired, visibility })
     }
 
@@ -427,7 +435,7 @@ impl Entity for Run {
 
     fn aliases(&self) -> Vec<Selector> {
         let starts = self.starts.keys().into_iter().map(Selector::Start);
-        let signals = self.signals.keys().into_iter().map(Selector::Signal);
+        let signals = self.signals.rows().map(|signal| Selector::Signal(signal.id));
         let updates = self.updates_passed_on().map(Selector::Update);
         let id = Selector::Id(self.run_id().into());
         starts.chain(signals).chain(updates).chain(self.operation_aliases()).chain([id]).collect()
@@ -437,7 +445,7 @@ impl Entity for Run {
         match selector {
             Selector::Id(run_id) => self.run_id() == RunId(run_id),
             Selector::Start(request_id) => self.starts.get(request_id).is_some(),
-            Selector::Signal(request_id) => self.signals.get(request_id).is_some(),
+            Selector::Signal(request_id) => self.signals.contains(request_id),
             Selector::Update(update_id) => self.knows_update(update_id),
             Selector::Operation(event_id, request_id) => {
                 self.awaited_operation(*event_id, request_id).is_some()
@@ -450,8 +458,8 @@ impl Entity for Run {
         self.working.has_predecessor
     }
 
-    fn extra_bytes(&self) -> usize {
-        self.event_cache.bytes_held()
+    fn memory_bytes(&mut self, _stored_bytes: usize) -> usize {
+        state::memory_bytes(&self.parts()) + self.event_cache.bytes_held()
     }
 }
 
@@ -471,7 +479,7 @@ mod tests {
     use super::Run;
     use super::attempt::CallId;
     use crate::EventId;
-    use crate::schema::run::StoredRun;
+    use crate::schema::run::{SignalRequest, StoredRun, Update};
     use crate::schema::testing::check_parts;
 
     // The schema gives the keys of removed rows as bare numbers.
@@ -509,6 +517,9 @@ mod tests {
             operations / removed_operations,
             calls / removed_calls,
             late_outcomes / removed_late_outcomes,
+        } and packed {
+            signals(SignalRequest::default()) => packed_signals,
+            updates(Update { completed_event_id: 1, ..Update::default() }) => packed_updates,
         });
     }
 }

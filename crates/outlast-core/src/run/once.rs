@@ -33,7 +33,7 @@ impl<'a> Once<'a> {
             return Some(Ok(()));
         }
         let run = execution.signal_target(self.run_id).ok()?;
-        if run.signals.get(&self.key).is_some() {
+        if run.signals.contains(&self.key) {
             return Some(Ok(()));
         }
         let result = act(run);

@@ -6,6 +6,7 @@ use super::commands::{BadCommand, CommandResult, Decision};
 use super::history::event;
 use super::outbox::Refusal;
 use super::{Run, no_such_run};
+use crate::packed::PackableRow;
 use crate::schema::run::{MessageKind, OutboxEntry, SignalRequest};
 use crate::state::Row;
 use crate::{Context, Error, EventId, Execution, Result, RunId, Selector, require, validate};
@@ -15,6 +16,12 @@ impl Row for SignalRequest {
 
     fn key(&self) -> String {
         self.id.clone()
+    }
+}
+
+impl PackableRow for SignalRequest {
+    fn id_mut(&mut self) -> &mut String {
+        &mut self.id
     }
 }
 
@@ -68,7 +75,7 @@ impl Run {
         request: SignalWorkflowExecutionRequest,
         sender: Option<WorkflowExecution>,
     ) -> Result<()> {
-        if self.signals.get(&request.request_id).is_some() {
+        if self.signals.contains(&request.request_id) {
             return Ok(());
         }
         self.require_open()?;
@@ -104,8 +111,10 @@ impl Run {
 
     /// For another request that must take effect once, as a signal does. Returns whether the id is new to the run.
     pub(crate) fn remember_request(&mut self, request_id: &str) -> bool {
-        let is_new = self.signals.get(request_id).is_none();
-        self.signals.insert(SignalRequest { id: request_id.to_owned() });
+        let is_new = !self.signals.contains(request_id);
+        if is_new {
+            self.signals.insert(SignalRequest { id: request_id.to_owned() });
+        }
         is_new
     }
 

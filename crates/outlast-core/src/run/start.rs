@@ -248,7 +248,7 @@ impl Execution<Run> {
         if let Some(deleted) = &self.found_tombstone {
             return Ok(Started::joined_deleted(deleted));
         }
-        if let Some(run) = self.found().filter(|run| run.signals.get(&signal.request_id).is_some()) {
+        if let Some(run) = self.found().filter(|run| run.signals.contains(&signal.request_id)) {
             return Ok(run.as_joined());
         }
         if start.workflow_id_conflict_policy() == WorkflowIdConflictPolicy::Unspecified {

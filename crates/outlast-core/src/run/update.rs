@@ -7,6 +7,7 @@ use prost::Message;
 use super::commands::{CommandResult, Decision};
 use super::task::TaskMode;
 use super::{Run, no_such_run};
+use crate::packed::PackableRow;
 use crate::schema::run::{AdmittedUpdate, Update, WorkflowTask};
 use crate::state::Row;
 use crate::{
@@ -23,6 +24,16 @@ impl Row for Update {
 
     fn key(&self) -> String {
         self.id.clone()
+    }
+}
+
+impl PackableRow for Update {
+    fn id_mut(&mut self) -> &mut String {
+        &mut self.id
+    }
+
+    fn is_settled(&self) -> bool {
+        self.completed_event_id != 0
     }
 }
 
@@ -110,14 +121,14 @@ impl Run {
     pub(super) fn updates_passed_on(&self) -> impl Iterator<Item = String> {
         let has_continued = self.status() == WorkflowExecutionStatus::ContinuedAsNew;
         self.updates
-            .iter()
+            .rows()
             .filter(move |update| has_continued && update.completed_event_id != 0)
-            .map(Row::key)
+            .map(|update| update.id)
     }
 
     /// An update that a reset put back is forgotten, as any rejected one is, once a task has passed it over.
     pub(super) fn knows_update(&self, id: &str) -> bool {
-        let is_live = |update: &Update| {
+        let is_live = |update: Update| {
             update.accepted_event_id != 0 || update.admitted_event_id > self.recorded.previous_started_id
         };
         self.updates.get(id).is_some_and(is_live) || self.admitted.named(id).is_some()
@@ -164,7 +175,7 @@ impl Run {
             return ending.clone().map(|failure| UpdateProgress::Failed(failure.into()));
         }
         Ok(match self.updates.get(id) {
-            Some(&Update { completed_event_id: id @ 1.., .. }) => {
+            Some(Update { completed_event_id: id @ 1.., .. }) => {
                 UpdateProgress::Completed(self.history_slice(EventId(id)..=EventId(id)))
             }
             Some(Update { accepted_event_id: 1.., .. }) if self.is_open() => UpdateProgress::Accepted,
@@ -279,7 +290,7 @@ impl Run {
     ) -> CommandResult {
         let id = message.protocol_instance_id;
         let body = message.body.unwrap_or_default();
-        let recorded = self.updates.get(&id).cloned();
+        let recorded = self.updates.get(&id);
         let admitted = self.admitted.named(&id).cloned();
         let awaits_verdict =
             admitted.is_some() || recorded.as_ref().is_some_and(|update| update.accepted_event_id == 0);
@@ -360,8 +371,8 @@ impl Run {
         event: &WorkflowExecutionUpdateCompletedEventAttributes,
     ) {
         self.recorded.open_update_count = self.recorded.open_update_count.saturating_sub(1);
-        self.updates.edit(&event.meta.clone().unwrap_or_default().update_id, |update| {
-            update.completed_event_id = id.0
-        });
+        if let Some(update) = self.updates.get(event.meta.as_ref().map_or("", |meta| &meta.update_id)) {
+            self.updates.insert(Update { completed_event_id: id.0, ..update });
+        }
     }
 }

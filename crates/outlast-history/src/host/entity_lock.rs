@@ -12,6 +12,7 @@ use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use super::Service;
 use super::cache::{Entry, Evictable};
+use super::past_requests::PastRequests;
 use super::raw_lock::{RawLock, Stored, deletion};
 use super::saving::Row;
 use super::step::{Effects, Input, Loaded, Step};
@@ -277,7 +278,7 @@ impl<'a, S: Service> EntityLock<'a, S> {
 
     /// Points the execution at the entity that `selector` names. Gives its row, if it is a past one.
     async fn find(&mut self, selector: &Selector) -> Result<Row> {
-        let Loaded { execution, current_row, has_written_past, .. } = self.loaded();
+        let Loaded { execution, current_row, has_written_past, past_requests, .. } = self.loaded();
         // A step that failed or was dropped after its search may have left a past entity.
         execution.past = None;
         let current = execution.current.as_ref();
@@ -290,12 +291,17 @@ impl<'a, S: Service> EntityLock<'a, S> {
             .tombstone
             .clone()
             .filter(|tombstone| names_current_row || tombstone.answers_to(selector));
-        let may_be_past = match selector {
-            Selector::Current => false,
-            Selector::RowId(_) | Selector::Id(_) => true,
-            Selector::Start(_) | Selector::Signal(_) | Selector::Update(_) | Selector::Operation(..) => {
-                execution.tombstone.is_some() || current.is_some_and(Entity::has_predecessor)
-            }
+        if current.is_some_and(|entity| !entity.has_predecessor()) {
+            *past_requests = PastRequests::none();
+        }
+        let is_request = match selector {
+            Selector::Current | Selector::RowId(_) | Selector::Id(_) => false,
+            Selector::Start(_) | Selector::Signal(_) | Selector::Update(_) | Selector::Operation(..) => true,
+        };
+        let may_be_past = if is_request {
+            execution.is_name_used() && past_requests.may_include(selector)
+        } else {
+            *selector != Selector::Current
         };
         if is_current || execution.found_tombstone.is_some() || !may_be_past {
             return Ok(Row::default());
@@ -305,7 +311,14 @@ impl<'a, S: Service> EntityLock<'a, S> {
             self.flush().await?;
             self.loaded().has_written_past = false;
         }
-        let Some((restored, row)) = self.load(selector).await? else { return Ok(Row::default()) };
+        let Some((restored, row)) = self.load(selector).await? else {
+            if is_request {
+                let (store, entity_id) = (&self.node().store, &self.entry.entity_id);
+                let loaded = self.loaded.as_mut().expect("the execution was loaded");
+                Box::pin(loaded.past_requests.count_lookup(store, entity_id)).await?;
+            }
+            return Ok(Row::default());
+        };
         let execution = &mut self.loaded().execution;
         match restored {
             Restored::Entity(entity) => {

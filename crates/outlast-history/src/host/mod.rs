@@ -6,6 +6,7 @@ mod damage;
 mod entities;
 mod entity_lock;
 mod outbox_relay;
+mod past_requests;
 pub(crate) mod purge;
 mod raw_lock;
 mod read_only;

@@ -5,19 +5,17 @@
 
 use std::sync::Arc;
 
-use outlast_core::{Context, Entity, EntityId, Error, Execution, Result, RowId, Time};
+use outlast_core::{Context, Entity, EntityId, Error, Execution, Result, RowId, Time, decoded_bytes};
 use outlast_store::Edit;
 
 use super::Service;
+use super::past_requests::PastRequests;
 use super::read_only::ReadOnly;
 use super::saving::{Row, Rows, Saving};
 use super::transaction::{PinExecution, Transaction};
 use super::watch::Watchers;
 use crate::node::Action;
 use crate::world::StepObserver;
-
-/// A state's small values take several times their encoded size in memory. Past this size it is mostly payloads.
-const SMALL_VALUES_BYTES: usize = 1 << 20;
 
 /// An execution in memory.
 pub(super) struct Loaded<S: Service> {
@@ -26,6 +24,7 @@ pub(super) struct Loaded<S: Service> {
     pub current_row: Row,
     /// Past entities are not cached, so their writes must land before they are read again.
     pub has_written_past: bool,
+    pub past_requests: PastRequests,
     /// Why the current entity could not be read. Past entities can still take steps.
     pub damage: Option<Error>,
     live: S::Live,
@@ -53,7 +52,8 @@ impl<S: Service> Step<'_, S> {
     pub fn run(mut self, loaded: &mut Loaded<S>, input: Input<S>) -> Effects {
         loaded.assert_between_steps();
         let observer = StepObserver::begin(&*self.service.node().world);
-        let Loaded { execution, current_row, has_written_past, damage, live, watchers } = loaded;
+        let Loaded { execution, current_row, has_written_past, past_requests, damage, live, watchers } =
+            loaded;
         let cx = self.context(execution);
         let mut tx = Transaction {
             read_only: ReadOnly::in_namespace(&self.service.node().registry, &cx.namespace),
@@ -80,6 +80,7 @@ impl<S: Service> Step<'_, S> {
             let (edits, actions) = self.save(tx, current_row, next_row_id, damage.is_some());
             let current_row_id = execution.is_name_used().then_some(current_row.row_id);
             *has_written_past |= edits.iter().any(|edit| Some(edit.row_id) != current_row_id);
+            past_requests.add(&edits);
             (edits, actions)
         };
 
@@ -169,6 +170,7 @@ impl<S: Service> Loaded<S> {
             execution,
             current_row,
             has_written_past: false,
+            past_requests: PastRequests::default(),
             damage: None,
             live: S::Live::default(),
             watchers: Watchers::default(),
@@ -176,11 +178,14 @@ impl<S: Service> Loaded<S> {
     }
 
     /// Roughly how much memory it takes.
-    pub fn bytes(&self) -> usize {
-        let stored_bytes = if self.execution.is_name_used() { self.current_row.bytes() } else { 0 };
-        let state_bytes = stored_bytes + 3 * stored_bytes.min(SMALL_VALUES_BYTES);
-        let extra_bytes = self.execution.current.as_ref().map_or(0, Entity::extra_bytes);
-        size_of::<Self>() + state_bytes + extra_bytes
+    pub fn bytes(&mut self) -> usize {
+        let stored_bytes = self.current_row.bytes();
+        let state_bytes = match &mut self.execution {
+            Execution { current: Some(entity), .. } => entity.memory_bytes(stored_bytes),
+            Execution { tombstone: Some(_), .. } => decoded_bytes(stored_bytes),
+            _ => 0,
+        };
+        size_of::<Self>() + state_bytes + self.past_requests.memory_bytes()
     }
 
     /// Whether it holds nothing that is likely to be wanted again.

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use outlast_core::run::Run;
-use outlast_core::{Context, Error, NamespaceKey, QueueId, Result, Selector, Time, WorkflowId};
+use outlast_core::run::{Run, signal_selector};
+use outlast_core::{Context, Error, NamespaceKey, QueueId, Result, RunId, Selector, Time, WorkflowId};
 use outlast_history::{Engine, Options, World};
 use outlast_matching::{Poll, Until};
 use outlast_proto::api::*;
@@ -56,22 +56,38 @@ impl Fixture {
             ..Default::default()
         };
         engine.namespaces.register(request).await.unwrap();
-        for workflow_id in ["a", "b"] {
-            let request = StartWorkflowExecutionRequest {
-                workflow_id: workflow_id.into(),
-                workflow_type: Some("Order".into()),
-                task_queue: Some("orders".to_owned().into()),
-                ..Default::default()
-            };
-            let start = engine.workflows.on_execution(
-                namespace(&engine),
-                WorkflowId(workflow_id),
-                Selector::Current,
-                |tx| tx.execution.start(&tx.cx, request),
-            );
-            start.await.unwrap();
-        }
-        Self { engine, back_door: rusqlite::Connection::open(path).unwrap(), _folder: folder }
+        let fixture = Self { engine, back_door: rusqlite::Connection::open(path).unwrap(), _folder: folder };
+        fixture.start("a").await;
+        fixture.start("b").await;
+        fixture
+    }
+
+    async fn start(&self, id: &str) {
+        let request = StartWorkflowExecutionRequest {
+            workflow_id: id.into(),
+            workflow_type: Some("Order".into()),
+            task_queue: Some("orders".to_owned().into()),
+            ..Default::default()
+        };
+        let start = self.engine.workflows.on_execution(
+            namespace(&self.engine),
+            WorkflowId(id),
+            Selector::Current,
+            |tx| tx.execution.start(&tx.cx, request),
+        );
+        start.await.unwrap();
+    }
+
+    async fn signal(&self, id: &str, request_number: i64) {
+        let request_id = format!("00000000-0000-4000-8000-{request_number:012}");
+        let selector = signal_selector(RunId::NONE, &request_id);
+        let request =
+            SignalWorkflowExecutionRequest { signal_name: "nudge".into(), request_id, ..Default::default() };
+        let signal =
+            self.engine.workflows.on_execution(namespace(&self.engine), WorkflowId(id), selector, |tx| {
+                tx.execution.signal(&tx.cx, request)
+            });
+        signal.await.unwrap();
     }
 
     async fn on<T: Send>(
@@ -112,6 +128,38 @@ async fn a_poll_comes_back_empty_if_the_history_of_its_task_has_just_been_delete
         until: Until { at, hurry: Default::default() },
     };
     assert_eq!(fixture.engine.dispatcher.poll(poll).await, Ok(Default::default()));
+}
+
+#[tokio::test]
+async fn a_resent_signal_takes_effect_once_whatever_the_host_remembers_of_past_runs() {
+    let fixture = Fixture::new().await;
+    let mut sent = 0;
+    // Some runs fit in the filter of past requests, and some overfill it. The last has several pages of aliases.
+    for (signals, is_unloaded) in
+        [(3, false), (40, false), (300, false), (40, true), (1100, true), (40, false)]
+    {
+        let events = fixture.events("a").await.unwrap();
+        for number in sent..sent + signals {
+            fixture.signal("a", number).await;
+        }
+        sent += signals;
+        assert_eq!(fixture.events("a").await, Ok(events + signals));
+
+        fixture.on("a", terminate).await.unwrap();
+        fixture.start("a").await;
+        if is_unloaded {
+            fixture.on::<()>("a", |_, _| panic!("so that `a` is loaded again")).await.unwrap_err();
+        }
+        // Enough new signals that a filter is made, if there is none.
+        for number in sent..sent + 40 {
+            fixture.signal("a", number).await;
+        }
+        sent += 40;
+        for number in 0..sent {
+            fixture.signal("a", number).await;
+        }
+        assert_eq!(fixture.events("a").await, Ok(2 + 40));
+    }
 }
 
 #[tokio::test]
