@@ -34,7 +34,7 @@ const PING: &str = "";
 #[async_trait]
 pub trait Transport: Send + Sync {
     /// Dropping the future should drop the future that answers it too.
-    async fn send(&self, address: &str, request: Bytes) -> Result<Bytes, TransportError>;
+    async fn send(&self, address: &str, call: Call) -> Result<Answer, TransportError>;
 
     /// The first node of a cluster makes these, and the others find them in the shard map.
     fn new_credentials(&self) -> Vec<u8>;
@@ -221,8 +221,7 @@ impl Cluster {
     /// Checks that the node is at that address. The shard map need not list the node.
     pub(crate) async fn ping_at(&self, transport: &dyn Transport, to: NodeId, address: &str) -> Result<()> {
         let ping = Call { to, ..Call::default() };
-        let answer = transport.send(address, ping.encode_to_vec().into()).await?;
-        if Answer::decode(answer).map_err(unreadable)?.is_misdirected {
+        if transport.send(address, ping).await?.is_misdirected {
             return Err(Error::Unavailable("another node answers there".into()));
         }
         Ok(())
@@ -244,23 +243,21 @@ impl Cluster {
             body: body.into(),
         };
         let answer = if to == self.id() {
-            self.serve_call(call).await
+            self.answer(call).await
         } else {
             let (Some(membership), Some(node)) = (&self.membership, view.shard_map.node(to)) else {
                 return Err(TransportError::NotSent("the node has left".into()).into());
             };
-            let sending = membership.transport.send(&node.address, call.encode_to_vec().into());
+            let sending = membership.transport.send(&node.address, call);
             let death = async {
                 view.node_signals[&to].gone.cancelled().await;
                 sleep(LATE_ANSWER_GRACE).await;
             };
-            let answer = tokio::select! {
+            tokio::select! {
                 biased;
                 answer = sending => answer?,
                 () = death => return Err(TransportError::Unanswered("a node died during the call".into()).into()),
-            };
-            Answer::decode(answer)
-                .map_err(|error| TransportError::Unanswered(unreadable(error).to_string()))?
+            }
         };
         match answer {
             Answer { is_misdirected: true, .. } => {
@@ -272,15 +269,7 @@ impl Cluster {
     }
 
     /// Answers what came over the transport.
-    pub async fn answer(&self, request: Bytes) -> Bytes {
-        let answer = match Call::decode(request) {
-            Ok(call) => self.serve_call(call).await,
-            Err(error) => Answer { error: Some(unreadable(error).into()), ..Answer::default() },
-        };
-        answer.encode_to_vec().into()
-    }
-
-    async fn serve_call(&self, Call { to, shard, shard_map_version, method, body }: Call) -> Answer {
+    pub async fn answer(&self, Call { to, shard, shard_map_version, method, body }: Call) -> Answer {
         let misdirected = || Answer { is_misdirected: true, ..Answer::default() };
         if to != self.id() || self.catch_up(shard_map_version).await.is_err() {
             return misdirected();

@@ -32,6 +32,7 @@ pub use outlast_store::NodeId;
 use outlast_store::{Leases, Store};
 use parking_lot::{Mutex, RwLock};
 pub use rollback::{Rollback, report_restore};
+pub use schema::{Answer, Call};
 pub use scope::Scope;
 pub use shard_map::Node;
 use shard_map::ShardMap;

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all};
 use http::{HeaderMap, HeaderName};
-use outlast_cluster::{Cluster, Membership, Transport, TransportError};
+use outlast_cluster::{Answer, Call, Cluster, Membership, Transport, TransportError};
 use outlast_core::Role::{self, Frontend as Front, History, Matching, Worker};
 use outlast_core::{Error, Result, Time};
 use outlast_frontend::Frontend;
@@ -96,14 +96,19 @@ impl World for Machine {
 
 #[async_trait]
 impl Transport for Machine {
-    async fn send(&self, address: &str, request: Bytes) -> Result<Bytes, TransportError> {
+    async fn send(&self, address: &str, call: Call) -> Result<Answer, TransportError> {
         let to = address.parse().expect("addresses are numbers");
-        note!("sends node-{to} {}{}", journal::checksum(&request), journal::words(&request));
+        note!(
+            "sends node-{to} {} {}{}",
+            journal::checksum(&call.body),
+            call.method,
+            journal::words(&call.body)
+        );
         let answer = network::exchange(self.host, Host::Node(to), move || {
             let Node { process, frontend, peers, .. } = node(to);
             let frontend = frontend.filter(|_| !peers.is_closed() && !process.is_dead())?;
-            let request = request.clone();
-            let answer = async move { frontend.engine().node.cluster.answer(request).await };
+            let call = call.clone();
+            let answer = async move { frontend.engine().node.cluster.answer(call).await };
             Some((process, peers.track_future(answer).boxed_local()))
         });
         answer.await.expect("the network always answers")
