@@ -1,13 +1,34 @@
 //! The replication queues. A copy of a store has none.
 
-use outlast_core::NamespaceKey;
+use outlast_core::{EntityId, Kind, NamespaceKey, Selector};
 use prost::Message;
 
+use crate::entities::{ALIASED_ROW_ID, alias_key, selector_of};
 use crate::error::failed;
 use crate::row::{Row, row};
-use crate::{Mutation, ReplicationTask, Result, Select, Store, Table};
+use crate::{Filter, Mutation, ReplicationTask, Result, Select, Store, Table};
 
 impl ReplicationTask {
+    pub fn entity_id(&self, namespace: NamespaceKey) -> EntityId {
+        EntityId { namespace, kind: Kind(self.kind as u8), name: self.name.clone() }
+    }
+
+    /// All that [`Store::forget_replication_tasks`] needs of the task.
+    pub fn only_key(&self) -> Self {
+        Self { at: self.at, row_id: self.row_id, version: self.version, ..Self::default() }
+    }
+
+    fn of_alias(alias: &Row) -> Self {
+        let EntityId { kind, name, .. } = alias.entity_id(0);
+        let id = if let Some(Selector::Id(id)) = selector_of(alias) { id } else { String::new() };
+        Self { row_id: alias.int(ALIASED_ROW_ID), kind: kind.0.into(), name, id, ..Self::default() }
+    }
+
+    fn alias_key(&self, namespace: NamespaceKey) -> Row {
+        let selector = if self.id.is_empty() { Selector::Current } else { Selector::Id(self.id.clone()) };
+        alias_key(&self.entity_id(namespace), &selector)
+    }
+
     fn key(&self, namespace: NamespaceKey) -> Row {
         row![namespace, self.at, self.row_id, self.version]
     }
@@ -30,6 +51,22 @@ impl Store {
         };
         let oldest = Select::under(Table::ReplicationTasks, row![namespace]).limit(limit);
         self.backend.select(oldest).await?.iter().map(task).collect()
+    }
+
+    /// A task for each of a namespace's entities, from the one that follows `after`. That of a current entity has no
+    /// id. An entity that ceases to be current between two pages may be missed.
+    pub async fn scan_namespace(
+        &self,
+        namespace: NamespaceKey,
+        after: Option<&ReplicationTask>,
+        limit: usize,
+    ) -> Result<Vec<ReplicationTask>> {
+        let mut unread = row![namespace].range();
+        if let Some(last) = after {
+            unread.start = last.alias_key(namespace).end();
+        }
+        let page = Select { filters: vec![Filter::MainAlias], ..Select::range(Table::Aliases, unread) };
+        Ok(self.backend.select(page.limit(limit)).await?.iter().map(ReplicationTask::of_alias).collect())
     }
 
     /// Removes these very tasks, if they are there. Commits do not land in order, so no range would do.

@@ -10,7 +10,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use outlast_core::{Error, Result};
 use outlast_frontend::security::read_text;
-use outlast_system::replication::{Link, Site};
+use outlast_system::replication::{BatchSizes, Link, Site};
 use outlast_ui::Api;
 use parking_lot::Mutex;
 use tonic::Code;
@@ -22,6 +22,8 @@ const CONNECT_WAIT: Duration = Duration::from_secs(3);
 /// A poll that was passed on to a cluster that has vanished would otherwise wait out its minute.
 const PING_AFTER: Duration = Duration::from_secs(10);
 const CONNECTIONS_MAX: usize = 100;
+/// The most that a peer can send in one round trip. It has room for all of a standby's batches.
+const WINDOW_BYTES: u32 = 16 << 20;
 
 #[derive(Clone, Debug)]
 pub struct ReplicationSettings {
@@ -91,7 +93,7 @@ impl ReplicationSettings {
         let link = Connections { access, key_file: path(&self.api_key_file), by_address: Mutex::default() };
         // A file that cannot be read should stop the server now, and not the link later.
         link.access()?;
-        Ok(Site { name, link: Arc::new(link) })
+        Ok(Site { name, link: Arc::new(link), batch_sizes: BatchSizes::default() })
     }
 }
 
@@ -120,6 +122,7 @@ impl Connections {
         let access = self.access()?;
         let endpoint = access.endpoint(address)?.connect_timeout(CONNECT_WAIT);
         let endpoint = endpoint.http2_keep_alive_interval(PING_AFTER).keep_alive_timeout(PING_AFTER);
+        let endpoint = endpoint.initial_connection_window_size(WINDOW_BYTES);
         let connection = access.over(endpoint.connect_lazy())?;
         Ok(known.entry(address.to_owned()).or_insert(connection).clone())
     }

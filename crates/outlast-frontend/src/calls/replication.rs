@@ -5,7 +5,8 @@ use outlast_history::RelayResponse;
 use outlast_proto::api::*;
 use outlast_proto::own::{FailoverNamespaceRequest, ReplicationStatusRequest, ReplicationStatusResponse};
 use outlast_system::replication::{
-    FetchEventsRequest, FetchMachinesRequest, GreetPeerRequest, RelayMessageRequest, ShareCatalogRequest,
+    FetchEventsRequest, FetchExecutionsRequest, FetchMachinesRequest, GreetPeerRequest, RelayMessageRequest,
+    ShareCatalogRequest,
 };
 use prost::Message;
 
@@ -33,6 +34,7 @@ pub fn declare(routes: &mut Routes) {
     routes.add(receive_catalog, Routing::FoundByHandler, Access::Transfer, Class::Control, Waits::Never, Standby::Forward);
     // Only a heartbeat that makes this cluster a standby needs a shard.
     routes.add(heartbeat, Routing::FoundByHandler, Access::Transfer, Class::Control, Waits::Never, Standby::Forward);
+    routes.add(fetch_executions, Routing::AnyNode, Access::Transfer, Class::Control, Waits::Never, Standby::Forward);
     // The shard depends on the kind of entity.
     routes.add(fetch_entities, Routing::FoundByHandler, Access::Transfer, Class::Control, Waits::Never, Standby::Forward);
     routes.add(fetch_events, Routing::AnyNode, Access::Transfer, Class::Control, Waits::Never, Standby::Forward);
@@ -42,8 +44,12 @@ async fn heartbeat(call: Call, request: GreetPeerRequest) -> Result<impl Message
     call.replicator().answer_heartbeat(request).await
 }
 
+async fn fetch_executions(call: Call, request: FetchExecutionsRequest) -> Result<impl Message> {
+    Ok(call.replicator().fetch_executions(request).await)
+}
+
 async fn fetch_entities(call: Call, request: FetchMachinesRequest) -> Result<impl Message> {
-    call.replicator().fetch_entities(request).await
+    call.replicator().fetch_entities(&request).await
 }
 
 async fn fetch_events(call: Call, request: FetchEventsRequest) -> Result<impl Message> {

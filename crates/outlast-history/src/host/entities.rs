@@ -4,18 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use async_trait::async_trait;
-use futures_util::future::try_join_all;
 use outlast_cluster::{Request, Routed};
-use outlast_core::{Entity, EntityId, Error, Kind, NamespaceKey, Projection, Result, RowId, Selector, Shard};
-use outlast_store::ReplicationTask;
+use outlast_core::{Entity, EntityId, Error, Kind, NamespaceKey, Result, RowId, Selector, Shard};
 use parking_lot::RwLock;
 
 use super::entity_lock::RawAccess;
 use super::{EntityLock, RawLock, Service, Transaction};
 use crate::node::{Node, WakeEntity};
 use crate::schema::{Recover, WireEntity};
-
-const SCANNED_AT_ONCE: usize = 512;
 
 pub struct Entities {
     node: Arc<Node>,
@@ -62,38 +58,6 @@ impl Entities {
 
     pub async fn lock_raw_to_write(&self, entity_id: EntityId) -> Result<RawLock> {
         self.service(entity_id.kind)?.lock_raw(entity_id, RawAccess::Write).await
-    }
-
-    /// The next entities of a namespace, as its replication queue would name them, and the row id to go on
-    /// after. Gives nothing at the end of the store.
-    pub async fn scan(
-        &self,
-        namespace: NamespaceKey,
-        after: RowId,
-    ) -> Result<Option<(Vec<ReplicationTask>, RowId)>> {
-        let page = self.node.store.scan(after, SCANNED_AT_ONCE).await?;
-        let Some(&(_, last)) = page.last() else { return Ok(None) };
-        let in_namespace = page.into_iter().filter(|(entity_id, _)| entity_id.namespace == namespace);
-        let tasks = in_namespace.map(|(entity_id, row_id)| self.replication_task(entity_id, row_id));
-        Ok(Some((try_join_all(tasks).await?.into_iter().flatten().collect(), last)))
-    }
-
-    /// Gives nothing if the entity has been deleted.
-    async fn replication_task(&self, entity_id: EntityId, row_id: RowId) -> Result<Option<ReplicationTask>> {
-        let id = async {
-            let record = self.node.store.load(&entity_id, &Selector::RowId(row_id)).await?;
-            record
-                .map(|record| Ok(Projection::of(entity_id.kind, &record.state)?.id().to_owned()))
-                .transpose()
-        };
-        let Some(id) = id.await.map_err(|error: Error| error.about(&entity_id))? else { return Ok(None) };
-        Ok(Some(ReplicationTask {
-            row_id: row_id.0,
-            kind: entity_id.kind.0.into(),
-            id,
-            name: entity_id.name,
-            ..ReplicationTask::default()
-        }))
     }
 }
 

@@ -4,6 +4,7 @@
 
 pub mod checks;
 pub mod handover;
+pub mod link;
 mod workload;
 
 use std::time::Duration;

@@ -29,6 +29,7 @@ use super::executor::Process;
 use super::network::{self, Host};
 use crate::dice::{self, pick, uses};
 use crate::journal::{self, ensure, note};
+use crate::sites::link;
 use crate::workload::api::request;
 use crate::workload::queue;
 
@@ -142,12 +143,15 @@ impl replication::Link for Machine {
         let headers = headers
             .into_iter()
             .map(|(name, value)| (HeaderName::from_static(name), value.parse().expect("it is ASCII")));
-        match send(self.host, Some(site), path.to_owned(), headers.collect(), body).await {
-            Ok(answer) if !network::SEVERED.get()[site] => {
-                answer.map_err(|status| outlast_frontend::to_error(&status))
+        let serve = async {
+            match send(self.host, Some(site), path.to_owned(), headers.collect(), body.clone()).await {
+                Ok(answer) if !network::SEVERED.get()[site] => {
+                    answer.map_err(|status| outlast_frontend::to_error(&status))
+                }
+                _ => Err(broken()),
             }
-            _ => Err(broken()),
-        }
+        };
+        link::carry(path, &body, serve).await
     }
 }
 
@@ -254,7 +258,7 @@ pub fn start(index: usize) {
                 Err(_) => dice::wait(100..500).await,
             }
         };
-        let site = Site { name: SITES[site].to_owned(), link: machine };
+        let site = Site { name: SITES[site].to_owned(), link: machine, batch_sizes: link::batch_sizes() };
         let system = System::start(&engine, store, Roots::open("").expect("no roots are valid"), site);
         let authorities = None;
         let frontend = Frontend::new(engine, system, authorities);

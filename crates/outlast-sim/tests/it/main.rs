@@ -25,7 +25,7 @@ fn seeds_of_two_clusters_pass_and_reach_every_path_of_replication() {
         assert!(summary.violations.is_empty(), "{summary}");
         let paths = summary.paths.into_iter().filter(|(path, seeds)| path.0 == "Replication" && *seeds > 0);
         reached.extend(paths.map(|(path, _)| path));
-        reached.len() >= 10
+        reached.len() >= 16
     });
     assert!(is_complete, "only {reached:?}");
 }

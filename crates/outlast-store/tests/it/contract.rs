@@ -279,6 +279,17 @@ async fn a_namespace_has_each_entity_once(store: &Store) {
     let entity_refs = Vec::from_iter(entity_refs.into_iter().map(|it| (it.entity_id, it.row_id)));
     assert_eq!(entity_refs, [(entity_id("a"), RowId(1)), (entity_id("a"), RowId(2))]);
     assert_eq!(store.entity_refs(NamespaceKey(1), 1).await.unwrap().len(), 1);
+
+    commit(store, "a\0", [whole(4, 0, "")]).await.unwrap();
+    let mut tasks = Vec::new();
+    while let Some(task) = store.scan_namespace(NamespaceKey(1), tasks.last(), 1).await.unwrap().pop() {
+        assert!(!tasks.contains(&task), "{task:?} comes twice");
+        tasks.push(task);
+    }
+    assert_eq!(store.scan_namespace(NamespaceKey(1), None, 9).await.unwrap(), tasks);
+    let mut scanned = Vec::from_iter(tasks.iter().map(|task| (task.row_id, &*task.name, &*task.id)));
+    scanned.sort();
+    assert_eq!(scanned, [(1, "a", "x"), (2, "a", ""), (4, "a\0", "")]);
 }
 
 async fn events_come_in_whole_batches(store: &Store) {

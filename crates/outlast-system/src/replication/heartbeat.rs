@@ -5,16 +5,15 @@ use std::sync::Arc;
 
 use outlast_core::namespace::{Namespace, Registration};
 use outlast_core::replication::{Replication, ReplicationRole};
-use outlast_core::{Error, NamespaceKey, Result, Role, RowId, validate};
+use outlast_core::{Error, NamespaceKey, Result, Role, validate};
 use outlast_store::ReplicationTask;
 
 use super::link::{HEARTBEAT_WAIT, LONG_WAIT, has_peer};
+use super::standby::copy_needs_same_release;
 use super::{RETRY_PAUSE, Replicator};
 use crate::schema::amend_replication::Amendment;
 use crate::schema::greet_peer_request::SyncRequest;
-use crate::schema::{GreetPeerRequest, GreetPeerResponse, Heartbeat, Identity};
-
-pub(super) const ENTRIES_AT_ONCE: usize = 512;
+use crate::schema::{GreetPeerRequest, GreetPeerResponse, Heartbeat, Identity, ScanNamespace};
 
 outlast_proto::own_requests!(GreetPeerRequest);
 
@@ -52,7 +51,7 @@ impl Heartbeat {
 
 impl GreetPeerResponse {
     fn only(heartbeat: Heartbeat) -> Self {
-        Self { heartbeat, ..Self::default() }
+        Self { heartbeat, serves_batches: true, ..Self::default() }
     }
 
     /// The namespace's replication, as the peer sees it.
@@ -179,49 +178,46 @@ impl Replicator {
         self.receive_heartbeat(&heartbeat).await?;
         let own = self.replication(key)?;
         let is_from_standby = own.leads() && own.version == theirs.version;
-        let page = match sync_request {
-            Some(SyncRequest::Scan(after)) if is_from_standby => self.serve_scan(key, RowId(after)).await?,
+        let (entries, age_us) = match sync_request {
+            Some(SyncRequest::Scan(_)) => return Err(copy_needs_same_release()),
+            Some(SyncRequest::ScanNamespace(scan)) if is_from_standby => {
+                (self.serve_scan(key, scan).await?, 0)
+            }
             Some(SyncRequest::ReplicationQueue(done))
                 if is_from_standby && own.queue_id == theirs.queue_id =>
             {
                 self.serve_replication_queue(key, &own, done.entries).await?
             }
-            _ => GreetPeerResponse::default(),
+            _ => (Vec::new(), 0),
         };
         // The heartbeat is made last, so that it tells of a handover that has just finished.
-        Ok(GreetPeerResponse { heartbeat: self.heartbeat(key)?, ..page })
+        Ok(GreetPeerResponse { entries, age_us, ..GreetPeerResponse::only(self.heartbeat(key)?) })
     }
 
-    /// A page of the namespace's entities, in a response that has no heartbeat yet.
-    async fn serve_scan(&self, key: NamespaceKey, after: RowId) -> Result<GreetPeerResponse> {
-        if after == RowId(0) {
+    async fn serve_scan(&self, key: NamespaceKey, scan: ScanNamespace) -> Result<Vec<ReplicationTask>> {
+        if scan.after.is_none() {
             // From here on, whatever the scan misses is in the replication queue.
             self.entities.quiesce(key).await?;
         }
-        let mut page = GreetPeerResponse::default();
-        if let Some((entries, RowId(last))) = self.entities.scan(key, after).await? {
-            page.entries = entries;
-            page.scanned_to = Some(last);
-        }
-        Ok(page)
+        self.scan(key, scan.after.as_ref()).await
     }
 
-    /// Deletes the entries that are `done`, and gives the next, in a response that has no heartbeat yet.
+    /// Deletes the entries that are `done`. Gives the oldest that are left, and the age of the first in microseconds.
     async fn serve_replication_queue(
         self: &Arc<Self>,
         key: NamespaceKey,
         own: &Replication,
         done: Vec<ReplicationTask>,
-    ) -> Result<GreetPeerResponse> {
+    ) -> Result<(Vec<ReplicationTask>, u64)> {
         self.store.forget_replication_tasks(key, done).await?;
-        let entries = self.store.replication_tasks(key, ENTRIES_AT_ONCE).await?;
+        let entries = self.store.replication_tasks(key, self.site.batch_sizes.page_entries).await?;
         let mut age_us = 0;
         if let Some(oldest) = entries.first() {
             age_us = (self.node.world.now() - oldest.at).as_micros() as u64;
         } else if let Some(attempt) = own.handover {
             self.finish_handover(key, attempt).await?;
         }
-        Ok(GreetPeerResponse { entries, age_us, ..GreetPeerResponse::default() })
+        Ok((entries, age_us))
     }
 
     /// An empty namespace of the same name makes way, as the `default` of a new server must.

@@ -11,7 +11,7 @@ use outlast_core::{Error, Result, require, validate};
 use outlast_proto::api::*;
 use prost::{Message, Name};
 
-use super::Replicator;
+use super::{BatchSizes, Replicator};
 use crate::schema::Identity;
 
 // gRPC status codes.
@@ -41,6 +41,7 @@ pub trait Link: Send + Sync {
 pub struct Site {
     pub name: String,
     pub link: Arc<dyn Link>,
+    pub batch_sizes: BatchSizes,
 }
 
 impl Replicator {

@@ -1,14 +1,16 @@
 //! Keeps a namespace's standby on another cluster up to date, and swaps the two clusters' roles.
 //!
 //! The active cluster only notes which entities have changed. The standby reads that replication queue
-//! (`standby.rs`), fetches each entity's state and new events (`sync.rs`, served by `fetch.rs`), and says which
-//! entries it is done with. The clusters keep telling each other how they stand (`heartbeat.rs`), and that is how a
-//! failover (`failover.rs`) spreads. What workflows send to the other cluster goes through `relay.rs`.
+//! (`standby.rs`), fetches the entities' states and new events in batches (`batch.rs`, served by `fetch.rs`), stores
+//! them (`sync.rs`), and says which entries it is done with. The clusters keep telling each other how they stand
+//! (`heartbeat.rs`), and that is how a failover (`failover.rs`) spreads. What workflows send to the other cluster goes
+//! through `relay.rs`.
 //!
 //! Throughout, `own` is this cluster's view of a namespace, and `theirs` is the peer's.
 
 mod active;
 mod amend;
+mod batch;
 mod configure;
 mod copies;
 mod failover;
@@ -24,6 +26,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+pub use batch::BatchSizes;
 pub use link::{Link, Site};
 use outlast_core::namespace::Namespace;
 use outlast_core::replication::{Replication, ReplicationRole};
@@ -32,13 +35,15 @@ use outlast_history::host::Entities;
 use outlast_history::{Engine, Namespaces, Node};
 pub use outlast_proto::own::FailoverNamespaceRequest;
 use outlast_proto::own::ReplicationStatusResponse;
-use outlast_store::Store;
+use outlast_store::{ReplicationTask, Store};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::schema::{AmendReplication, KeepDiverged, NotePeerIncarnation, ReplicationLag, SyncExecution};
+pub use crate::schema::greet_peer_request::SyncRequest;
+use crate::schema::{AmendReplication, KeepDiverged, NotePeerIncarnation, ReplicationLag, SyncBatch};
 pub use crate::schema::{
-    FetchEventsRequest, FetchMachinesRequest, GreetPeerRequest, RelayMessageRequest, ShareCatalogRequest,
+    FetchEventsRequest, FetchExecutionsRequest, FetchExecutionsResponse, FetchMachinesRequest,
+    GreetPeerRequest, GreetPeerResponse, RelayMessageRequest, ShareCatalogRequest,
 };
 
 /// How often a cluster sends its standby a heartbeat, and its peers its catalog.
@@ -117,7 +122,8 @@ impl Replicator {
         node.cluster.register::<AmendReplication>(&replicator);
         node.cluster.register::<NotePeerIncarnation>(&replicator);
         node.cluster.register::<ReplicationLag>(&replicator);
-        node.cluster.register::<SyncExecution>(&replicator);
+        node.cluster.register::<FetchMachinesRequest>(&replicator);
+        node.cluster.register::<SyncBatch>(&replicator);
         node.cluster.register::<KeepDiverged>(&replicator);
         engine.workflows.set_peers(Arc::downgrade(&replicator) as Weak<_>);
         node.supervisor.spawn_vital("the loop that shares catalogs", replicator.clone().share_catalogs());
@@ -146,6 +152,15 @@ impl Replicator {
         let name = self.namespace(key)?.name().to_owned();
         let own = self.replication(key)?;
         Ok(Assignment { key, name, version: own.version, leads: own.leads(), peer: own.peer })
+    }
+
+    /// Fails unless this cluster is the namespace's standby at that failover version.
+    fn require_standby(&self, key: NamespaceKey, version: i64) -> Result<Assignment> {
+        let assignment = self.assignment(key)?;
+        if assignment.leads || assignment.version != version {
+            return Err(Error::Unavailable("the namespace has failed over".into()));
+        }
+        Ok(assignment)
     }
 
     /// Gives nothing if the namespace is not replicated, or if another node replicates it.
@@ -238,6 +253,11 @@ impl Replicator {
             health.error.clear();
             tracing::info!(namespace = ?assignment.name, peer = ?assignment.peer, "replication goes on");
         }
+    }
+
+    /// A page of this cluster's entities, for a full copy.
+    async fn scan(&self, key: NamespaceKey, after: Option<&ReplicationTask>) -> Result<Vec<ReplicationTask>> {
+        Ok(self.store.scan_namespace(key, after, self.site.batch_sizes.page_entries).await?)
     }
 
     /// The age of the oldest change that the standby lacks.

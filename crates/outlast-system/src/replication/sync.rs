@@ -14,6 +14,7 @@ use outlast_core::{
 };
 use outlast_history::host::{RawLock, Replica, Stored};
 use outlast_proto::api::HistoryEvent;
+use outlast_store::ReplicationTask;
 use tokio::sync::MutexGuard;
 
 use super::link::LONG_WAIT;
@@ -21,66 +22,93 @@ use super::{Assignment, Replicator};
 use crate::schema::amend_replication::Amendment;
 use crate::schema::{
     EventBatches, FetchEventsRequest, FetchMachinesRequest, FetchMachinesResponse, FetchedEntity,
-    KeepDiverged, SyncExecution,
+    KeepDiverged,
 };
 
-impl SyncExecution {
-    fn entity_id(&self) -> EntityId {
-        EntityId {
-            namespace: NamespaceKey(self.namespace),
-            kind: Kind(self.kind as u8),
-            name: self.name.clone(),
-        }
-    }
+/// One sync of one execution: [`Self::lock`], [`Self::prepare`], the fetch of [`Self::request`], and [`Self::finish`].
+pub(super) struct Job<'a> {
+    replicator: &'a Arc<Replicator>,
+    assignment: &'a Assignment,
+    entity_id: EntityId,
+    entries: Vec<ReplicationTask>,
+    /// This cluster may have changed the entities itself.
+    may_have_diverged: bool,
+    lock: RawLock,
+    /// The entities that have been looked for here, by id, each with its last event if it was found.
+    known: BTreeMap<String, Option<EventId>>,
+    /// Once taken, it is kept until the execution is written.
+    long_history_guard: Option<MutexGuard<'a, ()>>,
 }
 
-impl Routed for SyncExecution {
-    fn shard(&self) -> Shard {
-        self.entity_id().shard()
-    }
-}
-
-impl Request for SyncExecution {
-    const METHOD: &str = "SyncExecution";
-    type Service = Replicator;
-    type Reply = ();
-
-    async fn serve(&self, replicator: &Arc<Replicator>) -> Result<()> {
-        let entity_id = self.entity_id();
-        let namespace = entity_id.namespace;
-        let require_standby = || {
-            let assignment = replicator.assignment(namespace)?;
-            if assignment.leads || assignment.version != self.version {
-                return Err(Error::Unavailable("the namespace has failed over".into()));
-            }
-            Ok(assignment)
-        };
+impl<'a> Job<'a> {
+    pub(super) async fn lock(
+        replicator: &'a Arc<Replicator>,
+        assignment: &'a Assignment,
+        entity_id: EntityId,
+        entries: Vec<ReplicationTask>,
+        may_have_diverged: bool,
+    ) -> Result<Self> {
         let lock = replicator.entities.lock_raw_to_write(entity_id.clone()).await?;
-        let mut job = Job { replicator, assignment: require_standby()?, entity_id, long_history_guard: None };
-        let mut own = self.load_own(&lock, &self.ids).await.map_err(|error| error.about(&job.entity_id))?;
-        let theirs = job.fetch(self, &own).await?;
-        // The active cluster's current entity may be a past one here, and so not loaded yet.
-        let unseen = Vec::from_iter(
-            theirs.keys().filter(|id| !own.contains_key(*id) && !self.ids.contains(id)).cloned(),
-        );
-        if !unseen.is_empty() {
-            own.extend(self.load_own(&lock, &unseen).await.map_err(|error| error.about(&job.entity_id))?);
+        replicator.require_standby(assignment.key, assignment.version)?;
+        let known = entries.iter().map(|entry| (entry.id.clone(), None)).collect();
+        let long_history_guard = None;
+        Ok(Self {
+            replicator,
+            assignment,
+            entity_id,
+            entries,
+            may_have_diverged,
+            lock,
+            known,
+            long_history_guard,
+        })
+    }
+
+    /// Finds out how far this cluster's entities have got. Their states are not kept, since thousands of jobs may
+    /// wait for the active cluster at once.
+    pub(super) async fn prepare(mut self) -> Result<Self> {
+        for (id, stored) in self.load_own().await? {
+            self.known.insert(id, Some(stored.projection.last_event_id));
         }
+        Ok(self)
+    }
+
+    pub(super) fn request(&self) -> FetchMachinesRequest {
+        let known = self.known.iter().map(|(id, last)| (id.clone(), last.unwrap_or(EventId::NONE).0));
+        FetchMachinesRequest {
+            namespace: self.assignment.name.clone(),
+            namespace_key: self.assignment.key.0,
+            version: self.assignment.version,
+            kind: self.entity_id.kind.0.into(),
+            name: self.entity_id.name.clone(),
+            known: known.collect(),
+        }
+    }
+
+    /// Stores what was fetched, and gives back the entries, which are now done.
+    pub(super) async fn finish(mut self, fetched: FetchMachinesResponse) -> Result<Vec<ReplicationTask>> {
+        let theirs = self.replicas(fetched)?;
+        // The active cluster's current entity may be a past one here, and so not looked for yet.
+        let unseen = Vec::from_iter(theirs.keys().filter(|id| !self.known.contains_key(*id)).cloned());
+        let is_new_here = unseen.is_empty() && self.known.values().all(Option::is_none);
+        self.known.extend(unseen.into_iter().map(|id| (id, None)));
+        let mut own = if is_new_here { BTreeMap::new() } else { self.load_own().await? };
+
         // Each pair is what is stored here, if anything, and what takes its place, if anything.
         let mut pairs = Vec::new();
         for (id, (row_id, mut replica)) in theirs {
             let Some(stored) = own.remove(&id) else {
-                job.complete_history(row_id, &mut replica, EventId::NONE).await?;
+                self.complete_history(row_id, &mut replica, EventId::NONE).await?;
                 pairs.push((None, Some(replica)));
                 continue;
             };
             let is_updated_in_place = can_become(&stored, &replica);
             let after = if is_updated_in_place { stored.projection.last_event_id } else { EventId::NONE };
-            job.complete_history(row_id, &mut replica, after).await?;
+            self.complete_history(row_id, &mut replica, after).await?;
             let has_diverged = !stored.projection.leads_to(&replica.projection)
                 || (self.may_have_diverged && has_more(&stored, &replica)?);
             if has_diverged {
-                job.keep_diverged(&stored).await?;
+                self.keep_diverged(&stored).await?;
             }
             if is_updated_in_place {
                 pairs.push((Some(stored), Some(replica)));
@@ -92,82 +120,31 @@ impl Request for SyncExecution {
         // The active cluster has none of the entities that are left.
         for stored in own.into_values() {
             if self.may_have_diverged {
-                job.keep_diverged(&stored).await?;
+                self.keep_diverged(&stored).await?;
             }
             pairs.push((Some(stored), None));
         }
-        lock.replace(pairs, || require_standby().map(drop)).await
+        let &Assignment { key, version, .. } = self.assignment;
+        self.lock.replace(pairs, || self.replicator.require_standby(key, version).map(drop)).await?;
+        Ok(self.entries)
     }
-}
 
-impl SyncExecution {
     /// Drops what is damaged, so that the active cluster's copy takes its place. What may have diverged has no
     /// other copy, and stays.
-    async fn load_own(&self, lock: &RawLock, ids: &[String]) -> Result<BTreeMap<String, Stored>> {
-        match lock.load(ids.iter()).await {
-            Err(Error::Damaged(_)) if !self.may_have_diverged => {
-                for selector in ids.iter().cloned().map(Selector::Id).chain([Selector::Current]) {
-                    lock.delete_damaged(&selector).await?;
-                }
-                lock.load(ids.iter()).await
+    async fn load_own(&self) -> Result<BTreeMap<String, Stored>> {
+        let mut own = self.lock.load(self.known.keys()).await;
+        if matches!(own, Err(Error::Damaged(_))) && !self.may_have_diverged {
+            for selector in self.known.keys().cloned().map(Selector::Id).chain([Selector::Current]) {
+                self.lock.delete_damaged(&selector).await?;
             }
-            own => own,
+            own = self.lock.load(self.known.keys()).await;
         }
+        own.map_err(|error| error.about(&self.entity_id))
     }
-}
 
-/// Whether the stored entity can be updated in place. Otherwise it is deleted, and made anew.
-fn can_become(stored: &Stored, replica: &Replica) -> bool {
-    stored.projection.leads_to(&replica.projection) && (stored.is_current || !replica.is_current)
-}
-
-/// Whether the stored entity has something that the replica lacks, though the replica's history goes on from its own.
-fn has_more(stored: &Stored, replica: &Replica) -> Result<bool> {
-    let own = &stored.projection;
-    if own.last_event_id == EventId::NONE {
-        // With no history, nothing shows that one state came of the other.
-        return Ok(stored.record.state != replica.state);
-    }
-    if own.buffered.is_empty() {
-        return Ok(false);
-    }
-    // An event that is buffered here should be buffered in the replica too, or be among its new events.
-    let mut later = replica.projection.buffered.clone();
-    for batch in &replica.events {
-        later.extend(batch.decode()?);
-    }
-    let is_same =
-        |a: &HistoryEvent, b: &HistoryEvent| (a.event_time, &a.attributes) == (b.event_time, &b.attributes);
-    Ok(own.buffered.iter().any(|event| !later.iter().any(|other| is_same(event, other))))
-}
-
-/// One sync of one execution.
-struct Job<'a> {
-    replicator: &'a Arc<Replicator>,
-    assignment: Assignment,
-    entity_id: EntityId,
-    /// Once taken, it is kept until the execution is written.
-    long_history_guard: Option<MutexGuard<'a, ()>>,
-}
-
-impl Job<'_> {
     /// The active cluster's entities by id, each with its row id there.
-    async fn fetch(
-        &self,
-        sync: &SyncExecution,
-        own: &BTreeMap<String, Stored>,
-    ) -> Result<BTreeMap<String, (i64, Replica)>> {
-        let stored = own.iter().map(|(id, stored)| (id.clone(), stored.projection.last_event_id.0));
-        let request = FetchMachinesRequest {
-            namespace: self.assignment.name.clone(),
-            namespace_key: sync.namespace,
-            version: sync.version,
-            kind: sync.kind,
-            name: sync.name.clone(),
-            known: sync.ids.iter().map(|id| (id.clone(), 0)).chain(stored).collect(),
-        };
-        let FetchMachinesResponse { entities, format } =
-            self.replicator.ask(&self.assignment.peer, &request, LONG_WAIT).await?;
+    fn replicas(&self, fetched: FetchMachinesResponse) -> Result<BTreeMap<String, (i64, Replica)>> {
+        let FetchMachinesResponse { entities, format } = fetched;
         if Format(format) > self.replicator.store.format() {
             // After a failover, a node here could drop the fields that it does not know.
             return Err(Error::Precondition(format!(
@@ -253,6 +230,31 @@ impl Job<'_> {
         }
         Ok(())
     }
+}
+
+/// Whether the stored entity can be updated in place. Otherwise it is deleted, and made anew.
+fn can_become(stored: &Stored, replica: &Replica) -> bool {
+    stored.projection.leads_to(&replica.projection) && (stored.is_current || !replica.is_current)
+}
+
+/// Whether the stored entity has something that the replica lacks, though the replica's history goes on from its own.
+fn has_more(stored: &Stored, replica: &Replica) -> Result<bool> {
+    let own = &stored.projection;
+    if own.last_event_id == EventId::NONE {
+        // With no history, nothing shows that one state came of the other.
+        return Ok(stored.record.state != replica.state);
+    }
+    if own.buffered.is_empty() {
+        return Ok(false);
+    }
+    // An event that is buffered here should be buffered in the replica too, or be among its new events.
+    let mut later = replica.projection.buffered.clone();
+    for batch in &replica.events {
+        later.extend(batch.decode()?);
+    }
+    let is_same =
+        |a: &HistoryEvent, b: &HistoryEvent| (a.event_time, &a.attributes) == (b.event_time, &b.attributes);
+    Ok(own.buffered.iter().any(|event| !later.iter().any(|other| is_same(event, other))))
 }
 
 impl KeepDiverged {

@@ -142,7 +142,8 @@ fn entitled(method: &str) -> &'static str {
     match method {
         "Credentials" | "CreateNexusEndpoint" | "DeleteNexusEndpoint" | "UpdateNexusEndpoint" => ".......x",
         "AddOrUpdateRemoteCluster" | "RemoveRemoteCluster" => ".......x",
-        _ if begins("Import GreetPeer FetchMachines FetchEvents RelayMessage ShareCatalog") => ".......x",
+        "FetchExecutions" | "FetchMachines" | "FetchEvents" => ".......x",
+        _ if begins("Import GreetPeer RelayMessage ShareCatalog") => ".......x",
         "FailoverNamespace" => "......xx",
         "SyncRevocations" => ".......x",
         "ReplicationStatus" => "..x.xxxx",
