@@ -69,6 +69,7 @@ class Server:
         self.env = os.environ | (env or {})
         self.folder = tempfile.TemporaryDirectory()
         self.log = Path(self.folder.name) / "server.log"
+        self.http_address = ""
         # More frontends to load, and more processes whose CPU time counts.
         self.other_addresses: list[str] = []
         self.other_pids: list[int] = []
@@ -134,10 +135,12 @@ class Server:
 
 
 def outlast(*flags: str, sync_delay_ms: float = 0) -> Server:
-    address = free_address()
+    address, http_address = free_address(), free_address()
     argv = [program("OUTLAST", TARGET / "release" / "outlast"), "serve", "--listen", address]
-    argv += ["--http-listen", free_address()]
-    return Server([*argv, *flags], address, slow_disk(sync_delay_ms) if sync_delay_ms else None)
+    argv += ["--http-listen", http_address]
+    server = Server([*argv, *flags], address, slow_disk(sync_delay_ms) if sync_delay_ms else None)
+    server.http_address = http_address
+    return server
 
 
 class Postgres:
@@ -192,19 +195,28 @@ def outlast_on_postgres(count: int = 1) -> Iterator[Server]:
         yield first
 
 
-def temporal() -> Server:
-    address = free_address()
+def temporal(settings: Mapping[str, object] | None = None) -> Server:
+    """Each setting becomes a dynamic config value."""
+    address, http_address = free_address(), free_address()
     argv = [program("TEMPORAL", "temporal"), "server", "start-dev", "--headless", "--ip", "127.0.0.1"]
     argv += ["--port", address.split(":")[1], "--log-level", "error", "--db-filename", "temporal.db"]
+    argv += ["--http-port", http_address.split(":")[1]]
     argv += ["--sqlite-pragma", "journal_mode=wal", "--sqlite-pragma", "synchronous=2"]
-    for key, value in TEMPORAL_TUNING.items():
-        argv += ["--dynamic-config-value", f"{key}={value}"]
-    return Server(argv, address, {"GOGC": "400", "TEMPORAL_VERSION_CHECK_DISABLED": "1"}, settle_s=2)
+    for key, value in {**TEMPORAL_TUNING, **(settings or {})}.items():
+        argv += ["--dynamic-config-value", f"{key}={json.dumps(value)}"]
+    server = Server(argv, address, {"GOGC": "400", "TEMPORAL_VERSION_CHECK_DISABLED": "1"}, settle_s=2)
+    server.http_address = http_address
+    return server
 
 
 def floor() -> Server:
     address = free_address()
     return Server([gauge(), "floor", "--port", address.split(":")[1]], address)
+
+
+def bare() -> Server:
+    address = free_address()
+    return Server([gauge(), "bare", "--port", address.split(":")[1]], address)
 
 
 def slow_disk(delay_ms: float) -> dict[str, str]:

@@ -46,6 +46,13 @@ def test_go(server):
     check(run("./interop", server.address))
 
 
+def test_the_go_driver_of_the_sweep_is_formatted_and_vetted():
+    run = toolchain("go", "go", "gofmt")
+    driver = str(Path(__file__).parents[2] / "bench/features")
+    assert run("gofmt", "-l", driver) == ""
+    run("go", "-C", driver, "vet", ".")
+
+
 def test_java(server):
     run = toolchain("java", "java", "javac", "mvn")
     run("mvn", "--batch-mode", "--quiet", "compile")  # With -Xlint:all -Werror.
