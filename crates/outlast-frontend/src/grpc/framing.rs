@@ -1,10 +1,8 @@
 //! One message in, and one out. A general gRPC library would copy each twice, and cost a tenth of the server's CPU.
 
 use std::convert::Infallible;
-use std::io::Read;
 
 use bytes::Bytes;
-use flate2::bufread::GzDecoder;
 use futures_util::stream;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Request, Response};
@@ -12,10 +10,13 @@ use http_body_util::StreamBody;
 use hyper::body::Frame;
 use tonic::Status;
 use tonic::body::Body;
+use zlib_rs::{InflateConfig, ReturnCode};
 
 /// A message's flag and length.
 const PREFIX_BYTES: usize = 5;
 const UNCOMPRESSED: u8 = 0;
+/// The largest window. Adding 16 is how zlib asks for gzip's header and trailer.
+const GZIP: InflateConfig = InflateConfig { window_bits: 15 + 16 };
 /// A smaller answer is copied behind its prefix, which costs less than a second frame.
 const SEPARATE_FROM_BYTES: usize = 16 << 10;
 
@@ -46,11 +47,15 @@ pub fn message(request: &Request<Bytes>, bytes_max: usize) -> Result<Bytes, Stat
         refusal.metadata_mut().insert("grpc-accept-encoding", "gzip,identity".parse().expect("it is ASCII"));
         return Err(refusal);
     }
-    let mut unpacked = Vec::with_capacity(2 * length);
-    match GzDecoder::new(message).take((bytes_max as u64).saturating_add(1)).read_to_end(&mut unpacked) {
-        Ok(length) if length > bytes_max => Err(too_large("message after decompression")),
-        Ok(_) => Ok(unpacked.into()),
-        Err(error) => Err(Status::internal(format!("the request cannot be unpacked: {error}"))),
+    // A gzip stream ends with its unpacked length, so it can be unpacked in place. A false length fails the unpacking.
+    let unpacked_length = u32::from_le_bytes(*message.last_chunk().ok_or_else(cut_short)?) as usize;
+    if unpacked_length > bytes_max {
+        return Err(too_large("message after decompression"));
+    }
+    let mut unpacked = vec![0; unpacked_length];
+    match zlib_rs::decompress_slice(&mut unpacked, message, GZIP) {
+        (filled, ReturnCode::Ok) if filled.len() == unpacked_length => Ok(unpacked.into()),
+        _ => Err(Status::internal("the request cannot be unpacked: it is not valid gzip")),
     }
 }
 
@@ -107,6 +112,11 @@ mod tests {
         check("identity", &[], Err(Code::Internal));
         check("identity", &[&[0, 0, 0, 0, 3], b"ok"], Err(Code::Internal));
         check("gzip", &[&[1, 0, 0, 0, 2], b"ok"], Err(Code::Internal));
+        check("gzip", &[&zipped(b"")], Ok(b""));
+        for claimed_length in [0, 19, 21] {
+            let packed = zipped(&[7; 20]);
+            check("gzip", &[&packed[..packed.len() - 4], &[claimed_length, 0, 0, 0]], Err(Code::Internal));
+        }
         check("zstd", &[&zipped(b"ok")], Err(Code::Unimplemented));
     }
 }
