@@ -14,6 +14,8 @@ pub use write::{Style, write};
 
 const PAYLOAD: &str = "temporal.api.common.v1.Payload";
 const PAYLOADS: &str = "temporal.api.common.v1.Payloads";
+/// The package of protobuf's own types, which have forms of their own and hold no payloads.
+const WELL_KNOWN: &str = "google.protobuf";
 /// The member of a shorthand payload that names its protobuf message.
 const MESSAGE_TYPE: &str = "_protoMessageType";
 

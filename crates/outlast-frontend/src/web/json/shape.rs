@@ -2,6 +2,8 @@
 
 use prost_reflect::{FieldDescriptor, Kind, MessageDescriptor};
 
+use super::WELL_KNOWN;
+
 /// What belongs at some place in a message.
 #[derive(Clone)]
 pub struct Shape {
@@ -23,9 +25,8 @@ impl Shape {
         Self { kind, is_many: field.is_list() || field.is_map() }
     }
 
-    /// Protobuf's own types have forms of their own, and hold no payloads.
     pub fn message(&self) -> Option<&MessageDescriptor> {
-        self.kind.as_message().filter(|message| !self.is_many && message.package_name() != "google.protobuf")
+        self.kind.as_message().filter(|message| !self.is_many && message.package_name() != WELL_KNOWN)
     }
 
     pub fn is(&self, name: &str) -> bool {
