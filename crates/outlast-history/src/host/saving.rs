@@ -15,6 +15,8 @@ use crate::world::StepObserver;
 const WAKE_SLACK: Duration = Duration::from_secs(60);
 /// For an entity that is still due after it has been woken.
 const WAKE_AGAIN: Duration = Duration::from_secs(1);
+/// Deadlines that follow a wake more closely than this wait for one another, and so share a commit and a task.
+const WAKE_GAP: Duration = Duration::from_millis(10);
 
 /// What the store holds, or soon will, of one entity or tombstone.
 #[derive(Clone, Copy, Default)]
@@ -220,7 +222,9 @@ impl Saving<'_> {
             self.node.metrics.count_wake(self.cx.now - due);
         }
         let has_deadline_moved = wake_at != row.wake_at;
-        if has_deadline_moved || was_woken {
+        if was_woken {
+            self.tell_timers(row.row_id, wake_at.map(|at| at.max(self.cx.now + WAKE_GAP)));
+        } else if has_deadline_moved {
             self.tell_timers(row.row_id, wake_at);
         }
         let is_changed = change.is_some() || disposition != Disposition::Keep;
