@@ -63,12 +63,27 @@ pub(crate) fn encode(event: &HistoryEvent, out: &mut Vec<u8>) {
     message::encode(1, event, out);
 }
 
+/// Events with consecutive ids, in the pieces in which they were found. A response can take those without joining them.
+#[derive(Clone, Debug, Default)]
+pub struct EventPage {
+    pub ids: Range<EventId>,
+    pub pieces: Vec<Bytes>,
+}
+
+impl EventPage {
+    /// Copies nothing if there is one piece.
+    pub fn joined(mut self) -> Events {
+        let bytes = if self.pieces.len() == 1 { self.pieces.remove(0) } else { self.pieces.concat().into() };
+        Events { ids: self.ids, bytes }
+    }
+}
+
 /// A stretch of one run's history: first what must be read from the store, then what was at hand.
 #[derive(Clone, Debug, Default)]
 pub struct HistorySlice {
     pub row_id: RowId,
     pub stored: Range<EventId>,
-    pub cached: Events,
+    pub cached: EventPage,
 }
 
 /// The newest events of a run: those that this step wrote, and those that its tasks will need.
@@ -99,46 +114,47 @@ impl EventCache {
         bytes
     }
 
-    fn join(&self, indexes: Range<usize>, next_id: EventId) -> Events {
+    /// The events at `indexes`, with the small ones joined.
+    fn batches(&self, mut indexes: Range<usize>, next_id: EventId) -> impl Iterator<Item = Events> {
         let first_id = next_id - self.events.len() as i64;
-        let events = self.events.range(indexes.clone());
-        let bytes = if indexes.len() == 1 {
-            self.events[indexes.start].clone()
-        } else {
-            let mut joined = Vec::with_capacity(events.clone().map(Bytes::len).sum());
-            for event in events {
-                joined.extend_from_slice(event);
+        std::iter::from_fn(move || {
+            let start = indexes.next()?;
+            let mut length = self.events[start].len();
+            while !indexes.is_empty() && length + self.events[indexes.start].len() <= BATCH_BYTES {
+                length += self.events[indexes.start].len();
+                indexes.start += 1;
             }
-            joined.into()
-        };
-        Events { ids: first_id + indexes.start as i64..first_id + indexes.end as i64, bytes }
+            let end = indexes.start;
+            let bytes = if end - start == 1 {
+                self.events[start].clone()
+            } else {
+                let mut joined = Vec::with_capacity(length);
+                for event in self.events.range(start..end) {
+                    joined.extend_from_slice(event);
+                }
+                joined.into()
+            };
+            Some(Events { ids: first_id + start as i64..first_id + end as i64, bytes })
+        })
     }
 
     pub fn history_slice(&self, row_id: RowId, ids: Range<EventId>, next_id: EventId) -> HistorySlice {
         let first_id = next_id - self.events.len() as i64;
         let end = ids.end.min(next_id);
         let start = ids.start.min(end);
-        let index = |id: EventId| (id - first_id).max(0) as usize;
+        let cached_ids = start.max(first_id)..end.max(first_id);
+        let indexes = (cached_ids.start - first_id) as usize..(cached_ids.end - first_id) as usize;
+        let pieces = self.batches(indexes, next_id).map(|batch| batch.bytes).collect();
         HistorySlice {
             row_id,
             stored: start..first_id.clamp(start, end),
-            cached: self.join(index(start)..index(end), next_id),
+            cached: EventPage { ids: cached_ids, pieces },
         }
     }
 
     /// Returns the step's events in batches. Forgets those before `keep_from`, and the oldest if the cache is full.
     pub fn save(&mut self, keep_from: EventId, next_id: EventId) -> Vec<Events> {
-        let mut batches = Vec::new();
-        while self.saved < self.events.len() {
-            let mut bytes = 0;
-            let fitting = self.events.range(self.saved..).take_while(|event| {
-                bytes += event.len();
-                bytes <= BATCH_BYTES
-            });
-            let end = self.saved + fitting.count().max(1);
-            batches.push(self.join(self.saved..end, next_id));
-            self.saved = end;
-        }
+        let batches = self.batches(self.saved..self.events.len(), next_id).collect();
         let needed = (next_id - keep_from).max(0) as usize;
         while self.events.len() > needed || self.bytes > EVENT_CACHE_BYTES_MAX {
             self.bytes -= self.events.pop_front().expect("the cache is not empty").len();

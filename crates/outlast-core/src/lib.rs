@@ -42,7 +42,7 @@ pub use entity::{
     Change, Entity, EntityId, Execution, Found, Kind, NamespaceKey, RowId, Selector, State, Work,
 };
 pub use error::{Error, Result};
-pub use events::{Events, HistorySlice};
+pub use events::{EventPage, Events, HistorySlice};
 pub use failure::shorten as shorten_failure;
 pub use format::Format;
 pub use ids::{EventId, OwnedRunId, RunId, WorkflowId};

@@ -13,7 +13,7 @@ mod v1 {
     include!(concat!(env!("OUT_DIR"), "/outlast.v1.rs"));
 }
 
-pub use spliced::{HoldsHistory, Spliced};
+pub use spliced::{ActivityInput, HoldsHistory, Spliced, SplicedActivity};
 pub use temporalio_protos::temporal::api::testservice::v1 as test_service;
 pub use temporalio_protos::{google::rpc, grpc::health::v1 as health};
 

@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use bytes::{Bytes, BytesMut};
-use outlast_core::{Error, Events, HistorySlice, Result};
+use outlast_core::{Error, EventPage, Events, HistorySlice, Result};
 use outlast_proto::api::HistoryEvent;
 use outlast_store::Store;
 
@@ -23,28 +22,33 @@ impl Histories {
 
     /// The events of `slice`, or as many of the first as come to about `bytes_max`.
     pub async fn read(&self, slice: &HistorySlice, bytes_max: usize) -> Result<Events> {
+        Ok(self.read_page(slice, bytes_max).await?.joined())
+    }
+
+    /// As [`Self::read`], with nothing copied.
+    pub async fn read_page(&self, slice: &HistorySlice, bytes_max: usize) -> Result<EventPage> {
         let HistorySlice { row_id, stored, cached } = slice;
         if stored.is_empty() {
             return Ok(cached.clone());
         }
-        let mut bytes = BytesMut::new();
+        let mut pieces = Vec::new();
         let mut end = stored.start;
         for batch in self.store.events(*row_id, stored.clone(), bytes_max).await? {
             if batch.ids.start > end {
                 return Err(Error::damaged(format!("event {end} is missing")));
             }
             let part = batch.slice(end..stored.end)?;
-            bytes.extend_from_slice(&part.bytes);
+            pieces.push(part.bytes);
             end = part.ids.end;
         }
         if end == stored.start {
             return Err(Error::not_found("the workflow's history has been deleted"));
         }
         if end == cached.ids.start {
-            bytes.extend_from_slice(&cached.bytes);
+            pieces.extend_from_slice(&cached.pieces);
             end = cached.ids.end;
         }
-        Ok(Events { ids: stored.start..end, bytes: bytes.freeze() })
+        Ok(EventPage { ids: stored.start..end, pieces })
     }
 
     /// The one event of `slice`.
@@ -66,9 +70,4 @@ impl Histories {
             slice.stored.start = page.ids.end;
         }
     }
-}
-
-/// Both are encoded events. Copies nothing if there are no `more`.
-pub fn join_events(events: Bytes, more: &[u8]) -> Bytes {
-    if more.is_empty() { events } else { [&events, more].concat().into() }
 }

@@ -27,7 +27,7 @@ pub(crate) use committer::{Action, Receipt, WriteStream};
 use committer::{CommitInDoubt, Committer};
 use fence_generation::FenceGeneration;
 use histories::Histories;
-pub(crate) use histories::{PAGE_BYTES, join_events};
+pub(crate) use histories::PAGE_BYTES;
 use hot_keys::HotKeys;
 use lag::Lag;
 use outlast_cluster::Cluster;

@@ -6,12 +6,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use outlast_core::run::{StartedActivity, StartedWorkflowTask};
 use outlast_core::{Error, Result};
-use outlast_proto::Spliced;
-use outlast_proto::api::{EventKind, PollActivityTaskQueueResponse, PollWorkflowTaskQueueResponse};
+use outlast_proto::api::PollWorkflowTaskQueueResponse;
 use outlast_proto::token::{PageToken, TaskToken};
+use outlast_proto::{ActivityInput, Spliced, SplicedActivity};
 use prost::Message;
 
-use super::histories::{Histories, PAGE_BYTES, join_events};
+use super::histories::{Histories, PAGE_BYTES};
 use crate::backoff::pause_after;
 use crate::schema::EncodedTask;
 
@@ -61,7 +61,7 @@ impl Dispatch {
         Ok(match self {
             // These futures are boxed, or every open poll would have room for them.
             Self::Workflow(task) => Box::pin(task.into_response(histories)).await?.encode().into(),
-            Self::Activity(task) => Box::pin(task.into_response(histories)).await?.encode_to_vec().into(),
+            Self::Activity(task) => Box::pin(task.into_response(histories)).await?.encode().into(),
             Self::Encoded(mut task) => {
                 task.guard.disarm();
                 task.task.response
@@ -93,10 +93,10 @@ impl StartedTask<StartedWorkflowTask> {
         histories: &Histories,
     ) -> Result<Spliced<PollWorkflowTaskQueueResponse>> {
         let StartedWorkflowTask { token, mut response, history, unwritten } = self.task;
-        let page = histories.read(&history, PAGE_BYTES).await;
-        let page = page.inspect_err(|error| self.guard.on_unreadable(error))?;
+        let page = histories.read_page(&history, PAGE_BYTES).await;
+        let mut page = page.inspect_err(|error| self.guard.on_unreadable(error))?;
         let end = history.cached.ids.end;
-        let events = if page.ids.end < end {
+        if page.ids.end < end {
             let next_page = PageToken {
                 run_id: token.run_id,
                 next_event_id: page.ids.end.0,
@@ -105,33 +105,24 @@ impl StartedTask<StartedWorkflowTask> {
                 archive_offset: 0,
             };
             response.next_page_token = next_page.encode_to_vec();
-            page.bytes
         } else {
-            join_events(page.bytes, &unwritten)
-        };
+            page.pieces.push(unwritten);
+        }
         self.guard.disarm();
-        Ok(Spliced { message: response, history: Some(events) })
+        Ok(Spliced { message: response, history: Some(page.pieces) })
     }
 }
 
 impl StartedTask<StartedActivity> {
     /// Reads the activity's input, which only its Scheduled event has.
-    pub(crate) async fn into_response(
-        mut self,
-        histories: &Histories,
-    ) -> Result<PollActivityTaskQueueResponse> {
-        let event = histories.read_event(&self.task.scheduled).await;
-        let scheduled = event.and_then(|event| match event.attributes {
-            Some(EventKind::ActivityTaskScheduledEventAttributes(scheduled)) => Ok(scheduled),
-            _ => Err(Error::damaged("an activity has no Scheduled event")),
+    pub(crate) async fn into_response(mut self, histories: &Histories) -> Result<SplicedActivity> {
+        let input = histories.read(&self.task.scheduled, 0).await.and_then(|event| {
+            ActivityInput::in_event(event.bytes)
+                .ok_or_else(|| Error::damaged("an activity has no Scheduled event"))
         });
-        let scheduled = scheduled.inspect_err(|error| self.guard.on_unreadable(error))?;
+        let input = input.inspect_err(|error| self.guard.on_unreadable(error))?;
         self.guard.disarm();
-        Ok(PollActivityTaskQueueResponse {
-            input: scheduled.input,
-            header: scheduled.header,
-            ..self.task.response
-        })
+        Ok(SplicedActivity { message: self.task.response, input })
     }
 }
 

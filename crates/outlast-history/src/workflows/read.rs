@@ -17,7 +17,7 @@ use prost::Message;
 
 use super::{Workflows, member, run_not_found};
 use crate::host::Service;
-use crate::node::{PAGE_BYTES, join_events};
+use crate::node::PAGE_BYTES;
 
 /// Far more than a task's two events, and too little to decode to much.
 const UNWRITTEN_BYTES_MAX: usize = 64 << 10;
@@ -104,21 +104,23 @@ impl Workflows {
             (view, None) => view,
         };
         let (events, has_next_page) = match view {
-            None => (Bytes::new(), waits),
+            None => (Vec::new(), waits),
             Some(view) if only_close && view.has_successor && !reader.follows_next_run => {
                 let events = vec![as_continued(self.node().histories.read_event(&view.history_slice).await?)];
-                (History { events }.encode_to_vec().into(), false)
+                (vec![History { events }.encode_to_vec().into()], false)
             }
             Some(view) => {
-                let page = self.node().histories.read(&view.history_slice, PAGE_BYTES).await?;
+                let mut page = self.node().histories.read_page(&view.history_slice, PAGE_BYTES).await?;
                 token.next_event_id = page.ids.end.0;
                 let is_last = page.ids.end >= end.unwrap_or(view.next_event_id);
-                match end {
-                    _ if !is_last => (page.bytes, true),
-                    Some(_) => (join_events(page.bytes, &token.unwritten), false),
-                    None if waits || reader.is_viewer => (page.bytes, waits && view.is_open),
-                    None => (join_events(page.bytes, &view.unwritten), false),
-                }
+                let (unwritten, has_next_page) = match end {
+                    _ if !is_last => (None, true),
+                    Some(_) => (Some(token.unwritten.clone()), false),
+                    None if waits || reader.is_viewer => (None, waits && view.is_open),
+                    None => (Some(view.unwritten), false),
+                };
+                page.pieces.extend(unwritten);
+                (page.pieces, has_next_page)
             }
         };
         let next_page_token = if has_next_page { token.encode_to_vec() } else { Vec::new() };

@@ -7,6 +7,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use outlast_core::{EventId, NamespaceKey, OwnedRunId, Result};
 use outlast_proto::Spliced;
 use outlast_proto::api::*;
@@ -69,12 +70,8 @@ impl<'a> ReversePage<'a> {
         let next_event_id = self.newest_event_id - self.events.len() as i64;
         let next_page_token =
             if next_event_id >= EventId::FIRST { token_from(next_event_id) } else { Vec::new() };
-        let mut history = Vec::with_capacity(self.bytes);
-        for event in self.events {
-            history.extend(event);
-        }
         let message = GetWorkflowExecutionHistoryReverseResponse { history: None, next_page_token };
-        Spliced { message, history: Some(history.into()) }
+        Spliced { message, history: Some(self.events.into_iter().map(Bytes::from).collect()) }
     }
 }
 

@@ -58,7 +58,8 @@ impl Workflows {
             response.history = task.history;
         }
         for activity in activities {
-            response.message.activity_tasks.extend(activity.into_response(histories).await.ok());
+            let task = activity.into_response(histories).await.ok();
+            response.message.activity_tasks.extend(task.and_then(|task| task.decode().ok()));
         }
         Ok(response)
     }

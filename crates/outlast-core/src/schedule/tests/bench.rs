@@ -207,7 +207,7 @@ impl Bench {
         let mut has_answers = false;
         for run in runs.values_mut().flatten() {
             for (mut message, source) in run.messages(&cx).collect::<Vec<_>>() {
-                let closing = source.unwrap().cached.decode().unwrap().pop().unwrap();
+                let closing = source.unwrap().cached.joined().decode().unwrap().pop().unwrap();
                 message.source_event = closing;
                 let ending = message.ending().unwrap();
                 if self.step(|execution, _| execution.schedule()?.take_ending(ending)).is_ok() && !is_lost() {
@@ -288,7 +288,7 @@ fn nominal(run: &Run) -> Option<i64> {
 }
 
 pub fn events(run: &Run, kind: EventType) -> Vec<HistoryEvent> {
-    let mut events = run.history_slice(..).cached.decode().unwrap();
+    let mut events = run.history_slice(..).cached.joined().decode().unwrap();
     events.retain(|event| event.event_type() == kind);
     events
 }

@@ -175,7 +175,7 @@ fn a_run_that_is_reset_goes_on_running() {
             ResetWorkflowExecutionRequest { request_id, workflow_task_finish_event_id, ..Default::default() };
         let base = execution.run().unwrap();
         let mut reset = ResetPlan::new(cx, request).unwrap().begin(cx, base).unwrap();
-        for event in base.history_slice(..EventId(4)).cached.decode().unwrap() {
+        for event in base.history_slice(..EventId(4)).cached.joined().decode().unwrap() {
             reset.take(event, Relation::Base);
         }
         execution.reset(cx, reset).unwrap();
