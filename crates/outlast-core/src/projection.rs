@@ -43,7 +43,7 @@ impl Projection {
                     last_event_id: run.last_event_id(),
                     buffered: run.buffered_events().cloned().collect(),
                     forks: run.forks().collect(),
-                    ..Self::listed(&run, VisibilityRecord::of_run(&run.info()))
+                    ..Self::listed(&run, run.visibility())
                 }
             }
             Kind::ACTIVITY => {

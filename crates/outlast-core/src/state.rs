@@ -11,7 +11,7 @@ use std::borrow::Borrow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Deref, DerefMut};
 
-use prost::encoding::{decode_key, decode_varint, message};
+use prost::encoding::{WireType, decode_key, decode_varint, encode_key, encode_varint, message};
 use prost::{DecodeError, Message};
 
 use crate::{Error, Result, State, Time};
@@ -93,6 +93,9 @@ pub fn load(parts: &mut [&mut dyn Part], mut state: &[u8]) -> Result<()> {
     Ok(())
 }
 
+/// A larger value is mostly payloads, which take no longer to encode than to copy.
+const KEPT_ENCODED_BYTES_MAX: usize = 1024;
+
 /// A small value, stored whole when it changes.
 #[derive(Default)]
 pub struct Tracked<T> {
@@ -101,6 +104,8 @@ pub struct Tracked<T> {
     before: Option<Box<T>>,
     /// The encoded size of the value, as it was last saved or loaded.
     bytes: usize,
+    /// The field as it was last saved, if that save found it untouched. Such a value is likely to stay as it is.
+    encoded: Option<Box<[u8]>>,
 }
 
 impl<T> Tracked<T> {
@@ -132,16 +137,22 @@ impl<T: Message + Default + PartialEq> Part for Tracked<T> {
 
     fn save(&mut self, tag: u32, extent: Extent, out: &mut Vec<u8>) {
         let was_touched = self.before.take().is_some();
-        if was_touched || extent == Extent::Whole {
-            let start = out.len();
-            message::encode(tag, &self.value, out);
-            self.bytes = out.len() - start;
+        if !was_touched && extent == Extent::Patch {
+            return;
         }
+        if let Some(encoded) = self.encoded.as_ref().filter(|_| !was_touched) {
+            return out.extend_from_slice(encoded);
+        }
+        let start = out.len();
+        message::encode(tag, &self.value, out);
+        self.bytes = out.len() - start;
+        self.encoded = (!was_touched && self.bytes <= KEPT_ENCODED_BYTES_MAX).then(|| out[start..].into());
     }
 
     fn load(&mut self, value: &[u8], _is_removal: bool) -> Result<(), DecodeError> {
         self.value = T::decode(value)?;
         self.bytes = value.len();
+        self.encoded = None;
         Ok(())
     }
 
@@ -152,7 +163,7 @@ impl<T: Message + Default + PartialEq> Part for Tracked<T> {
     }
 
     fn memory_bytes(&self) -> usize {
-        decoded_bytes(self.bytes)
+        decoded_bytes(self.bytes) + self.encoded.as_ref().map_or(0, |encoded| encoded.len())
     }
 }
 
@@ -171,9 +182,25 @@ pub trait Row: Message + Default + Clone + PartialEq {
     }
 }
 
+/// A row with its encoded size, which takes nearly as long to work out as the row does to encode.
+struct Measured<R> {
+    row: Box<R>,
+    bytes: usize,
+}
+
+impl<R: Row> Measured<R> {
+    fn encode(&self, tag: u32, out: &mut Vec<u8>) {
+        encode_key(tag, WireType::LengthDelimited, out);
+        encode_varint(self.bytes as u64, out);
+        let start = out.len();
+        self.row.encode_raw(out);
+        assert_eq!(out.len() - start, self.bytes, "a row has changed since it was measured");
+    }
+}
+
 /// A collection that may grow large. No operation but iteration costs more than its logarithm.
 pub struct Table<R: Row> {
-    rows: BTreeMap<R::Key, Box<R>>,
+    rows: BTreeMap<R::Key, Measured<R>>,
     names: BTreeSet<(String, R::Key)>,
     deadlines: BTreeSet<(Time, R::Key)>,
     bytes: usize,
@@ -208,7 +235,7 @@ impl<R: Row> Table<R> {
     }
 
     pub fn iter(&self) -> impl DoubleEndedIterator<Item = &R> {
-        self.rows.values().map(Box::as_ref)
+        self.rows.values().map(|measured| &*measured.row)
     }
 
     pub fn keys(&self) -> Vec<R::Key> {
@@ -219,7 +246,7 @@ impl<R: Row> Table<R> {
     where
         R::Key: Borrow<Q>,
     {
-        self.rows.get(key).map(Box::as_ref)
+        self.rows.get(key).map(|measured| &*measured.row)
     }
 
     pub fn named(&self, name: &str) -> Option<&R> {
@@ -261,12 +288,22 @@ impl<R: Row> Table<R> {
     }
 
     pub fn edit<T>(&mut self, key: &R::Key, edit: impl FnOnce(&mut R) -> T) -> Option<T> {
-        let mut row = self.take(key)?;
+        let Measured { row, bytes } = self.rows.get_mut(key)?;
         self.before.entry(key.clone()).or_insert_with(|| Some(row.clone()));
-        let result = edit(&mut row);
+        let old_deadline = row.deadline();
+        let result = edit(row);
         // Not in a release build, where copying a key would cost an allocation.
         debug_assert!(row.key() == *key, "an edit changed the key of a row");
-        self.put(row);
+        let new_deadline = row.deadline();
+        if new_deadline != old_deadline {
+            if let Some(deadline) = old_deadline {
+                self.deadlines.remove(&(deadline, key.clone()));
+            }
+            self.deadlines.extend(new_deadline.map(|deadline| (deadline, key.clone())));
+        }
+        self.bytes -= *bytes;
+        *bytes = row.encoded_len();
+        self.bytes += *bytes;
         Some(result)
     }
 
@@ -277,43 +314,48 @@ impl<R: Row> Table<R> {
         if let Some(deadline) = row.deadline() {
             self.deadlines.insert((deadline, row.key()));
         }
-        self.bytes += row.encoded_len();
-        self.rows.insert(row.key(), row);
+        let bytes = row.encoded_len();
+        self.bytes += bytes;
+        self.rows.insert(row.key(), Measured { row, bytes });
     }
 
     fn take(&mut self, key: &R::Key) -> Option<Box<R>> {
-        let row = self.rows.remove(key)?;
+        let Measured { row, bytes } = self.rows.remove(key)?;
         if let Some(name) = row.name() {
             self.names.remove(&(name.to_owned(), key.clone()));
         }
         if let Some(deadline) = row.deadline() {
             self.deadlines.remove(&(deadline, key.clone()));
         }
-        self.bytes -= row.encoded_len();
+        self.bytes -= bytes;
         Some(row)
     }
 }
 
 impl<R: Row> Part for Table<R> {
     fn is_changed(&self) -> bool {
-        self.changes().any(|(before, after)| before != after)
+        !self.before.is_empty() && self.changes().any(|(before, after)| before != after)
     }
 
     fn save(&mut self, tag: u32, extent: Extent, out: &mut Vec<u8>) {
+        // Most of an entity's tables are never used.
+        if self.is_empty() && self.before.is_empty() {
+            return;
+        }
         let touched = std::mem::take(&mut self.before);
-        if self.is_empty() && !touched.is_empty() {
+        if self.is_empty() {
             // An emptied tree would keep its last node allocated.
             *self = Self::default();
         }
         if extent == Extent::Whole {
-            for row in self.iter() {
-                message::encode(tag, row, out);
+            for row in self.rows.values() {
+                row.encode(tag, out);
             }
             return;
         }
         for key in touched.keys() {
-            match self.get(key) {
-                Some(row) => message::encode(tag, row, out),
+            match self.rows.get(key) {
+                Some(row) => row.encode(tag, out),
                 None => message::encode(tag + 1, key, out),
             }
         }
@@ -331,6 +373,9 @@ impl<R: Row> Part for Table<R> {
     }
 
     fn undo(&mut self) {
+        if self.before.is_empty() {
+            return;
+        }
         for (key, before) in std::mem::take(&mut self.before) {
             self.take(&key);
             if let Some(row) = before {

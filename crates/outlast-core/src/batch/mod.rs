@@ -53,7 +53,7 @@ impl Order {
 
     /// Whether the run matches the query at this moment. With no query, any does.
     pub fn selects(&self, cx: &Context, run: &Run) -> Result<bool> {
-        Ok(self.query(cx)?.filter.matches(VisibilityRecord::of_run(&run.info()).attributes()))
+        Ok(self.query(cx)?.filter.matches(run.visibility().attributes()))
     }
 
     /// To a batch, a run that no longer matches is as good as gone.

@@ -13,6 +13,21 @@ impl Run {
 
     /// As lists show it: each search attribute is labelled with its registered type.
     pub fn info(&self) -> WorkflowExecutionInfo {
+        self.info_with(self.indexed_search_attributes())
+    }
+
+    fn info_with(&self, search_attributes: SearchAttributes) -> WorkflowExecutionInfo {
+        WorkflowExecutionInfo {
+            search_attributes: Some(search_attributes),
+            auto_reset_points: Some(self.reset_points.clone()),
+            versioning_info: self.versioning_info(),
+            worker_deployment_name: self.deployment_name().to_owned(),
+            ..self.listed_info()
+        }
+    }
+
+    /// What a visibility record is made of, but for the search attributes.
+    pub(super) fn listed_info(&self) -> WorkflowExecutionInfo {
         let started = &self.origin.started;
         let recorded = &self.recorded;
         WorkflowExecutionInfo {
@@ -32,11 +47,7 @@ impl Run {
             root_execution: Some(self.root()),
             first_run_id: self.first_run_id().into(),
             memo: Some(Memo { fields: self.memo.fields() }),
-            search_attributes: Some(self.indexed_search_attributes()),
-            auto_reset_points: Some(self.reset_points.clone()),
             priority: recorded.priority.clone(),
-            versioning_info: self.versioning_info(),
-            worker_deployment_name: self.deployment_name().to_owned(),
             ..Default::default()
         }
     }
@@ -74,10 +85,7 @@ impl Run {
                 default_workflow_task_timeout: started.workflow_task_timeout,
                 user_metadata: self.origin.user_metadata.clone(),
             }),
-            workflow_execution_info: Some(WorkflowExecutionInfo {
-                search_attributes: Some(self.sent_search_attributes()),
-                ..self.info()
-            }),
+            workflow_execution_info: Some(self.info_with(self.sent_search_attributes())),
             pending_activities: self.activities.iter().map(Activity::describe).collect(),
             pending_children: children.collect(),
             pending_workflow_task: task,

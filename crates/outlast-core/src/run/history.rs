@@ -128,12 +128,13 @@ impl Run {
 
     /// Orders and numbers the buffered events. Returns whether there were any.
     pub(super) fn flush(&mut self) -> bool {
-        let mut events: Vec<_> = self.buffered_events().cloned().collect();
-        self.buffer.clear();
         // SDKs expect outcomes last.
-        events.sort_by_key(|event| is_outcome(event.event_type()));
+        let place = |buffered: &BufferedEvent| (is_outcome(buffered.event.event_type()), buffered.arrival);
+        let mut order = Vec::from_iter(self.buffer.iter().map(place));
+        order.sort_unstable();
         let mut started_ids = BTreeMap::new();
-        for event in &mut events {
+        for (_, arrival) in &order {
+            let mut event = self.buffer.get(arrival).expect("the event is buffered").event.clone();
             let EventId(id) = self.next_event_id();
             event.event_id = id;
             match &mut event.attributes {
@@ -155,9 +156,10 @@ impl Run {
                 }
                 None => {}
             }
-            self.append(event);
+            self.append(&event);
         }
-        !events.is_empty()
+        self.buffer.clear();
+        !order.is_empty()
     }
 
     /// Checked after every step, whatever made the history grow.

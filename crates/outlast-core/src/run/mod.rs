@@ -75,7 +75,6 @@ use crate::schema::run::{
     AdmittedUpdate, BufferedEvent, Call, Child, LateOutcome, Operation, Origin, OutboxEntry, Property,
     Recorded, Reported, Retention, SignalRequest, StartRequest, Timer, Update, Working,
 };
-use crate::search::VisibilityRecord;
 use crate::state::{self, Part, Table, Tracked};
 use crate::time::earliest;
 use crate::{
@@ -344,7 +343,7 @@ impl Entity for Run {
             first_new_id,
             "the step's events do not follow the stored history"
         );
-        let visibility = self.is_visibility_changed().then(|| VisibilityRecord::of_run(&self.info()));
+        let visibility = self.is_visibility_changed().then(|| self.visibility());
         let has_just_closed = self.recorded.before().closed_at != self.recorded.closed_at;
         let is_patch = may_patch && !has_just_closed;
         if !is_patch {

@@ -163,21 +163,27 @@ impl Run {
 
     /// The workflow's own `fields`, and the server's.
     pub(super) fn all_search_attributes(&self, mut fields: HashMap<String, Payload>) -> SearchAttributes {
-        let Reported { problems, pauses, builds, versions, .. } = &*self.reported;
-        let builds = Vec::from_iter(self.pinned_build().into_iter().chain(builds.iter().cloned()));
-        let pauses = Vec::from_iter(pauses.iter().cloned().chain(self.import_tags()));
-        self.add_versioning_attributes(&mut fields);
-        for (name, list) in [
-            ("TemporalReportedProblems", problems),
-            ("TemporalPauseInfo", &pauses),
-            ("BuildIds", &builds),
-            ("TemporalUsedWorkerDeploymentVersions", versions),
-        ] {
-            if !list.is_empty() {
-                fields.insert(name.to_owned(), Value::KeywordList(list.clone()).into_payload());
-            }
+        for (name, value) in self.server_attributes() {
+            match value {
+                Some(value) => fields.insert(name.to_owned(), value.into_payload()),
+                None => fields.remove(name),
+            };
         }
         SearchAttributes { indexed_fields: fields }
+    }
+
+    /// Each takes the place of the workflow's own attribute of that name, even if it has no value.
+    pub(super) fn server_attributes(&self) -> impl Iterator<Item = (&'static str, Option<Value>)> {
+        let Reported { problems, pauses, builds, versions, .. } = &*self.reported;
+        let lists = [
+            ("TemporalReportedProblems", problems.clone()),
+            ("TemporalPauseInfo", pauses.iter().cloned().chain(self.import_tags()).collect()),
+            ("BuildIds", self.pinned_build().into_iter().chain(builds.iter().cloned()).collect()),
+            ("TemporalUsedWorkerDeploymentVersions", versions.clone()),
+        ];
+        let lists = lists.into_iter().filter(|(_, list)| !list.is_empty());
+        let keywords = self.versioning_attributes().map(|(name, text)| (name, text.map(Value::Keyword)));
+        lists.map(|(name, list)| (name, Some(Value::KeywordList(list)))).chain(keywords)
     }
 }
 

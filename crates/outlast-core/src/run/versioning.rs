@@ -2,8 +2,6 @@
 //!
 //! Matching may pair a task with a poller by routing that has since changed. The run decides.
 
-use std::collections::HashMap;
-
 use outlast_proto::api::versioning_override::{Override, PinnedOverride, PinnedOverrideBehavior};
 use outlast_proto::api::*;
 
@@ -12,7 +10,6 @@ use crate::deployment::{
     self, Destination, PENDING_CHILD_ATTRIBUTE, PINNED_ATTRIBUTE, Version, VersionId, dotted, label,
 };
 use crate::schema::run::{MessageKind, OutboxEntry, Upgrade};
-use crate::search::Value;
 use crate::state::Row;
 use crate::{Context, Error, EventId, QueueId, Result, require, validate};
 
@@ -359,11 +356,11 @@ impl Run {
         self.pinned_version().map(|version| format!("pinned:{}", label(version)))
     }
 
-    pub(super) fn add_versioning_attributes(&self, fields: &mut HashMap<String, Payload>) {
+    pub(super) fn versioning_attributes(&self) -> [(&'static str, Option<String>); 5] {
         let (behavior, version) = self.recorded.versioning.as_deref().map(effective).unzip();
         let behavior = behavior.filter(|behavior| *behavior != VersioningBehavior::Unspecified);
         let for_children = self.closed_version().filter(|_| self.outbox.iter().any(starts_child));
-        for (name, text) in [
+        [
             (
                 "TemporalWorkerDeployment",
                 Some(self.deployment_name().to_owned()).filter(|name| !name.is_empty()),
@@ -372,11 +369,6 @@ impl Run {
             ("TemporalWorkflowVersioningBehavior", behavior.map(|behavior| format!("{behavior:?}"))),
             (PINNED_ATTRIBUTE, self.pinned_version().or(pending_version(&self.working)).map(label)),
             (PENDING_CHILD_ATTRIBUTE, for_children.map(label)),
-        ] {
-            match text {
-                Some(text) => fields.insert(name.to_owned(), Value::Keyword(text).into_payload()),
-                None => fields.remove(name),
-            };
-        }
+        ]
     }
 }

@@ -1,5 +1,6 @@
 //! A run, as lists show it.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use outlast_proto::api::*;
@@ -28,6 +29,23 @@ impl Run {
         ],
     };
 
+    /// The same as [`VisibilityRecord::of_run`] gives for [`Self::info`], with no attribute made into JSON and back.
+    pub fn visibility(&self) -> VisibilityRecord {
+        let own = self.search_attributes.iter().map(|property| (&property.name, &property.value));
+        let mut values = BTreeMap::new();
+        for (name, payload) in own.chain(&self.reported.relabelled) {
+            values.insert(name.as_str(), Value::labelled(name, payload));
+        }
+        for (name, value) in self.server_attributes() {
+            values.insert(name, value);
+        }
+        let mut visibility = VisibilityRecord::of_run(&self.listed_info());
+        for (name, value) in values.into_iter().filter_map(|(name, value)| Some((name, value?))) {
+            visibility.add(name, value);
+        }
+        visibility
+    }
+
     /// Whether the step touched anything that a list shows. Most steps do not.
     pub(super) fn is_visibility_changed(&self) -> bool {
         let before = self.recorded.before();
@@ -43,7 +61,8 @@ impl Run {
 impl VisibilityRecord {
     /// What changes with every step is left out until the run closes.
     pub fn of_run(info: &WorkflowExecutionInfo) -> Self {
-        let execution = info.execution.clone().unwrap_or_default();
+        let unnamed = WorkflowExecution::default();
+        let execution = info.execution.as_ref().unwrap_or(&unnamed);
         let summary = WorkflowExecutionInfo {
             memo: info.memo.clone(),
             priority: info.priority.clone(),
@@ -65,7 +84,7 @@ impl VisibilityRecord {
         let status = (1..).zip(Run::ATTRIBUTE_SCHEMA.statuses).find(|(number, _)| *number == info.status);
         let parent = info.parent_execution.as_ref();
         let root = info.root_execution.as_ref();
-        let root = root.filter(|root| **root != execution);
+        let root = root.filter(|root| *root != execution);
         let keywords = [
             ("ExecutionStatus", status.map(|(_, name)| *name)),
             ("WorkflowType", info.r#type.as_ref().map(|kind| &*kind.name)),

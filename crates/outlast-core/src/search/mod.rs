@@ -77,14 +77,16 @@ pub struct Field {
 
 const FIRST_CODE: u8 = 0x80;
 
+fn system_code(name: &str) -> Option<[u8; 1]> {
+    SYSTEM.iter().position(|(known, _)| *known == name).map(|place| [FIRST_CODE + place as u8])
+}
+
 static SYSTEM_FIELDS: LazyLock<Vec<Field>> =
     LazyLock::new(|| SYSTEM.iter().map(|(name, kind)| Field::new(name, *kind)).collect());
 
 impl Field {
     pub fn new(name: &str, kind: Type) -> Self {
-        let code =
-            SYSTEM.iter().position(|(known, _)| *known == name).map(|place| [FIRST_CODE + place as u8]);
-        Self { name: name.to_owned(), kind, code }
+        Self { name: name.to_owned(), kind, code: system_code(name) }
     }
 
     pub fn system(name: &'static str) -> &'static Self {
@@ -131,6 +133,11 @@ impl Value {
         let value = serde_json::from_slice(&payload.data).ok().and_then(|json| Self::from_json(kind, json));
         let wrong = || Error::Invalid(format!("invalid value for search attribute {name} of type {kind:?}"));
         value.map(Some).ok_or_else(wrong)
+    }
+
+    /// As the type that the payload is labelled with. Gives nothing if it holds no such value.
+    pub fn labelled(name: &str, payload: &Payload) -> Option<Value> {
+        Self::parse(name, labelled_type(payload)?, payload).ok()?
     }
 
     fn from_json(kind: Type, json: Json) -> Option<Value> {

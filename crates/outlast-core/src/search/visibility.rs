@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use outlast_proto::api::{IndexedValueType as Type, Payload, SearchAttributes};
 use prost::encoding::{decode_varint, encode_varint};
 
-use super::{FIRST_CODE, Field, SYSTEM, Value, labelled_type};
+use super::{FIRST_CODE, Field, SYSTEM, Value, system_code};
 use crate::Time;
 use crate::namespace::Namespace;
 pub use crate::schema::search::VisibilityRecord;
@@ -16,7 +16,7 @@ pub use crate::schema::search::VisibilityRecord;
 impl VisibilityRecord {
     /// `name` must be the entity's own. Open entities list first, and then the latest to close.
     pub fn new(name: &str, started_at: Time, closed_at: Option<Time>, summary: Vec<u8>) -> Self {
-        let mut visibility = Self { attributes: Vec::with_capacity(256), summary };
+        let mut visibility = Self { attributes: Vec::with_capacity(320), summary };
         visibility.add("StartTime", Value::Datetime(started_at));
         if let Some(at) = closed_at {
             visibility.add("CloseTime", Value::Datetime(at.max(started_at)));
@@ -27,13 +27,15 @@ impl VisibilityRecord {
 
     /// Each name may be added once.
     pub fn add(&mut self, name: &str, value: Value) {
-        let field = Field::new(name, value.kind());
-        for value in value.encode() {
-            for part in [field.stored_name(), &value] {
-                encode_varint(part.len() as u64, &mut self.attributes);
-                self.attributes.extend_from_slice(part);
-            }
-        }
+        let (code, kind, out) = (system_code(name), value.kind(), &mut self.attributes);
+        let stored_name = code.as_ref().map_or(name.as_bytes(), |code| code);
+        value.for_each_body(|body| {
+            encode_varint(stored_name.len() as u64, out);
+            out.extend_from_slice(stored_name);
+            encode_varint(1 + body.len() as u64, out);
+            out.push(kind as u8);
+            out.extend_from_slice(body);
+        });
     }
 
     /// For attributes as a client sent them, with the copies that [`super::all_relabelled`] made.
@@ -52,9 +54,7 @@ impl VisibilityRecord {
         let mut fields: Vec<_> = attributes.indexed_fields.iter().collect();
         fields.sort_by_key(|(name, _)| *name);
         for (name, payload) in fields {
-            if let Some(Ok(Some(value))) =
-                labelled_type(payload).map(|kind| Value::parse(name, kind, payload))
-            {
+            if let Some(value) = Value::labelled(name, payload) {
                 self.add(name, value);
             }
         }
@@ -129,7 +129,11 @@ const SIGN: u64 = 1 << 63;
 
 /// The encoded Int or Datetime.
 pub fn encode_integer(kind: Type, number: i64) -> Vec<u8> {
-    encode(kind, &(number as u64 ^ SIGN).to_be_bytes())
+    encode(kind, &integer_body(number))
+}
+
+fn integer_body(number: i64) -> [u8; 8] {
+    (number as u64 ^ SIGN).to_be_bytes()
 }
 
 pub(super) fn encode(kind: Type, body: &[u8]) -> Vec<u8> {
@@ -144,20 +148,24 @@ pub fn decode_integer(value: &[u8]) -> Option<i64> {
 impl Value {
     /// One value, but for a list: one for each member.
     pub(super) fn encode(self) -> Vec<Vec<u8>> {
-        let kind = self.kind();
-        vec![match self {
-            Self::Text(text) | Self::Keyword(text) => encode(kind, text.as_bytes()),
-            Self::Int(number) | Self::Datetime(Time { micros: number }) => encode_integer(kind, number),
-            Self::Bool(value) => encode(kind, &[value.into()]),
+        let mut encoded = Vec::new();
+        self.for_each_body(|body| encoded.push(encode(self.kind(), body)));
+        encoded
+    }
+
+    /// Gives `take` what follows the type's byte in each encoded value.
+    fn for_each_body(&self, mut take: impl FnMut(&[u8])) {
+        match self {
+            Self::Text(text) | Self::Keyword(text) => take(text.as_bytes()),
+            Self::Int(number) | Self::Datetime(Time { micros: number }) => take(&integer_body(*number)),
+            Self::Bool(value) => take(&[(*value).into()]),
             Self::Double(number) => {
                 // Adding zero makes one value of the two zeros.
                 let bits = (number + 0.0).to_bits();
-                encode(kind, &(if bits & SIGN == 0 { bits | SIGN } else { !bits }).to_be_bytes())
+                take(&(if bits & SIGN == 0 { bits | SIGN } else { !bits }).to_be_bytes())
             }
-            Self::KeywordList(list) => {
-                return list.iter().map(|text| encode(kind, text.as_bytes())).collect();
-            }
-        }]
+            Self::KeywordList(list) => list.iter().for_each(|text| take(text.as_bytes())),
+        }
     }
 
     pub fn decode<'a>(mut values: impl Iterator<Item = &'a [u8]>) -> Option<Self> {

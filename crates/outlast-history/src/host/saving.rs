@@ -245,6 +245,8 @@ impl Saving<'_> {
             self.actions.extend(tell_queues(self.node, self.entity_id, row.row_id, change));
         }
         let replication_task = if is_changed { self.replication_task(row, id) } else { None };
+        // An edit is large, and most steps make only one.
+        self.edits.reserve_exact(1);
         self.edits.push(Edit {
             replication_task,
             row_id: row.row_id,
