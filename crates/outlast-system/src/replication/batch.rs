@@ -131,7 +131,12 @@ impl SyncBatch {
             for execution in executions.iter().take(SINGLE_FETCHES_AT_ONCE) {
                 fetches.push(replicator.ask(peer, execution, LONG_WAIT));
             }
-            return Ok(join_all(fetches).await);
+            let answers = join_all(fetches).await;
+            // The other jobs must not keep their locks while each in turn waits for a silent peer.
+            if answers.iter().all(|answer| matches!(answer, Err(Error::Unavailable(_)))) {
+                answers[0].clone()?;
+            }
+            return Ok(answers);
         }
         let request = FetchExecutionsRequest { namespace: name.clone(), executions };
         let FetchExecutionsResponse { outcomes } = replicator.ask(peer, &request, LONG_WAIT).await?;
