@@ -40,24 +40,39 @@ fn start_request() -> StartWorkflowExecutionRequest {
     })
 }
 
-/// Leaves the first copy something to do.
+/// Leaves the first copy something to do. Idle runs never change, so only the copy brings them to the standby.
 pub async fn before_replication() {
     for _ in 0..fastrand::u8(..3) {
-        let start = start_request();
-        let answer = attempt_at::<_, StartWorkflowExecutionResponse>(Some(0), &start, POLL).await;
-        if let Some(started) = answer.and_then(|answer| answer.result.ok()) {
-            checks::promise(Promise::Run(started.run_id));
+        start_once(Some(0), &start_request()).await;
+    }
+    for _ in 0..fastrand::u8(..5) {
+        let workflow_id = tag(IDLE);
+        for _ in 0..pick([1, 1, 3]) {
+            let replace = StartWorkflowExecutionRequest {
+                workflow_id_reuse_policy: WorkflowIdReusePolicy::AllowDuplicate.into(),
+                workflow_id_conflict_policy: WorkflowIdConflictPolicy::TerminateExisting.into(),
+                ..idle_start_request(workflow_id.clone())
+            };
+            start_once(Some(0), &replace).await;
         }
     }
 }
 
+fn idle_start_request(workflow_id: String) -> StartWorkflowExecutionRequest {
+    StartWorkflowExecutionRequest { workflow_id, task_queue: queue(IDLE), ..start_request() }
+}
+
 /// Gives the run's workflow id.
 pub async fn start_idle_run(site: Option<usize>) -> Option<String> {
-    let start =
-        StartWorkflowExecutionRequest { workflow_id: tag(IDLE), task_queue: queue(IDLE), ..start_request() };
-    let started: StartWorkflowExecutionResponse = attempt_at(site, &start, POLL).await?.result.ok()?;
+    let start = idle_start_request(tag(IDLE));
+    start_once(site, &start).await.map(|()| start.workflow_id)
+}
+
+/// Gives nothing unless the run is known to have started.
+async fn start_once(site: Option<usize>, start: &StartWorkflowExecutionRequest) -> Option<()> {
+    let started: StartWorkflowExecutionResponse = attempt_at(site, start, POLL).await?.result.ok()?;
     checks::promise(Promise::Run(started.run_id));
-    Some(start.workflow_id)
+    Some(())
 }
 
 /// The batch is slow, so that failovers fall within it.
