@@ -24,10 +24,17 @@ impl Role {
 
     /// Stores keep the result, so it must never change.
     pub fn shard_of(self, name: &str) -> Shard {
-        let fnv = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-        let hash = mix(name.bytes().fold(0xcbf2_9ce4_8422_2325, fnv));
-        Shard(self as u16 * SHARDS_PER_ROLE + hash as u16 % SHARDS_PER_ROLE)
+        self.shard_at(fnv(name))
     }
+
+    fn shard_at(self, hash: u64) -> Shard {
+        Shard(self as u16 * SHARDS_PER_ROLE + mix(hash) as u16 % SHARDS_PER_ROLE)
+    }
+}
+
+fn fnv(name: &str) -> u64 {
+    let add_byte = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    name.bytes().fold(0xcbf2_9ce4_8422_2325, add_byte)
 }
 
 /// SplitMix64's last step: numbers that differ little come out far apart.
@@ -91,12 +98,17 @@ impl NamespaceKey {
     pub fn shard(self, role: Role) -> Shard {
         role.shard_of(&self.0.to_string())
     }
+
+    /// For the namespace's task queues of this name. Many namespaces use the same names, such as `default`.
+    pub fn queue_shard(self, name: &str) -> Shard {
+        Role::Matching.shard_at(fnv(name) ^ mix(self.0 as u64))
+    }
 }
 
 impl QueueId {
     /// All kinds and version queues of one name are together.
     pub fn shard(&self) -> Shard {
-        Role::Matching.shard_of(&self.name)
+        self.namespace.queue_shard(&self.name)
     }
 }
 
@@ -140,6 +152,12 @@ impl FromIterator<Shard> for Shards {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn queues_of_one_name_spread_by_their_namespaces() {
+        let shards = Shards::from_iter((0..100).map(|key| NamespaceKey(key).queue_shard("default")));
+        assert!(shards.iter().count() > 90 && shards.iter().all(|shard| shard.role() == Role::Matching));
+    }
 
     #[test]
     fn sequential_ids_spread_evenly() {

@@ -48,7 +48,7 @@ impl Routing {
             Self::TaskToken(path) => {
                 shard_of_token(&TaskToken::decode(bytes_at(request, path)).unwrap_or_default())
             }
-            Self::TaskQueue(path) => Role::Matching.shard_of(text(path)),
+            Self::TaskQueue(path) => namespace.queue_shard(text(path)),
             Self::ScheduleId(path) => Role::Worker.shard_of(text(path)),
             Self::Namespace(role) => namespace.shard(role),
             Self::Registration(path) => Namespaces::shard_of(text(path)),

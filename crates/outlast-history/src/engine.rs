@@ -39,11 +39,12 @@ impl Engine {
         outside: Option<Arc<dyn Outside>>,
         options: Options,
     ) -> Result<Self> {
+        let lending_rate_min = options.lending_rate_min;
         let node = Node::open(store, cluster, world, options).await?;
         crate::cluster_status::register_requests(&node);
         let entities = Entities::new(&node);
         purge::register_requests(&entities);
-        let dispatcher = Dispatcher::new(&node);
+        let dispatcher = Dispatcher::new(&node, lending_rate_min);
 
         // Schedules start workflows, and workflows report their ends to schedules.
         let schedules = Arc::new_cyclic(|schedules: &Weak<Schedules>| {

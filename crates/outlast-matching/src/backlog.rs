@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use outlast_core::queue::{FairnessQueue, PRIORITY_LEVELS};
+use outlast_core::queue::{FairnessQueue, PRIORITY_LEVELS, is_ranked};
 use outlast_core::{Task, TaskRef};
 use outlast_store::Heads;
 use tokio::time::Instant;
@@ -14,6 +14,8 @@ use crate::window::{Place, Window};
 
 /// If more tasks are offered during one read, the rest are left to a later read.
 const OFFERED_DURING_READ_MAX: usize = 1024;
+/// Stands for the tasks of a backlog that only a read could count.
+const UNREAD_TASKS: usize = 64;
 
 #[derive(Default)]
 pub struct Backlog {
@@ -40,7 +42,7 @@ impl TaskKey {
 }
 
 /// Priority levels count from 1.
-fn index_of(priority_level: i32) -> usize {
+pub fn index_of(priority_level: i32) -> usize {
     priority_level as usize - 1
 }
 
@@ -56,6 +58,19 @@ impl Backlog {
     /// Whether a read or a start is under way, so that the backlog must stay in memory.
     pub fn is_busy(&self) -> bool {
         self.is_reading() || !self.starting.is_empty()
+    }
+
+    /// It is zero only if no task waits.
+    pub fn estimated_tasks(&self) -> usize {
+        let known: Option<usize> = self.levels.iter().map(PriorityLevel::known_tasks).sum();
+        known.filter(|_| !self.is_reading()).unwrap_or(UNREAD_TASKS)
+    }
+
+    /// Whether any task is known to wait that [is ranked](Task::is_ranked).
+    pub fn has_ranked_tasks(&self) -> bool {
+        self.levels.iter().zip(1..).any(|(level, priority_level)| {
+            level.waiting_fairness_queues().any(|waiting| is_ranked(priority_level, &waiting.key))
+        })
     }
 
     /// The first priority level that has anything to do, and what that is.
@@ -102,7 +117,7 @@ impl Backlog {
         let index = index_of(task_ref.task.priority_level());
         let is_put_back = self.starting.remove(&key);
         if !is_put_back {
-            self.added[index].mark(Instant::now());
+            self.added[index].mark(1, Instant::now());
         }
         match &mut self.offered_during_read {
             None => self.levels[index].admit(task_ref),
@@ -184,11 +199,19 @@ impl Backlog {
 
     /// Counts a task that went straight to a poller, and so was never offered.
     pub fn mark_added(&mut self, task: &Task, now: Instant) {
-        self.added[index_of(task.priority_level())].mark(now);
+        self.added[index_of(task.priority_level())].mark(1, now);
     }
 
     pub fn mark_dispatched(&mut self, task: &Task, now: Instant) {
-        self.dispatched[index_of(task.priority_level())].mark(now);
+        self.dispatched[index_of(task.priority_level())].mark(1, now);
+    }
+
+    /// Counts, for each priority level, the tasks that a partition has both got and started.
+    pub fn mark_started_elsewhere(&mut self, starts: [u32; PRIORITY_LEVELS as usize], now: Instant) {
+        for (index, tasks) in starts.into_iter().enumerate().filter(|(_, tasks)| *tasks > 0) {
+            self.added[index].mark(tasks, now);
+            self.dispatched[index].mark(tasks, now);
+        }
     }
 
     /// For each priority level, the tasks added and dispatched in a second.

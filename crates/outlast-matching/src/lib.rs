@@ -3,14 +3,16 @@
 //! Knows nothing of what a task means, and stores nothing. It may offer a task that is no longer
 //! there: the task's [`Owner`] decides. `D` is whatever the owner hands to a poller.
 //!
-//! Every event changes one queue under one mutex. The queue then says what has become possible, such as
-//! starting a task or reading the store, and that is done after the mutex is released.
+//! Every event changes one queue, under that queue's own mutex. The queue then says what has become possible, such
+//! as starting a task or reading the store, and that is done after the mutex is released. The map of queues is
+//! only read meanwhile, so queues do not wait for each other.
 //!
 //! A task queue (`queue.rs`) has a backlog for each version queue (`backlog.rs`). A backlog has five priority
 //! levels (`priority_level.rs`), a level has a fairness queue for each key, and the head of a fairness queue
-//! is kept in memory (`window.rs`).
+//! is kept in memory (`window.rs`). In a cluster, a busy queue spreads over the nodes (`lending/`).
 
 mod backlog;
+mod lending;
 mod limiter;
 mod permits;
 mod poller_group;
@@ -23,21 +25,24 @@ mod until;
 mod window;
 mod workers;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::pin::Pin;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use backlog::Backlog;
+pub use lending::{Loan, Order, PartitionId, Peers, Report, STAY_MAX};
 use outlast_core::deployment::{Routing, Version, VersionId};
 use outlast_core::queue::Policy;
 use outlast_core::{NamespaceKey, QueueId, Shards, TaskRef, Time};
 use outlast_store::Store;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use permits::Round;
 pub use permits::StartPermit;
-pub use polls::{Poll, Poller};
+pub use poller_group::LastPoll;
+pub use polls::{Outcome, Poll, Poller};
 pub use queue::Status;
 use queue::{Effects, Queue, Read};
 pub use rate::{PERIOD as RATE_PERIOD, UNLIMITED_RATE};
@@ -82,13 +87,17 @@ pub trait Owner<D: Send>: Send + Sync {
 pub struct Matching<D: Send + 'static> {
     store: Arc<Store>,
     owner: OnceLock<Weak<dyn Owner<D>>>,
+    peers: OnceLock<Weak<dyn Peers<D>>>,
     polls_max: usize,
+    polls_open: AtomicUsize,
+    next_poll_number: AtomicU64,
     sizes: Mutex<sizes::Sizes>,
-    state: Mutex<State<D>>,
+    state: RwLock<State<D>>,
 }
 
+/// What seldom changes.
 struct State<D: Send + 'static> {
-    queues: BTreeMap<QueueId, Queue<D>>,
+    queues: BTreeMap<QueueId, Mutex<Queue<D>>>,
     /// Rises above [`QUEUES_MAX`] if so many are in use, so that each new queue does not cost a search.
     queues_max: usize,
     policies: BTreeMap<NamespaceKey, BTreeMap<QueueId, Arc<Policy>>>,
@@ -96,10 +105,11 @@ struct State<D: Send + 'static> {
     routing: BTreeMap<NamespaceKey, BTreeMap<QueueId, Routing>>,
     /// When each worker shut down, by its key.
     departed_workers: BTreeMap<String, Instant>,
-    polls_open: usize,
-    last_poll_number: u64,
     swept_at: Instant,
     owned_shards: Shards,
+    owns_every_shard: bool,
+    /// See [`Matching::set_peers`].
+    lending_rate_min: Option<f64>,
     /// The round that new start permits join.
     round: Arc<Round>,
 }
@@ -112,18 +122,21 @@ impl<D: Send + 'static> Matching<D> {
             policies: BTreeMap::new(),
             routing: BTreeMap::new(),
             departed_workers: BTreeMap::new(),
-            polls_open: 0,
-            last_poll_number: 0,
             swept_at: Instant::now(),
             owned_shards: Shards::all(),
+            owns_every_shard: true,
+            lending_rate_min: None,
             round: Round::new(),
         };
         Arc::new(Self {
             store,
             owner: OnceLock::new(),
+            peers: OnceLock::new(),
             polls_max,
+            polls_open: AtomicUsize::new(0),
+            next_poll_number: AtomicU64::new(0),
             sizes: Mutex::default(),
-            state: Mutex::new(state),
+            state: RwLock::new(state),
         })
     }
 
@@ -155,10 +168,7 @@ impl<D: Send + 'static> Matching<D> {
     /// Has every queue read the store again. A commit with an unknown outcome, or one on another node, may
     /// have added tasks or freed permits that no queue was told of.
     pub fn invalidate(self: &Arc<Self>) {
-        let ids: Vec<_> = self.state.lock().queues.keys().cloned().collect();
-        for id in &ids {
-            self.change(id, Queue::invalidate);
-        }
+        self.change_each(|_| true, |_, queue| queue.invalidate());
     }
 
     /// Replaces the namespace's policies. No task starts against them once this has returned.
@@ -167,50 +177,61 @@ impl<D: Send + 'static> Matching<D> {
         let new: BTreeMap<_, _> =
             policies.iter().map(|policy| (id_of(policy), Arc::new(policy.clone()))).collect();
         let old = if new.is_empty() {
-            self.state.lock().policies.remove(&namespace)
+            self.state.write().policies.remove(&namespace)
         } else {
-            self.state.lock().policies.insert(namespace, new.clone())
+            self.state.write().policies.insert(namespace, new.clone())
         };
         let old = old.unwrap_or_default();
-        let changed = old.keys().chain(new.keys()).filter(|id| old.get(id) != new.get(id));
-        for id in changed {
+        // A cap may have been lifted and set again unseen, while other nodes kept their freed permits to themselves.
+        let may_have_changed =
+            |id: &&QueueId| old.get(id) != new.get(id) || new.get(id).is_some_and(|policy| policy.has_caps());
+        for id in BTreeSet::from_iter(old.keys().chain(new.keys()).filter(may_have_changed)) {
             self.change(id, |queue| queue.set_policy(new.get(id).cloned().unwrap_or_default()));
         }
     }
 
-    /// Says which versions serve the namespace's queues.
-    pub fn route(self: &Arc<Self>, namespace: NamespaceKey, routing: Option<BTreeMap<QueueId, Routing>>) {
-        let mut state = self.state.lock();
-        let Some(routing) = routing else {
-            state.routing.remove(&namespace);
-            return;
-        };
-        state.routing.insert(namespace, routing.clone());
-        let ids: Vec<_> = state.queues.keys().filter(|id| id.namespace == namespace).cloned().collect();
-        drop(state);
-        for id in ids {
-            self.change(&id, |queue| queue.set_routing(routing.get(&id).copied().unwrap_or_default()));
-        }
+    /// Whether the queue, on whichever node it is, needs to hear of a freed permit.
+    pub fn has_caps(&self, queue: &QueueId) -> bool {
+        self.state.read().policy(&queue.whole()).is_some_and(|policy| policy.has_caps())
     }
 
-    /// Says which shards this node serves. Polls of any other queue fail with
-    /// [`NotOwner`](outlast_core::Error::NotOwner), even those that are waiting.
-    pub fn own(&self, shards: Shards) {
-        let mut state = self.state.lock();
+    /// Says which versions serve the namespace's queues.
+    pub fn route(self: &Arc<Self>, namespace: NamespaceKey, routing: Option<BTreeMap<QueueId, Routing>>) {
+        let Some(routing) = routing else {
+            self.state.write().routing.remove(&namespace);
+            return;
+        };
+        self.state.write().routing.insert(namespace, routing.clone());
+        self.change_each(
+            |id| id.namespace == namespace,
+            |id, queue| queue.set_routing(routing.get(id).copied().unwrap_or_default()),
+        );
+    }
+
+    /// Says which shards this node serves, and closes its partitions. Polls that wait for any other queue fail
+    /// with [`NotOwner`](outlast_core::Error::NotOwner).
+    pub fn own(self: &Arc<Self>, shards: Shards) {
+        let mut state = self.state.write();
         for (id, queue) in &mut state.queues {
-            if !shards.contains(id.shard()) {
-                queue.disown();
-            }
+            queue.get_mut().on_rebalance(shards.contains(id.shard()));
         }
+        state.owns_every_shard = shards == Shards::all();
         state.owned_shards = shards;
+        drop(state);
+        self.change_each(|_| true, |_, _| {});
+    }
+
+    fn owns(&self, queue: &QueueId) -> bool {
+        self.state.read().owned_shards.contains(queue.shard())
     }
 
     /// Each queue in memory, whether it is sticky, and the time since its last poll, if that was lately.
     pub fn polled(&self, namespace: NamespaceKey) -> Vec<(QueueId, bool, Option<Duration>)> {
-        let state = self.state.lock();
+        let state = self.state.read();
         let queues = state.queues.iter().filter(|(id, _)| id.namespace == namespace);
         queues
             .map(|(id, queue)| {
+                let queue = queue.lock();
                 (id.clone(), queue.is_sticky, queue.idle().filter(|idle| *idle < POLLER_MEMORY))
             })
             .collect()
@@ -218,59 +239,92 @@ impl<D: Send + 'static> Matching<D> {
 
     /// The time since the last poll, for each version that has polled the queue lately.
     pub fn idle_by_version(&self, queue: &QueueId) -> Vec<(Option<Version>, Duration)> {
-        self.state.lock().queues.get(queue).map(Queue::idle_by_version).unwrap_or_default()
+        self.inspect(queue, |queue| queue.idle_by_version()).unwrap_or_default()
     }
 
     /// Whether the version that serves this version queue has polled it within `period`.
     pub fn was_polled_within(&self, id: &QueueId, period: Duration) -> bool {
-        let state = self.state.lock();
-        let queue = state.queues.get(&*id.whole());
-        queue.is_some_and(|queue| queue.was_polled_within(id.version_queue, period))
+        self.inspect(id, |queue| queue.was_polled_within(id.version_queue, period)) == Some(true)
     }
 
     /// The status of the part of a queue that the version `only` serves, or else of the whole queue.
     pub fn status(&self, queue: &QueueId, only: Option<VersionId>, now: Time) -> Status {
-        self.state.lock().queues.get(queue).map(|queue| queue.status(only, now)).unwrap_or_default()
+        self.inspect(queue, |queue| queue.status(only, now)).unwrap_or_default()
+    }
+
+    /// For what cannot make anything possible in the queue. Gives nothing if the queue is not in memory.
+    fn inspect<T>(&self, id: &QueueId, inspect: impl FnOnce(&mut Queue<D>) -> T) -> Option<T> {
+        self.state.read().queues.get(&*id.whole()).map(|queue| inspect(&mut queue.lock()))
     }
 
     fn change_backlog(self: &Arc<Self>, id: &QueueId, change: impl FnOnce(&mut Backlog)) {
         self.change(id, |queue| queue.with_backlog(id.version_queue, change));
     }
 
+    fn change_each(
+        self: &Arc<Self>,
+        is_chosen: impl Fn(&QueueId) -> bool,
+        change: impl Fn(&QueueId, &mut Queue<D>),
+    ) {
+        let ids: Vec<_> = self.state.read().queues.keys().filter(|id| is_chosen(id)).cloned().collect();
+        for id in &ids {
+            self.change(id, |queue| change(id, queue));
+        }
+    }
+
     /// Changes a queue, then does whatever that has made possible. A queue that is not in memory needs no
     /// change: it will read the store when a worker comes.
-    fn change(self: &Arc<Self>, id: &QueueId, change: impl FnOnce(&mut Queue<D>)) {
-        let id = &*id.whole();
-        let mut state = self.state.lock();
-        let Some(queue) = state.queues.get_mut(id) else { return };
-        change(queue);
-        let effects = queue.advance();
-        self.carry_out(state, id, effects);
+    fn change<T>(self: &Arc<Self>, id: &QueueId, change: impl FnOnce(&mut Queue<D>) -> T) -> Option<T> {
+        self.change_in(self.state.read(), id, change)
     }
 
-    /// As [`Self::change`], but first brings the queue into memory. Does nothing to another node's queue.
-    fn change_or_create(self: &Arc<Self>, id: &QueueId, change: impl FnOnce(&mut Queue<D>)) {
+    /// As [`Self::change`], but first brings the queue into memory.
+    fn change_or_create<T>(self: &Arc<Self>, id: &QueueId, change: impl FnOnce(&mut Queue<D>) -> T) -> T {
+        self.change_in(self.state_with(id), id, change).expect("the queue is in memory")
+    }
+
+    /// The queue is in memory for as long as the state is locked.
+    fn state_with(&self, id: &QueueId) -> RwLockReadGuard<'_, State<D>> {
         let id = &*id.whole();
-        let mut state = self.state.lock();
-        if !state.owned_shards.contains(id.shard()) {
-            return;
+        let state = self.state.read();
+        if state.queues.contains_key(id) && !state.is_sweep_due() {
+            return state;
         }
-        let queue = match state.queues.get_mut(id) {
-            Some(queue) => queue,
-            None => state.queue_or_create(id),
-        };
-        change(queue);
-        let effects = queue.advance();
-        self.carry_out(state, id, effects);
+        drop(state);
+        let mut state = self.state.write();
+        state.sweep();
+        state.bring_in(id);
+        RwLockWriteGuard::downgrade(state)
     }
 
-    fn carry_out(self: &Arc<Self>, state: MutexGuard<State<D>>, id: &QueueId, mut effects: Effects<D>) {
-        // Under the same lock as the pairing, so that `settle` cannot miss a start.
+    fn change_in<T>(
+        self: &Arc<Self>,
+        state: RwLockReadGuard<State<D>>,
+        id: &QueueId,
+        change: impl FnOnce(&mut Queue<D>) -> T,
+    ) -> Option<T> {
+        let id = &*id.whole();
+        let mut queue = state.queues.get(id)?.lock();
+        let output = change(&mut queue);
+        let mut effects = queue.advance();
+        drop(queue);
+        // With the state locked since the pairing, so that `settle` cannot miss a start.
         for (task_ref, poller) in &mut effects.starts {
             poller.permit = Some(self.start_permit(&state, &task_ref.task));
         }
-        // The owner may call back, and dropping a permit takes the lock too.
+        for (task_ref, poller) in &mut effects.partition_starts {
+            poller.permit = Some(state.uncounted_permit(&task_ref.task));
+        }
+        // The owner may call back, and dropping a permit takes the locks too.
         drop(state);
+        self.carry_out(id, effects);
+        Some(output)
+    }
+
+    fn carry_out(self: &Arc<Self>, id: &QueueId, effects: Effects<D>) {
+        if effects.is_empty() {
+            return;
+        }
         let Some(owner) = self.owner() else { return };
         if let Some(read) = effects.read {
             owner.spawn(Box::pin(self.clone().read(id.clone(), read)));
@@ -281,8 +335,16 @@ impl<D: Send + 'static> Matching<D> {
         if let Some(at) = effects.wake_at {
             owner.spawn(Box::pin(Self::wake_at(Arc::downgrade(self), id.clone(), at)));
         }
-        for (task_ref, poller) in effects.starts {
+        for (task_ref, poller) in effects.starts.into_iter().chain(effects.partition_starts) {
             owner.clone().start(task_ref, poller);
+        }
+        for version_id in effects.opened {
+            owner.spawn(Box::pin(self.clone().run_reporter(PartitionId { queue: id.clone(), version_id })));
+        }
+        for task_ref in effects.handed_over {
+            if let Some(peers) = self.peers() {
+                peers.hand_over(task_ref);
+            }
         }
     }
 
@@ -322,35 +384,53 @@ async fn pause_if_failed<T>(queue: &QueueId, read: outlast_store::Result<T>) -> 
 }
 
 impl<D: Send> State<D> {
-    fn queue_or_create(&mut self, id: &QueueId) -> &mut Queue<D> {
-        if !self.queues.contains_key(id) {
-            self.make_room_for_a_queue();
-            let policy = self.policies.get(&id.namespace).and_then(|policies| policies.get(id));
-            let routing =
-                self.routing.get(&id.namespace).map(|routing| routing.get(id).copied().unwrap_or_default());
-            self.queues.insert(id.clone(), Queue::new(policy.cloned().unwrap_or_default(), routing));
-        }
-        self.queues.get_mut(id).expect("the queue is in memory now")
+    /// Missing if the node has nobody to lend to.
+    fn lending_rate_min(&self) -> Option<f64> {
+        self.lending_rate_min.filter(|_| !self.owns_every_shard)
     }
 
-    fn make_room_for_a_queue(&mut self) {
-        self.sweep();
+    fn policy(&self, id: &QueueId) -> Option<&Arc<Policy>> {
+        self.policies.get(&id.namespace)?.get(id)
+    }
+
+    fn bring_in(&mut self, id: &QueueId) {
+        if self.queues.contains_key(id) {
+            return;
+        }
         if self.queues.len() >= self.queues_max {
-            self.queues.retain(|_, queue| queue.is_in_use(Duration::ZERO));
+            self.forget_queues_idle_for(Duration::ZERO);
             self.queues_max = QUEUES_MAX.max(2 * self.queues.len());
         }
+        let policy = self.policy(id).cloned().unwrap_or_default();
+        let routing =
+            self.routing.get(&id.namespace).map(|routing| routing.get(id).copied().unwrap_or_default());
+        let is_owned = self.owned_shards.contains(id.shard());
+        self.queues.insert(id.clone(), Mutex::new(Queue::new(policy, routing, is_owned)));
+    }
+
+    fn is_sweep_due(&self) -> bool {
+        self.swept_at.elapsed() > SWEEP_EVERY
     }
 
     /// Forgets old workers and idle queues, if that is due.
     fn sweep(&mut self) {
-        if self.swept_at.elapsed() > SWEEP_EVERY {
+        if self.is_sweep_due() {
             self.swept_at = Instant::now();
             self.departed_workers.retain(|_, at| at.elapsed() < DEPARTED_WORKER_MEMORY);
-            self.queues.retain(|_, queue| queue.is_in_use(POLLER_MEMORY));
+            self.forget_queues_idle_for(POLLER_MEMORY);
         }
     }
 
+    fn forget_queues_idle_for(&mut self, period: Duration) {
+        self.queues.retain(|_, queue| {
+            let queue = queue.get_mut();
+            queue.partitions.retain(|_, partition| !partition.is_quiet());
+            queue.is_in_use(period)
+        });
+    }
+
     fn queues_in(&mut self, namespace: NamespaceKey) -> impl Iterator<Item = &mut Queue<D>> {
-        self.queues.iter_mut().filter(move |(id, _)| id.namespace == namespace).map(|(_, queue)| queue)
+        let queues = self.queues.iter_mut().filter(move |(id, _)| id.namespace == namespace);
+        queues.map(|(_, queue)| queue.get_mut())
     }
 }

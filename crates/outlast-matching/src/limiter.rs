@@ -85,6 +85,10 @@ impl Limiter {
         self.policy.rate().or(self.worker_rate.filter(|rate| *rate < UNLIMITED_RATE))
     }
 
+    pub fn has_limits(&self) -> bool {
+        self.policy.has_limits() || self.rate().is_some()
+    }
+
     /// Until when the queue's rate limit holds every task back.
     pub fn throttled_until(&self, now: Instant) -> Option<Instant> {
         self.bucket.empty_until(self.rate()?, now)

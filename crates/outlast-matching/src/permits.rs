@@ -13,7 +13,7 @@ use crate::{Matching, Poller, State};
 /// Permission to start one task. It counts against the queue's caps until it is dropped, by when the start
 /// must have been committed or have failed.
 pub struct StartPermit<D: Send + 'static> {
-    /// Missing if the task takes no concurrency permit, or if another node's queue counts it.
+    /// Missing if the task takes no concurrency permit, or if the queue on this node does not count it.
     counted_in: Option<(Arc<Matching<D>>, ConcurrencyPermit)>,
     _round: Option<Arc<Round>>,
 }
@@ -40,33 +40,44 @@ impl Round {
     }
 }
 
+impl<D: Send> State<D> {
+    /// For a start in a partition, whose queue has no cap so far.
+    pub(crate) fn uncounted_permit(&self, task: &Task) -> StartPermit<D> {
+        StartPermit { counted_in: None, _round: task.takes_permit.then(|| self.round.clone()) }
+    }
+}
+
 impl<D: Send + 'static> Matching<D> {
     /// Takes a poller for a task that is not in the backlog, if one waits and no task or limit is in the way.
     /// As for [`Owner::start`](crate::Owner::start), the poller must be kept until the start is committed.
     pub fn claim(self: &Arc<Self>, task: &Task) -> Option<Poller<D>> {
-        let mut state = self.state.lock();
-        let mut poller = state.queues.get_mut(&*task.queue.whole())?.claim(task)?;
-        poller.permit = Some(self.start_permit(&state, task));
+        let state = self.state.read();
+        let mut queue = state.queues.get(&*task.queue.whole())?.lock();
+        let (mut poller, permit) = match queue.claim_in_partition(task) {
+            Some(poller) => (poller, state.uncounted_permit(task)),
+            None => (queue.claim(task)?, self.start_permit(&state, task)),
+        };
+        poller.permit = Some(permit);
         Some(poller)
     }
 
     /// Permission to start a task without a poll, if no limit applies to it and it would overtake no task of
     /// a higher priority or of another fairness key.
     pub fn permit_eager(self: &Arc<Self>, task: &Task) -> Option<StartPermit<D>> {
-        let mut state = self.state.lock();
-        let is_allowed = state.queue_or_create(&task.queue.whole()).start_eagerly(task);
+        let state = self.state_with(&task.queue);
+        let is_allowed = state.queues.get(&*task.queue.whole())?.lock().start_eagerly(task);
         is_allowed.then(|| self.start_permit(&state, task))
     }
 
     /// For a start that another node's queue has allowed, so that [`Self::settle`] waits for that start too.
     pub fn permit_for_another(&self) -> StartPermit<D> {
-        StartPermit { counted_in: None, _round: Some(self.state.lock().round.clone()) }
+        StartPermit { counted_in: None, _round: Some(self.state.read().round.clone()) }
     }
 
     /// For a start that the queue's limiter has just begun to count.
     pub(crate) fn start_permit(self: &Arc<Self>, state: &State<D>, task: &Task) -> StartPermit<D> {
         if !task.takes_permit {
-            return StartPermit { counted_in: None, _round: None };
+            return state.uncounted_permit(task);
         }
         let permit = ConcurrencyPermit {
             queue: task.queue.whole().into_owned(),
@@ -83,7 +94,7 @@ impl<D: Send + 'static> Matching<D> {
     /// Returns when every start now under way that takes a concurrency permit has landed or failed.
     pub async fn settle(&self) {
         let next = Round::new();
-        let round = std::mem::replace(&mut self.state.lock().round, next.clone());
+        let round = std::mem::replace(&mut self.state.write().round, next.clone());
         round.next.get_or_init(|| next);
         let end = round.end.token().clone();
         drop(round);

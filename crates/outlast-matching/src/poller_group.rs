@@ -8,7 +8,7 @@ use outlast_core::deployment::Version;
 use outlast_proto::api::{PollerInfo, WorkerDeploymentOptions, WorkerVersioningMode};
 use tokio::time::Instant;
 
-use crate::{POLLER_MEMORY, Poll, Poller, UNLIMITED_RATE};
+use crate::{Outcome, POLLER_MEMORY, Poller, UNLIMITED_RATE};
 
 /// Further identities are served, but not listed.
 const IDENTITIES_MAX: usize = 1000;
@@ -23,9 +23,10 @@ pub struct PollerGroup<D: Send + 'static> {
     last_polls: BTreeMap<String, LastPoll>,
 }
 
-struct LastPoll {
-    at: Time,
-    rate: Option<f64>,
+/// A worker's latest poll.
+pub struct LastPoll {
+    pub at: Time,
+    pub rate: Option<f64>,
 }
 
 impl LastPoll {
@@ -41,20 +42,23 @@ impl<D: Send> PollerGroup<D> {
 
     pub fn add(&mut self, poller: Poller<D>) {
         self.polled_at = Some(Instant::now());
-        self.remember(&poller.poll);
+        self.remember(&poller.poll.identity, LastPoll { at: poller.poll.now, rate: poller.poll.rate });
         self.pollers.insert(poller.number, poller);
     }
 
-    fn remember(&mut self, poll: &Poll) {
-        let latest = LastPoll { at: poll.now, rate: poll.rate };
-        if let Some(last) = self.last_polls.get_mut(&poll.identity) {
+    pub fn remember(&mut self, identity: &str, latest: LastPoll) {
+        if let Some(last) = self.last_polls.get_mut(identity) {
             *last = latest;
             return;
         }
-        self.last_polls.retain(|_, last| last.is_recent(poll.now));
+        self.last_polls.retain(|_, last| last.is_recent(latest.at));
         if self.last_polls.len() < IDENTITIES_MAX {
-            self.last_polls.insert(poll.identity.clone(), latest);
+            self.last_polls.insert(identity.to_owned(), latest);
         }
+    }
+
+    pub fn take_last_polls(&mut self) -> Vec<(String, LastPoll)> {
+        std::mem::take(&mut self.last_polls).into_iter().collect()
     }
 
     pub fn remove(&mut self, number: u64) -> Option<Poller<D>> {
@@ -70,6 +74,18 @@ impl<D: Send> PollerGroup<D> {
     pub fn take_longest_waiting(&mut self) -> Option<Poller<D>> {
         let number = self.longest_waiting()?;
         self.remove(number)
+    }
+
+    /// Takes up to `count` pollers, those first that have waited longest. Gives how many there were.
+    pub fn send_away(&mut self, count: usize, outcome: impl Fn() -> Outcome<D>) -> usize {
+        let mut sent = 0;
+        while sent < count
+            && let Some(poller) = self.take_longest_waiting()
+        {
+            poller.send_away(outcome());
+            sent += 1;
+        }
+        sent
     }
 
     /// The number of the first poller whose poll is still open. Drops those before it.

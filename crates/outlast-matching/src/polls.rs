@@ -1,14 +1,17 @@
 //! How a long poll joins its queue, and the ways in which it ends.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use outlast_core::deployment::{Version, VersionId};
 use outlast_core::{Error, NamespaceKey, QueueId, Result, Time};
 use outlast_proto::api::ResourceExhaustedCause;
+use outlast_store::NodeId;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use crate::{Matching, StartPermit, State, Until};
+use crate::queue::Queue;
+use crate::{Matching, StartPermit, UNLIMITED_RATE, Until};
 
 /// What a worker asks for.
 pub struct Poll {
@@ -26,13 +29,40 @@ pub struct Poll {
     pub until: Until,
 }
 
+impl Poll {
+    pub(crate) fn limits_rate(&self) -> bool {
+        self.rate.is_some_and(|rate| rate < UNLIMITED_RATE)
+    }
+}
+
+/// How a poller leaves the place where it has waited.
+pub enum Outcome<D> {
+    Task(D),
+    /// It is to wait on that node.
+    LendTo(NodeId),
+    /// It is to wait on the queue's owner.
+    ToRoot,
+    /// Its time there is up.
+    Unused,
+    /// The poll is to end, with no task.
+    Ended,
+}
+
+/// Why a poller comes to wait on this node.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Arrival {
+    New,
+    Lent,
+    Again,
+}
+
 /// A poll that waits. Dropping it ends the poll with no task.
 pub struct Poller<D: Send + 'static> {
-    pub poll: Poll,
+    pub poll: Arc<Poll>,
     pub version_id: VersionId,
     /// Rises with each poll, so the lowest has waited longest.
     pub(crate) number: u64,
-    reply: oneshot::Sender<D>,
+    reply: oneshot::Sender<Outcome<D>>,
     /// For the task that the poller has been paired with.
     pub(crate) permit: Option<StartPermit<D>>,
 }
@@ -40,7 +70,11 @@ pub struct Poller<D: Send + 'static> {
 impl<D: Send> Poller<D> {
     /// If the poll has ended meanwhile, `dispatch` is dropped.
     pub fn deliver(self, dispatch: D) {
-        _ = self.reply.send(dispatch);
+        self.send_away(Outcome::Task(dispatch));
+    }
+
+    pub(crate) fn send_away(self, outcome: Outcome<D>) {
+        _ = self.reply.send(outcome);
     }
 
     pub(crate) fn has_ended(&self) -> bool {
@@ -49,29 +83,40 @@ impl<D: Send> Poller<D> {
 }
 
 impl<D: Send + 'static> Matching<D> {
-    /// Waits for a task. Dropping the future cancels the poll.
+    /// Waits for a task, on this node or on those that the poller is lent to. Fails with
+    /// [`NotOwner`](Error::NotOwner) if it is to wait on the queue's owner. Dropping the future cancels the poll.
     pub async fn poll(self: &Arc<Self>, poll: Poll) -> Result<Option<D>> {
-        let Some(number) = self.state.lock().open_poll(&poll, self.polls_max)? else { return Ok(None) };
-        let queue = poll.queue.clone();
-        let until = poll.until.clone();
-        let version_id = VersionId::of(poll.version.as_ref());
-        let (reply, mut dispatch) = oneshot::channel();
-        let open_poll = OpenPoll { matching: self, queue: &queue, version_id, number };
-        self.put_back_poller(Poller { poll, version_id, number, reply, permit: None });
-
-        let answer = match until.run(&mut dispatch).await {
-            Some(answer) => answer,
-            None => {
-                // A poller that is still in the queue is dropped here, which ends the wait at once. Otherwise
-                // a task is being started for it, and is worth waiting for.
-                drop(open_poll);
-                dispatch.await
-            }
-        };
-        if answer.is_err() && !self.state.lock().owned_shards.contains(queue.shard()) {
-            return Err(Error::NotOwner(queue.shard()));
+        let open_poll = self.open_poll(poll)?;
+        let Poll { queue, until, .. } = &*open_poll.poll;
+        let mut outcome = open_poll.wait(Arrival::New).await;
+        loop {
+            outcome = match outcome {
+                Outcome::Task(dispatch) => return Ok(Some(dispatch)),
+                Outcome::Ended => return Ok(None),
+                _ if until.has_passed() => return Ok(None),
+                Outcome::ToRoot if !self.owns(queue) => return Err(Error::NotOwner(queue.shard())),
+                Outcome::ToRoot | Outcome::Unused => open_poll.wait(Arrival::Again).await,
+                Outcome::LendTo(borrower) => match self.peers() {
+                    Some(peers) if peers.own_id() != borrower => peers.lend(borrower, &open_poll.poll).await,
+                    _ => open_poll.wait(Arrival::Lent).await,
+                },
+            };
         }
-        Ok(answer.ok())
+    }
+
+    pub(crate) fn open_poll(self: &Arc<Self>, poll: Poll) -> Result<OpenPoll<'_, D>> {
+        let polls_max = self.polls_max;
+        let one_more = |open: usize| (open < polls_max).then_some(open + 1);
+        if self.polls_open.fetch_update(Relaxed, Relaxed, one_more).is_err() {
+            let message = format!("the server has reached its limit of {polls_max} open polls");
+            return Err(Error::Exhausted(ResourceExhaustedCause::ConcurrentLimit, message));
+        }
+        Ok(OpenPoll {
+            matching: self,
+            version_id: VersionId::of(poll.version.as_ref()),
+            number: self.next_poll_number.fetch_add(1, Relaxed),
+            poll: Arc::new(poll),
+        })
     }
 
     /// Waits for the queue's next poller, ahead of the backlog. Gives nothing if the queue is another node's.
@@ -81,73 +126,95 @@ impl<D: Send + 'static> Matching<D> {
         poller.await.ok()
     }
 
+    /// A poller that idles in this node's partition of the queue, for a task that the backlog never has.
+    pub fn idle_poller(&self, queue: &QueueId) -> Option<Poller<D>> {
+        let take = |whole: &mut Queue<D>| {
+            whole.partition_to_take_from(queue.version_queue)?.take_poller(Instant::now())
+        };
+        self.inspect(queue, take)?
+    }
+
     /// Returns a poller that got no task after all to its place in the queue.
     pub fn put_back_poller(self: &Arc<Self>, mut poller: Poller<D>) {
-        // Dropping a permit takes the lock, so it must not wait until the poller is in the queue.
+        // Dropping a permit takes the queue's lock, so it must not wait until the poller is in the queue.
         poller.permit = None;
-        let Poll { queue, until, worker_key, .. } = &poller.poll;
-        if !until.has_passed() && !self.state.lock().departed_workers.contains_key(worker_key) {
-            self.change_or_create(&queue.clone(), |queue| queue.add_poller(poller));
+        self.admit(poller, Arrival::Again);
+    }
+
+    fn admit(self: &Arc<Self>, poller: Poller<D>, arrival: Arrival) {
+        let poll = poller.poll.clone();
+        if poll.until.has_passed() {
+            return;
+        }
+        let state = self.state_with(&poll.queue);
+        if !state.departed_workers.contains_key(&poll.worker_key) {
+            let rate_min = state.lending_rate_min();
+            self.change_in(state, &poll.queue, |queue| queue.admit(poller, arrival, rate_min));
         }
     }
 
     /// Ends the polls of a worker that is shutting down, and lets its sticky queue be skipped at once.
-    pub fn release_worker(&self, worker_key: &str, sticky: &QueueId) {
-        let mut state = self.state.lock();
-        if !worker_key.is_empty() && state.departed_workers.len() < self.polls_max {
-            state.departed_workers.insert(worker_key.to_owned(), Instant::now());
-            for queue in state.queues_in(sticky.namespace) {
-                queue.end_polls(|poll| poll.worker_key == worker_key);
+    pub fn release_worker(self: &Arc<Self>, worker_key: &str, sticky: &QueueId) {
+        if !worker_key.is_empty() {
+            let mut state = self.state.write();
+            if state.departed_workers.len() < self.polls_max {
+                state.departed_workers.insert(worker_key.to_owned(), Instant::now());
+                for queue in state.queues_in(sticky.namespace) {
+                    queue.end_polls(|poll| poll.worker_key == worker_key);
+                }
             }
         }
-        if let Some(queue) = state.queues.get_mut(sticky) {
-            queue.abandon();
-        }
+        self.change(sticky, Queue::abandon);
     }
 
     /// Ends all of a namespace's polls, with no task.
     pub fn end_polls(&self, namespace: NamespaceKey) {
-        let mut state = self.state.lock();
-        for queue in state.queues_in(namespace) {
+        for queue in self.state.write().queues_in(namespace) {
             queue.end_polls(|_| true);
         }
     }
 }
 
-impl<D: Send> State<D> {
-    /// Counts the poll as open, and gives its number. Gives nothing if its worker has shut down.
-    fn open_poll(&mut self, poll: &Poll, polls_max: usize) -> Result<Option<u64>> {
-        self.sweep();
-        if !self.owned_shards.contains(poll.queue.shard()) {
-            return Err(Error::NotOwner(poll.queue.shard()));
-        }
-        if self.departed_workers.contains_key(&poll.worker_key) {
-            return Ok(None);
-        }
-        if self.polls_open >= polls_max {
-            let message = format!("the server has reached its limit of {polls_max} open polls");
-            return Err(Error::Exhausted(ResourceExhaustedCause::ConcurrentLimit, message));
-        }
-        self.polls_open += 1;
-        self.last_poll_number += 1;
-        Ok(Some(self.last_poll_number))
-    }
-}
-
-/// Takes a poller out of its queue, however its poll ends.
-struct OpenPoll<'a, D: Send + 'static> {
-    matching: &'a Matching<D>,
-    queue: &'a QueueId,
+/// Counts against the node's limit on open polls.
+pub(crate) struct OpenPoll<'a, D: Send + 'static> {
+    matching: &'a Arc<Matching<D>>,
+    poll: Arc<Poll>,
     version_id: VersionId,
     number: u64,
 }
 
+impl<D: Send> OpenPoll<'_, D> {
+    /// Waits on this node.
+    pub async fn wait(&self, arrival: Arrival) -> Outcome<D> {
+        let &Self { matching, ref poll, version_id, number } = self;
+        let (reply, mut outcome) = oneshot::channel();
+        let place = PlaceInQueue(self);
+        matching.admit(Poller { poll: poll.clone(), version_id, number, reply, permit: None }, arrival);
+        let answer = match poll.until.run(&mut outcome).await {
+            Some(answer) => answer,
+            None => {
+                // A poller that is still in the queue is dropped here, which ends the wait at once. Otherwise
+                // a task is being started for it, and is worth waiting for.
+                drop(place);
+                outcome.await
+            }
+        };
+        answer.unwrap_or_else(|_| if poll.until.has_passed() { Outcome::Unused } else { Outcome::Ended })
+    }
+}
+
 impl<D: Send> Drop for OpenPoll<'_, D> {
     fn drop(&mut self) {
-        let mut state = self.matching.state.lock();
-        state.polls_open -= 1;
-        if let Some(queue) = state.queues.get_mut(self.queue) {
-            queue.remove_poller(self.version_id, self.number);
-        }
+        self.matching.polls_open.fetch_sub(1, Relaxed);
+    }
+}
+
+/// Takes a poller out of its queue, however its wait ends.
+struct PlaceInQueue<'a, D: Send + 'static>(&'a OpenPoll<'a, D>);
+
+impl<D: Send> Drop for PlaceInQueue<'_, D> {
+    fn drop(&mut self) {
+        let &OpenPoll { matching, ref poll, version_id, number } = self.0;
+        matching.inspect(&poll.queue, |queue| queue.remove_poller(version_id, number));
     }
 }

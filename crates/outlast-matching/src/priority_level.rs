@@ -161,6 +161,14 @@ impl PriorityLevel {
         !self.has_parked && !self.fairness_queues.contains_key(fairness_queue)
     }
 
+    /// How many tasks wait, unless the store may have more than memory.
+    pub fn known_tasks(&self) -> Option<usize> {
+        if self.is_lapping() {
+            return None;
+        }
+        self.fairness_queues.values().map(|entry| entry.window.whole_len()).sum()
+    }
+
     /// Those that have tasks, and that no limit holds back.
     pub fn waiting_fairness_queues(&self) -> impl Iterator<Item = &FairnessQueue> {
         self.fairness_queues

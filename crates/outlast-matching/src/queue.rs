@@ -2,6 +2,8 @@
 //!
 //! Each version queue has a backlog of its own, so a version whose workers are away holds up no other. All
 //! version queues share the limits.
+//!
+//! A node that does not own the queue uses only its limits, its routing and its partitions (`lending/queue.rs`).
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -16,17 +18,22 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use crate::backlog::Backlog;
+use crate::lending::{Broker, Partition};
 use crate::limiter::{Capacity, Limiter};
 use crate::poller_group::PollerGroup;
 use crate::priority_level::{Next, earlier};
-use crate::{POLLER_MEMORY, Poll, Poller};
+use crate::{Outcome, POLLER_MEMORY, Poll, Poller};
 
 pub struct Queue<D: Send + 'static> {
     pub limiter: Limiter,
     pub is_sticky: bool,
-    routing: Routing,
+    /// This node has the queue's shard.
+    pub is_owned: bool,
+    pub routing: Routing,
+    pub partitions: BTreeMap<VersionId, Partition<D>>,
+    pub brokers: BTreeMap<VersionId, Broker>,
     backlogs: BTreeMap<VersionQueue, Box<Backlog>>,
-    groups: BTreeMap<VersionId, PollerGroup<D>>,
+    pub groups: BTreeMap<VersionId, PollerGroup<D>>,
     /// With this many poller groups, those that have stopped polling are forgotten.
     groups_max: usize,
     claimants: VecDeque<Claimant<D>>,
@@ -51,6 +58,24 @@ pub struct Effects<D: Send + 'static> {
     pub read: Option<Read>,
     pub wake_at: Option<Instant>,
     pub needs_rerouting: bool,
+    pub partition_starts: Vec<(TaskRef, Poller<D>)>,
+    /// The partitions that have begun to open, and need a reporter.
+    pub opened: Vec<VersionId>,
+    /// The tasks that partitions no longer hold.
+    pub handed_over: Vec<TaskRef>,
+}
+
+impl<D: Send> Effects<D> {
+    pub fn is_empty(&self) -> bool {
+        let Self { starts, read, wake_at, needs_rerouting, partition_starts, opened, handed_over } = self;
+        starts.is_empty()
+            && read.is_none()
+            && wake_at.is_none()
+            && !needs_rerouting
+            && partition_starts.is_empty()
+            && opened.is_empty()
+            && handed_over.is_empty()
+    }
 }
 
 /// A queue makes one read at a time. It hands out no task meanwhile, since the read may find a task that
@@ -87,11 +112,14 @@ pub struct Status {
 
 impl<D: Send> Queue<D> {
     /// `routing` is missing if the namespace has never had a deployment.
-    pub fn new(policy: Arc<Policy>, routing: Option<Routing>) -> Self {
+    pub fn new(policy: Arc<Policy>, routing: Option<Routing>, is_owned: bool) -> Self {
         let mut queue = Self {
             limiter: Limiter::new(policy),
             is_sticky: false,
+            is_owned,
             routing: Routing::default(),
+            partitions: BTreeMap::new(),
+            brokers: BTreeMap::new(),
             backlogs: [(VersionQueue::MAIN, Box::default())].into(),
             groups: BTreeMap::new(),
             groups_max: 0,
@@ -107,6 +135,9 @@ impl<D: Send> Queue<D> {
     }
 
     pub fn set_routing(&mut self, routing: Routing) {
+        if self.routing != routing {
+            self.close_partitions();
+        }
         self.routing = routing;
         for version_queue in VersionQueue::UNPINNED {
             self.backlogs.entry(version_queue).or_default();
@@ -115,6 +146,7 @@ impl<D: Send> Queue<D> {
 
     pub fn set_policy(&mut self, policy: Arc<Policy>) {
         self.limiter.policy = policy;
+        self.close_partitions();
         self.invalidate();
     }
 
@@ -170,10 +202,13 @@ impl<D: Send> Queue<D> {
         if let Some(group) = self.groups.get_mut(&version_id) {
             group.remove(number);
         }
+        if let Some(partition) = self.partitions.get_mut(&version_id) {
+            partition.pollers().remove(number);
+        }
     }
 
     pub fn end_polls(&mut self, should_end: impl Fn(&Poll) -> bool) {
-        for group in self.groups.values_mut() {
+        for group in self.groups.values_mut().chain(self.partitions.values_mut().map(Partition::pollers)) {
             group.pollers.retain(|_, poller| !should_end(&poller.poll));
         }
     }
@@ -181,20 +216,42 @@ impl<D: Send> Queue<D> {
     /// Ends every poll, and forgets that there were any. For a sticky queue whose worker has gone for good.
     pub fn abandon(&mut self) {
         self.end_polls(|_| true);
+        self.close_partitions();
         for group in self.groups.values_mut() {
             group.polled_at = None;
         }
     }
 
-    /// The queue's shard has moved to another node.
-    pub fn disown(&mut self) {
-        self.abandon();
-        self.claimants.clear();
+    /// The root may have moved, and so may the entities whose tasks the partitions hold.
+    pub fn on_rebalance(&mut self, is_owned: bool) {
+        self.is_owned = is_owned;
+        self.close_partitions();
+        if !is_owned {
+            for group in self.groups.values_mut() {
+                group.send_away(usize::MAX, || Outcome::ToRoot);
+                group.polled_at = None;
+            }
+            self.claimants.clear();
+        }
     }
 
+    /// Drops `reply` if the queue is another node's.
     pub fn add_claimant(&mut self, version_queue: VersionQueue, reply: oneshot::Sender<Poller<D>>) {
         self.claimants.retain(|claimant| !claimant.reply.is_closed());
-        self.claimants.push_back(Claimant { version_queue, reply });
+        if self.is_owned {
+            self.claimants.push_back(Claimant { version_queue, reply });
+        }
+    }
+
+    pub fn claimants_of(&self, version_id: VersionId) -> usize {
+        let waiting = self.claimants.iter().filter(|claimant| !claimant.reply.is_closed());
+        waiting.filter(|claimant| self.routing.serving(claimant.version_queue) == version_id).count()
+    }
+
+    /// Those of the version queues that the version serves.
+    pub fn backlogs_of(&self, version_id: VersionId) -> impl Iterator<Item = &Backlog> {
+        let served = self.backlogs.iter().filter(move |(it, _)| self.routing.serving(**it) == version_id);
+        served.map(|(_, backlog)| &**backlog)
     }
 
     /// Begins the start of a task that is not in the backlog, if a poller waits and the task would go next.
@@ -259,12 +316,19 @@ impl<D: Send> Queue<D> {
         self.groups.values_mut().any(PollerGroup::has_poller)
     }
 
-    /// Serves claimants, and then as many tasks as pollers and limits allow.
+    /// Serves claimants, and then as many tasks as pollers and limits allow. Partitions come last.
     pub fn advance(&mut self) -> Effects<D> {
         self.serve_claimants();
         let now = Instant::now();
-        let needs_rerouting = std::mem::take(&mut self.needs_rerouting);
-        let mut effects = Effects { starts: Vec::new(), read: None, wake_at: None, needs_rerouting };
+        let mut effects = Effects {
+            starts: Vec::new(),
+            read: None,
+            wake_at: None,
+            needs_rerouting: std::mem::take(&mut self.needs_rerouting),
+            partition_starts: Vec::new(),
+            opened: Vec::new(),
+            handed_over: Vec::new(),
+        };
         while !self.is_reading() && self.has_poller() {
             let Choice { version_queue, priority_level, next } = self.choose(now);
             let backlog = self.backlogs.get_mut(&version_queue).expect("the chosen backlog is in memory");
@@ -295,6 +359,8 @@ impl<D: Send> Queue<D> {
                 }
             }
         }
+        self.advance_brokers();
+        self.advance_partitions(&mut effects, now);
         effects
     }
 
@@ -418,6 +484,7 @@ impl<D: Send> Queue<D> {
         self.groups.values().any(|group| group.was_polled_within(period))
             || self.backlogs.values().any(|backlog| backlog.is_busy())
             || self.limiter.is_busy()
+            || !self.partitions.is_empty()
             || self.claimants.iter().any(|claimant| !claimant.reply.is_closed())
     }
 }

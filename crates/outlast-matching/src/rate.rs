@@ -5,7 +5,8 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 /// About how far back a measured rate looks.
-pub const PERIOD: Duration = Duration::from_secs(30);
+pub const PERIOD: Duration = Duration::from_secs(PERIOD_SECONDS);
+const PERIOD_SECONDS: u64 = 30;
 /// Tasks a second. The Go SDK sends this for no limit, and Temporal shows it for none.
 pub const UNLIMITED_RATE: f64 = 100_000.0;
 /// A bucket is asked again after this long, even if its rate is zero.
@@ -56,22 +57,21 @@ impl Bucket {
     }
 }
 
-/// Events a second, as an average in which older events fade exponentially.
+/// Events a second, as an average in which older events fade exponentially. It looks back about `SECONDS`.
 #[derive(Default)]
-pub struct Meter {
+pub struct Meter<const SECONDS: u64 = PERIOD_SECONDS> {
     /// The rate just after the last event, and when that was.
     last: Option<(f64, Instant)>,
 }
 
-impl Meter {
+impl<const SECONDS: u64> Meter<SECONDS> {
     pub fn rate(&self, now: Instant) -> f64 {
         let Some((rate, at)) = self.last else { return 0.0 };
-        let periods = (now - at).div_duration_f64(PERIOD);
+        let periods = (now - at).as_secs_f64() / SECONDS as f64;
         rate * (-periods).exp()
     }
 
-    /// Counts one event.
-    pub fn mark(&mut self, now: Instant) {
-        self.last = Some((self.rate(now) + 1.0 / PERIOD.as_secs_f64(), now));
+    pub fn mark(&mut self, events: u32, now: Instant) {
+        self.last = Some((self.rate(now) + f64::from(events) / SECONDS as f64, now));
     }
 }

@@ -53,6 +53,11 @@ impl Window {
         self.is_whole && self.task_refs.is_empty()
     }
 
+    /// Missing if the store may have more.
+    pub fn whole_len(&self) -> Option<usize> {
+        self.is_whole.then_some(self.task_refs.len())
+    }
+
     pub fn head(&self) -> Option<&TaskRef> {
         self.task_refs.values().next()
     }

@@ -93,6 +93,10 @@ async fn storm_and_work() {
             join(faults::storm(length, workers), clients::watch(length * 3 / 2)).await;
             note!("stops the faults");
             PUNCTUAL_FROM.set(clock::elapsed() + AFTERMATH);
+            if dice::uses("rush after the storm", 0.5) {
+                tokio::time::sleep(AFTERMATH).await;
+                clients::rush().await;
+            }
         } else {
             PUNCTUAL_FROM.set(Duration::ZERO);
         }
@@ -101,6 +105,12 @@ async fn storm_and_work() {
         dice::wait(0..6000).await;
         ending::audit(0);
     };
-    let clients = join_all((0..fastrand::u8(1..4)).map(|_| clients::work()));
+    let rush = async {
+        if dice::uses("rush of workflows", 0.5) {
+            dice::wait(0..3000).await;
+            clients::rush().await;
+        }
+    };
+    let clients = join(join_all((0..fastrand::u8(1..4)).map(|_| clients::work())), rush);
     join5(storm, clients, standalones::work(), join(operator::work(), versions::work()), audit).await;
 }

@@ -44,9 +44,19 @@ impl Task {
         }
     }
 
+    /// See [`is_ranked`].
+    pub fn is_ranked(&self) -> bool {
+        is_ranked(self.priority_level(), &self.priority.fairness_key)
+    }
+
     pub fn fairness_queue(&self) -> FairnessQueue {
         FairnessQueue { key: self.priority.fairness_key.clone(), takes_permit: self.takes_permit }
     }
+}
+
+/// Whether such a task has a priority or a fairness key, so that more than its age decides when it goes.
+pub fn is_ranked(priority_level: i32, fairness_key: &str) -> bool {
+    priority_level != PRIORITY_DEFAULT || !fairness_key.is_empty()
 }
 
 /// Names the tasks of one priority level that wait behind one another. A workflow that has its permit must not wait

@@ -23,6 +23,15 @@ impl Policy {
         self.caps.get(scope).copied().or(self.default_cap)
     }
 
+    pub fn has_caps(&self) -> bool {
+        self.cap(WHOLE_QUEUE).or(self.default_cap).is_some() || !self.caps.is_empty()
+    }
+
+    /// Whether it has any cap or rate limit.
+    pub fn has_limits(&self) -> bool {
+        self.has_caps() || self.rate().is_some() || self.key_rate(&Priority::default()).is_some()
+    }
+
     pub fn weight(&self, priority: &Priority) -> f64 {
         let set = self.config.fairness_weight_overrides.get(&priority.fairness_key);
         let weight = *set.unwrap_or(&priority.fairness_weight);
@@ -111,11 +120,7 @@ impl Policy {
 
     /// The records of who removed a limit are not worth keeping on their own.
     fn is_blank(&self) -> bool {
-        self.rate().is_none()
-            && self.key_rate(&Priority::default()).is_none()
-            && self.cap(WHOLE_QUEUE).or(self.default_cap).is_none()
-            && self.caps.is_empty()
-            && self.config.fairness_weight_overrides.is_empty()
+        !self.has_limits() && self.config.fairness_weight_overrides.is_empty()
     }
 }
 

@@ -20,8 +20,13 @@ const BY_QUEUE: Routing = Routing::TaskQueue(&[2, 1]);
 const BY_NEXUS_QUEUE: Routing = Routing::TaskQueue(&[3, 1]);
 
 pub fn declare(routes: &mut Routes) {
-    routes.add(poll_workflow, BY_QUEUE, Access::Work, Class::TaskPoll, Waits::LongPoll, Standby::Forward);
-    routes.add(poll_activity, BY_QUEUE, Access::Work, Class::TaskPoll, Waits::LongPoll, Standby::Forward);
+    // The poll of a busy queue waits on the node that its client has called.
+    routes
+        .add(poll_workflow, BY_QUEUE, Access::Work, Class::TaskPoll, Waits::LongPoll, Standby::Forward)
+        .begins_on_clients_node();
+    routes
+        .add(poll_activity, BY_QUEUE, Access::Work, Class::TaskPoll, Waits::LongPoll, Standby::Forward)
+        .begins_on_clients_node();
     routes.add(poll_nexus, BY_NEXUS_QUEUE, Access::Work, Class::TaskPoll, Waits::LongPoll, Standby::Forward);
 }
 

@@ -99,7 +99,8 @@ async fn shut_down(call: Call, request: ShutdownWorkerRequest) -> Result<Shutdow
     let cluster = &call.node().cluster;
     let (worker_key, sticky_queue) = (request.worker_instance_key, request.sticky_task_queue);
     let shutdown = WorkerShutdown { namespace: namespace.0, worker_key, sticky_queue };
-    cluster.ask_each(&cluster.nodes_with(Role::Matching), &shutdown).await;
+    let nodes = Vec::from_iter(cluster.nodes().iter().map(|node| node.id));
+    cluster.ask_each(&nodes, &shutdown).await;
     record_in_passing(&call, namespace, Vec::from_iter(request.worker_heartbeat)).await;
     Ok(Default::default())
 }

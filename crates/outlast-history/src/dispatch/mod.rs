@@ -8,9 +8,12 @@
 //!   task's owner start it in a step (`owner.rs`).
 //! - **From the backlog, on another node** than its queue's (`remote.rs`). `fence.rs` keeps caps exact then.
 //!
+//! A poller that waits on this node may have been lent by another (`lending.rs`).
+//!
 //! A started task that reaches no worker is requeued. Knows nothing of what a task means to its owner.
 
 mod fence;
+mod lending;
 mod owner;
 mod remote;
 mod reroute;
@@ -32,7 +35,7 @@ use reroute::Rerouting;
 use tokio::time::Instant;
 
 use crate::backoff::pause_after;
-use crate::node::{Dispatch, HasToken, Node, Requeuer, STICKY_SILENCE, StartedTask};
+use crate::node::{Dispatch, HasToken, Node, QueueEvent, Requeuer, STICKY_SILENCE, StartedTask};
 use crate::schema::{EncodedTask, Requeue};
 
 pub struct Dispatcher {
@@ -49,16 +52,18 @@ struct Owners {
 }
 
 impl Dispatcher {
-    pub(crate) fn new(node: &Arc<Node>) -> Arc<Self> {
+    pub(crate) fn new(node: &Arc<Node>, lending_rate_min: usize) -> Arc<Self> {
         let dispatcher = Arc::new(Self {
             node: node.clone(),
             fence: Fence::new(node),
             rerouting: Rerouting::default(),
             owners: OnceLock::new(),
         });
+        lending::register_requests(&dispatcher);
         remote::register_requests(&dispatcher);
         reroute::register_requests(&dispatcher);
         node.matching.set_owner(Arc::<Self>::downgrade(&dispatcher));
+        node.matching.set_peers(Arc::<Self>::downgrade(&dispatcher), lending_rate_min as f64);
         dispatcher
     }
 
@@ -76,7 +81,8 @@ impl Dispatcher {
         owner.ok_or_else(|| Error::Unavailable("the server is shutting down".into()))
     }
 
-    /// Gives the encoded response, which is empty if no task came.
+    /// Gives the encoded response, which is empty if no task came. Fails with `NotOwner` if the poll is to wait
+    /// on its queue's owner.
     pub async fn poll(&self, poll: Poll) -> Result<Bytes> {
         let Some(dispatch) = self.node.matching.poll(poll).await? else { return Ok(Bytes::new()) };
         // A worker that got an error would back off, and keep the queue's other tasks waiting.
@@ -155,7 +161,8 @@ impl Owner<Dispatch> for Dispatcher {
                 tracing::error!(id = ?task_ref.owner_name, %error, "cannot start a task");
             }
             tokio::time::sleep(pause_after(&error)).await;
-            self.node.matching.offer(task_ref);
+            self.node.matching.let_go(&task_ref);
+            self.node.notifier.notify_root(QueueEvent::Enqueued(task_ref));
         });
     }
 

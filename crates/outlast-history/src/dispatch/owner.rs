@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use outlast_core::deployment::VersionId;
-use outlast_core::{Context, Error, EventId, Result, Role, Selector, Shard, Task, TaskRef, WorkflowId};
+use outlast_core::{
+    Context, Error, EventId, NamespaceKey, Result, Role, Selector, Shard, Task, TaskRef, WorkflowId,
+};
 use outlast_matching::Poller;
 use outlast_proto::api::TaskQueueType;
 use outlast_proto::token::{TaskKind, TaskToken};
@@ -53,8 +55,10 @@ impl OwnerKind {
 /// The shard whose node takes the answer to a task.
 pub fn shard_of_token(token: &TaskToken) -> Shard {
     // A Nexus task waits on the node of its queue, and its token has the queue in place of a workflow id.
-    let role = if token.kind() == TaskKind::Nexus { Role::Matching } else { Role::History };
-    role.shard_of(&token.workflow_id)
+    match token.kind() {
+        TaskKind::Nexus => NamespaceKey(token.namespace).queue_shard(&token.workflow_id),
+        _ => Role::History.shard_of(&token.workflow_id),
+    }
 }
 
 /// A service whose entities have tasks for workers.
@@ -119,10 +123,10 @@ impl<S: TaskOwner> AnyOwner for S {
             match self.start_queued(tx, &task_ref.task, &poller.poll.identity, poller.version_id)? {
                 Some(dispatch) => tx.after_commit(|| poller.deliver(dispatch)),
                 None => {
-                    let (matching, task_ref) = (self.node().matching.clone(), task_ref.clone());
+                    let (node, gone) = (self.node().clone(), QueueEvent::Dequeued(task_ref.clone()));
                     tx.after_commit(move || {
-                        matching.retire(&task_ref);
-                        matching.put_back_poller(poller);
+                        node.notifier.notify(gone);
+                        node.matching.put_back_poller(poller);
                     });
                 }
             }

@@ -63,11 +63,13 @@ pub struct Options {
     pub cache_bytes: usize,
     /// How many deadlines are read from the store at once.
     pub timers_per_page: usize,
+    /// With this many polls and starts a second on a node of a cluster, a task queue opens a partition there.
+    pub lending_rate_min: usize,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { limits: Limits::default(), cache_bytes: 32 << 20, timers_per_page: 2048 }
+        Self { limits: Limits::default(), cache_bytes: 32 << 20, timers_per_page: 2048, lending_rate_min: 10 }
     }
 }
 

@@ -5,6 +5,13 @@
 //! After a commit adds a backlog row or frees a concurrency permit, the queue's owner **either gets the event,
 //! or is told to read the store again.** So no task is left waiting, though no queue ever polls the store.
 //!
+//! Two kinds of event stay on their node:
+//!
+//! - Those of a task that a partition of its queue holds and starts (`outlast-matching/src/lending/`). If the
+//!   partition does not start the task, it sends the event late.
+//! - A freed permit on a queue with no cap. A queue that gets a cap has every node read the namespaces before its
+//!   first count (`dispatch/fence.rs`), so each permit that is freed after that count is told of.
+//!
 //! The store is the truth, and an event is only a hint. A queue may offer a task that is gone, since the task's
 //! owner decides whether it starts. A freed permit only prompts a count, so no event can break a cap.
 //!
@@ -100,6 +107,18 @@ impl QueueNotifier {
 
     /// What `event` tells of must have been committed.
     pub fn notify(self: &Arc<Self>, event: QueueEvent) {
+        let concerns_root = match &event {
+            QueueEvent::Enqueued(task_ref) => !self.matching.hold(task_ref),
+            QueueEvent::Dequeued(task_ref) => !self.matching.let_go(task_ref),
+            QueueEvent::Released(permit) => self.matching.has_caps(&permit.queue),
+        };
+        if concerns_root {
+            self.notify_root(event);
+        }
+    }
+
+    /// Tells the queue on its owner, whatever this node's partition of it does.
+    pub fn notify_root(self: &Arc<Self>, event: QueueEvent) {
         let shard = event.queue().shard();
         if self.cluster.holds(shard) {
             return self.apply(event);

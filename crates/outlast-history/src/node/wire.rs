@@ -20,7 +20,7 @@ impl From<WireQueue> for QueueId {
 
 impl WireQueue {
     pub(crate) fn shard(&self) -> Shard {
-        Role::Matching.shard_of(&self.name)
+        NamespaceKey(self.namespace).queue_shard(&self.name)
     }
 }
 

@@ -1,7 +1,8 @@
 //! A query in a task of its own, on its way to a poller.
 //!
 //! The queue's node waits for a poller, and only then has the run's node make the task. A task made any sooner
-//! could reach a worker that the run has left meanwhile.
+//! could reach a worker that the run has left meanwhile. If a poller idles on the run's node, the queue's node
+//! has no part in it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,6 +10,7 @@ use std::time::Duration;
 use outlast_cluster::{AskError, Request, Routed, Scope};
 use outlast_core::run::{QueryRoute, Run};
 use outlast_core::{Context, Error, NamespaceKey, QueueId, Result, Role, Shard, Time};
+use outlast_matching::Poller;
 use outlast_proto::api::{QueryRejectCondition, WorkflowExecution, WorkflowQuery, WorkflowQueryResult};
 use outlast_proto::token::TaskToken;
 
@@ -37,7 +39,10 @@ impl Workflows {
             stamp: self.node().world.entropy() as u64 | 1,
         };
         let expected = self.query_answers.expect(&start.answer_token(), start.shard());
-        let is_sent = self.node().cluster.ask(self, &SendQuery { start }).await?;
+        let is_sent = match self.node().matching.idle_poller(queue) {
+            Some(poller) => start.start_for(poller, self).await?,
+            None => self.node().cluster.ask(self, &SendQuery { start }).await?,
+        };
         Ok(if is_sent { expected.answer().await } else { None })
     }
 }
@@ -55,27 +60,9 @@ impl Request for SendQuery {
     type Reply = bool;
 
     async fn serve(&self, workflows: &Arc<Workflows>) -> Result<bool> {
-        let (dispatcher, start) = (&workflows.dispatcher, &self.start);
-        let poller = dispatcher.next_poller(&start.queue_id()).await;
+        let poller = workflows.dispatcher.next_poller(&self.start.queue_id()).await;
         let poller = poller.ok_or(Error::NotOwner(self.shard()))?;
-        let started = if workflows.node().cluster.owns(start.shard()) {
-            Scope::Only(start.shard()).confine(start.start_here(workflows)).await.map_err(AskError::Answered)
-        } else {
-            // Only once, so that a node that is away holds up no poller.
-            let reply = workflows.node().cluster.ask_once(start).await;
-            reply.map(|reply| reply.task.map(|task| dispatcher.track_encoded(task)))
-        };
-        if let Ok(Some(dispatch)) = started {
-            poller.deliver(dispatch);
-            return Ok(true);
-        }
-        dispatcher.put_back_poller(poller);
-        match started {
-            Ok(_) => {}
-            Err(AskError::Transport(_)) => tokio::time::sleep(UNREACHABLE_PAUSE).await,
-            Err(AskError::Answered(error)) => return Err(error),
-        }
-        Ok(false)
+        self.start.start_for(poller, workflows).await
     }
 }
 
@@ -110,6 +97,29 @@ impl StartQuery {
     /// As much of the task's token as matches the worker's answer to its caller.
     fn answer_token(&self) -> TaskToken {
         TaskToken { namespace: self.namespace().0, stamp: self.stamp, ..TaskToken::default() }
+    }
+
+    /// Returns whether the poller has the task. If not, it is back in its queue.
+    async fn start_for(&self, poller: Poller<Dispatch>, workflows: &Arc<Workflows>) -> Result<bool> {
+        let dispatcher = &workflows.dispatcher;
+        let started = if workflows.node().cluster.owns(self.shard()) {
+            Scope::Only(self.shard()).confine(self.start_here(workflows)).await.map_err(AskError::Answered)
+        } else {
+            // Only once, so that a node that is away holds up no poller.
+            let reply = workflows.node().cluster.ask_once(self).await;
+            reply.map(|reply| reply.task.map(|task| dispatcher.track_encoded(task)))
+        };
+        if let Ok(Some(dispatch)) = started {
+            poller.deliver(dispatch);
+            return Ok(true);
+        }
+        dispatcher.put_back_poller(poller);
+        match started {
+            Ok(_) => {}
+            Err(AskError::Transport(_)) => tokio::time::sleep(UNREACHABLE_PAUSE).await,
+            Err(AskError::Answered(error)) => return Err(error),
+        }
+        Ok(false)
     }
 
     /// Gives nothing if the query no longer belongs on its queue, or its caller does not wait on this node.

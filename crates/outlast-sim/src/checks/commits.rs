@@ -189,6 +189,8 @@ fn check_event(name: &str, run: &StoredRun, index: usize) {
         check_update_is_new(name, run, &accepted.protocol_instance_id);
     }
 
+    super::dispatch::check_timeout(name, run, event);
+
     let Some(begun_by) = ledger::ended_by(event) else { return };
     let Some(beginning) = ledger::awaited(earlier).remove(&begun_by) else {
         return journal::violate(format!("event {id} of {name} ends {begun_by}, which is not pending"));

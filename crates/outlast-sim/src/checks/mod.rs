@@ -2,6 +2,7 @@
 
 pub mod answers;
 pub mod commits;
+pub mod dispatch;
 pub mod ending;
 pub mod ledger;
 pub mod model;

@@ -1,7 +1,7 @@
 //! What clients do to workflows. A new kind of call is one function, and one row of `CALLS`.
 
 use futures_util::FutureExt;
-use futures_util::future::LocalBoxFuture;
+use futures_util::future::{LocalBoxFuture, join_all};
 use outlast_proto::api::execute_multi_operation_request::{Operation, operation};
 use outlast_proto::api::execute_multi_operation_response::response::Response as Part;
 use outlast_proto::api::{
@@ -53,6 +53,15 @@ pub async fn work() {
             call(workflow_id()).await;
         }
     }
+}
+
+/// Starts many workflows at about the same time, so that their queue is busy on every node.
+pub async fn rush() {
+    let starts = (0..fastrand::u8(6..16)).map(async |_| {
+        dice::wait(0..pick([50, 2000])).await;
+        start(tag("rush")).await;
+    });
+    join_all(starts).await;
 }
 
 /// A client that waits for no answer, so that it is there to ask a node that has just lost its shards.

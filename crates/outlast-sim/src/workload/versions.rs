@@ -27,6 +27,10 @@ thread_local! {
     static OF_SECOND_BUILD: RefCell<Vec<Process>> = RefCell::default();
 }
 
+pub fn is_on() -> bool {
+    IS_ON.get()
+}
+
 pub fn workers_min() -> usize {
     if IS_ON.get() { BUILDS.len() } else { 1 }
 }

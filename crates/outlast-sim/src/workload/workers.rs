@@ -8,8 +8,8 @@ use tonic::Code::{InvalidArgument, NotFound};
 
 use super::api::{attempt, call, message, request, send};
 use super::{QUEUE, failure, payloads, queue, span, versions, workflow};
-use crate::checks::answers;
 use crate::checks::ledger::{self, Effect};
+use crate::checks::{answers, dispatch};
 use crate::dice::{self, chance, pick, strikes, tag, uses};
 use crate::journal::ensure;
 use crate::world::executor::Process;
@@ -20,28 +20,35 @@ pub fn start(place: usize) -> Process {
     let sticky = if uses("sticky queue", 1.0) { name } else { String::new() };
     versions::assign(process, place);
     let options = || versions::options(process);
+    // With pollers to spare, a node lends more than its borrower needs.
+    let pollers = || if uses("many pollers", 0.5) { fastrand::u8(3..7) } else { 1 };
     for name in [QUEUE, &sticky].into_iter().filter(|name| !name.is_empty()) {
         let kind = if name == QUEUE { TaskQueueKind::Normal } else { TaskQueueKind::Sticky };
         let task_queue = Some(message!(TaskQueue { name: name.to_owned(), kind: kind.into() }));
         let request = request!(PollWorkflowTaskQueueRequest { task_queue, deployment_options: options() });
-        let sticky = sticky.clone();
-        process.spawn(poll(request, move |task| do_workflow_task(task, sticky.clone())));
+        for _ in 0..pollers() {
+            let sticky = sticky.clone();
+            let work = move |task| do_workflow_task(task, sticky.clone());
+            process.spawn(poll(TaskQueueType::Workflow, name.to_owned(), request.clone(), work));
+        }
     }
-    for _ in 0..fastrand::u8(1..3) {
+    for _ in 0..pollers() + fastrand::u8(..2) {
         let request = request!(PollActivityTaskQueueRequest {
             task_queue: queue(QUEUE),
             deployment_options: options()
         });
-        process.spawn(poll(request, do_activity));
+        process.spawn(poll(TaskQueueType::Activity, QUEUE.to_owned(), request, do_activity));
     }
     process.spawn(poll(
+        TaskQueueType::Nexus,
+        QUEUE.to_owned(),
         request!(PollNexusTaskQueueRequest { task_queue: queue(QUEUE), deployment_options: options() }),
         super::operations::do_task,
     ));
     process
 }
 
-async fn poll<Task, Work>(request: impl Name, work: impl Fn(Task) -> Work)
+async fn poll<Task, Work>(kind: TaskQueueType, queue: String, request: impl Name, work: impl Fn(Task) -> Work)
 where
     Task: Message + Default,
     Work: Future<Output = ()> + 'static,
@@ -49,7 +56,12 @@ where
     // A slow worker lets a backlog build up.
     let pause_ms = pick([1, 1, 50, 400]);
     loop {
-        match attempt::<_, Task>(&request, Duration::from_secs(12)).await.map(|answer| answer.result) {
+        let answer = tokio::select! {
+            biased;
+            answer = attempt::<_, Task>(&request, Duration::from_secs(12)) => answer,
+            never = dispatch::watch_backlog(kind, &queue) => never,
+        };
+        match answer.map(|answer| answer.result) {
             Some(Ok(task)) if task.encoded_len() > 0 => Process::current().spawn(work(task)),
             Some(result) => ensure!(result.is_ok(), "a poll gets {:?}", result.err()),
             None => dice::wait(200..2000).await,
@@ -106,6 +118,9 @@ async fn answer_workflow_task(
     let workflow_execution = task.workflow_execution.clone()?;
     let task_token = task.task_token.clone();
     let id = &workflow_execution.workflow_id;
+    if task.query.is_none() {
+        dispatch::note_received(&workflow_execution.run_id, task.started_event_id);
+    }
     let mut events = task.history.take().unwrap_or_default().events;
     if !task.next_page_token.is_empty() {
         events.extend(fetch_history(&workflow_execution, task.next_page_token.clone()).await?);

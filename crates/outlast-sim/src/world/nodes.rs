@@ -105,6 +105,7 @@ impl Transport for Machine {
             call.method,
             journal::words(&call.body)
         );
+        journal::record_path("Features", "poller is lent", call.method == "LendPoller");
         let answer = network::exchange(self.host, Host::Node(to), move || {
             let Node { process, frontend, peers, .. } = node(to);
             let frontend = frontend.filter(|_| !peers.is_closed() && !process.is_dead())?;
@@ -174,12 +175,13 @@ pub fn share_a_database() -> bool {
 /// Small limits bring a small workload to the edges that a large one would meet.
 fn options() -> Options {
     let mut options = Options::default();
-    let Options { limits, cache_bytes, timers_per_page, .. } = &mut options;
+    let Options { limits, cache_bytes, timers_per_page, lending_rate_min } = &mut options;
     limits.retention_seconds_min = 1;
     limits.restored_retention_seconds = 1;
     for (feature, limit, values) in [
         ("tiny cache", cache_bytes, 0..8000),
         ("tiny pages of timers", timers_per_page, 1..4),
+        ("few polls make a queue busy", lending_rate_min, 1..3),
         ("tiny pages of history", &mut limits.history_page_events, 3..9),
         ("tiny pages of lists", &mut limits.list_page_rows, 1..4),
         ("tiny buffer", &mut limits.buffered_events, 1..4),

@@ -14,6 +14,7 @@ fn the_first_seeds_pass_and_reach_nearly_every_path() {
     }
     assert!(reached("Rollback") >= 3, "too few paths of a store that goes back:\n{summary}");
     assert!(reached("Standalone calls") >= 6, "too few calls of standalone activities:\n{summary}");
+    assert!(summary.paths[&("Features", "poller is lent")] >= 5, "too few loans:\n{summary}");
 }
 
 /// Every fifth seed has two clusters, and a few in a hundred of those reach the rarest path.
