@@ -10,6 +10,15 @@ use crate::{Context, Time};
 /// An entity that is this far past its expiry was not being served: a restart does not take so long.
 const OVERDUE: Duration = Duration::from_secs(3600);
 
+/// Expiry is put off to a multiple of this, so that what closed at about the same time is deleted in one commit.
+const GRAIN_MICROS: i64 = 100_000;
+
+/// When an entity that closed at `closed_at` is to expire.
+pub fn after(cx: &Context, closed_at: Time) -> Time {
+    let earliest = closed_at + cx.namespace.retention();
+    earliest + Duration::from_micros((-earliest.micros).rem_euclid(GRAIN_MICROS) as u64)
+}
+
 /// Gives the time that takes the place of `expires_at`.
 pub fn review(cx: &Context, closed_at: Time, expires_at: Time, was_kept_again: &mut bool) -> Time {
     // A retention that has been lengthened covers what was closed already.
@@ -57,6 +66,16 @@ mod tests {
         cx.serving_since = minute(serving_since);
         let mut was_kept_again = expires_at != DUE;
         (review(&cx, minute(CLOSED), minute(expires_at), &mut was_kept_again) - minute(0)).as_secs() / 60
+    }
+
+    #[test]
+    fn what_closes_together_expires_together_and_never_early() {
+        let mut cx = Context::new(minute(0), 0, Arc::default(), Arc::default(), NamespaceKey::ROOT);
+        let mut namespace = Namespace::default();
+        namespace.config.workflow_execution_retention_ttl = wire_span(Duration::from_secs(1));
+        cx.namespace = namespace.into();
+        let expiries = [0, 1, 99_999, 100_000, 100_001].map(|micros| after(&cx, Time { micros }).micros);
+        assert_eq!(expiries, [1_000_000, 1_100_000, 1_100_000, 1_100_000, 1_200_000]);
     }
 
     #[test]

@@ -19,7 +19,7 @@ pub struct Unarchived {
 
 impl Retention {
     pub fn begin(cx: &Context, closed_at: Time) -> Self {
-        let kept = Self { expires_at: closed_at + cx.namespace.retention(), ..Self::default() };
+        let kept = Self { expires_at: expiry::after(cx, closed_at), ..Self::default() };
         Self { archive_at: kept.unarchived(&cx.namespace).map(|_| cx.now), ..kept }
     }
 

@@ -18,7 +18,7 @@ use crate::schema::standalone::{Origin, Progress};
 use crate::state::{self, Part, Row, Tracked};
 use crate::{
     Change, ConcurrencyPermit, Context, Entity, Error, Execution, Kind, NamespaceKey, Result, RunId,
-    Selector, Task, Time, Tombstone, Work, search, validate,
+    Selector, Task, Time, Tombstone, Work, expiry, search, validate,
 };
 
 #[derive(Default)]
@@ -232,7 +232,7 @@ impl Standalone {
         let progress = &mut *self.progress;
         progress.set_status(status);
         progress.closed_at = Some(cx.now);
-        progress.expires_at = Some(cx.now + cx.namespace.retention());
+        progress.expires_at = Some(expiry::after(cx, cx.now));
         progress.outcome =
             Some(ActivityExecutionOutcome { value: Some(ending), retry_state: retry_state.into() });
     }
@@ -241,8 +241,7 @@ impl Standalone {
     pub fn wake(&mut self, cx: &Context) {
         while !self.is_deleted && self.next_deadline().is_some_and(|at| at <= cx.now) {
             if let Some((closed_at, expires_at)) = self.progress.closed_at.zip(self.progress.expires_at) {
-                let expires_at =
-                    crate::expiry::review(cx, closed_at, expires_at, &mut self.progress.was_kept_again);
+                let expires_at = expiry::review(cx, closed_at, expires_at, &mut self.progress.was_kept_again);
                 self.progress.expires_at = Some(expires_at);
                 self.is_deleted = expires_at <= cx.now;
             } else if let Some((failure, why)) = self.activity.wake(cx) {
