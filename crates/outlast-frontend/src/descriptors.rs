@@ -1,5 +1,6 @@
 //! Temporal's API, described. Nothing is parsed until it is first needed.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::LazyLock;
 
@@ -34,6 +35,18 @@ pub static API: LazyLock<DescriptorPool> = LazyLock::new(|| {
 
 pub fn methods() -> impl Iterator<Item = MethodDescriptor> {
     SERVICES.iter().flat_map(|name| Vec::from_iter(API.get_service_by_name(name).expect(VALID).methods()))
+}
+
+/// If two services have a method of this name, it is the first's.
+pub fn method_named(name: &str) -> Option<&'static MethodDescriptor> {
+    static BY_NAME: LazyLock<BTreeMap<String, MethodDescriptor>> = LazyLock::new(|| {
+        let mut by_name = BTreeMap::new();
+        for method in methods() {
+            by_name.entry(method.name().to_owned()).or_insert(method);
+        }
+        by_name
+    });
+    BY_NAME.get(name)
 }
 
 pub fn path(method: &MethodDescriptor) -> String {

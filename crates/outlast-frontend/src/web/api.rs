@@ -84,8 +84,7 @@ impl Route {
         style: Style,
     ) -> Result<Vec<u8>, Status> {
         let (mut head, body) = request.into_parts();
-        let method =
-            descriptors::methods().find(|it| it.name() == self.method).expect("a route has a method");
+        let method = descriptors::method_named(self.method).expect("a route has a method");
         let read = async {
             // A stranger's body is not worth reading.
             frontend.identify(&head.headers, &head.extensions).await?;
@@ -114,7 +113,7 @@ impl Route {
             Ok(bytes)
         };
         let bytes = read.await.map_err(status::from_error)?;
-        let path = descriptors::path(&method);
+        let path = descriptors::path(method);
         let reply = frontend.call_with(&path, &head.headers, &head.extensions, bytes.into());
         let reply = DynamicMessage::decode(method.output(), reply.await?).map_err(Error::damaged);
         reply.and_then(|reply| json::write(&reply, style)).map_err(status::from_error)
