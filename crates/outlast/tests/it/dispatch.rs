@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use outlast_core::Time;
 use outlast_proto::api::*;
 
 use crate::support::*;
@@ -50,6 +51,32 @@ async fn more_timers_than_a_page_all_fire_with_nothing_cached() {
         let task = server.poll().await;
         assert!(task.attempt > 1 || woken.insert(task.workflow_execution.unwrap().workflow_id));
     }
+    server.finish().await;
+}
+
+#[tokio::test]
+async fn timers_that_fall_due_close_together_fire_together_and_never_early() {
+    let server = Fixture::new(&[]).await;
+    server.start("w").await;
+    let timer = |ms: i32| StartTimerCommandAttributes {
+        timer_id: ms.to_string(),
+        start_to_fire_timeout: Some(Duration { seconds: 0, nanos: ms * 1_000_000 }),
+    };
+    server.decide((1..=300).map(|ms| timer(ms).into())).await;
+    let times_of = |history: &[HistoryEvent], kind| {
+        let events = history.iter().filter(|event| event.event_type() == kind);
+        Vec::from_iter(events.map(|event| Time::from(event.event_time.unwrap()).micros))
+    };
+    let history = eventually(async || {
+        Some(server.history("w").await).filter(|it| times_of(it, EventType::TimerFired).len() == 300)
+    })
+    .await;
+    let (started, fired) =
+        (times_of(&history, EventType::TimerStarted), times_of(&history, EventType::TimerFired));
+    assert!((0..300).all(|index| fired[index] - started[index] >= (index as i64 + 1) * 1000));
+    // One wake in 10 ms, and a few that a read of the store's deadlines may bring forward. A slow machine has fewer.
+    let wakes = BTreeSet::from_iter(fired).len();
+    assert!(wakes <= 35, "{wakes}");
     server.finish().await;
 }
 
