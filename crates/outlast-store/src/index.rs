@@ -369,7 +369,7 @@ impl Index<'_> {
                 if visit_all(std::mem::take(&mut candidates))?.is_break() {
                     return Ok(());
                 }
-                wanted = READ_AT_ONCE;
+                wanted = READ_AT_ONCE.min(2 * wanted);
             }
             if buffers[index].is_empty() {
                 buffers[index] = oriented(&readers[index].read(self.snapshot, READ_AT_ONCE)?);

@@ -146,3 +146,118 @@ fn count_by_index_alone(index: &Index, plan: &Plan) -> Result<Option<Tally>> {
     };
     Ok(groups.map(|groups| Tally { total, groups }))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+    use std::sync::Arc;
+
+    use outlast_core::namespace::Namespace;
+    use outlast_core::run::Run;
+    use outlast_core::search::{Query, Value, VisibilityRecord};
+    use outlast_core::{Change, EntityId, Kind, Limits, NamespaceKey, RowId, State, Time};
+    use outlast_proto::api::IndexedValueType as Type;
+
+    use super::*;
+    use crate::{Edit, Output, Select, Snapshot, Table, Write};
+
+    const RUNS: i64 = 10_000;
+    const PAGE_ROWS: usize = 10;
+
+    /// Every seventh is not of the millisecond in which its run starts.
+    fn run_id(number: i64) -> String {
+        format!("00000000-{number:04x}-{}000-8000-000000000000", if number % 7 == 0 { 5 } else { 7 })
+    }
+
+    /// Runs start a millisecond apart, and last an hour. The newest tenth is open.
+    fn run(number: i64) -> Write {
+        let (name, started_at) = (number.to_string(), Time { micros: number * 1000 });
+        let is_open = number > RUNS * 9 / 10;
+        let closed_at = (!is_open).then(|| started_at + std::time::Duration::from_hours(1));
+        let mut record = VisibilityRecord::new(&name, started_at, closed_at, Vec::new());
+        let status = match number % 20 {
+            _ if is_open => "Running",
+            0 => "Failed",
+            _ => "Completed",
+        };
+        for (name, text) in [
+            ("RunId", run_id(number)),
+            ("ExecutionStatus", status.into()),
+            ("WorkflowType", if number <= RUNS / 2 { "Old" } else { "New" }.into()),
+            ("TaskQueue", if number % 2000 == 0 { "rare" } else { "busy" }.into()),
+            ("Colour", (number % 3).to_string()),
+            ("Customer", (number * 7919 % 10_007).to_string()),
+        ] {
+            record.add(name, Value::Keyword(text));
+        }
+        let change = Change { visibility: Some(record), ..State::Whole(Vec::new()).into() };
+        let edits = vec![Edit { row_id: RowId(number), change: Some(change), ..Edit::default() }];
+        Write { stream: 0, entity_id: EntityId { namespace: NamespaceKey(1), kind: Kind::RUN, name }, edits }
+    }
+
+    /// Gives the page, and how many visibility records were read to pick it.
+    async fn page(store: &Arc<Store>, query: &str, after: Option<Cursor>) -> (Page, usize) {
+        let mut namespace = Namespace::default();
+        namespace
+            .search_attributes
+            .extend(["Colour", "Customer"].map(|name| (name.into(), Type::Keyword.into())));
+        let query = Query::parse(query, Run::ATTRIBUTE_SCHEMA, &namespace, &Limits::default()).unwrap();
+        let search = Search { namespace: NamespaceKey(1), kind: Kind::RUN, query, limit: PAGE_ROWS };
+        let indexer = Indexer::of(&*store.backend);
+        let job = move |snapshot: &Snapshot| {
+            let records = Cell::new(0);
+            let select = |selects: Vec<Select>| {
+                let is_judged = |it: &Select| {
+                    (it.table, it.output) == (Table::VisibilityRecords, Output::WithoutLastColumn)
+                };
+                let are_judged = selects.iter().any(is_judged);
+                let rows = (snapshot.select)(selects)?;
+                records.update(|before| before + if are_judged { rows[0].len() } else { 0 });
+                Ok(rows)
+            };
+            let snapshot = &Snapshot { select: &select, may_go_on: snapshot.may_go_on };
+            Ok((list(&Index { snapshot, search: &search, indexer }, after.clone())?, records.get()))
+        };
+        store.on_snapshot(job).await.unwrap()
+    }
+
+    /// Of the first three pages.
+    async fn check(store: &Arc<Store>, query: &str, listed: usize, records_max: usize) {
+        let (mut found, mut after) = (0, None);
+        for _ in 0..3 {
+            let (page, records) = page(store, query, after).await;
+            assert!(records <= records_max, "{query}: a page reads {records} visibility records");
+            found += page.visibility_records.len();
+            after = page.next;
+            if after.is_none() {
+                break;
+            }
+        }
+        assert_eq!(found, listed, "{query}");
+    }
+
+    #[tokio::test]
+    async fn a_page_reads_few_visibility_records_of_many() {
+        let store = Store::in_memory().unwrap();
+        assert!(store.commit((1..=RUNS).map(run).collect()).await.iter().all(Result::is_ok));
+        for number in [700, 701, 9800, 9801] {
+            check(&store, &format!("RunId = '{}'", run_id(number)), 1, 1).await;
+        }
+        check(&store, "TaskQueue = 'rare'", 5, 5).await;
+        for attribute in ["StartTime", "CloseTime", "Customer", "Colour"] {
+            for order in ["ASC", "DESC"].map(|direction| format!("ORDER BY {attribute} {direction}")) {
+                check(&store, &order, 3 * PAGE_ROWS, 100).await;
+                check(&store, &format!("TaskQueue = 'rare' {order}"), 5, 100).await;
+                // Some have all their matches at one end of the order.
+                for (filter, matches) in [
+                    ("ExecutionStatus = 'Running'", 1000),
+                    ("ExecutionStatus = 'Failed'", 450),
+                    ("WorkflowType = 'Old'", 5000),
+                    ("WorkflowType = 'New'", 5000),
+                ] {
+                    check(&store, &format!("{filter} {order}"), 3 * PAGE_ROWS, 100 + matches / 5).await;
+                }
+            }
+        }
+    }
+}

@@ -15,7 +15,7 @@ use std::ops::ControlFlow;
 use outlast_core::search::{Direction, Field, every, only};
 
 use crate::Result;
-use crate::index::{Candidate, Index, READ_AT_ONCE, Reader, VALUE, position_of};
+use crate::index::{Candidate, Index, READ_AT_ONCE, ROW_ID, Reader, VALUE, position_of};
 use crate::page::Picker;
 use crate::plan::{Bound, Plan, can_merge, overlap};
 use crate::row::Row;
@@ -109,13 +109,15 @@ fn pick_by_start_time(
 fn offer(
     index: &Index,
     picker: &mut Picker,
-    candidates: &[Candidate],
+    mut candidates: &[Candidate],
     bound: Option<Bound>,
 ) -> Result<Offered> {
-    for part in candidates.chunks(READ_AT_ONCE) {
+    let mut stride = index.first_read_rows();
+    while let Some(part @ [_, ..]) = candidates.split_off(..stride.min(candidates.len())) {
         if index.visit(part, |attributes, candidate| picker.take(attributes, candidate, bound))?.is_break() {
             break;
         }
+        stride = READ_AT_ONCE.min(2 * stride);
     }
     Ok(Offered::All)
 }
@@ -185,18 +187,26 @@ impl<'a> Walk<'a> {
         let stride_max = if row_ids.is_some() { STRIDE_MAX } else { READ_AT_ONCE };
         self.stride = stride_max.min(2 * self.stride);
 
-        let mut candidates = Vec::from_iter(entries.iter().map(position_of).map(Candidate::from));
-        candidates.retain(|candidate| row_ids.is_none_or(|row_ids| row_ids.contains(&candidate.row_id)));
-        for part in candidates.chunks(READ_AT_ONCE) {
-            _ = self.index.visit(part, |attributes, candidate| {
+        let is_wanted = |entry: &&Row| row_ids.is_none_or(|row_ids| row_ids.contains(&entry.int(ROW_ID)));
+        let wanted = Vec::from_iter(entries.iter().filter(is_wanted));
+        for part in wanted.chunks(self.index.first_read_rows()) {
+            let candidates = Vec::from_iter(part.iter().map(|entry| position_of(entry).into()));
+            _ = self.index.visit(&candidates, |attributes, candidate| {
                 self.matches += u64::from(picker.offer(attributes, candidate.row_id));
                 ControlFlow::Continue(())
             })?;
+            if self.ends_page(picker, part[part.len() - 1]) {
+                return Ok(ControlFlow::Break(()));
+            }
         }
-        // Long values that begin alike lie in no order.
-        let last = entries.last().filter(|last| self.index.indexer.is_short(last.bytes(VALUE)));
-        let is_done = last.is_some_and(|last| picker.is_done_at(Some(last.bytes(VALUE)), position_of(last)));
-        Ok(if is_done || self.is_exhausted() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+        let is_done = self.is_exhausted() || entries.last().is_some_and(|last| self.ends_page(picker, last));
+        Ok(if is_done { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+    }
+
+    /// Whether no later entry can make the page. Long values that begin alike lie in no order, so they never tell.
+    fn ends_page(&self, picker: &Picker, entry: &Row) -> bool {
+        let value = entry.bytes(VALUE);
+        self.index.indexer.is_short(value) && picker.is_done_at(Some(value), position_of(entry))
     }
 
     fn is_exhausted(&self) -> bool {

@@ -201,7 +201,8 @@ async fn describe(id: String) -> Option<()> {
 }
 
 async fn list(id: String) -> Option<()> {
-    let request = request!(ListWorkflowExecutionsRequest { query: format!("WorkflowId = '{id}'") });
+    let order = pick(["", "ORDER BY StartTime", "ORDER BY StartTime DESC", "ORDER BY TaskQueue"]);
+    let request = request!(ListWorkflowExecutionsRequest { query: format!("WorkflowId = '{id}' {order}") });
     call(&request).await.map(|answer| answers::list(&id, &answer))
 }
 
