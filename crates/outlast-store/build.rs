@@ -1,4 +1,4 @@
-//! Generates the messages that a store hands out.
+//! Generates the messages that a store keeps or hands out.
 
 use outlast_proto_build::{Config, Result, generate};
 
@@ -6,6 +6,8 @@ fn main() -> Result<()> {
     let mut config = Config::new();
     config
         .type_attribute(".outlast.store.Position", "#[derive(PartialOrd, Ord)]")
-        .extern_path(".outlast.common.Time", "::outlast_core::Time");
+        .bytes([".outlast.store.LoggedEvents.events"])
+        .extern_path(".outlast.common.Time", "::outlast_core::Time")
+        .extern_path(".outlast.search.VisibilityRecord", "::outlast_core::search::VisibilityRecord");
     generate(config, &["store"])
 }

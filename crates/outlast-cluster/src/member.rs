@@ -37,7 +37,7 @@
 //! 4. The old owner stops serving the shard. New steps fail with `NotOwner`, and their calls wait.
 //! 5. The old owner unloads the shard, which waits for its commits, even one that is in doubt.
 //! 6. One swap takes the shard from the old owner and gives it to the new owner.
-//! 7. The new owner reads that version, and serves the shard.
+//! 7. The new owner reads that version, and serves the shard. Its store applies the logs before it loads anything.
 //!
 //! Evicting a silent node (`rebalance.rs`):
 //!

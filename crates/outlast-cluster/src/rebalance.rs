@@ -59,7 +59,7 @@ impl Cluster {
                 entry.shards = kept.bitmap().to_vec();
                 entry.is_leaving = is_leaving;
                 // Before the swap, which lets another node serve the rest.
-                self.hold(kept).await;
+                self.hold(membership, kept).await;
             } else if is_reachable || wanted.nodes.is_empty() {
                 self.add_this_node(membership, node, &mut wanted);
             } else {
@@ -110,13 +110,18 @@ impl Cluster {
     }
 
     /// Serves just these shards from now on. Returns when the others are unloaded.
-    async fn hold(&self, shards: Shards) {
+    async fn hold(&self, membership: &Membership, shards: Shards) {
+        let has_more = |these: &Shards, those: &Shards| {
+            these.bitmap().iter().zip(those.bitmap()).any(|(these, those)| these & !those != 0)
+        };
+        if has_more(&shards, &self.held()) {
+            membership.store.note_takeover();
+        }
         let old = std::mem::replace(&mut self.lease.write().shards, shards.clone());
         if old != shards {
             self.on_rebalance();
         }
-        let has_lost_any = old.bitmap().iter().zip(shards.bitmap()).any(|(old, new)| old & !new != 0);
-        if has_lost_any {
+        if has_more(&old, &shards) {
             self.unload().await;
         }
     }

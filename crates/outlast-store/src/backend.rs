@@ -34,6 +34,15 @@ pub enum Mutation {
     },
     /// Adds to the count with this key in [`Table::Permits`]. A count of zero has no row.
     AddPermits(Row, i64),
+    TruncateLog(LogTruncation),
+}
+
+/// Removes a log's rows up to the number `last`. Refuses the transaction unless there are `count` of them.
+#[derive(Clone, Copy, Debug)]
+pub struct LogTruncation {
+    pub log_id: i64,
+    pub last: i64,
+    pub count: i64,
 }
 
 /// Refuses the transaction unless the entity is there, and has `stored_version`.
@@ -88,6 +97,13 @@ pub struct Snapshot<'a> {
 pub type SnapshotJob = Arc<dyn Fn(&Snapshot) -> SnapshotJobResult + Send + Sync>;
 pub type SnapshotJobResult = Result<Box<dyn Any + Send>>;
 
+/// A number above zero.
+pub(crate) fn random_id() -> i64 {
+    let random =
+        ring::rand::generate(&ring::rand::SystemRandom::new()).expect("the system gives random bytes");
+    (i64::from_be_bytes(random.expose()) & i64::MAX).max(1)
+}
+
 /// Every read sees every transaction that has returned.
 #[async_trait]
 pub trait Backend: Send + Sync {
@@ -103,6 +119,17 @@ pub trait Backend: Send + Sync {
     ///
     /// Only the order of the mutations of one row matters, so a backend may gather them by table and kind.
     async fn write(&self, mutations: Vec<Mutation>, writes: &[&Write]) -> Result<Applied>;
+
+    /// As [`Self::write`], for a transaction that begins with a [`LogTruncation`], and so does no harm if it comes
+    /// late or twice. It needs no lease, should delay no commit, and may land after an error has been returned.
+    async fn write_unfenced(&self, mutations: Vec<Mutation>) -> Result<Applied> {
+        self.write(mutations, &[]).await
+    }
+
+    /// The tables as they would be after the mutations, for reading while nothing can be written.
+    async fn preview(&self, _mutations: Vec<Mutation>) -> Result<Arc<dyn Backend>> {
+        Err(StoreError::Refused("this kind of store has no previews".into()))
+    }
 
     async fn select(&self, select: Select) -> Result<Vec<Row>>;
 
@@ -129,6 +156,11 @@ pub trait Backend: Send + Sync {
     /// At least 10,000 row ids that have nothing stored under them, and that no other node is given. They are above
     /// zero and below `ROW_IDS_END`.
     async fn reserve_row_ids(&self) -> Result<Range<i64>>;
+
+    /// A number above zero that no other log of this store has had.
+    fn new_log_id(&self) -> i64 {
+        random_id()
+    }
 
     /// Index entries keep this much of a longer attribute name or value, and a hash of the whole. It is part of
     /// the format.

@@ -9,7 +9,7 @@ use outlast_core::{Format, RowId};
 use crate::row::{Row, Value};
 use crate::{Result, StoreError, Table};
 
-/// The tables whose last column ends in a checksum.
+/// The tables whose last column ends in a checksum, beside the log.
 pub const TABLES: [Table; 3] = [Table::Entities, Table::Patches, Table::History];
 const CHECKSUM_BYTES: usize = 4;
 
@@ -33,8 +33,21 @@ pub fn of_state(row_id: RowId, bytes: &[u8]) -> Vec<u8> {
 }
 
 /// Completes a row of one of the [`TABLES`] with `bytes` and their checksum.
-pub fn complete(table: Table, mut row: Row, bytes: &[u8]) -> Row {
-    let stored = [bytes, &checksum(covered_numbers(table, &row), bytes)].concat();
+pub fn complete(table: Table, row: Row, bytes: &[u8]) -> Row {
+    complete_from_parts(table, row, [bytes].into_iter())
+}
+
+/// As [`complete`], with the parts joined.
+pub fn complete_from_parts<'a>(
+    table: Table,
+    mut row: Row,
+    parts: impl Iterator<Item = &'a [u8]> + Clone,
+) -> Row {
+    let mut stored = Vec::with_capacity(parts.clone().map(<[u8]>::len).sum::<usize>() + CHECKSUM_BYTES);
+    for part in parts {
+        stored.extend_from_slice(part);
+    }
+    stored.extend(checksum(covered_numbers(table, &row), &stored));
     row.0.push(Value::Bytes(stored));
     row
 }

@@ -1,4 +1,4 @@
-//! Commits a group of writes, in as few transactions as it can.
+//! Commits a group of writes straight to the tables, in as few transactions as it can.
 
 use std::collections::BTreeMap;
 
@@ -8,12 +8,14 @@ use parking_lot::Mutex;
 
 use crate::fold::{Fold, StoredAttributes};
 use crate::index::Indexer;
+use crate::log::is_logged;
 use crate::plan::{OPEN, Position};
 use crate::row::row;
-use crate::{Applied, Mutation, Output, Result, Select, Store, StoreError, Table, Write};
+use crate::{Applied, LogTruncation, Mutation, Output, Result, Select, Store, StoreError, Table, Write};
 
 /// A heavier group is split.
 const TRANSACTION_BYTES_MAX: usize = 16 << 20;
+const CONTRADICTION: &str = "a write contradicts an earlier one";
 const RECENT_ATTRIBUTES_MAX: usize = 4096;
 const RECENT_ATTRIBUTES_BYTES_MAX: usize = 1024;
 
@@ -28,11 +30,20 @@ impl Store {
     /// Refusals are rare, so no write gets a savepoint. Instead a refused group is halved until the write at
     /// fault is found.
     pub async fn commit(&self, group: Vec<Write>) -> Vec<Result<()>> {
+        if group.iter().any(|write| is_logged(write.entity_id.namespace))
+            && let Err(error) = self.apply_log().await
+        {
+            return vec![Err(error); group.len()];
+        }
         let mut results = Vec::with_capacity(group.len());
         // Where each part that is still to be tried ends. The last is next.
         let mut ends = vec![group.len()];
         // By stream.
         let mut refused = BTreeMap::<u64, StoreError>::new();
+        for write in group.iter().filter(|write| self.is_quarantined(write)) {
+            let why = format!("earlier writes of {} do not fit the tables", write.entity_id);
+            refused.insert(write.stream, StoreError::Refused(why));
+        }
         while let Some(&end) = ends.last() {
             let part = &group[results.len()..end];
             let writes = Vec::from_iter(part.iter().filter(|write| !refused.contains_key(&write.stream)));
@@ -40,7 +51,7 @@ impl Store {
                 ends.push(end - part.len() / 2);
                 continue;
             }
-            let outcome = self.transact(&writes).await;
+            let outcome = self.transact(&writes, None).await;
             match outcome {
                 Ok(Applied::Landed) => {}
                 Ok(Applied::Refused(_)) if writes.len() > 1 => {
@@ -66,23 +77,38 @@ impl Store {
         self.recent_attributes.lock().clear();
     }
 
-    async fn transact(&self, writes: &[&Write]) -> Result<Applied> {
-        let Some(mut fold) = Fold::new(writes) else {
-            return Ok(Applied::Refused("a write contradicts an earlier one".into()));
-        };
-        if fold.entities.is_empty() {
+    /// If the writes are from a log, `truncation` removes them from it.
+    pub(crate) async fn transact(
+        &self,
+        writes: &[&Write],
+        truncation: Option<LogTruncation>,
+    ) -> Result<Applied> {
+        let Some(mut fold) = Fold::new(writes) else { return Ok(Applied::Refused(CONTRADICTION.into())) };
+        if fold.entities.is_empty() && truncation.is_none() {
             return Ok(Applied::Landed);
         }
-        let (stored, mutations) = match self.derive(&mut fold).await {
+        fold.joins_batches = truncation.is_some();
+        let (stored, mut mutations) = match self.derive(&mut fold).await {
             // A row that cannot be read must fail only its own write.
             Err(StoreError::Refused(why)) => return Ok(Applied::Refused(why)),
             derived => derived?,
         };
-        let applied = self.backend.write(mutations, writes).await?;
+        let applied = match truncation {
+            Some(truncation) => {
+                mutations.insert(0, Mutation::TruncateLog(truncation));
+                self.backend.write_unfenced(mutations).await?
+            }
+            None => self.backend.write(mutations, writes).await?,
+        };
         if applied == Applied::Landed {
             self.remember_attributes(&fold, stored);
         }
         Ok(applied)
+    }
+
+    pub(crate) async fn mutations_of(&self, writes: &[&Write]) -> Result<Vec<Mutation>> {
+        let mut fold = Fold::new(writes).ok_or_else(|| StoreError::Refused(CONTRADICTION.into()))?;
+        Ok(self.derive(&mut fold).await?.1)
     }
 
     /// If what this reads changes before the commit, so does a version, and the transaction is refused.

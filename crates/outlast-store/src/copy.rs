@@ -10,7 +10,8 @@ use crate::row::{Row, Value, row};
 use crate::select::{self, Pages};
 use crate::table::entity;
 use crate::{
-    Backend, Location, Mutation, OpenError, Output, Result, Select, Store, StoreError, Table, checksum, index,
+    Backend, Location, Mutation, OpenError, Output, Result, Select, Store, StoreError, Table, Write,
+    checksum, index,
 };
 
 /// Index entries follow from visibility records, and a replication queue belongs to the store that its standby
@@ -128,6 +129,7 @@ pub async fn copy(
         }
         digests.push(digest);
     }
+    let logged = original.unapplied_writes();
     // A snapshot keeps its database from giving back space.
     drop(original);
 
@@ -148,9 +150,36 @@ pub async fn copy(
     }
     // The history of a deleted entity may be damaged too, and matters to nobody.
     let owners = entity_ids(target, faults.keys().copied()).await.map_err(writing)?;
-    let damaged =
-        owners.into_iter().map(|(row_id, entity_id)| (entity_id, faults[&row_id].clone())).collect();
+    let mut damaged =
+        Vec::from_iter(owners.into_iter().map(|(row_id, entity_id)| (entity_id, faults[&row_id].clone())));
+    damaged.extend(commit_logged(&copy, logged).await.map_err(writing)?);
     Ok(Verified { rows: progress.rows, damaged, target: copy })
+}
+
+/// Gives the copy what the original had only in its logs. Gives the executions whose writes do not fit.
+async fn commit_logged(copy: &Store, logged: Vec<Arc<Write>>) -> Result<BTreeMap<EntityId, String>> {
+    let mut streams = BTreeMap::new();
+    let mut writes = Vec::from_iter(logged.into_iter().map(Arc::unwrap_or_clone));
+    for write in &mut writes {
+        let next_stream = streams.len() as u64;
+        write.stream = *streams.entry(write.entity_id.clone()).or_insert(next_stream);
+        for edit in &mut write.edits {
+            edit.replication_task = None;
+        }
+    }
+    let entity_ids = Vec::from_iter(writes.iter().map(|write| write.entity_id.clone()));
+    let mut faults = BTreeMap::new();
+    for (entity_id, result) in entity_ids.into_iter().zip(copy.commit(writes).await) {
+        match result {
+            Err(StoreError::Refused(why)) => {
+                faults
+                    .entry(entity_id)
+                    .or_insert(format!("its last writes do not fit, and are left out: {why}"));
+            }
+            result => result?,
+        }
+    }
+    Ok(faults)
 }
 
 async fn count(backend: &dyn Backend, table: Table) -> Result<u64> {

@@ -73,7 +73,7 @@ impl Salvage<'_> {
         let (released, guards) = self.permits_to_release(row_id)?;
         let change = Change { dequeued: self.tasks(row_id)?, released, ..State::Whole(Vec::new()).into() };
         let disposition = Disposition::Delete(own.map(|(selector, _)| selector).collect());
-        let edit = Edit { row_id, version, change: Some(change), disposition, ..Edit::default() };
+        let edit = Edit { change: Some(change), disposition, ..guard(row_id, version) };
         Ok(Some(Deletion { id: self.run_id(row_id)?, was_current, edit, guards }))
     }
 
@@ -142,7 +142,7 @@ impl Salvage<'_> {
                         .filter(|other| *other != row_id);
                     for (EntityRef { row_id, version, .. }, permits) in self.holders(others.collect())? {
                         if permits.is_none() {
-                            guards.push(Edit { row_id, version, ..Edit::default() });
+                            guards.push(guard(row_id, version));
                         }
                         for ConcurrencyPermit { queue, key } in permits.unwrap_or_default() {
                             for scope in scopes(&key) {
@@ -196,6 +196,11 @@ impl Salvage<'_> {
             unread.start = next;
         }
     }
+}
+
+/// Changes nothing, and refuses its write unless the entity has this version.
+fn guard(row_id: RowId, version: i64) -> Edit {
+    Edit { row_id, version, is_conditional: true, ..Edit::default() }
 }
 
 /// The permits that make up these counts. One with a fairness key is in the count of the whole queue too.

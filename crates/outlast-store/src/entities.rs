@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use outlast_core::{EntityId, EventId, Events, Format, NamespaceKey, RowId, Selector, Time};
 
+use crate::log::{self, Scope};
 use crate::row::{Row, row};
 use crate::table::entity;
 use crate::{Lookup, Output, Result, Select, Store, StoreError, Table, checksum, select};
@@ -70,9 +71,14 @@ impl EntityRef {
     }
 }
 
-/// The key of the alias that leads a selector to an entity. It is stored, so it must not change.
+/// The key of the alias that leads a selector to an entity.
 pub fn alias_key(entity_id: &EntityId, selector: &Selector) -> Row {
-    let alias = match selector {
+    row![entity_id.namespace, entity_id.kind, &*entity_id.name, alias_of(selector).into_bytes()]
+}
+
+/// It is stored, so it must not change.
+pub fn alias_of(selector: &Selector) -> String {
+    match selector {
         Selector::Current => String::new(),
         Selector::RowId(row_id) => format!("key:{}", row_id.0),
         Selector::Id(id) => format!("id:{id}"),
@@ -80,14 +86,19 @@ pub fn alias_key(entity_id: &EntityId, selector: &Selector) -> Row {
         Selector::Signal(id) => format!("signal:{id}"),
         Selector::Update(id) => format!("update:{id}"),
         Selector::Operation(event_id, request_id) => format!("operation:{event_id}:{request_id}"),
-    };
-    row![entity_id.namespace, entity_id.kind, &*entity_id.name, alias.into_bytes()]
+    }
 }
 
 /// The reverse of [`alias_key`].
 pub fn selector_of(alias: &Row) -> Option<Selector> {
-    let text = alias.text(3);
-    let Some((kind, id)) = text.split_once(':') else { return text.is_empty().then_some(Selector::Current) };
+    parse_alias(&alias.text(3))
+}
+
+/// The reverse of [`alias_of`].
+pub fn parse_alias(alias: &str) -> Option<Selector> {
+    let Some((kind, id)) = alias.split_once(':') else {
+        return alias.is_empty().then_some(Selector::Current);
+    };
     Some(match kind {
         "key" => Selector::RowId(RowId(id.parse().ok()?)),
         "id" => Selector::Id(id.into()),
@@ -103,8 +114,30 @@ pub fn selector_of(alias: &Row) -> Option<Selector> {
 }
 
 impl Store {
-    /// The current entity is found by [`Selector::Current`] and by its row id only.
+    /// The current entity is found by [`Selector::Current`] and by its row id only. If the execution is another
+    /// node's, the answer may be as old as this node's last read across executions.
     pub async fn load(&self, entity_id: &EntityId, selector: &Selector) -> Result<Option<Record>> {
+        if log::is_logged(entity_id.namespace) {
+            self.await_takeover().await?;
+        }
+        // Before the tables are read, or a write could move there unseen.
+        let writes = self.log.unapplied.lock().writes_of(entity_id);
+        let mut stored = self.load_from_tables(entity_id, selector).await?;
+        if writes.is_empty() {
+            return Ok(stored);
+        }
+        if let Selector::RowId(row_id) = selector {
+            return log::replay(&writes, *row_id, stored);
+        }
+        let stored_row_id = stored.as_ref().map(|record| record.row_id);
+        let Some(row_id) = log::aliased_row(&writes, selector, stored_row_id) else { return Ok(None) };
+        if stored_row_id != Some(row_id) {
+            stored = self.load_from_tables(entity_id, &Selector::RowId(row_id)).await?;
+        }
+        log::replay(&writes, row_id, stored)
+    }
+
+    async fn load_from_tables(&self, entity_id: &EntityId, selector: &Selector) -> Result<Option<Record>> {
         let lookup = match selector {
             Selector::RowId(row_id) => Lookup::RowId(*row_id),
             _ => Lookup::Alias(alias_key(entity_id, selector)),
@@ -115,7 +148,7 @@ impl Store {
         found.map(|row| Record::from_rows(self.format(), row, rows)).transpose()
     }
 
-    /// Visits the aliases of an execution, which must not change meanwhile. Returns whether it has visited them all,
+    /// Visits the aliases of an execution of this node's, which must not change meanwhile. Returns whether it has visited them all,
     /// which it has if they are fewer than `limit`.
     pub async fn each_alias(
         &self,
@@ -124,10 +157,11 @@ impl Store {
         mut visit: impl FnMut(Selector),
     ) -> Result<bool> {
         const PAGE_ROWS: usize = 1024;
+        let tables = self.tables(Scope::ThisNode).await?;
         let mut unread = row![*namespace, *kind, &**name].range();
         for _ in 0..limit.div_ceil(PAGE_ROWS) {
             let aliases =
-                self.backend.select(Select::range(Table::Aliases, unread.clone()).limit(PAGE_ROWS)).await?;
+                tables.select(Select::range(Table::Aliases, unread.clone()).limit(PAGE_ROWS)).await?;
             aliases.iter().filter_map(selector_of).for_each(&mut visit);
             let Some(last) = aliases.get(PAGE_ROWS - 1) else { return Ok(true) };
             unread.start = last.first(Table::Aliases.key_columns()).end();
@@ -135,8 +169,47 @@ impl Store {
         Ok(false)
     }
 
-    /// The batches that hold `ids`, in order. Stops after the one that passes `bytes_max`.
+    /// The batches that hold `ids`, in order. Stops after the one that passes `bytes_max`. If the entity is another
+    /// node's it may stop sooner, but not before the first batch.
     pub async fn events(&self, row_id: RowId, ids: Range<EventId>, bytes_max: usize) -> Result<Vec<Events>> {
+        if ids.is_empty() {
+            return Ok(Vec::new());
+        }
+        self.await_takeover().await?;
+        let batches = self.events_known_here(row_id, ids.clone(), bytes_max).await?;
+        if self.leases().is_none() || batches.first().is_some_and(|first| first.ids.start <= ids.start) {
+            return Ok(batches);
+        }
+        self.apply_logs(Scope::AllNodes).await?;
+        self.events_known_here(row_id, ids, bytes_max).await
+    }
+
+    /// From the tables, and then from this node's log.
+    async fn events_known_here(
+        &self,
+        row_id: RowId,
+        ids: Range<EventId>,
+        bytes_max: usize,
+    ) -> Result<Vec<Events>> {
+        let logged = self.log.unapplied.lock().events(row_id, &ids);
+        let logged_from = logged.first().map_or(ids.end, |batch| batch.ids.start);
+        let mut batches = self.events_from_tables(row_id, ids.start..logged_from, bytes_max).await?;
+        let mut bytes: usize = batches.iter().map(|batch| batch.bytes.len()).sum();
+        for batch in logged {
+            if bytes <= bytes_max && batches.last().is_none_or(|last| last.ids.end == batch.ids.start) {
+                bytes += batch.bytes.len();
+                batches.push(batch);
+            }
+        }
+        Ok(batches)
+    }
+
+    async fn events_from_tables(
+        &self,
+        row_id: RowId,
+        ids: Range<EventId>,
+        bytes_max: usize,
+    ) -> Result<Vec<Events>> {
         if ids.is_empty() {
             return Ok(Vec::new());
         }
@@ -154,16 +227,20 @@ impl Store {
 
     /// Up to `limit` entities of a namespace, of every kind, current or past. It is empty only if there are none.
     pub async fn entity_refs(&self, namespace: NamespaceKey, limit: usize) -> Result<Vec<EntityRef>> {
+        let tables = if log::is_logged(namespace) {
+            self.tables(Scope::AllNodes).await?
+        } else {
+            self.backend.clone()
+        };
         let mut unread = row![namespace].range();
         loop {
-            let aliases =
-                self.backend.select(Select::range(Table::Aliases, unread.clone()).limit(limit)).await?;
+            let aliases = tables.select(Select::range(Table::Aliases, unread.clone()).limit(limit)).await?;
             let Some(last) = aliases.last() else { return Ok(Vec::new()) };
             unread.start = last.first(Table::Aliases.key_columns()).end();
 
             let keys = BTreeSet::from_iter(aliases.iter().map(|alias| row![alias.row_id(ALIASED_ROW_ID)]));
             let keys = Vec::from_iter(keys);
-            let rows = select::get(&*self.backend, Table::Entities, &keys, Output::WithoutLastColumn).await?;
+            let rows = select::get(&*tables, Table::Entities, &keys, Output::WithoutLastColumn).await?;
             // They may all have been deleted between the two reads.
             if !rows.is_empty() {
                 return Ok(rows.iter().map(EntityRef::of).collect());
@@ -174,7 +251,8 @@ impl Store {
     /// Every entity after `after`, in order of row id.
     pub async fn scan(&self, after: RowId, limit: usize) -> Result<Vec<(EntityId, RowId)>> {
         let later = Select::range(Table::Entities, row![after].end()..Row::default().end());
-        let rows = self.backend.select(later.limit(limit).output(Output::WithoutLastColumn)).await?;
+        let tables = self.tables(Scope::AllNodes).await?;
+        let rows = tables.select(later.limit(limit).output(Output::WithoutLastColumn)).await?;
         Ok(rows.iter().map(|row| (row.entity_id(entity::ID), row.row_id(entity::ROW_ID))).collect())
     }
 }

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use outlast_core::queue::{WHOLE_QUEUE, scopes};
 use outlast_core::search::VisibilityRecord;
-use outlast_core::{Change, EntityId, QueueId, RowId, Selector};
+use outlast_core::{Change, EntityId, Events, QueueId, RowId, Selector};
 
 use crate::entities::alias_key;
 use crate::index::Indexer;
@@ -14,12 +14,17 @@ use crate::merged::Merged;
 use crate::row::{Row, row};
 use crate::{Disposition, Edit, EntityUpdate, Mutation, Table, Write, checksum, queues};
 
+/// A read of a few events fetches whole rows.
+const JOINED_BYTES_MAX: usize = 8000;
+
 /// Visibility attributes, by row id.
 pub type StoredAttributes = BTreeMap<RowId, Vec<u8>>;
 
 #[derive(Default)]
 pub struct Fold<'a> {
     pub entities: BTreeMap<RowId, Merged<'a>>,
+    /// An entity's small batches of events are to share rows.
+    pub joins_batches: bool,
     /// By key.
     added_aliases: BTreeMap<Row, RowId>,
     /// Those of the added aliases that the group removes again. They are still written, since the name must be
@@ -85,14 +90,6 @@ impl<'a> Fold<'a> {
     }
 
     fn add_change(&mut self, entity_id: &EntityId, row_id: RowId, change: &'a Change) {
-        for batch in &change.events {
-            let row = checksum::complete(
-                Table::History,
-                row![row_id, batch.ids.end.0 - 1, batch.ids.start.0],
-                &batch.bytes,
-            );
-            self.mutations.push(Mutation::Insert(Table::History, row));
-        }
         for key in change.dequeued.iter().map(|task| queues::task_key(row_id, task)) {
             if self.enqueued.remove(&key).is_none() {
                 self.mutations.push(Mutation::Delete(Table::Backlog, key));
@@ -115,7 +112,9 @@ impl<'a> Fold<'a> {
     /// removes. The caller is left to erase the history of deleted entities.
     pub fn take_mutations(&mut self, indexer: Indexer, stored: &StoredAttributes) -> Vec<Mutation> {
         let mut mutations = std::mem::take(&mut self.mutations);
+        let joined_bytes_max = if self.joins_batches { JOINED_BYTES_MAX } else { 0 };
         for (row_id, entity) in &self.entities {
+            write_history(*row_id, &entity.batches, joined_bytes_max, &mut mutations);
             write_state(*row_id, entity, &mut mutations);
             if entity.changes_visibility() {
                 let stored = stored.get(row_id).map(Vec::as_slice);
@@ -140,6 +139,30 @@ impl<'a> Fold<'a> {
             }
         }
         mutations
+    }
+}
+
+fn write_history(
+    row_id: RowId,
+    mut batches: &[&Events],
+    joined_bytes_max: usize,
+    mutations: &mut Vec<Mutation>,
+) {
+    while let Some(first) = batches.first() {
+        let (mut bytes, mut end) = (first.bytes.len(), first.ids.end);
+        let mut count = 1;
+        while let Some(next) = batches.get(count)
+            && next.ids.start == end
+            && bytes + next.bytes.len() <= joined_bytes_max
+        {
+            (bytes, end, count) = (bytes + next.bytes.len(), next.ids.end, count + 1);
+        }
+        let (joined, later) = batches.split_at(count);
+        let parts = joined.iter().map(|batch| &batch.bytes[..]);
+        let row =
+            checksum::complete_from_parts(Table::History, row![row_id, end.0 - 1, first.ids.start.0], parts);
+        mutations.push(Mutation::Insert(Table::History, row));
+        batches = later;
     }
 }
 

@@ -20,6 +20,7 @@ mod index;
 mod leases;
 mod loads;
 mod location;
+mod log;
 mod merged;
 mod migration;
 mod page;
@@ -38,7 +39,7 @@ mod timers;
 mod write;
 
 pub use backend::{
-    Applied, Backend, EntityUpdate, Lookup, Mutation, Snapshot, SnapshotJob, SnapshotJobResult,
+    Applied, Backend, EntityUpdate, LogTruncation, Lookup, Mutation, Snapshot, SnapshotJob, SnapshotJobResult,
 };
 pub use copy::{MissingLog, Progress, Verified, copy};
 pub use damage::Deletion;

@@ -58,8 +58,8 @@ impl Location {
     pub(crate) async fn snapshot_with(&self, missing_log: MissingLog) -> Result<Arc<Store>, OpenError> {
         let store = match self {
             Self::Memory => return Err(OpenError::Other("only its own server can see it".into())),
-            Self::File(path) => Store::new(Sqlite::snapshot(path, missing_log)?),
-            Self::Database(url) => Store::new(Database::snapshot(url).await?),
+            Self::File(path) => Store::of_snapshot(Sqlite::snapshot(path, missing_log)?).await?,
+            Self::Database(url) => Store::of_snapshot(Database::snapshot(url).await?).await?,
         };
         if migration::is_under_way(&*store.backend).await? { Err(OpenError::Migrating) } else { Ok(store) }
     }

@@ -1,7 +1,7 @@
-//! All that a group does to one entity's state and visibility record, so that each is written once.
+//! All that a group does to one entity's state, history and visibility record, so that each is written once.
 
 use outlast_core::search::VisibilityRecord;
-use outlast_core::{EntityId, State, Time};
+use outlast_core::{EntityId, Events, State, Time};
 
 use crate::{Disposition, Edit};
 
@@ -19,6 +19,7 @@ pub struct Merged<'a> {
     whole: Option<&'a [u8]>,
     /// The patches since then, joined.
     pub patch: Vec<u8>,
+    pub batches: Vec<&'a Events>,
     pub visibility: Option<&'a VisibilityRecord>,
     pub is_gone: bool,
 }
@@ -34,6 +35,7 @@ impl<'a> Merged<'a> {
             wake_at: None,
             whole: None,
             patch: Vec::new(),
+            batches: Vec::new(),
             visibility: None,
             is_gone: false,
         }
@@ -55,6 +57,7 @@ impl<'a> Merged<'a> {
                 }
                 State::Patch(bytes) => self.patch.extend(bytes),
             }
+            self.batches.extend(&change.events);
             self.visibility = change.visibility.as_ref().or(self.visibility);
         }
         Some(())

@@ -7,6 +7,7 @@ use outlast_core::{NamespaceKey, QueueId, RowId, Task, TaskRef, Time};
 use prost::Message;
 
 use crate::error::failed;
+use crate::log::Scope;
 use crate::row::{Row, row};
 use crate::{Output, Result, Select, Store, Table, select};
 
@@ -85,6 +86,7 @@ impl Store {
     /// In order of fairness queue, then of age. Reads many short fairness queues at once, and passes over the rest
     /// of a long one.
     pub async fn backlog(&self, queue: &QueueId, heads: Heads) -> Result<Vec<TaskRef>> {
+        let tables = self.tables(Scope::AllNodes).await?;
         let Heads { priority_level, from, after, fairness_queues, depth } = heads;
         let mut unread = queue_key(queue).join(row![i64::from(priority_level)]).range();
         unread.start = unread.start.join(row![&*from.key, i64::from(from.takes_permit)]);
@@ -98,8 +100,7 @@ impl Store {
         let mut fairness_queue_end = Row::default();
         let mut in_fairness_queue = 0;
         loop {
-            let rows =
-                self.backend.select(Select::range(Table::Backlog, unread.clone()).limit(limit)).await?;
+            let rows = tables.select(Select::range(Table::Backlog, unread.clone()).limit(limit)).await?;
             let found_before = task_refs.len();
             for row in &rows {
                 if *row >= fairness_queue_end {
@@ -126,25 +127,26 @@ impl Store {
 
     /// For each priority level that has tasks, in order.
     pub async fn backlog_size(&self, queue: &QueueId, recent_from: Time) -> Result<Vec<BacklogSize>> {
-        self.backend.backlog_size(queue_key(queue), recent_from).await
+        self.tables(Scope::AllNodes).await?.backlog_size(queue_key(queue), recent_from).await
     }
 
     /// How many permits are taken in each of these [scopes](outlast_core::queue::scopes).
     pub async fn permits(&self, queue: &QueueId, scopes: Vec<String>) -> Result<Vec<u64>> {
         let keys = Vec::from_iter(scopes.iter().map(|scope| permits_key(queue, scope)));
-        let rows = select::get(&*self.backend, Table::Permits, &keys, Output::Rows).await?;
+        let tables = self.tables(Scope::AllNodes).await?;
+        let rows = select::get(&*tables, Table::Permits, &keys, Output::Rows).await?;
         let taken = BTreeMap::from_iter(rows.iter().map(|row| (row.bytes(3), row.int(4).unsigned_abs())));
         Ok(scopes.iter().map(|scope| taken.get(scope.as_bytes()).copied().unwrap_or(0)).collect())
     }
 
     /// The queues that have a backlog, or permits taken.
     pub async fn queues(&self) -> Result<Vec<QueueId>> {
+        let tables = self.tables(Scope::AllNodes).await?;
         let mut queues = BTreeSet::new();
         for table in [Table::Backlog, Table::Permits] {
             let mut unread = Row::default().range();
             loop {
-                let rows =
-                    self.backend.select(Select::range(table, unread.clone()).limit(FIRST_READ_ROWS)).await?;
+                let rows = tables.select(Select::range(table, unread.clone()).limit(FIRST_READ_ROWS)).await?;
                 for row in &rows {
                     queues.insert(queue_of(row)?);
                 }

@@ -5,6 +5,7 @@ use prost::Message;
 
 use crate::entities::{ALIASED_ROW_ID, alias_key, selector_of};
 use crate::error::failed;
+use crate::log::Scope;
 use crate::row::{Row, row};
 use crate::{Filter, Mutation, ReplicationTask, Result, Select, Store, Table};
 
@@ -50,7 +51,7 @@ impl Store {
                 .map_err(|error| failed(format!("the replication queue is damaged: {error}")))
         };
         let oldest = Select::under(Table::ReplicationTasks, row![namespace]).limit(limit);
-        self.backend.select(oldest).await?.iter().map(task).collect()
+        self.tables(Scope::AllNodes).await?.select(oldest).await?.iter().map(task).collect()
     }
 
     /// A task for each of a namespace's entities, from the one that follows `after`. That of a current entity has no
@@ -66,7 +67,8 @@ impl Store {
             unread.start = last.alias_key(namespace).end();
         }
         let page = Select { filters: vec![Filter::MainAlias], ..Select::range(Table::Aliases, unread) };
-        Ok(self.backend.select(page.limit(limit)).await?.iter().map(ReplicationTask::of_alias).collect())
+        let tables = self.tables(Scope::AllNodes).await?;
+        Ok(tables.select(page.limit(limit)).await?.iter().map(ReplicationTask::of_alias).collect())
     }
 
     /// Removes these very tasks, if they are there. Commits do not land in order, so no range would do.

@@ -7,17 +7,29 @@ use outlast_core::{Format, Time};
 
 use crate::commit::RecentAttributes;
 use crate::error::failed;
+use crate::log::{Log, Scope};
 use crate::sqlite::Sqlite;
 use crate::{Backend, DueTimer, Leases, OpenError, Result, Row, Select, Snapshot, Watched};
 
 pub struct Store {
-    pub(crate) backend: Box<dyn Backend>,
+    /// Its tables lag behind the log. Most reads want [`Self::tables`] instead.
+    pub(crate) backend: Arc<dyn Backend>,
+    pub(crate) log: Log,
     pub(crate) recent_attributes: RecentAttributes,
 }
 
 impl Store {
     pub fn new(backend: impl Backend + 'static) -> Arc<Self> {
-        Arc::new(Self { backend: Box::new(backend), recent_attributes: RecentAttributes::default() })
+        Self::with_log(Log::new(&backend), backend)
+    }
+
+    /// On a backend that stays as it is, and refuses writes.
+    pub async fn of_snapshot(backend: impl Backend + 'static) -> Result<Arc<Self>> {
+        Ok(Self::with_log(Log::of_snapshot(&backend).await?, backend))
+    }
+
+    fn with_log(log: Log, backend: impl Backend + 'static) -> Arc<Self> {
+        Arc::new(Self { backend: Arc::new(backend), log, recent_attributes: RecentAttributes::default() })
     }
 
     /// A store that is lost when it is dropped.
@@ -35,13 +47,14 @@ impl Store {
         self.backend.format()
     }
 
-    /// The entities that are to wake before `before`, earliest first.
+    /// The entities that are to wake before `before`, earliest first. The shards must be this node's.
     pub async fn due_timers(&self, watched: Watched, before: Time, limit: usize) -> Result<Vec<DueTimer>> {
-        self.backend.due_timers(watched, before, limit).await
+        self.tables(Scope::ThisNode).await?.due_timers(watched, before, limit).await
     }
 
     /// As [`Backend::reserve_row_ids`].
     pub async fn reserve_row_ids(&self) -> Result<Range<i64>> {
+        self.apply_logs(Scope::AllNodes).await?;
         self.backend.reserve_row_ids().await
     }
 
@@ -64,7 +77,8 @@ impl Store {
         &self,
         job: impl Fn(&Snapshot) -> Result<T> + Send + Sync + 'static,
     ) -> Result<T> {
-        let answer = self.backend.run(Arc::new(move |snapshot| Ok(Box::new(job(snapshot)?)))).await?;
+        let tables = self.tables(Scope::AllNodes).await?;
+        let answer = tables.run(Arc::new(move |snapshot| Ok(Box::new(job(snapshot)?)))).await?;
         Ok(*answer.downcast().expect("a backend gives back what the job gave"))
     }
 }

@@ -38,10 +38,14 @@ pub enum Table {
     IndexEntries,
     /// namespace, time, row id, version | task
     ReplicationTasks,
+    /// log id, number | a group of writes
+    ///
+    /// The other tables have yet to get these writes. There are seldom more than a few thousand rows.
+    Log,
 }
 
 impl Table {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::Entities,
         Self::Aliases,
         Self::Patches,
@@ -52,12 +56,13 @@ impl Table {
         Self::VisibilityRecords,
         Self::IndexEntries,
         Self::ReplicationTasks,
+        Self::Log,
     ];
 
     pub fn key_columns(self) -> usize {
         match self {
             Self::Entities | Self::Garbage | Self::VisibilityRecords => 1,
-            Self::Patches | Self::History => 2,
+            Self::Patches | Self::History | Self::Log => 2,
             Self::Aliases | Self::Permits | Self::ReplicationTasks => 4,
             Self::IndexEntries => 7,
             Self::Backlog => 9,
@@ -77,6 +82,7 @@ impl Table {
             Self::VisibilityRecords => "listings",
             Self::IndexEntries => "terms",
             Self::ReplicationTasks => "unsent",
+            Self::Log => "log",
         }
     }
 }

@@ -30,6 +30,8 @@ pub struct Edit {
     pub disposition: Disposition,
     /// Joins the replication queue of its namespace.
     pub replication_task: Option<Box<ReplicationTask>>,
+    /// The caller does not know that `version` is the stored one, and needs the write to be refused if it is not.
+    pub is_conditional: bool,
 }
 
 impl Edit {

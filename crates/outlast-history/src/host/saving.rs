@@ -255,6 +255,7 @@ impl Saving<'_> {
             change,
             wake_at: has_deadline_moved.then_some(wake_at),
             disposition,
+            is_conditional: false,
         });
         row.version += 1;
         row.wake_at = wake_at;

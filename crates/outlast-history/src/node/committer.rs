@@ -214,7 +214,7 @@ impl Committer {
     async fn write_to_store(&self, writes: Vec<Write>) -> Vec<outlast_store::Result<()>> {
         let count = writes.len();
         let began_at = Instant::now();
-        let results = self.store.commit(writes).await;
+        let results = self.store.append(writes).await;
         self.lag.pace().note_commit(count, began_at.elapsed());
         self.metrics.count_commit(began_at.elapsed(), &results);
         if let Some(error) = results.iter().find_map(|result| result.as_ref().err()) {

@@ -153,6 +153,9 @@ impl Node {
         };
         let commits = node.committer.clone().run(jobs, node.supervisor.stopping().clone(), on_doubt);
         node.supervisor.spawn_vital_to_completion("the committer", commits);
+        let store = node.store.clone();
+        node.supervisor
+            .spawn_vital("the loop that applies the log", async move { store.keep_applying_log().await });
         Ok(node)
     }
 
@@ -225,6 +228,8 @@ impl Node {
         // A database that is away must not keep the process from ending. The node's lease then lapses.
         let departure = async {
             self.supervisor.stop().await;
+            // If this fails, whoever serves the shards next applies the log.
+            _ = self.store.apply_log().await;
             self.cluster.depart().await
         };
         if !matches!(timeout(LAST_COMMIT_WAIT, departure).await, Ok(Ok(()))) {

@@ -11,24 +11,36 @@ use outlast_core::{
 };
 use outlast_store::{Record, Store};
 
-/// What the runs say that a queue should hold.
+/// What a queue holds.
 #[derive(Default)]
-struct Expected {
-    tasks: u64,
-    permits: BTreeMap<String, u64>,
+struct Totals {
+    tasks: i64,
+    /// By scope.
+    permits: BTreeMap<String, i64>,
 }
+
+type Queues = BTreeMap<QueueId, Totals>;
 
 /// Reports each fault, and gives the number of runs. The store must not change meanwhile.
 pub async fn check(store: &Store, mut report: impl FnMut(String)) -> Result<u64> {
-    let mut queued: BTreeMap<QueueId, Expected> =
-        store.queues().await?.into_iter().map(|queue| (queue, Expected::default())).collect();
+    let mut queued: Queues =
+        store.queues().await?.into_iter().map(|queue| (queue, Totals::default())).collect();
+    let mut logged = Logged::in_store(store);
+    for entity_id in &logged.quarantined {
+        report(format!("{entity_id}: the tables refuse its last writes, which wait in the log"));
+    }
     // The queues of these hold tasks and permits that cannot be accounted for.
     let mut namespaces_with_damage = BTreeSet::new();
     let mut runs = 0;
     let mut after = RowId(0);
-    while let page @ [.., (_, last)] = store.scan(after, 1000).await?.as_slice() {
-        after = *last;
-        for (entity_id, row_id) in page {
+    loop {
+        let mut page = store.scan(after, 1000).await?;
+        match page.last() {
+            Some((_, last)) => after = *last,
+            None if logged.created.is_empty() => break,
+            None => page = std::mem::take(&mut logged.created),
+        }
+        for (entity_id, row_id) in &page {
             let checked = match entity_id.kind {
                 Kind::RUN => check_run(store, entity_id, *row_id, &mut queued).await,
                 Kind::ACTIVITY => {
@@ -49,27 +61,63 @@ pub async fn check(store: &Store, mut report: impl FnMut(String)) -> Result<u64>
             }
         }
     }
+    for queue in logged.queues.keys() {
+        queued.entry(queue.clone()).or_default();
+    }
     queued.retain(|queue, _| !namespaces_with_damage.contains(&queue.namespace));
     for (queue, expected) in queued {
-        check_queue(store, &queue, expected, &mut report).await?;
+        let logged = logged.queues.remove(&queue).unwrap_or_default();
+        check_queue(store, &queue, expected, logged, &mut report).await?;
     }
     Ok(runs)
+}
+
+/// What the logs add to the tables. A snapshot's reads across entities do not see that.
+#[derive(Default)]
+struct Logged {
+    created: Vec<(EntityId, RowId)>,
+    queues: Queues,
+    quarantined: BTreeSet<EntityId>,
+}
+
+impl Logged {
+    fn in_store(store: &Store) -> Self {
+        let mut logged = Self::default();
+        for write in store.unapplied_writes() {
+            if store.is_quarantined(&write) {
+                logged.quarantined.insert(write.entity_id.clone());
+            }
+            for edit in &write.edits {
+                if edit.version == 0 {
+                    logged.created.push((write.entity_id.clone(), edit.row_id));
+                }
+                if let Some(change) = &edit.change {
+                    add(&mut logged.queues, &change.enqueued, &change.acquired, 1);
+                    add(&mut logged.queues, &change.dequeued, &change.released, -1);
+                }
+            }
+        }
+        logged
+    }
 }
 
 async fn check_queue(
     store: &Store,
     queue: &QueueId,
-    Expected { tasks, mut permits }: Expected,
+    Totals { tasks, mut permits }: Totals,
+    logged: Totals,
     report: &mut impl FnMut(String),
 ) -> Result<()> {
     let name = queue.stored_name();
-    let found: u64 = store.backlog_size(queue, Time::MAX).await?.iter().map(|size| size.count).sum();
+    let stored: u64 = store.backlog_size(queue, Time::MAX).await?.iter().map(|size| size.count).sum();
+    let found = stored as i64 + logged.tasks;
     if found != tasks {
         report(format!("task queue {name:?} holds {found} tasks, where its runs wait for {tasks}"));
     }
     permits.entry(WHOLE_QUEUE.to_owned()).or_default();
     let counted = store.permits(queue, permits.keys().cloned().collect()).await?;
-    for ((scope, held), found) in permits.into_iter().zip(counted) {
+    for ((scope, held), stored) in permits.into_iter().zip(counted) {
+        let found = stored as i64 + logged.permits.get(&scope).unwrap_or(&0);
         if held != found {
             let whose = if scope == WHOLE_QUEUE { "in all".to_owned() } else { format!("for {scope:?}") };
             report(format!("task queue {name:?} counts {found} running {whose}, where its runs have {held}"));
@@ -78,14 +126,15 @@ async fn check_queue(
     Ok(())
 }
 
-fn expect(queued: &mut BTreeMap<QueueId, Expected>, tasks: Vec<Task>, permits: Vec<ConcurrencyPermit>) {
+/// Counts each task and permit as `step`.
+fn add(queues: &mut Queues, tasks: &[Task], permits: &[ConcurrencyPermit], step: i64) {
     for task in tasks {
-        queued.entry(task.queue).or_default().tasks += 1;
+        queues.entry(task.queue.clone()).or_default().tasks += step;
     }
     for ConcurrencyPermit { queue, key } in permits {
-        let permits = &mut queued.entry(queue).or_default().permits;
-        for scope in scopes(&key) {
-            *permits.entry(scope.to_owned()).or_default() += 1;
+        let permits = &mut queues.entry(queue.clone()).or_default().permits;
+        for scope in scopes(key) {
+            *permits.entry(scope.to_owned()).or_default() += step;
         }
     }
 }
@@ -101,11 +150,11 @@ async fn check_standalone(
     store: &Store,
     entity_id: &EntityId,
     row_id: RowId,
-    queued: &mut BTreeMap<QueueId, Expected>,
+    queued: &mut Queues,
 ) -> Result<()> {
     let Some(record) = load(store, entity_id, row_id).await? else { return Ok(()) };
     let activity = Standalone::restore(&record.state)?;
-    expect(queued, Vec::from_iter(activity.task()), Vec::from_iter(activity.permit()));
+    add(queued, activity.task().as_slice(), activity.permit().as_slice(), 1);
     let oversleeps = activity.next_deadline().is_some_and(|due| record.wake_at.is_none_or(|at| at > due));
     require!(!oversleeps, "it would not wake for its next deadline");
     Ok(())
@@ -116,11 +165,11 @@ async fn check_run(
     store: &Store,
     entity_id: &EntityId,
     row_id: RowId,
-    queued: &mut BTreeMap<QueueId, Expected>,
+    queued: &mut Queues,
 ) -> Result<Option<Vec<String>>> {
     let Some(record) = load(store, entity_id, row_id).await? else { return Ok(None) };
     let run = Run::restore(&record.state)?;
-    expect(queued, run.backlog(), run.permits());
+    add(queued, &run.backlog(), &run.permits(), 1);
 
     let mut rebuild = Rebuild::of(&run);
     let mut next_id = EventId::FIRST;

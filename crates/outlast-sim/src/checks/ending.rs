@@ -12,19 +12,29 @@ use outlast_store::Store;
 use super::commits::RETENTION;
 use super::ledger::LEDGER;
 use crate::checks::model::{Entity, MODEL};
-use crate::journal::{self, ensure};
+use crate::journal::ensure;
 use crate::workload::operator::{SCHEDULED_ACTIONS, SHORT_RETENTION};
 use crate::world::database::{self, Connection};
 
 /// `outlast check`: each run is rebuilt from its history, and compared with all that is stored.
 pub fn audit(site: usize) {
-    let report = |fault| journal::violate(format!("the audit finds that {fault}"));
-    let store = Store::new(Connection::direct(site));
-    let audit = outlast_history::check(&store, report).now_or_never();
-    ensure!(matches!(audit, Some(Ok(_))), "the audit fails: {audit:?}");
+    // After an injected refusal, sound writes pass through quarantine. One that does not fit is a violation itself.
+    let report = |fault: String| ensure!(fault.ends_with("wait in the log"), "the audit finds that {fault}");
     let model = database::at(site, || MODEL.with_borrow(Clone::clone));
-    let comparison = model.compare_with(&store).now_or_never();
+    let on_snapshot = at_once(async {
+        let snapshot = Store::of_snapshot(Connection::direct(site)).await?;
+        outlast_history::check(&snapshot, report).await?;
+        outlast_core::Result::<()>::Ok(model.compare_entities_with(&snapshot).await?)
+    });
+    ensure!(matches!(on_snapshot, Some(Ok(()))), "the audit fails: {on_snapshot:?}");
+    let comparison = database::on_scratch_tables(site, || {
+        at_once(model.compare_with(&Store::new(Connection::direct(site))))
+    });
     ensure!(matches!(comparison, Some(Ok(()))), "the store cannot be read back: {comparison:?}");
+}
+
+fn at_once<T>(work: impl Future<Output = T>) -> Option<T> {
+    tokio::task::unconstrained(work).now_or_never()
 }
 
 /// Something that has yet to end.

@@ -44,6 +44,12 @@ fn place(task: &Task, owner: RowId) -> Place {
     (task.queue.clone(), task.priority_level(), task.fairness_queue(), task.ready_at, owner, task.id)
 }
 
+/// The ids and the bytes of a history, wherever its batches end.
+fn joined(batches: &[Events]) -> (Vec<i64>, Vec<u8>) {
+    let ids = batches.iter().flat_map(|batch| batch.ids.start.0..batch.ids.end.0);
+    (ids.collect(), Vec::from_iter(batches.iter().map(|batch| &batch.bytes[..])).concat())
+}
+
 thread_local! {
     pub static MODEL: RefCell<Model> = RefCell::default();
 }
@@ -156,21 +162,31 @@ impl Model {
         own.map(|it| Registration::restore(&it.record.state).expect("states are valid").namespace().clone())
     }
 
-    /// Reads everything back from the store.
-    pub async fn compare_with(&self, store: &Store) -> outlast_store::Result<()> {
-        let row_ids = store.scan(RowId(0), usize::MAX).await?.into_iter().map(|(_, row_id)| row_id);
-        ensure!(row_ids.eq(self.entities.keys().copied()), "the store has other entities than were written");
-        let mut listed = BTreeMap::<_, Vec<_>>::new();
-        for (row_id, Entity { entity_id, record, history, visibility }) in &self.entities {
+    /// Reads each entity back from the store.
+    pub async fn compare_entities_with(&self, store: &Store) -> outlast_store::Result<()> {
+        for (row_id, Entity { entity_id, history, .. }) in &self.entities {
             let name = &entity_id.name;
             let selectors = self.aliases[entity_id].iter().map(|(selector, _)| selector.clone());
             for selector in selectors.chain([Selector::RowId(*row_id)]) {
                 let is_same = store.load(entity_id, &selector).await? == self.load(entity_id, &selector);
                 ensure!(is_same, "the store has another {selector:?} of {name} than was written");
             }
-            let is_same =
-                store.events(record.row_id, EventId::FIRST..EventId::MAX, usize::MAX).await? == *history;
-            ensure!(is_same, "the store has another history of {name} than was written");
+            let stored = store.events(*row_id, EventId::FIRST..EventId::MAX, usize::MAX).await?;
+            ensure!(
+                joined(&stored) == joined(history),
+                "the store has another history of {name} than was written"
+            );
+        }
+        Ok(())
+    }
+
+    /// Reads everything back from the store.
+    pub async fn compare_with(&self, store: &Store) -> outlast_store::Result<()> {
+        let row_ids = store.scan(RowId(0), usize::MAX).await?.into_iter().map(|(_, row_id)| row_id);
+        ensure!(row_ids.eq(self.entities.keys().copied()), "the store has other entities than were written");
+        self.compare_entities_with(store).await?;
+        let mut listed = BTreeMap::<_, Vec<_>>::new();
+        for Entity { entity_id, visibility, .. } in self.entities.values() {
             listed.entry((entity_id.namespace, entity_id.kind)).or_default().extend(visibility);
         }
         for ((namespace, kind), written) in listed {

@@ -15,7 +15,7 @@ use tokio::sync::oneshot;
 use super::clock;
 use super::executor::Process;
 use super::network::{self, Host};
-use super::tables::Tables;
+use super::tables::{LOG_HAS_CHANGED, Tables};
 use crate::checks::model::{MODEL, Model};
 use crate::dice::{self, pick, strikes};
 use crate::journal::{self, checksum, ensure, note};
@@ -24,6 +24,7 @@ use crate::journal::{self, checksum, ensure, note};
 type Faults = [&'static str; 3];
 
 const COMMIT: Faults = ["commit stalls", "commit fails", "commit lands unacknowledged"];
+const APPLY: Faults = ["applying a log stalls", "applying a log fails", "a log is applied unacknowledged"];
 const LEASE: Faults = ["lease call stalls", "lease call fails", "lease call lands unacknowledged"];
 const READ: Faults = ["read stalls", "read fails", "read fails"];
 const RESERVED_ROW_IDS: i64 = 10_000;
@@ -122,8 +123,18 @@ pub fn at<T>(site: usize, work: impl FnOnce() -> T) -> T {
     result
 }
 
+/// A log may hold some.
 pub fn has_replication_tasks(site: usize) -> bool {
-    at(site, || TABLES.with_borrow(|tables| tables.all(Table::ReplicationTasks).next().is_some()))
+    let has_rows = |table| TABLES.with_borrow(|tables| tables.all(table).next().is_some());
+    at(site, || has_rows(Table::ReplicationTasks) || has_rows(Table::Log))
+}
+
+/// Does `work`, and then puts that site's tables back as they were.
+pub fn on_scratch_tables<T>(site: usize, work: impl FnOnce() -> T) -> T {
+    let tables = at(site, || TABLES.with_borrow(Tables::clone));
+    let result = work();
+    at(site, || TABLES.set(tables));
+    result
 }
 
 pub struct Connection {
@@ -205,14 +216,30 @@ fn commit(lease: NodeId, mutations: Vec<Mutation>, writes: &[Write]) -> Applied 
         ensure!(applied == Applied::Landed || may_be_stale, "a write does not fit the store: {applied:?}");
         applied
     };
+    if applied == Applied::Landed {
+        AHEAD.with_borrow_mut(|ahead| ahead.insert(lease));
+    }
     for write in writes {
         if applied == Applied::Landed {
             MODEL.with_borrow_mut(|model| model.write(write));
-            AHEAD.with_borrow_mut(|ahead| ahead.insert(lease));
         } else {
             note!("refuses a write of {:?}", write.entity_id.name);
         }
     }
+    applied
+}
+
+/// The model has had the writes since they were logged.
+fn apply_log(mutations: Vec<Mutation>, may_refuse: bool) -> Applied {
+    let is_nodes_log = matches!(mutations[0], Mutation::TruncateLog(truncation) if truncation.log_id > 0);
+    let quarantines = mutations.iter().any(|it| matches!(it, Mutation::Insert(Table::Log, _)));
+    if may_refuse && is_nodes_log && !quarantines && strikes("the tables refuse a log", 0.02) {
+        return Applied::Refused("the writes were not wanted".to_owned());
+    }
+    let applied = TABLES.with_borrow_mut(|tables| tables.write(mutations));
+    let has_lost_race = applied == Applied::Refused(LOG_HAS_CHANGED.to_owned());
+    journal::record_path("Features", "two nodes apply one log at once", has_lost_race);
+    ensure!(applied == Applied::Landed || has_lost_race, "a log does not fit the tables: {applied:?}");
     applied
 }
 
@@ -230,6 +257,16 @@ impl Backend for Connection {
         crate::sites::handover::delay(self.site, writes).await;
         let (lease, writes) = (self.lease.load(Relaxed), Vec::from_iter(writes.iter().copied().cloned()));
         self.ask(COMMIT, move || commit(lease, mutations, &writes)).await
+    }
+
+    async fn write_unfenced(&self, mutations: Vec<Mutation>) -> Result<Applied> {
+        let may_refuse = self.from.is_some();
+        self.ask(APPLY, move || apply_log(mutations, may_refuse)).await
+    }
+
+    fn new_log_id(&self) -> i64 {
+        // An audit must draw nothing.
+        if self.from.is_some() { fastrand::i64(2..) } else { 1 }
     }
 
     async fn select(&self, select: Select) -> Result<Vec<Row>> {

@@ -13,6 +13,8 @@ pub struct Tables([BTreeMap<Row, Row>; Table::ALL.len()]);
 /// Each key that a transaction has touched, and the row that it had.
 type UndoLog = Vec<(Table, Row, Option<Row>)>;
 
+pub const LOG_HAS_CHANGED: &str = "the log has changed since it was read";
+
 fn key_of(numbers: &[i64]) -> Row {
     Row(numbers.iter().copied().map(Value::Int).collect())
 }
@@ -58,6 +60,14 @@ impl Tables {
                 let batches =
                     self.range(Table::History, key_of(&[row_id, last_kept]).end()..key_of(&[row_id]).end());
                 (Table::History, batches.map(|batch| removed(Table::History, batch)).collect())
+            }
+            Mutation::TruncateLog(LogTruncation { log_id, last, count }) => {
+                let groups = self.range(Table::Log, key_of(&[log_id])..key_of(&[log_id, last]).end());
+                let removals = Vec::from_iter(groups.map(|group| removed(Table::Log, group)));
+                if removals.len() as i64 != count {
+                    return Err(LOG_HAS_CHANGED.to_owned());
+                }
+                (Table::Log, removals)
             }
             Mutation::AddPermits(key, more) => {
                 let taken = self.get(Table::Permits, &key).map_or(0, |count| count.int(key.0.len())) + more;

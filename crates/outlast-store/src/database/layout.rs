@@ -25,6 +25,7 @@ fn columns(table: Table) -> &'static [&'static str] {
         Table::VisibilityRecords => &["machine", "attributes", "summary"],
         Table::IndexEntries => &["id"],
         Table::ReplicationTasks => &["id", "entry"],
+        Table::Log => &["log_id", "number", "writes"],
     }
 }
 

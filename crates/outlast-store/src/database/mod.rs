@@ -33,7 +33,7 @@ use parking_lot::Mutex;
 use pool::{Pool, Request};
 use searches::Searchers;
 use server::Server;
-use writer::Writer;
+use writer::{Writer, patiently};
 
 pub use self::url::DatabaseUrl;
 use crate::error::{UNFINISHED, failed};
@@ -58,6 +58,8 @@ pub struct Database {
     /// For the writes that no lease fences: revocations, the shard map, row ids, and forgetting replication
     /// tasks.
     control: Arc<Pool>,
+    /// For applying logs, and for the reads that a transaction is derived from.
+    appliers: Arc<Pool>,
     readers: Arc<Pool>,
     loads: Loads,
     searchers: Searchers,
@@ -90,6 +92,7 @@ impl Database {
             lease,
             renewals: pool(1),
             control: pool(2),
+            appliers: pool(1),
             readers: pool(server.readers),
             loads: Loads::default(),
             searchers: Searchers::new(pool(searches::CONNECTIONS)),
@@ -137,15 +140,23 @@ impl Backend for Database {
         writer.apply(&Ops::of(mutations, node)).await
     }
 
+    async fn write_unfenced(&self, mutations: Vec<Mutation>) -> Result<Applied> {
+        // Permits that are counted under no lease are adopted later.
+        let node = self.lease.lock().map_or(0, |lease| lease.node);
+        let ops = Arc::new(Ops::of(mutations, node));
+        patiently(|| {
+            let ops = ops.clone();
+            self.appliers.with_session(|mut session| async move { session.apply(None, &ops).await })
+        })
+        .await
+    }
+
     async fn select(&self, select: Select) -> Result<Vec<Row>> {
         self.readers.select(select).await
     }
 
     async fn select_for_commit(&self, select: Select) -> Result<Vec<Row>> {
-        let mut writer = self.writer.lock().await;
-        // A commit that was left in doubt may change the rows.
-        writer.lease().await?;
-        writer.select(select).await
+        patiently(|| self.appliers.select(select.clone())).await
     }
 
     async fn run(&self, job: SnapshotJob) -> SnapshotJobResult {

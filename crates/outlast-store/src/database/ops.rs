@@ -3,11 +3,15 @@
 use super::layout;
 use crate::row::{Row, row};
 use crate::table::entity;
-use crate::{EntityUpdate, Mutation, NodeId, Table};
+use crate::{EntityUpdate, LogTruncation, Mutation, NodeId, Table};
 
 /// What a transaction can do, in the order that it does it. Each comment lists the columns of the op's rows.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Op {
+    /// log id, the last number, how many rows there must be
+    TruncateLog,
+    /// log id, number, writes
+    AppendLog,
     /// row id, namespace, kind, name, shard, version, wake_at, state
     Create,
     /// row id, the version that must be there, version, whether wake_at moves, wake_at, state or none.
@@ -81,6 +85,9 @@ impl Ops {
                     (Op::EraseHistory, row![row_id, last_kept])
                 }
                 Mutation::AddPermits(key, sum) => (Op::AddPermits, row![id(Table::Permits, &key), node, sum]),
+                Mutation::TruncateLog(LogTruncation { log_id, last, count }) => {
+                    (Op::TruncateLog, row![log_id, last, count])
+                }
             };
             ops.push(op, row);
         }
@@ -90,6 +97,12 @@ impl Ops {
 
     pub fn push(&mut self, op: Op, row: Row) {
         self.0[op as usize].push(row);
+    }
+
+    /// The row that is appended to a log, if that is all that the transaction does.
+    pub fn only_append(&self) -> Option<&Row> {
+        let is_alone = self.0.iter().map(Vec::len).sum::<usize>() == 1;
+        self.0[Op::AppendLog as usize].first().filter(|_| is_alone)
     }
 
     fn deletion(&self, table: Table, row: Row) -> (Op, Row) {
@@ -105,7 +118,7 @@ impl Ops {
             Table::Backlog => (Op::Dequeue, row![id(table, &row)]),
             Table::VisibilityRecords => (Op::RemoveVisibilityRecord, row),
             Table::IndexEntries => (Op::Unindex, row![id(table, &row)]),
-            Table::History | Table::Permits | Table::ReplicationTasks => {
+            Table::History | Table::Permits | Table::ReplicationTasks | Table::Log => {
                 unreachable!("no commit deletes from {table:?}")
             }
         }
@@ -130,6 +143,7 @@ fn insertion(table: Table, mut row: Row) -> (Op, Row) {
             (Op::AppendHistory, row)
         }
         Table::Garbage => (Op::AddGarbage, row),
+        Table::Log => (Op::AppendLog, row),
         Table::Backlog => (
             Op::Enqueue,
             row![id(table, &row), row.int(3), row.int(6), row.take_bytes(9), row.take_bytes(10)],

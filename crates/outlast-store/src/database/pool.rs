@@ -38,8 +38,8 @@ pub trait Connection: Send {
     /// order: first event, last event and events.
     async fn events(&mut self, range: &Row) -> Result<Vec<Row>>;
 
-    /// One transaction, which first moves the lease's serial on by one. An error leaves its outcome unknown.
-    async fn apply(&mut self, lease: Lease, ops: &Ops) -> Result<Applied>;
+    /// One transaction, which first moves the serial of any lease on by one. An error leaves its outcome unknown.
+    async fn apply(&mut self, lease: Option<Lease>, ops: &Ops) -> Result<Applied>;
 
     /// Whether the last commit returned without a synchronous standby that the database is set to wait for.
     async fn has_left_standby_behind(&mut self) -> Result<bool>;
@@ -199,7 +199,7 @@ impl Session {
         }
     }
 
-    pub async fn apply(&mut self, lease: Lease, ops: &Ops) -> Result<Applied> {
+    pub async fn apply(&mut self, lease: Option<Lease>, ops: &Ops) -> Result<Applied> {
         let mut connection = self.take_connection().await?;
         let bytes: usize = ops.0.iter().flatten().map(Row::weight).sum();
         let patience = PATIENCE + Duration::from_secs((bytes / SLOWEST_BYTES_PER_SECOND) as u64);

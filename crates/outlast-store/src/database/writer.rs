@@ -45,8 +45,9 @@ use super::format;
 use super::leases::{Lease, REVOKED_KEPT};
 use super::ops::Ops;
 use super::pool::{PATIENCE, Pool, Request};
+use crate::backend::random_id;
 use crate::error::failed;
-use crate::{Applied, NodeId, Result, Row, Select, StoreError};
+use crate::{Applied, NodeId, Result, StoreError};
 
 const RETRY: Duration = Duration::from_millis(100);
 /// How often a transaction is sent, if each time it turns out not to have landed.
@@ -128,20 +129,8 @@ impl Writer {
             // The caller of the last commit went away.
             Some(lease) if self.is_in_doubt => Ok(self.settle(lease).await?.lease),
             Some(lease) => Ok(lease),
-            None => {
-                let random = ring::rand::generate(&ring::rand::SystemRandom::new()).map_err(failed)?;
-                self.take(
-                    NodeId::from_be_bytes(random.expose()) & NodeId::MAX,
-                    UNATTENDED_TERM,
-                    Purpose::Maintenance,
-                )
-                .await
-            }
+            None => self.take(random_id(), UNATTENDED_TERM, Purpose::Maintenance).await,
         }
-    }
-
-    pub async fn select(&self, select: Select) -> Result<Vec<Row>> {
-        patiently(|| self.pool.select(select.clone())).await
     }
 
     /// Sends a transaction, and again if it is known not to have landed, so callers do not notice a cut
@@ -158,7 +147,7 @@ impl Writer {
             let mut session = patiently(connect).await?;
             self.is_in_doubt = true;
             sends += 1;
-            let error = match session.apply(lease, ops).await {
+            let error = match session.apply(Some(lease), ops).await {
                 Ok(applied) => {
                     if applied == Applied::Landed {
                         lease.serial += 1;
@@ -219,7 +208,7 @@ impl Writer {
 }
 
 /// Repeats an attempt for long enough to outlast a restart of the database.
-async fn patiently<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -> F) -> Result<T> {
+pub async fn patiently<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -> F) -> Result<T> {
     let give_up_at = Instant::now() + PATIENCE;
     loop {
         match attempt().await {

@@ -4,5 +4,8 @@
 CREATE TABLE lineage (store INTEGER NOT NULL, generation INTEGER NOT NULL);
 INSERT INTO lineage VALUES (random(), 0);
 
+-- Groups of writes that the other tables have yet to get. It is short, and an index would cost each commit a page.
+CREATE TABLE log (log_id INTEGER NOT NULL, number INTEGER NOT NULL, writes BLOB NOT NULL) STRICT;
+
 -- The marker that has `migration.rs` add the checksums.
 INSERT INTO machines SELECT 0, 0, 0, '', 1, NULL, x'' WHERE EXISTS (SELECT 1 FROM machines);

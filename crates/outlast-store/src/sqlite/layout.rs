@@ -66,6 +66,7 @@ pub fn columns(table: Table) -> &'static [Column] {
             ROW_ID,
         ],
         Table::ReplicationTasks => &[NAMESPACE, ("at_us", Int), ROW_ID, ("version", Int), ("entry", Blob)],
+        Table::Log => &[("log_id", Int), ("number", Int), ("writes", Blob)],
     }
 }
 

@@ -2,19 +2,19 @@
 
 mod checkpoints;
 mod layout;
-mod log;
 mod mark;
 mod open;
 mod pool;
 mod read;
 mod searchers;
 mod vacuum;
+mod vfs;
 mod witness;
 mod write;
 mod write_buffer;
 
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -23,10 +23,11 @@ use outlast_core::{Format, Kind, RowId, Time};
 use pool::Pool;
 use rusqlite::{Connection, ErrorCode};
 use searchers::{Log, Searchers};
+use tokio::sync::OwnedSemaphorePermit;
 use vacuum::Step;
 use witness::Witness;
 
-use crate::error::UNFINISHED;
+use crate::error::{UNFINISHED, failed};
 use crate::loads::Loads;
 use crate::{
     Applied, Backend, BacklogSize, DueTimer, Lookup, MissingLog, Mutation, OpenError, ROW_IDS_END, Result,
@@ -46,7 +47,11 @@ pub struct Sqlite {
     checkpoints: Option<Arc<Checkpoints>>,
     /// Only for a file that is open for writing.
     witness: Option<Arc<Witness>>,
+    /// Only for a file that is open for writing.
+    path: Option<PathBuf>,
     _lock: Option<open::Lock>,
+    /// A preview keeps the file's writer waiting.
+    _writer_permit: Option<OwnedSemaphorePermit>,
 }
 
 impl Sqlite {
@@ -73,7 +78,9 @@ impl Sqlite {
             writer,
             checkpoints: Some(checkpoints),
             witness: Some(witness.into()),
+            path: Some(open::beside(path, "")?),
             _lock: Some(lock),
+            _writer_permit: None,
         })
     }
 
@@ -98,7 +105,9 @@ impl Sqlite {
             writer: pool,
             checkpoints: None,
             witness: None,
+            path: None,
             _lock: None,
+            _writer_permit: None,
         }
     }
 
@@ -165,6 +174,20 @@ impl Backend for Sqlite {
             Err(StoreError::Refused(why)) => Ok(Applied::Refused(why)),
             Err(error) => Err(error),
         }
+    }
+
+    async fn preview(&self, mutations: Vec<Mutation>) -> Result<Arc<dyn Backend>> {
+        let (path, format) = (self.path.clone().ok_or_else(|| failed("the store has no file"))?, self.format);
+        let permit =
+            self.writer.permits.clone().acquire_owned().await.expect("the semaphore is never closed");
+        let preview = tokio::task::spawn_blocking(move || {
+            let db = open::previewer(&path).map_err(failed)?;
+            write::begin(&db, &mutations)?;
+            let mut preview = Self::on_one_connection(db, format);
+            preview._writer_permit = Some(permit);
+            Result::<_>::Ok(preview)
+        });
+        Ok(Arc::new(preview.await.map_err(failed)??))
     }
 
     async fn select(&self, select: Select) -> Result<Vec<Row>> {

@@ -84,6 +84,13 @@ pub fn searcher(path: &Path) -> Result<Connection, OpenError> {
     ready(db)
 }
 
+/// For a transaction that is never committed, and so writes nothing.
+pub fn previewer(path: &Path) -> Result<Connection, OpenError> {
+    let db = connect(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+    db.execute_batch("PRAGMA cache_spill = OFF; PRAGMA temp_store = MEMORY")?;
+    Ok(db)
+}
+
 /// SQLite opens the log at the first read, when there may be no file descriptor left.
 fn ready(db: Connection) -> Result<Connection, OpenError> {
     check_format(&db)?;
@@ -114,7 +121,7 @@ pub fn in_memory() -> Result<Connection, OpenError> {
 fn connect(path: &Path, access: OpenFlags) -> Result<Connection, OpenError> {
     // An absolute path cannot be taken for a URI.
     let (path, flags) = (fs::canonicalize(path)?, access | OpenFlags::SQLITE_OPEN_NO_MUTEX);
-    let db = Connection::open_with_flags_and_vfs(path, flags, super::log::layer())?;
+    let db = Connection::open_with_flags_and_vfs(path, flags, super::vfs::layer())?;
     // Otherwise a statement whose plan might depend on its values is parsed anew each time.
     db.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
     db.set_prepared_statement_cache_capacity(128);

@@ -9,7 +9,7 @@ use rusqlite::{Connection, Error, Params, Result, params};
 use super::layout::{
     self, NUMBER_MAX, columns, has_packed_key, ids_of, key_columns, names, packed_id, typed,
 };
-use crate::{EntityUpdate, Mutation, Row, Table};
+use crate::{EntityUpdate, LogTruncation, Mutation, Row, Table};
 
 /// Made once, since a commit runs dozens.
 struct Statements {
@@ -40,14 +40,18 @@ impl Statements {
 
 /// With prepared statements, since `Connection::transaction` would parse two for each commit.
 pub fn transaction(db: &Connection, mutations: &[Mutation]) -> Result<()> {
-    run(db, "BEGIN", [])?;
-    let applied = mutations.iter().try_for_each(|mutation| apply(db, mutation).map(drop));
-    let committed = applied.and_then(|()| run(db, "COMMIT", []).map(drop));
+    let committed = begin(db, mutations).and_then(|()| run(db, "COMMIT", []).map(drop));
     // Some errors end the transaction by themselves.
     if !db.is_autocommit() {
         run(db, "ROLLBACK", [])?;
     }
     committed
+}
+
+/// Leaves the transaction open.
+pub fn begin(db: &Connection, mutations: &[Mutation]) -> Result<()> {
+    run(db, "BEGIN", [])?;
+    mutations.iter().try_for_each(|mutation| apply(db, mutation).map(drop))
 }
 
 /// Gives the number of rows that changed.
@@ -77,6 +81,12 @@ fn apply(db: &Connection, mutation: &Mutation) -> Result<usize> {
             run(db, sql, [packed_id(*row_id, *last_kept), ids_of(*row_id).end])
         }
         Mutation::AddPermits(key, sum) => add_permits(db, key, *sum),
+        &Mutation::TruncateLog(LogTruncation { log_id, last, count }) => {
+            match run(db, "DELETE FROM log WHERE log_id = ? AND number <= ?", [log_id, last])? {
+                changed if changed as i64 == count => Ok(changed),
+                changed => Err(Error::StatementChangedRows(changed)),
+            }
+        }
     }
 }
 

@@ -4,6 +4,7 @@ mod databases;
 mod faults;
 mod file;
 mod location;
+mod log;
 mod proxy;
 mod random_groups;
 mod random_queries;

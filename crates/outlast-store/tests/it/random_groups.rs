@@ -5,20 +5,20 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use outlast_core::queue::FairnessQueue;
-use outlast_core::{Change, ConcurrencyPermit, RowId, Selector, Shards, State, Time};
+use outlast_core::{Change, ConcurrencyPermit, EntityId, RowId, Selector, Shards, State, Time};
 use outlast_store::{Disposition, Edit, Heads, Store, Write};
 
 use crate::contract::{at, batch, event_ids, load, queue, replication_task, task, write};
 use crate::search::{coloured, search};
 
-const NAMES: [&str; 4] = ["a", "A", "a\0", "é"];
+pub const NAMES: [&str; 4] = ["a", "A", "a\0", "é"];
 
-fn selectors(row_id: i64) -> Vec<Selector> {
+pub fn selectors(row_id: i64) -> Vec<Selector> {
     vec![Selector::Id(row_id.to_string()), Selector::Signal((row_id % 3).to_string())]
 }
 
 /// Mostly sound, but now and then with a stale version, or a rival to the current entity.
-async fn random_write(rng: &mut Rng, model: &Store, row_ids: &mut BTreeMap<i64, usize>) -> Write {
+pub async fn random_write(rng: &mut Rng, model: &Store, row_ids: &mut BTreeMap<i64, usize>) -> Write {
     let (stream, mut edits) = (rng.usize(..NAMES.len()), Vec::new());
     let (name, mut is_vacant) = (NAMES[stream], rng.u8(..20) == 0);
     let past = row_ids.iter().filter(|(_, owner)| **owner == stream).rev().nth(rng.usize(..20));
@@ -62,19 +62,27 @@ fn random_edit(rng: &mut Rng, name: &str, row_id: i64, version: i64) -> Edit {
         wake_at,
         disposition,
         replication_task: rng.bool().then(|| replication_task(row_id, version).into()),
+        is_conditional: false,
     }
+}
+
+/// All that can be read of one entity, wherever its batches of events end.
+pub async fn entity(store: &Store, entity_id: &EntityId, row_id: i64) -> Vec<String> {
+    let batches = store.events(RowId(row_id), event_ids(1..9999), 9999).await.unwrap();
+    let ids = Vec::from_iter(batches.iter().flat_map(|batch| batch.ids.start.0..batch.ids.end.0));
+    let bytes = Vec::from_iter(batches.iter().flat_map(|batch| &batch.bytes[..]));
+    let mut lines = vec![format!("{entity_id:?} {ids:?} {bytes:?}")];
+    for selector in [vec![Selector::RowId(RowId(row_id)), Selector::Current], selectors(row_id)].concat() {
+        lines.push(format!("{selector:?} {:?}", store.load(entity_id, &selector).await));
+    }
+    lines
 }
 
 /// All that can be read of a store that `churn` has filled.
 pub async fn contents(store: &Store) -> Vec<String> {
     let mut lines = Vec::new();
     for (entity_id, RowId(row_id)) in store.scan(RowId(0), 9999).await.unwrap() {
-        lines
-            .push(format!("{entity_id:?} {:?}", store.events(RowId(row_id), event_ids(1..9999), 9999).await));
-        for selector in [vec![Selector::RowId(RowId(row_id)), Selector::Current], selectors(row_id)].concat()
-        {
-            lines.push(format!("{selector:?} {:?}", store.load(&entity_id, &selector).await));
-        }
+        lines.extend(entity(store, &entity_id, row_id).await);
     }
     for query in ["", "Colour = 'red'", "Colour = 'blue'", "WorkflowId = 'a'"] {
         lines.push(format!("{:?}", store.count(search(query, 999)).await));

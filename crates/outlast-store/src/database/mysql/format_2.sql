@@ -5,3 +5,7 @@
 CREATE TABLE IF NOT EXISTS outlast_revoked (node bigint PRIMARY KEY, serial bigint NOT NULL, at_us bigint NOT NULL);
 -- Room for the checksum.
 ALTER TABLE outlast_machines MODIFY state varbinary(3004) NOT NULL;
+-- Groups of writes that the other tables have yet to get.
+CREATE TABLE IF NOT EXISTS outlast_log (
+    log_id bigint, number bigint, writes longblob NOT NULL, PRIMARY KEY (log_id, number)
+);

@@ -64,6 +64,8 @@ macro_rules! delete {
 
 /// For each op. Its rows take the place of `{rows}` as a table, or of `{values}` as a list.
 const STATEMENTS: [&str; OPS] = [
+    delete!("log", "l, n, c", "log_id = l AND number <= n"),
+    "INSERT INTO outlast_log VALUES {values};",
     "INSERT INTO outlast_machines VALUES {values};",
     "UPDATE ({rows}) r (k, stored_version, version, moves, wake_at_us, state)
      STRAIGHT_JOIN outlast_machines t FORCE INDEX (PRIMARY) ON machine = k AND t.version = stored_version
@@ -127,13 +129,16 @@ fn from_text(row: mysql_async::Row) -> Row {
 }
 
 /// The transaction's statements, in messages. A statement that checks something gives a row, of zero if not.
-fn messages(Lease { node, term, serial }: Lease, ops: &Ops) -> Vec<String> {
-    let mut messages = vec![format!(
-        "SET wait_timeout = {}; BEGIN;
-         UPDATE outlast_fences SET serial = serial + 1 WHERE node = {node} AND serial = {serial};
-         SELECT row_count();",
-        (term.as_secs() / 2).max(1)
-    )];
+fn messages(lease: Option<Lease>, ops: &Ops) -> Vec<String> {
+    let mut messages = vec![match lease {
+        Some(Lease { node, term, serial }) => format!(
+            "SET wait_timeout = {}; BEGIN;
+             UPDATE outlast_fences SET serial = serial + 1 WHERE node = {node} AND serial = {serial};
+             SELECT row_count();",
+            (term.as_secs() / 2).max(1)
+        ),
+        None => format!("{}; SELECT 1;", DIALECT.begin),
+    }];
     for (op, (statement, rows)) in STATEMENTS.iter().zip(&ops.0).enumerate() {
         let mut rest = &rows[..];
         while !rest.is_empty() {
@@ -143,6 +148,11 @@ fn messages(Lease { node, term, serial }: Lease, ops: &Ops) -> Vec<String> {
                 bytes <= MESSAGE_BYTES
             });
             let (rows, later) = rest.split_at(fit.count().max(1));
+            let rows_to_change = match op {
+                _ if op == Op::Update as usize => Some(rows.len() as i64),
+                _ if op == Op::TruncateLog as usize => Some(rows.iter().map(|row| row.int(2)).sum()),
+                _ => None,
+            };
             let rows = Vec::from_iter(rows.iter().map(|row| comma_separated(&row.0)));
             let mut sql = statement.to_string();
             if statement.contains("{rows}") {
@@ -151,8 +161,8 @@ fn messages(Lease { node, term, serial }: Lease, ops: &Ops) -> Vec<String> {
             if statement.contains("{values}") {
                 sql = sql.replace("{values}", &format!("({})", rows.join("),(")));
             }
-            if op == Op::Update as usize {
-                sql += &format!("SELECT row_count() = {};", rows.len());
+            if let Some(count) = rows_to_change {
+                sql += &format!("SELECT row_count() = {count};");
             }
             match messages.last_mut() {
                 Some(last) if last.len() + sql.len() <= MESSAGE_BYTES => *last += &sql,
@@ -180,7 +190,7 @@ impl MySql {
         stream::once(self.connection.query_iter(sql)).map_ok(rows).try_flatten().boxed()
     }
 
-    /// Runs all of the transaction but its end. The first check is the fence, and the others are of versions.
+    /// Runs all of the transaction but its end. The first check is the fence, and the others are of logs and versions.
     async fn prepare(&mut self, messages: Vec<String>) -> Result<Applied> {
         let mut checks = Vec::new();
         for message in messages {
@@ -201,7 +211,7 @@ impl MySql {
                 _ if checks.first() == Some(&false) => return Ok(Applied::Fenced),
                 Err(error) => return Err(explain(error)),
                 Ok(()) if checks.contains(&false) => {
-                    return Ok(Applied::Refused("an entity has changed since it was read".into()));
+                    return Ok(Applied::Refused("an entity or a log has changed since it was read".into()));
                 }
                 Ok(()) => {}
             }
@@ -251,7 +261,7 @@ impl Connection for MySql {
         self.rows(sql).try_collect().await
     }
 
-    async fn apply(&mut self, lease: Lease, ops: &Ops) -> Result<Applied> {
+    async fn apply(&mut self, lease: Option<Lease>, ops: &Ops) -> Result<Applied> {
         let applied = self.prepare(messages(lease, ops)).await?;
         if applied != Applied::Landed {
             let ended = self.connection.query_drop("ROLLBACK; SET wait_timeout = DEFAULT").await;

@@ -8,3 +8,8 @@ END IF;
 -- The last serial of each lease that was revoked lately.
 CREATE TABLE IF NOT EXISTS outlast_revoked (node bigint PRIMARY KEY, serial bigint NOT NULL, at_us bigint NOT NULL);
 
+-- Groups of writes that the other tables have yet to get. They come compressed.
+CREATE TABLE IF NOT EXISTS outlast_log (log_id bigint, number bigint, writes bytea NOT NULL, PRIMARY KEY (log_id, number))
+WITH (toast_tuple_target = 8160, vacuum_truncate = off, toast.vacuum_truncate = off);
+ALTER TABLE outlast_log ALTER writes SET STORAGE EXTERNAL;
+

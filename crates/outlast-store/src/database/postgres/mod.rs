@@ -69,8 +69,8 @@ pub static DIALECT: Dialect = Dialect {
 /// For each op, whether each of its columns holds numbers (`n`) or bytes (`b`):
 /// the arrays that `outlast_commit` takes.
 const COLUMNS: [&str; OPS] = [
-    "nnnbnnnb", "nnnnnb", "bn", "bbn", "bbn", "bn", "n", "nnb", "nb", "nnnnb", "nnb", "nn", "n", "n", "nbb",
-    "n", "b", "b", "n", "b", "bnnbb", "bnn", "bb",
+    "nnn", "nnb", "nnnbnnnb", "nnnnnb", "bn", "bbn", "bbn", "bn", "n", "nnb", "nb", "nnnnb", "nnb", "nn",
+    "n", "n", "nbb", "n", "b", "b", "n", "b", "bnnbb", "bnn", "bb",
 ];
 /// The error code with which `outlast_commit` says that the lease is lost.
 const FENCED: &str = "OL001";
@@ -147,6 +147,36 @@ fn from_text(text: Option<&str>) -> Result<Value> {
     Ok(Value::Bytes(pairs.iter().map(|[high, low]| digit(*high) << 4 | digit(*low)).collect()))
 }
 
+type Argument<'a> = (Box<dyn ToSql + Send + Sync + 'a>, Type);
+
+/// The call that makes a transaction. The server parses each anew, so the usual commit has a short one.
+fn call(lease: Option<Lease>, ops: &Ops) -> (&'static str, Vec<Argument<'_>>) {
+    static COMMIT: LazyLock<String> = LazyLock::new(|| {
+        let places = (1..=2 + COLUMNS.concat().len()).map(|place| format!("${place}"));
+        format!("CALL outlast_commit({})", comma_separated(places))
+    });
+    let number = |number: Option<i64>| -> Argument { (Box::new(number), Type::INT8) };
+    let mut arguments = vec![number(lease.map(|lease| lease.node)), number(lease.map(|lease| lease.serial))];
+    if let Some(row) = ops.only_append() {
+        arguments.extend([number(row.maybe_int(0)), number(row.maybe_int(1))]);
+        arguments.push((Box::new(row.bytes(2)), Type::BYTEA));
+        return ("CALL outlast_append($1, $2, $3, $4, $5)", arguments);
+    }
+    for (rows, kinds) in ops.0.iter().zip(COLUMNS) {
+        let rows = Some(rows).filter(|rows| !rows.is_empty());
+        for (column, kind) in kinds.chars().enumerate() {
+            arguments.push(if kind == 'n' {
+                let numbers = rows.map(|rows| Vec::from_iter(rows.iter().map(|row| row.maybe_int(column))));
+                (Box::new(numbers), Type::INT8_ARRAY)
+            } else {
+                let bytes = rows.map(|rows| Vec::from_iter(rows.iter().map(|row| row.maybe_bytes(column))));
+                (Box::new(bytes), Type::BYTEA_ARRAY)
+            });
+        }
+    }
+    (&COMMIT, arguments)
+}
+
 impl Postgres {
     async fn select(&self, sql: &str, arguments: &[(&(dyn ToSql + Sync), Type)]) -> Result<Vec<Row>> {
         let value = |row: &tokio_postgres::Row, column: usize| match *row.columns()[column].type_() {
@@ -190,32 +220,12 @@ impl Connection for Postgres {
 
     /// The procedure commits by itself. So nothing is locked until the whole group has arrived, and no
     /// pause of this node can leave the transaction open.
-    async fn apply(&mut self, lease: Lease, ops: &Ops) -> Result<Applied> {
-        static CALL: LazyLock<String> = LazyLock::new(|| {
-            let places = (1..=2 + COLUMNS.concat().len()).map(|place| format!("${place}"));
-            format!("CALL outlast_commit({})", comma_separated(places))
-        });
-        let mut owned: Vec<(Box<dyn ToSql + Send + Sync + '_>, Type)> =
-            vec![(Box::new(lease.node), Type::INT8), (Box::new(lease.serial), Type::INT8)];
-        for (rows, kinds) in ops.0.iter().zip(COLUMNS) {
-            let rows = Some(rows).filter(|rows| !rows.is_empty());
-            for (column, kind) in kinds.chars().enumerate() {
-                owned.push(if kind == 'n' {
-                    let numbers =
-                        rows.map(|rows| Vec::from_iter(rows.iter().map(|row| row.maybe_int(column))));
-                    (Box::new(numbers), Type::INT8_ARRAY)
-                } else {
-                    let bytes =
-                        rows.map(|rows| Vec::from_iter(rows.iter().map(|row| row.maybe_bytes(column))));
-                    (Box::new(bytes), Type::BYTEA_ARRAY)
-                });
-            }
-        }
-        let mut arguments = Vec::new();
-        for (value, kind) in &owned {
-            arguments.push((&**value as &(dyn ToSql + Sync), kind.clone()));
-        }
-        let Err(error) = self.client.query_typed(&CALL, &arguments).await else { return Ok(Applied::Landed) };
+    async fn apply(&mut self, lease: Option<Lease>, ops: &Ops) -> Result<Applied> {
+        let (sql, values) = call(lease, ops);
+        let arguments = Vec::from_iter(
+            values.iter().map(|(value, kind)| (&**value as &(dyn ToSql + Sync), kind.clone())),
+        );
+        let Err(error) = self.client.query_typed(sql, &arguments).await else { return Ok(Applied::Landed) };
         match error.as_db_error().map(|error| (error.code().code(), error.message())) {
             Some((FENCED, _)) => Ok(Applied::Fenced),
             // Bad data, a broken constraint, or a value past a limit.

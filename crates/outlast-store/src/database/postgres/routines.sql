@@ -36,9 +36,46 @@ LANGUAGE plpgsql STABLE SET enable_seqscan = off SET enable_sort = off SET jit =
     END LOOP;
 END $$;
 
+-- Begins each of the transactions below. With no writer it is not fenced.
+CREATE OR REPLACE PROCEDURE outlast_begin(writer bigint, last_serial bigint) LANGUAGE plpgsql AS $$
+DECLARE
+    unused text;
+BEGIN
+    IF current_setting('transaction_isolation') <> 'read committed' THEN
+        COMMIT;
+        SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+    END IF;
+    IF current_setting('synchronous_commit') NOT IN ('on', 'remote_apply') THEN
+        unused := set_config('synchronous_commit', 'on', true);
+    END IF;
+    -- If the wait for a standby is cancelled, only a warning says so.
+    IF current_setting('client_min_messages') = 'error' THEN
+        unused := set_config('client_min_messages', 'warning', true);
+    END IF;
+    unused := set_config('enable_seqscan', 'off', true) || set_config('enable_bitmapscan', 'off', true)
+        || set_config('plan_cache_mode', 'force_generic_plan', true) || set_config('lock_timeout', '5s', true);
+
+    IF writer IS NOT NULL THEN
+        UPDATE outlast_fences SET serial = serial + 1 WHERE node = writer AND serial = last_serial;
+        IF NOT FOUND THEN
+            RAISE 'the node has lost its lease' USING ERRCODE = 'OL001';
+        END IF;
+    END IF;
+END $$;
+
+CREATE OR REPLACE PROCEDURE outlast_append(
+    writer bigint, last_serial bigint, to_log bigint, group_number bigint, group_writes bytea
+) LANGUAGE plpgsql AS $$ BEGIN
+    CALL outlast_begin(writer, last_serial);
+    INSERT INTO outlast_log VALUES (to_log, group_number, group_writes);
+    COMMIT;
+END $$;
+
 -- Takes an array for each column of each op of `ops.rs`, in order.
 CREATE OR REPLACE PROCEDURE outlast_commit(
     writer bigint, last_serial bigint,
+    truncated_logs bigint[], truncated_lasts bigint[], truncated_counts bigint[],
+    group_logs bigint[], group_numbers bigint[], group_writes bytea[],
     new_keys bigint[], new_namespaces bigint[], new_kinds bigint[], new_names bytea[], new_shards bigint[],
     new_versions bigint[], new_wakes bigint[], new_states bytea[],
     keys bigint[], stored_versions bigint[], versions bigint[], moves bigint[], wakes bigint[], states bytea[],
@@ -60,26 +97,19 @@ CREATE OR REPLACE PROCEDURE outlast_commit(
     replication_ids bytea[], replication_tasks bytea[]
 ) LANGUAGE plpgsql AS $$
 DECLARE
-    unused text;
     total bigint;
 BEGIN
-    IF current_setting('transaction_isolation') <> 'read committed' THEN
-        COMMIT;
-        SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
-    END IF;
-    IF current_setting('synchronous_commit') NOT IN ('on', 'remote_apply') THEN
-        unused := set_config('synchronous_commit', 'on', true);
-    END IF;
-    -- If the wait for a standby is cancelled, only a warning says so.
-    IF current_setting('client_min_messages') = 'error' THEN
-        unused := set_config('client_min_messages', 'warning', true);
-    END IF;
-    unused := set_config('enable_seqscan', 'off', true) || set_config('enable_bitmapscan', 'off', true)
-        || set_config('plan_cache_mode', 'force_generic_plan', true) || set_config('lock_timeout', '5s', true);
+    CALL outlast_begin(writer, last_serial);
 
-    UPDATE outlast_fences SET serial = serial + 1 WHERE node = writer AND serial = last_serial;
-    IF NOT FOUND THEN
-        RAISE 'the node has lost its lease' USING ERRCODE = 'OL001';
+    FOR i IN 1..coalesce(cardinality(truncated_logs), 0) LOOP
+        DELETE FROM outlast_log WHERE log_id = truncated_logs[i] AND number <= truncated_lasts[i];
+        GET DIAGNOSTICS total = ROW_COUNT;
+        IF total <> truncated_counts[i] THEN
+            RAISE 'a log has changed since it was read' USING ERRCODE = 'integrity_constraint_violation';
+        END IF;
+    END LOOP;
+    IF group_logs IS NOT NULL THEN
+        INSERT INTO outlast_log SELECT unnest(group_logs), unnest(group_numbers), unnest(group_writes);
     END IF;
 
     IF new_keys IS NOT NULL THEN

@@ -1,0 +1,209 @@
+//! The log in front of the tables.
+//!
+//! A commit appends its group of writes to the node's *log*, as one row. The tables catch up later, from many groups
+//! at once. So a commit costs little however small its group is, and a brief workflow is written to the tables once.
+//!
+//! # The invariant
+//!
+//! Each acknowledged write is either in a log or in the tables, and no read misses it. One execution's writes are
+//! in one log at most, so the logs need no order among them.
+//!
+//! # The sequence
+//!
+//! 1. [`Store::append`] adds the group to this node's log in a fenced transaction, and keeps it in memory.
+//! 2. A read of one of the node's own entities lays the writes in memory over the tables (`unapplied.rs`).
+//! 3. After a second, or a few mebibytes, the node *applies* its log (`apply.rs`). One transaction changes the tables
+//!    and deletes the groups, and is refused unless they are the first of their log. So a group is applied once, and
+//!    in order. That needs no fence, and any node may do it.
+//! 4. A read across executions, such as a list or a page of a backlog, first applies the log of every node.
+//! 5. A node that takes over shards, or opens a file, applies every log before it loads anything.
+//!
+//! # Crashes
+//!
+//! | What happens | What follows |
+//! |---|---|
+//! | The node dies after step 1. | Whoever gets its shards does step 5. |
+//! | The answer to step 1 is lost. | The node looks for the group in its log. If it cannot, it does step 5. |
+//! | The answer to step 3 is lost, or two nodes do it at once. | The later transaction finds the groups gone, and is refused. |
+//! | The database loses step 3 in a failover, and no commit. | The node forgets a group only after a fenced commit has seen that it is gone. So either it still has the group, or it has lost that commit and with it its lease. |
+//! | The tables refuse a write, because they are damaged. | The write is *quarantined* in a log of its execution's own, where reads of the entity still see it. Nothing more is written to that execution, and other writes go straight to the tables. Step 5 tries it again. |
+
+mod apply;
+mod group;
+mod unapplied;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, AtomicU32, Ordering::SeqCst};
+use std::time::Duration;
+
+use apply::Passes;
+pub(crate) use apply::Scope;
+use group::Group;
+use outlast_core::{Change, Format, NamespaceKey};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+use unapplied::Unapplied;
+pub(crate) use unapplied::{aliased_row, replay};
+
+use crate::row::{Row, row};
+use crate::{Applied, Backend, Mutation, Output, Result, Select, Store, Table, Write};
+
+/// A node applies its log after this long,
+const APPLY_AFTER: Duration = Duration::from_secs(1);
+/// or once it takes this much memory. The more it holds, the more workflows are written to the tables only once,
+/// but the longer a commit may wait for a file's one writer.
+const APPLY_FROM_BYTES: usize = 6 << 20;
+/// Past this, commits wait for the tables.
+const BYTES_MAX: usize = 2 * APPLY_FROM_BYTES;
+/// A larger change costs more to write twice than the log would save.
+const LARGE_CHANGE_BYTES: usize = 64 << 10;
+/// Large changes come in runs, and the log must be applied before each.
+const GROUPS_UNLOGGED_AFTER_LARGE: u32 = 8;
+
+/// What one node knows of the logs.
+pub(crate) struct Log {
+    /// Of its own log. It is above zero, and the ids of quarantines are below.
+    id: i64,
+    next_number: AtomicI64,
+    /// How many more groups go straight to the tables.
+    groups_to_skip: AtomicU32,
+    pub unapplied: Mutex<Unapplied>,
+    has_grown: Notify,
+    passes: Passes,
+    /// The store is a snapshot, so all logs are in memory and none can be applied.
+    is_read_only: bool,
+}
+
+impl Log {
+    pub fn new(backend: &dyn Backend) -> Self {
+        let log = Self {
+            id: backend.new_log_id(),
+            next_number: AtomicI64::new(1),
+            groups_to_skip: AtomicU32::new(0),
+            unapplied: Mutex::default(),
+            has_grown: Notify::new(),
+            passes: Passes::default(),
+            is_read_only: false,
+        };
+        if backend.leases().is_none() {
+            // Opening a file takes over all of it.
+            log.passes.invalidate();
+        }
+        log
+    }
+
+    pub async fn of_snapshot(backend: &dyn Backend) -> Result<Self> {
+        let log = Self { is_read_only: true, ..Self::new(backend) };
+        if backend.format() >= Format::CHECKSUMS {
+            let rows = backend.select(Select::under(Table::Log, Row::default())).await?;
+            let groups = rows.into_iter().map(Group::from_row).collect::<Result<Vec<_>>>()?;
+            *log.unapplied.lock() = Unapplied::of(groups);
+        }
+        Ok(log)
+    }
+
+    /// Whether the group is to be logged, and not to go straight to the tables.
+    fn takes(&self, group: &[Write]) -> bool {
+        let mut edits = group.iter().flat_map(|write| &write.edits);
+        let is_large = |change: &Change| change.bytes() > LARGE_CHANGE_BYTES;
+        if edits.clone().flat_map(|edit| &edit.change).any(is_large) {
+            self.groups_to_skip.store(GROUPS_UNLOGGED_AFTER_LARGE, SeqCst);
+            return false;
+        }
+        let follows_large =
+            self.groups_to_skip.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)).is_ok();
+        !follows_large
+            && group.iter().all(|write| is_logged(write.entity_id.namespace))
+            && !edits.any(|edit| edit.is_conditional)
+            && !self.unapplied.lock().has_quarantine()
+    }
+
+    fn keep(&self, group: Group) {
+        let mut unapplied = self.unapplied.lock();
+        let was_empty = unapplied.bytes() == 0;
+        unapplied.push(group);
+        if was_empty || unapplied.bytes() >= APPLY_FROM_BYTES {
+            self.has_grown.notify_one();
+        }
+    }
+
+    async fn await_bytes(&self, bytes: usize) {
+        while self.unapplied.lock().bytes() < bytes {
+            self.has_grown.notified().await;
+        }
+    }
+}
+
+/// Every node reads the namespaces, even before it has a lease, so their writes go straight to the tables.
+pub(crate) fn is_logged(namespace: NamespaceKey) -> bool {
+    namespace != NamespaceKey::ROOT
+}
+
+impl Store {
+    /// As [`Self::commit`], but through the log where that is cheaper. The caller must own the executions, and know
+    /// that the writes fit what is stored: only an edit that [is conditional](crate::Edit::is_conditional) is sure
+    /// to be checked before this returns.
+    pub async fn append(&self, writes: Vec<Write>) -> Vec<Result<()>> {
+        if !self.log.takes(&writes) {
+            return self.commit(writes).await;
+        }
+        let count = writes.len();
+        let is_full = self.log.unapplied.lock().bytes() > BYTES_MAX;
+        if is_full && let Err(error) = self.apply_log().await {
+            return vec![Err(error); count];
+        }
+
+        let group = Group::new(self.log.id, self.log.next_number.fetch_add(1, SeqCst), writes);
+        let insertion = Mutation::Insert(Table::Log, group.to_row(self.format()));
+        let writes = Vec::from_iter(group.writes.iter().map(Arc::as_ref));
+        let outcome = self.backend.write(vec![insertion], &writes).await;
+        match outcome {
+            Ok(Applied::Landed) => self.log.keep(group),
+            // The group may be too large for one row.
+            Ok(Applied::Refused(_)) => {
+                return self.commit(group.writes.into_iter().map(Arc::unwrap_or_clone).collect()).await;
+            }
+            Ok(Applied::Fenced) => {}
+            Err(_) => match self.is_in_log(group.log_id, group.number).await {
+                Ok(true) => self.log.keep(group),
+                Ok(false) => {}
+                Err(_) => self.log.passes.invalidate(),
+            },
+        }
+        vec![outcome.and_then(Applied::must_land); count]
+    }
+
+    async fn is_in_log(&self, log_id: i64, number: i64) -> Result<bool> {
+        let key = Select::under(Table::Log, row![log_id, number]).output(Output::WithoutLastColumn);
+        Ok(!self.backend.select(key).await?.is_empty())
+    }
+
+    /// Must come before this node loads an entity that another node may have written.
+    pub fn note_takeover(&self) {
+        self.log.passes.invalidate();
+    }
+
+    /// Applies this node's log whenever that is due, for ever.
+    pub async fn keep_applying_log(&self) {
+        loop {
+            self.log.await_bytes(1).await;
+            _ = timeout(APPLY_AFTER, self.log.await_bytes(APPLY_FROM_BYTES)).await;
+            if let Err(error) = self.apply_log().await {
+                tracing::error!(%error, "cannot bring the tables up to date with the log");
+                sleep(APPLY_AFTER).await;
+            }
+        }
+    }
+
+    /// The writes that the tables lack, in an order in which they can be applied. A snapshot has those of every
+    /// node. It cannot apply them, so only its reads of one entity see them.
+    pub fn unapplied_writes(&self) -> Vec<Arc<Write>> {
+        self.log.unapplied.lock().writes().cloned().collect()
+    }
+
+    /// Whether the tables have refused a write of this execution after it was acknowledged.
+    pub fn is_quarantined(&self, write: &Write) -> bool {
+        self.log.unapplied.lock().is_quarantined(&write.entity_id)
+    }
+}

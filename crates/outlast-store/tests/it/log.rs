@@ -1,0 +1,242 @@
+//! The log in front of the tables: no read misses it, and each of its writes is applied once.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use fastrand::Rng;
+use futures_util::future::join_all;
+use outlast_core::{RowId, Selector};
+use outlast_store::{Edit, Location, MissingLog, Store, StoreError, copy};
+use tempfile::TempDir;
+
+use crate::contract::{batch, entity_id, event_ids, load, state, whole, with, write};
+use crate::databases::{Fresh, on_databases};
+use crate::random_groups::{assert_same, entity, random_write};
+
+on_databases! {
+    |database| database;
+    reads_on_a_database_see_the_log,
+    other_nodes_read_across_executions_and_apply_each_group_once,
+    a_takeover_sees_the_last_owners_log,
+    a_database_is_copied_with_its_log,
+    a_database_quarantines_a_write_that_does_not_fit,
+}
+
+fn file() -> (TempDir, Location) {
+    let folder = tempfile::tempdir().unwrap();
+    let location = Location::File(folder.path().join("store.db"));
+    (folder, location)
+}
+
+async fn append(store: &Store, name: &str, edit: Edit) -> Result<(), StoreError> {
+    store.append(vec![write(0, name, [edit])]).await.remove(0)
+}
+
+/// Random writes, and a store that has had them one at a time.
+struct Churn {
+    rng: Rng,
+    model: Arc<Store>,
+    row_ids: BTreeMap<i64, usize>,
+}
+
+impl Churn {
+    fn new() -> Self {
+        Self { rng: Rng::with_seed(7), model: Store::in_memory().unwrap(), row_ids: BTreeMap::new() }
+    }
+
+    /// Only the writes that fit, as the host makes no others.
+    async fn append_groups(&mut self, store: &Store, groups: usize) {
+        for _ in 0..groups {
+            let mut group = Vec::new();
+            for _ in 0..self.rng.usize(1..8) {
+                let write = random_write(&mut self.rng, &self.model, &mut self.row_ids).await;
+                if self.model.commit(vec![write.clone()]).await[0].is_ok() {
+                    group.push(write);
+                }
+            }
+            assert!(store.append(group).await.iter().all(Result::is_ok));
+        }
+    }
+
+    async fn assert_same_entities(&self, store: &Store) {
+        for (entity_id, RowId(row_id)) in self.model.scan(RowId(0), 9999).await.unwrap() {
+            assert_eq!(
+                entity(store, &entity_id, row_id).await,
+                entity(&self.model, &entity_id, row_id).await
+            );
+        }
+    }
+}
+
+async fn reads_see_the_log(location: Location) {
+    let (store, mut churn) = (location.open().await.unwrap(), Churn::new());
+    store.apply_log().await.unwrap();
+    for _ in 0..5 {
+        churn.append_groups(&store, 15).await;
+        churn.assert_same_entities(&store).await;
+        churn.assert_same_entities(&location.snapshot().await.unwrap()).await;
+        assert!(store.unapplied_writes().len() > 15, "a read of one entity has applied the log");
+        store.apply_log().await.unwrap();
+        assert!(store.unapplied_writes().is_empty());
+    }
+    churn.append_groups(&store, 15).await;
+    assert_same(&store, &churn.model).await;
+}
+
+#[tokio::test]
+async fn reads_on_a_file_see_the_log() {
+    let (_folder, location) = file();
+    reads_see_the_log(location).await;
+}
+
+async fn reads_on_a_database_see_the_log(database: Fresh) {
+    reads_see_the_log(database.location()).await;
+}
+
+#[tokio::test]
+async fn a_file_applies_its_log_when_it_is_opened() {
+    let ((_folder, location), mut churn) = (file(), Churn::new());
+    for _ in 0..3 {
+        let store = location.open().await.unwrap();
+        churn.assert_same_entities(&store).await;
+        store.apply_log().await.unwrap();
+        churn.append_groups(&store, 25).await;
+    }
+    assert_same(&location.open().await.unwrap(), &churn.model).await;
+}
+
+async fn other_nodes_read_across_executions_and_apply_each_group_once(database: Fresh) {
+    let (owner, mut churn) = (database.open().await, Churn::new());
+    let others = [database.open().await, database.open().await, database.open().await];
+    for _ in 0..8 {
+        churn.append_groups(&owner, 10).await;
+        let expected = churn.model.scan(RowId(0), 9999).await.unwrap();
+        for found in join_all(others.iter().map(|other| other.scan(RowId(0), 9999))).await {
+            assert_eq!(found.unwrap(), expected);
+        }
+        // The owner still has the groups in memory, and lays them over tables that have them.
+        churn.assert_same_entities(&owner).await;
+    }
+    churn.append_groups(&owner, 10).await;
+    assert_same(&others[0], &churn.model).await;
+    owner.apply_log().await.unwrap();
+    assert_eq!(database.sql("SELECT count(*) FROM outlast_log").await.unwrap_or(0), 0);
+}
+
+async fn a_takeover_sees_the_last_owners_log(database: Fresh) {
+    let (first, second) = (database.open().await, database.open().await);
+    append(&first, "a", with(1, 0, |change| change.events = vec![batch(1..3)])).await.unwrap();
+    assert_eq!(second.events(RowId(1), event_ids(1..3), 999).await.unwrap(), [batch(1..3)]);
+
+    append(&first, "a", whole(1, 1, "first")).await.unwrap();
+    second.note_takeover();
+    assert_eq!(state(&second, "a").await.unwrap(), "first");
+    append(&second, "a", whole(1, 2, "second")).await.unwrap();
+    first.note_takeover();
+    assert_eq!(state(&first, "a").await.unwrap(), "second");
+}
+
+async fn is_copied_with_its_log(location: Location) {
+    let (store, mut churn) = (location.open().await.unwrap(), Churn::new());
+    churn.append_groups(&store, 40).await;
+    store.apply_log().await.unwrap();
+    churn.append_groups(&store, 40).await;
+
+    let (_folder, target) = file();
+    let verified = copy(&location, &target, MissingLog::Refuse, drop).await.unwrap();
+    assert_eq!(verified.damaged, []);
+    assert_same(verified.store(), &churn.model).await;
+    assert_eq!(verified.store().replication_tasks(entity_id("a").namespace, 9).await.unwrap(), []);
+}
+
+#[tokio::test]
+async fn a_file_is_copied_with_its_log() {
+    let (_folder, location) = file();
+    is_copied_with_its_log(location).await;
+}
+
+async fn a_database_is_copied_with_its_log(database: Fresh) {
+    is_copied_with_its_log(database.location()).await;
+}
+
+async fn quarantines_a_write_that_does_not_fit(location: Location) {
+    let store = location.open().await.unwrap();
+    let with_events = |row_id, version| with(row_id, version, |change| change.events = vec![batch(1..3)]);
+    store.commit(vec![write(0, "bad", [with_events(1, 0)])]).await.remove(0).unwrap();
+    // Its events are there already.
+    append(&store, "bad", with_events(1, 1)).await.unwrap();
+    append(&store, "good", whole(2, 0, "one")).await.unwrap();
+    append(&store, "bad", whole(1, 2, "acknowledged")).await.unwrap();
+
+    assert_eq!(store.scan(RowId(0), 9).await.unwrap().len(), 2);
+    store.apply_log().await.unwrap();
+    append(&store, "good", whole(2, 1, "two")).await.unwrap();
+    drop(store);
+
+    let store = location.open().await.unwrap();
+    store.note_takeover();
+    assert_eq!(state(&store, "good").await.unwrap(), "two");
+    assert_eq!(state(&store, "bad").await.unwrap(), "acknowledged");
+    let refusal = append(&store, "bad", whole(1, 3, "later")).await.unwrap_err();
+    assert_eq!(
+        refusal.to_string(),
+        "the store refused: earlier writes of workflow \"bad\" do not fit the tables"
+    );
+    // Nothing is acknowledged unchecked any more.
+    append(&store, "good", whole(2, 7, "stale")).await.unwrap_err();
+
+    let (_folder, target) = file();
+    let verified = copy(&location, &target, MissingLog::Refuse, drop).await.unwrap();
+    assert_eq!(Vec::from_iter(verified.damaged.iter().map(|(entity_id, _)| &entity_id.name)), ["bad"]);
+}
+
+#[tokio::test]
+async fn a_file_quarantines_a_write_that_does_not_fit() {
+    let (_folder, location) = file();
+    quarantines_a_write_that_does_not_fit(location).await;
+}
+
+async fn a_database_quarantines_a_write_that_does_not_fit(database: Fresh) {
+    quarantines_a_write_that_does_not_fit(database.location()).await;
+}
+
+#[tokio::test]
+async fn a_conditional_edit_is_checked_before_it_is_acknowledged() {
+    let store = Store::in_memory().unwrap();
+    append(&store, "a", whole(1, 0, "one")).await.unwrap();
+    append(&store, "a", Edit { is_conditional: true, ..whole(1, 5, "stale") }).await.unwrap_err();
+    append(&store, "a", Edit { is_conditional: true, ..whole(1, 1, "two") }).await.unwrap();
+    assert_eq!(state(&store, "a").await.unwrap(), "two");
+}
+
+#[tokio::test]
+async fn a_large_change_is_written_once() {
+    let store = Store::in_memory().unwrap();
+    append(&store, "a", whole(1, 0, "small")).await.unwrap();
+    append(&store, "a", whole(1, 1, &"x".repeat(200_000))).await.unwrap();
+    assert!(store.unapplied_writes().is_empty());
+    assert_eq!(load(&store, "a", Selector::Current).await.unwrap().version, 2);
+}
+
+#[tokio::test]
+async fn memory_is_bounded_though_nobody_applies_the_log() {
+    let store = Store::in_memory().unwrap();
+    for version in 0..500 {
+        append(&store, "a", Edit { was_small: false, ..whole(1, version, &"x".repeat(50_000)) })
+            .await
+            .unwrap();
+        assert!(store.unapplied_writes().len() < 300);
+    }
+}
+
+#[tokio::test]
+async fn a_damaged_group_is_named() {
+    let (folder, location) = file();
+    append(&location.open().await.unwrap(), "a", whole(1, 0, "one")).await.unwrap();
+    let db = rusqlite::Connection::open(folder.path().join("store.db")).unwrap();
+    db.execute("UPDATE log SET log_id = 5", []).unwrap();
+    drop(db);
+    let store = location.open().await.unwrap();
+    let error = store.load(&entity_id("a"), &Selector::Current).await.unwrap_err();
+    assert_eq!(error.to_string(), "the store failed: group 1 of log 5 is damaged");
+}
