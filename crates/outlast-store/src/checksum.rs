@@ -11,7 +11,7 @@ use crate::{Result, StoreError, Table};
 
 /// The tables whose last column ends in a checksum, beside the log.
 pub const TABLES: [Table; 3] = [Table::Entities, Table::Patches, Table::History];
-const CHECKSUM_BYTES: usize = 4;
+pub const CHECKSUM_BYTES: usize = 4;
 
 fn checksum(numbers: impl IntoIterator<Item = i64>, bytes: &[u8]) -> [u8; CHECKSUM_BYTES] {
     let mut hasher = crc32fast::Hasher::new();

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use outlast_core::{EntityId, EventId, Events, Format, NamespaceKey, RowId, Selector, Time};
 
+use crate::checksum::CHECKSUM_BYTES;
 use crate::log::{self, Scope};
 use crate::row::{Row, row};
 use crate::table::entity;
@@ -194,10 +195,12 @@ impl Store {
         let logged = self.log.unapplied.lock().events(row_id, &ids);
         let logged_from = logged.first().map_or(ids.end, |batch| batch.ids.start);
         let mut batches = self.events_from_tables(row_id, ids.start..logged_from, bytes_max).await?;
-        let mut bytes: usize = batches.iter().map(|batch| batch.bytes.len()).sum();
+        // As the tables count them, so that nothing follows a read that they have cut short.
+        let stored_bytes = |batch: &Events| batch.bytes.len() + CHECKSUM_BYTES;
+        let mut bytes: usize = batches.iter().map(stored_bytes).sum();
         for batch in logged {
-            if bytes <= bytes_max && batches.last().is_none_or(|last| last.ids.end == batch.ids.start) {
-                bytes += batch.bytes.len();
+            if bytes <= bytes_max && batches.last().is_none_or(|last| last.ids.end <= batch.ids.start) {
+                bytes += stored_bytes(&batch);
                 batches.push(batch);
             }
         }
