@@ -6,16 +6,15 @@ use outlast_core::search::Attributes;
 use outlast_core::{Change, RowId};
 use parking_lot::Mutex;
 
-use crate::fold::{Fold, StoredAttributes};
+use crate::fold::{Batches, Fold, StoredAttributes};
 use crate::index::Indexer;
 use crate::log::is_logged;
 use crate::plan::{OPEN, Position};
 use crate::row::row;
-use crate::{Applied, LogTruncation, Mutation, Output, Result, Select, Store, StoreError, Table, Write};
+use crate::{Applied, Mutation, Output, Result, Select, Store, StoreError, Table, Write};
 
 /// A heavier group is split.
 const TRANSACTION_BYTES_MAX: usize = 16 << 20;
-const CONTRADICTION: &str = "a write contradicts an earlier one";
 const RECENT_ATTRIBUTES_MAX: usize = 4096;
 const RECENT_ATTRIBUTES_BYTES_MAX: usize = 1024;
 
@@ -40,9 +39,10 @@ impl Store {
         let mut ends = vec![group.len()];
         // By stream.
         let mut refused = BTreeMap::<u64, StoreError>::new();
-        for write in group.iter().filter(|write| self.is_quarantined(write)) {
-            let why = format!("earlier writes of {} do not fit the tables", write.entity_id);
-            refused.insert(write.stream, StoreError::Refused(why));
+        for write in &group {
+            if let Err(error) = self.require_unquarantined(&write.entity_id) {
+                refused.insert(write.stream, error);
+            }
         }
         while let Some(&end) = ends.last() {
             let part = &group[results.len()..end];
@@ -51,7 +51,7 @@ impl Store {
                 ends.push(end - part.len() / 2);
                 continue;
             }
-            let outcome = self.transact(&writes, None).await;
+            let outcome = self.transact(&writes).await;
             match outcome {
                 Ok(Applied::Landed) => {}
                 Ok(Applied::Refused(_)) if writes.len() > 1 => {
@@ -77,46 +77,47 @@ impl Store {
         self.recent_attributes.lock().clear();
     }
 
-    /// If the writes are from a log, `truncation` removes them from it.
-    pub(crate) async fn transact(
-        &self,
-        writes: &[&Write],
-        truncation: Option<LogTruncation>,
-    ) -> Result<Applied> {
-        let Some(mut fold) = Fold::new(writes) else { return Ok(Applied::Refused(CONTRADICTION.into())) };
-        if fold.entities.is_empty() && truncation.is_none() {
+    async fn transact(&self, writes: &[&Write]) -> Result<Applied> {
+        let fold = Fold::of(writes.iter().copied());
+        if fold.entities.is_empty() {
             return Ok(Applied::Landed);
         }
-        fold.joins_batches = truncation.is_some();
-        let (stored, mut mutations) = match self.derive(&mut fold).await {
+        self.write_fold(&fold, Batches::Apart, |mutations| self.backend.write(mutations, writes)).await
+    }
+
+    /// Has `write` make the transaction.
+    pub(crate) async fn write_fold<Writing: Future<Output = Result<Applied>>>(
+        &self,
+        fold: &Fold,
+        batches: Batches,
+        write: impl FnOnce(Vec<Mutation>) -> Writing,
+    ) -> Result<Applied> {
+        let (stored, mutations) = match self.derive(fold, batches).await {
             // A row that cannot be read must fail only its own write.
             Err(StoreError::Refused(why)) => return Ok(Applied::Refused(why)),
             derived => derived?,
         };
-        let applied = match truncation {
-            Some(truncation) => {
-                mutations.insert(0, Mutation::TruncateLog(truncation));
-                self.backend.write_unfenced(mutations).await?
-            }
-            None => self.backend.write(mutations, writes).await?,
-        };
+        let applied = write(mutations).await?;
         if applied == Applied::Landed {
-            self.remember_attributes(&fold, stored);
+            self.remember_attributes(fold, stored);
         }
         Ok(applied)
     }
 
-    pub(crate) async fn mutations_of(&self, writes: &[&Write]) -> Result<Vec<Mutation>> {
-        let mut fold = Fold::new(writes).ok_or_else(|| StoreError::Refused(CONTRADICTION.into()))?;
-        Ok(self.derive(&mut fold).await?.1)
-    }
-
     /// If what this reads changes before the commit, so does a version, and the transaction is refused.
-    async fn derive(&self, fold: &mut Fold<'_>) -> Result<(StoredAttributes, Vec<Mutation>)> {
+    pub(crate) async fn derive(
+        &self,
+        fold: &Fold,
+        batches: Batches,
+    ) -> Result<(StoredAttributes, Vec<Mutation>)> {
+        if fold.is_contradictory {
+            return Err(StoreError::Refused("a write contradicts an earlier one".into()));
+        }
         let stored = self.stored_attributes(fold).await?;
-        let mut mutations = fold.take_mutations(Indexer::of(&*self.backend), &stored);
-        let gone =
-            Vec::from_iter(fold.entities.iter().filter(|(_, it)| it.is_gone).map(|(row_id, _)| *row_id));
+        let mut mutations = fold.mutations(Indexer::of(&*self.backend), &stored, batches);
+        let gone = Vec::from_iter(
+            fold.entities.iter().filter(|(_, it)| it.state.is_gone).map(|(row_id, _)| *row_id),
+        );
         let unerased = self.erase_history(&gone, &mut mutations).await?;
         for row_id in &gone[..unerased] {
             mutations.push(Mutation::Insert(Table::Garbage, row![*row_id]));
@@ -125,15 +126,15 @@ impl Store {
     }
 
     /// Of each entity whose visibility record changes, and of the others where they are at hand.
-    async fn stored_attributes(&self, fold: &Fold<'_>) -> Result<StoredAttributes> {
+    async fn stored_attributes(&self, fold: &Fold) -> Result<StoredAttributes> {
         let mut stored = StoredAttributes::new();
         let mut unknown = Vec::new();
         for (row_id, entity) in &fold.entities {
             match self.recent_attributes.lock().remove(row_id) {
-                Some((version, attributes)) if version == entity.stored_version => {
+                Some((version, attributes)) if version == entity.state.stored_version => {
                     stored.insert(*row_id, attributes);
                 }
-                _ if entity.stored_version > 0 && entity.changes_visibility() => unknown.push(*row_id),
+                _ if entity.state.stored_version > 0 && entity.changes_visibility() => unknown.push(*row_id),
                 _ => {}
             }
         }
@@ -154,13 +155,13 @@ impl Store {
                 && Position::of(Attributes(attributes), 0).closed_us == OPEN
         };
         let mut recent = self.recent_attributes.lock();
-        for (row_id, entity) in fold.entities.iter().filter(|(_, entity)| !entity.is_gone) {
-            let attributes = match entity.visibility {
+        for (row_id, entity) in fold.entities.iter().filter(|(_, entity)| !entity.state.is_gone) {
+            let attributes = match &entity.visibility {
                 Some(written) => is_worth_keeping(&written.attributes).then(|| written.attributes.clone()),
                 None => stored.remove(row_id),
             };
             if let Some(attributes) = attributes {
-                recent.insert(*row_id, (entity.version, attributes));
+                recent.insert(*row_id, (entity.state.version, attributes));
             }
         }
         while recent.len() > RECENT_ATTRIBUTES_MAX {

@@ -10,7 +10,7 @@ use crate::row::{Row, Value, row};
 use crate::select::{self, Pages};
 use crate::table::entity;
 use crate::{
-    Backend, Location, Mutation, OpenError, Output, Result, Select, Store, StoreError, Table, Write,
+    Backend, Location, Mutation, OpenError, Output, Result, Select, Store, StoreError, Table, UnappliedWrite,
     checksum, index,
 };
 
@@ -129,7 +129,7 @@ pub async fn copy(
         }
         digests.push(digest);
     }
-    let logged = original.unapplied_writes();
+    let logged = original.unapplied_writes().await.map_err(reading)?;
     // A snapshot keeps its database from giving back space.
     drop(original);
 
@@ -157,9 +157,9 @@ pub async fn copy(
 }
 
 /// Gives the copy what the original had only in its logs. Gives the executions whose writes do not fit.
-async fn commit_logged(copy: &Store, logged: Vec<Arc<Write>>) -> Result<BTreeMap<EntityId, String>> {
+async fn commit_logged(copy: &Store, logged: Vec<UnappliedWrite>) -> Result<BTreeMap<EntityId, String>> {
     let mut streams = BTreeMap::new();
-    let mut writes = Vec::from_iter(logged.into_iter().map(Arc::unwrap_or_clone));
+    let mut writes = Vec::from_iter(logged.into_iter().map(|logged| logged.write));
     for write in &mut writes {
         let next_stream = streams.len() as u64;
         write.stream = *streams.entry(write.entity_id.clone()).or_insert(next_stream);

@@ -118,24 +118,34 @@ impl Store {
     /// The current entity is found by [`Selector::Current`] and by its row id only. If the execution is another
     /// node's, the answer may be as old as this node's last read across executions.
     pub async fn load(&self, entity_id: &EntityId, selector: &Selector) -> Result<Option<Record>> {
-        if log::is_logged(entity_id.namespace) {
-            self.await_takeover().await?;
+        if !log::is_logged(entity_id.namespace) {
+            return self.load_from_tables(entity_id, selector).await;
         }
-        // Before the tables are read, or a write could move there unseen.
-        let writes = self.log.unapplied.lock().writes_of(entity_id);
+        self.await_takeover().await?;
+        // Memory is always read before the tables, or a write could move from the one to the other unseen.
+        let (generation, alias_changes) = {
+            let unapplied = self.log.unapplied.lock();
+            (unapplied.generation, unapplied.alias_changes(&alias_key(entity_id, selector)))
+        };
         let mut stored = self.load_from_tables(entity_id, selector).await?;
-        if writes.is_empty() {
-            return Ok(stored);
-        }
-        if let Selector::RowId(row_id) = selector {
-            return log::replay(&writes, *row_id, stored);
-        }
-        let stored_row_id = stored.as_ref().map(|record| record.row_id);
-        let Some(row_id) = log::aliased_row(&writes, selector, stored_row_id) else { return Ok(None) };
-        if stored_row_id != Some(row_id) {
+        self.require_unquarantined(entity_id)?;
+        let looked_up = match selector {
+            Selector::RowId(row_id) => Some(*row_id),
+            _ => stored.as_ref().map(|record| record.row_id),
+        };
+        let Some(row_id) = alias_changes.iter().fold(looked_up, |row_id, change| change.lay_over(row_id))
+        else {
+            return Ok(None);
+        };
+
+        let (has_forgotten, states) = {
+            let unapplied = self.log.unapplied.lock();
+            (unapplied.generation != generation, unapplied.states(entity_id, row_id))
+        };
+        if has_forgotten || looked_up != Some(row_id) {
             stored = self.load_from_tables(entity_id, &Selector::RowId(row_id)).await?;
         }
-        log::replay(&writes, row_id, stored)
+        states.into_iter().try_fold(stored, |record, state| state.lay_over(row_id, record))
     }
 
     async fn load_from_tables(&self, entity_id: &EntityId, selector: &Selector) -> Result<Option<Record>> {

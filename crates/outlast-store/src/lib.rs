@@ -48,6 +48,7 @@ pub use entities::{EntityRef, Record};
 pub use error::{OpenError, Result, StoreError};
 pub use leases::{LeaseStatus, Leases, NodeId};
 pub use location::Location;
+pub use log::UnappliedWrite;
 pub use page::{Page, Search, Tally};
 pub use queues::{BacklogSize, Heads};
 pub use row::{Row, Value};

@@ -9,7 +9,7 @@ use outlast_core::{
     ConcurrencyPermit, Entity, EntityId, Error, EventId, Kind, QueueId, Result, RowId, Selector, Task, Time,
     Tombstone, require,
 };
-use outlast_store::{Record, Store};
+use outlast_store::{Record, Store, UnappliedWrite};
 
 /// What a queue holds.
 #[derive(Default)]
@@ -25,7 +25,7 @@ type Queues = BTreeMap<QueueId, Totals>;
 pub async fn check(store: &Store, mut report: impl FnMut(String)) -> Result<u64> {
     let mut queued: Queues =
         store.queues().await?.into_iter().map(|queue| (queue, Totals::default())).collect();
-    let mut logged = Logged::in_store(store);
+    let mut logged = Logged::of(store.unapplied_writes().await?);
     for entity_id in &logged.quarantined {
         report(format!("{entity_id}: the tables refuse its last writes, which wait in the log"));
     }
@@ -81,10 +81,10 @@ struct Logged {
 }
 
 impl Logged {
-    fn in_store(store: &Store) -> Self {
+    fn of(writes: Vec<UnappliedWrite>) -> Self {
         let mut logged = Self::default();
-        for write in store.unapplied_writes() {
-            if store.is_quarantined(&write) {
+        for UnappliedWrite { write, is_quarantined } in writes {
+            if is_quarantined {
                 logged.quarantined.insert(write.entity_id.clone());
             }
             for edit in &write.edits {

@@ -233,7 +233,7 @@ fn commit(lease: NodeId, mutations: Vec<Mutation>, writes: &[Write]) -> Applied 
 fn apply_log(mutations: Vec<Mutation>, may_refuse: bool) -> Applied {
     let is_nodes_log = matches!(mutations[0], Mutation::TruncateLog(truncation) if truncation.log_id > 0);
     let quarantines = mutations.iter().any(|it| matches!(it, Mutation::Insert(Table::Log, _)));
-    if may_refuse && is_nodes_log && !quarantines && strikes("the tables refuse a log", 0.02) {
+    if may_refuse && is_nodes_log && !quarantines && strikes("the tables refuse a log", 0.1) {
         return Applied::Refused("the writes were not wanted".to_owned());
     }
     let applied = TABLES.with_borrow_mut(|tables| tables.write(mutations));

@@ -33,8 +33,10 @@ pub async fn select_all(session: &mut Session, selects: Vec<Select>) -> Result<V
 }
 
 fn row_after_first_part(count: &Select) -> Select {
-    let is_large =
-        matches!(count.table, Table::Entities | Table::Patches | Table::History | Table::VisibilityRecords);
+    let is_large = matches!(
+        count.table,
+        Table::Entities | Table::Patches | Table::History | Table::VisibilityRecords | Table::Log
+    );
     let output = if is_large { Output::WithoutLastColumn } else { Output::Rows };
     Select { filters: Vec::new(), ..count.clone() }.offset(COUNTED_AT_ONCE).limit(1).output(output)
 }

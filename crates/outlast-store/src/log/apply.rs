@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use super::group::{Group, is_quarantine, quarantine_id};
+use super::unapplied::{Quarantines, Segment};
 use crate::error::failed;
+use crate::fold::{Batches, Fold};
 use crate::row::{Row, row};
 use crate::{Applied, Backend, LogTruncation, Mutation, Output, Result, Select, Store, Table, Write};
 
@@ -53,8 +55,10 @@ struct Pass<'a> {
     scope: Scope,
     /// The last number to apply of each node's log.
     ends: BTreeMap<i64, i64>,
-    /// The quarantines that the tables have refused, by id.
-    quarantined: BTreeMap<i64, Vec<Group>>,
+    /// What this node had in memory.
+    segments: Vec<Arc<Segment>>,
+    /// Those that the tables have refused.
+    quarantines: Quarantines,
 }
 
 #[derive(PartialEq)]
@@ -82,10 +86,11 @@ impl Store {
             return Err(error);
         }
         // Reads go on while a file's disk is full.
-        let writes = self.unapplied_writes();
-        let writes =
-            Vec::from_iter(writes.iter().map(Arc::as_ref).filter(|write| !self.is_quarantined(write)));
-        let preview = async { self.backend.preview(self.mutations_of(&writes).await?).await };
+        let preview = async {
+            let groups = Group::read(&*self.backend, row![self.log.id].range()).await?;
+            let (_, mutations) = self.derive(&Fold::of(writes_of(&groups)), Batches::Joined).await?;
+            self.backend.preview(mutations).await
+        };
         preview.await.map_err(|_| error)
     }
 
@@ -94,7 +99,7 @@ impl Store {
         let passes = &log.passes;
         let scope = if is_shared && !passes.is_invalid() { scope } else { Scope::ThisNode };
         let is_applied =
-            || scope == Scope::ThisNode && !passes.is_invalid() && log.unapplied.lock().bytes() == 0;
+            || scope == Scope::ThisNode && !passes.is_invalid() && log.unapplied.lock().is_empty();
         if log.is_read_only || is_applied() {
             return Ok(());
         }
@@ -119,8 +124,9 @@ impl Store {
         let mut pass = Pass::new(self, Scope::ThisNode);
         let own_end = pass.ends[&log.id];
         if log.passes.is_invalid() {
-            pass =
-                Pass { scope: Scope::AllNodes, ends: BTreeMap::new(), quarantined: BTreeMap::new(), ..pass };
+            pass.scope = Scope::AllNodes;
+            pass.ends.clear();
+            pass.quarantines.clear();
         }
         pass.run().await?;
 
@@ -130,7 +136,7 @@ impl Store {
                 ends.map(|(log_id, last)| Mutation::TruncateLog(LogTruncation { log_id, last, count: 0 }));
             self.backend.write(none_left.collect(), &[]).await?.must_land()?;
         }
-        let _forgotten = log.unapplied.lock().advance(own_end, pass.quarantined.into_values().flatten());
+        log.unapplied.lock().forget(pass.segments.len());
         log.passes.invalidations_met.store(invalidations, SeqCst);
         Ok(())
     }
@@ -138,10 +144,12 @@ impl Store {
 
 impl<'a> Pass<'a> {
     fn new(store: &'a Store, scope: Scope) -> Self {
-        let unapplied = store.log.unapplied.lock();
-        // A later group of this node's has not been acknowledged, and would have to be read.
-        let ends = BTreeMap::from([(store.log.id, unapplied.last_number().unwrap_or(0))]);
-        Self { store, scope, ends, quarantined: unapplied.quarantined().clone() }
+        let mut unapplied = store.log.unapplied.lock();
+        let segments = unapplied.seal();
+        // A later group of this node's has not been acknowledged.
+        let own_end = segments.last().and_then(|segment| segment.numbers.last()).map_or(0, |number| *number);
+        let ends = BTreeMap::from([(store.log.id, own_end)]);
+        Self { store, scope, ends, segments, quarantines: unapplied.quarantines.clone() }
     }
 
     async fn run(&mut self) -> Result<()> {
@@ -152,6 +160,7 @@ impl<'a> Pass<'a> {
         while self.apply_listed(&listing).await? == Progress::ListAgain {
             listing = self.list().await?;
         }
+        self.store.log.unapplied.lock().quarantines = self.quarantines.clone();
         Ok(())
     }
 
@@ -173,7 +182,7 @@ impl<'a> Pass<'a> {
 
     /// Quarantines come first, as their ids are the lowest.
     async fn apply_listed(&mut self, listing: &Listing) -> Result<Progress> {
-        self.quarantined.retain(|log_id, _| listing.contains_key(log_id));
+        self.quarantines.retain(|log_id, _| listing.contains_key(log_id));
         for (&log_id, numbers) in listing {
             let progress = if is_quarantine(log_id) {
                 self.apply_quarantine(log_id, numbers).await?
@@ -192,30 +201,40 @@ impl<'a> Pass<'a> {
         if numbers.is_empty() {
             return Ok(Progress::Done);
         }
-        let Some(groups) = self.read(log_id, numbers).await? else { return Ok(Progress::ListAgain) };
-        let is_quarantined = |write: &Write| self.quarantined.contains_key(&quarantine_id(&write.entity_id));
-        let follows_quarantine = !self.quarantined.is_empty() && writes_of(&groups).any(is_quarantined);
-        if !follows_quarantine && self.transact(&groups).await? == Applied::Landed {
+        let truncation = truncation(log_id, numbers);
+        let is_at_hand = log_id == self.store.log.id && self.quarantines.is_empty();
+        if let Some(segment) = self.segments.iter().find(|segment| is_at_hand && segment.numbers == numbers)
+            && self.transact(&segment.fold, truncation).await? == Applied::Landed
+        {
             return Ok(Progress::Done);
         }
-        if self.is_still_logged(&groups).await? {
-            self.quarantine(&groups).await?;
+
+        let Some(groups) = self.read(log_id, numbers).await? else { return Ok(Progress::ListAgain) };
+        let is_quarantined = |write: &Write| self.quarantines.contains_key(&quarantine_id(&write.entity_id));
+        let follows_quarantine = !self.quarantines.is_empty() && writes_of(&groups).any(is_quarantined);
+        if !follows_quarantine
+            && self.transact(&Fold::of(writes_of(&groups)), truncation).await? == Applied::Landed
+        {
+            return Ok(Progress::Done);
+        }
+        if self.is_still_logged(truncation).await? {
+            self.quarantine(groups, truncation).await?;
         }
         Ok(Progress::ListAgain)
     }
 
     async fn apply_quarantine(&mut self, log_id: i64, numbers: &[i64]) -> Result<Progress> {
-        let known = self.quarantined.get(&log_id);
-        if known.is_some_and(|groups| groups.len() == numbers.len()) {
+        if self.quarantines.get(&log_id) == Some(&numbers.len()) {
             return Ok(Progress::Done);
         }
         let Some(groups) = self.read(log_id, numbers).await? else { return Ok(Progress::ListAgain) };
-        match self.transact(&groups).await? {
-            Applied::Landed => _ = self.quarantined.remove(&log_id),
-            Applied::Refused(why) if self.is_still_logged(&groups).await? => {
+        let truncation = truncation(log_id, numbers);
+        match self.transact(&Fold::of(writes_of(&groups)), truncation).await? {
+            Applied::Landed => _ = self.quarantines.remove(&log_id),
+            Applied::Refused(why) if self.is_still_logged(truncation).await? => {
                 let entity_id = &groups[0].writes[0].entity_id;
                 tracing::error!(why, "the tables refuse logged writes of {entity_id}, so it stands still");
-                self.quarantined.insert(log_id, groups);
+                self.quarantines.insert(log_id, numbers.len());
             }
             _ => return Ok(Progress::ListAgain),
         }
@@ -224,33 +243,30 @@ impl<'a> Pass<'a> {
 
     /// Gives nothing if another node has applied some of them.
     async fn read(&self, log_id: i64, numbers: &[i64]) -> Result<Option<Vec<Group>>> {
-        let log = &self.store.log;
-        if log_id == log.id
-            && let Some(groups) = log.unapplied.lock().groups(numbers)
-        {
-            return Ok(Some(groups));
-        }
         let keys = row![log_id]..row![log_id, numbers[numbers.len() - 1]].end();
-        let rows = self.store.backend.select_for_commit(Select::range(Table::Log, keys)).await?;
-        let is_as_listed = rows.iter().map(|row| row.int(1)).eq(numbers.iter().copied());
-        is_as_listed.then(|| rows.into_iter().map(Group::from_row).collect()).transpose()
+        let groups = Group::read(&*self.store.backend, keys).await?;
+        Ok(groups.iter().map(|group| &group.number).eq(numbers).then_some(groups))
     }
 
-    async fn transact(&self, groups: &[Group]) -> Result<Applied> {
-        self.store.transact(&Vec::from_iter(writes_of(groups)), Some(truncation(groups))).await
+    async fn transact(&self, fold: &Fold, truncation: LogTruncation) -> Result<Applied> {
+        let write = |mut mutations: Vec<Mutation>| {
+            mutations.insert(0, Mutation::TruncateLog(truncation));
+            self.store.backend.write_unfenced(mutations)
+        };
+        self.store.write_fold(fold, Batches::Joined, write).await
     }
 
-    /// Tells a refusal that is the groups' own fault from one that is due to another node's having applied them.
-    async fn is_still_logged(&self, groups: &[Group]) -> Result<bool> {
-        self.store.is_in_log(groups[0].log_id, groups[0].number).await
+    /// Tells a refusal that is the groups' own fault from one that is due to another node's having applied some.
+    async fn is_still_logged(&self, LogTruncation { log_id, last, count }: LogTruncation) -> Result<bool> {
+        let groups = Select::range(Table::Log, row![log_id]..row![log_id, last].end()).output(Output::Count);
+        Ok(self.store.backend.select_for_commit(groups).await?[0].int(0) == count)
     }
 
     /// Moves each execution's writes to its quarantine. Those that the tables take do not stay there.
-    async fn quarantine(&self, groups: &[Group]) -> Result<()> {
-        let truncation = truncation(groups);
+    async fn quarantine(&self, groups: Vec<Group>, truncation: LogTruncation) -> Result<()> {
         let mut by_log_id = BTreeMap::<_, Vec<_>>::new();
-        for write in groups.iter().flat_map(|group| &group.writes) {
-            by_log_id.entry(quarantine_id(&write.entity_id)).or_default().push(write.clone());
+        for write in groups.into_iter().flat_map(|group| group.writes) {
+            by_log_id.entry(quarantine_id(&write.entity_id)).or_default().push(write);
         }
         let mut mutations = vec![Mutation::TruncateLog(truncation)];
         for (log_id, writes) in by_log_id {
@@ -258,17 +274,16 @@ impl<'a> Pass<'a> {
             mutations.push(Mutation::Insert(Table::Log, group.to_row(self.store.format())));
         }
         match self.store.backend.write_unfenced(mutations).await? {
-            Applied::Refused(why) if self.is_still_logged(groups).await? => Err(failed(why)),
+            Applied::Refused(why) if self.is_still_logged(truncation).await? => Err(failed(why)),
             _ => Ok(()),
         }
     }
 }
 
 fn writes_of(groups: &[Group]) -> impl Iterator<Item = &Write> {
-    groups.iter().flat_map(|group| &group.writes).map(Arc::as_ref)
+    groups.iter().flat_map(|group| &group.writes)
 }
 
-fn truncation(groups: &[Group]) -> LogTruncation {
-    let last = groups.last().expect("there are groups");
-    LogTruncation { log_id: last.log_id, last: last.number, count: groups.len() as i64 }
+fn truncation(log_id: i64, numbers: &[i64]) -> LogTruncation {
+    LogTruncation { log_id, last: numbers[numbers.len() - 1], count: numbers.len() as i64 }
 }

@@ -1,6 +1,6 @@
 //! One row of a log, and the form in which it is stored.
 
-use std::sync::Arc;
+use std::ops::Range;
 
 use outlast_core::{
     Change, ConcurrencyPermit, EntityId, EventId, Events, Format, Kind, NamespaceKey, QueueId, RowId, State,
@@ -16,14 +16,13 @@ use crate::schema::{
     LoggedChange, LoggedDisposition, LoggedEdit, LoggedEvents, LoggedGroup, LoggedPermit, LoggedQueue,
     LoggedTask, LoggedWrite,
 };
-use crate::{Disposition, Edit, Result, Table, Write, checksum};
+use crate::{Backend, Disposition, Edit, Result, Select, Table, Write, checksum};
 
-#[derive(Clone)]
 pub struct Group {
     pub log_id: i64,
     /// Numbers rise within a log, with gaps.
     pub number: i64,
-    pub writes: Vec<Arc<Write>>,
+    pub writes: Vec<Write>,
 }
 
 /// The id of the log in which an execution's writes are quarantined. It is stored, so it must not change.
@@ -37,12 +36,18 @@ pub fn is_quarantine(log_id: i64) -> bool {
 }
 
 impl Group {
-    pub fn new(log_id: i64, number: i64, writes: Vec<Write>) -> Self {
-        Self { log_id, number, writes: writes.into_iter().map(Arc::new).collect() }
+    /// The groups with these keys, in order.
+    pub async fn read(backend: &dyn Backend, keys: Range<Row>) -> Result<Vec<Self>> {
+        backend
+            .select_for_commit(Select::range(Table::Log, keys))
+            .await?
+            .into_iter()
+            .map(Self::from_row)
+            .collect()
     }
 
     pub fn to_row(&self, format: Format) -> Row {
-        let writes = self.writes.iter().map(|write| LoggedWrite::of(write)).collect();
+        let writes = self.writes.iter().map(LoggedWrite::of).collect();
         let logged = LoggedGroup { format: format.0, writes };
         // A group's states are much alike, and each byte is written, read back or erased several times.
         let compressed = lz4_flex::block::compress_prepend_size(&logged.encode_to_vec());
@@ -50,7 +55,7 @@ impl Group {
     }
 
     /// A damaged group fails as the store does, since nothing shows whose writes it had.
-    pub fn from_row(mut row: Row) -> Result<Self> {
+    fn from_row(mut row: Row) -> Result<Self> {
         let (log_id, number) = (row.int(0), row.int(1));
         let damaged = || failed(format!("group {number} of log {log_id} is damaged"));
         let compressed =
@@ -61,7 +66,7 @@ impl Group {
             return Err(failed(format!("log {log_id} has format {}, which is too new", logged.format)));
         }
         let writes = logged.writes.into_iter().map(LoggedWrite::into_write).collect::<Option<_>>();
-        Ok(Self::new(log_id, number, writes.ok_or_else(damaged)?))
+        Ok(Self { log_id, number, writes: writes.ok_or_else(damaged)? })
     }
 }
 

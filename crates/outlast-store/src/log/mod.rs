@@ -26,32 +26,30 @@
 //! | The answer to step 1 is lost. | The node looks for the group in its log. If it cannot, it does step 5. |
 //! | The answer to step 3 is lost, or two nodes do it at once. | The later transaction finds the groups gone, and is refused. |
 //! | The database loses step 3 in a failover, and no commit. | The node forgets a group only after a fenced commit has seen that it is gone. So either it still has the group, or it has lost that commit and with it its lease. |
-//! | The tables refuse a write, because they are damaged. | The write is *quarantined* in a log of its execution's own, where reads of the entity still see it. Nothing more is written to that execution, and other writes go straight to the tables. Step 5 tries it again. |
+//! | The tables refuse a write, because they are damaged. | The write is *quarantined* in a log of its execution's own. That execution counts as damaged, and other writes go straight to the tables. Step 5 tries it again. |
 
 mod apply;
 mod group;
 mod unapplied;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
 use apply::Passes;
 pub(crate) use apply::Scope;
-use group::Group;
-use outlast_core::{Change, Format, NamespaceKey};
+use group::{Group, is_quarantine};
+use outlast_core::{Change, EntityId, Format, NamespaceKey};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 use unapplied::Unapplied;
-pub(crate) use unapplied::{aliased_row, replay};
 
 use crate::row::{Row, row};
-use crate::{Applied, Backend, Mutation, Output, Result, Select, Store, Table, Write};
+use crate::{Applied, Backend, Mutation, Output, Result, Select, Store, StoreError, Table, Write};
 
 /// A node applies its log after this long,
 const APPLY_AFTER: Duration = Duration::from_secs(1);
-/// or once it takes this much memory. The more it holds, the more workflows are written to the tables only once,
+/// or once it is this large. The more it holds, the more workflows are written to the tables only once,
 /// but the longer a commit may wait for a file's one writer.
 const APPLY_FROM_BYTES: usize = 6 << 20;
 /// Past this, commits wait for the tables.
@@ -95,10 +93,8 @@ impl Log {
 
     pub async fn of_snapshot(backend: &dyn Backend) -> Result<Self> {
         let log = Self { is_read_only: true, ..Self::new(backend) };
-        if backend.format() >= Format::CHECKSUMS {
-            let rows = backend.select(Select::under(Table::Log, Row::default())).await?;
-            let groups = rows.into_iter().map(Group::from_row).collect::<Result<Vec<_>>>()?;
-            *log.unapplied.lock() = Unapplied::of(groups);
+        for group in read_all(backend).await? {
+            log.unapplied.lock().push(&group);
         }
         Ok(log)
     }
@@ -116,23 +112,37 @@ impl Log {
         !follows_large
             && group.iter().all(|write| is_logged(write.entity_id.namespace))
             && !edits.any(|edit| edit.is_conditional)
-            && !self.unapplied.lock().has_quarantine()
+            && self.unapplied.lock().quarantines.is_empty()
     }
 
-    fn keep(&self, group: Group) {
+    fn keep(&self, group: &Group) {
         let mut unapplied = self.unapplied.lock();
-        let was_empty = unapplied.bytes() == 0;
-        unapplied.push(group);
+        let was_empty = unapplied.is_empty();
+        if !unapplied.push(group) {
+            self.passes.invalidate();
+        }
         if was_empty || unapplied.bytes() >= APPLY_FROM_BYTES {
             self.has_grown.notify_one();
         }
     }
 
-    async fn await_bytes(&self, bytes: usize) {
-        while self.unapplied.lock().bytes() < bytes {
+    async fn wait_until(&self, is_met: fn(&Unapplied) -> bool) {
+        while !is_met(&self.unapplied.lock()) {
             self.has_grown.notified().await;
         }
     }
+}
+
+/// A write that the tables have yet to get.
+pub struct UnappliedWrite {
+    pub write: Write,
+    /// The tables have refused it, or a write that was logged with it.
+    pub is_quarantined: bool,
+}
+
+async fn read_all(backend: &dyn Backend) -> Result<Vec<Group>> {
+    let has_log = backend.format() >= Format::CHECKSUMS;
+    if has_log { Group::read(backend, Row::default().range()).await } else { Ok(Vec::new()) }
 }
 
 /// Every node reads the namespaces, even before it has a lease, so their writes go straight to the tables.
@@ -154,19 +164,16 @@ impl Store {
             return vec![Err(error); count];
         }
 
-        let group = Group::new(self.log.id, self.log.next_number.fetch_add(1, SeqCst), writes);
+        let group = Group { log_id: self.log.id, number: self.log.next_number.fetch_add(1, SeqCst), writes };
         let insertion = Mutation::Insert(Table::Log, group.to_row(self.format()));
-        let writes = Vec::from_iter(group.writes.iter().map(Arc::as_ref));
-        let outcome = self.backend.write(vec![insertion], &writes).await;
+        let outcome = self.backend.write(vec![insertion], &Vec::from_iter(&group.writes)).await;
         match outcome {
-            Ok(Applied::Landed) => self.log.keep(group),
+            Ok(Applied::Landed) => self.log.keep(&group),
             // The group may be too large for one row.
-            Ok(Applied::Refused(_)) => {
-                return self.commit(group.writes.into_iter().map(Arc::unwrap_or_clone).collect()).await;
-            }
+            Ok(Applied::Refused(_)) => return self.commit(group.writes).await,
             Ok(Applied::Fenced) => {}
             Err(_) => match self.is_in_log(group.log_id, group.number).await {
-                Ok(true) => self.log.keep(group),
+                Ok(true) => self.log.keep(&group),
                 Ok(false) => {}
                 Err(_) => self.log.passes.invalidate(),
             },
@@ -187,8 +194,9 @@ impl Store {
     /// Applies this node's log whenever that is due, for ever.
     pub async fn keep_applying_log(&self) {
         loop {
-            self.log.await_bytes(1).await;
-            _ = timeout(APPLY_AFTER, self.log.await_bytes(APPLY_FROM_BYTES)).await;
+            self.log.wait_until(|unapplied| !unapplied.is_empty()).await;
+            _ = timeout(APPLY_AFTER, self.log.wait_until(|unapplied| unapplied.bytes() >= APPLY_FROM_BYTES))
+                .await;
             if let Err(error) = self.apply_log().await {
                 tracing::error!(%error, "cannot bring the tables up to date with the log");
                 sleep(APPLY_AFTER).await;
@@ -196,14 +204,23 @@ impl Store {
         }
     }
 
-    /// The writes that the tables lack, in an order in which they can be applied. A snapshot has those of every
-    /// node. It cannot apply them, so only its reads of one entity see them.
-    pub fn unapplied_writes(&self) -> Vec<Arc<Write>> {
-        self.log.unapplied.lock().writes().cloned().collect()
+    /// What all logs hold, in an order in which it can be applied. A snapshot cannot do that, so only its reads of
+    /// one entity see these writes.
+    pub async fn unapplied_writes(&self) -> Result<Vec<UnappliedWrite>> {
+        let writes_of = |Group { log_id, writes, .. }| {
+            writes
+                .into_iter()
+                .map(move |write| UnappliedWrite { write, is_quarantined: is_quarantine(log_id) })
+        };
+        Ok(read_all(&*self.backend).await?.into_iter().flat_map(writes_of).collect())
     }
 
-    /// Whether the tables have refused a write of this execution after it was acknowledged.
-    pub fn is_quarantined(&self, write: &Write) -> bool {
-        self.log.unapplied.lock().is_quarantined(&write.entity_id)
+    pub(crate) fn require_unquarantined(&self, entity_id: &EntityId) -> Result<()> {
+        if self.log.unapplied.lock().is_quarantined(entity_id) {
+            return Err(StoreError::Damaged(
+                "the tables refuse its last writes, which wait in the log".into(),
+            ));
+        }
+        Ok(())
     }
 }

@@ -75,9 +75,12 @@ async fn reads_see_the_log(location: Location) {
         churn.append_groups(&store, 15).await;
         churn.assert_same_entities(&store).await;
         churn.assert_same_entities(&location.snapshot().await.unwrap()).await;
-        assert!(store.unapplied_writes().len() > 15, "a read of one entity has applied the log");
+        assert!(
+            store.unapplied_writes().await.unwrap().len() > 15,
+            "a read of one entity has applied the log"
+        );
         store.apply_log().await.unwrap();
-        assert!(store.unapplied_writes().is_empty());
+        assert!(store.unapplied_writes().await.unwrap().is_empty());
     }
     churn.append_groups(&store, 15).await;
     assert_same(&store, &churn.model).await;
@@ -176,12 +179,10 @@ async fn quarantines_a_write_that_does_not_fit(location: Location) {
     let store = location.open().await.unwrap();
     store.note_takeover();
     assert_eq!(state(&store, "good").await.unwrap(), "two");
-    assert_eq!(state(&store, "bad").await.unwrap(), "acknowledged");
-    let refusal = append(&store, "bad", whole(1, 3, "later")).await.unwrap_err();
-    assert_eq!(
-        refusal.to_string(),
-        "the store refused: earlier writes of workflow \"bad\" do not fit the tables"
-    );
+    let damage = StoreError::Damaged("the tables refuse its last writes, which wait in the log".into());
+    assert_eq!(store.load(&entity_id("bad"), &Selector::Current).await.unwrap_err(), damage);
+    assert_eq!(append(&store, "bad", whole(1, 1, "later")).await.unwrap_err(), damage);
+    assert_eq!(state(&location.snapshot().await.unwrap(), "bad").await.unwrap(), "acknowledged");
     // Nothing is acknowledged unchecked any more.
     append(&store, "good", whole(2, 7, "stale")).await.unwrap_err();
 
@@ -214,19 +215,17 @@ async fn a_large_change_is_written_once() {
     let store = Store::in_memory().unwrap();
     append(&store, "a", whole(1, 0, "small")).await.unwrap();
     append(&store, "a", whole(1, 1, &"x".repeat(200_000))).await.unwrap();
-    assert!(store.unapplied_writes().is_empty());
+    assert!(store.unapplied_writes().await.unwrap().is_empty());
     assert_eq!(load(&store, "a", Selector::Current).await.unwrap().version, 2);
 }
 
 #[tokio::test]
-async fn memory_is_bounded_though_nobody_applies_the_log() {
+async fn the_log_is_bounded_though_nobody_applies_it() {
     let store = Store::in_memory().unwrap();
-    for version in 0..500 {
-        append(&store, "a", Edit { was_small: false, ..whole(1, version, &"x".repeat(50_000)) })
-            .await
-            .unwrap();
-        assert!(store.unapplied_writes().len() < 300);
+    for version in 0..400 {
+        append(&store, "a", whole(1, version, &"x".repeat(50_000))).await.unwrap();
     }
+    assert!((1..300).contains(&store.unapplied_writes().await.unwrap().len()));
 }
 
 #[tokio::test]
