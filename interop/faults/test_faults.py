@@ -133,6 +133,8 @@ async def test_unreadable_runs_stop_no_others(tmp_path, damage):
             await hand.begin(hand.activity(schedule_to_close_timeout=seconds(600)))
         for hand in [*bad, good]:
             await hand.signal("s")
+        # A list moves the runs from the log to the tables.
+        assert await count(good) == 31
         server.kill()
         with closing(sqlite3.connect(server.store)) as store, store:
             keys = store.execute("SELECT key FROM machines WHERE name LIKE 'bad%'").fetchall()

@@ -16,6 +16,8 @@ pytestmark = pytest.mark.outlast_only("these are Outlast's own stores")
 
 # The node stays in touch while the database holds up its renewals.
 LONG_LEASE = {"lease_seconds": 120}
+# The one workflow of a test, in the log or in the tables.
+STORED = """SELECT (SELECT count(*) FROM outlast_log) + count(*) FROM outlast_machines WHERE name = 'paid'"""
 
 
 @pytest.fixture
@@ -43,9 +45,8 @@ async def begin_start(server, workflow_id, has_reached_database):
 async def test_a_start_waits_for_the_standby(primary, tmp_path, settings):
     def has_begun_to_commit():
         waits = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep' AND query LIKE 'CALL%'"
-        return primary.sql(waits) != "0" or primary.sql(stored, "fresh_1") == "1"
+        return primary.sql(waits) != "0" or primary.sql(STORED, "fresh_1") == "1"
 
-    stored = "SELECT count(*) FROM outlast_machines WHERE name = 'paid'"
     server = servers.outlast(tmp_path, LONG_LEASE, url=primary.fresh())
     with Standby(primary, synchronous=True) as standby, server:
         for setting, value in settings.items():
@@ -58,7 +59,7 @@ async def test_a_start_waits_for_the_standby(primary, tmp_path, settings):
         await start
         standby.cut_off()
         standby.promote()
-        assert standby.sql(stored, "fresh_1") == "1"
+        assert standby.sql(STORED, "fresh_1") == "1"
 
 
 def statuses_shown(mysql):
@@ -79,8 +80,7 @@ async def test_a_start_is_not_acknowledged_once_mysql_has_stopped_waiting(mysql,
             mysql.sql(
                 "SET GLOBAL rpl_semi_sync_source_timeout = 100, GLOBAL rpl_semi_sync_source_enabled = ON"
             )
-            stored = "SELECT count(*) FROM outlast_machines WHERE name = 'paid'"
-            start = await begin_start(server, "paid", lambda: mysql.sql(stored, url.split("/")[-1]) == "1")
+            start = await begin_start(server, "paid", lambda: mysql.sql(STORED, url.split("/")[-1]) == "1")
             assert not start.done(), "it was answered, and no replica has it"
             assert "allow_unsynced=true" in server.log.read_text()
 

@@ -128,7 +128,10 @@ async def test_keys_that_were_reserved_in_lost_commits_are_not_used(primary, tmp
         standby.crash_signal = ORDERLY
         await asyncio.to_thread(standby.take_over)
         # The node may still read as ready on its old lease, so the start must be retried, as the SDK does.
-        await (await Client.connect(node.address)).start_workflow("ByHand", id="kept", task_queue="kept")
+        client = await Client.connect(node.address)
+        await client.start_workflow("ByHand", id="kept", task_queue="kept")
+        # A count moves the run from the log to the tables.
+        assert (await client.count_workflows()).count == 1
         unreserved = "SELECT count(*) FROM outlast_machines, outlast_store WHERE machine > last_key"
         assert standby.sql(unreserved, url.rsplit("/", 1)[1]) == "0"
 

@@ -8,7 +8,7 @@ use outlast_core::{Context, Error, NamespaceKey, QueueId, Result, RunId, Selecto
 use outlast_history::{Engine, Options, World};
 use outlast_matching::{Poll, Until};
 use outlast_proto::api::*;
-use outlast_store::Location;
+use outlast_store::{Location, Store};
 use tempfile::TempDir;
 
 fn namespace(engine: &Engine) -> NamespaceKey {
@@ -30,6 +30,7 @@ impl World for StoppedClock {
 
 struct Fixture {
     engine: Engine,
+    store: Arc<Store>,
     /// A way to the file behind the server's back.
     back_door: rusqlite::Connection,
     _folder: TempDir,
@@ -42,7 +43,7 @@ impl Fixture {
         let path = folder.path().join("store.db");
         let store = Location::File(path.clone()).open().await.unwrap();
         let engine = Engine::open(
-            store,
+            store.clone(),
             outlast_cluster::Cluster::alone(),
             Arc::new(StoppedClock::default()),
             None,
@@ -56,9 +57,10 @@ impl Fixture {
             ..Default::default()
         };
         engine.namespaces.register(request).await.unwrap();
-        let fixture = Self { engine, back_door: rusqlite::Connection::open(path).unwrap(), _folder: folder };
+        let fixture = Self { engine, store, back_door: rusqlite::Connection::open(path).unwrap(), _folder: folder };
         fixture.start("a").await;
         fixture.start("b").await;
+        fixture.store.apply_log().await.unwrap();
         fixture
     }
 
@@ -198,6 +200,9 @@ async fn a_broken_invariant_fails_one_transaction_and_spares_the_others() {
 async fn nothing_is_answered_from_a_write_that_the_store_refuses() {
     let fixture = Fixture::new().await;
     fixture.back_door.execute("UPDATE machines SET version = version + 1 WHERE name = 'a'", []).unwrap();
+    // A group that the log does not take goes to the tables, which check it.
+    let refuse = "CREATE TRIGGER refuse BEFORE INSERT ON log BEGIN SELECT raise(ABORT, 'too large'); END";
+    fixture.back_door.execute(refuse, []).unwrap();
     let (write, read, neighbour) =
         tokio::join!(biased; fixture.on("a", terminate), fixture.events("a"), fixture.on("b", terminate));
     assert!(
@@ -208,4 +213,21 @@ async fn nothing_is_answered_from_a_write_that_the_store_refuses() {
 
     assert_eq!(fixture.events("a").await, Ok(2));
     fixture.on("a", terminate).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_logged_write_that_the_tables_refuse_stops_only_its_own_workflow() {
+    let fixture = Fixture::new().await;
+    fixture.back_door.execute("UPDATE machines SET version = version + 7 WHERE name = 'a'", []).unwrap();
+    fixture.signal("a", 1).await;
+    fixture.signal("b", 1).await;
+    fixture.store.apply_log().await.unwrap();
+
+    assert!(matches!(fixture.on("a", terminate).await, Err(Error::Damaged(_))));
+    assert!(matches!(fixture.events("a").await, Err(Error::Damaged(_))));
+    fixture.on("b", terminate).await.unwrap();
+    assert_eq!(fixture.events("b").await, Ok(4));
+    let mut faults = Vec::new();
+    outlast_history::check(&fixture.store, |fault| faults.push(fault)).await.unwrap();
+    assert_eq!(faults[0], "workflow \"a\": the tables refuse its last writes, which wait in the log");
 }
