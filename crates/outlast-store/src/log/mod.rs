@@ -1,4 +1,4 @@
-//! The log in front of the tables.
+//! The commit log, in front of the tables.
 //!
 //! A commit appends its group of writes to the node's *log*, as one row. The tables catch up later, from many groups
 //! at once. So a commit costs little however small its group is, and a brief workflow is written to the tables once.
