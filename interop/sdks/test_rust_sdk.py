@@ -179,6 +179,8 @@ async def test_the_store_holds_plaintext_only_without_the_codec(own_server, code
         await call_python(client, queue)
         await call_rust(client, queue)
 
+    # A count moves everything out of the commit log, which is compressed.
+    await client.count_workflows()
     files = own_server.store.parent.glob(f"{own_server.store.name}*")
     stored = b"".join(file.read_bytes() for file in files).lower()
     assert queue.encode() in stored

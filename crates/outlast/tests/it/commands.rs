@@ -141,7 +141,11 @@ async fn check_finds_what_is_out_of_step() {
         let server = Running::start(folder.path(), ANY_PORTS);
         let workflow_run_timeout = Some(Duration { seconds: 1000, nanos: 0 });
         let request = StartWorkflowExecutionRequest { workflow_run_timeout, ..start_request("w") };
-        server.client().await.start_workflow_execution(request).await.unwrap();
+        let mut client = server.client().await;
+        client.start_workflow_execution(request).await.unwrap();
+        // A count moves the run from the commit log to the tables.
+        let count = CountWorkflowExecutionsRequest { namespace: "default".into(), ..Default::default() };
+        client.count_workflow_executions(count).await.unwrap();
         drop(server);
         rusqlite::Connection::open(folder.path().join("outlast.db")).unwrap().execute_batch(damage).unwrap();
         check(&mut outlast(folder.path(), "check"), false, &[finding]);

@@ -59,6 +59,8 @@ async fn leaks(settings: ClientBuilder) -> Result<Vec<&'static str>> {
     let start = queue.start(listen, "scheduled", secret("scheduled"));
     queue.client().schedule("id").create(outlast_sdk::client::When::every(DAY), start).await?;
 
+    // A list moves everything out of the commit log, which is compressed.
+    queue.client().list("").next().await.expect("there are runs")?;
     let mut stored = String::new();
     for file in std::fs::read_dir(folder.path())? {
         stored += &String::from_utf8_lossy(&std::fs::read(file?.path())?);
