@@ -16,6 +16,9 @@ use crate::metrics::Metrics;
 const GROUP_JOBS_MAX: usize = 1024;
 /// A group ends with the job that passes this.
 const GROUP_BYTES: usize = 4 << 20;
+/// While jobs come in groups, the calls that have arrived get this many turns of the runtime to join the next one.
+/// With none to run, that takes no time.
+const YIELDS: usize = 3;
 /// What a job holds beside its state and events.
 const JOB_BYTES: usize = 1024;
 
@@ -155,12 +158,16 @@ impl Committer {
         stopping: CancellationToken,
         on_doubt: impl Fn(CommitInDoubt),
     ) {
+        let mut has_company = false;
         loop {
             let first = tokio::select! {
                 biased;
                 Some(job) = jobs.recv() => job,
                 () = stopping.cancelled() => return,
             };
+            for _ in 0..if has_company { YIELDS } else { 0 } {
+                tokio::task::yield_now().await;
+            }
             let mut bytes = first.bytes;
             let mut group = vec![first];
             while group.len() < GROUP_JOBS_MAX
@@ -170,6 +177,7 @@ impl Committer {
                 bytes += job.bytes;
                 group.push(job);
             }
+            has_company = group.len() > 1;
             self.commit(group, &on_doubt).await;
             self.bytes.fetch_sub(bytes, SeqCst);
             self.has_room.notify_waiters();

@@ -57,7 +57,8 @@ impl Fixture {
             ..Default::default()
         };
         engine.namespaces.register(request).await.unwrap();
-        let fixture = Self { engine, store, back_door: rusqlite::Connection::open(path).unwrap(), _folder: folder };
+        let fixture =
+            Self { engine, store, back_door: rusqlite::Connection::open(path).unwrap(), _folder: folder };
         fixture.start("a").await;
         fixture.start("b").await;
         fixture.store.apply_log().await.unwrap();

@@ -59,20 +59,20 @@ impl Sqlite {
     pub fn open(path: &Path) -> Result<Self, OpenError> {
         let (writer, checkpoints, lock) = open::writer(path)?;
         let witness = Witness::open(&writer, lock.file()?)?;
-        let pool = |count, open: fn(&Path) -> _| {
-            (0..count).map(|_| open(path)).collect::<Result<_, OpenError>>().map(Pool::new)
-        };
-        let writer = Pool::new(vec![writer]);
+        let connections =
+            |count, open: fn(&Path) -> _| (0..count).map(|_| open(path)).collect::<Result<_, OpenError>>();
+        let writer = Pool::with_threads("sqlite-writer", vec![writer])?;
         let checkpoints = Arc::new(checkpoints);
         let log = Log {
             path: open::beside(path, "-wal")?,
             writer: writer.clone(),
             checkpoints: checkpoints.clone(),
         };
-        let searchers = Searchers::new(pool(searchers::CONNECTIONS, open::searcher)?, Some(log));
+        let searchers =
+            Searchers::new(Pool::new(connections(searchers::CONNECTIONS, open::searcher)?), Some(log));
         Ok(Self {
             format: Format::NEWEST,
-            readers: pool(READERS, open::reader)?,
+            readers: Pool::with_threads("sqlite-reader", connections(READERS, open::reader)?)?,
             loads: Loads::default(),
             searchers,
             writer,
@@ -139,12 +139,12 @@ impl Sqlite {
 
 impl Drop for Sqlite {
     fn drop(&mut self) {
-        let idle = self.writer.idle.lock();
-        if let (Some(checkpoints), Some(witness), Some(db)) = (&self.checkpoints, &self.witness, idle.first())
-            && checkpoints.run_if_due(db).is_ok()
-        {
-            witness.advance(db);
-        }
+        let (Some(checkpoints), Some(witness)) = (&self.checkpoints, &self.witness) else { return };
+        self.writer.run_if_idle(|db| {
+            if checkpoints.run_if_due(db).is_ok() {
+                witness.advance(db);
+            }
+        });
     }
 }
 

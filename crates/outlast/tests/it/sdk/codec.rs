@@ -1,5 +1,5 @@
 use outlast::Embedded;
-use outlast_sdk::client::ClientBuilder;
+use outlast_sdk::client::{ClientBuilder, TryStreamExt};
 use outlast_sdk::codec::{AesGcm, CodecServer};
 use outlast_sdk::{ActivityContext, Client, Context, Error, Result, Retry, Signal, Update};
 use tempfile::TempDir;
@@ -60,7 +60,7 @@ async fn leaks(settings: ClientBuilder) -> Result<Vec<&'static str>> {
     queue.client().schedule("id").create(outlast_sdk::client::When::every(DAY), start).await?;
 
     // A list moves everything out of the commit log, which is compressed.
-    queue.client().list("").next().await.expect("there are runs")?;
+    queue.client().list("").try_next().await?;
     let mut stored = String::new();
     for file in std::fs::read_dir(folder.path())? {
         stored += &String::from_utf8_lossy(&std::fs::read(file?.path())?);
