@@ -23,6 +23,9 @@ RESULTS = TARGET / "targets.jsonl"
 
 Report = dict[str, Any]
 
+# Shards are still moving to the last node when it begins to listen.
+SETTLE_S = 3
+
 # Temporal at its best. Its default queue poll rate alone adds 50 ms to every task.
 TEMPORAL_TUNING = {
     "frontend.rps": 1_000_000,
@@ -134,9 +137,9 @@ class Server:
             raise SystemExit(f"`gauge {command}` found a fault.")
 
 
-def outlast(*flags: str, sync_delay_ms: float = 0) -> Server:
+def outlast(*flags: str, sync_delay_ms: float = 0, binary: str = "") -> Server:
     address, http_address = free_address(), free_address()
-    argv = [program("OUTLAST", TARGET / "release" / "outlast"), "serve", "--listen", address]
+    argv = [binary or program("OUTLAST", TARGET / "release" / "outlast"), "serve", "--listen", address]
     argv += ["--http-listen", http_address]
     server = Server([*argv, *flags], address, slow_disk(sync_delay_ms) if sync_delay_ms else None)
     server.http_address = http_address
@@ -185,13 +188,15 @@ class Postgres:
 
 
 @contextmanager
-def outlast_on_postgres(count: int = 1) -> Iterator[Server]:
+def outlast_on_postgres(count: int = 1, binary: str = "") -> Iterator[Server]:
     """The first node, which counts the others and the database as its own."""
     with Postgres() as database, ExitStack() as stack:
         url = database.url(database.port)
-        first, *others = (stack.enter_context(outlast("--store", url)) for _ in range(count))
+        first, *others = (stack.enter_context(outlast("--store", url, binary=binary)) for _ in range(count))
         first.other_addresses = [node.address for node in others]
         first.other_pids = [database.pid(), *(node.process.pid for node in others)]
+        if others:
+            time.sleep(SETTLE_S)
         yield first
 
 
