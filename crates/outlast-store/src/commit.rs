@@ -39,7 +39,8 @@ impl Store {
         let mut ends = vec![group.len()];
         // By stream.
         let mut refused = BTreeMap::<u64, StoreError>::new();
-        for write in &group {
+        // The deletion of a damaged entity is conditional.
+        for write in group.iter().filter(|write| !write.edits.iter().any(|edit| edit.is_conditional)) {
             if let Err(error) = self.require_unquarantined(&write.entity_id) {
                 refused.insert(write.stream, error);
             }

@@ -35,7 +35,8 @@ pub struct Deletion {
 }
 
 impl Store {
-    /// Gives nothing unless the selector names an entity that cannot be read.
+    /// Gives nothing unless the selector names an entity that cannot be read, or the current entity of an execution
+    /// that is quarantined.
     pub async fn deletion_of_damaged(
         &self,
         entity_id: &EntityId,
@@ -43,16 +44,25 @@ impl Store {
         permits_of: PermitsOf,
     ) -> Result<Option<Deletion>> {
         let (entity_id, selector, format) = (entity_id.clone(), selector.clone(), self.format());
+        let is_quarantined = self.require_unquarantined(&entity_id).is_err();
         self.on_snapshot(move |snapshot| {
-            Salvage { snapshot, entity_id: &entity_id, format, permits_of }.deletion(&selector)
+            Salvage { snapshot, entity_id: &entity_id, is_quarantined, format, permits_of }
+                .deletion(&selector)
         })
         .await
+    }
+
+    /// Whether the execution is quarantined, and the tables have no current entity of it.
+    pub async fn is_only_in_quarantine(&self, entity_id: &EntityId) -> Result<bool> {
+        Ok(self.require_unquarantined(entity_id).is_err()
+            && self.load_from_tables(entity_id, &Selector::Current).await?.is_none())
     }
 }
 
 struct Salvage<'a> {
     snapshot: &'a Snapshot<'a>,
     entity_id: &'a EntityId,
+    is_quarantined: bool,
     format: Format,
     permits_of: PermitsOf,
 }
@@ -61,13 +71,14 @@ impl Salvage<'_> {
     fn deletion(&self, selector: &Selector) -> Result<Option<Deletion>> {
         let aliases = self.aliases()?;
         let Some(row_id) = self.find(&aliases, selector)? else { return Ok(None) };
-        let Some((EntityRef { entity_id, version, .. }, None)) = self.holders(vec![row_id])?.pop() else {
+        let Some((EntityRef { entity_id, version, .. }, permits)) = self.holders(vec![row_id])?.pop() else {
             return Ok(None);
         };
-        if entity_id != *self.entity_id {
+        let was_current = aliases.contains(&(Selector::Current, row_id));
+        let is_damaged = permits.is_none() || (self.is_quarantined && was_current);
+        if !is_damaged || entity_id != *self.entity_id {
             return Ok(None);
         }
-        let was_current = aliases.contains(&(Selector::Current, row_id));
         let own =
             aliases.into_iter().filter(|(selector, to)| *to == row_id && *selector != Selector::Current);
         let (released, guards) = self.permits_to_release(row_id)?;

@@ -128,27 +128,32 @@ impl Store {
             (unapplied.generation, unapplied.alias_changes(&alias_key(entity_id, selector)))
         };
         let mut stored = self.load_from_tables(entity_id, selector).await?;
-        self.require_unquarantined(entity_id)?;
         let looked_up = match selector {
             Selector::RowId(row_id) => Some(*row_id),
             _ => stored.as_ref().map(|record| record.row_id),
         };
         let Some(row_id) = alias_changes.iter().fold(looked_up, |row_id, change| change.lay_over(row_id))
         else {
-            return Ok(None);
+            return self.require_unquarantined(entity_id).map(|()| None);
         };
 
         let (has_forgotten, states) = {
             let unapplied = self.log.unapplied.lock();
             (unapplied.generation != generation, unapplied.states(entity_id, row_id))
         };
+        // Only now, since a pass may forget writes that it has quarantined.
+        self.require_unquarantined(entity_id)?;
         if has_forgotten || looked_up != Some(row_id) {
             stored = self.load_from_tables(entity_id, &Selector::RowId(row_id)).await?;
         }
         states.into_iter().try_fold(stored, |record, state| state.lay_over(row_id, record))
     }
 
-    async fn load_from_tables(&self, entity_id: &EntityId, selector: &Selector) -> Result<Option<Record>> {
+    pub(crate) async fn load_from_tables(
+        &self,
+        entity_id: &EntityId,
+        selector: &Selector,
+    ) -> Result<Option<Record>> {
         let lookup = match selector {
             Selector::RowId(row_id) => Lookup::RowId(*row_id),
             _ => Lookup::Alias(alias_key(entity_id, selector)),

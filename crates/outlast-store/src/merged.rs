@@ -58,7 +58,7 @@ impl MergedState {
         if self.version != edit.version || self.is_gone {
             return None;
         }
-        self.version += 1;
+        self.version += i64::from(!edit.is_guard());
         self.wake_at = edit.wake_at.or(self.wake_at);
         self.is_gone = matches!(edit.disposition, Disposition::Delete(_));
         match edit.change.as_ref().map(|change| &change.state) {

@@ -35,6 +35,11 @@ pub struct Edit {
 }
 
 impl Edit {
+    /// Whether the edit only checks the version. That then stays as it is, since another node may have it cached.
+    pub fn is_guard(&self) -> bool {
+        self.is_conditional && self.change.is_none()
+    }
+
     /// Whether the edit creates the current entity of its execution. An entity that is superseded as it is
     /// created is never current.
     pub fn claims_name(&self) -> bool {

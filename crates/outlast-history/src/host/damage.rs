@@ -14,7 +14,10 @@ impl RawLock {
         let (node, entity_id) = (&self.node, &self.entity_id);
         let permits_of = |kind, state: &[u8]| Some(Projection::of(kind, state).ok()?.permits);
         let deletion = node.store.deletion_of_damaged(entity_id, selector, permits_of).await?;
-        let Some(Deletion { id, was_current, mut edit, guards }) = deletion else { return Ok(false) };
+        let Some(Deletion { id, was_current, mut edit, guards }) = deletion else {
+            let is_only_in_quarantine = node.store.is_only_in_quarantine(entity_id).await?;
+            return Ok(is_only_in_quarantine && node.store.discard_quarantine(entity_id).await?);
+        };
         node.row_ids.top_up().await?;
         node.cluster.require(entity_id.shard())?;
 
@@ -45,6 +48,10 @@ impl RawLock {
         let write = self.stream.write(entity_id, [edit].into_iter().chain(tombstone).chain(guards).collect());
         let (receipt, namespace) = (node.committer.submit(&self.stream, write, actions), cx.namespace);
         receipt.wait().await?;
+        if was_current {
+            // Not before, or the entity would go on from an earlier state.
+            node.store.discard_quarantine(entity_id).await?;
+        }
         tracing::warn!(namespace = ?namespace.name(), run_id = ?id, "deleted the damaged {entity_id}");
         Ok(true)
     }

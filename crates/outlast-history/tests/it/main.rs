@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use outlast_core::run::{Run, signal_selector};
-use outlast_core::{Context, Error, NamespaceKey, QueueId, Result, RunId, Selector, Time, WorkflowId};
+use outlast_core::{
+    Context, EntityId, Error, Kind, NamespaceKey, QueueId, Result, RunId, Selector, Time, WorkflowId,
+};
 use outlast_history::{Engine, Options, World};
 use outlast_matching::{Poll, Until};
 use outlast_proto::api::*;
@@ -231,4 +233,13 @@ async fn a_logged_write_that_the_tables_refuse_stops_only_its_own_workflow() {
     let mut faults = Vec::new();
     outlast_history::check(&fixture.store, |fault| faults.push(fault)).await.unwrap();
     assert_eq!(faults[0], "workflow \"a\": the tables refuse its last writes, which wait in the log");
+
+    let namespace = namespace(&fixture.engine);
+    let entity_id = EntityId { namespace, kind: Kind::RUN, name: "a".into() };
+    let lock = fixture.engine.entities.lock_raw_to_write(entity_id).await.unwrap();
+    assert_eq!(lock.delete_damaged(&Selector::Current).await, Ok(true));
+    drop(lock);
+    fixture.start("a").await;
+    assert_eq!(fixture.events("a").await, Ok(2));
+    outlast_history::check(&fixture.store, |fault| panic!("{fault}")).await.unwrap();
 }

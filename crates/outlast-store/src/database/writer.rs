@@ -212,7 +212,7 @@ pub async fn patiently<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -> F
     let give_up_at = Instant::now() + PATIENCE;
     loop {
         match attempt().await {
-            Err(_) if Instant::now() < give_up_at => sleep(RETRY).await,
+            Err(StoreError::Failed(_)) if Instant::now() < give_up_at => sleep(RETRY).await,
             result => return result,
         }
     }

@@ -2,14 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
+
+use futures_util::future::OptionFuture;
+use outlast_core::EntityId;
 
 use super::group::{Group, is_quarantine, quarantine_id};
-use super::unapplied::{Quarantines, Segment};
+use super::unapplied::{Quarantines, Segment, is_among};
 use crate::error::failed;
 use crate::fold::{Batches, Fold};
 use crate::row::{Row, row};
 use crate::{Applied, Backend, LogTruncation, Mutation, Output, Result, Select, Store, Table, Write};
+
+const GONE: &str = "another node has applied the groups";
 
 /// Whose logs a read must see.
 #[derive(Clone, Copy, PartialEq)]
@@ -30,6 +35,8 @@ pub struct Passes {
     invalidations: AtomicU64,
     /// Those that a pass has made up for.
     invalidations_met: AtomicU64,
+    /// How often a log is halved for one transaction.
+    halvings: AtomicU32,
 }
 
 impl Passes {
@@ -88,16 +95,17 @@ impl Store {
         // Reads go on while a file's disk is full.
         let preview = async {
             let groups = Group::read(&*self.backend, row![self.log.id].range()).await?;
-            let (_, mutations) = self.derive(&Fold::of(writes_of(&groups)), Batches::Joined).await?;
+            let (_, mutations) = self
+                .derive(&Fold::of(groups.iter().flat_map(|group| &group.writes)), Batches::Joined)
+                .await?;
             self.backend.preview(mutations).await
         };
         preview.await.map_err(|_| error)
     }
 
     pub(crate) async fn apply_logs(&self, scope: Scope) -> Result<()> {
-        let (log, is_shared) = (&self.log, self.leases().is_some());
-        let passes = &log.passes;
-        let scope = if is_shared && !passes.is_invalid() { scope } else { Scope::ThisNode };
+        let (log, passes) = (&self.log, &self.log.passes);
+        let scope = if self.leases().is_some() { scope } else { Scope::ThisNode };
         let is_applied =
             || scope == Scope::ThisNode && !passes.is_invalid() && log.unapplied.lock().is_empty();
         if log.is_read_only || is_applied() {
@@ -110,35 +118,59 @@ impl Store {
         }
 
         let began_at = passes.now();
-        match scope {
-            Scope::ThisNode => Box::pin(self.apply_and_forget()).await?,
-            Scope::AllNodes => Box::pin(Pass::new(self, scope).run()).await?,
+        if passes.is_invalid() {
+            Box::pin(self.take_over()).await?;
+        } else {
+            let mut pass = Pass::new(self, scope);
+            Box::pin(pass.run()).await?;
+            // Forgetting takes a commit, which a list should not wait for.
+            if scope == Scope::ThisNode {
+                Box::pin(pass.forget_own_groups()).await?;
+            }
         }
         last_began_at.store(began_at, SeqCst);
         Ok(())
     }
 
-    /// Applies this node's log, and after a takeover all others too.
-    async fn apply_and_forget(&self) -> Result<()> {
-        let (log, invalidations) = (&self.log, self.log.passes.invalidations.load(SeqCst));
-        let mut pass = Pass::new(self, Scope::ThisNode);
-        let own_end = pass.ends[&log.id];
-        if log.passes.is_invalid() {
-            pass.scope = Scope::AllNodes;
-            pass.ends.clear();
-            pass.quarantines.clear();
-        }
+    /// Applies every log, and tries the quarantines again.
+    async fn take_over(&self) -> Result<()> {
+        let invalidations = self.log.passes.invalidations.load(SeqCst);
+        let database = self.database_identity().await?;
+        let mut pass = Pass::new(self, Scope::AllNodes);
+        // This node's log may have a group whose commit was in doubt.
+        pass.ends.clear();
+        pass.quarantines.clear();
         pass.run().await?;
-
-        if self.leases().is_some() {
-            let ends = pass.ends.into_iter().chain([(log.id, own_end)]);
-            let none_left =
-                ends.map(|(log_id, last)| Mutation::TruncateLog(LogTruncation { log_id, last, count: 0 }));
-            self.backend.write(none_left.collect(), &[]).await?.must_land()?;
+        pass.forget_own_groups().await?;
+        // The database before a failover may have had a log applied that is not applied here.
+        if self.database_identity().await? != database {
+            return Err(failed("another database has taken over"));
         }
-        log.unapplied.lock().forget(pass.segments.len());
-        log.passes.invalidations_met.store(invalidations, SeqCst);
+        self.log.passes.invalidations_met.store(invalidations, SeqCst);
         Ok(())
+    }
+
+    async fn database_identity(&self) -> Result<Option<String>> {
+        OptionFuture::from(self.leases().map(|leases| leases.identity())).await.transpose()
+    }
+
+    /// Gives up the quarantined writes of an execution whose current entity has been deleted from the tables, or
+    /// was never there. Returns whether there were any.
+    pub async fn discard_quarantine(&self, entity_id: &EntityId) -> Result<bool> {
+        if self.require_unquarantined(entity_id).is_ok() {
+            return Ok(false);
+        }
+        let _alone = self.log.passes.one_at_a_time.lock().await;
+        let (log_id, last) = (quarantine_id(entity_id), i64::MAX);
+        let truncation = LogTruncation { log_id, last, count: self.count_logged(log_id, last).await? };
+        self.backend.write_unfenced(vec![Mutation::TruncateLog(truncation)]).await?.must_land()?;
+        self.log.unapplied.lock().quarantines.remove(&log_id);
+        Ok(true)
+    }
+
+    async fn count_logged(&self, log_id: i64, last: i64) -> Result<i64> {
+        let groups = Select::range(Table::Log, row![log_id]..row![log_id, last].end()).output(Output::Count);
+        Ok(self.backend.select_for_commit(groups).await?[0].int(0))
     }
 }
 
@@ -147,8 +179,7 @@ impl<'a> Pass<'a> {
         let mut unapplied = store.log.unapplied.lock();
         let segments = unapplied.seal();
         // A later group of this node's has not been acknowledged.
-        let own_end = segments.last().and_then(|segment| segment.numbers.last()).map_or(0, |number| *number);
-        let ends = BTreeMap::from([(store.log.id, own_end)]);
+        let ends = BTreeMap::from([(store.log.id, last_number(&segments))]);
         Self { store, scope, ends, segments, quarantines: unapplied.quarantines.clone() }
     }
 
@@ -161,6 +192,21 @@ impl<'a> Pass<'a> {
             listing = self.list().await?;
         }
         self.store.log.unapplied.lock().quarantines = self.quarantines.clone();
+        Ok(())
+    }
+
+    /// Follows [`Self::run`].
+    async fn forget_own_groups(self) -> Result<()> {
+        let Store { backend, log, .. } = self.store;
+        if backend.leases().is_some() {
+            // This fenced commit changes nothing, and lands only if the groups are gone. A database that later loses
+            // what this pass did loses the commit too, and that takes the node's lease.
+            let ends = self.ends.into_iter().chain([(log.id, last_number(&self.segments))]);
+            let are_gone =
+                ends.map(|(log_id, last)| Mutation::TruncateLog(LogTruncation { log_id, last, count: 0 }));
+            backend.write(are_gone.collect(), &[]).await?.must_land()?;
+        }
+        log.unapplied.lock().forget(self.segments.len());
         Ok(())
     }
 
@@ -188,7 +234,7 @@ impl<'a> Pass<'a> {
                 self.apply_quarantine(log_id, numbers).await?
             } else {
                 let due = numbers.partition_point(|number| Some(number) <= self.ends.get(&log_id));
-                self.apply_log(log_id, &numbers[..due]).await?
+                self.apply_in_parts(log_id, &numbers[..due]).await?
             };
             if progress == Progress::ListAgain {
                 return Ok(progress);
@@ -197,42 +243,66 @@ impl<'a> Pass<'a> {
         Ok(Progress::Done)
     }
 
-    async fn apply_log(&self, log_id: i64, numbers: &[i64]) -> Result<Progress> {
-        if numbers.is_empty() {
-            return Ok(Progress::Done);
+    /// One transaction usually takes them all. After one that fails or is refused, the next takes half as many,
+    /// which finds the group at fault, and gets under a database's time limit.
+    async fn apply_in_parts(&self, log_id: i64, mut numbers: &[i64]) -> Result<Progress> {
+        let halvings = &self.store.log.passes.halvings;
+        while !numbers.is_empty() {
+            let (part, rest) = numbers.split_at((numbers.len() >> halvings.load(SeqCst)).max(1));
+            let (truncation, applied) = (truncation(log_id, part), self.apply_groups(log_id, part).await);
+            if applied == Ok(Applied::Landed) {
+                halvings.store(halvings.load(SeqCst).saturating_sub(1), SeqCst);
+                numbers = rest;
+                continue;
+            }
+            if applied.is_ok() && !self.is_still_logged(truncation).await? {
+                return Ok(Progress::ListAgain);
+            }
+            halvings.fetch_add(u32::from(part.len() > 1), SeqCst);
+            applied?;
+            if part.len() == 1 {
+                self.quarantine_all(log_id, part).await?;
+                return Ok(Progress::ListAgain);
+            }
         }
+        Ok(Progress::Done)
+    }
+
+    /// The writes of quarantined executions join their quarantines.
+    async fn apply_groups(&self, log_id: i64, numbers: &[i64]) -> Result<Applied> {
         let truncation = truncation(log_id, numbers);
         let is_at_hand = log_id == self.store.log.id && self.quarantines.is_empty();
-        if let Some(segment) = self.segments.iter().find(|segment| is_at_hand && segment.numbers == numbers)
-            && self.transact(&segment.fold, truncation).await? == Applied::Landed
-        {
-            return Ok(Progress::Done);
+        if let Some(segment) = self.segments.iter().find(|segment| is_at_hand && segment.numbers == numbers) {
+            return self.transact(&segment.fold, truncation, Vec::new()).await;
         }
+        let Some(writes) = self.read(log_id, numbers).await? else {
+            return Ok(Applied::Refused(GONE.into()));
+        };
+        let (quarantined, others): (Vec<_>, Vec<_>) =
+            writes.into_iter().partition(|write| is_among(&self.quarantines, &write.entity_id));
+        self.transact(&Fold::of(&others), truncation, quarantined).await
+    }
 
-        let Some(groups) = self.read(log_id, numbers).await? else { return Ok(Progress::ListAgain) };
-        let is_quarantined = |write: &Write| self.quarantines.contains_key(&quarantine_id(&write.entity_id));
-        let follows_quarantine = !self.quarantines.is_empty() && writes_of(&groups).any(is_quarantined);
-        if !follows_quarantine
-            && self.transact(&Fold::of(writes_of(&groups)), truncation).await? == Applied::Landed
-        {
-            return Ok(Progress::Done);
+    /// Moves each execution's writes to its quarantine. Those that the tables take do not stay there.
+    async fn quarantine_all(&self, log_id: i64, numbers: &[i64]) -> Result<()> {
+        let Some(writes) = self.read(log_id, numbers).await? else { return Ok(()) };
+        let truncation = truncation(log_id, numbers);
+        match self.transact(&Fold::default(), truncation, writes).await? {
+            Applied::Refused(why) if self.is_still_logged(truncation).await? => Err(failed(why)),
+            _ => Ok(()),
         }
-        if self.is_still_logged(truncation).await? {
-            self.quarantine(groups, truncation).await?;
-        }
-        Ok(Progress::ListAgain)
     }
 
     async fn apply_quarantine(&mut self, log_id: i64, numbers: &[i64]) -> Result<Progress> {
         if self.quarantines.get(&log_id) == Some(&numbers.len()) {
             return Ok(Progress::Done);
         }
-        let Some(groups) = self.read(log_id, numbers).await? else { return Ok(Progress::ListAgain) };
+        let Some(writes) = self.read(log_id, numbers).await? else { return Ok(Progress::ListAgain) };
         let truncation = truncation(log_id, numbers);
-        match self.transact(&Fold::of(writes_of(&groups)), truncation).await? {
+        match self.transact(&Fold::of(&writes), truncation, Vec::new()).await? {
             Applied::Landed => _ = self.quarantines.remove(&log_id),
             Applied::Refused(why) if self.is_still_logged(truncation).await? => {
-                let entity_id = &groups[0].writes[0].entity_id;
+                let entity_id = &writes[0].entity_id;
                 tracing::error!(why, "the tables refuse logged writes of {entity_id}, so it stands still");
                 self.quarantines.insert(log_id, numbers.len());
             }
@@ -241,16 +311,32 @@ impl<'a> Pass<'a> {
         Ok(Progress::Done)
     }
 
-    /// Gives nothing if another node has applied some of them.
-    async fn read(&self, log_id: i64, numbers: &[i64]) -> Result<Option<Vec<Group>>> {
+    /// The writes of a log's first groups. Gives nothing if another node has applied some of them.
+    async fn read(&self, log_id: i64, numbers: &[i64]) -> Result<Option<Vec<Write>>> {
         let keys = row![log_id]..row![log_id, numbers[numbers.len() - 1]].end();
         let groups = Group::read(&*self.store.backend, keys).await?;
-        Ok(groups.iter().map(|group| &group.number).eq(numbers).then_some(groups))
+        let is_as_listed = groups.iter().map(|group| &group.number).eq(numbers);
+        Ok(is_as_listed.then(|| groups.into_iter().flat_map(|group| group.writes).collect()))
     }
 
-    async fn transact(&self, fold: &Fold, truncation: LogTruncation) -> Result<Applied> {
+    /// Takes groups out of their log, whose writes are those of `fold` and `quarantined`.
+    async fn transact(
+        &self,
+        fold: &Fold,
+        truncation: LogTruncation,
+        quarantined: Vec<Write>,
+    ) -> Result<Applied> {
+        let mut by_log_id = BTreeMap::<_, Vec<_>>::new();
+        for write in quarantined {
+            by_log_id.entry(quarantine_id(&write.entity_id)).or_default().push(write);
+        }
+        let insertion = |(log_id, writes)| {
+            let group = Group { log_id, number: truncation.last, writes };
+            Mutation::Insert(Table::Log, group.to_row(self.store.format()))
+        };
         let write = |mut mutations: Vec<Mutation>| {
             mutations.insert(0, Mutation::TruncateLog(truncation));
+            mutations.extend(by_log_id.into_iter().map(insertion));
             self.store.backend.write_unfenced(mutations)
         };
         self.store.write_fold(fold, Batches::Joined, write).await
@@ -258,30 +344,12 @@ impl<'a> Pass<'a> {
 
     /// Tells a refusal that is the groups' own fault from one that is due to another node's having applied some.
     async fn is_still_logged(&self, LogTruncation { log_id, last, count }: LogTruncation) -> Result<bool> {
-        let groups = Select::range(Table::Log, row![log_id]..row![log_id, last].end()).output(Output::Count);
-        Ok(self.store.backend.select_for_commit(groups).await?[0].int(0) == count)
-    }
-
-    /// Moves each execution's writes to its quarantine. Those that the tables take do not stay there.
-    async fn quarantine(&self, groups: Vec<Group>, truncation: LogTruncation) -> Result<()> {
-        let mut by_log_id = BTreeMap::<_, Vec<_>>::new();
-        for write in groups.into_iter().flat_map(|group| group.writes) {
-            by_log_id.entry(quarantine_id(&write.entity_id)).or_default().push(write);
-        }
-        let mut mutations = vec![Mutation::TruncateLog(truncation)];
-        for (log_id, writes) in by_log_id {
-            let group = Group { log_id, number: truncation.last, writes };
-            mutations.push(Mutation::Insert(Table::Log, group.to_row(self.store.format())));
-        }
-        match self.store.backend.write_unfenced(mutations).await? {
-            Applied::Refused(why) if self.is_still_logged(truncation).await? => Err(failed(why)),
-            _ => Ok(()),
-        }
+        Ok(self.store.count_logged(log_id, last).await? == count)
     }
 }
 
-fn writes_of(groups: &[Group]) -> impl Iterator<Item = &Write> {
-    groups.iter().flat_map(|group| &group.writes)
+fn last_number(segments: &[Arc<Segment>]) -> i64 {
+    segments.last().and_then(|segment| segment.numbers.last()).map_or(0, |number| *number)
 }
 
 fn truncation(log_id: i64, numbers: &[i64]) -> LogTruncation {

@@ -26,7 +26,7 @@
 //! | The answer to step 1 is lost. | The node looks for the group in its log. If it cannot, it does step 5. |
 //! | The answer to step 3 is lost, or two nodes do it at once. | The later transaction finds the groups gone, and is refused. |
 //! | The database loses step 3 in a failover, and no commit. | The node forgets a group only after a fenced commit has seen that it is gone. So either it still has the group, or it has lost that commit and with it its lease. |
-//! | The tables refuse a write, because they are damaged. | The write is *quarantined* in a log of its execution's own. That execution counts as damaged, and other writes go straight to the tables. Step 5 tries it again. |
+//! | The tables refuse a write, because they are damaged. | The write is *quarantined* in a log of its execution's own. That execution counts as damaged, and other writes go straight to the tables. Step 5 tries it again, and deleting the execution's current entity discards it. |
 
 mod apply;
 mod group;
@@ -38,14 +38,16 @@ use std::time::Duration;
 use apply::Passes;
 pub(crate) use apply::Scope;
 use group::{Group, is_quarantine};
-use outlast_core::{Change, EntityId, Format, NamespaceKey};
+use outlast_core::{Change, EntityId, Format, NamespaceKey, QueueId};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 use unapplied::Unapplied;
 
 use crate::row::{Row, row};
-use crate::{Applied, Backend, Mutation, Output, Result, Select, Store, StoreError, Table, Write};
+use crate::{
+    Applied, Backend, ID_BYTES_MAX, Mutation, Output, Result, Select, Store, StoreError, Table, Write,
+};
 
 /// A node applies its log after this long,
 const APPLY_AFTER: Duration = Duration::from_secs(1);
@@ -101,17 +103,16 @@ impl Log {
 
     /// Whether the group is to be logged, and not to go straight to the tables.
     fn takes(&self, group: &[Write]) -> bool {
-        let mut edits = group.iter().flat_map(|write| &write.edits);
+        let edits = group.iter().flat_map(|write| &write.edits);
         let is_large = |change: &Change| change.bytes() > LARGE_CHANGE_BYTES;
-        if edits.clone().flat_map(|edit| &edit.change).any(is_large) {
+        if edits.flat_map(|edit| &edit.change).any(is_large) {
             self.groups_to_skip.store(GROUPS_UNLOGGED_AFTER_LARGE, SeqCst);
             return false;
         }
         let follows_large =
             self.groups_to_skip.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)).is_ok();
         !follows_large
-            && group.iter().all(|write| is_logged(write.entity_id.namespace))
-            && !edits.any(|edit| edit.is_conditional)
+            && group.iter().all(|write| is_logged(write.entity_id.namespace) && is_sure_to_fit(write))
             && self.unapplied.lock().quarantines.is_empty()
     }
 
@@ -148,6 +149,17 @@ async fn read_all(backend: &dyn Backend) -> Result<Vec<Group>> {
 /// Every node reads the namespaces, even before it has a lease, so their writes go straight to the tables.
 pub(crate) fn is_logged(namespace: NamespaceKey) -> bool {
     namespace != NamespaceKey::ROOT
+}
+
+/// A name that has come from another server may be too long for a database's keys.
+fn is_sure_to_fit(Write { entity_id, edits, .. }: &Write) -> bool {
+    let fit = |queue: &QueueId, key: &str| queue.name.len() + key.len() <= ID_BYTES_MAX;
+    let has_short_names = |change: &Change| {
+        change.enqueued.iter().all(|task| fit(&task.queue, &task.priority.fairness_key))
+            && change.acquired.iter().all(|permit| fit(&permit.queue, &permit.key))
+    };
+    entity_id.name.len() <= ID_BYTES_MAX
+        && edits.iter().all(|edit| !edit.is_conditional && edit.change.iter().all(has_short_names))
 }
 
 impl Store {

@@ -27,6 +27,10 @@ pub struct Segment {
 /// How many groups each quarantine has, by the id of its log.
 pub type Quarantines = BTreeMap<i64, usize>;
 
+pub fn is_among(quarantines: &Quarantines, entity_id: &EntityId) -> bool {
+    !quarantines.is_empty() && quarantines.contains_key(&quarantine_id(entity_id))
+}
+
 #[derive(Default)]
 pub struct Unapplied {
     /// Those that a pass has begun on.
@@ -78,7 +82,7 @@ impl Unapplied {
     }
 
     pub fn is_quarantined(&self, entity_id: &EntityId) -> bool {
-        !self.quarantines.is_empty() && self.quarantines.contains_key(&quarantine_id(entity_id))
+        is_among(&self.quarantines, entity_id)
     }
 
     /// Oldest first, as are the two below.

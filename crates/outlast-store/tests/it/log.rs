@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use fastrand::Rng;
 use futures_util::future::join_all;
@@ -18,6 +19,9 @@ on_databases! {
     reads_on_a_database_see_the_log,
     other_nodes_read_across_executions_and_apply_each_group_once,
     a_takeover_sees_the_last_owners_log,
+    a_read_that_waits_for_a_takeover_sees_what_came_meanwhile,
+    a_guard_leaves_the_version_to_the_owner,
+    a_name_that_may_not_fit_is_checked_before_it_is_acknowledged,
     a_database_is_copied_with_its_log,
     a_database_quarantines_a_write_that_does_not_fit,
 }
@@ -137,6 +141,43 @@ async fn a_takeover_sees_the_last_owners_log(database: Fresh) {
     append(&second, "a", whole(1, 2, "second")).await.unwrap();
     first.note_takeover();
     assert_eq!(state(&first, "a").await.unwrap(), "second");
+}
+
+async fn a_read_that_waits_for_a_takeover_sees_what_came_meanwhile(database: Fresh) {
+    let (other, taker) = (database.open().await, database.open().await);
+    taker.leases().unwrap().take(1, Duration::from_secs(600)).await.unwrap();
+    append(&other, "a", whole(1, 0, "")).await.unwrap();
+    // The takeover ends in a commit, which this holds up.
+    let mut holder = database.connect().await;
+    holder.sql("BEGIN").await;
+    holder.sql("SELECT 1 FROM outlast_fences WHERE node = 1 FOR UPDATE").await;
+
+    taker.note_takeover();
+    let meanwhile = async {
+        while database.sql("SELECT count(*) FROM outlast_log").await != Some(0) {}
+        append(&other, "b", whole(2, 0, "")).await.unwrap();
+        tokio::join!(biased; taker.scan(RowId(0), 9), holder.sql("COMMIT")).0
+    };
+    let (_, found) = tokio::join!(state(&taker, "a"), meanwhile);
+    assert_eq!(found.unwrap().len(), 2);
+}
+
+async fn a_guard_leaves_the_version_to_the_owner(database: Fresh) {
+    let (owner, other) = (database.open().await, database.open().await);
+    owner.commit(vec![write(0, "a", [whole(1, 0, "one")])]).await.remove(0).unwrap();
+    let guard = |version| Edit { row_id: RowId(1), version, is_conditional: true, ..Edit::default() };
+    append(&other, "b", guard(2)).await.unwrap_err();
+    append(&other, "b", guard(1)).await.unwrap();
+    append(&owner, "a", whole(1, 1, "two")).await.unwrap();
+    owner.apply_log().await.unwrap();
+    assert_eq!(state(&owner, "a").await.unwrap(), "two");
+}
+
+async fn a_name_that_may_not_fit_is_checked_before_it_is_acknowledged(database: Fresh) {
+    let mut rng = Rng::with_seed(1);
+    let name = String::from_iter(std::iter::repeat_with(|| rng.alphanumeric()).take(9000));
+    let refusal = append(&*database.open().await, &name, whole(1, 0, "")).await;
+    assert!(matches!(refusal, Err(StoreError::Refused(_))), "{refusal:?}");
 }
 
 async fn is_copied_with_its_log(location: Location) {

@@ -48,6 +48,8 @@ pub fn endpoint(url: &DatabaseUrl, options: &Options, tls: Tls) -> Result<Endpoi
     let password = options.pass().map(str::to_owned).or_else(|| std::env::var("MYSQL_PWD").ok());
     let label = format!("{host}:{}", options.tcp_port());
     let options = OptsBuilder::from_opts(options)
+        // A guard finds its row, and changes nothing.
+        .client_found_rows(true)
         .pass(password)
         .ssl_opts(None::<SslOpts>)
         .prefer_socket(false)

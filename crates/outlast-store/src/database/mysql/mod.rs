@@ -97,6 +97,8 @@ const STATEMENTS: [&str; OPS] = [
     ),
     "INSERT INTO outlast_unsent VALUES {values};",
 ];
+/// The errors that say that a page or an index is corrupt.
+const CORRUPTION: [u16; 4] = [1034, 1194, 1712, 1877];
 const STATEMENT_ROWS_MAX: usize = 200;
 /// More than this goes in another message, unless it is a single row.
 const MESSAGE_BYTES: usize = 1 << 20;
@@ -113,6 +115,7 @@ struct MySql {
 
 fn explain(error: Error) -> StoreError {
     match error {
+        Error::Server(error) if CORRUPTION.contains(&error.code) => StoreError::Refused(error.message),
         Error::Server(error) => failed(error.message),
         Error::Io(error) => failed(error),
         _ => failed(error),
@@ -202,9 +205,11 @@ impl MySql {
             let ran =
                 self.query(message).map_ok(|row| checks.push(row.int(0) == 1)).try_collect::<()>().await;
             match ran {
-                // Bad data, or a broken constraint.
+                // Bad data, a broken constraint, or corruption.
                 Err(Error::Server(error))
-                    if matches!(error.state.get(..2), Some("22" | "23")) && checks.first() == Some(&true) =>
+                    if (matches!(error.state.get(..2), Some("22" | "23"))
+                        || CORRUPTION.contains(&error.code))
+                        && checks.first() == Some(&true) =>
                 {
                     return Ok(Applied::Refused(format!("MySQL's error {}", error.code)));
                 }

@@ -128,9 +128,15 @@ impl Drop for Postgres {
     }
 }
 
+/// A corrupt page concerns only the rows on it, and trying again will not help.
+fn is_corruption(code: &str) -> bool {
+    matches!(code, "XX001" | "XX002")
+}
+
 /// Leaves out the server's details, which quote rows.
 fn explain(error: Error) -> StoreError {
     match (error.as_db_error(), error.source()) {
+        (Some(error), _) if is_corruption(error.code().code()) => StoreError::Refused(error.message().into()),
         (Some(error), _) => failed(error.message()),
         (None, Some(cause)) => failed(format!("{error}: {cause}")),
         (None, None) => failed(error),
@@ -228,8 +234,8 @@ impl Connection for Postgres {
         let Err(error) = self.client.query_typed(sql, &arguments).await else { return Ok(Applied::Landed) };
         match error.as_db_error().map(|error| (error.code().code(), error.message())) {
             Some((FENCED, _)) => Ok(Applied::Fenced),
-            // Bad data, a broken constraint, or a value past a limit.
-            Some((code, why)) if matches!(code.get(..2), Some("22" | "23" | "54")) => {
+            // Bad data, a broken constraint, a value past a limit, or a corrupt page.
+            Some((code, why)) if matches!(code.get(..2), Some("22" | "23" | "54")) || is_corruption(code) => {
                 Ok(Applied::Refused(why.into()))
             }
             _ => Err(explain(error)),
