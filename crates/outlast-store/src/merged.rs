@@ -3,7 +3,8 @@
 use outlast_core::search::VisibilityRecord;
 use outlast_core::{EntityId, Events, RowId, State, Time};
 
-use crate::{Disposition, Edit, Record, Result, StoreError};
+use crate::error::failed;
+use crate::{Disposition, Edit, Record, Result};
 
 /// A larger state is kept apart from its entity's row, which every step rewrites.
 const INLINE_STATE_BYTES_MAX: usize = 3000;
@@ -85,10 +86,7 @@ impl MergedState {
             return Ok(Some(record));
         }
         if record.version < self.stored_version {
-            return Err(StoreError::Damaged(format!(
-                "version {} of the state is missing",
-                self.stored_version
-            )));
+            return Err(failed("the tables have gone back behind the log"));
         }
         let mut patch = &self.patch[..];
         if let Some(whole) = self.whole {

@@ -315,7 +315,7 @@ impl<'a, S: Service> EntityLock<'a, S> {
             if is_request {
                 let (store, entity_id) = (&self.node().store, &self.entry.entity_id);
                 let loaded = self.loaded.as_mut().expect("the execution was loaded");
-                Box::pin(loaded.past_requests.count_lookup(store, entity_id)).await?;
+                Box::pin(loaded.past_requests.count_lookup(store, entity_id)).await;
             }
             return Ok(Row::default());
         };

@@ -9,7 +9,7 @@
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use outlast_core::{EntityId, Result, Selector};
+use outlast_core::{EntityId, Selector};
 use outlast_store::{Disposition, Edit, Store};
 
 /// To look up one alias costs about as much as to read this many in a row.
@@ -62,20 +62,20 @@ impl PastRequests {
 
     /// Makes the filter once that costs no more than the lookups so far have. The store must have all the execution's
     /// writes.
-    pub async fn count_lookup(&mut self, store: &Store, entity_id: &EntityId) -> Result<()> {
-        let Self::Unknown { lookups, next_read_at } = self else { return Ok(()) };
+    pub async fn count_lookup(&mut self, store: &Store, entity_id: &EntityId) {
+        let Self::Unknown { lookups, next_read_at } = self else { return };
         *lookups += 1;
         if lookups < next_read_at {
-            return Ok(());
+            return;
         }
         *next_read_at *= 4;
         let (mut hashes, mut filter) = (Vec::new(), BloomFilter::default());
         let limit = ALIASES_MAX.min(*lookups * ALIASES_FOR_A_LOOKUP);
-        let has_read_all = store.each_alias(entity_id, limit, |alias| hashes.push(hash(&alias))).await?;
-        if has_read_all && filter.add(&hashes) {
+        let has_read_all = store.each_alias(entity_id, limit, |alias| hashes.push(hash(&alias))).await;
+        // After a failure the lookups go on, which is only slower.
+        if has_read_all == Ok(true) && filter.add(&hashes) {
             *self = Self::Known(filter);
         }
-        Ok(())
     }
 
     pub fn memory_bytes(&self) -> usize {

@@ -19,7 +19,9 @@ const GONE: &str = "another node has applied the groups";
 /// Whose logs a read must see.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Scope {
+    /// What this node has acknowledged.
     ThisNode,
+    /// All that has landed.
     AllNodes,
 }
 
@@ -104,10 +106,12 @@ impl Store {
     }
 
     pub(crate) async fn apply_logs(&self, scope: Scope) -> Result<()> {
-        let (log, passes) = (&self.log, &self.log.passes);
-        let scope = if self.leases().is_some() { scope } else { Scope::ThisNode };
-        let is_applied =
-            || scope == Scope::ThisNode && !passes.is_invalid() && log.unapplied.lock().is_empty();
+        let (log, passes, is_shared) = (&self.log, &self.log.passes, self.leases().is_some());
+        let is_applied = || {
+            let may_have_unknown_groups =
+                scope == Scope::AllNodes && (is_shared || log.is_appending.load(SeqCst));
+            !may_have_unknown_groups && !passes.is_invalid() && log.unapplied.lock().is_empty()
+        };
         if log.is_read_only || is_applied() {
             return Ok(());
         }
@@ -123,8 +127,8 @@ impl Store {
         } else {
             let mut pass = Pass::new(self, scope);
             Box::pin(pass.run()).await?;
-            // Forgetting takes a commit, which a list should not wait for.
-            if scope == Scope::ThisNode {
+            // On a shared store forgetting takes a commit, which a list should not wait for.
+            if scope == Scope::ThisNode || !is_shared {
                 Box::pin(pass.forget_own_groups()).await?;
             }
         }
@@ -137,8 +141,6 @@ impl Store {
         let invalidations = self.log.passes.invalidations.load(SeqCst);
         let database = self.database_identity().await?;
         let mut pass = Pass::new(self, Scope::AllNodes);
-        // This node's log may have a group whose commit was in doubt.
-        pass.ends.clear();
         pass.quarantines.clear();
         pass.run().await?;
         pass.forget_own_groups().await?;
@@ -178,8 +180,11 @@ impl<'a> Pass<'a> {
     fn new(store: &'a Store, scope: Scope) -> Self {
         let mut unapplied = store.log.unapplied.lock();
         let segments = unapplied.seal();
-        // A later group of this node's has not been acknowledged.
-        let ends = BTreeMap::from([(store.log.id, last_number(&segments))]);
+        let ends = match scope {
+            // A later group is not in memory yet, and would have to be read.
+            Scope::ThisNode => BTreeMap::from([(store.log.id, last_number(&segments))]),
+            Scope::AllNodes => BTreeMap::new(),
+        };
         Self { store, scope, ends, segments, quarantines: unapplied.quarantines.clone() }
     }
 

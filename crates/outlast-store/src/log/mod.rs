@@ -32,7 +32,7 @@ mod apply;
 mod group;
 mod unapplied;
 
-use std::sync::atomic::{AtomicI64, AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
 use apply::Passes;
@@ -66,6 +66,8 @@ pub(crate) struct Log {
     /// Of its own log. It is above zero, and the ids of quarantines are below.
     id: i64,
     next_number: AtomicI64,
+    /// A group may have landed that is not in memory yet.
+    is_appending: AtomicBool,
     /// How many more groups go straight to the tables.
     groups_to_skip: AtomicU32,
     pub unapplied: Mutex<Unapplied>,
@@ -80,6 +82,7 @@ impl Log {
         let log = Self {
             id: backend.new_log_id(),
             next_number: AtomicI64::new(1),
+            is_appending: AtomicBool::new(false),
             groups_to_skip: AtomicU32::new(0),
             unapplied: Mutex::default(),
             has_grown: Notify::new(),
@@ -178,19 +181,24 @@ impl Store {
 
         let group = Group { log_id: self.log.id, number: self.log.next_number.fetch_add(1, SeqCst), writes };
         let insertion = Mutation::Insert(Table::Log, group.to_row(self.format()));
+        self.log.is_appending.store(true, SeqCst);
         let outcome = self.backend.write(vec![insertion], &Vec::from_iter(&group.writes)).await;
-        match outcome {
-            Ok(Applied::Landed) => self.log.keep(&group),
-            // The group may be too large for one row.
-            Ok(Applied::Refused(_)) => return self.commit(group.writes).await,
-            Ok(Applied::Fenced) => {}
-            Err(_) => match self.is_in_log(group.log_id, group.number).await {
-                Ok(true) => self.log.keep(&group),
-                Ok(false) => {}
-                Err(_) => self.log.passes.invalidate(),
-            },
+        let has_landed = match &outcome {
+            Ok(applied) => Ok(*applied == Applied::Landed),
+            Err(_) => self.is_in_log(group.log_id, group.number).await,
+        };
+        match has_landed {
+            Ok(true) => self.log.keep(&group),
+            Ok(false) => {}
+            Err(_) => self.log.passes.invalidate(),
         }
-        vec![outcome.and_then(Applied::must_land); count]
+        self.log.is_appending.store(false, SeqCst);
+
+        match outcome {
+            // The group may be too large for one row.
+            Ok(Applied::Refused(_)) => self.commit(group.writes).await,
+            outcome => vec![outcome.and_then(Applied::must_land); count],
+        }
     }
 
     async fn is_in_log(&self, log_id: i64, number: i64) -> Result<bool> {

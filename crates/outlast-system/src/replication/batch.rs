@@ -5,11 +5,13 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::future::join_all;
 use outlast_cluster::{Request, Routed, Scope};
 use outlast_core::{EntityId, Error, NamespaceKey, Result, Shard};
 use outlast_store::ReplicationTask;
+use tokio::time::Instant;
 
 use super::link::LONG_WAIT;
 use super::sync::Job;
@@ -103,9 +105,15 @@ impl SyncBatch {
         let prepared = join_all(jobs.into_iter().map(Job::prepare)).await;
         let mut jobs = Vec::from_iter(prepared.into_iter().filter_map(|job| synced.keep_error(job)));
 
-        while !jobs.is_empty()
-            && let Some(answers) = synced.keep_error(self.fetch(replicator, assignment, &jobs).await)
-        {
+        loop {
+            // A shard that is moving is served by nobody until its locks are free.
+            jobs.retain(|job| synced.keep_error(replicator.node.cluster.require(job.shard())).is_some());
+            if jobs.is_empty() {
+                break;
+            }
+            let Some(answers) = synced.keep_error(self.fetch(replicator, assignment, &jobs).await) else {
+                break;
+            };
             let mut finishing = Vec::new();
             for (job, answer) in jobs.drain(..answers.len()).zip(answers) {
                 finishing.extend(synced.keep_error(answer).map(|fetched| job.finish(fetched)));
@@ -125,7 +133,8 @@ impl SyncBatch {
         Assignment { name, peer, .. }: &Assignment,
         jobs: &[Job<'_>],
     ) -> Result<Vec<Result<FetchMachinesResponse>>> {
-        let executions = Vec::from_iter(jobs.iter().map(Job::request));
+        let executions_max = replicator.fetched_at_once.load(Relaxed);
+        let executions = Vec::from_iter(jobs.iter().take(executions_max).map(Job::request));
         if !self.peer_serves_batches {
             let mut fetches = Vec::new();
             for execution in executions.iter().take(SINGLE_FETCHES_AT_ONCE) {
@@ -139,8 +148,17 @@ impl SyncBatch {
             return Ok(answers);
         }
         let request = FetchExecutionsRequest { namespace: name.clone(), executions };
-        let FetchExecutionsResponse { outcomes } = replicator.ask(peer, &request, LONG_WAIT).await?;
-        if !(1..=jobs.len()).contains(&outcomes.len()) {
+        let began_at = Instant::now();
+        let response = replicator.ask(peer, &request, LONG_WAIT).await;
+        // Many large answers that share a slow link would all time out, again and again.
+        let next_max = match &response {
+            _ if began_at.elapsed() < LONG_WAIT / 4 => executions_max.saturating_mul(2),
+            Ok(FetchExecutionsResponse { outcomes }) => outcomes.len(),
+            Err(_) => request.executions.len() / 4,
+        };
+        replicator.fetched_at_once.store(next_max.max(1), Relaxed);
+        let FetchExecutionsResponse { outcomes } = response?;
+        if !(1..=request.executions.len()).contains(&outcomes.len()) {
             return Err(Error::Unavailable(format!(
                 "{peer} has answered for other executions than were asked"
             )));

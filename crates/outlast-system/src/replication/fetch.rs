@@ -16,7 +16,7 @@ use crate::schema::{
 
 /// How many executions of a batch are read before anything is known of their size.
 const FIRST_READS: usize = 4;
-const READS_AT_ONCE_MAX: usize = 64;
+const READS_AT_ONCE_MAX: usize = 32;
 
 outlast_proto::own_requests!(FetchEventsRequest, FetchExecutionsRequest, FetchMachinesRequest);
 
@@ -82,7 +82,9 @@ impl Replicator {
             }
             // What does not fit is read in vain, so the sizes so far say how much to read next.
             let average_bytes = (bytes / outcomes.len()).max(1);
-            reads_at_once = (bytes_max.saturating_sub(bytes) / average_bytes).clamp(1, READS_AT_ONCE_MAX);
+            // The next ones may be much larger, and are all in memory at once.
+            let most = READS_AT_ONCE_MAX.min(2 * reads_at_once);
+            reads_at_once = (bytes_max.saturating_sub(bytes) / average_bytes).clamp(1, most);
         }
         FetchExecutionsResponse { outcomes }
     }

@@ -23,6 +23,7 @@ mod standby;
 mod sync;
 
 use std::collections::BTreeMap;
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -67,6 +68,8 @@ pub struct Replicator {
     long_history: tokio::sync::Mutex<()>,
     /// Held while a standby is made, since the first two heartbeats can come at once.
     becoming_standby: tokio::sync::Mutex<()>,
+    /// The most executions to ask for in one call. It falls while answers are slow.
+    fetched_at_once: AtomicUsize,
 }
 
 struct Health {
@@ -117,6 +120,7 @@ impl Replicator {
             health: Mutex::default(),
             long_history: tokio::sync::Mutex::default(),
             becoming_standby: tokio::sync::Mutex::default(),
+            fetched_at_once: AtomicUsize::new(usize::MAX),
         });
         let node = &replicator.node;
         node.cluster.register::<AmendReplication>(&replicator);

@@ -41,6 +41,10 @@ pub(super) struct Job<'a> {
 }
 
 impl<'a> Job<'a> {
+    pub fn shard(&self) -> Shard {
+        self.entity_id.shard()
+    }
+
     pub(super) async fn lock(
         replicator: &'a Arc<Replicator>,
         assignment: &'a Assignment,
