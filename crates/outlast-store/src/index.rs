@@ -24,6 +24,8 @@ const STARTED_AT: usize = 5;
 pub const ROW_ID: usize = 6;
 
 pub const READ_AT_ONCE: usize = 512;
+/// Index entries that are read without their visibility records.
+pub const ENTRIES_AT_ONCE: usize = 2048;
 /// Over all the scans of a merge.
 const FIRST_READ_ROWS_MAX: usize = 4096;
 
@@ -270,14 +272,14 @@ impl Index<'_> {
         if plan::can_merge(scans) {
             self.merge(stretches, plan.direction, visit_all)
         } else {
-            self.concatenate(stretches, visit_all)
+            self.concatenate(stretches, READ_AT_ONCE, visit_all)
         }
     }
 
     /// What [`Self::each`] would visit, in no order. No visibility record is read.
     pub fn candidates(&self, plan: &Plan, scans: &[Scan]) -> Result<Vec<Candidate>> {
         let mut all = Vec::new();
-        self.concatenate(self.stretches(scans, Some(plan)), |candidates| {
+        self.concatenate(self.stretches(scans, Some(plan)), ENTRIES_AT_ONCE, |candidates| {
             all.extend(candidates);
             self.snapshot.require_wanted().map(ControlFlow::Continue)
         })?;
@@ -383,6 +385,7 @@ impl Index<'_> {
     fn concatenate(
         &self,
         stretches: Vec<Stretch>,
+        rows_at_once: usize,
         mut visit_all: impl FnMut(Vec<Candidate>) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
         let mut seen = HashSet::new();
@@ -397,7 +400,7 @@ impl Index<'_> {
             };
             let mut reader = Reader { unread, direction: Direction::Ascending };
             while !reader.is_exhausted() {
-                let rows = reader.read(self.snapshot, READ_AT_ONCE)?;
+                let rows = reader.read(self.snapshot, rows_at_once)?;
                 let unseen = rows.iter().map(candidate).filter(|candidate| seen.insert(candidate.row_id));
                 if visit_all(unseen.collect())?.is_break() {
                     return Ok(());

@@ -109,14 +109,11 @@ impl<'a> Picker<'a> {
         let bound = plan.bound.filter(|_| can_merge(scans));
         let mut records = 0;
         index.each(plan, scans, |attributes, candidate| {
+            self.take(attributes, candidate, bound)?;
             records += 1;
-            if records > records_max {
-                ControlFlow::Break(())
-            } else {
-                self.take(attributes, candidate, bound)
-            }
+            if records < records_max { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         })?;
-        Ok(records <= records_max)
+        Ok(records < records_max)
     }
 
     /// Is offered a visibility record, unless `bound` shows that neither it nor any later one can make the page.
@@ -157,6 +154,10 @@ impl<'a> Picker<'a> {
 
     pub fn is_full(&self) -> bool {
         self.worst().is_some()
+    }
+
+    pub fn worst_position(&self) -> Option<Position> {
+        self.worst().map(|(_, Reverse(position))| *position)
     }
 
     /// The last match that is kept, once there are enough.

@@ -15,9 +15,9 @@ use std::ops::ControlFlow;
 use outlast_core::search::{Direction, Field, every, only};
 
 use crate::Result;
-use crate::index::{Candidate, Index, READ_AT_ONCE, ROW_ID, Reader, VALUE, position_of};
+use crate::index::{Candidate, ENTRIES_AT_ONCE, Index, READ_AT_ONCE, ROW_ID, Reader, VALUE, position_of};
 use crate::page::Picker;
-use crate::plan::{Bound, Plan, can_merge, overlap};
+use crate::plan::{Bound, Plan, Position, Scan, can_merge, overlap};
 use crate::row::Row;
 
 /// To read and judge a visibility record costs about as much as to read this many index entries.
@@ -26,7 +26,6 @@ const RECORD_COST: u64 = 5;
 const FORECAST_FACTOR_MAX: u64 = 8;
 /// The candidates of longer scans are not held in memory.
 const CANDIDATES_MAX: u64 = 200_000;
-const STRIDE_MAX: usize = 4 * READ_AT_ONCE;
 
 /// Which of the matches that could make the page have been offered.
 #[derive(PartialEq)]
@@ -61,10 +60,9 @@ pub fn pick(
             rows = index.size(&scans, counted_up_to)?;
         }
         if rows < cost && rows <= CANDIDATES_MAX {
-            let candidates = index.candidates(plan, &scans)?;
             return match field.name.as_str() {
-                "StartTime" => pick_by_start_time(index, picker, candidates, direction),
-                _ => pick_among(index, picker, &candidates, walk),
+                "StartTime" => pick_by_start_time(index, picker, plan, &scans, direction),
+                _ => pick_among(index, picker, &index.candidates(plan, &scans)?, walk),
             };
         }
         if rows < walk.forecast() {
@@ -95,9 +93,21 @@ fn pick_among(
 fn pick_by_start_time(
     index: &Index,
     picker: &mut Picker,
-    mut candidates: Vec<Candidate>,
+    plan: &Plan,
+    scans: &[Scan],
     direction: Direction,
 ) -> Result<Offered> {
+    // What closes first tends to have started first. So one page of that leaves few candidates that could beat it.
+    let mut plan = plan.clone().merged(direction, None);
+    picker.read(index, &plan, scans, index.search.limit as u64 + 2)?;
+    if let Some(Position { started_us, .. }) = picker.worst_position() {
+        let better = match direction {
+            Direction::Ascending => i64::MIN..started_us.saturating_add(1),
+            Direction::Descending => started_us..i64::MAX,
+        };
+        plan.started_us = overlap(plan.started_us, better);
+    }
+    let mut candidates = index.candidates(&plan, scans)?;
     // Those with no position come first, and so are all read.
     candidates.sort_unstable_by_key(|candidate| {
         let started_us = candidate.position?.started_us;
@@ -184,7 +194,7 @@ impl<'a> Walk<'a> {
             entries.extend(self.read()?);
         }
         self.entries += entries.len() as u64;
-        let stride_max = if row_ids.is_some() { STRIDE_MAX } else { READ_AT_ONCE };
+        let stride_max = if row_ids.is_some() { ENTRIES_AT_ONCE } else { READ_AT_ONCE };
         self.stride = stride_max.min(2 * self.stride);
 
         let is_wanted = |entry: &&Row| row_ids.is_none_or(|row_ids| row_ids.contains(&entry.int(ROW_ID)));
