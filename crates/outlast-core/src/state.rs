@@ -95,6 +95,8 @@ pub fn load(parts: &mut [&mut dyn Part], mut state: &[u8]) -> Result<()> {
 
 /// A larger value is mostly payloads, which take no longer to encode than to copy.
 const KEPT_ENCODED_BYTES_MAX: usize = 1024;
+/// In a table of this many rows, most are saved again before they change, so they are kept encoded.
+const KEPT_ENCODED_FROM_ROWS: usize = 4;
 
 /// A small value, stored whole when it changes.
 #[derive(Default)]
@@ -186,15 +188,21 @@ pub trait Row: Message + Default + Clone + PartialEq {
 struct Measured<R> {
     row: Box<R>,
     bytes: usize,
+    /// The row as it was last saved, if that was worth keeping and the row has not been edited since.
+    encoded: Option<Box<[u8]>>,
 }
 
 impl<R: Row> Measured<R> {
-    fn encode(&self, tag: u32, out: &mut Vec<u8>) {
+    fn encode(&mut self, tag: u32, may_keep: bool, out: &mut Vec<u8>) {
         encode_key(tag, WireType::LengthDelimited, out);
         encode_varint(self.bytes as u64, out);
+        if let Some(encoded) = &self.encoded {
+            return out.extend_from_slice(encoded);
+        }
         let start = out.len();
         self.row.encode_raw(out);
         assert_eq!(out.len() - start, self.bytes, "a row has changed since it was measured");
+        self.encoded = (may_keep && self.bytes <= KEPT_ENCODED_BYTES_MAX).then(|| out[start..].into());
     }
 }
 
@@ -288,7 +296,8 @@ impl<R: Row> Table<R> {
     }
 
     pub fn edit<T>(&mut self, key: &R::Key, edit: impl FnOnce(&mut R) -> T) -> Option<T> {
-        let Measured { row, bytes } = self.rows.get_mut(key)?;
+        let Measured { row, bytes, encoded } = self.rows.get_mut(key)?;
+        *encoded = None;
         self.before.entry(key.clone()).or_insert_with(|| Some(row.clone()));
         let old_deadline = row.deadline();
         let result = edit(row);
@@ -316,11 +325,11 @@ impl<R: Row> Table<R> {
         }
         let bytes = row.encoded_len();
         self.bytes += bytes;
-        self.rows.insert(row.key(), Measured { row, bytes });
+        self.rows.insert(row.key(), Measured { row, bytes, encoded: None });
     }
 
     fn take(&mut self, key: &R::Key) -> Option<Box<R>> {
-        let Measured { row, bytes } = self.rows.remove(key)?;
+        let Measured { row, bytes, .. } = self.rows.remove(key)?;
         if let Some(name) = row.name() {
             self.names.remove(&(name.to_owned(), key.clone()));
         }
@@ -347,15 +356,16 @@ impl<R: Row> Part for Table<R> {
             // An emptied tree would keep its last node allocated.
             *self = Self::default();
         }
+        let may_keep = self.len() >= KEPT_ENCODED_FROM_ROWS;
         if extent == Extent::Whole {
-            for row in self.rows.values() {
-                row.encode(tag, out);
+            for row in self.rows.values_mut() {
+                row.encode(tag, may_keep, out);
             }
             return;
         }
         for key in touched.keys() {
-            match self.rows.get(key) {
-                Some(row) => row.encode(tag, out),
+            match self.rows.get_mut(key) {
+                Some(row) => row.encode(tag, may_keep, out),
                 None => message::encode(tag + 1, key, out),
             }
         }
@@ -385,6 +395,50 @@ impl<R: Row> Part for Table<R> {
     }
 
     fn memory_bytes(&self) -> usize {
-        decoded_bytes(self.bytes)
+        let kept_bytes_max = self.bytes.min(self.len() * KEPT_ENCODED_BYTES_MAX);
+        decoded_bytes(self.bytes) + kept_bytes_max
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::schema::run::{Sticky, Timer};
+
+    #[derive(Default)]
+    struct Parts(Tracked<Sticky>, Table<Timer>);
+
+    impl Parts {
+        fn all(&mut self) -> [&mut dyn Part; 2] {
+            [&mut self.0, &mut self.1]
+        }
+    }
+
+    #[test]
+    fn what_is_saved_is_what_the_parts_hold_whatever_they_have_kept_encoded() {
+        let (mut parts, mut stored) = (Parts::default(), Vec::new());
+        for step in 0..600 {
+            let (id, fire_at) = (step * 7 % 11, Time { micros: step * 7919 % 1000 });
+            let key = crate::EventId(id);
+            match step % 5 {
+                0 | 1 => parts.1.insert(Timer { started_event_id: id, id: id.to_string(), fire_at }),
+                2 => _ = parts.1.edit(&key, |timer| timer.fire_at = fire_at),
+                3 => parts.0.queue = "q".repeat(step as usize * 3),
+                _ => parts.1.remove(&key),
+            }
+            if step % 7 == 6 {
+                undo(&mut parts.all());
+            } else if step % 3 == 0 {
+                stored = save_whole(&mut parts.all());
+            } else {
+                stored.extend(save_patch(&mut parts.all()));
+            }
+            let mut loaded = Parts::default();
+            load(&mut loaded.all(), &stored).unwrap();
+            assert_eq!(*loaded.0, *parts.0);
+            assert!(loaded.1.iter().eq(parts.1.iter()), "step {step}");
+            assert_eq!(loaded.1.bytes(), parts.1.bytes());
+            assert_eq!(parts.1.next_deadline(), parts.1.iter().map(|timer| timer.fire_at).min());
+        }
     }
 }
