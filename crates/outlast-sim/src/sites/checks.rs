@@ -218,9 +218,11 @@ fn stored_effects(site: usize, role: ReplicationRole) -> Vec<Promise> {
             Vec::from_iter(model.namespaces().filter(|it| it.replication_role() == role).map(|it| it.key()));
         let own = model.entities.values().filter(|it| keys.contains(&it.entity_id.namespace));
         own.flat_map(|entity| {
-            let id =
-                Projection::of(entity.entity_id.kind, &entity.record.state).expect(VALID).id().to_owned();
-            let effects = events(entity).into_iter().filter_map(|event| match event.attributes? {
+            let projection = Projection::of(entity.entity_id.kind, &entity.record.state).expect(VALID);
+            let id = projection.id().to_owned();
+            // After a forced failover, a seed may end while a run of the neighbour is open.
+            let events = events(entity).into_iter().chain(projection.buffered);
+            let effects = events.filter_map(|event| match event.attributes? {
                 EventKind::WorkflowExecutionSignaledEventAttributes(a) => {
                     Some(Promise::Signal(a.signal_name))
                 }
