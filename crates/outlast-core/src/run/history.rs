@@ -189,6 +189,19 @@ impl Run {
     }
 }
 
+/// Whether `later` is the buffered event, flushed or not. A flush gives an event its id, and may give an outcome its
+/// link to its Started event.
+pub fn is_same_event(buffered: &HistoryEvent, later: &HistoryEvent) -> bool {
+    let unlinked = |event: &HistoryEvent| {
+        let mut attributes = event.attributes.clone();
+        if let Some((_, started_id)) = attributes.as_mut().and_then(outcome_links) {
+            *started_id = 0;
+        }
+        attributes
+    };
+    buffered.event_time == later.event_time && unlinked(buffered) == unlinked(later)
+}
+
 fn is_outcome(kind: EventType) -> bool {
     use EventType::*;
     matches!(
@@ -225,4 +238,24 @@ pub(super) fn outcome_links(kind: &mut EventKind) -> Option<(EventId, &mut i64)>
         _ => return None,
     };
     Some((EventId(begun_by), started_id))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn completion(event_id: i64, scheduled_event_id: i64, started_event_id: i64) -> HistoryEvent {
+        let attributes = ActivityTaskCompletedEventAttributes {
+            scheduled_event_id,
+            started_event_id,
+            ..Default::default()
+        };
+        HistoryEvent { event_id, attributes: Some(attributes.into()), ..Default::default() }
+    }
+
+    #[test]
+    fn a_flushed_outcome_is_the_one_that_was_buffered() {
+        assert!(is_same_event(&completion(0, 5, 0), &completion(11, 5, 10)));
+        assert!(!is_same_event(&completion(0, 5, 0), &completion(11, 6, 10)));
+    }
 }

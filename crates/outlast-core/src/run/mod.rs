@@ -50,6 +50,7 @@ pub use attempt::{Attempt, AttemptId, Content};
 pub use chain::as_continued;
 pub use check::Rebuild;
 pub use commands::Completion;
+pub use history::is_same_event;
 pub use once::Once;
 pub(crate) use options::workflow_options_after;
 pub use outbox::{Answer, OutboxMessage, Refusal};

@@ -8,12 +8,12 @@ use std::sync::Arc;
 
 use outlast_cluster::{Request, Routed};
 use outlast_core::replication::ReplicationRole;
+use outlast_core::run::is_same_event;
 use outlast_core::{
     EntityId, Error, EventId, Events, Format, Kind, NamespaceKey, Projection, Result, RowId, Selector, Shard,
     State,
 };
 use outlast_history::host::{RawLock, Replica, Stored};
-use outlast_proto::api::HistoryEvent;
 use outlast_store::ReplicationTask;
 use tokio::sync::MutexGuard;
 
@@ -256,9 +256,7 @@ fn has_more(stored: &Stored, replica: &Replica) -> Result<bool> {
     for batch in &replica.events {
         later.extend(batch.decode()?);
     }
-    let is_same =
-        |a: &HistoryEvent, b: &HistoryEvent| (a.event_time, &a.attributes) == (b.event_time, &b.attributes);
-    Ok(own.buffered.iter().any(|event| !later.iter().any(|other| is_same(event, other))))
+    Ok(own.buffered.iter().any(|event| !later.iter().any(|other| is_same_event(event, other))))
 }
 
 impl KeepDiverged {
