@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use outlast_core::Time;
+use outlast_core::{QueueId, TaskRef, Time};
 use outlast_proto::api::*;
 
 use super::commits::PUNCTUAL_FROM;
@@ -52,18 +52,23 @@ pub async fn watch_backlog<Never>(kind: TaskQueueType, name: &str) -> Never {
         let before = if is_calm_since(Duration::ZERO) { free_tasks(kind, name) } else { Vec::new() };
         tokio::time::sleep(wait_max).await;
         if !before.is_empty() {
-            let stuck = free_tasks(kind, name).into_iter().find(|task| before.contains(task));
-            ensure!(stuck.is_none(), "{stuck:?} has waited for {wait_max:?} while a poller idles");
+            for task_ref in free_tasks(kind, name) {
+                let owner = &task_ref.owner_name;
+                ensure!(
+                    !before.contains(&task_ref),
+                    "a task of {owner} waits {wait_max:?} while a poller idles"
+                );
+            }
         }
     }
 }
 
 /// The queued tasks that any poller of the queue could have.
-fn free_tasks(kind: TaskQueueType, name: &str) -> Vec<outlast_core::TaskRef> {
+fn free_tasks(kind: TaskQueueType, name: &str) -> Vec<TaskRef> {
     MODEL.with_borrow(|model| {
         let namespace = model.namespaces().find(|namespace| namespace.name() == NAMESPACE);
         let Some(namespace) = namespace.filter(|_| !versions::is_on()) else { return Vec::new() };
-        let queue = outlast_core::QueueId::new(namespace.key(), kind, name.to_owned());
+        let queue = QueueId::new(namespace.key(), kind, name.to_owned());
         if namespace.policy(&queue).has_limits() {
             return Vec::new();
         }
