@@ -101,7 +101,14 @@ def scribble(store):
 
 
 @pytest.mark.parametrize(
-    "damage", [cut(lambda size: size // 2), cut(lambda size: size - 100), cut(lambda _: 90), scribble]
+    "damage",
+    [
+        cut(lambda size: size // 2),
+        cut(lambda size: size - 100),
+        cut(lambda size: size - 4096),
+        cut(lambda _: 90),
+        scribble,
+    ],
 )
 async def test_a_damaged_store_is_refused_and_left_as_it_is(tmp_path, damage):
     server = servers.outlast(tmp_path)

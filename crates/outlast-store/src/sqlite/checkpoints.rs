@@ -15,14 +15,15 @@ use super::{Pool, mark};
 use crate::{Result, StoreError};
 
 /// Fewer checkpoints write a hot page to the file less often.
-const DUE_AT_PAGES: i32 = 4000;
-/// If a reader kept the log from starting over, the next checkpoint comes after this many more.
-const AGAIN_AFTER_PAGES: i32 = 250;
+const DUE_AT_BYTES: i64 = 16_000_000;
+/// If a reader kept the log from starting over, the next checkpoint comes after this much more.
+const AGAIN_AFTER_BYTES: i64 = 1_000_000;
 const IDLE: Duration = Duration::from_secs(1);
 /// What the log is cut back to under load.
 const LOG_BYTES: i64 = 32 << 20;
 
 pub struct Checkpoints {
+    page_bytes: i64,
     log: Arc<Mutex<Log>>,
     /// Held throughout a checkpoint.
     state: Mutex<State>,
@@ -30,7 +31,8 @@ pub struct Checkpoints {
 
 #[derive(Clone, Copy, Default)]
 struct Log {
-    pages: i32,
+    /// Of its pages.
+    bytes: i64,
     /// When the log was last written, unless it has been cut since.
     written_at: Option<Instant>,
 }
@@ -39,7 +41,7 @@ struct Log {
 struct State {
     mark: u32,
     /// Zero while checkpoints fail, so that each write tries one first.
-    due_at_pages: i32,
+    due_at_bytes: i64,
     /// SQLite does not sync a checkpoint that readers cut short, and does not copy its pages again.
     has_unsynced_pages: bool,
     /// Unsynced pages may have been dropped by a failed sync. Only a restart copies them again.
@@ -50,21 +52,25 @@ impl Checkpoints {
     pub fn start(writer: &mut Connection) -> Result<Self> {
         let log = Arc::<Mutex<Log>>::default();
         let reported = log.clone();
+        let page_bytes: i64 = writer.pragma_query_value(None, "page_size", |row| row.get(0))?;
         writer.wal_hook(Some(move |_: &mut Wal, pages: i32| {
-            *reported.lock() = Log { pages, written_at: Some(Instant::now()) };
+            *reported.lock() = Log { bytes: i64::from(pages) * page_bytes, written_at: Some(Instant::now()) };
             Ok(())
         }))?;
         writer.pragma_update(None, "journal_size_limit", LOG_BYTES)?;
         // The log must hold the file's mark before it holds a new one.
         mark::commit(writer, mark::read(writer)?)?;
-        let checkpoints =
-            Self { log, state: Mutex::new(State { mark: mark::random(writer)?, ..State::default() }) };
+        let checkpoints = Self {
+            page_bytes,
+            log,
+            state: Mutex::new(State { mark: mark::random(writer)?, ..State::default() }),
+        };
         checkpoints.run(writer).map(|()| checkpoints)
     }
 
     /// Must come before each write.
     pub fn run_if_due(&self, writer: &Connection) -> Result<()> {
-        let is_due = self.state.try_lock().is_some_and(|state| self.log.lock().pages >= state.due_at_pages);
+        let is_due = self.state.try_lock().is_some_and(|state| self.log.lock().bytes >= state.due_at_bytes);
         if is_due { self.run(writer) } else { Ok(()) }
     }
 
@@ -78,7 +84,7 @@ impl Checkpoints {
         writer.pragma_update(None, "journal_size_limit", LOG_BYTES)?;
         // A log that has started over holds only the mark.
         let mut log = self.log.lock();
-        if result.is_ok() && log.pages == 1 {
+        if result.is_ok() && log.bytes == self.page_bytes {
             log.written_at = None;
         }
         result
@@ -90,7 +96,7 @@ impl Checkpoints {
 
     /// Copies a long log on another connection, so that commits go on meanwhile.
     pub fn run_beside(&self, writer: &Pool, copier: &Connection) -> Result<()> {
-        if self.log.lock().pages < DUE_AT_PAGES {
+        if self.log.lock().bytes < DUE_AT_BYTES {
             return Ok(());
         }
         self.checkpoint(copier, |mark| writer.run_blocking(|db| commit_mark(db, mark)))
@@ -102,11 +108,11 @@ impl Checkpoints {
         commit_mark: impl Fn(u32) -> rusqlite::Result<()>,
     ) -> Result<()> {
         let Some(mut state) = self.state.try_lock() else { return Ok(()) };
-        state.due_at_pages = 0;
+        state.due_at_bytes = 0;
         if !state.needs_restart {
             match state.checkpoint(copier, commit_mark) {
                 Ok(()) => {
-                    state.due_at_pages = DUE_AT_PAGES.max(self.log.lock().pages + AGAIN_AFTER_PAGES);
+                    state.due_at_bytes = DUE_AT_BYTES.max(self.log.lock().bytes + AGAIN_AFTER_BYTES);
                     return Ok(());
                 }
                 Err(error) if !state.needs_restart => return Err(stopped(error)),

@@ -17,7 +17,7 @@ use std::path::Path;
 
 use rusqlite::Connection;
 
-use super::open::{PAGE_BYTES, WRITER_CACHE, beside, read_header};
+use super::open::{WRITER_CACHE, beside, page_bytes, read_header};
 use crate::OpenError;
 
 const SCHEMA_VERSION_AT: usize = 40;
@@ -60,9 +60,10 @@ fn number(bytes: &[u8], at: usize) -> u32 {
 
 /// Checks that the log beside the file is the file's own. Reads the bytes without SQLite, and changes nothing.
 pub fn check_log(path: &Path) -> Result<(), OpenError> {
+    let page_bytes = page_bytes(&read_header(path)?);
     let identity = || read_header(path).map(|header| Identity::of(&header));
     let check = |file: Identity| match File::open(beside(path, "-wal")?) {
-        Ok(log) if log.metadata()?.len() > 0 => check_frames(BufReader::new(log), file),
+        Ok(log) if log.metadata()?.len() > 0 => check_frames(BufReader::new(log), file, page_bytes),
         Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
         _ if file.mark % 2 == 1 => Err(OpenError::MissingLog),
         _ => Ok(()),
@@ -72,9 +73,9 @@ pub fn check_log(path: &Path) -> Result<(), OpenError> {
     check(file).or_else(|_| if identity()? == file { check(file) } else { Ok(()) })
 }
 
-fn check_frames(mut log: impl Read, file: Identity) -> Result<(), OpenError> {
+fn check_frames(mut log: impl Read, file: Identity, page_bytes: usize) -> Result<(), OpenError> {
     let mut header = [0; LOG_HEADER_BYTES];
-    let mut frame = [0; FRAME_HEADER_BYTES + PAGE_BYTES as usize];
+    let mut frame = vec![0; FRAME_HEADER_BYTES + page_bytes];
     let next = Identity { mark: file.mark.wrapping_add(1), ..file };
     let mut has_first_page = false;
     fill(&mut log, &mut header)?;

@@ -17,8 +17,9 @@ const APPLICATION_ID: i32 = 0x4f75_746c;
 /// Offsets in the file's header. The format is SQLite's `user_version`.
 const APPLICATION_ID_AT: usize = 68;
 const FORMAT_AT: usize = 60;
-/// SQLite's default.
-pub const PAGE_BYTES: u64 = 4096;
+const PAGE_BYTES_AT: usize = 16;
+/// Of a new file. A checkpoint makes two system calls for each page, which rule the cost of large payloads.
+const PAGE_BYTES: u32 = 16 << 10;
 /// Small, since most commits walk the whole cache.
 pub const WRITER_CACHE: &str = "PRAGMA cache_size = -4096";
 /// SQLite's default, which the mark would replace.
@@ -130,7 +131,7 @@ fn connect(path: &Path, access: OpenFlags) -> Result<Connection, OpenError> {
 
 fn migrate(db: &Connection, format: i32) -> rusqlite::Result<()> {
     if format == 0 {
-        db.execute_batch("PRAGMA auto_vacuum = INCREMENTAL")?;
+        db.execute_batch(&format!("PRAGMA page_size = {PAGE_BYTES}; PRAGMA auto_vacuum = INCREMENTAL"))?;
     }
     let steps = String::from_iter(STEPS.iter().copied().skip(format as usize));
     db.execute_batch(&format!(
@@ -143,6 +144,15 @@ pub fn read_header(path: &Path) -> io::Result<Vec<u8>> {
     let mut header = Vec::new();
     File::open(path)?.take(100).read_to_end(&mut header)?;
     Ok(header)
+}
+
+/// A file of format 1 has pages of 4 KiB, and keeps them.
+pub fn page_bytes(header: &[u8]) -> usize {
+    match header.get(PAGE_BYTES_AT..).and_then(<[u8]>::first_chunk).copied().map(u16::from_be_bytes) {
+        Some(1) => 1 << 16,
+        Some(bytes @ 512..) => bytes.into(),
+        _ => PAGE_BYTES as usize,
+    }
 }
 
 /// Judges the bytes without SQLite, which would roll back or checkpoint another program's database.
@@ -161,7 +171,10 @@ fn check_length(path: &Path) -> Result<(), OpenError> {
     let has_log = |suffix| beside(path, suffix).and_then(fs::metadata).is_ok_and(|log| log.len() > 0);
     let is_cut = match fs::metadata(path)?.len() {
         0 => has_log("-wal"),
-        bytes => !bytes.is_multiple_of(PAGE_BYTES) && !has_log("-wal") && !has_log("-journal"),
+        bytes => {
+            let has_whole_pages = bytes.is_multiple_of(page_bytes(&read_header(path)?) as u64);
+            !has_whole_pages && !has_log("-wal") && !has_log("-journal")
+        }
     };
     if is_cut { Err(OpenError::Damaged("the file is cut short".into())) } else { Ok(()) }
 }

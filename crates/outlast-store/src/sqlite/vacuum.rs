@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use rusqlite::{Connection, Result};
 
 /// Free pages are used again, so moving pages to give back the last few is wasted work.
-const SPARE_PAGES: i64 = 256;
+const SPARE_BYTES: i64 = 1 << 20;
 const SPARE_FRACTION: i64 = 10;
 /// How long one step may move pages. Commits wait meanwhile.
 const STEP: Duration = Duration::from_millis(5);
@@ -33,6 +33,7 @@ pub fn step(db: &Connection) -> Result<Step> {
 }
 
 fn has_excess(db: &Connection) -> Result<bool> {
-    let pages = |pragma| db.pragma_query_value(None, pragma, |row| row.get::<_, i64>(0));
-    Ok(pages("freelist_count")? > SPARE_PAGES.max(pages("page_count")? / SPARE_FRACTION))
+    let number = |pragma| db.pragma_query_value(None, pragma, |row| row.get::<_, i64>(0));
+    let spare_pages = (SPARE_BYTES / number("page_size")?).max(number("page_count")? / SPARE_FRACTION);
+    Ok(number("freelist_count")? > spare_pages)
 }
