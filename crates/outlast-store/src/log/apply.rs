@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 use futures_util::future::OptionFuture;
 use outlast_core::EntityId;
 
-use super::group::{Group, is_quarantine, quarantine_id};
+use super::group::{Group, is_quarantine, quarantine_id, quarantine_keys};
 use super::unapplied::{Quarantines, Segment, is_among};
 use crate::error::failed;
 use crate::fold::{Batches, Fold};
@@ -219,7 +219,7 @@ impl<'a> Pass<'a> {
         let ranges = match self.scope {
             Scope::AllNodes => vec![Row::default().range()],
             // In this order, since groups move from the first to the second.
-            Scope::ThisNode => vec![row![self.store.log.id].range(), Row::default()..row![0]],
+            Scope::ThisNode => vec![row![self.store.log.id].range(), quarantine_keys()],
         };
         let mut listing = Listing::new();
         for keys in ranges {

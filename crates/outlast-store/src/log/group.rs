@@ -35,6 +35,10 @@ pub fn is_quarantine(log_id: i64) -> bool {
     log_id < 0
 }
 
+pub fn quarantine_keys() -> Range<Row> {
+    Row::default()..row![0]
+}
+
 impl Group {
     /// The groups with these keys, in order.
     pub async fn read(backend: &dyn Backend, keys: Range<Row>) -> Result<Vec<Self>> {

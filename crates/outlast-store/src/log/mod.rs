@@ -23,7 +23,7 @@
 //! | What happens | What follows |
 //! |---|---|
 //! | The node dies after step 1. | Whoever gets its shards does step 5. |
-//! | The answer to step 1 is lost. | The node looks for the group in its log. If it cannot, it does step 5. |
+//! | The answer to step 1 is lost. | The node looks for the group in its log. If it cannot, or the group may be in quarantine, it does step 5. |
 //! | The answer to step 3 is lost, or two nodes do it at once. | The later transaction finds the groups gone, and is refused. |
 //! | The database loses step 3 in a failover, and no commit. | The node forgets a group only after a fenced commit has seen that it is gone. So either it still has the group, or it has lost that commit and with it its lease. |
 //! | The tables refuse a write, because they are damaged. | The write is *quarantined* in a log of its execution's own. That execution counts as damaged, and other writes go straight to the tables. Step 5 tries it again, and deleting the execution's current entity discards it. |
@@ -37,7 +37,7 @@ use std::time::Duration;
 
 use apply::Passes;
 pub(crate) use apply::Scope;
-use group::{Group, is_quarantine};
+use group::{Group, is_quarantine, quarantine_keys};
 use outlast_core::{Change, EntityId, Format, NamespaceKey, QueueId};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -183,14 +183,10 @@ impl Store {
         let insertion = Mutation::Insert(Table::Log, group.to_row(self.format()));
         self.log.is_appending.store(true, SeqCst);
         let outcome = self.backend.write(vec![insertion], &Vec::from_iter(&group.writes)).await;
-        let has_landed = match &outcome {
-            Ok(applied) => Ok(*applied == Applied::Landed),
-            Err(_) => self.is_in_log(group.log_id, group.number).await,
-        };
-        match has_landed {
-            Ok(true) => self.log.keep(&group),
-            Ok(false) => {}
-            Err(_) => self.log.passes.invalidate(),
+        match &outcome {
+            Ok(Applied::Landed) => self.log.keep(&group),
+            Ok(Applied::Refused(_) | Applied::Fenced) => {}
+            Err(_) => self.settle(&group).await.unwrap_or_else(|_| self.log.passes.invalidate()),
         }
         self.log.is_appending.store(false, SeqCst);
 
@@ -201,9 +197,19 @@ impl Store {
         }
     }
 
-    async fn is_in_log(&self, log_id: i64, number: i64) -> Result<bool> {
-        let key = Select::under(Table::Log, row![log_id, number]).output(Output::WithoutLastColumn);
-        Ok(!self.backend.select(key).await?.is_empty())
+    /// Makes memory true to the logs, for a group that may or may not have landed.
+    async fn settle(&self, group: &Group) -> Result<()> {
+        let has_any = async |keys| {
+            let first = Select::range(Table::Log, keys).limit(1).output(Output::WithoutLastColumn);
+            Result::<_>::Ok(!self.backend.select(first).await?.is_empty())
+        };
+        if has_any(row![group.log_id, group.number].range()).await? {
+            self.log.keep(group);
+        } else if has_any(quarantine_keys()).await? {
+            // A pass may have moved the group's writes there.
+            self.log.passes.invalidate();
+        }
+        Ok(())
     }
 
     /// Must come before this node loads an entity that another node may have written.
