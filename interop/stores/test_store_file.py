@@ -85,7 +85,10 @@ async def test_an_old_log_beside_a_restored_file_is_refused(tmp_path, back_up):
 async def test_a_file_without_its_log_is_refused_and_an_idle_one_lacks_nothing(tmp_path):
     with servers.outlast(tmp_path) as server:
         await start_many(server, "w", 100)
-        await eventually(lambda: asyncio.to_thread(log_of(server.store).stat), lambda log: log.st_size < 8192)
+        # An idle log holds one page, of 16 KiB.
+        await eventually(
+            lambda: asyncio.to_thread(log_of(server.store).stat), lambda log: log.st_size < 2**15
+        )
     (tmp_path / "taken").mkdir()
     taken = servers.outlast(tmp_path / "taken")
     shutil.copy(server.store, taken.store)
