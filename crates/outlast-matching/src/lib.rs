@@ -38,7 +38,7 @@ use outlast_core::deployment::{Routing, Version, VersionId};
 use outlast_core::queue::Policy;
 use outlast_core::{NamespaceKey, QueueId, Shards, TaskRef, Time};
 use outlast_store::Store;
-use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use parking_lot::{Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use permits::Round;
 pub use permits::StartPermit;
 pub use poller_group::LastPoll;
@@ -254,7 +254,7 @@ impl<D: Send + 'static> Matching<D> {
 
     /// For what cannot make anything possible in the queue. Gives nothing if the queue is not in memory.
     fn inspect<T>(&self, id: &QueueId, inspect: impl FnOnce(&mut Queue<D>) -> T) -> Option<T> {
-        self.state.read().queues.get(&*id.whole()).map(|queue| inspect(&mut queue.lock()))
+        self.state.read().lock_queue(id).map(|mut queue| inspect(&mut queue))
     }
 
     fn change_backlog(self: &Arc<Self>, id: &QueueId, change: impl FnOnce(&mut Backlog)) {
@@ -304,7 +304,7 @@ impl<D: Send + 'static> Matching<D> {
         change: impl FnOnce(&mut Queue<D>) -> T,
     ) -> Option<T> {
         let id = &*id.whole();
-        let mut queue = state.queues.get(id)?.lock();
+        let mut queue = state.lock_queue(id)?;
         let output = change(&mut queue);
         let mut effects = queue.advance();
         drop(queue);
@@ -387,6 +387,11 @@ impl<D: Send> State<D> {
     /// Missing if the node has nobody to lend to.
     fn lending_rate_min(&self) -> Option<f64> {
         self.lending_rate_min.filter(|_| !self.owns_every_shard)
+    }
+
+    /// The whole queue that `id` is a part of, if it is in memory.
+    fn lock_queue(&self, id: &QueueId) -> Option<MutexGuard<'_, Queue<D>>> {
+        self.queues.get(&*id.whole()).map(Mutex::lock)
     }
 
     fn policy(&self, id: &QueueId) -> Option<&Arc<Policy>> {

@@ -52,7 +52,7 @@ impl<D: Send + 'static> Matching<D> {
     /// As for [`Owner::start`](crate::Owner::start), the poller must be kept until the start is committed.
     pub fn claim(self: &Arc<Self>, task: &Task) -> Option<Poller<D>> {
         let state = self.state.read();
-        let mut queue = state.queues.get(&*task.queue.whole())?.lock();
+        let mut queue = state.lock_queue(&task.queue)?;
         let (mut poller, permit) = match queue.claim_in_partition(task) {
             Some(poller) => (poller, state.uncounted_permit(task)),
             None => (queue.claim(task)?, self.start_permit(&state, task)),
@@ -65,7 +65,7 @@ impl<D: Send + 'static> Matching<D> {
     /// a higher priority or of another fairness key.
     pub fn permit_eager(self: &Arc<Self>, task: &Task) -> Option<StartPermit<D>> {
         let state = self.state_with(&task.queue);
-        let is_allowed = state.queues.get(&*task.queue.whole())?.lock().start_eagerly(task);
+        let is_allowed = state.lock_queue(&task.queue)?.start_eagerly(task);
         is_allowed.then(|| self.start_permit(&state, task))
     }
 
