@@ -6,9 +6,9 @@ use std::sync::Arc;
 use outlast_core::{EntityId, Format, RowId};
 use ring::digest::{Context, SHA256};
 
-use crate::row::{Row, Value, row};
-use crate::select::{self, Pages};
-use crate::table::entity;
+use crate::entities::entity_ids;
+use crate::row::{Row, Value};
+use crate::select::Pages;
 use crate::{
     Backend, Location, Mutation, OpenError, Output, Result, Select, Store, StoreError, Table, UnappliedWrite,
     checksum, index,
@@ -216,13 +216,4 @@ async fn import(target: &dyn Backend, table: Table, rows: Vec<Row>, index_entrie
         _ => Mutation::Insert(table, row),
     }));
     target.write(mutations, &[]).await?.must_land()
-}
-
-pub async fn entity_ids(
-    backend: &dyn Backend,
-    row_ids: impl Iterator<Item = RowId>,
-) -> Result<BTreeMap<RowId, EntityId>> {
-    let keys = Vec::from_iter(row_ids.map(|row_id| row![row_id]));
-    let rows = select::get(backend, Table::Entities, &keys, Output::WithoutLastColumn).await?;
-    Ok(rows.iter().map(|row| (row.row_id(entity::ROW_ID), row.entity_id(entity::ID))).collect())
 }

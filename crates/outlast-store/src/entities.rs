@@ -1,6 +1,6 @@
 //! Reading entities and their histories.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use outlast_core::{EntityId, EventId, Events, Format, NamespaceKey, RowId, Selector, Time};
@@ -9,7 +9,7 @@ use crate::checksum::CHECKSUM_BYTES;
 use crate::log::{self, Scope};
 use crate::row::{Row, row};
 use crate::table::entity;
-use crate::{Lookup, Output, Result, Select, Store, StoreError, Table, checksum, select};
+use crate::{Backend, Lookup, Output, Result, Select, Store, StoreError, Table, checksum, select};
 
 /// The column of [`Table::Aliases`] that holds the row id.
 pub const ALIASED_ROW_ID: usize = 4;
@@ -112,6 +112,16 @@ pub fn parse_alias(alias: &str) -> Option<Selector> {
         }
         _ => return None,
     })
+}
+
+/// The execution of each of these entities that the backend's tables have.
+pub async fn entity_ids(
+    backend: &dyn Backend,
+    row_ids: impl Iterator<Item = RowId>,
+) -> Result<BTreeMap<RowId, EntityId>> {
+    let keys = Vec::from_iter(row_ids.map(|row_id| row![row_id]));
+    let rows = select::get(backend, Table::Entities, &keys, Output::WithoutLastColumn).await?;
+    Ok(rows.iter().map(|row| (row.row_id(entity::ROW_ID), row.entity_id(entity::ID))).collect())
 }
 
 impl Store {

@@ -9,8 +9,7 @@ use outlast_core::search::{Attributes, Direction, VisibilityRecord};
 use outlast_core::{EntityId, Kind, NamespaceKey, RowId};
 use ring::digest::{SHA256, digest};
 
-use crate::copy::entity_ids;
-use crate::entities::ALIASED_ROW_ID;
+use crate::entities::{ALIASED_ROW_ID, entity_ids};
 use crate::page::PAGE_BYTES;
 use crate::plan::{self, IndexEntry, Plan, Position, Scan, overlap};
 use crate::row::{Row, row};

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 use futures_util::future::OptionFuture;
 use outlast_core::EntityId;
 
-use super::group::{Group, is_quarantine, quarantine_id, quarantine_keys};
+use super::group::{Group, is_quarantine, keys_up_to, quarantine_id, quarantine_keys};
 use super::unapplied::{Quarantines, Segment, is_among};
 use crate::error::failed;
 use crate::fold::{Batches, Fold};
@@ -171,7 +171,7 @@ impl Store {
     }
 
     async fn count_logged(&self, log_id: i64, last: i64) -> Result<i64> {
-        let groups = Select::range(Table::Log, row![log_id]..row![log_id, last].end()).output(Output::Count);
+        let groups = Select::range(Table::Log, keys_up_to(log_id, last)).output(Output::Count);
         Ok(self.backend.select_for_commit(groups).await?[0].int(0))
     }
 }
@@ -318,7 +318,7 @@ impl<'a> Pass<'a> {
 
     /// The writes of a log's first groups. Gives nothing if another node has applied some of them.
     async fn read(&self, log_id: i64, numbers: &[i64]) -> Result<Option<Vec<Write>>> {
-        let keys = row![log_id]..row![log_id, numbers[numbers.len() - 1]].end();
+        let keys = keys_up_to(log_id, numbers[numbers.len() - 1]);
         let groups = Group::read(&*self.store.backend, keys).await?;
         let is_as_listed = groups.iter().map(|group| &group.number).eq(numbers);
         Ok(is_as_listed.then(|| groups.into_iter().flat_map(|group| group.writes).collect()))

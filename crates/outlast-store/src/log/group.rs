@@ -35,6 +35,11 @@ pub fn is_quarantine(log_id: i64) -> bool {
     log_id < 0
 }
 
+/// The keys of a log's groups, up to the number `last`.
+pub fn keys_up_to(log_id: i64, last: i64) -> Range<Row> {
+    row![log_id]..row![log_id, last].end()
+}
+
 pub fn quarantine_keys() -> Range<Row> {
     Row::default()..row![0]
 }
