@@ -164,15 +164,16 @@ impl Store {
         }
         let _alone = self.log.passes.one_at_a_time.lock().await;
         let (log_id, last) = (quarantine_id(entity_id), i64::MAX);
-        let truncation = LogTruncation { log_id, last, count: self.count_logged(log_id, last).await? };
+        let truncation = LogTruncation { log_id, last, count: self.logged(log_id, last).await?.len() as i64 };
         self.backend.write_unfenced(vec![Mutation::TruncateLog(truncation)]).await?.must_land()?;
         self.log.unapplied.lock().quarantines.remove(&log_id);
         Ok(true)
     }
 
-    async fn count_logged(&self, log_id: i64, last: i64) -> Result<i64> {
-        let groups = Select::range(Table::Log, keys_up_to(log_id, last)).output(Output::Count);
-        Ok(self.backend.select_for_commit(groups).await?[0].int(0))
+    /// The numbers of a log's groups, up to `last`.
+    async fn logged(&self, log_id: i64, last: i64) -> Result<Vec<i64>> {
+        let keys = Select::range(Table::Log, keys_up_to(log_id, last)).output(Output::WithoutLastColumn);
+        Ok(self.backend.select_for_commit(keys).await?.iter().map(|key| key.int(1)).collect())
     }
 }
 
@@ -191,7 +192,7 @@ impl<'a> Pass<'a> {
     async fn run(&mut self) -> Result<()> {
         let mut listing = self.list().await?;
         for (log_id, numbers) in listing.range(0..) {
-            self.ends.entry(*log_id).or_insert(numbers[numbers.len() - 1]);
+            self.ends.entry(*log_id).or_insert(last_of(numbers));
         }
         while self.apply_listed(&listing).await? == Progress::ListAgain {
             listing = self.list().await?;
@@ -254,13 +255,13 @@ impl<'a> Pass<'a> {
         let halvings = &self.store.log.passes.halvings;
         while !numbers.is_empty() {
             let (part, rest) = numbers.split_at((numbers.len() >> halvings.load(SeqCst)).max(1));
-            let (truncation, applied) = (truncation(log_id, part), self.apply_groups(log_id, part).await);
+            let applied = self.apply_groups(log_id, part).await;
             if applied == Ok(Applied::Landed) {
                 halvings.store(halvings.load(SeqCst).saturating_sub(1), SeqCst);
                 numbers = rest;
                 continue;
             }
-            if applied.is_ok() && !self.is_still_logged(truncation).await? {
+            if applied.is_ok() && !self.is_still_logged(log_id, part).await? {
                 return Ok(Progress::ListAgain);
             }
             halvings.fetch_add(u32::from(part.len() > 1), SeqCst);
@@ -275,25 +276,23 @@ impl<'a> Pass<'a> {
 
     /// The writes of quarantined executions join their quarantines.
     async fn apply_groups(&self, log_id: i64, numbers: &[i64]) -> Result<Applied> {
-        let truncation = truncation(log_id, numbers);
         let is_at_hand = log_id == self.store.log.id && self.quarantines.is_empty();
         if let Some(segment) = self.segments.iter().find(|segment| is_at_hand && segment.numbers == numbers) {
-            return self.transact(&segment.fold, truncation, Vec::new()).await;
+            return self.transact(log_id, numbers, &segment.fold, Vec::new()).await;
         }
         let Some(writes) = self.read(log_id, numbers).await? else {
             return Ok(Applied::Refused(GONE.into()));
         };
         let (quarantined, others): (Vec<_>, Vec<_>) =
             writes.into_iter().partition(|write| is_among(&self.quarantines, &write.entity_id));
-        self.transact(&Fold::of(&others), truncation, quarantined).await
+        self.transact(log_id, numbers, &Fold::of(&others), quarantined).await
     }
 
     /// Moves each execution's writes to its quarantine. Those that the tables take do not stay there.
     async fn quarantine_all(&self, log_id: i64, numbers: &[i64]) -> Result<()> {
         let Some(writes) = self.read(log_id, numbers).await? else { return Ok(()) };
-        let truncation = truncation(log_id, numbers);
-        match self.transact(&Fold::default(), truncation, writes).await? {
-            Applied::Refused(why) if self.is_still_logged(truncation).await? => Err(failed(why)),
+        match self.transact(log_id, numbers, &Fold::default(), writes).await? {
+            Applied::Refused(why) if self.is_still_logged(log_id, numbers).await? => Err(failed(why)),
             _ => Ok(()),
         }
     }
@@ -303,10 +302,9 @@ impl<'a> Pass<'a> {
             return Ok(Progress::Done);
         }
         let Some(writes) = self.read(log_id, numbers).await? else { return Ok(Progress::ListAgain) };
-        let truncation = truncation(log_id, numbers);
-        match self.transact(&Fold::of(&writes), truncation, Vec::new()).await? {
+        match self.transact(log_id, numbers, &Fold::of(&writes), Vec::new()).await? {
             Applied::Landed => _ = self.quarantines.remove(&log_id),
-            Applied::Refused(why) if self.is_still_logged(truncation).await? => {
+            Applied::Refused(why) if self.is_still_logged(log_id, numbers).await? => {
                 let entity_id = &writes[0].entity_id;
                 tracing::error!(why, "the tables refuse logged writes of {entity_id}, so it stands still");
                 self.quarantines.insert(log_id, numbers.len());
@@ -318,7 +316,7 @@ impl<'a> Pass<'a> {
 
     /// The writes of a log's first groups. Gives nothing if another node has applied some of them.
     async fn read(&self, log_id: i64, numbers: &[i64]) -> Result<Option<Vec<Write>>> {
-        let keys = keys_up_to(log_id, numbers[numbers.len() - 1]);
+        let keys = keys_up_to(log_id, last_of(numbers));
         let groups = Group::read(&*self.store.backend, keys).await?;
         let is_as_listed = groups.iter().map(|group| &group.number).eq(numbers);
         Ok(is_as_listed.then(|| groups.into_iter().flat_map(|group| group.writes).collect()))
@@ -327,8 +325,9 @@ impl<'a> Pass<'a> {
     /// Takes groups out of their log, whose writes are those of `fold` and `quarantined`.
     async fn transact(
         &self,
+        log_id: i64,
+        numbers: &[i64],
         fold: &Fold,
-        truncation: LogTruncation,
         quarantined: Vec<Write>,
     ) -> Result<Applied> {
         let mut by_log_id = BTreeMap::<_, Vec<_>>::new();
@@ -336,11 +335,11 @@ impl<'a> Pass<'a> {
             by_log_id.entry(quarantine_id(&write.entity_id)).or_default().push(write);
         }
         let insertion = |(log_id, writes)| {
-            let group = Group { log_id, number: truncation.last, writes };
+            let group = Group { log_id, number: last_of(numbers), writes };
             Mutation::Insert(Table::Log, group.to_row(self.store.format()))
         };
         let write = |mut mutations: Vec<Mutation>| {
-            mutations.insert(0, Mutation::TruncateLog(truncation));
+            mutations.splice(..0, truncations(log_id, numbers).map(Mutation::TruncateLog));
             mutations.extend(by_log_id.into_iter().map(insertion));
             self.store.backend.write_unfenced(mutations)
         };
@@ -348,15 +347,25 @@ impl<'a> Pass<'a> {
     }
 
     /// Tells a refusal that is the groups' own fault from one that is due to another node's having applied some.
-    async fn is_still_logged(&self, LogTruncation { log_id, last, count }: LogTruncation) -> Result<bool> {
-        Ok(self.store.count_logged(log_id, last).await? == count)
+    async fn is_still_logged(&self, log_id: i64, numbers: &[i64]) -> Result<bool> {
+        Ok(self.store.logged(log_id, last_of(numbers)).await? == numbers)
     }
 }
 
 fn last_number(segments: &[Arc<Segment>]) -> i64 {
-    segments.last().and_then(|segment| segment.numbers.last()).map_or(0, |number| *number)
+    segments.last().map_or(0, |segment| last_of(&segment.numbers))
 }
 
-fn truncation(log_id: i64, numbers: &[i64]) -> LogTruncation {
-    LogTruncation { log_id, last: numbers[numbers.len() - 1], count: numbers.len() as i64 }
+fn last_of(numbers: &[i64]) -> i64 {
+    numbers.last().copied().unwrap_or(0)
+}
+
+/// Removes exactly these groups, which must be the first of their log. The last is named apart, since a replica that
+/// has taken over may hold as many groups, but earlier ones.
+fn truncations(log_id: i64, numbers: &[i64]) -> [LogTruncation; 2] {
+    let last = last_of(numbers);
+    [
+        LogTruncation { log_id, last: last - 1, count: numbers.len() as i64 - 1 },
+        LogTruncation { log_id, last, count: 1 },
+    ]
 }

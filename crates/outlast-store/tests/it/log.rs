@@ -13,6 +13,7 @@ use tempfile::TempDir;
 use crate::contract::{batch, entity_id, event_ids, load, state, whole, with, write};
 use crate::databases::{Fresh, on_databases};
 use crate::random_groups::{assert_same, entity, random_write};
+use crate::search::coloured;
 
 on_databases! {
     |database| database;
@@ -20,6 +21,7 @@ on_databases! {
     other_nodes_read_across_executions_and_apply_each_group_once,
     a_takeover_sees_the_last_owners_log,
     a_read_that_waits_for_a_takeover_sees_what_came_meanwhile,
+    groups_that_a_failover_lost_do_not_take_the_place_of_earlier_ones,
     a_guard_leaves_the_version_to_the_owner,
     a_name_that_may_not_fit_is_checked_before_it_is_acknowledged,
     a_database_is_copied_with_its_log,
@@ -160,6 +162,37 @@ async fn a_read_that_waits_for_a_takeover_sees_what_came_meanwhile(database: Fre
     };
     let (_, found) = tokio::join!(state(&taker, "a"), meanwhile);
     assert_eq!(found.unwrap().len(), 2);
+}
+
+async fn groups_that_a_failover_lost_do_not_take_the_place_of_earlier_ones(database: Fresh) {
+    let (owner, other) = (database.open().await, database.open().await);
+    owner.commit(vec![write(0, "lost", [whole(1, 0, "one")])]).await.remove(0).unwrap();
+    append(&owner, "kept", whole(2, 0, "acknowledged")).await.unwrap();
+    database.sql("CREATE TABLE replica_log AS SELECT * FROM outlast_log").await;
+    database.sql("DELETE FROM outlast_log").await;
+    let recolours = with(1, 1, |change| change.visibility = Some(coloured("lost", "red", 0)));
+    append(&owner, "lost", recolours).await.unwrap();
+
+    // A pass reads the stored visibility record after the group, and before it writes.
+    let (lock, waiters) = if database.is_mysql() {
+        let waiters = "information_schema.processlist WHERE db = database() AND state LIKE '%metadata lock'";
+        ("LOCK TABLES outlast_listings WRITE", waiters)
+    } else {
+        let waiters = "pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";
+        ("BEGIN; LOCK TABLE outlast_listings", waiters)
+    };
+    let mut holder = database.connect().await;
+    holder.sql(lock).await;
+    let failover = async {
+        while database.sql(&format!("SELECT count(*) FROM {waiters}")).await == Some(0) {}
+        database.sql("DELETE FROM outlast_log").await;
+        database.sql("INSERT INTO outlast_log SELECT * FROM replica_log").await;
+        drop(holder);
+    };
+    let (found, ()) = tokio::join!(other.scan(RowId(0), 9), failover);
+    assert_eq!(found.unwrap().len(), 2);
+    assert_eq!(state(&other, "kept").await.unwrap(), "acknowledged");
+    assert_eq!(state(&other, "lost").await.unwrap(), "one");
 }
 
 async fn a_guard_leaves_the_version_to_the_owner(database: Fresh) {

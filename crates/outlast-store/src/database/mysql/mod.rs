@@ -146,14 +146,16 @@ fn messages(lease: Option<Lease>, ops: &Ops) -> Vec<String> {
         let mut rest = &rows[..];
         while !rest.is_empty() {
             let mut bytes = 0;
-            let fit = rest.iter().take(STATEMENT_ROWS_MAX).take_while(|row| {
+            // Each truncation has a count of its own to check.
+            let rows_max = if op == Op::TruncateLog as usize { 1 } else { STATEMENT_ROWS_MAX };
+            let fit = rest.iter().take(rows_max).take_while(|row| {
                 bytes += 2 * row.weight();
                 bytes <= MESSAGE_BYTES
             });
             let (rows, later) = rest.split_at(fit.count().max(1));
             let rows_to_change = match op {
                 _ if op == Op::Update as usize => Some(rows.len() as i64),
-                _ if op == Op::TruncateLog as usize => Some(rows.iter().map(|row| row.int(2)).sum()),
+                _ if op == Op::TruncateLog as usize => Some(rows[0].int(2)),
                 _ => None,
             };
             let rows = Vec::from_iter(rows.iter().map(|row| comma_separated(&row.0)));
