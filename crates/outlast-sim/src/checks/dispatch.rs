@@ -22,6 +22,8 @@ const UNEVEN_WAIT_MAX: Duration = Duration::from_secs(1);
 thread_local! {
     /// The workflow tasks that workers have got, each by its run id and Started event.
     static RECEIVED: RefCell<BTreeSet<(String, i64)>> = RefCell::default();
+    /// Those whose start was stored with no fault about. Event times cannot tell, once a clock has jumped back.
+    static STORED_IN_CALM: RefCell<BTreeSet<(String, i64)>> = RefCell::default();
 }
 
 fn is_calm_since(period: Duration) -> bool {
@@ -34,13 +36,19 @@ pub fn note_received(run_id: &str, started_event_id: i64) {
 
 /// A timeout blames a worker, so a worker must have had the task.
 pub fn check_timeout(name: &str, run: &StoredRun, event: &HistoryEvent) {
+    let task = |started_id| (run.state.run_id().to_string(), started_id);
+    if event.event_type() == EventType::WorkflowTaskStarted && is_calm_since(Duration::ZERO) {
+        STORED_IN_CALM.with_borrow_mut(|tasks| tasks.insert(task(event.event_id)));
+    }
     let Some(EventKind::WorkflowTaskTimedOutEventAttributes(timed_out)) = &event.attributes else { return };
     let started_id = timed_out.started_event_id;
     let Some(started) = run.events.iter().find(|event| event.event_id == started_id) else { return };
     let time = |event: &HistoryEvent| Time::from(event.event_time.unwrap_or_default());
-    if is_calm_since(time(event) - time(started)) && !run.is_from_reset {
-        let task = (run.state.run_id().to_string(), started_id);
-        let was_received = RECEIVED.with_borrow(|received| received.contains(&task));
+    // A speculative task's start is stored only with its timeout.
+    let began_in_calm = STORED_IN_CALM.with_borrow(|tasks| tasks.contains(&task(started_id)))
+        && is_calm_since(time(event) - time(started));
+    if began_in_calm && !run.is_from_reset {
+        let was_received = RECEIVED.with_borrow(|received| received.contains(&task(started_id)));
         ensure!(was_received, "task {started_id} of {name} times out, though no worker got it");
     }
 }
