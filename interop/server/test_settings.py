@@ -163,3 +163,16 @@ async def test_a_signal_to_reload_is_logged_and_ends_nothing(tmp_path, name):
         await eventually(has_noticed)
         assert server.process.poll() is None
         assert (await (await Client.connect(server.address)).count_workflows()).count == 0
+
+
+@pytest.mark.parametrize(
+    "settings, permits",
+    [
+        (["threads=1"], 32),
+        (["threads=4"], 128),
+        (["limits.namespace_calls_at_once=5", "threads=4"], 5),
+        (["threads=4", "limits.namespace_calls_at_once=5"], 5),
+    ],
+)
+def test_admission_permits_follow_the_threads_unless_they_are_set(settings, permits):
+    assert config(*(f"--set={setting}" for setting in settings))["limits"]["namespace_calls_at_once"] == permits

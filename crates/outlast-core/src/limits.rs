@@ -104,7 +104,7 @@ limits! {
     working_calls_bytes = 128 * MIB,
     /// Most memory for polls, and for calls that wait for a workflow.
     waiting_calls_bytes = 256 * MIB,
-    /// Most calls that bring a namespace new work and are served at once. Those that finish work get 8 times as many.
+    /// Most calls of new work that a namespace has served at once; by default 32 a thread. Finishing work gets 8 times as many.
     namespace_calls_at_once = 32,
     /// Most lists, counts and resets of a namespace that are served at once.
     namespace_searches_at_once = 8,
