@@ -28,13 +28,13 @@ impl CutOverRecord {
 
 impl Execution<CutOverRecord> {
     pub fn moved_chains(&self) -> Vec<MovedChain> {
-        self.current.as_ref().map(|record| record.moved.chains.clone()).unwrap_or_default()
+        self.current.as_deref().map(|record| record.moved.chains.clone()).unwrap_or_default()
     }
 
     pub fn record(&mut self, chain: MovedChain) {
         let record = match &mut self.current {
             Some(record) => record,
-            None => self.next.insert(CutOverRecord::default()),
+            None => self.next.insert(Box::default()),
         };
         let chains = &mut record.moved.chains;
         chains.retain(|earlier| earlier.first_run_id != chain.first_run_id);

@@ -249,12 +249,14 @@ pub trait Entity: Sized + Send + 'static {
 }
 
 /// The entities of one name that a step can see. They change in one commit.
+///
+/// Each is boxed, since an entity is kilobytes large and most places are empty.
 pub struct Execution<E> {
-    pub current: Option<E>,
+    pub current: Option<Box<E>>,
     /// An earlier entity, if that is what the step's selector found, or what an import creates.
-    pub past: Option<E>,
+    pub past: Option<Box<E>>,
     /// An entity that the step creates, to take the place of `current`.
-    pub next: Option<E>,
+    pub next: Option<Box<E>>,
     pub found: Found,
     /// Stands in the place of `current`, which was deleted.
     pub tombstone: Option<Arc<Tombstone>>,
@@ -288,14 +290,14 @@ impl<E> Execution<E> {
     pub fn found(&mut self) -> Option<&mut E> {
         match self.found {
             Found::Nothing => None,
-            Found::Current => self.current.as_mut(),
-            Found::Past => self.past.as_mut(),
+            Found::Current => self.current.as_deref_mut(),
+            Found::Past => self.past.as_deref_mut(),
         }
     }
 
     /// The entity that will be current when the step ends.
     pub fn newest(&mut self) -> Option<&mut E> {
-        self.next.as_mut().or(self.current.as_mut())
+        self.next.as_deref_mut().or(self.current.as_deref_mut())
     }
 
     /// Whether an entity that the step creates takes the place of another, or of a tombstone.
@@ -305,6 +307,6 @@ impl<E> Execution<E> {
 
     /// Oldest first.
     pub fn members(&mut self) -> impl Iterator<Item = &mut E> {
-        [&mut self.past, &mut self.current, &mut self.next].into_iter().flatten()
+        [&mut self.past, &mut self.current, &mut self.next].into_iter().filter_map(Option::as_deref_mut)
     }
 }

@@ -159,7 +159,7 @@ impl Standalones {
             }
             // An open activity stays the current one until it has been seen to close.
             let watch =
-                tx.watch(move |execution| match execution.current.as_ref().filter(|it| !it.is_deleted()) {
+                tx.watch(move |execution| match execution.current.as_deref().filter(|it| !it.is_deleted()) {
                     Some(activity) => look(activity).transpose(),
                     None => Some(Err(Error::not_found("the activity has been deleted"))),
                 });

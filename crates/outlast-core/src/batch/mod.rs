@@ -391,7 +391,7 @@ impl Execution<Batch> {
             let message = format!("the namespace has reached its limit of {limit} running batches");
             return Err(Error::Exhausted(ResourceExhaustedCause::ConcurrentLimit, message));
         }
-        self.next = Some(batch);
+        self.next = Some(Box::new(batch));
         Ok(())
     }
 }

@@ -383,7 +383,7 @@ impl Execution<Run> {
             return Answer::Refused(Refusal::AlreadyExists);
         }
         let is_in_parents_namespace = message.from_namespace.id == cx.namespace.id();
-        let run = self.next.insert(Run::first(cx, run_id.to_owned(), request, |started| {
+        let run = self.next.insert(Box::new(Run::first(cx, run_id.to_owned(), request, |started| {
             started.parent_workflow_namespace = message.from_namespace.name.clone();
             started.parent_workflow_namespace_id = message.from_namespace.id.clone();
             started.parent_workflow_execution = Some(message.from.clone());
@@ -392,7 +392,7 @@ impl Execution<Run> {
             if is_in_parents_namespace && let Some(parent) = &message.versioning {
                 versioning::inherit(cx, parent, &message.from_queue, Default::default(), started);
             }
-        }));
+        })));
         run.working.awaits_parent = true;
         run.working.restore_marker = message.restore_marker.clone();
         let key = key_of(&message.priority);
@@ -405,8 +405,8 @@ impl Execution<Run> {
 
     pub(super) fn schedule_first_task(&mut self, cx: &Context, message: &OutboxMessage) -> Answer {
         let is_current =
-            self.current.as_ref().is_some_and(|run| run.first_run_id() == message.child_first_run_id());
-        let Some(run) = (if is_current { self.current.as_mut() } else { self.found() }) else {
+            self.current.as_deref().is_some_and(|run| run.first_run_id() == message.child_first_run_id());
+        let Some(run) = (if is_current { self.current.as_deref_mut() } else { self.found() }) else {
             return Answer::Refused(Refusal::NoWorkflow);
         };
         let later =

@@ -34,8 +34,8 @@ impl Execution<Run> {
             return Ok(ImportRunResponse::default());
         }
         let is_past = if is_new { self.begin_import(cx, &request)? } else { self.found == Found::Past };
-        let run =
-            if is_past { self.past.as_mut() } else { self.newest() }.expect("the run was found or made");
+        let run = if is_past { self.past.as_deref_mut() } else { self.newest() }
+            .expect("the run was found or made");
         if !run.is_staged() {
             return Ok(run.import_progress(is_past));
         }
@@ -68,7 +68,7 @@ impl Execution<Run> {
 
     /// What a release of the step's run would set going, if anything.
     pub fn chain_to_release(&self) -> Option<MovedChain> {
-        let run = self.current.as_ref().filter(|run| self.found == Found::Current && run.is_open())?;
+        let run = self.current.as_deref().filter(|run| self.found == Found::Current && run.is_open())?;
         run.working.staged.as_ref().is_some_and(|staged| staged.is_described).then(|| run.chain())
     }
 
@@ -83,7 +83,7 @@ impl Execution<Run> {
             _ => request.start_time.unwrap_or_default().into(),
         };
         let arriving = chain(RunId(&request.first_run_id), RunId(&request.execution.run_id), started_at);
-        let current = self.current.as_ref().filter(|run| run.chain().first_run_id == arriving.first_run_id);
+        let current = self.current.as_deref().filter(|run| run.chain().first_run_id == arriving.first_run_id);
         let is_live_here = current.is_some_and(|run| !run.is_staged());
         // A cut-over was interrupted between its record and its release.
         let still_waits =
@@ -98,7 +98,7 @@ impl Execution<Run> {
 
     /// Returns whether the new run is a past one.
     fn begin_import(&mut self, cx: &Context, request: &ImportRunRequest) -> Result<bool> {
-        let live = self.current.as_ref().filter(|current| !current.is_staged());
+        let live = self.current.as_deref().filter(|current| !current.is_staged());
         let is_past = match (request.standing(), live) {
             (Standing::Open, Some(rival)) if rival.is_open() => {
                 return Err(Error::Exists(format!(
@@ -115,9 +115,9 @@ impl Execution<Run> {
         working.has_predecessor = true;
         working.forks.push(Fork { at: cx.now, first_event_id: 1 });
         if is_past {
-            self.past = Some(run);
+            self.past = Some(Box::new(run));
         } else {
-            self.next = Some(run);
+            self.next = Some(Box::new(run));
         }
         Ok(is_past)
     }

@@ -293,11 +293,11 @@ impl Entity for Run {
                 cx.record_metric(MetricEvent::RunClosed { status: run.status(), events, bytes });
             }
         }
-        if let Some(successor) = execution.current.as_mut().and_then(|run| run.successor.take()) {
-            execution.next = Some(*successor);
+        if let Some(successor) = execution.current.as_deref_mut().and_then(|run| run.successor.take()) {
+            execution.next = Some(successor);
         }
         let is_name_used = execution.is_name_used();
-        if let Some(next) = execution.next.as_mut().filter(|next| !next.is_staged()) {
+        if let Some(next) = execution.next.as_deref_mut().filter(|next| !next.is_staged()) {
             if is_name_used {
                 next.working.has_predecessor = true;
             }

@@ -233,7 +233,7 @@ impl Execution<Run> {
         }
         run.working.earlier_reset_run_id =
             std::mem::replace(&mut base.working.reset_run_id, run.run_id().into());
-        if let Some(current) = self.current.as_mut().filter(|current| current.is_open()) {
+        if let Some(current) = self.current.as_deref_mut().filter(|current| current.is_open()) {
             let is_same_chain = current.first_run_id() == run.first_run_id();
             if is_same_chain {
                 current.working.reset_run_id = run.run_id().into();
@@ -246,7 +246,7 @@ impl Execution<Run> {
         }
         run.ensure_task(cx);
         require_room(&cx.limits, run.recorded.last_event_id as usize, run.recorded.history_bytes as usize)?;
-        self.next = Some(run);
+        self.next = Some(Box::new(run));
         Ok(run_id)
     }
 }

@@ -46,7 +46,7 @@ impl Execution<Run> {
 
     /// The open run of the chain that began with `first_run_id`.
     pub fn open_run_of(&mut self, first_run_id: RunId) -> Option<&mut Run> {
-        self.current.as_mut().filter(|run| run.is_open() && run.first_run_id() == first_run_id)
+        self.current.as_deref_mut().filter(|run| run.is_open() && run.first_run_id() == first_run_id)
     }
 }
 

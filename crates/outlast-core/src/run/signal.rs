@@ -61,7 +61,7 @@ impl Execution<Run> {
 
     pub(super) fn signal_target(&mut self, run_id: RunId) -> Result<&mut Run> {
         if run_id.is_none() && self.found().is_none() {
-            self.current.as_mut().ok_or_else(no_such_run)
+            self.current.as_deref_mut().ok_or_else(no_such_run)
         } else {
             self.run()
         }

@@ -203,7 +203,7 @@ impl Execution<Run> {
             return Ok(run.as_joined());
         }
         let identity = request.identity.clone();
-        let run = self.next.insert(Run::first(cx, run_id, request, |_| {}));
+        let run = self.next.insert(Box::new(Run::first(cx, run_id, request, |_| {})));
         run.ensure_task(cx);
         if run.origin.started.eager_execution_accepted {
             run.start_task(cx, &identity);
@@ -219,7 +219,7 @@ impl Execution<Run> {
         update_id: &str,
     ) -> Result<Started> {
         // A resent request finds the run that it started, which may have continued as new before it saw the update.
-        let missed = self.past.as_ref().filter(|run| !run.knows_update(update_id));
+        let missed = self.past.as_deref().filter(|run| !run.knows_update(update_id));
         match &self.current {
             Some(run) if run.has_update_to_wait_for(update_id) => Ok(run.as_joined()),
             Some(run) if missed.is_some_and(|past| past.first_run_id() == run.first_run_id()) => {
@@ -260,7 +260,7 @@ impl Execution<Run> {
             run.ensure_task_now(cx);
             return Ok(run.as_joined());
         }
-        let run = self.next.insert(Run::first(cx, run_id, start, |_| {}));
+        let run = self.next.insert(Box::new(Run::first(cx, run_id, start, |_| {})));
         run.signal(cx, signal, None)?;
         Ok(run.as_own())
     }

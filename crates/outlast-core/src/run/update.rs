@@ -81,7 +81,7 @@ impl Execution<Run> {
     /// another chain, or after a reset that left the update out, the same id is a new update.
     pub fn has_passed_on_update(&self) -> bool {
         let Some(current) = &self.current else { return false };
-        let past = self.past.as_ref().map(|run| (run.first_run_id(), run.recorded.closed_at));
+        let past = self.past.as_deref().map(|run| (run.first_run_id(), run.recorded.closed_at));
         let deleted = self.found_tombstone.as_ref().map(|run| (RunId(&run.first_run_id), run.closed_at));
         let Some((first_run_id, Some(closed_at))) = past.or(deleted) else { return false };
         first_run_id == current.first_run_id() && !current.has_undone(closed_at)
@@ -93,9 +93,9 @@ impl Execution<Run> {
             self.run()
         } else if self.has_passed_on_update() {
             let deleted = || Error::not_found("the update was accepted by a run that has since been deleted");
-            self.past.as_mut().ok_or_else(deleted)
+            self.past.as_deref_mut().ok_or_else(deleted)
         } else {
-            self.current.as_mut().ok_or_else(no_such_run)
+            self.current.as_deref_mut().ok_or_else(no_such_run)
         }
     }
 }

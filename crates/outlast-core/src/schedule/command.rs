@@ -129,7 +129,7 @@ impl ScheduleCommand {
                 }
             }
             Some(Job::Call(call)) => {
-                let has_report = runs.current.as_ref().is_some_and(Run::has_pending_messages);
+                let has_report = runs.current.as_deref().is_some_and(Run::has_pending_messages);
                 let run = runs.open_run_of(RunId(&call.execution.run_id));
                 if run.is_none() && call.is_unconfirmed && !has_report {
                     return Ok(Answer::Gone);

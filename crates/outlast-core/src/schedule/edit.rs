@@ -51,7 +51,7 @@ impl Execution<Schedule> {
             let message = format!("schedule {:?} already exists", request.schedule_id);
             return Err(Error::AlreadyStarted { message, run_id: OwnedRunId::default(), request_id });
         }
-        let schedule = self.next.insert(Schedule::default());
+        let schedule = self.next.insert(Box::default());
         let definition = &mut *schedule.definition;
         definition.id = request.schedule_id;
         definition.seed = cx.new_id();

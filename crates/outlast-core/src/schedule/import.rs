@@ -10,13 +10,13 @@ impl Execution<Schedule> {
     /// The times that passed before the schedule's release are not made up for.
     pub fn import(&mut self, cx: &Context, request: ImportScheduleRequest) -> Result<ImportScheduleResponse> {
         if request.only_asks {
-            let was_live = self.current.as_ref().is_some_and(|schedule| !schedule.is_staged());
+            let was_live = self.current.as_deref().is_some_and(|schedule| !schedule.is_staged());
             return Ok(ImportScheduleResponse { was_live });
         }
         let Some(DescribeScheduleResponse { schedule, info, memo, search_attributes, .. }) =
             request.description
         else {
-            let staged = self.current.as_mut().filter(|schedule| schedule.is_staged());
+            let staged = self.current.as_deref_mut().filter(|schedule| schedule.is_staged());
             let was_live = staged.is_none();
             if let Some(schedule) = staged {
                 schedule.delete();

@@ -48,7 +48,7 @@ impl Execution<Standalone> {
                 return Err(Error::ActivityStarted { run_id, request_id });
             }
         }
-        Ok(StartActivityExecutionResponse { started: true, ..response(self.next.insert(next)) })
+        Ok(StartActivityExecutionResponse { started: true, ..response(self.next.insert(Box::new(next))) })
     }
 }
 

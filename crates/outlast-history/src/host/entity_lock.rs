@@ -49,7 +49,7 @@ pub(super) enum RawAccess {
 
 /// What a row of the store holds.
 enum Restored<E> {
-    Entity(E),
+    Entity(Box<E>),
     Tombstone(Arc<Tombstone>),
 }
 
@@ -271,7 +271,7 @@ impl<'a, S: Service> EntityLock<'a, S> {
         if let Some(tombstone) = Tombstone::restore(&record.state)? {
             return Ok(Some((Restored::Tombstone(Arc::new(tombstone)), Row::of(&record))));
         }
-        let mut entity = S::Entity::restore(&record.state)?;
+        let mut entity = Box::new(S::Entity::restore(&record.state)?);
         entity.place(record.row_id);
         Ok(Some((Restored::Entity(entity), Row::of(&record))))
     }
@@ -281,7 +281,7 @@ impl<'a, S: Service> EntityLock<'a, S> {
         let Loaded { execution, current_row, has_written_past, past_requests, .. } = self.loaded();
         // A step that failed or was dropped after its search may have left a past entity.
         execution.past = None;
-        let current = execution.current.as_ref();
+        let current = execution.current.as_deref();
         let names_current_row = current_row.has_id() && *selector == Selector::RowId(current_row.row_id);
         let is_current = current.is_some_and(|entity| {
             *selector == Selector::Current || names_current_row || entity.answers_to(selector)

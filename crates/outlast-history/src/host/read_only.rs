@@ -35,8 +35,8 @@ impl ReadOnly {
     pub fn check<E: Entity>(self, entity_id: &EntityId, execution: &mut Execution<E>) -> Result<()> {
         let Execution { current, past, next, .. } = execution;
         let creates = next.is_some();
-        let replaces_staged = creates && current.as_ref().is_some_and(E::is_staged);
-        let mut existing = current.iter_mut().chain(past);
+        let replaces_staged = creates && current.as_deref().is_some_and(E::is_staged);
+        let mut existing = current.as_deref_mut().into_iter().chain(past.as_deref_mut());
         match self {
             Self::Everything => {
                 if creates || existing.any(|entity| entity.is_deleted() || entity.is_changed()) {

@@ -118,7 +118,7 @@ impl Saving<'_> {
 
         let woken = if self.is_wake { execution.found } else { Found::Nothing };
         let mut tombstones = Vec::new();
-        if let Some(entity) = &mut execution.past {
+        if let Some(entity) = execution.past.as_deref_mut() {
             // Only an import creates an entity that is past from the start.
             let is_new = past_row.is_new();
             if is_new {
@@ -127,7 +127,7 @@ impl Saving<'_> {
             self.save(entity, past_row, Member { was_woken: woken == Found::Past, is_superseded: is_new });
             tombstones.extend(self.tombstone_of(entity));
         }
-        if let Some(entity) = &mut execution.current {
+        if let Some(entity) = execution.current.as_deref_mut() {
             let member = Member { was_woken: woken == Found::Current, is_superseded: next_row_id.is_some() };
             self.save(entity, current_row, member);
             tombstones.extend(self.tombstone_of(entity));
@@ -135,11 +135,11 @@ impl Saving<'_> {
         if let Some((mut entity, row_id)) = execution.next.take().zip(next_row_id) {
             self.supersede_tombstone(execution, current_row);
             *current_row = Row::new(row_id);
-            self.save(&mut entity, current_row, Member::default());
+            self.save(&mut *entity, current_row, Member::default());
             execution.current = Some(entity);
         }
 
-        if execution.current.as_ref().is_some_and(E::is_deleted) {
+        if execution.current.as_deref().is_some_and(E::is_deleted) {
             execution.current = None;
         }
         for tombstone in tombstones {

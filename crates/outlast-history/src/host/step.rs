@@ -106,7 +106,7 @@ impl<S: Service> Step<'_, S> {
     /// tasks for waiting pollers, and long polls get their answers. Gives the row id of a new entity.
     fn conclude(&self, tx: &mut Transaction<S>) -> Option<RowId> {
         S::Entity::conclude(tx.execution, &tx.cx);
-        let next_row_id = tx.execution.next.as_mut().map(|next| {
+        let next_row_id = tx.execution.next.as_deref_mut().map(|next| {
             let row_id = self.service.node().row_ids.take();
             next.place(row_id);
             row_id
@@ -181,7 +181,9 @@ impl<S: Service> Loaded<S> {
     pub fn bytes(&mut self) -> usize {
         let stored_bytes = self.current_row.bytes();
         let state_bytes = match &mut self.execution {
-            Execution { current: Some(entity), .. } => entity.memory_bytes(stored_bytes),
+            Execution { current: Some(entity), .. } => {
+                size_of::<S::Entity>() + entity.memory_bytes(stored_bytes)
+            }
             Execution { tombstone: Some(_), .. } => decoded_bytes(stored_bytes),
             _ => 0,
         };
@@ -190,7 +192,7 @@ impl<S: Service> Loaded<S> {
 
     /// Whether it holds nothing that is likely to be wanted again.
     pub fn is_spent(&self) -> bool {
-        self.execution.current.as_ref().is_none_or(Entity::has_ended)
+        self.execution.current.as_deref().is_none_or(Entity::has_ended)
     }
 
     fn assert_between_steps(&self) {

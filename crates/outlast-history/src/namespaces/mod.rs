@@ -140,7 +140,7 @@ impl Namespaces {
         self.step(ROOT, CLUSTER, Selector::Current, |tx| {
             let cluster = match &tx.execution.current {
                 Some(cluster) => cluster,
-                None => tx.execution.next.insert(Registration::of_cluster(&tx.cx)),
+                None => tx.execution.next.insert(Box::new(Registration::of_cluster(&tx.cx))),
             };
             Ok(cluster.namespace().id().to_owned())
         })
@@ -154,7 +154,8 @@ impl Namespaces {
     ) -> Result<T> {
         self.cluster_id().await?;
         let change = self.change(CLUSTER, |tx| {
-            let cluster = tx.execution.current.as_mut().expect("the cluster has just been given its id");
+            let cluster =
+                tx.execution.current.as_deref_mut().expect("the cluster has just been given its id");
             edit(&tx.cx, cluster.edit())
         });
         change.await
@@ -164,10 +165,10 @@ impl Namespaces {
         let name = request.namespace.clone();
         self.change(&name, |tx| {
             let registration = Registration::new(&tx.cx, request)?;
-            if tx.execution.current.as_ref().is_some_and(|it| it.namespace().is_in_service()) {
+            if tx.execution.current.as_deref().is_some_and(|it| it.namespace().is_in_service()) {
                 return Err(Error::NamespaceExists(name.clone()));
             }
-            tx.execution.next = Some(registration);
+            tx.execution.next = Some(Box::new(registration));
             Ok(())
         })
         .await

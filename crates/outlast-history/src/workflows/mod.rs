@@ -223,10 +223,12 @@ impl Workflows {
             let started = tx.execution.start(&tx.cx, request)?;
             let run = member(tx.execution, started.run_id.borrowed()).filter(|_| is_eager && started.is_own);
             let eager_task = run.and_then(|run| run.started_eager_task());
-            Ok((started, eager_task.map(|task| self.dispatcher.track(task))))
+            Ok((started, eager_task.map(|task| Box::new(self.dispatcher.track(task)))))
         });
         Ok(match start.await? {
-            (started, Some(task)) => (started, Some(task.into_response(&self.node().histories).await?)),
+            (started, Some(task)) => {
+                (started, Some(Box::pin(task.into_response(&self.node().histories)).await?))
+            }
             (started, None) => (started, None),
         })
     }

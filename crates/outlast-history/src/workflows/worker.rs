@@ -13,7 +13,8 @@ use crate::host::Service;
 use crate::node::StartedTask;
 
 struct Completed {
-    next_task: Option<StartedTask<StartedWorkflowTask>>,
+    /// Boxed, as are the futures that read the tasks, or every completion would carry room for them.
+    next_task: Option<Box<StartedTask<StartedWorkflowTask>>>,
     activities: Vec<StartedTask<StartedActivity>>,
     reset_history_event_id: EventId,
 }
@@ -39,7 +40,7 @@ impl Workflows {
             // This worker has the run in its cache, so it needs only the new events.
             let is_partial = true;
             let next_task = if completion.has_next_task { run.started_task(is_partial) } else { None };
-            let next_task = next_task.map(|started| self.with_queries(started, run, tx.live));
+            let next_task = next_task.map(|started| Box::new(self.with_queries(started, run, tx.live)));
             let activities = self.start_eagerly(tx, &completion.eager_activities, &identity);
             tx.after_commit(answer_queries);
             let reset_history_event_id = completion.reset_history_event_id;
@@ -52,13 +53,13 @@ impl Workflows {
         let mut response = Spliced::<RespondWorkflowTaskCompletedResponse>::default();
         response.message.reset_history_event_id = reset_history_event_id.0;
         if let Some(task) = next_task
-            && let Ok(task) = task.into_response(histories).await
+            && let Ok(task) = Box::pin(task.into_response(histories)).await
         {
             response.message.workflow_task = Some(task.message);
             response.history = task.history;
         }
         for activity in activities {
-            let task = activity.into_response(histories).await.ok();
+            let task = Box::pin(activity.into_response(histories)).await.ok();
             response.message.activity_tasks.extend(task.and_then(|task| task.decode().ok()));
         }
         Ok(response)

@@ -23,8 +23,8 @@ impl Replicator {
     /// Does nothing if a namespace has that name already.
     async fn create_diverged(&self, original: &Namespace, name: &str) -> Result<()> {
         let change = self.namespaces.change(name, |tx| {
-            if !tx.execution.current.as_ref().is_some_and(|current| current.namespace().is_in_service()) {
-                tx.execution.next = Some(Registration::diverged_from(&tx.cx, original, name));
+            if !tx.execution.current.as_deref().is_some_and(|current| current.namespace().is_in_service()) {
+                tx.execution.next = Some(Box::new(Registration::diverged_from(&tx.cx, original, name)));
             }
             Ok(())
         });

@@ -251,14 +251,14 @@ impl Replicator {
                 && namespace.replication_role() == ReplicationRole::Handover
         };
         let change = self.namespaces.change(name, |tx| {
-            match tx.execution.current.as_mut().filter(|current| current.namespace().is_in_service()) {
+            match tx.execution.current.as_deref_mut().filter(|current| current.namespace().is_in_service()) {
                 Some(current) if current.namespace().key() == theirs.key() => return Ok(()),
                 Some(current) if is_stopped_namesake(current.namespace()) => current.edit().delete(&tx.cx),
                 Some(_) => return Err(taken()),
                 None => {}
             }
             let standby = theirs.as_standby(&heartbeat.cluster_name, &heartbeat.callback_secret);
-            tx.execution.next = Some(Registration::of(standby));
+            tx.execution.next = Some(Box::new(Registration::of(standby)));
             Ok(())
         });
         change.await

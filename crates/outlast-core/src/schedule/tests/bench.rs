@@ -96,7 +96,7 @@ impl Bench {
         &mut self,
         input: impl FnOnce(&mut Execution<Schedule>, &Context) -> Result<T>,
     ) -> Result<T> {
-        let current = (!self.stored.is_empty()).then(|| self.schedule());
+        let current = (!self.stored.is_empty()).then(|| Box::new(self.schedule()));
         let mut execution = Execution { current, found: Found::Current, ..Execution::default() };
         let cx = self.cx();
         let output = input(&mut execution, &cx)?;
@@ -123,7 +123,7 @@ impl Bench {
     ) -> T {
         let cx = self.cx();
         let mut runs = self.runs.remove(workflow_id).unwrap_or_default();
-        let mut execution = Execution { current: runs.pop(), ..Execution::default() };
+        let mut execution = Execution { current: runs.pop().map(Box::new), ..Execution::default() };
         if execution
             .current
             .as_ref()
@@ -131,12 +131,14 @@ impl Bench {
         {
             execution.found = Found::Current;
         } else if let Some(index) = runs.iter().position(|run| run.answers_to(&selector)) {
-            execution.past = Some(runs.remove(index));
+            execution.past = Some(Box::new(runs.remove(index)));
             execution.found = Found::Past;
         }
         let output = input(&mut execution, &cx);
         Run::conclude(&mut execution, &cx);
-        runs.extend([execution.past, execution.current, execution.next].into_iter().flatten());
+        runs.extend(
+            [execution.past, execution.current, execution.next].into_iter().flatten().map(|run| *run),
+        );
         self.runs.insert(workflow_id.to_owned(), runs);
         output
     }

@@ -129,7 +129,8 @@ impl Host {
     }
 
     fn next_deadline(&self) -> Option<(Time, String)> {
-        let current_runs = self.workflows.values().filter_map(|workflow| workflow.execution.current.as_ref());
+        let current_runs =
+            self.workflows.values().filter_map(|workflow| workflow.execution.current.as_deref());
         current_runs
             .filter(|run| run.is_open())
             .filter_map(|run| Some((run.next_deadline()?, run.workflow_id().to_string())))
@@ -166,7 +167,7 @@ impl Host {
             }
         }
         if self.caching == Caching::Reload {
-            workflow.execution.current = workflow.runs.last().map(StoredRun::load);
+            workflow.execution.current = workflow.runs.last().map(|run| Box::new(run.load()));
         }
         let prefix = if workflow_id == self.subject { String::new() } else { format!("{workflow_id}: ") };
         self.output.extend(output.iter().map(|line| format!("{prefix}{line}")));
@@ -179,10 +180,10 @@ impl Workflow {
     fn find(&mut self, selector: &Selector) {
         let execution = &mut self.execution;
         let is_named = |run: &Run| *selector == Selector::Current || run.answers_to(selector);
-        if execution.current.as_ref().is_some_and(is_named) {
+        if execution.current.as_deref().is_some_and(is_named) {
             execution.found = Found::Current;
         } else if let Some(past) = self.runs.iter().rfind(|run| run.aliases.contains(selector)) {
-            execution.past = Some(past.load());
+            execution.past = Some(Box::new(past.load()));
             execution.found = Found::Past;
         } else {
             execution.found = Found::Nothing;

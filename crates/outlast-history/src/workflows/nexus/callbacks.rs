@@ -96,7 +96,7 @@ impl CompleteOperation {
             caller.is_some_and(|run| run.complete_operation(&tx.cx, &self.operation, self.outcome.clone()))
         };
         let is_cancelling = move |execution: &Execution<Run>| {
-            execution.current.as_ref().is_some_and(|run| run.is_cancelling(scheduled_event_id))
+            execution.current.as_deref().is_some_and(|run| run.is_cancelling(scheduled_event_id))
         };
         // A cancellation often causes the end, and history should have the handler's answer to it first.
         let first_try = workflows.step(namespace, &workflow_id, caller.clone(), |tx| {
