@@ -134,7 +134,8 @@ impl SyncBatch {
         jobs: &[Job<'_>],
     ) -> Result<Vec<Result<FetchMachinesResponse>>> {
         let executions_max = replicator.fetched_at_once.load(Relaxed);
-        let executions = Vec::from_iter(jobs.iter().take(executions_max).map(Job::request));
+        let executions =
+            Vec::from_iter(jobs.iter().take(executions_max).map(|job| job.request(self.queue_id)));
         if !self.peer_serves_batches {
             let mut fetches = Vec::new();
             for execution in executions.iter().take(SINGLE_FETCHES_AT_ONCE) {

@@ -91,7 +91,7 @@ impl Replicator {
 
     /// Only the first events come with the entities. The standby asks for the rest in pages.
     pub async fn fetch_entities(&self, request: &FetchMachinesRequest) -> Result<FetchMachinesResponse> {
-        let FetchMachinesRequest { version, known, .. } = request;
+        let FetchMachinesRequest { version, known, queue_id, .. } = request;
         let entity_id = request.entity_id();
         let lock = self.entities.lock_raw_to_read(entity_id.clone()).await?;
         let stored = lock.load(known.keys()).await.map_err(|error| error.about(&entity_id))?;
@@ -99,6 +99,9 @@ impl Replicator {
         let own = self.replication(entity_id.namespace)?;
         if !own.leads() || own.version != *version {
             return Err(Error::Precondition("the namespace has failed over".into()));
+        }
+        if *queue_id != 0 && (own.is_restored || own.queue_id != *queue_id) {
+            return Err(Error::Precondition("the active cluster has begun a new replication queue".into()));
         }
         let mut entities = Vec::new();
         let mut bytes_left = self.site.batch_sizes.answer_bytes;

@@ -151,17 +151,24 @@ impl Standby<'_> {
                 Ok(Some((stream::iter(batches).map(Ok), Some(last))))
             })
         };
-        let copy = |batch| self.sync_until_done(batch, may_have_diverged).map(Ok);
+        let copy = |batch| self.sync_until_done(batch, may_have_diverged);
         let batches = stream::try_unfold(None, next_page).try_flatten().boxed();
         batches.try_for_each_concurrent(BATCHES_AT_ONCE, copy).await
     }
 
-    async fn sync_until_done(&self, mut entries: Entries, may_have_diverged: bool) {
+    async fn sync_until_done(
+        &self,
+        mut entries: Entries,
+        may_have_diverged: bool,
+    ) -> Result<(), QueueIsGone> {
         while let Synced { failed, error: Some(error), .. } = self.sync(entries, may_have_diverged).await {
             self.replicator.note_error(self.assignment, &error);
             sleep(RETRY_PAUSE).await;
+            // The peer refuses for good once it has begun another queue.
+            self.ask_for_page(SyncRequest::ReplicationQueue(ReplicationTasks::default())).await?;
             entries = failed;
         }
+        Ok(())
     }
 
     /// Returns when the queue is gone.
@@ -237,9 +244,17 @@ impl Standby<'_> {
     }
 
     async fn sync_batch(&self, entries: Entries, may_have_diverged: bool) -> Synced {
-        let Self { replicator, assignment: &Assignment { key, version, .. }, peer_serves_batches, .. } =
-            *self;
-        let batch = SyncBatch { namespace: key.0, version, entries, may_have_diverged, peer_serves_batches };
+        let Self { replicator, assignment, peer_serves_batches, .. } = *self;
+        let &Assignment { key, version, .. } = assignment;
+        let queue_id = if may_have_diverged { 0 } else { self.queue_id };
+        let batch = SyncBatch {
+            namespace: key.0,
+            version,
+            entries,
+            may_have_diverged,
+            peer_serves_batches,
+            queue_id,
+        };
         match replicator.node.cluster.ask(replicator, &batch).await {
             Ok(SyncedBatch { done, error }) => {
                 let synced = BTreeSet::from_iter(done.iter().map(|entry| entry.entity_id(key)));

@@ -14,6 +14,7 @@ use outlast_core::{
     State,
 };
 use outlast_history::host::{RawLock, Replica, Stored};
+use outlast_proto::api::EventType;
 use outlast_store::ReplicationTask;
 use tokio::sync::MutexGuard;
 
@@ -77,7 +78,7 @@ impl<'a> Job<'a> {
         Ok(self)
     }
 
-    pub(super) fn request(&self) -> FetchMachinesRequest {
+    pub(super) fn request(&self, queue_id: u64) -> FetchMachinesRequest {
         let known = self.known.iter().map(|(id, last)| (id.clone(), last.unwrap_or(EventId::NONE).0));
         FetchMachinesRequest {
             namespace: self.assignment.name.clone(),
@@ -86,6 +87,7 @@ impl<'a> Job<'a> {
             kind: self.entity_id.kind.0.into(),
             name: self.entity_id.name.clone(),
             known: known.collect(),
+            queue_id,
         }
     }
 
@@ -256,7 +258,9 @@ fn has_more(stored: &Stored, replica: &Replica) -> Result<bool> {
     for batch in &replica.events {
         later.extend(batch.decode()?);
     }
-    Ok(own.buffered.iter().any(|event| !later.iter().any(|other| is_same_event(event, other))))
+    // A timer's firing was promised to nobody, and leaves the buffer if the workflow cancels the timer.
+    let mut promised = own.buffered.iter().filter(|event| event.event_type() != EventType::TimerFired);
+    Ok(promised.any(|event| !later.iter().any(|other| is_same_event(event, other))))
 }
 
 impl KeepDiverged {
@@ -320,4 +324,33 @@ fn append(events: &mut Vec<Events>, page: Vec<Events>, after: &mut EventId, last
         events.push(part);
     }
     Ok(*after >= last)
+}
+
+#[cfg(test)]
+mod tests {
+    use outlast_proto::api::HistoryEvent;
+    use outlast_store::Record;
+
+    use super::*;
+
+    fn has_more_with_buffered(event_type: EventType) -> bool {
+        let mut projection = Projection::default();
+        projection.last_event_id = EventId::FIRST;
+        let replica = Replica {
+            state: Vec::new(),
+            projection: projection.clone(),
+            is_current: true,
+            events: Vec::new(),
+        };
+        projection.buffered.push(HistoryEvent { event_type: event_type.into(), ..Default::default() });
+        let record =
+            Record { row_id: RowId(1), version: 1, wake_at: None, state: Vec::new(), patch_bytes: 0 };
+        has_more(&Stored { record, projection, is_current: true }, &replica).unwrap()
+    }
+
+    #[test]
+    fn a_missing_signal_has_diverged_and_a_missing_timer_has_not() {
+        assert!(has_more_with_buffered(EventType::WorkflowExecutionSignaled));
+        assert!(!has_more_with_buffered(EventType::TimerFired));
+    }
 }
