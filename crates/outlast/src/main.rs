@@ -139,6 +139,7 @@ impl Flags {
                 settings.set(flag, &value, &format!("flag --{flag}"))?;
             }
         }
+        settings.fit_admission_to_threads();
         Ok(settings)
     }
 }

@@ -50,7 +50,7 @@ pub struct Settings {
 
 impl Default for Settings {
     fn default() -> Self {
-        let mut settings = Self {
+        Self {
             store: "outlast.db".to_owned(),
             listen: "127.0.0.1:7233".to_owned(),
             http_listen: "127.0.0.1:8233".to_owned(),
@@ -74,9 +74,7 @@ impl Default for Settings {
             nexus_callback_url: String::new(),
             engine: Options::default(),
             sources: BTreeMap::new(),
-        };
-        settings.fit_admission_to_threads();
-        settings
+        }
     }
 }
 
@@ -234,17 +232,17 @@ impl Settings {
             .value
             .assign(text)
             .map_err(|expected| anyhow!("{source}: {key} must be {expected}, not {text:?}"))?;
-        if key == "threads" && !self.sources.contains_key("limits.namespace_calls_at_once") {
-            self.fit_admission_to_threads();
-        }
         self.sources.insert(key, source.to_owned());
         Ok(())
     }
 
-    /// A call keeps its admission permit through a commit, so a fixed number would leave added threads idle.
-    fn fit_admission_to_threads(&mut self) {
-        let for_each_thread = Options::default().limits.namespace_calls_at_once;
-        self.engine.limits.namespace_calls_at_once = for_each_thread.saturating_mul(self.threads);
+    /// Follows the last setting. A call keeps its admission permit through a commit, so a fixed number of them would
+    /// leave added threads idle.
+    pub fn fit_admission_to_threads(&mut self) {
+        if !self.sources.contains_key("limits.namespace_calls_at_once") {
+            let for_one_thread = Options::default().limits.namespace_calls_at_once;
+            self.engine.limits.namespace_calls_at_once = for_one_thread.saturating_mul(self.threads);
+        }
     }
 
     pub fn read_file(&mut self, path: &Path) -> Result<()> {
