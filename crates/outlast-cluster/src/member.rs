@@ -108,17 +108,18 @@ impl Cluster {
         node: NodeId,
         last_lease: Option<LastLease>,
     ) -> Option<String> {
-        if let Err(error) = membership.leases().take(node, membership.term).await {
-            tracing::error!(%error, "cannot take a lease");
-            return None;
-        }
+        let database = membership
+            .store
+            .take_lease(node, membership.term)
+            .await
+            .inspect_err(|error| tracing::error!(%error, "cannot take a lease"))
+            .ok()?;
         *self.lease.write() = Lease::new(node, Shards::none());
-        let database = within(membership.term, self.check_for_rollback(membership, node, last_lease))
+        within(membership.term, self.check_for_rollback(membership, node, &database, last_lease))
             .await
             .inspect_err(|error| tracing::error!(%error, "cannot join the cluster"))
             .ok()?;
         // What was read before may have come from another database.
-        membership.store.clear_cache();
         self.unload().await;
         Some(database)
     }

@@ -82,13 +82,14 @@ impl Cluster {
         }
     }
 
-    /// Does step 1 if it is due, and takes the last lease out of the shard map. Gives the database's identity.
+    /// Does step 1 if it is due, and takes the last lease out of the shard map. `database` is the new lease's.
     pub(crate) async fn check_for_rollback(
         &self,
         membership: &Membership,
         node: NodeId,
+        database: &str,
         last_lease: Option<LastLease>,
-    ) -> Result<String> {
+    ) -> Result<()> {
         let leases = membership.leases();
         let mut revoked = None;
         if let Some(last) = last_lease
@@ -98,13 +99,12 @@ impl Cluster {
         }
         loop {
             let (version, stored) = read_shard_map(leases, node, membership.term).await?;
-            let database = leases.identity().await?;
             let is_another_database = !stored.database.is_empty() && stored.database != database;
             let is_behind =
                 version < self.view().version || last_lease.is_some_and(|last| last.has_lost_commits);
 
-            let mut shard_map = ShardMap { database: database.clone(), ..stored.clone() };
-            let is_restored = leases.shows_restore(&stored.database, &database);
+            let mut shard_map = ShardMap { database: database.to_owned(), ..stored.clone() };
+            let is_restored = leases.shows_restore(&stored.database, database);
             if is_restored {
                 shard_map.note(Rollback::Restore);
             } else if is_behind || is_another_database {
@@ -133,7 +133,7 @@ impl Cluster {
                     "another database has taken over, and may have lost commits, so workers are made to replay"
                 );
             }
-            return Ok(database);
+            return Ok(());
         }
     }
 }

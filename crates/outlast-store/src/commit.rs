@@ -73,11 +73,6 @@ impl Store {
         results
     }
 
-    /// Forgets what it has committed. For a database that may have gone back, and so give out versions again.
-    pub fn clear_cache(&self) {
-        self.recent_attributes.lock().clear();
-    }
-
     async fn transact(&self, writes: &[&Write]) -> Result<Applied> {
         let fold = Fold::of(writes.iter().copied());
         if fold.entities.is_empty() {

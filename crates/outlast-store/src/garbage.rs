@@ -1,5 +1,6 @@
 //! Erases the history of deleted entities, a little at a time, so that no commit waits long behind it.
 
+use futures_util::future::OptionFuture;
 use outlast_core::RowId;
 
 use crate::row::{Row, row};
@@ -20,6 +21,8 @@ impl Store {
 
     /// Erases one transaction's share of the history of deleted entities. Returns whether there was any.
     pub async fn erase_garbage(&self) -> Result<bool> {
+        // A database that takes over may still have the entities, so the erasure must not outlast the lease.
+        let _alone = OptionFuture::from(self.leases().map(|_| self.log.hold_off_passes())).await;
         let first = Select::under(Table::Garbage, Row::default()).limit(ENTITIES_AT_ONCE);
         let garbage = Vec::from_iter(self.backend.select(first).await?.iter().map(|row| row.row_id(0)));
         if garbage.is_empty() {

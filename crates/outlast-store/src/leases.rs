@@ -25,9 +25,10 @@ pub struct LeaseStatus {
 /// The leases and the shard map. None of these methods waits behind this store's reads or searches.
 #[async_trait]
 pub trait Leases: Send + Sync {
-    /// Takes a new lease. From now on this store's commits land only until `node` is revoked, and are then
-    /// refused. The database ends a commit that is left idle for half of `term`. No commit may be under way.
-    async fn take(&self, node: NodeId, term: Duration) -> Result<()>;
+    /// Takes a new lease, and gives the database's [identity](Self::identity). From now on this store's commits land
+    /// only until `node` is revoked, and nothing that it writes to the tables lands on another database. The database
+    /// ends a commit that is left idle for half of `term`. No commit may be under way.
+    async fn take(&self, node: NodeId, term: Duration) -> Result<String>;
 
     /// Extends a lease, even one that has lapsed. Gives nothing if it has been revoked, or if the
     /// database has lost a commit that it acknowledged to this store.

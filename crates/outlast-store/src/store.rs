@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use outlast_core::{Format, Time};
 
@@ -9,7 +10,7 @@ use crate::commit::RecentAttributes;
 use crate::error::failed;
 use crate::log::{Log, Scope};
 use crate::sqlite::Sqlite;
-use crate::{Backend, DueTimer, Leases, OpenError, Result, Row, Select, Snapshot, Watched};
+use crate::{Backend, DueTimer, Leases, NodeId, OpenError, Result, Row, Select, Snapshot, Watched};
 
 pub struct Store {
     /// Its tables lag behind the log. Most reads want [`Self::tables`] instead.
@@ -61,6 +62,15 @@ impl Store {
     /// As [`Backend::leases`].
     pub fn leases(&self) -> Option<&dyn Leases> {
         self.backend.leases()
+    }
+
+    /// As [`Leases::take`], for a shared store. What was read before may have come from another database, so no write
+    /// under the new lease rests on it.
+    pub async fn take_lease(&self, node: NodeId, term: Duration) -> Result<String> {
+        let _alone = self.log.hold_off_passes().await;
+        let identity = self.leases().expect("the store is shared").take(node, term).await?;
+        self.recent_attributes.lock().clear();
+        Ok(identity)
     }
 
     /// As [`Backend::is_restored`].

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use outlast_cluster::NodeId;
 use outlast_core::{Context, EntityId, NamespaceKey, Result, RowId, Selector};
 
 use super::{Service, Transaction};
@@ -55,12 +56,14 @@ struct PendingMessages<S: OutboxRelay> {
     messages: Vec<S::Message>,
     /// Of the entity's namespace, if that can fail over.
     failover_version: Option<i64>,
+    lease: NodeId,
 }
 
 /// The answers to some [`PendingMessages`].
 struct Replies<S: OutboxRelay> {
     answers: Vec<(S::Message, S::Answer)>,
     failover_version: Option<i64>,
+    lease: NodeId,
 }
 
 /// Ends when the outbox is empty, or after two rounds in a row with no answer.
@@ -94,7 +97,7 @@ async fn deliver<S: OutboxRelay>(
     from: NamespaceKey,
     pending: PendingMessages<S>,
 ) -> Option<Replies<S>> {
-    let PendingMessages { messages, failover_version } = pending;
+    let PendingMessages { messages, failover_version, lease } = pending;
     let registry = &service.node().registry;
     // Delivery stops with the namespace, or a batch would count the targets that it cannot reach as failures.
     let is_no_longer_active = registry.wait_until(|| registry.require_active(from).is_err());
@@ -103,7 +106,7 @@ async fn deliver<S: OutboxRelay>(
         () = is_no_longer_active, if failover_version.is_some() => return None,
         answers = service.deliver_all(from, messages) => answers,
     };
-    (!answers.is_empty()).then_some(Replies { answers, failover_version })
+    (!answers.is_empty()).then_some(Replies { answers, failover_version, lease })
 }
 
 /// A step that hands in the replies, and takes the next messages. If there are none, it ends the relay.
@@ -115,7 +118,10 @@ async fn exchange<S: OutboxRelay>(
 ) -> Result<PendingMessages<S>> {
     let step = service.step(sender.namespace, &sender.name, Selector::RowId(row_id), |tx| {
         let failover_version = tx.cx.namespace.replication.as_ref().map(|replication| replication.version);
+        let lease = service.node().cluster.id();
         let answers = match replies {
+            // A new lease may be on a database that has lost what the receivers did.
+            Some(replies) if replies.lease != lease => Vec::new(),
             Some(replies) if replies.failover_version.unwrap_or(0) == failover_version.unwrap_or(0) => {
                 replies.answers
             }
@@ -132,7 +138,7 @@ async fn exchange<S: OutboxRelay>(
             let service = service.clone();
             tx.after_commit(move || end_relay(&*service, row_id));
         }
-        Ok(PendingMessages { messages, failover_version })
+        Ok(PendingMessages { messages, failover_version, lease })
     });
     step.await
 }

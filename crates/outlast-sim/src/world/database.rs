@@ -10,6 +10,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use outlast_core::{Format, RowId, Time};
 use outlast_store::*;
+use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::clock;
@@ -107,6 +108,10 @@ impl Replica {
     }
 }
 
+fn has_failed_over(identity: Option<u32>) -> bool {
+    identity.is_some_and(|identity| identity != IDENTITY.get())
+}
+
 fn has_lost_commits(lease: NodeId) -> bool {
     LOST.with_borrow(|it| it.contains(&lease))
 }
@@ -143,22 +148,24 @@ pub struct Connection {
     from: Option<Host>,
     is_shared: bool,
     lease: AtomicI64,
+    /// Of the database that the lease was taken on.
+    identity: Mutex<Option<u32>>,
 }
 
 impl Connection {
     pub fn direct(site: usize) -> Self {
-        Self { site, from: None, is_shared: false, lease: 0.into() }
+        Self { site, from: None, is_shared: false, lease: 0.into(), identity: Mutex::default() }
     }
 
     pub fn to_database(site: usize, from: Host) -> Self {
-        Self { site, from: Some(from), is_shared: true, lease: 0.into() }
+        Self { site, from: Some(from), is_shared: true, lease: 0.into(), identity: Mutex::default() }
     }
 
     /// Once a file is opened, no write of the process that had it before can land.
     pub fn to_file(site: usize, from: Host) -> Self {
         let lock = fastrand::i64(1..);
         at(site, || LEASES.set([(lock, Duration::MAX)].into()));
-        Self { site, from: Some(from), is_shared: false, lease: lock.into() }
+        Self { site, from: Some(from), is_shared: false, lease: lock.into(), identity: Mutex::default() }
     }
 
     /// A request that has been sent goes ahead, whatever becomes of its sender.
@@ -256,12 +263,19 @@ impl Backend for Connection {
     async fn write(&self, mutations: Vec<Mutation>, writes: &[&Write]) -> Result<Applied> {
         crate::sites::handover::delay(self.site, writes).await;
         let (lease, writes) = (self.lease.load(Relaxed), Vec::from_iter(writes.iter().copied().cloned()));
-        self.ask(COMMIT, move || commit(lease, mutations, &writes)).await
+        let identity = *self.identity.lock();
+        let commit = move || {
+            if has_failed_over(identity) { Applied::Fenced } else { commit(lease, mutations, &writes) }
+        };
+        self.ask(COMMIT, commit).await
     }
 
     async fn write_unfenced(&self, mutations: Vec<Mutation>) -> Result<Applied> {
-        let may_refuse = self.from.is_some();
-        self.ask(APPLY, move || apply_log(mutations, may_refuse)).await
+        let (may_refuse, identity) = (self.from.is_some(), *self.identity.lock());
+        let apply = move || (!has_failed_over(identity)).then(|| apply_log(mutations, may_refuse));
+        self.ask(APPLY, apply)
+            .await?
+            .ok_or_else(|| StoreError::Failed("another database has taken over".into()))
     }
 
     fn new_log_id(&self) -> i64 {
@@ -322,12 +336,14 @@ impl Backend for Connection {
 
 #[async_trait]
 impl Leases for Connection {
-    async fn take(&self, node: NodeId, term: Duration) -> Result<()> {
+    async fn take(&self, node: NodeId, term: Duration) -> Result<String> {
+        let identity = self.ask(READ, || IDENTITY.get()).await?;
         self.ask(LEASE, move || LEASES.with_borrow_mut(|it| it.insert(node, clock::elapsed() + term)))
             .await?;
         note!("takes the lease {node:x}");
         self.lease.store(node, Relaxed);
-        Ok(())
+        *self.identity.lock() = Some(identity);
+        Ok(identity.to_string())
     }
 
     async fn renew(&self, node: NodeId, term: Duration, known_version: i64) -> Result<Option<LeaseStatus>> {
@@ -358,7 +374,7 @@ impl Leases for Connection {
     }
 
     async fn identity(&self) -> Result<String> {
-        self.ask(READ, || format!("database {}", IDENTITY.get())).await
+        self.ask(READ, || IDENTITY.get().to_string()).await
     }
 
     async fn ends(&self) -> Result<Vec<(NodeId, i64)>> {

@@ -10,38 +10,16 @@ use async_trait::async_trait;
 use outlast_core::Format;
 
 use super::Database;
+use super::identity::system_and_table;
 use super::ops::{Op, Ops};
-use super::pool::Request;
+use super::pool::{Request, Session};
 use super::writer::Purpose;
-use crate::error::failed;
 use crate::row::{Value, row};
 use crate::{LeaseStatus, Leases, NodeId, Result};
 
 /// How long a revoked lease can still show whether the database has all its commits.
 pub const REVOKED_KEPT: Duration = Duration::from_hours(30 * 24);
 const RENEWAL_PATIENCE_MIN: Duration = Duration::from_secs(2);
-
-/// A promotion or a point-in-time recovery begins a new timeline, and a restored dump has new tables. Some
-/// hosted services withhold the functions, which must not keep a node from running.
-const POSTGRES_IDENTITY: &str = "
-    DO $$ BEGIN
-        PERFORM set_config('outlast.server', concat(
-            'system ', system_identifier, ', timeline ', left(pg_walfile_name(pg_current_wal_lsn()), 8), ', '
-        ), true) FROM pg_control_system();
-    EXCEPTION WHEN insufficient_privilege OR feature_not_supported OR undefined_function
-        OR object_not_in_prerequisite_state THEN NULL;
-    END $$;
-    SET LOCAL bytea_output = hex;
-    SELECT convert_to(concat(current_setting('outlast.server', true), 'table ', 'outlast_store'::regclass::oid), 'UTF8')";
-const MYSQL_IDENTITY: &str = "
-    SELECT concat('server ', @@server_uuid, ', table of ', create_time) FROM information_schema.tables
-    WHERE table_schema = database() AND table_name = 'outlast_store'";
-
-/// The system and the table that a PostgreSQL identity names, if it names both.
-fn system_and_table(identity: &str) -> Option<(&str, &str)> {
-    let (system, rest) = identity.strip_prefix("system ")?.split_once(',')?;
-    Some((system, rest.split_once("table ")?.1))
-}
 
 #[derive(Clone, Copy)]
 pub struct Lease {
@@ -87,8 +65,12 @@ impl Database {
 
 #[async_trait]
 impl Leases for Database {
-    async fn take(&self, node: NodeId, term: Duration) -> Result<()> {
-        self.writer.lock().await.take(node, term, Purpose::Serving).await.map(drop)
+    async fn take(&self, node: NodeId, term: Duration) -> Result<String> {
+        let mut writer = self.writer.lock().await;
+        let identity = self.identity().await?;
+        writer.take(node, term, Purpose::Serving).await?;
+        *self.renewals.server.leased_identity.lock() = Some(identity.clone());
+        Ok(identity)
     }
 
     async fn renew(&self, node: NodeId, term: Duration, known_version: i64) -> Result<Option<LeaseStatus>> {
@@ -142,10 +124,11 @@ impl Leases for Database {
     }
 
     async fn identity(&self) -> Result<String> {
-        let sql =
-            if self.renewals.server.dialect.name == "mysql" { MYSQL_IDENTITY } else { POSTGRES_IDENTITY };
-        let rows = self.renewals.ask_within(RENEWAL_PATIENCE_MIN, Request::Write(sql.to_owned())).await?;
-        rows.first().map(|row| row.text(0)).ok_or_else(|| failed("the database has lost its tables"))
+        let ask = |mut session: Session| async move {
+            session.patience = RENEWAL_PATIENCE_MIN;
+            session.identity().await
+        };
+        self.renewals.with_session(ask).await
     }
 
     /// Only a dump gives a PostgreSQL system new tables. On another system they may be a logical replica's, and

@@ -6,6 +6,7 @@
 //! `writer.rs` describes how commits are fenced, and what becomes of a commit in doubt.
 
 mod format;
+mod identity;
 mod ids;
 mod layout;
 mod leases;
@@ -144,11 +145,14 @@ impl Backend for Database {
         // Permits that are counted under no lease are adopted later.
         let node = self.lease.lock().map_or(0, |lease| lease.node);
         let ops = Arc::new(Ops::of(mutations, node));
-        patiently(|| {
+        let apply = || {
             let ops = ops.clone();
             self.appliers.with_session(|mut session| async move { session.apply(None, &ops).await })
-        })
-        .await
+        };
+        match patiently(apply).await? {
+            Applied::Fenced => Err(failed("another database has taken over")),
+            applied => Ok(applied),
+        }
     }
 
     async fn select(&self, select: Select) -> Result<Vec<Row>> {

@@ -65,12 +65,20 @@ pub struct Pool {
     permits: Arc<Semaphore>,
     /// The pool's one connection stays in one transaction, and cannot be replaced.
     pub is_snapshot: bool,
+    /// Of the database that the newest connection is to, once that has been asked.
+    pub identity: Mutex<Option<String>>,
 }
 
 impl Pool {
     pub fn new(server: &Arc<Server>, size: usize) -> Arc<Self> {
         let permits = Semaphore::new(size).into();
-        Arc::new(Self { server: server.clone(), idle: Mutex::default(), permits, is_snapshot: false })
+        Arc::new(Self {
+            server: server.clone(),
+            idle: Mutex::default(),
+            permits,
+            is_snapshot: false,
+            identity: Mutex::default(),
+        })
     }
 
     pub async fn snapshot(server: &Arc<Server>, idle_max: Duration) -> Result<Arc<Self>> {
@@ -78,7 +86,13 @@ impl Pool {
         within(PATIENCE, connection.rows((server.dialect.begin_snapshot)(idle_max)).try_collect::<Vec<_>>())
             .await?;
         let (idle, permits) = (Mutex::new(vec![connection]), Semaphore::new(1).into());
-        Ok(Arc::new(Self { server: server.clone(), idle, permits, is_snapshot: true }))
+        Ok(Arc::new(Self {
+            server: server.clone(),
+            idle,
+            permits,
+            is_snapshot: true,
+            identity: Mutex::default(),
+        }))
     }
 
     pub async fn session(self: &Arc<Self>) -> Result<Session> {
@@ -127,10 +141,10 @@ impl Pool {
 
 /// The use of one of a pool's connections. The connection is kept only if the last request ended well.
 pub struct Session {
-    pool: Arc<Pool>,
+    pub pool: Arc<Pool>,
     connection: Option<Box<dyn Connection>>,
     is_in_transaction: bool,
-    patience: Duration,
+    pub patience: Duration,
     _permit: OwnedSemaphorePermit,
 }
 
@@ -140,6 +154,7 @@ impl Session {
             if self.is_in_transaction {
                 return Err(failed("the connection was lost in the middle of a transaction"));
             }
+            self.pool.identity.lock().take();
             self.connection =
                 Some(within(self.patience.min(PATIENCE), self.pool.server.connect_to_primary()).await?);
         }
@@ -200,6 +215,9 @@ impl Session {
     }
 
     pub async fn apply(&mut self, lease: Option<Lease>, ops: &Ops) -> Result<Applied> {
+        if !self.is_on_leased_database().await? {
+            return Ok(Applied::Fenced);
+        }
         let mut connection = self.take_connection().await?;
         let bytes: usize = ops.0.iter().flatten().map(Row::weight).sum();
         let patience = PATIENCE + Duration::from_secs((bytes / SLOWEST_BYTES_PER_SECOND) as u64);

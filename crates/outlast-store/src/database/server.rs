@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
 
 use super::pool::{Connection, PATIENCE, within};
 use super::tls::Tls;
@@ -58,6 +59,8 @@ pub struct Endpoint {
 pub struct Server {
     pub dialect: &'static Dialect,
     pub readers: usize,
+    /// Of the database that the node's lease was taken on.
+    pub leased_identity: Mutex<Option<String>>,
     allows_unsynced: bool,
     endpoints: Vec<Endpoint>,
     /// The endpoint to try first.
@@ -88,7 +91,14 @@ impl Server {
         } else {
             (&postgres::DIALECT, postgres::endpoints(url, rest, &tls)?)
         };
-        Ok(Self { dialect, readers, allows_unsynced, endpoints, primary: AtomicUsize::new(0) })
+        Ok(Self {
+            dialect,
+            readers,
+            leased_identity: Mutex::default(),
+            allows_unsynced,
+            endpoints,
+            primary: AtomicUsize::new(0),
+        })
     }
 
     pub fn hosts(&self) -> Vec<String> {

@@ -32,6 +32,7 @@
 //! | The answer to step 3 is lost, or the database is away. | Step 3 is repeated without end, each time to a higher serial. Attempts that land keep the distance odd or even, and one that arrives late finds the serial past it and does nothing. |
 //! | The caller's future is dropped while the commit is in doubt. | It stays in doubt, and may still land. The next transaction settles it first. Until then, or until the lease is revoked, a load is not final. |
 //! | The lease is revoked before step 3. | The fence is gone, so the transaction can no longer land. The commit returns `Failed`, and later ones are refused. |
+//! | Another database takes over. | Step 3 still shows the outcome, but nothing is sent there under this lease (`identity.rs`). |
 //! | The database loses commits that it acknowledged. | The serial is behind the writer's. Step 3 fails as if the lease were revoked, and later commits and renewals are refused, which is how the cluster notices. |
 
 use std::sync::Arc;

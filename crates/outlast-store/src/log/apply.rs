@@ -28,7 +28,7 @@ pub enum Scope {
 /// Orders a node's passes over the logs among the calls that need one, so that one pass serves many calls.
 #[derive(Default)]
 pub struct Passes {
-    one_at_a_time: tokio::sync::Mutex<()>,
+    pub one_at_a_time: tokio::sync::Mutex<()>,
     /// Counts the calls and the passes.
     clock: AtomicU64,
     /// When the last pass of each [`Scope`] began that has ended well.
@@ -116,7 +116,7 @@ impl Store {
             return Ok(());
         }
         let (asked_at, last_began_at) = (passes.now(), &passes.began_at[scope as usize]);
-        let _alone = passes.one_at_a_time.lock().await;
+        let _alone = log.hold_off_passes().await;
         if last_began_at.load(SeqCst) > asked_at || is_applied() {
             return Ok(());
         }
@@ -144,7 +144,8 @@ impl Store {
         pass.quarantines.clear();
         pass.run().await?;
         pass.forget_own_groups().await?;
-        // The database before a failover may have had a log applied that is not applied here.
+        // The database before a failover may have had a log applied that is not applied here. A pooler can hide the
+        // failover from the commit above.
         if self.database_identity().await? != database {
             return Err(failed("another database has taken over"));
         }
@@ -162,7 +163,7 @@ impl Store {
         if self.require_unquarantined(entity_id).is_ok() {
             return Ok(false);
         }
-        let _alone = self.log.passes.one_at_a_time.lock().await;
+        let _alone = self.log.hold_off_passes().await;
         let (log_id, last) = (quarantine_id(entity_id), i64::MAX);
         let truncation = LogTruncation { log_id, last, count: self.logged(log_id, last).await?.len() as i64 };
         self.backend.write_unfenced(vec![Mutation::TruncateLog(truncation)]).await?.must_land()?;

@@ -130,6 +130,11 @@ impl Log {
         }
     }
 
+    /// No pass is under way, and no lease is taken, for as long as the guard is kept.
+    pub async fn hold_off_passes(&self) -> tokio::sync::MutexGuard<'_, ()> {
+        self.passes.one_at_a_time.lock().await
+    }
+
     async fn wait_until(&self, is_met: fn(&Unapplied) -> bool) {
         while !is_met(&self.unapplied.lock()) {
             self.has_grown.notified().await;

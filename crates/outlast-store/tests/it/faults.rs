@@ -6,7 +6,7 @@ use std::time::Duration;
 use outlast_core::{RowId, Selector};
 use outlast_store::{Disposition, Edit, Store, StoreError};
 
-use crate::contract::{commit, load, state, whole};
+use crate::contract::{commit, load, state, whole, write};
 use crate::databases::{Fresh, on_databases};
 use crate::proxy::{Fault, Proxy};
 
@@ -18,6 +18,7 @@ on_databases! {
     a_node_paused_in_a_commit_can_be_replaced,
     revoking_waits_for_a_commit_and_renewing_does_not,
     a_lost_commit_ends_the_lease,
+    a_lease_writes_nothing_to_a_database_that_has_taken_over,
     a_revoked_lease_still_shows_a_lost_commit,
     connections_that_broke_are_replaced,
     a_silent_database_is_given_up_on,
@@ -124,6 +125,25 @@ async fn a_lost_commit_ends_the_lease(database: Fresh) {
     database.sql("UPDATE outlast_fences SET serial = serial - 1").await;
     assert_eq!(store.leases().unwrap().renew(1, TERM, 0).await, Ok(None));
     assert!(matches!(commit(&store, "a", [whole(1, 0, "")]).await, Err(StoreError::Refused(_))));
+}
+
+async fn a_lease_writes_nothing_to_a_database_that_has_taken_over(database: Fresh) {
+    let (store, proxy, _) = behind_proxy(&database).await;
+    store.append(vec![write(0, "logged", [whole(1, 0, "one")])]).await.remove(0).unwrap();
+    // New tables make another database, which has all of this node's commits. MySQL dates a table to the second.
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    database.sql("CREATE TABLE successor AS SELECT * FROM outlast_store").await;
+    database.sql("DROP TABLE outlast_store").await;
+    database.sql("ALTER TABLE successor RENAME TO outlast_store").await;
+    proxy.cut_all();
+
+    store.append(vec![write(0, "late", [whole(2, 0, "")])]).await.remove(0).unwrap_err();
+    store.apply_log().await.unwrap_err();
+    assert_eq!(database.sql("SELECT count(*) FROM outlast_log").await, Some(1));
+
+    store.take_lease(2, TERM).await.unwrap();
+    commit(&store, "logged", [whole(1, 1, "two")]).await.unwrap();
+    assert_eq!(state(&store, "late").await, None);
 }
 
 async fn a_revoked_lease_still_shows_a_lost_commit(database: Fresh) {

@@ -184,7 +184,9 @@ async fn groups_that_a_failover_lost_do_not_take_the_place_of_earlier_ones(datab
     let mut holder = database.connect().await;
     holder.sql(lock).await;
     let failover = async {
-        while database.sql(&format!("SELECT count(*) FROM {waiters}")).await == Some(0) {}
+        let has_blocked =
+            async { while database.sql(&format!("SELECT count(*) FROM {waiters}")).await == Some(0) {} };
+        tokio::time::timeout(Duration::from_secs(60), has_blocked).await.expect("the pass reads the record");
         database.sql("DELETE FROM outlast_log").await;
         database.sql("INSERT INTO outlast_log SELECT * FROM replica_log").await;
         drop(holder);
