@@ -24,7 +24,8 @@ impl Store {
         // A database that takes over may still have the entities, so the erasure must not outlast the lease.
         let _alone = OptionFuture::from(self.leases().map(|_| self.log.hold_off_passes())).await;
         let first = Select::under(Table::Garbage, Row::default()).limit(ENTITIES_AT_ONCE);
-        let garbage = Vec::from_iter(self.backend.select(first).await?.iter().map(|row| row.row_id(0)));
+        let garbage =
+            Vec::from_iter(self.backend.select_for_commit(first).await?.iter().map(|row| row.row_id(0)));
         if garbage.is_empty() {
             return Ok(false);
         }

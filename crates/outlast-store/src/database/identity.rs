@@ -36,10 +36,11 @@ impl Session {
         rows.first().map(|row| row.text(0)).ok_or_else(|| failed("the database has lost its tables"))
     }
 
-    /// For a pool of one connection. That outlives no failover, so it is asked once for each lease.
+    /// For a pool of one connection. It is asked once, so behind a pooler that keeps it open through a failover, only
+    /// the next renewal shows the change.
     pub async fn is_on_leased_database(&mut self) -> Result<bool> {
         self.connect().await?;
-        let leased = self.pool.server.leased_identity.lock().clone();
+        let leased = self.pool.server.leased_identity();
         if leased.is_some() && *self.pool.identity.lock() != leased {
             let identity = Some(self.identity().await?);
             *self.pool.identity.lock() = identity;

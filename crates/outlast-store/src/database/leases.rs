@@ -67,9 +67,11 @@ impl Database {
 impl Leases for Database {
     async fn take(&self, node: NodeId, term: Duration) -> Result<String> {
         let mut writer = self.writer.lock().await;
-        let identity = self.identity().await?;
+        // With more patience than a renewal has, since this may be the first connection.
+        let identity =
+            self.renewals.with_session(|mut session| async move { session.identity().await }).await?;
         writer.take(node, term, Purpose::Serving).await?;
-        *self.renewals.server.leased_identity.lock() = Some(identity.clone());
+        self.renewals.server.note_lease_on(&identity);
         Ok(identity)
     }
 

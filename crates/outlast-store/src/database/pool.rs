@@ -61,7 +61,8 @@ pub enum Request {
 
 pub struct Pool {
     pub server: Arc<Server>,
-    idle: Mutex<Vec<Box<dyn Connection>>>,
+    /// Each with the server's generation when it was taken into use.
+    idle: Mutex<Vec<(u64, Box<dyn Connection>)>>,
     permits: Arc<Semaphore>,
     /// The pool's one connection stays in one transaction, and cannot be replaced.
     pub is_snapshot: bool,
@@ -85,7 +86,7 @@ impl Pool {
         let mut connection = within(PATIENCE, server.connect()).await?;
         within(PATIENCE, connection.rows((server.dialect.begin_snapshot)(idle_max)).try_collect::<Vec<_>>())
             .await?;
-        let (idle, permits) = (Mutex::new(vec![connection]), Semaphore::new(1).into());
+        let (idle, permits) = (Mutex::new(vec![(server.generation(), connection)]), Semaphore::new(1).into());
         Ok(Arc::new(Self {
             server: server.clone(),
             idle,
@@ -99,10 +100,12 @@ impl Pool {
         let permit =
             async { Ok(self.permits.clone().acquire_owned().await.expect("the semaphore is never closed")) };
         let _permit = within(PATIENCE, permit).await?;
-        let connection = self.idle.lock().pop().filter(|connection| !connection.is_closed());
+        let (generation, idle) = (self.server.generation(), self.idle.lock().pop());
+        let connection = idle.and_then(|(its, it)| (its == generation && !it.is_closed()).then_some(it));
         Ok(Session {
             pool: self.clone(),
             connection,
+            generation,
             is_in_transaction: self.is_snapshot,
             patience: PATIENCE,
             _permit,
@@ -143,6 +146,7 @@ impl Pool {
 pub struct Session {
     pub pool: Arc<Pool>,
     connection: Option<Box<dyn Connection>>,
+    generation: u64,
     is_in_transaction: bool,
     pub patience: Duration,
     _permit: OwnedSemaphorePermit,
@@ -216,6 +220,8 @@ impl Session {
 
     pub async fn apply(&mut self, lease: Option<Lease>, ops: &Ops) -> Result<Applied> {
         if !self.is_on_leased_database().await? {
+            // The connection may be to a former primary, which would go on answering.
+            self.connection = None;
             return Ok(Applied::Fenced);
         }
         let mut connection = self.take_connection().await?;
@@ -238,7 +244,10 @@ impl Drop for Session {
     fn drop(&mut self) {
         // A snapshot's connection must stay in its transaction, and any other must be in none.
         if self.is_in_transaction == self.pool.is_snapshot {
-            self.pool.idle.lock().extend(self.connection.take());
+            self.pool
+                .idle
+                .lock()
+                .extend(self.connection.take().map(|connection| (self.generation, connection)));
         }
     }
 }

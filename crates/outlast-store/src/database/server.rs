@@ -1,7 +1,7 @@
 //! The database that a URL names: how to reach it, what SQL it speaks, and whether it can be trusted.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
@@ -60,7 +60,9 @@ pub struct Server {
     pub dialect: &'static Dialect,
     pub readers: usize,
     /// Of the database that the node's lease was taken on.
-    pub leased_identity: Mutex<Option<String>>,
+    leased_identity: Mutex<Option<String>>,
+    /// How often that has changed. Older connections may be to a former primary, so they are not used again.
+    generation: AtomicU64,
     allows_unsynced: bool,
     endpoints: Vec<Endpoint>,
     /// The endpoint to try first.
@@ -95,10 +97,24 @@ impl Server {
             dialect,
             readers,
             leased_identity: Mutex::default(),
+            generation: AtomicU64::new(0),
             allows_unsynced,
             endpoints,
             primary: AtomicUsize::new(0),
         })
+    }
+
+    pub fn leased_identity(&self) -> Option<String> {
+        self.leased_identity.lock().clone()
+    }
+
+    pub fn note_lease_on(&self, identity: &str) {
+        let last = self.leased_identity.lock().replace(identity.to_owned());
+        self.generation.fetch_add(last.is_some_and(|last| last != identity).into(), Relaxed);
+    }
+
+    pub fn generation(&self) -> u64 {
+        self.generation.load(Relaxed)
     }
 
     pub fn hosts(&self) -> Vec<String> {
