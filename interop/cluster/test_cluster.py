@@ -19,7 +19,7 @@ from helpers.commands import queue
 from helpers.deployments import Deployment
 from helpers.namespaces import refusal_of, set_data
 from helpers.nexus_by_hand import Nexus, payload
-from helpers.servers import OUTLAST
+from helpers.servers import OUTLAST, run_outlast
 from helpers.support import eventually, refused, seconds, worker
 from helpers.workflows import Echo, Notebook
 
@@ -196,6 +196,14 @@ async def test_status_shows_the_shards_and_the_busiest_id(apart, frontends, name
     ).persistence_store == "postgres"
     assert workflows[0][:2] == [f'"{name}\\n\\u{{1b}}[2J"', '"default"']
     assert shards[0][0] == f"history {workflows[0][2]}"
+
+
+async def test_explain_outlasts_a_dead_nodes_lease(postgres, tmp_path, name):
+    with Cluster(tmp_path, postgres.fresh(), [ALL_ROLES] * 2, {"lease_seconds": 2}) as cluster:
+        await Hand(await Client.connect(cluster.address), name, queue=name).start()
+        cluster.nodes[1].kill()
+        assert name in await run_outlast("explain", "--address", cluster.address, name)
+        cluster.nodes[1].start()
 
 
 async def test_a_node_paused_past_its_lease_serves_nothing_stale(postgres, tmp_path, name):

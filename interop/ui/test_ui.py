@@ -30,6 +30,7 @@ from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 
 from helpers import servers
 from helpers.by_hand import Hand, command, payloads
+from helpers.clusters import Cluster
 from helpers.deployments import Deployment
 from helpers.security import secured
 from helpers.support import PATIENCE_S, eventually, seconds, worker
@@ -234,6 +235,18 @@ async def test_live_updates_keep_what_the_user_is_doing(page, tenant):
         await expect(row.locator(".payload")).to_be_visible()
         await run.terminate()
         await status(page).to_have_text("Terminated")
+
+
+async def test_a_page_that_got_no_answer_recovers(page, postgres, tmp_path, name):
+    roles = ["frontend,matching,worker", "history"]
+    with Cluster(tmp_path, postgres.fresh(), roles, {"lease_seconds": 2}) as cluster:
+        frontend, history = cluster.nodes
+        await Hand(await Client.connect(cluster.address), name).start()
+        history.kill()
+        await page.goto(f"http://{frontend.http}/ui/default/workflow?id={name}")
+        await expect(page).to_have_title(re.compile("No answer"))
+        await asyncio.to_thread(history.start)
+        await status(page).to_have_text("Running")
 
 
 async def test_search_and_paging(page, tenant):

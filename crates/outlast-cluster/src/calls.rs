@@ -10,7 +10,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all};
-use outlast_core::{Error, Result, Shard};
+use outlast_core::{Error, Result, Role, Shard};
 use outlast_store::NodeId;
 use prost::Message;
 use tokio::time::{Instant, sleep, timeout};
@@ -81,6 +81,10 @@ fn unreadable(error: prost::DecodeError) -> Error {
     Error::Unavailable(format!("a message between nodes cannot be read: {error}"))
 }
 
+fn unreachable(role: Role, cause: &str) -> Error {
+    Error::Unavailable(format!("cannot reach a {} node: {cause}", role.name()))
+}
+
 impl Cluster {
     /// Lets other nodes ask `R` of this one, for as long as `service` lives.
     pub fn register<R: Request>(&self, service: &Arc<R::Service>) {
@@ -142,10 +146,7 @@ impl Cluster {
                 }
             }
             if waited > self.patience() {
-                return Err(Error::Unavailable(format!(
-                    "cannot reach a {} node: {cause}",
-                    shard.role().name()
-                )));
+                return Err(unreachable(shard.role(), &cause));
             }
             sleep(pause).await;
             waited += pause;
@@ -182,6 +183,19 @@ impl Cluster {
     pub async fn ask_each<R: Request>(&self, nodes: &[NodeId], request: &R) -> Vec<Result<R::Reply>> {
         let answers = join_all(nodes.iter().map(|node| self.ask_node(*node, request))).await;
         answers.into_iter().map(|answer| answer.map_err(Error::from)).collect()
+    }
+
+    /// Gives the replies of all the nodes that have the role, and waits for a dead one to be evicted. The request may be
+    /// served more than once.
+    pub async fn ask_all_with<R: Request>(&self, role: Role, request: &R) -> Result<Vec<R::Reply>> {
+        let give_up_at = Instant::now() + self.patience();
+        loop {
+            match self.ask_each(&self.nodes_with(role), request).await.into_iter().collect() {
+                Err(Error::Unavailable(_)) if Instant::now() < give_up_at => sleep(PAUSE_MAX).await,
+                Err(Error::Unavailable(cause)) => return Err(unreachable(role, &cause)),
+                replies => return replies,
+            }
+        }
     }
 
     /// Waits until this node [is in touch](Self::is_in_touch), or fails with the reason that it is not.

@@ -200,6 +200,8 @@ async function keepLive(main, button) {
     const { response, page } = await fetchPage(location.href).catch(() => ({}));
     tookMs = performance.now() - began;
     if ([401, 403, 404].includes(response?.status)) return location.reload();
+    // A refusal has another title, and none of the page's controls.
+    if (response?.ok && main.querySelector(".refusal")) return location.reload();
     button.textContent = response?.ok ? "Live" : "Offline";
     button.classList.toggle("offline", !response?.ok);
     if (response?.ok) morph(main, page.querySelector("main"));

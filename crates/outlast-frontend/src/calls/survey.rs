@@ -66,13 +66,11 @@ fn empty_queue(QueueId { name, kind, .. }: QueueId) -> SurveyedQueue {
 async fn survey(call: Call, request: SurveyRequest) -> Result<SurveyResponse> {
     let namespace = call.namespace_key(&request.namespace)?;
     let node = call.node();
-    let nodes = node.cluster.nodes_with(Role::Matching);
     let question = PolledQueues { namespace: namespace.0 };
     let mut queues = BTreeMap::new();
     let mut sticky = BTreeSet::new();
     // A node that is left out would make its queues seem to have no worker.
-    for answer in node.cluster.ask_each(&nodes, &question).await {
-        let polled = answer?;
+    for polled in node.cluster.ask_all_with(Role::Matching, &question).await? {
         let normal = polled.normal.into_iter().filter(|queue| queue.kind() != TaskQueueType::Nexus);
         queues.extend(normal.map(|queue| ((queue.name.clone(), queue.kind()), queue)));
         sticky.extend(polled.sticky);

@@ -112,6 +112,7 @@ pub fn refusal(visit: &Visit, refusal: &Status) -> Response {
         Code::ResourceExhausted => (StatusCode::TOO_MANY_REQUESTS, "Too busy"),
         _ => (StatusCode::SERVICE_UNAVAILABLE, "No answer"),
     };
-    let body = html! { header.title { h1 { (title) } } .outcome { p.error { (sentence(refusal)) } } };
-    (code, Page::new(title, 0, body).render(visit)).into_response()
+    let body = html! { header.title.refusal { h1 { (title) } } .outcome { p.error { (sentence(refusal)) } } };
+    let may_pass = matches!(code, StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS);
+    (code, Page::new(title, if may_pass { 2 } else { 0 }, body).render(visit)).into_response()
 }
