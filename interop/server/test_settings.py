@@ -140,6 +140,15 @@ def test_a_payload_limit_above_the_request_limit_stops_the_server(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("threads", [0, 1025])
+def test_config_refuses_the_threads_that_the_server_would(threads):
+    assert "from 1 to 1024" in refusal_to_serve(f"--set=threads={threads}")
+    checked = subprocess.run(
+        [servers.OUTLAST, "config", f"--set=threads={threads}"], capture_output=True, text=True
+    )
+    assert checked.returncode == 1 and "from 1 to 1024" in checked.stderr
+
+
 async def test_cluster_status_shows_the_limits_on_which_nodes_differ(tmp_path, postgres):
     url = postgres.fresh()
     with Cluster(tmp_path, url, [ALL_ROLES]) as cluster:
@@ -175,4 +184,6 @@ async def test_a_signal_to_reload_is_logged_and_ends_nothing(tmp_path, name):
     ],
 )
 def test_admission_permits_follow_the_threads_unless_they_are_set(settings, permits):
-    assert config(*(f"--set={setting}" for setting in settings))["limits"]["namespace_calls_at_once"] == permits
+    assert (
+        config(*(f"--set={setting}" for setting in settings))["limits"]["namespace_calls_at_once"] == permits
+    )

@@ -123,6 +123,7 @@ impl Flags {
         // Temporal has no key for the size of a request, so that follows the size of a payload.
         let limits = &mut settings.engine.limits;
         limits.request_bytes = limits.request_bytes.max(limits.payload_bytes.saturating_mul(2));
+        settings.fit_admission_to_threads();
         crate::serve(&settings, async |engine| {
             if !ignored.is_empty() {
                 tracing::warn!(keys = ?ignored, "ignored dynamic config that has no meaning in Outlast");

@@ -202,6 +202,7 @@ fn run(command: Cli) -> Result<()> {
             settings.listen = format!("127.0.0.1:{port}");
             settings.http_listen = String::new();
             settings.log_level = tracing::Level::WARN.into();
+            settings.fit_admission_to_threads();
             serve_until_stopped(&settings, outlast::testing::start_server(&settings))
         }
     }
@@ -218,7 +219,7 @@ fn serve(settings: &Settings, prepare: impl AsyncFnOnce(&Engine) -> Result<()>) 
 
 fn serve_until_stopped(settings: &Settings, start: impl Future<Output = Result<Server>>) -> Result<()> {
     log::start(settings);
-    ensure!((1..=1024).contains(&settings.threads), "threads must be from 1 to 1024");
+    settings.check_limits()?;
     let mut runtime = match settings.threads {
         1 => tokio::runtime::Builder::new_current_thread(),
         _ => tokio::runtime::Builder::new_multi_thread(),

@@ -314,6 +314,7 @@ impl Settings {
     }
 
     pub fn check_limits(&self) -> Result<()> {
+        ensure!((1..=1024).contains(&self.threads), "threads must be from 1 to 1024");
         let payload = self.engine.limits.payload_bytes;
         let request = self.engine.limits.request_bytes;
         ensure!(
