@@ -95,7 +95,9 @@ impl From<Answer> for WireAnswer {
         let done = Self::default();
         match answer {
             Answer::Done => done,
-            Answer::Started { run_id, at } => Self { run_id: run_id.into(), started_at: Some(at), ..done },
+            Answer::Started { run_id, at, is_gone } => {
+                Self { run_id: run_id.into(), started_at: Some(at), is_gone, ..done }
+            }
             Answer::IdIsTaken => Self { is_id_taken: true, ..done },
             Answer::Gone => Self { is_gone: true, ..done },
             Answer::Refused(cause) => Self { refusal: Some(cause), ..done },
@@ -106,8 +108,8 @@ impl From<Answer> for WireAnswer {
 impl From<WireAnswer> for Answer {
     fn from(answer: WireAnswer) -> Self {
         match answer {
-            WireAnswer { run_id, started_at: Some(at), .. } => {
-                Self::Started { run_id: OwnedRunId(run_id), at }
+            WireAnswer { run_id, started_at: Some(at), is_gone, .. } => {
+                Self::Started { run_id: OwnedRunId(run_id), at, is_gone }
             }
             WireAnswer { is_id_taken: true, .. } => Self::IdIsTaken,
             WireAnswer { is_gone: true, .. } => Self::Gone,

@@ -22,6 +22,8 @@ pub enum Answer {
     Started {
         run_id: OwnedRunId,
         at: Time,
+        /// As for [`Self::Gone`]. A failover can bring back a schedule from before it started the workflow.
+        is_gone: bool,
     },
     IdIsTaken,
     /// The workflow has ended, and no report of that will come.
@@ -122,7 +124,14 @@ impl ScheduleCommand {
                 let mut request = action.request(Message::decode(&**template).map_err(Error::damaged)?);
                 request.request_id.clone_from(request_id);
                 match runs.start_scheduled(cx, &self.schedule_id, request) {
-                    Ok((run_id, at)) => Ok(Answer::Started { run_id, at }),
+                    Ok((run_id, at)) => {
+                        let will_report = |run: &mut Run| {
+                            run.first_run_id() == run_id.borrowed()
+                                && (run.is_open() || run.has_pending_messages())
+                        };
+                        let is_gone = runs.next.is_none() && !runs.members().any(will_report);
+                        Ok(Answer::Started { run_id, at, is_gone })
+                    }
                     Err(Error::AlreadyStarted { .. }) => Ok(Answer::IdIsTaken),
                     Err(error @ (Error::Exhausted(..) | Error::Unavailable(_))) => Err(error),
                     Err(error) => Ok(Answer::Refused(error.to_string())),
@@ -229,10 +238,10 @@ impl Schedule {
         self.starts.remove(&action.id);
         let running = self.progress.running.take_if(|running| running.action_id == action.id);
         match answer {
-            Answer::Started { run_id, at } => {
+            Answer::Started { run_id, at, is_gone } => {
                 let execution =
                     Some(WorkflowExecution { workflow_id: action.workflow_id, run_id: run_id.into() });
-                if let Some(running) = running {
+                if let Some(running) = running.filter(|_| !is_gone) {
                     self.progress.running = Some(Running { execution: execution.clone(), ..running });
                 }
                 let info = &mut *self.info;

@@ -673,3 +673,16 @@ fn the_schema_describes_every_stored_part() {
         recent_requests / removed_recent_requests,
     });
 }
+
+#[test]
+fn a_schedule_that_a_failover_took_back_does_not_wait_for_a_workflow_that_has_reported() {
+    let mut bench = Bench::new(plan(BufferAll));
+    let replicated = bench.stored.clone();
+    bench.live_until(10);
+    bench.end(done());
+
+    bench.stored = replicated;
+    bench.sleep_until(20);
+    bench.check("10 Completed, 20 Running");
+    assert_eq!(bench.info().action_count, 2);
+}
