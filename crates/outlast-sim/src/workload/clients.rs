@@ -107,7 +107,7 @@ pub fn start_request(workflow_id: String) -> StartWorkflowExecutionRequest {
     })
 }
 
-async fn start(id: String) -> Option<()> {
+pub async fn start(id: String) -> Option<()> {
     let request_eager_execution = uses("eager start", 0.3);
     let request = StartWorkflowExecutionRequest {
         request_eager_execution,
@@ -195,12 +195,12 @@ async fn query(id: String) -> Option<()> {
     call(&request).await.map(|answer| answers::query(&id, &answer))
 }
 
-async fn describe(id: String) -> Option<()> {
+pub async fn describe(id: String) -> Option<()> {
     let request = request!(DescribeWorkflowExecutionRequest { execution: current(&id) });
     call(&request).await.map(|answer| answers::describe(&id, answer))
 }
 
-async fn list(id: String) -> Option<()> {
+pub async fn list(id: String) -> Option<()> {
     let order = pick(["", "ORDER BY StartTime", "ORDER BY StartTime DESC", "ORDER BY TaskQueue"]);
     let request = request!(ListWorkflowExecutionsRequest { query: format!("WorkflowId = '{id}' {order}") });
     call(&request).await.map(|answer| answers::list(&id, &answer))
@@ -247,7 +247,7 @@ async fn cancel(id: String) -> Option<()> {
     Some(())
 }
 
-async fn terminate(id: String) -> Option<()> {
+pub async fn terminate(id: String) -> Option<()> {
     let reason = tag("terminate");
     let is_own = |event: &EventKind| match event {
         EventKind::WorkflowExecutionTerminatedEventAttributes(terminated) => terminated.reason == reason,

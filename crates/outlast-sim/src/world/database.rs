@@ -38,8 +38,8 @@ thread_local! {
     /// When each lease ends, in true time.
     static LEASES: RefCell<BTreeMap<NodeId, Duration>> = RefCell::default();
     static SHARD_MAP: RefCell<ShardMap> = RefCell::default();
-    /// For a scripted case: the next request with this kind of stall has a long one.
-    pub static NEXT_STALL: Cell<&'static str> = const { Cell::new("") };
+    /// For a scripted case: the next request that can have this fault has it, and its sender waits long.
+    pub static NEXT_FAULT: Cell<&'static str> = const { Cell::new("") };
     static SECOND_SITE: RefCell<Contents> = RefCell::default();
     static NEXT_ROW_ID: Cell<i64> = const { Cell::new(1) };
     /// How often a replica has taken over.
@@ -180,8 +180,8 @@ impl Connection {
         let [stalls, fails, is_unacknowledged] = faults;
         let (reply, answer) = oneshot::channel();
         let stall = move || async move {
-            if NEXT_STALL.get() == stalls {
-                NEXT_STALL.take();
+            if NEXT_FAULT.get() == stalls {
+                NEXT_FAULT.take();
                 dice::wait(4000..4001).await;
             } else if strikes(stalls, 0.015) {
                 dice::wait(0..pick([100, 1000, 8000])).await;
@@ -193,6 +193,10 @@ impl Connection {
             stall().await;
             if network::cross(host, Host::Database).await && is_connected() && !strikes(fails, 0.02) {
                 let value = work();
+                if NEXT_FAULT.get() == is_unacknowledged {
+                    NEXT_FAULT.take();
+                    return dice::wait(400..401).await;
+                }
                 stall().await;
                 if network::cross(Host::Database, host).await && !strikes(is_unacknowledged, 0.02) {
                     // The sender may have gone.

@@ -23,7 +23,7 @@
 //! | What happens | What follows |
 //! |---|---|
 //! | The node dies after step 1. | Whoever gets its shards does step 5. |
-//! | The answer to step 1 is lost. | The node looks for the group in its log. If it cannot, or the group may be in quarantine, it does step 5. |
+//! | The answer to step 1 is lost. | The node looks for the group in its log. If it cannot, or a pass may have taken the group, it does step 5. |
 //! | The answer to step 3 is lost, or two nodes do it at once. | The later transaction finds the groups gone, and is refused. |
 //! | The database loses step 3 in a failover, and no commit. | The node forgets a group only after a fenced commit has seen that it is gone. So either it still has the group, or it has lost that commit and with it its lease. |
 //! | The tables refuse a write, because they are damaged. | The write is *quarantined* in a log of its execution's own. That execution counts as damaged, and other writes go straight to the tables. Step 5 tries it again, and deleting the execution's current entity discards it. |
@@ -210,8 +210,15 @@ impl Store {
         };
         if has_any(row![group.log_id, group.number].range()).await? {
             self.log.keep(group);
-        } else if has_any(quarantine_keys()).await? {
-            // A pass may have moved the group's writes there.
+            return Ok(());
+        }
+        // A pass may have taken the group, but only after those before it. They are then no longer the latest.
+        let previous = self.log.unapplied.lock().last_number();
+        let is_memory_true = match previous {
+            Some(number) => has_any(row![group.log_id, number].range()).await?,
+            None => true,
+        };
+        if !is_memory_true || has_any(quarantine_keys()).await? {
             self.log.passes.invalidate();
         }
         Ok(())

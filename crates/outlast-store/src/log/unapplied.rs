@@ -76,6 +76,10 @@ impl Unapplied {
         self.sealed.is_empty() && self.open.numbers.is_empty()
     }
 
+    pub fn last_number(&self) -> Option<i64> {
+        self.segments().filter_map(|segment| segment.numbers.last()).last().copied()
+    }
+
     /// About how large the groups are, before they are compressed.
     pub fn bytes(&self) -> usize {
         self.segments().map(|segment| segment.bytes).sum()
