@@ -76,6 +76,8 @@ async def test_a_start_is_not_acknowledged_once_mysql_has_stopped_waiting(mysql,
             for number in range(20):
                 await Hand(client, f"w{number}").start()
             assert statuses_shown(mysql) - asked < 10
+            # A count applies the log, whose rows would pass for the next start's.
+            await client.count_workflows()
 
             mysql.sql(
                 "SET GLOBAL rpl_semi_sync_source_timeout = 100, GLOBAL rpl_semi_sync_source_enabled = ON"
